@@ -1,0 +1,233 @@
+//! The whole contract between the forward pass and a device.
+
+use candle_core::Tensor;
+
+use crate::{Batch, Choice, ChoiceError, Chosen, Result};
+
+/// The widest attention head that every back end serves.
+pub const MAX_HEAD_SIZE: usize = 256;
+
+/// Operations on buffers that are allocated once. Each operation gives its output buffer a shape, then fills it.
+///
+/// A row of any output depends on that row's inputs alone: never on the other rows, their number, or the threads.
+pub trait Backend {
+    /// Rows of float32 activations.
+    type Buffer;
+    /// Weights of shape `[outputs, inputs]`, laid out as the device likes them.
+    type Matrix;
+    /// A small float32 weight: a bias, a norm's gain, a table of position biases.
+    type Vector;
+    /// Keys and values, in blocks of [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions.
+    type Cache;
+
+    /// A buffer that can hold `rows` rows of up to `width` values.
+    fn buffer(&self, rows: usize, width: usize) -> Result<Self::Buffer>;
+
+    /// Joins `parts`, each `[outputs, inputs]`, and rounds them to `dtype`.
+    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix>;
+
+    /// The values of a tensor of any shape, in row-major order.
+    fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
+
+    fn cache(&self, shape: CacheShape) -> Result<Self::Cache>;
+
+    /// Runs `work`, a whole step's operations, with the device held ready between them.
+    fn step<R>(&self, work: impl FnOnce() -> R) -> R;
+
+    /// Fills `output` with rows of `width` values from the host.
+    fn write(&self, values: &[f32], width: usize, output: &mut Self::Buffer) -> Result<()>;
+
+    /// A buffer's rows, one after another.
+    fn read(&self, input: &Self::Buffer) -> Result<Vec<f32>>;
+
+    /// The rows `ids` of `table`, times `scale`.
+    fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, output: &mut Self::Buffer) -> Result<()>;
+
+    /// Adds `delta` to the residual stream `hidden`, and writes its norm (without one, its copy) to `output`.
+    fn add_norm(
+        &self,
+        hidden: &mut Self::Buffer,
+        delta: Option<&Self::Buffer>,
+        norm: Option<&Norm<Self::Vector>>,
+        residual: Residual,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// `activation(input · weightsᵀ + bias)`. Of a gated matrix, the activated gate times the other part.
+    fn matmul(
+        &self,
+        input: &Self::Buffer,
+        weights: &Self::Matrix,
+        epilogue: Epilogue<Self::Vector>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Each row of `projected` holds any number of query heads, then the cache's key heads, then its value heads.
+    /// Rotates the queries in place, and stores the rotated keys and the values at the row's position.
+    fn rope_store(
+        &self,
+        projected: &mut Self::Buffer,
+        rope: Option<Rope<Self::Buffer>>,
+        batch: &Batch,
+        cache: &mut Self::Cache,
+        layer: usize,
+    ) -> Result<()>;
+
+    /// Attends from the query heads at the start of each row of `queries` to its span's cached keys.
+    fn attention(
+        &self,
+        queries: &Self::Buffer,
+        attention: &Attention<Self::Vector>,
+        batch: &Batch,
+        cache: &Self::Cache,
+        layer: usize,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    fn select_rows(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer) -> Result<()>;
+
+    /// Applies one choice to each row of `logits`, which it may overwrite.
+    fn choose(
+        &self,
+        logits: &mut Self::Buffer,
+        choices: &[Choice],
+    ) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>>;
+
+    /// Copies block `from`, with all its layers, over block `to`.
+    fn copy_block(&self, cache: &mut Self::Cache, from: u32, to: u32) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Dtype {
+    pub fn bytes(self) -> usize {
+        candle_core::DType::from(self).size_in_bytes()
+    }
+}
+
+impl From<Dtype> for candle_core::DType {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::F32 => Self::F32,
+            Dtype::Bf16 => Self::BF16,
+            Dtype::F16 => Self::F16,
+        }
+    }
+}
+
+/// How several weights that read the same input become one matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fusion {
+    /// The parts' outputs side by side.
+    Stacked,
+    /// Two parts of one shape: a gate, and what it multiplies. A bias lists the gate's values first.
+    Gated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Identity,
+    Relu,
+    Silu,
+    /// The exact form, by the error function.
+    Gelu,
+    GeluTanh,
+}
+
+pub struct Epilogue<'a, V> {
+    pub bias: Option<&'a V>,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// Subtracts the mean first.
+    Layer,
+}
+
+pub struct Norm<V> {
+    pub kind: NormKind,
+    pub eps: f32,
+    pub gain: V,
+    pub bias: Option<V>,
+}
+
+/// What the residual stream carries on with after a norm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residual {
+    /// The plain sum, as in a pre-norm model.
+    Sum,
+    /// The norm's output, as in a post-norm model.
+    Normed,
+}
+
+pub struct Rope<'a, B> {
+    /// For each row, the cosine of every pair's angle and then the sines. Its width is the rotated part of a head.
+    pub angles: &'a B,
+    pub pairing: Pairing,
+}
+
+/// Which two of a head's values turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    Halves,
+    Adjacent,
+}
+
+pub struct Attention<V> {
+    /// Query heads: a multiple of the cache's heads.
+    pub heads: usize,
+    pub scale: f32,
+    /// Scores become `cap · tanh(score / cap)`, before the bias.
+    pub soft_cap: Option<f32>,
+    pub bias: Option<RelativeBias<V>>,
+    pub mask: Mask,
+}
+
+/// For each head, the biases of the distances (key minus query) `-reach..=reach`. Farther keys take the nearer end's.
+pub struct RelativeBias<V> {
+    pub table: V,
+    pub reach: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mask {
+    Full,
+    Causal,
+    /// Causal, and only this many keys, the query's own included.
+    Window(usize),
+}
+
+impl Mask {
+    /// The keys that a query at `position` sees, out of `keys`.
+    pub fn visible(self, position: usize, keys: usize) -> std::ops::Range<usize> {
+        let end = keys.min(position + 1);
+        match self {
+            Mask::Full => 0..keys,
+            Mask::Causal => 0..end,
+            Mask::Window(size) => end.saturating_sub(size)..end,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheShape {
+    pub blocks: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub head_size: usize,
+    pub dtype: Dtype,
+}
+
+impl CacheShape {
+    /// What one position's keys and values take, without any padding that a back end adds.
+    pub fn bytes_per_token(&self) -> usize {
+        2 * self.layers * self.heads * self.head_size * self.dtype.bytes()
+    }
+}

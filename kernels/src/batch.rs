@@ -1,0 +1,75 @@
+//! Where each row of a step sits in its sequence and in the cache.
+
+use std::ops::Range;
+
+/// Positions in one block of the cache.
+pub const BLOCK_TOKENS: usize = 16;
+
+/// The rows of a buffer, split into spans that each read one block table.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    spans: Vec<Span>,
+    blocks: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// The position of the first row; the others follow it.
+    pub position: usize,
+    /// How many positions the table holds once this step has stored its own.
+    pub keys: usize,
+    table: Range<usize>,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.spans.clear();
+        self.blocks.clear();
+    }
+
+    /// Gives the next `rows` rows the positions from `position` on, and `keys` keys in the blocks of `table`.
+    pub fn push(&mut self, rows: usize, position: usize, keys: usize, table: &[u32]) {
+        assert!(rows > 0 && keys > 0, "a span needs rows and keys");
+        let (first_row, first_block) = (self.rows(), self.blocks.len());
+        self.blocks.extend_from_slice(&table[..keys.div_ceil(BLOCK_TOKENS)]);
+        let table = first_block..self.blocks.len();
+        self.spans.push(Span { rows: first_row..first_row + rows, position, keys, table });
+    }
+
+    /// Adds rows that see all `keys` keys of `table`, whatever their positions. Neighbours with one table, such as the
+    /// beams of one source, share a span, so its keys are read once for all of them.
+    pub fn push_unordered(&mut self, rows: usize, keys: usize, table: &[u32]) {
+        match self.spans.last_mut() {
+            Some(last) if last.keys == keys && table.starts_with(&self.blocks[last.table.clone()]) => {
+                last.rows.end += rows;
+            }
+            _ => self.push(rows, 0, keys, table),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    pub fn table(&self, span: &Span) -> &[u32] {
+        &self.blocks[span.table.clone()]
+    }
+
+    /// Each row's block, and its offset in that block.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.spans.iter().flat_map(move |span| {
+            let table = self.table(span);
+            (span.position..span.position + span.rows.len())
+                .map(move |position| (table[position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS))
+        })
+    }
+
+    pub(crate) fn fits(&self, blocks: usize) -> bool {
+        self.blocks.iter().all(|&block| (block as usize) < blocks)
+    }
+}

@@ -1,0 +1,205 @@
+//! Paged attention, with one recipe for prefill and decode.
+//!
+//! A task takes one cached head and a run of the queries that read it: every head of its group, for some rows of one
+//! span. Keys come in tiles fixed by absolute position, under an online softmax. A key that a query cannot see gets a
+//! weight of exactly zero, so the query's result is the same in any company.
+
+mod products;
+
+use std::ops::Range;
+
+use self::products::{KeyTile, TILE_ROWS};
+use super::cache::{Cached, Layout};
+use super::math::{exp, max_of, tanh};
+use super::memory::{Buffer, Scratch, SharedRows};
+use super::simd::{MAX_LANES, Simd, vectorized};
+use super::team::Team;
+use crate::{Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
+
+const KEY_TILE: usize = 256;
+/// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
+const ROW: usize = KEY_TILE + MAX_LANES;
+const _: () = assert!(MAX_HEAD_SIZE <= ROW);
+/// Queries in a task, which all use a key tile while it is in the cache.
+const TASK_QUERIES: usize = 8 * TILE_ROWS;
+
+/// Some queries of one span, for each cached head in turn. Query `q` is head `q % group` of row `q / group`.
+pub(crate) struct Run {
+    span: usize,
+    queries: Range<usize>,
+}
+
+pub(crate) struct Attend<'a, T> {
+    pub(crate) queries: &'a Buffer,
+    pub(crate) attention: &'a Attention<Vec<f32>>,
+    pub(crate) batch: &'a Batch,
+    pub(crate) pages: &'a [T],
+    pub(crate) layout: Layout,
+    pub(crate) layer: usize,
+}
+
+/// One query's place, and its softmax so far.
+#[derive(Clone, Default)]
+struct Query {
+    row: usize,
+    head: usize,
+    position: usize,
+    visible: Range<usize>,
+    largest: f32,
+    total: f32,
+}
+
+impl<T: Cached> Attend<'_, T> {
+    pub(crate) fn run<S: Simd>(&self, s: S, team: &Team, runs: &mut Vec<Run>, output: &mut Buffer) {
+        let (heads, shape) = (self.attention.heads, self.layout.0);
+        self.layout.check(self.batch, self.layer, self.queries.rows());
+        assert!(heads % shape.heads == 0, "attention: the query heads do not divide into groups");
+        let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == heads * (2 * bias.reach + 1);
+        assert!(self.attention.bias.as_ref().is_none_or(fits), "attention: the bias table has another size");
+        output.reshape(self.queries.rows(), heads * shape.head_size);
+
+        runs.clear();
+        for (index, span) in self.batch.spans().iter().enumerate() {
+            let queries = span.rows.len() * (heads / shape.heads);
+            let starts = (0..queries).step_by(TASK_QUERIES);
+            runs.extend(starts.map(|start| Run { span: index, queries: start..queries.min(start + TASK_QUERIES) }));
+        }
+        let (runs, output) = (&*runs, output.share());
+        // Later queries see more keys, so going backwards leaves the short tasks to even out the end.
+        team.run(runs.len() * shape.heads, |task, scratch| {
+            let run = &runs[runs.len() - 1 - task / shape.heads];
+            // SAFETY: spans have no row in common, and no two tasks have the same run and head.
+            unsafe { self.attend(s, run, task % shape.heads, scratch, &output) };
+        });
+    }
+
+    /// # Safety
+    /// No other task writes these queries' outputs.
+    unsafe fn attend<S: Simd>(&self, s: S, run: &Run, cached_head: usize, scratch: &mut Scratch, output: &SharedRows) {
+        let (span, size, count) = (&self.batch.spans()[run.span], self.layout.0.head_size, run.queries.len());
+        let (scores, rest) = scratch.take((TILE_ROWS + 2 * count) * ROW).split_at_mut(TILE_ROWS * ROW);
+        let (vectors, sums) = rest.split_at_mut(count * ROW);
+        let mut queries: [Query; TASK_QUERIES] = std::array::from_fn(|_| Query::default());
+        let queries = &mut queries[..count];
+        vectorized!(s, {
+            for (slot, index) in run.queries.clone().enumerate() {
+                let query = self.query(span, cached_head, index);
+                let from = &self.queries.row(query.row)[query.head * size..][..size];
+                for (to, value) in vectors[slot * ROW..].iter_mut().zip(from) {
+                    *to = value * self.attention.scale;
+                }
+                sums[slot * ROW..][..self.layout.value_stride()].fill(0.0);
+                queries[slot] = query;
+            }
+        });
+
+        let seen = seen_by(queries);
+        for start in (seen.start / KEY_TILE * KEY_TILE..seen.end).step_by(KEY_TILE) {
+            let pages = self.batch.table(span)[start / BLOCK_TOKENS..].iter().map(|&block| {
+                &self.pages[self.layout.page_start(block as usize, self.layer, cached_head)..][..self.layout.page_len()]
+            });
+            let tile = KeyTile::new(self.layout, pages);
+            let rows = vectors.chunks(TILE_ROWS * ROW).zip(sums.chunks_mut(TILE_ROWS * ROW));
+            for (index, (queries, (vectors, sums))) in queries.chunks_mut(TILE_ROWS).zip(rows).enumerate() {
+                // Blocks behind a window may be another sequence's by now, and even a zero weight would spread a NaN.
+                let first_block = seen_by(queries).start.saturating_sub(start) / BLOCK_TOKENS;
+                let keys = seen_by(queries).end.saturating_sub(start).min(KEY_TILE);
+                if keys <= first_block * BLOCK_TOKENS {
+                    continue;
+                }
+                tile.score(s, vectors, keys, scores, index == 0);
+                vectorized!(s, {
+                    for (slot, query) in queries.iter_mut().enumerate() {
+                        let scores = &mut scores[slot * ROW..][..keys.next_multiple_of(S::LANES)];
+                        self.adjust(s, query, start, scores);
+                        query.weigh(s, scores, &mut sums[slot * ROW..][..self.layout.value_stride()]);
+                    }
+                });
+                tile.mix(s, scores, first_block, keys, sums);
+            }
+        }
+
+        vectorized!(s, {
+            for (query, sums) in queries.iter().zip(sums.chunks(ROW)) {
+                // SAFETY: the caller owns this query's output.
+                let to = unsafe { output.part(query.row, query.head * size..(query.head + 1) * size) };
+                let share = 1.0 / query.total;
+                for (to, sum) in to.iter_mut().zip(sums) {
+                    *to = sum * share;
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn query(&self, span: &Span, cached_head: usize, index: usize) -> Query {
+        let group = self.attention.heads / self.layout.0.heads;
+        let position = span.position + index / group;
+        Query {
+            row: span.rows.start + index / group,
+            head: cached_head * group + index % group,
+            position,
+            visible: self.attention.mask.visible(position, span.keys),
+            // Finite, so that a tile in which the query sees nothing subtracts no infinity from infinity.
+            largest: f32::MIN,
+            total: 0.0,
+        }
+    }
+
+    /// Applies the soft cap, the position bias and the mask to the scores of the keys from `start` on.
+    #[inline(always)]
+    fn adjust<S: Simd>(&self, s: S, query: &Query, start: usize, scores: &mut [f32]) {
+        let len = scores.len();
+        let index_of = |key: usize| key.saturating_sub(start).min(len);
+        if let Some(cap) = self.attention.soft_cap {
+            for chunk in scores.chunks_exact_mut(S::LANES) {
+                let capped = s.mul(tanh(s, s.div(s.read(chunk), s.splat(cap))), s.splat(cap));
+                s.write(chunk, capped);
+            }
+        }
+        if let Some(RelativeBias { table, reach }) = &self.attention.bias {
+            let table = &table[query.head * (2 * reach + 1)..][..2 * reach + 1];
+            let near = index_of(query.position.saturating_sub(*reach))..index_of(query.position + reach);
+            let first = (start + near.start + reach).saturating_sub(query.position).min(2 * reach);
+            for score in &mut scores[..near.start] {
+                *score += table[0];
+            }
+            for (score, bias) in scores[near.clone()].iter_mut().zip(&table[first..]) {
+                *score += bias;
+            }
+            for score in &mut scores[near.end..] {
+                *score += table[2 * reach];
+            }
+        }
+        scores[..index_of(query.visible.start)].fill(f32::NEG_INFINITY);
+        scores[index_of(query.visible.end)..].fill(f32::NEG_INFINITY);
+    }
+}
+
+/// The keys that any of these neighbouring queries sees.
+fn seen_by(queries: &[Query]) -> Range<usize> {
+    queries[0].visible.start..queries[queries.len() - 1].visible.end
+}
+
+impl Query {
+    /// Turns a tile's scores into weights, and brings the sums of earlier tiles to the same scale.
+    #[inline(always)]
+    fn weigh<S: Simd>(&mut self, s: S, scores: &mut [f32], sums: &mut [f32]) {
+        let largest = self.largest.max(max_of(s, scores));
+        if largest > self.largest && self.total != 0.0 {
+            let shrink = exp(s, s.splat(self.largest - largest));
+            for chunk in sums.chunks_exact_mut(S::LANES) {
+                s.write(chunk, s.mul(s.read(chunk), shrink));
+            }
+            self.total *= s.max_lanes(shrink);
+        }
+        let mut total = s.splat(0.0);
+        for chunk in scores.chunks_exact_mut(S::LANES) {
+            let weights = exp(s, s.sub(s.read(chunk), s.splat(largest)));
+            total = s.add(total, weights);
+            s.write(chunk, weights);
+        }
+        self.largest = largest;
+        self.total += s.sum_lanes(total);
+    }
+}

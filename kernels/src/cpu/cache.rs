@@ -1,0 +1,206 @@
+//! The paged cache, and the operation that fills it.
+//!
+//! A block holds one *page* for each layer and head. A page's keys lie value by value with the positions side by side,
+//! and its values position by position, so both of attention's products are sums down the lanes of whole vectors.
+
+use bytemuck::Pod;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::memory::{Buffer, Region, Shared};
+use super::simd::{MAX_LANES, Simd, vectorized};
+use super::team::Team;
+use crate::{BLOCK_TOKENS, Batch, CacheShape, Dtype, MAX_HEAD_SIZE, Pairing, Result, Rope};
+
+/// A type that keys and values are stored in.
+pub(crate) trait Cached: Pod + Send + Sync {
+    fn narrow(from: &[f32], to: &mut [Self]);
+
+    /// # Safety
+    /// `from` is readable for `LANES` values.
+    unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::V;
+}
+
+impl Cached for f32 {
+    #[inline(always)]
+    fn narrow(from: &[f32], to: &mut [f32]) {
+        to.copy_from_slice(from);
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const f32) -> S::V {
+        // SAFETY: the caller's promise is the same.
+        unsafe { s.load(from) }
+    }
+}
+
+impl Cached for f16 {
+    #[inline(always)]
+    fn narrow(from: &[f32], to: &mut [f16]) {
+        to.convert_from_f32_slice(from);
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const f16) -> S::V {
+        // SAFETY: the caller's promise is the same.
+        unsafe { s.load_f16(from) }
+    }
+}
+
+pub(crate) enum Pages {
+    F32(Region<f32>),
+    F16(Region<f16>),
+}
+
+/// Evaluates `$body` with `$values` bound to the pages as a slice of their own type.
+macro_rules! with_pages {
+    ($pages:expr, |$values:ident| $body:expr) => {
+        match $pages {
+            $crate::cpu::cache::Pages::F32($values) => $body,
+            $crate::cpu::cache::Pages::F16($values) => $body,
+        }
+    };
+}
+pub(crate) use with_pages;
+
+pub struct Cache {
+    pub(crate) pages: Pages,
+    pub(crate) layout: Layout,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout(pub(crate) CacheShape);
+
+impl Layout {
+    /// The distance between two positions' values.
+    pub(crate) fn value_stride(&self) -> usize {
+        self.0.head_size.next_multiple_of(MAX_LANES)
+    }
+
+    /// Where a page's values begin.
+    pub(crate) fn keys_len(&self) -> usize {
+        self.0.head_size * BLOCK_TOKENS
+    }
+
+    pub(crate) fn page_len(&self) -> usize {
+        self.keys_len() + BLOCK_TOKENS * self.value_stride()
+    }
+
+    fn block_len(&self) -> usize {
+        self.0.layers * self.0.heads * self.page_len()
+    }
+
+    pub(crate) fn page_start(&self, block: usize, layer: usize, head: usize) -> usize {
+        block * self.block_len() + (layer * self.0.heads + head) * self.page_len()
+    }
+
+    pub(crate) fn check(&self, batch: &Batch, layer: usize, rows: usize) {
+        assert_eq!(batch.rows(), rows, "the batch describes other rows than the buffer holds");
+        assert!(batch.fits(self.0.blocks) && layer < self.0.layers, "a block or the layer lies outside the cache");
+    }
+}
+
+impl Cache {
+    pub(crate) fn new(shape: CacheShape) -> Result<Self> {
+        assert!((1..=MAX_HEAD_SIZE).contains(&shape.head_size) && shape.heads > 0, "no cache has the shape {shape:?}");
+        let layout = Layout(shape);
+        let len = shape.blocks.saturating_mul(layout.block_len());
+        let pages = match shape.dtype {
+            Dtype::F16 => Pages::F16(Region::new(len)?),
+            // Float32 holds every bfloat16, and a third copy of the attention kernels would serve no model.
+            Dtype::F32 | Dtype::Bf16 => Pages::F32(Region::new(len)?),
+        };
+        Ok(Self { pages, layout })
+    }
+
+    pub(crate) fn copy_block(&mut self, team: &Team, from: usize, to: usize) {
+        fn copy<T: Cached>(team: &Team, pages: &mut [T], len: usize, from: usize, to: usize) {
+            let Ok([from, to]) = pages.get_disjoint_mut([from * len..(from + 1) * len, to * len..(to + 1) * len])
+            else {
+                panic!("cannot copy block {from} to block {to}");
+            };
+            let to = Shared::new(to);
+            team.run_rows(len, 1, |part| {
+                // SAFETY: `run_rows` gives each value to one task.
+                unsafe { to.part(part.start, part.len()) }.copy_from_slice(&from[part]);
+            });
+        }
+        let len = self.layout.block_len();
+        with_pages!(&mut self.pages, |pages| copy(team, pages, len, from, to));
+    }
+}
+
+pub(crate) struct Store<'a> {
+    pub(crate) rope: Option<Rope<'a, Buffer>>,
+    pub(crate) batch: &'a Batch,
+    pub(crate) layout: Layout,
+    pub(crate) layer: usize,
+}
+
+impl Store<'_> {
+    pub(crate) fn run<S: Simd, T: Cached>(&self, s: S, team: &Team, projected: &mut Buffer, pages: &mut [T]) {
+        let (layout, rows, width) = (self.layout, projected.rows(), projected.width());
+        let (size, kv_width) = (layout.0.head_size, layout.0.heads * layout.0.head_size);
+        layout.check(self.batch, self.layer, rows);
+        assert!(width >= 2 * kv_width && width % size == 0, "rope_store: the rows are not whole heads");
+        let fits = |rope: &Rope<Buffer>| rope.angles.rows() == rows && rope.angles.width() <= size;
+        assert!(self.rope.as_ref().is_none_or(fits), "rope_store: the angles do not fit the rows");
+
+        let (projected, pages) = (projected.share(), Shared::new(pages));
+        // Scattering a key misses the cache once for every few values, so it is worth sharing out early.
+        let tasks = team.tasks_for(4 * rows * width);
+        team.run(tasks, |task, _| {
+            vectorized!(s, {
+                for (row, (block, offset)) in self.batch.slots().enumerate() {
+                    if block % tasks != task {
+                        continue;
+                    }
+                    // SAFETY: a row has one block, and a block one task.
+                    let (rotated, values) = unsafe { projected.part(row, 0..width) }.split_at_mut(width - kv_width);
+                    if let Some(rope) = &self.rope {
+                        for head in rotated.chunks_exact_mut(size) {
+                            rotate(head, rope.angles.row(row), rope.pairing);
+                        }
+                    }
+                    let keys = rotated[rotated.len() - kv_width..].chunks_exact(size);
+                    for (head, (key, value)) in keys.zip(values.chunks_exact(size)).enumerate() {
+                        // SAFETY: a block has one task.
+                        let page = unsafe { pages.part(layout.page_start(block, self.layer, head), layout.page_len()) };
+                        store(layout, page, offset, key, value);
+                    }
+                }
+            })
+        });
+    }
+}
+
+#[inline(always)]
+fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let turns = cosines.iter().zip(sines);
+    match pairing {
+        Pairing::Halves => {
+            let (first, second) = head.split_at_mut(cosines.len());
+            for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(turns) {
+                (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+            }
+        }
+        Pairing::Adjacent => {
+            for ([x, y], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(turns) {
+                (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn store<T: Cached>(layout: Layout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
+    let (keys, values) = page.split_at_mut(layout.keys_len());
+    let slot = &mut values[offset * layout.value_stride()..][..value.len()];
+    // The value's slot serves first as the place to narrow the key in.
+    T::narrow(key, slot);
+    for (positions, narrowed) in keys.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(&*slot) {
+        positions[offset] = *narrowed;
+    }
+    T::narrow(value, slot);
+}

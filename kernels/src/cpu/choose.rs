@@ -1,0 +1,191 @@
+//! From a row of logits to tokens and logprobs, sorting no more of the vocabulary than a filter needs.
+
+use std::sync::OnceLock;
+
+use super::math::{exp, max_of};
+use super::memory::Buffer;
+use super::simd::{MAX_LANES, Simd, vectorized};
+use super::team::Team;
+use crate::{Choice, ChoiceError, Chosen, Filter, Pick, Scale, Scored};
+
+const BANNED: f32 = f32::NEG_INFINITY;
+
+pub(crate) fn choose<S: Simd>(
+    s: S,
+    team: &Team,
+    logits: &mut Buffer,
+    choices: &[Choice],
+) -> Vec<Result<Chosen, ChoiceError>> {
+    let (vocabulary, stride) = (logits.width(), logits.stride());
+    assert_eq!(logits.rows(), choices.len(), "choose: each row needs one choice");
+    let results: Vec<OnceLock<_>> = choices.iter().map(|_| OnceLock::new()).collect();
+    let logits = logits.share();
+    team.run(choices.len(), |index, scratch| {
+        // SAFETY: each row has one task.
+        let scores = unsafe { logits.part(index, 0..stride) };
+        let row = Row { s, scores, weights: scratch.take(stride), vocabulary };
+        results[index].get_or_init(|| row.choose(&choices[index]));
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+/// Scores, padded with banned tokens to whole vectors.
+struct Row<'a, S> {
+    s: S,
+    scores: &'a mut [f32],
+    /// After `weigh`, the exponential of each score.
+    weights: &'a mut [f32],
+    vocabulary: usize,
+}
+
+impl<S: Simd> Row<'_, S> {
+    fn choose(mut self, choice: &Choice) -> Result<Chosen, ChoiceError> {
+        let (s, logits) = (self.s, &self.scores[..self.vocabulary]);
+        if !vectorized!(s, logits.iter().fold(true, |finite, logit| finite & logit.is_finite())) {
+            return Err(ChoiceError::NotFinite);
+        }
+        self.scores[self.vocabulary..].fill(BANNED);
+        if choice.scale == Scale::First {
+            self.lower_to_zero()?;
+            let log_total = self.weigh().ln();
+            self.map(|score| score - log_total);
+        }
+        for &(token, edit) in &choice.edits {
+            let score = &mut self.scores[..self.vocabulary][token as usize];
+            *score = edit.apply(*score);
+        }
+        let (mut total, mut log_total) = (1.0, 0.0);
+        if choice.scale == Scale::Last {
+            self.lower_to_zero()?;
+            if let Some(filter) = &choice.filter {
+                self.filter(filter)?;
+            }
+            total = self.weigh();
+            log_total = total.ln();
+        }
+
+        let wants_best = choice.picks.iter().any(|pick| matches!(pick, Pick::Best));
+        let best = self.best(choice.top.max(usize::from(wants_best)));
+        let scored = |token: u32| Scored { token, logprob: self.scores[..self.vocabulary][token as usize] - log_total };
+        let picked = choice.picks.iter().map(|pick| match *pick {
+            Pick::Best => best.first().map(|&token| scored(token)).ok_or(ChoiceError::NothingLeft),
+            Pick::Draw(point) => Ok(scored(self.draw(point * f64::from(total)))),
+            Pick::Token(token) => Ok(scored(token)),
+        });
+        let picked = picked.collect::<Result<_, _>>()?;
+        Ok(Chosen { picked, top: best.iter().take(choice.top).map(|&token| scored(token)).collect() })
+    }
+
+    fn map(&mut self, change: impl Fn(f32) -> f32) {
+        let scores = &mut *self.scores;
+        vectorized!(self.s, scores.iter_mut().for_each(|score| *score = change(*score)));
+    }
+
+    /// Shifts the scores so that the largest is zero.
+    fn lower_to_zero(&mut self) -> Result<(), ChoiceError> {
+        let largest = vectorized!(self.s, max_of(self.s, self.scores));
+        self.map(|score| score - largest);
+        if largest.is_finite() { Ok(()) } else { Err(ChoiceError::NothingLeft) }
+    }
+
+    /// Fills the weights and returns their sum.
+    fn weigh(&mut self) -> f32 {
+        // Summing in stretches keeps a long tail of small weights from being rounded away beside a large one.
+        const STRETCH: usize = 32 * MAX_LANES;
+        let (s, mut total) = (self.s, 0.0);
+        vectorized!(s, {
+            for (scores, weights) in self.scores.chunks(STRETCH).zip(self.weights.chunks_mut(STRETCH)) {
+                let mut sum = s.splat(0.0);
+                for (scores, weights) in scores.chunks_exact(S::LANES).zip(weights.chunks_exact_mut(S::LANES)) {
+                    let exponentials = exp(s, s.read(scores));
+                    sum = s.add(sum, exponentials);
+                    s.write(weights, exponentials);
+                }
+                total += f64::from(s.sum_lanes(sum));
+            }
+        });
+        total as f32
+    }
+
+    fn ban_below(&mut self, floor: f32) {
+        self.map(|score| if score < floor { BANNED } else { score });
+    }
+
+    fn filter(&mut self, filter: &Filter) -> Result<(), ChoiceError> {
+        self.map(|score| score / filter.temperature);
+        if let Some(k) = filter.top_k.filter(|k| (1..self.vocabulary).contains(k)) {
+            self.weights.copy_from_slice(self.scores);
+            let floor = *self.weights.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1;
+            self.ban_below(floor);
+        }
+        if let Some(mass) = filter.top_p {
+            let total = self.weigh();
+            // Tokens lighter than this cannot add up to what is cut off, so none of them is kept.
+            let light = (total * (1.0 - mass) / self.vocabulary as f32).min(1.0);
+            let floor = -self.rank_that_reaches(mass * total, light, |score| -score);
+            self.ban_below(floor);
+        }
+        if let Some(share) = filter.min_p {
+            self.ban_below(share.ln());
+        }
+        if let Some(mass) = filter.typical_p {
+            let total = self.weigh();
+            let weighted = self.scores.iter().zip(&*self.weights).filter(|(_, weight)| **weight > 0.0);
+            let mean = weighted.map(|(score, weight)| f64::from(score * weight)).sum::<f64>() / f64::from(total);
+            let surprise = |score: f32| (score - mean as f32).abs();
+            let limit = self.rank_that_reaches(mass * total, 0.0, surprise);
+            self.map(|score| if surprise(score) > limit { BANNED } else { score });
+            self.lower_to_zero()?;
+        }
+        Ok(())
+    }
+
+    /// Taking tokens by rising `rank`, the rank at which their weights reach `goal`. Skips those lighter than `light`.
+    fn rank_that_reaches(&self, goal: f32, light: f32, rank: impl Fn(f32) -> f32) -> f32 {
+        let light = light.max(f32::MIN_POSITIVE);
+        let heavy = self.scores.iter().zip(&*self.weights).filter(|(_, weight)| **weight >= light);
+        let mut ranked: Vec<(f32, f32)> = heavy.map(|(&score, &weight)| (rank(score), weight)).collect();
+        ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let mut sum = 0.0;
+        let reached = ranked.iter().find(|(_, weight)| {
+            sum += f64::from(*weight);
+            sum >= f64::from(goal)
+        });
+        reached.or(ranked.last()).map_or(f32::INFINITY, |token| token.0)
+    }
+
+    /// Up to `count` tokens that are not banned, best first and of equals the lowest id.
+    fn best(&self, count: usize) -> Vec<u32> {
+        let mut best: Vec<u32> = Vec::new();
+        if count == 0 {
+            return best;
+        }
+        let (scores, mut floor) = (&*self.scores, BANNED);
+        vectorized!(self.s, {
+            for (index, chunk) in scores.as_chunks::<MAX_LANES>().0.iter().enumerate() {
+                if !chunk.iter().fold(false, |any, score| any | (*score > floor)) {
+                    continue;
+                }
+                for (token, &score) in (index * MAX_LANES..).zip(chunk) {
+                    if score > floor {
+                        best.insert(best.partition_point(|&other| scores[other as usize] >= score), token as u32);
+                        best.truncate(count);
+                        floor = best.get(count - 1).map_or(BANNED, |&last| scores[last as usize]);
+                    }
+                }
+            }
+        });
+        best
+    }
+
+    /// The token at which the weights, summed in id order, pass `goal`.
+    fn draw(&self, goal: f64) -> u32 {
+        let mut sum = 0.0;
+        let passed = self.weights.iter().position(|&weight| {
+            sum += f64::from(weight);
+            sum > goal
+        });
+        // Rounding can leave the sum a hair short of a goal at the very end.
+        passed.or_else(|| self.weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0) as u32
+    }
+}

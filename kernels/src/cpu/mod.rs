@@ -1,0 +1,167 @@
+//! The CPU back end: packed weights, float32 arithmetic, and an instruction set chosen at run time.
+
+mod attention;
+mod cache;
+mod choose;
+mod math;
+mod matmul;
+mod matrix;
+mod memory;
+mod norm;
+mod simd;
+mod team;
+
+use std::cell::RefCell;
+
+use candle_core::Tensor;
+
+use self::attention::{Attend, Run};
+pub use self::cache::Cache;
+use self::cache::{Store, with_pages};
+use self::matmul::Matmul;
+pub use self::matrix::Matrix;
+use self::matrix::with_panels;
+pub use self::memory::Buffer;
+use self::memory::{Arena, Scratch};
+pub use self::simd::Isa;
+use self::simd::with_simd;
+use self::team::Team;
+use crate::{
+    Attention, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Fusion, Norm, Residual,
+    Result, Rope,
+};
+
+pub struct Cpu {
+    isa: Isa,
+    team: Team,
+    weights: RefCell<Arena>,
+    packed_activations: RefCell<Scratch>,
+    attention_runs: RefCell<Vec<Run>>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> Result<Self> {
+        Ok(Self {
+            isa,
+            team: Team::new(threads)?,
+            weights: RefCell::default(),
+            packed_activations: RefCell::default(),
+            attention_runs: RefCell::default(),
+        })
+    }
+}
+
+impl Backend for Cpu {
+    type Buffer = Buffer;
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type Cache = Cache;
+
+    fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
+        Buffer::new(rows, width)
+    }
+
+    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
+        Matrix::pack(&self.team, &mut self.weights.borrow_mut(), self.isa.lanes(), parts, fusion, dtype)
+    }
+
+    fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
+        Ok(values.to_dtype(candle_core::DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+
+    fn cache(&self, shape: CacheShape) -> Result<Cache> {
+        Cache::new(shape)
+    }
+
+    fn step<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.team.assemble(work)
+    }
+
+    fn write(&self, values: &[f32], width: usize, output: &mut Buffer) -> Result<()> {
+        output.reshape(values.len().div_ceil(width), width);
+        values.chunks(width).enumerate().for_each(|(row, values)| output.row_mut(row).copy_from_slice(values));
+        Ok(())
+    }
+
+    fn read(&self, input: &Buffer) -> Result<Vec<f32>> {
+        Ok((0..input.rows()).flat_map(|row| input.row(row)).copied().collect())
+    }
+
+    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
+        table.embed(&self.team, ids, scale, output);
+        Ok(())
+    }
+
+    fn add_norm(
+        &self,
+        hidden: &mut Buffer,
+        delta: Option<&Buffer>,
+        norm: Option<&Norm<Vec<f32>>>,
+        residual: Residual,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        with_simd!(self.isa, |s| norm::add_norm(s, &self.team, hidden, delta, norm, residual, output));
+        Ok(())
+    }
+
+    fn matmul(
+        &self,
+        input: &Buffer,
+        weights: &Matrix,
+        epilogue: Epilogue<Vec<f32>>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let (bias, activation) = (epilogue.bias.map(Vec::as_slice), epilogue.activation);
+        let packed = &mut self.packed_activations.borrow_mut();
+        with_panels!(weights, |panels| {
+            let matmul = Matmul { input, panels, shape: weights.shape, bias, activation };
+            with_simd!(self.isa, |s| matmul.run(s, &self.team, packed, output));
+        });
+        Ok(())
+    }
+
+    fn rope_store(
+        &self,
+        projected: &mut Buffer,
+        rope: Option<Rope<Buffer>>,
+        batch: &Batch,
+        cache: &mut Cache,
+        layer: usize,
+    ) -> Result<()> {
+        let store = Store { rope, batch, layout: cache.layout, layer };
+        with_pages!(&mut cache.pages, |pages| with_simd!(self.isa, |s| store.run(s, &self.team, projected, pages)));
+        Ok(())
+    }
+
+    fn attention(
+        &self,
+        queries: &Buffer,
+        attention: &Attention<Vec<f32>>,
+        batch: &Batch,
+        cache: &Cache,
+        layer: usize,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let runs = &mut self.attention_runs.borrow_mut();
+        with_pages!(&cache.pages, |pages| {
+            let attend = Attend { queries, attention, batch, pages, layout: cache.layout, layer };
+            with_simd!(self.isa, |s| attend.run(s, &self.team, runs, output));
+        });
+        Ok(())
+    }
+
+    fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
+        output.reshape(rows.len(), input.width());
+        rows.iter().enumerate().for_each(|(to, &from)| output.row_mut(to).copy_from_slice(input.row(from as usize)));
+        Ok(())
+    }
+
+    fn choose(&self, logits: &mut Buffer, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
+        Ok(with_simd!(self.isa, |s| choose::choose(s, &self.team, logits, choices)))
+    }
+
+    fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
+        cache.copy_block(&self.team, from as usize, to as usize);
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! Plain Rust on four lanes, which the compiler turns into whatever the target's baseline has.
+
+use super::Simd;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+type Lanes = [f32; 4];
+
+#[inline(always)]
+fn lanes(lane: impl Fn(usize) -> f32) -> Lanes {
+    [lane(0), lane(1), lane(2), lane(3)]
+}
+
+/// Without branches, so that four of them become a few vector instructions.
+#[inline(always)]
+fn widen_f16(bits: u16) -> f32 {
+    const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
+    let magnitude = u32::from(bits & 0x7fff) << 13;
+    let not_finite = if magnitude >= 0x7c00 << 13 { 0xff << 23 } else { 0 };
+    let finite = (f32::from_bits(magnitude) * REBIAS).to_bits();
+    f32::from_bits(finite | not_finite | u32::from(bits & 0x8000) << 16)
+}
+
+impl Simd for Portable {
+    type V = Lanes;
+    const LANES: usize = 4;
+    const TILE_ROWS: usize = 3;
+    const ATTENTION_VECTORS: usize = 2;
+
+    #[inline(never)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes {
+        [value; 4]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| a[i] / b[i])
+    }
+
+    /// Rounds twice: a fused one would be a library call on processors that lack it.
+    #[inline(always)]
+    fn fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
+        lanes(|i| a[i] * b[i] + c[i])
+    }
+
+    #[inline(always)]
+    fn max(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn min(self, a: Lanes, b: Lanes) -> Lanes {
+        lanes(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn select_less(self, a: Lanes, b: Lanes, then: Lanes, otherwise: Lanes) -> Lanes {
+        lanes(|i| if a[i] < b[i] { then[i] } else { otherwise[i] })
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, a: Lanes) -> Lanes {
+        lanes(|i| f32::from_bits(a[i].to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Lanes) -> f32 {
+        (a[0] + a[2]) + (a[1] + a[3])
+    }
+
+    #[inline(always)]
+    fn max_lanes(self, a: Lanes) -> f32 {
+        a[0].max(a[2]).max(a[1].max(a[3]))
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Lanes {
+        // SAFETY: the caller promises four values.
+        unsafe { from.cast::<Lanes>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const half::f16) -> Lanes {
+        // SAFETY: the caller promises four values.
+        let bits = unsafe { from.cast::<[u16; 4]>().read() };
+        lanes(|i| widen_f16(bits[i]))
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_of_pairs(self, from: *const half::bf16, which: usize) -> Lanes {
+        // SAFETY: the caller promises eight values.
+        let pairs = unsafe { from.cast::<[u32; 4]>().read_unaligned() };
+        let in_low_bits = (which == 0) == cfg!(target_endian = "little");
+        lanes(|i| f32::from_bits(if in_low_bits { pairs[i] << 16 } else { pairs[i] & !0xffff }))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, value: Lanes) {
+        // SAFETY: the caller promises room for four values.
+        unsafe { to.cast::<Lanes>().write(value) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_float16_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (ours, exact) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
+            assert!(ours.to_bits() == exact.to_bits() || (ours.is_nan() && exact.is_nan()), "{bits:#x}");
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Penstock's back ends: a few fused operations behind one trait.
+//!
+//! [`cpu::Cpu`] is the fast one. [`reference::Reference`] states each operation in a few lines of candle and is the
+//! oracle that the others are tested against.
+
+mod backend;
+mod batch;
+mod choice;
+#[allow(unsafe_code)]
+pub mod cpu;
+pub mod reference;
+
+pub use backend::{
+    Activation, Attention, Backend, CacheShape, Dtype, Epilogue, Fusion, MAX_HEAD_SIZE, Mask, Norm, NormKind, Pairing,
+    RelativeBias, Residual, Rope,
+};
+pub use batch::{BLOCK_TOKENS, Batch, Span};
+pub use choice::{Choice, ChoiceError, Chosen, Edit, Filter, Pick, Scale, Scored};
+
+/// A failure of the machine or of a library. Operands that do not fit together are a bug in the caller, and panic.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reserve {bytes} bytes of memory: {source}")]
+    Memory { bytes: usize, source: std::io::Error },
+    #[error("cannot start the compute threads: {0}")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,225 @@
+//! Each operation in a few lines of candle. It is slow and plain, and shares no arithmetic with the other back ends.
+
+mod choose;
+
+use std::collections::HashMap;
+
+use candle_core::{D, DType, Device, Tensor};
+use candle_nn::{ops, rotary_emb};
+
+use crate::{
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue,
+    Fusion, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
+};
+
+const HOST: &Device = &Device::Cpu;
+
+pub struct Reference;
+
+pub struct Matrix {
+    weights: Tensor,
+    fusion: Fusion,
+}
+
+pub struct Cache {
+    shape: CacheShape,
+    /// By block, layer and offset: a `[2, heads, head_size]` key and value.
+    slots: HashMap<(usize, usize, usize), Tensor>,
+}
+
+/// Float32 values that `dtype` can hold.
+fn rounded(values: &Tensor, dtype: Dtype) -> Result<Tensor> {
+    Ok(values.to_dtype(dtype.into())?.to_dtype(DType::F32)?)
+}
+
+/// Rotates `[rows, heads, head_size]`.
+fn rotate(heads: &Tensor, rope: &Rope<Tensor>) -> Result<Tensor> {
+    let (turned, size) = (rope.angles.dim(1)?, heads.dim(2)?);
+    let angles = rope.angles.chunk(2, 1)?;
+    let (cos, sin) = (angles[0].contiguous()?, angles[1].contiguous()?);
+    let front = heads.narrow(2, 0, turned)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
+    let front = match rope.pairing {
+        Pairing::Halves => rotary_emb::rope(&front, &cos, &sin)?,
+        Pairing::Adjacent => rotary_emb::rope_i(&front, &cos, &sin)?,
+    };
+    let front = front.squeeze(0)?.transpose(0, 1)?;
+    Ok(if turned == size { front } else { Tensor::cat(&[front, heads.narrow(2, turned, size - turned)?], 2)? })
+}
+
+/// The position bias and the mask, as `[heads, rows, keys]` to add to a span's scores.
+fn score_offsets(attention: &Attention<Tensor>, span: &Span) -> Result<Tensor> {
+    let table = attention.bias.as_ref().map(|bias| bias.table.to_vec1::<f32>()).transpose()?.unwrap_or_default();
+    let mut offsets = Vec::new();
+    for head in 0..attention.heads {
+        for position in span.position..span.position + span.rows.len() {
+            offsets.extend((0..span.keys).map(|key| match &attention.bias {
+                _ if !attention.mask.visible(position, span.keys).contains(&key) => f32::NEG_INFINITY,
+                None => 0.0,
+                Some(bias) => {
+                    let index = (key + bias.reach).saturating_sub(position).min(2 * bias.reach);
+                    table[head * (2 * bias.reach + 1) + index]
+                }
+            }));
+        }
+    }
+    Ok(Tensor::from_vec(offsets, (attention.heads, span.rows.len(), span.keys), HOST)?)
+}
+
+impl Backend for Reference {
+    type Buffer = Tensor;
+    type Matrix = Matrix;
+    type Vector = Tensor;
+    type Cache = Cache;
+
+    fn buffer(&self, _rows: usize, width: usize) -> Result<Tensor> {
+        Ok(Tensor::zeros((0, width), DType::F32, HOST)?)
+    }
+
+    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
+        Ok(Matrix { weights: rounded(&Tensor::cat(parts, 0)?, dtype)?.contiguous()?, fusion })
+    }
+
+    fn vector(&self, values: &Tensor) -> Result<Tensor> {
+        rounded(&values.flatten_all()?, Dtype::F32)
+    }
+
+    fn cache(&self, shape: CacheShape) -> Result<Cache> {
+        Ok(Cache { shape, slots: HashMap::new() })
+    }
+
+    fn step<R>(&self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    fn write(&self, values: &[f32], width: usize, output: &mut Tensor) -> Result<()> {
+        *output = Tensor::from_slice(values, (values.len() / width, width), HOST)?;
+        Ok(())
+    }
+
+    fn read(&self, input: &Tensor) -> Result<Vec<f32>> {
+        Ok(input.flatten_all()?.to_vec1()?)
+    }
+
+    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Tensor) -> Result<()> {
+        *output = (table.weights.embedding(&Tensor::new(ids, HOST)?)? * f64::from(scale))?;
+        Ok(())
+    }
+
+    fn add_norm(
+        &self,
+        hidden: &mut Tensor,
+        delta: Option<&Tensor>,
+        norm: Option<&Norm<Tensor>>,
+        residual: Residual,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        if let Some(delta) = delta {
+            *hidden = hidden.add(delta)?;
+        }
+        *output = hidden.clone();
+        if let Some(norm) = norm {
+            if norm.kind == NormKind::Layer {
+                *output = output.broadcast_sub(&output.mean_keepdim(1)?)?;
+            }
+            *output = ops::rms_norm_slow(output, &norm.gain, norm.eps)?;
+            if let Some(bias) = &norm.bias {
+                *output = output.broadcast_add(bias)?;
+            }
+        }
+        if residual == Residual::Normed {
+            *hidden = output.clone();
+        }
+        Ok(())
+    }
+
+    fn matmul(&self, input: &Tensor, weights: &Matrix, epilogue: Epilogue<Tensor>, output: &mut Tensor) -> Result<()> {
+        let mut sums = input.contiguous()?.matmul(&weights.weights.t()?)?;
+        if let Some(bias) = epilogue.bias {
+            sums = sums.broadcast_add(bias)?;
+        }
+        let activate = |x: &Tensor| match epilogue.activation {
+            Activation::Identity => Ok(x.clone()),
+            Activation::Relu => x.relu(),
+            Activation::Silu => x.silu(),
+            Activation::Gelu => x.gelu_erf(),
+            Activation::GeluTanh => x.gelu(),
+        };
+        *output = match weights.fusion {
+            Fusion::Stacked => activate(&sums)?,
+            Fusion::Gated => sums.chunk(2, 1).and_then(|parts| activate(&parts[0])? * &parts[1])?,
+        };
+        Ok(())
+    }
+
+    fn rope_store(
+        &self,
+        projected: &mut Tensor,
+        rope: Option<Rope<Tensor>>,
+        batch: &Batch,
+        cache: &mut Cache,
+        layer: usize,
+    ) -> Result<()> {
+        let CacheShape { heads, head_size, dtype, .. } = cache.shape;
+        let mut all = projected.reshape((batch.rows(), (), head_size))?;
+        let count = all.dim(1)?;
+        if let Some(rope) = rope {
+            let rotated = rotate(&all.narrow(1, 0, count - heads)?, &rope)?;
+            all = Tensor::cat(&[rotated, all.narrow(1, count - heads, heads)?], 1)?;
+        }
+        let stored = rounded(&all.narrow(1, count - 2 * heads, 2 * heads)?, dtype)?;
+        for (row, (block, offset)) in batch.slots().enumerate() {
+            cache.slots.insert((block, layer, offset), stored.get(row)?.reshape((2, heads, head_size))?);
+        }
+        *projected = all.flatten_from(1)?;
+        Ok(())
+    }
+
+    fn attention(
+        &self,
+        queries: &Tensor,
+        attention: &Attention<Tensor>,
+        batch: &Batch,
+        cache: &Cache,
+        layer: usize,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let (heads, size) = (attention.heads, cache.shape.head_size);
+        let cached_heads = Tensor::from_iter((0..heads).map(|head| (head * cache.shape.heads / heads) as u32), HOST)?;
+        let mut outputs = Vec::new();
+        for span in batch.spans() {
+            let slot = |key| &cache.slots[&(batch.table(span)[key / BLOCK_TOKENS] as usize, layer, key % BLOCK_TOKENS)];
+            let cached = Tensor::stack(&(0..span.keys).map(slot).collect::<Vec<_>>(), 2)?;
+            let cached = cached.contiguous()?.index_select(&cached_heads, 1)?;
+            let queries = queries.narrow(0, span.rows.start, span.rows.len())?.narrow(1, 0, heads * size)?;
+            let queries = queries.reshape(((), heads, size))?.transpose(0, 1)?.contiguous()?;
+            let mut scores = (queries.matmul(&cached.get(0)?.t()?)? * f64::from(attention.scale))?;
+            if let Some(cap) = attention.soft_cap.map(f64::from) {
+                scores = ((scores / cap)?.tanh()? * cap)?;
+            }
+            let weights = ops::softmax(&(scores + score_offsets(attention, span)?)?, D::Minus1)?;
+            outputs.push(weights.matmul(&cached.get(1)?)?.transpose(0, 1)?.flatten_from(1)?);
+        }
+        *output = Tensor::cat(&outputs, 0)?;
+        Ok(())
+    }
+
+    fn select_rows(&self, input: &Tensor, rows: &[u32], output: &mut Tensor) -> Result<()> {
+        *output = input.contiguous()?.index_select(&Tensor::new(rows, HOST)?, 0)?;
+        Ok(())
+    }
+
+    fn choose(&self, logits: &mut Tensor, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
+        Ok(logits.to_vec2()?.iter().zip(choices).map(|(row, choice)| choose::choose(row, choice)).collect())
+    }
+
+    fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
+        for layer in 0..cache.shape.layers {
+            for offset in 0..BLOCK_TOKENS {
+                if let Some(slot) = cache.slots.get(&(from as usize, layer, offset)).cloned() {
+                    cache.slots.insert((to as usize, layer, offset), slot);
+                }
+            }
+        }
+        Ok(())
+    }
+}

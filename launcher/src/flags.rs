@@ -1,0 +1,261 @@
+//! The command line. It takes every flag and variable of TGI's launcher: honoured, harmless, or refused by name.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use penstock_protocol::{LoadError, Precision};
+use reqwest::header::HeaderValue;
+
+/// Serves a decoder or encoder-decoder model over TGI's and OpenAI's HTTP APIs.
+#[derive(Parser)]
+#[command(name = "penstock", version, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// The worker that the launcher starts, with a socket for its standard input.
+    #[command(hide = true)]
+    Shard,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten, next_help_heading = "Model")]
+    pub model: ModelFlags,
+    #[command(flatten, next_help_heading = "Compute")]
+    pub compute: ComputeFlags,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: LimitFlags,
+    #[command(flatten, next_help_heading = "Server")]
+    pub server: ServerFlags,
+    /// Log JSON lines.
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub json_output: bool,
+    #[command(flatten)]
+    refused: RefusedFlags,
+    #[command(flatten)]
+    harmless: HarmlessFlags,
+}
+
+#[derive(Args)]
+pub struct ModelFlags {
+    /// A hub id such as `google/flan-t5-small`, or a folder.
+    #[arg(long, env)]
+    pub model_id: Option<String>,
+    /// A branch, a tag, a commit or `refs/pr/N` of a hub model.
+    #[arg(long, env)]
+    pub revision: Option<String>,
+    /// The type to hold weights in [default: the one they were saved in].
+    #[arg(long, env)]
+    dtype: Option<Dtype>,
+    /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
+    #[arg(long, env)]
+    pub huggingface_hub_cache: Option<PathBuf>,
+    /// A folder to take the weight files from.
+    #[arg(long, env)]
+    pub weights_cache_override: Option<PathBuf>,
+    /// A file to use in place of the model's `tokenizer_config.json`.
+    #[arg(long, env)]
+    pub tokenizer_config_path: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Dtype {
+    Float32,
+    #[value(alias = "b-float16")]
+    Bfloat16,
+    Float16,
+}
+
+impl ModelFlags {
+    pub fn precision(&self) -> Option<Precision> {
+        self.dtype.map(|dtype| match dtype {
+            Dtype::Float32 => Precision::Float32,
+            Dtype::Bfloat16 => Precision::Bfloat16,
+            Dtype::Float16 => Precision::Float16,
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct ComputeFlags {
+    /// Where to compute. This build has only the CPU.
+    #[arg(long, env, default_value = "auto")]
+    device: Device,
+    /// Compute threads [default: the physical cores that the process may use].
+    #[arg(long, env = "PENSTOCK_THREADS")]
+    pub threads: Option<NonZeroUsize>,
+    /// Force avx512, avx2, portable or reference kernels [default: the fastest that the processor has].
+    #[arg(long, env = "PENSTOCK_KERNELS")]
+    pub kernels: Option<String>,
+    /// Shards to split the model over. This build runs one.
+    #[arg(long, env)]
+    num_shard: Option<NonZeroUsize>,
+    #[arg(long, env, hide = true)]
+    sharded: Option<bool>,
+    /// Draft tokens to check in each step. This build drafts none.
+    #[arg(long, env)]
+    speculate: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Args)]
+pub struct LimitFlags {
+    /// The longest prompt or source [default: as long as the total allows].
+    #[arg(long, env)]
+    pub max_input_tokens: Option<NonZeroUsize>,
+    /// The older name of --max-input-tokens.
+    #[arg(long, env, conflicts_with = "max_input_tokens")]
+    pub max_input_length: Option<NonZeroUsize>,
+    /// The longest prompt and output together; of an encoder-decoder, the longest output with its start token
+    /// [default: the least that the model, its tokenizer and the cache allow].
+    #[arg(long, env)]
+    pub max_total_tokens: Option<NonZeroUsize>,
+    /// Tokens that the KV cache holds, for all requests together [default: sized from the free memory].
+    #[arg(long, env)]
+    pub max_batch_total_tokens: Option<NonZeroUsize>,
+    /// Prompt tokens read in one step. Running streams wait that long for their next token.
+    #[arg(long, env, default_value = "512")]
+    pub max_batch_prefill_tokens: NonZeroUsize,
+    /// Requests in one step.
+    #[arg(long, env)]
+    pub max_batch_size: Option<NonZeroUsize>,
+    /// Generations running or queued. The next is answered 429.
+    #[arg(long, env, default_value = "128")]
+    pub max_concurrent_requests: NonZeroUsize,
+    /// The largest `n` or `best_of`.
+    #[arg(long, env, default_value = "128")]
+    pub max_best_of: NonZeroU32,
+    /// The largest `num_beams`.
+    #[arg(long, env, default_value = "32")]
+    pub max_beams: NonZeroUsize,
+    /// The most stop strings in a request.
+    #[arg(long, env, default_value = "32")]
+    pub max_stop_sequences: usize,
+    /// The largest `top_n_tokens` or `top_logprobs`.
+    #[arg(long, env, default_value = "20")]
+    pub max_top_n_tokens: usize,
+    /// The most prompts in one call to /v1/completions.
+    #[arg(long, env, default_value = "128")]
+    pub max_client_batch_size: NonZeroUsize,
+}
+
+#[derive(Args)]
+pub struct ServerFlags {
+    /// The address to listen on. Anything but an IP address means 0.0.0.0.
+    #[arg(long, env, default_value = "0.0.0.0")]
+    hostname: String,
+    #[arg(long, short, env, default_value = "3000")]
+    pub port: u16,
+    /// Require `Authorization: Bearer KEY` on the routes that generate.
+    #[arg(long, env, hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// An origin that browsers may call from; repeat it for more [default: any].
+    #[arg(long, env)]
+    pub cors_allow_origin: Vec<HeaderValue>,
+    /// The largest request body, in bytes.
+    #[arg(long, env, default_value = "2000000")]
+    pub payload_limit: usize,
+    /// Seconds that running requests get after SIGTERM or SIGINT.
+    #[arg(long, short, env, default_value = "90")]
+    pub graceful_termination_timeout: u64,
+    /// Only shown in /info.
+    #[arg(long, env, default_value = "2", hide = true)]
+    pub validation_workers: usize,
+}
+
+impl ServerFlags {
+    /// Docker and Kubernetes put the container's name in `HOSTNAME`.
+    pub fn address(&self) -> IpAddr {
+        self.hostname.parse().unwrap_or_else(|_| {
+            tracing::warn!("the hostname {:?} is no IP address, so the server listens on 0.0.0.0", self.hostname);
+            Ipv4Addr::UNSPECIFIED.into()
+        })
+    }
+}
+
+/// Declares a struct of flags that are parsed and kept out of `--help`.
+macro_rules! hidden_flags {
+    ($(#[$doc:meta])* $name:ident { values: $($value:ident)*; switches: $($switch:ident)*; $($rest:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Args)]
+        struct $name {
+            $(#[arg(long, env, hide = true)] $value: Option<String>,)*
+            $(#[arg(long, env, hide = true, value_parser = BoolishValueParser::new())] $switch: bool,)*
+            $($rest)*
+        }
+    };
+}
+
+hidden_flags!(
+    /// TGI's flags that would change the result.
+    RefusedFlags {
+        values: quantize kv_cache_dtype rope_scaling rope_factor lora_adapters;
+        switches: ngrok;
+    }
+);
+
+hidden_flags!(
+    /// TGI's flags that tune or wire up its own parts, or that ask for what is always so.
+    HarmlessFlags {
+        values: waiting_served_ratio max_waiting_tokens cuda_graphs cuda_memory_fraction shard_uds_path master_addr
+            master_port prometheus_port otlp_endpoint otlp_service_name usage_stats watermark_gamma watermark_delta
+            ngrok_authtoken ngrok_edge ngrok_domain ngrok_username ngrok_password;
+        switches: enable_cuda_graphs disable_custom_kernels trust_remote_code disable_usage_stats disable_crash_reports
+            disable_grammar_support enable_prefill_logprobs;
+        #[arg(long, short, hide = true)]
+        env: bool,
+    }
+);
+
+impl Flags {
+    /// Refuses what cannot be honoured, and warns of what will not happen.
+    pub fn check(&self) -> Result<(), LoadError> {
+        let (compute, refused) = (&self.compute, &self.refused);
+        let given = |value: &Option<String>| value.as_ref().is_some_and(|value| !value.is_empty());
+        let unsupported = [
+            ("--quantize", given(&refused.quantize)),
+            ("--kv-cache-dtype", given(&refused.kv_cache_dtype)),
+            ("--rope-scaling", given(&refused.rope_scaling)),
+            ("--rope-factor", given(&refused.rope_factor)),
+            ("--lora-adapters", given(&refused.lora_adapters)),
+            ("--ngrok", refused.ngrok),
+            ("--device cuda", compute.device == Device::Cuda),
+            ("--num-shard above 1", compute.num_shard.is_some_and(|shards| shards.get() > 1)),
+            ("--sharded true", compute.sharded == Some(true)),
+        ];
+        if let Some((flag, _)) = unsupported.iter().find(|(_, given)| *given) {
+            return Err(LoadError::new(
+                format!("this build does not support {flag}"),
+                "Leave out the flag, and unset its variable.",
+            ));
+        }
+        if self.server.api_key.as_deref() == Some("") {
+            return Err(LoadError::new(
+                "--api-key (API_KEY) is empty",
+                "Give it a key, or unset it to serve without one.",
+            ));
+        }
+        if compute.speculate.is_some_and(|tokens| tokens > 0) {
+            tracing::warn!("--speculate has no effect: this build drafts no tokens, and the output is the same");
+        }
+        if given(&self.harmless.otlp_endpoint) {
+            tracing::warn!("--otlp-endpoint has no effect: this build sends no traces");
+        }
+        Ok(())
+    }
+}

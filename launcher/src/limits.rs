@@ -1,0 +1,170 @@
+//! The server's limits: those that the flags give, and for the rest the most that the model and the machine allow.
+
+use std::num::NonZeroUsize;
+
+use penstock_protocol::{CacheLayout, LoadError};
+use penstock_router::{BatchLimits, RequestLimits};
+
+use crate::flags::LimitFlags;
+
+/// More cache than this is taken only if one request needs it. The prefix cache would fill all that it is given.
+const USUAL_CACHE_BYTES: usize = 4 << 30;
+/// The length of a model that neither its config nor its tokenizer bounds.
+const USUAL_LENGTH: usize = 2048;
+/// Sequences in one step, counting beams and choices.
+const SEQUENCES: usize = 1024;
+/// Block numbers and positions are 32-bit.
+const MOST_TOKENS: usize = 1 << 30;
+
+/// What the limits depend on, besides the flags.
+pub struct Capacity {
+    pub has_encoder: bool,
+    pub positions: Option<usize>,
+    pub tokenizer_length: Option<usize>,
+    pub layout: CacheLayout,
+    pub block_bytes: usize,
+    /// What is free once the weights are loaded.
+    pub spare_bytes: usize,
+}
+
+pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits, BatchLimits), LoadError> {
+    let given = |flag: Option<NonZeroUsize>| flag.map(|value| value.get().min(MOST_TOKENS));
+    let (input, total) = (given(flags.max_input_tokens.or(flags.max_input_length)), given(flags.max_total_tokens));
+    let (size, groups) = (capacity.layout.block_tokens, capacity.layout.groups.len());
+    // A decoder's prompt shares its limit with at least one new token. A source has a limit of its own.
+    let (shared, sides) = if capacity.has_encoder { (0, 2) } else { (1, 1) };
+    let native = capacity.positions.into_iter().chain(capacity.tokenizer_length).min().unwrap_or(USUAL_LENGTH);
+    let native = native.max(input.map_or(0, |input| shared * (input + 1))).min(MOST_TOKENS);
+
+    let blocks = match given(flags.max_batch_total_tokens) {
+        Some(tokens) => tokens.div_ceil(size) * groups,
+        None => {
+            let one_request = sides * total.unwrap_or(native).max(input.unwrap_or(0)).div_ceil(size) * groups;
+            let wanted = one_request.max(USUAL_CACHE_BYTES / capacity.block_bytes).min(MOST_TOKENS / size);
+            wanted.min(capacity.spare_bytes / 4 * 3 / capacity.block_bytes)
+        }
+    };
+    // An encoder-decoder always needs a block for its other side.
+    let pooled = (blocks / groups).saturating_sub(sides - 1) * size;
+    let more_cache = match flags.max_batch_total_tokens {
+        Some(_) => "raise --max-batch-total-tokens",
+        None => "give the server more memory, or choose a 16-bit --dtype",
+    };
+    if pooled == 0 {
+        return Err(LoadError::new(
+            "there is no room for a KV cache beside the weights",
+            format!("To make room, {more_cache}."),
+        ));
+    }
+    let total = total.unwrap_or(native.min(pooled).max(input.map_or(0, |input| shared * (input + 1))));
+    let input = input.unwrap_or(if capacity.has_encoder { native.min(pooled) } else { total - 1 });
+
+    for (flag, tokens) in [("--max-input-tokens", input + shared), ("--max-total-tokens", total)] {
+        if let Some(positions) = capacity.positions.filter(|&positions| tokens > positions) {
+            let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
+            return Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")));
+        }
+        if tokens > pooled {
+            let cause = format!("{flag} needs room for {tokens} tokens, and the KV cache has room for {pooled}");
+            return Err(LoadError::new(cause, format!("Lower {flag}, or {more_cache}.")));
+        }
+    }
+    if total < 2 || shared * input >= total {
+        let cause =
+            format!("--max-total-tokens ({total}) leaves no room for output after --max-input-tokens ({input})");
+        return Err(LoadError::new(cause, "Raise the first, or lower the second."));
+    }
+
+    let requests = RequestLimits {
+        concurrent_requests: flags.max_concurrent_requests.get(),
+        input_tokens: input,
+        total_tokens: total,
+        choices: flags.max_best_of.get().min(SEQUENCES as u32),
+        beams: flags.max_beams.get().min(SEQUENCES),
+        stop_sequences: flags.max_stop_sequences,
+        top_tokens: flags.max_top_n_tokens,
+        prompts: flags.max_client_batch_size.get(),
+    };
+    let batch = BatchLimits {
+        layout: capacity.layout.clone(),
+        blocks,
+        prefill_tokens: flags.max_batch_prefill_tokens.get().min(blocks * size),
+        sequences: SEQUENCES,
+        requests: flags.max_batch_size.map_or(usize::MAX, NonZeroUsize::get),
+    };
+    Ok((requests, batch))
+}
+
+/// The memory that this process could still take, by the machine's count and its container's.
+pub fn available_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // A container's page cache counts against its limit, but gives way when memory is needed.
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(in_container) as usize
+}
+
+/// A core's second hardware thread adds nothing to arithmetic that keeps the first one busy.
+pub fn compute_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    // A small virtual machine's cores may be listed as threads of one core, and still be worth using.
+    allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed).max(4))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use penstock_protocol::Reach;
+
+    use super::*;
+
+    fn decoder() -> Capacity {
+        let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full] };
+        Capacity {
+            has_encoder: false,
+            positions: Some(8192),
+            tokenizer_length: None,
+            layout,
+            block_bytes: 1 << 20,
+            spare_bytes: 64 << 30,
+        }
+    }
+
+    fn t5() -> Capacity {
+        Capacity { has_encoder: true, positions: None, tokenizer_length: Some(512), ..decoder() }
+    }
+
+    /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
+    fn limits(capacity: Capacity, flags: &str) -> Result<(usize, usize, usize), String> {
+        let cli = crate::Cli::parse_from(["penstock"].into_iter().chain(flags.split_whitespace()));
+        let (requests, batch) = derive(&cli.flags.limits, &capacity).map_err(|error| error.cause)?;
+        Ok((requests.input_tokens, requests.total_tokens, batch.blocks * 16))
+    }
+
+    #[test]
+    fn the_defaults_are_the_least_that_the_model_the_tokenizer_and_the_cache_allow() {
+        assert_eq!(limits(decoder(), ""), Ok((8191, 8192, 65_536)));
+        assert_eq!(limits(decoder(), "--max-batch-total-tokens 256"), Ok((255, 256, 256)));
+        assert_eq!(limits(Capacity { spare_bytes: 128 << 20, ..decoder() }, ""), Ok((1535, 1536, 1536)));
+        assert_eq!(limits(Capacity { positions: Some(131_072), ..decoder() }, ""), Ok((131_071, 131_072, 131_072)));
+    }
+
+    #[test]
+    fn a_source_has_a_limit_of_its_own_which_may_pass_the_tokenizers() {
+        assert_eq!(limits(t5(), ""), Ok((512, 512, 65_536)));
+        assert_eq!(limits(t5(), "--max-input-length 4000 --max-total-tokens 100"), Ok((4000, 100, 65_536)));
+        assert_eq!(limits(t5(), "--max-batch-total-tokens 256"), Ok((240, 240, 256)));
+    }
+
+    #[test]
+    fn limits_that_contradict_each_other_are_refused_with_both_numbers() {
+        for (flags, words) in [
+            ("--max-total-tokens 9000", ["9000", "8192"]),
+            ("--max-total-tokens 512 --max-batch-total-tokens 256", ["512", "256"]),
+            ("--max-input-tokens 600 --max-total-tokens 512", ["600", "512"]),
+        ] {
+            let cause = limits(decoder(), flags).unwrap_err();
+            assert!(words.iter().all(|word| cause.contains(word)), "{cause}");
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Decides what each step computes. It has no I/O and no clock: plan a step, then absorb its result.
+//!
+//! A sequence has tokens computed and tokens known, and a step spends its budget on closing those gaps, oldest job
+//! first. Prefill, decode and resuming are all that. When the pool runs dry the newest job gives up its blocks and
+//! waits, and finds them again in the prefix cache if nobody needed them meanwhile.
+
+mod beams;
+mod job;
+mod pool;
+mod request;
+mod sequence;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::mem::take;
+
+use penstock_protocol::{CacheLayout, Step, StepOutput};
+
+use self::job::Job;
+use self::pool::Pool;
+pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
+use self::sequence::Books;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub layout: CacheLayout,
+    pub blocks: usize,
+    /// Prompt and source tokens in one step. Sequences that need only their newest token come on top.
+    pub prefill_tokens: usize,
+    /// Sequences running at once, counting every beam and choice.
+    pub sequences: usize,
+    /// Requests running at once.
+    pub requests: usize,
+}
+
+impl Limits {
+    /// The longest output that the pool can hold for a request running alone. A longer one could never end.
+    pub fn longest_output(&self, source: usize, prompt: usize, beams: usize) -> usize {
+        let size = self.layout.block_tokens;
+        let per_group = self.blocks.saturating_sub(source.div_ceil(size)) / self.layout.groups.len();
+        let shared = prompt.saturating_sub(1) / size;
+        let per_beam = per_group.saturating_sub(shared) / beams;
+        // The last token is never computed, so it needs no place.
+        if per_beam == 0 { 0 } else { (shared + per_beam) * size + 1 - prompt }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub blocks_in_use: usize,
+    /// Since the start.
+    pub preemptions: u64,
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    books: Books,
+    /// Oldest first, like `running`.
+    waiting: VecDeque<Job>,
+    running: Vec<Job>,
+    steps: u64,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        let books = Books::new(limits.layout.clone(), Pool::new(limits.blocks));
+        Self { limits, books, waiting: VecDeque::new(), running: Vec::new(), steps: 0, preemptions: 0 }
+    }
+
+    /// Queues a request, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
+    pub fn submit(&mut self, id: RequestId, request: Request) {
+        let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
+        assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
+        let job = Job::new(id, request);
+        assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
+        self.waiting.push_back(job);
+    }
+
+    /// Ends one choice of a request, or all of them. It may be called while a step runs.
+    pub fn cancel(&mut self, id: RequestId, choice: Option<u32>) {
+        let matches = |job: &mut Job| job.id == id && choice.is_none_or(|choice| job.serves_only(choice));
+        self.waiting.retain_mut(|job| !matches(job));
+        self.running.extract_if(.., matches).for_each(|mut job| job.release(&mut self.books));
+    }
+
+    /// The next step, unless there is nothing to do.
+    pub fn plan(&mut self) -> Option<Step> {
+        let (mut step, mut budget) = (Step::default(), self.limits.prefill_tokens);
+        let (mut index, preemptions) = (0, self.preemptions);
+        while index < self.running.len() {
+            if self.running[index].blocks_wanted(&self.books) <= self.books.pool.free() {
+                self.running[index].schedule(&mut self.books, &mut budget, &mut step);
+                index += 1;
+            } else if let Some(mut newest) = self.running.pop() {
+                newest.release(&mut self.books);
+                self.waiting.push_front(newest);
+                self.preemptions += 1;
+            }
+        }
+        if self.preemptions == preemptions {
+            self.admit(&mut budget, &mut step);
+        }
+        if step.entries.is_empty() && step.sources.is_empty() {
+            return None;
+        }
+        self.steps += 1;
+        Some(Step { number: self.steps, changes: take(&mut self.books.changes), ..step })
+    }
+
+    fn admit(&mut self, budget: &mut usize, step: &mut Step) {
+        while let Some(mut job) = self.waiting.pop_front() {
+            if *budget == 0 || !self.has_seat_for(&job) || !job.admit(&mut self.books, budget, step) {
+                return self.waiting.push_front(job);
+            }
+            job.schedule(&mut self.books, budget, step);
+            self.running.push(job);
+        }
+    }
+
+    fn has_seat_for(&self, job: &Job) -> bool {
+        let sequences: usize = self.running.iter().chain([job]).map(Job::width).sum();
+        sequences <= self.limits.sequences && count_requests(self.running.iter().chain([job])) <= self.limits.requests
+    }
+
+    /// Takes in the result of the step last planned.
+    pub fn absorb(&mut self, output: StepOutput) -> Vec<(RequestId, Event)> {
+        assert_eq!(output.number, self.steps, "the output belongs to another step");
+        let mut outcomes: HashMap<_, _> = output.outcomes.into_iter().collect();
+        let mut events = Vec::new();
+        for job in take(&mut self.running) {
+            let id = job.id;
+            self.running.extend(job.absorb(&mut outcomes, &mut self.books, &mut |event| events.push((id, event))));
+        }
+        let failed = events.iter().filter(|(_, event)| matches!(event, Event::Failed(_)));
+        failed.for_each(|(id, _)| self.cancel(*id, None));
+        events
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            waiting: count_requests(self.waiting.iter()),
+            running: count_requests(self.running.iter()),
+            blocks_in_use: self.limits.blocks - self.books.pool.free(),
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// Checks that the pool's counts are those of the running jobs' tables, and says where they are not.
+    pub fn audit(&self) -> Result<(), String> {
+        if self.waiting.iter().flat_map(Job::blocks).next().is_some() {
+            return Err("a waiting job holds a block".into());
+        }
+        self.books.pool.audit(self.running.iter().flat_map(Job::blocks))
+    }
+}
+
+fn count_requests<'a>(jobs: impl Iterator<Item = &'a Job>) -> usize {
+    jobs.map(|job| job.id).collect::<HashSet<_>>().len()
+}

@@ -1,0 +1,97 @@
+//! What the scheduler is asked for, and what it reports.
+
+use std::sync::Arc;
+
+use penstock_protocol::{Decoding, Sampled, Token};
+
+pub type RequestId = u64;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// What the encoder reads. It is empty for a model without one.
+    pub source: Vec<Token>,
+    /// What the decoder starts from.
+    pub prompt: Vec<Token>,
+    pub max_new_tokens: usize,
+    pub end_tokens: Vec<Token>,
+    pub decoding: Arc<Decoding>,
+    pub search: Search,
+    /// Whether to report the logprob of each prompt token but the first.
+    pub score_prompt: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Search {
+    /// This many outputs, each decoded by itself from one reading of the prompt.
+    Choices(u32),
+    Beams(Beams),
+}
+
+impl Search {
+    pub fn beams(&self) -> usize {
+        match self {
+            Search::Choices(_) => 1,
+            Search::Beams(beams) => beams.width,
+        }
+    }
+
+    /// How many outputs the request gives.
+    pub fn choices(&self) -> u32 {
+        match self {
+            Search::Choices(count) => *count,
+            Search::Beams(_) => 1,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Beams {
+    pub width: usize,
+    /// A finished output's logprob is divided by its length to this power.
+    pub length_penalty: f32,
+    pub early_stopping: EarlyStopping,
+}
+
+/// When a search ends, once it has as many finished outputs as beams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EarlyStopping {
+    /// Transformers' `true`.
+    AtOnce,
+    /// Transformers' `false`: when no live beam, at its present length, beats the worst of them.
+    WhenUnlikely,
+    /// Transformers' `"never"`: when no live beam could beat the worst of them at any length.
+    WhenImpossible,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The request has left the queue, and the prefix cache spared it this many prompt or source tokens.
+    Started {
+        cached_tokens: usize,
+    },
+    PromptScores(Vec<Sampled>),
+    Token {
+        choice: u32,
+        sampled: Sampled,
+        finish: Option<Finish>,
+    },
+    /// The whole request has ended, with all its choices.
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    EndToken,
+    /// Reported too when the last token allowed is an end token.
+    Length,
+}
+
+impl Request {
+    /// Why the output ends if `token` is its `count`th.
+    pub(crate) fn finish(&self, token: Token, count: usize) -> Option<Finish> {
+        if count == self.max_new_tokens {
+            return Some(Finish::Length);
+        }
+        self.end_tokens.contains(&token).then_some(Finish::EndToken)
+    }
+}

@@ -1,0 +1,3 @@
+mod sim;
+mod simulation;
+mod stories;

@@ -1,0 +1,216 @@
+//! A stand-in for a shard. Its cache holds, for each position, a hash of everything that the position depends on, and
+//! it checks every place that a real forward pass would read.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
+
+use penstock_protocol::{
+    Block, CacheLayout, Change, Entry, Outcome, Reach, Sampled, Scored, SequenceId, SourceView, Step, StepOutput,
+    Token, Want,
+};
+use penstock_scheduler::{Beams, EarlyStopping, Event, Limits, Request, RequestId, Scheduler, Search};
+
+pub const BLOCK_TOKENS: usize = 4;
+pub const END: Token = b'.' as Token;
+/// A sequence that holds this token has logits that are not finite.
+pub const POISON: Token = b'!' as Token;
+
+pub fn limits(blocks: usize) -> Limits {
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full] };
+    Limits { layout, blocks, prefill_tokens: 100, sequences: 100, requests: 100 }
+}
+
+/// A token a letter.
+pub fn tokens(text: &str) -> Vec<Token> {
+    text.bytes().map(Token::from).collect()
+}
+
+pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
+    Request {
+        source: Vec::new(),
+        prompt: tokens(prompt),
+        max_new_tokens,
+        end_tokens: Vec::new(),
+        decoding: Arc::default(),
+        search: Search::Choices(1),
+        score_prompt: false,
+    }
+}
+
+pub fn beams(width: usize) -> Search {
+    Search::Beams(Beams { width, length_penalty: 1.0, early_stopping: EarlyStopping::WhenUnlikely })
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The made-up model's logprob for `token` after a context with this hash.
+fn score(context: u64, token: Token) -> Scored {
+    Scored { token, logprob: -((hash((context, token)) % 4096) as f32) / 1024.0 }
+}
+
+#[derive(Clone)]
+struct Copy {
+    request: RequestId,
+    tokens: Vec<Token>,
+    tables: Vec<Vec<Block>>,
+    source: Option<SourceView>,
+}
+
+pub struct Sim {
+    pub scheduler: Scheduler,
+    pub events: HashMap<RequestId, Vec<Event>>,
+    /// The step last planned.
+    pub planned: Step,
+    limits: Limits,
+    requests: Vec<Request>,
+    sequences: HashMap<SequenceId, Copy>,
+    cache: Vec<[u64; BLOCK_TOKENS]>,
+}
+
+impl Sim {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            scheduler: Scheduler::new(limits.clone()),
+            events: HashMap::new(),
+            planned: Step::default(),
+            cache: vec![[0; BLOCK_TOKENS]; limits.blocks],
+            limits,
+            requests: Vec::new(),
+            sequences: HashMap::new(),
+        }
+    }
+
+    pub fn submit(&mut self, request: Request) -> RequestId {
+        // Its own allocation is how `apply` tells whose sequence is being opened.
+        let request = Request { decoding: Arc::default(), ..request };
+        self.requests.push(request.clone());
+        let id = self.requests.len() as RequestId - 1;
+        self.scheduler.submit(id, request);
+        id
+    }
+
+    /// The positions that the step computed, for each entry's request.
+    pub fn step(&mut self) -> Vec<(RequestId, Range<usize>)> {
+        self.step_with(|_| {})
+    }
+
+    /// `meanwhile` runs between planning the step and absorbing its output.
+    pub fn step_with(&mut self, meanwhile: impl FnOnce(&mut Scheduler)) -> Vec<(RequestId, Range<usize>)> {
+        let Some(step) = self.scheduler.plan() else { return Vec::new() };
+        self.scheduler.audit().unwrap();
+        let output = self.run(&step);
+        meanwhile(&mut self.scheduler);
+        for (id, event) in self.scheduler.absorb(output) {
+            self.events.entry(id).or_default().push(event);
+        }
+        self.scheduler.audit().unwrap();
+        self.planned = step;
+        let work = |entry: &Entry| {
+            (self.sequences[&entry.sequence].request, entry.position..entry.position + entry.tokens.len())
+        };
+        self.planned.entries.iter().map(work).collect()
+    }
+
+    pub fn finish(&mut self) {
+        for _ in 0..100_000 {
+            let load = self.scheduler.load();
+            if load.waiting + load.running == 0 {
+                return assert_eq!(load.blocks_in_use, 0);
+            }
+            self.step();
+        }
+        panic!("the requests never end");
+    }
+
+    /// The tokens reported so far for one choice.
+    pub fn output(&self, id: RequestId, wanted: u32) -> Vec<Token> {
+        let token = |event: &Event| match event {
+            Event::Token { choice, sampled, .. } if *choice == wanted => Some(sampled.chosen.token),
+            _ => None,
+        };
+        self.events.get(&id).into_iter().flatten().filter_map(token).collect()
+    }
+
+    fn run(&mut self, step: &Step) -> StepOutput {
+        step.changes.iter().for_each(|change| self.apply(change));
+        step.copies.iter().for_each(|&(from, to)| self.cache[to as usize] = self.cache[from as usize]);
+        for source in &step.sources {
+            (0..source.tokens.len())
+                .for_each(|at| *place(&mut self.cache, &source.table, at) = hash((&source.tokens, at)));
+        }
+        let rows: usize = step.entries.iter().map(|entry| entry.tokens.len()).sum();
+        assert!(rows <= self.limits.prefill_tokens + self.limits.sequences);
+        let encoded: usize = step.sources.iter().map(|source| source.tokens.len()).sum();
+        assert!(step.sources.len() == 1 || encoded <= self.limits.prefill_tokens);
+
+        step.entries.iter().for_each(|entry| self.store(entry));
+        let outcomes = step.entries.iter().filter_map(|entry| Some((entry.sequence, self.answer(entry)?)));
+        StepOutput { number: step.number, outcomes: outcomes.collect() }
+    }
+
+    fn apply(&mut self, change: &Change) {
+        match change.clone() {
+            Change::Open { sequence, decoding, tokens, source, .. } => {
+                let request = self.requests.iter().position(|it| Arc::ptr_eq(&it.decoding, &decoding)).unwrap() as u64;
+                let tables = vec![Vec::new(); self.limits.layout.groups.len()];
+                assert!(self.sequences.insert(sequence, Copy { request, tokens, tables, source }).is_none());
+            }
+            Change::Fork { from, to } => assert!(self.sequences.insert(to, self.sequences[&from].clone()).is_none()),
+            Change::Close(sequence) => assert!(self.sequences.remove(&sequence).is_some()),
+        }
+    }
+
+    fn store(&mut self, entry: &Entry) {
+        let copy = self.sequences.get_mut(&entry.sequence).unwrap();
+        assert_eq!(copy.tokens.len(), entry.position);
+        copy.tokens.extend(&entry.tokens);
+        let source = &self.requests[copy.request as usize].source;
+        for (group, (table, edit)) in copy.tables.iter_mut().zip(&entry.tables).enumerate() {
+            assert!(edit.keep <= table.len());
+            table.splice(edit.keep.., edit.append.clone());
+            for at in entry.position..copy.tokens.len() {
+                *place(&mut self.cache, table, at) = hash((source, group, &copy.tokens[..=at]));
+            }
+        }
+    }
+
+    fn answer(&mut self, entry: &Entry) -> Option<Result<Outcome, String>> {
+        let copy = &self.sequences[&entry.sequence];
+        let source = &self.requests[copy.request as usize].source;
+        assert_eq!(copy.source.as_ref().map_or(0, |view| view.len), source.len());
+        for at in 0..source.len() {
+            assert_eq!(*place(&mut self.cache, &copy.source.as_ref().unwrap().table, at), hash((source, at)));
+        }
+        for (group, (table, reach)) in copy.tables.iter().zip(&self.limits.layout.groups).enumerate() {
+            let first = if let Reach::Window(size) = reach { (entry.position + 1).saturating_sub(*size) } else { 0 };
+            for at in first..copy.tokens.len() {
+                assert_eq!(*place(&mut self.cache, table, at), hash((source, group, &copy.tokens[..=at])));
+            }
+        }
+
+        let context = |len: usize| hash((source, &copy.tokens[..len]));
+        let mut vocabulary: Vec<Scored> =
+            tokens("abcd.").into_iter().map(|token| score(context(copy.tokens.len()), token)).collect();
+        vocabulary.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
+        let next = match &entry.want {
+            Want::Nothing if entry.score.is_empty() => return None,
+            Want::Nothing => Vec::new(),
+            Want::Sample(choices) => choices.clone().map(|choice| vocabulary[choice as usize % 5]).collect(),
+            Want::Candidates(count) => vocabulary.into_iter().take(*count).collect(),
+        };
+        let scored = |(len, &token): (usize, &Token)| Sampled { chosen: score(context(len), token), top: Vec::new() };
+        let prompt_scores = (entry.position + 1..).zip(&entry.score).map(scored).collect();
+        let outcome = Outcome { prompt_scores, next, top: Vec::new() };
+        Some(if copy.tokens.contains(&POISON) { Err("not finite".into()) } else { Ok(outcome) })
+    }
+}
+
+fn place<'a>(cache: &'a mut [[u64; BLOCK_TOKENS]], table: &[Block], position: usize) -> &'a mut u64 {
+    &mut cache[table[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS]
+}

@@ -1,0 +1,69 @@
+//! Random traffic on small pools. `Sim` audits the pool and every cache read at each step.
+
+use penstock_protocol::Reach;
+use penstock_scheduler::{Event, Limits, Request, Search};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use crate::sim::{END, Sim, beams, limits, request, tokens};
+
+/// Two letters make shared prefixes common.
+fn text(rng: &mut StdRng, longest: usize) -> String {
+    (0..rng.random_range(1..=longest)).map(|_| if rng.random_bool(0.9) { 'a' } else { 'b' }).collect()
+}
+
+fn random_request(rng: &mut StdRng, limits: &Limits, has_encoder: bool) -> Option<Request> {
+    let searches = [Search::Choices(1), Search::Choices(1), Search::Choices(3), beams(2), beams(4)];
+    let mut request = Request {
+        source: if has_encoder { tokens(&text(rng, 14)) } else { Vec::new() },
+        end_tokens: if rng.random_bool(0.5) { vec![END] } else { Vec::new() },
+        search: *searches.choose(rng).unwrap(),
+        score_prompt: rng.random_bool(0.2),
+        ..request(&text(rng, if has_encoder { 2 } else { 22 }), rng.random_range(1..30))
+    };
+    let longest = limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
+    request.max_new_tokens = request.max_new_tokens.min(longest);
+    (longest > 0).then_some(request)
+}
+
+/// A request's events, choice by choice, without what may depend on the cache.
+fn by_choice(events: &[Event]) -> Vec<Event> {
+    let mut events: Vec<Event> = events.iter().filter(|it| !matches!(it, Event::Started { .. })).cloned().collect();
+    events.sort_by_key(|event| if let Event::Token { choice, .. } = event { *choice } else { 0 });
+    events
+}
+
+#[test]
+fn any_traffic_ends_with_every_request_answered_as_it_would_be_alone() {
+    let mut preemptions = 0;
+    for seed in 0..400 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let groups = [vec![Reach::Full], vec![Reach::Window(6)], vec![Reach::Window(3), Reach::Full, Reach::Window(9)]];
+        let mut tight =
+            Limits { prefill_tokens: rng.random_range(1..20), sequences: rng.random_range(4..12), ..limits(0) };
+        tight.layout.groups = groups.choose(rng).unwrap().clone();
+        tight.blocks = rng.random_range(6..24) * tight.layout.groups.len();
+        let has_encoder = rng.random_bool(0.4);
+
+        let (mut sim, mut kept) = (Sim::new(tight.clone()), Vec::new());
+        for _ in 0..60 {
+            if let Some(request) = random_request(rng, &tight, has_encoder).filter(|_| rng.random_bool(0.3)) {
+                kept.push((sim.submit(request.clone()), request));
+            }
+            let leaver = (!kept.is_empty() && rng.random_bool(0.05)).then(|| rng.random_range(0..kept.len()));
+            let leaver = leaver.map(|index| kept.swap_remove(index).0);
+            sim.step_with(|scheduler| leaver.into_iter().for_each(|id| scheduler.cancel(id, None)));
+        }
+        sim.finish();
+        preemptions += sim.scheduler.load().preemptions;
+
+        for (id, request) in kept {
+            let mut alone = Sim::new(Limits { layout: tight.layout.clone(), ..limits(1000) });
+            let only = alone.submit(request);
+            alone.finish();
+            assert_eq!(by_choice(&sim.events[&id]), by_choice(&alone.events[&only]), "seed {seed}, request {id}");
+        }
+    }
+    assert!(preemptions > 400, "the pools were too roomy to test preemption: {preemptions}");
+}

@@ -1,0 +1,149 @@
+use penstock_protocol::{CacheLayout, Reach};
+use penstock_scheduler::{Event, Finish, Limits, Request, Search};
+
+use crate::sim::{BLOCK_TOKENS, END, Sim, beams, limits, request, tokens};
+
+fn translation(source: &str, max_new_tokens: usize) -> Request {
+    Request { source: tokens(source), ..request("^", max_new_tokens) }
+}
+
+#[test]
+fn a_long_prompt_is_read_in_chunks_while_a_stream_keeps_flowing() {
+    let mut sim = Sim::new(Limits { prefill_tokens: 4, ..limits(16) });
+    let stream = sim.submit(request("ab", 9));
+    assert_eq!(sim.step(), [(stream, 0..2)]);
+    let long = sim.submit(request("0123456789", 2));
+    assert_eq!(sim.step(), [(stream, 2..3), (long, 0..4)]);
+    assert_eq!(sim.step(), [(stream, 3..4), (long, 4..8)]);
+    assert_eq!(sim.step(), [(stream, 4..5), (long, 8..10)]);
+    assert_eq!((sim.output(stream, 0).len(), sim.output(long, 0).len()), (4, 1));
+}
+
+#[test]
+fn the_newest_request_gives_way_then_resumes_from_its_cached_prefix() {
+    let mut sim = Sim::new(limits(4));
+    let (old, new) = (sim.submit(request("abcdefgh", 5)), sim.submit(request("stuvwxy", 5)));
+    assert_eq!(sim.step(), [(old, 0..8), (new, 0..7)]); // the pool is now full
+    assert_eq!(sim.step(), [(old, 8..9)]); // the older needs a third block, and gets the newer's last
+    sim.scheduler.cancel(old, None);
+    assert_eq!(sim.step(), [(new, 4..8)]); // "stuv" was still cached
+}
+
+#[test]
+fn a_request_that_does_not_fit_is_not_overtaken() {
+    let mut sim = Sim::new(limits(4));
+    let first = sim.submit(request("abcde", 2));
+    let (large, small) = (sim.submit(request("0123456789", 1)), sim.submit(request("z", 1)));
+    assert_eq!(sim.step(), [(first, 0..5)]);
+    assert_eq!(sim.step(), [(first, 5..6)]);
+    assert_eq!(sim.step(), [(large, 0..10), (small, 0..1)]);
+}
+
+#[test]
+fn a_shared_prefix_is_computed_once_even_within_one_step() {
+    let mut sim = Sim::new(limits(8));
+    let (first, second) = (sim.submit(request("system: one", 1)), sim.submit(request("system: two", 1)));
+    assert_eq!(sim.step(), [(first, 0..11), (second, 8..11)]);
+    assert_eq!(sim.events[&second][0], Event::Started { cached_tokens: 8 });
+}
+
+#[test]
+fn a_prompt_that_is_cached_whole_still_computes_its_last_token() {
+    let mut sim = Sim::new(limits(8));
+    sim.submit(request("abcdefgh", 1));
+    sim.finish();
+    let again = sim.submit(request("abcdefgh", 1));
+    assert_eq!(sim.step(), [(again, 4..8)]);
+}
+
+#[test]
+fn a_prompt_to_be_scored_is_computed_though_it_is_cached() {
+    let mut sim = Sim::new(Limits { prefill_tokens: 5, ..limits(8) });
+    sim.submit(request("abcdefgh", 1));
+    sim.finish();
+    let scored = sim.submit(Request { score_prompt: true, ..request("abcdefgh", 1) });
+    assert_eq!([sim.step(), sim.step()], [[(scored, 0..5)], [(scored, 5..8)]]);
+    let Event::PromptScores(scores) = &sim.events[&scored][1] else { panic!("no scores") };
+    assert_eq!(scores.iter().map(|score| score.chosen.token).collect::<Vec<_>>(), tokens("bcdefgh"));
+}
+
+#[test]
+fn a_source_is_encoded_whole_and_only_the_first_may_overrun_the_budget() {
+    let mut sim = Sim::new(Limits { prefill_tokens: 4, ..limits(16) });
+    let (first, second) = (sim.submit(translation("a long source", 3)), sim.submit(translation("another", 3)));
+    assert_eq!(sim.step(), [(first, 0..1)]);
+    assert_eq!(sim.planned.sources[0].tokens, tokens("a long source"));
+    assert_eq!(sim.step(), [(first, 1..2), (second, 0..1)]);
+}
+
+#[test]
+fn a_source_is_reused_only_if_all_of_it_is_the_same() {
+    let mut sim = Sim::new(limits(16));
+    for (source, encodings) in
+        [("the same start, one end", 1), ("the same start, another", 1), ("the same start, one end", 0)]
+    {
+        sim.submit(translation(source, 1));
+        sim.step();
+        assert_eq!(sim.planned.sources.len(), encodings, "{source}");
+    }
+}
+
+#[test]
+fn choices_read_the_prompt_once_and_copy_only_its_open_block() {
+    let mut sim = Sim::new(limits(8));
+    let id = sim.submit(Request { search: Search::Choices(3), ..request("abcdef", 4) });
+    assert_eq!(sim.step(), [(id, 0..6)]);
+    assert_eq!(sim.step(), [(id, 6..7), (id, 6..7), (id, 6..7)]);
+    assert_eq!((sim.planned.copies.len(), sim.scheduler.load().blocks_in_use), (2, 4));
+    sim.scheduler.cancel(id, Some(1));
+    sim.finish();
+    assert_eq!([0, 1, 2].map(|choice| sim.output(id, choice).len()), [4, 2, 4]);
+}
+
+#[test]
+fn beams_are_preempted_together_and_end_as_they_would_alone() {
+    let search = Request { search: beams(3), end_tokens: vec![END], ..request("abcde", 12) };
+    let mut alone = Sim::new(limits(64));
+    let expected = alone.submit(search.clone());
+    alone.finish();
+
+    let mut crowded = Sim::new(limits(10));
+    let (_, id) = (crowded.submit(request("0123456789abcdefghijklm", 17)), crowded.submit(search));
+    crowded.finish();
+    assert!(crowded.scheduler.load().preemptions > 0);
+    assert_eq!(crowded.events[&id], alone.events[&expected]);
+}
+
+#[test]
+fn a_window_frees_the_blocks_behind_it() {
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full, Reach::Window(4)] };
+    let mut sim = Sim::new(Limits { layout, ..limits(16) });
+    sim.submit(request("0123456789abcdef", 9));
+    sim.step();
+    assert_eq!(sim.scheduler.load().blocks_in_use, 4 + 1);
+}
+
+#[test]
+fn a_request_cancelled_while_its_step_runs_reports_nothing() {
+    let mut sim = Sim::new(limits(8));
+    let (gone, stays) = (sim.submit(request("abc", 5)), sim.submit(request("def", 5)));
+    sim.step_with(|scheduler| scheduler.cancel(gone, None));
+    assert!(!sim.events.contains_key(&gone));
+    assert_eq!(sim.step(), [(stays, 3..4)]);
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_one_request() {
+    let mut sim = Sim::new(limits(8));
+    let (poisoned, healthy) = (sim.submit(request("ab!", 5)), sim.submit(request("abc", 2)));
+    sim.finish();
+    assert_eq!(sim.events[&poisoned].last(), Some(&Event::Failed("not finite".into())));
+    assert!(matches!(sim.events[&healthy].last(), Some(Event::Token { finish: Some(Finish::Length), .. })));
+}
+
+#[test]
+fn the_batch_holds_no_more_requests_than_its_limit() {
+    let mut sim = Sim::new(Limits { requests: 1, ..limits(8) });
+    let (first, second) = (sim.submit(request("ab", 1)), sim.submit(request("cd", 1)));
+    assert_eq!([sim.step(), sim.step()], [[(first, 0..2)], [(second, 0..2)]]);
+}

@@ -1,0 +1,121 @@
+//! What a model's generation config says about requests that leave something out.
+
+use penstock_protocol::{LoadError, Token};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::knobs::{Knobs, OneOrMany};
+
+/// Settings that transformers would apply and nothing here does, each with the value that turns it off.
+const UNSUPPORTED: &[(&str, f64)] = &[
+    ("num_beam_groups", 1.0),
+    ("penalty_alpha", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("guidance_scale", 1.0),
+    ("renormalize_logits", 0.0),
+    ("exponential_decay_length_penalty", 0.0),
+    ("sequence_bias", 0.0),
+    ("force_words_ids", 0.0),
+    ("forced_decoder_ids", 0.0),
+    ("stop_strings", 0.0),
+];
+
+/// What transformers draws with when a config turns sampling on and says no more.
+const DEFAULT_TOP_K: i64 = 50;
+
+#[derive(Debug, Default)]
+pub struct Defaults {
+    pub(crate) knobs: Knobs,
+    pub(crate) end_tokens: Vec<Token>,
+    /// What an encoder-decoder's decoder starts from. A decoder has none.
+    pub(crate) start_token: Option<Token>,
+    pub(crate) max_new_tokens: Option<usize>,
+    pub(crate) banned: Vec<Vec<Token>>,
+    /// Tokens that may not come first.
+    pub(crate) banned_at_first: Vec<Token>,
+}
+
+#[derive(Deserialize)]
+struct SpecialTokens {
+    eos_token_id: Option<OneOrMany<Token>>,
+    bos_token_id: Option<i64>,
+    decoder_start_token_id: Option<Token>,
+}
+
+#[derive(Deserialize)]
+struct Bounds {
+    max_length: Option<usize>,
+    max_new_tokens: Option<usize>,
+    bad_words_ids: Option<Vec<Vec<Token>>>,
+    suppress_tokens: Option<Vec<Token>>,
+    begin_suppress_tokens: Option<Vec<Token>>,
+}
+
+impl Defaults {
+    /// A decoder takes only its end tokens from the `fields` of `file`, as in TGI. An encoder-decoder takes everything.
+    pub fn read(file: &str, fields: Map<String, Value>, has_encoder: bool) -> Result<Self, LoadError> {
+        let fields = Value::Object(fields);
+        let special: SpecialTokens = parse(file, &fields)?;
+        let end_tokens = OneOrMany::list(special.eos_token_id);
+        if !has_encoder {
+            return Ok(Self { end_tokens, ..Self::default() });
+        }
+        if let Some((name, _)) = UNSUPPORTED.iter().find(|(name, off)| is_on(&fields[name], *off)) {
+            return Err(LoadError::new(
+                format!("{file} sets `{name}` to {}, which Penstock does not implement", fields[name]),
+                "Remove the field to serve the model without it.",
+            ));
+        }
+        let start_token = special.decoder_start_token_id.or(special.bos_token_id.and_then(|id| id.try_into().ok()));
+        let start_token = start_token.ok_or_else(|| {
+            LoadError::new(
+                format!("{file} has no `decoder_start_token_id`"),
+                "Add the id of the token that the decoder starts from. For T5 it is that of the pad token, 0.",
+            )
+        })?;
+
+        let (mut knobs, bounds): (Knobs, Bounds) = (parse(file, &fields)?, parse(file, &fields)?);
+        knobs.top_k = knobs.top_k.or((knobs.do_sample == Some(true)).then_some(DEFAULT_TOP_K));
+        let is_end = |run: &Vec<Token>| matches!(run[..], [token] if end_tokens.contains(&token));
+        let bad_words = bounds.bad_words_ids.into_iter().flatten().filter(|run| !is_end(run));
+        let banned = bad_words.chain(bounds.suppress_tokens.into_iter().flatten().map(|token| vec![token])).collect();
+        Ok(Self {
+            knobs,
+            start_token: Some(start_token),
+            max_new_tokens: bounds.max_new_tokens.or(bounds.max_length.map(|length| length.saturating_sub(1))),
+            banned,
+            banned_at_first: bounds.begin_suppress_tokens.unwrap_or_default(),
+            end_tokens,
+        })
+    }
+
+    /// Without an end token of its own, a model ends on the tokenizer's.
+    pub fn or_end_token(mut self, token: Option<Token>) -> Self {
+        if self.end_tokens.is_empty() {
+            self.end_tokens.extend(token);
+        }
+        self
+    }
+}
+
+fn is_on(value: &Value, off: f64) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(on) => *on,
+        Value::Array(items) => !items.is_empty(),
+        other => other.as_f64() != Some(off),
+    }
+}
+
+fn parse<T: DeserializeOwned>(file: &str, fields: &Value) -> Result<T, LoadError> {
+    serde_path_to_error::deserialize(fields).map_err(|error| {
+        LoadError::new(
+            format!("in {file}, `{}` is not valid: {}", error.path(), error.inner()),
+            "Correct or remove the field.",
+        )
+    })
+}

@@ -1,0 +1,114 @@
+//! The loop that drives the shard. It has its own thread, and never waits on a client or the tokenizer.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+
+use metrics::{counter, gauge};
+use penstock_protocol::{receive, send};
+use penstock_scheduler::{Event, Limits, Request, RequestId, Scheduler};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+
+enum Command {
+    /// The channel is unbounded so that a slow reader stalls nobody. The request's length bounds it.
+    Submit(RequestId, Request, UnboundedSender<Event>),
+    StopChoice(RequestId, u32),
+    Leave(RequestId),
+}
+
+#[derive(Clone)]
+pub struct Engine {
+    commands: mpsc::Sender<Command>,
+    submitted: Arc<AtomicU64>,
+}
+
+/// A request in the engine. Dropping it cancels whatever is left of the request.
+pub(crate) struct Ticket {
+    id: RequestId,
+    commands: mpsc::Sender<Command>,
+    /// It closes early only if the engine has stopped.
+    pub(crate) events: UnboundedReceiver<Event>,
+}
+
+impl Engine {
+    /// Starts the loop on the socket of a shard that is ready. The receiver resolves when the loop has ended.
+    pub fn start(shard: UnixStream, limits: Limits) -> io::Result<(Self, oneshot::Receiver<io::Result<()>>)> {
+        let ((commands, inbox), (ended, ending)) = (mpsc::channel(), oneshot::channel());
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            let mut driver = Driver { scheduler: Scheduler::new(limits), clients: HashMap::new() };
+            _ = ended.send(driver.run(BufReader::new(shard), &inbox));
+        })?;
+        Ok((Self { commands, submitted: Arc::default() }, ending))
+    }
+
+    pub(crate) fn submit(&self, request: Request) -> Ticket {
+        let (id, (sender, events)) = (self.submitted.fetch_add(1, Ordering::Relaxed), unbounded_channel());
+        _ = self.commands.send(Command::Submit(id, request, sender));
+        Ticket { id, commands: self.commands.clone(), events }
+    }
+}
+
+impl Ticket {
+    pub(crate) fn stop_choice(&self, choice: u32) {
+        _ = self.commands.send(Command::StopChoice(self.id, choice));
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        _ = self.commands.send(Command::Leave(self.id));
+    }
+}
+
+struct Driver {
+    scheduler: Scheduler,
+    clients: HashMap<RequestId, UnboundedSender<Event>>,
+}
+
+impl Driver {
+    fn run(&mut self, mut shard: BufReader<UnixStream>, inbox: &mpsc::Receiver<Command>) -> io::Result<()> {
+        let mut events = Vec::new();
+        loop {
+            inbox.try_iter().for_each(|command| self.obey(command));
+            let step = self.scheduler.plan();
+            // The next step is on its way before the last one's results wake any client.
+            step.iter().try_for_each(|step| send(shard.get_mut(), step))?;
+            self.report_load();
+            for (id, event) in events.drain(..) {
+                self.clients.get(&id).map(|client| client.send(event));
+            }
+            if step.is_some() {
+                events = self.scheduler.absorb(receive(&mut shard)?);
+            } else if let Ok(command) = inbox.recv() {
+                self.obey(command);
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Submit(id, request, client) => {
+                self.clients.insert(id, client);
+                self.scheduler.submit(id, request);
+            }
+            Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
+            Command::Leave(id) => {
+                self.clients.remove(&id);
+                self.scheduler.cancel(id, None);
+            }
+        }
+    }
+
+    fn report_load(&self) {
+        let load = self.scheduler.load();
+        gauge!("tgi_queue_size").set(load.waiting as f64);
+        gauge!("tgi_batch_current_size").set(load.running as f64);
+        gauge!("penstock_kv_blocks_in_use").set(load.blocks_in_use as f64);
+        counter!("penstock_preemptions").absolute(load.preemptions);
+    }
+}

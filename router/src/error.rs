@@ -1,0 +1,62 @@
+//! Why a request got no answer. Each dialect renders it in its own shape.
+
+use axum::http::StatusCode;
+
+/// A parser quotes what it refuses, which may be megabytes.
+const LONGEST_REASON: usize = 400;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Error {
+    /// The request is wrong before any field is looked at.
+    #[error("{reason}")]
+    Unreadable { status: StatusCode, reason: String },
+    #[error("`{field}` {reason}")]
+    Invalid { field: String, reason: String },
+    /// The prompt, or the prompt with its output, is longer than the server takes.
+    #[error("{reason}")]
+    TooLong { field: &'static str, reason: String },
+    #[error("{0}")]
+    Template(String),
+    #[error("Model is overloaded")]
+    Overloaded,
+    #[error("Request failed during generation: {0}")]
+    Generation(String),
+    #[error("Incomplete generation")]
+    Incomplete,
+}
+
+impl Error {
+    /// `reason` goes on from the field's name: "must be positive".
+    pub(crate) fn invalid(field: impl Into<String>, reason: impl AsRef<str>) -> Self {
+        Self::Invalid { field: field.into(), reason: format!("{:.LONGEST_REASON$}", reason.as_ref()) }
+    }
+
+    /// For an option that would change the result if it were honoured.
+    pub(crate) fn unsupported(field: &str) -> Self {
+        Self::invalid(field, "is not supported; leave it out")
+    }
+
+    /// The `err` label of the failure counter.
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Unreadable { .. } | Self::Invalid { .. } | Self::TooLong { .. } => "validation",
+            Self::Template(_) => "template",
+            Self::Overloaded => "overloaded",
+            Self::Generation(_) => "generation",
+            Self::Incomplete => "incomplete",
+        }
+    }
+}
+
+/// Refuses a `value` that is given and fails `test`. `rule` completes "must be".
+pub(crate) fn require<T: std::fmt::Display + Copy>(
+    field: &str,
+    value: Option<T>,
+    rule: impl std::fmt::Display,
+    test: impl FnOnce(T) -> bool,
+) -> Result<(), Error> {
+    match value {
+        Some(value) if !test(value) => Err(Error::invalid(field, format!("must be {rule}. Given: {value}"))),
+        _ => Ok(()),
+    }
+}

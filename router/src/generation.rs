@@ -1,0 +1,224 @@
+//! One input's answer as it comes: the engine's tokens, turned into text and cut at stop strings.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use metrics::counter;
+use penstock_protocol::{Sampled, Scored, Token};
+use penstock_scheduler::{Event, Finish};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::engine::Ticket;
+use crate::error::Error;
+use crate::text::{Detokenizer, Stops};
+use crate::validation::Validated;
+use crate::{Engine, Tokenizer};
+
+/// A token with its text.
+#[derive(Clone, Debug)]
+pub(crate) struct Word {
+    pub(crate) id: Token,
+    pub(crate) text: String,
+    pub(crate) logprob: f32,
+    /// A special or end token, whose text is not part of the output's.
+    pub(crate) special: bool,
+}
+
+/// One token of one choice.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub(crate) choice: u32,
+    pub(crate) word: Word,
+    /// The likeliest tokens for its place, best first.
+    pub(crate) top: Vec<Word>,
+    /// What the output's text gains. It lags behind the words while a stop string may be under way.
+    pub(crate) text: String,
+    pub(crate) ending: Option<Ending>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Length,
+    EndToken,
+    StopString,
+}
+
+/// A whole choice.
+#[derive(Default)]
+pub(crate) struct Output(pub(crate) Vec<Piece>);
+
+impl Output {
+    pub(crate) fn text(&self) -> String {
+        self.0.iter().map(|piece| piece.text.as_str()).collect()
+    }
+
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        self.0.last()?.ending
+    }
+
+    /// Puts the output with the highest mean logprob first.
+    pub(crate) fn rank(outputs: &mut [Output]) {
+        let mean =
+            |output: &Output| output.0.iter().map(|piece| piece.word.logprob).sum::<f32>() / output.0.len() as f32;
+        outputs.sort_by(|a, b| mean(b).total_cmp(&mean(a)));
+    }
+}
+
+pub(crate) struct Generation {
+    /// The tokens of the prompt, or of the source.
+    pub(crate) input_tokens: usize,
+    pub(crate) cached_tokens: usize,
+    pub(crate) output_tokens: usize,
+    pub(crate) seed: Option<u64>,
+    /// The decoder's prompt, if it was to be scored, by the first piece. Its first token has no logprob: NaN.
+    pub(crate) scored_prompt: Vec<Piece>,
+    pub(crate) queued: Instant,
+    pub(crate) started: Instant,
+    tokenizer: Arc<Tokenizer>,
+    first_token: Token,
+    end_tokens: Vec<Token>,
+    /// One for each choice, until it has ended.
+    writers: Vec<Option<Writer>>,
+    /// The request's place in the engine and among the concurrent requests, until it has ended.
+    running: Option<(Ticket, OwnedSemaphorePermit)>,
+}
+
+#[derive(Clone)]
+struct Writer {
+    detokenizer: Detokenizer,
+    stops: Stops,
+}
+
+impl Generation {
+    pub(crate) fn start(
+        engine: &Engine,
+        tokenizer: Arc<Tokenizer>,
+        Validated { request, stops, continues_prompt }: Validated,
+        keep_stop: bool,
+        slots: OwnedSemaphorePermit,
+    ) -> Result<Self, Error> {
+        let context = if continues_prompt { &request.prompt[..] } else { &[] };
+        let writer =
+            Writer { detokenizer: Detokenizer::after(&tokenizer, context)?, stops: Stops::new(stops, keep_stop) };
+        Ok(Self {
+            input_tokens: if request.source.is_empty() { request.prompt.len() } else { request.source.len() },
+            cached_tokens: 0,
+            output_tokens: 0,
+            seed: request.decoding.sampling.map(|sampling| sampling.seed),
+            scored_prompt: Vec::new(),
+            queued: Instant::now(),
+            started: Instant::now(),
+            tokenizer,
+            first_token: request.prompt[0],
+            end_tokens: request.end_tokens.clone(),
+            writers: vec![Some(writer); request.search.choices() as usize],
+            running: Some((engine.submit(request), slots)),
+        })
+    }
+
+    /// The next piece of any choice, until all have ended or one error has been returned.
+    pub(crate) async fn next(&mut self) -> Result<Option<Piece>, Error> {
+        while let Some((ticket, _)) = &mut self.running {
+            let event = ticket.events.recv().await;
+            match event.ok_or(Error::Incomplete).and_then(|event| self.absorb(event)) {
+                Ok(None) => {}
+                Ok(piece) => return Ok(piece),
+                Err(error) => {
+                    self.running = None;
+                    tracing::error!("{error}");
+                    counter!("tgi_request_failure", "err" => error.label()).increment(1);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Every choice, in order.
+    pub(crate) async fn outputs(&mut self) -> Result<Vec<Output>, Error> {
+        let mut outputs: Vec<Output> = self.writers.iter().map(|_| Output::default()).collect();
+        while let Some(piece) = self.next().await? {
+            outputs[piece.choice as usize].0.push(piece);
+        }
+        Ok(outputs)
+    }
+
+    fn absorb(&mut self, event: Event) -> Result<Option<Piece>, Error> {
+        match event {
+            Event::Started { cached_tokens } => {
+                (self.cached_tokens, self.started) = (cached_tokens.min(self.input_tokens), Instant::now());
+            }
+            Event::PromptScores(scores) => {
+                let first = Sampled { chosen: Scored { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
+                let mut writer = Writer { detokenizer: Detokenizer::default(), stops: Stops::new(Vec::new(), true) };
+                let pieces = [first].into_iter().chain(scores).map(|sampled| self.write(&mut writer, 0, sampled, None));
+                self.scored_prompt = pieces.collect::<Result<_, _>>()?;
+            }
+            Event::Token { choice, sampled, finish } => {
+                // The engine may be some tokens past a stop string before it hears of it.
+                let Some(mut writer) = self.writers[choice as usize].take() else { return Ok(None) };
+                let piece = self.write(&mut writer, choice, sampled, finish)?;
+                self.output_tokens += 1;
+                match (piece.ending, &self.running) {
+                    (None, _) => self.writers[choice as usize] = Some(writer),
+                    (Some(Ending::StopString), Some((ticket, _))) => ticket.stop_choice(choice),
+                    (Some(_), _) => {}
+                }
+                if self.writers.iter().all(Option::is_none) {
+                    self.running = None;
+                    counter!("tgi_request_success").increment(1);
+                }
+                return Ok(Some(piece));
+            }
+            Event::Failed(cause) => return Err(Error::Generation(cause)),
+        }
+        Ok(None)
+    }
+
+    fn write(
+        &self,
+        writer: &mut Writer,
+        choice: u32,
+        sampled: Sampled,
+        finish: Option<Finish>,
+    ) -> Result<Piece, Error> {
+        let (tokenizer, Scored { token, logprob }) = (&*self.tokenizer, sampled.chosen);
+        let is_special = |token: Token| tokenizer.is_special(token) || self.end_tokens.contains(&token);
+        let word = |Scored { token, logprob }: Scored| -> Result<Word, Error> {
+            Ok(Word { id: token, text: tokenizer.text_of(token)?, logprob, special: is_special(token) })
+        };
+        let special = is_special(token).then(|| word(sampled.chosen)).transpose()?;
+        let named_as_stop = special.as_ref().is_some_and(|word| writer.stops.includes(&word.text));
+        let mut gained = if special.is_some() { String::new() } else { writer.detokenizer.push(tokenizer, token)? };
+        if finish.is_some() || named_as_stop {
+            gained += &writer.detokenizer.flush(tokenizer)?;
+        }
+        let (mut text, stopped) = writer.stops.push(&gained);
+        let ending = match finish {
+            _ if stopped => Some(Ending::StopString),
+            Some(Finish::Length) => Some(Ending::Length),
+            Some(Finish::EndToken) => Some(Ending::EndToken),
+            None => named_as_stop.then_some(Ending::StopString),
+        };
+        if ending.is_some() {
+            text += &writer.stops.flush();
+        }
+        let word_itself = special.unwrap_or(Word { id: token, text: gained, logprob, special: false });
+        let top = sampled.top.into_iter().map(word).collect::<Result<_, _>>()?;
+        Ok(Piece { choice, word: word_itself, top, text, ending })
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if self.running.is_some() {
+            counter!("tgi_request_failure", "err" => "dropped").increment(1);
+        }
+    }
+}
+
+impl From<tokenizers::Error> for Error {
+    fn from(error: tokenizers::Error) -> Self {
+        Error::Generation(format!("the tokenizer cannot decode the output: {error}"))
+    }
+}

@@ -1,0 +1,65 @@
+//! Event streams, and the headers that TGI's clients read from a reply.
+
+use std::time::{Duration, Instant};
+
+use axum::http::{HeaderMap, HeaderValue};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures::{Stream, StreamExt};
+use serde::Serialize;
+
+use crate::generation::Generation;
+
+/// One line of JSON, so that no text of a user's or a model's can start another event.
+pub(crate) fn event(data: &impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(data).expect("replies are plain data with string keys"))
+}
+
+pub(crate) fn event_stream(timing: &Timing, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    let stream = Sse::new(events.map(Ok::<_, std::convert::Infallible>)).keep_alive(KeepAlive::default());
+    (timing.opening_headers(), [("x-accel-buffering", "no")], stream).into_response()
+}
+
+pub(crate) struct Timing {
+    arrived: Instant,
+    characters: usize,
+    compute_type: HeaderValue,
+}
+
+impl Timing {
+    /// For a request with this many characters of input.
+    pub(crate) fn start(device: &str, characters: usize) -> Self {
+        let compute_type = HeaderValue::from_str(device).unwrap_or(HeaderValue::from_static("unknown"));
+        Self { arrived: Instant::now(), characters, compute_type }
+    }
+
+    fn opening_headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        headers.insert("x-compute-type", self.compute_type.clone());
+        headers.insert("x-compute-characters", self.characters.into());
+        headers
+    }
+
+    /// For a reply that is complete. The times are those of the first generation.
+    pub(crate) fn headers(&self, generations: &[Generation]) -> HeaderMap {
+        let (mut headers, now) = (self.opening_headers(), Instant::now());
+        let (queued, started) = generations.first().map_or((now, now), |first| (first.queued, first.started));
+        let generated: usize = generations.iter().map(|it| it.output_tokens).sum();
+        let milliseconds = |time: Duration| time.as_millis() as usize;
+        for (name, value) in [
+            ("x-total-time", milliseconds(now - self.arrived)),
+            ("x-validation-time", milliseconds(queued - self.arrived)),
+            ("x-queue-time", milliseconds(started - queued)),
+            ("x-inference-time", milliseconds(now - started)),
+            ("x-time-per-token", milliseconds(now - started) / generated.max(1)),
+            ("x-prompt-tokens", generations.iter().map(|it| it.input_tokens).sum()),
+            ("x-generated-tokens", generated),
+        ] {
+            headers.insert(name, value.into());
+        }
+        if let Ok(seconds) = (now - self.arrived).as_secs_f64().to_string().try_into() {
+            headers.insert("x-compute-time", seconds);
+        }
+        headers
+    }
+}

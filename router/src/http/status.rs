@@ -1,0 +1,69 @@
+//! The routes that tell of the server itself.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use metrics_exporter_prometheus::PrometheusHandle;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::Service;
+
+/// The port is open only while a warm shard is behind it.
+#[utoipa::path(get, path = "/health", responses((status = 200, description = "Ready to generate")))]
+pub(super) async fn health() {}
+
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "Prometheus text", body = String)))]
+pub(super) async fn metrics(Extension(metrics): Extension<PrometheusHandle>) -> String {
+    metrics.render()
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Info {
+    model_id: String,
+    model_sha: Option<String>,
+    model_pipeline_tag: Option<String>,
+    model_dtype: String,
+    model_device_type: String,
+    max_concurrent_requests: usize,
+    max_best_of: u32,
+    max_stop_sequences: usize,
+    max_input_tokens: usize,
+    /// The older name of `max_input_tokens`.
+    max_input_length: usize,
+    max_total_tokens: usize,
+    max_batch_total_tokens: usize,
+    max_client_batch_size: usize,
+    validation_workers: usize,
+    /// TGI's name for its router, which clients test for.
+    router: &'static str,
+    version: &'static str,
+    sha: Option<String>,
+    docker_label: Option<String>,
+}
+
+#[utoipa::path(get, path = "/info", responses((status = 200, description = "The model and the limits", body = Info)))]
+pub(super) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
+    let (identity, limits, batch) = (service.identity.clone(), &service.validator.limits, &service.validator.batch);
+    Json(Info {
+        model_id: identity.model_id,
+        model_sha: identity.sha,
+        model_pipeline_tag: identity.pipeline_tag,
+        model_dtype: identity.dtype,
+        model_device_type: identity.device,
+        max_concurrent_requests: limits.concurrent_requests,
+        max_best_of: limits.choices,
+        max_stop_sequences: limits.stop_sequences,
+        max_input_tokens: limits.input_tokens,
+        max_input_length: limits.input_tokens,
+        max_total_tokens: limits.total_tokens,
+        max_batch_total_tokens: batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens,
+        max_client_batch_size: limits.prompts,
+        validation_workers: identity.validation_workers,
+        router: "text-generation-router",
+        version: env!("CARGO_PKG_VERSION"),
+        sha: None,
+        docker_label: None,
+    })
+}

@@ -1,0 +1,127 @@
+//! The decoding settings that every dialect and `generation_config.json` spell alike.
+
+use std::collections::BTreeMap;
+
+use penstock_protocol::Token;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Default, Deserialize, ToSchema)]
+pub(crate) struct Knobs {
+    pub(crate) do_sample: Option<bool>,
+    pub(crate) temperature: Option<f32>,
+    /// Zero and −1 turn it off.
+    pub(crate) top_k: Option<i64>,
+    pub(crate) top_p: Option<f32>,
+    pub(crate) min_p: Option<f32>,
+    pub(crate) typical_p: Option<f32>,
+    pub(crate) seed: Option<Seed>,
+    pub(crate) repetition_penalty: Option<f32>,
+    pub(crate) frequency_penalty: Option<f32>,
+    pub(crate) presence_penalty: Option<f32>,
+    pub(crate) logit_bias: Option<LogitBias>,
+    pub(crate) stop: Option<OneOrMany<String>>,
+    /// Go on past the model's end tokens.
+    pub(crate) ignore_eos: Option<bool>,
+    pub(crate) num_beams: Option<usize>,
+    pub(crate) length_penalty: Option<f32>,
+    pub(crate) early_stopping: Option<EarlyStopping>,
+    pub(crate) no_repeat_ngram_size: Option<usize>,
+    /// Counts the prompt, or an encoder-decoder's start token. `min_new_tokens` overrides it.
+    pub(crate) min_length: Option<usize>,
+    #[serde(alias = "min_tokens")]
+    pub(crate) min_new_tokens: Option<usize>,
+    /// The token that follows a start token.
+    #[schema(value_type = Option<u32>)]
+    pub(crate) forced_bos_token_id: Option<Token>,
+    /// The last token of an output that reaches its length limit.
+    pub(crate) forced_eos_token_id: Option<OneOrMany<u32>>,
+}
+
+impl Knobs {
+    /// Whether it sets something that only a draw would use.
+    pub(crate) fn shapes_a_draw(&self) -> bool {
+        self.temperature.is_some_and(|it| it != 1.0)
+            || self.top_k.is_some_and(|it| it > 0)
+            || self.top_p.is_some_and(|it| it < 1.0)
+            || self.typical_p.is_some_and(|it| it < 1.0)
+            || self.min_p.is_some_and(|it| it > 0.0)
+    }
+
+    /// Fills what `self` leaves out from a model's defaults.
+    pub(crate) fn or(self, defaults: &Knobs) -> Knobs {
+        // A request's own minimum, in either spelling, replaces the model's in both.
+        let min_new_tokens = defaults.min_new_tokens.filter(|_| self.min_length.is_none());
+        Knobs {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            typical_p: self.typical_p.or(defaults.typical_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            num_beams: self.num_beams.or(defaults.num_beams),
+            length_penalty: self.length_penalty.or(defaults.length_penalty),
+            early_stopping: self.early_stopping.or(defaults.early_stopping),
+            no_repeat_ngram_size: self.no_repeat_ngram_size.or(defaults.no_repeat_ngram_size),
+            min_length: self.min_length.or(defaults.min_length),
+            min_new_tokens: self.min_new_tokens.or(min_new_tokens),
+            forced_bos_token_id: self.forced_bos_token_id.or(defaults.forced_bos_token_id),
+            forced_eos_token_id: self.forced_eos_token_id.or_else(|| defaults.forced_eos_token_id.clone()),
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected one value of its type, or a list of them")]
+pub(crate) enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    pub(crate) fn list(value: Option<Self>) -> Vec<T> {
+        match value {
+            None => Vec::new(),
+            Some(Self::One(value)) => vec![value],
+            Some(Self::Many(values)) => values,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a 64-bit integer")]
+pub(crate) enum Seed {
+    Unsigned(u64),
+    Signed(i64),
+}
+
+impl From<Seed> for u64 {
+    fn from(seed: Seed) -> u64 {
+        match seed {
+            Seed::Unsigned(seed) => seed,
+            Seed::Signed(seed) => seed.cast_unsigned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected an object from token ids to numbers")]
+pub(crate) enum LogitBias {
+    ByToken(BTreeMap<String, f32>),
+    /// TGI's clients send this form, which names no token and which TGI never applies.
+    List(Vec<f32>),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected true, false or \"never\"")]
+pub(crate) enum EarlyStopping {
+    Switch(bool),
+    Never(Never),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Never {
+    Never,
+}

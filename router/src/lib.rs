@@ -1,0 +1,25 @@
+//! The front of the server: HTTP dialects, validation, text, and the loop that drives a shard. It never sees a tensor.
+//!
+//! A request goes down and comes back once: dialect → `GenerationRequest` → scheduler → shard → detokenizer → a stream
+//! of `Piece`s → dialect.
+
+mod defaults;
+mod engine;
+mod error;
+mod generation;
+mod http;
+mod knobs;
+mod openai;
+mod request;
+mod service;
+mod text;
+mod tgi;
+mod validation;
+
+pub use defaults::Defaults;
+pub use engine::Engine;
+pub use http::{Access, routes};
+pub use penstock_scheduler::Limits as BatchLimits;
+pub use service::{Identity, Service};
+pub use text::{ChatTemplate, Tokenizer};
+pub use validation::{ModelFacts, RequestLimits, Validator};

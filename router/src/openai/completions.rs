@@ -1,0 +1,183 @@
+//! `/v1/completions`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::Options;
+use super::reply::{ErrorBody, FinishReason, Refusal, Reply, Stamp, Streaming, Usage};
+use crate::Service;
+use crate::error::{Error, require};
+use crate::generation::{Generation, Output, Piece};
+use crate::http::{Body, Timing};
+use crate::knobs::Knobs;
+use crate::request::{GenerationRequest, Input};
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct CompletionBody {
+    #[serde(flatten)]
+    own: CompletionOptions,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    knobs: Knobs,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CompletionOptions {
+    prompt: Prompt,
+    /// How many of the likeliest tokens to report beside each chosen one.
+    logprobs: Option<usize>,
+    /// Start the text with the prompt. An encoder-decoder never does.
+    echo: Option<bool>,
+    /// Generate this many, and return the `n` with the highest mean logprob.
+    best_of: Option<u32>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompt {
+    Text(String),
+    Texts(Vec<String>),
+    Tokens(Vec<u32>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+impl Prompt {
+    fn into_inputs(self) -> Vec<Input> {
+        match self {
+            Prompt::Text(text) => vec![Input::Text(text)],
+            Prompt::Texts(texts) => texts.into_iter().map(Input::Text).collect(),
+            Prompt::Tokens(tokens) => vec![Input::Tokens(tokens)],
+            Prompt::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct CompletionChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<FinishReason>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    /// In characters, from the start of the choice's text.
+    text_offset: Vec<usize>,
+}
+
+#[utoipa::path(post, path = "/v1/completions", request_body = CompletionBody, responses(
+    (status = 200, description = "The choices, or with `stream` an event for each token", body = Reply<CompletionChoice>),
+    (status = "4XX", description = "400 invalid, 429 overloaded", body = ErrorBody),
+))]
+pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    body.refuse_any(&["suffix"])?;
+    let CompletionBody { own, options, knobs } =
+        CompletionBody { own: body.parse()?, options: body.parse()?, knobs: body.parse()? };
+    let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
+    let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
+    let timing = Timing::start(&service.identity.device, characters.sum());
+
+    let mut settings = options.settings(knobs, "prompt", "logprobs", own.logprobs.unwrap_or(0))?;
+    let kept = settings.choices;
+    require("best_of", own.best_of, "at least `n`", |count| count >= kept)?;
+    if let Some(count) = own.best_of.filter(|&count| count > kept && kept > 0) {
+        require("best_of", Some(count), "equal to `n` in a stream", |_| !options.streams())?;
+        (settings.choices, settings.customs.choices_field) = (count, "best_of");
+    }
+    settings.score_prompt = echoes && own.logprobs.is_some();
+    let echo = |input: &Input| match input {
+        Input::Text(text) if echoes => Ok(text.clone()),
+        Input::Tokens(tokens) if echoes => service.validator.tokenizer.decode(tokens).map_err(Error::from),
+        _ => Ok(String::new()),
+    };
+    let echoes = inputs.iter().map(echo).collect::<Result<_, _>>()?;
+    let mut writer =
+        Writer { echoes, logprobs: own.logprobs.is_some(), choices: kept as usize, offsets: HashMap::new() };
+
+    let mut generations = service.generate(GenerationRequest { inputs, settings }).await?;
+    let stamp = Stamp::new("cmpl", "text_completion", &service.identity.model_id);
+    if options.streams() {
+        let streaming = Streaming { stamp, timing, usage: options.streams_usage() };
+        return Ok(streaming.reply(generations, move |input, generation, piece| {
+            vec![writer.write(input, piece.choice as usize, generation, &[piece])]
+        }));
+    }
+    let mut choices = Vec::new();
+    for (input, mut outputs) in
+        try_join_all(generations.iter_mut().map(Generation::outputs)).await?.into_iter().enumerate()
+    {
+        if outputs.len() > writer.choices {
+            Output::rank(&mut outputs);
+        }
+        let kept = outputs.iter().take(writer.choices).enumerate();
+        choices.extend(kept.map(|(choice, output)| writer.write(input, choice, &generations[input], &output.0)));
+    }
+    Ok((timing.headers(&generations), Json(Reply { stamp, choices, usage: Some(Usage::of(&generations)) }))
+        .into_response())
+}
+
+struct Writer {
+    /// What each input's choices start with.
+    echoes: Vec<String>,
+    logprobs: bool,
+    /// For each input.
+    choices: usize,
+    /// The characters written so far, for each choice that has begun.
+    offsets: HashMap<usize, usize>,
+}
+
+impl Writer {
+    /// The next `pieces` of a choice. Its first ones come after the echo.
+    fn write(&mut self, input: usize, choice: usize, generation: &Generation, pieces: &[Piece]) -> CompletionChoice {
+        let index = input * self.choices + choice;
+        let (mut text, mut logprobs) = (String::new(), Logprobs::default());
+        let offset = self.offsets.entry(index).or_insert_with(|| {
+            text += &self.echoes[input];
+            logprobs.extend(&generation.scored_prompt, &mut 0);
+            text.chars().count()
+        });
+        text.extend(pieces.iter().map(|piece| piece.text.as_str()));
+        let logprobs = self.logprobs.then(|| {
+            logprobs.extend(pieces, offset);
+            logprobs
+        });
+        CompletionChoice {
+            index,
+            text,
+            logprobs,
+            finish_reason: pieces.last().and_then(|last| last.ending).map(Into::into),
+        }
+    }
+}
+
+impl Logprobs {
+    fn extend(&mut self, pieces: &[Piece], offset: &mut usize) {
+        for Piece { word, top, .. } in pieces {
+            let logprob = Some(word.logprob).filter(|logprob| !logprob.is_nan());
+            // The chosen token is always listed. Of two tokens with one text, the likelier stands.
+            let mut listed = Map::new();
+            for other in top.iter().map(|other| if other.id == word.id { word } else { other }).chain([word]) {
+                listed.entry(&other.text).or_insert(other.logprob.into());
+            }
+            self.tokens.push(word.text.clone());
+            self.token_logprobs.push(logprob);
+            self.top_logprobs.push(logprob.map(|_| listed));
+            self.text_offset.push(*offset);
+            *offset += if word.special { 0 } else { word.text.chars().count() };
+        }
+    }
+}

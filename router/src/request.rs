@@ -1,0 +1,50 @@
+//! The one request that every dialect parses into.
+
+use penstock_protocol::{FrequencyPenalty, Token};
+
+use crate::knobs::Knobs;
+use crate::text::Conversation;
+
+pub(crate) struct GenerationRequest {
+    /// Each is answered by itself, with the same settings.
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) settings: Settings,
+}
+
+pub(crate) enum Input {
+    Text(String),
+    Tokens(Vec<Token>),
+    Chat(Conversation),
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) knobs: Knobs,
+    /// Whether the request asks for a draw, for none, or leaves it open.
+    pub(crate) sample: Option<bool>,
+    /// What a decoder does when it is left open. An encoder-decoder does what its generation config says.
+    pub(crate) sample_by_default: bool,
+    pub(crate) max_new_tokens: Option<usize>,
+    /// Keep only this many of the input's last tokens.
+    pub(crate) truncate: Option<usize>,
+    /// Outputs for each input.
+    pub(crate) choices: u32,
+    /// How many of the likeliest tokens to report at each position.
+    pub(crate) top: usize,
+    pub(crate) score_prompt: bool,
+    pub(crate) customs: Customs,
+}
+
+/// Where dialects give one setting different meanings or names.
+#[derive(Clone, Copy)]
+pub(crate) struct Customs {
+    pub(crate) frequency_penalty: fn(f32) -> FrequencyPenalty,
+    /// Whether the text ends with its stop string, or before it.
+    pub(crate) keep_stop: bool,
+    /// A length that does not fit is cut to the room left, if this many tokens fit.
+    pub(crate) clip_length_from: usize,
+    pub(crate) input_field: &'static str,
+    pub(crate) length_field: &'static str,
+    pub(crate) choices_field: &'static str,
+    pub(crate) top_field: &'static str,
+}

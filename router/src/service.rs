@@ -1,0 +1,80 @@
+//! What every dialect calls: admission, validation and generation, once.
+
+use std::sync::Arc;
+
+use metrics::counter;
+use tokio::sync::Semaphore;
+
+use crate::error::{Error, require};
+use crate::generation::Generation;
+use crate::request::GenerationRequest;
+use crate::{Engine, Validator};
+
+/// What the server tells of its model.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub model_id: String,
+    /// The hub's commit and pipeline tag. A folder has neither.
+    pub sha: Option<String>,
+    pub pipeline_tag: Option<String>,
+    pub dtype: String,
+    pub device: String,
+    pub validation_workers: usize,
+}
+
+pub struct Service {
+    pub(crate) identity: Identity,
+    pub(crate) validator: Arc<Validator>,
+    engine: Engine,
+    slots: Arc<Semaphore>,
+}
+
+impl Service {
+    pub fn new(identity: Identity, validator: Validator, engine: Engine) -> Self {
+        let slots = Arc::new(Semaphore::new(validator.limits.concurrent_requests.min(Semaphore::MAX_PERMITS)));
+        Self { identity, validator: Arc::new(validator), engine, slots }
+    }
+
+    pub(crate) fn has_encoder(&self) -> bool {
+        self.validator.defaults.start_token.is_some()
+    }
+
+    /// A generation for each input, or none at all.
+    pub(crate) async fn generate(&self, request: GenerationRequest) -> Result<Vec<Generation>, Error> {
+        counter!("tgi_request_count").increment(request.inputs.len().max(1) as u64);
+        self.start(request)
+            .await
+            .inspect_err(|error| counter!("tgi_request_failure", "err" => error.label()).increment(1))
+    }
+
+    pub(crate) async fn generate_one(&self, request: GenerationRequest) -> Result<Generation, Error> {
+        self.generate(request).await?.pop().ok_or(Error::Incomplete)
+    }
+
+    async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
+        let (limits, customs, choices) = (&self.validator.limits, settings.customs, settings.choices);
+        let most = limits.concurrent_requests.min(limits.choices as usize);
+        require(customs.choices_field, Some(choices as usize), format_args!("from 1 to {most}"), |n| {
+            (1..=most).contains(&n)
+        })?;
+        // More than the server ever runs at once is the request's fault: waiting would not help.
+        let most = limits.prompts.min(limits.concurrent_requests / choices as usize);
+        require(customs.input_field, Some(inputs.len()), format_args!("1 to {most} prompts"), |n| {
+            (1..=most).contains(&n)
+        })?;
+        let slots =
+            inputs.iter().map(|_| self.slots.clone().try_acquire_many_owned(choices).or(Err(Error::Overloaded)));
+        let slots = slots.collect::<Result<Vec<_>, _>>()?;
+
+        let validator = self.validator.clone();
+        // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
+        let validation = tokio::task::spawn_blocking(move || {
+            let validate = |(input, slots)| Ok((validator.validate(input, &settings)?, slots));
+            inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
+        });
+        let validated = validation.await.or(Err(Error::Incomplete))??;
+        let tokenizer = &self.validator.tokenizer;
+        let start = |(it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, customs.keep_stop, slots);
+        validated.into_iter().map(start).collect()
+    }
+}

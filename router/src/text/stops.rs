@@ -1,0 +1,81 @@
+//! Finds stop strings in text that comes piece by piece, also across and inside pieces.
+
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub(crate) struct Stops {
+    stops: Arc<[String]>,
+    /// Whether the text ends with its stop string. If not, what might begin one is held back.
+    keep: bool,
+    /// The end of the text so far, as far as it might begin a stop string.
+    tail: String,
+}
+
+impl Stops {
+    /// None of `stops` is empty.
+    pub(crate) fn new(stops: Vec<String>, keep: bool) -> Self {
+        Self { stops: stops.into(), keep, tail: String::new() }
+    }
+
+    /// The text that can be given out now, and whether a stop string has ended it.
+    pub(crate) fn push(&mut self, piece: &str) -> (String, bool) {
+        let given = if self.keep { self.tail.len() } else { 0 };
+        let text = std::mem::take(&mut self.tail) + piece;
+        // The first to be complete wins, so the result does not depend on how the text was cut up.
+        let matches = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
+        if let Some((end, start)) = matches.min() {
+            return (text[given..if self.keep { end } else { start }].to_owned(), true);
+        }
+        let begins_a_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&text[at..]));
+        let held = text.char_indices().map(|(at, _)| at).find(begins_a_stop).unwrap_or(text.len());
+        self.tail = text[held..].to_owned();
+        (text[given..if self.keep { text.len() } else { held }].to_owned(), false)
+    }
+
+    /// What was held back, when the text has ended for another reason.
+    pub(crate) fn flush(&mut self) -> String {
+        if self.keep { String::new() } else { std::mem::take(&mut self.tail) }
+    }
+
+    pub(crate) fn includes(&self, text: &str) -> bool {
+        self.stops.iter().any(|stop| stop == text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The text given out for each piece, then what is flushed unless a stop was found.
+    fn given(stops: &[&str], keep: bool, pieces: &[&str]) -> Vec<String> {
+        let mut stops = Stops::new(stops.iter().map(|stop| stop.to_string()).collect(), keep);
+        let mut given = Vec::new();
+        for piece in pieces {
+            let (text, stopped) = stops.push(piece);
+            given.push(text);
+            if stopped {
+                return given;
+            }
+        }
+        [given, vec![stops.flush()]].concat()
+    }
+
+    #[test]
+    fn a_stop_is_found_inside_a_piece() {
+        assert_eq!(given(&["ll"], false, &["a", " hello", "x"]), ["a", " he"]);
+        assert_eq!(given(&["ll"], true, &["a", " hello", "x"]), ["a", " hell"]);
+    }
+
+    #[test]
+    fn what_might_begin_a_stop_is_held_until_it_is_known() {
+        assert_eq!(given(&["\n\nQ:"], false, &["a\n", "\n", "\n", "Q", ": b"]), ["a", "", "\n", "", ""]);
+        assert_eq!(given(&["éé!"], false, &["é", "é", "?", "é"]), ["", "", "éé?", "", "é"]);
+        assert_eq!(given(&["éé!"], true, &["é", "é", "!?"]), ["é", "é", "!"]);
+    }
+
+    #[test]
+    fn the_stop_that_is_complete_first_wins_however_the_text_is_cut() {
+        assert_eq!(given(&["abcd", "bc"], false, &["xabcd"]).concat(), "xa");
+        assert_eq!(given(&["abcd", "bc"], false, &["xa", "b", "c", "d"]).concat(), "xa");
+    }
+}

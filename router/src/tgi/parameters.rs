@@ -1,0 +1,100 @@
+//! A TGI request, and the rules that TGI adds to those of every dialect.
+
+use penstock_protocol::FrequencyPenalty;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use crate::error::{Error, require};
+use crate::http::Body;
+use crate::knobs::Knobs;
+use crate::request::{Customs, GenerationRequest, Input, Settings};
+
+const CUSTOMS: Customs = Customs {
+    frequency_penalty: FrequencyPenalty::PerShare,
+    keep_stop: true,
+    // TGI generates in rounds of this many, and takes any length for which one round fits.
+    clip_length_from: 1024,
+    input_field: "inputs",
+    length_field: "max_new_tokens",
+    choices_field: "best_of",
+    top_field: "top_n_tokens",
+};
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct GenerateBody {
+    pub(super) inputs: String,
+    /// Without it, a decoder samples. With it, a decoder is greedy unless it asks for sampling.
+    #[serde(default, deserialize_with = "read_later")]
+    parameters: Option<Parameters>,
+    /// Read by `POST /` alone.
+    pub(super) stream: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct Parameters {
+    #[serde(flatten)]
+    knobs: Knobs,
+    #[serde(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
+pub(super) struct Options {
+    max_new_tokens: Option<usize>,
+    /// Keep only this many of the input's last tokens.
+    truncate: Option<usize>,
+    best_of: Option<u32>,
+    top_n_tokens: Option<usize>,
+    pub(super) return_full_text: Option<bool>,
+    pub(super) details: Option<bool>,
+    pub(super) decoder_input_details: Option<bool>,
+}
+
+/// Serde forgets which field of a flattened struct was wrong, so [`GenerateBody::read`] reads each half by itself.
+fn read_later<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Parameters>, D::Error> {
+    serde::de::IgnoredAny::deserialize(from).map(|_| None)
+}
+
+impl GenerateBody {
+    pub(super) fn read(body: &Body) -> Result<Self, Error> {
+        let read = |section: Body| {
+            section.refuse_any(&["grammar", "watermark", "adapter_id"])?;
+            Ok::<_, Error>(Parameters { knobs: section.parse()?, options: section.parse()? })
+        };
+        Ok(Self { parameters: body.section("parameters")?.map(read).transpose()?, ..body.parse()? })
+    }
+
+    pub(super) fn options(&self) -> Options {
+        self.parameters.as_ref().map(|parameters| parameters.options).unwrap_or_default()
+    }
+
+    pub(super) fn into_request(self, streams: bool) -> Result<GenerationRequest, Error> {
+        let sample_by_default = self.parameters.is_none();
+        let Parameters { knobs, options } = self.parameters.unwrap_or_default();
+        let between = |share: f32| share > 0.0 && share < 1.0;
+        require("temperature", knobs.temperature, "above 0; leave it out for greedy decoding", |it| it > 0.0)?;
+        require("top_k", knobs.top_k, "above 0", |it| it > 0)?;
+        require("top_p", knobs.top_p, "above 0 and below 1", between)?;
+        require("typical_p", knobs.typical_p, "above 0 and below 1", between)?;
+
+        let sample = if knobs.shapes_a_draw() { Some(true) } else { knobs.do_sample };
+        let score_prompt = options.decoder_input_details == Some(true);
+        require("decoder_input_details", Some(score_prompt), "false in a stream", |on| !(on && streams))?;
+        let several = options.best_of.filter(|&count| count > 1);
+        require("best_of", several, "1 in a stream", |_| !streams)?;
+        require("best_of", several, "1 without sampling", |_| sample == Some(true))?;
+        require("best_of", several, "1 with a `seed`", |_| knobs.seed.is_none())?;
+        let settings = Settings {
+            knobs,
+            sample,
+            sample_by_default,
+            max_new_tokens: options.max_new_tokens,
+            truncate: options.truncate,
+            choices: options.best_of.unwrap_or(1),
+            top: options.top_n_tokens.unwrap_or(0),
+            score_prompt,
+            customs: CUSTOMS,
+        };
+        Ok(GenerationRequest { inputs: vec![Input::Text(self.inputs)], settings })
+    }
+}

@@ -1,0 +1,141 @@
+//! How a request will be decoded: its knobs, checked, with the model's defaults for the rest.
+
+use penstock_protocol::{Decoding, Sampling, Token};
+use penstock_scheduler::{Beams, EarlyStopping, Search};
+
+use super::{Validator, within};
+use crate::error::{Error, require};
+use crate::knobs::{self, Knobs, LogitBias, OneOrMany};
+use crate::request::Settings;
+
+pub(super) struct Plan {
+    pub(super) search: Search,
+    knobs: Knobs,
+    sample: bool,
+}
+
+impl Plan {
+    pub(super) fn ignores_end(&self) -> bool {
+        self.knobs.ignore_eos == Some(true)
+    }
+}
+
+impl Validator {
+    pub(super) fn check_model_tokens(&self) -> Result<(), Error> {
+        let (defaults, rows) = (&self.defaults, self.model.output_vocabulary);
+        within("decoder_start_token_id", &defaults.start_token, rows)?;
+        within("bad_words_ids` or `suppress_tokens", defaults.banned.iter().flatten(), rows)?;
+        within("begin_suppress_tokens", &defaults.banned_at_first, rows)
+    }
+
+    pub(super) fn check_knobs(&self, knobs: &Knobs) -> Result<(), Error> {
+        let (share, penalty) = (|it: f32| (0.0..=1.0).contains(&it), |it: f32| (-2.0..=2.0).contains(&it));
+        require("temperature", knobs.temperature, "finite and at least 0", |it| it >= 0.0 && it.is_finite())?;
+        require("top_k", knobs.top_k, "at least -1", |it| it >= -1)?;
+        require("top_p", knobs.top_p, "from 0 to 1", share)?;
+        require("min_p", knobs.min_p, "from 0 to 1", share)?;
+        require("typical_p", knobs.typical_p, "from 0 to 1", share)?;
+        require("repetition_penalty", knobs.repetition_penalty, "finite and above 0", |it| it > 0.0 && it.is_finite())?;
+        require("frequency_penalty", knobs.frequency_penalty, "from -2 to 2", penalty)?;
+        require("presence_penalty", knobs.presence_penalty, "from -2 to 2", penalty)?;
+        require("length_penalty", knobs.length_penalty, "from -10 to 10", |it| it.abs() <= 10.0)?;
+        let most = self.limits.beams;
+        require("num_beams", knobs.num_beams, format_args!("from 1 to {most}"), |it| (1..=most).contains(&it))?;
+        within("forced_bos_token_id", &knobs.forced_bos_token_id, self.model.output_vocabulary)?;
+        within("forced_eos_token_id", &OneOrMany::list(knobs.forced_eos_token_id.clone()), self.model.output_vocabulary)
+    }
+
+    pub(super) fn plan(&self, settings: &Settings) -> Result<Plan, Error> {
+        self.check_knobs(&settings.knobs)?;
+        let (defaults, asked_beams) = (&self.defaults, settings.knobs.num_beams);
+        let mut knobs = settings.knobs.clone().or(&defaults.knobs);
+        // What a request asks for, a draw or beams, turns off the other where that is only a default.
+        let by_default =
+            defaults.start_token.map_or(settings.sample_by_default, |_| defaults.knobs.do_sample == Some(true));
+        let sample = settings.sample.unwrap_or(by_default && asked_beams.is_none_or(|beams| beams == 1));
+        let sample = sample && knobs.temperature != Some(0.0);
+        if settings.sample == Some(true) {
+            knobs.num_beams = asked_beams;
+        }
+
+        let search = match knobs.num_beams.filter(|&beams| beams > 1) {
+            None => Search::Choices(settings.choices),
+            Some(width) if sample => {
+                let reason = format!("is {width}, and beams cannot sample: set it to 1, or set `do_sample` to false");
+                return Err(Error::invalid("num_beams", reason));
+            }
+            Some(width) if settings.choices > 1 => {
+                let reason =
+                    format!("must be 1 in a beam search (`num_beams` is {width}). Given: {}", settings.choices);
+                return Err(Error::invalid(settings.customs.choices_field, reason));
+            }
+            Some(width) => Search::Beams(Beams {
+                width,
+                length_penalty: knobs.length_penalty.unwrap_or(1.0),
+                early_stopping: match knobs.early_stopping {
+                    Some(knobs::EarlyStopping::Switch(true)) => EarlyStopping::AtOnce,
+                    Some(knobs::EarlyStopping::Switch(false)) | None => EarlyStopping::WhenUnlikely,
+                    Some(knobs::EarlyStopping::Never(_)) => EarlyStopping::WhenImpossible,
+                },
+            }),
+        };
+        Ok(Plan { search, knobs, sample })
+    }
+
+    /// For a decoder that starts from `prompt` tokens and may add `length`.
+    pub(super) fn decoding(
+        &self,
+        plan: Plan,
+        settings: &Settings,
+        prompt: usize,
+        length: usize,
+    ) -> Result<Decoding, Error> {
+        let (Plan { knobs, sample, .. }, defaults) = (plan, &self.defaults);
+        // As in transformers, the first token is forced only where it follows a lone start token.
+        let first = knobs.forced_bos_token_id.filter(|_| prompt == 1).map(|token| (0, token));
+        let last = OneOrMany::list(knobs.forced_eos_token_id).into_iter().min().map(|token| (length - 1, token));
+        let shortest = knobs.min_new_tokens.unwrap_or(knobs.min_length.unwrap_or(0).saturating_sub(prompt));
+        let producible = |token: &&Token| (**token as usize) < self.model.output_vocabulary;
+        let ends = defaults.end_tokens.iter().filter(producible).map(|&token| (token, shortest));
+        let beginnings = defaults.banned_at_first.iter().map(|&token| (token, 1 + usize::from(first.is_some())));
+        Ok(Decoding {
+            logit_bias: self.logit_bias(knobs.logit_bias)?,
+            repetition_penalty: knobs.repetition_penalty.filter(|&it| it != 1.0),
+            frequency_penalty: knobs.frequency_penalty.filter(|&it| it != 0.0).map(settings.customs.frequency_penalty),
+            presence_penalty: knobs.presence_penalty.filter(|&it| it != 0.0),
+            no_repeat_ngram: knobs.no_repeat_ngram_size.filter(|&size| size > 0),
+            banned: defaults.banned.clone(),
+            postponed: ends.chain(beginnings).filter(|&(_, until)| until > 0).collect(),
+            forced: first.into_iter().chain(last).collect(),
+            sampling: sample.then(|| Sampling {
+                // 53 bits, so that a JavaScript client can send back the seed that it was told.
+                seed: knobs.seed.map_or_else(|| rand::random::<u64>() >> 11, u64::from),
+                temperature: knobs.temperature.unwrap_or(1.0),
+                top_k: knobs.top_k.and_then(|k| usize::try_from(k).ok()).filter(|&k| k > 0),
+                top_p: knobs.top_p.filter(|&it| it < 1.0),
+                min_p: knobs.min_p.filter(|&it| it > 0.0),
+                typical_p: knobs.typical_p.filter(|&it| it < 1.0),
+            }),
+            top: settings.top,
+        })
+    }
+
+    fn logit_bias(&self, bias: Option<LogitBias>) -> Result<Vec<(Token, f32)>, Error> {
+        const FIELD: &str = "logit_bias";
+        let by_token = match bias {
+            Some(LogitBias::ByToken(by_token)) => by_token,
+            Some(LogitBias::List(list)) if list.iter().any(|&bias| bias != 0.0) => {
+                return Err(Error::invalid(FIELD, "must be an object from token ids to numbers, not a list"));
+            }
+            Some(LogitBias::List(_)) | None => return Ok(Vec::new()),
+        };
+        let entry = |(key, bias): (String, f32)| {
+            let token =
+                key.parse().map_err(|_| Error::invalid(FIELD, format!("has the key {key:?}, which is no token id")))?;
+            within(FIELD, &[token], self.model.output_vocabulary)?;
+            require(FIELD, Some(bias), "from -100 to 100", |bias| bias.abs() <= 100.0)?;
+            Ok((token, bias))
+        };
+        by_token.into_iter().map(entry).collect()
+    }
+}

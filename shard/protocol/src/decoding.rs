@@ -1,0 +1,45 @@
+//! How a sequence's logits become its next token.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Token;
+
+/// The default is plain greedy decoding. The edits apply in the order of the fields, which is transformers'.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Decoding {
+    pub logit_bias: Vec<(Token, f32)>,
+    /// Covers the prompt and the output; of an encoder-decoder, the decoder's side alone.
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<FrequencyPenalty>,
+    /// Subtracted once from each token in the output.
+    pub presence_penalty: Option<f32>,
+    /// No run of this many tokens may occur twice.
+    pub no_repeat_ngram: Option<usize>,
+    /// Runs of tokens that may not be completed.
+    pub banned: Vec<Vec<Token>>,
+    /// Tokens that are banned while the output is shorter than the count beside them.
+    pub postponed: Vec<(Token, usize)>,
+    /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
+    pub forced: Vec<(usize, Token)>,
+    pub sampling: Option<Sampling>,
+    /// How many of the likeliest tokens to report at each position.
+    pub top: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FrequencyPenalty {
+    /// OpenAI's: this much for each time that a token is in the output.
+    PerUse(f32),
+    /// TGI's: this much times the token's share of the sequence, prompt included.
+    PerShare(f32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub seed: u64,
+    pub temperature: f32,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub typical_p: Option<f32>,
+}

@@ -1,0 +1,112 @@
+//! The one kind of step, and its result.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Block, Decoding, SequenceId, Token};
+
+/// A shard works through the fields in order. Within a layer it stores every entry's keys before any entry attends, so
+/// an entry may read blocks that another entry of the same step fills.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Step {
+    pub number: u64,
+    pub changes: Vec<Change>,
+    /// Blocks to copy: from, to.
+    pub copies: Vec<(Block, Block)>,
+    pub sources: Vec<Source>,
+    pub entries: Vec<Entry>,
+}
+
+/// A change to the shard's copy of the sequences.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    Open {
+        sequence: SequenceId,
+        decoding: Arc<Decoding>,
+        /// How many of the sequence's tokens, sent now or later, are not output.
+        prompt_len: usize,
+        /// The tokens before the first entry's, whose keys are cached.
+        tokens: Vec<Token>,
+        source: Option<SourceView>,
+    },
+    Fork {
+        from: SequenceId,
+        to: SequenceId,
+    },
+    Close(SequenceId),
+}
+
+/// A source to encode whole, and the blocks for the keys and values that the decoder reads from it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub tokens: Vec<Token>,
+    pub table: Vec<Block>,
+}
+
+/// Where an encoded source is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SourceView {
+    pub len: usize,
+    pub table: Vec<Block>,
+}
+
+/// Some tokens of one sequence to compute.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub sequence: SequenceId,
+    /// The position of the first token.
+    pub position: usize,
+    pub tokens: Vec<Token>,
+    /// One for each cache group.
+    pub tables: Vec<TableEdit>,
+    /// Prompt tokens to score: the one that follows each of the first so many of `tokens`.
+    pub score: Vec<Token>,
+    pub want: Want,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableEdit {
+    pub keep: usize,
+    pub append: Vec<Block>,
+}
+
+/// What to return for the position after an entry's last token.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Want {
+    Nothing,
+    /// A token for each of these choices of the request.
+    Sample(Range<u32>),
+    /// Up to this many continuations of a beam, best first.
+    Candidates(usize),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StepOutput {
+    pub number: u64,
+    /// One for each entry that wants or scores something. An error fails that sequence alone.
+    pub outcomes: Vec<(SequenceId, Result<Outcome, String>)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub prompt_scores: Vec<Sampled>,
+    /// The samples or the candidates.
+    pub next: Vec<Scored>,
+    /// The likeliest next tokens, best first.
+    pub top: Vec<Scored>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scored {
+    pub token: Token,
+    pub logprob: f32,
+}
+
+/// A token in its place, with the likeliest tokens for that place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampled {
+    pub chosen: Scored,
+    pub top: Vec<Scored>,
+}

@@ -1,0 +1,109 @@
+//! The one forward pass, for every spec and back end.
+
+mod pass;
+
+use penstock_kernels::{BLOCK_TOKENS, Backend, Batch, Choice, ChoiceError, Chosen, Result};
+use penstock_protocol::{Block, Setup, Source, Token};
+
+use self::pass::{Buffers, Pass, project};
+use crate::Model;
+use crate::load::{Matrix, load};
+use crate::spec::{CachePlace, CachePlan, Network};
+
+/// Rows of logits held at once. Scoring a long prompt would otherwise take gigabytes.
+const LOGIT_ROWS: usize = 128;
+
+/// The rows of one pass through a stack.
+#[derive(Default)]
+pub(crate) struct Rows {
+    pub(crate) tokens: Vec<Token>,
+    pub(crate) positions: Vec<u32>,
+    /// One for each cache group.
+    pub(crate) own: Vec<Batch>,
+    /// Where each row's source is.
+    pub(crate) cross: Batch,
+}
+
+pub(crate) struct Forward<B: Backend> {
+    network: Network<Matrix<B>, B::Vector>,
+    plan: CachePlan,
+    cache: B::Cache,
+    /// One layer's keys and values: an encoder layer is done with them before the next begins.
+    encoder_cache: Option<B::Cache>,
+    buffers: Buffers<B>,
+    logits: B::Buffer,
+}
+
+impl<B: Backend> Forward<B> {
+    pub(crate) fn new(backend: &B, model: &Model, setup: &Setup) -> Result<Self> {
+        let (spec, rows) = (&model.spec.network, setup.step_tokens.max(setup.source_tokens));
+        let plan = CachePlan::of(&spec.decoder);
+        // At worst each source is one token, and takes a block.
+        let encoder_blocks = setup.source_tokens.min(setup.blocks);
+        let encoder_cache = spec.encoder.as_ref().map(|encoder| model.cache_shape(encoder.heads, 1, encoder_blocks));
+        Ok(Self {
+            network: load(backend, model)?,
+            cache: backend.cache(model.cache_shape(spec.decoder.heads, plan.layers_per_block, setup.blocks))?,
+            encoder_cache: encoder_cache.map(|shape| backend.cache(shape)).transpose()?,
+            buffers: Buffers::new(backend, spec, rows)?,
+            logits: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?,
+            plan,
+        })
+    }
+
+    pub(crate) fn groups(&self) -> usize {
+        self.plan.groups.len()
+    }
+
+    pub(crate) fn copy_block(&mut self, backend: &B, from: Block, to: Block) -> Result<()> {
+        backend.copy_block(&mut self.cache, from, to)
+    }
+
+    /// Encodes the sources, and caches the keys and values that each decoder layer will read from them.
+    pub(crate) fn encode(&mut self, backend: &B, sources: &[Source]) -> Result<()> {
+        let (Some(stack), Some(cache), [_, ..]) = (&self.network.encoder, &mut self.encoder_cache, sources) else {
+            return Ok(());
+        };
+        let (mut rows, mut own, mut blocks) = (Rows::default(), Batch::default(), 0..);
+        for Source { tokens, table } in sources {
+            let scratch: Vec<Block> = blocks.by_ref().take(tokens.len().div_ceil(BLOCK_TOKENS)).collect();
+            rows.tokens.extend(tokens);
+            rows.positions.extend(0..tokens.len() as u32);
+            own.push(tokens.len(), 0, tokens.len(), &scratch);
+            rows.cross.push(tokens.len(), 0, tokens.len(), table);
+        }
+        rows.own = vec![own];
+        let places = vec![CachePlace { group: 0, layer: 0 }; stack.layers.len()];
+        Pass::new(backend, stack, &rows, cache, &mut self.buffers).run(&places, None)?;
+
+        let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
+        for (index, layer) in self.network.decoder.layers.iter().enumerate() {
+            if let Some(cross) = &layer.cross_attention {
+                project(backend, encoded, &cross.body.source, wide)?;
+                backend.rope_store(wide, None, &rows.cross, &mut self.cache, index)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the decoder, and applies one choice to the logits of each of the rows `wanted`.
+    pub(crate) fn decode(
+        &mut self,
+        backend: &B,
+        rows: &Rows,
+        wanted: &[u32],
+        choices: &[Choice],
+    ) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
+        let pass = Pass::new(backend, &self.network.decoder, rows, &mut self.cache, &mut self.buffers);
+        pass.run(&self.plan.places, Some(wanted))?;
+        let Buffers { normed, delta: some, .. } = &mut self.buffers;
+        let mut chosen = Vec::new();
+        for choices in choices.chunks(LOGIT_ROWS) {
+            let range: Vec<u32> = (chosen.len() as u32..).take(choices.len()).collect();
+            backend.select_rows(normed, &range, some)?;
+            project(backend, some, &self.network.head, &mut self.logits)?;
+            chosen.extend(backend.choose(&mut self.logits, choices)?);
+        }
+        Ok(chosen)
+    }
+}

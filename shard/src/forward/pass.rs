@@ -1,0 +1,186 @@
+//! Rows through a stack of layers.
+
+use std::mem::{swap, take};
+
+use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result, Rope};
+
+use super::Rows;
+use crate::load::Matrix;
+use crate::spec::{self, CachePlace, MatrixSlot, Network, Rotary, VectorSlot, Wiring};
+
+type Stack<B> = spec::Stack<Matrix<B>, <B as Backend>::Vector>;
+type Layer<B> = spec::Layer<Matrix<B>, <B as Backend>::Vector>;
+type Linear<B> = spec::Linear<Matrix<B>, <B as Backend>::Vector>;
+
+pub(super) struct Buffers<B: Backend> {
+    /// The residual stream.
+    hidden: B::Buffer,
+    /// A sublayer's input, and at the end the stack's output.
+    pub(super) normed: B::Buffer,
+    /// A sublayer's output.
+    pub(super) delta: B::Buffer,
+    /// Projected heads, or the inside of a feed-forward.
+    pub(super) wide: B::Buffer,
+    attended: B::Buffer,
+    /// One for each rotary.
+    angles: Vec<B::Buffer>,
+}
+
+impl<B: Backend> Buffers<B> {
+    pub(super) fn new(backend: &B, spec: &Network<MatrixSlot, VectorSlot>, rows: usize) -> Result<Self> {
+        let layers = || spec.stacks().flat_map(|stack| &stack.layers);
+        let inner = layers().map(|layer| layer.feed_forward.body.down.weights.inputs());
+        let widest = layers().map(|layer| layer.attention.body.input.weights.outputs()).chain(inner).max().unwrap_or(0);
+        let (stream, wide) = (|| backend.buffer(rows, spec.head.weights.inputs()), || backend.buffer(rows, widest));
+        let angles = spec.decoder.rotaries.iter().map(|rotary| backend.buffer(rows, 2 * rotary.frequencies.len()));
+        let angles = angles.collect::<Result<_>>()?;
+        Ok(Self { hidden: stream()?, normed: stream()?, delta: stream()?, wide: wide()?, attended: wide()?, angles })
+    }
+}
+
+pub(super) fn project<B: Backend>(
+    backend: &B,
+    input: &B::Buffer,
+    by: &Linear<B>,
+    output: &mut B::Buffer,
+) -> Result<()> {
+    backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation: Activation::Identity }, output)
+}
+
+pub(super) struct Pass<'a, B: Backend> {
+    backend: &'a B,
+    stack: &'a Stack<B>,
+    rows: &'a Rows,
+    cache: &'a mut B::Cache,
+    buffers: &'a mut Buffers<B>,
+    /// Whether `delta` has yet to join the stream. The next norm adds it on its way.
+    pending: bool,
+}
+
+impl<'a, B: Backend> Pass<'a, B> {
+    pub(super) fn new(
+        backend: &'a B,
+        stack: &'a Stack<B>,
+        rows: &'a Rows,
+        cache: &'a mut B::Cache,
+        buffers: &'a mut Buffers<B>,
+    ) -> Self {
+        Self { backend, stack, rows, cache, buffers, pending: false }
+    }
+
+    /// Caches every row's keys and values, and leaves the output of the rows `wanted` (by default, all) in `normed`.
+    pub(super) fn run(mut self, places: &[CachePlace], wanted: Option<&[u32]>) -> Result<()> {
+        self.embed()?;
+        for (index, (layer, &place)) in self.stack.layers.iter().zip(places).enumerate() {
+            // Past the last layer's keys and values, nothing is kept of a row that is not wanted.
+            let fewer = wanted.filter(|wanted| index + 1 == places.len() && wanted.len() < self.rows.tokens.len());
+            self.store(layer, place)?;
+            if fewer.is_some_and(<[u32]>::is_empty) {
+                return Ok(());
+            }
+            self.attend(layer, place)?;
+            self.attend_to_source(layer, index)?;
+            self.feed_forward(layer, fewer)?;
+        }
+        self.settle(self.stack.final_norm.as_ref(), Residual::Sum)
+    }
+
+    fn embed(&mut self) -> Result<()> {
+        let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
+        backend.embed(&embedding.tokens, &rows.tokens, embedding.scale, &mut self.buffers.hidden)?;
+        if let Some(positions) = &embedding.positions {
+            let ids: Vec<u32> = rows.positions.iter().map(|position| position + positions.offset).collect();
+            backend.embed(&positions.table, &ids, 1.0, &mut self.buffers.delta)?;
+            self.pending = true;
+        }
+        if embedding.norm.is_some() || self.stack.wiring == Wiring::NormAfter {
+            self.settle(embedding.norm.as_ref(), Residual::Normed)?;
+        }
+        for (rotary, buffer) in self.stack.rotaries.iter().zip(&mut self.buffers.angles) {
+            backend.write(&angles(rotary, &rows.positions), 2 * rotary.frequencies.len(), buffer)?;
+        }
+        Ok(())
+    }
+
+    /// Brings the stream up to date, and puts its norm in `normed`.
+    fn settle(&mut self, norm: Option<&Norm<B::Vector>>, residual: Residual) -> Result<()> {
+        let Buffers { hidden, normed, delta, .. } = &mut *self.buffers;
+        self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), norm, residual, normed)
+    }
+
+    /// Leaves a sublayer's input in `normed`.
+    fn enter(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+        match self.stack.wiring {
+            Wiring::NormBefore => self.settle(Some(norm), Residual::Sum),
+            Wiring::NormAfter => Ok(()),
+        }
+    }
+
+    /// Takes a sublayer's output from `delta`.
+    fn leave(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+        self.pending = true;
+        match self.stack.wiring {
+            Wiring::NormBefore => Ok(()),
+            Wiring::NormAfter => self.settle(Some(norm), Residual::Normed),
+        }
+    }
+
+    /// The first half of self-attention, which leaves the queries in `wide`.
+    fn store(&mut self, layer: &Layer<B>, place: CachePlace) -> Result<()> {
+        self.enter(&layer.attention.norm)?;
+        let (attention, Buffers { normed, wide, angles, .. }) = (&layer.attention.body, &mut *self.buffers);
+        project(self.backend, normed, &attention.input, wide)?;
+        let rope =
+            attention.rotary.map(|index| Rope { angles: &angles[index], pairing: self.stack.rotaries[index].pairing });
+        self.backend.rope_store(wide, rope, &self.rows.own[place.group], self.cache, place.layer)
+    }
+
+    fn attend(&mut self, layer: &Layer<B>, place: CachePlace) -> Result<()> {
+        let (attention, Buffers { delta, wide, attended, .. }) = (&layer.attention.body, &mut *self.buffers);
+        self.backend.attention(
+            wide,
+            &attention.scores,
+            &self.rows.own[place.group],
+            self.cache,
+            place.layer,
+            attended,
+        )?;
+        project(self.backend, attended, &attention.output, delta)?;
+        self.leave(&layer.attention.norm)
+    }
+
+    fn attend_to_source(&mut self, layer: &Layer<B>, index: usize) -> Result<()> {
+        let Some(cross) = &layer.cross_attention else { return Ok(()) };
+        self.enter(&cross.norm)?;
+        let Buffers { normed, delta, wide, attended, .. } = &mut *self.buffers;
+        project(self.backend, normed, &cross.body.queries, wide)?;
+        self.backend.attention(wide, &cross.body.scores, &self.rows.cross, self.cache, index, attended)?;
+        project(self.backend, attended, &cross.body.output, delta)?;
+        self.leave(&cross.norm)
+    }
+
+    /// With `only`, the stream goes on with those rows alone.
+    fn feed_forward(&mut self, layer: &Layer<B>, only: Option<&[u32]>) -> Result<()> {
+        self.enter(&layer.feed_forward.norm)?;
+        let (body, Buffers { hidden, normed, delta, wide, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
+        if let Some(rows) = only {
+            for buffer in [hidden, &mut *normed] {
+                self.backend.select_rows(buffer, rows, delta)?;
+                swap(buffer, delta);
+            }
+        }
+        let epilogue = Epilogue { bias: body.up.bias.as_ref(), activation: body.activation };
+        self.backend.matmul(normed, &body.up.weights, epilogue, wide)?;
+        project(self.backend, wide, &body.down, delta)?;
+        self.leave(&layer.feed_forward.norm)
+    }
+}
+
+/// Each position's cosines, then its sines. The angle is rounded to float32 first, as in transformers.
+fn angles(rotary: &Rotary, positions: &[u32]) -> Vec<f32> {
+    let row = |&position: &u32| {
+        let turned = rotary.frequencies.iter().map(move |frequency| position as f32 * frequency);
+        turned.clone().map(f32::cos).chain(turned.map(f32::sin))
+    };
+    positions.iter().flat_map(row).collect()
+}

@@ -1,0 +1,22 @@
+//! The worker: it turns a checkpoint into a running network, and steps into tokens. It never sees text.
+//!
+//! [`Model::open`] reads only configs and headers, so the launcher calls it to refuse a checkpoint before any shard
+//! starts. [`serve`] is the whole life of a shard process.
+
+mod checkpoint;
+mod config;
+mod families;
+mod forward;
+mod load;
+mod model;
+mod resolver;
+mod sampling;
+mod serve;
+mod spec;
+mod worker;
+
+pub use checkpoint::WeightFiles;
+pub use config::{Config, read_json};
+pub use model::Model;
+pub use serve::serve;
+pub use worker::Worker;

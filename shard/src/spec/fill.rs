@@ -1,0 +1,140 @@
+//! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
+
+use penstock_kernels::{Attention, Norm, RelativeBias};
+
+use super::{
+    CrossAttention, Embedding, FeedForward, Layer, Linear, MatrixSlot, Network, Positions, SelfAttention, Stack,
+    Sublayer, VectorSlot,
+};
+
+pub(crate) trait Fill: Sized {
+    type Matrix;
+    type Vector;
+    type Error;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<Self::Matrix, Self::Error>;
+    fn vector(&mut self, slot: &VectorSlot) -> Result<Self::Vector, Self::Error>;
+}
+
+/// Implements `fill` for a node of the tree, given how to rebuild it.
+macro_rules! fill {
+    ($node:ident, |$this:ident, $with:ident| $body:expr) => {
+        impl $node<MatrixSlot, VectorSlot> {
+            pub(crate) fn fill<F: Fill>(&$this, $with: &mut F) -> Result<$node<F::Matrix, F::Vector>, F::Error> {
+                Ok($body)
+            }
+        }
+    };
+}
+
+fill!(Network, |self, with| Network {
+    encoder: optional(&self.encoder, |encoder| encoder.fill(with))?,
+    decoder: self.decoder.fill(with)?,
+    head: self.head.fill(with)?,
+});
+
+fill!(Stack, |self, with| Stack {
+    embedding: self.embedding.fill(with)?,
+    heads: self.heads,
+    rotaries: self.rotaries.clone(),
+    wiring: self.wiring,
+    layers: self.layers.iter().map(|layer| layer.fill(with)).collect::<Result<_, _>>()?,
+    final_norm: optional(&self.final_norm, |it| norm(it, with))?,
+});
+
+fill!(Embedding, |self, with| Embedding {
+    tokens: with.matrix(&self.tokens)?,
+    scale: self.scale,
+    positions: optional(&self.positions, |it| Ok(Positions { table: with.matrix(&it.table)?, offset: it.offset }))?,
+    norm: optional(&self.norm, |it| norm(it, with))?,
+});
+
+fill!(Layer, |self, with| Layer {
+    attention: sublayer(&self.attention, with, SelfAttention::fill)?,
+    cross_attention: optional(&self.cross_attention, |it| sublayer(it, with, CrossAttention::fill))?,
+    feed_forward: sublayer(&self.feed_forward, with, FeedForward::fill)?,
+});
+
+fill!(SelfAttention, |self, with| SelfAttention {
+    input: self.input.fill(with)?,
+    rotary: self.rotary,
+    scores: scores(&self.scores, with)?,
+    output: self.output.fill(with)?,
+});
+
+fill!(CrossAttention, |self, with| CrossAttention {
+    queries: self.queries.fill(with)?,
+    source: self.source.fill(with)?,
+    scores: scores(&self.scores, with)?,
+    output: self.output.fill(with)?,
+});
+
+fill!(FeedForward, |self, with| FeedForward {
+    up: self.up.fill(with)?,
+    activation: self.activation,
+    down: self.down.fill(with)?,
+});
+
+fill!(Linear, |self, with| Linear {
+    weights: with.matrix(&self.weights)?,
+    bias: optional(&self.bias, |bias| with.vector(bias))?,
+});
+
+fn optional<A, B, E>(node: &Option<A>, fill: impl FnOnce(&A) -> Result<B, E>) -> Result<Option<B>, E> {
+    node.as_ref().map(fill).transpose()
+}
+
+fn sublayer<F: Fill, A, B>(
+    node: &Sublayer<A, VectorSlot>,
+    with: &mut F,
+    body: impl FnOnce(&A, &mut F) -> Result<B, F::Error>,
+) -> Result<Sublayer<B, F::Vector>, F::Error> {
+    Ok(Sublayer { norm: norm(&node.norm, with)?, body: body(&node.body, with)? })
+}
+
+fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
+    let gain = with.vector(&node.gain)?;
+    Ok(Norm { kind: node.kind, eps: node.eps, gain, bias: optional(&node.bias, |bias| with.vector(bias))? })
+}
+
+fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {
+    let bias = optional(&node.bias, |bias| Ok(RelativeBias { table: with.vector(&bias.table)?, reach: bias.reach }))?;
+    Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, mask: node.mask })
+}
+
+/// Every slot of a spec, in the order of the walk.
+#[derive(Default)]
+pub(crate) struct Slots {
+    pub(crate) matrices: Vec<MatrixSlot>,
+    pub(crate) vectors: Vec<VectorSlot>,
+}
+
+impl Fill for Slots {
+    type Matrix = ();
+    type Vector = ();
+    type Error = std::convert::Infallible;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<(), Self::Error> {
+        self.matrices.push(slot.clone());
+        Ok(())
+    }
+
+    fn vector(&mut self, slot: &VectorSlot) -> Result<(), Self::Error> {
+        self.vectors.push(slot.clone());
+        Ok(())
+    }
+}
+
+impl Network<MatrixSlot, VectorSlot> {
+    pub(crate) fn slots(&self) -> Slots {
+        let mut slots = Slots::default();
+        let Ok(_) = self.fill(&mut slots);
+        slots
+    }
+}
+
+impl Slots {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &super::Part> {
+        self.matrices.iter().flat_map(|slot| &slot.parts).chain(self.vectors.iter().flat_map(|slot| &slot.0))
+    }
+}

@@ -1,0 +1,121 @@
+//! A spec's leaves: which tensors fill a weight, and how.
+
+use candle_core::{DType, Tensor};
+use penstock_kernels::{Fusion, Norm, NormKind};
+
+use super::Linear;
+
+/// One tensor of the checkpoint.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Part {
+    /// As transformers names it in the whole model.
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) views: Vec<View>,
+    /// Transformers keeps it as a buffer that starts at zero, so a checkpoint may leave it out.
+    pub(crate) zero_if_missing: bool,
+}
+
+/// A step from a tensor as it is stored to the tensor that the forward pass wants.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum View {
+    Transposed,
+    Rows(Vec<u32>),
+    Affine { times: f64, plus: f64 },
+}
+
+impl Part {
+    pub(crate) fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
+        Self { name: name.into(), shape: shape.into(), views: Vec::new(), zero_if_missing: false }
+    }
+
+    pub(crate) fn viewed(mut self, view: View) -> Self {
+        self.views.push(view);
+        self
+    }
+
+    pub(crate) fn viewed_shape(&self) -> Vec<usize> {
+        let mut shape = self.shape.clone();
+        for view in &self.views {
+            match view {
+                View::Transposed => shape.reverse(),
+                View::Rows(rows) => shape[0] = rows.len(),
+                View::Affine { .. } => {}
+            }
+        }
+        shape
+    }
+
+    pub(crate) fn view(&self, stored: Tensor) -> candle_core::Result<Tensor> {
+        self.views.iter().try_fold(stored, |tensor, view| match view {
+            View::Transposed => tensor.t(),
+            View::Rows(rows) => tensor.index_select(&Tensor::new(rows.as_slice(), tensor.device())?, 0),
+            View::Affine { times, plus } => tensor.to_dtype(DType::F32)?.affine(*times, *plus),
+        })
+    }
+}
+
+/// Parts that are each `[outputs, inputs]` once viewed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct MatrixSlot {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) fusion: Fusion,
+}
+
+/// The values of its parts, end to end.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct VectorSlot(pub(crate) Vec<Part>);
+
+impl MatrixSlot {
+    /// The `weight` of the module called `module`.
+    pub(crate) fn table(module: &str, rows: usize, width: usize) -> Self {
+        Self { parts: vec![Part::new(format!("{module}.weight"), [rows, width])], fusion: Fusion::Stacked }
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.viewed_shape()[0]).sum()
+    }
+
+    pub(crate) fn inputs(&self) -> usize {
+        self.parts[0].viewed_shape()[1]
+    }
+}
+
+impl VectorSlot {
+    pub(crate) fn new(name: impl Into<String>, len: usize) -> Self {
+        Self(vec![Part::new(name, [len])])
+    }
+
+    pub(crate) fn rms_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
+        Norm { kind: NormKind::Rms, eps, gain: Self::new(format!("{module}.weight"), width), bias: None }
+    }
+
+    pub(crate) fn layer_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
+        let bias = Some(Self::new(format!("{module}.bias"), width));
+        Norm { kind: NormKind::Layer, bias, ..Self::rms_norm(module, width, eps) }
+    }
+}
+
+impl Linear<MatrixSlot, VectorSlot> {
+    /// The torch `Linear` called `module`.
+    pub(crate) fn new(module: &str, outputs: usize, inputs: usize, bias: bool) -> Self {
+        let bias = bias.then(|| VectorSlot::new(format!("{module}.bias"), outputs));
+        Self { weights: MatrixSlot::table(module, outputs, inputs), bias }
+    }
+
+    /// One matmul for `self` and another module that reads the same input.
+    pub(crate) fn beside(mut self, other: Self) -> Self {
+        self.weights.parts.extend(other.weights.parts);
+        if let (Some(bias), Some(other)) = (&mut self.bias, other.bias) {
+            bias.0.extend(other.0);
+        }
+        self
+    }
+
+    /// `self`, activated, times `other`.
+    pub(crate) fn gating(self, other: Self) -> Self {
+        let mut both = self.beside(other);
+        both.weights.fusion = Fusion::Gated;
+        both
+    }
+}
