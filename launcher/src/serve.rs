@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use axum::serve::ListenerExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_protocol::{Compute, LoadError, Setup};
-use penstock_router::{Access, BatchLimits, Engine, Identity, ModelFacts, Service, Tokenizer, Validator, routes};
+use penstock_router::{
+    Access, BatchLimits, Engine, Identity, ModelFacts, RequestLimits, Service, Tokenizer, Validator, routes,
+};
 use penstock_shard::Model;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
@@ -87,6 +89,9 @@ async fn load(flags: &Flags) -> Result<Loaded, LoadError> {
     if !model.fallbacks().is_empty() {
         info!("weights: {}", model.fallbacks().join("; "));
     }
+    if let unused @ [first, ..] = model.unused_tensors() {
+        warn!("{} saved tensors are not used by this config, such as `{first}`", unused.len());
+    }
     let config = TokenizerConfig::read(&source.folder, flags.model.tokenizer_config_path.as_deref())?;
     let template = config.chat_template(&source.folder)?;
     if let Some(fault) = template.fault() {
@@ -118,15 +123,11 @@ async fn load(flags: &Flags) -> Result<Loaded, LoadError> {
         validator.check_defaults(defaults_file).map(|()| validator)
     };
     let ((shard, socket, ready), validator) = tokio::try_join!(Shard::start(setup, flags.json_output), validator)?;
-    info!(
-        "{}: {} MiB of {} weights, {} kernels on {threads} threads; inputs of up to {} tokens, and a cache of up to {} MiB",
-        source.id,
-        model.weight_bytes() / MIB,
-        model.precision(),
-        ready.kernels,
-        validator.limits.input_tokens,
-        batch.blocks * capacity.block_bytes / MIB,
-    );
+    let (weights, cache) = (model.weight_bytes().div_ceil(MIB), batch.blocks * capacity.block_bytes / MIB);
+    info!("{}: {weights} MiB of {} weights, and a KV cache of up to {cache} MiB", source.id, model.precision());
+    info!("the shard runs {} kernels on {threads} threads, in process {}", ready.kernels, shard.process_id());
+    let RequestLimits { input_tokens, total_tokens, .. } = validator.limits;
+    info!("--max-input-tokens is {input_tokens}, and --max-total-tokens is {total_tokens}");
 
     let (engine, engine_ended) = Engine::start(socket, batch).map_err(system_error("start the engine"))?;
     let identity = Identity {

@@ -46,6 +46,10 @@ impl Shard {
         )
     }
 
+    pub fn process_id(&self) -> u32 {
+        self.0.id().unwrap_or_default()
+    }
+
     pub async fn stop(mut self) {
         _ = self.0.kill().await;
     }

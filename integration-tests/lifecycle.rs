@@ -1,0 +1,87 @@
+//! Starting, and every way of ending.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions};
+
+#[test]
+fn the_command_that_fails_in_tgi_for_want_of_a_head_serves() {
+    let flags = "--num-shard 1 --max-input-length 128 --max-total-tokens 512 --max-batch-prefill-tokens 2048 \
+                 --max-batch-total-tokens 2048 --max-concurrent-requests 1 --max-stop-sequences 20 --trust-remote-code";
+    let server = Launch::new("t5-small").flags(flags).env("HOSTNAME", "7499e2c9d3b5").start();
+    assert_mentions(&server.start_log, &["lm_head.weight ← shared.weight", "listening on http://0.0.0.0:"]);
+    let reply = server.json("/generate", &json!({"inputs": "translate English to German: The house is wonderful."}));
+    assert_eq!(reply, json!({"generated_text": "Das Haus ist wunderbar."}));
+    let info: Value = server.get("/info").json().unwrap();
+    assert_eq!([&info["max_input_tokens"], &info["max_total_tokens"], &info["max_stop_sequences"]], [128, 512, 20]);
+}
+
+#[test]
+fn variables_set_flags_and_a_flag_wins() {
+    let tiny = Tiny::new("llama");
+    let launch =
+        tiny.launch().env("MAX_TOTAL_TOKENS", "100").env("MAX_INPUT_TOKENS", "50").env("TRUST_REMOTE_CODE", "true");
+    let server =
+        launch.env("JSON_OUTPUT", "true").flags("--max-input-tokens 60 --cuda-graphs 0 --usage-stats off -e").start();
+    let info: Value = server.get("/info").json().unwrap();
+    assert_eq!([&info["max_input_tokens"], &info["max_total_tokens"]], [60, 100]);
+    assert!(server.start_log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{}", server.start_log);
+}
+
+#[test]
+fn flags_that_cannot_be_honoured_are_refused_by_name() {
+    let tiny = Tiny::new("llama");
+    for (flags, words) in [
+        ("--quantize awq", ["--quantize", "Leave out"]),
+        ("--rope-factor 2", ["--rope-factor", "Leave out"]),
+        ("--kernels sse1", ["sse1", "portable"]),
+        ("--max-total-tokens 9999", ["9999", "256"]),
+        ("--dtype int3", ["int3", "bfloat16"]),
+    ] {
+        assert_mentions(&tiny.launch().flags(flags).refusal(), &words);
+    }
+}
+
+#[test]
+fn a_port_in_use_is_named() {
+    let (taken, tiny) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Tiny::new("llama"));
+    let port = taken.local_addr().unwrap().port().to_string();
+    assert_mentions(&tiny.launch().env("PORT", &port).refusal(), &[&port, "--port"]);
+}
+
+fn stream(server: &Server, tokens: usize) -> impl Iterator<Item = Value> + use<> {
+    let mut events = server.events(
+        "/generate_stream",
+        &json!({"inputs": "Once", "parameters": {"max_new_tokens": tokens, "ignore_eos": true}}),
+    );
+    events.next().unwrap();
+    events
+}
+
+#[test]
+fn sigterm_to_every_process_lets_a_running_stream_end() {
+    let server = Launch::new(SMOLLM2).start();
+    let events = stream(&server, 60);
+    [server.shard_pid(), server.pid()].into_iter().for_each(|pid| Server::signal(pid, Signal::TERM));
+    assert_eq!(events.last().unwrap()["index"], 60);
+    assert!(server.ending().0.success());
+}
+
+#[test]
+fn a_shard_ends_with_its_launcher() {
+    let server = Launch::new(SMOLLM2).start();
+    let _running = stream(&server, 4000);
+    Server::signal(server.pid(), Signal::KILL);
+    assert_eq!(server.ending().1, "");
+}
+
+#[test]
+fn a_launcher_ends_with_its_shard_and_says_why() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().start();
+    Server::signal(server.shard_pid(), Signal::KILL);
+    let (status, log) = server.ending();
+    assert_eq!(status.code(), Some(1));
+    assert_mentions(&log, &["shard", "SIGKILL", "memory"]);
+}

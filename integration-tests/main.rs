@@ -1,0 +1,10 @@
+//! The real binary, on real and tiny checkpoints, over HTTP. The real ones come from the hub on the first run.
+
+mod batching;
+mod lifecycle;
+mod loading;
+mod openai;
+mod parity;
+mod refusals;
+mod support;
+mod tgi;

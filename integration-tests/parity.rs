@@ -1,0 +1,101 @@
+//! The same tokens and logprobs as transformers in float32.
+
+use serde_json::{Value, json};
+
+use crate::support::{Launch, Server, Tiny, at_once, column, list, recorded, with};
+
+const FLOAT32: f64 = 2e-3;
+
+/// Sends all the cases at once, so that they also share their batches.
+pub fn check(server: &Server, cases: &[Value], tolerance: f64) {
+    at_once(cases, |case| {
+        let parameters = with(&case["parameters"], json!({"top_n_tokens": 20}));
+        let reply = server.generate(case["inputs"].as_str().unwrap(), parameters);
+        let (got, ids) = match case.get("top") {
+            Some(top) => (&reply["details"]["top_tokens"][0], top),
+            None => (&reply["details"]["tokens"], &case["tokens"]),
+        };
+        assert_eq!(column(list(got), "/id"), list(ids), "{}", case["parameters"]);
+        for (got, expected) in
+            column(list(got), "/logprob").iter().zip(case["logprobs"].as_array().into_iter().flatten())
+        {
+            assert!(
+                (got.as_f64().unwrap() - expected.as_f64().unwrap()).abs() < tolerance,
+                "{got} is not {expected} in {case}"
+            );
+        }
+        assert!(
+            case.get("text").is_none_or(|text| *text == reply["generated_text"]),
+            "{} in {case}",
+            reply["generated_text"]
+        );
+    });
+}
+
+fn real(name: &str, flags: &str, tolerance: f64) {
+    let recording = recorded(name);
+    check(
+        &Launch::new(recording["model"].as_str().unwrap()).flags(flags).start(),
+        list(&recording["cases"]),
+        tolerance,
+    );
+}
+
+#[test]
+fn smollm2_as_saved_in_bfloat16() {
+    real("smollm2", "", 0.05);
+}
+
+#[test]
+fn smollm2_in_float32() {
+    real("smollm2", "--dtype float32", FLOAT32);
+}
+
+#[test]
+fn distilgpt2() {
+    real("distilgpt2", "", FLOAT32);
+}
+
+#[test]
+fn t5_small() {
+    real("t5-small", "", FLOAT32);
+}
+
+#[test]
+fn flan_t5_small() {
+    real("flan-t5-small", "", FLOAT32);
+}
+
+#[test]
+fn flan_t5_small_with_float16_weights_does_not_overflow() {
+    real("flan-t5-small", "--dtype float16", 0.05);
+}
+
+fn tiny(name: &str) {
+    let tiny = Tiny::new(name);
+    for kernels in ["", "--kernels portable", "--kernels reference"] {
+        let server = tiny.launch().flags(kernels).flags("--max-batch-prefill-tokens 64").start();
+        check(&server, list(&tiny.recording["cases"]), FLOAT32);
+    }
+}
+
+macro_rules! tiny_models {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            tiny(&stringify!($name).trim_start_matches("tiny_").replace('_', "-"));
+        }
+    )*};
+}
+
+tiny_models!(tiny_llama tiny_llama_biased tiny_gpt2 tiny_t5 tiny_t5_gated tiny_bart);
+
+#[test]
+fn an_encoder_decoder_takes_what_a_request_leaves_out_from_its_generation_config() {
+    let tiny = Tiny::new("t5-gated");
+    let is_elaborate =
+        |case: &&Value| case["parameters"]["num_beams"] == 3 && case["parameters"]["forced_bos_token_id"] == 9;
+    let case = list(&tiny.recording["cases"]).iter().find(is_elaborate).unwrap();
+    tiny.set("generation_config.json", case["parameters"].clone());
+    check(&tiny.launch().start(), &[with(case, json!({"parameters": {}}))], FLOAT32);
+}

@@ -1,0 +1,139 @@
+//! A bad request gets a 4xx in its dialect's shape, naming the field and the limit, and an odd one is served.
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, Tiny, assert_mentions, with};
+
+fn start(tiny: &Tiny) -> Server {
+    tiny.write("chat_template.jinja", "{% for message in messages %}{{ message.content }} {% endfor %}");
+    tiny.launch()
+        .flags("--max-input-tokens 20 --max-total-tokens 40 --max-stop-sequences 2 --max-batch-total-tokens 64")
+        .start()
+}
+
+#[test]
+fn tgi_routes_name_the_field_and_the_limit_before_any_stream() {
+    let tiny = Tiny::new("llama");
+    let server = start(&tiny);
+    let parameters = |parameters: Value| json!({"inputs": "t5", "parameters": parameters});
+    for (body, words) in [
+        (json!({}), &["`inputs` is required"][..]),
+        (json!({"inputs": ""}), &["`inputs` cannot be empty"]),
+        (json!({"inputs": 7}), &["`inputs`", "string"]),
+        (json!({"inputs": "t5 ".repeat(21)}), &["`inputs`", "20", "Given: 21"]),
+        (json!({"inputs": "t5 ".repeat(500_000)}), &["`inputs`", "20", "more than"]),
+        (parameters(json!("fast")), &["`parameters`"]),
+        (parameters(json!({"max_new_tokens": 40})), &["`max_new_tokens`", "at most 40", "Given: 1 `inputs`"]),
+        (parameters(json!({"max_new_tokens": 0})), &["`max_new_tokens`", "at least 1"]),
+        (parameters(json!({"max_new_tokens": -1})), &["`max_new_tokens`"]),
+        (parameters(json!({"temperature": 0})), &["`temperature`", "above 0"]),
+        (parameters(json!({"temperature": 1e300})), &["`temperature`", "finite"]),
+        (parameters(json!({"top_p": 1})), &["`top_p`", "below 1"]),
+        (parameters(json!({"stop": ["a", "b", "c"]})), &["`stop`", "at most 2"]),
+        (parameters(json!({"truncate": 21})), &["`truncate`", "20"]),
+        (parameters(json!({"top_n_tokens": 21})), &["`top_n_tokens`", "20"]),
+        (parameters(json!({"best_of": 2})), &["`best_of`"]),
+        (parameters(json!({"num_beams": 33})), &["`num_beams`", "32"]),
+        (parameters(json!({"num_beams": 2, "do_sample": true})), &["`num_beams`", "sample"]),
+        (
+            parameters(json!({"num_beams": 4, "max_new_tokens": 30})),
+            &["at most 16", "4 beams", "--max-batch-total-tokens"],
+        ),
+        (parameters(json!({"forced_eos_token_id": 37})), &["`forced_eos_token_id`", "37"]),
+        (parameters(json!({"watermark": true})), &["`watermark`"]),
+    ] {
+        for route in ["/generate", "/generate_stream"] {
+            let reply = server.post(route, &body);
+            assert_eq!(reply.status(), 422, "{words:?}");
+            let error: Value = reply.json().unwrap();
+            assert_eq!(error["error_type"], "validation");
+            assert_mentions(error["error"].as_str().unwrap(), words);
+        }
+    }
+    server.generate("t5", json!({"num_beams": 4}));
+}
+
+#[test]
+fn openai_routes_name_the_param_before_any_stream() {
+    let tiny = Tiny::new("llama");
+    let server = start(&tiny);
+    let text = |fields: Value| ("/v1/completions", with(&json!({"prompt": "t5", "stream": true}), fields));
+    let chat = |messages: Value| ("/v1/chat/completions", json!({"messages": messages, "stream": true}));
+    let hello = chat(json!([{"role": "user", "content": "t5"}]));
+    for ((route, body), param, words) in [
+        (text(json!({"max_tokens": 50})), "max_tokens", &["40", "50"][..]),
+        (text(json!({"prompt": [1, 37]})), "prompt", &["37"]),
+        (text(json!({"prompt": [1, -1]})), "prompt", &["token ids"]),
+        (text(json!({"prompt": []})), "prompt", &["Given: 0"]),
+        (text(json!({"prompt": ["t5", ""]})), "prompt", &["empty"]),
+        (text(json!({"n": 0})), "n", &["from 1"]),
+        (text(json!({"n": 2, "best_of": 1})), "best_of", &["`n`"]),
+        (text(json!({"presence_penalty": 3})), "presence_penalty", &["-2 to 2"]),
+        (text(json!({"logit_bias": {"99": 1}})), "logit_bias", &["99", "37"]),
+        (text(json!({"logit_bias": {"five": 1}})), "logit_bias", &["five"]),
+        (text(json!({"suffix": "t6"})), "suffix", &["not supported"]),
+        (chat(json!([])), "messages", &["at least 1"]),
+        (chat(json!([{"content": "t5"}])), "messages[0].role", &["required"]),
+        (chat(json!([{"role": "user", "content": [{"type": "image_url"}]}])), "messages[0].content", &["image_url"]),
+        ((hello.0, with(&hello.1, json!({"tools": [{"type": "function"}]}))), "tools", &["not supported"]),
+        ((hello.0, with(&hello.1, json!({"response_format": {"type": "json_object"}}))), "response_format", &["text"]),
+    ] {
+        let reply = server.post(route, &body);
+        assert_eq!(reply.status(), 400, "{body}");
+        let error = &reply.json::<Value>().unwrap()["error"];
+        assert_eq!([&error["type"], &error["param"]], ["invalid_request_error", param]);
+        assert_mentions(error["message"].as_str().unwrap(), words);
+    }
+}
+
+#[test]
+fn bodies_are_read_as_people_send_them_and_refused_when_they_are_not_json() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().flags("--payload-limit 500").start();
+    let plain = r#"{"prompt": "t5", "max_tokens": 1, "stop": null, "n": null, "trace": {"id": 1}}"#;
+    let status = |body: Vec<u8>| server.request("/v1/completions").body(body).send().unwrap().status().as_u16();
+    assert_eq!(
+        [plain.to_owned(), format!("\u{feff}{plain}\r\n"), format!("{plain:500}")].map(|it| status(it.into())),
+        [200; 3]
+    );
+    assert_eq!(
+        [&b""[..], &plain.as_bytes()[..20], b"[1]", b"{\"prompt\": \"caf\xe9\"}"].map(|it| status(it.into())),
+        [400; 4]
+    );
+
+    let chunked = reqwest::blocking::Body::new(std::io::Cursor::new(format!("{plain:501}")));
+    let too_large = server.request("/generate").body(chunked).send().unwrap();
+    assert_eq!(too_large.status(), 413);
+    assert_mentions(too_large.json::<Value>().unwrap()["error"].as_str().unwrap(), &["500 bytes"]);
+
+    let no_template = server.post("/v1/chat/completions", &json!({"messages": [{"role": "user", "content": "t5"}]}));
+    assert_mentions(&no_template.text().unwrap(), &["no chat template", "/v1/completions"]);
+    assert_eq!([server.get("/generate").status(), server.get("/v1/nothing").status()], [405, 404]);
+    assert!(server.get("/api-doc/openapi.json").json::<Value>().unwrap()["paths"]["/generate"].is_object());
+}
+
+#[test]
+fn a_key_guards_generation_and_shows_nowhere() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().env("API_KEY", "sesame").flags("--cors-allow-origin https://app.example").start();
+    let body = json!({"inputs": "t5", "prompt": "t5"});
+    for route in ["/", "/generate", "/generate_stream", "/v1/completions"] {
+        let status = |key: &str| server.request(route).bearer_auth(key).json(&body).send().unwrap().status().as_u16();
+        assert_eq!(
+            [server.post(route, &body).status().as_u16(), status("SESAME"), status("sesam"), status("sesame")],
+            [401, 401, 401, 200]
+        );
+    }
+    assert!(["/", "/health"].iter().all(|route| server.get(route).status() == 200));
+    assert!(!(server.get("/info").text().unwrap() + &server.start_log).contains("sesame"));
+    let allowed = |origin: &str| {
+        server
+            .request("/")
+            .header("origin", origin)
+            .send()
+            .unwrap()
+            .headers()
+            .contains_key("access-control-allow-origin")
+    };
+    assert!(allowed("https://app.example") && !allowed("https://other.example"));
+}

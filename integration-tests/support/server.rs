@@ -1,0 +1,163 @@
+//! Starts the binary on a port of the system's choosing, and talks to it.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, channel};
+
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use super::with;
+
+pub struct Launch(Command);
+
+impl Launch {
+    pub fn new(model: impl AsRef<OsStr>) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
+        // Every flag has a variable, so only what reaching the hub needs is passed on.
+        let reaches_hub = |name: &str| {
+            ["HF_", "SSL_", "HOME"].iter().any(|it| name.starts_with(it)) || name.to_lowercase().ends_with("_proxy")
+        };
+        command.env_clear().envs(std::env::vars().filter(|(name, _)| reaches_hub(name)));
+        command.env("HOSTNAME", "127.0.0.1").env("PORT", "0").arg("--model-id").arg(model);
+        Self(command)
+    }
+
+    pub fn flags(mut self, flags: &str) -> Self {
+        self.0.args(flags.split_whitespace());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    fn spawn(mut self) -> Server {
+        let mut process = self.0.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let ((lines, log), stderr) = (channel(), BufReader::new(process.stderr.take().unwrap()));
+        std::thread::spawn(move || stderr.lines().map_while(Result::ok).try_for_each(|line| lines.send(line)));
+        let client = Client::builder().no_proxy().timeout(std::time::Duration::from_secs(300)).build().unwrap();
+        let mut server = Server { process, port: None, start_log: String::new(), log: Mutex::new(log), client };
+        for line in server.log.get_mut().unwrap().iter() {
+            server.start_log += &format!("{line}\n");
+            if let Some((_, rest)) = line.split_once("curl 127.0.0.1:") {
+                server.port = rest.split('/').next().and_then(|port| port.parse().ok());
+                break;
+            }
+        }
+        server
+    }
+
+    #[track_caller]
+    pub fn start(self) -> Server {
+        let server = self.spawn();
+        assert!(server.port.is_some(), "it did not start:\n{}", server.start_log);
+        server
+    }
+
+    /// The log of a start that must fail, with an error and not a panic.
+    #[track_caller]
+    pub fn refusal(self) -> String {
+        let mut server = self.spawn();
+        assert!(server.port.is_none(), "it started:\n{}", server.start_log);
+        let status = server.process.wait().unwrap();
+        assert!(
+            matches!(status.code(), Some(1 | 2)) && !server.start_log.contains("panicked"),
+            "{status}:\n{}",
+            server.start_log
+        );
+        server.start_log.clone()
+    }
+}
+
+pub struct Server {
+    pub start_log: String,
+    pub port: Option<u16>,
+    process: Child,
+    log: Mutex<Receiver<String>>,
+    client: Client,
+}
+
+impl Server {
+    fn url(&self, route: &str) -> String {
+        format!("http://127.0.0.1:{}{route}", self.port.unwrap())
+    }
+
+    pub fn get(&self, route: &str) -> Response {
+        self.client.get(self.url(route)).send().unwrap()
+    }
+
+    pub fn request(&self, route: &str) -> RequestBuilder {
+        self.client.post(self.url(route))
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> Response {
+        self.request(route).json(body).send().unwrap()
+    }
+
+    #[track_caller]
+    fn accepted(&self, route: &str, body: &Value) -> Response {
+        let reply = self.post(route, body);
+        assert!(reply.status() == 200, "{route} answered {}: {}", reply.status(), reply.text().unwrap());
+        reply
+    }
+
+    #[track_caller]
+    pub fn json(&self, route: &str, body: &Value) -> Value {
+        self.accepted(route, body).json().unwrap()
+    }
+
+    /// The reply of `/generate`, with details.
+    #[track_caller]
+    pub fn generate(&self, inputs: &str, parameters: Value) -> Value {
+        self.json("/generate", &json!({"inputs": inputs, "parameters": with(&parameters, json!({"details": true}))}))
+    }
+
+    /// Each event's data as it comes. `[DONE]` comes as a string.
+    #[track_caller]
+    pub fn events(&self, route: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
+        let reply = self.accepted(route, body);
+        assert_eq!(reply.headers()["content-type"], "text/event-stream");
+        BufReader::new(reply).lines().map_while(Result::ok).filter_map(|line| {
+            line.strip_prefix("data: ")
+                .map(|data| if data == "[DONE]" { data.into() } else { serde_json::from_str(data).unwrap() })
+        })
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = self.get("/metrics").text().unwrap();
+        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// The shard's process id, which the launcher logs.
+    pub fn shard_pid(&self) -> u32 {
+        let (_, rest) = self.start_log.split_once("in process ").unwrap();
+        rest.split(|letter: char| !letter.is_ascii_digit()).next().unwrap().parse().unwrap()
+    }
+
+    pub fn signal(pid: u32, signal: Signal) {
+        kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    }
+
+    /// Waits for the launcher and the shard to end, and returns what they logged since the start.
+    pub fn ending(mut self) -> (ExitStatus, String) {
+        // Both write to one pipe, so it closes only when both have ended.
+        let log: Vec<String> = self.log.get_mut().unwrap().iter().collect();
+        (self.process.wait().unwrap(), log.join("\n"))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}

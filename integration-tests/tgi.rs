@@ -1,0 +1,119 @@
+//! TGI's own routes.
+
+use serde_json::{Value, json};
+
+use crate::support::{Launch, SMOLLM2, Tiny, column, joined, list, recorded};
+
+#[test]
+fn the_reply_has_tgis_shape() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().start();
+    let parameters =
+        json!({"max_new_tokens": 1, "top_n_tokens": 1, "decoder_input_details": true, "return_full_text": true});
+    let reply = server.post("/generate", &json!({"inputs": "t5 t6", "parameters": parameters}));
+    assert_eq!([&reply.headers()["x-prompt-tokens"], &reply.headers()["x-generated-tokens"]], ["2", "1"]);
+    insta::assert_json_snapshot!(rounded(reply.json().unwrap()));
+}
+
+fn rounded(value: Value) -> Value {
+    match value {
+        Value::Number(number) if number.is_f64() => json!((number.as_f64().unwrap() * 10.0).round() / 10.0),
+        Value::Array(items) => items.into_iter().map(rounded).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, value)| (name, rounded(value))).collect(),
+        other => other,
+    }
+}
+
+#[test]
+fn a_stream_adds_up_to_the_whole_reply_without_splitting_a_character() {
+    let (server, case) = (Launch::new(SMOLLM2).start(), &recorded("smollm2")["cases"][2]);
+    let body = json!({"inputs": case["inputs"], "parameters": {"max_new_tokens": 24, "details": true}});
+    let events: Vec<Value> = server.events("/generate_stream", &body).collect();
+    let (last, earlier) = events.split_last().unwrap();
+    assert!(column(earlier, "/token/text").contains(&json!("")), "no character took more than one token");
+    assert!(!joined(earlier, "/token/text").contains('\u{fffd}'));
+    assert_eq!([&json!(joined(&events, "/token/text")), &last["generated_text"]], [&case["text"]; 2]);
+    assert_eq!(column(&events, "/index"), (1..=24).collect::<Vec<_>>());
+    assert!(earlier.iter().all(|event| event["generated_text"].is_null() && event["details"].is_null()));
+    let details = json!({"finish_reason": "length", "generated_tokens": 24, "seed": null, "input_length": list(&case["prompt"]).len()});
+    assert_eq!(last["details"], details);
+}
+
+#[test]
+fn a_stop_string_inside_a_token_ends_the_text_and_stays_in_it() {
+    let (server, source) = (Launch::new("t5-small").start(), "translate English to German: The house is wonderful.");
+    let stopped = server.generate(source, json!({"stop": ["st wun"]}));
+    assert_eq!(
+        [&stopped["generated_text"], &stopped["details"]["finish_reason"]],
+        ["Das Haus ist wun", "stop_sequence"]
+    );
+
+    let whole = server.generate(source, json!({"return_full_text": true}));
+    assert_eq!(
+        [&whole["generated_text"], &whole["details"]["finish_reason"]],
+        ["Das Haus ist wunderbar.", "eos_token"]
+    );
+    let end = list(&whole["details"]["tokens"]).last().unwrap();
+    assert_eq!([&end["text"], &end["special"]], [&json!("</s>"), &json!(true)]);
+
+    let cut = server.generate(&format!("Never mind this. {source}"), json!({"truncate": 11}));
+    assert_eq!(cut["details"]["tokens"], whole["details"]["tokens"]);
+}
+
+#[test]
+fn a_draw_is_repeated_by_its_reported_seed_and_no_parameters_means_a_draw() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().start();
+    let draw = |seed: &Value| {
+        server.generate("t5", json!({"do_sample": true, "seed": seed, "min_new_tokens": 30, "max_new_tokens": 30}))
+    };
+    let first = draw(&Value::Null);
+    assert_eq!(draw(&first["details"]["seed"]), first);
+    assert_ne!(draw(&json!(1))["generated_text"], draw(&json!(2))["generated_text"]);
+
+    let distinct = |body: Value| {
+        (0..12).map(|_| server.json("/generate", &body).to_string()).collect::<std::collections::HashSet<_>>().len()
+    };
+    assert!(distinct(json!({"inputs": "t5"})) > 1 && distinct(json!({"inputs": "t5", "parameters": {}})) == 1);
+}
+
+#[test]
+fn best_of_puts_the_likeliest_first() {
+    let tiny = Tiny::new("t5");
+    let details = &tiny
+        .launch()
+        .start()
+        .generate("t5 t6", json!({"do_sample": true, "best_of": 4, "max_new_tokens": 8}))["details"];
+    let mean = |details: &Value| {
+        let logprobs = column(list(&details["tokens"]), "/logprob");
+        logprobs.iter().filter_map(Value::as_f64).sum::<f64>() / logprobs.len() as f64
+    };
+    let losers = list(&details["best_of_sequences"]);
+    assert!(losers.len() == 3 && losers.iter().all(|loser| mean(loser) <= mean(details) + 1e-6), "{details}");
+}
+
+#[test]
+fn the_root_answers_with_a_list_that_echoes_or_with_a_stream() {
+    let tiny = Tiny::new("llama");
+    let (server, parameters) = (tiny.launch().start(), json!({"max_new_tokens": 3, "ignore_eos": true}));
+    let plain = server.generate("t5", parameters.clone())["generated_text"].as_str().unwrap().to_owned();
+    assert_eq!(
+        server.json("/", &json!({"inputs": "t5", "parameters": parameters})),
+        json!([{"generated_text": format!("t5{plain}")}])
+    );
+    assert_eq!(
+        joined(
+            &Vec::from_iter(server.events("/", &json!({"inputs": "t5", "parameters": parameters, "stream": true}))),
+            "/token/text"
+        ),
+        plain
+    );
+}
+
+#[test]
+fn a_huge_length_is_cut_to_the_room_left_if_one_of_tgis_rounds_fits() {
+    let tiny = Tiny::new("t5");
+    let server = tiny.launch().flags("--max-total-tokens 1030").start();
+    let details = &server.generate("t5", json!({"max_new_tokens": 1_000_000, "ignore_eos": true}))["details"];
+    assert_eq!(details["generated_tokens"], 1029);
+}

@@ -1,0 +1,126 @@
+//! The whole forward pass, on every back end, against candle's own Llama and T5.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{D, DType, Device, Tensor};
+use candle_nn::{VarBuilder, VarMap};
+use candle_transformers::models::{llama, t5};
+use penstock_kernels::Backend;
+use penstock_kernels::cpu::{Cpu, Isa};
+use penstock_kernels::reference::Reference;
+use penstock_protocol::{Change, Compute, Decoding, Entry, Setup, Source, SourceView, Step, TableEdit, Token, Want};
+use penstock_shard::{Model, Worker};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
+
+const VOCABULARY: usize = 53;
+const CPU: &Device = &Device::Cpu;
+
+/// Saves random values for the weights that `build` asks for.
+fn save(folder: &Path, config: &Value, build: impl FnOnce(VarBuilder)) -> Model {
+    let (weights, rng) = (VarMap::new(), &mut StdRng::seed_from_u64(1));
+    build(VarBuilder::from_varmap(&weights, DType::F32, CPU));
+    let mut variables: Vec<_> = weights.data().lock().unwrap().clone().into_iter().collect();
+    variables.sort_by(|a, b| a.0.cmp(&b.0));
+    for (_, variable) in variables {
+        let middle = if variable.rank() == 1 { 1.0 } else { 0.0 };
+        let values = (0..variable.elem_count()).map(|_| middle + rng.random_range(-0.3..0.3_f32)).collect();
+        variable.set(&Tensor::from_vec(values, variable.shape(), CPU).unwrap()).unwrap();
+    }
+    weights.save(folder.join("model.safetensors")).unwrap();
+    std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    Model::open(folder, folder, None).unwrap()
+}
+
+/// The logprob of every token after `tokens`, which go in as two chunks and then one token.
+fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[Token]) -> Vec<f32> {
+    let (folder, weights_folder) = Default::default();
+    let compute = Compute { kernels: None, threads: 1 };
+    let setup =
+        Setup { folder, weights_folder, precision: None, compute, blocks: 8, step_tokens: 64, source_tokens: 64 };
+    let mut worker = Worker::new(backend, model, &setup).unwrap();
+    let sources: Vec<_> =
+        model.has_encoder().then(|| Source { tokens: source.to_vec(), table: vec![7, 0, 3] }).into_iter().collect();
+    let open = Change::Open {
+        sequence: 1,
+        decoding: Arc::new(Decoding { top: VOCABULARY, ..Decoding::default() }),
+        prompt_len: tokens.len(),
+        tokens: Vec::new(),
+        source: sources.first().map(|it| SourceView { len: source.len(), table: it.table.clone() }),
+    };
+    worker.step(Step { changes: vec![open], sources, ..Step::default() }).unwrap();
+
+    let mut feed = |positions: std::ops::Range<usize>, want: Want| {
+        let (position, tables) = (positions.start, vec![TableEdit { keep: 0, append: vec![5, 1, 2] }]);
+        let entry =
+            Entry { sequence: 1, position, tokens: tokens[positions].to_vec(), tables, score: Vec::new(), want };
+        worker.step(Step { entries: vec![entry], ..Step::default() }).unwrap().outcomes
+    };
+    feed(0..tokens.len() / 2, Want::Nothing);
+    feed(tokens.len() / 2..tokens.len() - 1, Want::Nothing);
+    let mut top = feed(tokens.len() - 1..tokens.len(), Want::Sample(0..1)).remove(0).1.unwrap().top;
+    top.sort_by_key(|scored| scored.token);
+    top.iter().map(|scored| scored.logprob).collect()
+}
+
+fn check(model: &Model, source: &[Token], tokens: &[Token], logits: Tensor) {
+    let expected: Vec<f32> =
+        candle_nn::ops::log_softmax(&logits, D::Minus1).unwrap().flatten_all().unwrap().to_vec1().unwrap();
+    let on_cpus = Isa::available().into_iter().map(|isa| logprobs(Cpu::new(isa, 2).unwrap(), model, source, tokens));
+    for got in on_cpus.chain([logprobs(Reference, model, source, tokens)]) {
+        assert_eq!(got.len(), VOCABULARY);
+        assert!(got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4), "{got:?} is not {expected:?}");
+    }
+}
+
+fn tokens(count: u32, stride: u32) -> Vec<Token> {
+    (0..count).map(|at| at * stride % VOCABULARY as u32).collect()
+}
+
+fn batch_of_one(tokens: &[Token]) -> Tensor {
+    Tensor::new(tokens, CPU).unwrap().unsqueeze(0).unwrap()
+}
+
+#[test]
+fn llama_with_its_head_tied() {
+    let config = json!({
+        "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": 36, "intermediate_size": 50,
+        "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2, "rms_norm_eps": 1e-5,
+        "rope_theta": 500.0, "max_position_embeddings": 64, "tie_word_embeddings": true,
+    });
+    let theirs = serde_json::from_value::<llama::LlamaConfig>(config.clone()).unwrap().into_config(false);
+    let folder = tempfile::tempdir().unwrap();
+    let model = save(folder.path(), &config, |weights| drop(llama::Llama::load(weights, &theirs).unwrap()));
+    assert_eq!(model.fallbacks(), ["lm_head.weight ← model.embed_tokens.weight: tied"]);
+
+    // Candle is told that the head is its own tensor, so it gets it through the resolver.
+    let network =
+        llama::Llama::load(model.var_builder(), &llama::Config { tie_word_embeddings: false, ..theirs.clone() })
+            .unwrap();
+    let (tokens, mut cache) = (tokens(41, 7), llama::Cache::new(false, DType::F32, &theirs, CPU).unwrap());
+    check(&model, &[], &tokens, network.forward(&batch_of_one(&tokens), 0, &mut cache).unwrap());
+}
+
+/// Candle departs from transformers in how it scales a tied head, and in the decoder's biases past eight positions, so
+/// this keeps clear of both.
+#[test]
+fn t5_plain_and_gated() {
+    for projection in ["relu", "gated-gelu"] {
+        let config = json!({
+            "model_type": "t5", "vocab_size": VOCABULARY, "d_model": 20, "d_kv": 7, "d_ff": 33, "num_layers": 2,
+            "num_decoder_layers": 3, "num_heads": 3, "relative_attention_num_buckets": 32, "dropout_rate": 0.0,
+            "layer_norm_epsilon": 1e-6, "initializer_factor": 1.0, "feed_forward_proj": projection,
+            "tie_word_embeddings": false, "is_encoder_decoder": true, "use_cache": true, "pad_token_id": 0, "eos_token_id": 1,
+        });
+        let (theirs, folder) = (serde_json::from_value(config.clone()).unwrap(), tempfile::tempdir().unwrap());
+        let mut network = None;
+        let model = save(folder.path(), &config, |weights| {
+            network = t5::T5ForConditionalGeneration::load(weights, &theirs).ok()
+        });
+        let (mut network, source, tokens) = (network.unwrap(), tokens(37, 5), tokens(8, 11));
+        let encoded = network.encode(&batch_of_one(&source)).unwrap();
+        check(&model, &source, &tokens, network.decode(&batch_of_one(&tokens), &encoded).unwrap());
+    }
+}
