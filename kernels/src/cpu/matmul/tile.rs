@@ -3,11 +3,13 @@
 use crate::cpu::matrix::Weight;
 use crate::cpu::simd::{Simd, prefetch_far, prefetch_near, vectorized};
 
-/// Inputs in one *slice* of the depth, and so the distance between rows of packed activations.
-pub(super) const SLICE: usize = 128;
+/// Panels in a tile of one or two rows, which needs more of them to keep the multipliers and the memory busy.
+const WIDE: usize = 4;
 
-/// Panels in a tile. Each is read as a stream of its own, which keeps more cache misses in flight than one would.
-pub(super) const STREAMS: usize = 3;
+/// Panels in a tile, for a product of `rows` rows. Each is read as a stream of its own.
+pub(super) fn streams_for<S: Simd>(rows: usize) -> usize {
+    if rows <= 2 { WIDE } else { S::TILE_VECTORS }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Tile<W> {
@@ -15,12 +17,12 @@ pub(super) struct Tile<W> {
     pub(super) streams: usize,
     /// Pairs of inputs, at most half a slice.
     pub(super) pairs: usize,
-    /// `rows` rows, [`SLICE`] apart.
+    /// `rows` rows, a slice apart.
     pub(super) activations: *const f32,
     pub(super) weights: *const W,
     /// Values between the streams' weights.
     pub(super) weights_stride: usize,
-    /// `rows` rows of `streams` vectors, each row [`STREAMS`] vectors long.
+    /// `rows` rows of `streams` vectors.
     pub(super) sums: *mut f32,
     /// Whether the sums hold those of earlier slices.
     pub(super) resume: bool,
@@ -49,7 +51,8 @@ impl<W: Weight> Tile<W> {
             match self.streams {
                 1 => self.multiply_streams::<S, 1>(s),
                 2 => self.multiply_streams::<S, 2>(s),
-                STREAMS => self.multiply_streams::<S, STREAMS>(s),
+                3 => self.multiply_streams::<S, 3>(s),
+                WIDE => self.multiply_streams::<S, WIDE>(s),
                 streams => unreachable!("no tile has {streams} streams"),
             }
         }
@@ -60,7 +63,7 @@ impl<W: Weight> Tile<W> {
         macro_rules! for_rows {
             ($($rows:literal)*) => {
                 match self.rows {
-                    $($rows if const { $rows <= S::TILE_ROWS } => vectorized!(s, self.sum::<S, $rows, PANELS>(s)),)*
+                    $($rows if const { $rows <= 2 || $rows <= S::TILE_ROWS && PANELS <= S::TILE_VECTORS } => vectorized!(s, self.sum::<S, $rows, PANELS>(s)),)*
                     rows => unreachable!("no tile has {rows} rows"),
                 }
             };
@@ -81,7 +84,7 @@ impl<W: Weight> Tile<W> {
             if self.resume {
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
-                        sums[row][panel] = s.load(stored.add((row * STREAMS + panel) * S::LANES));
+                        sums[row][panel] = s.load(stored.add((row * PANELS + panel) * S::LANES));
                     }
                 }
             }
@@ -90,7 +93,7 @@ impl<W: Weight> Tile<W> {
                     prefetch_far(ahead.start.wrapping_add(panel * ahead.stream_bytes + pair * ahead.step_bytes));
                 }
                 if ROWS == S::TILE_ROWS {
-                    prefetch_near(activations.wrapping_add(ROWS * SLICE + pair * 2 * ROWS).cast());
+                    prefetch_near(activations.wrapping_add(ROWS * S::SLICE + pair * 2 * ROWS).cast());
                 }
                 for which in 0..2 {
                     let mut vectors = [s.splat(0.0); PANELS];
@@ -98,7 +101,7 @@ impl<W: Weight> Tile<W> {
                         vectors[panel] = W::load(s, weights.add(panel * weights_stride + pair * 2 * S::LANES), which);
                     }
                     for row in 0..ROWS {
-                        let activation = s.splat(*activations.add(row * SLICE + 2 * pair + which));
+                        let activation = s.splat(*activations.add(row * S::SLICE + 2 * pair + which));
                         for panel in 0..PANELS {
                             sums[row][panel] = s.fma(activation, vectors[panel], sums[row][panel]);
                         }
@@ -107,7 +110,7 @@ impl<W: Weight> Tile<W> {
             }
             for row in 0..ROWS {
                 for panel in 0..PANELS {
-                    s.store(stored.add((row * STREAMS + panel) * S::LANES), sums[row][panel]);
+                    s.store(stored.add((row * PANELS + panel) * S::LANES), sums[row][panel]);
                 }
             }
         }

@@ -16,7 +16,9 @@ impl Avx2 {
 impl Simd for Avx2 {
     type V = __m256;
     const LANES: usize = 8;
-    const TILE_ROWS: usize = 4;
+    const TILE_ROWS: usize = 6;
+    const TILE_VECTORS: usize = 2;
+    const SLICE: usize = 256;
     const ATTENTION_VECTORS: usize = 2;
 
     #[inline(always)]

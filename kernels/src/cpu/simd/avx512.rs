@@ -19,6 +19,8 @@ impl Simd for Avx512 {
     type V = __m512;
     const LANES: usize = 16;
     const TILE_ROWS: usize = 8;
+    const TILE_VECTORS: usize = 3;
+    const SLICE: usize = 128;
     const ATTENTION_VECTORS: usize = 4;
 
     #[inline(always)]

@@ -15,8 +15,12 @@ pub(crate) const MAX_LANES: usize = 16;
 pub(crate) trait Simd: Copy + Send + Sync {
     type V: Copy;
     const LANES: usize;
-    /// Rows in a matmul tile: with three vectors a row, as many as leave registers for the operands.
+    /// A matmul tile's rows, and its vectors a row. They leave a register or two spare beside the operands: without
+    /// one, the compiler keeps a sum in memory.
     const TILE_ROWS: usize;
+    const TILE_VECTORS: usize;
+    /// Inputs in one *slice* of a matmul's depth: as many as keep a tile's weights in the first-level cache.
+    const SLICE: usize;
     /// Vectors a row in an attention tile of six rows.
     const ATTENTION_VECTORS: usize;
 

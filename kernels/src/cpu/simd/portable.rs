@@ -26,6 +26,8 @@ impl Simd for Portable {
     type V = Lanes;
     const LANES: usize = 4;
     const TILE_ROWS: usize = 3;
+    const TILE_VECTORS: usize = 3;
+    const SLICE: usize = 128;
     const ATTENTION_VECTORS: usize = 2;
 
     #[inline(never)]
