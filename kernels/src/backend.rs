@@ -1,5 +1,7 @@
 //! The whole contract between the forward pass and a device.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
 
 use crate::{Batch, Choice, ChoiceError, Chosen, Result};
@@ -61,6 +63,18 @@ pub trait Backend {
         epilogue: Epilogue<Self::Vector>,
         output: &mut Self::Buffer,
     ) -> Result<()>;
+
+    /// Sends each row of `input` through the experts that its row of `scores` picks, and adds up their outputs by weight.
+    fn experts(
+        &self,
+        input: &Self::Buffer,
+        scores: &Self::Buffer,
+        experts: Experts<Self::Matrix>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Norms some `heads` of each row in place, each by itself. A head is as wide as the norm.
+    fn norm_heads(&self, projected: &mut Self::Buffer, heads: Range<usize>, norm: &Norm<Self::Vector>) -> Result<()>;
 
     /// Each row of `projected` holds any number of query heads, then the cache's key heads, then its value heads.
     /// Rotates the queries in place, and stores the rotated keys and the values at the row's position.
@@ -129,7 +143,7 @@ pub enum Fusion {
     Gated,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Identity,
     Relu,
@@ -137,11 +151,28 @@ pub enum Activation {
     /// The exact form, by the error function.
     Gelu,
     GeluTanh,
+    /// `cap · tanh(x / cap)`
+    SoftCap(f32),
 }
 
 pub struct Epilogue<'a, V> {
     pub bias: Option<&'a V>,
     pub activation: Activation,
+}
+
+pub struct Experts<'a, M> {
+    /// Each expert's widening and narrowing matrices. All experts have one shape.
+    pub weights: &'a [[&'a M; 2]],
+    pub activation: Activation,
+    pub routing: Routing,
+}
+
+/// A row goes to the experts with the highest scores, and their weights are the scores' softmax.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub chosen: usize,
+    /// Whether the softmax is over the chosen alone.
+    pub normalize: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -206,7 +237,7 @@ pub enum Mask {
 
 impl Mask {
     /// The keys that a query at `position` sees, out of `keys`.
-    pub fn visible(self, position: usize, keys: usize) -> std::ops::Range<usize> {
+    pub fn visible(self, position: usize, keys: usize) -> Range<usize> {
         let end = keys.min(position + 1);
         match self {
             Mask::Full => 0..keys,

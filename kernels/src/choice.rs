@@ -19,6 +19,8 @@ pub enum Scale {
     Last,
     /// Before the edits and never again, as in transformers' beam search. It takes no filter and no draw.
     First,
+    /// Before the edits and after them, as in a beam search that renormalizes.
+    Both,
 }
 
 #[derive(Clone, Copy, Debug)]

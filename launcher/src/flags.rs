@@ -4,14 +4,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
+use axum::http::HeaderValue;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use penstock_protocol::{LoadError, Precision};
-use reqwest::header::HeaderValue;
 
 /// Serves a decoder or encoder-decoder model over TGI's and OpenAI's HTTP APIs.
 #[derive(Parser)]
-#[command(name = "penstock", version, args_override_self = true)]
+#[command(name = "penstock", version, args_override_self = true, args_conflicts_with_subcommands = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -21,9 +21,17 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// The worker that the launcher starts, with a socket for its standard input.
-    #[command(hide = true)]
-    Shard,
+    /// Say how a model would load and what memory it would need, or why it cannot.
+    Inspect(InspectFlags),
+}
+
+#[derive(Args)]
+pub struct InspectFlags {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Print one JSON object.
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -47,21 +55,27 @@ pub struct Flags {
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id such as `google/flan-t5-small`, or a folder.
+    /// A hub id such as `google/flan-t5-small`, a folder, or a .tar.gz. It may hold a LoRA adapter.
     #[arg(long, env)]
     pub model_id: Option<String>,
     /// A branch, a tag, a commit or `refs/pr/N` of a hub model.
     #[arg(long, env)]
     pub revision: Option<String>,
+    /// The base of an adapter, in place of the one that it names.
+    #[arg(long, env)]
+    pub base_model_id: Option<String>,
+    /// The most that an archive may unpack to, in bytes.
+    #[arg(long, env, default_value = "256000000000")]
+    pub max_archive_bytes: u64,
     /// The type to hold weights in [default: the one they were saved in].
     #[arg(long, env)]
     dtype: Option<Dtype>,
     /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
     #[arg(long, env)]
-    pub huggingface_hub_cache: Option<PathBuf>,
+    pub huggingface_hub_cache: Option<String>,
     /// A folder to take the weight files from.
     #[arg(long, env)]
-    pub weights_cache_override: Option<PathBuf>,
+    pub weights_cache_override: Option<String>,
     /// A file to use in place of the model's `tokenizer_config.json`.
     #[arg(long, env)]
     pub tokenizer_config_path: Option<PathBuf>,

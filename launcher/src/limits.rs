@@ -119,7 +119,7 @@ mod tests {
     use super::*;
 
     fn decoder() -> Capacity {
-        let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full] };
+        let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full], horizon: None };
         Capacity {
             has_encoder: false,
             positions: Some(8192),

@@ -10,6 +10,7 @@ pub fn start(json: bool) {
     // The libraries' own logs can quote prompts and tokens, so a bare level applies to Penstock's alone.
     let filter = match std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().as_str() {
         "" => "error,penstock=info".to_owned(),
+        "warning" => "error,penstock=warn".to_owned(),
         level @ ("trace" | "debug" | "info" | "warn" | "error") => format!("error,penstock={level}"),
         filter => format!("error,{filter}"),
     };

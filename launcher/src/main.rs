@@ -1,11 +1,13 @@
 //! The `penstock` binary: it finds a model, starts a shard as a child process, and runs the router in front of it.
 
+mod checked;
 mod flags;
+mod inspect;
 mod limits;
+mod load;
 mod logging;
 mod serve;
 mod shard;
-mod source;
 mod text;
 
 use std::process::ExitCode;
@@ -13,24 +15,34 @@ use std::process::ExitCode;
 use clap::Parser;
 use penstock_protocol::LoadError;
 
-use self::flags::{Cli, Command};
+use self::flags::{Cli, Command, Flags};
 
 /// Routing is light work, and the cores are the shard's.
 const ROUTER_THREADS: usize = 2;
 
 fn main() -> ExitCode {
+    // A shard inherits the variables but not the flags that overrode them, so it must not read them as flags.
+    if std::env::args_os().nth(1).is_some_and(|first| first == shard::COMMAND) {
+        return exit(shard::run());
+    }
     let cli = Cli::parse();
     logging::start(cli.flags.json_output);
-    let runtime = || tokio::runtime::Builder::new_multi_thread().worker_threads(ROUTER_THREADS).enable_all().build();
-    let result = match cli.command {
-        Some(Command::Shard) => shard::run(),
-        None => runtime().map_err(system_error("start the router's threads")).and_then(|runtime| {
-            let result = runtime.block_on(serve::run(cli.flags));
-            // A download or a tokenizer may still be at work on a thread that cannot be interrupted.
-            runtime.shutdown_background();
-            result
-        }),
-    };
+    match cli.command {
+        Some(Command::Inspect(flags)) => inspect::run(&flags),
+        None => exit(serve(cli.flags)),
+    }
+}
+
+fn serve(flags: Flags) -> Result<(), LoadError> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(ROUTER_THREADS).enable_all().build();
+    let runtime = runtime.map_err(system_error("start the router's threads"))?;
+    let result = runtime.block_on(serve::run(flags));
+    // A download or a tokenizer may still be at work on a thread that cannot be interrupted.
+    runtime.shutdown_background();
+    result
+}
+
+fn exit(result: Result<(), LoadError>) -> ExitCode {
     result.map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS)
 }
 

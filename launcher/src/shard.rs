@@ -11,6 +11,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::system_error;
 
+/// The first argument of a shard's command line.
+pub const COMMAND: &str = "shard";
+const JSON_LOGS: &str = "--json-output";
+
 /// Dropping it ends the process.
 pub struct Shard(Child);
 
@@ -21,7 +25,7 @@ impl Shard {
         let spawn = || {
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = Command::new(std::env::current_exe()?);
-            command.args(json_logs.then_some("--json-output")).arg("shard");
+            command.arg(COMMAND).args(json_logs.then_some(JSON_LOGS));
             Ok((command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).kill_on_drop(true).spawn()?, ours))
         };
         let (child, mut socket) = spawn().map_err(system_error("start the shard"))?;
@@ -56,6 +60,7 @@ impl Shard {
 }
 
 pub fn run() -> Result<(), LoadError> {
+    crate::logging::start(std::env::args_os().any(|argument| argument == JSON_LOGS));
     let serve = || {
         // A terminal or a service manager signals every process at once, and the launcher needs the shard while it
         // drains. These handlers stay in place, so the signals do nothing.

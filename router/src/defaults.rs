@@ -16,7 +16,6 @@ const UNSUPPORTED: &[(&str, f64)] = &[
     ("epsilon_cutoff", 0.0),
     ("eta_cutoff", 0.0),
     ("guidance_scale", 1.0),
-    ("renormalize_logits", 0.0),
     ("exponential_decay_length_penalty", 0.0),
     ("sequence_bias", 0.0),
     ("force_words_ids", 0.0),
@@ -37,6 +36,7 @@ pub struct Defaults {
     pub(crate) banned: Vec<Vec<Token>>,
     /// Tokens that may not come first.
     pub(crate) banned_at_first: Vec<Token>,
+    pub(crate) renormalize: bool,
 }
 
 #[derive(Deserialize)]
@@ -53,6 +53,7 @@ struct Bounds {
     bad_words_ids: Option<Vec<Vec<Token>>>,
     suppress_tokens: Option<Vec<Token>>,
     begin_suppress_tokens: Option<Vec<Token>>,
+    renormalize_logits: Option<bool>,
 }
 
 impl Defaults {
@@ -88,9 +89,15 @@ impl Defaults {
             start_token: Some(start_token),
             max_new_tokens: bounds.max_new_tokens.or(bounds.max_length.map(|length| length.saturating_sub(1))),
             banned,
+            renormalize: bounds.renormalize_logits == Some(true),
             banned_at_first: bounds.begin_suppress_tokens.unwrap_or_default(),
             end_tokens,
         })
+    }
+
+    /// Whether it asks for transformers' beam sampling, which nothing here does.
+    pub fn samples_with_beams(&self) -> bool {
+        self.knobs.do_sample == Some(true) && self.knobs.num_beams.is_some_and(|beams| beams > 1)
     }
 
     /// Without an end token of its own, a model ends on the tokenizer's.

@@ -1,92 +1,139 @@
-//! JSON files as people save them, and their fields with errors that name the file and the field.
+//! A file of settings, read field by field.
 
-use std::io::Read;
+use std::cell::RefCell;
 use std::path::Path;
+use std::rc::Rc;
 
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-/// Larger than any model's sizes, and small enough that products of two cannot overflow.
-const LARGEST_SIZE: usize = 1 << 27;
-const MOST_LAYERS: usize = 1024;
-const LARGEST_FILE: u64 = 256 << 20;
+use crate::read_json;
 
-/// Reads a JSON file, with or without a byte-order mark.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {
-    let shown = path.display();
-    let mut bytes = Vec::new();
-    std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)).map_err(|error| {
-        LoadError::new(format!("cannot read {shown}: {error}"), "Check that the file exists and is readable.")
-    })?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)).map_err(|error| {
-        LoadError::new(format!("{shown} is not valid: {error}"), "Mend the file there, or save the model again.")
-    })
-}
+/// Larger than any model's sizes, and small enough that no product of them overflows.
+const LARGEST_SIZE: usize = 1 << 22;
+const MOST_LAYERS: usize = 512;
 
-/// A JSON object of settings. A null field is an absent one.
-#[derive(Clone, Debug)]
-pub struct Config {
+/// A field that is wrong reads as its default and leaves a fault behind, so that one reading finds them all. Nothing
+/// that was read counts until [`Config::verdict`] has passed.
+#[derive(Clone)]
+pub(crate) struct Config {
     file: String,
     fields: Map<String, Value>,
+    faults: Rc<RefCell<Vec<LoadError>>>,
 }
 
 impl Config {
-    pub fn new(file: impl Into<String>, mut fields: Map<String, Value>) -> Self {
-        fields.retain(|_, value| !value.is_null());
-        Self { file: file.into(), fields }
+    pub(crate) fn read(path: &Path) -> Result<Self, LoadError> {
+        let file = path.file_name().unwrap_or_default().to_string_lossy().into();
+        Ok(Self { file, fields: read_json(path)?, faults: Rc::default() })
     }
 
-    pub fn read(path: &Path) -> Result<Self, LoadError> {
-        Ok(Self::new(path.file_name().unwrap_or_default().to_string_lossy(), read_json(path)?))
+    pub(crate) fn verdict(&self) -> Result<(), LoadError> {
+        LoadError::all(self.faults.take())
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.fields.contains_key(name)
+    pub(crate) fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.fields.insert(name.into(), value.into());
     }
 
-    pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, LoadError> {
-        let parse = |value: &Value| T::deserialize(value).map_err(|error| self.invalid(name, &error.to_string()));
-        self.fields.get(name).map(parse).transpose()
+    /// The same fields, with a family's own defaults for those that the file leaves out.
+    pub(crate) fn with_defaults(&self, defaults: Value) -> Self {
+        let mut config = self.clone();
+        for (name, value) in defaults.as_object().into_iter().flatten() {
+            // For these, null is a setting of its own in transformers: none, or one for each query head.
+            let keeps_null =
+                name.ends_with("softcapping") || ["sliding_window", "num_key_value_heads"].contains(&&**name);
+            let is_given = self.has(name) || keeps_null && self.fields.contains_key(name);
+            if !is_given {
+                config.set(name, value.clone());
+            }
+        }
+        config
     }
 
-    pub fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> Result<T, LoadError> {
-        Ok(self.optional(name)?.unwrap_or(default))
+    /// A null field is an absent one.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.fields.get(name).is_some_and(|value| !value.is_null())
     }
 
-    pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, LoadError> {
-        self.optional(name)?.ok_or_else(|| {
-            LoadError::new(format!("{} has no `{name}`", self.file), "Add the field, or save the model again.")
-        })
-    }
-
-    /// A field that holds an object of its own.
-    pub(crate) fn section(&self, name: &str) -> Result<Option<Config>, LoadError> {
-        Ok(self.optional(name)?.map(|fields| Config::new(format!("`{name}` in {}", self.file), fields)))
-    }
-
-    pub(crate) fn size(&self, name: &str, default: usize) -> Result<usize, LoadError> {
-        self.count(name, default, LARGEST_SIZE)
-    }
-
-    pub(crate) fn layers(&self, name: &str, default: usize) -> Result<usize, LoadError> {
-        self.count(name, default, MOST_LAYERS)
-    }
-
-    pub(crate) fn count(&self, name: &str, default: usize, most: usize) -> Result<usize, LoadError> {
-        match self.or(name, default)? {
-            count if (1..=most).contains(&count) => Ok(count),
-            _ => Err(self.invalid(name, &format!("it must be from 1 to {most}"))),
+    /// Whether the field is there and is not false or empty.
+    pub(crate) fn is_on(&self, name: &str) -> bool {
+        match self.fields.get(name) {
+            None | Some(Value::Null | Value::Bool(false)) => false,
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(fields)) => !fields.is_empty(),
+            Some(_) => true,
         }
     }
 
-    pub fn invalid(&self, name: &str, reason: &str) -> LoadError {
-        LoadError::new(format!("{}: {reason}", self.quote(name)), "Correct the field, or save the model again.")
+    pub(crate) fn optional<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        let value = self.fields.get(name).filter(|value| !value.is_null())?;
+        T::deserialize(value).map_err(|error| self.invalid(name, &format!("{:.200}", error.to_string()))).ok()
+    }
+
+    pub(crate) fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> T {
+        self.optional(name).unwrap_or(default)
+    }
+
+    pub(crate) fn text(&self, name: &str, default: &str) -> String {
+        self.or(name, default.to_owned())
+    }
+
+    pub(crate) fn require(&self, name: &str) {
+        if !self.has(name) {
+            self.fault(format!("{} has no `{name}`", self.file), "Add the field, or save the model again.");
+        }
+    }
+
+    /// A field that holds an object of its own, unless it is empty.
+    pub(crate) fn section(&self, name: &str) -> Option<Config> {
+        let fields: Map<String, Value> = self.optional(name)?;
+        let file = format!("`{name}` in {}", self.file);
+        (!fields.is_empty()).then(|| Self { file, fields, faults: self.faults.clone() })
+    }
+
+    pub(crate) fn size(&self, name: &str, default: usize) -> usize {
+        self.count(name, default, LARGEST_SIZE)
+    }
+
+    /// A length in tokens, which takes no memory unless a table has a row for each.
+    pub(crate) fn length(&self, name: &str, default: usize) -> usize {
+        self.count(name, default, 1 << 30)
+    }
+
+    pub(crate) fn layers(&self, name: &str, default: usize) -> usize {
+        self.count(name, default, MOST_LAYERS)
+    }
+
+    pub(crate) fn count(&self, name: &str, default: usize, most: usize) -> usize {
+        let count = self.or(name, default);
+        if !(1..=most).contains(&count) {
+            self.invalid(name, &format!("it must be from 1 to {most}"));
+            return default.clamp(1, most);
+        }
+        count
+    }
+
+    pub(crate) fn positive(&self, name: &str) -> Option<f64> {
+        let value = self.optional::<f64>(name)?;
+        if value <= 0.0 {
+            self.invalid(name, "it must be above 0");
+        }
+        (value > 0.0).then_some(value)
+    }
+
+    pub(crate) fn invalid(&self, name: &str, reason: &str) {
+        self.fault(format!("{}: {reason}", self.quote(name)), "Correct the field, or save the model again.");
     }
 
     /// For a setting that would change the result, and that nothing here implements.
-    pub fn unsupported(&self, name: &str, remedy: impl Into<String>) -> LoadError {
-        LoadError::new(format!("{}, which Penstock does not implement", self.quote(name)), remedy)
+    pub(crate) fn unsupported(&self, name: &str, remedy: &str) {
+        self.fault(format!("{}, which Penstock does not implement", self.quote(name)), remedy);
+    }
+
+    pub(crate) fn fault(&self, cause: String, remedy: &str) {
+        self.faults.borrow_mut().push(LoadError::new(cause, remedy));
     }
 
     fn quote(&self, name: &str) -> String {

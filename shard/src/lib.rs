@@ -7,6 +7,7 @@ mod checkpoint;
 mod config;
 mod families;
 mod forward;
+mod json;
 mod load;
 mod model;
 mod resolver;
@@ -16,7 +17,7 @@ mod spec;
 mod worker;
 
 pub use checkpoint::WeightFiles;
-pub use config::{Config, read_json};
-pub use model::Model;
+pub use json::read_json;
+pub use model::{Model, StackShape};
 pub use serve::serve;
 pub use worker::Worker;

@@ -1,8 +1,9 @@
 //! Fills a spec's slots with a back end's weights, holding one slot's tensors at a time.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use penstock_kernels::{Backend, Error, Result};
 
@@ -13,7 +14,7 @@ use crate::spec::{Fill, MatrixSlot, Network, Part, VectorSlot};
 pub(crate) type Matrix<B> = Rc<<B as Backend>::Matrix>;
 
 pub(crate) fn load<B: Backend>(backend: &B, model: &Model) -> Result<Network<Matrix<B>, B::Vector>> {
-    let mut loader = Loader { backend, model, weights: model.var_builder(), loaded: Vec::new() };
+    let mut loader = Loader { backend, model, weights: model.var_builder(), shared: HashMap::new() };
     backend.step(|| model.spec.network.fill(&mut loader))
 }
 
@@ -21,14 +22,14 @@ struct Loader<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
     weights: VarBuilder<'static>,
-    loaded: Vec<(MatrixSlot, Matrix<B>)>,
+    shared: HashMap<&'a str, Matrix<B>>,
 }
 
 impl<B: Backend> Loader<'_, B> {
     fn tensor(&self, part: &Part, dtype: DType) -> Result<Tensor> {
-        let stored = match part.zero_if_missing && !self.weights.contains_tensor(&part.name) {
-            true => Tensor::zeros(part.shape.as_slice(), dtype, &Device::Cpu)?,
-            false => self.weights.get_with_hints_dtype(part.shape.as_slice(), &part.name, Default::default(), dtype)?,
+        let stored = match part.absent.filter(|_| !self.weights.contains_tensor(&part.name)) {
+            Some(absent) => absent.make(&part.shape)?,
+            None => self.weights.get_with_hints_dtype(part.shape.as_slice(), &part.name, Default::default(), dtype)?,
         };
         Ok(part.view(stored)?)
     }
@@ -40,13 +41,13 @@ impl<B: Backend> Fill for Loader<'_, B> {
     type Error = Error;
 
     fn matrix(&mut self, slot: &MatrixSlot) -> Result<Matrix<B>> {
-        let (stored, dtype) = (self.model.as_stored(slot), self.model.dtype_of(slot));
-        if let Some((_, matrix)) = self.loaded.iter().find(|(other, _)| *other == stored) {
+        let (twin, dtype) = (self.model.shared_as(slot), self.model.dtype_of(slot));
+        if let Some(matrix) = twin.and_then(|twin| self.shared.get(twin)) {
             return Ok(matrix.clone());
         }
         let parts = slot.parts.iter().map(|part| self.tensor(part, dtype.into())).collect::<Result<Vec<_>>>()?;
         let matrix = Rc::new(self.backend.matrix(&parts, slot.fusion, dtype)?);
-        self.loaded.push((stored, matrix.clone()));
+        self.shared.extend(twin.map(|twin| (twin, matrix.clone())));
         Ok(matrix)
     }
 

@@ -1,36 +1,69 @@
 //! A checkpoint whose every weight has been found, and the sizes that follow from its spec.
 
-use std::path::Path;
+use std::collections::{HashMap, HashSet};
 
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use penstock_kernels::{BLOCK_TOKENS, CacheShape, Dtype};
-use penstock_protocol::{CacheLayout, LoadError, Precision};
+use penstock_protocol::{CacheLayout, Folders, LoadError, Precision};
 
 use crate::checkpoint::Checkpoint;
-use crate::resolver::{Resolved, resolve};
-use crate::spec::{CachePlan, Heads, MatrixSlot, ModelSpec, Part};
-use crate::{Config, families};
+use crate::config::Config;
+use crate::resolver::{Adapter, Resolved, resolve};
+use crate::spec::{CachePlan, Heads, MatrixSlot, ModelSpec, Part, Rotary};
+use crate::{WeightFiles, families};
 
 pub struct Model {
-    pub config: Config,
+    /// The config's `model_type`.
+    pub family: &'static str,
     pub(crate) spec: ModelSpec,
-    pub(crate) resolved: Resolved,
+    resolved: Resolved,
+    /// For each tied tensor, the first of those that have its values.
+    twins: HashMap<String, String>,
     precision: Option<Precision>,
 }
 
+/// The size of an encoder or a decoder.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct StackShape {
+    pub layers: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub key_value_heads: usize,
+    pub head_size: usize,
+}
+
 impl Model {
-    /// Reads the config and the weight files' headers. Without a `precision`, each weight keeps its saved type.
-    pub fn open(folder: &Path, weights_folder: &Path, precision: Option<Precision>) -> Result<Self, LoadError> {
-        let config = Config::read(&folder.join("config.json"))?;
-        let spec = families::describe(&config)?;
-        let resolved = resolve(&spec, &Checkpoint::open(weights_folder)?)?;
-        Ok(Self { config, spec, resolved, precision })
+    /// Reads the configs and the weight files' headers. Without a `precision`, each weight keeps its saved type.
+    pub fn open(folders: &Folders, precision: Option<Precision>) -> Result<Self, LoadError> {
+        let files = LoadError::both(
+            Checkpoint::open(&folders.weights, WeightFiles::MODEL),
+            folders.adapter.as_deref().map(Adapter::open).transpose(),
+        );
+        let described = Config::read(&folders.config.join("config.json"))
+            .and_then(|config| Ok((families::describe(&config)?, config)));
+        let (((family, mut spec), mut config), (checkpoint, adapter)) = LoadError::both(described, files)?;
+        if let Some(rows) = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec)) {
+            config.set("vocab_size", rows);
+            spec = families::describe(&config)?.1;
+        }
+        let resolved = resolve(&spec, &checkpoint, adapter.as_ref())?;
+        let first_twin = |(index, name): (usize, &String)| {
+            let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
+            (name.clone(), twin.unwrap_or(name).clone())
+        };
+        let twins = spec.tied.iter().enumerate().map(first_twin).collect();
+        Ok(Self { family, spec, resolved, twins, precision })
     }
 
-    /// Refuses a config that no checkpoint could make up for, which spares downloading one.
-    pub fn check_config(config: &Config) -> Result<(), LoadError> {
-        families::describe(config).map(drop)
+    /// Refuses a config that no weights could make up for.
+    pub fn check_config(folders: &Folders) -> Result<(), LoadError> {
+        families::describe(&Config::read(&folders.config.join("config.json"))?).map(drop)
+    }
+
+    /// The same model with its weights held in another type.
+    pub fn in_precision(self, precision: Option<Precision>) -> Self {
+        Self { precision, ..self }
     }
 
     /// The weights under the names that transformers gives them in the whole model, however they were saved.
@@ -49,6 +82,15 @@ impl Model {
 
     pub fn has_encoder(&self) -> bool {
         self.spec.network.encoder.is_some()
+    }
+
+    /// The encoder's, if there is one, and the decoder's.
+    pub fn shapes(&self) -> Vec<StackShape> {
+        let shapes = self.spec.network.stacks().map(|stack| {
+            let Heads { queries: heads, cached: key_value_heads, size: head_size } = stack.heads;
+            StackShape { layers: stack.layers.len(), width: self.spec.width(), heads, key_value_heads, head_size }
+        });
+        shapes.collect()
     }
 
     /// The rows of the embedding that reads a request's tokens.
@@ -76,20 +118,18 @@ impl Model {
 
     /// What the weights take in memory, counting tied ones once.
     pub fn weight_bytes(&self) -> usize {
-        let (slots, mut counted) = (self.spec.network.slots(), Vec::new());
-        let vectors = slots.vectors.iter().flat_map(|slot| &slot.0);
-        let mut bytes = vectors.map(|part| part.viewed_shape().iter().product::<usize>() * size_of::<f32>()).sum();
-        for slot in slots.matrices.iter().map(|slot| (slot, self.as_stored(slot))) {
-            if !counted.contains(&slot.1) {
-                bytes += slot.0.outputs() * slot.0.inputs() * self.dtype_of(slot.0).bytes();
-                counted.push(slot.1);
-            }
-        }
-        bytes
+        let (slots, mut counted) = (self.spec.network.slots(), HashSet::new());
+        let values = |part: &Part| part.viewed_shape().iter().product::<usize>();
+        let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| values(part) * size_of::<f32>());
+        let matrices =
+            slots.matrices.iter().filter(|slot| self.shared_as(slot).is_none_or(|twin| counted.insert(twin)));
+        vectors.chain(matrices.map(|slot| slot.outputs() * slot.inputs() * self.dtype_of(slot).bytes())).sum()
     }
 
     pub fn cache_layout(&self) -> CacheLayout {
-        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CachePlan::of(&self.spec.network.decoder).groups }
+        let decoder = &self.spec.network.decoder;
+        let horizon = decoder.rotaries.iter().find_map(Rotary::horizon);
+        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CachePlan::of(decoder).groups, horizon }
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -104,19 +144,13 @@ impl Model {
         CacheShape { blocks, layers, heads: heads.cached, head_size: heads.size, dtype }
     }
 
-    /// The slot under its tensors' stored names. Slots that are equal in this form share one matrix.
-    pub(crate) fn as_stored(&self, slot: &MatrixSlot) -> MatrixSlot {
-        let stored = |part: &Part| {
-            let name = self.resolved.source(&part.name).map_or(part.name.as_str(), |source| source.0);
-            Part { name: name.to_owned(), ..part.clone() }
-        };
-        MatrixSlot { parts: slot.parts.iter().map(stored).collect(), fusion: slot.fusion }
+    /// For a tied slot, a name that it has in common with the slots that can share its matrix.
+    pub(crate) fn shared_as(&self, slot: &MatrixSlot) -> Option<&str> {
+        self.twins.get(&slot.parts[0].name).map(String::as_str)
     }
 
     pub(crate) fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
-        let all_are = |dtype: DType| {
-            slot.parts.iter().all(|part| self.resolved.source(&part.name).is_some_and(|it| it.1 == dtype))
-        };
+        let all_are = |dtype: DType| slot.parts.iter().all(|part| self.resolved.dtype(&part.name) == Some(dtype));
         match self.precision {
             Some(Precision::Bfloat16) => Dtype::Bf16,
             Some(Precision::Float16) => Dtype::F16,

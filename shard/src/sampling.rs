@@ -29,7 +29,10 @@ impl History<'_> {
         let mut choice = Choice { scale: Scale::Last, edits: self.edits(), filter: None, picks: Vec::new(), top };
         match (want, sampling) {
             (Want::Nothing, _) => {}
-            (Want::Candidates(count), _) => (choice.scale, choice.top) = (Scale::First, top.max(*count)),
+            (Want::Candidates(count), _) => {
+                choice.scale = if self.decoding.renormalize { Scale::Both } else { Scale::First };
+                choice.top = top.max(*count);
+            }
             (Want::Sample(choices), None) => choice.picks = vec![Pick::Best; choices.len()],
             (Want::Sample(choices), Some(Sampling { seed, temperature, top_k, top_p, min_p, typical_p })) => {
                 choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p });

@@ -53,7 +53,7 @@ fn run<B: Backend>(
     backend: Result<(B, &str), LoadError>,
 ) -> io::Result<()> {
     let loaded = backend.and_then(|(backend, kernels)| {
-        let model = Model::open(&setup.folder, &setup.weights_folder, setup.precision)?;
+        let model = Model::open(&setup.folders, setup.precision)?;
         Ok((Worker::new(backend, &model, setup).map_err(load_error)?, Ready { kernels: kernels.to_owned() }))
     });
     send(link.get_mut(), &loaded.as_ref().map(|(_, ready)| ready))?;

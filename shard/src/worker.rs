@@ -63,7 +63,14 @@ fn rehearsal(groups: usize, has_encoder: bool) -> Step {
     let source = has_encoder.then(|| Source { tokens: vec![0], table: vec![groups as Block] });
     let view = source.as_ref().map(|source| SourceView { len: 1, table: source.table.clone() });
     let tables = (0..groups as Block).map(|block| TableEdit { keep: 0, append: vec![block] }).collect();
-    let open = Change::Open { sequence: 0, decoding: Arc::default(), prompt_len: 1, tokens: Vec::new(), source: view };
+    let open = Change::Open {
+        sequence: 0,
+        decoding: Arc::default(),
+        prompt_len: 1,
+        horizon: 0,
+        tokens: Vec::new(),
+        source: view,
+    };
     let entry =
         Entry { sequence: 0, position: 0, tokens: vec![0], tables, score: Vec::new(), want: Want::Sample(0..1) };
     Step { changes: vec![open], sources: source.into_iter().collect(), entries: vec![entry], ..Step::default() }
@@ -78,6 +85,7 @@ struct Sequences {
 struct Sequence {
     decoding: Arc<Decoding>,
     prompt_len: usize,
+    horizon: usize,
     tokens: Vec<Token>,
     tables: Vec<Vec<Block>>,
     source: Option<SourceView>,
@@ -86,9 +94,9 @@ struct Sequence {
 impl Sequences {
     fn apply(&mut self, change: Change) {
         match change {
-            Change::Open { sequence, decoding, prompt_len, tokens, source } => {
+            Change::Open { sequence, decoding, prompt_len, horizon, tokens, source } => {
                 let tables = vec![Vec::new(); self.groups];
-                self.open.insert(sequence, Sequence { decoding, prompt_len, tokens, tables, source })
+                self.open.insert(sequence, Sequence { decoding, prompt_len, horizon, tokens, tables, source })
             }
             Change::Fork { from, to } => self.open.insert(to, self.open[&from].clone()),
             Change::Close(sequence) => self.open.remove(&sequence),
@@ -160,6 +168,7 @@ impl Work {
         let (first, count, end) = (self.rows.tokens.len() as u32, entry.tokens.len(), sequence.tokens.len());
         self.rows.tokens.extend(&entry.tokens);
         self.rows.positions.extend(entry.position as u32..end as u32);
+        self.rows.lengths.extend((entry.position + 1..=end).map(|length| length.max(sequence.horizon)));
         for (batch, table) in self.rows.own.iter_mut().zip(&sequence.tables) {
             batch.push(count, entry.position, end, table);
         }

@@ -9,7 +9,9 @@ use candle_transformers::models::{llama, t5};
 use penstock_kernels::Backend;
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
-use penstock_protocol::{Change, Compute, Decoding, Entry, Setup, Source, SourceView, Step, TableEdit, Token, Want};
+use penstock_protocol::{
+    Change, Compute, Decoding, Entry, Folders, Setup, Source, SourceView, Step, TableEdit, Token, Want,
+};
 use penstock_shard::{Model, Worker};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -31,15 +33,14 @@ fn save(folder: &Path, config: &Value, build: impl FnOnce(VarBuilder)) -> Model 
     }
     weights.save(folder.join("model.safetensors")).unwrap();
     std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
-    Model::open(folder, folder, None).unwrap()
+    Model::open(&Folders::one(folder), None).unwrap()
 }
 
 /// The logprob of every token after `tokens`, which go in as two chunks and then one token.
 fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[Token]) -> Vec<f32> {
-    let (folder, weights_folder) = Default::default();
+    let folders = Folders::one("");
     let compute = Compute { kernels: None, threads: 1 };
-    let setup =
-        Setup { folder, weights_folder, precision: None, compute, blocks: 8, step_tokens: 64, source_tokens: 64 };
+    let setup = Setup { folders, precision: None, compute, blocks: 8, step_tokens: 64, source_tokens: 64 };
     let mut worker = Worker::new(backend, model, &setup).unwrap();
     let sources: Vec<_> =
         model.has_encoder().then(|| Source { tokens: source.to_vec(), table: vec![7, 0, 3] }).into_iter().collect();
@@ -47,6 +48,7 @@ fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[T
         sequence: 1,
         decoding: Arc::new(Decoding { top: VOCABULARY, ..Decoding::default() }),
         prompt_len: tokens.len(),
+        horizon: 0,
         tokens: Vec::new(),
         source: sources.first().map(|it| SourceView { len: source.len(), table: it.table.clone() }),
     };

@@ -45,7 +45,7 @@ impl<S: Simd> Row<'_, S> {
             return Err(ChoiceError::NotFinite);
         }
         self.scores[self.vocabulary..].fill(BANNED);
-        if choice.scale == Scale::First {
+        if choice.scale != Scale::Last {
             self.lower_to_zero()?;
             let log_total = self.weigh().ln();
             self.map(|score| score - log_total);
@@ -55,7 +55,7 @@ impl<S: Simd> Row<'_, S> {
             *score = edit.apply(*score);
         }
         let (mut total, mut log_total) = (1.0, 0.0);
-        if choice.scale == Scale::Last {
+        if choice.scale != Scale::First {
             self.lower_to_zero()?;
             if let Some(filter) = &choice.filter {
                 self.filter(filter)?;

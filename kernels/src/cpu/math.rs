@@ -42,7 +42,7 @@ fn times_sigmoid<S: Simd>(s: S, x: S::V, by: S::V) -> S::V {
 }
 
 #[inline(always)]
-pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0))
 }
 
@@ -64,6 +64,7 @@ pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
         Activation::Relu => s.max(s.splat(0.0), x),
         Activation::Silu => times_sigmoid(s, x, x),
         Activation::Gelu => gelu(s, x),
+        Activation::SoftCap(cap) => s.mul(tanh(s, s.div(x, s.splat(cap))), s.splat(cap)),
         Activation::GeluTanh => {
             const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
             times_sigmoid(s, x, s.mul(x, s.fma(s.mul(x, x), s.splat(SLOPE * 0.044715), s.splat(SLOPE))))

@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod choose;
+mod experts;
 mod math;
 mod matmul;
 mod matrix;
@@ -12,6 +13,7 @@ mod simd;
 mod team;
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use candle_core::Tensor;
 
@@ -27,8 +29,8 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::team::Team;
 use crate::{
-    Attention, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Fusion, Norm, Residual,
-    Result, Rope,
+    Attention, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Experts, Fusion, Norm,
+    Residual, Result, Rope,
 };
 
 pub struct Cpu {
@@ -37,6 +39,7 @@ pub struct Cpu {
     weights: RefCell<Arena>,
     packed_activations: RefCell<Scratch>,
     attention_runs: RefCell<Vec<Run>>,
+    experts: RefCell<Option<experts::Workspace>>,
 }
 
 impl Cpu {
@@ -47,6 +50,7 @@ impl Cpu {
             weights: RefCell::default(),
             packed_activations: RefCell::default(),
             attention_runs: RefCell::default(),
+            experts: RefCell::default(),
         })
     }
 }
@@ -117,6 +121,15 @@ impl Backend for Cpu {
             let matmul = Matmul { input, panels, shape: weights.shape, bias, activation };
             with_simd!(self.isa, |s| matmul.run(s, &self.team, packed, output));
         });
+        Ok(())
+    }
+
+    fn experts(&self, input: &Buffer, scores: &Buffer, experts: Experts<Matrix>, output: &mut Buffer) -> Result<()> {
+        experts::mix(self, input, scores, experts, output)
+    }
+
+    fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vec<f32>>) -> Result<()> {
+        with_simd!(self.isa, |s| norm::norm_heads(s, &self.team, projected, heads, norm));
         Ok(())
     }
 

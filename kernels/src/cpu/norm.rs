@@ -1,9 +1,11 @@
 //! The residual stream's additions and norms.
 
+use std::ops::Range;
+
 use super::memory::Buffer;
 use super::simd::{Simd, vectorized};
 use super::team::Team;
-use crate::{Norm, NormKind, Residual};
+use crate::{MAX_HEAD_SIZE, Norm, NormKind, Residual};
 
 pub(crate) fn add_norm<S: Simd>(
     s: S,
@@ -34,6 +36,31 @@ pub(crate) fn add_norm<S: Simd>(
                 }
                 if residual == Residual::Normed {
                     hidden.copy_from_slice(output);
+                }
+            }
+        })
+    });
+}
+
+pub(crate) fn norm_heads<S: Simd>(
+    s: S,
+    team: &Team,
+    projected: &mut Buffer,
+    heads: Range<usize>,
+    norm: &Norm<Vec<f32>>,
+) {
+    let (rows, size) = (projected.rows(), norm.gain.len());
+    let columns = heads.start * size..heads.end * size;
+    assert!(columns.end <= projected.width(), "norm_heads: the rows have fewer heads");
+    let projected = projected.share();
+    team.run_rows(rows, columns.len(), |rows| {
+        vectorized!(s, {
+            let copy = &mut [0.0; MAX_HEAD_SIZE][..size];
+            for row in rows {
+                // SAFETY: `run_rows` gives each row to one task.
+                for head in unsafe { projected.part(row, columns.clone()) }.chunks_exact_mut(size) {
+                    copy.copy_from_slice(head);
+                    normalize(s, copy, norm, head);
                 }
             }
         })

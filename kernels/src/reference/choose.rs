@@ -9,13 +9,13 @@ pub(super) fn choose(logits: &[f32], choice: &Choice) -> Result<Chosen, ChoiceEr
         return Err(ChoiceError::NotFinite);
     }
     let mut scores: Vec<f64> = logits.iter().map(|&logit| f64::from(logit)).collect();
-    if choice.scale == Scale::First {
+    if choice.scale != Scale::Last {
         log_softmax(&mut scores)?;
     }
     for &(token, edit) in &choice.edits {
         scores[token as usize] = f64::from(edit.apply(scores[token as usize] as f32));
     }
-    if choice.scale == Scale::Last {
+    if choice.scale != Scale::First {
         log_softmax(&mut scores)?;
         if let Some(filter) = &choice.filter {
             apply(filter, &mut scores)?;

@@ -3,13 +3,14 @@
 mod choose;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue,
-    Fusion, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
+    Experts, Fusion, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
 };
 
 const HOST: &Device = &Device::Cpu;
@@ -143,11 +144,43 @@ impl Backend for Reference {
             Activation::Silu => x.silu(),
             Activation::Gelu => x.gelu_erf(),
             Activation::GeluTanh => x.gelu(),
+            Activation::SoftCap(cap) => (x / f64::from(cap))?.tanh()? * f64::from(cap),
         };
         *output = match weights.fusion {
             Fusion::Stacked => activate(&sums)?,
             Fusion::Gated => sums.chunk(2, 1).and_then(|parts| activate(&parts[0])? * &parts[1])?,
         };
+        Ok(())
+    }
+
+    fn experts(&self, input: &Tensor, scores: &Tensor, experts: Experts<Matrix>, output: &mut Tensor) -> Result<()> {
+        let (scores, mut rows) = (scores.contiguous()?, Vec::new());
+        let best = scores.arg_sort_last_dim(false)?.narrow(1, 0, experts.routing.chosen)?.contiguous()?;
+        let mut shares = ops::softmax(&scores, 1)?.gather(&best, 1)?;
+        if experts.routing.normalize {
+            shares = shares.broadcast_div(&shares.sum_keepdim(1)?)?;
+        }
+        for (index, (best, shares)) in best.to_vec2::<u32>()?.into_iter().zip(shares.to_vec2::<f32>()?).enumerate() {
+            let row = input.narrow(0, index, 1)?;
+            let [mut inner, mut result, mut sum] = [row.clone(), row.clone(), row.zeros_like()?];
+            for (expert, share) in best.into_iter().zip(shares) {
+                let [up, down] = experts.weights[expert as usize];
+                self.matmul(&row, up, Epilogue { bias: None, activation: experts.activation }, &mut inner)?;
+                self.matmul(&inner, down, Epilogue { bias: None, activation: Activation::Identity }, &mut result)?;
+                sum = (sum + (&result * f64::from(share))?)?;
+            }
+            rows.push(sum);
+        }
+        *output = Tensor::cat(&rows, 0)?;
+        Ok(())
+    }
+
+    fn norm_heads(&self, projected: &mut Tensor, heads: Range<usize>, norm: &Norm<Tensor>) -> Result<()> {
+        let (rows, size) = (projected.dim(0)?, norm.gain.dim(0)?);
+        let mut some = projected.narrow(1, heads.start * size, heads.len() * size)?.reshape(((), size))?;
+        self.add_norm(&mut some.clone(), None, Some(norm), Residual::Sum, &mut some)?;
+        *projected =
+            projected.slice_assign(&[0..rows, heads.start * size..heads.end * size], &some.reshape((rows, ()))?)?;
         Ok(())
     }
 

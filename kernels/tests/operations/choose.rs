@@ -35,7 +35,7 @@ proptest! {
         let edits = [Edit::Penalize(1.7), Edit::Add(6.0), Edit::Add(f32::NEG_INFINITY), Edit::Penalize(0.5)];
         let edits = edits.map(|edit| (rng.random_range(0..vocabulary as u32), edit)).to_vec();
         let choice = match for_beams {
-            true => Choice { scale: Scale::First, edits, top, ..greedy() },
+            true => Choice { scale: if rng.random() { Scale::First } else { Scale::Both }, edits, top, ..greedy() },
             false => Choice { edits, filter, top, picks: vec![Pick::Best, Pick::Draw(rng.random()), Pick::Draw(rng.random())], ..greedy() },
         };
         let scoring = Choice { picks: vec![Pick::Token(1)], ..greedy() };

@@ -1,5 +1,5 @@
 use penstock_kernels::reference::Reference;
-use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion};
+use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Experts, Fusion, Routing};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rand::SeedableRng;
@@ -8,8 +8,14 @@ use rand::rngs::StdRng;
 use crate::{assert_close, buffer, cases, for_each_cpu, random, tensor, vector};
 
 const DTYPES: &[Dtype] = &[Dtype::F32, Dtype::Bf16, Dtype::F16];
-const ACTIVATIONS: &[Activation] =
-    &[Activation::Identity, Activation::Relu, Activation::Silu, Activation::Gelu, Activation::GeluTanh];
+const ACTIVATIONS: &[Activation] = &[
+    Activation::Identity,
+    Activation::Relu,
+    Activation::Silu,
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::SoftCap(3.0),
+];
 
 struct Product {
     inputs: usize,
@@ -63,6 +69,39 @@ proptest! {
             let (first, rest) = input.split_at(inputs);
             let batches: Vec<&[f32]> = [first].into_iter().chain(rest.chunks(inputs * (1 + rows / 3))).collect();
             assert!(product.of(one, &batches) == together, "{isa}: a row changed with its batch");
+        });
+    }
+
+    #[test]
+    fn a_mixture_is_the_references_and_its_rows_do_not_depend_on_their_batch(
+        (rows, width, inner) in (prop_oneof![9 => 1..20_usize, 1 => 280..300_usize], 1..40_usize, 1..40_usize),
+        (count, chosen, normalize, seed) in (1..7_usize, 1..4_usize, any::<bool>(), any::<u64>()),
+    ) {
+        fn mix<B: Backend>(backend: &B, [rows, width, inner, count, batch]: [usize; 5], routing: Routing, seed: u64) -> Vec<f32> {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let mut matrix = |parts: usize, outputs: usize, inputs: usize, fusion: Fusion| {
+                let parts: Vec<_> = (0..parts).map(|_| tensor(&random(rng, outputs * inputs, 0.5), inputs)).collect();
+                backend.matrix(&parts, fusion, Dtype::F32).unwrap()
+            };
+            let matrices: Vec<_> =
+                (0..count).map(|_| [matrix(2, inner, width, Fusion::Gated), matrix(1, width, inner, Fusion::Stacked)]).collect();
+            let weights: Vec<_> = matrices.iter().map(|expert| expert.each_ref()).collect();
+            let (input, scores) = (random(rng, rows * width, 1.0), random(rng, rows * count, 3.0));
+            let run = |(input, scores): (&[f32], &[f32])| {
+                let (input, scores) = (buffer(backend, input, width), buffer(backend, scores, count));
+                let experts = Experts { weights: &weights, activation: Activation::Silu, routing };
+                let mut output = backend.buffer(batch, width).unwrap();
+                backend.step(|| backend.experts(&input, &scores, experts, &mut output)).unwrap();
+                backend.read(&output).unwrap()
+            };
+            input.chunks(batch * width).zip(scores.chunks(batch * count)).flat_map(run).collect()
+        }
+        let routing = Routing { chosen: chosen.min(count), normalize };
+        let expected = mix(&Reference, [rows, width, inner, count, rows], routing, seed);
+        for_each_cpu(|many, one, isa| {
+            let together = mix(many, [rows, width, inner, count, rows], routing, seed);
+            assert_close(&together, &expected, 2e-5, isa);
+            assert!(mix(one, [rows, width, inner, count, 1], routing, seed) == together, "{isa}: a row changed");
         });
     }
 

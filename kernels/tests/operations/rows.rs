@@ -39,6 +39,19 @@ proptest! {
     #![proptest_config(cases(64))]
 
     #[test]
+    fn norming_some_heads_is_the_references((rows, size, seed) in (1..40_usize, 1..=256_usize, any::<u64>())) {
+        fn norm_heads<B: Backend>(backend: &B, rows: usize, size: usize, seed: u64) -> Vec<f32> {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let mut projected = buffer(backend, &random(rng, rows * 5 * size, 9.0), 5 * size);
+            let norm = Norm { kind: NormKind::Rms, eps: 0.01, gain: vector(backend, &random(rng, size, 2.0)), bias: None };
+            backend.step(|| backend.norm_heads(&mut projected, 1..4, &norm)).unwrap();
+            backend.read(&projected).unwrap()
+        }
+        let expected = norm_heads(&Reference, rows, size, seed);
+        for_each_cpu(|cpu, _, isa| assert_close(&norm_heads(cpu, rows, size, seed), &expected, 2e-5, isa));
+    }
+
+    #[test]
     fn adding_and_norming_is_the_references(
         (rows, width) in (1..60_usize, prop_oneof![1..40_usize, 1..900_usize]),
         kind in select(&[None, Some(NormKind::Rms), Some(NormKind::Layer)]),

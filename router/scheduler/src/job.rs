@@ -21,6 +21,8 @@ pub(crate) struct Job {
     request: Rc<Request>,
     /// The hash of the source, from which every key of the job's blocks follows.
     chain: Chain,
+    /// The one that its blocks were computed for.
+    horizon: usize,
     source_table: Vec<Block>,
     sequences: Vec<Sequence>,
     goal: Goal,
@@ -49,8 +51,9 @@ impl Job {
         Self {
             id,
             chain,
+            horizon: 0,
             source_table: Vec::new(),
-            sequences: vec![Sequence::new(chain, request.prompt.clone())],
+            sequences: vec![Sequence::new(request.prompt.clone())],
             goal: match request.search {
                 Search::Choices(count) => Goal::Choices(0..count),
                 Search::Beams(settings) => Goal::Beams(BeamSearch::new(settings)),
@@ -82,6 +85,15 @@ impl Job {
         self.sequences.iter().flat_map(Sequence::blocks).chain(self.source_table.iter().copied())
     }
 
+    fn horizon(&self, books: &Books) -> usize {
+        books.layout.horizon.map_or(0, |horizon| horizon.of(self.request.prompt.len(), self.sequences[0].tokens.len()))
+    }
+
+    /// Whether it has grown to a length at which its cached keys no longer hold.
+    pub(crate) fn is_stale(&self, books: &Books) -> bool {
+        self.horizon != self.horizon(books)
+    }
+
     /// Takes the blocks for the source and for every known token, or takes nothing and returns false.
     pub(crate) fn admit(&mut self, books: &mut Books, budget: &mut usize, step: &mut Step) -> bool {
         let (size, source_len) = (books.layout.block_tokens, self.request.source.len());
@@ -93,6 +105,9 @@ impl Job {
             return false;
         }
 
+        self.horizon = self.horizon(books);
+        let seed = self.chain.then(&[self.horizon as Token]);
+        self.sequences.iter_mut().for_each(|sequence| sequence.chain_from(seed));
         // The other beams start from the first one's blocks, which it fills ahead of them.
         let common = self.sequences.iter().map(|beam| beam.common_blocks(&self.sequences[0], size));
         let mut starts: Vec<usize> = common.collect();
@@ -142,6 +157,7 @@ impl Job {
             sequence: id,
             decoding: request.decoding.clone(),
             prompt_len: request.prompt.len(),
+            horizon: self.horizon,
             tokens: sequence.tokens[..sequence.computed].to_vec(),
             source: (!request.source.is_empty()).then(view),
         });

@@ -88,6 +88,11 @@ impl Scheduler {
     /// The next step, unless there is nothing to do.
     pub fn plan(&mut self) -> Option<Step> {
         let (mut step, mut budget) = (Step::default(), self.limits.prefill_tokens);
+        let stale: Vec<Job> = self.running.extract_if(.., |job| job.is_stale(&self.books)).collect();
+        for mut job in stale.into_iter().rev() {
+            job.release(&mut self.books);
+            self.waiting.push_front(job);
+        }
         let (mut index, preemptions) = (0, self.preemptions);
         while index < self.running.len() {
             if self.running[index].blocks_wanted(&self.books) <= self.books.pool.free() {

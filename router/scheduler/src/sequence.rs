@@ -89,8 +89,15 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(start: Chain, tokens: Vec<Token>) -> Self {
-        Self { id: None, tokens, computed: 0, chains: vec![start], tables: Vec::new() }
+    pub(crate) fn new(tokens: Vec<Token>) -> Self {
+        Self { id: None, tokens, computed: 0, chains: Vec::new(), tables: Vec::new() }
+    }
+
+    /// Sets what its blocks depend on besides its tokens. It comes before the sequence starts.
+    pub(crate) fn chain_from(&mut self, seed: Chain) {
+        if self.chains.first() != Some(&seed) {
+            self.chains = vec![seed];
+        }
     }
 
     pub(crate) fn gap(&self) -> usize {

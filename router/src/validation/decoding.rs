@@ -35,12 +35,16 @@ impl Validator {
         require("top_p", knobs.top_p, "from 0 to 1", share)?;
         require("min_p", knobs.min_p, "from 0 to 1", share)?;
         require("typical_p", knobs.typical_p, "from 0 to 1", share)?;
-        require("repetition_penalty", knobs.repetition_penalty, "finite and above 0", |it| it > 0.0 && it.is_finite())?;
+        require("repetition_penalty", knobs.repetition_penalty, "from 0.000001 to 1000000", |it| {
+            (1e-6..=1e6).contains(&it)
+        })?;
         require("frequency_penalty", knobs.frequency_penalty, "from -2 to 2", penalty)?;
         require("presence_penalty", knobs.presence_penalty, "from -2 to 2", penalty)?;
         require("length_penalty", knobs.length_penalty, "from -10 to 10", |it| it.abs() <= 10.0)?;
         let most = self.limits.beams;
-        require("num_beams", knobs.num_beams, format_args!("from 1 to {most}"), |it| (1..=most).contains(&it))?;
+        require("num_beams", knobs.num_beams, format_args!("from 1 to {most} (--max-beams)"), |it| {
+            (1..=most).contains(&it)
+        })?;
         within("forced_bos_token_id", &knobs.forced_bos_token_id, self.model.output_vocabulary)?;
         within("forced_eos_token_id", &OneOrMany::list(knobs.forced_eos_token_id.clone()), self.model.output_vocabulary)
     }
@@ -61,7 +65,11 @@ impl Validator {
         let search = match knobs.num_beams.filter(|&beams| beams > 1) {
             None => Search::Choices(settings.choices),
             Some(width) if sample => {
-                let reason = format!("is {width}, and beams cannot sample: set it to 1, or set `do_sample` to false");
+                let reason = format!(
+                    "is {width}{}, and beams cannot sample. For a draw set it to 1; for beams set `do_sample` to false, and \
+                     leave out `temperature`, `top_k`, `top_p`, `min_p` and `typical_p`",
+                    asked_beams.map_or(" in the model's generation config", |_| "")
+                );
                 return Err(Error::invalid("num_beams", reason));
             }
             Some(width) if settings.choices > 1 => {
@@ -107,6 +115,7 @@ impl Validator {
             banned: defaults.banned.clone(),
             postponed: ends.chain(beginnings).filter(|&(_, until)| until > 0).collect(),
             forced: first.into_iter().chain(last).collect(),
+            renormalize: defaults.renormalize,
             sampling: sample.then(|| Sampling {
                 // 53 bits, so that a JavaScript client can send back the seed that it was told.
                 seed: knobs.seed.map_or_else(|| rand::random::<u64>() >> 11, u64::from),

@@ -21,6 +21,8 @@ pub struct Decoding {
     pub postponed: Vec<(Token, usize)>,
     /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
     pub forced: Vec<(usize, Token)>,
+    /// Whether a beam's logprobs are made to add up to one again after the edits.
+    pub renormalize: bool,
     pub sampling: Option<Sampling>,
     /// How many of the likeliest tokens to report at each position.
     pub top: usize,

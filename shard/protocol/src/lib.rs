@@ -4,12 +4,14 @@
 //! by one [`StepOutput`].
 
 mod decoding;
+mod error;
 mod setup;
 mod step;
 mod wire;
 
 pub use decoding::{Decoding, FrequencyPenalty, Sampling};
-pub use setup::{CacheLayout, Compute, LoadError, Precision, Reach, Ready, Setup};
+pub use error::LoadError;
+pub use setup::{CacheLayout, Compute, Folders, Horizon, Precision, Reach, Ready, Setup};
 pub use step::{Change, Entry, Outcome, Sampled, Scored, Source, SourceView, Step, StepOutput, TableEdit, Want};
 pub use wire::{receive, send};
 

@@ -7,10 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
-    /// The folder that holds `config.json`.
-    pub folder: PathBuf,
-    /// The folder that holds the weight files.
-    pub weights_folder: PathBuf,
+    pub folders: Folders,
     /// What to round the weights to. Without it, each keeps the type it was saved in.
     pub precision: Option<Precision>,
     pub compute: Compute,
@@ -19,6 +16,23 @@ pub struct Setup {
     pub step_tokens: usize,
     /// The most source tokens in one step.
     pub source_tokens: usize,
+}
+
+/// Where a model's files are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Folders {
+    /// It holds `config.json`.
+    pub config: PathBuf,
+    pub weights: PathBuf,
+    /// A LoRA adapter to merge into the weights.
+    pub adapter: Option<PathBuf>,
+}
+
+impl Folders {
+    pub fn one(folder: impl Into<PathBuf>) -> Self {
+        let folder = folder.into();
+        Self { config: folder.clone(), weights: folder, adapter: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +71,31 @@ pub struct CacheLayout {
     pub block_tokens: usize,
     /// The decoder's groups of self-attention layers. A source's keys and values are one more group.
     pub groups: Vec<Reach>,
+    pub horizon: Option<Horizon>,
+}
+
+/// Some rotary embeddings turn a position by other angles in a longer sequence, so its keys depend on more than the
+/// tokens before it. A sequence's *horizon* is the least length that its positions are turned for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Horizon {
+    /// The length of a prompt, once it is past this one.
+    Prompt { past: usize },
+    /// Only whether the prompt is past this length.
+    LongPrompt { past: usize },
+    /// Whether the whole sequence is. One that grows past it is computed again.
+    LongSequence { past: usize },
+}
+
+impl Horizon {
+    /// For a sequence of `length` that began as a `prompt`. It is zero where the length makes no difference.
+    pub fn of(self, prompt: usize, length: usize) -> usize {
+        match self {
+            Horizon::Prompt { past } if prompt > past => prompt,
+            Horizon::LongPrompt { past } if prompt > past => past + 1,
+            Horizon::LongSequence { past } if length > past => past + 1,
+            _ => 0,
+        }
+    }
 }
 
 /// How far back a group's layers look.
@@ -66,24 +105,3 @@ pub enum Reach {
     /// This many positions, the newest included.
     Window(usize),
 }
-
-/// Why the server cannot start, and what its user can do about it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LoadError {
-    pub cause: String,
-    pub remedy: String,
-}
-
-impl LoadError {
-    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into() }
-    }
-}
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}\n{}", self.cause, self.remedy)
-    }
-}
-
-impl std::error::Error for LoadError {}

@@ -27,6 +27,8 @@ pub enum Change {
         decoding: Arc<Decoding>,
         /// How many of the sequence's tokens, sent now or later, are not output.
         prompt_len: usize,
+        /// See [`Horizon`](crate::Horizon).
+        horizon: usize,
         /// The tokens before the first entry's, whose keys are cached.
         tokens: Vec<Token>,
         source: Option<SourceView>,

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::read_json;
 
 pub struct WeightFiles {
-    /// One of [`WeightFiles::ENTRIES`].
+    /// One of [`WeightFiles::MODEL`] or [`WeightFiles::ADAPTER`].
     pub entry: &'static str,
     /// The entry itself, or the files that it indexes.
     pub parts: BTreeSet<String>,
@@ -22,7 +22,9 @@ struct Index {
 
 impl WeightFiles {
     /// The first of these that a model has is the one that counts.
-    pub const ENTRIES: &[&str] = &["model.safetensors", "model.safetensors.index.json"];
+    pub const MODEL: &[&str] =
+        &["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+    pub const ADAPTER: &[&str] = &["adapter_model.safetensors", "adapter_model.bin"];
 
     /// Of the files, only an index has to be in `folder` yet.
     pub fn from_entry(folder: &Path, entry: &'static str) -> Result<Self, LoadError> {
@@ -40,17 +42,26 @@ impl WeightFiles {
         }
     }
 
-    pub(crate) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
-        match Self::ENTRIES.iter().find(|entry| folder.join(entry).exists()) {
-            Some(entry) => Self::from_entry(folder, entry),
-            None => Err(Self::missing_from(&folder.display().to_string())),
+    pub fn in_folder(folder: &Path, entries: &'static [&'static str]) -> Result<Self, LoadError> {
+        // A dangling link counts, so that opening it says what is wrong with it.
+        if let Some(entry) = entries.iter().find(|entry| folder.join(entry).symlink_metadata().is_ok()) {
+            return Self::from_entry(folder, entry);
         }
+        let names = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.file_name());
+        let formats = [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"];
+        let others: BTreeSet<_> =
+            names.filter(|name| formats.iter().any(|it| name.to_string_lossy().ends_with(it))).collect();
+        let found = others
+            .first()
+            .map_or(String::new(), |_| format!(". It has {:.300}", format!("{:?}", Vec::from_iter(&others))));
+        Err(LoadError::new(
+            format!("{} has no weights: none of {}{found}", folder.display(), entries.join(", ")),
+            "Save the model there with `save_pretrained`, which also writes the index that split weights need.",
+        ))
     }
 
-    pub fn missing_from(place: &str) -> LoadError {
-        LoadError::new(
-            format!("{place} has no weights: none of {}", Self::ENTRIES.join(", ")),
-            "Save the model there with `save_pretrained`.",
-        )
+    /// Where the header of a safetensors file that begins with `start` ends, unless that is past the format's limit.
+    pub fn header_end(start: &[u8]) -> Option<u64> {
+        Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&len| len <= 100_000_000).map(|len| 8 + len)
     }
 }

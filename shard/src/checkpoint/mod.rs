@@ -1,77 +1,86 @@
 //! The tensors that a folder's weight files hold, known from their headers and read one at a time.
 
 mod files;
+mod pickle;
 mod safetensors;
+mod stored;
+mod torch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use bytemuck::Pod;
-use candle_core::{DType, Device, Tensor, WithDType};
-use half::{bf16, f16};
 use penstock_protocol::LoadError;
 
 pub use self::files::WeightFiles;
+pub(crate) use self::stored::Stored;
+use crate::json::lfs_pointer;
+
+const COPY_AGAIN: &str = "Copy or download the file again.";
 
 pub(crate) struct Checkpoint {
     /// The file that errors speak of: the only one, or the index.
-    pub(crate) name: String,
+    pub(crate) name: &'static str,
     pub(crate) tensors: BTreeMap<String, Stored>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Stored {
-    pub(crate) shape: Vec<usize>,
-    /// A floating-point type that can be served, or the name of another.
-    pub(crate) dtype: Result<DType, String>,
-    file: Arc<File>,
-    offset: u64,
-}
-
 impl Checkpoint {
-    pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
-        let files = WeightFiles::in_folder(folder)?;
-        let mut tensors = BTreeMap::new();
-        for file in &files.parts {
-            tensors.extend(safetensors::read_header(&folder.join(file))?);
+    /// `entries` are [`WeightFiles::MODEL`] or [`WeightFiles::ADAPTER`].
+    pub(crate) fn open(folder: &Path, entries: &'static [&'static str]) -> Result<Self, LoadError> {
+        let files = WeightFiles::in_folder(folder, entries)?;
+        let (mut tensors, mut faults) = (BTreeMap::new(), Vec::new());
+        for part in &files.parts {
+            let header = WeightFile::open(&folder.join(part)).and_then(|file| {
+                // By its first bytes, since people rename one format to the other.
+                if torch::is_torch(&file.start) { torch::read_header(&file) } else { safetensors::read_header(&file) }
+            });
+            header.map_or_else(|fault| faults.push(fault), |header| tensors.extend(header));
         }
-        Ok(Self { name: files.entry.to_owned(), tensors })
+        LoadError::all(faults).map(|()| Self { name: files.entry, tensors })
     }
 }
 
-impl Stored {
-    /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
-    pub(crate) fn read(&self) -> candle_core::Result<Tensor> {
-        match &self.dtype {
-            Ok(DType::F16) => self.read_as::<f16>(),
-            Ok(DType::BF16) => self.read_as::<bf16>(),
-            Ok(DType::F32) => self.read_as::<f32>(),
-            Ok(DType::F64) => self.read_as::<f64>(),
-            other => candle_core::bail!("cannot read a tensor of type {other:?}"),
-        }
+struct WeightFile {
+    shown: String,
+    file: Arc<File>,
+    size: u64,
+    /// Its first bytes.
+    start: Vec<u8>,
+}
+
+impl WeightFile {
+    fn open(path: &Path) -> Result<Self, LoadError> {
+        let (shown, mut start) = (path.display().to_string(), Vec::new());
+        let opened = File::open(path).and_then(|file| {
+            (&file).take(32).read_to_end(&mut start)?;
+            Ok((file.metadata()?.len(), Arc::new(file)))
+        });
+        let (size, file) = opened.map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound if path.is_symlink() => LoadError::new(
+                format!("{shown} is a link to a file that is not there"),
+                "Copy the model with its links followed (`cp -L`), or mount the whole hub cache.",
+            ),
+            std::io::ErrorKind::NotFound => {
+                LoadError::new(format!("{shown} is missing, though the index lists it"), COPY_AGAIN)
+            }
+            _ => LoadError::new(
+                format!("cannot read {shown}: {error}"),
+                "Check that it is a file that this user may read.",
+            ),
+        })?;
+        lfs_pointer(path, &start).map_or(Ok(Self { shown, file, size, start }), Err)
     }
 
-    fn read_as<T: Pod + WithDType>(&self) -> candle_core::Result<Tensor> {
-        let mut values: Vec<T> = bytemuck::zeroed_vec(self.shape.iter().product());
-        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset)?;
-        Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)
+    /// Refuses a file that ends before `end`.
+    fn reaches(&self, end: u64) -> Result<(), LoadError> {
+        let cause = || format!("{} is cut short: it has {} bytes, and needs at least {end}", self.shown, self.size);
+        if self.size < end { Err(LoadError::new(cause(), COPY_AGAIN)) } else { Ok(()) }
     }
 
-    /// Whether two tensors are copies of each other. One that cannot be read is a copy of none.
-    pub(crate) fn same_as(&self, other: &Stored) -> bool {
-        const CHUNK: usize = 1 << 18;
-        let (Ok(dtype), true) = (&self.dtype, self.dtype == other.dtype && self.shape == other.shape) else {
-            return false;
-        };
-        let len = self.shape.iter().product::<usize>() * dtype.size_in_bytes();
-        let (mut ours, mut theirs) = (vec![0; CHUNK], vec![0; CHUNK]);
-        (0..len).step_by(CHUNK).all(|start| {
-            let count = CHUNK.min(len - start);
-            let read = |from: &Stored, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();
-            read(self, &mut ours[..count]) && read(other, &mut theirs[..count]) && ours == theirs
-        })
+    fn damaged(&self, format: &str, why: impl std::fmt::Display) -> LoadError {
+        let (shown, size, why) = (&self.shown, self.size, why.to_string());
+        LoadError::new(format!("{shown}, of {size} bytes, is not a whole {format} file: {why:.200}"), COPY_AGAIN)
     }
 }

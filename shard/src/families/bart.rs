@@ -1,74 +1,107 @@
-use penstock_kernels::Mask;
-use penstock_protocol::LoadError;
+use penstock_kernels::{Mask, Norm};
 
-use super::{Linear, activation, even_heads, scores, tied};
-use crate::Config;
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use crate::config::Config;
 use crate::spec::{
-    CrossAttention, Embedding, FeedForward, Layer, MatrixSlot, ModelSpec, Network, Part, Positions, SelfAttention,
-    Stack, Sublayer, VectorSlot, Wiring,
+    Absent, CrossAttention, Embedding, MatrixSlot, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot,
+    Wiring,
 };
 
 /// No config field sets it.
 const EPS: f32 = 1e-5;
-/// The first two rows of a table of positions are never used.
+/// The first two rows of a learned table of positions are never used.
 const OFFSET: usize = 2;
 
-pub(super) fn bart(config: &Config) -> Result<ModelSpec, LoadError> {
-    let (encoder, decoder) = (stack(config, "encoder", Mask::Full)?, stack(config, "decoder", Mask::Causal)?);
-    let (vocabulary, width) = (decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs());
-    let bias = Part { zero_if_missing: true, ..Part::new("final_logits_bias", [1, vocabulary]) };
-    let head = Linear { bias: Some(VectorSlot(vec![bias])), ..Linear::new("lm_head", vocabulary, width, false) };
-    Ok(ModelSpec {
-        network: Network { encoder: Some(encoder), decoder, head },
-        base_prefix: "model.",
-        tied: tied(config, true, &["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"])?,
-        positions: Some(config.size("max_position_embeddings", 1024)?),
-        overflows_float16: false,
-    })
+pub(super) fn bart(config: &Config) -> ModelSpec {
+    with_logit_bias(both_sides(config, |side| side.learned_positions(side.stack())))
 }
 
-fn stack(config: &Config, side: &str, mask: Mask) -> Result<Stack<MatrixSlot, VectorSlot>, LoadError> {
-    let (vocabulary, width) = (config.size("vocab_size", 50_265)?, config.size("d_model", 1024)?);
-    let inner = config.size(&format!("{side}_ffn_dim"), 4096)?;
-    let heads = even_heads(config, &format!("{side}_attention_heads"), 16, width)?;
-    let activation = activation(config, "activation_function", "gelu")?;
+/// mBART is BART with its norms before the sublayers.
+pub(super) fn mbart(config: &Config) -> ModelSpec {
+    with_logit_bias(both_sides(config, |side| side.norms_before(side.learned_positions(side.stack()))))
+}
 
-    let layer = |index: usize| {
-        let at = |module: &str| format!("model.{side}.layers.{index}.{module}");
-        let square = |module: &str| Linear::new(&at(module), width, width, true);
-        let attention = SelfAttention {
-            input: square("self_attn.q_proj").beside(square("self_attn.k_proj")).beside(square("self_attn.v_proj")),
-            rotary: None,
-            scores: scores(heads, mask),
-            output: square("self_attn.out_proj"),
+/// The model whose encoder and decoder `stack` builds.
+pub(super) fn both_sides(config: &Config, stack: impl Fn(&Side) -> Stack) -> ModelSpec {
+    let (width, positions) = (config.size("d_model", 1024), config.size("max_position_embeddings", 1024));
+    let [encoder, decoder] = ["encoder", "decoder"].map(|name| stack(&Side { config, name, width, positions }));
+    let tied = tied(config, true, &["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]);
+    ModelSpec { positions: Some(positions), ..ModelSpec::new("model.", Some(encoder), decoder, tied) }
+}
+
+pub(super) fn with_logit_bias(mut spec: ModelSpec) -> ModelSpec {
+    let bias = Part::new("final_logits_bias", [1, spec.network.head.weights.outputs()]);
+    spec.network.head.bias = Some(VectorSlot(vec![Part { absent: Some(Absent::Zeros), ..bias }]));
+    spec
+}
+
+/// The encoder or the decoder.
+pub(super) struct Side<'a> {
+    config: &'a Config,
+    pub(super) name: &'static str,
+    pub(super) width: usize,
+    pub(super) positions: usize,
+}
+
+impl Side<'_> {
+    pub(super) fn at(&self, module: &str) -> String {
+        format!("model.{}.{module}", self.name)
+    }
+
+    fn norm(&self, module: &str) -> Norm<VectorSlot> {
+        VectorSlot::layer_norm(&self.at(module), self.width, EPS)
+    }
+
+    /// With its norms after the sublayers, and no positions yet.
+    pub(super) fn stack(&self) -> Stack {
+        let Self { config, name, width, .. } = *self;
+        let inner = config.size(&format!("{name}_ffn_dim"), 4096);
+        let heads = even_heads(config, &format!("{name}_attention_heads"), 16, width);
+        let mask = if name == "decoder" { Mask::Causal } else { Mask::Full };
+
+        let layer = |index: usize| {
+            let linear = |module: &str, outputs, inputs| {
+                Linear::new(&self.at(&format!("layers.{index}.{module}")), outputs, inputs, true)
+            };
+            let square = |module: &str| linear(module, width, width);
+            let input =
+                square("self_attn.q_proj").beside(square("self_attn.k_proj")).beside(square("self_attn.v_proj"));
+            let attention = SelfAttention::new(input, scores(heads, mask), square("self_attn.out_proj"));
+            let cross_attention = (mask == Mask::Causal).then(|| CrossAttention {
+                queries: square("encoder_attn.q_proj"),
+                source: square("encoder_attn.k_proj").beside(square("encoder_attn.v_proj")),
+                scores: scores(heads, Mask::Full),
+                output: square("encoder_attn.out_proj"),
+            });
+            let dense = Dense { up: linear("fc1", inner, width), down: linear("fc2", width, inner) };
+            let norm = |module: &str| self.norm(&format!("layers.{index}.{module}"));
+            Layer {
+                attention: Sublayer::new(norm("self_attn_layer_norm"), attention),
+                cross_attention: cross_attention.map(|body| Sublayer::new(norm("encoder_attn_layer_norm"), body)),
+                feed_forward: Sublayer::new(norm("final_layer_norm"), FeedForward::Dense(dense)),
+            }
         };
-        let cross_attention = (mask == Mask::Causal).then(|| CrossAttention {
-            queries: square("encoder_attn.q_proj"),
-            source: square("encoder_attn.k_proj").beside(square("encoder_attn.v_proj")),
-            scores: scores(heads, Mask::Full),
-            output: square("encoder_attn.out_proj"),
-        });
-        let (up, down) = (Linear::new(&at("fc1"), inner, width, true), Linear::new(&at("fc2"), width, inner, true));
-        let norm = |module: &str| VectorSlot::layer_norm(&at(module), width, EPS);
-        Layer {
-            attention: Sublayer { norm: norm("self_attn_layer_norm"), body: attention },
-            cross_attention: cross_attention.map(|body| Sublayer { norm: norm("encoder_attn_layer_norm"), body }),
-            feed_forward: Sublayer { norm: norm("final_layer_norm"), body: FeedForward { up, activation, down } },
+        let tokens = MatrixSlot::table(&self.at("embed_tokens"), config.size("vocab_size", 50_265), width);
+        let scale = if config.or("scale_embedding", false) { (width as f32).sqrt() } else { 1.0 };
+        Stack {
+            embedding: Embedding { scale, ..Embedding::new(tokens) },
+            heads,
+            rotaries: Vec::new(),
+            wiring: Wiring::NormAfter,
+            activation: activation(config, "activation_function", "gelu"),
+            layers: (0..config.layers(&format!("{name}_layers"), 12)).map(layer).collect(),
+            final_norm: None,
         }
-    };
-    let rows = config.size("max_position_embeddings", 1024)? + OFFSET;
-    let table = MatrixSlot::table(&format!("model.{side}.embed_positions"), rows, width);
-    Ok(Stack {
-        embedding: Embedding {
-            tokens: MatrixSlot::table(&format!("model.{side}.embed_tokens"), vocabulary, width),
-            scale: if config.or("scale_embedding", false)? { (width as f32).sqrt() } else { 1.0 },
-            positions: Some(Positions { table, offset: OFFSET as u32 }),
-            norm: Some(VectorSlot::layer_norm(&format!("model.{side}.layernorm_embedding"), width, EPS)),
-        },
-        heads,
-        rotaries: Vec::new(),
-        wiring: Wiring::NormAfter,
-        layers: (0..config.layers(&format!("{side}_layers"), 12)?).map(layer).collect(),
-        final_norm: None,
-    })
+    }
+
+    fn learned_positions(&self, mut stack: Stack) -> Stack {
+        let table = MatrixSlot::table(&self.at("embed_positions"), self.positions + OFFSET, self.width);
+        stack.embedding.positions = Some(Positions { table, offset: OFFSET as u32, pad: None });
+        stack.embedding.norm = Some(self.norm("layernorm_embedding"));
+        stack
+    }
+
+    pub(super) fn norms_before(&self, stack: Stack) -> Stack {
+        Stack { wiring: Wiring::NormBefore, final_norm: Some(self.norm("layer_norm")), ..stack }
+    }
 }

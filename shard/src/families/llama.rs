@@ -1,61 +1,76 @@
 use penstock_kernels::Mask;
-use penstock_protocol::LoadError;
 
-use super::rotary::rotary;
-use super::{Linear, activation, scores, tied};
-use crate::Config;
-use crate::spec::{
-    Embedding, FeedForward, Heads, Layer, MatrixSlot, ModelSpec, Network, SelfAttention, Stack, Sublayer, VectorSlot,
-    Wiring,
-};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use super::rotary::RotaryFields;
+use crate::config::Config;
+use crate::spec::{Embedding, MatrixSlot, ModelSpec, SelfAttention, Sublayer, VectorSlot, Wiring};
 
-pub(super) fn llama(config: &Config) -> Result<ModelSpec, LoadError> {
-    let (vocabulary, width) = (config.size("vocab_size", 32_000)?, config.size("hidden_size", 4096)?);
-    let inner = config.size("intermediate_size", 11_008)?;
-    let queries = config.size("num_attention_heads", 32)?;
-    let (cached, size) = (config.size("num_key_value_heads", queries)?, config.size("head_dim", width / queries)?);
-    let heads = Heads { queries, cached, size };
-    let (attention_bias, mlp_bias) = (config.or("attention_bias", false)?, config.or("mlp_bias", false)?);
-    let (eps, activation) = (config.or("rms_norm_eps", 1e-6)?, activation(config, "hidden_act", "silu")?);
+/// Which linear layers have a bias.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Biases {
+    pub(super) attention_input: bool,
+    pub(super) attention_output: bool,
+    pub(super) feed_forward: bool,
+}
+
+impl Biases {
+    pub(super) fn of_attention(config: &Config) -> Self {
+        let bias = config.or("attention_bias", false);
+        Self { attention_input: bias, attention_output: bias, feed_forward: false }
+    }
+}
+
+pub(super) fn llama(config: &Config) -> ModelSpec {
+    let biases = Biases { feed_forward: config.or("mlp_bias", false), ..Biases::of_attention(config) };
+    let mut spec = unrotated(config, biases);
+    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    spec
+}
+
+/// Adds the rotary that `fields` describes for the spec's head size and positions.
+pub(super) fn rotate<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usize) -> RotaryFields<'a>) {
+    let (rotary, positions) = fields(spec.network.decoder.heads.size, spec.positions.unwrap_or(1)).read();
+    spec.network.decoder.rotaries.push(rotary);
+    spec.positions = Some(positions);
+}
+
+/// All of Llama but the rotary that its layers use.
+pub(super) fn unrotated(config: &Config, biases: Biases) -> ModelSpec {
+    let (vocabulary, width) = (config.size("vocab_size", 32_000), config.size("hidden_size", 4096));
+    let (inner, queries) = (config.size("intermediate_size", 11_008), config.size("num_attention_heads", 32));
+    let size = config.size("head_dim", (width / queries).max(1));
+    let heads = heads(config, queries, config.size("num_key_value_heads", queries), size);
+    let (eps, activation) = (config.or("rms_norm_eps", 1e-6), activation(config, "hidden_act", "silu"));
 
     let layer = |index: usize| {
         let at = |module: &str| format!("model.layers.{index}.{module}");
-        let project = |module: &str, heads: usize| Linear::new(&at(module), heads * size, width, attention_bias);
-        let widen = |module: &str| Linear::new(&at(module), inner, width, mlp_bias);
-        let attention = SelfAttention {
-            input: project("self_attn.q_proj", queries)
-                .beside(project("self_attn.k_proj", cached))
-                .beside(project("self_attn.v_proj", cached)),
-            rotary: Some(0),
-            scores: scores(heads, Mask::Causal),
-            output: Linear::new(&at("self_attn.o_proj"), width, queries * size, attention_bias),
-        };
-        let feed_forward = FeedForward {
-            up: widen("mlp.gate_proj").gating(widen("mlp.up_proj")),
-            activation,
-            down: Linear::new(&at("mlp.down_proj"), width, inner, mlp_bias),
-        };
+        let project =
+            |module: &str, count: usize| Linear::new(&at(module), count * heads.size, width, biases.attention_input);
+        let input = project("self_attn.q_proj", queries)
+            .beside(project("self_attn.k_proj", heads.cached))
+            .beside(project("self_attn.v_proj", heads.cached));
+        let output = Linear::new(&at("self_attn.o_proj"), width, queries * heads.size, biases.attention_output);
+        let attention =
+            SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };
+        let widen = |module: &str| Linear::new(&at(module), inner, width, biases.feed_forward);
+        let down = Linear::new(&at("mlp.down_proj"), width, inner, biases.feed_forward);
+        let dense = Dense { up: widen("mlp.gate_proj").gating(widen("mlp.up_proj")), down };
         let norm = |module: &str| VectorSlot::rms_norm(&at(module), width, eps);
         Layer {
-            attention: Sublayer { norm: norm("input_layernorm"), body: attention },
+            attention: Sublayer::new(norm("input_layernorm"), attention),
             cross_attention: None,
-            feed_forward: Sublayer { norm: norm("post_attention_layernorm"), body: feed_forward },
+            feed_forward: Sublayer::new(norm("post_attention_layernorm"), FeedForward::Dense(dense)),
         }
     };
-    let tokens = MatrixSlot::table("model.embed_tokens", vocabulary, width);
     let decoder = Stack {
-        embedding: Embedding { tokens, scale: 1.0, positions: None, norm: None },
+        embedding: Embedding::new(MatrixSlot::table("model.embed_tokens", vocabulary, width)),
         heads,
-        rotaries: vec![rotary(config, size)?],
+        rotaries: Vec::new(),
         wiring: Wiring::NormBefore,
-        layers: (0..config.layers("num_hidden_layers", 32)?).map(layer).collect(),
+        activation,
+        layers: (0..config.layers("num_hidden_layers", 32)).map(layer).collect(),
         final_norm: Some(VectorSlot::rms_norm("model.norm", width, eps)),
     };
-    Ok(ModelSpec {
-        network: Network { encoder: None, decoder, head: Linear::new("lm_head", vocabulary, width, false) },
-        base_prefix: "model.",
-        tied: tied(config, false, &["model.embed_tokens"])?,
-        positions: Some(config.size("max_position_embeddings", 2048)?),
-        overflows_float16: false,
-    })
+    let positions = Some(config.length("max_position_embeddings", 2048));
+    ModelSpec { positions, ..ModelSpec::new("model.", None, decoder, tied(config, false, &["model.embed_tokens"])) }
 }

@@ -1,76 +1,84 @@
-//! One short file for each architecture, which turns `config.json` into a spec.
+//! One short file for each architecture, which turns `config.json` into a spec and says only how it differs.
 //!
 //! A field's default is the one in transformers' config class, since a saved config may leave such fields out.
 
 mod bart;
+mod common;
+mod gemma;
 mod gpt2;
+mod gpt_neox;
+mod gptj;
 mod llama;
+mod m2m_100;
+mod marian;
+mod mistral;
+mod phi3;
+mod qwen;
 mod rotary;
 mod t5;
 
-use penstock_kernels::{Activation, Attention, MAX_HEAD_SIZE, Mask};
+use std::collections::BTreeMap;
+
 use penstock_protocol::LoadError;
+use serde_json::Value;
 
-use crate::Config;
-use crate::spec::{self, Heads, MatrixSlot, ModelSpec, VectorSlot};
+use crate::config::Config;
+use crate::spec::ModelSpec;
 
-type Linear = spec::Linear<MatrixSlot, VectorSlot>;
-type Family = fn(&Config) -> Result<ModelSpec, LoadError>;
+type Family = fn(&Config) -> ModelSpec;
 
 /// By `model_type`.
-const FAMILIES: &[(&str, Family)] =
-    &[("bart", bart::bart), ("gpt2", gpt2::gpt2), ("llama", llama::llama), ("t5", t5::t5)];
+const FAMILIES: &[(&str, Family)] = &[
+    ("bart", bart::bart),
+    ("gemma2", gemma::gemma2),
+    ("gemma3", gemma::gemma3_language_model),
+    ("gemma3_text", gemma::gemma3),
+    ("gpt2", gpt2::gpt2),
+    ("gpt_neox", gpt_neox::gpt_neox),
+    ("gptj", gptj::gptj),
+    ("llama", llama::llama),
+    ("m2m_100", m2m_100::m2m_100),
+    ("marian", marian::marian),
+    ("mbart", bart::mbart),
+    ("mistral", mistral::mistral),
+    ("mixtral", mistral::mixtral),
+    ("mt5", t5::mt5),
+    ("pegasus", marian::pegasus),
+    ("phi3", phi3::phi3),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("t5", t5::t5),
+];
 
-pub(crate) fn describe(config: &Config) -> Result<ModelSpec, LoadError> {
-    let model_type: String = config.required("model_type")?;
-    let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+/// The config's `model_type`, and its spec.
+pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
+    let model_type = config.text("model_type", "");
+    let family = FAMILIES.iter().find(|(name, _)| *name == model_type);
+    if names_own_code(config, family.map(|family| family.0)) {
+        let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
+        config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
+    }
+    if config.is_on("quantization_config") {
+        config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
+    }
+    let Some(&(name, family)) = family else {
         let known: Vec<&str> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        return Err(config.unsupported("model_type", format!("It serves these types: {}.", known.join(", "))));
+        config.unsupported("model_type", &format!("It serves text generators of these types: {}.", known.join(", ")));
+        return Err(config.verdict().expect_err("a fault was just recorded"));
     };
-    if config.has("quantization_config") {
-        return Err(config.unsupported("quantization_config", "Serve the model as it was before it was quantized."));
-    }
-    let spec = family(config)?;
-    for Heads { queries, cached, size } in spec.network.stacks().map(|stack| stack.heads) {
-        if !(1..=MAX_HEAD_SIZE).contains(&size) || queries % cached != 0 {
-            return Err(LoadError::new(
-                format!("config.json describes {queries} query heads and {cached} key heads, each of {size} values"),
-                format!("A head has 1 to {MAX_HEAD_SIZE} values, and the key heads must divide the query heads."),
-            ));
-        }
-    }
-    Ok(spec)
+    let spec = family(config);
+    config.verdict().map(|()| (name, spec))
 }
 
-/// The activation that the field `field` names, by transformers' names.
-fn activation(config: &Config, field: &str, default: &str) -> Result<Activation, LoadError> {
-    match config.or(field, default.to_owned())?.as_str() {
-        "relu" => Ok(Activation::Relu),
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu" | "gelu_python" => Ok(Activation::Gelu),
-        "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => {
-            Ok(Activation::GeluTanh)
-        }
-        "linear" => Ok(Activation::Identity),
-        _ => Err(config.unsupported(field, "It implements relu, silu, gelu and gelu's tanh forms.")),
-    }
-}
-
-/// As many key heads as query heads, which together are as wide as the model.
-fn even_heads(config: &Config, field: &str, default: usize, width: usize) -> Result<Heads, LoadError> {
-    match config.size(field, default)? {
-        heads if width.is_multiple_of(heads) => Ok(Heads { queries: heads, cached: heads, size: width / heads }),
-        _ => Err(config.invalid(field, &format!("it must divide the model's width, {width}"))),
-    }
-}
-
-/// Plain scaled dot-product attention.
-fn scores(heads: Heads, mask: Mask) -> Attention<VectorSlot> {
-    Attention { heads: heads.queries, scale: (heads.size as f32).sqrt().recip(), soft_cap: None, bias: None, mask }
-}
-
-/// The embeddings' weights, with the head's among them if the config ties it.
-fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Result<Vec<String>, LoadError> {
-    let head = config.or("tie_word_embeddings", by_default)?.then_some(&"lm_head");
-    Ok(embeddings.iter().chain(head).map(|module| format!("{module}.weight")).collect())
+/// A model that transformers has since taken in, such as Phi-3, still names its old code, under the standard class name.
+fn names_own_code(config: &Config, family: Option<&str>) -> bool {
+    let classes: BTreeMap<String, Value> = config.or("auto_map", BTreeMap::new());
+    let mut models = classes.iter().filter(|(auto_class, _)| auto_class.starts_with("AutoModel"));
+    let Some(family) = family else { return models.next().is_some() };
+    let standard = family.replace("_text", "").replace('_', "") + "for";
+    models
+        .filter(|(auto_class, _)| auto_class.ends_with("LM"))
+        .filter_map(|(_, class)| class.as_str())
+        .any(|class| !class.rsplit('.').next().is_some_and(|name| name.to_lowercase().starts_with(&standard)))
 }

@@ -1,17 +1,40 @@
-//! T5: the original, and the gated v1.1 and Flan.
+//! T5: the original, the gated v1.1 and Flan, and mT5.
 
 use penstock_kernels::{Activation, Attention, Mask, RelativeBias};
-use penstock_protocol::LoadError;
+use serde_json::json;
 
-use super::{Linear, activation, scores, tied};
-use crate::Config;
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use crate::config::Config;
 use crate::spec::{
-    CrossAttention, Embedding, FeedForward, Heads, Layer, MatrixSlot, ModelSpec, Network, Part, SelfAttention, Stack,
-    Sublayer, VectorSlot, View, Wiring,
+    CrossAttention, Embedding, Heads, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer, VectorSlot, View, Wiring,
 };
 
 /// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
 const FARTHEST: usize = 1 << 14;
+
+pub(super) fn t5(config: &Config) -> ModelSpec {
+    let mut spec = unscaled(config);
+    if config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)) {
+        let scale = View::Affine { times: (spec.width() as f64).sqrt().recip(), plus: 0.0 };
+        spec.network.decoder.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
+    }
+    spec
+}
+
+/// mT5 is T5 v1.1, and never scales its decoder's output.
+pub(super) fn mt5(config: &Config) -> ModelSpec {
+    unscaled(&config.with_defaults(json!({
+        "vocab_size": 250_112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu",
+    })))
+}
+
+fn unscaled(config: &Config) -> ModelSpec {
+    let (t5, layers) = (T5::read(config), config.layers("num_layers", 6));
+    let encoder = t5.stack("encoder", layers, Mask::Full);
+    let decoder = t5.stack("decoder", config.layers("num_decoder_layers", layers), Mask::Causal);
+    let tied = tied(config, true, &["shared", "encoder.embed_tokens", "decoder.embed_tokens"]);
+    ModelSpec { overflows_float16: true, ..ModelSpec::new("", Some(encoder), decoder, tied) }
+}
 
 struct T5 {
     vocabulary: usize,
@@ -25,62 +48,43 @@ struct T5 {
     reach: usize,
 }
 
-pub(super) fn t5(config: &Config) -> Result<ModelSpec, LoadError> {
-    let t5 = T5::read(config)?;
-    let layers = config.layers("num_layers", 6)?;
-    let encoder = t5.stack("encoder", layers, Mask::Full);
-    let mut decoder = t5.stack("decoder", config.layers("num_decoder_layers", layers)?, Mask::Causal);
-    if config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)?)? {
-        let scale = View::Affine { times: (t5.width as f64).sqrt().recip(), plus: 0.0 };
-        decoder.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
-    }
-    let head = Linear::new("lm_head", t5.vocabulary, t5.width, false);
-    Ok(ModelSpec {
-        network: Network { encoder: Some(encoder), decoder, head },
-        base_prefix: "",
-        tied: tied(config, true, &["shared", "encoder.embed_tokens", "decoder.embed_tokens"])?,
-        positions: None,
-        overflows_float16: true,
-    })
-}
-
 impl T5 {
-    fn read(config: &Config) -> Result<Self, LoadError> {
-        let projection = config.or("feed_forward_proj", "relu".to_owned())?;
+    fn read(config: &Config) -> Self {
+        let projection = config.text("feed_forward_proj", "relu");
         let default_activation =
             if projection == "gated-gelu" { "gelu_new" } else { projection.trim_start_matches("gated-") };
-        let heads = config.size("num_heads", 8)?;
-        Ok(Self {
-            vocabulary: config.size("vocab_size", 32_128)?,
-            width: config.size("d_model", 512)?,
-            inner: config.size("d_ff", 2048)?,
-            heads: Heads { queries: heads, cached: heads, size: config.size("d_kv", 64)? },
-            eps: config.or("layer_norm_epsilon", 1e-6)?,
-            gated: config.or("is_gated_act", projection.starts_with("gated-"))?,
-            activation: activation(config, "dense_act_fn", default_activation)?,
-            buckets: config.size("relative_attention_num_buckets", 32)?,
-            reach: config.count("relative_attention_max_distance", 128, FARTHEST)?,
-        })
+        let count = config.size("num_heads", 8);
+        Self {
+            vocabulary: config.size("vocab_size", 32_128),
+            width: config.size("d_model", 512),
+            inner: config.size("d_ff", 2048),
+            heads: heads(config, count, count, config.size("d_kv", 64)),
+            eps: config.or("layer_norm_epsilon", 1e-6),
+            gated: config.or("is_gated_act", projection.starts_with("gated-")),
+            activation: activation(config, "dense_act_fn", default_activation),
+            buckets: config.size("relative_attention_num_buckets", 32),
+            reach: config.count("relative_attention_max_distance", 128, FARTHEST),
+        }
     }
 
-    fn stack(&self, side: &str, layers: usize, mask: Mask) -> Stack<MatrixSlot, VectorSlot> {
-        let tokens = MatrixSlot::table(&format!("{side}.embed_tokens"), self.vocabulary, self.width);
+    fn stack(&self, side: &str, layers: usize, mask: Mask) -> Stack {
         // The first layer's biases serve every layer.
         let name = format!("{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
         let buckets = (-(self.reach as i64)..=self.reach as i64).map(|distance| self.bucket(distance, mask));
         let biases = Part::new(name, [self.buckets, self.heads.queries]);
         let biases = biases.viewed(View::Rows(buckets.collect())).viewed(View::Transposed);
         Stack {
-            embedding: Embedding { tokens, scale: 1.0, positions: None, norm: None },
+            embedding: Embedding::new(MatrixSlot::table(&format!("{side}.embed_tokens"), self.vocabulary, self.width)),
             heads: self.heads,
             rotaries: Vec::new(),
             wiring: Wiring::NormBefore,
+            activation: self.activation,
             layers: (0..layers).map(|index| self.layer(&format!("{side}.block.{index}"), mask, &biases)).collect(),
             final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.width, self.eps)),
         }
     }
 
-    fn layer(&self, block: &str, mask: Mask, biases: &Part) -> Layer<MatrixSlot, VectorSlot> {
+    fn layer(&self, block: &str, mask: Mask, biases: &Part) -> Layer {
         let (is_decoder, attended) = (mask == Mask::Causal, self.heads.queries * self.heads.size);
         let norm = |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.width, self.eps);
         let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.width, false);
@@ -88,14 +92,9 @@ impl T5 {
         let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
 
         let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: self.reach });
-        let attention = SelfAttention {
-            input: project("0.SelfAttention.q")
-                .beside(project("0.SelfAttention.k"))
-                .beside(project("0.SelfAttention.v")),
-            rotary: None,
-            scores: Attention { bias, ..unscaled(mask) },
-            output: output("0.SelfAttention.o"),
-        };
+        let input =
+            project("0.SelfAttention.q").beside(project("0.SelfAttention.k")).beside(project("0.SelfAttention.v"));
+        let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));
         let cross_attention = is_decoder.then(|| CrossAttention {
             queries: project("1.EncDecAttention.q"),
             source: project("1.EncDecAttention.k").beside(project("1.EncDecAttention.v")),
@@ -105,15 +104,12 @@ impl T5 {
         let last = if is_decoder { 2 } else { 1 };
         let dense = |module: &str| format!("{block}.layer.{last}.DenseReluDense.{module}");
         let widen = |module: &str| Linear::new(&dense(module), self.inner, self.width, false);
-        let feed_forward = FeedForward {
-            up: if self.gated { widen("wi_0").gating(widen("wi_1")) } else { widen("wi") },
-            activation: self.activation,
-            down: Linear::new(&dense("wo"), self.width, self.inner, false),
-        };
+        let up = if self.gated { widen("wi_0").gating(widen("wi_1")) } else { widen("wi") };
+        let down = Linear::new(&dense("wo"), self.width, self.inner, false);
         Layer {
-            attention: Sublayer { norm: norm(0), body: attention },
-            cross_attention: cross_attention.map(|body| Sublayer { norm: norm(1), body }),
-            feed_forward: Sublayer { norm: norm(last), body: feed_forward },
+            attention: Sublayer::new(norm(0), attention),
+            cross_attention: cross_attention.map(|body| Sublayer::new(norm(1), body)),
+            feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense { up, down })),
         }
     }
 

@@ -2,7 +2,7 @@
 
 mod pass;
 
-use penstock_kernels::{BLOCK_TOKENS, Backend, Batch, Choice, ChoiceError, Chosen, Result};
+use penstock_kernels::{Activation, BLOCK_TOKENS, Backend, Batch, Choice, ChoiceError, Chosen, Epilogue, Result};
 use penstock_protocol::{Block, Setup, Source, Token};
 
 use self::pass::{Buffers, Pass, project};
@@ -18,6 +18,8 @@ const LOGIT_ROWS: usize = 128;
 pub(crate) struct Rows {
     pub(crate) tokens: Vec<Token>,
     pub(crate) positions: Vec<u32>,
+    /// The length of sequence that each row's position is rotated for.
+    pub(crate) lengths: Vec<usize>,
     /// One for each cache group.
     pub(crate) own: Vec<Batch>,
     /// Where each row's source is.
@@ -65,10 +67,12 @@ impl<B: Backend> Forward<B> {
             return Ok(());
         };
         let (mut rows, mut own, mut blocks) = (Rows::default(), Batch::default(), 0..);
+        let pad = stack.embedding.positions.as_ref().and_then(|positions| positions.pad);
         for Source { tokens, table } in sources {
             let scratch: Vec<Block> = blocks.by_ref().take(tokens.len().div_ceil(BLOCK_TOKENS)).collect();
             rows.tokens.extend(tokens);
-            rows.positions.extend(0..tokens.len() as u32);
+            let counted = tokens.iter().map(|&token| u32::from(Some(token) != pad));
+            rows.positions.extend(counted.scan(0, |next, step| Some(std::mem::replace(next, *next + step))));
             own.push(tokens.len(), 0, tokens.len(), &scratch);
             rows.cross.push(tokens.len(), 0, tokens.len(), table);
         }
@@ -97,11 +101,13 @@ impl<B: Backend> Forward<B> {
         let pass = Pass::new(backend, &self.network.decoder, rows, &mut self.cache, &mut self.buffers);
         pass.run(&self.plan.places, Some(wanted))?;
         let Buffers { normed, delta: some, .. } = &mut self.buffers;
+        let (head, activation) =
+            (&self.network.head, self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap));
         let mut chosen = Vec::new();
         for choices in choices.chunks(LOGIT_ROWS) {
             let range: Vec<u32> = (chosen.len() as u32..).take(choices.len()).collect();
             backend.select_rows(normed, &range, some)?;
-            project(backend, some, &self.network.head, &mut self.logits)?;
+            backend.matmul(some, &head.weights, Epilogue { bias: head.bias.as_ref(), activation }, &mut self.logits)?;
             chosen.extend(backend.choose(&mut self.logits, choices)?);
         }
         Ok(chosen)

@@ -2,11 +2,11 @@
 
 use std::mem::{swap, take};
 
-use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result, Rope};
+use penstock_kernels::{Activation, Backend, Epilogue, Experts, Norm, Residual, Result, Rope};
 
 use super::Rows;
 use crate::load::Matrix;
-use crate::spec::{self, CachePlace, MatrixSlot, Network, Rotary, VectorSlot, Wiring};
+use crate::spec::{self, CachePlace, Dense, FeedForward, MatrixSlot, Mixture, Network, Sublayer, VectorSlot, Wiring};
 
 type Stack<B> = spec::Stack<Matrix<B>, <B as Backend>::Vector>;
 type Layer<B> = spec::Layer<Matrix<B>, <B as Backend>::Vector>;
@@ -19,8 +19,9 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) normed: B::Buffer,
     /// A sublayer's output.
     pub(super) delta: B::Buffer,
-    /// Projected heads, or the inside of a feed-forward.
+    /// Projected heads, the inside of a feed-forward, or experts' scores.
     pub(super) wide: B::Buffer,
+    /// Attention's output, and a place for outputs that nobody reads.
     attended: B::Buffer,
     /// One for each rotary.
     angles: Vec<B::Buffer>,
@@ -29,10 +30,14 @@ pub(super) struct Buffers<B: Backend> {
 impl<B: Backend> Buffers<B> {
     pub(super) fn new(backend: &B, spec: &Network<MatrixSlot, VectorSlot>, rows: usize) -> Result<Self> {
         let layers = || spec.stacks().flat_map(|stack| &stack.layers);
-        let inner = layers().map(|layer| layer.feed_forward.body.down.weights.inputs());
-        let widest = layers().map(|layer| layer.attention.body.input.weights.outputs()).chain(inner).max().unwrap_or(0);
+        let inner = layers().map(|layer| match &layer.feed_forward.body {
+            FeedForward::Dense(dense) => dense.down.weights.inputs(),
+            FeedForward::Mixture(mixture) => mixture.experts.len(),
+        });
+        let projected = layers().map(|layer| layer.attention.body.input.weights.outputs());
+        let widest = projected.chain(inner).fold(spec.head.weights.inputs(), usize::max);
         let (stream, wide) = (|| backend.buffer(rows, spec.head.weights.inputs()), || backend.buffer(rows, widest));
-        let angles = spec.decoder.rotaries.iter().map(|rotary| backend.buffer(rows, 2 * rotary.frequencies.len()));
+        let angles = spec.decoder.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.width()));
         let angles = angles.collect::<Result<_>>()?;
         Ok(Self { hidden: stream()?, normed: stream()?, delta: stream()?, wide: wide()?, attended: wide()?, angles })
     }
@@ -89,7 +94,9 @@ impl<'a, B: Backend> Pass<'a, B> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
         backend.embed(&embedding.tokens, &rows.tokens, embedding.scale, &mut self.buffers.hidden)?;
         if let Some(positions) = &embedding.positions {
-            let ids: Vec<u32> = rows.positions.iter().map(|position| position + positions.offset).collect();
+            let row =
+                |(&token, position)| if Some(token) == positions.pad { token } else { position + positions.offset };
+            let ids: Vec<u32> = rows.tokens.iter().zip(&rows.positions).map(row).collect();
             backend.embed(&positions.table, &ids, 1.0, &mut self.buffers.delta)?;
             self.pending = true;
         }
@@ -97,7 +104,11 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.settle(embedding.norm.as_ref(), Residual::Normed)?;
         }
         for (rotary, buffer) in self.stack.rotaries.iter().zip(&mut self.buffers.angles) {
-            backend.write(&angles(rotary, &rows.positions), 2 * rotary.frequencies.len(), buffer)?;
+            let mut angles = Vec::new();
+            for (&position, &length) in rows.positions.iter().zip(&rows.lengths) {
+                rotary.append_angles(position, length, &mut angles);
+            }
+            backend.write(&angles, rotary.width(), buffer)?;
         }
         Ok(())
     }
@@ -111,17 +122,28 @@ impl<'a, B: Backend> Pass<'a, B> {
     /// Leaves a sublayer's input in `normed`.
     fn enter(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
         match self.stack.wiring {
-            Wiring::NormBefore => self.settle(Some(norm), Residual::Sum),
+            Wiring::NormBefore | Wiring::Parallel => self.settle(Some(norm), Residual::Sum),
             Wiring::NormAfter => Ok(()),
         }
     }
 
+    /// As [`Pass::enter`], for a sublayer that reads the stream as it was before the last one's output.
+    fn enter_beside(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+        let Buffers { hidden, normed, delta, attended: unread, .. } = &mut *self.buffers;
+        self.backend.add_norm(hidden, None, Some(norm), Residual::Sum, normed)?;
+        self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), None, Residual::Sum, unread)
+    }
+
     /// Takes a sublayer's output from `delta`.
-    fn leave(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+    fn leave<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
+        if let Some(norm) = &sublayer.output_norm {
+            let Buffers { delta, attended: unread, .. } = &mut *self.buffers;
+            self.backend.add_norm(delta, None, Some(norm), Residual::Normed, unread)?;
+        }
         self.pending = true;
         match self.stack.wiring {
-            Wiring::NormBefore => Ok(()),
-            Wiring::NormAfter => self.settle(Some(norm), Residual::Normed),
+            Wiring::NormBefore | Wiring::Parallel => Ok(()),
+            Wiring::NormAfter => self.settle(Some(&sublayer.norm), Residual::Normed),
         }
     }
 
@@ -130,6 +152,11 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.enter(&layer.attention.norm)?;
         let (attention, Buffers { normed, wide, angles, .. }) = (&layer.attention.body, &mut *self.buffers);
         project(self.backend, normed, &attention.input, wide)?;
+        if let Some([query_norm, key_norm]) = &attention.head_norms {
+            let heads = self.stack.heads;
+            self.backend.norm_heads(wide, 0..heads.queries, query_norm)?;
+            self.backend.norm_heads(wide, heads.queries..heads.queries + heads.cached, key_norm)?;
+        }
         let rope =
             attention.rotary.map(|index| Rope { angles: &angles[index], pairing: self.stack.rotaries[index].pairing });
         self.backend.rope_store(wide, rope, &self.rows.own[place.group], self.cache, place.layer)
@@ -146,7 +173,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             attended,
         )?;
         project(self.backend, attended, &attention.output, delta)?;
-        self.leave(&layer.attention.norm)
+        self.leave(&layer.attention)
     }
 
     fn attend_to_source(&mut self, layer: &Layer<B>, index: usize) -> Result<()> {
@@ -156,12 +183,15 @@ impl<'a, B: Backend> Pass<'a, B> {
         project(self.backend, normed, &cross.body.queries, wide)?;
         self.backend.attention(wide, &cross.body.scores, &self.rows.cross, self.cache, index, attended)?;
         project(self.backend, attended, &cross.body.output, delta)?;
-        self.leave(&cross.norm)
+        self.leave(cross)
     }
 
     /// With `only`, the stream goes on with those rows alone.
     fn feed_forward(&mut self, layer: &Layer<B>, only: Option<&[u32]>) -> Result<()> {
-        self.enter(&layer.feed_forward.norm)?;
+        match self.stack.wiring {
+            Wiring::Parallel => self.enter_beside(&layer.feed_forward.norm)?,
+            Wiring::NormBefore | Wiring::NormAfter => self.enter(&layer.feed_forward.norm)?,
+        }
         let (body, Buffers { hidden, normed, delta, wide, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
             for buffer in [hidden, &mut *normed] {
@@ -169,18 +199,23 @@ impl<'a, B: Backend> Pass<'a, B> {
                 swap(buffer, delta);
             }
         }
-        let epilogue = Epilogue { bias: body.up.bias.as_ref(), activation: body.activation };
-        self.backend.matmul(normed, &body.up.weights, epilogue, wide)?;
-        project(self.backend, wide, &body.down, delta)?;
-        self.leave(&layer.feed_forward.norm)
+        let activation = self.stack.activation;
+        match body {
+            FeedForward::Dense(Dense { up, down }) => {
+                self.backend.matmul(normed, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, wide)?;
+                project(self.backend, wide, down, delta)?;
+            }
+            FeedForward::Mixture(Mixture { router, routing, experts }) => {
+                project(self.backend, normed, router, wide)?;
+                let weights: Vec<_> = experts.iter().map(|[up, down]| [&**up, &**down]).collect();
+                self.backend.experts(
+                    normed,
+                    wide,
+                    Experts { weights: &weights, activation, routing: *routing },
+                    delta,
+                )?;
+            }
+        }
+        self.leave(&layer.feed_forward)
     }
-}
-
-/// Each position's cosines, then its sines. The angle is rounded to float32 first, as in transformers.
-fn angles(rotary: &Rotary, positions: &[u32]) -> Vec<f32> {
-    let row = |&position: &u32| {
-        let turned = rotary.frequencies.iter().map(move |frequency| position as f32 * frequency);
-        turned.clone().map(f32::cos).chain(turned.map(f32::sin))
-    };
-    positions.iter().flat_map(row).collect()
 }

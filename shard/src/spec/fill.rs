@@ -3,8 +3,8 @@
 use penstock_kernels::{Attention, Norm, RelativeBias};
 
 use super::{
-    CrossAttention, Embedding, FeedForward, Layer, Linear, MatrixSlot, Network, Positions, SelfAttention, Stack,
-    Sublayer, VectorSlot,
+    CrossAttention, Dense, Embedding, FeedForward, Layer, Linear, MatrixSlot, Mixture, Network, Positions,
+    SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub(crate) trait Fill: Sized {
@@ -31,6 +31,7 @@ fill!(Network, |self, with| Network {
     encoder: optional(&self.encoder, |encoder| encoder.fill(with))?,
     decoder: self.decoder.fill(with)?,
     head: self.head.fill(with)?,
+    logit_cap: self.logit_cap,
 });
 
 fill!(Stack, |self, with| Stack {
@@ -38,6 +39,7 @@ fill!(Stack, |self, with| Stack {
     heads: self.heads,
     rotaries: self.rotaries.clone(),
     wiring: self.wiring,
+    activation: self.activation,
     layers: self.layers.iter().map(|layer| layer.fill(with)).collect::<Result<_, _>>()?,
     final_norm: optional(&self.final_norm, |it| norm(it, with))?,
 });
@@ -45,7 +47,9 @@ fill!(Stack, |self, with| Stack {
 fill!(Embedding, |self, with| Embedding {
     tokens: with.matrix(&self.tokens)?,
     scale: self.scale,
-    positions: optional(&self.positions, |it| Ok(Positions { table: with.matrix(&it.table)?, offset: it.offset }))?,
+    positions: optional(&self.positions, |&Positions { ref table, offset, pad }| {
+        Ok(Positions { table: with.matrix(table)?, offset, pad })
+    })?,
     norm: optional(&self.norm, |it| norm(it, with))?,
 });
 
@@ -57,6 +61,7 @@ fill!(Layer, |self, with| Layer {
 
 fill!(SelfAttention, |self, with| SelfAttention {
     input: self.input.fill(with)?,
+    head_norms: optional(&self.head_norms, |[queries, keys]| Ok([norm(queries, with)?, norm(keys, with)?]))?,
     rotary: self.rotary,
     scores: scores(&self.scores, with)?,
     output: self.output.fill(with)?,
@@ -69,10 +74,13 @@ fill!(CrossAttention, |self, with| CrossAttention {
     output: self.output.fill(with)?,
 });
 
-fill!(FeedForward, |self, with| FeedForward {
-    up: self.up.fill(with)?,
-    activation: self.activation,
-    down: self.down.fill(with)?,
+fill!(FeedForward, |self, with| match self {
+    FeedForward::Dense(Dense { up, down }) => FeedForward::Dense(Dense { up: up.fill(with)?, down: down.fill(with)? }),
+    FeedForward::Mixture(Mixture { router, routing, experts }) => {
+        let router = router.fill(with)?;
+        let experts = experts.iter().map(|[up, down]| Ok([with.matrix(up)?, with.matrix(down)?]));
+        FeedForward::Mixture(Mixture { router, routing: *routing, experts: experts.collect::<Result<_, _>>()? })
+    }
 });
 
 fill!(Linear, |self, with| Linear {
@@ -89,7 +97,8 @@ fn sublayer<F: Fill, A, B>(
     with: &mut F,
     body: impl FnOnce(&A, &mut F) -> Result<B, F::Error>,
 ) -> Result<Sublayer<B, F::Vector>, F::Error> {
-    Ok(Sublayer { norm: norm(&node.norm, with)?, body: body(&node.body, with)? })
+    let output_norm = optional(&node.output_norm, |it| norm(it, with))?;
+    Ok(Sublayer { norm: norm(&node.norm, with)?, body: body(&node.body, with)?, output_norm })
 }
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {

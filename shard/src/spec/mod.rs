@@ -1,14 +1,19 @@
 //! A model as data. The same tree describes it, with slots for leaves, and runs it, with a back end's weights.
 
+mod absent;
 mod cache;
 mod fill;
+mod rotary;
 mod slots;
 
-use penstock_kernels::{Activation, Attention, Norm, Pairing};
+use penstock_kernels::{Activation, Attention, Norm, Routing};
+use penstock_protocol::Token;
 
+pub(crate) use self::absent::Absent;
 pub(crate) use self::cache::{CachePlace, CachePlan};
 pub(crate) use self::fill::Fill;
-pub(crate) use self::slots::{MatrixSlot, Part, VectorSlot, View};
+pub(crate) use self::rotary::{Rotary, Stretch, StretchKind, frequencies};
+pub(crate) use self::slots::{Alias, MatrixSlot, Part, VectorSlot, View};
 
 pub(crate) struct ModelSpec {
     pub(crate) network: Network<MatrixSlot, VectorSlot>,
@@ -22,11 +27,30 @@ pub(crate) struct ModelSpec {
     pub(crate) overflows_float16: bool,
 }
 
+impl ModelSpec {
+    /// With a plain `lm_head` as wide as the decoder's embedding.
+    pub(crate) fn new(
+        base_prefix: &'static str,
+        encoder: Option<Stack<MatrixSlot, VectorSlot>>,
+        decoder: Stack<MatrixSlot, VectorSlot>,
+        tied: Vec<String>,
+    ) -> Self {
+        let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
+        let network = Network { encoder, decoder, head, logit_cap: None };
+        Self { network, base_prefix, tied, positions: None, overflows_float16: false }
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.network.head.weights.inputs()
+    }
+}
+
 /// `M` is a matrix and `V` a vector.
 pub(crate) struct Network<M, V> {
     pub(crate) encoder: Option<Stack<M, V>>,
     pub(crate) decoder: Stack<M, V>,
     pub(crate) head: Linear<M, V>,
+    pub(crate) logit_cap: Option<f32>,
 }
 
 pub(crate) struct Stack<M, V> {
@@ -34,6 +58,8 @@ pub(crate) struct Stack<M, V> {
     pub(crate) heads: Heads,
     pub(crate) rotaries: Vec<Rotary>,
     pub(crate) wiring: Wiring,
+    /// Inside each feed-forward.
+    pub(crate) activation: Activation,
     pub(crate) layers: Vec<Layer<M, V>>,
     pub(crate) final_norm: Option<Norm<V>>,
 }
@@ -45,10 +71,18 @@ pub(crate) struct Embedding<M, V> {
     pub(crate) norm: Option<Norm<V>>,
 }
 
+impl<M, V> Embedding<M, V> {
+    pub(crate) fn new(tokens: M) -> Self {
+        Self { tokens, scale: 1.0, positions: None, norm: None }
+    }
+}
+
 pub(crate) struct Positions<M> {
     pub(crate) table: M,
     /// The row of position zero.
     pub(crate) offset: u32,
+    /// A token that takes the row of its own id, and in a source takes up no position.
+    pub(crate) pad: Option<Token>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,13 +93,6 @@ pub(crate) struct Heads {
     pub(crate) size: usize,
 }
 
-#[derive(Clone)]
-pub(crate) struct Rotary {
-    /// The angle that each pair turns by from one position to the next.
-    pub(crate) frequencies: Vec<f32>,
-    pub(crate) pairing: Pairing,
-}
-
 /// Where a sublayer's norm sits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wiring {
@@ -73,6 +100,8 @@ pub(crate) enum Wiring {
     NormBefore,
     /// `norm(x + body(x))`
     NormAfter,
+    /// `x + attention(norm(x)) + feed_forward(norm(x))`
+    Parallel,
 }
 
 pub(crate) struct Layer<M, V> {
@@ -84,15 +113,31 @@ pub(crate) struct Layer<M, V> {
 pub(crate) struct Sublayer<Body, V> {
     pub(crate) norm: Norm<V>,
     pub(crate) body: Body,
+    /// On the body's output, before it joins the stream.
+    pub(crate) output_norm: Option<Norm<V>>,
+}
+
+impl<Body, V> Sublayer<Body, V> {
+    pub(crate) fn new(norm: Norm<V>, body: Body) -> Self {
+        Self { norm, body, output_norm: None }
+    }
 }
 
 pub(crate) struct SelfAttention<M, V> {
     /// Queries, keys and values, side by side.
     pub(crate) input: Linear<M, V>,
+    /// For each query head and each key head, before it is rotated.
+    pub(crate) head_norms: Option<[Norm<V>; 2]>,
     /// An index into the stack's rotaries.
     pub(crate) rotary: Option<usize>,
     pub(crate) scores: Attention<V>,
     pub(crate) output: Linear<M, V>,
+}
+
+impl<M, V> SelfAttention<M, V> {
+    pub(crate) fn new(input: Linear<M, V>, scores: Attention<V>, output: Linear<M, V>) -> Self {
+        Self { input, head_norms: None, rotary: None, scores, output }
+    }
 }
 
 pub(crate) struct CrossAttention<M, V> {
@@ -103,11 +148,23 @@ pub(crate) struct CrossAttention<M, V> {
     pub(crate) output: Linear<M, V>,
 }
 
-pub(crate) struct FeedForward<M, V> {
+pub(crate) enum FeedForward<M, V> {
+    Dense(Dense<M, V>),
+    Mixture(Mixture<M, V>),
+}
+
+pub(crate) struct Dense<M, V> {
     /// Plain or gated.
     pub(crate) up: Linear<M, V>,
-    pub(crate) activation: Activation,
     pub(crate) down: Linear<M, V>,
+}
+
+pub(crate) struct Mixture<M, V> {
+    /// Gives each expert a score.
+    pub(crate) router: Linear<M, V>,
+    pub(crate) routing: Routing,
+    /// Each expert's `up` and `down`.
+    pub(crate) experts: Vec<[M; 2]>,
 }
 
 pub(crate) struct Linear<M, V> {

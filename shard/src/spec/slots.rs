@@ -1,9 +1,12 @@
 //! A spec's leaves: which tensors fill a weight, and how.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use candle_core::{DType, Tensor};
 use penstock_kernels::{Fusion, Norm, NormKind};
 
-use super::Linear;
+use super::{Absent, Linear};
 
 /// One tensor of the checkpoint.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,21 +15,36 @@ pub(crate) struct Part {
     pub(crate) name: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) views: Vec<View>,
-    /// Transformers keeps it as a buffer that starts at zero, so a checkpoint may leave it out.
-    pub(crate) zero_if_missing: bool,
+    pub(crate) alias: Option<Alias>,
+    /// What stands in if the checkpoint lacks it.
+    pub(crate) absent: Option<Absent>,
+}
+
+/// Another place where a part may be saved: within a tensor of this name and shape, from its `start`th value on.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Alias {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) start: usize,
 }
 
 /// A step from a tensor as it is stored to the tensor that the forward pass wants.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum View {
     Transposed,
-    Rows(Vec<u32>),
-    Affine { times: f64, plus: f64 },
+    Rows(Rc<[u32]>),
+    Range(Range<usize>),
+    /// From this many heads, each with its query, key and value rows together, to all queries, all keys, all values.
+    HeadsApart(usize),
+    Affine {
+        times: f64,
+        plus: f64,
+    },
 }
 
 impl Part {
     pub(crate) fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
-        Self { name: name.into(), shape: shape.into(), views: Vec::new(), zero_if_missing: false }
+        Self { name: name.into(), shape: shape.into(), views: Vec::new(), alias: None, absent: None }
     }
 
     pub(crate) fn viewed(mut self, view: View) -> Self {
@@ -40,7 +58,8 @@ impl Part {
             match view {
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
-                View::Affine { .. } => {}
+                View::Range(rows) => shape[0] = rows.len(),
+                View::HeadsApart(_) | View::Affine { .. } => {}
             }
         }
         shape
@@ -49,7 +68,9 @@ impl Part {
     pub(crate) fn view(&self, stored: Tensor) -> candle_core::Result<Tensor> {
         self.views.iter().try_fold(stored, |tensor, view| match view {
             View::Transposed => tensor.t(),
-            View::Rows(rows) => tensor.index_select(&Tensor::new(rows.as_slice(), tensor.device())?, 0),
+            View::Rows(rows) => tensor.index_select(&Tensor::new(&rows[..], tensor.device())?, 0),
+            View::Range(rows) => tensor.narrow(0, rows.start, rows.len()),
+            View::HeadsApart(heads) => tensor.reshape((*heads, 3, ()))?.transpose(0, 1)?.reshape(tensor.shape()),
             View::Affine { times, plus } => tensor.to_dtype(DType::F32)?.affine(*times, *plus),
         })
     }

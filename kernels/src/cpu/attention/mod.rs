@@ -10,11 +10,11 @@ use std::ops::Range;
 
 use self::products::{KeyTile, TILE_ROWS};
 use super::cache::{Cached, Layout};
-use super::math::{exp, max_of, tanh};
+use super::math::{activate, exp, max_of};
 use super::memory::{Buffer, Scratch, SharedRows};
 use super::simd::{MAX_LANES, Simd, vectorized};
 use super::team::Team;
-use crate::{Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
+use crate::{Activation, Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
 
 const KEY_TILE: usize = 256;
 /// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
@@ -153,7 +153,7 @@ impl<T: Cached> Attend<'_, T> {
         let index_of = |key: usize| key.saturating_sub(start).min(len);
         if let Some(cap) = self.attention.soft_cap {
             for chunk in scores.chunks_exact_mut(S::LANES) {
-                let capped = s.mul(tanh(s, s.div(s.read(chunk), s.splat(cap))), s.splat(cap));
+                let capped = activate(s, Activation::SoftCap(cap), s.read(chunk));
                 s.write(chunk, capped);
             }
         }

@@ -18,7 +18,7 @@ pub const END: Token = b'.' as Token;
 pub const POISON: Token = b'!' as Token;
 
 pub fn limits(blocks: usize) -> Limits {
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full] };
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full], horizon: None };
     Limits { layout, blocks, prefill_tokens: 100, sequences: 100, requests: 100 }
 }
 
@@ -57,6 +57,7 @@ fn score(context: u64, token: Token) -> Scored {
 #[derive(Clone)]
 struct Copy {
     request: RequestId,
+    horizon: usize,
     tokens: Vec<Token>,
     tables: Vec<Vec<Block>>,
     source: Option<SourceView>,
@@ -156,10 +157,10 @@ impl Sim {
 
     fn apply(&mut self, change: &Change) {
         match change.clone() {
-            Change::Open { sequence, decoding, tokens, source, .. } => {
+            Change::Open { sequence, decoding, tokens, source, horizon, .. } => {
                 let request = self.requests.iter().position(|it| Arc::ptr_eq(&it.decoding, &decoding)).unwrap() as u64;
                 let tables = vec![Vec::new(); self.limits.layout.groups.len()];
-                assert!(self.sequences.insert(sequence, Copy { request, tokens, tables, source }).is_none());
+                assert!(self.sequences.insert(sequence, Copy { request, horizon, tokens, tables, source }).is_none());
             }
             Change::Fork { from, to } => assert!(self.sequences.insert(to, self.sequences[&from].clone()).is_none()),
             Change::Close(sequence) => assert!(self.sequences.remove(&sequence).is_some()),
@@ -175,7 +176,7 @@ impl Sim {
             assert!(edit.keep <= table.len());
             table.splice(edit.keep.., edit.append.clone());
             for at in entry.position..copy.tokens.len() {
-                *place(&mut self.cache, table, at) = hash((source, group, &copy.tokens[..=at]));
+                *place(&mut self.cache, table, at) = hash((source, group, copy.horizon, &copy.tokens[..=at]));
             }
         }
     }
@@ -190,11 +191,14 @@ impl Sim {
         for (group, (table, reach)) in copy.tables.iter().zip(&self.limits.layout.groups).enumerate() {
             let first = if let Reach::Window(size) = reach { (entry.position + 1).saturating_sub(*size) } else { 0 };
             for at in first..copy.tokens.len() {
-                assert_eq!(*place(&mut self.cache, table, at), hash((source, group, &copy.tokens[..=at])));
+                assert_eq!(
+                    *place(&mut self.cache, table, at),
+                    hash((source, group, copy.horizon, &copy.tokens[..=at]))
+                );
             }
         }
 
-        let context = |len: usize| hash((source, &copy.tokens[..len]));
+        let context = |len: usize| hash((source, copy.horizon, &copy.tokens[..len]));
         let mut vocabulary: Vec<Scored> =
             tokens("abcd.").into_iter().map(|token| score(context(copy.tokens.len()), token)).collect();
         vocabulary.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));

@@ -1,6 +1,6 @@
 //! Random traffic on small pools. `Sim` audits the pool and every cache read at each step.
 
-use penstock_protocol::Reach;
+use penstock_protocol::{Horizon, Reach};
 use penstock_scheduler::{Event, Limits, Request, Search};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -43,6 +43,8 @@ fn any_traffic_ends_with_every_request_answered_as_it_would_be_alone() {
         let mut tight =
             Limits { prefill_tokens: rng.random_range(1..20), sequences: rng.random_range(4..12), ..limits(0) };
         tight.layout.groups = groups.choose(rng).unwrap().clone();
+        let horizons = [None, None, Some(Horizon::Prompt { past: 9 }), Some(Horizon::LongSequence { past: 13 })];
+        tight.layout.horizon = *horizons.choose(rng).unwrap();
         tight.blocks = rng.random_range(6..24) * tight.layout.groups.len();
         let has_encoder = rng.random_bool(0.4);
 

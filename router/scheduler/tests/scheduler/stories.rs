@@ -1,4 +1,4 @@
-use penstock_protocol::{CacheLayout, Reach};
+use penstock_protocol::{CacheLayout, Horizon, Reach};
 use penstock_scheduler::{Event, Finish, Limits, Request, Search};
 
 use crate::sim::{BLOCK_TOKENS, END, Sim, beams, limits, request, tokens};
@@ -116,7 +116,7 @@ fn beams_are_preempted_together_and_end_as_they_would_alone() {
 
 #[test]
 fn a_window_frees_the_blocks_behind_it() {
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full, Reach::Window(4)] };
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full, Reach::Window(4)], horizon: None };
     let mut sim = Sim::new(Limits { layout, ..limits(16) });
     sim.submit(request("0123456789abcdef", 9));
     sim.step();
@@ -146,4 +146,13 @@ fn the_batch_holds_no_more_requests_than_its_limit() {
     let mut sim = Sim::new(Limits { requests: 1, ..limits(8) });
     let (first, second) = (sim.submit(request("ab", 1)), sim.submit(request("cd", 1)));
     assert_eq!([sim.step(), sim.step()], [[(first, 0..2)], [(second, 0..2)]]);
+}
+
+#[test]
+fn a_sequence_that_outgrows_its_horizon_starts_over_without_its_old_blocks() {
+    let mut limits = limits(8);
+    limits.layout.horizon = Some(Horizon::LongSequence { past: 6 });
+    let mut sim = Sim::new(limits);
+    let id = sim.submit(request("abcde", 9));
+    assert_eq!([sim.step(), sim.step(), sim.step(), sim.step()], [0..5, 5..6, 0..7, 7..8].map(|work| [(id, work)]));
 }

@@ -1,0 +1,77 @@
+//! A mixture of experts as grouped matmuls: each expert multiplies all the rows that chose it at once.
+
+use super::memory::Buffer;
+use super::simd::{Simd, vectorized, with_simd};
+use super::{Cpu, Matrix};
+use crate::{Activation, Backend, Epilogue, Experts, Result, Routing};
+
+/// An expert's rows go through in groups of at most this many, which bounds the buffers.
+const GROUP_ROWS: usize = 256;
+
+pub(super) struct Workspace {
+    /// A group's inputs, and later its outputs.
+    narrow: Buffer,
+    inner: Buffer,
+    widths: (usize, usize),
+}
+
+pub(super) fn mix(
+    cpu: &Cpu,
+    input: &Buffer,
+    scores: &Buffer,
+    experts: Experts<Matrix>,
+    output: &mut Buffer,
+) -> Result<()> {
+    assert_eq!(
+        (scores.rows(), scores.width()),
+        (input.rows(), experts.weights.len()),
+        "experts: the scores do not fit"
+    );
+    let mut assigned = vec![(Vec::new(), Vec::new()); scores.width()];
+    for row in 0..scores.rows() {
+        for (expert, weight) in route(scores.row(row), experts.routing) {
+            assigned[expert].0.push(row as u32);
+            assigned[expert].1.push(weight);
+        }
+    }
+
+    let widths = (input.width(), experts.weights[0][0].shape.outputs);
+    let mut workspace = match cpu.experts.take().filter(|workspace| workspace.widths == widths) {
+        Some(workspace) => workspace,
+        None => {
+            Workspace { narrow: Buffer::new(GROUP_ROWS, widths.0)?, inner: Buffer::new(GROUP_ROWS, widths.1)?, widths }
+        }
+    };
+    let Workspace { narrow, inner, .. } = &mut workspace;
+    output.reshape(input.rows(), input.width());
+    (0..input.rows()).for_each(|row| output.row_mut(row).fill(0.0));
+    // A row's experts are added in the order of their numbers, whatever the other rows chose.
+    for ([up, down], (rows, weights)) in experts.weights.iter().zip(&assigned) {
+        for (rows, weights) in rows.chunks(GROUP_ROWS).zip(weights.chunks(GROUP_ROWS)) {
+            cpu.select_rows(input, rows, narrow)?;
+            cpu.matmul(narrow, up, Epilogue { bias: None, activation: experts.activation }, inner)?;
+            cpu.matmul(inner, down, Epilogue { bias: None, activation: Activation::Identity }, narrow)?;
+            with_simd!(cpu.isa, |s| vectorized!(s, add_weighted(narrow, rows, weights, output)));
+        }
+    }
+    cpu.experts.replace(Some(workspace));
+    Ok(())
+}
+
+/// A row's experts, each with its weight.
+fn route(scores: &[f32], routing: Routing) -> impl Iterator<Item = (usize, f32)> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let weights: Vec<f32> = order.iter().map(|&expert| (scores[expert] - scores[order[0]]).exp()).collect();
+    let total: f32 = weights[..if routing.normalize { routing.chosen } else { weights.len() }].iter().sum();
+    order.into_iter().zip(weights).take(routing.chosen).map(move |(expert, weight)| (expert, weight / total))
+}
+
+#[inline(always)]
+fn add_weighted(from: &Buffer, rows: &[u32], weights: &[f32], to: &mut Buffer) {
+    for (index, (&row, weight)) in rows.iter().zip(weights).enumerate() {
+        for (sum, value) in to.row_mut(row as usize).iter_mut().zip(from.row(index)) {
+            *sum += weight * value;
+        }
+    }
+}

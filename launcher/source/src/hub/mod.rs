@@ -1,0 +1,252 @@
+//! A hub model's files, all from one commit, in the cache that Hugging Face's own libraries use.
+
+mod client;
+mod download;
+mod options;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hf_hub::{Cache, Repo, RepoType};
+use penstock_protocol::LoadError;
+use penstock_shard::WeightFiles;
+use reqwest::{StatusCode, Url};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use self::client::{Client, Failure, retrying};
+use self::download::{Commit, in_parallel};
+pub use self::options::HubOptions;
+use crate::folder::some_of;
+use crate::{ADAPTER_CONFIG, CONFIG, Options, Place, disk};
+
+/// How long a model that is in the cache waits to hear whether the hub has a newer one.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(1);
+
+/// One revision of one repository.
+struct Hub {
+    client: Client,
+    id: String,
+    repo: Repo,
+    cache: Cache,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    pipeline_tag: Option<String>,
+    /// A mirror that serves only files gives none, and is asked for each.
+    siblings: Option<Vec<Sibling>>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+/// Weights that are still to be downloaded.
+pub(crate) struct Pending {
+    commit: Commit,
+    files: WeightFiles,
+    headers: Option<TempDir>,
+}
+
+fn is_in(folder: &Path, file: &str) -> bool {
+    folder.join(file).exists()
+}
+
+pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Place, LoadError> {
+    if revision.split('/').any(|piece| ["", ".", ".."].contains(&piece)) {
+        return Err(LoadError::new(
+            format!("{revision:?} is no revision"),
+            "Give --revision a branch, a tag or a commit.",
+        ));
+    }
+    let repo = Repo::with_revision(id.to_owned(), RepoType::Model, revision.to_owned());
+    let cache = options.hub.cache_for(&repo);
+    let cached = cached(&cache, &repo, options);
+    if options.hub.offline {
+        let cause = format!(
+            "{id} ({revision}) is no folder here and is not whole in {}, and the hub is off",
+            cache.path().display()
+        );
+        return cached.ok_or(LoadError::new(
+            cause,
+            "Unset HF_HUB_OFFLINE to download it, or point --huggingface-hub-cache at its cache.",
+        ));
+    }
+    let client = Client::new(options.hub.endpoint.clone(), options.hub.authorization.clone(), options.hub.patience);
+    let client = client.map_err(|failure| {
+        LoadError::new(format!("cannot reach for the hub: {failure}"), "Check the system's certificates.")
+    })?;
+    let hub = Hub { client, id: id.to_owned(), repo, cache };
+    let listing = match cached {
+        None => retrying(id, |_| hub.listing(None)).map_err(hub.explain("the model"))?,
+        Some(cached) => match hub.listing(Some(PATIENCE_WHEN_CACHED)) {
+            Ok(listing) => listing,
+            Err(failure) => {
+                tracing::warn!(
+                    "the hub did not say whether {id} has changed ({failure}), so the cached copy is served"
+                );
+                return Ok(cached);
+            }
+        },
+    };
+    let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
+    fetch_all_but_weights(Commit { hub, sha: listing.sha.clone(), folder }, listing, options)
+}
+
+/// The revision's snapshot, if it has its config and all its weights.
+fn cached(cache: &Cache, repo: &Repo, options: &Options) -> Option<Place> {
+    let named = std::fs::read_to_string(cache.path().join(repo.folder_name()).join("refs").join(repo.revision()));
+    let sha = named.as_deref().map_or(repo.revision(), str::trim).to_owned();
+    let folder = cache.repo(repo.clone()).pointer_path(&sha);
+    let has_all = |entries| {
+        WeightFiles::in_folder(&folder, entries).is_ok_and(|files| files.parts.iter().all(|it| is_in(&folder, it)))
+    };
+    let is_model = is_in(&folder, CONFIG) && (options.weights.is_some() || has_all(WeightFiles::MODEL));
+    let is_whole = is_model || is_in(&folder, ADAPTER_CONFIG) && has_all(WeightFiles::ADAPTER);
+    is_whole.then(|| Place { folder, sha: Some(sha), ..Place::default() })
+}
+
+fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) -> Result<Place, LoadError> {
+    let listed: Option<BTreeSet<String>> =
+        listing.siblings.map(|files| files.into_iter().map(|it| it.rfilename).collect());
+    let unanswered = RefCell::new(Vec::new());
+    let has = |file: &str| match &listed {
+        Some(listed) => listed.contains(file),
+        None if is_in(&commit.folder, file) => true,
+        None => commit
+            .metadata(file)
+            .map_err(|failure| {
+                let is_absent = failure.status() == Some(StatusCode::NOT_FOUND);
+                unanswered.borrow_mut().extend((!is_absent).then(|| commit.hub.explain(file)(failure)));
+            })
+            .is_ok(),
+    };
+    let first_of = |entries: &'static [&'static str]| entries.iter().copied().find(|entry| has(entry));
+    let mut small: Vec<&str> =
+        [CONFIG, ADAPTER_CONFIG, "generation_config.json"].into_iter().filter(|file| has(file)).collect();
+    let (is_model, is_adapter) = (small.contains(&CONFIG), small.contains(&ADAPTER_CONFIG));
+    let entry = (is_model && options.weights.is_none()).then(|| first_of(WeightFiles::MODEL));
+    small.extend((options.text_files)(&has));
+    small.extend(is_adapter.then(|| first_of(WeightFiles::ADAPTER)).flatten());
+    small.extend(entry.flatten().filter(|entry| entry.ends_with(".json")));
+    LoadError::all(unanswered.take())?;
+    if !is_adapter && (!is_model || entry == Some(None)) {
+        let lacks = if is_model { format!("weights ({})", WeightFiles::MODEL.join(", ")) } else { CONFIG.to_owned() };
+        let holds = listed.map_or(String::new(), |listed| format!(". It holds {}", some_of(listed)));
+        let remedy =
+            "Name a repository that `save_pretrained` wrote: GGUF, ONNX, TensorFlow and Flax files are not read.";
+        return Err(LoadError::new(format!("{} has no {lacks}{holds}", commit.hub.id), remedy));
+    }
+    commit.fetch(&small)?;
+
+    let mut place = Place {
+        folder: commit.folder.clone(),
+        sha: Some(listing.sha),
+        pipeline_tag: listing.pipeline_tag,
+        ..Place::default()
+    };
+    let files = entry.flatten().map(|entry| WeightFiles::from_entry(&commit.folder, entry)).transpose()?;
+    match files.filter(|files| !files.parts.iter().all(|part| is_in(&commit.folder, part))) {
+        Some(files) => place.pending = Some(Pending::new(commit, files)?),
+        None => commit.hub.remember(&commit.sha),
+    }
+    Ok(place)
+}
+
+impl Pending {
+    fn new(commit: Commit, files: WeightFiles) -> Result<Self, LoadError> {
+        let headers = files.entry.contains("safetensors").then(disk::scratch).and_then(Result::ok);
+        if let Some(folder) = headers.as_ref().map(TempDir::path) {
+            let copied = |file: &str| {
+                std::fs::copy(commit.folder.join(file), folder.join(file)).map(drop).map_err(Failure::Disk)
+            };
+            let index = Some(files.entry).filter(|entry| entry.ends_with(".json"));
+            index.map_or(Ok(()), |index| copied(index).map_err(commit.hub.explain(index)))?;
+            in_parallel(&files.parts, |part| {
+                commit.fetch_header(part, &folder.join(part)).map_err(commit.hub.explain(part))
+            })?;
+        }
+        Ok(Self { commit, files, headers })
+    }
+
+    pub(crate) fn headers(&self) -> Option<&Path> {
+        self.headers.as_ref().map(TempDir::path)
+    }
+
+    pub(crate) fn download(self) -> Result<(), LoadError> {
+        drop(self.headers);
+        self.commit.fetch(&self.files.parts.iter().map(String::as_str).collect::<Vec<_>>())?;
+        self.commit.hub.remember(&self.commit.sha);
+        Ok(())
+    }
+}
+
+impl Hub {
+    fn folder(&self) -> PathBuf {
+        self.cache.path().join(self.repo.folder_name())
+    }
+
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        self.client.url(self.id.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn listing(&self, limit: Option<Duration>) -> Result<Listing, Failure> {
+        let revision = self.repo.revision();
+        let url =
+            self.client.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        let listing = match self.client.get(url, limit) {
+            Err(failure) if failure.status() == Some(StatusCode::NOT_FOUND) => {
+                let commit_of =
+                    |file: &str| self.client.metadata(self.file_url(revision, file), limit).map(|it| it.commit);
+                let sha = commit_of(CONFIG).or_else(|failure| commit_of(ADAPTER_CONFIG).or(Err(failure)))?;
+                Listing { sha: sha.unwrap_or_default(), pipeline_tag: None, siblings: None }
+            }
+            reply => reply?.json().map_err(|error| Failure::transfer(&error))?,
+        };
+        // It becomes a folder's name.
+        let is_plain = !listing.sha.is_empty() && listing.sha.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        if is_plain { Ok(listing) } else { Err(Failure::Transfer("its answer names no commit".into())) }
+    }
+
+    /// Notes, once all its files are there, that the revision means the commit `sha`.
+    fn remember(&self, sha: &str) {
+        let (revision, refs) = (self.repo.revision(), self.folder().join("refs"));
+        // Rewriting it would leave it empty for a moment, under the eyes of other processes.
+        if revision != sha && !std::fs::read_to_string(refs.join(revision)).is_ok_and(|old| old == sha) {
+            // A cache that is mounted read-only still serves.
+            _ = self.cache.repo(self.repo.clone()).create_ref(sha);
+        }
+    }
+
+    /// For a failure to get `what`.
+    fn explain<'a>(&'a self, what: &'a str) -> impl Fn(Failure) -> LoadError + 'a {
+        move |failure| {
+            let (id, host) = (&self.id, self.client.endpoint.host_str().unwrap_or_default());
+            let or_folder = format!("If {id} is meant as a folder, it does not exist here.");
+            let remedy = match (failure.status().map(|status| status.as_u16()), self.client.has_token()) {
+                (Some(401 | 403), false) => {
+                    format!("Check the id. A private or gated model needs a token: set HF_TOKEN. {or_folder}")
+                }
+                (Some(401 | 403), true) => format!(
+                    "Check the id, and that the token in HF_TOKEN is valid and may read it; a gated model's terms must be accepted first. {or_folder}"
+                ),
+                (Some(404), _) if what != "the model" => {
+                    "The repository is incomplete: upload the file, or choose another --revision.".into()
+                }
+                (Some(404), _) => {
+                    format!("Check the id and --revision; a private model also needs a token in HF_TOKEN. {or_folder}")
+                }
+                _ if matches!(failure, Failure::Disk(_)) => {
+                    format!("Check that {} can be written to, and has room.", self.cache.path().display())
+                }
+                _ => format!("Check the network and HF_ENDPOINT, and start again: downloads resume. {or_folder}"),
+            };
+            LoadError::new(format!("cannot get {what} ({id}, {}) from {host}: {failure}", self.repo.revision()), remedy)
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! `penstock inspect`: what serving a model would do, without loading it.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::process::ExitCode;
+
+use indicatif::HumanBytes;
+use penstock_protocol::{LoadError, Precision};
+use penstock_shard::StackShape;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::checked::{Checked, Need};
+use crate::flags::InspectFlags;
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    model_id: String,
+    sha: Option<String>,
+    architecture: &'static str,
+    encoder: Option<StackShape>,
+    decoder: Option<StackShape>,
+    vocabulary: usize,
+    positions: Option<usize>,
+    /// The one that it would be served in.
+    dtype: String,
+    memory: Vec<Memory>,
+    fallbacks: Vec<String>,
+    unused_tensors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Memory {
+    dtype: String,
+    weight_bytes: usize,
+    cache_bytes_per_token: usize,
+}
+
+pub fn run(flags: &InspectFlags) -> ExitCode {
+    let report = Checked::read(&flags.model, Need::Headers).map(Report::of);
+    let output = match &report {
+        Ok(report) if flags.json => json!(report).to_string() + "\n",
+        Ok(report) => report.to_text(),
+        Err(LoadError { cause, remedy }) if flags.json => {
+            json!({"ok": false, "cause": cause, "remedy": remedy}).to_string() + "\n"
+        }
+        Err(error) => return crate::logging::fatal(error),
+    };
+    // A reader such as `head` may have left.
+    _ = std::io::stdout().write_all(output.as_bytes());
+    if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+impl Report {
+    fn of(checked: Checked) -> Self {
+        let warnings = checked.warnings();
+        let Checked { id, source, mut model, .. } = checked;
+        let (dtype, mut shapes, mut memory) = (model.precision().to_string(), model.shapes(), Vec::new());
+        for precision in [Precision::Float32, Precision::Bfloat16, Precision::Float16] {
+            model = model.in_precision(Some(precision));
+            let layout = model.cache_layout();
+            let cache_bytes_per_token = model.block_bytes() * layout.groups.len() / layout.block_tokens;
+            memory.push(Memory {
+                dtype: precision.to_string(),
+                weight_bytes: model.weight_bytes(),
+                cache_bytes_per_token,
+            });
+        }
+        Self {
+            ok: true,
+            model_id: id,
+            sha: source.sha(),
+            architecture: model.family,
+            decoder: shapes.pop(),
+            encoder: shapes.pop(),
+            vocabulary: model.output_vocabulary(),
+            positions: model.positions(),
+            dtype,
+            memory,
+            fallbacks: model.fallbacks().to_vec(),
+            unused_tensors: model.unused_tensors().to_vec(),
+            warnings,
+        }
+    }
+
+    fn to_text(&self) -> String {
+        let stack = |shape: Option<StackShape>| {
+            shape.map(|StackShape { layers, width, heads, key_value_heads, head_size }| {
+                format!("{layers} layers of {width}, with {heads} heads of {head_size} and {key_value_heads} key-value heads")
+            })
+        };
+        let memory = self.memory.iter().map(|Memory { dtype, weight_bytes, cache_bytes_per_token }| {
+            let [weights, cache] = [weight_bytes, cache_bytes_per_token].map(|&bytes| HumanBytes(bytes as u64));
+            format!(
+                "{dtype:8}  {weights}, and {cache} of cache for each token{}",
+                if *dtype == self.dtype { " (served)" } else { "" }
+            )
+        });
+        let rows: [(&str, Vec<String>); 11] = [
+            ("model", vec![self.model_id.clone()]),
+            ("commit", self.sha.iter().cloned().collect()),
+            ("architecture", vec![self.architecture.into()]),
+            ("encoder", stack(self.encoder).into_iter().collect()),
+            ("decoder", stack(self.decoder).into_iter().collect()),
+            ("vocabulary", vec![self.vocabulary.to_string()]),
+            ("positions", vec![self.positions.map_or("no limit".into(), |positions| positions.to_string())]),
+            ("memory", memory.collect()),
+            ("fallbacks", self.fallbacks.clone()),
+            ("unused", self.unused_tensors.clone()),
+            ("warnings", self.warnings.clone()),
+        ];
+        let mut text = String::new();
+        for (label, lines) in rows {
+            // A tensor's name comes from the file, and could hold a terminal's control codes.
+            for (index, line) in lines.iter().map(|line| line.replace(char::is_control, "\u{fffd}")).enumerate() {
+                _ = writeln!(text, "{:14}{line}", if index == 0 { label } else { "" });
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,45 @@
+use penstock_kernels::Routing;
+use serde_json::json;
+
+use super::common::{Mixture, slide};
+use super::llama::{Biases, rotate, unrotated};
+use super::rotary::RotaryFields;
+use crate::config::Config;
+use crate::spec::ModelSpec;
+
+/// Mistral is Llama with a window.
+pub(super) fn mistral(config: &Config) -> ModelSpec {
+    if config.has("layer_types")
+        && config.or("layer_types", Vec::<String>::new()).windows(2).any(|two| two[0] != two[1])
+    {
+        config.unsupported("layer_types", "Every layer of a Mistral has the same window.");
+    }
+    windowed(&config.with_defaults(json!({"sliding_window": 4096})))
+}
+
+/// Mixtral is Mistral with a mixture of experts for each feed-forward.
+pub(super) fn mixtral(config: &Config) -> ModelSpec {
+    let config = &config.with_defaults(json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}));
+    let mut spec = windowed(config);
+    let (width, experts) = (spec.width(), Mixture::count(config, &spec, 8));
+    let mixture = Mixture {
+        module: "block_sparse_moe",
+        projections: ["w1", "w3", "w2"],
+        experts,
+        inner: config.size("intermediate_size", 14_336),
+        routing: Routing { chosen: config.count("num_experts_per_tok", 2, experts), normalize: true },
+    };
+    for (index, layer) in spec.network.decoder.layers.iter_mut().enumerate() {
+        layer.feed_forward.body = mixture.feed_forward(index, width);
+    }
+    spec
+}
+
+fn windowed(config: &Config) -> ModelSpec {
+    let defaults = json!({"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072});
+    let config = &config.with_defaults(defaults);
+    let mut spec = unrotated(config, Biases::default());
+    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    slide(config, &mut spec, |_| true);
+    spec
+}

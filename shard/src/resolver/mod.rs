@@ -1,0 +1,179 @@
+//! Finds the stored tensor for each slot of a spec, by rules that can be printed, or says all that is wrong.
+
+mod adapter;
+mod faults;
+mod names;
+
+use std::collections::{BTreeMap, HashSet};
+
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use penstock_protocol::LoadError;
+
+pub(crate) use self::adapter::Adapter;
+use self::adapter::Lora;
+use self::faults::{Faults, Kind};
+use self::names::Names;
+use crate::checkpoint::{Checkpoint, Stored};
+use crate::spec::{ModelSpec, Part};
+
+/// Buffers that older versions of transformers saved, and that every version computes for itself.
+const SAVED_BUFFERS: &[&str] =
+    &["rotary_emb.inv_freq", "attn.bias", "attention.bias", "masked_bias", "embed_positions.weights", "coder.version"];
+
+/// The tensors that a spec needs, under the spec's names.
+#[derive(Clone, Default)]
+pub(crate) struct Resolved {
+    found: BTreeMap<String, Found>,
+    /// Each rule that was needed, in words.
+    pub(crate) fallbacks: Vec<String>,
+    pub(crate) unused: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Found {
+    stored: Stored,
+    lora: Option<Lora>,
+}
+
+pub(crate) fn resolve(
+    spec: &ModelSpec,
+    checkpoint: &Checkpoint,
+    adapter: Option<&Adapter>,
+) -> Result<Resolved, LoadError> {
+    let (slots, mut seen) = (spec.network.slots(), HashSet::new());
+    let parts: Vec<&Part> = slots.parts().filter(|part| seen.insert(&part.name)).collect();
+    let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
+    let remedy = "Check that config.json and the weights were saved from the same model.";
+    let faults = Faults::new(checkpoint.name, "config.json", remedy);
+    let mut search =
+        Search { spec, names, faults, resolved: Resolved::default(), used: HashSet::new(), errors: Vec::new() };
+    if search.names.prefix != spec.base_prefix {
+        search.resolved.fallbacks.push(format!("{}* ← {}*: prefix", spec.base_prefix, search.names.prefix));
+    }
+    let mut patches = adapter.map(|adapter| adapter.patches(spec, &parts)).transpose()?;
+    for part in &parts {
+        let replacement = patches.as_mut().and_then(|patches| patches.replacement(part));
+        let stored =
+            replacement.inspect(|_| search.mark_used(&part.name)).or_else(|| search.find(part, checkpoint.name));
+        let lora = patches.as_mut().and_then(|patches| patches.lora(part));
+        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, lora })));
+    }
+    spec.tied.iter().for_each(|name| search.mark_used(name));
+
+    let Search { mut resolved, faults, used, mut errors, .. } = search;
+    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()));
+    resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
+    if resolved.unused.iter().any(|name| name.contains(".lora_A")) {
+        let cause = format!("{} was saved from a PEFT model, with its LoRA layers still apart", checkpoint.name);
+        return Err(LoadError::new(
+            cause,
+            "Save `model.merge_and_unload()`, or serve the folder of the adapter itself.",
+        ));
+    }
+    errors.extend(faults.into_errors());
+    if let Some(patches) = patches {
+        resolved.fallbacks.push(patches.summary());
+        errors.extend(patches.into_errors());
+    }
+    LoadError::all(errors).map(|()| resolved)
+}
+
+struct Search<'a> {
+    spec: &'a ModelSpec,
+    names: Names<'a, Stored>,
+    faults: Faults,
+    errors: Vec<LoadError>,
+    resolved: Resolved,
+    used: HashSet<&'a str>,
+}
+
+impl Search<'_> {
+    fn mark_used(&mut self, name: &str) {
+        self.used.extend(self.names.get(name).map(|(name, _)| name));
+    }
+
+    /// By its own name, else its alias, else a tensor tied to it.
+    fn find(&mut self, part: &Part, file: &str) -> Option<Stored> {
+        let tied = &self.spec.tied;
+        if let Some((name, stored)) = self.names.get(&part.name) {
+            self.used.insert(name);
+            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+        }
+        if let Some((alias, (name, stored))) = part.alias.as_ref().and_then(|it| Some((it, self.names.get(&it.name)?)))
+        {
+            if self.used.insert(name) {
+                self.resolved.fallbacks.push(format!("{} ← {name}: other name", part.name));
+                self.faults.check(name, stored, &alias.shape);
+            }
+            let stretch = (stored.shape == alias.shape).then(|| stored.stretch(alias.start, &part.shape))?;
+            if stretch.is_none() {
+                self.faults.add(Kind::Mistyped, name, "is saved as a transposed view");
+            }
+            return stretch;
+        }
+        if let Some((name, stored)) =
+            tied.iter().filter(|_| tied.contains(&part.name)).find_map(|it| self.names.get(it))
+        {
+            self.resolved.fallbacks.push(format!("{} ← {name}: tied", part.name));
+            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+        }
+        match part.absent {
+            Some(absent) => self.resolved.fallbacks.push(format!("{} ← {}: not saved", part.name, absent.rule())),
+            None if *part == self.spec.network.head.weights.parts[0] && !tied.contains(&part.name) => {
+                self.errors.push(LoadError::new(
+                    format!(
+                        "{file} has no `{}`, and config.json does not set `tie_word_embeddings` to true",
+                        part.name
+                    ),
+                    "Save the model with its head (AutoModelForCausalLM or AutoModelForSeq2SeqLM, not AutoModel), or, \
+                     if it was trained with tied embeddings, set `tie_word_embeddings` to true.",
+                ));
+            }
+            None => self.faults.add(Kind::Missing, &part.name, "is missing"),
+        }
+        None
+    }
+}
+
+impl Resolved {
+    pub(crate) fn dtype(&self, name: &str) -> Option<DType> {
+        self.found.get(name)?.stored.dtype.clone().ok()
+    }
+
+    /// Whether two names come to the same values: as one stored tensor, or as copies.
+    pub(crate) fn are_twins(&self, first: &str, second: &str) -> bool {
+        let plain = |name: &str| self.found.get(name).filter(|found| found.lora.is_none()).map(|found| &found.stored);
+        plain(first).zip(plain(second)).is_some_and(|(first, second)| first.same_as(second))
+    }
+}
+
+impl SimpleBackend for Resolved {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: candle_nn::Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let tensor = self.get_unchecked(name, dtype, device)?;
+        if *tensor.shape() != shape {
+            candle_core::bail!("`{name}` is {:?}, not {shape:?}", tensor.shape());
+        }
+        Ok(tensor)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+        let found = self.found.get(name).ok_or(candle_core::Error::CannotFindTensor { path: name.to_owned() })?;
+        let mut tensor = found.stored.read()?;
+        if let Some(lora) = &found.lora {
+            tensor = lora.merge_into(tensor)?;
+        }
+        tensor.to_dtype(dtype)?.to_device(device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.found.contains_key(name)
+    }
+}
