@@ -8,3 +8,4 @@ mod parity;
 mod refusals;
 mod support;
 mod tgi;
+mod tokenizers;

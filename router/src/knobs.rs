@@ -36,6 +36,10 @@ pub(crate) struct Knobs {
     pub(crate) forced_bos_token_id: Option<Token>,
     /// The last token of an output that reaches its length limit.
     pub(crate) forced_eos_token_id: Option<OneOrMany<u32>>,
+    /// The language of the input, for a multilingual encoder-decoder, in the model's code: `en_XX`, `eng_Latn`, `en`.
+    pub(crate) src_lang: Option<String>,
+    /// The language of the output, likewise.
+    pub(crate) tgt_lang: Option<String>,
 }
 
 impl Knobs {

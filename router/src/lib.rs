@@ -21,5 +21,5 @@ pub use engine::Engine;
 pub use http::{Access, routes};
 pub use penstock_scheduler::Limits as BatchLimits;
 pub use service::{Identity, Service};
-pub use text::{ChatTemplate, Tokenizer};
+pub use text::{ChatTemplate, Tokenizer, TokenizerConfig};
 pub use validation::{ModelFacts, RequestLimits, Validator};

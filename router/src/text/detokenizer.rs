@@ -81,7 +81,7 @@ mod tests {
             vocabulary.into_iter().zip(0..).map(|(text, id)| (text, json!(id))).collect();
         let model = json!({"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true});
         let file = json!({"normalizer": normalizer, "pre_tokenizer": pre, "decoder": decoder, "model": model});
-        Tokenizer::new(file.to_string().parse().unwrap()).unwrap()
+        Tokenizer::new(file.to_string().parse().unwrap(), None).unwrap()
     }
 
     /// Like GPT-2's. One token is a space and the first byte of a character.
@@ -121,7 +121,7 @@ mod tests {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
         proptest!(config, |(text in "[ab \né日🐧]{1,16}")| {
             for tokenizer in &tokenizers {
-                let tokens = tokenizer.encode(&text, false, None).unwrap();
+                let tokens = tokenizer.encode(&text, &tokenizer.frame, None).unwrap();
                 for cut in 0..tokens.len() {
                     let before = tokenizer.decode(&tokens[..cut]).unwrap();
                     if let Some(rest) = text.strip_prefix(&before) {

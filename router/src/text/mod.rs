@@ -1,12 +1,23 @@
 //! Text to tokens and back.
 
+mod class;
 mod detokenizer;
+mod files;
+mod language_codes;
+mod languages;
+mod load;
+#[cfg(test)]
+mod recording;
+mod settings;
 mod stops;
 mod template;
 mod tokenizer;
 
 pub(crate) use detokenizer::Detokenizer;
+pub(crate) use languages::{Languages, Target};
+pub use settings::TokenizerConfig;
 pub(crate) use stops::Stops;
 pub use template::ChatTemplate;
 pub(crate) use template::{Conversation, Message};
+pub(crate) use tokenizer::Frame;
 pub use tokenizer::Tokenizer;

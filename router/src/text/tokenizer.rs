@@ -2,52 +2,79 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
-use tokenizers::{PostProcessor, TruncationDirection};
+use tokenizers::Encoding;
+
+use super::load::{self, Segmenter};
+use super::{Languages, files};
 
 /// Cutting a text changes only the tokens near the cut: fewer than this.
 const CUT_MARGIN: usize = 64;
 
+/// The tokens that go around a text's own.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Frame {
+    pub(super) before: Vec<Token>,
+    pub(super) after: Vec<Token>,
+}
+
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) input: tokenizers::Tokenizer,
+    /// Cuts text into pieces where `input` only numbers them.
+    pub(super) segmenter: Option<Segmenter>,
+    pub(crate) frame: Frame,
+    pub(crate) languages: Option<Languages>,
+    /// For a model that writes with another vocabulary than it reads.
+    separate_output: Option<tokenizers::Tokenizer>,
     special: HashSet<Token>,
 }
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self, LoadError> {
-        let path = folder.join("tokenizer.json");
-        let save =
-            "Save the tokenizer beside the model: `AutoTokenizer.from_pretrained(base).save_pretrained(folder)`.";
-        let fault =
-            |error: &dyn std::fmt::Display| LoadError::new(format!("cannot read {}: {error}", path.display()), save);
-        let bytes = std::fs::read(&path).map_err(|error| fault(&error))?;
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        tokenizers::Tokenizer::from_bytes(json).and_then(Self::new).map_err(|error| fault(&error))
+        load::load(folder)
     }
 
-    pub(crate) fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+    /// Of the files that a model `has`, those that its tokenizer, its settings and its chat template are read from.
+    pub fn files(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
+        files::needed(has)
+    }
+
+    /// Whether the folder has a vocabulary in some form. Settings alone are no tokenizer.
+    pub fn is_in(folder: &Path) -> bool {
+        !files::vocabulary_files(&|file| folder.join(file).exists()).is_empty()
+    }
+
+    pub(super) fn new(
+        mut input: tokenizers::Tokenizer,
+        separate_output: Option<tokenizers::Tokenizer>,
+    ) -> tokenizers::Result<Self> {
         // A trainer's last settings are saved with the file, and would cut or pad every prompt in silence.
-        inner.with_truncation(None)?.with_padding(None);
-        let added = inner.get_added_tokens_decoder();
-        Ok(Self { special: added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect(), inner })
+        input.with_truncation(None)?.with_padding(None);
+        let added = separate_output.as_ref().unwrap_or(&input).get_added_tokens_decoder();
+        let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
+        Ok(Self { frame: Frame::of(&input)?, input, segmenter: None, languages: None, separate_output, special })
     }
 
+    fn output(&self) -> &tokenizers::Tokenizer {
+        self.separate_output.as_ref().unwrap_or(&self.input)
+    }
+
+    /// Its id in the model's output.
     pub fn id_of(&self, token: &str) -> Option<Token> {
-        self.inner.token_to_id(token)
+        self.output().token_to_id(token)
     }
 
-    /// With `keep_last`, the tokens that `add_special` adds survive the cut and count towards it.
-    pub(crate) fn encode(
-        &self,
-        text: &str,
-        add_special: bool,
-        keep_last: Option<usize>,
-    ) -> tokenizers::Result<Vec<Token>> {
-        let Some(count) = keep_last else { return Ok(self.inner.encode_fast(text, add_special)?.get_ids().to_vec()) };
-        let added = self.inner.get_post_processor().filter(|_| add_special).map_or(0, |it| it.added_tokens(false));
-        let mut encoding = self.inner.encode_fast(text, false)?;
-        encoding.truncate(count.saturating_sub(added), 0, TruncationDirection::Left);
-        encoding.take_overflowing();
-        Ok(self.inner.post_process(encoding, None, add_special)?.get_ids().to_vec())
+    /// With `keep_last`, the frame survives the cut and counts towards it.
+    pub(crate) fn encode(&self, text: &str, frame: &Frame, keep_last: Option<usize>) -> tokenizers::Result<Vec<Token>> {
+        let tokens = self.encode_bare(text)?;
+        let room = keep_last.unwrap_or(usize::MAX).saturating_sub(frame.before.len() + frame.after.len());
+        Ok([&frame.before, &tokens[tokens.len().saturating_sub(room)..], &frame.after].concat())
+    }
+
+    fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        match &self.segmenter {
+            Some(segmenter) => segmenter.encode(text, &self.input),
+            None => Ok(self.input.encode_fast(text, false)?.get_ids().to_vec()),
+        }
     }
 
     /// A count that `text` is sure to pass, if a part of it is past `limit` already. That spares tokenizing megabytes.
@@ -55,7 +82,7 @@ impl Tokenizer {
         let mut bytes = 8 * (limit + CUT_MARGIN);
         while 2 * bytes < text.len() {
             let cut = (0..=bytes).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
-            let count = self.inner.encode_fast(&text[..cut], false)?.len().saturating_sub(CUT_MARGIN);
+            let count = self.encode_bare(&text[..cut])?.len().saturating_sub(CUT_MARGIN);
             if count > limit {
                 return Ok(Some(count));
             }
@@ -70,7 +97,7 @@ impl Tokenizer {
 
     /// An id that the tokenizer lacks, as in a padded vocabulary, has no text.
     pub(crate) fn decode(&self, tokens: &[Token]) -> tokenizers::Result<String> {
-        self.inner.decode(tokens, false)
+        self.output().decode(tokens, false)
     }
 
     /// A token's text as it would read in the middle of others.
@@ -78,5 +105,18 @@ impl Tokenizer {
         // Many decoders drop the space that a first token begins with, so the second of two is the true one.
         let (once, twice) = (self.decode(&[token])?, self.decode(&[token, token])?);
         Ok(twice.strip_prefix(&once).filter(|_| !self.is_special(token)).map_or_else(|| once.clone(), str::to_owned))
+    }
+}
+
+impl Frame {
+    /// What the tokenizer's post-processor puts around a text.
+    fn of(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+        const TEXT: Token = Token::MAX;
+        let text = Encoding::from_tokens(vec![tokenizers::Token::new(TEXT, "text".into(), (0, 4))], 0);
+        let framed = tokenizer.post_process(text, None, true)?;
+        match framed.get_ids().split(|&token| token == TEXT).collect::<Vec<_>>()[..] {
+            [before, after] => Ok(Self { before: before.to_vec(), after: after.to_vec() }),
+            _ => Err("its `post_processor` must have the text exactly once".into()),
+        }
     }
 }

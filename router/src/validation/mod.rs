@@ -1,6 +1,7 @@
 //! From what a dialect parsed to what the scheduler takes. Nothing that passes here can fail for its shape or size.
 
 mod decoding;
+mod languages;
 
 use std::sync::Arc;
 
@@ -9,8 +10,9 @@ use penstock_scheduler::{Request, Search};
 
 use self::decoding::Plan;
 use crate::error::{Error, require};
-use crate::knobs::OneOrMany;
+use crate::knobs::{Knobs, OneOrMany};
 use crate::request::{Input, Settings};
+use crate::text::Frame;
 use crate::{BatchLimits, ChatTemplate, Defaults, Tokenizer};
 
 #[derive(Clone, Debug)]
@@ -54,7 +56,16 @@ impl Validator {
     pub fn check_defaults(&self, file: &str) -> Result<(), LoadError> {
         self.check_model_tokens()
             .and_then(|()| self.check_knobs(&self.defaults.knobs))
+            .and_then(|()| self.check_default_languages())
             .map_err(|error| LoadError::new(format!("in {file}, {error}"), "Correct or remove the field."))
+    }
+
+    fn check_default_languages(&self) -> Result<(), Error> {
+        let Knobs { src_lang, tgt_lang, .. } = self.defaults.knobs.clone();
+        if src_lang.is_none() && tgt_lang.is_none() {
+            return Ok(());
+        }
+        self.direction(&Knobs { src_lang, tgt_lang, ..Knobs::default() }, Some("")).map(drop)
     }
 
     /// It tokenizes, so it belongs on a thread that may block.
@@ -70,11 +81,21 @@ impl Validator {
         stops.retain(|stop| !stop.is_empty());
         let most = limits.stop_sequences;
         require("stop", Some(stops.len()), format_args!("at most {most} strings"), |count| count <= most)?;
-        let plan = self.plan(settings)?;
 
         let is_chat = matches!(input, Input::Chat(_));
-        let tokens = self.tokens(input, settings)?;
-        let (source, prompt) = match self.defaults.start_token {
+        let input = match input {
+            Input::Chat(chat) if self.template.is_absent() && self.defaults.start_token.is_some() => {
+                Input::Text(chat.as_source())
+            }
+            other => other,
+        };
+        let direction =
+            self.direction(&settings.knobs, if let Input::Text(text) = &input { Some(text) } else { None })?;
+        let mut directed = settings.clone();
+        directed.knobs.forced_bos_token_id = direction.first_token;
+        let plan = self.plan(&directed)?;
+        let tokens = self.tokens(input, &direction.frame, settings)?;
+        let (source, prompt) = match direction.start_token {
             Some(start) => (tokens, vec![start]),
             None => (Vec::new(), tokens),
         };
@@ -87,13 +108,13 @@ impl Validator {
         Ok(Validated { request, stops, continues_prompt })
     }
 
-    fn tokens(&self, input: Input, settings: &Settings) -> Result<Vec<Token>, Error> {
+    fn tokens(&self, input: Input, frame: &Frame, settings: &Settings) -> Result<Vec<Token>, Error> {
         let (field, limit) = (settings.customs.input_field, self.limits.input_tokens);
         let too_long = |given: String| Error::TooLong {
             field,
             reason: format!("`{field}` must have at most {limit} tokens. Given: {given}"),
         };
-        let encode = |text: &str, add_special: bool| {
+        let encode = |text: &str, frame: &Frame| {
             let failed = |error: tokenizers::Error| Error::invalid(field, format!("cannot be tokenized: {error}"));
             if text.is_empty() {
                 return Ok(Vec::new());
@@ -103,15 +124,13 @@ impl Validator {
             {
                 return Err(too_long(format!("more than {count}")));
             }
-            self.tokenizer.encode(text, add_special, settings.truncate).map_err(failed)
+            self.tokenizer.encode(text, frame, settings.truncate).map_err(failed)
         };
         let tokens = match input {
-            Input::Text(text) => encode(&text, true)?,
+            Input::Text(text) => encode(&text, frame)?,
             Input::Tokens(tokens) => tokens,
-            Input::Chat(chat) if self.template.is_absent() && self.defaults.start_token.is_some() => {
-                encode(&chat.as_source(), true)?
-            }
-            Input::Chat(chat) => encode(&self.template.render(&chat)?, false)?,
+            // A template writes its own BOS, and the frame would add a second.
+            Input::Chat(chat) => encode(&self.template.render(&chat)?, &Frame::default())?,
         };
         if tokens.is_empty() {
             return Err(Error::invalid(field, "cannot be empty"));

@@ -1,5 +1,8 @@
 //! A model's chat template, rendered as transformers' Jinja would.
 
+mod json;
+mod methods;
+
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
@@ -13,6 +16,8 @@ use crate::error::Error;
 const NAME: &str = "chat_template";
 /// Instructions for one rendering: ample for the longest chat, and an end to a template that loops.
 const FUEL: u64 = 20_000_000;
+/// Put after a message that is to be continued. Its space shows whether the template trims the message.
+const OPEN_END: &str = "PENSTOCK_CONTINUES_HERE ";
 
 pub(crate) struct Conversation {
     pub(crate) messages: Vec<Message>,
@@ -70,20 +75,24 @@ impl ChatTemplate {
                       chat_template.jinja beside the model";
         let environment =
             self.compiled.as_ref().ok_or(Error::Template(absent.into()))?.as_ref().map_err(|it| failed(it))?;
-        let open = chat.messages.last().filter(|last| last.role == "assistant").map(|last| last.content.trim());
-        let open = open.filter(|content| !content.is_empty());
+        let open = chat.messages.last().filter(|last| last.role == "assistant" && !last.content.trim().is_empty());
+        let mut messages = serde_json::to_value(&chat.messages).map_err(|error| failed(&error))?;
+        if let Some(open) = open {
+            messages[chat.messages.len() - 1]["content"] = format!("{}{OPEN_END}", open.content).into();
+        }
 
         let mut context = self.special_tokens.clone();
         context
             .extend([("tools", Value::Null), ("documents", Value::Null)].map(|(name, none)| (name.to_owned(), none)));
         context.insert("add_generation_prompt".into(), open.is_none().into());
         context.extend(chat.variables.clone());
-        context.insert("messages".into(), serde_json::to_value(&chat.messages).map_err(|error| failed(&error))?);
+        context.insert("messages".into(), messages);
         let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&context)));
         let mut prompt = rendered.map_err(|error| failed(&error))?;
-        if let Some(content) = open {
-            let start = prompt.rfind(content).ok_or_else(|| failed(&"it left out the message to be continued"))?;
-            prompt.truncate(start + content.len());
+        if open.is_some() {
+            let end = prompt.rfind(OPEN_END.trim_end());
+            let end = end.ok_or_else(|| failed(&"it left out the message to be continued"))?;
+            prompt.truncate(if prompt[end..].starts_with(OPEN_END) { end } else { prompt[..end].trim_end().len() });
         }
         Ok(prompt)
     }
@@ -93,7 +102,8 @@ fn compile(source: String) -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(methods::call);
+    environment.add_filter("tojson", json::tojson);
     environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
         Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
@@ -102,13 +112,29 @@ fn compile(source: String) -> Result<Environment<'static>, minijinja::Error> {
         write!(now, "{}", chrono::Local::now().format(&format))?;
         Ok(now)
     });
-    environment.add_template_owned(NAME, source)?;
+    // Jinja reads every kind of line end as a line feed.
+    environment.add_template_owned(NAME, plain_blocks(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
     Ok(environment)
+}
+
+/// `{% generation %}` marks the assistant's words for training. In a prompt it is only a scope, as `{% with %}` is.
+fn plain_blocks(source: &str) -> String {
+    let rename = |tag: &str| {
+        let name = tag.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
+        match name {
+            Some("generation" | "endgeneration") => tag.replacen("generation", "with", 1),
+            _ => tag.to_owned(),
+        }
+    };
+    let mut parts = source.split("{%");
+    parts.next().map(str::to_owned).into_iter().chain(parts.map(rename)).collect::<Vec<_>>().join("{%")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::text::TokenizerConfig;
+    use crate::text::recording::Recording;
 
     fn render(source: &str, messages: &[(&str, &str)]) -> Result<String, Error> {
         let message =
@@ -123,6 +149,22 @@ mod tests {
     #[test]
     fn blocks_are_trimmed_python_methods_work_and_a_message_stays_text() {
         assert_eq!(render(TURNS, &[("user", " <b>{{ 1 }} ")]).unwrap(), "<s>[USER] <b>{{ 1 }}[end][GO]");
+    }
+
+    #[test]
+    fn templates_in_every_place_render_as_in_transformers() {
+        let recording = Recording::read();
+        for case in &recording.templates {
+            let folder = recording.save(&case.files);
+            let template = TokenizerConfig::read(folder.path(), None).unwrap().chat_template(folder.path()).unwrap();
+            let message = |(role, content): &(String, String)| Message {
+                role: role.clone(),
+                content: content.clone(),
+                name: None,
+            };
+            let chat = Conversation { messages: case.messages.iter().map(message).collect(), variables: Map::new() };
+            assert_eq!(template.render(&chat).as_ref(), Ok(&case.prompt), "{}", case.name);
+        }
     }
 
     #[test]

@@ -1,0 +1,109 @@
+//! The files that a tokenizer is saved in, and how they are read.
+
+use std::fmt::Display;
+use std::io::Read;
+use std::path::Path;
+
+use penstock_protocol::LoadError;
+use serde::de::DeserializeOwned;
+
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const SETTINGS: &str = "tokenizer_config.json";
+pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
+pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub(super) const VOCABULARY: &str = "vocab.json";
+pub(super) const TARGET_VOCABULARY: &str = "target_vocab.json";
+pub(super) const MERGES: &str = "merges.txt";
+pub(super) const WORD_PIECES: &str = "vocab.txt";
+pub(super) const T5_PIECES: &str = "spiece.model";
+pub(super) const LLAMA_PIECES: &str = "tokenizer.model";
+pub(super) const FAIRSEQ_PIECES: &str = "sentencepiece.bpe.model";
+pub(super) const SOURCE_PIECES: &str = "source.spm";
+
+/// What can stand in for tokenizer.json: the files that must be there, and those that are read if they are.
+const OLDER_FORMS: &[(&[&str], &[&str])] = &[
+    (&[VOCABULARY, MERGES], &[]),
+    (&[WORD_PIECES], &[]),
+    (&[T5_PIECES], &[]),
+    (&[LLAMA_PIECES], &[]),
+    (&[FAIRSEQ_PIECES], &[VOCABULARY]),
+    (&[SOURCE_PIECES, VOCABULARY], &[TARGET_VOCABULARY]),
+];
+
+const LARGEST_TEXT: u64 = 256 << 20;
+
+pub(super) const SAVE_AGAIN: &str = "Save the tokenizer beside the model, which writes tokenizer.json: \
+                                     `AutoTokenizer.from_pretrained(base).save_pretrained(folder)`.";
+
+/// Every complete older form is kept, since only the settings say which of them counts.
+pub(super) fn vocabulary_files(has: &impl Fn(&str) -> bool) -> Vec<&'static str> {
+    if has(TOKENIZER) {
+        return vec![TOKENIZER];
+    }
+    let complete = OLDER_FORMS.iter().filter(|(required, _)| required.iter().all(|file| has(file)));
+    let mut files: Vec<_> = complete.flat_map(|(required, optional)| [*required, *optional].concat()).collect();
+    files.retain(|file| has(file));
+    files.sort_unstable();
+    files.dedup();
+    files
+}
+
+pub(super) fn needed(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
+    let template = if has(TEMPLATE) { TEMPLATE } else { PROCESSOR_TEMPLATE };
+    let beside = [SETTINGS, SPECIAL_TOKENS, template].into_iter().chain((!has(TOKENIZER)).then_some(ADDED_TOKENS));
+    vocabulary_files(&has).into_iter().chain(beside.filter(|file| has(file))).collect()
+}
+
+pub(super) fn damaged(path: &Path, cause: impl Display) -> LoadError {
+    // A parser quotes what it refuses, which may be the whole file.
+    LoadError::new(format!("cannot read {}: {:.400}", path.display(), cause.to_string()), SAVE_AGAIN)
+}
+
+pub(super) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, LoadError> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
+    match read.map_err(|error| damaged(path, error))? as u64 {
+        size if size > limit => Err(damaged(path, format_args!("it is larger than {} MiB", limit >> 20))),
+        _ if bytes.starts_with(b"version https://git-lfs") => Err(LoadError::new(
+            format!("{} is a Git LFS pointer, not the file itself", path.display()),
+            "Run `git lfs pull` in the model's folder, or save the tokenizer there again, as tokenizer.json.",
+        )),
+        _ => Ok(bytes),
+    }
+}
+
+/// Without the byte-order mark that an editor on Windows adds.
+pub(super) fn read_text(path: &Path) -> Result<String, LoadError> {
+    let mut text = String::from_utf8(read_bytes(path, LARGEST_TEXT)?).map_err(|error| damaged(path, error))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| damaged(path, error))
+}
+
+pub(super) fn read_json_if_there<T: DeserializeOwned + Default>(path: &Path) -> Result<T, LoadError> {
+    if path.exists() { read_json(path) } else { Ok(T::default()) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[track_caller]
+    fn check(present: &str, expected: &str) {
+        assert_eq!(super::needed(|file| present.split(' ').any(|it| it == file)).join(" "), expected);
+    }
+
+    #[test]
+    fn only_what_will_be_read_is_needed() {
+        check("tokenizer.json spiece.model added_tokens.json README.md", "tokenizer.json");
+        check("spiece.model added_tokens.json vocab.json", "spiece.model added_tokens.json");
+        check("vocab.json merges.txt chat_template.json", "merges.txt vocab.json chat_template.json");
+        check("source.spm target.spm vocab.json target_vocab.json", "source.spm target_vocab.json vocab.json");
+        check("chat_template.jinja chat_template.json merges.txt", "chat_template.jinja");
+    }
+}

@@ -1,0 +1,143 @@
+//! A tokenizer from whatever form it was saved in.
+//!
+//! An older form is first turned into what its tokenizer.json would say, so one set of checks guards them all.
+
+mod added;
+mod charsmap;
+mod description;
+mod pieces;
+mod renumbered;
+mod sentencepiece;
+#[cfg(test)]
+mod tests;
+mod word_lists;
+
+use std::path::Path;
+
+use penstock_protocol::{LoadError, Token};
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+use self::added::Declared;
+pub(super) use self::renumbered::Segmenter;
+use super::class::Class;
+use super::files::{self, SAVE_AGAIN, damaged};
+use super::{Frame, Languages, Tokenizer, TokenizerConfig};
+
+/// What a conversion starts from.
+struct Saved<'a> {
+    folder: &'a Path,
+    class: Class,
+    settings: &'a TokenizerConfig,
+    declared: Declared,
+}
+
+#[derive(Default)]
+struct Converted {
+    /// In the form of tokenizer.json, without added tokens and a post-processor.
+    description: Value,
+    /// Tokens that are matched whole although no setting lists them.
+    added: Vec<AddedToken>,
+    segmenter: Option<Segmenter>,
+    output_description: Option<Value>,
+}
+
+pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
+    let (settings, path) = (TokenizerConfig::read(folder, None)?, folder.join(files::TOKENIZER));
+    let mut tokenizer = if path.exists() {
+        let built = description::build(&files::read_json(&path)?);
+        built.and_then(|input| Tokenizer::new(input, None)).map_err(|error| damaged(&path, error))?
+    } else {
+        convert(folder, &settings)?
+    };
+    tokenizer.input.set_encode_special_tokens(settings.flag("split_special_tokens", false)?);
+    tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
+    Ok(tokenizer)
+}
+
+fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
+    let class = convertible_class(folder, settings)?;
+    let mut saved = Saved { folder, class, settings, declared: added::declared(folder, settings)? };
+    let converted = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Roberta => word_lists::byte_level(&saved)?,
+        Class::Bert => word_lists::word_piece(&saved)?,
+        Class::Generic => pieces::generic(&mut saved)?,
+        Class::Llama | Class::Gemma => pieces::llama(&saved)?,
+        Class::T5 => pieces::t5(&saved)?,
+        Class::Pegasus => pieces::pegasus(&saved)?,
+        Class::XlmRoberta | Class::MBart | Class::MBart50 | Class::Nllb => pieces::fairseq(&saved)?,
+        Class::M2m100 => renumbered::m2m_100(&saved)?,
+        Class::Marian => renumbered::marian(&saved)?,
+    };
+    let failed = |error: tokenizers::Error| {
+        let (files, folder) = (class.files().join(" and "), folder.display());
+        LoadError::new(
+            format!("cannot build a tokenizer from {files} in {folder}: {:.400}", error.to_string()),
+            SAVE_AGAIN,
+        )
+    };
+    let added = added::all(&saved, converted.added);
+    let build = |description: &Value| {
+        let mut tokenizer = description::build(description)?;
+        description::add_tokens(&mut tokenizer, &added).map(|()| tokenizer)
+    };
+    let input = build(&converted.description).map_err(failed)?;
+    added::warn_of_moves(&saved.declared, &input);
+    let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
+    let frame = frame(&saved, &input)?;
+    let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
+    (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
+    Ok(tokenizer)
+}
+
+fn convertible_class(folder: &Path, settings: &TokenizerConfig) -> Result<Class, LoadError> {
+    let (shown, origin) = (folder.display(), &settings.class_origin);
+    let Some(class) = settings.class else {
+        return Err(LoadError::new(
+            format!("{shown} has no tokenizer.json, and none can be built for {origin}"),
+            format!(
+                "{SAVE_AGAIN} Or set `tokenizer_class` in tokenizer_config.json to one of {}.",
+                Class::known_names()
+            ),
+        ));
+    };
+    let missing: Vec<_> = class.files().iter().copied().filter(|file| !folder.join(file).exists()).collect();
+    if missing.is_empty() {
+        return Ok(class);
+    }
+    let remedy = match files::vocabulary_files(&|file| folder.join(file).exists()).join(" and ") {
+        found if found.is_empty() => SAVE_AGAIN.into(),
+        found => format!("{SAVE_AGAIN} Or set `tokenizer_class` in tokenizer_config.json to the class of {found}."),
+    };
+    let missing = missing.join(" and ");
+    Err(LoadError::new(
+        format!("{shown} has no tokenizer.json, nor the {missing} to build one from for {origin}"),
+        remedy,
+    ))
+}
+
+/// A language, where the class has them, is added for each request.
+fn frame(Saved { class, settings, .. }: &Saved, vocabulary: &tokenizers::Tokenizer) -> Result<Frame, LoadError> {
+    let id = |name: &str| -> Result<Vec<Token>, LoadError> {
+        let id = vocabulary.token_to_id(settings.required_token(name)?);
+        Ok(vec![id.ok_or_else(|| settings.fault(name, "is not in the vocabulary"))?])
+    };
+    let if_asked = |name: &str, usual: &str| match settings.flag(&format!("add_{name}"), false)? {
+        true if *class == Class::Generic && !settings.mentions(name) => {
+            Ok(Vec::from_iter(vocabulary.token_to_id(usual)))
+        }
+        true if settings.special_token(name).is_some() => id(name),
+        _ => Ok(Vec::new()),
+    };
+    let (before, after) = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
+            (if_asked("bos_token", "<s>")?, if_asked("eos_token", "</s>")?)
+        }
+        Class::Roberta | Class::Bert => (id("cls_token")?, id("sep_token")?),
+        Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),
+        Class::T5 | Class::Pegasus | Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian => {
+            (Vec::new(), id("eos_token")?)
+        }
+    };
+    Ok(Frame { before, after })
+}

@@ -1,0 +1,137 @@
+//! Marian and M2M-100, where SentencePiece only cuts the text and vocab.json numbers the pieces.
+
+use std::collections::BTreeMap;
+
+use penstock_protocol::{LoadError, Token};
+use serde_json::{Value, json};
+use tokenizers::{Model, NormalizerWrapper, OffsetReferential, OffsetType};
+
+use super::charsmap::Charsmap;
+use super::pieces::{as_trained, piece_decoder, special};
+use super::sentencepiece::{Kind, Normalizer};
+use super::{Converted, Saved, description};
+use crate::text::class::Class;
+use crate::text::files::{self, damaged, read_json};
+use crate::text::language_codes;
+
+pub(super) fn marian(saved: &Saved) -> Result<Converted, LoadError> {
+    let is_separate = saved.settings.flag("separate_vocabs", false)?;
+    Ok(Converted {
+        description: numbering(saved, files::VOCABULARY, &[])?,
+        output_description: is_separate.then(|| numbering(saved, files::TARGET_VOCABULARY, &[])).transpose()?,
+        segmenter: Some(Segmenter::read(saved)?),
+        added: Vec::new(),
+    })
+}
+
+pub(super) fn m2m_100(saved: &Saved) -> Result<Converted, LoadError> {
+    let codes = match saved.settings.get::<String>("language_codes")?.as_deref() {
+        None | Some("m2m100") => language_codes::M2M_100,
+        Some("wmt21") => language_codes::WMT_21,
+        Some(other) => {
+            return Err(saved
+                .settings
+                .fault("language_codes", format_args!("must be m2m100 or wmt21, and is {other}")));
+        }
+    };
+    let languages: Vec<String> = codes.split_whitespace().map(|code| format!("__{code}__")).collect();
+    Ok(Converted {
+        description: numbering(saved, files::VOCABULARY, &languages)?,
+        output_description: None,
+        segmenter: Some(Segmenter::read(saved)?),
+        added: special(&languages).collect(),
+    })
+}
+
+/// A tokenizer that knows the ids in `file`, and `languages` after them, but cannot cut a text.
+fn numbering(
+    Saved { folder, settings, declared, .. }: &Saved,
+    file: &str,
+    languages: &[String],
+) -> Result<Value, LoadError> {
+    let (path, unknown) = (folder.join(file), settings.required_token("unk_token")?);
+    let mut ids: BTreeMap<String, Token> = read_json(&path)?;
+    if !ids.contains_key(unknown) {
+        return Err(damaged(&path, format_args!("it lacks the `unk_token`, {unknown}")));
+    }
+    ids.extend(languages.iter().cloned().zip(ids.len() as Token..));
+    // These classes keep an added token's saved id, which is an id of the source.
+    for (&id, token) in declared.iter().filter(|_| file == files::VOCABULARY) {
+        ids.entry(token.content.clone()).or_insert(id);
+    }
+    Ok(json!({"model": {"type": "WordLevel", "vocab": ids, "unk_token": unknown}, "decoder": piece_decoder(true)}))
+}
+
+/// Cuts text as SentencePiece itself does, since transformers runs that library for these models.
+pub(in crate::text) struct Segmenter {
+    rules: Option<Charsmap>,
+    spaces: Normalizer,
+    pieces: tokenizers::Tokenizer,
+    /// Whether a text may begin with a language, as in `>>fra<< Hello`.
+    takes_code: bool,
+}
+
+impl Segmenter {
+    /// Its place among `pieces`.
+    const UNKNOWN: Token = 0;
+
+    fn read(saved: &Saved) -> Result<Self, LoadError> {
+        let (model, path) = (saved.pieces()?, saved.folder.join(saved.class.files()[0]));
+        let matchable =
+            model.pieces.iter().filter(|it| matches!(it.kind(), Kind::Normal | Kind::UserDefined | Kind::Byte));
+        let vocabulary =
+            [&model.pieces[model.unknown]].into_iter().chain(matchable).map(|it| (it.text.clone(), it.score));
+        let description =
+            Value::from_iter([("model", as_trained(&model, vocabulary.collect(), Self::UNKNOWN as usize)?)]);
+        let rules = Some(&model.normalizer.charsmap).filter(|bytes| !bytes.is_empty());
+        Ok(Self {
+            rules: rules.map(|bytes| Charsmap::parse(bytes)).transpose().map_err(|error| damaged(&path, error))?,
+            pieces: description::build(&description).map_err(|error| damaged(&path, error))?,
+            spaces: model.normalizer,
+            takes_code: saved.class == Class::Marian,
+        })
+    }
+
+    pub(in crate::text) fn encode(
+        &self,
+        text: &str,
+        numbering: &tokenizers::Tokenizer,
+    ) -> tokenizers::Result<Vec<Token>> {
+        let id_of = |piece: &str| {
+            Ok::<_, tokenizers::Error>(numbering.get_model().tokenize(piece)?.into_iter().map(|it| it.id))
+        };
+        let parts = numbering.get_added_vocabulary().extract_and_normalize(None::<&NormalizerWrapper>, text);
+        let mut tokens = Vec::new();
+        for (mut part, _, added) in parts.get_splits(OffsetReferential::Original, OffsetType::None) {
+            if let Some(added) = added {
+                tokens.extend(added.iter().map(|token| token.id));
+                continue;
+            }
+            if self.takes_code
+                && part.starts_with(">>")
+                && let Some(at) = part.find("<<")
+            {
+                tokens.extend(id_of(&part[..at + 2])?);
+                part = &part[at + 2..];
+            }
+            let part = self.normalize(part);
+            for piece in self.pieces.get_model().tokenize(&part)? {
+                // Text that SentencePiece does not know may still be in vocab.json.
+                let unknown = part.get(piece.offsets.0..piece.offsets.1).filter(|_| piece.id == Self::UNKNOWN);
+                tokens.extend(id_of(unknown.unwrap_or(&piece.value))?);
+            }
+        }
+        Ok(tokens)
+    }
+
+    fn normalize(&self, text: &str) -> String {
+        let mut text = self.rules.as_ref().map_or_else(|| text.to_owned(), |rules| rules.apply(text));
+        if self.spaces.remove_extra_whitespaces() {
+            text = text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+        }
+        if self.spaces.add_dummy_prefix() && !text.is_empty() {
+            text.insert(0, ' ');
+        }
+        if self.spaces.escape_whitespaces() { text.replace(' ', "▁") } else { text }
+    }
+}
