@@ -190,6 +190,7 @@ def template_cases() -> dict[str, tuple[Files, list[tuple[str, str]]]]:
 
     named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": TURNS}]
     cases = {name: chatty(template, {}) for name, template in TEMPLATES.items()}
+    cases["tokens from the pieces"] = model("llama", {"tokenizer.model": "llama"}, chat_template=TURNS)
     cases["named"] = chatty(named, {})
     cases["its own file"] = chatty("wrong", {"chat_template.jinja": "turns"})
     cases["beside a processor's"] = chatty(TURNS, {"chat_template.json": {"chat_template": "wrong"}})

@@ -118,10 +118,12 @@ impl Frame {
 
 /// The language that `token` stands for, as a request spells it.
 fn code_in(class: Class, token: &str) -> Option<&str> {
-    let is_word = |part: &str| !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_alphanumeric());
+    let is_code = |(language, script): (&str, &str)| {
+        language.starts_with(char::is_lowercase) && script.starts_with(char::is_uppercase)
+    };
     match class {
         Class::Marian => token.strip_prefix(">>")?.strip_suffix("<<"),
         Class::M2m100 => token.strip_prefix("__")?.strip_suffix("__"),
-        _ => (token.contains('_') && token.split('_').all(is_word)).then_some(token),
+        _ => token.split_once('_').is_some_and(is_code).then_some(token),
     }
 }

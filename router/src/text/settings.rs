@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use super::ChatTemplate;
 use super::class::Class;
 use super::files::{self, read_json, read_json_if_there, read_text};
+use super::load::special_pieces;
 
 type Object = Map<String, Value>;
 
@@ -52,10 +53,17 @@ impl TokenizerConfig {
         let class = Class::find(name, model_type);
         let class_origin = match name {
             Some(name) => format!("`tokenizer_class` {name:.80}"),
+            None if model_type.is_empty() => "a folder that names no `tokenizer_class`".into(),
             None => format!("`model_type` {model_type:.80}"),
         };
         for (name, text) in class.map(Class::special_tokens).unwrap_or_default() {
             fields.entry(format!("{name}_token")).or_insert(text.into());
+        }
+        let pieces = folder.join(files::LLAMA_PIECES);
+        if class == Some(Class::Generic) && pieces.exists() && !folder.join(files::TOKENIZER).exists() {
+            for (name, text) in special_pieces(&pieces)? {
+                fields.entry(format!("{name}_token")).or_insert(text.into());
+            }
         }
         Ok(Self { class, class_origin, fields, path, substituted: substitute.is_some() })
     }

@@ -20,6 +20,7 @@ use tokenizers::AddedToken;
 
 use self::added::Declared;
 pub(super) use self::renumbered::Segmenter;
+pub(super) use self::sentencepiece::special_pieces;
 use super::class::Class;
 use super::files::{self, SAVE_AGAIN, damaged};
 use super::{Frame, Languages, Tokenizer, TokenizerConfig};
@@ -122,16 +123,13 @@ fn frame(Saved { class, settings, .. }: &Saved, vocabulary: &tokenizers::Tokeniz
         let id = vocabulary.token_to_id(settings.required_token(name)?);
         Ok(vec![id.ok_or_else(|| settings.fault(name, "is not in the vocabulary"))?])
     };
-    let if_asked = |name: &str, usual: &str| match settings.flag(&format!("add_{name}"), false)? {
-        true if *class == Class::Generic && !settings.mentions(name) => {
-            Ok(Vec::from_iter(vocabulary.token_to_id(usual)))
-        }
+    let if_asked = |name: &str| match settings.flag(&format!("add_{name}"), false)? {
         true if settings.special_token(name).is_some() => id(name),
         _ => Ok(Vec::new()),
     };
     let (before, after) = match class {
         Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
-            (if_asked("bos_token", "<s>")?, if_asked("eos_token", "</s>")?)
+            (if_asked("bos_token")?, if_asked("eos_token")?)
         }
         Class::Roberta | Class::Bert => (id("cls_token")?, id("sep_token")?),
         Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),

@@ -147,8 +147,7 @@ pub(super) fn generic(saved: &mut Saved) -> Result<Converted, LoadError> {
     if is_bpe {
         description["model"]["ignore_merges"] = unsplit.is_some().into();
     }
-    let unknown = [&model.pieces[model.unknown].text];
-    let added = saved.whole_pieces(&model, &[Kind::Control]).chain(special(&unknown)).collect();
+    let added = saved.whole_pieces(&model, &[Kind::Control]).collect();
     Ok(Converted { description, added, ..Converted::default() })
 }
 

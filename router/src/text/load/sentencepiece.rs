@@ -17,9 +17,9 @@ const LARGEST_MERGES: usize = 512 << 20;
 const MERGE_OVERHEAD: usize = 256;
 
 #[derive(Message)]
-pub(super) struct Model {
+struct Model {
     #[prost(message, repeated, tag = "1")]
-    pub(super) pieces: Vec<Piece>,
+    pieces: Vec<Piece>,
     #[prost(message, optional, tag = "2")]
     trainer: Option<Trainer>,
     #[prost(message, optional, tag = "3")]
@@ -62,6 +62,10 @@ pub(super) struct Trainer {
     treat_whitespace_as_suffix: bool,
     #[prost(bool, tag = "35")]
     pub(super) byte_fallback: bool,
+    #[prost(int32, optional, tag = "41", default = "1")]
+    bos_id: Option<i32>,
+    #[prost(int32, optional, tag = "42", default = "2")]
+    eos_id: Option<i32>,
 }
 
 #[derive(Clone, Message)]
@@ -135,6 +139,14 @@ impl SentencePiece {
         let merges = cuts.filter(|(left, right)| known.contains(left) && known.contains(right)).map(merge);
         merges.collect::<Option<Value>>().ok_or_else(|| damaged(&self.path, "its pieces make too many merges"))
     }
+}
+
+/// The special tokens that the file itself names, by their names without `_token`.
+pub(in crate::text) fn special_pieces(path: &Path) -> Result<Vec<(&'static str, String)>, LoadError> {
+    let SentencePiece { pieces, trainer, unknown, .. } = SentencePiece::read(path)?;
+    let index = |id: i32| usize::try_from(id).ok();
+    let places = [("bos", index(trainer.bos_id())), ("eos", index(trainer.eos_id())), ("unk", Some(unknown))];
+    Ok(places.into_iter().filter_map(|(name, place)| Some((name, pieces.get(place?)?.text.clone()))).collect())
 }
 
 /// A vocabulary in which each text has the id of its place.

@@ -82,6 +82,20 @@ fn a_pointer_or_an_empty_file_is_refused_by_name() {
     }
 }
 
+#[test]
+fn nllb_and_pegasus_have_the_ids_of_the_released_models_whatever_their_settings_omit() {
+    let recording = Recording::read();
+    let load = |name: &str, settings: Value| {
+        let folder = recording.save(&recording.tokenizers.iter().find(|case| case.name == name).unwrap().files);
+        std::fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+        Tokenizer::load(folder.path()).unwrap()
+    };
+    let nllb = load("nllb", json!({"tokenizer_class": "NllbTokenizer"}));
+    assert_eq!(["ace_Arab", "zul_Latn", "<mask>"].map(|it| nllb.id_of(it).unwrap()), [151, 352, 353]);
+    let pegasus = load("pegasus", json!({"mask_token": "<mask_2>", "mask_token_sent": "<mask_1>"}));
+    assert_eq!(["<mask_1>", "<mask_2>", "<unk>"].map(|it| pegasus.id_of(it).unwrap()), [2, 3, 105]);
+}
+
 fn seeded(seed: u64) -> Config {
     Config { cases: 1500, rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..Config::default() }
 }
