@@ -22,8 +22,12 @@ fn variables_set_flags_and_a_flag_wins() {
     let tiny = Tiny::new("llama");
     let launch =
         tiny.launch().env("MAX_TOTAL_TOKENS", "100").env("MAX_INPUT_TOKENS", "50").env("TRUST_REMOTE_CODE", "true");
-    let server =
-        launch.env("JSON_OUTPUT", "true").flags("--max-input-tokens 60 --cuda-graphs 0 --usage-stats off -e").start();
+    let server = launch
+        .env("JSON_OUTPUT", "true")
+        .env("DTYPE", "auto")
+        .flags("--dtype float32")
+        .flags("--max-input-tokens 60 --cuda-graphs 0 --usage-stats off -e")
+        .start();
     let info: Value = server.get("/info").json().unwrap();
     assert_eq!([&info["max_input_tokens"], &info["max_total_tokens"]], [60, 100]);
     assert!(server.start_log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{}", server.start_log);

@@ -2,15 +2,14 @@
 
 use serde_json::json;
 
-use crate::parity;
-use crate::support::{Launch, Tiny, assert_mentions, list};
+use crate::support::{Launch, Tiny, assert_mentions};
 
 /// Returns the log of the start.
 fn serves(name: &str, change: impl FnOnce(&Tiny)) -> String {
     let tiny = Tiny::new(name);
     change(&tiny);
     let server = tiny.launch().start();
-    parity::check(&server, &list(&tiny.recording["cases"])[..2], 2e-3);
+    tiny.assert_served_by(&server);
     server.start_log.clone()
 }
 
@@ -50,14 +49,8 @@ fn prefixes_are_found_whatever_added_or_dropped_them() {
 #[test]
 fn split_weights_load_by_their_index_and_leftovers_are_not_read() {
     serves("llama", |tiny| {
-        let file_of = |name: &str| format!("part-{}.safetensors", name.len() % 2);
-        for file in ["part-0.safetensors", "part-1.safetensors"] {
-            tiny.save(file, &tiny.tensors.clone().into_iter().filter(|(name, _)| file_of(name) == file).collect());
-        }
-        let map: serde_json::Map<_, _> = tiny.tensors.keys().map(|name| (name.clone(), file_of(name).into())).collect();
-        tiny.set("model.safetensors.index.json", json!({"weight_map": map}));
+        tiny.split();
         tiny.write("consolidated.safetensors", "not tensors");
-        tiny.remove("model.safetensors");
     });
 }
 
@@ -130,4 +123,134 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
     refused("t5", &["forced_bos_token_id", "999"], |tiny| {
         tiny.set("generation_config.json", json!({"forced_bos_token_id": 999}))
     });
+}
+
+#[test]
+fn torchs_two_formats_load_without_running_their_pickles() {
+    serves("t5", |tiny| tiny.pickle("zip"));
+    assert_mentions(&serves("t5", |tiny| tiny.pickle("old")), &["state_dict.*: prefix"]);
+    refused("t5", &["pytorch_model.bin", "no state dict"], |tiny| {
+        tiny.pickle("old");
+        let bytes = std::fs::read(tiny.path("pytorch_model.bin")).unwrap();
+        let magic = &bytes[..15];
+        let call = format!(
+            "cos\nmkdir\n(X{}\0\0\0{}tR.",
+            char::from(tiny.path("ran").as_os_str().len() as u8),
+            tiny.path("ran").display()
+        );
+        tiny.write("pytorch_model.bin", [magic, b"N.N.", call.as_bytes(), b"]."].concat());
+    });
+    for format in ["zip", "old"] {
+        refused("t5", &["pytorch_model.bin", "60000 bytes"], |tiny| {
+            tiny.pickle(format);
+            tiny.write("pytorch_model.bin", &std::fs::read(tiny.path("pytorch_model.bin")).unwrap()[..60_000]);
+        });
+    }
+}
+
+#[test]
+fn a_bare_state_dict_of_transformers_5_loads_with_its_own_names() {
+    serves("gpt-neox", |tiny| stored_as(tiny, "embed_out.weight", &["lm_head.weight"]));
+    serves("mixtral", |tiny| {
+        let mut tensors = tiny.tensors.clone();
+        for layer in 0..2 {
+            let old = |rest: String| format!("model.layers.{layer}.block_sparse_moe.{rest}.weight");
+            let mut stack = |names: &[&str], shape: Vec<usize>| {
+                let all = (0..3).flat_map(|expert| names.iter().map(move |name| format!("experts.{expert}.{name}")));
+                (shape, all.flat_map(|name| tensors.remove(&old(name)).unwrap().1).collect::<Vec<f32>>())
+            };
+            let stacked = [
+                ("experts.gate_up_proj", stack(&["w1", "w3"], vec![3, 90, 36])),
+                ("experts.down_proj", stack(&["w2"], vec![3, 36, 45])),
+            ];
+            let router = ("gate.weight", tensors.remove(&old("gate".into())).unwrap());
+            tensors.extend(
+                stacked.into_iter().chain([router]).map(|(name, it)| (format!("model.layers.{layer}.mlp.{name}"), it)),
+            );
+        }
+        tiny.save("model.safetensors", &tensors);
+    });
+}
+
+#[test]
+fn older_configs_of_other_families_mean_the_same() {
+    let older = |fields: serde_json::Value| |tiny: &Tiny| tiny.set("config.json", fields);
+    serves("gpt-neox", older(json!({"rope_parameters": null, "rotary_pct": 0.5, "rotary_emb_base": 10_000})));
+    serves(
+        "llama-linear",
+        older(
+            json!({"rope_parameters": {"rope_type": "default"}, "rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 3}}),
+        ),
+    );
+    serves(
+        "gemma3",
+        older(
+            json!({"rope_parameters": null, "layer_types": null, "sliding_window_pattern": 3, "rope_local_base_freq": 1e4}),
+        ),
+    );
+    serves("phi3", older(json!({"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}})));
+    serves("gemma3", |tiny| {
+        tiny.write("config.json", json!({"model_type": "gemma3", "text_config": tiny.recording["config"]}).to_string());
+        tiny.rename(|name| vec![format!("language_model.{name}")]);
+    });
+    serves("llama", |tiny| {
+        let text =
+            std::fs::read_to_string(tiny.path("config.json")).unwrap().replacen('{', r#"{"best_loss": Infinity,"#, 1);
+        tiny.write(
+            "config.json",
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>(),
+        );
+    });
+}
+
+#[test]
+fn faults_in_several_fields_and_files_are_all_named_at_once() {
+    refused(
+        "llama",
+        &["hidden_act", "rope_type", "part-0.safetensors", "part-1.safetensors", "tokenizer.json"],
+        |tiny| {
+            tiny.split();
+            tiny.set("config.json", json!({"hidden_act": "mish", "rope_scaling": {"rope_type": "cubic"}}));
+            ["part-0.safetensors", "part-1.safetensors", "tokenizer.json"].iter().for_each(|file| tiny.remove(file));
+        },
+    );
+    refused("llama", &["auto_map", "own Python code"], |tiny| {
+        tiny.set("config.json", json!({"auto_map": {"AutoModelForCausalLM": "modeling_mine.MyForCausalLM"}}));
+    });
+    refused("llama", &["../elsewhere", "outside"], |tiny| {
+        tiny.split();
+        tiny.set("model.safetensors.index.json", json!({"weight_map": {"a": "../elsewhere"}}));
+    });
+}
+
+#[test]
+fn a_tokenizer_larger_than_the_table_fails_only_the_prompts_that_go_past_it() {
+    let tiny = Tiny::new("llama");
+    let added = json!({"id": 37, "content": "<new>", "special": false, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    tiny.set("tokenizer.json", json!({"added_tokens": [added]}));
+    let server = tiny.launch().start();
+    tiny.assert_served_by(&server);
+    let refusal = server.post("/generate", &json!({"inputs": "t5 <new>"}));
+    assert_eq!(refusal.status(), 422);
+    assert_mentions(&refusal.text().unwrap(), &["token id 37", "below 37"]);
+}
+
+#[test]
+fn inspect_tells_how_a_model_would_load_or_why_it_cannot() {
+    let tiny = Tiny::new("t5");
+    tiny.rename(|name| {
+        if name == "shared.weight" { vec![name.into(), "value_head.weight".into()] } else { vec![name.into()] }
+    });
+    let inspect = |flags: &str| Launch::inspect(tiny.folder()).flags(flags).output();
+    let (ok, text) = inspect("");
+    assert!(ok);
+    insta::assert_snapshot!(text.replace(tiny.folder().to_str().unwrap(), "FOLDER"));
+    let report: serde_json::Value = serde_json::from_str(&inspect("--json").1).unwrap();
+    assert_eq!([&report["architecture"], &report["unused_tensors"]], [&json!("t5"), &json!(["value_head.weight"])]);
+
+    tiny.remove("model.safetensors");
+    let (ok, refusal) = inspect("--json");
+    let refusal: serde_json::Value = serde_json::from_str(&refusal).unwrap();
+    assert!(!ok && refusal["ok"] == false && !inspect("").0);
+    assert_mentions(refusal["cause"].as_str().unwrap(), &["no weights", "pytorch_model.bin"]);
 }

@@ -1,6 +1,9 @@
 //! The real binary, on real and tiny checkpoints, over HTTP. The real ones come from the hub on the first run.
 
+mod adapters;
 mod batching;
+mod folders;
+mod hub;
 mod lifecycle;
 mod loading;
 mod openai;

@@ -120,3 +120,21 @@ fn an_encoder_decoder_answers_both_routes_and_never_echoes() {
     assert_eq!(choice["message"]["content"], "Das Haus ist wunderbar.");
     assert!(list(&choice["logprobs"]["content"]).iter().all(|entry| list(&entry["top_logprobs"]).len() == 3));
 }
+
+#[test]
+fn a_continued_message_keeps_the_space_before_its_next_word() {
+    let tiny = Tiny::new("llama");
+    tiny.write("chat_template.jinja", "{% for message in messages %}{{ message.content }} t4 {% endfor %}");
+    let (server, turn) = (tiny.launch().start(), |role: &str| json!({"role": role, "content": "t5"}));
+    let reply =
+        |messages: Value| server.json(CHAT, &json!({"messages": messages, "max_tokens": 2, "logit_bias": {"9": 100}}));
+    assert_eq!(reply(json!([turn("user")]))["choices"][0]["message"]["content"], "t9 t9");
+    assert_eq!(reply(json!([turn("user"), turn("assistant")]))["choices"][0]["message"]["content"], " t9 t9");
+}
+
+#[test]
+fn an_echos_offsets_count_the_special_tokens_that_were_typed() {
+    let body = json!({"prompt": "<|im_start|>user\nHi<|im_end|>", "max_tokens": 1, "echo": true, "logprobs": 0});
+    let reply = Launch::new(SMOLLM2).start().json(TEXT, &body);
+    assert_eq!(reply["choices"][0]["logprobs"]["text_offset"], json!([0, 12, 16, 17, 19, 29]));
+}

@@ -1,6 +1,6 @@
 """Records what transformers answers, for the integration tests to hold Penstock against.
 
-    pip install torch transformers
+    pip install torch transformers peft
     python integration-tests/record.py [NAME ...]
 
 It rewrites `recorded/NAME.json`. A tiny model's weights are not kept: `weights` here and in `support/tiny.rs` make the
@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import TINY, VOCABULARY
+from tiny_models import ADAPTERS, TINY, VOCABULARY
 
 Json = dict[str, Any]
 
@@ -96,7 +97,9 @@ def kind_of(config: Any) -> Any:
 
 def load(model: str) -> Any:
     kind = kind_of(transformers.AutoConfig.from_pretrained(model))
-    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    return kind.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
 
 
 def generate(network: Any, ids: list[int], parameters: Json) -> Json:
@@ -132,27 +135,72 @@ def record_real(model: str, inputs: list[tuple[str, Json]]) -> Json:
     return {"model": model, "cases": cases, "chat": {"messages": CHAT} | answer(ids, {"max_new_tokens": 24})}
 
 
-def record_tiny(fields: Json, thorough: bool) -> Json:
-    config = transformers.AutoConfig.for_model(**fields)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        kind_of(config).from_config(config).save_pretrained(folder)
-        shapes = {name: list(tensor.shape) for name, tensor in load_file(folder / "model.safetensors").items()}
-        save_file({name: weights(name, shape) for name, shape in shapes.items()}, folder / "model.safetensors")
-        files = {name: json.loads((folder / f"{name}.json").read_text()) for name in ("config", "generation_config")}
-        network = load(scratch)
+def fill(file: Path) -> dict[str, list[int]]:
+    """Gives each tensor of a safetensors file its made-up values, and returns their shapes."""
+    shapes = {name: list(tensor.shape) for name, tensor in load_file(file).items()}
+    save_file({name: weights(name, shape) for name, shape in shapes.items()}, file)
+    return shapes
 
+
+def save_tiny(name: str, folder: Path) -> Json:
+    config = transformers.AutoConfig.for_model(**TINY[name])
+    network = kind_of(config).from_config(config)
+    # As in Marian's released models.
+    network.generation_config.renormalize_logits = config.model_type == "marian" or None
+    network.save_pretrained(folder)
+    files = {name: json.loads((folder / f"{name}.json").read_text()) for name in ("config", "generation_config")}
+    return files | {"shapes": fill(folder / "model.safetensors")}
+
+
+def tiny_cases(network: Any, thorough: bool) -> list[Json]:
     def case(length: int, seed: int, parameters: Json) -> Json:
         ids = numpy.random.default_rng(seed).integers(4, VOCABULARY, length).tolist()
         parameters = {"max_new_tokens": 20} | parameters
         inputs = " ".join(f"t{token}" for token in ids)
         return {"inputs": inputs, "parameters": parameters} | generate(network, ids, parameters)
 
-    cases = [case(length, length, {"min_new_tokens": 20}) for length in (1, 21, 150)]
+    # By rising length, since a dynamic rotary remembers the longest sequence that it has seen.
+    cases = [case(3, 3, {"num_beams": 3, "no_repeat_ngram_size": 1, "min_new_tokens": 9})]
+    cases += [case(length, length, {"min_new_tokens": 20}) for length in (1, 21, 150)]
     if thorough:
         cases += [case(1 + seed % 7, seed, search) for seed, search in enumerate(SEARCHES)]
         cases += [case(5, 0, {"do_sample": True, "max_new_tokens": 1} | it) for it in FILTERS]
-    return files | {"shapes": shapes, "cases": cases}
+    return cases
+
+
+def record_tiny(name: str, scratch: Path) -> Json:
+    return save_tiny(name, scratch) | {"cases": tiny_cases(load(str(scratch)), name in THOROUGH)}
+
+
+def record_adapter(name: str, scratch: Path) -> Json:
+    """The answers are those of the adapter as it was trained: not merged."""
+    base, fields, added = ADAPTERS[name]
+    save_tiny(base, scratch / "base")
+
+    def resized() -> Any:
+        network = load(str(scratch / "base"))
+        if added:
+            network.resize_token_embeddings(VOCABULARY + added)
+        return network
+
+    adapted = peft.get_peft_model(resized(), peft.LoraConfig(r=3, lora_alpha=2, **fields))
+    adapted.save_pretrained(scratch, save_embedding_layers=False)
+    config = json.loads((scratch / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
+    config["target_modules"].sort()
+    shapes = fill(scratch / "adapter_model.safetensors")
+    network = peft.PeftModel.from_pretrained(resized(), scratch).eval().base_model.model
+    return {"base": base, "adapter_config": config, "shapes": shapes, "cases": tiny_cases(network, False)}
+
+
+def record_pickles(scratch: Path) -> None:
+    """The tiny T5 in torch's two formats, with what real ones have: ties, views, masks, and a trainer's wrapping."""
+    save_tiny("t5", scratch)
+    state = load(str(scratch)).state_dict()
+    state["encoder.mask"] = torch.ones(3, dtype=torch.bool)
+    for name in [name for name in state if name.endswith(".wi.weight")]:
+        state[name] = torch.cat([state[name].T] * 2)[len(state[name].T) :].T
+    torch.save(state, RECORDED / "t5-zip.bin")
+    torch.save({"step": 7, "state_dict": state}, RECORDED / "t5-old.bin", _use_new_zipfile_serialization=False)
 
 
 def write(name: str, recording: Json) -> None:
@@ -170,9 +218,14 @@ def write(name: str, recording: Json) -> None:
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in sys.argv[1:] or [*REAL, *TINY]:
-        with torch.inference_mode():
-            write(name, record_real(*REAL[name]) if name in REAL else record_tiny(TINY[name], name in THOROUGH))
+    for name in sys.argv[1:] or [*REAL, *TINY, *ADAPTERS, "pickles"]:
+        with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+            if name == "pickles":
+                record_pickles(Path(scratch))
+            elif name in REAL:
+                write(name, record_real(*REAL[name]))
+            else:
+                write(name, (record_tiny if name in TINY else record_adapter)(name, Path(scratch)))
 
 
 if __name__ == "__main__":

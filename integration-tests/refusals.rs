@@ -40,6 +40,7 @@ fn tgi_routes_name_the_field_and_the_limit_before_any_stream() {
             &["at most 16", "4 beams", "--max-batch-total-tokens"],
         ),
         (parameters(json!({"forced_eos_token_id": 37})), &["`forced_eos_token_id`", "37"]),
+        (parameters(json!({"bad_words_ids": [[5]], "num_return_sequences": 1})), &["`bad_words_ids`"]),
         (parameters(json!({"watermark": true})), &["`watermark`"]),
     ] {
         for route in ["/generate", "/generate_stream"] {

@@ -117,3 +117,14 @@ fn a_huge_length_is_cut_to_the_room_left_if_one_of_tgis_rounds_fits() {
     let details = &server.generate("t5", json!({"max_new_tokens": 1_000_000, "ignore_eos": true}))["details"];
     assert_eq!(details["generated_tokens"], 1029);
 }
+
+#[test]
+fn a_huge_input_is_truncated_to_the_same_tokens_as_a_short_one() {
+    let (server, ending) = (Launch::new(SMOLLM2).start(), "and at last, 1234567 ducks.");
+    let prefill = |inputs: String| {
+        let reply =
+            server.generate(&inputs, json!({"truncate": 9, "max_new_tokens": 1, "decoder_input_details": true}));
+        reply["details"]["prefill"].clone()
+    };
+    assert_eq!(prefill("many words ".repeat(150_000) + ending), prefill(format!("words {ending}")));
+}

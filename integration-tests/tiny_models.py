@@ -26,11 +26,65 @@ BART: Fields = SEQ2SEQ | dict(
     decoder_ffn_dim=29,
 )
 
+WINDOWED: Fields = GROUPED | dict(sliding_window=24)
+GEMMA: Fields = WINDOWED | dict(head_dim=10, query_pre_attn_scalar=7, final_logit_softcapping=5.0)
+NEOX: Fields = DENSE | dict(model_type="gpt_neox", num_attention_heads=3)
+# The middle prompt has 21 tokens, so its output crosses this length.
+TRAINED = 30
+LONGROPE: Fields = dict(rope_type="longrope", short_factor=[1.0, 1.2, 1.5], long_factor=[1.5, 3.0, 7.0])
+
+
+def scaled(**rope: Any) -> Fields:
+    return GROUPED | dict(model_type="llama", rope_parameters=dict(rope_theta=100.0) | rope)
+
+
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
     "llama-biased": GROUPED | dict(model_type="llama", attention_bias=True, mlp_bias=True, head_dim=10),
+    "llama-linear": scaled(rope_type="linear", factor=3.0),
+    "llama-dynamic": scaled(rope_type="dynamic", factor=8.0) | dict(max_position_embeddings=TRAINED),
+    "llama-3": scaled(
+        rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
+    "llama-yarn": scaled(rope_type="yarn", factor=4.0, original_max_position_embeddings=64) | dict(head_dim=16),
+    "llama-longrope": scaled(**LONGROPE, original_max_position_embeddings=TRAINED),
+    "mistral": WINDOWED | dict(model_type="mistral", head_dim=10),
+    "mistral-unwindowed": GROUPED | dict(model_type="mistral", sliding_window=None),
+    "mixtral": GROUPED | dict(model_type="mixtral", num_local_experts=3),
+    "qwen2": WINDOWED | dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1),
+    "qwen3": GROUPED | dict(model_type="qwen3", head_dim=10),
+    "qwen3-moe": GROUPED
+    | dict(model_type="qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, mlp_only_layers=[0]),
+    "gemma2": GEMMA | dict(model_type="gemma2", attn_logit_softcapping=2.0),
+    "gemma3": GEMMA | dict(model_type="gemma3_text", num_hidden_layers=3, sliding_window_pattern=3),
+    "phi3": WINDOWED | dict(model_type="phi3", head_dim=8, partial_rotary_factor=0.5),
+    "phi3-longrope": GROUPED
+    | dict(model_type="phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=TRAINED),
     "gpt2": GPT | dict(model_type="gpt2", scale_attn_by_inverse_layer_idx=True, n_inner=50),
+    "gptj": GPT | dict(model_type="gptj", rotary_dim=8),
+    "gpt-neox": NEOX | dict(rotary_pct=0.5),
+    "gpt-neox-serial": NEOX | dict(rotary_pct=1.0, use_parallel_residual=False, attention_bias=False),
     "t5": T5 | dict(model_type="t5"),
     "t5-gated": T5 | dict(model_type="t5", feed_forward_proj="gated-gelu", tie_word_embeddings=False),
+    "mt5": T5 | dict(model_type="mt5"),
     "bart": BART | dict(model_type="bart", scale_embedding=True, tie_word_embeddings=False),
+    "mbart": BART | dict(model_type="mbart"),
+    "marian": BART | dict(model_type="marian", scale_embedding=True, activation_function="swish"),
+    "marian-separate": BART | dict(model_type="marian", share_encoder_decoder_embeddings=False, decoder_vocab_size=31),
+    "pegasus": BART | dict(model_type="pegasus", activation_function="relu"),
+    "m2m-100": BART | dict(model_type="m2m_100", pad_token_id=7),
+}
+
+# name: (base, LoraConfig's fields, tokens added)
+ADAPTERS: dict[str, tuple[str, Fields, int]] = {
+    "lora-llama": (
+        "llama",
+        dict(target_modules="all-linear", rank_pattern={"up_proj": 5}, alpha_pattern={"v_proj": 9}),
+        0,
+    ),
+    "lora-embeddings": ("llama", dict(target_modules=["embed_tokens", "q_proj"], use_rslora=True), 0),
+    "lora-new-tokens": ("llama-biased", dict(modules_to_save=["embed_tokens", "lm_head"], bias="all"), 3),
+    "lora-gpt2": ("gpt2", dict(target_modules=["c_attn", "c_proj"], fan_in_fan_out=True, use_dora=True), 0),
+    "lora-phi3": ("phi3", dict(target_modules=["qkv_proj", "gate_up_proj"]), 0),
+    "lora-t5": ("t5", dict(target_modules=["q", "v", "lm_head"]), 0),
 }

@@ -1,17 +1,22 @@
+mod hub;
 mod server;
 mod tiny;
 
 use serde_json::Value;
 
+pub use self::hub::{Fault, MockHub};
 pub use self::server::{Launch, Server};
 pub use self::tiny::Tiny;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+pub fn recording_path(file: &str) -> String {
+    format!("{}/../integration-tests/recorded/{file}", env!("CARGO_MANIFEST_DIR"))
+}
+
 /// What `record.py` wrote for `name`.
 pub fn recorded(name: &str) -> Value {
-    let path = format!("{}/../integration-tests/recorded/{name}.json", env!("CARGO_MANIFEST_DIR"));
-    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    serde_json::from_slice(&std::fs::read(recording_path(&format!("{name}.json"))).unwrap()).unwrap()
 }
 
 pub fn list(value: &Value) -> &[Value] {

@@ -16,13 +16,27 @@ pub struct Launch(Command);
 
 impl Launch {
     pub fn new(model: impl AsRef<OsStr>) -> Self {
+        Self::with_subcommand(None, model)
+    }
+
+    pub fn inspect(model: impl AsRef<OsStr>) -> Self {
+        Self::with_subcommand(Some("inspect"), model)
+    }
+
+    /// Whether a command that ends by itself succeeded, and what it printed.
+    pub fn output(mut self) -> (bool, String) {
+        let output = self.0.output().unwrap();
+        (output.status.success(), String::from_utf8(output.stdout).unwrap())
+    }
+
+    fn with_subcommand(subcommand: Option<&str>, model: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
         // Every flag has a variable, so only what reaching the hub needs is passed on.
         let reaches_hub = |name: &str| {
             ["HF_", "SSL_", "HOME"].iter().any(|it| name.starts_with(it)) || name.to_lowercase().ends_with("_proxy")
         };
         command.env_clear().envs(std::env::vars().filter(|(name, _)| reaches_hub(name)));
-        command.env("HOSTNAME", "127.0.0.1").env("PORT", "0").arg("--model-id").arg(model);
+        command.env("HOSTNAME", "127.0.0.1").env("PORT", "0").args(subcommand).arg("--model-id").arg(model);
         Self(command)
     }
 

@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use super::{Launch, recorded, with};
+use super::{Launch, Server, list, recorded, recording_path, with};
 
 /// Each tensor's shape and values.
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
@@ -21,10 +21,7 @@ pub struct Tiny {
 
 impl Tiny {
     pub fn new(name: &str) -> Self {
-        let recording = recorded(name);
-        let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(recording["shapes"].clone()).unwrap();
-        let tensors = shapes.into_iter().map(|(name, shape)| (name.clone(), (shape.clone(), weights(&name, &shape))));
-        let tiny = Self { recording, tensors: tensors.collect(), folder: tempfile::tempdir().unwrap() };
+        let tiny = Self::empty(name);
         let words = 0..tiny.recording["config"]["vocab_size"].as_u64().unwrap();
         let vocab: Map<_, _> = words.map(|id| (format!("t{id}"), id.into())).collect();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "t0"});
@@ -33,6 +30,45 @@ impl Tiny {
         tiny.write("generation_config.json", tiny.recording["generation_config"].to_string());
         tiny.save("model.safetensors", &tiny.tensors);
         tiny
+    }
+
+    /// An adapter, without a tokenizer, and the base that it names.
+    pub fn adapter(name: &str) -> (Self, Self) {
+        let adapter = Self::empty(name);
+        let base = Self::new(adapter.recording["base"].as_str().unwrap());
+        let config = with(&adapter.recording["adapter_config"], json!({"base_model_name_or_path": base.folder()}));
+        adapter.write("adapter_config.json", config.to_string());
+        adapter.save("adapter_model.safetensors", &adapter.tensors);
+        (adapter, base)
+    }
+
+    fn empty(name: &str) -> Self {
+        let recording = recorded(name);
+        let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(recording["shapes"].clone()).unwrap();
+        let tensors = shapes.into_iter().map(|(name, shape)| (name.clone(), (shape.clone(), weights(&name, &shape))));
+        Self { recording, tensors: tensors.collect(), folder: tempfile::tempdir().unwrap() }
+    }
+
+    /// Replaces `model.safetensors` with `part-0.safetensors`, `part-1.safetensors` and their index.
+    pub fn split(&self) {
+        let file_of = |name: &str| format!("part-{}.safetensors", name.len() % 2);
+        for file in ["part-0.safetensors", "part-1.safetensors"] {
+            self.save(file, &self.tensors.clone().into_iter().filter(|(name, _)| file_of(name) == file).collect());
+        }
+        let map: Map<_, _> = self.tensors.keys().map(|name| (name.clone(), file_of(name).into())).collect();
+        self.set("model.safetensors.index.json", json!({"weight_map": map}));
+        self.remove("model.safetensors");
+    }
+
+    /// Replaces the tiny T5's `model.safetensors` with what torch saved in the `format` "zip" or "old".
+    pub fn pickle(&self, format: &str) {
+        std::fs::copy(recording_path(&format!("t5-{format}.bin")), self.path("pytorch_model.bin")).unwrap();
+        self.remove("model.safetensors");
+    }
+
+    /// Asserts that `server` gives the first few recorded answers.
+    pub fn assert_served_by(&self, server: &Server) {
+        crate::parity::check(server, &list(&self.recording["cases"])[..4], 2e-3);
     }
 
     pub fn folder(&self) -> &Path {

@@ -1,14 +1,16 @@
 //! Everything about a model that can be known without loading its weights. Serving and `inspect` both start here.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use penstock_protocol::LoadError;
-use penstock_router::{ChatTemplate, Defaults, Tokenizer};
+use penstock_router::{ChatTemplate, ModelFacts, Tokenizer, TokenizerConfig, Validator};
 use penstock_shard::Model;
 use penstock_source::{HubOptions, Options, Source};
 
-use crate::flags::ModelFlags;
-use crate::text::{TokenizerConfig, generation_defaults};
+use crate::flags::{LimitFlags, ModelFlags};
+use crate::generation::generation_defaults;
+use crate::limits::{Capacity, derive};
 
 /// How far the weights must have come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,21 +23,21 @@ pub struct Checked {
     pub id: String,
     pub source: Source,
     pub model: Model,
-    pub text: Text,
-    pub defaults: Defaults,
-    /// The file that the defaults are from.
-    pub defaults_file: &'static str,
+    pub validator: Validator,
+    /// What does not keep the model from serving, but may not be what its user meant.
+    pub warnings: Vec<String>,
 }
 
-pub struct Text {
-    pub tokenizer: Tokenizer,
-    pub config: TokenizerConfig,
-    pub template: ChatTemplate,
+struct Text {
+    tokenizer: Tokenizer,
+    config: TokenizerConfig,
+    template: ChatTemplate,
 }
 
 impl Checked {
-    /// It blocks, and fails with all the faults that it can see at once. Weights are downloaded only after that.
-    pub fn read(flags: &ModelFlags, need: Need) -> Result<Self, LoadError> {
+    /// It blocks, and fails with all the faults that it can see at once. Weights are downloaded only after that, unless
+    /// they have no headers. The model must fit in `memory` bytes.
+    pub fn read(flags: &ModelFlags, limits: &LimitFlags, need: Need, memory: usize) -> Result<Self, LoadError> {
         let id = flags.model_id.clone().filter(|id| !id.is_empty()).ok_or_else(|| {
             let remedy = "Give --model-id (or MODEL_ID) a hub id such as google/flan-t5-small, a folder or an archive.";
             LoadError::new("no model is named", remedy)
@@ -46,48 +48,43 @@ impl Checked {
             true => open(&source).map(Some),
             false => Model::check_config(&source.folders()).map(|()| None),
         };
-        let (early, text) = LoadError::both(early, Text::read(&source, flags))?;
-        let read_defaults = |source: &Source, model: &Model| {
-            let folder = source.folder_with(|folder| {
-                ["generation_config.json", "config.json"].iter().all(|it| folder.join(it).exists())
-            });
-            generation_defaults(folder, model.has_encoder())
-        };
-        early.iter().try_for_each(|model| read_defaults(&source, model).map(drop))?;
+        let (early, Text { tokenizer, config, template }) = LoadError::both(early, Text::read(&source, flags))?;
+        let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
 
-        let model = match early.filter(|_| need == Need::Headers || source.is_complete()) {
-            Some(model) => model,
-            None => source.download().and_then(|()| open(&source))?,
-        };
-        let (defaults, defaults_file) = read_defaults(&source, &model)?;
-        let end_token = text.config.special_token("eos_token").and_then(|token| text.tokenizer.id_of(token));
-        Ok(Self { id, source, model, defaults: defaults.or_end_token(end_token), defaults_file, text })
+        let (defaults, defaults_file) = generation_defaults(&source, model.has_encoder())?;
+        let defaults =
+            defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
+        let (limits, batch) = derive(limits, &Capacity::of(&model, config.max_length(), memory)?)?;
+        let facts =
+            ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
+        let validator = Validator { tokenizer: Arc::new(tokenizer), template, defaults, model: facts, limits, batch };
+        validator.check_defaults(defaults_file)?;
+        if need == Need::Values && !source.is_complete() {
+            model = source.download().and_then(|()| open(&source))?;
+        }
+        Ok(Self { warnings: warnings(&model, &validator, defaults_file), id, source, model, validator })
     }
+}
 
-    /// What does not keep the model from serving, but may not be what its user meant.
-    pub fn warnings(&self) -> Vec<String> {
-        let unused = self.model.unused_tensors();
-        let unused = unused
-            .first()
-            .map(|first| format!("{} saved tensors are not used by this config, such as {first:?}", unused.len()));
-        let template = self
-            .text
-            .template
-            .fault()
-            .map(|fault| format!("chat will be refused, since its template does not compile: {fault}"));
-        let beams = self.defaults.samples_with_beams().then(|| {
-            let file = self.defaults_file;
-            format!(
-                "{file} asks for beams that sample, so each request must choose: `do_sample` true, or false for beams"
-            )
-        });
-        [unused, template, beams].into_iter().flatten().collect()
-    }
+fn warnings(model: &Model, validator: &Validator, defaults_file: &str) -> Vec<String> {
+    let unused = match model.unused_tensors() {
+        [] => None,
+        [only] => Some(format!("the saved tensor {only:?} is not used by this config")),
+        all @ [first, ..] => {
+            Some(format!("{} saved tensors are not used by this config, such as {first:?}", all.len()))
+        }
+    };
+    let template =
+        validator.template.fault().map(|fault| format!("chat is refused: its template does not compile: {fault}"));
+    let beams = validator.defaults.samples_with_beams().then(|| {
+        format!("{defaults_file} asks for beams that sample, so each request must set `do_sample`: false for beams")
+    });
+    [unused, template, beams].into_iter().flatten().collect()
 }
 
 impl Text {
     fn read(source: &Source, flags: &ModelFlags) -> Result<Self, LoadError> {
-        let folder: &Path = source.folder_with(|folder| folder.join("tokenizer.json").exists());
+        let folder = source.folder_with(Tokenizer::is_in);
         let settings = TokenizerConfig::read(folder, flags.tokenizer_config_path.as_deref())
             .and_then(|config| Ok((config.chat_template(folder)?, config)));
         let (tokenizer, (template, config)) = LoadError::both(Tokenizer::load(folder), settings)?;
@@ -104,11 +101,6 @@ fn options(flags: &ModelFlags) -> Result<Options, LoadError> {
         weights: given(&flags.weights_cache_override).map(PathBuf::from),
         largest_archive: flags.max_archive_bytes,
         hub: HubOptions::from_env(given(&flags.huggingface_hub_cache).map(PathBuf::from))?,
-        text_files: |has| {
-            ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-                .into_iter()
-                .filter(|it| has(it))
-                .collect()
-        },
+        text_files: |has| Tokenizer::files(has),
     })
 }

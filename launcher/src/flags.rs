@@ -32,6 +32,8 @@ pub struct InspectFlags {
     /// Print one JSON object.
     #[arg(long)]
     pub json: bool,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: LimitFlags,
 }
 
 #[derive(Args)]

@@ -39,7 +39,8 @@ struct Memory {
 }
 
 pub fn run(flags: &InspectFlags) -> ExitCode {
-    let report = Checked::read(&flags.model, Need::Headers).map(Report::of);
+    // It may be asked on a smaller machine than the one that will serve, so memory is reported and not required.
+    let report = Checked::read(&flags.model, &flags.limits, Need::Headers, usize::MAX).map(Report::of);
     let output = match &report {
         Ok(report) if flags.json => json!(report).to_string() + "\n",
         Ok(report) => report.to_text(),
@@ -55,8 +56,7 @@ pub fn run(flags: &InspectFlags) -> ExitCode {
 
 impl Report {
     fn of(checked: Checked) -> Self {
-        let warnings = checked.warnings();
-        let Checked { id, source, mut model, .. } = checked;
+        let Checked { id, source, mut model, warnings, .. } = checked;
         let (dtype, mut shapes, mut memory) = (model.precision().to_string(), model.shapes(), Vec::new());
         for precision in [Precision::Float32, Precision::Bfloat16, Precision::Float16] {
             model = model.in_precision(Some(precision));

@@ -2,8 +2,10 @@
 
 use std::num::NonZeroUsize;
 
+use indicatif::HumanBytes;
 use penstock_protocol::{CacheLayout, LoadError};
 use penstock_router::{BatchLimits, RequestLimits};
+use penstock_shard::Model;
 
 use crate::flags::LimitFlags;
 
@@ -25,6 +27,25 @@ pub struct Capacity {
     pub block_bytes: usize,
     /// What is free once the weights are loaded.
     pub spare_bytes: usize,
+}
+
+impl Capacity {
+    pub fn of(model: &Model, tokenizer_length: Option<usize>, memory: usize) -> Result<Self, LoadError> {
+        let spare_bytes = memory.checked_sub(model.weight_bytes()).ok_or_else(|| {
+            let [weights, memory] = [model.weight_bytes(), memory].map(|bytes| HumanBytes(bytes as u64));
+            let cause = format!("the weights take {weights} in {}, and {memory} of memory is free", model.precision());
+            LoadError::new(cause, "Give the server more memory. A 16-bit --dtype halves float32 weights.")
+        })?;
+        let (layout, block_bytes) = (model.cache_layout(), model.block_bytes());
+        Ok(Self {
+            has_encoder: model.has_encoder(),
+            positions: model.positions(),
+            tokenizer_length,
+            layout,
+            block_bytes,
+            spare_bytes,
+        })
+    }
 }
 
 pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits, BatchLimits), LoadError> {

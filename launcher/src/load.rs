@@ -1,19 +1,18 @@
 //! From flags to a warm shard, with a service in front of it.
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use indicatif::HumanBytes;
 use penstock_protocol::{Compute, LoadError, Setup};
-use penstock_router::{Engine, Identity, ModelFacts, Service, Validator};
+use penstock_router::{Engine, Identity, Service, Validator};
 use penstock_shard::Model;
 use penstock_source::Source;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use crate::checked::{Checked, Need, Text};
+use crate::checked::{Checked, Need};
 use crate::flags::Flags;
-use crate::limits::{self, Capacity};
+use crate::limits;
 use crate::shard::Shard;
 use crate::system_error;
 
@@ -43,7 +42,7 @@ pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
     let Plan { setup, validator, identity, has_encoder, source } =
         plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
     let threads = setup.compute.threads;
-    let (shard, socket, ready): (Shard, UnixStream, _) = Shard::start(setup, json_logs).await?;
+    let (shard, socket, ready) = Shard::start(setup, json_logs).await?;
     drop(source);
     info!("the shard runs {} kernels on {threads} threads, in process {}", ready.kernels, shard.process_id());
     let (engine, engine_ended) =
@@ -52,31 +51,14 @@ pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
 }
 
 fn plan(flags: &Flags) -> Result<Plan, LoadError> {
-    let checked = Checked::read(&flags.model, Need::Values)?;
-    log_fallbacks(&checked.model);
-    checked.warnings().iter().for_each(|warning| warn!("{warning}"));
-    let Checked { id, source, model, text: Text { tokenizer, config, template }, defaults, defaults_file } = checked;
-
-    let (weights, available) = (model.weight_bytes(), limits::available_memory());
-    let [shown_weights, shown_available] = [weights, available].map(|bytes| HumanBytes(bytes as u64));
-    if weights >= available {
-        let cause = format!(
-            "the weights take {shown_weights} in {}, and {shown_available} of memory is free",
-            model.precision()
-        );
-        return Err(LoadError::new(cause, "Give the server more memory. A 16-bit --dtype halves float32 weights."));
-    }
-    let capacity = Capacity {
-        has_encoder: model.has_encoder(),
-        positions: model.positions(),
-        tokenizer_length: config.max_length(),
-        layout: model.cache_layout(),
-        block_bytes: model.block_bytes(),
-        spare_bytes: available - weights,
-    };
-    let (limits, batch) = limits::derive(&flags.limits, &capacity)?;
-    let cache = HumanBytes(batch.blocks.saturating_mul(capacity.block_bytes) as u64);
-    info!("{id}: {}, {shown_weights} of {} weights, and a KV cache of up to {cache}", model.family, model.precision());
+    let Checked { id, source, model, validator, warnings } =
+        Checked::read(&flags.model, &flags.limits, Need::Values, limits::available_memory())?;
+    log_fallbacks(&model);
+    warnings.iter().for_each(|warning| warn!("{warning}"));
+    let Validator { limits, batch, .. } = &validator;
+    let [weights, cache] =
+        [model.weight_bytes(), batch.blocks.saturating_mul(model.block_bytes())].map(|it| HumanBytes(it as u64));
+    info!("{id}: {}, {weights} of {} weights, and a KV cache of up to {cache}", model.family, model.precision());
     info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
 
     let threads = flags.compute.threads.map_or_else(limits::compute_threads, usize::from);
@@ -88,9 +70,6 @@ fn plan(flags: &Flags) -> Result<Plan, LoadError> {
         step_tokens: batch.prefill_tokens + batch.sequences,
         source_tokens: if model.has_encoder() { batch.prefill_tokens.max(limits.input_tokens) } else { 0 },
     };
-    let facts = ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
-    let validator = Validator { tokenizer: Arc::new(tokenizer), template, defaults, model: facts, limits, batch };
-    validator.check_defaults(defaults_file)?;
     let identity = Identity {
         model_id: id,
         sha: source.sha(),

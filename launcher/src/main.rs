@@ -2,13 +2,13 @@
 
 mod checked;
 mod flags;
+mod generation;
 mod inspect;
 mod limits;
 mod load;
 mod logging;
 mod serve;
 mod shard;
-mod text;
 
 use std::process::ExitCode;
 

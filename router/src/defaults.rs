@@ -5,23 +5,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::knobs::{Knobs, OneOrMany};
-
-/// Settings that transformers would apply and nothing here does, each with the value that turns it off.
-const UNSUPPORTED: &[(&str, f64)] = &[
-    ("num_beam_groups", 1.0),
-    ("penalty_alpha", 0.0),
-    ("encoder_no_repeat_ngram_size", 0.0),
-    ("encoder_repetition_penalty", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
-    ("guidance_scale", 1.0),
-    ("exponential_decay_length_penalty", 0.0),
-    ("sequence_bias", 0.0),
-    ("force_words_ids", 0.0),
-    ("forced_decoder_ids", 0.0),
-    ("stop_strings", 0.0),
-];
+use crate::knobs::{Knobs, OneOrMany, UNSUPPORTED, first_on};
 
 /// What transformers draws with when a config turns sampling on and says no more.
 const DEFAULT_TOP_K: i64 = 50;
@@ -65,7 +49,7 @@ impl Defaults {
         if !has_encoder {
             return Ok(Self { end_tokens, ..Self::default() });
         }
-        if let Some((name, _)) = UNSUPPORTED.iter().find(|(name, off)| is_on(&fields[name], *off)) {
+        if let Some(name) = first_on(&fields, UNSUPPORTED) {
             return Err(LoadError::new(
                 format!("{file} sets `{name}` to {}, which Penstock does not implement", fields[name]),
                 "Remove the field to serve the model without it.",
@@ -106,15 +90,6 @@ impl Defaults {
             self.end_tokens.extend(token);
         }
         self
-    }
-}
-
-fn is_on(value: &Value, off: f64) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(on) => *on,
-        Value::Array(items) => !items.is_empty(),
-        other => other.as_f64() != Some(off),
     }
 }
 

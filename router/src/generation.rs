@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::engine::Ticket;
 use crate::error::Error;
 use crate::text::{Detokenizer, Stops};
-use crate::validation::Validated;
+use crate::validation::{Context, Validated};
 use crate::{Engine, Tokenizer};
 
 /// A token with its text.
@@ -93,13 +93,17 @@ impl Generation {
     pub(crate) fn start(
         engine: &Engine,
         tokenizer: Arc<Tokenizer>,
-        Validated { request, stops, continues_prompt }: Validated,
+        Validated { request, stops, context }: Validated,
         keep_stop: bool,
         slots: OwnedSemaphorePermit,
     ) -> Result<Self, Error> {
-        let context = if continues_prompt { &request.prompt[..] } else { &[] };
-        let writer =
-            Writer { detokenizer: Detokenizer::after(&tokenizer, context)?, stops: Stops::new(stops, keep_stop) };
+        let detokenizer = match context {
+            Context::Nothing => Detokenizer::default(),
+            Context::Text | Context::Tokens => {
+                Detokenizer::after(&tokenizer, &request.prompt, context == Context::Text)?
+            }
+        };
+        let writer = Writer { detokenizer, stops: Stops::new(stops, keep_stop) };
         Ok(Self {
             input_tokens: if request.source.is_empty() { request.prompt.len() } else { request.source.len() },
             cached_tokens: 0,

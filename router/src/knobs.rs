@@ -4,7 +4,45 @@ use std::collections::BTreeMap;
 
 use penstock_protocol::Token;
 use serde::Deserialize;
+use serde_json::Value;
 use utoipa::ToSchema;
+
+/// Settings that transformers would apply and nothing here does, each with the number that turns it off.
+pub(crate) const UNSUPPORTED: &[(&str, f64)] = &[
+    ("num_beam_groups", 1.0),
+    ("penalty_alpha", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("guidance_scale", 1.0),
+    ("exponential_decay_length_penalty", 0.0),
+    ("sequence_bias", 0.0),
+    ("force_words_ids", 0.0),
+    ("forced_decoder_ids", 0.0),
+    ("stop_strings", 0.0),
+];
+
+/// Those that a generation config may have, but not a request.
+pub(crate) const NOT_PER_REQUEST: &[(&str, f64)] = &[
+    ("bad_words_ids", 0.0),
+    ("suppress_tokens", 0.0),
+    ("begin_suppress_tokens", 0.0),
+    ("renormalize_logits", 0.0),
+    ("max_length", 0.0),
+    ("num_return_sequences", 1.0),
+];
+
+/// The first of `settings` that `fields` turns on. Clients fill unused ones with null, false or nothing.
+pub(crate) fn first_on<'a>(fields: &Value, settings: &[(&'a str, f64)]) -> Option<&'a str> {
+    let is_on = |value: &Value, off: f64| match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Array(items) => !items.is_empty(),
+        Value::String(text) => !text.is_empty(),
+        other => other.as_f64() != Some(off),
+    };
+    settings.iter().find(|(name, off)| is_on(&fields[name], *off)).map(|(name, _)| *name)
+}
 
 #[derive(Clone, Debug, Default, Deserialize, ToSchema)]
 pub(crate) struct Knobs {

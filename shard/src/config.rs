@@ -4,11 +4,10 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 
+use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-
-use crate::read_json;
 
 /// Larger than any model's sizes, and small enough that no product of them overflows.
 const LARGEST_SIZE: usize = 1 << 22;

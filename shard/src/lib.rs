@@ -7,7 +7,6 @@ mod checkpoint;
 mod config;
 mod families;
 mod forward;
-mod json;
 mod load;
 mod model;
 mod resolver;
@@ -17,7 +16,6 @@ mod spec;
 mod worker;
 
 pub use checkpoint::WeightFiles;
-pub use json::read_json;
 pub use model::{Model, StackShape};
 pub use serve::serve;
 pub use worker::Worker;

@@ -10,8 +10,9 @@ mod hub;
 
 use std::path::{Path, PathBuf};
 
+use penstock_files::read_json;
 use penstock_protocol::{Folders, LoadError};
-use penstock_shard::{WeightFiles, read_json};
+use penstock_shard::WeightFiles;
 use serde::Deserialize;
 use tempfile::TempDir;
 

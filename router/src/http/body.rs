@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::Access;
 use crate::error::Error;
+use crate::knobs::{Knobs, NOT_PER_REQUEST, UNSUPPORTED, first_on};
 
 /// A JSON object. Several types may each read their own fields from it.
 pub(crate) struct Body(Value);
@@ -71,14 +72,12 @@ impl Body {
         }
     }
 
-    /// Refuses those of `fields` that ask for something. Clients fill unused ones with null, false or nothing.
-    pub(crate) fn refuse_any(&self, fields: &[&str]) -> Result<(), Error> {
-        let asks = |value: &Value| match value {
-            Value::Null | Value::Bool(false) => false,
-            Value::Array(items) => !items.is_empty(),
-            Value::String(text) => !text.is_empty(),
-            _ => true,
-        };
-        fields.iter().find(|field| asks(&self.0[field])).map_or(Ok(()), |field| Err(Error::unsupported(field)))
+    /// The decoding settings, unless it asks for one that no dialect takes, or for one of `unsupported`.
+    pub(crate) fn knobs(&self, unsupported: &[&str]) -> Result<Knobs, Error> {
+        let own: Vec<_> = unsupported.iter().map(|&field| (field, 0.0)).collect();
+        match first_on(&self.0, &[&own, UNSUPPORTED, NOT_PER_REQUEST].concat()) {
+            Some(field) => Err(Error::unsupported(field)),
+            None => self.parse(),
+        }
     }
 }

@@ -164,9 +164,8 @@ impl ChatChoice {
     (status = "4XX", description = "400 invalid, 429 overloaded", body = ErrorBody),
 ))]
 pub(crate) async fn chat(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
-    body.refuse_any(&["tools", "functions", "audio"])?;
     let ChatBody { own, options, knobs } =
-        ChatBody { own: body.parse()?, options: body.parse()?, knobs: body.parse()? };
+        ChatBody { own: body.parse()?, options: body.parse()?, knobs: body.knobs(&["tools", "functions", "audio"])? };
     if own.tool_choice.is_some_and(|choice| choice != "none" && choice != "auto") {
         return Err(Error::unsupported("tool_choice").into());
     }

@@ -20,6 +20,9 @@ use crate::http::{Body, Timing};
 use crate::knobs::Knobs;
 use crate::request::{GenerationRequest, Input};
 
+/// Logprobs in a reply for each token of an echoed prompt. Every choice repeats them, which could come to gigabytes.
+const MOST_ECHOED: usize = 64;
+
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct CompletionBody {
     #[serde(flatten)]
@@ -84,9 +87,8 @@ struct Logprobs {
     (status = "4XX", description = "400 invalid, 429 overloaded", body = ErrorBody),
 ))]
 pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
-    body.refuse_any(&["suffix"])?;
     let CompletionBody { own, options, knobs } =
-        CompletionBody { own: body.parse()?, options: body.parse()?, knobs: body.parse()? };
+        CompletionBody { own: body.parse()?, options: body.parse()?, knobs: body.knobs(&["suffix"])? };
     let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
     let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
     let timing = Timing::start(&service.identity.device, characters.sum());
@@ -99,6 +101,13 @@ pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body)
         (settings.choices, settings.customs.choices_field) = (count, "best_of");
     }
     settings.score_prompt = echoes && own.logprobs.is_some();
+    let listed = settings.score_prompt.then(|| (kept as usize).saturating_mul(settings.top.saturating_add(1)));
+    require(
+        "n",
+        listed,
+        format_args!("such that `n` × (`logprobs` + 1) is at most {MOST_ECHOED} with `echo`"),
+        |it| it <= MOST_ECHOED,
+    )?;
     let echo = |input: &Input| match input {
         Input::Text(text) if echoes => Ok(text.clone()),
         Input::Tokens(tokens) if echoes => service.validator.tokenizer.decode(tokens).map_err(Error::from),
@@ -147,12 +156,12 @@ impl Writer {
         let (mut text, mut logprobs) = (String::new(), Logprobs::default());
         let offset = self.offsets.entry(index).or_insert_with(|| {
             text += &self.echoes[input];
-            logprobs.extend(&generation.scored_prompt, &mut 0);
+            logprobs.extend(&generation.scored_prompt, &mut 0, &text);
             text.chars().count()
         });
         text.extend(pieces.iter().map(|piece| piece.text.as_str()));
         let logprobs = self.logprobs.then(|| {
-            logprobs.extend(pieces, offset);
+            logprobs.extend(pieces, offset, "");
             logprobs
         });
         CompletionChoice {
@@ -165,7 +174,8 @@ impl Writer {
 }
 
 impl Logprobs {
-    fn extend(&mut self, pieces: &[Piece], offset: &mut usize) {
+    /// A special token takes up room only where `echo` has it typed out.
+    fn extend(&mut self, pieces: &[Piece], offset: &mut usize, mut echo: &str) {
         for Piece { word, top, .. } in pieces {
             let logprob = Some(word.logprob).filter(|logprob| !logprob.is_nan());
             // The chosen token is always listed. Of two tokens with one text, the likelier stands.
@@ -177,7 +187,9 @@ impl Logprobs {
             self.token_logprobs.push(logprob);
             self.top_logprobs.push(logprob.map(|_| listed));
             self.text_offset.push(*offset);
-            *offset += if word.special { 0 } else { word.text.chars().count() };
+            let rest = echo.strip_prefix(&word.text);
+            *offset += if word.special && rest.is_none() { 0 } else { word.text.chars().count() };
+            echo = rest.unwrap_or(echo);
         }
     }
 }

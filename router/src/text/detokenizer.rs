@@ -21,19 +21,24 @@ pub(crate) struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// For text that goes on from `prompt`.
-    pub(crate) fn after(tokenizer: &Tokenizer, prompt: &[Token]) -> tokenizers::Result<Self> {
+    /// For text that goes on from `prompt`. If that `is_whole`, a replacement character at its end is really one.
+    pub(crate) fn after(tokenizer: &Tokenizer, prompt: &[Token], is_whole: bool) -> tokenizers::Result<Self> {
         let plain = prompt.iter().rev().filter(|&&token| !tokenizer.is_special(token));
-        let mut context = Self::default();
+        let (mut window, mut best) = (Vec::new(), (usize::MAX, Self::default()));
+        // The window should start where a character does, and there the fewest bytes fail to decode.
         for &token in plain.take(CHARACTER_TOKENS) {
-            context.window.insert(0, token);
-            let text = tokenizer.decode(&context.window)?;
-            (context.pending, context.given) = (context.window.len(), text.trim_end_matches(INCOMPLETE).len());
-            if !text.starts_with(INCOMPLETE) {
+            window.insert(0, token);
+            let text = tokenizer.decode(&window)?;
+            let given = if is_whole { text.len() } else { text.trim_end_matches(INCOMPLETE).len() };
+            let broken = text.chars().take_while(|&character| character == INCOMPLETE).count();
+            if broken <= best.0 {
+                best = (broken, Self { window: window.clone(), pending: window.len(), given });
+            }
+            if broken == 0 {
                 break;
             }
         }
-        Ok(context)
+        Ok(best.1)
     }
 
     /// The text that `token` completes. It is empty while a character lacks some of its bytes.
@@ -110,7 +115,7 @@ mod tests {
     }
 
     fn stream(tokenizer: &Tokenizer, prompt: &[Token], output: &[Token]) -> String {
-        let mut detokenizer = Detokenizer::after(tokenizer, prompt).unwrap();
+        let mut detokenizer = Detokenizer::after(tokenizer, prompt, true).unwrap();
         let text: String = output.iter().map(|&token| detokenizer.push(tokenizer, token).unwrap()).collect();
         text + &detokenizer.flush(tokenizer).unwrap()
     }
@@ -130,6 +135,15 @@ mod tests {
                 }
             }
         });
+    }
+
+    #[test]
+    fn a_replacement_character_that_ends_the_prompt_stays_there() {
+        for tokenizer in [byte_level(), sentence_piece()] {
+            let tokens = tokenizer.encode("é\u{fffd}é", &Default::default(), None).unwrap();
+            let (prompt, output) = tokens.split_at(tokens.len() - 2);
+            assert_eq!(stream(&tokenizer, prompt, output), "é");
+        }
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! The files that a tokenizer is saved in, and how they are read.
 
 use std::fmt::Display;
-use std::io::Read;
 use std::path::Path;
 
+pub(super) use penstock_files::{read_bytes, read_json, read_text};
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 
@@ -32,8 +32,6 @@ const OLDER_FORMS: &[(&[&str], &[&str])] = &[
     (&[SOURCE_PIECES, VOCABULARY], &[TARGET_VOCABULARY]),
 ];
 
-const LARGEST_TEXT: u64 = 256 << 20;
-
 pub(super) const SAVE_AGAIN: &str = "Save the tokenizer beside the model, which writes tokenizer.json: \
                                      `AutoTokenizer.from_pretrained(base).save_pretrained(folder)`.";
 
@@ -59,32 +57,6 @@ pub(super) fn needed(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
 pub(super) fn damaged(path: &Path, cause: impl Display) -> LoadError {
     // A parser quotes what it refuses, which may be the whole file.
     LoadError::new(format!("cannot read {}: {:.400}", path.display(), cause.to_string()), SAVE_AGAIN)
-}
-
-pub(super) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, LoadError> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
-    match read.map_err(|error| damaged(path, error))? as u64 {
-        size if size > limit => Err(damaged(path, format_args!("it is larger than {} MiB", limit >> 20))),
-        _ if bytes.starts_with(b"version https://git-lfs") => Err(LoadError::new(
-            format!("{} is a Git LFS pointer, not the file itself", path.display()),
-            "Run `git lfs pull` in the model's folder, or save the tokenizer there again, as tokenizer.json.",
-        )),
-        _ => Ok(bytes),
-    }
-}
-
-/// Without the byte-order mark that an editor on Windows adds.
-pub(super) fn read_text(path: &Path) -> Result<String, LoadError> {
-    let mut text = String::from_utf8(read_bytes(path, LARGEST_TEXT)?).map_err(|error| damaged(path, error))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
-}
-
-pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| damaged(path, error))
 }
 
 pub(super) fn read_json_if_there<T: DeserializeOwned + Default>(path: &Path) -> Result<T, LoadError> {

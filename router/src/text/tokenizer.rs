@@ -65,9 +65,25 @@ impl Tokenizer {
 
     /// With `keep_last`, the frame survives the cut and counts towards it.
     pub(crate) fn encode(&self, text: &str, frame: &Frame, keep_last: Option<usize>) -> tokenizers::Result<Vec<Token>> {
-        let tokens = self.encode_bare(text)?;
+        let tokens = keep_last.map_or_else(|| self.encode_bare(text), |count| self.encode_end(text, count))?;
         let room = keep_last.unwrap_or(usize::MAX).saturating_sub(frame.before.len() + frame.after.len());
         Ok([&frame.before, &tokens[tokens.len().saturating_sub(room)..], &frame.after].concat())
+    }
+
+    /// At least the last `count` tokens. Tokenizing takes hundreds of times a text's size, so most of a long one is skipped.
+    fn encode_end(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
+        let mut bytes = 8 * (count + CUT_MARGIN);
+        while 2 * bytes < text.len() {
+            // A cut at a space leaves every later word as it was, even a long number that is split from its start.
+            let near = (text.len() - 2 * bytes..=text.len() - bytes).rev().filter(|&at| text.is_char_boundary(at));
+            let cut = near.clone().find(|&at| text[at..].starts_with(' ')).or(near.max()).unwrap_or(0);
+            let tokens = self.encode_bare(&text[cut..])?;
+            if tokens.len() >= count + CUT_MARGIN {
+                return Ok(tokens);
+            }
+            bytes *= 4;
+        }
+        self.encode_bare(text)
     }
 
     fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<Token>> {

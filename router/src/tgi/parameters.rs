@@ -58,8 +58,8 @@ fn read_later<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Parame
 impl GenerateBody {
     pub(super) fn read(body: &Body) -> Result<Self, Error> {
         let read = |section: Body| {
-            section.refuse_any(&["grammar", "watermark", "adapter_id"])?;
-            Ok::<_, Error>(Parameters { knobs: section.parse()?, options: section.parse()? })
+            let knobs = section.knobs(&["grammar", "watermark", "adapter_id"])?;
+            Ok::<_, Error>(Parameters { knobs, options: section.parse()? })
         };
         Ok(Self { parameters: body.section("parameters")?.map(read).transpose()?, ..body.parse()? })
     }

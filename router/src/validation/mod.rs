@@ -47,8 +47,16 @@ pub struct Validator {
 pub(crate) struct Validated {
     pub(crate) request: Request,
     pub(crate) stops: Vec<String>,
-    /// Whether the output's text goes on from the prompt's.
-    pub(crate) continues_prompt: bool,
+    pub(crate) context: Context,
+}
+
+/// What the output's text goes on from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Context {
+    Nothing,
+    Text,
+    /// They may end in the middle of a character.
+    Tokens,
 }
 
 impl Validator {
@@ -82,7 +90,12 @@ impl Validator {
         let most = limits.stop_sequences;
         require("stop", Some(stops.len()), format_args!("at most {most} strings"), |count| count <= most)?;
 
-        let is_chat = matches!(input, Input::Chat(_));
+        let context = match &input {
+            _ if self.defaults.start_token.is_some() => Context::Nothing,
+            Input::Chat(chat) if chat.open_message().is_none() => Context::Nothing,
+            Input::Chat(_) | Input::Text(_) => Context::Text,
+            Input::Tokens(_) => Context::Tokens,
+        };
         let input = match input {
             Input::Chat(chat) if self.template.is_absent() && self.defaults.start_token.is_some() => {
                 Input::Text(chat.as_source())
@@ -101,11 +114,11 @@ impl Validator {
         };
         let max_new_tokens = self.length(settings, &plan, source.len(), prompt.len())?;
         let end_tokens = if plan.ignores_end() { Vec::new() } else { self.defaults.end_tokens.clone() };
-        let (search, continues_prompt) = (plan.search, !is_chat && source.is_empty());
+        let search = plan.search;
         let decoding = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
         let score_prompt = settings.score_prompt;
         let request = Request { source, prompt, max_new_tokens, end_tokens, decoding, search, score_prompt };
-        Ok(Validated { request, stops, continues_prompt })
+        Ok(Validated { request, stops, context })
     }
 
     fn tokens(&self, input: Input, frame: &Frame, settings: &Settings) -> Result<Vec<Token>, Error> {

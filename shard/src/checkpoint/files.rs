@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
+use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use serde::Deserialize;
-
-use crate::read_json;
 
 pub struct WeightFiles {
     /// One of [`WeightFiles::MODEL`] or [`WeightFiles::ADAPTER`].

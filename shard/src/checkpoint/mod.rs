@@ -12,11 +12,11 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+use penstock_files::{dangling_link, lfs_pointer};
 use penstock_protocol::LoadError;
 
 pub use self::files::WeightFiles;
 pub(crate) use self::stored::Stored;
-use crate::json::lfs_pointer;
 
 const COPY_AGAIN: &str = "Copy or download the file again.";
 
@@ -58,13 +58,9 @@ impl WeightFile {
             Ok((file.metadata()?.len(), Arc::new(file)))
         });
         let (size, file) = opened.map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound if path.is_symlink() => LoadError::new(
-                format!("{shown} is a link to a file that is not there"),
-                "Copy the model with its links followed (`cp -L`), or mount the whole hub cache.",
-            ),
-            std::io::ErrorKind::NotFound => {
+            std::io::ErrorKind::NotFound => dangling_link(path).unwrap_or_else(|| {
                 LoadError::new(format!("{shown} is missing, though the index lists it"), COPY_AGAIN)
-            }
+            }),
             _ => LoadError::new(
                 format!("cannot read {shown}: {error}"),
                 "Check that it is a file that this user may read.",

@@ -76,7 +76,7 @@ fn a_pointer_or_an_empty_file_is_refused_by_name() {
                 let folder = recording.save(&case.files);
                 std::fs::write(folder.path().join(name), content).unwrap();
                 let refusal = Tokenizer::load(folder.path()).err().map(|it| it.to_string()).unwrap_or_default();
-                assert!([name, word, "tokenizer.json"].iter().all(|it| refusal.contains(it)), "{name}: {refusal}");
+                assert!([name, word].iter().all(|it| refusal.contains(it)), "{name}: {refusal}");
             }
         }
     }
@@ -114,7 +114,10 @@ fn survives(recording: &Recording, case: Index, file: Index, change: impl FnOnce
                 _ = encode(&tokenizer, text).and_then(|tokens| tokenizer.decode(&tokens));
             }
         }
-        Err(refusal) => assert!(refusal.to_string().contains("tokenizer.json"), "{refusal}"),
+        Err(refusal) => assert!(
+            refusal.cause.contains(folder.path().to_str().unwrap()) || refusal.remedy.contains("tokenizer.json"),
+            "{refusal}"
+        ),
     }
 }
 

@@ -34,6 +34,11 @@ pub(crate) struct Message {
 }
 
 impl Conversation {
+    /// A last message from the assistant, which the model is to continue.
+    pub(crate) fn open_message(&self) -> Option<&Message> {
+        self.messages.last().filter(|last| last.role == "assistant" && !last.content.trim().is_empty())
+    }
+
     /// For an encoder-decoder without a template: the system messages, then the last user message. Such a model
     /// transforms one text, and would take earlier turns for part of it.
     pub(crate) fn as_source(&self) -> String {
@@ -75,7 +80,7 @@ impl ChatTemplate {
                       chat_template.jinja beside the model";
         let environment =
             self.compiled.as_ref().ok_or(Error::Template(absent.into()))?.as_ref().map_err(|it| failed(it))?;
-        let open = chat.messages.last().filter(|last| last.role == "assistant" && !last.content.trim().is_empty());
+        let open = chat.open_message();
         let mut messages = serde_json::to_value(&chat.messages).map_err(|error| failed(&error))?;
         if let Some(open) = open {
             messages[chat.messages.len() - 1]["content"] = format!("{}{OPEN_END}", open.content).into();

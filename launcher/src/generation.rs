@@ -1,19 +1,19 @@
-//! The files beside the weights that say how a model reads and writes: its tokenizer's settings, its chat template and
-//! its generation config.
+//! A model's generation config, from the file that transformers would take it from.
 
 use std::path::Path;
 
+use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use penstock_router::Defaults;
-pub use penstock_router::TokenizerConfig;
-use penstock_shard::read_json;
+use penstock_source::Source;
 use serde_json::{Map, Value};
 
 type Object = Map<String, Value>;
 
 /// The model's generation defaults, and the file that they are from.
-pub fn generation_defaults(folder: &Path, has_encoder: bool) -> Result<(Defaults, &'static str), LoadError> {
-    let config: Object = read_json(&folder.join("config.json"))?;
+pub fn generation_defaults(source: &Source, has_encoder: bool) -> Result<(Defaults, &'static str), LoadError> {
+    let config: Object = read_json(&source.folders().config.join("config.json"))?;
+    let folder = source.folder_with(|folder| folder.join("generation_config.json").exists());
     let (file, fields) = match optional(&folder.join("generation_config.json"))? {
         None => ("config.json", config),
         Some(mut fields) => {
