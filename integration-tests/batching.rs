@@ -33,21 +33,30 @@ fn ways() -> [Value; 3] {
     ]
 }
 
-fn real_model_is_invariant(name: &str, pool: usize) {
+fn real_model_is_invariant(name: &str, flags: &str) {
     let recording = recorded(name);
     let inputs: Vec<&str> =
         list(&recording["cases"]).iter().take(2).map(|case| case["inputs"].as_str().unwrap()).collect();
-    assert_invariant(|| Launch::new(recording["model"].as_str().unwrap()), pool, &requests(&inputs, &ways()));
+    assert_invariant(
+        || Launch::new(recording["model"].as_str().unwrap()).flags(flags),
+        256,
+        &requests(&inputs, &ways()),
+    );
 }
 
 #[test]
 fn a_decoder_answers_the_same_in_any_batch() {
-    real_model_is_invariant("smollm2", 256);
+    real_model_is_invariant("smollm2", "");
 }
 
 #[test]
 fn an_encoder_decoder_answers_the_same_in_any_batch() {
-    real_model_is_invariant("t5-small", 256);
+    real_model_is_invariant("t5-small", "");
+}
+
+#[test]
+fn shards_answer_the_same_in_any_batch() {
+    real_model_is_invariant("t5-small", "--num-shard 2");
 }
 
 #[test]

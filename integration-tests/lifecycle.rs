@@ -67,7 +67,7 @@ fn stream(server: &Server, tokens: usize) -> impl Iterator<Item = Value> + use<>
 fn sigterm_to_every_process_lets_a_running_stream_end() {
     let server = Launch::new(SMOLLM2).start();
     let events = stream(&server, 60);
-    [server.shard_pid(), server.pid()].into_iter().for_each(|pid| Server::signal(pid, Signal::TERM));
+    [server.shard_pids()[0], server.pid()].into_iter().for_each(|pid| Server::signal(pid, Signal::TERM));
     assert_eq!(events.last().unwrap()["index"], 60);
     assert!(server.ending().0.success());
 }
@@ -84,7 +84,7 @@ fn a_shard_ends_with_its_launcher() {
 fn a_launcher_ends_with_its_shard_and_says_why() {
     let tiny = Tiny::new("llama");
     let server = tiny.launch().start();
-    Server::signal(server.shard_pid(), Signal::KILL);
+    Server::signal(server.shard_pids()[0], Signal::KILL);
     let (status, log) = server.ending();
     assert_eq!(status.code(), Some(1));
     assert_mentions(&log, &["shard", "SIGKILL", "memory"]);

@@ -9,6 +9,7 @@ mod loading;
 mod openai;
 mod parity;
 mod refusals;
+mod shards;
 mod support;
 mod tgi;
 mod tokenizers;

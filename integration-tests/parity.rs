@@ -73,8 +73,8 @@ fn flan_t5_small_with_float16_weights_does_not_overflow() {
 
 fn tiny(name: &str) {
     let tiny = Tiny::new(name);
-    for kernels in ["", "--kernels portable", "--kernels reference"] {
-        let server = tiny.launch().flags(kernels).flags("--max-batch-prefill-tokens 64").start();
+    for flags in ["", "--kernels portable", "--kernels reference", "--num-shard 2"] {
+        let server = tiny.launch().flags(flags).flags("--max-batch-prefill-tokens 64").start();
         check(&server, list(&tiny.recording["cases"]), FLOAT32);
     }
 }

@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     let adapter = folder.join("adapter_config.json").exists().then(|| folder.to_owned());
     if let Ok(model) = Model::open(&Folders { adapter, ..Folders::one(folder) }, None) {
-        _ = (model.weight_bytes(), model.block_bytes(), model.cache_layout());
+        _ = (model.weight_bytes(), model.block_bytes(1), model.cache_layout());
     }
     _ = Tokenizer::load(folder);
     _ = TokenizerConfig::read(folder, None).map(|config| config.chat_template(folder));

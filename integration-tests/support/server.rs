@@ -151,10 +151,10 @@ impl Server {
         self.process.id()
     }
 
-    /// The shard's process id, which the launcher logs.
-    pub fn shard_pid(&self) -> u32 {
-        let (_, rest) = self.start_log.split_once("in process ").unwrap();
-        rest.split(|letter: char| !letter.is_ascii_digit()).next().unwrap().parse().unwrap()
+    /// The shards' process ids, which the launcher logs.
+    pub fn shard_pids(&self) -> Vec<u32> {
+        let (_, rest) = self.start_log.split_once("shard processes: ").unwrap();
+        rest.lines().next().unwrap().split(' ').map(|pid| pid.parse().unwrap()).collect()
     }
 
     pub fn signal(pid: u32, signal: Signal) {

@@ -9,6 +9,9 @@ use crate::{Batch, Choice, ChoiceError, Chosen, Result};
 /// The widest attention head that every back end serves.
 pub const MAX_HEAD_SIZE: usize = 256;
 
+/// The id of a token whose embedding another shard holds.
+pub const NO_ROW: u32 = u32::MAX;
+
 /// Operations on buffers that are allocated once. Each operation gives its output buffer a shape, then fills it.
 ///
 /// A row of any output depends on that row's inputs alone: never on the other rows, their number, or the threads.
@@ -42,7 +45,7 @@ pub trait Backend {
     /// A buffer's rows, one after another.
     fn read(&self, input: &Self::Buffer) -> Result<Vec<f32>>;
 
-    /// The rows `ids` of `table`, times `scale`.
+    /// The rows `ids` of `table`, times `scale`. For [`NO_ROW`], zeros.
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, output: &mut Self::Buffer) -> Result<()>;
 
     /// Adds `delta` to the residual stream `hidden`, and writes its norm (without one, its copy) to `output`.
@@ -106,6 +109,12 @@ pub trait Backend {
         logits: &mut Self::Buffer,
         choices: &[Choice],
     ) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>>;
+
+    /// Makes `buffer` the sum of every shard's. A back end that runs alone has nothing to add.
+    fn all_reduce(&self, buffer: &mut Self::Buffer) -> Result<()>;
+
+    /// Lays every shard's `input` side by side. `widths` has the width of each.
+    fn all_gather(&self, input: &Self::Buffer, widths: &[usize], output: &mut Self::Buffer) -> Result<()>;
 
     /// Copies block `from`, with all its layers, over block `to`.
     fn copy_block(&self, cache: &mut Self::Cache, from: u32, to: u32) -> Result<()>;

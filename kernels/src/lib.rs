@@ -11,8 +11,8 @@ pub mod cpu;
 pub mod reference;
 
 pub use backend::{
-    Activation, Attention, Backend, CacheShape, Dtype, Epilogue, Experts, Fusion, MAX_HEAD_SIZE, Mask, Norm, NormKind,
-    Pairing, RelativeBias, Residual, Rope, Routing,
+    Activation, Attention, Backend, CacheShape, Dtype, Epilogue, Experts, Fusion, MAX_HEAD_SIZE, Mask, NO_ROW, Norm,
+    NormKind, Pairing, RelativeBias, Residual, Rope, Routing,
 };
 pub use batch::{BLOCK_TOKENS, Batch, Span};
 pub use choice::{Choice, ChoiceError, Chosen, Edit, Filter, Pick, Scale, Scored};

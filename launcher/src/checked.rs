@@ -10,7 +10,7 @@ use penstock_source::{HubOptions, Options, Source};
 
 use crate::flags::{LimitFlags, ModelFlags};
 use crate::generation::generation_defaults;
-use crate::limits::{Capacity, derive};
+use crate::limits::{Capacity, Machine, derive};
 
 /// How far the weights must have come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,8 +36,8 @@ struct Text {
 
 impl Checked {
     /// It blocks, and fails with all the faults that it can see at once. Weights are downloaded only after that, unless
-    /// they have no headers. The model must fit in `memory` bytes.
-    pub fn read(flags: &ModelFlags, limits: &LimitFlags, need: Need, memory: usize) -> Result<Self, LoadError> {
+    /// they have no headers.
+    pub fn read(flags: &ModelFlags, limits: &LimitFlags, need: Need, machine: Machine) -> Result<Self, LoadError> {
         let id = flags.model_id.clone().filter(|id| !id.is_empty()).ok_or_else(|| {
             let remedy = "Give --model-id (or MODEL_ID) a hub id such as google/flan-t5-small, a folder or an archive.";
             LoadError::new("no model is named", remedy)
@@ -54,7 +54,7 @@ impl Checked {
         let (defaults, defaults_file) = generation_defaults(&source, model.has_encoder())?;
         let defaults =
             defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
-        let (limits, batch) = derive(limits, &Capacity::of(&model, config.max_length(), memory)?)?;
+        let (limits, batch) = derive(limits, &Capacity::of(&model, config.max_length(), machine)?)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let validator = Validator { tokenizer: Arc::new(tokenizer), template, defaults, model: facts, limits, batch };

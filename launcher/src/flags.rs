@@ -112,7 +112,7 @@ pub struct ComputeFlags {
     /// Force avx512, avx2, portable or reference kernels [default: the fastest that the processor has].
     #[arg(long, env = "PENSTOCK_KERNELS")]
     pub kernels: Option<String>,
-    /// Shards to split the model over. This build runs one.
+    /// Processes to split the model over [default: 1]. They divide the threads.
     #[arg(long, env)]
     num_shard: Option<NonZeroUsize>,
     #[arg(long, env, hide = true)]
@@ -120,6 +120,12 @@ pub struct ComputeFlags {
     /// Draft tokens to check in each step. This build drafts none.
     #[arg(long, env)]
     speculate: Option<usize>,
+}
+
+impl ComputeFlags {
+    pub fn shards(&self) -> usize {
+        self.num_shard.map_or(1, usize::from)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -251,14 +257,16 @@ impl Flags {
             ("--lora-adapters", given(&refused.lora_adapters)),
             ("--ngrok", refused.ngrok),
             ("--device cuda", compute.device == Device::Cuda),
-            ("--num-shard above 1", compute.num_shard.is_some_and(|shards| shards.get() > 1)),
-            ("--sharded true", compute.sharded == Some(true)),
         ];
         if let Some((flag, _)) = unsupported.iter().find(|(_, given)| *given) {
             return Err(LoadError::new(
                 format!("this build does not support {flag}"),
                 "Leave out the flag, and unset its variable.",
             ));
+        }
+        if let Some(sharded) = compute.sharded.filter(|&sharded| sharded != (compute.shards() > 1)) {
+            let cause = format!("--sharded is {sharded}, and --num-shard is {}", compute.shards());
+            return Err(LoadError::new(cause, "Leave out --sharded, and give only --num-shard."));
         }
         if self.server.api_key.as_deref() == Some("") {
             return Err(LoadError::new(

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::checked::{Checked, Need};
 use crate::flags::InspectFlags;
+use crate::limits::Machine;
 
 #[derive(Serialize)]
 struct Report {
@@ -40,7 +41,8 @@ struct Memory {
 
 pub fn run(flags: &InspectFlags) -> ExitCode {
     // It may be asked on a smaller machine than the one that will serve, so memory is reported and not required.
-    let report = Checked::read(&flags.model, &flags.limits, Need::Headers, usize::MAX).map(Report::of);
+    let report = Checked::read(&flags.model, &flags.limits, Need::Headers, Machine { memory: usize::MAX, shards: 1 })
+        .map(Report::of);
     let output = match &report {
         Ok(report) if flags.json => json!(report).to_string() + "\n",
         Ok(report) => report.to_text(),
@@ -61,7 +63,7 @@ impl Report {
         for precision in [Precision::Float32, Precision::Bfloat16, Precision::Float16] {
             model = model.in_precision(Some(precision));
             let layout = model.cache_layout();
-            let cache_bytes_per_token = model.block_bytes() * layout.groups.len() / layout.block_tokens;
+            let cache_bytes_per_token = model.block_bytes(1) * layout.groups.len() / layout.block_tokens;
             memory.push(Memory {
                 dtype: precision.to_string(),
                 weight_bytes: model.weight_bytes(),

@@ -29,14 +29,31 @@ pub struct Capacity {
     pub spare_bytes: usize,
 }
 
+/// What a model is to run on.
+#[derive(Clone, Copy)]
+pub struct Machine {
+    pub memory: usize,
+    pub shards: usize,
+}
+
 impl Capacity {
-    pub fn of(model: &Model, tokenizer_length: Option<usize>, memory: usize) -> Result<Self, LoadError> {
+    pub fn of(
+        model: &Model,
+        tokenizer_length: Option<usize>,
+        Machine { memory, shards }: Machine,
+    ) -> Result<Self, LoadError> {
+        let most = model.most_shards();
+        if shards > most {
+            let cause =
+                format!("--num-shard is {shards}, and this model splits over at most {most}: each needs a query head");
+            return Err(LoadError::new(cause, "Lower --num-shard."));
+        }
         let spare_bytes = memory.checked_sub(model.weight_bytes()).ok_or_else(|| {
             let [weights, memory] = [model.weight_bytes(), memory].map(|bytes| HumanBytes(bytes as u64));
             let cause = format!("the weights take {weights} in {}, and {memory} of memory is free", model.precision());
             LoadError::new(cause, "Give the server more memory. A 16-bit --dtype halves float32 weights.")
         })?;
-        let (layout, block_bytes) = (model.cache_layout(), model.block_bytes());
+        let (layout, block_bytes) = (model.cache_layout(), model.block_bytes(shards));
         Ok(Self {
             has_encoder: model.has_encoder(),
             positions: model.positions(),
@@ -123,13 +140,6 @@ pub fn available_memory() -> usize {
     // A container's page cache counts against its limit, but gives way when memory is needed.
     let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     system.available_memory().min(in_container) as usize
-}
-
-/// A core's second hardware thread adds nothing to arithmetic that keeps the first one busy.
-pub fn compute_threads() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    // A small virtual machine's cores may be listed as threads of one core, and still be worth using.
-    allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed).max(4))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! From flags to a warm shard, with a service in front of it.
+//! From flags to warm shards, with a service in front of them.
 
 use std::sync::Arc;
 
@@ -12,23 +12,23 @@ use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
 use crate::flags::Flags;
-use crate::limits;
-use crate::shard::Shard;
-use crate::system_error;
+use crate::limits::{Machine, available_memory};
+use crate::shard::Shards;
+use crate::{cores, system_error};
 
 const FALLBACKS_LOGGED: usize = 5;
 
 /// A model that is ready for requests.
 pub struct Loaded {
     pub service: Service,
-    pub shard: Shard,
+    pub shards: Shards,
     pub engine_ended: oneshot::Receiver<std::io::Result<()>>,
     pub has_encoder: bool,
 }
 
-/// All that a shard's start needs.
+/// All that the shards' start needs.
 struct Plan {
-    setup: Setup,
+    setups: Vec<Setup>,
     validator: Validator,
     identity: Identity,
     has_encoder: bool,
@@ -39,37 +39,39 @@ struct Plan {
 pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
     let json_logs = flags.json_output;
     let plan = tokio::task::spawn_blocking(move || plan(&flags)).await;
-    let Plan { setup, validator, identity, has_encoder, source } =
+    let Plan { setups, validator, identity, has_encoder, source } =
         plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
-    let threads = setup.compute.threads;
-    let (shard, socket, ready) = Shard::start(setup, json_logs).await?;
+    let threads: usize = setups.iter().map(|setup| setup.compute.threads).sum();
+    let (shards, sockets, ready) = Shards::start(setups, json_logs).await?;
     drop(source);
-    info!("the shard runs {} kernels on {threads} threads, in process {}", ready.kernels, shard.process_id());
+    info!("{} kernels on {threads} threads; shard processes: {}", ready.kernels, shards.process_ids().join(" "));
     let (engine, engine_ended) =
-        Engine::start(socket, validator.batch.clone()).map_err(system_error("start the engine"))?;
-    Ok(Loaded { service: Service::new(identity, validator, engine), shard, engine_ended, has_encoder })
+        Engine::start(sockets, validator.batch.clone()).map_err(system_error("start the engine"))?;
+    Ok(Loaded { service: Service::new(identity, validator, engine), shards, engine_ended, has_encoder })
 }
 
 fn plan(flags: &Flags) -> Result<Plan, LoadError> {
+    let machine = Machine { memory: available_memory(), shards: flags.compute.shards() };
     let Checked { id, source, model, validator, warnings } =
-        Checked::read(&flags.model, &flags.limits, Need::Values, limits::available_memory())?;
+        Checked::read(&flags.model, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     let Validator { limits, batch, .. } = &validator;
-    let [weights, cache] =
-        [model.weight_bytes(), batch.blocks.saturating_mul(model.block_bytes())].map(|it| HumanBytes(it as u64));
+    let [weights, cache] = [model.weight_bytes(), batch.blocks.saturating_mul(model.block_bytes(machine.shards))]
+        .map(|it| HumanBytes(it as u64));
     info!("{id}: {}, {weights} of {} weights, and a KV cache of up to {cache}", model.family, model.precision());
     info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
 
-    let threads = flags.compute.threads.map_or_else(limits::compute_threads, usize::from);
-    let setup = Setup {
+    let setup = |compute: Compute| Setup {
         folders: source.folders(),
         precision: flags.model.precision(),
-        compute: Compute { kernels: flags.compute.kernels.clone(), threads },
+        compute,
+        peers: None,
         blocks: batch.blocks,
         step_tokens: batch.prefill_tokens + batch.sequences,
         source_tokens: if model.has_encoder() { batch.prefill_tokens.max(limits.input_tokens) } else { 0 },
     };
+    let setups = cores::divide(&flags.compute).into_iter().map(setup).collect();
     let identity = Identity {
         model_id: id,
         sha: source.sha(),
@@ -78,7 +80,7 @@ fn plan(flags: &Flags) -> Result<Plan, LoadError> {
         device: "cpu".into(),
         validation_workers: flags.server.validation_workers,
     };
-    Ok(Plan { setup, validator, identity, has_encoder: model.has_encoder(), source })
+    Ok(Plan { setups, validator, identity, has_encoder: model.has_encoder(), source })
 }
 
 fn log_fallbacks(model: &Model) {

@@ -1,6 +1,7 @@
-//! The `penstock` binary: it finds a model, starts a shard as a child process, and runs the router in front of it.
+//! The `penstock` binary: it finds a model, starts shards as child processes, and runs the router in front of them.
 
 mod checked;
+mod cores;
 mod flags;
 mod generation;
 mod inspect;

@@ -28,7 +28,7 @@ pub async fn run(flags: Flags) -> Result<(), LoadError> {
     let socket = bind(address).map_err(port_error(address))?;
     let metrics = PrometheusBuilder::new().install_recorder().map_err(std::io::Error::other);
     let metrics = metrics.map_err(system_error("start the metrics"))?;
-    let Loaded { service, mut shard, engine_ended, has_encoder } = tokio::select! {
+    let Loaded { service, mut shards, engine_ended, has_encoder } = tokio::select! {
         loaded = load(flags.clone()) => loaded?,
         () = stop.signal() => return Ok(()),
     };
@@ -57,10 +57,10 @@ pub async fn run(flags: Flags) -> Result<(), LoadError> {
         biased;
         served = serving => served.map_err(system_error("serve")),
         () = out_of_patience => Err(LoadError::new("stopped with requests still running", "They get --graceful-termination-timeout seconds after the first signal.")),
-        death = shard.death() => Err(death),
+        death = shards.death() => Err(death),
         () = engine_fault(engine_ended) => Err(LoadError::new("the engine has stopped", "Its last words are above.")),
     };
-    shard.stop().await;
+    shards.stop().await;
     result
 }
 

@@ -1,4 +1,4 @@
-//! The loop that drives the shard. It has its own thread, and never waits on a client or the tokenizer.
+//! The loop that drives the shards. It has its own thread, and never waits on a client or the tokenizer.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader};
@@ -34,12 +34,12 @@ pub(crate) struct Ticket {
 }
 
 impl Engine {
-    /// Starts the loop on the socket of a shard that is ready. The receiver resolves when the loop has ended.
-    pub fn start(shard: UnixStream, limits: Limits) -> io::Result<(Self, oneshot::Receiver<io::Result<()>>)> {
+    /// Starts the loop on the sockets of shards that are ready. The receiver resolves when the loop has ended.
+    pub fn start(shards: Vec<UnixStream>, limits: Limits) -> io::Result<(Self, oneshot::Receiver<io::Result<()>>)> {
         let ((commands, inbox), (ended, ending)) = (mpsc::channel(), oneshot::channel());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             let mut driver = Driver { scheduler: Scheduler::new(limits), clients: HashMap::new() };
-            _ = ended.send(driver.run(BufReader::new(shard), &inbox));
+            _ = ended.send(driver.run(shards.into_iter().map(BufReader::new).collect(), &inbox));
         })?;
         Ok((Self { commands, submitted: Arc::default() }, ending))
     }
@@ -69,19 +69,23 @@ struct Driver {
 }
 
 impl Driver {
-    fn run(&mut self, mut shard: BufReader<UnixStream>, inbox: &mpsc::Receiver<Command>) -> io::Result<()> {
+    fn run(&mut self, mut shards: Vec<BufReader<UnixStream>>, inbox: &mpsc::Receiver<Command>) -> io::Result<()> {
         let mut events = Vec::new();
         loop {
             inbox.try_iter().for_each(|command| self.obey(command));
             let step = self.scheduler.plan();
             // The next step is on its way before the last one's results wake any client.
-            step.iter().try_for_each(|step| send(shard.get_mut(), step))?;
+            if let Some(step) = &step {
+                shards.iter_mut().try_for_each(|shard| send(shard.get_mut(), step))?;
+            }
             self.report_load();
             for (id, event) in events.drain(..) {
                 self.clients.get(&id).map(|client| client.send(event));
             }
             if step.is_some() {
-                events = self.scheduler.absorb(receive(&mut shard)?);
+                // Only the first shard chooses tokens. The others say that they are done.
+                let mut outputs = shards.iter_mut().map(receive).collect::<io::Result<Vec<_>>>()?;
+                events = self.scheduler.absorb(outputs.swap_remove(0));
             } else if let Ok(command) = inbox.recv() {
                 self.obey(command);
             } else {

@@ -27,6 +27,9 @@ struct Loader<'a, B: Backend> {
 
 impl<B: Backend> Loader<'_, B> {
     fn tensor(&self, part: &Part, dtype: DType) -> Result<Tensor> {
+        if let Some(((window, rest), stored)) = part.window().zip(self.model.resolved.plain(&part.name)) {
+            return Ok(rest.view(stored.window(window).read()?.to_dtype(dtype)?)?);
+        }
         let stored = match part.absent.filter(|_| !self.weights.contains_tensor(&part.name)) {
             Some(absent) => absent.make(&part.shape)?,
             None => self.weights.get_with_hints_dtype(part.shape.as_slice(), &part.name, Default::default(), dtype)?,

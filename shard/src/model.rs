@@ -17,7 +17,7 @@ pub struct Model {
     /// The config's `model_type`.
     pub family: &'static str,
     pub(crate) spec: ModelSpec,
-    resolved: Resolved,
+    pub(crate) resolved: Resolved,
     /// For each tied tensor, the first of those that have its values.
     twins: HashMap<String, String>,
     precision: Option<Precision>,
@@ -61,6 +61,16 @@ impl Model {
         families::describe(&Config::read(&folders.config.join("config.json"))?).map(drop)
     }
 
+    pub fn most_shards(&self) -> usize {
+        self.spec.most_shards()
+    }
+
+    /// The part that shard `rank` holds, of at most [`Model::most_shards`].
+    pub(crate) fn for_shard(mut self, rank: usize, ranks: usize) -> Self {
+        self.spec.split(rank, ranks);
+        self
+    }
+
     /// The same model with its weights held in another type.
     pub fn in_precision(self, precision: Option<Precision>) -> Self {
         Self { precision, ..self }
@@ -99,7 +109,7 @@ impl Model {
     }
 
     pub fn output_vocabulary(&self) -> usize {
-        self.spec.network.head.weights.outputs()
+        self.spec.network.logit_widths.iter().sum()
     }
 
     /// The longest source, and the longest decoder sequence, if the model has a limit.
@@ -132,9 +142,11 @@ impl Model {
         CacheLayout { block_tokens: BLOCK_TOKENS, groups: CachePlan::of(decoder).groups, horizon }
     }
 
-    pub fn block_bytes(&self) -> usize {
+    /// What a block takes on all of `shards` together. Each has at least one key head, so some may be repeated.
+    pub fn block_bytes(&self, shards: usize) -> usize {
         let decoder = &self.spec.network.decoder;
-        self.cache_shape(decoder.heads, CachePlan::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
+        let heads = Heads { cached: decoder.heads.cached.max(shards), ..decoder.heads };
+        self.cache_shape(heads, CachePlan::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
     }
 
     pub(crate) fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> CacheShape {

@@ -1,12 +1,14 @@
 //! The life of a shard process: load the model, answer steps, and end when the socket closes.
 
+use std::fs::File;
 use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
-use penstock_kernels::cpu::{Cpu, Isa};
+use penstock_kernels::cpu::{Cpu, Exchange, Isa};
 use penstock_kernels::reference::Reference;
-use penstock_protocol::{LoadError, Ready, Setup, receive, send};
+use penstock_protocol::{LoadError, Peers, Ready, Setup, receive, send};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::{Model, Worker};
 
@@ -28,12 +30,34 @@ pub fn serve(socket: UnixStream) -> io::Result<()> {
 
 fn converse(link: &mut BufReader<UnixStream>) -> io::Result<()> {
     let setup: Setup = receive(link)?;
-    if setup.compute.kernels.as_deref() == Some(REFERENCE) {
-        return run(link, &setup, Ok((Reference, REFERENCE)));
+    match (setup.compute.kernels.as_deref(), &setup.peers) {
+        (Some(REFERENCE), None) => run(link, &setup, Ok((Reference, REFERENCE))),
+        (Some(REFERENCE), Some(_)) => {
+            let error =
+                LoadError::new("the reference kernels run on one shard", "Leave out --num-shard, or --kernels.");
+            run::<Reference>(link, &setup, Err(error))
+        }
+        _ => run(link, &setup, cpu(&setup)),
     }
-    let cpu = instruction_set(setup.compute.kernels.as_deref())
-        .and_then(|isa| Ok((Cpu::new(isa, setup.compute.threads).map_err(load_error)?, isa.name())));
-    run(link, &setup, cpu)
+}
+
+fn cpu(Setup { compute, peers, .. }: &Setup) -> Result<(Cpu, &'static str), LoadError> {
+    let isa = instruction_set(compute.kernels.as_deref())?;
+    if !compute.cores.is_empty() {
+        let mut cores = CpuSet::new();
+        compute.cores.iter().for_each(|&core| cores.set(core));
+        // The compute threads inherit it. It only makes them faster, so a system that refuses is no error.
+        _ = sched_setaffinity(None, &cores);
+    }
+    let cpu = Cpu::new(isa, compute.threads).map_err(load_error)?;
+    let Some(Peers { rank, ranks, memory }) = peers else { return Ok((cpu, isa.name())) };
+    let memory = File::options().read(true).write(true).open(memory).map_err(|error| {
+        LoadError::new(
+            format!("a shard cannot open the memory that it shares: {error}"),
+            "Check that /proc is mounted.",
+        )
+    })?;
+    Ok((cpu.among(Exchange::new(&memory, *rank, *ranks).map_err(load_error)?), isa.name()))
 }
 
 fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
@@ -53,7 +77,10 @@ fn run<B: Backend>(
     backend: Result<(B, &str), LoadError>,
 ) -> io::Result<()> {
     let loaded = backend.and_then(|(backend, kernels)| {
-        let model = Model::open(&setup.folders, setup.precision)?;
+        let mut model = Model::open(&setup.folders, setup.precision)?;
+        if let Some(peers) = &setup.peers {
+            model = model.for_shard(peers.rank, peers.ranks);
+        }
         Ok((Worker::new(backend, &model, setup).map_err(load_error)?, Ready { kernels: kernels.to_owned() }))
     });
     send(link.get_mut(), &loaded.as_ref().map(|(_, ready)| ready))?;

@@ -49,7 +49,11 @@ impl<B: Backend> Worker<B> {
         })?;
 
         let mut chosen = chosen.into_iter();
-        let answered = step.entries.iter().filter(|entry| entry.want != Want::Nothing || !entry.score.is_empty());
+        let answered = step
+            .entries
+            .iter()
+            .filter(|_| forward.chooses)
+            .filter(|entry| entry.want != Want::Nothing || !entry.score.is_empty());
         let outcomes = answered.map(|entry| {
             let outcome = sequences.open[&entry.sequence].outcome(entry, &mut chosen);
             (entry.sequence, outcome.map_err(|error| error.to_string()))

@@ -39,8 +39,8 @@ fn save(folder: &Path, config: &Value, build: impl FnOnce(VarBuilder)) -> Model 
 /// The logprob of every token after `tokens`, which go in as two chunks and then one token.
 fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[Token]) -> Vec<f32> {
     let folders = Folders::one("");
-    let compute = Compute { kernels: None, threads: 1 };
-    let setup = Setup { folders, precision: None, compute, blocks: 8, step_tokens: 64, source_tokens: 64 };
+    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
+    let setup = Setup { folders, precision: None, compute, peers: None, blocks: 8, step_tokens: 64, source_tokens: 64 };
     let mut worker = Worker::new(backend, model, &setup).unwrap();
     let sources: Vec<_> =
         model.has_encoder().then(|| Source { tokens: source.to_vec(), table: vec![7, 0, 3] }).into_iter().collect();

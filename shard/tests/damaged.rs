@@ -35,8 +35,8 @@ fn runs(folder: &Path) -> bool {
     let Some(model) = Model::open(&folders, None).ok().filter(|model| model.weight_bytes() < 1 << 24) else {
         return false;
     };
-    let compute = Compute { kernels: None, threads: 1 };
-    let setup = Setup { folders, precision: None, compute, blocks: 8, step_tokens: 1, source_tokens: 1 };
+    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
+    let setup = Setup { folders, precision: None, compute, peers: None, blocks: 8, step_tokens: 1, source_tokens: 1 };
     Worker::new(Cpu::new(Isa::best(), 1).unwrap(), &model, &setup).is_ok()
 }
 

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use super::memory::{Arena, Buffer, Region, Shared};
 use super::simd::Simd;
 use super::team::Team;
-use crate::{Dtype, Fusion, Result};
+use crate::{Dtype, Fusion, NO_ROW, Result};
 
 /// A type that weights are stored in.
 pub(crate) trait Weight: Pod + WithDType + Into<f32> {
@@ -150,14 +150,17 @@ impl Matrix {
     pub(crate) fn embed(&self, team: &Team, ids: &[u32], scale: f32, output: &mut Buffer) {
         let shape = self.shape;
         assert_eq!(shape.fusion, Fusion::Stacked, "a gated matrix is no table");
-        assert!(ids.iter().all(|&id| (id as usize) < shape.outputs), "an id lies past the table");
+        assert!(ids.iter().all(|&id| id == NO_ROW || (id as usize) < shape.outputs), "an id lies past the table");
         output.reshape(ids.len(), shape.inputs);
         let output = output.share();
         team.run_rows(ids.len(), shape.panel_len(), |rows| {
             for row in rows {
                 // SAFETY: `run_rows` gives each row to one task.
                 let to = unsafe { output.part(row, 0..shape.inputs) };
-                with_panels!(self, |panels| unpack_row(panels, shape, ids[row] as usize, scale, to));
+                match ids[row] {
+                    NO_ROW => to.fill(0.0),
+                    id => with_panels!(self, |panels| unpack_row(panels, shape, id as usize, scale, to)),
+                }
             }
         });
     }

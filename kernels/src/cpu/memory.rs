@@ -120,6 +120,11 @@ impl Buffer {
         &mut self.values[start..][..width]
     }
 
+    pub(crate) fn padded_rows_mut(&mut self) -> &mut [f32] {
+        let len = self.rows * self.stride();
+        &mut self.values[..len]
+    }
+
     pub(crate) fn share(&mut self) -> SharedRows<'_> {
         let (rows, stride) = (self.rows, self.stride());
         SharedRows { values: Shared::new(&mut self.values[..rows * stride]), stride }

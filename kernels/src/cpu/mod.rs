@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod choose;
+mod exchange;
 mod experts;
 mod math;
 mod matmul;
@@ -20,6 +21,7 @@ use candle_core::Tensor;
 use self::attention::{Attend, Run};
 pub use self::cache::Cache;
 use self::cache::{Store, with_pages};
+pub use self::exchange::Exchange;
 use self::matmul::Matmul;
 pub use self::matrix::Matrix;
 use self::matrix::with_panels;
@@ -36,6 +38,7 @@ use crate::{
 pub struct Cpu {
     isa: Isa,
     team: Team,
+    exchange: Option<Exchange>,
     weights: RefCell<Arena>,
     packed_activations: RefCell<Scratch>,
     attention_runs: RefCell<Vec<Run>>,
@@ -47,11 +50,17 @@ impl Cpu {
         Ok(Self {
             isa,
             team: Team::new(threads)?,
+            exchange: None,
             weights: RefCell::default(),
             packed_activations: RefCell::default(),
             attention_runs: RefCell::default(),
             experts: RefCell::default(),
         })
+    }
+
+    /// As one of several shards.
+    pub fn among(self, exchange: Exchange) -> Self {
+        Self { exchange: Some(exchange), ..self }
     }
 }
 
@@ -171,6 +180,19 @@ impl Backend for Cpu {
 
     fn choose(&self, logits: &mut Buffer, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
         Ok(with_simd!(self.isa, |s| choose::choose(s, &self.team, logits, choices)))
+    }
+
+    fn all_reduce(&self, buffer: &mut Buffer) -> Result<()> {
+        self.exchange.iter().for_each(|exchange| exchange.all_reduce(buffer));
+        Ok(())
+    }
+
+    fn all_gather(&self, input: &Buffer, widths: &[usize], output: &mut Buffer) -> Result<()> {
+        match &self.exchange {
+            Some(exchange) => exchange.all_gather(input, widths, output),
+            None => self.select_rows(input, &Vec::from_iter(0..input.rows() as u32), output)?,
+        }
+        Ok(())
     }
 
     fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {

@@ -10,7 +10,7 @@ use candle_nn::{ops, rotary_emb};
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Backend, Batch, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue,
-    Experts, Fusion, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
+    Experts, Fusion, NO_ROW, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
 };
 
 const HOST: &Device = &Device::Cpu;
@@ -102,7 +102,10 @@ impl Backend for Reference {
     }
 
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Tensor) -> Result<()> {
-        *output = (table.weights.embedding(&Tensor::new(ids, HOST)?)? * f64::from(scale))?;
+        let row =
+            |&id: &u32| if id == NO_ROW { table.weights.get(0)?.zeros_like() } else { table.weights.get(id as usize) };
+        *output =
+            (Tensor::stack(&ids.iter().map(row).collect::<candle_core::Result<Vec<_>>>()?, 0)? * f64::from(scale))?;
         Ok(())
     }
 
@@ -243,6 +246,16 @@ impl Backend for Reference {
 
     fn choose(&self, logits: &mut Tensor, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
         Ok(logits.to_vec2()?.iter().zip(choices).map(|(row, choice)| choose::choose(row, choice)).collect())
+    }
+
+    fn all_reduce(&self, _: &mut Tensor) -> Result<()> {
+        Ok(())
+    }
+
+    fn all_gather(&self, input: &Tensor, widths: &[usize], output: &mut Tensor) -> Result<()> {
+        assert_eq!(widths, [input.dim(1)?], "the reference runs alone");
+        *output = input.clone();
+        Ok(())
     }
 
     fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod attention;
 mod choose;
+mod collectives;
 mod matmul;
 mod rows;
 

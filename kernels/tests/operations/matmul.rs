@@ -1,5 +1,5 @@
 use penstock_kernels::reference::Reference;
-use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Experts, Fusion, Routing};
+use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Experts, Fusion, NO_ROW, Routing};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rand::SeedableRng;
@@ -111,7 +111,7 @@ proptest! {
         dtype in select(DTYPES),
     ) {
         fn embed<B: Backend>(backend: &B, values: &[f32], width: usize, dtype: Dtype) -> Vec<f32> {
-            let ids: Vec<u32> = (0..(values.len() / width) as u32).rev().collect();
+            let ids: Vec<u32> = (0..(values.len() / width) as u32).rev().chain([NO_ROW]).collect();
             let table = backend.matrix(&[tensor(values, width)], Fusion::Stacked, dtype).unwrap();
             let mut output = backend.buffer(ids.len(), width).unwrap();
             backend.step(|| backend.embed(&table, &ids, 0.5, &mut output)).unwrap();

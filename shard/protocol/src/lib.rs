@@ -11,7 +11,7 @@ mod wire;
 
 pub use decoding::{Decoding, FrequencyPenalty, Sampling};
 pub use error::LoadError;
-pub use setup::{CacheLayout, Compute, Folders, Horizon, Precision, Reach, Ready, Setup};
+pub use setup::{CacheLayout, Compute, Folders, Horizon, Peers, Precision, Reach, Ready, Setup};
 pub use step::{Change, Entry, Outcome, Sampled, Scored, Source, SourceView, Step, StepOutput, TableEdit, Want};
 pub use wire::{receive, send};
 

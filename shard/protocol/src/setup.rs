@@ -11,6 +11,8 @@ pub struct Setup {
     /// What to round the weights to. Without it, each keeps the type it was saved in.
     pub precision: Option<Precision>,
     pub compute: Compute,
+    /// Unless it is the only shard.
+    pub peers: Option<Peers>,
     pub blocks: usize,
     /// The most decoder tokens in one step.
     pub step_tokens: usize,
@@ -57,6 +59,17 @@ pub struct Compute {
     /// The name of an instruction set, or `reference`. Without it, the fastest that the processor has.
     pub kernels: Option<String>,
     pub threads: usize,
+    /// The cores to keep to, if any are listed.
+    pub cores: Vec<usize>,
+}
+
+/// A shard's place among several. All get the same steps, and the first chooses the tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peers {
+    pub rank: usize,
+    pub ranks: usize,
+    /// An empty file for all of them to map.
+    pub memory: PathBuf,
 }
 
 /// The model is loaded and has run a step.

@@ -1,6 +1,7 @@
 //! One tensor in a weight file.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -36,6 +37,15 @@ impl Stored {
         })
     }
 
+    /// Some rows and columns of a matrix.
+    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Stored {
+        let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
+        let first = rows.start * strides[0] + columns.start * strides[1];
+        let offset = self.offset + (first * self.dtype.as_ref().map_or(0, DType::size_in_bytes)) as u64;
+        let strides = (strides != [columns.len(), 1]).then_some(strides);
+        Stored { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
+    }
+
     /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
     pub(crate) fn read(&self) -> candle_core::Result<Tensor> {
         match &self.dtype {
@@ -48,6 +58,14 @@ impl Stored {
     }
 
     fn read_as<T: Pod + WithDType>(&self) -> candle_core::Result<Tensor> {
+        if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
+            let mut values: Vec<T> = bytemuck::zeroed_vec(self.count());
+            for (index, row) in values.chunks_exact_mut(columns).enumerate() {
+                let offset = self.offset + (index * stride * size_of::<T>()) as u64;
+                self.file.read_exact_at(bytemuck::cast_slice_mut(row), offset)?;
+            }
+            return Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu);
+        }
         let place = |strides: &[usize], mut index: usize| {
             let steps = self.shape.iter().zip(strides).rev().map(|(&size, stride)| {
                 let step = index % size * stride;

@@ -34,6 +34,10 @@ pub(crate) struct Forward<B: Backend> {
     encoder_cache: Option<B::Cache>,
     buffers: Buffers<B>,
     logits: B::Buffer,
+    /// This shard's part of the logits, if there are several.
+    own_logits: Option<B::Buffer>,
+    /// Whether this is the shard that chooses tokens.
+    pub(crate) chooses: bool,
 }
 
 impl<B: Backend> Forward<B> {
@@ -49,6 +53,12 @@ impl<B: Backend> Forward<B> {
             encoder_cache: encoder_cache.map(|shape| backend.cache(shape)).transpose()?,
             buffers: Buffers::new(backend, spec, rows)?,
             logits: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?,
+            own_logits: setup
+                .peers
+                .as_ref()
+                .map(|_| backend.buffer(LOGIT_ROWS, spec.head.weights.outputs()))
+                .transpose()?,
+            chooses: setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
             plan,
         })
     }
@@ -90,7 +100,7 @@ impl<B: Backend> Forward<B> {
         Ok(())
     }
 
-    /// Runs the decoder, and applies one choice to the logits of each of the rows `wanted`.
+    /// Runs the decoder, and applies one choice to the logits of each of the rows `wanted`, if it chooses.
     pub(crate) fn decode(
         &mut self,
         backend: &B,
@@ -104,11 +114,17 @@ impl<B: Backend> Forward<B> {
         let (head, activation) =
             (&self.network.head, self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap));
         let mut chosen = Vec::new();
-        for choices in choices.chunks(LOGIT_ROWS) {
-            let range: Vec<u32> = (chosen.len() as u32..).take(choices.len()).collect();
+        for (index, choices) in choices.chunks(LOGIT_ROWS).enumerate() {
+            let range: Vec<u32> = ((index * LOGIT_ROWS) as u32..).take(choices.len()).collect();
             backend.select_rows(normed, &range, some)?;
-            backend.matmul(some, &head.weights, Epilogue { bias: head.bias.as_ref(), activation }, &mut self.logits)?;
-            chosen.extend(backend.choose(&mut self.logits, choices)?);
+            let epilogue = Epilogue { bias: head.bias.as_ref(), activation };
+            backend.matmul(some, &head.weights, epilogue, self.own_logits.as_mut().unwrap_or(&mut self.logits))?;
+            if let Some(own) = &self.own_logits {
+                backend.all_gather(own, &self.network.logit_widths, &mut self.logits)?;
+            }
+            if self.chooses {
+                chosen.extend(backend.choose(&mut self.logits, choices)?);
+            }
         }
         Ok(chosen)
     }

@@ -2,7 +2,7 @@
 
 use std::mem::{swap, take};
 
-use penstock_kernels::{Activation, Backend, Epilogue, Experts, Norm, Residual, Result, Rope};
+use penstock_kernels::{Activation, Backend, Epilogue, Experts, NO_ROW, Norm, Residual, Result, Rope};
 
 use super::Rows;
 use crate::load::Matrix;
@@ -92,7 +92,10 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     fn embed(&mut self) -> Result<()> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
-        backend.embed(&embedding.tokens, &rows.tokens, embedding.scale, &mut self.buffers.hidden)?;
+        let own_row = |token: &u32| if embedding.held.contains(token) { token - embedding.held.start } else { NO_ROW };
+        let own_rows: Vec<u32> = rows.tokens.iter().map(own_row).collect();
+        backend.embed(&embedding.tokens, &own_rows, embedding.scale, &mut self.buffers.hidden)?;
+        backend.all_reduce(&mut self.buffers.hidden)?;
         if let Some(positions) = &embedding.positions {
             let row =
                 |(&token, position)| if Some(token) == positions.pad { token } else { position + positions.offset };
@@ -134,8 +137,9 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), None, Residual::Sum, unread)
     }
 
-    /// Takes a sublayer's output from `delta`.
+    /// Takes a sublayer's output, of which `delta` has this shard's part.
     fn leave<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
+        self.backend.all_reduce(&mut self.buffers.delta)?;
         if let Some(norm) = &sublayer.output_norm {
             let Buffers { delta, attended: unread, .. } = &mut *self.buffers;
             self.backend.add_norm(delta, None, Some(norm), Residual::Normed, unread)?;

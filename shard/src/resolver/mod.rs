@@ -141,10 +141,14 @@ impl Resolved {
         self.found.get(name)?.stored.dtype.clone().ok()
     }
 
+    /// The tensor called `name`, unless an adapter must first be merged into all of it.
+    pub(crate) fn plain(&self, name: &str) -> Option<&Stored> {
+        self.found.get(name).filter(|found| found.lora.is_none()).map(|found| &found.stored)
+    }
+
     /// Whether two names come to the same values: as one stored tensor, or as copies.
     pub(crate) fn are_twins(&self, first: &str, second: &str) -> bool {
-        let plain = |name: &str| self.found.get(name).filter(|found| found.lora.is_none()).map(|found| &found.stored);
-        plain(first).zip(plain(second)).is_some_and(|(first, second)| first.same_as(second))
+        self.plain(first).zip(self.plain(second)).is_some_and(|(first, second)| first.same_as(second))
     }
 }
 

@@ -32,6 +32,7 @@ fill!(Network, |self, with| Network {
     decoder: self.decoder.fill(with)?,
     head: self.head.fill(with)?,
     logit_cap: self.logit_cap,
+    logit_widths: self.logit_widths.clone(),
 });
 
 fill!(Stack, |self, with| Stack {
@@ -46,6 +47,7 @@ fill!(Stack, |self, with| Stack {
 
 fill!(Embedding, |self, with| Embedding {
     tokens: with.matrix(&self.tokens)?,
+    held: self.held.clone(),
     scale: self.scale,
     positions: optional(&self.positions, |&Positions { ref table, offset, pad }| {
         Ok(Positions { table: with.matrix(table)?, offset, pad })

@@ -5,6 +5,9 @@ mod cache;
 mod fill;
 mod rotary;
 mod slots;
+mod split;
+
+use std::ops::Range;
 
 use penstock_kernels::{Activation, Attention, Norm, Routing};
 use penstock_protocol::Token;
@@ -36,7 +39,7 @@ impl ModelSpec {
         tied: Vec<String>,
     ) -> Self {
         let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
-        let network = Network { encoder, decoder, head, logit_cap: None };
+        let network = Network { encoder, decoder, logit_widths: vec![head.weights.outputs()], head, logit_cap: None };
         Self { network, base_prefix, tied, positions: None, overflows_float16: false }
     }
 
@@ -51,6 +54,8 @@ pub(crate) struct Network<M, V> {
     pub(crate) decoder: Stack<M, V>,
     pub(crate) head: Linear<M, V>,
     pub(crate) logit_cap: Option<f32>,
+    /// How many of the logits each shard's head gives.
+    pub(crate) logit_widths: Vec<usize>,
 }
 
 pub(crate) struct Stack<M, V> {
@@ -66,6 +71,8 @@ pub(crate) struct Stack<M, V> {
 
 pub(crate) struct Embedding<M, V> {
     pub(crate) tokens: M,
+    /// The tokens that this shard's table has the rows of.
+    pub(crate) held: Range<Token>,
     pub(crate) scale: f32,
     pub(crate) positions: Option<Positions<M>>,
     pub(crate) norm: Option<Norm<V>>,
@@ -73,7 +80,7 @@ pub(crate) struct Embedding<M, V> {
 
 impl<M, V> Embedding<M, V> {
     pub(crate) fn new(tokens: M) -> Self {
-        Self { tokens, scale: 1.0, positions: None, norm: None }
+        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, norm: None }
     }
 }
 

@@ -34,6 +34,7 @@ pub(crate) enum View {
     Transposed,
     Rows(Rc<[u32]>),
     Range(Range<usize>),
+    Columns(Range<usize>),
     /// From this many heads, each with its query, key and value rows together, to all queries, all keys, all values.
     HeadsApart(usize),
     Affine {
@@ -59,10 +60,32 @@ impl Part {
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),
+                View::Columns(columns) => shape[1] = columns.len(),
                 View::HeadsApart(_) | View::Affine { .. } => {}
             }
         }
         shape
+    }
+
+    /// Of a matrix that is only cut and transposed: the stored rows and columns that are kept, and the part that they are.
+    pub(crate) fn window(&self) -> Option<([Range<usize>; 2], Part)> {
+        let &[rows, columns] = &self.shape[..] else { return None };
+        let (mut window, mut transposed) = ([0..rows, 0..columns], false);
+        for view in &self.views {
+            let (kept, dimension) = match view {
+                View::Range(kept) => (kept, usize::from(transposed)),
+                View::Columns(kept) => (kept, usize::from(!transposed)),
+                View::Transposed => {
+                    transposed = !transposed;
+                    continue;
+                }
+                View::Rows(_) | View::HeadsApart(_) | View::Affine { .. } => return None,
+            };
+            window[dimension] = window[dimension].start + kept.start..window[dimension].start + kept.end;
+        }
+        let views = transposed.then_some(View::Transposed).into_iter().collect();
+        let part = Part { views, ..Part::new(&*self.name, [window[0].len(), window[1].len()]) };
+        (part.shape != self.shape).then_some((window, part))
     }
 
     pub(crate) fn view(&self, stored: Tensor) -> candle_core::Result<Tensor> {
@@ -70,6 +93,7 @@ impl Part {
             View::Transposed => tensor.t(),
             View::Rows(rows) => tensor.index_select(&Tensor::new(&rows[..], tensor.device())?, 0),
             View::Range(rows) => tensor.narrow(0, rows.start, rows.len()),
+            View::Columns(columns) => tensor.narrow(1, columns.start, columns.len()),
             View::HeadsApart(heads) => tensor.reshape((*heads, 3, ()))?.transpose(0, 1)?.reshape(tensor.shape()),
             View::Affine { times, plus } => tensor.to_dtype(DType::F32)?.affine(*times, *plus),
         })
