@@ -6,8 +6,8 @@ use crate::support::{Tiny, assert_mentions};
 
 #[test]
 fn every_kind_of_lora_is_merged_into_its_base() {
-    for name in ["lora-llama", "lora-embeddings", "lora-new-tokens", "lora-gpt2", "lora-phi3", "lora-t5"] {
-        let (adapter, _base) = Tiny::adapter(name);
+    for name in ["llama", "embeddings", "new-tokens", "gpt2", "phi3", "t5", "bart", "neox", "experts"] {
+        let (adapter, _base) = Tiny::adapter(&format!("lora-{name}"));
         let server = adapter.launch().start();
         assert_mentions(&server.start_log, &["adapter_model.safetensors: merged"]);
         adapter.assert_served_by(&server);

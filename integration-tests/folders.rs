@@ -74,6 +74,8 @@ fn a_folder_without_a_config_lists_what_it_holds_and_names_the_latest_checkpoint
         &Launch::new(scratch.path()).refusal(),
         &["no config.json", "notes.txt", "checkpoint-100 would load"],
     );
+    fs::write(scratch.path().join("config.json"), r#"{"learning_rate": 1}"#).unwrap();
+    assert_mentions(&Launch::new(scratch.path()).refusal(), &["no weights", "checkpoint-100 would load"]);
     assert_mentions(
         &Launch::new(scratch.path().join("checkpoint-10")).refusal(),
         &["does not exist", "checkpoint-100/"],

@@ -81,6 +81,9 @@ fn the_cache_serves_when_the_hub_is_off_or_down_in_both_of_tgis_layouts() {
     let offline = || hub.launch(ID).env("HF_HUB_OFFLINE", "1");
     assert_mentions(&offline().refusal(), &[ID, "HF_HUB_OFFLINE"]);
     let sha = hub.launch(ID).start().get("/info").json::<Value>().unwrap()["model_sha"].as_str().unwrap().to_owned();
+    hub.push(ID, "main", Tiny::new("t5").folder());
+    hub.state().token = Some("gated since".into());
+    tiny.assert_served_by(&hub.launch(ID).start());
     hub.state().is_down = true;
     assert_mentions(&hub.launch(ID).start().start_log, &["503", "cached copy"]);
 
@@ -119,6 +122,10 @@ fn what_configs_and_headers_can_tell_is_refused_or_inspected_before_any_weight_i
     refused(&["part-1.safetensors", "404"], |tiny| {
         tiny.split();
         tiny.remove("part-1.safetensors");
+    });
+    refused(&["generation_config.json"], |tiny| {
+        tiny.pickle("zip");
+        tiny.write("generation_config.json", "{");
     });
     refused(&["deepfm"], |tiny| {
         tiny.pickle("zip");

@@ -112,6 +112,8 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
         (json!({"hidden_act": "mish"}), ["hidden_act", "mish"]),
         (json!({"num_attention_heads": 0}), ["num_attention_heads", "from 1"]),
         (json!({"num_key_value_heads": 4}), ["6 query heads", "4 key heads"]),
+        (json!({"is_causal": false}), ["is_causal", "false"]),
+        (json!({"transformers_weights": "tuned.safetensors"}), ["transformers_weights", "Rename"]),
         (json!({"hidden_size": "big"}), ["hidden_size", "big"]),
         (json!({"quantization_config": {"quant_method": "gptq"}}), ["quantization_config", "gptq"]),
     ] {
@@ -188,6 +190,7 @@ fn older_configs_of_other_families_mean_the_same() {
             json!({"rope_parameters": null, "layer_types": null, "sliding_window_pattern": 3, "rope_local_base_freq": 1e4}),
         ),
     );
+    serves("gpt2", older(json!({"n_head": 6, "num_attention_heads": 3})));
     serves("phi3", older(json!({"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}})));
     serves("gemma3", |tiny| {
         tiny.write("config.json", json!({"model_type": "gemma3", "text_config": tiny.recording["config"]}).to_string());
@@ -226,8 +229,7 @@ fn faults_in_several_fields_and_files_are_all_named_at_once() {
 #[test]
 fn a_tokenizer_larger_than_the_table_fails_only_the_prompts_that_go_past_it() {
     let tiny = Tiny::new("llama");
-    let added = json!({"id": 37, "content": "<new>", "special": false, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
-    tiny.set("tokenizer.json", json!({"added_tokens": [added]}));
+    tiny.set("tokenizer_config.json", json!({"added_tokens_decoder": {"37": {"content": "<new>"}}}));
     let server = tiny.launch().start();
     tiny.assert_served_by(&server);
     let refusal = server.post("/generate", &json!({"inputs": "t5 <new>"}));

@@ -184,7 +184,7 @@ def record_adapter(name: str, scratch: Path) -> Json:
         return network
 
     adapted = peft.get_peft_model(resized(), peft.LoraConfig(r=3, lora_alpha=2, **fields))
-    adapted.save_pretrained(scratch, save_embedding_layers=False)
+    adapted.save_pretrained(scratch, save_embedding_layers=bool(added) and "modules_to_save" not in fields)
     config = json.loads((scratch / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
     config["target_modules"].sort()
     shapes = fill(scratch / "adapter_model.safetensors")

@@ -49,6 +49,7 @@ TINY: dict[str, Fields] = {
     "llama-yarn": scaled(rope_type="yarn", factor=4.0, original_max_position_embeddings=64) | dict(head_dim=16),
     "llama-longrope": scaled(**LONGROPE, original_max_position_embeddings=TRAINED),
     "mistral": WINDOWED | dict(model_type="mistral", head_dim=10),
+    "mistral-mixed": WINDOWED | dict(model_type="mistral", layer_types=["full_attention", "sliding_attention"]),
     "mistral-unwindowed": GROUPED | dict(model_type="mistral", sliding_window=None),
     "mixtral": GROUPED | dict(model_type="mixtral", num_local_experts=3),
     "qwen2": WINDOWED | dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1),
@@ -86,5 +87,8 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-new-tokens": ("llama-biased", dict(modules_to_save=["embed_tokens", "lm_head"], bias="all"), 3),
     "lora-gpt2": ("gpt2", dict(target_modules=["c_attn", "c_proj"], fan_in_fan_out=True, use_dora=True), 0),
     "lora-phi3": ("phi3", dict(target_modules=["qkv_proj", "gate_up_proj"]), 0),
-    "lora-t5": ("t5", dict(target_modules=["q", "v", "lm_head"]), 0),
+    "lora-t5": ("t5", dict(target_modules=["q", "v", "lm_head"], modules_to_save=["shared"]), 0),
+    "lora-bart": ("bart", dict(target_modules=["q_proj"]), 3),
+    "lora-neox": ("gpt-neox", dict(target_modules=["query_key_value"]), 3),
+    "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
 }

@@ -158,7 +158,8 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
                 content[first.parse().unwrap()..last.parse().map_or(content.len(), |last: usize| last + 1)].to_vec(),
             )
         }
-        _ if !is_allowed => refuse(401),
+        // Like a gated model, it is listed to anyone.
+        ([first, ..], _) if !is_allowed && *first != "api" => refuse(401),
         (["api", "models", owner, name, "revision", revision], _) if !state.lacks_api => {
             let Some(sha) = sha_of(owner, name, revision) else { return refuse(404) };
             let files: Vec<_> = state.commits[sha].keys().map(|file| json!({"rfilename": file})).collect();

@@ -44,14 +44,13 @@ impl Checked {
         })?;
         let mut source = Source::find(&id, &options(flags)?)?;
         let open = |source: &Source| Model::open(&source.folders(), flags.precision());
-        let early = match source.has_headers() {
-            true => open(&source).map(Some),
-            false => Model::check_config(&source.folders()).map(|()| None),
-        };
-        let (early, Text { tokenizer, config, template }) = LoadError::both(early, Text::read(&source, flags))?;
+        let early = source.has_headers().then(|| open(&source)).transpose();
+        let defaults =
+            Model::check_config(&source.folders()).and_then(|has_encoder| generation_defaults(&source, has_encoder));
+        let (early, ((defaults, defaults_file), Text { tokenizer, config, template })) =
+            LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
 
-        let (defaults, defaults_file) = generation_defaults(&source, model.has_encoder())?;
         let defaults =
             defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
         let (limits, batch) = derive(limits, &Capacity::of(&model, config.max_length(), machine)?)?;
@@ -87,7 +86,17 @@ impl Text {
         let folder = source.folder_with(Tokenizer::is_in);
         let settings = TokenizerConfig::read(folder, flags.tokenizer_config_path.as_deref())
             .and_then(|config| Ok((config.chat_template(folder)?, config)));
-        let (tokenizer, (template, config)) = LoadError::both(Tokenizer::load(folder), settings)?;
+        // A trainer often saves the tokenizer once, above its checkpoints.
+        let point_to_parent =
+            |error: LoadError| match folder.parent().filter(|it| Tokenizer::is_in(it) && !Tokenizer::is_in(folder)) {
+                Some(parent) => LoadError {
+                    remedy: format!("Copy the tokenizer's files there from {}.", parent.display()),
+                    ..error
+                },
+                None => error,
+            };
+        let (tokenizer, (template, config)) =
+            LoadError::both(Tokenizer::load(folder).map_err(point_to_parent), settings)?;
         Ok(Self { tokenizer, config, template })
     }
 }

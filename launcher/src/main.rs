@@ -10,13 +10,15 @@ mod load;
 mod logging;
 mod serve;
 mod shard;
+mod stop;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use penstock_protocol::LoadError;
 
-use self::flags::{Cli, Command, Flags};
+use self::flags::{Cli, Command};
+use self::stop::Stop;
 
 /// Routing is light work, and the cores are the shard's.
 const ROUTER_THREADS: usize = 2;
@@ -24,27 +26,30 @@ const ROUTER_THREADS: usize = 2;
 fn main() -> ExitCode {
     // A shard inherits the variables but not the flags that overrode them, so it must not read them as flags.
     if std::env::args_os().nth(1).is_some_and(|first| first == shard::COMMAND) {
-        return exit(shard::run());
+        return shard::run().map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS);
     }
     let cli = Cli::parse();
     logging::start(cli.flags.json_output);
-    match cli.command {
-        Some(Command::Inspect(flags)) => inspect::run(&flags),
-        None => exit(serve(cli.flags)),
-    }
-}
-
-fn serve(flags: Flags) -> Result<(), LoadError> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(ROUTER_THREADS).enable_all().build();
-    let runtime = runtime.map_err(system_error("start the router's threads"))?;
-    let result = runtime.block_on(serve::run(flags));
-    // A download or a tokenizer may still be at work on a thread that cannot be interrupted.
-    runtime.shutdown_background();
-    result
+    let result = runtime.map_err(system_error("start the router's threads")).and_then(|runtime| {
+        let result = runtime.block_on(run(cli));
+        // A download, an archive or a tokenizer may still be at work on a thread that cannot be interrupted.
+        runtime.shutdown_background();
+        result
+    });
+    penstock_source::discard_scratch();
+    result.unwrap_or_else(|error| logging::fatal(&error))
 }
 
-fn exit(result: Result<(), LoadError>) -> ExitCode {
-    result.map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS)
+async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
+    let Some(Command::Inspect(flags)) = cli.command else {
+        return serve::run(cli.flags).await.map(|()| ExitCode::SUCCESS);
+    };
+    let mut stop = Stop::listen()?;
+    tokio::select! {
+        status = tokio::task::spawn_blocking(move || inspect::run(&flags)) => Ok(status.unwrap_or(ExitCode::FAILURE)),
+        () = stop.signal() => Ok(ExitCode::FAILURE),
+    }
 }
 
 /// For a failure of the operating system while trying to do `what`.

@@ -9,12 +9,12 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_protocol::LoadError;
 use penstock_router::{Access, routes};
 use tokio::net::TcpSocket;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tracing::info;
 
 use crate::flags::Flags;
 use crate::load::{Loaded, load};
+use crate::stop::Stop;
 use crate::system_error;
 
 const BACKLOG: u32 = 1024;
@@ -22,7 +22,7 @@ const BACKLOG: u32 = 1024;
 pub async fn run(flags: Flags) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
-    let (flags, mut stop) = (Arc::new(flags), Stop::listen().map_err(system_error("listen for signals"))?);
+    let (flags, mut stop) = (Arc::new(flags), Stop::listen()?);
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
     let address = SocketAddr::new(flags.server.address(), flags.server.port);
     let socket = bind(address).map_err(port_error(address))?;
@@ -92,20 +92,4 @@ fn announce(address: SocketAddr, needs_key: bool, has_encoder: bool, took: Durat
     info!(
         r#"try: curl {local}/generate{key} --json '{{"inputs": "{example}", "parameters": {{"max_new_tokens": 20}}}}'"#
     );
-}
-
-struct Stop([Signal; 2]);
-
-impl Stop {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    async fn signal(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
 }

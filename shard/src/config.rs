@@ -36,6 +36,14 @@ impl Config {
         self.fields.insert(name.into(), value.into());
     }
 
+    /// Also in the section of a multimodal model's language model.
+    pub(crate) fn set_vocabulary(&mut self, size: usize) {
+        self.set("vocab_size", size);
+        if let Some(Value::Object(text)) = self.fields.get_mut("text_config") {
+            text.insert("vocab_size".into(), size.into());
+        }
+    }
+
     /// The same fields, with a family's own defaults for those that the file leaves out.
     pub(crate) fn with_defaults(&self, defaults: Value) -> Self {
         let mut config = self.clone();
@@ -48,6 +56,16 @@ impl Config {
                 config.set(name, value.clone());
             }
         }
+        config
+    }
+
+    /// The same fields, where each first name of `aliases` overrides the second, as in transformers.
+    pub(crate) fn with_aliases(&self, aliases: &[(&str, &str)]) -> Self {
+        let mut config = self.clone();
+        aliases
+            .iter()
+            .filter(|(alias, _)| self.has(alias))
+            .for_each(|(alias, name)| config.set(name, self.fields[*alias].clone()));
         config
     }
 

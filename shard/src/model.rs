@@ -44,7 +44,7 @@ impl Model {
             .and_then(|config| Ok((families::describe(&config)?, config)));
         let (((family, mut spec), mut config), (checkpoint, adapter)) = LoadError::both(described, files)?;
         if let Some(rows) = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec)) {
-            config.set("vocab_size", rows);
+            config.set_vocabulary(rows);
             spec = families::describe(&config)?.1;
         }
         let resolved = resolve(&spec, &checkpoint, adapter.as_ref())?;
@@ -56,9 +56,10 @@ impl Model {
         Ok(Self { family, spec, resolved, twins, precision })
     }
 
-    /// Refuses a config that no weights could make up for.
-    pub fn check_config(folders: &Folders) -> Result<(), LoadError> {
-        families::describe(&Config::read(&folders.config.join("config.json"))?).map(drop)
+    /// Refuses a config that no weights could make up for, and otherwise tells whether the model has an encoder.
+    pub fn check_config(folders: &Folders) -> Result<bool, LoadError> {
+        families::describe(&Config::read(&folders.config.join("config.json"))?)
+            .map(|(_, spec)| spec.network.encoder.is_some())
     }
 
     pub fn most_shards(&self) -> usize {

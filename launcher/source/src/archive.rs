@@ -15,6 +15,10 @@ const MOST_ENTRIES: usize = 100_000;
 /// What may lie between two entries' contents. The tar reader holds long names in memory, whatever their length.
 const HEADER_BYTES: u64 = 1 << 20;
 
+/// How the names of a model's own files start. A link to anything else, such as a run's logs, may dangle.
+const MODEL_FILES: &[&str] =
+    &["config.json", "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];
+
 /// Unpacks into the empty folder `to`, and refuses an archive whose files take more than `limit` bytes.
 pub fn unpack(path: &Path, to: &Path, limit: u64) -> Result<(), LoadError> {
     let shown = path.display().to_string();
@@ -98,15 +102,13 @@ impl Unpacking<'_> {
     /// A link to one of the archive's files becomes another name for that file. Any other is never followed.
     fn link(&self, path: &Path, target: &Path) -> Result<(), LoadError> {
         let (name, file) = (self.to.join(path), inside(target).map(|target| self.to.join(target)));
-        let is_a_models = |name: &Path| {
-            name.extension()
-                .is_some_and(|it| ["json", "safetensors", "bin", "jinja", "model"].iter().any(|end| it == *end))
-        };
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_a_models = MODEL_FILES.iter().any(|start| file_name.starts_with(start));
         match file.filter(|file| file.is_file()) {
             Some(file) => fs::create_dir_all(name.parent().unwrap_or(self.to))
                 .and_then(|()| if name.exists() { Ok(()) } else { fs::hard_link(file, &name) })
                 .map_err(|error| damaged(self.shown, &error)),
-            None if is_a_models(path) => Err(LoadError::new(
+            None if is_a_models => Err(LoadError::new(
                 format!(
                     "in {}, {:.200} is a link to a file that is not in the archive",
                     self.shown,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use penstock_protocol::LoadError;
+use penstock_shard::WeightFiles;
 
 use crate::{ADAPTER_CONFIG, CONFIG};
 
@@ -11,9 +12,19 @@ const NAMES_SHOWN: usize = 12;
 const SEARCH_DEPTH: usize = 4;
 const FOLDERS_SEARCHED: usize = 2000;
 
+/// A dangling link counts, so that reading it says what is wrong with it.
+fn has(folder: &Path, file: &str) -> bool {
+    folder.join(file).symlink_metadata().is_ok()
+}
+
+/// Scripts and trainers call their own settings `config.json` too, so it takes weights as well.
 fn is_model(folder: &Path) -> bool {
-    // A dangling link counts, so that reading it says what is wrong with it.
-    [CONFIG, ADAPTER_CONFIG].iter().any(|file| folder.join(file).symlink_metadata().is_ok())
+    has(folder, ADAPTER_CONFIG) || has(folder, CONFIG) && WeightFiles::MODEL.iter().any(|file| has(folder, file))
+}
+
+/// A folder with a config and no weights is the one meant, unless there is a whole model further down.
+fn is_meant(folder: &Path) -> bool {
+    is_model(folder) || has(folder, CONFIG) && models_under(folder).is_empty()
 }
 
 /// Without the hidden files that editors and macOS leave.
@@ -68,7 +79,7 @@ fn contents(folder: &Path) -> String {
 /// `point_to` says how to serve a model that was found further down.
 fn no_model(folder: &Path, shown: &str, point_to: impl Fn(&Path) -> String) -> LoadError {
     let remedy = match &models_under(folder)[..] {
-        [] => "Save the model there with `save_pretrained`, which writes config.json beside the weights.".to_owned(),
+        [] => "Save the model with `save_pretrained`, which writes config.json beside the weights.".to_owned(),
         [only] => point_to(only),
         [first, others @ ..] => {
             format!(
@@ -78,18 +89,23 @@ fn no_model(folder: &Path, shown: &str, point_to: impl Fn(&Path) -> String) -> L
             )
         }
     };
-    LoadError::new(format!("{shown} has no {CONFIG}. It holds {}", contents(folder)), remedy)
+    let lacks = if has(folder, CONFIG) { "weights" } else { CONFIG };
+    LoadError::new(format!("{shown} has no {lacks}. It holds {}", contents(folder)), remedy)
 }
 
-pub(crate) fn check(folder: &Path, shown: &str) -> Result<(), LoadError> {
+pub(crate) fn check(folder: &Path, shown: &str, needs_weights: bool) -> Result<(), LoadError> {
     let point_to = |model: &Path| format!("{} would load: give that to --model-id.", folder.join(model).display());
-    if is_model(folder) { Ok(()) } else { Err(no_model(folder, shown, point_to)) }
+    if is_meant(folder) || !needs_weights && has(folder, CONFIG) {
+        Ok(())
+    } else {
+        Err(no_model(folder, shown, point_to))
+    }
 }
 
 /// The model in an unpacked archive: at its root, or in one folder. One of a trainer's checkpoints is taken only if
 /// nothing else was packed, since it may not be the trained model.
 pub(crate) fn within_archive(root: &Path, shown: &str) -> Result<PathBuf, LoadError> {
-    if is_model(root) {
+    if is_meant(root) {
         return Ok(root.to_owned());
     }
     let models = models_under(root);

@@ -16,6 +16,7 @@ use penstock_shard::WeightFiles;
 use serde::Deserialize;
 use tempfile::TempDir;
 
+pub use self::disk::discard_scratch;
 pub use self::hub::HubOptions;
 use self::hub::Pending;
 
@@ -147,9 +148,8 @@ impl Place {
     fn find(id: &str, revision: Option<&str>, options: &Options) -> Result<Self, LoadError> {
         let path = Path::new(id);
         match path.metadata() {
-            Ok(found) if found.is_dir() => {
-                folder::check(path, id).map(|()| Self { folder: path.into(), ..Self::default() })
-            }
+            Ok(found) if found.is_dir() => folder::check(path, id, options.weights.is_none())
+                .map(|()| Self { folder: path.into(), ..Self::default() }),
             Ok(_) => {
                 let unpacked = disk::scratch()?;
                 archive::unpack(path, unpacked.path(), options.largest_archive)?;
@@ -158,7 +158,11 @@ impl Place {
                 Ok(place)
             }
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && is_hub_id(id) => {
-                hub::fetch(id, revision.unwrap_or("main"), options)
+                hub::fetch(id, revision.unwrap_or("main"), options).or_else(|from_hub| {
+                    // With its first half here, it is likely a mistyped path.
+                    let as_path = path.parent().filter(|parent| parent.is_dir()).map(|_| folder::missing(path, &error));
+                    LoadError::both(as_path.map_or(Ok(()), Err), Err(from_hub)).map(|((), place)| place)
+                })
             }
             Err(error) => Err(folder::missing(path, &error)),
         }

@@ -50,7 +50,7 @@ pub(super) fn vocabulary_files(has: &impl Fn(&str) -> bool) -> Vec<&'static str>
 
 pub(super) fn needed(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
     let template = if has(TEMPLATE) { TEMPLATE } else { PROCESSOR_TEMPLATE };
-    let beside = [SETTINGS, SPECIAL_TOKENS, template].into_iter().chain((!has(TOKENIZER)).then_some(ADDED_TOKENS));
+    let beside = [SETTINGS, SPECIAL_TOKENS, template, ADDED_TOKENS].into_iter();
     vocabulary_files(&has).into_iter().chain(beside.filter(|file| has(file))).collect()
 }
 
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn only_what_will_be_read_is_needed() {
-        check("tokenizer.json spiece.model added_tokens.json README.md", "tokenizer.json");
+        check("tokenizer.json spiece.model added_tokens.json README.md", "tokenizer.json added_tokens.json");
         check("spiece.model added_tokens.json vocab.json", "spiece.model added_tokens.json");
         check("vocab.json merges.txt chat_template.json", "merges.txt vocab.json chat_template.json");
         check("source.spm target.spm vocab.json target_vocab.json", "source.spm target_vocab.json vocab.json");

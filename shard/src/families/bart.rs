@@ -23,6 +23,8 @@ pub(super) fn mbart(config: &Config) -> ModelSpec {
 
 /// The model whose encoder and decoder `stack` builds.
 pub(super) fn both_sides(config: &Config, stack: impl Fn(&Side) -> Stack) -> ModelSpec {
+    let config =
+        &config.with_aliases(&[("hidden_size", "d_model"), ("num_attention_heads", "encoder_attention_heads")]);
     let (width, positions) = (config.size("d_model", 1024), config.size("max_position_embeddings", 1024));
     let [encoder, decoder] = ["encoder", "decoder"].map(|name| stack(&Side { config, name, width, positions }));
     let tied = tied(config, true, &["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]);

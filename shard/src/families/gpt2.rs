@@ -6,7 +6,15 @@ use crate::spec::{
     Embedding, MatrixSlot, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot, View, Wiring,
 };
 
+pub(super) const ALIASES: &[(&str, &str)] = &[
+    ("hidden_size", "n_embd"),
+    ("num_attention_heads", "n_head"),
+    ("num_hidden_layers", "n_layer"),
+    ("max_position_embeddings", "n_positions"),
+];
+
 pub(super) fn gpt2(config: &Config) -> ModelSpec {
+    let config = &config.with_aliases(ALIASES);
     let (vocabulary, width) = (config.size("vocab_size", 50_257), config.size("n_embd", 768));
     let (inner, positions) = (config.size("n_inner", 4 * width), config.size("n_positions", 1024));
     let (heads, eps) = (even_heads(config, "n_head", 12, width), config.or("layer_norm_epsilon", 1e-5));

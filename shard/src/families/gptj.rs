@@ -7,6 +7,7 @@ use crate::spec::{Embedding, MatrixSlot, ModelSpec, Rotary, SelfAttention, Subla
 
 /// GPT-J's attention and feed-forward run side by side from one norm.
 pub(super) fn gptj(config: &Config) -> ModelSpec {
+    let config = &config.with_aliases(super::gpt2::ALIASES);
     let (vocabulary, width) = (config.size("vocab_size", 50_400), config.size("n_embd", 4096));
     let (inner, positions) = (config.size("n_inner", 4 * width), config.length("n_positions", 2048));
     let (heads, eps) = (even_heads(config, "n_head", 16, width), config.or("layer_norm_epsilon", 1e-5));

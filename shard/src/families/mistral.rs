@@ -1,7 +1,7 @@
 use penstock_kernels::Routing;
 use serde_json::json;
 
-use super::common::{Mixture, slide};
+use super::common::{Mixture, layer_types, slide};
 use super::llama::{Biases, rotate, unrotated};
 use super::rotary::RotaryFields;
 use crate::config::Config;
@@ -9,11 +9,6 @@ use crate::spec::ModelSpec;
 
 /// Mistral is Llama with a window.
 pub(super) fn mistral(config: &Config) -> ModelSpec {
-    if config.has("layer_types")
-        && config.or("layer_types", Vec::<String>::new()).windows(2).any(|two| two[0] != two[1])
-    {
-        config.unsupported("layer_types", "Every layer of a Mistral has the same window.");
-    }
     windowed(&config.with_defaults(json!({"sliding_window": 4096})))
 }
 
@@ -40,6 +35,7 @@ fn windowed(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(defaults);
     let mut spec = unrotated(config, Biases::default());
     rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
-    slide(config, &mut spec, |_| true);
+    let slides = layer_types(config, &spec, |_| true);
+    slide(config, &mut spec, |index| slides[index]);
     spec
 }

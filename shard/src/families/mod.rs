@@ -22,6 +22,7 @@ use std::collections::BTreeMap;
 use penstock_protocol::LoadError;
 use serde_json::Value;
 
+use crate::WeightFiles;
 use crate::config::Config;
 use crate::spec::ModelSpec;
 
@@ -62,9 +63,23 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
     if config.is_on("quantization_config") {
         config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
     }
+    if !config.or("is_causal", true) {
+        config.unsupported("is_causal", "A decoder that sees ahead cannot generate token by token.");
+    }
+    if config.has("transformers_weights")
+        && !WeightFiles::MODEL[..2].contains(&&*config.text("transformers_weights", ""))
+    {
+        config.unsupported("transformers_weights", "Rename that file to model.safetensors, and remove the field.");
+    }
     let Some(&(name, family)) = family else {
         let known: Vec<&str> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        config.unsupported("model_type", &format!("It serves text generators of these types: {}.", known.join(", ")));
+        let remedy = format!("Penstock serves text generators of these types: {}.", known.join(", "));
+        match config.has("model_type") {
+            true => config.unsupported("model_type", &remedy),
+            false => {
+                config.fault("config.json has no `model_type`, so `save_pretrained` did not write it".into(), &remedy)
+            }
+        }
         return Err(config.verdict().expect_err("a fault was just recorded"));
     };
     let spec = family(config);

@@ -50,6 +50,7 @@ struct T5 {
 
 impl T5 {
     fn read(config: &Config) -> Self {
+        let config = &config.with_aliases(&[("hidden_size", "d_model"), ("num_attention_heads", "num_heads")]);
         let projection = config.text("feed_forward_proj", "relu");
         let default_activation =
             if projection == "gated-gelu" { "gelu_new" } else { projection.trim_start_matches("gated-") };

@@ -19,7 +19,6 @@ use crate::spec::{ModelSpec, Part, View};
 const UNSUPPORTED: &[&str] = &[
     "layer_replication",
     "trainable_token_indices",
-    "target_parameters",
     "alora_invocation_tokens",
     "arrow_config",
     "use_qalora",
@@ -61,7 +60,7 @@ impl Adapter {
         }
         UNSUPPORTED.iter().filter(|field| config.is_on(field)).for_each(|field| config.unsupported(field, merge));
         let start = config.or("init_lora_weights", Value::Null);
-        if ["pissa", "olora", "corda", "loftq", "lora_ga"]
+        if ["pissa", "olora", "corda", "loftq", "lora_ga", "astra"]
             .iter()
             .any(|it| start.as_str().is_some_and(|start| start.starts_with(it)))
         {
@@ -78,8 +77,17 @@ impl Adapter {
         let (alpha, rank_stabilized) = (config.or("lora_alpha", 8.0), config.or("use_rslora", false));
         let copied =
             if config.or("ensure_weight_tying", false) { Vec::new() } else { config.or("modules_to_save", Vec::new()) };
+        let adapts_down =
+            config.or("target_parameters", Vec::<String>::new()).iter().any(|it| it.ends_with("down_proj"));
         let ((), checkpoint) = LoadError::both(config.verdict(), Checkpoint::open(folder, WeightFiles::ADAPTER))?;
-        Ok(Self { file: checkpoint.name, saved: by_target(checkpoint.tensors), alpha, alphas, rank_stabilized, copied })
+        Ok(Self {
+            file: checkpoint.name,
+            saved: by_target(checkpoint.tensors, adapts_down),
+            alpha,
+            alphas,
+            rank_stabilized,
+            copied,
+        })
     }
 
     /// The rows of the embedding, if the adapter has its own: fine-tuning often adds tokens.
@@ -100,17 +108,25 @@ impl Adapter {
     }
 }
 
-fn by_target(tensors: BTreeMap<String, Stored>) -> BTreeMap<String, Saved> {
+/// `adapts_down` is whether the stacked experts' `down_proj` is among the targets.
+fn by_target(tensors: BTreeMap<String, Stored>, adapts_down: bool) -> BTreeMap<String, Saved> {
     let mut all: BTreeMap<String, Saved> = BTreeMap::new();
-    for (name, stored) in tensors {
+    for (name, stored) in tensors.into_iter().filter(|(name, _)| !super::is_for_images(name)) {
+        // PEFT wraps the experts once for each of their two tensors, and the names tell only which wrapper is inside.
+        let is_down = adapts_down && !name.contains(".experts.base_layer.");
         let name =
             name.trim_start_matches("base_model.model.").replace(".base_layer.", ".").replace(".modules_to_save.", ".");
         let Some((module, role)) = name.split_once(".lora_") else {
             all.entry(name).or_default().whole = Some(stored);
             continue;
         };
+        let tensor = match module.ends_with(".experts") {
+            true if is_down => "down_proj",
+            true => "gate_up_proj",
+            false => "weight",
+        };
         let (role, saved) =
-            (role.split('.').next().unwrap_or(role), all.entry(format!("{module}.weight")).or_default());
+            (role.split('.').next().unwrap_or(role), all.entry(format!("{module}.{tensor}")).or_default());
         saved.is_embedding |= role.starts_with("embedding_");
         match role.trim_start_matches("embedding_") {
             "A" if !name.ends_with(".bias") => saved.a = Some(stored),
@@ -138,7 +154,7 @@ impl<'a> Patches<'a> {
             |name: &str| self.adapter.copied.iter().any(|module| name.ends_with(&format!("{module}.weight")));
         let tied = self.spec.tied.iter().filter(|name| self.spec.tied.contains(&part.name) && !is_copied(name));
         let whole = |name: &String| self.names.get(name).and_then(|(name, saved)| Some((name, saved.whole.as_ref()?)));
-        let candidates: Vec<_> = [&part.name].into_iter().chain(tied).filter_map(whole).collect();
+        let candidates: Vec<_> = part.whole_names().chain(tied).filter_map(whole).collect();
         self.used.extend(candidates.iter().map(|(name, _)| name));
         let &(name, stored) = candidates.first()?;
         self.faults.check(name, stored, &part.shape);
@@ -146,33 +162,46 @@ impl<'a> Patches<'a> {
     }
 
     pub(super) fn lora(&mut self, part: &Part) -> Option<Lora> {
-        let (name, saved) = self
-            .names
-            .get(&part.name)
-            .or_else(|| self.names.get(&part.alias.as_ref().filter(|it| it.shape == part.shape)?.name))?;
-        let (a, b, &[rows, columns]) = (saved.a.as_ref(), saved.b.as_ref(), &part.shape[..]) else { return None };
-        let module = name.trim_end_matches(".weight");
-        if a.is_some() != b.is_some() {
+        let own = self.names.get(&part.name).map(|found| (found, &part.shape, 0));
+        let by_alias =
+            || part.alias.as_ref().and_then(|alias| Some((self.names.get(&alias.name)?, &alias.shape, alias.start)));
+        let ((name, saved), shape, start) = own.or_else(by_alias)?;
+        let (&[ref experts @ .., rows, columns], module) = (&shape[..], name.trim_end_matches(".weight")) else {
+            return None;
+        };
+        let is_new = (saved.a.is_some() || saved.b.is_some()) && self.used.insert(name);
+        if is_new && saved.a.is_some() != saved.b.is_some() {
             self.faults.add(
                 Kind::Missing,
-                &format!("{module}.lora_{}", if a.is_some() { "B" } else { "A" }),
+                &format!("{module}.lora_{}", if saved.a.is_some() { "B" } else { "A" }),
                 "is missing",
             );
         }
-        let (a, b) = a.zip(b)?;
-        self.used.insert(name);
+        let (a, b, experts) = (saved.a.as_ref()?, saved.b.as_ref()?, experts.first().copied().unwrap_or(1));
         let transposed = saved.is_embedding || part.views.first() == Some(&View::Transposed);
         let (outputs, inputs) = if transposed { (columns, rows) } else { (rows, columns) };
-        let rank = a.shape.first().map_or(1, |&rank| rank.max(1));
-        self.faults.check(&format!("{module}.lora_A"), a, &[rank, inputs]);
-        self.faults.check(&format!("{module}.lora_B"), b, &[outputs, rank]);
-        if let Some(magnitude) = &saved.magnitude {
-            self.faults.check(&format!("{module}.lora_magnitude_vector"), magnitude, &[outputs]);
+        let rank = a.shape.first().map_or(1, |&rows| (rows / experts).max(1));
+        let factors = [("A", Some(a), vec![experts * rank, inputs]), ("B", Some(b), vec![outputs, experts * rank])];
+        for (role, stored, shape) in
+            factors.into_iter().chain([("magnitude_vector", saved.magnitude.as_ref(), vec![outputs])])
+        {
+            if stored.is_some_and(|stored| !self.faults.check(&format!("{module}.lora_{role}"), stored, &shape)) {
+                return None;
+            }
         }
+
         let Adapter { alpha, alphas, rank_stabilized, .. } = self.adapter;
         let alpha = alphas.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(*alpha, |it| it.1);
-        let scale = alpha / if *rank_stabilized { (rank as f64).sqrt() } else { rank as f64 };
-        Some(Lora { a: a.clone(), b: b.clone(), magnitude: saved.magnitude.clone(), scale, transposed })
+        let (expert, first) = (start / (rows * columns), start / columns % rows);
+        let own_outputs = if transposed { 0..outputs } else { first..first + part.shape[0] };
+        Some(Lora {
+            a: a.window([expert * rank..(expert + 1) * rank, 0..inputs]),
+            b: b.window([own_outputs, 0..experts * rank]),
+            expert,
+            magnitude: saved.magnitude.clone(),
+            scale: alpha / if *rank_stabilized { (rank as f64).sqrt() } else { rank as f64 },
+            transposed,
+        })
     }
 
     pub(super) fn summary(&self) -> String {
@@ -181,6 +210,8 @@ impl<'a> Patches<'a> {
 
     /// A trained tensor that nothing takes would be lost in silence, so it is a fault.
     pub(super) fn into_errors(mut self) -> Vec<LoadError> {
+        // T5's `shared` is only a name for the embeddings. A copy or a LoRA of it is never run, and so never trained.
+        self.used.extend(self.spec.tied.iter().filter_map(|name| Some(self.names.get(name)?.0)));
         for name in self.adapter.saved.keys().filter(|name| !self.used.contains(name.as_str())) {
             self.faults.add(Kind::Stray, name, "is adapted, and is no weight of the base model");
         }
@@ -191,7 +222,9 @@ impl<'a> Patches<'a> {
 #[derive(Clone)]
 pub(super) struct Lora {
     a: Stored,
+    /// Of stacked experts, its columns are every expert's by turns.
     b: Stored,
+    expert: usize,
     magnitude: Option<Stored>,
     scale: f64,
     /// Whether the weight is stored as `[inputs, outputs]`.
@@ -203,7 +236,8 @@ impl Lora {
     pub(super) fn merge_into(&self, weight: Tensor) -> candle_core::Result<Tensor> {
         let read = |stored: &Stored| stored.read()?.to_dtype(DType::F32);
         let upright = |tensor: Tensor| if self.transposed { tensor.t()?.contiguous() } else { Ok(tensor) };
-        let product = (read(&self.b)? * self.scale)?.matmul(&read(&self.a)?)?;
+        let b = read(&self.b)?.reshape((self.b.shape[0], self.a.shape[0], ()))?.get_on_dim(2, self.expert)?;
+        let product = (b * self.scale)?.matmul(&read(&self.a)?)?;
         let mut merged = (upright(weight.to_dtype(DType::F32)?)? + product)?;
         if let Some(magnitude) = &self.magnitude {
             merged =

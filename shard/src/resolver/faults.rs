@@ -30,7 +30,11 @@ impl Faults {
     }
 
     pub(super) fn add(&mut self, kind: Kind, name: &str, fault: &str) {
-        self.found.push((kind, format!("in {}, `{name:.200}` {fault}", self.file)));
+        let fault = (kind, format!("in {}, `{name:.200}` {fault}", self.file));
+        // One stacked tensor is checked for each of its experts.
+        if !self.found.iter().rev().take(4).any(|known| *known == fault) {
+            self.found.push(fault);
+        }
     }
 
     /// Whether the tensor called `name` has the `shape` and a type that can be served.

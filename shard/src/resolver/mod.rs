@@ -15,11 +15,16 @@ use self::adapter::Lora;
 use self::faults::{Faults, Kind};
 use self::names::Names;
 use crate::checkpoint::{Checkpoint, Stored};
-use crate::spec::{ModelSpec, Part};
+use crate::spec::{Absent, ModelSpec, Part};
 
 /// Buffers that older versions of transformers saved, and that every version computes for itself.
 const SAVED_BUFFERS: &[&str] =
     &["rotary_emb.inv_freq", "attn.bias", "attention.bias", "masked_bias", "embed_positions.weights", "coder.version"];
+
+/// Whether the tensor is of a multimodal model's part for images, which no text passes through.
+fn is_for_images(name: &str) -> bool {
+    name.contains("vision_tower.") || name.contains("multi_modal_projector.")
+}
 
 /// The tensors that a spec needs, under the spec's names.
 #[derive(Clone, Default)]
@@ -34,6 +39,8 @@ pub(crate) struct Resolved {
 struct Found {
     stored: Stored,
     lora: Option<Lora>,
+    /// The length to cut a row to, or to pad it to with zeros.
+    resized: Option<usize>,
 }
 
 pub(crate) fn resolve(
@@ -52,17 +59,26 @@ pub(crate) fn resolve(
         search.resolved.fallbacks.push(format!("{}* ← {}*: prefix", spec.base_prefix, search.names.prefix));
     }
     let mut patches = adapter.map(|adapter| adapter.patches(spec, &parts)).transpose()?;
+    let resizes = adapter.is_some_and(|adapter| adapter.vocabulary(spec).is_some());
     for part in &parts {
         let replacement = patches.as_mut().and_then(|patches| patches.replacement(part));
-        let stored =
-            replacement.inspect(|_| search.mark_used(&part.name)).or_else(|| search.find(part, checkpoint.name));
+        // An adapter that adds tokens does not save the logits' bias, which transformers lengthens with zeros.
+        let saved_bias = search.names.get(&part.name).filter(|_| resizes && part.absent == Some(Absent::Zeros));
+        let saved_bias = saved_bias
+            .map(|(_, stored)| stored.clone())
+            .filter(|it| it.dtype.is_ok() && matches!(it.shape[..], [1, _]));
+        let resized = saved_bias.as_ref().map(|_| part.shape[1]);
+        let stored = replacement
+            .or(saved_bias)
+            .inspect(|_| search.mark_used(part))
+            .or_else(|| search.find(part, checkpoint.name));
         let lora = patches.as_mut().and_then(|patches| patches.lora(part));
-        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, lora })));
+        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, lora, resized })));
     }
-    spec.tied.iter().for_each(|name| search.mark_used(name));
+    search.used.extend(spec.tied.iter().filter_map(|name| Some(search.names.get(name)?.0)));
 
     let Search { mut resolved, faults, used, mut errors, .. } = search;
-    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()));
+    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_for_images(name));
     resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
     if resolved.unused.iter().any(|name| name.contains(".lora_A")) {
         let cause = format!("{} was saved from a PEFT model, with its LoRA layers still apart", checkpoint.name);
@@ -89,8 +105,8 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn mark_used(&mut self, name: &str) {
-        self.used.extend(self.names.get(name).map(|(name, _)| name));
+    fn mark_used(&mut self, part: &Part) {
+        self.used.extend(part.whole_names().filter_map(|name| Some(self.names.get(name)?.0)));
     }
 
     /// By its own name, else its alias, else a tensor tied to it.
@@ -141,9 +157,9 @@ impl Resolved {
         self.found.get(name)?.stored.dtype.clone().ok()
     }
 
-    /// The tensor called `name`, unless an adapter must first be merged into all of it.
+    /// The tensor called `name`, unless an adapter changes it.
     pub(crate) fn plain(&self, name: &str) -> Option<&Stored> {
-        self.found.get(name).filter(|found| found.lora.is_none()).map(|found| &found.stored)
+        self.found.get(name).filter(|found| found.lora.is_none() && found.resized.is_none()).map(|found| &found.stored)
     }
 
     /// Whether two names come to the same values: as one stored tensor, or as copies.
@@ -173,6 +189,9 @@ impl SimpleBackend for Resolved {
         let mut tensor = found.stored.read()?;
         if let Some(lora) = &found.lora {
             tensor = lora.merge_into(tensor)?;
+        }
+        if let Some(len) = found.resized {
+            tensor = tensor.pad_with_zeros(1, 0, len)?.narrow(1, 0, len)?;
         }
         tensor.to_dtype(dtype)?.to_device(device)
     }

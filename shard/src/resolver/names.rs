@@ -25,7 +25,7 @@ impl<'a, T> Names<'a, T> {
         let base = spec.base_prefix;
         let wanted: HashSet<&str> = parts.iter().filter_map(|part| part.name.strip_prefix(base)).collect();
         let mut votes: BTreeMap<&str, usize> = BTreeMap::from([(base, 0)]);
-        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME) {
+        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME && !super::is_for_images(name)) {
             let cuts = boundaries(name).filter(|&cut| wanted.contains(&name[cut..]));
             cuts.for_each(|cut| *votes.entry(&name[..cut]).or_default() += 1);
         }

@@ -48,6 +48,13 @@ impl Part {
         Self { name: name.into(), shape: shape.into(), views: Vec::new(), alias: None, absent: None }
     }
 
+    /// Its name, and its alias if that is all of one tensor.
+    pub(crate) fn whole_names(&self) -> impl Iterator<Item = &String> {
+        [&self.name]
+            .into_iter()
+            .chain(self.alias.iter().filter(|alias| alias.shape == self.shape).map(|alias| &alias.name))
+    }
+
     pub(crate) fn viewed(mut self, view: View) -> Self {
         self.views.push(view);
         self

@@ -82,20 +82,20 @@ pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Place
         LoadError::new(format!("cannot reach for the hub: {failure}"), "Check the system's certificates.")
     })?;
     let hub = Hub { client, id: id.to_owned(), repo, cache };
-    let listing = match cached {
-        None => retrying(id, |_| hub.listing(None)).map_err(hub.explain("the model"))?,
-        Some(cached) => match hub.listing(Some(PATIENCE_WHEN_CACHED)) {
-            Ok(listing) => listing,
-            Err(failure) => {
-                tracing::warn!(
-                    "the hub did not say whether {id} has changed ({failure}), so the cached copy is served"
-                );
-                return Ok(cached);
-            }
-        },
+    let newest = |listing: Listing, hub: Hub| {
+        let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
+        fetch_all_but_weights(Commit { hub, sha: listing.sha.clone(), folder }, listing, options)
     };
-    let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
-    fetch_all_but_weights(Commit { hub, sha: listing.sha.clone(), folder }, listing, options)
+    let Some(cached) = cached else {
+        let listing = retrying(id, |_| hub.listing(None)).map_err(hub.explain("the model"))?;
+        return newest(listing, hub);
+    };
+    // A gated model is listed to anyone, so a missing token shows only once a file is asked for.
+    let listing = hub.listing(Some(PATIENCE_WHEN_CACHED)).map_err(hub.explain("the model"));
+    listing.and_then(|listing| newest(listing, hub)).or_else(|error| {
+        tracing::warn!("{}; the cached copy is served", error.cause);
+        Ok(cached)
+    })
 }
 
 /// The revision's snapshot, if it has its config and all its weights.

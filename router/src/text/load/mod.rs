@@ -12,6 +12,7 @@ mod sentencepiece;
 mod tests;
 mod word_lists;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
@@ -47,7 +48,18 @@ pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
     let (settings, path) = (TokenizerConfig::read(folder, None)?, folder.join(files::TOKENIZER));
     let mut tokenizer = if path.exists() {
         let built = description::build(&files::read_json(&path)?);
-        built.and_then(|input| Tokenizer::new(input, None)).map_err(|error| damaged(&path, error))?
+        // People add tokens by editing the settings alone, and transformers takes them from there.
+        let declared = added::declared(folder, &settings)?;
+        let complete = |mut input: tokenizers::Tokenizer| {
+            let known: HashSet<String> =
+                input.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
+            let new: Vec<AddedToken> =
+                declared.values().filter(|token| !known.contains(&token.content)).cloned().collect();
+            description::add_tokens(&mut input, &new)?;
+            added::warn_of_moves(&declared, &input);
+            Tokenizer::new(input, None)
+        };
+        built.and_then(complete).map_err(|error| damaged(&path, error))?
     } else {
         convert(folder, &settings)?
     };

@@ -109,6 +109,9 @@ fn compile(source: String) -> Result<Environment<'static>, minijinja::Error> {
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(methods::call);
     environment.add_filter("tojson", json::tojson);
+    // In Jinja none is not iterable, which templates use to tell whether there are tools, and a string is a sequence.
+    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &minijinja::Value| value.len().is_some());
     environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
         Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
@@ -170,6 +173,12 @@ mod tests {
             let chat = Conversation { messages: case.messages.iter().map(message).collect(), variables: Map::new() };
             assert_eq!(template.render(&chat).as_ref(), Ok(&case.prompt), "{}", case.name);
         }
+    }
+
+    #[test]
+    fn none_is_not_iterable_and_a_string_is_a_sequence() {
+        let tests = "{% if tools is iterable and tools | length %}tools{% elif 'a' is sequence and 1 is not sequence %}ok{% endif %}";
+        assert_eq!(render(tests, &[]).unwrap(), "ok");
     }
 
     #[test]
