@@ -62,6 +62,10 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, LoadError> {
     parsed.map_err(|error| unreadable(path, error))
 }
 
+pub fn read_json_if_there<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LoadError> {
+    path.exists().then(|| read_json(path)).transpose()
+}
+
 fn quote_python_numbers(mut text: &str) -> String {
     let (mut json, mut in_string, mut escaped) = (String::new(), false, false);
     while let Some(next) = text.chars().next() {

@@ -1,8 +1,6 @@
 //! A model's generation config, from the file that transformers would take it from.
 
-use std::path::Path;
-
-use penstock_files::read_json;
+use penstock_files::{read_json, read_json_if_there};
 use penstock_protocol::LoadError;
 use penstock_router::Defaults;
 use penstock_source::Source;
@@ -14,7 +12,7 @@ type Object = Map<String, Value>;
 pub fn generation_defaults(source: &Source, has_encoder: bool) -> Result<(Defaults, &'static str), LoadError> {
     let config: Object = read_json(&source.folders().config.join("config.json"))?;
     let folder = source.folder_with(|folder| folder.join("generation_config.json").exists());
-    let (file, fields) = match optional(&folder.join("generation_config.json"))? {
+    let (file, fields) = match read_json_if_there::<Object>(&folder.join("generation_config.json"))? {
         None => ("config.json", config),
         Some(mut fields) => {
             // A generation config made by hand often lacks it, and no decoder can start without it.
@@ -26,8 +24,4 @@ pub fn generation_defaults(source: &Source, has_encoder: bool) -> Result<(Defaul
         }
     };
     Ok((Defaults::read(file, fields, has_encoder)?, file))
-}
-
-fn optional(path: &Path) -> Result<Option<Object>, LoadError> {
-    path.exists().then(|| read_json(path)).transpose()
 }

@@ -23,7 +23,6 @@ pub struct Loaded {
     pub service: Service,
     pub shards: Shards,
     pub engine_ended: oneshot::Receiver<std::io::Result<()>>,
-    pub has_encoder: bool,
 }
 
 /// All that the shards' start needs.
@@ -31,7 +30,6 @@ struct Plan {
     setups: Vec<Setup>,
     validator: Validator,
     identity: Identity,
-    has_encoder: bool,
     /// An unpacked archive lasts as long as this.
     source: Source,
 }
@@ -39,7 +37,7 @@ struct Plan {
 pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
     let json_logs = flags.json_output;
     let plan = tokio::task::spawn_blocking(move || plan(&flags)).await;
-    let Plan { setups, validator, identity, has_encoder, source } =
+    let Plan { setups, validator, identity, source } =
         plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
     let threads: usize = setups.iter().map(|setup| setup.compute.threads).sum();
     let (shards, sockets, ready) = Shards::start(setups, json_logs).await?;
@@ -47,7 +45,7 @@ pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
     info!("{} kernels on {threads} threads; shard processes: {}", ready.kernels, shards.process_ids().join(" "));
     let (engine, engine_ended) =
         Engine::start(sockets, validator.batch.clone()).map_err(system_error("start the engine"))?;
-    Ok(Loaded { service: Service::new(identity, validator, engine), shards, engine_ended, has_encoder })
+    Ok(Loaded { service: Service::new(identity, validator, engine), shards, engine_ended })
 }
 
 fn plan(flags: &Flags) -> Result<Plan, LoadError> {
@@ -80,7 +78,7 @@ fn plan(flags: &Flags) -> Result<Plan, LoadError> {
         device: "cpu".into(),
         validation_workers: flags.server.validation_workers,
     };
-    Ok(Plan { setups, validator, identity, has_encoder: model.has_encoder(), source })
+    Ok(Plan { setups, validator, identity, source })
 }
 
 fn log_fallbacks(model: &Model) {

@@ -28,14 +28,14 @@ pub async fn run(flags: Flags) -> Result<(), LoadError> {
     let socket = bind(address).map_err(port_error(address))?;
     let metrics = PrometheusBuilder::new().install_recorder().map_err(std::io::Error::other);
     let metrics = metrics.map_err(system_error("start the metrics"))?;
-    let Loaded { service, mut shards, engine_ended, has_encoder } = tokio::select! {
+    let Loaded { service, mut shards, engine_ended } = tokio::select! {
         loaded = load(flags.clone()) => loaded?,
         () = stop.signal() => return Ok(()),
     };
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
-    announce(address, flags.server.api_key.is_some(), has_encoder, started.elapsed());
+    announce(address, flags.server.api_key.is_some(), service.has_encoder(), started.elapsed());
     let server = &flags.server;
     let access = Access {
         api_key: server.api_key.clone(),

@@ -35,7 +35,7 @@ impl Service {
         Self { identity, validator: Arc::new(validator), engine, slots }
     }
 
-    pub(crate) fn has_encoder(&self) -> bool {
+    pub fn has_encoder(&self) -> bool {
         self.validator.defaults.start_token.is_some()
     }
 

@@ -186,7 +186,7 @@ pub(crate) async fn chat(State(service): State<Arc<Service>>, body: Body) -> Res
         let (streaming, mut begun) = (Streaming { stamp, timing, usage: options.streams_usage() }, HashSet::new());
         return Ok(streaming.reply(generations.into(), move |_, _: &Generation, piece| {
             let begins = begun.insert(piece.choice);
-            vec![ChatChoice::new(&[piece], Said::Delta, begins, logprobs)]
+            ChatChoice::new(&[piece], Said::Delta, begins, logprobs)
         }));
     }
     let stamp = Stamp::new("chatcmpl", "chat.completion", model);

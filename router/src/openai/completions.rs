@@ -122,7 +122,7 @@ pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body)
     if options.streams() {
         let streaming = Streaming { stamp, timing, usage: options.streams_usage() };
         return Ok(streaming.reply(generations, move |input, generation, piece| {
-            vec![writer.write(input, piece.choice as usize, generation, &[piece])]
+            writer.write(input, piece.choice as usize, generation, &[piece])
         }));
     }
     let mut choices = Vec::new();

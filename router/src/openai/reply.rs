@@ -1,7 +1,5 @@
 //! The envelope of OpenAI's replies, whole or streamed, and its errors.
 
-use std::sync::Arc;
-
 use axum::http::StatusCode;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
@@ -92,25 +90,25 @@ pub(super) struct Streaming {
 }
 
 impl Streaming {
-    /// Sends the choices that `render` makes of each piece, a chunk each. It is given the index of the piece's input.
+    /// Sends the choice that `render` makes of each piece as a chunk. It is given the index of the piece's input.
     pub(super) fn reply<Choice: Serialize>(
         self,
         generations: Vec<Generation>,
-        mut render: impl FnMut(usize, &Generation, Piece) -> Vec<Choice> + Send + 'static,
+        mut render: impl FnMut(usize, &Generation, Piece) -> Choice + Send + 'static,
     ) -> Response {
         let next =
             |(input, mut generation): (usize, Generation)| async move { (generation.next().await, input, generation) };
         let waiting: stream::FuturesUnordered<_> = generations.into_iter().enumerate().map(next).collect();
-        let (stamp, with_usage) = (Arc::new(self.stamp), self.usage);
+        let (stamp, with_usage) = (self.stamp, self.usage);
         let chunk =
-            move |choices: Vec<Choice>, usage: Option<Usage>| event(&Reply { stamp: (*stamp).clone(), choices, usage });
+            move |choices: Vec<Choice>, usage: Option<Usage>| event(&Reply { stamp: stamp.clone(), choices, usage });
         let (mut waiting, mut usage, mut done) = (waiting, Usage::default(), false);
         let batches = stream::poll_fn(move |context| {
             let events: Vec<Event> = match std::task::ready!(waiting.poll_next_unpin(context)) {
                 Some((Ok(Some(piece)), input, generation)) => {
-                    let choices = render(input, &generation, piece);
+                    let choice = render(input, &generation, piece);
                     waiting.push(next((input, generation)));
-                    choices.into_iter().map(|choice| chunk(vec![choice], None)).collect()
+                    vec![chunk(vec![choice], None)]
                 }
                 Some((Ok(None), _, generation)) => {
                     usage = usage.plus(&generation);

@@ -59,8 +59,8 @@ pub(super) fn damaged(path: &Path, cause: impl Display) -> LoadError {
     LoadError::new(format!("cannot read {}: {:.400}", path.display(), cause.to_string()), SAVE_AGAIN)
 }
 
-pub(super) fn read_json_if_there<T: DeserializeOwned + Default>(path: &Path) -> Result<T, LoadError> {
-    if path.exists() { read_json(path) } else { Ok(T::default()) }
+pub(super) fn read_json_or_default<T: DeserializeOwned + Default>(path: &Path) -> Result<T, LoadError> {
+    penstock_files::read_json_if_there(path).map(Option::unwrap_or_default)
 }
 
 #[cfg(test)]

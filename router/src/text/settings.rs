@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::ChatTemplate;
 use super::class::Class;
-use super::files::{self, read_json, read_json_if_there, read_text};
+use super::files::{self, read_json, read_json_or_default, read_text};
 use super::load::special_pieces;
 
 type Object = Map<String, Value>;
@@ -33,10 +33,10 @@ pub struct TokenizerConfig {
 impl TokenizerConfig {
     pub fn read(folder: &Path, substitute: Option<&Path>) -> Result<Self, LoadError> {
         let path = substitute.map_or_else(|| folder.join(files::SETTINGS), Path::to_owned);
-        let mut fields: Object = if substitute.is_some() { read_json(&path)? } else { read_json_if_there(&path)? };
+        let mut fields: Object = if substitute.is_some() { read_json(&path)? } else { read_json_or_default(&path)? };
         // Settings that list their added tokens date from after the map was retired.
         if substitute.is_some() || !fields.contains_key("added_tokens_decoder") {
-            for (name, token) in read_json_if_there::<Object>(&folder.join(files::SPECIAL_TOKENS))? {
+            for (name, token) in read_json_or_default::<Object>(&folder.join(files::SPECIAL_TOKENS))? {
                 let settings_win = substitute.is_some() || TOKEN_LISTS.contains(&name.as_str());
                 if !settings_win || fields.get(&name).is_none_or(Value::is_null) {
                     fields.insert(name, token);
@@ -47,7 +47,7 @@ impl TokenizerConfig {
             fields.extend(named);
         }
 
-        let config: Object = read_json_if_there(&folder.join("config.json"))?;
+        let config: Object = read_json_or_default(&folder.join("config.json"))?;
         let name = [&fields, &config].into_iter().find_map(|it| it.get("tokenizer_class")?.as_str());
         let model_type = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         let class = Class::find(name, model_type);
@@ -84,7 +84,7 @@ impl TokenizerConfig {
             Some(_) if self.substituted => inline,
             _ if file.exists() => Some(read_text(&file)?),
             Some(_) => inline,
-            None => default_template(&read_json_if_there(&folder.join(files::PROCESSOR_TEMPLATE))?),
+            None => default_template(&read_json_or_default(&folder.join(files::PROCESSOR_TEMPLATE))?),
         };
         let variables = self.named_tokens().filter_map(|(name, it)| Some((name.to_owned(), token_text(it)?.into())));
         Ok(ChatTemplate::new(source, variables.collect()))

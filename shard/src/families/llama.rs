@@ -21,7 +21,11 @@ impl Biases {
 }
 
 pub(super) fn llama(config: &Config) -> ModelSpec {
-    let biases = Biases { feed_forward: config.or("mlp_bias", false), ..Biases::of_attention(config) };
+    rotated(config, Biases { feed_forward: config.or("mlp_bias", false), ..Biases::of_attention(config) })
+}
+
+/// Llama with another family's biases.
+pub(super) fn rotated(config: &Config, biases: Biases) -> ModelSpec {
     let mut spec = unrotated(config, biases);
     rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
     spec

@@ -2,8 +2,7 @@ use penstock_kernels::Routing;
 use serde_json::json;
 
 use super::common::{Mixture, layer_types, slide};
-use super::llama::{Biases, rotate, unrotated};
-use super::rotary::RotaryFields;
+use super::llama::{Biases, rotated};
 use crate::config::Config;
 use crate::spec::ModelSpec;
 
@@ -33,8 +32,7 @@ pub(super) fn mixtral(config: &Config) -> ModelSpec {
 fn windowed(config: &Config) -> ModelSpec {
     let defaults = json!({"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072});
     let config = &config.with_defaults(defaults);
-    let mut spec = unrotated(config, Biases::default());
-    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    let mut spec = rotated(config, Biases::default());
     let slides = layer_types(config, &spec, |_| true);
     slide(config, &mut spec, |index| slides[index]);
     spec

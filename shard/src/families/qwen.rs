@@ -2,8 +2,7 @@ use penstock_kernels::Routing;
 use serde_json::json;
 
 use super::common::{Mixture, layer_types, slide};
-use super::llama::{Biases, rotate, unrotated};
-use super::rotary::RotaryFields;
+use super::llama::{Biases, rotated};
 use crate::config::Config;
 use crate::spec::{ModelSpec, VectorSlot};
 
@@ -52,8 +51,7 @@ fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768, "sliding_window": 4096,
     }));
-    let mut spec = unrotated(config, biases);
-    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    let mut spec = rotated(config, biases);
     if config.or("use_sliding_window", false) {
         let slides = layer_types(config, &spec, |index| index >= first_window);
         slide(config, &mut spec, |index| slides[index]);

@@ -26,7 +26,7 @@ pub(super) fn declared(folder: &Path, settings: &TokenizerConfig) -> Result<Decl
     }
     let named = settings.named_tokens().map(|(_, token)| token);
     let special: HashSet<&str> = named.chain(settings.listed_tokens()).filter_map(token_text).collect();
-    let ids: BTreeMap<String, Token> = files::read_json_if_there(&folder.join(files::ADDED_TOKENS))?;
+    let ids: BTreeMap<String, Token> = files::read_json_or_default(&folder.join(files::ADDED_TOKENS))?;
     Ok(ids.iter().map(|(text, &id)| (id, AddedToken::from(text, special.contains(text.as_str())))).collect())
 }
 
