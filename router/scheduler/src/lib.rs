@@ -11,10 +11,13 @@ mod beams;
 mod guide;
 mod job;
 mod outcomes;
+mod packer;
 mod pool;
+mod recovery;
 mod request;
 mod sequence;
 mod speculation;
+mod suspects;
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
@@ -24,11 +27,15 @@ use penstock_protocol::{CacheLayout, Masks, Step, StepOutput};
 pub use self::guide::Guide;
 use self::job::Job;
 use self::outcomes::Outcomes;
+pub use self::packer::{Encoded, Packer};
 use self::pool::Pool;
+use self::recovery::ANSWERS_THAT_CLEAR;
 pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
 use self::sequence::Books;
 use self::speculation::Offers;
 pub use self::speculation::{DraftCounts, Speculation};
+pub use self::suspects::CULPRIT;
+use self::suspects::Suspects;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -76,6 +83,7 @@ pub struct Scheduler {
     planned: u64,
     absorbed: u64,
     preemptions: u64,
+    suspects: Suspects,
     scratch: Scratch,
 }
 
@@ -96,7 +104,19 @@ impl Scheduler {
         assert!(speculation.tokens <= Speculation::MOST_TOKENS, "no draft can be that long");
         let books = Books::new(limits.layout.clone(), Pool::new(limits.blocks));
         let (waiting, running, scratch) = Default::default();
-        Self { limits, speculation, books, waiting, running, planned: 0, absorbed: 0, preemptions: 0, scratch }
+        let suspects = Suspects::cleared_by(ANSWERS_THAT_CLEAR);
+        Self {
+            limits,
+            speculation,
+            books,
+            waiting,
+            running,
+            planned: 0,
+            absorbed: 0,
+            preemptions: 0,
+            suspects,
+            scratch,
+        }
     }
 
     /// Queues a request, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
@@ -124,16 +144,14 @@ impl Scheduler {
     pub fn plan(&mut self) -> Option<Step> {
         assert!(self.planned - self.absorbed < 2, "two steps are in flight already");
         let is_ahead = self.planned > self.absorbed;
-        if is_ahead && !self.look_ahead() {
+        // While there are suspects, a death must point to one step.
+        if is_ahead && !(self.suspects.is_empty() && self.look_ahead()) {
             return None;
         }
+        let suspect = self.isolate_suspect();
         let (mut step, mut budget) = (Step { number: self.planned + 1, ..Step::default() }, self.limits.prefill_tokens);
         step.entries.reserve(self.running.len());
-        let stale: Vec<Job> = self.running.extract_if(.., |job| job.is_stale(&self.books)).collect();
-        for mut job in stale.into_iter().rev() {
-            job.release(&mut self.books);
-            self.waiting.push_front(job);
-        }
+        self.set_aside(Job::is_stale);
         let (mut index, preemptions) = (0, self.preemptions);
         while index < self.running.len() {
             if self.running[index].blocks_wanted(&self.books) <= self.books.pool.free() {
@@ -146,7 +164,7 @@ impl Scheduler {
             }
         }
         if self.preemptions == preemptions {
-            self.admit(&mut budget, &mut step);
+            self.admit(suspect, &mut budget, &mut step);
         }
         if step.is_empty() {
             return None;
@@ -178,7 +196,8 @@ impl Scheduler {
         all_go_on
     }
 
-    fn admit(&mut self, budget: &mut usize, step: &mut Step) {
+    /// While a `suspect` is tried, it is the only one.
+    fn admit(&mut self, suspect: Option<RequestId>, budget: &mut usize, step: &mut Step) {
         if self.waiting.is_empty() {
             return;
         }
@@ -188,6 +207,7 @@ impl Scheduler {
             sequences += job.width();
             requests.insert(job.id);
             let has_seat = sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
+            let has_seat = has_seat && suspect.is_none_or(|suspect| job.id == suspect);
             if *budget == 0 || !has_seat || !job.admit(&mut self.books, budget, step) {
                 return self.waiting.push_front(job);
             }
@@ -201,6 +221,7 @@ impl Scheduler {
         let step = self.absorbed + 1;
         assert!(output.number == step && step <= self.planned, "the output belongs to another step");
         self.absorbed = step;
+        self.note_answers(step);
         let mut events = Vec::with_capacity(output.outcomes.len());
         let (outcomes, jobs) = (&mut Outcomes::new(output.outcomes), &mut self.scratch.jobs);
         swap(jobs, &mut self.running);

@@ -103,6 +103,11 @@ impl Job {
         self.drafting.is_in_flight() || !is_single && self.sequences[0].gap() == 0
     }
 
+    /// Whether `step`, the oldest in flight, brings its next token or its search's next round.
+    pub(crate) fn is_answered_by(&self, step: u64) -> bool {
+        self.sequences.last().is_some_and(|sequence| sequence.is_answered_by(step))
+    }
+
     /// Counts on the token that is being sampled for it, unless that is its last.
     pub(crate) fn presume_token(&mut self) {
         if self.sequences[0].gap() == 0 && self.output_len() + 1 < self.request.max_new_tokens {

@@ -1,4 +1,5 @@
 mod ahead;
+mod deaths;
 mod drafts;
 mod sim;
 mod simulation;

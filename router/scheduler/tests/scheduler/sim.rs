@@ -203,7 +203,13 @@ impl Sim {
     pub fn step_with(&mut self, meanwhile: impl FnOnce(&mut Scheduler)) -> Vec<(RequestId, Range<usize>)> {
         let step = self.scheduler.plan();
         self.scheduler.audit().unwrap();
-        let (output, last) = (step.as_ref().map(|step| self.run(step)), self.unanswered.take());
+        let output = step.as_ref().map(|step| self.run(step));
+        self.complete(step, output, meanwhile);
+        self.work(&self.planned)
+    }
+
+    fn complete(&mut self, step: Option<Step>, output: Option<StepOutput>, meanwhile: impl FnOnce(&mut Scheduler)) {
+        let last = self.unanswered.take();
         self.ahead += usize::from(output.is_some() && last.is_some());
         meanwhile(&mut self.scheduler);
         let mut events = last.map_or(Vec::new(), |last| self.scheduler.absorb(last));
@@ -220,11 +226,39 @@ impl Sim {
         }
         self.scheduler.audit().unwrap();
         self.scheduler.recycle(replace(&mut self.planned, step.unwrap_or_default()));
+    }
+
+    fn work(&self, step: &Step) -> Vec<(RequestId, Range<usize>)> {
         let work = |entry: &Entry| {
             let copy = &self.sequences[&entry.sequence];
             (copy.request, entry.position..copy.tokens.len())
         };
-        self.planned.entries.iter().map(work).collect()
+        step.entries.iter().map(work).collect()
+    }
+
+    /// The shard dies with the next step planned, and a new one takes its place. Returns the culprit.
+    pub fn crash(&mut self) -> Option<RequestId> {
+        self.scheduler.plan();
+        self.replace_shard()
+    }
+
+    /// A step, unless its work `is_fatal` to the shard.
+    pub fn step_unless(&mut self, is_fatal: impl Fn(&[(RequestId, Range<usize>)]) -> bool) -> Result<(), Option<u64>> {
+        let step = self.scheduler.plan();
+        let output = step.as_ref().map(|step| self.run(step));
+        if step.as_ref().is_some_and(|step| is_fatal(&self.work(step))) {
+            return Err(self.replace_shard());
+        }
+        self.complete(step, output, |_| {});
+        Ok(())
+    }
+
+    fn replace_shard(&mut self) -> Option<RequestId> {
+        (self.unanswered, self.sequences) = Default::default();
+        self.cache.fill([0; BLOCK_TOKENS]);
+        let culprit = self.scheduler.restart();
+        self.scheduler.audit().unwrap();
+        culprit
     }
 
     pub fn finish(&mut self) {

@@ -67,9 +67,25 @@ fn drafts_change_no_answer() {
     }
 }
 
+#[test]
+fn dying_shards_change_no_answer() {
+    for start in [Sim::new, Sim::overlapping] {
+        simulate_with_deaths(start, |rng| speculation(rng.random_range(0..8)), 0.1);
+    }
+}
+
 /// Compares each request's events with those that it has alone, in lockstep and without drafts. Returns the steps planned
 /// ahead, and each run's last load.
 fn simulate(start: fn(Limits) -> Sim, speculation: fn(&mut StdRng) -> Speculation) -> (usize, Vec<Load>) {
+    simulate_with_deaths(start, speculation, 0.0)
+}
+
+/// The shard dies before a step with the chance `mortality`. A request that is blamed for it is left out.
+fn simulate_with_deaths(
+    start: fn(Limits) -> Sim,
+    speculation: fn(&mut StdRng) -> Speculation,
+    mortality: f64,
+) -> (usize, Vec<Load>) {
     let (mut loads, mut ahead) = (Vec::new(), 0);
     for seed in 0..400 {
         let rng = &mut StdRng::seed_from_u64(seed);
@@ -90,6 +106,10 @@ fn simulate(start: fn(Limits) -> Sim, speculation: fn(&mut StdRng) -> Speculatio
         for _ in 0..60 {
             if let Some(request) = random_request(rng, &tight, has_encoder).filter(|_| rng.random_bool(0.3)) {
                 kept.push((sim.submit(request.clone()), request));
+            }
+            if mortality > 0.0 && rng.random_bool(mortality) {
+                let culprit = sim.crash();
+                kept.retain(|(id, _)| Some(*id) != culprit);
             }
             let leaver = (!kept.is_empty() && rng.random_bool(0.05)).then(|| rng.random_range(0..kept.len()));
             let leaver = leaver.map(|index| kept.swap_remove(index).0);

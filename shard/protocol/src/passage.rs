@@ -1,0 +1,16 @@
+//! The step of a model that has only an encoder. It keeps no cache and no sequences, so each message stands alone.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Token;
+
+/// A text, or a pair of texts, with the tokens that frame it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passage {
+    pub tokens: Vec<Token>,
+    /// Each token's segment. If it is empty, all are in the first.
+    pub types: Vec<u8>,
+}
+
+/// The answer to a list of passages: each one's logits or embedding. An error fails that passage alone.
+pub type Vectors = Vec<Result<Vec<f32>, String>>;
