@@ -30,7 +30,14 @@ impl Launch {
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     }
 
-    fn with_subcommand(subcommand: Option<&str>, model: impl AsRef<OsStr>) -> Self {
+    pub fn with_subcommand(subcommand: Option<&str>, model: impl AsRef<OsStr>) -> Self {
+        let mut launch = Self::bare();
+        launch.0.args(subcommand).arg("--model-id").arg(model);
+        launch
+    }
+
+    /// With no arguments yet.
+    pub fn bare() -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
         // Every flag has a variable, so only what reaching the hub needs is passed on.
         let reaches_hub = |name: &str| {
@@ -39,8 +46,14 @@ impl Launch {
         command.env_clear().envs(std::env::vars().filter(|(name, _)| reaches_hub(name)));
         // The answers that the tests expect to the last bit are the CPU's, also on a machine with a GPU.
         command.env("DEVICE", "cpu");
-        command.env("HOSTNAME", "127.0.0.1").env("PORT", "0").args(subcommand).arg("--model-id").arg(model);
+        command.env("HOSTNAME", "127.0.0.1").env("PORT", "0");
         Self(command)
+    }
+
+    /// For a test that runs the process itself.
+    #[allow(dead_code)]
+    pub fn command(self) -> Command {
+        self.0
     }
 
     pub fn flags(mut self, flags: &str) -> Self {
@@ -108,7 +121,7 @@ pub struct Server {
 }
 
 impl Server {
-    fn url(&self, route: &str) -> String {
+    pub fn url(&self, route: &str) -> String {
         format!("http://127.0.0.1:{}{route}", self.port.unwrap())
     }
 

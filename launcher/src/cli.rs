@@ -1,15 +1,26 @@
 //! The commands.
 
+use std::io::Write;
+use std::process::ExitCode;
+
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 
+use crate::batch::BatchFlags;
 use crate::bench::{self, BenchFlags};
 use crate::flags::{Flags, LimitFlags, ModelFlags};
+use crate::health::HealthFlags;
 use crate::selftest::SelftestFlags;
 
-/// Serves a decoder or encoder-decoder model over TGI's, OpenAI's and Anthropic's HTTP APIs.
+const EXAMPLES: &str = "Only --model-id is needed:\n  \
+    penstock --model-id google/flan-t5-small\n  \
+    penstock --model-id ./my-checkpoint --port 8080 --quantize int8";
+
+/// Serves a model over TGI's, OpenAI's and Anthropic's HTTP APIs.
 #[derive(Parser)]
 #[command(name = "penstock", version, args_override_self = true, args_conflicts_with_subcommands = true)]
+#[command(help_template = "{about}\n\n{usage-heading} {usage}{after-help}\n\n{all-args}", after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -26,10 +37,26 @@ impl Cli {
         }
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
+
+    pub fn logs_json(&self) -> bool {
+        match &self.command {
+            Some(Command::Batch(flags)) => flags.engine.json_output,
+            _ => self.flags.engine.json_output,
+        }
+    }
+
+    pub fn print_completions(shell: Shell) -> ExitCode {
+        // The generator panics if it cannot write, as when a pipe is closed early.
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::command(), "penstock", &mut script);
+        std::io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
 }
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Answer each record of a file, with no port opened. Run again, it resumes.
+    Batch(Box<BatchFlags>),
     /// Say how a model would load and what memory it would need, or why it cannot.
     Inspect(Box<InspectFlags>),
     /// Check this machine's device against the reference, from single operations up to tiny models.
@@ -37,6 +64,10 @@ pub enum Command {
     /// Measure prefill and decode, as shares of the device's GEMM rate and bandwidth; or, with --url, any
     /// OpenAI-style server under load.
     Bench(Box<BenchFlags>),
+    /// Ask the server on this machine whether it is ready, as a container's health check does.
+    Health(HealthFlags),
+    /// Print the completions for a shell, as in `source <(penstock completions bash)`.
+    Completions { shell: Shell },
 }
 
 #[derive(Args)]

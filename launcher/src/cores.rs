@@ -62,7 +62,7 @@ mod tests {
     fn threads_are_divided_and_no_shard_goes_without() {
         let threads = |flags: &str, shards| {
             let cli = crate::Cli::parse_from(["penstock"].into_iter().chain(flags.split(' ')));
-            super::divide(&cli.flags.compute, shards).iter().map(|compute| compute.threads).collect::<Vec<_>>()
+            super::divide(&cli.flags.engine.compute, shards).iter().map(|compute| compute.threads).collect::<Vec<_>>()
         };
         assert_eq!(threads("--threads 8", 3), [2, 3, 3]);
         assert_eq!(threads("--threads 2", 3), [1, 1, 1]);

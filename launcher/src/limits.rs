@@ -7,6 +7,7 @@ use penstock_protocol::{CacheLayout, LoadError};
 use penstock_router::{BatchLimits, RequestLimits, Speculation};
 use penstock_shard::Model;
 
+use crate::cgroup::Cgroup;
 use crate::flags::LimitFlags;
 
 /// On the CPU, more cache than this is taken only if one request needs it. The prefix cache would fill all that it is given.
@@ -199,9 +200,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
 pub fn available_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    // A container's page cache counts against its limit, but gives way when memory is needed.
-    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(in_container) as usize
+    system.available_memory().min(Cgroup::own().room().unwrap_or(u64::MAX)) as usize
 }
 
 #[cfg(test)]
@@ -232,7 +231,7 @@ mod tests {
     /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
     fn limits(capacity: Capacity, flags: &str) -> Result<(usize, usize, usize), String> {
         let cli = crate::Cli::parse_from(["penstock"].into_iter().chain(flags.split_whitespace()));
-        let (requests, batch) = derive(&cli.flags.limits, &capacity).map_err(|error| error.cause)?;
+        let (requests, batch) = derive(&cli.flags.engine.limits, &capacity).map_err(|error| error.cause)?;
         Ok((requests.input_tokens, requests.total_tokens, batch.blocks * 16))
     }
 

@@ -1,78 +1,99 @@
 //! From flags to warm shards, with a service in front of them.
 
-use std::iter::repeat;
 use std::sync::Arc;
+use std::time::Instant;
 
 use indicatif::HumanBytes;
-use penstock_protocol::{
-    Extras, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Quantization, Ready, Room, Setup,
-};
-use penstock_router::{Engine, Identity, Service, Validator};
+use penstock_protocol::{Extras, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
+use penstock_router::{Engine, EngineOptions, Identity, RequestLimits, Service, Validator};
 use penstock_shard::Model;
 use penstock_source::Source;
-use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
-use crate::flags::Flags;
+use crate::flags::EngineFlags;
 use crate::limits::{Capacity, Machine, derive};
-use crate::shard::Shards;
 use crate::speculation::DraftModel;
+use crate::supervisor::{Policy, Recipe, Shards, Supervisor};
 use crate::{cores, device, system_error};
 
 const FALLBACKS_LOGGED: usize = 5;
 
-/// A model that is ready for requests.
+/// Shards that are ready, and have no engine yet.
+pub struct Warm {
+    flags: Arc<EngineFlags>,
+    plan: Plan,
+    recipe: Recipe,
+    shards: Shards,
+    policy: Policy,
+}
+
+/// A model that is ready for requests. Its supervisor must be run beside them.
 pub struct Loaded {
     pub service: Service,
-    pub shards: Shards,
-    pub engine_ended: oneshot::Receiver<std::io::Result<()>>,
+    pub supervisor: Supervisor,
 }
 
-/// All that the shards' start needs.
+/// What the router needs of the model.
 struct Plan {
     machine: Machine,
-    compute_type: String,
+    hardware: String,
     validator: Validator,
     capacity: Capacity,
-    quantization: Option<Quantization>,
     identity: Identity,
-    /// An unpacked archive lasts as long as this.
-    source: Source,
-    draft: Option<Source>,
 }
 
-pub async fn load(flags: Arc<Flags>) -> Result<Loaded, LoadError> {
+pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     let own_flags = flags.clone();
     let plan = tokio::task::spawn_blocking(move || plan(&own_flags)).await;
-    let mut plan = plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
-    let (mut shards, on_gpu) = (Shards::spawn(plan.machine, flags.json_output)?, plan.machine.on_gpu);
-    let setups = plan.setups(&flags, &shards);
+    let (mut plan, mut recipe) = plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
+    let (began, mut shards, on_gpu) = (Instant::now(), recipe.spawn()?, plan.machine.on_gpu);
     let compute = match on_gpu {
-        true => plan.start_on_gpus(&flags, &mut shards, setups).await?,
-        false => start_on_cpu(&mut shards, setups).await?,
+        true => plan.start_on_gpus(&flags, &mut recipe, &mut shards).await?,
+        false => {
+            let threads: usize = cores::divide(&flags.compute, plan.machine.shards).iter().map(|it| it.threads).sum();
+            format!("{} kernels on {threads} threads", recipe.load(&mut shards).await?.kernels)
+        }
     };
 
-    let Plan { validator, capacity, identity, compute_type, .. } = plan;
-    let Validator { limits, batch, .. } = &validator;
-    let cache = HumanBytes(batch.blocks.saturating_mul(capacity.block_bytes) as u64);
+    let Validator { limits, batch, .. } = &plan.validator;
+    let cache = HumanBytes(batch.blocks.saturating_mul(plan.capacity.block_bytes) as u64);
     let tokens = batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens;
     info!("a KV cache for {tokens} tokens, of up to {cache}{}", if on_gpu { " a GPU" } else { "" });
     info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
     info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
-    let start = |sockets| Engine::start_with(sockets, batch.clone(), capacity.speculation, on_gpu);
-    let engine = shards.take_sockets().and_then(start);
-    let (engine, engine_ended) = engine.map_err(system_error("start the engine"))?;
-    let service = Service::new(identity, validator, engine).with_compute_type(compute_type);
-    let service = service.with_input_key(flags.server.input_key.clone().filter(|key| !key.is_empty()));
-    let service = if flags.server.disable_grammar_support { service.without_grammars() } else { service };
-    Ok(Loaded { service, shards, engine_ended })
+    let (step_timeout, restarts) = (flags.failure.step_timeout(on_gpu), flags.failure.max_restarts);
+    Ok(Warm { flags, plan, recipe, shards, policy: Policy { step_timeout, restarts, start_time: began.elapsed() } })
 }
 
-fn plan(flags: &Flags) -> Result<Plan, LoadError> {
+impl Warm {
+    pub fn limits(&self) -> &RequestLimits {
+        &self.plan.validator.limits
+    }
+
+    /// The engine looks its metrics up once, so a recorder for them must be installed before.
+    pub fn start(self) -> Result<Loaded, LoadError> {
+        let (Plan { machine, hardware, mut validator, capacity, identity }, text) = (self.plan, &self.flags.text);
+        let options = EngineOptions {
+            speculation: capacity.speculation,
+            overlaps: machine.on_gpu,
+            step_timeout: self.policy.step_timeout,
+            unread_tokens: text.max_unread_tokens,
+        };
+        let engine = Engine::supervised(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
+        let supervisor = Supervisor::new(engine.clone(), self.shards, self.recipe, self.policy)?;
+        validator.template.limit_steps(text.max_template_steps);
+        let service = Service::new(identity, validator, engine).with_compute_type(hardware);
+        let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
+        Ok(Loaded {
+            service: if text.disable_grammar_support { service.without_grammars() } else { service },
+            supervisor,
+        })
+    }
+}
+
+fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
-    let named = flags.server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty());
-    let compute_type = named.map_or(hardware, str::to_owned);
     let Checked { id, source, model, draft, validator, capacity, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
@@ -95,16 +116,13 @@ fn plan(flags: &Flags) -> Result<Plan, LoadError> {
         pipeline_tag: source.pipeline_tag(),
         dtype: model.held_as(),
         device: if machine.on_gpu { "cuda" } else { "cpu" }.into(),
-        validation_workers: flags.server.validation_workers,
+        validation_workers: flags.text.validation_workers,
     };
-    let (quantization, draft) = (model.quantization(), draft.map(|draft| draft.source));
-    Ok(Plan { machine, compute_type, validator, capacity, quantization, identity, source, draft })
-}
-
-/// Returns what computes, for the log.
-async fn start_on_cpu(shards: &mut Shards, setups: Vec<(Setup, Extras)>) -> Result<String, LoadError> {
-    let threads: usize = setups.iter().map(|(setup, _)| setup.compute.threads).sum();
-    Ok(format!("{} kernels on {threads} threads", shards.ask::<Ready>(setups).await?[0].kernels))
+    let draft = draft.map(|draft| draft.source);
+    let extras = Extras { quantization: model.quantization(), draft: draft.as_ref().map(Source::folders) };
+    let plan = Plan { machine, hardware, validator, capacity, identity };
+    let (setups, sources) = (plan.setups(flags, &source), [source].into_iter().chain(draft).collect());
+    Ok((plan, Recipe::new(machine, flags.json_output, setups, extras, sources)))
 }
 
 impl Plan {
@@ -121,32 +139,26 @@ impl Plan {
         }
     }
 
-    fn setups(&self, flags: &Flags, shards: &Shards) -> Vec<(Setup, Extras)> {
+    fn setups(&self, flags: &EngineFlags, source: &Source) -> Vec<Setup> {
         let largest = self.largest_step();
-        let setup = |(compute, peers)| Setup {
-            folders: self.source.folders(),
+        let setup = |compute| Setup {
+            folders: source.folders(),
             precision: flags.model.precision(),
             compute,
-            peers,
+            peers: None,
             blocks: if self.machine.on_gpu { 1 } else { self.validator.batch.blocks },
             step_tokens: largest.prefill_tokens + largest.sequences,
             source_tokens: largest.source_tokens,
         };
-        let extras = Extras { quantization: self.quantization, draft: self.draft.as_ref().map(Source::folders) };
-        cores::divide(&flags.compute, self.machine.shards)
-            .into_iter()
-            .zip(shards.peers.clone())
-            .map(setup)
-            .zip(repeat(extras))
-            .collect()
+        cores::divide(&flags.compute, self.machine.shards).into_iter().map(setup).collect()
     }
 
     /// The shards warm up for the limits that could be hoped for. Those then shrink to the least room that any has.
     async fn start_on_gpus(
         &mut self,
-        flags: &Flags,
+        flags: &EngineFlags,
+        recipe: &mut Recipe,
         shards: &mut Shards,
-        setups: Vec<(Setup, Extras)>,
     ) -> Result<String, LoadError> {
         let gpu = GpuSetup {
             batch_invariant: flags.compute.batch_invariant,
@@ -154,15 +166,17 @@ impl Plan {
             memory_fraction: device::memory_fraction(&flags.compute)?,
             largest_step: self.largest_step(),
         };
-        let rooms: Vec<Room> = shards.ask(setups.into_iter().map(|(setup, extras)| (setup, extras, gpu))).await?;
-        rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
-        let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
-        (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
-        (self.validator.limits, self.validator.batch) = derive(&flags.limits, &self.capacity)?;
-        let ready = shards.ask::<Ready>(repeat(PoolSize { blocks: self.validator.batch.blocks })).await?;
+        let size = |rooms: &[Room]| {
+            rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
+            let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
+            (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
+            (self.validator.limits, self.validator.batch) = derive(&flags.limits, &self.capacity)?;
+            Ok(PoolSize { blocks: self.validator.batch.blocks })
+        };
+        let ready = recipe.load_on_gpus(shards, gpu, size).await?;
         let said = |holds: bool, words: &'static str| if holds { words } else { "" };
         let (invariant, eager) = (said(gpu.batch_invariant, "batch-invariant "), said(!gpu.graphs, " without graphs"));
-        Ok(format!("{invariant}{} kernels{eager}", ready[0].kernels))
+        Ok(format!("{invariant}{} kernels{eager}", ready.kernels))
     }
 }
 

@@ -1,12 +1,16 @@
 //! The `penstock` binary: it finds a model, starts shards as child processes, and runs the router in front of them.
 
+mod batch;
 mod bench;
+mod cgroup;
 mod checked;
 mod cli;
+mod connections;
 mod cores;
 mod device;
 mod flags;
 mod generation;
+mod health;
 mod inspect;
 mod limits;
 mod load;
@@ -17,6 +21,8 @@ mod serve;
 mod shard;
 mod speculation;
 mod stop;
+mod supervisor;
+mod traces;
 
 use std::process::ExitCode;
 
@@ -34,7 +40,7 @@ fn main() -> ExitCode {
         return shard::run().map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS);
     }
     let cli = Cli::read();
-    logging::start(cli.flags.json_output);
+    logging::start(cli.logs_json());
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(ROUTER_THREADS).enable_all().build();
     let result = runtime.map_err(system_error("start the router's threads")).and_then(|runtime| {
         let result = runtime.block_on(run(cli));
@@ -47,15 +53,22 @@ fn main() -> ExitCode {
 }
 
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
-    let Some(command) = cli.command else {
-        return serve::run(cli.flags).await.map(|()| ExitCode::SUCCESS);
-    };
+    match cli.command {
+        None => serve::run(cli.flags).await.map(|()| ExitCode::SUCCESS),
+        Some(Command::Batch(flags)) => batch::run(*flags).await,
+        Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,
+        Some(Command::Selftest(flags)) => until_stopped(move || selftest::run(&flags)).await,
+        Some(Command::Bench(flags)) => until_stopped(move || bench::run(&flags).map(|()| ExitCode::SUCCESS)).await,
+        Some(Command::Health(flags)) => until_stopped(move || health::run(&flags)).await,
+        Some(Command::Completions { shell }) => Ok(Cli::print_completions(shell)),
+    }
+}
+
+/// Runs `work` that blocks, unless a signal comes first.
+async fn until_stopped(
+    work: impl FnOnce() -> Result<ExitCode, LoadError> + Send + 'static,
+) -> Result<ExitCode, LoadError> {
     let mut stop = Stop::listen()?;
-    let work = move || match command {
-        Command::Inspect(flags) => Ok(inspect::run(&flags)),
-        Command::Selftest(flags) => selftest::run(&flags),
-        Command::Bench(flags) => bench::run(&flags).map(|()| ExitCode::SUCCESS),
-    };
     tokio::select! {
         status = tokio::task::spawn_blocking(work) => status.unwrap_or(Ok(ExitCode::FAILURE)),
         () = stop.signal() => Ok(ExitCode::FAILURE),

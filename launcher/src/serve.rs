@@ -4,71 +4,101 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::serve::ListenerExt;
-use metrics_exporter_prometheus::PrometheusBuilder;
+use axum::Extension;
+use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
-use penstock_router::{Access, routes};
+use penstock_router::{Access, Engine, RequestLimits, observed, recorder, routes};
 use tokio::net::TcpSocket;
-use tokio::sync::oneshot;
-use tracing::info;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
 
+use crate::connections::{self, Stage};
 use crate::flags::Flags;
 use crate::load::{Loaded, load};
 use crate::stop::Stop;
 use crate::system_error;
+use crate::traces::Traces;
 
 const BACKLOG: u32 = 1024;
+/// For the clients that are left to be told so.
+const PARTING: Duration = Duration::from_secs(1);
+/// A histogram keeps every value until it is swept, whether or not anyone reads the metrics.
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub async fn run(flags: Flags) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
-    let (flags, mut stop) = (Arc::new(flags), Stop::listen()?);
+    let (Flags { engine, server, connections, traces }, mut stop) = (flags, Stop::listen()?);
+    let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
-    let address = SocketAddr::new(flags.server.address(), flags.server.port);
+    let address = SocketAddr::new(server.address(), server.port);
     let socket = bind(address).map_err(port_error(address))?;
-    let metrics = PrometheusBuilder::new().install_recorder().map_err(std::io::Error::other);
-    let metrics = metrics.map_err(system_error("start the metrics"))?;
-    let Loaded { service, mut shards, engine_ended } = tokio::select! {
-        loaded = load(flags.clone()) => loaded?,
+    let warm = tokio::select! {
+        warm = load(Arc::new(engine)) => warm?,
         () = stop.signal() => return Ok(()),
     };
+    let metrics = start_metrics(warm.limits())?;
+    let Loaded { mut service, mut supervisor } = warm.start()?;
+    if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
+        service = service.with_compute_type(named.into());
+    }
+    let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
-    announce(address, flags.server.api_key.is_some(), service.has_encoder(), started.elapsed());
-    let server = &flags.server;
-    let access = Access {
-        api_key: server.api_key.clone(),
-        origins: server.cors_allow_origin.clone(),
-        payload_limit: server.payload_limit,
-    };
-    let (drain, draining) = oneshot::channel();
-    // Each token is a small write that should leave at once.
-    let serving = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes(service, access, metrics));
-    let serving = serving.with_graceful_shutdown(async { _ = draining.await });
+    announce(address, server.api_key.is_some(), service.has_encoder(), started.elapsed());
+    let access =
+        Access { api_key: server.api_key, origins: server.cors_allow_origin, payload_limit: connections.payload_limit };
+    let routes = observed(routes(service, access, metrics)).layer(Extension(connections.body_limits()));
+    let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
+    tokio::spawn(connections::serve(listener, routes, connections, stage.subscribe()));
+
     let patience = Duration::from_secs(server.graceful_termination_timeout);
-    let out_of_patience = async {
-        stop.signal().await;
-        info!("stopping: running requests have {patience:?} to end, or until a second signal");
-        _ = drain.send(());
-        _ = tokio::time::timeout(patience, stop.signal()).await;
-    };
     let result = tokio::select! {
-        biased;
-        served = serving => served.map_err(system_error("serve")),
-        () = out_of_patience => Err(LoadError::new("stopped with requests still running", "They get --graceful-termination-timeout seconds after the first signal.")),
-        death = shards.death() => Err(death),
-        () = engine_fault(engine_ended) => Err(LoadError::new("the engine has stopped", "Its last words are above.")),
+        given_up = supervisor.run() => Err(given_up),
+        () = drain(&mut stop, &engine, &stage, server.drain_delay.0, patience) => Ok(()),
     };
-    shards.stop().await;
+    let reason =
+        if result.is_ok() { "the server is stopping" } else { "the server's model keeps failing, so it is stopping" };
+    let left = engine.dismiss(&format!("{reason}; send the request again"));
+    if left > 0 {
+        warn!("{left} requests are cut short, and told so");
+    }
+    stage.send_replace(Stage::Closing);
+    _ = tokio::join!(timeout(PARTING, stage.closed()), supervisor.stop());
+    traces.finish().await;
     result
 }
 
-/// Resolves if the engine's thread has ended for a reason of its own. A shard's death tells its own cause.
-async fn engine_fault(ended: oneshot::Receiver<std::io::Result<()>>) {
-    if ended.await.is_ok() {
-        std::future::pending::<()>().await;
+/// Waits for a signal, and then for the connections to end, for `patience` or until a second signal.
+async fn drain(stop: &mut Stop, engine: &Engine, stage: &watch::Sender<Stage>, delay: Duration, patience: Duration) {
+    stop.signal().await;
+    info!("stopping: running requests have {patience:?} to end, or until a second signal");
+    engine.drain();
+    stage.send_replace(Stage::Leaving);
+    let drained = async {
+        sleep(delay).await;
+        stage.send_replace(Stage::Closing);
+        stage.closed().await;
+    };
+    tokio::select! {
+        () = drained => {}
+        _ = timeout(patience, stop.signal()) => {}
     }
+}
+
+fn start_metrics(limits: &RequestLimits) -> Result<PrometheusHandle, LoadError> {
+    let metrics = recorder(limits).and_then(|recorder| recorder.install_recorder()).map_err(std::io::Error::other);
+    let metrics = metrics.map_err(system_error("start the metrics"))?;
+    let swept = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            swept.run_upkeep();
+        }
+    });
+    Ok(metrics)
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {

@@ -26,12 +26,20 @@ pub(crate) enum Error {
     DeadEnd(String),
     #[error("Incomplete generation")]
     Incomplete,
+    /// The server is going away. Another may answer.
+    #[error("{0}")]
+    Unavailable(String),
 }
 
 impl Error {
     /// `reason` goes on from the field's name: "must be positive".
     pub(crate) fn invalid(field: impl Into<String>, reason: impl AsRef<str>) -> Self {
         Self::Invalid { field: field.into(), reason: format!("{:.LONGEST_REASON$}", reason.as_ref()) }
+    }
+
+    /// For a body that cannot be read as what it should be.
+    pub(crate) fn malformed(reason: impl Into<String>) -> Self {
+        Self::Unreadable { status: StatusCode::BAD_REQUEST, reason: reason.into() }
     }
 
     /// For an option that would change the result if it were honoured.
@@ -63,6 +71,7 @@ impl Error {
             }
             Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
             Self::Generation(_) | Self::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
 
@@ -73,7 +82,7 @@ impl Error {
             Self::Template(_) => "template",
             Self::Overloaded => "overloaded",
             Self::Generation(_) | Self::DeadEnd(_) => "generation",
-            Self::Incomplete => "incomplete",
+            Self::Incomplete | Self::Unavailable(_) => "incomplete",
         }
     }
 }

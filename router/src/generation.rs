@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use metrics::counter;
 use penstock_protocol::{Sampled, Scored, Token};
 use penstock_scheduler::{Event, Finish, Guide};
 use tokio::sync::OwnedSemaphorePermit;
@@ -11,6 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::chat::{Part, Reader};
 use crate::engine::Ticket;
 use crate::error::Error;
+use crate::telemetry::Account;
 use crate::text::{Detokenizer, Stops};
 use crate::validation::{Context, Validated};
 use crate::{Engine, Tokenizer};
@@ -113,7 +113,13 @@ pub(crate) struct Generation {
     /// One for each choice, until it has ended.
     writers: Vec<Option<Writer>>,
     /// The request's place in the engine and among the concurrent requests, until it has ended.
-    running: Option<(Ticket, OwnedSemaphorePermit)>,
+    running: Option<Running>,
+}
+
+struct Running {
+    ticket: Ticket,
+    account: Account,
+    _slots: OwnedSemaphorePermit,
 }
 
 #[derive(Clone)]
@@ -139,8 +145,10 @@ impl Generation {
             }
         };
         let writer = Writer { detokenizer, stops: Stops::new(stops, keep_stop), reader };
+        let input_tokens = if request.source.is_empty() { request.prompt.len() } else { request.source.len() };
+        let account = Account::open(input_tokens, Some(request.max_new_tokens));
         Ok(Self {
-            input_tokens: if request.source.is_empty() { request.prompt.len() } else { request.source.len() },
+            input_tokens,
             cached_tokens: 0,
             output_tokens: 0,
             reasoning_tokens: 0,
@@ -153,26 +161,27 @@ impl Generation {
             end_tokens: request.end_tokens.clone(),
             is_mute,
             writers: vec![Some(writer); request.search.choices() as usize],
-            running: Some((engine.submit(request, guide), slots)),
+            running: Some(Running { ticket: engine.submit(request, guide), account, _slots: slots }),
         })
     }
 
     /// The next piece of any choice, until all have ended or one error has been returned.
     pub(crate) async fn next(&mut self) -> Result<Option<Piece>, Error> {
-        while let Some((ticket, _)) = &mut self.running {
-            let event = ticket.events.recv().await;
-            match event.ok_or(Error::Incomplete).and_then(|event| self.absorb(event)) {
+        while let Some(running) = &mut self.running {
+            match running.ticket.next().await.and_then(|event| self.absorb(event)) {
                 Ok(None) => {}
                 Ok(piece) => return Ok(piece),
                 Err(error) => {
-                    self.running = None;
-                    tracing::error!("{error}");
-                    counter!("tgi_request_failure", "err" => error.label()).increment(1);
+                    self.end(Err(&error));
                     return Err(error);
                 }
             }
         }
         Ok(None)
+    }
+
+    fn end(&mut self, result: Result<(), &Error>) {
+        self.running.take().into_iter().for_each(|running| running.account.close(result));
     }
 
     /// Every choice, in order.
@@ -188,6 +197,7 @@ impl Generation {
         match event {
             Event::Started { cached_tokens } => {
                 (self.cached_tokens, self.started) = (cached_tokens.min(self.input_tokens), Instant::now());
+                self.running.iter_mut().for_each(|running| running.account.start(self.cached_tokens));
             }
             Event::PromptScores(scores) => {
                 let first = Sampled { chosen: Scored { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
@@ -207,16 +217,16 @@ impl Generation {
                     piece = Piece { text: String::new(), parts: Vec::new(), ending, stop: None, ..piece };
                 } else {
                     self.output_tokens += 1;
+                    self.running.iter_mut().for_each(|running| running.account.add_token());
                     self.reasoning_tokens += usize::from(was_thinking || is_thinking(&writer));
                 }
                 match (piece.ending, &self.running) {
                     (None, _) => self.writers[choice as usize] = Some(writer),
-                    (Some(Ending::StopString | Ending::Calls), Some((ticket, _))) => ticket.stop_choice(choice),
+                    (Some(Ending::StopString | Ending::Calls), Some(running)) => running.ticket.stop_choice(choice),
                     (Some(_), _) => {}
                 }
                 if self.writers.iter().all(Option::is_none) {
-                    self.running = None;
-                    counter!("tgi_request_success").increment(1);
+                    self.end(Ok(()));
                 }
                 return Ok(Some(piece));
             }
@@ -263,14 +273,6 @@ impl Generation {
         let word_itself = special.unwrap_or(Word { id: token, text: gained, logprob, special: false });
         let top = sampled.top.into_iter().map(word).collect::<Result<_, _>>()?;
         Ok(Piece { choice, word: word_itself, top, text, parts, ending, stop })
-    }
-}
-
-impl Drop for Generation {
-    fn drop(&mut self) {
-        if self.running.is_some() {
-            counter!("tgi_request_failure", "err" => "dropped").increment(1);
-        }
     }
 }
 

@@ -6,6 +6,7 @@
 mod anthropic;
 mod chat;
 mod defaults;
+mod encoding;
 mod engine;
 mod error;
 mod generation;
@@ -15,14 +16,16 @@ mod knobs;
 mod openai;
 mod request;
 mod service;
+mod telemetry;
 mod text;
 mod tgi;
 mod validation;
 
 pub use defaults::Defaults;
-pub use engine::Engine;
-pub use http::{Access, routes};
+pub use engine::{Ending, Engine, EngineOptions};
+pub use http::{Access, BodyLimits, routes};
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};
 pub use service::{Identity, Service};
+pub use telemetry::{observed, recorder};
 pub use text::{ChatTemplate, Tokenizer, TokenizerConfig};
 pub use validation::{ModelFacts, RequestLimits, Validator};

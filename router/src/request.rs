@@ -59,6 +59,7 @@ impl Settings {
                 keep_stop: false,
                 clip_length_from: usize::MAX,
                 least_length: 1,
+                waits_for_room: false,
                 input_field,
                 length_field,
                 choices_field: "n",
@@ -78,6 +79,8 @@ pub(crate) struct Customs {
     pub(crate) clip_length_from: usize,
     /// The least length. With 0, a request may only have its prompt read: to score it, or to cache it.
     pub(crate) least_length: usize,
+    /// Whether a request that finds the server full waits for a place, rather than being refused.
+    pub(crate) waits_for_room: bool,
     pub(crate) input_field: &'static str,
     pub(crate) length_field: &'static str,
     pub(crate) choices_field: &'static str,

@@ -1,9 +1,10 @@
 //! What every dialect calls: admission, validation and generation, once.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use metrics::counter;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, require};
 use crate::generation::Generation;
@@ -33,7 +34,7 @@ pub struct Service {
     pub(crate) input_key: Option<String>,
     /// Unless grammars are turned off.
     grammars: Option<Arc<Compiler>>,
-    engine: Engine,
+    pub(crate) engine: Engine,
     slots: Arc<Semaphore>,
     /// Only tokenizing has no limit on a text's length, and it takes hundreds of times the text's size in memory.
     tokenizing_turns: Arc<Semaphore>,
@@ -61,6 +62,12 @@ impl Service {
     /// Makes it refuse every request for structured output.
     pub fn without_grammars(self) -> Self {
         Self { grammars: None, ..self }
+    }
+
+    /// Sets how long a schema or a pattern may be, and how long it may take to compile.
+    pub fn with_grammar_limits(mut self, bytes: usize, time: Duration) -> Self {
+        self.grammars.iter_mut().filter_map(Arc::get_mut).for_each(|compiler| compiler.limit(bytes, time));
+        self
     }
 
     /// Names the hardware in replies' headers, in place of the kind of device.
@@ -100,11 +107,19 @@ impl Service {
 
     /// What the model would read of `input`, whatever its length. It takes a place among the concurrent requests.
     pub(crate) async fn tokenize(&self, input: Input, field: &'static str) -> Result<Tokenized, Error> {
-        let (validator, slot) =
-            (self.validator.clone(), self.slots.clone().try_acquire_owned().or(Err(Error::Overloaded))?);
+        let (validator, slot) = (self.validator.clone(), self.take_slots(1, false).await?);
         let turn = self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))?;
         let tokenizing = tokio::task::spawn_blocking(move || (validator.tokenize(input, field), slot, turn).0);
         tokenizing.await.or(Err(Error::Incomplete))?
+    }
+
+    /// Places among the concurrent requests, all or none. `count` must be no more than there are.
+    pub(crate) async fn take_slots(&self, count: usize, waits: bool) -> Result<OwnedSemaphorePermit, Error> {
+        let (slots, count) = (self.slots.clone(), u32::try_from(count).or(Err(Error::Overloaded))?);
+        match waits {
+            true => slots.acquire_many_owned(count).await.or(Err(Error::Incomplete)),
+            false => slots.try_acquire_many_owned(count).or(Err(Error::Overloaded)),
+        }
     }
 
     async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
@@ -118,9 +133,8 @@ impl Service {
         require(customs.input_field, Some(inputs.len()), format_args!("1 to {most} prompts"), |n| {
             (1..=most).contains(&n)
         })?;
-        let slots =
-            inputs.iter().map(|_| self.slots.clone().try_acquire_many_owned(choices).or(Err(Error::Overloaded)));
-        let slots = slots.collect::<Result<Vec<_>, _>>()?;
+        let mut slots = self.take_slots(inputs.len() * choices as usize, customs.waits_for_room).await?;
+        let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
         let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.

@@ -1,28 +1,28 @@
-//! Both ends of the shards' processes: the launcher's handle on them, and their `main`.
+//! The launcher's handle on the shards' processes.
 
+use std::future::pending;
 use std::io::{self, BufReader};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::future::{select_all, try_join_all};
 use penstock_protocol::{LoadError, Peers, receive, send};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
 
+use crate::cgroup::Cgroup;
 use crate::limits::Machine;
+use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
 use crate::system_error;
 
-/// The first argument of a shard's command line.
-pub const COMMAND: &str = "shard";
-const JSON_LOGS: &str = "--json-output";
-const ON_GPU: &str = "--gpu";
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Unless the user has set them.
 const NCCL_SETTINGS: [(&str, &str); 3] = [
     // It would listen on the machine's network, and all the shards are here.
@@ -39,6 +39,7 @@ pub struct Shards {
     sockets: Vec<Arc<UnixStream>>,
     /// Each shard's place among the others.
     pub peers: Vec<Option<Peers>>,
+    oom_kills: Option<u64>,
 }
 
 impl Shards {
@@ -50,7 +51,9 @@ impl Shards {
         let spawn = |rank| {
             // The socket is one of a pair, so it has no name that another process could connect to.
             let (ours, theirs) = UnixStream::pair()?;
-            let mut command = Command::new(std::env::current_exe()?);
+            // An upgrade may have replaced the file that this process was started from.
+            let mut command = Command::new("/proc/self/exe");
+            command.arg0(std::env::args_os().next().unwrap_or_default());
             command.arg(COMMAND).args(json_logs.then_some(JSON_LOGS)).args(on_gpu.then_some(ON_GPU));
             let is_unset = |name: &str| std::env::var_os(name).is_none_or(|value| value.is_empty());
             command.envs(NCCL_SETTINGS.into_iter().filter(|(name, _)| is_unset(name)));
@@ -60,9 +63,10 @@ impl Shards {
                 memory.as_ref().map(|it| Peers { rank, ranks, memory: format!("/dev/fd/{}", it.as_raw_fd()).into() });
             Ok((process, Arc::new(ours), peers))
         };
+        let oom_kills = Cgroup::own().oom_kills();
         let spawned: io::Result<_> = (0..ranks).map(spawn).collect();
         let (processes, sockets, peers) = spawned.map_err(system_error("start a shard"))?;
-        Ok(Self { processes, sockets, peers })
+        Ok(Self { processes, sockets, peers, oom_kills })
     }
 
     /// Sends each shard its message, and waits for all their answers or for the first refusal.
@@ -70,6 +74,7 @@ impl Shards {
         &mut self,
         messages: impl IntoIterator<Item = impl Serialize + Send + 'static>,
     ) -> Result<Vec<Answer>, LoadError> {
+        let oom_kills = self.oom_kills;
         let asked = self.processes.iter_mut().zip(self.sockets.clone()).zip(messages);
         let asked = asked.map(|((process, socket), message)| async move {
             let answer = tokio::task::spawn_blocking(move || {
@@ -78,7 +83,7 @@ impl Shards {
             });
             match answer.await {
                 Ok(Ok(answer)) => answer,
-                _ => Err(death(process).await),
+                _ => Err(death(process, oom_kills).await),
             }
         });
         try_join_all(asked).await
@@ -88,62 +93,68 @@ impl Shards {
         self.sockets.drain(..).map(|socket| socket.try_clone()).collect()
     }
 
-    /// Waits for any of them to end, which none should, and says how it did.
-    pub async fn death(&mut self) -> LoadError {
-        select_all(self.processes.iter_mut().map(|child| Box::pin(death(child)))).await.0
+    /// Waits for any of them to end, or to stand still for `patience`, which none should, and says which.
+    pub async fn fault(&mut self, patience: Option<Duration>) -> LoadError {
+        let oom_kills = self.oom_kills;
+        let standstills = select_all(self.processes.iter().map(|child| Box::pin(standstill(child.id(), patience))));
+        let deaths = select_all(self.processes.iter_mut().map(|child| Box::pin(death(child, oom_kills))));
+        tokio::select! {
+            (fault, ..) = deaths => fault,
+            (fault, ..) = standstills => fault,
+        }
     }
 
     pub fn process_ids(&self) -> Vec<String> {
         self.processes.iter().filter_map(Child::id).map(|id| id.to_string()).collect()
     }
 
-    pub async fn stop(self) {
-        for mut child in self.processes {
-            _ = child.kill().await;
+    /// Returns once they are gone, and their memory is free.
+    pub async fn stop(&mut self) {
+        self.processes.iter_mut().for_each(|child| _ = child.start_kill());
+        for child in &mut self.processes {
+            _ = child.wait().await;
         }
     }
 }
 
-async fn death(child: &mut Child) -> LoadError {
+/// Waits for a shard to end, and says how it did. The kernel had counted `oom_kills` when it started.
+async fn death(child: &mut Child, oom_kills: Option<u64>) -> LoadError {
     let status = child.wait().await;
-    let remedy = match status.as_ref().ok().and_then(ExitStatusExt::signal) == Some(Signal::KILL.as_raw()) {
-        true => "It most likely ran out of memory: lower --max-batch-total-tokens, or choose a 16-bit --dtype.",
-        false => "Its last words are above. `penstock selftest` checks this machine's kernels.",
-    };
+    let was_killed = status.as_ref().ok().and_then(ExitStatusExt::signal) == Some(Signal::KILL.as_raw());
     let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-    LoadError::new(format!("a shard has ended ({how})"), remedy)
-}
-
-pub fn run() -> Result<(), LoadError> {
-    let has = |flag: &str| std::env::args_os().any(|argument| argument == flag);
-    let on_gpu = has(ON_GPU);
-    crate::logging::start(has(JSON_LOGS));
-    let serve = || {
-        // A terminal or a service manager signals every process at once, and the launcher needs the shard while it
-        // drains. These handlers stay in place, so the signals do nothing.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let _ignored =
-            runtime.block_on(async { signal(SignalKind::interrupt()).and(signal(SignalKind::terminate())) })?;
-        std::thread::Builder::new().name("watchdog".into()).spawn(move || end_with_the_launcher(on_gpu))?;
-        let socket = io::stdin().as_fd().try_clone_to_owned()?.into();
-        if on_gpu { penstock_shard::serve_on_gpu(socket) } else { penstock_shard::serve(socket) }
-    };
-    let remedy = match on_gpu {
-        true => {
-            "Run `penstock selftest --device cuda`. --cuda-graphs 0 rules out graphs, and NCCL_DEBUG=INFO shows NCCL's log."
-        }
-        false => "Only the launcher can start a shard.",
-    };
-    serve().map_err(|error| LoadError::new(format!("the shard failed: {error}"), remedy))
-}
-
-/// A shard that is loading, or waiting for another shard, is not reading its socket and would not see it close.
-fn end_with_the_launcher(on_gpu: bool) {
-    let socket = io::stdin();
-    // A hang-up is reported whatever is asked for.
-    if rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::empty())], None)).is_ok() {
-        // The driver's exit handlers could wait for a collective that another rank has left.
-        _ = on_gpu.then(|| kill_process(getpid(), Signal::KILL));
-        std::process::exit(0);
+    let need_less =
+        "lower --max-batch-total-tokens, choose a 16-bit --dtype or --quantize, or give the server more memory.";
+    match was_killed {
+        true if Cgroup::own().oom_kills() > oom_kills => LoadError::new(
+            format!("a shard ran out of memory, and the kernel killed it ({how})"),
+            format!("To mend it, {need_less}"),
+        ),
+        true => LoadError::new(
+            format!("a shard was killed ({how})"),
+            format!(
+                "The kernel has not counted it as an out-of-memory kill. If a daemon that watches memory did it, {need_less}"
+            ),
+        ),
+        false => LoadError::new(
+            format!("a shard has ended ({how})"),
+            "Its last words are above. `penstock selftest` checks this machine's kernels.",
+        ),
     }
+}
+
+/// Waits for a shard to have been stopped for `limit`. An idle one has no step that could time out.
+async fn standstill(process: Option<u32>, limit: Option<Duration>) -> LoadError {
+    let Some((process, limit)) = process.zip(limit) else { return pending().await };
+    let mut last_running = Instant::now();
+    while last_running.elapsed() < limit {
+        sleep(LOOK_EVERY.min(limit)).await;
+        let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+        if !stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T')) {
+            last_running = Instant::now();
+        }
+    }
+    LoadError::new(
+        format!("a shard has frozen: it has been stopped for {limit:?} (--step-timeout)"),
+        "Find what sends it SIGSTOP.",
+    )
 }

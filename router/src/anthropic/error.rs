@@ -32,7 +32,7 @@ impl Cause {
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            StatusCode::INTERNAL_SERVER_ERROR => "api_error",
+            status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
         Self { r#type, message: error.to_string() }

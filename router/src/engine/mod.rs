@@ -1,192 +1,190 @@
-//! The loop that drives the shards. It has its own thread, and never waits on a client or the tokenizer.
+//! The loop that drives the shards. It has its own thread, and never waits on a client or the tokenizer. It outlives
+//! its shards: requests wait while it has none, and go on with the next.
 
-use std::collections::HashMap;
-use std::io::{self, BufReader, Write};
-use std::mem::replace;
+mod clients;
+mod driver;
+mod link;
+mod meters;
+
+use std::io;
+use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use metrics::{Counter, Gauge, counter, gauge};
-use penstock_protocol::{Frame, StepOutput};
-use penstock_scheduler::{Event, Guide, Limits, Load, Request, RequestId, Scheduler, Speculation};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::oneshot;
+use penstock_protocol::Passage;
+use penstock_scheduler::{Event, Guide, Limits, Request, RequestId, Speculation};
+use tokio::sync::mpsc::{Receiver, channel};
+use tokio::sync::{Semaphore, oneshot};
+
+use self::clients::{Client, Clients};
+use self::driver::Driver;
+use self::link::Link;
+use crate::error::Error;
 
 enum Command {
-    /// The channel is unbounded so that a slow reader stalls nobody. The request's length bounds it.
-    Submit(RequestId, Request, Option<Box<dyn Guide>>, UnboundedSender<Event>),
+    Generate(RequestId, Request, Option<Box<dyn Guide>>),
+    Encode(RequestId, Vec<Passage>),
     StopChoice(RequestId, u32),
     Leave(RequestId),
+    Attach(Link),
+    Detach,
 }
 
-/// Resolves when the loop has ended.
-type Ending = oneshot::Receiver<io::Result<()>>;
+/// Resolves when the loop is done with its shards: with the error if it has lost them, and with none if every handle on
+/// it is gone. A shard that kept it waiting past the step timeout gives `TimedOut`.
+pub type Ending = oneshot::Receiver<io::Result<()>>;
+
+#[derive(Clone, Copy)]
+pub struct EngineOptions {
+    pub speculation: Speculation,
+    /// Whether the shards keep two steps in flight: they answer a step when they get the next.
+    pub overlaps: bool,
+    pub step_timeout: Option<Duration>,
+    /// How far a request's output may get ahead of its reader.
+    pub unread_tokens: NonZeroUsize,
+}
 
 #[derive(Clone)]
 pub struct Engine {
     commands: mpsc::Sender<Command>,
-    submitted: Arc<AtomicU64>,
+    shared: Arc<Shared>,
 }
 
-/// A request in the engine. Dropping it cancels whatever is left of the request.
-pub(crate) struct Ticket {
+struct Shared {
+    options: EngineOptions,
+    clients: Clients,
+    submitted: AtomicU64,
+    culprits: AtomicU64,
+    has_shards: AtomicBool,
+    is_draining: AtomicBool,
+}
+
+/// A request's place in the engine. Dropping it cancels whatever is left of the request.
+struct Seat {
     id: RequestId,
     commands: mpsc::Sender<Command>,
-    /// It closes early only if the engine has stopped.
-    pub(crate) events: UnboundedReceiver<Event>,
+}
+
+pub(crate) struct Ticket {
+    seat: Seat,
+    events: Receiver<Result<Event, Error>>,
 }
 
 impl Engine {
-    /// Starts the loop on the sockets of shards that are ready.
+    /// Starts the loop on the sockets of shards that are ready. It ends with them.
     pub fn start(shards: Vec<UnixStream>, limits: Limits) -> io::Result<(Self, Ending)> {
         Self::start_with(shards, limits, Speculation::default(), false)
     }
 
-    /// As [`Engine::start`], with drafts. If it `overlaps`, the shards keep two steps in flight: they answer a step when
-    /// they get the next.
+    /// As [`Engine::start`], with drafts, and with shards that may [overlap](EngineOptions::overlaps) their steps.
     pub fn start_with(
         shards: Vec<UnixStream>,
         limits: Limits,
         speculation: Speculation,
         overlaps: bool,
     ) -> io::Result<(Self, Ending)> {
-        let ((commands, inbox), (ended, ending)) = (mpsc::channel(), oneshot::channel());
-        std::thread::Builder::new().name("engine".into()).spawn(move || {
-            let shards = Shards { links: shards.into_iter().map(BufReader::new).collect(), frame: Frame::default() };
-            let mut driver =
-                Driver { scheduler: Scheduler::speculating(limits, speculation), clients: HashMap::new(), overlaps };
-            _ = ended.send(driver.run(shards, &inbox));
-        })?;
-        Ok((Self { commands, submitted: Arc::default() }, ending))
+        let options = EngineOptions { speculation, overlaps, step_timeout: None, unread_tokens: NonZeroUsize::MAX };
+        let engine = Self::spawn(limits, options, false)?;
+        let ending = engine.attach(shards)?;
+        Ok((engine, ending))
+    }
+
+    /// Starts a loop that waits for shards to be [attached](Engine::attach), at first and whenever it loses them.
+    pub fn supervised(limits: Limits, options: EngineOptions) -> io::Result<Self> {
+        Self::spawn(limits, options, true)
+    }
+
+    fn spawn(limits: Limits, options: EngineOptions, is_supervised: bool) -> io::Result<Self> {
+        let (clients, submitted, culprits, has_shards, is_draining) = Default::default();
+        let shared = Arc::new(Shared { options, clients, submitted, culprits, has_shards, is_draining });
+        let ((commands, inbox), its_own) = (mpsc::channel(), shared.clone());
+        let run = move || Driver::new(limits, its_own, is_supervised).run(&inbox);
+        std::thread::Builder::new().name("engine".into()).spawn(run)?;
+        Ok(Self { commands, shared })
+    }
+
+    /// Hands it the sockets of shards that are ready, and have nothing in their cache.
+    pub fn attach(&self, shards: Vec<UnixStream>) -> io::Result<Ending> {
+        let (link, ending) = Link::new(shards, self.shared.options.step_timeout)?;
+        self.shared.has_shards.store(true, Ordering::Relaxed);
+        _ = self.commands.send(Command::Attach(link));
+        Ok(ending)
+    }
+
+    /// Says that its shards are gone, which it would not notice while it is idle.
+    pub fn detach(&self) {
+        self.shared.has_shards.store(false, Ordering::Relaxed);
+        _ = self.commands.send(Command::Detach);
+    }
+
+    /// How many requests it has failed for killing the shards.
+    pub fn culprits(&self) -> u64 {
+        self.shared.culprits.load(Ordering::Relaxed)
+    }
+
+    /// From now on it says that it is not ready. It still serves what it is given.
+    pub fn drain(&self) {
+        self.shared.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    /// Fails every request with this `reason`, and all that come later, whatever the loop is waiting for. Returns how
+    /// many there were.
+    pub fn dismiss(&self, reason: &str) -> usize {
+        self.drain();
+        self.shared.clients.dismiss(Error::Unavailable(reason.into()))
+    }
+
+    /// Why a new request had better go to another server.
+    pub(crate) fn hindrance(&self) -> Option<&'static str> {
+        match (self.shared.is_draining.load(Ordering::Relaxed), self.shared.has_shards.load(Ordering::Relaxed)) {
+            (true, _) => Some("the server is stopping"),
+            (false, false) => Some("the model's processes are restarting"),
+            (false, true) => None,
+        }
     }
 
     pub(crate) fn submit(&self, request: Request, guide: Option<Box<dyn Guide>>) -> Ticket {
-        let (id, (sender, events)) = (self.submitted.fetch_add(1, Ordering::Relaxed), unbounded_channel());
-        _ = self.commands.send(Command::Submit(id, request, guide, sender));
-        Ticket { id, commands: self.commands.clone(), events }
+        // Beside the tokens come the start, the prompt's scores and an error.
+        let capacity = self.shared.options.unread_tokens.get().saturating_add(3).min(Semaphore::MAX_PERMITS);
+        let (sender, events) = channel(capacity);
+        let seat = self.seat(Client::of_tokens(sender), |id| Command::Generate(id, request, guide));
+        Ticket { seat, events }
+    }
+
+    /// A vector for each passage, from a model that has only an encoder.
+    #[allow(dead_code)]
+    pub(crate) async fn encode(&self, passages: Vec<Passage>) -> Result<Vec<Vec<f32>>, Error> {
+        if passages.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (sender, vectors) = oneshot::channel();
+        let _seat = self.seat(Client::Vectors(sender), |id| Command::Encode(id, passages));
+        vectors.await.or(Err(Error::Incomplete))?
+    }
+
+    fn seat(&self, client: Client, command: impl FnOnce(RequestId) -> Command) -> Seat {
+        let id = self.shared.submitted.fetch_add(1, Ordering::Relaxed);
+        if self.shared.clients.admit(id, client) {
+            _ = self.commands.send(command(id));
+        }
+        Seat { id, commands: self.commands.clone() }
     }
 }
 
 impl Ticket {
+    pub(crate) async fn next(&mut self) -> Result<Event, Error> {
+        self.events.recv().await.ok_or(Error::Incomplete)?
+    }
+
     pub(crate) fn stop_choice(&self, choice: u32) {
-        _ = self.commands.send(Command::StopChoice(self.id, choice));
+        _ = self.seat.commands.send(Command::StopChoice(self.seat.id, choice));
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Seat {
     fn drop(&mut self) {
         _ = self.commands.send(Command::Leave(self.id));
-    }
-}
-
-struct Driver {
-    scheduler: Scheduler,
-    clients: HashMap<RequestId, UnboundedSender<Event>>,
-    overlaps: bool,
-}
-
-impl Driver {
-    fn run(&mut self, mut shards: Shards, inbox: &mpsc::Receiver<Command>) -> io::Result<()> {
-        let (mut events, mut unanswered, meters) = (Vec::new(), false, Meters::new());
-        loop {
-            inbox.try_iter().for_each(|command| self.obey(command));
-            // With nothing to plan ahead, an empty step asks for the answer to the one in flight.
-            let step = self.scheduler.plan().unwrap_or_default();
-            let has_work = !step.is_empty();
-            // The next step is on its way before the last one's results wake any client.
-            if has_work || unanswered {
-                shards.send(&step)?;
-            }
-            meters.show(self.scheduler.load());
-            for (id, event) in events.drain(..) {
-                self.clients.get(&id).map(|client| client.send(event));
-            }
-            let was_unanswered = replace(&mut unanswered, has_work && self.overlaps);
-            if was_unanswered {
-                events = self.scheduler.absorb(shards.receive()?);
-            }
-            if step.masked {
-                shards.send(&self.scheduler.masks(&mut events))?;
-            }
-            self.scheduler.recycle(step);
-            if has_work && !self.overlaps {
-                events.extend(self.scheduler.absorb(shards.receive()?));
-            } else if !has_work && !was_unanswered {
-                let Ok(command) = inbox.recv() else { return Ok(()) };
-                self.obey(command);
-            }
-        }
-    }
-
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Submit(id, request, guide, client) => {
-                self.clients.insert(id, client);
-                self.scheduler.submit_guided(id, request, guide);
-            }
-            Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
-            Command::Leave(id) => {
-                self.clients.remove(&id);
-                self.scheduler.cancel(id, None);
-            }
-        }
-    }
-}
-
-struct Shards {
-    links: Vec<BufReader<UnixStream>>,
-    frame: Frame,
-}
-
-impl Shards {
-    fn send(&mut self, message: &impl serde::Serialize) -> io::Result<()> {
-        let bytes = self.frame.encode(message)?;
-        self.links.iter_mut().try_for_each(|link| link.get_mut().write_all(bytes))
-    }
-
-    /// Only the first shard reports tokens. The others say that they are done.
-    fn receive(&mut self) -> io::Result<StepOutput> {
-        let output = self.frame.receive(&mut self.links[0])?;
-        self.links[1..].iter_mut().try_for_each(|link| self.frame.receive::<StepOutput>(link).map(drop))?;
-        Ok(output)
-    }
-}
-
-/// The engine's metrics, looked up once rather than in every step.
-struct Meters {
-    waiting: Gauge,
-    running: Gauge,
-    blocks_in_use: Gauge,
-    preemptions: Counter,
-    /// Drafted and accepted tokens, from n-grams and from the draft model.
-    drafts: [(Counter, Counter); 2],
-}
-
-impl Meters {
-    fn new() -> Self {
-        Self {
-            waiting: gauge!("tgi_queue_size"),
-            running: gauge!("tgi_batch_current_size"),
-            blocks_in_use: gauge!("penstock_kv_blocks_in_use"),
-            preemptions: counter!("penstock_preemptions"),
-            drafts: ["ngrams", "model"].map(|from| {
-                (
-                    counter!("penstock_drafted_tokens", "from" => from),
-                    counter!("penstock_accepted_tokens", "from" => from),
-                )
-            }),
-        }
-    }
-
-    fn show(&self, load: Load) {
-        self.waiting.set(load.waiting as f64);
-        self.running.set(load.running as f64);
-        self.blocks_in_use.set(load.blocks_in_use as f64);
-        self.preemptions.absolute(load.preemptions);
-        for ((drafted, accepted), counts) in self.drafts.iter().zip([load.from_ngrams, load.from_model]) {
-            drafted.absolute(counts.drafted);
-            accepted.absolute(counts.accepted);
-        }
     }
 }

@@ -27,6 +27,8 @@ pub(crate) struct Compiler {
     tokenizer: Arc<Tokenizer>,
     vocabulary: usize,
     end_tokens: Vec<Token>,
+    longest_rules: usize,
+    time_limit: Duration,
     /// Made for the first grammar, since most servers never get one.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
     /// By their rules, the one last used first.
@@ -42,17 +44,24 @@ impl Compiler {
             tokenizer,
             vocabulary,
             end_tokens,
+            longest_rules: LONGEST_RULES,
+            time_limit: TIME_LIMIT,
             factory: OnceLock::new(),
             kept: Mutex::default(),
             overdue: Mutex::default(),
         }
     }
 
+    pub(crate) fn limit(&mut self, bytes: usize, time: Duration) {
+        (self.longest_rules, self.time_limit) = (bytes, time);
+    }
+
     /// For an output that begins a text if `opens`, and whose first `unmatched` tokens are forced.
     pub(crate) fn guide(&self, constraint: &Constraint, opens: bool, unmatched: usize) -> Result<Matching, Error> {
         let refuse = |reason: String| Error::invalid(constraint.field, reason);
-        if constraint.rules.len() > LONGEST_RULES {
-            return Err(refuse(format!("must be at most {LONGEST_RULES} bytes. Given: {}", constraint.rules.len())));
+        let (most, given) = (self.longest_rules, constraint.rules.len());
+        if given > most {
+            return Err(refuse(format!("must be at most {most} bytes (--max-schema-bytes). Given: {given}")));
         }
         // Such a tokenizer writes a text's first word with a space before it, and drops that when it decodes.
         let space = if constraint.may_begin_with_marker { "\" \"? " } else { "\" \" " };
@@ -110,10 +119,10 @@ impl Compiler {
         let watch = Arc::downgrade(&running);
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         thread.spawn(move || (sender.send(compile(&factory, rules)), running).1).or(Err(Error::Overloaded))?;
-        Ok(result.recv_timeout(TIME_LIMIT).unwrap_or_else(|error| match error {
+        Ok(result.recv_timeout(self.time_limit).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => {
                 lock(&self.overdue).push(watch);
-                Err(format!("takes over {} seconds to compile; make it simpler", TIME_LIMIT.as_secs()))
+                Err(format!("takes over {:?} to compile (--grammar-timeout); make it simpler", self.time_limit))
             }
             RecvTimeoutError::Disconnected => Err("cannot be compiled".into()),
         }))

@@ -1,16 +1,11 @@
 //! A request's JSON, whatever its content type says: `curl -d` calls it a form.
 
-use std::sync::Arc;
-
-use axum::body::HttpBody;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
 use axum::response::Response;
-use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Access;
+use super::{BodyLimits, Bytes};
 use crate::error::Error;
 use crate::knobs::{Knobs, NOT_PER_REQUEST, UNSUPPORTED, first_on};
 
@@ -20,38 +15,61 @@ pub(crate) struct Body(Value);
 impl<S: Sync> FromRequest<S> for Body {
     type Rejection = Response;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Response> {
-        let (head, body) = request.into_parts();
-        let limit = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
-        read(body, limit).await.map_err(|error| super::refuse(head.uri.path(), error))
+    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let uri = request.uri().clone();
+        let Bytes { bytes, limits } = Bytes::from_request(request, state).await?;
+        Self::from_bytes(&bytes, limits).map_err(|error| super::refuse(uri.path(), error))
     }
 }
 
-async fn read(body: axum::body::Body, limit: usize) -> Result<Body, Error> {
-    let malformed = |reason: String| Error::Unreadable { status: StatusCode::BAD_REQUEST, reason };
-    let too_large = || Error::Unreadable {
-        status: StatusCode::PAYLOAD_TOO_LARGE,
-        reason: format!("the request's body must be at most {limit} bytes (--payload-limit)"),
-    };
-    if body.size_hint().lower() > limit as u64 {
-        return Err(too_large());
-    }
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| malformed(format!("the request's body broke off: {error}")))?;
-        if bytes.len() + chunk.len() > limit {
-            return Err(too_large());
+/// Checks the depth and the lengths of what may be JSON, before any memory is spent on it.
+fn check_shape(bytes: &[u8], limits: BodyLimits) -> Result<(), Error> {
+    // For each list or object that is open, its items so far, and whether the next value begins one.
+    let (mut open, mut begins_item, mut bytes) = (Vec::<usize>::new(), false, bytes.iter());
+    while let Some(&byte) = bytes.next() {
+        if let Some(items) = open.last_mut().filter(|_| begins_item && !byte.is_ascii_whitespace()) {
+            begins_item = false;
+            *items += usize::from(!matches!(byte, b'0'..=b'9' | b'-' | b']' | b'}'));
+            if *items > limits.items {
+                let most = limits.items;
+                return Err(Error::malformed(format!(
+                    "a list or an object in the request's body must have at most {most} items (--max-list-length)"
+                )));
+            }
         }
-        bytes.extend_from_slice(&chunk);
+        match byte {
+            b'"' => {
+                while let Some(byte) = bytes.find(|&&byte| byte == b'"' || byte == b'\\') {
+                    if *byte == b'"' || bytes.next().is_none() {
+                        break;
+                    }
+                }
+            }
+            b'[' | b'{' if open.len() == limits.depth => {
+                let most = limits.depth;
+                return Err(Error::malformed(format!(
+                    "the request's body must be nested at most {most} deep (--max-json-depth)"
+                )));
+            }
+            b'[' | b'{' => open.push(0),
+            b']' | b'}' => _ = open.pop(),
+            _ => {}
+        }
+        begins_item |= matches!(byte, b'[' | b'{' | b',');
     }
-    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-        Ok(object @ Value::Object(_)) => Ok(Body(object)),
-        Ok(_) => Err(malformed("the request's body must be a JSON object".into())),
-        Err(error) => Err(malformed(format!("the request's body is not valid JSON: {error}"))),
-    }
+    Ok(())
 }
 
 impl Body {
+    pub(crate) fn from_bytes(bytes: &[u8], limits: BodyLimits) -> Result<Self, Error> {
+        check_shape(bytes, limits)?;
+        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
+            Ok(object @ Value::Object(_)) => Ok(Body(object)),
+            Ok(_) => Err(Error::malformed("the request's body must be a JSON object")),
+            Err(error) => Err(Error::malformed(format!("the request's body is not valid JSON: {error}"))),
+        }
+    }
+
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         serde_path_to_error::deserialize(&self.0).map_err(|error| {
             let (path, reason) = (error.path().to_string(), error.inner().to_string());
@@ -102,6 +120,24 @@ impl Body {
         match self.first_on(unsupported).or_else(|| first_on(&self.0, &[UNSUPPORTED, NOT_PER_REQUEST].concat())) {
             Some(field) => Err(Error::unsupported(field)),
             None => self.parse(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn depth_and_items_are_counted_outside_strings_and_without_numbers() {
+        let limits = BodyLimits { depth: 3, items: 2, ..BodyLimits::default() };
+        let refusal = |json: &str| Body::from_bytes(json.as_bytes(), limits).err().map(|error| error.to_string());
+        for fine in [r#"{"a": [[1, 2, -3, 4], [ ]], "b": "[[[[,\",,\\"}"#, r#"{"a": {"b": ["x", null]}}"#] {
+            assert_eq!(refusal(fine), None);
+        }
+        assert!(refusal(r#"{"a": [[[]]]}"#).unwrap().contains("--max-json-depth"));
+        for long in [r#"{"a": 1, "b": 2, "c": 3}"#, r#"{"a": ["x", [], true]}"#] {
+            assert!(refusal(long).unwrap().contains("--max-list-length"));
         }
     }
 }

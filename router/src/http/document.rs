@@ -16,7 +16,7 @@ use super::{Access, Api};
     (status = 200, description = "OpenAPI 3.1", body = Object),
 ))]
 pub(super) async fn openapi(Extension(access): Extension<Arc<Access>>) -> Json<Value> {
-    let mut document = json!(Api::openapi());
+    let mut document = json!(Api::openapi().merge_from(crate::encoding::Api::openapi()));
     document["components"]["securitySchemes"] = json!({
         "bearer": {"type": "http", "scheme": "bearer"},
         "api_key": {"type": "apiKey", "in": "header", "name": KEY_HEADER},
@@ -56,9 +56,12 @@ pub(crate) fn refusals<Shape: ToSchema>(own: &[(u16, &str)]) -> BTreeMap<String,
     let common = [
         (400, "The body is not a JSON object, or a field is wrong, too long or not supported"),
         (401, "The API key is missing or wrong"),
+        (408, "The body took longer than --read-timeout to arrive"),
         (413, "The body is larger than --payload-limit"),
+        (415, "The body is compressed with something other than gzip or deflate"),
         (429, "The server has --max-concurrent-requests already. `Retry-After` says when to ask again"),
         (500, "The generation failed"),
+        (503, "The server stopped before the reply was complete"),
     ];
     let response = |&(status, description): &(u16, &str)| {
         let content = Content::new(Some(Ref::from_schema_name(Shape::name())));

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod bytes;
 mod document;
 mod narration;
 mod pages;
@@ -21,12 +22,14 @@ use utoipa::OpenApi;
 
 pub use self::access::Access;
 pub(crate) use self::body::Body;
+pub use self::bytes::BodyLimits;
+pub(crate) use self::bytes::Bytes;
 pub(crate) use self::document::refusals;
 pub(crate) use self::narration::{Events, Narrator, fresh_id, narrate};
 pub(crate) use self::reply::{Timing, event, event_stream};
 pub(crate) use self::text_or::TextOr;
 use crate::error::Error;
-use crate::{Service, anthropic, openai, tgi};
+use crate::{Service, anthropic, encoding, openai, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -53,6 +56,7 @@ use crate::{Service, anthropic, openai, tgi};
         anthropic::count_tokens,
         status::health,
         status::ping,
+        status::live,
         status::info,
         status::metrics,
         pages::home,
@@ -79,11 +83,13 @@ pub fn routes(service: Service, access: Access, metrics: PrometheusHandle) -> Ro
         .route("/v1/responses/input_tokens", post(openai::responses::input_tokens))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .merge(encoding::routes())
         .route_layer(guard)
         .route("/", get(pages::home))
         .route("/docs", get(pages::docs))
         .route("/assets/{name}", get(pages::asset))
         .route("/health", get(status::health))
+        .route("/health/live", get(status::live))
         .route("/ping", get(status::ping))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
@@ -116,11 +122,11 @@ fn refuse(path: &str, error: Error) -> Response {
     }
 }
 
-/// The status line and headers of an error. Only an overloaded server is worth asking again.
+/// The status line and headers of an error. Only a server that is overloaded or away is worth asking again.
 pub(crate) fn refusal(status: StatusCode, body: impl serde::Serialize) -> Response {
     use axum::response::{AppendHeaders, IntoResponse};
     let remedy = match status {
-        StatusCode::TOO_MANY_REQUESTS => Some(("retry-after", "1")),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some(("retry-after", "1")),
         StatusCode::UNAUTHORIZED => Some(("www-authenticate", "Bearer")),
         _ => None,
     };

@@ -1,9 +1,13 @@
 //! What a browser sees: the page for trying the model, and the API's reference. Their files are in `router/pages`.
 
+use std::sync::Arc;
+
+use axum::extract::State;
 use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, VARY, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 
+use crate::Service;
 use crate::error::Error;
 
 /// Nothing from another origin, nothing inline, and no string is ever parsed as HTML.
@@ -28,12 +32,17 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
 /// The page for trying the model. To a client that does not ask for `text/html`, it is `/health`.
 #[utoipa::path(get, path = "/", responses(
     (status = 200, description = "The page, or no text", content((String = "text/html"), (String = "text/plain"))),
+    (status = 503, description = "Restarting or stopping", body = super::status::Unready),
 ))]
-pub(super) async fn home(headers: HeaderMap) -> Response {
+pub(super) async fn home(service: State<Arc<Service>>, headers: HeaderMap) -> Response {
     let mut ranges =
         headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok()).flat_map(|it| it.split(','));
-    let page = ranges.any(asks_for_html).then(|| file(HTML, include_str!("../../pages/index.html")));
-    ([(VARY, "accept")], page.unwrap_or_else(|| "".into_response())).into_response()
+    let reply = match (ranges.any(asks_for_html), service.engine.hindrance()) {
+        (true, _) => file(HTML, include_str!("../../pages/index.html")),
+        (false, None) => "".into_response(),
+        (false, Some(_)) => super::status::health(service).await,
+    };
+    ([(VARY, "accept")], reply).into_response()
 }
 
 /// `*/*` does not count, since probes send it.

@@ -3,24 +3,55 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::refusal;
 use crate::Service;
 
 /// Whether the server is ready.
 ///
-/// The port is open only while a warm shard is behind it.
-#[utoipa::path(get, path = "/health", tag = "Server", responses((status = 200, description = "Ready to generate")))]
-pub(super) async fn health() {}
+/// It is not while its shards restart, or once it has been told to stop. Requests sent during a restart wait for it.
+#[utoipa::path(get, path = "/health", tag = "Server", responses(
+    (status = 200, description = "Ready to generate"),
+    (status = 503, description = "Restarting or stopping", body = Unready),
+))]
+pub(super) async fn health(State(service): State<Arc<Service>>) -> Response {
+    service.engine.hindrance().map_or_else(
+        || ().into_response(),
+        |reason| {
+            refusal(StatusCode::SERVICE_UNAVAILABLE, Unready { error: "unhealthy", error_type: "healthcheck", reason })
+        },
+    )
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Unready {
+    error: &'static str,
+    error_type: &'static str,
+    reason: &'static str,
+}
 
 /// The same as `/health`.
-#[utoipa::path(get, path = "/ping", tag = "Server", responses((status = 200, description = "Ready to generate")))]
-pub(super) async fn ping() {}
+#[utoipa::path(get, path = "/ping", tag = "Server", responses(
+    (status = 200, description = "Ready to generate"),
+    (status = 503, description = "Restarting or stopping", body = Unready),
+))]
+pub(super) async fn ping(service: State<Arc<Service>>) -> Response {
+    health(service).await
+}
 
-/// Counters and gauges.
+/// Whether the server is alive, as it also is during a restart of its shards.
+///
+/// If they cannot be restarted, the process ends.
+#[utoipa::path(get, path = "/health/live", tag = "Server", responses((status = 200, description = "Alive")))]
+pub(super) async fn live() {}
+
+/// Counters, gauges and histograms.
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses(
     (status = 200, description = "Prometheus text", body = String),
 ))]

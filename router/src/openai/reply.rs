@@ -176,7 +176,7 @@ impl ErrorBody {
             Error::TooLong { field, .. } => (INVALID, Some(*field), Some("context_length_exceeded")),
             Error::Template(_) => (INVALID, Some("messages"), None),
             Error::Overloaded => ("rate_limit_error", None, Some("rate_limit_exceeded")),
-            Error::Generation(_) | Error::Incomplete => ("server_error", None, None),
+            Error::Generation(_) | Error::Incomplete | Error::Unavailable(_) => ("server_error", None, None),
         };
         Self { error: ErrorDetails { message: error.to_string(), r#type, param: param.map(str::to_owned), code } }
     }

@@ -19,6 +19,7 @@ const CUSTOMS: Customs = Customs {
     // TGI generates in rounds of this many, and takes any length for which one round fits.
     clip_length_from: 1024,
     least_length: 1,
+    waits_for_room: false,
     input_field: "inputs",
     length_field: "max_new_tokens",
     choices_field: "best_of",

@@ -161,7 +161,7 @@ impl ErrorBody {
             Error::Template(_) => ("template_error", ""),
             Error::Overloaded => ("overloaded", ""),
             Error::Generation(_) | Error::DeadEnd(_) => ("generation", ""),
-            Error::Incomplete => ("incomplete_generation", ""),
+            Error::Incomplete | Error::Unavailable(_) => ("incomplete_generation", ""),
         };
         Self { error: format!("{preface}{error}"), error_type }
     }
@@ -182,7 +182,7 @@ impl IntoResponse for Refusal {
             Error::Invalid { .. } | Error::TooLong { .. } | Error::Template(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Overloaded => StatusCode::TOO_MANY_REQUESTS,
             Error::Generation(_) | Error::DeadEnd(_) => StatusCode::FAILED_DEPENDENCY,
-            Error::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
+            Error::Incomplete | Error::Unavailable(_) => self.0.status(),
         };
         refusal(status, ErrorBody::of(&self.0))
     }

@@ -83,6 +83,12 @@ impl ChatTemplate {
         Self { guard: None, ..self }
     }
 
+    /// Sets how many of the template engine's instructions one rendering may take.
+    pub fn limit_steps(&mut self, steps: u64) {
+        let compiled = self.default.iter_mut().chain(&mut self.tool_use).filter_map(|it| it.compiled.as_mut().ok());
+        compiled.for_each(|environment| environment.set_fuel(Some(steps)));
+    }
+
     pub(crate) fn is_absent(&self) -> bool {
         self.default.is_none()
     }
@@ -135,7 +141,10 @@ impl ChatTemplate {
             context.insert("tools".into(), chat.tools.clone().into());
         }
         let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&context)));
-        let mut prompt = rendered.map_err(|error| failed(&error))?;
+        let mut prompt = rendered.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => failed(&"it ran out of fuel, which --max-template-steps sets"),
+            _ => failed(&error),
+        })?;
         if chat.is_open {
             let end = prompt.rfind(OPEN_END.trim_end());
             let end = end.ok_or_else(|| failed(&"it left out the message to be continued"))?;

@@ -1,0 +1,1 @@
+//! SageMaker's contract and KServe's protocol.

@@ -1,0 +1,70 @@
+//! Which model, and in what form.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use penstock_protocol::{LoadError, Precision, Quantization};
+
+#[derive(Args)]
+pub struct ModelFlags {
+    /// A hub id such as `google/flan-t5-small`, a folder, or a .tar.gz. It may hold a LoRA adapter.
+    #[arg(long, env)]
+    pub model_id: Option<String>,
+    /// A branch, a tag, a commit or `refs/pr/N` of a hub model.
+    #[arg(long, env)]
+    pub revision: Option<String>,
+    /// The base of an adapter, in place of the one that it names.
+    #[arg(long, env)]
+    pub base_model_id: Option<String>,
+    /// The most that an archive may unpack to, in bytes.
+    #[arg(long, env, default_value = "256000000000")]
+    pub max_archive_bytes: u64,
+    /// The type to hold weights in [default: the one they were saved in].
+    #[arg(long, env)]
+    dtype: Option<Dtype>,
+    /// Round the weights to `int8` or `int4` while they load.
+    #[arg(long, env)]
+    quantize: Option<String>,
+    /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
+    #[arg(long, env)]
+    pub huggingface_hub_cache: Option<String>,
+    /// A folder to take the weight files from.
+    #[arg(long, env)]
+    pub weights_cache_override: Option<String>,
+    /// A file to use in place of the model's `tokenizer_config.json`.
+    #[arg(long, env)]
+    pub tokenizer_config_path: Option<PathBuf>,
+    /// Read a special token's text in a chat message as that token, which lets a message forge a turn.
+    #[arg(long, env)]
+    pub allow_special_tokens_in_chat: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Dtype {
+    Float32,
+    #[value(alias = "b-float16")]
+    Bfloat16,
+    Float16,
+}
+
+impl ModelFlags {
+    pub fn precision(&self) -> Option<Precision> {
+        self.dtype.map(|dtype| match dtype {
+            Dtype::Float32 => Precision::Float32,
+            Dtype::Bfloat16 => Precision::Bfloat16,
+            Dtype::Float16 => Precision::Float16,
+        })
+    }
+
+    pub fn quantization(&self) -> Result<Option<Quantization>, LoadError> {
+        let known = |name: &str| {
+            Quantization::ALL.into_iter().find(|it| it.to_string() == name).ok_or_else(|| {
+                let remedy = "Leave out the flag and unset its variable, or give it int8 or int4, which take any \
+                              unquantized checkpoint.";
+                LoadError::new(format!("this build does not support --quantize {name:?}"), remedy)
+            })
+        };
+        // Compose files often set a variable to nothing.
+        self.quantize.as_deref().filter(|name| !name.is_empty()).map(known).transpose()
+    }
+}

@@ -1,0 +1,58 @@
+//! The flags of TGI's launcher that are not honoured: harmless, or refused by name.
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use penstock_protocol::LoadError;
+
+/// Declares a struct of flags that are parsed and kept out of `--help`.
+macro_rules! hidden_flags {
+    ($(#[$doc:meta])* $name:ident { values: $($value:ident)*; switches: $($switch:ident)*; $($rest:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Args)]
+        pub struct $name {
+            $(#[arg(long, env, hide = true)] $value: Option<String>,)*
+            $(#[arg(long, env, hide = true, value_parser = BoolishValueParser::new())] $switch: bool,)*
+            $($rest)*
+        }
+    };
+}
+
+hidden_flags!(
+    /// TGI's flags that would change the result.
+    RefusedFlags {
+        values: kv_cache_dtype rope_scaling rope_factor lora_adapters;
+        switches: ngrok;
+    }
+);
+
+hidden_flags!(
+    /// TGI's flags that tune or wire up its own parts, or that ask for what is always so.
+    HarmlessFlags {
+        values: waiting_served_ratio max_waiting_tokens shard_uds_path master_addr master_port prometheus_port
+            usage_stats watermark_gamma watermark_delta ngrok_authtoken ngrok_edge
+            ngrok_domain ngrok_username ngrok_password;
+        switches: enable_cuda_graphs disable_custom_kernels trust_remote_code disable_usage_stats disable_crash_reports
+            enable_prefill_logprobs;
+        #[arg(long, short, hide = true)]
+        env: bool,
+    }
+);
+
+impl RefusedFlags {
+    pub fn check(&self) -> Result<(), LoadError> {
+        let given = |value: &Option<String>| value.as_ref().is_some_and(|value| !value.is_empty());
+        let unsupported = [
+            ("--kv-cache-dtype", given(&self.kv_cache_dtype)),
+            ("--rope-scaling", given(&self.rope_scaling)),
+            ("--rope-factor", given(&self.rope_factor)),
+            ("--lora-adapters", given(&self.lora_adapters)),
+            ("--ngrok", self.ngrok),
+        ];
+        unsupported.iter().find(|(_, given)| *given).map_or(Ok(()), |(flag, _)| {
+            Err(LoadError::new(
+                format!("this build does not support {flag}"),
+                "Leave out the flag, and unset its variable.",
+            ))
+        })
+    }
+}

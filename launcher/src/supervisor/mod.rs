@@ -1,0 +1,144 @@
+//! Keeps shards behind the engine: when one dies or freezes, all are started again.
+
+mod files;
+mod recipe;
+mod shards;
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use metrics::counter;
+use penstock_protocol::LoadError;
+use penstock_router::{Ending, Engine};
+use tokio::time::{sleep, timeout};
+use tracing::{error, info};
+
+pub use self::recipe::Recipe;
+pub use self::shards::Shards;
+use crate::system_error;
+
+/// Shards that have served this long start a new count of deaths.
+const SETTLED: Duration = Duration::from_secs(20);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// A dying shard's socket closes before the kernel tells how it died.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// A restart may take this many times as long as the start did, and a step timeout on top.
+const SLOWER_START: u32 = 10;
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub step_timeout: Option<Duration>,
+    /// In a row.
+    pub restarts: u32,
+    /// How long the shards took to load at first.
+    pub start_time: Duration,
+}
+
+/// Dropping it ends the shards.
+pub struct Supervisor {
+    engine: Engine,
+    recipe: Recipe,
+    policy: Policy,
+    shards: Shards,
+    ending: Ending,
+}
+
+impl Supervisor {
+    /// Hands `engine` the `shards`, which are ready, and which `recipe` can make again.
+    pub fn new(engine: Engine, mut shards: Shards, recipe: Recipe, policy: Policy) -> Result<Self, LoadError> {
+        counter!("penstock_shard_restarts").absolute(0);
+        let ending = attach(&engine, &mut shards)?;
+        Ok(Self { engine, recipe, policy, shards, ending })
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine.clone()
+    }
+
+    /// Returns only when it gives up, with the reason. It may be dropped at any time, but not called again.
+    pub async fn run(&mut self) -> LoadError {
+        let (mut in_a_row, mut culprits) = (0, 0);
+        loop {
+            let ready = Instant::now();
+            let Some(mut fault) = self.fault().await else {
+                return LoadError::new("the engine has stopped", "Its last words are above.");
+            };
+            // Deaths that a request has been blamed for say nothing of the server, and no client may end it.
+            if std::mem::replace(&mut culprits, self.engine.culprits()) < culprits || ready.elapsed() >= SETTLED {
+                in_a_row = 0;
+            }
+            self.engine.detach();
+            loop {
+                self.shards.stop().await;
+                if in_a_row == self.policy.restarts {
+                    return given_up(fault, in_a_row);
+                }
+                in_a_row += 1;
+                let pause = pause_before(in_a_row);
+                error!(
+                    "{}; restart {in_a_row} of at most {} in a row, in {pause:?}",
+                    fault.cause, self.policy.restarts
+                );
+                sleep(pause).await;
+                counter!("penstock_shard_restarts").increment(1);
+                if let Err(changed) = self.recipe.check_files() {
+                    return changed;
+                }
+                match self.restart().await {
+                    Ok(()) => break,
+                    Err(next) => fault = next,
+                }
+            }
+        }
+    }
+
+    pub async fn stop(mut self) {
+        self.shards.stop().await;
+    }
+
+    /// Waits for the shards to fail. There is no answer if it is the engine that has.
+    async fn fault(&mut self) -> Option<LoadError> {
+        let lost: io::Error = tokio::select! {
+            biased;
+            fault = self.shards.fault(self.policy.step_timeout) => return Some(fault),
+            ended = &mut self.ending => ended.ok()?.err()?,
+        };
+        Some(match self.policy.step_timeout.filter(|_| lost.kind() == ErrorKind::TimedOut) {
+            Some(limit) => LoadError::new(
+                format!("a shard has frozen: it did not answer a step within {limit:?} (--step-timeout)"),
+                "If steps are that slow here, raise --step-timeout or lower --max-batch-prefill-tokens.",
+            ),
+            None => timeout(LAST_WORDS, self.shards.fault(None)).await.unwrap_or_else(|_| {
+                LoadError::new(format!("a shard's answer cannot be read: {lost}"), "Run `penstock selftest`.")
+            }),
+        })
+    }
+
+    async fn restart(&mut self) -> Result<(), LoadError> {
+        let (began, Policy { step_timeout, start_time, .. }) = (Instant::now(), self.policy);
+        let patience = step_timeout.map_or(Duration::MAX, |step| step.saturating_add(start_time * SLOWER_START));
+        self.shards = self.recipe.spawn()?;
+        timeout(patience, self.recipe.load(&mut self.shards)).await.unwrap_or_else(|_| {
+            let cause = format!("a shard has frozen: it did not load the model within {patience:.0?}");
+            Err(LoadError::new(cause, "Check the disk that the model is on, or raise --step-timeout."))
+        })?;
+        self.ending = attach(&self.engine, &mut self.shards)?;
+        let (took, ids) = (began.elapsed().as_secs_f64(), self.shards.process_ids().join(" "));
+        info!("restarted in {took:.1} s; shard processes: {ids}");
+        Ok(())
+    }
+}
+
+fn attach(engine: &Engine, shards: &mut Shards) -> Result<Ending, LoadError> {
+    shards.take_sockets().and_then(|sockets| engine.attach(sockets)).map_err(system_error("connect to the shards"))
+}
+
+/// The first two restarts are at once: it takes those to try a suspect alone.
+fn pause_before(restart: u32) -> Duration {
+    restart.checked_sub(3).map_or(Duration::ZERO, |more| (FIRST_PAUSE * 2_u32.pow(more.min(16))).min(LONGEST_PAUSE))
+}
+
+fn given_up(LoadError { cause, remedy }: LoadError, restarts: u32) -> LoadError {
+    LoadError::new(format!("giving up after {restarts} restarts in a row (--max-restarts): {cause}"), remedy)
+}

@@ -1,0 +1,75 @@
+//! What it takes to start the same shards again.
+
+use std::iter::repeat;
+
+use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
+use penstock_source::Source;
+
+use super::Shards;
+use super::files::Stamps;
+use crate::limits::Machine;
+
+pub struct Recipe {
+    machine: Machine,
+    json_logs: bool,
+    /// One for each shard, without its peers.
+    setups: Vec<Setup>,
+    extras: Extras,
+    gpu: Option<(GpuSetup, PoolSize)>,
+    stamps: Stamps,
+    /// An unpacked archive lasts as long as these.
+    _sources: Vec<Source>,
+}
+
+impl Recipe {
+    pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, extras: Extras, sources: Vec<Source>) -> Self {
+        let stamps = Stamps::of(sources.iter().map(Source::folders));
+        Self { machine, json_logs, setups, extras, gpu: None, stamps, _sources: sources }
+    }
+
+    pub fn spawn(&self) -> Result<Shards, LoadError> {
+        Shards::spawn(self.machine, self.json_logs)
+    }
+
+    /// Readies shards on the CPU, or on GPUs for the second time.
+    pub async fn load(&self, shards: &mut Shards) -> Result<Ready, LoadError> {
+        let Some((gpu, pool)) = self.gpu else { return Ok(shards.ask(self.setups_for(shards)).await?.remove(0)) };
+        self.warm_up(shards, gpu).await?;
+        take_pool(shards, pool).await
+    }
+
+    /// Readies shards on GPUs for the first time. `size` makes the pool fit the room that they report.
+    pub async fn load_on_gpus(
+        &mut self,
+        shards: &mut Shards,
+        gpu: GpuSetup,
+        size: impl FnOnce(&[Room]) -> Result<PoolSize, LoadError>,
+    ) -> Result<Ready, LoadError> {
+        let pool = size(&self.warm_up(shards, gpu).await?)?;
+        self.gpu = Some((gpu, pool));
+        take_pool(shards, pool).await
+    }
+
+    /// Open streams must not go on with other weights.
+    pub(super) fn check_files(&self) -> Result<(), LoadError> {
+        self.stamps.first_change().map_or(Ok(()), |file| {
+            Err(LoadError::new(
+                format!("the shards cannot be restarted, since {} has changed since they loaded it", file.display()),
+                "Start the server again. Save a new checkpoint in a folder of its own.",
+            ))
+        })
+    }
+
+    async fn warm_up(&self, shards: &mut Shards, gpu: GpuSetup) -> Result<Vec<Room>, LoadError> {
+        shards.ask(self.setups_for(shards).into_iter().map(|(setup, extras)| (setup, extras, gpu))).await
+    }
+
+    fn setups_for(&self, shards: &Shards) -> Vec<(Setup, Extras)> {
+        let placed = self.setups.iter().zip(shards.peers.clone());
+        placed.map(|(setup, peers)| (Setup { peers, ..setup.clone() }, self.extras.clone())).collect()
+    }
+}
+
+async fn take_pool(shards: &mut Shards, pool: PoolSize) -> Result<Ready, LoadError> {
+    Ok(shards.ask(repeat(pool)).await?.remove(0))
+}

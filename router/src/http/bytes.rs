@@ -1,0 +1,125 @@
+//! A request's body as bytes: inflated, and within the limits on its size and on the time that it may take.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::HttpBody;
+use axum::extract::{FromRequest, Request};
+use axum::http::header::CONTENT_ENCODING;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
+use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use futures::StreamExt;
+
+use super::Access;
+use crate::error::Error;
+
+/// What holds for a body beside its size. The routes take it as an `Extension`, and without one use the defaults.
+#[derive(Clone, Copy, Debug)]
+pub struct BodyLimits {
+    /// For the whole of it to arrive.
+    pub time: Duration,
+    /// Of lists and objects within each other.
+    pub depth: usize,
+    /// Of a list or an object. Numbers are not counted, since token ids have a limit of their own.
+    pub items: usize,
+}
+
+impl BodyLimits {
+    /// The deepest that the JSON parser goes.
+    pub const DEEPEST: usize = 127;
+}
+
+impl Default for BodyLimits {
+    fn default() -> Self {
+        Self { time: Duration::MAX, depth: Self::DEEPEST, items: usize::MAX }
+    }
+}
+
+pub(crate) struct Bytes {
+    pub(crate) bytes: Vec<u8>,
+    /// For the JSON that it holds.
+    pub(crate) limits: BodyLimits,
+}
+
+impl<S: Sync> FromRequest<S> for Bytes {
+    type Rejection = Response;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Response> {
+        let (head, body) = request.into_parts();
+        let most = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
+        let limits = head.extensions.get::<BodyLimits>().copied().unwrap_or_default();
+        let bytes = read(&head.headers, body, most, limits.time).await;
+        bytes.map(|bytes| Self { bytes, limits }).map_err(|error| super::refuse(head.uri.path(), error))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Compression {
+    Gzip,
+    Deflate,
+}
+
+async fn read(headers: &HeaderMap, body: axum::body::Body, most: usize, time: Duration) -> Result<Vec<u8>, Error> {
+    let compression = compression(headers)?;
+    let too_slow = |_| Error::Unreadable {
+        status: StatusCode::REQUEST_TIMEOUT,
+        reason: format!("the request's body must arrive within {time:?} (--read-timeout)"),
+    };
+    let bytes = tokio::time::timeout(time, gather(body, most)).await.map_err(too_slow)??;
+    let Some(compression) = compression else { return Ok(bytes) };
+    tokio::task::spawn_blocking(move || inflate(&bytes, compression, most)).await.or(Err(Error::Incomplete))?
+}
+
+fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
+    let given: Vec<_> =
+        headers.get_all(CONTENT_ENCODING).iter().map(|it| String::from_utf8_lossy(it.as_bytes())).collect();
+    match given.join(", ").trim().to_ascii_lowercase().as_str() {
+        // Some clients put the character set there.
+        "" | "identity" | "utf-8" | "utf8" => Ok(None),
+        "gzip" | "x-gzip" => Ok(Some(Compression::Gzip)),
+        "deflate" => Ok(Some(Compression::Deflate)),
+        other => Err(Error::Unreadable {
+            status: StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            reason: format!("`Content-Encoding` must be gzip or deflate, or be left out. Given: {other:.40}"),
+        }),
+    }
+}
+
+async fn gather(body: axum::body::Body, most: usize) -> Result<Vec<u8>, Error> {
+    if body.size_hint().lower() > most as u64 {
+        return Err(too_large(most, ""));
+    }
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| Error::malformed(format!("the request's body broke off: {error}")))?;
+        if bytes.len() + chunk.len() > most {
+            return Err(too_large(most, ""));
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+fn inflate(bytes: &[u8], compression: Compression, most: usize) -> Result<Vec<u8>, Error> {
+    let has_zlib_header = matches!(*bytes, [a, b, ..] if a & 15 == 8 && u16::from_be_bytes([a, b]).is_multiple_of(31));
+    let decoder: Box<dyn Read> = match compression {
+        Compression::Gzip => Box::new(MultiGzDecoder::new(bytes)),
+        Compression::Deflate if has_zlib_header => Box::new(ZlibDecoder::new(bytes)),
+        // HTTP's deflate is zlib's format, but not every client knows that.
+        Compression::Deflate => Box::new(DeflateDecoder::new(bytes)),
+    };
+    let mut inflated = Vec::new();
+    decoder.take((most as u64).saturating_add(1)).read_to_end(&mut inflated).map_err(|error| {
+        Error::malformed(format!("the request's body is not compressed as its `Content-Encoding` says: {error}"))
+    })?;
+    if inflated.len() > most { Err(too_large(most, " once it is inflated")) } else { Ok(inflated) }
+}
+
+fn too_large(most: usize, when: &str) -> Error {
+    Error::Unreadable {
+        status: StatusCode::PAYLOAD_TOO_LARGE,
+        reason: format!("the request's body must be at most {most} bytes{when} (--payload-limit)"),
+    }
+}
