@@ -12,6 +12,7 @@ mod tool;
 use serde_json::{Map, Value};
 
 pub(crate) use self::reader::Reader;
+pub use self::reader::read_reply;
 use self::reader::{Thinking, Until};
 pub(crate) use self::tool::{Tool, ToolCall, ToolChoice};
 use crate::error::Error;

@@ -4,6 +4,7 @@
 
 mod calls;
 mod object;
+mod probe;
 mod seeker;
 mod tagged;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 use std::collections::HashMap;
 
 use self::calls::Calls;
+pub use self::probe::read_reply;
 use self::seeker::Seeker;
 use super::form::Form;
 use super::{Part, THINK, THINK_END};

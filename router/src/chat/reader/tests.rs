@@ -1,35 +1,23 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use serde_json::json;
 
+use super::probe::{FORMS, offered, whole_parts};
 use super::*;
-
-const FORMS: [Form; 5] = [Form::Hermes, Form::Tagged, Form::Llama, Form::MistralList, Form::MistralNamed];
-
-fn offered() -> Offered {
-    let properties = json!({"text": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}});
-    [("f".into(), properties), ("g".into(), json!(null))].into()
-}
 
 fn reader(thinking: Thinking, form: Form) -> Reader {
     Reader::new(thinking, form, offered(), Until::End)
 }
 
 /// The whole parts, written as `~thought~`, `text`, and `f(arguments)`, with bars between them.
-fn read(mut reader: Reader, pieces: &[&str], ending: Ending) -> (String, Ending) {
-    let mut parts = Vec::new();
-    for piece in pieces {
-        reader.read(piece, None).0.into_iter().for_each(|part| part.join(&mut parts));
-    }
-    let (last, ending) = reader.read("", Some(ending));
-    last.into_iter().for_each(|part| part.join(&mut parts));
+fn read(reader: Reader, pieces: &[&str], ending: Ending) -> (String, Ending) {
+    let (parts, ending) = whole_parts(reader, pieces, ending);
     let show = |part: Part| match part {
         Part::Reasoning(text) => format!("|~{text}~"),
         Part::Text(text) => format!("|{text}"),
         Part::Call { name, .. } => format!("|{name}"),
         Part::Arguments(text) => format!("({text})"),
     };
-    (parts.into_iter().map(show).collect::<String>().replacen('|', "", 1), ending.unwrap())
+    (parts.into_iter().map(show).collect::<String>().replacen('|', "", 1), ending)
 }
 
 #[track_caller]
