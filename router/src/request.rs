@@ -28,6 +28,8 @@ pub(crate) struct Settings {
     pub(crate) max_new_tokens: Option<usize>,
     /// Keep only this many of the input's last tokens.
     pub(crate) truncate: Option<usize>,
+    /// Makes `truncate` keep the first tokens instead.
+    pub(crate) keeps_start: bool,
     /// Outputs for each input.
     pub(crate) choices: u32,
     /// How many of the likeliest tokens to report at each position.
@@ -50,6 +52,7 @@ impl Settings {
             sample_by_default: true,
             max_new_tokens: None,
             truncate: None,
+            keeps_start: false,
             choices: 1,
             top: 0,
             score_prompt: false,

@@ -111,6 +111,7 @@ impl GenerateBody {
             sample_by_default,
             max_new_tokens: options.max_new_tokens,
             truncate: options.truncate,
+            keeps_start: false,
             choices: 1,
             top: options.top_n_tokens.unwrap_or(0),
             score_prompt,
