@@ -22,6 +22,7 @@ mod tgi;
 mod validation;
 
 pub use defaults::Defaults;
+pub use encoding::{Classifier, Embedder, Squash, Task};
 pub use engine::{Ending, Engine, EngineOptions};
 pub use http::{Access, BodyLimits, routes};
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use metrics::counter;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::encoding::Task;
 use crate::error::{Error, require};
 use crate::generation::Generation;
 use crate::grammar::Compiler;
@@ -28,6 +29,7 @@ pub struct Identity {
 pub struct Service {
     pub(crate) identity: Identity,
     pub(crate) validator: Arc<Validator>,
+    pub(crate) task: Arc<Task>,
     /// What replies say in `x-compute-type`.
     pub(crate) compute_type: String,
     /// Another name for TGI's `inputs`.
@@ -49,6 +51,7 @@ impl Service {
         let compute_type = identity.device.clone();
         Self {
             identity,
+            task: Arc::default(),
             compute_type,
             input_key: None,
             grammars: Some(Arc::new(grammars)),
@@ -57,6 +60,15 @@ impl Service {
             slots,
             tokenizing_turns,
         }
+    }
+
+    /// For a model that has only an encoder.
+    pub fn with_task(self, task: Task) -> Self {
+        Self { task: Arc::new(task), ..self }
+    }
+
+    pub fn task(&self) -> &Task {
+        &self.task
     }
 
     /// Makes it refuse every request for structured output.
@@ -123,6 +135,9 @@ impl Service {
     }
 
     async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
+        if !self.task.generates() {
+            return Err(self.task.refusal("generate any"));
+        }
         let (limits, customs, choices) = (&self.validator.limits, settings.customs, settings.choices);
         let most = self.most_choices();
         require(customs.choices_field, Some(choices as usize), format_args!("from 1 to {most}"), |n| {

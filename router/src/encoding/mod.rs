@@ -1,16 +1,34 @@
-//! The routes of a model that has only an encoder.
+//! What a model that has only an encoder does: classify, embed and rerank.
+
+mod embeddings;
+mod passages;
+mod pipeline;
+mod rerank;
+mod service;
+mod task;
 
 use std::sync::Arc;
 
 use axum::Router;
+use axum::routing::post;
 use utoipa::OpenApi;
 
+#[allow(unused_imports)]
+pub(crate) use self::passages::{Item, Reading, Truncation};
+#[allow(unused_imports)]
+pub(crate) use self::pipeline::{Answer, Label, pipeline};
+#[allow(unused_imports)]
+pub(crate) use self::service::Encoded;
+pub use self::task::{Classifier, Embedder, Squash, Task};
 use crate::Service;
 
 #[derive(OpenApi)]
-#[openapi()]
+#[openapi(paths(pipeline::predict, embeddings::embeddings, rerank::rerank))]
 pub(crate) struct Api;
 
 pub(crate) fn routes() -> Router<Arc<Service>> {
     Router::new()
+        .route("/predict", post(pipeline::predict))
+        .route("/v1/embeddings", post(embeddings::embeddings))
+        .route("/v1/rerank", post(rerank::rerank))
 }

@@ -66,6 +66,14 @@ pub(super) struct Info {
     model_pipeline_tag: Option<String>,
     model_dtype: String,
     model_device_type: String,
+    /// `text-generation`, `text-classification` or `feature-extraction`.
+    task: &'static str,
+    /// A classifier's, in the order of its logits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<Vec<String>>,
+    /// Of an embedding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dimensions: Option<usize>,
     is_encoder_decoder: bool,
     has_chat_template: bool,
     max_top_n_tokens: usize,
@@ -102,6 +110,9 @@ pub(super) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
         model_pipeline_tag: identity.pipeline_tag,
         model_dtype: identity.dtype,
         model_device_type: identity.device,
+        task: service.task().name(),
+        labels: service.classifier().ok().map(|classifier| classifier.labels.clone()),
+        dimensions: service.embedder().ok().map(|embedder| embedder.dimensions),
         is_encoder_decoder: service.has_encoder(),
         has_chat_template: !service.validator.template.is_absent(),
         max_top_n_tokens: limits.top_tokens,

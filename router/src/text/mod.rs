@@ -7,6 +7,7 @@ mod files;
 mod language_codes;
 mod languages;
 mod load;
+mod passage;
 mod prompt;
 #[cfg(test)]
 mod recording;

@@ -104,6 +104,14 @@ impl TokenizerConfig {
         Ok(self.get(name)?.unwrap_or(default))
     }
 
+    /// Whether its model is told which text of a pair each token is from.
+    pub(super) fn gives_segments(&self) -> Result<bool, LoadError> {
+        Ok(match self.get::<Vec<String>>("model_input_names")? {
+            Some(names) => names.iter().any(|name| name == "token_type_ids"),
+            None => matches!(self.class, None | Some(Class::Bert)),
+        })
+    }
+
     /// Whether the field is there, if only as null.
     pub(super) fn mentions(&self, name: &str) -> bool {
         self.fields.contains_key(name)

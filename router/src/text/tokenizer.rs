@@ -5,6 +5,7 @@ use penstock_protocol::{LoadError, Token};
 use tokenizers::Encoding;
 
 use super::load::{self, Segmenter};
+use super::passage::Pairing;
 use super::{Languages, Prompt, files};
 
 /// Cutting a text changes only the tokens near the cut: fewer than this.
@@ -13,7 +14,7 @@ const CUT_MARGIN: usize = 64;
 /// The tokens that go around a text's own.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Frame {
-    pub(super) before: Vec<Token>,
+    pub(crate) before: Vec<Token>,
     pub(super) after: Vec<Token>,
 }
 
@@ -22,6 +23,9 @@ pub struct Tokenizer {
     /// Cuts text into pieces where `input` only numbers them.
     pub(super) segmenter: Option<Segmenter>,
     pub(crate) frame: Frame,
+    pub(super) pairing: Pairing,
+    /// Whether a passage that is too long loses its start, not its end.
+    pub(super) cuts_start: bool,
     pub(crate) languages: Option<Languages>,
     /// For a model that writes with another vocabulary than it reads.
     separate_output: Option<tokenizers::Tokenizer>,
@@ -51,7 +55,17 @@ impl Tokenizer {
         input.with_truncation(None)?.with_padding(None);
         let added = separate_output.as_ref().unwrap_or(&input).get_added_tokens_decoder();
         let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
-        Ok(Self { frame: Frame::of(&input)?, input, segmenter: None, languages: None, separate_output, special })
+        let (frame, pairing) = (Frame::of(&input)?, Pairing::of(&input)?);
+        Ok(Self {
+            frame,
+            pairing,
+            cuts_start: false,
+            input,
+            segmenter: None,
+            languages: None,
+            separate_output,
+            special,
+        })
     }
 
     pub(super) fn output(&self) -> &tokenizers::Tokenizer {
@@ -89,6 +103,25 @@ impl Tokenizer {
 
     pub(crate) fn encode_prompt(&self, prompt: &Prompt, frame: &Frame) -> tokenizers::Result<Vec<Token>> {
         Ok(self.encode_spanned(prompt, frame)?.into_iter().map(|token| token.id).collect())
+    }
+
+    /// All of a text's own tokens, or more than twice `count` of them from the side that a passage keeps.
+    pub(crate) fn encode_kept_side(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
+        let count = 2 * count + 1;
+        if self.cuts_start {
+            return self.encode_end(text, count);
+        }
+        let mut bytes = 8 * (count + CUT_MARGIN);
+        while 2 * bytes < text.len() {
+            let near = (bytes..=2 * bytes).filter(|&at| text.is_char_boundary(at));
+            let cut = near.clone().find(|&at| text[at..].starts_with(' ')).or(near.min()).unwrap_or(text.len());
+            let tokens = self.encode_bare(&text[..cut])?;
+            if tokens.len() >= count + CUT_MARGIN {
+                return Ok(tokens);
+            }
+            bytes *= 4;
+        }
+        self.encode_bare(text)
     }
 
     /// At least the last `count` tokens. Tokenizing takes hundreds of times a text's size, so most of a long one is skipped.

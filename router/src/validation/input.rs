@@ -116,6 +116,6 @@ impl Validator {
     }
 }
 
-fn untokenizable(field: &str, error: &tokenizers::Error) -> Error {
+pub(crate) fn untokenizable(field: &str, error: &tokenizers::Error) -> Error {
     Error::invalid(field, format!("cannot be tokenized: {error}"))
 }

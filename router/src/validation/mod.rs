@@ -11,7 +11,7 @@ use penstock_protocol::{LoadError, Token};
 use penstock_scheduler::{Request, Search};
 
 use self::decoding::Plan;
-pub(crate) use self::input::Tokenized;
+pub(crate) use self::input::{Tokenized, untokenizable};
 use crate::chat::Reader;
 use crate::error::{Error, require};
 use crate::grammar::Constraint;
@@ -157,7 +157,7 @@ impl Validator {
 }
 
 /// Refuses a token that has no row in a table of `rows`.
-fn within<'a>(field: &str, tokens: impl IntoIterator<Item = &'a Token>, rows: usize) -> Result<(), Error> {
+pub(crate) fn within<'a>(field: &str, tokens: impl IntoIterator<Item = &'a Token>, rows: usize) -> Result<(), Error> {
     match tokens.into_iter().find(|&&token| token as usize >= rows) {
         Some(token) => {
             Err(Error::invalid(field, format!("has the token id {token}, and the model's ids are below {rows}")))

@@ -10,6 +10,8 @@ pub struct Passage {
     pub tokens: Vec<Token>,
     /// Each token's segment. If it is empty, all are in the first.
     pub types: Vec<u8>,
+    /// How many of the first tokens are a prompt that the pooling leaves out.
+    pub unpooled: usize,
 }
 
 /// The answer to a list of passages: each one's logits or embedding. An error fails that passage alone.

@@ -54,7 +54,7 @@ fn the_request_that_kills_each_time_is_found_and_fails_alone() {
 }
 
 fn passages(lengths: &[usize]) -> Vec<Passage> {
-    lengths.iter().map(|&length| Passage { tokens: vec![length as Token; length], types: Vec::new() }).collect()
+    lengths.iter().map(|&length| Passage { tokens: vec![length as Token; length], ..Passage::default() }).collect()
 }
 
 /// Each vector is its passage's length. `None` is a death, which a passage of length 7 brings about.

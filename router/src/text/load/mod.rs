@@ -24,6 +24,7 @@ pub(super) use self::renumbered::Segmenter;
 pub(super) use self::sentencepiece::special_pieces;
 use super::class::Class;
 use super::files::{self, SAVE_AGAIN, damaged};
+use super::passage::Pairing;
 use super::{Frame, Languages, Tokenizer, TokenizerConfig};
 
 /// What a conversion starts from.
@@ -64,6 +65,10 @@ pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
         convert(folder, &settings)?
     };
     tokenizer.input.set_encode_special_tokens(settings.flag("split_special_tokens", false)?);
+    tokenizer.cuts_start = settings.get::<String>("truncation_side")?.is_some_and(|side| side == "left");
+    if !settings.gives_segments()? {
+        tokenizer.pairing.drop_segments();
+    }
     tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
     Ok(tokenizer)
 }
@@ -99,6 +104,7 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
     let frame = frame(&saved, &input)?;
     let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
+    tokenizer.pairing = Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5));
     (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
     Ok(tokenizer)
 }

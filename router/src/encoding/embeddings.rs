@@ -1,0 +1,138 @@
+//! OpenAI's embeddings.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use penstock_protocol::Token;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::service::normalize;
+use super::{Item, Reading, Truncation};
+use crate::Service;
+use crate::error::{Error, require};
+use crate::http::Body;
+use crate::openai::Refusal;
+
+#[derive(Deserialize, ToSchema)]
+struct EmbeddingsBody {
+    /// A text, a list of texts, the ids that the model's tokenizer gives a text, or a list of such lists.
+    input: Value,
+    /// Any name is answered by the one model that the server has.
+    model: Option<String>,
+    encoding_format: Option<EncodingFormat>,
+    /// Keep only this many first values. A model's unit vectors are scaled to unit length again.
+    dimensions: Option<usize>,
+    /// Whether a text that is too long is cut or refused. Without it, only a sentence-transformers model cuts.
+    truncate: Option<bool>,
+    /// Cut to this many tokens, or with -1 to what fits.
+    truncate_prompt_tokens: Option<i64>,
+    /// One of the prompts in the model's config_sentence_transformers.json.
+    prompt_name: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum EncodingFormat {
+    Float,
+    Base64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedding>,
+    model: String,
+    usage: InputUsage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    /// Of little-endian float32.
+    Base64(String),
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct InputUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+impl InputUsage {
+    pub(super) fn of(tokens: usize) -> Self {
+        Self { prompt_tokens: tokens, total_tokens: tokens }
+    }
+}
+
+/// Embed texts.
+#[utoipa::path(post, path = "/v1/embeddings", tag = "Encoders", request_body = EmbeddingsBody, responses(
+    (status = 200, description = "A vector for each input", body = Embeddings),
+    Refusal,
+))]
+pub(super) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    let (embedder, body) = (service.embedder()?, body.parse::<EmbeddingsBody>()?);
+    let most = embedder.dimensions;
+    require("dimensions", body.dimensions, format!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
+    let truncation = truncation(body.truncate, body.truncate_prompt_tokens);
+    let reading = Reading { truncation, prompt_name: body.prompt_name, ..Reading::new("input") };
+    let encoded = service.embed(items(body.input)?, reading).await?;
+
+    let (headers, usage, is_normalized) = (encoded.headers(), InputUsage::of(encoded.tokens), embedder.is_normalized);
+    let embedding = move |(index, mut values): (usize, Vec<f32>)| {
+        if let Some(count) = body.dimensions.filter(|&count| count < most) {
+            values.truncate(count);
+            if is_normalized {
+                normalize(&mut values);
+            }
+        }
+        let embedding = match body.encoding_format {
+            Some(EncodingFormat::Base64) => {
+                let bytes: Vec<[u8; 4]> = values.into_iter().map(f32::to_le_bytes).collect();
+                Vector::Base64(BASE64_STANDARD.encode(bytes.as_flattened()))
+            }
+            _ => Vector::Floats(values),
+        };
+        Embedding { object: "embedding", index, embedding }
+    };
+    let model = service.name_for(body.model.as_deref());
+    // A long list is millions of numbers to write.
+    let reply = tokio::task::spawn_blocking(move || {
+        let data = encoded.vectors.into_iter().enumerate().map(embedding).collect();
+        (headers, Json(Embeddings { object: "list", data, model, usage })).into_response()
+    });
+    Ok(reply.await.or(Err(Error::Incomplete))?)
+}
+
+/// From Text Embeddings Inference's field, and vLLM's.
+pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
+    match tokens {
+        None => Truncation::asked(truncate),
+        Some(-1) => Truncation::ToFit,
+        Some(count) => Truncation::To("truncate_prompt_tokens", count.try_into().unwrap_or(0)),
+    }
+}
+
+fn items(input: Value) -> Result<Vec<Item>, Error> {
+    let item = |input: Value| match input {
+        Value::String(text) => Some(Item::Text(text)),
+        ids => Vec::<Token>::deserialize(ids).ok().map(Item::Tokens),
+    };
+    let items = match input {
+        Value::Array(list) if !list.first().is_some_and(Value::is_number) => list.into_iter().map(item).collect(),
+        one => item(one).map(|item| vec![item]),
+    };
+    items.ok_or_else(|| Error::invalid("input", "must be a text, a list of token ids, or a list of either"))
+}

@@ -1,0 +1,174 @@
+//! From a request's texts to the passages that an encoder reads.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use penstock_protocol::{Passage, Token};
+
+use super::{Embedder, Task};
+use crate::Validator;
+use crate::error::{Error, require};
+use crate::validation::{untokenizable, within};
+
+/// The first text of a pair is tokenized to this many times the limit, which is enough to tell the longer of the two.
+const PAIR_MARGIN: usize = 8;
+
+pub(crate) enum Item {
+    Text(String),
+    /// A first text that many pairs share in a row is tokenized once.
+    Pair(Arc<str>, String),
+    /// With the tokens that frame them.
+    Tokens(Vec<Token>),
+}
+
+/// What becomes of a text that is too long.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Truncation {
+    /// An embedding's is cut where the model's sentence-transformers files say. Any other is refused.
+    Usual,
+    Never,
+    ToFit,
+    /// To this many tokens, with those that frame it. The name is that of the field which says so.
+    To(&'static str, usize),
+}
+
+/// How a request's items are to be read.
+#[derive(Clone)]
+pub(crate) struct Reading {
+    /// Where the request has them.
+    pub(crate) field: &'static str,
+    pub(crate) truncation: Truncation,
+    /// One of an embedding model's prompts, in place of its default one.
+    pub(crate) prompt_name: Option<String>,
+    pub(crate) waits_for_room: bool,
+}
+
+pub(super) struct Passages {
+    pub(super) passages: Vec<Passage>,
+    pub(super) truncated: usize,
+}
+
+struct Reader<'a> {
+    validator: &'a Validator,
+    embedder: Option<&'a Embedder>,
+    prompt: &'a str,
+    limit: usize,
+    cuts: bool,
+    last_first: Option<(Arc<str>, Vec<Token>)>,
+}
+
+impl Truncation {
+    pub(crate) fn asked(truncate: Option<bool>) -> Self {
+        truncate.map_or(Self::Usual, |cuts| if cuts { Self::ToFit } else { Self::Never })
+    }
+}
+
+impl Reading {
+    pub(crate) fn new(field: &'static str) -> Self {
+        Self { field, truncation: Truncation::Usual, prompt_name: None, waits_for_room: false }
+    }
+
+    /// It tokenizes, so it belongs on a thread that may block.
+    pub(super) fn passages(&self, validator: &Validator, task: &Task, items: Vec<Item>) -> Result<Passages, Error> {
+        let (embedder, own_length) = match task {
+            Task::Embed(embedder) => (Some(embedder), embedder.length),
+            Task::Classify(classifier) => (None, classifier.length),
+            Task::Generate => (None, None),
+        };
+        let most = validator.limits.input_tokens;
+        let (limit, cuts) = match self.truncation {
+            // Under a lower limit than the model's own, a cut would not give sentence-transformers' answer.
+            Truncation::Usual => (most, embedder.is_some() && own_length.is_some_and(|length| length <= most)),
+            Truncation::Never => (most, false),
+            Truncation::ToFit => (most, true),
+            Truncation::To(field, count) => {
+                require(field, Some(count), format_args!("from 1 to {most}"), |it| (1..=most).contains(&it))?;
+                (count, true)
+            }
+        };
+        let mut reader = Reader { validator, embedder, prompt: self.prompt(embedder)?, limit, cuts, last_first: None };
+        let unpooled = reader.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
+        let (mut read, is_alone) = (Passages { passages: Vec::new(), truncated: 0 }, items.len() == 1);
+        for (index, item) in items.into_iter().enumerate() {
+            let place = if is_alone { self.field.into() } else { format!("{}[{index}]", self.field) };
+            let unpooled = if matches!(item, Item::Tokens(_)) { 0 } else { unpooled };
+            let (passage, is_cut) = reader.read(item, self.field, &place)?;
+            within(&place, &passage.tokens, validator.model.input_vocabulary)?;
+            read.passages.push(Passage { unpooled, ..passage });
+            read.truncated += usize::from(is_cut);
+        }
+        Ok(read)
+    }
+
+    fn prompt<'a>(&self, embedder: Option<&'a Embedder>) -> Result<&'a str, Error> {
+        let Some(name) = self.prompt_name.as_ref().or(embedder.and_then(|it| it.default_prompt.as_ref())) else {
+            return Ok("");
+        };
+        embedder.and_then(|it| it.prompts.get(name)).map(String::as_str).ok_or_else(|| {
+            let names: Vec<_> = embedder.iter().flat_map(|it| it.prompts.keys()).collect();
+            Error::invalid("prompt_name", format!("must be one of the model's prompts, which are {names:?}"))
+        })
+    }
+}
+
+impl Reader<'_> {
+    /// How many tokens at a passage's start are left out of its pooling.
+    fn unpooled(&self) -> tokenizers::Result<usize> {
+        if self.prompt.is_empty() || self.embedder.is_none_or(|it| it.pools_prompt) {
+            return Ok(0);
+        }
+        Ok(self.validator.tokenizer.frame.before.len() + self.tokens(self.prompt, "", self.limit)?.len())
+    }
+
+    /// All of a text's own tokens, or more than `count` of those that a cut would keep.
+    fn tokens(&self, prompt: &str, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
+        let mut text = if prompt.is_empty() { Cow::from(text) } else { [prompt, text].concat().into() };
+        if self.embedder.is_some_and(|it| it.lowers_case) {
+            text = text.to_lowercase().into();
+        }
+        self.validator.tokenizer.encode_kept_side(&text, count)
+    }
+
+    /// The passage, and whether it was cut.
+    fn read(&mut self, item: Item, field: &'static str, place: &str) -> Result<(Passage, bool), Error> {
+        let (tokenizer, limit) = (&self.validator.tokenizer, self.limit);
+        let failed = |error: tokenizers::Error| untokenizable(place, &error);
+        let (first, second) = match item {
+            Item::Text(text) => (self.tokens(self.prompt, &text, limit).map_err(failed)?, None),
+            Item::Tokens(tokens) => (tokenizer.unframed(&tokens).ok_or_else(|| foreign_tokens(place))?.to_vec(), None),
+            Item::Pair(first, second) => {
+                let tokens = match self.last_first.take() {
+                    Some((last, tokens)) if Arc::ptr_eq(&last, &first) => tokens,
+                    _ => self.tokens(self.prompt, &first, PAIR_MARGIN * limit).map_err(failed)?,
+                };
+                let second = self.tokens("", &second, limit.max(tokens.len())).map_err(failed)?;
+                self.last_first = Some((first, tokens.clone()));
+                (tokens, Some(second))
+            }
+        };
+        let length = tokenizer.framed_length(&first, second.as_deref());
+        if length > limit && !self.cuts {
+            let given = if length > 2 * limit { format!("more than {}", 2 * limit) } else { length.to_string() };
+            let remedy = if field == "inputs" { "`parameters.truncation`" } else { "`truncate`" };
+            let reason = format!("`{place}` must have at most {limit} tokens, unless {remedy} is true. Given: {given}");
+            return Err(Error::TooLong { field, reason });
+        }
+        let passage = tokenizer.passage(&first, second.as_deref(), limit);
+        match passage.tokens.len() {
+            0 => Err(Error::invalid(place, "cannot be empty")),
+            framing if framing > limit => {
+                Err(Error::invalid(place, format!("cannot be cut to {limit} tokens: {framing} only frame it")))
+            }
+            _ => Ok((passage, length > limit)),
+        }
+    }
+}
+
+/// Ids from another tokenizer would give vectors that look right and mean nothing.
+fn foreign_tokens(place: &str) -> Error {
+    Error::invalid(
+        place,
+        "has token ids that lack the special tokens which this model's tokenizer puts around a text, so they seem to be \
+         another's. Send text: in LangChain, set `check_embedding_ctx_length=False`",
+    )
+}

@@ -1,0 +1,88 @@
+//! Ranking documents for a query with a cross-encoder, in the shape that Cohere, Jina and vLLM share.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::embeddings::{InputUsage, truncation};
+use super::{Item, Reading, Task};
+use crate::Service;
+use crate::error::Error;
+use crate::http::{Body, TextOr, fresh_id};
+use crate::openai::Refusal;
+
+/// Cohere's ways to read a document in parts.
+const UNSUPPORTED: [&str; 3] = ["rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"];
+
+#[derive(Deserialize, ToSchema)]
+struct RerankBody {
+    query: String,
+    documents: Vec<TextOr<RerankDocument>>,
+    /// Any name is answered by the one model that the server has.
+    model: Option<String>,
+    /// Answer with only this many of the best. 0 is all.
+    top_n: Option<usize>,
+    /// Whether each result repeats its document. It does unless this is false.
+    return_documents: Option<bool>,
+    /// False refuses a query and a document that are too long together. Otherwise the longer is cut.
+    truncate: Option<bool>,
+    /// Cut each pair to this many tokens.
+    truncate_prompt_tokens: Option<i64>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+struct RerankDocument {
+    text: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Ranking {
+    id: String,
+    model: String,
+    /// The best first.
+    results: Vec<Ranked>,
+    usage: InputUsage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Ranked {
+    index: usize,
+    relevance_score: f32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document: Option<RerankDocument>,
+}
+
+/// Rank documents by how well they answer a query.
+#[utoipa::path(post, path = "/v1/rerank", tag = "Encoders", request_body = RerankBody, responses(
+    (status = 200, description = "The documents' scores", body = Ranking),
+    Refusal,
+))]
+pub(super) async fn rerank(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    let squash = match service.task() {
+        Task::Classify(classifier) if classifier.labels.len() == 1 => classifier.rerank_squash,
+        other => return Err(other.refusal("rerank it, which takes a cross-encoder with one label").into()),
+    };
+    if let Some(field) = body.first_on(&UNSUPPORTED) {
+        return Err(Error::unsupported(field).into());
+    }
+    let body: RerankBody = body.parse()?;
+    let text = |(TextOr::Text(text) | TextOr::Other(RerankDocument { text }))| text;
+    let (query, texts): (Arc<str>, Vec<_>) = (body.query.into(), body.documents.into_iter().map(text).collect());
+    let pairs = texts.iter().map(|text| Item::Pair(query.clone(), text.clone())).collect();
+    let truncation = truncation(body.truncate.or(Some(true)), body.truncate_prompt_tokens);
+    let encoded = service.classify(pairs, Reading { truncation, ..Reading::new("documents") }, Some(squash)).await?;
+
+    let ranked = |(index, (text, scores)): (usize, (String, &Vec<f32>))| {
+        let document = (body.return_documents != Some(false)).then_some(RerankDocument { text });
+        Ranked { index, relevance_score: scores[0], document }
+    };
+    let mut results: Vec<_> = texts.into_iter().zip(&encoded.vectors).enumerate().map(ranked).collect();
+    results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
+    results.truncate(body.top_n.filter(|&count| count > 0).unwrap_or(usize::MAX));
+    let (id, model) = (fresh_id("rerank"), service.name_for(body.model.as_deref()));
+    Ok((encoded.headers(), Json(Ranking { id, model, results, usage: InputUsage::of(encoded.tokens) })).into_response())
+}

@@ -1,0 +1,108 @@
+//! Classifying and embedding, once for every dialect.
+
+use axum::http::HeaderMap;
+use metrics::counter;
+
+use super::passages::{Item, Passages, Reading};
+use super::{Classifier, Embedder, Squash, Task};
+use crate::Service;
+use crate::error::{Error, require};
+use crate::telemetry::Account;
+
+pub(crate) struct Encoded {
+    /// For each item, a score for each label or its embedding.
+    pub(crate) vectors: Vec<Vec<f32>>,
+    /// Those that the model read.
+    pub(crate) tokens: usize,
+    /// How many items were cut.
+    pub(crate) truncated: usize,
+}
+
+impl Encoded {
+    pub(crate) fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        headers.insert("x-prompt-tokens", self.tokens.into());
+        headers.insert("x-truncated-inputs", self.truncated.into());
+        headers
+    }
+}
+
+impl Service {
+    pub(crate) fn classifier(&self) -> Result<&Classifier, Error> {
+        match self.task() {
+            Task::Classify(classifier) => Ok(classifier),
+            other => Err(other.refusal("classify it")),
+        }
+    }
+
+    pub(crate) fn embedder(&self) -> Result<&Embedder, Error> {
+        match self.task() {
+            Task::Embed(embedder) => Ok(embedder),
+            other => Err(other.refusal("embed it")),
+        }
+    }
+
+    /// Scores in the order of the classifier's labels. Without a `squash`, they are those of transformers' pipeline.
+    pub(crate) async fn classify(
+        &self,
+        items: Vec<Item>,
+        reading: Reading,
+        squash: Option<Squash>,
+    ) -> Result<Encoded, Error> {
+        let squash = squash.unwrap_or(self.classifier()?.squash);
+        let mut encoded = self.encode(items, reading).await?;
+        encoded.vectors.iter_mut().for_each(|logits| squash.apply(logits));
+        Ok(encoded)
+    }
+
+    pub(crate) async fn embed(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {
+        self.embedder()?;
+        self.encode(items, reading).await
+    }
+
+    async fn encode(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {
+        counter!("tgi_request_count").increment(1);
+        let admitted = async {
+            let most = self.validator.limits.prompts;
+            let rule = format!("1 to {most} texts (--max-client-batch-size)");
+            require(reading.field, Some(items.len()), rule, |count| (1..=most).contains(&count))?;
+            // A list takes one place: its passages hold no cache, and take turns with those of other requests.
+            let slot = self.take_slots(1, reading.waits_for_room).await?;
+            let (validator, task) = (self.validator.clone(), self.task.clone());
+            let reading = tokio::task::spawn_blocking(move || Ok((reading.passages(&validator, &task, items)?, slot)));
+            reading.await.or(Err(Error::Incomplete))?
+        };
+        let (Passages { passages, truncated }, _slot) = admitted
+            .await
+            .inspect_err(|error: &Error| counter!("tgi_request_failure", "err" => error.label()).increment(1))?;
+
+        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        let mut account = Account::open(tokens, None);
+        account.start(0);
+        let vectors = self.engine.encode(passages).await;
+        account.close(vectors.as_ref().map(drop));
+        Ok(Encoded { vectors: vectors?, tokens, truncated })
+    }
+
+    /// A route, and a JSON body for it, that show what the model does.
+    pub fn example_request(&self) -> (&'static str, &'static str) {
+        match self.task() {
+            Task::Generate if self.has_encoder() => (
+                "/generate",
+                r#"{"inputs": "translate English to German: Good morning.", "parameters": {"max_new_tokens": 20}}"#,
+            ),
+            Task::Generate => ("/generate", r#"{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}"#),
+            Task::Classify(classifier) if classifier.labels.len() == 1 => (
+                "/v1/rerank",
+                r#"{"query": "What is a penstock?", "documents": ["A pen for sheep.", "A pipe that feeds a turbine."]}"#,
+            ),
+            Task::Classify(_) => ("/predict", r#"{"inputs": "What a fine morning."}"#),
+            Task::Embed(_) => ("/v1/embeddings", r#"{"input": "What a fine morning."}"#),
+        }
+    }
+}
+
+pub(super) fn normalize(vector: &mut [f32]) {
+    let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
+    vector.iter_mut().for_each(|value| *value /= length);
+}

@@ -1,0 +1,74 @@
+//! A text, or a pair of texts, framed and cut as an encoder's tokenizer does it.
+
+use penstock_protocol::{Passage, Token};
+use tokenizers::Encoding;
+
+use super::{Frame, Tokenizer};
+
+/// Where the two texts go among the tokens of a [`Pairing`].
+const FIRST: Token = Token::MAX;
+const SECOND: Token = Token::MAX - 1;
+
+/// What the tokenizer makes of a pair: its frame's tokens and the places of the texts, each with its segment.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pairing(Vec<(Token, u8)>);
+
+impl Pairing {
+    /// What the tokenizer's post-processor does.
+    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+        let text =
+            |id, segment| Encoding::from_tokens(vec![tokenizers::Token::new(id, "text".into(), (0, 4))], segment);
+        let framed = tokenizer.post_process(text(FIRST, 0), Some(text(SECOND, 1)), true)?;
+        let segments = framed.get_type_ids().iter().map(|&segment| segment.min(u8::MAX.into()) as u8);
+        Ok(Self(framed.get_ids().iter().copied().zip(segments).collect()))
+    }
+
+    /// The first text in its `frame`, then the second, which ends as the first does. RoBERTa's also starts so.
+    pub(super) fn from_frame(Frame { before, after }: &Frame, doubles_separator: bool) -> Self {
+        let first = [before, &[FIRST][..], after].concat().into_iter().map(|token| (token, 0));
+        let second = [if doubles_separator { &after[..] } else { &[] }, &[SECOND], after].concat();
+        Self(first.chain(second.into_iter().map(|token| (token, u8::from(!doubles_separator)))).collect())
+    }
+
+    /// For a tokenizer that gives its model no `token_type_ids`.
+    pub(super) fn drop_segments(&mut self) {
+        self.0.iter_mut().for_each(|(_, segment)| *segment = 0);
+    }
+}
+
+impl Tokenizer {
+    /// What is inside the frame, if `tokens` have it.
+    pub(crate) fn unframed<'a>(&self, tokens: &'a [Token]) -> Option<&'a [Token]> {
+        tokens.strip_prefix(&self.frame.before[..])?.strip_suffix(&self.frame.after[..])
+    }
+
+    pub(crate) fn framed_length(&self, first: &[Token], second: Option<&[Token]>) -> usize {
+        match second {
+            None => self.frame.before.len() + first.len() + self.frame.after.len(),
+            Some(second) => self.pairing.0.len().saturating_sub(2) + first.len() + second.len(),
+        }
+    }
+
+    /// The texts are cut until they fit in `limit` with their frame, the longer of two first.
+    pub(crate) fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize) -> Passage {
+        let room = limit.saturating_sub(self.framed_length(&[], second.map(|_| &[][..])));
+        let kept = |length: usize, count: usize| if self.cuts_start { length - count..length } else { 0..count };
+        let Some(second) = second else {
+            let tokens = [&self.frame.before, &first[kept(first.len(), room.min(first.len()))], &self.frame.after];
+            return Passage { tokens: tokens.concat(), ..Passage::default() };
+        };
+        let shorter = first.len().min(second.len()).min(room / 2);
+        let longer = first.len().max(second.len()).min(room - shorter);
+        let counts = if first.len() > second.len() { [longer, shorter] } else { [shorter, longer] };
+        let mut passage = Passage::default();
+        for (token, segment) in &self.pairing.0 {
+            passage.tokens.extend(match *token {
+                FIRST => &first[kept(first.len(), counts[0])],
+                SECOND => &second[kept(second.len(), counts[1])],
+                _ => std::slice::from_ref(token),
+            });
+            passage.types.resize(passage.tokens.len(), *segment);
+        }
+        passage
+    }
+}
