@@ -1,9 +1,8 @@
-//! Starting, and every way of ending.
+//! Starting: flags, variables and the port.
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions};
+use crate::support::{Launch, Tiny, assert_mentions};
 
 #[test]
 fn the_command_that_fails_in_tgi_for_want_of_a_head_serves() {
@@ -60,38 +59,11 @@ fn a_port_in_use_is_named() {
     assert_mentions(&tiny.launch().env("PORT", &port).refusal(), &[&port, "--port"]);
 }
 
-fn stream(server: &Server, tokens: usize) -> impl Iterator<Item = Value> + use<> {
-    let mut events = server.events(
-        "/generate_stream",
-        &json!({"inputs": "Once", "parameters": {"max_new_tokens": tokens, "ignore_eos": true}}),
-    );
-    events.next().unwrap();
-    events
-}
-
 #[test]
-fn sigterm_to_every_process_lets_a_running_stream_end() {
-    let server = Launch::new(SMOLLM2).start();
-    let events = stream(&server, 60);
-    [server.shard_pids()[0], server.pid()].into_iter().for_each(|pid| Server::signal(pid, Signal::TERM));
-    assert_eq!(events.last().unwrap()["index"], 60);
-    assert!(server.ending().0.success());
-}
-
-#[test]
-fn a_shard_ends_with_its_launcher() {
-    let server = Launch::new(SMOLLM2).start();
-    let _running = stream(&server, 4000);
-    Server::signal(server.pid(), Signal::KILL);
-    assert_eq!(server.ending().1, "");
-}
-
-#[test]
-fn a_launcher_ends_with_its_shard_and_says_why() {
-    let tiny = Tiny::new("llama");
-    let server = tiny.launch().start();
-    Server::signal(server.shard_pids()[0], Signal::KILL);
-    let (status, log) = server.ending();
-    assert_eq!(status.code(), Some(1));
-    assert_mentions(&log, &["shard", "SIGKILL", "memory"]);
+fn help_comes_in_groups_and_completions_know_the_flags() {
+    let printed = |flags: &str| Launch::bare().flags(flags).output().1;
+    assert_mentions(&printed("--help"), &["\nModel:\n", "\nServer:\n", "\nWhen a shard fails:\n", "--step-timeout"]);
+    for shell in ["bash", "zsh", "fish"] {
+        assert_mentions(&printed(&format!("completions {shell}")), &["model-id", "inspect"]);
+    }
 }

@@ -51,12 +51,12 @@ fn each_of_two_shards_reads_and_holds_about_half_the_weights() {
 #[test]
 fn no_shard_outlives_the_launcher_or_another_shard() {
     for kills_launcher in [true, false] {
-        let server = Launch::new(SMOLLM2).flags("--num-shard 3").start();
+        let server = Launch::new(SMOLLM2).flags("--num-shard 3 --max-restarts 0").start();
         let body = json!({"inputs": "Once", "parameters": {"max_new_tokens": 4000, "ignore_eos": true}});
         let mut events = server.events("/generate_stream", &body);
         events.next().unwrap();
         Server::signal(if kills_launcher { server.pid() } else { server.shard_pids()[2] }, Signal::KILL);
         let (status, log) = server.ending();
-        assert!(!status.success() && log.contains("a shard has ended") != kills_launcher, "{status}: {log}");
+        assert!(!status.success() && log.contains("a shard was killed") != kills_launcher, "{status}: {log}");
     }
 }

@@ -197,10 +197,11 @@ impl Server {
         self.process.id()
     }
 
-    /// The shards' process ids, which the launcher logs.
+    /// The present shards' process ids, by rank.
     pub fn shard_pids(&self) -> Vec<u32> {
-        let (_, rest) = self.start_log.split_once("shard processes: ").unwrap();
-        rest.lines().next().unwrap().split(' ').map(|pid| pid.parse().unwrap()).collect()
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let children: String = threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
+        children.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
     }
 
     pub fn signal(pid: u32, signal: Signal) {
