@@ -21,8 +21,6 @@ pub fn run() -> Result<(), LoadError> {
     _ = set_parent_process_death_signal(Some(Signal::KILL));
     // It is started through /proc, and would be listed as `exe`.
     _ = rustix::thread::set_name(c"penstock");
-    // When memory runs out the kernel should take a shard, which can be restarted, rather than the launcher.
-    _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let serve = || {
         // A terminal or a service manager signals every process at once, and the launcher needs the shard while it
         // drains. These handlers stay in place, so the signals do nothing.

@@ -22,7 +22,9 @@ impl Stops {
         let given = if self.keep { self.tail.len() } else { 0 };
         let text = std::mem::take(&mut self.tail) + piece;
         // The first to be complete wins, so the result does not depend on how the text was cut up.
-        let matches = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
+        // A search begins by reading its whole pattern, which may be megabytes.
+        let short_enough = self.stops.iter().filter(|stop| stop.len() <= text.len());
+        let matches = short_enough.filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = matches.min() {
             return (text[given..if self.keep { end } else { start }].to_owned(), Some(text[start..end].to_owned()));
         }
