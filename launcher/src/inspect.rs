@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use indicatif::HumanBytes;
 use penstock_protocol::{LoadError, Precision, Quantization};
+use penstock_router::Task;
 use penstock_shard::StackShape;
 use serde::Serialize;
 use serde_json::json;
@@ -20,6 +21,12 @@ struct Report {
     model_id: String,
     sha: Option<String>,
     architecture: &'static str,
+    task: &'static str,
+    /// How a model that has only an encoder makes its output, and how many values that has.
+    readout: Option<String>,
+    dimensions: Option<usize>,
+    labels: Vec<String>,
+    max_input_tokens: usize,
     encoder: Option<StackShape>,
     decoder: Option<StackShape>,
     vocabulary: usize,
@@ -58,13 +65,15 @@ pub fn run(flags: &InspectFlags) -> ExitCode {
 
 impl Report {
     fn of(checked: Checked) -> Self {
-        let Checked { id, source, mut model, warnings, .. } = checked;
+        let Checked { id, source, mut model, task, validator, warnings, .. } = checked;
+        let output = model.output();
         let (dtype, mut shapes, mut memory) = (model.held_as(), model.shapes(), Vec::new());
         let plain = [Precision::Float32, Precision::Bfloat16, Precision::Float16].map(|it| (Some(it), None));
         for (precision, quantization) in plain.into_iter().chain(Quantization::ALL.map(|it| (None, Some(it)))) {
             model = model.in_precision(precision).quantized(quantization);
             let layout = model.cache_layout();
-            let cache_bytes_per_token = model.block_bytes(1) * layout.groups.len() / layout.block_tokens;
+            let block_bytes = if task.generates() { model.block_bytes(1) } else { 0 };
+            let cache_bytes_per_token = block_bytes * layout.groups.len() / layout.block_tokens;
             memory.push(Memory { dtype: model.held_as(), weight_bytes: model.weight_bytes(), cache_bytes_per_token });
         }
         Self {
@@ -72,9 +81,14 @@ impl Report {
             model_id: id,
             sha: source.sha(),
             architecture: model.family,
-            decoder: shapes.pop(),
+            task: task.name(),
+            dimensions: if let Task::Embed(embedder) = &task { Some(embedder.dimensions) } else { None },
+            labels: if let Task::Classify(classifier) = &task { classifier.labels.clone() } else { Vec::new() },
+            max_input_tokens: validator.limits.input_tokens,
+            decoder: shapes.pop_if(|_| task.generates()),
             encoder: shapes.pop(),
-            vocabulary: model.output_vocabulary(),
+            vocabulary: if task.generates() { model.output_vocabulary() } else { model.input_vocabulary() },
+            readout: output.map(|output| output.recipe),
             positions: model.positions(),
             dtype,
             memory,
@@ -92,19 +106,23 @@ impl Report {
         };
         let memory = self.memory.iter().map(|Memory { dtype, weight_bytes, cache_bytes_per_token }| {
             let [weights, cache] = [weight_bytes, cache_bytes_per_token].map(|&bytes| HumanBytes(bytes as u64));
-            format!(
-                "{dtype:8}  {weights}, and {cache} of cache for each token{}",
-                if *dtype == self.dtype { " (served)" } else { "" }
-            )
+            let cache =
+                if self.decoder.is_some() { format!(", and {cache} of cache for each token") } else { String::new() };
+            format!("{dtype:8}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
-        let rows: [(&str, Vec<String>); 11] = [
+        let rows: [(&str, Vec<String>); 16] = [
             ("model", vec![self.model_id.clone()]),
             ("commit", self.sha.iter().cloned().collect()),
             ("architecture", vec![self.architecture.into()]),
+            ("task", vec![self.task.into()]),
+            ("readout", self.readout.iter().cloned().collect()),
+            ("dimensions", self.dimensions.iter().map(usize::to_string).collect()),
+            ("labels", self.labels.first().map(|_| format!("{:.400}", self.labels.join(", "))).into_iter().collect()),
             ("encoder", stack(self.encoder).into_iter().collect()),
             ("decoder", stack(self.decoder).into_iter().collect()),
             ("vocabulary", vec![self.vocabulary.to_string()]),
             ("positions", vec![self.positions.map_or("no limit".into(), |positions| positions.to_string())]),
+            ("input limit", self.readout.iter().map(|_| format!("{} tokens", self.max_input_tokens)).collect()),
             ("memory", memory.collect()),
             ("fallbacks", self.fallbacks.clone()),
             ("unused", self.unused_tensors.clone()),

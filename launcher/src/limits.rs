@@ -17,6 +17,9 @@ const USUAL_LENGTH: usize = 2048;
 /// Prompt tokens in one step. A GPU needs many to be kept busy, and is quickly done with them.
 const CPU_PREFILL_TOKENS: usize = 512;
 const GPU_PREFILL_TOKENS: usize = 2048;
+const PROMPTS: usize = 128;
+/// Texts in one request to a model that has only an encoder, as in OpenAI's API.
+const TEXTS: usize = 2048;
 /// Sequences in one step, counting beams and choices.
 const SEQUENCES: usize = 1024;
 /// Block numbers and positions are 32-bit.
@@ -25,6 +28,8 @@ const MOST_TOKENS: usize = 1 << 30;
 /// What the limits depend on, besides the flags. With GPUs, the bytes are those on one of them.
 pub struct Capacity {
     pub has_encoder: bool,
+    /// Without one, it has no cache.
+    pub has_decoder: bool,
     pub positions: Option<usize>,
     pub tokenizer_length: Option<usize>,
     pub layout: CacheLayout,
@@ -88,7 +93,8 @@ impl Capacity {
         let layout = model.cache_layout();
         let block_bytes = all_groups.div_ceil(layout.groups.len()) / parts;
         Ok(Self {
-            has_encoder: model.has_encoder(),
+            has_encoder: model.has_encoder() || model.output().is_some(),
+            has_decoder: model.output().is_none(),
             positions: model.positions(),
             tokenizer_length,
             layout,
@@ -96,6 +102,13 @@ impl Capacity {
             spare_bytes,
             on_gpu,
             speculation,
+        })
+    }
+
+    fn check_positions(&self, flag: &str, tokens: usize) -> Result<(), LoadError> {
+        self.positions.filter(|&positions| tokens > positions).map_or(Ok(()), |positions| {
+            let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
+            Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")))
         })
     }
 
@@ -125,6 +138,10 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
     let (shared, sides) = if capacity.has_encoder { (0, 2) } else { (1, 1) };
     let native = capacity.positions.into_iter().chain(capacity.tokenizer_length).min().unwrap_or(USUAL_LENGTH);
     let native = native.max(input.map_or(0, |input| shared * (input + 1))).min(MOST_TOKENS);
+
+    if !capacity.has_decoder {
+        return for_passages(flags, capacity, input.unwrap_or(native.min(total.unwrap_or(native))));
+    }
 
     let blocks = match given(flags.max_batch_total_tokens) {
         Some(tokens) => tokens.div_ceil(size) * groups,
@@ -159,10 +176,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
     let input = input.unwrap_or(if capacity.has_encoder { native.min(pooled) } else { total - 1 });
 
     for (flag, tokens) in [("--max-input-tokens", input + shared), ("--max-total-tokens", total)] {
-        if let Some(positions) = capacity.positions.filter(|&positions| tokens > positions) {
-            let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
-            return Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")));
-        }
+        capacity.check_positions(flag, tokens)?;
         if tokens > pooled {
             let cause = format!("{flag} needs room for {tokens} tokens, and the KV cache has room for {pooled}");
             return Err(LoadError::new(cause, format!("Lower {flag}, or {more_cache}.")));
@@ -174,7 +188,35 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
         return Err(LoadError::new(cause, "Raise the first, or lower the second."));
     }
 
-    let requests = RequestLimits {
+    let requests = request_limits(flags, input, total);
+    let batch = BatchLimits {
+        layout: capacity.layout.clone(),
+        blocks,
+        prefill_tokens: prefill_tokens(flags, capacity).min(blocks * size),
+        // Each choice counts as a request, and each beam does not.
+        sequences: requests.concurrent_requests.saturating_mul(requests.beams).min(SEQUENCES),
+        requests: flags.max_batch_size.map_or(usize::MAX, NonZeroUsize::get),
+    };
+    Ok((requests, batch))
+}
+
+/// For a model that has only an encoder, and reads passages of at most `length` tokens.
+fn for_passages(
+    flags: &LimitFlags,
+    capacity: &Capacity,
+    length: usize,
+) -> Result<(RequestLimits, BatchLimits), LoadError> {
+    capacity.check_positions("--max-input-tokens", length)?;
+    let prompts = flags.max_client_batch_size.map_or(TEXTS, NonZeroUsize::get);
+    let (layout, prefill_tokens) = (capacity.layout.clone(), prefill_tokens(flags, capacity).min(MOST_TOKENS));
+    // No pool is made of them. They stand for the most that a step holds.
+    let blocks = prefill_tokens.max(length).div_ceil(layout.block_tokens);
+    let batch = BatchLimits { layout, blocks, prefill_tokens, sequences: 1, requests: usize::MAX };
+    Ok((RequestLimits { prompts, ..request_limits(flags, length, length) }, batch))
+}
+
+fn request_limits(flags: &LimitFlags, input: usize, total: usize) -> RequestLimits {
+    RequestLimits {
         concurrent_requests: flags.max_concurrent_requests.get(),
         input_tokens: input,
         total_tokens: total,
@@ -182,18 +224,13 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
         beams: flags.max_beams.get().min(SEQUENCES),
         stop_sequences: flags.max_stop_sequences,
         top_tokens: flags.max_top_n_tokens,
-        prompts: flags.max_client_batch_size.get(),
-    };
-    let prefill_tokens = if capacity.on_gpu { GPU_PREFILL_TOKENS } else { CPU_PREFILL_TOKENS };
-    let batch = BatchLimits {
-        layout: capacity.layout.clone(),
-        blocks,
-        prefill_tokens: flags.max_batch_prefill_tokens.map_or(prefill_tokens, usize::from).min(blocks * size),
-        // Each choice counts as a request, and each beam does not.
-        sequences: requests.concurrent_requests.saturating_mul(requests.beams).min(SEQUENCES),
-        requests: flags.max_batch_size.map_or(usize::MAX, NonZeroUsize::get),
-    };
-    Ok((requests, batch))
+        prompts: flags.max_client_batch_size.map_or(PROMPTS, NonZeroUsize::get),
+    }
+}
+
+fn prefill_tokens(flags: &LimitFlags, capacity: &Capacity) -> usize {
+    let usual = if capacity.on_gpu { GPU_PREFILL_TOKENS } else { CPU_PREFILL_TOKENS };
+    flags.max_batch_prefill_tokens.map_or(usual, usize::from)
 }
 
 /// The memory that this process could still take, by the machine's count and its container's.
@@ -214,6 +251,7 @@ mod tests {
         let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full], horizon: None };
         Capacity {
             has_encoder: false,
+            has_decoder: true,
             positions: Some(8192),
             tokenizer_length: None,
             layout,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use penstock_protocol::{Extras, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
-use penstock_router::{Engine, EngineOptions, Identity, RequestLimits, Service, Validator};
+use penstock_router::{Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
 use penstock_shard::Model;
 use penstock_source::Source;
 use tracing::{info, warn};
@@ -41,6 +41,7 @@ struct Plan {
     validator: Validator,
     capacity: Capacity,
     identity: Identity,
+    task: Task,
 }
 
 pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
@@ -59,8 +60,12 @@ pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     let Validator { limits, batch, .. } = &plan.validator;
     let cache = HumanBytes(batch.blocks.saturating_mul(plan.capacity.block_bytes) as u64);
     let tokens = batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens;
-    info!("a KV cache for {tokens} tokens, of up to {cache}{}", if on_gpu { " a GPU" } else { "" });
-    info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
+    if plan.task.generates() {
+        info!("a KV cache for {tokens} tokens, of up to {cache}{}", if on_gpu { " a GPU" } else { "" });
+        info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
+    } else {
+        info!("--max-input-tokens is {}", limits.input_tokens);
+    }
     info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
     let (step_timeout, restarts) = (flags.failure.step_timeout(on_gpu), flags.failure.max_restarts);
     Ok(Warm { flags, plan, recipe, shards, policy: Policy { step_timeout, restarts, start_time: began.elapsed() } })
@@ -73,7 +78,7 @@ impl Warm {
 
     /// The engine looks its metrics up once, so a recorder for them must be installed before.
     pub fn start(self) -> Result<Loaded, LoadError> {
-        let (Plan { machine, hardware, mut validator, capacity, identity }, text) = (self.plan, &self.flags.text);
+        let (Plan { machine, hardware, mut validator, capacity, identity, task }, text) = (self.plan, &self.flags.text);
         let options = EngineOptions {
             speculation: capacity.speculation,
             overlaps: machine.on_gpu,
@@ -83,7 +88,7 @@ impl Warm {
         let engine = Engine::supervised(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
         let supervisor = Supervisor::new(engine.clone(), self.shards, self.recipe, self.policy)?;
         validator.template.limit_steps(text.max_template_steps);
-        let service = Service::new(identity, validator, engine).with_compute_type(hardware);
+        let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
         let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
         Ok(Loaded {
             service: if text.disable_grammar_support { service.without_grammars() } else { service },
@@ -94,11 +99,14 @@ impl Warm {
 
 fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
-    let Checked { id, source, model, draft, validator, capacity, warnings } =
+    let Checked { id, source, model, task, draft, validator, capacity, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.held_as());
+    if let Some(output) = model.output() {
+        info!("{}: {}", task.name(), output.recipe);
+    }
     if let Some(DraftModel { id, model, .. }) = &draft {
         info!(
             "drafts from {id}: {}, {} of {} weights",
@@ -120,7 +128,7 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe), LoadError> {
     };
     let draft = draft.map(|draft| draft.source);
     let extras = Extras { quantization: model.quantization(), draft: draft.as_ref().map(Source::folders) };
-    let plan = Plan { machine, hardware, validator, capacity, identity };
+    let plan = Plan { machine, hardware, validator, capacity, identity, task };
     let (setups, sources) = (plan.setups(flags, &source), [source].into_iter().chain(draft).collect());
     Ok((plan, Recipe::new(machine, flags.json_output, setups, extras, sources)))
 }

@@ -6,6 +6,7 @@ use penstock_router::{Speculation, Tokenizer};
 use penstock_shard::Model;
 use penstock_source::{Options, Source};
 
+use crate::checked::Kind;
 use crate::limits::Machine;
 
 /// With the newest token that is eight rows, which every kernel's tiles divide.
@@ -63,14 +64,17 @@ impl SpeculationFlags {
     /// downloaded. `options` and `open` are those of the served model.
     pub fn draft_model(
         &self,
-        (has_encoder, tokenizer): (bool, &Tokenizer),
+        (kind, tokenizer): (Kind, &Tokenizer),
         options: Options,
         open: impl Fn(&Source) -> Result<Model, LoadError>,
     ) -> Result<Option<DraftModel>, LoadError> {
         let find = |id: &str| {
+            if kind == Kind::Encoder {
+                return Err(LoadError::new("the served model generates no text to draft", "Leave the flag out."));
+            }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
             let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
-            check_kind(Model::check_config(&source.folders())?, has_encoder)?;
+            check_kind(Kind::of(&source)?, kind)?;
             check_tokens(&Tokenizer::load(source.folder_with(Tokenizer::is_in))?, tokenizer)?;
             if !source.has_headers() {
                 source.download()?;
@@ -118,11 +122,11 @@ impl DraftModel {
     }
 }
 
-fn check_kind(draft_has_encoder: bool, has_encoder: bool) -> Result<(), LoadError> {
-    if draft_has_encoder == has_encoder {
+fn check_kind(draft: Kind, served: Kind) -> Result<(), LoadError> {
+    if draft == served {
         return Ok(());
     }
-    let [its, served] = [draft_has_encoder, has_encoder].map(|it| if it { "an encoder-decoder" } else { "a decoder" });
+    let [its, served] = [draft, served].map(Kind::name);
     Err(LoadError::new(format!("it is {its}, and the served model is {served}"), SAME_FAMILY))
 }
 

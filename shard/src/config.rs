@@ -37,6 +37,16 @@ impl Config {
         }
     }
 
+    /// With another name for its file in errors.
+    pub(crate) fn called(self, file: String) -> Self {
+        Self { file, ..self }
+    }
+
+    /// A field as it is, which leaves no fault.
+    pub(crate) fn peek(&self, name: &str) -> Option<&Value> {
+        self.fields.get(name)
+    }
+
     pub(crate) fn verdict(&self) -> Result<(), LoadError> {
         LoadError::all(self.faults.take())
     }

@@ -15,7 +15,7 @@ impl Model {
         let (source, prompt) = if self.has_encoder() { (length, 1) } else { (0, length) };
         let encoder = network.encoder.as_ref().map_or(0.0, |encoder| multiply_adds(encoder, source, source, 0));
         // Of the last layer's rows, only the one that gives logits goes through the feed-forward.
-        2.0 * (encoder + multiply_adds(&network.decoder, prompt, 1, source) + values(&network.head.weights))
+        2.0 * (encoder + multiply_adds(&network.main, prompt, 1, source) + self.head().map_or(0.0, values))
     }
 
     /// The bytes of weights and cache that one step reads for `batch` sequences, each with `length` tokens and a
@@ -23,7 +23,7 @@ impl Model {
     pub fn decode_bytes(&self, batch: usize, length: usize, source: usize) -> f64 {
         let (network, rows) = (&self.spec.network, batch as f64);
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
-        let key_bytes = self.cache_shape(network.decoder.heads, 1, 1).bytes_per_token();
+        let key_bytes = self.cache_shape(network.main.heads, 1, 1).bytes_per_token();
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
             let keys = layer.attention.body.scores.mask.visible(length - 1, length).len() + source;
@@ -31,7 +31,7 @@ impl Model {
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
                 + rows * (keys * key_bytes) as f64
         };
-        network.decoder.layers.iter().map(layer_bytes).sum::<f64>() + bytes(&network.head.weights)
+        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes)
     }
 
     /// Each shape of matrix that it multiplies by, once.
@@ -42,7 +42,7 @@ impl Model {
             let source = layer.cross_attention.iter().map(|cross| &cross.body.source.weights);
             attention(layer).chain(source).chain(dense).chain(experts)
         });
-        for slot in of_layers.chain([&network.head.weights]) {
+        for slot in of_layers.chain(self.head()) {
             let (fusion, dtype) = (slot.fusion, self.dtype_of(slot));
             let shape = ProductShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
             if !shapes.contains(&shape) {

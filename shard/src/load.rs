@@ -62,7 +62,7 @@ impl<B: Backend> Fill for Loader<'_, B> {
             false => self.tensor(part, dtype.into()),
         };
         let parts = slot.parts.iter().map(tensor).collect::<Result<Vec<_>>>()?;
-        let last_norm = self.model.spec.network.decoder.final_norm.as_ref().filter(|_| self.model.is_head(slot));
+        let last_norm = self.model.spec.network.main.final_norm.as_ref().filter(|_| self.model.is_head(slot));
         let matrix = Rc::new(match (self.model.bits_of(slot), last_norm) {
             (Some(_), Some(norm)) => self.backend.quantized_head(&parts, dtype, &self.values(&norm.gain)?)?,
             (Some(bits), None) => self.backend.quantized(&parts, slot.fusion, dtype, bits)?,

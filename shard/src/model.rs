@@ -1,6 +1,7 @@
 //! A checkpoint whose every weight has been found, and the sizes that follow from its spec.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
@@ -9,8 +10,9 @@ use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+use crate::purpose::{follow_saved_head, read_config};
 use crate::resolver::{Adapter, Resolved, resolve};
-use crate::spec::{CachePlan, FeedForward, Heads, MatrixSlot, ModelSpec, Part, Rotary};
+use crate::spec::{CachePlan, FeedForward, Head, Heads, MatrixSlot, ModelSpec, Part, Rotary};
 use crate::{WeightFiles, families};
 
 pub struct Model {
@@ -25,6 +27,8 @@ pub struct Model {
     on_gpu: bool,
     /// Whether its weights are made up rather than resolved.
     pub(crate) is_random: bool,
+    pub(crate) modules_folder: Option<PathBuf>,
+    pub(crate) pools_prompt: bool,
 }
 
 /// The size of an encoder or a decoder.
@@ -44,12 +48,19 @@ impl Model {
             Checkpoint::open(&folders.weights, WeightFiles::MODEL),
             folders.adapter.as_deref().map(Adapter::open).transpose(),
         );
-        let described = Config::read(&folders.config.join("config.json"))
-            .and_then(|config| Ok((families::describe(&config)?, config)));
-        let (((family, mut spec), mut config), (checkpoint, adapter)) = LoadError::both(described, files)?;
-        if let Some(rows) = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec)) {
-            config.set_vocabulary(rows);
+        let described = read_config(folders).and_then(|read| Ok((families::describe(&read.0)?, read)));
+        let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
+            LoadError::both(described, files)?;
+        let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
+        vocabulary.into_iter().for_each(|rows| config.set_vocabulary(rows));
+        if follow_saved_head(&mut config, &checkpoint, adapter.as_ref()) || vocabulary.is_some() {
             spec = families::describe(&config)?.1;
+        }
+        let mut pools_prompt = true;
+        if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
+            let readout;
+            (readout, pools_prompt) = modules.readout(spec.width(), &mut checkpoint)?;
+            spec.network.head = Head::Embedding(readout);
         }
         let resolved = resolve(&spec, &checkpoint, adapter.as_ref())?;
         let first_twin = |(index, name): (usize, &String)| {
@@ -57,22 +68,28 @@ impl Model {
             (name.clone(), twin.unwrap_or(name).clone())
         };
         let twins = spec.tied.iter().enumerate().map(first_twin).collect();
-        Ok(Self { family, spec, resolved, twins, precision, quantization: None, on_gpu: false, is_random: false })
+        let modules_folder = modules.map(|modules| modules.folder().into());
+        Ok(Self { resolved, twins, precision, modules_folder, pools_prompt, ..Self::of(family, spec) })
+    }
+
+    fn of(family: &'static str, spec: ModelSpec) -> Self {
+        let (resolved, twins, precision, quantization, modules_folder) = Default::default();
+        let (on_gpu, is_random, pools_prompt) = (false, false, true);
+        Self { family, spec, resolved, twins, precision, quantization, on_gpu, is_random, modules_folder, pools_prompt }
     }
 
     /// The model that the fields of a `config.json` describe, with random weights and a head of its own.
     pub fn random(config: &serde_json::Value, precision: Precision) -> Result<Self, LoadError> {
         let (family, spec) = families::describe(&Config::of(config))?;
-        let tables = spec.tied.iter().filter(|name| **name != spec.network.head.weights.parts[0].name);
+        let head = spec.network.head.tokens().map(|head| &head.weights.parts[0].name);
+        let tables = spec.tied.iter().filter(|&name| Some(name) != head);
         let twins = tables.map(|name| (name.clone(), spec.tied[0].clone())).collect();
-        let (resolved, precision) = (Resolved::default(), Some(precision));
-        Ok(Self { family, spec, resolved, twins, precision, quantization: None, on_gpu: false, is_random: true })
+        Ok(Self { twins, precision: Some(precision), is_random: true, ..Self::of(family, spec) })
     }
 
-    /// Refuses a config that no weights could make up for, and otherwise tells whether the model has an encoder.
+    /// Refuses a config that no weights could make up for, and otherwise tells whether the model is an encoder-decoder.
     pub fn check_config(folders: &Folders) -> Result<bool, LoadError> {
-        families::describe(&Config::read(&folders.config.join("config.json"))?)
-            .map(|(_, spec)| spec.network.encoder.is_some())
+        families::describe(&read_config(folders)?.0).map(|(_, spec)| spec.network.encoder.is_some())
     }
 
     pub fn most_shards(&self) -> usize {
@@ -123,11 +140,12 @@ impl Model {
         &self.resolved.unused
     }
 
+    /// Whether it is an encoder-decoder.
     pub fn has_encoder(&self) -> bool {
         self.spec.network.encoder.is_some()
     }
 
-    /// The encoder's, if there is one, and the decoder's.
+    /// The encoder's and the decoder's, of those that it has.
     pub fn shapes(&self) -> Vec<StackShape> {
         let shapes = self.spec.network.stacks().map(|stack| {
             let Heads { queries: heads, cached: key_value_heads, size: head_size } = stack.heads;
@@ -166,7 +184,7 @@ impl Model {
 
     /// [`Model::precision`], as a back end names it.
     pub fn layers_dtype(&self) -> Dtype {
-        self.dtype_of(&self.spec.network.decoder.layers[0].attention.body.input.weights)
+        self.dtype_of(&self.spec.network.main.layers[0].attention.body.input.weights)
     }
 
     /// What the weights take in memory, counting tied ones once.
@@ -180,14 +198,14 @@ impl Model {
     }
 
     pub fn cache_layout(&self) -> CacheLayout {
-        let decoder = &self.spec.network.decoder;
+        let decoder = &self.spec.network.main;
         let horizon = decoder.rotaries.iter().find_map(Rotary::horizon);
         CacheLayout { block_tokens: BLOCK_TOKENS, groups: CachePlan::of(decoder).groups, horizon }
     }
 
     /// What a block takes on all of `shards` together. Each has at least one key head, so some may be repeated.
     pub fn block_bytes(&self, shards: usize) -> usize {
-        let decoder = &self.spec.network.decoder;
+        let decoder = &self.spec.network.main;
         let heads = Heads { cached: decoder.heads.cached.max(shards), ..decoder.heads };
         self.cache_shape(heads, CachePlan::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
     }
@@ -214,6 +232,7 @@ impl Model {
     pub(crate) fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
         let all_are = |dtype: DType| slot.parts.iter().all(|part| self.resolved.dtype(&part.name) == Some(dtype));
         let dtype = match self.precision {
+            _ if self.reads_out(slot) => Dtype::F32,
             Some(Precision::Bfloat16) => Dtype::Bf16,
             Some(Precision::Float16) => Dtype::F16,
             None if all_are(DType::BF16) => Dtype::Bf16,
@@ -231,22 +250,34 @@ impl Model {
         slot.outputs() * self.bits_of(slot).map_or_else(plain, |bits| row_bytes(bits, slot.inputs()))
     }
 
-    /// Positions and routers are small and stay floats. The head keeps eight bits, since nothing averages out its errors.
+    /// Positions, routers and readouts are small and stay floats. The head keeps eight bits, since nothing averages out its
+    /// errors, and so do the words of a model that has only an encoder.
     pub(crate) fn bits_of(&self, slot: &MatrixSlot) -> Option<Bits> {
         let (quantization, network) = (self.quantization?, &self.spec.network);
         let is = |other: &MatrixSlot| other.parts[0].name == slot.parts[0].name;
         let is_small = network.stacks().any(|stack| {
             let mut bodies = stack.layers.iter().map(|layer| &layer.feed_forward.body);
             stack.embedding.positions.as_ref().is_some_and(|positions| is(&positions.table))
+                || stack.embedding.segments.as_ref().is_some_and(is)
                 || bodies.any(|body| matches!(body, FeedForward::Mixture(it) if is(&it.router.weights)))
         });
-        let bits = if self.is_head(slot) || quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four };
-        (!is_small).then_some(bits)
+        let keeps_eight = self.is_head(slot) || self.head().is_none() && is(&network.main.embedding.tokens);
+        let bits = if keeps_eight || quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four };
+        (!is_small && !self.reads_out(slot)).then_some(bits)
+    }
+
+    /// The matrix that gives the next token's logits.
+    pub(crate) fn head(&self) -> Option<&MatrixSlot> {
+        self.spec.network.head.tokens().map(|head| &head.weights)
+    }
+
+    fn reads_out(&self, slot: &MatrixSlot) -> bool {
+        self.spec.network.head.readout().is_some_and(|readout| readout.matrices().any(|matrix| matrix == slot))
     }
 
     /// Whether the slot is the head, or shares its matrix.
     pub(crate) fn is_head(&self, slot: &MatrixSlot) -> bool {
-        let head = &self.spec.network.head.weights;
+        let Some(head) = self.head() else { return false };
         head.parts[0].name == slot.parts[0].name
             || self.shared_as(slot).is_some_and(|twin| self.shared_as(head) == Some(twin))
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use penstock_protocol::LoadError;
-use penstock_shard::WeightFiles;
+use penstock_shard::{Modules, WeightFiles};
 
 use crate::{ADAPTER_CONFIG, CONFIG};
 
@@ -17,8 +17,15 @@ fn has(folder: &Path, file: &str) -> bool {
     folder.join(file).symlink_metadata().is_ok()
 }
 
+/// The folder itself, unless an early sentence-transformers saved its encoder in one below.
+pub(crate) fn with_weights(folder: &Path) -> PathBuf {
+    // What is wrong with the list is told when the model is opened.
+    Modules::read(folder).ok().flatten().map_or(folder.into(), |modules| modules.encoder_folder())
+}
+
 /// Scripts and trainers call their own settings `config.json` too, so it takes weights as well.
 fn is_model(folder: &Path) -> bool {
+    let folder = &with_weights(folder);
     has(folder, ADAPTER_CONFIG) || has(folder, CONFIG) && WeightFiles::MODEL.iter().any(|file| has(folder, file))
 }
 
@@ -104,7 +111,7 @@ pub(crate) fn check(folder: &Path, shown: &str, needs_weights: bool) -> Result<(
 
 /// The model in an unpacked archive: at its root, or in one folder. One of a trainer's checkpoints is taken only if
 /// nothing else was packed, since it may not be the trained model.
-pub(crate) fn within_archive(root: &Path, shown: &str) -> Result<PathBuf, LoadError> {
+pub fn within_archive(root: &Path, shown: &str) -> Result<PathBuf, LoadError> {
     if is_meant(root) {
         return Ok(root.to_owned());
     }

@@ -17,6 +17,7 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 pub use self::disk::discard_scratch;
+pub use self::folder::within_archive;
 pub use self::hub::HubOptions;
 use self::hub::Pending;
 
@@ -149,11 +150,12 @@ impl Place {
         let path = Path::new(id);
         match path.metadata() {
             Ok(found) if found.is_dir() => folder::check(path, id, options.weights.is_none())
-                .map(|()| Self { folder: path.into(), ..Self::default() }),
+                .map(|()| Self { folder: folder::with_weights(path), ..Self::default() }),
             Ok(_) => {
                 let unpacked = disk::scratch()?;
                 archive::unpack(path, unpacked.path(), options.largest_archive)?;
-                let mut place = Self { folder: folder::within_archive(unpacked.path(), id)?, ..Self::default() };
+                let folder = folder::with_weights(&within_archive(unpacked.path(), id)?);
+                let mut place = Self { folder, ..Self::default() };
                 place.unpacked.replace(unpacked);
                 Ok(place)
             }

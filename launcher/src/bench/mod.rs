@@ -79,6 +79,10 @@ pub fn run(flags: &BenchFlags) -> Result<(), LoadError> {
             // An unpacked archive lasts as long as its source.
             let Checked { id, model, source: _source, .. } =
                 Checked::read(&flags.model, &unflagged(), Need::Values, machine)?;
+            if model.output().is_some() {
+                let cause = format!("{id} has only an encoder, and `bench` measures the generation of text");
+                return Err(LoadError::new(cause, "Serve it, and time its requests with any HTTP load tool."));
+            }
             local::run(flags, device, &id, model)
         }
     }

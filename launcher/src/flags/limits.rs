@@ -44,9 +44,9 @@ pub struct LimitFlags {
     /// The largest `top_n_tokens` or `top_logprobs`.
     #[arg(long, env, default_value = "20")]
     pub max_top_n_tokens: usize,
-    /// The most prompts in one call to /v1/completions.
-    #[arg(long, env, default_value = "128")]
-    pub max_client_batch_size: NonZeroUsize,
+    /// The most prompts or texts in one request [default: 128, or 2048 to classify, embed or rerank].
+    #[arg(long, env)]
+    pub max_client_batch_size: Option<NonZeroUsize>,
 }
 
 #[derive(Args)]

@@ -70,15 +70,11 @@ impl Reading {
 
     /// It tokenizes, so it belongs on a thread that may block.
     pub(super) fn passages(&self, validator: &Validator, task: &Task, items: Vec<Item>) -> Result<Passages, Error> {
-        let (embedder, own_length) = match task {
-            Task::Embed(embedder) => (Some(embedder), embedder.length),
-            Task::Classify(classifier) => (None, classifier.length),
-            Task::Generate => (None, None),
-        };
+        let embedder = if let Task::Embed(embedder) = task { Some(embedder) } else { None };
         let most = validator.limits.input_tokens;
         let (limit, cuts) = match self.truncation {
             // Under a lower limit than the model's own, a cut would not give sentence-transformers' answer.
-            Truncation::Usual => (most, embedder.is_some() && own_length.is_some_and(|length| length <= most)),
+            Truncation::Usual => (most, embedder.and_then(|it| it.length).is_some_and(|length| length <= most)),
             Truncation::Never => (most, false),
             Truncation::ToFit => (most, true),
             Truncation::To(field, count) => {

@@ -56,8 +56,10 @@ impl Service {
     }
 
     pub(crate) async fn embed(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {
-        self.embedder()?;
-        self.encode(items, reading).await
+        let dimensions = self.embedder()?.dimensions;
+        let mut encoded = self.encode(items, reading).await?;
+        encoded.vectors.iter_mut().for_each(|vector| vector.truncate(dimensions));
+        Ok(encoded)
     }
 
     async fn encode(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {

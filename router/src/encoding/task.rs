@@ -23,11 +23,11 @@ pub struct Classifier {
     pub squash: Squash,
     /// What sentence-transformers' `CrossEncoder` does.
     pub rerank_squash: Squash,
-    pub length: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Embedder {
+    /// The model's output is cut to so many.
     pub dimensions: usize,
     /// Whether its vectors have unit length.
     pub is_normalized: bool,

@@ -154,7 +154,6 @@ impl Engine {
     }
 
     /// A vector for each passage, from a model that has only an encoder.
-    #[allow(dead_code)]
     pub(crate) async fn encode(&self, passages: Vec<Passage>) -> Result<Vec<Vec<f32>>, Error> {
         if passages.is_empty() {
             return Ok(Vec::new());

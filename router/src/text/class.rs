@@ -9,6 +9,7 @@ pub(super) enum Class {
     Qwen2,
     Roberta,
     Bert,
+    Mpnet,
     /// Does as its SentencePiece file says.
     Generic,
     Llama,
@@ -29,7 +30,8 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
     (Class::GptNeoX, &["GPTNeoXTokenizer"], &["gpt_neox"]),
     (Class::Qwen2, &["Qwen2Tokenizer"], &["qwen2", "qwen3", "qwen3_moe"]),
     (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),
-    (Class::Bert, &["BertTokenizer"], &["bert"]),
+    (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
+    (Class::Mpnet, &["MPNetTokenizer"], &["mpnet"]),
     (Class::Generic, &["TokenizersBackend", "PreTrainedTokenizer"], &["llama", "mistral", "mixtral", "phi3"]),
     (Class::Llama, &["LlamaTokenizer"], &[]),
     (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text"]),
@@ -65,7 +67,7 @@ impl Class {
     pub(super) fn files(self) -> &'static [&'static str] {
         match self {
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => &[VOCABULARY, MERGES],
-            Self::Bert => &[WORD_PIECES],
+            Self::Bert | Self::Mpnet => &[WORD_PIECES],
             Self::Generic | Self::Llama | Self::Gemma => &[LLAMA_PIECES],
             Self::T5 | Self::Pegasus => &[T5_PIECES],
             Self::XlmRoberta | Self::MBart | Self::MBart50 | Self::Nllb => &[FAIRSEQ_PIECES],
@@ -86,6 +88,7 @@ impl Class {
             Self::Bert => {
                 vec![("unk", "[UNK]"), ("sep", "[SEP]"), ("pad", "[PAD]"), ("cls", "[CLS]"), ("mask", "[MASK]")]
             }
+            Self::Mpnet => vec![bos, eos, ("unk", "[UNK]"), sep, pad, ("cls", "<s>"), mask],
             Self::Generic => Vec::new(),
             Self::Llama => vec![bos, eos, unk],
             Self::Gemma => vec![("bos", "<bos>"), ("eos", "<eos>"), unk, pad, mask],

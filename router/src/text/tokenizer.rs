@@ -107,10 +107,18 @@ impl Tokenizer {
 
     /// All of a text's own tokens, or more than twice `count` of them from the side that a passage keeps.
     pub(crate) fn encode_kept_side(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let count = 2 * count + 1;
-        if self.cuts_start {
-            return self.encode_end(text, count);
-        }
+        if self.cuts_start { self.encode_end(text, 2 * count + 1) } else { self.encode_start(text, 2 * count + 1) }
+    }
+
+    /// As [`Tokenizer::encode`], but a cut keeps the start.
+    pub(crate) fn encode_first(&self, text: &str, frame: &Frame, count: usize) -> tokenizers::Result<Vec<Token>> {
+        let mut tokens = self.encode_start(text, count)?;
+        tokens.truncate(count.saturating_sub(frame.before.len() + frame.after.len()));
+        Ok([&frame.before[..], &tokens, &frame.after].concat())
+    }
+
+    /// At least the first `count` tokens.
+    fn encode_start(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
         let mut bytes = 8 * (count + CUT_MARGIN);
         while 2 * bytes < text.len() {
             let near = (bytes..=2 * bytes).filter(|&at| text.is_char_boundary(at));

@@ -96,7 +96,10 @@ impl Validator {
             }
         }
         let tokens = match input {
-            Written::Text(text) => self.tokenizer.encode(&text, frame, settings.truncate),
+            Written::Text(text) => match settings.truncate {
+                Some(count) if settings.keeps_start => self.tokenizer.encode_first(&text, frame, count),
+                keep_last => self.tokenizer.encode(&text, frame, keep_last),
+            },
             Written::Tokens(tokens) => Ok(tokens),
             Written::Chat { prompt, is_framed: true, .. } => self.tokenizer.encode_prompt(&prompt, frame),
             Written::Chat { prompt, .. } => self.tokenizer.encode_prompt(&prompt, &Frame::default()),

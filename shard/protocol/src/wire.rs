@@ -1,6 +1,6 @@
 //! Framing: a little-endian 32-bit length, then the message in postcard's encoding.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::mem::take;
 
 use serde::Serialize;
@@ -41,8 +41,13 @@ impl Frame {
     fn read(&mut self, from: &mut impl BufRead) -> io::Result<&[u8]> {
         let mut header = [0; HEADER];
         from.read_exact(&mut header)?;
-        self.0.resize(u32::from_le_bytes(header) as usize, 0);
-        from.read_exact(&mut self.0).map(|()| &self.0[..])
+        // It grows only with what arrives, since a garbled header may name gigabytes.
+        let length = u64::from(u32::from_le_bytes(header));
+        self.0.clear();
+        match from.take(length).read_to_end(&mut self.0)? as u64 == length {
+            true => Ok(&self.0),
+            false => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
     }
 }
 
@@ -70,6 +75,13 @@ mod tests {
         let (mut from, mut frame) = (&bytes[..], Frame::default());
         let pairs: [(String, u32); 2] = [(); 2].map(|()| frame.receive_pair(&mut from).unwrap());
         assert_eq!(pairs, [("first".into(), 7), ("alone".into(), 0)]);
+    }
+
+    #[test]
+    fn a_garbled_header_takes_no_memory() {
+        let mut frame = Frame::default();
+        assert_eq!(frame.receive::<u8>(&mut &[0xff; 5][..]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert!(frame.0.capacity() < 1 << 20);
     }
 
     #[test]

@@ -32,8 +32,10 @@ pub(super) fn both_sides(config: &Config, stack: impl Fn(&Side) -> Stack) -> Mod
 }
 
 pub(super) fn with_logit_bias(mut spec: ModelSpec) -> ModelSpec {
-    let bias = Part::new("final_logits_bias", [1, spec.network.head.weights.outputs()]);
-    spec.network.head.bias = Some(VectorSlot(vec![Part { absent: Some(Absent::Zeros), ..bias }]));
+    if let Some(head) = spec.network.head.tokens_mut() {
+        let bias = Part::new("final_logits_bias", [1, head.weights.outputs()]);
+        head.bias = Some(VectorSlot(vec![Part { absent: Some(Absent::Zeros), ..bias }]));
+    }
     spec
 }
 

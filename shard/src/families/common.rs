@@ -63,14 +63,14 @@ pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Ve
 pub(super) fn slide(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize) -> bool) {
     if config.has("sliding_window") {
         let window = Mask::Window(config.length("sliding_window", 4096));
-        let layers = spec.network.decoder.layers.iter_mut().enumerate().filter(|(index, _)| slides(*index));
+        let layers = spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| slides(*index));
         layers.for_each(|(_, layer)| layer.attention.body.scores.mask = window);
     }
 }
 
 /// Whether each layer slides: by `layer_types`, or without that field by `rule`.
 pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
-    let layers = spec.network.decoder.layers.len();
+    let layers = spec.network.main.layers.len();
     let types: Option<Vec<String>> = config.optional("layer_types");
     if types.iter().flatten().any(|kind| kind != "sliding_attention" && kind != "full_attention") {
         config.unsupported("layer_types", "It implements full_attention and sliding_attention.");
@@ -97,7 +97,7 @@ impl Mixture {
     /// The number of experts, which has two spellings.
     pub(super) fn count(config: &Config, spec: &ModelSpec, default: usize) -> usize {
         let field = if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
-        config.count(field, default, MOST_EXPERTS / spec.network.decoder.layers.len())
+        config.count(field, default, MOST_EXPERTS / spec.network.main.layers.len())
     }
 
     /// Transformers 5 stacks a layer's experts into two tensors, and a bare `state_dict` is saved that way.

@@ -16,7 +16,7 @@ pub(super) fn gemma2(config: &Config) -> ModelSpec {
     let (mut spec, _) = gemma(config, 2);
     rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
     let soft_cap = config.positive("attn_logit_softcapping").map(|cap| cap as f32);
-    spec.network.decoder.layers.iter_mut().for_each(|layer| layer.attention.body.scores.soft_cap = soft_cap);
+    spec.network.main.layers.iter_mut().for_each(|layer| layer.attention.body.scores.soft_cap = soft_cap);
     centre_gains_on_one(spec)
 }
 
@@ -25,8 +25,7 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let (mut spec, slides) = gemma(config, config.size("sliding_window_pattern", 6));
     norm_heads(&mut spec);
-    let (section, width, positions) =
-        (config.section("rope_parameters"), spec.network.decoder.heads.size, spec.positions);
+    let (section, width, positions) = (config.section("rope_parameters"), spec.network.main.heads.size, spec.positions);
     for (kind, scaling, field, default) in [
         ("full_attention", config.section("rope_scaling"), "rope_theta", 1e6),
         ("sliding_attention", None, "rope_local_base_freq", 1e4),
@@ -35,9 +34,9 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
         let base =
             own.as_ref().and_then(|own| own.positive("rope_theta")).or(config.positive(field)).unwrap_or(default);
         let fields = RotaryFields { config, section: scaling.or(own), base, width, positions: positions.unwrap_or(1) };
-        spec.network.decoder.rotaries.push(fields.read().0);
+        spec.network.main.rotaries.push(fields.read().0);
     }
-    for (layer, slides) in spec.network.decoder.layers.iter_mut().zip(slides) {
+    for (layer, slides) in spec.network.main.layers.iter_mut().zip(slides) {
         layer.attention.body.rotary = Some(usize::from(slides));
     }
     centre_gains_on_one(spec)
@@ -64,7 +63,7 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     let slides = layer_types(&config, &spec, |index| (index + 1) % period != 0);
     slide(&config, &mut spec, |index| slides[index]);
     spec.network.logit_cap = config.positive("final_logit_softcapping").map(|cap| cap as f32);
-    let (width, decoder) = (spec.width(), &mut spec.network.decoder);
+    let (width, decoder) = (spec.width(), &mut spec.network.main);
     decoder.embedding.scale = (width as f32).sqrt();
     decoder.activation = activation(&config, "hidden_activation", "gelu_pytorch_tanh");
     let scale = config.positive("query_pre_attn_scalar").unwrap_or(256.0).sqrt().recip() as f32;
@@ -81,7 +80,7 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
 
 /// Gemma saves each norm's gain less one.
 fn centre_gains_on_one(mut spec: ModelSpec) -> ModelSpec {
-    let decoder = &mut spec.network.decoder;
+    let decoder = &mut spec.network.main;
     let in_layers = decoder.layers.iter_mut().flat_map(|layer| {
         let (attention, feed_forward) = (&mut layer.attention, &mut layer.feed_forward);
         let outputs = attention.output_norm.iter_mut().chain(&mut feed_forward.output_norm);

@@ -46,7 +46,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
     let tied = if config.or("tie_word_embeddings", false) { vec![EMBEDDING.into(), HEAD.into()] } else { Vec::new() };
     let mut spec = ModelSpec::new("gpt_neox.", None, decoder, tied);
     // Transformers 5 calls the head `lm_head`, and gives it its old name back when it saves.
-    let head = &mut spec.network.head.weights.parts[0];
+    let head = &mut spec.network.head.tokens_mut().expect("it is a decoder").weights.parts[0];
     head.alias =
         Some(Alias { name: std::mem::replace(&mut head.name, HEAD.into()), shape: head.shape.clone(), start: 0 });
     ModelSpec { positions: Some(positions), ..spec }

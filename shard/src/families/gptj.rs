@@ -3,7 +3,7 @@ use penstock_kernels::{Mask, Pairing};
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
 use super::rotary::RotaryFields;
 use crate::config::Config;
-use crate::spec::{Embedding, MatrixSlot, ModelSpec, Rotary, SelfAttention, Sublayer, VectorSlot, Wiring};
+use crate::spec::{Embedding, Head, MatrixSlot, ModelSpec, Rotary, SelfAttention, Sublayer, VectorSlot, Wiring};
 
 /// GPT-J's attention and feed-forward run side by side from one norm.
 pub(super) fn gptj(config: &Config) -> ModelSpec {
@@ -38,6 +38,6 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
         final_norm: Some(VectorSlot::layer_norm("transformer.ln_f", width, eps)),
     };
     let mut spec = ModelSpec::new("transformer.", None, decoder, tied(config, false, &["transformer.wte"]));
-    spec.network.head = Linear::new("lm_head", vocabulary, width, true);
+    spec.network.head = Head::Tokens(Linear::new("lm_head", vocabulary, width, true));
     ModelSpec { positions: Some(positions), ..spec }
 }

@@ -33,8 +33,8 @@ pub(super) fn rotated(config: &Config, biases: Biases) -> ModelSpec {
 
 /// Adds the rotary that `fields` describes for the spec's head size and positions.
 pub(super) fn rotate<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usize) -> RotaryFields<'a>) {
-    let (rotary, positions) = fields(spec.network.decoder.heads.size, spec.positions.unwrap_or(1)).read();
-    spec.network.decoder.rotaries.push(rotary);
+    let (rotary, positions) = fields(spec.network.main.heads.size, spec.positions.unwrap_or(1)).read();
+    spec.network.main.rotaries.push(rotary);
     spec.positions = Some(positions);
 }
 

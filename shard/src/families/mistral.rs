@@ -23,7 +23,7 @@ pub(super) fn mixtral(config: &Config) -> ModelSpec {
         inner: config.size("intermediate_size", 14_336),
         routing: Routing { chosen: config.count("num_experts_per_tok", 2, experts), normalize: true },
     };
-    for (index, layer) in spec.network.decoder.layers.iter_mut().enumerate() {
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         layer.feed_forward.body = mixture.feed_forward(index, width);
     }
     spec

@@ -3,11 +3,13 @@
 //! A field's default is the one in transformers' config class, since a saved config may leave such fields out.
 
 mod bart;
+mod bert;
 mod common;
 mod gemma;
 mod gpt2;
 mod gpt_neox;
 mod gptj;
+pub(crate) mod heads;
 mod llama;
 mod m2m_100;
 mod marian;
@@ -52,18 +54,45 @@ const FAMILIES: &[(&str, Family)] = &[
     ("t5", t5::t5),
 ];
 
+const ENCODERS: &[(&str, Family)] = &[
+    ("bert", bert::bert),
+    ("camembert", bert::xlm_roberta),
+    ("distilbert", bert::distilbert),
+    ("mpnet", bert::mpnet),
+    ("roberta", bert::roberta),
+    ("xlm-roberta", bert::xlm_roberta),
+];
+
+/// What a family can be served as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sides {
+    /// With an encoder before it, or not.
+    Decoder,
+    Encoder,
+    Either,
+}
+
+pub(crate) fn sides(config: &Config) -> Sides {
+    match config.peek("model_type").and_then(Value::as_str).unwrap_or_default() {
+        "t5" | "mt5" => Sides::Either,
+        model_type if ENCODERS.iter().any(|(name, _)| *name == model_type) => Sides::Encoder,
+        _ => Sides::Decoder,
+    }
+}
+
 /// The config's `model_type`, and its spec.
 pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
     let model_type = config.text("model_type", "");
-    let family = FAMILIES.iter().find(|(name, _)| *name == model_type);
-    if names_own_code(config, family.map(|family| family.0)) {
+    let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type);
+    let is_encoder = sides(config) == Sides::Encoder;
+    if names_own_code(config, family.filter(|_| !is_encoder).map(|family| family.0)) {
         let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
         config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
     }
     if config.is_on("quantization_config") {
         config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
     }
-    if !config.or("is_causal", true) {
+    if !is_encoder && !config.or("is_causal", true) {
         config.unsupported("is_causal", "A decoder that sees ahead cannot generate token by token.");
     }
     if config.has("transformers_weights")
@@ -72,8 +101,11 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         config.unsupported("transformers_weights", "Rename that file to model.safetensors, and remove the field.");
     }
     let Some(&(name, family)) = family else {
-        let known: Vec<&str> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        let remedy = format!("Penstock serves text generators of these types: {}.", known.join(", "));
+        let [generators, encoders] =
+            [FAMILIES, ENCODERS].map(|all| all.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
+        let remedy = format!(
+            "Penstock serves text generators of these types: {generators}. It classifies and embeds with {encoders}."
+        );
         match config.has("model_type") {
             true => config.unsupported("model_type", &remedy),
             false => {

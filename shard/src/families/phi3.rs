@@ -18,7 +18,7 @@ pub(super) fn phi3(config: &Config) -> ModelSpec {
     });
     slide(config, &mut spec, |_| true);
     let width = spec.width();
-    for (index, layer) in spec.network.decoder.layers.iter_mut().enumerate() {
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         let input = &mut layer.attention.body.input;
         *input =
             Linear::new(&format!("model.layers.{index}.self_attn.qkv_proj"), input.weights.outputs(), width, false);

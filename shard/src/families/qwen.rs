@@ -37,7 +37,7 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
         routing: Routing { chosen, normalize: config.or("norm_topk_prob", false) },
     };
     let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
-    for (index, layer) in spec.network.decoder.layers.iter_mut().enumerate() {
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         if (index + 1) % every == 0 && !dense.contains(&index) {
             layer.feed_forward.body = mixture.feed_forward(index, width);
         }
@@ -60,8 +60,8 @@ fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
 }
 
 pub(super) fn norm_heads(spec: &mut ModelSpec) {
-    let size = spec.network.decoder.heads.size;
-    for (index, layer) in spec.network.decoder.layers.iter_mut().enumerate() {
+    let size = spec.network.main.heads.size;
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         let eps = layer.attention.norm.eps;
         let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), size, eps);
         layer.attention.body.head_norms = Some([norm("q_norm"), norm("k_norm")]);

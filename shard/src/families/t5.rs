@@ -4,6 +4,7 @@ use penstock_kernels::{Activation, Attention, Mask, RelativeBias};
 use serde_json::json;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use super::heads::{ENCODER, is_saved_as};
 use crate::config::Config;
 use crate::spec::{
     CrossAttention, Embedding, Heads, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer, VectorSlot, View, Wiring,
@@ -14,9 +15,9 @@ const FARTHEST: usize = 1 << 14;
 
 pub(super) fn t5(config: &Config) -> ModelSpec {
     let mut spec = unscaled(config);
-    if config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)) {
+    if !is_saved_as(config, ENCODER) && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)) {
         let scale = View::Affine { times: (spec.width() as f64).sqrt().recip(), plus: 0.0 };
-        spec.network.decoder.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
+        spec.network.main.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
     }
     spec
 }
@@ -31,6 +32,10 @@ pub(super) fn mt5(config: &Config) -> ModelSpec {
 fn unscaled(config: &Config) -> ModelSpec {
     let (t5, layers) = (T5::read(config), config.layers("num_layers", 6));
     let encoder = t5.stack("encoder", layers, Mask::Full);
+    if is_saved_as(config, ENCODER) {
+        let tied = ["shared", "encoder.embed_tokens"].map(|module| format!("{module}.weight")).into();
+        return ModelSpec { tied, overflows_float16: true, ..ModelSpec::of_encoder("", encoder) };
+    }
     let decoder = t5.stack("decoder", config.layers("num_decoder_layers", layers), Mask::Causal);
     let tied = tied(config, true, &["shared", "encoder.embed_tokens", "decoder.embed_tokens"]);
     ModelSpec { overflows_float16: true, ..ModelSpec::new("", Some(encoder), decoder, tied) }
@@ -44,8 +49,13 @@ struct T5 {
     eps: f32,
     gated: bool,
     activation: Activation,
-    buckets: usize,
-    reach: usize,
+    buckets: Buckets,
+}
+
+/// How distances share the rows of a table of biases.
+pub(super) struct Buckets {
+    pub(super) count: usize,
+    pub(super) reach: usize,
 }
 
 impl T5 {
@@ -63,17 +73,17 @@ impl T5 {
             eps: config.or("layer_norm_epsilon", 1e-6),
             gated: config.or("is_gated_act", projection.starts_with("gated-")),
             activation: activation(config, "dense_act_fn", default_activation),
-            buckets: config.size("relative_attention_num_buckets", 32),
-            reach: config.count("relative_attention_max_distance", 128, FARTHEST),
+            buckets: Buckets {
+                count: config.size("relative_attention_num_buckets", 32),
+                reach: config.count("relative_attention_max_distance", 128, FARTHEST),
+            },
         }
     }
 
     fn stack(&self, side: &str, layers: usize, mask: Mask) -> Stack {
         // The first layer's biases serve every layer.
         let name = format!("{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
-        let buckets = (-(self.reach as i64)..=self.reach as i64).map(|distance| self.bucket(distance, mask));
-        let biases = Part::new(name, [self.buckets, self.heads.queries]);
-        let biases = biases.viewed(View::Rows(buckets.collect())).viewed(View::Transposed);
+        let biases = self.buckets.biases(&name, [self.buckets.count, self.heads.queries], mask);
         Stack {
             embedding: Embedding::new(MatrixSlot::table(&format!("{side}.embed_tokens"), self.vocabulary, self.width)),
             heads: self.heads,
@@ -92,7 +102,7 @@ impl T5 {
         let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.width, attended, false);
         let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
 
-        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: self.reach });
+        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: self.buckets.reach });
         let input =
             project("0.SelfAttention.q").beside(project("0.SelfAttention.k")).beside(project("0.SelfAttention.v"));
         let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));
@@ -113,13 +123,21 @@ impl T5 {
             feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense { up, down })),
         }
     }
+}
+
+impl Buckets {
+    /// The table called `name`, with a row for each head and a bias for each distance.
+    pub(super) fn biases(&self, name: &str, shape: [usize; 2], mask: Mask) -> Part {
+        let buckets = (-(self.reach as i64)..=self.reach as i64).map(|distance| self.bucket(distance, mask));
+        Part::new(name, shape).viewed(View::Rows(buckets.collect())).viewed(View::Transposed)
+    }
 
     /// The bucket of a key `distance` after its query. Some distances fall on a bucket's very edge, so this rounds as
     /// transformers does: in float32, step by step.
     fn bucket(&self, distance: i64, mask: Mask) -> u32 {
         let (buckets, first, distance) = match mask {
-            Mask::Full => (self.buckets / 2, if distance > 0 { self.buckets / 2 } else { 0 }, distance.unsigned_abs()),
-            _ => (self.buckets, 0, distance.min(0).unsigned_abs()),
+            Mask::Full => (self.count / 2, if distance > 0 { self.count / 2 } else { 0 }, distance.unsigned_abs()),
+            _ => (self.count, 0, distance.min(0).unsigned_abs()),
         };
         let (exact, distance) = (buckets / 2, distance as usize);
         let share = (distance as f32 / exact as f32).ln() / (self.reach as f64 / exact as f64).ln() as f32;

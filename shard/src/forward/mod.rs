@@ -1,27 +1,31 @@
 //! The one forward pass, for every spec and back end.
 
 mod pass;
+mod passages;
+mod whole;
 
 use std::ops::Range;
 
-use penstock_kernels::{Activation, BLOCK_TOKENS, Backend, Batch, CacheShape, Choice, Epilogue, Input, Later, Result};
+use penstock_kernels::{Activation, Backend, Batch, CacheShape, Choice, Epilogue, Input, Later, Result};
 use penstock_protocol::{Block, Setup, Source, SourceView};
 
 use self::pass::{Buffers, Pass, project};
+pub(crate) use self::passages::Encoder;
+use self::whole::Scratch;
 use crate::Model;
 use crate::load::{Matrix, load};
-use crate::spec::{CachePlace, CachePlan, Network};
+use crate::spec::{CachePlan, Network};
 
 /// Rows of logits held at once. Scoring a long prompt would otherwise take gigabytes.
 const LOGIT_ROWS: usize = 128;
-/// Sources that are sure to be encoded in one pass. Each may leave a block nearly empty.
-const SOURCES_A_PASS: usize = 128;
 
 /// The rows of one pass through a stack.
 #[derive(Default)]
 pub(crate) struct Rows {
     pub(crate) tokens: Vec<Input>,
     pub(crate) positions: Vec<u32>,
+    /// Which text of its pair each row is from, for a stack that has a table of them.
+    pub(crate) segments: Vec<u32>,
     /// The length of sequence that each row's position is rotated for.
     pub(crate) lengths: Vec<usize>,
     /// One for each cache group.
@@ -70,9 +74,7 @@ pub(crate) struct Forward<B: Backend> {
     plan: CachePlan,
     cache: B::Cache,
     cache_shape: CacheShape,
-    /// One layer's keys and values: an encoder layer is done with them before the next begins.
-    encoder_cache: Option<B::Cache>,
-    encoder_blocks: usize,
+    scratch: Option<Scratch<B>>,
     buffers: Buffers<B>,
     logits: B::Buffer,
     /// This shard's part of the logits, if there are several.
@@ -86,22 +88,21 @@ pub(crate) struct Forward<B: Backend> {
 impl<B: Backend> Forward<B> {
     pub(crate) fn new(backend: &B, model: &Model, setup: &Setup) -> Result<Self> {
         let (spec, rows) = (&model.spec.network, setup.step_tokens.max(setup.source_tokens));
-        let plan = CachePlan::of(&spec.decoder);
-        let cache_shape = model.cache_shape(spec.decoder.heads, plan.layers_per_block, setup.blocks);
-        let encoder_blocks = setup.source_tokens.div_ceil(BLOCK_TOKENS) + setup.source_tokens.min(SOURCES_A_PASS);
-        let encoder_cache = spec.encoder.as_ref().map(|encoder| model.cache_shape(encoder.heads, 1, encoder_blocks));
+        let plan = CachePlan::of(&spec.main);
+        let cache_shape = model.cache_shape(spec.main.heads, plan.layers_per_block, setup.blocks);
+        let scratch =
+            spec.encoder.as_ref().map(|encoder| Scratch::new(backend, model, encoder.heads, setup.source_tokens));
         Ok(Self {
             network: load(backend, model)?,
             cache: backend.cache(cache_shape)?,
             cache_shape,
-            encoder_cache: encoder_cache.map(|shape| backend.cache(shape)).transpose()?,
-            encoder_blocks,
+            scratch: scratch.transpose()?,
             buffers: Buffers::new(backend, spec, rows)?,
             logits: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?,
-            own_logits: setup
-                .peers
-                .as_ref()
-                .map(|_| backend.buffer(LOGIT_ROWS, spec.head.weights.outputs()))
+            own_logits: model
+                .head()
+                .filter(|_| setup.peers.is_some())
+                .map(|head| backend.buffer(LOGIT_ROWS, head.outputs()))
                 .transpose()?,
             chooses: B::QUEUES || setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
             replays: true,
@@ -130,7 +131,7 @@ impl<B: Backend> Forward<B> {
 
     /// Whether a row's token may be one that only the device knows. Not if its position depends on which it is.
     pub(crate) fn takes_picks(&self) -> bool {
-        B::QUEUES && self.network.decoder.embedding.positions.as_ref().is_none_or(|positions| positions.pad.is_none())
+        B::QUEUES && self.network.main.embedding.positions.as_ref().is_none_or(|positions| positions.pad.is_none())
     }
 
     pub(crate) fn copy_block(&mut self, backend: &B, from: Block, to: Block) -> Result<()> {
@@ -139,13 +140,8 @@ impl<B: Backend> Forward<B> {
 
     /// Encodes the sources, and caches the keys and values that each decoder layer will read from them.
     pub(crate) fn encode(&mut self, backend: &B, mut sources: &[Source]) -> Result<()> {
-        while !sources.is_empty() {
-            let mut blocks = 0;
-            let fitting = sources.iter().take_while(|source| {
-                blocks += source.tokens.len().div_ceil(BLOCK_TOKENS);
-                blocks <= self.encoder_blocks
-            });
-            let (together, rest) = sources.split_at(fitting.count().max(1));
+        while let Some(scratch) = self.scratch.as_ref().filter(|_| !sources.is_empty()) {
+            let (together, rest) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
             self.encode_together(backend, together)?;
             sources = rest;
         }
@@ -153,23 +149,13 @@ impl<B: Backend> Forward<B> {
     }
 
     fn encode_together(&mut self, backend: &B, sources: &[Source]) -> Result<()> {
-        let (Some(stack), Some(cache)) = (&self.network.encoder, &mut self.encoder_cache) else { return Ok(()) };
-        let (mut rows, mut own, mut blocks) = (Rows::default(), Batch::default(), 0..);
-        let pad = stack.embedding.positions.as_ref().and_then(|positions| positions.pad);
-        for Source { tokens, table } in sources {
-            let scratch: Vec<Block> = blocks.by_ref().take(tokens.len().div_ceil(BLOCK_TOKENS)).collect();
-            rows.tokens.extend(tokens.iter().copied().map(Input::Token));
-            let counted = tokens.iter().map(|&token| u32::from(Some(token) != pad));
-            rows.positions.extend(counted.scan(0, |next, step| Some(std::mem::replace(next, *next + step))));
-            own.push(tokens.len(), 0, tokens.len(), &scratch);
-            rows.cross.push(tokens.len(), 0, tokens.len(), table);
-        }
-        rows.own = vec![own];
-        let places = vec![CachePlace { group: 0, layer: 0 }; stack.layers.len()];
-        Pass::new(backend, stack, &rows, cache, &mut self.buffers).run(&places, None)?;
+        let (Some(stack), Some(scratch)) = (&self.network.encoder, &mut self.scratch) else { return Ok(()) };
+        let mut rows = Rows::of_whole(stack, sources.iter().map(|source| &source.tokens[..]));
+        sources.iter().for_each(|Source { tokens, table }| rows.cross.push(tokens.len(), 0, tokens.len(), table));
+        Pass::new(backend, stack, &rows, &mut scratch.cache, &mut self.buffers).run_whole(None)?;
 
         let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
-        for (index, layer) in self.network.decoder.layers.iter().enumerate() {
+        for (index, layer) in self.network.main.layers.iter().enumerate() {
             if let Some(cross) = &layer.cross_attention {
                 project(backend, encoded, &cross.body.source, wide)?;
                 backend.rope_store(wide, None, &rows.cross, &mut self.cache, index)?;
@@ -181,7 +167,7 @@ impl<B: Backend> Forward<B> {
     /// Runs the decoder, and keeps the output of the rows `wanted` for [`Forward::choose`].
     pub(crate) fn decode(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
-        let pass = Pass::new(backend, &self.network.decoder, rows, &mut self.cache, &mut self.buffers);
+        let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
         let run = || pass.run(&self.plan.places, Some(wanted));
         let is_pure_decode = wanted.len() == count && rows.own[0].spans().len() == count;
         match count {
@@ -195,8 +181,8 @@ impl<B: Backend> Forward<B> {
     /// is that of its [`Input::Picked`]. The results are added to `chosen`.
     pub(crate) fn choose(&mut self, backend: &B, choices: &[Choice], chosen: &mut Vec<Later>) -> Result<()> {
         let Buffers { normed, delta: some, .. } = &mut self.buffers;
-        let (head, activation) =
-            (&self.network.head, self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap));
+        let head = self.network.head.tokens().expect("only a decoder chooses tokens");
+        let activation = self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap);
         // A queue has already sent the pass, so it needs one copy anyway, to give the rows the head's type.
         let all_at_once = choices.len() <= LOGIT_ROWS && !B::QUEUES;
         for (first, choices) in (0..).step_by(LOGIT_ROWS).zip(choices.chunks(LOGIT_ROWS)) {

@@ -39,9 +39,10 @@ impl<B: Backend> Buffers<B> {
             FeedForward::Mixture(mixture) => mixture.experts.len(),
         });
         let projected = layers().map(|layer| layer.attention.body.input.weights.outputs());
-        let widest = projected.chain(inner).fold(spec.head.weights.inputs(), usize::max);
-        let (stream, wide) = (|| backend.buffer(rows, spec.head.weights.inputs()), || backend.buffer(rows, widest));
-        let angles = spec.decoder.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.width()));
+        let width = spec.main.embedding.tokens.inputs();
+        let widest = projected.chain(inner).fold(width, usize::max);
+        let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
+        let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.width()));
         let angles = angles.collect::<Result<_>>()?;
         Ok(Self {
             hidden: stream()?,
@@ -103,11 +104,22 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.settle(self.stack.final_norm.as_ref(), Residual::Sum)
     }
 
+    /// As [`Pass::run`] for an encoder, whose layers all use the one place that its cache has.
+    pub(super) fn run_whole(self, wanted: Option<&[u32]>) -> Result<()> {
+        let places = vec![CachePlace { group: 0, layer: 0 }; self.stack.layers.len()];
+        self.run(&places, wanted)
+    }
+
     fn embed(&mut self) -> Result<()> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
         let hidden = &mut self.buffers.hidden;
         backend.embed_tokens(&embedding.tokens, &rows.tokens, embedding.held.clone(), embedding.scale, hidden)?;
         backend.all_reduce(hidden)?;
+        if let Some(table) = &embedding.segments {
+            backend.embed(table, &rows.segments, 1.0, &mut self.buffers.delta)?;
+            self.pending = true;
+            self.settle(None, Residual::Sum)?;
+        }
         if let Some(positions) = &embedding.positions {
             let row = |(&token, position)| {
                 positions.pad.filter(|&pad| token == Input::Token(pad)).unwrap_or(position + positions.offset)

@@ -92,12 +92,17 @@ impl Adapter {
 
     /// The rows of the embedding, if the adapter has its own: fine-tuning often adds tokens.
     pub(crate) fn vocabulary(&self, spec: &ModelSpec) -> Option<usize> {
-        let embedding = &spec.network.decoder.embedding.tokens.parts[0].name;
+        let embedding = &spec.network.main.embedding.tokens.parts[0].name;
         let endings = spec.tied.iter().chain([embedding]).map(|name| name.trim_start_matches(spec.base_prefix));
         let own = |ending: &str| {
             self.saved.iter().filter(|(name, _)| name.ends_with(ending)).find_map(|it| it.1.whole.as_ref())
         };
         endings.filter_map(own).find_map(|table| table.shape.first().copied())
+    }
+
+    /// The tensors that it has whole, by their names in the model.
+    pub(crate) fn copies(&self) -> impl Iterator<Item = (&String, &Stored)> {
+        self.saved.iter().filter_map(|(name, saved)| Some((name, saved.whole.as_ref()?)))
     }
 
     pub(super) fn patches<'a>(&'a self, spec: &'a ModelSpec, parts: &[&Part]) -> Result<Patches<'a>, LoadError> {
@@ -212,7 +217,8 @@ impl<'a> Patches<'a> {
     pub(super) fn into_errors(mut self) -> Vec<LoadError> {
         // T5's `shared` is only a name for the embeddings. A copy or a LoRA of it is never run, and so never trained.
         self.used.extend(self.spec.tied.iter().filter_map(|name| Some(self.names.get(name)?.0)));
-        for name in self.adapter.saved.keys().filter(|name| !self.used.contains(name.as_str())) {
+        let is_lost = |name: &&String| !self.used.contains(name.as_str()) && !super::is_spare(self.spec, name);
+        for name in self.adapter.saved.keys().filter(is_lost) {
             self.faults.add(Kind::Stray, name, "is adapted, and is no weight of the base model");
         }
         self.faults.into_errors()

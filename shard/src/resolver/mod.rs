@@ -15,11 +15,27 @@ use self::adapter::Lora;
 use self::faults::{Faults, Kind};
 use self::names::Names;
 use crate::checkpoint::{Checkpoint, Stored};
-use crate::spec::{Absent, ModelSpec, Part};
+use crate::spec::{Absent, Head, ModelSpec, Part};
 
 /// Buffers that older versions of transformers saved, and that every version computes for itself.
-const SAVED_BUFFERS: &[&str] =
-    &["rotary_emb.inv_freq", "attn.bias", "attention.bias", "masked_bias", "embed_positions.weights", "coder.version"];
+const SAVED_BUFFERS: &[&str] = &[
+    "rotary_emb.inv_freq",
+    "attn.bias",
+    "attention.bias",
+    "masked_bias",
+    "embed_positions.weights",
+    "coder.version",
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
+];
+
+/// What an encoder was pretrained with, or may be saved with, and has no use for by itself.
+const SPARE_MODULES: &[&str] =
+    &["pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector", "decoder"];
+
+fn is_spare(spec: &ModelSpec, name: &str) -> bool {
+    spec.network.head.readout().is_some() && name.split('.').any(|module| SPARE_MODULES.contains(&module))
+}
 
 /// Whether the tensor is of a multimodal model's part for images, which no text passes through.
 fn is_for_images(name: &str) -> bool {
@@ -53,8 +69,8 @@ pub(crate) fn resolve(
     let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
     let remedy = "Check that config.json and the weights were saved from the same model.";
     let faults = Faults::new(checkpoint.name, "config.json", remedy);
-    let mut search =
-        Search { spec, names, faults, resolved: Resolved::default(), used: HashSet::new(), errors: Vec::new() };
+    let (resolved, used, errors, missing_head) = Default::default();
+    let mut search = Search { spec, names, faults, resolved, used, errors, missing_head };
     if search.names.prefix != spec.base_prefix {
         search.resolved.fallbacks.push(format!("{}* ← {}*: prefix", spec.base_prefix, search.names.prefix));
     }
@@ -77,14 +93,22 @@ pub(crate) fn resolve(
     }
     search.used.extend(spec.tied.iter().filter_map(|name| Some(search.names.get(name)?.0)));
 
-    let Search { mut resolved, faults, used, mut errors, .. } = search;
+    let Search { mut resolved, faults, used, mut errors, missing_head, .. } = search;
     let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_for_images(name));
+    let unused = unused.filter(|name| !is_spare(spec, name));
     resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
     if resolved.unused.iter().any(|name| name.contains(".lora_A")) {
         let cause = format!("{} was saved from a PEFT model, with its LoRA layers still apart", checkpoint.name);
         return Err(LoadError::new(
             cause,
             "Save `model.merge_and_unload()`, or serve the folder of the adapter itself.",
+        ));
+    }
+    if !missing_head.is_empty() {
+        errors.push(LoadError::new(
+            format!("the model is a sequence classifier, and {} has no {}", checkpoint.name, missing_head.join(", ")),
+            "Save the model with its head (AutoModelForSequenceClassification, not AutoModel), or an adapter with the head \
+             in `modules_to_save`. To embed with it instead, remove `architectures` from config.json.",
         ));
     }
     errors.extend(faults.into_errors());
@@ -100,6 +124,8 @@ struct Search<'a> {
     names: Names<'a, Stored>,
     faults: Faults,
     errors: Vec<LoadError>,
+    /// Of a classifier.
+    missing_head: Vec<String>,
     resolved: Resolved,
     used: HashSet<&'a str>,
 }
@@ -111,7 +137,7 @@ impl Search<'_> {
 
     /// By its own name, else its alias, else a tensor tied to it.
     fn find(&mut self, part: &Part, file: &str) -> Option<Stored> {
-        let tied = &self.spec.tied;
+        let (tied, head) = (&self.spec.tied, &self.spec.network.head);
         if let Some((name, stored)) = self.names.get(&part.name) {
             self.used.insert(name);
             return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
@@ -136,7 +162,7 @@ impl Search<'_> {
         }
         match part.absent {
             Some(absent) => self.resolved.fallbacks.push(format!("{} ← {}: not saved", part.name, absent.rule())),
-            None if *part == self.spec.network.head.weights.parts[0] && !tied.contains(&part.name) => {
+            None if head.tokens().is_some_and(|head| head.weights.parts[0] == *part) && !tied.contains(&part.name) => {
                 self.errors.push(LoadError::new(
                     format!(
                         "{file} has no `{}`, and config.json does not set `tie_word_embeddings` to true",
@@ -145,6 +171,11 @@ impl Search<'_> {
                     "Save the model with its head (AutoModelForCausalLM or AutoModelForSeq2SeqLM, not AutoModel), or, \
                      if it was trained with tied embeddings, set `tie_word_embeddings` to true.",
                 ));
+            }
+            None if matches!(head, Head::Labels(_))
+                && (part.name.contains("classifier") || part.name.contains("pooler")) =>
+            {
+                self.missing_head.push(format!("`{}`", part.name));
             }
             None => self.faults.add(Kind::Missing, &part.name, "is missing"),
         }

@@ -47,6 +47,8 @@ impl<'a, T> Names<'a, T> {
         // The head is outside the body, so it has only those wrappers' prefixes that are outside too.
         let outside = || boundaries(self.prefix).rev().find_map(|cut| stored(format!("{}{name}", &self.prefix[..cut])));
         match name.strip_prefix(self.base) {
+            // A tensor from another folder has that folder's name, and no prefix.
+            _ if name.contains('/') => stored(name.into()),
             Some(rest) => stored(format!("{}{rest}", self.prefix)),
             None => outside(),
         }

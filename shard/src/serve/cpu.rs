@@ -8,8 +8,7 @@ use penstock_kernels::reference::Reference;
 use penstock_protocol::{Extras, LoadError, Ready, Setup};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Link, begin, finish, load_error, open_models, shared_file};
-use crate::Worker;
+use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
 
 const REFERENCE: &str = "reference";
 
@@ -58,11 +57,14 @@ fn run<B: Backend>(
 ) -> io::Result<()> {
     let loaded = backend.and_then(|(backend, kernels)| {
         let (model, draft) = open_models(setup, extras)?;
-        let worker = Worker::with_draft(backend, &model, draft.as_ref(), setup).map_err(load_error)?;
-        Ok((worker, Ready { kernels: kernels.to_owned() }))
+        Ok((Loaded::new(backend, &model, draft.as_ref(), setup)?, Ready { kernels: kernels.to_owned() }))
     });
     link.send(&loaded.as_ref().map(|(_, ready)| ready))?;
-    let Ok((mut worker, _)) = loaded else { return Ok(()) };
+    let mut worker = match loaded {
+        Ok((Loaded::Generator(worker), _)) => *worker,
+        Ok((Loaded::Encoder(encoder), _)) => return answer_passages(*encoder, link),
+        Err(_) => return Ok(()),
+    };
     loop {
         let step = link.receive()?;
         begin(&mut worker, step, link)?;

@@ -6,8 +6,8 @@ use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Memory, Options};
 use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup, Step};
 
-use super::{Link, begin, finish, load_error, open_models, shared_file};
-use crate::{Model, Worker};
+use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
+use crate::Model;
 
 /// Graphs, and the kernels and buffers that NVIDIA's libraries load at their first use, come after the pool. They are
 /// left this much, or a sixteenth of a small card, whatever the fraction.
@@ -17,10 +17,17 @@ pub(super) fn converse(link: &mut Link) -> io::Result<()> {
     let (setup, extras, gpu): (Setup, Extras, GpuSetup) = link.receive()?;
     let warm = warm_up(&setup, &extras, gpu);
     link.send(&warm.as_ref().map(|(_, room)| room))?;
-    let Ok((mut worker, _)) = warm else { return Ok(()) };
+    let Ok((loaded, _)) = warm else { return Ok(()) };
 
-    let PoolSize { blocks } = link.receive()?;
-    let ready = worker.replace_cache(blocks).map(|()| Ready { kernels: "cuda".into() }).map_err(load_error);
+    let (PoolSize { blocks }, ready) = (link.receive()?, Ready { kernels: "cuda".into() });
+    let mut worker = match loaded {
+        Loaded::Generator(worker) => *worker,
+        Loaded::Encoder(encoder) => {
+            link.send(&Ok::<_, LoadError>(ready))?;
+            return answer_passages(*encoder, link);
+        }
+    };
+    let ready = worker.replace_cache(blocks).map(|()| ready).map_err(load_error);
     link.send(&ready)?;
     while ready.is_ok() {
         let step: Step = link.receive()?;
@@ -29,7 +36,7 @@ pub(super) fn converse(link: &mut Link) -> io::Result<()> {
     Ok(())
 }
 
-fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Worker<Cuda>, Room), LoadError> {
+fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda>, Room), LoadError> {
     let card = setup.peers.as_ref().map_or(0, |peers| peers.rank);
     let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs };
     let mut cuda = Cuda::new(options).map_err(load_error)?;
@@ -53,10 +60,14 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Worker<Cuda
              float32 weights, and --quantize shrinks any.",
         ));
     }
-    let mut worker = Worker::with_draft(cuda.clone(), &model, draft.as_ref(), setup).map_err(load_error)?;
-    worker.rehearse(gpu.largest_step).map_err(load_error)?;
-    let block_bytes = worker.block_bytes(Cuda::block_bytes);
-    Ok((worker, Room { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
+    let (mut loaded, size) = (Loaded::new(cuda.clone(), &model, draft.as_ref(), setup)?, gpu.largest_step);
+    let block_bytes = match &mut loaded {
+        Loaded::Generator(worker) => worker.rehearse(size).map(|()| worker.block_bytes(Cuda::block_bytes)),
+        // It takes no pool, so any size will do.
+        Loaded::Encoder(encoder) => encoder.rehearse(size.source_tokens, size.source_length).map(|()| 1),
+    };
+    let block_bytes = block_bytes.map_err(load_error)?;
+    Ok((loaded, Room { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
 }
 
 /// What a shard may take in all, of a card that it finds like this.

@@ -8,10 +8,11 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
-use penstock_protocol::{Extras, Folders, Frame, LoadError, Peers, Setup, Step};
+use penstock_protocol::{Extras, Folders, Frame, LoadError, Passage, Peers, Setup, Step};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::forward::Encoder;
 use crate::{Model, Worker};
 
 struct Link {
@@ -59,6 +60,30 @@ fn begin<B: Backend>(worker: &mut Worker<B>, step: Step, link: &mut Link) -> io:
 /// Answers the step in flight.
 fn finish<B: Backend>(worker: &mut Worker<B>, link: &mut Link) -> io::Result<()> {
     worker.finish().map_err(io::Error::other)?.map_or(Ok(()), |output| link.send(&output))
+}
+
+/// The life of a shard whose model has only an encoder, once it is ready.
+fn answer_passages<B: Backend>(mut encoder: Encoder<B>, link: &mut Link) -> io::Result<()> {
+    loop {
+        let passages: Vec<Passage> = link.receive()?;
+        link.send(&encoder.step(&passages).map_err(io::Error::other)?)?;
+    }
+}
+
+/// A model on its back end.
+enum Loaded<B: Backend> {
+    Generator(Box<Worker<B>>),
+    Encoder(Box<Encoder<B>>),
+}
+
+impl<B: Backend> Loaded<B> {
+    fn new(backend: B, model: &Model, draft: Option<&Model>, setup: &Setup) -> Result<Self, LoadError> {
+        let loaded = match model.head() {
+            Some(_) => Worker::with_draft(backend, model, draft, setup).map(|worker| Self::Generator(worker.into())),
+            None => Encoder::new(backend, model, setup).map(|encoder| Self::Encoder(encoder.into())),
+        };
+        loaded.map_err(load_error)
+    }
 }
 
 /// This shard's part of the model, and of the draft model.

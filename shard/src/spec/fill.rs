@@ -3,8 +3,8 @@
 use penstock_kernels::{Attention, Norm, RelativeBias};
 
 use super::{
-    CrossAttention, Dense, Embedding, FeedForward, Layer, Linear, MatrixSlot, Mixture, Network, Positions,
-    SelfAttention, Stack, Sublayer, VectorSlot,
+    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixture, Network, Positions,
+    Readout, SelfAttention, Stack, Stage, Sublayer, VectorSlot,
 };
 
 pub(crate) trait Fill: Sized {
@@ -29,10 +29,27 @@ macro_rules! fill {
 
 fill!(Network, |self, with| Network {
     encoder: optional(&self.encoder, |encoder| encoder.fill(with))?,
-    decoder: self.decoder.fill(with)?,
+    main: self.main.fill(with)?,
     head: self.head.fill(with)?,
     logit_cap: self.logit_cap,
     logit_widths: self.logit_widths.clone(),
+});
+
+fill!(Head, |self, with| match self {
+    Head::Tokens(linear) => Head::Tokens(linear.fill(with)?),
+    Head::Labels(readout) => Head::Labels(readout.fill(with)?),
+    Head::Embedding(readout) => Head::Embedding(readout.fill(with)?),
+});
+
+fill!(Readout, |self, with| Readout {
+    poolings: self.poolings.clone(),
+    stages: self.stages.iter().map(|stage| stage.fill(with)).collect::<Result<_, _>>()?,
+});
+
+fill!(Stage, |self, with| match self {
+    Stage::Dense(linear, activation) => Stage::Dense(linear.fill(with)?, *activation),
+    Stage::Norm(it) => Stage::Norm(norm(it, with)?),
+    Stage::Normalize => Stage::Normalize,
 });
 
 fill!(Stack, |self, with| Stack {
@@ -52,6 +69,7 @@ fill!(Embedding, |self, with| Embedding {
     positions: optional(&self.positions, |&Positions { ref table, offset, pad }| {
         Ok(Positions { table: with.matrix(table)?, offset, pad })
     })?,
+    segments: optional(&self.segments, |table| with.matrix(table))?,
     norm: optional(&self.norm, |it| norm(it, with))?,
 });
 

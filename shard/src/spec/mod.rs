@@ -3,6 +3,7 @@
 mod absent;
 mod cache;
 mod fill;
+mod readout;
 mod rotary;
 mod slots;
 mod split;
@@ -15,6 +16,7 @@ use penstock_protocol::Token;
 pub(crate) use self::absent::Absent;
 pub(crate) use self::cache::{CachePlace, CachePlan};
 pub(crate) use self::fill::Fill;
+pub(crate) use self::readout::{Pooling, Readout, Stage, TANH};
 pub(crate) use self::rotary::{Rotary, Stretch, StretchKind, frequencies};
 pub(crate) use self::slots::{Alias, MatrixSlot, Part, VectorSlot, View};
 
@@ -39,23 +41,54 @@ impl ModelSpec {
         tied: Vec<String>,
     ) -> Self {
         let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
-        let network = Network { encoder, decoder, logit_widths: vec![head.weights.outputs()], head, logit_cap: None };
+        let (logit_widths, head) = (vec![head.weights.outputs()], Head::Tokens(head));
+        let network = Network { encoder, main: decoder, head, logit_cap: None, logit_widths };
         Self { network, base_prefix, tied, positions: None, overflows_float16: false }
     }
 
+    /// An encoder alone, whose embedding of a text is the mean of its rows.
+    pub(crate) fn of_encoder(base_prefix: &'static str, main: Stack<MatrixSlot, VectorSlot>) -> Self {
+        let head = Head::Embedding(Readout { poolings: vec![Pooling::Mean], stages: Vec::new() });
+        let network = Network { encoder: None, main, head, logit_cap: None, logit_widths: Vec::new() };
+        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false }
+    }
+
     pub(crate) fn width(&self) -> usize {
-        self.network.head.weights.inputs()
+        self.network.main.embedding.tokens.inputs()
     }
 }
 
 /// `M` is a matrix and `V` a vector.
 pub(crate) struct Network<M, V> {
+    /// It reads a decoder's source.
     pub(crate) encoder: Option<Stack<M, V>>,
-    pub(crate) decoder: Stack<M, V>,
-    pub(crate) head: Linear<M, V>,
+    /// The stack that the head reads: the decoder, or the encoder of a model that has none.
+    pub(crate) main: Stack<M, V>,
+    pub(crate) head: Head<M, V>,
     pub(crate) logit_cap: Option<f32>,
     /// How many of the logits each shard's head gives.
     pub(crate) logit_widths: Vec<usize>,
+}
+
+pub(crate) enum Head<M, V> {
+    /// The logits of each row's next token.
+    Tokens(Linear<M, V>),
+    Labels(Readout<M, V>),
+    Embedding(Readout<M, V>),
+}
+
+impl<M, V> Head<M, V> {
+    pub(crate) fn tokens(&self) -> Option<&Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub(crate) fn tokens_mut(&mut self) -> Option<&mut Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub(crate) fn readout(&self) -> Option<&Readout<M, V>> {
+        if let Self::Labels(readout) | Self::Embedding(readout) = self { Some(readout) } else { None }
+    }
 }
 
 pub(crate) struct Stack<M, V> {
@@ -75,12 +108,14 @@ pub(crate) struct Embedding<M, V> {
     pub(crate) held: Range<Token>,
     pub(crate) scale: f32,
     pub(crate) positions: Option<Positions<M>>,
+    /// A row for each text of a pair.
+    pub(crate) segments: Option<M>,
     pub(crate) norm: Option<Norm<V>>,
 }
 
 impl<M, V> Embedding<M, V> {
     pub(crate) fn new(tokens: M) -> Self {
-        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, norm: None }
+        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, segments: None, norm: None }
     }
 }
 
@@ -181,6 +216,6 @@ pub(crate) struct Linear<M, V> {
 
 impl<M, V> Network<M, V> {
     pub(crate) fn stacks(&self) -> impl Iterator<Item = &Stack<M, V>> {
-        self.encoder.iter().chain([&self.decoder])
+        self.encoder.iter().chain([&self.main])
     }
 }

@@ -52,9 +52,11 @@ impl ModelSpec {
     pub(crate) fn split(&mut self, index: usize, of: usize) {
         assert!(index < of && of <= self.most_shards(), "there is no shard {index} of {of}");
         let (rank, network) = (Rank { index, of }, &mut self.network);
-        network.encoder.iter_mut().chain([&mut network.decoder]).for_each(|stack| split_stack(stack, rank));
-        let vocabulary = network.head.weights.outputs();
-        keep_outputs(&mut network.head, &[rank.share(vocabulary)]);
+        network.encoder.iter_mut().chain([&mut network.main]).for_each(|stack| split_stack(stack, rank));
+        // A readout is small, and stays whole.
+        let Some(head) = network.head.tokens_mut() else { return };
+        let vocabulary = head.weights.outputs();
+        keep_outputs(head, &[rank.share(vocabulary)]);
         network.logit_widths = (0..of).map(|index| Rank { index, of }.share(vocabulary).len()).collect();
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hf_hub::{Cache, Repo, RepoType};
 use penstock_protocol::LoadError;
-use penstock_shard::WeightFiles;
+use penstock_shard::{Modules, WeightFiles};
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use tempfile::TempDir;
@@ -127,8 +127,10 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
             .is_ok(),
     };
     let first_of = |entries: &'static [&'static str]| entries.iter().copied().find(|entry| has(entry));
-    let mut small: Vec<&str> =
-        [CONFIG, ADAPTER_CONFIG, "generation_config.json"].into_iter().filter(|file| has(file)).collect();
+    let mut small: Vec<&str> = [CONFIG, ADAPTER_CONFIG, "generation_config.json", Modules::FILE]
+        .into_iter()
+        .filter(|file| has(file))
+        .collect();
     let (is_model, is_adapter) = (small.contains(&CONFIG), small.contains(&ADAPTER_CONFIG));
     let entry = (is_model && options.weights.is_none()).then(|| first_of(WeightFiles::MODEL));
     small.extend((options.text_files)(&has));
@@ -143,6 +145,11 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
         return Err(LoadError::new(format!("{} has no {lacks}{holds}", commit.hub.id), remedy));
     }
     commit.fetch(&small)?;
+    if let Some(modules) = Modules::read(&commit.folder)? {
+        let files = module_files(&modules, has);
+        LoadError::all(unanswered.take())?;
+        commit.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>())?;
+    }
 
     let mut place = Place {
         folder: commit.folder.clone(),
@@ -156,6 +163,14 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
         None => commit.hub.remember(&commit.sha),
     }
     Ok(place)
+}
+
+/// Of the files that a repository `has`, those that sentence-transformers saved beside the encoder's.
+fn module_files(modules: &Modules, has: impl Fn(&str) -> bool) -> Vec<String> {
+    let first_of = |folder: &str, names: &[&str]| names.iter().map(|name| format!("{folder}{name}")).find(|it| has(it));
+    let folders = modules.later_folders().map(|folder| format!("{folder}/"));
+    let own = folders.flat_map(|folder| [first_of(&folder, &[CONFIG]), first_of(&folder, WeightFiles::MODEL)]);
+    own.chain([first_of("", &[Modules::SETTINGS]), first_of("", Modules::ENCODER_SETTINGS)]).flatten().collect()
 }
 
 impl Pending {

@@ -78,7 +78,7 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let mut saved = Saved { folder, class, settings, declared: added::declared(folder, settings)? };
     let converted = match class {
         Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Roberta => word_lists::byte_level(&saved)?,
-        Class::Bert => word_lists::word_piece(&saved)?,
+        Class::Bert | Class::Mpnet => word_lists::word_piece(&saved)?,
         Class::Generic => pieces::generic(&mut saved)?,
         Class::Llama | Class::Gemma => pieces::llama(&saved)?,
         Class::T5 => pieces::t5(&saved)?,
@@ -149,7 +149,7 @@ fn frame(Saved { class, settings, .. }: &Saved, vocabulary: &tokenizers::Tokeniz
         Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
             (if_asked("bos_token")?, if_asked("eos_token")?)
         }
-        Class::Roberta | Class::Bert => (id("cls_token")?, id("sep_token")?),
+        Class::Roberta | Class::Bert | Class::Mpnet => (id("cls_token")?, id("sep_token")?),
         Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),
         Class::T5 | Class::Pegasus | Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian => {
             (Vec::new(), id("eos_token")?)

@@ -1,13 +1,16 @@
 //! Everything about a model that can be known without loading its weights. Serving and `inspect` both start here.
 
+mod task;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use penstock_protocol::LoadError;
-use penstock_router::{ChatTemplate, ModelFacts, Tokenizer, TokenizerConfig, Validator};
+use penstock_router::{ChatTemplate, Defaults, ModelFacts, Task, Tokenizer, TokenizerConfig, Validator};
 use penstock_shard::Model;
 use penstock_source::{HubOptions, Options, Source};
 
+use self::task::task;
 use crate::flags::{LimitFlags, ModelFlags};
 use crate::generation::generation_defaults;
 use crate::limits::{Capacity, Machine, derive};
@@ -23,10 +26,37 @@ pub enum Need {
     Values,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Decoder,
+    EncoderDecoder,
+    Encoder,
+}
+
+impl Kind {
+    /// It refuses a config that no weights could make up for.
+    pub fn of(source: &Source) -> Result<Self, LoadError> {
+        Ok(match Model::check_config(&source.folders())? {
+            true => Self::EncoderDecoder,
+            false if Model::only_encodes(&source.folders())? => Self::Encoder,
+            false => Self::Decoder,
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Decoder => "a decoder",
+            Self::EncoderDecoder => "an encoder-decoder",
+            Self::Encoder => "an encoder",
+        }
+    }
+}
+
 pub struct Checked {
     pub id: String,
     pub source: Source,
     pub model: Model,
+    pub task: Task,
     pub draft: Option<DraftModel>,
     pub validator: Validator,
     /// What the validator's limits were derived from.
@@ -67,18 +97,21 @@ impl Checked {
             Ok(if machine.on_gpu { model.on_gpu() } else { model })
         };
         let early = source.has_headers().then(|| open(&source)).transpose();
-        let defaults = Model::check_config(&source.folders())
-            .and_then(|has_encoder| Ok((has_encoder, generation_defaults(&source, has_encoder)?)));
-        let (early, ((has_encoder, (defaults, defaults_file)), Text { tokenizer, config, template })) =
+        let defaults = Kind::of(&source).and_then(|kind| match kind {
+            Kind::Encoder => Ok((kind, (Defaults::default(), "config.json"))),
+            _ => Ok((kind, generation_defaults(&source, kind == Kind::EncoderDecoder)?)),
+        });
+        let (early, ((kind, (defaults, defaults_file)), Text { tokenizer, config, template })) =
             LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
-        let mut draft = speculation.draft_model((has_encoder, &tokenizer), options(flags)?, open)?;
+        let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
 
         let defaults =
             defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
-        let capacity = Capacity::of(&model, draft_model, speculation, config.max_length(), machine)?;
+        let (task, length) = task(&source, &model, config.max_length())?;
+        let capacity = Capacity::of(&model, draft_model, speculation, length, machine)?;
         let (limits, batch) = derive(limits, &capacity)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
@@ -89,7 +122,7 @@ impl Checked {
         }
         draft.iter_mut().filter(|_| need == Need::Values).try_for_each(DraftModel::download)?;
         let warnings = warnings(&model, &validator, &capacity, defaults_file);
-        Ok(Self { id, source, model, draft, validator, capacity, warnings })
+        Ok(Self { id, source, model, task, draft, validator, capacity, warnings })
     }
 }
 
@@ -109,7 +142,10 @@ fn warnings(model: &Model, validator: &Validator, capacity: &Capacity, defaults_
     let draft = capacity.speculation.model_cost.filter(|&cost| cost > DEAR_DRAFT).map(|cost| {
         format!("a step of the draft model costs {:.0}% of the served model's, so it will seldom be used", 100.0 * cost)
     });
-    [unused, template, beams, draft].into_iter().flatten().collect()
+    let pooling = model.output().filter(|it| !it.classifies && it.modules_folder.is_none()).map(|_| {
+        "the model has no classifier and no modules.json, so it embeds a text as the mean of its tokens".to_owned()
+    });
+    [unused, template, beams, draft, pooling].into_iter().flatten().collect()
 }
 
 impl Text {

@@ -1,0 +1,114 @@
+//! What the router must know of a model that has only an encoder, from the files that transformers and
+//! sentence-transformers would take it from.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use penstock_files::read_json_if_there;
+use penstock_protocol::LoadError;
+use penstock_router::{Classifier, Embedder, Squash, Task};
+use penstock_shard::{Model, Modules, Output};
+use penstock_source::Source;
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Of config.json.
+#[derive(Default, Deserialize)]
+struct HeadConfig {
+    id2label: Option<BTreeMap<String, Value>>,
+    problem_type: Option<String>,
+    /// Where a `CrossEncoder` has kept its activation, in earlier and still earlier versions.
+    sentence_transformers: Option<Settings>,
+    sbert_ce_default_activation_function: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Settings {
+    prompts: Option<BTreeMap<String, Option<String>>>,
+    default_prompt_name: Option<String>,
+    truncate_dim: Option<usize>,
+    activation_fn: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct EncoderSettings {
+    max_seq_length: Option<usize>,
+    do_lower_case: Option<bool>,
+    module_output_name: Option<String>,
+}
+
+/// With the most tokens that the model's files would have it read, given its `tokenizer_length`.
+pub fn task(
+    source: &Source,
+    model: &Model,
+    tokenizer_length: Option<usize>,
+) -> Result<(Task, Option<usize>), LoadError> {
+    let Some(output) = model.output() else { return Ok((Task::Generate, tokenizer_length)) };
+    let (mut settings, mut encoder) = <(Settings, EncoderSettings)>::default();
+    if let Some(folder) = &output.modules_folder {
+        settings = read_json_if_there(&folder.join(Modules::SETTINGS))?.unwrap_or_default();
+        let folder = Modules::read(folder)?.map_or(folder.clone(), |modules| modules.encoder_folder());
+        let mut files = Modules::ENCODER_SETTINGS.iter().map(|file| read_json_if_there(&folder.join(file)));
+        encoder = files.find_map(Result::transpose).transpose()?.unwrap_or_default();
+    }
+    if let Some(name) = encoder.module_output_name.filter(|name| !output.classifies && name != "token_embeddings") {
+        let cause = format!("{} sets `module_output_name` to {name:.80?}", Modules::ENCODER_SETTINGS[0]);
+        return Err(LoadError::new(cause, "Penstock pools the encoder's `token_embeddings`."));
+    }
+    let length = encoder.max_seq_length.filter(|&length| length > 0).or(tokenizer_length);
+    let length = length.into_iter().chain(model.positions()).min();
+    if output.classifies {
+        let folder = source.folder_with(|folder| folder.join("config.json").exists());
+        return Ok((Task::Classify(classifier(folder, &output, settings)?), length));
+    }
+
+    let prompts = settings.prompts.into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
+    let prompts: BTreeMap<_, _> = prompts.collect();
+    if let Some(name) = settings.default_prompt_name.as_ref().filter(|&name| !prompts.contains_key(name)) {
+        let cause = format!("in {}, `default_prompt_name` is {name:.80?}, which `prompts` lacks", Modules::SETTINGS);
+        return Err(LoadError::new(cause, "Correct or remove the field."));
+    }
+    let dimensions = settings.truncate_dim.map_or(output.len, |count| count.clamp(1, output.len));
+    let embedder = Embedder {
+        dimensions,
+        is_normalized: output.is_normalized && dimensions == output.len,
+        length: length.filter(|_| output.modules_folder.is_some()),
+        lowers_case: encoder.do_lower_case == Some(true),
+        prompts,
+        default_prompt: settings.default_prompt_name,
+        pools_prompt: output.pools_prompt,
+    };
+    Ok((Task::Embed(embedder), length))
+}
+
+fn classifier(folder: &Path, output: &Output, settings: Settings) -> Result<Classifier, LoadError> {
+    let config: HeadConfig = read_json_if_there(&folder.join("config.json"))?.unwrap_or_default();
+    // An adapter's head may have other labels than its base's config names.
+    let names = config.id2label.filter(|names| names.len() == output.len);
+    let label = |index: usize| match names.as_ref().map(|names| names.get(&index.to_string())) {
+        None => Ok(format!("LABEL_{index}")),
+        Some(Some(Value::String(name))) => Ok(name.clone()),
+        Some(Some(other)) => Ok(other.to_string()),
+        Some(None) => Err(LoadError::new(
+            format!("in config.json, `id2label` has no label for {index}"),
+            format!("Give it the keys 0 to {}, in the order that the model was trained with.", output.len - 1),
+        )),
+    };
+    let squash = match config.problem_type.as_deref() {
+        Some("regression") => Squash::None,
+        Some("multi_label_classification") => Squash::Sigmoid,
+        _ if output.len == 1 => Squash::Sigmoid,
+        _ => Squash::Softmax,
+    };
+    let older = config.sentence_transformers.and_then(|it| it.activation_fn);
+    let named = settings.activation_fn.or(older).or(config.sbert_ce_default_activation_function);
+    let rerank_squash = match named.as_deref().and_then(|class| class.rsplit('.').next()) {
+        Some("Identity") => Squash::None,
+        Some(other) if other != "Sigmoid" && output.len == 1 => {
+            let cause = format!("the cross-encoder's activation is {other:.80?}, which Penstock does not implement");
+            return Err(LoadError::new(cause, "Save it with `activation_fn` set to torch's Sigmoid or Identity."));
+        }
+        _ => Squash::Sigmoid,
+    };
+    Ok(Classifier { labels: (0..output.len).map(label).collect::<Result<_, _>>()?, squash, rerank_squash })
+}

@@ -1,0 +1,136 @@
+//! The step of a model that has only an encoder: passages in, packed without padding, and a vector for each out.
+
+use penstock_kernels::{Backend, Epilogue, Residual, Result};
+use penstock_protocol::{Passage, Setup, Vectors};
+
+use super::Rows;
+use super::pass::{Buffers, Pass};
+use super::whole::Scratch;
+use crate::Model;
+use crate::load::{Matrix, load};
+use crate::spec::{Network, Pooling, Stage};
+
+/// Pooled vectors that go through the readout's stages at once.
+const READOUT_ROWS: usize = 128;
+const NOT_FINITE: &str = "the model's output is not finite. If it is served in float16, try --dtype float32";
+
+pub(crate) struct Encoder<B: Backend> {
+    backend: B,
+    network: Network<Matrix<B>, B::Vector>,
+    width: usize,
+    /// The rows of the table of segments.
+    segments: usize,
+    scratch: Scratch<B>,
+    buffers: Buffers<B>,
+    /// A stage's input and its output.
+    staged: [B::Buffer; 2],
+    /// Only the first shard's vectors are read.
+    reports: bool,
+}
+
+impl<B: Backend> Encoder<B> {
+    /// Loads the weights and runs one step, so that the first request finds everything in place.
+    pub(crate) fn new(backend: B, model: &Model, setup: &Setup) -> Result<Self> {
+        let (spec, width) = (&model.spec.network, model.spec.width());
+        let widest = spec.head.readout().and_then(|readout| readout.widths(width).max()).unwrap_or(width);
+        let mut encoder = Self {
+            network: load(&backend, model)?,
+            width,
+            segments: spec.main.embedding.segments.as_ref().map_or(0, |table| table.outputs()),
+            scratch: Scratch::new(&backend, model, spec.main.heads, setup.source_tokens)?,
+            buffers: Buffers::new(&backend, spec, setup.source_tokens)?,
+            staged: [backend.buffer(READOUT_ROWS, widest)?, backend.buffer(READOUT_ROWS, widest)?],
+            reports: setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
+            backend,
+        };
+        encoder.rehearse(1, 1)?;
+        Ok(encoder)
+    }
+
+    /// Runs a made-up step of this many `tokens`, so that the back end takes all the memory that one needs.
+    pub(crate) fn rehearse(&mut self, tokens: usize, longest: usize) -> Result<()> {
+        let passage = |start: usize| Passage { tokens: vec![0; longest.min(tokens - start)], ..Passage::default() };
+        self.step(&(0..tokens).step_by(longest).map(passage).collect::<Vec<_>>()).map(drop)
+    }
+
+    /// The passages have no more tokens in all than the setup said.
+    pub(crate) fn step(&mut self, mut passages: &[Passage]) -> Result<Vectors> {
+        let mut vectors = Vec::new();
+        while !passages.is_empty() {
+            let together;
+            (together, passages) = passages.split_at(self.scratch.fitting(passages.iter().map(|it| it.tokens.len())));
+            let pooled = self.pool(together)?;
+            for pooled in pooled.chunks(READOUT_ROWS * (pooled.len() / together.len()).max(1)) {
+                vectors.extend(self.read_out(pooled)?);
+            }
+        }
+        let checked =
+            |vector: Vec<f32>| vector.iter().all(|it| it.is_finite()).then_some(vector).ok_or(NOT_FINITE.into());
+        Ok(vectors.into_iter().map(checked).collect())
+    }
+
+    /// The passages' pooled vectors, end to end, if this shard reports them.
+    fn pool(&mut self, passages: &[Passage]) -> Result<Vec<f32>> {
+        let Self { backend, network, scratch, buffers, width, .. } = self;
+        let poolings = &network.head.readout().expect("it has only an encoder").poolings;
+        let mut rows = Rows::of_whole(&network.main, passages.iter().map(|passage| &passage.tokens[..]));
+        let mut spans = Vec::new();
+        for Passage { tokens, types, unpooled } in passages {
+            let (start, skipped) = (rows.segments.len(), (tokens.len() - 1).min(*unpooled));
+            // A model with one segment was trained to read both texts of a pair in it.
+            rows.segments
+                .extend(types.iter().map(|&segment| usize::from(segment).min(self.segments.max(1) - 1) as u32));
+            rows.segments.resize(start + tokens.len(), 0);
+            spans.push((start + skipped..start + tokens.len(), skipped));
+        }
+        let firsts: Option<Vec<u32>> =
+            (poolings[..] == [Pooling::First]).then(|| spans.iter().map(|(rows, _)| rows.start as u32).collect());
+        backend.step(|| {
+            Pass::new(backend, &network.main, &rows, &mut scratch.cache, buffers).run_whole(firsts.as_deref())
+        })?;
+        if !self.reports {
+            return backend.wait().map(|()| Vec::new());
+        }
+
+        let (values, mut pooled) = (backend.read(&buffers.normed)?, Vec::new());
+        if firsts.is_some() {
+            return Ok(values);
+        }
+        for (rows, skipped) in spans {
+            let rows = &values[rows.start * *width..rows.end * *width];
+            poolings.iter().for_each(|pooling| pooling.apply(rows, *width, skipped, &mut pooled));
+        }
+        Ok(pooled)
+    }
+
+    fn read_out(&mut self, pooled: &[f32]) -> Result<Vec<Vec<f32>>> {
+        let (backend, [input, output]) = (&self.backend, &mut self.staged);
+        let readout = self.network.head.readout().expect("it has only an encoder");
+        let (mut values, rows) = (pooled.to_vec(), pooled.len() / (readout.poolings.len() * self.width));
+        for stage in &readout.stages {
+            let width = values.len() / rows;
+            match stage {
+                Stage::Dense(dense, activation) => {
+                    let epilogue = Epilogue { bias: dense.bias.as_ref(), activation: *activation };
+                    backend.write(&values, width, input)?;
+                    backend.matmul(input, &dense.weights, epilogue, output)?;
+                }
+                Stage::Norm(norm) => {
+                    backend.write(&values, width, input)?;
+                    backend.add_norm(input, None, Some(norm), Residual::Sum, output)?;
+                }
+                Stage::Normalize => {
+                    values.chunks_mut(width).for_each(normalize);
+                    continue;
+                }
+            }
+            values = backend.read(output)?;
+        }
+        Ok(values.chunks(values.len() / rows).map(<[f32]>::to_vec).collect())
+    }
+}
+
+fn normalize(vector: &mut [f32]) {
+    let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
+    vector.iter_mut().for_each(|value| *value /= length);
+}
