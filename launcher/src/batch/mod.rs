@@ -1,18 +1,123 @@
 //! `penstock batch`: a file of records, with no port opened.
+//!
+//! A record goes down and comes back once: `input` → `prompt` → `asker` → the server's own routes → `output`. There is
+//! no orderly way to stop. Whatever ends a run, the next one finds out from `output` how far it came.
 
+mod asker;
+mod client;
+mod flags;
+mod generation;
+mod identity;
+mod input;
+mod openai;
+mod output;
+mod progress;
+mod prompt;
+mod record;
+mod work;
+
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use clap::Args;
-use penstock_protocol::LoadError;
+use penstock_protocol::{Folders, LoadError};
+use tokio::runtime::Handle;
+use tracing::{info, warn};
 
+use self::asker::Asker;
+use self::client::Client;
+pub use self::flags::BatchFlags;
+use self::flags::JobFlags;
+use self::generation::Generation;
+use self::identity::Identity;
+use self::input::Input;
+use self::output::{Destination, Shape, Tally};
+use self::prompt::Prompter;
 use crate::flags::EngineFlags;
+use crate::load::{Loaded, load};
+use crate::stop::Stop;
+use crate::supervisor::Supervisor;
+use crate::system_error;
 
-#[derive(Args)]
-pub struct BatchFlags {
-    #[command(flatten)]
-    pub engine: EngineFlags,
+/// Unlike 1, it says that running the command again would change nothing.
+const BAD_RECORDS: u8 = 3;
+
+pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, LoadError> {
+    engine.check()?;
+    let (mut stop, engine) = (Stop::listen()?, Arc::new(engine));
+    let (resumes, mut supervisor) = (output::is_file(&job.output), None::<Supervisor>);
+    let unfinished = |LoadError { cause, remedy }| {
+        let again = if resumes { " The same command goes on from where this one stopped." } else { "" };
+        LoadError::new(cause, format!("{remedy}{again}"))
+    };
+    let whole = async {
+        let (own_engine, output) = (engine.clone(), job.output.clone());
+        let plan = blocking(move || Plan::read(&job, &own_engine)).await?;
+        let Loaded { service, supervisor: its } = load(engine).await?.start()?;
+        let supervisor = supervisor.insert(its);
+        let folders = supervisor.folders();
+        tokio::select! {
+            tally = async { plan.carry_out(Client::new(service).await?, folders).await } => Ok(report(tally?, &output)),
+            given_up = supervisor.run() => Err(unfinished(given_up)),
+        }
+    };
+    let result = tokio::select! {
+        result = whole => result,
+        () = stop.signal() => Err(unfinished(LoadError::new("a signal has stopped the run", "Not every record is done."))),
+    };
+    if let Some(supervisor) = supervisor {
+        supervisor.stop().await;
+    }
+    result
 }
 
-pub async fn run(_: BatchFlags) -> Result<ExitCode, LoadError> {
-    Err(LoadError::new("`penstock batch` is not built yet", "Use the server."))
+/// All that can be checked without the model.
+struct Plan {
+    input: Input,
+    prompter: Prompter,
+    generation: Generation,
+    destination: Destination,
+    identity: Identity,
+}
+
+impl Plan {
+    fn read(job: &JobFlags, engine: &EngineFlags) -> Result<Self, LoadError> {
+        let (generation, mut prompter) = (job.generation.read()?, Prompter::new(&job.prompt)?);
+        let destination = Destination::new(job)?;
+        let input = Input::read(&job.input, &mut prompter)?;
+        generation.check_for(&prompter)?;
+        destination.check_for(&input, &prompter)?;
+        let identity = Identity::new(job, &engine.model, &input, &generation, destination.format)?;
+        destination.check_resuming(&identity)?;
+        Ok(Self { input, prompter, generation, destination, identity })
+    }
+
+    async fn carry_out(self, client: Client, folders: Folders) -> Result<Tally, LoadError> {
+        let Self { input, prompter, generation, destination, identity } = self;
+        let (info, runtime) = (client.info.clone(), Handle::current());
+        let asker = Asker::new(client, prompter, generation).await?;
+        blocking(move || {
+            let shape = Shape::new(destination.format, &input.names, asker.results());
+            let mut output = destination.open(|| identity.with_model(&info, &folders), &shape)?;
+            work::run(&input, &mut output, asker, shape, info.max_concurrent_requests, &runtime)?;
+            Ok(output.tally)
+        })
+        .await
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, LoadError> + Send + 'static,
+) -> Result<T, LoadError> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other).map_err(system_error("run the batch"))?
+}
+
+fn report(Tally { records, failed, first_failed }: Tally, output: &Path) -> ExitCode {
+    let output = output::name(output);
+    let Some(first) = first_failed else {
+        info!("all {records} records are answered in {output}");
+        return ExitCode::SUCCESS;
+    };
+    warn!("{failed} of the {records} records in {output} have an `error` that says why; the first is record {first}");
+    ExitCode::from(BAD_RECORDS)
 }

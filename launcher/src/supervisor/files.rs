@@ -30,7 +30,7 @@ fn stamps(folders: &BTreeSet<PathBuf>) -> BTreeMap<PathBuf, (u64, Option<SystemT
 }
 
 /// A trainer may still be writing its logs and its optimizer's state beside the model.
-fn is_loaded(file: &Path) -> bool {
+pub fn is_loaded(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     ["config.json", "adapter_config.json"].contains(&&*name)
         || [".safetensors", ".index.json"].iter().any(|end| name.ends_with(end))

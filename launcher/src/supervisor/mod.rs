@@ -8,11 +8,12 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use metrics::counter;
-use penstock_protocol::LoadError;
+use penstock_protocol::{Folders, LoadError};
 use penstock_router::{Ending, Engine};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
+pub use self::files::is_loaded;
 pub use self::recipe::Recipe;
 pub use self::shards::Shards;
 use crate::system_error;
@@ -56,6 +57,11 @@ impl Supervisor {
         self.engine.clone()
     }
 
+    /// Those of the model that is served.
+    pub fn folders(&self) -> Folders {
+        self.recipe.folders()
+    }
+
     /// Returns only when it gives up, with the reason. It may be dropped at any time, but not called again.
     pub async fn run(&mut self) -> LoadError {
         let (mut in_a_row, mut culprits) = (0, 0);
@@ -76,10 +82,8 @@ impl Supervisor {
                 }
                 in_a_row += 1;
                 let pause = pause_before(in_a_row);
-                error!(
-                    "{}; restart {in_a_row} of at most {} in a row, in {pause:?}",
-                    fault.cause, self.policy.restarts
-                );
+                let when = if pause.is_zero() { "now".into() } else { format!("in {pause:?}") };
+                error!("{}; restart {in_a_row} of at most {} in a row, {when}", fault.cause, self.policy.restarts);
                 sleep(pause).await;
                 counter!("penstock_shard_restarts").increment(1);
                 if let Err(changed) = self.recipe.check_files() {

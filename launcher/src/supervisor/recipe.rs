@@ -2,7 +2,7 @@
 
 use std::iter::repeat;
 
-use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
+use penstock_protocol::{Extras, Folders, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
 use penstock_source::Source;
 
 use super::Shards;
@@ -25,6 +25,10 @@ impl Recipe {
     pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, extras: Extras, sources: Vec<Source>) -> Self {
         let stamps = Stamps::of(sources.iter().map(Source::folders));
         Self { machine, json_logs, setups, extras, gpu: None, stamps, _sources: sources }
+    }
+
+    pub(super) fn folders(&self) -> Folders {
+        self.setups[0].folders.clone()
     }
 
     pub fn spawn(&self) -> Result<Shards, LoadError> {

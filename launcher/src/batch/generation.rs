@@ -1,0 +1,190 @@
+//! The flags that say how every record is decoded, as the fields of a request.
+
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use clap::Args;
+use penstock_protocol::LoadError;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::prompt::Prompter;
+
+/// Those that a flag sets are named as it is.
+pub type Fields = Map<String, Value>;
+
+const CUTS: [&str; 2] = ["truncate", "truncation"];
+
+#[derive(Args, Serialize)]
+pub struct GenerationFlags {
+    /// The longest output [default: as an encoder-decoder's generation config says, or the room left].
+    #[arg(long, alias = "max-tokens")]
+    max_new_tokens: Option<NonZeroUsize>,
+    /// The shortest output.
+    #[arg(long)]
+    min_new_tokens: Option<usize>,
+    /// Go on past the model's end tokens.
+    #[arg(long)]
+    ignore_eos: bool,
+    /// End the output before this text. It may be given several times.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Cut the end off a text that is too long for the model.
+    #[arg(long)]
+    truncation: bool,
+    /// Keep only this many of a text's last tokens.
+    #[arg(long, value_name = "TOKENS", conflicts_with = "truncation")]
+    truncate: Option<NonZeroUsize>,
+    /// Search with this many beams.
+    #[arg(long)]
+    num_beams: Option<NonZeroUsize>,
+    /// Above 0, beams favour longer outputs.
+    #[arg(long, value_parser = within(-10.0..=10.0), allow_negative_numbers = true)]
+    length_penalty: Option<f64>,
+    /// When a beam search ends, as in transformers.
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", value_parser = ["true", "false", "never"])]
+    early_stopping: Option<String>,
+    /// Draw each token. So do a temperature and the four flags after it.
+    #[arg(long, num_args = 0..=1, default_missing_value = "true")]
+    do_sample: Option<bool>,
+    /// 0 is greedy.
+    #[arg(long, value_parser = within(0.0..=1e6))]
+    temperature: Option<f64>,
+    /// Draw from this many of the likeliest tokens.
+    #[arg(long)]
+    top_k: Option<u32>,
+    /// Draw from the likeliest tokens that make up this share.
+    #[arg(long, value_parser = within(0.0..=1.0))]
+    top_p: Option<f64>,
+    /// Draw from the tokens that have this share of the likeliest one's probability.
+    #[arg(long, value_parser = within(0.0..=1.0))]
+    min_p: Option<f64>,
+    /// Draw from the most typical tokens that make up this share.
+    #[arg(long, value_parser = within(0.0..=1.0))]
+    typical_p: Option<f64>,
+    /// Each record draws with a seed that follows from this one and the record's place.
+    #[arg(long, default_value = "0")]
+    #[serde(skip)]
+    seed: u64,
+    /// Above 1, a token that has occurred is less likely.
+    #[arg(long, value_parser = within(1e-6..=1e6))]
+    repetition_penalty: Option<f64>,
+    /// Above 0, a token is less likely the more often it has occurred.
+    #[arg(long, value_parser = within(-2.0..=2.0), allow_negative_numbers = true)]
+    frequency_penalty: Option<f64>,
+    /// Above 0, a token that the output has is less likely.
+    #[arg(long, value_parser = within(-2.0..=2.0), allow_negative_numbers = true)]
+    presence_penalty: Option<f64>,
+    /// No run of this many tokens comes twice.
+    #[arg(long)]
+    no_repeat_ngram_size: Option<usize>,
+    /// The language of the input, in a multilingual model's own code.
+    #[arg(long)]
+    src_lang: Option<String>,
+    /// The language of the output.
+    #[arg(long)]
+    tgt_lang: Option<String>,
+    /// A JSON Schema that each output keeps to, or a file that holds one.
+    #[arg(long, value_name = "SCHEMA", group = "form")]
+    #[serde(skip)]
+    json_schema: Option<String>,
+    /// A pattern that each output keeps to.
+    #[arg(long, group = "form", allow_hyphen_values = true)]
+    #[serde(skip)]
+    regex: Option<String>,
+    /// A text that an output may be. Give it once for each.
+    #[arg(long, value_name = "TEXT", group = "form")]
+    #[serde(skip)]
+    choice: Vec<String>,
+}
+
+pub struct Generation {
+    /// With the names that `/generate` has for them.
+    pub fields: Fields,
+    pub seed: u64,
+}
+
+impl GenerationFlags {
+    pub fn read(&self) -> Result<Generation, LoadError> {
+        let Value::Object(mut fields) = json!(self) else { unreachable!("a struct is an object") };
+        let is_unset = |name: &str, it: &Value| it.is_null() || *it == json!([]) || *it == false && name != "do_sample";
+        fields.retain(|name, value| !is_unset(name, value));
+        if let Some(switch) = self.early_stopping.as_ref().and_then(|it| it.parse::<bool>().ok()) {
+            fields["early_stopping"] = switch.into();
+        }
+        fields.extend(self.grammar()?.map(|grammar| ("grammar".into(), grammar)));
+        let below_one = |share: Option<f64>| share.is_some_and(|it| it < 1.0);
+        let shapes_a_draw = self.temperature.is_some()
+            || self.top_k.is_some_and(|it| it > 0)
+            || self.min_p.is_some_and(|it| it > 0.0)
+            || below_one(self.top_p)
+            || below_one(self.typical_p);
+        let is_greedy = self.temperature == Some(0.0) || self.do_sample == Some(false);
+        let draws = !is_greedy && (shapes_a_draw || self.do_sample == Some(true));
+        if draws && self.num_beams.is_some_and(|beams| beams.get() > 1) {
+            let remedy = "Leave out --num-beams, or --do-sample, --temperature and the other flags of a draw.";
+            return Err(LoadError::new("beams cannot sample", remedy));
+        }
+        if is_greedy || draws {
+            fields.insert("do_sample".into(), draws.into());
+        }
+        if is_greedy {
+            fields.retain(|name, _| !["temperature", "top_k", "top_p", "min_p", "typical_p"].contains(&name.as_str()));
+        }
+        Ok(Generation { fields, seed: self.seed })
+    }
+
+    fn grammar(&self) -> Result<Option<Value>, LoadError> {
+        let schema = |given: &str| match given.trim_start().starts_with('{') {
+            true => serde_json::from_str(given).map_err(|error| error.to_string()),
+            false => penstock_files::read_json::<Value>(Path::new(given)).map_err(|error| error.cause),
+        };
+        let schema = self.json_schema.as_deref().map(schema).transpose().map_err(|why| {
+            LoadError::new(format!("--json-schema is not valid: {why}"), "Give it a schema, or a file that holds one.")
+        })?;
+        let all = [
+            ("json", schema),
+            ("regex", self.regex.as_ref().map(|pattern| json!(pattern))),
+            ("choice", (!self.choice.is_empty()).then(|| json!(self.choice))),
+        ];
+        Ok(all.into_iter().find_map(|(kind, value)| Some(json!({"type": kind, "value": value?}))))
+    }
+}
+
+impl Generation {
+    /// The field that asks for texts to be cut, which only the routes for plain texts can do.
+    pub fn cut(&self) -> Option<&'static str> {
+        CUTS.into_iter().find(|&name| self.fields.contains_key(name))
+    }
+
+    pub fn check_for(&self, prompter: &Prompter) -> Result<(), LoadError> {
+        match self.cut().filter(|_| prompter.chats || prompter.reads_requests) {
+            Some(cut) => {
+                Err(LoadError::new(format!("--{cut} cannot cut a chat, or a request of OpenAI's"), "Leave it out."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// For the record with this `index`. Records that are alike still draw differently.
+    pub fn seed_for(&self, index: u64) -> u64 {
+        let hash = blake3::hash([self.seed.to_le_bytes(), index.to_le_bytes()].as_flattened());
+        u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    }
+}
+
+/// The flag that sets a field.
+pub fn flag_of(field: &str) -> String {
+    match field {
+        "grammar" => "--json-schema, --regex or --choice".into(),
+        _ => format!("--{}", field.replace('_', "-")),
+    }
+}
+
+fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("it must be a number from {} to {}", range.start(), range.end()))
+    }
+}

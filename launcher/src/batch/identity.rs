@@ -1,0 +1,133 @@
+//! All that decides what a run writes. A run resumes only the output of one that had the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use penstock_protocol::{Folders, LoadError};
+use penstock_router::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::client::Info;
+use super::flags::{JobFlags, OutputFormat};
+use super::generation::{Generation, flag_of};
+use super::input::Input;
+use crate::flags::ModelFlags;
+use crate::supervisor::is_loaded;
+
+/// What a model is read from, beside its weights, their config and its tokenizer's files.
+const OTHER_FILES: [&str; 4] =
+    ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
+
+/// Each value is JSON, as a text, so that a number reads back to the last digit.
+type Facts = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    /// The hash of its bytes, inflated.
+    input: String,
+    /// By their flags.
+    settings: Facts,
+    /// Nothing until the model has loaded.
+    model: Option<Facts>,
+}
+
+impl Identity {
+    pub fn new(
+        job: &JobFlags,
+        model: &ModelFlags,
+        input: &Input,
+        generation: &Generation,
+        format: OutputFormat,
+    ) -> Result<Self, LoadError> {
+        let tokenizer_config = model.tokenizer_config_path.as_deref().map(hash).transpose()?;
+        let settings = [
+            ("model_id", json!(model.model_id)),
+            ("tokenizer_config_path", json!(tokenizer_config)),
+            ("allow_special_tokens_in_chat", json!(model.allow_special_tokens_in_chat)),
+            ("input_format", json!(input.format())),
+            ("input_encoding", json!(job.input.input_encoding.map(|it| it.name()))),
+            ("max_record_bytes", json!(job.input.max_record_bytes)),
+            ("input_key", json!(job.prompt.input_key)),
+            ("template", json!(job.prompt.template)),
+            ("chat", json!(job.prompt.chat)),
+            ("system", json!(job.prompt.system)),
+            ("output_format", json!(format)),
+            ("seed", json!(generation.seed)),
+        ];
+        let fields = generation.fields.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        let settings = facts(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
+        Ok(Self { input: input.hash(), settings, model: None })
+    }
+
+    /// It reads the model's files, unless they are in a hub cache.
+    pub fn with_model(self, info: &Info, folders: &Folders) -> Result<Self, LoadError> {
+        let mut all = vec![
+            ("the hub's commit (--revision)".to_owned(), json!(info.model_sha)),
+            ("the weights' type (--dtype, --quantize)".to_owned(), json!(info.model_dtype)),
+            ("--max-input-tokens".to_owned(), json!(info.max_input_tokens)),
+            ("--max-total-tokens".to_owned(), json!(info.max_total_tokens)),
+        ];
+        let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
+        let own =
+            [("model's", Some(&folders.config)), ("weights'", other_weights), ("adapter's", folders.adapter.as_ref())];
+        for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
+            for file in files(folder) {
+                let name = file.strip_prefix(folder).unwrap_or(&file).display();
+                all.push((format!("the hash of the {whose} {name}"), json!(hash(&file)?)));
+            }
+        }
+        Ok(Self { model: Some(facts(all)), ..self })
+    }
+
+    /// How the run that stored `earlier` differs, in words that follow "was begun".
+    pub fn difference(&self, earlier: &Self) -> Option<String> {
+        let input = (self.input != earlier.input).then(|| "from another input, or the input has changed".into());
+        let settings = difference(&earlier.settings, &self.settings).map(|how| format!("with other settings: {how}"));
+        let model = earlier.model.as_ref().zip(self.model.as_ref()).and_then(|(then, now)| difference(then, now));
+        input.or(settings).or(model.map(|how| format!("with another model: {how}")))
+    }
+}
+
+fn facts(all: impl IntoIterator<Item = (String, Value)>) -> Facts {
+    all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, value.to_string())).collect()
+}
+
+fn difference(then: &Facts, now: &Facts) -> Option<String> {
+    let name = then.keys().chain(now.keys()).find(|&name| then.get(name) != now.get(name))?;
+    let [then, now] = [then, now].map(|facts| facts.get(name).map_or("absent", String::as_str));
+    Some(match name.as_str() {
+        // A log holds no prompt.
+        "--template" | "--system" => format!("{name} was not the same"),
+        _ => format!("{name} was {then:.200}, and is now {now:.200}"),
+    })
+}
+
+/// Not all that is in the folder: a trainer may still be writing there, and so may this run.
+fn files(folder: &Path) -> BTreeSet<PathBuf> {
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    // The modules of sentence-transformers are in folders such as `2_Dense`.
+    let is_module = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        folder.join("modules.json").exists() && name.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok())
+    };
+    let in_modules = entries(folder).filter(is_module).flat_map(|module| entries(&module).collect::<Vec<_>>());
+    let named = Tokenizer::files(|file| folder.join(file).exists()).into_iter().chain(OTHER_FILES);
+    let loaded = entries(folder).chain(in_modules).filter(|file| is_loaded(file));
+    loaded.chain(named.map(|name| folder.join(name))).filter(|file| file.is_file()).collect()
+}
+
+/// By content, since a time does not survive a copy to the next machine, or the unpacking of an archive.
+fn hash(file: &Path) -> Result<String, LoadError> {
+    // A hub cache names each file by its hash.
+    let blob = file.read_link().ok().filter(|target| target.parent().is_some_and(|it| it.ends_with("blobs")));
+    if let Some(name) = blob.as_deref().and_then(Path::file_name) {
+        return Ok(name.to_string_lossy().into());
+    }
+    let read = |file: File| Ok::<_, io::Error>(blake3::Hasher::new().update_reader(file)?.finalize().to_string());
+    File::open(file).and_then(read).map_err(|error| {
+        LoadError::new(format!("cannot read {}: {error}", file.display()), "Check that file and its permissions.")
+    })
+}

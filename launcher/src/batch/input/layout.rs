@@ -1,0 +1,121 @@
+//! Tells an input's format from its name and its first lines, and reads its records.
+
+use std::io::{self, Read};
+
+use serde::de::IgnoredAny;
+
+use super::json;
+use super::lines::{Line, Lines};
+use super::source::Source;
+use super::table::{SEPARATORS, Table};
+use super::values::Values;
+use crate::batch::flags::{InputFlags, InputFormat, extension};
+use crate::batch::prompt::Prompter;
+use crate::batch::record::{Record, field};
+
+pub enum Layout {
+    JsonLines,
+    /// An array, or objects that each take several lines.
+    JsonValues,
+    Table(Table),
+    Lines,
+}
+
+pub type Records = Box<dyn Iterator<Item = io::Result<Record>>>;
+
+impl Layout {
+    pub fn find(source: &Source, flags: &InputFlags, prompter: &Prompter) -> io::Result<Self> {
+        let lines = || Ok(Lines::new(source.text()?, flags.max_record_bytes));
+        let table = |separators| Table::find(lines, separators, prompter);
+        let mut start = Vec::new();
+        source.text()?.take(1 << 16).read_to_end(&mut start)?;
+        let start = String::from_utf8_lossy(&start);
+        Ok(match flags.input_format.or(format_by_name(flags)) {
+            Some(InputFormat::Json) => Self::of_json(&start),
+            Some(InputFormat::Csv) => table(&SEPARATORS)?.map_or(Self::Lines, Self::Table),
+            Some(InputFormat::Tsv) if flags.input_format.is_some() => table(&['\t'])?.map_or(Self::Lines, Self::Table),
+            Some(InputFormat::Tsv) => table(&['\t', ',', ';'])?.map_or(Self::Lines, Self::Table),
+            Some(InputFormat::Lines) => Self::Lines,
+            None if looks_like_json(&start) => Self::of_json(&start),
+            // Excel's "Unicode Text" is a table in a .txt file. Prose has commas too, so it takes a header to tell.
+            None => {
+                let is_named = !prompter.named_keys().is_empty();
+                let is_table = |it: &Table| match (is_named, it.has_keys) {
+                    (true, true) => it.header.len() > 1 || it.header_line == 1,
+                    (true, false) => it.is_regular && it.header.iter().all(|name| name.split(' ').count() <= 2),
+                    (false, has_keys) => has_keys && it.header.len() > 1 && (it.is_regular || it.header_line == 1),
+                };
+                table(&SEPARATORS)?.filter(is_table).map_or(Self::Lines, Self::Table)
+            }
+        })
+    }
+
+    /// It goes by the second line too, since the first may be a bad record.
+    fn of_json(start: &str) -> Self {
+        let mut lines = start.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+        let (first, second) = (lines.next().unwrap_or_default(), lines.next());
+        let is_whole = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
+        let is_array = first.starts_with('[') && !(is_whole(first) && second.is_some_and(|it| it.starts_with('{')));
+        let is_spread = first == "{" && second.is_some_and(|second| second.starts_with('"'));
+        if is_array || is_spread { Self::JsonValues } else { Self::JsonLines }
+    }
+
+    pub fn format(&self) -> InputFormat {
+        match self {
+            Self::JsonLines | Self::JsonValues => InputFormat::Json,
+            Self::Table(table) if table.dialect.separator == Some('\t') => InputFormat::Tsv,
+            Self::Table(_) => InputFormat::Csv,
+            Self::Lines => InputFormat::Lines,
+        }
+    }
+
+    /// A record that is only a text has it under `key`.
+    pub fn records(&self, source: &Source, most_bytes: usize, key: String) -> io::Result<Records> {
+        let (text, is_plain) = (source.text()?, matches!(self, Self::Lines));
+        let record = move |Line { number, text }| match text {
+            Ok(text) if is_plain => Record::new(number, vec![field(&key, text.trim_end())]),
+            Ok(text) => json::record(number, &text, &key),
+            Err(fault) => Record::faulty(number, fault),
+        };
+        Ok(match self {
+            Self::JsonLines | Self::Lines => {
+                let mut lines = Lines::new(text, most_bytes);
+                until_none(move || Ok(lines.next_filled()?.map(&record)))
+            }
+            Self::JsonValues => {
+                let mut values = Values::new(text, most_bytes);
+                until_none(move || Ok(values.next()?.map(&record)))
+            }
+            Self::Table(table) => {
+                let (table, mut lines) = (table.clone(), Lines::new(text, most_bytes));
+                (1..table.header_line).try_for_each(|_| lines.next().map(drop))?;
+                table.dialect.next_row(&mut lines)?;
+                until_none(move || Ok(table.dialect.next_row(&mut lines)?.map(|row| table.record(row))))
+            }
+        })
+    }
+}
+
+fn until_none(mut next: impl FnMut() -> io::Result<Option<Record>> + 'static) -> Records {
+    Box::new(std::iter::from_fn(move || next().transpose()))
+}
+
+fn format_by_name(InputFlags { input, .. }: &InputFlags) -> Option<InputFormat> {
+    let name = if extension(input) == "gz" { input.with_extension("") } else { input.clone() };
+    match extension(&name).as_str() {
+        "json" | "jsonl" | "ndjson" | "jsonlines" => Some(InputFormat::Json),
+        "csv" => Some(InputFormat::Csv),
+        "tsv" | "tab" => Some(InputFormat::Tsv),
+        _ => None,
+    }
+}
+
+/// A plain line may begin with a bracket too, as in `[INST]`. The first line of JSON Lines may be a bad record.
+fn looks_like_json(start: &str) -> bool {
+    let opens = |text: &str| {
+        let mut marks = text.chars().filter(|it| !it.is_whitespace());
+        matches!((marks.next(), marks.next()), (Some('{'), Some('"' | '}')) | (Some('['), Some('{' | '"' | ']')))
+    };
+    let is_object = |line: &str| line.starts_with('{') && serde_json::from_str::<IgnoredAny>(line).is_ok();
+    opens(start) || start.lines().skip(1).take(2).filter(|line| is_object(line)).count() == 2
+}

@@ -1,0 +1,107 @@
+//! Finds how much of an existing output a run can keep, or why it must leave the file alone.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use penstock_protocol::LoadError;
+use serde::de::IgnoredAny;
+
+use super::Tally;
+use super::journal::{self, Entries, Found};
+use crate::batch::flags::OutputFormat;
+use crate::batch::identity::Identity;
+
+const LONGEST_FIRST_LINE: u64 = 64 << 20;
+
+/// The rows that are whole, and as they were written.
+#[derive(Default)]
+pub struct Kept {
+    pub tally: Tally,
+    pub output_bytes: u64,
+    pub journal_bytes: u64,
+}
+
+/// There is nothing to keep of an `output` that is absent or empty. A table's `header` is known once the model is.
+pub fn examine(
+    output: Option<&File>,
+    path: &Path,
+    format: OutputFormat,
+    identity: &Identity,
+    header: Option<&[u8]>,
+) -> Result<Option<Kept>, LoadError> {
+    let journal_path = journal::path_for(path);
+    let (name, journal) = (path.display(), journal_path.display());
+    let unreadable = |error| LoadError::new(format!("cannot read {name} or {journal}: {error}"), "Check both files.");
+    let anew = format!("To begin again, remove {name} or choose another --output.");
+    let refusal = |cause: String, remedy: &str| Err(LoadError::new(cause, format!("{remedy}{anew}")));
+    let output = output.filter(|file| !file.metadata().is_ok_and(|it| it.len() == 0));
+    let (output, earlier, entries) = match (output, journal::read(&journal_path).map_err(unreadable)?) {
+        (_, Found::Foreign) => {
+            let cause = format!("{journal} is not Penstock's, and that is where it would note its progress");
+            return Err(LoadError::new(cause, "Move that file, or choose another --output."));
+        }
+        (None, _) => return Ok(None),
+        (_, Found::Nothing) => {
+            return refusal(
+                format!("{name} already exists, and there is no {journal} to show that it is this run's"),
+                "",
+            );
+        }
+        (_, Found::Damaged) => return refusal(format!("{name} cannot be resumed, since {journal} is damaged"), ""),
+        (_, Found::OtherVersion { found, known }) => {
+            let cause = format!("{journal} has format version {found}, and this Penstock reads version {known}");
+            return refusal(cause, "To resume, use the Penstock that wrote it. ");
+        }
+        (Some(output), Found::Run(earlier, entries)) => (output, earlier, entries),
+    };
+    if let Some(how) = identity.difference(&earlier) {
+        return refusal(format!("{name} was begun {how}"), "To resume, run it as it was begun. ");
+    }
+    let kept = compare(output, entries).map_err(unreadable)?;
+    if !is_torn(output, kept.output_bytes, format, header).map_err(unreadable)? {
+        let (records, bytes) = (kept.tally.records, kept.output_bytes);
+        let cause = format!("{name} has been edited or replaced: after {records} records it is not as it was written");
+        return refusal(cause, &format!("To resume from there, cut it to its first {bytes} bytes. "));
+    }
+    Ok(Some(kept))
+}
+
+fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
+    let (mut kept, mut row) = (Kept { journal_bytes: entries.end, ..Kept::default() }, Vec::new());
+    let mut output = BufReader::new(output);
+    while let Some(entry) = entries.next()? {
+        row.clear();
+        output.by_ref().take(entry.length).read_to_end(&mut row)?;
+        if !entry.is_of(&row) {
+            break;
+        }
+        kept.tally.add(entry.kind);
+        (kept.output_bytes, kept.journal_bytes) = (kept.output_bytes + entry.length, entries.end);
+    }
+    Ok(kept)
+}
+
+/// Whether what follows `start` is less than a row.
+fn is_torn(mut output: &File, start: u64, format: OutputFormat, header: Option<&[u8]>) -> io::Result<bool> {
+    output.seek(SeekFrom::Start(start))?;
+    let mut is_quoted = false;
+    for byte in BufReader::new(output).bytes() {
+        match byte? {
+            b'"' if format != OutputFormat::Jsonl => is_quoted = !is_quoted,
+            b'\n' if !is_quoted => return Ok(false),
+            _ => {}
+        }
+    }
+    if start > 0 {
+        return Ok(true);
+    }
+    // With no row to vouch for it, it may be another's file of one line, so it must also begin as the first row would.
+    let mut line = Vec::new();
+    output.rewind()?;
+    output.take(LONGEST_FIRST_LINE).read_to_end(&mut line)?;
+    Ok(match format {
+        OutputFormat::Jsonl => line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(&line).is_err(),
+        OutputFormat::Csv | OutputFormat::Tsv => header.is_none_or(|header| header.starts_with(&line)),
+    })
+}

@@ -1,0 +1,127 @@
+//! A record and its answer as a line of JSON, or as a row of a table.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde::Serializer;
+use serde_json::value::RawValue;
+
+use crate::batch::asker::Answer;
+use crate::batch::flags::OutputFormat;
+
+pub struct Shape {
+    format: OutputFormat,
+    /// The names that an answer may use. A record's own field gives way to them.
+    results: Vec<&'static str>,
+    /// For a table: the names of the records' own fields, as the input has them.
+    columns: Vec<String>,
+}
+
+pub struct Row {
+    /// With its line's end.
+    pub bytes: Vec<u8>,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Header,
+    Answer,
+    Error,
+}
+
+impl Shape {
+    pub fn new(format: OutputFormat, names: &[String], results: &[&'static str]) -> Self {
+        Self { format, results: [results, &["error"]].concat(), columns: names.to_vec() }
+    }
+
+    pub fn header(&self) -> Option<Row> {
+        let own = self.columns.iter().map(|name| self.own_name(name, |it| self.columns.iter().any(|own| own == it)));
+        let names = own.chain(self.results.iter().map(|&name| name.into())).map(|name| as_text(name.into()));
+        (self.format != OutputFormat::Jsonl).then(|| Row { bytes: self.joined(names), kind: Kind::Header })
+    }
+
+    pub fn row(&self, answer: &Answer) -> Row {
+        let bytes = if self.format == OutputFormat::Jsonl { self.line(answer) } else { self.cells(answer) };
+        Row { bytes, kind: if answer.failed { Kind::Error } else { Kind::Answer } }
+    }
+
+    fn line(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
+        let is_taken = |name: &str| own.iter().any(|(own, _)| own == name);
+        let own = own.iter().map(|(name, value)| (self.own_name(name, is_taken), value));
+        let fields = own.chain(results.iter().map(|(name, value)| (name.into(), value)));
+        let mut line = Vec::new();
+        serde_json::Serializer::new(&mut line).collect_map(fields).expect("a vector takes any JSON");
+        line.push(b'\n');
+        line
+    }
+
+    fn cells(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
+        let [own, results] = [own, results].map(|all| all.iter().map(|it| (&*it.0, &*it.1)).collect::<HashMap<_, _>>());
+        let own = self.columns.iter().map(|name| {
+            let cell = own.get(&**name).map(|value| cell(value)).unwrap_or_default();
+            // A negative number of the input's is no formula, and must stay a number.
+            if is_number(&cell) { cell } else { as_text(cell) }
+        });
+        let result = |name| match results.get(name) {
+            Some(value) if value.get().starts_with('"') => as_text(cell(value)),
+            other => other.map(|value| cell(value)).unwrap_or_default(),
+        };
+        self.joined(own.chain(self.results.iter().map(result)))
+    }
+
+    fn joined(&self, cells: impl Iterator<Item = String>) -> Vec<u8> {
+        let separator = if self.format == OutputFormat::Tsv { b'\t' } else { b',' };
+        let mut writer = csv::WriterBuilder::new().delimiter(separator).buffer_capacity(512).from_writer(Vec::new());
+        writer.write_record(cells).expect("a vector takes any row");
+        writer.into_inner().expect("a vector takes any row")
+    }
+
+    /// A record's own `label` is `input_label` beside the model's.
+    fn own_name<'a>(&self, name: &'a str, is_taken: impl Fn(&str) -> bool) -> Cow<'a, str> {
+        if !self.results.contains(&name) {
+            return name.into();
+        }
+        let mut free = format!("input_{name}");
+        while is_taken(&free) {
+            free.insert_str(0, "input_");
+        }
+        free.into()
+    }
+}
+
+fn cell(value: &RawValue) -> String {
+    serde_json::from_str::<Option<String>>(value.get()).map_or_else(|_| value.get().into(), Option::unwrap_or_default)
+}
+
+fn is_number(cell: &str) -> bool {
+    cell.replace(',', ".").parse::<f64>().is_ok_and(f64::is_finite)
+}
+
+/// A spreadsheet runs a cell that begins like a formula, and some trim it first. A decoder's text begins with a space.
+fn as_text(cell: String) -> String {
+    const STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+    let is_risky = cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(STARTS);
+    if is_risky { format!("'{cell}") } else { cell }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::record::field;
+
+    #[test]
+    fn no_cell_is_a_formula_and_the_inputs_numbers_stay_numbers() {
+        let shape = Shape::new(OutputFormat::Csv, &["=name".into()], &["generated_text"]);
+        assert_eq!(shape.header().unwrap().bytes, b"'=name,generated_text,error\n");
+        for (own, generated, row) in [
+            ("-1.5", "-1.5", "-1.5,'-1.5,\n"),
+            ("-1+A1", " =A1", "'-1+A1,' =A1,\n"),
+            ("@a", "\n+\"1\"", "'@a,\"'\n+\"\"1\"\"\",\n"),
+            ("a=b", "\tx", "a=b,'\tx,\n"),
+        ] {
+            let (own, results) = (vec![field("=name", own)], vec![field("generated_text", generated)]);
+            assert_eq!(String::from_utf8(shape.row(&Answer { own, results, failed: false }).bytes).unwrap(), row);
+        }
+    }
+}

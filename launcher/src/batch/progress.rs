@@ -1,0 +1,58 @@
+//! How far a run is: a bar on a terminal, and a line now and then in a log.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracing::info;
+
+const LOG_EVERY: Duration = Duration::from_secs(10);
+
+pub struct Progress {
+    bar: ProgressBar,
+    began: Instant,
+    logged: Instant,
+    /// Records that an earlier run did, which say nothing of the rate.
+    earlier: u64,
+    total: u64,
+}
+
+impl Progress {
+    /// A bar would garble an output that goes to the same terminal.
+    pub fn start(earlier: u64, total: u64, may_draw: bool) -> Self {
+        let target = if may_draw { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::with_draw_target(Some(total), target).with_style(style).with_position(earlier);
+        Self { bar, began: Instant::now(), logged: Instant::now(), earlier, total }
+    }
+
+    pub fn add(&self) {
+        self.bar.inc(1);
+    }
+
+    /// Records a second, over the whole run: over a short time it would swing with the order of a window.
+    pub fn rate(&self) -> f64 {
+        (self.bar.position() - self.earlier) as f64 / self.began.elapsed().as_secs_f64().max(1e-3)
+    }
+
+    pub fn show(&mut self) {
+        if !self.bar.is_hidden() {
+            self.bar.set_message(self.words());
+        } else if self.logged.elapsed() >= LOG_EVERY {
+            self.logged = Instant::now();
+            info!("{}", self.words());
+        }
+    }
+
+    pub fn finish(self) {
+        self.bar.finish_and_clear();
+        let (count, took) = (self.total - self.earlier, self.began.elapsed().as_secs_f64());
+        info!("{count} records in {took:.2} s, {:.1} records/s", self.rate());
+    }
+
+    fn words(&self) -> String {
+        let (done, rate) = (self.bar.position(), self.rate());
+        let left = Duration::try_from_secs_f64(self.total.saturating_sub(done) as f64 / rate);
+        let left = left.map_or_else(|_| String::new(), |left| format!(", {} left", HumanDuration(left)));
+        format!("{done}/{} records, {rate:.1}/s{left}", self.total)
+    }
+}

@@ -1,0 +1,152 @@
+//! From a record's fields to what the model is asked.
+
+use penstock_protocol::LoadError;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::flags::PromptFlags;
+use super::record::{Record, listed};
+
+const USUAL_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
+
+pub enum Prompt {
+    Text(String),
+    Chat(Vec<Value>),
+}
+
+pub struct Prompter {
+    source: Source,
+    system: Option<String>,
+    /// Whether a text becomes a user's message.
+    pub chats: bool,
+    /// Whether the records are OpenAI's requests, which need no prompter.
+    pub reads_requests: bool,
+    /// Spaces around a table's cell are not meant.
+    pub trims: bool,
+}
+
+enum Source {
+    Usual,
+    Key(String),
+    Template(Vec<Part>),
+}
+
+enum Part {
+    Words(String),
+    Key(String),
+}
+
+impl Prompter {
+    pub fn new(flags: &PromptFlags) -> Result<Self, LoadError> {
+        // Compose files often set a variable to nothing.
+        let source = match (&flags.template, flags.input_key.clone().filter(|key| !key.is_empty())) {
+            (Some(template), _) => Source::Template(parts(template).map_err(|why| {
+                let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
+                LoadError::new(format!("--template {why}"), remedy)
+            })?),
+            (None, key) => key.map_or(Source::Usual, Source::Key),
+        };
+        let chats = flags.chat || flags.system.is_some();
+        Ok(Self { source, system: flags.system.clone(), chats, reads_requests: false, trims: false })
+    }
+
+    /// The keys that the flags name.
+    pub fn named_keys(&self) -> Vec<&str> {
+        match &self.source {
+            Source::Usual => Vec::new(),
+            Source::Key(key) => vec![key],
+            Source::Template(parts) => {
+                parts.iter().filter_map(|part| if let Part::Key(key) = part { Some(&**key) } else { None }).collect()
+            }
+        }
+    }
+
+    /// The keys that it would read of a record that `has` some, or else what that lacks, in words.
+    pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
+        let named = self.named_keys();
+        if named.is_empty() {
+            let usual = USUAL_KEYS.into_iter().find(|key| has(key));
+            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", listed(USUAL_KEYS)));
+        }
+        match named.iter().find(|key| !has(key)) {
+            Some(key) => Err(format!("the key {}", listed([key]))),
+            None => Ok(named),
+        }
+    }
+
+    pub fn prompt(&self, record: &Record) -> Result<Prompt, String> {
+        let keys = self.keys_in(|key| record.get(key).is_some()).map_err(|lacking| {
+            format!("the record does not have {lacking}; it has {}", listed(record.fields.iter().map(|it| &it.0)))
+        })?;
+        let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
+        if let (Source::Usual | Source::Key(_), Some(messages)) = (&self.source, messages(keys[0], value(keys[0]))) {
+            return Ok(self.chat(messages));
+        }
+        let texts = keys.iter().map(|key| self.text(key, value(key))).collect::<Result<Vec<_>, _>>()?;
+        if texts.iter().all(|text| text.trim().is_empty()) {
+            return Err(format!("there is no text in {}", listed(keys)));
+        }
+        let mut texts = texts.into_iter();
+        let text: String = match &self.source {
+            Source::Usual | Source::Key(_) => texts.collect(),
+            Source::Template(parts) => {
+                let fill = |part: &Part| if let Part::Words(words) = part { Some(words.clone()) } else { texts.next() };
+                parts.iter().filter_map(fill).collect()
+            }
+        };
+        Ok(if self.chats { self.chat(vec![json!({"role": "user", "content": text})]) } else { Prompt::Text(text) })
+    }
+
+    fn text(&self, key: &str, value: &RawValue) -> Result<String, String> {
+        let fault = |what: &str| Err(format!("{} must be a text, and is {what}", listed([key])));
+        match value.get().as_bytes()[0] {
+            b'"' => match serde_json::from_str::<String>(value.get()) {
+                Ok(text) if self.trims => Ok(text.trim_matches(' ').into()),
+                Ok(text) => Ok(text),
+                Err(_) => fault("not valid Unicode: it has half of a surrogate pair"),
+            },
+            b'n' => fault("null"),
+            b'[' | b'{' if matches!(self.source, Source::Template(_)) => Ok(value.get().into()),
+            b'[' => fault("a list"),
+            b'{' => fault("an object"),
+            _ => Ok(value.get().into()),
+        }
+    }
+
+    fn chat(&self, mut messages: Vec<Value>) -> Prompt {
+        let has_its_own = messages.iter().any(|it| it["role"] == "system" || it["role"] == "developer");
+        if let Some(system) = self.system.as_ref().filter(|_| !has_its_own) {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        Prompt::Chat(messages)
+    }
+}
+
+/// A list of objects is a chat. A table holds one as JSON in a cell.
+fn messages(key: &str, value: &RawValue) -> Option<Vec<Value>> {
+    let cell = key.eq_ignore_ascii_case("messages").then(|| serde_json::from_str::<String>(value.get()).ok()).flatten();
+    let list: Vec<Value> = serde_json::from_str(cell.as_deref().unwrap_or(value.get())).ok()?;
+    list.first().is_some_and(Value::is_object).then_some(list)
+}
+
+fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
+    let mut parts = Vec::new();
+    while let Some(at) = template.find(['{', '}']) {
+        let (words, rest) = template.split_at(at);
+        parts.push(Part::Words(words.into()));
+        if rest.starts_with("{{") || rest.starts_with("}}") {
+            parts.push(Part::Words(rest[..1].into()));
+            template = &rest[2..];
+            continue;
+        }
+        let name = rest.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = name.filter(|(name, _)| !name.contains('{')).ok_or("has a brace without its partner")?;
+        if name.trim().is_empty() {
+            return Err("has braces with no name in them");
+        }
+        parts.push(Part::Key(name.trim().into()));
+        template = rest;
+    }
+    parts.push(Part::Words(template.into()));
+    if parts.iter().any(|part| matches!(part, Part::Key(_))) { Ok(parts) } else { Err("names no field") }
+}

@@ -1,0 +1,54 @@
+//! One record of the input, whatever its format.
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+/// A value stays the JSON that it was written as, so that no number is rounded on its way to the output.
+pub type Field = (String, Box<RawValue>);
+
+pub struct Record {
+    /// Where it begins, from 1.
+    pub line: u64,
+    pub fields: Vec<Field>,
+    /// Why it could not be read, or not whole.
+    pub fault: Option<String>,
+}
+
+impl Record {
+    pub fn new(line: u64, fields: Vec<Field>) -> Self {
+        Self { line, fields, fault: None }
+    }
+
+    pub fn faulty(line: u64, fault: impl Into<String>) -> Self {
+        Self { line, fields: Vec::new(), fault: Some(fault.into()) }
+    }
+
+    /// The field that is spelled like `key`, or else one in another letter case. Of two, the last, as in any parser.
+    pub fn get(&self, key: &str) -> Option<&RawValue> {
+        let mut fields = self.fields.iter().rev();
+        let exact = fields.clone().find(|(name, _)| name == key);
+        exact.or_else(|| fields.find(|(name, _)| is_alike(name, key))).map(|(_, value)| &**value)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.fields.iter().map(|(name, value)| size_of::<Field>() + name.len() + value.get().len()).sum()
+    }
+}
+
+pub fn field(name: &str, value: &(impl Serialize + ?Sized)) -> Field {
+    (name.to_owned(), to_raw_value(value).expect("it is plain data with string keys"))
+}
+
+pub fn is_alike(name: &str, key: &str) -> bool {
+    name.trim().chars().flat_map(char::to_lowercase).eq(key.trim().chars().flat_map(char::to_lowercase))
+}
+
+/// Some of `names`, for a message.
+pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MOST: usize = 30;
+    let quoted = |name: &str| format!("`{}`", format!("{name:.60}").escape_debug());
+    let mut names = names.into_iter();
+    let mut shown: Vec<_> = names.by_ref().take(MOST).map(|name| quoted(name.as_ref())).collect();
+    shown.extend(names.next().map(|_| "…".into()));
+    if shown.is_empty() { "none".into() } else { shown.join(", ") }
+}

@@ -1,0 +1,122 @@
+//! Keeps the engine full, and writes the answers in the order of the input.
+//!
+//! Records are read a window at a time, and start longest first, so that a window's slowest is not also its last. The
+//! next window starts as places come free: nothing waits for the end of the one before.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use penstock_protocol::LoadError;
+use tokio::runtime::Handle;
+
+use super::asker::Asker;
+use super::client::failure;
+use super::input::Input;
+use super::output::{Output, Row, Shape};
+use super::progress::Progress;
+use super::record::Record;
+
+/// A window is written when nearly all of it is done, so this is about what a kill costs.
+const WINDOW_SECONDS: f64 = 5.0;
+const SMALLEST_WINDOW: usize = 32;
+const LARGEST_WINDOW: usize = 1024;
+/// How far reading may get ahead of writing, while one slow record holds up those behind it.
+const MOST_RECORDS_AHEAD: u64 = 16384;
+const MOST_BYTES_AHEAD: usize = 64 << 20;
+/// Each write waits for the disk.
+const WRITE_EVERY: Duration = Duration::from_millis(100);
+
+/// The records that are read and not yet written.
+struct Backlog {
+    /// Those that have not started, with their indexes. The last is next.
+    window: Vec<(u64, Record)>,
+    answered: BTreeMap<u64, Row>,
+    read: u64,
+    written: u64,
+    bytes: usize,
+}
+
+/// It blocks. At most `places` records are in the engine at once.
+pub fn run(
+    input: &Input,
+    output: &mut Output,
+    asker: Asker,
+    shape: Shape,
+    places: usize,
+    runtime: &Handle,
+) -> Result<(), LoadError> {
+    let (earlier, tools) = (output.tally.records, Arc::new((asker, shape)));
+    if earlier >= input.count {
+        return Ok(());
+    }
+    let mut records = input.records_from(earlier)?;
+    let mut backlog = Backlog { window: vec![], answered: BTreeMap::new(), read: earlier, written: earlier, bytes: 0 };
+    let mut progress = Progress::start(earlier, input.count, !output.is_terminal());
+    let ((sender, answers), mut running, mut last_write) = (mpsc::channel(), 0, Instant::now());
+    while backlog.written < input.count {
+        while running < places {
+            if backlog.window.is_empty() {
+                let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
+                backlog.read_window(&mut records, size, places)?;
+            }
+            let Some((index, record)) = backlog.window.pop() else { break };
+            let (tools, sender, bytes) = (tools.clone(), sender.clone(), record.bytes());
+            runtime.spawn(async move {
+                let row = async { Ok(tools.1.row(&tools.0.answer(record, index).await?)) };
+                let row = AssertUnwindSafe(row).catch_unwind().await;
+                _ = sender.send((index, bytes, row.unwrap_or_else(|_| Err(failure("its last words are above")))));
+            });
+            running += 1;
+        }
+        let first = answers.recv_timeout(WRITE_EVERY.saturating_sub(last_write.elapsed())).ok();
+        for (index, bytes, row) in first.into_iter().chain(answers.try_iter()) {
+            backlog.add(index, bytes, row?);
+            running -= 1;
+            progress.add();
+        }
+        if last_write.elapsed() >= WRITE_EVERY || running == 0 && backlog.read == input.count {
+            output.append(&backlog.take_in_order())?;
+            last_write = Instant::now();
+            progress.show();
+        }
+    }
+    progress.finish();
+    output.finish()
+}
+
+impl Backlog {
+    fn read_window(
+        &mut self,
+        records: &mut impl Iterator<Item = Result<Record, LoadError>>,
+        size: usize,
+        places: usize,
+    ) -> Result<(), LoadError> {
+        let end = self.written.saturating_add(MOST_RECORDS_AHEAD.max(places as u64));
+        while self.window.len() < size && self.read < end && self.bytes < MOST_BYTES_AHEAD {
+            let Some(record) = records.next().transpose()? else { break };
+            self.bytes += record.bytes();
+            self.window.push((self.read, record));
+            self.read += 1;
+        }
+        self.window.sort_by_cached_key(|(index, record)| (record.bytes(), std::cmp::Reverse(*index)));
+        Ok(())
+    }
+
+    /// `bytes` are those of the record that `row` replaces.
+    fn add(&mut self, index: u64, bytes: usize, row: Row) {
+        self.bytes = self.bytes - bytes + row.bytes.len();
+        self.answered.insert(index, row);
+    }
+
+    fn take_in_order(&mut self) -> Vec<Row> {
+        let next = || {
+            let row = self.answered.remove(&self.written)?;
+            (self.written, self.bytes) = (self.written + 1, self.bytes - row.bytes.len());
+            Some(row)
+        };
+        std::iter::from_fn(next).collect()
+    }
+}
