@@ -21,6 +21,8 @@ use crate::supervisor::is_loaded;
 const OTHER_FILES: [&str; 4] =
     ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
+const COMMIT: &str = "the hub's commit (--revision)";
+
 /// Each value is JSON, as a text, so that a number reads back to the last digit.
 type Facts = BTreeMap<String, String>;
 
@@ -65,7 +67,7 @@ impl Identity {
     /// It reads the model's files, unless they are in a hub cache.
     pub fn with_model(self, info: &Info, folders: &Folders) -> Result<Self, LoadError> {
         let mut all = vec![
-            ("the hub's commit (--revision)".to_owned(), json!(info.model_sha)),
+            (COMMIT.to_owned(), json!(info.model_sha)),
             ("the weights' type (--dtype, --quantize)".to_owned(), json!(info.model_dtype)),
             ("--max-input-tokens".to_owned(), json!(info.max_input_tokens)),
             ("--max-total-tokens".to_owned(), json!(info.max_total_tokens)),
@@ -96,7 +98,9 @@ fn facts(all: impl IntoIterator<Item = (String, Value)>) -> Facts {
 }
 
 fn difference(then: &Facts, now: &Facts) -> Option<String> {
-    let name = then.keys().chain(now.keys()).find(|&name| then.get(name) != now.get(name))?;
+    let differing = then.keys().chain(now.keys()).filter(|&name| then.get(name) != now.get(name));
+    // Another commit explains the rest, and says how to get the first one back.
+    let name = differing.min_by_key(|&name| name != COMMIT)?;
     let [then, now] = [then, now].map(|facts| facts.get(name).map_or("absent", String::as_str));
     Some(match name.as_str() {
         // A log holds no prompt.
