@@ -1,27 +1,69 @@
-FROM rust:1-bookworm AS build
+# `docker build .` makes the image for NVIDIA GPUs, which also serves on a CPU. `--target cpu` makes the small one.
+# Both bases are Debian's or like it, and the second's C library is no older than the first's.
+ARG RUST_IMAGE=docker.io/library/rust:1-bookworm
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+
+FROM ${RUST_IMAGE} AS cpu-build
+ENV CARGO_HOME=/root/.cargo CARGO_TARGET_DIR=/build
+WORKDIR /source
+COPY . .
+# Both targets keep their compiled dependencies in one cache. It may hold a later build of other sources, and Cargo
+# goes by the files' times, so they are touched.
+RUN --mount=type=cache,id=penstock-crates,target=/root/.cargo/registry,sharing=locked \
+    --mount=type=cache,id=penstock-build,target=/build,sharing=locked \
+    find . -type f -exec touch {} + \
+    && cargo build --release --locked && deploy/stage /build/release/penstock /staged
+
+# NVIDIA's parts come before the source, so that they are fetched once. The driver comes from the host.
+FROM ${RUST_IMAGE} AS cuda-toolkit
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 WORKDIR /source
-# NVIDIA's compiler comes before the source, so that it is fetched once.
 COPY kernels/cuda/toolkit kernels/cuda/toolkit
-RUN kernels/cuda/toolkit
+RUN PIP_NO_CACHE_DIR=1 kernels/cuda/toolkit
+
+FROM cuda-toolkit AS cuda-libraries
+RUN target/cuda-*/bin/pip install --no-cache-dir --no-deps --target /wheels \
+      nvidia-cublas==13.1.0.3 nvidia-nccl-cu13==2.28.9 \
+    && mkdir -p /staged/lib /staged/share/doc \
+    && mv /wheels/nvidia/cu13/lib/libcublasLt.so.13 /wheels/nvidia/nccl/lib/libnccl.so.2 /staged/lib/ \
+    && mv /wheels/nvidia_cublas-*.dist-info/licenses /staged/share/doc/cublas \
+    && mv /wheels/nvidia_nccl_cu13-*.dist-info/licenses /staged/share/doc/nccl \
+    && rm -r /wheels
+
+FROM cuda-toolkit AS cuda-build
+ENV CARGO_HOME=/root/.cargo CARGO_TARGET_DIR=/build
 COPY . .
-RUN PENSTOCK_NVCC="$(kernels/cuda/toolkit)/bin/nvcc" cargo build --release --locked
+RUN --mount=type=cache,id=penstock-crates,target=/root/.cargo/registry,sharing=locked \
+    --mount=type=cache,id=penstock-build,target=/build,sharing=locked \
+    find . -path ./target -prune -o -type f -exec touch {} + \
+    && kernels/cuda/build --locked && deploy/stage /build/release/penstock /staged
 
-# The two libraries that the GPU back end loads, for CUDA 13.0. The driver comes from the host.
-FROM python:3-slim-bookworm AS libraries
-RUN pip install --no-cache-dir --no-deps --target /wheels nvidia-cublas==13.1.0.3 nvidia-nccl-cu13==2.28.9
-
-FROM debian:bookworm-slim
+FROM ${BASE_IMAGE} AS base
+# A new volume takes the mode of /data, so any user can download into it.
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libstdc++6 \
-  && rm -rf /var/lib/apt/lists/*
-COPY --from=libraries /wheels/nvidia/cu13/lib/libcublasLt.so.13 /wheels/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
-COPY --from=libraries /wheels/nvidia_cublas-*.dist-info/licenses/ /usr/local/share/doc/cublas/
-COPY --from=libraries /wheels/nvidia_nccl_cu13-*.dist-info/licenses/ /usr/local/share/doc/nccl/
-RUN ldconfig
-COPY --from=build /source/target/release/penstock /usr/local/bin/penstock
-# What NVIDIA's container runtime is to bring in, and where some Kubernetes hosts mount the driver instead.
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-# The port and the volume of TGI's image, so that a compose file for it works unchanged.
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
+    && install -d -m 1777 /data
+LABEL org.opencontainers.image.title="Penstock" \
+      org.opencontainers.image.description="A text-generation server for decoder and encoder-decoder models" \
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port="true"
+# The port and the volume of TGI's image, so that a compose file for it works unchanged. The binary is given no
+# capability for that port: it could then not be run with capabilities dropped, and would ignore LD_LIBRARY_PATH.
 ENV PORT=80 HF_HOME=/data
 EXPOSE 80
+# A first start downloads the model. The container is healthy as soon as one check passes.
+HEALTHCHECK --interval=10s --timeout=10s --start-period=30m --retries=6 CMD ["penstock", "health"]
 ENTRYPOINT ["penstock"]
+# A base's own command would become the launcher's arguments.
+CMD []
+
+FROM base AS cpu
+COPY --from=cpu-build /staged/ /usr/local/
+
+FROM base AS cuda
+COPY --from=cuda-libraries /staged/ /usr/local/
+RUN ldconfig
+COPY --from=cuda-build /staged/ /usr/local/
+# What NVIDIA's container runtime is to bring in, and where some Kubernetes hosts mount the driver instead.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# On a card newer than the kernels, the driver compiles them and keeps the result. Its usual place is in HOME.
+ENV CUDA_CACHE_PATH=/data/.cuda-cache
