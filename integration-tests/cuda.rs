@@ -36,7 +36,7 @@ fn assert_recorded(tiny: &Tiny, server: &Server, most: usize) {
 
 /// The same, but that numbers may differ by `tolerance`.
 #[track_caller]
-fn assert_near(got: &Value, expected: &Value, tolerance: f64) {
+pub fn assert_near(got: &Value, expected: &Value, tolerance: f64) {
     fn is_near(got: &Value, expected: &Value, tolerance: f64) -> bool {
         let all = |got: Vec<_>, expected: Vec<_>| {
             got.len() == expected.len() && got.into_iter().zip(expected).all(|(a, b)| is_near(a, b, tolerance))

@@ -22,6 +22,9 @@ pub struct Tiny {
 impl Tiny {
     pub fn new(name: &str) -> Self {
         let tiny = Self::empty(name);
+        if tiny.recording["files"].is_object() {
+            return tiny.with_recorded_files();
+        }
         let words = 0..tiny.recording["config"]["vocab_size"].as_u64().unwrap();
         let vocab: Map<_, _> = words.map(|id| (format!("t{id}"), id.into())).collect();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "t0"});
@@ -30,6 +33,19 @@ impl Tiny {
         tiny.write("generation_config.json", tiny.recording["generation_config"].to_string());
         tiny.save("model.safetensors", &tiny.tensors);
         tiny
+    }
+
+    /// As [`Tiny::new`], for one that `record_encoders.py` recorded. Its tokenizer puts `t2` before a text and `t3` after.
+    pub fn encoder(name: &str) -> Self {
+        Self::empty(name).with_recorded_files()
+    }
+
+    fn with_recorded_files(self) -> Self {
+        let listed = |field: &str| self.recording[field].as_object().unwrap();
+        listed("files").iter().for_each(|(file, content)| self.write(file, content.to_string()));
+        listed("modules").iter().for_each(|(file, shapes)| self.save(file, &tensors(shapes)));
+        self.save("model.safetensors", &self.tensors);
+        self
     }
 
     /// An adapter, without a tokenizer, and the base that it names.
@@ -44,9 +60,7 @@ impl Tiny {
 
     fn empty(name: &str) -> Self {
         let recording = recorded(name);
-        let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(recording["shapes"].clone()).unwrap();
-        let tensors = shapes.into_iter().map(|(name, shape)| (name.clone(), (shape.clone(), weights(&name, &shape))));
-        Self { recording, tensors: tensors.collect(), folder: tempfile::tempdir().unwrap() }
+        Self { tensors: tensors(&recording["shapes"]), recording, folder: tempfile::tempdir().unwrap() }
     }
 
     /// Replaces `model.safetensors` with `part-0.safetensors`, `part-1.safetensors` and their index.
@@ -84,6 +98,7 @@ impl Tiny {
     }
 
     pub fn write(&self, file: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(file).parent().unwrap()).unwrap();
         std::fs::write(self.path(file), content).unwrap();
     }
 
@@ -112,6 +127,11 @@ impl Tiny {
         let renamed = self.tensors.iter().flat_map(|(name, it)| names(name).into_iter().map(|name| (name, it.clone())));
         self.save("model.safetensors", &renamed.collect());
     }
+}
+
+fn tensors(shapes: &Value) -> Tensors {
+    let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(shapes.clone()).unwrap();
+    shapes.into_iter().map(|(name, shape)| (name.clone(), (shape.clone(), weights(&name, &shape)))).collect()
 }
 
 /// The same as `weights` in `record.py`.

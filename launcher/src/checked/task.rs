@@ -35,6 +35,7 @@ struct EncoderSettings {
     max_seq_length: Option<usize>,
     do_lower_case: Option<bool>,
     module_output_name: Option<String>,
+    processing_kwargs: Option<BTreeMap<String, Value>>,
 }
 
 /// With the most tokens that the model's files would have it read, given its `tokenizer_length`.
@@ -54,6 +55,11 @@ pub fn task(
     if let Some(name) = encoder.module_output_name.filter(|name| !output.classifies && name != "token_embeddings") {
         let cause = format!("{} sets `module_output_name` to {name:.80?}", Modules::ENCODER_SETTINGS[0]);
         return Err(LoadError::new(cause, "Penstock pools the encoder's `token_embeddings`."));
+    }
+    if encoder.processing_kwargs.is_some_and(|fields| !fields.is_empty()) {
+        let cause =
+            format!("{} has `processing_kwargs`, which Penstock does not implement", Modules::ENCODER_SETTINGS[0]);
+        return Err(LoadError::new(cause, "Remove the field. `max_seq_length` there sets where a text is cut."));
     }
     let length = encoder.max_seq_length.filter(|&length| length > 0).or(tokenizer_length);
     let length = length.into_iter().chain(model.positions()).min();
