@@ -119,6 +119,12 @@ impl Scheduler {
         }
     }
 
+    /// Makes the prefix cache touch no more memory once it has about this many tokens that no request holds.
+    pub fn limit_prefix_cache(&mut self, tokens: usize) {
+        let layout = &self.limits.layout;
+        self.books.pool.most_cached = (tokens / layout.block_tokens).saturating_mul(layout.groups.len());
+    }
+
     /// Queues a request, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
     pub fn submit(&mut self, id: RequestId, request: Request) {
         self.submit_guided(id, request, None);

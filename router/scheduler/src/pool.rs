@@ -36,6 +36,8 @@ struct State {
 
 pub(crate) struct Pool {
     capacity: usize,
+    /// With more blocks than this cached, the oldest is reused rather than an untouched one.
+    pub(crate) most_cached: usize,
     /// The blocks handed out so far. The others have never been touched, so they cost no memory.
     states: Vec<State>,
     /// Free, with nothing worth finding.
@@ -49,7 +51,11 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(capacity: usize) -> Self {
         let (states, blank, cached, index) = Default::default();
-        Self { capacity, states, blank, cached, index, releases: 0 }
+        Self { capacity, most_cached: usize::MAX, states, blank, cached, index, releases: 0 }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        *self = Self { most_cached: self.most_cached, ..Self::new(self.capacity) };
     }
 
     pub(crate) fn free(&self) -> usize {
@@ -68,7 +74,7 @@ impl Pool {
     pub(crate) fn take(&mut self) -> Block {
         let block = if let Some(block) = self.blank.pop() {
             block
-        } else if self.states.len() < self.capacity {
+        } else if self.states.len() < self.capacity && self.cached.len() <= self.most_cached {
             self.states.push(State::default());
             (self.states.len() - 1) as Block
         } else {

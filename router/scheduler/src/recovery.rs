@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use crate::job::Job;
-use crate::pool::Pool;
 use crate::sequence::Books;
 use crate::{RequestId, Scheduler};
 
@@ -16,7 +15,7 @@ impl Scheduler {
     pub fn restart(&mut self) -> Option<RequestId> {
         let present = distinct(self.running.iter());
         self.set_aside(|_, _| true);
-        self.books.pool = Pool::new(self.limits.blocks);
+        self.books.pool.clear();
         self.books.changes.clear();
         self.absorbed = self.planned;
         self.suspects.accuse(&present).inspect(|&culprit| self.cancel(culprit, None))

@@ -170,6 +170,7 @@ impl Driver {
                 self.scheduler.cancel(id, None);
                 self.packer.cancel(id);
             }
+            Command::LimitPrefixCache(tokens) => self.scheduler.limit_prefix_cache(tokens),
             Command::Attach(link) => {
                 self.obey(Command::Detach);
                 self.link = Some(link);

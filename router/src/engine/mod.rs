@@ -28,6 +28,7 @@ enum Command {
     Encode(RequestId, Vec<Passage>),
     StopChoice(RequestId, u32),
     Leave(RequestId),
+    LimitPrefixCache(usize),
     Attach(Link),
     Detach,
 }
@@ -117,6 +118,11 @@ impl Engine {
     pub fn detach(&self) {
         self.shared.has_shards.store(false, Ordering::Relaxed);
         _ = self.commands.send(Command::Detach);
+    }
+
+    /// Keeps about this many tokens of requests that have ended, where it would otherwise fill the whole pool.
+    pub fn limit_prefix_cache(&self, tokens: usize) {
+        _ = self.commands.send(Command::LimitPrefixCache(tokens));
     }
 
     /// How many requests it has failed for killing the shards.

@@ -156,3 +156,15 @@ fn a_sequence_that_outgrows_its_horizon_starts_over_without_its_old_blocks() {
     let id = sim.submit(request("abcde", 9));
     assert_eq!([sim.step(), sim.step(), sim.step(), sim.step()], [0..5, 5..6, 0..7, 7..8].map(|work| [(id, work)]));
 }
+
+#[test]
+fn a_limited_prefix_cache_reuses_its_oldest_blocks_though_the_pool_has_room() {
+    let mut sim = Sim::new(limits(64));
+    sim.scheduler.limit_prefix_cache(2 * BLOCK_TOKENS);
+    for prompt in ["abcdx", "efghx", "ijklx", "mnopx", "qrstx", "uvwyx"] {
+        sim.submit(request(prompt, 1));
+        sim.finish();
+    }
+    let (newest, oldest) = (sim.submit(request("uvwyz", 1)), sim.submit(request("abcdz", 1)));
+    assert_eq!(sim.step(), [(newest, 4..5), (oldest, 0..5)]);
+}
