@@ -11,20 +11,32 @@ fn a_key_in_either_header_opens_every_documented_route_that_takes_a_body() {
     tiny.write("chat_template.jinja", "{{ messages[0].content }}");
     let server = tiny.launch().env("API_KEY", "sesame").start();
     let document: Value = server.get("/openapi.json").json().unwrap();
-    let body = json!({"inputs": "t5", "prompt": "t5", "messages": [{"role": "user", "content": "t5"}]});
+    let body =
+        json!({"inputs": "t5", "prompt": "t5", "text_input": "t5", "messages": [{"role": "user", "content": "t5"}]});
+    let tensors = json!({"inputs": [{"name": "text_input", "shape": [1], "datatype": "BYTES", "data": ["t5"]}]});
     for (route, methods) in document["paths"].as_object().unwrap().iter().filter(|(_, it)| it["post"].is_object()) {
         assert_eq!(methods["post"]["security"], json!([{"bearer": []}, {"api_key": []}]));
-        let body = if route.starts_with("/v1/responses") { &json!({"input": "t5"}) } else { &body };
+        let route = &route.replace("{name}", "ensemble");
+        let body = match route {
+            _ if route.starts_with("/v1/responses") => &json!({"input": "t5"}),
+            _ if route.ends_with("/infer") => &tensors,
+            _ => &body,
+        };
         let status = |(bearer, key): (&str, &str)| {
             let request = server.request(route).bearer_auth(bearer).header("x-api-key", key);
             request.json(body).send().unwrap().status().as_u16()
         };
         assert_eq!(server.post(route, body).status(), 401, "{route}");
         let tries = [("SESAME", "sesam"), ("", "sesame0"), ("sesame", "other"), ("other", "sesame")];
-        assert_eq!(tries.map(status), [401, 401, 200, 200], "{route}");
+        // Those are for another kind of model, or for none.
+        let opened = if methods["post"]["tags"][0] == "Encoders" || route.ends_with("/unload") { 400 } else { 200 };
+        assert_eq!(tries.map(status), [401, 401, opened, opened], "{route}");
+    }
+    for (route, _) in document["paths"].as_object().unwrap().iter().filter(|(_, it)| it["get"].is_object()) {
+        let is_known = route.starts_with("/v2") || !route.contains('{');
+        assert!(!is_known || server.get(&route.replace("{name}", "ensemble")).status() == 200, "{route}");
     }
     assert_eq!(server.post("/v1/messages", &body).json::<Value>().unwrap()["error"]["type"], "authentication_error");
-    assert!(["/", "/health", "/v1/models"].iter().all(|route| server.get(route).status() == 200));
     assert!(!(server.get("/info").text().unwrap() + &server.start_log).contains("sesame"));
 
     assert_eq!(server.get("/api-doc/openapi.json").json::<Value>().unwrap(), document);

@@ -11,13 +11,15 @@ use crate::batch::BatchFlags;
 use crate::bench::{self, BenchFlags};
 use crate::flags::{Flags, LimitFlags, ModelFlags};
 use crate::health::HealthFlags;
+use crate::platforms::PlatformFlags;
+use crate::sagemaker;
 use crate::selftest::SelftestFlags;
 
 const EXAMPLES: &str = "Only --model-id is needed:\n  \
     penstock --model-id google/flan-t5-small\n  \
     penstock --model-id ./my-checkpoint --port 8080 --quantize int8";
 
-/// Serves a model over TGI's, OpenAI's and Anthropic's HTTP APIs.
+/// Serves a model over TGI's, OpenAI's, Anthropic's, SageMaker's and Triton's HTTP APIs.
 #[derive(Parser)]
 #[command(name = "penstock", version, args_override_self = true, args_conflicts_with_subcommands = true)]
 #[command(help_template = "{about}\n\n{usage-heading} {usage}{after-help}\n\n{all-args}", after_help = EXAMPLES)]
@@ -25,13 +27,22 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
+    pub serve: ServeFlags,
+}
+
+#[derive(Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
     pub flags: Flags,
+    #[command(flatten, next_help_heading = "SageMaker and Triton")]
+    pub platforms: PlatformFlags,
 }
 
 impl Cli {
     /// Parses the command line and the variables, or ends the process with the reason.
     pub fn read() -> Self {
-        let matches = bench::without_unused_variables(Self::command()).get_matches();
+        let command = Self::command().mut_subcommand(sagemaker::COMMAND, sagemaker::conventions);
+        let matches = bench::without_unused_variables(command).get_matches();
         if let Some(reason) = bench::misplaced_flag(&matches) {
             clap::Error::raw(ErrorKind::ArgumentConflict, reason + "\n").exit();
         }
@@ -41,7 +52,8 @@ impl Cli {
     pub fn logs_json(&self) -> bool {
         match &self.command {
             Some(Command::Batch(flags)) => flags.engine.json_output,
-            _ => self.flags.engine.json_output,
+            Some(Command::Serve(serve)) => serve.flags.engine.json_output,
+            _ => self.serve.flags.engine.json_output,
         }
     }
 
@@ -57,6 +69,8 @@ impl Cli {
 pub enum Command {
     /// Answer each record of a file, with no port opened. Run again, it resumes.
     Batch(Box<BatchFlags>),
+    /// Serve as SageMaker expects: on port 8080, with its variables, and the model in /opt/ml/model or HF_MODEL_ID.
+    Serve(Box<ServeFlags>),
     /// Say how a model would load and what memory it would need, or why it cannot.
     Inspect(Box<InspectFlags>),
     /// Check this machine's device against the reference, from single operations up to tiny models.

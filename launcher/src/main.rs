@@ -16,6 +16,8 @@ mod limits;
 mod load;
 mod logging;
 mod offline;
+mod platforms;
+mod sagemaker;
 mod selftest;
 mod serve;
 mod shard;
@@ -23,6 +25,7 @@ mod speculation;
 mod stop;
 mod supervisor;
 mod traces;
+mod triton;
 
 use std::process::ExitCode;
 
@@ -54,7 +57,8 @@ fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
     match cli.command {
-        None => serve::run(cli.flags).await.map(|()| ExitCode::SUCCESS),
+        None => serve::run(cli.serve, None).await.map(|()| ExitCode::SUCCESS),
+        Some(Command::Serve(serve)) => sagemaker::run(*serve).await.map(|()| ExitCode::SUCCESS),
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,
         Some(Command::Selftest(flags)) => until_stopped(move || selftest::run(&flags)).await,

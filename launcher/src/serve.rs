@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use crate::cli::ServeFlags;
 use crate::connections::{self, Stage};
 use crate::flags::Flags;
 use crate::load::{Loaded, load};
@@ -26,9 +27,11 @@ const PARTING: Duration = Duration::from_secs(1);
 /// A histogram keeps every value until it is swept, whether or not anyone reads the metrics.
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
-pub async fn run(flags: Flags) -> Result<(), LoadError> {
+/// `task` is SageMaker's `HF_TASK`.
+pub async fn run(ServeFlags { mut flags, platforms }: ServeFlags, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
+    let deployment = platforms.apply(&mut flags, task)?;
     let (Flags { engine, server, connections, traces }, mut stop) = (flags, Stop::listen()?);
     let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
@@ -44,13 +47,16 @@ pub async fn run(flags: Flags) -> Result<(), LoadError> {
         service = service.with_compute_type(named.into());
     }
     let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
+    let platforms = deployment.serving(&service, &supervisor.folders().config)?;
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
-    announce(address, server.api_key.is_some(), service.has_encoder(), started.elapsed());
+    announce(address, server.api_key.is_some(), service.example_request(), started.elapsed());
     let access =
         Access { api_key: server.api_key, origins: server.cors_allow_origin, payload_limit: connections.payload_limit };
-    let routes = observed(routes(service, access, metrics)).layer(Extension(connections.body_limits()));
+    let routes = observed(routes(service, access, metrics))
+        .layer(Extension(connections.body_limits()))
+        .layer(Extension(platforms));
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
     tokio::spawn(connections::serve(listener, routes, connections, stage.subscribe()));
 
@@ -113,13 +119,10 @@ fn port_error(address: SocketAddr) -> impl Fn(std::io::Error) -> LoadError {
     move |error| LoadError::new(format!("cannot listen on {address}: {error}"), "Choose another --port or --hostname.")
 }
 
-fn announce(address: SocketAddr, needs_key: bool, has_encoder: bool, took: Duration) {
-    let example = if has_encoder { "translate English to German: Good morning." } else { "Once upon a time" };
+fn announce(address: SocketAddr, needs_key: bool, (route, body): (&str, &str), took: Duration) {
     let host = if address.ip().is_unspecified() { IpAddr::from([127, 0, 0, 1]) } else { address.ip() };
     let (local, key) =
         (SocketAddr::new(host, address.port()), if needs_key { " -H \"Authorization: Bearer $API_KEY\"" } else { "" });
     info!("listening on http://{address}, {:.1} s after the start", took.as_secs_f64());
-    info!(
-        r#"try: curl {local}/generate{key} --json '{{"inputs": "{example}", "parameters": {{"max_new_tokens": 20}}}}'"#
-    );
+    info!("try: curl {local}{route}{key} --json '{body}'");
 }

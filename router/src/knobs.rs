@@ -171,6 +171,28 @@ pub(crate) enum LogitBias {
     List(#[expect(dead_code)] Vec<f32>),
 }
 
+/// The `truncation` of transformers' pipelines.
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected true or false")]
+pub(crate) enum Cut {
+    Switch(bool),
+    Named(CutName),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum CutName {
+    LongestFirst,
+    OnlyFirst,
+    DoNotTruncate,
+}
+
+impl Cut {
+    pub(crate) fn is_on(self) -> bool {
+        !matches!(self, Self::Switch(false) | Self::Named(CutName::DoNotTruncate))
+    }
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected true, false or \"never\"")]
 pub(crate) enum EarlyStopping {

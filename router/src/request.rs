@@ -2,6 +2,7 @@
 
 use penstock_protocol::{FrequencyPenalty, Token};
 
+use crate::Service;
 use crate::chat::Chat;
 use crate::grammar::Constraint;
 use crate::knobs::Knobs;
@@ -68,6 +69,17 @@ impl Settings {
                 choices_field: "n",
                 top_field: "top_logprobs",
             },
+        }
+    }
+
+    /// Makes an input that is too long lose its end, unless `truncate` is set. A decoder's leaves room for the output.
+    pub(crate) fn cut_to_fit(&mut self, service: &Service) {
+        let limits = &service.validator.limits;
+        let output = self.max_new_tokens.unwrap_or(1).min(self.customs.clip_length_from);
+        let room = if service.has_encoder() { usize::MAX } else { limits.total_tokens.saturating_sub(output) };
+        // With no room at all, the output's length is what is wrong.
+        if self.truncate.is_none() && room > 0 {
+            (self.truncate, self.keeps_start) = (Some(limits.input_tokens.min(room)), true);
         }
     }
 }

@@ -3,7 +3,7 @@
 use axum::extract::{FromRequest, Request};
 use axum::response::Response;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{BodyLimits, Bytes};
 use crate::error::Error;
@@ -60,14 +60,29 @@ fn check_shape(bytes: &[u8], limits: BodyLimits) -> Result<(), Error> {
     Ok(())
 }
 
+/// Any JSON value within the limits. An error calls it `what`.
+pub(crate) fn read_json(bytes: &[u8], limits: BodyLimits, what: &str) -> Result<Value, Error> {
+    check_shape(bytes, limits)?;
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+        .map_err(|error| Error::malformed(format!("{what} is not valid JSON: {error}")))
+}
+
+impl From<Map<String, Value>> for Body {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self(fields.into())
+    }
+}
+
 impl Body {
     pub(crate) fn from_bytes(bytes: &[u8], limits: BodyLimits) -> Result<Self, Error> {
-        check_shape(bytes, limits)?;
-        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
-            Ok(object @ Value::Object(_)) => Ok(Body(object)),
-            Ok(_) => Err(Error::malformed("the request's body must be a JSON object")),
-            Err(error) => Err(Error::malformed(format!("the request's body is not valid JSON: {error}"))),
+        match read_json(bytes, limits, "the request's body")? {
+            Value::Object(fields) => Ok(fields.into()),
+            _ => Err(Error::malformed("the request's body must be a JSON object")),
         }
+    }
+
+    pub(crate) fn into_fields(self) -> Map<String, Value> {
+        if let Value::Object(fields) = self.0 { fields } else { Map::new() }
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {

@@ -10,13 +10,15 @@ use utoipa::{OpenApi, ToSchema};
 
 use super::access::KEY_HEADER;
 use super::{Access, Api};
+use crate::{encoding, kserve, sagemaker};
 
 /// This document.
 #[utoipa::path(get, path = "/openapi.json", tag = "Server", responses(
     (status = 200, description = "OpenAPI 3.1", body = Object),
 ))]
 pub(super) async fn openapi(Extension(access): Extension<Arc<Access>>) -> Json<Value> {
-    let mut document = json!(Api::openapi().merge_from(crate::encoding::Api::openapi()));
+    let parts = [encoding::Api::openapi(), sagemaker::Api::openapi(), kserve::Api::openapi()];
+    let mut document = json!(parts.into_iter().fold(Api::openapi(), |whole, part| whole.merge_from(part)));
     document["components"]["securitySchemes"] = json!({
         "bearer": {"type": "http", "scheme": "bearer"},
         "api_key": {"type": "apiKey", "in": "header", "name": KEY_HEADER},

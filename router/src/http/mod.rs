@@ -13,7 +13,7 @@ mod text_or;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
@@ -21,7 +21,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use utoipa::OpenApi;
 
 pub use self::access::Access;
-pub(crate) use self::body::Body;
+pub(crate) use self::body::{Body, read_json};
 pub use self::bytes::BodyLimits;
 pub(crate) use self::bytes::Bytes;
 pub(crate) use self::document::refusals;
@@ -29,14 +29,15 @@ pub(crate) use self::narration::{Events, Narrator, fresh_id, narrate};
 pub(crate) use self::reply::{Timing, event, event_stream};
 pub(crate) use self::text_or::TextOr;
 use crate::error::Error;
-use crate::{Service, anthropic, encoding, openai, tgi};
+use crate::{Service, anthropic, encoding, kserve, openai, sagemaker, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
     info(
         title = "Penstock",
-        description = "Text generation over TGI's, OpenAI's and Anthropic's APIs. Unknown fields are ignored, and null \
-                       means absent. The schema of an event stream is that of each event."
+        description = "Text generation, classification and embeddings over TGI's, OpenAI's, Anthropic's, SageMaker's and \
+                       KServe's APIs. Unknown fields are ignored, and null means absent. The schema of an event stream \
+                       is that of each event."
     ),
     components(schemas(tgi::ErrorBody, openai::ErrorBody, anthropic::ErrorBody)),
     paths(
@@ -84,7 +85,11 @@ pub fn routes(service: Service, access: Access, metrics: PrometheusHandle) -> Ro
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .merge(encoding::routes())
+        .merge(sagemaker::guarded_routes(&service))
+        .merge(kserve::guarded_routes())
         .route_layer(guard)
+        .merge(sagemaker::open_routes())
+        .merge(kserve::open_routes())
         .route("/", get(pages::home))
         .route("/docs", get(pages::docs))
         .route("/assets/{name}", get(pages::asset))
@@ -107,9 +112,11 @@ pub fn routes(service: Service, access: Access, metrics: PrometheusHandle) -> Ro
 }
 
 fn unrouted(request: &Request, status: StatusCode) -> Response {
-    let reason =
-        format!("there is no route {} {:.200}; /openapi.json lists them", request.method(), request.uri().path());
-    refuse(request.uri().path(), Error::Unreadable { status, reason })
+    refuse(request.uri().path(), no_route(request.method(), request.uri().path(), status))
+}
+
+pub(crate) fn no_route(method: &Method, path: &str, status: StatusCode) -> Error {
+    Error::Unreadable { status, reason: format!("there is no route {method} {path:.200}; /openapi.json lists them") }
 }
 
 /// An error in the shape of the dialect that `path` belongs to.
@@ -118,6 +125,7 @@ fn refuse(path: &str, error: Error) -> Response {
     match path {
         _ if path.starts_with("/v1/messages") => anthropic::Refusal(error).into_response(),
         _ if path.starts_with("/v1/") => openai::Refusal(error).into_response(),
+        _ if path.starts_with("/v2/") => kserve::Refusal(error).into_response(),
         _ => tgi::Refusal(error).into_response(),
     }
 }

@@ -91,6 +91,10 @@ struct Logprobs {
     Refusal,
 ))]
 pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    Ok(answer(&service, body, false).await?)
+}
+
+pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<Response, Error> {
     let CompletionBody { own, options, knobs } = CompletionBody {
         own: body.parse()?,
         options: body.parse()?,
@@ -98,10 +102,10 @@ pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body)
     };
     let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
     let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
-    let timing = Timing::start(&service, characters.sum());
+    let timing = Timing::start(service, characters.sum());
 
     let mut settings = options.settings(knobs, "prompt", "logprobs", own.logprobs.unwrap_or(0))?;
-    settings.customs.least_length = 0;
+    (settings.customs.least_length, settings.customs.waits_for_room) = (0, waits_for_room);
     let kept = settings.choices;
     require("best_of", own.best_of, "at least `n`", |count| count >= kept)?;
     if let Some(count) = own.best_of.filter(|&count| count > kept && kept > 0) {

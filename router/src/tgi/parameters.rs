@@ -10,7 +10,7 @@ use crate::Service;
 use crate::error::{Error, require};
 use crate::grammar::Format;
 use crate::http::Body;
-use crate::knobs::Knobs;
+use crate::knobs::{Cut, Knobs};
 use crate::request::{Customs, GenerationRequest, Input, Settings};
 
 const CUSTOMS: Customs = Customs {
@@ -33,7 +33,7 @@ pub(crate) struct GenerateBody {
     /// Without it, a decoder samples. With it, a decoder is greedy unless it asks for sampling.
     #[serde(default, deserialize_with = "read_later")]
     parameters: Option<Parameters>,
-    /// Read by `POST /` alone.
+    /// Read by `POST /` and `/invocations`.
     pub(super) stream: Option<bool>,
 }
 
@@ -58,6 +58,8 @@ pub(super) struct Options {
     max_new_tokens: Option<usize>,
     /// Keep only this many of the input's last tokens.
     truncate: Option<usize>,
+    /// Keep as many of the input's first tokens as fit.
+    truncation: Option<Cut>,
     best_of: Option<u32>,
     top_n_tokens: Option<usize>,
     pub(super) return_full_text: Option<bool>,
@@ -71,7 +73,7 @@ fn read_later<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Parame
 }
 
 impl GenerateBody {
-    pub(super) fn read(body: Body, service: &Service) -> Result<Self, Error> {
+    pub(crate) fn read(body: Body, service: &Service) -> Result<Self, Error> {
         let body = body.or_text_under("inputs", service.input_key.as_deref())?;
         let read = |section: Body| {
             let knobs = section.knobs(&["watermark", "adapter_id"])?;
@@ -85,8 +87,13 @@ impl GenerateBody {
     }
 
     /// A request for each sequence of `best_of`, so that each has a seed that repeats it.
-    pub(super) fn into_requests(self, streams: bool, most: usize) -> Result<Vec<GenerationRequest>, Error> {
-        let sample_by_default = self.parameters.is_none();
+    pub(super) fn into_requests(
+        self,
+        service: &Service,
+        streams: bool,
+        waits_for_room: bool,
+    ) -> Result<Vec<GenerationRequest>, Error> {
+        let (sample_by_default, most) = (self.parameters.is_none(), service.most_choices());
         let Parameters { knobs, options, form } = self.parameters.unwrap_or_default();
         let between = |share: f32| share > 0.0 && share < 1.0;
         require("temperature", knobs.temperature, "above 0; leave it out for greedy decoding", |it| it > 0.0)?;
@@ -105,7 +112,7 @@ impl GenerateBody {
         require("best_of", several, "1 with a `seed`", |_| knobs.seed.is_none())?;
         let count = options.best_of.unwrap_or(1) as usize;
         require("best_of", Some(count), format_args!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
-        let settings = Settings {
+        let mut settings = Settings {
             knobs,
             sample,
             sample_by_default,
@@ -116,8 +123,11 @@ impl GenerateBody {
             top: options.top_n_tokens.unwrap_or(0),
             score_prompt,
             constraint: form.grammar.map(|grammar| grammar.constraint("grammar")).transpose()?.flatten(),
-            customs: CUSTOMS,
+            customs: Customs { waits_for_room, ..CUSTOMS },
         };
+        if options.truncation.is_some_and(Cut::is_on) {
+            settings.cut_to_fit(service);
+        }
         let request = |settings| GenerationRequest { inputs: vec![Input::Text(self.inputs.clone())], settings };
         Ok(repeat_n(settings, count).map(request).collect())
     }

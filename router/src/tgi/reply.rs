@@ -148,13 +148,13 @@ impl StreamDetails {
 #[derive(Serialize, ToSchema)]
 #[schema(as = TgiError)]
 pub(crate) struct ErrorBody {
-    error: String,
+    pub(crate) error: String,
     /// Hugging Face's clients choose their exception class by it.
     error_type: &'static str,
 }
 
 impl ErrorBody {
-    pub(super) fn of(error: &Error) -> Self {
+    pub(crate) fn of(error: &Error) -> Self {
         let (error_type, preface) = match error {
             Error::Unreadable { .. } => ("validation", ""),
             Error::Invalid { .. } | Error::TooLong { .. } => ("validation", "Input validation error: "),

@@ -93,13 +93,18 @@ impl ChatOptions {
     Refusal,
 ))]
 pub(crate) async fn chat(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
+    Ok(answer(&service, body, false).await?)
+}
+
+pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<Response, Error> {
     let ChatBody { own, tools, options, knobs } = ChatBody::read(&body)?;
     let top = own.top_logprobs.unwrap_or(0);
     let logprobs = own.logprobs.unwrap_or(top > 0).then(|| LogprobWriter(service.validator.tokenizer.clone()));
     let chat = own.into_chat(tools)?;
-    let (timing, has_tools) = (Timing::start(&service, chat.characters()), !chat.tools.is_empty());
+    let (timing, has_tools) = (Timing::start(service, chat.characters()), !chat.tools.is_empty());
 
-    let settings = options.settings(knobs, "messages", "top_logprobs", top)?;
+    let mut settings = options.settings(knobs, "messages", "top_logprobs", top)?;
+    settings.customs.waits_for_room = waits_for_room;
     let mut generations =
         [service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await?];
     let model = &service.name_for(options.model.as_deref());

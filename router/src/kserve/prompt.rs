@@ -1,0 +1,233 @@
+//! One text to generate from, with its settings under vLLM's names or TensorRT-LLM's.
+
+use futures::future::try_join_all;
+use penstock_protocol::Token;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::signature::{EXTRAS, TEXT};
+use super::tensor::{Data, Input, Output};
+use crate::Service;
+use crate::error::{Error, require};
+use crate::generation::{Ending, Generation};
+use crate::grammar::{Constraint, StructuredOutputs};
+use crate::http::Body;
+use crate::knobs::{Cut, Knobs, OPENAI_FORMATS, OneOrMany, first_on};
+use crate::request::{self, GenerationRequest, Settings};
+
+/// A back end's own name for a setting, and the usual one.
+const SPELLINGS: [(&str, &str); 6] = [
+    ("stop_words", "stop"),
+    ("beam_width", "num_beams"),
+    ("random_seed", "seed"),
+    ("min_length", "min_new_tokens"),
+    ("max_new_tokens", "max_tokens"),
+    ("truncate_prompt_tokens", "truncate"),
+];
+
+/// Clients send them turned off, which is all that they may be. Each is with the number that turns it off.
+const UNSUPPORTED: &[(&str, f64)] = &[
+    ("bad_words", 0.0),
+    ("stop_token_ids", 0.0),
+    ("n", 1.0),
+    ("best_of", 1.0),
+    ("num_return_sequences", 1.0),
+    ("use_beam_search", 0.0),
+    ("guided_decoding", 0.0),
+    ("lora_name", 0.0),
+    ("image", 0.0),
+    ("embedding_bias_words", 0.0),
+    ("return_logprobs", 0.0),
+    ("return_cumulative_logprob", 0.0),
+    ("return_log_probs", 0.0),
+    ("return_context_logits", 0.0),
+    ("return_generation_logits", 0.0),
+];
+
+/// The settings whose strings are meant as strings.
+const TEXTS: [&str; 5] = [TEXT, "stop", "stop_words", "src_lang", "tgt_lang"];
+
+#[derive(Deserialize)]
+struct Options {
+    text_input: String,
+    stream: Option<bool>,
+    exclude_input_in_output: Option<bool>,
+    max_tokens: Option<usize>,
+    truncate: Option<usize>,
+    truncation: Option<Cut>,
+    include_stop_str_in_output: Option<bool>,
+    end_id: Option<i64>,
+    structured_outputs: Option<StructuredOutputs>,
+}
+
+pub(super) struct Prompt {
+    text: String,
+    settings: Settings,
+    pub(super) streams: bool,
+    echoes: bool,
+    /// For each of the [`EXTRAS`], whether it is asked for.
+    pub(super) extras: [bool; 3],
+    /// Those of the [`SPELLINGS`] that it used, for its errors.
+    spellings: Vec<(&'static str, &'static str)>,
+}
+
+/// An output, or what a stream adds to one.
+pub(super) struct Generated {
+    pub(super) text: String,
+    pub(super) finish_reason: Option<&'static str>,
+    pub(super) input_tokens: usize,
+    pub(super) output_tokens: usize,
+}
+
+pub(super) fn only_takes_off(name: &str) -> bool {
+    UNSUPPORTED.iter().any(|&(unsupported, _)| unsupported == name)
+}
+
+impl Prompt {
+    pub(super) fn read(service: &Service, mut fields: Map<String, Value>) -> Result<Self, Error> {
+        fields.iter_mut().for_each(unquote);
+        let sampling = Body::from(fields.clone()).section("sampling_parameters")?;
+        fields.extend(sampling.into_iter().flat_map(Body::into_fields));
+        fields.iter_mut().for_each(unquote);
+        let mut spellings = Vec::new();
+        for (own, usual) in SPELLINGS {
+            if let Some(value) = fields.remove(own).filter(|value| !value.is_null()) {
+                fields.insert(usual.into(), value);
+                spellings.push((own, usual));
+            }
+        }
+        let read = Self::read_usual(service, fields).map_err(|error| respell(error, &spellings));
+        Ok(Self { spellings, ..read? })
+    }
+
+    fn read_usual(service: &Service, fields: Map<String, Value>) -> Result<Self, Error> {
+        if let Some(field) = first_on(&fields.clone().into(), UNSUPPORTED) {
+            return Err(Error::unsupported(field));
+        }
+        let (body, formats) = (Body::from(fields), OPENAI_FORMATS.iter().filter(|it| **it != "structured_outputs"));
+        let (options, mut knobs): (Options, _) = (body.parse()?, body.knobs(&formats.copied().collect::<Vec<_>>())?);
+        // TensorRT-LLM's clients say "off" and "greedy" so.
+        knobs.top_p = knobs.top_p.filter(|&share| share != 0.0);
+        knobs.do_sample = knobs.do_sample.or((knobs.top_k == Some(1)).then_some(false));
+        options.end_id.into_iter().try_for_each(|id| end_with(service, id, &mut knobs))?;
+
+        let forms = options.structured_outputs.map(|it| it.constraints(["structured_outputs"; 3])).transpose()?;
+        let mut settings = Settings {
+            sample_by_default: false,
+            max_new_tokens: options.max_tokens,
+            truncate: options.truncate,
+            constraint: Constraint::only(forms.into_iter().flatten())?,
+            ..Settings::new(knobs, TEXT, "max_tokens")
+        };
+        settings.customs.keep_stop = options.include_stop_str_in_output == Some(true);
+        if options.truncation.is_some_and(Cut::is_on) {
+            settings.cut_to_fit(service);
+        }
+        Ok(Self {
+            text: options.text_input,
+            settings,
+            streams: options.stream == Some(true),
+            echoes: options.exclude_input_in_output != Some(true) && !service.has_encoder(),
+            extras: EXTRAS.map(|(name, _)| body.first_on(&[&format!("return_{name}")]).is_some()),
+            spellings: Vec::new(),
+        })
+    }
+
+    pub(super) fn characters(&self) -> usize {
+        self.text.chars().count()
+    }
+
+    pub(super) async fn start(self, service: &Service) -> Result<Generation, Error> {
+        let request = GenerationRequest { inputs: vec![request::Input::Text(self.text)], settings: self.settings };
+        service.generate_one(request).await.map_err(|error| respell(error, &self.spellings))
+    }
+
+    pub(super) async fn whole(self, service: &Service) -> Result<Generated, Error> {
+        require("stream", Some(self.streams), "false, except on generate_stream", |streams| !streams)?;
+        let echo = if self.echoes { self.text.clone() } else { String::new() };
+        let mut generation = self.start(service).await?;
+        let output = generation.outputs().await?.pop().ok_or(Error::Incomplete)?;
+        Ok(Generated::new(&generation, echo + &output.text(), output.ending()))
+    }
+}
+
+impl Generated {
+    pub(super) fn new(generation: &Generation, text: String, ending: Option<Ending>) -> Self {
+        let finish_reason = ending.map(|ending| if ending == Ending::Length { "length" } else { "stop" });
+        Self { text, finish_reason, input_tokens: generation.input_tokens, output_tokens: generation.output_tokens }
+    }
+}
+
+/// A parameter can only be a scalar, and vLLM's own example writes even its numbers as strings.
+fn unquote((name, value): (&String, &mut Value)) {
+    match value {
+        Value::String(text) if !TEXTS.contains(&name.as_str()) => {
+            let read = serde_json::from_str(text).or_else(|_| text.to_lowercase().parse().map(Value::Bool));
+            *value = if text.is_empty() { Value::Null } else { read.unwrap_or_else(|_| text.as_str().into()) };
+        }
+        Value::Array(words) => words.retain(|word| word != ""),
+        _ => {}
+    }
+}
+
+fn respell(error: Error, spellings: &[(&'static str, &str)]) -> Error {
+    spellings.iter().fold(error, |error, (own, usual)| error.renaming(usual, own))
+}
+
+/// TensorRT-LLM's `end_id`, where −1 is none.
+fn end_with(service: &Service, id: i64, knobs: &mut Knobs) -> Result<(), Error> {
+    let (tokenizer, own) = (&service.validator.tokenizer, &service.validator.defaults.end_tokens);
+    match Token::try_from(id) {
+        _ if id == -1 => knobs.ignore_eos = Some(true),
+        Ok(token) if own.contains(&token) => {}
+        Ok(token) if tokenizer.is_special(token) => {
+            let stops = OneOrMany::list(knobs.stop.take()).into_iter().chain([tokenizer.text_of(token)?]);
+            knobs.stop = Some(OneOrMany::Many(stops.collect()));
+        }
+        _ => return Err(Error::invalid("end_id", format!("must be a special token, such as {own:?}. Given: {id}"))),
+    }
+    Ok(())
+}
+
+/// The first of `inputs` has the texts. Each other has one row for all of them, or one for each.
+pub(super) async fn outputs(
+    service: &Service,
+    inputs: Vec<Input>,
+    parameters: Map<String, Value>,
+    wanted: &[&str],
+) -> Result<Vec<Output>, Error> {
+    let (limits, Input { shape, values: texts, .. }) = (&service.validator.limits, &inputs[0]);
+    let (count, most) = (texts.len(), limits.prompts.min(limits.concurrent_requests));
+    let rule = format!("1 to {most} texts (--max-client-batch-size)");
+    require(TEXT, Some(count), rule, |count| (1..=most).contains(&count))?;
+    let prompt = |row: usize| {
+        let mut fields = parameters.clone();
+        for Input { name, shape, values } in &inputs {
+            let is_list = name.ends_with("_words") && (shape.len() < 2 || shape[0] == 1);
+            let width = values.len() / count;
+            let value = match &values[..] {
+                [one] => one.clone(),
+                all if is_list => all.into(),
+                all if all.len() == count => all[row].clone(),
+                all if shape.first() == Some(&count) => all[row * width..][..width].into(),
+                _ => return Err(Error::invalid(name, format!("must have one row, or {count}: one for each text"))),
+            };
+            fields.insert(name.clone(), value);
+        }
+        Prompt::read(service, fields)
+    };
+    let prompts = (0..count).map(prompt).collect::<Result<Vec<_>, _>>()?;
+    let is_asked = |extra: usize| wanted.contains(&EXTRAS[extra].0) || prompts.iter().any(|it| it.extras[extra]);
+    let asked = [true, is_asked(0), is_asked(1), is_asked(2)];
+
+    let all = try_join_all(prompts.into_iter().map(|prompt| prompt.whole(service))).await?;
+    let counts = |count: fn(&Generated) -> usize| Data::Counts(all.iter().map(|it| count(it) as u32).collect());
+    let data = [
+        Data::Texts(all.iter().map(|it| it.text.clone()).collect()),
+        Data::Texts(all.iter().map(|it| it.finish_reason.unwrap_or_default().into()).collect()),
+        counts(|it| it.input_tokens),
+        counts(|it| it.output_tokens),
+    ];
+    let named = ["text_output"].into_iter().chain(EXTRAS.map(|(name, _)| name)).zip(data).zip(asked);
+    Ok(named.filter(|&(_, asked)| asked).map(|((name, data), _)| Output { name, shape: shape.clone(), data }).collect())
+}

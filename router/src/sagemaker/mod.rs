@@ -1,0 +1,152 @@
+//! SageMaker's contract with a container, for endpoints and for batch transforms.
+
+mod invocation;
+mod job;
+mod media;
+mod parameters;
+mod pipeline;
+mod records;
+mod rows;
+mod table;
+mod window;
+mod writer;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use futures::{StreamExt, stream};
+use serde_json::Value;
+use utoipa::OpenApi;
+
+use self::invocation::{Invocation, Reply, Request};
+pub use self::job::{BatchJob, Strategy};
+use self::media::{Format, Sent};
+pub use self::parameters::Parameters;
+pub use self::pipeline::Pipeline;
+use self::records::{Contents, Record};
+use self::table::Table;
+use self::window::Share;
+use self::writer::Layout;
+use crate::error::Error;
+use crate::http::Bytes;
+use crate::tgi::{Refusal, StreamEvent};
+use crate::{Platforms, Service};
+
+#[derive(Default)]
+pub struct SageMaker {
+    pub job: BatchJob,
+    pub pipeline: Pipeline,
+    /// For what a record and its call leave out.
+    pub parameters: Parameters,
+}
+
+#[derive(OpenApi)]
+#[openapi(paths(invocations, job::execution_parameters))]
+pub(crate) struct Api;
+
+pub(crate) fn guarded_routes(service: &Service) -> Router<Arc<Service>> {
+    Router::new().route("/invocations", post(invocations)).layer(Extension(Share::of(service)))
+}
+
+pub(crate) fn open_routes() -> Router<Arc<Service>> {
+    Router::new().route("/execution-parameters", get(job::execution_parameters))
+}
+
+/// Answer one record, or many.
+///
+/// A record is a text, or an object with `inputs` (or the field that --input-key names), `messages` or `prompt`. Of many,
+/// each gets its answer or its error, in order.
+#[utoipa::path(
+    post,
+    path = "/invocations",
+    tag = "SageMaker",
+    params(("X-Amzn-SageMaker-Custom-Attributes" = Option<String>, Header,
+        description = "Parameters for every record, as in `truncation=true,max_new_tokens=20`")),
+    request_body(content(
+        (Value = "application/json", example = json!({"inputs": "Hello", "parameters": {"max_new_tokens": 20}})),
+        (String = "application/jsonlines"),
+        (String = "text/csv"),
+        (String = "text/plain"),
+    )),
+    responses(
+        (status = 200, description = "The answers as `Accept` asks for them, or with `stream` an event for each token",
+            content(
+                (Value = "application/json"),
+                (String = "application/jsonlines"),
+                (String = "text/csv"),
+                (StreamEvent = "text/event-stream"),
+            ),
+        ),
+        (status = 406, description = "`Accept` has none of these types", body = crate::tgi::ErrorBody),
+        Refusal,
+    ),
+)]
+async fn invocations(
+    State(service): State<Arc<Service>>,
+    Platforms { sagemaker, .. }: Platforms,
+    Extension(share): Extension<Share>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response, Refusal> {
+    let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
+    let format = Format::accepted(&headers, &sent)?;
+    let (key, parameters) = (service.input_key.clone(), Parameters::of_call(&headers)?);
+    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, key.as_deref()));
+    let contents = reading.await.or(Err(Error::Incomplete))?;
+
+    // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
+    let window = (in_job || !matches!(contents, Contents::One(_))).then(|| share.window());
+    let invocation = Invocation::new(service, sagemaker, parameters, window);
+    let layout = |invocation: &Invocation, usual: Layout, has_header: bool| match format {
+        Format::Json => usual,
+        Format::Lines => Layout::Lines,
+        Format::Csv => Layout::Table(Table::of(invocation, has_header)),
+    };
+    let (layout, records): (_, records::Records) = match contents {
+        // A job that sends a line at a time also sends the blank ones.
+        Contents::Blank if in_job => (Layout::Lines, Box::new(std::iter::empty())),
+        Contents::Blank => return Err(Error::malformed("the request's body is empty").into()),
+        Contents::One(record) => return Ok(alone(invocation, record, format, share).await?),
+        Contents::List(list) => {
+            (layout(&invocation, Layout::List, false), Box::new(list.into_iter().map(Record::unnumbered)))
+        }
+        Contents::Lines(records) => (layout(&invocation, Layout::Lines, false), records),
+        // A job's replies are joined into one file, which lists of their own would break.
+        Contents::Texts { records, has_header } => {
+            (layout(&invocation, if in_job { Layout::Lines } else { Layout::List }, has_header), records)
+        }
+    };
+    Ok(writer::respond(layout, Arc::new(invocation).records(records)).await?)
+}
+
+/// Answers a body that is one record. Only that may stream, and outside a job its error is the call's.
+async fn alone(
+    invocation: Invocation,
+    record: Result<Value, Error>,
+    format: Format,
+    share: Share,
+) -> Result<Response, Error> {
+    let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, false)));
+    let reply = match record.and_then(|record| invocation.read(record)) {
+        Ok(Request::Inputs { inputs: Value::Array(list), parameters, streams: false }) => {
+            let replies = Arc::new(invocation.queued(share.window())).items(list, parameters);
+            return writer::respond(table.unwrap_or(Layout::List), replies).await;
+        }
+        Ok(request) if !invocation.is_queued() && (request.streams() || request.is_openai() && table.is_none()) => {
+            return invocation.respond(request).await;
+        }
+        Ok(request) => {
+            let invocation = Arc::new(invocation);
+            let reply = invocation.clone().whole(request).await;
+            if invocation.is_queued() { Reply::or_failure(reply, None) } else { reply }
+        }
+        Err(error) if invocation.is_queued() => Reply::or_failure(Err(error), None),
+        Err(error) => Err(error),
+    };
+    let usual = if format == Format::Lines { Layout::Lines } else { Layout::Alone };
+    writer::respond(table.unwrap_or(usual), stream::iter([reply]).boxed()).await
+}

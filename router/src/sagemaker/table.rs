@@ -1,0 +1,72 @@
+//! Replies as CSV: a row for each input, whose last cell is its error.
+
+use serde_json::Value;
+
+use super::invocation::{Invocation, Reply};
+use crate::encoding::{Answer, Label, Task};
+
+pub(super) struct Table {
+    /// Without `error`.
+    columns: Vec<String>,
+    has_header: bool,
+}
+
+impl Table {
+    pub(super) fn of(Invocation { service, sagemaker, parameters, .. }: &Invocation, has_header: bool) -> Self {
+        let columns = match service.task() {
+            Task::Generate => vec![sagemaker.pipeline.field.into()],
+            Task::Embed(embedder) => (0..embedder.dimensions).map(|index| format!("embedding_{index}")).collect(),
+            Task::Classify(classifier) => {
+                let asked = parameters.0.get("top_k").map_or(1, |count| count.as_u64().unwrap_or(u64::MAX));
+                let ranks = 1..=asked.min(classifier.labels.len() as u64);
+                let suffixes = ranks.map(|rank| if rank == 1 { String::new() } else { format!("_{rank}") });
+                suffixes.flat_map(|suffix| [format!("label{suffix}"), format!("score{suffix}")]).collect()
+            }
+        };
+        Self { columns, has_header }
+    }
+
+    /// Only for a call that had one, so that the lines of the two correspond.
+    pub(super) fn write_header(&self, to: &mut Vec<u8>) {
+        if self.has_header {
+            self.write_row(to, self.columns.clone(), "error");
+        }
+    }
+
+    pub(super) fn write(&self, to: &mut Vec<u8>, reply: &Reply) {
+        let pair = |Label { label, score }: &Label| [inert(label), score.to_string()];
+        let ranking = |labels: &[Label]| labels.iter().flat_map(pair).collect();
+        let numbers = |values: &[f32]| values.iter().map(f32::to_string).collect();
+        let text = |value: &Value| inert(value.as_str().unwrap_or_default());
+        let rows: Vec<Vec<String>> = match reply {
+            Reply::List(replies) => return replies.iter().for_each(|reply| self.write(to, reply)),
+            Reply::Failure(failure) => return self.write_row(to, Vec::new(), &failure.error),
+            Reply::Generated(fields) => vec![fields.values().take(1).map(text).collect()],
+            Reply::OpenAi(reply) => {
+                let row = |choice: &Value| match choice.pointer("/message/tool_calls") {
+                    Some(calls @ Value::Array(_)) => vec![calls.to_string()],
+                    _ => vec![text(choice.get("text").unwrap_or(&choice["message"]["content"]))],
+                };
+                reply["choices"].as_array().into_iter().flatten().map(row).collect()
+            }
+            Reply::Encoded(Answer::Label(label)) => vec![pair(label).into()],
+            Reply::Encoded(Answer::Labels(labels)) => vec![ranking(labels)],
+            Reply::Encoded(Answer::Rankings(rankings)) => rankings.iter().map(|it| ranking(it)).collect(),
+            Reply::Encoded(Answer::Embedding(values)) => vec![numbers(values)],
+            Reply::Encoded(Answer::Embeddings(vectors)) => vectors.iter().map(|it| numbers(it)).collect(),
+        };
+        rows.into_iter().for_each(|cells| self.write_row(to, cells, ""));
+    }
+
+    fn write_row(&self, to: &mut Vec<u8>, mut cells: Vec<String>, error: &str) {
+        cells.resize(cells.len().max(self.columns.len()), String::new());
+        cells.push(inert(error));
+        csv::Writer::from_writer(to).write_record(cells).expect("memory takes any row");
+    }
+}
+
+/// With an apostrophe before it, if a spreadsheet would take it for a formula.
+fn inert(text: &str) -> String {
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    if is_formula { format!("'{text}") } else { text.into() }
+}

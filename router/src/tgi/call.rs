@@ -1,0 +1,88 @@
+//! One of TGI's requests, from its body to its reply.
+
+use axum::http::HeaderMap;
+use axum::response::Response;
+use futures::future::try_join_all;
+use futures::stream;
+
+use super::GenerateBody;
+use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
+use crate::Service;
+use crate::error::Error;
+use crate::http::{Timing, event, event_stream};
+
+pub(crate) struct Call<'a> {
+    service: &'a Service,
+    body: GenerateBody,
+    timing: Timing,
+    echoes_by_default: bool,
+    waits_for_room: bool,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(service: &'a Service, body: GenerateBody) -> Self {
+        let timing = Timing::start(service, body.inputs.chars().count());
+        Self { service, body, timing, echoes_by_default: false, waits_for_room: false }
+    }
+
+    /// Makes a decoder echo its prompt unless it is told not to, as transformers' pipeline does.
+    pub(crate) fn like_pipeline(self) -> Self {
+        let tag = self.service.identity.pipeline_tag.as_ref();
+        Self { echoes_by_default: tag.is_none_or(|tag| tag == "text-generation"), ..self }
+    }
+
+    pub(crate) fn waiting(self, waits_for_room: bool) -> Self {
+        Self { waits_for_room, ..self }
+    }
+
+    /// What `generated_text` starts with, and whether `details` are wanted.
+    fn extras(&self) -> (String, bool) {
+        let options = self.body.options();
+        let echoes = options.return_full_text.unwrap_or(self.echoes_by_default) && !self.service.has_encoder();
+        let echo = if echoes { self.body.inputs.clone() } else { String::new() };
+        (echo, options.details == Some(true) || options.decoder_input_details == Some(true))
+    }
+
+    pub(crate) async fn whole(self) -> Result<(HeaderMap, Generated), Error> {
+        let ((echo, details), service) = (self.extras(), self.service);
+        // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
+        let run = async |request| {
+            let mut generation = service.generate_one(request).await?;
+            let output = generation.outputs().await?.pop().ok_or(Error::Incomplete)?;
+            Ok::<_, Error>((generation, output))
+        };
+        let requests = self.body.into_requests(service, false, self.waits_for_room)?;
+        let mut ranked = try_join_all(requests.into_iter().map(run)).await?;
+        ranked.sort_by(|(_, a), (_, b)| b.mean_logprob().total_cmp(&a.mean_logprob()));
+        let mut all = ranked.iter().map(|(generation, output)| {
+            (echo.clone() + &output.text(), details.then(|| Details::new(generation, output)))
+        });
+        let (generated_text, best) = all.next().ok_or(Error::Incomplete)?;
+        let details = best.map(|best| best.with_losers(all.filter_map(|(text, details)| Some((text, details?)))));
+        // The headers count the prompt once, and every output.
+        let output_tokens = ranked.iter().map(|(generation, _)| generation.output_tokens).sum();
+        let (mut counted, _) = ranked.swap_remove(0);
+        counted.output_tokens = output_tokens;
+        Ok((self.timing.headers(&[counted]), Generated { generated_text, details }))
+    }
+
+    pub(crate) async fn stream(self) -> Result<Response, Error> {
+        let (echo, details) = self.extras();
+        let request = self.body.into_requests(self.service, true, self.waits_for_room)?.pop();
+        let generation = self.service.generate_one(request.ok_or(Error::Incomplete)?).await?;
+        let events = stream::unfold((generation, echo), move |(mut generation, mut text)| async move {
+            let next = match generation.next().await.transpose()? {
+                Err(error) => event(&ErrorBody::of(&error)),
+                Ok(piece) => {
+                    text += &piece.text;
+                    let mut reply = StreamEvent::new(generation.output_tokens, &piece);
+                    reply.generated_text = piece.ending.map(|_| std::mem::take(&mut text));
+                    reply.details = piece.ending.filter(|_| details).map(|it| StreamDetails::new(&generation, it));
+                    event(&reply)
+                }
+            };
+            Some((next, (generation, text)))
+        });
+        Ok(event_stream(&self.timing, events))
+    }
+}

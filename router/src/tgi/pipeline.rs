@@ -1,0 +1,32 @@
+//! `POST /` for a model that has only an encoder, as huggingface_hub's client sends it and reads it.
+
+use serde_json::{Map, Value};
+
+use crate::Service;
+use crate::encoding::{Answer, pipeline};
+use crate::error::Error;
+use crate::http::Body;
+
+/// What the client sends beside `inputs` for an embedding.
+const BESIDE_INPUTS: [&str; 5] = ["normalize", "truncate", "truncation_direction", "prompt_name", "dimensions"];
+
+pub(super) async fn answer(service: &Service, body: Body) -> Result<Answer, Error> {
+    let mut fields = body.or_text_under("inputs", service.input_key.as_deref())?.into_fields();
+    gather_parameters(&mut fields);
+    let is_text = fields.get("inputs").is_some_and(Value::is_string);
+    Ok(match pipeline(service, fields.into(), false).await? {
+        // The client takes the reply's first item for the text's labels.
+        Answer::Labels(labels) if is_text => Answer::Rankings(vec![labels]),
+        other => other,
+    })
+}
+
+/// Moves an embedding's settings from beside `inputs` into `parameters`.
+pub(crate) fn gather_parameters(fields: &mut Map<String, Value>) {
+    for name in BESIDE_INPUTS {
+        let Some(value) = fields.remove(name).filter(|value| !value.is_null()) else { continue };
+        if let parameters @ (Value::Null | Value::Object(_)) = fields.entry("parameters").or_insert(Value::Null) {
+            parameters[name] = value;
+        }
+    }
+}
