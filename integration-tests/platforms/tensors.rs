@@ -94,6 +94,7 @@ fn a_tensor_that_is_wrong_is_named() {
     let tiny = Tiny::new("llama");
     let server = tiny.launch().start();
     let text = tensor("text_input", "BYTES", &[1], json!(["t5"]));
+    let two = tensor("text_input", "BYTES", &[2], json!(["t5", "t6"]));
     let beside = |other: Value| json!({"inputs": [text, other]});
     let alone = |only: Value| json!({"inputs": [only]});
     let shared = with(&text, json!({"parameters": {"shared_memory_region": "r"}}));
@@ -114,6 +115,7 @@ fn a_tensor_that_is_wrong_is_named() {
         (beside(tensor("beam_width", "INT32", &[1], json!([99]))), b"", &["`beam_width`", "--max-beams"]),
         (beside(tensor("end_id", "INT32", &[1], json!([9]))), b"", &["`end_id`", "special"]),
         (beside(tensor("stream", "BOOL", &[1], json!([true]))), b"", &["generate_stream"]),
+        (json!({"inputs": [two], "parameters": {"stop": "t".repeat(70_000)}}), b"", &["65536", "several texts"]),
         (json!({"inputs": [text], "outputs": [{"name": "logits"}]}), b"", &["`logits`", "text_output"]),
     ];
     for (body, bytes, words) in cases {

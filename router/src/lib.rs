@@ -33,7 +33,7 @@ pub use http::{Access, BodyLimits, routes};
 pub use kserve::Repository;
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};
 pub use platforms::Platforms;
-pub use sagemaker::{BatchJob, Parameters, Pipeline, SageMaker, Strategy};
+pub use sagemaker::{BatchJob, Parameters, Pipeline, SageMaker, Strategy, as_text};
 pub use service::{Identity, Service};
 pub use telemetry::{observed, recorder};
 pub use text::{ChatTemplate, Tokenizer, TokenizerConfig};

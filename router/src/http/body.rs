@@ -2,12 +2,15 @@
 
 use axum::extract::{FromRequest, Request};
 use axum::response::Response;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{BodyLimits, Bytes};
-use crate::error::Error;
+use crate::error::{Error, require};
 use crate::knobs::{Knobs, NOT_PER_REQUEST, UNSUPPORTED, first_on};
+
+const MOST_SHARED_BYTES: usize = 1 << 16;
 
 /// A JSON object. Several types may each read their own fields from it.
 pub(crate) struct Body(Value);
@@ -65,6 +68,13 @@ pub(crate) fn read_json(bytes: &[u8], limits: BodyLimits, what: &str) -> Result<
     check_shape(bytes, limits)?;
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
         .map_err(|error| Error::malformed(format!("{what} is not valid JSON: {error}")))
+}
+
+/// Bounds the `settings` that several texts share, since they are read again for each.
+pub(crate) fn check_shared(field: &str, settings: &impl Serialize) -> Result<(), Error> {
+    let bytes = serde_json::to_vec(settings).map(|json| json.len()).ok();
+    let rule = format_args!("at most {MOST_SHARED_BYTES} bytes for several texts; send them one at a time");
+    require(field, bytes, rule, |bytes| bytes <= MOST_SHARED_BYTES)
 }
 
 impl From<Map<String, Value>> for Body {

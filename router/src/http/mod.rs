@@ -21,7 +21,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use utoipa::OpenApi;
 
 pub use self::access::Access;
-pub(crate) use self::body::{Body, read_json};
+pub(crate) use self::body::{Body, check_shared, read_json};
 pub use self::bytes::BodyLimits;
 pub(crate) use self::bytes::Bytes;
 pub(crate) use self::document::refusals;

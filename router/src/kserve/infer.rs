@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::signature::{Signature, TEXT, names};
 use super::tensor::{Data, Datatype, Input, InputTensor, Output, check_parameters};
-use super::{Model, Refusal, encoders, prompt};
+use super::{Model, Refusal, encoders, generators, prompt};
 use crate::Service;
 use crate::error::Error;
 use crate::http::{Body, Bytes};
@@ -97,7 +97,7 @@ pub(super) async fn infer(
     let is_binary = parameters.get("binary_data_output").is_some_and(|on| on == true);
     let wanted_names: Vec<_> = wanted.iter().map(|tensor| tensor.name.as_str()).collect();
     let mut outputs = match service.task().generates() {
-        true => prompt::outputs(service, inputs, parameters, &wanted_names).await?,
+        true => generators::outputs(service, inputs, parameters, &wanted_names).await?,
         false => encoders::outputs(service, inputs, parameters).await?,
     };
 
@@ -151,7 +151,7 @@ fn split<'a>(headers: &HeaderMap, Bytes { bytes, limits }: &'a Bytes) -> Result<
 fn read(mut tensors: Vec<InputTensor>, mut binary: &[u8], service: &Service, most: usize) -> Result<Vec<Input>, Error> {
     let ports = Signature::of(service.task()).inputs;
     let is_known = |name: &str| {
-        ports.iter().any(|port| port.name == name) || service.task().generates() && prompt::only_takes_off(name)
+        ports.iter().any(|port| port.name == name) || service.task().generates() && prompt::is_unsupported(name)
     };
     // A Python back end names its input as it likes, so the one stranger among the tensors is the text.
     if !tensors.iter().any(|tensor| tensor.name == TEXT) {

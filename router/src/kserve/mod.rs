@@ -3,6 +3,7 @@
 mod describe;
 mod encoders;
 mod generate;
+mod generators;
 mod infer;
 mod prompt;
 mod repository;

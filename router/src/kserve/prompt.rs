@@ -1,19 +1,17 @@
 //! One text to generate from, with its settings under vLLM's names or TensorRT-LLM's.
 
-use futures::future::try_join_all;
 use penstock_protocol::Token;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::signature::{EXTRAS, TEXT};
-use super::tensor::{Data, Input, Output};
 use crate::Service;
 use crate::error::{Error, require};
 use crate::generation::{Ending, Generation};
 use crate::grammar::{Constraint, StructuredOutputs};
 use crate::http::Body;
 use crate::knobs::{Cut, Knobs, OPENAI_FORMATS, OneOrMany, first_on};
-use crate::request::{self, GenerationRequest, Settings};
+use crate::request::{GenerationRequest, Input, Settings};
 
 /// A back end's own name for a setting, and the usual one.
 const SPELLINGS: [(&str, &str); 6] = [
@@ -79,7 +77,7 @@ pub(super) struct Generated {
     pub(super) output_tokens: usize,
 }
 
-pub(super) fn only_takes_off(name: &str) -> bool {
+pub(super) fn is_unsupported(name: &str) -> bool {
     UNSUPPORTED.iter().any(|&(unsupported, _)| unsupported == name)
 }
 
@@ -107,8 +105,9 @@ impl Prompt {
         let (body, formats) = (Body::from(fields), OPENAI_FORMATS.iter().filter(|it| **it != "structured_outputs"));
         let (options, mut knobs): (Options, _) = (body.parse()?, body.knobs(&formats.copied().collect::<Vec<_>>())?);
         // TensorRT-LLM's clients say "off" and "greedy" so.
+        let is_greedy = knobs.top_k == Some(1) || knobs.top_k == Some(0) && knobs.top_p == Some(0.0);
+        knobs.do_sample = knobs.do_sample.or(is_greedy.then_some(false));
         knobs.top_p = knobs.top_p.filter(|&share| share != 0.0);
-        knobs.do_sample = knobs.do_sample.or((knobs.top_k == Some(1)).then_some(false));
         options.end_id.into_iter().try_for_each(|id| end_with(service, id, &mut knobs))?;
 
         let forms = options.structured_outputs.map(|it| it.constraints(["structured_outputs"; 3])).transpose()?;
@@ -138,7 +137,7 @@ impl Prompt {
     }
 
     pub(super) async fn start(self, service: &Service) -> Result<Generation, Error> {
-        let request = GenerationRequest { inputs: vec![request::Input::Text(self.text)], settings: self.settings };
+        let request = GenerationRequest { inputs: vec![Input::Text(self.text)], settings: self.settings };
         service.generate_one(request).await.map_err(|error| respell(error, &self.spellings))
     }
 
@@ -165,6 +164,7 @@ fn unquote((name, value): (&String, &mut Value)) {
             let read = serde_json::from_str(text).or_else(|_| text.to_lowercase().parse().map(Value::Bool));
             *value = if text.is_empty() { Value::Null } else { read.unwrap_or_else(|_| text.as_str().into()) };
         }
+        Value::Array(one) if name == TEXT && one.len() == 1 => *value = one.remove(0),
         Value::Array(words) => words.retain(|word| word != ""),
         _ => {}
     }
@@ -187,47 +187,4 @@ fn end_with(service: &Service, id: i64, knobs: &mut Knobs) -> Result<(), Error> 
         _ => return Err(Error::invalid("end_id", format!("must be a special token, such as {own:?}. Given: {id}"))),
     }
     Ok(())
-}
-
-/// The first of `inputs` has the texts. Each other has one row for all of them, or one for each.
-pub(super) async fn outputs(
-    service: &Service,
-    inputs: Vec<Input>,
-    parameters: Map<String, Value>,
-    wanted: &[&str],
-) -> Result<Vec<Output>, Error> {
-    let (limits, Input { shape, values: texts, .. }) = (&service.validator.limits, &inputs[0]);
-    let (count, most) = (texts.len(), limits.prompts.min(limits.concurrent_requests));
-    let rule = format!("1 to {most} texts (--max-client-batch-size)");
-    require(TEXT, Some(count), rule, |count| (1..=most).contains(&count))?;
-    let prompt = |row: usize| {
-        let mut fields = parameters.clone();
-        for Input { name, shape, values } in &inputs {
-            let is_list = name.ends_with("_words") && (shape.len() < 2 || shape[0] == 1);
-            let width = values.len() / count;
-            let value = match &values[..] {
-                [one] => one.clone(),
-                all if is_list => all.into(),
-                all if all.len() == count => all[row].clone(),
-                all if shape.first() == Some(&count) => all[row * width..][..width].into(),
-                _ => return Err(Error::invalid(name, format!("must have one row, or {count}: one for each text"))),
-            };
-            fields.insert(name.clone(), value);
-        }
-        Prompt::read(service, fields)
-    };
-    let prompts = (0..count).map(prompt).collect::<Result<Vec<_>, _>>()?;
-    let is_asked = |extra: usize| wanted.contains(&EXTRAS[extra].0) || prompts.iter().any(|it| it.extras[extra]);
-    let asked = [true, is_asked(0), is_asked(1), is_asked(2)];
-
-    let all = try_join_all(prompts.into_iter().map(|prompt| prompt.whole(service))).await?;
-    let counts = |count: fn(&Generated) -> usize| Data::Counts(all.iter().map(|it| count(it) as u32).collect());
-    let data = [
-        Data::Texts(all.iter().map(|it| it.text.clone()).collect()),
-        Data::Texts(all.iter().map(|it| it.finish_reason.unwrap_or_default().into()).collect()),
-        counts(|it| it.input_tokens),
-        counts(|it| it.output_tokens),
-    ];
-    let named = ["text_output"].into_iter().chain(EXTRAS.map(|(name, _)| name)).zip(data).zip(asked);
-    Ok(named.filter(|&(_, asked)| asked).map(|((name, data), _)| Output { name, shape: shape.clone(), data }).collect())
 }

@@ -3,24 +3,19 @@
 use std::sync::Arc;
 
 use axum::response::{IntoResponse, Response};
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
-use serde::Serialize;
+use futures::TryStreamExt;
 use serde_json::{Map, Value, json};
 
 use super::records::{Record, Records};
-use super::window::Window;
+use super::reply::{Replies, Reply};
+use super::request::Request;
+use super::window::{Window, in_rounds};
 use super::{Parameters, SageMaker};
 use crate::encoding::{Answer, pipeline};
 use crate::error::{Error, require};
 use crate::http::Body;
-use crate::tgi::{Call, ErrorBody, GenerateBody, gather_parameters};
+use crate::tgi::{Call, GenerateBody};
 use crate::{Service, openai};
-
-const KEYS_SHOWN: usize = 12;
-
-/// An error in it ends the call.
-pub(super) type Replies = BoxStream<'static, Result<Reply, Error>>;
 
 pub(super) struct Invocation {
     pub(super) service: Arc<Service>,
@@ -29,51 +24,6 @@ pub(super) struct Invocation {
     pub(super) parameters: Parameters,
     /// With one, records wait for room.
     window: Option<Window>,
-}
-
-pub(super) enum Request {
-    Text(Value),
-    Inputs { inputs: Value, parameters: Option<Parameters>, streams: bool },
-    OpenAi { body: Body, is_chat: bool },
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-pub(super) enum Reply {
-    /// An object whose first value is the text.
-    Generated(Map<String, Value>),
-    Encoded(Answer),
-    OpenAi(Value),
-    List(Vec<Reply>),
-    Failure(ErrorBody),
-}
-
-impl Request {
-    pub(super) fn streams(&self) -> bool {
-        match self {
-            Self::Text(_) => false,
-            Self::Inputs { streams, .. } => *streams,
-            Self::OpenAi { body, .. } => body.first_on(&["stream"]).is_some(),
-        }
-    }
-
-    pub(super) fn is_openai(&self) -> bool {
-        matches!(self, Self::OpenAi { .. })
-    }
-}
-
-impl Reply {
-    /// A record's own fault becomes its reply. The server's going away fails the call, so that it is made again.
-    pub(super) fn or_failure(reply: Result<Self, Error>, line: Option<u64>) -> Result<Self, Error> {
-        reply.or_else(|error| {
-            if matches!(error, Error::Incomplete | Error::Unavailable(_)) {
-                return Err(error);
-            }
-            let mut failure = ErrorBody::of(&error);
-            failure.error.insert_str(0, &line.map(|line| format!("line {line}: ")).unwrap_or_default());
-            Ok(Self::Failure(failure))
-        })
-    }
 }
 
 impl Invocation {
@@ -98,54 +48,24 @@ impl Invocation {
         self.window.is_some()
     }
 
-    /// The first shape that fits, as in TGI.
-    pub(super) fn read(&self, record: Value) -> Result<Request, Error> {
-        let Value::Object(mut fields) = record else { return Ok(Request::Text(record)) };
-        let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
-        let key = self.service.input_key.as_deref();
-        let Some(field) = ["inputs"].into_iter().chain(key).find(has) else {
-            return match ["messages", "prompt"].into_iter().find(has) {
-                Some(field) => Ok(Request::OpenAi { is_chat: field == "messages", body: fields.into() }),
-                None => Err(lacks(key, &fields)),
-            };
-        };
-        let inputs = fields.remove(field).unwrap_or_default();
-        if inputs.is_number() || inputs.is_boolean() || inputs == json!([]) {
-            return Err(Error::invalid(field, "must be a text, or a list of texts"));
-        }
-        if !self.service.task().generates() {
-            gather_parameters(&mut fields);
-        }
-        let body = Body::from(fields);
-        let (own, mut parameters) = (body.section("parameters")?.map(Body::into_fields), self.parameters.clone());
-        // Only TGI's own shape draws for want of `parameters`.
-        let has_any = own.is_some() || !parameters.0.is_empty() || field != "inputs";
-        parameters.overlay(own.unwrap_or_default(), self.service.has_encoder());
-        let streams = body.first_on(&["stream"]).is_some() && self.service.task().generates();
-        Ok(Request::Inputs { inputs, parameters: has_any.then_some(parameters), streams })
-    }
-
     pub(super) fn records(self: Arc<Self>, records: Records) -> Replies {
-        let reach = self.reach();
+        let round = self.round();
         let answer = move |Record { line, value }| {
-            let (request, invocation) = (value.and_then(|record| self.read(record)), self.clone());
-            async move {
-                // A run of bad records would otherwise never let another task have the thread.
-                tokio::task::consume_budget().await;
-                Reply::or_failure(async { invocation.whole(request?).await }.await, line)
-            }
+            let (request, invocation) = (value.and_then(|record| Request::read(record, &self)), self.clone());
+            let texts = request.as_ref().map_or(1, Request::texts);
+            (texts, async move { Reply::or_failure(async { invocation.whole(request?).await }.await, line) })
         };
-        stream::iter(records).map(answer).buffered(reach).boxed()
+        in_rounds(records.map(answer), round)
     }
 
     /// For a list in `inputs`.
     pub(super) fn items(self: Arc<Self>, list: Vec<Value>, parameters: Option<Parameters>) -> Replies {
-        let (reach, shared) = (self.reach(), Arc::new((self, parameters)));
+        let (round, shared) = (self.round(), Arc::new((self, parameters)));
         let answer = move |input| {
             let shared = shared.clone();
-            async move { Reply::or_failure(shared.0.item(input, shared.1.as_ref()).await, None) }
+            (1, async move { Reply::or_failure(shared.0.item(input, shared.1.as_ref()).await, None) })
         };
-        stream::iter(list).map(answer).buffered(reach).boxed()
+        in_rounds(list.into_iter().map(answer), round)
     }
 
     pub(super) async fn whole(self: Arc<Self>, request: Request) -> Result<Reply, Error> {
@@ -229,22 +149,12 @@ impl Invocation {
         Some(self.window.as_ref()?.enter().await)
     }
 
-    fn reach(&self) -> usize {
-        self.window.as_ref().map_or(1, Window::reach)
+    fn round(&self) -> usize {
+        self.window.as_ref().map_or(1, Window::round)
     }
 }
 
 fn body(inputs: Value, parameters: Option<&Parameters>) -> Body {
     let parameters = parameters.map(|it| ("parameters".to_owned(), it.0.clone().into()));
     Map::from_iter([("inputs".to_owned(), inputs)].into_iter().chain(parameters)).into()
-}
-
-fn lacks(key: Option<&str>, fields: &Map<String, Value>) -> Error {
-    let shown =
-        |(name, value): (&String, &Value)| format!("`{name:.40}`{}", if value.is_null() { " (null)" } else { "" });
-    let found: Vec<_> = fields.iter().take(KEYS_SHOWN).map(shown).collect();
-    let found = if found.is_empty() { "no keys".into() } else { found.join(", ") };
-    let reason =
-        format!("is required; --input-key (INPUT_KEY) names the key that has the text. The record has {found}");
-    Error::invalid(key.unwrap_or("inputs"), reason)
 }

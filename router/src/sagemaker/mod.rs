@@ -6,6 +6,8 @@ mod media;
 mod parameters;
 mod pipeline;
 mod records;
+mod reply;
+mod request;
 mod rows;
 mod table;
 mod window;
@@ -22,13 +24,16 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 use utoipa::OpenApi;
 
-use self::invocation::{Invocation, Reply, Request};
+use self::invocation::Invocation;
 pub use self::job::{BatchJob, Strategy};
 use self::media::{Format, Sent};
 pub use self::parameters::Parameters;
 pub use self::pipeline::Pipeline;
 use self::records::{Contents, Record};
+use self::reply::Reply;
+use self::request::Request;
 use self::table::Table;
+pub use self::table::as_text;
 use self::window::Share;
 use self::writer::Layout;
 use crate::error::Error;
@@ -131,7 +136,7 @@ async fn alone(
     share: Share,
 ) -> Result<Response, Error> {
     let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, false)));
-    let reply = match record.and_then(|record| invocation.read(record)) {
+    let reply = match record.and_then(|record| Request::read(record, &invocation)) {
         Ok(Request::Inputs { inputs: Value::Array(list), parameters, streams: false }) => {
             let replies = Arc::new(invocation.queued(share.window())).items(list, parameters);
             return writer::respond(table.unwrap_or(Layout::List), replies).await;

@@ -6,6 +6,7 @@ use axum::http::HeaderMap;
 use serde_json::{Map, Value};
 
 use crate::error::Error;
+use crate::http::check_shared;
 
 const HEADER: &str = "X-Amzn-SageMaker-Custom-Attributes";
 
@@ -39,11 +40,11 @@ fn pair(part: &str) -> Option<(String, Value)> {
 impl Parameters {
     /// Callers also keep notes of their own in the header, so what is no pair is passed over.
     pub(super) fn of_call(headers: &HeaderMap) -> Result<Self, Error> {
-        match headers.get(HEADER).map(|value| String::from_utf8_lossy(value.as_bytes())).unwrap_or_default() {
-            text if text.starts_with('{') => {
-                text.parse().map_err(|reason| Error::invalid(HEADER, format!("cannot be read: {reason}")))
-            }
-            text => Ok(Self(parts(&text).filter_map(pair).collect())),
+        let text = headers.get(HEADER).map(|value| String::from_utf8_lossy(value.as_bytes())).unwrap_or_default();
+        check_shared(HEADER, &text)?;
+        match text.starts_with('{') {
+            true => text.parse().map_err(|reason| Error::invalid(HEADER, format!("cannot be read: {reason}"))),
+            false => Ok(Self(parts(&text).filter_map(pair).collect())),
         }
     }
 

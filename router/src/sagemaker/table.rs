@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::invocation::{Invocation, Reply};
+use super::{Invocation, Reply};
 use crate::encoding::{Answer, Label, Task};
 
 pub(super) struct Table {
@@ -34,10 +34,10 @@ impl Table {
     }
 
     pub(super) fn write(&self, to: &mut Vec<u8>, reply: &Reply) {
-        let pair = |Label { label, score }: &Label| [inert(label), score.to_string()];
+        let pair = |Label { label, score }: &Label| [as_text(label.clone()), score.to_string()];
         let ranking = |labels: &[Label]| labels.iter().flat_map(pair).collect();
         let numbers = |values: &[f32]| values.iter().map(f32::to_string).collect();
-        let text = |value: &Value| inert(value.as_str().unwrap_or_default());
+        let text = |value: &Value| as_text(value.as_str().unwrap_or_default().into());
         let rows: Vec<Vec<String>> = match reply {
             Reply::List(replies) => return replies.iter().for_each(|reply| self.write(to, reply)),
             Reply::Failure(failure) => return self.write_row(to, Vec::new(), &failure.error),
@@ -60,13 +60,15 @@ impl Table {
 
     fn write_row(&self, to: &mut Vec<u8>, mut cells: Vec<String>, error: &str) {
         cells.resize(cells.len().max(self.columns.len()), String::new());
-        cells.push(inert(error));
+        cells.push(as_text(error.into()));
         csv::Writer::from_writer(to).write_record(cells).expect("memory takes any row");
     }
 }
 
-/// With an apostrophe before it, if a spreadsheet would take it for a formula.
-fn inert(text: &str) -> String {
-    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    if is_formula { format!("'{text}") } else { text.into() }
+/// A cell with an apostrophe before it, if a spreadsheet would run it as a formula. Some trim it first, and a decoder's
+/// text begins with a space.
+pub fn as_text(cell: String) -> String {
+    const STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+    let is_risky = cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(STARTS);
+    if is_risky { format!("'{cell}") } else { cell }
 }

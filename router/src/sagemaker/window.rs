@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::reply::{Replies, Reply};
 use crate::Service;
+use crate::error::Error;
 
-/// Records that may be answered ahead of a slow one, for each that is in the engine.
-const AHEAD: usize = 4;
+/// A round has this many texts for each place, so that the places are seldom idle at its end.
+const ROUND: usize = 32;
 
 /// The places that the records of all calls share: half of the concurrent requests, so that others are not refused.
 #[derive(Clone)]
@@ -24,7 +28,7 @@ pub(super) struct Window {
 
 impl Share {
     pub(super) fn of(service: &Service) -> Self {
-        let size = (service.validator.limits.concurrent_requests / 2).clamp(1, Semaphore::MAX_PERMITS / AHEAD);
+        let size = (service.validator.limits.concurrent_requests / 2).clamp(1, Semaphore::MAX_PERMITS / ROUND);
         Self { places: Arc::new(Semaphore::new(size)), size }
     }
 
@@ -38,8 +42,31 @@ impl Window {
         [self.own.acquire().await.ok(), self.share.places.acquire().await.ok()]
     }
 
-    /// How many records are read before their turn, or kept until it.
-    pub(super) fn reach(&self) -> usize {
-        AHEAD * self.share.size
+    pub(super) fn round(&self) -> usize {
+        ROUND * self.share.size
     }
+}
+
+/// Runs `answers`, each with its count of texts, in rounds of about `size` texts. No more are held in memory, and since
+/// replies leave only between rounds, a caller that reads slowly holds no place.
+pub(super) fn in_rounds<F>(mut answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize) -> Replies
+where
+    F: Future<Output = Result<Reply, Error>> + Send + 'static,
+{
+    let rounds = std::iter::from_fn(move || {
+        let (mut round, mut texts) = (Vec::new(), 0);
+        while texts < size
+            && let Some((count, answer)) = answers.next()
+        {
+            texts += count;
+            round.push(answer);
+        }
+        (!round.is_empty()).then_some(round)
+    });
+    let run = |round| async {
+        // Rounds of bad records would otherwise never let another task have the thread.
+        tokio::task::yield_now().await;
+        try_join_all(round).await
+    };
+    stream::iter(rounds).then(run).map_ok(|replies| stream::iter(replies).map(Ok)).try_flatten().boxed()
 }

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use tracing::warn;
 
-use super::invocation::{Replies, Reply};
+use super::reply::{Replies, Reply};
 use super::table::Table;
 use crate::error::Error;
 

@@ -1,0 +1,74 @@
+//! What a record asks for, by its shape.
+
+use serde_json::{Map, Value, json};
+
+use super::{Invocation, Parameters};
+use crate::error::Error;
+use crate::http::{Body, check_shared};
+use crate::tgi::gather_parameters;
+
+const KEYS_SHOWN: usize = 12;
+
+pub(super) enum Request {
+    Text(Value),
+    Inputs { inputs: Value, parameters: Option<Parameters>, streams: bool },
+    OpenAi { body: Body, is_chat: bool },
+}
+
+impl Request {
+    /// The first shape that fits, as in TGI.
+    pub(super) fn read(record: Value, Invocation { service, parameters, .. }: &Invocation) -> Result<Self, Error> {
+        let Value::Object(mut fields) = record else { return Ok(Self::Text(record)) };
+        let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
+        let key = service.input_key.as_deref();
+        let Some(field) = ["inputs"].into_iter().chain(key).find(has) else {
+            return match ["messages", "prompt"].into_iter().find(has) {
+                Some(field) => Ok(Self::OpenAi { is_chat: field == "messages", body: fields.into() }),
+                None => Err(lacks(key, &fields)),
+            };
+        };
+        let inputs = fields.remove(field).unwrap_or_default();
+        if inputs.is_number() || inputs.is_boolean() || inputs == json!([]) {
+            return Err(Error::invalid(field, "must be a text, or a list of texts"));
+        }
+        if !service.task().generates() {
+            gather_parameters(&mut fields);
+        }
+        let body = Body::from(fields);
+        let (own, mut parameters) = (body.section("parameters")?.map(Body::into_fields), parameters.clone());
+        // Only TGI's own shape draws for want of `parameters`.
+        let has_any = own.is_some() || !parameters.0.is_empty() || field != "inputs";
+        parameters.overlay(own.unwrap_or_default(), service.has_encoder());
+        if inputs.get(1).is_some() {
+            check_shared("parameters", &parameters.0)?;
+        }
+        let streams = body.first_on(&["stream"]).is_some() && service.task().generates();
+        Ok(Self::Inputs { inputs, parameters: has_any.then_some(parameters), streams })
+    }
+
+    pub(super) fn streams(&self) -> bool {
+        match self {
+            Self::Text(_) => false,
+            Self::Inputs { streams, .. } => *streams,
+            Self::OpenAi { body, .. } => body.first_on(&["stream"]).is_some(),
+        }
+    }
+
+    pub(super) fn texts(&self) -> usize {
+        if let Self::Inputs { inputs: Value::Array(list), .. } = self { list.len() } else { 1 }
+    }
+
+    pub(super) fn is_openai(&self) -> bool {
+        matches!(self, Self::OpenAi { .. })
+    }
+}
+
+fn lacks(key: Option<&str>, fields: &Map<String, Value>) -> Error {
+    let shown =
+        |(name, value): (&String, &Value)| format!("`{name:.40}`{}", if value.is_null() { " (null)" } else { "" });
+    let found: Vec<_> = fields.iter().take(KEYS_SHOWN).map(shown).collect();
+    let found = if found.is_empty() { "no keys".into() } else { found.join(", ") };
+    let reason =
+        format!("is required; --input-key (INPUT_KEY) names the key that has the text. The record has {found}");
+    Error::invalid(key.unwrap_or("inputs"), reason)
+}
