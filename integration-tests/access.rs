@@ -1,5 +1,7 @@
 //! The API key, browsers' origins, and the document that lists the routes.
 
+use std::collections::BTreeSet;
+
 use reqwest::blocking::Response;
 use serde_json::{Value, json};
 
@@ -40,6 +42,9 @@ fn a_key_in_either_header_opens_every_documented_route_that_takes_a_body() {
     assert!(!(server.get("/info").text().unwrap() + &server.start_log).contains("sesame"));
 
     assert_eq!(server.get("/api-doc/openapi.json").json::<Value>().unwrap(), document);
+    let operations = document["paths"].as_object().unwrap().values().flat_map(|it| it.as_object().unwrap().values());
+    let ids: Vec<_> = operations.map(|operation| operation["operationId"].as_str().unwrap()).collect();
+    assert_eq!(BTreeSet::from_iter(&ids).len(), ids.len(), "{ids:?}");
     // Of two types with one name, the document would have only one's fields.
     assert_mentions(&document.to_string(), &["top_n_tokens", "guided_regex", "stop_sequences", "max_output_tokens"]);
     for reference in document.to_string().split(r##""$ref":"#"##).skip(1) {

@@ -70,7 +70,7 @@ pub(super) async fn server() -> Json<ServerMetadata> {
 }
 
 /// Whether the server is alive, as it also is during a restart of its shards.
-#[utoipa::path(get, path = "/v2/health/live", tag = "KServe", responses(
+#[utoipa::path(get, path = "/v2/health/live", operation_id = "kserve_live", tag = "KServe", responses(
     (status = 200, description = "`{\"live\": true}`", body = Object),
 ))]
 pub(super) async fn live() -> Json<Value> {
