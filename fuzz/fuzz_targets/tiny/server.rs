@@ -1,0 +1,100 @@
+//! The routes in front of a one-layer Llama, whose shard is a thread.
+
+use std::io::BufReader;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use penstock_protocol::{Compute, Folders, LoadError, Ready, Setup, receive, send};
+use penstock_router::{
+    Access, BatchLimits, ChatTemplate, Defaults, Engine, Identity, ModelFacts, RequestLimits, Service, Tokenizer,
+    Validator, routes,
+};
+use penstock_shard::Model;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Map, json};
+
+const WIDTH: usize = 16;
+const VOCABULARY: usize = 264;
+const LENGTH: usize = 384;
+const BLOCKS: usize = 64;
+const SEQUENCES: usize = 12;
+const TEMPLATE: &str = "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}{% endfor %}\
+    {% for it in messages %}{{ it.role[0] }}{{ it.content }}\
+    {% for call in it.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}\
+    {% if enable_thinking %}<think>{% endif %}";
+
+pub fn start() -> Router {
+    let scratch = tempfile::tempdir().expect("a temporary folder");
+    let folders = Folders::one(scratch.path());
+    save(scratch.path());
+    let layout = Model::open(&folders, None).expect("it opens").cache_layout();
+    let batch = BatchLimits { layout, blocks: BLOCKS, prefill_tokens: 64, sequences: SEQUENCES, requests: usize::MAX };
+    let (engine, _) = Engine::start(vec![shard(folders)], batch.clone()).expect("the engine starts");
+
+    // Half the tokens end an output, so that most are short.
+    let generation = Map::from_iter([("eos_token_id".into(), json!(Vec::from_iter(128..256)))]);
+    let validator = Validator {
+        tokenizer: Arc::new(Tokenizer::load(scratch.path()).expect("the tokenizer loads")),
+        template: ChatTemplate::new(Some(TEMPLATE.into()), Map::new()),
+        defaults: Defaults::read("generation_config.json", generation, false).expect("the defaults are valid"),
+        model: ModelFacts { input_vocabulary: VOCABULARY, output_vocabulary: VOCABULARY },
+        limits: RequestLimits {
+            concurrent_requests: 4,
+            input_tokens: LENGTH - 1,
+            total_tokens: LENGTH,
+            choices: 3,
+            beams: 3,
+            stop_sequences: 4,
+            top_tokens: 5,
+            prompts: 4,
+        },
+        batch,
+    };
+    let (model_id, dtype, device) = ("tiny".into(), "float32".into(), "cpu".into());
+    let identity = Identity { model_id, sha: None, pipeline_tag: None, dtype, device, validation_workers: 1 };
+    let service = Service::new(identity, validator, engine).with_input_key(Some("Description".into()));
+    let access = Access { api_key: None, origins: Vec::new(), payload_limit: 1 << 16 };
+    routes(service, access, PrometheusBuilder::new().build_recorder().handle())
+}
+
+fn shard(folders: Folders) -> UnixStream {
+    let (ours, theirs) = UnixStream::pair().expect("a pair of sockets");
+    std::thread::spawn(|| penstock_shard::serve(theirs).expect("the shard takes every step"));
+    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
+    let (blocks, step_tokens) = (BLOCKS, 64 + SEQUENCES);
+    let setup = Setup { folders, precision: None, compute, peers: None, blocks, step_tokens, source_tokens: 0 };
+    send(&mut &ours, &setup).expect("the shard listens");
+    receive::<Result<Ready, LoadError>>(&mut BufReader::new(&ours)).expect("the shard answers").expect("it loads");
+    ours
+}
+
+fn save(folder: &Path) {
+    let layer = |name: &str| format!("model.layers.0.{name}.weight");
+    let attention = ["q", "k", "v", "o"].map(|part| layer(&format!("self_attn.{part}_proj")));
+    let matrices = attention.into_iter().chain(["gate", "up", "down"].map(|part| layer(&format!("mlp.{part}_proj"))));
+    let norms = [layer("input_layernorm"), layer("post_attention_layernorm"), "model.norm.weight".into()];
+    let tables = ["model.embed_tokens.weight", "lm_head.weight"].map(|name| (name.to_owned(), vec![VOCABULARY, WIDTH]));
+    let shapes =
+        matrices.map(|name| (name, vec![WIDTH, WIDTH])).chain(norms.map(|name| (name, vec![WIDTH]))).chain(tables);
+    let values: Vec<u8> =
+        (0..2 * VOCABULARY * WIDTH).flat_map(|index| ((index * index) as f32).sin().to_le_bytes()).collect();
+    let tensors = shapes.enumerate().map(|(index, (name, shape))| {
+        let bytes = &values[4 * WIDTH * index..][..4 * shape.iter().product::<usize>()];
+        (name, TensorView::new(Dtype::F32, shape, bytes).expect("the shape fits"))
+    });
+    let config = json!({
+        "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1,
+        "num_attention_heads": 2, "vocab_size": VOCABULARY, "max_position_embeddings": LENGTH, "rms_norm_eps": 1e-6,
+    });
+    for (file, content) in [
+        ("model.safetensors", safetensors::serialize(tensors, None).expect("the tensors can be written")),
+        ("config.json", config.to_string().into()),
+        ("tokenizer.json", super::tokenizers::byte_level().to_string().into()),
+    ] {
+        std::fs::write(folder.join(file), content).expect("room for a file");
+    }
+}
