@@ -15,6 +15,7 @@ use crate::platforms::PlatformFlags;
 use crate::sagemaker;
 use crate::selftest::SelftestFlags;
 
+const PLATFORMS: &str = "SageMaker and Triton";
 const EXAMPLES: &str = "Only --model-id is needed:\n  \
     penstock --model-id google/flan-t5-small\n  \
     penstock --model-id ./my-checkpoint --port 8080 --quantize int8";
@@ -27,14 +28,16 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
-    pub serve: ServeFlags,
+    pub flags: Flags,
+    #[command(flatten, next_help_heading = PLATFORMS)]
+    pub platforms: PlatformFlags,
 }
 
 #[derive(Args)]
 pub struct ServeFlags {
     #[command(flatten)]
     pub flags: Flags,
-    #[command(flatten, next_help_heading = "SageMaker and Triton")]
+    #[command(flatten, next_help_heading = PLATFORMS)]
     pub platforms: PlatformFlags,
 }
 
@@ -53,7 +56,7 @@ impl Cli {
         match &self.command {
             Some(Command::Batch(flags)) => flags.engine.json_output,
             Some(Command::Serve(serve)) => serve.flags.engine.json_output,
-            _ => self.serve.flags.engine.json_output,
+            _ => self.flags.engine.json_output,
         }
     }
 

@@ -57,7 +57,7 @@ fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
     match cli.command {
-        None => serve::run(cli.serve, None).await.map(|()| ExitCode::SUCCESS),
+        None => serve::run(cli.flags, cli.platforms, None).await.map(|()| ExitCode::SUCCESS),
         Some(Command::Serve(serve)) => sagemaker::run(*serve).await.map(|()| ExitCode::SUCCESS),
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,

@@ -47,7 +47,7 @@ pub fn conventions(serve: Command) -> Command {
         let flag = match variable.filter(is_set) {
             Some(name) => flag.env(name),
             // PORT is the image's 80, on which SageMaker never calls.
-            None if flag.get_id() == "port" => flag.env(given(PORT).map_or(None, |_| Some(PORT))),
+            None if flag.get_id() == "port" => flag.env(given(PORT).map(|_| PORT)),
             None => flag,
         };
         default.into_iter().fold(flag, clap::Arg::default_value)
@@ -72,7 +72,7 @@ pub async fn run(mut serve: ServeFlags) -> Result<(), LoadError> {
     if serve.flags.server.api_key.is_some() {
         warn!("SageMaker passes on no header that could hold the API key, so its calls to /invocations will get 401");
     }
-    crate::serve::run(serve, task).await
+    crate::serve::run(serve.flags, serve.platforms, task).await
 }
 
 /// The model in an artifact: at its root, in a folder below, or in an archive that was left packed.

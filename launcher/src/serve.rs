@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::cli::ServeFlags;
 use crate::connections::{self, Stage};
 use crate::flags::Flags;
 use crate::load::{Loaded, load};
+use crate::platforms::PlatformFlags;
 use crate::stop::Stop;
 use crate::system_error;
 use crate::traces::Traces;
@@ -28,7 +28,7 @@ const PARTING: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 /// `task` is SageMaker's `HF_TASK`.
-pub async fn run(ServeFlags { mut flags, platforms }: ServeFlags, task: Option<String>) -> Result<(), LoadError> {
+pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
     let deployment = platforms.apply(&mut flags, task)?;
