@@ -129,3 +129,13 @@ fn flags_that_would_fail_every_record_are_refused_and_leave_no_file() {
     run("--chat").is_refused(&["chat template"]);
     assert_eq!(job.folder.path().read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn truncation_keeps_the_start_of_a_text_that_is_too_long() {
+    let tiny = Tiny::new("t5");
+    let job = Job::new(tiny.folder());
+    job.write("in.txt", "t5 t6 t7 t8 t9 t10 t11 t12\nt5 t6 t7 t8\nt9 t10 t11 t12\n");
+    let ran = job.run("--input in.txt --max-input-tokens 4 --truncation --max-new-tokens 12 --min-new-tokens 12");
+    let texts = column(&ran.ends_with(0).rows(), "/generated_text");
+    assert!(texts[0] == texts[1] && texts[0] != texts[2], "{texts:?}");
+}

@@ -1,6 +1,7 @@
 //! `penstock batch`, on files in a folder of the test's own.
 
 mod answers;
+mod encoders;
 mod openai;
 mod reading;
 mod resuming;

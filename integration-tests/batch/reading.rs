@@ -42,7 +42,7 @@ fn every_form_of_one_table_reads_alike() {
         ("a.csv.gz", gzip(&encoding_rs::WINDOWS_1252.encode(&csv).0)),
         ("a.txt", wide(&format!("\u{feff}{}", with("\t")), u16::to_le_bytes)),
         ("a.jsonl", wide(&jsonl, u16::to_be_bytes)),
-        ("a.json", indented(&expected).into()),
+        ("a.json", format!("```json\n// [a, note]\n{}\n```", indented(&expected)).into()),
         ("a.json", (indented(&expected[0]) + &indented(&expected[1])).into()),
         ("-", jsonl.lines().flat_map(|line| gzip(format!("\u{feff}{line}\n").as_bytes())).collect()),
         ("-", csv.clone().into()),
@@ -92,9 +92,10 @@ fn a_broken_row_or_item_costs_no_other() {
 fn an_input_that_is_of_no_use_is_refused_before_the_model_is_looked_for() {
     let job = Job::new("./absent");
     let whole = gzip(lines(&records(200)).as_bytes());
-    let inputs: [(&str, &[u8], &[&str]); 7] = [
+    let inputs: [(&str, &[u8], &[&str]); 8] = [
         ("a.jsonl", br#"{"id": 1, "Title": "x"}"#, &["`body`", "`id`, `Title`", "--input-key"]),
         ("a.csv", b"Report\n\nid;Title\n1;x\n2;y\n", &["`body`", "`id`, `Title`"]),
+        ("a.csv", b"id,part\n1,body\n2,body\n", &["`body`", "`id`, `part`"]),
         ("a.csv", b"Body,BODY\nx,y\n", &["several columns"]),
         ("a.jsonl", b"{'body': 'x'}", &["line 1", "not valid JSON"]),
         ("a.csv", b"", &["no records"]),

@@ -14,7 +14,7 @@ use super::record::{Field, Record, field};
 
 pub struct Asker {
     client: Client,
-    prompter: Prompter,
+    pub prompter: Prompter,
     generation: Generation,
 }
 
@@ -67,7 +67,12 @@ impl Asker {
         if self.prompter.reads_requests {
             return openai::answer(&self.client, &self.generation, record, index).await;
         }
-        let results = match record.fault.clone().map_or_else(|| self.prompter.prompt(&record), Err) {
+        let prompt = match (&record.fault, self.client.info.task) {
+            (Some(fault), _) => Err(fault.clone()),
+            (None, Task::TextClassification) => self.prompter.prompt_or_pair(&record),
+            (None, _) => self.prompter.prompt(&record),
+        };
+        let results = match prompt {
             Ok(prompt) => self.ask(prompt, index).await?,
             Err(fault) => Err(fault),
         };
@@ -89,6 +94,10 @@ impl Asker {
             (_, Prompt::Chat(_), _) => return Ok(Err("this model reads texts, and the record has a chat".into())),
             (Task::TextClassification, Prompt::Text(text), _) => {
                 ("/predict", json!({"inputs": text, "parameters": self.generation.fields}))
+            }
+            (_, Prompt::Pair(text, pair), _) => {
+                let inputs = json!([{"text": text, "text_pair": pair}]);
+                ("/predict", json!({"inputs": inputs, "parameters": self.generation.fields}))
             }
             (Task::FeatureExtraction, Prompt::Text(text), _) => {
                 ("/v1/embeddings", json!({"input": text, "truncate": cut.map(|_| true)}))

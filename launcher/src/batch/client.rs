@@ -31,8 +31,6 @@ pub struct Info {
     pub is_encoder_decoder: bool,
     pub has_chat_template: bool,
     pub max_concurrent_requests: usize,
-    pub max_input_tokens: usize,
-    pub max_total_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]

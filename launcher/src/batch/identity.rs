@@ -14,7 +14,7 @@ use super::client::Info;
 use super::flags::{JobFlags, OutputFormat};
 use super::generation::{Generation, flag_of};
 use super::input::Input;
-use crate::flags::ModelFlags;
+use crate::flags::EngineFlags;
 use crate::supervisor::is_loaded;
 
 /// What a model is read from, beside its weights, their config and its tokenizer's files.
@@ -39,7 +39,7 @@ pub struct Identity {
 impl Identity {
     pub fn new(
         job: &JobFlags,
-        model: &ModelFlags,
+        EngineFlags { model, limits, .. }: &EngineFlags,
         input: &Input,
         generation: &Generation,
         format: OutputFormat,
@@ -49,6 +49,9 @@ impl Identity {
             ("model_id", json!(model.model_id)),
             ("tokenizer_config_path", json!(tokenizer_config)),
             ("allow_special_tokens_in_chat", json!(model.allow_special_tokens_in_chat)),
+            // Not the limits in force, which can follow the memory that happens to be free.
+            ("max_input_tokens", json!(limits.max_input_tokens.or(limits.max_input_length))),
+            ("max_total_tokens", json!(limits.max_total_tokens)),
             ("input_format", json!(input.format())),
             ("input_encoding", json!(job.input.input_encoding.map(|it| it.name()))),
             ("max_record_bytes", json!(job.input.max_record_bytes)),
@@ -69,8 +72,6 @@ impl Identity {
         let mut all = vec![
             (COMMIT.to_owned(), json!(info.model_sha)),
             ("the weights' type (--dtype, --quantize)".to_owned(), json!(info.model_dtype)),
-            ("--max-input-tokens".to_owned(), json!(info.max_input_tokens)),
-            ("--max-total-tokens".to_owned(), json!(info.max_total_tokens)),
         ];
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
         let own =

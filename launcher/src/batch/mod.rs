@@ -87,7 +87,7 @@ impl Plan {
         let input = Input::read(&job.input, &mut prompter)?;
         generation.check_for(&prompter)?;
         destination.check_for(&input, &prompter)?;
-        let identity = Identity::new(job, &engine.model, &input, &generation, destination.format)?;
+        let identity = Identity::new(job, engine, &input, &generation, destination.format)?;
         destination.check_resuming(&identity)?;
         Ok(Self { input, prompter, generation, destination, identity })
     }

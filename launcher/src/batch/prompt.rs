@@ -11,6 +11,7 @@ const USUAL_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
 
 pub enum Prompt {
     Text(String),
+    Pair(String, String),
     Chat(Vec<Value>),
 }
 
@@ -74,6 +75,12 @@ impl Prompter {
         }
     }
 
+    /// Of the fields that a prompt is made of, in bytes.
+    pub fn length(&self, record: &Record) -> usize {
+        let length = |keys: Vec<&str>| keys.iter().filter_map(|key| record.get(key)).map(|it| it.get().len()).sum();
+        self.keys_in(|key| record.get(key).is_some()).map_or_else(|_| record.bytes(), length)
+    }
+
     pub fn prompt(&self, record: &Record) -> Result<Prompt, String> {
         let keys = self.keys_in(|key| record.get(key).is_some()).map_err(|lacking| {
             format!("the record does not have {lacking}; it has {}", listed(record.fields.iter().map(|it| &it.0)))
@@ -95,6 +102,16 @@ impl Prompter {
             }
         };
         Ok(if self.chats { self.chat(vec![json!({"role": "user", "content": text})]) } else { Prompt::Text(text) })
+    }
+
+    /// As [`Prompter::prompt`], for a classifier: a record with a `text_pair` is a pair, as in transformers' pipeline.
+    pub fn prompt_or_pair(&self, record: &Record) -> Result<Prompt, String> {
+        const PAIR: &str = "text_pair";
+        let second = record.get(PAIR).filter(|it| !["null", "\"\""].contains(&it.get()));
+        match (self.prompt(record)?, second.filter(|_| !self.named_keys().contains(&PAIR))) {
+            (Prompt::Text(first), Some(second)) => Ok(Prompt::Pair(first, self.text(PAIR, second)?)),
+            (prompt, _) => Ok(prompt),
+        }
     }
 
     fn text(&self, key: &str, value: &RawValue) -> Result<String, String> {

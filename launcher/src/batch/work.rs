@@ -3,6 +3,7 @@
 //! Records are read a window at a time, and start longest first, so that a window's slowest is not also its last. The
 //! next window starts as places come free: nothing waits for the end of the one before.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, mpsc};
@@ -29,6 +30,11 @@ const MOST_BYTES_AHEAD: usize = 64 << 20;
 /// Each write waits for the disk.
 const WRITE_EVERY: Duration = Duration::from_millis(100);
 
+struct Tools {
+    asker: Asker,
+    shape: Shape,
+}
+
 /// The records that are read and not yet written.
 struct Backlog {
     /// Those that have not started, with their indexes. The last is next.
@@ -48,7 +54,7 @@ pub fn run(
     places: usize,
     runtime: &Handle,
 ) -> Result<(), LoadError> {
-    let (earlier, tools) = (output.tally.records, Arc::new((asker, shape)));
+    let (earlier, tools) = (output.tally.records, Arc::new(Tools { asker, shape }));
     if earlier >= input.count {
         return Ok(());
     }
@@ -61,11 +67,12 @@ pub fn run(
             if backlog.window.is_empty() {
                 let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
                 backlog.read_window(&mut records, size, places)?;
+                backlog.window.sort_by_cached_key(|(index, it)| (tools.asker.prompter.length(it), Reverse(*index)));
             }
             let Some((index, record)) = backlog.window.pop() else { break };
             let (tools, sender, bytes) = (tools.clone(), sender.clone(), record.bytes());
             runtime.spawn(async move {
-                let row = async { Ok(tools.1.row(&tools.0.answer(record, index).await?)) };
+                let row = async { Ok(tools.shape.row(&tools.asker.answer(record, index).await?)) };
                 let row = AssertUnwindSafe(row).catch_unwind().await;
                 _ = sender.send((index, bytes, row.unwrap_or_else(|_| Err(failure("its last words are above")))));
             });
@@ -101,7 +108,6 @@ impl Backlog {
             self.window.push((self.read, record));
             self.read += 1;
         }
-        self.window.sort_by_cached_key(|(index, record)| (record.bytes(), std::cmp::Reverse(*index)));
         Ok(())
     }
 

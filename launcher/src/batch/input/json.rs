@@ -27,6 +27,11 @@ impl Strings {
     }
 }
 
+/// A comment, or the fence of a Markdown block that the JSON was copied with.
+pub fn is_remark(line: &[u8]) -> bool {
+    line.trim_ascii_start().starts_with(b"//") || line.starts_with(b"```")
+}
+
 /// A bare string is a record with the one field `key`.
 pub fn record(line: u64, json: &str, key: &str) -> Record {
     if let Ok(text) = serde_json::from_str::<String>(json) {

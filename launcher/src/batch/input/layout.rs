@@ -1,6 +1,7 @@
 //! Tells an input's format from its name and its first lines, and reads its records.
 
 use std::io::{self, Read};
+use std::iter::from_fn;
 
 use serde::de::IgnoredAny;
 
@@ -52,7 +53,10 @@ impl Layout {
 
     /// It goes by the second line too, since the first may be a bad record.
     fn of_json(start: &str) -> Self {
-        let mut lines = start.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+        let mut lines = start
+            .split(['\n', '\r'])
+            .map(str::trim)
+            .filter(|line| !line.is_empty() && !json::is_remark(line.as_bytes()));
         let (first, second) = (lines.next().unwrap_or_default(), lines.next());
         let is_whole = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
         let is_array = first.starts_with('[') && !(is_whole(first) && second.is_some_and(|it| it.starts_with('{')));
@@ -77,27 +81,28 @@ impl Layout {
             Ok(text) => json::record(number, &text, &key),
             Err(fault) => Record::faulty(number, fault),
         };
+        let is_remark =
+            move |line: &Line| !is_plain && line.text.as_ref().is_ok_and(|it| json::is_remark(it.as_bytes()));
+        let record = move |line: io::Result<Line>| line.map(|it| (!is_remark(&it)).then(|| record(it))).transpose();
         Ok(match self {
             Self::JsonLines | Self::Lines => {
                 let mut lines = Lines::new(text, most_bytes);
-                until_none(move || Ok(lines.next_filled()?.map(&record)))
+                Box::new(from_fn(move || lines.next_filled().transpose()).filter_map(record))
             }
             Self::JsonValues => {
                 let mut values = Values::new(text, most_bytes);
-                until_none(move || Ok(values.next()?.map(&record)))
+                Box::new(from_fn(move || values.next().transpose()).filter_map(record))
             }
             Self::Table(table) => {
                 let (table, mut lines) = (table.clone(), Lines::new(text, most_bytes));
                 (1..table.header_line).try_for_each(|_| lines.next().map(drop))?;
                 table.dialect.next_row(&mut lines)?;
-                until_none(move || Ok(table.dialect.next_row(&mut lines)?.map(|row| table.record(row))))
+                Box::new(from_fn(move || {
+                    Some(table.dialect.next_row(&mut lines).transpose()?.map(|it| table.record(it)))
+                }))
             }
         })
     }
-}
-
-fn until_none(mut next: impl FnMut() -> io::Result<Option<Record>> + 'static) -> Records {
-    Box::new(std::iter::from_fn(move || next().transpose()))
 }
 
 fn format_by_name(InputFlags { input, .. }: &InputFlags) -> Option<InputFormat> {

@@ -53,13 +53,19 @@ impl Table {
         let has_keys = |cells: &[String]| prompter.keys_in(|key| cells.iter().any(|it| is_alike(it, key))).is_ok();
         // A title fills few of the cells, even where a spreadsheet has padded it to the table's width.
         let is_full = |cells: &[String]| cells.len() >= usual && 2 * filled(cells) > usual;
-        let mut keyed = rows.iter().filter(|(_, cells)| has_keys(cells));
-        // A title may be the key itself. A row further down that has the key is a record.
-        let first = keyed.next().map(|first| match keyed.next() {
-            Some(second) if !is_full(&first.1) && is_full(&second.1) && second.0 <= first.0 + 5 => second,
-            _ => first,
-        });
-        let (line, cells) = first.or(rows.iter().find(|(_, cells)| is_full(cells))).or(rows.first())?;
+        let keyed: Vec<_> = rows.iter().filter(|(_, cells)| has_keys(cells)).collect();
+        let first_full = rows.iter().find(|(_, cells)| is_full(cells));
+        let first = match keyed[..] {
+            // A title may be the key itself.
+            [title, next, ..] if !is_full(&title.1) && first_full == Some(next) => Some(next),
+            // So may the values of a column such as `type`, under a header that lacks it.
+            [value, ..] if first_full.is_some_and(|it| it.0 < value.0) => {
+                let follows_a_gap = rows.iter().all(|it| it.0 + 1 != value.0);
+                Some(value).filter(|_| keyed.len() == 1 && (follows_a_gap || !prompter.named_keys().is_empty()))
+            }
+            _ => keyed.first().copied(),
+        };
+        let (line, cells) = first.or(first_full).or(rows.first())?;
         let dialect = Dialect {
             separator: Some(separator).filter(|_| cells.len() > 1),
             is_padded: cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' ')),

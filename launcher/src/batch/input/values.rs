@@ -3,7 +3,7 @@
 
 use std::io;
 
-use super::json::Strings;
+use super::json::{Strings, is_remark};
 use super::lines::{Line, text_of};
 use super::source::Text;
 
@@ -38,7 +38,8 @@ impl Values {
         let (mut bytes, mut strings, mut depth) = (Vec::new(), Strings::default(), 0_usize);
         loop {
             let byte = match self.peek()? {
-                None | Some(b',' | b']' | b'\n' | b'\r') if is_bare && !bytes.is_empty() => break,
+                None | Some(b'\n' | b'\r') if is_bare => break,
+                Some(b',' | b']') if is_bare && !bytes.is_empty() && !is_remark(&bytes) => break,
                 None => {
                     self.is_in_array = false;
                     return cut(number, "inside this record: it is cut, or a bracket is missing");

@@ -12,7 +12,8 @@ use super::journal::{self, Entries, Found};
 use crate::batch::flags::OutputFormat;
 use crate::batch::identity::Identity;
 
-const LONGEST_FIRST_LINE: u64 = 64 << 20;
+/// How much longer than the row that was noted a torn one may be.
+const SLACK: u64 = 1024;
 
 /// The rows that are whole, and as they were written.
 #[derive(Default)]
@@ -20,6 +21,8 @@ pub struct Kept {
     pub tally: Tally,
     pub output_bytes: u64,
     pub journal_bytes: u64,
+    /// The length of the row that was to follow.
+    next_bytes: u64,
 }
 
 /// There is nothing to keep of an `output` that is absent or empty. A table's `header` is known once the model is.
@@ -59,7 +62,7 @@ pub fn examine(
         return refusal(format!("{name} was begun {how}"), "To resume, run it as it was begun. ");
     }
     let kept = compare(output, entries).map_err(unreadable)?;
-    if !is_torn(output, kept.output_bytes, format, header).map_err(unreadable)? {
+    if !is_torn(output, &kept, format, header).map_err(unreadable)? {
         let (records, bytes) = (kept.tally.records, kept.output_bytes);
         let cause = format!("{name} has been edited or replaced: after {records} records it is not as it was written");
         return refusal(cause, &format!("To resume from there, cut it to its first {bytes} bytes. "));
@@ -74,6 +77,7 @@ fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
         row.clear();
         output.by_ref().take(entry.length).read_to_end(&mut row)?;
         if !entry.is_of(&row) {
+            kept.next_bytes = entry.length;
             break;
         }
         kept.tally.add(entry.kind);
@@ -82,24 +86,27 @@ fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
     Ok(kept)
 }
 
-/// Whether what follows `start` is less than a row.
-fn is_torn(mut output: &File, start: u64, format: OutputFormat, header: Option<&[u8]>) -> io::Result<bool> {
-    output.seek(SeekFrom::Start(start))?;
-    let mut is_quoted = false;
+/// Whether what follows the rows that are `kept` is less than a row.
+fn is_torn(mut output: &File, kept: &Kept, format: OutputFormat, header: Option<&[u8]>) -> io::Result<bool> {
+    output.seek(SeekFrom::Start(kept.output_bytes))?;
+    let (mut line, mut is_quoted) = (Vec::new(), false);
     for byte in BufReader::new(output).bytes() {
         match byte? {
-            b'"' if format != OutputFormat::Jsonl => is_quoted = !is_quoted,
+            // A loss of power can leave zeros for what was not yet on the disk.
+            0 => {}
             b'\n' if !is_quoted => return Ok(false),
-            _ => {}
+            // One quote that an edit took out would make all later rows look like one.
+            _ if line.len() as u64 > kept.next_bytes.saturating_add(SLACK) => return Ok(false),
+            byte => {
+                is_quoted ^= byte == b'"' && format != OutputFormat::Jsonl;
+                line.push(byte);
+            }
         }
     }
-    if start > 0 {
+    if kept.output_bytes > 0 {
         return Ok(true);
     }
     // With no row to vouch for it, it may be another's file of one line, so it must also begin as the first row would.
-    let mut line = Vec::new();
-    output.rewind()?;
-    output.take(LONGEST_FIRST_LINE).read_to_end(&mut line)?;
     Ok(match format {
         OutputFormat::Jsonl => line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(&line).is_err(),
         OutputFormat::Csv | OutputFormat::Tsv => header.is_none_or(|header| header.starts_with(&line)),
