@@ -41,6 +41,8 @@ use crate::system_error;
 
 /// Unlike 1, it says that running the command again would change nothing.
 const BAD_RECORDS: u8 = 3;
+/// Of records that are done. Most are never seen again, and would have the cache grow for as long as the run lasts.
+const CACHED_TOKENS: usize = 32768;
 
 pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, LoadError> {
     engine.check()?;
@@ -55,6 +57,7 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
         let plan = blocking(move || Plan::read(&job, &own_engine)).await?;
         let Loaded { service, supervisor: its } = load(engine).await?.start()?;
         let supervisor = supervisor.insert(its);
+        supervisor.engine().limit_prefix_cache(CACHED_TOKENS);
         let folders = supervisor.folders();
         tokio::select! {
             tally = async { plan.carry_out(Client::new(service).await?, folders).await } => Ok(report(tally?, &output)),
