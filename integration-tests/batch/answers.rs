@@ -1,9 +1,23 @@
 //! What is written for a record.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use super::{BAD_RECORDS, Job, Ran, lines, records, rows};
-use crate::support::{Tiny, assert_mentions, column, with};
+use crate::support::{Launch, Tiny, assert_mentions, column, with};
+
+#[test]
+fn the_manuals_first_example_writes_what_it_shows() {
+    let block =
+        |kind: &str| include_str!("../../docs/batch.md").split(kind).nth(1).unwrap().split("```").next().unwrap();
+    let (job, penstock) = (Job::new(""), Launch::bare().command());
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-ec", &block("```sh\n").replace("penstock", "\"$0\"")]).arg(penstock.get_program());
+    shell.env_clear().envs(penstock.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    Ran::of(shell.current_dir(job.folder.path()), b"").ends_with(0);
+    assert_eq!(job.read("german.jsonl"), block("```json\n"));
+}
 
 #[test]
 fn records_get_the_servers_answers_in_their_order() {
@@ -66,7 +80,7 @@ fn a_bad_record_gets_its_line_and_cause_and_the_rest_go_on() {
     job.write("in.jsonl", bad.iter().flat_map(|(line, _)| [line, good].concat()).collect::<Vec<_>>());
     let ran = job.run("--input in.jsonl --input-key Body --max-new-tokens 2 --max-record-bytes 2000");
     let ran = ran.ends_with(BAD_RECORDS);
-    assert_mentions(&ran.log, &["9 of the 18 records"]);
+    assert_mentions(&ran.log, &["18 records, and 9 failed"]);
     // Half a pair is carried along as it was written, and this parser refuses it.
     let rows = rows(&ran.stdout.replace("\\ud83d", ""));
     assert_eq!(rows.len(), 18);

@@ -100,7 +100,7 @@ fn a_file_that_is_not_its_own_is_left_alone() {
     let (whole, noted) = (job.read("out.jsonl"), job.read("out.jsonl.resume"));
     let edited = whole.replace("\"id\":1", "\"id\":9");
     let cases: [(&str, &str, &[&str]); 6] = [
-        (&edited, &noted, &["edited", "after 1 records"]),
+        (&edited, &noted, &["edited", "after 1 record "]),
         (&(whole.clone() + "{}\n"), &noted, &["edited", "after 3 records"]),
         ("{\"mine\": 1}", &noted, &["replaced"]),
         (&whole, &noted.replace("batch\":1", "batch\":2"), &["version 2", "version 1"]),

@@ -21,7 +21,8 @@ use crate::supervisor::is_loaded;
 const OTHER_FILES: [&str; 4] =
     ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
-const COMMIT: &str = "the hub's commit (--revision)";
+const COMMIT: &str = "commit";
+const DTYPE: &str = "dtype";
 
 /// Each value is JSON, as a text, so that a number reads back to the last digit.
 type Facts = BTreeMap<String, String>;
@@ -32,7 +33,7 @@ pub struct Identity {
     input: String,
     /// By their flags.
     settings: Facts,
-    /// Nothing until the model has loaded.
+    /// The commit, the weights' type and each file's hash. Nothing until the model has loaded.
     model: Option<Facts>,
 }
 
@@ -69,17 +70,13 @@ impl Identity {
 
     /// It reads the model's files, unless they are in a hub cache.
     pub fn with_model(self, info: &Info, folders: &Folders) -> Result<Self, LoadError> {
-        let mut all = vec![
-            (COMMIT.to_owned(), json!(info.model_sha)),
-            ("the weights' type (--dtype, --quantize)".to_owned(), json!(info.model_dtype)),
-        ];
+        let mut all = vec![(COMMIT.to_owned(), json!(info.model_sha)), (DTYPE.to_owned(), json!(info.model_dtype))];
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
-        let own =
-            [("model's", Some(&folders.config)), ("weights'", other_weights), ("adapter's", folders.adapter.as_ref())];
+        let own = [("model", Some(&folders.config)), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
         for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
             for file in files(folder) {
                 let name = file.strip_prefix(folder).unwrap_or(&file).display();
-                all.push((format!("the hash of the {whose} {name}"), json!(hash(&file)?)));
+                all.push((format!("{whose}/{name}"), json!(hash(&file)?)));
             }
         }
         Ok(Self { model: Some(facts(all)), ..self })
@@ -106,7 +103,10 @@ fn difference(then: &Facts, now: &Facts) -> Option<String> {
     Some(match name.as_str() {
         // A log holds no prompt.
         "--template" | "--system" => format!("{name} was not the same"),
-        _ => format!("{name} was {then:.200}, and is now {now:.200}"),
+        COMMIT => format!("the hub's commit (--revision) was {then}, and is now {now}"),
+        DTYPE => format!("the weights (--dtype, --quantize) were {then}, and are now {now}"),
+        flag if flag.starts_with("--") => format!("{flag} was {then:.200}, and is now {now:.200}"),
+        file => format!("{} is not the same file", file.split_once('/').map_or(file, |(_, name)| name)),
     })
 }
 

@@ -33,6 +33,7 @@ use self::identity::Identity;
 use self::input::Input;
 use self::output::{Destination, Shape, Tally};
 use self::prompt::Prompter;
+use self::record::counted;
 use crate::flags::EngineFlags;
 use crate::load::{Loaded, load};
 use crate::stop::Stop;
@@ -118,9 +119,9 @@ async fn blocking<T: Send + 'static>(
 fn report(Tally { records, failed, first_failed }: Tally, output: &Path) -> ExitCode {
     let output = output::name(output);
     let Some(first) = first_failed else {
-        info!("all {records} records are answered in {output}");
+        info!("{output} has {}, and none failed", counted(records));
         return ExitCode::SUCCESS;
     };
-    warn!("{failed} of the {records} records in {output} have an `error` that says why; the first is record {first}");
+    warn!("{output} has {}, and {failed} failed; see the `error` of record {first}, the first", counted(records));
     ExitCode::from(BAD_RECORDS)
 }

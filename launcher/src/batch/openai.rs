@@ -14,7 +14,7 @@ const RESPONSES: &str = "/v1/responses";
 const ROUTES: [&str; 5] = [CHAT, "/v1/completions", RESPONSES, "/v1/embeddings", "/v1/rerank"];
 
 const LENGTHS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens"];
-const SEARCHES: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams"];
+const DRAWS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
 const FORMS: &[&str] =
     &["response_format", "text", "structured_outputs", "guided_json", "guided_regex", "guided_choice"];
 
@@ -72,15 +72,17 @@ fn request(record: &Record) -> Result<(&'static str, Fields), String> {
 pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation, index: u64) {
     body.retain(|_, value| !value.is_null());
     let has = |body: &Fields, names: &[&str]| names.iter().any(|&name| body.contains_key(name));
-    let (has_length, has_search, has_form) = (has(body, LENGTHS), has(body, SEARCHES), has(body, FORMS));
+    let (has_length, has_draw, has_form) = (has(body, LENGTHS), has(body, DRAWS), has(body, FORMS));
+    let temperature = body.get("temperature").and_then(Value::as_f64);
     let has_beams = body.get("num_beams").and_then(Value::as_u64).is_some_and(|beams| beams > 1);
     for (name, value) in &flags.fields {
         let (name, value) = match (name.as_str(), route) {
             ("max_new_tokens", _) if has_length => continue,
             ("grammar", _) if has_form => continue,
             // A flag must not turn the request's draw into a search, or the other way round.
-            (name, _) if has_beams && SEARCHES.contains(&name) => continue,
-            ("do_sample" | "num_beams", _) if has_search => continue,
+            (name, _) if has_beams && DRAWS.contains(&name) => continue,
+            ("do_sample", _) if temperature.is_some() => continue,
+            ("num_beams", _) if has_draw && temperature != Some(0.0) => continue,
             ("max_new_tokens", RESPONSES) => ("max_output_tokens", value.clone()),
             ("max_new_tokens", _) => ("max_tokens", value.clone()),
             ("grammar", RESPONSES) => ("text", json!({"format": value})),
@@ -91,7 +93,7 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
     }
     // These routes would have a decoder draw, which is meant only if several choices are.
     let wants_several = body.get("n").and_then(Value::as_u64).is_some_and(|choices| choices > 1);
-    if !info.is_encoder_decoder && !has_search && !wants_several {
+    if !info.is_encoder_decoder && !has_draw && !wants_several {
         body.entry("do_sample").or_insert(false.into());
     }
     body.entry("seed").or_insert_with(|| flags.seed_for(index).into());
@@ -124,6 +126,27 @@ fn settle(reply: &mut Value, hashes: &mut impl Iterator<Item = impl std::fmt::Di
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn flags_fill_in_a_body_and_a_decoder_is_greedy_unless_either_asks_for_a_draw() {
+        let info = json!({"task": "text-generation", "model_dtype": "", "is_encoder_decoder": false,
+                          "has_chat_template": true, "max_concurrent_requests": 1});
+        let info: Info = serde_json::from_value(info).unwrap();
+        let fields = |object: &Value| object.as_object().unwrap().clone();
+        for (body, flags, added) in [
+            (json!({}), json!({"max_new_tokens": 5}), json!({"max_tokens": 5, "do_sample": false})),
+            (json!({"max_completion_tokens": 9, "n": 2}), json!({"max_new_tokens": 5}), json!({})),
+            (json!({"top_p": 0.5}), json!({"do_sample": false}), json!({"do_sample": false})),
+            (json!({"temperature": 1}), json!({"do_sample": false, "num_beams": 4}), json!({})),
+            (json!({"temperature": 0}), json!({"num_beams": 4}), json!({"num_beams": 4})),
+            (json!({"num_beams": 2}), json!({"do_sample": true, "top_k": 5}), json!({"do_sample": false})),
+        ] {
+            let (mut filled, flags) = (fields(&body), Generation { fields: fields(&flags), seed: 0 });
+            add_flags(&mut filled, CHAT, &info, &flags, 3);
+            assert_eq!(filled.remove("seed"), Some(flags.seed_for(3).into()));
+            assert_eq!(filled, fields(&body).into_iter().chain(fields(&added)).collect::<Fields>(), "{body}");
+        }
+    }
 
     #[test]
     fn a_calls_id_keeps_its_form_and_the_requests_own_fields_stay() {

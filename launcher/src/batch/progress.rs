@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing::info;
 
+use super::record::counted;
+
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Progress {
@@ -46,7 +48,7 @@ impl Progress {
     pub fn finish(self) {
         self.bar.finish_and_clear();
         let (count, took) = (self.total - self.earlier, self.began.elapsed().as_secs_f64());
-        info!("{count} records in {took:.2} s, {:.1} records/s", self.rate());
+        info!("{} in {took:.2} s, {:.1} records/s", counted(count), self.rate());
     }
 
     fn words(&self) -> String {

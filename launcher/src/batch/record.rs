@@ -43,6 +43,10 @@ pub fn is_alike(name: &str, key: &str) -> bool {
     name.trim().chars().flat_map(char::to_lowercase).eq(key.trim().chars().flat_map(char::to_lowercase))
 }
 
+pub fn counted(records: u64) -> String {
+    format!("{records} record{}", if records == 1 { "" } else { "s" })
+}
+
 /// Some of `names`, for a message.
 pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const MOST: usize = 30;

@@ -19,7 +19,7 @@ use self::source::{Source, unreadable};
 use super::flags::{InputFlags, InputFormat};
 use super::openai::is_request;
 use super::prompt::Prompter;
-use super::record::{Record, is_alike, listed};
+use super::record::{Record, counted, is_alike, listed};
 
 /// The most that are remembered, and so the most columns of an output.
 pub const MOST_NAMES: usize = 16384;
@@ -53,7 +53,7 @@ impl Input {
             Layout::Table(table) => format!("a table with its header on line {}", table.header_line),
             Layout::Lines => "plain lines".into(),
         };
-        info!("{}: {} records, read as {kind}", input.source.name, input.count);
+        info!("{}: {}, read as {kind}", input.source.name, counted(input.count));
         Ok(input)
     }
 

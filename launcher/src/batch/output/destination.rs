@@ -16,6 +16,7 @@ use crate::batch::flags::{JobFlags, OutputFormat, extension};
 use crate::batch::identity::Identity;
 use crate::batch::input::{Input, MOST_NAMES};
 use crate::batch::prompt::Prompter;
+use crate::batch::record::counted;
 
 pub struct Destination {
     path: PathBuf,
@@ -76,7 +77,7 @@ impl Destination {
             let (identity, file, journal) = (identity()?, self.locked()?, journal::path_for(&self.path));
             match examine(Some(&file), &self.path, self.format, &identity, header.as_ref().map(|it| &*it.bytes))? {
                 Some(kept) => {
-                    info!("{} already has {} records of this run", name(&self.path), kept.tally.records);
+                    info!("{} already has {} of this run", name(&self.path), counted(kept.tally.records));
                     // The output first, so that it is never ahead of its journal.
                     if file.metadata().map_err(failed)?.len() > kept.output_bytes {
                         file.set_len(kept.output_bytes).map_err(failed)?;

@@ -11,6 +11,7 @@ use super::Tally;
 use super::journal::{self, Entries, Found};
 use crate::batch::flags::OutputFormat;
 use crate::batch::identity::Identity;
+use crate::batch::record::counted;
 
 /// How much longer than the row that was noted a torn one may be.
 const SLACK: u64 = 1024;
@@ -63,8 +64,8 @@ pub fn examine(
     }
     let kept = compare(output, entries).map_err(unreadable)?;
     if !is_torn(output, &kept, format, header).map_err(unreadable)? {
-        let (records, bytes) = (kept.tally.records, kept.output_bytes);
-        let cause = format!("{name} has been edited or replaced: after {records} records it is not as it was written");
+        let (records, bytes) = (counted(kept.tally.records), kept.output_bytes);
+        let cause = format!("{name} has been edited or replaced: after {records} it is not as it was written");
         return refusal(cause, &format!("To resume from there, cut it to its first {bytes} bytes. "));
     }
     Ok(Some(kept))

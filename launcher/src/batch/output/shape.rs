@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use penstock_router::as_text;
 use serde::Serializer;
 use serde_json::value::RawValue;
 
@@ -96,13 +97,6 @@ fn cell(value: &RawValue) -> String {
 
 fn is_number(cell: &str) -> bool {
     cell.replace(',', ".").parse::<f64>().is_ok_and(f64::is_finite)
-}
-
-/// A spreadsheet runs a cell that begins like a formula, and some trim it first. A decoder's text begins with a space.
-fn as_text(cell: String) -> String {
-    const STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-    let is_risky = cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(STARTS);
-    if is_risky { format!("'{cell}") } else { cell }
 }
 
 #[cfg(test)]
