@@ -130,17 +130,17 @@ fn flags_that_would_fail_every_record_are_refused_and_leave_no_file() {
     let job = Job::new(tiny.folder());
     job.write("in.txt", "t5\n");
     let run = |flags: &str| job.run(&format!("--input in.txt --output out.jsonl {flags}"));
-    run("--template {text").is_refused_at_once(&["--template", "brace"]);
-    run("--num-beams 2 --top-k 5").is_refused_at_once(&["beams cannot sample"]);
-    run("--json-schema absent.json").is_refused_at_once(&["--json-schema", "absent.json"]);
-    run("--chat --truncation").is_refused_at_once(&["--truncation", "chat"]);
-    run("--output absent/out.jsonl").is_refused_at_once(&["folder", "absent/out.jsonl"]);
-    run("--output out.csv.gz").is_refused_at_once(&[".gz"]);
+    run("--template {text").assert_refused_at_once(&["--template", "brace"]);
+    run("--num-beams 2 --top-k 5").assert_refused_at_once(&["beams cannot sample"]);
+    run("--json-schema absent.json").assert_refused_at_once(&["--json-schema", "absent.json"]);
+    run("--chat --truncation").assert_refused_at_once(&["--truncation", "chat"]);
+    run("--output absent/out.jsonl").assert_refused_at_once(&["folder", "absent/out.jsonl"]);
+    run("--output out.csv.gz").assert_refused_at_once(&[".gz"]);
     assert_mentions(&run("--top-p 1.5").ends_with(2).log, &["--top-p", "from 0 to 1"]);
-    run("--max-new-tokens 300").is_refused(&["--max-new-tokens", "256"]);
-    run("--regex (").is_refused(&["--regex"]);
-    run("--tgt-lang fr").is_refused(&["--tgt-lang"]);
-    run("--chat").is_refused(&["chat template"]);
+    run("--max-new-tokens 300").assert_refused(&["--max-new-tokens", "256"]);
+    run("--regex (").assert_refused(&["--regex"]);
+    run("--tgt-lang fr").assert_refused(&["--tgt-lang"]);
+    run("--chat").assert_refused(&["chat template"]);
     assert_eq!(job.folder.path().read_dir().unwrap().count(), 1);
 }
 

@@ -24,7 +24,7 @@ fn a_classifier_adds_its_label_beside_the_records_own() {
     let (label, score) = (best[0]["label"].as_str().unwrap(), &best[0]["score"]);
     let start = format!("text,input_label,text_pair,label,score,error\nt5 t6,gold,,{label},{score},\n");
     assert_mentions(&job.read("out.csv"), &[&start, "line 3: the text"]);
-    job.run("--input in.jsonl --num-beams 2").is_refused(&["--num-beams", "only an encoder"]);
+    job.run("--input in.jsonl --num-beams 2").assert_refused(&["--num-beams", "only an encoder"]);
 }
 
 #[test]
@@ -43,5 +43,5 @@ fn an_embedding_model_adds_its_vector_and_resumes_only_with_the_same_pooling() {
     assert_eq!(column(reply["response"]["body"]["data"].as_array().unwrap(), "/embedding"), expected);
 
     tiny.set("1_Pooling/config.json", json!({"changed": true}));
-    job.run("--input in.jsonl --output out.jsonl").is_refused(&["another model", "1_Pooling/config.json"]);
+    job.run("--input in.jsonl --output out.jsonl").assert_refused(&["another model", "1_Pooling/config.json"]);
 }

@@ -78,15 +78,15 @@ impl Ran {
     }
 
     #[track_caller]
-    fn is_refused(self, words: &[&str]) {
+    fn assert_refused(self, words: &[&str]) {
         assert_mentions(&self.ends_with(1).log, words);
     }
 
     /// Before the model has loaded.
     #[track_caller]
-    fn is_refused_at_once(self, words: &[&str]) {
+    fn assert_refused_at_once(self, words: &[&str]) {
         assert!(!self.log.contains("shard processes"), "{}", self.log);
-        self.is_refused(words);
+        self.assert_refused(words);
     }
 
     fn rows(&self) -> Vec<Value> {

@@ -44,5 +44,5 @@ fn each_request_gets_its_response_and_the_same_in_every_run() {
     for (row, words) in rows[4..].iter().zip(["line 5: `top_p`", "line 6: `stream`", "line 7: `url`", "line 8: "]) {
         assert_mentions(row["error"]["message"].as_str().unwrap(), &[words]);
     }
-    job.run("--input in.jsonl --output out.csv").is_refused_at_once(&["OpenAI", ".jsonl"]);
+    job.run("--input in.jsonl --output out.csv").assert_refused_at_once(&["OpenAI", ".jsonl"]);
 }

@@ -89,7 +89,7 @@ fn a_broken_row_or_item_costs_no_other() {
 }
 
 #[test]
-fn an_input_that_is_of_no_use_is_refused_before_the_model_is_looked_for() {
+fn an_input_that_is_of_no_use_assert_refused_before_the_model_is_looked_for() {
     let job = Job::new("./absent");
     let whole = gzip(lines(&records(200)).as_bytes());
     let inputs: [(&str, &[u8], &[&str]); 8] = [
@@ -104,7 +104,7 @@ fn an_input_that_is_of_no_use_is_refused_before_the_model_is_looked_for() {
     ];
     for (name, bytes, words) in inputs {
         job.write(name, bytes);
-        job.run(&format!("{FLAGS} --input {name}")).is_refused(words);
+        job.run(&format!("{FLAGS} --input {name}")).assert_refused(words);
     }
-    job.run("--input absent.csv").is_refused(&["absent.csv", "No such file"]);
+    job.run("--input absent.csv").assert_refused(&["absent.csv", "No such file"]);
 }

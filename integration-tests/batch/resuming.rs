@@ -41,13 +41,13 @@ fn standard_input_resumes_if_it_brings_the_same_records() {
     run(&input).ends_with(0);
     let whole = job.read("out.jsonl");
     job.write("out.jsonl", &whole[..whole.match_indices('\n').nth(3).unwrap().0]);
-    run(&lines(&records(7))).is_refused_at_once(&["another input"]);
+    run(&lines(&records(7))).assert_refused_at_once(&["another input"]);
     assert!(run(&input).ends_with(0).log.contains("already has 3 records"));
     assert_eq!(job.read("out.jsonl"), whole);
 }
 
 #[test]
-fn another_run_is_refused_and_changes_nothing() {
+fn another_run_assert_refused_and_changes_nothing() {
     let mut tiny = Tiny::new("llama");
     let job = Job::new(tiny.folder());
     job.write("in.jsonl", lines(&records(3)));
@@ -56,15 +56,15 @@ fn another_run_is_refused_and_changes_nothing() {
     let begun = job.read("out.jsonl").trim_end().to_owned();
     job.write("out.jsonl", &begun);
 
-    run("--max-new-tokens 5").is_refused_at_once(&["--max-new-tokens was 4, and is now 5", "remove out.jsonl"]);
-    run("--seed 1").is_refused_at_once(&["--seed"]);
-    run("--template t5{text}").is_refused_at_once(&["--template"]);
-    run("--model-id other").is_refused_at_once(&["--model-id"]);
-    run("--quantize int8").is_refused(&["another model", "--quantize"]);
+    run("--max-new-tokens 5").assert_refused_at_once(&["--max-new-tokens was 4, and is now 5", "remove out.jsonl"]);
+    run("--seed 1").assert_refused_at_once(&["--seed"]);
+    run("--template t5{text}").assert_refused_at_once(&["--template"]);
+    run("--model-id other").assert_refused_at_once(&["--model-id"]);
+    run("--quantize int8").assert_refused(&["another model", "--quantize"]);
     tiny.tensors.values_mut().next().unwrap().1[0] += 1.0;
     let saved = std::fs::read(tiny.path("model.safetensors")).unwrap();
     tiny.save("model.safetensors", &tiny.tensors);
-    run("").is_refused(&["another model", "model.safetensors"]);
+    run("").assert_refused(&["another model", "model.safetensors"]);
     assert_eq!(job.read("out.jsonl"), begun);
 
     // Neither a file's time nor a trainer's other files are the model.
@@ -75,7 +75,7 @@ fn another_run_is_refused_and_changes_nothing() {
 }
 
 #[test]
-fn another_commit_of_a_hub_model_is_refused() {
+fn another_commit_of_a_hub_model_assert_refused() {
     let (tiny, hub, job) = (Tiny::new("llama"), MockHub::start(), Job::new("team/model"));
     job.write("in.jsonl", lines(&records(1)));
     let run = |more: &str| {
@@ -110,17 +110,17 @@ fn a_file_that_is_not_its_own_is_left_alone() {
     for (output, journal, words) in cases {
         job.write("out.jsonl", output);
         job.write("out.jsonl.resume", journal);
-        run().is_refused_at_once(words);
+        run().assert_refused_at_once(words);
         assert_eq!([job.read("out.jsonl"), job.read("out.jsonl.resume")], [output, journal]);
     }
 
     job.write("notes.txt", "mine");
     std::fs::hard_link(job.path("in.jsonl"), job.path("link.jsonl")).unwrap();
-    job.run(&format!("{FLAGS} --output notes.txt")).is_refused_at_once(&["already exists"]);
-    job.run(&format!("{FLAGS} --output link.jsonl")).is_refused_at_once(&["also the input"]);
+    job.run(&format!("{FLAGS} --output notes.txt")).assert_refused_at_once(&["already exists"]);
+    job.run(&format!("{FLAGS} --output link.jsonl")).assert_refused_at_once(&["also the input"]);
     let held = File::create(job.path("held.jsonl")).unwrap();
     held.lock().unwrap();
-    job.run(&format!("{FLAGS} --output held.jsonl")).is_refused_at_once(&["another run"]);
+    job.run(&format!("{FLAGS} --output held.jsonl")).assert_refused_at_once(&["another run"]);
     assert_eq!([job.read("notes.txt"), job.read("in.jsonl")], ["mine".into(), lines(&records(3))]);
 
     // A journal without its output stands for nothing.

@@ -89,7 +89,7 @@ fn a_full_disk_stops_the_run_and_the_next_goes_on() {
     limited.args(["-c", r#"trap "" XFSZ; ulimit -f 8; exec "$@""#, "sh"]).arg(unlimited.get_program());
     limited.args(unlimited.get_args()).env_clear().env("DEVICE", "cpu").current_dir(job.folder.path());
     let whole = job.run(flags).ends_with(0).stdout;
-    Ran::of(&mut limited, b"").is_refused(&["cannot write out.jsonl", "Make room"]);
+    Ran::of(&mut limited, b"").assert_refused(&["cannot write out.jsonl", "Make room"]);
     assert!((1..whole.len()).contains(&job.read("out.jsonl").len()));
     Ran::of(&mut unlimited, b"").ends_with(0);
     assert_eq!(job.read("out.jsonl"), whole);
