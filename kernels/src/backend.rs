@@ -35,6 +35,12 @@ pub trait Backend {
     /// Joins `parts`, each `[outputs, inputs]`, and rounds them to `dtype`.
     fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix>;
 
+    /// As [`Backend::matrix`], of one that is never a table, and whose inputs have no values thousands of times the rest.
+    /// A product with it may round each term by the size of the row and of the weights, and not by its own.
+    fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix> {
+        self.matrix(parts, fusion, dtype)
+    }
+
     /// As [`Backend::matrix`], but the weights are rounded to integers, in a form of the back end's own. A GPU rounds the
     /// inputs of its products to `dtype`.
     fn quantized(&self, _parts: &[Tensor], _fusion: Fusion, _dtype: Dtype, _bits: Bits) -> Result<Self::Matrix> {

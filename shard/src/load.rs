@@ -66,6 +66,7 @@ impl<B: Backend> Fill for Loader<'_, B> {
         let matrix = Rc::new(match (self.model.bits_of(slot), last_norm) {
             (Some(_), Some(norm)) => self.backend.quantized_head(&parts, dtype, &self.values(&norm.gain)?)?,
             (Some(bits), None) => self.backend.quantized(&parts, slot.fusion, dtype, bits)?,
+            (None, _) if self.model.is_even_layer(slot) => self.backend.layer_matrix(&parts, slot.fusion, dtype)?,
             (None, _) => self.backend.matrix(&parts, slot.fusion, dtype)?,
         });
         self.shared.extend(twin.map(|twin| (twin, matrix.clone())));

@@ -271,6 +271,14 @@ impl Model {
         self.spec.network.head.tokens().map(|head| &head.weights)
     }
 
+    /// Whether the slot is in a layer of a model that has only an encoder, and no such outliers as T5's.
+    pub(crate) fn is_even_layer(&self, slot: &MatrixSlot) -> bool {
+        let embedding = &self.spec.network.main.embedding;
+        let positions = embedding.positions.iter().map(|positions| &positions.table);
+        let is_table = positions.chain(&embedding.segments).chain([&embedding.tokens]).any(|table| table == slot);
+        self.head().is_none() && !self.spec.overflows_float16 && !is_table && !self.reads_out(slot)
+    }
+
     fn reads_out(&self, slot: &MatrixSlot) -> bool {
         self.spec.network.head.readout().is_some_and(|readout| readout.matrices().any(|matrix| matrix == slot))
     }

@@ -83,6 +83,16 @@ impl Backend for Cpu {
         Matrix::of_floats(self, parts, fusion, dtype)
     }
 
+    fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
+        // Padding the inputs to whole blocks must not eat up the gain.
+        let inputs = parts[0].dim(1)?;
+        let pays = 7 * inputs.next_multiple_of(matrix::crossed::BLOCK) <= 8 * inputs;
+        match dtype {
+            Dtype::F32 if pays && self.isa.has_spare_adders => Matrix::crossed(self, parts, fusion),
+            _ => self.matrix(parts, fusion, dtype),
+        }
+    }
+
     fn quantized(&self, parts: &[Tensor], fusion: Fusion, _: Dtype, bits: Bits) -> Result<Matrix> {
         Matrix::of_integers(self, parts, fusion, bits, None)
     }
@@ -110,7 +120,7 @@ impl Backend for Cpu {
     }
 
     fn read(&self, input: &Buffer) -> Result<Vec<f32>> {
-        Ok((0..input.rows()).flat_map(|row| input.row(row)).copied().collect())
+        Ok((0..input.rows()).map(|row| input.row(row)).collect::<Vec<_>>().concat())
     }
 
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {

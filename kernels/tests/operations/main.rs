@@ -5,6 +5,7 @@
 
 mod collectives;
 mod integers;
+mod layers;
 
 use std::env;
 

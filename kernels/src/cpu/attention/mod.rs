@@ -25,6 +25,8 @@ const _: () = assert!(MAX_HEAD_SIZE <= ROW);
 /// Queries in a run, which all use a key tile while it is in the cache.
 const RUN_QUERIES: usize = 8 * TILE_ROWS;
 
+const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+
 /// A task takes up to this many items of few queries, so that it can fetch one's pages while it works on another.
 const TASK_ITEMS: usize = 16;
 
@@ -128,10 +130,10 @@ impl<T: Cached> Attend<'_, T> {
             for (slot, index) in run.queries.clone().enumerate() {
                 let query = self.query(span, cached_head, index);
                 let from = &self.queries.row(query.row)[query.head * size..][..size];
-                for (to, value) in vectors[slot * ROW..].iter_mut().zip(from) {
-                    *to = value * self.attention.scale;
+                for (from, start) in from.chunks(S::LANES).zip((slot * ROW..).step_by(S::LANES)) {
+                    s.write(&mut vectors[start..], s.mul(s.read_padded(from), s.splat(self.attention.scale)));
+                    s.write(&mut sums[start..], s.splat(0.0));
                 }
-                sums[slot * ROW..][..self.layout.value_stride()].fill(0.0);
                 queries[slot] = query;
             }
         });
@@ -151,10 +153,15 @@ impl<T: Cached> Attend<'_, T> {
                 }
                 tile.score(s, vectors, keys, scores, ahead);
                 vectorized!(s, {
+                    // With few keys, each query's work is one long chain. In two loops, those of the queries overlap.
+                    let (len, mut largest) = (keys.next_multiple_of(S::LANES), [0.0; TILE_ROWS]);
+                    for (slot, query) in queries.iter().enumerate() {
+                        self.adjust(s, query, start, &mut scores[slot * ROW..][..len]);
+                        largest[slot] = query.largest.max(max_of(s, &scores[slot * ROW..][..len]));
+                    }
                     for (slot, query) in queries.iter_mut().enumerate() {
-                        let scores = &mut scores[slot * ROW..][..keys.next_multiple_of(S::LANES)];
-                        self.adjust(s, query, start, scores);
-                        query.weigh(s, scores, &mut sums[slot * ROW..][..self.layout.value_stride()]);
+                        let sums = &mut sums[slot * ROW..][..self.layout.value_stride()];
+                        query.weigh(s, largest[slot], &mut scores[slot * ROW..][..len], sums);
                     }
                 });
                 tile.mix(s, scores, first_block * BLOCK_TOKENS..keys, sums, ahead);
@@ -166,7 +173,11 @@ impl<T: Cached> Attend<'_, T> {
                 // SAFETY: the caller owns this query's output.
                 let to = unsafe { output.part(query.row, query.head * size..(query.head + 1) * size) };
                 let inverse = 1.0 / query.total;
-                for (to, sum) in to.iter_mut().zip(sums) {
+                let (whole, rest) = to.split_at_mut(size - size % S::LANES);
+                for (to, sum) in whole.chunks_exact_mut(S::LANES).zip(sums.chunks(S::LANES)) {
+                    s.write(to, s.mul(s.read(sum), s.splat(inverse)));
+                }
+                for (to, sum) in rest.iter_mut().zip(&sums[whole.len()..]) {
                     *to = sum * inverse;
                 }
             }
@@ -213,8 +224,15 @@ impl<T: Cached> Attend<'_, T> {
                 *score += table[2 * reach];
             }
         }
-        scores[..index_of(query.visible.start)].fill(f32::NEG_INFINITY);
-        scores[index_of(query.visible.end)..].fill(f32::NEG_INFINITY);
+        if query.visible.start > start {
+            scores[..index_of(query.visible.start)].fill(f32::NEG_INFINITY);
+        }
+        // In whole vectors: reading one that was just written value by value would wait for the cache.
+        let end = index_of(query.visible.end);
+        for (index, chunk) in scores.chunks_exact_mut(S::LANES).enumerate().skip(end / S::LANES) {
+            let seen = s.splat(end.saturating_sub(index * S::LANES) as f32);
+            s.write(chunk, s.select_less(s.read(&LANE_NUMBERS), seen, s.read(chunk), s.splat(f32::NEG_INFINITY)));
+        }
     }
 }
 
@@ -224,10 +242,10 @@ fn seen_by(queries: &[Query]) -> Range<usize> {
 }
 
 impl Query {
-    /// Turns a tile's scores into weights, and brings the sums of earlier tiles to the same scale.
+    /// Turns a tile's scores into weights, and brings the sums of earlier tiles to the same scale: that of the
+    /// `largest` score so far.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, s: S, scores: &mut [f32], sums: &mut [f32]) {
-        let largest = self.largest.max(max_of(s, scores));
+    fn weigh<S: Simd>(&mut self, s: S, largest: f32, scores: &mut [f32], sums: &mut [f32]) {
         if largest > self.largest && self.total != 0.0 {
             let shrink = exp(s, s.splat(self.largest - largest));
             for chunk in sums.chunks_exact_mut(S::LANES) {

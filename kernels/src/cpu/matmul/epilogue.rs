@@ -11,29 +11,26 @@ impl Matmul<'_> {
     ///
     /// # Safety
     /// No other task has these rows and panels.
-    pub(super) unsafe fn finish<S: Simd>(&self, s: S, task: &Task, sums: &mut [f32], output: &SharedRows) {
+    pub(super) unsafe fn finish<S: Simd>(&self, s: S, task: &Task, sums: &[f32], output: &SharedRows) {
         let (per_vector, outputs) = (self.shape.panels_per_vector(), self.shape.outputs);
         let columns = task.panels.start / per_vector * S::LANES..task.panels.end / per_vector * S::LANES;
+        // Each part's values from the first column on.
+        let mut parts = self.bias.into_iter().flat_map(|bias| bias.chunks(outputs)).map(|part| &part[columns.start..]);
+        let biases = [parts.next(), parts.next()];
         vectorized!(s, {
-            for (row, sums) in task.rows.clone().zip(sums.chunks_mut(task.sums_stride)) {
+            for (row, sums) in task.rows.clone().zip(sums.chunks(task.sums_stride)) {
                 // SAFETY: the caller owns this row of these panels.
                 let (to, sums) =
-                    (unsafe { output.part(row, columns.clone()) }, &mut sums[..task.panels.len() * S::LANES]);
-                for (part, bias) in self.bias.into_iter().flat_map(|bias| bias.chunks(outputs)).enumerate() {
-                    let vectors = sums[part * S::LANES..].chunks_mut(per_vector * S::LANES);
-                    for (sum, bias) in vectors.zip(bias[columns.start..].chunks(S::LANES)) {
-                        s.write(sum, s.add(s.read(sum), s.read_padded(bias)));
-                    }
-                }
+                    (unsafe { output.part(row, columns.clone()) }, &sums[..task.panels.len() * S::LANES]);
                 // With a loop of its own, each activation keeps its constants in registers.
                 let fusion = self.shape.fusion;
                 match self.activation {
-                    Activation::Identity => store(s, Activation::Identity, fusion, sums, to),
-                    Activation::Relu => store(s, Activation::Relu, fusion, sums, to),
-                    Activation::Silu => store(s, Activation::Silu, fusion, sums, to),
-                    Activation::Gelu => store(s, Activation::Gelu, fusion, sums, to),
-                    Activation::GeluTanh => store(s, Activation::GeluTanh, fusion, sums, to),
-                    Activation::SoftCap(cap) => store(s, Activation::SoftCap(cap), fusion, sums, to),
+                    Activation::Identity => store(s, Activation::Identity, fusion, sums, biases, to),
+                    Activation::Relu => store(s, Activation::Relu, fusion, sums, biases, to),
+                    Activation::Silu => store(s, Activation::Silu, fusion, sums, biases, to),
+                    Activation::Gelu => store(s, Activation::Gelu, fusion, sums, biases, to),
+                    Activation::GeluTanh => store(s, Activation::GeluTanh, fusion, sums, biases, to),
+                    Activation::SoftCap(cap) => store(s, Activation::SoftCap(cap), fusion, sums, biases, to),
                 }
             }
         });
@@ -41,18 +38,28 @@ impl Matmul<'_> {
 }
 
 #[inline(always)]
-fn store<S: Simd>(s: S, activation: Activation, fusion: Fusion, sums: &[f32], to: &mut [f32]) {
-    let to = to.chunks_exact_mut(S::LANES);
+fn store<S: Simd>(s: S, activation: Activation, fusion: Fusion, sums: &[f32], biases: [Option<&[f32]>; 2], to: &mut [f32]) {
+    let to = to.chunks_exact_mut(S::LANES).enumerate();
     match fusion {
         Fusion::Stacked => {
-            for (to, sum) in to.zip(sums.chunks_exact(S::LANES)) {
-                s.write(to, activate(s, activation, s.read(sum)));
+            for ((index, to), sum) in to.zip(sums.chunks_exact(S::LANES)) {
+                s.write(to, activate(s, activation, biased(s, sum, biases[0], index)));
             }
         }
         Fusion::Gated => {
-            for (to, two) in to.zip(sums.chunks_exact(2 * S::LANES)) {
-                s.write(to, s.mul(activate(s, activation, s.read(two)), s.read(&two[S::LANES..])));
+            for ((index, to), two) in to.zip(sums.chunks_exact(2 * S::LANES)) {
+                let gate = activate(s, activation, biased(s, two, biases[0], index));
+                s.write(to, s.mul(gate, biased(s, &two[S::LANES..], biases[1], index)));
             }
         }
+    }
+}
+
+/// The first vector of `sums`, plus vector `index` of the bias.
+#[inline(always)]
+fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, index: usize) -> S::V {
+    match bias {
+        Some(bias) => s.add(s.read(sums), s.read_padded(&bias[index * S::LANES..])),
+        None => s.read(sums),
     }
 }

@@ -3,6 +3,7 @@
 //! A task takes a block of rows and a run of panels. It reads the run as a few long streams, a slice of the depth at a
 //! time, and multiplies each slice with all its rows while the next arrives from memory. Threads split outputs only.
 
+mod crossed;
 mod epilogue;
 mod fixed;
 mod floats;
@@ -13,6 +14,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use self::crossed::Crossed;
 use self::fixed::Fixed;
 use self::floats::Floats;
 use self::integers::Integers;
@@ -41,6 +43,11 @@ pub(super) fn multiply(cpu: &Cpu, input: &Buffer, weights: &Matrix, epilogue: Ep
     let factors = &weights.factors;
     match shape.form {
         Form::Fixed => with_pair_dots!(cpu.isa, |d| matmul.run(Fixed(d), cpu, output), panic!("{FOREIGN}")),
+        Form::Crossed => match cpu.isa.vectors() {
+            #[cfg(target_arch = "x86_64")]
+            super::simd::Vectors::Avx512(s) => matmul.run(Crossed(s), cpu, output),
+            _ => panic!("{FOREIGN}"),
+        },
         Form::Floats(held) => with_simd!(cpu.isa, |s| match held {
             Dtype::F32 => matmul.run(Floats::<_, f32>::new(s), cpu, output),
             Dtype::Bf16 => matmul.run(Floats::<_, bf16>::new(s), cpu, output),
@@ -85,7 +92,7 @@ impl Matmul<'_> {
             return;
         }
 
-        let block_rows = rows.div_ceil(rows.div_ceil(BLOCK_ROWS)).next_multiple_of(R::S::TILE_ROWS).min(rows);
+        let block_rows = rows.div_ceil(rows.div_ceil(BLOCK_ROWS)).next_multiple_of(R::TILE_ROWS).min(rows);
         let rows_of = |block: usize| block * block_rows..rows.min((block + 1) * block_rows);
         let slices = shape.steps().div_ceil(R::SLICE);
         let (row_len, packed) = (slices * R::ROW_WORDS, &mut cpu.packed_activations.borrow_mut());
@@ -138,7 +145,7 @@ impl Matmul<'_> {
         // Tiles go down all the streams at once. The last stream may be short, or missing.
         let stream_len = task.panels.len().div_ceil(task.streams);
         let (weights_stride, widened_stride) = (stream_len * panel_len, R::Wide::words(R::SLICE));
-        let tiles = rows.div_ceil(R::S::TILE_ROWS);
+        let tiles = rows.div_ceil(R::TILE_ROWS);
         let shapes = [(rows % tiles, rows / tiles + 1), (tiles - rows % tiles, rows / tiles)];
         let widen = tiles >= R::TILES_WORTH_WIDENING;
         // The tiles share the asking for the next slice.

@@ -24,6 +24,9 @@ pub(crate) trait Recipe: Copy + Sync {
     const PACKING: usize;
     /// From this many tiles on, widening a slice once beats widening it in each tile.
     const TILES_WORTH_WIDENING: usize;
+    const TILE_ROWS: usize = Self::S::TILE_ROWS;
+    /// Whether [`Recipe::sum`] gives a slice's own sums, which are then added to those of earlier slices.
+    const STARTS_AFRESH: bool = false;
 
     fn simd(self) -> Self::S;
     fn wide(self) -> Self::Wide;
@@ -118,7 +121,7 @@ impl Tile {
         macro_rules! for_rows {
             ($($rows:literal)*) => {
                 match rows {
-                    $($rows if const { $rows <= 2 || $rows <= R::S::TILE_ROWS && PANELS <= R::S::TILE_VECTORS } => {
+                    $($rows if const { $rows <= 2 || $rows <= R::TILE_ROWS && PANELS <= R::S::TILE_VECTORS } => {
                         recipe.enter(#[inline(always)] || self.multiply_shaped::<R, $rows, PANELS>(recipe, count))
                     })*
                     rows => unreachable!("no tile has {rows} rows"),
@@ -137,7 +140,7 @@ impl Tile {
             let mut sums = [[s.splat(0.0); PANELS]; ROWS];
             // SAFETY: every offset stays within the rows and streams that `multiply`'s caller vouches for.
             unsafe {
-                if tile.resume {
+                if tile.resume && !R::STARTS_AFRESH {
                     for row in 0..ROWS {
                         for panel in 0..PANELS {
                             sums[row][panel] = s.load(tile.sums.add(row * row_stride + panel * stream_stride));
@@ -145,6 +148,14 @@ impl Tile {
                     }
                 }
                 recipe.sum(&tile, &mut sums);
+                if tile.resume && R::STARTS_AFRESH {
+                    for row in 0..ROWS {
+                        for panel in 0..PANELS {
+                            let earlier = s.load(tile.sums.add(row * row_stride + panel * stream_stride));
+                            sums[row][panel] = s.add(earlier, sums[row][panel]);
+                        }
+                    }
+                }
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
                         s.store(tile.sums.add(row * row_stride + panel * stream_stride), sums[row][panel]);

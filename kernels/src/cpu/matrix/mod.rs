@@ -3,6 +3,7 @@
 //! A *panel* holds one vector's worth of outputs for every input, a *step* of inputs at a time: a pair, or a group of
 //! quantized ones. A gated matrix alternates the panels of its gate with those of its other part.
 
+pub(crate) mod crossed;
 mod factors;
 pub(crate) mod fixed;
 pub(crate) mod floats;
@@ -27,6 +28,7 @@ pub struct Matrix {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Floats(Dtype),
+    Crossed,
     Fixed,
     Integers(Bits),
 }
@@ -58,6 +60,7 @@ impl Shape {
     pub(crate) fn steps(&self) -> usize {
         match self.form {
             Form::Floats(_) => self.inputs.div_ceil(2),
+            Form::Crossed => self.inputs.div_ceil(crossed::BLOCK) * self.lanes,
             Form::Fixed => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
             Form::Integers(_) => self.inputs.div_ceil(rounding::GROUP),
         }
@@ -67,6 +70,7 @@ impl Shape {
         self.lanes
             * match self.form {
                 Form::Floats(held) => self.steps() * held.bytes() / 2,
+                Form::Crossed => crossed::vectors(self.steps()),
                 Form::Fixed => fixed::vectors(self.steps()),
                 Form::Integers(bits) => integers::vectors(bits, self.steps()),
             }
@@ -103,6 +107,14 @@ impl Matrix {
             (Values::F16(rows), _) => floats::fill(panel, shape, lane, rows, |value| value),
         });
         Ok(matrix)
+    }
+
+    /// In float32. The instruction set has vectors of [`MAX_LANES`](super::simd::MAX_LANES).
+    pub(crate) fn crossed(cpu: &Cpu, parts: &[Tensor], fusion: Fusion) -> Result<Self> {
+        let (parts, isa) = (parts.iter().map(|part| on_host(part, DType::F32)).collect::<Result<Vec<_>>>()?, cpu.isa);
+        Self::by_lanes(cpu, &parts, fusion, Form::Crossed, |panel, lane, row, _| {
+            with_simd!(isa, |s| vectorized!(s, crossed::fill_lane(s, panel, lane, row)))
+        })
     }
 
     pub(crate) fn of_integers(
@@ -208,6 +220,7 @@ impl Matrix {
                     Form::Floats(Dtype::F32) => floats::read_lane::<f32>(panel, shape, lane, to),
                     Form::Floats(Dtype::Bf16) => floats::read_lane::<bf16>(panel, shape, lane, to),
                     Form::Floats(Dtype::F16) => floats::read_lane::<f16>(panel, shape, lane, to),
+                    Form::Crossed => unreachable!("a table is not crossed"),
                     Form::Fixed => fixed::read_lane(shape.lanes, panel, lane, to),
                     Form::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel, lane, to)),
                 }

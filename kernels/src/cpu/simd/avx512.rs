@@ -58,6 +58,7 @@ impl Simd for Avx512 {
         fn to_integers(a: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(a)) }
         fn to_floats(a: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(a)) }
         fn in_order(a: __m512) -> __m512 { in_order(a) }
+        fn fma_in_place(a: __m512, b: __m512, sum: __m512) -> __m512 { fma_in_place(a, b, sum) }
         fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn max_lanes(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
     }
@@ -93,4 +94,20 @@ fn in_order(mut a: __m512) -> __m512 {
     // SAFETY: it is no instruction at all.
     unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
     a
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn fma_in_place(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: it is an instruction of AVX-512F, which touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vfmadd231ps {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) a,
+            in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

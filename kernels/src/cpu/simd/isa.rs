@@ -13,6 +13,8 @@ use super::{Dots, Portable, Simd};
 pub struct Isa {
     name: &'static str,
     pub(crate) proof: Proof,
+    /// Whether it is AVX-512 on a processor that adds two vectors while it multiplies two.
+    pub(crate) has_spare_adders: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,7 +114,9 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     fn of_this_architecture() -> Vec<Option<Isa>> {
         let (wide, narrow) = (Avx512::detect(), Avx2::detect());
+        let zen5 = |proof| Self { has_spare_adders: true, ..Self::new("avx512-zen5", Proof::Vnni512(proof)) };
         vec![
+            wide.and_then(Vnni512::detect).filter(|_| is_zen5()).map(zen5),
             wide.and_then(Vnni512::detect).map(|proof| Self::new("avx512-vnni", Proof::Vnni512(proof))),
             wide.map(|proof| Self::new("avx512", Proof::Avx512(proof))),
             narrow.and_then(Vnni256::detect).map(|proof| Self::new("avx2-vnni", Proof::Vnni256(proof))),
@@ -135,7 +139,7 @@ impl Isa {
     }
 
     fn new(name: &'static str, proof: Proof) -> Self {
-        Self { name, proof }
+        Self { name, proof, has_spare_adders: false }
     }
 
     pub fn best() -> Isa {
@@ -175,6 +179,17 @@ impl Isa {
         }
         with_simd!(self, |simd| lanes_of(simd))
     }
+}
+
+/// Or a later one of AMD's.
+#[cfg(target_arch = "x86_64")]
+fn is_zen5() -> bool {
+    const FAMILY: u32 = 0x1a;
+    #[allow(unused_unsafe, reason = "it is safe only in newer versions of Rust")]
+    // SAFETY: every x86-64 processor has the instruction, and these two leaves.
+    let (vendor, version) = unsafe { (std::arch::x86_64::__cpuid(0), std::arch::x86_64::__cpuid(1).eax) };
+    [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+        && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= FAMILY
 }
 
 impl fmt::Display for Isa {

@@ -79,6 +79,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
         a
     }
 
+    /// As [`Simd::fma`] and then [`Simd::in_order`], and the sum stays in its register.
+    #[inline(always)]
+    fn fma_in_place(self, a: Self::V, b: Self::V, sum: Self::V) -> Self::V {
+        self.in_order(self.fma(a, b, sum))
+    }
+
     /// # Safety
     /// `from` is readable for `LANES` values.
     unsafe fn load(self, from: *const f32) -> Self::V;
