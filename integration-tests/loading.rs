@@ -256,3 +256,12 @@ fn inspect_tells_how_a_model_would_load_or_why_it_cannot() {
     assert!(!ok && refusal["ok"] == false && !inspect("").0);
     assert_mentions(refusal["cause"].as_str().unwrap(), &["no weights", "pytorch_model.bin"]);
 }
+
+#[test]
+fn a_null_size_is_named_whether_its_default_fits_or_not() {
+    let tiny = Tiny::new("t5");
+    tiny.set("config.json", json!({"relative_attention_max_distance": null}));
+    assert_mentions(&tiny.launch().start().start_log, &["`relative_attention_max_distance` is null", "128"]);
+    tiny.set("config.json", json!({"d_model": null}));
+    assert_mentions(&tiny.launch().refusal(), &["[37, 512]", "`d_model` is null, so the default 512", "trained with"]);
+}

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{FLOAT32, assert_recorded, predict};
 use crate::cuda::assert_near;
-use crate::support::{Launch, Tiny, assert_mentions};
+use crate::support::{Launch, MockHub, Tiny, assert_mentions};
 
 #[test]
 fn a_state_dict_with_old_names_and_its_bases_config_is_a_classifier() {
@@ -46,6 +46,20 @@ fn early_files_of_sentence_transformers_read_like_the_present_ones() {
         for index in [1, 4] {
             let shouted = json!({"inputs": case["inputs"][index].as_str().unwrap().to_uppercase()});
             assert_near(&predict(&server, &shouted), &case["answer"][index], FLOAT32);
+        }
+    }
+}
+
+#[test]
+fn a_hub_model_comes_with_its_modules_also_from_a_mirror_and_from_the_cache() {
+    let tiny = Tiny::encoder("bert-pooled");
+    for lacks_api in [false, true] {
+        let hub = MockHub::start();
+        hub.push("team/embedder", "main", tiny.folder());
+        hub.state().lacks_api = lacks_api;
+        for offline in ["0", "1"] {
+            let server = hub.launch("team/embedder").env("HF_HUB_OFFLINE", offline).start();
+            assert_recorded(&server, &tiny.recording, FLOAT32);
         }
     }
 }

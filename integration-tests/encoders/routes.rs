@@ -91,6 +91,11 @@ fn a_text_is_cut_only_where_sentence_transformers_would_or_on_request() {
     assert_eq!(cut(&server, &with(&long, json!({"truncate": true}))), ["1", "41"]);
     let first = vectors(&server, json!({"input": "t5 t6 t7", "truncate_prompt_tokens": 4}));
     assert_eq!(first, vectors(&server, json!({"input": "t5 t6"})));
+    let parameters = json!({"max_length": 4, "truncation_direction": "Left", "dimensions": 3});
+    let last: Vec<f32> =
+        serde_json::from_value(server.json("/predict", &json!({"inputs": "t4 t5 t6", "parameters": parameters})))
+            .unwrap();
+    assert_eq!(last, first[0][..3]);
     plain.set("tokenizer_config.json", json!({"truncation_side": "left"}));
     assert_eq!(first, vectors(&plain.launch().start(), json!({"input": "t4 t5 t6", "truncate_prompt_tokens": 4})));
 }

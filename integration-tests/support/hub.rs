@@ -70,11 +70,9 @@ impl MockHub {
 
     /// Commits the files of `folder`, and returns the commit.
     pub fn push(&self, id: &str, revision: &str, folder: &Path) -> String {
-        let file =
-            |entry: std::fs::DirEntry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap());
         let mut state = self.state();
         let sha = format!("{:040x}", state.commits.len() + 1);
-        state.commits.insert(sha.clone(), std::fs::read_dir(folder).unwrap().flatten().map(file).collect());
+        state.commits.insert(sha.clone(), files_under(folder, ""));
         state.revisions.extend([revision, &sha].map(|revision| ((id.into(), revision.into()), sha.clone())));
         sha
     }
@@ -146,8 +144,8 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
     match (&seen.path.split('/').skip(1).collect::<Vec<_>>()[..], fault) {
         _ if state.is_down => refuse(503),
         (_, Some(Fault::Status(status))) => refuse(status),
-        (["storage", sha, file], _) => {
-            let content = &state.commits[*sha][*file];
+        (["storage", sha, file @ ..], _) => {
+            let content = &state.commits[*sha][&file.join("/")];
             let range = seen.range.as_ref().filter(|_| !matches!(fault, Some(Fault::WholeFile)));
             let Some((first, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) else {
                 return (200, String::new(), content.clone());
@@ -169,8 +167,9 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
                 json!({"sha": sha, "pipeline_tag": "translation", "siblings": files}).to_string().into(),
             )
         }
-        ([owner, name, "resolve", revision, file], _) => {
-            let found = sha_of(owner, name, revision).and_then(|sha| Some((sha, state.commits[sha].get(*file)?)));
+        ([owner, name, "resolve", revision, file @ ..], _) => {
+            let file = file.join("/");
+            let found = sha_of(owner, name, revision).and_then(|sha| Some((sha, state.commits[sha].get(&file)?)));
             let Some((sha, content)) = found else { return refuse(404) };
             let (commit, etag) = (format!("x-repo-commit: {sha}\r\n"), format!("\"{:08x}\"", crc32fast::hash(content)));
             if !file.ends_with(".safetensors") && !file.ends_with(".bin") {
@@ -188,4 +187,12 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
         }
         _ => refuse(404),
     }
+}
+
+fn files_under(folder: &Path, prefix: &str) -> BTreeMap<String, Vec<u8>> {
+    let files = |entry: std::fs::DirEntry| match (format!("{prefix}{}", entry.file_name().display()), entry.path()) {
+        (name, path) if path.is_dir() => files_under(&path, &format!("{name}/")),
+        (name, path) => [(name, std::fs::read(path).unwrap())].into(),
+    };
+    std::fs::read_dir(folder).unwrap().flatten().flat_map(files).collect()
 }

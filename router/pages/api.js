@@ -5,6 +5,8 @@
  * @property {string} model_id
  * @property {string} model_dtype
  * @property {string} model_device_type
+ * @property {string} task
+ * @property {string[]} [labels]
  * @property {boolean} is_encoder_decoder
  * @property {boolean} has_chat_template
  * @property {number} max_total_tokens
@@ -34,7 +36,31 @@ export async function request(route, options) {
   if (response.status === 401) throw new KeyNeeded("This server needs its API key.");
   // A proxy's error may not be JSON.
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status} ${response.statusText}`);
+  throw new Error(body?.error?.message ?? body?.error ?? `The server answered ${response.status} ${response.statusText}`);
+}
+
+/** @param {Call} call @param {AbortSignal} signal */
+async function post({ route, body, key }, signal) {
+  if (/[^ -~]/.test(key)) throw new KeyNeeded("An API key has only ASCII characters.");
+  return request(route, {
+    method: "POST",
+    headers: { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) },
+    body: JSON.stringify(body),
+    signal,
+  }).catch((error) => {
+    throw error instanceof KeyNeeded && key ? new KeyNeeded("The server refused that API key.") : error;
+  });
+}
+
+/**
+ * As `generate`, for a reply that comes whole.
+ * @param {Call} call
+ * @param {(reply: any) => string} read
+ * @param {AbortSignal} signal
+ * @returns {AsyncGenerator<Delta>}
+ */
+export async function* answer(call, read, signal) {
+  yield { text: read(await (await post(call, signal)).json()), reasoning: "", tokens: [], finish: null };
 }
 
 /**
@@ -45,15 +71,7 @@ export async function request(route, options) {
  */
 export async function* generate({ route, body, key }, alternatives, signal) {
   const scores = "messages" in body ? { logprobs: true, top_logprobs: alternatives } : { logprobs: alternatives };
-  if (/[^ -~]/.test(key)) throw new KeyNeeded("An API key has only ASCII characters.");
-  const response = await request(route, {
-    method: "POST",
-    headers: { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) },
-    body: JSON.stringify({ ...body, ...scores, stream: true }),
-    signal,
-  }).catch((error) => {
-    throw error instanceof KeyNeeded && key ? new KeyNeeded("The server refused that API key.") : error;
-  });
+  const response = await post({ route, body: { ...body, ...scores, stream: true }, key }, signal);
   for await (const data of events(response)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);

@@ -1,6 +1,6 @@
 // The page for trying the model: its controls, and one request at a time.
 
-import { generate, KeyNeeded, request } from "./api.js";
+import { answer, generate, KeyNeeded, request } from "./api.js";
 import { announce, clearError, find, showError } from "./dom.js";
 import { Reply } from "./reply.js";
 import { hideAlternatives } from "./tokens.js";
@@ -59,7 +59,10 @@ async function run(view, info) {
   announce("Generating");
   let frame = 0;
   try {
-    for await (const delta of generate(call, Math.min(ALTERNATIVES, info.max_top_n_tokens), controller.signal)) {
+    const deltas = view.read
+      ? answer(call, view.read, controller.signal)
+      : generate(call, Math.min(ALTERNATIVES, info.max_top_n_tokens), controller.signal);
+    for await (const delta of deltas) {
       reply.add(delta);
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(() => draw(reply));
@@ -101,7 +104,7 @@ function arrange({ mode, words, settings: initial }, info) {
   find("input-label", HTMLElement).classList.toggle("unseen", mode === "chat");
   input.placeholder = words.placeholder;
   for (const field of fields) Object.assign(field, { value: initial[field.name] ?? "", placeholder: "default" });
-  showSettings(matchMedia("(width >= 64rem)").matches);
+  showSettings(mode !== "encoding" && matchMedia("(width >= 64rem)").matches);
   input.focus();
 }
 

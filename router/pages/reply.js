@@ -65,6 +65,7 @@ export class Reply {
     // What is left is no part of the text, such as an end token.
     for (const span of this.#place(this.answer)) span.className = "silent";
     this.element.ariaBusy = "false";
+    if (this.#count === 0) this.#figures.textContent = `${Math.round(performance.now() - this.#times.sent)} ms`;
   }
 
   draw() {

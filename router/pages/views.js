@@ -7,12 +7,13 @@ import { markdown } from "./markdown.js";
 /** @import { Render, Reply } from "./reply.js" */
 /**
  * @typedef {object} View
- * @property {"chat" | "completion" | "translation"} mode As in the page's `data-modes`.
+ * @property {"chat" | "completion" | "translation" | "encoding"} mode As in the page's `data-modes`.
  * @property {{ label: string, placeholder: string, action: string, hint: string }} words
  * @property {Record<string, string>} settings What the settings start with.
  * @property {string} route
  * @property {Render} render
  * @property {(text: string) => Record<string, unknown>} body
+ * @property {(reply: any) => string} [read] For a route that answers with one object, and not a stream.
  * @property {(text: string, reply: Reply) => () => void} show Returns what to call when the reply has ended.
  */
 
@@ -82,8 +83,43 @@ const completion = {
   },
 };
 
+/** @type {View} */
+const classification = {
+  ...translation,
+  mode: "encoding",
+  words: { ...translation.words, label: "Text", placeholder: "The text for the model to classify" },
+  route: "predict",
+  body: (inputs) => ({ inputs, parameters: { top_k: null } }),
+  /** @param {{ label: string, score: number }[]} labels */
+  read: (labels) => labels.map(({ label, score }) => `${score.toFixed(4)}  ${label}`).join("\n"),
+};
+
+/** @type {View} */
+const embedding = {
+  ...classification,
+  words: { ...classification.words, placeholder: "The text for the model to embed" },
+  route: "v1/embeddings",
+  body: (input) => ({ input }),
+  read: ({ data }) => `[${data[0].embedding.join(", ")}]`,
+};
+
+/** @type {View} */
+const ranking = {
+  ...classification,
+  words: { ...classification.words, placeholder: "A query, then a document on each line" },
+  route: "v1/rerank",
+  body(text) {
+    const [query, ...documents] = text.split("\n").filter((line) => line.trim());
+    return { query, documents };
+  },
+  /** @param {{ results: { relevance_score: number, document: { text: string } }[] }} reply */
+  read: ({ results }) => results.map((it) => `${it.relevance_score.toFixed(4)}  ${it.document.text}`).join("\n"),
+};
+
 /** @param {Info} info */
 export function viewFor(info) {
+  if (info.task === "feature-extraction") return embedding;
+  if (info.labels) return info.labels.length === 1 ? ranking : classification;
   if (info.is_encoder_decoder) return translation;
   return info.has_chat_template ? chat : completion;
 }

@@ -1,6 +1,7 @@
 //! A file of settings, read field by field.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -20,12 +21,14 @@ pub(crate) struct Config {
     file: String,
     fields: Map<String, Value>,
     faults: Rc<RefCell<Vec<LoadError>>>,
+    /// The numbers that are null, and the defaults that were taken for them.
+    nulls: Rc<RefCell<BTreeMap<String, String>>>,
 }
 
 impl Config {
     pub(crate) fn read(path: &Path) -> Result<Self, LoadError> {
         let file = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Self { file, fields: read_json(path)?, faults: Rc::default() })
+        Ok(Self { file, fields: read_json(path)?, faults: Rc::default(), nulls: Rc::default() })
     }
 
     /// The fields of an object, as if they were a `config.json`.
@@ -34,6 +37,7 @@ impl Config {
             file: "config.json".into(),
             fields: object.as_object().cloned().unwrap_or_default(),
             faults: Rc::default(),
+            nulls: Rc::default(),
         }
     }
 
@@ -72,6 +76,7 @@ impl Config {
                 name.ends_with("softcapping") || ["sliding_window", "num_key_value_heads"].contains(&&**name);
             let is_given = self.has(name) || keeps_null && self.fields.contains_key(name);
             if !is_given {
+                value.as_number().into_iter().for_each(|default| self.note_if_null(name, default));
                 config.set(name, value.clone());
             }
         }
@@ -86,6 +91,18 @@ impl Config {
             .filter(|(alias, _)| self.has(alias))
             .for_each(|(alias, name)| config.set(name, self.fields[*alias].clone()));
         config
+    }
+
+    fn note_if_null(&self, name: &str, default: impl ToString) {
+        if self.fields.get(name).is_some_and(Value::is_null) {
+            self.nulls.borrow_mut().insert(name.into(), default.to_string());
+        }
+    }
+
+    /// Each size that was read as its default because it is null, in words.
+    pub(crate) fn nulls(&self) -> Vec<String> {
+        let told = |(name, default)| format!("in {}, `{name}` is null, so the default {default} was taken", self.file);
+        self.nulls.borrow().iter().map(told).collect()
     }
 
     /// A null field is an absent one.
@@ -126,7 +143,7 @@ impl Config {
     pub(crate) fn section(&self, name: &str) -> Option<Config> {
         let fields: Map<String, Value> = self.optional(name)?;
         let file = format!("`{name}` in {}", self.file);
-        (!fields.is_empty()).then(|| Self { file, fields, faults: self.faults.clone() })
+        (!fields.is_empty()).then(|| Self { file, fields, faults: self.faults.clone(), nulls: self.nulls.clone() })
     }
 
     pub(crate) fn size(&self, name: &str, default: usize) -> usize {
@@ -143,6 +160,7 @@ impl Config {
     }
 
     pub(crate) fn count(&self, name: &str, default: usize, most: usize) -> usize {
+        self.note_if_null(name, default);
         let count = self.or(name, default);
         if !(1..=most).contains(&count) {
             self.invalid(name, &format!("it must be from 1 to {most}"));

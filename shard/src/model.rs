@@ -62,7 +62,9 @@ impl Model {
             (readout, pools_prompt) = modules.readout(spec.width(), &mut checkpoint)?;
             spec.network.head = Head::Embedding(readout);
         }
-        let resolved = resolve(&spec, &checkpoint, adapter.as_ref())?;
+        let mut resolved =
+            resolve(&spec, &checkpoint, adapter.as_ref()).map_err(|error| blame_nulls(&config, error))?;
+        resolved.fallbacks.extend(config.nulls());
         let first_twin = |(index, name): (usize, &String)| {
             let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
             (name.clone(), twin.unwrap_or(name).clone())
@@ -295,5 +297,16 @@ impl Model {
         self.spec.network.stacks().flat_map(|stack| &stack.layers).any(|layer| {
             matches!(&layer.feed_forward.body, FeedForward::Dense(it) if it.down.weights.parts[0].name == slot.parts[0].name)
         })
+    }
+}
+
+/// Weights of the wrong shape do not say which field is wrong, and a null one is the likeliest.
+fn blame_nulls(config: &Config, error: LoadError) -> LoadError {
+    match config.nulls().join("\n") {
+        none if none.is_empty() => error,
+        nulls => LoadError::new(
+            format!("{}\n{nulls}", error.cause),
+            format!("{}\nGive a null field the value that the model was trained with.", error.remedy),
+        ),
     }
 }

@@ -32,7 +32,9 @@ fn length(values: &[f32]) -> f64 {
 #[test]
 fn a_layers_product_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_batch() {
     let sizes = [(1, 96, 50), (29, 85, 7), (13, 191, 65), (101, 288, 33), (110, 1024, 49), (8, 40, 20)];
-    for (isa, (count, inputs, outputs)) in super::instruction_sets().into_iter().flat_map(|isa| sizes.map(|it| (isa, it))) {
+    for (isa, (count, inputs, outputs)) in
+        super::instruction_sets().into_iter().flat_map(|isa| sizes.map(|it| (isa, it)))
+    {
         let (mut input, weights) = (rows(count, inputs, 0), rows(outputs, inputs, 1 << 30));
         let multiply = |threads: usize, input: &[f32], batch: usize| {
             let cpu = Cpu::new(isa, threads).unwrap();
@@ -48,7 +50,8 @@ fn a_layers_product_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_ba
         };
         let together = multiply(3, &input, count);
         for (at, &got) in together.iter().enumerate() {
-            let (row, column) = (&input[at / outputs * inputs..][..inputs], &weights[at % outputs * inputs..][..inputs]);
+            let (row, column) =
+                (&input[at / outputs * inputs..][..inputs], &weights[at % outputs * inputs..][..inputs]);
             let exact: f64 = row.iter().zip(column).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
             let allowed = 2e-6 * length(row) * length(column) + 1e-14;
             assert!((f64::from(got) - exact).abs() <= allowed, "{isa}, {inputs} inputs: {got} is not {exact}");

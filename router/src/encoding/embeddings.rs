@@ -11,10 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::service::normalize;
 use super::{Item, Reading, Truncation};
 use crate::Service;
-use crate::error::{Error, require};
+use crate::error::Error;
 use crate::http::Body;
 use crate::openai::Refusal;
 
@@ -83,21 +82,14 @@ impl InputUsage {
     Refusal,
 ))]
 pub(super) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
-    let (embedder, body) = (service.embedder()?, body.parse::<EmbeddingsBody>()?);
-    let most = embedder.dimensions;
-    require("dimensions", body.dimensions, format!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
+    service.embedder()?;
+    let body: EmbeddingsBody = body.parse()?;
     let truncation = truncation(body.truncate, body.truncate_prompt_tokens);
     let reading = Reading { truncation, prompt_name: body.prompt_name, ..Reading::new("input") };
-    let encoded = service.embed(items(body.input)?, reading).await?;
+    let encoded = service.embed(items(body.input)?, reading, body.dimensions).await?;
 
-    let (headers, usage, is_normalized) = (encoded.headers(), InputUsage::of(encoded.tokens), embedder.is_normalized);
-    let embedding = move |(index, mut values): (usize, Vec<f32>)| {
-        if let Some(count) = body.dimensions.filter(|&count| count < most) {
-            values.truncate(count);
-            if is_normalized {
-                normalize(&mut values);
-            }
-        }
+    let (headers, usage) = (encoded.headers(), InputUsage::of(encoded.tokens));
+    let embedding = move |(index, values): (usize, Vec<f32>)| {
         let embedding = match body.encoding_format {
             Some(EncodingFormat::Base64) => {
                 let bytes: Vec<[u8; 4]> = values.into_iter().map(f32::to_le_bytes).collect();

@@ -13,12 +13,9 @@ use axum::Router;
 use axum::routing::post;
 use utoipa::OpenApi;
 
-#[allow(unused_imports)]
-pub(crate) use self::passages::{Item, Reading, Truncation};
-#[allow(unused_imports)]
+use self::passages::{Item, Reading, Truncation};
 pub(crate) use self::pipeline::{Answer, Label, pipeline};
-#[allow(unused_imports)]
-pub(crate) use self::service::Encoded;
+use self::service::Encoded;
 pub use self::task::{Classifier, Embedder, Squash, Task};
 use crate::Service;
 

@@ -38,6 +38,8 @@ pub(crate) struct Reading {
     /// Where the request has them.
     pub(crate) field: &'static str,
     pub(crate) truncation: Truncation,
+    /// Whether a cut takes a text's start, if not as the tokenizer says.
+    pub(crate) cuts_start: Option<bool>,
     /// One of an embedding model's prompts, in place of its default one.
     pub(crate) prompt_name: Option<String>,
     pub(crate) waits_for_room: bool,
@@ -54,6 +56,7 @@ struct Reader<'a> {
     prompt: &'a str,
     limit: usize,
     cuts: bool,
+    cuts_start: bool,
     last_first: Option<(Arc<str>, Vec<Token>)>,
 }
 
@@ -65,7 +68,7 @@ impl Truncation {
 
 impl Reading {
     pub(crate) fn new(field: &'static str) -> Self {
-        Self { field, truncation: Truncation::Usual, prompt_name: None, waits_for_room: false }
+        Self { field, truncation: Truncation::Usual, cuts_start: None, prompt_name: None, waits_for_room: false }
     }
 
     /// It tokenizes, so it belongs on a thread that may block.
@@ -82,7 +85,8 @@ impl Reading {
                 (count, true)
             }
         };
-        let mut reader = Reader { validator, embedder, prompt: self.prompt(embedder)?, limit, cuts, last_first: None };
+        let (prompt, cuts_start) = (self.prompt(embedder)?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
+        let mut reader = Reader { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
         let unpooled = reader.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
         let (mut read, is_alone) = (Passages { passages: Vec::new(), truncated: 0 }, items.len() == 1);
         for (index, item) in items.into_iter().enumerate() {
@@ -122,7 +126,7 @@ impl Reader<'_> {
         if self.embedder.is_some_and(|it| it.lowers_case) {
             text = text.to_lowercase().into();
         }
-        self.validator.tokenizer.encode_kept_side(&text, count)
+        self.validator.tokenizer.encode_kept_side(&text, count, self.cuts_start)
     }
 
     /// The passage, and whether it was cut.
@@ -149,7 +153,7 @@ impl Reader<'_> {
             let reason = format!("`{place}` must have at most {limit} tokens, unless {remedy} is true. Given: {given}");
             return Err(Error::TooLong { field, reason });
         }
-        let passage = tokenizer.passage(&first, second.as_deref(), limit);
+        let passage = tokenizer.passage(&first, second.as_deref(), limit, self.cuts_start);
         match passage.tokens.len() {
             0 => Err(Error::invalid(place, "cannot be empty")),
             framing if framing > limit => {

@@ -38,12 +38,25 @@ struct Parameters {
     truncation: Option<Value>,
     /// Cut to this many tokens.
     max_length: Option<usize>,
+    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    truncation_direction: Option<Side>,
+    /// Keep only this many of an embedding's first values.
+    dimensions: Option<usize>,
     /// One of an embedding model's prompts.
     prompt_name: Option<String>,
     /// Scale each embedding to unit length, if the model does not.
     #[serde(alias = "normalize_embeddings")]
     normalize: Option<bool>,
     add_special_tokens: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Side {
+    #[serde(alias = "Left")]
+    Left,
+    #[serde(alias = "Right")]
+    Right,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -76,7 +89,6 @@ pub(super) async fn predict(State(service): State<Arc<Service>>, body: Body) -> 
 }
 
 /// Answers one `{"inputs": ..., "parameters": {...}}`. The service's input key may stand in for `inputs`.
-#[allow(dead_code)]
 pub(crate) async fn pipeline(service: &Service, body: Body, waits_for_room: bool) -> Result<Answer, Error> {
     Ok(answer(service, body, waits_for_room).await?.0)
 }
@@ -95,7 +107,7 @@ async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(
     };
     let reading = parameters.reading(waits_for_room)?;
     let Task::Classify(classifier) = service.task() else {
-        let mut encoded = service.embed(items, reading).await?;
+        let mut encoded = service.embed(items, reading, parameters.dimensions).await?;
         let mut vectors = std::mem::take(&mut encoded.vectors);
         vectors.iter_mut().filter(|_| parameters.normalize == Some(true)).for_each(|vector| normalize(vector));
         return Ok((if is_list { Answer::Embeddings(vectors) } else { Answer::Embedding(vectors.remove(0)) }, encoded));
@@ -135,7 +147,8 @@ impl Parameters {
         };
         let length = self.max_length.filter(|_| cuts != Some(false));
         let truncation = length.map_or(Truncation::asked(cuts), |count| Truncation::To("max_length", count));
-        Ok(Reading { field: "inputs", truncation, prompt_name: self.prompt_name.clone(), waits_for_room })
+        let cuts_start = self.truncation_direction.map(|side| side == Side::Left);
+        Ok(Reading { field: "inputs", truncation, cuts_start, prompt_name: self.prompt_name.clone(), waits_for_room })
     }
 }
 

@@ -55,10 +55,22 @@ impl Service {
         Ok(encoded)
     }
 
-    pub(crate) async fn embed(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {
-        let dimensions = self.embedder()?.dimensions;
-        let mut encoded = self.encode(items, reading).await?;
-        encoded.vectors.iter_mut().for_each(|vector| vector.truncate(dimensions));
+    /// Unit vectors that are cut to fewer `dimensions` are scaled to unit length again.
+    pub(crate) async fn embed(
+        &self,
+        items: Vec<Item>,
+        reading: Reading,
+        dimensions: Option<usize>,
+    ) -> Result<Encoded, Error> {
+        let &Embedder { dimensions: most, is_normalized, .. } = self.embedder()?;
+        require("dimensions", dimensions, format!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
+        let (mut encoded, dimensions) = (self.encode(items, reading).await?, dimensions.unwrap_or(most));
+        for vector in &mut encoded.vectors {
+            vector.truncate(dimensions);
+            if is_normalized && dimensions < most {
+                normalize(vector);
+            }
+        }
         Ok(encoded)
     }
 

@@ -50,9 +50,9 @@ impl Tokenizer {
     }
 
     /// The texts are cut until they fit in `limit` with their frame, the longer of two first.
-    pub(crate) fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize) -> Passage {
+    pub(crate) fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize, cuts_start: bool) -> Passage {
         let room = limit.saturating_sub(self.framed_length(&[], second.map(|_| &[][..])));
-        let kept = |length: usize, count: usize| if self.cuts_start { length - count..length } else { 0..count };
+        let kept = |length: usize, count: usize| if cuts_start { length - count..length } else { 0..count };
         let Some(second) = second else {
             let tokens = [&self.frame.before, &first[kept(first.len(), room.min(first.len()))], &self.frame.after];
             return Passage { tokens: tokens.concat(), ..Passage::default() };

@@ -25,7 +25,7 @@ pub struct Tokenizer {
     pub(crate) frame: Frame,
     pub(super) pairing: Pairing,
     /// Whether a passage that is too long loses its start, not its end.
-    pub(super) cuts_start: bool,
+    pub(crate) cuts_start: bool,
     pub(crate) languages: Option<Languages>,
     /// For a model that writes with another vocabulary than it reads.
     separate_output: Option<tokenizers::Tokenizer>,
@@ -106,8 +106,13 @@ impl Tokenizer {
     }
 
     /// All of a text's own tokens, or more than twice `count` of them from the side that a passage keeps.
-    pub(crate) fn encode_kept_side(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
-        if self.cuts_start { self.encode_end(text, 2 * count + 1) } else { self.encode_start(text, 2 * count + 1) }
+    pub(crate) fn encode_kept_side(
+        &self,
+        text: &str,
+        count: usize,
+        cuts_start: bool,
+    ) -> tokenizers::Result<Vec<Token>> {
+        if cuts_start { self.encode_end(text, 2 * count + 1) } else { self.encode_start(text, 2 * count + 1) }
     }
 
     /// As [`Tokenizer::encode`], but a cut keeps the start.

@@ -20,8 +20,7 @@ impl Matmul<'_> {
         vectorized!(s, {
             for (row, sums) in task.rows.clone().zip(sums.chunks(task.sums_stride)) {
                 // SAFETY: the caller owns this row of these panels.
-                let (to, sums) =
-                    (unsafe { output.part(row, columns.clone()) }, &sums[..task.panels.len() * S::LANES]);
+                let (to, sums) = (unsafe { output.part(row, columns.clone()) }, &sums[..task.panels.len() * S::LANES]);
                 // With a loop of its own, each activation keeps its constants in registers.
                 let fusion = self.shape.fusion;
                 match self.activation {
@@ -38,7 +37,14 @@ impl Matmul<'_> {
 }
 
 #[inline(always)]
-fn store<S: Simd>(s: S, activation: Activation, fusion: Fusion, sums: &[f32], biases: [Option<&[f32]>; 2], to: &mut [f32]) {
+fn store<S: Simd>(
+    s: S,
+    activation: Activation,
+    fusion: Fusion,
+    sums: &[f32],
+    biases: [Option<&[f32]>; 2],
+    to: &mut [f32],
+) {
     let to = to.chunks_exact_mut(S::LANES).enumerate();
     match fusion {
         Fusion::Stacked => {
