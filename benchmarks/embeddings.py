@@ -3,8 +3,8 @@
     pip install sentence-transformers onnxruntime onnx
     python benchmarks/embeddings.py target/release/penstock
 
-Each goes from text to unit vectors in float32. Penstock does so over HTTP, and its client shares the cores. The peers run
-in this process, on batches sorted by length, with the graph and the batch size that a trial found fastest.
+Each goes from text to unit vectors in float32. Penstock does so over HTTP, and its client shares the cores. The peers
+run in this process, on batches sorted by length, with the graph and the batch size that a trial found fastest.
 """
 
 import argparse
@@ -71,7 +71,10 @@ def penstock(binary: str) -> Iterator[Embed]:
         parts = [texts[start : start + REQUEST_TEXTS] for start in range(0, len(texts), REQUEST_TEXTS)]
         return numpy.concatenate(list(clients.map(ask, parts)))
 
-    with subprocess.Popen([binary, *flags], stderr=subprocess.DEVNULL) as server, ThreadPoolExecutor(CLIENTS) as clients:
+    with (
+        subprocess.Popen([binary, *flags], stderr=subprocess.DEVNULL) as server,
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
         try:
             while server.poll() is None:
                 try:

@@ -36,7 +36,9 @@ export async function request(route, options) {
   if (response.status === 401) throw new KeyNeeded("This server needs its API key.");
   // A proxy's error may not be JSON.
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? body?.error ?? `The server answered ${response.status} ${response.statusText}`);
+  throw new Error(
+    body?.error?.message ?? body?.error ?? `The server answered ${response.status} ${response.statusText}`,
+  );
 }
 
 /** @param {Call} call @param {AbortSignal} signal */

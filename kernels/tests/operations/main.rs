@@ -13,7 +13,12 @@ use penstock_kernels::checks::{Operation, Plan, ProductShape, Subject, Verdict, 
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::{Dtype, Fusion};
 
+/// Without the one that differs from the next only in a layer's matrix.
 fn instruction_sets() -> Vec<Isa> {
+    all_instruction_sets().into_iter().filter(|isa| isa.name() != "avx512-zen5").collect()
+}
+
+fn all_instruction_sets() -> Vec<Isa> {
     let available = Isa::available();
     let Ok(names) = env::var("OPERATIONS_KERNELS") else { return available };
     let find = |name| available.iter().copied().find(|isa| isa.name() == name);

@@ -145,7 +145,13 @@ impl Search<'_> {
         if let Some((alias, (name, stored))) = part.alias.as_ref().and_then(|it| Some((it, self.names.get(&it.name)?)))
         {
             if self.used.insert(name) {
-                self.resolved.fallbacks.push(format!("{} ← {name}: other name", part.name));
+                let rule = match name.rsplit('.').next() {
+                    Some("gamma" | "beta") => "each norm's weight and bias ← gamma and beta: other names".into(),
+                    _ => format!("{} ← {name}: other name", part.name),
+                };
+                if self.resolved.fallbacks.last() != Some(&rule) {
+                    self.resolved.fallbacks.push(rule);
+                }
                 self.faults.check(name, stored, &alias.shape);
             }
             let stretch = (stored.shape == alias.shape).then(|| stored.stretch(alias.start, &part.shape))?;
