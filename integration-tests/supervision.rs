@@ -79,17 +79,18 @@ fn streams_go_on_after_a_cuda_shard_is_killed_with_two_steps_in_flight() {
 }
 
 #[test]
-fn an_archive_is_still_there_for_a_restart_and_the_prefix_cache_is_not() {
+fn a_restart_unpacks_an_archive_again_and_starts_with_an_empty_prefix_cache() {
     let (tiny, scratch) = (Tiny::new("llama"), tempfile::tempdir().unwrap());
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     archive.append_dir_all(".", tiny.folder()).unwrap();
     let path = scratch.path().join("model.tar.gz");
     std::fs::File::create(&path).unwrap().write_all(&archive.into_inner().unwrap().finish().unwrap()).unwrap();
-    let (server, prompt) = (Launch::new(path).start(), "t5 t6 t7 ".repeat(30));
+    let (server, prompt) = (Launch::new(path).env("TMPDIR", scratch.path()).start(), "t5 t6 t7 ".repeat(30));
     let before = server.generate(&prompt, json!({"max_new_tokens": 8}));
     kill_a_shard(&server);
     assert_eq!(server.generate(&prompt, json!({"max_new_tokens": 8})), before);
     assert_eq!(server.metric("penstock_prefix_hit_tokens"), 0.0);
+    eventually("only the archive is left", || scratch.path().read_dir().unwrap().count() == 1);
 }
 
 #[test]

@@ -13,13 +13,16 @@ fn metrics_have_tgis_names_and_count_what_happened() {
     for _ in 0..2 {
         server.generate(&prompt, json!({"max_new_tokens": 5, "ignore_eos": true}));
     }
-    assert_eq!(server.post("/generate", &json!({"inputs": ""})).status(), 422);
+    // The first is refused by the service, and the second by its dialect.
+    for wrong in [json!({"inputs": ""}), json!({"inputs": "t5", "parameters": {"temperature": -1}})] {
+        assert_eq!(server.post("/generate", &wrong).status(), 422);
+    }
     eventually("the cache is free", || server.metric("penstock_kv_blocks_in_use") == 0.0);
 
     for (name, value) in [
-        ("tgi_request_count", 3),
+        ("tgi_request_count", 4),
         ("tgi_request_success", 2),
-        ("tgi_request_failure{err=\"validation\"}", 1),
+        ("tgi_request_failure{err=\"validation\"}", 2),
         ("tgi_request_input_length_sum", 140),
         ("tgi_request_generated_tokens_sum", 10),
         ("tgi_request_max_new_tokens_sum", 10),
@@ -31,7 +34,7 @@ fn metrics_have_tgis_names_and_count_what_happened() {
         ("penstock_inter_token_duration_count", 8),
         ("penstock_prompt_tokens", 140),
         ("penstock_prefix_hit_tokens", 64),
-        ("penstock_http_requests{route=\"/generate\",status=\"422\"}", 1),
+        ("penstock_http_requests{route=\"/generate\",status=\"422\"}", 2),
     ] {
         assert_eq!(server.metric(name), f64::from(value), "{name}");
     }
@@ -50,6 +53,14 @@ fn metrics_have_tgis_names_and_count_what_happened() {
             "\nvllm:cache_config_info{block_size=\"",
         ],
     );
+}
+
+#[test]
+fn without_the_prefix_cache_a_repeated_prompt_is_read_again() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().flags("--disable-prefix-cache").start();
+    let [first, second] = [(); 2].map(|()| server.generate(&"t5 t6 ".repeat(40), json!({"max_new_tokens": 5})));
+    assert_eq!((first, server.metric("penstock_prefix_hit_tokens")), (second, 0.0));
 }
 
 #[test]

@@ -27,7 +27,7 @@ def settings_for(scenario: str, accuracy: bool, count: int, rate: float | None, 
         if settings.FromConfig(copy.name, "gptj", scenario) != 0:
             raise Failure(f"LoadGen cannot read {user_conf}. It should have lines like `gptj.Server.target_qps = 2`.")
     if not user_conf:
-        # Each sample once, since a repeat would come from the prefix cache.
+        # Each sample once.
         settings.min_duration_ms = 0
         settings.min_query_count = settings.max_query_count = count
     if rate:

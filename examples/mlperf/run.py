@@ -57,7 +57,10 @@ def run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         binary = os.environ.get("PENSTOCK") or (str(built) if built.exists() else "penstock")
         # Penstock never takes an absolute path for a hub id.
         model = flags.model_id or str(flags.model_path.expanduser().resolve())
-        url = cleanup.enter_context(started(binary, ["--model-id", model, *flags.server_flags], folder / "server.log"))
+        # LoadGen repeats samples, and the benchmark lets no work be kept from one query for another.
+        fair = [] if flags.accuracy else ["--disable-prefix-cache"]
+        arguments = ["--model-id", model, *fair, *flags.server_flags]
+        url = cleanup.enter_context(started(binary, arguments, folder / "server.log"))
     server = Server(url)
     stored = Answers(folder / "answers.jsonl", describe(server, samples, flags.template)) if flags.accuracy else None
     resumed = len(stored.known) if stored else 0
@@ -93,10 +96,8 @@ def run(flags: argparse.Namespace, cleanup: ExitStack) -> None:
         result |= {"issued": len(issued), "repeated": repeated}
         if not flags.user_conf:
             warn("LoadGen judged one pass over the file. A run of the benchmark's length needs --user-conf.")
-        if repeated:
-            warn(f"{repeated} of {len(issued)} queries repeated a prompt, so the prefix cache flatters this result.")
         if flags.url:
-            warn("If this server has seen these prompts before, its prefix cache flatters this result.")
+            warn("Unless this server has --disable-prefix-cache, prompts that it has seen before flatter this result.")
     (folder / "result.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result, indent=2))
 

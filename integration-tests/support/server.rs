@@ -51,7 +51,6 @@ impl Launch {
     }
 
     /// For a test that runs the process itself.
-    #[allow(dead_code)]
     pub fn command(self) -> Command {
         self.0
     }

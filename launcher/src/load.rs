@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
-use penstock_protocol::{Extras, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
+use penstock_protocol::{Extras, Folders, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
 use penstock_router::{Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
 use penstock_shard::Model;
-use penstock_source::Source;
+use penstock_source::{Source, Unpacked};
 use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
@@ -24,6 +24,7 @@ pub struct Warm {
     flags: Arc<EngineFlags>,
     plan: Plan,
     recipe: Recipe,
+    files: Files,
     shards: Shards,
     policy: Policy,
 }
@@ -32,6 +33,13 @@ pub struct Warm {
 pub struct Loaded {
     pub service: Service,
     pub supervisor: Supervisor,
+    pub files: Files,
+}
+
+/// The served model's. Dropping it removes those that were unpacked, which the shards no longer need.
+pub struct Files {
+    pub folders: Folders,
+    _unpacked: Vec<Unpacked>,
 }
 
 /// What the router needs of the model.
@@ -47,7 +55,8 @@ struct Plan {
 pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     let own_flags = flags.clone();
     let plan = tokio::task::spawn_blocking(move || plan(&own_flags)).await;
-    let (mut plan, mut recipe) = plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
+    let (mut plan, mut recipe, files) =
+        plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
     let (began, mut shards, on_gpu) = (Instant::now(), recipe.spawn()?, plan.machine.on_gpu);
     let compute = match on_gpu {
         true => plan.start_on_gpus(&flags, &mut recipe, &mut shards).await?,
@@ -68,7 +77,14 @@ pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     }
     info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
     let (step_timeout, restarts) = (flags.failure.step_timeout(on_gpu), flags.failure.max_restarts);
-    Ok(Warm { flags, plan, recipe, shards, policy: Policy { step_timeout, restarts, start_time: began.elapsed() } })
+    Ok(Warm {
+        flags,
+        plan,
+        recipe,
+        files,
+        shards,
+        policy: Policy { step_timeout, restarts, start_time: began.elapsed() },
+    })
 }
 
 impl Warm {
@@ -86,6 +102,9 @@ impl Warm {
             unread_tokens: text.max_unread_tokens,
         };
         let engine = Engine::supervised(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
+        if self.flags.compute.disable_prefix_cache {
+            engine.limit_prefix_cache(0);
+        }
         let supervisor = Supervisor::new(engine.clone(), self.shards, self.recipe, self.policy)?;
         validator.template.limit_steps(text.max_template_steps);
         let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
@@ -93,11 +112,12 @@ impl Warm {
         Ok(Loaded {
             service: if text.disable_grammar_support { service.without_grammars() } else { service },
             supervisor,
+            files: self.files,
         })
     }
 }
 
-fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe), LoadError> {
+fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe, Files), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
     let Checked { id, source, model, task, draft, validator, capacity, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
@@ -129,8 +149,10 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe), LoadError> {
     let draft = draft.map(|draft| draft.source);
     let extras = Extras { quantization: model.quantization(), draft: draft.as_ref().map(Source::folders) };
     let plan = Plan { machine, hardware, validator, capacity, identity, task };
-    let (setups, sources) = (plan.setups(flags, &source), [source].into_iter().chain(draft).collect());
-    Ok((plan, Recipe::new(machine, flags.json_output, setups, extras, sources)))
+    let (setups, folders) = (plan.setups(flags, &source), source.folders());
+    let unpacked: Vec<Unpacked> = [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect();
+    let recipe = Recipe::new(machine, flags.json_output, setups, extras, &unpacked);
+    Ok((plan, recipe, Files { folders, _unpacked: unpacked }))
 }
 
 impl Plan {

@@ -42,12 +42,13 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
         () = stop.signal() => return Ok(()),
     };
     let metrics = start_metrics(warm.limits())?;
-    let Loaded { mut service, mut supervisor } = warm.start()?;
+    let Loaded { mut service, mut supervisor, files } = warm.start()?;
     if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
         service = service.with_compute_type(named.into());
     }
     let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
-    let platforms = deployment.serving(&service, &supervisor.folders().config)?;
+    let platforms = deployment.serving(&service, &files.folders.config)?;
+    drop(files);
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;

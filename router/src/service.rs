@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use metrics::counter;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::encoding::Task;
@@ -11,6 +10,7 @@ use crate::error::{Error, require};
 use crate::generation::Generation;
 use crate::grammar::Compiler;
 use crate::request::{GenerationRequest, Input};
+use crate::telemetry::counted;
 use crate::validation::Tokenized;
 use crate::{Engine, Validator};
 
@@ -107,10 +107,7 @@ impl Service {
 
     /// A generation for each input, or none at all.
     pub(crate) async fn generate(&self, request: GenerationRequest) -> Result<Vec<Generation>, Error> {
-        counter!("tgi_request_count").increment(request.inputs.len().max(1) as u64);
-        self.start(request)
-            .await
-            .inspect_err(|error| counter!("tgi_request_failure", "err" => error.label()).increment(1))
+        counted(request.inputs.len().max(1), self.start(request)).await
     }
 
     pub(crate) async fn generate_one(&self, request: GenerationRequest) -> Result<Generation, Error> {

@@ -135,7 +135,10 @@ class Runs(TestCase):
 
         conf = "gptj.Offline.min_query_count = 14\r\ngptj.Offline.min_duration = 0\r\n"
         (self.here / "user.conf").write_text(conf, encoding="utf-8-sig")
-        self.assertIn("7 of 14 queries repeated a prompt", self.succeed(FULL))
+        self.succeed(FULL)
+        self.assertEqual([self.result("Offline/performance")[name] for name in ("issued", "repeated")], [14, 7])
+        log = (self.here / "results/Offline/performance/server.log").read_text()
+        self.assertEqual(set(re.findall(r"cached_tokens=(\d+)", log)), {"0"})
 
     def test_a_cut_counts_spaces_that_the_tokenizer_gives_no_width(self) -> None:
         level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}

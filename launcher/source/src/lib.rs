@@ -7,6 +7,7 @@ pub mod archive;
 mod disk;
 mod folder;
 mod hub;
+mod unpacked;
 
 use std::path::{Path, PathBuf};
 
@@ -14,12 +15,12 @@ use penstock_files::read_json;
 use penstock_protocol::{Folders, LoadError};
 use penstock_shard::WeightFiles;
 use serde::Deserialize;
-use tempfile::TempDir;
 
 pub use self::disk::discard_scratch;
 pub use self::folder::within_archive;
 pub use self::hub::HubOptions;
 use self::hub::Pending;
+pub use self::unpacked::{Archive, Unpacked};
 
 const CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -53,7 +54,7 @@ struct Place {
     sha: Option<String>,
     pipeline_tag: Option<String>,
     pending: Option<Pending>,
-    unpacked: Option<TempDir>,
+    unpacked: Option<Unpacked>,
 }
 
 #[derive(Deserialize)]
@@ -110,6 +111,11 @@ impl Source {
         if has(&self.model.folder) { &self.model.folder } else { &self.whole_model().folder }
     }
 
+    /// What keeps its folders there, if they came of archives.
+    pub fn into_unpacked(self) -> impl Iterator<Item = Unpacked> {
+        self.model.unpacked.into_iter().chain(self.base.and_then(|base| base.unpacked))
+    }
+
     /// The hub's commit.
     pub fn sha(&self) -> Option<String> {
         self.model.sha.clone()
@@ -152,8 +158,7 @@ impl Place {
             Ok(found) if found.is_dir() => folder::check(path, id, options.weights.is_none())
                 .map(|()| Self { folder: folder::with_weights(path), ..Self::default() }),
             Ok(_) => {
-                let unpacked = disk::scratch()?;
-                archive::unpack(path, unpacked.path(), options.largest_archive)?;
+                let unpacked = Unpacked::new(path, options.largest_archive)?;
                 let folder = folder::with_weights(&within_archive(unpacked.path(), id)?);
                 let mut place = Self { folder, ..Self::default() };
                 place.unpacked.replace(unpacked);

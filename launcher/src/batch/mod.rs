@@ -20,7 +20,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use penstock_protocol::{Folders, LoadError};
+use penstock_protocol::LoadError;
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
@@ -35,7 +35,7 @@ use self::output::{Destination, Shape, Tally};
 use self::prompt::Prompter;
 use self::record::counted;
 use crate::flags::EngineFlags;
-use crate::load::{Loaded, load};
+use crate::load::{Files, Loaded, load};
 use crate::stop::Stop;
 use crate::supervisor::Supervisor;
 use crate::system_error;
@@ -56,12 +56,11 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
     let whole = async {
         let (own_engine, output) = (engine.clone(), job.output.clone());
         let plan = blocking(move || Plan::read(&job, &own_engine)).await?;
-        let Loaded { service, supervisor: its } = load(engine).await?.start()?;
+        let Loaded { service, supervisor: its, files } = load(engine).await?.start()?;
         let supervisor = supervisor.insert(its);
         supervisor.engine().limit_prefix_cache(CACHED_TOKENS);
-        let folders = supervisor.folders();
         tokio::select! {
-            tally = async { plan.carry_out(Client::new(service).await?, folders).await } => Ok(report(tally?, &output)),
+            tally = async { plan.carry_out(Client::new(service).await?, files).await } => Ok(report(tally?, &output)),
             given_up = supervisor.run() => Err(unfinished(given_up)),
         }
     };
@@ -96,13 +95,14 @@ impl Plan {
         Ok(Self { input, prompter, generation, destination, identity })
     }
 
-    async fn carry_out(self, client: Client, folders: Folders) -> Result<Tally, LoadError> {
+    async fn carry_out(self, client: Client, files: Files) -> Result<Tally, LoadError> {
         let Self { input, prompter, generation, destination, identity } = self;
         let (info, runtime) = (client.info.clone(), Handle::current());
         let asker = Asker::new(client, prompter, generation).await?;
         blocking(move || {
             let shape = Shape::new(destination.format, &input.names, asker.results());
-            let mut output = destination.open(|| identity.with_model(&info, &folders), &shape)?;
+            let mut output = destination.open(|| identity.with_model(&info, &files.folders), &shape)?;
+            drop(files);
             work::run(&input, &mut output, asker, shape, info.max_concurrent_requests, &runtime)?;
             Ok(output.tally)
         })

@@ -34,6 +34,9 @@ pub struct ComputeFlags {
     /// Make a reply on a GPU the same to the last bit in any batch, as it always is on the CPU. It costs speed.
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub batch_invariant: bool,
+    /// Read every prompt whole, so that no request is faster for what another has sent.
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub disable_prefix_cache: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -5,28 +5,35 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use penstock_protocol::Folders;
+use penstock_source::Archive;
 
+#[derive(Clone)]
 pub struct Stamps {
     folders: BTreeSet<PathBuf>,
+    /// They stand for the folders that they were unpacked to.
+    archives: Vec<PathBuf>,
     files: BTreeMap<PathBuf, (u64, Option<SystemTime>)>,
 }
 
 impl Stamps {
-    pub fn of(models: impl Iterator<Item = Folders>) -> Self {
-        let folders = models.flat_map(|it| [Some(it.config), Some(it.weights), it.adapter]).flatten().collect();
-        Self { files: stamps(&folders), folders }
+    pub fn of<'a>(models: impl Iterator<Item = &'a Folders>, archives: &[Archive]) -> Self {
+        let folders = models.flat_map(|it| [&it.config, &it.weights].into_iter().chain(&it.adapter));
+        let folders = folders.filter(|folder| !archives.iter().any(|archive| archive.held(folder))).cloned().collect();
+        let archives = archives.iter().map(|archive| archive.path.clone()).collect();
+        let unread = Self { folders, archives, files: BTreeMap::new() };
+        Self { files: unread.now(), ..unread }
     }
 
     pub fn first_change(&self) -> Option<PathBuf> {
-        let now = stamps(&self.folders);
+        let now = self.now();
         self.files.keys().chain(now.keys()).find(|&file| self.files.get(file) != now.get(file)).cloned()
     }
-}
 
-fn stamps(folders: &BTreeSet<PathBuf>) -> BTreeMap<PathBuf, (u64, Option<SystemTime>)> {
-    let files = folders.iter().filter_map(|folder| folder.read_dir().ok()).flatten().flatten().map(|it| it.path());
-    let stamp = |file: PathBuf| file.metadata().ok().map(|it| (file, (it.len(), it.modified().ok())));
-    files.filter(|file| is_loaded(file)).filter_map(stamp).collect()
+    fn now(&self) -> BTreeMap<PathBuf, (u64, Option<SystemTime>)> {
+        let files = self.folders.iter().filter_map(|it| it.read_dir().ok()).flatten().flatten().map(|it| it.path());
+        let stamp = |file: PathBuf| file.metadata().ok().map(|it| (file, (it.len(), it.modified().ok())));
+        files.filter(|file| is_loaded(file)).chain(self.archives.iter().cloned()).filter_map(stamp).collect()
+    }
 }
 
 /// A trainer may still be writing its logs and its optimizer's state beside the model.

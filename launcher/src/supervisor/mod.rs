@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use metrics::counter;
-use penstock_protocol::{Folders, LoadError};
+use penstock_protocol::LoadError;
 use penstock_router::{Ending, Engine};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
@@ -55,11 +55,6 @@ impl Supervisor {
 
     pub fn engine(&self) -> Engine {
         self.engine.clone()
-    }
-
-    /// Those of the model that is served.
-    pub fn folders(&self) -> Folders {
-        self.recipe.folders()
     }
 
     /// Returns only when it gives up, with the reason. It may be dropped at any time, but not called again.
@@ -122,8 +117,9 @@ impl Supervisor {
     async fn restart(&mut self) -> Result<(), LoadError> {
         let (began, Policy { step_timeout, start_time, .. }) = (Instant::now(), self.policy);
         let patience = step_timeout.map_or(Duration::MAX, |step| step.saturating_add(start_time * SLOWER_START));
-        self.shards = self.recipe.spawn()?;
-        timeout(patience, self.recipe.load(&mut self.shards)).await.unwrap_or_else(|_| {
+        let (recipe, _unpacked) = self.recipe.with_files().await?;
+        self.shards = recipe.spawn()?;
+        timeout(patience, recipe.load(&mut self.shards)).await.unwrap_or_else(|_| {
             let cause = format!("a shard has frozen: it did not load the model within {patience:.0?}");
             Err(LoadError::new(cause, "Check the disk that the model is on, or raise --step-timeout."))
         })?;

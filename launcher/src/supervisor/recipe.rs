@@ -2,13 +2,15 @@
 
 use std::iter::repeat;
 
-use penstock_protocol::{Extras, Folders, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
-use penstock_source::Source;
+use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
+use penstock_source::{Archive, Unpacked};
 
 use super::Shards;
 use super::files::Stamps;
 use crate::limits::Machine;
+use crate::system_error;
 
+#[derive(Clone)]
 pub struct Recipe {
     machine: Machine,
     json_logs: bool,
@@ -17,18 +19,28 @@ pub struct Recipe {
     extras: Extras,
     gpu: Option<(GpuSetup, PoolSize)>,
     stamps: Stamps,
-    /// An unpacked archive lasts as long as these.
-    _sources: Vec<Source>,
+    archives: Vec<Archive>,
 }
 
 impl Recipe {
-    pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, extras: Extras, sources: Vec<Source>) -> Self {
-        let stamps = Stamps::of(sources.iter().map(Source::folders));
-        Self { machine, json_logs, setups, extras, gpu: None, stamps, _sources: sources }
+    pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, extras: Extras, unpacked: &[Unpacked]) -> Self {
+        let archives: Vec<Archive> = unpacked.iter().map(Unpacked::archive).collect();
+        let stamps = Stamps::of(setups.iter().map(|setup| &setup.folders).chain(&extras.draft), &archives);
+        Self { machine, json_logs, setups, extras, gpu: None, stamps, archives }
     }
 
-    pub(super) fn folders(&self) -> Folders {
-        self.setups[0].folders.clone()
+    /// The same, with its archives unpacked again. They must last until the shards have loaded.
+    pub(super) async fn with_files(&self) -> Result<(Self, Vec<Unpacked>), LoadError> {
+        let mut recipe = self.clone();
+        let unpacking = tokio::task::spawn_blocking(|| {
+            let unpacked: Vec<Unpacked> =
+                recipe.archives.iter().map(Archive::unpack_again).collect::<Result<_, _>>()?;
+            for folders in recipe.setups.iter_mut().map(|setup| &mut setup.folders).chain(&mut recipe.extras.draft) {
+                unpacked.iter().for_each(|files| files.redirect(folders));
+            }
+            Ok((recipe, unpacked))
+        });
+        unpacking.await.map_err(std::io::Error::other).map_err(system_error("unpack the model again"))?
     }
 
     pub fn spawn(&self) -> Result<Shards, LoadError> {

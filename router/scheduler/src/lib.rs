@@ -22,13 +22,13 @@ mod suspects;
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 
-use penstock_protocol::{CacheLayout, Masks, Step, StepOutput};
+use penstock_protocol::{CacheLayout, Masks, Step, StepOutput, Token};
 
 pub use self::guide::Guide;
 use self::job::Job;
 use self::outcomes::Outcomes;
 pub use self::packer::{Encoded, Packer};
-use self::pool::Pool;
+use self::pool::{Chain, Pool};
 use self::recovery::ANSWERS_THAT_CLEAR;
 pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
 use self::sequence::Books;
@@ -119,10 +119,12 @@ impl Scheduler {
         }
     }
 
-    /// Makes the prefix cache touch no more memory once it has about this many tokens that no request holds.
+    /// Makes the prefix cache touch no more memory once it has about this many tokens that no request holds. With
+    /// 0, requests share no blocks at all. A limit cannot be raised again.
     pub fn limit_prefix_cache(&mut self, tokens: usize) {
         let layout = &self.limits.layout;
-        self.books.pool.most_cached = (tokens / layout.block_tokens).saturating_mul(layout.groups.len());
+        let blocks = tokens.div_ceil(layout.block_tokens).saturating_mul(layout.groups.len());
+        self.books.pool.most_cached = self.books.pool.most_cached.min(blocks);
     }
 
     /// Queues a request, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
@@ -134,7 +136,9 @@ impl Scheduler {
     pub fn submit_guided(&mut self, id: RequestId, request: Request, guide: Option<Box<dyn Guide>>) {
         let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
-        let job = Job::new(id, request, guide);
+        // A preempted request still finds its own blocks.
+        let salt: &[Token] = if self.books.pool.most_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
+        let job = Job::new(id, request, guide, Chain::START.then(salt));
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         self.waiting.push_back(job);
     }

@@ -1,13 +1,12 @@
 //! Classifying and embedding, once for every dialect.
 
 use axum::http::HeaderMap;
-use metrics::counter;
 
 use super::passages::{Item, Passages, Reading};
 use super::{Classifier, Embedder, Squash, Task};
 use crate::Service;
 use crate::error::{Error, require};
-use crate::telemetry::Account;
+use crate::telemetry::{Account, counted};
 
 pub(crate) struct Encoded {
     /// For each item, a score for each label or its embedding.
@@ -75,7 +74,6 @@ impl Service {
     }
 
     async fn encode(&self, items: Vec<Item>, reading: Reading) -> Result<Encoded, Error> {
-        counter!("tgi_request_count").increment(1);
         let admitted = async {
             let most = self.validator.limits.prompts;
             let rule = format!("1 to {most} texts (--max-client-batch-size)");
@@ -86,9 +84,7 @@ impl Service {
             let reading = tokio::task::spawn_blocking(move || Ok((reading.passages(&validator, &task, items)?, slot)));
             reading.await.or(Err(Error::Incomplete))?
         };
-        let (Passages { passages, truncated }, _slot) = admitted
-            .await
-            .inspect_err(|error: &Error| counter!("tgi_request_failure", "err" => error.label()).increment(1))?;
+        let (Passages { passages, truncated }, _slot) = counted(1, admitted).await?;
 
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let mut account = Account::open(tokens, None);

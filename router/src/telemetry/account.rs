@@ -8,6 +8,13 @@ use metrics::{counter, histogram};
 use super::call::{Call, Failure};
 use crate::error::Error;
 
+/// Counts `requests` as they ask to be admitted, and their refusal.
+pub(crate) async fn counted<T>(requests: usize, admission: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    counter!("tgi_request_count").increment(requests as u64);
+    Call::current().iter().for_each(|call| call.tally().is_counted = true);
+    admission.await.inspect_err(|error| counter!("tgi_request_failure", "err" => error.label()).increment(1))
+}
+
 /// One that is dropped before it has succeeded or failed counts as a client that left.
 pub(crate) struct Account {
     call: Option<Arc<Call>>,

@@ -39,6 +39,8 @@ pub(super) struct Call {
 pub(super) struct Tally {
     /// There is none if the client left first.
     status: Option<StatusCode>,
+    /// Whether it has come as far as the service.
+    pub(super) is_counted: bool,
     pub(super) input_tokens: usize,
     pub(super) cached_tokens: usize,
     pub(super) output_tokens: usize,
@@ -129,6 +131,10 @@ impl Drop for Call {
         // nginx's number for a client that has left.
         let status = tally.status.map_or(499, |status| status.as_u16());
         counter!("penstock_http_requests", "route" => self.route.clone(), "status" => status.to_string()).increment(1);
+        if !tally.is_counted && self.trace.is_some() && matches!(status, 400 | 413 | 415 | 422) {
+            counter!("tgi_request_count").increment(1);
+            counter!("tgi_request_failure", "err" => "validation").increment(1);
+        }
         self.trace.iter().for_each(|trace| self.end_span(trace, &tally));
 
         let span = self.trace.as_ref().map(|trace| trace.span().span_context().clone()).filter(|it| it.is_valid());

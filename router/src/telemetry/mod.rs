@@ -5,7 +5,7 @@ mod call;
 
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder};
 
-pub(crate) use self::account::Account;
+pub(crate) use self::account::{Account, counted};
 pub use self::call::observed;
 use crate::RequestLimits;
 

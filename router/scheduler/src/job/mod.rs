@@ -48,8 +48,8 @@ enum Start {
 }
 
 impl Job {
-    pub(crate) fn new(id: RequestId, request: Request, guide: Option<Box<dyn Guide>>) -> Self {
-        let chain = Chain::START.then(&request.source);
+    pub(crate) fn new(id: RequestId, request: Request, guide: Option<Box<dyn Guide>>, start: Chain) -> Self {
+        let chain = start.then(&request.source);
         Self {
             id,
             chain,

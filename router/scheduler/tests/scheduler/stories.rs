@@ -168,3 +168,11 @@ fn a_limited_prefix_cache_reuses_its_oldest_blocks_though_the_pool_has_room() {
     let (newest, oldest) = (sim.submit(request("uvwyz", 1)), sim.submit(request("abcdz", 1)));
     assert_eq!(sim.step(), [(newest, 4..5), (oldest, 0..5)]);
 }
+
+#[test]
+fn without_a_prefix_cache_requests_share_nothing_even_within_one_step() {
+    let mut sim = Sim::new(limits(64));
+    sim.scheduler.limit_prefix_cache(0);
+    let (first, second) = (sim.submit(request("abcdefghi", 2)), sim.submit(request("abcdefghi", 2)));
+    assert_eq!(sim.step(), [(first, 0..9), (second, 0..9)]);
+}
