@@ -97,6 +97,23 @@ fn idle_connections_give_way_to_a_new_one() {
     assert_eq!(rest(idle.remove(0)), "");
 }
 
+#[test]
+fn a_connection_past_the_limit_is_served_even_if_none_is_idle() {
+    let tiny = Tiny::new("llama");
+    let (server, whole) = (tiny.launch().flags("--max-connections 2").start(), post("/generate", SMALL));
+    let _busy = [(); 2].map(|()| connect(&server, &whole[..whole.len() - 1]));
+    for _ in 0..3 {
+        assert_mentions(&rest(connect(&server, &whole)), &["200 OK"]);
+    }
+}
+
+#[test]
+fn a_client_that_sends_all_of_a_huge_body_before_it_reads_gets_the_refusal() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().start();
+    assert_mentions(&rest(connect(&server, &post("/generate", &" ".repeat(20 << 20)))), &["413", "--payload-limit"]);
+}
+
 /// A stream of tens of megabytes, far more than the sockets hold, that nobody reads.
 fn unread(flags: &str) -> (Tiny, Server, TcpStream) {
     let tiny = Tiny::parrot();

@@ -144,6 +144,25 @@ fn repeated_deaths_end_the_process_with_the_cause_and_tell_open_streams() {
 }
 
 #[test]
+fn deaths_that_end_when_a_client_gives_up_are_not_held_against_the_server() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().flags("--max-restarts 1 --speculate 0").start();
+    let body = json!({"inputs": "t5", "parameters": {"max_new_tokens": 20, "ignore_eos": true}});
+    for round in 1..=3 {
+        eventually("it is idle", || server.metric("tgi_batch_current_size") == 0.0);
+        freeze(&server);
+        let impatient = server.events(STREAM, &body);
+        eventually("it runs", || server.metric("tgi_batch_current_size") == 1.0);
+        let waiting = server.events(STREAM, &body);
+        assert_eq!(server.metric("tgi_queue_size"), 1.0);
+        drop(impatient);
+        eventually("it has left", || server.metric("tgi_request_failure{err=\"dropped\"}") == f64::from(round));
+        kill_a_shard(&server);
+        assert_eq!(waiting.count(), 20);
+    }
+}
+
+#[test]
 fn weights_that_have_changed_are_not_loaded_in_silence() {
     let mut tiny = Tiny::new("llama");
     let server = tiny.launch().start();

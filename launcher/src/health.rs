@@ -26,7 +26,7 @@ pub struct HealthFlags {
     /// The server's port [default: the one that this program is serving on].
     #[arg(long, short)]
     port: Option<u16>,
-    /// Ask only whether it is alive, as it still is while it restarts its shards or drains.
+    /// Ask only whether it is alive, as it still is while it restarts its shards, and during --drain-delay.
     #[arg(long)]
     live: bool,
     /// How long to wait for the answer. 0 is no limit.

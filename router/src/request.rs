@@ -19,6 +19,16 @@ pub(crate) enum Input {
     Chat(Chat),
 }
 
+impl Input {
+    pub(crate) fn text_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Tokens(_) => 0,
+            Self::Chat(chat) => chat.messages.iter().map(|message| message.content.len()).sum(),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) knobs: Knobs,

@@ -14,6 +14,8 @@ use crate::telemetry::counted;
 use crate::validation::Tokenized;
 use crate::{Engine, Validator};
 
+const BULKY_TEXT: usize = 128 << 10;
+
 /// What the server tells of its model.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -38,7 +40,7 @@ pub struct Service {
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
     slots: Arc<Semaphore>,
-    /// Only tokenizing has no limit on a text's length, and it takes hundreds of times the text's size in memory.
+    /// Tokenizing takes hundreds of times a text's size in memory, so bulky texts, and those of any length, take turns.
     tokenizing_turns: Arc<Semaphore>,
 }
 
@@ -117,7 +119,7 @@ impl Service {
     /// What the model would read of `input`, whatever its length. It takes a place among the concurrent requests.
     pub(crate) async fn tokenize(&self, input: Input, field: &'static str) -> Result<Tokenized, Error> {
         let (validator, slot) = (self.validator.clone(), self.take_slots(1, false).await?);
-        let turn = self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))?;
+        let turn = self.take_turn().await?;
         let tokenizing = tokio::task::spawn_blocking(move || (validator.tokenize(input, field), slot, turn).0);
         tokenizing.await.or(Err(Error::Incomplete))?
     }
@@ -129,6 +131,10 @@ impl Service {
             true => slots.acquire_many_owned(count).await.or(Err(Error::Incomplete)),
             false => slots.try_acquire_many_owned(count).or(Err(Error::Overloaded)),
         }
+    }
+
+    async fn take_turn(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))
     }
 
     async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
@@ -148,9 +154,12 @@ impl Service {
         let mut slots = self.take_slots(inputs.len() * choices as usize, customs.waits_for_room).await?;
         let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
+        let is_bulky = inputs.iter().any(|input| input.text_bytes() > BULKY_TEXT);
+        let turn = if is_bulky { Some(self.take_turn().await?) } else { None };
         let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
         let validation = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
             let validate = |(input, slots)| {
                 let validated = validator.validate(input, &settings)?;
                 Ok((validator.guide(grammars.as_deref(), &settings, &validated)?, validated, slots))

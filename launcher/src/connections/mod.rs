@@ -5,6 +5,7 @@ mod watched;
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -16,10 +17,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::{copy, sink};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 use tracing::warn;
 
@@ -28,8 +30,10 @@ use crate::flags::ConnectionFlags;
 
 /// Descriptors for everything but connections.
 const OTHER_FILES: u64 = 128;
-/// For a request that was already on its way when the server began to close.
+/// For a request that was already on its way when its connection was to be closed.
 const LAST_CALL: Duration = Duration::from_millis(100);
+/// Closing a socket that has unread input resets it, and a client that is still sending would never see its refusal.
+const LINGER: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,10 +103,12 @@ async fn converse(stream: TcpStream, door: Arc<Door>) {
     _ = stream.set_nodelay(true);
     let (phases, mut phase) = watch::channel(Phase::Idle);
     let io = TokioIo::new(Watched::new(stream, phases.clone(), door.flags.write_timeout.duration()));
+    let was_refused = &AtomicBool::new(false);
     let answer = |request: Request<Incoming>| {
         let (answering, door) = (Answering::begin(phases.clone()), door.clone());
         async move {
             let Ok(mut response) = door.routes.clone().oneshot(request).await;
+            was_refused.store(response.status().is_client_error(), Ordering::Relaxed);
             if *door.stage.borrow() != Stage::Serving {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -112,15 +118,19 @@ async fn converse(stream: TcpStream, door: Arc<Door>) {
     let mut connection = http1::Builder::new().serve_connection(io, service_fn(answer));
     let verdict = tokio::select! {
         biased;
-        _ = &mut connection => return,
-        verdict = door.judge(&mut phase) => verdict,
+        _ = &mut connection => None,
+        verdict = door.judge(&mut phase) => Some(verdict),
     };
     match verdict {
-        Verdict::Close => {
+        None if was_refused.load(Ordering::Relaxed) => {
+            _ = timeout(LINGER, copy(&mut connection.into_parts().io.into_inner(), &mut sink())).await;
+        }
+        None => {}
+        Some(Verdict::Close) => {
             Pin::new(&mut connection).graceful_shutdown();
             _ = connection.await;
         }
-        Verdict::Refuse(reason) => connection.into_parts().io.into_inner().refuse(&reason),
+        Some(Verdict::Refuse(reason)) => connection.into_parts().io.into_inner().refuse(&reason),
     }
 }
 
@@ -143,11 +153,16 @@ impl Door {
                 _ = stage.wait_for(|&stage| stage == Stage::Closing).await;
                 sleep(LAST_CALL).await;
             };
+            // The connection that makes the crowd must not be the one to go.
+            let crowded = async {
+                sleep(LAST_CALL).await;
+                self.crowded.notified().await;
+            };
             let reason = tokio::select! {
                 biased;
                 _ = phase.changed() => continue,
                 () = sleep(patience), if now != Phase::Answering => format!("within {patience:?} (--read-timeout)"),
-                () = self.crowded.notified(), if now != Phase::Answering => "before the server needs their connection (--max-connections)".into(),
+                () = crowded, if now != Phase::Answering => "before another client needs the room (--max-connections)".into(),
                 () = closing, if now != Phase::Answering => "before the server stops".into(),
             };
             return match now {

@@ -66,7 +66,7 @@ pub struct TextFlags {
     /// How far output may get ahead of a client that reads slowly, before its request fails.
     #[arg(long, env, default_value = "65536")]
     pub max_unread_tokens: NonZeroUsize,
-    /// Texts that the routes for tokenizing and counting work on at once.
+    /// Texts that are tokenized at once, of those over 128 KiB or sent to be counted.
     #[arg(long, env, default_value = "2")]
     pub validation_workers: usize,
 }

@@ -59,14 +59,15 @@ impl Supervisor {
 
     /// Returns only when it gives up, with the reason. It may be dropped at any time, but not called again.
     pub async fn run(&mut self) -> LoadError {
-        let (mut in_a_row, mut culprits) = (0, 0);
+        let (mut in_a_row, mut recoveries) = (0, 0);
         loop {
             let ready = Instant::now();
             let Some(mut fault) = self.fault().await else {
                 return LoadError::new("the engine has stopped", "Its last words are above.");
             };
-            // Deaths that a request has been blamed for say nothing of the server, and no client may end it.
-            if std::mem::replace(&mut culprits, self.engine.culprits()) < culprits || ready.elapsed() >= SETTLED {
+            // Deaths that ended when some request was gone say nothing of the server.
+            let has_recovered = std::mem::replace(&mut recoveries, self.engine.recoveries()) < recoveries;
+            if has_recovered || ready.elapsed() >= SETTLED {
                 in_a_row = 0;
             }
             self.engine.detach();

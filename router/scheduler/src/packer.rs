@@ -99,6 +99,11 @@ impl Packer {
         self.suspects.accuse(&present).inspect(|&culprit| self.cancel(culprit))
     }
 
+    /// As [`Scheduler::suspects`](crate::Scheduler::suspects).
+    pub fn suspects(&self, id: RequestId) -> bool {
+        self.suspects.has(id)
+    }
+
     pub fn load(&self) -> Load {
         let waiting = self.turns.iter().filter(|id| self.jobs[id].sent == 0).count();
         Load { waiting, running: self.jobs.len() - waiting, ..Load::default() }

@@ -21,6 +21,11 @@ impl Scheduler {
         self.suspects.accuse(&present).inspect(|&culprit| self.cancel(culprit, None))
     }
 
+    /// Whether it was running at a death, and has not come far since.
+    pub fn suspects(&self, id: RequestId) -> bool {
+        self.suspects.has(id)
+    }
+
     /// If a suspect is to be tried, puts it first and stops all others.
     pub(crate) fn isolate_suspect(&mut self) -> Option<RequestId> {
         if self.suspects.is_empty() {

@@ -34,6 +34,10 @@ impl Suspects {
         self.records.is_empty()
     }
 
+    pub(crate) fn has(&self, id: RequestId) -> bool {
+        self.records.contains_key(&id)
+    }
+
     /// Notes a death while these requests ran, each named once. Returns the culprit, if it is now known.
     pub(crate) fn accuse(&mut self, present: &[RequestId]) -> Option<RequestId> {
         for &id in present {

@@ -13,6 +13,9 @@ use super::meters::{Meters, Method};
 use super::{Command, Shared};
 use crate::error::Error;
 
+/// Answered steps that show the shards to be sound, once a request that may have killed them is gone.
+const STEPS_OF_PROOF: u8 = 4;
+
 pub(super) struct Driver {
     /// A model gets requests for only one of these two.
     scheduler: Scheduler,
@@ -24,6 +27,8 @@ pub(super) struct Driver {
     events: Vec<(RequestId, Event)>,
     /// Whether the shards keep a step's answer until they get the next step.
     is_unanswered: bool,
+    /// How many of those have come, from when such a request went until there are enough.
+    proof: Option<u8>,
     meters: Meters,
 }
 
@@ -38,6 +43,7 @@ impl Driver {
             link: None,
             events: Vec::new(),
             is_unanswered: false,
+            proof: None,
         }
     }
 
@@ -85,7 +91,7 @@ impl Driver {
         for (id, encoded) in self.packer.absorb(vectors) {
             self.shared.clients.give_vectors(id, encoded.map_err(Error::of_failure));
         }
-        self.meters.end(answered);
+        self.end_step(answered);
         Ok(true)
     }
 
@@ -127,8 +133,16 @@ impl Driver {
         } else {
             self.events.extend(events)
         }
-        self.meters.end(answered);
+        self.end_step(answered);
         Ok(())
+    }
+
+    fn end_step(&mut self, answered: Instant) {
+        self.meters.end(answered);
+        self.proof = self.proof.map(|steps| steps + 1);
+        if self.proof.take_if(|steps| *steps == STEPS_OF_PROOF).is_some() {
+            self.shared.recoveries.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     fn hand_out(&mut self) {
@@ -153,8 +167,9 @@ impl Driver {
         self.hand_out();
         self.is_unanswered = false;
         self.meters.fail();
+        self.proof = self.proof.and(Some(0));
         if let Some(culprit) = self.scheduler.restart().or(self.packer.restart()) {
-            self.shared.culprits.fetch_add(1, Ordering::Relaxed);
+            self.proof = Some(0);
             self.meters.culprits.increment(1);
             self.shared.clients.fail(culprit, Error::DeadEnd(CULPRIT.into()));
         }
@@ -166,6 +181,10 @@ impl Driver {
             Command::Encode(id, passages) => self.packer.submit(id, passages),
             Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
             Command::Leave(id) => {
+                // A client that times out and asks again is never there long enough to be blamed.
+                if self.scheduler.suspects(id) || self.packer.suspects(id) {
+                    self.proof.get_or_insert(0);
+                }
                 self.shared.clients.forget(id);
                 self.scheduler.cancel(id, None);
                 self.packer.cancel(id);

@@ -7,6 +7,14 @@ use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use penstock_protocol::{Step, StepOutput};
 use penstock_scheduler::{Event, Limits, Load, RequestId};
 
+/// Under TGI's name, and under the one that the Gateway API Inference Extension reads by default.
+const WAITING: [&str; 2] = ["tgi_queue_size", "vllm:num_requests_waiting"];
+
+/// The loop hears of a request only between steps, and a server that is stuck in one must not look idle.
+pub(super) fn note_arrival() {
+    WAITING.into_iter().for_each(|name| gauge!(name).increment(1));
+}
+
 /// TGI's two kinds of step. Here one that reads any prompt is a prefill, whatever else it does.
 #[derive(Clone, Copy)]
 pub(super) enum Method {
@@ -24,7 +32,6 @@ impl Method {
 pub(super) struct Meters {
     pub(super) between_tokens: Histogram,
     pub(super) culprits: Counter,
-    /// Under TGI's name, and under the one that the Gateway API Inference Extension reads by default.
     waiting: [Gauge; 2],
     running: [Gauge; 2],
     blocks_in_use: Gauge,
@@ -71,7 +78,7 @@ impl Meters {
         Self {
             between_tokens: histogram!("penstock_inter_token_duration"),
             culprits: counter!("penstock_fatal_requests"),
-            waiting: [gauge!("tgi_queue_size"), gauge!("vllm:num_requests_waiting")],
+            waiting: WAITING.map(|name| gauge!(name)),
             running: [gauge!("tgi_batch_current_size"), gauge!("vllm:num_requests_running")],
             blocks_in_use: gauge!("penstock_kv_blocks_in_use"),
             tokens_in_use: gauge!("tgi_batch_current_max_tokens"),

@@ -57,7 +57,7 @@ struct Shared {
     options: EngineOptions,
     clients: Clients,
     submitted: AtomicU64,
-    culprits: AtomicU64,
+    recoveries: AtomicU64,
     has_shards: AtomicBool,
     is_draining: AtomicBool,
 }
@@ -98,8 +98,8 @@ impl Engine {
     }
 
     fn spawn(limits: Limits, options: EngineOptions, is_supervised: bool) -> io::Result<Self> {
-        let (clients, submitted, culprits, has_shards, is_draining) = Default::default();
-        let shared = Arc::new(Shared { options, clients, submitted, culprits, has_shards, is_draining });
+        let (clients, submitted, recoveries, has_shards, is_draining) = Default::default();
+        let shared = Arc::new(Shared { options, clients, submitted, recoveries, has_shards, is_draining });
         let ((commands, inbox), its_own) = (mpsc::channel(), shared.clone());
         let run = move || Driver::new(limits, its_own, is_supervised).run(&inbox);
         std::thread::Builder::new().name("engine".into()).spawn(run)?;
@@ -125,9 +125,9 @@ impl Engine {
         _ = self.commands.send(Command::LimitPrefixCache(tokens));
     }
 
-    /// How many requests it has failed for killing the shards.
-    pub fn culprits(&self) -> u64 {
-        self.shared.culprits.load(Ordering::Relaxed)
+    /// How often the shards have gone on serving once a request that may have killed them was gone.
+    pub fn recoveries(&self) -> u64 {
+        self.shared.recoveries.load(Ordering::Relaxed)
     }
 
     /// From now on it says that it is not ready. It still serves what it is given.
@@ -152,8 +152,10 @@ impl Engine {
     }
 
     pub(crate) fn submit(&self, request: Request, guide: Option<Box<dyn Guide>>) -> Ticket {
-        // Beside the tokens come the start, the prompt's scores and an error.
-        let capacity = self.shared.options.unread_tokens.get().saturating_add(3).min(Semaphore::MAX_PERMITS);
+        // One step may bring a token for each choice, or all of a beam search's. Beside the tokens come the start, the
+        // prompt's scores and an error.
+        let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
+        let capacity = self.shared.options.unread_tokens.get().saturating_add(burst + 3).min(Semaphore::MAX_PERMITS);
         let (sender, events) = channel(capacity);
         let seat = self.seat(Client::of_tokens(sender), |id| Command::Generate(id, request, guide));
         Ticket { seat, events }
@@ -172,6 +174,7 @@ impl Engine {
     fn seat(&self, client: Client, command: impl FnOnce(RequestId) -> Command) -> Seat {
         let id = self.shared.submitted.fetch_add(1, Ordering::Relaxed);
         if self.shared.clients.admit(id, client) {
+            meters::note_arrival();
             _ = self.commands.send(command(id));
         }
         Seat { id, commands: self.commands.clone() }
