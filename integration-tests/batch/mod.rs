@@ -1,5 +1,6 @@
 //! `penstock batch`, on files in a folder of the test's own.
 
+mod ambiguous;
 mod answers;
 mod encoders;
 mod openai;

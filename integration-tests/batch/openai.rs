@@ -45,4 +45,5 @@ fn each_request_gets_its_response_and_the_same_in_every_run() {
         assert_mentions(row["error"]["message"].as_str().unwrap(), &[words]);
     }
     job.run("--input in.jsonl --output out.csv").assert_refused_at_once(&["OpenAI", ".jsonl"]);
+    job.run("--input in.jsonl --system x").assert_refused_at_once(&["--system", "OpenAI"]);
 }

@@ -34,6 +34,23 @@ fn an_output_that_breaks_off_anywhere_ends_as_the_whole_one() {
 }
 
 #[test]
+fn a_tables_last_row_without_its_line_end_is_torn_unless_it_was_edited() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    job.write("in.jsonl", "\"t5\"\n\"t6;\"\n");
+    let run = || job.run(&format!("{FLAGS} --output out.csv"));
+    run().ends_with(0);
+    let whole = job.read("out.csv");
+    job.write("out.csv", whole.strip_suffix("\"\"\n").unwrap());
+    run().ends_with(0);
+    assert_eq!(job.read("out.csv"), whole);
+    let edited = whole.trim_end().replace("t6;", "t7");
+    job.write("out.csv", &edited);
+    run().assert_refused(&["edited", "after 1 record "]);
+    assert_eq!(job.read("out.csv"), edited);
+}
+
+#[test]
 fn standard_input_resumes_if_it_brings_the_same_records() {
     let tiny = Tiny::new("llama");
     let (job, input) = (Job::new(tiny.folder()), lines(&records(6)));
@@ -99,9 +116,11 @@ fn a_file_that_is_not_its_own_is_left_alone() {
     run().ends_with(0);
     let (whole, noted) = (job.read("out.jsonl"), job.read("out.jsonl.resume"));
     let edited = whole.replace("\"id\":1", "\"id\":9");
-    let cases: [(&str, &str, &[&str]); 6] = [
+    let cases: [(&str, &str, &[&str]); 8] = [
         (&edited, &noted, &["edited", "after 1 record "]),
         (&(whole.clone() + "{}\n"), &noted, &["edited", "after 3 records"]),
+        (&(whole.clone() + "{}"), &noted, &["edited", "after 3 records"]),
+        (&whole.trim_end().replace("\"id\":2", "\"id\":9"), &noted, &["edited", "after 2 records"]),
         ("{\"mine\": 1}", &noted, &["replaced"]),
         (&whole, &noted.replace("batch\":1", "batch\":2"), &["version 2", "version 1"]),
         (&whole, &noted[..40], &["damaged"]),

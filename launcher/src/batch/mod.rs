@@ -88,6 +88,7 @@ impl Plan {
         let (generation, mut prompter) = (job.generation.read()?, Prompter::new(&job.prompt)?);
         let destination = Destination::new(job)?;
         let input = Input::read(&job.input, &mut prompter)?;
+        prompter.check()?;
         generation.check_for(&prompter)?;
         destination.check_for(&input, &prompter)?;
         let identity = Identity::new(job, engine, &input, &generation, destination.format)?;

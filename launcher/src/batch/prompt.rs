@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::flags::PromptFlags;
-use super::record::{Record, listed};
+use super::record::{Record, is_alike, listed};
 
 const USUAL_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
 
@@ -51,6 +51,15 @@ impl Prompter {
         Ok(Self { source, system: flags.system.clone(), chats, reads_requests: false, trims: false })
     }
 
+    /// Once it is known what the records are.
+    pub fn check(&self) -> Result<(), LoadError> {
+        if self.chats && self.reads_requests {
+            let cause = "--chat and --system do not apply to OpenAI's requests, which bring their own messages";
+            return Err(LoadError::new(cause, "Leave them out, and put a system message in each `body`."));
+        }
+        Ok(())
+    }
+
     /// The keys that the flags name.
     pub fn named_keys(&self) -> Vec<&str> {
         match &self.source {
@@ -75,14 +84,20 @@ impl Prompter {
         }
     }
 
+    /// A usual key that is null gives way to one that is not.
+    fn keys_of(&self, record: &Record) -> Result<Vec<&str>, String> {
+        self.keys_in(|key| record.get(key).is_some_and(|value| value.get() != "null"))
+            .or_else(|_| self.keys_in(|key| record.get(key).is_some()))
+    }
+
     /// Of the fields that a prompt is made of, in bytes.
     pub fn length(&self, record: &Record) -> usize {
         let length = |keys: Vec<&str>| keys.iter().filter_map(|key| record.get(key)).map(|it| it.get().len()).sum();
-        self.keys_in(|key| record.get(key).is_some()).map_or_else(|_| record.bytes(), length)
+        self.keys_of(record).map_or_else(|_| record.bytes(), length)
     }
 
     pub fn prompt(&self, record: &Record) -> Result<Prompt, String> {
-        let keys = self.keys_in(|key| record.get(key).is_some()).map_err(|lacking| {
+        let keys = self.keys_of(record).map_err(|lacking| {
             format!("the record does not have {lacking}; it has {}", listed(record.fields.iter().map(|it| &it.0)))
         })?;
         let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
@@ -137,6 +152,10 @@ impl Prompter {
         }
         Prompt::Chat(messages)
     }
+}
+
+pub fn is_usual(key: &str) -> bool {
+    USUAL_KEYS.iter().any(|usual| is_alike(usual, key))
 }
 
 /// A list of objects is a chat. A table holds one as JSON in a cell.

@@ -1,6 +1,6 @@
 //! A record from its JSON.
 
-use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::batch::record::{Field, Record, field};
@@ -30,6 +30,11 @@ impl Strings {
 /// A comment, or the fence of a Markdown block that the JSON was copied with.
 pub fn is_remark(line: &[u8]) -> bool {
     line.trim_ascii_start().starts_with(b"//") || line.starts_with(b"```")
+}
+
+/// Why `bytes` are not one whole value.
+pub fn fault(bytes: &[u8]) -> Option<serde_json::Error> {
+    serde_json::from_str::<IgnoredAny>(&without_python_numbers(&String::from_utf8_lossy(bytes))).err()
 }
 
 /// A bare string is a record with the one field `key`.

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::iter::from_fn;
 
 use serde::de::IgnoredAny;
+use tracing::warn;
 
 use super::json;
 use super::lines::{Line, Lines};
@@ -11,7 +12,7 @@ use super::source::Source;
 use super::table::{SEPARATORS, Table};
 use super::values::Values;
 use crate::batch::flags::{InputFlags, InputFormat, extension};
-use crate::batch::prompt::Prompter;
+use crate::batch::prompt::{Prompter, is_usual};
 use crate::batch::record::{Record, field};
 
 pub enum Layout {
@@ -38,17 +39,33 @@ impl Layout {
             Some(InputFormat::Tsv) => table(&['\t', ',', ';'])?.map_or(Self::Lines, Self::Table),
             Some(InputFormat::Lines) => Self::Lines,
             None if looks_like_json(&start) => Self::of_json(&start),
-            // Excel's "Unicode Text" is a table in a .txt file. Prose has commas too, so it takes a header to tell.
             None => {
-                let is_named = !prompter.named_keys().is_empty();
-                let is_table = |it: &Table| match (is_named, it.has_keys) {
-                    (true, true) => it.header.len() > 1 || it.header_line == 1,
-                    (true, false) => it.is_regular && it.header.iter().all(|name| name.split(' ').count() <= 2),
-                    (false, has_keys) => has_keys && it.header.len() > 1 && (it.is_regular || it.header_line == 1),
-                };
-                table(&SEPARATORS)?.filter(is_table).map_or(Self::Lines, Self::Table)
+                table(&SEPARATORS)?.map_or(Self::Lines, |table| Self::table_or_lines(table, prompter, &source.name))
             }
         })
+    }
+
+    /// Excel's "Unicode Text" is a table in a .txt file. Prose has commas too, so it takes a header to tell.
+    fn table_or_lines(table: Table, prompter: &Prompter, name: &str) -> Self {
+        let (named, is_wide) = (prompter.named_keys(), table.header.len() > 1);
+        let is_table = match (named.is_empty(), table.has_keys) {
+            (true, has_keys) => has_keys && is_wide && (table.is_regular || table.header_line == 1),
+            // Such a key is meant as a column's name, and may be mistyped.
+            _ if !named.iter().all(|key| is_usual(key)) => true,
+            (false, true) => is_wide || table.full_titles <= 1,
+            (false, false) => table.is_evident,
+        };
+        if is_table {
+            return Self::Table(table);
+        }
+        if table.is_evident || table.has_keys && is_wide {
+            warn!(
+                "{name} is read as plain lines, but looks like a table with its header on line {}; if it is one, name \
+                 the text's column with --input-key",
+                table.header_line
+            );
+        }
+        Self::Lines
     }
 
     /// It goes by the second line too, since the first may be a bad record.
@@ -59,7 +76,10 @@ impl Layout {
             .filter(|line| !line.is_empty() && !json::is_remark(line.as_bytes()));
         let (first, second) = (lines.next().unwrap_or_default(), lines.next());
         let is_whole = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
-        let is_array = first.starts_with('[') && !(is_whole(first) && second.is_some_and(|it| it.starts_with('{')));
+        // Arrays of objects may have been joined. Any other list that is one line of several is a record.
+        let holds_objects = first.trim_start_matches(['[', ' ']).starts_with(['{', ']']);
+        let is_record = |line: &str| line.starts_with('{') || !holds_objects && line.starts_with(['[', '"']);
+        let is_array = first.starts_with('[') && !(is_whole(first) && second.is_some_and(is_record));
         let is_spread = first == "{" && second.is_some_and(|second| second.starts_with('"'));
         if is_array || is_spread { Self::JsonValues } else { Self::JsonLines }
     }

@@ -1,5 +1,6 @@
 //! The input: read once before the model loads, to count and check its records, and again for the work.
 
+mod header;
 mod json;
 mod layout;
 mod lines;
@@ -12,7 +13,7 @@ use std::collections::HashSet;
 use std::fs::Metadata;
 
 use penstock_protocol::LoadError;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::layout::Layout;
 use self::source::{Source, unreadable};
@@ -45,6 +46,13 @@ impl Input {
         if let Layout::Table(table) = &input.layout {
             input.check_header(&table.header, prompter)?;
             prompter.trims = true;
+            if table.full_titles > 0 {
+                warn!(
+                    "line {} of {} is taken for the header, so what stands above it is skipped, although it is as wide \
+                     as the table; if the header is another line, name its column with --input-key",
+                    table.header_line, input.source.name
+                );
+            }
         }
         input.survey(prompter)?;
         let kind = match &input.layout {

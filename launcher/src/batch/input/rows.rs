@@ -49,7 +49,7 @@ impl Dialect {
         loop {
             let rest = &line[at..];
             let quoted = match rest.trim_start_matches(' ').strip_prefix('"') {
-                Some(inside) => self.quoted(inside, lines)?,
+                Some(inside) => self.quoted(inside, cells.len(), lines)?,
                 None => Quoted::Literal,
             };
             let cell = match quoted {
@@ -80,13 +80,20 @@ impl Dialect {
         }
     }
 
-    /// `first` follows the opening quote. Lines are taken only if they turn out to belong to the cell.
-    fn quoted(self, first: &str, lines: &mut Lines) -> io::Result<Quoted> {
+    /// `first` follows the opening quote, and that follows `before` cells. Lines are taken only if they belong to the cell.
+    fn quoted(self, first: &str, before: usize, lines: &mut Lines) -> io::Result<Quoted> {
         let (mut cell, mut taken) = (String::new(), Vec::<Line>::new());
         while let Ok(text) = taken.last().map_or(Ok(first), |line| line.text.as_deref()) {
             if let Some(after) = unquote(text, &mut cell).map(|after| after.trim_start_matches(' ')) {
                 let left = after.len();
                 match after.chars().next().is_none_or(|next| Some(next) == self.separator) {
+                    // In TSV without quoting, one text may begin with a quote and a later one end with one.
+                    true if self.separator == Some('\t')
+                        && cell.contains('\t')
+                        && are_rows(&taken, before + first.split('\t').count()) =>
+                    {
+                        break;
+                    }
                     true => return Ok(Quoted::Cell(cell, taken.pop().and_then(|line| line.text.ok()), left)),
                     false if taken.is_empty() => return Ok(Quoted::Literal),
                     false => break,
@@ -100,6 +107,13 @@ impl Dialect {
         lines.give_back(taken);
         Ok(Quoted::Unclosed)
     }
+}
+
+/// Whether most of `lines` are rows of TSV with `width` cells. A tab that begins one only indents a text.
+fn are_rows(lines: &[Line], width: usize) -> bool {
+    let texts = lines.iter().filter(|line| !line.is_blank()).filter_map(|line| line.text.as_deref().ok());
+    let rows = texts.clone().filter(|text| !text.starts_with('\t') && text.split('\t').count() == width);
+    width > 1 && 2 * rows.count() > texts.count()
 }
 
 /// Adds `text` to `cell` up to its first quote that is not doubled, and returns what follows that.

@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 use std::io;
 
+use super::header::{FirstRows, is_numeric};
 use super::lines::Lines;
 use super::rows::{Dialect, Row};
 use crate::batch::prompt::Prompter;
-use crate::batch::record::{Record, field, is_alike};
+use crate::batch::record::{Record, field};
 
 pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
-/// The header is among this many rows.
-const FIRST_ROWS: usize = 50;
 
 #[derive(Clone)]
 pub struct Table {
@@ -20,8 +19,12 @@ pub struct Table {
     pub header: Vec<String>,
     /// Whether the header has the keys that the prompt needs.
     pub has_keys: bool,
-    /// Whether all of the first rows have the header's cells, and those are several.
+    /// Whether the first rows under the header all have its cells, and those are several.
     pub is_regular: bool,
+    /// Whether it is regular in a way that prose with a comma on each line is not.
+    pub is_evident: bool,
+    /// The rows above the header that are as full as a record.
+    pub full_titles: usize,
     /// One for each column, all different.
     names: Vec<String>,
 }
@@ -35,45 +38,37 @@ impl Table {
     ) -> io::Result<Option<Self>> {
         let mut readings = Vec::new();
         for &separator in separators {
-            let (dialect, mut lines) = (Dialect { separator: Some(separator), is_padded: false }, lines()?);
-            let rows = std::iter::from_fn(|| dialect.next_row(&mut lines).transpose()).take(FIRST_ROWS);
-            // Only a header is looked for, so a long text need not be kept.
-            let short = |cells: Vec<String>| cells.iter().map(|cell| format!("{cell:.1000}")).collect();
-            let rows = rows.filter_map(|row| row.map(|row| Some((row.line, short(row.cells.ok()?)))).transpose());
-            readings.extend(Self::among(&rows.collect::<io::Result<Vec<_>>>()?, separator, prompter));
+            let first = FirstRows::read(Dialect { separator: Some(separator), is_padded: false }, lines()?)?;
+            readings.extend(Self::among(&first, separator, prompter));
         }
         Ok(readings.into_iter().rev().max_by_key(|(table, fitting)| (table.has_keys, *fitting)).map(|(table, _)| table))
     }
 
-    /// With how many of the `rows` speak for this separator.
-    fn among(rows: &[(u64, Vec<String>)], separator: char, prompter: &Prompter) -> Option<(Self, usize)> {
-        let as_wide = |width: usize| rows.iter().filter(|(_, cells)| cells.len() == width).count();
-        let filled = |cells: &[String]| cells.iter().filter(|cell| !cell.trim().is_empty()).count();
-        let usual = rows.iter().map(|(_, cells)| cells.len()).max_by_key(|&width| (as_wide(width), width))?;
-        let has_keys = |cells: &[String]| prompter.keys_in(|key| cells.iter().any(|it| is_alike(it, key))).is_ok();
-        // A title fills few of the cells, even where a spreadsheet has padded it to the table's width.
-        let is_full = |cells: &[String]| cells.len() >= usual && 2 * filled(cells) > usual;
-        let keyed: Vec<_> = rows.iter().filter(|(_, cells)| has_keys(cells)).collect();
-        let first_full = rows.iter().find(|(_, cells)| is_full(cells));
-        let first = match keyed[..] {
-            // A title may be the key itself.
-            [title, next, ..] if !is_full(&title.1) && first_full == Some(next) => Some(next),
-            // So may the values of a column such as `type`, under a header that lacks it.
-            [value, ..] if first_full.is_some_and(|it| it.0 < value.0) => {
-                let follows_a_gap = rows.iter().all(|it| it.0 + 1 != value.0);
-                Some(value).filter(|_| keyed.len() == 1 && (follows_a_gap || !prompter.named_keys().is_empty()))
-            }
-            _ => keyed.first().copied(),
-        };
-        let (line, cells) = first.or(first_full).or(rows.first())?;
+    /// With how many of the `first` rows speak for this separator.
+    fn among(first: &FirstRows, separator: char, prompter: &Prompter) -> Option<(Self, usize)> {
+        let keyed = first.with_keys(prompter);
+        let row = keyed.or_else(|| first.without_keys())?;
+        let (cells, width) = (&row.cells, row.cells.len());
         let dialect = Dialect {
             separator: Some(separator).filter(|_| cells.len() > 1),
             is_padded: cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' ')),
         };
         let header: Vec<_> = cells.iter().map(|cell| cell.trim().to_owned()).collect();
-        let fitting = if header.len() > 1 { as_wide(header.len()) } else { 0 };
-        let (names, has_keys, is_regular) = (names(&header), first.is_some(), fitting == rows.len().max(2));
-        Some((Self { dialect, header_line: *line, header, has_keys, is_regular, names }, fitting))
+        let below: Vec<_> = first.rows.iter().filter(|it| it.line > row.line).map(|it| &it.cells).collect();
+        let is_regular = width > 1 && !below.is_empty() && below.iter().all(|cells| cells.len() == width);
+        let has_numbers = |at: usize| !is_numeric(&header[at]) && below.iter().all(|cells| is_numeric(&cells[at]));
+        let is_terse = !dialect.is_padded && header.iter().all(|name| name.split(' ').count() <= 3);
+        let table = Self {
+            dialect,
+            header_line: row.line,
+            has_keys: keyed.is_some(),
+            is_regular,
+            is_evident: is_regular && (is_terse || (0..width).any(has_numbers)),
+            full_titles: first.full_above(row),
+            names: names(&header),
+            header,
+        };
+        Some((table, if width > 1 { first.as_wide_as(width) } else { 0 }))
     }
 
     pub fn record(&self, Row { line, cells }: Row) -> Record {

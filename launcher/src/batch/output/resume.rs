@@ -8,7 +8,8 @@ use penstock_protocol::LoadError;
 use serde::de::IgnoredAny;
 
 use super::Tally;
-use super::journal::{self, Entries, Found};
+use super::journal::{self, Entries, Entry, Found};
+use super::shape::{Kind, separator};
 use crate::batch::flags::OutputFormat;
 use crate::batch::identity::Identity;
 use crate::batch::record::counted;
@@ -22,8 +23,8 @@ pub struct Kept {
     pub tally: Tally,
     pub output_bytes: u64,
     pub journal_bytes: u64,
-    /// The length of the row that was to follow.
-    next_bytes: u64,
+    /// The row that was to follow.
+    next: Option<Entry>,
 }
 
 /// There is nothing to keep of an `output` that is absent or empty. A table's `header` is known once the model is.
@@ -78,7 +79,7 @@ fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
         row.clear();
         output.by_ref().take(entry.length).read_to_end(&mut row)?;
         if !entry.is_of(&row) {
-            kept.next_bytes = entry.length;
+            kept.next = Some(entry);
             break;
         }
         kept.tally.add(entry.kind);
@@ -90,26 +91,45 @@ fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
 /// Whether what follows the rows that are `kept` is less than a row.
 fn is_torn(mut output: &File, kept: &Kept, format: OutputFormat, header: Option<&[u8]>) -> io::Result<bool> {
     output.seek(SeekFrom::Start(kept.output_bytes))?;
-    let (mut line, mut is_quoted) = (Vec::new(), false);
+    let (mut line, mut is_quoted, mut has_zeros) = (Vec::new(), false, false);
+    let next_bytes = kept.next.as_ref().map_or(0, |next| next.length);
     for byte in BufReader::new(output).bytes() {
         match byte? {
             // A loss of power can leave zeros for what was not yet on the disk.
-            0 => {}
+            0 => has_zeros = true,
             b'\n' if !is_quoted => return Ok(false),
             // One quote that an edit took out would make all later rows look like one.
-            _ if line.len() as u64 > kept.next_bytes.saturating_add(SLACK) => return Ok(false),
+            _ if line.len() as u64 > next_bytes.saturating_add(SLACK) => return Ok(false),
             byte => {
                 is_quoted ^= byte == b'"' && format != OutputFormat::Jsonl;
                 line.push(byte);
             }
         }
     }
-    if kept.output_bytes > 0 {
+    // An editor may leave out the last line's end. A row of a table ends with its `error`, which may be empty and quoted.
+    let lacks_only = |end: &str| kept.next.as_ref().is_some_and(|next| next.is_of(&[&line, end.as_bytes()].concat()));
+    if lacks_only("\n") || lacks_only("\"\"\n") {
         return Ok(true);
+    }
+    let is_whole = match format {
+        OutputFormat::Jsonl => serde_json::from_slice::<IgnoredAny>(&line).is_ok(),
+        OutputFormat::Csv | OutputFormat::Tsv => {
+            let may_end_early = |next: &Entry| next.kind != Kind::Answer && line.len() as u64 + 1 < next.length;
+            let has_all_cells = header.is_some_and(|header| width(&line, format) >= width(header, format));
+            has_all_cells && !is_quoted && !kept.next.as_ref().is_some_and(may_end_early)
+        }
+    };
+    if kept.output_bytes > 0 {
+        return Ok(!is_whole || has_zeros);
     }
     // With no row to vouch for it, it may be another's file of one line, so it must also begin as the first row would.
     Ok(match format {
-        OutputFormat::Jsonl => line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(&line).is_err(),
+        OutputFormat::Jsonl => line.starts_with(b"{") && !is_whole,
         OutputFormat::Csv | OutputFormat::Tsv => header.is_none_or(|header| header.starts_with(&line)),
     })
+}
+
+fn width(row: &[u8], format: OutputFormat) -> usize {
+    let unquoted = row.split(|&byte| byte == b'"').step_by(2).flatten();
+    1 + unquoted.filter(|&&byte| byte == separator(format)).count()
 }

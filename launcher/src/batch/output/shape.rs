@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use csv::QuoteStyle;
 use penstock_router::as_text;
 use serde::Serializer;
 use serde_json::value::RawValue;
@@ -72,8 +73,14 @@ impl Shape {
     }
 
     fn joined(&self, cells: impl Iterator<Item = String>) -> Vec<u8> {
-        let separator = if self.format == OutputFormat::Tsv { b'\t' } else { b',' };
-        let mut writer = csv::WriterBuilder::new().delimiter(separator).buffer_capacity(512).from_writer(Vec::new());
+        let cells: Vec<_> = cells.collect();
+        // A spreadsheet may begin a cell at either, whatever the file's separator. The writer quotes by the row.
+        let may_split = cells.iter().any(|cell| cell.contains([';', '\t']));
+        let mut writer = csv::WriterBuilder::new()
+            .delimiter(separator(self.format))
+            .quote_style(if may_split { QuoteStyle::Always } else { QuoteStyle::Necessary })
+            .buffer_capacity(512)
+            .from_writer(Vec::new());
         writer.write_record(cells).expect("a vector takes any row");
         writer.into_inner().expect("a vector takes any row")
     }
@@ -89,6 +96,10 @@ impl Shape {
         }
         free.into()
     }
+}
+
+pub fn separator(format: OutputFormat) -> u8 {
+    if format == OutputFormat::Tsv { b'\t' } else { b',' }
 }
 
 fn cell(value: &RawValue) -> String {
@@ -112,7 +123,8 @@ mod tests {
             ("-1.5", "-1.5", "-1.5,'-1.5,\n"),
             ("-1+A1", " =A1", "'-1+A1,' =A1,\n"),
             ("@a", "\n+\"1\"", "'@a,\"'\n+\"\"1\"\"\",\n"),
-            ("a=b", "\tx", "a=b,'\tx,\n"),
+            ("a=b", "\tx", "\"a=b\",\"'\tx\",\"\"\n"),
+            ("1", "a;b", "\"1\",\"a;b\",\"\"\n"),
         ] {
             let (own, results) = (vec![field("=name", own)], vec![field("generated_text", generated)]);
             assert_eq!(String::from_utf8(shape.row(&Answer { own, results, failed: false }).bytes).unwrap(), row);

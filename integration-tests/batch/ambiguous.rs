@@ -1,0 +1,94 @@
+//! Inputs that can be read in more than one way. Most are only counted, which needs no model.
+
+use serde_json::json;
+
+use super::{BAD_RECORDS, Job};
+use crate::support::{Tiny, assert_mentions, column};
+
+#[track_caller]
+fn assert_read(name: &str, content: &str, flags: &str, words: &[&str]) -> String {
+    let job = Job::new("./absent");
+    job.write(name, content);
+    let log = job.run(&format!("--input {name} {flags}")).ends_with(1).log;
+    assert_mentions(&log, words);
+    log
+}
+
+#[test]
+fn a_row_with_the_key_as_a_value_is_no_header() {
+    for rows in [
+        "1,image,hello\n2,audio,x\n3,text,world\n4,image,foo\n",
+        "1,image,hello\n\n2,text,world\n3,image,foo\n",
+        "a,image,\"two\nlines\"\nb,text,world\nc,image,foo\n",
+        "a,text,hello\nb,image,x\nc,text,world\n",
+    ] {
+        for flags in ["", "--input-key text"] {
+            assert_read("a.csv", &format!("id,kind,body\n{rows}"), flags, &["keys found are `id`, `kind`, `body`"]);
+        }
+    }
+}
+
+#[test]
+fn a_title_as_wide_as_the_table_is_skipped_with_a_warning() {
+    for (content, flags, line) in [
+        ("Customer reviews, March 2024\nid,text\n1,a\n2,b\n", "", 2),
+        ("Customer reviews\ntext\na\nb\n", "", 2),
+        ("Report,Q3,2024\nid,text,stars\n1,a,3\n2,b,1\n", "", 2),
+        ("Name,Reviews\nDescription,Monthly export\n\nid,Description\n1,a\n2,b\n", "--input-key Description", 4),
+    ] {
+        assert_read("a.csv", content, flags, &["2 records", &format!("line {line} of a.csv is taken for the header")]);
+    }
+}
+
+#[test]
+fn a_table_without_a_name_is_not_taken_for_plain_lines_in_silence() {
+    let table = "Reviews\nid,Description,Date of purchase\n1,Good film,x\n2,Bad film,y\n";
+    for flags in ["--input-key Descripton", "--input-key text"] {
+        assert_read("a.txt", table, flags, &["keys found are `id`, `Description`", "--input-format lines"]);
+    }
+    assert_read("a.txt", table, "", &["looks like a table", "4 records"]);
+    assert_read("a.txt", &table.replace("Description", "text"), "", &["2 records, read as a table"]);
+    let log =
+        assert_read("a.txt", "Hello, world\nThanks, Bob\n", "--template say:{text}", &["2 records, read as plain"]);
+    assert!(!log.contains("table"), "{log}");
+}
+
+#[test]
+fn quotes_in_tsv_join_lines_only_if_those_are_not_rows() {
+    assert_read(
+        "a.tsv",
+        "id\ttext\n1\t\"Great, I said\n2\tBad film\n3\tA screen of 12\"\n4\tFine\n",
+        "",
+        &["4 records"],
+    );
+    assert_read("a.tsv", "id\ttext\n1\t\"if x:\n\treturn\"\n2\tFine\n", "", &["2 records"]);
+    assert_read("a.tsv", "id\ttext\tstars\n1\t\"Good\nfilm\"\t5\n", "", &["1 record,"]);
+}
+
+#[test]
+fn a_list_on_each_line_is_one_record() {
+    assert_read("a.jsonl", "[\"a\",\"b\"]\n[\"c\",\"d\"]\n", "", &["line 1", "must be a JSON object or a string"]);
+    assert_read("a.json", "[{\"text\":\"a\"},{\"text\":\"b\"}]\n[{\"text\":\"c\"}]\n", "", &["3 records"]);
+}
+
+#[test]
+fn reading_goes_on_after_an_item_that_has_no_end() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    let items = [
+        r#"{"text":"t5","#,
+        r#"{"id":1,"text":"t6"},"#,
+        r#"{"text":"a 5" nail"},{"text":"t7"},"#,
+        r#"{"text":"t5","tags":["a","#,
+        "{\"text\":\"t8\",\"in\":[\n{\"text\":NaN}]},",
+        r#"{"prompt":null,"text":"t9"},"#,
+        r#"{"text":"a 5" nail"},{"id":2,"text":"t5"}"#,
+    ];
+    job.write("a.json", format!("[\n{}\n]\n", items.join("\n")));
+    let rows = job.run("--input a.json --max-new-tokens 1").ends_with(BAD_RECORDS).rows();
+    assert_eq!(json!(column(&rows, "/text")), json!([null, "t6", null, "t7", null, "t8", "t9", null]));
+    assert!(rows[6]["generated_text"].is_string(), "a null key hides no other: {}", rows[6]);
+    for (row, words) in [(0, ["line 2", "JSON"]), (4, ["line 5", "JSON"]), (7, ["line 9", "was not read"])] {
+        assert_mentions(rows[row]["error"].as_str().unwrap(), &words);
+    }
+}
