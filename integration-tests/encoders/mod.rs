@@ -4,6 +4,7 @@ mod batches;
 mod cuda;
 mod loading;
 mod routes;
+mod settings;
 
 use serde_json::{Value, json};
 

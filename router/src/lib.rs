@@ -27,7 +27,7 @@ mod tgi;
 mod validation;
 
 pub use defaults::Defaults;
-pub use encoding::{Classifier, Embedder, Squash, Task};
+pub use encoding::{Classifier, Embedder, Prompts, Squash, Task};
 pub use engine::{Ending, Engine, EngineOptions};
 pub use http::{Access, BodyLimits, routes};
 pub use kserve::Repository;

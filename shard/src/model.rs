@@ -53,7 +53,8 @@ impl Model {
             LoadError::both(described, files)?;
         let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
         vocabulary.into_iter().for_each(|rows| config.set_vocabulary(rows));
-        if follow_saved_head(&mut config, &checkpoint, adapter.as_ref()) || vocabulary.is_some() {
+        let head_notes = follow_saved_head(&mut config, &checkpoint, adapter.as_ref())?;
+        if head_notes.is_some() || vocabulary.is_some() {
             spec = families::describe(&config)?.1;
         }
         let mut pools_prompt = true;
@@ -64,7 +65,7 @@ impl Model {
         }
         let mut resolved =
             resolve(&spec, &checkpoint, adapter.as_ref()).map_err(|error| blame_nulls(&config, error))?;
-        resolved.fallbacks.extend(config.nulls());
+        resolved.fallbacks.extend(head_notes.into_iter().flatten().chain(config.nulls()));
         let first_twin = |(index, name): (usize, &String)| {
             let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
             (name.clone(), twin.unwrap_or(name).clone())

@@ -20,7 +20,8 @@ fn has(folder: &Path, file: &str) -> bool {
 /// The folder itself, unless an early sentence-transformers saved its encoder in one below.
 pub(crate) fn with_weights(folder: &Path) -> PathBuf {
     // What is wrong with the list is told when the model is opened.
-    Modules::read(folder).ok().flatten().map_or(folder.into(), |modules| modules.encoder_folder())
+    let listed = Modules::read(folder).ok().flatten().map(|modules| modules.encoder_folder());
+    listed.filter(|below| below.is_dir()).unwrap_or_else(|| folder.into())
 }
 
 /// Scripts and trainers call their own settings `config.json` too, so it takes weights as well.

@@ -101,7 +101,7 @@ impl Checked {
             Kind::Encoder => Ok((kind, (Defaults::default(), "config.json"))),
             _ => Ok((kind, generation_defaults(&source, kind == Kind::EncoderDecoder)?)),
         });
-        let (early, ((kind, (defaults, defaults_file)), Text { tokenizer, config, template })) =
+        let (early, ((kind, (defaults, defaults_file)), Text { mut tokenizer, config, template })) =
             LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
         let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
@@ -110,7 +110,7 @@ impl Checked {
             defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
-        let (task, length) = task(&source, &model, config.max_length())?;
+        let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
         let capacity = Capacity::of(&model, draft_model, speculation, length, machine)?;
         let (limits, batch) = derive(limits, &capacity)?;
         let facts =

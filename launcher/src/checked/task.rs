@@ -6,7 +6,7 @@ use std::path::Path;
 
 use penstock_files::read_json_if_there;
 use penstock_protocol::LoadError;
-use penstock_router::{Classifier, Embedder, Squash, Task};
+use penstock_router::{Classifier, Embedder, Prompts, Squash, Task, Tokenizer};
 use penstock_shard::{Model, Modules, Output};
 use penstock_source::Source;
 use serde::Deserialize;
@@ -36,12 +36,17 @@ struct EncoderSettings {
     do_lower_case: Option<bool>,
     module_output_name: Option<String>,
     processing_kwargs: Option<BTreeMap<String, Value>>,
+    /// What the tokenizer is loaded with, under its older and its newer name.
+    tokenizer_args: Option<Value>,
+    processor_kwargs: Option<Value>,
 }
 
-/// With the most tokens that the model's files would have it read, given its `tokenizer_length`.
+/// With the most tokens that the model's files would have it read, given its `tokenizer_length`. They may also have
+/// the `tokenizer` lower the case.
 pub fn task(
     source: &Source,
     model: &Model,
+    tokenizer: &mut Tokenizer,
     tokenizer_length: Option<usize>,
 ) -> Result<(Task, Option<usize>), LoadError> {
     let Some(output) = model.output() else { return Ok((Task::Generate, tokenizer_length)) };
@@ -61,33 +66,35 @@ pub fn task(
             format!("{} has `processing_kwargs`, which Penstock does not implement", Modules::ENCODER_SETTINGS[0]);
         return Err(LoadError::new(cause, "Remove the field. `max_seq_length` there sets where a text is cut."));
     }
-    let length = encoder.max_seq_length.filter(|&length| length > 0).or(tokenizer_length);
-    let length = length.into_iter().chain(model.positions()).min();
-    if output.classifies {
-        let folder = source.folder_with(|folder| folder.join("config.json").exists());
-        return Ok((Task::Classify(classifier(folder, &output, settings)?), length));
+    if encoder.do_lower_case == Some(true) {
+        tokenizer.lower_case()?;
     }
+    let given = encoder.tokenizer_args.or(encoder.processor_kwargs).and_then(|it| it["model_max_length"].as_f64());
+    let length = given.filter(|&length| length < 1e9).map(|length| length as usize).or(encoder.max_seq_length);
+    let length = length.filter(|&length| length > 0).or(tokenizer_length).into_iter().chain(model.positions()).min();
 
-    let prompts = settings.prompts.into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
-    let prompts: BTreeMap<_, _> = prompts.collect();
-    if let Some(name) = settings.default_prompt_name.as_ref().filter(|&name| !prompts.contains_key(name)) {
+    let by_name = settings.prompts.take().into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
+    let prompts = Prompts { by_name: by_name.collect(), default: settings.default_prompt_name.take() };
+    if let Some(name) = prompts.default.as_ref().filter(|&name| !prompts.by_name.contains_key(name)) {
         let cause = format!("in {}, `default_prompt_name` is {name:.80?}, which `prompts` lacks", Modules::SETTINGS);
         return Err(LoadError::new(cause, "Correct or remove the field."));
+    }
+    if output.classifies {
+        let folder = source.folder_with(|folder| folder.join("config.json").exists());
+        return Ok((Task::Classify(classifier(folder, &output, settings, prompts)?), length));
     }
     let dimensions = settings.truncate_dim.map_or(output.len, |count| count.clamp(1, output.len));
     let embedder = Embedder {
         dimensions,
         is_normalized: output.is_normalized && dimensions == output.len,
         length: length.filter(|_| output.modules_folder.is_some()),
-        lowers_case: encoder.do_lower_case == Some(true),
         prompts,
-        default_prompt: settings.default_prompt_name,
         pools_prompt: output.pools_prompt,
     };
     Ok((Task::Embed(embedder), length))
 }
 
-fn classifier(folder: &Path, output: &Output, settings: Settings) -> Result<Classifier, LoadError> {
+fn classifier(folder: &Path, output: &Output, settings: Settings, prompts: Prompts) -> Result<Classifier, LoadError> {
     let config: HeadConfig = read_json_if_there(&folder.join("config.json"))?.unwrap_or_default();
     // An adapter's head may have other labels than its base's config names.
     let names = config.id2label.filter(|names| names.len() == output.len);
@@ -116,5 +123,5 @@ fn classifier(folder: &Path, output: &Output, settings: Settings) -> Result<Clas
         }
         _ => Squash::Sigmoid,
     };
-    Ok(Classifier { labels: (0..output.len).map(label).collect::<Result<_, _>>()?, squash, rerank_squash })
+    Ok(Classifier { labels: (0..output.len).map(label).collect::<Result<_, _>>()?, squash, rerank_squash, prompts })
 }

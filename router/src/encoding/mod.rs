@@ -16,7 +16,7 @@ use utoipa::OpenApi;
 use self::passages::{Item, Reading, Truncation};
 pub(crate) use self::pipeline::{Answer, Label, pipeline};
 use self::service::Encoded;
-pub use self::task::{Classifier, Embedder, Squash, Task};
+pub use self::task::{Classifier, Embedder, Prompts, Squash, Task};
 use crate::Service;
 
 #[derive(OpenApi)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_protocol::{Passage, Token};
 
-use super::{Embedder, Task};
+use super::{Embedder, Prompts, Task};
 use crate::Validator;
 use crate::error::{Error, require};
 use crate::validation::{untokenizable, within};
@@ -40,7 +40,7 @@ pub(crate) struct Reading {
     pub(crate) truncation: Truncation,
     /// Whether a cut takes a text's start, if not as the tokenizer says.
     pub(crate) cuts_start: Option<bool>,
-    /// One of an embedding model's prompts, in place of its default one.
+    /// One of the model's prompts, in place of its default one.
     pub(crate) prompt_name: Option<String>,
     pub(crate) waits_for_room: bool,
 }
@@ -85,7 +85,8 @@ impl Reading {
                 (count, true)
             }
         };
-        let (prompt, cuts_start) = (self.prompt(embedder)?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
+        let (prompt, cuts_start) =
+            (self.prompt(task.prompts())?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
         let mut reader = Reader { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
         let unpooled = reader.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
         let (mut read, is_alone) = (Passages { passages: Vec::new(), truncated: 0 }, items.len() == 1);
@@ -100,12 +101,12 @@ impl Reading {
         Ok(read)
     }
 
-    fn prompt<'a>(&self, embedder: Option<&'a Embedder>) -> Result<&'a str, Error> {
-        let Some(name) = self.prompt_name.as_ref().or(embedder.and_then(|it| it.default_prompt.as_ref())) else {
+    fn prompt<'a>(&self, prompts: Option<&'a Prompts>) -> Result<&'a str, Error> {
+        let Some(name) = self.prompt_name.as_ref().or(prompts.and_then(|it| it.default.as_ref())) else {
             return Ok("");
         };
-        embedder.and_then(|it| it.prompts.get(name)).map(String::as_str).ok_or_else(|| {
-            let names: Vec<_> = embedder.iter().flat_map(|it| it.prompts.keys()).collect();
+        prompts.and_then(|it| it.by_name.get(name)).map(String::as_str).ok_or_else(|| {
+            let names: Vec<_> = prompts.iter().flat_map(|it| it.by_name.keys()).collect();
             Error::invalid("prompt_name", format!("must be one of the model's prompts, which are {names:?}"))
         })
     }
@@ -122,11 +123,8 @@ impl Reader<'_> {
 
     /// All of a text's own tokens, or more than `count` of those that a cut would keep.
     fn tokens(&self, prompt: &str, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let mut text = if prompt.is_empty() { Cow::from(text) } else { [prompt, text].concat().into() };
-        if self.embedder.is_some_and(|it| it.lowers_case) {
-            text = text.to_lowercase().into();
-        }
-        self.validator.tokenizer.encode_kept_side(&text, count, self.cuts_start)
+        let text = if prompt.is_empty() { Cow::from(text) } else { [prompt, text].concat().into() };
+        self.validator.tokenizer.encode_side(&text, 2 * count + 1, self.cuts_start)
     }
 
     /// The passage, and whether it was cut.

@@ -42,7 +42,7 @@ struct Parameters {
     truncation_direction: Option<Side>,
     /// Keep only this many of an embedding's first values.
     dimensions: Option<usize>,
-    /// One of an embedding model's prompts.
+    /// One of the model's prompts.
     prompt_name: Option<String>,
     /// Scale each embedding to unit length, if the model does not.
     #[serde(alias = "normalize_embeddings")]
@@ -164,6 +164,8 @@ fn item(input: Value) -> Result<Item, Error> {
     };
     match parts {
         [Value::String(text), Value::Null] => Ok(Item::Text(text)),
+        // The pipeline takes an empty second text for none.
+        [Value::String(text), Value::String(pair)] if pair.is_empty() => Ok(Item::Text(text)),
         [Value::String(text), Value::String(pair)] => Ok(Item::Pair(text.into(), pair)),
         _ => Err(Error::invalid("inputs", r#"must be a text, a pair as {"text", "text_pair"}, or a list of them"#)),
     }

@@ -23,6 +23,7 @@ pub struct Classifier {
     pub squash: Squash,
     /// What sentence-transformers' `CrossEncoder` does.
     pub rerank_squash: Squash,
+    pub prompts: Prompts,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -33,12 +34,16 @@ pub struct Embedder {
     pub is_normalized: bool,
     /// Where sentence-transformers cuts a text, if the model was saved for that library.
     pub length: Option<usize>,
-    pub lowers_case: bool,
-    /// What may be put before a text, by name.
-    pub prompts: BTreeMap<String, String>,
-    pub default_prompt: Option<String>,
+    pub prompts: Prompts,
     /// Whether a prompt's tokens count in the pooling.
     pub pools_prompt: bool,
+}
+
+/// What sentence-transformers may put before a text, or before the first of a pair.
+#[derive(Clone, Debug, Default)]
+pub struct Prompts {
+    pub by_name: BTreeMap<String, String>,
+    pub default: Option<String>,
 }
 
 /// How logits become scores.
@@ -80,6 +85,13 @@ impl Task {
 
     pub fn generates(&self) -> bool {
         matches!(self, Self::Generate)
+    }
+
+    pub(super) fn prompts(&self) -> Option<&Prompts> {
+        match self {
+            Self::Generate => None,
+            Self::Classify(Classifier { prompts, .. }) | Self::Embed(Embedder { prompts, .. }) => Some(prompts),
+        }
     }
 
     /// For a request that wants the model to do something else. `wanted` follows "does not".

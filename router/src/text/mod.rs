@@ -15,6 +15,7 @@ mod settings;
 mod stops;
 mod template;
 mod tokenizer;
+mod windows;
 
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use languages::{Languages, Target};

@@ -14,13 +14,14 @@ const SECOND: Token = Token::MAX - 1;
 pub(super) struct Pairing(Vec<(Token, u8)>);
 
 impl Pairing {
-    /// What the tokenizer's post-processor does.
-    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+    /// What the tokenizer's post-processor does, if that has each text once.
+    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> Option<Self> {
         let text =
             |id, segment| Encoding::from_tokens(vec![tokenizers::Token::new(id, "text".into(), (0, 4))], segment);
-        let framed = tokenizer.post_process(text(FIRST, 0), Some(text(SECOND, 1)), true)?;
+        let framed = tokenizer.post_process(text(FIRST, 0), Some(text(SECOND, 1)), true).ok()?;
+        let has_once = |text: &Token| framed.get_ids().iter().filter(|&token| token == text).count() == 1;
         let segments = framed.get_type_ids().iter().map(|&segment| segment.min(u8::MAX.into()) as u8);
-        Ok(Self(framed.get_ids().iter().copied().zip(segments).collect()))
+        [FIRST, SECOND].iter().all(has_once).then(|| Self(framed.get_ids().iter().copied().zip(segments).collect()))
     }
 
     /// The first text in its `frame`, then the second, which ends as the first does. RoBERTa's also starts so.

@@ -56,6 +56,9 @@ impl TokenizerConfig {
             None if model_type.is_empty() => "a folder that names no `tokenizer_class`".into(),
             None => format!("`model_type` {model_type:.80}"),
         };
+        if name.is_some_and(|name| name.starts_with("DistilBertTokenizer")) {
+            fields.entry("model_input_names").or_insert(["input_ids", "attention_mask"].into());
+        }
         for (name, text) in class.map(Class::special_tokens).unwrap_or_default() {
             fields.entry(format!("{name}_token")).or_insert(text.into());
         }

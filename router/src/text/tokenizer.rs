@@ -2,14 +2,12 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
-use tokenizers::Encoding;
+use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::{Encoding, TruncationDirection};
 
 use super::load::{self, Segmenter};
 use super::passage::Pairing;
 use super::{Languages, Prompt, files};
-
-/// Cutting a text changes only the tokens near the cut: fewer than this.
-const CUT_MARGIN: usize = 64;
 
 /// The tokens that go around a text's own.
 #[derive(Clone, Debug, Default)]
@@ -51,20 +49,21 @@ impl Tokenizer {
         mut input: tokenizers::Tokenizer,
         separate_output: Option<tokenizers::Tokenizer>,
     ) -> tokenizers::Result<Self> {
+        let cuts_start = input.get_truncation().is_some_and(|it| it.direction == TruncationDirection::Left);
         // A trainer's last settings are saved with the file, and would cut or pad every prompt in silence.
         input.with_truncation(None)?.with_padding(None);
         let added = separate_output.as_ref().unwrap_or(&input).get_added_tokens_decoder();
         let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
-        let (frame, pairing) = (Frame::of(&input)?, Pairing::of(&input)?);
-        Ok(Self {
-            frame,
-            pairing,
-            cuts_start: false,
-            input,
-            segmenter: None,
-            languages: None,
-            separate_output,
-            special,
+        let frame = Frame::of(&input)?;
+        let pairing = Pairing::from_frame(&frame, false);
+        Ok(Self { frame, pairing, cuts_start, input, segmenter: None, languages: None, separate_output, special })
+    }
+
+    /// Has it read every text in lower case. Special tokens are found before that, and stay what they are.
+    pub fn lower_case(&mut self) -> Result<(), LoadError> {
+        let steps = [Lowercase.into()].into_iter().chain(self.input.get_normalizer().cloned()).collect();
+        self.input.with_normalizer(Some(Sequence::new(steps))).map(drop).map_err(|error| {
+            LoadError::new(format!("the tokenizer cannot lower the case: {error}"), "Set `do_lower_case` to false.")
         })
     }
 
@@ -96,7 +95,7 @@ impl Tokenizer {
 
     /// With `keep_last`, the frame survives the cut and counts towards it.
     pub(crate) fn encode(&self, text: &str, frame: &Frame, keep_last: Option<usize>) -> tokenizers::Result<Vec<Token>> {
-        let tokens = keep_last.map_or_else(|| self.encode_bare(text), |count| self.encode_end(text, count))?;
+        let tokens = keep_last.map_or_else(|| self.encode_bare(text), |count| self.encode_side(text, count, true))?;
         let room = keep_last.unwrap_or(usize::MAX).saturating_sub(frame.before.len() + frame.after.len());
         Ok([&frame.before, &tokens[tokens.len().saturating_sub(room)..], &frame.after].concat())
     }
@@ -105,73 +104,18 @@ impl Tokenizer {
         Ok(self.encode_spanned(prompt, frame)?.into_iter().map(|token| token.id).collect())
     }
 
-    /// All of a text's own tokens, or more than twice `count` of them from the side that a passage keeps.
-    pub(crate) fn encode_kept_side(
-        &self,
-        text: &str,
-        count: usize,
-        cuts_start: bool,
-    ) -> tokenizers::Result<Vec<Token>> {
-        if cuts_start { self.encode_end(text, 2 * count + 1) } else { self.encode_start(text, 2 * count + 1) }
-    }
-
     /// As [`Tokenizer::encode`], but a cut keeps the start.
     pub(crate) fn encode_first(&self, text: &str, frame: &Frame, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let mut tokens = self.encode_start(text, count)?;
+        let mut tokens = self.encode_side(text, count, false)?;
         tokens.truncate(count.saturating_sub(frame.before.len() + frame.after.len()));
         Ok([&frame.before[..], &tokens, &frame.after].concat())
     }
 
-    /// At least the first `count` tokens.
-    fn encode_start(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let mut bytes = 8 * (count + CUT_MARGIN);
-        while 2 * bytes < text.len() {
-            let near = (bytes..=2 * bytes).filter(|&at| text.is_char_boundary(at));
-            let cut = near.clone().find(|&at| text[at..].starts_with(' ')).or(near.min()).unwrap_or(text.len());
-            let tokens = self.encode_bare(&text[..cut])?;
-            if tokens.len() >= count + CUT_MARGIN {
-                return Ok(tokens);
-            }
-            bytes *= 4;
-        }
-        self.encode_bare(text)
-    }
-
-    /// At least the last `count` tokens. Tokenizing takes hundreds of times a text's size, so most of a long one is skipped.
-    fn encode_end(&self, text: &str, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let mut bytes = 8 * (count + CUT_MARGIN);
-        while 2 * bytes < text.len() {
-            // A cut at a space leaves every later word as it was, even a long number that is split from its start.
-            let near = (text.len() - 2 * bytes..=text.len() - bytes).rev().filter(|&at| text.is_char_boundary(at));
-            let cut = near.clone().find(|&at| text[at..].starts_with(' ')).or(near.max()).unwrap_or(0);
-            let tokens = self.encode_bare(&text[cut..])?;
-            if tokens.len() >= count + CUT_MARGIN {
-                return Ok(tokens);
-            }
-            bytes *= 4;
-        }
-        self.encode_bare(text)
-    }
-
-    fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+    pub(super) fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
         match &self.segmenter {
             Some(_) => self.encode_prompt(&text.to_owned().into(), &Frame::default()),
             None => Ok(self.input.encode_fast(text, false)?.get_ids().to_vec()),
         }
-    }
-
-    /// A count that `text` is sure to pass, if a part of it is past `limit` already. That spares tokenizing megabytes.
-    pub(crate) fn count_if_far_past(&self, text: &str, limit: usize) -> tokenizers::Result<Option<usize>> {
-        let mut bytes = 8 * (limit + CUT_MARGIN);
-        while 2 * bytes < text.len() {
-            let cut = (0..=bytes).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
-            let count = self.encode_bare(&text[..cut])?.len().saturating_sub(CUT_MARGIN);
-            if count > limit {
-                return Ok(Some(count));
-            }
-            bytes *= 4;
-        }
-        Ok(None)
     }
 
     pub(crate) fn is_special(&self, token: Token) -> bool {

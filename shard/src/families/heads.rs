@@ -16,6 +16,16 @@ pub(crate) fn is_saved_as(config: &Config, ending: &str) -> bool {
     config.or("architectures", Vec::<String>::new()).iter().any(|class| class.ends_with(ending))
 }
 
+/// A class in `architectures` that is none of transformers' encoders without a classifier.
+pub(crate) fn own_class(config: &Config) -> Option<String> {
+    const FAMILIES: [&str; 6] = ["Bert", "Camembert", "DistilBert", "MPNet", "Roberta", "XLMRoberta"];
+    const ENDINGS: [&str; 6] =
+        ["Model", "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction", "LMHeadModel", "ForCausalLM"];
+    let is_known =
+        |class: &str| FAMILIES.iter().filter_map(|it| class.strip_prefix(it)).any(|ending| ENDINGS.contains(&ending));
+    config.or("architectures", Vec::<String>::new()).into_iter().find(|class| !is_known(class))
+}
+
 /// How many labels the config names or counts, if it does.
 pub(crate) fn labels(config: &Config) -> Option<usize> {
     let named = config.optional::<Map<String, Value>>("id2label").map(|names| names.len()).filter(|&count| count > 0);

@@ -145,7 +145,8 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
         return Err(LoadError::new(format!("{} has no {lacks}{holds}", commit.hub.id), remedy));
     }
     commit.fetch(&small)?;
-    if let Some(modules) = Modules::read(&commit.folder)? {
+    // What is wrong with the list is told when the model is opened, if it is one that has modules.
+    if let Ok(Some(modules)) = Modules::read(&commit.folder) {
         let files = module_files(&modules, has);
         LoadError::all(unanswered.take())?;
         commit.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>())?;

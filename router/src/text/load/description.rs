@@ -54,6 +54,16 @@ fn check_post_processor(processor: &Value) -> Result<()> {
     items(&processor["processors"]).try_for_each(check_post_processor)
 }
 
+/// Whether a post-processor can be given two texts. Only encoders are, so one that cannot is no fault.
+pub(super) fn takes_pairs(processor: &Value) -> bool {
+    let is_defined = |part: &Value| {
+        part["SpecialToken"]["id"].as_str().is_none_or(|token| !processor["special_tokens"][token].is_null())
+    };
+    // A second template would be given each part of the first as a text.
+    let templates = items(&processor["processors"]).filter(|it| it.get("pair").is_some()).count();
+    items(&processor["pair"]).all(is_defined) && templates <= 1 && items(&processor["processors"]).all(takes_pairs)
+}
+
 fn check_model(model: &Value) -> Result<()> {
     let length = |text: &Value| text.as_str().map_or(0, str::len);
     if items(&model["vocab"]).any(|entry| length(&entry[0]) > LONGEST_PIECE) {

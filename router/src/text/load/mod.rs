@@ -47,29 +47,59 @@ struct Converted {
 
 pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
     let (settings, path) = (TokenizerConfig::read(folder, None)?, folder.join(files::TOKENIZER));
-    let mut tokenizer = if path.exists() {
-        let built = description::build(&files::read_json(&path)?);
-        // People add tokens by editing the settings alone, and transformers takes them from there.
-        let declared = added::declared(folder, &settings)?;
-        let complete = |mut input: tokenizers::Tokenizer| {
-            let known: HashSet<String> =
-                input.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
-            let new: Vec<AddedToken> =
-                declared.values().filter(|token| !known.contains(&token.content)).cloned().collect();
-            description::add_tokens(&mut input, &new)?;
-            added::warn_of_moves(&declared, &input);
-            Tokenizer::new(input, None)
-        };
-        built.and_then(complete).map_err(|error| damaged(&path, error))?
-    } else {
-        convert(folder, &settings)?
-    };
+    let mut tokenizer = if path.exists() { read(folder, &path, &settings)? } else { convert(folder, &settings)? };
     tokenizer.input.set_encode_special_tokens(settings.flag("split_special_tokens", false)?);
-    tokenizer.cuts_start = settings.get::<String>("truncation_side")?.is_some_and(|side| side == "left");
+    tokenizer.cuts_start =
+        settings.get::<String>("truncation_side")?.map_or(tokenizer.cuts_start, |side| side == "left");
     if !settings.gives_segments()? {
         tokenizer.pairing.drop_segments();
     }
     tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
+    Ok(tokenizer)
+}
+
+/// From the tokenizer.json at `path`.
+fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
+    let mut description: Value = files::read_json(path)?;
+    if matches!(settings.class, Some(Class::Bert | Class::Mpnet))
+        && description["normalizer"]["type"] == "BertNormalizer"
+    {
+        // These classes build their normalizer from the settings.
+        let names = [
+            ("do_lower_case", "lowercase"),
+            ("strip_accents", "strip_accents"),
+            ("tokenize_chinese_chars", "handle_chinese_chars"),
+        ];
+        for (setting, field) in names {
+            if let Some(is_on) = settings.get::<bool>(setting)? {
+                description["normalizer"][field] = is_on.into();
+            }
+        }
+    }
+    // People add tokens by editing the settings alone, and transformers takes them from there.
+    let declared = added::declared(folder, settings)?;
+    let complete = |mut input: tokenizers::Tokenizer| {
+        let known: HashSet<String> =
+            input.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
+        let new: Vec<AddedToken> = declared.values().filter(|token| !known.contains(&token.content)).cloned().collect();
+        description::add_tokens(&mut input, &new)?;
+        added::warn_of_moves(&declared, &input);
+        Tokenizer::new(input, None)
+    };
+    let mut tokenizer = description::build(&description).and_then(complete).map_err(|error| damaged(path, error))?;
+
+    let processor = &description["post_processor"];
+    let is_roberta = matches!(settings.class, Some(Class::Roberta | Class::XlmRoberta | Class::Mpnet));
+    // A tokenizer that was trained from scratch often has no post-processor, and these classes bring their own.
+    let class = settings.class.filter(|&class| processor.is_null() && (is_roberta || class == Class::Bert));
+    let own = match class.and_then(|class| frame(class, settings, &tokenizer.input).ok()) {
+        Some(frame) => {
+            tokenizer.frame = frame;
+            None
+        }
+        None => description::takes_pairs(processor).then(|| Pairing::of(&tokenizer.input)).flatten(),
+    };
+    tokenizer.pairing = own.unwrap_or_else(|| Pairing::from_frame(&tokenizer.frame, is_roberta));
     Ok(tokenizer)
 }
 
@@ -102,7 +132,7 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let input = build(&converted.description).map_err(failed)?;
     added::warn_of_moves(&saved.declared, &input);
     let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
-    let frame = frame(&saved, &input)?;
+    let frame = frame(class, settings, &input)?;
     let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
     tokenizer.pairing = Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5));
     (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
@@ -136,7 +166,7 @@ fn convertible_class(folder: &Path, settings: &TokenizerConfig) -> Result<Class,
 }
 
 /// A language, where the class has them, is added for each request.
-fn frame(Saved { class, settings, .. }: &Saved, vocabulary: &tokenizers::Tokenizer) -> Result<Frame, LoadError> {
+fn frame(class: Class, settings: &TokenizerConfig, vocabulary: &tokenizers::Tokenizer) -> Result<Frame, LoadError> {
     let id = |name: &str| -> Result<Vec<Token>, LoadError> {
         let id = vocabulary.token_to_id(settings.required_token(name)?);
         Ok(vec![id.ok_or_else(|| settings.fault(name, "is not in the vocabulary"))?])
