@@ -51,6 +51,8 @@ fn a_table_without_a_name_is_not_taken_for_plain_lines_in_silence() {
     let log =
         assert_read("a.txt", "Hello, world\nThanks, Bob\n", "--template say:{text}", &["2 records, read as plain"]);
     assert!(!log.contains("table"), "{log}");
+    let prose = "It rained.\nThe mill, which is old, stood still.\nNobody came.\n";
+    assert_read("a.txt", prose, "--template say:{article}", &["3 records, read as plain"]);
 }
 
 #[test]

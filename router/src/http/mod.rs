@@ -136,6 +136,10 @@ pub(crate) fn refusal(status: StatusCode, body: impl serde::Serialize) -> Respon
     let remedy = match status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some(("retry-after", "1")),
         StatusCode::UNAUTHORIZED => Some(("www-authenticate", "Bearer")),
+        // The rest of the body is not read, so no request can follow it.
+        StatusCode::PAYLOAD_TOO_LARGE | StatusCode::REQUEST_TIMEOUT | StatusCode::UNSUPPORTED_MEDIA_TYPE => {
+            Some(("connection", "close"))
+        }
         _ => None,
     };
     (status, AppendHeaders(remedy), Json(body)).into_response()

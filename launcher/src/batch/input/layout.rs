@@ -50,8 +50,10 @@ impl Layout {
         let (named, is_wide) = (prompter.named_keys(), table.header.len() > 1);
         let is_table = match (named.is_empty(), table.has_keys) {
             (true, has_keys) => has_keys && is_wide && (table.is_regular || table.header_line == 1),
-            // Such a key is meant as a column's name, and may be mistyped.
-            _ if !named.iter().all(|key| is_usual(key)) => true,
+            // Such a key is more likely a column's name, and may be mistyped.
+            (_, has_keys) if !named.iter().all(|key| is_usual(key)) => {
+                has_keys || named.len() > 1 || table.is_evident || is_wide && table.is_regular
+            }
             (false, true) => is_wide || table.full_titles <= 1,
             (false, false) => table.is_evident,
         };
