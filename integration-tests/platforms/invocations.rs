@@ -91,8 +91,8 @@ fn csv_is_read_as_people_save_it_and_written_without_formulas() {
     assert_eq!(lines(invoke(&server, CSV, JSON, "café?\n")), [json!([{"generated_text": " =1+1"}])]);
 
     let rows = csv("café?\r\n\r\nun, café?\r\ncafé?,,\r\n\"open\r\ncafé?\r\n".into());
-    let [first, commas, padded, open] = rows.lines().collect::<Vec<_>>()[..] else { panic!("{rows}") };
-    assert_eq!([first, padded], ["' =1+1,"; 2]);
+    let [first, commas, padded, open, last] = rows.lines().collect::<Vec<_>>()[..] else { panic!("{rows}") };
+    assert_eq!([first, padded, last], ["' =1+1,"; 3]);
     assert_mentions(commas, &[",\"line 3:", "2 columns", "InputFilter"]);
     assert_mentions(open, &["line 5:", "quote"]);
 }

@@ -2,7 +2,9 @@
 
 mod invocations;
 mod jobs;
+mod memory;
 mod recipes;
+mod records;
 mod repository;
 mod serve;
 mod tensors;

@@ -66,6 +66,14 @@ fn a_repository_serves_its_newest_version_and_says_why_a_model_is_not_ready() {
     assert_mentions(&models[1].to_string(), &["UNAVAILABLE", "--model-name reader"]);
     assert_eq!(column(list(&server.json("/v2/repository/index", &json!({"ready": true}))), "/name"), ["writer"]);
 
+    for (name, status) in [("reader", 404), ("writer/versions/9", 404), ("writer/versions/10", 200), ("x", 200)] {
+        for route in ["generate", "generate_stream"] {
+            let reply =
+                server.post(&format!("/v2/models/{name}/{route}"), &json!({"text_input": "t5", "max_tokens": 1}));
+            assert_eq!(reply.status(), status, "{name}/{route}");
+        }
+    }
+
     Server::signal(server.pid(), Signal::TERM);
     eventually("it is stopping", || server.get("/v2/health/ready").status() == 400);
     assert_eq!(["/v2/health/live", "/v2/models/writer/ready"].map(|route| server.get(route).status()), [200, 400]);

@@ -147,6 +147,19 @@ fn the_text_routes_take_settings_in_either_place_and_stream_only_new_text() {
     let stopped = server.json("/v2/models/writer/generate", &with(&body, json!({"stop_words": ["", stop]})));
     assert_eq!(stopped["text_output"], format!("t5{}", output.split(stop).next().unwrap()));
 
+    let reply = |more| server.post("/v2/models/writer/generate", &with(&body, more)).json::<Value>().unwrap();
+    assert_eq!(reply(json!({"stop": stop})), stopped);
+    let layered = json!({"max_new_tokens": 1, "sampling_parameters": r#"{"max_tokens": 4, "logprobs": null}"#});
+    assert_eq!(reply(layered)["text_output"], format!("t5{output}"));
+    let beams = reply(json!({"beam_width": 2, "temperature": 1.0}));
+    assert!(beams["text_output"].is_string() && beams == reply(json!({"beam_width": 2})), "{beams}");
+    for name in ["logprobs", "prompt_logprobs", "decoder_text_input"] {
+        assert_mentions(&reply(json!({"sampling_parameters": {name: 1}})).to_string(), &[name, "not supported"]);
+    }
+    let empty = tensor("embedding_bias_weights", "FP32", &[0], json!([]));
+    let inputs = [tensor("text_input", "BYTES", &[1], json!(["t5"])), empty];
+    assert_eq!(server.post(INFER, &json!({"inputs": inputs, "parameters": {"max_tokens": 1}})).status(), 200);
+
     let refused = server.post("/v2/models/writer/generate_stream", &json!({"stream": true}));
     assert_eq!(
         (refused.status().as_u16(), refused.json::<Value>().unwrap()),

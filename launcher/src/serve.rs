@@ -49,6 +49,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
     let platforms = deployment.serving(&service, &files.folders.config)?;
     drop(files);
+    platforms.sagemaker.check(&service).await?;
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;

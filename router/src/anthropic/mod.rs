@@ -30,6 +30,7 @@ use crate::request::{GenerationRequest, Input};
 ))]
 pub(crate) async fn messages(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
     let MessagesBody { prompt, options, knobs } = MessagesBody::read(&body)?;
+    drop(body);
     let writer = Writer::new(service.name_for(options.model.as_deref()), prompt.hides_thinking());
     let (streams, settings) = (options.stream == Some(true), options.into_settings(knobs, &prompt)?);
     let chat = prompt.into_chat()?;
@@ -51,6 +52,8 @@ pub(crate) struct TokenCount {
     Refusal,
 ))]
 pub(crate) async fn count_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Refusal> {
-    let tokenized = service.tokenize(Input::Chat(Prompt::read(&body)?.into_chat()?), "messages").await?;
+    let chat = Prompt::read(&body)?.into_chat()?;
+    drop(body);
+    let tokenized = service.tokenize(Input::Chat(chat), "messages").await?;
     Ok(Json(TokenCount { input_tokens: tokenized.tokens.len() }))
 }

@@ -13,6 +13,8 @@ use crate::knobs::{Knobs, NOT_PER_REQUEST, UNSUPPORTED, first_on};
 const MOST_SHARED_BYTES: usize = 1 << 16;
 
 /// A JSON object. Several types may each read their own fields from it.
+///
+/// It may take dozens of times the memory of its text, so drop it before waiting for the model.
 pub(crate) struct Body(Value);
 
 impl<S: Sync> FromRequest<S> for Body {
@@ -93,6 +95,14 @@ impl Body {
 
     pub(crate) fn into_fields(self) -> Map<String, Value> {
         if let Value::Object(fields) = self.0 { fields } else { Map::new() }
+    }
+
+    /// Keeps it as text while it waits for `event`.
+    pub(crate) async fn after<T>(self, event: impl Future<Output = T>) -> Result<(Self, T), Error> {
+        let text = self.0.to_string();
+        drop(self);
+        let outcome = event.await;
+        Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?), outcome))
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {

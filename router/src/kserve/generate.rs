@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::prompt::{Generated, Prompt};
+use super::prompt::{Generated, Prompt, is_empty};
 use super::signature::{EXTRAS, PAIR, TEXT};
 use super::tensor::{Input, Output};
 use super::{ErrorBody, Model, Refusal, encoders};
@@ -55,7 +55,7 @@ impl TextReply {
 fn read(model: Model, body: Body) -> Result<(TextReply, Map<String, Value>), Error> {
     let (TextBody { id, parameters, .. }, mut fields) = (body.parse()?, body.into_fields());
     fields.remove("parameters");
-    fields.extend(parameters.unwrap_or_default());
+    fields.extend(parameters.into_iter().flatten().filter(|(_, value)| !is_empty(value)));
     Ok((TextReply { id, model_name: model.name, model_version: model.version, outputs: Map::new() }, fields))
 }
 
@@ -88,7 +88,7 @@ async fn whole(service: &Service, reply: TextReply, mut fields: Map<String, Valu
     path = "/v2/models/{name}/generate",
     operation_id = "kserve_generate",
     tag = "KServe",
-    params(("name" = String, Path, description = "Any name is answered by the one model that the server has")),
+    params(("name" = String, Path, description = "Any name is answered, but for another of the repository's models")),
     request_body = TextBody,
     responses((status = 200, description = "The whole output", body = TextReply), Refusal),
 )]
@@ -103,18 +103,22 @@ pub(super) async fn generate(service: &Service, model: Model<'_>, body: Body) ->
     path = "/v2/models/{name}/generate_stream",
     operation_id = "kserve_generate_stream",
     tag = "KServe",
-    params(("name" = String, Path, description = "Any name is answered by the one model that the server has")),
+    params(("name" = String, Path, description = "Any name is answered, but for another of the repository's models")),
     request_body = TextBody,
     responses((status = 200, description = "The events", body = TextReply, content_type = "text/event-stream"), Refusal),
 )]
 pub(super) async fn generate_stream(service: &Service, model: Model<'_>, body: Body) -> Result<Response, Error> {
     let (reply, fields) = read(model, body)?;
-    let prompt = service.task().generates().then(|| Prompt::read(service, fields.clone())).transpose()?;
-    let timing = Timing::start(service, prompt.as_ref().map_or(0, Prompt::characters));
-    let Some(prompt) = prompt.filter(|prompt| prompt.streams) else {
+    if !service.task().generates() {
+        let timing = Timing::start(service, 0);
         return Ok(event_stream(&timing, stream::iter([event(&whole(service, reply, fields).await?)])));
-    };
-    let (extras, generation) = (prompt.extras, prompt.start(service).await?);
+    }
+    let prompt = Prompt::read(service, fields)?;
+    let (timing, extras) = (Timing::start(service, prompt.characters()), prompt.extras);
+    if !prompt.streams {
+        return Ok(event_stream(&timing, stream::iter([event(&reply.with(prompt.whole(service).await?, extras))])));
+    }
+    let generation = prompt.start(service).await?;
     let events = stream::unfold((generation, reply), move |(mut generation, reply)| async move {
         let next = match generation.next().await.transpose()? {
             Err(error) => event(&ErrorBody::of(&error)),

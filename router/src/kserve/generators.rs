@@ -27,6 +27,7 @@ pub(super) async fn outputs(
             let is_list = name.ends_with("_words") && (shape.len() < 2 || shape[0] == 1);
             let width = values.len() / count;
             let value = match &values[..] {
+                [] => continue,
                 [one] => one.clone(),
                 all if is_list => all.into(),
                 all if all.len() == count => all[row].clone(),
@@ -43,6 +44,8 @@ pub(super) async fn outputs(
         Prompt::read(service, fields)
     };
     let prompts = (0..count).map(prompt).collect::<Result<Vec<_>, _>>()?;
+    let shape = shape.clone();
+    drop((inputs, parameters));
     let is_asked = |extra: usize| wanted.contains(&EXTRAS[extra].0) || prompts.iter().any(|it| it.extras[extra]);
     let asked = [true, is_asked(0), is_asked(1), is_asked(2)];
 

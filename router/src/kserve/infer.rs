@@ -87,6 +87,7 @@ pub(super) async fn infer(
     let (InferBody { id, parameters, inputs, outputs: wanted }, binary) = split(headers, &body)?;
     let (signature, parameters) = (Signature::of(service.task()), parameters.unwrap_or_default());
     let (inputs, wanted) = (read(inputs, binary, service, body.limits.items)?, wanted.unwrap_or_default());
+    drop(body);
     for WantedTensor { name, parameters } in &wanted {
         if !signature.outputs.iter().any(|port| port.name == name) {
             let reason = format!("has `{name:.80}`, and this model gives {}", names(&signature.outputs));
@@ -95,7 +96,9 @@ pub(super) async fn infer(
         check_parameters(name, parameters.as_ref())?;
     }
     let is_binary = parameters.get("binary_data_output").is_some_and(|on| on == true);
-    let wanted_names: Vec<_> = wanted.iter().map(|tensor| tensor.name.as_str()).collect();
+    let as_bytes = |it: WantedTensor| (it.name, it.parameters.and_then(|it| it.get("binary_data")?.as_bool()));
+    let wanted: Vec<_> = wanted.into_iter().map(as_bytes).collect();
+    let wanted_names: Vec<_> = wanted.iter().map(|(name, _)| name.as_str()).collect();
     let mut outputs = match service.task().generates() {
         true => generators::outputs(service, inputs, parameters, &wanted_names).await?,
         false => encoders::outputs(service, inputs, parameters).await?,
@@ -106,7 +109,7 @@ pub(super) async fn infer(
     outputs.sort_by_key(place);
     let mut binary = None::<Vec<u8>>;
     let tensor = |output: Output| {
-        let own = place(&output).and_then(|place| wanted[place].parameters.as_ref()?.get("binary_data")?.as_bool());
+        let own = place(&output).and_then(|place| wanted[place].1);
         let Output { name, shape, data } = output;
         let (datatype, mut parameters) = (data.datatype(), None);
         if own.unwrap_or(is_binary) {

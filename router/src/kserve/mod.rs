@@ -96,15 +96,14 @@ async fn compute(
     bytes: Bytes,
 ) -> Result<Response, Refusal> {
     let model = Model::of(&service, &platforms.repository);
-    let body = || Body::from_bytes(&bytes.bytes, bytes.limits);
+    let body = |Bytes { bytes, limits }| Body::from_bytes(&bytes, limits);
     Ok(match split(&tail) {
         (name, "infer") => {
             model.check(name)?;
             infer::infer(&service, model.called(name), &headers, bytes).await?
         }
-        // Like OpenAI's `model`, the name in a text route is often a guess that the client cannot check.
-        (name, "generate") => generate::generate(&service, model.called(name), body()?).await?,
-        (name, "generate_stream") => generate::generate_stream(&service, model.called(name), body()?).await?,
+        (name, "generate") => generate::generate(&service, model.guessed(name)?, body(bytes)?).await?,
+        (name, "generate_stream") => generate::generate_stream(&service, model.guessed(name)?, body(bytes)?).await?,
         _ => return Err(no_route(&Method::POST, uri.path(), StatusCode::NOT_FOUND).into()),
     })
 }

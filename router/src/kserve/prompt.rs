@@ -14,11 +14,12 @@ use crate::knobs::{Cut, Knobs, OPENAI_FORMATS, OneOrMany, first_on};
 use crate::request::{GenerationRequest, Input, Settings};
 
 /// A back end's own name for a setting, and the usual one.
-const SPELLINGS: [(&str, &str); 6] = [
+const SPELLINGS: [(&str, &str); 7] = [
     ("stop_words", "stop"),
     ("beam_width", "num_beams"),
     ("random_seed", "seed"),
     ("min_length", "min_new_tokens"),
+    ("min_tokens", "min_new_tokens"),
     ("max_new_tokens", "max_tokens"),
     ("truncate_prompt_tokens", "truncate"),
 ];
@@ -35,6 +36,10 @@ const UNSUPPORTED: &[(&str, f64)] = &[
     ("lora_name", 0.0),
     ("image", 0.0),
     ("embedding_bias_words", 0.0),
+    ("embedding_bias_weights", 0.0),
+    ("decoder_text_input", 0.0),
+    ("logprobs", 0.0),
+    ("prompt_logprobs", 0.0),
     ("return_logprobs", 0.0),
     ("return_cumulative_logprob", 0.0),
     ("return_log_probs", 0.0),
@@ -83,16 +88,19 @@ pub(super) fn is_unsupported(name: &str) -> bool {
 
 impl Prompt {
     pub(super) fn read(service: &Service, mut fields: Map<String, Value>) -> Result<Self, Error> {
-        fields.iter_mut().for_each(unquote);
-        let sampling = Body::from(fields.clone()).section("sampling_parameters")?;
-        fields.extend(sampling.into_iter().flat_map(Body::into_fields));
-        fields.iter_mut().for_each(unquote);
-        let mut spellings = Vec::new();
-        for (own, usual) in SPELLINGS {
-            if let Some(value) = fields.remove(own).filter(|value| !value.is_null()) {
-                fields.insert(usual.into(), value);
-                spellings.push((own, usual));
+        let sampling = Map::from_iter(fields.remove_entry("sampling_parameters"));
+        let sampling = Body::from(given(sampling)).section("sampling_parameters")?.map(Body::into_fields);
+        let (layers, mut fields, mut spellings) = ([fields, sampling.unwrap_or_default()], Map::new(), Vec::new());
+        for mut layer in layers.map(given) {
+            spellings.retain(|&(_, usual)| !layer.contains_key(usual));
+            for (own, usual) in SPELLINGS {
+                if let Some(value) = layer.remove(own) {
+                    layer.insert(usual.into(), value);
+                    spellings.retain(|&(_, other)| other != usual);
+                    spellings.push((own, usual));
+                }
             }
+            fields.extend(layer);
         }
         let read = Self::read_usual(service, fields).map_err(|error| respell(error, &spellings));
         Ok(Self { spellings, ..read? })
@@ -108,6 +116,10 @@ impl Prompt {
         let is_greedy = knobs.top_k == Some(1) || knobs.top_k == Some(0) && knobs.top_p == Some(0.0);
         knobs.do_sample = knobs.do_sample.or(is_greedy.then_some(false));
         knobs.top_p = knobs.top_p.filter(|&share| share != 0.0);
+        // They also send a temperature of 1 with their beams.
+        if knobs.num_beams.is_some_and(|beams| beams > 1) && !knobs.shapes_a_draw() {
+            knobs.do_sample.get_or_insert(false);
+        }
         options.end_id.into_iter().try_for_each(|id| end_with(service, id, &mut knobs))?;
 
         let forms = options.structured_outputs.map(|it| it.constraints(["structured_outputs"; 3])).transpose()?;
@@ -155,6 +167,17 @@ impl Generated {
         let finish_reason = ending.map(|ending| if ending == Ending::Length { "length" } else { "stop" });
         Self { text, finish_reason, input_tokens: generation.input_tokens, output_tokens: generation.output_tokens }
     }
+}
+
+/// Clients send the settings that they do not use so.
+pub(super) fn is_empty(value: &Value) -> bool {
+    value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
+}
+
+fn given(mut fields: Map<String, Value>) -> Map<String, Value> {
+    fields.iter_mut().for_each(unquote);
+    fields.retain(|name, value| name == TEXT || !is_empty(value));
+    fields
 }
 
 /// A parameter can only be a scalar, and vLLM's own example writes even its numbers as strings.

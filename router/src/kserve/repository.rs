@@ -57,6 +57,16 @@ impl<'a> Model<'a> {
         Err(Error::Unreadable { status: StatusCode::NOT_FOUND, reason })
     }
 
+    /// Like OpenAI's `model`, the name in a text route is often a guess that the client cannot check. One that the
+    /// server knows is no guess.
+    pub(super) fn guessed(self, asked: &str) -> Result<Self, Error> {
+        let name = asked.rsplit_once("/versions/").map_or(asked, |(name, _)| name);
+        if self.others.iter().any(|other| other == name) || self.check(name).is_ok() {
+            self.check(asked)?;
+        }
+        Ok(self.called(asked))
+    }
+
     /// Under the name that a request gave, if that is one of its own.
     pub(super) fn called(self, asked: &str) -> Self {
         let name = asked.rsplit_once("/versions/").map_or(asked, |(name, _)| name);

@@ -100,6 +100,7 @@ pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) 
         options: body.parse()?,
         knobs: body.knobs(&["suffix", "guided_grammar"])?,
     };
+    drop(body);
     let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
     let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
     let timing = Timing::start(service, characters.sum());

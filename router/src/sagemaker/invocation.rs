@@ -33,10 +33,7 @@ impl Invocation {
         own: Parameters,
         window: Option<Window>,
     ) -> Self {
-        let mut parameters = Parameters::default();
-        for layer in [sagemaker.pipeline.parameters.clone(), sagemaker.parameters.0.clone(), own.0] {
-            parameters.overlay(layer, service.has_encoder());
-        }
+        let parameters = sagemaker.parameters_under(own, &service);
         Self { service, sagemaker, parameters, window }
     }
 
@@ -78,12 +75,16 @@ impl Invocation {
                 require("inputs", Some(list.len()), rule, |count| count <= most)?;
                 self.items(list, parameters).try_collect().await.map(Reply::List)
             }
-            Request::Inputs { inputs, parameters, .. } => match self.in_turn(inputs, parameters.as_ref()).await? {
-                generated @ Reply::Generated(_) => Ok(Reply::List(vec![generated])),
-                encoded => Ok(encoded),
-            },
+            Request::Inputs { inputs, parameters, .. } => {
+                let body = self.sagemaker.body(inputs, parameters.as_ref());
+                drop(parameters);
+                match self.in_turn(body).await? {
+                    generated @ Reply::Generated(_) => Ok(Reply::List(vec![generated])),
+                    encoded => Ok(encoded),
+                }
+            }
             Request::OpenAi { body, is_chat } => {
-                let _place = self.enter().await;
+                let (body, _place) = self.enter(body).await?;
                 let reply = Box::pin(self.openai(body, is_chat)).await?.into_body();
                 let bytes = axum::body::to_bytes(reply, usize::MAX).await.or(Err(Error::Incomplete))?;
                 serde_json::from_slice(&bytes).map(Reply::OpenAi).or(Err(Error::Incomplete))
@@ -93,19 +94,20 @@ impl Invocation {
 
     /// The dialect's own reply: a stream, or OpenAI's with its errors.
     pub(super) async fn respond(self, request: Request) -> Result<Response, Error> {
-        match request {
+        let body = match request {
             Request::OpenAi { body, is_chat } => {
-                Ok(self.openai(body, is_chat).await.map_err(openai::Refusal).into_response())
+                return Ok(self.openai(body, is_chat).await.map_err(openai::Refusal).into_response());
             }
-            Request::Inputs { inputs, parameters, .. } => self.call(inputs, parameters.as_ref())?.stream().await,
-            Request::Text(input) => self.call(input, Some(&self.parameters))?.stream().await,
-        }
+            Request::Inputs { inputs, parameters, .. } => self.sagemaker.body(inputs, parameters.as_ref()),
+            Request::Text(input) => self.sagemaker.body(input, Some(&self.parameters)),
+        };
+        self.call(body)?.stream().await
     }
 
     /// What `input` would get in a list.
     async fn item(&self, input: Value, parameters: Option<&Parameters>) -> Result<Reply, Error> {
         let input = if self.service.task().generates() { input } else { Value::Array(vec![input]) };
-        Ok(match self.in_turn(input, parameters).await? {
+        Ok(match self.in_turn(self.sagemaker.body(input, parameters)).await? {
             Reply::Encoded(Answer::Labels(mut one)) => Reply::Encoded(Answer::Label(one.remove(0))),
             Reply::Encoded(Answer::Rankings(mut one)) => Reply::Encoded(Answer::Labels(one.remove(0))),
             Reply::Encoded(Answer::Embeddings(mut one)) => Reply::Encoded(Answer::Embedding(one.remove(0))),
@@ -113,14 +115,14 @@ impl Invocation {
         })
     }
 
-    async fn in_turn(&self, inputs: Value, parameters: Option<&Parameters>) -> Result<Reply, Error> {
-        let _place = self.enter().await;
+    async fn in_turn(&self, body: Body) -> Result<Reply, Error> {
+        let (body, _place) = self.enter(body).await?;
         // Boxed, so that a record that only waits takes little memory.
         if !self.service.task().generates() {
-            let answer = Box::pin(pipeline(&self.service, body(inputs, parameters), self.is_queued()));
+            let answer = Box::pin(pipeline(&self.service, body, self.is_queued()));
             return answer.await.map(Reply::Encoded);
         }
-        let (_, generated) = Box::pin(self.call(inputs, parameters)?.whole()).await?;
+        let (_, generated) = Box::pin(self.call(body)?.whole()).await?;
         let named = |(name, value): (String, Value)| {
             (if name == "generated_text" { self.sagemaker.pipeline.field.into() } else { name }, value)
         };
@@ -128,13 +130,8 @@ impl Invocation {
         Ok(Reply::Generated(fields.into_iter().map(named).collect()))
     }
 
-    fn call(&self, mut inputs: Value, parameters: Option<&Parameters>) -> Result<Call<'_>, Error> {
-        if let Value::String(text) = &mut inputs
-            && !text.is_empty()
-        {
-            text.insert_str(0, &self.sagemaker.pipeline.prefix);
-        }
-        let body = GenerateBody::read(body(inputs, parameters), &self.service)?;
+    fn call(&self, body: Body) -> Result<Call<'_>, Error> {
+        let body = GenerateBody::read(body, &self.service)?;
         Ok(Call::new(&self.service, body).like_pipeline().waiting(self.is_queued()))
     }
 
@@ -145,8 +142,9 @@ impl Invocation {
         }
     }
 
-    async fn enter(&self) -> Option<impl Sized> {
-        Some(self.window.as_ref()?.enter().await)
+    async fn enter(&self, body: Body) -> Result<(Body, Option<impl Sized>), Error> {
+        let Some(window) = &self.window else { return Ok((body, None)) };
+        body.after(window.enter()).await.map(|(body, place)| (body, Some(place)))
     }
 
     fn round(&self) -> usize {
@@ -154,7 +152,24 @@ impl Invocation {
     }
 }
 
-fn body(inputs: Value, parameters: Option<&Parameters>) -> Body {
-    let parameters = parameters.map(|it| ("parameters".to_owned(), it.0.clone().into()));
-    Map::from_iter([("inputs".to_owned(), inputs)].into_iter().chain(parameters)).into()
+impl SageMaker {
+    /// The task's parameters, under the server's, under a call's `own`.
+    pub(super) fn parameters_under(&self, own: Parameters, service: &Service) -> Parameters {
+        let mut parameters = Parameters::default();
+        for layer in [self.pipeline.parameters.clone(), self.parameters.0.clone(), own.0] {
+            parameters.overlay(layer, service.has_encoder());
+        }
+        parameters
+    }
+
+    /// As TGI's routes and `/predict` take it, with the task's prefix.
+    pub(super) fn body(&self, mut inputs: Value, parameters: Option<&Parameters>) -> Body {
+        if let Value::String(text) = &mut inputs
+            && !text.is_empty()
+        {
+            text.insert_str(0, &self.pipeline.prefix);
+        }
+        let parameters = parameters.map(|it| ("parameters".to_owned(), it.0.clone().into()));
+        Map::from_iter([("inputs".to_owned(), inputs)].into_iter().chain(parameters)).into()
+    }
 }

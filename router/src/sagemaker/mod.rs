@@ -1,7 +1,9 @@
 //! SageMaker's contract with a container, for endpoints and for batch transforms.
 
+mod cells;
 mod invocation;
 mod job;
+mod keys;
 mod media;
 mod parameters;
 mod pipeline;
@@ -10,6 +12,7 @@ mod reply;
 mod request;
 mod rows;
 mod table;
+mod trial;
 mod window;
 mod writer;
 
@@ -26,12 +29,14 @@ use utoipa::OpenApi;
 
 use self::invocation::Invocation;
 pub use self::job::{BatchJob, Strategy};
+use self::keys::Keys;
 use self::media::{Format, Sent};
 pub use self::parameters::Parameters;
 pub use self::pipeline::Pipeline;
 use self::records::{Contents, Record};
 use self::reply::Reply;
 use self::request::Request;
+use self::rows::Headers;
 use self::table::Table;
 pub use self::table::as_text;
 use self::window::Share;
@@ -54,7 +59,7 @@ pub struct SageMaker {
 pub(crate) struct Api;
 
 pub(crate) fn guarded_routes(service: &Service) -> Router<Arc<Service>> {
-    Router::new().route("/invocations", post(invocations)).layer(Extension(Share::of(service)))
+    Router::new().route("/invocations", post(invocations)).layer(Extension((Share::of(service), Headers::default())))
 }
 
 pub(crate) fn open_routes() -> Router<Arc<Service>> {
@@ -93,14 +98,16 @@ pub(crate) fn open_routes() -> Router<Arc<Service>> {
 async fn invocations(
     State(service): State<Arc<Service>>,
     Platforms { sagemaker, .. }: Platforms,
-    Extension(share): Extension<Share>,
+    Extension((share, of_job)): Extension<(Share, Headers)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Refusal> {
     let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
     let format = Format::accepted(&headers, &sent)?;
-    let (key, parameters) = (service.input_key.clone(), Parameters::of_call(&headers)?);
-    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, key.as_deref()));
+    let (keys, parameters) = (Keys::of(&service), Parameters::of_call(&headers)?);
+    // An endpoint's calls have nothing to do with each other.
+    let seen = if in_job { of_job } else { Headers::default() };
+    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &keys, &seen));
     let contents = reading.await.or(Err(Error::Incomplete))?;
 
     // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
@@ -109,7 +116,7 @@ async fn invocations(
     let layout = |invocation: &Invocation, usual: Layout, has_header: bool| match format {
         Format::Json => usual,
         Format::Lines => Layout::Lines,
-        Format::Csv => Layout::Table(Table::of(invocation, has_header)),
+        Format::Csv => Layout::Table(Table::of(invocation, None, has_header)),
     };
     let (layout, records): (_, records::Records) = match contents {
         // A job that sends a line at a time also sends the blank ones.
@@ -135,8 +142,10 @@ async fn alone(
     format: Format,
     share: Share,
 ) -> Result<Response, Error> {
-    let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, false)));
-    let reply = match record.and_then(|record| Request::read(record, &invocation)) {
+    let request = record.and_then(|record| Request::read(record, &invocation));
+    let own = if let Ok(Request::Inputs { parameters, .. }) = &request { parameters.as_ref() } else { None };
+    let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, own, false)));
+    let reply = match request {
         Ok(Request::Inputs { inputs: Value::Array(list), parameters, streams: false }) => {
             let replies = Arc::new(invocation.queued(share.window())).items(list, parameters);
             return writer::respond(table.unwrap_or(Layout::List), replies).await;

@@ -2,10 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
+use super::keys::Keys;
 use super::{Invocation, Parameters};
 use crate::error::Error;
 use crate::http::{Body, check_shared};
-use crate::tgi::gather_parameters;
+use crate::tgi::{gather_parameters, pass_over_columns};
 
 const KEYS_SHOWN: usize = 12;
 
@@ -19,19 +20,27 @@ impl Request {
     /// The first shape that fits, as in TGI.
     pub(super) fn read(record: Value, Invocation { service, parameters, .. }: &Invocation) -> Result<Self, Error> {
         let Value::Object(mut fields) = record else { return Ok(Self::Text(record)) };
-        let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
-        let key = service.input_key.as_deref();
-        let Some(field) = ["inputs"].into_iter().chain(key).find(has) else {
+        let (keys, given) = (Keys::of(service), fields.iter().filter(|(_, value)| !value.is_null()));
+        let names = given.map(|(name, _)| name.as_str());
+        let name_at = |place: Option<usize>| names.clone().nth(place?).map(str::to_owned);
+        let (field, pair) = (name_at(keys.text_among(names.clone())), name_at(keys.pair_among(names.clone())));
+        let Some(field) = field else {
+            let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
             return match ["messages", "prompt"].into_iter().find(has) {
                 Some(field) => Ok(Self::OpenAi { is_chat: field == "messages", body: fields.into() }),
-                None => Err(lacks(key, &fields)),
+                None => Err(lacks(keys.named.as_deref(), &fields)),
             };
         };
-        let inputs = fields.remove(field).unwrap_or_default();
+        let mut inputs = fields.remove(&field).unwrap_or_default();
         if inputs.is_number() || inputs.is_boolean() || inputs == json!([]) {
             return Err(Error::invalid(field, "must be a text, or a list of texts"));
         }
-        if !service.task().generates() {
+        if let Some(pair) = pair.and_then(|name| fields.remove(&name)).filter(|pair| pair != "") {
+            inputs = paired(inputs, pair)?;
+        }
+        if field != "inputs" {
+            pass_over_columns(&mut fields);
+        } else if !service.task().generates() {
             gather_parameters(&mut fields);
         }
         let body = Body::from(fields);
@@ -60,6 +69,16 @@ impl Request {
 
     pub(super) fn is_openai(&self) -> bool {
         matches!(self, Self::OpenAi { .. })
+    }
+}
+
+fn paired(inputs: Value, pair: Value) -> Result<Value, Error> {
+    match (inputs, pair) {
+        (Value::String(text), Value::String(pair)) => Ok(json!({"text": text, "text_pair": pair})),
+        (Value::Array(texts), Value::Array(pairs)) if texts.len() == pairs.len() => {
+            Ok(texts.into_iter().zip(pairs).map(|(text, pair)| json!([text, pair])).collect())
+        }
+        _ => Err(Error::invalid("text_pair", "must be a text beside a text, or a list beside one of its length")),
     }
 }
 

@@ -1,76 +1,97 @@
 //! Texts from CSV. A job splits its file by lines, so only its first call can have the header.
 
-use std::io::Cursor;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use csv::{ByteRecord, Reader, ReaderBuilder};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::records::{Contents, Record, text_of};
+use super::cells::{Row, Rows};
+use super::keys::Keys;
+use super::records::{Contents, Record};
 use crate::error::Error;
 
+/// The header is among this many rows.
+const FIRST_ROWS: usize = 20;
+
 /// Where a row has its text.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Columns {
     delimiter: u8,
     text: usize,
+    pair: Option<usize>,
     count: usize,
 }
 
-pub(super) fn read(bytes: Vec<u8>, key: Option<&str>) -> Contents {
-    let header = [b',', b';', b'\t'].into_iter().find_map(|delimiter| header(&bytes, delimiter, key));
-    let columns = header.unwrap_or(Columns { delimiter: b',', text: 0, count: 1 });
-    let (mut reader, has_header) = (reader(Cursor::new(bytes), columns.delimiter), header.is_some());
-    // The reader's own count is behind after a blank line or a carriage return.
-    let mut lines_before = 0;
-    let rows = std::iter::from_fn(move || {
-        let (mut row, start) = (ByteRecord::new(), reader.position().byte() as usize);
-        reader.read_byte_record(&mut row).ok().filter(|&found| found)?;
-        let raw = &reader.get_ref().get_ref()[start..reader.position().byte() as usize];
-        let line = 1 + lines_before + count(&raw[..raw.len() - raw.trim_ascii_start().len()], b'\n');
-        lines_before += count(raw, b'\n');
-        let is_open = count(raw.trim_ascii(), b'\n') > 0 && count(raw, b'"') % 2 == 1;
-        Some((row, line, is_open))
-    });
-    let record = move |(row, line, is_open): (ByteRecord, u64, bool)| {
-        let open = || Error::malformed("a quote is never closed, and takes in the lines that follow; close it");
-        Record { line: Some(line), value: if is_open { Err(open()) } else { columns.text_in(&row, has_header) } }
-    };
-    let records = rows.filter(|(row, ..)| filled(row) > 0).skip(has_header.into()).map(record);
-    Contents::Texts { records: Box::new(records), has_header }
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Seen {
+    #[default]
+    Nothing,
+    Only(Columns),
+    Several,
 }
 
-fn reader<R: std::io::Read>(from: R, delimiter: u8) -> Reader<R> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(from)
-}
+/// The headers of a job's calls so far, for those of its calls that have none.
+#[derive(Clone, Default)]
+pub(super) struct Headers(Arc<Mutex<Seen>>);
 
-fn count(bytes: &[u8], wanted: u8) -> u64 {
-    bytes.iter().filter(|&&byte| byte == wanted).count() as u64
-}
-
-/// Its cells, but for the blank ones at its end.
-fn filled(row: &ByteRecord) -> usize {
-    row.iter().rposition(|cell| !cell.trim_ascii().is_empty()).map_or(0, |last| last + 1)
-}
-
-/// The first row is a header if it has the input key, or else `inputs`, in any letter case.
-fn header(bytes: &[u8], delimiter: u8, key: Option<&str>) -> Option<Columns> {
-    let row = reader(bytes, delimiter).into_byte_records().map_while(Result::ok).find(|row| filled(row) > 0)?;
-    let place = |name: &str| row.iter().position(|cell| text_of(cell).trim().to_lowercase() == name.to_lowercase());
-    Some(Columns { delimiter, text: key.and_then(place).or_else(|| place("inputs"))?, count: row.len() })
-}
-
-impl Columns {
-    fn text_in(self, row: &ByteRecord, has_header: bool) -> Result<Value, Error> {
-        let (cells, count) = (row.len(), self.count);
-        match row.get(self.text) {
-            Some(text) if filled(row) <= count => Ok(text_of(text).into()),
-            _ if has_header => Err(Error::malformed(format!(
-                "the row has {cells} columns, and the header has {count}; quote a text that has the delimiter in it"
-            ))),
-            _ => Err(Error::malformed(format!(
-                "the row has {cells} columns, and no header has `inputs` or the name in --input-key (INPUT_KEY); quote \
-                 a text that has a comma, or pick its column with the job's `InputFilter`"
-            ))),
+pub(super) fn read(bytes: Vec<u8>, keys: &Keys, headers: &Headers) -> Contents {
+    let mut seen = headers.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let found = [b'\t', b';', b','].map(|delimiter| header(&bytes, delimiter, keys, *seen == Seen::Nothing));
+    let header = found.into_iter().flatten().max_by_key(|(_, columns)| columns.count);
+    let (above, own) = match header {
+        Some((place, columns)) => {
+            let own = Seen::Only(columns);
+            *seen = if [Seen::Nothing, own].contains(&seen) { own } else { Seen::Several };
+            (place + 1, own)
         }
-    }
+        None => (0, *seen),
+    };
+    let delimiter = if let Seen::Only(columns) = own { columns.delimiter } else { b',' };
+    let records = Rows::new(bytes, delimiter)
+        .skip(above)
+        .map(move |row| Record { line: Some(row.line), value: text_in(row, own) });
+    Contents::Texts { records: Box::new(records), has_header: header.is_some() }
+}
+
+/// The row that names the text's column, and how many stand above it. `is_first` if no call has had a header yet.
+fn header(bytes: &[u8], delimiter: u8, keys: &Keys, is_first: bool) -> Option<(usize, Columns)> {
+    let rows: Vec<_> = Rows::new(bytes, delimiter).take(FIRST_ROWS).collect();
+    let keyed = |(place, row): (usize, &Row)| {
+        let names = || row.cells.iter().flatten().map(String::as_str);
+        let count = row.cells.as_ref()?.len();
+        Some((place, Columns { delimiter, text: keys.text_among(names())?, pair: keys.pair_among(names()), count }))
+    };
+    let keyed: Vec<_> = rows.iter().enumerate().filter_map(keyed).collect();
+    // A title may have the key too, and fills fewer cells.
+    let &(place, columns) = keyed.iter().rev().max_by_key(|(place, _)| rows[*place].filled())?;
+    let (above, row) = (&rows[..place], &rows[place]);
+    let is_narrower = |title: &Row| title.filled() < row.filled();
+    // So may a value, under rows that would then be lost.
+    let stands_apart = || place == 1 || columns.count > 1 && rows[place - 1].line + 1 < row.line;
+    let is_header =
+        above.iter().all(is_narrower) || is_first && keys.named.is_some() && keyed.len() == 1 && stands_apart();
+    is_header.then_some((place, columns))
+}
+
+fn text_in(row: Row, header: Seen) -> Result<Value, Error> {
+    let filled = row.filled();
+    let cells = row.cells.ok_or_else(|| Error::malformed("a quote is never closed; close it"))?;
+    let found = cells.len();
+    let reason = match header {
+        Seen::Nothing if filled <= 1 => return Ok(json!(cells[0])),
+        Seen::Only(Columns { text, pair, count, .. }) if filled <= count && text < found => {
+            let pair = pair.and_then(|pair| cells.get(pair)).filter(|pair| !pair.trim().is_empty());
+            return Ok(pair.map_or_else(|| json!(cells[text]), |pair| json!([cells[text], pair])));
+        }
+        Seen::Only(Columns { count, .. }) => format!(
+            "the row has {found} columns, and the header has {count}; quote a text that has the delimiter in it"
+        ),
+        Seen::Nothing => format!(
+            "the row has {found} columns, and no header has `inputs` or the name in --input-key (INPUT_KEY); quote a \
+             text that has a comma, or pick its column with the job's `InputFilter`"
+        ),
+        Seen::Several => {
+            "the call has no header, and those of the job's files differ; give them the same columns".into()
+        }
+    };
+    Err(Error::malformed(reason))
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Invocation, Reply};
+use super::{Invocation, Parameters, Reply};
 use crate::encoding::{Answer, Label, Task};
 
 pub(super) struct Table {
@@ -12,12 +12,19 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn of(Invocation { service, sagemaker, parameters, .. }: &Invocation, has_header: bool) -> Self {
+    /// `own` are the parameters of a call's only record.
+    pub(super) fn of(invocation: &Invocation, own: Option<&Parameters>, has_header: bool) -> Self {
+        let Invocation { service, sagemaker, parameters, .. } = invocation;
+        let Parameters(parameters) = own.unwrap_or(parameters);
         let columns = match service.task() {
             Task::Generate => vec![sagemaker.pipeline.field.into()],
-            Task::Embed(embedder) => (0..embedder.dimensions).map(|index| format!("embedding_{index}")).collect(),
+            Task::Embed(embedder) => {
+                let asked = parameters.get("dimensions").and_then(Value::as_u64).unwrap_or(u64::MAX);
+                (0..asked.min(embedder.dimensions as u64)).map(|index| format!("embedding_{index}")).collect()
+            }
             Task::Classify(classifier) => {
-                let asked = parameters.0.get("top_k").map_or(1, |count| count.as_u64().unwrap_or(u64::MAX));
+                let usual = if parameters.get("return_all_scores").is_some_and(|on| on == true) { u64::MAX } else { 1 };
+                let asked = parameters.get("top_k").map_or(usual, |count| count.as_u64().unwrap_or(u64::MAX));
                 let ranks = 1..=asked.min(classifier.labels.len() as u64);
                 let suffixes = ranks.map(|rank| if rank == 1 { String::new() } else { format!("_{rank}") });
                 suffixes.flat_map(|suffix| [format!("label{suffix}"), format!("score{suffix}")]).collect()
@@ -29,7 +36,7 @@ impl Table {
     /// Only for a call that had one, so that the lines of the two correspond.
     pub(super) fn write_header(&self, to: &mut Vec<u8>) {
         if self.has_header {
-            self.write_row(to, self.columns.clone(), "error");
+            Self::write_row(to, self.columns.clone(), "error");
         }
     }
 
@@ -40,7 +47,9 @@ impl Table {
         let text = |value: &Value| as_text(value.as_str().unwrap_or_default().into());
         let rows: Vec<Vec<String>> = match reply {
             Reply::List(replies) => return replies.iter().for_each(|reply| self.write(to, reply)),
-            Reply::Failure(failure) => return self.write_row(to, Vec::new(), &failure.error),
+            Reply::Failure(failure) => {
+                return Self::write_row(to, vec![String::new(); self.columns.len()], &failure.error);
+            }
             Reply::Generated(fields) => vec![fields.values().take(1).map(text).collect()],
             Reply::OpenAi(reply) => {
                 let row = |choice: &Value| match choice.pointer("/message/tool_calls") {
@@ -55,20 +64,34 @@ impl Table {
             Reply::Encoded(Answer::Embedding(values)) => vec![numbers(values)],
             Reply::Encoded(Answer::Embeddings(vectors)) => vectors.iter().map(|it| numbers(it)).collect(),
         };
-        rows.into_iter().for_each(|cells| self.write_row(to, cells, ""));
+        rows.into_iter().for_each(|cells| Self::write_row(to, cells, ""));
     }
 
-    fn write_row(&self, to: &mut Vec<u8>, mut cells: Vec<String>, error: &str) {
-        cells.resize(cells.len().max(self.columns.len()), String::new());
+    fn write_row(to: &mut Vec<u8>, mut cells: Vec<String>, error: &str) {
         cells.push(as_text(error.into()));
         csv::Writer::from_writer(to).write_record(cells).expect("memory takes any row");
     }
 }
 
 /// A cell with an apostrophe before it, if a spreadsheet would run it as a formula. Some trim it first, and a decoder's
-/// text begins with a space.
+/// text begins with a space. Where the locale splits cells at semicolons, what follows one is a cell too.
 pub fn as_text(cell: String) -> String {
     const STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
     let is_risky = cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(STARTS);
-    if is_risky { format!("'{cell}") } else { cell }
+    let mut text = String::from(if is_risky { "'" } else { "" });
+    for (index, part) in cell.split_inclusive(';').enumerate() {
+        let is_sign = part.trim_start_matches(|it: char| it.is_whitespace() || it == '"').starts_with(STARTS);
+        text.extend([if index > 0 && is_sign { "'" } else { "" }, part]);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_formula_after_a_semicolon_is_text() {
+        assert_eq!(as_text("=a;=1; @b; c;".into()), "'=a;'=1;' @b; c;");
+    }
 }

@@ -14,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 
 pub(crate) use self::call::Call;
 pub(crate) use self::parameters::GenerateBody;
-pub(crate) use self::pipeline::gather_parameters;
+pub(crate) use self::pipeline::{gather_parameters, pass_over_columns};
 pub(crate) use self::reply::{ErrorBody, Generated, Refusal, StreamEvent};
 use crate::Service;
 use crate::http::Body;

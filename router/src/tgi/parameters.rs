@@ -86,6 +86,12 @@ impl GenerateBody {
         self.parameters.as_ref().map(|parameters| parameters.options).unwrap_or_default()
     }
 
+    /// Validates it, and generates nothing.
+    pub(crate) fn check(self, service: &Service) -> Result<(), Error> {
+        let GenerationRequest { inputs, settings } = self.into_requests(service, false, false)?.swap_remove(0);
+        inputs.into_iter().try_for_each(|input| service.validator.validate(input, &settings).map(drop))
+    }
+
     /// A request for each sequence of `best_of`, so that each has a seed that repeats it.
     pub(super) fn into_requests(
         self,

@@ -67,6 +67,8 @@ pub(crate) async fn chat_tokenize(
     State(service): State<Arc<Service>>,
     body: Body,
 ) -> Result<Json<ChatTokens>, Refusal> {
-    let tokenized = service.tokenize(Input::Chat(ChatBody::read(&body)?.into_chat()?), "messages").await?;
+    let chat = ChatBody::read(&body)?.into_chat()?;
+    drop(body);
+    let tokenized = service.tokenize(Input::Chat(chat), "messages").await?;
     Ok(Json(ChatTokens { tokenize_response: placed(&tokenized), templated_text: tokenized.text }))
 }

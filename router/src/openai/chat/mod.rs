@@ -98,6 +98,7 @@ pub(crate) async fn chat(State(service): State<Arc<Service>>, body: Body) -> Res
 
 pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<Response, Error> {
     let ChatBody { own, tools, options, knobs } = ChatBody::read(&body)?;
+    drop(body);
     let top = own.top_logprobs.unwrap_or(0);
     let logprobs = own.logprobs.unwrap_or(top > 0).then(|| LogprobWriter(service.validator.tokenizer.clone()));
     let chat = own.into_chat(tools)?;

@@ -35,6 +35,7 @@ use crate::request::{GenerationRequest, Input};
 pub(crate) async fn respond(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
     let ResponsesBody { prompt, options, knobs } = ResponsesBody::read(&body)?;
     let reply = Reply::new(service.name_for(options.model.as_deref()), body.parse()?);
+    drop(body);
     let writer =
         Writer::new(reply, options.wants_logprobs().then(|| LogprobWriter(service.validator.tokenizer.clone())));
     let (settings, chat) = (options.settings(knobs)?, prompt.into_chat()?);
@@ -57,7 +58,9 @@ pub(crate) struct TokenCount {
     Refusal,
 ))]
 pub(crate) async fn input_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Refusal> {
-    let tokenized = service.tokenize(Input::Chat(Prompt::read(&body)?.into_chat()?), "input").await;
+    let chat = Prompt::read(&body)?.into_chat()?;
+    drop(body);
+    let tokenized = service.tokenize(Input::Chat(chat), "input").await;
     let input_tokens = tokenized.map_err(|error| error.renaming("messages", "input"))?.tokens.len();
     Ok(Json(TokenCount { object: "response.input_tokens", input_tokens }))
 }
