@@ -83,7 +83,8 @@ impl InputUsage {
 ))]
 pub(super) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
     service.embedder()?;
-    let body: EmbeddingsBody = body.parse()?;
+    // The braces drop the parsed JSON, which may be many times the size of its text, before the wait.
+    let body: EmbeddingsBody = { body }.parse()?;
     let truncation = truncation(body.truncate, body.truncate_prompt_tokens);
     let reading = Reading { truncation, prompt_name: body.prompt_name, ..Reading::new("input") };
     let encoded = service.embed(items(body.input)?, reading, body.dimensions).await?;

@@ -69,7 +69,8 @@ pub(super) async fn rerank(State(service): State<Arc<Service>>, body: Body) -> R
     if let Some(field) = body.first_on(&UNSUPPORTED) {
         return Err(Error::unsupported(field).into());
     }
-    let body: RerankBody = body.parse()?;
+    // The braces drop the parsed JSON, which may be many times the size of its text, before the wait.
+    let body: RerankBody = { body }.parse()?;
     let text = |(TextOr::Text(text) | TextOr::Other(RerankDocument { text }))| text;
     let (query, texts): (Arc<str>, Vec<_>) = (body.query.into(), body.documents.into_iter().map(text).collect());
     let pairs = texts.iter().map(|text| Item::Pair(query.clone(), text.clone())).collect();
