@@ -24,8 +24,12 @@ need() {
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# From below the range that the kernel gives to outgoing connections, one of which could take it meanwhile.
 free_port() {
-  python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
+  until python3 -c 'import random, socket
+port = random.randrange(10000, 32768)
+socket.socket().bind(("127.0.0.1", port))
+print(port)' 2>/dev/null; do :; done
 }
 
 # await PID LOG COMMAND...: repeats the command until it succeeds, for as long as the process lives.

@@ -1,7 +1,9 @@
 """Starts real programs on loopback, and talks to them."""
 
+import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import tempfile
@@ -19,8 +21,11 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """From below the range that the kernel gives to outgoing connections, one of which could take it meanwhile."""
+    while True:
+        port = random.randrange(10000, 32768)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def fetch(port: int, route: str, body: dict[str, Any] | None = None) -> str:

@@ -22,6 +22,7 @@ impl Traces {
         // Without a collector, the log still names a caller's trace.
         global::set_text_map_propagator(TraceContextPropagator::new());
         let Some(given) = flags.otlp_endpoint.as_deref().filter(|it| !it.is_empty()) else { return Ok(Self(None)) };
+        let given = given.strip_prefix("grpc://").unwrap_or(given);
         let endpoint = if given.contains("://") { given.to_owned() } else { format!("http://{given}") };
         let exporter = SpanExporter::builder().with_tonic().with_endpoint(&endpoint);
         let exporter = match endpoint.split_once("://") {
