@@ -1,5 +1,6 @@
 //! The CPU's kernels at the shapes of real models, each as a share of the processor's ceiling:
 //! `cargo bench -p penstock-kernels [-- WORDS]`, which runs those whose names have all the words.
+//! `PENSTOCK_KERNELS` names another instruction set than the best.
 //!
 //! A kernel's ceiling is the longer of two times: that of its arithmetic at the peak rate, and that of its bytes at the
 //! memory's bandwidth. A pass goes through more memory than a processor's caches hold, as a model's step does.
@@ -16,14 +17,19 @@ use penstock_kernels::{
 const PASS_BYTES: usize = 128 << 20;
 const TIME: Duration = Duration::from_millis(500);
 
-/// Name, outputs, inputs and fusion: SmolLM2-135M's first feed-forward matrix, T5's attention, and BART's second.
-const MATRICES: [(&str, usize, usize, Fusion); 3] = [
+/// Name, outputs, inputs and fusion: the first feed-forward matrix of SmolLM2-135M and of MiniLM, T5's attention, and
+/// BART's second.
+const MATRICES: [(&str, usize, usize, Fusion); 4] = [
     ("3072x576", 3072, 576, Fusion::Gated),
+    ("1536x384", 1536, 384, Fusion::Stacked),
     ("768x768", 768, 768, Fusion::Stacked),
     ("1024x4096", 1024, 4096, Fusion::Stacked),
 ];
-const WEIGHTS: [(&str, Dtype, Option<Bits>); 4] = [
+/// Float32 in an encoder's layer, which can pass the multipliers' peak where adders take some of the work.
+const LAYER: &str = "layer";
+const WEIGHTS: [(&str, Dtype, Option<Bits>); 5] = [
     ("float32", Dtype::F32, None),
+    (LAYER, Dtype::F32, None),
     ("bfloat16", Dtype::Bf16, None),
     ("int8", Dtype::F32, Some(Bits::Eight)),
     ("int4", Dtype::F32, Some(Bits::Four)),
@@ -43,7 +49,7 @@ fn main() -> Result<()> {
     let mut bench = Bench { words, bandwidth: &mut cpu.bandwidth_meter(PASS_BYTES)? };
     let rates = best(|| [(bench.bandwidth)(), cpu.float_rate(), cpu.sixteen_bit_rate(), cpu.integer_rate()]);
     let [bytes, floats, short, integers] = rates.map(|rate| rate / 1e9);
-    println!("{}: {bytes:.1} GB/s; GOP/s: float32 {floats:.0}, 16-bit {short:.0}, int8 {integers:.0}", Isa::best());
+    println!("{}: {bytes:.1} GB/s; GOP/s: float32 {floats:.0}, 16-bit {short:.0}, int8 {integers:.0}", isa());
     for weights in WEIGHTS {
         MATRICES.into_iter().try_for_each(|matrix| bench.matmul(weights, matrix))?;
     }
@@ -52,14 +58,23 @@ fn main() -> Result<()> {
     bench.attention("decode", [9, 3], Dtype::F16, [16, 1, 192])?;
     bench.attention("long", [9, 3], Dtype::F16, [1, 1, 4096])?;
     bench.attention("beams", [16, 16], Dtype::F32, [4, 4, 320])?;
+    bench.attention("sentences", [12, 12], Dtype::F32, [16, 32, 32])?;
     bench.attention("short", [12, 12], Dtype::F16, [32, 1, 32])?;
     let filter = Filter { temperature: 0.7, top_k: Some(50), top_p: Some(0.9), min_p: None, typical_p: None };
     bench.choose("greedy", None, Pick::Best)?;
     bench.choose("sampled", Some(filter), Pick::Draw(0.5))
 }
 
+fn isa() -> Isa {
+    let Ok(name) = std::env::var("PENSTOCK_KERNELS") else { return Isa::best() };
+    Isa::available()
+        .into_iter()
+        .find(|isa| isa.name() == name)
+        .unwrap_or_else(|| panic!("this processor has no {name}"))
+}
+
 fn new_cpu() -> Result<Cpu> {
-    Cpu::new(Isa::best(), std::thread::available_parallelism().map_or(1, usize::from))
+    Cpu::new(isa(), std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// The highest of several measurements of each rate. Whatever else runs on the machine only lowers one.
@@ -123,6 +138,7 @@ impl Bench<'_> {
         let parts = weights.to_dtype(DType::from(dtype))?.chunk(parts, 0)?;
         let matrix = |_| match bits {
             Some(bits) => cpu.quantized(&parts, fusion, dtype, bits),
+            None if kind == LAYER => cpu.layer_matrix(&parts, fusion, dtype),
             None => cpu.matrix(&parts, fusion, dtype),
         };
         let matrices = cpu.step(|| (0..PASS_BYTES / bytes).map(matrix).collect::<Result<Vec<_>>>())?;

@@ -84,6 +84,18 @@ impl Batch {
         })
     }
 
+    /// The rows that lie side by side in one block, that block, and the offset of the first.
+    pub(crate) fn stretches(&self) -> impl Iterator<Item = (Range<usize>, usize, usize)> {
+        self.spans.iter().flat_map(move |span| {
+            let (table, end) = (self.table(span), span.position + span.rows.len());
+            (span.position / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS)).map(move |index| {
+                let [first, last] = [index, index + 1].map(|index| (index * BLOCK_TOKENS).clamp(span.position, end));
+                let rows = [first, last].map(|position| span.rows.start + position - span.position);
+                (rows[0]..rows[1], table[index] as usize, first % BLOCK_TOKENS)
+            })
+        })
+    }
+
     pub(crate) fn fits(&self, blocks: usize) -> bool {
         self.blocks.iter().all(|&block| (block as usize) < blocks)
     }

@@ -9,7 +9,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::memory::{Buffer, Region, Shared};
-use super::simd::{MAX_LANES, Simd, vectorized};
+use super::simd::{MAX_LANES, Simd, prefetch_near, vectorized};
 use super::team::Team;
 use crate::{BLOCK_TOKENS, Batch, CacheShape, Dtype, MAX_HEAD_SIZE, Pairing, Result, Rope};
 
@@ -18,7 +18,7 @@ const SHELF: usize = 16;
 
 /// A type that keys and values are stored in.
 pub(crate) trait Cached: Pod + Send + Sync {
-    fn narrow(from: &[f32], to: &mut [Self]);
+    fn narrow<S: Simd>(s: S, from: &[f32], to: &mut [Self]);
 
     /// # Safety
     /// `from` is readable for `LANES` values.
@@ -27,8 +27,8 @@ pub(crate) trait Cached: Pod + Send + Sync {
 
 impl Cached for f32 {
     #[inline(always)]
-    fn narrow(from: &[f32], to: &mut [f32]) {
-        to.copy_from_slice(from);
+    fn narrow<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
+        s.copy(from, to);
     }
 
     #[inline(always)]
@@ -40,7 +40,7 @@ impl Cached for f32 {
 
 impl Cached for f16 {
     #[inline(always)]
-    fn narrow(from: &[f32], to: &mut [f16]) {
+    fn narrow<S: Simd>(_: S, from: &[f32], to: &mut [f16]) {
         to.convert_from_f32_slice(from);
     }
 
@@ -143,7 +143,14 @@ pub(crate) struct Store<'a> {
 }
 
 impl Store<'_> {
-    pub(crate) fn run<S: Simd, T: Cached>(&self, s: S, team: &Team, projected: &mut Buffer, pages: &mut [T]) {
+    pub(crate) fn run<S: Simd, T: Cached>(
+        &self,
+        s: S,
+        team: &Team,
+        owners: &mut Vec<(usize, usize)>,
+        projected: &mut Buffer,
+        pages: &mut [T],
+    ) {
         let (layout, rows, width) = (self.layout, projected.rows(), projected.width());
         let (size, kv_width) = (layout.0.head_size, layout.0.heads * layout.0.head_size);
         layout.check(self.batch, self.layer, rows);
@@ -154,24 +161,41 @@ impl Store<'_> {
         let (projected, pages) = (projected.share(), Shared::new(pages));
         // Scattering a key misses the cache once for every few values, so it is worth sharing out early.
         let tasks = team.tasks_for(4 * rows * width);
+        // A block goes to the thread that has the first of its rows.
+        owners.clear();
+        owners.extend(self.batch.stretches().map(|(rows, block, _)| (block, rows.start * tasks / self.batch.rows())));
+        owners.sort_unstable();
+        owners.dedup_by_key(|owner| owner.0);
         team.run(tasks, |task, _| {
             vectorized!(s, {
-                for (row, (block, offset)) in self.batch.slots().enumerate() {
-                    if block % tasks != task {
+                for (rows, block, first) in self.batch.stretches() {
+                    if owners.binary_search(&(block, task)).is_err() {
                         continue;
                     }
                     // SAFETY: a row has one block, and a block one task.
-                    let (rotated, values) = unsafe { projected.part(row, 0..width) }.split_at_mut(width - kv_width);
+                    let parts = |row| unsafe { projected.part(row, 0..width) }.split_at_mut(width - kv_width);
                     if let Some(rope) = &self.rope {
-                        for head in rotated.chunks_exact_mut(size) {
-                            rotate(head, rope.angles.row(row), rope.pairing);
+                        for row in rows.clone() {
+                            for head in parts(row).0.chunks_exact_mut(size) {
+                                rotate(head, rope.angles.row(row), rope.pairing);
+                            }
                         }
                     }
-                    let keys = rotated[rotated.len() - kv_width..].chunks_exact(size);
-                    for (head, (key, value)) in keys.zip(values.chunks_exact(size)).enumerate() {
+                    // Page by page: those of a block all fall into the same sets of the nearest cache.
+                    for head in 0..layout.0.heads {
                         // SAFETY: a block has one task.
                         let page = unsafe { pages.part(layout.page_start(block, self.layer, head), layout.page_len()) };
-                        store(layout, page, offset, key, value);
+                        for (row, offset) in rows.clone().zip(first..) {
+                            let (rotated, values) = parts(row);
+                            let [key, value] =
+                                [&rotated[width - 2 * kv_width..], values].map(|all| &all[head * size..][..size]);
+                            // The next head's, since the processor does not follow so many rows at once.
+                            for next in (size..2 * size).step_by(MAX_LANES) {
+                                prefetch_near(key.as_ptr().wrapping_add(next).cast());
+                                prefetch_near(value.as_ptr().wrapping_add(next).cast());
+                            }
+                            store(s, layout, page, offset, key, value);
+                        }
                     }
                 }
             })
@@ -199,13 +223,13 @@ fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
 }
 
 #[inline(always)]
-fn store<T: Cached>(layout: Layout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
+fn store<S: Simd, T: Cached>(s: S, layout: Layout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
     let (keys, values) = page.split_at_mut(layout.keys_len());
     let slot = &mut values[offset * layout.value_stride()..][..value.len()];
     // The value's slot serves first as the place to narrow the key in.
-    T::narrow(key, slot);
+    T::narrow(s, key, slot);
     for (positions, narrowed) in keys.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(&*slot) {
         positions[offset] = *narrowed;
     }
-    T::narrow(value, slot);
+    T::narrow(s, value, slot);
 }

@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::sync::OnceLock;
 
-use super::math::{exp_of_negative, max_of};
+use super::math::{exponentiate, max_of};
 use super::memory::Buffer;
 use super::simd::{MAX_LANES, Simd, vectorized};
 use super::team::Team;
@@ -99,13 +99,8 @@ impl<S: Simd> Row<'_, S> {
         let (s, mut total) = (self.s, 0.0);
         vectorized!(s, {
             for (scores, weights) in self.scores.chunks(STRETCH).zip(self.weights.chunks_mut(STRETCH)) {
-                let mut sum = s.splat(0.0);
-                for (scores, weights) in scores.chunks_exact(S::LANES).zip(weights.chunks_exact_mut(S::LANES)) {
-                    let exponentials = exp_of_negative(s, s.read(scores));
-                    sum = s.add(sum, exponentials);
-                    s.write(weights, exponentials);
-                }
-                total += f64::from(s.sum_lanes(sum));
+                s.copy(scores, weights);
+                total += f64::from(exponentiate(s, weights, 0.0));
             }
         });
         total as f32

@@ -2,16 +2,22 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use super::simd::Simd;
+use super::simd::{ABREAST, Abreast, ROUNDER, Simd};
 use crate::Activation;
 
 /// Below its negative, `exp` gives exactly zero; above it, `exp` saturates. Cutting off well short of float32's range
 /// keeps subnormal numbers, which cost a hundred cycles each, out of the products that follow.
 const EXP_LIMIT: f32 = 64.0;
+/// Adding this rounds to a whole number and leaves it, biased as an exponent, in the lowest bits.
+const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
 
 /// The polynomial with these coefficients, highest power first.
 #[inline(always)]
-fn horner<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
+fn horner<S: Simd, const N: usize, const TERMS: usize>(
+    s: Abreast<S, N>,
+    x: [S::V; N],
+    coefficients: [f32; TERMS],
+) -> [S::V; N] {
     let mut sum = s.splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         sum = s.fma(sum, x, s.splat(coefficient));
@@ -21,21 +27,19 @@ fn horner<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::
 
 /// Exactly one at zero, and NaN at NaN.
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+pub(crate) fn exp<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
     exp_of_negative(s, s.min(s.splat(EXP_LIMIT), x))
 }
 
 /// As [`exp`], for values that are not above [`EXP_LIMIT`].
 #[inline(always)]
-pub(crate) fn exp_of_negative<S: Simd>(s: S, x: S::V) -> S::V {
-    // Adding this rounds to a whole number and leaves it, biased as an exponent, in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+fn exp_of_negative<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
     let clamped = s.max(s.splat(-EXP_LIMIT), x);
-    let rounded = s.fma(clamped, s.splat(LOG2_E), s.splat(ROUNDER));
-    let doublings = s.sub(rounded, s.splat(ROUNDER));
+    let rounded = s.fma(clamped, s.splat(LOG2_E), s.splat(EXPONENT_ROUNDER));
+    let doublings = s.sub(rounded, s.splat(EXPONENT_ROUNDER));
     let rest = s.fma(doublings, s.splat(-LN_2_LOW), s.fma(doublings, s.splat(-LN_2_HIGH), clamped));
     let series = horner(s, rest, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
     s.select_less(x, s.splat(-EXP_LIMIT), s.splat(0.0), s.mul(series, s.shift_left(rounded, 23)))
@@ -43,28 +47,36 @@ pub(crate) fn exp_of_negative<S: Simd>(s: S, x: S::V) -> S::V {
 
 /// `x · sigmoid(by)`.
 #[inline(always)]
-fn times_sigmoid<S: Simd>(s: S, x: S::V, by: S::V) -> S::V {
+fn times_sigmoid<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N], by: [S::V; N]) -> [S::V; N] {
     s.div(x, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), by))))
 }
 
 #[inline(always)]
-fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+fn tanh<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
     s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0))
 }
 
-/// Through the complementary error function, by Abramowitz and Stegun's 7.1.26 (error under 1.5e-7).
+/// `max(x, 0) - |x|·Φ(-|x|)`, within 1e-7 and one rounding. Both polynomials are minimax fits, the first weighted by its
+/// effect on the result.
 #[inline(always)]
-fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
-    let (zero, one) = (s.splat(0.0), s.splat(1.0));
-    let z = s.mul(s.max(s.sub(zero, x), x), s.splat(FRAC_1_SQRT_2));
-    let t = s.div(one, s.fma(z, s.splat(0.327_591_1), one));
-    let series = horner(s, t, [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
-    let tail = s.mul(s.mul(series, s.splat(0.5)), exp(s, s.mul(s.sub(zero, z), z)));
-    s.mul(x, s.select_less(x, zero, tail, s.sub(one, tail)))
+fn gelu<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
+    /// Past it the second term is under 1e-8.
+    const REACH: f32 = 6.0;
+    const LOG2_OF_TAIL: [f32; 8] =
+        [6.467_372_3e-6, -3.618_425e-5, -4.794_644e-4, 0.007_477_544, -0.052_752_93, -0.459_136_28, -1.151_111_6, -1.0];
+    /// `-2^x` from -0.5 to 0.5.
+    const MINUS_POWER: [f32; 6] = [-0.001_326_473, -0.009_671_513, -0.055_507_336, -0.240_222_42, -0.693_147, -1.0];
+
+    let size = s.min(s.splat(REACH), s.abs(x));
+    let logarithm = horner(s, size, LOG2_OF_TAIL);
+    let rounded = s.add(logarithm, s.splat(EXPONENT_ROUNDER));
+    let rest = s.sub(logarithm, s.sub(rounded, s.splat(EXPONENT_ROUNDER)));
+    let scaled = s.mul(size, s.shift_left(rounded, 23));
+    s.fma(scaled, horner(s, rest, MINUS_POWER), s.max(s.splat(0.0), x))
 }
 
 #[inline(always)]
-pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
+pub(crate) fn activate<S: Simd, const N: usize>(s: Abreast<S, N>, activation: Activation, x: [S::V; N]) -> [S::V; N] {
     match activation {
         Activation::Identity => x,
         Activation::Relu => s.max(s.splat(0.0), x),
@@ -76,6 +88,26 @@ pub(crate) fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
             times_sigmoid(s, x, s.mul(x, s.fma(s.mul(x, x), s.splat(SLOPE * 0.044715), s.splat(SLOPE))))
         }
     }
+}
+
+/// Replaces each value by `exp(value - largest)`, and returns their sum. Their number is a multiple of the lanes.
+#[inline(always)]
+pub(crate) fn exponentiate<S: Simd>(s: S, values: &mut [f32], largest: f32) -> f32 {
+    #[inline(always)]
+    fn add_up<S: Simd, const N: usize>(s: Abreast<S, N>, values: &mut [f32], largest: f32, mut total: S::V) -> S::V {
+        for chunk in values.chunks_exact_mut(N * S::LANES) {
+            let powers = exp_of_negative(s, s.sub(s.read(chunk, S::LANES), s.splat(largest)));
+            s.write(chunk, powers);
+            // One at a time, so that zeros at the end change no sum.
+            for power in powers {
+                total = s.0.add(total, power);
+            }
+        }
+        total
+    }
+    let (most, rest) = values.split_at_mut(values.len() - values.len() % (ABREAST * S::LANES));
+    let total = add_up(Abreast::<S, ABREAST>(s), most, largest, s.splat(0.0));
+    s.sum_lanes(add_up(Abreast::<S, 1>(s), rest, largest, total))
 }
 
 /// The largest of `values`, whose length is a multiple of the lanes.

@@ -163,6 +163,10 @@ pub(crate) struct SharedRows<'a> {
 }
 
 impl<'a> SharedRows<'a> {
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// Columns of a row, which may reach into its padding.
     ///
     /// # Safety

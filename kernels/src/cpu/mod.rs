@@ -45,6 +45,7 @@ pub struct Cpu {
     weights: RefCell<Arena>,
     packed_activations: RefCell<Scratch>,
     attention_runs: RefCell<Vec<Run>>,
+    block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
     experts: RefCell<Option<experts::Workspace>>,
 }
@@ -58,6 +59,7 @@ impl Cpu {
             weights: RefCell::default(),
             packed_activations: RefCell::default(),
             attention_runs: RefCell::default(),
+            block_owners: RefCell::default(),
             embedded_ids: RefCell::default(),
             experts: RefCell::default(),
         })
@@ -183,7 +185,9 @@ impl Backend for Cpu {
         layer: usize,
     ) -> Result<()> {
         let store = Store { rope, batch, layout: cache.layout, layer };
-        with_pages!(&mut cache.pages, |pages| with_simd!(self.isa, |s| store.run(s, &self.team, projected, pages)));
+        let owners = &mut self.block_owners.borrow_mut();
+        with_pages!(&mut cache.pages, |pages| with_simd!(self.isa, |s| store
+            .run(s, &self.team, owners, projected, pages)));
         Ok(())
     }
 

@@ -35,7 +35,7 @@ pub(crate) fn add_norm<S: Simd>(
                     None => output.copy_from_slice(hidden),
                 }
                 if residual == Residual::Normed {
-                    hidden.copy_from_slice(output);
+                    s.copy(output, hidden);
                 }
             }
         })

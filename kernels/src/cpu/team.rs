@@ -1,9 +1,12 @@
-//! The compute threads. They enter rayon's pool once a step, and within it take each operation's tasks from a counter.
+//! The compute threads. They enter rayon's pool once a step, and within it share each operation's tasks.
+//!
+//! Each thread starts on the same part of every operation. Operations number their tasks by rows, so a row stays in one
+//! core's caches from each to the next. Between cores a line can take as long as it does from memory.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -16,7 +19,7 @@ const SPIN: Duration = Duration::from_micros(300);
 /// Element-wise work on fewer values than this is done sooner than it is handed out.
 const VALUES_PER_TASK: usize = 4096;
 
-type Task<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
+type Job<'a> = &'a (dyn Fn(&mut Claims, &mut Scratch) + Sync);
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
@@ -33,7 +36,8 @@ pub(crate) struct Team {
 #[derive(Default)]
 struct Board {
     job: AtomicPtr<Job<'static>>,
-    unclaimed: AtomicUsize,
+    /// One for each thread, the poster's first.
+    parts: Box<[Part]>,
     unfinished: AtomicUsize,
     dismissed: AtomicBool,
     sleepers: AtomicUsize,
@@ -41,9 +45,21 @@ struct Board {
     alarm: Condvar,
 }
 
-struct Job<'a> {
-    tasks: usize,
-    task: Task<'a>,
+/// The start and the end of a thread's unclaimed tasks, in cache lines of their own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Part(AtomicU64);
+
+/// The tasks that one thread gets: its own part from the front, and then what is left of the others' from the back.
+pub(crate) struct Claims<'a> {
+    parts: &'a [Part],
+    thread: usize,
+    /// How many parts it has found empty.
+    emptied: usize,
+    /// One that is claimed, and not yet handed out.
+    first: Option<usize>,
+    /// How many it has claimed.
+    count: usize,
 }
 
 /// Runs its function when dropped, on a panic too.
@@ -59,11 +75,12 @@ impl Team {
     pub(crate) fn new(threads: usize) -> Result<Self> {
         let build = || rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("compute-{i}"));
         let helpers = (threads > 1).then(|| build().build()).transpose()?;
-        Ok(Self { helpers, board: Board::default(), assembled: Cell::new(false) })
+        let parts = (0..threads.max(1)).map(|_| Part::default()).collect();
+        Ok(Self { helpers, board: Board { parts, ..Board::default() }, assembled: Cell::new(false) })
     }
 
     pub(crate) fn threads(&self) -> usize {
-        1 + self.helpers.as_ref().map_or(0, rayon::ThreadPool::current_num_threads)
+        self.board.parts.len()
     }
 
     /// Runs `work` on this thread, with the helpers standing by for its jobs. Outside it, jobs run on one thread.
@@ -74,7 +91,7 @@ impl Team {
         let board = &self.board;
         board.dismissed.store(false, SeqCst);
         helpers.in_place_scope(|scope| {
-            scope.spawn_broadcast(|_, _| board.help());
+            scope.spawn_broadcast(|_, helper| board.help(1 + helper.index()));
             let _dismiss = Finally(|| {
                 self.assembled.set(false);
                 board.dismissed.store(true, SeqCst);
@@ -84,17 +101,30 @@ impl Team {
         })
     }
 
-    /// Calls `task` once for each index in `0..tasks`, starting them in order, and returns when all have ended.
+    /// Calls `task` once for each index in `0..tasks`, and returns when all have ended.
     pub(crate) fn run(&self, tasks: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
+        self.run_claims(tasks, |claims, scratch| claims.for_each(|index| task(index, scratch)));
+    }
+
+    /// As [`Team::run`], for a `job` that keeps something from one of a thread's tasks for the next. It takes all claims.
+    pub(crate) fn run_claims(&self, tasks: usize, job: impl Fn(&mut Claims, &mut Scratch) + Sync) {
         if tasks <= 1 {
-            return SCRATCH.with_borrow_mut(|scratch| (0..tasks).for_each(|index| task(index, scratch)));
+            let mut claims = Claims { first: (tasks == 1).then_some(0), ..Claims::new(&[], 0) };
+            return SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
         }
-        let (board, job) = (&self.board, Job { tasks, task: &task });
+        assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
+        let (board, job): (_, Job) = (&self.board, &job);
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         board.unfinished.store(tasks, Relaxed);
-        board.unclaimed.store(tasks, SeqCst);
+        // Rounding up gives the poster a task, however few there are.
+        let start = |thread: usize| (tasks * thread).div_ceil(board.parts.len());
+        for (thread, part) in board.parts.iter().enumerate() {
+            part.0.store(Part::bits(start(thread)..start(thread + 1)), Release);
+        }
+        // A helper that goes to sleep sees its part, or else it is seen to sleep.
+        std::sync::atomic::fence(SeqCst);
         board.wake();
-        board.work();
+        board.work(0);
         while !spin_until(|| board.unfinished.load(Acquire) == 0) {
             std::thread::sleep(Duration::from_micros(50));
         }
@@ -134,24 +164,65 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
     }
 }
 
-impl Board {
-    fn work(&self) {
-        while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
-            // Unwinding would free a job that other threads are running, or leave its poster waiting for ever.
-            let abort = Finally(|| std::process::abort());
-            // SAFETY: the claim acquires the poster's writes, and `Team::run` keeps the job alive and posts no other
-            // until `unfinished` is zero, which needs the decrement below.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            SCRATCH.with_borrow_mut(|scratch| (job.task)(job.tasks - left, scratch));
-            std::mem::forget(abort);
-            self.unfinished.fetch_sub(1, Release);
-        }
+impl Part {
+    fn bits(range: Range<usize>) -> u64 {
+        (range.start as u64) << 32 | range.end as u64
     }
 
-    fn help(&self) {
-        let wanted = || self.unclaimed.load(SeqCst) > 0 || self.dismissed.load(SeqCst);
+    fn range(bits: u64) -> Range<usize> {
+        (bits >> 32) as usize..bits as u32 as usize
+    }
+
+    fn claim(&self, from_front: bool) -> Option<usize> {
+        let less = |bits| (!Self::range(bits).is_empty()).then(|| if from_front { bits + (1 << 32) } else { bits - 1 });
+        let before = Self::range(self.0.fetch_update(Acquire, Relaxed, less).ok()?);
+        Some(if from_front { before.start } else { before.end - 1 })
+    }
+}
+
+impl<'a> Claims<'a> {
+    fn new(parts: &'a [Part], thread: usize) -> Self {
+        Self { parts, thread, emptied: 0, first: None, count: 0 }
+    }
+}
+
+impl Iterator for Claims<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        while self.first.is_none() && self.emptied < self.parts.len() {
+            self.first = self.parts[(self.thread + self.emptied) % self.parts.len()].claim(self.emptied == 0);
+            match self.first {
+                Some(_) => self.count += 1,
+                None => self.emptied += 1,
+            }
+        }
+        self.first.take()
+    }
+}
+
+impl Board {
+    fn work(&self, thread: usize) {
+        let mut claims = Claims::new(&self.parts, thread);
+        claims.first = claims.next();
+        if claims.first.is_none() {
+            return;
+        }
+        // Unwinding would free a job that other threads are running, or leave its poster waiting for ever.
+        let abort = Finally(|| std::process::abort());
+        // SAFETY: the first claim acquires the poster's writes, and `Team::run_claims` keeps the job alive and posts no
+        // other until `unfinished` is zero, which needs the subtraction below.
+        let job = unsafe { *self.job.load(Relaxed) };
+        SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
+        assert!(claims.first.is_none() && claims.emptied == self.parts.len(), "a job left tasks undone");
+        std::mem::forget(abort);
+        self.unfinished.fetch_sub(claims.count, Release);
+    }
+
+    fn help(&self, thread: usize) {
+        let wanted = || !Part::range(self.parts[thread].0.load(SeqCst)).is_empty() || self.dismissed.load(SeqCst);
         while !self.dismissed.load(SeqCst) {
-            self.work();
+            self.work(thread);
             if !spin_until(wanted) {
                 let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
                 self.sleepers.fetch_add(1, SeqCst);
@@ -190,5 +261,14 @@ mod tests {
             });
             check(5);
         }
+    }
+
+    #[test]
+    fn a_thread_takes_its_own_part_from_the_front_and_the_others_from_the_back() {
+        let parts = [0..2, 2..2, 2..5, 5..7].map(|part: Range<usize>| Part(AtomicU64::new(Part::bits(part))));
+        let (mut third, first) = (Claims::new(&parts, 2), Claims::new(&parts, 0));
+        assert_eq!(Vec::from_iter(third.by_ref().take(4)), [2, 3, 4, 6]);
+        assert_eq!(Vec::from_iter(first), [0, 1, 5]);
+        assert_eq!((third.next(), third.count), (None, 4));
     }
 }

@@ -31,7 +31,7 @@ fn length(values: &[f32]) -> f64 {
 
 #[test]
 fn a_layers_product_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_batch() {
-    let sizes = [(1, 96, 50), (29, 85, 7), (13, 191, 65), (101, 288, 33), (110, 1024, 49), (8, 40, 20)];
+    let sizes = [(1, 96, 50), (29, 85, 7), (13, 191, 65), (101, 288, 33), (110, 1024, 49), (8, 40, 20), (401, 96, 20)];
     for (isa, (count, inputs, outputs)) in
         super::all_instruction_sets().into_iter().flat_map(|isa| sizes.map(|it| (isa, it)))
     {

@@ -15,7 +15,7 @@ use penstock_kernels::{Dtype, Fusion};
 
 /// Without the one that differs from the next only in a layer's matrix.
 fn instruction_sets() -> Vec<Isa> {
-    all_instruction_sets().into_iter().filter(|isa| isa.name() != "avx512-zen5").collect()
+    all_instruction_sets().into_iter().filter(|isa| isa.name() != "avx512-zen").collect()
 }
 
 fn all_instruction_sets() -> Vec<Isa> {
@@ -73,4 +73,15 @@ fn products_hold_at_a_models_shapes() {
     let shape = |outputs, fusion| ProductShape { outputs, inputs: 576, fusion, dtype: Dtype::Bf16 };
     let shapes = [shape(960, Fusion::Stacked), shape(3072, Fusion::Gated)];
     holds_on_each_cpu(|cpus, _| check_products(cpus, &shapes, &[1, if is_quick() { 9 } else { 50 }]));
+}
+
+#[test]
+fn products_hold_where_each_thread_has_blocks_of_rows_to_itself() {
+    let shapes = [Fusion::Stacked, Fusion::Gated].map(|fusion| ProductShape {
+        outputs: 150,
+        inputs: 70,
+        fusion,
+        dtype: Dtype::Bf16,
+    });
+    holds_on_each_cpu(|cpus, _| check_products(cpus, &shapes, &[289, 401]));
 }

@@ -16,7 +16,7 @@ pub struct ComputeFlags {
     /// Compute threads on the CPU [default: the physical cores that the process may use].
     #[arg(long, env = "PENSTOCK_THREADS")]
     pub threads: Option<NonZeroUsize>,
-    /// Force one set of kernels, and so the CPU: avx512-zen5, avx512-vnni, avx512, avx2-vnni, avx2, neon-dotprod, neon,
+    /// Force one set of kernels, and so the CPU: avx512-zen, avx512-vnni, avx512, avx2-vnni, avx2, neon-dotprod, neon,
     /// portable or reference [default: the fastest that the processor has].
     #[arg(long, env = "PENSTOCK_KERNELS")]
     pub kernels: Option<String>,

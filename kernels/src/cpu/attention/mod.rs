@@ -12,9 +12,9 @@ use std::ops::Range;
 use self::ahead::Ahead;
 use self::products::{KeyTile, TILE_ROWS};
 use super::cache::{Cached, Layout};
-use super::math::{activate, exp, exp_of_negative, max_of};
+use super::math::{activate, exp, exponentiate, max_of};
 use super::memory::{Buffer, Scratch, SharedRows};
-use super::simd::{MAX_LANES, Simd, vectorized};
+use super::simd::{Abreast, MAX_LANES, Simd, vectorized};
 use super::team::{Team, share};
 use crate::{Activation, Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
 
@@ -81,8 +81,7 @@ impl<T: Cached> Attend<'_, T> {
         let (items, are_light) = (runs.len() * shape.heads, runs.iter().all(|run| run.queries.len() <= 2 * TILE_ROWS));
         let tasks =
             if are_light { items.div_ceil(TASK_ITEMS).next_multiple_of(team.threads()).min(items) } else { items };
-        // Later queries see more keys, so going backwards leaves the short tasks to even out the end.
-        let item = |index: usize| Item { run: &runs[runs.len() - 1 - index / shape.heads], head: index % shape.heads };
+        let item = |index: usize| Item { run: &runs[index / shape.heads], head: index % shape.heads };
         team.run(tasks, |task, scratch| {
             let own = share(items, tasks, task);
             let pages = own.clone().map(item).flat_map(|item| self.pages_of(item, self.seen_by(item.run)));
@@ -206,7 +205,7 @@ impl<T: Cached> Attend<'_, T> {
         let index_of = |key: usize| key.saturating_sub(start).min(len);
         if let Some(cap) = self.attention.soft_cap {
             for chunk in scores.chunks_exact_mut(S::LANES) {
-                let capped = activate(s, Activation::SoftCap(cap), s.read(chunk));
+                let [capped] = activate(Abreast(s), Activation::SoftCap(cap), [s.read(chunk)]);
                 s.write(chunk, capped);
             }
         }
@@ -247,19 +246,13 @@ impl Query {
     #[inline(always)]
     fn weigh<S: Simd>(&mut self, s: S, largest: f32, scores: &mut [f32], sums: &mut [f32]) {
         if largest > self.largest && self.total != 0.0 {
-            let shrink = exp(s, s.splat(self.largest - largest));
+            let [shrink] = exp(Abreast(s), [s.splat(self.largest - largest)]);
             for chunk in sums.chunks_exact_mut(S::LANES) {
                 s.write(chunk, s.mul(s.read(chunk), shrink));
             }
             self.total *= s.max_lanes(shrink);
         }
-        let mut total = s.splat(0.0);
-        for chunk in scores.chunks_exact_mut(S::LANES) {
-            let weights = exp_of_negative(s, s.sub(s.read(chunk), s.splat(largest)));
-            total = s.add(total, weights);
-            s.write(chunk, weights);
-        }
         self.largest = largest;
-        self.total += s.sum_lanes(total);
+        self.total += exponentiate(s, scores, largest);
     }
 }

@@ -66,17 +66,29 @@ impl<S: Simd> Recipe for Crossed<S> {
                 (weights.add(HEADER * MAX_LANES), activations.wrapping_add(ROWS * Self::ROW_WORDS));
             for block in 0..steps / MAX_LANES {
                 for step in 0..MAX_LANES {
-                    for _ in 0..ahead.count {
-                        ahead.next::<PANELS>();
+                    // Many rows need only one, and then this is no loop.
+                    ahead.next::<PANELS>();
+                    if ahead.count > 1 {
+                        (1..ahead.count).for_each(|_| ahead.next::<PANELS>());
                     }
                     for line in 0..3 {
                         prefetch_near(next.wrapping_add(line * MAX_LANES).cast());
                     }
                     next = next.wrapping_add((ROWS * Self::ROW_WORDS).div_ceil(SLICE));
                     let inputs = activations.add(block * BLOCK + step);
-                    self.add_pair::<ROWS, PANELS, 0>(inputs, stored, weights_stride, sums);
-                    self.add_pair::<ROWS, PANELS, 1>(inputs, stored, weights_stride, sums);
-                    self.add_pair::<ROWS, PANELS, 2>(inputs, stored, weights_stride, sums);
+                    self.add_pair::<ROWS, PANELS, 0, MAX_LANES>(inputs, stored, weights_stride, sums);
+                    self.add_pair::<ROWS, PANELS, { 2 * MAX_LANES }, { 3 * MAX_LANES }>(
+                        inputs,
+                        stored,
+                        weights_stride,
+                        sums,
+                    );
+                    self.add_pair::<ROWS, PANELS, { 4 * MAX_LANES }, { 5 * MAX_LANES }>(
+                        inputs,
+                        stored,
+                        weights_stride,
+                        sums,
+                    );
                     stored = stored.add(STEP * MAX_LANES);
                 }
             }
@@ -91,32 +103,34 @@ impl<S: Simd> Recipe for Crossed<S> {
 }
 
 impl<S: Simd> Crossed<S> {
+    /// Adds the pair that lies `FIRST` and `SECOND` words into a step.
+    ///
     /// # Safety
     /// `inputs` and `stored` are where a step starts, in the first of `ROWS` rows and of `PANELS` streams.
     #[inline(always)]
-    unsafe fn add_pair<const ROWS: usize, const PANELS: usize, const PAIR: usize>(
+    unsafe fn add_pair<const ROWS: usize, const PANELS: usize, const FIRST: usize, const SECOND: usize>(
         self,
         inputs: *const f32,
         stored: *const f32,
         stride: usize,
         sums: &mut Sums<S, ROWS, PANELS>,
     ) {
-        let (s, [first, second]) = (self.0, [2 * PAIR * MAX_LANES, (2 * PAIR + 1) * MAX_LANES]);
+        let (s, is_plain) = (self.0, FIRST == 2 * MAX_LANES);
         let mut weights = [[s.splat(0.0); 2]; PANELS];
         // SAFETY: the caller's promise.
         unsafe {
             for panel in 0..PANELS {
                 weights[panel] =
-                    [s.load(stored.add(panel * stride + first)), s.load(stored.add(panel * stride + second))];
+                    [s.load(stored.add(panel * stride + FIRST)), s.load(stored.add(panel * stride + SECOND))];
             }
             for row in 0..ROWS {
                 let inputs = inputs.add(row * Self::ROW_WORDS);
-                let (a, b) = (s.in_order(s.splat(*inputs.add(first))), s.in_order(s.splat(*inputs.add(second))));
+                let (a, b) = (s.load_splat::<FIRST>(inputs), s.load_splat::<SECOND>(inputs));
                 for panel in 0..PANELS {
                     let ([v, w], sum) = (weights[panel], sums[row][panel]);
-                    sums[row][panel] = match PAIR {
-                        1 => s.fma_in_place(b, w, s.fma_in_place(a, v, sum)),
-                        _ => s.fma_in_place(s.add(a, w), s.add(b, v), sum),
+                    sums[row][panel] = match is_plain {
+                        true => s.fma_in_place(b, w, s.fma_in_place(a, v, sum)),
+                        false => s.fma_in_place(s.add(a, w), s.add(b, v), sum),
                     };
                 }
             }

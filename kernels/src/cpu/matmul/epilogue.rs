@@ -1,10 +1,26 @@
 //! From a task's sums to the output.
 
+use std::ops::Range;
+
 use super::{Matmul, Task};
 use crate::cpu::math::activate;
 use crate::cpu::memory::SharedRows;
-use crate::cpu::simd::{Simd, vectorized};
+use crate::cpu::simd::{ABREAST, Abreast, MAX_LANES, Simd, prefetch_near, vectorized};
 use crate::{Activation, Fusion};
+
+/// A task's part of a row is too short for the processor to notice, so the lines of a later one are asked for.
+const ROWS_AHEAD: usize = 4;
+
+/// A task's sums, and where they go.
+struct Finish<'a> {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    sums: &'a [f32],
+    sums_stride: usize,
+    /// Each part's, from the first column on.
+    biases: [Option<&'a [f32]>; 2],
+    output: &'a SharedRows<'a>,
+}
 
 impl Matmul<'_> {
     /// Applies the bias, the activation and the gate to the sums, and stores them.
@@ -14,58 +30,86 @@ impl Matmul<'_> {
     pub(super) unsafe fn finish<S: Simd>(&self, s: S, task: &Task, sums: &[f32], output: &SharedRows) {
         let (per_vector, outputs) = (self.shape.panels_per_vector(), self.shape.outputs);
         let columns = task.panels.start / per_vector * S::LANES..task.panels.end / per_vector * S::LANES;
-        // Each part's values from the first column on.
         let mut parts = self.bias.into_iter().flat_map(|bias| bias.chunks(outputs)).map(|part| &part[columns.start..]);
         let biases = [parts.next(), parts.next()];
-        vectorized!(s, {
-            for (row, sums) in task.rows.clone().zip(sums.chunks(task.sums_stride)) {
-                // SAFETY: the caller owns this row of these panels.
-                let (to, sums) = (unsafe { output.part(row, columns.clone()) }, &sums[..task.panels.len() * S::LANES]);
-                // With a loop of its own, each activation keeps its constants in registers.
-                let fusion = self.shape.fusion;
-                match self.activation {
-                    Activation::Identity => store(s, Activation::Identity, fusion, sums, biases, to),
-                    Activation::Relu => store(s, Activation::Relu, fusion, sums, biases, to),
-                    Activation::Silu => store(s, Activation::Silu, fusion, sums, biases, to),
-                    Activation::Gelu => store(s, Activation::Gelu, fusion, sums, biases, to),
-                    Activation::GeluTanh => store(s, Activation::GeluTanh, fusion, sums, biases, to),
-                    Activation::SoftCap(cap) => store(s, Activation::SoftCap(cap), fusion, sums, biases, to),
+        let finish = Finish { rows: task.rows.clone(), columns, sums, sums_stride: task.sums_stride, biases, output };
+        // With a function of its own, each activation keeps its constants in registers.
+        macro_rules! store {
+            ($activation:expr) => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match self.shape.fusion {
+                        Fusion::Stacked => vectorized!(s, finish.store::<S, 1>(s, $activation)),
+                        Fusion::Gated => vectorized!(s, finish.store::<S, 2>(s, $activation)),
+                    }
                 }
-            }
-        });
+            };
+        }
+        match self.activation {
+            Activation::Identity => store!(Activation::Identity),
+            Activation::Relu => store!(Activation::Relu),
+            Activation::Silu => store!(Activation::Silu),
+            Activation::Gelu => store!(Activation::Gelu),
+            Activation::GeluTanh => store!(Activation::GeluTanh),
+            Activation::SoftCap(cap) => store!(Activation::SoftCap(cap)),
+        }
     }
 }
 
+impl Finish<'_> {
+    /// `PARTS` is 2 for a gate and its partner.
+    ///
+    /// # Safety
+    /// Nothing else uses these rows and columns of the output.
+    #[inline(always)]
+    unsafe fn store<S: Simd, const PARTS: usize>(&self, s: S, activation: Activation) {
+        let (biases, ahead) = (self.biases, ROWS_AHEAD * self.output.stride());
+        for (row, sums) in self.rows.clone().zip(self.sums.chunks(self.sums_stride)) {
+            // SAFETY: the caller's promise.
+            let to = unsafe { self.output.part(row, self.columns.clone()) };
+            // Later rows may be another thread's.
+            let ahead = if row + ROWS_AHEAD < self.rows.end { ahead } else { 0 };
+            let (most, rest) = to.split_at_mut(to.len() - to.len() % (ABREAST * S::LANES));
+            store_row::<S, ABREAST, PARTS>(Abreast(s), activation, sums, biases, 0, most, ahead);
+            store_row::<S, 1, PARTS>(Abreast(s), activation, sums, biases, most.len(), rest, ahead);
+        }
+    }
+}
+
+/// Fills `to`, which starts at column `first` of the sums and the biases, and asks for the output that is `ahead` of it.
 #[inline(always)]
-fn store<S: Simd>(
-    s: S,
+fn store_row<S: Simd, const N: usize, const PARTS: usize>(
+    s: Abreast<S, N>,
     activation: Activation,
-    fusion: Fusion,
     sums: &[f32],
     biases: [Option<&[f32]>; 2],
+    first: usize,
     to: &mut [f32],
+    ahead: usize,
 ) {
-    let to = to.chunks_exact_mut(S::LANES).enumerate();
-    match fusion {
-        Fusion::Stacked => {
-            for ((index, to), sum) in to.zip(sums.chunks_exact(S::LANES)) {
-                s.write(to, activate(s, activation, biased(s, sum, biases[0], index)));
-            }
+    let sums = sums[PARTS * first..].chunks_exact(PARTS * N * S::LANES);
+    for (index, (to, sums)) in to.chunks_exact_mut(N * S::LANES).zip(sums).enumerate() {
+        for line in 0..(N * S::LANES).div_ceil(MAX_LANES) {
+            prefetch_near(to.as_ptr().wrapping_add(ahead + line * MAX_LANES).cast());
         }
-        Fusion::Gated => {
-            for ((index, to), two) in to.zip(sums.chunks_exact(2 * S::LANES)) {
-                let gate = activate(s, activation, biased(s, two, biases[0], index));
-                s.write(to, s.mul(gate, biased(s, &two[S::LANES..], biases[1], index)));
-            }
+        let column = first + index * N * S::LANES;
+        let mut values = activate(s, activation, biased(s, s.read(sums, PARTS * S::LANES), biases[0], column));
+        if PARTS == 2 {
+            values = s.mul(values, biased(s, s.read(&sums[S::LANES..], PARTS * S::LANES), biases[1], column));
         }
+        s.write(to, values);
     }
 }
 
-/// The first vector of `sums`, plus vector `index` of the bias.
 #[inline(always)]
-fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, index: usize) -> S::V {
+fn biased<S: Simd, const N: usize>(
+    s: Abreast<S, N>,
+    sums: [S::V; N],
+    bias: Option<&[f32]>,
+    column: usize,
+) -> [S::V; N] {
     match bias {
-        Some(bias) => s.add(s.read(sums), s.read_padded(&bias[index * S::LANES..])),
-        None => s.read(sums),
+        Some(bias) => s.add(sums, s.read_padded(&bias[column..])),
+        None => sums,
     }
 }

@@ -51,7 +51,7 @@ impl<S: Simd, W: Weight> Recipe for Floats<S, W> {
     fn pack<'a>(self, row: &[f32], _: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]) {
         for (slice, from) in row.chunks(S::SLICE).enumerate() {
             let to = place(slice);
-            to[..from.len()].copy_from_slice(from);
+            self.0.copy(from, &mut to[..from.len()]);
             to[from.len()..from.len().next_multiple_of(2)].fill(0.0);
         }
     }

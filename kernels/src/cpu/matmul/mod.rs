@@ -3,6 +3,7 @@
 //! A task takes a block of rows and a run of panels. It reads the run as a few long streams, a slice of the depth at a
 //! time, and multiplies each slice with all its rows while the next arrives from memory. Threads split outputs only.
 
+mod blocks;
 mod crossed;
 mod epilogue;
 mod fixed;
@@ -10,10 +11,12 @@ mod floats;
 mod integers;
 mod tile;
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use half::{bf16, f16};
 
+use self::blocks::Blocks;
 use self::crossed::Crossed;
 use self::fixed::Fixed;
 use self::floats::Floats;
@@ -21,19 +24,22 @@ use self::integers::Integers;
 use self::tile::{Prefetch, Recipe, Tile, streams_for};
 use super::Cpu;
 use super::matrix::{Form, Matrix, Shape};
-use super::memory::{Buffer, CACHE_LINE, Shared};
+use super::memory::{Buffer, CACHE_LINE, Scratch};
 use super::simd::{MAX_LANES, Simd, vectorized, with_dots, with_pair_dots, with_simd};
 use super::team::share;
 use crate::{Activation, Bits, Dtype, Epilogue};
 
-/// Rows in a block: enough to hide reading the weights from memory.
-const BLOCK_ROWS: usize = 96;
 /// Words of activations that a task keeps in the second-level cache at once. A deeper block takes several passes.
 const PASS_WORDS: usize = 96 * 1024;
 /// Sums that a task holds before its epilogue.
 const TASK_SUMS: usize = 32 * 1024;
 /// Words of weights that a task reads at most. Smaller tasks even out the threads; longer streams read faster.
 const TASK_WORDS: usize = 256 * 1024;
+
+thread_local! {
+    /// The packed activations of the block that this thread is on.
+    static OWN_BLOCK: RefCell<Scratch> = RefCell::default();
+}
 
 const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
 
@@ -74,7 +80,7 @@ struct Task<'a> {
     rows: Range<usize>,
     panels: Range<usize>,
     streams: usize,
-    /// Slice by slice, and within a slice row by row.
+    /// The packed block.
     activations: &'a [f32],
     /// Values between two rows' sums.
     sums_stride: usize,
@@ -92,50 +98,43 @@ impl Matmul<'_> {
             return;
         }
 
-        let block_rows = rows.div_ceil(rows.div_ceil(BLOCK_ROWS)).next_multiple_of(R::TILE_ROWS).min(rows);
-        let rows_of = |block: usize| block * block_rows..rows.min((block + 1) * block_rows);
-        let slices = shape.steps().div_ceil(R::SLICE);
-        let (row_len, packed) = (slices * R::ROW_WORDS, &mut cpu.packed_activations.borrow_mut());
-        let packed = packed.take(rows * row_len);
-        let shared = Shared::new(packed);
-        let tasks = team.tasks_for(R::PACKING * rows * shape.inputs).min(rows);
-        team.run(tasks, |task, scratch| {
-            recipe.enter(
-                #[inline(always)]
-                || {
-                    for row in share(rows, tasks, task) {
-                        let block = rows_of(row / block_rows);
-                        let start = |slice: usize| {
-                            block.start * row_len + (slice * block.len() + row - block.start) * R::ROW_WORDS
-                        };
-                        // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
-                        recipe.pack(self.input.row(row), scratch, |slice| unsafe {
-                            shared.part(start(slice), R::ROW_WORDS)
-                        });
-                    }
-                },
-            )
-        });
+        // A thread that has blocks to itself packs each as it comes to it, and so finds it in its own cache.
+        let (blocks, shared) =
+            (Blocks::new(recipe, self.input, shape.steps()), &mut cpu.packed_activations.borrow_mut());
+        let shared = (blocks.count() < team.threads()).then(|| blocks.pack_all(team, shared));
 
         // A run is a whole number of tiles wide, and never parts a gate from its partner.
         let streams = streams_for::<R::S>(rows);
         let unit = streams * shape.panels_per_vector();
         let units = shape.panels().div_ceil(unit);
-        let most_panels = (TASK_SUMS / (block_rows * lanes)).min(TASK_WORDS / shape.panel_len());
+        let most_panels = (TASK_SUMS / (blocks.rows * lanes)).min(TASK_WORDS / shape.panel_len());
         let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(team.threads()).min(units);
-        let (packed, output) = (&*packed, output.share());
-        team.run(rows.div_ceil(block_rows) * runs, |index, scratch| {
-            let (rows, units) = (rows_of(index / runs), share(units, runs, index % runs));
+        let output = output.share();
+        let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
+            let (rows, units) = (blocks.rows_of(index / runs), share(units, runs, index % runs));
             let panels = units.start * unit..shape.panels().min(units.end * unit);
             // An odd number of cache lines keeps the rows out of each other's cache sets.
             let sums_stride = ((panels.len() * lanes).div_ceil(MAX_LANES) | 1) * MAX_LANES;
-            let activations = &packed[rows.start * row_len..rows.end * row_len];
             let task = Task { activations, rows, panels, streams, sums_stride };
             let widened_len = streams * R::Wide::words(R::SLICE);
             let (widened, sums) = scratch.take(widened_len + task.rows.len() * sums_stride).split_at_mut(widened_len);
             self.sum(recipe, &task, widened, sums);
             // SAFETY: no two tasks have both a row and a panel in common.
             unsafe { self.finish(recipe.simd(), &task, sums, &output) };
+        };
+        team.run_claims(blocks.count() * runs, |claims, scratch| {
+            OWN_BLOCK.with_borrow_mut(|own| {
+                let (mut block, mut activations) = (None, &[][..]);
+                for index in claims {
+                    if block.replace(index / runs) != Some(index / runs) {
+                        activations = match shared {
+                            Some(all) => &all[blocks.place_of(index / runs)],
+                            None => blocks.pack_one(index / runs, own, scratch),
+                        };
+                    }
+                    run_task(index, activations, scratch);
+                }
+            })
         });
     }
 

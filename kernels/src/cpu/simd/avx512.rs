@@ -64,6 +64,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_splat<const AT: usize>(self, from: *const f32) -> __m512 {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe { load_splat::<AT>(from) }
+    }
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> __m512 {
         // SAFETY: `self` proves the instructions, and the caller the memory.
         unsafe { _mm512_loadu_ps(from) }
@@ -94,6 +100,24 @@ fn in_order(mut a: __m512) -> __m512 {
     // SAFETY: it is no instruction at all.
     unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
     a
+}
+
+/// The compiler would choose `vbroadcastss`, which on Zen 4 takes a turn from the additions and multiplications.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn load_splat<const AT: usize>(from: *const f32) -> __m512 {
+    let all;
+    // SAFETY: it is an instruction of AVX-512F, and reads only the value that the caller vouches for.
+    unsafe {
+        std::arch::asm!(
+            "vpbroadcastd {}, dword ptr [{} + {}]",
+            out(zmm_reg) all,
+            in(reg) from,
+            const AT * size_of::<f32>(),
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    all
 }
 
 #[inline]

@@ -13,7 +13,8 @@ use super::{Dots, Portable, Simd};
 pub struct Isa {
     name: &'static str,
     pub(crate) proof: Proof,
-    /// Whether it is AVX-512 on a processor that adds two vectors while it multiplies two.
+    /// Whether it is AVX-512 on a processor that adds as many vectors as it multiplies, at the same time. Those of AVX2
+    /// have the adders, but too few registers for a tile that keeps them busy.
     pub(crate) has_spare_adders: bool,
 }
 
@@ -114,9 +115,9 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     fn of_this_architecture() -> Vec<Option<Isa>> {
         let (wide, narrow) = (Avx512::detect(), Avx2::detect());
-        let zen5 = |proof| Self { has_spare_adders: true, ..Self::new("avx512-zen5", Proof::Vnni512(proof)) };
+        let zen = |proof| Self { has_spare_adders: true, ..Self::new("avx512-zen", Proof::Vnni512(proof)) };
         vec![
-            wide.and_then(Vnni512::detect).filter(|_| is_zen5()).map(zen5),
+            wide.and_then(Vnni512::detect).filter(|_| is_amd()).map(zen),
             wide.and_then(Vnni512::detect).map(|proof| Self::new("avx512-vnni", Proof::Vnni512(proof))),
             wide.map(|proof| Self::new("avx512", Proof::Avx512(proof))),
             narrow.and_then(Vnni256::detect).map(|proof| Self::new("avx2-vnni", Proof::Vnni256(proof))),
@@ -181,15 +182,13 @@ impl Isa {
     }
 }
 
-/// Or a later one of AMD's.
+/// All of AMD's that have AVX-512 are Zen 4 or later.
 #[cfg(target_arch = "x86_64")]
-fn is_zen5() -> bool {
-    const FAMILY: u32 = 0x1a;
+fn is_amd() -> bool {
     #[allow(unused_unsafe, reason = "it is safe only in newer versions of Rust")]
-    // SAFETY: every x86-64 processor has the instruction, and these two leaves.
-    let (vendor, version) = unsafe { (std::arch::x86_64::__cpuid(0), std::arch::x86_64::__cpuid(1).eax) };
+    // SAFETY: every x86-64 processor has the instruction, and this leaf.
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
     [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
-        && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= FAMILY
 }
 
 impl fmt::Display for Isa {

@@ -1,5 +1,6 @@
 //! A small vector trait. Each loop is written once over it, and an instruction set supplies the primitives.
 
+mod abreast;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -11,6 +12,7 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86_dots;
 
+pub(crate) use self::abreast::{ABREAST, Abreast};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Proof, Vectors, with_dots, with_pair_dots, with_simd};
 #[cfg(target_arch = "aarch64")]
@@ -85,6 +87,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.in_order(self.fma(a, b, sum))
     }
 
+    /// The value at `from + AT` in every lane, by a load that leaves all the arithmetic units free.
+    ///
+    /// # Safety
+    /// That value is readable.
+    #[inline(always)]
+    unsafe fn load_splat<const AT: usize>(self, from: *const f32) -> Self::V {
+        // SAFETY: the caller's promise.
+        self.in_order(self.splat(unsafe { *from.add(AT) }))
+    }
+
     /// # Safety
     /// `from` is readable for `LANES` values.
     unsafe fn load(self, from: *const f32) -> Self::V;
@@ -118,6 +130,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn write(self, to: &mut [f32], value: Self::V) {
         // SAFETY: the slicing checks that there are `LANES` values.
         unsafe { self.store(to[..Self::LANES].as_mut_ptr(), value) }
+    }
+
+    /// For copies so short that a call would take longer.
+    #[inline(always)]
+    fn copy(self, from: &[f32], to: &mut [f32]) {
+        if from.len() != to.len() || !from.len().is_multiple_of(Self::LANES) {
+            return to.copy_from_slice(from);
+        }
+        for (from, to) in from.chunks_exact(Self::LANES).zip(to.chunks_exact_mut(Self::LANES)) {
+            // Left alone, the compiler would make the call again.
+            self.write(to, self.in_order(self.read(from)));
+        }
     }
 
     #[inline(always)]

@@ -1,0 +1,77 @@
+//! A product's rows, cut into blocks and packed for the tiles: slice by slice, and within a slice row by row.
+
+use std::ops::Range;
+
+use super::tile::Recipe;
+use crate::cpu::memory::{Buffer, Scratch, Shared};
+use crate::cpu::team::{Team, share};
+
+/// Rows in a block: enough to hide reading the weights from memory.
+const BLOCK_ROWS: usize = 96;
+
+pub(super) struct Blocks<'a, R> {
+    recipe: R,
+    input: &'a Buffer,
+    /// Of each block but the last.
+    pub(super) rows: usize,
+    row_len: usize,
+}
+
+impl<'a, R: Recipe> Blocks<'a, R> {
+    /// `input` has some rows, of this many `steps`.
+    pub(super) fn new(recipe: R, input: &'a Buffer, steps: usize) -> Self {
+        let all = input.rows();
+        let rows = all.div_ceil(all.div_ceil(BLOCK_ROWS)).next_multiple_of(R::TILE_ROWS).min(all);
+        Self { recipe, input, rows, row_len: steps.div_ceil(R::SLICE) * R::ROW_WORDS }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.input.rows().div_ceil(self.rows)
+    }
+
+    pub(super) fn rows_of(&self, block: usize) -> Range<usize> {
+        block * self.rows..self.input.rows().min((block + 1) * self.rows)
+    }
+
+    /// Where a block lies in what [`Blocks::pack_all`] returns.
+    pub(super) fn place_of(&self, block: usize) -> Range<usize> {
+        let rows = self.rows_of(block);
+        rows.start * self.row_len..rows.end * self.row_len
+    }
+
+    pub(super) fn pack_all<'t>(&self, team: &Team, to: &'t mut Scratch) -> &'t [f32] {
+        let (rows, to) = (self.input.rows(), to.take(self.input.rows() * self.row_len));
+        let (shared, tasks) = (Shared::new(to), team.tasks_for(R::PACKING * rows * self.input.width()).min(rows));
+        // SAFETY: each row has one task.
+        team.run(tasks, |task, scratch| unsafe { self.pack(share(rows, tasks, task), 0, &shared, scratch) });
+        to
+    }
+
+    pub(super) fn pack_one<'t>(&self, block: usize, to: &'t mut Scratch, scratch: &mut Scratch) -> &'t [f32] {
+        let (rows, to) = (self.rows_of(block), to.take(self.place_of(block).len()));
+        // SAFETY: `to` is borrowed exclusively.
+        unsafe { self.pack(rows.clone(), rows.start, &Shared::new(to), scratch) };
+        to
+    }
+
+    /// `to` starts with the block whose first row is `first`.
+    ///
+    /// # Safety
+    /// Nothing else uses these rows' places meanwhile.
+    unsafe fn pack(&self, rows: Range<usize>, first: usize, to: &Shared<f32>, scratch: &mut Scratch) {
+        self.recipe.enter(
+            #[inline(always)]
+            || {
+                for row in rows {
+                    let block = self.rows_of(row / self.rows);
+                    let start = |slice: usize| {
+                        (block.start - first) * self.row_len + (slice * block.len() + row - block.start) * R::ROW_WORDS
+                    };
+                    // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
+                    let place = |slice| unsafe { to.part(start(slice), R::ROW_WORDS) };
+                    self.recipe.pack(self.input.row(row), scratch, place);
+                }
+            },
+        )
+    }
+}
