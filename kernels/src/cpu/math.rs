@@ -90,7 +90,8 @@ pub(crate) fn activate<S: Simd, const N: usize>(s: Abreast<S, N>, activation: Ac
     }
 }
 
-/// Replaces each value by `exp(value - largest)`, and returns their sum. Their number is a multiple of the lanes.
+/// Replaces each value by `exp(value - largest)`, and returns their sum. None is above `largest`, and their number is a
+/// multiple of the lanes.
 #[inline(always)]
 pub(crate) fn exponentiate<S: Simd>(s: S, values: &mut [f32], largest: f32) -> f32 {
     #[inline(always)]

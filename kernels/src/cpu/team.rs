@@ -1,7 +1,7 @@
 //! The compute threads. They enter rayon's pool once a step, and within it share each operation's tasks.
 //!
-//! Each thread starts on the same part of every operation. Operations number their tasks by rows, so a row stays in one
-//! core's caches from each to the next. Between cores a line can take as long as it does from memory.
+//! Each thread starts on the same part of every operation. Operations number their tasks by rows, so in a large step a
+//! row stays in one core's caches from each to the next. Between cores a line can take as long as it does from memory.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -32,27 +32,33 @@ pub(crate) struct Team {
     assembled: Cell<bool>,
 }
 
-/// One job at a time. A thread that is late, or descheduled between tasks, delays nobody: the others take its share.
+/// One job at a time. A thread that is late for it delays nobody: the others take its part.
 #[derive(Default)]
 struct Board {
     job: AtomicPtr<Job<'static>>,
     /// One for each thread, the poster's first.
-    parts: Box<[Part]>,
-    unfinished: AtomicUsize,
+    parts: Box<[Apart<Part>]>,
+    /// Counts the jobs.
+    posted: AtomicUsize,
+    unfinished: Apart<AtomicUsize>,
     dismissed: AtomicBool,
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     alarm: Condvar,
 }
 
-/// The start and the end of a thread's unclaimed tasks, in cache lines of their own.
+/// In cache lines of its own, so that writing it disturbs no thread that waits for something else.
 #[derive(Default)]
 #[repr(align(128))]
+struct Apart<T>(T);
+
+/// The start and the end of a thread's unclaimed tasks.
+#[derive(Default)]
 struct Part(AtomicU64);
 
 /// The tasks that one thread gets: its own part from the front, and then what is left of the others' from the back.
 pub(crate) struct Claims<'a> {
-    parts: &'a [Part],
+    parts: &'a [Apart<Part>],
     thread: usize,
     /// How many parts it has found empty.
     emptied: usize,
@@ -75,7 +81,7 @@ impl Team {
     pub(crate) fn new(threads: usize) -> Result<Self> {
         let build = || rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("compute-{i}"));
         let helpers = (threads > 1).then(|| build().build()).transpose()?;
-        let parts = (0..threads.max(1)).map(|_| Part::default()).collect();
+        let parts = (0..threads.max(1)).map(|_| Apart::default()).collect();
         Ok(Self { helpers, board: Board { parts, ..Board::default() }, assembled: Cell::new(false) })
     }
 
@@ -115,17 +121,18 @@ impl Team {
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
         let (board, job): (_, Job) = (&self.board, &job);
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        board.unfinished.store(tasks, Relaxed);
+        board.unfinished.0.store(tasks, Relaxed);
         // Rounding up gives the poster a task, however few there are.
         let start = |thread: usize| (tasks * thread).div_ceil(board.parts.len());
-        for (thread, part) in board.parts.iter().enumerate() {
-            part.0.store(Part::bits(start(thread)..start(thread + 1)), Release);
+        for (thread, Apart(part)) in board.parts.iter().enumerate() {
+            if start(thread) < start(thread + 1) {
+                part.0.store(Part::bits(start(thread)..start(thread + 1)), Release);
+            }
         }
-        // A helper that goes to sleep sees its part, or else it is seen to sleep.
-        std::sync::atomic::fence(SeqCst);
+        board.posted.fetch_add(1, SeqCst);
         board.wake();
         board.work(0);
-        while !spin_until(|| board.unfinished.load(Acquire) == 0) {
+        while !spin_until(|| board.unfinished.0.load(Acquire) == 0) {
             std::thread::sleep(Duration::from_micros(50));
         }
     }
@@ -181,7 +188,7 @@ impl Part {
 }
 
 impl<'a> Claims<'a> {
-    fn new(parts: &'a [Part], thread: usize) -> Self {
+    fn new(parts: &'a [Apart<Part>], thread: usize) -> Self {
         Self { parts, thread, emptied: 0, first: None, count: 0 }
     }
 }
@@ -191,7 +198,7 @@ impl Iterator for Claims<'_> {
 
     fn next(&mut self) -> Option<usize> {
         while self.first.is_none() && self.emptied < self.parts.len() {
-            self.first = self.parts[(self.thread + self.emptied) % self.parts.len()].claim(self.emptied == 0);
+            self.first = self.parts[(self.thread + self.emptied) % self.parts.len()].0.claim(self.emptied == 0);
             match self.first {
                 Some(_) => self.count += 1,
                 None => self.emptied += 1,
@@ -216,13 +223,18 @@ impl Board {
         SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
         assert!(claims.first.is_none() && claims.emptied == self.parts.len(), "a job left tasks undone");
         std::mem::forget(abort);
-        self.unfinished.fetch_sub(claims.count, Release);
+        self.unfinished.0.fetch_sub(claims.count, Release);
     }
 
     fn help(&self, thread: usize) {
-        let wanted = || !Part::range(self.parts[thread].0.load(SeqCst)).is_empty() || self.dismissed.load(SeqCst);
+        let Apart(own) = &self.parts[thread];
         while !self.dismissed.load(SeqCst) {
-            self.work(thread);
+            let seen = self.posted.load(SeqCst);
+            if !Part::range(own.0.load(Relaxed)).is_empty() {
+                self.work(thread);
+            }
+            // A job with no part for it keeps it awake too. Otherwise each of those would have to wake it in vain.
+            let wanted = || self.posted.load(SeqCst) != seen || self.dismissed.load(SeqCst);
             if !spin_until(wanted) {
                 let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
                 self.sleepers.fetch_add(1, SeqCst);
@@ -247,13 +259,17 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_the_helpers_are_awake_asleep_or_away() {
-        let team = Team::new(4).unwrap();
+        [1, 2, 3, 17].into_iter().for_each(every_task_runs_once);
+    }
+
+    fn every_task_runs_once(threads: usize) {
+        let team = Team::new(threads).unwrap();
         let check = |tasks: usize| {
             let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
             team.run(tasks, |index, _| _ = runs[index].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
         };
-        for _ in 0..20 {
+        for _ in 0..8 {
             team.assemble(|| {
                 (0..200).for_each(check);
                 std::thread::sleep(3 * SPIN);
@@ -264,8 +280,23 @@ mod tests {
     }
 
     #[test]
+    fn helpers_that_slept_join_the_next_job() {
+        let (team, arrived, start) = (Team::new(5).unwrap(), AtomicUsize::new(0), Instant::now());
+        team.assemble(|| {
+            std::thread::sleep(30 * SPIN);
+            team.run(5, |_, _| {
+                arrived.fetch_add(1, SeqCst);
+                while arrived.load(SeqCst) < 5 {
+                    assert!(start.elapsed() < Duration::from_secs(60), "a helper is still asleep");
+                    std::thread::yield_now();
+                }
+            });
+        });
+    }
+
+    #[test]
     fn a_thread_takes_its_own_part_from_the_front_and_the_others_from_the_back() {
-        let parts = [0..2, 2..2, 2..5, 5..7].map(|part: Range<usize>| Part(AtomicU64::new(Part::bits(part))));
+        let parts = [0..2, 2..2, 2..5, 5..7].map(|part: Range<usize>| Apart(Part(AtomicU64::new(Part::bits(part)))));
         let (mut third, first) = (Claims::new(&parts, 2), Claims::new(&parts, 0));
         assert_eq!(Vec::from_iter(third.by_ref().take(4)), [2, 3, 4, 6]);
         assert_eq!(Vec::from_iter(first), [0, 1, 5]);

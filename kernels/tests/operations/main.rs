@@ -3,9 +3,11 @@
 //!
 //! For an emulator, `OPERATIONS_KERNELS` names the sets, with commas between, and `OPERATIONS_QUICK=1` keeps cases small.
 
+mod activations;
 mod collectives;
 mod integers;
 mod layers;
+mod storing;
 
 use std::env;
 

@@ -108,7 +108,9 @@ impl Matmul<'_> {
         let unit = streams * shape.panels_per_vector();
         let units = shape.panels().div_ceil(unit);
         let most_panels = (TASK_SUMS / (blocks.rows * lanes)).min(TASK_WORDS / shape.panel_len());
-        let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(team.threads()).min(units);
+        // Helping with another thread's block means packing it again, which a short run does not repay.
+        let sharers = if shared.is_some() { team.threads() } else { team.threads().min(4) };
+        let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(sharers).min(units);
         let output = output.share();
         let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
             let (rows, units) = (blocks.rows_of(index / runs), share(units, runs, index % runs));

@@ -1,0 +1,32 @@
+//! How threads share the filling of the cache.
+
+use penstock_kernels::cpu::Cpu;
+use penstock_kernels::{Attention, Backend, Batch, CacheShape, Dtype, Mask, Pairing, Rope};
+
+#[test]
+fn a_block_that_two_distant_spans_fill_is_the_same_on_any_number_of_threads() {
+    let (rows, size) = (64, 32);
+    let mut batch = Batch::default();
+    batch.push(8, 0, 8, &[0]);
+    batch.push(48, 0, 48, &[3, 1, 2]);
+    batch.push(8, 8, 16, &[0]);
+    for isa in super::instruction_sets() {
+        let attended = |threads: usize| {
+            let cpu = Cpu::new(isa, threads).unwrap();
+            let [mut projected, angles, mut output] = [3 * size, size, size].map(|width| {
+                let mut buffer = cpu.buffer(rows, width).unwrap();
+                cpu.write(&Vec::from_iter((0..rows * width).map(|at| (at as f32).sin())), width, &mut buffer).unwrap();
+                buffer
+            });
+            let shape = CacheShape { blocks: 4, layers: 1, heads: 1, head_size: size, dtype: Dtype::F32 };
+            let (mut cache, rope) = (cpu.cache(shape).unwrap(), Rope { angles: &angles, pairing: Pairing::Halves });
+            let attention = Attention { heads: 1, scale: 0.2, soft_cap: None, bias: None, mask: Mask::Causal };
+            cpu.step(|| {
+                cpu.rope_store(&mut projected, Some(rope), &batch, &mut cache, 0).unwrap();
+                cpu.attention(&projected, &attention, &batch, &cache, 0, &mut output).unwrap();
+            });
+            cpu.read(&output).unwrap()
+        };
+        assert!(attended(3) == attended(1), "{isa}");
+    }
+}
