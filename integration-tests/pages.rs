@@ -4,7 +4,7 @@ use crate::support::{Launch, assert_mentions};
 
 #[test]
 fn a_browser_gets_the_page_and_a_probe_gets_no_body() {
-    let server = Launch::new("google-t5/t5-small").flags("--api-key sesame").start();
+    let server = Launch::new("t5-small").flags("--api-key sesame").start();
     let home = |accept: &str| {
         let (client, request) = server.request("/").header("accept", accept).build_split();
         let mut request = request.unwrap();

@@ -119,7 +119,7 @@ fn a_summary_is_drafted_from_its_source() {
 
 #[test]
 fn a_stream_has_an_event_for_each_token_and_a_grammar_gets_no_drafts() {
-    let server = Launch::new("distilgpt2").start();
+    let server = Launch::new("distilbert/distilgpt2").start();
     let body = json!({"inputs": "a b c d a b c d a b c d", "parameters": {"max_new_tokens": 24}});
     let grammar = json!({"max_new_tokens": 24, "grammar": {"type": "regex", "value": "( a b c d)+"}});
     let guided = server.generate(body["inputs"].as_str().unwrap(), grammar);

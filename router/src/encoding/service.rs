@@ -93,23 +93,6 @@ impl Service {
         account.close(vectors.as_ref().map(drop));
         Ok(Encoded { vectors: vectors?, tokens, truncated })
     }
-
-    /// A route, and a JSON body for it, that show what the model does.
-    pub fn example_request(&self) -> (&'static str, &'static str) {
-        match self.task() {
-            Task::Generate if self.has_encoder() => (
-                "/generate",
-                r#"{"inputs": "translate English to German: Good morning.", "parameters": {"max_new_tokens": 20}}"#,
-            ),
-            Task::Generate => ("/generate", r#"{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}"#),
-            Task::Classify(classifier) if classifier.labels.len() == 1 => (
-                "/v1/rerank",
-                r#"{"query": "What is a penstock?", "documents": ["A pen for sheep.", "A pipe that feeds a turbine."]}"#,
-            ),
-            Task::Classify(_) => ("/predict", r#"{"inputs": "What a fine morning."}"#),
-            Task::Embed(_) => ("/v1/embeddings", r#"{"input": "What a fine morning."}"#),
-        }
-    }
 }
 
 pub(super) fn normalize(vector: &mut [f32]) {
