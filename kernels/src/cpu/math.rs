@@ -65,6 +65,7 @@ fn gelu<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
     const LOG2_OF_TAIL: [f32; 8] =
         [6.467_372_3e-6, -3.618_425e-5, -4.794_644e-4, 0.007_477_544, -0.052_752_93, -0.459_136_28, -1.151_111_6, -1.0];
     /// `-2^x` from -0.5 to 0.5.
+    #[allow(clippy::approx_constant, reason = "the fit is closer with this than with ln 2")]
     const MINUS_POWER: [f32; 6] = [-0.001_326_473, -0.009_671_513, -0.055_507_336, -0.240_222_42, -0.693_147, -1.0];
 
     let size = s.min(s.splat(REACH), s.abs(x));
