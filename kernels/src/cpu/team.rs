@@ -259,7 +259,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_the_helpers_are_awake_asleep_or_away() {
-        [1, 2, 3, 17].into_iter().for_each(every_task_runs_once);
+        [1, 2, 3, 4, 17].into_iter().for_each(every_task_runs_once);
     }
 
     fn every_task_runs_once(threads: usize) {
@@ -269,7 +269,7 @@ mod tests {
             team.run(tasks, |index, _| _ = runs[index].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
         };
-        for _ in 0..8 {
+        for _ in 0..20 {
             team.assemble(|| {
                 (0..200).for_each(check);
                 std::thread::sleep(3 * SPIN);
