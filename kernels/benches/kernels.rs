@@ -67,10 +67,7 @@ fn main() -> Result<()> {
 
 fn isa() -> Isa {
     let Ok(name) = std::env::var("PENSTOCK_KERNELS") else { return Isa::best() };
-    Isa::available()
-        .into_iter()
-        .find(|isa| isa.name() == name)
-        .unwrap_or_else(|| panic!("this processor has no {name}"))
+    Isa::named(&name).unwrap_or_else(|| panic!("this processor has no {name}"))
 }
 
 fn new_cpu() -> Result<Cpu> {

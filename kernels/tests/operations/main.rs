@@ -21,10 +21,8 @@ fn instruction_sets() -> Vec<Isa> {
 }
 
 fn all_instruction_sets() -> Vec<Isa> {
-    let available = Isa::available();
-    let Ok(names) = env::var("OPERATIONS_KERNELS") else { return available };
-    let find = |name| available.iter().copied().find(|isa| isa.name() == name);
-    names.split(',').map(|name| find(name).unwrap_or_else(|| panic!("this processor has no {name}"))).collect()
+    let Ok(names) = env::var("OPERATIONS_KERNELS") else { return Isa::available() };
+    names.split(',').map(|name| Isa::named(name).unwrap_or_else(|| panic!("this processor has no {name}"))).collect()
 }
 
 fn is_quick() -> bool {

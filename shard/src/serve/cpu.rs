@@ -39,11 +39,11 @@ fn cpu(Setup { compute, peers, .. }: &Setup) -> Result<(Cpu, &'static str), Load
 }
 
 fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
-    let available = Isa::available();
-    available.iter().copied().find(|isa| wanted.is_none_or(|name| name == isa.name())).ok_or_else(|| {
-        let names: Vec<&str> = available.iter().map(|isa| isa.name()).chain([REFERENCE]).collect();
+    let Some(name) = wanted else { return Ok(Isa::best()) };
+    Isa::named(name).ok_or_else(|| {
+        let names: Vec<&str> = Isa::available().into_iter().map(Isa::name).chain([REFERENCE]).collect();
         LoadError::new(
-            format!("this processor has no `{}` kernels", wanted.unwrap_or_default()),
+            format!("this processor has no `{name}` kernels"),
             format!("Unset PENSTOCK_KERNELS, or set it to one of: {}.", names.join(", ")),
         )
     })

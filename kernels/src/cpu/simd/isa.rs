@@ -147,6 +147,11 @@ impl Isa {
         Self::available()[0]
     }
 
+    /// If this processor has it.
+    pub fn named(name: &str) -> Option<Isa> {
+        Self::available().into_iter().find(|isa| isa.name == name)
+    }
+
     pub fn name(self) -> &'static str {
         self.name
     }
