@@ -50,6 +50,9 @@ LABEL org.opencontainers.image.title="Penstock" \
 # capability for that port: it could then not be run with capabilities dropped, and would ignore LD_LIBRARY_PATH.
 ENV PORT=80 HF_HOME=/data
 EXPOSE 80
+# A published port reaches only a server on the container's own interface. HOSTNAME cannot ask for that here, since
+# Docker, Kubernetes and ECS overwrite it, and neither can CMD, which arguments replace.
+ENV DEFAULT_ADDRESS=0.0.0.0
 # A first start downloads the model. The container is healthy as soon as one check passes.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m --retries=6 CMD ["penstock", "health"]
 ENTRYPOINT ["penstock"]
