@@ -30,6 +30,33 @@ fn rest(mut stream: TcpStream) -> String {
 }
 
 #[test]
+fn a_reply_that_leaves_a_body_unread_says_that_the_connection_closes() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().flags("--api-key sesame --payload-limit 1000").start();
+    let key = "x-api-key: sesame\r\n";
+    for (line, headers, status) in [
+        ("POST /generate", "content-length: 9".into(), 401),
+        ("POST /generate", "transfer-encoding: chunked".into(), 401),
+        ("POST /generate", "expect: 100-continue\r\ncontent-length: 9".into(), 401),
+        ("GET /info", "host: other.example\r\norigin: null\r\ncontent-length: 9".into(), 403),
+        ("POST /v1/none", format!("{key}content-length: 9"), 404),
+        ("PUT /info", format!("{key}content-length: 9"), 405),
+        ("POST /generate", format!("{key}content-length: 1001"), 413),
+        ("POST /generate", format!("{key}content-encoding: br\r\ncontent-length: 9"), 415),
+        ("POST /generate", "content-length: nine".into(), 400),
+        ("GET /health", "content-length: 9".into(), 200),
+    ] {
+        let reply = rest(connect(&server, &format!("{line} HTTP/1.1\r\n{headers}\r\n\r\n")));
+        assert_mentions(&reply, &[&format!("HTTP/1.1 {status} "), "\r\nconnection: close\r\n"]);
+    }
+
+    // With nothing left unread, a refusal keeps the connection.
+    let chunked = format!("POST /generate HTTP/1.1\r\n{key}transfer-encoding: chunked\r\n\r\n1\r\n{{\r\n0\r\n\r\n");
+    let requests = format!("GET /none HTTP/1.1\r\n\r\n{chunked}GET /health HTTP/1.1\r\nconnection: close\r\n\r\n");
+    assert_mentions(&rest(connect(&server, &requests)), &["HTTP/1.1 404 ", "HTTP/1.1 400 ", "HTTP/1.1 200 "]);
+}
+
+#[test]
 fn a_compressed_body_is_read_up_to_the_limit_once_it_is_inflated() {
     let tiny = Tiny::new("llama");
     let server = tiny.launch().flags("--payload-limit 1000").start();

@@ -1,11 +1,11 @@
 //! Accepts connections, and closes those that are slow, idle or one too many.
 
+mod unread;
 mod watched;
 
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -25,6 +25,7 @@ use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 use tracing::warn;
 
+use self::unread::Unread;
 use self::watched::{Answering, Phase, Watched};
 use crate::flags::ConnectionFlags;
 
@@ -103,13 +104,13 @@ async fn converse(stream: TcpStream, door: Arc<Door>) {
     _ = stream.set_nodelay(true);
     let (phases, mut phase) = watch::channel(Phase::Idle);
     let io = TokioIo::new(Watched::new(stream, phases.clone(), door.flags.write_timeout.duration()));
-    let was_refused = &AtomicBool::new(false);
+    let unread = &Unread::default();
     let answer = |request: Request<Incoming>| {
         let (answering, door) = (Answering::begin(phases.clone()), door.clone());
         async move {
-            let Ok(mut response) = door.routes.clone().oneshot(request).await;
-            was_refused.store(response.status().is_client_error(), Ordering::Relaxed);
-            if *door.stage.borrow() != Stage::Serving {
+            let Ok(mut response) = door.routes.clone().oneshot(request.map(|body| unread.track(body))).await;
+            // A proxy would otherwise send its next client's request on a connection that is about to close.
+            if unread.remains() || *door.stage.borrow() != Stage::Serving {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response.map(|body| answering.until_the_end_of(body)))
@@ -122,7 +123,7 @@ async fn converse(stream: TcpStream, door: Arc<Door>) {
         verdict = door.judge(&mut phase) => Some(verdict),
     };
     match verdict {
-        None if was_refused.load(Ordering::Relaxed) => {
+        None if unread.remains() => {
             _ = timeout(LINGER, copy(&mut connection.into_parts().io.into_inner(), &mut sink())).await;
         }
         None => {}
