@@ -16,6 +16,7 @@ mod hub;
 mod lifecycle;
 mod limits;
 mod loading;
+mod logging;
 mod openai;
 mod pages;
 mod parity;

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::error::Error;
 use std::fs;
+use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -47,7 +48,7 @@ pub fn run(flags: &HealthFlags) -> Result<ExitCode, LoadError> {
         let remedy = "The server may be restarting its shards, or stopping. See its log.";
         return Err(LoadError::new(format!("{url} answered {}", reply.status()), remedy));
     }
-    println!("{state}: {url}");
+    _ = writeln!(std::io::stdout(), "{state}: {url}");
     Ok(ExitCode::SUCCESS)
 }
 

@@ -38,6 +38,12 @@ use self::stop::Stop;
 const ROUTER_THREADS: usize = 2;
 
 fn main() -> ExitCode {
+    let status = run_to_the_end();
+    logging::flush();
+    status
+}
+
+fn run_to_the_end() -> ExitCode {
     // A shard inherits the variables but not the flags that overrode them, so it must not read them as flags.
     if std::env::args_os().nth(1).is_some_and(|first| first == shard::COMMAND) {
         return shard::run().map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS);

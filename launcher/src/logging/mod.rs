@@ -1,0 +1,54 @@
+//! Logs go to standard error, as text or as JSON lines.
+
+mod stderr;
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::io::IsTerminal;
+use std::panic::PanicHookInfo;
+use std::process::ExitCode;
+
+use penstock_protocol::LoadError;
+use tracing_subscriber::EnvFilter;
+
+use self::stderr::Stderr;
+pub use self::stderr::flush;
+
+/// Logging never waits, so the process must [`flush`] before it ends.
+pub fn start(json: bool) {
+    install(json, Stderr::start(false));
+}
+
+/// A shard logs little and is killed without notice, so it flushes each line.
+pub fn start_in_shard(json: bool) {
+    install(json, Stderr::start(true));
+}
+
+fn install(json: bool, stderr: Stderr) {
+    // The libraries' own logs can quote prompts and tokens, so a bare level applies to Penstock's alone.
+    let filter = match std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().as_str() {
+        "" => "error,penstock=info".to_owned(),
+        "warning" => "error,penstock=warn".to_owned(),
+        level @ ("trace" | "debug" | "info" | "warn" | "error") => format!("error,penstock={level}"),
+        filter => format!("error,{filter}"),
+    };
+    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_writer(move || stderr);
+    match json {
+        true => logs.json().flatten_event(true).init(),
+        false => logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).init(),
+    }
+    std::panic::set_hook(Box::new(log_panic));
+}
+
+/// The standard hook would wait for ever on a reader that has stalled.
+fn log_panic(panic: &PanicHookInfo) {
+    let (thread, backtrace) = (std::thread::current(), Backtrace::capture());
+    let backtrace =
+        if backtrace.status() == BacktraceStatus::Captured { format!("\n{backtrace}") } else { String::new() };
+    tracing::error!("thread '{}' {panic}{backtrace}", thread.name().unwrap_or("<unnamed>"));
+    flush();
+}
+
+pub fn fatal(error: &LoadError) -> ExitCode {
+    tracing::error!("{error}");
+    ExitCode::FAILURE
+}
