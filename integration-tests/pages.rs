@@ -24,7 +24,8 @@ fn a_browser_gets_the_page_and_a_probe_gets_no_body() {
 
     for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../router/pages")).unwrap() {
         let name = file.unwrap().file_name().into_string().unwrap();
-        let expected = if name.ends_with(".html") { 404 } else { 200 };
+        let expected = if name.ends_with(".html") || name == "vendor" { 404 } else { 200 };
         assert_eq!(server.get(&format!("/assets/{name}")).status(), expected, "{name}");
     }
+    assert_eq!(server.get("/assets/vendor/markdown-it.js").status(), 200);
 }

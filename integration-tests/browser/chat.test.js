@@ -111,6 +111,11 @@ onPage("hostile output stays text", url, async (page) => {
   await script(page, [chunk({ content: `${">".repeat(20_000)}deep\n\n${"**a [b `c _d ".repeat(2000)}` })]);
   await ask(page, "More");
   assert.match(await answer(page), /deep/);
+
+  const nested = `${"*".repeat(20_000)}deep${"*".repeat(20_000)}`;
+  await script(page, [chunk({ content: nested })]);
+  await ask(page, "More");
+  assert.equal(await answer(page), nested);
 });
 
 onPage("Markdown is drawn, and reasoning is folded away and not sent back", url, async (page) => {
@@ -130,12 +135,49 @@ onPage("Markdown is drawn, and reasoning is folded away and not sent back", url,
     `<h3>Title</h3><p><strong>bold <em>and</em> more</strong>, <code>a*b*</code>, snake_case_name, 2 * 3 * 4, ${link}</p>` +
       '<ol start="1"><li><p>one</p><ul><li><p>inner</p></li></ul></li><li><p>two</p></li></ol>' +
       "<pre>if a &lt; b:\n\n    # no heading</pre>" +
-      "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table><blockquote><p>quoted</p></blockquote>",
+      "<table><thead><tr><th>a</th><th>b</th></tr></thead><tbody><tr><td>1</td><td>2</td></tr></tbody></table>" +
+      "<blockquote><p>quoted</p></blockquote>",
   );
   assert.equal(await page.getByText("Let me think.").isVisible(), false);
   await page.getByText("Reasoning").click();
   assert.equal(await page.getByText("Let me think.").isVisible(), true);
   assert.equal(await said(page), content);
+});
+
+onPage("arithmetic stays as it was written, also within emphasis", url, async (page) => {
+  const unchanged = [
+    "2**3 + 4**2",
+    "a*b*c",
+    "2 * 3 * 4",
+    "width*height*depth",
+    "x**2 + y**2 = z**2",
+    "(a+b)*(c+d)*(e+f)",
+    "2**-1 + 10**(n-1) + 3*-4*.5",
+    "a[0]*b[1]*c[2] and |a|*|b|*|c| and n!*m!*k!",
+    "2*π*r, 5%*3%*2",
+    "f(*args, **kwargs), x_1 + y_1, ~5 or ~6",
+    String.raw`\(a*b*c\) and \[x \\ y\]`,
+    "[1]: https:",
+  ];
+  const drawn = {
+    "**2**3 + 4**2 = 24**": "<strong>2**3 + 4**2 = 24</strong>",
+    "*so 2*3 is 6*, and **a*b**.": "<em>so 2*3 is 6</em>, and <strong>a*b</strong>.",
+    "(*a*) **b**: ***c*** _d_ **8**":
+      "(<em>a</em>) <strong>b</strong>: <em><strong>c</strong></em> <em>d</em> <strong>8</strong>",
+    "**A**pple, **open**-source": "<strong>A</strong>pple, <strong>open</strong>-source",
+    "这是**重点**和GPT**很好**的**API**了":
+      "这是<strong>重点</strong>和GPT<strong>很好</strong>的<strong>API</strong>了",
+    "2 \\* 3": "2 * 3",
+  };
+  await script(page, [chunk({ content: [...unchanged, ...Object.keys(drawn)].join("\n\n") })]);
+  await ask(page, "Reckon");
+  const paragraphs = await page.locator(".text p").evaluateAll((all) => all.map((it) => it.innerHTML));
+  assert.deepEqual(paragraphs, [...unchanged, ...Object.values(drawn)]);
+});
+
+onPage("only the settings that the user has set are sent", url, async (page) => {
+  await script(page, [chunk({ content: "Hi" })]);
+  assert.deepEqual(Object.keys(await ask(page, "Hello")), ["messages", "logprobs", "top_logprobs", "stream"]);
 });
 
 onPage("an error is shown, and the message is not lost", url, async (page) => {

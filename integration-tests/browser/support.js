@@ -13,7 +13,13 @@ import { chromium } from "playwright-core";
 
 export const PHONE = { viewport: { width: 360, height: 700 }, isMobile: true, hasTouch: true };
 
-export const browser = await chromium.launch({ executablePath: process.env.CHROMIUM });
+/** A name that the browser resolves to this machine, as after DNS rebinding. */
+export const FOREIGN = "foreign.test";
+
+export const browser = await chromium.launch({
+  executablePath: process.env.CHROMIUM,
+  args: [`--host-resolver-rules=MAP ${FOREIGN} 127.0.0.1`, "--no-proxy-server"],
+});
 after(() => browser.close());
 
 /** Starts the binary, and returns its URL. @param {string} model @param {string[]} flags */

@@ -8,6 +8,7 @@ import {
   assertNoSidewaysScroll,
   behindPrefix,
   browser,
+  FOREIGN,
   onPage,
   PHONE,
   runCurl,
@@ -72,7 +73,7 @@ onPage("a decoder without a chat template continues a prompt", gpt2, async (page
   await ask(page, "Monday, Tuesday,");
   const { reply } = await runCurl(page);
   assert.equal(await page.locator(".reply > div").innerText(), `Monday, Tuesday,${reply.choices[0].text}`);
-  assert.match(await page.locator("footer").innerText(), /2 tokens · reached the length limit/);
+  assert.match(await page.locator("footer").innerText(), /2 tokens · cut short: reached the length limit/);
 });
 
 onPage(
@@ -115,4 +116,24 @@ test("a page of an allowed origin passes the preflight, and another does not", a
   assert.equal((await call(friend, KEY)).choices[0].text, GERMAN);
   assert.equal((await call(friend, "wrong")).error.code, "invalid_api_key");
   await assert.rejects(call(stranger, KEY), /Failed to fetch/);
+});
+
+test("without a key, a page on localhost may call, and neither a foreign page nor a foreign name may", async () => {
+  const page = await browser.newPage();
+  /** @param {string} origin */
+  const call = async (origin) => {
+    await page.goto(origin);
+    const options = { method: "POST", body: JSON.stringify({ inputs: "Monday" }) };
+    return page.evaluate(async ({ url, options }) => (await fetch(url, options)).status, {
+      url: `${gpt2}tokenize`,
+      options,
+    });
+  };
+  assert.equal(await call(stranger.replace("127.0.0.1", "localhost")), 200);
+  await assert.rejects(call(stranger.replace("127.0.0.1", FOREIGN)), /Failed to fetch/);
+  assert.match(await (await fetch(`${gpt2}metrics`)).text(), /route="\/tokenize",status="403"} 1/);
+
+  await page.goto(gpt2.replace("127.0.0.1", FOREIGN));
+  assert.match(await page.locator("body").innerText(), /--allow-host foreign\.test/);
+  assert.equal(await page.evaluate(async () => (await fetch("info", { referrerPolicy: "no-referrer" })).status), 403);
 });

@@ -15,7 +15,7 @@
 /** @typedef {{ route: string, body: Record<string, unknown>, key: string }} Call */
 /** @typedef {{ token: string, logprob: number | null }} Scored */
 /** @typedef {Scored & { top_logprobs: Scored[] }} Token */
-/** @typedef {{ text: string, reasoning: string, tokens: Token[], finish: string | null }} Delta */
+/** @typedef {{ text: string, reasoning: string, tokens: Token[], finish: string | null, cut?: number }} Delta */
 /** @typedef {{ tokens: string[], token_logprobs: number[], top_logprobs: Record<string, number>[] }} Columns */
 /**
  * @typedef {object} Choice A chunk's choice, of a chat or of a completion.
@@ -62,7 +62,13 @@ async function post({ route, body, key }, signal) {
  * @returns {AsyncGenerator<Delta>}
  */
 export async function* answer(call, read, signal) {
-  yield { text: read(await (await post(call, signal)).json()), reasoning: "", tokens: [], finish: null };
+  const response = await post(call, signal);
+  yield { ...opening(response), text: read(await response.json()) };
+}
+
+/** What a reply's headers say: how many of the texts were cut to fit. @param {Response} response @returns {Delta} */
+function opening({ headers }) {
+  return { text: "", reasoning: "", tokens: [], finish: null, cut: Number(headers.get("x-truncated-inputs")) };
 }
 
 /**
@@ -74,6 +80,7 @@ export async function* answer(call, read, signal) {
 export async function* generate({ route, body, key }, alternatives, signal) {
   const scores = "messages" in body ? { logprobs: true, top_logprobs: alternatives } : { logprobs: alternatives };
   const response = await post({ route, body: { ...body, ...scores, stream: true }, key }, signal);
+  yield opening(response);
   for await (const data of events(response)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);

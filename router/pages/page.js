@@ -68,7 +68,7 @@ async function run(view, info) {
       frame = requestAnimationFrame(() => draw(reply));
     }
     reply.end();
-    announce(reply.answer.text);
+    announce(reply.spoken);
   } catch (error) {
     reply.end(controller.signal.aborted ? "stopped" : "failed");
     if (controller.signal.aborted) announce("Stopped");
@@ -85,7 +85,7 @@ async function run(view, info) {
 }
 
 /** @param {View} view @param {Info} info */
-function arrange({ mode, words, settings: initial }, info) {
+function arrange({ mode, words }, info) {
   document.title = `${info.model_id} · Penstock`;
   document.body.dataset.mode = mode;
   for (const part of document.querySelectorAll(`[data-modes]:not([data-modes~="${mode}"])`)) {
@@ -103,7 +103,7 @@ function arrange({ mode, words, settings: initial }, info) {
   for (const [id, text] of Object.entries(texts)) find(id, HTMLElement).textContent = text;
   find("input-label", HTMLElement).classList.toggle("unseen", mode === "chat");
   input.placeholder = words.placeholder;
-  for (const field of fields) Object.assign(field, { value: initial[field.name] ?? "", placeholder: "default" });
+  for (const field of fields) Object.assign(field, { value: "", placeholder: "default" });
   showSettings(mode !== "encoding" && matchMedia("(width >= 64rem)").matches);
   input.focus();
 }

@@ -22,6 +22,7 @@ export class Reply {
   answer = new Passage();
   #reasoning = new Passage();
   #fold = element("details", { hidden: "" }, element("summary", {}, "Reasoning"), this.#reasoning.element);
+  #cut = element("p", { class: "cut", role: "note", hidden: "" });
   #figures = element("span", {}, "Waiting for the first token");
   /** Tokens that have brought no text yet, so that their passage is unknown. @type {Token[]} */
   #unplaced = [];
@@ -38,20 +39,30 @@ export class Reply {
     const copy = [copyButton("Copy", () => this.answer.text), copyButton("Copy as curl", () => curl(call))];
     const footer = element("footer", { class: "muted" }, this.#figures, element("div", {}, ...copy));
     const attributes = { class: "reply", "aria-label": "Reply", "aria-busy": "true" };
-    this.element = element("article", attributes, this.#fold, this.answer.element, footer);
+    this.element = element("article", attributes, this.#cut, this.#fold, this.answer.element, footer);
   }
 
   get isEmpty() {
     return this.#count === 0 && !this.answer.text && !this.#reasoning.text;
   }
 
+  /** What a screen reader says of it. */
+  get spoken() {
+    return [this.#cut.textContent, this.answer.text, this.#ending].filter(Boolean).join("\n");
+  }
+
   /** @param {Delta} delta */
-  add({ text, reasoning, tokens, finish }) {
+  add({ text, reasoning, tokens, finish, cut }) {
+    if (cut) {
+      const [texts, them] = cut === 1 ? ["A text was", "it"] : [`${cut} texts were`, "each"];
+      this.#cut.textContent = `${texts} too long and had to be cut. The model read only a part of ${them}.`;
+      this.#cut.hidden = false;
+    }
     this.answer.text += text;
     this.#reasoning.text += reasoning;
     this.#unplaced.push(...tokens);
     if (text || reasoning) this.#place(text ? this.answer : this.#reasoning);
-    if (finish === "length") this.#ending = "reached the length limit";
+    if (finish === "length") this.#ending = "cut short: reached the length limit";
     if (tokens.length === 0) return;
     this.#count += tokens.length;
     this.#times.last = performance.now();

@@ -9,7 +9,6 @@ import { markdown } from "./markdown.js";
  * @typedef {object} View
  * @property {"chat" | "completion" | "translation" | "encoding"} mode As in the page's `data-modes`.
  * @property {{ label: string, placeholder: string, action: string, hint: string }} words
- * @property {Record<string, string>} settings What the settings start with.
  * @property {string} route
  * @property {Render} render
  * @property {(text: string) => Record<string, unknown>} body
@@ -26,7 +25,6 @@ const exchanges = [];
 const chat = {
   mode: "chat",
   words: { label: "Message", placeholder: "Send a message", action: "Send", hint: "" },
-  settings: { temperature: "0.7" },
   route: "v1/chat/completions",
   render: markdown,
   body(text) {
@@ -61,7 +59,6 @@ const chat = {
 const translation = {
   mode: "translation",
   words: { label: "Source", placeholder: "The text for the model to read", action: "Run", hint: "Ctrl + Enter" },
-  settings: {},
   route: "v1/completions",
   render: (text) => [text],
   body: (prompt) => ({ prompt }),
@@ -76,7 +73,6 @@ const completion = {
   ...translation,
   mode: "completion",
   words: { ...translation.words, label: "Prompt", placeholder: "The text for the model to continue" },
-  settings: chat.settings,
   show(text, reply) {
     reply.answer.element.prepend(element("span", { class: "prompt" }, text));
     return translation.show(text, reply);

@@ -25,8 +25,19 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
     ("text/css; charset=utf-8", embed!["base.css", "docs.css", "page.css", "reply.css"]),
     (
         "text/javascript; charset=utf-8",
-        embed!["api.js", "docs.js", "dom.js", "markdown.js", "page.js", "reply.js", "tokens.js", "views.js"],
+        embed![
+            "api.js",
+            "arithmetic.js",
+            "docs.js",
+            "dom.js",
+            "markdown.js",
+            "page.js",
+            "reply.js",
+            "tokens.js",
+            "views.js"
+        ],
     ),
+    ("text/javascript; charset=utf-8", embed!["vendor/markdown-it.js"]),
 ];
 
 /// The page for trying the model. To a client that does not ask for `text/html`, it is `/health`.
