@@ -8,8 +8,11 @@ x-server: &server
     MODEL_ID: ${MODEL_ID:-google/flan-t5-small}
     # Not every engine lets a user other than root have port 80.
     PORT: "8080"
+    # The server cannot see that its port is published on loopback, where a browser may use no other name.
+    ALLOW_HOST: ${ALLOW_HOST:-localhost${PUBLISH:+,*}}
     # These are passed on only if they are set.
     API_KEY:
+    CORS_ALLOW_ORIGIN:
     HF_TOKEN:
     NUM_SHARD:
     QUANTIZE:

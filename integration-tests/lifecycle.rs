@@ -9,7 +9,7 @@ fn the_command_that_fails_in_tgi_for_want_of_a_head_serves() {
     let flags = "--num-shard 1 --max-input-length 128 --max-total-tokens 512 --max-batch-prefill-tokens 2048 \
                  --max-batch-total-tokens 2048 --max-concurrent-requests 1 --max-stop-sequences 20 --trust-remote-code";
     let server = Launch::new("t5-small").flags(flags).env("HOSTNAME", "7499e2c9d3b5").start();
-    assert_mentions(&server.start_log, &["lm_head.weight ← shared.weight", "listening on http://0.0.0.0:"]);
+    assert_mentions(&server.start_log, &["lm_head.weight ← shared.weight", "listening on http://127.0.0.1:"]);
     let reply = server.json("/generate", &json!({"inputs": "translate English to German: The house is wonderful."}));
     assert_eq!(reply, json!({"generated_text": "Das Haus ist wunderbar."}));
     let info: Value = server.get("/info").json().unwrap();
@@ -44,12 +44,40 @@ fn flags_that_cannot_be_honoured_are_refused_by_name() {
     for (flags, words) in [
         ("--quantize awq", ["--quantize", "Leave out"]),
         ("--rope-factor 2", ["--rope-factor", "Leave out"]),
+        ("--cors-allow-origin app.example", ["--cors-allow-origin", "scheme"]),
+        ("--cors-allow-origin https://app.example/chat", ["--cors-allow-origin", "no path"]),
+        ("--allow-host https://llm.example", ["--allow-host", "no scheme"]),
         ("--kernels sse1", ["sse1", "portable"]),
         ("--max-total-tokens 9999", ["9999", "256"]),
         ("--dtype int3", ["int3", "bfloat16"]),
     ] {
         assert_mentions(&tiny.launch().flags(flags).refusal(), &words);
     }
+}
+
+#[test]
+fn it_listens_on_loopback_unless_it_is_told_otherwise() {
+    let tiny = Tiny::new("llama");
+    let dockerfile = include_str!("../Dockerfile");
+    let in_image = dockerfile.lines().find_map(|line| line.strip_prefix("ENV DEFAULT_ADDRESS=")).unwrap();
+    let image = || tiny.launch().env("DEFAULT_ADDRESS", in_image);
+    let serve = || Launch::bare().flags("serve").env("HF_MODEL_ID", tiny.folder());
+    for (launch, variable, address) in [
+        (tiny.launch(), "", "127.0.0.1"),
+        (tiny.launch(), "0.0.0.0", "0.0.0.0"),
+        (tiny.launch().flags("--hostname localhost"), "0.0.0.0", "127.0.0.1"),
+        (image(), "7499e2c9d3b5", "0.0.0.0"),
+        (image(), "127.0.0.1", "127.0.0.1"),
+        (image(), "localhost", "127.0.0.1"),
+        (serve().env("SAGEMAKER_BIND_TO_PORT", "0"), "ip-10-0-0-7.ec2.internal", "0.0.0.0"),
+        (serve().flags("--port 0"), "laptop", "127.0.0.1"),
+    ] {
+        let log = launch.env("HOSTNAME", variable).start().start_log.clone();
+        assert_mentions(&log, &[&format!("listening on http://{address}:")]);
+        assert_eq!(log.contains("no --api-key"), address == "0.0.0.0", "{log}");
+    }
+    // The resolver refuses an empty label without asking a name server.
+    assert_mentions(&tiny.launch().flags("--hostname no..name").refusal(), &["--hostname", "no..name", "0.0.0.0"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The `penstock` binary: it finds a model, starts shards as child processes, and runs the router in front of them.
 
+mod address;
 mod batch;
 mod bench;
 mod cgroup;

@@ -39,6 +39,9 @@ fn given(name: &str) -> Option<String> {
 
 /// Gives the subcommand's flags SageMaker's variables and defaults.
 pub fn conventions(serve: Command) -> Command {
+    // SageMaker gives no flags, and calls from outside the container. A person who types `serve` with flags does not.
+    let is_sagemaker = std::env::args_os().len() == 2 || given(PORT).is_some();
+    let serve = if is_sagemaker { serve.mut_arg("default_address", |it| it.default_value("0.0.0.0")) } else { serve };
     serve.mut_args(|flag| {
         let find = |table: &[(&str, &'static str)]| table.iter().find(|(id, _)| flag.get_id() == id).map(|it| it.1);
         let (variable, default) = (find(&VARIABLES), find(&DEFAULTS));

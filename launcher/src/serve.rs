@@ -18,8 +18,8 @@ use crate::flags::Flags;
 use crate::load::{Loaded, load};
 use crate::platforms::PlatformFlags;
 use crate::stop::Stop;
-use crate::system_error;
 use crate::traces::Traces;
+use crate::{address, system_error};
 
 const BACKLOG: u32 = 1024;
 /// For the clients that are left to be told so.
@@ -35,7 +35,8 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let (Flags { engine, server, connections, traces }, mut stop) = (flags, Stop::listen()?);
     let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
-    let address = SocketAddr::new(server.address(), server.port);
+    let host = address::choose(server.hostname.as_deref(), server.default_address).await?;
+    let (address, browsers) = (SocketAddr::new(host, server.port), server.browsers(host));
     let socket = bind(address).map_err(port_error(address))?;
     let warm = tokio::select! {
         warm = load(Arc::new(engine)) => warm?,
@@ -54,8 +55,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, server.api_key.is_some(), service.example_request(), started.elapsed());
-    let access =
-        Access { api_key: server.api_key, origins: server.cors_allow_origin, payload_limit: connections.payload_limit };
+    let access = Access { api_key: server.api_key, browsers, payload_limit: connections.payload_limit };
     let routes = observed(routes(service, access, metrics))
         .layer(Extension(connections.body_limits()))
         .layer(Extension(platforms));
@@ -125,6 +125,9 @@ fn announce(address: SocketAddr, needs_key: bool, (route, body): (&str, &str), t
     let host = if address.ip().is_unspecified() { IpAddr::from([127, 0, 0, 1]) } else { address.ip() };
     let (local, key) =
         (SocketAddr::new(host, address.port()), if needs_key { " -H \"Authorization: Bearer $API_KEY\"" } else { "" });
+    if !needs_key && !address.ip().to_canonical().is_loopback() {
+        warn!("there is no --api-key, so anyone who can reach port {} can use the model", address.port());
+    }
     info!("listening on http://{address}, {:.1} s after the start", took.as_secs_f64());
     info!("try: curl {local}{route}{key} --json '{body}'");
 }

@@ -29,7 +29,7 @@ mod validation;
 pub use defaults::Defaults;
 pub use encoding::{Classifier, Embedder, Prompts, Squash, Task};
 pub use engine::{Ending, Engine, EngineOptions};
-pub use http::{Access, BodyLimits, routes};
+pub use http::{Access, AllowedHost, AllowedOrigin, BodyLimits, Browsers, routes};
 pub use kserve::Repository;
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};
 pub use platforms::Platforms;

@@ -57,7 +57,7 @@ pub fn start() -> Router {
     let (model_id, dtype, device) = ("tiny".into(), "float32".into(), "cpu".into());
     let identity = Identity { model_id, sha: None, pipeline_tag: None, dtype, device, validation_workers: 1 };
     let service = Service::new(identity, validator, engine).with_input_key(Some("Description".into()));
-    let access = Access { api_key: None, origins: Vec::new(), payload_limit: 1 << 16 };
+    let access = Access { api_key: None, browsers: Default::default(), payload_limit: 1 << 16 };
     routes(service, access, PrometheusBuilder::new().build_recorder().handle())
 }
 

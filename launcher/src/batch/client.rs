@@ -49,7 +49,7 @@ pub struct Reply {
 
 impl Client {
     pub async fn new(service: Service) -> Result<Self, LoadError> {
-        let access = Access { api_key: None, origins: Vec::new(), payload_limit: usize::MAX };
+        let access = Access { api_key: None, browsers: Default::default(), payload_limit: usize::MAX };
         let routes = routes(service, access, PrometheusBuilder::new().build_recorder().handle());
         let info = send(&routes, Request::get("/info").body(Body::empty())).await?;
         Ok(Self { info: Reply::read(info).await?.parse()?, routes })

@@ -1,28 +1,37 @@
 //! The port, and those who connect to it.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
 use axum::http::HeaderValue;
 use clap::{Args, value_parser};
-use penstock_router::BodyLimits;
+use penstock_router::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
 
 use super::Seconds;
 
 #[derive(Args)]
 pub struct ServerFlags {
-    /// The address to listen on. Anything but an IP address means 0.0.0.0.
-    #[arg(long, env, default_value = "0.0.0.0")]
-    hostname: String,
+    /// The address or the name to listen on; 0.0.0.0 is every interface. HOSTNAME also sets it, unless that holds the
+    /// machine's name [default: --default-address].
+    #[arg(long)]
+    pub hostname: Option<String>,
+    /// Where to listen if --hostname and HOSTNAME do not say. It is for images, whose HOSTNAME the runtime overwrites.
+    #[arg(long, env, value_name = "IP", default_value = "127.0.0.1")]
+    pub default_address: IpAddr,
     /// The port to listen on.
     #[arg(long, short, env, default_value = "3000")]
     pub port: u16,
     /// Require `Authorization: Bearer KEY` or `x-api-key: KEY` on the routes that generate or tokenize.
     #[arg(long, env, hide_env_values = true)]
     pub api_key: Option<String>,
-    /// An origin that browsers may call from; repeat it for more [default: any].
-    #[arg(long, env)]
-    pub cors_allow_origin: Vec<HeaderValue>,
+    /// An origin that browsers may call from, `SCHEME://*` or `*`; repeat it for more. Without --api-key, pages on
+    /// localhost and desktop apps always may [default with --api-key: any].
+    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
+    cors_allow_origin: Vec<AllowedOrigin>,
+    /// A name that browsers may call this server by, such as its proxy's, or `*`; repeat it for more. Localhost and IP
+    /// addresses always do [default on a network: any].
+    #[arg(long, env, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<AllowedHost>,
     /// Seconds that running requests get after SIGTERM or SIGINT.
     #[arg(long, short, env, default_value = "90")]
     pub graceful_termination_timeout: u64,
@@ -38,12 +47,13 @@ pub struct ServerFlags {
 }
 
 impl ServerFlags {
-    /// Docker and Kubernetes put the container's name in `HOSTNAME`.
-    pub fn address(&self) -> IpAddr {
-        self.hostname.parse().unwrap_or_else(|_| {
-            tracing::warn!("the hostname {:?} is no IP address, so the server listens on 0.0.0.0", self.hostname);
-            Ipv4Addr::UNSPECIFIED.into()
-        })
+    /// For a server that listens on `address`.
+    pub fn browsers(&self, address: IpAddr) -> Browsers {
+        let (mut hosts, on_loopback) = (self.allow_host.clone(), address.to_canonical().is_loopback());
+        if on_loopback || !hosts.is_empty() {
+            hosts.extend(self.hostname.as_ref().and_then(|name| name.parse().ok()));
+        }
+        Browsers::new(self.cors_allow_origin.clone(), hosts, on_loopback)
     }
 }
 

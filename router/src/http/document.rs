@@ -58,6 +58,7 @@ pub(crate) fn refusals<Shape: ToSchema>(own: &[(u16, &str)]) -> BTreeMap<String,
     let common = [
         (400, "The body is not a JSON object, or a field is wrong, too long or not supported"),
         (401, "The API key is missing or wrong"),
+        (403, "A browser called from an origin, or by a name, that is not allowed"),
         (408, "The body took longer than --read-timeout to arrive"),
         (413, "The body is larger than --payload-limit"),
         (415, "The body is compressed with something other than gzip or deflate"),

@@ -5,6 +5,7 @@ mod body;
 mod bytes;
 mod document;
 mod narration;
+mod origins;
 mod pages;
 mod reply;
 mod status;
@@ -26,6 +27,7 @@ pub use self::bytes::BodyLimits;
 pub(crate) use self::bytes::Bytes;
 pub(crate) use self::document::refusals;
 pub(crate) use self::narration::{Events, Narrator, fresh_id, narrate};
+pub use self::origins::{AllowedHost, AllowedOrigin, Browsers};
 pub(crate) use self::reply::{Timing, event, event_stream};
 pub(crate) use self::text_or::TextOr;
 use crate::error::Error;
@@ -93,6 +95,7 @@ pub fn routes(service: Service, access: Access, metrics: PrometheusHandle) -> Ro
         .route("/", get(pages::home))
         .route("/docs", get(pages::docs))
         .route("/assets/{name}", get(pages::asset))
+        .route("/assets/vendor/{name}", get(pages::asset))
         .route("/health", get(status::health))
         .route("/health/live", get(status::live))
         .route("/ping", get(status::ping))
@@ -106,6 +109,7 @@ pub fn routes(service: Service, access: Access, metrics: PrometheusHandle) -> Ro
         .fallback(async |request: Request| unrouted(&request, StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(async |request: Request| unrouted(&request, StatusCode::METHOD_NOT_ALLOWED))
         .layer(access.cors())
+        .layer(middleware::from_fn_with_state(access.clone(), origins::screen))
         .layer(Extension(metrics))
         .layer(Extension(access))
         .with_state(Arc::new(service))
@@ -125,7 +129,7 @@ fn refuse(path: &str, error: Error) -> Response {
     match path {
         _ if path.starts_with("/v1/messages") => anthropic::Refusal(error).into_response(),
         _ if path.starts_with("/v1/") => openai::Refusal(error).into_response(),
-        _ if path.starts_with("/v2/") => kserve::Refusal(error).into_response(),
+        _ if path == "/v2" || path.starts_with("/v2/") => kserve::Refusal(error).into_response(),
         _ => tgi::Refusal(error).into_response(),
     }
 }
@@ -136,10 +140,6 @@ pub(crate) fn refusal(status: StatusCode, body: impl serde::Serialize) -> Respon
     let remedy = match status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some(("retry-after", "1")),
         StatusCode::UNAUTHORIZED => Some(("www-authenticate", "Bearer")),
-        // The rest of the body is not read, so no request can follow it.
-        StatusCode::PAYLOAD_TOO_LARGE | StatusCode::REQUEST_TIMEOUT | StatusCode::UNSUPPORTED_MEDIA_TYPE => {
-            Some(("connection", "close"))
-        }
         _ => None,
     };
     (status, AppendHeaders(remedy), Json(body)).into_response()
