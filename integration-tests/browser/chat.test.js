@@ -154,6 +154,7 @@ onPage("arithmetic stays as it was written, also within emphasis", url, async (p
     "(a+b)*(c+d)*(e+f)",
     "2**-1 + 10**(n-1) + 3*-4*.5",
     "a[0]*b[1]*c[2] and |a|*|b|*|c| and n!*m!*k!",
+    "a.*b.*c, $a*$b*$c, √2*√3*√5, а*б*в, 价格*数量*折扣",
     "2*π*r, 5%*3%*2",
     "f(*args, **kwargs), x_1 + y_1, ~5 or ~6",
     String.raw`\(a*b*c\) and \[x \\ y\]`,
@@ -167,6 +168,8 @@ onPage("arithmetic stays as it was written, also within emphasis", url, async (p
     "**A**pple, **open**-source": "<strong>A</strong>pple, <strong>open</strong>-source",
     "这是**重点**和GPT**很好**的**API**了":
       "这是<strong>重点</strong>和GPT<strong>很好</strong>的<strong>API</strong>了",
+    "**Note:**this, **注意：**文本, **Done.** so:**bold**":
+      "<strong>Note:</strong>this, <strong>注意：</strong>文本, <strong>Done.</strong> so:<strong>bold</strong>",
     "2 \\* 3": "2 * 3",
   };
   await script(page, [chunk({ content: [...unchanged, ...Object.keys(drawn)].join("\n\n") })]);

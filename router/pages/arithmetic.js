@@ -2,11 +2,12 @@
 
 /** @import { MarkdownIt } from "./vendor/markdown-it.js" */
 
-/** Chinese and Japanese put no space around emphasis, so their letters are not among these. */
-const SYMBOL = String.raw`[\p{Script=Latin}\p{Script=Greek}\p{N}]`;
-const AFTER_OPERAND = new RegExp(String.raw`(?:[)\]}%°]|${SYMBOL}[!'"|]*)$`, "u");
-const BEFORE_OPERAND = new RegExp(String.raw`^(?:\(|${SYMBOL})`, "u");
-const BEFORE_OTHER_SCRIPT = new RegExp(String.raw`^(?!${SYMBOL})\p{L}`, "u");
+const AFTER_OPERAND = /(?:[)\]}%°]|[\p{L}\p{N}][!'"|._]*)$/u;
+const BEFORE_OPERAND = /^[\p{L}\p{N}($√]/u;
+/** The scripts that put no space around bold text. */
+const UNSPACED = /[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}\p{scx=Thai}]/u;
+/** CommonMark does not end the bold text of `**Note:**this`, which models often write. */
+const AFTER_LABEL = /[:：。！？）]$/;
 /** Emphasis on the start of a word, as in `**A**pple`: what comes before its last stars, and after them. */
 const WORD_START = /(?:^|[\s(])(\*+)[\p{L}\p{N}]+$/u;
 const WORD_REST = /^(?:\p{L}{2,}|s)(?![\p{L}*])/u;
@@ -21,7 +22,10 @@ export function keepArithmetic(parser) {
       const run = super.scanDelims(start, canSplitWord);
       const before = this.src.slice(Math.max(0, start - CONTEXT), start);
       const after = this.src.slice(start + run.length, start + run.length + CONTEXT);
-      if (this.src[start] !== "*" || !AFTER_OPERAND.test(before) || BEFORE_OTHER_SCRIPT.test(after)) return run;
+      if (this.src[start] !== "*") return run;
+      if (run.length === 2 && AFTER_LABEL.test(before)) return { ...run, can_close: true };
+      if (run.length > 1 && UNSPACED.test(before.slice(-1) + after.slice(0, 1))) return run;
+      if (!AFTER_OPERAND.test(before)) return run;
       const endsWordStart = before.match(WORD_START)?.[1].length === run.length && WORD_REST.test(after);
       return { ...run, can_open: false, can_close: run.can_close && (endsWordStart || !BEFORE_OPERAND.test(after)) };
     }
