@@ -85,12 +85,27 @@ impl Settings {
     /// Makes an input that is too long lose its end, unless `truncate` is set. A decoder's leaves room for the output.
     pub(crate) fn cut_to_fit(&mut self, service: &Service) {
         let limits = &service.validator.limits;
-        let output = self.max_new_tokens.unwrap_or(1).min(self.customs.clip_length_from);
+        let output = match service.truncates_tightly {
+            true => self.max_new_tokens.unwrap_or(1).min(self.customs.clip_length_from),
+            false => self.room_for_output(service),
+        };
         let room = if service.has_encoder() { usize::MAX } else { limits.total_tokens.saturating_sub(output) };
         // With no room at all, the output's length is what is wrong.
         if self.truncate.is_none() && room > 0 {
             (self.truncate, self.keeps_start) = (Some(limits.input_tokens.min(room)), true);
         }
+    }
+
+    /// The tokens that a cut input leaves free. Only the request itself can claim more than half of the context.
+    fn room_for_output(&self, service: &Service) -> usize {
+        /// Where nothing says how long a reply is, it gets a quarter of the context, up to this many tokens.
+        const USUAL_REPLY: usize = 1024;
+        let (total, saved) = (service.validator.limits.total_tokens, &service.validator.defaults);
+        if let Some(asked) = self.max_new_tokens {
+            return asked.min(self.customs.clip_length_from.max(total / 2));
+        }
+        let usual = saved.max_new_tokens.map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
+        usual.max(self.knobs.min_new_tokens.unwrap_or(1)).max(1)
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Service {
     pub(crate) compute_type: String,
     /// Another name for TGI's `inputs`.
     pub(crate) input_key: Option<String>,
+    /// Whether `truncation` leaves a decoder room for only one token, if the request names no length.
+    pub(crate) truncates_tightly: bool,
     /// Unless grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
@@ -56,6 +58,7 @@ impl Service {
             task: Arc::default(),
             compute_type,
             input_key: None,
+            truncates_tightly: false,
             grammars: Some(Arc::new(grammars)),
             validator: Arc::new(validator),
             engine,
@@ -92,6 +95,11 @@ impl Service {
     /// Makes TGI's routes read this field of a body that has no `inputs`.
     pub fn with_input_key(self, input_key: Option<String>) -> Self {
         Self { input_key, ..self }
+    }
+
+    /// For a batch output that was begun when `truncation` cut as little as it could.
+    pub fn truncating_as_in_batch_format_1(self, truncates_tightly: bool) -> Self {
+        Self { truncates_tightly, ..self }
     }
 
     pub fn has_encoder(&self) -> bool {
