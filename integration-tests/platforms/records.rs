@@ -26,7 +26,7 @@ fn rows_and_lines_are_neither_lost_nor_shifted() {
         (CSV, "t5\rt6\r"),
         ("text/plain", "t5\rt6\r"),
         (JSON, "\"t5\"\n\"t6\"\n"),
-        (CSV, "Reviews, March\nid,description\n1,t5\n2,\"t6\""),
+        (CSV, "Reviews of March\nid,description\n1,t5\n2,\"t6\""),
         (CSV, "Description;;\n\nid;Description;stars\n1;t5;3\n2;t6;1\n"),
         (CSV, "Description,inputs\nt7,t5\nt7,t6\n"),
     ] {
@@ -36,7 +36,15 @@ fn rows_and_lines_are_neither_lost_nor_shifted() {
         let replies = read(CSV, body);
         assert_eq!((replies.len(), replies.last()), (3, Some(&six)), "{body}");
     }
-    assert_eq!(read(CSV, "t5\nt5\ninputs\nt6").len(), 4);
+    for body in
+        ["t5\nt5\ninputs\nt6", "t5\ndescription\nt5\nt6", "id,kind\na,description\nb,x\nc,y", "1,inputs\n2,a\n3,b\n4,c"]
+    {
+        assert_eq!(read(CSV, body).len(), 4, "{body}");
+    }
+    let spread = "{\"Description\": \"t5\", \"tags\": [\n\"t7\"\n]}\n{\n\"Description\": \"t6\"\n}";
+    for kind in [JSON, LINES] {
+        assert_eq!(read(kind, spread), [json!([five]), json!([six])]);
+    }
     assert_eq!(read(CSV, "Description,text_pair\nt5,t6\nt5,\n"), [pair.clone(), five.clone()]);
     assert_eq!(read(LINES, r#"{"Description": "t5", "text_pair": "t6"}"#), [pair]);
     for record in [r#"{"description": "t5"}"#, r#"{"Description": "t7", "inputs": "t5"}"#] {
@@ -66,6 +74,70 @@ fn a_jobs_later_calls_follow_its_header_and_a_records_columns_are_no_parameters(
     assert_eq!(lines(invoke(&server, CSV, LINES, "2;t5\n")), [vector]);
     invoke(&server, CSV, LINES, "Description;id\n");
     assert_mentions(&invoke(&server, CSV, LINES, "2;t5\n").1, &["error", "differ"]);
+}
+
+#[test]
+fn only_a_jobs_first_call_sets_the_header() {
+    let tiny = Tiny::encoder("bert");
+    let start = || tiny.launch().env("INPUT_KEY", "text").env("SAGEMAKER_BATCH", "true").start();
+    let call = |server: &Server, body: &str| lines(invoke(server, CSV, LINES, body));
+    let server = start();
+    let vector = server.json("/invocations", &json!({"inputs": "t5"}));
+    // The header, and then that of a second file.
+    for _ in 0..2 {
+        assert!(call(&server, "id,kind,text\n").is_empty());
+        for row in ["1,news,t5\n", "2,text,t5\n", "a,text,t5\n", "text,text,t5\n", "3,news,t5\n"] {
+            assert_eq!(call(&server, row), std::slice::from_ref(&vector), "{row}");
+        }
+    }
+    let server = start();
+    for row in ["t5\n", "text\n", "t5\n"] {
+        assert!(call(&server, row)[0].is_array(), "{row}");
+    }
+    assert_mentions(&call(&server, "a,text\n")[0].to_string(), &["error", "2 columns"]);
+}
+
+#[test]
+fn a_body_is_decoded_as_it_was_saved_or_its_records_get_errors() {
+    let tiny = Tiny::scripted(json!(""), &[], &[&["?", "!"]]);
+    let server = tiny.launch().flags("--invocation-parameters return_full_text=true").start();
+    let text = "Сегодня хорошая погода?";
+    for kind in [CSV, "text/plain"] {
+        let saved = encoding_rs::WINDOWS_1251.encode(text).0;
+        assert_eq!(lines(invoke(&server, kind, LINES, saved))[0]["generated_text"], format!("{text}!"));
+        let mixed = lines(invoke(&server, kind, LINES, b"caf\xc3\xa9?\ncaf\xe9?\n"));
+        assert_eq!(mixed[0]["generated_text"], "café?!");
+        assert_mentions(&mixed[1].to_string(), &["line 2", "`charset`"]);
+    }
+}
+
+#[test]
+fn a_jobs_output_says_why_each_text_ended() {
+    let tiny = Tiny::scripted(json!(""), &[], &[&["?", "a", "b", "c", "d"], &["!", "e"]]);
+    let launch = tiny.launch().env("SAGEMAKER_BATCH", "true");
+    let server = launch.env("INVOCATION_PARAMETERS", "max_new_tokens=3,return_full_text=false").start();
+    let table = invoke(&server, CSV, CSV, "inputs\nx?\nx!\n").1;
+    assert_eq!(table, "generated_text,finish_reason,error\nabc,length,\ne,stop,\n");
+    let record = r#"{"inputs": "x?"}"#;
+    assert_eq!(
+        lines(invoke(&server, JSON, JSON, record)),
+        [json!([{"generated_text": "abc", "finish_reason": "length"}])]
+    );
+    assert_eq!(invoke(&server, JSON, CSV, r#"{"prompt": "x?", "temperature": 0}"#).1, "abc,length,\n");
+}
+
+#[test]
+fn a_pipelines_parameters_are_followed_or_refused_by_name() {
+    let tiny = Tiny::scripted(json!(""), &[], &[&["?", "a", ",", "c", "d"]]);
+    let server = tiny.launch().env("INVOCATION_PARAMETERS", r#"stop=["d", "c"], return_full_text=false"#).start();
+    let call = |parameters: Value| server.post("/invocations", &json!({"inputs": "x?", "parameters": parameters}));
+    let text = |parameters| call(parameters).json::<Value>().unwrap()[0]["generated_text"].clone();
+    assert_eq!(text(json!({"prefix": "", "return_tensors": false})), "a,c");
+    assert_eq!(text(json!({"generate_kwargs": {"max_new_tokens": 1}})), "a");
+    for name in ["prefix", "stop_sequence", "handle_long_generation", "candidate_labels"] {
+        assert_mentions(&call(json!({name: "x"})).text().unwrap(), &[name, "not supported"]);
+    }
+    assert_mentions(&tiny.launch().env("SAGEMAKER_PROGRAM", "mine.py").refusal(), &["SAGEMAKER_PROGRAM"]);
 }
 
 #[test]

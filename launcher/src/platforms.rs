@@ -45,6 +45,7 @@ impl PlatformFlags {
         let (job, limit) = (sagemaker::batch_job()?, &mut flags.connections.payload_limit);
         *limit = job.largest_call().unwrap_or(0).max(*limit);
 
+        refuse_toolkit_variables()?;
         let given = |value: Option<String>| value.filter(|value| !value.is_empty());
         let (id, name) = (&mut flags.engine.model.model_id, given(self.model_name));
         let repository = match (given(self.model_repository).map(PathBuf::from), given(id.clone())) {
@@ -61,6 +62,22 @@ impl PlatformFlags {
         let parameters = self.invocation_parameters.unwrap_or_default();
         Ok(Deployment { sagemaker: SageMaker { job, parameters, ..SageMaker::default() }, repository, task })
     }
+}
+
+/// Refuses the variables with which SageMaker's own containers would answer in another way.
+fn refuse_toolkit_variables() -> Result<(), LoadError> {
+    const ALL: [(&str, &[&str], &str); 3] = [
+        ("SAGEMAKER_PROGRAM", &[], "Penstock runs no script; INPUT_KEY and INVOCATION_PARAMETERS do what most do"),
+        ("SAGEMAKER_MULTI_MODEL", &["false"], "Penstock serves one model"),
+        ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", &["application/json", "*/*"], "each call's `Accept` names its type"),
+    ];
+    for (name, harmless, why) in ALL {
+        let value = std::env::var(name).unwrap_or_default();
+        if !value.is_empty() && !harmless.contains(&&*value.to_lowercase()) {
+            return Err(LoadError::new(format!("{name} is {value:?}, but {why}"), "Unset it."));
+        }
+    }
+    Ok(())
 }
 
 impl Deployment {

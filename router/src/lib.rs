@@ -18,6 +18,7 @@ mod openai;
 mod platforms;
 #[doc(hidden)]
 pub mod probes;
+pub mod records;
 mod request;
 mod sagemaker;
 mod service;

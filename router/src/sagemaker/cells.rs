@@ -1,6 +1,6 @@
 //! CSV's rows, as cells. The `csv` crate would let a quote that is never closed take in the rows that follow.
 
-use super::records::{line_end, text_of};
+use super::records::line_end;
 
 /// A spreadsheet's columns.
 const MOST_CELLS: usize = 16384;
@@ -9,6 +9,9 @@ pub(super) struct Row {
     pub(super) line: u64,
     /// None if a quote is never closed. The next line is then the next row.
     pub(super) cells: Option<Vec<String>>,
+    pub(super) is_utf8: bool,
+    /// Whether lines were skipped before it.
+    pub(super) follows_a_gap: bool,
 }
 
 /// Those that have something written in them, if only `""`.
@@ -37,6 +40,7 @@ impl<B: AsRef<[u8]>> Iterator for Rows<B> {
     type Item = Row;
 
     fn next(&mut self) -> Option<Row> {
+        let first_line = self.line;
         loop {
             let rest = self.bytes.as_ref().get(self.at..).filter(|rest| !rest.is_empty())?;
             let (line, (length, next)) = (self.line, line_end(rest));
@@ -47,16 +51,18 @@ impl<B: AsRef<[u8]>> Iterator for Rows<B> {
             let (cells, length) = cells(rest, self.delimiter).map_or((None, length), |(all, end)| (Some(all), end));
             let mut raw = &rest[..length + line_end(&rest[length..]).1];
             self.at += raw.len();
+            let is_utf8 = str::from_utf8(raw).is_ok();
             while !raw.is_empty() {
                 (raw, self.line) = (&raw[line_end(raw).1..], self.line + 1);
             }
-            return Some(Row { line, cells });
+            return Some(Row { line, cells, is_utf8, follows_a_gap: line > first_line });
         }
     }
 }
 
 /// The first row of `bytes`, and where it ends.
 fn cells(bytes: &[u8], delimiter: u8) -> Option<(Vec<String>, usize)> {
+    let text_of = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let ends_cell = |byte: &u8| [delimiter, b'\n', b'\r'].contains(byte);
     let spaces = |at: usize| at + bytes[at..].iter().take_while(|&&byte| byte == b' ').count();
     let (mut cells, mut at) = (Vec::new(), 0);

@@ -22,6 +22,8 @@ pub(super) struct Invocation {
     pub(super) sagemaker: Arc<SageMaker>,
     /// For what a record leaves out.
     pub(super) parameters: Parameters,
+    /// The same without the task's, for OpenAI's shapes.
+    pub(super) given: Parameters,
     /// With one, records wait for room.
     window: Option<Window>,
 }
@@ -33,8 +35,10 @@ impl Invocation {
         own: Parameters,
         window: Option<Window>,
     ) -> Self {
+        let mut given = Parameters::default();
+        [&sagemaker.parameters, &own].iter().for_each(|it| given.overlay(it.0.clone(), service.has_encoder()));
         let parameters = sagemaker.parameters_under(own, &service);
-        Self { service, sagemaker, parameters, window }
+        Self { service, sagemaker, parameters, given, window }
     }
 
     pub(super) fn queued(self, window: Window) -> Self {
@@ -76,7 +80,7 @@ impl Invocation {
                 self.items(list, parameters).try_collect().await.map(Reply::List)
             }
             Request::Inputs { inputs, parameters, .. } => {
-                let body = self.sagemaker.body(inputs, parameters.as_ref());
+                let body = self.sagemaker.body(inputs, parameters.as_ref())?;
                 drop(parameters);
                 match self.in_turn(body).await? {
                     generated @ Reply::Generated(_) => Ok(Reply::List(vec![generated])),
@@ -101,13 +105,13 @@ impl Invocation {
             Request::Inputs { inputs, parameters, .. } => self.sagemaker.body(inputs, parameters.as_ref()),
             Request::Text(input) => self.sagemaker.body(input, Some(&self.parameters)),
         };
-        self.call(body)?.stream().await
+        self.call(body?)?.stream().await
     }
 
     /// What `input` would get in a list.
     async fn item(&self, input: Value, parameters: Option<&Parameters>) -> Result<Reply, Error> {
         let input = if self.service.task().generates() { input } else { Value::Array(vec![input]) };
-        Ok(match self.in_turn(self.sagemaker.body(input, parameters)).await? {
+        Ok(match self.in_turn(self.sagemaker.body(input, parameters)?).await? {
             Reply::Encoded(Answer::Labels(mut one)) => Reply::Encoded(Answer::Label(one.remove(0))),
             Reply::Encoded(Answer::Rankings(mut one)) => Reply::Encoded(Answer::Labels(one.remove(0))),
             Reply::Encoded(Answer::Embeddings(mut one)) => Reply::Encoded(Answer::Embedding(one.remove(0))),
@@ -126,7 +130,11 @@ impl Invocation {
         let named = |(name, value): (String, Value)| {
             (if name == "generated_text" { self.sagemaker.pipeline.field.into() } else { name }, value)
         };
-        let Value::Object(fields) = json!(generated) else { return Err(Error::Incomplete) };
+        let Value::Object(mut fields) = json!(generated) else { return Err(Error::Incomplete) };
+        // An endpoint answers as TGI does. A job's output is read later, when nobody can ask again with `details`.
+        if self.sagemaker.job.is_running {
+            fields.insert("finish_reason".into(), if generated.is_cut { "length" } else { "stop" }.into());
+        }
         Ok(Reply::Generated(fields.into_iter().map(named).collect()))
     }
 
@@ -163,13 +171,14 @@ impl SageMaker {
     }
 
     /// As TGI's routes and `/predict` take it, with the task's prefix.
-    pub(super) fn body(&self, mut inputs: Value, parameters: Option<&Parameters>) -> Body {
+    pub(super) fn body(&self, mut inputs: Value, parameters: Option<&Parameters>) -> Result<Body, Error> {
+        parameters.map_or(Ok(()), Parameters::check)?;
         if let Value::String(text) = &mut inputs
             && !text.is_empty()
         {
             text.insert_str(0, &self.pipeline.prefix);
         }
         let parameters = parameters.map(|it| ("parameters".to_owned(), it.0.clone().into()));
-        Map::from_iter([("inputs".to_owned(), inputs)].into_iter().chain(parameters)).into()
+        Ok(Map::from_iter([("inputs".to_owned(), inputs)].into_iter().chain(parameters)).into())
     }
 }

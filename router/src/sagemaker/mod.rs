@@ -1,6 +1,7 @@
 //! SageMaker's contract with a container, for endpoints and for batch transforms.
 
 mod cells;
+mod header;
 mod invocation;
 mod job;
 mod keys;
@@ -27,6 +28,7 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 use utoipa::OpenApi;
 
+use self::header::JobHeader;
 use self::invocation::Invocation;
 pub use self::job::{BatchJob, Strategy};
 use self::keys::Keys;
@@ -36,7 +38,6 @@ pub use self::pipeline::Pipeline;
 use self::records::{Contents, Record};
 use self::reply::Reply;
 use self::request::Request;
-use self::rows::Headers;
 use self::table::Table;
 pub use self::table::as_text;
 use self::window::Share;
@@ -59,7 +60,7 @@ pub struct SageMaker {
 pub(crate) struct Api;
 
 pub(crate) fn guarded_routes(service: &Service) -> Router<Arc<Service>> {
-    Router::new().route("/invocations", post(invocations)).layer(Extension((Share::of(service), Headers::default())))
+    Router::new().route("/invocations", post(invocations)).layer(Extension((Share::of(service), JobHeader::default())))
 }
 
 pub(crate) fn open_routes() -> Router<Arc<Service>> {
@@ -98,7 +99,7 @@ pub(crate) fn open_routes() -> Router<Arc<Service>> {
 async fn invocations(
     State(service): State<Arc<Service>>,
     Platforms { sagemaker, .. }: Platforms,
-    Extension((share, of_job)): Extension<(Share, Headers)>,
+    Extension((share, of_job)): Extension<(Share, JobHeader)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Refusal> {
@@ -106,8 +107,8 @@ async fn invocations(
     let format = Format::accepted(&headers, &sent)?;
     let (keys, parameters) = (Keys::of(&service), Parameters::of_call(&headers)?);
     // An endpoint's calls have nothing to do with each other.
-    let seen = if in_job { of_job } else { Headers::default() };
-    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &keys, &seen));
+    let of_job = in_job.then_some(of_job);
+    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &keys, of_job.as_ref()));
     let contents = reading.await.or(Err(Error::Incomplete))?;
 
     // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.

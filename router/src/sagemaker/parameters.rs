@@ -3,12 +3,34 @@
 use std::str::FromStr;
 
 use axum::http::HeaderMap;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use crate::error::Error;
 use crate::http::check_shared;
 
 const HEADER: &str = "X-Amzn-SageMaker-Custom-Attributes";
+
+/// Objects in which transformers' pipelines and huggingface_hub's clients send further parameters.
+const NESTED: [&str; 3] = ["generate_kwargs", "generate_parameters", "tokenize_kwargs"];
+
+/// The parameters of pipelines that would change an answer and that nothing here follows, each with the JSON of the
+/// value that changes nothing, and what to do instead.
+const NOT_FOLLOWED: [(&str, &str, &str); 13] = [
+    ("prefix", r#""""#, "put it at the start of the text"),
+    ("prompt", r#""""#, "put it at the start of the text, or give `prompt_name`"),
+    ("stop_sequence", r#""""#, "give `stop` a list of texts"),
+    ("handle_long_generation", "null", "give `truncation` or `truncate`"),
+    ("return_text", "true", "give `return_full_text`"),
+    ("return_type", "null", "give `return_full_text`"),
+    ("return_tensors", "false", "`details` has a generator's tokens"),
+    ("tokenizer_encode_kwargs", "{}", "leave it out"),
+    ("candidate_labels", "[]", "a classifier has only the labels that it was saved with"),
+    ("text_pair", r#""""#, "put it beside the text"),
+    ("truncate_dim", "null", "give `dimensions`"),
+    ("precision", r#""float32""#, "embeddings are float32"),
+    ("output_value", r#""sentence_embedding""#, "a text gets one pooled vector"),
+];
 
 /// Written as a JSON object, or as `truncation=true,max_new_tokens=20`.
 #[derive(Clone, Debug, Default)]
@@ -26,8 +48,18 @@ impl FromStr for Parameters {
     }
 }
 
-fn parts(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ';']).filter(|part| !part.trim().is_empty())
+/// A list or a quoted text may have commas of its own, as in `stop=[".", ","]`.
+fn parts(mut text: &str) -> impl Iterator<Item = &str> {
+    let next = move || {
+        let value = text.find(['=', ',', ';']).filter(|&at| text[at..].starts_with('=')).map_or(0, |at| at + 1);
+        let mut json = serde_json::Deserializer::from_str(&text[value..]).into_iter::<IgnoredAny>();
+        let passed = value + json.next().and_then(Result::ok).map_or(0, |_| json.byte_offset());
+        let end = text[passed..].find([',', ';']).map_or(text.len(), |at| passed + at);
+        let part = Some(&text[..end]).filter(|_| !text.is_empty());
+        text = text.get(end + 1..).unwrap_or_default();
+        part
+    };
+    std::iter::from_fn(next).filter(|part| !part.trim().is_empty())
 }
 
 fn pair(part: &str) -> Option<(String, Value)> {
@@ -50,6 +82,11 @@ impl Parameters {
 
     /// Puts `more` over these. An encoder-decoder's `max_length` is the output's, with its start token.
     pub(super) fn overlay(&mut self, mut more: Map<String, Value>, has_encoder: bool) {
+        for name in NESTED {
+            if let Some(Value::Object(inner)) = more.remove(name) {
+                more.extend(inner);
+            }
+        }
         if let Some(length) = more.get("max_length").and_then(Value::as_u64).filter(|_| has_encoder) {
             more.remove("max_length");
             more.entry("max_new_tokens").or_insert(length.saturating_sub(1).into());
@@ -58,5 +95,39 @@ impl Parameters {
             self.0.remove("truncation");
         }
         self.0.extend(more);
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let is_on = |(name, off, _): &&(&str, &str, &str)| {
+            self.0
+                .get(*name)
+                .is_some_and(|value| !value.is_null() && serde_json::from_str(off).ok().as_ref() != Some(value))
+        };
+        let refusal =
+            |(name, _, remedy): &(&str, &str, &str)| Error::invalid(*name, format!("is not supported; {remedy}"));
+        NOT_FOLLOWED.iter().find(is_on).map(refusal).map_or(Ok(()), Err)
+    }
+
+    /// Gives a chat or a completion those of these that it leaves out.
+    pub(super) fn fill_in_openai(self, body: &mut Map<String, Value>) -> Result<(), Error> {
+        self.check()?;
+        let has = |body: &Map<String, Value>, name: &str| body.get(name).is_some_and(|value| !value.is_null());
+        for (name, value) in self.0.into_iter().filter(|(_, value)| !value.is_null()) {
+            let name = match name.as_str() {
+                "max_new_tokens" if has(body, "max_completion_tokens") => continue,
+                "max_new_tokens" => "max_tokens".into(),
+                "grammar" => "response_format".into(),
+                // The record's own temperature says whether it draws.
+                "do_sample" if has(body, "temperature") => continue,
+                // These shape TGI's reply, or cut a text. A chat that is too long gets an error instead.
+                "details" | "return_full_text" | "truncation" | "truncate" => continue,
+                "best_of" if value != 1 => return Err(Error::invalid(name, "needs a record with `inputs`")),
+                _ => name,
+            };
+            if !has(body, &name) {
+                body.insert(name, value);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,14 +1,16 @@
 //! A call's body, split into records. They are parsed as their turn comes, so many cost no more than their bytes.
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::header::JobHeader;
 use super::keys::Keys;
 use super::media::{Format, Kind, Sent};
-use super::rows::{self, Headers};
+use super::rows;
 use crate::error::Error;
 use crate::http::{Bytes, read_json};
+use crate::records::{Charset, charset_of};
 
 pub(super) type Records = Box<dyn Iterator<Item = Record> + Send>;
 
@@ -40,37 +42,61 @@ impl Record {
 
 impl Contents {
     /// It reads all of the body, so it belongs on a thread that may block.
-    pub(super) fn read(Bytes { bytes, limits }: Bytes, sent: &Sent, keys: &Keys, headers: &Headers) -> Self {
-        let bytes = without_mark(bytes, sent.charset);
+    pub(super) fn read(Bytes { bytes, limits }: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> Self {
+        let bytes = match in_utf8(bytes, sent.charset) {
+            Ok(bytes) => bytes,
+            Err(error) => return Self::One(Err(error)),
+        };
         if bytes.trim_ascii().is_empty() {
             return Self::Blank;
         }
-        let json_lines =
-            |bytes| Self::Lines(lines(bytes, move |line| read_json(text_of(line).as_bytes(), limits, "the record")));
+        let json = move |bytes: &[u8], what: &str| read_json(text_of(bytes)?.as_bytes(), limits, what);
+        let record = move |bytes: &[u8]| json(bytes, "the record");
+        let text = |bytes: &[u8]| text_of(bytes).map(Value::from);
         match sent.kind {
-            Kind::Text => Self::List(vec![text_of(&bytes).into()]),
-            Kind::Plain => Self::Texts { records: lines(bytes, |line| Ok(text_of(line).into())), has_header: false },
-            Kind::Records(Format::Csv) => rows::read(bytes, keys, headers),
-            Kind::Records(Format::Lines) => json_lines(bytes),
-            Kind::Records(Format::Json) => match read_json(text_of(&bytes).as_bytes(), limits, "the request's body") {
+            Kind::Text => text(&bytes).map_or_else(|error| Self::One(Err(error)), |text| Self::List(vec![text])),
+            Kind::Plain => Self::Texts { records: lines(bytes, text), has_header: false },
+            Kind::Records(Format::Csv) => rows::read(bytes, keys, job),
+            Kind::Records(Format::Lines) if has_spread_object(&bytes) => Self::Lines(values(bytes, record)),
+            Kind::Records(Format::Lines) => Self::Lines(lines(bytes, record)),
+            Kind::Records(Format::Json) => match json(&bytes, "the request's body") {
                 Ok(Value::Array(list)) => Self::List(list),
-                Err(_) if has_json_lines(&bytes) => json_lines(bytes),
+                Err(_) if has_spread_object(&bytes) && json_values(&bytes).nth(1).is_some() => {
+                    Self::Lines(values(bytes, record))
+                }
+                Err(_) if has_json_lines(&bytes) => Self::Lines(lines(bytes, record)),
                 one => Self::One(one),
             },
         }
     }
 }
 
-/// In UTF-8, if a byte-order mark or the content type says that it is in something else.
-fn without_mark(mut bytes: Vec<u8>, charset: Option<&'static Encoding>) -> Vec<u8> {
-    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((charset.unwrap_or(UTF_8), 0));
+/// What cannot be decoded for sure is left as bytes that are not UTF-8, so that only its own record gets an error.
+fn in_utf8(mut bytes: Vec<u8>, charset: Option<&'static Encoding>) -> Result<Vec<u8>, Error> {
+    let (encoding, mark) = match Encoding::for_bom(&bytes).or(charset.map(|encoding| (encoding, 0))) {
+        Some(named) => named,
+        None => match charset_of(&bytes[..]).or(Err(Error::Incomplete))? {
+            Charset::Clear(encoding) => (encoding, 0),
+            Charset::Mixed { .. } | Charset::Either(_) => (UTF_8, 0),
+            Charset::Binary => return Err(undecodable()),
+        },
+    };
     bytes.drain(..mark);
-    if encoding == UTF_8 { bytes } else { encoding.decode_without_bom_handling(&bytes).0.into_owned().into() }
+    if encoding == UTF_8 {
+        return Ok(bytes);
+    }
+    Ok(match encoding.decode_without_bom_handling(&bytes) {
+        (text, false) => text.into_owned().into(),
+        (text, true) => Vec::from_iter(text.split(char::REPLACEMENT_CHARACTER).map(str::as_bytes)).join(&0xff),
+    })
 }
 
-/// What is not UTF-8 is what Excel saves in most of the places where it is not.
-pub(super) fn text_of(bytes: &[u8]) -> String {
-    str::from_utf8(bytes).map_or_else(|_| WINDOWS_1252.decode_without_bom_handling(bytes).0.into(), str::to_owned)
+fn text_of(bytes: &[u8]) -> Result<&str, Error> {
+    str::from_utf8(bytes).or(Err(undecodable()))
+}
+
+pub(super) fn undecodable() -> Error {
+    Error::malformed("the text's encoding is not clear; send UTF-8, or give `Content-Type` the right `charset`")
 }
 
 /// Where the first line ends, and where the next begins. A carriage return alone ends one too.
@@ -87,6 +113,34 @@ fn has_json_lines(bytes: &[u8]) -> bool {
     let mut lines = bytes.split(|byte| b"\r\n".contains(byte));
     lines.clone().nth(1).is_some()
         && lines.any(|line| opens(line) && serde_json::from_slice::<IgnoredAny>(line).is_ok())
+}
+
+/// The JSON values that follow each other in `bytes`. They end with None at a fault.
+fn json_values(bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter::<IgnoredAny>();
+    std::iter::from_fn(move || {
+        let start = values.byte_offset();
+        Some(values.next()?.ok().map(|_| bytes[start..values.byte_offset()].trim_ascii_start()))
+    })
+}
+
+/// Whether it is valid as values that follow each other, and an object among them takes several lines.
+fn has_spread_object(bytes: &[u8]) -> bool {
+    let is_spread = |value: &[u8]| value.starts_with(b"{") && line_end(value).0 < value.len();
+    json_values(bytes).try_fold(false, |found, value| Some(is_spread(value?) || found)) == Some(true)
+}
+
+/// A record for each JSON value.
+fn values(bytes: Vec<u8>, read: impl Fn(&[u8]) -> Result<Value, Error> + Send + 'static) -> Records {
+    let (mut at, mut line) = (0, 1);
+    let breaks = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
+    Box::new(std::iter::from_fn(move || {
+        let start = bytes.len() - bytes[at..].trim_ascii_start().len();
+        let value = json_values(&bytes[start..]).next()??;
+        let first_line = line + breaks(&bytes[at..start]);
+        (at, line) = (start + value.len(), first_line + breaks(value));
+        Some(Record { line: Some(first_line), value: read(value) })
+    }))
 }
 
 /// A record for each line that is not blank.

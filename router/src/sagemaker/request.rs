@@ -18,7 +18,10 @@ pub(super) enum Request {
 
 impl Request {
     /// The first shape that fits, as in TGI.
-    pub(super) fn read(record: Value, Invocation { service, parameters, .. }: &Invocation) -> Result<Self, Error> {
+    pub(super) fn read(
+        record: Value,
+        Invocation { service, parameters, given: shared, .. }: &Invocation,
+    ) -> Result<Self, Error> {
         let Value::Object(mut fields) = record else { return Ok(Self::Text(record)) };
         let (keys, given) = (Keys::of(service), fields.iter().filter(|(_, value)| !value.is_null()));
         let names = given.map(|(name, _)| name.as_str());
@@ -27,7 +30,14 @@ impl Request {
         let Some(field) = field else {
             let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
             return match ["messages", "prompt"].into_iter().find(has) {
-                Some(field) => Ok(Self::OpenAi { is_chat: field == "messages", body: fields.into() }),
+                Some(field) => {
+                    let mut shared = shared.clone();
+                    if let Some(Value::Object(own)) = fields.remove("parameters") {
+                        shared.overlay(own, service.has_encoder());
+                    }
+                    shared.fill_in_openai(&mut fields)?;
+                    Ok(Self::OpenAi { is_chat: field == "messages", body: fields.into() })
+                }
                 None => Err(lacks(keys.named.as_deref(), &fields)),
             };
         };

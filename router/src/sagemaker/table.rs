@@ -9,6 +9,7 @@ pub(super) struct Table {
     /// Without `error`.
     columns: Vec<String>,
     has_header: bool,
+    has_finish_reason: bool,
 }
 
 impl Table {
@@ -16,7 +17,9 @@ impl Table {
     pub(super) fn of(invocation: &Invocation, own: Option<&Parameters>, has_header: bool) -> Self {
         let Invocation { service, sagemaker, parameters, .. } = invocation;
         let Parameters(parameters) = own.unwrap_or(parameters);
+        let has_finish_reason = sagemaker.job.is_running;
         let columns = match service.task() {
+            Task::Generate if has_finish_reason => vec![sagemaker.pipeline.field.into(), "finish_reason".into()],
             Task::Generate => vec![sagemaker.pipeline.field.into()],
             Task::Embed(embedder) => {
                 let asked = parameters.get("dimensions").and_then(Value::as_u64).unwrap_or(u64::MAX);
@@ -30,7 +33,7 @@ impl Table {
                 suffixes.flat_map(|suffix| [format!("label{suffix}"), format!("score{suffix}")]).collect()
             }
         };
-        Self { columns, has_header }
+        Self { columns, has_header, has_finish_reason }
     }
 
     /// Only for a call that had one, so that the lines of the two correspond.
@@ -45,17 +48,23 @@ impl Table {
         let ranking = |labels: &[Label]| labels.iter().flat_map(pair).collect();
         let numbers = |values: &[f32]| values.iter().map(f32::to_string).collect();
         let text = |value: &Value| as_text(value.as_str().unwrap_or_default().into());
+        let generated = |cell: String, reason: Option<&Value>| {
+            Vec::from_iter([cell].into_iter().chain(reason.filter(|_| self.has_finish_reason).map(text)))
+        };
         let rows: Vec<Vec<String>> = match reply {
             Reply::List(replies) => return replies.iter().for_each(|reply| self.write(to, reply)),
             Reply::Failure(failure) => {
                 return Self::write_row(to, vec![String::new(); self.columns.len()], &failure.error);
             }
-            Reply::Generated(fields) => vec![fields.values().take(1).map(text).collect()],
+            Reply::Generated(fields) => {
+                vec![generated(fields.values().next().map(text).unwrap_or_default(), fields.get("finish_reason"))]
+            }
             Reply::OpenAi(reply) => {
-                let row = |choice: &Value| match choice.pointer("/message/tool_calls") {
-                    Some(calls @ Value::Array(_)) => vec![calls.to_string()],
-                    _ => vec![text(choice.get("text").unwrap_or(&choice["message"]["content"]))],
+                let cell = |choice: &Value| match choice.pointer("/message/tool_calls") {
+                    Some(calls @ Value::Array(_)) => calls.to_string(),
+                    _ => text(choice.get("text").unwrap_or(&choice["message"]["content"])),
                 };
+                let row = |choice: &Value| generated(cell(choice), Some(&choice["finish_reason"]));
                 reply["choices"].as_array().into_iter().flatten().map(row).collect()
             }
             Reply::Encoded(Answer::Label(label)) => vec![pair(label).into()],

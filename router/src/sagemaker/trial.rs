@@ -23,9 +23,10 @@ impl SageMaker {
             return Ok(());
         }
         let body = self.body("a".into(), Some(&self.parameters_under(Parameters::default(), service)));
-        let error = match service.task().generates() {
-            true => GenerateBody::read(body, service).and_then(|body| body.check(service)).err(),
-            false => timeout(PATIENCE, pipeline(service, body, false)).await.ok().and_then(Result::err),
+        let error = match (body, service.task().generates()) {
+            (Err(error), _) => Some(error),
+            (Ok(body), true) => GenerateBody::read(body, service).and_then(|body| body.check(service)).err(),
+            (Ok(body), false) => timeout(PATIENCE, pipeline(service, body, false)).await.ok().and_then(Result::err),
         };
         let is_theirs = |field: &str| !OF_A_RECORD.contains(&field) || self.parameters.0.contains_key(field);
         let fault = error.filter(|error| match error {

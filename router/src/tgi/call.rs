@@ -9,6 +9,7 @@ use super::GenerateBody;
 use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::Service;
 use crate::error::Error;
+use crate::generation::Ending;
 use crate::http::{Timing, event, event_stream};
 
 pub(crate) struct Call<'a> {
@@ -61,9 +62,10 @@ impl<'a> Call<'a> {
         let details = best.map(|best| best.with_losers(all.filter_map(|(text, details)| Some((text, details?)))));
         // The headers count the prompt once, and every output.
         let output_tokens = ranked.iter().map(|(generation, _)| generation.output_tokens).sum();
-        let (mut counted, _) = ranked.swap_remove(0);
+        let (mut counted, best) = ranked.swap_remove(0);
         counted.output_tokens = output_tokens;
-        Ok((self.timing.headers(&[counted]), Generated { generated_text, details }))
+        let is_cut = matches!(best.ending(), Some(Ending::Length));
+        Ok((self.timing.headers(&[counted]), Generated { generated_text, details, is_cut }))
     }
 
     pub(crate) async fn stream(self) -> Result<Response, Error> {

@@ -17,6 +17,9 @@ pub(crate) struct Generated {
     pub(super) generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) details: Option<Details>,
+    /// Whether the output ended for its length.
+    #[serde(skip)]
+    pub(crate) is_cut: bool,
 }
 
 #[derive(Serialize, ToSchema)]

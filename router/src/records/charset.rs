@@ -1,0 +1,101 @@
+//! The encoding of a text that does not name its own.
+
+use std::io::{self, BufRead, Read};
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8};
+
+/// How much of a line is looked at in one piece.
+const PIECE_BYTES: u64 = 1 << 16;
+/// The detector is slow, and has long made up its mind after this much.
+const SAMPLE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Charset {
+    Clear(&'static Encoding),
+    /// Some lines are UTF-8, and this one is not. Either encoding would garble a part.
+    Mixed {
+        line: u64,
+        other: &'static Encoding,
+    },
+    /// There is too little text to tell the two apart.
+    Either([&'static Encoding; 2]),
+    /// It is no text, or UTF-16 without a byte-order mark.
+    Binary,
+}
+
+/// Asks chardetng, and says where its guess is not to be relied on.
+pub fn charset_of(mut text: impl BufRead) -> io::Result<Charset> {
+    let start = text.fill_buf()?;
+    if 4 * start.iter().filter(|&&byte| byte < b'\t').count() > start.len() {
+        return Ok(Charset::Binary);
+    }
+    let (mut sample, mut piece) = (Vec::new(), Vec::new());
+    let (mut line, mut first_foreign, mut has_utf8) = (1, None, false);
+    loop {
+        let fresh = text.by_ref().take(PIECE_BYTES).read_until(b'\n', &mut piece)?;
+        // A character that the piece's end has cut goes with the next.
+        let cut = str::from_utf8(&piece).err().filter(|error| fresh > 0 && error.error_len().is_none());
+        let whole = &piece[..cut.map_or(piece.len(), |error| error.valid_up_to())];
+        if !whole.is_ascii() {
+            let letters = whole.utf8_chunks().flat_map(|it| it.valid().chars()).filter(|it| !it.is_ascii()).count();
+            let faults = whole.utf8_chunks().filter(|it| !it.invalid().is_empty()).count();
+            has_utf8 |= letters > faults;
+            first_foreign = first_foreign.or((faults > 0).then_some(line));
+            if first_foreign.is_some() && sample.len() < SAMPLE_BYTES {
+                sample.extend_from_slice(whole);
+            }
+        }
+        line += u64::from(whole.ends_with(b"\n"));
+        piece.drain(..whole.len());
+        if fresh == 0 {
+            break;
+        }
+    }
+    let Some(line) = first_foreign else { return Ok(Charset::Clear(UTF_8)) };
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&sample, false);
+    // A country's domain gives its usual encoding the benefit of the doubt.
+    let [guess, western] = [None, Some(&b"de"[..])].map(|domain| detector.guess(domain, Utf8Detection::Deny));
+    let read = |encoding: &'static Encoding| encoding.decode_without_bom_handling(&sample).0;
+    Ok(match has_utf8 {
+        true => Charset::Mixed { line, other: guess },
+        false if read(guess) == read(western) => Charset::Clear(guess),
+        false => Charset::Either([western, guess]),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use encoding_rs::{EUC_KR, GBK, SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252, WINDOWS_1253};
+
+    use super::*;
+
+    #[test]
+    fn a_sentence_tells_its_encoding() {
+        for (encoding, text) in [
+            (UTF_8, "Grüße, 世界"),
+            (WINDOWS_1252, "Le café est très bon à côté."),
+            (WINDOWS_1252, "It’s 5 €"),
+            (WINDOWS_1251, "Сегодня хорошая погода, и мы идём гулять."),
+            (WINDOWS_1250, "Příliš žluťoučký kůň úpěl ďábelské ódy, řekl učitel dětem ve třídě."),
+            (WINDOWS_1253, "Ο καιρός είναι καλός σήμερα. Άλλη μέρα θα βρέξει."),
+            (SHIFT_JIS, "この映画はとても面白かったです。"),
+            (GBK, "今天天气很好，我们去公园散步。"),
+            (EUC_KR, "오늘은 날씨가 정말 좋습니다."),
+        ] {
+            let file = encoding.encode(&format!("id,text\n1,{text}\n")).0.into_owned();
+            assert_eq!(charset_of(&file[..]).unwrap(), Charset::Clear(encoding), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_would_be_garbled_is_not_guessed() {
+        let of = |bytes: &[u8]| charset_of(bytes).unwrap();
+        assert!(matches!(of(b"caf\xc3\xa9\nplain\ncaf\xe9\n"), Charset::Mixed { line: 3, .. }));
+        assert!(matches!(of(b"caf\xc3\xa9\ncut \xc3"), Charset::Mixed { line: 2, .. }));
+        assert_eq!(of(b"It costs \xa35\n"), Charset::Either([WINDOWS_1252, WINDOWS_1250]));
+        assert_eq!(of(b"h\0i\0\n\0"), Charset::Binary);
+        assert_eq!(of(format!("a{}", "é".repeat(70_000)).as_bytes()), Charset::Clear(UTF_8));
+    }
+}
