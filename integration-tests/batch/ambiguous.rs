@@ -21,6 +21,7 @@ fn a_row_with_the_key_as_a_value_is_no_header() {
         "1,image,hello\n\n2,text,world\n3,image,foo\n",
         "a,image,\"two\nlines\"\nb,text,world\nc,image,foo\n",
         "a,text,hello\nb,image,x\nc,text,world\n",
+        "a,text,One.\nb,question,Two.\nc,note,Three.\n",
     ] {
         for flags in ["", "--input-key text"] {
             assert_read("a.csv", &format!("id,kind,body\n{rows}"), flags, &["keys found are `id`, `kind`, `body`"]);
@@ -29,15 +30,52 @@ fn a_row_with_the_key_as_a_value_is_no_header() {
 }
 
 #[test]
-fn a_title_as_wide_as_the_table_is_skipped_with_a_warning() {
+fn a_header_in_doubt_is_refused_until_its_line_is_given() {
     for (content, flags, line) in [
         ("Customer reviews, March 2024\nid,text\n1,a\n2,b\n", "", 2),
         ("Customer reviews\ntext\na\nb\n", "", 2),
         ("Report,Q3,2024\nid,text,stars\n1,a,3\n2,b,1\n", "", 2),
+        ("\"Report,Q3\nid,text\n1,a\n2,b\n", "", 2),
         ("Name,Reviews\nDescription,Monthly export\n\nid,Description\n1,a\n2,b\n", "--input-key Description", 4),
+        ("Description,Monthly export\n\nid,Description\n1,a\n2,b\n", "--input-key Description", 3),
+        ("1,text,Hello\n2,image,A cat\n3,sound,A bell\n", "", 1),
     ] {
-        assert_read("a.csv", content, flags, &["2 records", &format!("line {line} of a.csv is taken for the header")]);
+        assert_read("a.csv", content, flags, &["not clear", &format!("--header-line {line}")]);
+        assert_read("a.csv", content, &format!("{flags} --header-line {line}"), &["2 records"]);
     }
+    assert_read("a.csv", "Reviews,\n\nid,text\n1,a\n", "", &["1 record,", "line 3, under a title"]);
+    assert_read("a.csv", "Reviews\n\nid,text\n1,a\n", "--header-line 2", &["--header-line is 2, and no row"]);
+    assert_read("a.jsonl", "\"a\"\n", "--header-line 1", &["--header-line is 1, and no row"]);
+    assert_read("a.csv", "text,who\na,b\nwho,text\nc,d\ne,f\n", "", &["line 3", "second header"]);
+}
+
+#[test]
+fn an_empty_text_in_a_single_column_is_a_record() {
+    assert_read("a.csv", "text\na\n\"\"\n\nb\n", "", &["3 records"]);
+}
+
+#[test]
+fn an_object_that_takes_several_lines_is_one_record() {
+    assert_read("a.jsonl", "{\"text\": \"a\"}\n{\"text\": \"b\", \"tags\": [\n\"c\"\n]}\n", "", &["2 records"]);
+    assert_read("a.json", "{\"id\": 1,\n \"text\": \"a\"}\n", "", &["1 record,"]);
+    assert_read("a.json", "{\"data\": [\n{\"text\": \"a\"},\n{\"text\": \"b\"}\n]}", "", &["keys found are `data`"]);
+}
+
+#[test]
+fn a_row_that_may_be_misread_gets_an_error() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    let errors = |name: &str, content: &[u8], flags: &str| {
+        job.write(name, content);
+        let rows = job.run(&format!("--input {name} --max-new-tokens 1 {flags}")).ends_with(BAD_RECORDS).rows();
+        Vec::from_iter(rows.iter().map(|row| row["error"].as_str().unwrap_or_default().to_owned()))
+    };
+    let found = errors("a.csv", b"id,text,stars\n1,t5\nt6,4\n2,t7,1\nid,text,stars\n3,t8,2\n", "");
+    for (error, words) in found.iter().zip(["line break", "line break", "", "repeats the header", ""]) {
+        assert!(error.contains(words) && error.is_empty() == words.is_empty(), "{found:?}");
+    }
+    assert_mentions(&errors("a.jsonl", br#"{"text": "t5", "text": "t6"}"#, "")[0], &["several fields"]);
+    assert_mentions(&errors("a.txt", b"t5\nt6 \x82\n", "--input-encoding sjis")[1], &["not valid Shift_JIS"]);
 }
 
 #[test]
@@ -46,7 +84,12 @@ fn a_table_without_a_name_is_not_taken_for_plain_lines_in_silence() {
     for flags in ["--input-key Descripton", "--input-key text"] {
         assert_read("a.txt", table, flags, &["keys found are `id`, `Description`", "--input-format lines"]);
     }
-    assert_read("a.txt", table, "", &["looks like a table", "4 records"]);
+    assert_read("a.txt", table, "", &["keys found are `id`, `Description`", "--input-format lines"]);
+    assert_read("a.txt", table, "--input-format lines", &["4 records"]);
+    for unclear in ["text\nand more\n", "Call, text, or write\nWe answer within a day\n"] {
+        assert_read("a.txt", unclear, "", &["could be plain lines, or a table"]);
+    }
+    assert_read("a.txt", "sound\nimage\ntext\nfilm\n", "--input-key text", &["4 records, read as plain"]);
     assert_read("a.txt", &table.replace("Description", "text"), "", &["2 records, read as a table"]);
     let log =
         assert_read("a.txt", "Hello, world\nThanks, Bob\n", "--template say:{text}", &["2 records, read as plain"]);

@@ -38,7 +38,7 @@ fn records_get_the_servers_answers_in_their_order() {
         assert_eq!(column(&rows, "/id"), column(&records, "/id"));
         for (row, record) in rows.iter().zip(&records).step_by(6) {
             let reply = server.json("/generate", &json!({"inputs": record["text"], "parameters": parameters}));
-            assert_eq!(*row, with(record, reply), "{model}");
+            assert_eq!(*row, with(&with(record, reply), json!({"finish_reason": row["finish_reason"]})), "{model}");
         }
     }
 }
@@ -48,15 +48,17 @@ fn a_records_own_fields_stay_as_they_were_written() {
     let tiny = Tiny::scripted(Value::Null, &[], &[&["?", " =1", "+1", " END", " more"]]);
     let job = Job::new(tiny.folder());
     let own = r#""z":123456789012345678901234567890,"a":1.10,"text":"x?","in":{"b":[1e999,"a b"],"a":null}"#;
-    job.write("in.jsonl", format!("{{{own}, \"generated_text\": \"old\", \"error\": NaN}}\n\"y?\"\n"));
+    job.write("in.jsonl", format!("{{{own}, \"generated_text\": \"old\", \"finish_reason\": NaN}}\n\"y?\"\n"));
     let written = job.run("--input in.jsonl --stop END").ends_with(0).stdout;
-    let first = format!(r#"{{{own},"input_generated_text":"old","input_error":null,"generated_text":" =1+1 "}}"#);
-    assert_eq!(written, first + "\n" + r#"{"text":"y?","generated_text":" =1+1 "}"# + "\n");
+    let first = format!(
+        r#"{{{own},"input_generated_text":"old","input_finish_reason":null,"generated_text":" =1+1 ","finish_reason":"stop"}}"#
+    );
+    assert_eq!(written, first + "\n" + r#"{"text":"y?","generated_text":" =1+1 ","finish_reason":"stop"}"# + "\n");
 
     job.run("--input in.jsonl --output out.tsv").ends_with(0);
-    let table = "z\ta\ttext\tin\tinput_generated_text\tinput_error\tgenerated_text\terror\n\
-        123456789012345678901234567890\t1.10\tx?\t\"{\"\"b\"\":[1e999,\"\"a b\"\"],\"\"a\"\":null}\"\told\t\t' =1+1 END more\t\n\
-        \t\ty?\t\t\t\t' =1+1 END more\t\n";
+    let table = "z\ta\ttext\tin\tinput_generated_text\tinput_finish_reason\tgenerated_text\tfinish_reason\terror\n\
+        123456789012345678901234567890\t1.10\tx?\t\"{\"\"b\"\":[1e999,\"\"a b\"\"],\"\"a\"\":null}\"\told\t\t' =1+1 END more\tstop\t\n\
+        \t\ty?\t\t\t\t' =1+1 END more\tstop\t\n";
     assert_eq!(job.read("out.tsv"), table);
 }
 
@@ -78,7 +80,8 @@ fn a_bad_record_gets_its_line_and_cause_and_the_rest_go_on() {
     ];
     let good = "\n{\"body\": \"t5 é\"}\n\n".as_bytes();
     job.write("in.jsonl", bad.iter().flat_map(|(line, _)| [line, good].concat()).collect::<Vec<_>>());
-    let ran = job.run("--input in.jsonl --input-key Body --max-new-tokens 2 --max-record-bytes 2000");
+    let ran =
+        job.run("--input in.jsonl --input-key Body --max-new-tokens 2 --max-record-bytes 2000 --input-encoding utf-8");
     let ran = ran.ends_with(BAD_RECORDS);
     assert_mentions(&ran.log, &["18 records, and 9 failed"]);
     // Half a pair is carried along as it was written, and this parser refuses it.
@@ -152,4 +155,20 @@ fn truncation_keeps_the_start_of_a_text_that_is_too_long() {
     let ran = job.run("--input in.txt --max-input-tokens 4 --truncation --max-new-tokens 12 --min-new-tokens 12");
     let texts = column(&ran.ends_with(0).rows(), "/generated_text");
     assert!(texts[0] == texts[1] && texts[0] != texts[2], "{texts:?}");
+}
+
+#[test]
+fn truncation_leaves_a_decoder_room_and_a_reply_that_is_cut_says_so() {
+    let tiny = Tiny::new("llama");
+    tiny.write("chat_template.jinja", "{{ messages[0].content }}");
+    let job = Job::new(tiny.folder());
+    // The second text fits the model, but with no room to speak of.
+    job.write("in.txt", format!("{}\n{}\n", "t5 ".repeat(300), "t5 ".repeat(254)));
+    job.write("cut.txt", "t5 ".repeat(192));
+    let run = |flags: &str| job.run(&format!("--ignore-eos {flags}")).ends_with(0).rows();
+    let expected = run("--input cut.txt --max-new-tokens 64").remove(0);
+    let rows = run("--input in.txt --truncation");
+    assert_eq!(column(&rows, "/generated_text"), [&expected; 2].map(|it| it["generated_text"].clone()));
+    assert_eq!(column(&rows, "/finish_reason"), ["length"; 2]);
+    assert_eq!(run("--input cut.txt --chat --max-new-tokens 2")[0]["finish_reason"], "length");
 }

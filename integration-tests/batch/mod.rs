@@ -2,6 +2,7 @@
 
 mod ambiguous;
 mod answers;
+mod earlier;
 mod encoders;
 mod openai;
 mod reading;

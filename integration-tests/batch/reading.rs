@@ -20,7 +20,8 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 /// Without what the model adds.
 fn own(ran: &Ran) -> Value {
     let mut rows = ran.rows();
-    rows.iter_mut().for_each(|row| _ = row.as_object_mut().unwrap().shift_remove("generated_text"));
+    let is_own = |name: &str| !["generated_text", "finish_reason"].contains(&name);
+    rows.iter_mut().for_each(|row| row.as_object_mut().unwrap().retain(|name, _| is_own(name)));
     rows.into()
 }
 
@@ -41,7 +42,7 @@ fn every_form_of_one_table_reads_alike() {
         ("a.csv", csv.replace("Body\n", "Body ,\n").replace("\n2", ",\n\n2").trim_end().into()),
         ("a.csv.gz", gzip(&encoding_rs::WINDOWS_1252.encode(&csv).0)),
         ("a.txt", wide(&format!("\u{feff}{}", with("\t")), u16::to_le_bytes)),
-        ("a.jsonl", wide(&jsonl, u16::to_be_bytes)),
+        ("a.jsonl", wide(&format!("\u{feff}{jsonl}"), u16::to_be_bytes)),
         ("a.json", format!("```json\n// [a, note]\n{}\n```", indented(&expected)).into()),
         ("a.json", (indented(&expected[0]) + &indented(&expected[1])).into()),
         ("-", jsonl.lines().flat_map(|line| gzip(format!("\u{feff}{line}\n").as_bytes())).collect()),
@@ -64,6 +65,26 @@ fn plain_lines_and_a_single_column_keep_their_commas_and_brackets() {
     assert_eq!(column(&job.run("--input a.txt --max-new-tokens 1").ends_with(0).rows(), "/text"), texts);
     let ran = job.run(&format!("{FLAGS} --input a.csv --input-encoding cp1251"));
     assert_eq!(column(&ran.ends_with(0).rows(), "/BODY"), texts);
+}
+
+#[test]
+fn an_encoding_is_detected_or_else_asked_for() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    let run = |bytes: &[u8], flags: &str| {
+        job.write("a.csv", bytes);
+        job.run(&format!("{FLAGS} --input a.csv {flags}"))
+    };
+    for (encoding, text) in
+        [(encoding_rs::WINDOWS_1251, "Сегодня хорошая погода."), (encoding_rs::SHIFT_JIS, "今日は良い天気ですね。")]
+    {
+        let rows = run(&encoding.encode(&format!("id,body\r\n1,{text}\r\n")).0, "").ends_with(0).rows();
+        assert_eq!(column(&rows, "/body"), [text]);
+    }
+    run(b"body\ncaf\xc3\xa9\ncaf\xe9\n", "").assert_refused_at_once(&["line 3", "--input-encoding utf-8"]);
+    let unmarked = Vec::from_iter("body\nt5\n".encode_utf16().flat_map(u16::to_le_bytes));
+    run(&unmarked, "").assert_refused_at_once(&["byte-order mark", "--input-encoding utf-16le"]);
+    assert_eq!(column(&run(&unmarked, "--input-encoding utf-16le").ends_with(0).rows(), "/body"), ["t5"]);
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn a_file_that_is_not_its_own_is_left_alone() {
         (&(whole.clone() + "{}"), &noted, &["edited", "after 3 records"]),
         (&whole.trim_end().replace("\"id\":2", "\"id\":9"), &noted, &["edited", "after 2 records"]),
         ("{\"mine\": 1}", &noted, &["replaced"]),
-        (&whole, &noted.replace("batch\":1", "batch\":2"), &["version 2", "version 1"]),
+        (&whole, &noted.replace("batch\":2", "batch\":3"), &["version 3", "versions 1 to 2"]),
         (&whole, &noted[..40], &["damaged"]),
         ("", "My career", &["not Penstock's"]),
     ];

@@ -1,6 +1,8 @@
 //! Runs that are killed, or that fail part-way.
 
-use std::io::{BufRead, BufReader};
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::Signal;
@@ -76,6 +78,46 @@ fn no_kill_of_the_run_or_its_shard_changes_the_output() {
     assert!(job.read("out.jsonl").lines().count() < RECORDS);
     job.run(&format!("{FLAGS} --output out.jsonl")).ends_with(0);
     assert!(job.read("out.jsonl") == job.run(FLAGS).ends_with(0).stdout);
+}
+
+#[test]
+fn a_run_whose_output_is_meddled_with_fails() {
+    let tiny = Tiny::new("llama");
+    let open = |path: &Path| File::options().write(true).open(path).unwrap();
+    let cases: [(&dyn Fn(&Path), &str); 6] = [
+        (&|path| fs::remove_file(path).unwrap(), "removed"),
+        (&|path| fs::remove_dir_all(path.parent().unwrap()).unwrap(), "removed"),
+        (&|path| fs::rename(path.with_file_name("other"), path).unwrap(), "replaced"),
+        (&|path| open(path).set_len(0).unwrap(), "cut short"),
+        (&|path| File::options().append(true).open(path).unwrap().write_all(b"{}\n").unwrap(), "added to"),
+        (&|path| open(path).write_all(b"[").unwrap(), "edited"),
+    ];
+    for (meddle, word) in cases {
+        let job = Job::new(tiny.folder());
+        job.write("in.jsonl", lines(&records(RECORDS)));
+        job.write("other", "");
+        let run = Slow::start(&job, "");
+        meddle(&job.path("out.jsonl"));
+        let (status, log) = run.ending();
+        assert_mentions(&log, &[&format!("out.jsonl was {word}"), "not whole"]);
+        assert_eq!(status, Some(1));
+    }
+}
+
+#[test]
+fn a_standard_output_that_is_closed_or_full_fails_the_run() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    job.write("in.txt", "t5\n");
+    let run = |redirection: &str| {
+        let (plain, mut shell) = (job.command("--input in.txt --max-new-tokens 1"), Command::new("/bin/sh"));
+        shell.args(["-c", &format!(r#"exec "$@" {redirection}"#), "sh"]).arg(plain.get_program());
+        Ran::of(shell.args(plain.get_args()).env_clear().env("DEVICE", "cpu").current_dir(job.folder.path()), b"")
+    };
+    run(">&-").assert_refused_at_once(&["standard output is closed"]);
+    run(">/dev/full").assert_refused(&["cannot write standard output"]);
+    run(">/dev/null").ends_with(0);
+    run(">both.txt 2>&1").ends_with(0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use penstock_protocol::LoadError;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tracing::warn;
 
 use super::client::{Client, Reply, Task, failure};
 use super::generation::{Fields, Generation, flag_of};
@@ -16,6 +17,7 @@ pub struct Asker {
     client: Client,
     pub prompter: Prompter,
     generation: Generation,
+    has_finish_reason: bool,
 }
 
 /// What is written for a record.
@@ -30,8 +32,13 @@ type Object = HashMap<String, Box<RawValue>>;
 
 impl Asker {
     /// Refuses the flags that this model would refuse for every record.
-    pub async fn new(client: Client, prompter: Prompter, generation: Generation) -> Result<Self, LoadError> {
-        let asker = Self { client, prompter, generation };
+    pub async fn new(
+        client: Client,
+        prompter: Prompter,
+        generation: Generation,
+        has_finish_reason: bool,
+    ) -> Result<Self, LoadError> {
+        let asker = Self { client, prompter, generation, has_finish_reason };
         let (info, fields) = (&asker.client.info, &asker.generation.fields);
         let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
         if info.task != Task::TextGeneration {
@@ -56,9 +63,17 @@ impl Asker {
     /// The names of the fields that it adds to a record, beside `error`.
     pub fn results(&self) -> &'static [&'static str] {
         match self.client.info.task {
+            Task::TextGeneration if self.has_finish_reason => &["generated_text", "finish_reason"],
             Task::TextGeneration => &["generated_text"],
             Task::TextClassification => &["label", "score"],
             Task::FeatureExtraction => &["embedding"],
+        }
+    }
+
+    /// A sentence-transformers model cuts texts without being asked to.
+    pub fn report_cuts(&self) {
+        if let count @ 1.. = self.client.cut_texts() {
+            warn!("{count} of the texts were too long for the model, which has read only a part of each");
         }
     }
 
@@ -108,7 +123,11 @@ impl Asker {
             return Ok(Err(why.replace("`inputs`", "the text").replace("`input`", "the text")));
         }
         Ok(Ok(match task {
-            Task::TextGeneration => vec![field(self.results()[0], self.text_of(&reply.parse()?, is_chat))],
+            Task::TextGeneration => {
+                let reply: Value = reply.parse()?;
+                let values = [self.text_of(&reply, is_chat), finish_reason(&reply)];
+                self.results().iter().zip(values).map(|(name, value)| field(name, value)).collect()
+            }
             Task::TextClassification | Task::FeatureExtraction => self.values_of(&reply)?,
         }))
     }
@@ -124,6 +143,7 @@ impl Asker {
             }
         }
         parameters.insert("seed".into(), self.generation.seed_for(index).into());
+        parameters.insert("details".into(), true.into());
         json!({"inputs": text, "parameters": parameters})
     }
 
@@ -146,4 +166,10 @@ impl Asker {
         let take = |name: &&str| list.first_mut()?.remove_entry(*name);
         self.results().iter().map(take).collect::<Option<_>>().ok_or_else(|| failure("its reply is incomplete"))
     }
+}
+
+/// In OpenAI's words, for a text as for a chat.
+fn finish_reason(reply: &Value) -> &'static str {
+    let reason = reply.pointer("/details/finish_reason").unwrap_or(&reply["choices"][0]["finish_reason"]);
+    if reason == "length" { "length" } else { "stop" }
 }

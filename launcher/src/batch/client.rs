@@ -1,5 +1,6 @@
 //! The server's routes, called inside the process, so that a record is validated and answered as a request is.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -21,6 +22,7 @@ const WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 pub struct Client {
     routes: Router,
     pub info: Info,
+    cut_texts: AtomicU64,
 }
 
 #[derive(Clone, Deserialize)]
@@ -52,12 +54,20 @@ impl Client {
         let access = Access { api_key: None, browsers: Default::default(), payload_limit: usize::MAX };
         let routes = routes(service, access, PrometheusBuilder::new().build_recorder().handle());
         let info = send(&routes, Request::get("/info").body(Body::empty())).await?;
-        Ok(Self { info: Reply::read(info).await?.parse()?, routes })
+        Ok(Self { info: Reply::read(info).await?.parse()?, routes, cut_texts: AtomicU64::new(0) })
     }
 
     /// Fails only if the server does.
     pub async fn post(&self, route: &str, body: &Value) -> Result<Reply, LoadError> {
-        Reply::read(self.start(route, body).await?).await
+        let response = self.start(route, body).await?;
+        let cut = response.headers().get("x-truncated-inputs").and_then(|count| count.to_str().ok()?.parse().ok());
+        self.cut_texts.fetch_add(cut.unwrap_or(0), Ordering::Relaxed);
+        Reply::read(response).await
+    }
+
+    /// How many texts a classifier or an embedding model has read only a part of.
+    pub fn cut_texts(&self) -> u64 {
+        self.cut_texts.load(Ordering::Relaxed)
     }
 
     /// Why a request for a stream is refused, if it is. Nothing is generated.

@@ -1,5 +1,6 @@
 //! What to read, what to make of each record, and where to write.
 
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
@@ -42,9 +43,12 @@ pub struct InputFlags {
     /// [default: as the input's name and its first lines say]
     #[arg(long)]
     pub input_format: Option<InputFormat>,
-    /// Such as shift_jis or windows-1251 [default: UTF-8, UTF-16 or Windows-1252, as its bytes say].
+    /// Such as shift_jis or windows-1251 [default: as its bytes say].
     #[arg(long, value_parser = encoding)]
     pub input_encoding: Option<&'static Encoding>,
+    /// The line that has a table's header. What stands above it is not read [default: the first row under any titles].
+    #[arg(long, value_name = "LINE")]
+    pub header_line: Option<NonZeroU64>,
     /// The longest record. A longer one gets an error.
     #[arg(long, value_name = "BYTES", default_value = "8000000")]
     pub max_record_bytes: usize,

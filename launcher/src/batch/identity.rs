@@ -21,6 +21,10 @@ use crate::supervisor::is_loaded;
 const OTHER_FILES: [&str; 4] =
     ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
+/// Of `OUTPUT.resume`. Raise it with any change to that file's lines, or to the rows that one input and one set of flags
+/// give.
+pub const VERSION: u64 = 2;
+
 const COMMIT: &str = "commit";
 const DTYPE: &str = "dtype";
 
@@ -29,6 +33,9 @@ type Facts = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
+    /// An output keeps the version that it was begun with.
+    #[serde(rename = "penstock_batch")]
+    version: u64,
     /// The hash of its bytes, inflated.
     input: String,
     /// By their flags.
@@ -44,6 +51,7 @@ impl Identity {
         input: &Input,
         generation: &Generation,
         format: OutputFormat,
+        begun: Option<&Self>,
     ) -> Result<Self, LoadError> {
         let tokenizer_config = model.tokenizer_config_path.as_deref().map(hash).transpose()?;
         let settings = [
@@ -54,7 +62,8 @@ impl Identity {
             ("max_input_tokens", json!(limits.max_input_tokens.or(limits.max_input_length))),
             ("max_total_tokens", json!(limits.max_total_tokens)),
             ("input_format", json!(input.format())),
-            ("input_encoding", json!(job.input.input_encoding.map(|it| it.name()))),
+            ("input_encoding", json!(input.encoding().name())),
+            ("header_line", json!(input.header_line())),
             ("max_record_bytes", json!(job.input.max_record_bytes)),
             ("input_key", json!(job.prompt.input_key)),
             ("template", json!(job.prompt.template)),
@@ -64,8 +73,25 @@ impl Identity {
             ("seed", json!(generation.seed)),
         ];
         let fields = generation.fields.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        let settings = facts(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
-        Ok(Self { input: input.hash(), settings, model: None })
+        let mut settings = facts(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
+        if let Some(begun) = begun.filter(|it| it.is_format_1()) {
+            // It noted no header, and only an encoding that was given. Its rows are compared with the records instead.
+            let is_unnoted = |flag: &String| !begun.settings.contains_key(flag);
+            settings.retain(|flag, _| !(["--input-encoding", "--header-line"].contains(&&**flag) && is_unnoted(flag)));
+            let given = job.input.input_encoding.map(|it| json!(it.name()).to_string());
+            settings.extend(Some(flag_of("input_encoding")).filter(|flag| !is_unnoted(flag)).zip(given));
+        }
+        Ok(Self { version: begun.map_or(VERSION, |it| it.version), input: input.hash(), settings, model: None })
+    }
+
+    /// Its rows have no `finish_reason`, and its models had other defaults.
+    pub fn is_format_1(&self) -> bool {
+        self.version == 1
+    }
+
+    /// The type that the weights were held in, as `--dtype` or `--quantize` names it.
+    pub fn dtype(&self) -> Option<String> {
+        serde_json::from_str(self.model.as_ref()?.get(DTYPE)?).ok()
     }
 
     /// It reads the model's files, unless they are in a hub cache.
@@ -87,7 +113,8 @@ impl Identity {
         let input = (self.input != earlier.input).then(|| "from another input, or the input has changed".into());
         let settings = difference(&earlier.settings, &self.settings).map(|how| format!("with other settings: {how}"));
         let model = earlier.model.as_ref().zip(self.model.as_ref()).and_then(|(then, now)| difference(then, now));
-        input.or(settings).or(model.map(|how| format!("with another model: {how}")))
+        let version = (self.version != earlier.version).then(|| "meanwhile, by another release".into());
+        version.or(input).or(settings).or(model.map(|how| format!("with another model: {how}")))
     }
 }
 

@@ -4,6 +4,7 @@
 //! no orderly way to stop. Whatever ends a run, the next one finds out from `output` how far it came.
 
 mod asker;
+mod begun;
 mod client;
 mod flags;
 mod generation;
@@ -47,16 +48,17 @@ const CACHED_TOKENS: usize = 32768;
 
 pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, LoadError> {
     engine.check()?;
-    let (mut stop, engine) = (Stop::listen()?, Arc::new(engine));
+    let mut stop = Stop::listen()?;
     let (resumes, mut supervisor) = (output::is_file(&job.output), None::<Supervisor>);
     let unfinished = |LoadError { cause, remedy }| {
         let again = if resumes { " The same command goes on from where this one stopped." } else { "" };
         LoadError::new(cause, format!("{remedy}{again}"))
     };
     let whole = async {
-        let (own_engine, output) = (engine.clone(), job.output.clone());
-        let plan = blocking(move || Plan::read(&job, &own_engine)).await?;
-        let Loaded { service, supervisor: its, files } = load(engine).await?.start()?;
+        let (mut engine, output) = (engine, job.output.clone());
+        let (plan, engine) = blocking(move || Ok((Plan::read(&job, &mut engine)?, engine))).await?;
+        let Loaded { service, supervisor: its, files } = load(Arc::new(engine)).await?.start()?;
+        let service = service.truncating_as_in_batch_format_1(plan.identity.is_format_1());
         let supervisor = supervisor.insert(its);
         supervisor.engine().limit_prefix_cache(CACHED_TOKENS);
         tokio::select! {
@@ -84,25 +86,27 @@ struct Plan {
 }
 
 impl Plan {
-    fn read(job: &JobFlags, engine: &EngineFlags) -> Result<Self, LoadError> {
+    fn read(job: &JobFlags, engine: &mut EngineFlags) -> Result<Self, LoadError> {
         let (generation, mut prompter) = (job.generation.read()?, Prompter::new(&job.prompt)?);
         let destination = Destination::new(job)?;
         let input = Input::read(&job.input, &mut prompter)?;
         prompter.check()?;
         generation.check_for(&prompter)?;
         destination.check_for(&input, &prompter)?;
-        let identity = Identity::new(job, engine, &input, &generation, destination.format)?;
+        let begun = destination.begun();
+        let identity = Identity::new(job, engine, &input, &generation, destination.format, begun.as_ref())?;
         destination.check_resuming(&identity)?;
+        begun.map_or(Ok(()), |begun| begun::restore_defaults(engine, &begun))?;
         Ok(Self { input, prompter, generation, destination, identity })
     }
 
     async fn carry_out(self, client: Client, files: Files) -> Result<Tally, LoadError> {
         let Self { input, prompter, generation, destination, identity } = self;
         let (info, runtime) = (client.info.clone(), Handle::current());
-        let asker = Asker::new(client, prompter, generation).await?;
+        let asker = Asker::new(client, prompter, generation, !identity.is_format_1()).await?;
         blocking(move || {
             let shape = Shape::new(destination.format, &input.names, asker.results());
-            let mut output = destination.open(|| identity.with_model(&info, &files.folders), &shape)?;
+            let mut output = destination.open(|| identity.with_model(&info, &files.folders), &input, &shape)?;
             drop(files);
             work::run(&input, &mut output, asker, shape, info.max_concurrent_requests, &runtime)?;
             Ok(output.tally)

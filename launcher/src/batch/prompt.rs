@@ -100,6 +100,9 @@ impl Prompter {
         let keys = self.keys_of(record).map_err(|lacking| {
             format!("the record does not have {lacking}; it has {}", listed(record.fields.iter().map(|it| &it.0)))
         })?;
+        if let Some(key) = keys.iter().find(|key| record.has_several(key)) {
+            return Err(format!("the record has several fields named {}", listed([key])));
+        }
         let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
         if let (Source::Usual | Source::Key(_), Some(messages)) = (&self.source, messages(keys[0], value(keys[0]))) {
             return Ok(self.chat(messages));

@@ -23,11 +23,19 @@ impl Record {
         Self { line, fields: Vec::new(), fault: Some(fault.into()) }
     }
 
-    /// The field that is spelled like `key`, or else one in another letter case. Of two, the last, as in any parser.
+    /// The field that is spelled like `key`, or else one in another letter case. Of two, the last.
     pub fn get(&self, key: &str) -> Option<&RawValue> {
         let mut fields = self.fields.iter().rev();
         let exact = fields.clone().find(|(name, _)| name == key);
         exact.or_else(|| fields.find(|(name, _)| is_alike(name, key))).map(|(_, value)| &**value)
+    }
+
+    /// Whether [`Record::get`] would have to choose among fields with different values.
+    pub fn has_several(&self, key: &str) -> bool {
+        let has_exact = self.fields.iter().any(|(name, _)| name == key);
+        let mut named =
+            self.fields.iter().filter(|(name, _)| if has_exact { name == key } else { is_alike(name, key) });
+        named.next().is_some_and(|(_, first)| named.any(|(_, value)| value.get() != first.get()))
     }
 
     pub fn bytes(&self) -> usize {

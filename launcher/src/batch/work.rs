@@ -56,7 +56,7 @@ pub fn run(
 ) -> Result<(), LoadError> {
     let (earlier, tools) = (output.tally.records, Arc::new(Tools { asker, shape }));
     if earlier >= input.count {
-        return Ok(());
+        return output.finish();
     }
     let mut records = input.records_from(earlier)?;
     let mut backlog = Backlog { window: vec![], answered: BTreeMap::new(), read: earlier, written: earlier, bytes: 0 };
@@ -91,6 +91,7 @@ pub fn run(
         }
     }
     progress.finish();
+    tools.asker.report_cuts();
     output.finish()
 }
 

@@ -56,6 +56,14 @@ impl ModelFlags {
         })
     }
 
+    /// Sets --dtype or --quantize, whichever has a type of this `name`.
+    pub fn hold_as(&mut self, name: &str) {
+        match Dtype::from_str(name, false) {
+            Ok(dtype) => self.dtype = Some(dtype),
+            Err(_) => self.quantize = Some(name.into()),
+        }
+    }
+
     pub fn quantization(&self) -> Result<Option<Quantization>, LoadError> {
         let known = |name: &str| {
             Quantization::ALL.into_iter().find(|it| it.to_string() == name).ok_or_else(|| {

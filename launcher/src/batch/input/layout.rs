@@ -2,13 +2,14 @@
 
 use std::io::{self, Read};
 use std::iter::from_fn;
+use std::num::NonZeroU64;
 
+use penstock_protocol::LoadError;
 use serde::de::IgnoredAny;
-use tracing::warn;
 
 use super::json;
 use super::lines::{Line, Lines};
-use super::source::Source;
+use super::source::{Source, unreadable};
 use super::table::{SEPARATORS, Table};
 use super::values::Values;
 use crate::batch::flags::{InputFlags, InputFormat, extension};
@@ -26,48 +27,71 @@ pub enum Layout {
 pub type Records = Box<dyn Iterator<Item = io::Result<Record>>>;
 
 impl Layout {
-    pub fn find(source: &Source, flags: &InputFlags, prompter: &Prompter) -> io::Result<Self> {
+    pub fn find(source: &Source, flags: &InputFlags, prompter: &Prompter) -> Result<Self, LoadError> {
+        let (failed, header_line) = (|error| unreadable(&source.name, &error), flags.header_line.map(NonZeroU64::get));
         let lines = || Ok(Lines::new(source.text()?, flags.max_record_bytes));
-        let table = |separators| Table::find(lines, separators, prompter);
+        let table = |separators| Table::find(lines, separators, header_line, prompter).map_err(failed);
         let mut start = Vec::new();
-        source.text()?.take(1 << 16).read_to_end(&mut start)?;
+        source.text().and_then(|text| text.take(1 << 16).read_to_end(&mut start)).map_err(failed)?;
         let start = String::from_utf8_lossy(&start);
-        Ok(match flags.input_format.or(format_by_name(flags)) {
+        let layout = match flags.input_format.or(format_by_name(flags)).or(header_line.map(|_| InputFormat::Csv)) {
             Some(InputFormat::Json) => Self::of_json(&start),
             Some(InputFormat::Csv) => table(&SEPARATORS)?.map_or(Self::Lines, Self::Table),
             Some(InputFormat::Tsv) if flags.input_format.is_some() => table(&['\t'])?.map_or(Self::Lines, Self::Table),
             Some(InputFormat::Tsv) => table(&['\t', ',', ';'])?.map_or(Self::Lines, Self::Table),
             Some(InputFormat::Lines) => Self::Lines,
             None if looks_like_json(&start) => Self::of_json(&start),
-            None => {
-                table(&SEPARATORS)?.map_or(Self::Lines, |table| Self::table_or_lines(table, prompter, &source.name))
-            }
-        })
+            None => match table(&SEPARATORS)? {
+                Some(table) => Self::table_or_lines(table, prompter, &source.name)?,
+                None => Self::Lines,
+            },
+        };
+        match header_line.filter(|&line| layout.header_line() != Some(line)) {
+            Some(line) => Err(LoadError::new(
+                format!("--header-line is {line}, and no row of a table begins on that line of {}", source.name),
+                "Count the lines from 1, blank ones too. Leave the flag out for JSON or plain lines.",
+            )),
+            None => Ok(layout),
+        }
     }
 
     /// Excel's "Unicode Text" is a table in a .txt file. Prose has commas too, so it takes a header to tell.
-    fn table_or_lines(table: Table, prompter: &Prompter, name: &str) -> Self {
-        let (named, is_wide) = (prompter.named_keys(), table.header.len() > 1);
-        let is_table = match (named.is_empty(), table.has_keys) {
-            (true, has_keys) => has_keys && is_wide && (table.is_regular || table.header_line == 1),
-            // Such a key is more likely a column's name, and may be mistyped.
-            (_, has_keys) if !named.iter().all(|key| is_usual(key)) => {
-                has_keys || named.len() > 1 || table.is_evident || is_wide && table.is_regular
+    ///
+    /// What only may be a table is returned as one if it lacks a clear header, so that it is refused for that.
+    fn table_or_lines(table: Table, prompter: &Prompter, name: &str) -> Result<Self, LoadError> {
+        let named = prompter.named_keys();
+        // Such a key is more likely a column's name than a word of the texts, and may be mistyped.
+        let names_a_column = !named.iter().all(|key| is_usual(key));
+        if table.has_keys && table.doubt.is_none() {
+            let is_table = match table.header.len() {
+                1 => !named.is_empty(),
+                _ => names_a_column || table.is_evident || table.is_regular && !table.dialect.is_padded,
+            };
+            let cause =
+                format!("{name} could be plain lines, or a table with its header on line {}", table.header_line);
+            let remedy = "Say which with --input-format lines or --input-format csv.";
+            return if is_table { Ok(Self::Table(table)) } else { Err(LoadError::new(cause, remedy)) };
+        }
+        let is_likely = table.is_evident
+            || table.doubt.is_some() && (table.is_regular || names_a_column)
+            || names_a_column && (table.is_regular || named.len() > 1);
+        Ok(if is_likely { Self::Table(table) } else { Self::Lines })
+    }
+
+    /// Whether what was taken for JSON Lines has a valid object that takes several lines.
+    pub fn has_spread_object(source: &Source, most_bytes: usize) -> io::Result<bool> {
+        let mut values = Values::new(source.text()?, most_bytes);
+        let is_spread = |it: &String| it.starts_with('{') && it.contains(['\n', '\r']);
+        while let Some(Line { text, .. }) = values.next()? {
+            if text.is_ok_and(|text| is_spread(&text) && json::fault(text.as_bytes()).is_none()) {
+                return Ok(true);
             }
-            (false, true) => is_wide || table.full_titles <= 1,
-            (false, false) => table.is_evident,
-        };
-        if is_table {
-            return Self::Table(table);
         }
-        if table.is_evident || table.has_keys && is_wide {
-            warn!(
-                "{name} is read as plain lines, but looks like a table with its header on line {}; if it is one, name \
-                 the text's column with --input-key",
-                table.header_line
-            );
-        }
-        Self::Lines
+        Ok(false)
+    }
+
+    pub fn header_line(&self) -> Option<u64> {
+        if let Self::Table(table) = self { Some(table.header_line) } else { None }
     }
 
     /// It goes by the second line too, since the first may be a bad record.
@@ -115,14 +139,7 @@ impl Layout {
                 let mut values = Values::new(text, most_bytes);
                 Box::new(from_fn(move || values.next().transpose()).filter_map(record))
             }
-            Self::Table(table) => {
-                let (table, mut lines) = (table.clone(), Lines::new(text, most_bytes));
-                (1..table.header_line).try_for_each(|_| lines.next().map(drop))?;
-                table.dialect.next_row(&mut lines)?;
-                Box::new(from_fn(move || {
-                    Some(table.dialect.next_row(&mut lines).transpose()?.map(|it| table.record(it)))
-                }))
-            }
+            Self::Table(table) => Box::new(table.clone().records(Lines::new(text, most_bytes))?),
         })
     }
 }

@@ -67,6 +67,12 @@ impl Lines {
         }
     }
 
+    /// Makes line `number` the next one, from the start of the text.
+    pub fn skip_to(&mut self, number: u64) -> io::Result<()> {
+        while self.count + 1 < number && self.next()?.is_some() {}
+        Ok(())
+    }
+
     /// Makes `lines` the next ones again.
     pub fn give_back(&mut self, lines: Vec<Line>) {
         lines.into_iter().rev().for_each(|line| self.given_back.push_front(line));

@@ -30,14 +30,15 @@ enum Quoted {
 }
 
 impl Dialect {
-    /// Rows without a value are skipped.
+    /// Rows without a value are skipped, but for `""`, which is how a table of one column has an empty text.
     pub fn next_row(self, lines: &mut Lines) -> io::Result<Option<Row>> {
         while let Some(Line { number, text }) = lines.next_filled()? {
             let cells = match text {
                 Ok(text) => self.cells(text, lines)?,
                 Err(fault) => Err(fault),
             };
-            if !cells.as_ref().is_ok_and(|cells| cells.iter().all(|cell| cell.trim().is_empty())) {
+            let is_blank = cells.as_ref().is_ok_and(|cells| cells.iter().all(|cell| cell.trim().is_empty()));
+            if !is_blank || self.separator.is_none() {
                 return Ok(Some(Row { line: number, cells }));
             }
         }

@@ -6,16 +6,18 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use penstock_protocol::LoadError;
+use penstock_router::records::{Charset, charset_of};
 use tracing::info;
 
 use crate::batch::flags::InputFlags;
 
 const GZIP: &[u8] = b"\x1f\x8b";
-const NOT_TEXT: [(&[u8], &str); 7] = [
+const NOT_TEXT: [(&[u8], &str); 8] = [
+    (b"\xff\xfe\0\0", "in UTF-32"),
     (b"PK\x03\x04", "a zip file, such as an Excel workbook"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
     (b"PAR1\x15", "a Parquet file"),
@@ -33,14 +35,7 @@ pub struct Source {
     pub metadata: Metadata,
     pub hash: blake3::Hash,
     file: File,
-    encoding: &'static Encoding,
-}
-
-/// The characters beyond ASCII that a text has if it is UTF-8, and the places where it is not.
-#[derive(Default)]
-struct Census {
-    valid: usize,
-    invalid: usize,
+    pub encoding: &'static Encoding,
 }
 
 impl Source {
@@ -52,18 +47,15 @@ impl Source {
         let read = || {
             let (metadata, mut start) = (file.metadata()?, Vec::new());
             inflated(&file)?.take(1024).read_to_end(&mut start)?;
-            Ok((metadata, start, survey(inflated(&file)?)?))
+            Ok((metadata, start, blake3::Hasher::new().update_reader(inflated(&file)?)?.finalize()))
         };
-        let (metadata, start, (hash, census)) = read().map_err(|error| unreadable(&name, &error))?;
+        let (metadata, start, hash) = read().map_err(|error| unreadable(&name, &error))?;
         if let Some((_, kind)) = NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {
             let remedy = "Give --input JSON Lines, JSON, CSV, TSV or plain lines, gzipped or not.";
             return Err(LoadError::new(format!("{name} is {kind}"), remedy));
         }
         let marked = Encoding::for_bom(&start).map(|(encoding, _)| encoding);
-        let encoding = marked.or(flags.input_encoding).unwrap_or_else(|| guess(&start, &census));
-        if encoding == WINDOWS_1252 && flags.input_encoding.is_none() {
-            info!("{name} is not UTF-8, so it is read as Windows-1252; --input-encoding names another encoding");
-        }
+        let encoding = marked.or(flags.input_encoding).map_or_else(|| detected(&file, &name), Ok)?;
         Ok(Self { name, metadata, hash, file, encoding })
     }
 
@@ -111,34 +103,31 @@ fn inflated(file: &File) -> io::Result<Box<dyn Read + Send>> {
     Ok(if file.fill_buf()?.starts_with(GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
 }
 
-fn survey(mut bytes: impl Read) -> io::Result<(blake3::Hash, Census)> {
-    let (mut hasher, mut census, mut block) = (blake3::Hasher::new(), Census::default(), Vec::new());
-    loop {
-        let fresh = bytes.by_ref().take(1 << 16).read_to_end(&mut block)?;
-        hasher.update(&block[block.len() - fresh..]);
-        // A character that the block's end may have cut is counted with the next.
-        let cut = block.iter().rev().take(3).position(|&byte| byte >= 0xc0).filter(|_| fresh > 0);
-        let whole = block.len() - cut.map_or(0, |after| after + 1);
-        for chunk in block[..whole].utf8_chunks() {
-            if !chunk.valid().is_ascii() {
-                census.valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
+fn detected(file: &File, name: &str) -> Result<&'static Encoding, LoadError> {
+    let found = inflated(file).and_then(|bytes| charset_of(BufReader::new(bytes)));
+    let (cause, remedy) = match found.map_err(|error| unreadable(name, &error))? {
+        Charset::Clear(encoding) => {
+            if encoding != UTF_8 {
+                info!("{name} is not UTF-8, and is read as {}; --input-encoding names another", encoding.name());
             }
-            census.invalid += usize::from(!chunk.invalid().is_empty());
+            return Ok(encoding);
         }
-        block.drain(..whole);
-        if fresh == 0 {
-            return Ok((hasher.finalize(), census));
-        }
-    }
-}
-
-/// One damaged record must not garble a whole UTF-8 file, and Windows-1252 is now and then valid UTF-8 by chance.
-fn guess(start: &[u8], census: &Census) -> &'static Encoding {
-    let is_zero = |half: usize| 4 * start.iter().skip(half).step_by(2).filter(|&&byte| byte == 0).count() > start.len();
-    match (is_zero(0), is_zero(1)) {
-        (true, false) => UTF_16BE,
-        (false, true) => UTF_16LE,
-        _ if census.invalid > census.valid => WINDOWS_1252,
-        _ => UTF_8,
-    }
+        Charset::Mixed { line, other } => (
+            format!("a part of {name} is UTF-8, and line {line} is not"),
+            format!(
+                "With --input-encoding utf-8, each record that is not gets an error. If the whole file is in another \
+                 encoding, such as {}, name that one.",
+                other.name()
+            ),
+        ),
+        Charset::Either([first, second]) => (
+            format!("{name} is not UTF-8, and could be {} or {}", first.name(), second.name()),
+            "Name its encoding with --input-encoding, or save it as UTF-8.".into(),
+        ),
+        Charset::Binary => (
+            format!("{name} is not a text, or is UTF-16 without a byte-order mark"),
+            "For UTF-16, give --input-encoding utf-16le or utf-16be.".into(),
+        ),
+    };
+    Err(LoadError::new(cause, remedy))
 }

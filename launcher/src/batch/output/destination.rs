@@ -1,7 +1,7 @@
 //! Where the output goes, and whether it may.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use penstock_protocol::LoadError;
 use tracing::info;
 
-use super::journal::{self, Journal};
-use super::resume::examine;
+use super::journal::{self, Found, Journal};
+use super::resume::{check_reading, examine};
+use super::witness::Witness;
 use super::{Output, Shape, Tally, is_file, name};
 use crate::batch::flags::{JobFlags, OutputFormat, extension};
 use crate::batch::identity::Identity;
@@ -36,7 +37,20 @@ impl Destination {
             }
             (None, _) => OutputFormat::Jsonl,
         };
+        if output == Path::new("-") && is_stdout_closed() {
+            let remedy = "Give --output a file, or /dev/null to throw the answers away.";
+            return Err(LoadError::new("standard output is closed, so the answers would be lost", remedy));
+        }
         Ok(Self { path: output.clone(), format })
+    }
+
+    /// The identity of the run that began the output, if there is anything to resume.
+    pub fn begun(&self) -> Option<Identity> {
+        let has_rows = is_file(&self.path) && self.path.metadata().is_ok_and(|it| it.len() > 0);
+        match journal::read(&journal::path_for(&self.path)) {
+            Ok(Found::Run(identity, _)) if has_rows => Some(identity),
+            _ => None,
+        }
     }
 
     pub fn check_for(&self, input: &Input, prompter: &Prompter) -> Result<(), LoadError> {
@@ -70,6 +84,7 @@ impl Destination {
     pub fn open(
         self,
         identity: impl FnOnce() -> Result<Identity, LoadError>,
+        input: &Input,
         shape: &Shape,
     ) -> Result<Output, LoadError> {
         let (header, failed) = (shape.header(), |error| self.unwritable(&error));
@@ -77,6 +92,9 @@ impl Destination {
             let (identity, file, journal) = (identity()?, self.locked()?, journal::path_for(&self.path));
             match examine(Some(&file), &self.path, self.format, &identity, header.as_ref().map(|it| &*it.bytes))? {
                 Some(kept) => {
+                    if identity.is_format_1() {
+                        check_reading(&self.path, &kept, input, shape)?;
+                    }
                     info!("{} already has {} of this run", name(&self.path), counted(kept.tally.records));
                     // The output first, so that it is never ahead of its journal.
                     if file.metadata().map_err(failed)?.len() > kept.output_bytes {
@@ -91,7 +109,8 @@ impl Destination {
             (stream.map_err(failed)?, None, None)
         };
         let (tally, is_empty) = kept.map_or((Tally::default(), true), |kept| (kept.tally, kept.output_bytes == 0));
-        let mut output = Output { name: name(&self.path), file, journal, tally };
+        let witness = if journal.is_some() { Witness::of_file(self.path.clone()) } else { Witness::of_stream(&file) };
+        let mut output = Output { name: name(&self.path), file, journal, witness: witness.map_err(failed)?, tally };
         output.append(header.filter(|_| is_empty).as_slice())?;
         Ok(output)
     }
@@ -122,6 +141,15 @@ impl Destination {
             _ => super::unwritable(&name(&self.path), error),
         }
     }
+}
+
+/// Rust's runtime puts /dev/null in the place of a closed descriptor. Unlike a shell's `>`, it opens it for reading too.
+fn is_stdout_closed() -> bool {
+    let is_null = |file: &File| {
+        let both = file.metadata().ok().zip(Path::new("/dev/null").metadata().ok());
+        both.is_some_and(|(own, null)| own.rdev() == null.rdev())
+    };
+    stdout().is_ok_and(|mut file| is_null(&file) && file.read(&mut [0]).is_ok())
 }
 
 fn stdout() -> io::Result<File> {

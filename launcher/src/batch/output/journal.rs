@@ -6,22 +6,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::shape::{Kind, Row};
-use crate::batch::identity::Identity;
+use crate::batch::identity::{Identity, VERSION};
 
-/// Raise it with any change to this file's lines, or to the rows that one input and one set of flags give.
-const VERSION: u64 = 1;
 const BEGINNING: &[u8] = br#"{"penstock_batch":"#;
 const KINDS: [(Kind, &str); 3] = [(Kind::Header, "header"), (Kind::Answer, "ok"), (Kind::Error, "error")];
-
-#[derive(Serialize, Deserialize)]
-struct Head<T> {
-    penstock_batch: u64,
-    #[serde(flatten)]
-    rest: T,
-}
 
 pub enum Found {
     Nothing,
@@ -62,12 +53,13 @@ pub fn read(path: &Path) -> io::Result<Found> {
     }
     let mut head = Vec::new();
     let end = lines.read_until(b'\n', &mut head)? as u64;
-    Ok(match serde_json::from_slice::<Head<serde_json::Value>>(&head) {
-        Ok(Head { penstock_batch: VERSION, rest }) => {
-            serde_json::from_value(rest).map_or(Found::Damaged, |identity| Found::Run(identity, Entries { lines, end }))
+    let head: Value = serde_json::from_slice(&head).unwrap_or_default();
+    Ok(match head["penstock_batch"].as_u64() {
+        Some(1..=VERSION) => {
+            serde_json::from_value(head).map_or(Found::Damaged, |identity| Found::Run(identity, Entries { lines, end }))
         }
-        Ok(Head { penstock_batch: found, .. }) => Found::OtherVersion { found, known: VERSION },
-        Err(_) => Found::Damaged,
+        Some(found) => Found::OtherVersion { found, known: VERSION },
+        None => Found::Damaged,
     })
 }
 
@@ -93,7 +85,7 @@ impl Entry {
 
 impl Journal {
     pub fn create(path: &Path, identity: &Identity) -> io::Result<Self> {
-        let mut head = serde_json::to_vec(&Head { penstock_batch: VERSION, rest: identity })?;
+        let mut head = serde_json::to_vec(identity)?;
         head.push(b'\n');
         let mut file = File::create(path)?;
         file.write_all(&head)?;

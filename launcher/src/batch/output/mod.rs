@@ -4,6 +4,7 @@ mod destination;
 mod journal;
 mod resume;
 mod shape;
+mod witness;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Write};
@@ -15,12 +16,14 @@ pub use self::destination::Destination;
 use self::journal::Journal;
 use self::shape::Kind;
 pub use self::shape::{Row, Shape};
+use self::witness::Witness;
 
 pub struct Output {
     name: String,
     file: File,
     /// A stream has none.
     journal: Option<Journal>,
+    witness: Witness,
     pub tally: Tally,
 }
 
@@ -48,16 +51,28 @@ impl Output {
         if rows.is_empty() {
             return Ok(());
         }
+        self.require_unchanged(self.witness.change(&self.file))?;
         let noted = self.journal.as_mut().map_or(Ok(()), |journal| journal.note(rows));
         let bytes = rows.iter().map(|row| &*row.bytes).collect::<Vec<_>>().concat();
         noted.and_then(|()| self.file.write_all(&bytes)).map_err(|error| unwritable(&self.name, &error))?;
+        self.witness.add(&bytes);
         rows.iter().for_each(|row| self.tally.add(row.kind));
         Ok(())
     }
 
-    /// A network's file system may tell only now that it is full.
+    /// Succeeds only if the output is on the disk as it was written. A network's file system may tell only now that it
+    /// is full.
     pub fn finish(&self) -> Result<(), LoadError> {
-        sync(&self.file).map_err(|error| unwritable(&self.name, &error))
+        sync(&self.file).map_err(|error| unwritable(&self.name, &error))?;
+        self.require_unchanged(self.witness.any_change(&self.file))
+    }
+
+    fn require_unchanged(&self, change: io::Result<Option<&str>>) -> Result<(), LoadError> {
+        let Some(change) = change.map_err(|error| unwritable(&self.name, &error))? else { return Ok(()) };
+        Err(LoadError::new(
+            format!("{} was {change} while the run wrote it, so it is not whole", self.name),
+            "Keep other programs from changing it, such as a cleaner or a log rotation, and run the command again.",
+        ))
     }
 
     pub fn is_terminal(&self) -> bool {

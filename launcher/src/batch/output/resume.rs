@@ -9,9 +9,10 @@ use serde::de::IgnoredAny;
 
 use super::Tally;
 use super::journal::{self, Entries, Entry, Found};
-use super::shape::{Kind, separator};
+use super::shape::{Kind, Shape, separator};
 use crate::batch::flags::OutputFormat;
 use crate::batch::identity::Identity;
+use crate::batch::input::Input;
 use crate::batch::record::counted;
 
 /// How much longer than the row that was noted a torn one may be.
@@ -55,7 +56,7 @@ pub fn examine(
         }
         (_, Found::Damaged) => return refusal(format!("{name} cannot be resumed, since {journal} is damaged"), ""),
         (_, Found::OtherVersion { found, known }) => {
-            let cause = format!("{journal} has format version {found}, and this Penstock reads version {known}");
+            let cause = format!("{journal} has format version {found}, and this Penstock reads versions 1 to {known}");
             return refusal(cause, "To resume, use the Penstock that wrote it. ");
         }
         (Some(output), Found::Run(earlier, entries)) => (output, earlier, entries),
@@ -70,6 +71,36 @@ pub fn examine(
         return refusal(cause, &format!("To resume from there, cut it to its first {bytes} bytes. "));
     }
     Ok(Some(kept))
+}
+
+/// Refuses to go on with rows that are not those of the `input`'s records, as this release reads them. The journal of
+/// version 1 does not say how they were read.
+pub fn check_reading(path: &Path, kept: &Kept, input: &Input, shape: &Shape) -> Result<(), LoadError> {
+    let (name, mut records) = (path.display(), input.records_from(0)?);
+    let unreadable = |error| LoadError::new(format!("cannot read {name} or its journal: {error}"), "Check both files.");
+    let Found::Run(_, mut entries) = journal::read(&journal::path_for(path)).map_err(unreadable)? else {
+        return Ok(());
+    };
+    let mut output = BufReader::new(File::open(path).map_err(unreadable)?);
+    while let Some(entry) = entries.next().map_err(unreadable)?.filter(|_| entries.end <= kept.journal_bytes) {
+        let mut row = vec![0; entry.length as usize];
+        output.read_exact(&mut row).map_err(unreadable)?;
+        let differing = match entry.kind {
+            Kind::Header => shape.header().is_none_or(|header| header.bytes != row).then(|| "the columns".into()),
+            Kind::Answer | Kind::Error => match records.next().transpose()? {
+                Some(record) => (!shape.is_row_of(&row, &record)).then(|| format!("line {}", record.line)),
+                None => Some("the end".into()),
+            },
+        };
+        if let Some(what) = differing {
+            return Err(LoadError::new(
+                format!("{name} was begun by an earlier release, which read {what} of the input in another way"),
+                "Its rows may be misread, so choose another --output. To resume all the same, have the input read as \
+                 it was then with --input-encoding or --header-line, or use that release.",
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {

@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 
 use crate::batch::asker::Answer;
 use crate::batch::flags::OutputFormat;
+use crate::batch::record::{Field, Record};
 
 pub struct Shape {
     format: OutputFormat,
@@ -44,11 +45,36 @@ impl Shape {
     }
 
     pub fn row(&self, answer: &Answer) -> Row {
-        let bytes = if self.format == OutputFormat::Jsonl { self.line(answer) } else { self.cells(answer) };
+        let bytes = if self.format == OutputFormat::Jsonl {
+            self.line(&answer.own, &answer.results)
+        } else {
+            self.cells(answer)
+        };
         Row { bytes, kind: if answer.failed { Kind::Error } else { Kind::Answer } }
     }
 
-    fn line(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
+    /// Whether `row` has the fields of `record`, whatever its answer.
+    pub fn is_row_of(&self, row: &[u8], record: &Record) -> bool {
+        if self.format != OutputFormat::Jsonl {
+            let mut rows = csv::ReaderBuilder::new().delimiter(separator(self.format)).from_reader(row);
+            return rows
+                .headers()
+                .is_ok_and(|cells| self.own_cells(&record.fields).eq(cells.iter().take(self.columns.len())));
+        }
+        // A response has only its request's id.
+        if row.starts_with(br#"{"id":"batch_req_"#)
+            && record.get("id").is_none_or(|id| !id.get().contains("batch_req_"))
+        {
+            let id = format!(r#","custom_id":{},"#, record.get("custom_id").unwrap_or(RawValue::NULL));
+            return String::from_utf8_lossy(row).contains(&id);
+        }
+        let own = self.line(&record.fields, &[]);
+        let rest = row.strip_prefix(&own[..own.len() - "}\n".len()]).unwrap_or_default();
+        let rest = rest.strip_prefix(b",").unwrap_or(rest);
+        self.results.iter().any(|name| rest.starts_with(format!("\"{name}\":").as_bytes()))
+    }
+
+    fn line(&self, own: &[Field], results: &[Field]) -> Vec<u8> {
         let is_taken = |name: &str| own.iter().any(|(own, _)| own == name);
         let own = own.iter().map(|(name, value)| (self.own_name(name, is_taken), value));
         let fields = own.chain(results.iter().map(|(name, value)| (name.into(), value)));
@@ -58,13 +84,17 @@ impl Shape {
         line
     }
 
-    fn cells(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
-        let [own, results] = [own, results].map(|all| all.iter().map(|it| (&*it.0, &*it.1)).collect::<HashMap<_, _>>());
-        let own = self.columns.iter().map(|name| {
+    fn own_cells<'a>(&'a self, own: &'a [Field]) -> impl Iterator<Item = String> + 'a {
+        let own = by_name(own);
+        self.columns.iter().map(move |name| {
             let cell = own.get(&**name).map(|value| cell(value)).unwrap_or_default();
             // A negative number of the input's is no formula, and must stay a number.
             if is_number(&cell) { cell } else { as_text(cell) }
-        });
+        })
+    }
+
+    fn cells(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
+        let (own, results) = (self.own_cells(own), by_name(results));
         let result = |name| match results.get(name) {
             Some(value) if value.get().starts_with('"') => as_text(cell(value)),
             other => other.map(|value| cell(value)).unwrap_or_default(),
@@ -100,6 +130,10 @@ impl Shape {
 
 pub fn separator(format: OutputFormat) -> u8 {
     if format == OutputFormat::Tsv { b'\t' } else { b',' }
+}
+
+fn by_name(fields: &[Field]) -> HashMap<&str, &RawValue> {
+    fields.iter().map(|(name, value)| (&**name, &**value)).collect()
 }
 
 fn cell(value: &RawValue) -> String {
