@@ -1,4 +1,4 @@
-"""Records what transformers' pipeline and sentence-transformers answer for models that have only an encoder.
+"""Records what transformers' pipeline and sentence-transformers answer for models that classify or embed.
 
     pip install torch transformers peft sentence-transformers
     python integration-tests/record_encoders.py [NAME ...]
@@ -20,7 +20,8 @@ import transformers
 from record import STORY, fill, write
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tiny_models import T5, VOCABULARY
+from tiny_models import BART, T5, VOCABULARY
+from tiny_models import TINY as GENERATORS
 
 Json = dict[str, Any]
 
@@ -30,6 +31,15 @@ BERT: Json = SIZES | dict(hidden_size=18, intermediate_size=29, num_hidden_layer
 DISTILBERT: Json = SIZES | dict(dim=18, hidden_dim=29, n_layers=2, n_heads=3)
 LABELS: Json = dict(id2label={0: "calm", 1: "rough", 2: "dry"})
 CLASSIFIER = transformers.AutoModelForSequenceClassification
+# The tokenizer ends a text with t3.
+ENDED: Json = dict(eos_token_id=3, pad_token_id=1, decoder_start_token_id=5)
+
+
+def decoder(kind: Any, name: str, **fields: Any) -> tuple[Any, str, Json]:
+    """The tiny generator called `name`, with another head."""
+    config = GENERATORS[name] | dict(pad_token_id=None) | fields
+    return kind, config.pop("model_type"), config
+
 
 # name: (class, model type, the config's fields)
 TINY: dict[str, tuple[Any, str, Json]] = {
@@ -45,8 +55,32 @@ TINY: dict[str, tuple[Any, str, Json]] = {
     "mpnet-classifier": (CLASSIFIER, "mpnet", BERT | LABELS),
     "t5-encoder": (transformers.T5EncoderModel, "t5", T5),
     "mt5-encoder": (transformers.MT5EncoderModel, "mt5", T5),
+    "bart-classifier": (CLASSIFIER, "bart", BART | ENDED | LABELS | dict(scale_embedding=True)),
+    "bart-base": (transformers.AutoModelForSeq2SeqLM, "bart", BART | ENDED),
+    "mbart-classifier": (CLASSIFIER, "mbart", BART | ENDED | LABELS),
+    "t5-classifier": (CLASSIFIER, "t5", T5 | ENDED | LABELS),
+    "t5-base": (transformers.AutoModelForSeq2SeqLM, "t5", T5 | ENDED),
+    "mt5-reranker": (CLASSIFIER, "mt5", T5 | ENDED | dict(num_labels=1)),
+    # Its pad token ends each text, and is passed over.
+    "llama-classifier": decoder(CLASSIFIER, "llama-longrope", pad_token_id=3, **LABELS),
+    "gpt2-classifier": decoder(CLASSIFIER, "gpt2", **LABELS),
+    "gpt-neox-classifier": decoder(CLASSIFIER, "gpt-neox", **LABELS),
+    "gemma3-classifier": decoder(CLASSIFIER, "gemma3", **LABELS),
+    # Torch's grouped product takes only rows of whole 16 bytes.
+    "mixtral-classifier": decoder(CLASSIFIER, "mixtral", intermediate_size=44, **LABELS),
+    "qwen3-reranker": decoder(CLASSIFIER, "qwen3", pad_token_id=36, num_labels=1),
+    "qwen3-base": decoder(transformers.AutoModelForCausalLM, "qwen3"),
+    "qwen3-embedder": decoder(transformers.AutoModel, "qwen3"),
+    "mistral-embedder": decoder(transformers.AutoModel, "mistral"),
 }
-ADAPTERS = {"lora-bert-classifier": "bert", "lora-distilbert-classifier": "distilbert-masked"}
+# name: (base, LoraConfig's fields)
+ADAPTERS: dict[str, tuple[str, Json]] = {
+    "lora-bert-classifier": ("bert", dict(target_modules=["query", "dense"])),
+    "lora-distilbert-classifier": ("distilbert-masked", dict(target_modules=["q_lin", "lin2"])),
+    "lora-bart-classifier": ("bart-base", dict(target_modules=["v_proj"], modules_to_save=["classification_head"])),
+    "lora-t5-classifier": ("t5-base", dict(target_modules=["q", "v"], modules_to_save=["classification_head"])),
+    "lora-qwen3-classifier": ("qwen3-base", dict(target_modules=["q_proj", "up_proj"])),
+}
 REAL = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "ms-marco": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 REAL_TEXTS = ["A pipe feeds the turbine.", "  Héllo, WORLD!\n日本語 🌊", "", STORY, STORY * 9]
 # Of a real model's embeddings, only so many values are kept.
@@ -61,13 +95,13 @@ def text(length: int) -> str:
 TEXTS = [text(1), text(9), "t7 t1 T9 t1 t8", text(33)]
 
 
-def save_tokenizer(folder: Path, has_segments: bool) -> None:
+def save_tokenizer(folder: Path, model_type: str) -> None:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{at}": at for at in range(VOCABULARY)}, "t0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    words.post_processor = tokenizers.processors.TemplateProcessing(
-        single="[ $A ]", pair="[ $A ] $B:1 ]:1", special_tokens=[("[", 2), ("]", 3)]
-    )
-    names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
+    # mBART has a language after its end token.
+    single, pair = ("$A ] [", "$A $B ] [") if model_type == "mbart" else ("[ $A ]", "[ $A ] $B:1 ]:1")
+    words.post_processor = tokenizers.processors.TemplateProcessing(single, pair, special_tokens=[("[", 2), ("]", 3)])
+    names = ["input_ids", "attention_mask"] + ["token_type_ids"] * (model_type == "bert")
     words.save(str(folder / "tokenizer.json"))
     settings = dict(tokenizer_class="TokenizersBackend", model_input_names=names, model_max_length=POSITIONS - 2)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | dict(pad_token="t36", sep_token="t3")))
@@ -87,9 +121,14 @@ def add_modules(name: str, folder: Path) -> None:
     elif name == "t5-encoder":
         dense = modules.Dense(20, 13, bias=False, activation_function=torch.nn.Identity())
         later, settings = [modules.Pooling(20, "cls"), dense, modules.Normalize()], dict(truncate_dim=12)
+    elif name == "qwen3-embedder":
+        later = [modules.Pooling(36, "lasttoken"), modules.Normalize()]
+        settings = dict(prompts={"query": "t8 t9 ", "passage": ""}, default_prompt_name="passage")
+    elif name == "mistral-embedder":
+        later, settings = [modules.Pooling(36, "weightedmean")], {}
     else:
         return
-    encoder = modules.Transformer(str(folder), max_seq_length=24)
+    encoder = modules.Transformer(str(folder), max_seq_length=36 if name == "mistral-embedder" else 24)
     SentenceTransformer(modules=[encoder, *later], **settings).save(str(folder), create_model_card=False)
 
 
@@ -97,7 +136,7 @@ def save_tiny(name: str, folder: Path) -> Json:
     kind, model_type, fields = TINY[name]
     config = transformers.AutoConfig.for_model(model_type, **fields)
     (kind.from_config if hasattr(kind, "from_config") else kind)(config).save_pretrained(folder)
-    save_tokenizer(folder, model_type == "bert")
+    save_tokenizer(folder, model_type)
     add_modules(name, folder)
 
     def named(pattern: str) -> list[tuple[str, Path]]:
@@ -144,24 +183,26 @@ def reranked(model: str, query: str, documents: list[str]) -> Json:
 
 def record_tiny(name: str, folder: Path) -> Json:
     saved = save_tiny(name, folder)
+    if name.endswith("-base"):
+        return saved | {"cases": []}
     if TINY[name][0] is not CLASSIFIER:
         cuts = "modules.json" in saved["files"]
         return saved | {"cases": embedded(str(folder), TEXTS + [text(200)] * cuts)}
-    ranking = reranked(str(folder), text(6), [*TEXTS, text(90)]) if name == "bert-reranker" else None
+    ranking = reranked(str(folder), text(6), [*TEXTS, text(90)]) if name.endswith("-reranker") else None
     return saved | {"ranking": ranking, "cases": classified(str(folder), folder)}
 
 
 def record_adapter(name: str, folder: Path) -> Json:
     base, own = folder / "base", folder / "adapter"
-    save_tiny(ADAPTERS[name], base)
-    targets = ["query", "dense"] if ADAPTERS[name] == "bert" else ["q_lin", "lin2"]
-    settings = peft.LoraConfig(task_type="SEQ_CLS", r=3, lora_alpha=2, target_modules=targets)
+    base_name, fields = ADAPTERS[name]
+    save_tiny(base_name, base)
+    settings = peft.LoraConfig(task_type="SEQ_CLS", r=3, lora_alpha=2, **fields)
     peft.get_peft_model(CLASSIFIER.from_pretrained(base, num_labels=4), settings).save_pretrained(own)
     config = json.loads((own / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
     config["target_modules"].sort()
     shapes = fill(own / "adapter_model.safetensors")
     merged = peft.PeftModel.from_pretrained(CLASSIFIER.from_pretrained(base, num_labels=4), own).merge_and_unload()
-    return {"base": ADAPTERS[name], "adapter_config": config, "shapes": shapes, "cases": classified(merged, base)}
+    return {"base": base_name, "adapter_config": config, "shapes": shapes, "cases": classified(merged, base)}
 
 
 def record_real(name: str) -> Json:

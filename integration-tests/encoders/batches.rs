@@ -19,6 +19,9 @@ fn a_vector_does_not_depend_on_its_batch() {
         ("mpnet-classifier", "--dtype bfloat16"),
         ("t5-encoder", "--quantize int8 --max-batch-prefill-tokens 7"),
         ("roberta-classifier", "--quantize int4 --num-shard 2"),
+        ("bart-classifier", "--max-batch-prefill-tokens 4000"),
+        ("t5-classifier", "--quantize int4 --num-shard 2"),
+        ("qwen3-embedder", "--quantize int8"),
     ] {
         let tiny = Tiny::encoder(name);
         let server = tiny.launch().flags(flags).start();
@@ -36,6 +39,10 @@ fn shards_and_other_kernels_give_the_recorded_answers() {
         ("bert-pooled", "--num-shard 2"),
         ("mpnet-classifier", "--num-shard 3"),
         ("t5-encoder", "--num-shard 2"),
+        ("bart-classifier", "--num-shard 2"),
+        ("mt5-reranker", "--num-shard 3"),
+        ("mixtral-classifier", "--num-shard 2"),
+        ("mbart-classifier", "--kernels reference"),
         ("bert-reranker", "--kernels reference"),
         ("bert-pooled", "--kernels portable"),
     ] {

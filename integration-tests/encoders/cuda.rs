@@ -11,6 +11,11 @@ fn encoders_match_transformers_on_one_gpu_and_two() {
         ("bert-reranker", "--num-shard 2", 2e-3),
         ("mpnet-classifier", "--batch-invariant", 2e-3),
         ("t5-encoder", "--num-shard 2", 2e-3),
+        ("bart-classifier", "--num-shard 2", 2e-3),
+        ("t5-classifier", "", 2e-3),
+        ("gemma3-classifier", "", 2e-3),
+        ("qwen3-embedder", "--dtype float16", 0.05),
+        ("mt5-reranker", "--dtype float16", 0.05),
         ("bert", "--dtype float16", 0.05),
         ("bert", "--dtype float16 --quantize int8", 0.2),
     ] {

@@ -52,8 +52,8 @@ fn early_files_of_sentence_transformers_read_like_the_present_ones() {
 
 #[test]
 fn a_hub_model_comes_with_its_modules_also_from_a_mirror_and_from_the_cache() {
-    let tiny = Tiny::encoder("bert-pooled");
-    for lacks_api in [false, true] {
+    for (name, lacks_api) in [("bert-pooled", false), ("bert-pooled", true), ("qwen3-embedder", false)] {
+        let tiny = Tiny::encoder(name);
         let hub = MockHub::start();
         hub.push("team/embedder", "main", tiny.folder());
         hub.state().lacks_api = lacks_api;

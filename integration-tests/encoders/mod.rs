@@ -1,7 +1,9 @@
-//! Models that have only an encoder, against what `record_encoders.py` recorded.
+//! Models that classify or embed, against what `record_encoders.py` recorded.
 
 mod batches;
 mod cuda;
+mod fields;
+mod heads;
 mod loading;
 mod routes;
 mod settings;
@@ -44,6 +46,25 @@ fn each_family_classifies_as_the_pipeline_does() {
 }
 
 #[test]
+fn an_encoder_decoder_classifies_as_the_pipeline_does() {
+    for name in ["bart-classifier", "mbart-classifier", "t5-classifier", "mt5-reranker"] {
+        let tiny = Tiny::encoder(name);
+        let server = tiny.launch().start();
+        assert_recorded(&server, &tiny.recording, FLOAT32);
+        assert!(!server.start_log.contains("not used"), "{}", server.start_log);
+    }
+}
+
+#[test]
+fn a_decoder_classifies_and_embeds_as_the_libraries_do() {
+    let classifiers = ["llama", "gpt2", "gpt-neox", "gemma3", "mixtral"].map(|family| format!("{family}-classifier"));
+    for name in classifiers.iter().map(String::as_str).chain(["qwen3-reranker", "qwen3-embedder", "mistral-embedder"]) {
+        let tiny = Tiny::encoder(name);
+        assert_recorded(&tiny.launch().start(), &tiny.recording, FLOAT32);
+    }
+}
+
+#[test]
 fn each_family_embeds_as_sentence_transformers_does() {
     for name in ["bert", "bert-pooled", "distilbert-masked", "xlm-roberta-masked", "t5-encoder", "mt5-encoder"] {
         let tiny = Tiny::encoder(name);
@@ -53,9 +74,11 @@ fn each_family_embeds_as_sentence_transformers_does() {
 
 #[test]
 fn an_adapter_brings_its_own_classifier() {
-    for name in ["lora-bert-classifier", "lora-distilbert-classifier"] {
-        let (adapter, _base) = Tiny::adapter(name);
-        assert_recorded(&adapter.launch().start(), &adapter.recording, FLOAT32);
+    for family in ["bert", "distilbert", "bart", "t5", "qwen3"] {
+        let (adapter, _base) = Tiny::adapter(&format!("lora-{family}-classifier"));
+        let server = adapter.launch().start();
+        assert_recorded(&server, &adapter.recording, FLOAT32);
+        assert!(!server.start_log.contains("not used"), "{}", server.start_log);
     }
 }
 

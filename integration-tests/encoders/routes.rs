@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::words;
 use crate::support::{Server, Tiny, assert_mentions, column, list, with};
 
-fn vectors(server: &Server, body: Value) -> Vec<Vec<f32>> {
+pub(super) fn vectors(server: &Server, body: Value) -> Vec<Vec<f32>> {
     serde_json::from_value(column(list(&server.json("/v1/embeddings", &body)["data"]), "/embedding").into()).unwrap()
 }
 
@@ -17,7 +17,7 @@ fn from_base64(text: &str) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_refused(server: &Server, route: &str, body: Value, words: &[&str]) {
+pub(super) fn assert_refused(server: &Server, route: &str, body: Value, words: &[&str]) {
     let reply = server.post(route, &body);
     assert!(reply.status().is_client_error(), "{route} answered {} to {:.200}", reply.status(), body.to_string());
     assert_mentions(&reply.text().unwrap(), words);

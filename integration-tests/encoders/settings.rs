@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use super::{FLOAT32, assert_recorded, predict, words};
 use crate::cuda::assert_near;
-use crate::support::{MockHub, Server, Tiny, assert_mentions};
+use crate::support::{Server, Tiny, assert_mentions};
 
 fn ask(server: &Server, inputs: Value) -> Value {
     predict(server, &json!({"inputs": inputs, "parameters": {"top_k": null, "truncation": true}}))
 }
 
-fn modules(modules: &[(&str, &str)]) -> String {
+pub(super) fn modules(modules: &[(&str, &str)]) -> String {
     let module =
         |(path, class): &(&str, &str)| json!({"path": path, "type": format!("sentence_transformers.models.{class}")});
     Value::from_iter(modules.iter().map(module)).to_string()
@@ -34,7 +34,7 @@ fn a_head_is_inferred_aloud_and_never_for_an_unknown_class() {
 }
 
 #[test]
-fn a_decoder_needs_neither_a_sound_pair_template_nor_sound_modules() {
+fn a_decoder_generates_without_a_sound_pair_template_and_beside_modules_that_pool_nothing() {
     let tiny = Tiny::new("llama");
     let part = |kind: &str, id: &str| json!({kind: {"id": id, "type_id": 0}});
     let pair = [part("Sequence", "A"), part("SpecialToken", "[SEP]"), part("Sequence", "B")];
@@ -46,9 +46,7 @@ fn a_decoder_needs_neither_a_sound_pair_template_nor_sound_modules() {
     assert!(!server.start_log.contains("panic"), "{}", server.start_log);
 
     tiny.write("modules.json", "{");
-    let hub = MockHub::start();
-    hub.push("team/decoder", "main", tiny.folder());
-    tiny.assert_served_by(&hub.launch("team/decoder").start());
+    assert_mentions(&tiny.launch().refusal(), &["modules.json"]);
 }
 
 #[test]

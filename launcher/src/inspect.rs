@@ -22,7 +22,7 @@ struct Report {
     sha: Option<String>,
     architecture: &'static str,
     task: &'static str,
-    /// How a model that has only an encoder makes its output, and how many values that has.
+    /// How a model that classifies or embeds makes its output, and how many values that has.
     readout: Option<String>,
     dimensions: Option<usize>,
     labels: Vec<String>,
@@ -85,7 +85,7 @@ impl Report {
             dimensions: if let Task::Embed(embedder) = &task { Some(embedder.dimensions) } else { None },
             labels: if let Task::Classify(classifier) = &task { classifier.labels.clone() } else { Vec::new() },
             max_input_tokens: validator.limits.input_tokens,
-            decoder: shapes.pop_if(|_| task.generates()),
+            decoder: shapes.pop_if(|_| model.has_decoder()),
             encoder: shapes.pop(),
             vocabulary: if task.generates() { model.output_vocabulary() } else { model.input_vocabulary() },
             readout: output.map(|output| output.recipe),
@@ -107,7 +107,7 @@ impl Report {
         let memory = self.memory.iter().map(|Memory { dtype, weight_bytes, cache_bytes_per_token }| {
             let [weights, cache] = [weight_bytes, cache_bytes_per_token].map(|&bytes| HumanBytes(bytes as u64));
             let cache =
-                if self.decoder.is_some() { format!(", and {cache} of cache for each token") } else { String::new() };
+                if self.readout.is_none() { format!(", and {cache} of cache for each token") } else { String::new() };
             format!("{dtype:8}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
         let rows: [(&str, Vec<String>); 16] = [

@@ -10,7 +10,7 @@ use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::purpose::{follow_saved_head, read_config};
+use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
 use crate::spec::{CachePlan, FeedForward, Head, Heads, MatrixSlot, ModelSpec, Part, Rotary};
 use crate::{WeightFiles, families};
@@ -57,6 +57,7 @@ impl Model {
         if head_notes.is_some() || vocabulary.is_some() {
             spec = families::describe(&config)?.1;
         }
+        require_classifier(&spec, &checkpoint, adapter.as_ref())?;
         let mut pools_prompt = true;
         if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
             let readout;
@@ -65,6 +66,11 @@ impl Model {
         }
         let mut resolved =
             resolve(&spec, &checkpoint, adapter.as_ref()).map_err(|error| blame_nulls(&config, error))?;
+        if spec.network.head.readout().is_some() {
+            // The base of a classifier or an embedder may have been saved to generate.
+            resolved.unused.retain(|name| !name.ends_with("embed_out.weight") && !name.ends_with("final_logits_bias"));
+        }
+        check_unused(&config, &spec, &checkpoint, &resolved.unused)?;
         resolved.fallbacks.extend(head_notes.into_iter().flatten().chain(config.nulls()));
         let first_twin = |(index, name): (usize, &String)| {
             let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
@@ -146,6 +152,11 @@ impl Model {
     /// Whether it is an encoder-decoder.
     pub fn has_encoder(&self) -> bool {
         self.spec.network.encoder.is_some()
+    }
+
+    /// Whether it has a decoder, which it may generate, classify or embed with.
+    pub fn has_decoder(&self) -> bool {
+        self.spec.has_decoder()
     }
 
     /// The encoder's and the decoder's, of those that it has.
@@ -254,7 +265,7 @@ impl Model {
     }
 
     /// Positions, routers and readouts are small and stay floats. The head keeps eight bits, since nothing averages out its
-    /// errors, and so do the words of a model that has only an encoder.
+    /// errors, and so do the words of a model that has none.
     pub(crate) fn bits_of(&self, slot: &MatrixSlot) -> Option<Bits> {
         let (quantization, network) = (self.quantization?, &self.spec.network);
         let is = |other: &MatrixSlot| other.parts[0].name == slot.parts[0].name;
@@ -264,7 +275,8 @@ impl Model {
                 || stack.embedding.segments.as_ref().is_some_and(is)
                 || bodies.any(|body| matches!(body, FeedForward::Mixture(it) if is(&it.router.weights)))
         });
-        let keeps_eight = self.is_head(slot) || self.head().is_none() && is(&network.main.embedding.tokens);
+        let keeps_eight =
+            self.is_head(slot) || self.head().is_none() && network.stacks().any(|stack| is(&stack.embedding.tokens));
         let bits = if keeps_eight || quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four };
         (!is_small && !self.reads_out(slot)).then_some(bits)
     }
@@ -274,12 +286,12 @@ impl Model {
         self.spec.network.head.tokens().map(|head| &head.weights)
     }
 
-    /// Whether the slot is in a layer of a model that has only an encoder, and no such outliers as T5's.
+    /// Whether the slot is in a layer of a model that has only an encoder, and no such outliers as T5's or a decoder's.
     pub(crate) fn is_even_layer(&self, slot: &MatrixSlot) -> bool {
         let embedding = &self.spec.network.main.embedding;
         let positions = embedding.positions.iter().map(|positions| &positions.table);
         let is_table = positions.chain(&embedding.segments).chain([&embedding.tokens]).any(|table| table == slot);
-        self.head().is_none() && !self.spec.overflows_float16 && !is_table && !self.reads_out(slot)
+        !self.has_decoder() && !self.spec.overflows_float16 && !is_table && !self.reads_out(slot)
     }
 
     fn reads_out(&self, slot: &MatrixSlot) -> bool {

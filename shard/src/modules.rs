@@ -10,10 +10,10 @@ use serde::Deserialize;
 use crate::WeightFiles;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::families::{Sides, sides};
 use crate::spec::{Linear, MatrixSlot, Pooling, Readout, Stage, TANH, VectorSlot};
 
-const SERVED: &str = "It implements one Transformer, then Pooling, then Dense, LayerNorm, Normalize and Dropout.";
+const SERVED: &str = "It implements one Transformer, then Pooling, then Dense, LayerNorm, Normalize and Dropout. \
+                      To serve the model without its modules, remove modules.json.";
 /// That of torch's `LayerNorm`.
 const EPS: f32 = 1e-5;
 
@@ -52,11 +52,10 @@ impl Modules {
         "sentence_xlm-roberta_config.json",
     ];
 
-    /// Those that `folder` lists, if it does. Beside a decoder, the list means nothing.
+    /// Those that `folder` lists, if it does.
     pub fn read(folder: &Path) -> Result<Option<Self>, LoadError> {
         let file = folder.join(Self::FILE);
-        let is_decoder = |config: Config| config.peek("model_type").is_some() && sides(&config) == Sides::Decoder;
-        if file.symlink_metadata().is_err() || Config::read(&folder.join("config.json")).is_ok_and(is_decoder) {
+        if file.symlink_metadata().is_err() {
             return Ok(None);
         }
         let modules: Vec<Module> = read_json(&file)?;

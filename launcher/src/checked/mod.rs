@@ -30,6 +30,7 @@ pub enum Need {
 pub enum Kind {
     Decoder,
     EncoderDecoder,
+    /// It classifies or embeds, with whichever stacks it has.
     Encoder,
 }
 
@@ -37,8 +38,8 @@ impl Kind {
     /// It refuses a config that no weights could make up for.
     pub fn of(source: &Source) -> Result<Self, LoadError> {
         Ok(match Model::check_config(&source.folders())? {
+            _ if Model::pools(&source.folders())? => Self::Encoder,
             true => Self::EncoderDecoder,
-            false if Model::only_encodes(&source.folders())? => Self::Encoder,
             false => Self::Decoder,
         })
     }
@@ -47,7 +48,7 @@ impl Kind {
         match self {
             Self::Decoder => "a decoder",
             Self::EncoderDecoder => "an encoder-decoder",
-            Self::Encoder => "an encoder",
+            Self::Encoder => "a classifier or an embedder",
         }
     }
 }

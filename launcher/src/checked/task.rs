@@ -1,4 +1,4 @@
-//! What the router must know of a model that has only an encoder, from the files that transformers and
+//! What the router must know of a model that classifies or embeds, from the files that transformers and
 //! sentence-transformers would take it from.
 
 use std::collections::BTreeMap;
@@ -11,6 +11,9 @@ use penstock_shard::{Model, Modules, Output};
 use penstock_source::Source;
 use serde::Deserialize;
 use serde_json::Value;
+
+/// A passage is read whole in one step, so a decoder's long context is used past this only if a flag asks for it.
+const USUAL_MOST_TOKENS: usize = 8192;
 
 /// Of config.json.
 #[derive(Default, Deserialize)]
@@ -35,6 +38,7 @@ struct EncoderSettings {
     max_seq_length: Option<usize>,
     do_lower_case: Option<bool>,
     module_output_name: Option<String>,
+    modality_config: Option<BTreeMap<String, Value>>,
     processing_kwargs: Option<BTreeMap<String, Value>>,
     /// What the tokenizer is loaded with, under its older and its newer name.
     tokenizer_args: Option<Value>,
@@ -66,12 +70,24 @@ pub fn task(
             format!("{} has `processing_kwargs`, which Penstock does not implement", Modules::ENCODER_SETTINGS[0]);
         return Err(LoadError::new(cause, "Remove the field. `max_seq_length` there sets where a text is cut."));
     }
+    if encoder.modality_config.is_some_and(|modalities| modalities.contains_key("message")) {
+        return Err(LoadError::new(
+            format!(
+                "`modality_config` in {} has `message`, so sentence-transformers puts each text through the chat \
+                 template, which Penstock does not implement",
+                Modules::ENCODER_SETTINGS[0]
+            ),
+            "Remove `message` there, and send each text as the template would render it.",
+        ));
+    }
+    tokenizer.frame_passages_with_language();
     if encoder.do_lower_case == Some(true) {
         tokenizer.lower_case()?;
     }
     let given = encoder.tokenizer_args.or(encoder.processor_kwargs).and_then(|it| it["model_max_length"].as_f64());
     let length = given.filter(|&length| length < 1e9).map(|length| length as usize).or(encoder.max_seq_length);
     let length = length.filter(|&length| length > 0).or(tokenizer_length).into_iter().chain(model.positions()).min();
+    let limit = length.map(|length| if model.has_decoder() { length.min(USUAL_MOST_TOKENS) } else { length });
 
     let by_name = settings.prompts.take().into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
     let prompts = Prompts { by_name: by_name.collect(), default: settings.default_prompt_name.take() };
@@ -81,17 +97,18 @@ pub fn task(
     }
     if output.classifies {
         let folder = source.folder_with(|folder| folder.join("config.json").exists());
-        return Ok((Task::Classify(classifier(folder, &output, settings, prompts)?), length));
+        return Ok((Task::Classify(classifier(folder, &output, settings, prompts)?), limit));
     }
     let dimensions = settings.truncate_dim.map_or(output.len, |count| count.clamp(1, output.len));
     let embedder = Embedder {
         dimensions,
+        normalizes: output.is_normalized,
         is_normalized: output.is_normalized && dimensions == output.len,
         length: length.filter(|_| output.modules_folder.is_some()),
         prompts,
         pools_prompt: output.pools_prompt,
     };
-    Ok((Task::Embed(embedder), length))
+    Ok((Task::Embed(embedder), limit))
 }
 
 fn classifier(folder: &Path, output: &Output, settings: Settings, prompts: Prompts) -> Result<Classifier, LoadError> {
@@ -123,5 +140,6 @@ fn classifier(folder: &Path, output: &Output, settings: Settings, prompts: Promp
         }
         _ => Squash::Sigmoid,
     };
-    Ok(Classifier { labels: (0..output.len).map(label).collect::<Result<_, _>>()?, squash, rerank_squash, prompts })
+    let labels = (0..output.len).map(label).collect::<Result<_, _>>()?;
+    Ok(Classifier { labels, squash, rerank_squash, prompts, end_token: output.end_token })
 }

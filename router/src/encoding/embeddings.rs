@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Item, Reading, Truncation};
+use super::fields::{Side, refuse_padding, supported, truncation};
+use super::{Item, Reading};
 use crate::Service;
 use crate::error::Error;
 use crate::http::Body;
@@ -27,11 +28,20 @@ struct EmbeddingsBody {
     /// Keep only this many first values. A model's unit vectors are scaled to unit length again.
     dimensions: Option<usize>,
     /// Whether a text that is too long is cut or refused. Without it, only a sentence-transformers model cuts.
+    #[serde(alias = "truncation")]
     truncate: Option<bool>,
     /// Cut to this many tokens, or with -1 to what fits.
     truncate_prompt_tokens: Option<i64>,
     /// One of the prompts in the model's config_sentence_transformers.json.
     prompt_name: Option<String>,
+    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    #[serde(alias = "truncation_side")]
+    truncation_direction: Option<Side>,
+    /// Whether each vector is scaled to unit length. Without it, the model decides.
+    #[serde(alias = "use_activation", alias = "normalized")]
+    normalize: Option<bool>,
+    #[schema(ignore)]
+    padding: Option<Value>,
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -83,11 +93,13 @@ impl InputUsage {
 ))]
 pub(super) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
     service.embedder()?;
-    // The braces drop the parsed JSON, which may be many times the size of its text, before the wait.
-    let body: EmbeddingsBody = { body }.parse()?;
+    // This drops the parsed JSON, which may be many times the size of its text, before the wait.
+    let body: EmbeddingsBody = supported(body)?.parse()?;
+    refuse_padding(body.padding.as_ref())?;
+    let cuts_start = body.truncation_direction.map(Side::is_start);
     let truncation = truncation(body.truncate, body.truncate_prompt_tokens);
-    let reading = Reading { truncation, prompt_name: body.prompt_name, ..Reading::new("input") };
-    let encoded = service.embed(items(body.input)?, reading, body.dimensions).await?;
+    let reading = Reading { truncation, cuts_start, prompt_name: body.prompt_name, ..Reading::new("input") };
+    let encoded = service.embed(items(body.input)?, reading, body.dimensions, body.normalize).await?;
 
     let (headers, usage) = (encoded.headers(), InputUsage::of(encoded.tokens));
     let embedding = move |(index, values): (usize, Vec<f32>)| {
@@ -107,15 +119,6 @@ pub(super) async fn embeddings(State(service): State<Arc<Service>>, body: Body) 
         (headers, Json(Embeddings { object: "list", data, model, usage })).into_response()
     });
     Ok(reply.await.or(Err(Error::Incomplete))?)
-}
-
-/// From Text Embeddings Inference's field, and vLLM's.
-pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
-    match tokens {
-        None => Truncation::asked(truncate),
-        Some(-1) => Truncation::ToFit,
-        Some(count) => Truncation::To("truncate_prompt_tokens", count.try_into().unwrap_or(0)),
-    }
 }
 
 fn items(input: Value) -> Result<Vec<Item>, Error> {

@@ -1,6 +1,7 @@
-//! What a model that has only an encoder does: classify, embed and rerank.
+//! What a model that does not generate does: classify, embed and rerank.
 
 mod embeddings;
+mod fields;
 mod passages;
 mod pipeline;
 mod rerank;

@@ -74,6 +74,7 @@ impl Reading {
     /// It tokenizes, so it belongs on a thread that may block.
     pub(super) fn passages(&self, validator: &Validator, task: &Task, items: Vec<Item>) -> Result<Passages, Error> {
         let embedder = if let Task::Embed(embedder) = task { Some(embedder) } else { None };
+        let end_token = if let Task::Classify(classifier) = task { classifier.end_token } else { None };
         let most = validator.limits.input_tokens;
         let (limit, cuts) = match self.truncation {
             // Under a lower limit than the model's own, a cut would not give sentence-transformers' answer.
@@ -95,6 +96,9 @@ impl Reading {
             let unpooled = if matches!(item, Item::Tokens(_)) { 0 } else { unpooled };
             let (passage, is_cut) = reader.read(item, self.field, &place)?;
             within(&place, &passage.tokens, validator.model.input_vocabulary)?;
+            if let Some(end) = end_token.filter(|end| !passage.tokens.contains(end)) {
+                return Err(lacks_end(&place, end));
+            }
             read.passages.push(Passage { unpooled, ..passage });
             read.truncated += usize::from(is_cut);
         }
@@ -160,6 +164,14 @@ impl Reader<'_> {
             _ => Ok((passage, length > limit)),
         }
     }
+}
+
+fn lacks_end(place: &str, end: Token) -> Error {
+    let reason = format!(
+        "must have the end token {end} (config.json's `eos_token_id`), where this classifier reads, and the tokenizer \
+         does not add it. End the text with it, or serve the model with the tokenizer that it was trained with"
+    );
+    Error::invalid(place, reason)
 }
 
 /// Ids from another tokenizer would give vectors that look right and mean nothing.

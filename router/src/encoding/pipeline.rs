@@ -9,12 +9,17 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::service::normalize;
+use super::fields::{Side, squash, supported, truncation};
 use super::{Encoded, Item, Reading, Squash, Task, Truncation};
 use crate::Service;
 use crate::error::{Error, require};
 use crate::http::Body;
-use crate::tgi::Refusal;
+use crate::tgi::{Refusal, gather_parameters};
+
+/// TEI's and vLLM's fields beside `inputs` whose names, unlike `truncate` or `dimensions`, are not those of a record's own
+/// columns.
+const BESIDE_INPUTS: [&str; 5] =
+    ["add_special_tokens", "raw_scores", "truncate_prompt_tokens", "truncation_side", "use_activation"];
 
 #[derive(Deserialize, ToSchema)]
 struct PredictBody {
@@ -39,24 +44,23 @@ struct Parameters {
     /// Cut to this many tokens.
     max_length: Option<usize>,
     /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    #[serde(alias = "truncation_side")]
     truncation_direction: Option<Side>,
     /// Keep only this many of an embedding's first values.
     dimensions: Option<usize>,
     /// One of the model's prompts.
     prompt_name: Option<String>,
-    /// Scale each embedding to unit length, if the model does not.
-    #[serde(alias = "normalize_embeddings")]
+    /// Whether each embedding is scaled to unit length. Without it, the model decides.
     normalize: Option<bool>,
-    add_special_tokens: Option<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-enum Side {
-    #[serde(alias = "Left")]
-    Left,
-    #[serde(alias = "Right")]
-    Right,
+    /// As in sentence-transformers, where false leaves it to the model.
+    normalize_embeddings: Option<bool>,
+    /// True asks for logits.
+    raw_scores: Option<bool>,
+    /// False asks for logits, or for embeddings that are not normalized.
+    #[serde(alias = "activation")]
+    use_activation: Option<bool>,
+    /// Cut to this many tokens, or with -1 to what fits.
+    truncate_prompt_tokens: Option<i64>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -84,7 +88,12 @@ pub(crate) enum Answer {
     Refusal,
 ))]
 pub(super) async fn predict(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
-    let (answer, encoded) = answer(&service, body, false).await?;
+    let is_keyed = body.first_on(&["inputs"]).is_none();
+    let mut fields = body.into_fields();
+    if !is_keyed {
+        gather_parameters(&mut fields);
+    }
+    let (answer, encoded) = answer(&service, fields.into(), false).await?;
     Ok((encoded.headers(), Json(answer)).into_response())
 }
 
@@ -99,7 +108,7 @@ async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(
         return Err(service.task().refusal("classify or embed it"));
     }
     body.require_objects(&["parameters"])?;
-    let PredictBody { inputs, parameters } = body.or_text_under("inputs", service.input_key.as_deref())?.parse()?;
+    let PredictBody { inputs, parameters } = read(body.or_text_under("inputs", service.input_key.as_deref())?)?;
     let (parameters, is_list, is_text) = (parameters.unwrap_or_default(), inputs.is_array(), inputs.is_string());
     let items = match inputs {
         Value::Array(list) => list.into_iter().map(item).collect::<Result<_, _>>()?,
@@ -107,14 +116,17 @@ async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(
     };
     let reading = parameters.reading(waits_for_room)?;
     let Task::Classify(classifier) = service.task() else {
-        let mut encoded = service.embed(items, reading, parameters.dimensions).await?;
+        let unit_length =
+            parameters.normalize.or(parameters.use_activation).or(parameters.normalize_embeddings.filter(|&it| it));
+        let mut encoded = service.embed(items, reading, parameters.dimensions, unit_length).await?;
         let mut vectors = std::mem::take(&mut encoded.vectors);
-        vectors.iter_mut().filter(|_| parameters.normalize == Some(true)).for_each(|vector| normalize(vector));
         return Ok((if is_list { Answer::Embeddings(vectors) } else { Answer::Embedding(vectors.remove(0)) }, encoded));
     };
 
     require("top_k", parameters.top_k.flatten(), "at least 1", |count| count >= 1)?;
-    let mut encoded = service.classify(items, reading, parameters.function_to_apply).await?;
+    let own_squash = parameters.function_to_apply.unwrap_or(classifier.squash);
+    let squash = squash(parameters.raw_scores, parameters.use_activation, own_squash, classifier.labels.len());
+    let mut encoded = service.classify(items, reading, squash).await?;
     let is_unranked = parameters.top_k.is_none() && parameters.return_all_scores == Some(true);
     let labelled = |scores: Vec<f32>| {
         let mut order: Vec<usize> = (0..scores.len()).collect();
@@ -134,11 +146,20 @@ async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(
     Ok((answer, encoded))
 }
 
+fn read(body: Body) -> Result<PredictBody, Error> {
+    let mut fields = body.into_fields();
+    for name in BESIDE_INPUTS {
+        if let Some(value) = fields.remove(name).filter(|value| !value.is_null()) {
+            fields.entry("parameters").or_insert(Value::Null)[name] = value;
+        }
+    }
+    let body = Body::from(fields);
+    body.section("parameters")?.map(supported).transpose()?;
+    body.parse()
+}
+
 impl Parameters {
     fn reading(&self, waits_for_room: bool) -> Result<Reading, Error> {
-        if self.add_special_tokens == Some(false) {
-            return Err(Error::unsupported("add_special_tokens"));
-        }
         let cuts = match &self.truncation {
             None => None,
             Some(Value::Bool(cuts)) => Some(*cuts),
@@ -146,8 +167,9 @@ impl Parameters {
             Some(_) => return Err(Error::invalid("truncation", "must be true, false or \"longest_first\"")),
         };
         let length = self.max_length.filter(|_| cuts != Some(false));
-        let truncation = length.map_or(Truncation::asked(cuts), |count| Truncation::To("max_length", count));
-        let cuts_start = self.truncation_direction.map(|side| side == Side::Left);
+        let truncation =
+            length.map_or(truncation(cuts, self.truncate_prompt_tokens), |count| Truncation::To("max_length", count));
+        let cuts_start = self.truncation_direction.map(Side::is_start);
         Ok(Reading { field: "inputs", truncation, cuts_start, prompt_name: self.prompt_name.clone(), waits_for_room })
     }
 }

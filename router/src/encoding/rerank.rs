@@ -6,17 +6,15 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::embeddings::{InputUsage, truncation};
+use super::embeddings::InputUsage;
+use super::fields::{Side, refuse_padding, squash, supported, truncation};
 use super::{Item, Reading, Task};
 use crate::Service;
-use crate::error::Error;
 use crate::http::{Body, TextOr, fresh_id};
 use crate::openai::Refusal;
-
-/// Cohere's ways to read a document in parts.
-const UNSUPPORTED: [&str; 3] = ["rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"];
 
 #[derive(Deserialize, ToSchema)]
 struct RerankBody {
@@ -25,13 +23,28 @@ struct RerankBody {
     /// Any name is answered by the one model that the server has.
     model: Option<String>,
     /// Answer with only this many of the best. 0 is all.
+    #[serde(alias = "top_k")]
     top_n: Option<usize>,
     /// Whether each result repeats its document. It does unless this is false.
+    #[serde(alias = "return_text")]
     return_documents: Option<bool>,
     /// False refuses a query and a document that are too long together. Otherwise the longer is cut.
+    #[serde(alias = "truncation")]
     truncate: Option<bool>,
     /// Cut each pair to this many tokens.
     truncate_prompt_tokens: Option<i64>,
+    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    #[serde(alias = "truncation_side")]
+    truncation_direction: Option<Side>,
+    /// True asks for logits, and false for their sigmoids. Without it, the model decides.
+    raw_scores: Option<bool>,
+    /// False asks for logits.
+    #[serde(alias = "activation")]
+    use_activation: Option<bool>,
+    /// One of the model's prompts, to go before the query.
+    prompt_name: Option<String>,
+    #[schema(ignore)]
+    padding: Option<Value>,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -62,20 +75,21 @@ struct Ranked {
     Refusal,
 ))]
 pub(super) async fn rerank(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Refusal> {
-    let squash = match service.task() {
+    let own_squash = match service.task() {
         Task::Classify(classifier) if classifier.labels.len() == 1 => classifier.rerank_squash,
         other => return Err(other.refusal("rerank it, which takes a cross-encoder with one label").into()),
     };
-    if let Some(field) = body.first_on(&UNSUPPORTED) {
-        return Err(Error::unsupported(field).into());
-    }
-    // The braces drop the parsed JSON, which may be many times the size of its text, before the wait.
-    let body: RerankBody = { body }.parse()?;
+    // This drops the parsed JSON, which may be many times the size of its text, before the wait.
+    let body: RerankBody = supported(body)?.parse()?;
+    refuse_padding(body.padding.as_ref())?;
     let text = |(TextOr::Text(text) | TextOr::Other(RerankDocument { text }))| text;
     let (query, texts): (Arc<str>, Vec<_>) = (body.query.into(), body.documents.into_iter().map(text).collect());
     let pairs = texts.iter().map(|text| Item::Pair(query.clone(), text.clone())).collect();
     let truncation = truncation(body.truncate.or(Some(true)), body.truncate_prompt_tokens);
-    let encoded = service.classify(pairs, Reading { truncation, ..Reading::new("documents") }, Some(squash)).await?;
+    let cuts_start = body.truncation_direction.map(Side::is_start);
+    let reading = Reading { truncation, cuts_start, prompt_name: body.prompt_name, ..Reading::new("documents") };
+    let squash = squash(body.raw_scores, body.use_activation, own_squash, 1);
+    let encoded = service.classify(pairs, reading, squash).await?;
 
     let ranked = |(index, (text, scores)): (usize, (String, &Vec<f32>))| {
         let document = (body.return_documents != Some(false)).then_some(RerankDocument { text });

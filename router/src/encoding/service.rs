@@ -41,32 +41,31 @@ impl Service {
         }
     }
 
-    /// Scores in the order of the classifier's labels. Without a `squash`, they are those of transformers' pipeline.
-    pub(crate) async fn classify(
-        &self,
-        items: Vec<Item>,
-        reading: Reading,
-        squash: Option<Squash>,
-    ) -> Result<Encoded, Error> {
-        let squash = squash.unwrap_or(self.classifier()?.squash);
+    /// Scores in the order of the classifier's labels.
+    pub(crate) async fn classify(&self, items: Vec<Item>, reading: Reading, squash: Squash) -> Result<Encoded, Error> {
         let mut encoded = self.encode(items, reading).await?;
         encoded.vectors.iter_mut().for_each(|logits| squash.apply(logits));
         Ok(encoded)
     }
 
-    /// Unit vectors that are cut to fewer `dimensions` are scaled to unit length again.
+    /// Unit vectors that are cut to fewer `dimensions` are scaled to unit length again. `unit_length` overrules the
+    /// model's own choice.
     pub(crate) async fn embed(
         &self,
         items: Vec<Item>,
         reading: Reading,
         dimensions: Option<usize>,
+        unit_length: Option<bool>,
     ) -> Result<Encoded, Error> {
-        let &Embedder { dimensions: most, is_normalized, .. } = self.embedder()?;
+        let &Embedder { dimensions: most, normalizes, is_normalized, .. } = self.embedder()?;
         require("dimensions", dimensions, format!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
         let (mut encoded, dimensions) = (self.encode(items, reading).await?, dimensions.unwrap_or(most));
         for vector in &mut encoded.vectors {
+            if normalizes && unit_length != Some(false) {
+                normalize(vector);
+            }
             vector.truncate(dimensions);
-            if is_normalized && dimensions < most {
+            if unit_length.unwrap_or(is_normalized && dimensions < most) {
                 normalize(vector);
             }
         }
@@ -95,7 +94,7 @@ impl Service {
     }
 }
 
-pub(super) fn normalize(vector: &mut [f32]) {
+fn normalize(vector: &mut [f32]) {
     let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
     vector.iter_mut().for_each(|value| *value /= length);
 }

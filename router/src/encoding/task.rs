@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use penstock_protocol::Token;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -24,12 +25,16 @@ pub struct Classifier {
     /// What sentence-transformers' `CrossEncoder` does.
     pub rerank_squash: Squash,
     pub prompts: Prompts,
+    /// A token that each passage must have, since the head reads the model's output there.
+    pub end_token: Option<Token>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Embedder {
     /// The model's output is cut to so many.
     pub dimensions: usize,
+    /// Whether the model ends by scaling its output to unit length, which the shards leave undone.
+    pub normalizes: bool,
     /// Whether its vectors have unit length.
     pub is_normalized: bool,
     /// Where sentence-transformers cuts a text, if the model was saved for that library.

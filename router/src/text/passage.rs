@@ -24,10 +24,16 @@ impl Pairing {
         [FIRST, SECOND].iter().all(has_once).then(|| Self(framed.get_ids().iter().copied().zip(segments).collect()))
     }
 
-    /// The first text in its `frame`, then the second, which ends as the first does. RoBERTa's also starts so.
+    /// The first text in its `frame`, then the second, which ends as the first does. RoBERTa's also starts so. In a
+    /// frame without an end, such as Llama's, the second starts as the first does.
     pub(super) fn from_frame(Frame { before, after }: &Frame, doubles_separator: bool) -> Self {
         let first = [before, &[FIRST][..], after].concat().into_iter().map(|token| (token, 0));
-        let second = [if doubles_separator { &after[..] } else { &[] }, &[SECOND], after].concat();
+        let between = match after.is_empty() {
+            true => &before[..],
+            false if doubles_separator => after,
+            false => &[],
+        };
+        let second = [between, &[SECOND], after].concat();
         Self(first.chain(second.into_iter().map(|token| (token, u8::from(!doubles_separator)))).collect())
     }
 
@@ -38,6 +44,15 @@ impl Pairing {
 }
 
 impl Tokenizer {
+    /// Puts the source language into the frame, if the tokenizer has one, as mBART's does. The texts of a pair then share
+    /// one frame.
+    pub fn frame_passages_with_language(&mut self) {
+        let languages = self.languages.as_ref();
+        let Some(frame) = languages.and_then(|it| it.source_frame(it.default_source.as_ref()?).ok()) else { return };
+        let tokens = [&frame.before, &[FIRST, SECOND][..], &frame.after].concat();
+        (self.frame, self.pairing) = (frame, Pairing(tokens.into_iter().map(|token| (token, 0)).collect()));
+    }
+
     /// What is inside the frame, if `tokens` have it.
     pub(crate) fn unframed<'a>(&self, tokens: &'a [Token]) -> Option<&'a [Token]> {
         tokens.strip_prefix(&self.frame.before[..])?.strip_suffix(&self.frame.after[..])

@@ -1,10 +1,13 @@
 use penstock_kernels::{Mask, Norm};
+use serde_json::json;
 
+use super::classes::{CLASSIFIER, is_saved_as};
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
-    Absent, CrossAttention, Embedding, MatrixSlot, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot,
-    Wiring,
+    Absent, CrossAttention, DecoderStart, Embedding, MatrixSlot, ModelSpec, Part, Positions, SelfAttention, Sublayer,
+    VectorSlot, Wiring,
 };
 
 /// No config field sets it.
@@ -13,12 +16,22 @@ const EPS: f32 = 1e-5;
 const OFFSET: usize = 2;
 
 pub(super) fn bart(config: &Config) -> ModelSpec {
-    with_logit_bias(both_sides(config, |side| side.learned_positions(side.stack())))
+    let spec = both_sides(config, |side| side.learned_positions(side.stack()));
+    with_head(config, spec, || DecoderStart::Token(config.or("decoder_start_token_id", 2)))
 }
 
 /// mBART is BART with its norms before the sublayers.
 pub(super) fn mbart(config: &Config) -> ModelSpec {
-    with_logit_bias(both_sides(config, |side| side.norms_before(side.learned_positions(side.stack()))))
+    let spec = both_sides(config, |side| side.norms_before(side.learned_positions(side.stack())));
+    with_head(config, spec, || DecoderStart::Language { pad: config.or("pad_token_id", 1) })
+}
+
+/// `start` is that of a classifier's decoder.
+fn with_head(config: &Config, spec: ModelSpec, start: impl FnOnce() -> DecoderStart) -> ModelSpec {
+    match is_saved_as(config, CLASSIFIER) {
+        true => with_classification_head(&config.with_defaults(json!({"eos_token_id": 2})), spec, start()),
+        false => with_logit_bias(spec),
+    }
 }
 
 /// The model whose encoder and decoder `stack` builds.

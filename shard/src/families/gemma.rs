@@ -51,7 +51,10 @@ pub(super) fn gemma3_language_model(config: &Config) -> ModelSpec {
 /// Unless `layer_types` says otherwise, one layer in `period` has no window. Also returns which layers slide.
 fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     if config.is_on("use_bidirectional_attention") {
-        config.unsupported("use_bidirectional_attention", "Such a model embeds text, and does not generate it.");
+        config.unsupported(
+            "use_bidirectional_attention",
+            "It runs this family as a decoder, in which no token sees ahead.",
+        );
     }
     let mut config = config.with_defaults(json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,

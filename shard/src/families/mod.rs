@@ -4,6 +4,7 @@
 
 mod bart;
 mod bert;
+pub(crate) mod classes;
 mod common;
 mod gemma;
 mod gpt2;
@@ -24,9 +25,10 @@ use std::collections::BTreeMap;
 use penstock_protocol::LoadError;
 use serde_json::Value;
 
+use self::classes::{CLASSIFIER, ENCODER, is_saved_as};
 use crate::WeightFiles;
 use crate::config::Config;
-use crate::spec::ModelSpec;
+use crate::spec::{Head, ModelSpec, Pooling, Readout};
 
 type Family = fn(&Config) -> ModelSpec;
 
@@ -63,20 +65,25 @@ const ENCODERS: &[(&str, Family)] = &[
     ("xlm-roberta", bert::xlm_roberta),
 ];
 
-/// What a family can be served as.
+/// The stacks that a family has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sides {
-    /// With an encoder before it, or not.
     Decoder,
     Encoder,
+    EncoderDecoder,
+    /// An encoder-decoder whose encoder is also served alone.
     Either,
 }
 
-pub(crate) fn sides(config: &Config) -> Sides {
-    match config.peek("model_type").and_then(Value::as_str).unwrap_or_default() {
-        "t5" | "mt5" => Sides::Either,
-        model_type if ENCODERS.iter().any(|(name, _)| *name == model_type) => Sides::Encoder,
-        _ => Sides::Decoder,
+/// Nothing for an unknown `model_type`.
+pub(crate) fn sides(config: &Config) -> Option<Sides> {
+    let model_type = config.peek("model_type")?.as_str()?;
+    let is_among = |families: &[(&str, Family)]| families.iter().any(|(name, _)| *name == model_type);
+    match model_type {
+        "t5" | "mt5" => Some(Sides::Either),
+        "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(Sides::EncoderDecoder),
+        _ if is_among(ENCODERS) => Some(Sides::Encoder),
+        _ => is_among(FAMILIES).then_some(Sides::Decoder),
     }
 }
 
@@ -84,7 +91,7 @@ pub(crate) fn sides(config: &Config) -> Sides {
 pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
     let model_type = config.text("model_type", "");
     let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type);
-    let is_encoder = sides(config) == Sides::Encoder;
+    let is_encoder = sides(config) == Some(Sides::Encoder);
     if names_own_code(config, family.filter(|_| !is_encoder).map(|family| family.0)) {
         let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
         config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
@@ -93,7 +100,7 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
     }
     if !is_encoder && !config.or("is_causal", true) {
-        config.unsupported("is_causal", "A decoder that sees ahead cannot generate token by token.");
+        config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
     }
     if config.has("transformers_weights")
         && !WeightFiles::MODEL[..2].contains(&&*config.text("transformers_weights", ""))
@@ -114,18 +121,34 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         }
         return Err(config.verdict().expect_err("a fault was just recorded"));
     };
-    let spec = family(config);
+    let mut spec = family(config);
+    if is_saved_as(config, CLASSIFIER) && spec.network.head.tokens().is_some() {
+        if spec.network.encoder.is_none() {
+            spec = heads::with_score(config, name, spec);
+        } else {
+            let cause = format!("the model was saved as a sequence classifier, and transformers has none for {name}");
+            config.fault(cause, "Of the encoder-decoders, Penstock classifies with bart, mbart, t5 and mt5.");
+        }
+    } else if is_saved_as(config, ENCODER) && sides(config) == Some(Sides::Decoder) {
+        // Its modules bring the rest.
+        spec = spec.with_head(Head::Embedding(Readout { poolings: vec![Pooling::Last], stages: Vec::new() }));
+    }
     config.verdict().map(|()| (name, spec))
 }
 
 /// A model that transformers has since taken in, such as Phi-3, still names its old code, under the standard class name.
 fn names_own_code(config: &Config, family: Option<&str>) -> bool {
-    let classes: BTreeMap<String, Value> = config.or("auto_map", BTreeMap::new());
-    let mut models = classes.iter().filter(|(auto_class, _)| auto_class.starts_with("AutoModel"));
+    let auto_map: BTreeMap<String, Value> = config.or("auto_map", BTreeMap::new());
+    let mut models = auto_map.iter().filter(|(auto_class, _)| auto_class.starts_with("AutoModel"));
     let Some(family) = family else { return models.next().is_some() };
     let standard = family.replace("_text", "").replace('_', "") + "for";
+    let loader = match classes::saved(config) {
+        Some(class) if class.ends_with(CLASSIFIER) => CLASSIFIER,
+        Some(class) if class.ends_with(ENCODER) => "AutoModel",
+        _ => "LM",
+    };
     models
-        .filter(|(auto_class, _)| auto_class.ends_with("LM"))
+        .filter(|(auto_class, _)| auto_class.ends_with(loader))
         .filter_map(|(_, class)| class.as_str())
         .any(|class| !class.rsplit('.').next().is_some_and(|name| name.to_lowercase().starts_with(&standard)))
 }

@@ -3,11 +3,13 @@
 use penstock_kernels::{Activation, Attention, Mask, RelativeBias};
 use serde_json::json;
 
+use super::classes::{CLASSIFIER, ENCODER, is_saved_as};
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
-use super::heads::{ENCODER, is_saved_as};
+use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
-    CrossAttention, Embedding, Heads, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer, VectorSlot, View, Wiring,
+    CrossAttention, DecoderStart, Embedding, Heads, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer, VectorSlot,
+    View, Wiring,
 };
 
 /// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
@@ -15,7 +17,10 @@ const FARTHEST: usize = 1 << 14;
 
 pub(super) fn t5(config: &Config) -> ModelSpec {
     let mut spec = unscaled(config);
-    if !is_saved_as(config, ENCODER) && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)) {
+    // Only the language head takes a scaled output.
+    if spec.network.head.tokens().is_some()
+        && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true))
+    {
         let scale = View::Affine { times: (spec.width() as f64).sqrt().recip(), plus: 0.0 };
         spec.network.main.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
     }
@@ -31,14 +36,22 @@ pub(super) fn mt5(config: &Config) -> ModelSpec {
 
 fn unscaled(config: &Config) -> ModelSpec {
     let (t5, layers) = (T5::read(config), config.layers("num_layers", 6));
-    let encoder = t5.stack("encoder", layers, Mask::Full);
+    let classifies = is_saved_as(config, CLASSIFIER);
+    let prefix = if classifies { "transformer." } else { "" };
+    let encoder = t5.stack(&format!("{prefix}encoder"), layers, Mask::Full);
     if is_saved_as(config, ENCODER) {
         let tied = ["shared", "encoder.embed_tokens"].map(|module| format!("{module}.weight")).into();
         return ModelSpec { tied, overflows_float16: true, ..ModelSpec::of_encoder("", encoder) };
     }
-    let decoder = t5.stack("decoder", config.layers("num_decoder_layers", layers), Mask::Causal);
-    let tied = tied(config, true, &["shared", "encoder.embed_tokens", "decoder.embed_tokens"]);
-    ModelSpec { overflows_float16: true, ..ModelSpec::new("", Some(encoder), decoder, tied) }
+    let decoder = t5.stack(&format!("{prefix}decoder"), config.layers("num_decoder_layers", layers), Mask::Causal);
+    let tables = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"].map(|module| format!("{prefix}{module}"));
+    let tied = tied(config, true, &tables.each_ref().map(String::as_str));
+    let spec = ModelSpec { overflows_float16: true, ..ModelSpec::new(prefix, Some(encoder), decoder, tied) };
+    if !classifies {
+        return spec;
+    }
+    let start = config.optional("decoder_start_token_id").unwrap_or_else(|| config.or("pad_token_id", 0));
+    with_classification_head(&config.with_defaults(json!({"eos_token_id": 1})), spec, DecoderStart::Token(start))
 }
 
 struct T5 {

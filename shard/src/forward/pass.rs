@@ -72,6 +72,8 @@ pub(super) struct Pass<'a, B: Backend> {
     rows: &'a Rows,
     cache: &'a mut B::Cache,
     buffers: &'a mut Buffers<B>,
+    /// The encoder's output, if its keys and values are not cached.
+    source: Option<&'a B::Buffer>,
     /// Whether `delta` has yet to join the stream. The next norm adds it on its way.
     pending: bool,
 }
@@ -84,7 +86,13 @@ impl<'a, B: Backend> Pass<'a, B> {
         cache: &'a mut B::Cache,
         buffers: &'a mut Buffers<B>,
     ) -> Self {
-        Self { backend, stack, rows, cache, buffers, pending: false }
+        Self { backend, stack, rows, cache, buffers, source: None, pending: false }
+    }
+
+    /// For a decoder that reads its texts whole, with a row of `source` for each of its own. Each layer's keys and values
+    /// of the source take the place of its own, which it has attended to by then.
+    pub(super) fn with_source(self, source: Option<&'a B::Buffer>) -> Self {
+        Self { source, ..self }
     }
 
     /// Caches every row's keys and values, and leaves the output of the rows `wanted` (by default, all) in `normed`.
@@ -104,7 +112,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.settle(self.stack.final_norm.as_ref(), Residual::Sum)
     }
 
-    /// As [`Pass::run`] for an encoder, whose layers all use the one place that its cache has.
+    /// As [`Pass::run`] for texts that are read whole, so that the layers all use the one place that the cache has.
     pub(super) fn run_whole(self, wanted: Option<&[u32]>) -> Result<()> {
         let places = vec![CachePlace { group: 0, layer: 0 }; self.stack.layers.len()];
         self.run(&places, wanted)
@@ -212,8 +220,16 @@ impl<'a, B: Backend> Pass<'a, B> {
         let Some(cross) = &layer.cross_attention else { return Ok(()) };
         self.enter(&cross.norm)?;
         let Buffers { normed, delta, wide, attended, .. } = &mut *self.buffers;
+        let (batch, place) = match self.source {
+            None => (&self.rows.cross, index),
+            Some(source) => {
+                project(self.backend, source, &cross.body.source, wide)?;
+                self.backend.rope_store(wide, None, &self.rows.own[0], self.cache, 0)?;
+                (&self.rows.own[0], 0)
+            }
+        };
         project(self.backend, normed, &cross.body.queries, wide)?;
-        self.backend.attention(wide, &cross.body.scores, &self.rows.cross, self.cache, index, attended)?;
+        self.backend.attention(wide, &cross.body.scores, batch, self.cache, place, attended)?;
         project(self.backend, attended, &cross.body.output, delta)?;
         self.leave(cross)
     }

@@ -1,4 +1,4 @@
-//! The step of a model that has only an encoder: passages in, packed without padding, and a vector for each out.
+//! The step of a model that classifies or embeds: passages in, packed without padding, and a vector for each out.
 
 use penstock_kernels::{Backend, Epilogue, Residual, Result};
 use penstock_protocol::{Passage, Setup, Vectors};
@@ -8,7 +8,7 @@ use super::pass::{Buffers, Pass};
 use super::whole::Scratch;
 use crate::Model;
 use crate::load::{Matrix, load};
-use crate::spec::{Network, Pooling, Stage};
+use crate::spec::{DecoderStart, Network, Stage};
 
 /// Pooled vectors that go through the readout's stages at once.
 const READOUT_ROWS: usize = 128;
@@ -21,6 +21,7 @@ pub(crate) struct Encoder<B: Backend> {
     /// The rows of the table of segments.
     segments: usize,
     scratch: Scratch<B>,
+    source: Option<Source<B>>,
     buffers: Buffers<B>,
     /// A stage's input and its output.
     staged: [B::Buffer; 2],
@@ -28,12 +29,25 @@ pub(crate) struct Encoder<B: Backend> {
     reports: bool,
 }
 
+/// The encoder's side of an encoder-decoder.
+struct Source<B: Backend> {
+    scratch: Scratch<B>,
+    /// The encoder's output, which each layer of the decoder reads.
+    encoded: B::Buffer,
+    decoder_start: DecoderStart,
+}
+
 impl<B: Backend> Encoder<B> {
     /// Loads the weights and runs one step, so that the first request finds everything in place.
     pub(crate) fn new(backend: B, model: &Model, setup: &Setup) -> Result<Self> {
         let (spec, width) = (&model.spec.network, model.spec.width());
         let widest = spec.head.readout().and_then(|readout| readout.widths(width).max()).unwrap_or(width);
+        let source = spec.encoder.as_ref().zip(model.spec.decoder_start).map(|(stack, decoder_start)| -> Result<_> {
+            let scratch = Scratch::new(&backend, model, stack.heads, setup.source_tokens)?;
+            Ok(Source { scratch, encoded: backend.buffer(setup.source_tokens, width)?, decoder_start })
+        });
         let mut encoder = Self {
+            source: source.transpose()?,
             network: load(&backend, model)?,
             width,
             segments: spec.main.embedding.segments.as_ref().map_or(0, |table| table.outputs()),
@@ -71,9 +85,17 @@ impl<B: Backend> Encoder<B> {
 
     /// The passages' pooled vectors, end to end, if this shard reports them.
     fn pool(&mut self, passages: &[Passage]) -> Result<Vec<f32>> {
-        let Self { backend, network, scratch, buffers, width, .. } = self;
-        let poolings = &network.head.readout().expect("it has only an encoder").poolings;
-        let mut rows = Rows::of_whole(&network.main, passages.iter().map(|passage| &passage.tokens[..]));
+        let Self { backend, network, scratch, source, buffers, width, .. } = self;
+        let poolings = &network.head.readout().expect("it does not generate").poolings;
+        let texts = || passages.iter().map(|passage| &passage.tokens[..]);
+        let mut rows = match source {
+            None => Rows::of_whole(&network.main, texts()),
+            Some(source) => {
+                let shifted: Vec<_> = texts().map(|tokens| source.decoder_start.shift_right(tokens)).collect();
+                Rows::of_whole(&network.main, shifted.iter().map(Vec::as_slice))
+            }
+        };
+        // Each passage's first pooled row, the tokens that are pooled, and how many come before them.
         let mut spans = Vec::new();
         for Passage { tokens, types, unpooled } in passages {
             let (start, skipped) = (rows.segments.len(), (tokens.len() - 1).min(*unpooled));
@@ -81,33 +103,41 @@ impl<B: Backend> Encoder<B> {
             rows.segments
                 .extend(types.iter().map(|&segment| usize::from(segment).min(self.segments.max(1) - 1) as u32));
             rows.segments.resize(start + tokens.len(), 0);
-            spans.push((start + skipped..start + tokens.len(), skipped));
+            spans.push((start + skipped, &tokens[skipped..], skipped));
         }
-        let firsts: Option<Vec<u32>> =
-            (poolings[..] == [Pooling::First]).then(|| spans.iter().map(|(rows, _)| rows.start as u32).collect());
+        let wanted: Option<Vec<u32>> = match poolings[..] {
+            [only] => spans.iter().map(|&(first, tokens, _)| Some((first + only.only_row(tokens)?) as u32)).collect(),
+            _ => None,
+        };
         backend.step(|| {
-            Pass::new(backend, &network.main, &rows, &mut scratch.cache, buffers).run_whole(firsts.as_deref())
+            if let (Some(stack), Some(Source { scratch, encoded, .. })) = (&network.encoder, &mut *source) {
+                let rows = Rows::of_whole(stack, texts());
+                Pass::new(backend, stack, &rows, &mut scratch.cache, buffers).run_whole(None)?;
+                backend.select_rows(&buffers.normed, &(0..rows.tokens.len() as u32).collect::<Vec<_>>(), encoded)?;
+            }
+            let pass = Pass::new(backend, &network.main, &rows, &mut scratch.cache, buffers);
+            pass.with_source(source.as_ref().map(|source| &source.encoded)).run_whole(wanted.as_deref())
         })?;
         if !self.reports {
             return backend.wait().map(|()| Vec::new());
         }
 
         let (values, mut pooled) = (backend.read(&buffers.normed)?, Vec::new());
-        if firsts.is_some() {
+        if wanted.is_some() {
             return Ok(values);
         }
-        for (rows, skipped) in spans {
-            let rows = &values[rows.start * *width..rows.end * *width];
-            poolings.iter().for_each(|pooling| pooling.apply(rows, *width, skipped, &mut pooled));
+        for (first, tokens, skipped) in spans {
+            let rows = &values[first * *width..][..tokens.len() * *width];
+            poolings.iter().for_each(|pooling| pooling.apply(rows, tokens, skipped, &mut pooled));
         }
         Ok(pooled)
     }
 
     fn read_out(&mut self, pooled: &[f32]) -> Result<Vec<Vec<f32>>> {
         let (backend, [input, output]) = (&self.backend, &mut self.staged);
-        let readout = self.network.head.readout().expect("it has only an encoder");
+        let readout = self.network.head.readout().expect("it does not generate");
         let (mut values, rows) = (pooled.to_vec(), pooled.len() / (readout.poolings.len() * self.width));
-        for stage in &readout.stages {
+        for stage in readout.unnormalized() {
             let width = values.len() / rows;
             match stage {
                 Stage::Dense(dense, activation) => {

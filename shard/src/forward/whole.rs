@@ -1,4 +1,4 @@
-//! What an encoder needs to read texts whole, be they a decoder's sources or passages of its own.
+//! What a stack needs to read texts whole, be they a decoder's sources or passages to classify or embed.
 
 use penstock_kernels::{BLOCK_TOKENS, Backend, Batch, Input, Result};
 use penstock_protocol::{Block, Token};
@@ -10,7 +10,7 @@ use crate::spec::{Heads, Stack};
 /// Texts that are sure to be encoded in one pass. Each may leave a block nearly empty.
 const TEXTS_A_PASS: usize = 128;
 
-/// One layer's keys and values: an encoder layer is done with them before the next begins.
+/// One layer's keys and values: a layer is done with them before the next begins.
 pub(super) struct Scratch<B: Backend> {
     pub(super) cache: B::Cache,
     blocks: usize,
@@ -44,6 +44,7 @@ impl Rows {
             rows.tokens.extend(tokens.iter().copied().map(Input::Token));
             let counted = tokens.iter().map(|&token| u32::from(Some(token) != pad));
             rows.positions.extend(counted.scan(0, |next, step| Some(std::mem::replace(next, *next + step))));
+            rows.lengths.resize(rows.tokens.len(), tokens.len());
             own.push(tokens.len(), 0, tokens.len(), &table);
         }
         rows.own = vec![own];

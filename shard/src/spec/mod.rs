@@ -10,13 +10,13 @@ mod split;
 
 use std::ops::Range;
 
-use penstock_kernels::{Activation, Attention, Norm, Routing};
+use penstock_kernels::{Activation, Attention, Mask, Norm, Routing};
 use penstock_protocol::Token;
 
 pub(crate) use self::absent::Absent;
 pub(crate) use self::cache::{CachePlace, CachePlan};
 pub(crate) use self::fill::Fill;
-pub(crate) use self::readout::{Pooling, Readout, Stage, TANH};
+pub(crate) use self::readout::{DecoderStart, Pooling, Readout, Stage, TANH};
 pub(crate) use self::rotary::{Rotary, Stretch, StretchKind, frequencies};
 pub(crate) use self::slots::{Alias, MatrixSlot, Part, VectorSlot, View};
 
@@ -30,6 +30,8 @@ pub(crate) struct ModelSpec {
     pub(crate) positions: Option<usize>,
     /// Whether its keys and values can be too large for float16.
     pub(crate) overflows_float16: bool,
+    /// Of an encoder-decoder that classifies.
+    pub(crate) decoder_start: Option<DecoderStart>,
 }
 
 impl ModelSpec {
@@ -43,14 +45,25 @@ impl ModelSpec {
         let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
         let (logit_widths, head) = (vec![head.weights.outputs()], Head::Tokens(head));
         let network = Network { encoder, main: decoder, head, logit_cap: None, logit_widths };
-        Self { network, base_prefix, tied, positions: None, overflows_float16: false }
+        Self { network, base_prefix, tied, positions: None, overflows_float16: false, decoder_start: None }
     }
 
     /// An encoder alone, whose embedding of a text is the mean of its rows.
     pub(crate) fn of_encoder(base_prefix: &'static str, main: Stack<MatrixSlot, VectorSlot>) -> Self {
         let head = Head::Embedding(Readout { poolings: vec![Pooling::Mean], stages: Vec::new() });
         let network = Network { encoder: None, main, head, logit_cap: None, logit_widths: Vec::new() };
-        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false }
+        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false, decoder_start: None }
+    }
+
+    /// With a `head` that gives one vector for a text, in place of its own.
+    pub(crate) fn with_head(mut self, head: Head<MatrixSlot, VectorSlot>) -> Self {
+        self.network = Network { head, logit_cap: None, logit_widths: Vec::new(), ..self.network };
+        self
+    }
+
+    /// Whether the stack that the head reads is causal.
+    pub(crate) fn has_decoder(&self) -> bool {
+        self.network.main.layers[0].attention.body.scores.mask != Mask::Full
     }
 
     pub(crate) fn width(&self) -> usize {

@@ -1,6 +1,7 @@
-//! How a model that has only an encoder makes one vector of a passage's rows: its logits, or its embedding.
+//! How a model that does not generate makes one vector of a passage's rows: its logits, or its embedding.
 
 use penstock_kernels::{Activation, Norm};
+use penstock_protocol::Token;
 
 use super::{Linear, MatrixSlot, VectorSlot};
 
@@ -22,6 +23,34 @@ pub(crate) enum Pooling {
     /// Each row weighs its position, from one.
     WeightedMean,
     Last,
+    /// The last row of this token.
+    LastOf(Token),
+    /// The last row of any other token.
+    LastBut(Token),
+}
+
+/// An encoder-decoder that classifies has its decoder read the passage too, shifted right behind this token.
+#[derive(Clone, Copy)]
+pub(crate) enum DecoderStart {
+    Token(Token),
+    /// The passage's own last token, where mBART has its language. Each `pad` in it moves that place back by one.
+    Language {
+        pad: Token,
+    },
+}
+
+impl DecoderStart {
+    /// The decoder's input for a passage, and as long as that.
+    pub(crate) fn shift_right(self, tokens: &[Token]) -> Vec<Token> {
+        let start = match self {
+            Self::Token(token) => token,
+            Self::Language { pad } => {
+                let count = tokens.iter().filter(|&&token| token != pad).count();
+                tokens[count.checked_sub(1).unwrap_or(tokens.len() - 1)]
+            }
+        };
+        [&[start], &tokens[..tokens.len() - 1]].concat()
+    }
 }
 
 pub(crate) enum Stage<M, V> {
@@ -42,12 +71,25 @@ impl Pooling {
         (Self::Last, "lasttoken", "pooling_mode_lasttoken"),
     ];
 
-    /// Appends what it makes of `rows` of `width` values, which come after `skipped` others.
-    pub(crate) fn apply(self, rows: &[f32], width: usize, skipped: usize, to: &mut Vec<f32>) {
-        let (start, count) = (to.len(), rows.len() / width);
+    /// The place among `tokens` of the row that it takes, if it takes only one.
+    pub(crate) fn only_row(self, tokens: &[Token]) -> Option<usize> {
         match self {
-            Self::First => to.extend_from_slice(&rows[..width]),
-            Self::Last => to.extend_from_slice(&rows[rows.len() - width..]),
+            Self::First => Some(0),
+            Self::Last => Some(tokens.len() - 1),
+            // Only a warm-up lacks the token, since the router refuses such a passage.
+            Self::LastOf(end) => Some(tokens.iter().rposition(|&token| token == end).unwrap_or(0)),
+            Self::LastBut(pad) => Some(tokens.iter().rposition(|&token| token != pad).unwrap_or(0)),
+            Self::Max | Self::Mean | Self::RootMean | Self::WeightedMean => None,
+        }
+    }
+
+    /// Appends what it makes of the `rows` of `tokens`, which come after `skipped` others.
+    pub(crate) fn apply(self, rows: &[f32], tokens: &[Token], skipped: usize, to: &mut Vec<f32>) {
+        let (start, count, width) = (to.len(), tokens.len(), rows.len() / tokens.len());
+        match self {
+            Self::First | Self::Last | Self::LastOf(_) | Self::LastBut(_) => {
+                to.extend(self.only_row(tokens).iter().flat_map(|row| &rows[row * width..][..width]));
+            }
             Self::Max => {
                 to.extend_from_slice(&rows[..width]);
                 for row in rows.chunks(width) {
@@ -68,6 +110,13 @@ impl Pooling {
     }
 }
 
+impl<M, V> Readout<M, V> {
+    /// The stages, without a normalization at their end.
+    pub(crate) fn unnormalized(&self) -> &[Stage<M, V>] {
+        if let [before @ .., Stage::Normalize] = &self.stages[..] { before } else { &self.stages }
+    }
+}
+
 impl Readout<MatrixSlot, VectorSlot> {
     /// The width of the pooled vector, and then of each dense layer's output.
     pub(crate) fn widths(&self, width: usize) -> impl Iterator<Item = usize> {
@@ -82,7 +131,11 @@ impl Readout<MatrixSlot, VectorSlot> {
 
     /// Its steps, in words.
     pub(crate) fn describe(&self) -> String {
-        let name = |pooling: &Pooling| Pooling::ALL.iter().find(|it| it.0 == *pooling).map_or("", |it| it.1);
+        let name = |pooling: &Pooling| match pooling {
+            Pooling::LastOf(_) => "last end token",
+            Pooling::LastBut(_) => "lasttoken",
+            _ => Pooling::ALL.iter().find(|it| it.0 == *pooling).map_or("", |it| it.1),
+        };
         let pooling = self.poolings.iter().map(name).collect::<Vec<_>>().join(" and ") + " pooling";
         let stages = self.stages.iter().map(|stage| match stage {
             Stage::Dense(dense, _) => format!("a dense layer of {}", dense.weights.outputs()),
