@@ -1,8 +1,10 @@
 //! Hub models, from a mock hub.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
-use crate::support::{Fault, Launch, MockHub, Tiny, assert_mentions, at_once};
+use crate::support::{Fault, Launch, MockHub, Tags, Tiny, assert_mentions, at_once};
 
 const ID: &str = "team/model";
 
@@ -63,6 +65,112 @@ fn a_download_retries_and_resumes_also_after_a_failed_start() {
     tiny.assert_served_by(&hub.launch(ID).start());
     let ranges: Vec<String> = hub.weight_downloads().into_iter().map(|seen| seen.range.unwrap_or_default()).collect();
     assert_eq!(ranges, ["", "", "bytes=5000-", "bytes=5000-", "bytes=7000-", "bytes=7000-"]);
+}
+
+#[test]
+fn a_damaged_download_is_fetched_once_more_and_never_kept() {
+    let tiny = Tiny::new("llama");
+    for (file, lacks_api, tags) in [
+        ("tokenizer.json", false, Tags::Hashes),
+        ("model.safetensors", true, Tags::Hashes),
+        ("model.safetensors", true, Tags::PlainSha1),
+        ("model.safetensors", false, Tags::Opaque),
+    ] {
+        let hub = hub_with(&tiny);
+        hub.state().lacks_api = lacks_api;
+        hub.state().tags = tags;
+        match file {
+            "tokenizer.json" => hub.state().damaged = Some(file),
+            _ => hub.state().faults = [Fault::Damaged; 2].into(),
+        }
+        assert_mentions(&hub.launch(ID).refusal(), &[file, "damaged", "not kept"]);
+        hub.state().damaged = None;
+        hub.state().faults = [Fault::Damaged].into();
+        assert_mentions(&hub.launch(ID).start().start_log, &["downloading it again"]);
+        let snapshot = hub.cache().join(format!("models--team--model/snapshots/{:040x}", 1));
+        assert!(std::fs::read(snapshot.join(file)).unwrap() == std::fs::read(tiny.path(file)).unwrap());
+    }
+}
+
+#[test]
+fn damage_in_what_an_earlier_start_left_is_found() {
+    let tiny = Tiny::new("llama");
+    let hub = hub_with(&tiny);
+    hub.state().faults = [Fault::Cut(9000), Fault::Status(403)].into();
+    hub.launch(ID).refusal();
+    let mut blobs = hub.cache().join("models--team--model/blobs").read_dir().unwrap().map(|it| it.unwrap().path());
+    std::fs::write(blobs.find(|blob| blob.extension().is_some()).unwrap(), [0; 9000]).unwrap();
+    tiny.assert_served_by(&hub.launch(ID).start());
+}
+
+#[test]
+fn a_mirror_without_hashes_serves_even_if_two_files_have_one_tag_and_size() {
+    let tiny = Tiny::new("llama");
+    for file in ["config.json", "tokenizer.json"] {
+        tiny.write(file, format!("{:4000}", std::fs::read_to_string(tiny.path(file)).unwrap()));
+    }
+    let hub = hub_with(&tiny);
+    hub.state().lacks_api = true;
+    hub.state().tags = Tags::Opaque;
+    let server = hub.launch(ID).start();
+    assert_mentions(&server.start_log, &["no hash of model.safetensors"]);
+    tiny.assert_served_by(&server);
+}
+
+#[test]
+fn a_slow_or_rate_limited_hub_is_waited_for_and_an_old_commit_is_named() {
+    let (tiny, hub) = (Tiny::new("llama"), MockHub::start());
+    let served = |launch: Launch| launch.start().get("/info").json::<Value>().unwrap()["model_sha"].clone();
+    let first = hub.push(ID, "main", tiny.folder());
+    hub.state().limits = ["retry-after: 86400"].into();
+    assert_mentions(&hub.launch(ID).refusal(), &["429", "86400s"]);
+    hub.state().limits = [r#"ratelimit: "api";r=0;t=1"#].into();
+    assert_mentions(&hub.launch(ID).start().start_log, &["429", "trying again in 2s"]);
+
+    let second = hub.push(ID, "main", tiny.folder());
+    hub.state().limits = ["retry-after: 300"].into();
+    assert_mentions(&hub.launch(ID).start().start_log, &["cached copy", &first, "out of date"]);
+    hub.state().listing_delay = Duration::from_millis(1200);
+    assert_mentions(&hub.launch(ID).env("HF_HUB_ETAG_TIMEOUT", "0.2").start().start_log, &["cached copy", &first]);
+    hub.state().limits = ["retry-after: 0"].into();
+    assert_eq!(served(hub.launch(ID).env("HF_HUB_ETAG_TIMEOUT", "")), second);
+
+    hub.state().listing_delay = Duration::ZERO;
+    hub.push(ID, "main", Tiny::new("gpt2").folder());
+    hub.state().damaged = Some("/config.json");
+    assert_mentions(&hub.launch(ID).refusal(), &["damaged", &format!("--revision {second}")]);
+}
+
+#[test]
+fn a_cache_without_links_serves() {
+    let tiny = Tiny::new("llama");
+    let hub = hub_with(&tiny);
+    hub.launch(ID).start();
+    tiny.set("generation_config.json", json!({"_from_model_config": false}));
+    let sha = hub.push(ID, "main", tiny.folder());
+    tiny.assert_served_by(&hub.launch(ID).env("HF_HUB_DISABLE_SYMLINKS", "1").start());
+    let snapshot = hub.cache().join("models--team--model/snapshots").join(sha);
+    assert!(snapshot.read_dir().unwrap().all(|file| !file.unwrap().path().is_symlink()));
+    tiny.assert_served_by(&hub.launch(ID).env("HF_HUB_OFFLINE", "1").env("REVISION", format!("{:040x}", 1)).start());
+}
+
+#[test]
+fn shards_beside_a_whole_file_are_held_against_it() {
+    let mut tiny = Tiny::new("llama");
+    tiny.split();
+    tiny.save("model.safetensors", &tiny.tensors);
+    let hub = hub_with(&tiny);
+    tiny.assert_served_by(&hub.launch(ID).start());
+    tiny.tensors.get_mut("model.norm.weight").unwrap().1[0] = 3.0;
+    tiny.save("model.safetensors", &tiny.tensors);
+    hub.push(ID, "main", tiny.folder());
+    for offline in ["0", "0", "1"] {
+        let refusal = hub.launch(ID).env("HF_HUB_OFFLINE", offline).refusal();
+        assert_mentions(&refusal, &["both model.safetensors", "model.safetensors.index.json"]);
+    }
+    ["part-0.safetensors", "part-1.safetensors"].iter().for_each(|file| tiny.remove(file));
+    hub.push(ID, "main", tiny.folder());
+    hub.launch(ID).start();
 }
 
 #[test]
@@ -154,6 +262,9 @@ fn an_adapter_on_the_hub_brings_its_base_at_the_revision_that_it_names() {
     let ((adapter, base), hub) = (Tiny::adapter("lora-t5"), MockHub::start());
     adapter.set("adapter_config.json", json!({"base_model_name_or_path": "team/base", "revision": "v1"}));
     hub.push("team/base", "v1", base.folder());
+    // They stand for a merge, which must not be fetched, and without which the cached commit is whole.
+    adapter.write("config.json", base.recording["config"].to_string());
+    adapter.save("model.safetensors", &base.tensors);
     hub.push(ID, "main", adapter.folder());
     adapter.assert_served_by(&hub.launch(ID).start());
     adapter.assert_served_by(&hub.launch(ID).env("HF_HUB_OFFLINE", "1").start());

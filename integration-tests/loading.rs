@@ -47,6 +47,56 @@ fn prefixes_are_found_whatever_added_or_dropped_them() {
 }
 
 #[test]
+fn a_trainers_wrappers_are_stripped_wherever_they_stand() {
+    let wrapped = |name: &str| {
+        let name = name.replace(".mlp", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp");
+        format!("_forward_module.{}", name.replace("attn.", "attn._orig_mod.").replace("head.", "head.module."))
+    };
+    let log = serves("llama-biased", |tiny| tiny.rename(|name| vec![wrapped(name)]));
+    assert_mentions(&log, &["_checkpoint_wrapped_module.*: wrapper"]);
+    serves("llama", |tiny| tiny.rename(|name| vec![name.into(), wrapped(name)]));
+    refused("llama", &["model.norm.weight", "more than once"], |tiny| {
+        let mut tensors = tiny.tensors.clone();
+        tensors.insert("module.model.norm.weight".into(), (vec![36], vec![1.0; 36]));
+        tiny.save("model.safetensors", &tensors);
+    });
+}
+
+#[test]
+fn a_whole_file_beside_shards_serves_only_if_they_agree() {
+    let with_whole = |tiny: &Tiny, last: Option<f32>| {
+        let mut tensors = tiny.tensors.clone();
+        last.into_iter().for_each(|value| tensors.get_mut("model.norm.weight").unwrap().1[35] = value);
+        tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+        tiny.split();
+        tiny.save("model.safetensors", &tensors);
+    };
+    serves("llama", |tiny| with_whole(tiny, None));
+    let words = ["both model.safetensors", "model.safetensors.index.json", "model.norm.weight"];
+    refused("llama", &words, |tiny| with_whole(tiny, Some(3.0)));
+    refused("llama", &["both pytorch_model.bin", "pytorch_model.bin.index.json"], |tiny| {
+        with_whole(tiny, Some(3.0));
+        for end in ["", ".index.json"] {
+            let [old, new] = ["model.safetensors", "pytorch_model.bin"].map(|file| tiny.path(&format!("{file}{end}")));
+            std::fs::rename(old, new).unwrap();
+        }
+    });
+    // This is what transformers leaves when the whole file is the later save.
+    serves("llama", |tiny| {
+        with_whole(tiny, None);
+        ["part-0.safetensors", "part-1.safetensors"].iter().for_each(|file| tiny.remove(file));
+    });
+}
+
+#[test]
+fn weights_that_were_never_gathered_are_called_empty() {
+    refused("llama", &["model.safetensors", "no tensors"], |tiny| tiny.save("model.safetensors", &[].into()));
+    refused("llama", &["saved empty", "ZeRO-3"], |tiny| {
+        tiny.save("model.safetensors", &tiny.tensors.keys().map(|name| (name.clone(), (vec![0], vec![]))).collect());
+    });
+}
+
+#[test]
 fn split_weights_load_by_their_index_and_leftovers_are_not_read() {
     serves("llama", |tiny| {
         tiny.split();

@@ -183,10 +183,16 @@ def record_adapter(name: str, scratch: Path) -> Json:
             network.resize_token_embeddings(VOCABULARY + added)
         return network
 
-    adapted = peft.get_peft_model(resized(), peft.LoraConfig(r=3, lora_alpha=2, **fields))
+    settings = (
+        peft.TrainableTokensConfig(**fields)
+        if "token_indices" in fields
+        else peft.LoraConfig(r=3, lora_alpha=2, **fields)
+    )
+    adapted = peft.get_peft_model(resized(), settings)
     adapted.save_pretrained(scratch, save_embedding_layers=bool(added) and "modules_to_save" not in fields)
     config = json.loads((scratch / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
-    config["target_modules"].sort()
+    if isinstance(config["target_modules"], list):
+        config["target_modules"].sort()
     shapes = fill(scratch / "adapter_model.safetensors")
     network = peft.PeftModel.from_pretrained(resized(), scratch).eval().base_model.model
     return {"base": base, "adapter_config": config, "shapes": shapes, "cases": tiny_cases(network, False)}

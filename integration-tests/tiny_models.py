@@ -90,5 +90,14 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-t5": ("t5", dict(target_modules=["q", "v", "lm_head"], modules_to_save=["shared"]), 0),
     "lora-bart": ("bart", dict(target_modules=["q_proj"]), 3),
     "lora-neox": ("gpt-neox", dict(target_modules=["query_key_value"]), 3),
+    "lora-token-rows": ("llama", dict(target_modules=["q_proj"], trainable_token_indices=[30, 5, 17]), 0),
+    "lora-token-rows-apart": (
+        "llama-biased",
+        dict(target_modules=["q_proj"], trainable_token_indices={"embed_tokens": [38, 5, 17], "lm_head": [9, 39]}),
+        3,
+    ),
+    "lora-token-rows-t5": ("t5", dict(target_modules=["q"], trainable_token_indices=[30, 0, 17]), 0),
+    "lora-rows-alone": ("llama-biased", dict(token_indices=[30, 5, 17]), 0),
+    "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
 }

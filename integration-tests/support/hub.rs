@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::Launch;
@@ -19,6 +21,20 @@ pub enum Fault {
     Cut(usize),
     /// The whole file comes, whatever range was asked for.
     WholeFile,
+    /// The last byte is another.
+    Damaged,
+}
+
+/// What its ETags are.
+#[derive(Clone, Copy, Default)]
+pub enum Tags {
+    /// SHA-256 of weights, and Git's object id of other files.
+    #[default]
+    Hashes,
+    /// SHA-1 of the content alone.
+    PlainSha1,
+    /// The same for every file, as a web server's time and size can be.
+    Opaque,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +55,13 @@ pub struct State {
     /// Whether it is a mirror that serves only files.
     pub lacks_api: bool,
     pub is_down: bool,
+    pub tags: Tags,
+    /// A file that always comes with another last byte.
+    pub damaged: Option<&'static str>,
+    /// How long it takes to list a commit.
+    pub listing_delay: std::time::Duration,
+    /// The header of each 429 that the next requests get.
+    pub limits: VecDeque<&'static str>,
     /// What it says each weight file's size is, if not the truth.
     pub claimed_size: Option<u64>,
     pub seen: Vec<Seen>,
@@ -116,13 +139,22 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>, storage: u16) {
     };
     let seen = Seen {
         method: method.into(),
-        path: path.into(),
+        path: path.split('?').next().unwrap().into(),
         range: header("range"),
         authorization: header("authorization"),
     };
     let state = &mut *state.lock().unwrap();
     let fault = seen.is_for_values().then(|| state.faults.pop_front()).flatten();
-    let (status, headers, body) = reply(state, &seen, fault, storage);
+    let (status, headers, mut body) = match state.limits.pop_front() {
+        Some(header) => (429, format!("{header}\r\n"), Vec::new()),
+        None => reply(state, &seen, fault, storage),
+    };
+    if matches!(fault, Some(Fault::Damaged)) || state.damaged.is_some_and(|file| seen.path.ends_with(file)) {
+        body.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+    }
+    if seen.path.starts_with("/api/") {
+        std::thread::sleep(state.listing_delay);
+    }
     let sent = if method == "HEAD" {
         0
     } else if let Some(Fault::Cut(bytes)) = fault {
@@ -160,7 +192,11 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
         ([first, ..], _) if !is_allowed && *first != "api" => refuse(401),
         (["api", "models", owner, name, "revision", revision], _) if !state.lacks_api => {
             let Some(sha) = sha_of(owner, name, revision) else { return refuse(404) };
-            let files: Vec<_> = state.commits[sha].keys().map(|file| json!({"rfilename": file})).collect();
+            let listed = |(file, content): (&String, &Vec<u8>)| {
+                let lfs = is_weights(file).then(|| json!({"sha256": etag(Tags::Hashes, file, content)}));
+                json!({"rfilename": file, "lfs": lfs})
+            };
+            let files: Vec<_> = state.commits[sha].iter().map(listed).collect();
             (
                 200,
                 String::new(),
@@ -171,8 +207,9 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
             let file = file.join("/");
             let found = sha_of(owner, name, revision).and_then(|sha| Some((sha, state.commits[sha].get(&file)?)));
             let Some((sha, content)) = found else { return refuse(404) };
-            let (commit, etag) = (format!("x-repo-commit: {sha}\r\n"), format!("\"{:08x}\"", crc32fast::hash(content)));
-            if !file.ends_with(".safetensors") && !file.ends_with(".bin") {
+            let (commit, etag) =
+                (format!("x-repo-commit: {sha}\r\n"), format!("\"{}\"", etag(state.tags, &file, content)));
+            if !is_weights(&file) {
                 return (200, format!("{commit}etag: W/{etag}\r\n"), content.clone());
             }
             let (size, location) = (
@@ -187,6 +224,20 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
         }
         _ => refuse(404),
     }
+}
+
+fn is_weights(file: &str) -> bool {
+    file.ends_with(".safetensors") || file.ends_with(".bin")
+}
+
+fn etag(tags: Tags, file: &str, content: &[u8]) -> String {
+    let hash = match tags {
+        Tags::Hashes if is_weights(file) => Sha256::digest(content).to_vec(),
+        Tags::Hashes => Sha1::digest([format!("blob {}\0", content.len()).as_bytes(), content].concat()).to_vec(),
+        Tags::PlainSha1 => Sha1::digest(content).to_vec(),
+        Tags::Opaque => return "65e6ed20-1".into(),
+    };
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn files_under(folder: &Path, prefix: &str) -> BTreeMap<String, Vec<u8>> {

@@ -6,7 +6,7 @@ mod tiny;
 
 use serde_json::Value;
 
-pub use self::hub::{Fault, MockHub};
+pub use self::hub::{Fault, MockHub, Tags};
 pub use self::server::{Launch, Server};
 pub use self::streamer::Streamer;
 pub use self::tiny::Tiny;

@@ -3,6 +3,7 @@
 //! It works in two stages, so that a model can be refused before its weights are downloaded. [`Source::find`] fetches
 //! the small files and the weight files' headers, and [`Source::download`] the rest. Both block.
 
+mod adapter;
 pub mod archive;
 mod disk;
 mod folder;
@@ -11,11 +12,10 @@ mod unpacked;
 
 use std::path::{Path, PathBuf};
 
-use penstock_files::read_json;
 use penstock_protocol::{Folders, LoadError};
 use penstock_shard::WeightFiles;
-use serde::Deserialize;
 
+use self::adapter::{find_base, first_in};
 pub use self::disk::discard_scratch;
 pub use self::folder::within_archive;
 pub use self::hub::HubOptions;
@@ -57,25 +57,24 @@ struct Place {
     unpacked: Option<Unpacked>,
 }
 
-#[derive(Deserialize)]
-struct AdapterConfig {
-    base_model_name_or_path: Option<String>,
-    revision: Option<String>,
-}
-
 impl Source {
     pub fn find(id: &str, options: &Options) -> Result<Self, LoadError> {
-        let model = Place::find(id, options.revision.as_deref(), options)?;
+        let mut model = Place::find(id, options.revision.as_deref(), options)?;
         let is_adapter = model.folder.join(ADAPTER_CONFIG).exists();
         if options.base.is_some() && !is_adapter {
             let cause = format!("--base-model-id is for an adapter, and {id} has no {ADAPTER_CONFIG}");
             return Err(LoadError::new(cause, "Leave it out."));
         }
-        // As in transformers, an adapter that was saved beside a whole model belongs to that one.
-        let has_weights = model.pending.is_some() || WeightFiles::MODEL.iter().any(|it| model.folder.join(it).exists());
-        let holds_its_base = has_weights && model.folder.join(CONFIG).exists() && options.base.is_none();
-        let base = (is_adapter && !holds_its_base).then(|| find_base(&model.folder, options)).transpose()?;
-        Ok(Self { model, base, is_adapter, weights: options.weights.clone() })
+        if let Some(file) = first_in(&model.folder, WeightFiles::ADAPTER).filter(|_| !is_adapter) {
+            tracing::warn!("{id} has no {ADAPTER_CONFIG}, so its {file} is not applied");
+        }
+        let base = if is_adapter { find_base(id, &model, options)? } else { None };
+        model.pending.take_if(|_| base.is_some()).into_iter().for_each(Pending::skip);
+        let source = Self { model, base, is_adapter, weights: options.weights.clone() };
+        if source.is_complete() {
+            WeightFiles::check_one_save(&source.folders().weights)?;
+        }
+        Ok(source)
     }
 
     fn whole_model(&self) -> &Place {
@@ -103,7 +102,9 @@ impl Source {
     }
 
     pub fn download(&mut self) -> Result<(), LoadError> {
-        self.base.as_mut().unwrap_or(&mut self.model).pending.take().map_or(Ok(()), Pending::download)
+        let Some(pending) = self.base.as_mut().unwrap_or(&mut self.model).pending.take() else { return Ok(()) };
+        pending.download()?;
+        WeightFiles::check_one_save(&self.folders().weights)
     }
 
     /// The first folder, of an adapter's and then its base's, that passes `has`. If none does, the base's.
@@ -124,31 +125,6 @@ impl Source {
     pub fn pipeline_tag(&self) -> Option<String> {
         self.model.pipeline_tag.clone()
     }
-}
-
-fn find_base(adapter: &Path, options: &Options) -> Result<Place, LoadError> {
-    let config: AdapterConfig = read_json(&adapter.join(ADAPTER_CONFIG))?;
-    let another = "--base-model-id names the adapter's base, as a hub id or a folder.";
-    let (id, revision) = match (&options.base, config.base_model_name_or_path.filter(|id| !id.is_empty())) {
-        (Some(id), _) => (id.clone(), None),
-        (None, Some(id)) if !Path::new(&id).exists() && adapter.join(&id).join(CONFIG).exists() => {
-            (adapter.join(id).to_string_lossy().into_owned(), None)
-        }
-        (None, Some(id)) => (id, config.revision),
-        (None, None) => {
-            return Err(LoadError::new(format!("{ADAPTER_CONFIG} has no `base_model_name_or_path`"), another));
-        }
-    };
-    tracing::info!("this is an adapter, and its base is {id:?}");
-    let base = Place::find(&id, revision.as_deref(), options).and_then(|base| {
-        match base.folder.join(ADAPTER_CONFIG).exists() {
-            true => Err(LoadError::new(format!("{id} is an adapter too"), "Merge that one into its own base first.")),
-            false => Ok(base),
-        }
-    });
-    base.map_err(|LoadError { cause, remedy }| {
-        LoadError::new(format!("the adapter's base: {cause}"), format!("{remedy}\n{another}"))
-    })
 }
 
 impl Place {

@@ -1,6 +1,7 @@
 //! An archive's files while they are needed. A process that is killed would leave them behind, so they are removed once
 //! they are loaded, and unpacked again for a restart.
 
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use penstock_protocol::{Folders, LoadError};
@@ -18,15 +19,20 @@ pub struct Unpacked {
 #[derive(Clone)]
 pub struct Archive {
     pub path: PathBuf,
+    /// From before it was first read.
+    pub metadata: Option<Metadata>,
     largest: u64,
     first_folder: PathBuf,
 }
 
 impl Unpacked {
     pub(crate) fn new(path: &Path, largest: u64) -> Result<Self, LoadError> {
-        let folder = disk::scratch()?;
+        let (folder, metadata) = (disk::scratch()?, path.metadata().ok());
         archive::unpack(path, folder.path(), largest)?;
-        Ok(Self { archive: Archive { path: path.into(), largest, first_folder: folder.path().into() }, folder })
+        Ok(Self {
+            archive: Archive { path: path.into(), metadata, largest, first_folder: folder.path().into() },
+            folder,
+        })
     }
 
     pub(crate) fn path(&self) -> &Path {

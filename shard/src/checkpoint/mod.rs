@@ -3,10 +3,12 @@
 mod files;
 mod pickle;
 mod safetensors;
+mod stale;
 mod stored;
 mod torch;
+mod wrappers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -20,16 +22,30 @@ pub(crate) use self::stored::Stored;
 
 const COPY_AGAIN: &str = "Copy or download the file again.";
 
+/// The error for weights that a trainer did not gather before it saved them.
+pub(crate) fn saved_empty(cause: String) -> LoadError {
+    LoadError::new(
+        cause,
+        "Save it again from the gathered weights, or serve an earlier checkpoint. Under DeepSpeed ZeRO-3 or FSDP, call \
+         `trainer.save_model()` on every rank, with `stage3_gather_16bit_weights_on_model_save` or `FULL_STATE_DICT`.",
+    )
+}
+
 pub(crate) struct Checkpoint {
     /// The file that errors speak of: the only one, or the index.
     pub(crate) name: &'static str,
     pub(crate) tensors: BTreeMap<String, Stored>,
+    /// Those that were stripped from the names.
+    pub(crate) wrappers: BTreeSet<String>,
 }
 
 impl Checkpoint {
     /// `entries` are [`WeightFiles::MODEL`] or [`WeightFiles::ADAPTER`].
     pub(crate) fn open(folder: &Path, entries: &'static [&'static str]) -> Result<Self, LoadError> {
-        let files = WeightFiles::in_folder(folder, entries)?;
+        Self::read(folder, &WeightFiles::in_folder(folder, entries)?)
+    }
+
+    fn read(folder: &Path, files: &WeightFiles) -> Result<Self, LoadError> {
         let (mut tensors, mut faults) = (BTreeMap::new(), Vec::new());
         for part in &files.parts {
             let header = WeightFile::open(&folder.join(part)).and_then(|file| {
@@ -38,7 +54,15 @@ impl Checkpoint {
             });
             header.map_or_else(|fault| faults.push(fault), |header| tensors.extend(header));
         }
-        LoadError::all(faults).map(|()| Self { name: files.entry, tensors })
+        LoadError::all(faults)?;
+        if tensors.is_empty() {
+            return Err(saved_empty(format!(
+                "{} was saved empty: it has no tensors",
+                folder.join(files.entry).display()
+            )));
+        }
+        let (tensors, wrappers) = wrappers::strip(files.entry, tensors)?;
+        Ok(Self { name: files.entry, tensors, wrappers })
     }
 }
 

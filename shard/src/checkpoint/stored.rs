@@ -83,6 +83,17 @@ impl Stored {
         Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)
     }
 
+    /// As [`Stored::same_as`], however the values lie. Masks and counters are never served, and count by their shape.
+    pub(crate) fn has_values_of(&self, other: &Stored) -> bool {
+        let values = |stored: &Stored| stored.read()?.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>();
+        match (&self.strides, &other.strides) {
+            _ if (&self.dtype, &self.shape) != (&other.dtype, &other.shape) => false,
+            _ if self.dtype.is_err() => true,
+            (None, None) => self.same_as(other),
+            _ => matches!((values(self), values(other)), (Ok(ours), Ok(theirs)) if ours == theirs),
+        }
+    }
+
     /// Whether two tensors are copies of each other. One that cannot be read is a copy of none.
     pub(crate) fn same_as(&self, other: &Stored) -> bool {
         const CHUNK: usize = 1 << 18;

@@ -56,7 +56,8 @@ pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, Stored)>, Lo
             }
         }
     }
-    if tensors.is_empty() {
+    let is_empty_dict = matches!(&pickle.objects[pickle.root], Object::Dict(entries) if entries.is_empty());
+    if tensors.is_empty() && !is_empty_dict {
         return Err(LoadError::new(
             format!("{} holds no state dict; a pickled model object would need its code to be run", file.shown),
             "Save the model with `save_pretrained`, or with `torch.save(model.state_dict(), path)`.",

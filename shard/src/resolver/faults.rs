@@ -2,7 +2,7 @@
 
 use penstock_protocol::LoadError;
 
-use crate::checkpoint::Stored;
+use crate::checkpoint::{Stored, saved_empty};
 
 /// Faults of one kind that are spelled out. A wrong config gives one for each layer, and they all say the same.
 const SHOWN: usize = 3;
@@ -10,6 +10,7 @@ const SHOWN: usize = 3;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Missing,
+    Empty,
     Misshapen,
     Mistyped,
     /// An adapter's tensor that nothing takes.
@@ -40,6 +41,7 @@ impl Faults {
     /// Whether the tensor called `name` has the `shape` and a type that can be served.
     pub(super) fn check(&mut self, name: &str, stored: &Stored, shape: &[usize]) -> bool {
         match &stored.dtype {
+            _ if stored.shape.contains(&0) => self.add(Kind::Empty, name, "is saved empty, with no values"),
             Err(dtype) => self.add(Kind::Mistyped, name, &format!("is of the type {dtype}")),
             Ok(_) if stored.shape != shape => {
                 let found = format!("{:?}", stored.shape);
@@ -56,9 +58,15 @@ impl Faults {
             let more = (faults.len() > SHOWN).then(|| format!(", and so are {} more", faults.len() - SHOWN));
             let cause = faults[..faults.len().min(SHOWN)].join("\n") + &more.unwrap_or_default();
             let unquantized = "Save the model in float32, bfloat16 or float16, without quantization.";
-            (!faults.is_empty())
-                .then(|| LoadError::new(cause, if kind == Kind::Mistyped { unquantized } else { self.remedy }))
+            (!faults.is_empty()).then(|| match kind {
+                Kind::Empty => saved_empty(cause),
+                Kind::Mistyped => LoadError::new(cause, unquantized),
+                _ => LoadError::new(cause, self.remedy),
+            })
         };
-        [Kind::Missing, Kind::Misshapen, Kind::Mistyped, Kind::Stray].into_iter().filter_map(of_kind).collect()
+        [Kind::Missing, Kind::Empty, Kind::Misshapen, Kind::Mistyped, Kind::Stray]
+            .into_iter()
+            .filter_map(of_kind)
+            .collect()
     }
 }

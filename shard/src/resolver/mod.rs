@@ -11,7 +11,7 @@ use candle_nn::var_builder::SimpleBackend;
 use penstock_protocol::LoadError;
 
 pub(crate) use self::adapter::Adapter;
-use self::adapter::Lora;
+use self::adapter::{Patch, Patches};
 use self::faults::{Faults, Kind};
 use self::names::Names;
 use crate::checkpoint::{Checkpoint, Stored};
@@ -54,7 +54,7 @@ pub(crate) struct Resolved {
 #[derive(Clone)]
 struct Found {
     stored: Stored,
-    lora: Option<Lora>,
+    patch: Patch,
     /// The length to cut a row to, or to pad it to with zeros.
     resized: Option<usize>,
 }
@@ -71,10 +71,12 @@ pub(crate) fn resolve(
     let faults = Faults::new(checkpoint.name, "config.json", remedy);
     let (resolved, used, errors, missing_head) = Default::default();
     let mut search = Search { spec, names, faults, resolved, used, errors, missing_head };
+    let stripped = checkpoint.wrappers.iter().map(|wrapper| format!("* ← *{wrapper}.*: wrapper"));
+    search.resolved.fallbacks.extend(stripped);
     if search.names.prefix != spec.base_prefix {
         search.resolved.fallbacks.push(format!("{}* ← {}*: prefix", spec.base_prefix, search.names.prefix));
     }
-    let mut patches = adapter.map(|adapter| adapter.patches(spec, &parts)).transpose()?;
+    let mut patches = adapter.map(|adapter| Patches::new(adapter, spec, &parts)).transpose()?;
     let resizes = adapter.is_some_and(|adapter| adapter.vocabulary(spec).is_some());
     for part in &parts {
         let replacement = patches.as_mut().and_then(|patches| patches.replacement(part));
@@ -88,8 +90,8 @@ pub(crate) fn resolve(
             .or(saved_bias)
             .inspect(|_| search.mark_used(part))
             .or_else(|| search.find(part, checkpoint.name));
-        let lora = patches.as_mut().and_then(|patches| patches.lora(part));
-        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, lora, resized })));
+        let patch = patches.as_mut().map(|patches| patches.patch(part)).unwrap_or_default();
+        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, patch, resized })));
     }
     search.used.extend(spec.tied.iter().filter_map(|name| Some(search.names.get(name)?.0)));
 
@@ -196,12 +198,18 @@ impl Resolved {
 
     /// The tensor called `name`, unless an adapter changes it.
     pub(crate) fn plain(&self, name: &str) -> Option<&Stored> {
-        self.found.get(name).filter(|found| found.lora.is_none() && found.resized.is_none()).map(|found| &found.stored)
+        self.found
+            .get(name)
+            .filter(|found| found.patch.is_empty() && found.resized.is_none())
+            .map(|found| &found.stored)
     }
 
     /// Whether two names come to the same values: as one stored tensor, or as copies.
     pub(crate) fn are_twins(&self, first: &str, second: &str) -> bool {
-        self.plain(first).zip(self.plain(second)).is_some_and(|(first, second)| first.same_as(second))
+        let both = self.found.get(first).zip(self.found.get(second));
+        both.is_some_and(|(first, second)| {
+            first.patch.keeps_tie_with(&second.patch) && first.stored.same_as(&second.stored)
+        })
     }
 }
 
@@ -223,10 +231,7 @@ impl SimpleBackend for Resolved {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
         let found = self.found.get(name).ok_or(candle_core::Error::CannotFindTensor { path: name.to_owned() })?;
-        let mut tensor = found.stored.read()?;
-        if let Some(lora) = &found.lora {
-            tensor = lora.merge_into(tensor)?;
-        }
+        let mut tensor = found.patch.apply(found.stored.read()?)?;
         if let Some(len) = found.resized {
             tensor = tensor.pad_with_zeros(1, 0, len)?.narrow(1, 0, len)?;
         }

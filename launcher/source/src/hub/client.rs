@@ -1,19 +1,20 @@
-//! Requests to a hub, with its token, and tried again when that may help.
+//! Requests to a hub, with its token.
 //!
 //! hf-hub's own client is not used: it has no time limits, does not tell a 429 from a 404, and sends the token to the
 //! host that a download is redirected to.
 
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use reqwest::blocking::Response;
-use reqwest::header::{AUTHORIZATION, HeaderValue, LOCATION, RANGE, RETRY_AFTER};
+use reqwest::header::{AUTHORIZATION, HeaderValue, LOCATION, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
-const ATTEMPTS: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+use super::HubOptions;
+use super::retry::asked_pause;
+
+const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 10;
 
 #[derive(Debug)]
@@ -24,12 +25,25 @@ pub(super) enum Failure {
     },
     /// The connection failed or broke off, or the answer made no sense.
     Transfer(String),
+    /// What came has not the hash that the hub gave for it.
+    Damaged {
+        hash: String,
+    },
     Disk(std::io::Error),
 }
 
 impl Failure {
     pub(super) fn status(&self) -> Option<StatusCode> {
         if let Failure::Status { status, .. } = self { Some(*status) } else { None }
+    }
+
+    /// Whether the same request may work later.
+    pub(super) fn may_pass(&self) -> bool {
+        match self {
+            Failure::Status { status, .. } => status.is_server_error() || [408, 429].contains(&status.as_u16()),
+            Failure::Transfer(_) => true,
+            Failure::Damaged { .. } | Failure::Disk(_) => false,
+        }
     }
 
     /// With its causes, and without its address, which may be signed.
@@ -43,33 +57,14 @@ impl Failure {
 impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
+            Failure::Status { status, retry_after: Some(pause) } if !pause.is_zero() => {
+                write!(f, "it answered {status}, and asks for a pause of {pause:?}")
+            }
+            Failure::Damaged { hash } => write!(f, "the download is damaged: it does not have the hub's hash, {hash}"),
             Failure::Status { status, .. } => write!(f, "it answered {status}"),
             Failure::Transfer(why) => f.write_str(why),
             Failure::Disk(error) => error.fmt(f),
         }
-    }
-}
-
-/// Calls `attempt` until it works, fails for good, or has failed too often in a row. It can reset that count.
-pub(super) fn retrying<T>(what: &str, mut attempt: impl FnMut(&mut u32) -> Result<T, Failure>) -> Result<T, Failure> {
-    let mut failures = 0;
-    loop {
-        let (failure, asked) = match attempt(&mut failures) {
-            Err(failure @ Failure::Status { status, retry_after })
-                if status.is_server_error() || [408, 429].contains(&status.as_u16()) =>
-            {
-                (failure, retry_after)
-            }
-            Err(failure @ Failure::Transfer(_)) => (failure, None),
-            other => return other,
-        };
-        let pause = asked.unwrap_or(FIRST_PAUSE * 2_u32.pow(failures)).min(LONGEST_PAUSE);
-        failures += 1;
-        if failures == ATTEMPTS {
-            return Err(failure);
-        }
-        tracing::warn!("{what}: {failure}; trying again in {pause:?}");
-        std::thread::sleep(pause);
     }
 }
 
@@ -87,14 +82,14 @@ pub(super) struct Metadata {
 }
 
 impl Client {
-    /// `patience` is how long a connection may stay silent.
-    pub(super) fn new(endpoint: Url, authorization: Option<HeaderValue>, patience: Duration) -> Result<Self, Failure> {
+    pub(super) fn new(options: &HubOptions) -> Result<Self, Failure> {
         let http = reqwest::blocking::Client::builder()
-            .user_agent(concat!("penstock/", env!("CARGO_PKG_VERSION")))
+            .user_agent(&options.user_agent)
             .redirect(Policy::none())
-            .connect_timeout(Duration::from_secs(10))
-            .timeout(patience);
-        Ok(Self { http: http.build().map_err(|error| Failure::transfer(&error))?, endpoint, authorization })
+            .connect_timeout(options.etag_timeout.max(SHORTEST_CONNECT_TIMEOUT))
+            .timeout(options.download_timeout);
+        let http = http.build().map_err(|error| Failure::transfer(&error))?;
+        Ok(Self { http, endpoint: options.endpoint.clone(), authorization: options.authorization.clone() })
     }
 
     pub(super) fn has_token(&self) -> bool {
@@ -132,16 +127,18 @@ impl Client {
                 Some(next) if status.is_redirection() && !stops(&reply) => url = next,
                 _ if status.is_success() || status.is_redirection() && stops(&reply) => return Ok(reply),
                 _ => {
-                    let seconds = header(&reply, RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
-                    return Err(Failure::Status { status, retry_after: seconds.map(Duration::from_secs) });
+                    return Err(Failure::Status {
+                        status,
+                        retry_after: asked_pause(reply.headers(), SystemTime::now()),
+                    });
                 }
             }
         }
         Err(Failure::Transfer("it redirects without end".into()))
     }
 
-    pub(super) fn get(&self, url: Url, limit: Option<Duration>) -> Result<Response, Failure> {
-        self.send(Method::GET, url, None, limit, |_| false)
+    pub(super) fn get(&self, url: Url, limit: Duration) -> Result<Response, Failure> {
+        self.send(Method::GET, url, None, Some(limit), |_| false)
     }
 
     /// The bytes from `start` on, perhaps only those before `end`.
@@ -157,8 +154,9 @@ impl Client {
     }
 
     /// Of a large file, the hub's own redirect tells more than the host that it leads to.
-    pub(super) fn metadata(&self, url: Url, limit: Option<Duration>) -> Result<Metadata, Failure> {
-        let reply = self.send(Method::HEAD, url, None, limit, |reply| reply.headers().contains_key("x-linked-size"))?;
+    pub(super) fn metadata(&self, url: Url, limit: Duration) -> Result<Metadata, Failure> {
+        let reply =
+            self.send(Method::HEAD, url, None, Some(limit), |reply| reply.headers().contains_key("x-linked-size"))?;
         let either = |linked: &str, plain: &str| header(&reply, linked).or(header(&reply, plain));
         // The tag becomes a file's name, so nothing in it may lead elsewhere.
         let etag = either("x-linked-etag", "etag")

@@ -5,13 +5,15 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use penstock_protocol::LoadError;
 use penstock_shard::WeightFiles;
 use reqwest::Url;
 
-use super::client::{Failure, Metadata, retrying};
-use super::{Hub, is_in};
+use super::client::{Failure, Metadata};
+use super::hashes::{blob_name, has_hash, is_hash};
+use super::retry::retrying;
+use super::{Hub, Sibling, is_in};
 use crate::disk::check_room;
 
 const FILES_AT_ONCE: usize = 4;
@@ -21,6 +23,8 @@ pub(super) struct Commit {
     pub(super) sha: String,
     /// Its snapshot in the cache.
     pub(super) folder: PathBuf,
+    /// Its files, if the hub lists them.
+    pub(super) listed: Option<Vec<Sibling>>,
 }
 
 /// Calls `work` for each of `items`, a few at a time, and fails with all their faults.
@@ -48,7 +52,7 @@ impl Commit {
     }
 
     pub(super) fn metadata(&self, file: &str) -> Result<Metadata, Failure> {
-        retrying(file, |_| self.hub.client.metadata(self.url(file), None))
+        retrying(file, |failures| self.hub.client.metadata(self.url(file), self.hub.patience(*failures)))
     }
 
     fn blobs(&self) -> PathBuf {
@@ -61,41 +65,82 @@ impl Commit {
         let wanted = in_parallel(missing, |file| Ok((file, self.metadata(file).map_err(self.hub.explain(file))?)))?;
         let Some((first, _)) = wanted.first() else { return Ok(()) };
         fs::create_dir_all(self.blobs()).map_err(Failure::Disk).map_err(self.hub.explain(first))?;
-        let lacking = |Metadata { etag, size, .. }: &Metadata| {
-            let sizes = [etag.clone(), format!("{etag}.incomplete")]
-                .map(|name| self.blobs().join(name).metadata().map_or(0, |it| it.len()));
+        let lacking = |(file, Metadata { etag, size, .. }): &(&str, Metadata)| {
+            let blob = self.blobs().join(blob_name(file, etag));
+            let sizes = [blob.with_extension("incomplete"), blob].map(|path| path.metadata().map_or(0, |it| it.len()));
             size.saturating_sub(sizes[0].max(sizes[1]))
         };
-        let bytes = wanted.iter().map(|(_, metadata)| lacking(metadata)).fold(0, u64::saturating_add);
+        let bytes = wanted.iter().map(lacking).fold(0, u64::saturating_add);
         let remedy = "Free some space, or point --huggingface-hub-cache at a larger disk.";
         check_room(&self.blobs(), bytes, &format!("downloading {}", self.hub.id), remedy)?;
         tracing::info!("downloading {} files of {}, {:.1} MB in all", wanted.len(), self.hub.id, bytes as f64 / 1e6);
         let bars = MultiProgress::new();
+        if !self.hub.options.shows_progress {
+            bars.set_draw_target(ProgressDrawTarget::hidden());
+        }
         in_parallel(wanted, |(file, metadata)| self.download(file, &metadata, &bars).map_err(self.hub.explain(file)))
             .map(drop)
     }
 
     fn download(&self, file: &str, metadata: &Metadata, bars: &MultiProgress) -> Result<(), Failure> {
-        let (blob, pointer) = (self.blobs().join(&metadata.etag), self.folder.join(file));
-        let _lock = self.lock(file, &metadata.etag).map_err(Failure::Disk)?;
-        if !blob.metadata().is_ok_and(|blob| blob.len() == metadata.size) {
+        let name = blob_name(file, &metadata.etag);
+        let (blob, pointer) = (self.blobs().join(&name), self.folder.join(file));
+        let _lock = self.lock(file, &name).map_err(Failure::Disk)?;
+        if pointer.exists() {
+            return Ok(());
+        }
+        let is_new = !blob.metadata().is_ok_and(|blob| blob.len() == metadata.size);
+        if is_new {
             let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
             let bar =
                 ProgressBar::new(metadata.size).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
             let (bar, partial) = (bars.add(bar.with_message(file.to_owned())), blob.with_extension("incomplete"));
-            retrying(file, |failures| self.resume(file, metadata.size, &partial, &bar, failures))?;
+            let attempt = || {
+                retrying(file, |failures| self.resume(file, metadata.size, &partial, &bar, failures))?;
+                self.verify(file, &metadata.etag, &partial)
+            };
+            // The damage may be in what an earlier start left, or may have been done on the way.
+            attempt().or_else(|failure| match failure {
+                Failure::Damaged { .. } => {
+                    tracing::warn!("{file}: {failure}; downloading it again");
+                    attempt()
+                }
+                other => Err(other),
+            })?;
             bar.finish_and_clear();
             fs::rename(partial, &blob).map_err(Failure::Disk)?;
         }
-        let up = "../".repeat(1 + file.split('/').count());
-        link(&Path::new(&up).join("blobs").join(&metadata.etag), &blob, &pointer).map_err(Failure::Disk)
+        let relative = Path::new(&"../".repeat(1 + file.split('/').count())).join("blobs").join(name);
+        place(self.hub.options.makes_links.then_some(&relative), &blob, is_new, &pointer).map_err(Failure::Disk)
+    }
+
+    /// Removes a `download` of `file` that is damaged. It is read back from the disk, so a resumed one is checked whole.
+    fn verify(&self, file: &str, etag: &str, download: &Path) -> Result<(), Failure> {
+        let listed = self.listed.iter().flatten().find(|it| it.rfilename == file);
+        // A mirror's ETag may be that of its own copy, or of its storage, so the listing counts for more.
+        let mut hashes = match listed.and_then(|it| it.lfs.as_ref()?.sha256.as_deref()) {
+            Some(sha256) if is_hash(sha256) => vec![sha256],
+            _ => [etag].into_iter().chain(listed.and_then(|it| it.blob_id.as_deref())).collect(),
+        };
+        hashes.retain(|hash| is_hash(hash));
+        let Some(&first) = hashes.first() else {
+            tracing::warn!("the hub gives no hash of {file}, so only its length is checked");
+            return Ok(());
+        };
+        for hash in hashes {
+            if has_hash(download, hash).map_err(Failure::Disk)? {
+                return Ok(());
+            }
+        }
+        fs::remove_file(download).map_err(Failure::Disk)?;
+        Err(Failure::Damaged { hash: first.to_owned() })
     }
 
     /// Held until it is dropped, or the process ends.
-    fn lock(&self, file: &str, etag: &str) -> std::io::Result<File> {
+    fn lock(&self, file: &str, blob: &str) -> std::io::Result<File> {
         let folder = self.hub.cache.path().join(".locks").join(self.hub.repo.folder_name());
         fs::create_dir_all(&folder)?;
-        let lock = File::create(folder.join(format!("{etag}.lock")))?;
+        let lock = File::create(folder.join(format!("{blob}.lock")))?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             tracing::info!("waiting for another process that is downloading {file}");
             lock.lock()?;
@@ -152,12 +197,17 @@ impl Commit {
     }
 }
 
-/// Points a snapshot's file at its blob. A file system without links gets the blob itself.
-fn link(relative: &Path, blob: &Path, pointer: &Path) -> std::io::Result<()> {
+/// Makes a snapshot's file a `link` to its blob. Without links it is the blob itself, or a copy of one that other
+/// snapshots may point to.
+fn place(link: Option<&PathBuf>, blob: &Path, is_new: bool, pointer: &Path) -> std::io::Result<()> {
     pointer.parent().map_or(Ok(()), fs::create_dir_all)?;
-    if pointer.exists() {
+    _ = fs::remove_file(pointer);
+    if link.is_some_and(|link| std::os::unix::fs::symlink(link, pointer).is_ok()) {
         return Ok(());
     }
-    _ = fs::remove_file(pointer);
-    std::os::unix::fs::symlink(relative, pointer).or_else(|_| fs::rename(blob, pointer))
+    if is_new {
+        return fs::rename(blob, pointer);
+    }
+    let copy = blob.with_extension("incomplete");
+    fs::copy(blob, &copy).and_then(|_| fs::rename(&copy, pointer))
 }

@@ -2,7 +2,9 @@
 
 mod client;
 mod download;
+mod hashes;
 mod options;
+mod retry;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -16,14 +18,17 @@ use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use self::client::{Client, Failure, retrying};
+use self::client::{Client, Failure};
 use self::download::{Commit, in_parallel};
 pub use self::options::HubOptions;
+use self::retry::{retrying, retrying_briefly};
 use crate::folder::some_of;
 use crate::{ADAPTER_CONFIG, CONFIG, Options, Place, disk};
 
-/// How long a model that is in the cache waits to hear whether the hub has a newer one.
-const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(1);
+/// How long a cached commit waits for its listing if it was asked for by its hash, so that there can be no newer one.
+const PATIENCE_WHEN_PINNED: Duration = Duration::from_secs(1);
+/// How long `huggingface_hub` waits for an answer that did not come in time before.
+const PATIENCE_ON_RETRY: Duration = Duration::from_secs(60);
 
 /// One revision of one repository.
 struct Hub {
@@ -31,6 +36,7 @@ struct Hub {
     id: String,
     repo: Repo,
     cache: Cache,
+    options: HubOptions,
 }
 
 #[derive(Deserialize)]
@@ -44,12 +50,22 @@ struct Listing {
 #[derive(Deserialize)]
 struct Sibling {
     rfilename: String,
+    #[serde(rename = "blobId")]
+    blob_id: Option<String>,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    sha256: Option<String>,
 }
 
 /// Weights that are still to be downloaded.
 pub(crate) struct Pending {
     commit: Commit,
     files: WeightFiles,
+    /// Shards that lie beside a whole file, and are needed to tell whether they differ from it.
+    rivals: Vec<String>,
     headers: Option<TempDir>,
 }
 
@@ -72,30 +88,58 @@ pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Place
             "{id} ({revision}) is no folder here and is not whole in {}, and the hub is off",
             cache.path().display()
         );
+        let commit = cached.as_ref().and_then(|place| place.sha.as_ref());
+        commit.inspect(|sha| tracing::info!("the hub is off, so the cached copy of {id} is served, commit {sha}"));
         return cached.ok_or(LoadError::new(
             cause,
             "Unset HF_HUB_OFFLINE to download it, or point --huggingface-hub-cache at its cache.",
         ));
     }
-    let client = Client::new(options.hub.endpoint.clone(), options.hub.authorization.clone(), options.hub.patience);
-    let client = client.map_err(|failure| {
-        LoadError::new(format!("cannot reach for the hub: {failure}"), "Check the system's certificates.")
+    let client = Client::new(&options.hub).map_err(|failure| {
+        let remedy = "Check the system's certificates, and HF_HUB_USER_AGENT_ORIGIN.";
+        LoadError::new(format!("cannot reach for the hub: {failure}"), remedy)
     })?;
-    let hub = Hub { client, id: id.to_owned(), repo, cache };
-    let newest = |listing: Listing, hub: Hub| {
-        let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
-        fetch_all_but_weights(Commit { hub, sha: listing.sha.clone(), folder }, listing, options)
-    };
+    let hub = Hub { client, id: id.to_owned(), repo, cache, options: options.hub.clone() };
     let Some(cached) = cached else {
-        let listing = retrying(id, |_| hub.listing(None)).map_err(hub.explain("the model"))?;
-        return newest(listing, hub);
+        let listing =
+            retrying(id, |failures| hub.listing(hub.patience(*failures))).map_err(hub.explain("the model"))?;
+        return fetch_all_but_weights(hub, listing, options);
     };
-    // A gated model is listed to anyone, so a missing token shows only once a file is asked for.
-    let listing = hub.listing(Some(PATIENCE_WHEN_CACHED)).map_err(hub.explain("the model"));
-    listing.and_then(|listing| newest(listing, hub)).or_else(|error| {
-        tracing::warn!("{}; the cached copy is served", error.cause);
+    refresh(hub, cached, options)
+}
+
+/// The hub's commit, for a revision that is in the cache. As in `huggingface_hub`, the `cached` one stands in if the hub
+/// cannot be asked, but not if a newer one is there and fails to come.
+fn refresh(hub: Hub, cached: Place, options: &Options) -> Result<Place, LoadError> {
+    let old = cached.sha.clone().unwrap_or_default();
+    let listing = match hub.repo.revision() == old {
+        true => hub.listing(PATIENCE_WHEN_PINNED),
+        false => retrying_briefly(&hub.id, || hub.listing(hub.patience(0))),
+    };
+    let listing = listing.and_then(|listing| {
+        // A gated model is listed to anyone, so a missing token shows only once a file is asked for.
+        let file = if is_in(&cached.folder, CONFIG) { CONFIG } else { ADAPTER_CONFIG };
+        let asked =
+            (listing.sha != old).then(|| hub.client.metadata(hub.file_url(&listing.sha, file), hub.patience(0)));
+        match asked {
+            Some(Err(failure)) if failure.status().is_some_and(|it| [401, 403].contains(&it.as_u16())) => Err(failure),
+            _ => Ok(listing),
+        }
+    });
+    let stand_in = |error: LoadError| {
+        tracing::warn!("{}; the cached copy is served, commit {old}, which may be out of date", error.cause);
         Ok(cached)
-    })
+    };
+    match listing.map_err(hub.explain("the model")) {
+        Err(error) => stand_in(error),
+        Ok(listing) if listing.sha == old => fetch_all_but_weights(hub, listing, options).or_else(stand_in),
+        Ok(listing) => fetch_all_but_weights(hub, listing, options).map_err(|LoadError { cause, remedy }| {
+            LoadError::new(
+                cause,
+                format!("{remedy}\nThe cache has an earlier commit, which `--revision {old}` serves."),
+            )
+        }),
+    }
 }
 
 /// The revision's snapshot, if it has its config and all its weights.
@@ -111,9 +155,11 @@ fn cached(cache: &Cache, repo: &Repo, options: &Options) -> Option<Place> {
     is_whole.then(|| Place { folder, sha: Some(sha), ..Place::default() })
 }
 
-fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) -> Result<Place, LoadError> {
+fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Result<Place, LoadError> {
     let listed: Option<BTreeSet<String>> =
-        listing.siblings.map(|files| files.into_iter().map(|it| it.rfilename).collect());
+        listing.siblings.as_ref().map(|files| files.iter().map(|it| it.rfilename.clone()).collect());
+    let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
+    let commit = Commit { hub, sha: listing.sha.clone(), folder, listed: listing.siblings };
     let unanswered = RefCell::new(Vec::new());
     let has = |file: &str| match &listed {
         Some(listed) => listed.contains(file),
@@ -136,6 +182,8 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
     small.extend((options.text_files)(&has));
     small.extend(is_adapter.then(|| first_of(WeightFiles::ADAPTER)).flatten());
     small.extend(entry.flatten().filter(|entry| entry.ends_with(".json")));
+    let rival_index = entry.flatten().and_then(WeightFiles::rival_index).filter(|index| has(index));
+    small.extend(rival_index);
     LoadError::all(unanswered.take())?;
     if !is_adapter && (!is_model || entry == Some(None)) {
         let lacks = if is_model { format!("weights ({})", WeightFiles::MODEL.join(", ")) } else { CONFIG.to_owned() };
@@ -159,8 +207,12 @@ fn fetch_all_but_weights(commit: Commit, listing: Listing, options: &Options) ->
         ..Place::default()
     };
     let files = entry.flatten().map(|entry| WeightFiles::from_entry(&commit.folder, entry)).transpose()?;
-    match files.filter(|files| !files.parts.iter().all(|part| is_in(&commit.folder, part))) {
-        Some(files) => place.pending = Some(Pending::new(commit, files)?),
+    let rivals = rival_index.and_then(|index| WeightFiles::from_entry(&commit.folder, index).ok());
+    let is_rival = |part: &String| Some(part.as_str()) != entry.flatten() && has(part);
+    let rivals: Vec<String> = rivals.into_iter().flat_map(|files| files.parts).filter(is_rival).collect();
+    LoadError::all(unanswered.take())?;
+    match files.filter(|files| !files.parts.iter().chain(&rivals).all(|part| is_in(&commit.folder, part))) {
+        Some(files) => place.pending = Some(Pending::new(commit, files, rivals)?),
         None => commit.hub.remember(&commit.sha),
     }
     Ok(place)
@@ -175,8 +227,9 @@ fn module_files(modules: &Modules, has: impl Fn(&str) -> bool) -> Vec<String> {
 }
 
 impl Pending {
-    fn new(commit: Commit, files: WeightFiles) -> Result<Self, LoadError> {
-        let headers = files.entry.contains("safetensors").then(disk::scratch).and_then(Result::ok);
+    fn new(commit: Commit, files: WeightFiles, rivals: Vec<String>) -> Result<Self, LoadError> {
+        let headers_tell_all = files.entry.contains("safetensors") && rivals.is_empty();
+        let headers = headers_tell_all.then(disk::scratch).and_then(Result::ok);
         if let Some(folder) = headers.as_ref().map(TempDir::path) {
             let copied = |file: &str| {
                 std::fs::copy(commit.folder.join(file), folder.join(file)).map(drop).map_err(Failure::Disk)
@@ -187,7 +240,16 @@ impl Pending {
                 commit.fetch_header(part, &folder.join(part)).map_err(commit.hub.explain(part))
             })?;
         }
-        Ok(Self { commit, files, headers })
+        Ok(Self { commit, files, rivals, headers })
+    }
+
+    pub(crate) fn entry(&self) -> &'static str {
+        self.files.entry
+    }
+
+    /// For weights beside an adapter that has another base. The commit is whole without them.
+    pub(crate) fn skip(self) {
+        self.commit.hub.remember(&self.commit.sha);
     }
 
     pub(crate) fn headers(&self) -> Option<&Path> {
@@ -196,7 +258,7 @@ impl Pending {
 
     pub(crate) fn download(self) -> Result<(), LoadError> {
         drop(self.headers);
-        self.commit.fetch(&self.files.parts.iter().map(String::as_str).collect::<Vec<_>>())?;
+        self.commit.fetch(&self.files.parts.iter().chain(&self.rivals).map(String::as_str).collect::<Vec<_>>())?;
         self.commit.hub.remember(&self.commit.sha);
         Ok(())
     }
@@ -211,10 +273,17 @@ impl Hub {
         self.client.url(self.id.split('/').chain(["resolve", revision]).chain(file.split('/')))
     }
 
-    fn listing(&self, limit: Option<Duration>) -> Result<Listing, Failure> {
+    /// How long to wait for word of a commit or a file, after so many `failures`.
+    fn patience(&self, failures: u32) -> Duration {
+        if failures == 0 { self.options.etag_timeout } else { self.options.etag_timeout.max(PATIENCE_ON_RETRY) }
+    }
+
+    fn listing(&self, limit: Duration) -> Result<Listing, Failure> {
         let revision = self.repo.revision();
-        let url =
+        let mut url =
             self.client.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        // This has each file listed with its hash.
+        url.set_query(Some("blobs=true"));
         let listing = match self.client.get(url, limit) {
             Err(failure) if failure.status() == Some(StatusCode::NOT_FOUND) => {
                 let commit_of =
@@ -245,6 +314,14 @@ impl Hub {
             let (id, host) = (&self.id, self.client.endpoint.host_str().unwrap_or_default());
             let or_folder = format!("If {id} is meant as a folder, it does not exist here.");
             let remedy = match (failure.status().map(|status| status.as_u16()), self.client.has_token()) {
+                (Some(401 | 403), _) if self.options.withholds_token => format!(
+                    "Check the id. A private or gated model needs a token: unset HF_HUB_DISABLE_IMPLICIT_TOKEN, and set HF_TOKEN. {or_folder}"
+                ),
+                (Some(429), _) => "Start again later. The hub's limits are higher with a token in HF_TOKEN.".into(),
+                _ if matches!(failure, Failure::Damaged { .. }) => {
+                    "It was not kept. Start again; if it is damaged again, check HF_ENDPOINT, any proxy, and the disk."
+                        .into()
+                }
                 (Some(401 | 403), false) => {
                     format!("Check the id. A private or gated model needs a token: set HF_TOKEN. {or_folder}")
                 }
