@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions, at_once, eventually, with};
+use crate::support::{Launch, MockHub, SMOLLM2, Server, Tiny, assert_mentions, at_once, eventually, with};
 
 const STREAM: &str = "/generate_stream";
 const ENGLISH: &str =
@@ -166,7 +166,7 @@ fn deaths_that_end_when_a_client_gives_up_are_not_held_against_the_server() {
 fn weights_that_have_changed_are_not_loaded_in_silence() {
     let mut tiny = Tiny::new("llama");
     let server = tiny.launch().start();
-    tiny.write("training.log", "step 100");
+    tiny.write("optimizer.safetensors", "step 100");
     kill_a_shard(&server);
     tiny.tensors.values_mut().for_each(|(_, values)| values.reverse());
     tiny.save("model.safetensors", &tiny.tensors);
@@ -174,6 +174,45 @@ fn weights_that_have_changed_are_not_loaded_in_silence() {
     let (status, log) = server.ending();
     assert_eq!(status.code(), Some(1));
     assert_mentions(&log, &["model.safetensors has changed"]);
+}
+
+#[test]
+fn a_change_that_keeps_a_files_size_and_time_is_seen_in_whatever_a_shard_reads() {
+    let ends = |launch: Launch, file: std::path::PathBuf| {
+        let server = launch.start();
+        let (mut bytes, modified) = (std::fs::read(&file).unwrap(), file.metadata().unwrap().modified().unwrap());
+        *bytes.last_mut().unwrap() ^= 1;
+        std::fs::write(&file, bytes).unwrap();
+        std::fs::File::open(&file).unwrap().set_modified(modified).unwrap();
+        Server::signal(server.shard_pids()[0], Signal::KILL);
+        let (status, log) = server.ending();
+        assert_eq!(status.code(), Some(1));
+        assert_mentions(&log, &[&format!("{} has changed", file.display())]);
+    };
+    for file in ["adapter_config.json", "adapter_model.safetensors"] {
+        let (adapter, _base) = Tiny::adapter("lora-llama");
+        ends(adapter.launch(), adapter.path(file));
+    }
+    let (adapter, base) = Tiny::adapter("lora-llama");
+    ends(adapter.launch(), base.path("config.json"));
+
+    let (tiny, draft) = (Tiny::new("llama"), Tiny::new("llama"));
+    ends(tiny.launch().env("DRAFT_MODEL_ID", draft.folder()), draft.path("model.safetensors"));
+    tiny.remove("model.safetensors");
+    tiny.save("parts/all", &tiny.tensors);
+    tiny.set("model.safetensors.index.json", json!({"weight_map": {"model.norm.weight": "parts/all"}}));
+    ends(tiny.launch(), tiny.path("parts/all"));
+}
+
+#[test]
+fn a_restart_keeps_to_its_commit_when_the_cache_has_got_a_newer_one() {
+    let (tiny, hub) = (Tiny::new("llama"), MockHub::start());
+    hub.push("team/model", "main", tiny.folder());
+    let server = hub.launch("team/model").start();
+    hub.push("team/model", "main", Tiny::new("gpt2").folder());
+    hub.launch("team/model").start();
+    kill_a_shard(&server);
+    tiny.assert_served_by(&server);
 }
 
 #[test]

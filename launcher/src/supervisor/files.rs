@@ -1,39 +1,93 @@
 //! Tells whether the files that shards load are still those that they loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use penstock_protocol::Folders;
+use penstock_shard::{Modules, WeightFiles};
 use penstock_source::Archive;
+
+/// It takes no reading, so it costs a start nothing.
+#[derive(Clone, PartialEq)]
+struct Stamp {
+    size: u64,
+    modified: (i64, i64),
+    /// A program can put the time of modification back, as `cp -p` and rsync do, but not that of the inode's last change.
+    changed: (i64, i64),
+    inode: u64,
+}
+
+impl Stamp {
+    fn of(file: &Metadata) -> Self {
+        let (modified, changed) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
+        Self { size: file.len(), modified, changed, inode: file.ino() }
+    }
+}
 
 #[derive(Clone)]
 pub struct Stamps {
-    folders: BTreeSet<PathBuf>,
+    models: Vec<Folders>,
     /// They stand for the folders that they were unpacked to.
-    archives: Vec<PathBuf>,
-    files: BTreeMap<PathBuf, (u64, Option<SystemTime>)>,
+    archives: Vec<Archive>,
+    files: BTreeMap<PathBuf, Stamp>,
 }
 
 impl Stamps {
     pub fn of<'a>(models: impl Iterator<Item = &'a Folders>, archives: &[Archive]) -> Self {
-        let folders = models.flat_map(|it| [&it.config, &it.weights].into_iter().chain(&it.adapter));
-        let folders = folders.filter(|folder| !archives.iter().any(|archive| archive.held(folder))).cloned().collect();
-        let archives = archives.iter().map(|archive| archive.path.clone()).collect();
-        let unread = Self { folders, archives, files: BTreeMap::new() };
+        let unread = Self { models: models.cloned().collect(), archives: archives.to_vec(), files: BTreeMap::new() };
         Self { files: unread.now(), ..unread }
     }
 
+    /// A file that may not have the same bytes any more, or that has come or gone.
     pub fn first_change(&self) -> Option<PathBuf> {
         let now = self.now();
-        self.files.keys().chain(now.keys()).find(|&file| self.files.get(file) != now.get(file)).cloned()
+        let file = self.files.keys().chain(now.keys()).find(|&file| self.files.get(file) != now.get(file));
+        let is_changed = |archive: &&Archive| {
+            archive.metadata.as_ref().map(Stamp::of) != archive.path.metadata().ok().as_ref().map(Stamp::of)
+        };
+        file.or_else(|| self.archives.iter().find(is_changed).map(|archive| &archive.path)).cloned()
     }
 
-    fn now(&self) -> BTreeMap<PathBuf, (u64, Option<SystemTime>)> {
-        let files = self.folders.iter().filter_map(|it| it.read_dir().ok()).flatten().flatten().map(|it| it.path());
-        let stamp = |file: PathBuf| file.metadata().ok().map(|it| (file, (it.len(), it.modified().ok())));
-        files.filter(|file| is_loaded(file)).chain(self.archives.iter().cloned()).filter_map(stamp).collect()
+    /// A file that has plainly been written to. A new owner does not count: Kubernetes sets it as each replica starts.
+    pub fn first_write(&self) -> Option<PathBuf> {
+        let now = self.now();
+        let written = |stamp: &Stamp| (stamp.size, stamp.modified);
+        let is_written = |(file, then): &(&PathBuf, &Stamp)| now.get(*file).map(written) != Some(written(then));
+        self.files.iter().find(is_written).map(|(file, _)| file.clone())
     }
+
+    fn now(&self) -> BTreeMap<PathBuf, Stamp> {
+        let files: BTreeSet<PathBuf> = self.models.iter().flat_map(read_by_shards).collect();
+        let files = files.into_iter().filter(|file| !self.archives.iter().any(|archive| archive.held(file)));
+        files.filter_map(|file| file.metadata().ok().map(|found| (file, Stamp::of(&found)))).collect()
+    }
+}
+
+/// The files that a shard would read now, some of which may not be there.
+fn read_by_shards(Folders { config, weights, adapter }: &Folders) -> Vec<PathBuf> {
+    let mut files = vec![config.join("config.json")];
+    files.extend(weight_files(weights, WeightFiles::MODEL));
+    if let Some(adapter) = adapter {
+        files.push(adapter.join("adapter_config.json"));
+        files.extend(weight_files(adapter, WeightFiles::ADAPTER));
+    }
+    let listed_in = |folder: &Path| Modules::read(folder).ok().flatten();
+    let above = config.parent().and_then(listed_in).filter(|modules| modules.encoder_folder() == *config);
+    for modules in adapter.iter().chain([config]).filter_map(|folder| listed_in(folder)).chain(above) {
+        files.push(modules.folder().join(Modules::FILE));
+        for folder in modules.later_folders().map(|folder| modules.folder().join(folder)) {
+            files.push(folder.join("config.json"));
+            files.extend(weight_files(&folder, WeightFiles::MODEL));
+        }
+    }
+    files
+}
+
+fn weight_files(folder: &Path, entries: &'static [&'static str]) -> Vec<PathBuf> {
+    let Ok(WeightFiles { entry, parts }) = WeightFiles::in_folder(folder, entries) else { return Vec::new() };
+    parts.iter().map(String::as_str).chain([entry]).map(|file| folder.join(file)).collect()
 }
 
 /// A trainer may still be writing its logs and its optimizer's state beside the model.

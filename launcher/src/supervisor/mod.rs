@@ -124,6 +124,8 @@ impl Supervisor {
             let cause = format!("a shard has frozen: it did not load the model within {patience:.0?}");
             Err(LoadError::new(cause, "Check the disk that the model is on, or raise --step-timeout."))
         })?;
+        // A file may have changed while they read it.
+        self.recipe.check_files()?;
         self.ending = attach(&self.engine, &mut self.shards)?;
         let (took, ids) = (began.elapsed().as_secs_f64(), self.shards.process_ids().join(" "));
         info!("restarted in {took:.1} s; shard processes: {ids}");

@@ -49,9 +49,14 @@ impl Recipe {
 
     /// Readies shards on the CPU, or on GPUs for the second time.
     pub async fn load(&self, shards: &mut Shards) -> Result<Ready, LoadError> {
-        let Some((gpu, pool)) = self.gpu else { return Ok(shards.ask(self.setups_for(shards)).await?.remove(0)) };
-        self.warm_up(shards, gpu).await?;
-        take_pool(shards, pool).await
+        let ready = match self.gpu {
+            None => shards.ask(self.setups_for(shards)).await?.remove(0),
+            Some((gpu, pool)) => {
+                self.warm_up(shards, gpu).await?;
+                take_pool(shards, pool).await?
+            }
+        };
+        self.check_unwritten().map(|()| ready)
     }
 
     /// Readies shards on GPUs for the first time. `size` makes the pool fit the room that they report.
@@ -62,6 +67,7 @@ impl Recipe {
         size: impl FnOnce(&[Room]) -> Result<PoolSize, LoadError>,
     ) -> Result<Ready, LoadError> {
         let pool = size(&self.warm_up(shards, gpu).await?)?;
+        self.check_unwritten()?;
         self.gpu = Some((gpu, pool));
         take_pool(shards, pool).await
     }
@@ -73,6 +79,14 @@ impl Recipe {
                 format!("the shards cannot be restarted, since {} has changed since they loaded it", file.display()),
                 "Start the server again. Save a new checkpoint in a folder of its own.",
             ))
+        })
+    }
+
+    /// Shards that read a file while it was saved again hold some of each save.
+    fn check_unwritten(&self) -> Result<(), LoadError> {
+        self.stamps.first_write().map_or(Ok(()), |file| {
+            let cause = format!("{} has changed while the shards loaded it", file.display());
+            Err(LoadError::new(cause, "Start the server again once the model is saved."))
         })
     }
 
