@@ -11,8 +11,9 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 #[test]
 fn every_kind_of_lora_is_merged_into_its_base() {
     let families = ["llama", "gpt2", "phi3", "t5", "bart", "neox", "experts"];
-    let kinds = ["embeddings", "new-tokens", "token-rows", "token-rows-apart", "token-rows-t5", "rows-alone", "bias"];
-    for name in families.into_iter().chain(kinds) {
+    let kinds = ["embeddings", "new-tokens", "bias", "parameter", "rows-alone"];
+    let rows = ["token-rows", "token-rows-apart", "token-rows-t5", "token-rows-untied", "token-rows-marian"];
+    for name in families.into_iter().chain(kinds).chain(rows) {
         let (adapter, _base) = Tiny::adapter(&format!("lora-{name}"));
         let server = adapter.launch().start();
         assert_mentions(&server.start_log, &["adapter_model.safetensors: merged"]);
@@ -86,6 +87,16 @@ fn a_config_that_does_not_go_with_the_tensors_or_names_another_variant_is_refuse
     ] {
         refused(name, &words, |adapter| adapter.set("adapter_config.json", fields));
     }
+}
+
+#[test]
+fn trained_rows_reach_a_t5_head_that_has_its_own_weights_as_in_peft() {
+    let (adapter, base) = Tiny::adapter("lora-token-rows-t5");
+    base.set("config.json", json!({"tie_word_embeddings": false, "scale_decoder_outputs": true}));
+    base.rename(
+        |name| if name == "shared.weight" { vec![name.into(), "lm_head.weight".into()] } else { vec![name.into()] },
+    );
+    adapter.assert_served_by(&adapter.launch().start());
 }
 
 #[test]

@@ -97,6 +97,13 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
         3,
     ),
     "lora-token-rows-t5": ("t5", dict(target_modules=["q"], trainable_token_indices=[30, 0, 17]), 0),
+    "lora-token-rows-untied": ("bart", dict(target_modules=["q_proj"], trainable_token_indices=[30, 0, 17]), 0),
+    "lora-token-rows-marian": ("marian", dict(target_modules=["q_proj"], trainable_token_indices=[30, 5, 17]), 0),
+    "lora-parameter": (
+        "llama",
+        dict(target_modules=["q_proj"], target_parameters=["v_proj.weight"], alpha_pattern={"v_proj.weight": 7}),
+        0,
+    ),
     "lora-rows-alone": ("llama-biased", dict(token_indices=[30, 5, 17]), 0),
     "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),

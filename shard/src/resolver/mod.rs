@@ -115,7 +115,7 @@ pub(crate) fn resolve(
     }
     errors.extend(faults.into_errors());
     if let Some(patches) = patches {
-        resolved.fallbacks.push(patches.summary());
+        resolved.fallbacks.insert(0, patches.summary());
         errors.extend(patches.into_errors());
     }
     LoadError::all(errors).map(|()| resolved)

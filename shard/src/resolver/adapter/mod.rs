@@ -4,6 +4,7 @@ mod merge;
 mod patches;
 mod saved;
 mod settings;
+mod ties;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -8,6 +8,7 @@ use super::Adapter;
 use super::merge::{Lora, Patch, TokenRows};
 use super::saved::Saved;
 use super::settings::{FILE, MERGE, is_within};
+use super::ties::{is_t5, tied_modules};
 use crate::checkpoint::{Stored, saved_empty};
 use crate::resolver::faults::{Faults, Kind};
 use crate::resolver::is_spare;
@@ -20,6 +21,8 @@ pub(in crate::resolver) struct Patches<'a> {
     adapter: &'a Adapter,
     spec: &'a ModelSpec,
     names: Names<'a, Saved>,
+    /// See [`tied_modules`].
+    tied: Vec<&'a String>,
     faults: Faults,
     /// Where the adapter is at odds with its own config. The first is enough, since every layer has the same.
     conflict: Option<LoadError>,
@@ -48,6 +51,7 @@ impl<'a> Patches<'a> {
             adapter,
             spec,
             names: Names::find(spec, parts, file, saved)?,
+            tied: tied_modules(spec),
             faults: Faults::new(file, "the base model", remedy),
             conflict,
             used: HashSet::new(),
@@ -63,8 +67,9 @@ impl<'a> Patches<'a> {
     /// The adapter's own copy of `part`, or of a tensor that is still tied to it.
     pub(in crate::resolver) fn replacement(&mut self, part: &Part) -> Option<Stored> {
         let settings = &self.adapter.settings;
+        let stay_tied = settings.keeps_ties && !self.tied.is_empty();
         let is_copied =
-            |name: &str| !settings.keeps_ties && settings.modules_to_save.iter().any(|module| is_within(name, module));
+            |name: &str| !stay_tied && settings.modules_to_save.iter().any(|module| is_within(name, module));
         let tied = self.spec.tied.iter().filter(|_| self.spec.tied.contains(&part.name));
         let whole = |name: &String| self.names.get(name).and_then(|(name, saved)| Some((name, saved.whole.as_ref()?)));
         let original = |name: &String| self.names.get(name).and_then(|(name, it)| Some((name, it.original.as_ref()?)));
@@ -82,21 +87,36 @@ impl<'a> Patches<'a> {
 
     /// Its own, or else those of the input embedding, which PEFT shares with all that is tied to that.
     fn token_rows(&mut self, part: &Part) -> Option<TokenRows> {
-        let embedding = self.spec.tied.first().filter(|_| self.spec.tied.contains(&part.name));
-        let trained = |name: &String| self.names.get(name).and_then(|(name, it)| Some((name, it.rows.as_ref()?)));
-        let candidates: Vec<_> = part.whole_names().chain(embedding).filter_map(trained).collect();
-        self.used.extend(candidates.iter().map(|(name, _)| name));
-        let (&(first, _), &[rows, width]) = (candidates.first()?, &part.shape[..]) else { return None };
         let settings = &self.adapter.settings;
-        let listed = candidates.iter().find_map(|&(name, values)| Some((name, values, settings.tokens_of(name)?)));
-        let Some((name, values, tokens)) = listed else {
+        let trained = |name: &String| self.names.get(name).and_then(|(name, it)| Some((name, it.rows.as_ref()?)));
+        let listed = |(name, values): (&'a str, &'a Stored)| Some((name, values, settings.tokens_of(name)?));
+        let tied = self.tied.iter().copied().filter(|_| self.tied.contains(&&part.name));
+        let group: Vec<_> = tied.filter_map(trained).filter_map(listed).collect();
+        let shared = match settings.lists_tokens_by_module() {
+            false => group.first().copied(),
+            // PEFT unties modules for which different tokens are listed.
+            true if group.iter().any(|it| it.2 != group[0].2) => None,
+            true => group.first().and(self.tied.first()).and_then(|name| trained(name)).and_then(listed),
+        };
+        let own = part.whole_names().find_map(trained);
+        self.used.extend(own.map(|(name, _)| name));
+        // The input embedding is `shared` in BART, and the encoder's table in Marian.
+        let is_unclear = settings.lists_tokens_by_module() && shared.is_none() && !is_t5(self.spec);
+        if let Some((name, ..)) = group.iter().find(|it| is_unclear && it.0.contains("encoder.embed_tokens")) {
+            let fault =
+                "has its own entry in `trainable_token_indices`, which Penstock does not implement for tied tables";
+            self.refuse(name, fault, "Train with one list of tokens for the whole model.");
+            return None;
+        }
+        let (Some((name, values, tokens)), &[rows, width]) = (own.and_then(listed).or(shared), &part.shape[..]) else {
             self.refuse(
-                first,
+                own?.0,
                 &format!("has trained rows, and {FILE} lists no `trainable_token_indices` for it"),
                 ONE_SAVE,
             );
             return None;
         };
+        self.used.insert(name);
         if let Some(token) = tokens.iter().find(|&&token| token >= rows) {
             self.refuse(
                 name,
@@ -117,7 +137,7 @@ impl<'a> Patches<'a> {
         let (name, saved) = self.names.get(&format!("{}.weight", part.name.strip_suffix(".bias")?))?;
         let (bias, module) = (saved.b_bias.as_ref()?, name.trim_end_matches(".weight"));
         self.loose_biases.remove(name);
-        let scale = self.adapter.settings.scale(module, *saved.a.as_ref()?.shape.first()?);
+        let scale = self.adapter.settings.scale(name, *saved.a.as_ref()?.shape.first()?);
         self.faults.check(&format!("{module}.lora_B.bias"), bias, &part.shape).then(|| (bias.clone(), scale))
     }
 
@@ -155,7 +175,7 @@ impl<'a> Patches<'a> {
             b: b.window([own_outputs, 0..count * rank]),
             expert,
             magnitude: saved.magnitude.clone(),
-            scale: self.adapter.settings.scale(module, rank),
+            scale: self.adapter.settings.scale(name, rank),
             transposed,
         })
     }

@@ -53,7 +53,7 @@ pub(super) fn by_target(checkpoint: Checkpoint, settings: &Settings) -> Result<B
         let tensor = match (module, role) {
             (_, [role, ..]) if FOR_TRAINING.contains(role) => continue,
             (_, []) => "",
-            ([.., "experts"], _) if settings.adapts_down && !name.contains(".experts.base_layer.") => ".down_proj",
+            ([.., "experts"], _) if settings.adapts_down() && !name.contains(".experts.base_layer.") => ".down_proj",
             ([.., "experts"], _) => ".gate_up_proj",
             _ => ".weight",
         };

@@ -56,8 +56,8 @@ pub(super) struct Settings {
     pub(super) modules_to_save: Vec<String>,
     /// Whether copies of tied modules stayed tied.
     pub(super) keeps_ties: bool,
-    /// Whether the stacked experts' `down_proj` is among the targets.
-    pub(super) adapts_down: bool,
+    /// Tensors that are adapted by their own names, and not their modules'.
+    target_parameters: Vec<String>,
     token_indices: Option<TokenIndices>,
 }
 
@@ -98,17 +98,21 @@ impl Settings {
             lora_bias: config.or("lora_bias", false),
             modules_to_save: config.or("modules_to_save", Vec::new()),
             keeps_ties: config.or("ensure_weight_tying", false),
-            adapts_down: config
-                .or("target_parameters", Vec::<String>::new())
-                .iter()
-                .any(|it| it.ends_with("down_proj")),
+            target_parameters: config.or("target_parameters", Vec::new()),
             token_indices: config.optional(if is_lora { "trainable_token_indices" } else { "token_indices" }),
         };
         config.verdict().map(|()| settings)
     }
 
-    pub(super) fn scale(&self, module: &str, rank: usize) -> f64 {
-        let alpha = self.alphas.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.alpha, |it| it.1);
+    /// Whether the stacked experts' `down_proj` is among the targets.
+    pub(super) fn adapts_down(&self) -> bool {
+        self.target_parameters.iter().any(|target| target.ends_with("down_proj"))
+    }
+
+    pub(super) fn scale(&self, tensor: &str, rank: usize) -> f64 {
+        let is_target = self.target_parameters.iter().any(|target| is_within(&format!("{tensor}."), target));
+        let key = if is_target { tensor } else { tensor.trim_end_matches(".weight") };
+        let alpha = self.alphas.iter().find(|(pattern, _)| pattern.is_match(key)).map_or(self.alpha, |it| it.1);
         alpha / if self.rank_stabilized { (rank as f64).sqrt() } else { rank as f64 }
     }
 
@@ -122,6 +126,10 @@ impl Settings {
             Some(TokenIndices::ByModule(modules)) => modules.values().any(|ids| !ids.is_empty()),
             None => false,
         }
+    }
+
+    pub(super) fn lists_tokens_by_module(&self) -> bool {
+        matches!(self.token_indices, Some(TokenIndices::ByModule(_)))
     }
 
     /// The tokens whose rows were trained in the table called `tensor`.
