@@ -14,7 +14,8 @@ use penstock_source::Archive;
 struct Stamp {
     size: u64,
     modified: (i64, i64),
-    /// A program can put the time of modification back, as `cp -p` and rsync do, but not that of the inode's last change.
+    /// A program can put the time of modification back, as `cp -p` and rsync do, but not that of the inode's last
+    /// change.
     changed: (i64, i64),
     inode: u64,
 }

@@ -1,7 +1,7 @@
 //! A whole weight file and a split one in the same folder.
 //!
-//! When transformers saves in shards it leaves an earlier whole file, and would then load that one. When it saves a whole
-//! file it removes the earlier shards and leaves their index, so an index without shards means nothing.
+//! When transformers saves in shards it leaves an earlier whole file, and would then load that one. When it saves a
+//! whole file it removes the earlier shards and leaves their index, so an index without shards means nothing.
 
 use std::collections::BTreeMap;
 use std::path::Path;

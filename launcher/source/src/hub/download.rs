@@ -114,7 +114,8 @@ impl Commit {
         place(self.hub.options.makes_links.then_some(&relative), &blob, is_new, &pointer).map_err(Failure::Disk)
     }
 
-    /// Removes a `download` of `file` that is damaged. It is read back from the disk, so a resumed one is checked whole.
+    /// Removes a `download` of `file` that is damaged. It is read back from the disk, so a resumed one is checked
+    /// whole.
     fn verify(&self, file: &str, etag: &str, download: &Path) -> Result<(), Failure> {
         let listed = self.listed.iter().flatten().find(|it| it.rfilename == file);
         // A mirror's ETag may be that of its own copy, or of its storage, so the listing counts for more.

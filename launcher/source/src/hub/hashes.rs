@@ -15,8 +15,8 @@ pub(super) fn is_hash(tag: &str) -> bool {
     [SHA1_DIGITS, SHA256_DIGITS].contains(&tag.len()) && tag.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Whether `file` has this `hash`. Its length tells the function, but not whether Git's header comes first: mirrors give
-/// a plain SHA-1 too, and Git can use SHA-256.
+/// Whether `file` has this `hash`. Its length tells the function, but not whether Git's header comes first: mirrors
+/// give a plain SHA-1 too, and Git can use SHA-256.
 pub(super) fn has_hash(file: &Path, hash: &str) -> io::Result<bool> {
     let header = format!("blob {}\0", file.metadata()?.len());
     let is_it = |found: String| found.eq_ignore_ascii_case(hash);

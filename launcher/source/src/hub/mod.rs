@@ -108,8 +108,8 @@ pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Place
     refresh(hub, cached, options)
 }
 
-/// The hub's commit, for a revision that is in the cache. As in `huggingface_hub`, the `cached` one stands in if the hub
-/// cannot be asked, but not if a newer one is there and fails to come.
+/// The hub's commit, for a revision that is in the cache. As in `huggingface_hub`, the `cached` one stands in if the
+/// hub cannot be asked, but not if a newer one is there and fails to come.
 fn refresh(hub: Hub, cached: Place, options: &Options) -> Result<Place, LoadError> {
     let old = cached.sha.clone().unwrap_or_default();
     let listing = match hub.repo.revision() == old {

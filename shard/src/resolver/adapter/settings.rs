@@ -17,7 +17,8 @@ pub(super) const MERGE: &str = "Merge the adapter in Python, with `merge_and_unl
 /// Settings under which an adapter is not its base's weights plus a product.
 const UNSUPPORTED: &[&str] = &["layer_replication", "alora_invocation_tokens"];
 
-/// PEFT turns each variant of LoRA on with a `use_…` or a `…_config`. These are applied here, or matter only to training.
+/// PEFT turns each variant of LoRA on with a `use_…` or a `…_config`. These are applied here, or matter only to
+/// training.
 const KNOWN_VARIANTS: &[&str] = &[
     "use_dora",
     "use_rslora",
