@@ -328,14 +328,36 @@ fn auto_takes_the_cards_that_can_serve_and_says_why_others_cannot() {
     assert!(hardware.starts_with("3-") && !hardware.contains(' '), "{hardware}");
 
     for (launch, words) in [
-        (auto().env("STANDIN_CARDS", "0"), ["INFO serving on the CPU"]),
-        (auto().env("STANDIN_CAPABILITY", "75"), ["WARN serving on the CPU"]),
+        (auto().env("STANDIN_CARDS", "0").env("CUDA_VISIBLE_DEVICES", ""), ["INFO serving on the CPU"]),
         (auto().flags("--kernels portable"), ["serving on the CPU: --kernels portable"]),
     ] {
         let server = launch.start();
         assert_eq!(info(&server)["model_device_type"], "cpu");
         assert_mentions(&server.start_log, &words);
     }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn auto_does_not_take_the_cpu_beside_a_card_that_cannot_serve() {
+    let tiny = Tiny::new("llama");
+    for (variable, value, cause) in [
+        ("STANDIN_CAPABILITY", "75", "7.5"),
+        ("STANDIN_DRIVER", "12020", "-cuda12"),
+        ("STANDIN_START_STATUS", "803", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+        ("NUM_SHARD", "3", "there are 2"),
+    ] {
+        let log = on_gpu(&tiny).env("DEVICE", "auto").env(variable, value).refusal();
+        assert_mentions(&log, &["the GPU cannot be used", cause, "--device cpu"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn an_integrated_gpu_serves_although_the_page_cache_has_all_its_free_memory() {
+    let tiny = Tiny::new("llama");
+    let server = on_gpu(&tiny).env("STANDIN_INTEGRATED", "1").flags("--max-batch-total-tokens 640").start();
+    assert_recorded(&tiny, &server, 3);
 }
 
 #[test]

@@ -30,9 +30,11 @@ struct Query {
 // SIZE is the widest head that it serves.
 template <Type KIND, int SIZE>
 struct Attention {
-    static constexpr int PITCH = SIZE * BYTES<KIND> + ROW_PADDING, FITTING = TILE_KEY_BYTES / (SIZE * BYTES<KIND>);
+    static constexpr int FITTING = TILE_KEY_BYTES / (SIZE * BYTES<KIND>);
     static constexpr int KEYS = FITTING < (int)TILE_KEYS ? FITTING : (int)TILE_KEYS;
     static_assert(KEYS % BLOCK == 0, "a tile has whole blocks");
+    // The queries, the keys and the values.
+    using Staged = Layout<TILE_QUERIES + 2 * KEYS, SIZE * BYTES<KIND>>;
 
     const Attend& p;
     const Tile tile;
@@ -47,8 +49,8 @@ struct Attention {
         : p(p), tile(tile), begin(Query(p, tile, 0).begin), end(Query(p, tile, tile.count - 1).end) {}
 
     DEVICE static char* queries() { return shared_memory(); }
-    DEVICE static char* keys() { return queries() + TILE_QUERIES * PITCH; }
-    DEVICE static char* values() { return keys() + KEYS * PITCH; }
+    DEVICE static char* keys() { return queries() + Staged::at(TILE_QUERIES); }
+    DEVICE static char* values() { return keys() + Staged::at(KEYS); }
     DEVICE int padded_size() const { return p.pages.rows.stride; }
     DEVICE unsigned own_query(int half) const { return 16 * warp() + 8 * half + own_row(); }
 
@@ -64,13 +66,14 @@ struct Attention {
     DEVICE void fetch(char* to, int start, unsigned head) const {
         constexpr int CHUNKS = SIZE * BYTES<KIND> / 16, APART = ATTENTION_THREADS / CHUNKS;
         const int offset = threadIdx.x % CHUNKS * 16, row_bytes = padded_size() * BYTES<KIND>;
+        to += Staged::at(threadIdx.x / CHUNKS) + offset;
         if (offset < row_bytes) {
 #pragma unroll
             for (int i = 0; i < KEYS / APART; i++) {
                 const int key = i * APART + threadIdx.x / CHUNKS;
                 const u64 row = first_row(p.pages, blocks[i * APART / BLOCK], head) + key % BLOCK;
                 const bool seen = begin <= start + key && start + key < end;
-                copy_async(to + key * PITCH + offset, p.pages.rows.data + row * row_bytes + offset, seen ? 16 : 0);
+                copy_async(to + Staged::at(i * APART), p.pages.rows.data + row * row_bytes + offset, seen ? 16 : 0);
             }
         }
         commit_copies();
@@ -80,7 +83,6 @@ struct Attention {
     DEVICE void stage_queries() const {
         constexpr int WARPS = ATTENTION_THREADS / 32, TOGETHER = 4;
         const unsigned size = p.pages.head_size;
-        const Rows staged = {(unsigned char*)queries(), PITCH / BYTES<KIND>, KIND};
         for (unsigned first = 0; first < tile.count; first += WARPS * TOGETHER) {
             float loaded[TOGETHER][SIZE / 32];
 #pragma unroll
@@ -93,9 +95,9 @@ struct Attention {
             }
 #pragma unroll
             for (int i = 0; i < TOGETHER; i++) {
+                const Rows staged = {(unsigned char*)queries() + Staged::at(first + WARPS * i + warp()), 0, KIND};
 #pragma unroll
-                for (int j = 0; j < SIZE / 32; j++)
-                    store(staged, first + WARPS * i + warp(), 32 * j + lane(), loaded[i][j]);
+                for (int j = 0; j < SIZE / 32; j++) store(staged, 0, 32 * j + lane(), loaded[i][j]);
             }
         }
     }
@@ -104,7 +106,7 @@ struct Attention {
 #pragma unroll
         for (int step = 0; step < SIZE * BYTES<KIND>; step += STEP_BYTES) {
             if (step >= padded_size() * BYTES<KIND>) break;
-            multiply_step<KIND>(scores, queries() + 16 * warp() * PITCH + step, keys() + step, PITCH);
+            multiply_step<KIND, Staged>(scores, queries() + Staged::at(16) * warp() + step, keys() + step);
         }
     }
 
@@ -151,15 +153,16 @@ struct Attention {
                 unsigned right[4];
                 if constexpr (KIND == Type::F32) {
                     // A lane has the weights of keys 2t and 2t + 1, so they stand in for inputs t and t + 4.
-                    const char* own = columns + (8 * i + own_column()) * PITCH + own_row() * bytes_of_f32;
+                    const char* own = columns + Staged::at(8 * i) + Staged::at(own_column()) + own_row() * bytes_of_f32;
 #pragma unroll
-                    for (int j = 0; j < 4; j++) right[j] = *(const unsigned*)(own + j % 2 * PITCH + j / 2 * STEP_BYTES);
+                    for (int j = 0; j < 4; j++)
+                        right[j] = *(const unsigned*)(own + Staged::at(j % 2) + j / 2 * STEP_BYTES);
                     add(column,
                         {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]), __float_as_uint(w[3])},
                         right);
                 } else {
                     const float (&next)[4] = weights[i + 1];
-                    load_right_upright(right, columns + 8 * i * PITCH, PITCH);
+                    load_right_upright<Staged>(right, columns + Staged::at(8 * i));
                     add(column,
                         {pack(KIND, w[0], w[1]), pack(KIND, w[2], w[3]), pack(KIND, next[0], next[1]),
                          pack(KIND, next[2], next[3])},
@@ -229,10 +232,17 @@ struct Attention {
     }
 };
 
-#define ATTEND(name, KIND, SIZE)                                                                                 \
-    KERNEL(attend_##name##_##SIZE, Attend, ATTENTION_THREADS AT_ONCE(KIND == Type::F32 || SIZE > 128 ? 1 : 3)) { \
-        const Tile tile = p.tiles[blockIdx.x];                                                                   \
-        if (tile.count > 0) Attention<KIND, SIZE>(p, tile).run();                                                \
+// On sm_120 shared memory lets only two blocks fit, and holding the registers down for three would spill them.
+#if __CUDA_ARCH__ >= 1200
+#define NARROW_AT_ONCE 2
+#else
+#define NARROW_AT_ONCE 3
+#endif
+#define ATTEND(name, KIND, SIZE)                                                              \
+    KERNEL(attend_##name##_##SIZE, Attend,                                                    \
+           ATTENTION_THREADS AT_ONCE(KIND == Type::F32 || SIZE > 128 ? 1 : NARROW_AT_ONCE)) { \
+        const Tile tile = p.tiles[blockIdx.x];                                                \
+        if (tile.count > 0) Attention<KIND, SIZE>(p, tile).run();                             \
     }
 #define ATTEND_AT_EACH_SIZE(name, KIND) ATTEND(name, KIND, 64) ATTEND(name, KIND, 128) ATTEND(name, KIND, 256)
 ATTEND_AT_EACH_SIZE(f32, Type::F32)

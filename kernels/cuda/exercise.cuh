@@ -5,20 +5,21 @@
 // Writes the first matrix times the second, transposed unless it is UPRIGHT.
 template <Type KIND, bool UPRIGHT = false>
 DEVICE void exercise_product(const float* matrices, unsigned*& words) {
-    constexpr int PITCH = 16 * BYTES<KIND> + ROW_PADDING;
-    const char *left = shared_memory(), *right = left + 16 * PITCH;
-    const Rows staged = {(unsigned char*)left, PITCH / BYTES<KIND>, KIND};
-    for (unsigned i = lane(); i < 2 * 16 * 16; i += 32) store(staged, i / 16, i % 16, matrices[i]);
+    using Both = Layout<2 * 16, 16 * BYTES<KIND>>;
+    const char *left = shared_memory(), *right = left + Both::at(16);
+    for (unsigned i = lane(); i < 2 * 16 * 16; i += 32) {
+        store(Rows{(unsigned char*)left + Both::at(i / 16), 0, KIND}, 0, i % 16, matrices[i]);
+    }
     __syncthreads();
     float sums[2][4] = {};
     if constexpr (UPRIGHT) {
         unsigned rows[4], columns[4];
-        load_left(rows, left, PITCH);
-        load_right_upright(columns, right, PITCH);
+        load_left<Both>(rows, left);
+        load_right_upright<Both>(columns, right);
         for (int j = 0; j < 2; j++) multiply_add<KIND>(sums[j], rows, columns[2 * j], columns[2 * j + 1]);
     } else {
         for (int step = 0; step < 16 * BYTES<KIND>; step += STEP_BYTES) {
-            multiply_step<KIND>(sums, left + step, right + step, PITCH);
+            multiply_step<KIND, Both>(sums, left + step, right + step);
         }
     }
     for (int i = 0; i < 8; i++) {

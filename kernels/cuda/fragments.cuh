@@ -11,19 +11,33 @@ constexpr int BYTES = KIND == Type::F32 ? bytes_of_f32 : bytes_of_half;
 DEVICE unsigned own_row() { return lane() / 4; }
 DEVICE unsigned own_column() { return lane() % 4 * 2; }
 
-// One step of 16 rows, as the left operand.
-DEVICE void load_left(unsigned (&to)[4], const char* tile, int pitch) {
-    load_matrices(to, tile + lane() % 16 * pitch + lane() / 16 * 16);
+// Where ROWS rows lie in shared memory. `ldmatrix` reads eight neighbours at once, which must be in different banks. So
+// the rows are dealt out over eight lines, and it is enough to pad each line. An address is still a sum of one part for
+// the lane and one that is constant, which a swizzle would not give.
+template <int ROWS, int ROW_BYTES>
+struct Layout {
+    static constexpr int SIZE = ROWS * ROW_BYTES + TILE_PADDING, LINE = SIZE / 8;
+    static_assert(ROWS % 8 == 0 && LINE % 32 == 16, "the lines start in different banks");
+
+    static constexpr DEVICE unsigned at(unsigned row) { return row % 8 * LINE + row / 8 * ROW_BYTES; }
+};
+
+// One step of 16 rows, as the left operand. Here and below, eight divides the number of the first row.
+template <class Layout>
+DEVICE void load_left(unsigned (&to)[4], const char* tile) {
+    load_matrices(to, tile + Layout::at(lane() % 16) + lane() / 16 * 16);
 }
 
 // One step of 16 rows, as two right operands that have those rows for columns.
-DEVICE void load_right(unsigned (&to)[4], const char* tile, int pitch) {
-    load_matrices(to, tile + (lane() % 8 + lane() / 16 * 8) * pitch + lane() / 8 % 2 * 16);
+template <class Layout>
+DEVICE void load_right(unsigned (&to)[4], const char* tile) {
+    load_matrices(to, tile + Layout::at(lane() % 8 + lane() / 16 * 8) + lane() / 8 % 2 * 16);
 }
 
 // 16 rows of 16 halves, as two right operands that have the same columns.
-DEVICE void load_right_upright(unsigned (&to)[4], const char* tile, int pitch) {
-    load_matrices_transposed(to, tile + lane() % 16 * pitch + lane() / 16 * 16);
+template <class Layout>
+DEVICE void load_right_upright(unsigned (&to)[4], const char* tile) {
+    load_matrices_transposed(to, tile + Layout::at(lane() % 16) + lane() / 16 * 16);
 }
 
 // A float32 as the sum of two tf32.
@@ -55,13 +69,13 @@ DEVICE void multiply_add(float (&sums)[4], const unsigned (&left)[4], unsigned r
 }
 
 // Adds one step of 16 rows of `left` times 8 * TILES rows of `right`.
-template <Type KIND, int TILES>
-DEVICE void multiply_step(float (&sums)[TILES][4], const char* left, const char* right, int pitch) {
+template <Type KIND, class Layout, int TILES>
+DEVICE void multiply_step(float (&sums)[TILES][4], const char* left, const char* right) {
     unsigned rows[4], columns[4];
-    load_left(rows, left, pitch);
+    load_left<Layout>(rows, left);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile += 2) {
-        load_right(columns, right + tile * 8 * pitch, pitch);
+        load_right<Layout>(columns, right + Layout::at(8 * tile));
         multiply_add<KIND>(sums[tile], rows, columns[0], columns[1]);
         multiply_add<KIND>(sums[tile + 1], rows, columns[2], columns[3]);
     }

@@ -21,9 +21,9 @@ struct Share {
 };
 
 // One thread's part in bringing ROWS rows into shared memory, DEPTH bytes of each at a time.
-template <int ROWS, int DEPTH, int THREADS>
+template <class Stage, int ROWS, int DEPTH, int THREADS>
 struct Feed {
-    static constexpr int PITCH = DEPTH + ROW_PADDING, CHUNKS = DEPTH / 16, APART = THREADS / CHUNKS;
+    static constexpr int CHUNKS = DEPTH / 16, APART = THREADS / CHUNKS;
     const char* sources[ROWS / APART];
 
     // Rows past `count` repeat the last one. Their sums are not stored.
@@ -37,7 +37,7 @@ struct Feed {
         const int offset = threadIdx.x % CHUNKS * 16, bytes = max(0, min(16, row_bytes - done - offset));
 #pragma unroll
         for (int i = 0; i < ROWS / APART; i++) {
-            char* to = tile + (threadIdx.x / CHUNKS + i * APART) * PITCH + offset;
+            char* to = tile + Stage::at(threadIdx.x / CHUNKS) + Stage::at(i * APART) + offset;
             copy_async(to, sources[i] + (bytes ? done + offset : 0), bytes);
         }
     }
@@ -47,21 +47,21 @@ struct Feed {
 template <Type KIND, int ROWS, int OUTPUTS, int DEPTH, int THREADS, int WARP_ROWS>
 DEVICE void multiply(const Multiply& p) {
     constexpr int WARPS_ACROSS = THREADS / 32 / (ROWS / WARP_ROWS), WARP_OUTPUTS = OUTPUTS / WARPS_ACROSS;
-    constexpr int PITCH = DEPTH + ROW_PADDING, STAGE_BYTES = (ROWS + OUTPUTS) * PITCH;
+    using Stage = Layout<ROWS + OUTPUTS, DEPTH>;
     const Share share(p, ROWS);
     const unsigned rows_held = share.group.count, first_output = blockIdx.y * OUTPUTS;
     if (rows_held == 0) return;
 
     const Rows weights = share.weights(KIND);
-    const Feed<ROWS, DEPTH, THREADS> left(rows_held, [&](unsigned row) { return share.input(row); });
-    const Feed<OUTPUTS, DEPTH, THREADS> right(p.outputs - first_output,
-                                              [&](unsigned row) { return address(weights, first_output + row, 0); });
+    const Feed<Stage, ROWS, DEPTH, THREADS> left(rows_held, [&](unsigned row) { return share.input(row); });
+    const Feed<Stage, OUTPUTS, DEPTH, THREADS> right(
+        p.outputs - first_output, [&](unsigned row) { return address(weights, first_output + row, 0); });
     const int row_bytes = p.inputs * BYTES<KIND>, stages = ceil_div(row_bytes, DEPTH);
     const auto start = [&](int stage) {
         if (stage < stages) {
-            char* tile = shared_memory() + stage % STAGES * STAGE_BYTES;
+            char* tile = shared_memory() + stage % STAGES * Stage::SIZE;
             left.start(tile, stage * DEPTH, row_bytes);
-            right.start(tile + ROWS * PITCH, stage * DEPTH, row_bytes);
+            right.start(tile + Stage::at(ROWS), stage * DEPTH, row_bytes);
         }
         commit_copies();
     };
@@ -76,17 +76,17 @@ DEVICE void multiply(const Multiply& p) {
         __syncthreads();
         start(stage + STAGES - 1);
         if (!has_sums) continue;
-        const char* tile = shared_memory() + stage % STAGES * STAGE_BYTES;
+        const char* tile = shared_memory() + stage % STAGES * Stage::SIZE;
 #pragma unroll
         for (int step = 0; step < DEPTH; step += STEP_BYTES) {
             unsigned rows[4], columns[WARP_OUTPUTS / 16][4];
 #pragma unroll
             for (int j = 0; j < WARP_OUTPUTS / 16; j++) {
-                load_right(columns[j], tile + (ROWS + warp_output + 16 * j) * PITCH + step, PITCH);
+                load_right<Stage>(columns[j], tile + Stage::at(warp_output) + Stage::at(ROWS + 16 * j) + step);
             }
 #pragma unroll
             for (int i = 0; i < WARP_ROWS / 16; i++) {
-                load_left(rows, tile + (warp_row + 16 * i) * PITCH + step, PITCH);
+                load_left<Stage>(rows, tile + Stage::at(warp_row) + Stage::at(16 * i) + step);
 #pragma unroll
                 for (int j = 0; j < WARP_OUTPUTS / 8; j++) {
                     multiply_add<KIND>(sums[i][j], rows, columns[j / 2][j % 2 * 2], columns[j / 2][j % 2 * 2 + 1]);

@@ -8,7 +8,9 @@ constexpr static const uint32_t BLOCK = 16;
 
 constexpr static const uint32_t TILE_QUERIES = 64;
 
-constexpr static const uint32_t ROW_PADDING = 16;
+constexpr static const uint32_t TILE_PADDING = 128;
+
+constexpr static const uint32_t PAIRED_SHARED_BYTES = 50176;
 
 constexpr static const uint32_t REDUCTION_BYTES = 256;
 

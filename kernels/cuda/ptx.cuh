@@ -4,9 +4,10 @@
 #pragma once
 #ifdef __CUDACC__
 
-// A kernel takes one struct of `params.h`, and only dynamic shared memory.
+// A kernel takes one struct of `params.h`, and only dynamic shared memory. Its symbol has a prefix, by
+// which a sanitizer or a profiler can tell it from a library's.
 #define KERNEL(name, Params, most_threads) \
-    extern "C" __global__ void __launch_bounds__(most_threads) name(const __grid_constant__ Params p)
+    extern "C" __global__ void __launch_bounds__(most_threads) penstock_##name(const __grid_constant__ Params p)
 // Follows a kernel's threads, and holds its registers down so that this many blocks fit on a multiprocessor.
 #define AT_ONCE(blocks) , blocks
 #define DEVICE __device__ __forceinline__

@@ -101,6 +101,8 @@ DEVICE void multiply_quantized(const Multiply& p) {
     constexpr unsigned DEPTH = TURNS ? WARPS : 1, SLAB_BYTES = slab_bytes(BITS);
     constexpr unsigned INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>, TILE_BYTES = ROWS * DEPTH * INPUT_BYTES;
     constexpr unsigned STAGE_BYTES = TILE_BYTES + WARPS * STRIPS * SLAB_BYTES;
+    constexpr unsigned FITTING = PAIRED_SHARED_BYTES / STAGE_BYTES, HELD = FITTING < STAGES ? FITTING : STAGES;
+    static_assert(HELD >= 2, "one stage comes while another is multiplied");
     const Share share(p, ROWS);
     if (share.group.count == 0) return;
 
@@ -115,7 +117,7 @@ DEVICE void multiply_quantized(const Multiply& p) {
     };
     const auto start = [&](unsigned stage) {
         const unsigned slab = begin + stage * DEPTH;
-        char* tile = shared_memory() + stage % STAGES * STAGE_BYTES;
+        char* tile = shared_memory() + stage % HELD * STAGE_BYTES;
 #pragma unroll
         for (int j = 0; j < STRIPS; j++) {
             if (!is_there(stage, j)) continue;
@@ -131,13 +133,13 @@ DEVICE void multiply_quantized(const Multiply& p) {
     };
 
     float sums[ROWS / 8][STRIPS][4] = {};
-    for (unsigned stage = 0; stage < STAGES - 1; stage++) start(stage);
+    for (unsigned stage = 0; stage < HELD - 1; stage++) start(stage);
     for (unsigned stage = 0; begin + stage * DEPTH < end; stage++) {
-        wait_copies<STAGES - 2>();
+        wait_copies<HELD - 2>();
         // This stage has come for all, and all are done with the last, whose place the next copies take.
         __syncthreads();
-        start(stage + STAGES - 1);
-        const char* tile = shared_memory() + stage % STAGES * STAGE_BYTES;
+        start(stage + HELD - 1);
+        const char* tile = shared_memory() + stage % HELD * STAGE_BYTES;
         if (is_there(stage, 0)) multiply_slabs<KIND, BITS, Feed>(sums, tile + own_slabs, tile, 2 * turn);
     }
     if constexpr (TURNS) {

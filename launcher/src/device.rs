@@ -1,6 +1,6 @@
 //! Whether the server computes on the CPU or on GPUs, and on how many shards.
 
-use penstock_kernels::cuda::{Card, Unavailable, survey};
+use penstock_kernels::cuda::{Card, Presence, Unavailable, survey};
 use penstock_protocol::LoadError;
 use tracing::{info, warn};
 
@@ -37,8 +37,7 @@ fn cards(flags: &ComputeFlags) -> Result<Option<Vec<Card>>, LoadError> {
         (Device::Auto, Some(kernels)) => info!("serving on the CPU: --kernels {kernels} asks for it"),
         (Device::Auto, None) => match survey_for(flags) {
             Ok(cards) => return Ok(Some(cards)),
-            Err(Unavailable { cause, has_card: false, .. }) => info!("serving on the CPU: {cause}"),
-            Err(Unavailable { cause, remedy, .. }) => warn!("serving on the CPU: {cause}. {remedy}"),
+            Err(unavailable) => fall_back(unavailable, "serving")?,
         },
         (Device::Cuda, Some(kernels)) => {
             return Err(LoadError::new(
@@ -56,6 +55,20 @@ fn cards(flags: &ComputeFlags) -> Result<Option<Vec<Card>>, LoadError> {
         }
     }
     Ok(None)
+}
+
+/// Whether `--device auto` may take the CPU. It may not beside a card that it was given, since a server that is healthy
+/// but a hundred times too slow goes unnoticed. `doing` begins the log's line.
+pub fn fall_back(Unavailable { cause, remedy, presence }: Unavailable, doing: &str) -> Result<(), LoadError> {
+    match presence {
+        Presence::Absent => info!("{doing} on the CPU: {cause}"),
+        Presence::Withheld => warn!("{doing} on the CPU: {cause}. {remedy}"),
+        Presence::Given => {
+            let remedy = format!("{remedy} Or ask for the CPU with --device cpu.");
+            return Err(LoadError::new(format!("the GPU cannot be used: {cause}"), remedy));
+        }
+    }
+    Ok(())
 }
 
 fn survey_for(flags: &ComputeFlags) -> Result<Vec<Card>, Unavailable> {

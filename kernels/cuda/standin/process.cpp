@@ -35,6 +35,8 @@ const Settings& settings() {
         number("STANDIN_MEMORY", 256 << 20),
         int(number("STANDIN_CAPABILITY", 90)),
         int(number("STANDIN_DRIVER", 13000)),
+        int(number("STANDIN_START_STATUS", 0)),
+        number("STANDIN_INTEGRATED", 0) != 0,
         reverse_order(),
     };
     return read;

@@ -11,6 +11,10 @@ struct Settings {
     uint64_t memory;
     int capability;
     int driver;
+    // What `cuInit` returns.
+    int start_status;
+    // Its free memory then reads as none, as under a full page cache.
+    bool integrated;
     bool reverse;
 };
 const Settings& settings();

@@ -51,13 +51,8 @@ impl Heads {
         let mut cache = backend.cache(CacheShape { blocks, layers: LAYER + 1, heads, head_size, dtype })?;
         let (mut batch, rows, width) = (Batch::default(), blocks * BLOCK_TOKENS, 2 * heads * head_size);
         batch.push(rows, 0, rows, &Vec::from_iter(0..blocks as u32));
-        backend.rope_store(
-            &mut buffer(backend, &vec![f32::NAN; rows * width], width)?,
-            None,
-            &batch,
-            &mut cache,
-            LAYER,
-        )?;
+        let mut poison = buffer(backend, &vec![f32::NAN; rows * width], width)?;
+        (0..=LAYER).try_for_each(|layer| backend.rope_store(&mut poison, None, &batch, &mut cache, layer))?;
         Ok(cache)
     }
 }

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::ptr::null;
 
 use super::device::Scratch;
-use super::kernels::{Grid, HEAD_SIZES};
+use super::kernels::{Grid, HEAD_SIZES, Kernel};
 use super::operands::word;
 use super::params::{
-    Attend, BLOCK, CopyBlocks, Join, Joint, Partials, ROW_PADDING, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS,
-    TILE_QUERIES, Tile,
+    Attend, BLOCK, CopyBlocks, Join, Joint, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
+    TILE_QUERIES, Tile, Type,
 };
 use super::queue::Ticket;
 use super::tiles::Tiles;
@@ -17,8 +17,6 @@ use crate::{Attention, BLOCK_TOKENS, Batch, CacheShape, Mask, Pairing, Result, R
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
 
-/// Keys are split until each multiprocessor has about this many thread blocks.
-const BLOCKS_EACH: usize = 4;
 const COPIES_IN_A_LAUNCH: usize = 64;
 
 #[derive(Default)]
@@ -123,13 +121,14 @@ impl Shared {
         assert!(rows == batch.rows() && heads * size <= queries.width, "attention: the rows do not fit");
         assert!(heads.is_multiple_of(cached), "attention: the heads do not form groups");
         let (pages, group) = (cache.pages(layer), heads / cached);
-        let (mask, wanted) = (attention.mask, BLOCKS_EACH * self.device.multiprocessors);
+        let (mask, (kernel, block, widest)) = (attention.mask, self.attention_kernel(pages.rows.kind, size));
+        // Keys are split until the thread blocks fill the card once.
+        let wanted = kernel.resident_blocks(&self.device, block)?;
         let shares = if self.options.batch_invariant { 1 } else { (wanted / cached).max(1) };
         let stage = || self.stage_tiles(batch, mask, group, shares);
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
             self.once(&self.attention.tiles, batch, cache, Some((heads, mask)), stage)?;
-        let variant = HEAD_SIZES.partition_point(|&widest| widest < size);
-        let (widest, results) = (HEAD_SIZES[variant], output.reshape(rows, heads * size));
+        let results = output.reshape(rows, heads * size);
         // Room for any batch, also if this one is not split, so that a warm-up takes it.
         let places = 2 * shares * TILE_QUERIES as usize * cached;
         let partials = Partials {
@@ -152,17 +151,23 @@ impl Shared {
             soft_cap: attention.soft_cap.unwrap_or(0.0),
             causal: attention.mask != Mask::Full,
         };
-        let row_bytes = word(widest * pages.rows.kind.bytes());
-        let shared_bytes = (TILE_QUERIES + 2 * TILE_KEYS.min(TILE_KEY_BYTES / row_bytes)) * (row_bytes + ROW_PADDING);
-        let grid = Grid::new([tile_count, cached, 1], TILE_QUERIES / 16 * 32).sharing(shared_bytes);
         let join = Join { partials, output: results, joints, group: word(group), head_size: word(size) };
         // SAFETY: the tiles cover the batch's rows, their tables cover their keys with blocks that the cache has, and
         // the partials have room for all the slots that `Tiles` can use.
         output.leave_open(unsafe {
-            let attended = self.launch(self.kernels.attend.of(pages.rows.kind)[variant].on(grid, params));
+            let attended = self.launch(kernel.on(block.times([tile_count, cached, 1]), params));
             attended.and(self.launch(self.kernels.join.on(Grid::new([joint_count, cached, 1], word(widest)), join)))
         });
         Ok(())
+    }
+
+    /// The kernel for heads of this `size`, its thread block, and the widest head that it serves.
+    pub(super) fn attention_kernel(&self, kind: Type, size: usize) -> (&Kernel<Attend>, Grid, usize) {
+        let variant = HEAD_SIZES.partition_point(|&widest| widest < size);
+        let row_bytes = word(HEAD_SIZES[variant] * kind.bytes());
+        let rows = TILE_QUERIES + 2 * TILE_KEYS.min(TILE_KEY_BYTES / row_bytes);
+        let block = Grid::new([1; 3], TILE_QUERIES / 16 * 32).sharing(rows * row_bytes + TILE_PADDING);
+        (&self.kernels.attend.of(kind)[variant], block, HEAD_SIZES[variant])
     }
 
     fn stage_tiles(&self, batch: &Batch, mask: Mask, group: usize, shares: usize) -> Result<StagedTiles> {

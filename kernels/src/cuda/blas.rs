@@ -14,7 +14,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayout_t as Layout, cublasLtReductionScheme_t, cudaDataType, cudaStream_t,
 };
 
-use super::device::{Allocation, Device};
+use super::device::{Allocation, Device, UNWRITTEN};
 use super::driver::Driver;
 use super::library::{ask, call, library, string};
 use super::params::{Multiply, Rows, Type};
@@ -94,7 +94,8 @@ pub(super) struct Blas {
 
 impl Blas {
     pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
-        let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate(WORKSPACE_BYTES)?);
+        // What cuBLASLt reads of its own workspace is no matter for a sanitizer.
+        let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate_filled(WORKSPACE_BYTES, UNWRITTEN)?);
         // A product that is split along its inputs must add the parts up in float32 too.
         let reductions = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: each attribute is given with the type and the size that the header names.

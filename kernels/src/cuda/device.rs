@@ -11,7 +11,7 @@ use super::library::{ask, call};
 use crate::{Error, Result};
 
 /// As any type of float, it is not a number, so a read of what nothing wrote cannot pass for a result.
-const UNWRITTEN: u8 = 0xff;
+pub(super) const UNWRITTEN: u8 = 0xff;
 
 /// The context is current on the thread that made it, so a thread drives one card.
 pub(super) struct Device {
@@ -22,6 +22,10 @@ pub(super) struct Device {
     handle: CUdevice,
     /// A pool packs its allocations. Without one, each of a mixture's many matrices is rounded up to 2 MiB.
     has_pool: bool,
+    /// Whether its memory is the host's.
+    is_integrated: bool,
+    /// A sanitizer sees neither the borders within a pool, nor a read of what only the filling wrote.
+    is_sanitized: bool,
     /// Dropped, but perhaps named by an operation that has not been submitted.
     retired: RefCell<Vec<CUdeviceptr>>,
 }
@@ -30,15 +34,19 @@ pub(super) struct Device {
 pub struct Memory {
     pub free: usize,
     pub total: usize,
+    /// Whether the host lives in the same memory, as on a Jetson or a DGX Spark.
+    pub is_integrated: bool,
 }
 
 impl Device {
-    pub(super) fn open(index: usize) -> Result<Rc<Self>> {
+    pub(super) fn open(index: usize, is_sanitized: bool) -> Result<Rc<Self>> {
         let driver = Driver::get()?;
         driver.start()?;
         let (handle, card) = (driver.handle(index)?, driver.card(index)?);
         let multiprocessors = driver.attribute(handle, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let has_pool = driver.attribute(handle, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        let has = |attribute| driver.attribute(handle, attribute).map(|value| value != 0);
+        let has_pool = has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? && !is_sanitized;
+        let is_integrated = has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
         // SAFETY: each call takes a handle that the one before gave.
         let stream = unsafe {
             let context = ask!(driver, cuDevicePrimaryCtxRetain(handle))?;
@@ -46,7 +54,17 @@ impl Device {
             ask!(driver, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
         };
         let (multiprocessors, retired) = (multiprocessors as usize, RefCell::default());
-        Ok(Rc::new(Self { driver, stream, card, multiprocessors, handle, has_pool, retired }))
+        Ok(Rc::new(Self {
+            driver,
+            stream,
+            card,
+            multiprocessors,
+            handle,
+            has_pool,
+            is_integrated,
+            is_sanitized,
+            retired,
+        }))
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
@@ -57,15 +75,28 @@ impl Device {
     pub(super) fn memory(&self) -> Result<Memory> {
         let mut total = 0;
         // SAFETY: it writes two numbers.
-        let free = unsafe { ask!(self.driver, cuMemGetInfo_v2(&mut total)) }?;
-        Ok(Memory { free, total })
+        let mut free = unsafe { ask!(self.driver, cuMemGetInfo_v2(&mut total)) }?;
+        if self.is_integrated {
+            // The driver counts the page cache as used, though the kernel gives it up. Reading a model fills it.
+            let mut host = sysinfo::System::new();
+            host.refresh_memory();
+            free = total.min(host.available_memory() as usize);
+        }
+        Ok(Memory { free, total, is_integrated: self.is_integrated })
     }
 
     pub(super) fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
-        self.allocate_filled(bytes, UNWRITTEN)
+        if self.is_sanitized { self.allocate_unwritten(bytes) } else { self.allocate_filled(bytes, UNWRITTEN) }
     }
 
     pub(super) fn allocate_filled(self: &Rc<Self>, bytes: usize, fill: u8) -> Result<Allocation> {
+        let allocation = self.allocate_unwritten(bytes)?;
+        // SAFETY: it has that many bytes.
+        unsafe { call!(self.driver, cuMemsetD8Async(allocation.address, fill, allocation.bytes, self.stream)) }?;
+        Ok(allocation)
+    }
+
+    fn allocate_unwritten(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
         let (driver, bytes, mut address) = (self.driver, bytes.max(1), 0);
         // SAFETY: either writes one address.
         let status = unsafe {
@@ -75,14 +106,10 @@ impl Device {
             }
         };
         match status {
-            0 => {}
-            OUT_OF_MEMORY => return Err(Error::GpuMemory { bytes, free: self.memory()?.free }),
-            _ => return Err(Error::Gpu(format!("cannot allocate on the GPU: {}", driver.explain(status)))),
+            0 => Ok(Allocation { device: self.clone(), address, bytes }),
+            OUT_OF_MEMORY => Err(Error::GpuMemory { bytes, free: self.memory()?.free }),
+            _ => Err(Error::Gpu(format!("cannot allocate on the GPU: {}", driver.explain(status)))),
         }
-        let allocation = Allocation { device: self.clone(), address, bytes };
-        // SAFETY: it has that many bytes.
-        unsafe { call!(driver, cuMemsetD8Async(address, fill, bytes, self.stream)) }?;
-        Ok(allocation)
     }
 
     /// # Safety

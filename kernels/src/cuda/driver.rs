@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraphExec, CUhostFn, CUmodule, CUstream, CUstreamCaptureMode,
 };
 
 use super::library::{ask, call, library, string};
@@ -42,11 +42,14 @@ library!(Driver in sys {
     cuEventCreate(*mut CUevent, u32);
     cuEventRecord(CUevent, CUstream);
     cuEventSynchronize(CUevent);
+    cuEventElapsedTime(*mut f32, CUevent, CUevent);
     cuEventDestroy_v2(CUevent);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuModuleUnload(CUmodule);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, i32);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut i32, CUfunction, i32, usize);
+    cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
     cuLaunchKernel(CUfunction, u32, u32, u32, u32, u32, u32, u32, CUstream, *mut *mut c_void, *mut *mut c_void);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
     cuStreamEndCapture(CUstream, *mut CUgraph);
@@ -75,6 +78,19 @@ impl Driver {
     pub(super) fn start(&self) -> Result<()> {
         // SAFETY: it takes no pointer.
         unsafe { call!(self, cuInit(0)) }
+    }
+
+    /// Whether it fails to start in a way that it can only beside a card.
+    pub(super) fn is_at_odds_with_a_card(&self) -> bool {
+        use sys::CUresult as Status;
+        let statuses = [
+            Status::CUDA_ERROR_SYSTEM_NOT_READY,
+            Status::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
+            Status::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE,
+        ];
+        // SAFETY: it takes no pointer.
+        let status = unsafe { (self.cuInit)(0) };
+        statuses.iter().any(|&known| known as u32 == status)
     }
 
     pub(super) fn explain(&self, status: u32) -> String {

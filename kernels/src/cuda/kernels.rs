@@ -1,5 +1,7 @@
 //! The embedded kernels, and launches of them as plain data.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -16,9 +18,18 @@ use super::params::{
 use crate::{Bits, Error, Result};
 
 /// Empty in a build without nvcc.
-pub(super) static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-/// The major version of that nvcc.
-pub(super) const TOOLKIT: u32 = include!(concat!(env!("OUT_DIR"), "/toolkit.rs"));
+static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+pub(super) const TOOLKIT: Option<Toolkit> = include!(concat!(env!("OUT_DIR"), "/toolkit.rs"));
+/// Every kernel's symbol starts with it.
+pub const KERNEL_PREFIX: &str = "penstock_";
+
+/// What compiled the kernels.
+#[derive(Clone, Copy)]
+pub(super) struct Toolkit {
+    pub(super) version: (u32, u32),
+    /// Those that there is machine code for.
+    pub(super) capabilities: &'static [(u32, u32)],
+}
 
 /// What a thread block may have on every card from sm_80 on.
 pub(super) const MOST_SHARED_BYTES: u32 = 99 * 1024;
@@ -51,7 +62,11 @@ macro_rules! params {
 params!(Activate AddNorm Attend Choose CopyBlocks Exercise Expand Gather Join Mix Multiply NormHeads RopeStore Route Sort);
 
 /// A kernel that takes a `P`.
-pub(super) struct Kernel<P>(CUfunction, PhantomData<P>);
+pub(super) struct Kernel<P> {
+    function: CUfunction,
+    resident_blocks: Cell<Option<usize>>,
+    params: PhantomData<P>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Grid {
@@ -76,6 +91,11 @@ impl Grid {
         Self::new([rows, 1, 1], width.div_ceil(each).next_multiple_of(32).clamp(32, 1024) as u32)
     }
 
+    /// The same thread blocks, and so many of them.
+    pub(super) fn times(self, blocks: [usize; 3]) -> Self {
+        Self { blocks, ..self }
+    }
+
     pub(super) fn sharing(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }
@@ -83,18 +103,40 @@ impl Grid {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Launch {
-    function: CUfunction,
-    grid: Grid,
-    params: Params,
+    pub(super) function: CUfunction,
+    pub(super) grid: Grid,
+    pub(super) params: Params,
 }
 
 impl<P: Into<Params>> Kernel<P> {
     pub(super) fn on(&self, grid: Grid, params: P) -> Launch {
-        Launch { function: self.0, grid, params: params.into() }
+        Launch { function: self.function, grid, params: params.into() }
+    }
+
+    /// How many of its thread blocks the whole card runs at once, by the driver's count of their registers, threads and
+    /// shared memory. A kernel that is asked this always has the same `block`.
+    pub(super) fn resident_blocks(&self, device: &Device, block: Grid) -> Result<usize> {
+        if let Some(known) = self.resident_blocks.get() {
+            return Ok(known);
+        }
+        let (threads, bytes) = (block.threads as i32, block.shared_bytes as usize);
+        // SAFETY: the function is loaded, and it writes one number.
+        let each =
+            unsafe { ask!(device.driver, cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, threads, bytes)) }?;
+        if each < 1 {
+            return Err(Error::Gpu(format!("{threads} threads with {bytes} bytes do not fit on a multiprocessor")));
+        }
+        let blocks = each as usize * device.multiprocessors;
+        self.resident_blocks.set(Some(blocks));
+        Ok(blocks)
     }
 }
 
 impl Launch {
+    pub(super) fn is_empty(&self) -> bool {
+        self.grid.blocks.contains(&0)
+    }
+
     /// Where it writes, if it can write any type.
     pub(super) fn output(&mut self) -> Option<&mut Rows> {
         match &mut self.params {
@@ -112,7 +154,7 @@ impl Launch {
     pub(super) unsafe fn run(&self, device: &Device) -> Result<()> {
         let Grid { blocks, threads, shared_bytes } = self.grid;
         let ([x, y, z], mut params) = (blocks.map(|count| count as u32), [self.params.address().cast_mut()]);
-        if blocks.contains(&0) {
+        if self.is_empty() {
             return Ok(());
         }
         // SAFETY: the kernel's one parameter has the type that `Kernel` was declared with, and is copied at once.
@@ -176,7 +218,7 @@ pub(super) struct Kernels {
     pub(super) rope_store: Kernel<RopeStore>,
     pub(super) route: Kernel<Route>,
     pub(super) sort: Kernel<Sort>,
-    _module: Module,
+    module: Module,
 }
 
 impl Kernels {
@@ -201,8 +243,12 @@ impl Kernels {
             rope_store: module.find("rope_store")?,
             route: module.find("route")?,
             sort: module.find("sort")?,
-            _module: module,
+            module,
         })
+    }
+
+    pub(super) fn name_of(&self, function: CUfunction) -> String {
+        self.module.names.borrow()[&function].clone()
     }
 
     pub(super) fn quantized(&self, kind: Type, bits: Bits) -> &Quantized {
@@ -213,6 +259,8 @@ impl Kernels {
 struct Module {
     device: Rc<Device>,
     handle: CUmodule,
+    /// Of the kernels that have been found, without their prefix.
+    names: RefCell<HashMap<CUfunction, String>>,
 }
 
 impl Module {
@@ -224,17 +272,19 @@ impl Module {
         let aligned: Vec<u64> = bytemuck::pod_collect_to_vec(FATBIN);
         // SAFETY: it is the whole of what nvcc wrote.
         let handle = unsafe { ask!(device.driver, cuModuleLoadData(aligned.as_ptr().cast())) }?;
-        Ok(Self { device: device.clone(), handle })
+        Ok(Self { device: device.clone(), handle, names: RefCell::default() })
     }
 
     fn find<P>(&self, name: &str) -> Result<Kernel<P>> {
-        let (driver, name) = (self.device.driver, CString::new(name).expect("a kernel's name has no zero"));
+        let symbol = CString::new(format!("{KERNEL_PREFIX}{name}")).expect("a kernel's name has no zero");
+        let driver = self.device.driver;
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe {
-            let function = ask!(driver, cuModuleGetFunction(self.handle, name.as_ptr()))?;
+            let function = ask!(driver, cuModuleGetFunction(self.handle, symbol.as_ptr()))?;
             call!(driver, cuFuncSetAttribute(function, attribute, MOST_SHARED_BYTES as i32))?;
-            Ok(Kernel(function, PhantomData))
+            self.names.borrow_mut().insert(function, name.into());
+            Ok(Kernel { function, resident_blocks: Cell::default(), params: PhantomData })
         }
     }
 }

@@ -5,8 +5,8 @@ use std::ptr::null;
 use super::kernels::{Grid, Kernel, Launch};
 use super::operands::{stride_for, word};
 use super::params::{
-    Activate, Curve, Multiply, ROW_PADDING, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS, TALL_ROWS, TALL_THREADS,
-    THIN_DEPTH, THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, Type,
+    Activate, Curve, Multiply, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS, TALL_ROWS, TALL_THREADS, THIN_DEPTH,
+    THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
 };
 use super::quantized::MOST_UNEXPANDED_ROWS;
 use super::queue::Operation;
@@ -14,8 +14,8 @@ use super::{Buffer, Matrix, Shared, Vector};
 use crate::{Activation, Epilogue, Fusion, Result};
 
 /// How our own kernel cuts up a product. The sums are the same either way.
-struct Tiling<'a> {
-    kernel: &'a Kernel<Multiply>,
+pub(super) struct Tiling<'a> {
+    pub(super) kernel: &'a Kernel<Multiply>,
     rows: usize,
     outputs: usize,
     depth: u32,
@@ -23,9 +23,12 @@ struct Tiling<'a> {
 }
 
 impl Tiling<'_> {
+    pub(super) fn block(&self) -> Grid {
+        Grid::new([1; 3], self.threads).sharing(STAGES * (word(self.rows + self.outputs) * self.depth + TILE_PADDING))
+    }
+
     fn launch(&self, groups: usize, product: Multiply) -> Launch {
-        let grid = Grid::new([groups, (product.outputs as usize).div_ceil(self.outputs), 1], self.threads);
-        self.kernel.on(grid.sharing(STAGES * word(self.rows + self.outputs) * (self.depth + ROW_PADDING)), product)
+        self.kernel.on(self.block().times([groups, (product.outputs as usize).div_ceil(self.outputs), 1]), product)
     }
 }
 
@@ -49,7 +52,7 @@ impl Multiply {
 
 impl Shared {
     /// For a matrix that multiplies about so many `rows`.
-    fn tiling(&self, kind: Type, rows: usize) -> Tiling<'_> {
+    pub(super) fn tiling(&self, kind: Type, rows: usize) -> Tiling<'_> {
         // Few rows are bound by reading the weights, which takes many thread blocks.
         let (kernels, rows, outputs, depth, threads) = match rows <= 3 * THIN_ROWS as usize {
             true => (&self.kernels.multiply_thin, THIN_ROWS, THIN_OUTPUTS, THIN_DEPTH, THIN_THREADS),

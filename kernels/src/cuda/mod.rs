@@ -17,10 +17,13 @@ mod matmul;
 mod nccl;
 mod operands;
 mod params;
+mod presence;
 mod probe;
+mod profile;
 mod quantized;
 mod queue;
 mod rowwise;
+mod sanitized;
 mod slabs;
 mod staging;
 mod survey;
@@ -36,12 +39,16 @@ use candle_core::Tensor;
 pub use self::device::Memory;
 use self::device::{Allocation, Device, Scratch};
 pub use self::driver::Card;
+pub use self::kernels::KERNEL_PREFIX;
 use self::kernels::{Kernels, Launch};
+pub use self::nccl::nccl_settings;
 use self::nccl::{Communicator, Nccl};
 pub use self::operands::{Buffer, Cache, Matrix, Vector};
+pub use self::presence::Presence;
 pub use self::probe::Probe;
+pub use self::profile::KernelTime;
 use self::queue::{Operation, Queue, Ticket};
-pub use self::survey::{Unavailable, survey};
+pub use self::survey::{Unavailable, describe_kernels, survey};
 use crate::{
     Attention, Backend, Batch, Bits, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Experts, Fusion, Input,
     Later, NO_ROW, Norm, Residual, Result, Rope,
@@ -56,11 +63,13 @@ pub struct Options {
     /// Whether a row must come out the same to the last bit in any batch, which is slower.
     pub batch_invariant: bool,
     pub graphs: bool,
+    /// For compute-sanitizer: each allocation stands alone, and is not filled.
+    pub sanitized: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { card: 0, batch_invariant: false, graphs: true }
+        Self { card: 0, batch_invariant: false, graphs: true, sanitized: false }
     }
 }
 
@@ -86,7 +95,7 @@ struct Shared {
 
 impl Cuda {
     pub fn new(options: Options) -> Result<Self> {
-        let device = Device::open(options.card)?;
+        let device = Device::open(options.card, options.sanitized)?;
         Ok(Self(Rc::new(Shared {
             kernels: Kernels::load(&device)?,
             queue: RefCell::new(Queue::new(&device)?),
@@ -111,6 +120,12 @@ impl Cuda {
     pub fn among(self, meeting: &File, rank: usize, ranks: usize) -> Result<Self> {
         self.0.queue().runner.peers = Some(Communicator::join(&self.0.device, meeting, rank, ranks)?);
         Ok(self)
+    }
+
+    /// Whether a graph replays NCCL's work. It must be the only rank of [`Cuda::among`].
+    pub fn replays_nccl(&self) -> Result<bool> {
+        self.wait()?;
+        self.0.queue().runner.peers.as_ref().map_or(Ok(false), Communicator::replays)
     }
 
     /// Once all work is done, and all that was dropped is freed.
@@ -147,6 +162,12 @@ impl Shared {
     /// # Safety
     /// As for [`Queue::push`].
     unsafe fn launch(&self, launch: Launch) -> Ticket {
+        if self.options.sanitized {
+            for padding in self.padding_for(&launch) {
+                // SAFETY: it writes only what `launch` is about to read.
+                unsafe { self.queue().push(Operation::Launch(padding)) };
+            }
+        }
         // SAFETY: the caller's.
         unsafe { self.queue().push(Operation::Launch(launch)) }
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 
 use super::device::Device;
+use super::graph::Graph;
 use super::library::{ask, call, library, string};
 use crate::{Error, Result};
 
@@ -24,6 +25,21 @@ library!(Nccl in sys {
     ncclAllReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t);
     ncclAllGather(*const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, cudaStream_t);
 });
+
+const SETTINGS: [(&str, &str); 4] = [
+    // It would listen on the machine's network, and all the shards are here.
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    // Its monitor would take commands from any local user on port 28028.
+    ("NCCL_RAS_ENABLE", "0"),
+    // Both would have it take memory after the pool is sized: at a collective's first use, and at a graph's capture.
+    ("NCCL_RUNTIME_CONNECT", "0"),
+    ("NCCL_GRAPH_REGISTER", "0"),
+];
+
+/// The variables to give a process that will use NCCL, less those that the user has set.
+pub fn nccl_settings() -> impl Iterator<Item = (&'static str, &'static str)> {
+    SETTINGS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none_or(|value| value.is_empty()))
+}
 
 impl Nccl {
     pub(super) fn get() -> Result<&'static Self> {
@@ -76,6 +92,37 @@ impl Communicator {
         // SAFETY: it writes one number.
         let version = unsafe { ask!(self.library, ncclGetVersion()) }.unwrap_or(0);
         format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
+    }
+
+    /// Whether a graph holds on to the calls of a rank that is alone.
+    ///
+    /// Such a rank returns at once from the calls in place that serving makes. It does launch a kernel for an average,
+    /// and a copy for a gather into other memory, so these two hand the values on.
+    pub(super) fn replays(&self) -> Result<bool> {
+        const COUNT: usize = 1000;
+        assert_eq!(self.ranks, 1, "a rank that has others would wait for them");
+        let Self { library, device, handle, .. } = self;
+        let (kind, stream) = (ncclDataType_t::ncclFloat32, device.stream.cast());
+        let values = || device.allocate(COUNT * size_of::<f32>());
+        let (given, averaged, gathered) = (values()?, values()?, values()?);
+        // SAFETY: each has so many values, and outlives the graph.
+        let calls = || unsafe {
+            let (from, middle, to) = (given.pointer(), averaged.pointer(), gathered.pointer());
+            call!(library, ncclAllReduce(from, middle, COUNT, kind, ncclRedOp_t::ncclAvg, *handle, stream))?;
+            call!(library, ncclAllGather(middle, to, COUNT, kind, *handle, stream))
+        };
+        let arrives = |round: usize, run: &dyn Fn() -> Result<()>| -> Result<bool> {
+            let words: Vec<u32> = (0..COUNT).map(|index| ((round * COUNT + index) as f32).to_bits()).collect();
+            given.upload(0, bytemuck::cast_slice(&words))?;
+            run()?;
+            Ok(gathered.download(COUNT)? == words)
+        };
+        // As in serving, the calls run once before they are captured.
+        let eager = arrives(0, &calls)?;
+        let graph = Graph::capture(device, calls)?;
+        // SAFETY: the memory is live.
+        let replay = || unsafe { graph.launch() };
+        Ok(eager && arrives(1, &replay)? && arrives(2, &replay)?)
     }
 
     /// # Safety

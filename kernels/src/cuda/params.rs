@@ -5,8 +5,11 @@
 pub const BLOCK: u32 = 16;
 /// Queries in one tile of attention.
 pub const TILE_QUERIES: u32 = 64;
-/// Bytes after each row of a tile in shared memory, which keep its rows in different banks.
-pub const ROW_PADDING: u32 = 16;
+/// Bytes that a tile in shared memory has beyond its rows, to keep them in different banks. See `Layout`.
+pub const TILE_PADDING: u32 = 128;
+/// The most shared memory with which two thread blocks fit on a multiprocessor of any card. An A10, an L4 or an RTX has
+/// 100 KiB, and the driver takes 1 KiB of it for each block.
+pub const PAIRED_SHARED_BYTES: u32 = 50176;
 /// Shared memory for sums across a thread block.
 pub const REDUCTION_BYTES: u32 = 256;
 /// Bins of the histogram that finds a filter's cut.
@@ -23,6 +26,7 @@ pub const TALL_ROWS: u32 = 128;
 pub const TALL_OUTPUTS: u32 = 128;
 pub const TALL_DEPTH: u32 = 64;
 pub const TALL_THREADS: u32 = 256;
+/// Stages of inputs in shared memory. A quantized product has fewer, down to two, to keep within the bytes above.
 pub const STAGES: u32 = 4;
 
 /// A slab of quantized weights, which `slabs.rs` describes.

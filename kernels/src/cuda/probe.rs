@@ -5,10 +5,10 @@ use std::time::Instant;
 use half::{bf16, f16};
 
 use super::Cuda;
-use super::kernels::Grid;
+use super::kernels::{Grid, HEAD_SIZES};
 use super::library::call;
-use super::params::{Exercise, ROW_PADDING};
-use crate::{Backend, Result};
+use super::params::{Exercise, FEW_ROWS, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
+use crate::{Backend, Bits, Result};
 
 const SIDE: usize = 16;
 const LANES: usize = 32;
@@ -34,7 +34,7 @@ impl Cuda {
         let words = self.0.device.allocate(count * size_of::<u32>())?;
         let matrices = self.0.queue().stage(&matrices)?;
         let params = Exercise { matrices, values: self.0.queue().stage(&values)?, words: words.pointer() };
-        let grid = Grid::new([1; 3], LANES as u32).sharing(2 * SIDE as u32 * (4 * SIDE as u32 + ROW_PADDING));
+        let grid = Grid::new([1; 3], LANES as u32).sharing((2 * SIDE * SIDE * size_of::<f32>()) as u32 + TILE_PADDING);
         // SAFETY: the kernel reads these two lists, and writes the words that `expectations` lists.
         unsafe { self.0.launch(self.0.kernels.exercise.on(grid, params)) };
         self.submit()?;
@@ -45,6 +45,27 @@ impl Cuda {
             expected,
         };
         Ok(expectations.into_iter().map(probe).collect())
+    }
+
+    /// How many thread blocks a multiprocessor runs at once, for the bfloat16 kernels that use much shared memory.
+    pub fn occupancy(&self) -> Result<Vec<(String, usize)>> {
+        let (shared, kind, mut all) = (&self.0, Type::Bf16, Vec::new());
+        let mut note = |name: String, blocks: usize| all.push((name, blocks / shared.device.multiprocessors));
+        for size in HEAD_SIZES {
+            let (kernel, block, _) = shared.attention_kernel(kind, size);
+            note(format!("attention {size}"), kernel.resident_blocks(&shared.device, block)?);
+        }
+        for rows in [THIN_ROWS, TALL_ROWS] {
+            let tiling = shared.tiling(kind, rows as usize);
+            note(format!("matmul {rows}"), tiling.kernel.resident_blocks(&shared.device, tiling.block())?);
+        }
+        for (name, bits) in [("int8", Bits::Eight), ("int4", Bits::Four)] {
+            for rows in [FEW_ROWS, SOME_ROWS, MANY_ROWS] {
+                let tiling = shared.quantized_tiling(kind, bits, rows as usize);
+                note(format!("{name} {rows}"), tiling.kernel.resident_blocks(&shared.device, tiling.block)?);
+            }
+        }
+        Ok(all)
     }
 
     /// The seconds that so many copies of `bytes` take within the device, after one to warm up.

@@ -7,8 +7,8 @@ use super::device::Scratch;
 use super::kernels::{Grid, Kernel};
 use super::operands::word;
 use super::params::{
-    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Mix, Multiply, Rows, SLAB_INPUTS, SLAB_OUTPUTS, SOME_ROWS, STAGES, Type,
-    WIDE_STRIPS, WIDE_WARPS,
+    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Mix, Multiply, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS,
+    SOME_ROWS, STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
 };
 use super::queue::Operation;
 use super::slabs::slab_bytes;
@@ -17,8 +17,7 @@ use crate::{Bits, Result};
 
 /// Up to so many rows, writing the expanded weights and reading them again should cost more than cuBLASLt gains.
 pub(super) const MOST_UNEXPANDED_ROWS: usize = 256;
-/// Inputs are split until each multiprocessor has about so many thread blocks, while each block keeps so many slabs.
-const BLOCKS_EACH: usize = 4;
+/// Inputs are split until the thread blocks fill the card once, while each block keeps so many slabs.
 const FEWEST_SLABS: usize = 8;
 const WIDE_OUTPUTS: usize = (WIDE_WARPS * WIDE_STRIPS * SLAB_OUTPUTS) as usize;
 
@@ -31,28 +30,29 @@ pub(super) struct Workspace {
 
 /// How our own kernels cut up a product. The two wide ones give the same sums.
 pub(super) struct Tiling<'a> {
-    kernel: &'a Kernel<Multiply>,
-    bits: Bits,
+    pub(super) kernel: &'a Kernel<Multiply>,
+    pub(super) block: Grid,
     pub(super) rows: usize,
     /// A thread block's stage has so many strips, and so many slabs of each.
     strips: u32,
     slabs: u32,
-    warps: u32,
 }
 
 impl Shared {
     /// Takes all that products with `matrix` need. No warm-up would, since the smaller steps are those that split.
     pub(super) fn prepare_for(&self, matrix: &Matrix) -> Result<()> {
-        if !self.options.batch_invariant {
-            self.split_sums()?;
+        if let Some(bits) = matrix.bits.filter(|_| !self.options.batch_invariant) {
+            for rows in [SOME_ROWS, MANY_ROWS] {
+                self.split_sums(&self.quantized_tiling(matrix.weights.kind, bits, rows as usize))?;
+            }
             self.expanded(matrix.weights, matrix.sums())?;
         }
         Ok(())
     }
 
-    fn split_sums(&self) -> Result<*mut f32> {
-        let blocks = BLOCKS_EACH * self.device.multiprocessors;
-        self.quantized.parts.reserve(&self.device, blocks * MANY_ROWS as usize * WIDE_OUTPUTS)
+    fn split_sums(&self, tiling: &Tiling) -> Result<*mut f32> {
+        let blocks = tiling.kernel.resident_blocks(&self.device, tiling.block)?;
+        self.quantized.parts.reserve(&self.device, blocks * tiling.rows * WIDE_OUTPUTS)
     }
 
     /// So many outputs are expanded at a time, which gives each multiprocessor a tile and spares a vocabulary's memory.
@@ -73,30 +73,31 @@ impl Shared {
             (..=SOME_ROWS, _) | (_, None) => (&kernels.some, SOME_ROWS, wide),
             (_, Some(many)) => (many, MANY_ROWS, wide),
         };
-        Tiling { kernel, bits, rows: rows as usize, strips, slabs, warps }
+        let stage_bytes = slabs * (strips * slab_bytes(bits) + rows * word(kind.bytes()) * SLAB_INPUTS);
+        let block = Grid::new([1; 3], 32 * warps).sharing(STAGES.min(PAIRED_SHARED_BYTES / stage_bytes) * stage_bytes);
+        Tiling { kernel, block, rows: rows as usize, strips, slabs }
     }
 
     /// # Safety
     /// The operands are as large as `product` says, and its rows are in so many `groups` of at most the tiling's.
     pub(super) unsafe fn multiply_quantized(&self, tiling: Tiling, groups: usize, product: Multiply) -> Result<()> {
-        let Tiling { kernel, bits, rows, strips, slabs, warps } = tiling;
+        let Tiling { kernel, block, strips, slabs, .. } = tiling;
         let (outputs, weights) = (product.outputs as usize, product.weights);
         let across = outputs.div_ceil((strips * SLAB_OUTPUTS) as usize);
         // Where warps take turns, the inputs are split already.
         let splits = if self.options.batch_invariant || slabs > 1 {
             1
         } else {
-            let wanted = BLOCKS_EACH * self.device.multiprocessors / (groups * across).max(1);
+            let wanted = kernel.resident_blocks(&self.device, block)? / (groups * across).max(1);
             wanted.min((weights.stride / SLAB_INPUTS) as usize / FEWEST_SLABS).max(1)
         };
-        let stage_bytes = slabs * (strips * slab_bytes(bits) + word(rows * weights.kind.bytes()) * SLAB_INPUTS);
-        let grid = Grid::new([groups, across, splits], 32 * warps).sharing(STAGES * stage_bytes);
+        let grid = block.times([groups, across, splits]);
         if splits == 1 {
             // SAFETY: the caller's.
             unsafe { self.launch(kernel.on(grid, product)) };
             return Ok(());
         }
-        let parts = Rows::new(self.split_sums()?, outputs, Type::F32);
+        let parts = Rows::new(self.split_sums(&tiling)?, outputs, Type::F32);
         let Multiply { output, rows: part_step, outputs: width, .. } = product;
         let mix = Mix { parts, output, shares: null(), count: word(splits), row_step: 1, part_step, width };
         // SAFETY: the caller's, and `parts` has room for the sums of as many blocks as were wanted.

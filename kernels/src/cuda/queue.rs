@@ -13,6 +13,7 @@ use super::graph::{Event, Graph};
 use super::kernels::Launch;
 use super::nccl::{Collective, Communicator};
 use super::params::{Multiply, Type};
+use super::profile::Profiler;
 use super::staging::{Place, SLOTS, Staging};
 use crate::Result;
 
@@ -57,6 +58,7 @@ pub(super) struct Queue {
     seen: HashMap<usize, Seen>,
     pub(super) runner: Runner,
     pub(super) graph_launches: u64,
+    pub(super) profiler: Option<Profiler>,
     operations: Vec<Operation>,
     section: Option<Section>,
     /// Where the section starts, while it is being recorded.
@@ -97,6 +99,7 @@ impl Queue {
             seen: HashMap::new(),
             runner: Runner { device: device.clone(), blas: Blas::new(device)?, peers: None },
             graph_launches: 0,
+            profiler: None,
             operations: Vec::new(),
             section: None,
             section_start: None,
@@ -183,7 +186,7 @@ impl Queue {
         assert!(!self.is_in_section(), "a repeatable section cannot be submitted in parts");
         let section = self.section.take();
         if !self.operations.is_empty() {
-            let sent = self.send(section);
+            let sent = self.send(section.filter(|_| self.profiler.is_none()));
             // Also after a failure, since the memory that they name is freed below.
             self.operations.clear();
             self.submissions += 1;
@@ -215,7 +218,11 @@ impl Queue {
                 Some(graph) => graph.launch().map(|()| self.graph_launches += 1)?,
                 None => runner.run(repeatable)?,
             }
-            runner.run(after)?;
+            match &mut self.profiler {
+                // There is no section then, so these are all the operations.
+                Some(profiler) => profiler.time(after, |operation| runner.run(&[operation]))?,
+                None => runner.run(after)?,
+            }
             self.reports.download(slot)?;
             self.done[slot].record()?;
             // The device is busy meanwhile, and the libraries have loaded all that these operations need.

@@ -12,7 +12,7 @@ use crate::{Fusion, Input, Norm, NormKind, Residual, Result};
 
 impl Gather {
     /// Of `rows` rows as they are.
-    fn copy(from: Rows, to: Rows, rows: usize, width: usize) -> Self {
+    pub(super) fn copy(from: Rows, to: Rows, rows: usize, width: usize) -> Self {
         let (held, width) = (word(rows), word(width));
         Self { from, to, ids: null(), picks: null(), first: 0, held, width, scale: 1.0, bits: 0 }
     }

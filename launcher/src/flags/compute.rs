@@ -10,7 +10,7 @@ use super::Seconds;
 
 #[derive(Args)]
 pub struct ComputeFlags {
-    /// Where to compute. `auto` takes NVIDIA GPUs if they can serve, and otherwise the CPU.
+    /// Where to compute. `auto` takes NVIDIA GPUs if there are any, and fails if they cannot serve.
     #[arg(long, env, default_value = "auto")]
     pub device: Device,
     /// Compute threads on the CPU [default: the physical cores that the process may use].

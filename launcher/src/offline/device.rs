@@ -6,9 +6,9 @@ use clap::Args;
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::cuda::{Unavailable, survey};
 use penstock_protocol::LoadError;
-use tracing::info;
 
 use super::unflagged;
+use crate::device::fall_back;
 use crate::{cores, flags};
 
 #[derive(Args)]
@@ -21,6 +21,7 @@ pub struct DeviceFlags {
     threads: Option<NonZeroUsize>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Device {
     Cpu { threads: usize },
     Cuda,
@@ -35,10 +36,7 @@ impl DeviceFlags {
         }
         match survey(1) {
             Ok(_) => Ok(Device::Cuda),
-            Err(Unavailable { cause, has_card: false, .. }) if self.device == flags::Device::Auto => {
-                info!("running on the CPU: {cause}");
-                Ok(cpu)
-            }
+            Err(unavailable) if self.device == flags::Device::Auto => fall_back(unavailable, "running").map(|()| cpu),
             Err(Unavailable { cause, remedy, .. }) => Err(LoadError::new(cause, remedy)),
         }
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::{select_all, try_join_all};
+use penstock_kernels::cuda::nccl_settings;
 use penstock_protocol::{LoadError, Peers, receive, send};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
@@ -23,14 +24,6 @@ use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
 use crate::system_error;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// Unless the user has set them.
-const NCCL_SETTINGS: [(&str, &str); 3] = [
-    // It would listen on the machine's network, and all the shards are here.
-    ("NCCL_SOCKET_IFNAME", "lo"),
-    // Both would have it take memory after the pool is sized: at a collective's first use, and at a graph's capture.
-    ("NCCL_RUNTIME_CONNECT", "0"),
-    ("NCCL_GRAPH_REGISTER", "0"),
-];
 
 /// Dropping it ends the processes.
 pub struct Shards {
@@ -55,8 +48,7 @@ impl Shards {
             let mut command = Command::new("/proc/self/exe");
             command.arg0(std::env::args_os().next().unwrap_or_default());
             command.arg(COMMAND).args(json_logs.then_some(JSON_LOGS)).args(on_gpu.then_some(ON_GPU));
-            let is_unset = |name: &str| std::env::var_os(name).is_none_or(|value| value.is_empty());
-            command.envs(NCCL_SETTINGS.into_iter().filter(|(name, _)| is_unset(name)));
+            command.envs(nccl_settings());
             // NCCL logs to standard output.
             let process = command.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).kill_on_drop(true).spawn()?;
             let peers =

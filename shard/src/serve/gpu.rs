@@ -12,6 +12,8 @@ use crate::Model;
 /// Graphs, and the kernels and buffers that NVIDIA's libraries load at their first use, come after the pool. They are
 /// left this much, or a sixteenth of a small card, whatever the fraction.
 const RESERVE_BYTES: usize = 2 << 30;
+/// Of an integrated GPU's memory, the host is left one part in so many besides, for the router and the page cache.
+const HOST_PART: usize = 8;
 
 pub(super) fn converse(link: &mut Link) -> io::Result<()> {
     let (setup, extras, gpu): (Setup, Extras, GpuSetup) = link.receive()?;
@@ -38,7 +40,7 @@ pub(super) fn converse(link: &mut Link) -> io::Result<()> {
 
 fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda>, Room), LoadError> {
     let card = setup.peers.as_ref().map_or(0, |peers| peers.rank);
-    let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs };
+    let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs, sanitized: false };
     let mut cuda = Cuda::new(options).map_err(load_error)?;
     let at_first = cuda.memory().map_err(load_error)?;
     if let Some(peers) = &setup.peers {
@@ -71,8 +73,9 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda
 }
 
 /// What a shard may take in all, of a card that it finds like this.
-fn allowance(&Memory { free, total }: &Memory, fraction: f64) -> usize {
-    free.saturating_sub(RESERVE_BYTES.min(total / 16)).min((total as f64 * fraction) as usize)
+fn allowance(&Memory { free, total, is_integrated }: &Memory, fraction: f64) -> usize {
+    let reserve = RESERVE_BYTES.min(total / 16) + if is_integrated { total / HOST_PART } else { 0 };
+    free.saturating_sub(reserve).min((total as f64 * fraction) as usize)
 }
 
 #[cfg(test)]
@@ -82,9 +85,10 @@ mod tests {
     #[test]
     fn a_shard_keeps_to_its_fraction_and_always_leaves_a_reserve() {
         let gibibytes = |free: usize, total: usize, fraction| {
-            allowance(&Memory { free: free << 30, total: total << 30 }, fraction) >> 30
+            allowance(&Memory { free: free << 30, total: total << 30, is_integrated: false }, fraction) >> 30
         };
         assert_eq!([gibibytes(80, 80, 0.5), gibibytes(80, 80, 1.0), gibibytes(16, 16, 1.0)], [40, 78, 15]);
         assert_eq!([gibibytes(50, 80, 0.5), gibibytes(30, 80, 0.5), gibibytes(1, 80, 0.5)], [40, 28, 0]);
+        assert_eq!(allowance(&Memory { free: 120 << 30, total: 128 << 30, is_integrated: true }, 0.9) >> 30, 102);
     }
 }

@@ -41,6 +41,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         NAME(CUDA_ERROR_INVALID_VALUE);
         NAME(CUDA_ERROR_NOT_FOUND);
         NAME(CUDA_ERROR_NOT_INITIALIZED);
+        NAME(CUDA_ERROR_NOT_READY);
         NAME(CUDA_ERROR_NOT_SUPPORTED);
         NAME(CUDA_ERROR_NO_BINARY_FOR_GPU);
         NAME(CUDA_ERROR_NO_DEVICE);
@@ -48,6 +49,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
         NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         NAME(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+        NAME(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH);
         default: *name = nullptr; return CUDA_ERROR_INVALID_VALUE;
     }
 #undef NAME

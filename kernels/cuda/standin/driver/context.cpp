@@ -37,6 +37,7 @@ int attribute_of_card(CUdevice_attribute attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return settings().capability % 10;
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return MULTIPROCESSORS;
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return 1;
+        case CU_DEVICE_ATTRIBUTE_INTEGRATED: return settings().integrated;
         default: throw Refusal<CUresult>{CUDA_ERROR_INVALID_VALUE, "the stand-in lacks this attribute"};
     }
 }
@@ -57,6 +58,7 @@ void standin::check_current(const Context* owner) {
 CUresult cuInit(unsigned flags) {
     return driver_call(__func__, [&] {
         require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
+        require(settings().start_status == 0, CUresult(settings().start_status), "");
         require(settings().cards > 0, CUDA_ERROR_NO_DEVICE, "");
         initialized = true;
     });

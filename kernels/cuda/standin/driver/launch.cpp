@@ -13,6 +13,7 @@ constexpr uint32_t FATBIN_MAGIC = 0xBA55ED50;
 constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10;
 // The least of any card from sm_80 on, which is that of sm_86 and sm_89.
 constexpr int MOST_SHARED_BYTES = 99 << 10;
+constexpr std::string_view PREFIX = "penstock_";
 
 struct Module {
     const Context* context;
@@ -70,7 +71,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
     return driver_call(__func__, [&] {
         auto module = Modules::get(handle);
         check_current(module->context);
-        const Kernel* kernel = find_kernel(name);
+        const bool has_prefix = std::string_view(name).substr(0, PREFIX.size()) == PREFIX;
+        const Kernel* kernel = has_prefix ? find_kernel(name + PREFIX.size()) : nullptr;
         if (!kernel) throw Refusal<CUresult>{CUDA_ERROR_NOT_FOUND, std::string("there is no kernel ") + name};
         CUfunction& known = module->functions[kernel];
         if (!known) known = Functions::add(Function{module, kernel});
@@ -95,6 +97,19 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
                 "the stand-in lacks this attribute");
         require(0 <= value && value <= MOST_SHARED_BYTES, CUDA_ERROR_INVALID_VALUE, "sm_86 has less shared memory");
         function->most_shared_bytes = value;
+    });
+}
+
+// Shared memory is counted as a card of this capability does. The shim has no registers, so a thread is given 128.
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction handle, int threads, size_t shared_bytes) {
+    return driver_call(__func__, [&] {
+        auto function = Functions::get(handle);
+        check_current(function->module->context);
+        check_limits(*function, {1, 1, 1}, {unsigned(threads), 1, 1}, shared_bytes);
+        const int capability = settings().capability, registers = 65536, reserved = 1024, unit = 128;
+        const int bytes = (capability == 80 ? 164 : capability >= 90 && capability < 120 ? 228 : 100) << 10;
+        const int taken = (int(shared_bytes) + reserved + unit - 1) / unit * unit;
+        *blocks = std::min(bytes / taken, registers / 128 / threads);
     });
 }
 

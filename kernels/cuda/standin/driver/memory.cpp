@@ -122,7 +122,7 @@ void standin::free_all(Context& context) {
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     return driver_call(__func__, [&] {
         *total = settings().memory;
-        *free = *total - std::min(*total, current_context().used_bytes);
+        *free = settings().integrated ? 0 : *total - std::min(*total, current_context().used_bytes);
     });
 }
 

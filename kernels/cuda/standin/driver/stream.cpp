@@ -1,13 +1,19 @@
 #include "stream.h"
 
+#include <chrono>
+
 #include "../process.h"
 
 using namespace standin;
 
 namespace {
 
+using Time = std::optional<std::chrono::steady_clock::time_point>;
+
 struct Event {
     const Context* context;
+    // Null unless it is timed, and empty until its stream reaches it.
+    std::shared_ptr<Time> time = nullptr;
     std::shared_ptr<Stream> stream = nullptr;
     uint64_t position = 0;
     bool captured = false;
@@ -114,14 +120,18 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
     return driver_call(__func__, [&] {
         unsigned known = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
         require((flags & ~known) == 0, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-        *handle = Events::add(Event{&current_context()});
+        *handle = Events::add(
+            Event{&current_context(), flags & CU_EVENT_DISABLE_TIMING ? nullptr : std::make_shared<Time>()});
     });
 }
 
 CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     return driver_call(__func__, [&] {
         auto stream = stream_of(stream_handle);
-        *event_of(handle) = {stream->context, stream, stream->position(), stream->capture.has_value()};
+        auto event = event_of(handle);
+        auto time = event->time ? std::make_shared<Time>() : nullptr;
+        if (time) stream->add({"note the time", {}, [=] { *time = std::chrono::steady_clock::now(); }});
+        *event = {stream->context, time, stream, stream->position(), stream->capture.has_value()};
     });
 }
 
@@ -132,6 +142,21 @@ CUresult cuEventSynchronize(CUevent handle) {
         check_no_capture_forbids();
         if (event.stream) event.stream->run_until(event.position);
     });
+}
+
+// The header names a later version, which drivers for CUDA 12.0 lack.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    return driver_call(__func__, [&] {
+        auto from = event_of(start)->time, to = event_of(end)->time;
+        require(from && to, CUDA_ERROR_INVALID_HANDLE, "an event is not timed");
+        require(*from && *to, CUDA_ERROR_NOT_READY, "the stream has not reached an event");
+        *milliseconds = std::chrono::duration<float, std::milli>(**to - **from).count();
+    });
+}
+
+CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
+    return driver_call(__func__, [&] { stream_of(handle)->add({"host function", {}, [=] { function(data); }}); });
 }
 
 CUresult cuEventDestroy(CUevent handle) {

@@ -70,6 +70,7 @@ struct Collective {
     // Where `from` lies in `to`, if the collective is in place.
     size_t own_offset;
     Finish finish;
+    bool averages = false;
 };
 
 void queue(const std::shared_ptr<Communicator>& communicator, CUstream stream_handle, const Collective& collective) {
@@ -80,6 +81,8 @@ void queue(const std::shared_ptr<Communicator>& communicator, CUstream stream_ha
     if (!in_place && overlap(collective.from, bytes, collective.to, collective.to_bytes)) {
         die("the buffers of %s overlap, but it is not in place", collective.name);
     }
+    // As in NCCL, a rank that is alone then gives the stream nothing.
+    if (in_place && communicator->ranks == 1 && !collective.averages) return;
 
     // The ranks must replay graphs that they captured together, so the captured collectives are numbered.
     std::string how = stream->capture ? "as captured call " + std::to_string(++communicator->captured) : "eagerly";
@@ -157,6 +160,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* handle, int ranks, ncclUniqueId id, in
         require(0 <= rank && rank < ranks, ncclInvalidArgument, "the rank is out of range");
         std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
         require(name.rfind(ID_PREFIX, 0) == 0, ncclInvalidArgument, "the id is not from ncclGetUniqueId");
+        const char* monitors = getenv("NCCL_RAS_ENABLE");
+        if (!monitors || strcmp(monitors, "0")) die("NCCL would listen on port 28028: NCCL_RAS_ENABLE is not 0");
         auto communicator = std::make_shared<Communicator>(name, rank, ranks);
         const char* fault = fault_in_ranks(*communicator);
         if (fault) communicator->close();
@@ -177,11 +182,13 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, int type, int operation, ncclComm_t handle,
                            CUstream stream) {
     return nccl_call(__func__, [&] {
-        require(operation == ncclSum, ncclInvalidArgument, "the stand-in only sums");
+        auto communicator = Communicators::get(handle);
+        bool averages = operation == ncclAvg && communicator->ranks == 1;
+        require(operation == ncclSum || averages, ncclInvalidArgument, "the stand-in only sums");
         Element element = element_of(type);
         Finish sum = [=](const auto& parts) { sum_in_ring(parts, element, count, to); };
         size_t bytes = count * bytes_of(element);
-        queue(Communicators::get(handle), stream, {"an all-reduce", count, type, from, to, bytes, 0, sum});
+        queue(communicator, stream, {"an all-reduce", count, type, from, to, bytes, 0, sum, averages});
     });
 }
 

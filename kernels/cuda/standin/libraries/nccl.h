@@ -3,7 +3,7 @@
 
 enum ncclResult_t { ncclSuccess = 0, ncclUnhandledCudaError = 1, ncclInvalidArgument = 4, ncclInvalidUsage = 5 };
 
-enum { ncclSum = 0 };
+enum { ncclSum = 0, ncclAvg = 4 };
 enum { ncclFloat16 = 6, ncclFloat32 = 7, ncclBfloat16 = 9 };
 
 using ncclComm_t = struct ncclComm*;
