@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 publishes the archives, both images and the chart.
+# A tag such as v0.1.0 publishes the archives, the images and the chart.
 name: release
 
 on:
@@ -50,6 +50,7 @@ jobs:
       matrix:
         include:
           - {target: cuda, suffix: ""}
+          - {target: cuda12, suffix: -cuda12}
           - {target: cpu, suffix: -cpu}
     runs-on: ubuntu-24.04
     permissions:
