@@ -83,11 +83,22 @@ fn the_table_has_a_line_for_each_size_and_says_why_one_is_skipped() {
 }
 
 #[test]
+fn named_sizes_of_a_shallower_shape_are_also_written_to_a_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let report = report(bench("--device cpu --shape tiny-llama --layers 1 --sizes 3x4,1x20 --report").arg(file.path()));
+    assert_eq!(json!(column(list(&report["sizes"]), "/prefill/tokens")), json!([12, 20]));
+    assert_eq!(report["weight_bytes"], 2 * (2 * HEAD + 96 * 32 + 3 * 48 * 32) + 4 * 3 * 32);
+    assert_eq!(serde_json::from_reader::<_, Value>(file).unwrap(), report);
+}
+
+#[test]
 fn bad_flags_are_refused() {
     run(&mut bench("--device cpu")).assert_fails_with(&["--model-id", "--shape"]);
     run(&mut bench("--shape llama-9")).assert_fails_with(&["llama-3-8b", "gpt-j-6b", "flan-t5-xl"]);
     run(&mut bench("--shape tiny-t5 --model-id other")).assert_fails_with(&["cannot be used with"]);
     run(&mut bench("--shape tiny-t5 --batch-sizes 1,0")).assert_fails_with(&["--batch-sizes"]);
+    run(&mut bench("--shape tiny-t5 --sizes 1x4,0x4")).assert_fails_with(&["--sizes", "64x1024"]);
+    run(&mut bench("--shape tiny-t5 --device cpu --profile")).assert_fails_with(&["--profile", "CPU"]);
 }
 
 #[test]

@@ -35,3 +35,4 @@ mod telemetry;
 mod tgi;
 mod tokenizers;
 mod tools;
+mod trial;

@@ -14,6 +14,7 @@ use crate::health::HealthFlags;
 use crate::platforms::PlatformFlags;
 use crate::sagemaker;
 use crate::selftest::SelftestFlags;
+use crate::trial::TrialFlags;
 
 const PLATFORMS: &str = "SageMaker and Triton";
 const EXAMPLES: &str = "Only --model-id is needed:\n  \
@@ -81,6 +82,8 @@ pub enum Command {
     /// Measure prefill and decode, as shares of the device's GEMM rate and bandwidth; or, with --url, any
     /// OpenAI-style server under load.
     Bench(Box<BenchFlags>),
+    /// Try a GPU in three commands of under ten minutes: is it right, does it serve, and how fast.
+    Trial(TrialFlags),
     /// Ask the server on this machine whether it is ready, as a container's health check does.
     Health(HealthFlags),
     /// Print the completions for a shell, as in `source <(penstock completions bash)`.

@@ -26,6 +26,7 @@ mod speculation;
 mod stop;
 mod supervisor;
 mod traces;
+mod trial;
 mod triton;
 
 use std::process::ExitCode;
@@ -68,7 +69,8 @@ async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
         Some(Command::Serve(serve)) => sagemaker::run(*serve).await.map(|()| ExitCode::SUCCESS),
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,
-        Some(Command::Selftest(flags)) => until_stopped(move || selftest::run(&flags)).await,
+        Some(Command::Selftest(flags)) => unless_stopped(selftest::run(flags)).await,
+        Some(Command::Trial(flags)) => unless_stopped(trial::run(flags)).await,
         Some(Command::Bench(flags)) => until_stopped(move || bench::run(&flags).map(|()| ExitCode::SUCCESS)).await,
         Some(Command::Health(flags)) => until_stopped(move || health::run(&flags)).await,
         Some(Command::Completions { shell }) => Ok(Cli::print_completions(shell)),
@@ -79,9 +81,14 @@ async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
 async fn until_stopped(
     work: impl FnOnce() -> Result<ExitCode, LoadError> + Send + 'static,
 ) -> Result<ExitCode, LoadError> {
+    unless_stopped(async { tokio::task::spawn_blocking(work).await.unwrap_or(Ok(ExitCode::FAILURE)) }).await
+}
+
+/// Runs `work`, and drops it if a signal comes first.
+async fn unless_stopped(work: impl Future<Output = Result<ExitCode, LoadError>>) -> Result<ExitCode, LoadError> {
     let mut stop = Stop::listen()?;
     tokio::select! {
-        status = tokio::task::spawn_blocking(work) => status.unwrap_or(Ok(ExitCode::FAILURE)),
+        status = work => status,
         () = stop.signal() => Ok(ExitCode::FAILURE),
     }
 }

@@ -11,6 +11,7 @@ use penstock_shard::{Model, Worker};
 use serde_json::json;
 
 use super::peaks::{cpu_bandwidth, gemm_meter, gpu_bandwidth};
+use super::profile::Profile;
 use super::report::{Figures, Phase, Report, Size};
 use super::{BenchFlags, medians};
 use crate::limits::available_memory;
@@ -89,7 +90,7 @@ impl Bench<'_> {
         let [peak_bytes_per_second] = medians(flags.rounds, || gauge.bandwidth(model).map(|rate| [rate]))?;
         let [peak_operations_per_second] = medians(flags.rounds, gemm_meter(&backend, model)?)?;
         let mut report = Report {
-            version: env!("CARGO_PKG_VERSION"),
+            version: env!("CARGO_PKG_VERSION").into(),
             device: gauge.describe(),
             model: self.name.into(),
             dtype: model.held_as(),
@@ -113,8 +114,15 @@ impl Bench<'_> {
             let size = Size { batch: run.batch, length: run.length, figures: self.measure(&mut worker, run, &report)? };
             if !flags.json {
                 say(size.line());
+                if let Figures::Measured { profile: Some(profile), .. } = &size.figures {
+                    profile.table().into_iter().for_each(say);
+                }
             }
             report.sizes.push(size);
+            if let Some(path) = &flags.report {
+                std::fs::write(path, json!(report).to_string())
+                    .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            }
         }
         if flags.json {
             say(json!(report));
@@ -131,6 +139,9 @@ impl Bench<'_> {
         let batches = if flags.batch_sizes.is_empty() { batches } else { &flags.batch_sizes };
         let lengths = if flags.lengths.is_empty() { lengths } else { &flags.lengths };
         let run = |batch, length| Lockstep { model, batch, length, decode_steps: flags.decode_steps };
+        if !flags.sizes.is_empty() {
+            return flags.sizes.iter().map(|&(batch, length)| run(batch, length)).collect();
+        }
         batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| run(batch, length))).collect()
     }
 
@@ -150,14 +161,28 @@ impl Bench<'_> {
             return Ok(Figures::Skipped { skipped });
         }
         worker.replace_cache(run.blocks())?;
+        // Only the last prefill step's picks are still on the device, so the first decode step is given its tokens.
+        let token = |sequence, at| if at == run.prompt_len() { run.token(sequence, at) } else { LAST_SAMPLED };
+        let phases = || [run.prefill(flags.prefill_tokens, Decoding::default()), run.decode(token)];
         let [prefill_seconds, decode_seconds] = medians(flags.rounds, || -> Fallible<_> {
-            let prefill = time(worker, run.prefill(flags.prefill_tokens, Decoding::default()))?;
-            // Only the last prefill step's picks are still on the device, so the first decode step is given its tokens.
-            let token = |sequence, at| if at == run.prompt_len() { run.token(sequence, at) } else { LAST_SAMPLED };
-            let decode = time(worker, run.decode(token))?;
+            let [prefill, decode] = phases();
+            let seconds = [time(worker, prefill)?, time(worker, decode)?];
             worker.step(run.close())?;
-            Ok([prefill, decode])
+            Ok(seconds)
         })?;
+        let profile = match gauge {
+            Gauge::Cuda(cuda) if flags.profile => {
+                let mut kernels = |steps| -> Fallible<_> {
+                    let (timed, kernels) = cuda.profile(|| time(worker, steps))?;
+                    timed.map(|_| kernels)
+                };
+                let [prefill, decode] = phases();
+                let profile = Profile::new([kernels(prefill)?, kernels(decode)?]);
+                worker.step(run.close())?;
+                Some(profile)
+            }
+            _ => None,
+        };
 
         let Lockstep { batch, length, decode_steps, .. } = run;
         let operations = batch as f64 * model.prefill_operations(length);
@@ -165,6 +190,7 @@ impl Bench<'_> {
         Ok(Figures::Measured {
             prefill: Phase::new(batch * length, prefill_seconds, operations, report.peak_operations_per_second),
             decode: Phase::new(batch * decode_steps, decode_seconds, bytes.sum(), report.peak_bytes_per_second),
+            profile,
         })
     }
 }

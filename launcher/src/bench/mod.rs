@@ -4,38 +4,50 @@
 mod local;
 mod modes;
 mod peaks;
+mod profile;
 mod report;
 mod url;
 
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use penstock_protocol::LoadError;
 
 pub use self::modes::{misplaced_flag, without_unused_variables};
+pub use self::report::{Figures, Report};
 use self::url::UrlFlags;
 use crate::checked::{Checked, Need};
 use crate::flags::ModelFlags;
 use crate::limits::Machine;
-use crate::offline::{DeviceFlags, Shape, unflagged};
+use crate::offline::{Device, DeviceFlags, Shape, unflagged};
+
+const MOST_SEQUENCES: u64 = 4096;
+const MOST_TOKENS: u64 = 1 << 20;
 
 #[derive(Args)]
 pub struct BenchFlags {
     /// Random weights of this shape, in place of --model-id.
     #[arg(long, conflicts_with = "model_id")]
     shape: Option<Shape>,
+    /// Give the shape this many layers in each stack, in place of its own number.
+    #[arg(long, requires = "shape", value_parser = count(1024))]
+    layers: Option<usize>,
+    /// Just these sizes, as in 1x8000,64x1024, in place of every batch size with every length.
+    #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch_sizes", "lengths"])]
+    sizes: Vec<(usize, usize)>,
     /// Sequences at once [default: 1,16,64 on a GPU, 1,8 on the CPU].
-    #[arg(long, value_delimiter = ',', value_parser = count(4096))]
+    #[arg(long, value_delimiter = ',', value_parser = count(MOST_SEQUENCES))]
     batch_sizes: Vec<usize>,
     /// Tokens in each prompt or source [default: 128,512,2000 on a GPU, 32,256 on the CPU].
-    #[arg(long, value_delimiter = ',', value_parser = count(1 << 20))]
+    #[arg(long, value_delimiter = ',', value_parser = count(MOST_TOKENS))]
     lengths: Vec<usize>,
     /// Decode steps after each prefill.
     #[arg(long, default_value = "32", value_parser = count(1 << 14))]
     decode_steps: usize,
     /// A prefill step takes as many whole prompts as fit in this, and at least one.
-    #[arg(long, default_value = "8192", value_parser = count(1 << 20))]
+    #[arg(long, default_value = "8192", value_parser = count(MOST_TOKENS))]
     prefill_tokens: usize,
     /// Timed rounds of each size, after one to warm up. Their median is reported.
     #[arg(long, default_value = "3")]
@@ -43,6 +55,12 @@ pub struct BenchFlags {
     /// Measure a GPU's kernels that give a row the same result in any batch.
     #[arg(long)]
     batch_invariant: bool,
+    /// Run each size once more on a GPU, and give the time of each kernel.
+    #[arg(long)]
+    profile: bool,
+    /// Also write the JSON object to this file after each size, so that a run that is cut short leaves its figures.
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -58,15 +76,25 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
     (1..=most).into()
 }
 
+fn size(text: &str) -> Result<(usize, usize), String> {
+    let number = |text: &str, most: u64| text.parse().ok().filter(|number| (1..=most as usize).contains(number));
+    let size =
+        text.split_once('x').and_then(|(batch, length)| number(batch, MOST_SEQUENCES).zip(number(length, MOST_TOKENS)));
+    size.ok_or_else(|| format!("write up to {MOST_SEQUENCES} sequences and up to {MOST_TOKENS} tokens, as in 64x1024"))
+}
+
 pub fn run(flags: &BenchFlags) -> Result<(), LoadError> {
     if let Some(url) = &flags.server.url {
         return url::run(url, &flags.server, flags.json);
     }
     let device = flags.device.device()?;
+    if flags.profile && !matches!(device, Device::Cuda) {
+        return Err(LoadError::new("--profile times a GPU's kernels, and the device is the CPU", "Leave it out."));
+    }
     match (flags.shape, flags.model.model_id.as_deref()) {
         (Some(shape), _) => {
-            let model = shape.model(flags.model.precision())?.quantized(flags.model.quantization()?);
-            local::run(flags, device, &shape.name(), model)
+            let model = shape.model_with(flags.layers, flags.model.precision())?.quantized(flags.model.quantization()?);
+            local::run(flags, device, &shape.name_with(flags.layers), model)
         }
         (None, None | Some("")) => Err(LoadError::new(
             "no model is named",

@@ -1,11 +1,13 @@
 //! The figures, as a table or as JSON.
 
 use indicatif::HumanBytes;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Serialize)]
+use super::profile::Profile;
+
+#[derive(Deserialize, Serialize)]
 pub struct Report {
-    pub version: &'static str,
+    pub version: String,
     pub device: String,
     pub model: String,
     pub dtype: String,
@@ -17,7 +19,7 @@ pub struct Report {
     pub sizes: Vec<Size>,
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Size {
     pub batch: usize,
     pub length: usize,
@@ -25,14 +27,21 @@ pub struct Size {
     pub figures: Figures,
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(untagged)]
 pub enum Figures {
-    Measured { prefill: Phase, decode: Phase },
-    Skipped { skipped: String },
+    Measured {
+        prefill: Phase,
+        decode: Phase,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        profile: Option<Profile>,
+    },
+    Skipped {
+        skipped: String,
+    },
 }
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Phase {
     tokens: usize,
     seconds: f64,
@@ -49,17 +58,19 @@ impl Phase {
 }
 
 impl Report {
+    pub const COLUMNS: &str = "batch  length  prefill tokens/s  of GEMM rate  decode tokens/s  of bandwidth";
+
+    pub fn peaks(&self) -> String {
+        let (bandwidth, gemm) = (self.peak_bytes_per_second / 1e9, self.peak_operations_per_second / 1e9);
+        format!("measured peaks: {bandwidth:.1} GB/s, {gemm:.1} GFLOP/s")
+    }
+
     pub fn heading(&self) -> String {
         let Self { version, device, model, dtype, .. } = self;
         let (weights, invariant) =
             (HumanBytes(self.weight_bytes as u64), if self.batch_invariant { ", batch-invariant" } else { "" });
-        let (bandwidth, gemm) = (self.peak_bytes_per_second / 1e9, self.peak_operations_per_second / 1e9);
-        format!(
-            "Penstock {version}; {device}\n\
-             {model}: {weights} of {dtype} weights{invariant}\n\
-             measured peaks: {bandwidth:.1} GB/s, {gemm:.1} GFLOP/s\n\n\
-             batch  length  prefill tokens/s  of GEMM rate  decode tokens/s  of bandwidth"
-        )
+        let (peaks, columns) = (self.peaks(), Self::COLUMNS);
+        format!("Penstock {version}; {device}\n{model}: {weights} of {dtype} weights{invariant}\n{peaks}\n\n{columns}")
     }
 }
 
@@ -69,7 +80,7 @@ impl Size {
             format!("{:width$.1}  {:11.1}%", phase.tokens_per_second, 100.0 * phase.share_of_peak)
         };
         let figures = match &self.figures {
-            Figures::Measured { prefill, decode } => format!("{}  {}", columns(prefill, 16), columns(decode, 15)),
+            Figures::Measured { prefill, decode, .. } => format!("{}  {}", columns(prefill, 16), columns(decode, 15)),
             Figures::Skipped { skipped } => format!("skipped: {skipped}"),
         };
         format!("{:5}  {:6}  {figures}", self.batch, self.length)

@@ -1,8 +1,10 @@
-//! A model run in this process, with no router or shard. `bench` and `selftest` share it.
+//! What `bench`, `selftest` and `trial` share: a model run with no router or shard, child processes, and verdicts.
 
 mod device;
 mod lockstep;
+mod process;
 mod shapes;
+mod verdict;
 
 use std::io::Write;
 
@@ -10,7 +12,9 @@ use clap::{Args, Command};
 
 pub use self::device::{Device, DeviceFlags, cpu, describe_cpu};
 pub use self::lockstep::Lockstep;
+pub use self::process::{Ended, Process, command};
 pub use self::shapes::Shape;
+pub use self::verdict::{Finding, Totals, Verdict};
 
 /// Flags of serving as they are when none is given.
 pub fn unflagged<Flags: Args>() -> Flags {

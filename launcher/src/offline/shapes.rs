@@ -12,6 +12,8 @@ pub enum Shape {
     #[value(name = "gpt-j-6b")]
     GptJ,
     FlanT5Xl,
+    #[value(name = "qwen3-30b-a3b")]
+    Qwen3Moe,
     TinyLlama,
     TinyT5,
     TinyMixtral,
@@ -22,13 +24,38 @@ impl Shape {
         self.to_possible_value().map_or(String::new(), |value| value.get_name().into())
     }
 
-    /// Without a `precision`, in the 16-bit type that it is usually served in.
-    pub fn model(self, precision: Option<Precision>) -> Result<Model, LoadError> {
-        let usual = if self == Self::GptJ { Precision::Float16 } else { Precision::Bfloat16 };
-        Model::random(&self.config(), precision.unwrap_or(usual))
+    /// Its name, when it is cut to so many `layers`.
+    pub fn name_with(self, layers: Option<usize>) -> String {
+        layers.map_or_else(|| self.name(), |layers| format!("{} at depth {layers}", self.name()))
     }
 
-    fn config(self) -> Value {
+    pub fn is_mixture(self) -> bool {
+        matches!(self, Self::Qwen3Moe | Self::TinyMixtral)
+    }
+
+    /// Without a `precision`, in the 16-bit type that it is usually served in.
+    pub fn model(self, precision: Option<Precision>) -> Result<Model, LoadError> {
+        self.model_with(None, precision)
+    }
+
+    /// With so many `layers` in each stack, in place of its own number.
+    pub fn model_with(self, layers: Option<usize>, precision: Option<Precision>) -> Result<Model, LoadError> {
+        let usual = if self == Self::GptJ { Precision::Float16 } else { Precision::Bfloat16 };
+        Model::random(&self.config(layers), precision.unwrap_or(usual))
+    }
+
+    /// Its `config.json`.
+    pub fn config(self, layers: Option<usize>) -> Value {
+        let mut config = self.whole_config();
+        for field in ["num_hidden_layers", "n_layer", "num_layers"] {
+            if let Some((own, layers)) = config.get_mut(field).zip(layers) {
+                *own = layers.into();
+            }
+        }
+        config
+    }
+
+    fn whole_config(self) -> Value {
         match self {
             Self::Llama3 => json!({
                 "model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
@@ -42,6 +69,13 @@ impl Shape {
             Self::FlanT5Xl => json!({
                 "model_type": "t5", "vocab_size": 32_128, "d_model": 2048, "d_ff": 5120, "num_layers": 24,
                 "num_heads": 32, "d_kv": 64, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": false,
+                "decoder_start_token_id": 0,
+            }),
+            Self::Qwen3Moe => json!({
+                "model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "moe_intermediate_size": 768,
+                "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+                "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
+                "max_position_embeddings": 40_960, "rope_theta": 1e6,
             }),
             Self::TinyLlama => json!({
                 "model_type": "llama", "vocab_size": 61, "hidden_size": 32, "intermediate_size": 48,
@@ -51,6 +85,7 @@ impl Shape {
             Self::TinyT5 => json!({
                 "model_type": "t5", "vocab_size": 61, "d_model": 32, "d_ff": 48, "num_layers": 2,
                 "num_heads": 2, "d_kv": 12, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": false,
+                "decoder_start_token_id": 0,
             }),
             Self::TinyMixtral => json!({
                 "model_type": "mixtral", "vocab_size": 61, "hidden_size": 32, "intermediate_size": 24,
@@ -67,7 +102,8 @@ mod tests {
 
     #[test]
     fn the_named_shapes_have_as_many_weights_as_the_models() {
-        for (shape, millions) in [(Shape::Llama3, 8030), (Shape::GptJ, 6051), (Shape::FlanT5Xl, 2850)] {
+        let sizes = [(Shape::Llama3, 8030), (Shape::GptJ, 6051), (Shape::FlanT5Xl, 2850), (Shape::Qwen3Moe, 30_532)];
+        for (shape, millions) in sizes {
             let weights = shape.model(Some(Precision::Float32)).unwrap().weight_bytes() / 4;
             assert!(weights.abs_diff(millions * 1_000_000) < 1_000_000, "{} has {weights}", shape.name());
         }

@@ -14,67 +14,88 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::{Map, json};
 
 use super::logits::{DECODE_STEPS, compare, logprobs};
-use super::{Finding, Steps, found};
-use crate::offline::{Shape, cpu, say};
+use super::{Step, Suite, found, tiny_models};
+use crate::offline::{Finding, Shape, Verdict, cpu};
 
+/// A step that is in no suite, and that initcheck must report.
+pub const UNWRITTEN_READ: &str = "a planted read of unwritten memory";
 const LABELS: &[&str] = &["with cuBLASLt, ", "with --batch-invariant, "];
 
-pub fn run(steps: &mut Steps) -> penstock_kernels::Result<()> {
-    let (quick, golden) = (steps.flags.quick, steps.flags.golden.as_deref());
-    let usual = &Cuda::new(Options::default())?;
-    let invariant = &Cuda::new(Options { batch_invariant: true, ..Options::default() })?;
-    say(usual.describe());
-    steps.run("kernels", || Ok("all are loaded".into()));
-    steps.run("PTX wrappers", || probe(usual, golden));
+impl Suite {
+    fn options(&self) -> Options {
+        Options { sanitized: self.sanitized, ..Options::default() }
+    }
 
-    let subjects = [subject(usual, false), subject(invariant, true)];
-    let plan = Plan { small: quick, on_gpu: true, fixed_point: false };
-    for operation in Operation::ALL {
-        steps.run(operation.name(), || {
-            let before = usual.graph_launches();
-            let finding = found(operation.check(&subjects, plan), LABELS)?;
-            match operation == Operation::Replay && usual.graph_launches() == before {
+    fn plan(&self) -> Plan {
+        Plan { small: self.quick, on_gpu: true, fixed_point: false }
+    }
+
+    /// A step that is given the usual back end and the batch-invariant one.
+    fn both_ways(&self, name: impl Into<String>, check: impl Fn(&[Subject<Cuda>]) -> Finding + 'static) -> Step {
+        let options = self.options();
+        Step::new(name, move || {
+            let (usual, invariant) = (Cuda::new(options)?, Cuda::new(Options { batch_invariant: true, ..options })?);
+            check(&[subject(&usual, false), subject(&invariant, true)])
+        })
+    }
+}
+
+pub fn steps(suite: &Suite) -> Vec<Step> {
+    let (options, plan, golden) = (suite.options(), suite.plan(), suite.golden.clone());
+    let mut steps = vec![
+        Step::new("kernels", move || load(&Cuda::new(options)?)),
+        Step::new("PTX wrappers", move || probe(&Cuda::new(options)?, golden.as_deref())),
+    ];
+    steps.extend(Operation::ALL.map(|operation| {
+        suite.both_ways(operation.name(), move |subjects| {
+            let finding = found(operation.check(subjects, plan), LABELS)?;
+            match operation == Operation::Replay && subjects[0].backend.graph_launches() == 0 {
                 true => Err("no graph was launched".into()),
                 false => Ok(finding),
             }
-        });
-    }
+        })
+    }));
 
-    let (shapes, rows): (&[Shape], &[usize]) = match quick {
+    let (shapes, rows): (&[Shape], &[usize]) = match suite.quick {
         true => (&[Shape::TinyLlama], &[1, 20]),
         false => (&[Shape::Llama3, Shape::GptJ, Shape::FlanT5Xl], &[1, 7, 64, 1024]),
     };
-    for shape in shapes {
-        steps.run(&format!("matrices of {}", shape.name()), || {
-            found(check_products(&subjects, &shape.model(None)?.on_gpu().product_shapes(), rows), LABELS)
-        });
-    }
+    steps.extend(shapes.iter().map(|&shape| {
+        suite.both_ways(format!("matrices of {}", shape.name()), move |subjects| {
+            found(check_products(subjects, &shape.model(None)?.on_gpu().product_shapes(), rows), LABELS)
+        })
+    }));
 
-    for (name, shape, precision) in steps.tiny_models() {
-        steps.run(&format!("{name}, eager"), || logits(shape, precision, None, false));
-        steps.run(&format!("{name}, by graph replay"), || logits(shape, precision, None, true));
-    }
-
-    for (quantization, bits) in [(Quantization::Int8, Bits::Eight), (Quantization::Int4, Bits::Four)] {
-        quantized(steps, &subjects, plan, quantization, bits);
-    }
-
-    if steps.wants("NCCL") {
-        match Cuda::find_nccl() {
-            Ok(()) => steps.record("NCCL", one_rank(plan)),
-            // One card serves without it.
-            Err(error) => steps.skip("NCCL", &error.to_string()),
+    for (name, shape, precision) in tiny_models(suite.quick) {
+        for (way, graphs) in [("eager", false), ("by graph replay", true)] {
+            let options = Options { graphs, ..options };
+            steps.push(Step::new(format!("{name}, {way}"), move || logits(options, shape, precision, None)));
         }
     }
-    Ok(())
+    steps.extend(quantized(suite, Quantization::Int8, Bits::Eight));
+    steps.extend(quantized(suite, Quantization::Int4, Bits::Four));
+
+    let nccl = move || match Cuda::find_nccl() {
+        Ok(()) => one_rank(options, plan).into(),
+        // One card serves without it.
+        Err(error) => Verdict::Skipped(error.to_string()),
+    };
+    steps.push(Step { name: "NCCL".into(), run: Box::new(nccl) });
+    steps
 }
 
-fn quantized(steps: &mut Steps, subjects: &[Subject<Cuda>], plan: Plan, quantization: Quantization, bits: Bits) {
-    for operation in Quantized::ALL {
+pub fn unwritten_read(suite: &Suite) -> Step {
+    let options = suite.options();
+    Step::new(UNWRITTEN_READ, move || Ok(Cuda::new(options)?.read_unwritten().map(|()| "it ran".into())?))
+}
+
+fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step> {
+    let (options, plan) = (suite.options(), suite.plan());
+    let mut steps = Vec::from(Quantized::ALL.map(|operation| {
         let name = format!("{quantization} {}", operation.name());
-        steps.run(&name, || found(operation.check(subjects, plan, bits), LABELS));
-    }
-    steps.run(&format!("{quantization} matrices"), || {
+        suite.both_ways(name, move |subjects| found(operation.check(subjects, plan, bits), LABELS))
+    }));
+    steps.push(suite.both_ways(format!("{quantization} matrices"), move |subjects| {
         // This one is expanded in several pieces on the stand-ins, as a real feed-forward is on a card.
         let wide = ProductShape { outputs: 530, inputs: 20, fusion: Fusion::Stacked, dtype: Dtype::Bf16 };
         let (subjects, shapes, rows): (_, _, &[usize]) = match plan.small {
@@ -82,12 +103,18 @@ fn quantized(steps: &mut Steps, subjects: &[Subject<Cuda>], plan: Plan, quantiza
             false => (subjects, Shape::Llama3.model(None)?.on_gpu().product_shapes(), &[1, 7, 24, 64, 300]),
         };
         found(check_quantized_products(subjects, &shapes, rows, bits), LABELS)
-    });
+    }));
     // With four bits the head has eight, so one such model is enough for a quick run.
     let most = if plan.small { usize::from(bits == Bits::Four) } else { usize::MAX };
-    for (name, shape, precision) in steps.tiny_models().into_iter().take(most) {
-        steps.run(&format!("{quantization} {name}"), || logits(shape, precision, Some(quantization), true));
-    }
+    steps.extend(tiny_models(plan.small).into_iter().take(most).map(|(name, shape, precision)| {
+        Step::new(format!("{quantization} {name}"), move || logits(options, shape, precision, Some(quantization)))
+    }));
+    steps
+}
+
+fn load(cuda: &Cuda) -> Finding {
+    let occupancy: Vec<_> = cuda.occupancy()?.iter().map(|(kernel, blocks)| format!("{kernel} ({blocks})")).collect();
+    Ok(format!("all are loaded on {}. Thread blocks on a multiprocessor: {}", cuda.describe(), occupancy.join(", ")))
 }
 
 fn subject(cuda: &Cuda, invariant: bool) -> Subject<'_, Cuda> {
@@ -110,8 +137,8 @@ fn probe(cuda: &Cuda, golden: Option<&Path>) -> Finding {
 }
 
 /// Against the CPU back end, or, since that quantizes in a way of its own, against the reference.
-fn logits(shape: Shape, precision: Precision, quantization: Option<Quantization>, graphs: bool) -> Finding {
-    let (cuda, model) = (Cuda::new(Options { graphs, ..Options::default() })?, || shape.model(Some(precision)));
+fn logits(options: Options, shape: Shape, precision: Precision, quantization: Option<Quantization>) -> Finding {
+    let (cuda, model) = (Cuda::new(options)?, || shape.model(Some(precision)));
     let on_gpu = model()?.quantized(quantization).on_gpu();
     let expected = match quantization {
         None => logprobs(cpu(1)?, &model()?)?,
@@ -120,17 +147,20 @@ fn logits(shape: Shape, precision: Precision, quantization: Option<Quantization>
     let finding = compare(&logprobs(cuda.clone(), &on_gpu)?, &expected, precision)?;
     // The first decode step is only noted, and the second is captured.
     let launches = cuda.graph_launches() as usize;
-    match if graphs { launches >= DECODE_STEPS - 2 } else { launches == 0 } {
+    match if options.graphs { launches >= DECODE_STEPS - 2 } else { launches == 0 } {
         true => Ok(format!("{finding}, with {launches} graph launches")),
         false => Err(format!("{DECODE_STEPS} decode steps made {launches} graph launches").into()),
     }
 }
 
-/// The collectives alone, and inside a graph.
-fn one_rank(plan: Plan) -> Finding {
+/// The calls of serving, which a rank that is alone accepts and does nothing for, and then calls that do launch work.
+fn one_rank(options: Options, plan: Plan) -> Finding {
     let meeting = File::from(memfd_create("penstock-selftest", MemfdFlags::CLOEXEC)?);
-    let cuda = Cuda::new(Options::default())?.among(&meeting, 0, 1)?;
+    let cuda = Cuda::new(options)?.among(&meeting, 0, 1)?;
     let check = |operation: Operation| found(operation.check(&[subject(&cuda, false)], plan), &[""]);
-    let (alone, replayed) = (check(Operation::Collectives)?, check(Operation::Replay)?);
-    Ok(format!("one rank on {}: {alone}; in graphs, {replayed}", cuda.describe()))
+    check(Operation::Collectives).and_then(|_| check(Operation::Replay))?;
+    match cuda.replays_nccl()? {
+        true => Ok(format!("a graph replays its kernel and its copy, with one rank on {}", cuda.describe())),
+        false => Err("its values did not arrive, eagerly or by a graph's replay".into()),
+    }
 }

@@ -6,8 +6,8 @@ use penstock_kernels::Backend;
 use penstock_protocol::{Decoding, Precision};
 use penstock_shard::Model;
 
-use super::{Finding, off_by};
-use crate::offline::Lockstep;
+use super::off_by;
+use crate::offline::{Finding, Lockstep};
 
 /// They cross from one block of the cache into the next.
 const PROMPT_TOKENS: usize = 14;

@@ -1,18 +1,28 @@
 //! `penstock selftest`: whether this machine's device computes what the reference does.
+//!
+//! Each step has a process of its own, since one illegal address ruins a GPU's context for all that follows.
 
+mod cpu;
 mod gpu;
+mod isolated;
 mod logits;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
-use penstock_kernels::checks::{Held, Operation, Plan, Subject, Verdict};
-use penstock_kernels::reference::Reference;
+use futures::{StreamExt, stream};
+use penstock_kernels::checks::{self, Held};
+use penstock_kernels::cuda::describe_kernels;
 use penstock_protocol::{LoadError, Precision};
 
-use self::logits::{compare, logprobs};
-use crate::offline::{Device, DeviceFlags, Shape, cpu, describe_cpu, say};
+pub use self::gpu::UNWRITTEN_READ;
+pub use self::isolated::Outcome;
+use crate::offline::{Device, DeviceFlags, Finding, Shape, Totals, Verdict, describe_cpu, say};
+
+/// Each takes a context and some gigabytes of the card.
+const USUAL_GPU_JOBS: usize = 4;
 
 #[derive(Args)]
 pub struct SelftestFlags {
@@ -24,106 +34,119 @@ pub struct SelftestFlags {
     /// Run only the steps whose names contain this.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// Steps at once [default: 1 on the CPU; on a GPU one for each core, up to 4].
+    #[arg(long)]
+    jobs: Option<NonZeroUsize>,
     /// Write what a GPU's PTX wrappers gave to this file, as JSON.
     #[arg(long, value_name = "FILE")]
     golden: Option<PathBuf>,
+    /// Run the step of exactly this name, in this process, as a debugger or a sanitizer needs.
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["only", "jobs"])]
+    step: Option<String>,
+    /// Leave a GPU's memory unpooled and unfilled, so that compute-sanitizer sees every bad access.
+    #[arg(long)]
+    sanitized: bool,
 }
 
-/// What a step found, in words, or why it failed.
-type Finding = Result<String, Box<dyn std::error::Error>>;
-
-struct Steps<'a> {
-    flags: &'a SelftestFlags,
-    passed: usize,
-    failed: usize,
-    skipped: usize,
+/// Which steps there are, and how they run.
+#[derive(Clone)]
+pub struct Suite {
+    pub device: Device,
+    pub quick: bool,
+    pub sanitized: bool,
+    pub golden: Option<PathBuf>,
 }
 
-pub fn run(flags: &SelftestFlags) -> Result<ExitCode, LoadError> {
-    let (device, mut steps) = (flags.device.device()?, Steps { flags, passed: 0, failed: 0, skipped: 0 });
-    if flags.golden.is_some() && !matches!(device, Device::Cuda) {
-        return Err(LoadError::new("--golden records a GPU's outputs, and the device is the CPU", "Leave it out."));
+struct Step {
+    name: String,
+    run: Box<dyn Fn() -> Verdict>,
+}
+
+pub async fn run(flags: SelftestFlags) -> Result<ExitCode, LoadError> {
+    let device = flags.device.device()?;
+    if (flags.golden.is_some() || flags.sanitized) && !matches!(device, Device::Cuda) {
+        let cause = "--golden and --sanitized are for a GPU, and the device is the CPU";
+        return Err(LoadError::new(cause, "Leave them out."));
     }
-    say(concat!("Penstock ", env!("CARGO_PKG_VERSION")));
-    let ran = match device {
-        Device::Cpu { threads } => on_cpu(&mut steps, threads),
-        Device::Cuda => gpu::run(&mut steps),
+    let suite = Suite { device, quick: flags.quick, sanitized: flags.sanitized, golden: flags.golden };
+    let failed = match flags.step {
+        Some(name) => {
+            let ran = tokio::task::spawn_blocking(move || suite.run_here(&name)).await;
+            matches!(ran.unwrap_or_else(|_| Ok(Verdict::Failed("it panicked".into())))?, Verdict::Failed(_))
+        }
+        None => run_all(&suite, flags.only.as_deref().unwrap_or(""), flags.jobs).await?.failed > 0,
     };
-    if let Err(error) = ran {
-        steps.record("start", Err(error.into()));
-    }
-    let Steps { passed, failed, skipped, .. } = steps;
-    if passed + failed + skipped == 0 {
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+async fn run_all(suite: &Suite, only: &str, jobs: Option<NonZeroUsize>) -> Result<Totals, LoadError> {
+    let names: Vec<_> = suite.names().into_iter().filter(|name| name.contains(only)).collect();
+    if names.is_empty() {
         return Err(LoadError::new("--only matches no step's name", "Run without it to see the names."));
     }
-    say(format!("{passed} passed, {failed} failed, {skipped} skipped"));
-    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn on_cpu(steps: &mut Steps, threads: usize) -> penstock_kernels::Result<()> {
-    say(describe_cpu(threads));
-    let (backend, again) = (&cpu(threads)?, &cpu(1)?);
-    let plan = Plan {
-        small: steps.flags.quick,
-        on_gpu: false,
-        fixed_point: penstock_kernels::cpu::Isa::best().has_fixed_point(),
+    let (computes, usual_jobs) = match suite.device {
+        Device::Cpu { threads } => (describe_cpu(threads), 1),
+        Device::Cuda => (describe_kernels().unwrap_or_default(), jobs_within(USUAL_GPU_JOBS)),
     };
-    for operation in Operation::ALL {
-        let check = || found(operation.check(&[Subject { backend, again, invariant: true }], plan), &[""]);
-        steps.run(operation.name(), check);
+    say(format!("Penstock {}; {computes}", env!("CARGO_PKG_VERSION")));
+    let outcomes = stream::iter(&names).map(|name| suite.run_apart(name, &[], None));
+    let (mut outcomes, mut totals) =
+        (outcomes.buffer_unordered(jobs.map_or(usual_jobs, usize::from)), Totals::default());
+    while let Some(outcome) = outcomes.next().await {
+        totals.count(&outcome.verdict);
+        say(outcome.report());
     }
-    for (name, shape, precision) in steps.tiny_models() {
-        steps.run(&name, || {
-            let model = shape.model(Some(precision))?;
-            compare(&logprobs(cpu(threads)?, &model)?, &logprobs(Reference, &model)?, precision)
-        });
-    }
-    Ok(())
+    say(&totals);
+    Ok(totals)
 }
 
-impl Steps<'_> {
-    fn wants(&self, name: &str) -> bool {
-        self.flags.only.as_ref().is_none_or(|text| name.contains(text))
+/// One for each core, up to `most`.
+pub fn jobs_within(most: usize) -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(most)
+}
+
+impl Suite {
+    pub fn names(&self) -> Vec<String> {
+        self.steps().into_iter().map(|step| step.name).collect()
     }
 
-    fn run(&mut self, name: &str, step: impl FnOnce() -> Finding) {
-        if self.wants(name) {
-            self.record(name, step());
+    fn steps(&self) -> Vec<Step> {
+        match self.device {
+            Device::Cpu { threads } => cpu::steps(threads, self.quick),
+            Device::Cuda => gpu::steps(self),
         }
     }
 
-    fn record(&mut self, name: &str, finding: Finding) {
-        let (count, word, words) = match finding {
-            Ok(words) => (&mut self.passed, "ok", words),
-            Err(error) => (&mut self.failed, "FAILED", error.to_string()),
-        };
-        *count += 1;
-        say(format!("{word:<8}{name}: {words}"));
-    }
-
-    fn skip(&mut self, name: &str, why: &str) {
-        self.skipped += 1;
-        say(format!("skipped {name}: {why}"));
-    }
-
-    /// Each with the name of its step.
-    fn tiny_models(&self) -> Vec<(String, Shape, Precision)> {
-        use Precision::{Bfloat16, Float16, Float32};
-        // In 16 bits, rounding may send a row of a mixture to another expert, and no tolerance covers that.
-        let few = [(Shape::TinyLlama, Bfloat16), (Shape::TinyT5, Float16), (Shape::TinyMixtral, Float32)];
-        let more = [
-            (Shape::TinyLlama, Float16),
-            (Shape::TinyLlama, Float32),
-            (Shape::TinyT5, Bfloat16),
-            (Shape::TinyT5, Float32),
-        ];
-        let all = few.into_iter().chain(more.into_iter().filter(|_| !self.flags.quick));
-        all.map(|(shape, precision)| (format!("logits of {} in {precision}", shape.name()), shape, precision)).collect()
+    fn run_here(&self, name: &str) -> Result<Verdict, LoadError> {
+        let planted = self.sanitized.then(|| gpu::unwritten_read(self));
+        let step = self.steps().into_iter().chain(planted).find(|step| step.name == name).ok_or_else(|| {
+            LoadError::new(format!("no step is called {name:?}"), "Run without --step to see the names.")
+        })?;
+        let verdict = (step.run)();
+        say(verdict.line(name));
+        Ok(verdict)
     }
 }
 
+impl Step {
+    fn new(name: impl Into<String>, run: impl Fn() -> Finding + 'static) -> Self {
+        Self { name: name.into(), run: Box::new(move || run().into()) }
+    }
+}
+
+/// Each with the name of its step.
+fn tiny_models(quick: bool) -> Vec<(String, Shape, Precision)> {
+    use Precision::{Bfloat16, Float16, Float32};
+    // In 16 bits, rounding may send a row of a mixture to another expert, and no tolerance covers that.
+    let few = [(Shape::TinyLlama, Bfloat16), (Shape::TinyT5, Float16), (Shape::TinyMixtral, Float32)];
+    let more =
+        [(Shape::TinyLlama, Float16), (Shape::TinyLlama, Float32), (Shape::TinyT5, Bfloat16), (Shape::TinyT5, Float32)];
+    let all = few.into_iter().chain(more.into_iter().filter(|_| !quick));
+    all.map(|(shape, precision)| (format!("logits of {} in {precision}", shape.name()), shape, precision)).collect()
+}
+
 /// One finding out of several subjects' verdicts. `labels` tell the subjects apart.
-fn found(verdicts: Vec<Verdict>, labels: &[&str]) -> Finding {
+fn found(verdicts: Vec<checks::Verdict>, labels: &[&str]) -> Finding {
     let faults = verdicts.iter().zip(labels).filter_map(|(it, label)| Some(format!("{label}{}", it.as_ref().err()?)));
     let faults: Vec<String> = faults.collect();
     match verdicts.into_iter().flatten().max_by(|a, b| a.worst.total_cmp(&b.worst)) {
