@@ -39,6 +39,7 @@ TEXTS = [
     "<turn>the <tool> water<tool>runs <new> now <end> there",
     ">>fra<< the de_DE water __de__ deu_Latn",
     " ",
+    "I do n't , it 's the ' water ' . They 've 12  3 \n",
 ]
 # The source and the result of each normalization rule, as code points.
 RULES = "9\t20\nA\t20\nD\t20\nA0\t20\n200B\t20\n1\t\nFB01\t66 69\nFF21\t41\n65 301\tE9\n69 308\tEF\n65 323 302\t1EC7\n"
@@ -182,6 +183,52 @@ def tokenizer_cases(contents: dict[str, bytes]) -> dict[str, Files]:
     }
 
 
+def other_steps(files: Files, contents: dict[str, bytes]) -> bytes:
+    """The tokenizer.json of `files`, with steps that no class has, so that it shows which of them transformers keeps."""
+    saved = json.loads(transformers.AutoTokenizer.from_pretrained(save(files, contents)).backend_tokenizer.to_str())
+    normalizer = saved["normalizer"] or {}
+    rules = [it for it in normalizer.get("normalizers", [normalizer]) if it.get("type") == "Precompiled"]
+    swap = {"type": "Replace", "pattern": {"String": "w"}, "content": "t"}
+    saved["normalizer"] = {"type": "Sequence", "normalizers": [*rules, swap]}
+    splitters = [{"type": "Digits", "individual_digits": True}, saved["pre_tokenizer"]]
+    if saved["pre_tokenizer"]["type"] == "Sequence":
+        splitters[1:] = saved["pre_tokenizer"]["pretokenizers"][-1:]
+    saved["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splitters}
+    first = tokenizers.processors.TemplateProcessing(single="first $A", special_tokens=[("first", 5)])
+    saved["post_processor"] = json.loads(first.__getstate__())
+    return json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def rebuilt_cases(cases: dict[str, Files], contents: dict[str, bytes]) -> dict[str, Files]:
+    """Each class over a tokenizer.json that differs from it. It adds those files to `contents`."""
+
+    def whole(source: str, model_type: str, name: str | None = None, **settings: Any) -> Files:
+        contents[f"{source}.json"] = other_steps(cases[source], contents)
+        return model(model_type, {"tokenizer.json": f"{source}.json"}, name, **settings)
+
+    clean = {"clean_up_tokenization_spaces": True}
+    forced = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    return {
+        "gpt2 rebuilt": whole("gpt2", "llama", "GPT2", add_prefix_space=True, add_bos_token=True, **clean),
+        "gpt2 cleaned by force": whole("gpt2", "gpt2", **clean, **forced),
+        "gpt2 for mistral": whole("gpt2", "mistral", "GPT2"),
+        "bytes named llama": whole("gpt2", "llama", "Llama"),
+        "generic with named tokens": whole("gpt2", "gpt2", eos_token="<new>", pad_token="<pad>", **generic),
+        "gpt_neox rebuilt": whole("gpt2", "gpt_neox", pad_token="<pad>", add_bos_token=True),
+        "qwen2 rebuilt": whole("gpt2", "qwen2", **generic),
+        "bart rebuilt": whole("bart", "bart"),
+        "bert rebuilt": whole("bert", "bert", **clean),
+        "t5 rebuilt": whole("t5", "t5", **clean),
+        "llama rebuilt": whole("llama", "llama", "Llama"),
+        "gemma rebuilt": whole("llama", "gemma2", bos_token="<s>", eos_token="</s>", pad_token=None, mask_token=None),
+        "xlm-roberta rebuilt": whole("xlm-roberta", "xlm-roberta"),
+        "camembert rebuilt": whole("xlm-roberta", "camembert", bos_token="<s>", eos_token="</s>"),
+        "mbart rebuilt": whole("mbart", "mbart"),
+        "marian cleaned": cases["marian"] | {"tokenizer_config.json": clean},
+    }
+
+
 def template_cases() -> dict[str, tuple[Files, list[tuple[str, str]]]]:
     def chatty(template: Any, files: Files) -> Files:
         tokens = {"bos_token": "<s>", "image_token": "<image>", "extra_special_tokens": {"marker": "<here>"}}
@@ -211,9 +258,7 @@ def answers(files: Files, contents: dict[str, bytes]) -> list[tuple[list[int], s
     if "target_vocab.json" in files:
         size = len(json.loads(contents[files["target_vocab.json"]]))
         return [(ids, tokenizer.decode([it for it in ids if it < size], skip_special_tokens=True)) for ids in encoded]
-    return [
-        (ids, tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)) for ids in encoded
-    ]
+    return [(ids, tokenizer.decode(ids, skip_special_tokens=True)) for ids in encoded]
 
 
 def prompt(files: Files, chat: list[tuple[str, str]], contents: dict[str, bytes]) -> Any:
@@ -226,10 +271,9 @@ def prompt(files: Files, chat: list[tuple[str, str]], contents: dict[str, bytes]
 
 def record() -> str:
     contents = train() | {"turns": TURNS.encode()}
-    conversions = [
-        {"name": name, "files": files, "answers": answers(files, contents)}
-        for name, files in tokenizer_cases(contents).items()
-    ]
+    cases = tokenizer_cases(contents)
+    cases |= rebuilt_cases(cases, contents)
+    conversions = [{"name": name, "files": files, "answers": answers(files, contents)} for name, files in cases.items()]
     templates = [
         {"name": name, "files": files, "messages": chat, "prompt": prompt(files, chat, contents)}
         for name, (files, chat) in template_cases().items()

@@ -25,7 +25,7 @@ fn a_waiting_request_does_not_keep_its_parsed_body() {
         ("/v1/completions", padded(json!({"prompt": "t5"})).to_string()),
         ("/v1/chat/completions", padded(chat.clone()).to_string()),
         ("/v1/messages", padded(chat).to_string()),
-        ("/v1/responses", padded(json!({"input": "t5", "max_output_tokens": 16})).to_string()),
+        ("/v1/responses", padded(json!({"input": "t5"})).to_string()),
         ("/invocations", json!({"inputs": "t5", "parameters": padding}).to_string()),
         ("/v2/models/any/generate_stream", padded(json!({"text_input": "t5"})).to_string()),
         ("/v2/models/ensemble/infer", json!({"inputs": text, "parameters": padding}).to_string()),

@@ -60,7 +60,14 @@ fn main() -> Result<()> {
     bench.attention("beams", [16, 16], Dtype::F32, [4, 4, 320])?;
     bench.attention("sentences", [12, 12], Dtype::F32, [16, 32, 32])?;
     bench.attention("short", [12, 12], Dtype::F16, [32, 1, 32])?;
-    let filter = Filter { temperature: 0.7, top_k: Some(50), top_p: Some(0.9), min_p: None, typical_p: None };
+    let filter = Filter {
+        temperature: 0.7,
+        top_k: Some(50),
+        top_p: Some(0.9),
+        min_p: None,
+        typical_p: None,
+        logprobs_before_cuts: false,
+    };
     bench.choose("greedy", None, Pick::Best)?;
     bench.choose("sampled", Some(filter), Pick::Draw(0.5))
 }

@@ -109,9 +109,8 @@ struct Logits {
         map([&](float score) { return ordered(cost(score)) > cut ? minus_infinity() : score; });
     }
 
-    // Until the last filter, the best score is zero.
-    DEVICE void filter(const Decision& d, float largest) const {
-        map([&](float score) { return (score - largest) / d.temperature; });
+    // Until the last cut, the best score is zero.
+    DEVICE void cut(const Decision& d) const {
         const auto falling = [](float score) { return -score; };
         const auto likelihood = [](float score) { return weight_of(score); };
         if (d.top_k > 0 && d.top_k < vocabulary) keep_until(d.top_k - 1, falling, [](float) { return 1ull; });
@@ -158,24 +157,47 @@ KERNEL(choose, Choose, 1024) {
     if (d.edit_count > 0) logits.edit(d);
     if (d.allowed) logits.keep_only(d.allowed);
     if (d.scales_first || d.edit_count > 0 || d.allowed) rank_again();
-    float shift = 0, log_total = 0;
+
+    // A logprob is a score less `reported_shift` and `log_total`.
+    float shift = 0, reported_shift = 0, log_total = 0;
+    const auto report = [&](unsigned place, unsigned token) {
+        d.report[2 + 2 * place] = token;
+        d.report[3 + 2 * place] = __float_as_uint(logits.scores[token] - reported_shift - log_total);
+        if (place == 0 && d.pick_count > 0) p.kept[blockIdx.x] = token;
+    };
+    // Only the thread that had the best token has to look for its next.
+    unsigned top = 0;
+    const auto report_top = [&] {
+        while (top < d.top && best != 0) {
+            if (own == best) report(d.pick_count + top, index_of(best));
+            if (++top == d.top) break;
+            if (own == best) own = logits.own_best(best);
+            best = across_block(own, Largest());
+        }
+    };
+
     u64 total = 1;
     if (d.scales_last) {
         if (!is_finite(score_of(best))) return conclude(NOTHING_LEFT, 0);
         if (d.filters) {
-            logits.filter(d, score_of(best));
+            const float largest = score_of(best);
+            logits.map([&](float score) { return (score - largest) / d.temperature; });
+            if (d.logprobs_before_cuts) {
+                log_total = logf(logits.total_weight(0) / WHOLE_WEIGHT);
+                rank_again();
+                report_top();
+            }
+            logits.cut(d);
             rank_again();
         }
         shift = score_of(best);
         total = logits.total_weight(shift);
-        log_total = logf(total / WHOLE_WEIGHT);
+        if (!d.logprobs_before_cuts) {
+            reported_shift = shift;
+            log_total = logf(total / WHOLE_WEIGHT);
+        }
     }
 
-    const auto report = [&](unsigned place, unsigned token) {
-        d.report[2 + 2 * place] = token;
-        d.report[3 + 2 * place] = __float_as_uint(logits.scores[token] - shift - log_total);
-        if (place == 0 && d.pick_count > 0) p.kept[blockIdx.x] = token;
-    };
     bool draws = false;
     for (unsigned place = 0; place < d.pick_count; place++) {
         const Picking pick = d.picks[place];
@@ -190,14 +212,6 @@ KERNEL(choose, Choose, 1024) {
             if (d.picks[place].way == Way::Draw && run.holds(goal)) report(place, run.find(goal));
         }
     }
-
-    // Only the thread that had the best token has to look for its next.
-    unsigned top = 0;
-    while (top < d.top && best != 0) {
-        if (own == best) report(d.pick_count + top, index_of(best));
-        if (++top == d.top) break;
-        if (own == best) own = logits.own_best(best);
-        best = across_block(own, Largest());
-    }
+    if (!d.logprobs_before_cuts) report_top();
     conclude(CHOSEN, top);
 }

@@ -287,6 +287,7 @@ struct Decision {
     bool scales_first;
     bool scales_last;
     bool filters;
+    bool logprobs_before_cuts;
 };
 
 struct Choose {

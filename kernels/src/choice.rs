@@ -53,6 +53,8 @@ pub struct Filter {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub typical_p: Option<f32>,
+    /// Whether the logprobs, and the likeliest tokens, are those from before the cuts. A draw is the same either way.
+    pub logprobs_before_cuts: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +76,7 @@ pub struct Scored {
 pub struct Chosen {
     /// One for each of the choice's picks.
     pub picked: Vec<Scored>,
-    /// Best first, without the tokens that were banned or filtered out.
+    /// Best first, without the tokens that were banned, or cut before their logprobs were taken.
     pub top: Vec<Scored>,
 }
 

@@ -1,27 +1,46 @@
-//! A model's generation config, from the file that transformers would take it from.
+//! A model's generation defaults, from the file that transformers would take them from and from the flags.
 
 use penstock_files::{read_json, read_json_if_there};
-use penstock_protocol::LoadError;
+use penstock_protocol::{LoadError, Token};
 use penstock_router::Defaults;
 use penstock_source::Source;
 use serde_json::{Map, Value};
 
+use crate::flags::{GenerationConfig, ModelFlags};
+
 type Object = Map<String, Value>;
 
-/// The model's generation defaults, and the file that they are from.
-pub fn generation_defaults(source: &Source, has_encoder: bool) -> Result<(Defaults, &'static str), LoadError> {
+pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: bool) -> Result<Defaults, LoadError> {
+    let (file, fields) = saved_fields(source)?;
+    let mut config = penstock_router::GenerationConfig { origin: file.into(), fields, has_encoder };
+    match flags.generation_config {
+        GenerationConfig::Auto => {}
+        GenerationConfig::None => config = config.without_settings(),
+        GenerationConfig::AsInBatchFormat1 => {
+            config = if has_encoder { config } else { config.without_settings() };
+            config.fields.insert("clean_up_tokenization_spaces".into(), false.into());
+        }
+    }
+    Defaults::read(config.overridden("--override-generation-config", &flags.override_generation_config)?)
+}
+
+/// A base model that was tuned for chat often has its new end token in the tokenizer alone.
+pub fn end_with_tokenizers(defaults: &mut Defaults, flags: &ModelFlags, eos_token: Token) {
+    if flags.generation_config != GenerationConfig::AsInBatchFormat1 || defaults.end_tokens().is_empty() {
+        defaults.add_end_token(eos_token);
+    }
+}
+
+fn saved_fields(source: &Source) -> Result<(&'static str, Object), LoadError> {
     let config: Object = read_json(&source.folders().config.join("config.json"))?;
     let folder = source.folder_with(|folder| folder.join("generation_config.json").exists());
-    let (file, fields) = match read_json_if_there::<Object>(&folder.join("generation_config.json"))? {
-        None => ("config.json", config),
-        Some(mut fields) => {
-            // A generation config made by hand often lacks it, and no decoder can start without it.
-            const START: &str = "decoder_start_token_id";
-            if let (None | Some(Value::Null), Some(start)) = (fields.get(START), config.get(START)) {
-                fields.insert(START.into(), start.clone());
-            }
-            ("generation_config.json", fields)
-        }
+    let Some(mut fields) = read_json_if_there::<Object>(&folder.join("generation_config.json"))? else {
+        return Ok(("config.json", config));
     };
-    Ok((Defaults::read(file, fields, has_encoder)?, file))
+    // A generation config made by hand often lacks it, and no decoder can start without it.
+    const START: &str = "decoder_start_token_id";
+    if let (None | Some(Value::Null), Some(start)) = (fields.get(START), config.get(START)) {
+        fields.insert(START.into(), start.clone());
+    }
+    Ok(("generation_config.json", fields))
 }

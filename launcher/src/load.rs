@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use penstock_protocol::{Extras, Folders, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
-use penstock_router::{Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
+use penstock_router::{Defaults, Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
 use penstock_shard::Model;
 use penstock_source::{Source, Unpacked};
+use serde_json::json;
 use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
@@ -102,7 +103,7 @@ impl Warm {
             unread_tokens: text.max_unread_tokens,
         };
         let engine = Engine::supervised(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
-        if self.flags.compute.disable_prefix_cache {
+        if !self.flags.compute.caches_prefixes() {
             engine.limit_prefix_cache(0);
         }
         let supervisor = Supervisor::new(engine.clone(), self.shards, self.recipe, self.policy)?;
@@ -126,6 +127,11 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe, Files), LoadError> {
     info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.held_as());
     if let Some(output) = model.output() {
         info!("{}: {}", task.name(), output.recipe);
+    }
+    if let Defaults { origin, settings, .. } = &validator.defaults
+        && !settings.is_empty()
+    {
+        info!("what a request leaves out is taken from {origin}: {:.2000}", json!(settings).to_string());
     }
     if let Some(DraftModel { id, model, .. }) = &draft {
         info!(

@@ -5,77 +5,160 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::knobs::{Knobs, OneOrMany, UNSUPPORTED, first_on};
+use crate::knobs::{Knobs, OneOrMany};
+use crate::unsupported::{self, first_on};
 
 /// What transformers draws with when a config turns sampling on and says no more.
 const DEFAULT_TOP_K: i64 = 50;
+/// Transformers' own `max_length`, which its older versions saved although nobody chose it.
+const DEFAULT_MAX_LENGTH: usize = 20;
+
+/// The tokens that an output starts from and ends with. No model does without them.
+const TOKENS: &[&str] = &["bos_token_id", "decoder_start_token_id", "eos_token_id"];
+/// The settings that are taken for any model.
+const SETTINGS: &[&str] = &[
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "clean_up_tokenization_spaces",
+    "do_sample",
+    "early_stopping",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "frequency_penalty",
+    "length_penalty",
+    "max_new_tokens",
+    "min_length",
+    "min_new_tokens",
+    "min_p",
+    "no_repeat_ngram_size",
+    "num_beams",
+    "presence_penalty",
+    "renormalize_logits",
+    "repetition_penalty",
+    "sequence_bias",
+    "stop_strings",
+    "suppress_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "typical_p",
+];
+/// A decoder's `max_length` counts the prompt, so it would cut a chat shorter with every turn.
+const WITH_AN_ENCODER: &[&str] = &["max_length", "src_lang", "tgt_lang"];
+
+/// The fields of a generation config.
+pub struct GenerationConfig {
+    /// Where they are from, for messages.
+    pub origin: String,
+    pub fields: Map<String, Value>,
+    pub has_encoder: bool,
+}
+
+impl GenerationConfig {
+    pub fn without_settings(mut self) -> Self {
+        self.fields.retain(|name, _| TOKENS.contains(&name.as_str()));
+        self
+    }
+
+    /// Puts the fields that `flag` gives over its own. Null removes one.
+    pub fn overridden(mut self, flag: &str, fields: &Map<String, Value>) -> Result<Self, LoadError> {
+        if let Some((name, _)) = fields.iter().find(|(name, value)| !value.is_null() && !self.takes(name)) {
+            let cause = format!("{flag} sets `{name:.80}`, which is no default of this model");
+            return Err(LoadError::new(cause, format!("Remove the field. It can set {}.", SETTINGS.join(", "))));
+        }
+        if !fields.is_empty() {
+            self.origin = format!("{} or {flag}", self.origin);
+        }
+        self.fields.extend(fields.clone());
+        Ok(self)
+    }
+
+    fn takes(&self, name: &str) -> bool {
+        TOKENS.contains(&name) || SETTINGS.contains(&name) || self.has_encoder && WITH_AN_ENCODER.contains(&name)
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct Defaults {
+    /// Where they are from, for messages.
+    pub origin: String,
+    /// The settings in force, as a generation config spells them.
+    pub settings: Map<String, Value>,
     pub(crate) knobs: Knobs,
     pub(crate) end_tokens: Vec<Token>,
     /// What an encoder-decoder's decoder starts from. A decoder has none.
     pub(crate) start_token: Option<Token>,
-    pub(crate) max_new_tokens: Option<usize>,
-    pub(crate) banned: Vec<Vec<Token>>,
+    max_new_tokens: Option<usize>,
+    max_length: Option<usize>,
+    /// With the bad words, whose bias is negative infinity.
+    pub(crate) sequence_bias: Vec<(Vec<Token>, f32)>,
+    pub(crate) suppressed: Vec<Token>,
     /// Tokens that may not come first.
-    pub(crate) banned_at_first: Vec<Token>,
+    pub(crate) suppressed_at_first: Vec<Token>,
     pub(crate) renormalize: bool,
 }
 
 #[derive(Deserialize)]
-struct SpecialTokens {
-    eos_token_id: Option<OneOrMany<Token>>,
+struct StartTokens {
     bos_token_id: Option<i64>,
     decoder_start_token_id: Option<Token>,
 }
 
+/// What no request can set.
 #[derive(Deserialize)]
 struct Bounds {
     max_length: Option<usize>,
     max_new_tokens: Option<usize>,
     bad_words_ids: Option<Vec<Vec<Token>>>,
+    sequence_bias: Option<Vec<(Vec<Token>, f32)>>,
     suppress_tokens: Option<Vec<Token>>,
     begin_suppress_tokens: Option<Vec<Token>>,
     renormalize_logits: Option<bool>,
 }
 
 impl Defaults {
-    /// A decoder takes only its end tokens from the `fields` of `file`, as in TGI. An encoder-decoder takes everything.
-    pub fn read(file: &str, fields: Map<String, Value>, has_encoder: bool) -> Result<Self, LoadError> {
-        let fields = Value::Object(fields);
-        let special: SpecialTokens = parse(file, &fields)?;
-        let end_tokens = OneOrMany::list(special.eos_token_id);
-        if !has_encoder {
-            return Ok(Self { end_tokens, ..Self::default() });
-        }
-        if let Some(name) = first_on(&fields, UNSUPPORTED) {
+    pub fn read(config: GenerationConfig) -> Result<Self, LoadError> {
+        let (origin, saved) = (&config.origin, Value::Object(config.fields.clone()));
+        if let Some(name) = first_on(&saved, unsupported::ANYWHERE) {
             return Err(LoadError::new(
-                format!("{file} sets `{name}` to {}, which Penstock does not implement", fields[name]),
-                "Remove the field to serve the model without it.",
+                format!(
+                    "{origin} sets `{name}` to {:.200}, which Penstock does not implement",
+                    saved[name].to_string()
+                ),
+                format!(
+                    "To serve without it, remove the field, or give --override-generation-config '{{\"{name}\": null}}'."
+                ),
             ));
         }
-        let start_token = special.decoder_start_token_id.or(special.bos_token_id.and_then(|id| id.try_into().ok()));
-        let start_token = start_token.ok_or_else(|| {
-            LoadError::new(
-                format!("{file} has no `decoder_start_token_id`"),
-                "Add the id of the token that the decoder starts from. For T5 it is that of the pad token, 0.",
-            )
-        })?;
+        let mut settings = config.fields.clone();
+        settings.retain(|name, value| config.takes(name) && !value.is_null());
+        // Transformers refuses a draw at this temperature, and servers take it for greedy decoding.
+        if saved["temperature"] == 0.0 {
+            settings.shift_remove("temperature");
+            settings.insert("do_sample".into(), false.into());
+        } else if saved["do_sample"] == true {
+            settings.entry("top_k").or_insert(DEFAULT_TOP_K.into());
+        }
 
-        let (mut knobs, bounds): (Knobs, Bounds) = (parse(file, &fields)?, parse(file, &fields)?);
-        knobs.top_k = knobs.top_k.or((knobs.do_sample == Some(true)).then_some(DEFAULT_TOP_K));
+        let fields = Value::Object(settings.clone());
+        let (mut knobs, bounds): (Knobs, Bounds) = (parse(origin, &fields)?, parse(origin, &fields)?);
+        let end_tokens = OneOrMany::list(knobs.eos_token_id.take());
         let is_end = |run: &Vec<Token>| matches!(run[..], [token] if end_tokens.contains(&token));
         let bad_words = bounds.bad_words_ids.into_iter().flatten().filter(|run| !is_end(run));
-        let banned = bad_words.chain(bounds.suppress_tokens.into_iter().flatten().map(|token| vec![token])).collect();
+        let bans = bad_words.map(|run| (run, f32::NEG_INFINITY));
+        settings.retain(|name, _| !TOKENS.contains(&name.as_str()));
         Ok(Self {
+            settings,
             knobs,
-            start_token: Some(start_token),
-            max_new_tokens: bounds.max_new_tokens.or(bounds.max_length.map(|length| length.saturating_sub(1))),
-            banned,
+            start_token: config.has_encoder.then(|| start_token(origin, &fields)).transpose()?,
+            max_new_tokens: bounds.max_new_tokens,
+            max_length: bounds.max_length,
+            sequence_bias: bounds.sequence_bias.into_iter().flatten().chain(bans).collect(),
+            suppressed: bounds.suppress_tokens.unwrap_or_default(),
+            suppressed_at_first: bounds.begin_suppress_tokens.unwrap_or_default(),
             renormalize: bounds.renormalize_logits == Some(true),
-            banned_at_first: bounds.begin_suppress_tokens.unwrap_or_default(),
             end_tokens,
+            origin: config.origin,
         })
     }
 
@@ -84,20 +167,40 @@ impl Defaults {
         self.knobs.do_sample == Some(true) && self.knobs.num_beams.is_some_and(|beams| beams > 1)
     }
 
-    /// Without an end token of its own, a model ends on the tokenizer's.
-    pub fn or_end_token(mut self, token: Option<Token>) -> Self {
-        if self.end_tokens.is_empty() {
-            self.end_tokens.extend(token);
+    pub fn end_tokens(&self) -> &[Token] {
+        &self.end_tokens
+    }
+
+    pub fn add_end_token(&mut self, token: Token) {
+        if !self.end_tokens.contains(&token) {
+            self.end_tokens.push(token);
         }
-        self
+    }
+
+    /// The longest output of a request that names none.
+    pub(crate) fn length(&self, is_chat: bool) -> Option<usize> {
+        let with_start_token = self.max_length.filter(|&length| !is_chat || length != DEFAULT_MAX_LENGTH);
+        self.max_new_tokens.or(with_start_token.map(|length| length.saturating_sub(1)))
     }
 }
 
-fn parse<T: DeserializeOwned>(file: &str, fields: &Value) -> Result<T, LoadError> {
-    serde_path_to_error::deserialize(fields).map_err(|error| {
+fn start_token(origin: &str, fields: &Value) -> Result<Token, LoadError> {
+    let StartTokens { bos_token_id, decoder_start_token_id } = parse(origin, fields)?;
+    decoder_start_token_id.or(bos_token_id.and_then(|id| id.try_into().ok())).ok_or_else(|| {
         LoadError::new(
-            format!("in {file}, `{}` is not valid: {}", error.path(), error.inner()),
-            "Correct or remove the field.",
+            format!("{origin} has no `decoder_start_token_id`"),
+            "Add the id of the token that the decoder starts from. For T5 it is that of the pad token, 0.",
         )
     })
+}
+
+fn parse<T: DeserializeOwned>(origin: &str, fields: &Value) -> Result<T, LoadError> {
+    serde_path_to_error::deserialize(fields)
+        .map_err(|error| invalid(origin, format_args!("`{}` is not valid: {}", error.path(), error.inner())))
+}
+
+/// `fault` begins with the field's name.
+pub(crate) fn invalid(origin: &str, fault: impl std::fmt::Display) -> LoadError {
+    let remedy = "Correct or remove the field, there or with --override-generation-config.";
+    LoadError::new(format!("in {origin}, {fault}"), remedy)
 }

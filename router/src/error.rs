@@ -44,7 +44,7 @@ impl Error {
 
     /// For an option that would change the result if it were honoured.
     pub(crate) fn unsupported(field: &str) -> Self {
-        Self::invalid(field, "is not supported; leave it out")
+        Self::invalid(field, "is not supported on this route; leave it out")
     }
 
     /// For a failure in the engine, which gives only its cause in words.

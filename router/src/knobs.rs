@@ -4,49 +4,9 @@ use std::collections::BTreeMap;
 
 use penstock_protocol::Token;
 use serde::Deserialize;
-use serde_json::Value;
 use utoipa::ToSchema;
 
-/// Settings that transformers would apply and nothing here does, each with the number that turns it off.
-pub(crate) const UNSUPPORTED: &[(&str, f64)] = &[
-    ("num_beam_groups", 1.0),
-    ("penalty_alpha", 0.0),
-    ("encoder_no_repeat_ngram_size", 0.0),
-    ("encoder_repetition_penalty", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
-    ("guidance_scale", 1.0),
-    ("exponential_decay_length_penalty", 0.0),
-    ("sequence_bias", 0.0),
-    ("force_words_ids", 0.0),
-    ("forced_decoder_ids", 0.0),
-    ("stop_strings", 0.0),
-];
-
-/// Those that a generation config may have, but not a request.
-pub(crate) const NOT_PER_REQUEST: &[(&str, f64)] = &[
-    ("bad_words_ids", 0.0),
-    ("suppress_tokens", 0.0),
-    ("begin_suppress_tokens", 0.0),
-    ("renormalize_logits", 0.0),
-    ("max_length", 0.0),
-    ("num_return_sequences", 1.0),
-];
-
-/// How OpenAI's older routes ask for structured output. The other dialects have fields of their own, and refuse these.
-pub(crate) const OPENAI_FORMATS: &[&str] =
-    &["response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"];
-
-/// The first of `settings` that `fields` turns on. Clients fill unused ones with null, false or nothing.
-pub(crate) fn first_on<'a>(fields: &Value, settings: &[(&'a str, f64)]) -> Option<&'a str> {
-    let is_on = |value: &Value, off: f64| match value {
-        Value::Null | Value::Bool(false) => false,
-        Value::Array(items) => !items.is_empty(),
-        Value::String(text) => !text.is_empty(),
-        other => other.as_f64() != Some(off),
-    };
-    settings.iter().find(|(name, off)| is_on(&fields[name], *off)).map(|(name, _)| *name)
-}
+use crate::error::Error;
 
 #[derive(Clone, Debug, Default, Deserialize, ToSchema)]
 pub(crate) struct Knobs {
@@ -73,6 +33,16 @@ pub(crate) struct Knobs {
     pub(crate) presence_penalty: Option<f32>,
     pub(crate) logit_bias: Option<LogitBias>,
     pub(crate) stop: Option<OneOrMany<String>>,
+    /// More stop strings, under Anthropic's name and transformers' two.
+    pub(crate) stop_sequences: Option<OneOrMany<String>>,
+    pub(crate) stop_strings: Option<OneOrMany<String>>,
+    pub(crate) stop_sequence: Option<OneOrMany<String>>,
+    /// Whether the text ends with its stop string or stop token. Only on TGI's routes it does by default.
+    pub(crate) include_stop_str_in_output: Option<bool>,
+    /// Tokens that end the output, beside the model's end tokens.
+    pub(crate) stop_token_ids: Option<Vec<u32>>,
+    /// Takes the place of the model's end tokens.
+    pub(crate) eos_token_id: Option<OneOrMany<u32>>,
     /// Go on past the model's end tokens.
     pub(crate) ignore_eos: Option<bool>,
     #[schema(minimum = 1)]
@@ -83,8 +53,9 @@ pub(crate) struct Knobs {
     pub(crate) no_repeat_ngram_size: Option<usize>,
     /// Counts the prompt, or an encoder-decoder's start token. `min_new_tokens` overrides it.
     pub(crate) min_length: Option<usize>,
-    #[serde(alias = "min_tokens")]
     pub(crate) min_new_tokens: Option<usize>,
+    /// As `min_new_tokens`, and no stop string counts within so many tokens.
+    pub(crate) min_tokens: Option<usize>,
     /// The token that follows a start token.
     #[schema(value_type = Option<u32>)]
     pub(crate) forced_bos_token_id: Option<Token>,
@@ -94,6 +65,58 @@ pub(crate) struct Knobs {
     pub(crate) src_lang: Option<String>,
     /// The language of the output, likewise.
     pub(crate) tgt_lang: Option<String>,
+    /// Whether the tokenizer puts its BOS and EOS around the input. By default it does, unless a template wrote that.
+    pub(crate) add_special_tokens: Option<bool>,
+    /// Keep only this many of the input's tokens, or with −1 as many as fit.
+    #[schema(minimum = -1)]
+    pub(crate) truncate_prompt_tokens: Option<i64>,
+    /// The side that `truncate_prompt_tokens` cuts, which is the left by default.
+    pub(crate) truncation_side: Option<Side>,
+    /// With false, the text has the special tokens that the model writes.
+    pub(crate) skip_special_tokens: Option<bool>,
+    /// Takes the place of the tokenizer's own setting.
+    pub(crate) clean_up_tokenization_spaces: Option<bool>,
+    /// Only requests with the same salt share the prefix cache.
+    #[schema(min_length = 1, max_length = 1024)]
+    pub(crate) cache_salt: Option<String>,
+    /// The longest output, under whichever dialect's name for it.
+    #[serde(skip)]
+    pub(crate) length: Option<usize>,
+}
+
+/// Each dialect's name for the longest output. Any route takes any of them.
+#[derive(Deserialize)]
+pub(crate) struct Lengths {
+    max_completion_tokens: Option<usize>,
+    max_tokens: Option<usize>,
+    max_output_tokens: Option<usize>,
+    max_new_tokens: Option<usize>,
+}
+
+impl Lengths {
+    pub(crate) fn agreed(self) -> Result<Option<usize>, Error> {
+        // OpenAI's newer name overrides its older one.
+        let openai = self
+            .max_completion_tokens
+            .map_or(("max_tokens", self.max_tokens), |it| ("max_completion_tokens", Some(it)));
+        let all = [("max_new_tokens", self.max_new_tokens), ("max_output_tokens", self.max_output_tokens), openai];
+        let mut given = all.into_iter().filter_map(|(name, length)| Some((name, length?)));
+        let Some((first, length)) = given.next() else { return Ok(None) };
+        match given.find(|&(_, other)| other != length) {
+            Some((name, other)) => {
+                Err(Error::invalid(name, format!("is {other}, and `{first}` is {length}; give one")))
+            }
+            None => Ok(Some(length)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = TruncationSide)]
+pub(crate) enum Side {
+    Left,
+    Right,
 }
 
 impl Knobs {
@@ -106,9 +129,16 @@ impl Knobs {
             || self.min_p.is_some_and(|it| it > 0.0)
     }
 
-    /// Fills what `self` leaves out from a model's defaults.
+    /// The stop strings under all their names, unless it gives none of those.
+    pub(crate) fn stops(&self) -> Option<Vec<String>> {
+        let lists = [&self.stop, &self.stop_sequences, &self.stop_strings, &self.stop_sequence];
+        let stops = lists.into_iter().flat_map(|list| OneOrMany::list(list.clone()));
+        lists.iter().any(|list| list.is_some()).then(|| stops.filter(|stop| !stop.is_empty()).collect())
+    }
+
+    /// Fills what `self` leaves out of its sampling from a model's defaults.
     pub(crate) fn or(self, defaults: &Knobs) -> Knobs {
-        // A request's own minimum, in either spelling, replaces the model's in both.
+        // A request's own minimum, in any spelling, replaces the model's in all.
         let min_new_tokens = defaults.min_new_tokens.filter(|_| self.min_length.is_none());
         Knobs {
             temperature: self.temperature.or(defaults.temperature),
@@ -117,12 +147,14 @@ impl Knobs {
             min_p: self.min_p.or(defaults.min_p),
             typical_p: self.typical_p.or(defaults.typical_p),
             repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
             num_beams: self.num_beams.or(defaults.num_beams),
             length_penalty: self.length_penalty.or(defaults.length_penalty),
             early_stopping: self.early_stopping.or(defaults.early_stopping),
             no_repeat_ngram_size: self.no_repeat_ngram_size.or(defaults.no_repeat_ngram_size),
             min_length: self.min_length.or(defaults.min_length),
-            min_new_tokens: self.min_new_tokens.or(min_new_tokens),
+            min_new_tokens: self.min_new_tokens.max(self.min_tokens).or(min_new_tokens),
             forced_bos_token_id: self.forced_bos_token_id.or(defaults.forced_bos_token_id),
             forced_eos_token_id: self.forced_eos_token_id.or_else(|| defaults.forced_eos_token_id.clone()),
             ..self

@@ -15,6 +15,7 @@ mod http;
 mod knobs;
 mod kserve;
 mod openai;
+mod output;
 mod platforms;
 #[doc(hidden)]
 pub mod probes;
@@ -25,9 +26,10 @@ mod service;
 mod telemetry;
 mod text;
 mod tgi;
+mod unsupported;
 mod validation;
 
-pub use defaults::Defaults;
+pub use defaults::{Defaults, GenerationConfig};
 pub use encoding::{Classifier, Embedder, Prompts, Squash, Task};
 pub use engine::{Ending, Engine, EngineOptions};
 pub use http::{Access, AllowedHost, AllowedOrigin, BodyLimits, Browsers, routes};

@@ -25,7 +25,7 @@ pub fn decode_in_turn(
             Some(&token) => detokenizer.push(tokenizer, token),
             None => detokenizer.flush(tokenizer),
         };
-        let (text, stop) = stops.push(&gained.expect("the output decodes"));
+        let (text, stop) = stops.push(&gained.expect("the output decodes"), true);
         given += &text;
         if stop.is_some() {
             return (given, stop);

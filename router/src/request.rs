@@ -4,8 +4,9 @@ use penstock_protocol::{FrequencyPenalty, Token};
 
 use crate::Service;
 use crate::chat::Chat;
+use crate::error::{Error, require};
 use crate::grammar::Constraint;
-use crate::knobs::Knobs;
+use crate::knobs::{Knobs, Side};
 
 pub(crate) struct GenerationRequest {
     /// Each is answered by itself, with the same settings.
@@ -34,7 +35,7 @@ pub(crate) struct Settings {
     pub(crate) knobs: Knobs,
     /// Whether the request asks for a draw, for none, or leaves it open.
     pub(crate) sample: Option<bool>,
-    /// What a decoder does when it is left open. An encoder-decoder does what its generation config says.
+    /// What a decoder does when its generation config leaves it open too. An encoder-decoder is then greedy.
     pub(crate) sample_by_default: bool,
     pub(crate) max_new_tokens: Option<usize>,
     /// Keep only this many of the input's last tokens.
@@ -45,6 +46,8 @@ pub(crate) struct Settings {
     pub(crate) choices: u32,
     /// How many of the likeliest tokens to report at each position.
     pub(crate) top: usize,
+    /// Whether logprobs are taken before a draw's cuts, as on OpenAI's routes, or after them, as on TGI's.
+    pub(crate) logprobs_before_cuts: bool,
     pub(crate) score_prompt: bool,
     pub(crate) constraint: Option<Constraint>,
     pub(crate) customs: Customs,
@@ -58,14 +61,15 @@ impl Settings {
             _ => knobs.do_sample.or((knobs.temperature.is_some() || knobs.shapes_a_draw()).then_some(true)),
         };
         Self {
+            max_new_tokens: knobs.length,
             knobs,
             sample,
             sample_by_default: true,
-            max_new_tokens: None,
             truncate: None,
             keeps_start: false,
             choices: 1,
             top: 0,
+            logprobs_before_cuts: false,
             score_prompt: false,
             constraint: None,
             customs: Customs {
@@ -104,8 +108,25 @@ impl Settings {
         if let Some(asked) = self.max_new_tokens {
             return asked.min(self.customs.clip_length_from.max(total / 2));
         }
-        let usual = saved.max_new_tokens.map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
-        usual.max(self.knobs.min_new_tokens.unwrap_or(1)).max(1)
+        let usual = saved.length(false).map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
+        usual.max(self.knobs.min_new_tokens.max(self.knobs.min_tokens).unwrap_or(1)).max(1)
+    }
+
+    /// Turns vLLM's `truncate_prompt_tokens` into a cut.
+    pub(crate) fn truncate_as_asked(&mut self, service: &Service) -> Result<(), Error> {
+        const FIELD: &str = "truncate_prompt_tokens";
+        let Some(count) = self.knobs.truncate_prompt_tokens else { return Ok(()) };
+        let most = service.validator.limits.input_tokens;
+        require(FIELD, Some(count), format_args!("-1, or from 1 to {most}"), |count| {
+            count == -1 || usize::try_from(count).is_ok_and(|count| (1..=most).contains(&count))
+        })?;
+        if self.truncate.is_some() && !self.keeps_start {
+            return Err(Error::invalid(FIELD, "cannot be combined with `truncate`"));
+        }
+        self.truncate = usize::try_from(count).ok();
+        self.cut_to_fit(service);
+        self.keeps_start = self.knobs.truncation_side == Some(Side::Right);
+        Ok(())
     }
 }
 
@@ -113,7 +134,7 @@ impl Settings {
 #[derive(Clone, Copy)]
 pub(crate) struct Customs {
     pub(crate) frequency_penalty: fn(f32) -> FrequencyPenalty,
-    /// Whether the text ends with its stop string, or before it.
+    /// Whether the text ends with its stop string, or before it, unless the request says.
     pub(crate) keep_stop: bool,
     /// A length that does not fit is cut to the room left, if this many tokens fit.
     pub(crate) clip_length_from: usize,

@@ -125,10 +125,16 @@ impl Service {
     }
 
     /// What the model would read of `input`, whatever its length. It takes a place among the concurrent requests.
-    pub(crate) async fn tokenize(&self, input: Input, field: &'static str) -> Result<Tokenized, Error> {
+    pub(crate) async fn tokenize(
+        &self,
+        input: Input,
+        field: &'static str,
+        add_special_tokens: Option<bool>,
+    ) -> Result<Tokenized, Error> {
         let (validator, slot) = (self.validator.clone(), self.take_slots(1, false).await?);
         let turn = self.take_turn().await?;
-        let tokenizing = tokio::task::spawn_blocking(move || (validator.tokenize(input, field), slot, turn).0);
+        let tokenizing =
+            tokio::task::spawn_blocking(move || (validator.tokenize(input, field, add_special_tokens), slot, turn).0);
         tokenizing.await.or(Err(Error::Incomplete))?
     }
 
@@ -145,10 +151,14 @@ impl Service {
         self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))
     }
 
-    async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
+    async fn start(
+        &self,
+        GenerationRequest { inputs, mut settings }: GenerationRequest,
+    ) -> Result<Vec<Generation>, Error> {
         if !self.task.generates() {
             return Err(self.task.refusal("generate any"));
         }
+        settings.truncate_as_asked(self)?;
         let (limits, customs, choices) = (&self.validator.limits, settings.customs, settings.choices);
         let most = self.most_choices();
         require(customs.choices_field, Some(choices as usize), format_args!("from 1 to {most}"), |n| {
@@ -176,9 +186,7 @@ impl Service {
         });
         let validated = validation.await.or(Err(Error::Incomplete))??;
         let tokenizer = &self.validator.tokenizer;
-        let start = |(guide, it, slots)| {
-            Generation::start(&self.engine, tokenizer.clone(), it, guide, customs.keep_stop, slots)
-        };
+        let start = |(guide, it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, guide, slots);
         validated.into_iter().map(start).collect()
     }
 

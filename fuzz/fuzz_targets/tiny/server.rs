@@ -9,8 +9,8 @@ use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_protocol::{Compute, Folders, LoadError, Ready, Setup, receive, send};
 use penstock_router::{
-    Access, BatchLimits, ChatTemplate, Defaults, Engine, Identity, ModelFacts, RequestLimits, Service, Tokenizer,
-    Validator, routes,
+    Access, BatchLimits, ChatTemplate, Defaults, Engine, GenerationConfig, Identity, ModelFacts, RequestLimits,
+    Service, Tokenizer, Validator, routes,
 };
 use penstock_shard::Model;
 use safetensors::Dtype;
@@ -36,11 +36,12 @@ pub fn start() -> Router {
     let (engine, _) = Engine::start(vec![shard(folders)], batch.clone()).expect("the engine starts");
 
     // Half the tokens end an output, so that most are short.
-    let generation = Map::from_iter([("eos_token_id".into(), json!(Vec::from_iter(128..256)))]);
+    let fields = Map::from_iter([("eos_token_id".into(), json!(Vec::from_iter(128..256)))]);
+    let generation = GenerationConfig { origin: "generation_config.json".into(), fields, has_encoder: false };
     let validator = Validator {
         tokenizer: Arc::new(Tokenizer::load(scratch.path()).expect("the tokenizer loads")),
         template: ChatTemplate::new(Some(TEMPLATE.into()), Map::new()),
-        defaults: Defaults::read("generation_config.json", generation, false).expect("the defaults are valid"),
+        defaults: Defaults::read(generation).expect("the defaults are valid"),
         model: ModelFacts { input_vocabulary: VOCABULARY, output_vocabulary: VOCABULARY },
         limits: RequestLimits {
             concurrent_requests: 4,

@@ -57,6 +57,7 @@ impl Choices {
             top_p: dealer.maybe(share),
             min_p: dealer.maybe(|rng| rng.random_range(0.0..0.3)),
             typical_p: dealer.maybe(share),
+            logprobs_before_cuts: dealer.rng.random(),
         };
         let [first, second, third] = [(); 3].map(|()| dealer.within(0..vocabulary) as u32);
         // Of one token's edits, no two commute.
@@ -128,7 +129,14 @@ impl Case for Extremes {
     }
 
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
-        let mild = Filter { temperature: 1.0, top_k: None, top_p: None, min_p: None, typical_p: None };
+        let mild = Filter {
+            temperature: 1.0,
+            top_k: None,
+            top_p: None,
+            min_p: None,
+            typical_p: None,
+            logprobs_before_cuts: false,
+        };
         let picks = vec![Pick::Draw(0.0), Pick::Draw(0.999_999_999)];
         let harsh = |filter| Choice { filter: Some(filter), picks: picks.clone(), ..greedy() };
         let close = [1.0, 3.0, 2.9];

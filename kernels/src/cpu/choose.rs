@@ -58,26 +58,36 @@ impl<S: Simd> Row<'_, S> {
         if let Some(words) = &choice.allowed {
             self.keep_only(words);
         }
-        let (mut total, mut log_total) = (1.0, 0.0);
+        let (mut total, mut uncut) = (1.0, None);
         if choice.scale != Scale::First {
             self.lower_to_zero()?;
             if let Some(filter) = &choice.filter {
-                self.filter(filter)?;
+                self.map(|score| score / filter.temperature);
+                uncut = filter.logprobs_before_cuts.then(|| {
+                    let log_total = self.weigh().ln();
+                    (log_total, self.best(choice.top).iter().map(|&token| self.scored(token, log_total)).collect())
+                });
+                self.cut(filter);
             }
             total = self.weigh();
-            log_total = total.ln();
         }
 
         let wants_best = choice.picks.iter().any(|pick| matches!(pick, Pick::Best));
-        let best = self.best(choice.top.max(usize::from(wants_best)));
-        let scored = |token: u32| Scored { token, logprob: self.scores[..self.vocabulary][token as usize] - log_total };
+        let best = self.best(uncut.as_ref().map_or(choice.top, |_| 0).max(usize::from(wants_best)));
+        let (log_total, top) = uncut.unwrap_or_else(|| {
+            (total.ln(), best.iter().take(choice.top).map(|&token| self.scored(token, total.ln())).collect())
+        });
+        let scored = |token: u32| self.scored(token, log_total);
         let picked = choice.picks.iter().map(|pick| match *pick {
             Pick::Best => best.first().map(|&token| scored(token)).ok_or(ChoiceError::NothingLeft),
             Pick::Draw(point) => Ok(scored(self.draw(point * f64::from(total)))),
             Pick::Token(token) => Ok(scored(token)),
         });
-        let picked = picked.collect::<Result<_, _>>()?;
-        Ok(Chosen { picked, top: best.iter().take(choice.top).map(|&token| scored(token)).collect() })
+        Ok(Chosen { picked: picked.collect::<Result<_, _>>()?, top })
+    }
+
+    fn scored(&self, token: u32, log_total: f32) -> Scored {
+        Scored { token, logprob: self.scores[..self.vocabulary][token as usize] - log_total }
     }
 
     fn map(&mut self, change: impl Fn(f32) -> f32) {
@@ -121,8 +131,8 @@ impl<S: Simd> Row<'_, S> {
         self.map(|score| if score < floor { BANNED } else { score });
     }
 
-    fn filter(&mut self, filter: &Filter) -> Result<(), ChoiceError> {
-        self.map(|score| score / filter.temperature);
+    /// It only bans, so the scores that are left stay as they were.
+    fn cut(&mut self, filter: &Filter) {
         if let Some(k) = filter.top_k.filter(|k| (1..self.vocabulary).contains(k)) {
             let floor = self.kth_best(k);
             self.ban_below(floor);
@@ -148,9 +158,7 @@ impl<S: Simd> Row<'_, S> {
             let surprise = |score: f32| (score - mean as f32).abs();
             let limit = self.rank_that_reaches(mass * total, 0.0, surprise).unwrap_or_else(identity);
             self.map(|score| if surprise(score) > limit { BANNED } else { score });
-            self.lower_to_zero()?;
         }
-        Ok(())
     }
 
     /// The score that `k` tokens reach.

@@ -89,6 +89,7 @@ impl Shared {
             scales_first: choice.scale != Scale::Last,
             scales_last: choice.scale != Scale::First,
             filters: filter.is_some(),
+            logprobs_before_cuts: filter.is_some_and(|it| it.logprobs_before_cuts),
         };
         Ok((decision, Report { words: report.host, picks: picks.len(), top }))
     }

@@ -354,6 +354,7 @@ pub struct Decision {
     pub scales_first: bool,
     pub scales_last: bool,
     pub filters: bool,
+    pub logprobs_before_cuts: bool,
 }
 
 pub const CHOSEN: u32 = 0;

@@ -19,27 +19,29 @@ pub(super) fn choose(logits: &[f32], choice: &Choice) -> Result<Chosen, ChoiceEr
         let is_banned = |token: &usize| words.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0);
         (0..scores.len()).filter(is_banned).for_each(|token| scores[token] = BANNED);
     }
+    let mut uncut = None;
     if choice.scale != Scale::First {
         log_softmax(&mut scores)?;
         if let Some(filter) = &choice.filter {
-            apply(filter, &mut scores)?;
+            scores.iter_mut().for_each(|score| *score /= f64::from(filter.temperature));
+            log_softmax(&mut scores)?;
+            uncut = filter.logprobs_before_cuts.then(|| scores.clone());
+            cut(filter, &mut scores)?;
         }
     }
 
-    let order = by_rank(&scores, |score| -score);
-    let scored = |token: usize| Scored { token: token as u32, logprob: scores[token] as f32 };
+    let (falling, reported) = (|score: f64| -score, uncut.as_ref().unwrap_or(&scores));
+    let scored = |token: usize| Scored { token: token as u32, logprob: reported[token] as f32 };
     let picked = choice.picks.iter().map(|pick| match *pick {
-        Pick::Best => order.first().copied(),
+        Pick::Best => by_rank(&scores, falling).first().copied(),
         Pick::Draw(point) => reach(&scores, &by_rank(&scores, |_| 0.0), point),
         Pick::Token(token) => Some(token as usize),
     });
     let picked = picked.map(|token| token.map(scored).ok_or(ChoiceError::NothingLeft)).collect::<Result<_, _>>()?;
-    Ok(Chosen { picked, top: order.into_iter().take(choice.top).map(scored).collect() })
+    Ok(Chosen { picked, top: by_rank(reported, falling).into_iter().take(choice.top).map(scored).collect() })
 }
 
-fn apply(filter: &Filter, scores: &mut [f64]) -> Result<(), ChoiceError> {
-    scores.iter_mut().for_each(|score| *score /= f64::from(filter.temperature));
-    log_softmax(scores)?;
+fn cut(filter: &Filter, scores: &mut [f64]) -> Result<(), ChoiceError> {
     let falling = |score: f64| -score;
     if let Some(k) = filter.top_k {
         keep_through(scores, falling, |_, order| order.get(k - 1).copied())?;

@@ -12,7 +12,7 @@ use penstock_source::{HubOptions, Options, Source};
 
 use self::task::task;
 use crate::flags::{LimitFlags, ModelFlags};
-use crate::generation::generation_defaults;
+use crate::generation::{end_with_tokenizers, generation_defaults};
 use crate::limits::{Capacity, Machine, derive};
 use crate::speculation::{DraftModel, SpeculationFlags};
 
@@ -99,16 +99,17 @@ impl Checked {
         };
         let early = source.has_headers().then(|| open(&source)).transpose();
         let defaults = Kind::of(&source).and_then(|kind| match kind {
-            Kind::Encoder => Ok((kind, (Defaults::default(), "config.json"))),
-            _ => Ok((kind, generation_defaults(&source, kind == Kind::EncoderDecoder)?)),
+            Kind::Encoder => Ok((kind, Defaults::default())),
+            _ => Ok((kind, generation_defaults(&source, flags, kind == Kind::EncoderDecoder)?)),
         });
-        let (early, ((kind, (defaults, defaults_file)), Text { mut tokenizer, config, template })) =
+        let (early, ((kind, mut defaults), Text { mut tokenizer, config, template })) =
             LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
         let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
 
-        let defaults =
-            defaults.or_end_token(config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)));
+        if let Some(eos_token) = config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)) {
+            end_with_tokenizers(&mut defaults, flags, eos_token);
+        }
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
         let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
@@ -117,17 +118,17 @@ impl Checked {
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let validator = Validator { tokenizer: Arc::new(tokenizer), template, defaults, model: facts, limits, batch };
-        validator.check_defaults(defaults_file)?;
+        validator.check_defaults()?;
         if need == Need::Values && !source.is_complete() {
             model = source.download().and_then(|()| open(&source))?;
         }
         draft.iter_mut().filter(|_| need == Need::Values).try_for_each(DraftModel::download)?;
-        let warnings = warnings(&model, &validator, &capacity, defaults_file);
+        let warnings = warnings(&model, &validator, &capacity);
         Ok(Self { id, source, model, task, draft, validator, capacity, warnings })
     }
 }
 
-fn warnings(model: &Model, validator: &Validator, capacity: &Capacity, defaults_file: &str) -> Vec<String> {
+fn warnings(model: &Model, validator: &Validator, capacity: &Capacity) -> Vec<String> {
     let unused = match model.unused_tensors() {
         [] => None,
         [only] => Some(format!("the saved tensor {only:?} is not used by this config")),
@@ -138,7 +139,8 @@ fn warnings(model: &Model, validator: &Validator, capacity: &Capacity, defaults_
     let template =
         validator.template.fault().map(|fault| format!("chat is refused: its template does not compile: {fault}"));
     let beams = validator.defaults.samples_with_beams().then(|| {
-        format!("{defaults_file} asks for beams that sample, so each request must set `do_sample`: false for beams")
+        let origin = &validator.defaults.origin;
+        format!("{origin} asks for beams that sample, so each request must set `do_sample`: false for beams")
     });
     let draft = capacity.speculation.model_cost.filter(|&cost| cost > DEAR_DRAFT).map(|cost| {
         format!("a step of the draft model costs {:.0}% of the served model's, so it will seldom be used", 100.0 * cost)

@@ -36,7 +36,20 @@ pub struct ComputeFlags {
     pub batch_invariant: bool,
     /// Read every prompt whole, so that no request is faster for what another has sent.
     #[arg(long, env, value_parser = BoolishValueParser::new())]
-    pub disable_prefix_cache: bool,
+    disable_prefix_cache: bool,
+    /// TGI's variable for it, under its newer and its older name.
+    #[arg(long, env, hide = true)]
+    prefix_caching: Option<String>,
+    #[arg(long, env, hide = true)]
+    use_prefix_caching: Option<String>,
+}
+
+impl ComputeFlags {
+    pub fn caches_prefixes(&self) -> bool {
+        // TGI takes any value but these two for "off". Compose files often set a variable to nothing.
+        let is_on = |value: &String| ["", "1", "true"].contains(&value.to_lowercase().as_str());
+        !self.disable_prefix_cache && self.prefix_caching.iter().chain(&self.use_prefix_caching).all(is_on)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

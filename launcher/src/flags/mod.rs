@@ -17,7 +17,7 @@ use self::compute::FailureFlags;
 pub use self::compute::{ComputeFlags, Device};
 pub use self::limits::LimitFlags;
 use self::limits::TextFlags;
-pub use self::model::ModelFlags;
+pub use self::model::{GenerationConfig, ModelFlags};
 use self::server::ServerFlags;
 pub use self::server::{ConnectionFlags, TraceFlags};
 use self::tgi::{HarmlessFlags, RefusedFlags};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use penstock_protocol::{LoadError, Precision, Quantization};
+use serde_json::{Map, Value};
 
 #[derive(Args)]
 pub struct ModelFlags {
@@ -37,6 +38,30 @@ pub struct ModelFlags {
     /// Read a special token's text in a chat message as that token, which lets a message forge a turn.
     #[arg(long, env)]
     pub allow_special_tokens_in_chat: bool,
+    /// Where the defaults come from for what a request leaves out.
+    #[arg(long, env, default_value = "auto")]
+    pub generation_config: GenerationConfig,
+    /// Defaults to put over those, as in '{"temperature": 0.2, "top_k": null}'.
+    #[arg(long, env, value_name = "JSON", default_value = "", hide_default_value = true, value_parser = object)]
+    pub override_generation_config: Map<String, Value>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum GenerationConfig {
+    /// The model's generation_config.json.
+    Auto,
+    /// Nowhere. Only the model's start and end tokens are taken.
+    #[value(alias = "vllm")]
+    None,
+    /// What a batch output of format 1 was begun with: a decoder has only its end tokens, and no text is cleaned up.
+    #[value(skip)]
+    AsInBatchFormat1,
+}
+
+fn object(json: &str) -> Result<Map<String, Value>, String> {
+    // Compose files often set a variable to nothing.
+    let json = if json.is_empty() { "{}" } else { json };
+    serde_json::from_str(json).map_err(|error| format!("it must be a JSON object: {error}"))
 }
 
 #[derive(Clone, Copy, ValueEnum)]

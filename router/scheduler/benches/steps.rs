@@ -51,7 +51,16 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
         let end_tokens = vec![Token::MAX - 1];
         scheduler.submit(
             id,
-            Request { source, prompt, max_new_tokens: 1000, end_tokens, decoding, search, score_prompt: false },
+            Request {
+                source,
+                prompt,
+                max_new_tokens: 1000,
+                end_tokens,
+                decoding,
+                search,
+                score_prompt: false,
+                cache_salt: None,
+            },
         );
     }
     let mut step = || {

@@ -137,8 +137,9 @@ impl Scheduler {
         let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // A preempted request still finds its own blocks.
-        let salt: &[Token] = if self.books.pool.most_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
-        let job = Job::new(id, request, guide, Chain::START.then(salt));
+        let own: &[Token] = if self.books.pool.most_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
+        let start = Chain::start(request.cache_salt.as_deref()).then(own);
+        let job = Job::new(id, request, guide, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         self.waiting.push_back(job);
     }

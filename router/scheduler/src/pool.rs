@@ -9,7 +9,10 @@ use penstock_protocol::{Block, Token};
 pub(crate) struct Chain([u8; 32]);
 
 impl Chain {
-    pub(crate) const START: Chain = Chain([0; 32]);
+    /// Before any token.
+    pub(crate) fn start(cache_salt: Option<&str>) -> Chain {
+        Chain(cache_salt.map_or([0; 32], |salt| blake3::derive_key("penstock: cache salt", salt.as_bytes())))
+    }
 
     pub(crate) fn then(self, tokens: &[Token]) -> Chain {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();

@@ -18,6 +18,8 @@ pub struct Request {
     pub search: Search,
     /// Whether to report the logprob of each prompt token but the first.
     pub score_prompt: bool,
+    /// Only requests with the same salt, or with none, share blocks of the prefix cache.
+    pub cache_salt: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -54,6 +54,6 @@ pub(crate) struct TokenCount {
 pub(crate) async fn count_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Refusal> {
     let chat = Prompt::read(&body)?.into_chat()?;
     drop(body);
-    let tokenized = service.tokenize(Input::Chat(chat), "messages").await?;
+    let tokenized = service.tokenize(Input::Chat(chat), "messages", None).await?;
     Ok(Json(TokenCount { input_tokens: tokenized.tokens.len() }))
 }

@@ -7,8 +7,9 @@ use utoipa::ToSchema;
 use super::error::Cause;
 use crate::chat::Part;
 use crate::error::Error;
-use crate::generation::{Ending, Generation, Piece};
+use crate::generation::Generation;
 use crate::http::{Events, Narrator, fresh_id};
+use crate::output::{Ending, Piece};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = AnthropicMessage)]

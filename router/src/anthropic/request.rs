@@ -9,7 +9,7 @@ use crate::chat::{self, Chat};
 use crate::error::{Error, require};
 use crate::grammar::{Constraint, Format};
 use crate::http::{Body, TextOr};
-use crate::knobs::{Knobs, OPENAI_FORMATS, OneOrMany};
+use crate::knobs::Knobs;
 use crate::request::{Customs, Settings};
 
 #[derive(Deserialize, ToSchema)]
@@ -48,7 +48,6 @@ pub(super) struct Options {
     pub(super) model: Option<String>,
     /// Without it, the room that is left. With 0, the prompt is only cached.
     max_tokens: Option<usize>,
-    stop_sequences: Option<Vec<String>>,
     pub(super) stream: Option<bool>,
     /// The older place of `output_config.format`.
     output_format: Option<Format>,
@@ -123,7 +122,7 @@ struct OutputConfig {
 
 impl MessagesBody {
     pub(super) fn read(body: &Body) -> Result<Self, Error> {
-        let knobs = body.knobs(&[&["container", "mcp_servers"], OPENAI_FORMATS].concat())?;
+        let knobs = body.knobs(&["tools"])?;
         Ok(Self { prompt: Prompt::read(body)?, options: body.parse()?, knobs })
     }
 }
@@ -159,20 +158,19 @@ impl Prompt {
             tool_choice,
             single_call: disable_parallel_tool_use == Some(true),
             variables,
+            continues: None,
         })
     }
 }
 
 impl Options {
-    pub(super) fn into_settings(self, mut knobs: Knobs, prompt: &Prompt) -> Result<Settings, Error> {
+    pub(super) fn into_settings(self, knobs: Knobs, prompt: &Prompt) -> Result<Settings, Error> {
         let newer = prompt.output_config.as_ref().and_then(|config| config.format.as_ref());
         let newer = newer.map(|format| format.constraint("output_config.format")).transpose()?;
         let older = self.output_format.map(|format| format.constraint("output_format")).transpose()?;
-        let stops = self.stop_sequences.into_iter().flatten().chain(OneOrMany::list(knobs.stop.take()));
-        knobs.stop = Some(OneOrMany::Many(stops.collect()));
         let usual = Settings::new(knobs, "messages", "max_tokens");
         Ok(Settings {
-            max_new_tokens: self.max_tokens,
+            max_new_tokens: self.max_tokens.or(usual.max_new_tokens),
             constraint: Constraint::only([newer, older].into_iter().flatten().flatten())?,
             customs: Customs { least_length: 0, ..usual.customs },
             ..usual

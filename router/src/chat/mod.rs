@@ -27,8 +27,9 @@ const THINK_END: &str = "</think>";
 
 #[derive(Default)]
 pub(crate) struct Chat {
-    /// A last message from the assistant is continued.
     pub(crate) messages: Vec<Message>,
+    /// Whether the model goes on with the last message. By default it does if that is a text of the assistant's.
+    pub(crate) continues: Option<bool>,
     pub(crate) tools: Vec<Tool>,
     pub(crate) tool_choice: ToolChoice,
     /// Whether a reply ends after its first call, as with `parallel_tool_calls: false`.
@@ -157,9 +158,9 @@ impl Chat {
     }
 
     fn open_message(&self) -> Option<&Message> {
-        let is_open =
-            |last: &&Message| last.role == "assistant" && last.tool_calls.is_empty() && !last.content.trim().is_empty();
-        self.messages.last().filter(is_open)
+        let is_begun =
+            |last: &Message| last.role == "assistant" && last.tool_calls.is_empty() && !last.content.trim().is_empty();
+        self.messages.last().filter(|last| self.continues.unwrap_or_else(|| is_begun(last)))
     }
 
     fn is_single(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Rewrites what schema generators write, and llguidance would refuse, into forms that allow no more.
+//! Rewrites what schema generators write, and llguidance would refuse or pass over, into forms that it enforces.
 
 use serde_json::{Map, Value, json};
 
@@ -37,6 +37,7 @@ fn rewrite(schema: &mut Value, tagged: &mut Vec<(String, String)>) {
         _ => true,
     });
     untie_union(keywords, tagged);
+    allow_null(keywords);
     for (keyword, value) in keywords {
         let outwards = match keyword.as_str() {
             "maximum" | "exclusiveMaximum" => 1.0,
@@ -69,6 +70,29 @@ fn untie_union(keywords: &mut Map<String, Value>, tagged: &mut Vec<(String, Stri
         }
     }
     keywords.insert("anyOf".into(), options);
+}
+
+/// OpenAPI's `nullable` is no keyword of JSON Schema. The keywords that hold for one type alone stay where they are,
+/// since references may point into them.
+fn allow_null(keywords: &mut Map<String, Value>) {
+    let marks = ["nullable", "x-nullable"].map(|mark| keywords.shift_remove(mark));
+    if !marks.contains(&Some(true.into())) {
+        return;
+    }
+    match keywords.get_mut("type") {
+        Some(Value::Array(types)) if !types.contains(&"null".into()) => types.push("null".into()),
+        Some(one @ Value::String(_)) if one != "null" => *one = json!([one.take(), "null"]),
+        _ => {}
+    }
+    let for_any_type = ["$ref", "allOf", "anyOf", "const", "enum", "oneOf"];
+    let moved: Map<_, _> = for_any_type.into_iter().filter_map(|name| keywords.shift_remove_entry(name)).collect();
+    let mut options = match moved.get("anyOf").and_then(Value::as_array) {
+        _ if moved.is_empty() => return,
+        Some(options) if moved.len() == 1 => options.clone(),
+        _ => vec![moved.into()],
+    };
+    options.push(json!({"type": "null"}));
+    keywords.insert("anyOf".into(), options.into());
 }
 
 /// Pydantic leaves a tag optional if it has a default, and then cannot read an object without it.

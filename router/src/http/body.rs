@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use super::{BodyLimits, Bytes};
 use crate::error::{Error, require};
-use crate::knobs::{Knobs, NOT_PER_REQUEST, UNSUPPORTED, first_on};
+use crate::knobs::{Knobs, Lengths};
+use crate::unsupported::{self, Off};
 
 const MOST_SHARED_BYTES: usize = 1 << 16;
 
@@ -147,15 +148,18 @@ impl Body {
 
     /// The first of `fields` that it sets to more than null, false or nothing.
     pub(crate) fn first_on<'a>(&self, fields: &[&'a str]) -> Option<&'a str> {
-        fields.iter().find_map(|&field| first_on(&self.0, &[(field, 0.0)]))
+        fields.iter().copied().find(|field| !Off::Empty.is(&self.0[field]))
     }
 
-    /// The decoding settings, unless it asks for one that no dialect takes, or for one of `unsupported`.
-    pub(crate) fn knobs(&self, unsupported: &[&str]) -> Result<Knobs, Error> {
-        match self.first_on(unsupported).or_else(|| first_on(&self.0, &[UNSUPPORTED, NOT_PER_REQUEST].concat())) {
-            Some(field) => Err(Error::unsupported(field)),
-            None => self.parse(),
+    /// The settings that all dialects share, unless it asks for another that is not among its route's `own`.
+    pub(crate) fn knobs(&self, own: &[&str]) -> Result<Knobs, Error> {
+        let others = unsupported::ANYWHERE.iter().chain(unsupported::IN_A_REQUEST).filter(|it| !own.contains(&it.0));
+        if let Some(field) = unsupported::first_on(&self.0, others) {
+            return Err(Error::unsupported(field));
         }
+        let mut knobs: Knobs = self.parse()?;
+        knobs.length = self.parse::<Lengths>()?.agreed()?;
+        Ok(knobs)
     }
 }
 

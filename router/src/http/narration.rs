@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Timing, event_stream};
 use crate::error::Error;
-use crate::generation::{Generation, Piece};
+use crate::generation::Generation;
+use crate::output::Piece;
 
 /// Tells of a generation with one choice.
 pub(crate) trait Narrator: Send + 'static {

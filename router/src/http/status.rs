@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::refusal;
@@ -76,6 +77,9 @@ pub(super) struct Info {
     dimensions: Option<usize>,
     is_encoder_decoder: bool,
     has_chat_template: bool,
+    /// What holds where a request is silent, with the model's end tokens as `eos_token_id`.
+    #[schema(value_type = Object)]
+    generation_config: Map<String, Value>,
     max_top_n_tokens: usize,
     max_concurrent_requests: usize,
     max_best_of: u32,
@@ -104,6 +108,8 @@ pub(super) struct Info {
 ))]
 pub(super) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
     let (identity, limits, batch) = (service.identity.clone(), &service.validator.limits, &service.validator.batch);
+    let defaults = &service.validator.defaults;
+    let end_tokens = service.task().generates().then(|| ("eos_token_id".into(), defaults.end_tokens().into()));
     Json(Info {
         model_id: identity.model_id,
         model_sha: identity.sha,
@@ -115,6 +121,7 @@ pub(super) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
         dimensions: service.embedder().ok().map(|embedder| embedder.dimensions),
         is_encoder_decoder: service.has_encoder(),
         has_chat_template: !service.validator.template.is_absent(),
+        generation_config: defaults.settings.clone().into_iter().chain(end_tokens).collect(),
         max_top_n_tokens: limits.top_tokens,
         max_concurrent_requests: limits.concurrent_requests,
         max_best_of: limits.choices,

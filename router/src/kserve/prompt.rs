@@ -7,58 +7,56 @@ use serde_json::{Map, Value};
 use super::signature::{EXTRAS, TEXT};
 use crate::Service;
 use crate::error::{Error, require};
-use crate::generation::{Ending, Generation};
+use crate::generation::Generation;
 use crate::grammar::{Constraint, StructuredOutputs};
 use crate::http::Body;
-use crate::knobs::{Cut, Knobs, OPENAI_FORMATS, OneOrMany, first_on};
+use crate::knobs::{Cut, Knobs, OneOrMany};
+use crate::output::Ending;
 use crate::request::{GenerationRequest, Input, Settings};
+use crate::unsupported::{Off, first_on};
 
 /// A back end's own name for a setting, and the usual one.
-const SPELLINGS: [(&str, &str); 7] = [
+const SPELLINGS: [(&str, &str); 5] = [
     ("stop_words", "stop"),
     ("beam_width", "num_beams"),
     ("random_seed", "seed"),
     ("min_length", "min_new_tokens"),
-    ("min_tokens", "min_new_tokens"),
     ("max_new_tokens", "max_tokens"),
-    ("truncate_prompt_tokens", "truncate"),
 ];
 
-/// Clients send them turned off, which is all that they may be. Each is with the number that turns it off.
-const UNSUPPORTED: &[(&str, f64)] = &[
-    ("bad_words", 0.0),
-    ("stop_token_ids", 0.0),
-    ("n", 1.0),
-    ("best_of", 1.0),
-    ("num_return_sequences", 1.0),
-    ("use_beam_search", 0.0),
-    ("guided_decoding", 0.0),
-    ("lora_name", 0.0),
-    ("image", 0.0),
-    ("embedding_bias_words", 0.0),
-    ("embedding_bias_weights", 0.0),
-    ("decoder_text_input", 0.0),
-    ("logprobs", 0.0),
-    ("prompt_logprobs", 0.0),
-    ("return_logprobs", 0.0),
-    ("return_cumulative_logprob", 0.0),
-    ("return_log_probs", 0.0),
-    ("return_context_logits", 0.0),
-    ("return_generation_logits", 0.0),
+/// Clients send them turned off, which is all that they may be.
+const UNSUPPORTED: &[(&str, Off)] = &[
+    ("bad_words", Off::Empty),
+    ("stop_token_ids", Off::Empty),
+    ("n", Off::Number(1.0)),
+    ("best_of", Off::Number(1.0)),
+    ("num_return_sequences", Off::Number(1.0)),
+    ("use_beam_search", Off::Empty),
+    ("guided_decoding", Off::Empty),
+    ("lora_name", Off::Empty),
+    ("image", Off::Empty),
+    ("embedding_bias_words", Off::Empty),
+    ("embedding_bias_weights", Off::Empty),
+    ("decoder_text_input", Off::Empty),
+    ("logprobs", Off::Empty),
+    ("prompt_logprobs", Off::Empty),
+    ("return_logprobs", Off::Empty),
+    ("return_cumulative_logprob", Off::Empty),
+    ("return_log_probs", Off::Empty),
+    ("return_context_logits", Off::Empty),
+    ("return_generation_logits", Off::Empty),
 ];
 
 /// The settings whose strings are meant as strings.
-const TEXTS: [&str; 5] = [TEXT, "stop", "stop_words", "src_lang", "tgt_lang"];
+const TEXTS: [&str; 6] = [TEXT, "cache_salt", "stop", "stop_words", "src_lang", "tgt_lang"];
 
 #[derive(Deserialize)]
 struct Options {
     text_input: String,
     stream: Option<bool>,
     exclude_input_in_output: Option<bool>,
-    max_tokens: Option<usize>,
     truncate: Option<usize>,
     truncation: Option<Cut>,
-    include_stop_str_in_output: Option<bool>,
     end_id: Option<i64>,
     structured_outputs: Option<StructuredOutputs>,
 }
@@ -110,8 +108,8 @@ impl Prompt {
         if let Some(field) = first_on(&fields.clone().into(), UNSUPPORTED) {
             return Err(Error::unsupported(field));
         }
-        let (body, formats) = (Body::from(fields), OPENAI_FORMATS.iter().filter(|it| **it != "structured_outputs"));
-        let (options, mut knobs): (Options, _) = (body.parse()?, body.knobs(&formats.copied().collect::<Vec<_>>())?);
+        let body = Body::from(fields);
+        let (options, mut knobs): (Options, _) = (body.parse()?, body.knobs(&["structured_outputs", "truncate"])?);
         // TensorRT-LLM's clients say "off" and "greedy" so.
         let is_greedy = knobs.top_k == Some(1) || knobs.top_k == Some(0) && knobs.top_p == Some(0.0);
         knobs.do_sample = knobs.do_sample.or(is_greedy.then_some(false));
@@ -125,12 +123,10 @@ impl Prompt {
         let forms = options.structured_outputs.map(|it| it.constraints(["structured_outputs"; 3])).transpose()?;
         let mut settings = Settings {
             sample_by_default: false,
-            max_new_tokens: options.max_tokens,
             truncate: options.truncate,
             constraint: Constraint::only(forms.into_iter().flatten())?,
             ..Settings::new(knobs, TEXT, "max_tokens")
         };
-        settings.customs.keep_stop = options.include_stop_str_in_output == Some(true);
         if options.truncation.is_some_and(Cut::is_on) {
             settings.cut_to_fit(service);
         }

@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::Options;
+use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
 use super::reply::{FinishReason, Refusal, Reply, Stamp, Streaming, Usage};
+use super::{OWN_FIELDS, Options};
 use crate::Service;
 use crate::error::{Error, require};
-use crate::generation::{Generation, Output, Piece};
+use crate::generation::Generation;
 use crate::http::{Body, Timing};
 use crate::knobs::Knobs;
+use crate::output::{Output, Piece};
 use crate::request::{GenerationRequest, Input};
 
 /// Logprobs in a reply for each token of an echoed prompt. Every choice repeats them, which could come to gigabytes.
@@ -98,20 +100,22 @@ pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) 
     let CompletionBody { own, options, knobs } = CompletionBody {
         own: body.parse()?,
         options: body.parse()?,
-        knobs: body.knobs(&["suffix", "guided_grammar"])?,
+        knobs: body.knobs(&[OWN_FIELDS, &["best_of", "echo"]].concat())?,
     };
     drop(body);
     let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
     let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
     let timing = Timing::start(service, characters.sum());
 
-    let mut settings = options.settings(knobs, "prompt", "logprobs", own.logprobs.unwrap_or(0))?;
+    let mut settings = options.settings(knobs, "prompt", "logprobs", own.logprobs)?;
     (settings.customs.least_length, settings.customs.waits_for_room) = (0, waits_for_room);
     let kept = settings.choices;
     require("best_of", own.best_of, "at least `n`", |count| count >= kept)?;
     if let Some(count) = own.best_of.filter(|&count| count > kept && kept > 0) {
         require("best_of", Some(count), "equal to `n` in a stream", |_| !options.streams())?;
         (settings.choices, settings.customs.choices_field) = (count, "best_of");
+        // The winner must not depend on whether its logprobs are asked for.
+        settings.logprobs_before_cuts = true;
     }
     settings.score_prompt = echoes && own.logprobs.is_some();
     let listed = settings.score_prompt.then(|| (kept as usize).saturating_mul(settings.top.saturating_add(1)));
@@ -127,8 +131,8 @@ pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) 
         _ => Ok(String::new()),
     };
     let echoes = inputs.iter().map(echo).collect::<Result<_, _>>()?;
-    let mut writer =
-        Writer { echoes, logprobs: own.logprobs.is_some(), choices: kept as usize, offsets: HashMap::new() };
+    let logprobs = own.logprobs.map(|top| options.logprob_writer(service, top));
+    let mut writer = Writer { echoes, logprobs, choices: kept as usize, offsets: HashMap::new() };
 
     let mut generations = service.generate(GenerationRequest { inputs, settings }).await?;
     let stamp = Stamp::new("cmpl", "text_completion", &service.identity.model_id);
@@ -155,7 +159,7 @@ pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) 
 struct Writer {
     /// What each input's choices start with.
     echoes: Vec<String>,
-    logprobs: bool,
+    logprobs: Option<LogprobWriter>,
     /// For each input.
     choices: usize,
     /// The characters written so far, for each choice that has begun.
@@ -169,13 +173,13 @@ impl Writer {
         let (mut text, mut logprobs) = (String::new(), Logprobs::default());
         let offset = self.offsets.entry(index).or_insert_with(|| {
             text += &self.echoes[input];
-            logprobs.extend(&generation.scored_prompt, &mut 0, &text);
+            self.logprobs.iter().for_each(|writer| logprobs.extend(writer, &generation.scored_prompt, &mut 0, &text));
             text.chars().count()
         });
         text.extend(pieces.iter().map(|piece| piece.text.as_str()));
-        let logprobs = self.logprobs.then(|| {
+        let logprobs = self.logprobs.as_ref().map(|writer| {
             if generation.output_tokens > 0 {
-                logprobs.extend(pieces, offset, "");
+                logprobs.extend(writer, pieces, offset, "");
             }
             logprobs
         });
@@ -190,15 +194,18 @@ impl Writer {
 
 impl Logprobs {
     /// A special token takes up room only where `echo` has it typed out.
-    fn extend(&mut self, pieces: &[Piece], offset: &mut usize, mut echo: &str) {
-        for Piece { word, top, .. } in pieces {
+    fn extend(&mut self, writer: &LogprobWriter, pieces: &[Piece], offset: &mut usize, mut echo: &str) {
+        for piece @ Piece { word, .. } in pieces {
+            let TokenLogprob { token, top_logprobs, .. } = writer.entry(piece);
             let logprob = Some(word.logprob).filter(|logprob| !logprob.is_nan());
-            // The chosen token is always listed. Of two tokens with one text, the likelier stands.
+            // The chosen token is always listed, under its own text. Another with a text that is taken goes by its id.
             let mut listed = Map::new();
-            for other in top.iter().map(|other| if other.id == word.id { word } else { other }).chain([word]) {
-                listed.entry(&other.text).or_insert(other.logprob.into());
+            for other in top_logprobs.into_iter().flatten() {
+                let is_taken = other.id != word.id && other.token == token || listed.contains_key(&other.token);
+                listed.insert(if is_taken { by_id(other.id) } else { other.token }, other.logprob.into());
             }
-            self.tokens.push(word.text.clone());
+            listed.insert(token.clone(), word.logprob.into());
+            self.tokens.push(token);
             self.token_logprobs.push(logprob);
             self.top_logprobs.push(logprob.map(|_| listed));
             self.text_offset.push(*offset);

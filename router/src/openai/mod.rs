@@ -2,6 +2,7 @@
 
 pub(crate) mod chat;
 pub(crate) mod completions;
+mod logprobs;
 pub(crate) mod models;
 mod reply;
 pub(crate) mod responses;
@@ -13,12 +14,26 @@ use serde_json::Value;
 use utoipa::openapi::{RefOr, Response};
 use utoipa::{IntoResponses, ToSchema};
 
+use self::logprobs::LogprobWriter;
 pub(crate) use self::reply::{ErrorBody, Refusal};
+use crate::Service;
 use crate::error::Error;
 use crate::grammar::{Constraint, Format, StructuredOutputs};
 use crate::http::refusals;
 use crate::knobs::Knobs;
 use crate::request::{Customs, Settings};
+
+/// Those that both routes read, among the fields that other routes refuse.
+const OWN_FIELDS: &[&str] = &[
+    "guided_choice",
+    "guided_json",
+    "guided_regex",
+    "logprobs",
+    "n",
+    "response_format",
+    "return_tokens_as_token_ids",
+    "structured_outputs",
+];
 
 #[derive(Deserialize, ToSchema)]
 struct Options {
@@ -36,6 +51,8 @@ struct Options {
     guided_json: Option<Value>,
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
+    /// Spell each token of the logprobs as `token_id:` and its id.
+    return_tokens_as_token_ids: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -61,20 +78,25 @@ impl Options {
         Constraint::only(format.flatten().into_iter().chain(newer.into_iter().flatten()).chain(older))
     }
 
-    /// `top` is the value of the field `top_field`.
+    fn logprob_writer(&self, service: &Service, top: usize) -> LogprobWriter {
+        LogprobWriter::new(service, top, self.return_tokens_as_token_ids == Some(true))
+    }
+
+    /// `top` is the value of the field `top_field`, if logprobs are wanted.
     fn settings(
         &self,
         knobs: Knobs,
         input_field: &'static str,
         top_field: &'static str,
-        top: usize,
+        top: Option<usize>,
     ) -> Result<Settings, Error> {
         let length_field = self.max_completion_tokens.map_or("max_tokens", |_| "max_completion_tokens");
         let usual = Settings::new(knobs, input_field, length_field);
         Ok(Settings {
-            max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            max_new_tokens: self.max_completion_tokens.or(self.max_tokens).or(usual.max_new_tokens),
             choices: self.n.unwrap_or(1),
-            top,
+            top: top.unwrap_or(0),
+            logprobs_before_cuts: top.is_some(),
             constraint: self.constraint()?,
             customs: Customs { top_field, ..usual.customs },
             ..usual

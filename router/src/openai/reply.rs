@@ -8,8 +8,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::error::Error;
-use crate::generation::{Ending, Generation, Piece};
+use crate::generation::Generation;
 use crate::http::{Timing, event, event_stream, refusal};
+use crate::output::{Ending, Piece};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Reply<Choice> {

@@ -59,6 +59,16 @@ impl Class {
         }
     }
 
+    /// The class whose own steps transformers puts around the vocabulary of a tokenizer.json.
+    pub(super) fn rebuilding(name: Option<&str>, model_type: &str) -> Option<Self> {
+        match (name.map(|name| name.trim_end_matches("Fast")), model_type) {
+            (_, "mistral" | "mixtral" | "phi3") => None,
+            (_, "qwen2") => Some(Self::Qwen2),
+            (Some("CamembertTokenizer"), _) | (None, "camembert") => Some(Self::XlmRoberta),
+            _ => Self::find(name, model_type),
+        }
+    }
+
     pub(super) fn known_names() -> String {
         CLASSES.iter().map(|(_, names, _)| names.join(", ")).collect::<Vec<_>>().join(", ")
     }

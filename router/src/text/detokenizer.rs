@@ -59,10 +59,17 @@ impl Detokenizer {
 
     /// At the end, what never became a character, as the replacement characters that transformers gives for it.
     pub(crate) fn flush(&mut self, tokenizer: &Tokenizer) -> tokenizers::Result<String> {
-        match self.pending == self.window.len() {
-            true => Ok(String::new()),
-            false => Ok(self.give(&tokenizer.decode(&self.window)?)),
-        }
+        Ok(if self.holds_text() { self.give(&tokenizer.decode(&self.window)?) } else { String::new() })
+    }
+
+    /// Whether the next token is the first of a text, which many decoders write without its space.
+    pub(crate) fn is_at_start(&self) -> bool {
+        self.window.is_empty()
+    }
+
+    /// Whether it has tokens whose text is still to come.
+    pub(crate) fn holds_text(&self) -> bool {
+        self.pending < self.window.len()
     }
 
     fn give(&mut self, text: &str) -> String {
@@ -126,7 +133,7 @@ mod tests {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
         proptest!(config, |(text in "[ab \né日🐧]{1,16}")| {
             for tokenizer in &tokenizers {
-                let tokens = tokenizer.encode(&text, &tokenizer.frame, None).unwrap();
+                let tokens = tokenizer.encode(&text.as_str().into(), &tokenizer.frame, None).unwrap();
                 for cut in 0..tokens.len() {
                     let before = tokenizer.decode(&tokens[..cut]).unwrap();
                     if let Some(rest) = text.strip_prefix(&before) {
@@ -140,7 +147,7 @@ mod tests {
     #[test]
     fn a_replacement_character_that_ends_the_prompt_stays_there() {
         for tokenizer in [byte_level(), sentence_piece()] {
-            let tokens = tokenizer.encode("é\u{fffd}é", &Default::default(), None).unwrap();
+            let tokens = tokenizer.encode(&"é\u{fffd}é".into(), &Default::default(), None).unwrap();
             let (prompt, output) = tokens.split_at(tokens.len() - 2);
             assert_eq!(stream(&tokenizer, prompt, output), "é");
         }

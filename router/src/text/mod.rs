@@ -2,6 +2,7 @@
 
 mod bytes;
 mod class;
+mod clean_up;
 mod detokenizer;
 mod files;
 mod language_codes;
@@ -17,6 +18,7 @@ mod template;
 mod tokenizer;
 mod windows;
 
+pub(crate) use clean_up::CleanUp;
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use languages::{Languages, Target};
 pub(crate) use prompt::{Prompt, Spanned};
@@ -24,5 +26,5 @@ pub use settings::TokenizerConfig;
 pub(crate) use stops::Stops;
 pub use template::ChatTemplate;
 pub(crate) use template::{Conversation, python_json};
-pub(crate) use tokenizer::Frame;
 pub use tokenizer::Tokenizer;
+pub(crate) use tokenizer::{Frame, Truncation};

@@ -30,9 +30,9 @@ pub(crate) struct Spanned {
     pub(crate) bytes: Range<usize>,
 }
 
-impl From<String> for Prompt {
-    fn from(text: String) -> Self {
-        Self { text, typed: None }
+impl<T: Into<String>> From<T> for Prompt {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), typed: None }
     }
 }
 
@@ -146,8 +146,8 @@ mod tests {
                 let messages = [first, second].map(|content| json!({"role": "user", "content": content})).into();
                 let prompt =
                     template.prompt(&tokenizer, &Conversation { messages, ..Default::default() }, false).unwrap();
-                let plain = tokenizer.encode(&prompt.text, &Frame::default(), None).unwrap();
-                (tokenizer.encode_prompt(&prompt, &Frame::default()).unwrap(), plain)
+                let plain = tokenizer.encode(&prompt.text.as_str().into(), &Frame::default(), None).unwrap();
+                (tokenizer.encode(&prompt, &Frame::default(), None).unwrap(), plain)
             };
             let (guarded, plain) = encode(" the <cat> ", "[sat] down");
             assert_eq!(guarded, plain, "{}", case.name);

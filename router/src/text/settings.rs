@@ -22,9 +22,12 @@ const TOKEN_LISTS: [&str; 2] = ["extra_special_tokens", "additional_special_toke
 pub struct TokenizerConfig {
     /// None for a class, or a model type, that only its tokenizer.json can describe.
     pub(super) class: Option<Class>,
+    pub(super) rebuilt_as: Option<Class>,
     /// What chose the class, for messages.
     pub(super) class_origin: String,
     fields: Object,
+    /// The fields that the class has filled in.
+    implied: Vec<String>,
     path: PathBuf,
     /// Whether another file stands in for the model's own. Its template then wins over the model's.
     substituted: bool,
@@ -50,7 +53,7 @@ impl TokenizerConfig {
         let config: Object = read_json_or_default(&folder.join("config.json"))?;
         let name = [&fields, &config].into_iter().find_map(|it| it.get("tokenizer_class")?.as_str());
         let model_type = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
-        let class = Class::find(name, model_type);
+        let (class, rebuilt_as) = (Class::find(name, model_type), Class::rebuilding(name, model_type));
         let class_origin = match name {
             Some(name) => format!("`tokenizer_class` {name:.80}"),
             None if model_type.is_empty() => "a folder that names no `tokenizer_class`".into(),
@@ -59,16 +62,18 @@ impl TokenizerConfig {
         if name.is_some_and(|name| name.starts_with("DistilBertTokenizer")) {
             fields.entry("model_input_names").or_insert(["input_ids", "attention_mask"].into());
         }
-        for (name, text) in class.map(Class::special_tokens).unwrap_or_default() {
-            fields.entry(format!("{name}_token")).or_insert(text.into());
-        }
+        let usual = class.map(Class::special_tokens).unwrap_or_default().into_iter();
+        let usual = usual.map(|(name, text)| (format!("{name}_token"), text.into()));
+        let implied: Object = usual.filter(|(name, _)| !fields.contains_key(name)).collect();
+        fields.extend(implied.clone());
+        let implied = implied.into_iter().map(|(name, _)| name).collect();
         let pieces = folder.join(files::LLAMA_PIECES);
         if class == Some(Class::Generic) && pieces.exists() && !folder.join(files::TOKENIZER).exists() {
             for (name, text) in special_pieces(&pieces)? {
                 fields.entry(format!("{name}_token")).or_insert(text.into());
             }
         }
-        Ok(Self { class, class_origin, fields, path, substituted: substitute.is_some() })
+        Ok(Self { class, rebuilt_as, class_origin, fields, implied, path, substituted: substitute.is_some() })
     }
 
     /// Transformers writes a huge number for a tokenizer that has no limit.
@@ -118,6 +123,10 @@ impl TokenizerConfig {
     /// Whether the field is there, if only as null.
     pub(super) fn mentions(&self, name: &str) -> bool {
         self.fields.contains_key(name)
+    }
+
+    pub(super) fn is_implied(&self, name: &str) -> bool {
+        self.implied.iter().any(|implied| implied == name)
     }
 
     /// A special token that the class cannot do without.

@@ -17,14 +17,18 @@ impl Stops {
         Self { stops: stops.into(), keep, tail: String::new() }
     }
 
-    /// The text that can be given out now, and the stop string that has ended it.
-    pub(crate) fn push(&mut self, piece: &str) -> (String, Option<String>) {
-        let given = if self.keep { self.tail.len() } else { 0 };
+    /// The text that can be given out now, and the stop string that has ended it. One that ends in a piece that
+    /// `may_stop` nothing stays text.
+    pub(crate) fn push(&mut self, piece: &str, may_stop: bool) -> (String, Option<String>) {
+        let (old, given) = (self.tail.len(), if self.keep { self.tail.len() } else { 0 });
         let text = std::mem::take(&mut self.tail) + piece;
         // The first to be complete wins, so the result does not depend on how the text was cut up.
         // A search begins by reading its whole pattern, which may be megabytes.
-        let short_enough = self.stops.iter().filter(|stop| stop.len() <= text.len());
-        let matches = short_enough.filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
+        let short_enough = self.stops.iter().filter(|stop| may_stop && stop.len() <= text.len());
+        let matches = short_enough.filter_map(|stop| {
+            let from = ((old + 1).saturating_sub(stop.len())..text.len()).find(|&at| text.is_char_boundary(at))?;
+            text[from..].find(stop).map(|at| (from + at + stop.len(), from + at))
+        });
         if let Some((end, start)) = matches.min() {
             return (text[given..if self.keep { end } else { start }].to_owned(), Some(text[start..end].to_owned()));
         }
@@ -37,6 +41,10 @@ impl Stops {
     /// What was held back, when the text has ended for another reason.
     pub(crate) fn flush(&mut self) -> String {
         if self.keep { String::new() } else { std::mem::take(&mut self.tail) }
+    }
+
+    pub(crate) fn holds_text(&self) -> bool {
+        !self.keep && !self.tail.is_empty()
     }
 
     pub(crate) fn includes(&self, text: &str) -> bool {
@@ -53,7 +61,7 @@ mod tests {
         let mut stops = Stops::new(stops.iter().map(|stop| stop.to_string()).collect(), keep);
         let mut given = Vec::new();
         for piece in pieces {
-            let (text, stopped) = stops.push(piece);
+            let (text, stopped) = stops.push(piece, true);
             given.push(text);
             if stopped.is_some() {
                 return given;
@@ -73,6 +81,13 @@ mod tests {
         assert_eq!(given(&["\n\nQ:"], false, &["a\n", "\n", "\n", "Q", ": b"]), ["a", "", "\n", "", ""]);
         assert_eq!(given(&["éé!"], false, &["é", "é", "?", "é"]), ["", "", "éé?", "", "é"]);
         assert_eq!(given(&["éé!"], true, &["é", "é", "!?"]), ["é", "é", "!"]);
+    }
+
+    #[test]
+    fn a_stop_that_ends_too_early_stays_text_and_may_begin_another() {
+        let mut stops = Stops::new(vec!["--".into(), "é".into(), "é-x".into()], false);
+        assert_eq!(stops.push("a--é-", false), ("a--".into(), None));
+        assert_eq!(stops.push("-", true), ("é".into(), Some("--".into())));
     }
 
     #[test]

@@ -7,13 +7,20 @@ use tokenizers::{Encoding, TruncationDirection};
 
 use super::load::{self, Segmenter};
 use super::passage::Pairing;
-use super::{Languages, Prompt, files};
+use super::{CleanUp, Languages, Prompt, files};
 
 /// The tokens that go around a text's own.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Frame {
     pub(crate) before: Vec<Token>,
     pub(super) after: Vec<Token>,
+}
+
+/// How many tokens of an input are kept, and from which end.
+#[derive(Clone, Copy)]
+pub(crate) struct Truncation {
+    pub(crate) count: usize,
+    pub(crate) keeps_start: bool,
 }
 
 pub struct Tokenizer {
@@ -25,6 +32,8 @@ pub struct Tokenizer {
     /// Whether a passage that is too long loses its start, not its end.
     pub(crate) cuts_start: bool,
     pub(crate) languages: Option<Languages>,
+    /// Its `clean_up_tokenization_spaces`. There is none where transformers passes over that setting.
+    pub(super) cleans_up: Option<bool>,
     /// For a model that writes with another vocabulary than it reads.
     separate_output: Option<tokenizers::Tokenizer>,
     special: HashSet<Token>,
@@ -56,7 +65,17 @@ impl Tokenizer {
         let special = added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect();
         let frame = Frame::of(&input)?;
         let pairing = Pairing::from_frame(&frame, false);
-        Ok(Self { frame, pairing, cuts_start, input, segmenter: None, languages: None, separate_output, special })
+        Ok(Self {
+            frame,
+            pairing,
+            cuts_start,
+            input,
+            segmenter: None,
+            languages: None,
+            cleans_up: None,
+            separate_output,
+            special,
+        })
     }
 
     /// Has it read every text in lower case. Special tokens are found before that, and stay what they are.
@@ -93,27 +112,27 @@ impl Tokenizer {
         })
     }
 
-    /// With `keep_last`, the frame survives the cut and counts towards it.
-    pub(crate) fn encode(&self, text: &str, frame: &Frame, keep_last: Option<usize>) -> tokenizers::Result<Vec<Token>> {
-        let tokens = keep_last.map_or_else(|| self.encode_bare(text), |count| self.encode_side(text, count, true))?;
-        let room = keep_last.unwrap_or(usize::MAX).saturating_sub(frame.before.len() + frame.after.len());
-        Ok([&frame.before, &tokens[tokens.len().saturating_sub(room)..], &frame.after].concat())
+    pub(crate) fn encode(
+        &self,
+        prompt: &Prompt,
+        frame: &Frame,
+        cut: Option<Truncation>,
+    ) -> tokenizers::Result<Vec<Token>> {
+        let tokens = match (&prompt.typed, cut) {
+            (Some(_), _) => self.encode_prompt(prompt)?,
+            (None, Some(cut)) => self.encode_side(&prompt.text, cut.count, !cut.keeps_start)?,
+            (None, None) => self.encode_bare(&prompt.text)?,
+        };
+        Ok(frame.around(&tokens, cut))
     }
 
-    pub(crate) fn encode_prompt(&self, prompt: &Prompt, frame: &Frame) -> tokenizers::Result<Vec<Token>> {
-        Ok(self.encode_spanned(prompt, frame)?.into_iter().map(|token| token.id).collect())
-    }
-
-    /// As [`Tokenizer::encode`], but a cut keeps the start.
-    pub(crate) fn encode_first(&self, text: &str, frame: &Frame, count: usize) -> tokenizers::Result<Vec<Token>> {
-        let mut tokens = self.encode_side(text, count, false)?;
-        tokens.truncate(count.saturating_sub(frame.before.len() + frame.after.len()));
-        Ok([&frame.before[..], &tokens, &frame.after].concat())
+    fn encode_prompt(&self, prompt: &Prompt) -> tokenizers::Result<Vec<Token>> {
+        Ok(self.encode_spanned(prompt, &Frame::default())?.into_iter().map(|token| token.id).collect())
     }
 
     pub(super) fn encode_bare(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
         match &self.segmenter {
-            Some(_) => self.encode_prompt(&text.to_owned().into(), &Frame::default()),
+            Some(_) => self.encode_prompt(&text.into()),
             None => Ok(self.input.encode_fast(text, false)?.get_ids().to_vec()),
         }
     }
@@ -127,6 +146,12 @@ impl Tokenizer {
         self.output().decode(tokens, false)
     }
 
+    /// What transformers does to a decoded text, where a request may have `asked` for or against cleaning up spaces.
+    pub(crate) fn clean_up(&self, asked: Option<bool>) -> CleanUp {
+        // The classes that run SentencePiece itself, Marian's and M2M-100's, strip their text.
+        CleanUp::new(self.segmenter.is_some(), self.cleans_up.is_some_and(|saved| asked.unwrap_or(saved)))
+    }
+
     /// A token's text as it would read in the middle of others.
     pub(crate) fn text_of(&self, token: Token) -> tokenizers::Result<String> {
         // Many decoders drop the space that a first token begins with, so the second of two is the true one.
@@ -136,6 +161,15 @@ impl Tokenizer {
 }
 
 impl Frame {
+    /// The frame survives a cut, and counts towards it.
+    pub(crate) fn around(&self, tokens: &[Token], cut: Option<Truncation>) -> Vec<Token> {
+        let room = cut.map_or(usize::MAX, |cut| cut.count.saturating_sub(self.before.len() + self.after.len()));
+        let lost = tokens.len().saturating_sub(room);
+        let kept =
+            if cut.is_some_and(|cut| cut.keeps_start) { &tokens[..tokens.len() - lost] } else { &tokens[lost..] };
+        [&self.before, kept, &self.after].concat()
+    }
+
     /// What the tokenizer's post-processor puts around a text.
     fn of(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Self> {
         const TEXT: Token = Token::MAX;

@@ -2,15 +2,18 @@
 
 use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::response::sse::Event;
 use futures::future::try_join_all;
-use futures::stream;
+use futures::{StreamExt, stream};
 
 use super::GenerateBody;
+use super::held::Held;
 use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::Service;
 use crate::error::Error;
-use crate::generation::Ending;
+use crate::generation::Generation;
 use crate::http::{Timing, event, event_stream};
+use crate::output::{Ending, Output, Piece};
 
 pub(crate) struct Call<'a> {
     service: &'a Service,
@@ -49,8 +52,9 @@ impl<'a> Call<'a> {
         // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
         let run = async |request| {
             let mut generation = service.generate_one(request).await?;
-            let output = generation.outputs().await?.pop().ok_or(Error::Incomplete)?;
-            Ok::<_, Error>((generation, output))
+            let (Output(pieces), mut held) =
+                (generation.outputs().await?.pop().ok_or(Error::Incomplete)?, Held::default());
+            Ok::<_, Error>((generation, Output(pieces.into_iter().flat_map(|piece| held.settle(piece)).collect())))
         };
         let requests = self.body.into_requests(service, false, self.waits_for_room)?;
         let mut ranked = try_join_all(requests.into_iter().map(run)).await?;
@@ -72,19 +76,35 @@ impl<'a> Call<'a> {
         let (echo, details) = self.extras();
         let request = self.body.into_requests(self.service, true, self.waits_for_room)?.pop();
         let generation = self.service.generate_one(request.ok_or(Error::Incomplete)?).await?;
-        let events = stream::unfold((generation, echo), move |(mut generation, mut text)| async move {
-            let next = match generation.next().await.transpose()? {
-                Err(error) => event(&ErrorBody::of(&error)),
-                Ok(piece) => {
-                    text += &piece.text;
-                    let mut reply = StreamEvent::new(generation.output_tokens, &piece);
-                    reply.generated_text = piece.ending.map(|_| std::mem::take(&mut text));
-                    reply.details = piece.ending.filter(|_| details).map(|it| StreamDetails::new(&generation, it));
-                    event(&reply)
-                }
-            };
-            Some((next, (generation, text)))
-        });
-        Ok(event_stream(&self.timing, events))
+        let stream = Stream { generation, held: Held::default(), text: echo, sent: 0, details };
+        let events = stream::unfold(stream, |mut stream| async { Some((stream::iter(stream.next().await?), stream)) });
+        Ok(event_stream(&self.timing, events.flatten()))
+    }
+}
+
+struct Stream {
+    generation: Generation,
+    held: Held,
+    /// The echo, and the output so far.
+    text: String,
+    sent: usize,
+    details: bool,
+}
+
+impl Stream {
+    async fn next(&mut self) -> Option<Vec<Event>> {
+        Some(match self.generation.next().await.transpose()? {
+            Ok(piece) => self.held.settle(piece).iter().map(|piece| self.event(piece)).collect(),
+            Err(error) => vec![event(&ErrorBody::of(&error))],
+        })
+    }
+
+    fn event(&mut self, piece: &Piece) -> Event {
+        self.text += &piece.text;
+        self.sent += 1;
+        let mut reply = StreamEvent::new(self.sent, piece);
+        reply.generated_text = piece.ending.map(|_| std::mem::take(&mut self.text));
+        reply.details = piece.ending.filter(|_| self.details).map(|it| StreamDetails::new(&self.generation, it));
+        event(&reply)
     }
 }

@@ -1,6 +1,7 @@
 //! Text Generation Inference's own API.
 
 mod call;
+mod held;
 mod parameters;
 mod pipeline;
 mod reply;

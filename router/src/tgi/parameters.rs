@@ -13,6 +13,9 @@ use crate::http::Body;
 use crate::knobs::{Cut, Knobs};
 use crate::request::{Customs, GenerationRequest, Input, Settings};
 
+const OWN_FIELDS: &[&str] =
+    &["best_of", "decoder_input_details", "grammar", "return_full_text", "top_n_tokens", "truncate"];
+
 const CUSTOMS: Customs = Customs {
     frequency_penalty: FrequencyPenalty::PerShare,
     keep_stop: true,
@@ -30,9 +33,11 @@ const CUSTOMS: Customs = Customs {
 pub(crate) struct GenerateBody {
     /// A server with --input-key also takes it under that name.
     pub(super) inputs: String,
-    /// Without it, a decoder samples. With it, a decoder is greedy unless it asks for sampling.
+    /// Where neither these nor the generation config say, a decoder is greedy with this field and samples without it.
     #[serde(default, deserialize_with = "read_later")]
     parameters: Option<Parameters>,
+    /// As among the `parameters`.
+    cache_salt: Option<String>,
     /// Read by `POST /` and `/invocations`.
     pub(super) stream: Option<bool>,
 }
@@ -76,7 +81,7 @@ impl GenerateBody {
     pub(crate) fn read(body: Body, service: &Service) -> Result<Self, Error> {
         let body = body.or_text_under("inputs", service.input_key.as_deref())?;
         let read = |section: Body| {
-            let knobs = section.knobs(&["watermark", "adapter_id"])?;
+            let knobs = section.knobs(OWN_FIELDS)?;
             Ok::<_, Error>(Parameters { knobs, options: section.parse()?, form: section.parse()? })
         };
         Ok(Self { parameters: body.section("parameters")?.map(read).transpose()?, ..body.parse()? })
@@ -100,33 +105,37 @@ impl GenerateBody {
         waits_for_room: bool,
     ) -> Result<Vec<GenerationRequest>, Error> {
         let (sample_by_default, most) = (self.parameters.is_none(), service.most_choices());
-        let Parameters { knobs, options, form } = self.parameters.unwrap_or_default();
-        let between = |share: f32| share > 0.0 && share < 1.0;
-        require("temperature", knobs.temperature, "above 0; leave it out for greedy decoding", |it| it > 0.0)?;
-        require("top_k", knobs.top_k, "above 0", |it| it > 0)?;
-        require("top_p", knobs.top_p, "above 0 and below 1", between)?;
-        require("typical_p", knobs.typical_p, "above 0 and below 1", between)?;
+        let Parameters { mut knobs, options, form } = self.parameters.unwrap_or_default();
+        knobs.cache_salt = knobs.cache_salt.or(self.cache_salt);
+        require("top_p", knobs.top_p, "above 0 and at most 1", |share| share > 0.0)?;
+        require("typical_p", knobs.typical_p, "above 0 and at most 1", |share| share > 0.0)?;
 
         let several = options.best_of.filter(|&count| count > 1);
         // For `best_of`, TGI's client takes even a temperature of 1 as asking for a draw.
         let draws = knobs.shapes_a_draw() || several.is_some() && knobs.temperature.is_some();
-        let sample = if draws { Some(true) } else { knobs.do_sample };
+        let sample = match knobs.temperature {
+            Some(0.0) => Some(false),
+            _ => draws.then_some(true).or(knobs.do_sample),
+        };
         let score_prompt = options.decoder_input_details == Some(true);
         require("decoder_input_details", Some(score_prompt), "false in a stream", |on| !(on && streams))?;
         require("best_of", several, "1 in a stream", |_| !streams)?;
-        require("best_of", several, "1 without sampling", |_| sample == Some(true))?;
+        require("best_of", several, "1 without sampling", |_| {
+            sample.or(service.validator.defaults.knobs.do_sample) == Some(true)
+        })?;
         require("best_of", several, "1 with a `seed`", |_| knobs.seed.is_none())?;
         let count = options.best_of.unwrap_or(1) as usize;
         require("best_of", Some(count), format_args!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
         let mut settings = Settings {
+            max_new_tokens: options.max_new_tokens.or(knobs.length),
             knobs,
             sample,
             sample_by_default,
-            max_new_tokens: options.max_new_tokens,
             truncate: options.truncate,
             keeps_start: false,
             choices: 1,
             top: options.top_n_tokens.unwrap_or(0),
+            logprobs_before_cuts: false,
             score_prompt,
             constraint: form.grammar.map(|grammar| grammar.constraint("grammar")).transpose()?.flatten(),
             customs: Customs { waits_for_room, ..CUSTOMS },

@@ -9,8 +9,9 @@ use utoipa::openapi::{self, RefOr};
 use utoipa::{IntoResponses, ToSchema};
 
 use crate::error::Error;
-use crate::generation::{Ending, Generation, Output, Piece, Word};
+use crate::generation::Generation;
 use crate::http::{refusal, refusals};
+use crate::output::{Ending, Output, Piece, Word};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Generated {

@@ -18,6 +18,8 @@ use crate::validation::Tokenized;
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct TokenizeBody {
     inputs: String,
+    /// With false, the tokenizer adds no BOS or EOS.
+    add_special_tokens: Option<bool>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -54,8 +56,9 @@ pub(crate) async fn tokenize(
     State(service): State<Arc<Service>>,
     body: Body,
 ) -> Result<Json<Vec<PlacedToken>>, Refusal> {
-    let TokenizeBody { inputs } = body.or_text_under("inputs", service.input_key.as_deref())?.parse()?;
-    Ok(Json(placed(&service.tokenize(Input::Text(inputs), "inputs").await?)))
+    let TokenizeBody { inputs, add_special_tokens } =
+        body.or_text_under("inputs", service.input_key.as_deref())?.parse()?;
+    Ok(Json(placed(&service.tokenize(Input::Text(inputs), "inputs", add_special_tokens).await?)))
 }
 
 /// Write a chat out with the model's template, and tokenize it.
@@ -67,8 +70,8 @@ pub(crate) async fn chat_tokenize(
     State(service): State<Arc<Service>>,
     body: Body,
 ) -> Result<Json<ChatTokens>, Refusal> {
-    let chat = ChatBody::read(&body)?.into_chat()?;
+    let (chat, add_special_tokens) = ChatBody::read(&body)?.into_prompt()?;
     drop(body);
-    let tokenized = service.tokenize(Input::Chat(chat), "messages").await?;
+    let tokenized = service.tokenize(Input::Chat(chat), "messages", add_special_tokens).await?;
     Ok(Json(ChatTokens { tokenize_response: placed(&tokenized), templated_text: tokenized.text }))
 }

@@ -14,18 +14,11 @@ pub(super) struct Plan {
     sample: bool,
 }
 
-impl Plan {
-    pub(super) fn ignores_end(&self) -> bool {
-        self.knobs.ignore_eos == Some(true)
-    }
-}
-
 impl Validator {
     pub(super) fn check_model_tokens(&self) -> Result<(), Error> {
         let (defaults, rows) = (&self.defaults, self.model.output_vocabulary);
         within("decoder_start_token_id", &defaults.start_token, rows)?;
-        within("bad_words_ids` or `suppress_tokens", defaults.banned.iter().flatten(), rows)?;
-        within("begin_suppress_tokens", &defaults.banned_at_first, rows)
+        within("bad_words_ids` or `sequence_bias", defaults.sequence_bias.iter().flat_map(|(run, _)| run), rows)
     }
 
     pub(super) fn check_knobs(&self, knobs: &Knobs) -> Result<(), Error> {
@@ -59,8 +52,8 @@ impl Validator {
             knobs = Knobs { min_length, min_new_tokens, no_repeat_ngram_size, ..knobs };
         }
         // What a request asks for, a draw or beams, turns off the other where that is only a default.
-        let by_default =
-            defaults.start_token.map_or(settings.sample_by_default, |_| defaults.knobs.do_sample == Some(true));
+        let is_routes_choice = defaults.start_token.is_none() && defaults.knobs.num_beams.is_none_or(|it| it == 1);
+        let by_default = defaults.knobs.do_sample.unwrap_or(is_routes_choice && settings.sample_by_default);
         let sample = settings.sample.unwrap_or(by_default && asked_beams.is_none_or(|beams| beams == 1));
         let sample = sample && knobs.temperature != Some(0.0);
         if settings.sample == Some(true) {
@@ -95,6 +88,21 @@ impl Validator {
         Ok(Plan { search, knobs, sample })
     }
 
+    /// The tokens that end an output: the model's or those in their place, and the request's stop tokens.
+    pub(super) fn end_tokens(&self, knobs: &Knobs) -> Result<Vec<Token>, Error> {
+        let (own, stops) = (knobs.eos_token_id.clone().map(|it| OneOrMany::list(Some(it))), &knobs.stop_token_ids);
+        for (field, tokens) in [("eos_token_id", &own), ("stop_token_ids", stops)] {
+            let most = self.limits.stop_sequences;
+            require(field, tokens.as_ref().map(Vec::len), format_args!("at most {most} tokens"), |it| it <= most)?;
+            within(field, tokens.iter().flatten(), self.model.output_vocabulary)?;
+        }
+        let ends = own.as_ref().unwrap_or(&self.defaults.end_tokens).iter().filter(|_| knobs.ignore_eos != Some(true));
+        let mut all: Vec<Token> = ends.chain(stops.iter().flatten()).copied().collect();
+        all.sort_unstable();
+        all.dedup();
+        Ok(all)
+    }
+
     /// For a decoder that starts from `prompt` tokens and may add `length`.
     pub(super) fn decoding(
         &self,
@@ -109,16 +117,20 @@ impl Validator {
         let last = OneOrMany::list(knobs.forced_eos_token_id).into_iter().min().map(|token| (length - 1, token));
         let shortest = knobs.min_new_tokens.unwrap_or(knobs.min_length.unwrap_or(0).saturating_sub(prompt));
         let producible = |token: &&Token| (**token as usize) < self.model.output_vocabulary;
-        let ends = defaults.end_tokens.iter().filter(producible).map(|&token| (token, shortest));
-        let beginnings = defaults.banned_at_first.iter().map(|&token| (token, 1 + usize::from(first.is_some())));
+        // A least length also holds off the end tokens that `ignore_eos` would pass over.
+        let ends = self.end_tokens(&Knobs { ignore_eos: None, ..settings.knobs.clone() })?;
+        let ends = ends.iter().filter(producible).map(|&token| (token, shortest));
+        let opening = 1 + usize::from(first.is_some());
+        let beginnings = defaults.suppressed_at_first.iter().filter(producible).map(|&token| (token, opening));
+        let always = defaults.suppressed.iter().filter(producible).map(|&token| (token, usize::MAX));
         Ok(Decoding {
             logit_bias: self.logit_bias(knobs.logit_bias)?,
+            sequence_bias: defaults.sequence_bias.clone(),
             repetition_penalty: knobs.repetition_penalty.filter(|&it| it != 1.0),
             frequency_penalty: knobs.frequency_penalty.filter(|&it| it != 0.0).map(settings.customs.frequency_penalty),
             presence_penalty: knobs.presence_penalty.filter(|&it| it != 0.0),
             no_repeat_ngram: knobs.no_repeat_ngram_size.filter(|&size| size > 0),
-            banned: defaults.banned.clone(),
-            postponed: ends.chain(beginnings).filter(|&(_, until)| until > 0).collect(),
+            postponed: ends.chain(beginnings).chain(always).filter(|&(_, until)| until > 0).collect(),
             forced: first.into_iter().chain(last).collect(),
             renormalize: defaults.renormalize,
             sampling: sample.then(|| Sampling {
@@ -129,6 +141,7 @@ impl Validator {
                 top_p: knobs.top_p.filter(|&it| it < 1.0),
                 min_p: knobs.min_p.filter(|&it| it > 0.0),
                 typical_p: knobs.typical_p.filter(|&it| it < 1.0),
+                logprobs_before_cuts: settings.logprobs_before_cuts,
             }),
             top: settings.top,
         })

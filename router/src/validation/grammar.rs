@@ -24,6 +24,12 @@ impl Validator {
         let conflicts = [
             ("ignore_eos", knobs.ignore_eos == Some(true)),
             ("min_new_tokens", knobs.min_new_tokens.is_some_and(|count| count > 0)),
+            (
+                "eos_token_id",
+                knobs.eos_token_id.is_some()
+                    && !self.defaults.end_tokens.iter().all(|it| request.end_tokens.contains(it)),
+            ),
+            ("min_tokens", knobs.min_tokens.is_some_and(|count| count > 0)),
             ("min_length", knobs.min_length.is_some_and(|count| count > 1)),
             ("forced_bos_token_id", first.is_some_and(has_text)),
         ];

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::grammar::Constraint;
 use crate::knobs::Knobs;
 use crate::request::{Input, Settings};
-use crate::text::{Frame, Prompt, Spanned};
+use crate::text::{Frame, Prompt, Spanned, Truncation};
 
 /// An input as the model would read it.
 pub(crate) struct Tokenized {
@@ -19,20 +19,19 @@ pub(crate) struct Tokenized {
 
 /// An input, with a chat written out.
 pub(super) enum Written {
-    Text(String),
-    Tokens(Vec<Token>),
-    /// A template writes its own BOS, and the frame would add a second. A chat without one `is_framed`.
-    Chat {
+    /// It `is_framed` if the tokenizer is to put its special tokens around it. A template writes its own BOS.
+    Text {
         prompt: Prompt,
         is_framed: bool,
-        continues: bool,
+        context: Context,
     },
+    Tokens(Vec<Token>),
 }
 
 impl Written {
     pub(super) fn framed_text(&self) -> Option<&str> {
         match self {
-            Self::Text(text) | Self::Chat { prompt: Prompt { text, .. }, is_framed: true, .. } => Some(text),
+            Self::Text { prompt, is_framed: true, .. } => Some(&prompt.text),
             _ => None,
         }
     }
@@ -40,8 +39,7 @@ impl Written {
     /// For a decoder.
     pub(super) fn context(&self) -> Context {
         match self {
-            Self::Chat { continues: false, .. } => Context::Nothing,
-            Self::Chat { .. } | Self::Text(_) => Context::Text,
+            Self::Text { context, .. } => *context,
             Self::Tokens(_) => Context::Tokens,
         }
     }
@@ -53,27 +51,34 @@ impl Validator {
         &self,
         input: Input,
         constraint: Option<&Constraint>,
+        add_special_tokens: Option<bool>,
     ) -> Result<(Written, Option<Reader>, Option<Constraint>), Error> {
         Ok(match input {
-            Input::Text(text) => (Written::Text(text), None, constraint.cloned()),
+            Input::Text(text) => {
+                let is_framed = add_special_tokens != Some(false);
+                (Written::Text { prompt: text.into(), is_framed, context: Context::Text }, None, constraint.cloned())
+            }
             Input::Tokens(tokens) => (Written::Tokens(tokens), None, constraint.cloned()),
             Input::Chat(chat) => {
                 let Prepared { prompt, continues, constraint, reader } =
                     chat.prepare(&self.template, &self.tokenizer, self.defaults.start_token.is_some(), constraint)?;
-                (Written::Chat { prompt, is_framed: self.template.is_absent(), continues }, Some(reader), constraint)
+                let is_framed = add_special_tokens.unwrap_or(self.template.is_absent());
+                let context = if continues { Context::Text } else { Context::Nothing };
+                (Written::Text { prompt, is_framed, context }, Some(reader), constraint)
             }
         })
     }
 
     /// It belongs on a thread that may block. `field` is where the request has the input.
-    pub(crate) fn tokenize(&self, input: Input, field: &str) -> Result<Tokenized, Error> {
-        let (input, ..) = self.written(input, None)?;
+    pub(crate) fn tokenize(
+        &self,
+        input: Input,
+        field: &str,
+        add_special_tokens: Option<bool>,
+    ) -> Result<Tokenized, Error> {
+        let (input, ..) = self.written(input, None, add_special_tokens)?;
         let frame = input.framed_text().map(|text| self.direction(&Knobs::default(), Some(text))).transpose()?;
-        let prompt = match input {
-            Written::Text(text) => text.into(),
-            Written::Chat { prompt, .. } => prompt,
-            Written::Tokens(_) => return Err(Error::invalid(field, "must be text")),
-        };
+        let Written::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
         let tokens = self.tokenizer.encode_spanned(&prompt, &frame.map(|it| it.frame).unwrap_or_default());
         Ok(Tokenized { tokens: tokens.map_err(|error| untokenizable(field, &error))?, text: prompt.text })
     }
@@ -85,7 +90,7 @@ impl Validator {
             reason: format!("`{field}` must have at most {limit} tokens. Given: {given}"),
         };
         let failed = |error: tokenizers::Error| untokenizable(field, &error);
-        if let Written::Text(text) | Written::Chat { prompt: Prompt { text, .. }, .. } = &input {
+        if let Written::Text { prompt: Prompt { text, .. }, .. } = &input {
             if text.is_empty() {
                 return Err(Error::invalid(field, "cannot be empty"));
             }
@@ -95,16 +100,14 @@ impl Validator {
                 return Err(too_long(format!("more than {count}")));
             }
         }
+        let cut = settings.truncate.map(|count| Truncation { count, keeps_start: settings.keeps_start });
         let tokens = match input {
-            Written::Text(text) => match settings.truncate {
-                Some(count) if settings.keeps_start => self.tokenizer.encode_first(&text, frame, count),
-                keep_last => self.tokenizer.encode(&text, frame, keep_last),
-            },
-            Written::Tokens(tokens) => Ok(tokens),
-            Written::Chat { prompt, is_framed: true, .. } => self.tokenizer.encode_prompt(&prompt, frame),
-            Written::Chat { prompt, .. } => self.tokenizer.encode_prompt(&prompt, &Frame::default()),
+            Written::Text { prompt, is_framed: true, .. } => {
+                self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?
+            }
+            Written::Text { prompt, .. } => self.tokenizer.encode(&prompt, &Frame::default(), cut).map_err(failed)?,
+            Written::Tokens(tokens) => Frame::default().around(&tokens, cut),
         };
-        let tokens = tokens.map_err(failed)?;
         if tokens.is_empty() {
             return Err(Error::invalid(field, "cannot be empty"));
         }

@@ -15,9 +15,13 @@ pub(crate) use self::input::{Tokenized, untokenizable};
 use crate::chat::Reader;
 use crate::error::{Error, require};
 use crate::grammar::Constraint;
-use crate::knobs::{Knobs, OneOrMany};
+use crate::knobs::Knobs;
 use crate::request::{Input, Settings};
-use crate::{BatchLimits, ChatTemplate, Defaults, Tokenizer};
+use crate::text::CleanUp;
+use crate::{BatchLimits, ChatTemplate, Defaults, Tokenizer, defaults};
+
+/// In characters, as in vLLM.
+const LONGEST_SALT: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct RequestLimits {
@@ -50,7 +54,7 @@ pub struct Validator {
 
 pub(crate) struct Validated {
     pub(crate) request: Request,
-    pub(crate) stops: Vec<String>,
+    pub(crate) text: TextOptions,
     pub(crate) context: Context,
     /// The request's own, or what a chat makes of that and its tools.
     pub(crate) constraint: Option<Constraint>,
@@ -58,6 +62,20 @@ pub(crate) struct Validated {
     pub(crate) reader: Option<Reader>,
     /// Whether its length is 0. The engine ends a prompt with a token all the same.
     pub(crate) is_mute: bool,
+}
+
+/// How the output's tokens become its text.
+#[derive(Default)]
+pub(crate) struct TextOptions {
+    pub(crate) stops: Vec<String>,
+    /// Whether the text ends with its stop string or stop token, or before it.
+    pub(crate) keep_stop: bool,
+    /// No stop string counts within the first so many tokens.
+    pub(crate) min_tokens: usize,
+    /// The end tokens that are left out of the text.
+    pub(crate) unwritten: Vec<Token>,
+    pub(crate) skip_special_tokens: bool,
+    pub(crate) clean_up: CleanUp,
 }
 
 /// What the output's text goes on from.
@@ -71,11 +89,11 @@ pub(crate) enum Context {
 
 impl Validator {
     /// Checks the model's own defaults, so that their faults are not blamed on each request.
-    pub fn check_defaults(&self, file: &str) -> Result<(), LoadError> {
+    pub fn check_defaults(&self) -> Result<(), LoadError> {
         self.check_model_tokens()
             .and_then(|()| self.check_knobs(&self.defaults.knobs))
             .and_then(|()| self.check_default_languages())
-            .map_err(|error| LoadError::new(format!("in {file}, {error}"), "Correct or remove the field."))
+            .map_err(|error| defaults::invalid(&self.defaults.origin, error))
     }
 
     fn check_default_languages(&self) -> Result<(), Error> {
@@ -95,33 +113,66 @@ impl Validator {
         require(customs.top_field, Some(settings.top), format_args!("at most {}", limits.top_tokens), |top| {
             top <= limits.top_tokens
         })?;
-        let mut stops = OneOrMany::list(settings.knobs.stop.clone());
-        stops.retain(|stop| !stop.is_empty());
-        let most = limits.stop_sequences;
-        require("stop", Some(stops.len()), format_args!("at most {most} strings"), |count| count <= most)?;
+        let (knobs, cache_salt) = (&settings.knobs, settings.knobs.cache_salt.clone());
+        let salt_length = cache_salt.as_ref().map(|salt| salt.chars().count());
+        require("cache_salt", salt_length, format_args!("1 to {LONGEST_SALT} characters"), |length| {
+            (1..=LONGEST_SALT).contains(&length)
+        })?;
 
-        let (input, reader, constraint) = self.written(input, settings.constraint.as_ref())?;
+        let (input, reader, constraint) =
+            self.written(input, settings.constraint.as_ref(), knobs.add_special_tokens)?;
         let context = if self.defaults.start_token.is_some() { Context::Nothing } else { input.context() };
-        let direction = self.direction(&settings.knobs, input.framed_text())?;
+        let direction = self.direction(knobs, input.framed_text())?;
         let mut directed = Settings { constraint, ..settings.clone() };
         directed.knobs.forced_bos_token_id = direction.first_token;
         let plan = self.plan(&directed)?;
+        let end_tokens = self.end_tokens(knobs)?;
+        let text = self.text_options(&directed, &end_tokens)?;
         let tokens = self.tokens(input, &direction.frame, settings)?;
         let (source, prompt) = match direction.start_token {
             Some(start) => (tokens, vec![start]),
             None => (Vec::new(), tokens),
         };
-        let max_new_tokens = self.length(settings, &plan, source.len(), prompt.len())?;
-        let end_tokens = if plan.ignores_end() { Vec::new() } else { self.defaults.end_tokens.clone() };
-        let search = plan.search;
+        let longest = self.length(settings, &plan, source.len(), prompt.len())?;
+        let wanted = settings.max_new_tokens.or(self.defaults.length(reader.is_some()));
+        let (search, max_new_tokens) = (plan.search, wanted.unwrap_or(longest).clamp(1, longest));
         let decoding = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
         let score_prompt = settings.score_prompt;
-        let request = Request { source, prompt, max_new_tokens, end_tokens, decoding, search, score_prompt };
+        let request =
+            Request { source, prompt, max_new_tokens, end_tokens, decoding, search, score_prompt, cache_salt };
         let is_mute = settings.max_new_tokens == Some(0);
-        Ok(Validated { request, stops, context, constraint: directed.constraint, reader, is_mute })
+        Ok(Validated { request, text, context, constraint: directed.constraint, reader, is_mute })
     }
 
-    /// How many tokens the output may have.
+    fn text_options(
+        &self,
+        Settings { knobs, customs, constraint, .. }: &Settings,
+        end_tokens: &[Token],
+    ) -> Result<TextOptions, Error> {
+        let (defaults, most) = (&self.defaults.knobs, self.limits.stop_sequences);
+        let asked = knobs.stops();
+        require("stop", asked.as_ref().map(Vec::len), format_args!("at most {most} strings"), |count| count <= most)?;
+        let keep_stop = knobs.include_stop_str_in_output.unwrap_or(customs.keep_stop);
+        let skip_special_tokens = knobs.skip_special_tokens != Some(false);
+        // TGI keeps its stop strings by default, but not its end token.
+        let is_written = |token: &Token| match self.tokenizer.is_special(*token) {
+            true => knobs.include_stop_str_in_output == Some(true) && !skip_special_tokens,
+            false => keep_stop && knobs.stop_token_ids.as_ref().is_some_and(|stops| stops.contains(token)),
+        };
+        let clean_up = knobs.clean_up_tokenization_spaces.or(defaults.clean_up_tokenization_spaces);
+        Ok(TextOptions {
+            // Clients fill the field with an empty list, which says nothing against the model's own.
+            stops: asked.filter(|stops| !stops.is_empty()).or_else(|| defaults.stops()).unwrap_or_default(),
+            keep_stop,
+            min_tokens: knobs.min_tokens.unwrap_or(0),
+            unwritten: end_tokens.iter().copied().filter(|token| !is_written(token)).collect(),
+            skip_special_tokens,
+            // A grammar has settled every space.
+            clean_up: constraint.as_ref().map_or_else(|| self.tokenizer.clean_up(clean_up), |_| CleanUp::default()),
+        })
+    }
+
+    /// The most tokens that the output has room for, unless the request asks for more.
     fn length(&self, settings: &Settings, plan: &Plan, source: usize, prompt: usize) -> Result<usize, Error> {
         let (customs, total) = (&settings.customs, self.limits.total_tokens);
         let (field, input) = (customs.length_field, customs.input_field);
@@ -149,8 +200,7 @@ impl Validator {
                 source.max(prompt)
             )
         } else {
-            let wanted = settings.max_new_tokens.or(self.defaults.max_new_tokens).unwrap_or(usize::MAX);
-            return Ok(wanted.clamp(1, room.min(pooled)));
+            return Ok(room.min(pooled));
         };
         Err(Error::TooLong { field, reason })
     }

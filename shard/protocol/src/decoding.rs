@@ -8,6 +8,8 @@ use crate::Token;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Decoding {
     pub logit_bias: Vec<(Token, f32)>,
+    /// Added to the last token of a run where the sequence ends with the others. Negative infinity bans the run.
+    pub sequence_bias: Vec<(Vec<Token>, f32)>,
     /// Covers the prompt and the output; of an encoder-decoder, the decoder's side alone.
     pub repetition_penalty: Option<f32>,
     pub frequency_penalty: Option<FrequencyPenalty>,
@@ -15,8 +17,6 @@ pub struct Decoding {
     pub presence_penalty: Option<f32>,
     /// No run of this many tokens may occur twice.
     pub no_repeat_ngram: Option<usize>,
-    /// Runs of tokens that may not be completed.
-    pub banned: Vec<Vec<Token>>,
     /// Tokens that are banned while the output is shorter than the count beside them.
     pub postponed: Vec<(Token, usize)>,
     /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
@@ -44,4 +44,6 @@ pub struct Sampling {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub typical_p: Option<f32>,
+    /// Whether logprobs are taken before the four cuts above, which would leave few tokens to report.
+    pub logprobs_before_cuts: bool,
 }

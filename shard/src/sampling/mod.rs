@@ -113,8 +113,8 @@ impl History {
         let choice = self.edited(position, to);
         match self.decoding.sampling {
             None => choice.picks.extend(wanted.map(|_| Pick::Best)),
-            Some(Sampling { seed, temperature, top_k, top_p, min_p, typical_p }) => {
-                choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p });
+            Some(Sampling { seed, temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts }) => {
+                choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts });
                 choice.picks.extend(wanted.map(|index| Pick::Draw(draw(seed, index, position - self.prompt_len))));
             }
         }
@@ -134,6 +134,9 @@ impl History {
         let (decoding, tokens, choice) = (&*self.decoding, &self.tokens[..position], to.add(self.decoding.top));
         let (edits, uses) = (&mut choice.edits, || self.uses.iter().flat_map(Uses::iter));
         edits.extend(decoding.logit_bias.iter().map(|&(token, bias)| (token, Edit::Add(bias))));
+        let runs = decoding.sequence_bias.iter().filter_map(|(run, bias)| Some((run.split_last()?, *bias)));
+        let begun = runs.filter(|((_, start), _)| tokens.ends_with(start));
+        edits.extend(begun.map(|((&last, _), bias)| (last, Edit::Add(bias))));
         if let Some(penalty) = decoding.repetition_penalty {
             edits.extend(uses().map(|it| (it.token, Edit::Penalize(penalty))));
         }
@@ -155,8 +158,6 @@ impl History {
             edits.extend(uses().map(|it| (it.token, BAN)));
         }
         edits.extend(self.followers.iter().flat_map(|followers| followers.of(tokens)).map(|token| (token, BAN)));
-        let runs = decoding.banned.iter().filter_map(|run| run.split_last());
-        edits.extend(runs.filter(|(_, start)| tokens.ends_with(start)).map(|(&last, _)| (last, BAN)));
         let too_early = decoding.postponed.iter().filter(|(_, until)| position - self.prompt_len < *until);
         edits.extend(too_early.map(|&(token, _)| (token, BAN)));
         choice
@@ -227,8 +228,8 @@ mod tests {
     fn a_token_is_banned_only_where_it_would_complete_a_banned_run() {
         assert_eq!(edits(Decoding { no_repeat_ngram: Some(2), ..Decoding::default() }), "[(2, Add(-inf))]");
         assert_eq!(edits(Decoding { no_repeat_ngram: Some(3), ..Decoding::default() }), "[]");
-        let banned = vec![vec![7], vec![3, 1, 8], vec![2, 9]];
-        assert_eq!(edits(Decoding { banned, ..Decoding::default() }), "[(7, Add(-inf)), (8, Add(-inf))]");
+        let sequence_bias = vec![(vec![7], f32::NEG_INFINITY), (vec![3, 1, 8], 2.0), (vec![2, 9], 1.0)];
+        assert_eq!(edits(Decoding { sequence_bias, ..Decoding::default() }), "[(7, Add(-inf)), (8, Add(2.0))]");
         assert_eq!(edits(Decoding { postponed: vec![(5, 3), (6, 4)], ..Decoding::default() }), "[(6, Add(-inf))]");
     }
 

@@ -63,6 +63,7 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         decoding: Arc::default(),
         search: Search::Choices(1),
         score_prompt: false,
+        cache_salt: None,
     }
 }
 

@@ -20,6 +20,7 @@ fn random_request(rng: &mut StdRng, limits: &Limits, has_encoder: bool) -> Optio
         end_tokens: if rng.random_bool(0.5) { vec![END] } else { Vec::new() },
         search: *searches.choose(rng).unwrap(),
         score_prompt: rng.random_bool(0.2),
+        cache_salt: None,
         ..request(&text(rng, if has_encoder { 2 } else { 22 }), rng.random_range(1..30))
     };
     if limits.speculation.tokens > 0 && rng.random_bool(0.6) {

@@ -9,7 +9,7 @@ use super::tagged::{Heard, Tagged};
 use super::{Offered, Until, say};
 use crate::chat::Part;
 use crate::chat::form::{ARGS, CALL_END, CALL_ID, Form};
-use crate::generation::Ending;
+use crate::output::Ending;
 
 /// Room for a name, an id and their markers.
 const LONGEST_HEAD: usize = 256;

@@ -17,7 +17,7 @@ pub use self::probe::read_reply;
 use self::seeker::Seeker;
 use super::form::Form;
 use super::{Part, THINK, THINK_END};
-use crate::generation::Ending;
+use crate::output::Ending;
 
 /// The tools that may be called, by their names, each with the `properties` of its schema.
 type Offered = HashMap<String, serde_json::Value>;

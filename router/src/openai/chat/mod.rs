@@ -15,7 +15,6 @@ use utoipa::ToSchema;
 
 use self::message::ChatMessage;
 use self::reply::{ChatChoice, Chunker};
-pub(super) use self::reply::{LogprobWriter, TokenLogprob};
 use self::tools::ToolOptions;
 use super::Options;
 use super::reply::{Refusal, Reply, Stamp, Streaming, Usage};
@@ -27,8 +26,7 @@ use crate::http::{Body, Timing};
 use crate::knobs::Knobs;
 use crate::request::{GenerationRequest, Input};
 
-/// Not `prediction` or `store`, which change no reply.
-const UNSUPPORTED: &[&str] = &["audio", "functions", "guided_grammar", "moderation", "web_search_options"];
+const OWN_FIELDS: &[&str] = &["add_generation_prompt", "continue_final_message", "documents", "tools", "top_logprobs"];
 
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct ChatBody {
@@ -44,8 +42,15 @@ pub(crate) struct ChatBody {
 
 #[derive(Deserialize, ToSchema)]
 struct ChatOptions {
-    /// A last message from the assistant is continued.
+    /// A last message from the assistant is continued, unless one of the next two fields is given.
     messages: Vec<ChatMessage>,
+    /// Whether the template begins a new turn for the assistant.
+    add_generation_prompt: Option<bool>,
+    /// Whether the model goes on with the last message, whatever its role.
+    continue_final_message: Option<bool>,
+    /// A variable for the chat template.
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<Vec<Value>>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
     /// More variables for the chat template.
@@ -59,12 +64,13 @@ struct ChatOptions {
 
 impl ChatBody {
     pub(crate) fn read(body: &Body) -> Result<Self, Error> {
-        Ok(Self { own: body.parse()?, tools: body.parse()?, options: body.parse()?, knobs: body.knobs(UNSUPPORTED)? })
+        let knobs = body.knobs(&[super::OWN_FIELDS, OWN_FIELDS].concat())?;
+        Ok(Self { own: body.parse()?, tools: body.parse()?, options: body.parse()?, knobs })
     }
 
-    /// Without the settings for its reply.
-    pub(crate) fn into_chat(self) -> Result<Chat, Error> {
-        self.own.into_chat(self.tools)
+    /// All that decides the prompt's tokens: the chat, and `add_special_tokens`.
+    pub(crate) fn into_prompt(self) -> Result<(Chat, Option<bool>), Error> {
+        Ok((self.own.into_chat(self.tools)?, self.knobs.add_special_tokens))
     }
 }
 
@@ -75,8 +81,17 @@ impl ChatOptions {
         }
         require("messages", Some(self.messages.len()), "at least 1 message", |count| count > 0)?;
         let messages = self.messages.into_iter().enumerate().map(|(index, message)| message.into_message(index));
-        let variables = self.chat_template_kwargs.unwrap_or_default();
-        let mut chat = Chat { messages: messages.collect::<Result<_, _>>()?, variables, ..Chat::default() };
+        if self.continue_final_message == Some(true) && self.add_generation_prompt == Some(true) {
+            return Err(Error::invalid("continue_final_message", "cannot be combined with `add_generation_prompt`"));
+        }
+        let continues = self.continue_final_message.or(self.add_generation_prompt.map(|_| false));
+        let mut variables = Map::from_iter(self.documents.map(|documents| ("documents".into(), documents.into())));
+        variables.extend(self.add_generation_prompt.map(|adds| ("add_generation_prompt".into(), adds.into())));
+        variables.extend(self.chat_template_kwargs.unwrap_or_default());
+        let mut chat = Chat { messages: messages.collect::<Result<_, _>>()?, continues, variables, ..Chat::default() };
+        if continues == Some(true) && chat.messages.last().is_some_and(|last| !last.tool_calls.is_empty()) {
+            return Err(Error::invalid("continue_final_message", "cannot continue a message that has `tool_calls`"));
+        }
         if let Some(effort) = self.reasoning_effort {
             chat.set_effort(&effort);
         }
@@ -100,7 +115,8 @@ pub(crate) async fn answer(service: &Service, body: Body, waits_for_room: bool) 
     let ChatBody { own, tools, options, knobs } = ChatBody::read(&body)?;
     drop(body);
     let top = own.top_logprobs.unwrap_or(0);
-    let logprobs = own.logprobs.unwrap_or(top > 0).then(|| LogprobWriter(service.validator.tokenizer.clone()));
+    let top = own.logprobs.unwrap_or(top > 0).then_some(top);
+    let logprobs = top.map(|top| options.logprob_writer(service, top));
     let chat = own.into_chat(tools)?;
     let (timing, has_tools) = (Timing::start(service, chat.characters()), !chat.tools.is_empty());
 

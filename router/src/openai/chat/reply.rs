@@ -1,15 +1,14 @@
 //! The choices of a reply, whole or as a stream's chunks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::Tokenizer;
 use crate::chat::Part;
-use crate::generation::{Output, Piece, Word};
+use crate::openai::logprobs::{LogprobWriter, TokenLogprob};
 use crate::openai::reply::FinishReason;
+use crate::output::{Output, Piece};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ChatChoice {
@@ -92,7 +91,7 @@ impl ChatChoice {
         if turn.tool_calls.is_empty() {
             turn.content.get_or_insert_default();
         }
-        let logprobs = logprobs.map(|writer| writer.write(&output.0));
+        let logprobs = logprobs.map(|writer| ChatLogprobs::of(&output.0, writer));
         Self { index, said: Said::Message(turn), logprobs, finish_reason: output.ending().map(Into::into) }
     }
 }
@@ -112,7 +111,7 @@ impl Chunker {
     }
 
     pub(super) fn chunk(&mut self, piece: Piece) -> ChatChoice {
-        let logprobs = self.logprobs.as_ref().map(|writer| writer.write(std::slice::from_ref(&piece)));
+        let logprobs = self.logprobs.as_ref().map(|writer| ChatLogprobs::of(std::slice::from_ref(&piece), writer));
         let mut turn = Turn::of(piece.parts, !self.calls.contains_key(&piece.choice));
         let calls = self.calls.entry(piece.choice).or_default();
         for call in &mut turn.tool_calls {
@@ -138,31 +137,8 @@ struct ChatLogprobs {
     content: Vec<TokenLogprob>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub(crate) struct TokenLogprob {
-    token: String,
-    logprob: f32,
-    /// They may be a part of a character. A special token has none.
-    pub(crate) bytes: Vec<u8>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(no_recursion)]
-    top_logprobs: Option<Vec<TokenLogprob>>,
-}
-
-pub(crate) struct LogprobWriter(pub(crate) Arc<Tokenizer>);
-
-impl LogprobWriter {
-    fn write(&self, pieces: &[Piece]) -> ChatLogprobs {
-        ChatLogprobs { content: pieces.iter().map(|piece| self.entry(piece)).collect() }
-    }
-
-    pub(crate) fn entry(&self, piece: &Piece) -> TokenLogprob {
-        let entry = |word: &Word, top_logprobs| TokenLogprob {
-            token: word.text.clone(),
-            logprob: word.logprob,
-            bytes: word.bytes(&self.0),
-            top_logprobs,
-        };
-        entry(&piece.word, Some(piece.top.iter().map(|it| entry(it, None)).collect()))
+impl ChatLogprobs {
+    fn of(pieces: &[Piece], writer: &LogprobWriter) -> Self {
+        Self { content: pieces.iter().map(|piece| writer.entry(piece)).collect() }
     }
 }

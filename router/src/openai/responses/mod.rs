@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 use self::reply::{Numbered, Reply};
 use self::request::{Prompt, ResponsesBody};
 use self::writer::Writer;
-use super::chat::LogprobWriter;
+use super::logprobs::LogprobWriter;
 use super::{ErrorBody, Refusal};
 use crate::Service;
 use crate::error::Error;
@@ -36,9 +36,9 @@ pub(crate) async fn respond(State(service): State<Arc<Service>>, body: Body) -> 
     let ResponsesBody { prompt, options, knobs } = ResponsesBody::read(&body)?;
     let reply = Reply::new(service.name_for(options.model.as_deref()), body.parse()?);
     drop(body);
-    let writer =
-        Writer::new(reply, options.wants_logprobs().then(|| LogprobWriter(service.validator.tokenizer.clone())));
     let (settings, chat) = (options.settings(knobs)?, prompt.into_chat()?);
+    let writer =
+        Writer::new(reply, options.wants_logprobs().then(|| LogprobWriter::new(&service, settings.top, false)));
     let timing = Timing::start(&service, chat.characters());
     let generation = service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await;
     let generation = generation.map_err(|error| error.renaming("messages", "input"))?;
@@ -60,7 +60,7 @@ pub(crate) struct TokenCount {
 pub(crate) async fn input_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Refusal> {
     let chat = Prompt::read(&body)?.into_chat()?;
     drop(body);
-    let tokenized = service.tokenize(Input::Chat(chat), "input").await;
+    let tokenized = service.tokenize(Input::Chat(chat), "input", None).await;
     let input_tokens = tokenized.map_err(|error| error.renaming("messages", "input"))?.tokens.len();
     Ok(Json(TokenCount { object: "response.input_tokens", input_tokens }))
 }

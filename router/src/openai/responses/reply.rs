@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::request::{Reasoning, Tool, ToolChoice};
 use crate::generation::Generation;
 use crate::http::{TextOr, fresh_id};
-use crate::openai::chat::TokenLogprob;
+use crate::openai::logprobs::TokenLogprob;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Response)]

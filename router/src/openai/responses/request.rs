@@ -11,7 +11,7 @@ use crate::chat::{self, Chat};
 use crate::error::Error;
 use crate::grammar::Format;
 use crate::http::{Body, TextOr};
-use crate::knobs::{Knobs, OPENAI_FORMATS};
+use crate::knobs::Knobs;
 use crate::request::Settings;
 
 /// The fields that need something to be kept between requests.
@@ -108,7 +108,7 @@ pub(super) enum ToolChoice {
 impl ResponsesBody {
     pub(super) fn read(body: &Body) -> Result<Self, Error> {
         let prompt = Prompt::read(body)?;
-        let knobs = body.knobs(&[&["context_management", "moderation"], OPENAI_FORMATS].concat())?;
+        let knobs = body.knobs(&["tools", "top_logprobs"])?;
         Ok(Self { prompt, options: body.parse()?, knobs })
     }
 }
@@ -141,6 +141,7 @@ impl Prompt {
             tool_choice,
             single_call: self.parallel_tool_calls == Some(false),
             variables: self.chat_template_kwargs.unwrap_or_default(),
+            continues: None,
         };
         if let Some(effort) = self.reasoning.and_then(|reasoning| reasoning.effort) {
             chat.set_effort(&effort);
@@ -173,7 +174,8 @@ impl Options {
     pub(super) fn settings(&self, knobs: Knobs) -> Result<Settings, Error> {
         let format = self.text.as_ref().and_then(|text| text.format.as_ref());
         Ok(Settings {
-            max_new_tokens: self.max_output_tokens,
+            max_new_tokens: self.max_output_tokens.or(knobs.length),
+            logprobs_before_cuts: self.wants_logprobs(),
             top: self.top_logprobs.unwrap_or(0),
             constraint: format.map(|format| format.constraint("text.format")).transpose()?.flatten(),
             ..Settings::new(knobs, "input", "max_output_tokens")

@@ -5,9 +5,10 @@ use serde::Serialize;
 use super::reply::{Content, Event, Failure, IncompleteDetails, Item, ItemKind, Numbered, Reply, Status, Usage};
 use crate::chat::Part;
 use crate::error::Error;
-use crate::generation::{Ending, Generation, Piece};
+use crate::generation::Generation;
 use crate::http::{Events, Narrator, fresh_id};
-use crate::openai::chat::{LogprobWriter, TokenLogprob};
+use crate::openai::logprobs::{LogprobWriter, TokenLogprob};
+use crate::output::{Ending, Piece};
 
 /// The reply's last item is open until the next begins.
 pub(super) struct Writer {

@@ -49,6 +49,24 @@ pub(super) fn all(Saved { class, settings, declared, .. }: &Saved, from_class: V
     tokens
 }
 
+/// What the settings add to, or change in, the added tokens of a tokenizer.json. A special token that only the class
+/// names counts if the tokenizer `is_rebuilt` by it and has that token, since the model would have no row for a new one.
+pub(super) fn beside_saved(
+    saved: &tokenizers::Tokenizer,
+    declared: &Declared,
+    settings: &TokenizerConfig,
+    is_rebuilt: bool,
+) -> Vec<AddedToken> {
+    let mut known: HashSet<String> = declared.values().map(|token| token.content.clone()).collect();
+    known.extend(saved.get_added_tokens_decoder().into_values().map(|token| token.content));
+    let counts = |(name, token): &(&str, &Value)| {
+        !settings.is_implied(name) || is_rebuilt && token_text(token).is_some_and(|it| saved.token_to_id(it).is_some())
+    };
+    let named = settings.named_tokens().filter(counts).map(|(_, token)| token).chain(settings.listed_tokens());
+    let new = named.filter_map(|token| added_token(token, true)).filter(|token| known.insert(token.content.clone()));
+    declared.values().cloned().chain(new).collect()
+}
+
 /// Transformers numbers added tokens in turn, whatever ids they were saved with, so a gap moves those after it.
 pub(super) fn warn_of_moves(declared: &Declared, tokenizer: &tokenizers::Tokenizer) {
     let ids = |(&saved, token): (&Token, &AddedToken)| Some((saved, tokenizer.token_to_id(&token.content)?));

@@ -6,18 +6,18 @@ mod added;
 mod charsmap;
 mod description;
 mod pieces;
+mod pipeline;
 mod renumbered;
 mod sentencepiece;
 #[cfg(test)]
 mod tests;
 mod word_lists;
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
 use serde_json::Value;
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, ModelWrapper};
 
 use self::added::Declared;
 pub(super) use self::renumbered::Segmenter;
@@ -54,6 +54,11 @@ pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
     if !settings.gives_segments()? {
         tokenizer.pairing.drop_segments();
     }
+    // Transformers holds that the clean-up damages the text of a BPE.
+    let forced = settings.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", false)?;
+    if forced || !matches!(tokenizer.output().get_model(), ModelWrapper::BPE(_)) {
+        tokenizer.cleans_up = Some(settings.flag("clean_up_tokenization_spaces", false)?);
+    }
     tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
     Ok(tokenizer)
 }
@@ -61,45 +66,33 @@ pub(super) fn load(folder: &Path) -> Result<Tokenizer, LoadError> {
 /// From the tokenizer.json at `path`.
 fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
     let mut description: Value = files::read_json(path)?;
-    if matches!(settings.class, Some(Class::Bert | Class::Mpnet))
-        && description["normalizer"]["type"] == "BertNormalizer"
-    {
-        // These classes build their normalizer from the settings.
-        let names = [
-            ("do_lower_case", "lowercase"),
-            ("strip_accents", "strip_accents"),
-            ("tokenize_chinese_chars", "handle_chinese_chars"),
-        ];
-        for (setting, field) in names {
-            if let Some(is_on) = settings.get::<bool>(setting)? {
-                description["normalizer"][field] = is_on.into();
-            }
-        }
-    }
+    let is_rebuilt =
+        settings.rebuilt_as.map_or(Ok(false), |class| pipeline::rebuild(&mut description, class, settings))?;
     // People add tokens by editing the settings alone, and transformers takes them from there.
     let declared = added::declared(folder, settings)?;
     let complete = |mut input: tokenizers::Tokenizer| {
-        let known: HashSet<String> =
-            input.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
-        let new: Vec<AddedToken> = declared.values().filter(|token| !known.contains(&token.content)).cloned().collect();
-        description::add_tokens(&mut input, &new)?;
+        let added = added::beside_saved(&input, &declared, settings, is_rebuilt);
+        description::add_tokens(&mut input, &added)?;
         added::warn_of_moves(&declared, &input);
         Tokenizer::new(input, None)
     };
     let mut tokenizer = description::build(&description).and_then(complete).map_err(|error| damaged(path, error))?;
 
+    // A tokenizer that was trained from scratch often has no post-processor, and most classes bring their own anyway.
     let processor = &description["post_processor"];
-    let is_roberta = matches!(settings.class, Some(Class::Roberta | Class::XlmRoberta | Class::Mpnet));
-    // A tokenizer that was trained from scratch often has no post-processor, and these classes bring their own.
-    let class = settings.class.filter(|&class| processor.is_null() && (is_roberta || class == Class::Bert));
-    let own = match class.and_then(|class| frame(class, settings, &tokenizer.input).ok()) {
-        Some(frame) => {
-            tokenizer.frame = frame;
-            None
+    let is_roberta = matches!(settings.rebuilt_as, Some(Class::Roberta | Class::XlmRoberta | Class::Mpnet));
+    let own_frame = match settings.rebuilt_as {
+        Some(Class::GptNeoX) if is_rebuilt => Some(Frame::default()),
+        Some(class @ (Class::T5 | Class::Pegasus)) if is_rebuilt => frame(class, settings, &tokenizer.input).ok(),
+        Some(class) if (is_roberta || class == Class::Bert) && (is_rebuilt || processor.is_null()) => {
+            frame(class, settings, &tokenizer.input).ok()
         }
-        None => description::takes_pairs(processor).then(|| Pairing::of(&tokenizer.input)).flatten(),
+        _ => None,
     };
-    tokenizer.pairing = own.unwrap_or_else(|| Pairing::from_frame(&tokenizer.frame, is_roberta));
+    let saved_pairing =
+        (own_frame.is_none() && description::takes_pairs(processor)).then(|| Pairing::of(&tokenizer.input));
+    tokenizer.frame = own_frame.unwrap_or(tokenizer.frame);
+    tokenizer.pairing = saved_pairing.flatten().unwrap_or_else(|| Pairing::from_frame(&tokenizer.frame, is_roberta));
     Ok(tokenizer)
 }
 

@@ -1,4 +1,4 @@
-//! Tokenizers saved as one SentencePiece file. Each class lays the pieces out, and treats spaces, in its own way.
+//! Tokenizers saved as one SentencePiece file. Each class lays the pieces out in its own way.
 
 use std::collections::HashSet;
 
@@ -7,6 +7,7 @@ use penstock_protocol::LoadError;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
+use super::pipeline::{self, bpe, metaspace, normalizers, piece_decoder, replace};
 use super::sentencepiece::{Algorithm, Kind, SentencePiece, numbered};
 use super::{Converted, Saved};
 use crate::text::class::Class;
@@ -20,12 +21,7 @@ pub(super) fn t5(saved: &Saved) -> Result<Converted, LoadError> {
     let sentinels = (0..saved.placeholders("extra_ids", 100)?).rev().map(|index| format!("<extra_id_{index}>"));
     let sentinels: Vec<String> = sentinels.collect();
     let vocabulary = model.scored().chain(unscored(&sentinels)).collect();
-    let description = json!({
-        "normalizer": normalizers(&model, []),
-        "pre_tokenizer": words_then(metaspace("always", true)),
-        "model": unigram(vocabulary, model.unknown),
-        "decoder": metaspace("always", true),
-    });
+    let description = saved.around(&model, vocabulary, model.unknown)?;
     let added = saved.whole_pieces(&model, &[Kind::Control]).chain(special(&sentinels)).collect();
     Ok(Converted { description, added, ..Converted::default() })
 }
@@ -42,14 +38,7 @@ pub(super) fn pegasus(saved: &Saved) -> Result<Converted, LoadError> {
     let reserved = unscored(&first).chain(unscored(&masks)).chain(placeholders.iter().map(|it| (it.clone(), -100.0)));
     let vocabulary: Vec<_> = reserved.chain(model.scored().skip(2)).collect();
     let unknown = (model.unknown + vocabulary.len()).saturating_sub(model.pieces.len());
-
-    let line_ends = model.normalizer.charsmap.is_empty().then(|| replace(r"\n", " "));
-    let description = json!({
-        "normalizer": normalizers(&model, line_ends.into_iter().chain([replace(" {2,}", " ")])),
-        "pre_tokenizer": metaspace("always", true),
-        "model": unigram(vocabulary, unknown),
-        "decoder": metaspace("always", true),
-    });
+    let description = saved.around(&model, vocabulary, unknown)?;
     let added = special(sentence_mask.as_slice()).chain(special(&placeholders)).collect();
     Ok(Converted { description, added, ..Converted::default() })
 }
@@ -74,43 +63,13 @@ pub(super) fn fairseq(saved: &Saved) -> Result<Converted, LoadError> {
         last.retain(|text| saved.declared.values().all(|token| token.content != *text));
     }
     let vocabulary: Vec<_> = unscored(&first).chain(model.scored().skip(3)).chain(unscored(&last)).collect();
-
-    let prefixed = *class != Class::XlmRoberta || settings.flag("add_prefix_space", true)?;
-    let spaces = metaspace(if prefixed { "always" } else { "never" }, true);
-    let trim_end = json!({"type": "Strip", "strip_left": false, "strip_right": true});
-    let (cleaning, pre_tokenizer) = match class {
-        Class::MBart => (vec![trim_end, replace(" {2,}", "▁")], words_then(spaces.clone())),
-        Class::MBart50 => (vec![trim_end, replace(" {2,}", " ")], spaces.clone()),
-        Class::Nllb if model.normalizer.charsmap.is_empty() => (Vec::new(), spaces.clone()),
-        Class::Nllb => (vec![replace(" {2,}", " ")], spaces.clone()),
-        _ => (Vec::new(), words_then(spaces.clone())),
-    };
-    let mut description =
-        json!({"normalizer": normalizers(&model, cleaning), "pre_tokenizer": pre_tokenizer, "decoder": spaces});
-    description["model"] = match class {
-        Class::Nllb => bpe(vocabulary, model.merges_by_id()?, Some(first[UNKNOWN]), false),
-        _ => unigram(vocabulary, UNKNOWN),
-    };
+    let description = saved.around(&model, vocabulary, UNKNOWN)?;
     Ok(Converted { description, added: special(&codes).collect(), ..Converted::default() })
 }
 
-/// Gemma's is Llama's without a space before the text.
 pub(super) fn llama(saved: &Saved) -> Result<Converted, LoadError> {
-    let (model, Saved { class, settings, .. }) = (saved.pieces()?, saved);
-    let is_gemma = *class == Class::Gemma;
-    let prefixed = !is_gemma && settings.flag("add_prefix_space", true)?;
-    let scheme = match (prefixed, settings.flag("legacy", false)?) {
-        (false, _) => "never",
-        (true, true) => "always",
-        (true, false) => "first",
-    };
-    let mut description = json!({
-        "normalizer": is_gemma.then(|| replace(" ", "▁")),
-        "pre_tokenizer": (!is_gemma).then(|| metaspace(scheme, false)),
-        "decoder": piece_decoder(prefixed),
-    });
-    let unknown = settings.special_token("unk_token").filter(|_| is_gemma);
-    description["model"] = bpe(model.scored().collect(), model.merges_by_id()?, unknown, true);
+    let model = saved.pieces()?;
+    let description = saved.around(&model, model.scored().collect(), model.unknown)?;
     let added = saved.whole_pieces(&model, &[Kind::Control, Kind::UserDefined]).collect();
     Ok(Converted { description, added, ..Converted::default() })
 }
@@ -139,7 +98,7 @@ pub(super) fn generic(saved: &mut Saved) -> Result<Converted, LoadError> {
     );
     let spaces = prefixed.then(|| metaspace(if legacy { "always" } else { "first" }, false));
     let mut description = json!({
-        "normalizer": normalizers(&model, cleaning),
+        "normalizer": normalizers(rules(&model), cleaning),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": spaces.iter().chain(&unsplit).collect::<Vec<_>>()},
         "decoder": piece_decoder(prefixed),
     });
@@ -176,6 +135,21 @@ impl Saved<'_> {
         SentencePiece::read(&self.folder.join(self.class.files()[0]))
     }
 
+    /// The class's steps around `vocabulary`, in which a unigram model has its unknown piece at `unknown`.
+    fn around(
+        &self,
+        model: &SentencePiece,
+        vocabulary: Vec<(String, f32)>,
+        unknown: usize,
+    ) -> Result<Value, LoadError> {
+        let mut description = pipeline::of(self.class, self.settings, rules(model))?;
+        description["model"] = match description["model"].take() {
+            options if options["type"] == "BPE" => with_merges(options, vocabulary, model.merges_by_id()?),
+            _ => unigram(vocabulary, unknown),
+        };
+        Ok(description)
+    }
+
     fn placeholders(&self, field: &str, default: usize) -> Result<usize, LoadError> {
         match self.settings.get(field)?.unwrap_or(default) {
             count @ ..=MOST_PLACEHOLDERS => Ok(count),
@@ -200,21 +174,13 @@ pub(super) fn as_trained(
     unknown: usize,
 ) -> Result<Value, LoadError> {
     let mut description = match model.trainer.algorithm() {
-        Algorithm::Bpe => bpe(vocabulary, model.merges_by_score()?, Some(&model.pieces[model.unknown].text), false),
+        Algorithm::Bpe => {
+            with_merges(bpe(Some(&model.pieces[model.unknown].text), false), vocabulary, model.merges_by_score()?)
+        }
         _ => unigram(vocabulary, unknown),
     };
     description["byte_fallback"] = model.trainer.byte_fallback.into();
     Ok(description)
-}
-
-pub(super) fn piece_decoder(drops_first_space: bool) -> Value {
-    let mut steps = vec![
-        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
-        json!({"type": "ByteFallback"}),
-        json!({"type": "Fuse"}),
-    ];
-    steps.extend(drops_first_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-    json!({"type": "Sequence", "decoders": steps})
 }
 
 pub(super) fn special(texts: &[impl AsRef<str>]) -> impl Iterator<Item = AddedToken> {
@@ -229,28 +195,13 @@ fn unigram(vocabulary: Vec<(String, f32)>, unknown: usize) -> Value {
     json!({"type": "Unigram", "vocab": vocabulary, "unk_id": unknown})
 }
 
-fn bpe(vocabulary: Vec<(String, f32)>, merges: Value, unknown: Option<&str>, byte_fallback: bool) -> Value {
-    let mut model = json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": byte_fallback});
+fn with_merges(mut model: Value, vocabulary: Vec<(String, f32)>, merges: Value) -> Value {
     (model["vocab"], model["merges"]) = (numbered(vocabulary.into_iter().map(|(text, _)| text)).into(), merges);
     model
 }
 
-/// The file's own rules, then `more`.
-fn normalizers(model: &SentencePiece, more: impl IntoIterator<Item = Value>) -> Value {
+/// The file's own normalizer.
+fn rules(model: &SentencePiece) -> Option<Value> {
     let rules = Some(&model.normalizer.charsmap).filter(|bytes| !bytes.is_empty());
-    let rules =
-        rules.map(|bytes| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(bytes)}));
-    json!({"type": "Sequence", "normalizers": rules.into_iter().chain(more).collect::<Vec<_>>()})
-}
-
-fn replace(regex: &str, content: &str) -> Value {
-    json!({"type": "Replace", "pattern": {"Regex": regex}, "content": content})
-}
-
-fn metaspace(prepend: &str, split: bool) -> Value {
-    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": split})
-}
-
-fn words_then(next: Value) -> Value {
-    json!({"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, next]})
+    rules.map(|bytes| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(bytes)}))
 }

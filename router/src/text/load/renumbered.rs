@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString};
 
 use super::charsmap::Charsmap;
-use super::pieces::{as_trained, piece_decoder, special};
+use super::pieces::{as_trained, special};
+use super::pipeline::piece_decoder;
 use super::sentencepiece::{Kind, Normalizer};
 use super::{Converted, Saved, description};
 use crate::text::class::Class;

@@ -12,24 +12,23 @@ use crate::text::{Detokenizer, Tokenizer};
 /// As a request without languages would have it.
 fn encode(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<Token>> {
     let frame = tokenizer.languages.as_ref().and_then(|it| it.source_frame(it.default_source.as_ref()?).ok());
-    tokenizer.encode(text, frame.as_ref().unwrap_or(&tokenizer.frame), None)
+    tokenizer.encode(&text.into(), frame.as_ref().unwrap_or(&tokenizer.frame), None)
 }
 
 fn differences(recording: &Recording, case: &TokenizerCase, folder: &Path) -> Vec<String> {
     let tokenizer = Tokenizer::load(folder).unwrap_or_else(|error| panic!("{}: {error}", case.name));
     let mut differences = Vec::new();
     for (text, (ids, decoded)) in recording.texts.iter().zip(&case.answers) {
-        let mut detokenizer = Detokenizer::default();
+        let (mut detokenizer, mut clean_up) = (Detokenizer::default(), tokenizer.clean_up(None));
         let plain = ids.iter().filter(|&&id| !tokenizer.is_special(id));
-        let mut streamed: String = plain.map(|&id| detokenizer.push(&tokenizer, id).unwrap()).collect();
-        streamed += &detokenizer.flush(&tokenizer).unwrap();
-        // Marian and M2M-100 trim the whole text, which a stream cannot.
-        let streamed = if tokenizer.segmenter.is_some() { streamed.trim() } else { &streamed };
+        let mut streamed: String =
+            plain.map(|&id| clean_up.push(detokenizer.push(&tokenizer, id).unwrap(), false)).collect();
+        streamed += &clean_up.push(detokenizer.flush(&tokenizer).unwrap(), true);
         let encoded = encode(&tokenizer, text).unwrap();
         if encoded != *ids {
             differences.push(format!("{}: {text:?} gives {encoded:?}, not {ids:?}", case.name));
         }
-        if streamed != decoded {
+        if streamed != *decoded {
             differences.push(format!("{}: {text:?} reads back as {streamed:?}, not {decoded:?}", case.name));
         }
     }
