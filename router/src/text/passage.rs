@@ -28,10 +28,10 @@ impl Pairing {
     /// frame without an end, such as Llama's, the second starts as the first does.
     pub(super) fn from_frame(Frame { before, after }: &Frame, doubles_separator: bool) -> Self {
         let first = [before, &[FIRST][..], after].concat().into_iter().map(|token| (token, 0));
-        let between = match after.is_empty() {
-            true => &before[..],
-            false if doubles_separator => after,
-            false => &[],
+        let between = match (before.is_empty(), after.is_empty()) {
+            (false, true) => &before[..],
+            (false, false) if doubles_separator => after,
+            _ => &[],
         };
         let second = [between, &[SECOND], after].concat();
         Self(first.chain(second.into_iter().map(|token| (token, u8::from(!doubles_separator)))).collect())
@@ -86,5 +86,21 @@ impl Tokenizer {
             passage.types.resize(passage.tokens.len(), *segment);
         }
         passage
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_with_one_side_goes_around_each_text_of_a_pair() {
+        let pair = |before: &[Token], after: &[Token]| -> Vec<Token> {
+            let frame = Frame { before: before.into(), after: after.into() };
+            Pairing::from_frame(&frame, true).0.into_iter().map(|(token, _)| token).collect()
+        };
+        assert_eq!(pair(&[1], &[]), [1, FIRST, 1, SECOND]);
+        assert_eq!(pair(&[], &[2]), [FIRST, 2, SECOND, 2]);
+        assert_eq!(pair(&[1], &[2]), [1, FIRST, 2, 2, SECOND, 2]);
     }
 }
