@@ -45,6 +45,20 @@ fn version_1_keeps_its_columns_and_its_way_to_truncate() {
 }
 
 #[test]
+fn version_1_keeps_a_decoder_greedy_whatever_its_generation_config_says() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    job.write("in.txt", "t5\nt6\n");
+    let flags = "--input in.txt --max-new-tokens 12 --ignore-eos";
+    let greedy = job.run(flags).ends_with(0).rows().remove(1);
+    tiny.write("generation_config.json", json!({"do_sample": true, "temperature": 5.0}).to_string());
+    begin_in_version_1(&job, flags, "out.jsonl", &["{\"text\":\"t5\",\"generated_text\":\"kept\"}\n"]);
+    job.run(&format!("{flags} --output out.jsonl --generation-config none")).assert_refused(&["--generation-config"]);
+    job.run(&format!("{flags} --output out.jsonl")).ends_with(0);
+    assert_eq!(rows(&job.read("out.jsonl"))[1], json!({"text": "t6", "generated_text": greedy["generated_text"]}));
+}
+
+#[test]
 fn version_1_goes_on_only_with_its_records_read_as_they_were() {
     let tiny = Tiny::new("llama");
     let job = Job::new(tiny.folder());

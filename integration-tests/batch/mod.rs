@@ -4,6 +4,7 @@ mod ambiguous;
 mod answers;
 mod earlier;
 mod encoders;
+mod generation_config;
 mod openai;
 mod reading;
 mod resuming;

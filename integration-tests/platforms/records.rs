@@ -134,7 +134,8 @@ fn a_pipelines_parameters_are_followed_or_refused_by_name() {
     let text = |parameters| call(parameters).json::<Value>().unwrap()[0]["generated_text"].clone();
     assert_eq!(text(json!({"prefix": "", "return_tensors": false})), "a,c");
     assert_eq!(text(json!({"generate_kwargs": {"max_new_tokens": 1}})), "a");
-    for name in ["prefix", "stop_sequence", "handle_long_generation", "candidate_labels"] {
+    assert_eq!(text(json!({"stop_sequence": "d"})), "a,cd");
+    for name in ["prefix", "return_type", "handle_long_generation", "candidate_labels"] {
         assert_mentions(&call(json!({name: "x"})).text().unwrap(), &[name, "not supported"]);
     }
     assert_mentions(&tiny.launch().env("SAGEMAKER_PROGRAM", "mine.py").refusal(), &["SAGEMAKER_PROGRAM"]);

@@ -97,7 +97,7 @@ impl Asker {
     }
 
     async fn ask(&self, prompt: Prompt, index: u64) -> Result<Result<Vec<Field>, String>, LoadError> {
-        let (task, cut, is_chat) = (self.client.info.task, self.generation.cut(), matches!(prompt, Prompt::Chat(_)));
+        let (task, cut) = (self.client.info.task, self.generation.cut());
         let (route, body) = match (task, prompt, cut) {
             (Task::TextGeneration, Prompt::Text(text), _) => ("/generate", self.text_request(text, index)),
             (Task::TextGeneration, Prompt::Chat(messages), None) => {
@@ -125,7 +125,7 @@ impl Asker {
         Ok(Ok(match task {
             Task::TextGeneration => {
                 let reply: Value = reply.parse()?;
-                let values = [self.text_of(&reply, is_chat), finish_reason(&reply)];
+                let values = [text_of(&reply), finish_reason(&reply)];
                 self.results().iter().zip(values).map(|(name, value)| field(name, value)).collect()
             }
             Task::TextClassification | Task::FeatureExtraction => self.values_of(&reply)?,
@@ -134,27 +134,17 @@ impl Asker {
 
     fn text_request(&self, text: String, index: u64) -> Value {
         let mut parameters = self.generation.fields.clone();
-        // TGI refuses the values that mean "off" everywhere else. The nearest still override a generation config.
-        for (name, value) in &mut parameters {
-            match name.as_str() {
-                "top_k" if *value == 0 => *value = u32::MAX.into(),
-                "top_p" | "typical_p" => *value = value.as_f64().map(|it| it.clamp(1e-30, 1.0 - 6e-8)).into(),
-                _ => {}
-            }
+        // A share of 0 keeps only the likeliest token, and TGI's routes refuse it.
+        for name in ["top_p", "typical_p"] {
+            parameters
+                .get_mut(name)
+                .into_iter()
+                .for_each(|share| *share = share.as_f64().map(|it| it.max(1e-30)).into());
         }
+        parameters.insert("include_stop_str_in_output".into(), false.into());
         parameters.insert("seed".into(), self.generation.seed_for(index).into());
         parameters.insert("details".into(), true.into());
         json!({"inputs": text, "parameters": parameters})
-    }
-
-    fn text_of<'a>(&self, reply: &'a Value, is_chat: bool) -> &'a str {
-        if is_chat {
-            return reply["choices"][0]["message"]["content"].as_str().unwrap_or_default();
-        }
-        // TGI's text ends with its stop string.
-        let text = reply["generated_text"].as_str().unwrap_or_default();
-        let stops = self.generation.fields.get("stop").and_then(Value::as_array).into_iter().flatten();
-        stops.filter_map(|stop| text.strip_suffix(stop.as_str()?)).min_by_key(|rest| rest.len()).unwrap_or(text)
     }
 
     /// From a list of one object, which OpenAI's form has under `data`.
@@ -166,6 +156,10 @@ impl Asker {
         let take = |name: &&str| list.first_mut()?.remove_entry(*name);
         self.results().iter().map(take).collect::<Option<_>>().ok_or_else(|| failure("its reply is incomplete"))
     }
+}
+
+fn text_of(reply: &Value) -> &str {
+    reply.get("generated_text").unwrap_or(&reply["choices"][0]["message"]["content"]).as_str().unwrap_or_default()
 }
 
 /// In OpenAI's words, for a text as for a chat.

@@ -32,6 +32,9 @@ pub struct Info {
     pub model_dtype: String,
     pub is_encoder_decoder: bool,
     pub has_chat_template: bool,
+    /// The settings that hold where a request is silent.
+    #[serde(default)]
+    pub generation_config: Value,
     pub max_concurrent_requests: usize,
 }
 

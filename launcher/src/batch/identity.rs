@@ -14,7 +14,7 @@ use super::client::Info;
 use super::flags::{JobFlags, OutputFormat};
 use super::generation::{Generation, flag_of};
 use super::input::Input;
-use crate::flags::EngineFlags;
+use crate::flags::{EngineFlags, GenerationConfig};
 use crate::supervisor::is_loaded;
 
 /// What a model is read from, beside its weights, their config and its tokenizer's files.
@@ -54,10 +54,13 @@ impl Identity {
         begun: Option<&Self>,
     ) -> Result<Self, LoadError> {
         let tokenizer_config = model.tokenizer_config_path.as_deref().map(hash).transpose()?;
+        let overrides = BTreeMap::from_iter(&model.override_generation_config);
         let settings = [
             ("model_id", json!(model.model_id)),
             ("tokenizer_config_path", json!(tokenizer_config)),
             ("allow_special_tokens_in_chat", json!(model.allow_special_tokens_in_chat)),
+            ("generation_config", json!((model.generation_config == GenerationConfig::None).then_some("none"))),
+            ("override_generation_config", json!(Some(overrides).filter(|it| !it.is_empty()))),
             // Not the limits in force, which can follow the memory that happens to be free.
             ("max_input_tokens", json!(limits.max_input_tokens.or(limits.max_input_length))),
             ("max_total_tokens", json!(limits.max_total_tokens)),

@@ -13,7 +13,8 @@ pub const CHAT: &str = "/v1/chat/completions";
 const RESPONSES: &str = "/v1/responses";
 const ROUTES: [&str; 5] = [CHAT, "/v1/completions", RESPONSES, "/v1/embeddings", "/v1/rerank"];
 
-const LENGTHS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens"];
+const LENGTHS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"];
+const STOPS: &[&str] = &["stop", "stop_sequence", "stop_sequences", "stop_strings"];
 const DRAWS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
 const FORMS: &[&str] =
     &["response_format", "text", "structured_outputs", "guided_json", "guided_regex", "guided_choice"];
@@ -73,11 +74,13 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
     body.retain(|_, value| !value.is_null());
     let has = |body: &Fields, names: &[&str]| names.iter().any(|&name| body.contains_key(name));
     let (has_length, has_draw, has_form) = (has(body, LENGTHS), has(body, DRAWS), has(body, FORMS));
+    let has_stop = has(body, STOPS);
     let temperature = body.get("temperature").and_then(Value::as_f64);
     let has_beams = body.get("num_beams").and_then(Value::as_u64).is_some_and(|beams| beams > 1);
     for (name, value) in &flags.fields {
         let (name, value) = match (name.as_str(), route) {
             ("max_new_tokens", _) if has_length => continue,
+            ("stop", _) if has_stop => continue,
             ("grammar", _) if has_form => continue,
             // A flag must not turn the request's draw into a search, or the other way round.
             (name, _) if has_beams && DRAWS.contains(&name) => continue,
@@ -91,9 +94,9 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
         };
         body.entry(name).or_insert(value);
     }
-    // These routes would have a decoder draw, which is meant only if several choices are.
+    // Where its generation config is silent, these routes would have a decoder draw. Only several choices mean that.
     let wants_several = body.get("n").and_then(Value::as_u64).is_some_and(|choices| choices > 1);
-    if !info.is_encoder_decoder && !has_draw && !wants_several {
+    if !info.is_encoder_decoder && info.generation_config["do_sample"].is_null() && !has_draw && !wants_several {
         body.entry("do_sample").or_insert(false.into());
     }
     body.entry("seed").or_insert_with(|| flags.seed_for(index).into());

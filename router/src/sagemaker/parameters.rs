@@ -12,19 +12,20 @@ use crate::http::check_shared;
 const HEADER: &str = "X-Amzn-SageMaker-Custom-Attributes";
 
 /// Objects in which transformers' pipelines and huggingface_hub's clients send further parameters.
-const NESTED: [&str; 3] = ["generate_kwargs", "generate_parameters", "tokenize_kwargs"];
+const NESTED: [&str; 4] = ["generate_kwargs", "generate_parameters", "generation_parameters", "tokenize_kwargs"];
 
-/// The parameters of pipelines that would change an answer and that nothing here follows, each with the JSON of the
+/// Names of one setting. A record's own replaces the server's, whichever each of them uses.
+const SYNONYMS: [&[&str]; 2] = [
+    &["max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens"],
+    &["stop", "stop_sequence", "stop_sequences", "stop_strings"],
+];
+
+/// The parameters of pipelines that would change an answer and that no route reads or refuses, each with the JSON of the
 /// value that changes nothing, and what to do instead.
-const NOT_FOLLOWED: [(&str, &str, &str); 13] = [
-    ("prefix", r#""""#, "put it at the start of the text"),
+const NOT_FOLLOWED: [(&str, &str, &str); 8] = [
     ("prompt", r#""""#, "put it at the start of the text, or give `prompt_name`"),
-    ("stop_sequence", r#""""#, "give `stop` a list of texts"),
-    ("handle_long_generation", "null", "give `truncation` or `truncate`"),
     ("return_text", "true", "give `return_full_text`"),
     ("return_type", "null", "give `return_full_text`"),
-    ("return_tensors", "false", "`details` has a generator's tokens"),
-    ("tokenizer_encode_kwargs", "{}", "leave it out"),
     ("candidate_labels", "[]", "a classifier has only the labels that it was saved with"),
     ("text_pair", r#""""#, "put it beside the text"),
     ("truncate_dim", "null", "give `dimensions`"),
@@ -69,6 +70,10 @@ fn pair(part: &str) -> Option<(String, Value)> {
     Some((name.trim().into(), read.unwrap_or_else(|_| value.trim().into())))
 }
 
+fn has_any(fields: &Map<String, Value>, names: &[&str]) -> bool {
+    names.iter().any(|&name| fields.get(name).is_some_and(|value| !value.is_null()))
+}
+
 impl Parameters {
     /// Callers also keep notes of their own in the header, so what is no pair is passed over.
     pub(super) fn of_call(headers: &HeaderMap) -> Result<Self, Error> {
@@ -91,6 +96,9 @@ impl Parameters {
             more.remove("max_length");
             more.entry("max_new_tokens").or_insert(length.saturating_sub(1).into());
         }
+        for names in SYNONYMS.into_iter().filter(|names| has_any(&more, names)) {
+            self.0.retain(|name, _| !names.contains(&name.as_str()));
+        }
         if more.contains_key("truncate") {
             self.0.remove("truncation");
         }
@@ -111,20 +119,18 @@ impl Parameters {
     /// Gives a chat or a completion those of these that it leaves out.
     pub(super) fn fill_in_openai(self, body: &mut Map<String, Value>) -> Result<(), Error> {
         self.check()?;
-        let has = |body: &Map<String, Value>, name: &str| body.get(name).is_some_and(|value| !value.is_null());
+        let own: Vec<_> = SYNONYMS.into_iter().filter(|names| has_any(body, names)).flatten().collect();
         for (name, value) in self.0.into_iter().filter(|(_, value)| !value.is_null()) {
             let name = match name.as_str() {
-                "max_new_tokens" if has(body, "max_completion_tokens") => continue,
-                "max_new_tokens" => "max_tokens".into(),
+                name if own.contains(&&name) => continue,
                 "grammar" => "response_format".into(),
                 // The record's own temperature says whether it draws.
-                "do_sample" if has(body, "temperature") => continue,
+                "do_sample" if has_any(body, &["temperature"]) => continue,
                 // These shape TGI's reply, or cut a text. A chat that is too long gets an error instead.
                 "details" | "return_full_text" | "truncation" | "truncate" => continue,
-                "best_of" if value != 1 => return Err(Error::invalid(name, "needs a record with `inputs`")),
                 _ => name,
             };
-            if !has(body, &name) {
+            if !has_any(body, &[&name]) {
                 body.insert(name, value);
             }
         }
