@@ -5,9 +5,9 @@
 
 use std::path::Path;
 
+use penstock_model::Model;
 use penstock_protocol::Folders;
 use penstock_router::{Tokenizer, TokenizerConfig};
-use penstock_shard::Model;
 
 const SEPARATOR: &[u8] = b"\n====\n";
 const ARCHIVE: &str = "model.tar";
@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let folder = scratch.path();
     write_files(input, folder);
     if let Ok(unpacked) = tempfile::tempdir_in(folder) {
-        _ = penstock_source::archive::unpack(&folder.join(ARCHIVE), unpacked.path(), 1 << 20);
+        _ = penstock_hub::archive::unpack(&folder.join(ARCHIVE), unpacked.path(), 1 << 20);
     }
     let adapter = folder.join("adapter_config.json").exists().then(|| folder.to_owned());
     if let Ok(model) = Model::open(&Folders { adapter, ..Folders::one(folder) }, None) {

@@ -1,9 +1,9 @@
 //! A model's generation defaults, from the file that transformers would take them from and from the flags.
 
 use penstock_files::{read_json, read_json_if_there};
+use penstock_hub::Source;
 use penstock_protocol::{LoadError, Token};
 use penstock_router::Defaults;
-use penstock_source::Source;
 use serde_json::{Map, Value};
 
 use crate::flags::{GenerationConfig, ModelFlags};

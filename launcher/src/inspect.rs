@@ -5,9 +5,9 @@ use std::io::Write as _;
 use std::process::ExitCode;
 
 use indicatif::HumanBytes;
+use penstock_model::StackShape;
 use penstock_protocol::{LoadError, Precision, Quantization};
 use penstock_router::Task;
-use penstock_shard::StackShape;
 use serde::Serialize;
 use serde_json::json;
 
@@ -85,10 +85,10 @@ impl Report {
             dimensions: if let Task::Embed(embedder) = &task { Some(embedder.dimensions) } else { None },
             labels: if let Task::Classify(classifier) = &task { classifier.labels.clone() } else { Vec::new() },
             max_input_tokens: validator.limits.input_tokens,
-            decoder: shapes.pop_if(|_| model.has_decoder()),
+            decoder: shapes.pop_if(|_| model.spec.is_causal()),
             encoder: shapes.pop(),
             vocabulary: if task.generates() { model.output_vocabulary() } else { model.input_vocabulary() },
-            readout: output.map(|output| output.recipe),
+            readout: output.map(|output| output.description),
             positions: model.positions(),
             dtype,
             memory,

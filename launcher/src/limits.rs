@@ -3,9 +3,9 @@
 use std::num::NonZeroUsize;
 
 use indicatif::HumanBytes;
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{CacheLayout, LoadError};
 use penstock_router::{BatchLimits, RequestLimits, Speculation};
-use penstock_shard::Model;
 
 use crate::cgroup::Cgroup;
 use crate::flags::LimitFlags;
@@ -27,9 +27,7 @@ const MOST_TOKENS: usize = 1 << 30;
 
 /// What the limits depend on, besides the flags. With GPUs, the bytes are those on one of them.
 pub struct Capacity {
-    pub has_encoder: bool,
-    /// Without one, it has no cache.
-    pub has_decoder: bool,
+    pub kind: ModelKind,
     pub positions: Option<usize>,
     pub tokenizer_length: Option<usize>,
     pub layout: CacheLayout,
@@ -59,7 +57,7 @@ impl Capacity {
         Machine { memory, shards, on_gpu }: Machine,
     ) -> Result<Self, LoadError> {
         let models = || [model].into_iter().chain(draft);
-        for (most, name) in models().map(Model::most_shards).zip(["this model", "the draft model"]) {
+        for (most, name) in models().map(Model::max_shards).zip(["this model", "the draft model"]) {
             if shards > most {
                 let cause =
                     format!("--num-shard is {shards}, and {name} splits over at most {most}: each needs a query head");
@@ -93,8 +91,7 @@ impl Capacity {
         let layout = model.cache_layout();
         let block_bytes = all_groups.div_ceil(layout.groups.len()) / parts;
         Ok(Self {
-            has_encoder: model.has_encoder() || model.output().is_some(),
-            has_decoder: model.output().is_none(),
+            kind: model.kind(),
             positions: model.positions(),
             tokenizer_length,
             layout,
@@ -135,11 +132,11 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
     let (input, total) = (given(flags.max_input_tokens.or(flags.max_input_length)), given(flags.max_total_tokens));
     let (size, groups) = (capacity.layout.block_tokens, capacity.layout.groups.len());
     // A decoder's prompt shares its limit with at least one new token. A source has a limit of its own.
-    let (shared, sides) = if capacity.has_encoder { (0, 2) } else { (1, 1) };
+    let (shared, sides) = if capacity.kind != ModelKind::Decoder { (0, 2) } else { (1, 1) };
     let native = capacity.positions.into_iter().chain(capacity.tokenizer_length).min().unwrap_or(USUAL_LENGTH);
     let native = native.max(input.map_or(0, |input| shared * (input + 1))).min(MOST_TOKENS);
 
-    if !capacity.has_decoder {
+    if capacity.kind == ModelKind::Pooling {
         return for_passages(flags, capacity, input.unwrap_or(native.min(total.unwrap_or(native))));
     }
 
@@ -173,7 +170,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
         ));
     }
     let total = total.unwrap_or(native.min(pooled).max(input.map_or(0, |input| shared * (input + 1))));
-    let input = input.unwrap_or(if capacity.has_encoder { native.min(pooled) } else { total - 1 });
+    let input = input.unwrap_or(if capacity.kind != ModelKind::Decoder { native.min(pooled) } else { total - 1 });
 
     for (flag, tokens) in [("--max-input-tokens", input + shared), ("--max-total-tokens", total)] {
         capacity.check_positions(flag, tokens)?;
@@ -250,8 +247,7 @@ mod tests {
     fn decoder() -> Capacity {
         let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full], horizon: None };
         Capacity {
-            has_encoder: false,
-            has_decoder: true,
+            kind: ModelKind::Decoder,
             positions: Some(8192),
             tokenizer_length: None,
             layout,
@@ -263,7 +259,7 @@ mod tests {
     }
 
     fn t5() -> Capacity {
-        Capacity { has_encoder: true, positions: None, tokenizer_length: Some(512), ..decoder() }
+        Capacity { kind: ModelKind::EncoderDecoder, positions: None, tokenizer_length: Some(512), ..decoder() }
     }
 
     /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.

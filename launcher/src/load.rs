@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
+use penstock_hub::{Source, Unpacked};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Extras, Folders, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
 use penstock_router::{Defaults, Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
-use penstock_shard::Model;
-use penstock_source::{Source, Unpacked};
 use serde_json::json;
 use tracing::{info, warn};
 
@@ -126,7 +126,7 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe, Files), LoadError> {
     warnings.iter().for_each(|warning| warn!("{warning}"));
     info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.held_as());
     if let Some(output) = model.output() {
-        info!("{}: {}", task.name(), output.recipe);
+        info!("{}: {}", task.name(), output.description);
     }
     if let Defaults { origin, settings, .. } = &validator.defaults
         && !settings.is_empty()
@@ -168,7 +168,11 @@ impl Plan {
             sequences: batch.sequences,
             // Only a small step has drafts, so they need no rows on top of a prompt's.
             prefill_tokens: batch.prefill_tokens.max(self.capacity.speculation.most_rows()),
-            source_tokens: if self.capacity.has_encoder { batch.prefill_tokens.max(limits.input_tokens) } else { 0 },
+            source_tokens: if self.capacity.kind != ModelKind::Decoder {
+                batch.prefill_tokens.max(limits.input_tokens)
+            } else {
+                0
+            },
             length: limits.total_tokens,
             source_length: limits.input_tokens,
             top: limits.top_tokens,

@@ -59,7 +59,7 @@ fn run_to_the_end() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    penstock_source::discard_scratch();
+    penstock_hub::discard_scratch();
     result.unwrap_or_else(|error| logging::fatal(&error))
 }
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::Command;
+use penstock_hub::within_archive;
 use penstock_protocol::LoadError;
 use penstock_router::{BatchJob, Pipeline};
-use penstock_source::within_archive;
 use tracing::warn;
 
 use crate::cli::ServeFlags;

@@ -1,12 +1,11 @@
 //! From the flags of speculation to a checked draft model, and to what drafts cost.
 
 use clap::Args;
+use penstock_hub::{Options, Source};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{LoadError, Quantization};
 use penstock_router::{Speculation, Tokenizer};
-use penstock_shard::Model;
-use penstock_source::{Options, Source};
 
-use crate::checked::Kind;
 use crate::limits::Machine;
 
 /// With the newest token that is eight rows, which every kernel's tiles divide.
@@ -64,17 +63,17 @@ impl SpeculationFlags {
     /// downloaded. `options` and `open` are those of the served model.
     pub fn draft_model(
         &self,
-        (kind, tokenizer): (Kind, &Tokenizer),
+        (kind, tokenizer): (ModelKind, &Tokenizer),
         options: Options,
         open: impl Fn(&Source) -> Result<Model, LoadError>,
     ) -> Result<Option<DraftModel>, LoadError> {
         let find = |id: &str| {
-            if kind == Kind::Encoder {
+            if kind == ModelKind::Pooling {
                 return Err(LoadError::new("the served model generates no text to draft", "Leave the flag out."));
             }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
             let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
-            check_kind(Kind::of(&source)?, kind)?;
+            check_kind(Model::kind_in(&source.folders())?, kind)?;
             check_tokens(&Tokenizer::load(source.folder_with(Tokenizer::is_in))?, tokenizer)?;
             if !source.has_headers() {
                 source.download()?;
@@ -122,12 +121,11 @@ impl DraftModel {
     }
 }
 
-fn check_kind(draft: Kind, served: Kind) -> Result<(), LoadError> {
+fn check_kind(draft: ModelKind, served: ModelKind) -> Result<(), LoadError> {
     if draft == served {
         return Ok(());
     }
-    let [its, served] = [draft, served].map(Kind::name);
-    Err(LoadError::new(format!("it is {its}, and the served model is {served}"), SAME_FAMILY))
+    Err(LoadError::new(format!("it is {draft}, and the served model is {served}"), SAME_FAMILY))
 }
 
 fn check_tokens(draft: &Tokenizer, served: &Tokenizer) -> Result<(), LoadError> {

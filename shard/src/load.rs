@@ -6,9 +6,8 @@ use std::rc::Rc;
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use penstock_kernels::{Backend, Error, Result};
-
-use crate::spec::{Fill, MatrixSlot, Network, Part, VectorSlot};
-use crate::{Model, random};
+use penstock_model::spec::{Fill, MatrixSlot, Network, Part, VectorSlot};
+use penstock_model::{Model, random};
 
 /// Tied slots share one.
 pub(crate) type Matrix<B> = Rc<<B as Backend>::Matrix>;

@@ -9,11 +9,12 @@ use candle_transformers::models::{llama, t5};
 use penstock_kernels::Backend;
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Change, Compute, Decoding, Entry, Folders, LAST_SAMPLED, Setup, Source, SourceView, Step, StepOutput, TableEdit,
     Token, Want,
 };
-use penstock_shard::{Model, Worker};
+use penstock_shard::Worker;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
@@ -50,7 +51,7 @@ fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[T
     // So many other sources come first that the encoder takes two passes.
     let mut sources = vec![Source { tokens: vec![1], table: vec![4] }; 200];
     sources.push(Source { tokens: source.to_vec(), table: vec![7, 0, 3] });
-    sources.retain(|_| model.has_encoder());
+    sources.retain(|_| model.kind() == ModelKind::EncoderDecoder);
     let open = Change::Open {
         sequence: 1,
         decoding: Arc::new(Decoding { top: VOCABULARY, ..Decoding::default() }),

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Isa};
+use penstock_model::Model;
 use penstock_protocol::{Compute, Folders, Setup};
-use penstock_shard::{Model, Worker};
+use penstock_shard::Worker;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
+use penstock_model::Model;
 use penstock_protocol::{Compute, Folders, LoadError, Ready, Setup, receive, send};
 use penstock_router::{
     Access, BatchLimits, ChatTemplate, Defaults, Engine, GenerationConfig, Identity, ModelFacts, RequestLimits,
     Service, Tokenizer, Validator, routes,
 };
-use penstock_shard::Model;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, json};

@@ -6,8 +6,9 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::{Backend, CacheShape};
+use penstock_model::Model;
 use penstock_protocol::{Decoding, LAST_SAMPLED, LoadError, Step, StepOutput};
-use penstock_shard::{Model, Worker};
+use penstock_shard::Worker;
 use serde_json::json;
 
 use super::peaks::{cpu_bandwidth, gemm_meter, gpu_bandwidth};

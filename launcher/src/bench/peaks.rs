@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use penstock_kernels::cuda::Cuda;
 use penstock_kernels::{Activation, Backend, Bits, Epilogue, Fusion, Result};
+use penstock_model::Model;
+use penstock_model::random::random_matrix;
 use penstock_protocol::Quantization;
-use penstock_shard::{Model, random_matrix};
 
 use crate::offline::cpu;
 

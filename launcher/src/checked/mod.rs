@@ -5,10 +5,10 @@ mod task;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use penstock_hub::{HubOptions, Options, Source};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::LoadError;
 use penstock_router::{ChatTemplate, Defaults, ModelFacts, Task, Tokenizer, TokenizerConfig, Validator};
-use penstock_shard::Model;
-use penstock_source::{HubOptions, Options, Source};
 
 use self::task::task;
 use crate::flags::{LimitFlags, ModelFlags};
@@ -24,33 +24,6 @@ const DEAR_DRAFT: f32 = 0.6;
 pub enum Need {
     Headers,
     Values,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Decoder,
-    EncoderDecoder,
-    /// It classifies or embeds, with whichever stacks it has.
-    Encoder,
-}
-
-impl Kind {
-    /// It refuses a config that no weights could make up for.
-    pub fn of(source: &Source) -> Result<Self, LoadError> {
-        Ok(match Model::check_config(&source.folders())? {
-            _ if Model::pools(&source.folders())? => Self::Encoder,
-            true => Self::EncoderDecoder,
-            false => Self::Decoder,
-        })
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Decoder => "a decoder",
-            Self::EncoderDecoder => "an encoder-decoder",
-            Self::Encoder => "a classifier or an embedder",
-        }
-    }
 }
 
 pub struct Checked {
@@ -98,9 +71,9 @@ impl Checked {
             Ok(if machine.on_gpu { model.on_gpu() } else { model })
         };
         let early = source.has_headers().then(|| open(&source)).transpose();
-        let defaults = Kind::of(&source).and_then(|kind| match kind {
-            Kind::Encoder => Ok((kind, Defaults::default())),
-            _ => Ok((kind, generation_defaults(&source, flags, kind == Kind::EncoderDecoder)?)),
+        let defaults = Model::kind_in(&source.folders()).and_then(|kind| match kind {
+            ModelKind::Pooling => Ok((kind, Defaults::default())),
+            _ => Ok((kind, generation_defaults(&source, flags, kind == ModelKind::EncoderDecoder)?)),
         });
         let (early, ((kind, mut defaults), Text { mut tokenizer, config, template })) =
             LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;

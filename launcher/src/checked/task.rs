@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use penstock_files::read_json_if_there;
+use penstock_hub::Source;
+use penstock_model::{Model, Modules, PoolerOutput};
 use penstock_protocol::LoadError;
 use penstock_router::{Classifier, Embedder, Prompts, Squash, Task, Tokenizer};
-use penstock_shard::{Model, Modules, Output};
-use penstock_source::Source;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -87,7 +87,7 @@ pub fn task(
     let given = encoder.tokenizer_args.or(encoder.processor_kwargs).and_then(|it| it["model_max_length"].as_f64());
     let length = given.filter(|&length| length < 1e9).map(|length| length as usize).or(encoder.max_seq_length);
     let length = length.filter(|&length| length > 0).or(tokenizer_length).into_iter().chain(model.positions()).min();
-    let limit = length.map(|length| if model.has_decoder() { length.min(USUAL_MOST_TOKENS) } else { length });
+    let limit = length.map(|length| if model.spec.is_causal() { length.min(USUAL_MOST_TOKENS) } else { length });
 
     let by_name = settings.prompts.take().into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
     let prompts = Prompts { by_name: by_name.collect(), default: settings.default_prompt_name.take() };
@@ -111,7 +111,12 @@ pub fn task(
     Ok((Task::Embed(embedder), limit))
 }
 
-fn classifier(folder: &Path, output: &Output, settings: Settings, prompts: Prompts) -> Result<Classifier, LoadError> {
+fn classifier(
+    folder: &Path,
+    output: &PoolerOutput,
+    settings: Settings,
+    prompts: Prompts,
+) -> Result<Classifier, LoadError> {
     let config: HeadConfig = read_json_if_there(&folder.join("config.json"))?.unwrap_or_default();
     // An adapter's head may have other labels than its base's config names.
     let names = config.id2label.filter(|names| names.len() == output.len);

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_kernels::{BLOCK_TOKENS, Backend, Result};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Block, Change, Compute, Decoding, Entry, Folders, SequenceId, Setup, Source, SourceView, Step, TableEdit, Token,
     Want,
 };
-use penstock_shard::{Model, Worker};
+use penstock_shard::Worker;
 
 #[derive(Clone, Copy)]
 pub struct Lockstep<'a> {
@@ -29,18 +30,18 @@ impl Lockstep<'_> {
             peers: None,
             blocks,
             step_tokens: tokens,
-            source_tokens: if model.has_encoder() { tokens } else { 0 },
+            source_tokens: if model.kind() == ModelKind::EncoderDecoder { tokens } else { 0 },
         };
         Worker::new(backend, model, &setup)
     }
 
     /// The decoder's tokens before it decodes. An encoder-decoder has only its start token.
     pub fn prompt_len(&self) -> usize {
-        if self.model.has_encoder() { 1 } else { self.length }
+        if self.model.kind() == ModelKind::EncoderDecoder { 1 } else { self.length }
     }
 
     pub fn source_len(&self) -> usize {
-        if self.model.has_encoder() { self.length } else { 0 }
+        if self.model.kind() == ModelKind::EncoderDecoder { self.length } else { 0 }
     }
 
     /// The most positions that either stack needs.

@@ -1,8 +1,8 @@
 //! Models that need no download.
 
 use clap::ValueEnum;
+use penstock_model::Model;
 use penstock_protocol::{LoadError, Precision};
-use penstock_shard::Model;
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -3,8 +3,8 @@
 use std::error::Error;
 
 use penstock_kernels::Backend;
+use penstock_model::Model;
 use penstock_protocol::{Decoding, Precision};
-use penstock_shard::Model;
 
 use super::off_by;
 use crate::offline::{Finding, Lockstep};

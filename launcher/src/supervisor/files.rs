@@ -5,9 +5,9 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use penstock_hub::Archive;
+use penstock_model::{Modules, WeightFiles};
 use penstock_protocol::Folders;
-use penstock_shard::{Modules, WeightFiles};
-use penstock_source::Archive;
 
 /// It takes no reading, so it costs a start nothing.
 #[derive(Clone, PartialEq)]

@@ -2,8 +2,8 @@
 
 use std::iter::repeat;
 
+use penstock_hub::{Archive, Unpacked};
 use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
-use penstock_source::{Archive, Unpacked};
 
 use super::Shards;
 use super::files::Stamps;

@@ -7,14 +7,14 @@ mod whole;
 use std::ops::Range;
 
 use penstock_kernels::{Activation, Backend, Batch, CacheShape, Choice, Epilogue, Input, Later, Result};
+use penstock_model::Model;
+use penstock_model::spec::{CacheGroups, Network};
 use penstock_protocol::{Block, Setup, Source, SourceView};
 
 use self::pass::{Buffers, Pass, project};
 pub(crate) use self::passages::Encoder;
 use self::whole::Scratch;
-use crate::Model;
 use crate::load::{Matrix, load};
-use crate::spec::{CachePlan, Network};
 
 /// Rows of logits held at once. Scoring a long prompt would otherwise take gigabytes.
 const LOGIT_ROWS: usize = 128;
@@ -71,7 +71,7 @@ impl Rows {
 
 pub(crate) struct Forward<B: Backend> {
     network: Network<Matrix<B>, B::Vector>,
-    plan: CachePlan,
+    plan: CacheGroups,
     cache: B::Cache,
     cache_shape: CacheShape,
     scratch: Option<Scratch<B>>,
@@ -88,7 +88,7 @@ pub(crate) struct Forward<B: Backend> {
 impl<B: Backend> Forward<B> {
     pub(crate) fn new(backend: &B, model: &Model, setup: &Setup) -> Result<Self> {
         let (spec, rows) = (&model.spec.network, setup.step_tokens.max(setup.source_tokens));
-        let plan = CachePlan::of(&spec.main);
+        let plan = CacheGroups::of(&spec.main);
         let cache_shape = model.cache_shape(spec.main.heads, plan.layers_per_block, setup.blocks);
         let scratch =
             spec.encoder.as_ref().map(|encoder| Scratch::new(backend, model, encoder.heads, setup.source_tokens));

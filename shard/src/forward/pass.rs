@@ -3,11 +3,13 @@
 use std::mem::take;
 
 use penstock_kernels::{Activation, Backend, Epilogue, Experts, Input, Norm, Residual, Result, Rope};
+use penstock_model::spec::{
+    self, CacheSlot, Dense, FeedForward, LayerLayout, MatrixSlot, Moe, Network, Sublayer, VectorSlot,
+};
 use smallvec::SmallVec;
 
 use super::Rows;
 use crate::load::Matrix;
-use crate::spec::{self, CachePlace, Dense, FeedForward, MatrixSlot, Mixture, Network, Sublayer, VectorSlot, Wiring};
 
 type Stack<B> = spec::Stack<Matrix<B>, <B as Backend>::Vector>;
 type Layer<B> = spec::Layer<Matrix<B>, <B as Backend>::Vector>;
@@ -36,7 +38,7 @@ impl<B: Backend> Buffers<B> {
         let layers = || spec.stacks().flat_map(|stack| &stack.layers);
         let inner = layers().map(|layer| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
-            FeedForward::Mixture(mixture) => mixture.experts.len(),
+            FeedForward::Moe(mixture) => mixture.experts.len(),
         });
         let projected = layers().map(|layer| layer.attention.body.input.weights.outputs());
         let width = spec.main.embedding.tokens.inputs();
@@ -96,7 +98,7 @@ impl<'a, B: Backend> Pass<'a, B> {
     }
 
     /// Caches every row's keys and values, and leaves the output of the rows `wanted` (by default, all) in `normed`.
-    pub(super) fn run(mut self, places: &[CachePlace], wanted: Option<&[u32]>) -> Result<()> {
+    pub(super) fn run(mut self, places: &[CacheSlot], wanted: Option<&[u32]>) -> Result<()> {
         self.embed()?;
         for (index, (layer, &place)) in self.stack.layers.iter().zip(places).enumerate() {
             // Past the last layer's keys and values, nothing is kept of a row that is not wanted.
@@ -114,7 +116,7 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// As [`Pass::run`] for texts that are read whole, so that the layers all use the one place that the cache has.
     pub(super) fn run_whole(self, wanted: Option<&[u32]>) -> Result<()> {
-        let places = vec![CachePlace { group: 0, layer: 0 }; self.stack.layers.len()];
+        let places = vec![CacheSlot { group: 0, layer: 0 }; self.stack.layers.len()];
         self.run(&places, wanted)
     }
 
@@ -138,7 +140,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             backend.embed(&positions.table, ids, 1.0, delta)?;
             self.pending = true;
         }
-        if embedding.norm.is_some() || self.stack.wiring == Wiring::NormAfter {
+        if embedding.norm.is_some() || self.stack.layout == LayerLayout::PostNorm {
             self.settle(embedding.norm.as_ref(), Residual::Normed)?;
         }
         let Buffers { angles, values, .. } = &mut *self.buffers;
@@ -160,9 +162,9 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// Leaves a sublayer's input in `normed`.
     fn enter(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
-        match self.stack.wiring {
-            Wiring::NormBefore | Wiring::Parallel => self.settle(Some(norm), Residual::Sum),
-            Wiring::NormAfter => Ok(()),
+        match self.stack.layout {
+            LayerLayout::PreNorm | LayerLayout::ParallelResidual => self.settle(Some(norm), Residual::Sum),
+            LayerLayout::PostNorm => Ok(()),
         }
     }
 
@@ -181,28 +183,28 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.backend.add_norm(delta, None, Some(norm), Residual::Normed, unread)?;
         }
         self.pending = true;
-        match self.stack.wiring {
-            Wiring::NormBefore | Wiring::Parallel => Ok(()),
-            Wiring::NormAfter => self.settle(Some(&sublayer.norm), Residual::Normed),
+        match self.stack.layout {
+            LayerLayout::PreNorm | LayerLayout::ParallelResidual => Ok(()),
+            LayerLayout::PostNorm => self.settle(Some(&sublayer.norm), Residual::Normed),
         }
     }
 
     /// The first half of self-attention, which leaves the queries in `wide`.
-    fn store(&mut self, layer: &Layer<B>, place: CachePlace) -> Result<()> {
+    fn store(&mut self, layer: &Layer<B>, place: CacheSlot) -> Result<()> {
         self.enter(&layer.attention.norm)?;
         let (attention, Buffers { normed, wide, angles, .. }) = (&layer.attention.body, &mut *self.buffers);
         project(self.backend, normed, &attention.input, wide)?;
         if let Some([query_norm, key_norm]) = &attention.head_norms {
             let heads = self.stack.heads;
-            self.backend.norm_heads(wide, 0..heads.queries, query_norm)?;
-            self.backend.norm_heads(wide, heads.queries..heads.queries + heads.cached, key_norm)?;
+            self.backend.norm_heads(wide, 0..heads.num_heads, query_norm)?;
+            self.backend.norm_heads(wide, heads.num_heads..heads.num_heads + heads.num_kv_heads, key_norm)?;
         }
         let rope =
             attention.rotary.map(|index| Rope { angles: &angles[index], pairing: self.stack.rotaries[index].pairing });
         self.backend.rope_store(wide, rope, &self.rows.own[place.group], self.cache, place.layer)
     }
 
-    fn attend(&mut self, layer: &Layer<B>, place: CachePlace) -> Result<()> {
+    fn attend(&mut self, layer: &Layer<B>, place: CacheSlot) -> Result<()> {
         let (attention, Buffers { delta, wide, attended, .. }) = (&layer.attention.body, &mut *self.buffers);
         self.backend.attention(
             wide,
@@ -236,9 +238,9 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// With `only`, the stream goes on with those rows alone.
     fn feed_forward(&mut self, layer: &Layer<B>, only: Option<&[u32]>) -> Result<()> {
-        match self.stack.wiring {
-            Wiring::Parallel => self.enter_beside(&layer.feed_forward.norm)?,
-            Wiring::NormBefore | Wiring::NormAfter => self.enter(&layer.feed_forward.norm)?,
+        match self.stack.layout {
+            LayerLayout::ParallelResidual => self.enter_beside(&layer.feed_forward.norm)?,
+            LayerLayout::PreNorm | LayerLayout::PostNorm => self.enter(&layer.feed_forward.norm)?,
         }
         let (body, Buffers { hidden, normed, delta, wide, ids, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
@@ -256,7 +258,7 @@ impl<'a, B: Backend> Pass<'a, B> {
                 self.backend.matmul(normed, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, wide)?;
                 project(self.backend, wide, down, delta)?;
             }
-            FeedForward::Mixture(Mixture { router, routing, experts }) => {
+            FeedForward::Moe(Moe { router, routing, experts }) => {
                 project(self.backend, normed, router, wide)?;
                 let weights: SmallVec<[_; 128]> = experts.iter().map(|[up, down]| [&**up, &**down]).collect();
                 self.backend.experts(

@@ -1,16 +1,16 @@
 //! The step of a model that classifies or embeds: passages in, packed without padding, and a vector for each out.
 
 use penstock_kernels::{Backend, Epilogue, Residual, Result};
+use penstock_model::Model;
+use penstock_model::spec::{DecoderStart, Network, PoolerStage};
 use penstock_protocol::{Passage, Setup, Vectors};
 
 use super::Rows;
 use super::pass::{Buffers, Pass};
 use super::whole::Scratch;
-use crate::Model;
 use crate::load::{Matrix, load};
-use crate::spec::{DecoderStart, Network, Stage};
 
-/// Pooled vectors that go through the readout's stages at once.
+/// Pooled vectors that go through the pooler's stages at once.
 const READOUT_ROWS: usize = 128;
 const NOT_FINITE: &str = "the model's output is not finite. If it is served in float16, try --dtype float32";
 
@@ -40,8 +40,8 @@ struct Source<B: Backend> {
 impl<B: Backend> Encoder<B> {
     /// Loads the weights and runs one step, so that the first request finds everything in place.
     pub(crate) fn new(backend: B, model: &Model, setup: &Setup) -> Result<Self> {
-        let (spec, width) = (&model.spec.network, model.spec.width());
-        let widest = spec.head.readout().and_then(|readout| readout.widths(width).max()).unwrap_or(width);
+        let (spec, width) = (&model.spec.network, model.spec.hidden_size());
+        let widest = spec.head.pooler().and_then(|pooler| pooler.widths(width).max()).unwrap_or(width);
         let source = spec.encoder.as_ref().zip(model.spec.decoder_start).map(|(stack, decoder_start)| -> Result<_> {
             let scratch = Scratch::new(&backend, model, stack.heads, setup.source_tokens)?;
             Ok(Source { scratch, encoded: backend.buffer(setup.source_tokens, width)?, decoder_start })
@@ -86,7 +86,7 @@ impl<B: Backend> Encoder<B> {
     /// The passages' pooled vectors, end to end, if this shard reports them.
     fn pool(&mut self, passages: &[Passage]) -> Result<Vec<f32>> {
         let Self { backend, network, scratch, source, buffers, width, .. } = self;
-        let poolings = &network.head.readout().expect("it does not generate").poolings;
+        let poolings = &network.head.pooler().expect("it does not generate").poolings;
         let texts = || passages.iter().map(|passage| &passage.tokens[..]);
         let mut rows = match source {
             None => Rows::of_whole(&network.main, texts()),
@@ -135,21 +135,21 @@ impl<B: Backend> Encoder<B> {
 
     fn read_out(&mut self, pooled: &[f32]) -> Result<Vec<Vec<f32>>> {
         let (backend, [input, output]) = (&self.backend, &mut self.staged);
-        let readout = self.network.head.readout().expect("it does not generate");
-        let (mut values, rows) = (pooled.to_vec(), pooled.len() / (readout.poolings.len() * self.width));
-        for stage in readout.unnormalized() {
+        let pooler = self.network.head.pooler().expect("it does not generate");
+        let (mut values, rows) = (pooled.to_vec(), pooled.len() / (pooler.poolings.len() * self.width));
+        for stage in pooler.unnormalized() {
             let width = values.len() / rows;
             match stage {
-                Stage::Dense(dense, activation) => {
+                PoolerStage::Dense(dense, activation) => {
                     let epilogue = Epilogue { bias: dense.bias.as_ref(), activation: *activation };
                     backend.write(&values, width, input)?;
                     backend.matmul(input, &dense.weights, epilogue, output)?;
                 }
-                Stage::Norm(norm) => {
+                PoolerStage::Norm(norm) => {
                     backend.write(&values, width, input)?;
                     backend.add_norm(input, None, Some(norm), Residual::Sum, output)?;
                 }
-                Stage::Normalize => {
+                PoolerStage::Normalize => {
                     values.chunks_mut(width).for_each(normalize);
                     continue;
                 }

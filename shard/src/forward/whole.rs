@@ -1,11 +1,11 @@
 //! What a stack needs to read texts whole, be they a decoder's sources or passages to classify or embed.
 
 use penstock_kernels::{BLOCK_TOKENS, Backend, Batch, Input, Result};
+use penstock_model::Model;
+use penstock_model::spec::{Heads, Stack};
 use penstock_protocol::{Block, Token};
 
 use super::Rows;
-use crate::Model;
-use crate::spec::{Heads, Stack};
 
 /// Texts that are sure to be encoded in one pass. Each may leave a block nearly empty.
 const TEXTS_A_PASS: usize = 128;

@@ -4,10 +4,10 @@ use std::io;
 
 use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Memory, Options};
+use penstock_model::Model;
 use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup, Step};
 
 use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
-use crate::Model;
 
 /// Graphs, and the kernels and buffers that NVIDIA's libraries load at their first use, come after the pool. They are
 /// left this much, or a sixteenth of a small card, whatever the fraction.

@@ -8,12 +8,13 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
+use penstock_model::Model;
 use penstock_protocol::{Extras, Folders, Frame, LoadError, Passage, Peers, Setup, Step};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Worker;
 use crate::forward::Encoder;
-use crate::{Model, Worker};
 
 struct Link {
     socket: BufReader<UnixStream>,

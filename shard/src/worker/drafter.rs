@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use penstock_kernels::{BLOCK_TOKENS, Backend, Input, Later, Result};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Block, Draft, Entry, Horizon, LargestStep, SequenceId, Setup, Source, SourceView, Token, Want,
 };
@@ -15,7 +16,6 @@ use penstock_protocol::{
 use super::Work;
 use super::rehearsal::rehearsal;
 use super::sequences::Sequences;
-use crate::Model;
 use crate::forward::{Forward, Placement};
 
 /// The rows that a sequence may bring to a round: its newest token, and the last of a draft that was all right.
@@ -58,7 +58,7 @@ impl<B: Backend> Drafter<B> {
     pub(super) fn new(backend: &B, model: &Model, served: &Model, setup: &Setup) -> Result<Self> {
         Ok(Self {
             forward: Forward::new(backend, model, setup)?.for_drafts(),
-            has_encoder: model.has_encoder(),
+            has_encoder: model.kind() == ModelKind::EncoderDecoder,
             horizon: model.cache_layout().horizon,
             positions: model.positions().unwrap_or(usize::MAX),
             step_tokens: setup.step_tokens,

@@ -10,13 +10,13 @@ mod rehearsal;
 mod sequences;
 
 use penstock_kernels::{Backend, CacheShape, Input, Result};
+use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Change, Entry, LAST_SAMPLED, LargestStep, Masks, Setup, Step, StepOutput};
 
 use self::answers::Awaited;
 use self::drafter::Drafter;
 use self::rehearsal::{SMALLEST_STEP, rehearsal};
 use self::sequences::{Sequences, token_of};
-use crate::Model;
 use crate::forward::{Forward, Rows};
 use crate::sampling::Choices;
 
@@ -65,7 +65,7 @@ impl<B: Backend> Worker<B> {
             unmasked: None,
             awaited: Awaited::default(),
             reports: setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
-            has_encoder: model.has_encoder(),
+            has_encoder: model.kind() == ModelKind::EncoderDecoder,
         };
         worker.rehearse(SMALLEST_STEP)?;
         Ok(worker)

@@ -1,0 +1,112 @@
+//! One tensor in a weight file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use candle_core::{DType, Device, Tensor, WithDType};
+use half::{bf16, f16};
+
+/// Whoever makes one has checked that its values lie within the file, and are no more than the file could hold.
+#[derive(Clone)]
+pub struct Stored {
+    pub(crate) shape: Vec<usize>,
+    /// A floating-point type that can be served, or the name of another.
+    pub(crate) dtype: Result<DType, String>,
+    pub(super) file: Arc<File>,
+    /// Of its first value, in bytes.
+    pub(super) offset: u64,
+    /// In values, unless it lies in row-major order. Torch saves a view as it is.
+    pub(super) strides: Option<Vec<usize>>,
+}
+
+impl Stored {
+    fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The tensor of `shape` that begins at its `start`th value, if its values lie in order.
+    pub(crate) fn stretch(&self, start: usize, shape: &[usize]) -> Option<Stored> {
+        let offset = self.offset + (start * self.dtype.as_ref().map_or(0, DType::size_in_bytes)) as u64;
+        (self.strides.is_none() || shape == self.shape).then(|| Stored {
+            shape: shape.to_vec(),
+            offset,
+            ..self.clone()
+        })
+    }
+
+    /// Some rows and columns of a matrix.
+    pub fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Stored {
+        let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
+        let first = rows.start * strides[0] + columns.start * strides[1];
+        let offset = self.offset + (first * self.dtype.as_ref().map_or(0, DType::size_in_bytes)) as u64;
+        let strides = (strides != [columns.len(), 1]).then_some(strides);
+        Stored { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
+    }
+
+    /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
+    pub fn read(&self) -> candle_core::Result<Tensor> {
+        match &self.dtype {
+            Ok(DType::F16) => self.read_as::<f16>(),
+            Ok(DType::BF16) => self.read_as::<bf16>(),
+            Ok(DType::F32) => self.read_as::<f32>(),
+            Ok(DType::F64) => self.read_as::<f64>(),
+            other => candle_core::bail!("cannot read a tensor of type {other:?}"),
+        }
+    }
+
+    fn read_as<T: Pod + WithDType>(&self) -> candle_core::Result<Tensor> {
+        if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
+            let mut values: Vec<T> = bytemuck::zeroed_vec(self.count());
+            for (index, row) in values.chunks_exact_mut(columns).enumerate() {
+                let offset = self.offset + (index * stride * size_of::<T>()) as u64;
+                self.file.read_exact_at(bytemuck::cast_slice_mut(row), offset)?;
+            }
+            return Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu);
+        }
+        let place = |strides: &[usize], mut index: usize| {
+            let steps = self.shape.iter().zip(strides).rev().map(|(&size, stride)| {
+                let step = index % size * stride;
+                index /= size;
+                step
+            });
+            steps.sum::<usize>()
+        };
+        let span = self.strides.as_ref().map_or(self.count(), |strides| place(strides, self.count() - 1) + 1);
+        let mut values: Vec<T> = bytemuck::zeroed_vec(span);
+        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset)?;
+        if let Some(strides) = &self.strides {
+            values = (0..self.count()).map(|index| values[place(strides, index)]).collect();
+        }
+        Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)
+    }
+
+    /// As [`Stored::same_as`], however the values lie. Masks and counters are never served, and count by their shape.
+    pub(crate) fn has_values_of(&self, other: &Stored) -> bool {
+        let values = |stored: &Stored| stored.read()?.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>();
+        match (&self.strides, &other.strides) {
+            _ if (&self.dtype, &self.shape) != (&other.dtype, &other.shape) => false,
+            _ if self.dtype.is_err() => true,
+            (None, None) => self.same_as(other),
+            _ => matches!((values(self), values(other)), (Ok(ours), Ok(theirs)) if ours == theirs),
+        }
+    }
+
+    /// Whether two tensors are copies of each other. One that cannot be read is a copy of none.
+    pub(crate) fn same_as(&self, other: &Stored) -> bool {
+        const CHUNK: usize = 1 << 18;
+        let alike = (&self.dtype, &self.shape, &self.strides) == (&other.dtype, &other.shape, &other.strides);
+        if alike && Arc::ptr_eq(&self.file, &other.file) && self.offset == other.offset {
+            return true;
+        }
+        let (Ok(dtype), true, None) = (&self.dtype, alike, &self.strides) else { return false };
+        let (len, mut ours, mut theirs) = (self.count() * dtype.size_in_bytes(), vec![0; CHUNK], vec![0; CHUNK]);
+        (0..len).step_by(CHUNK).all(|start| {
+            let count = CHUNK.min(len - start);
+            let read = |from: &Stored, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();
+            read(self, &mut ours[..count]) && read(other, &mut theirs[..count]) && ours == theirs
+        })
+    }
+}

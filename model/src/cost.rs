@@ -1,0 +1,90 @@
+//! The arithmetic and the reading that a step cannot do without. Norms, biases and activations are left out.
+
+use penstock_kernels::Mask;
+use penstock_kernels::checks::ProductShape;
+
+use crate::Model;
+use crate::spec::{FeedForward, Layer, MatrixSlot, Stack, VectorSlot};
+
+type Slots = Layer<MatrixSlot, VectorSlot>;
+
+impl Model {
+    /// The floating-point operations from a prompt or source of `length` tokens to its first logits.
+    pub fn prefill_operations(&self, length: usize) -> f64 {
+        let network = &self.spec.network;
+        let (source, prompt) = if network.encoder.is_some() { (length, 1) } else { (0, length) };
+        let encoder = network.encoder.as_ref().map_or(0.0, |encoder| multiply_adds(encoder, source, source, 0));
+        // Of the last layer's rows, only the one that gives logits goes through the feed-forward.
+        2.0 * (encoder + multiply_adds(&network.main, prompt, 1, source) + self.head().map_or(0.0, values))
+    }
+
+    /// The bytes of weights and cache that one step reads for `batch` sequences, each with `length` tokens and a
+    /// `source`. A mixture's rows are taken to choose their experts evenly.
+    pub fn decode_bytes(&self, batch: usize, length: usize, source: usize) -> f64 {
+        let (network, rows) = (&self.spec.network, batch as f64);
+        let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
+        let key_bytes = self.cache_shape(network.main.heads, 1, 1).bytes_per_token();
+        let layer_bytes = |layer: &Slots| {
+            let (dense, experts, share) = feed_forward(layer);
+            let keys = layer.attention.body.scores.mask.visible(length - 1, length).len() + source;
+            attention(layer).chain(dense).map(bytes).sum::<f64>()
+                + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
+                + rows * (keys * key_bytes) as f64
+        };
+        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes)
+    }
+
+    /// Each shape of matrix that it multiplies by, once.
+    pub fn product_shapes(&self) -> Vec<ProductShape> {
+        let (network, mut shapes) = (&self.spec.network, Vec::new());
+        let of_layers = network.stacks().flat_map(|stack| &stack.layers).flat_map(|layer| {
+            let (dense, experts, _) = feed_forward(layer);
+            let source = layer.cross_attention.iter().map(|cross| &cross.body.source.weights);
+            attention(layer).chain(source).chain(dense).chain(experts)
+        });
+        for slot in of_layers.chain(self.head()) {
+            let (fusion, dtype) = (slot.fusion, self.dtype_of(slot));
+            let shape = ProductShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
+            if !shapes.contains(&shape) {
+                shapes.push(shape);
+            }
+        }
+        shapes
+    }
+}
+
+/// For one sequence of `rows`, of which `kept` go through the last feed-forward.
+fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize, source: usize) -> f64 {
+    let seen = |mask: Mask| (0..rows).map(|position| mask.visible(position, rows).len() + source).sum::<usize>();
+    let of_layer = |(index, layer): (usize, &Slots)| {
+        let (dense, experts, share) = feed_forward(layer);
+        let fed = if index + 1 == stack.layers.len() { kept } else { rows };
+        rows as f64 * attention(layer).map(values).sum::<f64>()
+            + source as f64 * layer.cross_attention.as_ref().map_or(0.0, |cross| values(&cross.body.source.weights))
+            + (2 * stack.heads.num_heads * stack.heads.head_dim * seen(layer.attention.body.scores.mask)) as f64
+            + fed as f64
+                * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
+    };
+    stack.layers.iter().enumerate().map(of_layer).sum()
+}
+
+/// The matrices of a layer's attentions that each of its own rows goes through.
+fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
+    let cross = layer.cross_attention.iter().flat_map(|cross| [&cross.body.queries, &cross.body.output]);
+    [&layer.attention.body.input, &layer.attention.body.output].into_iter().chain(cross).map(|it| &it.weights)
+}
+
+/// The matrices that every row goes through, those of the experts, and the share of the experts that a row takes.
+fn feed_forward(layer: &Slots) -> (Vec<&MatrixSlot>, &[MatrixSlot], f64) {
+    match &layer.feed_forward.body {
+        FeedForward::Dense(dense) => (vec![&dense.up.weights, &dense.down.weights], &[], 0.0),
+        FeedForward::Moe(mixture) => {
+            let share = mixture.routing.chosen as f64 / mixture.experts.len() as f64;
+            (vec![&mixture.router.weights], mixture.experts.as_flattened(), share)
+        }
+    }
+}
+
+fn values(slot: &MatrixSlot) -> f64 {
+    (slot.outputs() * slot.inputs()) as f64
+}

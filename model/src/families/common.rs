@@ -1,0 +1,136 @@
+//! The readings and the parts that several families share.
+
+use penstock_kernels::{Activation, Attention, MAX_HEAD_SIZE, Mask, Routing};
+
+use crate::config::Config;
+use crate::spec::{self, Alias, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};
+
+pub(super) type Linear = spec::Linear<MatrixSlot, VectorSlot>;
+pub(super) type Dense = spec::Dense<MatrixSlot, VectorSlot>;
+pub(super) type FeedForward = spec::FeedForward<MatrixSlot, VectorSlot>;
+pub(super) type Layer = spec::Layer<MatrixSlot, VectorSlot>;
+pub(super) type Stack = spec::Stack<MatrixSlot, VectorSlot>;
+
+/// Experts in all layers together.
+const MOST_EXPERTS: usize = 1 << 15;
+
+/// The activation that the field `field` names, by transformers' names.
+pub(super) fn activation(config: &Config, field: &str, default: &str) -> Activation {
+    match config.text(field, default).as_str() {
+        "relu" => Activation::Relu,
+        "silu" | "swish" => Activation::Silu,
+        "gelu" | "gelu_python" => Activation::Gelu,
+        "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => Activation::GeluTanh,
+        "linear" => Activation::Identity,
+        _ => {
+            config.unsupported(field, "It implements relu, silu, gelu and gelu's tanh forms.");
+            Activation::Identity
+        }
+    }
+}
+
+pub(super) fn heads(config: &Config, queries: usize, cached: usize, size: usize) -> Heads {
+    if !(1..=MAX_HEAD_SIZE).contains(&size) || !queries.is_multiple_of(cached) {
+        config.fault(
+            format!("config.json describes {queries} query heads and {cached} key heads, each of {size} values"),
+            &format!("A head has 1 to {MAX_HEAD_SIZE} values, and the key heads must divide the query heads."),
+        );
+    }
+    Heads { num_heads: queries, num_kv_heads: cached, head_dim: size.clamp(1, MAX_HEAD_SIZE) }
+}
+
+/// As many key heads as query heads, which together are as wide as the model.
+pub(super) fn even_heads(config: &Config, field: &str, default: usize, width: usize) -> Heads {
+    let count = config.size(field, default);
+    if !width.is_multiple_of(count) {
+        config.invalid(field, &format!("it must divide the model's width, {width}"));
+    }
+    heads(config, count, count, width.div_ceil(count))
+}
+
+/// Plain scaled dot-product attention.
+pub(super) fn scores(heads: Heads, mask: Mask) -> Attention<VectorSlot> {
+    Attention {
+        heads: heads.num_heads,
+        scale: (heads.head_dim as f32).sqrt().recip(),
+        soft_cap: None,
+        bias: None,
+        mask,
+    }
+}
+
+/// The embeddings' weights, with the head's among them if the config ties it.
+pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Vec<String> {
+    let head = config.or("tie_word_embeddings", by_default).then_some(&"lm_head");
+    embeddings.iter().chain(head).map(|module| format!("{module}.weight")).collect()
+}
+
+/// Gives `sliding_window`, if the config has one, to the layers that `slides` picks by their index.
+pub(super) fn slide(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize) -> bool) {
+    if config.has("sliding_window") {
+        let window = Mask::Window(config.length("sliding_window", 4096));
+        let layers = spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| slides(*index));
+        layers.for_each(|(_, layer)| layer.attention.body.scores.mask = window);
+    }
+}
+
+/// Whether each layer slides: by `layer_types`, or without that field by `rule`.
+pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
+    let layers = spec.network.main.layers.len();
+    let types: Option<Vec<String>> = config.optional("layer_types");
+    if types.iter().flatten().any(|kind| kind != "sliding_attention" && kind != "full_attention") {
+        config.unsupported("layer_types", "It implements full_attention and sliding_attention.");
+    }
+    match types {
+        Some(types) if types.len() == layers => return types.iter().map(|kind| kind == "sliding_attention").collect(),
+        Some(_) => config.invalid("layer_types", &format!("it must have an entry for each of the {layers} layers")),
+        None => {}
+    }
+    (0..layers).map(rule).collect()
+}
+
+/// How a family names a layer's mixture of experts.
+pub(super) struct Moe {
+    pub(super) module: &'static str,
+    /// An expert's gate, up and down projections.
+    pub(super) projections: [&'static str; 3],
+    pub(super) experts: usize,
+    pub(super) inner: usize,
+    pub(super) routing: Routing,
+}
+
+impl Moe {
+    /// The number of experts, which has two spellings.
+    pub(super) fn count(config: &Config, spec: &ModelSpec, default: usize) -> usize {
+        let field = if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
+        config.count(field, default, MOST_EXPERTS / spec.network.main.layers.len())
+    }
+
+    /// Transformers 5 stacks a layer's experts into two tensors, and a bare `state_dict` is saved that way.
+    pub(super) fn feed_forward(&self, layer: usize, width: usize) -> FeedForward {
+        let Self { module, projections: [gate, up, down], experts, inner, routing } = *self;
+        let linear = |name: String, [outputs, inputs]: [usize; 2], other: &str, shape: Vec<usize>, index: usize| {
+            let alias =
+                Alias { name: format!("model.layers.{layer}.mlp.{other}"), shape, start: index * outputs * inputs };
+            let mut linear = Linear::new(&format!("model.layers.{layer}.{module}.{name}"), outputs, inputs, false);
+            linear.weights.parts.iter_mut().for_each(|part: &mut Part| part.alias = Some(alias.clone()));
+            linear
+        };
+        let expert = |index: usize| {
+            let name = |projection: &str| format!("experts.{index}.{projection}");
+            let widen = |projection: &str, half: usize| {
+                linear(
+                    name(projection),
+                    [inner, width],
+                    "experts.gate_up_proj",
+                    vec![experts, 2 * inner, width],
+                    2 * index + half,
+                )
+            };
+            let narrow = linear(name(down), [width, inner], "experts.down_proj", vec![experts, width, inner], index);
+            [widen(gate, 0).gating(widen(up, 1)).weights, narrow.weights]
+        };
+        let router = linear("gate".into(), [experts, width], "gate.weight", vec![experts, width], 0);
+        FeedForward::Moe(spec::Moe { router, routing, experts: (0..experts).map(expert).collect() })
+    }
+}

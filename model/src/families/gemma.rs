@@ -1,0 +1,99 @@
+use serde_json::json;
+
+use super::common::{activation, layer_types, slide};
+use super::llama::{Biases, rotate, unrotated};
+use super::qwen::norm_heads;
+use super::rotary::RotaryFields;
+use crate::config::Config;
+use crate::spec::{ModelSpec, VectorSlot, View};
+
+/// Gemma 2 is Llama with a norm on each side of a sublayer, soft caps, and a window in every other layer.
+pub(super) fn gemma2(config: &Config) -> ModelSpec {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 256_000, "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0,
+    }));
+    let (mut spec, _) = gemma(config, 2);
+    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    let soft_cap = config.positive("attn_logit_softcapping").map(|cap| cap as f32);
+    spec.network.main.layers.iter_mut().for_each(|layer| layer.attention.body.scores.soft_cap = soft_cap);
+    centre_gains_on_one(spec)
+}
+
+/// Gemma 3 norms its heads instead of capping their scores, and its windowed layers have a rotary of their own.
+pub(super) fn gemma3(config: &Config) -> ModelSpec {
+    let config = &config.with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
+    let (mut spec, slides) = gemma(config, config.size("sliding_window_pattern", 6));
+    norm_heads(&mut spec);
+    let (section, width, positions) =
+        (config.section("rope_parameters"), spec.network.main.heads.head_dim, spec.positions);
+    for (kind, scaling, field, default) in [
+        ("full_attention", config.section("rope_scaling"), "rope_theta", 1e6),
+        ("sliding_attention", None, "rope_local_base_freq", 1e4),
+    ] {
+        let own = section.as_ref().and_then(|section| section.section(kind));
+        let base =
+            own.as_ref().and_then(|own| own.positive("rope_theta")).or(config.positive(field)).unwrap_or(default);
+        let fields = RotaryFields { config, section: scaling.or(own), base, width, positions: positions.unwrap_or(1) };
+        spec.network.main.rotaries.push(fields.read().0);
+    }
+    for (layer, slides) in spec.network.main.layers.iter_mut().zip(slides) {
+        layer.attention.body.rotary = Some(usize::from(slides));
+    }
+    centre_gains_on_one(spec)
+}
+
+/// The larger Gemma 3s are saved with a vision tower, which text never passes through.
+pub(super) fn gemma3_language_model(config: &Config) -> ModelSpec {
+    config.require("text_config");
+    gemma3(config.section("text_config").as_ref().unwrap_or(config))
+}
+
+/// Unless `layer_types` says otherwise, one layer in `period` has no window. Also returns which layers slide.
+fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
+    if config.is_on("use_bidirectional_attention") {
+        config.unsupported(
+            "use_bidirectional_attention",
+            "It runs this family as a decoder, in which no token sees ahead.",
+        );
+    }
+    let mut config = config.with_defaults(json!({
+        "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
+        "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true, "sliding_window": 4096,
+    }));
+    // Gemma's configs carry this field along, and its code reads `hidden_activation` instead.
+    config.set("hidden_act", "silu");
+    let mut spec = unrotated(&config, Biases::of_attention(&config));
+    let slides = layer_types(&config, &spec, |index| (index + 1) % period != 0);
+    slide(&config, &mut spec, |index| slides[index]);
+    spec.network.logit_cap = config.positive("final_logit_softcapping").map(|cap| cap as f32);
+    let (width, decoder) = (spec.hidden_size(), &mut spec.network.main);
+    decoder.embedding.scale = (width as f32).sqrt();
+    decoder.activation = activation(&config, "hidden_activation", "gelu_pytorch_tanh");
+    let scale = config.positive("query_pre_attn_scalar").unwrap_or(256.0).sqrt().recip() as f32;
+    for (index, layer) in decoder.layers.iter_mut().enumerate() {
+        let eps = layer.attention.norm.eps;
+        let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.{module}"), width, eps);
+        layer.attention.body.scores.scale = scale;
+        layer.attention.output_norm = Some(norm("post_attention_layernorm"));
+        layer.feed_forward.norm = norm("pre_feedforward_layernorm");
+        layer.feed_forward.output_norm = Some(norm("post_feedforward_layernorm"));
+    }
+    (spec, slides)
+}
+
+/// Gemma saves each norm's gain less one.
+fn centre_gains_on_one(mut spec: ModelSpec) -> ModelSpec {
+    let decoder = &mut spec.network.main;
+    let in_layers = decoder.layers.iter_mut().flat_map(|layer| {
+        let (attention, feed_forward) = (&mut layer.attention, &mut layer.feed_forward);
+        let outputs = attention.output_norm.iter_mut().chain(&mut feed_forward.output_norm);
+        outputs
+            .chain([&mut attention.norm, &mut feed_forward.norm])
+            .chain(attention.body.head_norms.iter_mut().flatten())
+    });
+    for norm in in_layers.chain(&mut decoder.final_norm) {
+        norm.gain.0[0].views.push(View::Affine { times: 1.0, plus: 1.0 });
+    }
+    spec
+}

@@ -1,0 +1,154 @@
+//! One short file for each architecture, which turns `config.json` into a spec and says only how it differs.
+//!
+//! A field's default is the one in transformers' config class, since a saved config may leave such fields out.
+
+mod bart;
+mod bert;
+pub(crate) mod classes;
+mod common;
+mod gemma;
+mod gpt2;
+mod gpt_neox;
+mod gptj;
+pub(crate) mod heads;
+mod llama;
+mod m2m_100;
+mod marian;
+mod mistral;
+mod phi3;
+mod qwen;
+mod rotary;
+mod t5;
+
+use std::collections::BTreeMap;
+
+use penstock_protocol::LoadError;
+use serde_json::Value;
+
+use self::classes::{CLASSIFIER, ENCODER, is_saved_as};
+use crate::WeightFiles;
+use crate::config::Config;
+use crate::spec::{Head, ModelSpec, Pooler, Pooling};
+
+type Family = fn(&Config) -> ModelSpec;
+
+/// By `model_type`.
+const FAMILIES: &[(&str, Family)] = &[
+    ("bart", bart::bart),
+    ("gemma2", gemma::gemma2),
+    ("gemma3", gemma::gemma3_language_model),
+    ("gemma3_text", gemma::gemma3),
+    ("gpt2", gpt2::gpt2),
+    ("gpt_neox", gpt_neox::gpt_neox),
+    ("gptj", gptj::gptj),
+    ("llama", llama::llama),
+    ("m2m_100", m2m_100::m2m_100),
+    ("marian", marian::marian),
+    ("mbart", bart::mbart),
+    ("mistral", mistral::mistral),
+    ("mixtral", mistral::mixtral),
+    ("mt5", t5::mt5),
+    ("pegasus", marian::pegasus),
+    ("phi3", phi3::phi3),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("t5", t5::t5),
+];
+
+const ENCODERS: &[(&str, Family)] = &[
+    ("bert", bert::bert),
+    ("camembert", bert::xlm_roberta),
+    ("distilbert", bert::distilbert),
+    ("mpnet", bert::mpnet),
+    ("roberta", bert::roberta),
+    ("xlm-roberta", bert::xlm_roberta),
+];
+
+/// The stacks that a family has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sides {
+    Decoder,
+    Encoder,
+    EncoderDecoder,
+    /// An encoder-decoder whose encoder is also served alone.
+    Either,
+}
+
+/// Nothing for an unknown `model_type`.
+pub(crate) fn sides(config: &Config) -> Option<Sides> {
+    let model_type = config.peek("model_type")?.as_str()?;
+    let is_among = |families: &[(&str, Family)]| families.iter().any(|(name, _)| *name == model_type);
+    match model_type {
+        "t5" | "mt5" => Some(Sides::Either),
+        "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(Sides::EncoderDecoder),
+        _ if is_among(ENCODERS) => Some(Sides::Encoder),
+        _ => is_among(FAMILIES).then_some(Sides::Decoder),
+    }
+}
+
+/// The config's `model_type`, and its spec.
+pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
+    let model_type = config.text("model_type", "");
+    let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type);
+    let is_encoder = sides(config) == Some(Sides::Encoder);
+    if names_own_code(config, family.filter(|_| !is_encoder).map(|family| family.0)) {
+        let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
+        config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
+    }
+    if config.is_on("quantization_config") {
+        config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
+    }
+    if !is_encoder && !config.or("is_causal", true) {
+        config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
+    }
+    if config.has("transformers_weights")
+        && !WeightFiles::MODEL[..2].contains(&&*config.text("transformers_weights", ""))
+    {
+        config.unsupported("transformers_weights", "Rename that file to model.safetensors, and remove the field.");
+    }
+    let Some(&(name, family)) = family else {
+        let [generators, encoders] =
+            [FAMILIES, ENCODERS].map(|all| all.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
+        let remedy = format!(
+            "Penstock serves text generators of these types: {generators}. It classifies and embeds with {encoders}."
+        );
+        match config.has("model_type") {
+            true => config.unsupported("model_type", &remedy),
+            false => {
+                config.fault("config.json has no `model_type`, so `save_pretrained` did not write it".into(), &remedy)
+            }
+        }
+        return Err(config.verdict().expect_err("a fault was just recorded"));
+    };
+    let mut spec = family(config);
+    if is_saved_as(config, CLASSIFIER) && spec.network.head.tokens().is_some() {
+        if spec.network.encoder.is_none() {
+            spec = heads::with_score(config, name, spec);
+        } else {
+            let cause = format!("the model was saved as a sequence classifier, and transformers has none for {name}");
+            config.fault(cause, "Of the encoder-decoders, Penstock classifies with bart, mbart, t5 and mt5.");
+        }
+    } else if is_saved_as(config, ENCODER) && sides(config) == Some(Sides::Decoder) {
+        // Its modules bring the rest.
+        spec = spec.with_head(Head::Embedding(Pooler { poolings: vec![Pooling::Last], stages: Vec::new() }));
+    }
+    config.verdict().map(|()| (name, spec))
+}
+
+/// A model that transformers has since taken in, such as Phi-3, still names its old code, under the standard class name.
+fn names_own_code(config: &Config, family: Option<&str>) -> bool {
+    let auto_map: BTreeMap<String, Value> = config.or("auto_map", BTreeMap::new());
+    let mut models = auto_map.iter().filter(|(auto_class, _)| auto_class.starts_with("AutoModel"));
+    let Some(family) = family else { return models.next().is_some() };
+    let standard = family.replace("_text", "").replace('_', "") + "for";
+    let loader = match classes::saved(config) {
+        Some(class) if class.ends_with(CLASSIFIER) => CLASSIFIER,
+        Some(class) if class.ends_with(ENCODER) => "AutoModel",
+        _ => "LM",
+    };
+    models
+        .filter(|(auto_class, _)| auto_class.ends_with(loader))
+        .filter_map(|(_, class)| class.as_str())
+        .any(|class| !class.rsplit('.').next().is_some_and(|name| name.to_lowercase().starts_with(&standard)))
+}

@@ -1,0 +1,69 @@
+use penstock_kernels::Routing;
+use serde_json::json;
+
+use super::common::{Moe, layer_types, slide};
+use super::llama::{Biases, rotated};
+use crate::config::Config;
+use crate::spec::{ModelSpec, VectorSlot};
+
+/// Qwen2 is Llama with biases on its queries, keys and values.
+pub(super) fn qwen2(config: &Config) -> ModelSpec {
+    let first_window = config.or("max_window_layers", 28);
+    qwen(config, Biases { attention_input: true, ..Biases::default() }, first_window)
+}
+
+/// Qwen3 is Llama with each query and key head normed before it is rotated.
+pub(super) fn qwen3(config: &Config) -> ModelSpec {
+    let config = &config.with_defaults(json!({"head_dim": 128}));
+    let mut spec = qwen(config, Biases::of_attention(config), config.or("max_window_layers", 28));
+    norm_heads(&mut spec);
+    spec
+}
+
+/// Qwen3-MoE is Qwen3 with a mixture of experts for some or all of its feed-forwards.
+pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
+    let defaults =
+        json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4});
+    let config = &config.with_defaults(defaults);
+    let mut spec = qwen(config, Biases::of_attention(config), 0);
+    norm_heads(&mut spec);
+    let (width, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
+    let chosen = config.count("num_experts_per_tok", 8, experts);
+    let mixture = Moe {
+        module: "mlp",
+        projections: ["gate_proj", "up_proj", "down_proj"],
+        experts,
+        inner: config.size("moe_intermediate_size", 768),
+        routing: Routing { chosen, normalize: config.or("norm_topk_prob", false) },
+    };
+    let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
+        if (index + 1) % every == 0 && !dense.contains(&index) {
+            layer.feed_forward.body = mixture.feed_forward(index, width);
+        }
+    }
+    spec
+}
+
+/// If the config turns the window on, the layers from `first_window` on have it.
+fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
+    let config = &config.with_defaults(json!({
+        "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768, "sliding_window": 4096,
+    }));
+    let mut spec = rotated(config, biases);
+    if config.or("use_sliding_window", false) {
+        let slides = layer_types(config, &spec, |index| index >= first_window);
+        slide(config, &mut spec, |index| slides[index]);
+    }
+    spec
+}
+
+pub(super) fn norm_heads(spec: &mut ModelSpec) {
+    let size = spec.network.main.heads.head_dim;
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
+        let eps = layer.attention.norm.eps;
+        let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), size, eps);
+        layer.attention.body.head_norms = Some([norm("q_norm"), norm("k_norm")]);
+    }
+}

@@ -1,0 +1,160 @@
+//! T5: the original, the gated v1.1 and Flan, and mT5.
+
+use penstock_kernels::{Activation, Attention, Mask, RelativeBias};
+use serde_json::json;
+
+use super::classes::{CLASSIFIER, ENCODER, is_saved_as};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use super::heads::with_classification_head;
+use crate::config::Config;
+use crate::spec::{
+    CrossAttention, DecoderStart, Embedding, Heads, LayerLayout, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer,
+    VectorSlot, View,
+};
+
+/// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
+const FARTHEST: usize = 1 << 14;
+
+pub(super) fn t5(config: &Config) -> ModelSpec {
+    let mut spec = unscaled(config);
+    // Only the language head takes a scaled output.
+    if spec.network.head.tokens().is_some()
+        && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true))
+    {
+        let scale = View::Affine { times: (spec.hidden_size() as f64).sqrt().recip(), plus: 0.0 };
+        spec.network.main.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
+    }
+    spec
+}
+
+/// mT5 is T5 v1.1, and never scales its decoder's output.
+pub(super) fn mt5(config: &Config) -> ModelSpec {
+    unscaled(&config.with_defaults(json!({
+        "vocab_size": 250_112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu",
+    })))
+}
+
+fn unscaled(config: &Config) -> ModelSpec {
+    let (t5, layers) = (T5::read(config), config.layers("num_layers", 6));
+    let classifies = is_saved_as(config, CLASSIFIER);
+    let prefix = if classifies { "transformer." } else { "" };
+    let encoder = t5.stack(&format!("{prefix}encoder"), layers, Mask::Full);
+    if is_saved_as(config, ENCODER) {
+        let tied = ["shared", "encoder.embed_tokens"].map(|module| format!("{module}.weight")).into();
+        return ModelSpec { tied, overflows_float16: true, ..ModelSpec::of_encoder("", encoder) };
+    }
+    let decoder = t5.stack(&format!("{prefix}decoder"), config.layers("num_decoder_layers", layers), Mask::Causal);
+    let tables = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"].map(|module| format!("{prefix}{module}"));
+    let tied = tied(config, true, &tables.each_ref().map(String::as_str));
+    let spec = ModelSpec { overflows_float16: true, ..ModelSpec::new(prefix, Some(encoder), decoder, tied) };
+    if !classifies {
+        return spec;
+    }
+    let start = config.optional("decoder_start_token_id").unwrap_or_else(|| config.or("pad_token_id", 0));
+    with_classification_head(&config.with_defaults(json!({"eos_token_id": 1})), spec, DecoderStart::Token(start))
+}
+
+struct T5 {
+    vocabulary: usize,
+    width: usize,
+    inner: usize,
+    heads: Heads,
+    eps: f32,
+    gated: bool,
+    activation: Activation,
+    buckets: Buckets,
+}
+
+/// How distances share the rows of a table of biases.
+pub(super) struct Buckets {
+    pub(super) count: usize,
+    pub(super) reach: usize,
+}
+
+impl T5 {
+    fn read(config: &Config) -> Self {
+        let config = &config.with_aliases(&[("hidden_size", "d_model"), ("num_attention_heads", "num_heads")]);
+        let projection = config.text("feed_forward_proj", "relu");
+        let default_activation =
+            if projection == "gated-gelu" { "gelu_new" } else { projection.trim_start_matches("gated-") };
+        let count = config.size("num_heads", 8);
+        Self {
+            vocabulary: config.size("vocab_size", 32_128),
+            width: config.size("d_model", 512),
+            inner: config.size("d_ff", 2048),
+            heads: heads(config, count, count, config.size("d_kv", 64)),
+            eps: config.or("layer_norm_epsilon", 1e-6),
+            gated: config.or("is_gated_act", projection.starts_with("gated-")),
+            activation: activation(config, "dense_act_fn", default_activation),
+            buckets: Buckets {
+                count: config.size("relative_attention_num_buckets", 32),
+                reach: config.count("relative_attention_max_distance", 128, FARTHEST),
+            },
+        }
+    }
+
+    fn stack(&self, side: &str, layers: usize, mask: Mask) -> Stack {
+        // The first layer's biases serve every layer.
+        let name = format!("{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
+        let biases = self.buckets.biases(&name, [self.buckets.count, self.heads.num_heads], mask);
+        Stack {
+            embedding: Embedding::new(MatrixSlot::table(&format!("{side}.embed_tokens"), self.vocabulary, self.width)),
+            heads: self.heads,
+            rotaries: Vec::new(),
+            layout: LayerLayout::PreNorm,
+            activation: self.activation,
+            layers: (0..layers).map(|index| self.layer(&format!("{side}.block.{index}"), mask, &biases)).collect(),
+            final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.width, self.eps)),
+        }
+    }
+
+    fn layer(&self, block: &str, mask: Mask, biases: &Part) -> Layer {
+        let (is_decoder, attended) = (mask == Mask::Causal, self.heads.num_heads * self.heads.head_dim);
+        let norm = |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.width, self.eps);
+        let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.width, false);
+        let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.width, attended, false);
+        let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
+
+        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: self.buckets.reach });
+        let input =
+            project("0.SelfAttention.q").beside(project("0.SelfAttention.k")).beside(project("0.SelfAttention.v"));
+        let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));
+        let cross_attention = is_decoder.then(|| CrossAttention {
+            queries: project("1.EncDecAttention.q"),
+            source: project("1.EncDecAttention.k").beside(project("1.EncDecAttention.v")),
+            scores: unscaled(Mask::Full),
+            output: output("1.EncDecAttention.o"),
+        });
+        let last = if is_decoder { 2 } else { 1 };
+        let dense = |module: &str| format!("{block}.layer.{last}.DenseReluDense.{module}");
+        let widen = |module: &str| Linear::new(&dense(module), self.inner, self.width, false);
+        let up = if self.gated { widen("wi_0").gating(widen("wi_1")) } else { widen("wi") };
+        let down = Linear::new(&dense("wo"), self.width, self.inner, false);
+        Layer {
+            attention: Sublayer::new(norm(0), attention),
+            cross_attention: cross_attention.map(|body| Sublayer::new(norm(1), body)),
+            feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense { up, down })),
+        }
+    }
+}
+
+impl Buckets {
+    /// The table called `name`, with a row for each head and a bias for each distance.
+    pub(super) fn biases(&self, name: &str, shape: [usize; 2], mask: Mask) -> Part {
+        let buckets = (-(self.reach as i64)..=self.reach as i64).map(|distance| self.bucket(distance, mask));
+        Part::new(name, shape).viewed(View::Rows(buckets.collect())).viewed(View::Transposed)
+    }
+
+    /// The bucket of a key `distance` after its query. Some distances fall on a bucket's very edge, so this rounds as
+    /// transformers does: in float32, step by step.
+    fn bucket(&self, distance: i64, mask: Mask) -> u32 {
+        let (buckets, first, distance) = match mask {
+            Mask::Full => (self.count / 2, if distance > 0 { self.count / 2 } else { 0 }, distance.unsigned_abs()),
+            _ => (self.count, 0, distance.min(0).unsigned_abs()),
+        };
+        let (exact, distance) = (buckets / 2, distance as usize);
+        let share = (distance as f32 / exact as f32).ln() / (self.reach as f64 / exact as f64).ln() as f32;
+        let far = exact.saturating_add((share * (buckets - exact) as f32) as usize).min(buckets.saturating_sub(1));
+        (first + if distance < exact { distance } else { far }) as u32
+    }
+}

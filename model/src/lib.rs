@@ -1,0 +1,21 @@
+//! What a checkpoint is: its files, its config, its architecture as a spec, and where each of its weights is stored.
+//!
+//! [`Model::open`] reads only configs and headers, so a checkpoint can be inspected or refused before any shard starts.
+
+mod checkpoint;
+mod config;
+mod cost;
+mod families;
+mod kind;
+mod model;
+mod modules;
+mod purpose;
+pub mod random;
+mod resolver;
+pub mod spec;
+
+pub use checkpoint::WeightFiles;
+pub use kind::ModelKind;
+pub use model::{Model, StackShape};
+pub use modules::Modules;
+pub use purpose::PoolerOutput;

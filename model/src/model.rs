@@ -1,0 +1,318 @@
+//! A checkpoint whose every weight has been found, and the sizes that follow from its spec.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use candle_core::{DType, Device};
+use candle_nn::VarBuilder;
+use penstock_kernels::{BLOCK_TOKENS, Bits, CacheShape, Dtype};
+use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
+
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
+use crate::resolver::{Adapter, Resolved, resolve};
+use crate::spec::{CacheGroups, FeedForward, Head, Heads, MatrixSlot, ModelSpec, Part, Rotary};
+use crate::{ModelKind, WeightFiles, families};
+
+pub struct Model {
+    /// The config's `model_type`.
+    pub family: &'static str,
+    pub spec: ModelSpec,
+    pub resolved: Resolved,
+    /// For each tied tensor, the first of those that have its values.
+    twins: HashMap<String, String>,
+    precision: Option<Precision>,
+    quantization: Option<Quantization>,
+    on_gpu: bool,
+    /// Whether its weights are made up rather than resolved.
+    pub is_random: bool,
+    pub(crate) modules_folder: Option<PathBuf>,
+    pub(crate) pools_prompt: bool,
+}
+
+/// The size of an encoder or a decoder.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct StackShape {
+    pub layers: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub key_value_heads: usize,
+    pub head_size: usize,
+}
+
+impl Model {
+    /// Reads the configs and the weight files' headers. Without a `precision`, each weight keeps its saved type.
+    pub fn open(folders: &Folders, precision: Option<Precision>) -> Result<Self, LoadError> {
+        let files = LoadError::both(
+            Checkpoint::open(&folders.weights, WeightFiles::MODEL),
+            folders.adapter.as_deref().map(Adapter::open).transpose(),
+        );
+        let described = read_config(folders).and_then(|read| Ok((families::describe(&read.0)?, read)));
+        let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
+            LoadError::both(described, files)?;
+        let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
+        vocabulary.into_iter().for_each(|rows| config.set_vocabulary(rows));
+        let head_notes = follow_saved_head(&mut config, &checkpoint, adapter.as_ref())?;
+        if head_notes.is_some() || vocabulary.is_some() {
+            spec = families::describe(&config)?.1;
+        }
+        require_classifier(&spec, &checkpoint, adapter.as_ref())?;
+        let mut pools_prompt = true;
+        if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
+            let pooler;
+            (pooler, pools_prompt) = modules.pooler(spec.hidden_size(), &mut checkpoint)?;
+            spec.network.head = Head::Embedding(pooler);
+        }
+        let mut resolved =
+            resolve(&spec, &checkpoint, adapter.as_ref()).map_err(|error| blame_nulls(&config, error))?;
+        if spec.network.head.pooler().is_some() {
+            // The base of a classifier or an embedder may have been saved to generate.
+            resolved.unused.retain(|name| !name.ends_with("embed_out.weight") && !name.ends_with("final_logits_bias"));
+        }
+        check_unused(&config, &spec, &checkpoint, &resolved.unused)?;
+        resolved.fallbacks.extend(head_notes.into_iter().flatten().chain(config.nulls()));
+        let first_twin = |(index, name): (usize, &String)| {
+            let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
+            (name.clone(), twin.unwrap_or(name).clone())
+        };
+        let twins = spec.tied.iter().enumerate().map(first_twin).collect();
+        let modules_folder = modules.map(|modules| modules.folder().into());
+        Ok(Self { resolved, twins, precision, modules_folder, pools_prompt, ..Self::of(family, spec) })
+    }
+
+    fn of(family: &'static str, spec: ModelSpec) -> Self {
+        let (resolved, twins, precision, quantization, modules_folder) = Default::default();
+        let (on_gpu, is_random, pools_prompt) = (false, false, true);
+        Self { family, spec, resolved, twins, precision, quantization, on_gpu, is_random, modules_folder, pools_prompt }
+    }
+
+    /// The model that the fields of a `config.json` describe, with random weights and a head of its own.
+    pub fn random(config: &serde_json::Value, precision: Precision) -> Result<Self, LoadError> {
+        let (family, spec) = families::describe(&Config::of(config))?;
+        let head = spec.network.head.tokens().map(|head| &head.weights.parts[0].name);
+        let tables = spec.tied.iter().filter(|&name| Some(name) != head);
+        let twins = tables.map(|name| (name.clone(), spec.tied[0].clone())).collect();
+        Ok(Self { twins, precision: Some(precision), is_random: true, ..Self::of(family, spec) })
+    }
+
+    pub fn max_shards(&self) -> usize {
+        self.spec.max_shards()
+    }
+
+    /// The part that shard `rank` holds, of at most [`Model::max_shards`].
+    pub fn for_shard(mut self, rank: usize, ranks: usize) -> Self {
+        self.spec.split(rank, ranks);
+        self
+    }
+
+    /// The same model with its weights held in another type.
+    pub fn in_precision(self, precision: Option<Precision>) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// The same model with its matrices rounded to integers, or not.
+    pub fn quantized(self, quantization: Option<Quantization>) -> Self {
+        Self { quantization, ..self }
+    }
+
+    pub fn quantization(&self) -> Option<Quantization> {
+        self.quantization
+    }
+
+    /// The name of the type that the layers' weights are held in, be it a [`Precision`] or a [`Quantization`].
+    pub fn held_as(&self) -> String {
+        self.quantization.map_or_else(|| self.precision().to_string(), |quantization| quantization.to_string())
+    }
+
+    /// The same model as a GPU holds it, where a product's inputs are rounded to the type of its weights.
+    pub fn on_gpu(self) -> Self {
+        Self { on_gpu: true, ..self }
+    }
+
+    /// The weights under the names that transformers gives them in the whole model, however they were saved.
+    pub fn var_builder(&self) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(self.resolved.clone()), DType::F32, Device::Cpu)
+    }
+
+    /// Each rule that finding the weights needed, in words.
+    pub fn fallbacks(&self) -> &[String] {
+        &self.resolved.fallbacks
+    }
+
+    pub fn unused_tensors(&self) -> &[String] {
+        &self.resolved.unused
+    }
+
+    pub fn kind(&self) -> ModelKind {
+        ModelKind::of(&self.spec)
+    }
+
+    /// The encoder's and the decoder's, of those that it has.
+    pub fn shapes(&self) -> Vec<StackShape> {
+        let shapes = self.spec.network.stacks().map(|stack| {
+            let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size } = stack.heads;
+            StackShape { layers: stack.layers.len(), width: self.spec.hidden_size(), heads, key_value_heads, head_size }
+        });
+        shapes.collect()
+    }
+
+    /// The rows of the embedding that reads a request's tokens.
+    pub fn input_vocabulary(&self) -> usize {
+        self.spec.network.stacks().next().map_or(0, |stack| stack.embedding.tokens.outputs())
+    }
+
+    pub fn output_vocabulary(&self) -> usize {
+        self.spec.network.logit_widths.iter().sum()
+    }
+
+    /// The ids that the decoder can both read and write.
+    pub fn decoder_vocabulary(&self) -> usize {
+        self.output_vocabulary().min(if self.spec.network.encoder.is_some() {
+            usize::MAX
+        } else {
+            self.input_vocabulary()
+        })
+    }
+
+    /// The longest source, and the longest decoder sequence, if the model has a limit.
+    pub fn positions(&self) -> Option<usize> {
+        self.spec.positions
+    }
+
+    /// The type that the layers' weights are served in.
+    pub fn precision(&self) -> Precision {
+        match self.layers_dtype() {
+            Dtype::F32 => Precision::Float32,
+            Dtype::Bf16 => Precision::Bfloat16,
+            Dtype::F16 => Precision::Float16,
+        }
+    }
+
+    /// [`Model::precision`], as a back end names it.
+    pub fn layers_dtype(&self) -> Dtype {
+        self.dtype_of(&self.spec.network.main.layers[0].attention.body.input.weights)
+    }
+
+    /// What the weights take in memory, counting tied ones once.
+    pub fn weight_bytes(&self) -> usize {
+        let (slots, mut counted) = (self.spec.network.slots(), HashSet::new());
+        let values = |part: &Part| part.viewed_shape().iter().product::<usize>();
+        let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| values(part) * size_of::<f32>());
+        let matrices =
+            slots.matrices.iter().filter(|slot| self.shared_as(slot).is_none_or(|twin| counted.insert(twin)));
+        vectors.chain(matrices.map(|slot| self.bytes_of(slot))).sum()
+    }
+
+    pub fn cache_layout(&self) -> CacheLayout {
+        let decoder = &self.spec.network.main;
+        let horizon = decoder.rotaries.iter().find_map(Rotary::horizon);
+        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CacheGroups::of(decoder).groups, horizon }
+    }
+
+    /// What a block takes on all of `shards` together. Each has at least one key head, so some may be repeated.
+    pub fn block_bytes(&self, shards: usize) -> usize {
+        let decoder = &self.spec.network.main;
+        let heads = Heads { num_kv_heads: decoder.heads.num_kv_heads.max(shards), ..decoder.heads };
+        self.cache_shape(heads, CacheGroups::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
+    }
+
+    pub fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> CacheShape {
+        let dtype = match self.layers_dtype() {
+            dtype if self.on_gpu => dtype,
+            // Beside quantized weights, a float32 cache would be the larger part of what a step reads. Even T5's keys
+            // and values fit float16: what overflows it is the feed-forward's output.
+            _ if self.quantization.is_some() && self.precision != Some(Precision::Float32) => Dtype::F16,
+            Dtype::F32 => Dtype::F32,
+            _ if self.spec.overflows_float16 => Dtype::F32,
+            // Even for bfloat16 weights: it is as small, and eight times as precise.
+            _ => Dtype::F16,
+        };
+        CacheShape { blocks, layers, heads: heads.num_kv_heads, head_size: heads.head_dim, dtype }
+    }
+
+    /// For a tied slot, a name that it has in common with the slots that can share its matrix.
+    pub fn shared_as(&self, slot: &MatrixSlot) -> Option<&str> {
+        self.twins.get(&slot.parts[0].name).map(String::as_str)
+    }
+
+    pub fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
+        let all_are = |dtype: DType| slot.parts.iter().all(|part| self.resolved.dtype(&part.name) == Some(dtype));
+        let dtype = match self.precision {
+            _ if self.reads_out(slot) => Dtype::F32,
+            Some(Precision::Bfloat16) => Dtype::Bf16,
+            Some(Precision::Float16) => Dtype::F16,
+            None if all_are(DType::BF16) => Dtype::Bf16,
+            None if all_are(DType::F16) => Dtype::F16,
+            Some(Precision::Float32) | None => Dtype::F32,
+        };
+        // Transformers keeps these in float32 too.
+        let overflows = self.on_gpu && dtype == Dtype::F16 && self.spec.overflows_float16 && self.narrows(slot);
+        if overflows { Dtype::F32 } else { dtype }
+    }
+
+    pub fn bytes_of(&self, slot: &MatrixSlot) -> usize {
+        let plain = || slot.inputs() * self.dtype_of(slot).bytes();
+        let row_bytes = if self.on_gpu { Bits::row_bytes } else { Bits::row_bytes_on_cpu };
+        slot.outputs() * self.bits_of(slot).map_or_else(plain, |bits| row_bytes(bits, slot.inputs()))
+    }
+
+    /// Positions, routers and readouts are small and stay floats. The head keeps eight bits, since nothing averages out its
+    /// errors, and so do the words of a model that has none.
+    pub fn bits_of(&self, slot: &MatrixSlot) -> Option<Bits> {
+        let (quantization, network) = (self.quantization?, &self.spec.network);
+        let is = |other: &MatrixSlot| other.parts[0].name == slot.parts[0].name;
+        let is_small = network.stacks().any(|stack| {
+            let mut bodies = stack.layers.iter().map(|layer| &layer.feed_forward.body);
+            stack.embedding.positions.as_ref().is_some_and(|positions| is(&positions.table))
+                || stack.embedding.segments.as_ref().is_some_and(is)
+                || bodies.any(|body| matches!(body, FeedForward::Moe(it) if is(&it.router.weights)))
+        });
+        let keeps_eight =
+            self.is_head(slot) || self.head().is_none() && network.stacks().any(|stack| is(&stack.embedding.tokens));
+        let bits = if keeps_eight || quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four };
+        (!is_small && !self.reads_out(slot)).then_some(bits)
+    }
+
+    /// The matrix that gives the next token's logits.
+    pub fn head(&self) -> Option<&MatrixSlot> {
+        self.spec.network.head.tokens().map(|head| &head.weights)
+    }
+
+    /// Whether the slot is in a layer of a model that has only an encoder, and no such outliers as T5's or a decoder's.
+    pub fn is_even_layer(&self, slot: &MatrixSlot) -> bool {
+        let embedding = &self.spec.network.main.embedding;
+        let positions = embedding.positions.iter().map(|positions| &positions.table);
+        let is_table = positions.chain(&embedding.segments).chain([&embedding.tokens]).any(|table| table == slot);
+        !self.spec.is_causal() && !self.spec.overflows_float16 && !is_table && !self.reads_out(slot)
+    }
+
+    fn reads_out(&self, slot: &MatrixSlot) -> bool {
+        self.spec.network.head.pooler().is_some_and(|pooler| pooler.matrices().any(|matrix| matrix == slot))
+    }
+
+    /// Whether the slot is the head, or shares its matrix.
+    pub fn is_head(&self, slot: &MatrixSlot) -> bool {
+        let Some(head) = self.head() else { return false };
+        head.parts[0].name == slot.parts[0].name
+            || self.shared_as(slot).is_some_and(|twin| self.shared_as(head) == Some(twin))
+    }
+
+    /// Whether the slot is the second matrix of a feed-forward.
+    fn narrows(&self, slot: &MatrixSlot) -> bool {
+        self.spec.network.stacks().flat_map(|stack| &stack.layers).any(|layer| {
+            matches!(&layer.feed_forward.body, FeedForward::Dense(it) if it.down.weights.parts[0].name == slot.parts[0].name)
+        })
+    }
+}
+
+/// Weights of the wrong shape do not say which field is wrong, and a null one is the likeliest.
+fn blame_nulls(config: &Config, error: LoadError) -> LoadError {
+    match config.nulls().join("\n") {
+        none if none.is_empty() => error,
+        nulls => LoadError::new(
+            format!("{}\n{nulls}", error.cause),
+            format!("{}\nGive a null field the value that the model was trained with.", error.remedy),
+        ),
+    }
+}

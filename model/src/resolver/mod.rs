@@ -1,0 +1,244 @@
+//! Finds the stored tensor for each slot of a spec, by rules that can be printed, or says all that is wrong.
+
+mod adapter;
+mod faults;
+mod names;
+
+use std::collections::{BTreeMap, HashSet};
+
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use penstock_protocol::LoadError;
+
+pub(crate) use self::adapter::Adapter;
+use self::adapter::{Patch, Patches};
+use self::faults::{Faults, Kind};
+use self::names::Names;
+use crate::checkpoint::{Checkpoint, Stored};
+use crate::spec::{Absent, Head, ModelSpec, Part};
+
+/// Buffers that older versions of transformers saved, and that every version computes for itself.
+const SAVED_BUFFERS: &[&str] = &[
+    "rotary_emb.inv_freq",
+    "attn.bias",
+    "attention.bias",
+    "masked_bias",
+    "embed_positions.weights",
+    "coder.version",
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
+];
+
+/// What an encoder was pretrained with, or may be saved with, and has no use for by itself.
+const SPARE_MODULES: &[&str] =
+    &["pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector", "decoder"];
+
+fn is_spare(spec: &ModelSpec, name: &str) -> bool {
+    spec.network.head.pooler().is_some() && name.split('.').any(|module| SPARE_MODULES.contains(&module))
+}
+
+/// Whether the tensor is of a multimodal model's part for images, which no text passes through.
+fn is_for_images(name: &str) -> bool {
+    name.contains("vision_tower.") || name.contains("multi_modal_projector.")
+}
+
+/// The tensors that a spec needs, under the spec's names.
+#[derive(Clone, Default)]
+pub struct Resolved {
+    found: BTreeMap<String, Found>,
+    /// Each rule that was needed, in words.
+    pub(crate) fallbacks: Vec<String>,
+    pub(crate) unused: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Found {
+    stored: Stored,
+    patch: Patch,
+    /// The length to cut a row to, or to pad it to with zeros.
+    resized: Option<usize>,
+}
+
+pub(crate) fn resolve(
+    spec: &ModelSpec,
+    checkpoint: &Checkpoint,
+    adapter: Option<&Adapter>,
+) -> Result<Resolved, LoadError> {
+    let (slots, mut seen) = (spec.network.slots(), HashSet::new());
+    let parts: Vec<&Part> = slots.parts().filter(|part| seen.insert(&part.name)).collect();
+    let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
+    let remedy = "Check that config.json and the weights were saved from the same model.";
+    let faults = Faults::new(checkpoint.name, "config.json", remedy);
+    let (resolved, used, errors, missing_head) = Default::default();
+    let mut search = Search { spec, names, faults, resolved, used, errors, missing_head };
+    let stripped = checkpoint.wrappers.iter().map(|wrapper| format!("* ← *{wrapper}.*: wrapper"));
+    search.resolved.fallbacks.extend(stripped);
+    if search.names.prefix != spec.base_prefix {
+        search.resolved.fallbacks.push(format!("{}* ← {}*: prefix", spec.base_prefix, search.names.prefix));
+    }
+    let mut patches = adapter.map(|adapter| Patches::new(adapter, spec, &parts)).transpose()?;
+    let resizes = adapter.is_some_and(|adapter| adapter.vocabulary(spec).is_some());
+    for part in &parts {
+        let replacement = patches.as_mut().and_then(|patches| patches.replacement(part));
+        // An adapter that adds tokens does not save the logits' bias, which transformers lengthens with zeros.
+        let saved_bias = search.names.get(&part.name).filter(|_| resizes && part.absent == Some(Absent::Zeros));
+        let saved_bias = saved_bias
+            .map(|(_, stored)| stored.clone())
+            .filter(|it| it.dtype.is_ok() && matches!(it.shape[..], [1, _]));
+        let resized = saved_bias.as_ref().map(|_| part.shape[1]);
+        let stored = replacement
+            .or(saved_bias)
+            .inspect(|_| search.mark_used(part))
+            .or_else(|| search.find(part, checkpoint.name));
+        let patch = patches.as_mut().map(|patches| patches.patch(part)).unwrap_or_default();
+        search.resolved.found.extend(stored.map(|stored| (part.name.clone(), Found { stored, patch, resized })));
+    }
+    search.used.extend(spec.tied.iter().filter_map(|name| Some(search.names.get(name)?.0)));
+
+    let Search { mut resolved, faults, used, mut errors, missing_head, .. } = search;
+    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_for_images(name));
+    let unused = unused.filter(|name| !is_spare(spec, name));
+    resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
+    if resolved.unused.iter().any(|name| name.contains(".lora_A")) {
+        let cause = format!("{} was saved from a PEFT model, with its LoRA layers still apart", checkpoint.name);
+        return Err(LoadError::new(
+            cause,
+            "Save `model.merge_and_unload()`, or serve the folder of the adapter itself.",
+        ));
+    }
+    if !missing_head.is_empty() {
+        errors.push(LoadError::new(
+            format!("the model is a sequence classifier, and {} has no {}", checkpoint.name, missing_head.join(", ")),
+            "Save the model with its head (AutoModelForSequenceClassification, not AutoModel), or an adapter with the head \
+             in `modules_to_save`. To embed with it instead, remove `architectures` from config.json.",
+        ));
+    }
+    errors.extend(faults.into_errors());
+    if let Some(patches) = patches {
+        resolved.fallbacks.insert(0, patches.summary());
+        errors.extend(patches.into_errors());
+    }
+    LoadError::all(errors).map(|()| resolved)
+}
+
+struct Search<'a> {
+    spec: &'a ModelSpec,
+    names: Names<'a, Stored>,
+    faults: Faults,
+    errors: Vec<LoadError>,
+    /// Of a classifier.
+    missing_head: Vec<String>,
+    resolved: Resolved,
+    used: HashSet<&'a str>,
+}
+
+impl Search<'_> {
+    fn mark_used(&mut self, part: &Part) {
+        self.used.extend(part.whole_names().filter_map(|name| Some(self.names.get(name)?.0)));
+    }
+
+    /// By its own name, else its alias, else a tensor tied to it.
+    fn find(&mut self, part: &Part, file: &str) -> Option<Stored> {
+        let (tied, head) = (&self.spec.tied, &self.spec.network.head);
+        if let Some((name, stored)) = self.names.get(&part.name) {
+            self.used.insert(name);
+            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+        }
+        if let Some((alias, (name, stored))) = part.alias.as_ref().and_then(|it| Some((it, self.names.get(&it.name)?)))
+        {
+            if self.used.insert(name) {
+                let rule = match name.rsplit('.').next() {
+                    Some("gamma" | "beta") => "each norm's weight and bias ← gamma and beta: other names".into(),
+                    _ => format!("{} ← {name}: other name", part.name),
+                };
+                if self.resolved.fallbacks.last() != Some(&rule) {
+                    self.resolved.fallbacks.push(rule);
+                }
+                self.faults.check(name, stored, &alias.shape);
+            }
+            let stretch = (stored.shape == alias.shape).then(|| stored.stretch(alias.start, &part.shape))?;
+            if stretch.is_none() {
+                self.faults.add(Kind::Mistyped, name, "is saved as a transposed view");
+            }
+            return stretch;
+        }
+        if let Some((name, stored)) =
+            tied.iter().filter(|_| tied.contains(&part.name)).find_map(|it| self.names.get(it))
+        {
+            self.resolved.fallbacks.push(format!("{} ← {name}: tied", part.name));
+            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+        }
+        match part.absent {
+            Some(absent) => self.resolved.fallbacks.push(format!("{} ← {}: not saved", part.name, absent.rule())),
+            None if head.tokens().is_some_and(|head| head.weights.parts[0] == *part) && !tied.contains(&part.name) => {
+                self.errors.push(LoadError::new(
+                    format!(
+                        "{file} has no `{}`, and config.json does not set `tie_word_embeddings` to true",
+                        part.name
+                    ),
+                    "Save the model with its head (AutoModelForCausalLM or AutoModelForSeq2SeqLM, not AutoModel), or, \
+                     if it was trained with tied embeddings, set `tie_word_embeddings` to true.",
+                ));
+            }
+            None if matches!(head, Head::Labels(_))
+                && (part.name.contains("classifier") || part.name.contains("pooler")) =>
+            {
+                self.missing_head.push(format!("`{}`", part.name));
+            }
+            None => self.faults.add(Kind::Missing, &part.name, "is missing"),
+        }
+        None
+    }
+}
+
+impl Resolved {
+    pub(crate) fn dtype(&self, name: &str) -> Option<DType> {
+        self.found.get(name)?.stored.dtype.clone().ok()
+    }
+
+    /// The tensor called `name`, unless an adapter changes it.
+    pub fn plain(&self, name: &str) -> Option<&Stored> {
+        self.found
+            .get(name)
+            .filter(|found| found.patch.is_empty() && found.resized.is_none())
+            .map(|found| &found.stored)
+    }
+
+    /// Whether two names come to the same values: as one stored tensor, or as copies.
+    pub(crate) fn are_twins(&self, first: &str, second: &str) -> bool {
+        let both = self.found.get(first).zip(self.found.get(second));
+        both.is_some_and(|(first, second)| {
+            first.patch.keeps_tie_with(&second.patch) && first.stored.same_as(&second.stored)
+        })
+    }
+}
+
+impl SimpleBackend for Resolved {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: candle_nn::Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let tensor = self.get_unchecked(name, dtype, device)?;
+        if *tensor.shape() != shape {
+            candle_core::bail!("`{name}` is {:?}, not {shape:?}", tensor.shape());
+        }
+        Ok(tensor)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+        let found = self.found.get(name).ok_or(candle_core::Error::CannotFindTensor { path: name.to_owned() })?;
+        let mut tensor = found.patch.apply(found.stored.read()?)?;
+        if let Some(len) = found.resized {
+            tensor = tensor.pad_with_zeros(1, 0, len)?.narrow(1, 0, len)?;
+        }
+        tensor.to_dtype(dtype)?.to_device(device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.found.contains_key(name)
+    }
+}

@@ -1,0 +1,42 @@
+//! Tensors that transformers makes for itself, so that a checkpoint may leave them out.
+
+use candle_core::{Device, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Absent {
+    Zeros,
+    /// Marian's and Pegasus's table of positions.
+    Sinusoids,
+    /// M2M-100's, whose slowest wave is slower, and whose row for the pad token is zero.
+    FairseqSinusoids {
+        pad: usize,
+    },
+}
+
+impl Absent {
+    pub fn rule(self) -> &'static str {
+        if self == Absent::Zeros { "zeros" } else { "sinusoids" }
+    }
+
+    /// A table's rows hold the sines, then the cosines.
+    pub fn make(self, shape: &[usize]) -> candle_core::Result<Tensor> {
+        let width = shape[shape.len() - 1];
+        let value = |row: usize, column: usize| match self {
+            Absent::Zeros => 0.0,
+            Absent::Sinusoids => {
+                let (half, row) = (width.div_ceil(2), row as f64);
+                let angle = row / 1e4_f64.powf((2 * (column % half)) as f64 / width as f64);
+                (if column < half { angle.sin() } else { angle.cos() }) as f32
+            }
+            Absent::FairseqSinusoids { pad } if row == pad || column >= width / 2 * 2 => 0.0,
+            Absent::FairseqSinusoids { .. } => {
+                let half = width / 2;
+                let step = (1e4_f64.ln() / (half as f64 - 1.0)) as f32;
+                let angle = row as f32 * ((column % half) as f32 * -step).exp();
+                if column < half { angle.sin() } else { angle.cos() }
+            }
+        };
+        let values = (0..shape.iter().product()).map(|at: usize| value(at / width, at % width));
+        Tensor::from_vec(values.collect(), shape, &Device::Cpu)
+    }
+}

@@ -1,0 +1,169 @@
+//! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
+
+use penstock_kernels::{Attention, Norm, RelativeBias};
+
+use super::{
+    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Moe, Network, Pooler, PoolerStage,
+    Positions, SelfAttention, Stack, Sublayer, VectorSlot,
+};
+
+pub trait Fill: Sized {
+    type Matrix;
+    type Vector;
+    type Error;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<Self::Matrix, Self::Error>;
+    fn vector(&mut self, slot: &VectorSlot) -> Result<Self::Vector, Self::Error>;
+}
+
+/// Implements `fill` for a node of the tree, given how to rebuild it.
+macro_rules! fill {
+    ($node:ident, |$this:ident, $with:ident| $body:expr) => {
+        impl $node<MatrixSlot, VectorSlot> {
+            pub fn fill<F: Fill>(&$this, $with: &mut F) -> Result<$node<F::Matrix, F::Vector>, F::Error> {
+                Ok($body)
+            }
+        }
+    };
+}
+
+fill!(Network, |self, with| Network {
+    encoder: optional(&self.encoder, |encoder| encoder.fill(with))?,
+    main: self.main.fill(with)?,
+    head: self.head.fill(with)?,
+    logit_cap: self.logit_cap,
+    logit_widths: self.logit_widths.clone(),
+});
+
+fill!(Head, |self, with| match self {
+    Head::Tokens(linear) => Head::Tokens(linear.fill(with)?),
+    Head::Labels(pooler) => Head::Labels(pooler.fill(with)?),
+    Head::Embedding(pooler) => Head::Embedding(pooler.fill(with)?),
+});
+
+fill!(Pooler, |self, with| Pooler {
+    poolings: self.poolings.clone(),
+    stages: self.stages.iter().map(|stage| stage.fill(with)).collect::<Result<_, _>>()?,
+});
+
+fill!(PoolerStage, |self, with| match self {
+    PoolerStage::Dense(linear, activation) => PoolerStage::Dense(linear.fill(with)?, *activation),
+    PoolerStage::Norm(it) => PoolerStage::Norm(norm(it, with)?),
+    PoolerStage::Normalize => PoolerStage::Normalize,
+});
+
+fill!(Stack, |self, with| Stack {
+    embedding: self.embedding.fill(with)?,
+    heads: self.heads,
+    rotaries: self.rotaries.clone(),
+    layout: self.layout,
+    activation: self.activation,
+    layers: self.layers.iter().map(|layer| layer.fill(with)).collect::<Result<_, _>>()?,
+    final_norm: optional(&self.final_norm, |it| norm(it, with))?,
+});
+
+fill!(Embedding, |self, with| Embedding {
+    tokens: with.matrix(&self.tokens)?,
+    held: self.held.clone(),
+    scale: self.scale,
+    positions: optional(&self.positions, |&Positions { ref table, offset, pad }| {
+        Ok(Positions { table: with.matrix(table)?, offset, pad })
+    })?,
+    segments: optional(&self.segments, |table| with.matrix(table))?,
+    norm: optional(&self.norm, |it| norm(it, with))?,
+});
+
+fill!(Layer, |self, with| Layer {
+    attention: sublayer(&self.attention, with, SelfAttention::fill)?,
+    cross_attention: optional(&self.cross_attention, |it| sublayer(it, with, CrossAttention::fill))?,
+    feed_forward: sublayer(&self.feed_forward, with, FeedForward::fill)?,
+});
+
+fill!(SelfAttention, |self, with| SelfAttention {
+    input: self.input.fill(with)?,
+    head_norms: optional(&self.head_norms, |[queries, keys]| Ok([norm(queries, with)?, norm(keys, with)?]))?,
+    rotary: self.rotary,
+    scores: scores(&self.scores, with)?,
+    output: self.output.fill(with)?,
+});
+
+fill!(CrossAttention, |self, with| CrossAttention {
+    queries: self.queries.fill(with)?,
+    source: self.source.fill(with)?,
+    scores: scores(&self.scores, with)?,
+    output: self.output.fill(with)?,
+});
+
+fill!(FeedForward, |self, with| match self {
+    FeedForward::Dense(Dense { up, down }) => FeedForward::Dense(Dense { up: up.fill(with)?, down: down.fill(with)? }),
+    FeedForward::Moe(Moe { router, routing, experts }) => {
+        let router = router.fill(with)?;
+        let experts = experts.iter().map(|[up, down]| Ok([with.matrix(up)?, with.matrix(down)?]));
+        FeedForward::Moe(Moe { router, routing: *routing, experts: experts.collect::<Result<_, _>>()? })
+    }
+});
+
+fill!(Linear, |self, with| Linear {
+    weights: with.matrix(&self.weights)?,
+    bias: optional(&self.bias, |bias| with.vector(bias))?,
+});
+
+fn optional<A, B, E>(node: &Option<A>, fill: impl FnOnce(&A) -> Result<B, E>) -> Result<Option<B>, E> {
+    node.as_ref().map(fill).transpose()
+}
+
+fn sublayer<F: Fill, A, B>(
+    node: &Sublayer<A, VectorSlot>,
+    with: &mut F,
+    body: impl FnOnce(&A, &mut F) -> Result<B, F::Error>,
+) -> Result<Sublayer<B, F::Vector>, F::Error> {
+    let output_norm = optional(&node.output_norm, |it| norm(it, with))?;
+    Ok(Sublayer { norm: norm(&node.norm, with)?, body: body(&node.body, with)?, output_norm })
+}
+
+fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
+    let gain = with.vector(&node.gain)?;
+    Ok(Norm { kind: node.kind, eps: node.eps, gain, bias: optional(&node.bias, |bias| with.vector(bias))? })
+}
+
+fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {
+    let bias = optional(&node.bias, |bias| Ok(RelativeBias { table: with.vector(&bias.table)?, reach: bias.reach }))?;
+    Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, mask: node.mask })
+}
+
+/// Every slot of a spec, in the order of the walk.
+#[derive(Default)]
+pub struct Slots {
+    pub matrices: Vec<MatrixSlot>,
+    pub vectors: Vec<VectorSlot>,
+}
+
+impl Fill for Slots {
+    type Matrix = ();
+    type Vector = ();
+    type Error = std::convert::Infallible;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<(), Self::Error> {
+        self.matrices.push(slot.clone());
+        Ok(())
+    }
+
+    fn vector(&mut self, slot: &VectorSlot) -> Result<(), Self::Error> {
+        self.vectors.push(slot.clone());
+        Ok(())
+    }
+}
+
+impl Network<MatrixSlot, VectorSlot> {
+    pub fn slots(&self) -> Slots {
+        let mut slots = Slots::default();
+        let Ok(_) = self.fill(&mut slots);
+        slots
+    }
+}
+
+impl Slots {
+    pub fn parts(&self) -> impl Iterator<Item = &super::Part> {
+        self.matrices.iter().flat_map(|slot| &slot.parts).chain(self.vectors.iter().flat_map(|slot| &slot.0))
+    }
+}

@@ -1,0 +1,234 @@
+//! A model as data. The same tree describes it, with slots for leaves, and runs it, with a back end's weights.
+
+mod absent;
+mod cache;
+mod fill;
+mod pooler;
+mod rotary;
+mod slots;
+mod split;
+
+use std::ops::Range;
+
+use penstock_kernels::{Activation, Attention, Mask, Norm, Routing};
+use penstock_protocol::Token;
+
+pub use self::absent::Absent;
+pub use self::cache::{CacheGroups, CacheSlot};
+pub use self::fill::Fill;
+pub use self::pooler::{DecoderStart, Pooler, PoolerStage, Pooling, TANH};
+pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, frequencies};
+pub use self::slots::{Alias, MatrixSlot, Part, VectorSlot, View};
+
+pub struct ModelSpec {
+    pub network: Network<MatrixSlot, VectorSlot>,
+    /// What the names of the body's tensors start with. A base model saved alone lacks it.
+    pub base_prefix: &'static str,
+    /// Names that mean one tensor: any stored member stands in for a missing one.
+    pub tied: Vec<String>,
+    /// The longest source, and the longest decoder sequence, if the model has a limit.
+    pub positions: Option<usize>,
+    /// Whether its keys and values can be too large for float16.
+    pub overflows_float16: bool,
+    /// Of an encoder-decoder that classifies.
+    pub decoder_start: Option<DecoderStart>,
+}
+
+impl ModelSpec {
+    /// With a plain `lm_head` as wide as the decoder's embedding.
+    pub fn new(
+        base_prefix: &'static str,
+        encoder: Option<Stack<MatrixSlot, VectorSlot>>,
+        decoder: Stack<MatrixSlot, VectorSlot>,
+        tied: Vec<String>,
+    ) -> Self {
+        let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
+        let (logit_widths, head) = (vec![head.weights.outputs()], Head::Tokens(head));
+        let network = Network { encoder, main: decoder, head, logit_cap: None, logit_widths };
+        Self { network, base_prefix, tied, positions: None, overflows_float16: false, decoder_start: None }
+    }
+
+    /// An encoder alone, whose embedding of a text is the mean of its rows.
+    pub fn of_encoder(base_prefix: &'static str, main: Stack<MatrixSlot, VectorSlot>) -> Self {
+        let head = Head::Embedding(Pooler { poolings: vec![Pooling::Mean], stages: Vec::new() });
+        let network = Network { encoder: None, main, head, logit_cap: None, logit_widths: Vec::new() };
+        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false, decoder_start: None }
+    }
+
+    /// With a `head` that gives one vector for a text, in place of its own.
+    pub fn with_head(mut self, head: Head<MatrixSlot, VectorSlot>) -> Self {
+        self.network = Network { head, logit_cap: None, logit_widths: Vec::new(), ..self.network };
+        self
+    }
+
+    /// Whether the stack that the head reads is causal.
+    pub fn is_causal(&self) -> bool {
+        self.network.main.layers[0].attention.body.scores.mask != Mask::Full
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.network.main.embedding.tokens.inputs()
+    }
+}
+
+/// `M` is a matrix and `V` a vector.
+pub struct Network<M, V> {
+    /// It reads a decoder's source.
+    pub encoder: Option<Stack<M, V>>,
+    /// The stack that the head reads: the decoder, or the encoder of a model that has none.
+    pub main: Stack<M, V>,
+    pub head: Head<M, V>,
+    pub logit_cap: Option<f32>,
+    /// How many of the logits each shard's head gives.
+    pub logit_widths: Vec<usize>,
+}
+
+pub enum Head<M, V> {
+    /// The logits of each row's next token.
+    Tokens(Linear<M, V>),
+    Labels(Pooler<M, V>),
+    Embedding(Pooler<M, V>),
+}
+
+impl<M, V> Head<M, V> {
+    pub fn tokens(&self) -> Option<&Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub fn tokens_mut(&mut self) -> Option<&mut Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub fn pooler(&self) -> Option<&Pooler<M, V>> {
+        if let Self::Labels(pooler) | Self::Embedding(pooler) = self { Some(pooler) } else { None }
+    }
+}
+
+pub struct Stack<M, V> {
+    pub embedding: Embedding<M, V>,
+    pub heads: Heads,
+    pub rotaries: Vec<Rotary>,
+    pub layout: LayerLayout,
+    /// Inside each feed-forward.
+    pub activation: Activation,
+    pub layers: Vec<Layer<M, V>>,
+    pub final_norm: Option<Norm<V>>,
+}
+
+pub struct Embedding<M, V> {
+    pub tokens: M,
+    /// The tokens that this shard's table has the rows of.
+    pub held: Range<Token>,
+    pub scale: f32,
+    pub positions: Option<Positions<M>>,
+    /// A row for each text of a pair.
+    pub segments: Option<M>,
+    pub norm: Option<Norm<V>>,
+}
+
+impl<M, V> Embedding<M, V> {
+    pub fn new(tokens: M) -> Self {
+        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, segments: None, norm: None }
+    }
+}
+
+pub struct Positions<M> {
+    pub table: M,
+    /// The row of position zero.
+    pub offset: u32,
+    /// A token that takes the row of its own id, and in a source takes up no position.
+    pub pad: Option<Token>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub num_heads: usize,
+    /// Fewer than `num_heads` under grouped-query attention (GQA).
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
+}
+
+/// Where a sublayer's norm sits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LayerLayout {
+    /// `x + body(norm(x))`
+    PreNorm,
+    /// `norm(x + body(x))`
+    PostNorm,
+    /// `x + attention(norm(x)) + feed_forward(norm(x))`
+    ParallelResidual,
+}
+
+pub struct Layer<M, V> {
+    pub attention: Sublayer<SelfAttention<M, V>, V>,
+    pub cross_attention: Option<Sublayer<CrossAttention<M, V>, V>>,
+    pub feed_forward: Sublayer<FeedForward<M, V>, V>,
+}
+
+pub struct Sublayer<Body, V> {
+    pub norm: Norm<V>,
+    pub body: Body,
+    /// On the body's output, before it joins the stream.
+    pub output_norm: Option<Norm<V>>,
+}
+
+impl<Body, V> Sublayer<Body, V> {
+    pub fn new(norm: Norm<V>, body: Body) -> Self {
+        Self { norm, body, output_norm: None }
+    }
+}
+
+pub struct SelfAttention<M, V> {
+    /// Queries, keys and values, side by side.
+    pub input: Linear<M, V>,
+    /// For each query head and each key head, before it is rotated.
+    pub head_norms: Option<[Norm<V>; 2]>,
+    /// An index into the stack's rotaries.
+    pub rotary: Option<usize>,
+    pub scores: Attention<V>,
+    pub output: Linear<M, V>,
+}
+
+impl<M, V> SelfAttention<M, V> {
+    pub fn new(input: Linear<M, V>, scores: Attention<V>, output: Linear<M, V>) -> Self {
+        Self { input, head_norms: None, rotary: None, scores, output }
+    }
+}
+
+pub struct CrossAttention<M, V> {
+    pub queries: Linear<M, V>,
+    /// Keys and values side by side, from the encoder's output.
+    pub source: Linear<M, V>,
+    pub scores: Attention<V>,
+    pub output: Linear<M, V>,
+}
+
+pub enum FeedForward<M, V> {
+    Dense(Dense<M, V>),
+    Moe(Moe<M, V>),
+}
+
+pub struct Dense<M, V> {
+    /// Plain or gated.
+    pub up: Linear<M, V>,
+    pub down: Linear<M, V>,
+}
+
+pub struct Moe<M, V> {
+    /// Gives each expert a score.
+    pub router: Linear<M, V>,
+    pub routing: Routing,
+    /// Each expert's `up` and `down`.
+    pub experts: Vec<[M; 2]>,
+}
+
+pub struct Linear<M, V> {
+    pub weights: M,
+    pub bias: Option<V>,
+}
+
+impl<M, V> Network<M, V> {
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack<M, V>> {
+        self.encoder.iter().chain([&self.main])
+    }
+}
