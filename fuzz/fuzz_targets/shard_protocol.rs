@@ -3,8 +3,8 @@
 #![no_main]
 
 use penstock_protocol::{
-    Extras, Frame, GpuSetup, LoadError, Masks, Passage, PoolSize, Ready, Room, Setup, Step, StepOutput, Vectors,
-    receive,
+    Extras, Frame, FreeMemory, GpuSetup, LoadError, Masks, PoolSize, PoolingInput, Ready, Setup, Step, StepOutput,
+    Vectors, receive,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,11 +18,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for check in [
         round_trip::<Step>,
         round_trip::<StepOutput>,
-        round_trip::<Vec<Passage>>,
+        round_trip::<Vec<PoolingInput>>,
         round_trip::<Vectors>,
         round_trip::<(Setup, Extras, GpuSetup)>,
         round_trip::<Result<Ready, LoadError>>,
-        round_trip::<Result<Room, LoadError>>,
+        round_trip::<Result<FreeMemory, LoadError>>,
         round_trip::<PoolSize>,
     ] {
         check(&framed);

@@ -240,12 +240,12 @@ pub fn available_memory() -> usize {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
-    use penstock_protocol::Reach;
+    use penstock_protocol::AttentionType;
 
     use super::*;
 
     fn decoder() -> Capacity {
-        let layout = CacheLayout { block_tokens: 16, groups: vec![Reach::Full], horizon: None };
+        let layout = CacheLayout { block_tokens: 16, groups: vec![AttentionType::Full], rope_length: None };
         Capacity {
             kind: ModelKind::Decoder,
             positions: Some(8192),

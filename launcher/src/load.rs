@@ -6,7 +6,7 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Model, ModelKind};
-use penstock_protocol::{Extras, Folders, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Room, Setup};
+use penstock_protocol::{Extras, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Setup};
 use penstock_router::{Defaults, Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
 use serde_json::json;
 use tracing::{info, warn};
@@ -206,7 +206,7 @@ impl Plan {
             memory_fraction: device::memory_fraction(&flags.compute)?,
             largest_step: self.largest_step(),
         };
-        let size = |rooms: &[Room]| {
+        let size = |rooms: &[FreeMemory]| {
             rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
             let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
             (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);

@@ -69,7 +69,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     };
     let reason =
         if result.is_ok() { "the server is stopping" } else { "the server's model keeps failing, so it is stopping" };
-    let left = engine.dismiss(&format!("{reason}; send the request again"));
+    let left = engine.abort_all(&format!("{reason}; send the request again"));
     if left > 0 {
         warn!("{left} requests are cut short, and told so");
     }

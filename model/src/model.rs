@@ -206,8 +206,8 @@ impl Model {
 
     pub fn cache_layout(&self) -> CacheLayout {
         let decoder = &self.spec.network.main;
-        let horizon = decoder.rotaries.iter().find_map(Rotary::horizon);
-        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CacheGroups::of(decoder).groups, horizon }
+        let rope_length = decoder.rotaries.iter().find_map(Rotary::rope_length);
+        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CacheGroups::of(decoder).groups, rope_length }
     }
 
     /// What a block takes on all of `shards` together. Each has at least one key head, so some may be repeated.

@@ -2,6 +2,8 @@
 
 use axum::http::StatusCode;
 
+use crate::engine::EngineError;
+
 /// A parser quotes what it refuses, which may be megabytes.
 const LONGEST_REASON: usize = 400;
 
@@ -47,12 +49,6 @@ impl Error {
         Self::invalid(field, "is not supported on this route; leave it out")
     }
 
-    /// For a failure in the engine, which gives only its cause in words.
-    pub(crate) fn of_failure(cause: String) -> Self {
-        let is_requests = ["the request's", "the grammar"].iter().any(|culprit| cause.contains(culprit));
-        if is_requests { Self::DeadEnd(cause) } else { Self::Generation(cause) }
-    }
-
     /// For a dialect that has its own name for a field.
     pub(crate) fn renaming(self, usual: &str, own: &'static str) -> Self {
         match self {
@@ -83,6 +79,17 @@ impl Error {
             Self::Overloaded => "overloaded",
             Self::Generation(_) | Self::DeadEnd(_) => "generation",
             Self::Incomplete | Self::Unavailable(_) => "incomplete",
+        }
+    }
+}
+
+impl From<EngineError> for Error {
+    fn from(error: EngineError) -> Self {
+        match error {
+            EngineError::Failed(failure) if !failure.is_caused_by_request() => Self::Generation(failure.to_string()),
+            EngineError::Failed(_) | EngineError::OutputUnread => Self::DeadEnd(error.to_string()),
+            EngineError::Stopped => Self::Incomplete,
+            EngineError::Aborted(reason) => Self::Unavailable(reason),
         }
     }
 }

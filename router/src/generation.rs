@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use penstock_protocol::{Sampled, Scored, Token};
-use penstock_scheduler::{Event, Guide};
+use penstock_protocol::{Sampled, Token, TokenLogprob};
+use penstock_scheduler::{Event, GrammarMatcher};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::engine::Ticket;
+use crate::engine::{EngineError, RequestHandle};
 use crate::error::Error;
 use crate::output::{Ending, Output, Piece, Writer};
 use crate::telemetry::Account;
@@ -38,7 +38,7 @@ pub(crate) struct Generation {
 }
 
 struct Running {
-    ticket: Ticket,
+    ticket: RequestHandle,
     account: Account,
     _slots: OwnedSemaphorePermit,
 }
@@ -48,7 +48,7 @@ impl Generation {
         engine: &Engine,
         tokenizer: Arc<Tokenizer>,
         Validated { request, text, context, reader, is_mute, .. }: Validated,
-        guide: Option<Box<dyn Guide>>,
+        guide: Option<Box<dyn GrammarMatcher>>,
         slots: OwnedSemaphorePermit,
     ) -> Result<Self, Error> {
         let detokenizer = match context {
@@ -65,7 +65,7 @@ impl Generation {
             cached_tokens: 0,
             output_tokens: 0,
             reasoning_tokens: 0,
-            seed: request.decoding.sampling.map(|sampling| sampling.seed),
+            seed: request.sampling.random.map(|random| random.seed),
             scored_prompt: Vec::new(),
             queued: Instant::now(),
             started: Instant::now(),
@@ -80,7 +80,7 @@ impl Generation {
     /// The next piece of any choice, until all have ended or one error has been returned.
     pub(crate) async fn next(&mut self) -> Result<Option<Piece>, Error> {
         while let Some(running) = &mut self.running {
-            match running.ticket.next().await.and_then(|event| self.absorb(event)) {
+            match running.ticket.next().await.map_err(Error::from).and_then(|event| self.absorb(event)) {
                 Ok(None) => {}
                 Ok(piece) => return Ok(piece),
                 Err(error) => {
@@ -111,8 +111,9 @@ impl Generation {
                 (self.cached_tokens, self.started) = (cached_tokens.min(self.input_tokens), Instant::now());
                 self.running.iter_mut().for_each(|running| running.account.start(self.cached_tokens));
             }
-            Event::PromptScores(scores) => {
-                let first = Sampled { chosen: Scored { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
+            Event::PromptLogprobs(scores) => {
+                let first =
+                    Sampled { chosen: TokenLogprob { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
                 let mut writer = Writer::of_prompt(self.tokenizer.clone());
                 let pieces = [first].into_iter().chain(scores).map(|sampled| writer.write(0, sampled, None));
                 self.scored_prompt = pieces.collect::<Result<_, _>>()?;
@@ -140,7 +141,7 @@ impl Generation {
                 }
                 return Ok(Some(piece));
             }
-            Event::Failed(cause) => return Err(Error::of_failure(cause)),
+            Event::Failed(failure) => return Err(EngineError::Failed(failure).into()),
         }
         Ok(None)
     }

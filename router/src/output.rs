@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use penstock_protocol::{Sampled, Scored, Token};
+use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::Finish;
 
 use crate::Tokenizer;
@@ -116,7 +116,7 @@ impl Writer {
         self.reader.as_ref().is_some_and(Reader::is_thinking)
     }
 
-    fn word(&self, Scored { token, logprob }: Scored) -> Result<Word, Error> {
+    fn word(&self, TokenLogprob { token, logprob }: TokenLogprob) -> Result<Word, Error> {
         Ok(Word { id: token, text: self.tokenizer.text_of(token)?, logprob, special: self.is_left_out(token) })
     }
 
@@ -125,7 +125,7 @@ impl Writer {
     }
 
     pub(crate) fn write(&mut self, choice: u32, sampled: Sampled, finish: Option<Finish>) -> Result<Piece, Error> {
-        let (Scored { token, logprob }, is_at_start) = (sampled.chosen, self.detokenizer.is_at_start());
+        let (TokenLogprob { token, logprob }, is_at_start) = (sampled.chosen, self.detokenizer.is_at_start());
         let may_stop = self.min_tokens == 0;
         self.min_tokens = self.min_tokens.saturating_sub(1);
         let special = self.is_left_out(token).then(|| self.word(sampled.chosen)).transpose()?;

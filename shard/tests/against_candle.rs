@@ -11,8 +11,8 @@ use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Change, Compute, Decoding, Entry, Folders, LAST_SAMPLED, Setup, Source, SourceView, Step, StepOutput, TableEdit,
-    Token, Want,
+    Change, Compute, Entry, Folders, LAST_SAMPLED, SamplingMetadata, Setup, Source, SourceView, Step, StepOutput,
+    TableEdit, Token, Want,
 };
 use penstock_shard::Worker;
 use rand::rngs::StdRng;
@@ -54,9 +54,9 @@ fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[T
     sources.retain(|_| model.kind() == ModelKind::EncoderDecoder);
     let open = Change::Open {
         sequence: 1,
-        decoding: Arc::new(Decoding { top: VOCABULARY, ..Decoding::default() }),
+        sampling: Arc::new(SamplingMetadata { top: VOCABULARY, ..SamplingMetadata::default() }),
         prompt_len: tokens.len(),
-        horizon: 0,
+        rope_length: 0,
         tokens: Vec::new(),
         source: sources.last().map(|it| SourceView { len: source.len(), table: it.table.clone() }),
     };
@@ -126,8 +126,8 @@ fn a_sequence_may_be_forked_and_closed_while_its_token_is_in_flight() {
         let entry = Entry { sequence, position, tokens, tables, score: Vec::new(), want: Want::Sample(0..1) };
         Step { changes, entries: vec![entry], ..Step::default() }
     };
-    let decoding = Arc::new(Decoding { presence_penalty: Some(0.5), ..Decoding::default() });
-    let open = Change::Open { sequence: 1, decoding, prompt_len: 5, horizon: 0, tokens: Vec::new(), source: None };
+    let sampling = Arc::new(SamplingMetadata { presence_penalty: Some(0.5), ..SamplingMetadata::default() });
+    let open = Change::Open { sequence: 1, sampling, prompt_len: 5, rope_length: 0, tokens: Vec::new(), source: None };
     let first = step(vec![open], 1, 0, tokens(5, 7));
     let second = |token| step(vec![Change::Fork { from: 1, to: 2 }, Change::Close(1)], 2, 5, vec![token]);
     let sample = |mut output: StepOutput| output.outcomes.remove(0).1.unwrap().next[0];

@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::{Backend, CacheShape};
 use penstock_model::Model;
-use penstock_protocol::{Decoding, LAST_SAMPLED, LoadError, Step, StepOutput};
+use penstock_protocol::{LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
 use penstock_shard::Worker;
 use serde_json::json;
 
@@ -164,7 +164,7 @@ impl Bench<'_> {
         worker.replace_cache(run.blocks())?;
         // Only the last prefill step's picks are still on the device, so the first decode step is given its tokens.
         let token = |sequence, at| if at == run.prompt_len() { run.token(sequence, at) } else { LAST_SAMPLED };
-        let phases = || [run.prefill(flags.prefill_tokens, Decoding::default()), run.decode(token)];
+        let phases = || [run.prefill(flags.prefill_tokens, SamplingMetadata::default()), run.decode(token)];
         let [prefill_seconds, decode_seconds] = medians(flags.rounds, || -> Fallible<_> {
             let [prefill, decode] = phases();
             let seconds = [time(worker, prefill)?, time(worker, decode)?];

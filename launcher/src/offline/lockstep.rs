@@ -6,8 +6,8 @@ use std::sync::Arc;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Change, Compute, Decoding, Entry, Folders, SequenceId, Setup, Source, SourceView, Step, TableEdit, Token,
-    Want,
+    Block, Change, Compute, Entry, Folders, SamplingMetadata, SequenceId, Setup, Source, SourceView, Step, TableEdit,
+    Token, Want,
 };
 use penstock_shard::Worker;
 
@@ -72,13 +72,13 @@ impl Lockstep<'_> {
     }
 
     /// Steps of as many whole prompts as fit in `tokens`, and at least one. Each gets all its blocks at once.
-    pub fn prefill(&self, tokens: usize, decoding: Decoding) -> Vec<Step> {
-        let (decoding, at_once) = (Arc::new(decoding), (tokens / self.length).max(1));
-        let step = |first: usize| self.open(first..self.batch.min(first + at_once), &decoding);
+    pub fn prefill(&self, tokens: usize, sampling: SamplingMetadata) -> Vec<Step> {
+        let (sampling, at_once) = (Arc::new(sampling), (tokens / self.length).max(1));
+        let step = |first: usize| self.open(first..self.batch.min(first + at_once), &sampling);
         (0..self.batch).step_by(at_once).map(step).collect()
     }
 
-    fn open(&self, sequences: Range<usize>, decoding: &Arc<Decoding>) -> Step {
+    fn open(&self, sequences: Range<usize>, sampling: &Arc<SamplingMetadata>) -> Step {
         let (mut step, groups, prompt_len) = (Step::default(), self.groups(), self.prompt_len());
         let mut free = (sequences.start * self.sequence_blocks()) as Block..;
         for index in sequences {
@@ -88,9 +88,16 @@ impl Lockstep<'_> {
             let (sequence, len) = (index as SequenceId, self.source_len());
             let source = (len > 0).then(|| SourceView { len, table: table(len.div_ceil(BLOCK_TOKENS)) });
             step.sources.extend(source.iter().map(|view| Source { tokens: tokens(len), table: view.table.clone() }));
-            let decoding = decoding.clone();
-            step.changes.push(Change::Open { sequence, decoding, prompt_len, horizon: 0, tokens: Vec::new(), source });
-            step.entries.push(sampling(sequence, 0, tokens(prompt_len), tables));
+            let sampling = sampling.clone();
+            step.changes.push(Change::Open {
+                sequence,
+                sampling,
+                prompt_len,
+                rope_length: 0,
+                tokens: Vec::new(),
+                source,
+            });
+            step.entries.push(entry_to_sample(sequence, 0, tokens(prompt_len), tables));
         }
         step
     }
@@ -99,7 +106,8 @@ impl Lockstep<'_> {
     pub fn decode(&self, token: impl Fn(usize, usize) -> Token) -> Vec<Step> {
         let tables = vec![TableEdit { keep: self.table_len(), append: Vec::new() }; self.groups()];
         let step = |position: usize| {
-            let entry = |index| sampling(index as SequenceId, position, vec![token(index, position)], tables.clone());
+            let entry =
+                |index| entry_to_sample(index as SequenceId, position, vec![token(index, position)], tables.clone());
             Step { entries: (0..self.batch).map(entry).collect(), ..Step::default() }
         };
         (self.prompt_len()..).take(self.decode_steps).map(step).collect()
@@ -110,6 +118,6 @@ impl Lockstep<'_> {
     }
 }
 
-fn sampling(sequence: SequenceId, position: usize, tokens: Vec<Token>, tables: Vec<TableEdit>) -> Entry {
+fn entry_to_sample(sequence: SequenceId, position: usize, tokens: Vec<Token>, tables: Vec<TableEdit>) -> Entry {
     Entry { sequence, position, tokens, tables, score: Vec::new(), want: Want::Sample(0..1) }
 }

@@ -4,7 +4,7 @@ use std::error::Error;
 
 use penstock_kernels::Backend;
 use penstock_model::Model;
-use penstock_protocol::{Decoding, Precision};
+use penstock_protocol::{Precision, SamplingMetadata};
 
 use super::off_by;
 use crate::offline::{Finding, Lockstep};
@@ -18,7 +18,7 @@ pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Result<Vec<f32>, Box<d
     let run = Lockstep { model, batch: 2, length: PROMPT_TOKENS, decode_steps: DECODE_STEPS };
     let (tokens, top) = (run.batch * run.length, model.output_vocabulary());
     let (mut worker, mut logprobs) = (Lockstep::worker(backend, model, tokens, run.blocks())?, Vec::new());
-    let prefill = run.prefill(tokens, Decoding { top, ..Decoding::default() });
+    let prefill = run.prefill(tokens, SamplingMetadata { top, ..SamplingMetadata::default() });
     for step in prefill.into_iter().chain(run.decode(|sequence, position| run.token(sequence, position))) {
         for (_, outcome) in worker.step(step)?.outcomes {
             let mut all = outcome?.top;

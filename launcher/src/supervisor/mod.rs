@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use metrics::counter;
 use penstock_protocol::LoadError;
-use penstock_router::{Ending, Engine};
+use penstock_router::{Disconnect, Engine};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
@@ -42,7 +42,7 @@ pub struct Supervisor {
     recipe: Recipe,
     policy: Policy,
     shards: Shards,
-    ending: Ending,
+    ending: Disconnect,
 }
 
 impl Supervisor {
@@ -133,7 +133,7 @@ impl Supervisor {
     }
 }
 
-fn attach(engine: &Engine, shards: &mut Shards) -> Result<Ending, LoadError> {
+fn attach(engine: &Engine, shards: &mut Shards) -> Result<Disconnect, LoadError> {
     shards.take_sockets().and_then(|sockets| engine.attach(sockets)).map_err(system_error("connect to the shards"))
 }
 

@@ -3,7 +3,7 @@
 use std::iter::repeat;
 
 use penstock_hub::{Archive, Unpacked};
-use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup};
+use penstock_protocol::{Extras, FreeMemory, GpuSetup, LoadError, PoolSize, Ready, Setup};
 
 use super::Shards;
 use super::files::Stamps;
@@ -64,7 +64,7 @@ impl Recipe {
         &mut self,
         shards: &mut Shards,
         gpu: GpuSetup,
-        size: impl FnOnce(&[Room]) -> Result<PoolSize, LoadError>,
+        size: impl FnOnce(&[FreeMemory]) -> Result<PoolSize, LoadError>,
     ) -> Result<Ready, LoadError> {
         let pool = size(&self.warm_up(shards, gpu).await?)?;
         self.check_unwritten()?;
@@ -90,7 +90,7 @@ impl Recipe {
         })
     }
 
-    async fn warm_up(&self, shards: &mut Shards, gpu: GpuSetup) -> Result<Vec<Room>, LoadError> {
+    async fn warm_up(&self, shards: &mut Shards, gpu: GpuSetup) -> Result<Vec<FreeMemory>, LoadError> {
         shards.ask(self.setups_for(shards).into_iter().map(|(setup, extras)| (setup, extras, gpu))).await
     }
 

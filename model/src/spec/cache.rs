@@ -1,13 +1,13 @@
 //! Which cache group each decoder layer belongs to.
 
 use penstock_kernels::Mask;
-use penstock_protocol::Reach;
+use penstock_protocol::AttentionType;
 
 use super::Stack;
 
 /// Every group has equally many layers, so that any block can serve any group.
 pub struct CacheGroups {
-    pub groups: Vec<Reach>,
+    pub groups: Vec<AttentionType>,
     pub layers_per_block: usize,
     /// One for each layer.
     pub places: Vec<CacheSlot>,
@@ -22,14 +22,17 @@ pub struct CacheSlot {
 
 impl CacheGroups {
     pub fn of<M, V>(stack: &Stack<M, V>) -> Self {
-        let reach_of = |mask: Mask| if let Mask::Window(size) = mask { Reach::Window(size) } else { Reach::Full };
+        let reach_of = |mask: Mask| {
+            if let Mask::Window(size) = mask { AttentionType::SlidingWindow(size) } else { AttentionType::Full }
+        };
         Self::for_layers(
             &stack.layers.iter().map(|layer| reach_of(layer.attention.body.scores.mask)).collect::<Vec<_>>(),
         )
     }
 
-    fn for_layers(reaches: &[Reach]) -> Self {
-        let alike = |reach: Reach, among: &[Reach]| among.iter().filter(|&&other| other == reach).count();
+    fn for_layers(reaches: &[AttentionType]) -> Self {
+        let alike =
+            |reach: AttentionType, among: &[AttentionType]| among.iter().filter(|&&other| other == reach).count();
         let counts: Vec<usize> = reaches.iter().map(|&reach| alike(reach, reaches)).collect();
         let divides_all = |size: &usize| counts.iter().all(|count| count % size == 0);
         let layers_per_block = (1..=reaches.len()).rfind(divides_all).unwrap_or(1);
@@ -51,7 +54,7 @@ mod tests {
 
     #[test]
     fn layers_of_two_kinds_form_groups_of_one_size() {
-        let (window, full) = (Reach::Window(8), Reach::Full);
+        let (window, full) = (AttentionType::SlidingWindow(8), AttentionType::Full);
         let plan = CacheGroups::for_layers(&[window, window, full, window, window, full]);
         assert_eq!((plan.groups, plan.layers_per_block), (vec![window, full, window], 2));
         let places: Vec<_> = plan.places.iter().map(|place| (place.group, place.layer)).collect();

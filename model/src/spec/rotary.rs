@@ -1,7 +1,7 @@
 //! Rotary position embeddings, as angles for the back end to turn heads by.
 
 use penstock_kernels::Pairing;
-use penstock_protocol::Horizon;
+use penstock_protocol::RopeLength;
 
 #[derive(Clone)]
 pub struct Rotary {
@@ -38,11 +38,11 @@ impl Rotary {
         2 * self.frequencies.len()
     }
 
-    pub fn horizon(&self) -> Option<Horizon> {
+    pub fn rope_length(&self) -> Option<RopeLength> {
         self.stretch.as_ref().map(|&LengthScaling { past, ref kind }| match kind {
-            LengthScalingKind::Dynamic { .. } => Horizon::Prompt { past },
-            LengthScalingKind::Long { restarts: false, .. } => Horizon::LongPrompt { past },
-            LengthScalingKind::Long { restarts: true, .. } => Horizon::LongSequence { past },
+            LengthScalingKind::Dynamic { .. } => RopeLength::Prompt { past },
+            LengthScalingKind::Long { restarts: false, .. } => RopeLength::LongPrompt { past },
+            LengthScalingKind::Long { restarts: true, .. } => RopeLength::LongSequence { past },
         })
     }
 

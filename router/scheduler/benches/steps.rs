@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use divan::counter::ItemsCount;
 use divan::{AllocProfiler, Bencher};
-use penstock_protocol::{CacheLayout, Outcome, Reach, Scored, Step, StepOutput, Token, Want};
+use penstock_protocol::{AttentionType, CacheLayout, Outcome, Step, StepOutput, Token, TokenLogprob, Want};
 use penstock_scheduler::{Limits, Request, Scheduler, Search, Speculation};
 
 #[global_allocator]
@@ -36,7 +36,7 @@ fn encoder_decoder(bencher: Bencher, (sequences, context): (usize, usize)) {
 /// `input` makes a source and a prompt, from texts of the lengths that it asks for.
 fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Vec<Token>) -> (Vec<Token>, Vec<Token>)) {
     let limits = Limits {
-        layout: CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full], horizon: None },
+        layout: CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None },
         blocks: 1 << 20,
         prefill_tokens: 1 << 30,
         sequences,
@@ -47,7 +47,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
     let mut scheduler = Scheduler::speculating(limits, speculation);
     for id in 0..sequences as u64 {
         let (source, prompt) = input(&|len| (0..len).map(|position| token(id, position)).collect());
-        let (decoding, search) = (Arc::default(), Search::Choices(1));
+        let (sampling, search) = (Arc::default(), Search::Choices(1));
         let end_tokens = vec![Token::MAX - 1];
         scheduler.submit(
             id,
@@ -56,7 +56,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
                 prompt,
                 max_new_tokens: 1000,
                 end_tokens,
-                decoding,
+                sampling,
                 search,
                 score_prompt: false,
                 cache_salt: None,
@@ -83,7 +83,7 @@ fn token(sequence: u64, position: usize) -> Token {
 
 fn answer(step: &Step) -> StepOutput {
     let outcomes = step.entries.iter().map(|entry| {
-        let next = vec![Scored { token: token(entry.sequence << 16, entry.position), logprob: 0.0 }];
+        let next = vec![TokenLogprob { token: token(entry.sequence << 16, entry.position), logprob: 0.0 }];
         let drafted = usize::from(matches!(entry.want, Want::Verify { .. }));
         (entry.sequence, Ok(Outcome { next, drafted, ..Outcome::default() }))
     });

@@ -1,6 +1,6 @@
 //! Beam search, decision for decision as in transformers.
 
-use penstock_protocol::{Outcome, Sampled, Scored, Token};
+use penstock_protocol::{Outcome, Sampled, Token, TokenLogprob};
 
 use crate::{Beams, EarlyStopping, Finish, Request};
 
@@ -53,7 +53,7 @@ impl BeamSearch {
     pub(crate) fn advance(&mut self, request: &Request, outcomes: &[Outcome]) -> Round {
         let width = self.settings.width;
         self.length += 1;
-        let mut candidates: Vec<(f32, usize, Scored)> = Vec::new();
+        let mut candidates: Vec<(f32, usize, TokenLogprob)> = Vec::new();
         for (parent, (beam, outcome)) in self.live.iter().zip(outcomes).enumerate() {
             candidates.extend(outcome.next.iter().map(|next| (beam.score + next.logprob, parent, *next)));
         }

@@ -8,7 +8,8 @@
 //! uses can be given to the next at any time.
 
 mod beams;
-mod guide;
+mod failure;
+mod grammar;
 mod job;
 mod outcomes;
 mod packer;
@@ -24,7 +25,8 @@ use std::mem::{swap, take};
 
 use penstock_protocol::{CacheLayout, Masks, Step, StepOutput, Token};
 
-pub use self::guide::Guide;
+pub use self::failure::Failure;
+pub use self::grammar::{GrammarError, GrammarMatcher};
 use self::job::Job;
 use self::outcomes::Outcomes;
 pub use self::packer::{Encoded, Packer};
@@ -34,7 +36,6 @@ pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId,
 use self::sequence::Books;
 use self::speculation::Offers;
 pub use self::speculation::{DraftCounts, Speculation};
-pub use self::suspects::CULPRIT;
 use self::suspects::Suspects;
 
 #[derive(Clone, Debug)]
@@ -133,7 +134,7 @@ impl Scheduler {
     }
 
     /// As [`Scheduler::submit`], for outputs that may have to keep to a grammar.
-    pub fn submit_guided(&mut self, id: RequestId, request: Request, guide: Option<Box<dyn Guide>>) {
+    pub fn submit_guided(&mut self, id: RequestId, request: Request, guide: Option<Box<dyn GrammarMatcher>>) {
         let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // A preempted request still finds its own blocks.
@@ -254,7 +255,7 @@ impl Scheduler {
                 Ok(()) => index += 1,
                 Err(cause) => {
                     let id = job.id;
-                    events.push((id, Event::Failed(cause)));
+                    events.push((id, Event::Failed(cause.into())));
                     index -= self.running[..index].iter().filter(|job| job.id == id).count();
                     self.cancel(id, None);
                 }

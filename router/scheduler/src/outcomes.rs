@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use penstock_protocol::{Outcome, SequenceId};
+use penstock_protocol::{Outcome, SequenceId, StepFailure};
 
-type Answer = Result<Outcome, String>;
+type Answer = Result<Outcome, StepFailure>;
 
 /// They come in the order of the running jobs, so hardly any has to be looked up.
 pub(crate) struct Outcomes {

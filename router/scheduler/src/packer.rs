@@ -4,13 +4,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 
-use penstock_protocol::{Passage, Vectors};
+use penstock_protocol::{PoolingInput, StepFailure, Vectors};
 
 use crate::suspects::Suspects;
 use crate::{Load, RequestId};
 
 /// A vector for each of a request's passages, or why one of them has none.
-pub type Encoded = Result<Vec<Vec<f32>>, String>;
+pub type Encoded = Result<Vec<Vec<f32>>, StepFailure>;
 
 pub struct Packer {
     step_tokens: usize,
@@ -23,7 +23,7 @@ pub struct Packer {
 }
 
 struct Job {
-    passages: Vec<Passage>,
+    passages: Vec<PoolingInput>,
     sent: usize,
     vectors: Vec<Vec<f32>>,
 }
@@ -35,7 +35,7 @@ impl Packer {
         Self { step_tokens, jobs, turns, in_flight, suspects: Suspects::cleared_by(1) }
     }
 
-    pub fn submit(&mut self, id: RequestId, passages: Vec<Passage>) {
+    pub fn submit(&mut self, id: RequestId, passages: Vec<PoolingInput>) {
         assert!(!passages.is_empty(), "it has nothing to encode");
         self.jobs.insert(id, Job { passages, sent: 0, vectors: Vec::new() });
         self.turns.push_back(id);
@@ -48,7 +48,7 @@ impl Packer {
     }
 
     /// The next step, which is empty if there is nothing to do. The last one must have been absorbed.
-    pub fn plan(&mut self) -> Vec<&Passage> {
+    pub fn plan(&mut self) -> Vec<&PoolingInput> {
         assert!(self.in_flight.is_empty(), "a step is in flight already");
         let suspect = self.suspects.on_trial(|id| self.jobs.contains_key(&id));
         let (mut chosen, mut tokens) = (Vec::new(), 0);

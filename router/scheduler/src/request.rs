@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use penstock_protocol::{Decoding, Sampled, Token};
+use penstock_protocol::{Sampled, SamplingMetadata, Token};
+
+use crate::failure::Failure;
 
 pub type RequestId = u64;
 
@@ -14,7 +16,7 @@ pub struct Request {
     pub prompt: Vec<Token>,
     pub max_new_tokens: usize,
     pub end_tokens: Vec<Token>,
-    pub decoding: Arc<Decoding>,
+    pub sampling: Arc<SamplingMetadata>,
     pub search: Search,
     /// Whether to report the logprob of each prompt token but the first.
     pub score_prompt: bool,
@@ -71,14 +73,14 @@ pub enum Event {
     Started {
         cached_tokens: usize,
     },
-    PromptScores(Vec<Sampled>),
+    PromptLogprobs(Vec<Sampled>),
     Token {
         choice: u32,
         sampled: Sampled,
         finish: Option<Finish>,
     },
     /// The whole request has ended, with all its choices.
-    Failed(String),
+    Failed(Failure),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,10 +9,6 @@ use crate::RequestId;
 
 const DEATHS_TO_BE_TRIED: u8 = 2;
 
-/// Why a culprit fails.
-pub const CULPRIT: &str = "the request's computation ended or stalled the model's process three times, at last with no \
-                           other request beside it; make it shorter, or see the server's log";
-
 pub(crate) struct Suspects {
     records: BTreeMap<RequestId, Record>,
     /// How many answered steps clear a suspect.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use penstock_protocol::{Passage, Token};
+use penstock_protocol::{PoolingInput, Token};
 
 use super::{Embedder, Prompts, Task};
 use crate::Validator;
@@ -46,7 +46,7 @@ pub(crate) struct Reading {
 }
 
 pub(super) struct Passages {
-    pub(super) passages: Vec<Passage>,
+    pub(super) passages: Vec<PoolingInput>,
     pub(super) truncated: usize,
 }
 
@@ -99,7 +99,7 @@ impl Reading {
             if let Some(end) = end_token.filter(|end| !passage.tokens.contains(end)) {
                 return Err(lacks_end(&place, end));
             }
-            read.passages.push(Passage { unpooled, ..passage });
+            read.passages.push(PoolingInput { unpooled, ..passage });
             read.truncated += usize::from(is_cut);
         }
         Ok(read)
@@ -132,7 +132,7 @@ impl Reader<'_> {
     }
 
     /// The passage, and whether it was cut.
-    fn read(&mut self, item: Item, field: &'static str, place: &str) -> Result<(Passage, bool), Error> {
+    fn read(&mut self, item: Item, field: &'static str, place: &str) -> Result<(PoolingInput, bool), Error> {
         let (tokenizer, limit) = (&self.validator.tokenizer, self.limit);
         let failed = |error: tokenizers::Error| untokenizable(place, &error);
         let (first, second) = match item {

@@ -88,7 +88,7 @@ impl Service {
         let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
         let mut account = Account::open(tokens, None);
         account.start(0);
-        let vectors = self.engine.encode(passages).await;
+        let vectors = self.engine.pool(passages).await.map_err(Error::from);
         account.close(vectors.as_ref().map(drop));
         Ok(Encoded { vectors: vectors?, tokens, truncated })
     }

@@ -7,23 +7,23 @@ use std::time::{Duration, Instant};
 use penstock_scheduler::{Event, RequestId};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::error::Error;
+use super::error::EngineError;
 
 pub(super) enum Client {
     /// The channel's last place is kept for an error.
     Tokens {
-        events: mpsc::Sender<Result<Event, Error>>,
+        events: mpsc::Sender<Result<Event, EngineError>>,
         last_token: Option<Instant>,
     },
-    Vectors(oneshot::Sender<Result<Vec<Vec<f32>>, Error>>),
+    Vectors(oneshot::Sender<Result<Vec<Vec<f32>>, EngineError>>),
 }
 
 impl Client {
-    pub(super) fn of_tokens(events: mpsc::Sender<Result<Event, Error>>) -> Self {
+    pub(super) fn of_tokens(events: mpsc::Sender<Result<Event, EngineError>>) -> Self {
         Self::Tokens { events, last_token: None }
     }
 
-    fn fail(self, error: Error) {
+    fn fail(self, error: EngineError) {
         match self {
             Self::Tokens { events, .. } => _ = events.try_send(Err(error)),
             Self::Vectors(reply) => _ = reply.send(Err(error)),
@@ -37,7 +37,7 @@ pub(super) struct Clients(Mutex<Roll>);
 #[derive(Default)]
 struct Roll {
     waiting: HashMap<RequestId, Client>,
-    dismissal: Option<Error>,
+    dismissal: Option<EngineError>,
 }
 
 impl Clients {
@@ -59,11 +59,11 @@ impl Clients {
         self.lock().waiting.remove(&id);
     }
 
-    pub(super) fn fail(&self, id: RequestId, error: Error) {
+    pub(super) fn fail(&self, id: RequestId, error: EngineError) {
         self.lock().waiting.remove(&id).into_iter().for_each(|client| client.fail(error.clone()));
     }
 
-    pub(super) fn dismiss(&self, error: Error) -> usize {
+    pub(super) fn dismiss(&self, error: EngineError) -> usize {
         let mut roll = self.lock();
         let count = roll.waiting.len();
         roll.waiting.drain().for_each(|(_, client)| client.fail(error.clone()));
@@ -71,7 +71,7 @@ impl Clients {
         count
     }
 
-    pub(super) fn give_vectors(&self, id: RequestId, vectors: Result<Vec<Vec<f32>>, Error>) {
+    pub(super) fn give_vectors(&self, id: RequestId, vectors: Result<Vec<Vec<f32>>, EngineError>) {
         if let Some(Client::Vectors(reply)) = self.lock().waiting.remove(&id) {
             _ = reply.send(vectors);
         }
@@ -88,8 +88,7 @@ impl Clients {
         for (id, event) in events {
             let Some(Client::Tokens { events, last_token }) = roll.waiting.get_mut(&id) else { continue };
             if events.capacity() <= 1 {
-                let cause = "the request's output was left unread for more than --max-unread-tokens";
-                _ = events.try_send(Err(Error::DeadEnd(cause.into())));
+                _ = events.try_send(Err(EngineError::OutputUnread));
                 roll.waiting.remove(&id);
                 behind.push(id);
                 continue;

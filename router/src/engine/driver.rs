@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use penstock_scheduler::{CULPRIT, Event, Limits, Load, Packer, RequestId, Scheduler};
+use penstock_scheduler::{Event, Failure, Limits, Load, Packer, RequestId, Scheduler};
 
+use super::error::EngineError;
 use super::link::Link;
 use super::meters::{Meters, Method};
 use super::{Command, Shared};
-use crate::error::Error;
 
 /// Answered steps that show the shards to be sound, once a request that may have killed them is gone.
 const STEPS_OF_PROOF: u8 = 4;
@@ -89,7 +89,7 @@ impl Driver {
         let vectors = link.receive()?;
         let answered = Instant::now();
         for (id, encoded) in self.packer.absorb(vectors) {
-            self.shared.clients.give_vectors(id, encoded.map_err(Error::of_failure));
+            self.shared.clients.give_vectors(id, encoded.map_err(|it| Failure::Step(it).into()));
         }
         self.end_step(answered);
         Ok(true)
@@ -171,7 +171,7 @@ impl Driver {
         if let Some(culprit) = self.scheduler.restart().or(self.packer.restart()) {
             self.proof = Some(0);
             self.meters.culprits.increment(1);
-            self.shared.clients.fail(culprit, Error::DeadEnd(CULPRIT.into()));
+            self.shared.clients.fail(culprit, Failure::PoisonRequest.into());
         }
     }
 
@@ -208,6 +208,6 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         self.shared.has_shards.store(false, Ordering::Relaxed);
-        self.shared.clients.dismiss(Error::Incomplete);
+        self.shared.clients.dismiss(EngineError::Stopped);
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use super::Ending;
+use super::Disconnect;
 
 pub(super) struct Link {
     sockets: Vec<BufReader<UnixStream>>,
@@ -18,7 +18,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(sockets: Vec<UnixStream>, timeout: Option<Duration>) -> io::Result<(Self, Ending)> {
+    pub(super) fn new(sockets: Vec<UnixStream>, timeout: Option<Duration>) -> io::Result<(Self, Disconnect)> {
         sockets.iter().try_for_each(|it| it.set_read_timeout(timeout).and_then(|()| it.set_write_timeout(timeout)))?;
         let (sockets, (ended, ending)) = (sockets.into_iter().map(BufReader::new).collect(), oneshot::channel());
         Ok((Self { sockets, frame: Frame::default(), ended }, ending))

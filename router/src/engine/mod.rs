@@ -3,6 +3,7 @@
 
 mod clients;
 mod driver;
+mod error;
 mod link;
 mod meters;
 
@@ -13,19 +14,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use penstock_protocol::Passage;
-use penstock_scheduler::{Event, Guide, Limits, Request, RequestId, Speculation};
+use penstock_protocol::PoolingInput;
+use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId, Speculation};
 use tokio::sync::mpsc::{Receiver, channel};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::clients::{Client, Clients};
 use self::driver::Driver;
+pub(crate) use self::error::EngineError;
 use self::link::Link;
-use crate::error::Error;
 
 enum Command {
-    Generate(RequestId, Request, Option<Box<dyn Guide>>),
-    Encode(RequestId, Vec<Passage>),
+    Generate(RequestId, Request, Option<Box<dyn GrammarMatcher>>),
+    Encode(RequestId, Vec<PoolingInput>),
     StopChoice(RequestId, u32),
     Leave(RequestId),
     LimitPrefixCache(usize),
@@ -35,7 +36,7 @@ enum Command {
 
 /// Resolves when the loop is done with its shards: with the error if it has lost them, and with none if every handle on
 /// it is gone. A shard that kept it waiting past the step timeout gives `TimedOut`.
-pub type Ending = oneshot::Receiver<io::Result<()>>;
+pub type Disconnect = oneshot::Receiver<io::Result<()>>;
 
 #[derive(Clone, Copy)]
 pub struct EngineOptions {
@@ -68,14 +69,14 @@ struct Seat {
     commands: mpsc::Sender<Command>,
 }
 
-pub(crate) struct Ticket {
+pub(crate) struct RequestHandle {
     seat: Seat,
-    events: Receiver<Result<Event, Error>>,
+    events: Receiver<Result<Event, EngineError>>,
 }
 
 impl Engine {
     /// Starts the loop on the sockets of shards that are ready. It ends with them.
-    pub fn start(shards: Vec<UnixStream>, limits: Limits) -> io::Result<(Self, Ending)> {
+    pub fn start(shards: Vec<UnixStream>, limits: Limits) -> io::Result<(Self, Disconnect)> {
         Self::start_with(shards, limits, Speculation::default(), false)
     }
 
@@ -85,7 +86,7 @@ impl Engine {
         limits: Limits,
         speculation: Speculation,
         overlaps: bool,
-    ) -> io::Result<(Self, Ending)> {
+    ) -> io::Result<(Self, Disconnect)> {
         let options = EngineOptions { speculation, overlaps, step_timeout: None, unread_tokens: NonZeroUsize::MAX };
         let engine = Self::spawn(limits, options, false)?;
         let ending = engine.attach(shards)?;
@@ -107,7 +108,7 @@ impl Engine {
     }
 
     /// Hands it the sockets of shards that are ready, and have nothing in their cache.
-    pub fn attach(&self, shards: Vec<UnixStream>) -> io::Result<Ending> {
+    pub fn attach(&self, shards: Vec<UnixStream>) -> io::Result<Disconnect> {
         let (link, ending) = Link::new(shards, self.shared.options.step_timeout)?;
         self.shared.has_shards.store(true, Ordering::Relaxed);
         _ = self.commands.send(Command::Attach(link));
@@ -137,13 +138,13 @@ impl Engine {
 
     /// Fails every request with this `reason`, and all that come later, whatever the loop is waiting for. Returns how
     /// many there were.
-    pub fn dismiss(&self, reason: &str) -> usize {
+    pub fn abort_all(&self, reason: &str) -> usize {
         self.drain();
-        self.shared.clients.dismiss(Error::Unavailable(reason.into()))
+        self.shared.clients.dismiss(EngineError::Aborted(reason.into()))
     }
 
     /// Why a new request had better go to another server.
-    pub(crate) fn hindrance(&self) -> Option<&'static str> {
+    pub(crate) fn unready_reason(&self) -> Option<&'static str> {
         match (self.shared.is_draining.load(Ordering::Relaxed), self.shared.has_shards.load(Ordering::Relaxed)) {
             (true, _) => Some("the server is stopping"),
             (false, false) => Some("the model's processes are restarting"),
@@ -151,24 +152,24 @@ impl Engine {
         }
     }
 
-    pub(crate) fn submit(&self, request: Request, guide: Option<Box<dyn Guide>>) -> Ticket {
+    pub(crate) fn submit(&self, request: Request, guide: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
         // One step may bring a token for each choice, or all of a beam search's. Beside the tokens come the start, the
         // prompt's scores and an error.
         let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
         let capacity = self.shared.options.unread_tokens.get().saturating_add(burst + 3).min(Semaphore::MAX_PERMITS);
         let (sender, events) = channel(capacity);
         let seat = self.seat(Client::of_tokens(sender), |id| Command::Generate(id, request, guide));
-        Ticket { seat, events }
+        RequestHandle { seat, events }
     }
 
     /// A vector for each passage, from a model that has only an encoder.
-    pub(crate) async fn encode(&self, passages: Vec<Passage>) -> Result<Vec<Vec<f32>>, Error> {
+    pub(crate) async fn pool(&self, passages: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, EngineError> {
         if passages.is_empty() {
             return Ok(Vec::new());
         }
         let (sender, vectors) = oneshot::channel();
         let _seat = self.seat(Client::Vectors(sender), |id| Command::Encode(id, passages));
-        vectors.await.or(Err(Error::Incomplete))?
+        vectors.await.or(Err(EngineError::Stopped))?
     }
 
     fn seat(&self, client: Client, command: impl FnOnce(RequestId) -> Command) -> Seat {
@@ -181,9 +182,9 @@ impl Engine {
     }
 }
 
-impl Ticket {
-    pub(crate) async fn next(&mut self) -> Result<Event, Error> {
-        self.events.recv().await.ok_or(Error::Incomplete)?
+impl RequestHandle {
+    pub(crate) async fn next(&mut self) -> Result<Event, EngineError> {
+        self.events.recv().await.ok_or(EngineError::Stopped)?
     }
 
     pub(crate) fn stop_choice(&self, choice: u32) {

@@ -2,7 +2,7 @@
 
 use llguidance::Matcher;
 use penstock_protocol::{Mask, Token};
-use penstock_scheduler::Guide;
+use penstock_scheduler::{GrammarError, GrammarMatcher};
 
 pub(crate) struct Matching {
     matcher: Matcher,
@@ -17,12 +17,12 @@ impl Matching {
     }
 }
 
-impl Guide for Matching {
-    fn fork(&self) -> Box<dyn Guide> {
+impl GrammarMatcher for Matching {
+    fn fork(&self) -> Box<dyn GrammarMatcher> {
         Box::new(Self { matcher: self.matcher.clone(), passed: self.passed })
     }
 
-    fn allowed(&mut self, output: &[Token]) -> Result<Mask, String> {
+    fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError> {
         if let Some(new @ [_, ..]) = output.get(self.passed..) {
             self.matcher.consume_tokens(new).map_err(|error| cause(&error))?;
             self.passed = output.len();
@@ -32,10 +32,10 @@ impl Guide for Matching {
 }
 
 /// Its later lines quote the output, which must stay out of the log.
-fn cause(error: &impl ToString) -> String {
+fn cause(error: &impl ToString) -> GrammarError {
     let error = error.to_string();
     match error.lines().next().unwrap_or_default() {
-        "NoExtensionBias" => "the model's vocabulary has no token that the grammar allows next".into(),
-        first => format!("the grammar cannot go on: {}", first.split('"').next().unwrap_or_default()),
+        "NoExtensionBias" => GrammarError::NoTokenAllowed,
+        first => GrammarError::Parser(first.split('"').next().unwrap_or_default().into()),
     }
 }

@@ -48,7 +48,7 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
 pub(super) async fn home(service: State<Arc<Service>>, headers: HeaderMap) -> Response {
     let mut ranges =
         headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok()).flat_map(|it| it.split(','));
-    let reply = match (ranges.any(asks_for_html), service.engine.hindrance()) {
+    let reply = match (ranges.any(asks_for_html), service.engine.unready_reason()) {
         (true, _) => file(HTML, include_str!("../../pages/index.html")),
         (false, None) => "".into_response(),
         (false, Some(_)) => super::status::health(service).await,

@@ -22,7 +22,7 @@ use crate::Service;
     (status = 503, description = "Restarting or stopping", body = Unready),
 ))]
 pub(super) async fn health(State(service): State<Arc<Service>>) -> Response {
-    service.engine.hindrance().map_or_else(
+    service.engine.unready_reason().map_or_else(
         || ().into_response(),
         |reason| {
             refusal(StatusCode::SERVICE_UNAVAILABLE, Unready { error: "unhealthy", error_type: "healthcheck", reason })

@@ -48,7 +48,7 @@ struct ModelMetadata {
 
 impl Readiness {
     fn of(service: &Service, name: Option<String>) -> Self {
-        let error = service.engine.hindrance();
+        let error = service.engine.unready_reason();
         Self { name, live: true, ready: error.is_none(), error }
     }
 }

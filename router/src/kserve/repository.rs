@@ -126,7 +126,7 @@ pub(super) async fn index(
         let state = if hindrance.is_some() { "UNAVAILABLE" } else { "READY" };
         Entry { name, version, state, reason: hindrance.unwrap_or_default() }
     };
-    let own = entry(model.name, Some(model.version), service.engine.hindrance().map(Into::into));
+    let own = entry(model.name, Some(model.version), service.engine.unready_reason().map(Into::into));
     let elsewhere = |name| format!("{ONE_MODEL}; start another with --model-name {name}");
     let others = model.others.iter().map(|name| entry(name.clone(), None, Some(elsewhere(name))));
     Ok(Json([own].into_iter().chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))

@@ -1,6 +1,6 @@
 //! A text, or a pair of texts, framed and cut as an encoder's tokenizer does it.
 
-use penstock_protocol::{Passage, Token};
+use penstock_protocol::{PoolingInput, Token};
 use tokenizers::Encoding;
 
 use super::{Frame, Tokenizer};
@@ -66,17 +66,23 @@ impl Tokenizer {
     }
 
     /// The texts are cut until they fit in `limit` with their frame, the longer of two first.
-    pub(crate) fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize, cuts_start: bool) -> Passage {
+    pub(crate) fn passage(
+        &self,
+        first: &[Token],
+        second: Option<&[Token]>,
+        limit: usize,
+        cuts_start: bool,
+    ) -> PoolingInput {
         let room = limit.saturating_sub(self.framed_length(&[], second.map(|_| &[][..])));
         let kept = |length: usize, count: usize| if cuts_start { length - count..length } else { 0..count };
         let Some(second) = second else {
             let tokens = [&self.frame.before, &first[kept(first.len(), room.min(first.len()))], &self.frame.after];
-            return Passage { tokens: tokens.concat(), ..Passage::default() };
+            return PoolingInput { tokens: tokens.concat(), ..PoolingInput::default() };
         };
         let shorter = first.len().min(second.len()).min(room / 2);
         let longer = first.len().max(second.len()).min(room - shorter);
         let counts = if first.len() > second.len() { [longer, shorter] } else { [shorter, longer] };
-        let mut passage = Passage::default();
+        let mut passage = PoolingInput::default();
         for (token, segment) in &self.pairing.0 {
             passage.tokens.extend(match *token {
                 FIRST => &first[kept(first.len(), counts[0])],

@@ -1,6 +1,6 @@
 //! How a request will be decoded: its knobs, checked, with the model's defaults for the rest.
 
-use penstock_protocol::{Decoding, Sampling, Token};
+use penstock_protocol::{RandomSampling, SamplingMetadata, Token};
 use penstock_scheduler::{Beams, EarlyStopping, Search};
 
 use super::{Validator, within};
@@ -110,7 +110,7 @@ impl Validator {
         settings: &Settings,
         prompt: usize,
         length: usize,
-    ) -> Result<Decoding, Error> {
+    ) -> Result<SamplingMetadata, Error> {
         let (Plan { knobs, sample, .. }, defaults) = (plan, &self.defaults);
         // As in transformers, the first token is forced only where it follows a lone start token.
         let first = knobs.forced_bos_token_id.filter(|_| prompt == 1).map(|token| (0, token));
@@ -123,17 +123,17 @@ impl Validator {
         let opening = 1 + usize::from(first.is_some());
         let beginnings = defaults.suppressed_at_first.iter().filter(producible).map(|&token| (token, opening));
         let always = defaults.suppressed.iter().filter(producible).map(|&token| (token, usize::MAX));
-        Ok(Decoding {
+        Ok(SamplingMetadata {
             logit_bias: self.logit_bias(knobs.logit_bias)?,
             sequence_bias: defaults.sequence_bias.clone(),
             repetition_penalty: knobs.repetition_penalty.filter(|&it| it != 1.0),
             frequency_penalty: knobs.frequency_penalty.filter(|&it| it != 0.0).map(settings.customs.frequency_penalty),
             presence_penalty: knobs.presence_penalty.filter(|&it| it != 0.0),
             no_repeat_ngram: knobs.no_repeat_ngram_size.filter(|&size| size > 0),
-            postponed: ends.chain(beginnings).chain(always).filter(|&(_, until)| until > 0).collect(),
+            banned_until: ends.chain(beginnings).chain(always).filter(|&(_, until)| until > 0).collect(),
             forced: first.into_iter().chain(last).collect(),
             renormalize: defaults.renormalize,
-            sampling: sample.then(|| Sampling {
+            random: sample.then(|| RandomSampling {
                 // 53 bits, so that a JavaScript client can send back the seed that it was told.
                 seed: knobs.seed.map_or_else(|| rand::random::<u64>() >> 11, u64::from),
                 temperature: knobs.temperature.unwrap_or(1.0),

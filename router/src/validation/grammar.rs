@@ -1,6 +1,6 @@
 //! Whether a request's grammar can be kept beside its other settings.
 
-use penstock_scheduler::Guide;
+use penstock_scheduler::GrammarMatcher;
 
 use super::{Context, Validated, Validator};
 use crate::error::Error;
@@ -14,12 +14,12 @@ impl Validator {
         grammars: Option<&Compiler>,
         Settings { knobs, .. }: &Settings,
         Validated { request, context, constraint, .. }: &Validated,
-    ) -> Result<Option<Box<dyn Guide>>, Error> {
+    ) -> Result<Option<Box<dyn GrammarMatcher>>, Error> {
         let Some(constraint) = constraint else { return Ok(None) };
         let turned_off =
             || Error::invalid(constraint.field, "is refused, since the server has --disable-grammar-support");
         let grammars = grammars.ok_or_else(turned_off)?;
-        let first = request.decoding.forced.iter().find(|(index, _)| *index == 0).map(|&(_, token)| token);
+        let first = request.sampling.forced.iter().find(|(index, _)| *index == 0).map(|&(_, token)| token);
         let has_text = |token| !self.tokenizer.is_special(token) && !request.end_tokens.contains(&token);
         let conflicts = [
             ("ignore_eos", knobs.ignore_eos == Some(true)),

@@ -136,10 +136,10 @@ impl Validator {
         let longest = self.length(settings, &plan, source.len(), prompt.len())?;
         let wanted = settings.max_new_tokens.or(self.defaults.length(reader.is_some()));
         let (search, max_new_tokens) = (plan.search, wanted.unwrap_or(longest).clamp(1, longest));
-        let decoding = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
+        let sampling = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
         let score_prompt = settings.score_prompt;
         let request =
-            Request { source, prompt, max_new_tokens, end_tokens, decoding, search, score_prompt, cache_salt };
+            Request { source, prompt, max_new_tokens, end_tokens, sampling, search, score_prompt, cache_salt };
         let is_mute = settings.max_new_tokens == Some(0);
         Ok(Validated { request, text, context, constraint: directed.constraint, reader, is_mute })
     }

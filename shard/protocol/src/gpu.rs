@@ -30,7 +30,7 @@ pub struct LargestStep {
 
 /// What a warm shard has left for its part of the pool.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Room {
+pub struct FreeMemory {
     /// The card and the versions of its libraries, for the log.
     pub card: String,
     pub bytes: usize,

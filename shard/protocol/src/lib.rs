@@ -7,24 +7,26 @@
 //! [`PoolSize`], answered by `Result<Ready, LoadError>`. That shard has two steps in flight, so it answers each when it
 //! gets the next. An empty step only asks for that answer, and gets none of its own.
 //!
-//! A model that has only an encoder takes no [`Step`]s. On any device, it answers each `Vec<Passage>` with [`Vectors`].
+//! A model that has only an encoder takes no [`Step`]s. On any device, it answers each `Vec<PoolingInput>` with [`Vectors`].
 
-mod decoding;
 mod error;
 mod gpu;
 mod passage;
+mod sampling;
 mod setup;
 mod step;
 mod wire;
 
-pub use decoding::{Decoding, FrequencyPenalty, Sampling};
 pub use error::LoadError;
-pub use gpu::{GpuSetup, LargestStep, PoolSize, Room};
-pub use passage::{Passage, Vectors};
-pub use setup::{CacheLayout, Compute, Extras, Folders, Horizon, Peers, Precision, Quantization, Reach, Ready, Setup};
+pub use gpu::{FreeMemory, GpuSetup, LargestStep, PoolSize};
+pub use passage::{PoolingInput, Vectors};
+pub use sampling::{FrequencyPenalty, RandomSampling, SamplingMetadata};
+pub use setup::{
+    AttentionType, CacheLayout, Compute, Extras, Folders, Peers, Precision, Quantization, Ready, RopeLength, Setup,
+};
 pub use step::{
-    Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Sampled, Scored, Source, SourceView, Step, StepOutput,
-    TableEdit, Want,
+    Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Sampled, Source, SourceView, Step, StepFailure,
+    StepOutput, TableEdit, TokenLogprob, Want,
 };
 pub use wire::{Frame, receive, send};
 

@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Token;
+use crate::{StepFailure, Token};
 
 /// A text, or a pair of texts, with the tokens that frame it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Passage {
+pub struct PoolingInput {
     pub tokens: Vec<Token>,
     /// Each token's segment. If it is empty, all are in the first.
     pub types: Vec<u8>,
@@ -15,4 +15,4 @@ pub struct Passage {
 }
 
 /// The answer to a list of passages: each one's logits or embedding. An error fails that passage alone.
-pub type Vectors = Vec<Result<Vec<f32>, String>>;
+pub type Vectors = Vec<Result<Vec<f32>, StepFailure>>;

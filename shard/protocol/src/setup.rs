@@ -111,14 +111,14 @@ pub struct Ready {
 pub struct CacheLayout {
     pub block_tokens: usize,
     /// The decoder's groups of self-attention layers. A source's keys and values are one more group.
-    pub groups: Vec<Reach>,
-    pub horizon: Option<Horizon>,
+    pub groups: Vec<AttentionType>,
+    pub rope_length: Option<RopeLength>,
 }
 
 /// Some rotary embeddings turn a position by other angles in a longer sequence, so its keys depend on more than the
 /// tokens before it. A sequence's *horizon* is the least length that its positions are turned for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Horizon {
+pub enum RopeLength {
     /// The length of a prompt, once it is past this one.
     Prompt { past: usize },
     /// Only whether the prompt is past this length.
@@ -127,13 +127,13 @@ pub enum Horizon {
     LongSequence { past: usize },
 }
 
-impl Horizon {
+impl RopeLength {
     /// For a sequence of `length` that began as a `prompt`. It is zero where the length makes no difference.
     pub fn of(self, prompt: usize, length: usize) -> usize {
         match self {
-            Horizon::Prompt { past } if prompt > past => prompt,
-            Horizon::LongPrompt { past } if prompt > past => past + 1,
-            Horizon::LongSequence { past } if length > past => past + 1,
+            RopeLength::Prompt { past } if prompt > past => prompt,
+            RopeLength::LongPrompt { past } if prompt > past => past + 1,
+            RopeLength::LongSequence { past } if length > past => past + 1,
             _ => 0,
         }
     }
@@ -141,8 +141,8 @@ impl Horizon {
 
 /// How far back a group's layers look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum AttentionType {
     Full,
     /// This many positions, the newest included.
-    Window(usize),
+    SlidingWindow(usize),
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, Decoding, SequenceId, Token};
+use crate::{Block, SamplingMetadata, SequenceId, Token};
 
 /// As an entry's only token: the one that the step before sampled for this sequence, which the router has yet to hear.
 pub const LAST_SAMPLED: Token = Token::MAX;
@@ -43,11 +43,11 @@ impl Step {
 pub enum Change {
     Open {
         sequence: SequenceId,
-        decoding: Arc<Decoding>,
+        sampling: Arc<SamplingMetadata>,
         /// How many of the sequence's tokens, sent now or later, are not output.
         prompt_len: usize,
-        /// See [`Horizon`](crate::Horizon).
-        horizon: usize,
+        /// See [`RopeLength`](crate::RopeLength).
+        rope_length: usize,
         /// The tokens before the first entry's, whose keys are cached.
         tokens: Vec<Token>,
         source: Option<SourceView>,
@@ -125,24 +125,35 @@ pub enum Draft {
 pub struct StepOutput {
     pub number: u64,
     /// One for each entry that wants or scores something. An error fails that sequence alone.
-    pub outcomes: Vec<(SequenceId, Result<Outcome, String>)>,
+    pub outcomes: Vec<(SequenceId, Result<Outcome, StepFailure>)>,
+}
+
+/// Why one entry of a step has no outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum StepFailure {
+    #[error("the model's logits are not finite; its weights may be damaged, or too large for this --dtype")]
+    LogitsNotFinite,
+    #[error("the model's output is not finite. If it is served in float16, try --dtype float32")]
+    PooledNotFinite,
+    #[error("the request's penalties, bans and grammar leave no token with a finite score")]
+    NoTokenLeft,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
-    pub prompt_scores: Vec<Sampled>,
+    pub prompt_logprobs: Vec<Sampled>,
     /// How many tokens the draft had.
     pub drafted: usize,
     /// Those of them that were right. `next` follows the last.
     pub accepted: Vec<Sampled>,
     /// The samples or the candidates.
-    pub next: Vec<Scored>,
+    pub next: Vec<TokenLogprob>,
     /// The likeliest next tokens, best first.
-    pub top: Vec<Scored>,
+    pub top: Vec<TokenLogprob>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Scored {
+pub struct TokenLogprob {
     pub token: Token,
     pub logprob: f32,
 }
@@ -150,6 +161,6 @@ pub struct Scored {
 /// A token in its place, with the likeliest tokens for that place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
-    pub chosen: Scored,
-    pub top: Vec<Scored>,
+    pub chosen: TokenLogprob,
+    pub top: Vec<TokenLogprob>,
 }

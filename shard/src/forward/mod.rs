@@ -37,7 +37,7 @@ pub(crate) struct Rows {
 /// Where a sequence's keys and values are.
 #[derive(Clone)]
 pub(crate) struct Placement {
-    pub(crate) horizon: usize,
+    pub(crate) rope_length: usize,
     /// One for each cache group.
     pub(crate) tables: Vec<Vec<Block>>,
     pub(crate) source: Option<SourceView>,
@@ -60,7 +60,7 @@ impl Rows {
         let count = self.tokens.len() - first;
         let end = position + count;
         self.positions.extend(position as u32..end as u32);
-        self.lengths.extend((position + 1..=end).map(|length| length.max(at.horizon)));
+        self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
         self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
         if let Some(source) = &at.source {
             self.cross.push_unordered(count, source.len, &source.table);

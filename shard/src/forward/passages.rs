@@ -3,7 +3,7 @@
 use penstock_kernels::{Backend, Epilogue, Residual, Result};
 use penstock_model::Model;
 use penstock_model::spec::{DecoderStart, Network, PoolerStage};
-use penstock_protocol::{Passage, Setup, Vectors};
+use penstock_protocol::{PoolingInput, Setup, StepFailure, Vectors};
 
 use super::Rows;
 use super::pass::{Buffers, Pass};
@@ -12,7 +12,6 @@ use crate::load::{Matrix, load};
 
 /// Pooled vectors that go through the pooler's stages at once.
 const READOUT_ROWS: usize = 128;
-const NOT_FINITE: &str = "the model's output is not finite. If it is served in float16, try --dtype float32";
 
 pub(crate) struct Encoder<B: Backend> {
     backend: B,
@@ -63,12 +62,13 @@ impl<B: Backend> Encoder<B> {
 
     /// Runs a made-up step of this many `tokens`, so that the back end takes all the memory that one needs.
     pub(crate) fn rehearse(&mut self, tokens: usize, longest: usize) -> Result<()> {
-        let passage = |start: usize| Passage { tokens: vec![0; longest.min(tokens - start)], ..Passage::default() };
+        let passage =
+            |start: usize| PoolingInput { tokens: vec![0; longest.min(tokens - start)], ..PoolingInput::default() };
         self.step(&(0..tokens).step_by(longest).map(passage).collect::<Vec<_>>()).map(drop)
     }
 
     /// The passages have no more tokens in all than the setup said.
-    pub(crate) fn step(&mut self, mut passages: &[Passage]) -> Result<Vectors> {
+    pub(crate) fn step(&mut self, mut passages: &[PoolingInput]) -> Result<Vectors> {
         let mut vectors = Vec::new();
         while !passages.is_empty() {
             let together;
@@ -78,13 +78,14 @@ impl<B: Backend> Encoder<B> {
                 vectors.extend(self.read_out(pooled)?);
             }
         }
-        let checked =
-            |vector: Vec<f32>| vector.iter().all(|it| it.is_finite()).then_some(vector).ok_or(NOT_FINITE.into());
+        let checked = |vector: Vec<f32>| {
+            vector.iter().all(|it| it.is_finite()).then_some(vector).ok_or(StepFailure::PooledNotFinite)
+        };
         Ok(vectors.into_iter().map(checked).collect())
     }
 
     /// The passages' pooled vectors, end to end, if this shard reports them.
-    fn pool(&mut self, passages: &[Passage]) -> Result<Vec<f32>> {
+    fn pool(&mut self, passages: &[PoolingInput]) -> Result<Vec<f32>> {
         let Self { backend, network, scratch, source, buffers, width, .. } = self;
         let poolings = &network.head.pooler().expect("it does not generate").poolings;
         let texts = || passages.iter().map(|passage| &passage.tokens[..]);
@@ -97,7 +98,7 @@ impl<B: Backend> Encoder<B> {
         };
         // Each passage's first pooled row, the tokens that are pooled, and how many come before them.
         let mut spans = Vec::new();
-        for Passage { tokens, types, unpooled } in passages {
+        for PoolingInput { tokens, types, unpooled } in passages {
             let (start, skipped) = (rows.segments.len(), (tokens.len() - 1).min(*unpooled));
             // A model with one segment was trained to read both texts of a pair in it.
             rows.segments

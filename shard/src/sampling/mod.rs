@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_kernels::{Choice, Edit, Filter, Pick, Scale};
-use penstock_protocol::{Decoding, FrequencyPenalty, Sampling, Token};
+use penstock_protocol::{FrequencyPenalty, RandomSampling, SamplingMetadata, Token};
 
 use self::seen::{Followers, Uses};
 
@@ -52,7 +52,7 @@ impl Choices {
 /// A sequence's tokens, and its settings for choosing more.
 #[derive(Clone)]
 pub(crate) struct History {
-    decoding: Arc<Decoding>,
+    sampling: Arc<SamplingMetadata>,
     prompt_len: usize,
     tokens: Vec<Token>,
     /// How many of the tokens `uses` and `followers` cover. Each is kept only if the settings need it.
@@ -62,12 +62,13 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn new(decoding: Arc<Decoding>, prompt_len: usize, tokens: Vec<Token>) -> Self {
-        let Decoding { repetition_penalty, frequency_penalty, presence_penalty, no_repeat_ngram, .. } = *decoding;
+    pub(crate) fn new(sampling: Arc<SamplingMetadata>, prompt_len: usize, tokens: Vec<Token>) -> Self {
+        let SamplingMetadata { repetition_penalty, frequency_penalty, presence_penalty, no_repeat_ngram, .. } =
+            *sampling;
         let penalizes = repetition_penalty.or(presence_penalty).is_some() || frequency_penalty.is_some();
         let uses = (penalizes || no_repeat_ngram == Some(1)).then(Uses::default);
         let followers = no_repeat_ngram.filter(|&size| size > 1).map(|size| Followers::new(size - 1));
-        Self { decoding, prompt_len, tokens, seen: 0, uses, followers }
+        Self { sampling, prompt_len, tokens, seen: 0, uses, followers }
     }
 
     pub(crate) fn tokens(&self) -> &[Token] {
@@ -79,7 +80,7 @@ impl History {
     }
 
     pub(crate) fn top(&self) -> usize {
-        self.decoding.top
+        self.sampling.top
     }
 
     /// Puts `tokens` in place of all from `position` on.
@@ -105,15 +106,15 @@ impl History {
     /// The token at `position`, if it is settled without logits.
     pub(crate) fn forced(&self, position: usize) -> Option<Token> {
         let index = position.checked_sub(self.prompt_len)?;
-        self.decoding.forced.iter().rfind(|(at, _)| *at == index).map(|&(_, token)| token)
+        self.sampling.forced.iter().rfind(|(at, _)| *at == index).map(|&(_, token)| token)
     }
 
     /// Adds the choice of a token at `position` for each of the request's choices `wanted`. Later tokens play no part.
     pub(crate) fn sample<'a>(&mut self, position: usize, wanted: Range<u32>, to: &'a mut Choices) -> &'a mut Choice {
         let choice = self.edited(position, to);
-        match self.decoding.sampling {
+        match self.sampling.random {
             None => choice.picks.extend(wanted.map(|_| Pick::Best)),
-            Some(Sampling { seed, temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts }) => {
+            Some(RandomSampling { seed, temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts }) => {
                 choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts });
                 choice.picks.extend(wanted.map(|index| Pick::Draw(draw(seed, index, position - self.prompt_len))));
             }
@@ -124,24 +125,24 @@ impl History {
     /// Adds the choice of a beam's `count` best tokens at `position`.
     pub(crate) fn candidates<'a>(&mut self, position: usize, count: usize, to: &'a mut Choices) -> &'a mut Choice {
         let choice = self.edited(position, to);
-        choice.scale = if self.decoding.renormalize { Scale::Both } else { Scale::First };
+        choice.scale = if self.sampling.renormalize { Scale::Both } else { Scale::First };
         choice.top = choice.top.max(count);
         choice
     }
 
     fn edited<'a>(&mut self, position: usize, to: &'a mut Choices) -> &'a mut Choice {
         self.seek(position);
-        let (decoding, tokens, choice) = (&*self.decoding, &self.tokens[..position], to.add(self.decoding.top));
+        let (sampling, tokens, choice) = (&*self.sampling, &self.tokens[..position], to.add(self.sampling.top));
         let (edits, uses) = (&mut choice.edits, || self.uses.iter().flat_map(Uses::iter));
-        edits.extend(decoding.logit_bias.iter().map(|&(token, bias)| (token, Edit::Add(bias))));
-        let runs = decoding.sequence_bias.iter().filter_map(|(run, bias)| Some((run.split_last()?, *bias)));
+        edits.extend(sampling.logit_bias.iter().map(|&(token, bias)| (token, Edit::Add(bias))));
+        let runs = sampling.sequence_bias.iter().filter_map(|(run, bias)| Some((run.split_last()?, *bias)));
         let begun = runs.filter(|((_, start), _)| tokens.ends_with(start));
         edits.extend(begun.map(|((&last, _), bias)| (last, Edit::Add(bias))));
-        if let Some(penalty) = decoding.repetition_penalty {
+        if let Some(penalty) = sampling.repetition_penalty {
             edits.extend(uses().map(|it| (it.token, Edit::Penalize(penalty))));
         }
         let in_output = || uses().filter(|it| it.in_output > 0);
-        match decoding.frequency_penalty {
+        match sampling.frequency_penalty {
             Some(FrequencyPenalty::PerUse(each)) => {
                 edits.extend(in_output().map(|it| (it.token, Edit::Add(-each * it.in_output as f32))));
             }
@@ -151,14 +152,14 @@ impl History {
             }
             None => {}
         }
-        if let Some(penalty) = decoding.presence_penalty {
+        if let Some(penalty) = sampling.presence_penalty {
             edits.extend(in_output().map(|it| (it.token, Edit::Add(-penalty))));
         }
-        if decoding.no_repeat_ngram == Some(1) {
+        if sampling.no_repeat_ngram == Some(1) {
             edits.extend(uses().map(|it| (it.token, BAN)));
         }
         edits.extend(self.followers.iter().flat_map(|followers| followers.of(tokens)).map(|token| (token, BAN)));
-        let too_early = decoding.postponed.iter().filter(|(_, until)| position - self.prompt_len < *until);
+        let too_early = sampling.banned_until.iter().filter(|(_, until)| position - self.prompt_len < *until);
         edits.extend(too_early.map(|&(token, _)| (token, BAN)));
         choice
     }
@@ -178,8 +179,8 @@ mod tests {
     use super::*;
 
     /// The edits after the prompt `[1, 2]` and the output `[3, 3, 1]`.
-    fn edits(decoding: Decoding) -> String {
-        let mut history = History::new(decoding.into(), 2, vec![1, 2, 3, 3, 1]);
+    fn edits(sampling: SamplingMetadata) -> String {
+        let mut history = History::new(sampling.into(), 2, vec![1, 2, 3, 3, 1]);
         format!("{:?}", history.edited(5, &mut Choices::default()).edits)
     }
 
@@ -189,8 +190,9 @@ mod tests {
         let (rng, choices) = (&mut rand::rngs::StdRng::seed_from_u64(0), &mut Choices::default());
         for size in 1..12 {
             let frequency_penalty = Some(FrequencyPenalty::PerUse(1.0));
-            let decoding = Decoding { no_repeat_ngram: Some(size), frequency_penalty, ..Decoding::default() };
-            let mut history = History::new(decoding.into(), 3, vec![0, 1, 2]);
+            let sampling =
+                SamplingMetadata { no_repeat_ngram: Some(size), frequency_penalty, ..SamplingMetadata::default() };
+            let mut history = History::new(sampling.into(), 3, vec![0, 1, 2]);
             for _ in 0..200 {
                 let draft: Vec<Token> = (0..5).map(|_| rng.random_range(0..9_u32).saturating_sub(6)).collect();
                 history.write(history.tokens.len().saturating_sub(rng.random_range(0..8)).max(3), &draft);
@@ -212,11 +214,11 @@ mod tests {
 
     #[test]
     fn each_penalty_covers_its_own_part_of_the_sequence() {
-        let repetition = Decoding { repetition_penalty: Some(2.0), ..Decoding::default() };
+        let repetition = SamplingMetadata { repetition_penalty: Some(2.0), ..SamplingMetadata::default() };
         assert_eq!(edits(repetition), "[(1, Penalize(2.0)), (2, Penalize(2.0)), (3, Penalize(2.0))]");
-        let presence = Decoding { presence_penalty: Some(0.5), ..Decoding::default() };
+        let presence = SamplingMetadata { presence_penalty: Some(0.5), ..SamplingMetadata::default() };
         assert_eq!(edits(presence), "[(1, Add(-0.5)), (3, Add(-0.5))]");
-        let frequency = |penalty| Decoding { frequency_penalty: Some(penalty), ..Decoding::default() };
+        let frequency = |penalty| SamplingMetadata { frequency_penalty: Some(penalty), ..SamplingMetadata::default() };
         assert_eq!(edits(frequency(FrequencyPenalty::PerUse(0.5))), "[(1, Add(-0.5)), (3, Add(-1.0))]");
         assert_eq!(
             edits(frequency(FrequencyPenalty::PerShare(1.25))),
@@ -226,11 +228,20 @@ mod tests {
 
     #[test]
     fn a_token_is_banned_only_where_it_would_complete_a_banned_run() {
-        assert_eq!(edits(Decoding { no_repeat_ngram: Some(2), ..Decoding::default() }), "[(2, Add(-inf))]");
-        assert_eq!(edits(Decoding { no_repeat_ngram: Some(3), ..Decoding::default() }), "[]");
+        assert_eq!(
+            edits(SamplingMetadata { no_repeat_ngram: Some(2), ..SamplingMetadata::default() }),
+            "[(2, Add(-inf))]"
+        );
+        assert_eq!(edits(SamplingMetadata { no_repeat_ngram: Some(3), ..SamplingMetadata::default() }), "[]");
         let sequence_bias = vec![(vec![7], f32::NEG_INFINITY), (vec![3, 1, 8], 2.0), (vec![2, 9], 1.0)];
-        assert_eq!(edits(Decoding { sequence_bias, ..Decoding::default() }), "[(7, Add(-inf)), (8, Add(2.0))]");
-        assert_eq!(edits(Decoding { postponed: vec![(5, 3), (6, 4)], ..Decoding::default() }), "[(6, Add(-inf))]");
+        assert_eq!(
+            edits(SamplingMetadata { sequence_bias, ..SamplingMetadata::default() }),
+            "[(7, Add(-inf)), (8, Add(2.0))]"
+        );
+        assert_eq!(
+            edits(SamplingMetadata { banned_until: vec![(5, 3), (6, 4)], ..SamplingMetadata::default() }),
+            "[(6, Add(-inf))]"
+        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::io;
 use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Memory, Options};
 use penstock_model::Model;
-use penstock_protocol::{Extras, GpuSetup, LoadError, PoolSize, Ready, Room, Setup, Step};
+use penstock_protocol::{Extras, FreeMemory, GpuSetup, LoadError, PoolSize, Ready, Setup, Step};
 
 use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
 
@@ -38,7 +38,7 @@ pub(super) fn converse(link: &mut Link) -> io::Result<()> {
     Ok(())
 }
 
-fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda>, Room), LoadError> {
+fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda>, FreeMemory), LoadError> {
     let card = setup.peers.as_ref().map_or(0, |peers| peers.rank);
     let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs, sanitized: false };
     let mut cuda = Cuda::new(options).map_err(load_error)?;
@@ -69,7 +69,7 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda
         Loaded::Encoder(encoder) => encoder.rehearse(size.source_tokens, size.source_length).map(|()| 1),
     };
     let block_bytes = block_bytes.map_err(load_error)?;
-    Ok((loaded, Room { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
+    Ok((loaded, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
 }
 
 /// What a shard may take in all, of a card that it finds like this.

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
 use penstock_model::Model;
-use penstock_protocol::{Extras, Folders, Frame, LoadError, Passage, Peers, Setup, Step};
+use penstock_protocol::{Extras, Folders, Frame, LoadError, Peers, PoolingInput, Setup, Step};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -66,7 +66,7 @@ fn finish<B: Backend>(worker: &mut Worker<B>, link: &mut Link) -> io::Result<()>
 /// The life of a shard whose model has only an encoder, once it is ready.
 fn answer_passages<B: Backend>(mut encoder: Encoder<B>, link: &mut Link) -> io::Result<()> {
     loop {
-        let passages: Vec<Passage> = link.receive()?;
+        let passages: Vec<PoolingInput> = link.receive()?;
         link.send(&encoder.step(&passages).map_err(io::Error::other)?)?;
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use penstock_kernels::{ChoiceError, Chosen, Later, Result};
-use penstock_protocol::{Outcome, Sampled, Scored, SequenceId, StepOutput, Token};
+use penstock_protocol::{Outcome, Sampled, SequenceId, StepFailure, StepOutput, Token, TokenLogprob};
 
 type Row = std::result::Result<Chosen, ChoiceError>;
 
@@ -54,7 +54,7 @@ impl Awaited {
 
         let answer = |question: &Question| {
             let outcome = question.answer(&self.rows[question.rows.clone()], &self.drafts);
-            (question.sequence, outcome.map_err(|it| it.to_string()))
+            (question.sequence, outcome.map_err(failure))
         };
         let outcomes = if with_outcomes { self.questions.iter().map(answer).collect() } else { Vec::new() };
         self.questions.clear();
@@ -67,9 +67,9 @@ impl Awaited {
 impl Question {
     fn answer(&self, rows: &[Row], drafts: &[Token]) -> std::result::Result<Outcome, ChoiceError> {
         let (scoring, mut rows) = rows.split_at(self.scores);
-        let prompt_scores = scoring.iter().map(|row| row.as_ref().map(sampled).map_err(|&error| error));
+        let prompt_logprobs = scoring.iter().map(|row| row.as_ref().map(sampled).map_err(|&error| error));
         let mut outcome =
-            Outcome { prompt_scores: prompt_scores.collect::<std::result::Result<_, _>>()?, ..Outcome::default() };
+            Outcome { prompt_logprobs: prompt_logprobs.collect::<std::result::Result<_, _>>()?, ..Outcome::default() };
         if let Next::Verdict(draft) = &self.next {
             outcome.drafted = draft.len();
             for &guess in &drafts[draft.clone()] {
@@ -85,7 +85,7 @@ impl Question {
         match self.next {
             Next::Nothing => {}
             Next::Forced(token, count) => {
-                let forced = Scored { token, logprob: 0.0 };
+                let forced = TokenLogprob { token, logprob: 0.0 };
                 (outcome.next, outcome.top) = (vec![forced; count], vec![forced; self.top.min(1)]);
             }
             Next::Samples | Next::Candidates | Next::Verdict(_) => {
@@ -98,14 +98,21 @@ impl Question {
     }
 }
 
+fn failure(error: ChoiceError) -> StepFailure {
+    match error {
+        ChoiceError::NotFinite => StepFailure::LogitsNotFinite,
+        ChoiceError::NothingLeft => StepFailure::NoTokenLeft,
+    }
+}
+
 fn sampled(Chosen { picked, top }: &Chosen) -> Sampled {
     Sampled { chosen: score(&picked[0]), top: scores(top) }
 }
 
-fn score(scored: &penstock_kernels::Scored) -> Scored {
-    Scored { token: scored.token, logprob: scored.logprob }
+fn score(scored: &penstock_kernels::Scored) -> TokenLogprob {
+    TokenLogprob { token: scored.token, logprob: scored.logprob }
 }
 
-fn scores(chosen: &[penstock_kernels::Scored]) -> Vec<Scored> {
+fn scores(chosen: &[penstock_kernels::Scored]) -> Vec<TokenLogprob> {
     chosen.iter().map(score).collect()
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Input, Later, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Draft, Entry, Horizon, LargestStep, SequenceId, Setup, Source, SourceView, Token, Want,
+    Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Setup, Source, SourceView, Token, Want,
 };
 
 use super::Work;
@@ -24,7 +24,7 @@ const ROUND_ROWS: usize = 2;
 pub(super) struct Drafter<B: Backend> {
     pub(super) forward: Forward<B>,
     has_encoder: bool,
-    horizon: Option<Horizon>,
+    rope_length: Option<RopeLength>,
     positions: usize,
     step_tokens: usize,
     /// The ids that both models have. Padding may give either more.
@@ -59,7 +59,7 @@ impl<B: Backend> Drafter<B> {
         Ok(Self {
             forward: Forward::new(backend, model, setup)?.for_drafts(),
             has_encoder: model.kind() == ModelKind::EncoderDecoder,
-            horizon: model.cache_layout().horizon,
+            rope_length: model.cache_layout().rope_length,
             positions: model.positions().unwrap_or(usize::MAX),
             step_tokens: setup.step_tokens,
             vocabulary: model.decoder_vocabulary().min(served.decoder_vocabulary()),
@@ -109,8 +109,8 @@ impl<B: Backend> Drafter<B> {
             let (sequence, history) = (entry.sequence, all.history(entry.sequence));
             // The last token of a draft is not read, so it needs no position.
             let (len, end) = (entry.position + 1, (entry.position + most).min(self.positions) + 1);
-            let horizon = self.horizon.map_or(0, |horizon| horizon.of(history.prompt_len(), len));
-            if end > len && self.make_room(backend, sequence, end - 1, source, horizon)? {
+            let rope_length = self.rope_length.map_or(0, |rope_length| rope_length.of(history.prompt_len(), len));
+            if end > len && self.make_room(backend, sequence, end - 1, source, rope_length)? {
                 self.catch_up(backend, sequence, history.tokens(), work)?;
                 self.unfinished.push(Unfinished { sequence, choice: *choice, end });
             } else {
@@ -124,9 +124,16 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Gives a sequence the blocks for `len` tokens, and a new one its encoded source, if there is room for them.
-    fn make_room(&mut self, backend: &B, id: SequenceId, len: usize, source: &[Token], horizon: usize) -> Result<bool> {
+    fn make_room(
+        &mut self,
+        backend: &B,
+        id: SequenceId,
+        len: usize,
+        source: &[Token],
+        rope_length: usize,
+    ) -> Result<bool> {
         let (groups, blocks) = (self.forward.groups(), len.div_ceil(BLOCK_TOKENS));
-        let placement = || Placement { horizon, tables: vec![Vec::new(); groups], source: None };
+        let placement = || Placement { rope_length, tables: vec![Vec::new(); groups], source: None };
         let track = self.tracks.entry(id).or_insert_with(|| Track { read: 0, placement: placement() });
         let Placement { tables, source: view, .. } = &mut track.placement;
         let (lacking, source_blocks) = (blocks.saturating_sub(tables[0].len()), source.len().div_ceil(BLOCK_TOKENS));

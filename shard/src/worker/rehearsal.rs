@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use penstock_kernels::BLOCK_TOKENS;
-use penstock_protocol::{Block, Change, Decoding, Entry, LargestStep, Source, SourceView, Step, TableEdit, Want};
+use penstock_protocol::{
+    Block, Change, Entry, LargestStep, SamplingMetadata, Source, SourceView, Step, TableEdit, Want,
+};
 
 /// One token through every weight.
 pub(super) const SMALLEST_STEP: LargestStep =
@@ -16,12 +18,19 @@ pub(super) fn rehearsal(size: LargestStep, groups: usize, has_encoder: bool) -> 
         let lengths = pieces(size.source_tokens, size.source_length);
         step.sources.extend(lengths.map(|len| Source { tokens: vec![0; len], table: table(len) }));
     }
-    let decoding = Arc::new(Decoding { top: size.top, ..Decoding::default() });
+    let sampling = Arc::new(SamplingMetadata { top: size.top, ..SamplingMetadata::default() });
     let lengths = pieces(size.prefill_tokens, size.length).chain(std::iter::repeat_n(1, size.sequences));
     for (sequence, len) in (0..).zip(lengths) {
         let source = step.sources.first().map(|it| SourceView { len: it.tokens.len(), table: it.table.clone() });
-        let decoding = decoding.clone();
-        step.changes.push(Change::Open { sequence, decoding, prompt_len: len, horizon: 0, tokens: Vec::new(), source });
+        let sampling = sampling.clone();
+        step.changes.push(Change::Open {
+            sequence,
+            sampling,
+            prompt_len: len,
+            rope_length: 0,
+            tokens: Vec::new(),
+            source,
+        });
         step.entries.push(Entry {
             sequence,
             position: 0,

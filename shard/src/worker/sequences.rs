@@ -39,9 +39,9 @@ impl Sequences {
 
     pub(super) fn apply(&mut self, change: Change) {
         match change {
-            Change::Open { sequence, decoding, prompt_len, horizon, tokens, source } => {
-                let placement = Placement { horizon, tables: vec![Vec::new(); self.groups], source };
-                let (settled, history) = (tokens.len(), History::new(decoding, prompt_len, tokens));
+            Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source } => {
+                let placement = Placement { rope_length, tables: vec![Vec::new(); self.groups], source };
+                let (settled, history) = (tokens.len(), History::new(sampling, prompt_len, tokens));
                 self.open.insert(sequence, Sequence { history, settled, placement, sampled: None })
             }
             Change::Fork { from, to } => self.open.insert(to, self.open[&from].clone()),

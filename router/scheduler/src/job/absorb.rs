@@ -3,13 +3,13 @@
 use std::mem::take;
 use std::ops::Range;
 
-use penstock_protocol::{Outcome, Sampled, Token};
+use penstock_protocol::{Outcome, Sampled, StepFailure, Token};
 
 use super::{Drafting, Goal, Job, Start};
-use crate::Event;
 use crate::beams::Next;
 use crate::outcomes::Outcomes;
 use crate::sequence::{Books, Sequence};
+use crate::{Event, Failure};
 
 impl Job {
     /// Takes its outcomes of `step`, and adds the jobs that go on in its place to `running`.
@@ -30,7 +30,7 @@ impl Job {
             false => match self.gather(step, outcomes, books) {
                 Ok(()) => self.arrived.len() < self.sequences.len() || self.advance(books, running, emit),
                 Err(cause) => {
-                    emit(Event::Failed(cause));
+                    emit(Event::Failed(cause.into()));
                     false
                 }
             },
@@ -38,11 +38,11 @@ impl Job {
         if goes_on { running.push(self) } else { self.release(books) }
     }
 
-    fn gather(&mut self, step: u64, outcomes: &mut Outcomes, books: &mut Books) -> Result<(), String> {
+    fn gather(&mut self, step: u64, outcomes: &mut Outcomes, books: &mut Books) -> Result<(), StepFailure> {
         for sequence in &mut self.sequences {
             sequence.slide(books);
             if let Some(mut outcome) = sequence.id.and_then(|id| outcomes.take(id)).transpose()? {
-                self.prompt_scores.iter_mut().for_each(|scores| scores.append(&mut outcome.prompt_scores));
+                self.prompt_logprobs.iter_mut().for_each(|scores| scores.append(&mut outcome.prompt_logprobs));
                 self.arrived.extend(sequence.is_answered_by(step).then_some(outcome));
             }
         }
@@ -51,8 +51,8 @@ impl Job {
 
     /// Acts on the outcomes of all its sequences, and returns whether it goes on as it is.
     fn advance(&mut self, books: &mut Books, running: &mut Vec<Job>, emit: &mut dyn FnMut(Event)) -> bool {
-        if let Some(scores) = self.prompt_scores.take() {
-            emit(Event::PromptScores(scores));
+        if let Some(scores) = self.prompt_logprobs.take() {
+            emit(Event::PromptLogprobs(scores));
         }
         let search = match &mut self.goal {
             Goal::Beams(search) => search,
@@ -75,7 +75,7 @@ impl Job {
         match &round.next {
             Next::Beams(beams) => self.sequences = descend(take(&mut self.sequences), beams, books),
             Next::Done(_) => {}
-            Next::DeadEnd => emit(Event::Failed(DEAD_END.into())),
+            Next::DeadEnd => emit(Event::Failed(Failure::NoBeamLeft)),
         }
         matches!(round.next, Next::Beams(_))
     }
@@ -124,15 +124,13 @@ impl Job {
                 sequences: vec![sequence],
                 goal: Goal::Choices(choice..choice + 1),
                 arrived: Vec::new(),
-                prompt_scores: None,
+                prompt_logprobs: None,
                 drafting: Drafting::default(),
                 ..*self
             });
         }
     }
 }
-
-const DEAD_END: &str = "the request's bans leave no beam a token to go on with";
 
 /// The sequences that continue `parents`, each given as a parent's index and a token. A parent lives on as its last
 /// child, and stops if it has none.

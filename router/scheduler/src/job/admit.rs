@@ -18,13 +18,13 @@ impl Job {
             return false;
         }
 
-        self.horizon = self.horizon(books);
-        let seed = self.chain.then(&[self.horizon as Token]);
+        self.rope_length = self.rope_length(books);
+        let seed = self.chain.then(&[self.rope_length as Token]);
         self.sequences.iter_mut().for_each(|sequence| sequence.chain_from(seed));
         // The other beams start from the first one's blocks, which it fills ahead of them.
         let common = self.sequences.iter().map(|beam| beam.common_blocks(&self.sequences[0], size));
         let mut starts: Vec<usize> = common.collect();
-        let reusable = if self.prompt_scores.is_some() { 0 } else { starts.iter().min().map_or(0, |len| len * size) };
+        let reusable = if self.prompt_logprobs.is_some() { 0 } else { starts.iter().min().map_or(0, |len| len * size) };
         let prefix = self.sequences[0].find_prefix(books, reusable);
         starts[0] = prefix.len;
         let found = prefix.blocks().chain(encoded.iter().flatten().copied());
@@ -68,9 +68,9 @@ impl Job {
         let view = || SourceView { len: request.source.len(), table: self.source_table.clone() };
         books.changes.push(Change::Open {
             sequence: id,
-            decoding: request.decoding.clone(),
+            sampling: request.sampling.clone(),
             prompt_len: request.prompt.len(),
-            horizon: self.horizon,
+            rope_length: self.rope_length,
             tokens: sequence.tokens[..sequence.computed].to_vec(),
             source: (!request.source.is_empty()).then(view),
         });

@@ -47,11 +47,11 @@ impl Job {
     /// The longest draft, up to `most`, whose every row plain decoding would compute in the same way.
     fn draft_room(&self, most: usize, books: &Books) -> usize {
         let (request, output) = (&self.request, self.output_len());
-        let before_forced = request.decoding.forced.iter().filter_map(|(index, _)| index.checked_sub(output));
+        let before_forced = request.sampling.forced.iter().filter_map(|(index, _)| index.checked_sub(output));
         let room = before_forced.fold(request.max_new_tokens - output, usize::min).saturating_sub(1).min(most);
         let (prompt, len) = (request.prompt.len(), self.sequences[0].tokens.len());
         let keeps_horizon =
-            |count: &usize| books.layout.horizon.is_none_or(|it| it.of(prompt, len + count) == self.horizon);
+            |count: &usize| books.layout.rope_length.is_none_or(|it| it.of(prompt, len + count) == self.rope_length);
         (1..=room).take_while(keeps_horizon).count()
     }
 

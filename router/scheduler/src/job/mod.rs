@@ -15,7 +15,7 @@ use self::draft::Drafting;
 use crate::beams::BeamSearch;
 use crate::pool::Chain;
 use crate::sequence::{Books, Sequence};
-use crate::{Guide, Request, RequestId, Search};
+use crate::{GrammarError, GrammarMatcher, Request, RequestId, Search};
 
 pub(crate) struct Job {
     pub(crate) id: RequestId,
@@ -23,14 +23,14 @@ pub(crate) struct Job {
     /// The hash of the source, from which every key of the job's blocks follows.
     chain: Chain,
     /// The one that its blocks were computed for.
-    horizon: usize,
+    rope_length: usize,
     source_table: Vec<Block>,
     sequences: Vec<Sequence>,
     goal: Goal,
     /// The outcomes of the first so many sequences. Beams that catch up over several steps wait here for the rest.
     arrived: Vec<Outcome>,
     /// The prompt's scores so far, until they are reported.
-    prompt_scores: Option<Vec<Sampled>>,
+    prompt_logprobs: Option<Vec<Sampled>>,
     start: Start,
     drafting: Drafting,
 }
@@ -48,12 +48,12 @@ enum Start {
 }
 
 impl Job {
-    pub(crate) fn new(id: RequestId, request: Request, guide: Option<Box<dyn Guide>>, start: Chain) -> Self {
+    pub(crate) fn new(id: RequestId, request: Request, guide: Option<Box<dyn GrammarMatcher>>, start: Chain) -> Self {
         let chain = start.then(&request.source);
         Self {
             id,
             chain,
-            horizon: 0,
+            rope_length: 0,
             source_table: Vec::new(),
             sequences: vec![Sequence::new(request.prompt.clone(), guide)],
             goal: match request.search {
@@ -61,7 +61,7 @@ impl Job {
                 Search::Beams(settings) => Goal::Beams(BeamSearch::new(settings)),
             },
             arrived: Vec::new(),
-            prompt_scores: request.score_prompt.then(Vec::new),
+            prompt_logprobs: request.score_prompt.then(Vec::new),
             start: Start::Queued,
             drafting: Drafting::default(),
             request: Rc::new(request),
@@ -88,13 +88,16 @@ impl Job {
         self.sequences.iter().flat_map(Sequence::blocks).chain(self.source_table.iter().copied())
     }
 
-    fn horizon(&self, books: &Books) -> usize {
-        books.layout.horizon.map_or(0, |horizon| horizon.of(self.request.prompt.len(), self.sequences[0].tokens.len()))
+    fn rope_length(&self, books: &Books) -> usize {
+        books
+            .layout
+            .rope_length
+            .map_or(0, |rope_length| rope_length.of(self.request.prompt.len(), self.sequences[0].tokens.len()))
     }
 
     /// Whether it has grown to a length at which its cached keys no longer hold.
     pub(crate) fn is_stale(&self, books: &Books) -> bool {
-        self.horizon != self.horizon(books)
+        self.rope_length != self.rope_length(books)
     }
 
     /// Whether the step in flight decides which sequences it has next, or how long they are.
@@ -149,7 +152,7 @@ impl Job {
             if count > 0 {
                 let mut entry = sequence.advance(books, count, step.number);
                 let following =
-                    self.prompt_scores.iter().flat_map(|_| self.request.prompt.iter().skip(entry.position + 1));
+                    self.prompt_logprobs.iter().flat_map(|_| self.request.prompt.iter().skip(entry.position + 1));
                 entry.score.extend(following.take(count));
                 if sequence.gap() == 0 {
                     entry.want = want.clone();
@@ -164,7 +167,7 @@ impl Job {
     }
 
     /// Those of its sequences that want a token of `step`, the only one in flight.
-    pub(crate) fn add_masks(&mut self, step: u64, masks: &mut Masks) -> Result<(), String> {
+    pub(crate) fn add_masks(&mut self, step: u64, masks: &mut Masks) -> Result<(), GrammarError> {
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.is_answered_by(step)) {
             if let (Some(id), Some(guide)) = (sequence.id, &mut sequence.guide) {
                 masks.insert(id, guide.allowed(&sequence.tokens[self.request.prompt.len()..])?);
@@ -179,6 +182,6 @@ impl Job {
         self.source_table.drain(..).for_each(|block| books.pool.release(block));
         self.arrived.clear();
         self.drafting.stop();
-        self.prompt_scores.iter_mut().for_each(Vec::clear);
+        self.prompt_logprobs.iter_mut().for_each(Vec::clear);
     }
 }

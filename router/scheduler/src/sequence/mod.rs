@@ -3,10 +3,10 @@
 mod draft;
 
 use penstock_protocol::{
-    Block, CacheLayout, Change, Entry, LAST_SAMPLED, Reach, SequenceId, Step, TableEdit, Token, Want,
+    AttentionType, Block, CacheLayout, Change, Entry, LAST_SAMPLED, SequenceId, Step, TableEdit, Token, Want,
 };
 
-use crate::Guide;
+use crate::GrammarMatcher;
 use crate::pool::{Chain, Key, Pool};
 use crate::speculation::Ledger;
 
@@ -39,8 +39,8 @@ impl Books {
     /// The first block of `group` that the token at `position` reads.
     fn first_read(&self, group: usize, position: usize) -> usize {
         match self.layout.groups[group] {
-            Reach::Full => 0,
-            Reach::Window(size) => (position + 1).saturating_sub(size) / self.layout.block_tokens,
+            AttentionType::Full => 0,
+            AttentionType::SlidingWindow(size) => (position + 1).saturating_sub(size) / self.layout.block_tokens,
         }
     }
 }
@@ -91,7 +91,7 @@ pub(crate) struct Sequence {
     pub(crate) tokens: Vec<Token>,
     /// The tokens before this one are in the cache, or will be when the planned steps have run.
     pub(crate) computed: usize,
-    pub(crate) guide: Option<Box<dyn Guide>>,
+    pub(crate) guide: Option<Box<dyn GrammarMatcher>>,
     /// The last step that it has an entry in.
     last_step: u64,
     /// The chain before each block, and after the last whole one.
@@ -100,7 +100,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(tokens: Vec<Token>, guide: Option<Box<dyn Guide>>) -> Self {
+    pub(crate) fn new(tokens: Vec<Token>, guide: Option<Box<dyn GrammarMatcher>>) -> Self {
         Self { id: None, tokens, computed: 0, guide, last_step: 0, chains: Vec::new(), tables: Vec::new() }
     }
 

@@ -1,6 +1,6 @@
 //! Stories with two steps in flight. A step that computes nothing is one that waits for the last one's result.
 
-use penstock_protocol::{Horizon, LAST_SAMPLED};
+use penstock_protocol::{LAST_SAMPLED, RopeLength, StepFailure};
 use penstock_scheduler::{Event, Request, Search};
 
 use crate::sim::{Sim, beams, limits, request, tokens};
@@ -33,7 +33,7 @@ fn what_was_computed_past_an_end_token_or_a_failure_is_dropped() {
     assert_eq!(sim.step(), [(ended, 3..4), (failed, 3..4)]);
     sim.finish();
     assert_eq!(sim.output(ended, 0).len(), 1);
-    assert_eq!(sim.events[&failed][1..], [Event::Failed("not finite".into())]);
+    assert_eq!(sim.events[&failed][1..], [Event::Failed(StepFailure::LogitsNotFinite.into())]);
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn nobody_is_preempted_while_a_token_is_out() {
 #[test]
 fn a_sequence_that_outgrows_its_horizon_waits_for_its_token_to_start_over() {
     let mut limits = limits(8);
-    limits.layout.horizon = Some(Horizon::LongSequence { past: 6 });
+    limits.layout.rope_length = Some(RopeLength::LongSequence { past: 6 });
     let mut sim = Sim::overlapping(limits);
     let id = sim.submit(request("abcde", 9));
     assert_eq!([(); 4].map(|()| sim.step()), [vec![(id, 0..5)], vec![(id, 5..6)], vec![], vec![(id, 0..7)]]);

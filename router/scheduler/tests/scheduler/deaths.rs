@@ -1,6 +1,6 @@
 //! Shards that die, by chance or of a request.
 
-use penstock_protocol::{Passage, Token};
+use penstock_protocol::{PoolingInput, StepFailure, Token};
 use penstock_scheduler::{Encoded, Packer, Request, RequestId, Search};
 
 use crate::sim::{Sim, beams, limits, request};
@@ -53,14 +53,19 @@ fn the_request_that_kills_each_time_is_found_and_fails_alone() {
     }
 }
 
-fn passages(lengths: &[usize]) -> Vec<Passage> {
-    lengths.iter().map(|&length| Passage { tokens: vec![length as Token; length], ..Passage::default() }).collect()
+fn passages(lengths: &[usize]) -> Vec<PoolingInput> {
+    lengths
+        .iter()
+        .map(|&length| PoolingInput { tokens: vec![length as Token; length], ..PoolingInput::default() })
+        .collect()
 }
 
 /// Each vector is its passage's length. `None` is a death, which a passage of length 7 brings about.
 fn encode(packer: &mut Packer) -> (Vec<usize>, Option<Vec<(RequestId, Encoded)>>) {
     let lengths: Vec<usize> = packer.plan().iter().map(|passage| passage.tokens.len()).collect();
-    let vectors = lengths.iter().map(|&length| if length == 6 { Err("six".into()) } else { Ok(vec![length as f32]) });
+    let vectors = lengths
+        .iter()
+        .map(|&length| if length == 6 { Err(StepFailure::PooledNotFinite) } else { Ok(vec![length as f32]) });
     let ended = (!lengths.contains(&7)).then(|| packer.absorb(vectors.collect()));
     (lengths, ended)
 }
@@ -72,7 +77,7 @@ fn requests_take_turns_in_a_packed_step_and_each_gets_its_vectors_in_order() {
     packer.submit(1, passages(&[2]));
     packer.submit(2, passages(&[6, 1]));
     assert_eq!(encode(&mut packer), (vec![3, 2], Some(vec![(1, Ok(vec![vec![2.0]]))])));
-    assert_eq!(encode(&mut packer), (vec![6, 4], Some(vec![(2, Err("six".into()))])));
+    assert_eq!(encode(&mut packer), (vec![6, 4], Some(vec![(2, Err(StepFailure::PooledNotFinite))])));
     assert_eq!(encode(&mut packer), (vec![5], Some(Vec::new())));
     let whole = [3.0, 4.0, 5.0, 30.0].map(|length| vec![length]).to_vec();
     assert_eq!(encode(&mut packer), (vec![30], Some(vec![(0, Ok(whole))])));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use penstock_protocol::{Decoding, Horizon, Want};
+use penstock_protocol::{RopeLength, SamplingMetadata, Want};
 use penstock_scheduler::{DraftCounts, Event, Finish, Request, Search, Speculation};
 
 use crate::sim::{DRAFT_POSITIONS, END, Limits, POISON, Sim, beams, limits, request, speculation, tokens};
@@ -87,12 +87,12 @@ fn a_draft_takes_only_free_blocks_and_gives_back_those_of_its_misses() {
 #[test]
 fn a_draft_stops_short_of_a_forced_token_and_of_another_horizon() {
     let mut sim = Sim::new(eager(32));
-    let decoding = Arc::new(Decoding { forced: vec![(4, END)], ..Decoding::default() });
-    sim.submit(Request { decoding, ..copying("ABCDEFGHI", 9) });
+    let sampling = Arc::new(SamplingMetadata { forced: vec![(4, END)], ..SamplingMetadata::default() });
+    sim.submit(Request { sampling, ..copying("ABCDEFGHI", 9) });
     assert_eq!(rows(&mut sim), [10, 3, 1, 4]);
 
     let mut limits = eager(32);
-    limits.layout.horizon = Some(Horizon::LongSequence { past: 13 });
+    limits.layout.rope_length = Some(RopeLength::LongSequence { past: 13 });
     let mut sim = Sim::new(limits);
     sim.submit(copying("ABCDEFGHI", 9));
     assert_eq!(rows(&mut sim), [10, 3, 14, 4]);

@@ -8,10 +8,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_protocol::{
-    Block, CacheLayout, Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Reach, Sampled, Scored, SequenceId,
-    SourceView, Step, StepOutput, Token, Want,
+    AttentionType, Block, CacheLayout, Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Sampled, SequenceId,
+    SourceView, Step, StepFailure, StepOutput, Token, TokenLogprob, Want,
 };
-use penstock_scheduler::{Beams, EarlyStopping, Event, Guide, Request, RequestId, Scheduler, Search, Speculation};
+use penstock_scheduler::{
+    Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Request, RequestId, Scheduler, Search, Speculation,
+};
 
 pub const BLOCK_TOKENS: usize = 4;
 pub const END: Token = b'.' as Token;
@@ -40,7 +42,7 @@ impl Limits {
 }
 
 pub fn limits(blocks: usize) -> Limits {
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full], horizon: None };
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None };
     Limits { layout, blocks, prefill_tokens: 100, sequences: 100, requests: 100, speculation: Speculation::default() }
 }
 
@@ -60,7 +62,7 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         prompt: tokens(prompt),
         max_new_tokens,
         end_tokens: Vec::new(),
-        decoding: Arc::default(),
+        sampling: Arc::default(),
         search: Search::Choices(1),
         score_prompt: false,
         cache_salt: None,
@@ -78,21 +80,21 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// The made-up model's logprob for `token` after a context with this hash.
-fn score(context: u64, token: Token) -> Scored {
-    Scored { token, logprob: -((hash((context, token)) % 4096) as f32) / 1024.0 }
+fn score(context: u64, token: Token) -> TokenLogprob {
+    TokenLogprob { token, logprob: -((hash((context, token)) % 4096) as f32) / 1024.0 }
 }
 
 /// The made-up model's tokens after `tokens`, best first. After a `>` it copies the source, or else the prompt, and then
 /// ends. It changes each `x` that it copies.
-fn ranked(source: &[Token], horizon: usize, tokens: &[Token]) -> Vec<Scored> {
-    let context = hash((source, horizon, tokens));
-    let mut all: Vec<Scored> = self::tokens("abcd.").into_iter().map(|token| score(context, token)).collect();
+fn ranked(source: &[Token], rope_length: usize, tokens: &[Token]) -> Vec<TokenLogprob> {
+    let context = hash((source, rope_length, tokens));
+    let mut all: Vec<TokenLogprob> = self::tokens("abcd.").into_iter().map(|token| score(context, token)).collect();
     all.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
     if let Some(mark) = tokens.iter().position(|&token| token == COPY) {
         let original = if source.is_empty() { &tokens[..mark] } else { source };
         let token = original.get(tokens.len() - mark - 1).map_or(END, |&token| token + Token::from(token == EDITED));
         all.retain(|other| other.token != token);
-        all.insert(0, Scored { token, logprob: 0.0 });
+        all.insert(0, TokenLogprob { token, logprob: 0.0 });
     }
     all
 }
@@ -101,12 +103,12 @@ fn ranked(source: &[Token], horizon: usize, tokens: &[Token]) -> Vec<Scored> {
 #[derive(Clone, Default)]
 struct Echo(Vec<Token>);
 
-impl Guide for Echo {
-    fn fork(&self) -> Box<dyn Guide> {
+impl GrammarMatcher for Echo {
+    fn fork(&self) -> Box<dyn GrammarMatcher> {
         Box::new(self.clone())
     }
 
-    fn allowed(&mut self, output: &[Token]) -> Result<Mask, String> {
+    fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError> {
         assert!(output.starts_with(&self.0), "a guide went to another sequence");
         self.0 = output.to_vec();
         Ok(output.into())
@@ -116,7 +118,7 @@ impl Guide for Echo {
 #[derive(Clone)]
 struct Copy {
     request: RequestId,
-    horizon: usize,
+    rope_length: usize,
     tokens: Vec<Token>,
     /// How many of the last tokens a draft has put in doubt.
     doubtful: usize,
@@ -187,7 +189,7 @@ impl Sim {
 
     fn submit_as(&mut self, request: Request, is_guided: bool) -> RequestId {
         // Its own allocation is how `apply` tells whose sequence is being opened.
-        let request = Request { decoding: Arc::new((*request.decoding).clone()), ..request };
+        let request = Request { sampling: Arc::new((*request.sampling).clone()), ..request };
         self.requests.push(request.clone());
         let id = self.requests.len() as RequestId - 1;
         self.guided.push(is_guided);
@@ -320,12 +322,21 @@ impl Sim {
 
     fn apply(&mut self, change: &Change) {
         match change.clone() {
-            Change::Open { sequence, decoding, tokens, source, horizon, .. } => {
-                let request = self.requests.iter().position(|it| Arc::ptr_eq(&it.decoding, &decoding)).unwrap() as u64;
+            Change::Open { sequence, sampling, tokens, source, rope_length, .. } => {
+                let request = self.requests.iter().position(|it| Arc::ptr_eq(&it.sampling, &sampling)).unwrap() as u64;
                 let tables = vec![Vec::new(); self.limits.layout.groups.len()];
                 let (doubtful, was_drafted, sampled, missed_a_mask) = Default::default();
-                let copy =
-                    Copy { request, horizon, tokens, doubtful, was_drafted, tables, source, sampled, missed_a_mask };
+                let copy = Copy {
+                    request,
+                    rope_length,
+                    tokens,
+                    doubtful,
+                    was_drafted,
+                    tables,
+                    source,
+                    sampled,
+                    missed_a_mask,
+                };
                 assert!(self.sequences.insert(sequence, copy).is_none());
             }
             Change::Fork { from, to } => assert!(self.sequences.insert(to, self.sequences[&from].clone()).is_none()),
@@ -351,7 +362,7 @@ impl Sim {
                 Draft::Model { most, source: given } => {
                     assert_eq!(given[..], *if replace(&mut copy.was_drafted, true) { &[] } else { &source[..] });
                     for _ in 0..*most.min(&DRAFT_POSITIONS.saturating_sub(entry.position)) {
-                        let right = ranked(source, copy.horizon, &copy.tokens)[*choice as usize % 5].token;
+                        let right = ranked(source, copy.rope_length, &copy.tokens)[*choice as usize % 5].token;
                         copy.tokens.push(if hash(&copy.tokens) % 100 < self.agreement { right } else { self.blunder });
                     }
                 }
@@ -364,12 +375,12 @@ impl Sim {
             assert!(edit.keep <= table.len());
             table.splice(edit.keep.., edit.append.clone());
             for at in entry.position..copy.tokens.len() {
-                *place(&mut self.cache, table, at) = hash((source, group, copy.horizon, &copy.tokens[..=at]));
+                *place(&mut self.cache, table, at) = hash((source, group, copy.rope_length, &copy.tokens[..=at]));
             }
         }
     }
 
-    fn answer(&mut self, entry: &Entry) -> Option<Result<Outcome, String>> {
+    fn answer(&mut self, entry: &Entry) -> Option<Result<Outcome, StepFailure>> {
         let copy = &self.sequences[&entry.sequence];
         let source = &self.requests[copy.request as usize].source;
         assert_eq!(copy.source.as_ref().map_or(0, |view| view.len), source.len());
@@ -377,17 +388,21 @@ impl Sim {
             assert_eq!(*place(&mut self.cache, &copy.source.as_ref().unwrap().table, at), hash((source, at)));
         }
         for (group, (table, reach)) in copy.tables.iter().zip(&self.limits.layout.groups).enumerate() {
-            let first = if let Reach::Window(size) = reach { (entry.position + 1).saturating_sub(*size) } else { 0 };
+            let first = if let AttentionType::SlidingWindow(size) = reach {
+                (entry.position + 1).saturating_sub(*size)
+            } else {
+                0
+            };
             for at in first..copy.tokens.len() {
                 assert_eq!(
                     *place(&mut self.cache, table, at),
-                    hash((source, group, copy.horizon, &copy.tokens[..=at]))
+                    hash((source, group, copy.rope_length, &copy.tokens[..=at]))
                 );
             }
         }
 
-        let context = |len: usize| hash((source, copy.horizon, &copy.tokens[..len]));
-        let vocabulary = ranked(source, copy.horizon, &copy.tokens);
+        let context = |len: usize| hash((source, copy.rope_length, &copy.tokens[..len]));
+        let vocabulary = ranked(source, copy.rope_length, &copy.tokens);
         let (mut drafted, mut accepted) = (0, Vec::new());
         let next = match &entry.want {
             Want::Nothing if entry.score.is_empty() => return None,
@@ -395,7 +410,7 @@ impl Sim {
             Want::Sample(choices) => choices.clone().map(|choice| vocabulary[choice as usize % 5]).collect(),
             Want::Candidates(count) => vocabulary.into_iter().take(*count).collect(),
             Want::Verify { choice, .. } => {
-                let chosen = |len: usize| ranked(source, copy.horizon, &copy.tokens[..len])[*choice as usize % 5];
+                let chosen = |len: usize| ranked(source, copy.rope_length, &copy.tokens[..len])[*choice as usize % 5];
                 let draft = entry.position + 1..copy.tokens.len();
                 let right = draft.clone().take_while(|&at| chosen(at).token == copy.tokens[at]);
                 (drafted, accepted) =
@@ -404,9 +419,9 @@ impl Sim {
             }
         };
         let scored = |(len, &token): (usize, &Token)| Sampled { chosen: score(context(len), token), top: Vec::new() };
-        let prompt_scores = (entry.position + 1..).zip(&entry.score).map(scored).collect();
-        let outcome = Outcome { prompt_scores, drafted, accepted, next, top: Vec::new() };
-        Some(if copy.tokens.contains(&POISON) { Err("not finite".into()) } else { Ok(outcome) })
+        let prompt_logprobs = (entry.position + 1..).zip(&entry.score).map(scored).collect();
+        let outcome = Outcome { prompt_logprobs, drafted, accepted, next, top: Vec::new() };
+        Some(if copy.tokens.contains(&POISON) { Err(StepFailure::LogitsNotFinite) } else { Ok(outcome) })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Random traffic on small pools. `Sim` audits the pool and every cache read at each step.
 
-use penstock_protocol::{Horizon, Reach};
+use penstock_protocol::{AttentionType, RopeLength};
 use penstock_scheduler::{Event, Load, Request, Search, Speculation};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -90,12 +90,16 @@ fn simulate_with_deaths(
     let (mut loads, mut ahead) = (Vec::new(), 0);
     for seed in 0..400 {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let groups = [vec![Reach::Full], vec![Reach::Window(6)], vec![Reach::Window(3), Reach::Full, Reach::Window(9)]];
+        let groups = [
+            vec![AttentionType::Full],
+            vec![AttentionType::SlidingWindow(6)],
+            vec![AttentionType::SlidingWindow(3), AttentionType::Full, AttentionType::SlidingWindow(9)],
+        ];
         let mut tight =
             Limits { prefill_tokens: rng.random_range(1..20), sequences: rng.random_range(4..12), ..limits(0) };
         tight.layout.groups = groups.choose(rng).unwrap().clone();
-        let horizons = [None, None, Some(Horizon::Prompt { past: 9 }), Some(Horizon::LongSequence { past: 13 })];
-        tight.layout.horizon = *horizons.choose(rng).unwrap();
+        let horizons = [None, None, Some(RopeLength::Prompt { past: 9 }), Some(RopeLength::LongSequence { past: 13 })];
+        tight.layout.rope_length = *horizons.choose(rng).unwrap();
         tight.blocks = rng.random_range(6..24) * tight.layout.groups.len();
         let has_encoder = rng.random_bool(0.4);
         tight.speculation = speculation(rng);

@@ -1,4 +1,4 @@
-use penstock_protocol::{CacheLayout, Horizon, Reach};
+use penstock_protocol::{AttentionType, CacheLayout, RopeLength, StepFailure};
 use penstock_scheduler::{Event, Finish, Request, Search};
 
 use crate::sim::{BLOCK_TOKENS, END, Limits, Sim, beams, limits, request, tokens};
@@ -63,7 +63,7 @@ fn a_prompt_to_be_scored_is_computed_though_it_is_cached() {
     sim.finish();
     let scored = sim.submit(Request { score_prompt: true, ..request("abcdefgh", 1) });
     assert_eq!([sim.step(), sim.step()], [[(scored, 0..5)], [(scored, 5..8)]]);
-    let Event::PromptScores(scores) = &sim.events[&scored][1] else { panic!("no scores") };
+    let Event::PromptLogprobs(scores) = &sim.events[&scored][1] else { panic!("no scores") };
     assert_eq!(scores.iter().map(|score| score.chosen.token).collect::<Vec<_>>(), tokens("bcdefgh"));
 }
 
@@ -116,7 +116,11 @@ fn beams_are_preempted_together_and_end_as_they_would_alone() {
 
 #[test]
 fn a_window_frees_the_blocks_behind_it() {
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![Reach::Full, Reach::Window(4)], horizon: None };
+    let layout = CacheLayout {
+        block_tokens: BLOCK_TOKENS,
+        groups: vec![AttentionType::Full, AttentionType::SlidingWindow(4)],
+        rope_length: None,
+    };
     let mut sim = Sim::new(Limits { layout, ..limits(16) });
     sim.submit(request("0123456789abcdef", 9));
     sim.step();
@@ -137,7 +141,7 @@ fn logits_that_are_not_finite_fail_one_request() {
     let mut sim = Sim::new(limits(8));
     let (poisoned, healthy) = (sim.submit(request("ab!", 5)), sim.submit(request("abc", 2)));
     sim.finish();
-    assert_eq!(sim.events[&poisoned].last(), Some(&Event::Failed("not finite".into())));
+    assert_eq!(sim.events[&poisoned].last(), Some(&Event::Failed(StepFailure::LogitsNotFinite.into())));
     assert!(matches!(sim.events[&healthy].last(), Some(Event::Token { finish: Some(Finish::Length), .. })));
 }
 
@@ -151,7 +155,7 @@ fn the_batch_holds_no_more_requests_than_its_limit() {
 #[test]
 fn a_sequence_that_outgrows_its_horizon_starts_over_without_its_old_blocks() {
     let mut limits = limits(8);
-    limits.layout.horizon = Some(Horizon::LongSequence { past: 6 });
+    limits.layout.rope_length = Some(RopeLength::LongSequence { past: 6 });
     let mut sim = Sim::new(limits);
     let id = sim.submit(request("abcde", 9));
     assert_eq!([sim.step(), sim.step(), sim.step(), sim.step()], [0..5, 5..6, 0..7, 7..8].map(|work| [(id, work)]));

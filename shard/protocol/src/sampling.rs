@@ -6,7 +6,7 @@ use crate::Token;
 
 /// The default is plain greedy decoding. The edits apply in the order of the fields, which is transformers'.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Decoding {
+pub struct SamplingMetadata {
     pub logit_bias: Vec<(Token, f32)>,
     /// Added to the last token of a run where the sequence ends with the others. Negative infinity bans the run.
     pub sequence_bias: Vec<(Vec<Token>, f32)>,
@@ -18,12 +18,12 @@ pub struct Decoding {
     /// No run of this many tokens may occur twice.
     pub no_repeat_ngram: Option<usize>,
     /// Tokens that are banned while the output is shorter than the count beside them.
-    pub postponed: Vec<(Token, usize)>,
+    pub banned_until: Vec<(Token, usize)>,
     /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
     pub forced: Vec<(usize, Token)>,
     /// Whether a beam's logprobs are made to add up to one again after the edits.
     pub renormalize: bool,
-    pub sampling: Option<Sampling>,
+    pub random: Option<RandomSampling>,
     /// How many of the likeliest tokens to report at each position.
     pub top: usize,
 }
@@ -37,7 +37,7 @@ pub enum FrequencyPenalty {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampling {
+pub struct RandomSampling {
     pub seed: u64,
     pub temperature: f32,
     pub top_k: Option<usize>,

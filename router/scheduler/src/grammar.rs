@@ -1,0 +1,26 @@
+//! The scheduler's view of a grammar, for structured output.
+
+use penstock_protocol::{Mask, Token};
+
+/// Says which tokens may follow one sequence's output. It stays with the sequence through forks and preemption.
+pub trait GrammarMatcher: Send {
+    fn fork(&self) -> Box<dyn GrammarMatcher>;
+
+    /// Each call's `output` begins with that of the call before. An error fails the request.
+    fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError>;
+}
+
+impl Clone for Box<dyn GrammarMatcher> {
+    fn clone(&self) -> Self {
+        self.fork()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GrammarError {
+    #[error("the model's vocabulary has no token that the grammar allows next")]
+    NoTokenAllowed,
+    /// The parser gave up, for example at one of its limits. This holds its own explanation.
+    #[error("the grammar cannot go on: {0}")]
+    Parser(String),
+}
