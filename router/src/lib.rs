@@ -19,7 +19,6 @@ mod output;
 mod platforms;
 #[doc(hidden)]
 pub mod probes;
-pub mod records;
 mod request;
 mod sagemaker;
 mod service;
@@ -36,7 +35,7 @@ pub use http::{Access, AllowedHost, AllowedOrigin, BodyLimits, Browsers, routes}
 pub use kserve::Repository;
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};
 pub use platforms::Platforms;
-pub use sagemaker::{BatchJob, Parameters, Pipeline, SageMaker, Strategy, as_text};
+pub use sagemaker::{BatchJob, Parameters, Pipeline, SageMaker, Strategy};
 pub use service::{Identity, Service};
 pub use telemetry::{observed, recorder};
 pub use text::{ChatTemplate, Tokenizer, TokenizerConfig};

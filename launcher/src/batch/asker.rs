@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use penstock_protocol::LoadError;
+use penstock_records::{Field, Record, field};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tracing::warn;
@@ -11,7 +12,6 @@ use super::client::{Client, Reply, Task, failure};
 use super::generation::{Fields, Generation, flag_of};
 use super::openai;
 use super::prompt::{Prompt, Prompter};
-use super::record::{Field, Record, field};
 
 pub struct Asker {
     client: Client,
@@ -82,7 +82,7 @@ impl Asker {
         if self.prompter.reads_requests {
             return openai::answer(&self.client, &self.generation, record, index).await;
         }
-        let prompt = match (&record.fault, self.client.info.task) {
+        let prompt = match (&record.error, self.client.info.task) {
             (Some(fault), _) => Err(fault.clone()),
             (None, Task::TextClassification) => self.prompter.prompt_or_pair(&record),
             (None, _) => self.prompter.prompt(&record),

@@ -14,7 +14,6 @@ mod openai;
 mod output;
 mod progress;
 mod prompt;
-mod record;
 mod work;
 
 use std::path::Path;
@@ -33,8 +32,8 @@ use self::generation::Generation;
 use self::identity::Identity;
 use self::input::Input;
 use self::output::{Destination, Shape, Tally};
+use self::progress::counted;
 use self::prompt::Prompter;
-use self::record::counted;
 use crate::flags::EngineFlags;
 use crate::load::{Files, Loaded, load};
 use crate::stop::Stop;

@@ -1,13 +1,13 @@
 //! OpenAI's batch files: a request on each line, and a response on each line of the output.
 
 use penstock_protocol::LoadError;
+use penstock_records::{Record, field, quoted_list};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::asker::Answer;
 use super::client::{Client, Info, Task};
 use super::generation::{Fields, Generation};
-use super::record::{Record, field, listed};
 
 pub const CHAT: &str = "/v1/chat/completions";
 const RESPONSES: &str = "/v1/responses";
@@ -50,7 +50,7 @@ pub async fn answer(client: &Client, flags: &Generation, record: Record, index: 
 }
 
 fn request(record: &Record) -> Result<(&'static str, Fields), String> {
-    record.fault.clone().map_or(Ok(()), Err)?;
+    record.error.clone().map_or(Ok(()), Err)?;
     let value = |key: &str| {
         let value = serde_json::from_str::<Value>(record.get(key).unwrap_or(RawValue::NULL).get());
         value.map_err(|error| format!("`{key}` is not valid: {error}"))
@@ -61,7 +61,7 @@ fn request(record: &Record) -> Result<(&'static str, Fields), String> {
     // Azure's files leave out the version.
     let url = value("url")?;
     let route = ROUTES.into_iter().find(|&route| url == route || url == route["/v1".len()..]);
-    let route = route.ok_or_else(|| format!("`url` must be one of {}", listed(ROUTES)))?;
+    let route = route.ok_or_else(|| format!("`url` must be one of {}", quoted_list(ROUTES)))?;
     match value("body")? {
         Value::Object(body) if body.get("stream").is_some_and(|it| *it == true) => Err("`stream` must be false".into()),
         Value::Object(body) => Ok((route, body)),

@@ -5,8 +5,6 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing::info;
 
-use super::record::counted;
-
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Progress {
@@ -16,6 +14,10 @@ pub struct Progress {
     /// Records that an earlier run did, which say nothing of the rate.
     earlier: u64,
     total: u64,
+}
+
+pub fn counted(records: u64) -> String {
+    format!("{records} record{}", if records == 1 { "" } else { "s" })
 }
 
 impl Progress {

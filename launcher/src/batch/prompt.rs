@@ -1,13 +1,13 @@
 //! From a record's fields to what the model is asked.
 
 use penstock_protocol::LoadError;
+use penstock_records::{Record, quoted_list, same_name};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::flags::PromptFlags;
-use super::record::{Record, is_alike, listed};
 
-const USUAL_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
+const DEFAULT_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
 
 pub enum Prompt {
     Text(String),
@@ -75,11 +75,11 @@ impl Prompter {
     pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
         let named = self.named_keys();
         if named.is_empty() {
-            let usual = USUAL_KEYS.into_iter().find(|key| has(key));
-            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", listed(USUAL_KEYS)));
+            let usual = DEFAULT_KEYS.into_iter().find(|key| has(key));
+            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", quoted_list(DEFAULT_KEYS)));
         }
         match named.iter().find(|key| !has(key)) {
-            Some(key) => Err(format!("the key {}", listed([key]))),
+            Some(key) => Err(format!("the key {}", quoted_list([key]))),
             None => Ok(named),
         }
     }
@@ -98,10 +98,10 @@ impl Prompter {
 
     pub fn prompt(&self, record: &Record) -> Result<Prompt, String> {
         let keys = self.keys_of(record).map_err(|lacking| {
-            format!("the record does not have {lacking}; it has {}", listed(record.fields.iter().map(|it| &it.0)))
+            format!("the record does not have {lacking}; it has {}", quoted_list(record.fields.iter().map(|it| &it.0)))
         })?;
-        if let Some(key) = keys.iter().find(|key| record.has_several(key)) {
-            return Err(format!("the record has several fields named {}", listed([key])));
+        if let Some(key) = keys.iter().find(|key| record.has_duplicates(key)) {
+            return Err(format!("the record has several fields named {}", quoted_list([key])));
         }
         let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
         if let (Source::Usual | Source::Key(_), Some(messages)) = (&self.source, messages(keys[0], value(keys[0]))) {
@@ -109,7 +109,7 @@ impl Prompter {
         }
         let texts = keys.iter().map(|key| self.text(key, value(key))).collect::<Result<Vec<_>, _>>()?;
         if texts.iter().all(|text| text.trim().is_empty()) {
-            return Err(format!("there is no text in {}", listed(keys)));
+            return Err(format!("there is no text in {}", quoted_list(keys)));
         }
         let mut texts = texts.into_iter();
         let text: String = match &self.source {
@@ -133,7 +133,7 @@ impl Prompter {
     }
 
     fn text(&self, key: &str, value: &RawValue) -> Result<String, String> {
-        let fault = |what: &str| Err(format!("{} must be a text, and is {what}", listed([key])));
+        let fault = |what: &str| Err(format!("{} must be a text, and is {what}", quoted_list([key])));
         match value.get().as_bytes()[0] {
             b'"' => match serde_json::from_str::<String>(value.get()) {
                 Ok(text) if self.trims => Ok(text.trim_matches(' ').into()),
@@ -157,8 +157,8 @@ impl Prompter {
     }
 }
 
-pub fn is_usual(key: &str) -> bool {
-    USUAL_KEYS.iter().any(|usual| is_alike(usual, key))
+pub fn is_default_key(key: &str) -> bool {
+    DEFAULT_KEYS.iter().any(|usual| same_name(usual, key))
 }
 
 /// A list of objects is a chat. A table holds one as JSON in a cell.

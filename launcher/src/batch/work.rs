@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use penstock_protocol::LoadError;
+use penstock_records::Record;
 use tokio::runtime::Handle;
 
 use super::asker::Asker;
@@ -18,7 +19,6 @@ use super::client::failure;
 use super::input::Input;
 use super::output::{Output, Row, Shape};
 use super::progress::Progress;
-use super::record::Record;
 
 /// A window is written when nearly all of it is done, so this is about what a kill costs.
 const WINDOW_SECONDS: f64 = 5.0;

@@ -1,100 +1,85 @@
-//! The header of a call's CSV. A job splits its file by lines, so only its first call has one, and that holds for all.
+//! The CSV header that a call's rows are read by. A batch transform splits its file by lines, so only its first call has
+//! the header, and that one holds for all later calls.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::cells::Rows;
+use penstock_records::{Table, is_numeric};
+
 use super::keys::Keys;
-use crate::records::{Glance, HEADER_ROWS, Header, find_header, heads_numbers, is_numeric};
 
 /// A job sends its first calls at the same moment, so the one with the header may not be the first to arrive.
-const OVERTAKING: Duration = Duration::from_secs(1);
+const HEADER_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Columns {
-    pub(super) delimiter: u8,
-    /// Trimmed, and in small letters.
+    pub(super) delimiter: char,
+    /// Trimmed, and in lower case.
     pub(super) names: Vec<String>,
     pub(super) text: usize,
     pub(super) pair: Option<usize>,
 }
 
-/// A row that would be a header if its call were the first.
-struct Candidate {
-    columns: Columns,
-    /// It and its titles.
-    rows: usize,
-    has_rows_below: bool,
-    heads_numbers: bool,
-}
-
-/// What a call's rows are read by.
 #[derive(Clone)]
-pub(super) enum Layout {
+pub(super) enum Schema {
     OneColumn,
     Header(Columns),
     /// The job's files have different headers, and nothing says which file a call is from.
     Conflict,
 }
 
-/// Nothing until the job's first call has set it.
+/// It is empty until the job's first call has set it.
 #[derive(Clone, Default)]
-pub(super) struct JobHeader(Arc<(Mutex<Option<Layout>>, Condvar)>);
+pub(super) struct JobHeader(Arc<(Mutex<Option<Schema>>, Condvar)>);
 
-/// With the rows at the start of `bytes` that are no records: the header and its titles. It may block.
-pub(super) fn layout_of(bytes: &[u8], keys: &Keys, job: Option<&JobHeader>) -> (Layout, usize) {
-    let found = [b'\t', b';', b','].map(|delimiter| own_header(bytes, delimiter, keys));
-    let own = found.into_iter().flatten().max_by_key(|it| it.columns.names.len());
-    let as_first =
-        |own: Option<Candidate>| own.map_or((Layout::OneColumn, 0), |it| (Layout::Header(it.columns), it.rows));
+/// The schema of a call whose body reads as `table`, and the line of its own header if it has one. It may block.
+pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeader>) -> (Schema, Option<u64>) {
+    let own = table.and_then(|table| Some((Columns::of(&table, keys)?, table)));
+    let as_first = |own: Option<(Columns, Table)>| match own {
+        Some((columns, table)) => (Schema::Header(columns), Some(table.header_line)),
+        None => (Schema::OneColumn, None),
+    };
     let Some(JobHeader(shared)) = job else { return as_first(own) };
     let (slot, is_set) = &**shared;
     let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
     if own.is_none() {
-        slot = is_set.wait_timeout_while(slot, OVERTAKING, |it| it.is_none()).unwrap_or_else(PoisonError::into_inner).0;
+        slot =
+            is_set.wait_timeout_while(slot, HEADER_WAIT, |it| it.is_none()).unwrap_or_else(PoisonError::into_inner).0;
     }
     match (slot.clone(), own) {
         (None, own) => {
-            let (layout, rows) = as_first(own);
+            let (schema, line) = as_first(own);
             is_set.notify_all();
-            (slot.insert(layout).clone(), rows)
+            (slot.insert(schema).clone(), line)
         }
-        (Some(Layout::Header(first)), Some(own)) if own.begins_a_file_after(&first) => {
-            if own.columns != first {
-                *slot = Some(Layout::Conflict);
+        (Some(Schema::Header(first)), Some((columns, table))) if columns.begin_next_file(&table, &first) => {
+            if columns != first {
+                *slot = Some(Schema::Conflict);
             }
-            as_first(Some(own))
+            as_first(Some((columns, table)))
         }
-        (Some(layout), _) => (layout, 0),
+        (Some(schema), _) => (schema, None),
     }
 }
 
-fn own_header(bytes: &[u8], delimiter: u8, keys: &Keys) -> Option<Candidate> {
-    let rows = Rows::new(bytes, delimiter).take(HEADER_ROWS);
-    let rows: Vec<_> = rows
-        .map(|row| Glance { line: row.line, cells: row.cells.unwrap_or_default(), follows_a_gap: row.follows_a_gap })
-        .collect();
-    let text_column = |cells: &[String]| keys.text_among(cells.iter().map(String::as_str));
-    let Header::At(place) = find_header(&rows, text_column) else { return None };
-    let cells = &rows[place].cells;
-    let names = cells.iter().map(|name| name.trim().to_lowercase()).collect();
-    let pair = keys.pair_among(cells.iter().map(String::as_str));
-    Some(Candidate {
-        columns: Columns { delimiter, names, text: text_column(cells)?, pair },
-        rows: place + 1,
-        has_rows_below: place + 1 < rows.len(),
-        heads_numbers: heads_numbers(&rows, place),
-    })
-}
+impl Columns {
+    /// None unless the table clearly has a header with the key.
+    fn of(table: &Table, keys: &Keys) -> Option<Self> {
+        Some(Self {
+            text: table.text_column.filter(|_| table.ambiguity.is_none())?,
+            delimiter: table.dialect.delimiter.unwrap_or(','),
+            names: table.header.iter().map(|name| name.to_lowercase()).collect(),
+            pair: keys.pair_among(table.header.iter().map(String::as_str)),
+        })
+    }
 
-impl Candidate {
-    /// Whether it is the header of the job's next file, and not a record that has the key in a cell.
-    fn begins_a_file_after(&self, first: &Columns) -> bool {
-        let (own, known) = (&self.columns.names, &first.names);
+    /// Whether these are the header of the job's next file, and not a record that has the key in a cell.
+    fn begin_next_file(&self, table: &Table, first: &Self) -> bool {
+        let (own, known) = (&self.names, &first.names);
         if known.len() == 1 || own.len() == 1 {
-            return own == known && self.has_rows_below;
+            return own == known && table.has_rows;
         }
         let has_all_names = known.iter().all(|name| own.contains(name));
-        has_all_names || self.heads_numbers && !own.iter().any(|name| is_numeric(name))
+        has_all_names || table.labels_numbers && !own.iter().any(|name| is_numeric(name))
     }
 }

@@ -1,6 +1,5 @@
 //! SageMaker's contract with a container, for endpoints and for batch transforms.
 
-mod cells;
 mod header;
 mod invocation;
 mod job;
@@ -11,7 +10,6 @@ mod pipeline;
 mod records;
 mod reply;
 mod request;
-mod rows;
 mod table;
 mod trial;
 mod window;
@@ -39,7 +37,6 @@ use self::records::{Contents, Record};
 use self::reply::Reply;
 use self::request::Request;
 use self::table::Table;
-pub use self::table::as_text;
 use self::window::Share;
 use self::writer::Layout;
 use crate::error::Error;

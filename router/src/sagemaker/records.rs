@@ -1,16 +1,20 @@
-//! A call's body, split into records. They are parsed as their turn comes, so many cost no more than their bytes.
+//! Splits a call's body into records. Each is parsed only when its turn comes, so many cost no more than their bytes.
+
+use std::io::{self, Cursor};
 
 use encoding_rs::{Encoding, UTF_8};
-use serde::de::IgnoredAny;
-use serde_json::Value;
+use penstock_records::{Charset, Dialect, Item, Lines, Options, Rows, Table, Text, Values, detect_charset, json};
+use serde_json::{Value, json};
 
-use super::header::JobHeader;
+use super::header::{Columns, JobHeader, Schema, schema_of};
 use super::keys::Keys;
 use super::media::{Format, Kind, Sent};
-use super::rows;
 use crate::error::Error;
 use crate::http::{Bytes, read_json};
-use crate::records::{Charset, charset_of};
+
+const DELIMITERS: [char; 3] = [',', ';', '\t'];
+/// The payload limit bounds a record's size, and a row may be as wide as a spreadsheet.
+const OPTIONS: Options = Options { max_record_bytes: usize::MAX, max_cells: 16384, keeps_quoted_blanks: true };
 
 pub(super) type Records = Box<dyn Iterator<Item = Record> + Send>;
 
@@ -42,119 +46,124 @@ impl Record {
 
 impl Contents {
     /// It reads all of the body, so it belongs on a thread that may block.
-    pub(super) fn read(Bytes { bytes, limits }: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> Self {
-        let bytes = match in_utf8(bytes, sent.charset) {
-            Ok(bytes) => bytes,
-            Err(error) => return Self::One(Err(error)),
-        };
-        if bytes.trim_ascii().is_empty() {
-            return Self::Blank;
-        }
-        let json = move |bytes: &[u8], what: &str| read_json(text_of(bytes)?.as_bytes(), limits, what);
-        let record = move |bytes: &[u8]| json(bytes, "the record");
-        let text = |bytes: &[u8]| text_of(bytes).map(Value::from);
-        match sent.kind {
-            Kind::Text => text(&bytes).map_or_else(|error| Self::One(Err(error)), |text| Self::List(vec![text])),
-            Kind::Plain => Self::Texts { records: lines(bytes, text), has_header: false },
-            Kind::Records(Format::Csv) => rows::read(bytes, keys, job),
-            Kind::Records(Format::Lines) if has_spread_object(&bytes) => Self::Lines(values(bytes, record)),
-            Kind::Records(Format::Lines) => Self::Lines(lines(bytes, record)),
-            Kind::Records(Format::Json) => match json(&bytes, "the request's body") {
-                Ok(Value::Array(list)) => Self::List(list),
-                Err(_) if has_spread_object(&bytes) && json_values(&bytes).nth(1).is_some() => {
-                    Self::Lines(values(bytes, record))
-                }
-                Err(_) if has_json_lines(&bytes) => Self::Lines(lines(bytes, record)),
-                one => Self::One(one),
+    pub(super) fn read(body: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> Self {
+        Self::split(body, sent, keys, job).unwrap_or_else(|error| Self::One(Err(Error::malformed(error.to_string()))))
+    }
+
+    fn split(Bytes { bytes, limits }: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> io::Result<Self> {
+        let encoding = match Encoding::for_bom(&bytes).map(|(marked, _)| marked).or(sent.charset) {
+            Some(declared) => declared,
+            None => match detect_charset(&bytes[..])? {
+                Charset::Clear(encoding) => encoding,
+                // Only the records that are not UTF-8 then get an error.
+                Charset::Mixed { .. } | Charset::Either(_) => UTF_8,
+                Charset::Binary => return Ok(Self::One(Err(undecodable()))),
             },
+        };
+        let (body, had_errors) = encoding.decode_with_bom_removal(&bytes);
+        if body.trim_ascii().is_empty() {
+            return Ok(Self::Blank);
         }
+        let check_decoded = move |text: &str| match had_errors && text.contains(char::REPLACEMENT_CHARACTER) {
+            true => Err(undecodable()),
+            false => Ok(()),
+        };
+        let parse = move |text: &str, what| check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what));
+        let record = move |text: &str| parse(text, "the record");
+        let plain = move |text: &str| check_decoded(text).map(|()| Value::from(text));
+        let text = || {
+            let shared = axum::body::Bytes::from(body.to_string());
+            Text::new(move || Ok(Cursor::new(shared.clone())), OPTIONS)
+        };
+        Ok(match sent.kind {
+            Kind::Text => plain(&body).map_or_else(|error| Self::One(Err(error)), |text| Self::List(vec![text])),
+            Kind::Plain => Self::Texts { records: records(Lines::new(&text())?, plain), has_header: false },
+            Kind::Records(Format::Csv) => csv(&text(), keys, job, check_decoded)?,
+            Kind::Records(Format::Lines) => match text() {
+                text if Values::has_multiline_object(&text, true)? => {
+                    Self::Lines(records(Values::strict(&text)?, record))
+                }
+                text => Self::Lines(records(Lines::new(&text)?, record)),
+            },
+            Kind::Records(Format::Json) => match parse(&body, "the request's body") {
+                Ok(Value::Array(list)) => Self::List(list),
+                Ok(one) => Self::One(Ok(one)),
+                Err(error) => match text() {
+                    text if Values::has_multiline_object(&text, true)? && Values::strict(&text)?.nth(1).is_some() => {
+                        Self::Lines(records(Values::strict(&text)?, record))
+                    }
+                    text if is_json_lines(&body) => Self::Lines(records(Lines::new(&text)?, record)),
+                    _ => Self::One(Err(error)),
+                },
+            },
+        })
     }
 }
 
-/// What cannot be decoded for sure is left as bytes that are not UTF-8, so that only its own record gets an error.
-fn in_utf8(mut bytes: Vec<u8>, charset: Option<&'static Encoding>) -> Result<Vec<u8>, Error> {
-    let (encoding, mark) = match Encoding::for_bom(&bytes).or(charset.map(|encoding| (encoding, 0))) {
-        Some(named) => named,
-        None => match charset_of(&bytes[..]).or(Err(Error::Incomplete))? {
-            Charset::Clear(encoding) => (encoding, 0),
-            Charset::Mixed { .. } | Charset::Either(_) => (UTF_8, 0),
-            Charset::Binary => return Err(undecodable()),
-        },
-    };
-    bytes.drain(..mark);
-    if encoding == UTF_8 {
-        return Ok(bytes);
-    }
-    Ok(match encoding.decode_without_bom_handling(&bytes) {
-        (text, false) => text.into_owned().into(),
-        (text, true) => Vec::from_iter(text.split(char::REPLACEMENT_CHARACTER).map(str::as_bytes)).join(&0xff),
-    })
-}
-
-fn text_of(bytes: &[u8]) -> Result<&str, Error> {
-    str::from_utf8(bytes).or(Err(undecodable()))
-}
-
-pub(super) fn undecodable() -> Error {
+fn undecodable() -> Error {
     Error::malformed("the text's encoding is not clear; send UTF-8, or give `Content-Type` the right `charset`")
 }
 
-/// Where the first line ends, and where the next begins. A carriage return alone ends one too.
-pub(super) fn line_end(bytes: &[u8]) -> (usize, usize) {
-    let end = bytes.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(bytes.len());
-    (end, bytes.len().min(end + 1 + usize::from(bytes[end..].starts_with(b"\r\n"))))
+/// Whether `body` has several lines, and a whole record on one of them. In a broken JSON document an object would be
+/// indented, and a string would be inside brackets.
+fn is_json_lines(body: &str) -> bool {
+    let body = body.trim_ascii();
+    let opens_record = |line: &str| line.starts_with('{') || line.starts_with('"') && !body.starts_with(['[', '{']);
+    body.contains(['\r', '\n']) && body.split(['\r', '\n']).any(|line| opens_record(line) && json::is_valid(line))
 }
 
-/// Whether it has several lines, and a whole record on one. In a broken document an object would be indented, and a
-/// string would be inside brackets.
-fn has_json_lines(bytes: &[u8]) -> bool {
-    let bytes = bytes.trim_ascii();
-    let opens = |line: &[u8]| line.starts_with(b"{") || line.starts_with(b"\"") && !b"[{".contains(&bytes[0]);
-    let mut lines = bytes.split(|byte| b"\r\n".contains(byte));
-    lines.clone().nth(1).is_some()
-        && lines.any(|line| opens(line) && serde_json::from_slice::<IgnoredAny>(line).is_ok())
-}
-
-/// The JSON values that follow each other in `bytes`. They end with None at a fault.
-fn json_values(bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
-    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter::<IgnoredAny>();
-    std::iter::from_fn(move || {
-        let start = values.byte_offset();
-        Some(values.next()?.ok().map(|_| bytes[start..values.byte_offset()].trim_ascii_start()))
-    })
-}
-
-/// Whether it is valid as values that follow each other, and an object among them takes several lines.
-fn has_spread_object(bytes: &[u8]) -> bool {
-    let is_spread = |value: &[u8]| value.starts_with(b"{") && line_end(value).0 < value.len();
-    json_values(bytes).try_fold(false, |found, value| Some(is_spread(value?) || found)) == Some(true)
-}
-
-/// A record for each JSON value.
-fn values(bytes: Vec<u8>, read: impl Fn(&[u8]) -> Result<Value, Error> + Send + 'static) -> Records {
-    let (mut at, mut line) = (0, 1);
-    let breaks = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
-    Box::new(std::iter::from_fn(move || {
-        let start = bytes.len() - bytes[at..].trim_ascii_start().len();
-        let value = json_values(&bytes[start..]).next()??;
-        let first_line = line + breaks(&bytes[at..start]);
-        (at, line) = (start + value.len(), first_line + breaks(value));
-        Some(Record { line: Some(first_line), value: read(value) })
+fn records(
+    items: impl Iterator<Item = io::Result<Item>> + Send + 'static,
+    parse: impl Fn(&str) -> Result<Value, Error> + Send + 'static,
+) -> Records {
+    // Reading from memory cannot fail.
+    Box::new(items.map_while(Result::ok).map(move |Item { line, text }| Record {
+        line: Some(line),
+        value: text.map_err(|error| Error::malformed(error.to_string())).and_then(|text| parse(&text)),
     }))
 }
 
-/// A record for each line that is not blank.
-fn lines(bytes: Vec<u8>, read: impl Fn(&[u8]) -> Result<Value, Error> + Send + 'static) -> Records {
-    let (mut at, mut number) = (0, 0);
-    Box::new(std::iter::from_fn(move || {
-        while at < bytes.len() {
-            let (length, next) = line_end(&bytes[at..]);
-            let line = &bytes[at..at + length];
-            (at, number) = (at + next, number + 1);
-            if !line.trim_ascii().is_empty() {
-                return Some(Record { line: Some(number), value: read(line) });
-            }
+fn csv(
+    text: &Text,
+    keys: &Keys,
+    job: Option<&JobHeader>,
+    check_decoded: impl Fn(&str) -> Result<(), Error> + Send + 'static,
+) -> io::Result<Contents> {
+    let table = Table::find(text, &DELIMITERS, None, &|cells| keys.text_among(cells.iter().map(String::as_str)))?;
+    let (schema, header_line) = schema_of(table, keys, job);
+    let delimiter = Some(if let Schema::Header(columns) = &schema { columns.delimiter } else { ',' });
+    let rows = Rows::new(text, Dialect { delimiter, is_padded: false }, header_line.unwrap_or(1))?;
+    let records = rows.skip(header_line.is_some().into()).map_while(Result::ok).map(move |row| {
+        // A body that is decoded and has no limit on a record can be malformed in only this way.
+        let cells = row.cells.map_err(|_| Error::malformed("a quote is never closed; close it"));
+        let value = cells.and_then(|cells| {
+            cells.iter().try_for_each(|cell| check_decoded(cell))?;
+            input_of(&cells, &schema)
+        });
+        Record { line: Some(row.line), value }
+    });
+    Ok(Contents::Texts { records: Box::new(records), has_header: header_line.is_some() })
+}
+
+/// The text of a row, or its pair of texts.
+fn input_of(cells: &[String], schema: &Schema) -> Result<Value, Error> {
+    let (found, is_filled) = (cells.len(), |cell: &String| !cell.trim().is_empty());
+    let filled = cells.iter().rposition(is_filled).map_or(0, |last| last + 1);
+    let reason = match schema {
+        Schema::OneColumn if filled <= 1 => return Ok(json!(cells[0])),
+        Schema::Header(Columns { text, pair, names, .. }) if filled <= names.len() && *text < found => {
+            let pair = pair.and_then(|pair| cells.get(pair)).filter(|pair| is_filled(pair));
+            return Ok(pair.map_or_else(|| json!(cells[*text]), |pair| json!([cells[*text], pair])));
         }
-        None
-    }))
+        Schema::Header(Columns { names, .. }) => format!(
+            "the row has {found} columns, and the header has {}; quote a text that has the delimiter in it",
+            names.len()
+        ),
+        Schema::OneColumn => format!(
+            "the row has {found} columns, and the first row is no header with `inputs` or the name in --input-key \
+             (INPUT_KEY); quote a text that has a comma, or pick its column with the job's `InputFilter`"
+        ),
+        Schema::Conflict => "the headers of the job's files differ; give them the same columns".into(),
+    };
+    Err(Error::malformed(reason))
 }

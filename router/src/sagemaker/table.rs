@@ -1,5 +1,6 @@
 //! Replies as CSV: a row for each input, whose last cell is its error.
 
+use penstock_records::escape_formula;
 use serde_json::Value;
 
 use super::{Invocation, Parameters, Reply};
@@ -44,10 +45,10 @@ impl Table {
     }
 
     pub(super) fn write(&self, to: &mut Vec<u8>, reply: &Reply) {
-        let pair = |Label { label, score }: &Label| [as_text(label.clone()), score.to_string()];
+        let pair = |Label { label, score }: &Label| [escape_formula(label.clone()), score.to_string()];
         let ranking = |labels: &[Label]| labels.iter().flat_map(pair).collect();
         let numbers = |values: &[f32]| values.iter().map(f32::to_string).collect();
-        let text = |value: &Value| as_text(value.as_str().unwrap_or_default().into());
+        let text = |value: &Value| escape_formula(value.as_str().unwrap_or_default().into());
         let generated = |cell: String, reason: Option<&Value>| {
             Vec::from_iter([cell].into_iter().chain(reason.filter(|_| self.has_finish_reason).map(text)))
         };
@@ -77,30 +78,7 @@ impl Table {
     }
 
     fn write_row(to: &mut Vec<u8>, mut cells: Vec<String>, error: &str) {
-        cells.push(as_text(error.into()));
+        cells.push(escape_formula(error.into()));
         csv::Writer::from_writer(to).write_record(cells).expect("memory takes any row");
-    }
-}
-
-/// A cell with an apostrophe before it, if a spreadsheet would run it as a formula. Some trim it first, and a decoder's
-/// text begins with a space. Where the locale splits cells at semicolons, what follows one is a cell too.
-pub fn as_text(cell: String) -> String {
-    const STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-    let is_risky = cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(STARTS);
-    let mut text = String::from(if is_risky { "'" } else { "" });
-    for (index, part) in cell.split_inclusive(';').enumerate() {
-        let is_sign = part.trim_start_matches(|it: char| it.is_whitespace() || it == '"').starts_with(STARTS);
-        text.extend([if index > 0 && is_sign { "'" } else { "" }, part]);
-    }
-    text
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_formula_after_a_semicolon_is_text() {
-        assert_eq!(as_text("=a;=1; @b; c;".into()), "'=a;'=1;' @b; c;");
     }
 }

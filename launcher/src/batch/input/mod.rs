@@ -1,35 +1,29 @@
 //! The input: read once before the model loads, to count and check its records, and again for the work.
 
-mod json;
 mod layout;
-mod lines;
-mod rows;
 mod source;
-mod table;
-mod values;
 
 use std::collections::HashSet;
 use std::fs::Metadata;
 
 use encoding_rs::Encoding;
 use penstock_protocol::LoadError;
+use penstock_records::{Record, Table, quoted_list, same_name};
 use tracing::info;
 
 use self::layout::Layout;
 use self::source::{Source, unreadable};
-use self::table::Table;
 use super::flags::{InputFlags, InputFormat};
 use super::openai::is_request;
+use super::progress::counted;
 use super::prompt::Prompter;
-use super::record::{Record, counted, is_alike, listed};
 
 /// The most that are remembered, and so the most columns of an output.
-pub const MOST_NAMES: usize = 16384;
+pub const MAX_COLUMNS: usize = 16384;
 
 pub struct Input {
     source: Source,
     layout: Layout,
-    most_bytes: usize,
     /// The field of a record that is only a text.
     key: String,
     pub count: u64,
@@ -45,7 +39,7 @@ struct Survey {
     /// The records that have the keys for a prompt, and those that are OpenAI's requests.
     prompts: u64,
     requests: u64,
-    first_fault: Option<String>,
+    first_error: Option<String>,
     /// The key that the first record without one lacks, in words.
     lacking: Option<String>,
 }
@@ -54,18 +48,14 @@ impl Input {
     /// Refuses an input of which no record could be answered. It tells the `prompter` what kind of records to expect.
     pub fn read(flags: &InputFlags, prompter: &mut Prompter) -> Result<Self, LoadError> {
         let source = Source::open(flags)?;
-        let layout = Layout::find(&source, flags, prompter)?;
+        let layout = Layout::detect(&source, flags, prompter)?;
         let key = prompter.named_keys().first().map_or("text", |key| key).to_owned();
-        let mut input = Self { source, layout, most_bytes: flags.max_record_bytes, key, count: 0, names: Vec::new() };
+        let mut input = Self { source, layout, key, count: 0, names: Vec::new() };
         if let Layout::Table(table) = &input.layout {
             input.check_header(table, prompter)?;
             prompter.trims = true;
         }
-        let mut survey = input.survey(prompter)?;
-        if survey.first_fault.is_some() && input.has_spread_object()? {
-            input.layout = Layout::JsonValues;
-            survey = input.survey(prompter)?;
-        }
+        let survey = input.survey(prompter)?;
         prompter.reads_requests = survey.requests > survey.prompts;
         input.accept(survey)?;
         let kind = match &input.layout {
@@ -81,8 +71,8 @@ impl Input {
         Ok(input)
     }
 
-    fn check_header(&self, Table { header, doubt, .. }: &Table, prompter: &Prompter) -> Result<(), LoadError> {
-        if let Some((why, line)) = doubt {
+    fn check_header(&self, Table { header, ambiguity, .. }: &Table, prompter: &Prompter) -> Result<(), LoadError> {
+        if let Some((why, line)) = ambiguity {
             return Err(LoadError::new(
                 format!("it is not clear which row of {} is its header: {why}", self.source.name),
                 format!(
@@ -92,25 +82,18 @@ impl Input {
                 ),
             ));
         }
-        let keys = prompter.keys_in(|key| header.iter().any(|name| is_alike(name, key)));
+        let keys = prompter.keys_in(|key| header.iter().any(|name| same_name(name, key)));
         let is_ambiguous = |key: &str| match header.iter().filter(|&name| name == key).count() {
-            0 => header.iter().filter(|name| is_alike(name, key)).count() > 1,
+            0 => header.iter().filter(|name| same_name(name, key)).count() > 1,
             exact => exact > 1,
         };
         match keys.map_err(|lacking| self.without(&lacking, header))?.into_iter().find(|key| is_ambiguous(key)) {
             Some(key) => {
-                let cause = format!("{} has several columns named {}", self.source.name, listed([key]));
+                let cause = format!("{} has several columns named {}", self.source.name, quoted_list([key]));
                 Err(LoadError::new(cause, "Rename all but the one that holds the text."))
             }
             None => Ok(()),
         }
-    }
-
-    fn has_spread_object(&self) -> Result<bool, LoadError> {
-        if !matches!(self.layout, Layout::JsonLines) {
-            return Ok(false);
-        }
-        Layout::has_spread_object(&self.source, self.most_bytes).map_err(|error| unreadable(&self.source.name, &error))
     }
 
     fn survey(&self, prompter: &Prompter) -> Result<Survey, LoadError> {
@@ -124,14 +107,14 @@ impl Input {
             }
             survey.count += 1;
             for (name, _) in &record.fields {
-                if survey.names.len() <= MOST_NAMES && !known.contains(name) {
+                if survey.names.len() <= MAX_COLUMNS && !known.contains(name) {
                     known.insert(name.clone());
                     survey.names.push(name.clone());
                 }
             }
-            match (&record.fault, prompter.keys_in(|key| record.get(key).is_some())) {
-                (Some(fault), _) => {
-                    _ = survey.first_fault.get_or_insert_with(|| format!("line {}: {fault}", record.line))
+            match (&record.error, prompter.keys_in(|key| record.get(key).is_some())) {
+                (Some(error), _) => {
+                    _ = survey.first_error.get_or_insert_with(|| format!("line {}: {error}", record.line))
                 }
                 (None, Ok(_)) => survey.prompts += 1,
                 (None, Err(_)) if prompter.named_keys().is_empty() && is_request(&record) => survey.requests += 1,
@@ -144,11 +127,11 @@ impl Input {
     fn accept(&mut self, survey: Survey) -> Result<(), LoadError> {
         (self.count, self.names) = (survey.count, survey.names);
         let name = &self.source.name;
-        match (survey.lacking, survey.first_fault) {
+        match (survey.lacking, survey.first_error) {
             _ if survey.prompts + survey.requests > 0 => Ok(()),
             (Some(lacking), _) => Err(self.without(&lacking, &self.names)),
-            (None, Some(fault)) => Err(LoadError::new(
-                format!("no record of {name} can be read; {fault}"),
+            (None, Some(error)) => Err(LoadError::new(
+                format!("no record of {name} can be read; {error}"),
                 "Mend the file, or say what it is with --input-format.",
             )),
             (None, None) => Err(LoadError::new(format!("{name} has no records"), "Check what wrote it.")),
@@ -157,14 +140,14 @@ impl Input {
 
     fn without(&self, lacking: &str, found: &[String]) -> LoadError {
         LoadError::new(
-            format!("no record of {} has {lacking}; the keys found are {}", self.source.name, listed(found)),
+            format!("no record of {} has {lacking}; the keys found are {}", self.source.name, quoted_list(found)),
             "Name the field that holds the text with --input-key, or several with --template. If each line is a text, \
              give --input-format lines.",
         )
     }
 
     fn records(&self) -> Result<layout::Records, LoadError> {
-        let records = self.layout.records(&self.source, self.most_bytes, self.key.clone());
+        let records = self.layout.records(&self.source.text, self.key.clone());
         let (records, encoding) = (records.map_err(|error| unreadable(&self.source.name, &error))?, self.encoding());
         // Only Unicode's own encodings have the character that a decoder puts for what it cannot read.
         if encoding.output_encoding() == encoding_rs::UTF_8 {
@@ -172,7 +155,7 @@ impl Input {
         }
         let checked = move |mut record: Record| {
             if record.fields.iter().any(|(_, value)| value.get().contains(char::REPLACEMENT_CHARACTER)) {
-                record.fault = Some(format!("the record is not valid {} (--input-encoding)", encoding.name()));
+                record.error = Some(format!("the record is not valid {} (--input-encoding)", encoding.name()));
             }
             record
         };

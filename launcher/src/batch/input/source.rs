@@ -5,12 +5,13 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use penstock_protocol::LoadError;
-use penstock_router::records::{Charset, charset_of};
+use penstock_records::{Charset, Options, Text, detect_charset};
 use tracing::info;
 
 use crate::batch::flags::InputFlags;
@@ -27,15 +28,16 @@ const NOT_TEXT: [(&[u8], &str); 8] = [
     (b"BZh91AY", "compressed with bzip2"),
 ];
 
-pub type Text = Box<dyn BufRead + Send>;
-
 pub struct Source {
     pub name: String,
     /// Of the file as it was found. It is that of a copy if the input was a pipe.
     pub metadata: Metadata,
     pub hash: blake3::Hash,
-    file: File,
+    file: Arc<File>,
     pub encoding: &'static Encoding,
+    pub text: Text,
+    /// Enough of the text to tell its format by.
+    pub start: String,
 }
 
 impl Source {
@@ -43,7 +45,7 @@ impl Source {
     pub fn open(flags: &InputFlags) -> Result<Self, LoadError> {
         let name =
             if flags.input == Path::new("-") { "standard input".into() } else { flags.input.display().to_string() };
-        let file = rereadable(&flags.input, &name)?;
+        let file = Arc::new(rereadable(&flags.input, &name)?);
         let read = || {
             let (metadata, mut start) = (file.metadata()?, Vec::new());
             inflated(&file)?.take(1024).read_to_end(&mut start)?;
@@ -56,14 +58,13 @@ impl Source {
         }
         let marked = Encoding::for_bom(&start).map(|(encoding, _)| encoding);
         let encoding = marked.or(flags.input_encoding).map_or_else(|| detected(&file, &name), Ok)?;
-        Ok(Self { name, metadata, hash, file, encoding })
-    }
-
-    /// From its start, as UTF-8, except where a UTF-8 file is damaged. The last one must not be read any further.
-    pub fn text(&self) -> io::Result<Text> {
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        decoder.encoding(Some(self.encoding).filter(|&it| it != UTF_8)).utf8_passthru(true).strip_bom(true);
-        Ok(Box::new(BufReader::new(decoder.build(inflated(&self.file)?))))
+        let (shared, failed) = (Arc::clone(&file), |error| unreadable(&name, &error));
+        let options =
+            Options { max_record_bytes: flags.max_record_bytes, max_cells: usize::MAX, keeps_quoted_blanks: false };
+        let text = Text::new(move || decoded(&shared, encoding).map(BufReader::new), options);
+        let mut start = Vec::new();
+        decoded(&file, encoding).and_then(|text| text.take(1 << 16).read_to_end(&mut start)).map_err(failed)?;
+        Ok(Self { name, metadata, hash, file, encoding, text, start: String::from_utf8_lossy(&start).into() })
     }
 
     pub fn has_changed(&self) -> bool {
@@ -103,8 +104,15 @@ fn inflated(file: &File) -> io::Result<Box<dyn Read + Send>> {
     Ok(if file.fill_buf()?.starts_with(GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
 }
 
+/// The file from its start, as UTF-8. Damage in a UTF-8 file is passed through, so that its record gets an error.
+fn decoded(file: &File, encoding: &'static Encoding) -> io::Result<impl Read + Send + use<>> {
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    decoder.encoding(Some(encoding).filter(|&it| it != UTF_8)).utf8_passthru(true).strip_bom(true);
+    Ok(decoder.build(inflated(file)?))
+}
+
 fn detected(file: &File, name: &str) -> Result<&'static Encoding, LoadError> {
-    let found = inflated(file).and_then(|bytes| charset_of(BufReader::new(bytes)));
+    let found = inflated(file).and_then(|bytes| detect_charset(BufReader::new(bytes)));
     let (cause, remedy) = match found.map_err(|error| unreadable(name, &error))? {
         Charset::Clear(encoding) => {
             if encoding != UTF_8 {

@@ -15,9 +15,9 @@ use super::witness::Witness;
 use super::{Output, Shape, Tally, is_file, name};
 use crate::batch::flags::{JobFlags, OutputFormat, extension};
 use crate::batch::identity::Identity;
-use crate::batch::input::{Input, MOST_NAMES};
+use crate::batch::input::{Input, MAX_COLUMNS};
+use crate::batch::progress::counted;
 use crate::batch::prompt::Prompter;
-use crate::batch::record::counted;
 
 pub struct Destination {
     path: PathBuf,
@@ -61,7 +61,7 @@ impl Destination {
         let cause = match self.format {
             OutputFormat::Jsonl => return Ok(()),
             _ if prompter.reads_requests => "the responses to OpenAI's requests do not fit a table".into(),
-            _ if input.names.len() > MOST_NAMES => format!("the records have more than {MOST_NAMES} different keys"),
+            _ if input.names.len() > MAX_COLUMNS => format!("the records have more than {MAX_COLUMNS} different keys"),
             _ => return Ok(()),
         };
         Err(LoadError::new(cause, "Give --output a .jsonl file."))

@@ -13,7 +13,7 @@ use super::shape::{Kind, Shape, separator};
 use crate::batch::flags::OutputFormat;
 use crate::batch::identity::Identity;
 use crate::batch::input::Input;
-use crate::batch::record::counted;
+use crate::batch::progress::counted;
 
 /// How much longer than the row that was noted a torn one may be.
 const SLACK: u64 = 1024;

@@ -4,13 +4,12 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use csv::QuoteStyle;
-use penstock_router::as_text;
+use penstock_records::{Field, Record, escape_formula};
 use serde::Serializer;
 use serde_json::value::RawValue;
 
 use crate::batch::asker::Answer;
 use crate::batch::flags::OutputFormat;
-use crate::batch::record::{Field, Record};
 
 pub struct Shape {
     format: OutputFormat,
@@ -40,7 +39,7 @@ impl Shape {
 
     pub fn header(&self) -> Option<Row> {
         let own = self.columns.iter().map(|name| self.own_name(name, |it| self.columns.iter().any(|own| own == it)));
-        let names = own.chain(self.results.iter().map(|&name| name.into())).map(|name| as_text(name.into()));
+        let names = own.chain(self.results.iter().map(|&name| name.into())).map(|name| escape_formula(name.into()));
         (self.format != OutputFormat::Jsonl).then(|| Row { bytes: self.joined(names), kind: Kind::Header })
     }
 
@@ -89,14 +88,14 @@ impl Shape {
         self.columns.iter().map(move |name| {
             let cell = own.get(&**name).map(|value| cell(value)).unwrap_or_default();
             // A negative number of the input's is no formula, and must stay a number.
-            if is_number(&cell) { cell } else { as_text(cell) }
+            if is_number(&cell) { cell } else { escape_formula(cell) }
         })
     }
 
     fn cells(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
         let (own, results) = (self.own_cells(own), by_name(results));
         let result = |name| match results.get(name) {
-            Some(value) if value.get().starts_with('"') => as_text(cell(value)),
+            Some(value) if value.get().starts_with('"') => escape_formula(cell(value)),
             other => other.map(|value| cell(value)).unwrap_or_default(),
         };
         self.joined(own.chain(self.results.iter().map(result)))
@@ -147,7 +146,7 @@ fn is_number(cell: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::batch::record::field;
+    use penstock_records::field;
 
     #[test]
     fn no_cell_is_a_formula_and_the_inputs_numbers_stay_numbers() {

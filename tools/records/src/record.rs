@@ -7,34 +7,34 @@ use serde_json::value::{RawValue, to_raw_value};
 pub type Field = (String, Box<RawValue>);
 
 pub struct Record {
-    /// Where it begins, from 1.
+    /// The line that it begins on, counted from 1.
     pub line: u64,
     pub fields: Vec<Field>,
-    /// Why it could not be read, or not whole.
-    pub fault: Option<String>,
+    /// Why it could not be read, or may have been misread.
+    pub error: Option<String>,
 }
 
 impl Record {
     pub fn new(line: u64, fields: Vec<Field>) -> Self {
-        Self { line, fields, fault: None }
+        Self { line, fields, error: None }
     }
 
-    pub fn faulty(line: u64, fault: impl Into<String>) -> Self {
-        Self { line, fields: Vec::new(), fault: Some(fault.into()) }
+    pub fn malformed(line: u64, error: impl ToString) -> Self {
+        Self { line, fields: Vec::new(), error: Some(error.to_string()) }
     }
 
-    /// The field that is spelled like `key`, or else one in another letter case. Of two, the last.
+    /// The field named `key`, or else one whose name differs only in case. The last of several wins.
     pub fn get(&self, key: &str) -> Option<&RawValue> {
         let mut fields = self.fields.iter().rev();
         let exact = fields.clone().find(|(name, _)| name == key);
-        exact.or_else(|| fields.find(|(name, _)| is_alike(name, key))).map(|(_, value)| &**value)
+        exact.or_else(|| fields.find(|(name, _)| same_name(name, key))).map(|(_, value)| &**value)
     }
 
     /// Whether [`Record::get`] would have to choose among fields with different values.
-    pub fn has_several(&self, key: &str) -> bool {
+    pub fn has_duplicates(&self, key: &str) -> bool {
         let has_exact = self.fields.iter().any(|(name, _)| name == key);
         let mut named =
-            self.fields.iter().filter(|(name, _)| if has_exact { name == key } else { is_alike(name, key) });
+            self.fields.iter().filter(|(name, _)| if has_exact { name == key } else { same_name(name, key) });
         named.next().is_some_and(|(_, first)| named.any(|(_, value)| value.get() != first.get()))
     }
 
@@ -47,20 +47,17 @@ pub fn field(name: &str, value: &(impl Serialize + ?Sized)) -> Field {
     (name.to_owned(), to_raw_value(value).expect("it is plain data with string keys"))
 }
 
-pub fn is_alike(name: &str, key: &str) -> bool {
+/// Compares names, ignoring case and surrounding spaces.
+pub fn same_name(name: &str, key: &str) -> bool {
     name.trim().chars().flat_map(char::to_lowercase).eq(key.trim().chars().flat_map(char::to_lowercase))
 }
 
-pub fn counted(records: u64) -> String {
-    format!("{records} record{}", if records == 1 { "" } else { "s" })
-}
-
-/// Some of `names`, for a message.
-pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const MOST: usize = 30;
+/// The first few of `names` in backticks, for an error message.
+pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MAX_SHOWN: usize = 30;
     let quoted = |name: &str| format!("`{}`", format!("{name:.60}").escape_debug());
     let mut names = names.into_iter();
-    let mut shown: Vec<_> = names.by_ref().take(MOST).map(|name| quoted(name.as_ref())).collect();
+    let mut shown: Vec<_> = names.by_ref().take(MAX_SHOWN).map(|name| quoted(name.as_ref())).collect();
     shown.extend(names.next().map(|_| "…".into()));
     if shown.is_empty() { "none".into() } else { shown.join(", ") }
 }

@@ -1,13 +1,13 @@
-//! The encoding of a text that does not name its own.
+//! Detects the encoding of a text that has no byte-order mark and no declared charset.
 
 use std::io::{self, BufRead, Read};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 
-/// How much of a line is looked at in one piece.
-const PIECE_BYTES: u64 = 1 << 16;
-/// The detector is slow, and has long made up its mind after this much.
+/// How much of a line is examined at a time.
+const CHUNK_BYTES: u64 = 1 << 16;
+/// The detector is slow, and more text than this does not change its guess.
 const SAMPLE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -25,34 +25,34 @@ pub enum Charset {
 }
 
 /// Asks chardetng, and says where its guess is not to be relied on.
-pub fn charset_of(mut text: impl BufRead) -> io::Result<Charset> {
+pub fn detect_charset(mut text: impl BufRead) -> io::Result<Charset> {
     let start = text.fill_buf()?;
     if 4 * start.iter().filter(|&&byte| byte < b'\t').count() > start.len() {
         return Ok(Charset::Binary);
     }
-    let (mut sample, mut piece) = (Vec::new(), Vec::new());
-    let (mut line, mut first_foreign, mut has_utf8) = (1, None, false);
+    let (mut sample, mut chunk) = (Vec::new(), Vec::new());
+    let (mut line, mut first_non_utf8, mut has_utf8) = (1, None, false);
     loop {
-        let fresh = text.by_ref().take(PIECE_BYTES).read_until(b'\n', &mut piece)?;
-        // A character that the piece's end has cut goes with the next.
-        let cut = str::from_utf8(&piece).err().filter(|error| fresh > 0 && error.error_len().is_none());
-        let whole = &piece[..cut.map_or(piece.len(), |error| error.valid_up_to())];
+        let read_bytes = text.by_ref().take(CHUNK_BYTES).read_until(b'\n', &mut chunk)?;
+        // A character that is cut by the end of the chunk is carried over to the next one.
+        let cut = str::from_utf8(&chunk).err().filter(|error| read_bytes > 0 && error.error_len().is_none());
+        let whole = &chunk[..cut.map_or(chunk.len(), |error| error.valid_up_to())];
         if !whole.is_ascii() {
             let letters = whole.utf8_chunks().flat_map(|it| it.valid().chars()).filter(|it| !it.is_ascii()).count();
-            let faults = whole.utf8_chunks().filter(|it| !it.invalid().is_empty()).count();
-            has_utf8 |= letters > faults;
-            first_foreign = first_foreign.or((faults > 0).then_some(line));
-            if first_foreign.is_some() && sample.len() < SAMPLE_BYTES {
+            let errors = whole.utf8_chunks().filter(|it| !it.invalid().is_empty()).count();
+            has_utf8 |= letters > errors;
+            first_non_utf8 = first_non_utf8.or((errors > 0).then_some(line));
+            if first_non_utf8.is_some() && sample.len() < SAMPLE_BYTES {
                 sample.extend_from_slice(whole);
             }
         }
         line += u64::from(whole.ends_with(b"\n"));
-        piece.drain(..whole.len());
-        if fresh == 0 {
+        chunk.drain(..whole.len());
+        if read_bytes == 0 {
             break;
         }
     }
-    let Some(line) = first_foreign else { return Ok(Charset::Clear(UTF_8)) };
+    let Some(line) = first_non_utf8 else { return Ok(Charset::Clear(UTF_8)) };
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(&sample, false);
     // A country's domain gives its usual encoding the benefit of the doubt.
@@ -85,13 +85,13 @@ mod tests {
             (EUC_KR, "오늘은 날씨가 정말 좋습니다."),
         ] {
             let file = encoding.encode(&format!("id,text\n1,{text}\n")).0.into_owned();
-            assert_eq!(charset_of(&file[..]).unwrap(), Charset::Clear(encoding), "{text}");
+            assert_eq!(detect_charset(&file[..]).unwrap(), Charset::Clear(encoding), "{text}");
         }
     }
 
     #[test]
     fn what_would_be_garbled_is_not_guessed() {
-        let of = |bytes: &[u8]| charset_of(bytes).unwrap();
+        let of = |bytes: &[u8]| detect_charset(bytes).unwrap();
         assert!(matches!(of(b"caf\xc3\xa9\nplain\ncaf\xe9\n"), Charset::Mixed { line: 3, .. }));
         assert!(matches!(of(b"caf\xc3\xa9\ncut \xc3"), Charset::Mixed { line: 2, .. }));
         assert_eq!(of(b"It costs \xa35\n"), Charset::Either([WINDOWS_1252, WINDOWS_1250]));
