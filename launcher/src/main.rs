@@ -6,7 +6,6 @@ mod bench;
 mod cgroup;
 mod checked;
 mod cli;
-mod connections;
 mod cores;
 mod device;
 mod flags;

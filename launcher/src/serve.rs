@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use axum::Extension;
 use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
+use penstock_router::listener::{self, Stage};
 use penstock_router::{Access, Engine, RequestLimits, observed, recorder, routes};
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::connections::{self, Stage};
 use crate::flags::Flags;
 use crate::load::{Loaded, load};
 use crate::platforms::PlatformFlags;
@@ -60,7 +60,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
         .layer(Extension(connections.body_limits()))
         .layer(Extension(platforms));
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
-    tokio::spawn(connections::serve(listener, routes, connections, stage.subscribe()));
+    tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 
     let patience = Duration::from_secs(server.graceful_termination_timeout);
     let result = tokio::select! {
@@ -84,7 +84,7 @@ async fn drain(stop: &mut Stop, engine: &Engine, stage: &watch::Sender<Stage>, d
     stop.signal().await;
     info!("stopping: running requests have {patience:?} to end, or until a second signal");
     engine.drain();
-    stage.send_replace(Stage::Leaving);
+    stage.send_replace(Stage::Draining);
     let drained = async {
         sleep(delay).await;
         stage.send_replace(Stage::Closing);

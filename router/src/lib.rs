@@ -31,6 +31,7 @@ mod validation;
 pub use defaults::{Defaults, GenerationConfig};
 pub use encoding::{Classifier, Embedder, Prompts, Squash, Task};
 pub use engine::{Disconnect, Engine, EngineOptions};
+pub use http::listener;
 pub use http::{Access, AllowedHost, AllowedOrigin, BodyLimits, Browsers, routes};
 pub use kserve::Repository;
 pub use penstock_scheduler::{Limits as BatchLimits, Speculation};

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 
 use axum::http::HeaderValue;
 use clap::{Args, value_parser};
+use penstock_router::listener::ConnectionLimits;
 use penstock_router::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
 
 use super::Seconds;
@@ -83,6 +84,15 @@ pub struct ConnectionFlags {
 }
 
 impl ConnectionFlags {
+    pub fn limits(&self) -> ConnectionLimits {
+        ConnectionLimits {
+            max_connections: self.max_connections.get(),
+            read_timeout: self.read_timeout.duration(),
+            write_timeout: self.write_timeout.duration(),
+            idle_timeout: self.idle_timeout.duration(),
+        }
+    }
+
     pub fn body_limits(&self) -> BodyLimits {
         BodyLimits {
             time: self.read_timeout.duration(),

@@ -4,6 +4,7 @@ mod access;
 mod body;
 mod bytes;
 mod document;
+pub mod listener;
 mod narration;
 mod origins;
 mod pages;

@@ -1,4 +1,4 @@
-//! A socket that tells how far its request has come, and gives up on a peer that does not read.
+//! A socket that reports the phase of its request, and times out a peer that does not read.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
@@ -17,18 +17,18 @@ use tokio::time::{Sleep, sleep};
 pub enum Phase {
     Idle,
     Headers,
-    Answering,
+    Responding,
 }
 
-pub struct Watched {
+pub struct TimedSocket {
     stream: TcpStream,
     phase: watch::Sender<Phase>,
     write_timeout: Duration,
-    /// It runs while the peer takes nothing.
+    /// The write timeout, which runs while the peer accepts no bytes.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl Watched {
+impl TimedSocket {
     pub fn new(stream: TcpStream, phase: watch::Sender<Phase>, write_timeout: Duration) -> Self {
         Self { stream, phase, write_timeout, stall: None }
     }
@@ -40,7 +40,7 @@ impl Watched {
         _ = self.stream.try_write(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes());
     }
 
-    fn in_time(&mut self, context: &mut Context, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+    fn with_timeout(&mut self, context: &mut Context, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if written.is_ready() {
             self.stall = None;
             return written;
@@ -51,7 +51,7 @@ impl Watched {
     }
 }
 
-impl AsyncRead for Watched {
+impl AsyncRead for TimedSocket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let read = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
         if !buffer.filled().is_empty() && *self.phase.borrow() == Phase::Idle {
@@ -61,7 +61,7 @@ impl AsyncRead for Watched {
     }
 }
 
-impl AsyncWrite for Watched {
+impl AsyncWrite for TimedSocket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
@@ -72,7 +72,7 @@ impl AsyncWrite for Watched {
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
-        self.in_time(context, written)
+        self.with_timeout(context, written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -88,31 +88,31 @@ impl AsyncWrite for Watched {
     }
 }
 
-/// Its connection is in `Phase::Answering` for as long as it lives.
-pub struct Answering {
+/// Its connection is in `Phase::Responding` for as long as it lives.
+pub struct Responding {
     phase: watch::Sender<Phase>,
     body: Body,
 }
 
-impl Answering {
+impl Responding {
     pub fn begin(phase: watch::Sender<Phase>) -> Self {
-        phase.send_replace(Phase::Answering);
+        phase.send_replace(Phase::Responding);
         Self { phase, body: Body::empty() }
     }
 
-    pub fn until_the_end_of(mut self, body: Body) -> Self {
+    pub fn with_body(mut self, body: Body) -> Self {
         self.body = body;
         self
     }
 }
 
-impl Drop for Answering {
+impl Drop for Responding {
     fn drop(&mut self) {
         self.phase.send_replace(Phase::Idle);
     }
 }
 
-impl hyper::body::Body for Answering {
+impl hyper::body::Body for Responding {
     type Data = Bytes;
     type Error = axum::Error;
 
