@@ -118,7 +118,7 @@ fn a_ranking_keeps_the_best_and_may_leave_the_documents_out() {
 #[test]
 fn a_request_for_another_kind_of_model_is_told_the_right_route() {
     let body = json!({
-        "inputs": "t5", "input": "t5", "query": "t5", "documents": ["t6"],
+        "inputs": "t5", "input": "t5", "query": "t5",
         "messages": [{"role": "user", "content": "t5"}], "max_tokens": 1,
     });
     let generating =
@@ -131,7 +131,8 @@ fn a_request_for_another_kind_of_model_is_told_the_right_route() {
         let tiny = Tiny::new(name);
         let server = tiny.launch().start();
         for route in others {
-            let body = with(&body, json!({"prompt": (*route == "/v1/completions").then_some("t5")}));
+            let prompt = (*route == "/v1/completions").then_some("t5");
+            let body = with(&body, json!({"prompt": prompt, "documents": (*route == "/v1/rerank").then_some(["t6"])}));
             assert_refused(&server, route, body, &["this model", right]);
         }
     }

@@ -55,7 +55,11 @@ fn berts_class_brings_its_frame_and_its_settings_overrule_the_normalizer() {
     let normalizer =
         json!({"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true});
     tiny.set("tokenizer.json", json!({"post_processor": null, "normalizer": normalizer}));
-    let settings = json!({"tokenizer_class": "BertTokenizer", "cls_token": "t2", "do_lower_case": false});
+    // The class takes only a vocabulary of word pieces.
+    let named = |id: usize| ["[UNK]", "t1", "[CLS]"].get(id).map_or(format!("t{id}"), |&it| it.into());
+    let vocab = Value::from_iter((0..37).map(|id| (named(id), id)));
+    tiny.set("tokenizer.json", json!({"model": {"type": "WordPiece", "vocab": vocab}}));
+    let settings = json!({"tokenizer_class": "BertTokenizer", "cls_token": "[CLS]", "do_lower_case": false});
     tiny.set("tokenizer_config.json", settings);
     assert_recorded(&tiny.launch().start(), &tiny.recording, FLOAT32);
 }
