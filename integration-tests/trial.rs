@@ -153,6 +153,8 @@ fn cuda_serve_holds_each_model_against_the_cpu_and_leaves_no_checkpoint() {
     assert_mentions(&machine.read("serve.log"), &["cuda kernels", "GPU 1: "]);
     assert_eq!(machine.files("out"), ["serve.log", "serve.txt"]);
 
+    assert_mentions(&run(serve().args(["--only", "t5 in float32"])).success(), &["1 passed, 0 failed, 0 skipped"]);
+    run(serve().args(["--only", "nothing"])).assert_fails_with(&["matches no step"]);
     run(serve().env("STANDIN_MEMORY", "1000").env("STANDIN_CARDS", "1")).assert_fails_with(&[
         "before it was ready",
         "the weights take",

@@ -39,7 +39,7 @@ impl Verdict {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Totals {
     pub passed: usize,
     pub failed: usize,

@@ -24,16 +24,19 @@ const QUOTED: usize = 4;
 pub async fn run(mut trial: Trial) -> Trial {
     let golden = Some(trial.record.path("golden.json"));
     let suite = Suite { device: Device::Cuda, quick: trial.tiny, sanitized: false, golden };
-    let deadline = trial.clock.within(SELFTEST_SECONDS);
-    run_suite(&mut trial, "selftest", &suite, &[], deadline).await;
+    let tools: Vec<_> = TOOLS.into_iter().filter(|tool| trial.wants(tool)).collect();
+    if trial.wants("selftest") {
+        let deadline = if tools.is_empty() { trial.clock.share(1) } else { trial.clock.within(SELFTEST_SECONDS) };
+        run_suite(&mut trial, "selftest", &suite, &[], deadline).await;
+    }
 
     let (suite, sanitizer) = (Suite { quick: true, sanitized: true, golden: None, ..suite }, find_sanitizer());
-    for (index, tool) in TOOLS.into_iter().enumerate() {
+    for (index, &tool) in tools.iter().enumerate() {
         let Some(sanitizer) = &sanitizer else {
             trial.record.conclude(tool, &Verdict::Skipped("compute-sanitizer is not on PATH".into()));
             continue;
         };
-        let (wrapper, deadline) = (wrapper(sanitizer, tool), trial.clock.share(TOOLS.len() - index));
+        let (wrapper, deadline) = (wrapper(sanitizer, tool), trial.clock.share(tools.len() - index));
         if tool == "initcheck" {
             let planted = suite.run_apart(UNWRITTEN_READ, &wrapper, Some(deadline)).await;
             trial.record.log(&format!("== initcheck must report this\n{}", planted.report()));

@@ -32,6 +32,9 @@ pub struct TrialFlags {
     #[arg(long, global = true, value_name = "SECONDS", default_value_t = Clock::USUAL_SECONDS)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     limit: u32,
+    /// Run only the steps whose names contain this.
+    #[arg(long, global = true, value_name = "TEXT")]
+    only: Option<String>,
     /// Use small cases and tiny models, to rehearse it on the stand-ins.
     #[arg(long, global = true)]
     tiny: bool,
@@ -55,6 +58,7 @@ enum Question {
 }
 
 struct Trial {
+    only: String,
     tiny: bool,
     clock: Clock,
     record: Record,
@@ -74,7 +78,7 @@ pub async fn run(flags: TrialFlags) -> Result<ExitCode, LoadError> {
     let begin = |name: &'static str| {
         let cards = survey(1).map_err(|Unavailable { cause, remedy, .. }| LoadError::new(cause, remedy))?;
         let record = Record::create(&flags.out, name, &kernels, &cards[0])?;
-        Ok::<_, LoadError>(Trial { tiny: flags.tiny, clock, record })
+        Ok::<_, LoadError>(Trial { only: flags.only.clone().unwrap_or_default(), tiny: flags.tiny, clock, record })
     };
     let Trial { clock, record, .. } = match &flags.question {
         Question::Check => check::run(begin("check")?).await,
@@ -86,6 +90,12 @@ pub async fn run(flags: TrialFlags) -> Result<ExitCode, LoadError> {
         }
     };
     record.close(clock.start.elapsed())
+}
+
+impl Trial {
+    fn wants(&self, step: &str) -> bool {
+        step.contains(&self.only)
+    }
 }
 
 impl Clock {

@@ -80,6 +80,9 @@ impl Record {
     }
 
     pub fn close(mut self, took: Duration) -> Result<ExitCode, LoadError> {
+        if self.totals == Totals::default() {
+            return Err(LoadError::new("--only matches no step's name", "docs/trial.md lists the steps."));
+        }
         self.note(format!("{} in {} s. The logs are in {}", self.totals, took.as_secs(), self.folder.display()));
         say(format!("\n{}", self.lines.join("\n")));
         match self.unwritten {

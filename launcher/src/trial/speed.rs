@@ -70,6 +70,9 @@ pub async fn run(mut trial: Trial, python: &Path) -> Trial {
     let (decode_steps, mut figures) = (if trial.tiny { 3 } else { 32 }, Vec::new());
     for run in runs(trial.tiny) {
         let name = format!("{} in {}", run.shape.name_with(run.layers), run.quantize.unwrap_or(run.dtype));
+        if !trial.wants(&name) {
+            continue;
+        }
         let (verdict, report) =
             bench(&mut trial, &run, decode_steps).await.unwrap_or_else(|error| (failed(error), None));
         trial.record.conclude(&name, &verdict);

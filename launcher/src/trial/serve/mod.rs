@@ -89,6 +89,9 @@ pub async fn run(mut trial: Trial) -> Trial {
     for round in rounds(trial.tiny) {
         let on_cards = if round.shards > 1 { format!(" on {} cards", round.shards) } else { String::new() };
         let name = format!("{} in {}{on_cards}", round.shape.name_with(round.layers), round.precision);
+        if !trial.wants(&name) {
+            continue;
+        }
         if let Err(unavailable) = survey(round.shards) {
             trial.record.conclude(&name, &Verdict::Skipped(unavailable.cause));
             continue;
