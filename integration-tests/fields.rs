@@ -140,6 +140,20 @@ fn only_requests_with_one_salt_share_a_prefix_and_tgis_variable_turns_that_off()
 }
 
 #[test]
+fn a_salt_beside_inputs_counts_too() {
+    let tiny = Tiny::new("llama");
+    let server = tiny.launch().start();
+    for (route, salt) in
+        [("/invocations", "a"), ("/invocations", "b"), ("/generate", "c"), ("/generate", "d"), ("/", "a")]
+    {
+        assert_eq!(server.metric("penstock_prefix_hit_tokens"), 0.0);
+        server
+            .json(route, &json!({"inputs": "t5 ".repeat(40), "parameters": {"max_new_tokens": 1}, "cache_salt": salt}));
+    }
+    assert!(server.metric("penstock_prefix_hit_tokens") > 0.0);
+}
+
+#[test]
 fn a_nullable_schema_takes_null_and_still_only_its_own_values() {
     let tiny = Tiny::scripted(json!(TURNS), &[], &[&["a", "null"], &["b", "7"], &["c", "8"]]);
     let server = tiny.launch().start();

@@ -106,6 +106,21 @@ fn tokens_are_suppressed_runs_biased_and_strings_stop() {
 }
 
 #[test]
+fn saved_beams_give_way_to_several_choices_and_saved_stops_to_a_grammar() {
+    let tiny = Tiny::scripted(json!(""), &[], &[&["a", "b", "c"]]);
+    tiny.set(FILE, json!({"num_beams": 2, "stop_strings": "b", "max_new_tokens": 4}));
+    let server = tiny.launch().start();
+    let reply = server.json("/v1/completions", &json!({"prompt": "a", "n": 2, "guided_regex": "bc"}));
+    assert_eq!(column(list(&reply["choices"]), "/text"), ["bc"; 2]);
+}
+
+#[test]
+fn a_decoders_max_length_counts_a_plain_prompt() {
+    let tiny = saved("llama", json!({"max_length": 9, "do_sample": false, "epsilon_cutoff": 0.1}));
+    assert_eq!(ids(&tiny.launch().start(), json!({"ignore_eos": true})).len(), 6);
+}
+
+#[test]
 fn a_saved_max_length_of_20_cuts_no_chat() {
     let chat = json!({"messages": [{"role": "user", "content": PROMPT}], "ignore_eos": true});
     for (name, plain) in [("llama", 37), ("t5", 19)] {

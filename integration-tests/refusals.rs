@@ -22,6 +22,7 @@ fn tgi_routes_name_the_field_and_the_limit_before_any_stream() {
         (json!({"inputs": 7}), &["`inputs`", "string"]),
         (json!({"inputs": "t5 ".repeat(21)}), &["`inputs`", "20", "Given: 21"]),
         (json!({"inputs": "t5 ".repeat(500_000)}), &["`inputs`", "20", "more than"]),
+        (json!({"inputs": "t5", "temperature": 0}), &["`temperature` belongs in `parameters`"]),
         (parameters(json!("fast")), &["`parameters`"]),
         (parameters(json!({"max_new_tokens": 40})), &["`max_new_tokens`", "at most 40", "Given: 1 `inputs`"]),
         (parameters(json!({"max_new_tokens": 0})), &["`max_new_tokens`", "at least 1"]),

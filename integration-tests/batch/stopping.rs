@@ -84,7 +84,8 @@ fn no_kill_of_the_run_or_its_shard_changes_the_output() {
 fn a_run_whose_output_is_meddled_with_fails() {
     let tiny = Tiny::new("llama");
     let open = |path: &Path| File::options().write(true).open(path).unwrap();
-    let cases: [(&dyn Fn(&Path), &str); 6] = [
+    type Meddling<'a> = &'a dyn Fn(&Path);
+    let cases: [(Meddling, &str); 6] = [
         (&|path| fs::remove_file(path).unwrap(), "removed"),
         (&|path| fs::remove_dir_all(path.parent().unwrap()).unwrap(), "removed"),
         (&|path| fs::rename(path.with_file_name("other"), path).unwrap(), "replaced"),

@@ -26,6 +26,7 @@ const SETTINGS: &[&str] = &[
     "forced_eos_token_id",
     "frequency_penalty",
     "length_penalty",
+    "max_length",
     "max_new_tokens",
     "min_length",
     "min_new_tokens",
@@ -43,8 +44,7 @@ const SETTINGS: &[&str] = &[
     "top_p",
     "typical_p",
 ];
-/// A decoder's `max_length` counts the prompt, so it would cut a chat shorter with every turn.
-const WITH_AN_ENCODER: &[&str] = &["max_length", "src_lang", "tgt_lang"];
+const WITH_AN_ENCODER: &[&str] = &["src_lang", "tgt_lang"];
 
 /// The fields of a generation config.
 pub struct GenerationConfig {
@@ -70,6 +70,10 @@ impl GenerationConfig {
             self.origin = format!("{} or {flag}", self.origin);
         }
         self.fields.extend(fields.clone());
+        // Transformers' own value would otherwise take the place of the one that was removed.
+        if fields.get("top_k").is_some_and(Value::is_null) {
+            self.fields["top_k"] = 0.into();
+        }
         Ok(self)
     }
 
@@ -88,7 +92,7 @@ pub struct Defaults {
     pub(crate) end_tokens: Vec<Token>,
     /// What an encoder-decoder's decoder starts from. A decoder has none.
     pub(crate) start_token: Option<Token>,
-    max_new_tokens: Option<usize>,
+    pub(crate) max_new_tokens: Option<usize>,
     max_length: Option<usize>,
     /// With the bad words, whose bias is negative infinity.
     pub(crate) sequence_bias: Vec<(Vec<Token>, f32)>,
@@ -119,7 +123,8 @@ struct Bounds {
 impl Defaults {
     pub fn read(config: GenerationConfig) -> Result<Self, LoadError> {
         let (origin, saved) = (&config.origin, Value::Object(config.fields.clone()));
-        if let Some(name) = first_on(&saved, unsupported::ANYWHERE) {
+        if let Some(name) = first_on(&saved, unsupported::ANYWHERE.iter().filter(|(name, _)| has_effect(name, &saved)))
+        {
             return Err(LoadError::new(
                 format!(
                     "{origin} sets `{name}` to {:.200}, which Penstock does not implement",
@@ -177,10 +182,22 @@ impl Defaults {
         }
     }
 
-    /// The longest output of a request that names none.
-    pub(crate) fn length(&self, is_chat: bool) -> Option<usize> {
-        let with_start_token = self.max_length.filter(|&length| !is_chat || length != DEFAULT_MAX_LENGTH);
-        self.max_new_tokens.or(with_start_token.map(|length| length.saturating_sub(1)))
+    /// The longest output of a request that names none, and whose decoder starts from `prompt` tokens.
+    pub(crate) fn length(&self, prompt: usize, is_chat: bool) -> Option<usize> {
+        let is_chosen = self.max_length != Some(DEFAULT_MAX_LENGTH);
+        // A decoder's `max_length` counts the prompt, so it would cut a chat shorter with every turn.
+        let holds = if self.start_token.is_some() { is_chosen || !is_chat } else { is_chosen && !is_chat };
+        self.max_new_tokens.or(self.max_length.filter(|&length| holds && length > prompt).map(|length| length - prompt))
+    }
+}
+
+/// Whether transformers would apply the setting `name`, beside the others that were `saved`.
+fn has_effect(name: &str, saved: &Value) -> bool {
+    match name {
+        "epsilon_cutoff" | "eta_cutoff" | "top_h" => saved["do_sample"] != false,
+        "penalty_alpha" => saved["do_sample"] != true && saved["top_k"].as_i64().is_none_or(|count| count > 1),
+        "num_beam_groups" => saved["num_beams"].as_i64() > Some(1),
+        _ => true,
     }
 }
 

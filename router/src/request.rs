@@ -108,7 +108,7 @@ impl Settings {
         if let Some(asked) = self.max_new_tokens {
             return asked.min(self.customs.clip_length_from.max(total / 2));
         }
-        let usual = saved.length(false).map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
+        let usual = saved.max_new_tokens.map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
         usual.max(self.knobs.min_new_tokens.max(self.knobs.min_tokens).unwrap_or(1)).max(1)
     }
 

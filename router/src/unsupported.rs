@@ -57,6 +57,7 @@ pub(crate) const IN_A_REQUEST: &[(&str, Off)] = &[
     ("prefix", Empty),
     ("renormalize_logits", Empty),
     ("return_tensors", Empty),
+    ("return_type", Empty),
     ("sequence_bias", Empty),
     ("suppress_tokens", Empty),
     ("tokenizer_encode_kwargs", Empty),

@@ -146,6 +146,10 @@ impl Body {
         fields.iter().try_for_each(|field| self.section(field).map(drop))
     }
 
+    pub(crate) fn has(&self, field: &str) -> bool {
+        !self.0[field].is_null()
+    }
+
     /// The first of `fields` that it sets to more than null, false or nothing.
     pub(crate) fn first_on<'a>(&self, fields: &[&'a str]) -> Option<&'a str> {
         fields.iter().copied().find(|field| !Off::Empty.is(&self.0[field]))

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Request, State};
+use axum::http::Method;
 use axum::http::header::{HOST, ORIGIN, REFERER, USER_AGENT};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode};
@@ -132,10 +133,10 @@ impl Access {
     }
 
     /// Why a request with these headers is refused, if it is.
-    fn objection(&self, headers: &HeaderMap) -> Option<String> {
+    fn objection(&self, method: &Method, headers: &HeaderMap) -> Option<String> {
         let text = |name| headers.get(name).map(|it| String::from_utf8_lossy(it.as_bytes()).to_ascii_lowercase());
         let (host, origin, browsers) = (text(HOST).unwrap_or_default(), text(ORIGIN), &self.browsers);
-        if !is_from_browser(headers) || origin.as_ref().is_some_and(|origin| browsers.lists_origin(origin)) {
+        if !is_from_browser(method, headers) || origin.as_ref().is_some_and(|origin| browsers.lists_origin(origin)) {
             return None;
         }
         if !browsers.is_own_host(&host) {
@@ -166,18 +167,20 @@ impl Access {
 }
 
 pub(super) async fn screen(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
-    let Some(reason) = access.objection(request.headers()) else { return next.run(request).await };
+    let Some(reason) = access.objection(request.method(), request.headers()) else { return next.run(request).await };
     // The browser keeps the reply from the page, so the log may be the only place where its user finds the remedy.
     tracing::warn!("{reason}");
     super::refuse(request.uri().path(), Error::Unreadable { status: StatusCode::FORBIDDEN, reason })
 }
 
 /// Over plain HTTP, a page's GET to its own origin may have no sign of a browser but its `User-Agent`.
-fn is_from_browser(headers: &HeaderMap) -> bool {
+fn is_from_browser(method: &Method, headers: &HeaderMap) -> bool {
     let agent = headers.get(USER_AGENT).map(|it| String::from_utf8_lossy(it.as_bytes())).unwrap_or_default();
     // PowerShell and uptime monitors also call themselves Mozilla.
     let is_browser = agent.starts_with("Mozilla/") && !agent.contains("PowerShell") && !agent.contains("(compatible;");
-    is_browser || [ORIGIN.as_str(), REFERER.as_str(), FETCH_SITE].iter().any(|&name| headers.contains_key(name))
+    // Some API clients name their application in `Referer`, and a browser's POST always has an `Origin`.
+    let is_referred = method.is_safe() && headers.contains_key(REFERER);
+    is_browser || is_referred || [ORIGIN.as_str(), FETCH_SITE].iter().any(|&name| headers.contains_key(name))
 }
 
 fn without_default_port<'a>(scheme: &str, authority: &'a str) -> &'a str {

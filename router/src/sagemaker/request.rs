@@ -53,11 +53,14 @@ impl Request {
         } else if !service.task().generates() {
             gather_parameters(&mut fields);
         }
+        let cache_salt = fields.remove_entry("cache_salt").filter(|(_, salt)| !salt.is_null());
         let body = Body::from(fields);
         let (own, mut parameters) = (body.section("parameters")?.map(Body::into_fields), parameters.clone());
         // Only TGI's own shape draws for want of `parameters`.
         let has_any = own.is_some() || !parameters.0.is_empty() || field != "inputs";
         parameters.overlay(own.unwrap_or_default(), service.has_encoder());
+        let has_any = has_any || cache_salt.is_some();
+        parameters.0.extend(cache_salt);
         if inputs.get(1).is_some() {
             check_shared("parameters", &parameters.0)?;
         }

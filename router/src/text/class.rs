@@ -26,7 +26,7 @@ pub(super) enum Class {
 
 /// Each class, its names without `Fast`, and the model types that have it when none is named.
 const CLASSES: &[(Class, &[&str], &[&str])] = &[
-    (Class::Gpt2, &["GPT2Tokenizer"], &["gpt2", "gptj"]),
+    (Class::Gpt2, &["GPT2Tokenizer", "CodeGenTokenizer"], &["gpt2", "gptj"]),
     (Class::GptNeoX, &["GPTNeoXTokenizer"], &["gpt_neox"]),
     (Class::Qwen2, &["Qwen2Tokenizer"], &["qwen2", "qwen3", "qwen3_moe"]),
     (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),

@@ -16,6 +16,19 @@ use crate::request::{Customs, GenerationRequest, Input, Settings};
 const OWN_FIELDS: &[&str] =
     &["best_of", "decoder_input_details", "grammar", "return_full_text", "top_n_tokens", "truncate"];
 
+/// The settings that people most often put beside `inputs`, where TGI passes over them.
+const OFTEN_MISPLACED: &[&str] = &[
+    "do_sample",
+    "max_new_tokens",
+    "max_tokens",
+    "num_beams",
+    "repetition_penalty",
+    "stop",
+    "temperature",
+    "top_k",
+    "top_p",
+];
+
 const CUSTOMS: Customs = Customs {
     frequency_penalty: FrequencyPenalty::PerShare,
     keep_stop: true,
@@ -80,11 +93,19 @@ fn read_later<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Parame
 impl GenerateBody {
     pub(crate) fn read(body: Body, service: &Service) -> Result<Self, Error> {
         let body = body.or_text_under("inputs", service.input_key.as_deref())?;
+        let section = body.section("parameters")?;
+        // Beside an input key stand a record's own columns, which may have any name.
+        let is_lost = |name: &&&str| {
+            service.input_key.is_none() && body.has(name) && !section.as_ref().is_some_and(|it| it.has(name))
+        };
+        if let Some(name) = OFTEN_MISPLACED.iter().find(is_lost) {
+            return Err(Error::invalid(*name, "belongs in `parameters`, not beside `inputs`"));
+        }
         let read = |section: Body| {
             let knobs = section.knobs(OWN_FIELDS)?;
             Ok::<_, Error>(Parameters { knobs, options: section.parse()?, form: section.parse()? })
         };
-        Ok(Self { parameters: body.section("parameters")?.map(read).transpose()?, ..body.parse()? })
+        Ok(Self { parameters: section.map(read).transpose()?, ..body.parse()? })
     }
 
     pub(super) fn options(&self) -> Options {

@@ -52,13 +52,14 @@ impl Validator {
             knobs = Knobs { min_length, min_new_tokens, no_repeat_ngram_size, ..knobs };
         }
         // What a request asks for, a draw or beams, turns off the other where that is only a default.
-        let is_routes_choice = defaults.start_token.is_none() && defaults.knobs.num_beams.is_none_or(|it| it == 1);
+        let is_decoder = defaults.start_token.is_none();
+        if settings.sample == Some(true) || is_decoder && settings.choices > 1 {
+            knobs.num_beams = asked_beams;
+        }
+        let is_routes_choice = is_decoder && knobs.num_beams.is_none_or(|beams| beams == 1);
         let by_default = defaults.knobs.do_sample.unwrap_or(is_routes_choice && settings.sample_by_default);
         let sample = settings.sample.unwrap_or(by_default && asked_beams.is_none_or(|beams| beams == 1));
         let sample = sample && knobs.temperature != Some(0.0);
-        if settings.sample == Some(true) {
-            knobs.num_beams = asked_beams;
-        }
 
         let search = match knobs.num_beams.filter(|&beams| beams > 1) {
             None => Search::Choices(settings.choices),

@@ -134,7 +134,7 @@ impl Validator {
             None => (Vec::new(), tokens),
         };
         let longest = self.length(settings, &plan, source.len(), prompt.len())?;
-        let wanted = settings.max_new_tokens.or(self.defaults.length(reader.is_some()));
+        let wanted = settings.max_new_tokens.or(self.defaults.length(prompt.len(), reader.is_some()));
         let (search, max_new_tokens) = (plan.search, wanted.unwrap_or(longest).clamp(1, longest));
         let decoding = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
         let score_prompt = settings.score_prompt;
@@ -152,6 +152,8 @@ impl Validator {
         let (defaults, most) = (&self.defaults.knobs, self.limits.stop_sequences);
         let asked = knobs.stops();
         require("stop", asked.as_ref().map(Vec::len), format_args!("at most {most} strings"), |count| count <= most)?;
+        // The model's own stop strings would cut a structured output short.
+        let saved = defaults.stops().filter(|_| constraint.is_none());
         let keep_stop = knobs.include_stop_str_in_output.unwrap_or(customs.keep_stop);
         let skip_special_tokens = knobs.skip_special_tokens != Some(false);
         // TGI keeps its stop strings by default, but not its end token.
@@ -162,7 +164,7 @@ impl Validator {
         let clean_up = knobs.clean_up_tokenization_spaces.or(defaults.clean_up_tokenization_spaces);
         Ok(TextOptions {
             // Clients fill the field with an empty list, which says nothing against the model's own.
-            stops: asked.filter(|stops| !stops.is_empty()).or_else(|| defaults.stops()).unwrap_or_default(),
+            stops: asked.filter(|stops| !stops.is_empty()).or(saved).unwrap_or_default(),
             keep_stop,
             min_tokens: knobs.min_tokens.unwrap_or(0),
             unwritten: end_tokens.iter().copied().filter(|token| !is_written(token)).collect(),
