@@ -37,6 +37,13 @@ impl Pairing {
         Self(first.chain(second.into_iter().map(|token| (token, u8::from(!doubles_separator)))).collect())
     }
 
+    /// Each text in its own `frame`, as a decoder's tokenizer has it.
+    pub(super) fn repeating(Frame { before, after }: &Frame) -> Self {
+        let framed =
+            |text, segment| [before, &[text][..], after].concat().into_iter().map(move |token| (token, segment));
+        Self(framed(FIRST, 0).chain(framed(SECOND, 1)).collect())
+    }
+
     /// For a tokenizer that gives its model no `token_type_ids`.
     pub(super) fn drop_segments(&mut self) {
         self.0.iter_mut().for_each(|(_, segment)| *segment = 0);
@@ -102,5 +109,7 @@ mod tests {
         assert_eq!(pair(&[1], &[]), [1, FIRST, 1, SECOND]);
         assert_eq!(pair(&[], &[2]), [FIRST, 2, SECOND, 2]);
         assert_eq!(pair(&[1], &[2]), [1, FIRST, 2, 2, SECOND, 2]);
+        let repeated = Pairing::repeating(&Frame { before: vec![1], after: vec![2] }).0;
+        assert_eq!(repeated, [(1, 0), (FIRST, 0), (2, 0), (1, 1), (SECOND, 1), (2, 1)]);
     }
 }

@@ -7,8 +7,19 @@ use crate::encoding::{Answer, pipeline};
 use crate::error::Error;
 use crate::http::Body;
 
-/// What the client sends beside `inputs` for an embedding.
-const BESIDE_INPUTS: [&str; 5] = ["normalize", "truncate", "truncation_direction", "prompt_name", "dimensions"];
+/// What clients of TEI and vLLM send beside `inputs`.
+const BESIDE_INPUTS: [&str; 10] = [
+    "normalize",
+    "truncate",
+    "truncation_direction",
+    "prompt_name",
+    "dimensions",
+    "add_special_tokens",
+    "raw_scores",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "use_activation",
+];
 
 pub(super) async fn answer(service: &Service, body: Body) -> Result<Answer, Error> {
     let is_keyed = body.first_on(&["inputs"]).is_none();

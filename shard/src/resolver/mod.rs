@@ -34,7 +34,10 @@ const SPARE_MODULES: &[&str] =
     &["pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector", "decoder"];
 
 fn is_spare(spec: &ModelSpec, name: &str) -> bool {
-    spec.network.head.readout().is_some() && name.split('.').any(|module| SPARE_MODULES.contains(&module))
+    // A BART or T5 classifier runs its decoder, so a tensor that is left over there deserves a warning.
+    let is_spare =
+        |module: &str| SPARE_MODULES.contains(&module) && (module != "decoder" || spec.network.encoder.is_none());
+    spec.network.head.readout().is_some() && name.split('.').any(is_spare)
 }
 
 /// Whether the tensor is of a multimodal model's part for images, which no text passes through.

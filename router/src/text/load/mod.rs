@@ -127,7 +127,12 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
     let frame = frame(class, settings, &input)?;
     let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
-    tokenizer.pairing = Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5));
+    tokenizer.pairing = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
+            Pairing::repeating(&frame)
+        }
+        _ => Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5)),
+    };
     (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
     Ok(tokenizer)
 }
