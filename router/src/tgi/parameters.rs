@@ -98,7 +98,7 @@ impl GenerateBody {
         let is_lost = |name: &&&str| {
             service.input_key.is_none() && body.has(name) && !section.as_ref().is_some_and(|it| it.has(name))
         };
-        if let Some(name) = OFTEN_MISPLACED.iter().find(is_lost) {
+        if let Some(name) = OFTEN_MISPLACED.iter().find(is_lost).filter(|_| service.task().generates()) {
             return Err(Error::invalid(*name, "belongs in `parameters`, not beside `inputs`"));
         }
         let read = |section: Body| {
