@@ -7,7 +7,7 @@ use std::path::Path;
 
 use penstock_model::Model;
 use penstock_protocol::Folders;
-use penstock_router::{Tokenizer, TokenizerConfig};
+use penstock_tokenizer::{Tokenizer, TokenizerConfig};
 
 const SEPARATOR: &[u8] = b"\n====\n";
 const ARCHIVE: &str = "model.tar";

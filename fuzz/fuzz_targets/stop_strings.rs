@@ -8,8 +8,8 @@ mod tiny {
 
 use std::sync::LazyLock;
 
-use penstock_router::Tokenizer;
 use penstock_router::probes::{decode_at_once, decode_in_turn};
+use penstock_tokenizer::Tokenizer;
 
 use self::tiny::tokenizers::{byte_level, sentence_piece};
 

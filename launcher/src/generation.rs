@@ -3,7 +3,7 @@
 use penstock_files::{read_json, read_json_if_there};
 use penstock_hub::Source;
 use penstock_protocol::{LoadError, Token};
-use penstock_router::Defaults;
+use penstock_router::service::Defaults;
 use serde_json::{Map, Value};
 
 use crate::flags::{GenerationConfig, ModelFlags};
@@ -12,7 +12,7 @@ type Object = Map<String, Value>;
 
 pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: bool) -> Result<Defaults, LoadError> {
     let (file, fields) = saved_fields(source)?;
-    let mut config = penstock_router::GenerationConfig { origin: file.into(), fields, has_encoder };
+    let mut config = penstock_router::service::GenerationConfig { origin: file.into(), fields, has_encoder };
     match flags.generation_config {
         GenerationConfig::Auto => {}
         GenerationConfig::None => config = config.without_settings(),
@@ -21,7 +21,10 @@ pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: boo
             config.fields.insert("clean_up_tokenization_spaces".into(), false.into());
         }
     }
-    Defaults::read(config.overridden("--override-generation-config", &flags.override_generation_config)?)
+    let mut defaults =
+        Defaults::read(config.overridden("--override-generation-config", &flags.override_generation_config)?)?;
+    defaults.truncates_tightly = flags.generation_config == GenerationConfig::AsInBatchFormat1;
+    Ok(defaults)
 }
 
 /// A base model that was tuned for chat often has its new end token in the tokenizer alone.

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use indicatif::HumanBytes;
 use penstock_model::StackShape;
 use penstock_protocol::{LoadError, Precision, Quantization};
-use penstock_router::Task;
+use penstock_router::service::Task;
 use serde::Serialize;
 use serde_json::json;
 

@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use indicatif::HumanBytes;
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{CacheLayout, LoadError};
-use penstock_router::{BatchLimits, RequestLimits, Speculation};
+use penstock_router::service::RequestLimits;
+use penstock_scheduler::{Limits as BatchLimits, Speculation};
 
 use crate::cgroup::Cgroup;
 use crate::flags::LimitFlags;

@@ -7,7 +7,8 @@ use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Extras, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Setup};
-use penstock_router::{Defaults, Engine, EngineOptions, Identity, RequestLimits, Service, Task, Validator};
+use penstock_router::engine::{Engine, EngineOptions};
+use penstock_router::service::{Defaults, Identity, RequestLimits, Service, Task, Validator};
 use serde_json::json;
 use tracing::{info, warn};
 

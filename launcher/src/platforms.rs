@@ -6,7 +6,10 @@ use std::sync::Arc;
 use clap::Args;
 use penstock_files::read_json;
 use penstock_protocol::LoadError;
-use penstock_router::{Parameters, Pipeline, Platforms, Repository, SageMaker, Service};
+use penstock_router::api::Platforms;
+use penstock_router::api::kserve::Repository;
+use penstock_router::api::sagemaker::{Parameters, Pipeline, SageMaker};
+use penstock_router::service::Service;
 use tracing::warn;
 
 use crate::flags::Flags;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use clap::Command;
 use penstock_hub::within_archive;
 use penstock_protocol::LoadError;
-use penstock_router::{BatchJob, Pipeline};
+use penstock_router::api::sagemaker::{BatchJob, Pipeline};
 use tracing::warn;
 
 use crate::cli::ServeFlags;

@@ -7,8 +7,12 @@ use std::time::{Duration, Instant};
 use axum::Extension;
 use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
-use penstock_router::listener::{self, Stage};
-use penstock_router::{Access, Engine, RequestLimits, observed, recorder, routes};
+use penstock_router::api::routes;
+use penstock_router::engine::Engine;
+use penstock_router::http::Access;
+use penstock_router::http::listener::{self, Stage};
+use penstock_router::service::RequestLimits;
+use penstock_router::telemetry::{observed, recorder};
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -56,9 +60,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, server.api_key.is_some(), service.example_request(), started.elapsed());
     let access = Access { api_key: server.api_key, browsers, payload_limit: connections.payload_limit };
-    let routes = observed(routes(service, access, metrics))
-        .layer(Extension(connections.body_limits()))
-        .layer(Extension(platforms));
+    let routes = observed(routes(service, access, platforms, metrics)).layer(Extension(connections.body_limits()));
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
     tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 
@@ -97,7 +99,9 @@ async fn drain(stop: &mut Stop, engine: &Engine, stage: &watch::Sender<Stage>, d
 }
 
 fn start_metrics(limits: &RequestLimits) -> Result<PrometheusHandle, LoadError> {
-    let metrics = recorder(limits).and_then(|recorder| recorder.install_recorder()).map_err(std::io::Error::other);
+    let metrics = recorder(limits.input_tokens, limits.total_tokens)
+        .and_then(|recorder| recorder.install_recorder())
+        .map_err(std::io::Error::other);
     let metrics = metrics.map_err(system_error("start the metrics"))?;
     let swept = metrics.clone();
     tokio::spawn(async move {

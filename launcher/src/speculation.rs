@@ -4,7 +4,8 @@ use clap::Args;
 use penstock_hub::{Options, Source};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{LoadError, Quantization};
-use penstock_router::{Speculation, Tokenizer};
+use penstock_scheduler::Speculation;
+use penstock_tokenizer::Tokenizer;
 
 use crate::limits::Machine;
 

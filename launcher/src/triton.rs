@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use penstock_hub::within_archive;
 use penstock_protocol::LoadError;
-use penstock_router::Repository;
+use penstock_router::api::kserve::Repository;
 
 /// The folder of the newest version of the model `name`, or of the only model.
 pub fn find(root: &Path, name: Option<&str>) -> Result<(PathBuf, Repository), LoadError> {

@@ -1,6 +1,6 @@
 //! Why a request got no answer. Each dialect renders it in its own shape.
 
-use axum::http::StatusCode;
+use penstock_tokenizer::{LanguageError, TemplateError};
 
 use crate::engine::EngineError;
 
@@ -8,10 +8,10 @@ use crate::engine::EngineError;
 const LONGEST_REASON: usize = 400;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Error {
+pub enum Error {
     /// The request is wrong before any field is looked at.
     #[error("{reason}")]
-    Unreadable { status: StatusCode, reason: String },
+    Rejected { kind: Rejection, reason: String },
     #[error("`{field}` {reason}")]
     Invalid { field: String, reason: String },
     /// The prompt, or the prompt with its output, is longer than the server takes.
@@ -33,6 +33,39 @@ pub(crate) enum Error {
     Unavailable(String),
 }
 
+/// What is wrong with a request as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    Malformed,
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    MethodNotAllowed,
+    NotAcceptable,
+    TooSlow,
+    TooLarge,
+    UnsupportedMediaType,
+}
+
+impl From<TemplateError> for Error {
+    fn from(TemplateError(cause): TemplateError) -> Self {
+        Self::Template(cause)
+    }
+}
+
+impl From<LanguageError> for Error {
+    fn from(LanguageError { field, reason }: LanguageError) -> Self {
+        // `Error::invalid` would cut the list of codes short.
+        Self::Invalid { field, reason }
+    }
+}
+
+impl From<tokenizers::Error> for Error {
+    fn from(error: tokenizers::Error) -> Self {
+        Self::Generation(format!("the tokenizer cannot decode the output: {error}"))
+    }
+}
+
 impl Error {
     /// `reason` goes on from the field's name: "must be positive".
     pub(crate) fn invalid(field: impl Into<String>, reason: impl AsRef<str>) -> Self {
@@ -41,7 +74,7 @@ impl Error {
 
     /// For a body that cannot be read as what it should be.
     pub(crate) fn malformed(reason: impl Into<String>) -> Self {
-        Self::Unreadable { status: StatusCode::BAD_REQUEST, reason: reason.into() }
+        Self::Rejected { kind: Rejection::Malformed, reason: reason.into() }
     }
 
     /// For an option that would change the result if it were honoured.
@@ -58,23 +91,10 @@ impl Error {
         }
     }
 
-    /// On every route but TGI's.
-    pub(crate) fn status(&self) -> StatusCode {
-        match self {
-            Self::Unreadable { status, .. } => *status,
-            Self::Invalid { .. } | Self::TooLong { .. } | Self::Template(_) | Self::DeadEnd(_) => {
-                StatusCode::BAD_REQUEST
-            }
-            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
-            Self::Generation(_) | Self::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
-            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
-        }
-    }
-
     /// The `err` label of the failure counter.
     pub(crate) fn label(&self) -> &'static str {
         match self {
-            Self::Unreadable { .. } | Self::Invalid { .. } | Self::TooLong { .. } => "validation",
+            Self::Rejected { .. } | Self::Invalid { .. } | Self::TooLong { .. } => "validation",
             Self::Template(_) => "template",
             Self::Overloaded => "overloaded",
             Self::Generation(_) | Self::DeadEnd(_) => "generation",

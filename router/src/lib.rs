@@ -1,43 +1,17 @@
-//! The front of the server: HTTP dialects, validation, text, and the loop that drives a shard. It never sees a tensor.
+//! The front of the server. It runs no model, and never sees a tensor.
 //!
-//! A request goes down and comes back once: dialect → `GenerationRequest` → scheduler → shard → detokenizer → a stream
-//! of `Piece`s → dialect.
+//! A request goes down and comes back once: `api` parses it into a typed request, `service` validates and tokenizes it,
+//! `engine` batches it onto the shards, and `service` detokenizes the tokens into the deltas that `api` sends.
 
-mod anthropic;
+pub mod api;
 mod chat;
-mod defaults;
-mod encoding;
-mod engine;
+pub mod engine;
 mod error;
-mod generation;
+mod finish_reason;
 mod grammar;
-mod http;
-mod knobs;
-mod kserve;
-mod openai;
-mod output;
-mod platforms;
+pub mod http;
+mod id;
 #[doc(hidden)]
 pub mod probes;
-mod request;
-mod sagemaker;
-mod service;
-mod telemetry;
-mod text;
-mod tgi;
-mod unsupported;
-mod validation;
-
-pub use defaults::{Defaults, GenerationConfig};
-pub use encoding::{Classifier, Embedder, Prompts, Squash, Task};
-pub use engine::{Disconnect, Engine, EngineOptions};
-pub use http::listener;
-pub use http::{Access, AllowedHost, AllowedOrigin, BodyLimits, Browsers, routes};
-pub use kserve::Repository;
-pub use penstock_scheduler::{Limits as BatchLimits, Speculation};
-pub use platforms::Platforms;
-pub use sagemaker::{BatchJob, Parameters, Pipeline, SageMaker, Strategy};
-pub use service::{Identity, Service};
-pub use telemetry::{observed, recorder};
-pub use text::{ChatTemplate, Tokenizer, TokenizerConfig};
-pub use validation::{ModelFacts, RequestLimits, Validator};
+pub mod service;
+pub mod telemetry;

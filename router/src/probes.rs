@@ -1,10 +1,9 @@
 //! For the fuzz targets: the parts that read a model's output, which are otherwise reached only through a shard.
 
 use penstock_protocol::Token;
+use penstock_tokenizer::{Detokenizer, Stops, Tokenizer};
 
-use crate::Tokenizer;
 pub use crate::chat::read_reply;
-use crate::text::{Detokenizer, Stops};
 
 pub fn decode_at_once(tokenizer: &Tokenizer, tokens: &[Token]) -> String {
     tokenizer.decode(tokens).expect("the tokens decode")

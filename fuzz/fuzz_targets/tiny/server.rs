@@ -9,10 +9,12 @@ use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_model::Model;
 use penstock_protocol::{Compute, Folders, LoadError, Ready, Setup, receive, send};
-use penstock_router::{
-    Access, BatchLimits, ChatTemplate, Defaults, Engine, GenerationConfig, Identity, ModelFacts, RequestLimits,
-    Service, Tokenizer, Validator, routes,
-};
+use penstock_router::api::routes;
+use penstock_router::engine::Engine;
+use penstock_router::http::Access;
+use penstock_router::service::{Defaults, GenerationConfig, Identity, ModelFacts, RequestLimits, Service, Validator};
+use penstock_scheduler::Limits as BatchLimits;
+use penstock_tokenizer::{ChatTemplate, Tokenizer};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, json};
@@ -59,7 +61,7 @@ pub fn start() -> Router {
     let identity = Identity { model_id, sha: None, pipeline_tag: None, dtype, device, validation_workers: 1 };
     let service = Service::new(identity, validator, engine).with_input_key(Some("Description".into()));
     let access = Access { api_key: None, browsers: Default::default(), payload_limit: 1 << 16 };
-    routes(service, access, PrometheusBuilder::new().build_recorder().handle())
+    routes(service, access, Default::default(), PrometheusBuilder::new().build_recorder().handle())
 }
 
 fn shard(folders: Folders) -> UnixStream {

@@ -10,7 +10,9 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_protocol::LoadError;
-use penstock_router::{Access, Service, routes};
+use penstock_router::api::routes;
+use penstock_router::http::Access;
+use penstock_router::service::Service;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -55,7 +57,7 @@ pub struct Reply {
 impl Client {
     pub async fn new(service: Service) -> Result<Self, LoadError> {
         let access = Access { api_key: None, browsers: Default::default(), payload_limit: usize::MAX };
-        let routes = routes(service, access, PrometheusBuilder::new().build_recorder().handle());
+        let routes = routes(service, access, Default::default(), PrometheusBuilder::new().build_recorder().handle());
         let info = send(&routes, Request::get("/info").body(Body::empty())).await?;
         Ok(Self { info: Reply::read(info).await?.parse()?, routes, cut_texts: AtomicU64::new(0) })
     }

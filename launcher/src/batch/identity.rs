@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use penstock_protocol::{Folders, LoadError};
-use penstock_router::Tokenizer;
+use penstock_tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -57,7 +57,6 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
         let (mut engine, output) = (engine, job.output.clone());
         let (plan, engine) = blocking(move || Ok((Plan::read(&job, &mut engine)?, engine))).await?;
         let Loaded { service, supervisor: its, files } = load(Arc::new(engine)).await?.start()?;
-        let service = service.truncating_as_in_batch_format_1(plan.identity.is_format_1());
         let supervisor = supervisor.insert(its);
         supervisor.engine().limit_prefix_cache(CACHED_TOKENS);
         tokio::select! {

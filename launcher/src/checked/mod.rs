@@ -8,7 +8,8 @@ use std::sync::Arc;
 use penstock_hub::{HubOptions, Options, Source};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::LoadError;
-use penstock_router::{ChatTemplate, Defaults, ModelFacts, Task, Tokenizer, TokenizerConfig, Validator};
+use penstock_router::service::{Defaults, ModelFacts, Task, Validator};
+use penstock_tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
 
 use self::task::task;
 use crate::flags::{LimitFlags, ModelFlags};

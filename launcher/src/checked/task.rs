@@ -8,7 +8,8 @@ use penstock_files::read_json_if_there;
 use penstock_hub::Source;
 use penstock_model::{Model, Modules, PoolerOutput};
 use penstock_protocol::LoadError;
-use penstock_router::{Classifier, Embedder, Prompts, Squash, Task, Tokenizer};
+use penstock_router::service::{Classifier, Embedder, Prompts, ScoreActivation, Task};
+use penstock_tokenizer::Tokenizer;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -129,22 +130,22 @@ fn classifier(
             format!("Give it the keys 0 to {}, in the order that the model was trained with.", output.len - 1),
         )),
     };
-    let squash = match config.problem_type.as_deref() {
-        Some("regression") => Squash::None,
-        Some("multi_label_classification") => Squash::Sigmoid,
-        _ if output.len == 1 => Squash::Sigmoid,
-        _ => Squash::Softmax,
+    let activation = match config.problem_type.as_deref() {
+        Some("regression") => ScoreActivation::None,
+        Some("multi_label_classification") => ScoreActivation::Sigmoid,
+        _ if output.len == 1 => ScoreActivation::Sigmoid,
+        _ => ScoreActivation::Softmax,
     };
     let older = config.sentence_transformers.and_then(|it| it.activation_fn);
     let named = settings.activation_fn.or(older).or(config.sbert_ce_default_activation_function);
-    let rerank_squash = match named.as_deref().and_then(|class| class.rsplit('.').next()) {
-        Some("Identity") => Squash::None,
+    let rerank_activation = match named.as_deref().and_then(|class| class.rsplit('.').next()) {
+        Some("Identity") => ScoreActivation::None,
         Some(other) if other != "Sigmoid" && output.len == 1 => {
             let cause = format!("the cross-encoder's activation is {other:.80?}, which Penstock does not implement");
             return Err(LoadError::new(cause, "Save it with `activation_fn` set to torch's Sigmoid or Identity."));
         }
-        _ => Squash::Sigmoid,
+        _ => ScoreActivation::Sigmoid,
     };
     let labels = (0..output.len).map(label).collect::<Result<_, _>>()?;
-    Ok(Classifier { labels, squash, rerank_squash, prompts, end_token: output.end_token })
+    Ok(Classifier { labels, activation, rerank_activation, prompts, end_token: output.end_token })
 }

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 
 use axum::http::HeaderValue;
 use clap::{Args, value_parser};
-use penstock_router::listener::ConnectionLimits;
-use penstock_router::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
+use penstock_router::http::listener::ConnectionLimits;
+use penstock_router::http::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
 
 use super::Seconds;
 

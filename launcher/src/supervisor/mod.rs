@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use metrics::counter;
 use penstock_protocol::LoadError;
-use penstock_router::{Disconnect, Engine};
+use penstock_router::engine::{Disconnect, Engine};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use penstock_tokenizer::{Conversation, python_json};
 use serde_json::{Value, json};
 
 use super::form::{CALL, CALL_END, Form};
 use super::{Chat, Message, ToolCall};
-use crate::text::{Conversation, python_json};
 
 impl Chat {
     /// For the template with this source, and the form in which the model will then call.

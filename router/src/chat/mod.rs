@@ -1,6 +1,6 @@
 //! A chat, whatever dialect it came in: turns and tools go in, and reasoning, text and calls come out.
 //!
-//! A dialect builds a `Chat` and generates from `Input::Chat`. Each `Piece` then has `parts`, which are the same for
+//! A dialect builds a `Chat` and generates from `Input::Chat`. Each `Delta` then has `parts`, which are the same for
 //! a whole reply and a streamed one.
 
 mod conversation;
@@ -9,6 +9,7 @@ mod reader;
 mod rules;
 mod tool;
 
+use penstock_tokenizer::{ChatTemplate, Prompt, Tokenizer};
 use serde_json::{Map, Value};
 
 pub(crate) use self::reader::Reader;
@@ -17,8 +18,6 @@ use self::reader::{Thinking, Until};
 pub(crate) use self::tool::{Tool, ToolCall, ToolChoice};
 use crate::error::Error;
 use crate::grammar::Constraint;
-use crate::text::Prompt;
-use crate::{ChatTemplate, Tokenizer};
 
 /// A tool that returns a list gives a part for each item, and `12` and `34` must not read as `1234`.
 pub(crate) const BETWEEN_RESULTS: &str = "\n";
@@ -26,8 +25,8 @@ const THINK: &str = "<think>";
 const THINK_END: &str = "</think>";
 
 #[derive(Default)]
-pub(crate) struct Chat {
-    pub(crate) messages: Vec<Message>,
+pub struct Chat {
+    pub messages: Vec<Message>,
     /// Whether the model goes on with the last message. By default it does if that is a text of the assistant's.
     pub(crate) continues: Option<bool>,
     pub(crate) tools: Vec<Tool>,
@@ -39,10 +38,10 @@ pub(crate) struct Chat {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Message {
+pub struct Message {
     /// `system`, `user`, `assistant`, `tool` for a call's result, or another that the template knows.
-    pub(crate) role: String,
-    pub(crate) content: String,
+    pub role: String,
+    pub content: String,
     pub(crate) name: Option<String>,
     pub(crate) reasoning: Option<String>,
     pub(crate) tool_calls: Vec<ToolCall>,
@@ -52,7 +51,7 @@ pub(crate) struct Message {
 
 /// Some of a reply. No text is empty.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Part {
+pub enum Part {
     Reasoning(String),
     Text(String),
     /// A call begins. `Arguments` follow it at once.
@@ -75,7 +74,7 @@ pub(crate) struct Prepared {
 }
 
 impl Message {
-    pub(crate) fn new(role: &str, content: impl Into<String>) -> Self {
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 

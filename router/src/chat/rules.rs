@@ -1,10 +1,10 @@
 //! The grammar of a reply that must call, must call correctly, or must think before it keeps to a format.
 
+use penstock_tokenizer::Tokenizer;
 use serde_json::json;
 
 use super::form::{ARGS, CALL_END, Form, PYTHON_TAG};
 use super::{Chat, THINK, THINK_END, Thinking, Tool, ToolChoice};
-use crate::Tokenizer;
 use crate::error::Error;
 use crate::grammar::{Constraint, json_rule, lenient_json_rule, literal};
 

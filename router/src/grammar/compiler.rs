@@ -9,9 +9,9 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use penstock_protocol::Token;
+use penstock_tokenizer::Tokenizer;
 
-use super::{Constraint, Matching};
-use crate::Tokenizer;
+use super::{Constraint, TokenMatcher};
 use crate::error::Error;
 
 const LONGEST_RULES: usize = 256 << 10;
@@ -57,7 +57,7 @@ impl Compiler {
     }
 
     /// For an output that begins a text if `opens`, and whose first `unmatched` tokens are forced.
-    pub(crate) fn guide(&self, constraint: &Constraint, opens: bool, unmatched: usize) -> Result<Matching, Error> {
+    pub(crate) fn guide(&self, constraint: &Constraint, opens: bool, unmatched: usize) -> Result<TokenMatcher, Error> {
         let refuse = |reason: String| Error::invalid(constraint.field, reason);
         let (most, given) = (self.longest_rules, constraint.rules.len());
         if given > most {
@@ -78,7 +78,7 @@ impl Compiler {
                 matcher
             }
         };
-        Ok(Matching::new(matcher, unmatched))
+        Ok(TokenMatcher::new(matcher, unmatched))
     }
 
     /// A deep copy, so that a request which exhausts its limits fails alone.

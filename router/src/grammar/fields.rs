@@ -9,7 +9,7 @@ use crate::error::Error;
 
 /// OpenAI's `response_format` and `text.format`, Anthropic's `format`, and TGI's `grammar`.
 #[derive(Clone, Deserialize, ToSchema)]
-pub(crate) struct Format {
+pub struct Format {
     r#type: Kind,
     /// For `json_schema`: an object with the `schema`.
     json_schema: Option<Value>,
@@ -33,7 +33,7 @@ enum Kind {
 
 impl Format {
     /// `field` is where the request has it.
-    pub(crate) fn constraint(&self, field: &'static str) -> Result<Option<Constraint>, Error> {
+    pub fn constraint(&self, field: &'static str) -> Result<Option<Constraint>, Error> {
         let lacks = |what: &str| Error::invalid(field, format!("needs {what}"));
         let constraint = match (self.r#type, &self.value) {
             (Kind::Text, _) => return Ok(None),

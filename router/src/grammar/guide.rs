@@ -4,20 +4,20 @@ use llguidance::Matcher;
 use penstock_protocol::{Mask, Token};
 use penstock_scheduler::{GrammarError, GrammarMatcher};
 
-pub(crate) struct Matching {
+pub(crate) struct TokenMatcher {
     matcher: Matcher,
     /// How many of the output's tokens it has passed.
     passed: usize,
 }
 
-impl Matching {
+impl TokenMatcher {
     /// The output's first `unmatched` tokens are forced, and no part of its text.
     pub(super) fn new(matcher: Matcher, unmatched: usize) -> Self {
         Self { matcher, passed: unmatched }
     }
 }
 
-impl GrammarMatcher for Matching {
+impl GrammarMatcher for TokenMatcher {
     fn fork(&self) -> Box<dyn GrammarMatcher> {
         Box::new(Self { matcher: self.matcher.clone(), passed: self.passed })
     }

@@ -8,12 +8,13 @@ mod schema;
 use serde_json::{Value, json};
 
 pub(crate) use self::compiler::Compiler;
-pub(crate) use self::fields::{Format, StructuredOutputs};
-pub(crate) use self::guide::Matching;
+pub use self::fields::Format;
+pub(crate) use self::fields::StructuredOutputs;
+pub(crate) use self::guide::TokenMatcher;
 
 /// What a whole output must be, and the field that asks for it.
 #[derive(Clone, Debug)]
-pub(crate) struct Constraint {
+pub struct Constraint {
     pub(crate) field: &'static str,
     /// In llguidance's Lark, beginning with a rule `answer` for the whole output.
     rules: String,
@@ -31,18 +32,18 @@ impl Constraint {
         self.rules.replacen("answer", root, 1)
     }
 
-    pub(crate) fn json(field: &'static str, schema: &Value) -> Self {
+    pub fn json(field: &'static str, schema: &Value) -> Self {
         Self::new(field, format!("answer: {}", json_rule(schema)))
     }
 
-    pub(crate) fn regex(field: &'static str, pattern: &str) -> Self {
+    pub fn regex(field: &'static str, pattern: &str) -> Self {
         // A backslash that escapes nothing would be dropped in silence. Kept, it is refused.
         let dangles = (pattern.len() - pattern.trim_end_matches('\\').len()) % 2;
         // `\d` and `\w` are ASCII, as in a JSON Schema.
         Self::new(field, format!("answer: /{}{}/", llguidance::regex_to_lark(pattern, "dw"), "\\".repeat(dangles)))
     }
 
-    pub(crate) fn choice(field: &'static str, options: &[String]) -> Self {
+    pub fn choice(field: &'static str, options: &[String]) -> Self {
         let options: Vec<String> = options.iter().map(|option| literal(option)).collect();
         Self::new(field, format!("answer: OPTION\nOPTION: {}", options.join(" | ")))
     }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
 use subtle::{Choice, ConstantTimeEq};
 
 use super::Browsers;
-use crate::error::Error;
+use crate::error::{Error, Rejection};
 
-pub(super) const KEY_HEADER: &str = "x-api-key";
+pub(crate) const KEY_HEADER: &str = "x-api-key";
 
 pub struct Access {
     pub api_key: Option<String>,
@@ -35,10 +35,26 @@ fn bearer_token(header: &HeaderValue) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token)
 }
 
-pub(super) async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+pub(crate) async fn require_key(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Error> {
     if access.admits(request.headers()) {
-        return next.run(request).await;
+        return Ok(next.run(request).await);
     }
     let reason = "this server needs its API key, in the header `Authorization: Bearer KEY` or `x-api-key: KEY`".into();
-    super::refuse(request.uri().path(), Error::Unreadable { status: StatusCode::UNAUTHORIZED, reason })
+    Err(Error::Rejected { kind: Rejection::Unauthorized, reason })
+}
+
+pub(crate) async fn screen_browsers(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Error> {
+    let objection = access.browsers.objection(access.api_key.is_some(), request.method(), request.headers());
+    let Some(reason) = objection else { return Ok(next.run(request).await) };
+    // The browser keeps the reply from the page, so the log may be the only place where its user finds the remedy.
+    tracing::warn!("{reason}");
+    Err(Error::Rejected { kind: Rejection::Forbidden, reason })
 }

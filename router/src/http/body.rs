@@ -1,30 +1,28 @@
 //! A request's JSON, whatever its content type says: `curl -d` calls it a form.
 
 use axum::extract::{FromRequest, Request};
-use axum::response::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{BodyLimits, Bytes};
 use crate::error::{Error, require};
-use crate::knobs::{Knobs, Lengths};
-use crate::unsupported::{self, Off};
+use crate::service::unsupported::{self, Off};
+use crate::service::{Lengths, SamplingParams};
 
 const MOST_SHARED_BYTES: usize = 1 << 16;
 
 /// A JSON object. Several types may each read their own fields from it.
 ///
 /// It may take dozens of times the memory of its text, so drop it before waiting for the model.
-pub(crate) struct Body(Value);
+pub struct Body(Value);
 
 impl<S: Sync> FromRequest<S> for Body {
-    type Rejection = Response;
+    type Rejection = Error;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
-        let uri = request.uri().clone();
+    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
         let Bytes { bytes, limits } = Bytes::from_request(request, state).await?;
-        Self::from_bytes(&bytes, limits).map_err(|error| super::refuse(uri.path(), error))
+        Self::from_bytes(&bytes, limits)
     }
 }
 
@@ -156,14 +154,14 @@ impl Body {
     }
 
     /// The settings that all dialects share, unless it asks for another that is not among its route's `own`.
-    pub(crate) fn knobs(&self, own: &[&str]) -> Result<Knobs, Error> {
+    pub(crate) fn params(&self, own: &[&str]) -> Result<SamplingParams, Error> {
         let others = unsupported::ANYWHERE.iter().chain(unsupported::IN_A_REQUEST).filter(|it| !own.contains(&it.0));
         if let Some(field) = unsupported::first_on(&self.0, others) {
             return Err(Error::unsupported(field));
         }
-        let mut knobs: Knobs = self.parse()?;
-        knobs.length = self.parse::<Lengths>()?.agreed()?;
-        Ok(knobs)
+        let mut params: SamplingParams = self.parse()?;
+        params.length = self.parse::<Lengths>()?.agreed()?;
+        Ok(params)
     }
 }
 

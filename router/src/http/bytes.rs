@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::{FromRequest, Request};
+use axum::http::HeaderMap;
 use axum::http::header::CONTENT_ENCODING;
-use axum::http::{HeaderMap, StatusCode};
-use axum::response::Response;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use futures::StreamExt;
 
 use super::Access;
-use crate::error::Error;
+use crate::error::{Error, Rejection};
 
 /// What holds for a body beside its size. The routes take it as an `Extension`, and without one use the defaults.
 #[derive(Clone, Copy, Debug)]
@@ -44,14 +43,13 @@ pub(crate) struct Bytes {
 }
 
 impl<S: Sync> FromRequest<S> for Bytes {
-    type Rejection = Response;
+    type Rejection = Error;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Response> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
         let (head, body) = request.into_parts();
         let most = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
         let limits = head.extensions.get::<BodyLimits>().copied().unwrap_or_default();
-        let bytes = read(&head.headers, body, most, limits.time).await;
-        bytes.map(|bytes| Self { bytes, limits }).map_err(|error| super::refuse(head.uri.path(), error))
+        Ok(Self { bytes: read(&head.headers, body, most, limits.time).await?, limits })
     }
 }
 
@@ -63,8 +61,8 @@ enum Compression {
 
 async fn read(headers: &HeaderMap, body: axum::body::Body, most: usize, time: Duration) -> Result<Vec<u8>, Error> {
     let compression = compression(headers)?;
-    let too_slow = |_| Error::Unreadable {
-        status: StatusCode::REQUEST_TIMEOUT,
+    let too_slow = |_| Error::Rejected {
+        kind: Rejection::TooSlow,
         reason: format!("the request's body must arrive within {time:?} (--read-timeout)"),
     };
     let bytes = tokio::time::timeout(time, gather(body, most)).await.map_err(too_slow)??;
@@ -80,8 +78,8 @@ fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
         "" | "identity" | "utf-8" | "utf8" => Ok(None),
         "gzip" | "x-gzip" => Ok(Some(Compression::Gzip)),
         "deflate" => Ok(Some(Compression::Deflate)),
-        other => Err(Error::Unreadable {
-            status: StatusCode::UNSUPPORTED_MEDIA_TYPE,
+        other => Err(Error::Rejected {
+            kind: Rejection::UnsupportedMediaType,
             reason: format!("`Content-Encoding` must be gzip or deflate, or be left out. Given: {other:.40}"),
         }),
     }
@@ -118,8 +116,8 @@ fn inflate(bytes: &[u8], compression: Compression, most: usize) -> Result<Vec<u8
 }
 
 fn too_large(most: usize, when: &str) -> Error {
-    Error::Unreadable {
-        status: StatusCode::PAYLOAD_TOO_LARGE,
+    Error::Rejected {
+        kind: Rejection::TooLarge,
         reason: format!("the request's body must be at most {most} bytes{when} (--payload-limit)"),
     }
 }

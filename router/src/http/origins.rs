@@ -2,19 +2,12 @@
 
 use std::net::IpAddr;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Request, State};
 use axum::http::header::{HOST, ORIGIN, REFERER, USER_AGENT};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, Method, StatusCode};
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::http::{HeaderMap, Method};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
-
-use super::Access;
-use crate::error::Error;
 
 /// How long a browser may go by one preflight.
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
@@ -72,7 +65,7 @@ impl FromStr for AllowedHost {
 }
 
 /// Where browsers may call from, and under which names.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Browsers {
     origins: Vec<AllowedOrigin>,
     /// With none, every name is the server's own.
@@ -108,17 +101,15 @@ impl Browsers {
         };
         self.hosts.is_empty() || self.lists_host(ANY) || host_name(host).is_some_and(is_own)
     }
-}
 
-impl Access {
-    pub(super) fn cors(self: &Arc<Self>) -> CorsLayer {
-        let (access, listed) = (self.clone(), &self.browsers.origins);
-        let is_open = listed.iter().any(|origin| origin.0 == ANY) || (listed.is_empty() && self.api_key.is_some());
+    pub(crate) fn cors(&self, has_key: bool) -> CorsLayer {
+        let (browsers, listed) = (self.clone(), &self.origins);
+        let is_open = listed.iter().any(|origin| origin.0 == ANY) || (listed.is_empty() && has_key);
         let origins = match is_open {
             true => AllowOrigin::any(),
-            // Without a key, `screen` has already refused every origin that may not read.
+            // Without a key, `screen_browsers` has already refused every origin that may not read.
             false => AllowOrigin::predicate(move |origin, _| {
-                access.api_key.is_none() || origin.to_str().is_ok_and(|origin| access.browsers.lists_origin(origin))
+                !has_key || origin.to_str().is_ok_and(|origin| browsers.lists_origin(origin))
             }),
         };
         CorsLayer::new()
@@ -132,25 +123,25 @@ impl Access {
     }
 
     /// Why a request with these headers is refused, if it is.
-    fn objection(&self, method: &Method, headers: &HeaderMap) -> Option<String> {
+    pub(super) fn objection(&self, has_key: bool, method: &Method, headers: &HeaderMap) -> Option<String> {
         let text = |name| headers.get(name).map(|it| String::from_utf8_lossy(it.as_bytes()).to_ascii_lowercase());
-        let (host, origin, browsers) = (text(HOST).unwrap_or_default(), text(ORIGIN), &self.browsers);
-        if !is_from_browser(method, headers) || origin.as_ref().is_some_and(|origin| browsers.lists_origin(origin)) {
+        let (host, origin) = (text(HOST).unwrap_or_default(), text(ORIGIN));
+        if !is_from_browser(method, headers) || origin.as_ref().is_some_and(|origin| self.lists_origin(origin)) {
             return None;
         }
-        if !browsers.is_own_host(&host) {
+        if !self.is_own_host(&host) {
             let name = shown(&host_name(&host).unwrap_or(host));
             return Some(format!(
                 "a browser called this server by the name {name}, which it does not know as its own; if it is, start \
                  the server with `--allow-host {name}`"
             ));
         }
-        let origin = origin.filter(|_| self.api_key.is_none())?;
+        let origin = origin.filter(|_| !has_key)?;
         let (scheme, authority) = origin.split_once("://").unwrap_or_default();
         let is_allowed = APP_SCHEMES.contains(&scheme)
             || web_host(&origin).is_some_and(|name| {
                 is_localhost(&name)
-                    || (name != ANY && browsers.lists_host(&name))
+                    || (name != ANY && self.lists_host(&name))
                     || authority == without_default_port(scheme, &host)
                     // A proxy may have replaced `Host`.
                     || headers.get(FETCH_SITE).is_some_and(|site| site == "same-origin")
@@ -163,13 +154,6 @@ impl Access {
             )
         })
     }
-}
-
-pub(super) async fn screen(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
-    let Some(reason) = access.objection(request.method(), request.headers()) else { return next.run(request).await };
-    // The browser keeps the reply from the page, so the log may be the only place where its user finds the remedy.
-    tracing::warn!("{reason}");
-    super::refuse(request.uri().path(), Error::Unreadable { status: StatusCode::FORBIDDEN, reason })
 }
 
 /// Over plain HTTP, a page's GET to its own origin may have no sign of a browser but its `User-Agent`.

@@ -9,7 +9,7 @@ use super::tagged::{Heard, Tagged};
 use super::{Offered, Until, say};
 use crate::chat::Part;
 use crate::chat::form::{ARGS, CALL_END, CALL_ID, Form};
-use crate::output::Ending;
+use crate::finish_reason::FinishReason;
 
 /// Room for a name, an id and their markers.
 const LONGEST_HEAD: usize = 256;
@@ -216,14 +216,16 @@ impl Calls {
         }
     }
 
-    /// Why the reply ends, where the output has this `ending`.
-    pub(super) fn ending(&self, ending: Option<Ending>) -> Option<Ending> {
-        match (&self.place, ending) {
-            (Place::Done, _) => Some(Ending::Calls),
-            (Place::Object(object, _), Some(Ending::StopString)) if object.is_in_arguments() => ending,
-            (Place::Tagged(call), Some(Ending::StopString)) if call.is_call() => ending,
-            (_, Some(Ending::EndToken | Ending::StopString)) if self.has_called => Some(Ending::Calls),
-            _ => ending,
+    /// Why the reply ends, where the output has this `finish_reason`.
+    pub(super) fn finish_reason(&self, finish_reason: Option<FinishReason>) -> Option<FinishReason> {
+        match (&self.place, finish_reason) {
+            (Place::Done, _) => Some(FinishReason::Calls),
+            (Place::Object(object, _), Some(FinishReason::StopString)) if object.is_in_arguments() => finish_reason,
+            (Place::Tagged(call), Some(FinishReason::StopString)) if call.is_call() => finish_reason,
+            (_, Some(FinishReason::EndToken | FinishReason::StopString)) if self.has_called => {
+                Some(FinishReason::Calls)
+            }
+            _ => finish_reason,
         }
     }
 }

@@ -17,7 +17,7 @@ pub use self::probe::read_reply;
 use self::seeker::Seeker;
 use super::form::Form;
 use super::{Part, THINK, THINK_END};
-use crate::output::Ending;
+use crate::finish_reason::FinishReason;
 
 /// The tools that may be called, by their names, each with the `properties` of its schema.
 type Offered = HashMap<String, serde_json::Value>;
@@ -94,15 +94,19 @@ impl Reader {
         }
     }
 
-    /// The parts that `text` adds. `ending` is why the output ends with it, if it does, and what comes back is why the
+    /// The parts that `text` adds. `finish_reason` is why the output ends with it, if it does, and what comes back is why the
     /// reply does.
-    pub(crate) fn read(&mut self, text: &str, ending: Option<Ending>) -> (Vec<Part>, Option<Ending>) {
+    pub(crate) fn read(
+        &mut self,
+        text: &str,
+        finish_reason: Option<FinishReason>,
+    ) -> (Vec<Part>, Option<FinishReason>) {
         let mut parts = std::mem::take(&mut self.begun);
         text.chars().for_each(|letter| self.push(letter, &mut parts));
-        if ending.is_some() {
+        if finish_reason.is_some() {
             self.finish(&mut parts);
         }
-        (parts, self.calls.as_ref().map_or(ending, |calls| calls.ending(ending)))
+        (parts, self.calls.as_ref().map_or(finish_reason, |calls| calls.finish_reason(finish_reason)))
     }
 
     fn push(&mut self, letter: char, parts: &mut Vec<Part>) {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Ending, Form, Offered, Part, Reader, Thinking, Until};
+use super::{FinishReason, Form, Offered, Part, Reader, Thinking, Until};
 
 pub(super) const FORMS: [Form; 5] = [Form::Hermes, Form::Tagged, Form::Llama, Form::MistralList, Form::MistralNamed];
 
@@ -11,14 +11,18 @@ pub(super) fn offered() -> Offered {
     [("f".into(), properties), ("g".into(), json!(null))].into()
 }
 
-pub(super) fn whole_parts(mut reader: Reader, pieces: &[&str], ending: Ending) -> (Vec<Part>, Ending) {
+pub(super) fn whole_parts(
+    mut reader: Reader,
+    pieces: &[&str],
+    finish_reason: FinishReason,
+) -> (Vec<Part>, FinishReason) {
     let mut parts = Vec::new();
     for piece in pieces {
         reader.read(piece, None).0.into_iter().for_each(|part| part.join(&mut parts));
     }
-    let (last, told) = reader.read("", Some(ending));
+    let (last, told) = reader.read("", Some(finish_reason));
     last.into_iter().for_each(|part| part.join(&mut parts));
-    (parts, told.unwrap_or(ending))
+    (parts, told.unwrap_or(finish_reason))
 }
 
 /// A reply's parts, each as its kind and its text, and whether it ends as calls. The tools are `f` and `g`. `manner`
@@ -29,12 +33,12 @@ pub fn read_reply(manner: u8, continued: &str, pieces: &[&str]) -> (Vec<(&'stati
     let until = [Until::End, Until::FirstCall, Until::TextAfterCalls][manner / 20 % 3];
     let mut reader = Reader::new(thinking, FORMS[manner % 5], offered(), until);
     reader.resume(continued);
-    let (parts, ending) = whole_parts(reader, pieces, Ending::EndToken);
+    let (parts, finish_reason) = whole_parts(reader, pieces, FinishReason::EndToken);
     let named = |part| match part {
         Part::Reasoning(text) => ("reasoning", text),
         Part::Text(text) => ("text", text),
         Part::Call { name, .. } => ("call", name),
         Part::Arguments(json) => ("arguments", json),
     };
-    (parts.into_iter().map(named).collect(), ending == Ending::Calls)
+    (parts.into_iter().map(named).collect(), finish_reason == FinishReason::Calls)
 }

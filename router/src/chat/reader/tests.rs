@@ -9,20 +9,20 @@ fn reader(thinking: Thinking, form: Form) -> Reader {
 }
 
 /// The whole parts, written as `~thought~`, `text`, and `f(arguments)`, with bars between them.
-fn read(reader: Reader, pieces: &[&str], ending: Ending) -> (String, Ending) {
-    let (parts, ending) = whole_parts(reader, pieces, ending);
+fn read(reader: Reader, pieces: &[&str], finish_reason: FinishReason) -> (String, FinishReason) {
+    let (parts, finish_reason) = whole_parts(reader, pieces, finish_reason);
     let show = |part: Part| match part {
         Part::Reasoning(text) => format!("|~{text}~"),
         Part::Text(text) => format!("|{text}"),
         Part::Call { name, .. } => format!("|{name}"),
         Part::Arguments(text) => format!("({text})"),
     };
-    (parts.into_iter().map(show).collect::<String>().replacen('|', "", 1), ending)
+    (parts.into_iter().map(show).collect::<String>().replacen('|', "", 1), finish_reason)
 }
 
 #[track_caller]
 fn check(form: Form, output: &str, expected: &str) {
-    assert_eq!(read(reader(Thinking::Maybe, form), &[output], Ending::EndToken).0, expected);
+    assert_eq!(read(reader(Thinking::Maybe, form), &[output], FinishReason::EndToken).0, expected);
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn a_call_that_a_continued_message_has_begun_comes_whole() {
     let after = |form, message: &str, output: &str| {
         let mut reader = reader(Thinking::Never, form);
         reader.resume(message);
-        read(reader, &[output], Ending::EndToken)
+        read(reader, &[output], FinishReason::EndToken)
     };
     for (form, whole) in [
         (
@@ -74,11 +74,11 @@ fn a_call_that_a_continued_message_has_begun_comes_whole() {
     ] {
         for (at, _) in whole.match_indices('¦') {
             let [message, output] = [&whole[..at], &whole[at..]].map(|half| half.replace('¦', ""));
-            assert_eq!(after(form, &message, &output), (r#"f({"a": 1})"#.into(), Ending::Calls), "{message}");
+            assert_eq!(after(form, &message, &output), (r#"f({"a": 1})"#.into(), FinishReason::Calls), "{message}");
         }
     }
     for message in ["<tool_call>", r#"<tool_call>{"name": "g"}</tool_call>"#, "<think><tool_call>{</think>"] {
-        assert_eq!(after(Form::Hermes, message, "no"), ("no".into(), Ending::EndToken));
+        assert_eq!(after(Form::Hermes, message, "no"), ("no".into(), FinishReason::EndToken));
     }
 }
 
@@ -124,7 +124,7 @@ fn thinking_is_set_apart_and_makes_no_calls() {
     let call = r#"<tool_call>{"name": "f"}</tool_call>"#;
     check(Form::Hermes, &format!("<think>\nOr {call}?\n</think>\n\n{call}"), &format!("~Or {call}?~|f({{}})"));
     check(Form::Hermes, "<think>\n\n</think>\n\nHi", "Hi");
-    let from = |thinking, output| read(reader(thinking, Form::Hermes), &[output], Ending::Length).0;
+    let from = |thinking, output| read(reader(thinking, Form::Hermes), &[output], FinishReason::Length).0;
     assert_eq!(from(Thinking::Begun, "\nHm.</think>Hi"), "~Hm.~|Hi");
     assert_eq!(from(Thinking::Continued, " so </thi"), "~ so </thi~");
     assert_eq!(from(Thinking::Never, "<think>a</think>"), "<think>a</think>");
@@ -133,16 +133,16 @@ fn thinking_is_set_apart_and_makes_no_calls() {
 #[test]
 fn a_reply_ends_with_its_calls_unless_it_is_cut_off() {
     let (begun, whole) = (r#"<tool_call>{"name": "f", "arguments": {"a"#, r#"<tool_call>{"name": "f"}"#);
-    let ending = |output, ending| read(reader(Thinking::Never, Form::Hermes), &[output], ending);
-    assert_eq!(ending(begun, Ending::Length), (r#"f({"a)"#.into(), Ending::Length));
-    assert_eq!(ending(begun, Ending::StopString).1, Ending::StopString);
-    assert_eq!(ending(whole, Ending::StopString).1, Ending::Calls);
-    assert_eq!(ending("Hi", Ending::EndToken).1, Ending::EndToken);
+    let finish_reason = |output, finish_reason| read(reader(Thinking::Never, Form::Hermes), &[output], finish_reason);
+    assert_eq!(finish_reason(begun, FinishReason::Length), (r#"f({"a)"#.into(), FinishReason::Length));
+    assert_eq!(finish_reason(begun, FinishReason::StopString).1, FinishReason::StopString);
+    assert_eq!(finish_reason(whole, FinishReason::StopString).1, FinishReason::Calls);
+    assert_eq!(finish_reason("Hi", FinishReason::EndToken).1, FinishReason::EndToken);
     let until = |until| Reader::new(Thinking::Never, Form::Hermes, offered(), until);
-    assert_eq!(until(Until::FirstCall).read(whole, None).1, Some(Ending::Calls));
+    assert_eq!(until(Until::FirstCall).read(whole, None).1, Some(FinishReason::Calls));
     let wordy =
-        read(until(Until::TextAfterCalls), &[whole, "</tool_call>\n", whole, "</tool_call>\nSo"], Ending::Length);
-    assert_eq!(wordy, ("f({})|f({})".into(), Ending::Calls));
+        read(until(Until::TextAfterCalls), &[whole, "</tool_call>\n", whole, "</tool_call>\nSo"], FinishReason::Length);
+    assert_eq!(wordy, ("f({})|f({})".into(), FinishReason::Calls));
 }
 
 #[test]
@@ -156,10 +156,10 @@ fn the_parts_do_not_depend_on_the_cuts_and_no_text_is_lost() {
         let ends: Vec<usize> = [0].into_iter().chain((0..text.len()).filter(is_cut)).chain([text.len()]).collect();
         let pieces: Vec<&str> = ends.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect();
         for form in FORMS {
-            let from = |thinking, pieces: &[&str]| read(reader(thinking, form), pieces, Ending::EndToken);
+            let from = |thinking, pieces: &[&str]| read(reader(thinking, form), pieces, FinishReason::EndToken);
             prop_assert_eq!(from(Thinking::Maybe, &pieces), from(Thinking::Maybe, &[&text]));
-            let (shown, ending) = from(Thinking::Never, &pieces);
-            prop_assert!(ending == Ending::Calls || shown == text, "{shown:?}");
+            let (shown, finish_reason) = from(Thinking::Never, &pieces);
+            prop_assert!(finish_reason == FinishReason::Calls || shown == text, "{shown:?}");
         }
     });
 }

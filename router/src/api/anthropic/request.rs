@@ -1,0 +1,178 @@
+//! An Anthropic request, as a chat and its settings.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::messages::{self, TextBlock, Turn};
+use crate::chat::{self, Chat};
+use crate::error::{Error, require};
+use crate::grammar::{Constraint, Format};
+use crate::http::{Body, TextOr};
+use crate::service::{ApiRules, SamplingParams, Settings};
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicBody)]
+pub(crate) struct MessagesBody {
+    #[serde(flatten)]
+    pub(super) prompt: Prompt,
+    #[serde(flatten)]
+    pub(super) options: Options,
+    #[serde(flatten)]
+    pub(super) params: SamplingParams,
+}
+
+/// All that the model reads.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicPrompt)]
+pub(crate) struct Prompt {
+    /// A last message from the assistant is continued.
+    #[schema(min_items = 1)]
+    messages: Vec<Turn>,
+    #[schema(inline)]
+    system: Option<TextOr<Vec<TextBlock>>>,
+    tools: Option<Vec<Tool>>,
+    tool_choice: Option<ToolChoice>,
+    thinking: Option<Thinking>,
+    output_config: Option<OutputConfig>,
+    /// More variables for the chat template.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicOptions)]
+pub(super) struct Options {
+    /// Any name is answered by the one model that the server has.
+    pub(super) model: Option<String>,
+    /// Without it, the room that is left. With 0, the prompt is only cached.
+    max_tokens: Option<usize>,
+    pub(super) stream: Option<bool>,
+    /// The older place of `output_config.format`.
+    output_format: Option<Format>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicTool)]
+struct Tool {
+    /// Read only to refuse the tools that Anthropic runs or defines.
+    #[serde(rename = "type")]
+    _kind: Option<ToolKind>,
+    name: String,
+    description: Option<String>,
+    #[schema(value_type = Option<Object>)]
+    input_schema: Option<Value>,
+    strict: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = AnthropicToolKind)]
+enum ToolKind {
+    Custom,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[schema(as = AnthropicToolChoice)]
+struct ToolChoice {
+    r#type: ToolChoiceKind,
+    /// With the type `tool`.
+    name: Option<String>,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = AnthropicToolChoiceKind)]
+enum ToolChoiceKind {
+    #[default]
+    Auto,
+    Any,
+    Tool,
+    None,
+}
+
+/// It sets the chat template's `enable_thinking`, which is false without it. Only `max_tokens` bounds a thought.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicThinking)]
+struct Thinking {
+    r#type: ThinkingKind,
+    /// With `omitted`, thinking blocks come without their text.
+    display: Option<String>,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = AnthropicThinkingKind)]
+enum ThinkingKind {
+    Enabled,
+    Adaptive,
+    BetweenTools,
+    Disabled,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = AnthropicOutputConfig)]
+struct OutputConfig {
+    format: Option<Format>,
+    /// The chat template's `reasoning_effort`.
+    effort: Option<String>,
+}
+
+impl MessagesBody {
+    pub(super) fn read(body: &Body) -> Result<Self, Error> {
+        let params = body.params(&["tools"])?;
+        Ok(Self { prompt: Prompt::read(body)?, options: body.parse()?, params })
+    }
+}
+
+impl Prompt {
+    pub(super) fn read(body: &Body) -> Result<Self, Error> {
+        body.require_objects(&["output_config", "thinking", "tool_choice"])?;
+        body.parse()
+    }
+
+    pub(super) fn hides_thinking(&self) -> bool {
+        self.thinking.as_ref().is_some_and(|thinking| thinking.display.as_deref() == Some("omitted"))
+    }
+
+    pub(super) fn into_chat(self) -> Result<Chat, Error> {
+        require("messages", Some(self.messages.len()), "at least 1 message", |count| count > 0)?;
+        let ToolChoice { r#type: kind, name, disable_parallel_tool_use } = self.tool_choice.unwrap_or_default();
+        let tool_choice = match (kind, name) {
+            (ToolChoiceKind::Auto, _) => chat::ToolChoice::Auto,
+            (ToolChoiceKind::Any, _) => chat::ToolChoice::Required,
+            (ToolChoiceKind::None, _) => chat::ToolChoice::None,
+            (ToolChoiceKind::Tool, Some(name)) => chat::ToolChoice::Named(name),
+            (ToolChoiceKind::Tool, None) => return Err(Error::invalid("tool_choice.name", "is required")),
+        };
+        let tool = |it: Tool| chat::Tool::new(it.name, it.description, it.input_schema, it.strict == Some(true));
+        let thinks = self.thinking.is_some_and(|thinking| thinking.r#type != ThinkingKind::Disabled);
+        let mut variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
+        variables.extend(self.output_config.and_then(|it| it.effort).map(|it| ("reasoning_effort".into(), it.into())));
+        variables.extend(self.chat_template_kwargs.unwrap_or_default());
+        Ok(Chat {
+            messages: messages::translate(self.system, self.messages)?,
+            tools: self.tools.into_iter().flatten().map(tool).collect(),
+            tool_choice,
+            single_call: disable_parallel_tool_use == Some(true),
+            variables,
+            continues: None,
+        })
+    }
+}
+
+impl Options {
+    pub(super) fn into_settings(self, params: SamplingParams, prompt: &Prompt) -> Result<Settings, Error> {
+        let newer = prompt.output_config.as_ref().and_then(|config| config.format.as_ref());
+        let newer = newer.map(|format| format.constraint("output_config.format")).transpose()?;
+        let older = self.output_format.map(|format| format.constraint("output_format")).transpose()?;
+        let usual = Settings::new(params, "messages", "max_tokens");
+        Ok(Settings {
+            max_new_tokens: self.max_tokens.or(usual.max_new_tokens),
+            constraint: Constraint::only([newer, older].into_iter().flatten().flatten())?,
+            rules: ApiRules { least_length: 0, ..usual.rules },
+            ..usual
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! The HTTP APIs. Each only translates between its own shapes and the service's. `routes.rs` lists every route.
+
+mod anthropic;
+mod errors;
+pub mod kserve;
+pub mod openai;
+mod openapi;
+mod pooling;
+mod routes;
+pub mod sagemaker;
+mod server;
+mod tgi;
+mod tokenize;
+
+pub use self::routes::{Platforms, routes};

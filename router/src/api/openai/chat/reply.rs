@@ -1,0 +1,144 @@
+//! The choices of a reply, whole or as a stream's chunks.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::api::openai::logprobs::{LogprobWriter, TokenLogprob};
+use crate::api::openai::reply::OpenAiFinishReason;
+use crate::chat::Part;
+use crate::service::{Delta, Output};
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ChatChoice {
+    index: u32,
+    #[serde(flatten)]
+    said: Said,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<OpenAiFinishReason>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Said {
+    Message(Turn),
+    /// In a stream.
+    Delta(Turn),
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Turn {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Null where there are only calls.
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ChatCall>,
+}
+
+/// In a stream, only a call's first chunk has its `id`, `type` and `name`.
+#[derive(Default, Serialize, ToSchema)]
+struct ChatCall {
+    /// In a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: CalledFunction,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct CalledFunction {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// JSON.
+    arguments: String,
+}
+
+impl Turn {
+    fn of(parts: Vec<Part>, begins: bool) -> Self {
+        let mut turn = Self { role: begins.then_some("assistant"), ..Self::default() };
+        for part in parts {
+            match part {
+                Part::Reasoning(text) => *turn.reasoning_content.get_or_insert_default() += &text,
+                Part::Text(text) => *turn.content.get_or_insert_default() += &text,
+                Part::Call { id, name } => {
+                    let function = CalledFunction { name: Some(name), arguments: String::new() };
+                    turn.tool_calls.push(ChatCall { index: None, id: Some(id), r#type: Some("function"), function });
+                }
+                Part::Arguments(arguments) => match turn.tool_calls.last_mut() {
+                    Some(call) => call.function.arguments += &arguments,
+                    None => {
+                        let function = CalledFunction { name: None, arguments };
+                        turn.tool_calls.push(ChatCall { function, ..ChatCall::default() });
+                    }
+                },
+            }
+        }
+        turn
+    }
+}
+
+impl ChatChoice {
+    pub(super) fn whole(index: u32, output: &Output, logprobs: Option<&LogprobWriter>) -> Self {
+        let mut turn = Turn::of(output.parts(), true);
+        if turn.tool_calls.is_empty() {
+            turn.content.get_or_insert_default();
+        }
+        let logprobs = logprobs.map(|writer| ChatLogprobs::of(&output.0, writer));
+        Self { index, said: Said::Message(turn), logprobs, finish_reason: output.finish_reason().map(Into::into) }
+    }
+}
+
+/// Makes a chunk of each delta.
+pub(super) struct Chunker {
+    logprobs: Option<LogprobWriter>,
+    /// Clients join the contents, so an empty one would keep a reply of only calls from having none.
+    has_tools: bool,
+    /// How many calls each choice has made, once it has begun.
+    calls: HashMap<u32, usize>,
+}
+
+impl Chunker {
+    pub(super) fn new(logprobs: Option<LogprobWriter>, has_tools: bool) -> Self {
+        Self { logprobs, has_tools, calls: HashMap::new() }
+    }
+
+    pub(super) fn chunk(&mut self, delta: Delta) -> ChatChoice {
+        let logprobs = self.logprobs.as_ref().map(|writer| ChatLogprobs::of(std::slice::from_ref(&delta), writer));
+        let mut turn = Turn::of(delta.parts, !self.calls.contains_key(&delta.choice));
+        let calls = self.calls.entry(delta.choice).or_default();
+        for call in &mut turn.tool_calls {
+            *calls += usize::from(call.id.is_some());
+            call.index = calls.checked_sub(1);
+        }
+        let may_be_only_calls = self.has_tools && (*calls > 0 || delta.finish_reason.is_none());
+        if !may_be_only_calls && turn.reasoning_content.is_none() {
+            turn.content.get_or_insert_default();
+        }
+        ChatChoice {
+            index: delta.choice,
+            said: Said::Delta(turn),
+            logprobs,
+            finish_reason: delta.finish_reason.map(Into::into),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    /// Every token, also those of thinking and of calls.
+    content: Vec<TokenLogprob>,
+}
+
+impl ChatLogprobs {
+    fn of(deltas: &[Delta], writer: &LogprobWriter) -> Self {
+        Self { content: deltas.iter().map(|delta| writer.entry(delta)).collect() }
+    }
+}

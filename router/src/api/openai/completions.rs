@@ -1,0 +1,214 @@
+//! `/v1/completions`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
+use super::options::{OWN_FIELDS, Options};
+use super::reply::{OpenAiFinishReason, Reply, Stamp, Streaming, Usage};
+use crate::error::{Error, require};
+use crate::http::{Answered, Body, Timing};
+use crate::service::{Delta, Generation, GenerationRequest, Input, Output, SamplingParams, Service};
+
+/// Logprobs in a reply for each token of an echoed prompt. Every choice repeats them, which could come to gigabytes.
+const MOST_ECHOED: usize = 64;
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct CompletionBody {
+    #[serde(flatten)]
+    own: CompletionOptions,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    params: SamplingParams,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CompletionOptions {
+    prompt: Prompt,
+    /// How many of the likeliest tokens to report beside each chosen one.
+    logprobs: Option<usize>,
+    /// Start the text with the prompt. An encoder-decoder never does.
+    echo: Option<bool>,
+    /// Generate this many, and return the `n` with the highest mean logprob.
+    best_of: Option<u32>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompt {
+    Text(String),
+    Texts(Vec<String>),
+    Tokens(Vec<u32>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+impl Prompt {
+    fn into_inputs(self) -> Vec<Input> {
+        match self {
+            Prompt::Text(text) => vec![Input::Text(text)],
+            Prompt::Texts(texts) => texts.into_iter().map(Input::Text).collect(),
+            Prompt::Tokens(tokens) => vec![Input::Tokens(tokens)],
+            Prompt::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct CompletionChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<OpenAiFinishReason>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    /// In characters, from the start of the choice's text.
+    text_offset: Vec<usize>,
+}
+
+/// Continue one or more prompts.
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionBody, responses(
+    (status = 200, description = "The choices, or with `stream` an event for each token and then `[DONE]`", content(
+        (Reply<CompletionChoice> = "application/json"),
+        (Reply<CompletionChoice> = "text/event-stream"),
+    )),
+))]
+pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+    Ok(answer(&service, body, false).await?.into_response())
+}
+
+pub(crate) async fn answer(
+    service: &Service,
+    body: Body,
+    waits_for_room: bool,
+) -> Result<Answered<Reply<CompletionChoice>>, Error> {
+    let CompletionBody { own, options, params } = CompletionBody {
+        own: body.parse()?,
+        options: body.parse()?,
+        params: body.params(&[OWN_FIELDS, &["best_of", "echo"]].concat())?,
+    };
+    drop(body);
+    let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
+    let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
+    let timing = Timing::start(service, characters.sum());
+
+    let mut settings = options.settings(params, "prompt", "logprobs", own.logprobs)?;
+    (settings.rules.least_length, settings.rules.waits_for_room) = (0, waits_for_room);
+    let kept = settings.choices;
+    require("best_of", own.best_of, "at least `n`", |count| count >= kept)?;
+    if let Some(count) = own.best_of.filter(|&count| count > kept && kept > 0) {
+        require("best_of", Some(count), "equal to `n` in a stream", |_| !options.streams())?;
+        (settings.choices, settings.rules.choices_field) = (count, "best_of");
+        // The winner must not depend on whether its logprobs are asked for.
+        settings.logprobs_before_cuts = true;
+    }
+    settings.score_prompt = echoes && own.logprobs.is_some();
+    let listed = settings.score_prompt.then(|| (kept as usize).saturating_mul(settings.top.saturating_add(1)));
+    require(
+        "n",
+        listed,
+        format_args!("such that `n` × (`logprobs` + 1) is at most {MOST_ECHOED} with `echo`"),
+        |it| it <= MOST_ECHOED,
+    )?;
+    let echo = |input: &Input| match input {
+        Input::Text(text) if echoes => Ok(text.clone()),
+        Input::Tokens(tokens) if echoes => service.validator.tokenizer.decode(tokens).map_err(Error::from),
+        _ => Ok(String::new()),
+    };
+    let echoes = inputs.iter().map(echo).collect::<Result<_, _>>()?;
+    let logprobs = own.logprobs.map(|top| options.logprob_writer(service, top));
+    let mut writer = Writer { echoes, logprobs, choices: kept as usize, offsets: HashMap::new() };
+
+    let mut generations = service.generate(GenerationRequest { inputs, settings }).await?;
+    let stamp = Stamp::new("cmpl", "text_completion", &service.identity.model_id);
+    if options.streams() {
+        let streaming = Streaming { stamp, timing, usage: options.streams_usage() };
+        return Ok(Answered::Stream(streaming.reply(generations, move |input, generation, delta| {
+            writer.write(input, delta.choice as usize, generation, &[delta])
+        })));
+    }
+    let mut choices = Vec::new();
+    for (input, mut outputs) in
+        try_join_all(generations.iter_mut().map(Generation::outputs)).await?.into_iter().enumerate()
+    {
+        if outputs.len() > writer.choices {
+            Output::rank(&mut outputs);
+        }
+        let kept = outputs.iter().take(writer.choices).enumerate();
+        choices.extend(kept.map(|(choice, output)| writer.write(input, choice, &generations[input], &output.0)));
+    }
+    Ok(Answered::Whole(timing.headers(&generations), Reply { stamp, choices, usage: Some(Usage::of(&generations)) }))
+}
+
+struct Writer {
+    /// What each input's choices start with.
+    echoes: Vec<String>,
+    logprobs: Option<LogprobWriter>,
+    /// For each input.
+    choices: usize,
+    /// The characters written so far, for each choice that has begun.
+    offsets: HashMap<usize, usize>,
+}
+
+impl Writer {
+    /// The next `deltas` of a choice. Its first ones come after the echo.
+    fn write(&mut self, input: usize, choice: usize, generation: &Generation, deltas: &[Delta]) -> CompletionChoice {
+        let index = input * self.choices + choice;
+        let (mut text, mut logprobs) = (String::new(), Logprobs::default());
+        let offset = self.offsets.entry(index).or_insert_with(|| {
+            text += &self.echoes[input];
+            self.logprobs.iter().for_each(|writer| logprobs.extend(writer, &generation.scored_prompt, &mut 0, &text));
+            text.chars().count()
+        });
+        text.extend(deltas.iter().map(|delta| delta.text.as_str()));
+        let logprobs = self.logprobs.as_ref().map(|writer| {
+            if generation.output_tokens > 0 {
+                logprobs.extend(writer, deltas, offset, "");
+            }
+            logprobs
+        });
+        CompletionChoice {
+            index,
+            text,
+            logprobs,
+            finish_reason: deltas.last().and_then(|last| last.finish_reason).map(Into::into),
+        }
+    }
+}
+
+impl Logprobs {
+    /// A special token takes up room only where `echo` has it typed out.
+    fn extend(&mut self, writer: &LogprobWriter, deltas: &[Delta], offset: &mut usize, mut echo: &str) {
+        for delta @ Delta { token: chosen, .. } in deltas {
+            let TokenLogprob { token, top_logprobs, .. } = writer.entry(delta);
+            let logprob = Some(chosen.logprob).filter(|logprob| !logprob.is_nan());
+            // The chosen token is always listed, under its own text. Another with a text that is taken goes by its id.
+            let mut listed = Map::new();
+            for other in top_logprobs.into_iter().flatten() {
+                let is_taken = other.id != chosen.id && other.token == token || listed.contains_key(&other.token);
+                listed.insert(if is_taken { by_id(other.id) } else { other.token }, other.logprob.into());
+            }
+            listed.insert(token.clone(), chosen.logprob.into());
+            self.tokens.push(token);
+            self.token_logprobs.push(logprob);
+            self.top_logprobs.push(logprob.map(|_| listed));
+            self.text_offset.push(*offset);
+            let rest = echo.strip_prefix(&chosen.text);
+            *offset += if chosen.special && rest.is_none() { 0 } else { chosen.text.chars().count() };
+            echo = rest.unwrap_or(echo);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! OpenAI's requests where they come as records: in its batch files, and in SageMaker's bodies.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{chat, completions, embeddings, rerank, responses};
+use crate::error::Error;
+use crate::http::{Answered, Body};
+use crate::service::Service;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Completions,
+    Responses,
+    Embeddings,
+    Rerank,
+}
+
+/// The whole reply to a request that asks for no stream. It waits for room where the server is full.
+pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<Value, Error> {
+    match endpoint {
+        Endpoint::Chat => whole(chat::answer(service, body, true).await?),
+        Endpoint::Completions => whole(completions::answer(service, body, true).await?),
+        Endpoint::Responses => whole(responses::answer(service, body, true).await?),
+        Endpoint::Embeddings => as_sent(embeddings::whole(service, body, true).await?.1),
+        Endpoint::Rerank => as_sent(rerank::whole(service, body, true).await?.1),
+    }
+}
+
+fn whole(answered: Answered<impl Serialize>) -> Result<Value, Error> {
+    match answered {
+        Answered::Whole(_, reply) => as_sent(reply),
+        Answered::Stream(_) => Err(Error::invalid("stream", "must be false")),
+    }
+}
+
+/// `serde_json::to_value` would widen each float32, and so write it with other digits than the route does.
+fn as_sent(reply: impl Serialize) -> Result<Value, Error> {
+    serde_json::to_vec(&reply).and_then(|json| serde_json::from_slice(&json)).or(Err(Error::Incomplete))
+}

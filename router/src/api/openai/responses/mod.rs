@@ -1,0 +1,79 @@
+//! OpenAI's Responses API, without stored state: each request carries its whole conversation.
+
+mod input;
+mod reply;
+mod request;
+mod writer;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use self::reply::{Numbered, Reply};
+use self::request::{Prompt, ResponsesBody};
+use self::writer::Writer;
+use super::ErrorBody;
+use super::logprobs::LogprobWriter;
+use crate::error::{Error, Rejection};
+use crate::http::{Answered, Body, Timing, encode_reply};
+use crate::service::{GenerationRequest, Input, Service};
+
+/// Respond to a text or a conversation.
+#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponsesBody, responses(
+    (status = 200, description = "The response, or with `stream` events named by their `type`", content(
+        (Reply = "application/json"),
+        (Numbered = "text/event-stream"),
+    )),
+))]
+pub(crate) async fn respond(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+    Ok(answer(&service, body, false).await?.into_response())
+}
+
+pub(super) async fn answer(
+    service: &Service,
+    body: Body,
+    waits_for_room: bool,
+) -> Result<Answered<impl Serialize + use<>>, Error> {
+    let ResponsesBody { prompt, options, params } = ResponsesBody::read(&body)?;
+    let reply = Reply::new(service.name_for(options.model.as_deref()), body.parse()?);
+    drop(body);
+    let (mut settings, chat) = (options.settings(params)?, prompt.into_chat()?);
+    settings.rules.waits_for_room = waits_for_room;
+    let writer = Writer::new(reply, options.wants_logprobs().then(|| LogprobWriter::new(service, settings.top, false)));
+    let timing = Timing::start(service, chat.characters());
+    let generation = service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await;
+    let generation = generation.map_err(|error| error.renaming("messages", "input"))?;
+    encode_reply(writer, generation, timing, options.stream == Some(true)).await
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = ResponseTokenCount)]
+pub(crate) struct TokenCount {
+    object: &'static str,
+    input_tokens: usize,
+}
+
+/// Count the tokens of an input, however many they are.
+#[utoipa::path(post, path = "/v1/responses/input_tokens", tag = "OpenAI", request_body = Prompt, responses(
+    (status = 200, description = "The count, with the instructions and the tools", body = TokenCount),
+))]
+pub(crate) async fn input_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Error> {
+    let chat = Prompt::read(&body)?.into_chat()?;
+    drop(body);
+    let tokenized = service.tokenize(Input::Chat(chat), "input", None).await;
+    let input_tokens = tokenized.map_err(|error| error.renaming("messages", "input"))?.tokens.len();
+    Ok(Json(TokenCount { object: "response.input_tokens", input_tokens }))
+}
+
+/// Finds nothing, since no response is stored.
+#[utoipa::path(get, path = "/v1/responses/{id}", tag = "OpenAI", params(("id" = String, Path)), responses(
+    (status = 404, description = "For every id", body = ErrorBody),
+))]
+pub(crate) async fn stored_response() -> Error {
+    let reason = "this server stores no responses; keep the reply, and send its `output` in the next `input`".into();
+    Error::Rejected { kind: Rejection::NotFound, reason }
+}

@@ -1,0 +1,87 @@
+//! Every route, and the layers around them. A route's method and path stand once, on its handler.
+
+use std::sync::Arc;
+
+use axum::http::{Method, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::get;
+use axum::{Extension, Router};
+use metrics_exporter_prometheus::PrometheusHandle;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::errors::shape_errors;
+use super::kserve::{self, Repository};
+use super::sagemaker::{self, SageMaker};
+use super::server::{pages, status};
+use super::{anthropic, openai, openapi, tgi, tokenize};
+use crate::error::Rejection;
+use crate::http::{Access, no_route, require_key, screen_browsers};
+use crate::service::Service;
+
+/// What SageMaker's and KServe's routes know of the deployment, beside the model.
+#[derive(Clone, Default)]
+pub struct Platforms {
+    pub sagemaker: Arc<SageMaker>,
+    pub repository: Arc<Repository>,
+}
+
+pub fn routes(service: Service, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
+    let (access, has_key) = (Arc::new(access), |access: &Access| access.api_key.is_some());
+    let guarded = guarded_routes(&service).route_layer(from_fn_with_state(access.clone(), require_key));
+    let (routes, paths) = guarded.merge(open_routes()).split_for_parts();
+    let unrouted = |kind| move |method: Method, uri: Uri| async move { no_route(&method, uri.path(), kind) };
+    routes
+        .fallback(unrouted(Rejection::NotFound))
+        .method_not_allowed_fallback(unrouted(Rejection::MethodNotAllowed))
+        .layer(access.browsers.cors(has_key(&access)))
+        .layer(from_fn_with_state(access.clone(), screen_browsers))
+        .layer(from_fn(shape_errors))
+        .layer(Extension(openapi::Document::new(paths, has_key(&access))))
+        .layer(Extension(platforms.sagemaker))
+        .layer(Extension(platforms.repository))
+        .layer(Extension(metrics))
+        .layer(Extension(access))
+        .with_state(Arc::new(service))
+}
+
+/// Those that need the API key, if the server has one.
+fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
+    OpenApiRouter::default()
+        .routes(routes!(tgi::generate))
+        .routes(routes!(tgi::generate_stream))
+        .routes(routes!(tgi::generate_either))
+        .routes(routes!(tokenize::tokenize))
+        .routes(routes!(tokenize::chat_tokenize))
+        .routes(routes!(openai::completions::completions))
+        .routes(routes!(openai::chat::chat))
+        .routes(routes!(openai::responses::respond))
+        .routes(routes!(openai::responses::input_tokens))
+        .routes(routes!(anthropic::messages))
+        .routes(routes!(anthropic::count_tokens))
+        .routes(routes!(tgi::predict::predict))
+        .routes(routes!(openai::embeddings::embeddings))
+        .routes(routes!(openai::rerank::rerank))
+        .merge(sagemaker::guarded_routes(service))
+        .merge(kserve::guarded_routes())
+}
+
+fn open_routes() -> OpenApiRouter<Arc<Service>> {
+    OpenApiRouter::default()
+        .routes(routes!(status::health))
+        .routes(routes!(status::live))
+        .routes(routes!(status::ping))
+        .routes(routes!(status::info))
+        .routes(routes!(status::metrics))
+        .routes(routes!(pages::home))
+        .routes(routes!(pages::docs))
+        .routes(routes!(pages::asset))
+        .route("/assets/vendor/{name}", get(pages::asset))
+        .routes(routes!(openapi::openapi))
+        .routes(routes!(openapi::tgi_openapi))
+        .routes(routes!(openai::responses::stored_response))
+        .routes(routes!(openai::models::models))
+        .merge(openai::models::model_route())
+        .merge(sagemaker::open_routes())
+        .merge(kserve::open_routes())
+}

@@ -1,0 +1,168 @@
+//! From a record to its answer, through the dialect whose shape it has.
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use futures::TryStreamExt;
+use serde_json::{Value, json};
+
+use super::records::{Record, Records};
+use super::reply::{Replies, Reply};
+use super::request::Request;
+use super::window::{Window, in_rounds};
+use super::{Parameters, SageMaker};
+use crate::api::openai;
+use crate::api::openai::Endpoint;
+use crate::api::tgi::{Answer, Call, GenerateBody, pipeline};
+use crate::error::{Error, require};
+use crate::http::{Body, error_response};
+use crate::service::Service;
+
+pub(super) struct Invocation {
+    pub(super) service: Arc<Service>,
+    pub(super) sagemaker: Arc<SageMaker>,
+    /// For what a record leaves out.
+    pub(super) parameters: Parameters,
+    /// The same without the task's, for OpenAI's shapes.
+    pub(super) given: Parameters,
+    /// With one, records wait for room.
+    window: Option<Window>,
+}
+
+impl Invocation {
+    pub(super) fn new(
+        service: Arc<Service>,
+        sagemaker: Arc<SageMaker>,
+        own: Parameters,
+        window: Option<Window>,
+    ) -> Self {
+        let mut given = Parameters::default();
+        [&sagemaker.parameters, &own].iter().for_each(|it| given.overlay(it.0.clone(), service.has_encoder()));
+        let parameters = sagemaker.parameters_under(own, &service);
+        Self { service, sagemaker, parameters, given, window }
+    }
+
+    pub(super) fn queued(self, window: Window) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    pub(super) fn is_queued(&self) -> bool {
+        self.window.is_some()
+    }
+
+    pub(super) fn request(&self, record: Value) -> Result<Request, Error> {
+        Request::read(record, &self.service, &self.parameters, &self.given)
+    }
+
+    pub(super) fn records(self: Arc<Self>, records: Records) -> Replies {
+        let round = self.round();
+        let answer = move |Record { line, value }| {
+            let (request, invocation) = (value.and_then(|record| self.request(record)), self.clone());
+            let texts = request.as_ref().map_or(1, Request::texts);
+            (texts, async move { Reply::or_failure(async { invocation.whole(request?).await }.await, line) })
+        };
+        in_rounds(records.map(answer), round)
+    }
+
+    /// For a list in `inputs`.
+    pub(super) fn items(self: Arc<Self>, list: Vec<Value>, parameters: Option<Parameters>) -> Replies {
+        let (round, shared) = (self.round(), Arc::new((self, parameters)));
+        let answer = move |input| {
+            let shared = shared.clone();
+            (1, async move { Reply::or_failure(shared.0.item(input, shared.1.as_ref()).await, None) })
+        };
+        in_rounds(list.into_iter().map(answer), round)
+    }
+
+    pub(super) async fn whole(self: Arc<Self>, request: Request) -> Result<Reply, Error> {
+        require("stream", Some(request.streams()), "false for a list, a file or a job", |streams| !streams)?;
+        match request {
+            Request::Text(input) => self.item(input, Some(&self.parameters)).await,
+            Request::Inputs { inputs: Value::Array(list), parameters, .. } => {
+                let most = self.service.validator.limits.prompts;
+                let rule = format!("at most {most} texts in one record of many (--max-client-batch-size)");
+                require("inputs", Some(list.len()), rule, |count| count <= most)?;
+                self.items(list, parameters).try_collect().await.map(Reply::List)
+            }
+            Request::Inputs { inputs, parameters, .. } => {
+                let body = self.sagemaker.body(inputs, parameters.as_ref())?;
+                drop(parameters);
+                match self.in_turn(body).await? {
+                    generated @ Reply::Generated(_) => Ok(Reply::List(vec![generated])),
+                    encoded => Ok(encoded),
+                }
+            }
+            Request::OpenAi { body, is_chat } => {
+                let (body, _place) = self.enter(body).await?;
+                let endpoint = if is_chat { Endpoint::Chat } else { Endpoint::Completions };
+                Box::pin(openai::answer(&self.service, endpoint, body)).await.map(Reply::OpenAi)
+            }
+        }
+    }
+
+    /// The dialect's own reply: a stream, or OpenAI's with its errors.
+    pub(super) async fn respond(self, request: Request) -> Result<Response, Error> {
+        let body = match request {
+            Request::OpenAi { body, is_chat } => {
+                let refused = |error: Error| error_response(error.status(), openai::ErrorBody::of(&error));
+                return Ok(self.openai(body, is_chat).await.unwrap_or_else(refused));
+            }
+            Request::Inputs { inputs, parameters, .. } => self.sagemaker.body(inputs, parameters.as_ref()),
+            Request::Text(input) => self.sagemaker.body(input, Some(&self.parameters)),
+        };
+        self.call(body?)?.stream().await
+    }
+
+    /// What `input` would get in a list.
+    async fn item(&self, input: Value, parameters: Option<&Parameters>) -> Result<Reply, Error> {
+        let input = if self.service.task().generates() { input } else { Value::Array(vec![input]) };
+        Ok(match self.in_turn(self.sagemaker.body(input, parameters)?).await? {
+            Reply::Pooled(Answer::Labels(mut one)) => Reply::Pooled(Answer::Label(one.remove(0))),
+            Reply::Pooled(Answer::Rankings(mut one)) => Reply::Pooled(Answer::Labels(one.remove(0))),
+            Reply::Pooled(Answer::Embeddings(mut one)) => Reply::Pooled(Answer::Embedding(one.remove(0))),
+            other => other,
+        })
+    }
+
+    async fn in_turn(&self, body: Body) -> Result<Reply, Error> {
+        let (body, _place) = self.enter(body).await?;
+        // Boxed, so that a record that only waits takes little memory.
+        if !self.service.task().generates() {
+            let answer = Box::pin(pipeline(&self.service, body, self.is_queued()));
+            return answer.await.map(Reply::Pooled);
+        }
+        let (_, generated) = Box::pin(self.call(body)?.whole()).await?;
+        let named = |(name, value): (String, Value)| {
+            (if name == "generated_text" { self.sagemaker.pipeline.field.into() } else { name }, value)
+        };
+        let Value::Object(mut fields) = json!(generated) else { return Err(Error::Incomplete) };
+        // An endpoint answers as TGI does. A job's output is read later, when nobody can ask again with `details`.
+        if self.sagemaker.job.is_running {
+            fields.insert("finish_reason".into(), if generated.is_cut { "length" } else { "stop" }.into());
+        }
+        Ok(Reply::Generated(fields.into_iter().map(named).collect()))
+    }
+
+    fn call(&self, body: Body) -> Result<Call<'_>, Error> {
+        let body = GenerateBody::read(body, &self.service)?;
+        Ok(Call::new(&self.service, body).like_pipeline().waiting(self.is_queued()))
+    }
+
+    async fn openai(&self, body: Body, is_chat: bool) -> Result<Response, Error> {
+        match is_chat {
+            true => openai::chat::answer(&self.service, body, self.is_queued()).await.map(IntoResponse::into_response),
+            false => openai::completions::answer(&self.service, body, self.is_queued())
+                .await
+                .map(IntoResponse::into_response),
+        }
+    }
+
+    async fn enter(&self, body: Body) -> Result<(Body, Option<impl Sized>), Error> {
+        let Some(window) = &self.window else { return Ok((body, None)) };
+        body.after(window.enter()).await.map(|(body, place)| (body, Some(place)))
+    }
+
+    fn round(&self) -> usize {
+        self.window.as_ref().map_or(1, Window::round)
+    }
+}

@@ -1,0 +1,134 @@
+//! `/invocations`.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use futures::{StreamExt, stream};
+use serde_json::Value;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::header::JobHeader;
+use super::invocation::Invocation;
+use super::keys::Keys;
+use super::media::{Format, Sent};
+use super::records::{self, Contents, Record};
+use super::reply::Reply;
+use super::request::Request;
+use super::table::Table;
+use super::window::Share;
+use super::writer::{self, Layout};
+use super::{Parameters, SageMaker, advice};
+use crate::api::tgi::StreamEvent;
+use crate::error::Error;
+use crate::http::Bytes;
+use crate::service::Service;
+
+pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
+    OpenApiRouter::default().routes(routes!(invocations)).layer(Extension((Share::of(service), JobHeader::default())))
+}
+
+pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
+    OpenApiRouter::default().routes(routes!(advice::execution_parameters))
+}
+
+/// Answer one record, or many.
+///
+/// A record is a text, or an object with `inputs` (or the field that --input-key names), `messages` or `prompt`. Of many,
+/// each gets its answer or its error, in order.
+#[utoipa::path(
+    post,
+    path = "/invocations",
+    tag = "SageMaker",
+    params(("X-Amzn-SageMaker-Custom-Attributes" = Option<String>, Header,
+        description = "Parameters for every record, as in `truncation=true,max_new_tokens=20`")),
+    request_body(content(
+        (Value = "application/json", example = json!({"inputs": "Hello", "parameters": {"max_new_tokens": 20}})),
+        (String = "application/jsonlines"),
+        (String = "text/csv"),
+        (String = "text/plain"),
+    )),
+    responses(
+        (status = 200, description = "The answers as `Accept` asks for them, or with `stream` an event for each token",
+            content(
+                (Value = "application/json"),
+                (String = "application/jsonlines"),
+                (String = "text/csv"),
+                (StreamEvent = "text/event-stream"),
+            ),
+        ),
+        (status = 406, description = "`Accept` has none of these types", body = crate::api::tgi::ErrorBody),
+    ),
+)]
+async fn invocations(
+    State(service): State<Arc<Service>>,
+    Extension(sagemaker): Extension<Arc<SageMaker>>,
+    Extension((share, of_job)): Extension<(Share, JobHeader)>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response, Error> {
+    let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
+    let format = Format::accepted(&headers, &sent)?;
+    let (keys, parameters) = (Keys::of(&service), Parameters::of_call(&headers)?);
+    // An endpoint's calls have nothing to do with each other.
+    let of_job = in_job.then_some(of_job);
+    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &keys, of_job.as_ref()));
+    let contents = reading.await.or(Err(Error::Incomplete))?;
+
+    // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
+    let window = (in_job || !matches!(contents, Contents::One(_))).then(|| share.window());
+    let invocation = Invocation::new(service, sagemaker, parameters, window);
+    let layout = |invocation: &Invocation, usual: Layout, has_header: bool| match format {
+        Format::Json => usual,
+        Format::Lines => Layout::Lines,
+        Format::Csv => Layout::Table(Table::of(invocation, None, has_header)),
+    };
+    let (layout, records): (_, records::Records) = match contents {
+        // A job that sends a line at a time also sends the blank ones.
+        Contents::Blank if in_job => (Layout::Lines, Box::new(std::iter::empty())),
+        Contents::Blank => return Err(Error::malformed("the request's body is empty")),
+        Contents::One(record) => return alone(invocation, record, format, share).await,
+        Contents::List(list) => {
+            (layout(&invocation, Layout::List, false), Box::new(list.into_iter().map(Record::unnumbered)))
+        }
+        Contents::Lines(records) => (layout(&invocation, Layout::Lines, false), records),
+        // A job's replies are joined into one file, which lists of their own would break.
+        Contents::Texts { records, has_header } => {
+            (layout(&invocation, if in_job { Layout::Lines } else { Layout::List }, has_header), records)
+        }
+    };
+    writer::respond(layout, Arc::new(invocation).records(records)).await
+}
+
+/// Answers a body that is one record. Only that may stream, and outside a job its error is the call's.
+async fn alone(
+    invocation: Invocation,
+    record: Result<Value, Error>,
+    format: Format,
+    share: Share,
+) -> Result<Response, Error> {
+    let request = record.and_then(|record| invocation.request(record));
+    let own = if let Ok(Request::Inputs { parameters, .. }) = &request { parameters.as_ref() } else { None };
+    let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, own, false)));
+    let reply = match request {
+        Ok(Request::Inputs { inputs: Value::Array(list), parameters, streams: false }) => {
+            let replies = Arc::new(invocation.queued(share.window())).items(list, parameters);
+            return writer::respond(table.unwrap_or(Layout::List), replies).await;
+        }
+        Ok(request) if !invocation.is_queued() && (request.streams() || request.is_openai() && table.is_none()) => {
+            return invocation.respond(request).await;
+        }
+        Ok(request) => {
+            let invocation = Arc::new(invocation);
+            let reply = invocation.clone().whole(request).await;
+            if invocation.is_queued() { Reply::or_failure(reply, None) } else { reply }
+        }
+        Err(error) if invocation.is_queued() => Reply::or_failure(Err(error), None),
+        Err(error) => Err(error),
+    };
+    let usual = if format == Format::Lines { Layout::Lines } else { Layout::Alone };
+    writer::respond(table.unwrap_or(usual), stream::iter([reply]).boxed()).await
+}

@@ -1,0 +1,72 @@
+//! How many records are in the engine at once.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::reply::{Replies, Reply};
+use crate::error::Error;
+use crate::service::Service;
+
+/// A round has this many texts for each place, so that the places are seldom idle at its end.
+const ROUND: usize = 32;
+
+/// The places that the records of all calls share: half of the concurrent requests, so that others are not refused.
+#[derive(Clone)]
+pub(super) struct Share {
+    places: Arc<Semaphore>,
+    size: usize,
+}
+
+/// One call's way to those places. No more of its records wait for them than there are, so calls take turns.
+pub(super) struct Window {
+    share: Share,
+    own: Semaphore,
+}
+
+impl Share {
+    pub(super) fn of(service: &Service) -> Self {
+        let size = (service.validator.limits.concurrent_requests / 2).clamp(1, Semaphore::MAX_PERMITS / ROUND);
+        Self { places: Arc::new(Semaphore::new(size)), size }
+    }
+
+    pub(super) fn window(&self) -> Window {
+        Window { share: self.clone(), own: Semaphore::new(self.size) }
+    }
+}
+
+impl Window {
+    pub(super) async fn enter(&self) -> [Option<SemaphorePermit<'_>>; 2] {
+        [self.own.acquire().await.ok(), self.share.places.acquire().await.ok()]
+    }
+
+    pub(super) fn round(&self) -> usize {
+        ROUND * self.share.size
+    }
+}
+
+/// Runs `answers`, each with its count of texts, in rounds of about `size` texts. No more are held in memory, and since
+/// replies leave only between rounds, a caller that reads slowly holds no place.
+pub(super) fn in_rounds<F>(mut answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize) -> Replies
+where
+    F: Future<Output = Result<Reply, Error>> + Send + 'static,
+{
+    let rounds = std::iter::from_fn(move || {
+        let (mut round, mut texts) = (Vec::new(), 0);
+        while texts < size
+            && let Some((count, answer)) = answers.next()
+        {
+            texts += count;
+            round.push(answer);
+        }
+        (!round.is_empty()).then_some(round)
+    });
+    let run = |round| async {
+        // Rounds of bad records would otherwise never let another task have the thread.
+        tokio::task::yield_now().await;
+        try_join_all(round).await
+    };
+    stream::iter(rounds).then(run).map_ok(|replies| stream::iter(replies).map(Ok)).try_flatten().boxed()
+}

@@ -1,0 +1,4 @@
+//! The routes that belong to no API: health, information, metrics and the pages.
+
+pub(super) mod pages;
+pub(super) mod status;

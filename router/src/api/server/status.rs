@@ -1,0 +1,146 @@
+//! The routes that tell of the server itself.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use metrics_exporter_prometheus::PrometheusHandle;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::http::error_response;
+use crate::service::Service;
+
+/// Whether the server is ready.
+///
+/// It is not while its shards restart, or once it has been told to stop. Requests sent during a restart wait for it.
+#[utoipa::path(get, path = "/health", tag = "Server", responses(
+    (status = 200, description = "Ready to generate"),
+    (status = 503, description = "Restarting or stopping", body = Unready),
+))]
+pub(crate) async fn health(State(service): State<Arc<Service>>) -> Response {
+    service.engine.unready_reason().map_or_else(
+        || ().into_response(),
+        |reason| {
+            error_response(
+                StatusCode::SERVICE_UNAVAILABLE,
+                Unready { error: "unhealthy", error_type: "healthcheck", reason },
+            )
+        },
+    )
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Unready {
+    error: &'static str,
+    error_type: &'static str,
+    reason: &'static str,
+}
+
+/// The same as `/health`.
+#[utoipa::path(get, path = "/ping", tag = "Server", responses(
+    (status = 200, description = "Ready to generate"),
+    (status = 503, description = "Restarting or stopping", body = Unready),
+))]
+pub(crate) async fn ping(service: State<Arc<Service>>) -> Response {
+    health(service).await
+}
+
+/// Whether the server is alive, as it also is during a restart of its shards.
+///
+/// If they cannot be restarted, the process ends.
+#[utoipa::path(get, path = "/health/live", tag = "Server", responses((status = 200, description = "Alive")))]
+pub(crate) async fn live() {}
+
+/// Counters, gauges and histograms.
+#[utoipa::path(get, path = "/metrics", tag = "Server", responses(
+    (status = 200, description = "Prometheus text", body = String),
+))]
+pub(crate) async fn metrics(Extension(metrics): Extension<PrometheusHandle>) -> String {
+    metrics.render()
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Info {
+    model_id: String,
+    model_sha: Option<String>,
+    model_pipeline_tag: Option<String>,
+    model_dtype: String,
+    model_device_type: String,
+    /// `text-generation`, `text-classification` or `feature-extraction`.
+    task: &'static str,
+    /// A classifier's, in the order of its logits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<Vec<String>>,
+    /// Of an embedding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dimensions: Option<usize>,
+    is_encoder_decoder: bool,
+    has_chat_template: bool,
+    /// What holds where a request is silent, with the model's end tokens as `eos_token_id`.
+    #[schema(value_type = Object)]
+    generation_config: Map<String, Value>,
+    max_top_n_tokens: usize,
+    max_concurrent_requests: usize,
+    max_best_of: u32,
+    max_stop_sequences: usize,
+    max_input_tokens: usize,
+    /// The older name of `max_input_tokens`.
+    max_input_length: usize,
+    max_total_tokens: usize,
+    max_batch_total_tokens: usize,
+    max_batch_size: usize,
+    /// Always 0, as is `max_waiting_tokens`: no request waits for a batch to form.
+    waiting_served_ratio: f32,
+    max_waiting_tokens: usize,
+    max_client_batch_size: usize,
+    validation_workers: usize,
+    /// TGI's name for its router, which clients test for.
+    router: &'static str,
+    version: &'static str,
+    sha: Option<String>,
+    docker_label: Option<String>,
+}
+
+/// The model, and the limits in force.
+#[utoipa::path(get, path = "/info", tag = "Server", responses(
+    (status = 200, description = "TGI's fields, old and new", body = Info),
+))]
+pub(crate) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
+    let (identity, limits, batch) = (service.identity.clone(), &service.validator.limits, &service.validator.batch);
+    let defaults = &service.validator.defaults;
+    let end_tokens = service.task().generates().then(|| ("eos_token_id".into(), defaults.end_tokens().into()));
+    Json(Info {
+        model_id: identity.model_id,
+        model_sha: identity.sha,
+        model_pipeline_tag: identity.pipeline_tag,
+        model_dtype: identity.dtype,
+        model_device_type: identity.device,
+        task: service.task().name(),
+        labels: service.classifier().ok().map(|classifier| classifier.labels.clone()),
+        dimensions: service.embedder().ok().map(|embedder| embedder.dimensions),
+        is_encoder_decoder: service.has_encoder(),
+        has_chat_template: !service.validator.template.is_absent(),
+        generation_config: defaults.settings.clone().into_iter().chain(end_tokens).collect(),
+        max_top_n_tokens: limits.top_tokens,
+        max_concurrent_requests: limits.concurrent_requests,
+        max_best_of: limits.choices,
+        max_stop_sequences: limits.stop_sequences,
+        max_input_tokens: limits.input_tokens,
+        max_input_length: limits.input_tokens,
+        max_total_tokens: limits.total_tokens,
+        max_batch_total_tokens: batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens,
+        max_batch_size: batch.requests.min(limits.concurrent_requests),
+        waiting_served_ratio: 0.0,
+        max_waiting_tokens: 0,
+        max_client_batch_size: limits.prompts,
+        validation_workers: identity.validation_workers,
+        router: "text-generation-router",
+        version: env!("CARGO_PKG_VERSION"),
+        sha: None,
+        docker_label: None,
+    })
+}

@@ -1,0 +1,60 @@
+//! Text Generation Inference's own API.
+
+mod call;
+mod held;
+mod parameters;
+pub(super) mod predict;
+mod reply;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+
+pub(crate) use self::call::Call;
+pub(crate) use self::parameters::GenerateBody;
+pub(crate) use self::predict::{Answer, Label, gather_parameters, pass_over_columns, pipeline};
+pub(crate) use self::reply::{ErrorBody, Generated, StreamEvent, status};
+use crate::error::Error;
+use crate::http::Body;
+use crate::service::Service;
+
+/// Generate a text.
+#[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateBody, responses(
+    (status = 200, description = "The whole output", body = Generated),
+))]
+pub(crate) async fn generate(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+    let (headers, generated) = Call::new(&service, GenerateBody::read(body, &service)?).whole().await?;
+    Ok((headers, Json(generated)).into_response())
+}
+
+/// Generate a text, token by token.
+#[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateBody, responses(
+    (status = 200, description = "An event for each token", body = StreamEvent, content_type = "text/event-stream"),
+))]
+pub(crate) async fn generate_stream(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+    Call::new(&service, GenerateBody::read(body, &service)?).stream().await
+}
+
+/// As `/generate_stream` if `stream` is true, and otherwise as `/generate`, in a list of one.
+///
+/// A model that classifies or embeds answers as on `/predict`, with the labels of one text in a list of their own.
+#[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateBody, responses(
+    (status = 200, description = "The whole output, or an event for each token", content(
+        ([Generated] = "application/json"),
+        (StreamEvent = "text/event-stream"),
+    )),
+))]
+pub(crate) async fn generate_either(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+    if !service.task().generates() {
+        return Ok(Json(predict::answer_root(&service, body).await?).into_response());
+    }
+    let body = GenerateBody::read(body, &service)?;
+    let (streams, call) = (body.stream == Some(true), Call::new(&service, body).like_pipeline());
+    if streams {
+        return call.stream().await;
+    }
+    let (headers, generated) = call.whole().await?;
+    Ok((headers, Json([generated])).into_response())
+}

@@ -1,0 +1,76 @@
+//! A reply that is built up in named events, as Anthropic's and the Responses API's are. The whole reply is what the
+//! events add up to, so the two cannot differ.
+
+use axum::response::sse::Event;
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{Answered, Timing, event_stream};
+use crate::error::Error;
+use crate::service::{Delta, Generation};
+
+/// Tells of a generation with one choice.
+pub(crate) trait EventEncoder: Send + 'static {
+    type Reply: Serialize;
+
+    /// Sends a stream's first events. By then the prompt is read, and it is known how much of it was cached.
+    fn begin(&mut self, generation: &Generation, events: &mut Events);
+
+    fn hear(&mut self, generation: &Generation, delta: Delta, events: &mut Events);
+
+    fn fail(&mut self, error: &Error, events: &mut Events);
+
+    fn whole(self) -> Self::Reply;
+}
+
+pub(crate) struct Events {
+    /// Those that have not left yet. A whole reply keeps none.
+    waiting: Option<Vec<Event>>,
+    sent: usize,
+}
+
+impl Events {
+    /// The event is named by the `type` in its data.
+    pub(crate) fn send(&mut self, data: &impl Serialize) {
+        #[derive(Deserialize)]
+        struct Named<'a> {
+            r#type: &'a str,
+        }
+        let Some(waiting) = &mut self.waiting else { return };
+        let line = serde_json::to_string(data).expect("events are plain data with string keys");
+        let named: Named = serde_json::from_str(&line).expect("events have a type");
+        waiting.push(Event::default().event(named.r#type).data(&line));
+        self.sent += 1;
+    }
+
+    pub(crate) fn sent(&self) -> usize {
+        self.sent
+    }
+}
+
+pub(crate) async fn encode_reply<E: EventEncoder>(
+    mut encoder: E,
+    mut generation: Generation,
+    timing: Timing,
+    streams: bool,
+) -> Result<Answered<E::Reply>, Error> {
+    let mut events = Events { waiting: streams.then(Vec::new), sent: 0 };
+    if !streams {
+        while let Some(delta) = generation.next().await? {
+            encoder.hear(&generation, delta, &mut events);
+        }
+        return Ok(Answered::Whole(timing.headers(&[generation]), encoder.whole()));
+    }
+    let batches = stream::unfold((encoder, generation, events), |(mut encoder, mut generation, mut events)| async {
+        let next = generation.next().await.transpose()?;
+        if events.sent == 0 {
+            encoder.begin(&generation, &mut events);
+        }
+        match next {
+            Ok(delta) => encoder.hear(&generation, delta, &mut events),
+            Err(error) => encoder.fail(&error, &mut events),
+        }
+        Some((stream::iter(events.waiting.replace(Vec::new())?), (encoder, generation, events)))
+    });
+    Ok(Answered::Stream(event_stream(&timing, batches.flatten())))
+}

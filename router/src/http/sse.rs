@@ -1,0 +1,35 @@
+//! Server-sent events (SSE).
+
+use axum::Json;
+use axum::http::HeaderMap;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures::{Stream, StreamExt};
+use serde::Serialize;
+
+use super::Timing;
+
+/// One line of JSON, so that no text of a user's or a model's can start another event.
+pub(crate) fn event(data: &impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(data).expect("replies are plain data with string keys"))
+}
+
+pub(crate) fn event_stream(timing: &Timing, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    let stream = Sse::new(events.map(Ok::<_, std::convert::Infallible>)).keep_alive(KeepAlive::default());
+    (timing.opening_headers(), [("x-accel-buffering", "no")], stream).into_response()
+}
+
+/// What a route gives that may or may not stream.
+pub(crate) enum Answered<T> {
+    Whole(HeaderMap, T),
+    Stream(Response),
+}
+
+impl<T: Serialize> IntoResponse for Answered<T> {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Whole(headers, reply) => (headers, Json(reply)).into_response(),
+            Self::Stream(events) => events,
+        }
+    }
+}

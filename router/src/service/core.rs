@@ -1,0 +1,197 @@
+//! What every dialect calls: admission, validation and generation, once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::engine::Engine;
+use crate::error::{Error, require};
+use crate::grammar::Compiler;
+use crate::service::Task;
+use crate::service::generation::Generation;
+use crate::service::request::{GenerationRequest, Input};
+use crate::service::validation::{Tokenized, Validator};
+use crate::telemetry::counted;
+
+const BULKY_TEXT: usize = 128 << 10;
+
+/// What the server tells of its model.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub model_id: String,
+    /// The hub's commit and pipeline tag. A folder has neither.
+    pub sha: Option<String>,
+    pub pipeline_tag: Option<String>,
+    pub dtype: String,
+    pub device: String,
+    pub validation_workers: usize,
+}
+
+pub struct Service {
+    pub identity: Identity,
+    pub validator: Arc<Validator>,
+    pub(crate) task: Arc<Task>,
+    /// What replies say in `x-compute-type`.
+    pub(crate) compute_type: String,
+    /// Another name for TGI's `inputs`.
+    pub(crate) input_key: Option<String>,
+    /// Unless grammars are turned off.
+    grammars: Option<Arc<Compiler>>,
+    pub(crate) engine: Engine,
+    slots: Arc<Semaphore>,
+    /// Tokenizing takes hundreds of times a text's size in memory, so bulky texts, and those of any length, take turns.
+    tokenizing_turns: Arc<Semaphore>,
+}
+
+impl Service {
+    pub fn new(identity: Identity, validator: Validator, engine: Engine) -> Self {
+        let slots = Arc::new(Semaphore::new(validator.limits.concurrent_requests.min(Semaphore::MAX_PERMITS)));
+        let Validator { tokenizer, model, defaults, .. } = &validator;
+        let grammars = Compiler::new(tokenizer.clone(), model.output_vocabulary, &defaults.end_tokens);
+        let tokenizing_turns = Arc::new(Semaphore::new(identity.validation_workers.clamp(1, Semaphore::MAX_PERMITS)));
+        let compute_type = identity.device.clone();
+        Self {
+            identity,
+            task: Arc::default(),
+            compute_type,
+            input_key: None,
+            grammars: Some(Arc::new(grammars)),
+            validator: Arc::new(validator),
+            engine,
+            slots,
+            tokenizing_turns,
+        }
+    }
+
+    /// For a model that has only an encoder.
+    pub fn with_task(self, task: Task) -> Self {
+        Self { task: Arc::new(task), ..self }
+    }
+
+    pub fn task(&self) -> &Task {
+        &self.task
+    }
+
+    /// Makes it refuse every request for structured output.
+    pub fn without_grammars(self) -> Self {
+        Self { grammars: None, ..self }
+    }
+
+    /// Sets how long a schema or a pattern may be, and how long it may take to compile.
+    pub fn with_grammar_limits(mut self, bytes: usize, time: Duration) -> Self {
+        self.grammars.iter_mut().filter_map(Arc::get_mut).for_each(|compiler| compiler.limit(bytes, time));
+        self
+    }
+
+    /// Names the hardware in replies' headers, in place of the kind of device.
+    pub fn with_compute_type(self, compute_type: String) -> Self {
+        Self { compute_type, ..self }
+    }
+
+    /// Makes TGI's routes read this field of a body that has no `inputs`.
+    pub fn with_input_key(self, input_key: Option<String>) -> Self {
+        Self { input_key, ..self }
+    }
+
+    pub fn has_encoder(&self) -> bool {
+        self.validator.defaults.start_token.is_some()
+    }
+
+    /// The model's name in a reply: the one that the request gave, unless that is TGI's stand-in.
+    pub(crate) fn name_for(&self, asked: Option<&str>) -> String {
+        format!("{:.256}", asked.filter(|&name| name != "tgi").unwrap_or(&self.identity.model_id))
+    }
+
+    pub(crate) fn most_choices(&self) -> usize {
+        self.validator.limits.concurrent_requests.min(self.validator.limits.choices as usize)
+    }
+
+    /// A generation for each input, or none at all.
+    pub async fn generate(&self, request: GenerationRequest) -> Result<Vec<Generation>, Error> {
+        counted(request.inputs.len().max(1), self.start(request)).await
+    }
+
+    pub async fn generate_one(&self, request: GenerationRequest) -> Result<Generation, Error> {
+        self.generate(request).await?.pop().ok_or(Error::Incomplete)
+    }
+
+    /// What the model would read of `input`, whatever its length. It takes a place among the concurrent requests.
+    pub(crate) async fn tokenize(
+        &self,
+        input: Input,
+        field: &'static str,
+        add_special_tokens: Option<bool>,
+    ) -> Result<Tokenized, Error> {
+        let (validator, slot) = (self.validator.clone(), self.take_slots(1, false).await?);
+        let turn = self.take_turn().await?;
+        let tokenizing =
+            tokio::task::spawn_blocking(move || (validator.tokenize(input, field, add_special_tokens), slot, turn).0);
+        tokenizing.await.or(Err(Error::Incomplete))?
+    }
+
+    /// Places among the concurrent requests, all or none. `count` must be no more than there are.
+    pub(crate) async fn take_slots(&self, count: usize, waits: bool) -> Result<OwnedSemaphorePermit, Error> {
+        let (slots, count) = (self.slots.clone(), u32::try_from(count).or(Err(Error::Overloaded))?);
+        match waits {
+            true => slots.acquire_many_owned(count).await.or(Err(Error::Incomplete)),
+            false => slots.try_acquire_many_owned(count).or(Err(Error::Overloaded)),
+        }
+    }
+
+    async fn take_turn(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))
+    }
+
+    async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
+        if !self.task.generates() {
+            return Err(self.task.refusal("generate any"));
+        }
+        let (limits, rules, choices) = (&self.validator.limits, settings.rules, settings.choices);
+        let most = self.most_choices();
+        require(rules.choices_field, Some(choices as usize), format_args!("from 1 to {most}"), |n| {
+            (1..=most).contains(&n)
+        })?;
+        // More than the server ever runs at once is the request's fault: waiting would not help.
+        let most = limits.prompts.min(limits.concurrent_requests / choices as usize);
+        require(rules.input_field, Some(inputs.len()), format_args!("1 to {most} prompts"), |n| {
+            (1..=most).contains(&n)
+        })?;
+        let mut slots = self.take_slots(inputs.len() * choices as usize, rules.waits_for_room).await?;
+        let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
+
+        let is_bulky = inputs.iter().any(|input| input.text_bytes() > BULKY_TEXT);
+        let turn = if is_bulky { Some(self.take_turn().await?) } else { None };
+        let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
+        // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
+        let validation = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            let validate = |(input, slots)| {
+                let validated = validator.validate(input, &settings)?;
+                Ok((validator.guide(grammars.as_deref(), &settings, &validated)?, validated, slots))
+            };
+            inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
+        });
+        let validated = validation.await.or(Err(Error::Incomplete))??;
+        let tokenizer = &self.validator.tokenizer;
+        let start = |(guide, it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, guide, slots);
+        validated.into_iter().map(start).collect()
+    }
+
+    /// A route, and a JSON body for it, that show what the model does.
+    pub fn example_request(&self) -> (&'static str, &'static str) {
+        match self.task() {
+            Task::Generate if self.has_encoder() => (
+                "/generate",
+                r#"{"inputs": "translate English to German: Good morning.", "parameters": {"max_new_tokens": 20}}"#,
+            ),
+            Task::Generate => ("/generate", r#"{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}"#),
+            Task::Classify(classifier) if classifier.labels.len() == 1 => (
+                "/v1/rerank",
+                r#"{"query": "What is a penstock?", "documents": ["A pen for sheep.", "A pipe that feeds a turbine."]}"#,
+            ),
+            Task::Classify(_) => ("/predict", r#"{"inputs": "What a fine morning."}"#),
+            Task::Embed(_) => ("/v1/embeddings", r#"{"input": "What a fine morning."}"#),
+        }
+    }
+}

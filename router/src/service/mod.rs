@@ -1,0 +1,28 @@
+//! The typed core: `generate`, `embed`, `classify` and `rerank`, with their requests, validation and outputs. Every API
+//! and `penstock batch` call it, and it knows none of them.
+
+mod core;
+mod defaults;
+mod generation;
+mod output;
+mod params;
+mod pooling;
+mod request;
+mod task;
+pub(crate) mod unsupported;
+mod validation;
+
+pub use self::core::{Identity, Service};
+pub use self::defaults::{Defaults, GenerationConfig};
+pub use self::generation::Generation;
+pub use self::output::{Delta, Output, OutputToken};
+pub use self::params::{Lengths, OneOrMany, SamplingParams, TruncationStrategy};
+pub use self::pooling::{Pooled, PoolingOptions, PoolingText, Truncation};
+pub use self::request::{ApiRules, GenerationRequest, Input, Settings};
+pub use self::task::{Classifier, Embedder, Prompts, ScoreActivation, Task};
+pub(crate) use self::validation::Tokenized;
+pub use self::validation::{ModelFacts, RequestLimits, Validator};
+pub use crate::chat::{Chat, Message, Part};
+pub use crate::error::{Error, Rejection};
+pub use crate::finish_reason::FinishReason;
+pub use crate::grammar::{Constraint, Format};

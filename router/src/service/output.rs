@@ -1,0 +1,161 @@
+//! One choice's tokens, turned into text and cut at stop strings.
+
+use std::sync::Arc;
+
+use penstock_protocol::{Sampled, Token, TokenLogprob};
+use penstock_scheduler::Finish;
+use penstock_tokenizer::{CleanUp, Detokenizer, Stops, Tokenizer};
+
+use crate::chat::{Part, Reader};
+use crate::error::Error;
+use crate::finish_reason::FinishReason;
+use crate::service::validation::TextOptions;
+
+/// A token with its text.
+#[derive(Clone, Debug)]
+pub struct OutputToken {
+    pub id: Token,
+    pub text: String,
+    pub logprob: f32,
+    /// A special or end token, whose text is not part of the output's.
+    pub special: bool,
+}
+
+/// One token of one choice.
+#[derive(Clone, Debug)]
+pub struct Delta {
+    pub choice: u32,
+    pub token: OutputToken,
+    /// The likeliest tokens for its place, best first.
+    pub top: Vec<OutputToken>,
+    /// Whether no text comes before it, not even a prompt's.
+    pub is_at_start: bool,
+    /// What the output's text gains. It lags behind the tokens while a stop string may be under way.
+    pub text: String,
+    /// Whether some of the text so far is left for a later delta.
+    pub holds_text: bool,
+    /// What a chat's reply gains: `text`, told apart.
+    pub parts: Vec<Part>,
+    pub finish_reason: Option<FinishReason>,
+    /// The stop string, with `FinishReason::StopString`.
+    pub stop: Option<String>,
+}
+
+/// A whole choice.
+#[derive(Default)]
+pub struct Output(pub(crate) Vec<Delta>);
+
+impl Output {
+    pub fn text(&self) -> String {
+        self.0.iter().map(|delta| delta.text.as_str()).collect()
+    }
+
+    /// Each is whole, so a call has one `Arguments`.
+    pub fn parts(&self) -> Vec<Part> {
+        let mut parts = Vec::new();
+        self.0.iter().flat_map(|delta| &delta.parts).for_each(|part| part.clone().join(&mut parts));
+        parts
+    }
+
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.0.last()?.finish_reason
+    }
+
+    /// Puts the output with the highest mean logprob first.
+    pub(crate) fn rank(outputs: &mut [Output]) {
+        outputs.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
+    }
+
+    pub(crate) fn mean_logprob(&self) -> f32 {
+        self.0.iter().map(|delta| delta.token.logprob).sum::<f32>() / self.0.len() as f32
+    }
+}
+
+/// Makes a delta of each token of one choice.
+#[derive(Clone)]
+pub(crate) struct Writer {
+    tokenizer: Arc<Tokenizer>,
+    detokenizer: Detokenizer,
+    clean_up: CleanUp,
+    stops: Stops,
+    reader: Option<Reader>,
+    unwritten: Arc<[Token]>,
+    skip_special_tokens: bool,
+    /// The tokens still to come before a stop string counts.
+    min_tokens: usize,
+}
+
+impl Writer {
+    pub(crate) fn new(
+        tokenizer: Arc<Tokenizer>,
+        detokenizer: Detokenizer,
+        options: TextOptions,
+        reader: Option<Reader>,
+    ) -> Self {
+        let TextOptions { stops, keep_stop, min_tokens, unwritten, skip_special_tokens, clean_up } = options;
+        let (stops, unwritten) = (Stops::new(stops, keep_stop), unwritten.into());
+        Self { tokenizer, detokenizer, clean_up, stops, reader, unwritten, skip_special_tokens, min_tokens }
+    }
+
+    /// For a prompt's tokens, which are given back as they are.
+    pub(crate) fn of_prompt(tokenizer: Arc<Tokenizer>) -> Self {
+        let options = TextOptions { skip_special_tokens: true, ..TextOptions::default() };
+        Self::new(tokenizer, Detokenizer::default(), options, None)
+    }
+
+    pub(crate) fn is_thinking(&self) -> bool {
+        self.reader.as_ref().is_some_and(Reader::is_thinking)
+    }
+
+    fn output_token(&self, TokenLogprob { token, logprob }: TokenLogprob) -> Result<OutputToken, Error> {
+        Ok(OutputToken { id: token, text: self.tokenizer.text_of(token)?, logprob, special: self.is_left_out(token) })
+    }
+
+    fn is_left_out(&self, token: Token) -> bool {
+        self.skip_special_tokens && self.tokenizer.is_special(token) || self.unwritten.contains(&token)
+    }
+
+    pub(crate) fn write(&mut self, choice: u32, sampled: Sampled, finish: Option<Finish>) -> Result<Delta, Error> {
+        let (TokenLogprob { token, logprob }, is_at_start) = (sampled.chosen, self.detokenizer.is_at_start());
+        let may_stop = self.min_tokens == 0;
+        self.min_tokens = self.min_tokens.saturating_sub(1);
+        let special = self.is_left_out(token).then(|| self.output_token(sampled.chosen)).transpose()?;
+        let named_as_stop =
+            special.as_ref().map(|special| &special.text).filter(|text| may_stop && self.stops.includes(text)).cloned();
+        let is_marker = |special: &OutputToken| self.reader.as_ref().is_some_and(|reader| reader.reads(&special.text));
+        let mut gained = match &special {
+            Some(special) if is_marker(special) => special.text.clone(),
+            Some(_) => String::new(),
+            None => self.detokenizer.push(&self.tokenizer, token)?,
+        };
+        let is_last = finish.is_some() || named_as_stop.is_some();
+        if is_last {
+            gained += &self.detokenizer.flush(&self.tokenizer)?;
+        }
+        let gained = self.clean_up.push(gained, is_last);
+        let (mut text, stopped) = self.stops.push(&gained, may_stop);
+        let finish_reason = match finish {
+            _ if stopped.is_some() => Some(FinishReason::StopString),
+            Some(Finish::Length) => Some(FinishReason::Length),
+            Some(Finish::EndToken) => Some(FinishReason::EndToken),
+            None => named_as_stop.as_ref().map(|_| FinishReason::StopString),
+        };
+        if finish_reason.is_some() {
+            text += &self.stops.flush();
+        }
+        let (parts, finish_reason) =
+            self.reader.as_mut().map_or((Vec::new(), finish_reason), |reader| reader.read(&text, finish_reason));
+        let holds_text = self.detokenizer.holds_text() || self.clean_up.holds_text() || self.stops.holds_text();
+        Ok(Delta {
+            choice,
+            token: special.unwrap_or(OutputToken { id: token, text: gained, logprob, special: false }),
+            top: sampled.top.into_iter().map(|scored| self.output_token(scored)).collect::<Result<_, _>>()?,
+            is_at_start,
+            text,
+            holds_text: holds_text && finish_reason.is_none(),
+            parts,
+            finish_reason,
+            stop: stopped.or(named_as_stop).filter(|_| finish_reason == Some(FinishReason::StopString)),
+        })
+    }
+}

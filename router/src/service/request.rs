@@ -1,0 +1,104 @@
+//! The one request that every dialect parses into.
+
+use penstock_protocol::{FrequencyPenalty, Token};
+
+use super::params::SamplingParams;
+use crate::chat::Chat;
+use crate::grammar::Constraint;
+
+pub struct GenerationRequest {
+    /// Each is answered by itself, with the same settings.
+    pub inputs: Vec<Input>,
+    pub settings: Settings,
+}
+
+pub enum Input {
+    Text(String),
+    Tokens(Vec<Token>),
+    Chat(Chat),
+}
+
+impl Input {
+    pub fn text_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Tokens(_) => 0,
+            Self::Chat(chat) => chat.messages.iter().map(|message| message.content.len()).sum(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Settings {
+    pub params: SamplingParams,
+    /// Whether the request asks for a draw, for none, or leaves it open.
+    pub sample: Option<bool>,
+    /// What a decoder does when its generation config leaves it open too. An encoder-decoder is then greedy.
+    pub sample_by_default: bool,
+    pub max_new_tokens: Option<usize>,
+    /// Keep only this many of the input's last tokens.
+    pub truncate: Option<usize>,
+    /// Without `truncate`, keep as many of the first tokens as leave room for the output.
+    pub truncates_to_fit: bool,
+    /// Outputs for each input.
+    pub choices: u32,
+    /// How many of the likeliest tokens to report at each position.
+    pub top: usize,
+    /// Whether logprobs are taken before a draw's cuts, as on OpenAI's routes, or after them, as on TGI's.
+    pub logprobs_before_cuts: bool,
+    pub score_prompt: bool,
+    pub constraint: Option<Constraint>,
+    pub rules: ApiRules,
+}
+
+impl Settings {
+    /// One output, as OpenAI and Anthropic make it: a draw, unless the temperature is 0.
+    pub fn new(params: SamplingParams, input_field: &'static str, length_field: &'static str) -> Self {
+        let sample = match params.temperature {
+            Some(0.0) => Some(false),
+            _ => params.do_sample.or((params.temperature.is_some() || params.shapes_sampling()).then_some(true)),
+        };
+        Self {
+            max_new_tokens: params.length,
+            params,
+            sample,
+            sample_by_default: true,
+            truncate: None,
+            truncates_to_fit: false,
+            choices: 1,
+            top: 0,
+            logprobs_before_cuts: false,
+            score_prompt: false,
+            constraint: None,
+            rules: ApiRules {
+                frequency_penalty: FrequencyPenalty::PerUse,
+                keep_stop: false,
+                clip_length_from: usize::MAX,
+                least_length: 1,
+                waits_for_room: false,
+                input_field,
+                length_field,
+                choices_field: "n",
+                top_field: "top_logprobs",
+            },
+        }
+    }
+}
+
+/// Where dialects give one setting different meanings or names.
+#[derive(Clone, Copy)]
+pub struct ApiRules {
+    pub frequency_penalty: fn(f32) -> FrequencyPenalty,
+    /// Whether the text ends with its stop string, or before it, unless the request says.
+    pub keep_stop: bool,
+    /// A length that does not fit is cut to the room left, if this many tokens fit.
+    pub clip_length_from: usize,
+    /// The least length. With 0, a request may only have its prompt read: to score it, or to cache it.
+    pub least_length: usize,
+    /// Whether a request that finds the server full waits for a place, rather than being refused.
+    pub waits_for_room: bool,
+    pub input_field: &'static str,
+    pub length_field: &'static str,
+    pub choices_field: &'static str,
+    pub top_field: &'static str,
+}

@@ -1,0 +1,133 @@
+//! From a request's input to the tokens that the model reads.
+
+use penstock_protocol::Token;
+use penstock_tokenizer::{Frame, Prompt, Spanned, Truncation};
+
+use super::{Context, Validator, within};
+use crate::chat::{Prepared, Reader};
+use crate::error::Error;
+use crate::grammar::Constraint;
+use crate::service::params::SamplingParams;
+use crate::service::request::{Input, Settings};
+
+/// An input as the model would read it.
+pub(crate) struct Tokenized {
+    /// For a chat, what its template wrote.
+    pub(crate) text: String,
+    pub(crate) tokens: Vec<Spanned>,
+}
+
+/// An input, with a chat written out.
+pub(super) enum Written {
+    /// It `is_framed` if the tokenizer is to put its special tokens around it. A template writes its own BOS.
+    Text {
+        prompt: Prompt,
+        is_framed: bool,
+        context: Context,
+    },
+    Tokens(Vec<Token>),
+}
+
+impl Written {
+    pub(super) fn framed_text(&self) -> Option<&str> {
+        match self {
+            Self::Text { prompt, is_framed: true, .. } => Some(&prompt.text),
+            _ => None,
+        }
+    }
+
+    /// For a decoder.
+    pub(super) fn context(&self) -> Context {
+        match self {
+            Self::Text { context, .. } => *context,
+            Self::Tokens(_) => Context::Tokens,
+        }
+    }
+}
+
+impl Validator {
+    /// With a chat's reader, and what becomes of the request's `constraint`.
+    pub(super) fn written(
+        &self,
+        input: Input,
+        constraint: Option<&Constraint>,
+        add_special_tokens: Option<bool>,
+    ) -> Result<(Written, Option<Reader>, Option<Constraint>), Error> {
+        Ok(match input {
+            Input::Text(text) => {
+                let is_framed = add_special_tokens != Some(false);
+                (Written::Text { prompt: text.into(), is_framed, context: Context::Text }, None, constraint.cloned())
+            }
+            Input::Tokens(tokens) => (Written::Tokens(tokens), None, constraint.cloned()),
+            Input::Chat(chat) => {
+                let Prepared { prompt, continues, constraint, reader } =
+                    chat.prepare(&self.template, &self.tokenizer, self.defaults.start_token.is_some(), constraint)?;
+                let is_framed = add_special_tokens.unwrap_or(self.template.is_absent());
+                let context = if continues { Context::Text } else { Context::Nothing };
+                (Written::Text { prompt, is_framed, context }, Some(reader), constraint)
+            }
+        })
+    }
+
+    /// It belongs on a thread that may block. `field` is where the request has the input.
+    pub(crate) fn tokenize(
+        &self,
+        input: Input,
+        field: &str,
+        add_special_tokens: Option<bool>,
+    ) -> Result<Tokenized, Error> {
+        let (input, ..) = self.written(input, None, add_special_tokens)?;
+        let frame =
+            input.framed_text().map(|text| self.direction(&SamplingParams::default(), Some(text))).transpose()?;
+        let Written::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
+        let tokens = self.tokenizer.encode_spanned(&prompt, &frame.map(|it| it.frame).unwrap_or_default());
+        Ok(Tokenized { tokens: tokens.map_err(|error| untokenizable(field, &error))?, text: prompt.text })
+    }
+
+    pub(super) fn tokens(
+        &self,
+        input: Written,
+        frame: &Frame,
+        cut: Option<Truncation>,
+        settings: &Settings,
+    ) -> Result<Vec<Token>, Error> {
+        let (field, limit) = (settings.rules.input_field, self.limits.input_tokens);
+        let too_long = |given: String| Error::TooLong {
+            field,
+            reason: format!("`{field}` must have at most {limit} tokens. Given: {given}"),
+        };
+        let failed = |error: tokenizers::Error| untokenizable(field, &error);
+        if let Written::Text { prompt: Prompt { text, .. }, .. } = &input {
+            if text.is_empty() {
+                return Err(Error::invalid(field, "cannot be empty"));
+            }
+            if cut.is_none()
+                && let Some(count) = self.tokenizer.count_if_far_past(text, limit).map_err(failed)?
+            {
+                return Err(too_long(format!("more than {count}")));
+            }
+        }
+        let tokens = match input {
+            Written::Text { prompt, is_framed: true, .. } => {
+                self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?
+            }
+            Written::Text { prompt, .. } => self.tokenizer.encode(&prompt, &Frame::default(), cut).map_err(failed)?,
+            Written::Tokens(tokens) => Frame::default().around(&tokens, cut),
+        };
+        if tokens.is_empty() {
+            return Err(Error::invalid(field, "cannot be empty"));
+        }
+        if tokens.len() > limit {
+            return Err(too_long(tokens.len().to_string()));
+        }
+        within(field, &tokens, self.model.input_vocabulary)?;
+        if settings.score_prompt && self.defaults.start_token.is_none() {
+            within(field, &tokens, self.model.output_vocabulary)?;
+        }
+        Ok(tokens)
+    }
+}
+
+pub(crate) fn untokenizable(field: &str, error: &tokenizers::Error) -> Error {
+    Error::invalid(field, format!("cannot be tokenized: {error}"))
+}

@@ -1,0 +1,15 @@
+//! From what a dialect parsed to what the scheduler takes. Nothing that passes here can fail for its shape or size.
+
+mod grammar;
+mod input;
+mod languages;
+mod sampling;
+mod truncation;
+mod validate;
+mod validated;
+mod validator;
+
+pub(crate) use self::input::{Tokenized, untokenizable};
+pub(crate) use self::validated::{Context, TextOptions, Validated};
+pub(crate) use self::validator::within;
+pub use self::validator::{ModelFacts, RequestLimits, Validator};

@@ -1,0 +1,186 @@
+//! A tokenizer from whatever form it was saved in.
+//!
+//! An older form is first turned into what its tokenizer.json would say, so one set of checks guards them all.
+
+mod added;
+mod description;
+mod pieces;
+mod pipeline;
+mod renumbered;
+#[cfg(test)]
+mod tests;
+mod word_lists;
+
+use std::path::Path;
+
+use penstock_protocol::{LoadError, Token};
+use serde_json::Value;
+use tokenizers::{AddedToken, ModelWrapper};
+
+use self::added::Declared;
+use crate::class::Class;
+use crate::files::{self, SAVE_AGAIN, damaged};
+use crate::frame::Pairing;
+use crate::segmenter::Segmenter;
+use crate::{Frame, Languages, Tokenizer, TokenizerConfig};
+
+/// What a conversion starts from.
+struct Saved<'a> {
+    folder: &'a Path,
+    class: Class,
+    settings: &'a TokenizerConfig,
+    declared: Declared,
+}
+
+#[derive(Default)]
+struct Converted {
+    /// In the form of tokenizer.json, without added tokens and a post-processor.
+    description: Value,
+    /// Tokens that are matched whole although no setting lists them.
+    added: Vec<AddedToken>,
+    segmenter: Option<Segmenter>,
+    output_description: Option<Value>,
+}
+
+impl Tokenizer {
+    pub fn load(folder: &Path) -> Result<Self, LoadError> {
+        let (settings, path) = (TokenizerConfig::read(folder, None)?, folder.join(files::TOKENIZER));
+        let mut tokenizer = if path.exists() { read(folder, &path, &settings)? } else { convert(folder, &settings)? };
+        tokenizer.input.set_encode_special_tokens(settings.flag("split_special_tokens", false)?);
+        tokenizer.cuts_start =
+            settings.get::<String>("truncation_side")?.map_or(tokenizer.cuts_start, |side| side == "left");
+        if !settings.gives_segments()? {
+            tokenizer.pairing.drop_segments();
+        }
+        // Transformers holds that the clean-up damages the text of a BPE.
+        let forced = settings.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", false)?;
+        if forced || !matches!(tokenizer.output().get_model(), ModelWrapper::BPE(_)) {
+            tokenizer.cleans_up = Some(settings.flag("clean_up_tokenization_spaces", false)?);
+        }
+        tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
+        Ok(tokenizer)
+    }
+}
+
+/// From the tokenizer.json at `path`.
+fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
+    let mut description: Value = files::read_json(path)?;
+    let is_rebuilt =
+        settings.rebuilt_as.map_or(Ok(false), |class| pipeline::rebuild(&mut description, class, settings))?;
+    // People add tokens by editing the settings alone, and transformers takes them from there.
+    let declared = added::declared(folder, settings)?;
+    let complete = |mut input: tokenizers::Tokenizer| {
+        let added = added::beside_saved(&input, &declared, settings, is_rebuilt);
+        description::add_tokens(&mut input, &added)?;
+        added::warn_of_moves(&declared, &input);
+        Tokenizer::new(input, None)
+    };
+    let mut tokenizer = description::build(&description).and_then(complete).map_err(|error| damaged(path, error))?;
+
+    // A tokenizer that was trained from scratch often has no post-processor, and most classes bring their own anyway.
+    let processor = &description["post_processor"];
+    let is_roberta = matches!(settings.rebuilt_as, Some(Class::Roberta | Class::XlmRoberta | Class::Mpnet));
+    let own_frame = match settings.rebuilt_as {
+        Some(Class::GptNeoX) if is_rebuilt => Some(Frame::default()),
+        Some(class @ (Class::T5 | Class::Pegasus)) if is_rebuilt => frame(class, settings, &tokenizer.input).ok(),
+        Some(class) if (is_roberta || class == Class::Bert) && (is_rebuilt || processor.is_null()) => {
+            frame(class, settings, &tokenizer.input).ok()
+        }
+        _ => None,
+    };
+    let saved_pairing =
+        (own_frame.is_none() && description::takes_pairs(processor)).then(|| Pairing::of(&tokenizer.input));
+    tokenizer.frame = own_frame.unwrap_or(tokenizer.frame);
+    tokenizer.pairing = saved_pairing.flatten().unwrap_or_else(|| Pairing::from_frame(&tokenizer.frame, is_roberta));
+    Ok(tokenizer)
+}
+
+fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
+    let class = convertible_class(folder, settings)?;
+    let mut saved = Saved { folder, class, settings, declared: added::declared(folder, settings)? };
+    let converted = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Roberta => word_lists::byte_level(&saved)?,
+        Class::Bert | Class::Mpnet => word_lists::word_piece(&saved)?,
+        Class::Generic => pieces::generic(&mut saved)?,
+        Class::Llama | Class::Gemma => pieces::llama(&saved)?,
+        Class::T5 => pieces::t5(&saved)?,
+        Class::Pegasus => pieces::pegasus(&saved)?,
+        Class::XlmRoberta | Class::MBart | Class::MBart50 | Class::Nllb => pieces::fairseq(&saved)?,
+        Class::M2m100 => renumbered::m2m_100(&saved)?,
+        Class::Marian => renumbered::marian(&saved)?,
+    };
+    let failed = |error: tokenizers::Error| {
+        let (files, folder) = (class.files().join(" and "), folder.display());
+        LoadError::new(
+            format!("cannot build a tokenizer from {files} in {folder}: {:.400}", error.to_string()),
+            SAVE_AGAIN,
+        )
+    };
+    let added = added::all(&saved, converted.added);
+    let build = |description: &Value| {
+        let mut tokenizer = description::build(description)?;
+        description::add_tokens(&mut tokenizer, &added).map(|()| tokenizer)
+    };
+    let input = build(&converted.description).map_err(failed)?;
+    added::warn_of_moves(&saved.declared, &input);
+    let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
+    let frame = frame(class, settings, &input)?;
+    let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
+    tokenizer.pairing = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
+            Pairing::repeating(&frame)
+        }
+        _ => Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5)),
+    };
+    (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
+    Ok(tokenizer)
+}
+
+fn convertible_class(folder: &Path, settings: &TokenizerConfig) -> Result<Class, LoadError> {
+    let (shown, origin) = (folder.display(), &settings.class_origin);
+    let Some(class) = settings.class else {
+        return Err(LoadError::new(
+            format!("{shown} has no tokenizer.json, and none can be built for {origin}"),
+            format!(
+                "{SAVE_AGAIN} Or set `tokenizer_class` in tokenizer_config.json to one of {}.",
+                Class::known_names()
+            ),
+        ));
+    };
+    let missing: Vec<_> = class.files().iter().copied().filter(|file| !folder.join(file).exists()).collect();
+    if missing.is_empty() {
+        return Ok(class);
+    }
+    let remedy = match files::vocabulary_files(&|file| folder.join(file).exists()).join(" and ") {
+        found if found.is_empty() => SAVE_AGAIN.into(),
+        found => format!("{SAVE_AGAIN} Or set `tokenizer_class` in tokenizer_config.json to the class of {found}."),
+    };
+    let missing = missing.join(" and ");
+    Err(LoadError::new(
+        format!("{shown} has no tokenizer.json, nor the {missing} to build one from for {origin}"),
+        remedy,
+    ))
+}
+
+/// A language, where the class has them, is added for each request.
+fn frame(class: Class, settings: &TokenizerConfig, vocabulary: &tokenizers::Tokenizer) -> Result<Frame, LoadError> {
+    let id = |name: &str| -> Result<Vec<Token>, LoadError> {
+        let id = vocabulary.token_to_id(settings.required_token(name)?);
+        Ok(vec![id.ok_or_else(|| settings.fault(name, "is not in the vocabulary"))?])
+    };
+    let if_asked = |name: &str| match settings.flag(&format!("add_{name}"), false)? {
+        true if settings.special_token(name).is_some() => id(name),
+        _ => Ok(Vec::new()),
+    };
+    let (before, after) = match class {
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Generic | Class::Llama | Class::Gemma => {
+            (if_asked("bos_token")?, if_asked("eos_token")?)
+        }
+        Class::Roberta | Class::Bert | Class::Mpnet => (id("cls_token")?, id("sep_token")?),
+        Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),
+        Class::T5 | Class::Pegasus | Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian => {
+            (Vec::new(), id("eos_token")?)
+        }
+    };
+    Ok(Frame { before, after })
+}

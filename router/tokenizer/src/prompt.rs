@@ -1,0 +1,31 @@
+//! A text to tokenize, and where each of its tokens comes from.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use penstock_protocol::Token;
+
+pub struct Prompt {
+    pub text: String,
+    /// Without it, a special token counts wherever the text has one.
+    pub(crate) typed: Option<Typed>,
+}
+
+pub(crate) struct Typed {
+    /// Where the characters are, in order, that no guarded token may include.
+    pub(crate) places: Vec<usize>,
+    pub(crate) guarded: Arc<HashSet<Token>>,
+}
+
+/// A token, and the bytes of the text that it stands for. One of the frame stands for none.
+pub struct Spanned {
+    pub id: Token,
+    pub bytes: Range<usize>,
+}
+
+impl<T: Into<String>> From<T> for Prompt {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), typed: None }
+    }
+}

@@ -1,0 +1,37 @@
+//! The places that a chat template is saved in.
+
+use std::path::Path;
+
+use penstock_protocol::LoadError;
+use serde_json::{Map, Value};
+
+use super::ChatTemplate;
+use crate::files::{self, read_json_or_default, read_text};
+use crate::settings::{TokenizerConfig, token_text};
+
+impl TokenizerConfig {
+    pub fn chat_template(&self, folder: &Path) -> Result<ChatTemplate, LoadError> {
+        let source = |name: &str, file: &str| -> Result<Option<String>, LoadError> {
+            let is_replaced = self.substituted && named_template(&self.fields, "default").is_some();
+            match named_template(&self.fields, name) {
+                inline if is_replaced => Ok(inline),
+                _ if folder.join(file).exists() => read_text(&folder.join(file)).map(Some),
+                _ if folder.join(files::TEMPLATE).exists() => Ok(None),
+                None => Ok(named_template(&read_json_or_default(&folder.join(files::PROCESSOR_TEMPLATE))?, name)),
+                inline => Ok(inline),
+            }
+        };
+        let variables = self.named_tokens().filter_map(|(name, it)| Some((name.to_owned(), token_text(it)?.into())));
+        let template = ChatTemplate::new(source("default", files::TEMPLATE)?, variables.collect());
+        Ok(template.with_tool_use(source("tool_use", files::TOOL_TEMPLATE)?))
+    }
+}
+
+fn named_template(fields: &Map<String, Value>, name: &str) -> Option<String> {
+    let template = match fields.get("chat_template")? {
+        Value::Array(named) => &named.iter().find(|it| it["name"] == name)?["template"],
+        Value::Object(named) => named.get(name)?,
+        single => Some(single).filter(|_| name == "default")?,
+    };
+    template.as_str().map(str::to_owned)
+}
