@@ -119,7 +119,7 @@ fn cuda_check_goes_on_after_a_failure_and_fails_a_sanitizer_that_is_blind_or_cut
     let script = r#"tool=$2
 while [ "$2" != selftest ]; do shift; done
 echo "ok      $4: fine"
-[ "$tool $4" != "memcheck products" ] || { echo "Invalid read at multiply.cuh:7"; exit 86; }"#;
+[ "$tool $4" != "memcheck products" ] || { echo "Invalid read at matmul.cuh:7"; exit 86; }"#;
     machine.install("compute-sanitizer", script);
     // No step finds room for its workspace.
     run(machine.trial("check").env("STANDIN_MEMORY", "1000")).assert_fails_with(&[
@@ -129,7 +129,7 @@ echo "ok      $4: fine"
         "FAILED  initcheck can fire",
         "ok      racecheck: ",
     ]);
-    assert_mentions(&machine.read("check.log"), &["Invalid read at multiply.cuh:7"]);
+    assert_mentions(&machine.read("check.log"), &["Invalid read at matmul.cuh:7"]);
 
     machine.install("compute-sanitizer", "exec sleep 600");
     let mut hanging = machine.run(PENSTOCK, "trial check --tiny --limit 1");
@@ -181,7 +181,7 @@ echo '{"batch": 2, "length": 5, "prefill_tokens_per_second": 1234.5, "decode_tok
     let decode = list(&figures[0]["penstock"]["sizes"][1]["profile"]["decode"]);
     let launches = |name: &str| decode.iter().find(|kernel| kernel["name"] == name).map(|it| it["launches"].clone());
     // Three steps of two layers.
-    let counted = ["attend_bf16_64", "cuBLASLt 32 to 61", "choose"].map(launches);
+    let counted = ["attend_bf16_64", "cuBLASLt 32 to 61", "sample"].map(launches);
     assert_eq!(counted, [6, 3, 3].map(|count| Some(count.into())));
     assert!(column(decode, "/seconds").iter().all(|seconds| seconds.as_f64().unwrap() > 0.0));
 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheShape, Choice, Dtype, Epilogue, Filter, Fusion,
-    Mask, Pick, Result, Scale,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, Dtype, Epilogue, Filter, Fusion, KvCacheShape,
+    LogSoftmax, Mask, Result, SampleRequest, Sampler,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -68,8 +68,8 @@ fn main() -> Result<()> {
         typical_p: None,
         logprobs_before_cuts: false,
     };
-    bench.choose("greedy", None, Pick::Best)?;
-    bench.choose("sampled", Some(filter), Pick::Draw(0.5))
+    bench.sample("greedy", None, Sampler::Greedy)?;
+    bench.sample("sampled", Some(filter), Sampler::Random(0.5))
 }
 
 fn isa() -> Isa {
@@ -179,15 +179,15 @@ impl Bench<'_> {
             return Ok(());
         }
         let (cpu, blocks) = (new_cpu()?, keys / BLOCK_TOKENS);
-        let layer = CacheShape { blocks: sequences * blocks, layers: 1, heads: cached, head_size: 64, dtype };
+        let layer = KvCacheShape { blocks: sequences * blocks, layers: 1, num_kv_heads: cached, head_size: 64, dtype };
         let layers = if rows > 100 { 8 } else { PASS_BYTES / (sequences * keys * layer.bytes_per_token()) };
-        let shape = CacheShape { layers, ..layer };
-        let (mut cache, mut all, mut newest) = (cpu.cache(shape)?, Batch::default(), Batch::default());
+        let shape = KvCacheShape { layers, ..layer };
+        let (mut cache, mut all, mut newest) = (cpu.kv_cache(shape)?, Batch::default(), Batch::default());
         for table in (0..shape.blocks as u32).collect::<Vec<_>>().chunks(blocks) {
             all.push(keys, 0, keys, table);
             newest.push(rows, keys - rows, keys, table);
         }
-        let mut projected = filled(&cpu, all.rows(), 2 * shape.heads * shape.head_size)?;
+        let mut projected = filled(&cpu, all.rows(), 2 * shape.num_kv_heads * shape.head_size)?;
         (0..layers).try_for_each(|layer| cpu.rope_store(&mut projected, None, &all, &mut cache, layer))?;
         let (queries, mut output) =
             (filled(&cpu, newest.rows(), heads * 64)?, filled(&cpu, newest.rows(), heads * 64)?);
@@ -200,20 +200,27 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn choose(&mut self, name: &str, filter: Option<Filter>, pick: Pick) -> Result<()> {
+    fn sample(&mut self, name: &str, filter: Option<Filter>, sampler: Sampler) -> Result<()> {
         let (rows, vocabulary) = (16, 49_152);
-        let name = format!("choose {name} {rows}x{vocabulary}");
+        let name = format!("sample {name} {rows}x{vocabulary}");
         if self.wants(&name) {
-            let (cpu, picks) = (new_cpu()?, vec![pick]);
-            let choice = Choice { scale: Scale::Last, edits: Vec::new(), allowed: None, filter, picks, top: 0 };
+            let (cpu, samplers) = (new_cpu()?, vec![sampler]);
+            let request = SampleRequest {
+                log_softmax: LogSoftmax::Last,
+                edits: Vec::new(),
+                allowed: None,
+                filter,
+                samplers,
+                top: 0,
+            };
             let scores: Vec<f32> =
                 (0..rows * vocabulary).map(|at| -((1 + at * 7919 % vocabulary) as f32).ln()).collect();
-            let (mut logits, choices) = (cpu.buffer(rows, vocabulary)?, vec![choice; rows]);
-            // An exponential takes about twelve multiply-adds' time, and a choice overwrites its logits.
+            let (mut logits, requests) = (cpu.buffer(rows, vocabulary)?, vec![request; rows]);
+            // An exponential takes about twelve multiply-adds' time, and sampling overwrites its logits.
             let work = [24, 2 * size_of::<f32>()].map(|each| each * rows * vocabulary);
             self.report(&name, &cpu, work, Cpu::float_rate, || {
                 cpu.write(&scores, vocabulary, &mut logits)?;
-                cpu.choose(&mut logits, &choices).map(drop)
+                cpu.sample(&mut logits, &requests).map(drop)
             });
         }
         Ok(())

@@ -1,11 +1,11 @@
-// Paged attention, with one recipe for prefill and decode.
+// Paged attention with grouped-query attention (GQA), in one FlashAttention-style kernel for prefill and decode.
 //
-// A thread block has a tile of queries that share a head of keys, so keys and values are read once for a whole group
-// of heads and for all the beams of a source. A warp has 16 of the queries. Keys come in tiles fixed by position, under
-// an online softmax: the values arrive while the scores are computed, and the next keys while the values are added.
+// A thread block has a tile of queries that share a KV head, so keys and values are read once for a whole GQA group and
+// for all the beams of a source. A warp has 16 of the queries. Keys come in tiles fixed by position, under an online
+// softmax: the values arrive while the scores are computed, and the next keys while the values are added.
 #pragma once
-#include "cache.cuh"
 #include "fragments.cuh"
+#include "kv_cache.cuh"
 
 constexpr int ATTENTION_THREADS = TILE_QUERIES / 16 * 32;
 
@@ -40,7 +40,7 @@ struct Attention {
     const Tile tile;
     // The keys that any of the tile's queries sees. Others may be stale or lie in another sequence's blocks.
     const int begin, end;
-    // Those of the tile of keys that is being fetched.
+    // The KV cache blocks of the tile of keys that is being fetched.
     unsigned blocks[KEYS / BLOCK] = {};
     // For this lane's two queries: the largest score so far, its part of the weights' sum, and the values' sums.
     float largest[2] = {minus_infinity(), minus_infinity()}, total[2] = {}, sums[SIZE / 8][4] = {};
@@ -62,7 +62,7 @@ struct Attention {
         }
     }
 
-    // Keys that nobody sees become zeros, since a weight of zero would not cancel a NaN.
+    // Keys that no query sees become zeros, since a weight of zero would not cancel a NaN.
     DEVICE void fetch(char* to, int start, unsigned head) const {
         constexpr int CHUNKS = SIZE * BYTES<KIND> / 16, APART = ATTENTION_THREADS / CHUNKS;
         const int offset = threadIdx.x % CHUNKS * 16, row_bytes = padded_size() * BYTES<KIND>;
@@ -111,7 +111,7 @@ struct Attention {
     }
 
     // Turns one query's scores into weights, and scales its sums so far to the same largest score.
-    DEVICE void weigh(float (&scores)[KEYS / 8][4], int half, const Query& query, int start) {
+    DEVICE void online_softmax(float (&scores)[KEYS / 8][4], int half, const Query& query, int start) {
         const auto each = [&](auto visit) {
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
@@ -121,9 +121,11 @@ struct Attention {
         each([&](float& score, int) { score *= p.scale; });
         if (p.soft_cap != 0) each([&](float& score, int) { score = p.soft_cap * tanhf(score / p.soft_cap); });
         if (p.bias) {
-            const int reach = p.reach;
-            const float* biases = p.bias + query.head * (2 * reach + 1) + reach;
-            each([&](float& score, int key) { score += biases[max(-reach, min(reach, key - query.position))]; });
+            const int max_distance = p.max_distance;
+            const float* biases = p.bias + query.head * (2 * max_distance + 1) + max_distance;
+            each([&](float& score, int key) {
+                score += biases[max(-max_distance, min(max_distance, key - query.position))];
+            });
         }
         if (start < query.begin || start + KEYS > query.end) {
             each([&](float& score, int key) {
@@ -199,7 +201,7 @@ struct Attention {
         }
     }
 
-    // The grid is tiles by heads of keys.
+    // The grid is tiles by KV heads.
     DEVICE void run() {
         const int first_tile = begin / KEYS, each = ceil_div(ceil_div(end, KEYS) - first_tile, tile.splits);
         const int from = (first_tile + tile.split * each) * KEYS, to = min(end, from + each * KEYS);
@@ -218,8 +220,8 @@ struct Attention {
             float scores[KEYS / 8][4] = {};
             if (has_queries) {
                 score(scores);
-                weigh(scores, 0, own[0], start);
-                weigh(scores, 1, own[1], start);
+                online_softmax(scores, 0, own[0], start);
+                online_softmax(scores, 1, own[1], start);
             }
             wait_copies<0>();
             __syncthreads();  // The values have come, and all are done with the keys.
@@ -249,7 +251,8 @@ ATTEND_AT_EACH_SIZE(f32, Type::F32)
 ATTEND_AT_EACH_SIZE(bf16, Type::Bf16)
 ATTEND_AT_EACH_SIZE(f16, Type::F16)
 
-// The grid is joints by heads of keys. It has a thread for each value of the attention's SIZE.
+// Merges the partial results of split-KV. The grid is joints by KV heads, with a thread for each value of the
+// attention's SIZE.
 KERNEL(join, Join, 256) {
     const Joint joint = p.joints[blockIdx.x];
     if (joint.splits == 0 || threadIdx.x >= p.head_size) return;

@@ -4,7 +4,7 @@
 
 // Writes the first matrix times the second, transposed unless it is UPRIGHT.
 template <Type KIND, bool UPRIGHT = false>
-DEVICE void exercise_product(const float* matrices, unsigned*& words) {
+DEVICE void exercise_matmul(const float* matrices, unsigned*& words) {
     using Both = Layout<2 * 16, 16 * BYTES<KIND>>;
     const char *left = shared_memory(), *right = left + Both::at(16);
     for (unsigned i = lane(); i < 2 * 16 * 16; i += 32) {
@@ -33,10 +33,10 @@ DEVICE void exercise_product(const float* matrices, unsigned*& words) {
 // One warp. The words come in the order that `probe.rs` expects.
 KERNEL(exercise, Exercise, 32) {
     unsigned* words = p.words;
-    exercise_product<Type::F32>(p.matrices, words);
-    exercise_product<Type::Bf16>(p.matrices, words);
-    exercise_product<Type::F16>(p.matrices, words);
-    exercise_product<Type::F16, true>(p.matrices, words);
+    exercise_matmul<Type::F32>(p.matrices, words);
+    exercise_matmul<Type::Bf16>(p.matrices, words);
+    exercise_matmul<Type::F16>(p.matrices, words);
+    exercise_matmul<Type::F16, true>(p.matrices, words);
 
     const auto put = [&](unsigned word) {
         words[lane()] = word;

@@ -1,4 +1,4 @@
-// Products of tiles in shared memory, on tensor cores. A step along the inputs is 32 bytes in any type.
+// Matmuls of tiles in shared memory, on tensor cores. A step along the inputs is 32 bytes in any type.
 #pragma once
 #include "reduce.cuh"
 
@@ -53,7 +53,7 @@ DEVICE void multiply_add(float (&sums)[4], const unsigned (&left)[4], unsigned r
     } else if constexpr (KIND == Type::F16) {
         mma_f16(sums, left, right0, right1);
     } else {
-        // Three products of halves keep float32's precision. They are added outside, since a tensor core truncates.
+        // 3xTF32 keeps float32's precision. The result is added outside the tensor core, which would truncate the sum.
         unsigned high[4], low[4], high0, low0, high1, low1;
 #pragma unroll
         for (int i = 0; i < 4; i++) split(left[i], high[i], low[i]);

@@ -1,9 +1,9 @@
 // Every kernel, as one module.
 #include "attention.cuh"
-#include "cache.cuh"
-#include "choose.cuh"
 #include "exercise.cuh"
-#include "experts.cuh"
-#include "multiply.cuh"
+#include "kv_cache.cuh"
+#include "matmul.cuh"
+#include "moe.cuh"
 #include "quantized.cuh"
 #include "rowwise.cuh"
+#include "sample.cuh"

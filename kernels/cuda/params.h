@@ -16,7 +16,7 @@ constexpr static const uint32_t REDUCTION_BYTES = 256;
 
 constexpr static const uint32_t BINS = 2048;
 
-constexpr static const uint32_t PICKED = 2147483648;
+constexpr static const uint32_t SAMPLED_ID = 2147483648;
 
 constexpr static const uint32_t THIN_ROWS = 16;
 
@@ -58,7 +58,7 @@ constexpr static const uint32_t TILE_KEY_BYTES = 16384;
 
 constexpr static const uint32_t TILE_KEYS = 64;
 
-constexpr static const uint32_t CHOSEN = 0;
+constexpr static const uint32_t SAMPLED_OK = 0;
 
 constexpr static const uint32_t NOT_FINITE = 1;
 
@@ -70,7 +70,7 @@ enum class Type : uint32_t {
     F16,
 };
 
-enum class Curve : uint32_t {
+enum class ActivationKind : uint32_t {
     Identity,
     Relu,
     Silu,
@@ -79,10 +79,10 @@ enum class Curve : uint32_t {
     SoftCap,
 };
 
-enum class Way : uint32_t {
-    Best,
-    Draw,
-    Token,
+enum class SamplerKind : uint32_t {
+    Greedy,
+    Random,
+    Forced,
 };
 
 struct Rows {
@@ -95,7 +95,7 @@ struct Gather {
     Rows from;
     Rows to;
     const uint32_t *ids;
-    const uint32_t *picks;
+    const uint32_t *sampled;
     uint32_t first;
     uint32_t held;
     uint32_t width;
@@ -103,8 +103,8 @@ struct Gather {
     uint32_t bits;
 };
 
-struct Scaling {
-    const float *gain;
+struct NormParams {
+    const float *weight;
     const float *bias;
     uint32_t width;
     float eps;
@@ -115,13 +115,13 @@ struct AddNorm {
     Rows hidden;
     Rows delta;
     Rows output;
-    Scaling norm;
+    NormParams norm;
     bool keeps_normed;
 };
 
 struct NormHeads {
     Rows projected;
-    Scaling norm;
+    NormParams norm;
     uint32_t first_head;
 };
 
@@ -131,7 +131,7 @@ struct Activate {
     const float *bias;
     uint32_t width;
     uint32_t gated_at;
-    Curve curve;
+    ActivationKind activation;
     float cap;
 };
 
@@ -141,7 +141,7 @@ struct Group {
     uint32_t count;
 };
 
-struct Multiply {
+struct Matmul {
     Rows input;
     Rows weights;
     Rows output;
@@ -165,7 +165,7 @@ struct Route {
     uint32_t *experts;
     float *shares;
     uint32_t count;
-    uint32_t chosen;
+    uint32_t top_k;
     bool normalize;
 };
 
@@ -202,7 +202,7 @@ struct RopeStore {
     Pages pages;
     const uint32_t *slots;
     uint32_t query_heads;
-    uint32_t turned;
+    uint32_t rotary_dim;
     bool adjacent;
 };
 
@@ -243,7 +243,7 @@ struct Attend {
     Partials partials;
     const Tile *tiles;
     const float *bias;
-    uint32_t reach;
+    uint32_t max_distance;
     uint32_t group;
     uint32_t window;
     float scale;
@@ -265,34 +265,34 @@ struct TokenEdit {
     bool penalizes;
 };
 
-struct Picking {
+struct SamplerParams {
     double point;
     uint32_t token;
-    Way way;
+    SamplerKind kind;
 };
 
-struct Decision {
+struct SampleRow {
     const TokenEdit *edits;
     const uint32_t *allowed;
-    const Picking *picks;
+    const SamplerParams *samplers;
     uint32_t *report;
     uint32_t edit_count;
-    uint32_t pick_count;
+    uint32_t sampler_count;
     uint32_t top;
     uint32_t top_k;
     float temperature;
     float top_p;
     float min_p;
     float typical_p;
-    bool scales_first;
-    bool scales_last;
+    bool log_softmax_first;
+    bool log_softmax_last;
     bool filters;
     bool logprobs_before_cuts;
 };
 
-struct Choose {
+struct Sample {
     Rows logits;
-    const Decision *decisions;
+    const SampleRow *row_params;
     uint32_t *kept;
     uint32_t vocabulary;
 };

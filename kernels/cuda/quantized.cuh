@@ -1,9 +1,10 @@
-// Products with quantized weights. The weights are the tensor core's left operand, so a step takes as few as 8 rows.
+// Matmuls with int8 or int4 weights, which are dequantized in registers. The weights are the tensor core's left
+// operand, so a step takes as few as 8 rows.
 //
 // A lane multiplies a run of weights by the same run of a row's inputs. That is not the order in which a step numbers
 // its inputs, but it is the same on both sides.
 #pragma once
-#include "multiply.cuh"
+#include "matmul.cuh"
 #include "rowwise.cuh"
 #include "slabs.cuh"
 
@@ -59,8 +60,8 @@ DEVICE void multiply_slabs(float (&sums)[ROW_TILES][STRIPS][4], const char* slab
         unsigned weights[STRIPS][2][RUN_WORDS<KIND>], inputs[RUN_WORDS<KIND>];
 #pragma unroll
         for (int j = 0; j < STRIPS; j++) {
-            runs[j].restore(weights[j][0], 0);
-            runs[j].restore(weights[j][1], 1);
+            runs[j].dequantize(weights[j][0], 0);
+            runs[j].dequantize(weights[j][1], 1);
             runs[j].advance();
         }
 #pragma unroll
@@ -79,7 +80,7 @@ DEVICE void multiply_slabs(float (&sums)[ROW_TILES][STRIPS][4], const char* slab
     }
 }
 
-// Leaves the first warp the sums of all, added in their order.
+// Adds up all the warps' sums in order, and leaves the result in the first warp.
 template <int WARPS>
 DEVICE void add_up_warps(float (&sums)[4]) {
     float4* of_threads = (float4*)shared_memory();
@@ -97,7 +98,7 @@ DEVICE void add_up_warps(float (&sums)[4]) {
 // The grid's x is the group of rows, and its y the outputs. Its z splits the inputs, and each part has output rows of
 // its own. Warps have STRIPS strips each, or else take TURNS at the slabs of one strip.
 template <Type KIND, int BITS, int ROWS, int WARPS, int STRIPS, bool TURNS>
-DEVICE void multiply_quantized(const Multiply& p) {
+DEVICE void multiply_quantized(const Matmul& p) {
     constexpr unsigned DEPTH = TURNS ? WARPS : 1, SLAB_BYTES = slab_bytes(BITS);
     constexpr unsigned INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>, TILE_BYTES = ROWS * DEPTH * INPUT_BYTES;
     constexpr unsigned STAGE_BYTES = TILE_BYTES + WARPS * STRIPS * SLAB_BYTES;
@@ -136,7 +137,7 @@ DEVICE void multiply_quantized(const Multiply& p) {
     for (unsigned stage = 0; stage < HELD - 1; stage++) start(stage);
     for (unsigned stage = 0; begin + stage * DEPTH < end; stage++) {
         wait_copies<HELD - 2>();
-        // This stage has come for all, and all are done with the last, whose place the next copies take.
+        // All threads have this stage and are done with the previous one, which the next copies overwrite.
         __syncthreads();
         start(stage + HELD - 1);
         const char* tile = shared_memory() + stage % HELD * STAGE_BYTES;
@@ -176,7 +177,7 @@ DEVICE void expand(const Expand& p) {
     for (int run = 0; run < 4; run++) {
         unsigned weights[RUN_WORDS<KIND>];
         if (run == 2) runs.advance();
-        runs.restore(weights, run % 2);
+        runs.dequantize(weights, run % 2);
         const unsigned output = blockIdx.x * SLAB_OUTPUTS + 2 * own_row() + run % 2;
         uint4* to = (uint4*)address(p.to, output, slab * SLAB_INPUTS + run / 2 * 32 + lane() % 4 * RUN);
 #pragma unroll
@@ -186,18 +187,18 @@ DEVICE void expand(const Expand& p) {
     }
 }
 
-#define QUANTIZED(name, KIND, BITS)                                                              \
-    KERNEL(multiply_few_##name, Multiply, 32 * FEW_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) {   \
-        multiply_quantized<KIND, BITS, FEW_ROWS, FEW_WARPS, 1, true>(p);                         \
-    }                                                                                            \
-    KERNEL(multiply_some_##name, Multiply, 32 * WIDE_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) { \
-        multiply_quantized<KIND, BITS, SOME_ROWS, WIDE_WARPS, WIDE_STRIPS, false>(p);            \
-    }                                                                                            \
+#define QUANTIZED(name, KIND, BITS)                                                          \
+    KERNEL(matmul_few_##name, Matmul, 32 * FEW_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) {   \
+        multiply_quantized<KIND, BITS, FEW_ROWS, FEW_WARPS, 1, true>(p);                     \
+    }                                                                                        \
+    KERNEL(matmul_some_##name, Matmul, 32 * WIDE_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) { \
+        multiply_quantized<KIND, BITS, SOME_ROWS, WIDE_WARPS, WIDE_STRIPS, false>(p);        \
+    }                                                                                        \
     KERNEL(expand_##name, Expand, 256) { expand<KIND, BITS>(p); }
 // Float32 lacks the registers for many rows.
 #define QUANTIZED_HALVES(name, KIND, BITS)                                            \
     QUANTIZED(name, KIND, BITS)                                                       \
-    KERNEL(multiply_many_##name, Multiply, 32 * WIDE_WARPS AT_ONCE(3)) {              \
+    KERNEL(matmul_many_##name, Matmul, 32 * WIDE_WARPS AT_ONCE(3)) {                  \
         multiply_quantized<KIND, BITS, MANY_ROWS, WIDE_WARPS, WIDE_STRIPS, false>(p); \
     }
 QUANTIZED(int8_f32, Type::F32, 8)

@@ -43,7 +43,7 @@ DEVICE T across_block(T value, Fold fold) {
     return value;
 }
 
-// The sum of the values of the threads before this one.
+// An exclusive prefix sum over the thread block.
 DEVICE u64 sum_before(u64 value) {
     u64* of_warps = (u64*)shared_memory();
     u64 sum = value;

@@ -8,7 +8,7 @@ KERNEL(gather, Gather, 256) {
     const unsigned row = blockIdx.x, column = place_in_row();
     if (column >= p.width) return;
     unsigned id = p.ids ? p.ids[row] : row;
-    if (id & PICKED) id = p.picks[id - PICKED];
+    if (id & SAMPLED_ID) id = p.sampled[id - SAMPLED_ID];
     id -= p.first;
     const auto value = [&] { return p.bits ? load_quantized(p.from, p.bits, id, column) : load(p.from, id, column); };
     store(p.to, row, column, id < p.held ? value() * p.scale : 0.0f);
@@ -31,14 +31,14 @@ KERNEL(add_norm, AddNorm, 1024) {
             for (int i = 0; i < 4; i++) values.at[i] += delta.at[i];
             store_quad(p.hidden, row, column, values);
         }
-        if (!p.norm.gain) store_quad(p.output, row, column, values);
+        if (!p.norm.weight) store_quad(p.output, row, column, values);
         for (int i = 0; i < 4; i++) {
             const float value = column + i < width ? values.at[i] : 0.0f;
             sum += value;
             squares += value * value;
         }
     });
-    if (!p.norm.gain) return;
+    if (!p.norm.weight) return;
 
     float mean = 0;
     if (p.norm.centers) {
@@ -55,9 +55,9 @@ KERNEL(add_norm, AddNorm, 1024) {
     const float scale = 1 / sqrtf(across_block(squares, Sum()) / width + p.norm.eps);
     for_own_quads(width, [&](unsigned column) {
         Quad values = load_quad(p.hidden, row, column);
-        const Quad gain = load_quad(p.norm.gain + column),
+        const Quad weight = load_quad(p.norm.weight + column),
                    bias = p.norm.bias ? load_quad(p.norm.bias + column) : Quad{};
-        for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] - mean) * scale * gain.at[i] + bias.at[i];
+        for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] - mean) * scale * weight.at[i] + bias.at[i];
         store_quad(p.output, row, column, values);
         if (p.keeps_normed) store_quad(p.hidden, row, column, values);
     });
@@ -75,18 +75,18 @@ KERNEL(norm_heads, NormHeads, 32) {
     const float squares = sum_of([&](float value) { return (value - mean) * (value - mean); });
     const float scale = 1 / sqrtf(squares / size + p.norm.eps);
     for (unsigned i = lane(); i < size; i += 32) {
-        const float normed = (load(p.projected, row, start + i) - mean) * scale * p.norm.gain[i];
+        const float normed = (load(p.projected, row, start + i) - mean) * scale * p.norm.weight[i];
         store(p.projected, row, start + i, p.norm.bias ? normed + p.norm.bias[i] : normed);
     }
 }
 
-DEVICE float bend(Curve curve, float cap, float x) {
-    switch (curve) {
-        case Curve::Relu: return x < 0 ? 0.0f : x;  // Unlike fmaxf, it hands a NaN on.
-        case Curve::Silu: return x / (1 + expf(-x));
-        case Curve::Gelu: return 0.5f * x * (1 + erff(x * 0.70710678f));
-        case Curve::GeluTanh: return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-        case Curve::SoftCap: return cap * tanhf(x / cap);
+DEVICE float apply_activation(ActivationKind activation, float cap, float x) {
+    switch (activation) {
+        case ActivationKind::Relu: return x < 0 ? 0.0f : x;  // Unlike fmaxf, it hands a NaN on.
+        case ActivationKind::Silu: return x / (1 + expf(-x));
+        case ActivationKind::Gelu: return 0.5f * x * (1 + erff(x * 0.70710678f));
+        case ActivationKind::GeluTanh: return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+        case ActivationKind::SoftCap: return cap * tanhf(x / cap);
         default: return x;
     }
 }
@@ -101,7 +101,7 @@ KERNEL(activate, Activate, 256) {
     };
     Quad values = biased(0, 0);
     const Quad factors = p.gated_at ? biased(p.gated_at, p.width) : Quad{{1, 1, 1, 1}};
-    for (int i = 0; i < 4; i++) values.at[i] = bend(p.curve, p.cap, values.at[i]) * factors.at[i];
+    for (int i = 0; i < 4; i++) values.at[i] = apply_activation(p.activation, p.cap, values.at[i]) * factors.at[i];
     store_quad(p.output, row, column, values);
 }
 

@@ -19,7 +19,7 @@ DEVICE void load_words(unsigned* to, const char* from) {
     to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
 
-// One weight by itself.
+// Dequantizes a single weight.
 DEVICE float load_quantized(const Rows& weights, unsigned bits, unsigned output, unsigned input) {
     const char* slab = slab_at(weights, bits, output / SLAB_OUTPUTS, input / SLAB_INPUTS);
     const unsigned g = output % SLAB_OUTPUTS / 2, t = input / RUN % 4, run = input / 32 % 2 * 2 + output % 2;
@@ -49,9 +49,9 @@ struct Runs {
         scales.x = scales.y;
     }
 
-    // A level becomes a float without a conversion: it is put in the last bits of a number whose last place is one,
-    // and what is too much is taken off again, which is exact.
-    DEVICE void restore(unsigned (&to)[RUN_WORDS<KIND>], int run) const {
+    // A level becomes a float without a conversion instruction: it is put in the last bits of a number whose last place
+    // is one, and that number is then subtracted, which is exact.
+    DEVICE void dequantize(unsigned (&to)[RUN_WORDS<KIND>], int run) const {
         constexpr unsigned BOTH = 0x10001, MASK = (1 << BITS) - 1, ZERO = 1 << (BITS - 1), MINUS = 0x8000 * BOTH;
         constexpr unsigned F16_ONE = 0x3c00, F16_1024 = 0x6400, BF16_ONE = 0x3f80, BF16_128 = 0x4300;
         const unsigned scale = scales.x >> run * 16 & 0xffff;

@@ -76,7 +76,7 @@ DEVICE void store_quad(const Rows& rows, u64 row, unsigned column, const Quad& q
     else *(uint2*)at = uint2{pack(rows.kind, quad.at[0], quad.at[1]), pack(rows.kind, quad.at[2], quad.at[3])};
 }
 
-// A whole number that rises with the value.
+// Maps floats to unsigned integers in the same order.
 DEVICE unsigned ordered(float value) {
     const unsigned bits = __float_as_uint(value + 0.0f);  // Makes one zero of the two.
     return bits >> 31 ? ~bits : bits | 0x80000000u;

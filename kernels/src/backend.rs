@@ -4,70 +4,71 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-use crate::{Batch, Choice, ChoiceError, Chosen, Error, Result};
+use crate::{Batch, Error, Result, SampleError, SampleOutput, SampleRequest};
 
-/// The widest attention head that every back end serves.
+/// The largest attention head size (`head_dim`) that every back end serves.
 pub const MAX_HEAD_SIZE: usize = 256;
 
-/// The id of a token whose embedding another shard holds.
+/// The row id of a token whose embedding is on another tensor-parallel shard.
 pub const NO_ROW: u32 = u32::MAX;
 
 /// Operations on buffers that are allocated once. Each operation gives its output buffer a shape, then fills it.
 ///
-/// A row of any output depends on that row's inputs alone: never on the other rows, their number, or the threads. On a
-/// GPU that holds to the last bit only if it is asked for.
+/// Operations are batch-invariant: an output row depends on that row's inputs alone, and never on the other rows, their
+/// number or the threads. On a GPU that holds to the last bit only with `batch_invariant`.
 pub trait Backend {
-    /// Whether an operation only joins a queue, which the device works through while the host goes on.
+    /// Whether operations are asynchronous: they join a queue, which the device runs while the host goes on.
     const QUEUES: bool = false;
 
     /// Rows of float32 activations. A GPU rounds those that it multiplies to the type of the weights.
     type Buffer;
-    /// Weights of shape `[outputs, inputs]`, laid out as the device likes them.
+    /// A weight matrix of shape `[outputs, inputs]`, packed for the device's matmul.
     type Matrix;
-    /// A small float32 weight: a bias, a norm's gain, a table of position biases.
+    /// A small float32 weight: a bias, a norm's weight or a table of position biases.
     type Vector;
-    /// Keys and values, in blocks of [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions.
-    type Cache;
+    /// The paged KV cache, in blocks of [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions.
+    type KvCache;
 
     /// A buffer that can hold `rows` rows of up to `width` values.
     fn buffer(&self, rows: usize, width: usize) -> Result<Self::Buffer>;
 
-    /// Joins `parts`, each `[outputs, inputs]`, and rounds them to `dtype`.
+    /// Fuses `parts`, each `[outputs, inputs]`, into one matrix and converts it to `dtype`.
     fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix>;
 
-    /// As [`Backend::matrix`], of one that is never a table, and whose inputs have no values thousands of times the rest.
-    /// A product with it may round each term by the size of the row and of the weights, and not by its own.
+    /// As [`Backend::matrix`], for a matrix that is never an embedding table and whose inputs have no extreme outliers.
+    /// This allows Winograd's inner product, whose rounding error follows the size of the whole row.
     fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix> {
         self.matrix(parts, fusion, dtype)
     }
 
-    /// As [`Backend::matrix`], but the weights are rounded to integers, in a form of the back end's own. A GPU rounds the
-    /// inputs of its products to `dtype`.
+    /// As [`Backend::matrix`], but the weights are quantized to integers, in the back end's own format. A GPU rounds
+    /// the matmul's inputs to `dtype`.
     fn quantized(&self, _parts: &[Tensor], _fusion: Fusion, _dtype: Dtype, _bits: Bits) -> Result<Self::Matrix> {
-        Err(Error::NoIntegers)
+        Err(Error::QuantizationUnsupported)
     }
 
-    /// As [`Backend::quantized`] in eight bits, of a head whose input comes from a norm with this `gain`. It tells which
-    /// inputs are large.
-    fn quantized_head(&self, parts: &[Tensor], dtype: Dtype, _gain: &Tensor) -> Result<Self::Matrix> {
+    /// As [`Backend::quantized`] in eight bits, for the `lm_head`. It is smoothed by the final norm's weights, since
+    /// they show which of its inputs are outliers.
+    fn quantized_head(&self, parts: &[Tensor], dtype: Dtype, _norm_weight: &Tensor) -> Result<Self::Matrix> {
         self.quantized(parts, Fusion::Stacked, dtype, Bits::Eight)
     }
 
     /// The values of a tensor of any shape, in row-major order.
     fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
 
-    fn cache(&self, shape: CacheShape) -> Result<Self::Cache>;
+    fn kv_cache(&self, shape: KvCacheShape) -> Result<Self::KvCache>;
 
-    /// Runs `work`, a whole step's operations, with the device held ready between them.
+    /// Runs `work`, which holds a whole step's operations. The CPU keeps its thread pool awake between them.
     fn step<R>(&self, work: impl FnOnce() -> R) -> R;
 
-    /// Runs `work`, which asks for the same operations on the same buffers whenever it has this many `rows`, so that a
-    /// device can replay them. Ids, values and batches may differ. It must not read, choose, submit or wait.
+    /// Runs `work`, which must ask for the same operations on the same buffers whenever it has this many `rows`, so
+    /// that a GPU can replay them as a CUDA graph. Ids, values and batches may differ. It must not read, sample, submit
+    /// or wait.
     fn repeatable(&self, _rows: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
         work()
     }
 
-    /// Starts the operations in the queue. Whatever waits for a result does so too.
+    /// Starts the queued operations. Any call that waits for a result submits them too.
     fn submit(&self) -> Result<()> {
         Ok(())
     }
@@ -80,13 +81,13 @@ pub trait Backend {
     /// Fills `output` with rows of `width` values from the host.
     fn write(&self, values: &[f32], width: usize, output: &mut Self::Buffer) -> Result<()>;
 
-    /// A buffer's rows, one after another.
+    /// Copies a buffer's rows to the host, one after another.
     fn read(&self, input: &Self::Buffer) -> Result<Vec<f32>>;
 
-    /// The rows `ids` of `table`, times `scale`. For [`NO_ROW`], zeros.
+    /// Looks up the rows `ids` of `table` and multiplies them by `scale`. [`NO_ROW`] gives zeros.
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, output: &mut Self::Buffer) -> Result<()>;
 
-    /// As [`Backend::embed`], of a `table` that has the rows of the tokens `held`. Other tokens give zeros.
+    /// As [`Backend::embed`], for a shard's `table`, which has only the tokens `held`. Other tokens give zeros.
     fn embed_tokens(
         &self,
         table: &Self::Matrix,
@@ -98,7 +99,8 @@ pub trait Backend {
         self.embed(table, &tokens.iter().map(|token| token.row_in(&held)).collect::<Vec<_>>(), scale, output)
     }
 
-    /// Adds `delta` to the residual stream `hidden`, and writes its norm (without one, its copy) to `output`.
+    /// Adds `delta` to the residual stream `hidden`, and writes the normalized sum to `output`. Without a norm, it
+    /// writes a copy.
     fn add_norm(
         &self,
         hidden: &mut Self::Buffer,
@@ -108,7 +110,8 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// `activation(input · weightsᵀ + bias)`. Of a gated matrix, the activated gate times the other part.
+    /// A GEMM with a fused epilogue: `activation(input · weightsᵀ + bias)`. For a gated matrix (SwiGLU, GeGLU), the
+    /// activated gate is multiplied by the other part.
     fn matmul(
         &self,
         input: &Self::Buffer,
@@ -117,7 +120,8 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// Sends each row of `input` through the experts that its row of `scores` picks, and adds up their outputs by weight.
+    /// A mixture of experts (MoE): sends each row through the top-k experts of its router `scores`, and adds up their
+    /// weighted outputs.
     fn experts(
         &self,
         input: &Self::Buffer,
@@ -126,45 +130,50 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// Norms some `heads` of each row in place, each by itself. A head is as wide as the norm.
+    /// Normalizes some `heads` of each row in place, each by itself (QK-norm). A head is as wide as the norm.
     fn norm_heads(&self, projected: &mut Self::Buffer, heads: Range<usize>, norm: &Norm<Self::Vector>) -> Result<()>;
 
     /// Each row of `projected` holds any number of query heads, then the cache's key heads, then its value heads.
-    /// Rotates the queries in place, and stores the rotated keys and the values at the row's position.
+    /// Applies RoPE to the queries in place, and writes the rotated keys and the values to the KV cache.
     fn rope_store(
         &self,
         projected: &mut Self::Buffer,
         rope: Option<Rope<Self::Buffer>>,
         batch: &Batch,
-        cache: &mut Self::Cache,
+        cache: &mut Self::KvCache,
         layer: usize,
     ) -> Result<()>;
 
-    /// Attends from the query heads at the start of each row of `queries` to its span's cached keys.
+    /// Paged attention from the query heads at the start of each row of `queries` to its span's keys in the KV cache.
     fn attention(
         &self,
         queries: &Self::Buffer,
         attention: &Attention<Self::Vector>,
         batch: &Batch,
-        cache: &Self::Cache,
+        cache: &Self::KvCache,
         layer: usize,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
     fn select_rows(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer) -> Result<()>;
 
-    /// Applies one choice to each row of `logits`, which it may overwrite.
-    fn choose(
+    /// Samples from each row of `logits` as its request says. It may overwrite the logits.
+    fn sample(
         &self,
         logits: &mut Self::Buffer,
-        choices: &[Choice],
-    ) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>>;
+        requests: &[SampleRequest],
+    ) -> Result<Vec<std::result::Result<SampleOutput, SampleError>>>;
 
-    /// As [`Backend::choose`], without waiting. A queue keeps each row's first pick for [`Input::Picked`], in the places
-    /// from `first` on; a row that fails or picks nothing leaves token 0 there.
-    fn choose_later(&self, logits: &mut Self::Buffer, choices: &[Choice], _first: usize) -> Result<Later> {
-        let chosen = self.choose(logits, choices)?;
-        Ok(Box::new(|| Ok(chosen)))
+    /// As [`Backend::sample`], without waiting. An asynchronous back end keeps each row's first token on the device for
+    /// [`Input::Sampled`], in the slots from `first` on. A row that fails or samples nothing leaves token 0 there.
+    fn sample_async(
+        &self,
+        logits: &mut Self::Buffer,
+        requests: &[SampleRequest],
+        _first: usize,
+    ) -> Result<PendingSamples> {
+        let outputs = self.sample(logits, requests)?;
+        Ok(Box::new(|| Ok(outputs)))
     }
 
     /// Makes `buffer` the sum of every shard's. A back end that runs alone has nothing to add.
@@ -174,18 +183,18 @@ pub trait Backend {
     fn all_gather(&self, input: &Self::Buffer, widths: &[usize], output: &mut Self::Buffer) -> Result<()>;
 
     /// Copies block `from`, with all its layers, over block `to`.
-    fn copy_block(&self, cache: &mut Self::Cache, from: u32, to: u32) -> Result<()>;
+    fn copy_block(&self, cache: &mut Self::KvCache, from: u32, to: u32) -> Result<()>;
 }
 
-/// Waits for some choices, and for nothing that was submitted after them. Call it within two further submissions.
-pub type Later = Box<dyn FnOnce() -> Result<Vec<std::result::Result<Chosen, ChoiceError>>>>;
+/// Waits for some samples, and for nothing that was submitted after them. Call it within two further submissions.
+pub type PendingSamples = Box<dyn FnOnce() -> Result<Vec<std::result::Result<SampleOutput, SampleError>>>>;
 
 /// A row's token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
     Token(u32),
-    /// What [`Backend::choose_later`] last kept in this place. The host may not know it yet.
-    Picked(usize),
+    /// The token that [`Backend::sample_async`] last kept in this slot. The host may not know it yet.
+    Sampled(usize),
 }
 
 impl Input {
@@ -194,7 +203,7 @@ impl Input {
         match self {
             Input::Token(token) if held.contains(&token) => token - held.start,
             Input::Token(_) => NO_ROW,
-            Input::Picked(_) => panic!("only a back end with a queue keeps its picks"),
+            Input::Sampled(_) => panic!("only a back end with a queue keeps its sampled tokens"),
         }
     }
 }
@@ -232,14 +241,16 @@ pub enum Bits {
 impl Bits {
     /// This many of an output's weights share one 16-bit scale on a GPU.
     pub const GROUP: usize = 32;
+    /// This many share one scale on the CPU.
+    pub(crate) const CPU_GROUP: usize = 64;
 
-    /// What the weights of one output take on a GPU, with their scales.
+    /// The bytes that one output's weights take on a GPU, with their scales.
     pub fn row_bytes(self, inputs: usize) -> usize {
         self.bytes_in_groups(inputs, Self::GROUP)
     }
 
     pub fn row_bytes_on_cpu(self, inputs: usize) -> usize {
-        self.bytes_in_groups(inputs, crate::cpu::GROUP)
+        self.bytes_in_groups(inputs, Self::CPU_GROUP)
     }
 
     fn bytes_in_groups(self, inputs: usize, group: usize) -> usize {
@@ -274,7 +285,7 @@ pub struct Epilogue<'a, V> {
 }
 
 pub struct Experts<'a, M> {
-    /// Each expert's widening and narrowing matrices. All experts have one shape.
+    /// Each expert's up and down projections. All experts have one shape.
     pub weights: &'a [[&'a M; 2]],
     pub activation: Activation,
     pub routing: Routing,
@@ -283,8 +294,8 @@ pub struct Experts<'a, M> {
 /// A row goes to the experts with the highest scores, and their weights are the scores' softmax.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
-    pub chosen: usize,
-    /// Whether the softmax is over the chosen alone.
+    pub top_k: usize,
+    /// Whether the softmax is over the top-k experts alone (`norm_topk_prob`).
     pub normalize: bool,
 }
 
@@ -298,11 +309,11 @@ pub enum NormKind {
 pub struct Norm<V> {
     pub kind: NormKind,
     pub eps: f32,
-    pub gain: V,
+    pub weight: V,
     pub bias: Option<V>,
 }
 
-/// What the residual stream carries on with after a norm.
+/// Which value stays in the residual stream after a norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residual {
     /// The plain sum, as in a pre-norm model.
@@ -312,20 +323,23 @@ pub enum Residual {
 }
 
 pub struct Rope<'a, B> {
-    /// For each row, the cosine of every pair's angle and then the sines. Its width is the rotated part of a head.
+    /// For each row, the cosines of all pairs' angles and then the sines. Its width is the rotary dimension.
     pub angles: &'a B,
-    pub pairing: Pairing,
+    pub style: RopeStyle,
 }
 
-/// Which two of a head's values turn together.
+/// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    Halves,
-    Adjacent,
+pub enum RopeStyle {
+    /// Value `i` with value `i + rotary_dim / 2`, as in GPT-NeoX and Llama.
+    Neox,
+    /// Adjacent values (interleaved), as in GPT-J.
+    GptJ,
 }
 
 pub struct Attention<V> {
-    /// Query heads: a multiple of the cache's heads.
+    /// The number of query heads. It is a multiple of the KV heads, which gives grouped-query attention (GQA), or
+    /// multi-query attention (MQA) with one KV head.
     pub heads: usize,
     pub scale: f32,
     /// Scores become `cap · tanh(score / cap)`, before the bias.
@@ -334,17 +348,18 @@ pub struct Attention<V> {
     pub mask: Mask,
 }
 
-/// For each head, the biases of the distances (key minus query) `-reach..=reach`. Farther keys take the nearer end's.
+/// T5-style position biases: for each head, one for each distance (key minus query) in `-max_distance..=max_distance`.
+/// Farther keys take the bias of the nearer end.
 pub struct RelativeBias<V> {
     pub table: V,
-    pub reach: usize,
+    pub max_distance: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mask {
     Full,
     Causal,
-    /// Causal, and only this many keys, the query's own included.
+    /// A causal sliding window of this many keys, the query's own included.
     Window(usize),
 }
 
@@ -361,17 +376,17 @@ impl Mask {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheShape {
+pub struct KvCacheShape {
     pub blocks: usize,
     pub layers: usize,
-    pub heads: usize,
+    pub num_kv_heads: usize,
     pub head_size: usize,
     pub dtype: Dtype,
 }
 
-impl CacheShape {
-    /// What one position's keys and values take, without any padding that a back end adds.
+impl KvCacheShape {
+    /// The bytes of one position's keys and values, without any padding that a back end adds.
     pub fn bytes_per_token(&self) -> usize {
-        2 * self.layers * self.heads * self.head_size * self.dtype.bytes()
+        2 * self.layers * self.num_kv_heads * self.head_size * self.dtype.bytes()
     }
 }

@@ -1,9 +1,9 @@
-//! Where each row of a step sits in its sequence and in the cache.
+//! Where each row of a step sits in its sequence and in the paged KV cache.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Positions in one block of the cache.
+/// The number of positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 16;
 
 /// The rows of a buffer, split into spans that each read one block table.
@@ -11,7 +11,7 @@ pub const BLOCK_TOKENS: usize = 16;
 pub struct Batch {
     spans: Vec<Span>,
     blocks: Vec<u32>,
-    edition: u64,
+    revision: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -54,13 +54,13 @@ impl Batch {
     }
 
     fn revise(&mut self) {
-        static EDITIONS: AtomicU64 = AtomicU64::new(1);
-        self.edition = EDITIONS.fetch_add(1, Ordering::Relaxed);
+        static REVISIONS: AtomicU64 = AtomicU64::new(1);
+        self.revision = REVISIONS.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Batches of one edition are alike, so a device needs a batch only once for all the layers.
-    pub(crate) fn edition(&self) -> u64 {
-        self.edition
+    /// Batches of one revision are equal, so a GPU uploads a batch only once for all the layers.
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision
     }
 
     pub fn rows(&self) -> usize {
@@ -84,8 +84,8 @@ impl Batch {
         })
     }
 
-    /// The rows that lie side by side in one block, that block, and the offset of the first.
-    pub(crate) fn stretches(&self) -> impl Iterator<Item = (Range<usize>, usize, usize)> {
+    /// Each run of rows that lie side by side in one block, with that block and the offset of the first row.
+    pub(crate) fn block_runs(&self) -> impl Iterator<Item = (Range<usize>, usize, usize)> {
         self.spans.iter().flat_map(move |span| {
             let (table, end) = (self.table(span), span.position + span.rows.len());
             (span.position / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS)).map(move |index| {

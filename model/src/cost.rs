@@ -1,7 +1,7 @@
 //! The arithmetic and the reading that a step cannot do without. Norms, biases and activations are left out.
 
 use penstock_kernels::Mask;
-use penstock_kernels::checks::ProductShape;
+use penstock_kernels::checks::MatmulShape;
 
 use crate::Model;
 use crate::spec::{FeedForward, Layer, MatrixSlot, Stack, VectorSlot};
@@ -35,7 +35,7 @@ impl Model {
     }
 
     /// Each shape of matrix that it multiplies by, once.
-    pub fn product_shapes(&self) -> Vec<ProductShape> {
+    pub fn matmul_shapes(&self) -> Vec<MatmulShape> {
         let (network, mut shapes) = (&self.spec.network, Vec::new());
         let of_layers = network.stacks().flat_map(|stack| &stack.layers).flat_map(|layer| {
             let (dense, experts, _) = feed_forward(layer);
@@ -44,7 +44,7 @@ impl Model {
         });
         for slot in of_layers.chain(self.head()) {
             let (fusion, dtype) = (slot.fusion, self.dtype_of(slot));
-            let shape = ProductShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
+            let shape = MatmulShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
             if !shapes.contains(&shape) {
                 shapes.push(shape);
             }
@@ -79,7 +79,7 @@ fn feed_forward(layer: &Slots) -> (Vec<&MatrixSlot>, &[MatrixSlot], f64) {
     match &layer.feed_forward.body {
         FeedForward::Dense(dense) => (vec![&dense.up.weights, &dense.down.weights], &[], 0.0),
         FeedForward::Moe(mixture) => {
-            let share = mixture.routing.chosen as f64 / mixture.experts.len() as f64;
+            let share = mixture.routing.top_k as f64 / mixture.experts.len() as f64;
             (vec![&mixture.router.weights], mixture.experts.as_flattened(), share)
         }
     }

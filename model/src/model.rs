@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use penstock_kernels::{BLOCK_TOKENS, Bits, CacheShape, Dtype};
+use penstock_kernels::{BLOCK_TOKENS, Bits, Dtype, KvCacheShape};
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
@@ -217,7 +217,7 @@ impl Model {
         self.cache_shape(heads, CacheGroups::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
     }
 
-    pub fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> CacheShape {
+    pub fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> KvCacheShape {
         let dtype = match self.layers_dtype() {
             dtype if self.on_gpu => dtype,
             // Beside quantized weights, a float32 cache would be the larger part of what a step reads. Even T5's keys
@@ -228,7 +228,7 @@ impl Model {
             // Even for bfloat16 weights: it is as small, and eight times as precise.
             _ => Dtype::F16,
         };
-        CacheShape { blocks, layers, heads: heads.num_kv_heads, head_size: heads.head_dim, dtype }
+        KvCacheShape { blocks, layers, num_kv_heads: heads.num_kv_heads, head_size: heads.head_dim, dtype }
     }
 
     /// For a tied slot, a name that it has in common with the slots that can share its matrix.

@@ -63,7 +63,7 @@ impl<B: Backend> Fill for Loader<'_, B> {
         let parts = slot.parts.iter().map(tensor).collect::<Result<Vec<_>>>()?;
         let last_norm = self.model.spec.network.main.final_norm.as_ref().filter(|_| self.model.is_head(slot));
         let matrix = Rc::new(match (self.model.bits_of(slot), last_norm) {
-            (Some(_), Some(norm)) => self.backend.quantized_head(&parts, dtype, &self.values(&norm.gain)?)?,
+            (Some(_), Some(norm)) => self.backend.quantized_head(&parts, dtype, &self.values(&norm.weight)?)?,
             (Some(bits), None) => self.backend.quantized(&parts, slot.fusion, dtype, bits)?,
             (None, _) if self.model.is_even_layer(slot) => self.backend.layer_matrix(&parts, slot.fusion, dtype)?,
             (None, _) => self.backend.matrix(&parts, slot.fusion, dtype)?,

@@ -1,37 +1,45 @@
-//! Rotating, storing and attending, over sequences whose blocks are scattered and move.
+//! Cases for RoPE, KV cache writes and paged attention, over sequences whose blocks are scattered and move.
 
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use super::dealer::Dealer;
+use super::generator::Generator;
 use super::values::{Operands, Output, buffer};
 use super::{Case, Plan};
-use crate::{Attention, BLOCK_TOKENS, Backend, Batch, CacheShape, Dtype, Mask, Pairing, RelativeBias, Result, Rope};
+use crate::{
+    Attention, BLOCK_TOKENS, Backend, Batch, Dtype, KvCacheShape, Mask, RelativeBias, Result, Rope, RopeStyle,
+};
 
 /// The last of the cache's layers.
 pub(super) const LAYER: usize = 1;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Heads {
-    pub(super) cached: usize,
-    /// Query heads to each cached one.
+pub(super) struct HeadConfig {
+    pub(super) num_kv_heads: usize,
+    /// The number of query heads for each KV head (the GQA group).
     pub(super) group: usize,
     pub(super) size: usize,
     dtype: Dtype,
     plan: Plan,
 }
 
-impl Heads {
+impl HeadConfig {
     /// A GPU has a kernel for each dtype and for heads of up to 64, 128 and 256.
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
         let sizes = [2..40, 64..65, 65..128, 128..129, 129..256, 256..257];
-        let (dtype, size) = dealer.pair_of(dealer.cache_dtypes(), &sizes);
-        let group = dealer.size(&[1..2, 2..5, 5..9], &[1..2, 2..5, 2..5, 5..9]);
-        Self { cached: dealer.one_of(&[1, 2]), group, size: dealer.within(size), dtype, plan: dealer.plan }
+        let (dtype, size) = generator.pair_of(generator.cache_dtypes(), &sizes);
+        let group = generator.size(&[1..2, 2..5, 5..9], &[1..2, 2..5, 2..5, 5..9]);
+        Self {
+            num_kv_heads: generator.one_of(&[1, 2]),
+            group,
+            size: generator.within(size),
+            dtype,
+            plan: generator.plan,
+        }
     }
 
     pub(super) fn queries(&self) -> usize {
-        self.cached * self.group
+        self.num_kv_heads * self.group
     }
 
     pub(super) fn plain<V>(&self) -> Attention<V> {
@@ -45,10 +53,11 @@ impl Heads {
         self.plan.tolerance(self.dtype, exact, [1e-4, 2e-2, 3e-3])
     }
 
-    /// A cache in which whatever is read before it is stored shows as NaN.
-    pub(super) fn poisoned_cache<B: Backend>(&self, backend: &B, blocks: usize) -> Result<B::Cache> {
-        let Self { cached: heads, size: head_size, dtype, .. } = *self;
-        let mut cache = backend.cache(CacheShape { blocks, layers: LAYER + 1, heads, head_size, dtype })?;
+    /// A KV cache filled with NaN, so that a read of a slot that was never written shows.
+    pub(super) fn poisoned_cache<B: Backend>(&self, backend: &B, blocks: usize) -> Result<B::KvCache> {
+        let Self { num_kv_heads: heads, size: head_size, dtype, .. } = *self;
+        let mut cache =
+            backend.kv_cache(KvCacheShape { blocks, layers: LAYER + 1, num_kv_heads: heads, head_size, dtype })?;
         let (mut batch, rows, width) = (Batch::default(), blocks * BLOCK_TOKENS, 2 * heads * head_size);
         batch.push(rows, 0, rows, &Vec::from_iter(0..blocks as u32));
         let mut poison = buffer(backend, &vec![f32::NAN; rows * width], width)?;
@@ -73,72 +82,74 @@ pub(super) struct SelfAttention {
     lengths: Vec<usize>,
     /// How many of each sequence's last rows attend. The others are only stored.
     attending: usize,
-    /// Rows of each sequence in a step, when they are run apart.
+    /// The rows of each sequence in a step, in the chunked run that checks batch invariance.
     chunk: usize,
-    heads: Heads,
+    heads: HeadConfig,
     mask: Mask,
     soft_cap: Option<f32>,
-    reach: Option<usize>,
-    pairing: Option<Pairing>,
+    max_distance: Option<usize>,
+    style: Option<RopeStyle>,
     seed: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Load {
     Prompts,
-    /// Few rows and many keys, which a GPU splits.
+    /// Few rows and many keys, for which a GPU splits the keys (split-KV).
     LongDecode,
     /// More query heads to a key head than a GPU's tile has rows.
     WideGroup,
 }
 
 impl SelfAttention {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
         use Load::{LongDecode, Prompts, WideGroup};
-        let (mut heads, small) = (Heads::dealt(dealer), dealer.plan.small);
+        let (mut heads, small) = (HeadConfig::generate(generator), generator.plan.small);
         let loads = [Prompts, LongDecode, Prompts, WideGroup, Prompts, LongDecode, Prompts, Prompts, Prompts];
-        let load = dealer.one_of(&loads[..dealer.sized(6, 9)]);
+        let load = generator.one_of(&loads[..generator.sized(6, 9)]);
         if load == WideGroup {
-            (heads.cached, heads.group) = (1, dealer.within(65..72));
+            (heads.num_kv_heads, heads.group) = (1, generator.within(65..72));
         }
         let mut lengths = Vec::new();
-        for index in 0..dealer.within(1..dealer.sized(3, 4)) {
+        for index in 0..generator.within(1..generator.sized(3, 4)) {
             let range = match load {
-                LongDecode if index == 0 => dealer.sized(200..280, 200..3000),
+                LongDecode if index == 0 => generator.sized(200..280, 200..3000),
                 // More rows of queries than a tile holds.
                 Prompts if small && index == 0 => 64 / heads.group + 1..64 / heads.group + 12,
-                Prompts if !small && dealer.rng.random_ratio(1, 4) => 250..560,
-                _ => 1..dealer.sized(20, 50),
+                Prompts if !small && generator.rng.random_ratio(1, 4) => 250..560,
+                _ => 1..generator.sized(20, 50),
             };
-            lengths.push(dealer.within(range));
+            lengths.push(generator.within(range));
         }
         let longest = lengths.iter().copied().fold(1, usize::max);
-        let attending = if load == Prompts { longest } else { dealer.within(1..3).min(longest) };
-        let chunk = dealer.one_of(&[1..2, 2..70]);
-        let window = Mask::Window(dealer.within(1..longest + 2));
+        let attending = if load == Prompts { longest } else { generator.within(1..3).min(longest) };
+        let chunk = generator.one_of(&[1..2, 2..70]);
+        let window = Mask::Window(generator.within(1..longest + 2));
         Self {
             lengths,
             attending,
-            chunk: if small { (attending - 1).max(1) } else { dealer.within(chunk) },
+            chunk: if small { (attending - 1).max(1) } else { generator.within(chunk) },
             heads,
-            mask: dealer.one_of(&[Mask::Full, Mask::Causal, window]),
-            soft_cap: dealer.maybe(|rng| rng.random_range(1.0..5.0)),
-            reach: dealer.maybe(|rng| rng.random_range(1..140)),
-            pairing: dealer.one_of(&[None, Some(Pairing::Halves), Some(Pairing::Adjacent)]),
-            seed: dealer.seed(),
+            mask: generator.one_of(&[Mask::Full, Mask::Causal, window]),
+            soft_cap: generator.maybe(|rng| rng.random_range(1.0..5.0)),
+            max_distance: generator.maybe(|rng| rng.random_range(1..140)),
+            style: generator.one_of(&[None, Some(RopeStyle::Neox), Some(RopeStyle::GptJ)]),
+            seed: generator.seed(),
         }
     }
 
     /// Each sequence's outputs, computing `chunk` rows of every sequence in a step. Between steps, each sequence's
     /// first block moves, and with `spoil` the blocks behind a window are swapped for one of NaN.
     fn in_chunks<B: Backend>(&self, backend: &B, chunk: usize, spoil: bool) -> Result<Output> {
-        let Self { lengths, heads: Heads { cached, size, .. }, .. } = self;
+        let Self { lengths, heads: HeadConfig { num_kv_heads, size, .. }, .. } = self;
         let (random, heads) = (&mut Operands::new(backend, self.seed), self.heads.queries());
-        let (width, turned) = ((heads + 2 * cached) * size, 2 * size.div_ceil(3));
+        let (width, rotary_dim) = ((heads + 2 * num_kv_heads) * size, 2 * size.div_ceil(3));
         let rows: Vec<_> = lengths.iter().map(|len| random.values(len * width, 2.0)).collect();
-        let angles: Vec<_> = lengths.iter().map(|len| random.values(len * turned, 1.0)).collect();
-        let bias = |reach| random.vector(heads * (2 * reach + 1), 2.0).map(|table| RelativeBias { table, reach });
-        let bias = self.reach.map(bias).transpose()?;
+        let angles: Vec<_> = lengths.iter().map(|len| random.values(len * rotary_dim, 1.0)).collect();
+        let bias = |max_distance| {
+            random.vector(heads * (2 * max_distance + 1), 2.0).map(|table| RelativeBias { table, max_distance })
+        };
+        let bias = self.max_distance.map(bias).transpose()?;
         let attention = Attention { soft_cap: self.soft_cap, bias, mask: self.mask, ..self.heads.plain() };
         let (mut tables, free) = scatter(&mut random.rng, lengths, 2);
         let (poisoned, mut spare) = (free[0], free[1]);
@@ -147,7 +158,8 @@ impl SelfAttention {
         let (mut outputs, mut done) = (vec![Vec::new(); lengths.len()], vec![0; lengths.len()]);
         let mut attends = false;
         while done != *lengths {
-            let (mut batch, mut inputs, mut turns, mut owners) = (Batch::default(), Vec::new(), Vec::new(), Vec::new());
+            let (mut batch, mut inputs, mut rotations, mut owners) =
+                (Batch::default(), Vec::new(), Vec::new(), Vec::new());
             for (index, table) in tables.iter_mut().enumerate() {
                 let (start, len) = (done[index], lengths[index]);
                 let end = if attends { len.min(start + chunk) } else { len.saturating_sub(self.attending) };
@@ -162,13 +174,14 @@ impl SelfAttention {
                 }
                 batch.push(end - start, start, end, &table);
                 inputs.extend(&rows[index][start * width..end * width]);
-                turns.extend(&angles[index][start * turned..end * turned]);
+                rotations.extend(&angles[index][start * rotary_dim..end * rotary_dim]);
                 owners.resize(batch.rows(), index);
                 done[index] = end;
             }
             if batch.rows() > 0 {
-                let (mut projected, turns) = (buffer(backend, &inputs, width)?, buffer(backend, &turns, turned)?);
-                let rope = self.pairing.map(|pairing| Rope { angles: &turns, pairing });
+                let (mut projected, rotations) =
+                    (buffer(backend, &inputs, width)?, buffer(backend, &rotations, rotary_dim)?);
+                let rope = self.style.map(|style| Rope { angles: &rotations, style });
                 backend.step(|| backend.rope_store(&mut projected, rope, &batch, &mut cache, LAYER))?;
                 if attends {
                     let mut output = backend.buffer(batch.rows(), heads * size)?;
@@ -192,7 +205,7 @@ impl Case for SelfAttention {
         self.in_chunks(backend, self.attending, false)
     }
 
-    fn run_apart<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
+    fn run_rebatched<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
         // Without a mask, a row would miss the keys of later chunks.
         (self.mask != Mask::Full).then(|| self.in_chunks(backend, self.chunk, true))
     }

@@ -1,8 +1,8 @@
-//! Attending to keys that were stored earlier: a source's, and those of copied blocks.
+//! Cases for attention to keys that were stored earlier: cross-attention, and copied KV cache blocks.
 
 use super::Case;
-use super::attention::{Heads, LAYER, blocks_for, scatter};
-use super::dealer::Dealer;
+use super::attention::{HeadConfig, LAYER, blocks_for, scatter};
+use super::generator::Generator;
 use super::values::{Operands, Output, buffer};
 use crate::{BLOCK_TOKENS, Backend, Batch, Result};
 
@@ -11,19 +11,19 @@ pub(super) struct CrossAttention {
     sources: Vec<usize>,
     /// The source that each row reads. Neighbours with one source share a span, as beams do.
     readers: Vec<usize>,
-    /// Rows in a step, when they are run apart.
+    /// The rows in a step, in the chunked run that checks batch invariance.
     chunk: usize,
-    heads: Heads,
+    heads: HeadConfig,
     seed: u64,
 }
 
 impl CrossAttention {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        let heads = Heads::dealt(dealer);
-        let sources = vec![dealer.size(&[17..70, 200..230], &[17..70, 200..900]), dealer.within(1..17)];
-        let beams = dealer.size(&[2..5, 2..5, 64 / heads.group + 1..64 / heads.group + 4], &[1..5, 5..80]);
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let heads = HeadConfig::generate(generator);
+        let sources = vec![generator.size(&[17..70, 200..230], &[17..70, 200..900]), generator.within(1..17)];
+        let beams = generator.size(&[2..5, 2..5, 64 / heads.group + 1..64 / heads.group + 4], &[1..5, 5..80]);
         let readers = [vec![0; beams], vec![1, 1, 0]].concat();
-        Self { sources, readers, chunk: dealer.sized(beams + 1, 1), heads, seed: dealer.seed() }
+        Self { sources, readers, chunk: generator.sized(beams + 1, 1), heads, seed: generator.seed() }
     }
 
     fn in_chunks<B: Backend>(&self, backend: &B, chunk: usize) -> Result<Output> {
@@ -32,7 +32,7 @@ impl CrossAttention {
         let (tables, _) = scatter(&mut random.rng, sources, 0);
         let (mut cache, mut stored) = (heads.poisoned_cache(backend, blocks_for(sources))?, Batch::default());
         sources.iter().zip(&tables).for_each(|(&len, table)| stored.push(len, 0, len, table));
-        let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.cached * heads.size, 2.0)?;
+        let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.num_kv_heads * heads.size, 2.0)?;
         backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, LAYER)?;
 
         let attend = |(readers, queries): (&[usize], &[f32])| {
@@ -57,15 +57,15 @@ impl Case for CrossAttention {
         self.in_chunks(backend, self.readers.len())
     }
 
-    fn run_apart<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
+    fn run_rebatched<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
         Some(self.in_chunks(backend, self.chunk))
     }
 }
 
-/// Copies in one step, of which later ones read or overwrite what earlier ones did.
+/// Block copies in one step, where later copies read or overwrite what earlier ones wrote.
 #[derive(Debug)]
 pub(super) struct Copies {
-    heads: Heads,
+    heads: HeadConfig,
     seed: u64,
 }
 
@@ -73,8 +73,8 @@ impl Copies {
     const BLOCKS: usize = 7;
     const COPIES: [(u32, u32); 6] = [(0, 1), (1, 2), (3, 4), (5, 3), (6, 5), (4, 1)];
 
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        Self { heads: Heads::dealt(dealer), seed: dealer.seed() }
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        Self { heads: HeadConfig::generate(generator), seed: generator.seed() }
     }
 }
 
@@ -83,7 +83,7 @@ impl Case for Copies {
         self.heads.tolerance()
     }
 
-    /// What a row sees in each layer of each block.
+    /// Returns the attention output over each layer of each block.
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
         let (heads, random) = (self.heads, &mut Operands::new(backend, self.seed));
         let mut cache = heads.poisoned_cache(backend, Self::BLOCKS)?;
@@ -97,7 +97,7 @@ impl Case for Copies {
         let mut outputs = (0..=LAYER).map(|_| backend.buffer(Self::BLOCKS, width)).collect::<Result<Vec<_>>>()?;
         backend.step(|| {
             for layer in 0..=LAYER {
-                let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.cached * heads.size, 2.0)?;
+                let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.num_kv_heads * heads.size, 2.0)?;
                 backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, layer)?;
             }
             Self::COPIES.iter().try_for_each(|&(from, to)| backend.copy_block(&mut cache, from, to))?;

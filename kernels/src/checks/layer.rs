@@ -1,15 +1,15 @@
-//! A layer's operations with no read between them. A GPU then hands 16-bit values from one to the next, and replays
-//! them as a graph.
+//! A layer's operations with no read between them. A GPU then passes 16-bit values from one to the next, and replays
+//! them as a CUDA graph.
 
 use rand::Rng;
 
 use super::attention::{blocks_for, scatter};
-use super::dealer::{DTYPES, Dealer};
+use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output};
 use super::{Case, Plan};
 use crate::{
-    Activation, Attention, Backend, Batch, Bits, CacheShape, Dtype, Epilogue, Fusion, Mask, Norm, NormKind, Pairing,
-    Residual, Result, Rope,
+    Activation, Attention, Backend, Batch, Bits, Dtype, Epilogue, Fusion, KvCacheShape, Mask, Norm, NormKind, Residual,
+    Result, Rope, RopeStyle,
 };
 
 const VOCABULARY: usize = 23;
@@ -23,7 +23,7 @@ pub(super) struct Layer {
     head_size: usize,
     inner: usize,
     dtype: Dtype,
-    /// Of the feed-forward's second matrix, and of one of the two heads.
+    /// The type of the down projection, and of one of the two output heads.
     other_dtype: Dtype,
     bits: Option<Bits>,
     seed: u64,
@@ -31,27 +31,27 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    pub(super) fn once(dealer: &mut Dealer) -> Self {
-        let (dtype, other_dtype) = dealer.pair_of(&DTYPES, &DTYPES);
+    pub(super) fn once(generator: &mut Generator) -> Self {
+        let (dtype, other_dtype) = generator.pair_of(&DTYPES, &DTYPES);
         Self {
-            steps: vec![[dealer.size(&[1..5, 15..22], &[1..12, 15..200]), 1, 2]],
+            steps: vec![[generator.size(&[1..5, 15..22], &[1..12, 15..200]), 1, 2]],
             repeatable: false,
-            width: dealer.size(&[17..40, 64..65], &[17..200, 256..257]),
-            head_size: 2 * dealer.within(4..dealer.sized(12, 65)),
-            inner: dealer.within(17..dealer.sized(70, 300)),
+            width: generator.size(&[17..40, 64..65], &[17..200, 256..257]),
+            head_size: 2 * generator.within(4..generator.sized(12, 65)),
+            inner: generator.within(17..generator.sized(70, 300)),
             dtype,
             other_dtype,
-            bits: dealer.bits,
-            seed: dealer.seed(),
-            plan: dealer.plan,
+            bits: generator.bits,
+            seed: generator.seed(),
+            plan: generator.plan,
         }
     }
 
     /// After the prompts, the steps have equally many rows, of other sequences and with ever longer tables.
-    pub(super) fn replayed(dealer: &mut Dealer) -> Self {
-        let prompts = [dealer.one_of(dealer.sized(&[14], &[14, 254])), 1, 2];
+    pub(super) fn replayed(generator: &mut Generator) -> Self {
+        let prompts = [generator.one_of(generator.sized(&[14], &[14, 254])), 1, 2];
         let steps = vec![prompts, [1, 1, 0], [1, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 1]];
-        Self { steps, repeatable: true, ..Self::once(dealer) }
+        Self { steps, repeatable: true, ..Self::once(generator) }
     }
 }
 
@@ -71,14 +71,15 @@ impl Case for Layer {
         let (merge, down) = (stacked(&[width], 2 * head_size, dtype)?, stacked(&[width], inner, other_dtype)?);
         let heads = [stacked(&[VOCABULARY], width, dtype)?, stacked(&[VOCABULARY], width, other_dtype)?];
         let up = random.matrix(&[inner; 2], width, 1.7, Fusion::Gated, dtype)?;
-        let norm = Norm { kind: NormKind::Rms, eps: 0.01, gain: random.vector(width, 1.7)?, bias: None };
+        let norm = Norm { kind: NormKind::Rms, eps: 0.01, weight: random.vector(width, 1.7)?, bias: None };
         let scale = (head_size as f32).sqrt().recip();
         let attention = Attention { heads: 2, scale, soft_cap: None, bias: None, mask: Mask::Causal };
 
         let lengths = [0, 1, 2].map(|sequence| self.steps.iter().map(|step| step[sequence]).sum());
         let (tables, _) = scatter(&mut random.rng, &lengths, 0);
         let (blocks, cached_as) = (blocks_for(&lengths), if self.plan.on_gpu { dtype } else { Dtype::F32 });
-        let cache = &mut backend.cache(CacheShape { blocks, layers: 1, heads: 1, head_size, dtype: cached_as })?;
+        let cache =
+            &mut backend.kv_cache(KvCacheShape { blocks, layers: 1, num_kv_heads: 1, head_size, dtype: cached_as })?;
         let buffer = || backend.buffer(lengths.iter().sum(), width.max(inner).max(4 * head_size));
         let (mut hidden, mut normed, mut delta, mut wide) = (buffer()?, buffer()?, buffer()?, buffer()?);
         let (mut attended, mut angles, mut logits) = (buffer()?, buffer()?, [buffer()?, buffer()?]);
@@ -92,14 +93,14 @@ impl Case for Layer {
             }
             let mut ids = |count, below| Vec::from_iter((0..count).map(|_| random.rng.random_range(0..below as u32)));
             let (tokens, wanted) = (ids(batch.rows(), VOCABULARY), ids(2, batch.rows()));
-            let turns = random.values(batch.rows() * head_size, 1.0);
+            let rotations = random.values(batch.rows() * head_size, 1.0);
             let plain = || Epilogue { bias: None, activation: Activation::Identity };
             let mut work = || {
                 backend.embed(&table, &tokens, (width as f32).sqrt(), &mut hidden)?;
-                backend.write(&turns, head_size, &mut angles)?;
+                backend.write(&rotations, head_size, &mut angles)?;
                 backend.add_norm(&mut hidden, None, Some(&norm), Residual::Sum, &mut normed)?;
                 backend.matmul(&normed, &project, plain(), &mut wide)?;
-                let rope = Rope { angles: &angles, pairing: Pairing::Halves };
+                let rope = Rope { angles: &angles, style: RopeStyle::Neox };
                 backend.rope_store(&mut wide, Some(rope), &batch, cache, 0)?;
                 backend.attention(&wide, &attention, &batch, cache, 0, &mut attended)?;
                 backend.matmul(&attended, &merge, plain(), &mut delta)?;

@@ -2,30 +2,31 @@
 
 use half::{bf16, f16};
 
-use super::dealer::{DTYPES, Dealer};
+use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output, buffer, tensor};
-use super::{Case, Plan, ProductShape, Subject, Verdict, judge, layer, mixture, product, rows};
+use super::{Case, MatmulShape, Plan, Subject, Verdict, layer, matmul, moe, rows, run_cases};
 use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, Result};
 
-/// What a back end can be checked for, if it quantizes weights to the same integers as the reference. The CPU's does not.
+/// The checks for a back end that quantizes weights to the same integers as the reference. The CPU's does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantized {
     Embed,
-    Product,
+    Matmul,
     FarWeights,
-    Mixture,
+    Moe,
     Replay,
 }
 
 impl Quantized {
-    pub const ALL: [Self; 5] = [Self::Embed, Self::Product, Self::FarWeights, Self::Mixture, Self::Replay];
+    pub const ALL: [Self; 5] = [Self::Embed, Self::Matmul, Self::FarWeights, Self::Moe, Self::Replay];
 
+    /// The name of its self-test step, which `--only` and `--step` take.
     pub fn name(self) -> &'static str {
         match self {
             Self::Embed => "lookups",
-            Self::Product => "products",
+            Self::Matmul => "products",
             Self::FarWeights => "far weights",
-            Self::Mixture => "mixtures",
+            Self::Moe => "mixtures",
             Self::Replay => "repeated operations",
         }
     }
@@ -34,27 +35,27 @@ impl Quantized {
     pub fn check<B: Backend>(self, subjects: &[Subject<B>], plan: Plan, bits: Bits) -> Vec<Verdict> {
         let bits = Some(bits);
         match self {
-            Self::Embed => judge(subjects, plan.deal_with(bits, [3, 24], rows::Embed::dealt)),
-            Self::Product => judge(subjects, plan.deal_with(bits, [8, 90], product::Product::quantized)),
-            Self::FarWeights => judge(subjects, plan.deal_with(bits, [3, 12], FarWeights::dealt)),
-            Self::Mixture => judge(subjects, plan.deal_with(bits, [2, 36], mixture::Mixture::quantized)),
-            Self::Replay => judge(subjects, plan.deal_with(bits, [1, 9], layer::Layer::replayed)),
+            Self::Embed => run_cases(subjects, plan.cases_with(bits, [3, 24], rows::Embed::generate)),
+            Self::Matmul => run_cases(subjects, plan.cases_with(bits, [8, 90], matmul::Matmul::quantized)),
+            Self::FarWeights => run_cases(subjects, plan.cases_with(bits, [3, 12], FarWeights::generate)),
+            Self::Moe => run_cases(subjects, plan.cases_with(bits, [2, 36], moe::Moe::quantized)),
+            Self::Replay => run_cases(subjects, plan.cases_with(bits, [1, 9], layer::Layer::replayed)),
         }
     }
 }
 
-/// As [`check_products`], for the back ends that [`Quantized`] is for.
-pub fn check_quantized_products<B: Backend>(
+/// As [`check_matmuls`], for the back ends that [`Quantized`] is for.
+pub fn check_quantized_matmuls<B: Backend>(
     subjects: &[Subject<B>],
-    shapes: &[ProductShape],
+    shapes: &[MatmulShape],
     rows: &[usize],
     bits: Bits,
 ) -> Vec<Verdict> {
-    judge(subjects, shapes.iter().map(|&shape| product::Periodic::new(shape, Some(bits), rows)))
+    run_cases(subjects, shapes.iter().map(|&shape| matmul::Periodic::new(shape, Some(bits), rows)))
 }
 
-/// Weights from one end of their type's range to the other, read back by every path. Rows with a single one pick them
-/// out, so they must be the reference's to the last bit.
+/// Weights over their type's whole range, read back by every path. One-hot rows select them, so they must equal the
+/// reference's to the last bit.
 #[derive(Debug)]
 pub(super) struct FarWeights {
     dtype: Dtype,
@@ -65,8 +66,8 @@ pub(super) struct FarWeights {
 impl FarWeights {
     const INPUTS: usize = 43;
 
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        Self { dtype: dealer.one_of(&DTYPES), bits: dealer.bits, seed: dealer.seed() }
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        Self { dtype: generator.one_of(&DTYPES), bits: generator.bits, seed: generator.seed() }
     }
 
     /// An output of each size, and two that have a weight which is not finite.
@@ -101,7 +102,7 @@ impl Case for FarWeights {
             backend.matmul(&buffer(backend, &ones, inputs)?, &matrix, plain, &mut output)?;
             values.extend(backend.read(&output)?);
         }
-        // What is not a number equals nothing, so it is compared as an infinity, which no weight is restored to.
+        // NaN equals nothing, so it is compared as an infinity, which no dequantized weight is.
         Ok(Vec::from_iter(values.into_iter().map(|value| if value.is_nan() { f32::INFINITY } else { value })).into())
     }
 }

@@ -1,6 +1,6 @@
 //! The operations that work along a row.
 
-use super::dealer::{DTYPES, Dealer};
+use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output};
 use super::{Case, Plan};
 use crate::{Backend, Bits, Dtype, Fusion, NO_ROW, Norm, NormKind, Residual, Result};
@@ -18,10 +18,17 @@ pub(super) struct Embed {
 }
 
 impl Embed {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        let rows = dealer.within(1..dealer.sized(12, 70));
-        let width = dealer.size(&[1..40, 250..300], &[1..300, 1..300, 1..300, 2000..5000]);
-        Self { rows, width, dtype: dealer.one_of(&DTYPES), bits: dealer.bits, seed: dealer.seed(), plan: dealer.plan }
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let rows = generator.within(1..generator.sized(12, 70));
+        let width = generator.size(&[1..40, 250..300], &[1..300, 1..300, 1..300, 2000..5000]);
+        Self {
+            rows,
+            width,
+            dtype: generator.one_of(&DTYPES),
+            bits: generator.bits,
+            seed: generator.seed(),
+            plan: generator.plan,
+        }
     }
 }
 
@@ -53,12 +60,21 @@ pub(super) struct AddNorm {
 }
 
 impl AddNorm {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
         let kinds = [None, Some(NormKind::Rms), Some(NormKind::Layer)];
-        let (kind, residual) = dealer.pair_of(&kinds, &[Residual::Sum, Residual::Normed]);
-        let rows = dealer.within(1..dealer.sized(5, 60));
-        let width = dealer.size(&[1..40, 64..65, 1000..1300], &[1..40, 1..40, 1..900, 1..900, 4096..4097, 4097..9000]);
-        Self { rows, width, kind, residual, with_delta: dealer.flag(), with_bias: dealer.flag(), seed: dealer.seed() }
+        let (kind, residual) = generator.pair_of(&kinds, &[Residual::Sum, Residual::Normed]);
+        let rows = generator.within(1..generator.sized(5, 60));
+        let width =
+            generator.size(&[1..40, 64..65, 1000..1300], &[1..40, 1..40, 1..900, 1..900, 4096..4097, 4097..9000]);
+        Self {
+            rows,
+            width,
+            kind,
+            residual,
+            with_delta: generator.flag(),
+            with_bias: generator.flag(),
+            seed: generator.seed(),
+        }
     }
 }
 
@@ -67,14 +83,14 @@ impl Case for AddNorm {
         NORM_TOLERANCE
     }
 
-    /// The stream, then the output with its rows reversed.
+    /// Returns the residual stream, and then the output with its rows reversed.
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
         let Self { rows, width, kind, residual, with_delta, with_bias, seed } = *self;
         let random = &mut Operands::new(backend, seed);
         let mut buffer = || random.buffer(rows, width, 9.0);
         let (mut hidden, delta, mut output, mut reversed) = (buffer()?, buffer()?, buffer()?, buffer()?);
-        let (gain, bias) = (random.vector(width, 2.0)?, random.vector(width, 2.0)?);
-        let norm = kind.map(|kind| Norm { kind, eps: 0.01, gain, bias: with_bias.then_some(bias) });
+        let (weight, bias) = (random.vector(width, 2.0)?, random.vector(width, 2.0)?);
+        let norm = kind.map(|kind| Norm { kind, eps: 0.01, weight, bias: with_bias.then_some(bias) });
         let delta = with_delta.then_some(&delta);
         backend.step(|| backend.add_norm(&mut hidden, delta, norm.as_ref(), residual, &mut output))?;
         backend.select_rows(&output, &(0..rows as u32).rev().collect::<Vec<_>>(), &mut reversed)?;
@@ -90,9 +106,13 @@ pub(super) struct NormHeads {
 }
 
 impl NormHeads {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
         let sizes = [1..32, 32..128, 128..256, 256..257];
-        Self { rows: dealer.within(1..dealer.sized(5, 40)), size: dealer.size(&sizes, &sizes), seed: dealer.seed() }
+        Self {
+            rows: generator.within(1..generator.sized(5, 40)),
+            size: generator.size(&sizes, &sizes),
+            seed: generator.seed(),
+        }
     }
 }
 
@@ -104,7 +124,7 @@ impl Case for NormHeads {
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
         let random = &mut Operands::new(backend, self.seed);
         let mut projected = random.buffer(self.rows, 5 * self.size, 9.0)?;
-        let norm = Norm { kind: NormKind::Rms, eps: 0.01, gain: random.vector(self.size, 2.0)?, bias: None };
+        let norm = Norm { kind: NormKind::Rms, eps: 0.01, weight: random.vector(self.size, 2.0)?, bias: None };
         backend.step(|| backend.norm_heads(&mut projected, 1..4, &norm))?;
         Output::read(backend, [&projected])
     }
@@ -119,9 +139,9 @@ pub(super) struct Collectives {
 }
 
 impl Collectives {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        let width = dealer.size(&[1..50, 250..300], &[1..50, 30_000..70_000]);
-        Self { rows: dealer.within(2..6), width, seed: dealer.seed() }
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let width = generator.size(&[1..50, 250..300], &[1..50, 30_000..70_000]);
+        Self { rows: generator.within(2..6), width, seed: generator.seed() }
     }
 }
 

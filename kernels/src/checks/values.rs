@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{Backend, Bits, ChoiceError, Dtype, Fusion, Result};
+use crate::{Backend, Bits, Dtype, Fusion, Result, SampleError};
 
 /// The same seed gives every back end the same operands.
 pub(super) struct Operands<'a, B> {
@@ -35,16 +35,16 @@ impl<'a, B: Backend> Operands<'a, B> {
         self.backend.vector(&tensor(&self.values(count, scale), 1)?)
     }
 
-    /// `parts` has each part's outputs. A sum over inputs of size one is about `gain / √3`.
+    /// `parts` has each part's outputs. A sum over inputs of size one is about `magnitude / √3`.
     pub(super) fn matrix(
         &mut self,
         parts: &[usize],
         inputs: usize,
-        gain: f32,
+        magnitude: f32,
         fusion: Fusion,
         dtype: Dtype,
     ) -> Result<B::Matrix> {
-        let part = |outputs: &usize| tensor(&self.values(outputs * inputs, gain / (inputs as f32).sqrt()), inputs);
+        let part = |outputs: &usize| tensor(&self.values(outputs * inputs, magnitude / (inputs as f32).sqrt()), inputs);
         let parts = parts.iter().map(part).collect::<Result<Vec<_>>>()?;
         self.join(&parts, fusion, dtype)
     }
@@ -79,8 +79,8 @@ pub(super) fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
 #[derive(Default)]
 pub(super) struct Output {
     pub(super) values: Vec<f32>,
-    /// These have no tolerance.
-    pub(super) tokens: Vec<std::result::Result<u32, ChoiceError>>,
+    /// Tokens must match exactly.
+    pub(super) tokens: Vec<std::result::Result<u32, SampleError>>,
 }
 
 impl From<Vec<f32>> for Output {

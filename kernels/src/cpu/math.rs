@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use super::simd::{ABREAST, Abreast, ROUNDER, Simd};
+use super::simd::{INTERLEAVE, Interleaved, ROUNDER, Simd};
 use crate::Activation;
 
 /// Below its negative, `exp` gives exactly zero; above it, `exp` saturates. Cutting off well short of float32's range
@@ -14,7 +14,7 @@ const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
 /// The polynomial with these coefficients, highest power first.
 #[inline(always)]
 fn horner<S: Simd, const N: usize, const TERMS: usize>(
-    s: Abreast<S, N>,
+    s: Interleaved<S, N>,
     x: [S::V; N],
     coefficients: [f32; TERMS],
 ) -> [S::V; N] {
@@ -27,13 +27,13 @@ fn horner<S: Simd, const N: usize, const TERMS: usize>(
 
 /// Exactly one at zero, and NaN at NaN.
 #[inline(always)]
-pub(crate) fn exp<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
+pub(crate) fn exp<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N] {
     exp_of_negative(s, s.min(s.splat(EXP_LIMIT), x))
 }
 
 /// As [`exp`], for values that are not above [`EXP_LIMIT`].
 #[inline(always)]
-fn exp_of_negative<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
+fn exp_of_negative<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N] {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
@@ -47,20 +47,20 @@ fn exp_of_negative<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [
 
 /// `x · sigmoid(by)`.
 #[inline(always)]
-fn times_sigmoid<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N], by: [S::V; N]) -> [S::V; N] {
+fn times_sigmoid<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N], by: [S::V; N]) -> [S::V; N] {
     s.div(x, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), by))))
 }
 
 #[inline(always)]
-fn tanh<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
+fn tanh<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N] {
     s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0))
 }
 
 /// `max(x, 0) - |x|·Φ(-|x|)`, within 1e-7 and one rounding. Both polynomials are minimax fits, the first weighted by its
 /// effect on the result.
 #[inline(always)]
-fn gelu<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
-    /// Past it the second term is under 1e-8.
+fn gelu<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N] {
+    /// Beyond this, the second term is under 1e-8.
     const REACH: f32 = 6.0;
     const LOG2_OF_TAIL: [f32; 8] =
         [6.467_372_3e-6, -3.618_425e-5, -4.794_644e-4, 0.007_477_544, -0.052_752_93, -0.459_136_28, -1.151_111_6, -1.0];
@@ -77,7 +77,11 @@ fn gelu<S: Simd, const N: usize>(s: Abreast<S, N>, x: [S::V; N]) -> [S::V; N] {
 }
 
 #[inline(always)]
-pub(crate) fn activate<S: Simd, const N: usize>(s: Abreast<S, N>, activation: Activation, x: [S::V; N]) -> [S::V; N] {
+pub(crate) fn activate<S: Simd, const N: usize>(
+    s: Interleaved<S, N>,
+    activation: Activation,
+    x: [S::V; N],
+) -> [S::V; N] {
     match activation {
         Activation::Identity => x,
         Activation::Relu => s.max(s.splat(0.0), x),
@@ -96,20 +100,25 @@ pub(crate) fn activate<S: Simd, const N: usize>(s: Abreast<S, N>, activation: Ac
 #[inline(always)]
 pub(crate) fn exponentiate<S: Simd>(s: S, values: &mut [f32], largest: f32) -> f32 {
     #[inline(always)]
-    fn add_up<S: Simd, const N: usize>(s: Abreast<S, N>, values: &mut [f32], largest: f32, mut total: S::V) -> S::V {
+    fn add_up<S: Simd, const N: usize>(
+        s: Interleaved<S, N>,
+        values: &mut [f32],
+        largest: f32,
+        mut total: S::V,
+    ) -> S::V {
         for chunk in values.chunks_exact_mut(N * S::LANES) {
             let powers = exp_of_negative(s, s.sub(s.read(chunk, S::LANES), s.splat(largest)));
             s.write(chunk, powers);
-            // One at a time, so that zeros at the end change no sum.
+            // They are added one at a time, so that padding zeros at the end change no sum.
             for power in powers {
                 total = s.0.add(total, power);
             }
         }
         total
     }
-    let (most, rest) = values.split_at_mut(values.len() - values.len() % (ABREAST * S::LANES));
-    let total = add_up(Abreast::<S, ABREAST>(s), most, largest, s.splat(0.0));
-    s.sum_lanes(add_up(Abreast::<S, 1>(s), rest, largest, total))
+    let (most, rest) = values.split_at_mut(values.len() - values.len() % (INTERLEAVE * S::LANES));
+    let total = add_up(Interleaved::<S, INTERLEAVE>(s), most, largest, s.splat(0.0));
+    s.sum_lanes(add_up(Interleaved::<S, 1>(s), rest, largest, total))
 }
 
 /// The largest of `values`, whose length is a multiple of the lanes.

@@ -120,6 +120,11 @@ impl Buffer {
         &mut self.values[start..][..width]
     }
 
+    pub(crate) fn select_rows(&self, rows: &[u32], output: &mut Buffer) {
+        output.reshape(rows.len(), self.width());
+        rows.iter().enumerate().for_each(|(to, &from)| output.row_mut(to).copy_from_slice(self.row(from as usize)));
+    }
+
     pub(crate) fn padded_rows_mut(&mut self) -> &mut [f32] {
         let len = self.rows * self.stride();
         &mut self.values[..len]

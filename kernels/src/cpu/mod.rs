@@ -1,21 +1,22 @@
-//! The CPU back end: packed weights, float32 or integer products, and an instruction set chosen at run time.
+//! The CPU back end: packed weights, float32 or integer matmuls, and an instruction set chosen at run time.
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, dead_code, reason = "only x86 has fixed point"))]
 
 mod attention;
-mod cache;
-mod ceiling;
-mod choose;
-mod exchange;
-mod experts;
+mod collectives;
+mod context;
+mod kv_cache;
 mod math;
 mod matmul;
 mod matrix;
 mod memory;
+mod moe;
 mod norm;
-mod rounding;
+mod peak;
+mod quantize;
+mod sample;
 mod simd;
-mod team;
+mod thread_pool;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -23,41 +24,39 @@ use std::ops::Range;
 use candle_core::Tensor;
 
 use self::attention::{Attend, Run};
-pub use self::cache::Cache;
-use self::cache::{Store, with_pages};
-pub use self::exchange::Exchange;
+pub use self::collectives::ShmCollectives;
+use self::context::Context;
+pub use self::kv_cache::KvCache;
+use self::kv_cache::{Store, with_pages};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
-use self::memory::{Arena, Scratch};
-pub(crate) use self::rounding::GROUP;
 pub use self::simd::Isa;
 use self::simd::with_simd;
-use self::team::Team;
+use self::thread_pool::ThreadPool;
 use crate::{
-    Attention, Backend, Batch, Bits, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Experts, Fusion, Input,
-    Norm, Residual, Result, Rope,
+    Attention, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, Input, KvCacheShape, Norm, Residual, Result,
+    Rope, SampleError, SampleOutput, SampleRequest,
 };
 
 pub struct Cpu {
-    isa: Isa,
-    team: Team,
-    exchange: Option<Exchange>,
-    weights: RefCell<Arena>,
-    packed_activations: RefCell<Scratch>,
+    context: Context,
+    collectives: Option<ShmCollectives>,
     attention_runs: RefCell<Vec<Run>>,
     block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
-    experts: RefCell<Option<experts::Workspace>>,
+    experts: RefCell<Option<moe::Workspace>>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
         Ok(Self {
-            isa,
-            team: Team::new(threads)?,
-            exchange: None,
-            weights: RefCell::default(),
-            packed_activations: RefCell::default(),
+            context: Context {
+                isa,
+                pool: ThreadPool::new(threads)?,
+                weights: RefCell::default(),
+                packed_activations: RefCell::default(),
+            },
+            collectives: None,
             attention_runs: RefCell::default(),
             block_owners: RefCell::default(),
             embedded_ids: RefCell::default(),
@@ -65,9 +64,9 @@ impl Cpu {
         })
     }
 
-    /// As one of several shards.
-    pub fn among(self, exchange: Exchange) -> Self {
-        Self { exchange: Some(exchange), ..self }
+    /// Makes it one of several tensor-parallel shards.
+    pub fn with_collectives(self, collectives: ShmCollectives) -> Self {
+        Self { collectives: Some(collectives), ..self }
     }
 }
 
@@ -75,44 +74,44 @@ impl Backend for Cpu {
     type Buffer = Buffer;
     type Matrix = Matrix;
     type Vector = Vec<f32>;
-    type Cache = Cache;
+    type KvCache = KvCache;
 
     fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::new(rows, width)
     }
 
     fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
-        Matrix::of_floats(self, parts, fusion, dtype)
+        Matrix::of_floats(&self.context, parts, fusion, dtype)
     }
 
     fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
-        // Padding the inputs to whole blocks must not eat up the gain.
+        // Winograd's inner product pays only if padding the inputs to whole blocks adds little work.
         let inputs = parts[0].dim(1)?;
-        let pays = 7 * inputs.next_multiple_of(matrix::crossed::BLOCK) <= 8 * inputs;
+        let pays = 7 * inputs.next_multiple_of(matrix::winograd::BLOCK) <= 8 * inputs;
         match dtype {
-            Dtype::F32 if pays && self.isa.has_spare_adders => Matrix::crossed(self, parts, fusion),
+            Dtype::F32 if pays && self.context.isa.has_spare_adders => Matrix::winograd(&self.context, parts, fusion),
             _ => self.matrix(parts, fusion, dtype),
         }
     }
 
     fn quantized(&self, parts: &[Tensor], fusion: Fusion, _: Dtype, bits: Bits) -> Result<Matrix> {
-        Matrix::of_integers(self, parts, fusion, bits, None)
+        Matrix::of_integers(&self.context, parts, fusion, bits, None)
     }
 
-    fn quantized_head(&self, parts: &[Tensor], _: Dtype, gain: &Tensor) -> Result<Matrix> {
-        Matrix::of_integers(self, parts, Fusion::Stacked, Bits::Eight, Some(self.vector(gain)?))
+    fn quantized_head(&self, parts: &[Tensor], _: Dtype, norm_weight: &Tensor) -> Result<Matrix> {
+        Matrix::of_integers(&self.context, parts, Fusion::Stacked, Bits::Eight, Some(self.vector(norm_weight)?))
     }
 
     fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
         Ok(values.to_dtype(candle_core::DType::F32)?.flatten_all()?.to_vec1()?)
     }
 
-    fn cache(&self, shape: CacheShape) -> Result<Cache> {
-        Cache::new(shape)
+    fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
+        KvCache::new(shape)
     }
 
     fn step<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.team.assemble(work)
+        self.context.pool.with_workers(work)
     }
 
     fn write(&self, values: &[f32], width: usize, output: &mut Buffer) -> Result<()> {
@@ -126,7 +125,7 @@ impl Backend for Cpu {
     }
 
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
-        table.embed(self, ids, scale, output);
+        table.embed(&self.context, ids, scale, output);
         Ok(())
     }
 
@@ -152,7 +151,7 @@ impl Backend for Cpu {
         residual: Residual,
         output: &mut Buffer,
     ) -> Result<()> {
-        with_simd!(self.isa, |s| norm::add_norm(s, &self.team, hidden, delta, norm, residual, output));
+        with_simd!(self.context.isa, |s| norm::add_norm(s, &self.context.pool, hidden, delta, norm, residual, output));
         Ok(())
     }
 
@@ -163,16 +162,16 @@ impl Backend for Cpu {
         epilogue: Epilogue<Vec<f32>>,
         output: &mut Buffer,
     ) -> Result<()> {
-        matmul::multiply(self, input, weights, epilogue, output);
+        matmul::multiply(&self.context, input, weights, epilogue, output);
         Ok(())
     }
 
     fn experts(&self, input: &Buffer, scores: &Buffer, experts: Experts<Matrix>, output: &mut Buffer) -> Result<()> {
-        experts::mix(self, input, scores, experts, output)
+        moe::forward(&self.context, &mut self.experts.borrow_mut(), input, scores, experts, output)
     }
 
     fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vec<f32>>) -> Result<()> {
-        with_simd!(self.isa, |s| norm::norm_heads(s, &self.team, projected, heads, norm));
+        with_simd!(self.context.isa, |s| norm::norm_heads(s, &self.context.pool, projected, heads, norm));
         Ok(())
     }
 
@@ -181,13 +180,18 @@ impl Backend for Cpu {
         projected: &mut Buffer,
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         layer: usize,
     ) -> Result<()> {
         let store = Store { rope, batch, layout: cache.layout, layer };
         let owners = &mut self.block_owners.borrow_mut();
-        with_pages!(&mut cache.pages, |pages| with_simd!(self.isa, |s| store
-            .run(s, &self.team, owners, projected, pages)));
+        with_pages!(&mut cache.pages, |pages| with_simd!(self.context.isa, |s| store.run(
+            s,
+            &self.context.pool,
+            owners,
+            projected,
+            pages
+        )));
         Ok(())
     }
 
@@ -196,43 +200,46 @@ impl Backend for Cpu {
         queries: &Buffer,
         attention: &Attention<Vec<f32>>,
         batch: &Batch,
-        cache: &Cache,
+        cache: &KvCache,
         layer: usize,
         output: &mut Buffer,
     ) -> Result<()> {
         let runs = &mut self.attention_runs.borrow_mut();
         with_pages!(&cache.pages, |pages| {
             let attend = Attend { queries, attention, batch, pages, layout: cache.layout, layer };
-            with_simd!(self.isa, |s| attend.run(s, &self.team, runs, output));
+            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
         });
         Ok(())
     }
 
     fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
-        output.reshape(rows.len(), input.width());
-        rows.iter().enumerate().for_each(|(to, &from)| output.row_mut(to).copy_from_slice(input.row(from as usize)));
+        input.select_rows(rows, output);
         Ok(())
     }
 
-    fn choose(&self, logits: &mut Buffer, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
-        Ok(with_simd!(self.isa, |s| choose::choose(s, &self.team, logits, choices)))
+    fn sample(
+        &self,
+        logits: &mut Buffer,
+        requests: &[SampleRequest],
+    ) -> Result<Vec<std::result::Result<SampleOutput, SampleError>>> {
+        Ok(with_simd!(self.context.isa, |s| sample::sample(s, &self.context.pool, logits, requests)))
     }
 
     fn all_reduce(&self, buffer: &mut Buffer) -> Result<()> {
-        self.exchange.iter().for_each(|exchange| exchange.all_reduce(buffer));
+        self.collectives.iter().for_each(|collectives| collectives.all_reduce(buffer));
         Ok(())
     }
 
     fn all_gather(&self, input: &Buffer, widths: &[usize], output: &mut Buffer) -> Result<()> {
-        match &self.exchange {
-            Some(exchange) => exchange.all_gather(input, widths, output),
+        match &self.collectives {
+            Some(collectives) => collectives.all_gather(input, widths, output),
             None => self.select_rows(input, &Vec::from_iter(0..input.rows() as u32), output)?,
         }
         Ok(())
     }
 
-    fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
-        cache.copy_block(&self.team, from as usize, to as usize);
+    fn copy_block(&self, cache: &mut KvCache, from: u32, to: u32) -> Result<()> {
+        cache.copy_block(&self.context.pool, from as usize, to as usize);
         Ok(())
     }
 }

@@ -1,15 +1,15 @@
-//! The residual stream's additions and norms.
+//! RMSNorm and LayerNorm, fused with the residual addition.
 
 use std::ops::Range;
 
 use super::memory::Buffer;
 use super::simd::{Simd, vectorized};
-use super::team::Team;
+use super::thread_pool::ThreadPool;
 use crate::{MAX_HEAD_SIZE, Norm, NormKind, Residual};
 
 pub(crate) fn add_norm<S: Simd>(
     s: S,
-    team: &Team,
+    pool: &ThreadPool,
     hidden: &mut Buffer,
     delta: Option<&Buffer>,
     norm: Option<&Norm<Vec<f32>>>,
@@ -18,11 +18,11 @@ pub(crate) fn add_norm<S: Simd>(
 ) {
     let (rows, width) = (hidden.rows(), hidden.width());
     assert!(delta.is_none_or(|delta| (delta.rows(), delta.width()) == (rows, width)), "add_norm: the shapes differ");
-    let fits = |norm: &Norm<Vec<f32>>| norm.bias.iter().chain([&norm.gain]).all(|vector| vector.len() == width);
+    let fits = |norm: &Norm<Vec<f32>>| norm.bias.iter().chain([&norm.weight]).all(|vector| vector.len() == width);
     assert!(norm.is_none_or(fits), "add_norm: the norm has another width");
     output.reshape(rows, width);
     let (hidden, output) = (hidden.share(), output.share());
-    team.run_rows(rows, width, |rows| {
+    pool.run_rows(rows, width, |rows| {
         vectorized!(s, {
             for row in rows {
                 // SAFETY: `run_rows` gives each row to one task.
@@ -44,16 +44,16 @@ pub(crate) fn add_norm<S: Simd>(
 
 pub(crate) fn norm_heads<S: Simd>(
     s: S,
-    team: &Team,
+    pool: &ThreadPool,
     projected: &mut Buffer,
     heads: Range<usize>,
     norm: &Norm<Vec<f32>>,
 ) {
-    let (rows, size) = (projected.rows(), norm.gain.len());
+    let (rows, size) = (projected.rows(), norm.weight.len());
     let columns = heads.start * size..heads.end * size;
     assert!(columns.end <= projected.width(), "norm_heads: the rows have fewer heads");
     let projected = projected.share();
-    team.run_rows(rows, columns.len(), |rows| {
+    pool.run_rows(rows, columns.len(), |rows| {
         vectorized!(s, {
             let copy = &mut [0.0; MAX_HEAD_SIZE][..size];
             for row in rows {
@@ -92,8 +92,8 @@ fn normalize<S: Simd>(s: S, input: &[f32], norm: &Norm<Vec<f32>>, output: &mut [
     }
     let squares = s.sum_lanes(squares) + rest.iter().map(|value| (value - mean).powi(2)).sum::<f32>();
     let scale = 1.0 / (squares / input.len() as f32 + norm.eps).sqrt();
-    for ((to, value), gain) in output.iter_mut().zip(input).zip(&norm.gain) {
-        *to = (value - mean) * scale * gain;
+    for ((to, value), weight) in output.iter_mut().zip(input).zip(&norm.weight) {
+        *to = (value - mean) * scale * weight;
     }
     if let Some(bias) = &norm.bias {
         add(output, bias);

@@ -1,72 +1,34 @@
-//! Operations on the paged cache.
+//! Paged attention, and writes and block copies in the KV cache.
 
-use std::cell::RefCell;
 use std::ptr::null;
 
-use super::device::Scratch;
 use super::kernels::{Grid, HEAD_SIZES, Kernel};
 use super::operands::word;
 use super::params::{
-    Attend, BLOCK, CopyBlocks, Join, Joint, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
-    TILE_QUERIES, Tile, Type,
+    Attend, BLOCK, CopyBlocks, Join, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING, TILE_QUERIES,
+    Type,
 };
-use super::queue::Ticket;
 use super::tiles::Tiles;
-use super::{Buffer, Cache, Shared, Vector};
-use crate::{Attention, BLOCK_TOKENS, Batch, CacheShape, Mask, Pairing, Result, Rope};
+use super::workspace::{Staged, StagedTiles, Use};
+use super::{Buffer, Context, KvCache, Vector};
+use crate::{Attention, BLOCK_TOKENS, Batch, Mask, Result, Rope, RopeStyle};
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
 
 const COPIES_IN_A_LAUNCH: usize = 64;
 
-#[derive(Default)]
-pub(super) struct Workspace {
-    weights: Scratch,
-    values: Scratch,
-    slots: Staged<*const u32>,
-    tiles: Staged<StagedTiles>,
-    /// The newest launch that copies blocks: its cache, and from, to, from, to.
-    copies: RefCell<Option<(Ticket, u64, Vec<u32>)>>,
-}
-
-/// What has been staged of batches for the next submission, so that it is done once for all the layers.
-struct Staged<T>(RefCell<Vec<(Use, T)>>);
-
-/// Each list, with its length.
-#[derive(Clone, Copy)]
-struct StagedTiles {
-    tiles: (*const Tile, usize),
-    joints: (*const Joint, usize),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct Use {
-    submission: usize,
-    in_section: bool,
-    edition: u64,
-    cache: CacheShape,
-    /// An attention's heads and mask.
-    reader: Option<(usize, Mask)>,
-}
-
-impl<T> Default for Staged<T> {
-    fn default() -> Self {
-        Self(RefCell::default())
-    }
-}
-
-impl Shared {
+impl Context {
     fn once<T: Copy>(
         &self,
         staged: &Staged<T>,
         batch: &Batch,
-        cache: &Cache,
+        cache: &KvCache,
         reader: Option<(usize, Mask)>,
         stage: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let (submission, mut known) = (self.queue().submission(), staged.0.borrow_mut());
         let in_section = self.queue().is_in_section();
-        let this = Use { submission, in_section, edition: batch.edition(), cache: cache.shape, reader };
+        let this = Use { submission, in_section, revision: batch.revision(), cache: cache.shape, reader };
         known.retain(|(other, _)| other.submission == submission);
         if let Some((_, found)) = known.iter().find(|(other, _)| *other == this) {
             return Ok(*found);
@@ -80,14 +42,14 @@ impl Shared {
         projected: &mut Buffer,
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         layer: usize,
     ) -> Result<()> {
         let (rows, size, pages) = (projected.rows, cache.shape.head_size, cache.pages(layer));
-        let (heads, turned) = (projected.width / size, rope.as_ref().map_or(0, |rope| rope.angles.width));
-        assert!(rows == batch.rows() && heads >= 2 * cache.shape.heads, "rope_store: the rows do not fit");
+        let (heads, rotary_dim) = (projected.width / size, rope.as_ref().map_or(0, |rope| rope.angles.width));
+        assert!(rows == batch.rows() && heads >= 2 * cache.shape.num_kv_heads, "rope_store: the rows do not fit");
         assert!(rope.as_ref().is_none_or(|rope| rope.angles.rows == rows), "rope_store: each row needs angles");
-        assert!(turned <= size && turned.is_multiple_of(2), "rope_store: the angles do not fit a head");
+        assert!(rotary_dim <= size && rotary_dim.is_multiple_of(2), "rope_store: the angles do not fit a head");
         let slots = self.once(&self.attention.slots, batch, cache, None, || {
             let slots: Vec<u32> = batch.slots().map(|(block, offset)| word(block * BLOCK_TOKENS + offset)).collect();
             self.queue().stage(&slots)
@@ -98,9 +60,9 @@ impl Shared {
             angles,
             pages,
             slots,
-            query_heads: word(heads - 2 * cache.shape.heads),
-            turned: word(turned),
-            adjacent: rope.is_some_and(|rope| rope.pairing == Pairing::Adjacent),
+            query_heads: word(heads - 2 * cache.shape.num_kv_heads),
+            rotary_dim: word(rotary_dim),
+            adjacent: rope.is_some_and(|rope| rope.style == RopeStyle::GptJ),
         };
         let grid = Grid::across(rows, heads * pages.rows.stride as usize / 2);
         // SAFETY: each row has its heads, its angles, and a slot in a block that the cache has.
@@ -113,24 +75,25 @@ impl Shared {
         queries: &Buffer,
         attention: &Attention<Vector>,
         batch: &Batch,
-        cache: &Cache,
+        cache: &KvCache,
         layer: usize,
         output: &mut Buffer,
     ) -> Result<()> {
-        let (rows, heads, size, cached) = (queries.rows, attention.heads, cache.shape.head_size, cache.shape.heads);
+        let (rows, heads, size, kv_heads) =
+            (queries.rows, attention.heads, cache.shape.head_size, cache.shape.num_kv_heads);
         assert!(rows == batch.rows() && heads * size <= queries.width, "attention: the rows do not fit");
-        assert!(heads.is_multiple_of(cached), "attention: the heads do not form groups");
-        let (pages, group) = (cache.pages(layer), heads / cached);
+        assert!(heads.is_multiple_of(kv_heads), "attention: the heads do not form groups");
+        let (pages, group) = (cache.pages(layer), heads / kv_heads);
         let (mask, (kernel, block, widest)) = (attention.mask, self.attention_kernel(pages.rows.kind, size));
-        // Keys are split until the thread blocks fill the card once.
+        // Split-KV, as in Flash-Decoding: keys are split until the thread blocks fill the card once.
         let wanted = kernel.resident_blocks(&self.device, block)?;
-        let shares = if self.options.batch_invariant { 1 } else { (wanted / cached).max(1) };
+        let shares = if self.options.batch_invariant { 1 } else { (wanted / kv_heads).max(1) };
         let stage = || self.stage_tiles(batch, mask, group, shares);
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
             self.once(&self.attention.tiles, batch, cache, Some((heads, mask)), stage)?;
         let results = output.reshape(rows, heads * size);
-        // Room for any batch, also if this one is not split, so that a warm-up takes it.
-        let places = 2 * shares * TILE_QUERIES as usize * cached;
+        // This reserves room for any batch, even if this one is not split, so that the warm-up allocates it.
+        let places = 2 * shares * TILE_QUERIES as usize * kv_heads;
         let partials = Partials {
             weights: self.attention.weights.reserve(&self.device, 2 * places)?,
             values: self.attention.values.reserve(&self.device, places * widest)?,
@@ -143,8 +106,8 @@ impl Shared {
             pages,
             partials,
             tiles,
-            bias: bias.map_or(null(), |bias| bias.table.values(heads * (2 * bias.reach + 1))),
-            reach: word(bias.map_or(0, |bias| bias.reach)),
+            bias: bias.map_or(null(), |bias| bias.table.values(heads * (2 * bias.max_distance + 1))),
+            max_distance: word(bias.map_or(0, |bias| bias.max_distance)),
             group: word(group),
             window: word(window.min(i32::MAX as usize)),
             scale: attention.scale,
@@ -155,8 +118,8 @@ impl Shared {
         // SAFETY: the tiles cover the batch's rows, their tables cover their keys with blocks that the cache has, and
         // the partials have room for all the slots that `Tiles` can use.
         output.leave_open(unsafe {
-            let attended = self.launch(kernel.on(block.times([tile_count, cached, 1]), params));
-            attended.and(self.launch(self.kernels.join.on(Grid::new([joint_count, cached, 1], word(widest)), join)))
+            let attended = self.launch(kernel.on(block.times([tile_count, kv_heads, 1]), params));
+            attended.and(self.launch(self.kernels.join.on(Grid::new([joint_count, kv_heads, 1], word(widest)), join)))
         });
         Ok(())
     }
@@ -182,7 +145,7 @@ impl Shared {
     }
 
     /// Copies that follow each other share a launch, unless their order matters.
-    pub(super) fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
+    pub(super) fn copy_block(&self, cache: &mut KvCache, from: u32, to: u32) -> Result<()> {
         assert!((from.max(to) as usize) < cache.shape.blocks, "copy_block: the cache lacks this block");
         let is_apart = |earlier: &[u32]| earlier.chunks(2).all(|pair| !pair.contains(&to) && pair[1] != from);
         let joined = self.attention.copies.take().filter(|(launch, of, earlier)| {
@@ -191,7 +154,7 @@ impl Shared {
         });
         let mut blocks = joined.map_or(Vec::new(), |(_, _, earlier)| earlier);
         blocks.extend([from, to]);
-        let bytes = Cache::block_bytes(cache.shape);
+        let bytes = KvCache::block_bytes(cache.shape);
         let params = CopyBlocks {
             cache: cache.memory.pointer(),
             blocks: self.queue().stage(&blocks)?,

@@ -1,4 +1,4 @@
-//! Products by cuBLASLt, with a plan for each shape.
+//! GEMMs by cuBLASLt, with a cached plan for each shape.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +17,7 @@ use cudarc::cublaslt::sys::{
 use super::device::{Allocation, Device, UNWRITTEN};
 use super::driver::Driver;
 use super::library::{ask, call, library, string};
-use super::params::{Multiply, Rows, Type};
+use super::params::{Matmul, Rows, Type};
 use crate::{Error, Result};
 
 /// What NVIDIA recommends for Hopper. Earlier cards need less.
@@ -77,7 +77,7 @@ struct Shape {
 }
 
 struct Plan {
-    /// The weights', the input's and the output's.
+    /// The layouts of the weights, the input and the output.
     layouts: [Layout; 3],
     algorithm: Algorithm,
 }
@@ -94,9 +94,9 @@ pub(super) struct Blas {
 
 impl Blas {
     pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
-        // What cuBLASLt reads of its own workspace is no matter for a sanitizer.
+        // The workspace is always filled, so that a sanitizer does not report cuBLASLt's reads of it.
         let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate_filled(WORKSPACE_BYTES, UNWRITTEN)?);
-        // A product that is split along its inputs must add the parts up in float32 too.
+        // A split-K matmul must add up its parts in float32 too.
         let reductions = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: each attribute is given with the type and the size that the header names.
         unsafe {
@@ -139,9 +139,9 @@ impl Blas {
     }
 
     /// # Safety
-    /// The operands are live, as large as `product` says, and as well aligned as an allocation, as the plan assumes.
-    pub(super) unsafe fn multiply(&mut self, product: &Multiply) -> Result<()> {
-        let Multiply { input, weights, output, rows, inputs, outputs, .. } = *product;
+    /// The operands are live, as large as `matmul` says, and as well aligned as an allocation, as the plan assumes.
+    pub(super) unsafe fn multiply(&mut self, matmul: &Matmul) -> Result<()> {
+        let Matmul { input, weights, output, rows, inputs, outputs, .. } = *matmul;
         let shape = |Rows { kind, stride, .. }: Rows, rows: u32, width: u32| Shape { kind, rows, width, stride };
         let shapes = [shape(weights, outputs, inputs), shape(input, rows, inputs), shape(output, rows, outputs)];
         let Self { library, handle, description, preference, .. } = *self;
@@ -217,7 +217,7 @@ fn untyped<T>(value: &T) -> *const c_void {
 impl Drop for Blas {
     fn drop(&mut self) {
         _ = self.device.synchronize();
-        // SAFETY: each is destroyed once, and no product is under way.
+        // SAFETY: each is destroyed once, and no matmul is under way.
         unsafe {
             for layout in self.plans.values().flat_map(|plan| plan.layouts) {
                 (self.library.cublasLtMatrixLayoutDestroy)(layout);

@@ -1,17 +1,17 @@
-//! Sums and joins over the shards.
+//! The tensor-parallel collectives: all-reduce and all-gather over NCCL.
 
 use std::ptr::null;
 
 use super::kernels::Grid;
 use super::nccl::Collective;
 use super::operands::word;
+use super::operation::Operation;
 use super::params::{Mix, Rows, Type};
-use super::queue::Operation;
-use super::{Buffer, Shared};
+use super::{Buffer, Context};
 use crate::Result;
 
-impl Shared {
-    /// Its rank and their number, unless it is alone.
+impl Context {
+    /// This shard's rank and the number of ranks, unless it runs alone.
     fn place(&self) -> Option<(usize, usize)> {
         self.queue().runner.peers.as_ref().map(|peers| (peers.rank, peers.ranks))
     }
@@ -44,7 +44,7 @@ impl Shared {
     pub(super) fn all_gather(&self, input: &Buffer, widths: &[usize], output: &mut Buffer) -> Result<()> {
         let (rows, (rank, ranks)) = (input.rows, self.place().unwrap_or((0, 1)));
         assert!(widths.len() == ranks && widths[rank] == input.width, "all_gather: the widths do not fit");
-        // NCCL wants as much from each rank.
+        // NCCL needs the same number of values from each rank.
         let mut part = self.collect(input, widths.iter().copied().fold(0, usize::max))?;
         let mut columns = output.reshape(rows, widths.iter().sum());
         for &width in widths {

@@ -10,7 +10,7 @@ use super::driver::{Card, Driver, OUT_OF_MEMORY};
 use super::library::{ask, call};
 use crate::{Error, Result};
 
-/// As any type of float, it is not a number, so a read of what nothing wrote cannot pass for a result.
+/// This fill byte is NaN in every float type, so a read of unwritten memory cannot pass for a result.
 pub(super) const UNWRITTEN: u8 = 0xff;
 
 /// The context is current on the thread that made it, so a thread drives one card.
@@ -20,13 +20,13 @@ pub(super) struct Device {
     pub(super) card: Card,
     pub(super) multiprocessors: usize,
     handle: CUdevice,
-    /// A pool packs its allocations. Without one, each of a mixture's many matrices is rounded up to 2 MiB.
+    /// Whether the driver has a memory pool. Without one, each of an MoE's many matrices is rounded up to 2 MiB.
     has_pool: bool,
     /// Whether its memory is the host's.
     is_integrated: bool,
-    /// A sanitizer sees neither the borders within a pool, nor a read of what only the filling wrote.
+    /// Under a sanitizer nothing is pooled or filled, since that would hide overruns and reads of unwritten memory.
     is_sanitized: bool,
-    /// Dropped, but perhaps named by an operation that has not been submitted.
+    /// Allocations that were dropped, but that an operation which has not been submitted may still use.
     retired: RefCell<Vec<CUdeviceptr>>,
 }
 
@@ -191,7 +191,7 @@ impl Scratch {
     }
 }
 
-/// Bytes on the host that the device copies from and to while the host goes on.
+/// Pinned host memory, for asynchronous copies.
 pub(super) struct Pinned {
     device: Rc<Device>,
     pub(super) start: *mut u8,

@@ -80,7 +80,7 @@ impl Driver {
         unsafe { call!(self, cuInit(0)) }
     }
 
-    /// Whether it fails to start in a way that it can only beside a card.
+    /// Whether `cuInit` fails with an error that it gives only when a card is present.
     pub(super) fn is_at_odds_with_a_card(&self) -> bool {
         use sys::CUresult as Status;
         let statuses = [

@@ -1,4 +1,4 @@
-//! The driver's objects for replaying work, and for waiting on it.
+//! CUDA graphs and events.
 
 use std::rc::Rc;
 
@@ -14,7 +14,7 @@ pub(super) struct Graph {
 }
 
 impl Graph {
-    /// Keeps what `work` gives the stream, without running it. It must not allocate, copy or wait.
+    /// Captures what `work` puts on the stream, without running it. It must not allocate, copy or wait.
     pub(super) fn capture(device: &Rc<Device>, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let Device { driver, stream, .. } = **device;
         // NCCL's own threads may go on calling the driver.
@@ -56,7 +56,7 @@ impl Event {
         Self::with(device, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// One that notes when the stream reaches it.
+    /// An event that records the time at which the stream reaches it.
     pub(super) fn timed(device: &Rc<Device>) -> Result<Self> {
         Self::with(device, CUevent_flags::CU_EVENT_DEFAULT)
     }

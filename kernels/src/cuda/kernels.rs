@@ -12,8 +12,8 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, Attend, Choose, CopyBlocks, Exercise, Expand, Gather, Join, Mix, Multiply, NormHeads, RopeStore,
-    Route, Rows, Sort, Type,
+    Activate, AddNorm, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, NormHeads, RopeStore, Route,
+    Rows, Sample, Sort, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -23,15 +23,15 @@ pub(super) const TOOLKIT: Option<Toolkit> = include!(concat!(env!("OUT_DIR"), "/
 /// Every kernel's symbol starts with it.
 pub const KERNEL_PREFIX: &str = "penstock_";
 
-/// What compiled the kernels.
+/// The CUDA toolkit that compiled the kernels.
 #[derive(Clone, Copy)]
 pub(super) struct Toolkit {
     pub(super) version: (u32, u32),
-    /// Those that there is machine code for.
+    /// The compute capabilities that there is machine code for.
     pub(super) capabilities: &'static [(u32, u32)],
 }
 
-/// What a thread block may have on every card from sm_80 on.
+/// The shared memory that a thread block may have on every card from sm_80 on.
 pub(super) const MOST_SHARED_BYTES: u32 = 99 * 1024;
 /// The widest head of each attention kernel.
 pub(super) const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -59,7 +59,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm Attend Choose CopyBlocks Exercise Expand Gather Join Mix Multiply NormHeads RopeStore Route Sort);
+params!(Activate AddNorm Attend Sample CopyBlocks Exercise Expand Gather Join Mix Matmul NormHeads RopeStore Route Sort);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -91,7 +91,7 @@ impl Grid {
         Self::new([rows, 1, 1], width.div_ceil(each).next_multiple_of(32).clamp(32, 1024) as u32)
     }
 
-    /// The same thread blocks, and so many of them.
+    /// The same kind of thread block, in a grid of this size.
     pub(super) fn times(self, blocks: [usize; 3]) -> Self {
         Self { blocks, ..self }
     }
@@ -137,7 +137,7 @@ impl Launch {
         self.grid.blocks.contains(&0)
     }
 
-    /// Where it writes, if it can write any type.
+    /// The kernel's output, if the kernel can write it in any type.
     pub(super) fn output(&mut self) -> Option<&mut Rows> {
         match &mut self.params {
             Params::Gather(Gather { to: output, .. })
@@ -181,18 +181,18 @@ impl<T> Typed<T> {
     }
 }
 
-/// For quantized weights of one size and type.
+/// The kernels for quantized weights of one bit width and type.
 pub(super) struct Quantized {
-    pub(super) few: Kernel<Multiply>,
-    pub(super) some: Kernel<Multiply>,
+    pub(super) few: Kernel<Matmul>,
+    pub(super) some: Kernel<Matmul>,
     /// Float32 has none.
-    pub(super) many: Option<Kernel<Multiply>>,
+    pub(super) many: Option<Kernel<Matmul>>,
     pub(super) expand: Kernel<Expand>,
 }
 
 impl Quantized {
     fn find(module: &Module, name: &str) -> Result<Self> {
-        let multiply = |rows: &str| module.find(&format!("multiply_{rows}_{name}"));
+        let multiply = |rows: &str| module.find(&format!("matmul_{rows}_{name}"));
         let expand = module.find(&format!("expand_{name}"))?;
         let many = (!name.ends_with("f32")).then(|| multiply("many")).transpose()?;
         Ok(Self { few: multiply("few")?, some: multiply("some")?, many, expand })
@@ -204,7 +204,7 @@ pub(super) struct Kernels {
     pub(super) add_norm: Kernel<AddNorm>,
     /// One for each of [`HEAD_SIZES`].
     pub(super) attend: Typed<Vec<Kernel<Attend>>>,
-    pub(super) choose: Kernel<Choose>,
+    pub(super) sample: Kernel<Sample>,
     pub(super) copy_blocks: Kernel<CopyBlocks>,
     pub(super) exercise: Kernel<Exercise>,
     pub(super) gather: Kernel<Gather>,
@@ -212,8 +212,8 @@ pub(super) struct Kernels {
     int8: Typed<Quantized>,
     pub(super) join: Kernel<Join>,
     pub(super) mix: Kernel<Mix>,
-    pub(super) multiply_tall: Typed<Kernel<Multiply>>,
-    pub(super) multiply_thin: Typed<Kernel<Multiply>>,
+    pub(super) matmul_tall: Typed<Kernel<Matmul>>,
+    pub(super) matmul_thin: Typed<Kernel<Matmul>>,
     pub(super) norm_heads: Kernel<NormHeads>,
     pub(super) rope_store: Kernel<RopeStore>,
     pub(super) route: Kernel<Route>,
@@ -229,7 +229,7 @@ impl Kernels {
             activate: module.find("activate")?,
             add_norm: module.find("add_norm")?,
             attend: Typed::new(attend)?,
-            choose: module.find("choose")?,
+            sample: module.find("sample")?,
             copy_blocks: module.find("copy_blocks")?,
             exercise: module.find("exercise")?,
             gather: module.find("gather")?,
@@ -237,8 +237,8 @@ impl Kernels {
             int8: Typed::new(|kind| Quantized::find(&module, &format!("int8_{kind}")))?,
             join: module.find("join")?,
             mix: module.find("mix")?,
-            multiply_tall: Typed::new(|kind| module.find(&format!("multiply_tall_{kind}")))?,
-            multiply_thin: Typed::new(|kind| module.find(&format!("multiply_thin_{kind}")))?,
+            matmul_tall: Typed::new(|kind| module.find(&format!("matmul_tall_{kind}")))?,
+            matmul_thin: Typed::new(|kind| module.find(&format!("matmul_thin_{kind}")))?,
             norm_heads: module.find("norm_heads")?,
             rope_store: module.find("rope_store")?,
             route: module.find("route")?,
@@ -259,7 +259,7 @@ impl Kernels {
 struct Module {
     device: Rc<Device>,
     handle: CUmodule,
-    /// Of the kernels that have been found, without their prefix.
+    /// The names of the kernels that have been looked up, without their prefix.
     names: RefCell<HashMap<CUfunction, String>>,
 }
 

@@ -5,17 +5,18 @@
 
 mod attention;
 mod blas;
-mod choose;
 mod collectives;
+mod context;
 mod device;
 mod driver;
-mod experts;
 mod graph;
 mod kernels;
 mod library;
 mod matmul;
+mod moe;
 mod nccl;
 mod operands;
+mod operation;
 mod params;
 mod presence;
 mod probe;
@@ -23,112 +24,82 @@ mod profile;
 mod quantized;
 mod queue;
 mod rowwise;
+mod sample;
 mod sanitized;
 mod slabs;
 mod staging;
 mod survey;
 mod tiles;
+mod workspace;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::Tensor;
 
+use self::context::Context;
+pub use self::context::{Cuda, Options};
 pub use self::device::Memory;
-use self::device::{Allocation, Device, Scratch};
+use self::device::{Device, Scratch};
 pub use self::driver::Card;
 pub use self::kernels::KERNEL_PREFIX;
-use self::kernels::{Kernels, Launch};
+use self::kernels::Kernels;
 pub use self::nccl::nccl_settings;
 use self::nccl::{Communicator, Nccl};
-pub use self::operands::{Buffer, Cache, Matrix, Vector};
+pub use self::operands::{Buffer, KvCache, Matrix, Vector};
 pub use self::presence::Presence;
 pub use self::probe::Probe;
 pub use self::profile::KernelTime;
-use self::queue::{Operation, Queue, Ticket};
+use self::queue::Queue;
 pub use self::survey::{Unavailable, describe_kernels, survey};
+use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
 use crate::{
-    Attention, Backend, Batch, Bits, CacheShape, Choice, ChoiceError, Chosen, Dtype, Epilogue, Experts, Fusion, Input,
-    Later, NO_ROW, Norm, Residual, Result, Rope,
+    Attention, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, Input, KvCacheShape, NO_ROW, Norm,
+    PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest,
 };
 
-/// Each graph takes memory after the pool is sized, and a larger step takes long enough to hide its launches.
+/// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
+/// launch overhead.
 const MOST_GRAPH_ROWS: usize = 64;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub card: usize,
-    /// Whether a row must come out the same to the last bit in any batch, which is slower.
-    pub batch_invariant: bool,
-    pub graphs: bool,
-    /// For compute-sanitizer: each allocation stands alone, and is not filled.
-    pub sanitized: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { card: 0, batch_invariant: false, graphs: true, sanitized: false }
-    }
-}
-
-/// A handle on one card and its queue. The thread that makes it must not drive another card.
-#[derive(Clone)]
-pub struct Cuda(Rc<Shared>);
-
-struct Shared {
-    queue: RefCell<Queue>,
-    kernels: Kernels,
-    device: Rc<Device>,
-    options: Options,
-    /// The picks that [`Input::Picked`] names.
-    kept: Allocation,
-    /// A product's input in another type, or rows on their way to the host or to other shards.
-    copied: Scratch,
-    /// A product before its activation.
-    sums: Scratch,
-    mixture: experts::Workspace,
-    attention: attention::Workspace,
-    quantized: quantized::Workspace,
-}
 
 impl Cuda {
     pub fn new(options: Options) -> Result<Self> {
         let device = Device::open(options.card, options.sanitized)?;
-        Ok(Self(Rc::new(Shared {
+        Ok(Self(Rc::new(Context {
             kernels: Kernels::load(&device)?,
             queue: RefCell::new(Queue::new(&device)?),
-            kept: device.allocate_filled(choose::MOST_KEPT * size_of::<u32>(), 0)?,
+            kept: device.allocate_filled(sample::MOST_KEPT * size_of::<u32>(), 0)?,
             copied: Scratch::default(),
             sums: Scratch::default(),
-            mixture: experts::Workspace::default(),
-            attention: attention::Workspace::default(),
-            quantized: quantized::Workspace::default(),
+            moe: MoeWorkspace::default(),
+            attention: AttentionWorkspace::default(),
+            quantized: QuantizedWorkspace::default(),
             options,
             device,
         })))
     }
 
-    /// Fails if the library that [`Cuda::among`] needs is not installed.
+    /// Fails if the library that [`Cuda::with_nccl`] needs is not installed.
     pub fn find_nccl() -> Result<()> {
         Nccl::get().map(drop)
     }
 
-    /// Makes it one of several shards, and waits for the others. `meeting` is an empty file that they all have.
-    /// Dropping the last handle waits for the others too.
-    pub fn among(self, meeting: &File, rank: usize, ranks: usize) -> Result<Self> {
-        self.0.queue().runner.peers = Some(Communicator::join(&self.0.device, meeting, rank, ranks)?);
+    /// Makes it one of several tensor-parallel shards, and waits for the others. `rendezvous` is an empty file that
+    /// they all have. Dropping the last handle waits for the others too.
+    pub fn with_nccl(self, rendezvous: &File, rank: usize, ranks: usize) -> Result<Self> {
+        self.0.queue().runner.peers = Some(Communicator::join(&self.0.device, rendezvous, rank, ranks)?);
         Ok(self)
     }
 
-    /// Whether a graph replays NCCL's work. It must be the only rank of [`Cuda::among`].
+    /// Whether a graph replays NCCL's work. It must be the only rank of [`Cuda::with_nccl`].
     pub fn replays_nccl(&self) -> Result<bool> {
         self.wait()?;
         self.0.queue().runner.peers.as_ref().map_or(Ok(false), Communicator::replays)
     }
 
-    /// Once all work is done, and all that was dropped is freed.
+    /// The card's memory, once all work is done and all that was dropped is freed.
     pub fn memory(&self) -> Result<Memory> {
         self.wait()?;
         self.0.device.memory()
@@ -143,39 +114,14 @@ impl Cuda {
         format!("{name} (sm_{major}{minor}), a driver for CUDA {}.{}, cuBLASLt {blas}{nccl}", cuda.0, cuda.1)
     }
 
-    /// One block of such a cache, with its padding.
-    pub fn block_bytes(shape: CacheShape) -> usize {
-        Cache::block_bytes(shape)
+    /// The bytes of one block of such a KV cache, with its padding.
+    pub fn block_bytes(shape: KvCacheShape) -> usize {
+        KvCache::block_bytes(shape)
     }
 
-    /// Since the back end was made.
+    /// How many CUDA graphs have been launched since the back end was made.
     pub fn graph_launches(&self) -> u64 {
         self.0.queue().graph_launches
-    }
-}
-
-impl Shared {
-    fn queue(&self) -> RefMut<'_, Queue> {
-        self.queue.borrow_mut()
-    }
-
-    /// # Safety
-    /// As for [`Queue::push`].
-    unsafe fn launch(&self, launch: Launch) -> Ticket {
-        if self.options.sanitized {
-            for padding in self.padding_for(&launch) {
-                // SAFETY: it writes only what `launch` is about to read.
-                unsafe { self.queue().push(Operation::Launch(padding)) };
-            }
-        }
-        // SAFETY: the caller's.
-        unsafe { self.queue().push(Operation::Launch(launch)) }
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        _ = self.device.synchronize();
     }
 }
 
@@ -185,7 +131,7 @@ impl Backend for Cuda {
     type Buffer = Buffer;
     type Matrix = Matrix;
     type Vector = Vector;
-    type Cache = Cache;
+    type KvCache = KvCache;
 
     fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::new(&self.0.device, rows, width)
@@ -204,8 +150,8 @@ impl Backend for Cuda {
         Vector::new(&self.0.device, values)
     }
 
-    fn cache(&self, shape: CacheShape) -> Result<Cache> {
-        Cache::new(&self.0.device, shape)
+    fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
+        KvCache::new(&self.0.device, shape)
     }
 
     fn step<R>(&self, work: impl FnOnce() -> R) -> R {
@@ -284,7 +230,7 @@ impl Backend for Cuda {
         projected: &mut Buffer,
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         layer: usize,
     ) -> Result<()> {
         self.0.rope_store(projected, rope, batch, cache, layer)
@@ -295,7 +241,7 @@ impl Backend for Cuda {
         queries: &Buffer,
         attention: &Attention<Vector>,
         batch: &Batch,
-        cache: &Cache,
+        cache: &KvCache,
         layer: usize,
         output: &mut Buffer,
     ) -> Result<()> {
@@ -306,12 +252,16 @@ impl Backend for Cuda {
         self.0.select_rows(input, rows, output)
     }
 
-    fn choose(&self, logits: &mut Buffer, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
-        self.choose_later(logits, choices, 0)?()
+    fn sample(
+        &self,
+        logits: &mut Buffer,
+        requests: &[SampleRequest],
+    ) -> Result<Vec<std::result::Result<SampleOutput, SampleError>>> {
+        self.sample_async(logits, requests, 0)?()
     }
 
-    fn choose_later(&self, logits: &mut Buffer, choices: &[Choice], first: usize) -> Result<Later> {
-        self.0.choose(logits, choices, first)
+    fn sample_async(&self, logits: &mut Buffer, requests: &[SampleRequest], first: usize) -> Result<PendingSamples> {
+        self.0.sample(logits, requests, first)
     }
 
     fn all_reduce(&self, buffer: &mut Buffer) -> Result<()> {
@@ -322,7 +272,7 @@ impl Backend for Cuda {
         self.0.all_gather(input, widths, output)
     }
 
-    fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
+    fn copy_block(&self, cache: &mut KvCache, from: u32, to: u32) -> Result<()> {
         self.0.copy_block(cache, from, to)
     }
 }

@@ -1,4 +1,4 @@
-//! The shards' communicator.
+//! The shards' NCCL communicator.
 
 use std::ffi::{c_char, c_void};
 use std::fs::File;
@@ -27,11 +27,12 @@ library!(Nccl in sys {
 });
 
 const SETTINGS: [(&str, &str); 4] = [
-    // It would listen on the machine's network, and all the shards are here.
+    // NCCL would listen on the machine's network, though all the shards are local.
     ("NCCL_SOCKET_IFNAME", "lo"),
     // Its monitor would take commands from any local user on port 28028.
     ("NCCL_RAS_ENABLE", "0"),
-    // Both would have it take memory after the pool is sized: at a collective's first use, and at a graph's capture.
+    // Either would make NCCL allocate after the KV cache is sized: at a collective's first use, or at a graph's
+    // capture.
     ("NCCL_RUNTIME_CONNECT", "0"),
     ("NCCL_GRAPH_REGISTER", "0"),
 ];
@@ -56,7 +57,7 @@ impl Nccl {
     }
 }
 
-/// So many float32 values from each rank, in place.
+/// A collective over this many float32 values from each rank, in place.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Collective {
     Sum(*mut f32, usize),
@@ -73,15 +74,15 @@ pub(super) struct Communicator {
 }
 
 impl Communicator {
-    /// Returns when all ranks have joined. The first leaves NCCL's id in `meeting`.
-    pub(super) fn join(device: &Rc<Device>, meeting: &File, rank: usize, ranks: usize) -> Result<Self> {
+    /// Returns when all ranks have joined. The first leaves NCCL's id in `rendezvous`.
+    pub(super) fn join(device: &Rc<Device>, rendezvous: &File, rank: usize, ranks: usize) -> Result<Self> {
         let library = Nccl::get()?;
         let mut id = ncclUniqueId { internal: [0; _] };
         if rank == 0 {
             // SAFETY: it writes one id.
             unsafe { call!(library, ncclGetUniqueId(&mut id)) }?;
         }
-        share(meeting, rank, bytemuck::cast_slice_mut(&mut id.internal))
+        share(rendezvous, rank, bytemuck::cast_slice_mut(&mut id.internal))
             .map_err(|error| Error::Gpu(format!("the shards cannot share NCCL's id: {error}")))?;
         // SAFETY: it writes one handle, for the card whose context is current.
         let handle = unsafe { ask!(library, ncclCommInitRank(ranks as i32, id, rank as i32)) }?;
@@ -94,10 +95,10 @@ impl Communicator {
         format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
     }
 
-    /// Whether a graph holds on to the calls of a rank that is alone.
+    /// Whether a CUDA graph replays the NCCL calls of a single rank.
     ///
-    /// Such a rank returns at once from the calls in place that serving makes. It does launch a kernel for an average,
-    /// and a copy for a gather into other memory, so these two hand the values on.
+    /// A single rank does nothing for the in-place calls that serving makes. It does launch a kernel for an average,
+    /// and a copy for a gather into other memory, so the test uses those two.
     pub(super) fn replays(&self) -> Result<bool> {
         const COUNT: usize = 1000;
         assert_eq!(self.ranks, 1, "a rank that has others would wait for them");

@@ -1,23 +1,24 @@
-//! What operations work on: buffers, weights and caches.
+//! The operands on the device: buffers, weights and KV caches.
 
 use std::cell::Cell;
+use std::ptr::null;
 use std::rc::Rc;
 
 use candle_core::{CpuStorage, Storage, Tensor};
 
 use super::device::{Allocation, Device, Scratch};
-use super::params::{Pages, Rows, SLAB_INPUTS, Type};
+use super::params::{Gather, Pages, Rows, SLAB_INPUTS, Type};
 use super::queue::{Queue, Ticket};
 use super::slabs;
-use crate::rounding::Rounding;
-use crate::{BLOCK_TOKENS, Bits, CacheShape, Dtype, Error, Fusion, MAX_HEAD_SIZE, Result};
+use crate::quantize::Quantizer;
+use crate::{BLOCK_TOKENS, Bits, Dtype, Error, Fusion, KvCacheShape, MAX_HEAD_SIZE, Result};
 
 /// Rows start at multiples of 16 bytes in any type, as `cp.async` and cuBLASLt's fast kernels need.
 pub(super) fn stride_for(width: usize) -> usize {
     width.next_multiple_of(8)
 }
 
-/// For a count that a kernel takes.
+/// Converts a count for a kernel's parameters.
 pub(super) fn word(count: usize) -> u32 {
     i32::try_from(count).expect("a kernel counts in 31 bits") as u32
 }
@@ -56,6 +57,14 @@ impl Rows {
     }
 }
 
+impl Gather {
+    /// A plain copy of `rows` rows.
+    pub(super) fn copy(from: Rows, to: Rows, rows: usize, width: usize) -> Self {
+        let (held, width) = (word(rows), word(width));
+        Self { from, to, ids: null(), sampled: null(), first: 0, held, width, scale: 1.0, bits: 0 }
+    }
+}
+
 impl Scratch {
     pub(super) fn rows(&self, device: &Rc<Device>, rows: usize, width: usize, kind: Type) -> Result<Rows> {
         Ok(Rows::new(self.reserve::<u8>(device, rows * stride_for(width) * kind.bytes())?, width, kind))
@@ -72,7 +81,7 @@ pub struct Buffer {
 #[derive(Clone, Copy)]
 enum Holds {
     Known(Type),
-    /// Whatever its first reader wants of this operation.
+    /// The type is still open: this operation will write whichever type the first reader wants.
     Open(Ticket),
 }
 
@@ -112,17 +121,17 @@ impl Buffer {
     /// Its rows, for a kernel that reads only float32.
     pub(super) fn view_wide(&self, queue: &mut Queue) -> Rows {
         let rows = self.view(queue);
-        assert!(rows.kind == Type::F32, "a product has had these rows rounded");
+        assert!(rows.kind == Type::F32, "these rows were rounded to 16 bits for a matmul");
         rows
     }
 }
 
 pub struct Matrix {
-    /// With `bits`, these are slabs, and their type is the one that they are restored to.
+    /// With `bits`, these are slabs, and their type is the one that they are dequantized to.
     pub(super) weights: Rows,
     pub(super) bits: Option<Bits>,
     pub(super) inputs: usize,
-    /// Of a gated matrix, those of one part.
+    /// For a gated matrix, this counts one part.
     pub(super) outputs: usize,
     pub(super) fusion: Fusion,
     _memory: Allocation,
@@ -153,7 +162,7 @@ impl Matrix {
     ) -> Result<Self> {
         let ((outputs, inputs), mut rows) = (shape_of(parts, fusion)?, Vec::new());
         for part in parts {
-            rows.extend(Rounding { bits, dtype }.rows(part)?);
+            rows.extend(Quantizer { bits, dtype }.rows(part)?);
             if fusion == Fusion::Gated {
                 rows.resize(stride_for(rows.len()), Vec::new());
             }
@@ -166,7 +175,7 @@ impl Matrix {
         Ok(Self { weights, bits: Some(bits), inputs, outputs, fusion, _memory: memory })
     }
 
-    /// How many sums a product with it has for each row.
+    /// How many sums a matmul with it has for each row.
     pub(super) fn sums(&self) -> usize {
         sums_for(self.outputs, self.fusion)
     }
@@ -219,13 +228,13 @@ impl Vector {
     }
 }
 
-pub struct Cache {
+pub struct KvCache {
     pub(super) memory: Allocation,
-    pub(super) shape: CacheShape,
+    pub(super) shape: KvCacheShape,
 }
 
-impl Cache {
-    pub(super) fn new(device: &Rc<Device>, shape: CacheShape) -> Result<Self> {
+impl KvCache {
+    pub(super) fn new(device: &Rc<Device>, shape: KvCacheShape) -> Result<Self> {
         assert!(shape.head_size <= MAX_HEAD_SIZE, "cache: the heads are too wide");
         if shape.blocks > i32::MAX as usize / BLOCK_TOKENS {
             return Err(Error::Gpu(format!("a cache cannot have {} blocks", shape.blocks)));
@@ -233,21 +242,21 @@ impl Cache {
         Ok(Self { memory: device.allocate(shape.blocks * Self::block_bytes(shape))?, shape })
     }
 
-    /// A product's step is 16 values.
-    fn stride(shape: CacheShape) -> usize {
+    /// Heads are padded to 16 values, which is one step of a tensor core.
+    fn stride(shape: KvCacheShape) -> usize {
         shape.head_size.next_multiple_of(16)
     }
 
-    fn layer_rows(shape: CacheShape) -> usize {
-        2 * shape.heads * BLOCK_TOKENS
+    fn layer_rows(shape: KvCacheShape) -> usize {
+        2 * shape.num_kv_heads * BLOCK_TOKENS
     }
 
-    pub(super) fn block_bytes(shape: CacheShape) -> usize {
+    pub(super) fn block_bytes(shape: KvCacheShape) -> usize {
         shape.layers * Self::layer_rows(shape) * Self::stride(shape) * shape.dtype.bytes()
     }
 
     pub(super) fn pages(&self, layer: usize) -> Pages {
-        let shape @ CacheShape { layers, heads, head_size, dtype, .. } = self.shape;
+        let shape @ KvCacheShape { layers, num_kv_heads: heads, head_size, dtype, .. } = self.shape;
         assert!(layer < layers, "the cache has no layer {layer}");
         let (stride, layer_rows) = (Self::stride(shape), Self::layer_rows(shape));
         let rows = Rows::new(self.memory.pointer::<u8>(), stride, dtype.into()).skip(layer * layer_rows * stride);

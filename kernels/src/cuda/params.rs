@@ -1,7 +1,7 @@
 //! What the host and the kernels share. `cuda/params.h` is generated from this file, so that no field can be read as
 //! another. Every pointer is an address on the device.
 
-/// Positions in one block of the cache.
+/// The number of positions in one block of the KV cache.
 pub const BLOCK: u32 = 16;
 /// Queries in one tile of attention.
 pub const TILE_QUERIES: u32 = 64;
@@ -14,10 +14,10 @@ pub const PAIRED_SHARED_BYTES: u32 = 50176;
 pub const REDUCTION_BYTES: u32 = 256;
 /// Bins of the histogram that finds a filter's cut.
 pub const BINS: u32 = 2048;
-/// Marks an id as a place among the kept picks.
-pub const PICKED: u32 = 0x8000_0000;
+/// Marks an id as a slot of the sampled tokens that were kept on the device.
+pub const SAMPLED_ID: u32 = 0x8000_0000;
 
-/// A product's two tilings: rows, outputs, bytes of inputs in a stage, and threads.
+/// The matmul's two tilings: rows, outputs, bytes of inputs in a stage, and threads.
 pub const THIN_ROWS: u32 = 16;
 pub const THIN_OUTPUTS: u32 = 32;
 pub const THIN_DEPTH: u32 = 256;
@@ -26,7 +26,7 @@ pub const TALL_ROWS: u32 = 128;
 pub const TALL_OUTPUTS: u32 = 128;
 pub const TALL_DEPTH: u32 = 64;
 pub const TALL_THREADS: u32 = 256;
-/// Stages of inputs in shared memory. A quantized product has fewer, down to two, to keep within the bytes above.
+/// The pipeline's stages in shared memory. A quantized matmul has fewer, down to two, to keep within the bytes above.
 pub const STAGES: u32 = 4;
 
 /// A slab of quantized weights, which `slabs.rs` describes.
@@ -34,7 +34,7 @@ pub const SLAB_OUTPUTS: u32 = 16;
 pub const SLAB_INPUTS: u32 = 64;
 pub const SLAB_SCALE_BYTES: u32 = 64;
 
-/// A quantized product's tilings. For few rows a thread block has one strip, so that there are many blocks. For some
+/// The quantized matmul's tilings. For few rows a thread block has one strip, so that there are many blocks. For some
 /// or many rows it is wide, so that it reads their inputs less often.
 pub const FEW_ROWS: u32 = 8;
 pub const FEW_WARPS: u32 = 8;
@@ -72,20 +72,20 @@ pub struct Gather {
     pub to: Rows,
     /// Without them, each row takes the row of its own number.
     pub ids: *const u32,
-    pub picks: *const u32,
+    pub sampled: *const u32,
     pub first: u32,
     pub held: u32,
     pub width: u32,
     pub scale: f32,
-    /// Of a weight, if `from` is slabs. Otherwise zero.
+    /// The bits of a weight, if `from` is quantized slabs. Otherwise it is zero.
     pub bits: u32,
 }
 
-/// Without a gain, the norm is a copy.
+/// Without a weight, the norm is a copy.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Scaling {
-    pub gain: *const f32,
+pub struct NormParams {
+    pub weight: *const f32,
     pub bias: *const f32,
     pub width: u32,
     pub eps: f32,
@@ -99,7 +99,7 @@ pub struct AddNorm {
     /// Its data may be null.
     pub delta: Rows,
     pub output: Rows,
-    pub norm: Scaling,
+    pub norm: NormParams,
     pub keeps_normed: bool,
 }
 
@@ -107,13 +107,13 @@ pub struct AddNorm {
 #[derive(Clone, Copy, PartialEq)]
 pub struct NormHeads {
     pub projected: Rows,
-    pub norm: Scaling,
+    pub norm: NormParams,
     pub first_head: u32,
 }
 
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq)]
-pub enum Curve {
+pub enum ActivationKind {
     Identity,
     Relu,
     Silu,
@@ -122,7 +122,7 @@ pub enum Curve {
     SoftCap,
 }
 
-/// A product's bias, activation and gate.
+/// A matmul's epilogue: bias, activation and gate.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Activate {
@@ -132,11 +132,11 @@ pub struct Activate {
     pub width: u32,
     /// The column at which the part that the gate multiplies starts. Zero if there is no gate.
     pub gated_at: u32,
-    pub curve: Curve,
+    pub activation: ActivationKind,
     pub cap: f32,
 }
 
-/// Some rows that one matrix multiplies: those from `first` on in a product's `order`.
+/// Some rows that one matrix multiplies: those from `first` on in a matmul's `order`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Group {
@@ -148,7 +148,7 @@ pub struct Group {
 /// With `groups`, row `order[i]` of the output is row `order[i] / repeats` of the input times its group's matrix.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Multiply {
+pub struct Matmul {
     pub input: Rows,
     /// With `groups`, only its stride counts.
     pub weights: Rows,
@@ -162,7 +162,7 @@ pub struct Multiply {
     pub outputs: u32,
 }
 
-/// Restores whole strips of quantized weights. Both sides have one stride and one type.
+/// Dequantizes whole strips of weights. Both sides have one stride and one type.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Expand {
@@ -171,7 +171,7 @@ pub struct Expand {
     pub first_strip: u32,
 }
 
-/// Fills `chosen` places of `experts` and `shares` for each row.
+/// MoE routing: fills `top_k` places of `experts` and `shares` for each row.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Route {
@@ -179,7 +179,7 @@ pub struct Route {
     pub experts: *mut u32,
     pub shares: *mut f32,
     pub count: u32,
-    pub chosen: u32,
+    pub top_k: u32,
     pub normalize: bool,
 }
 
@@ -210,7 +210,7 @@ pub struct Mix {
     pub width: u32,
 }
 
-/// One layer of a cache. A block has each head's keys and then each head's values, as rows padded with zeros.
+/// One layer of the KV cache. A block has each head's keys and then each head's values, as rows padded with zeros.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Pages {
@@ -231,7 +231,7 @@ pub struct RopeStore {
     pub slots: *const u32,
     pub query_heads: u32,
     /// How many of a head's values are rotated.
-    pub turned: u32,
+    pub rotary_dim: u32,
     pub adjacent: bool,
 }
 
@@ -239,12 +239,12 @@ pub struct RopeStore {
 #[derive(Clone, Copy, PartialEq)]
 pub struct CopyBlocks {
     pub cache: *mut u8,
-    /// From, to, from, to. No block is both written and otherwise named.
+    /// Pairs of source and target blocks. A target appears nowhere else in the list.
     pub blocks: *const u32,
     pub block_bytes: u64,
 }
 
-/// Some queries of a span, counted row by row and within a row through the heads of one group.
+/// Some queries of a span, counted row by row and within a row through the query heads of one GQA group.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Tile {
@@ -261,7 +261,8 @@ pub struct Tile {
     pub slot: u32,
 }
 
-/// A query whose keys were split. `place` is its first slot times `TILE_QUERIES`, plus its index in the tile.
+/// A query whose keys were split (split-KV). `place` is its first slot times `TILE_QUERIES`, plus its index in the
+/// tile.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Joint {
@@ -272,7 +273,8 @@ pub struct Joint {
     pub splits: u32,
 }
 
-/// For each place and head of keys: the largest score and the sum of the weights, and the sums of the values.
+/// The online softmax's state for each place and KV head: the largest score and the sum of the weights, and the sums of
+/// the values.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Partials {
@@ -289,7 +291,7 @@ pub struct Attend {
     pub partials: Partials,
     pub tiles: *const Tile,
     pub bias: *const f32,
-    pub reach: u32,
+    pub max_distance: u32,
     pub group: u32,
     pub window: u32,
     pub scale: f32,
@@ -318,55 +320,55 @@ pub struct TokenEdit {
 
 #[repr(u32)]
 #[derive(Clone, Copy)]
-pub enum Way {
-    Best,
-    Draw,
-    Token,
+pub enum SamplerKind {
+    Greedy,
+    Random,
+    Forced,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Picking {
+pub struct SamplerParams {
     pub point: f64,
     pub token: u32,
-    pub way: Way,
+    pub kind: SamplerKind,
 }
 
-/// What to do with one row of logits. A filter that is not wanted is negative, or for `top_k` zero.
+/// How to sample from one row of logits. A filter that is off is negative, or zero for `top_k`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Decision {
+pub struct SampleRow {
     /// Sorted by token.
     pub edits: *const TokenEdit,
     /// A bit for each token, or null.
     pub allowed: *const u32,
-    pub picks: *const Picking,
-    /// The verdict, how many top tokens follow the picks, and then each token with the bits of its logprob.
+    pub samplers: *const SamplerParams,
+    /// The status, the number of top tokens after the sampled ones, and then each token with the bits of its logprob.
     pub report: *mut u32,
     pub edit_count: u32,
-    pub pick_count: u32,
+    pub sampler_count: u32,
     pub top: u32,
     pub top_k: u32,
     pub temperature: f32,
     pub top_p: f32,
     pub min_p: f32,
     pub typical_p: f32,
-    pub scales_first: bool,
-    pub scales_last: bool,
+    pub log_softmax_first: bool,
+    pub log_softmax_last: bool,
     pub filters: bool,
     pub logprobs_before_cuts: bool,
 }
 
-pub const CHOSEN: u32 = 0;
+pub const SAMPLED_OK: u32 = 0;
 pub const NOT_FINITE: u32 = 1;
 pub const NOTHING_LEFT: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Choose {
+pub struct Sample {
     pub logits: Rows,
-    pub decisions: *const Decision,
-    /// Takes each row's first pick.
+    pub row_params: *const SampleRow,
+    /// Receives each row's first sampled token.
     pub kept: *mut u32,
     pub vocabulary: u32,
 }

@@ -1,4 +1,4 @@
-//! Looks at the card itself: what its primitives do, and how fast it moves memory.
+//! Diagnostics of the card: what its primitives do, how fast it moves memory, and where its time goes.
 
 use std::time::Instant;
 
@@ -8,7 +8,8 @@ use super::Cuda;
 use super::kernels::{Grid, HEAD_SIZES};
 use super::library::call;
 use super::params::{Exercise, FEW_ROWS, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
-use crate::{Backend, Bits, Result};
+use super::profile::{KernelTime, Profiler};
+use crate::{Backend, Bits, Dtype, KvCacheShape, Result};
 
 const SIDE: usize = 16;
 const LANES: usize = 32;
@@ -22,8 +23,25 @@ pub struct Probe {
 }
 
 impl Cuda {
+    /// Reads memory that nothing has written. An initcheck that lets this pass would let anything pass.
+    pub fn read_unwritten(&self) -> Result<()> {
+        let mut cache =
+            self.kv_cache(KvCacheShape { blocks: 2, layers: 1, num_kv_heads: 1, head_size: 16, dtype: Dtype::F32 })?;
+        self.copy_block(&mut cache, 0, 1).and_then(|()| self.wait())
+    }
+
+    /// Runs `work` without graphs, and gives the time of each kernel that it launched, the longest first.
+    pub fn profile<R>(&self, work: impl FnOnce() -> R) -> Result<(R, Vec<KernelTime>)> {
+        let profiler = Profiler::new(&self.0.device)?;
+        self.wait()?;
+        self.0.queue().profiler = Some(profiler);
+        let (result, waited) = (work(), self.wait());
+        let times = self.0.queue().profiler.take().map(|profiler| profiler.times(&self.0.kernels));
+        waited.map(|()| (result, times.unwrap_or_default()))
+    }
+
     pub fn probe(&self) -> Result<Vec<Probe>> {
-        // Whole numbers, whose products are exact in every type. No two rows or columns are alike.
+        // These are integers, whose products are exact in every type. No two rows or columns are alike.
         let matrices: Vec<f32> = (0..2 * SIDE * SIDE).map(|index| (index * index % 251) as f32 - 125.0).collect();
         // Steps of half a float16's last place, so that some are ties.
         let values: Vec<f32> = (0..2 * LANES)
@@ -49,20 +67,20 @@ impl Cuda {
 
     /// How many thread blocks a multiprocessor runs at once, for the bfloat16 kernels that use much shared memory.
     pub fn occupancy(&self) -> Result<Vec<(String, usize)>> {
-        let (shared, kind, mut all) = (&self.0, Type::Bf16, Vec::new());
-        let mut note = |name: String, blocks: usize| all.push((name, blocks / shared.device.multiprocessors));
+        let (context, kind, mut all) = (&self.0, Type::Bf16, Vec::new());
+        let mut note = |name: String, blocks: usize| all.push((name, blocks / context.device.multiprocessors));
         for size in HEAD_SIZES {
-            let (kernel, block, _) = shared.attention_kernel(kind, size);
-            note(format!("attention {size}"), kernel.resident_blocks(&shared.device, block)?);
+            let (kernel, block, _) = context.attention_kernel(kind, size);
+            note(format!("attention {size}"), kernel.resident_blocks(&context.device, block)?);
         }
         for rows in [THIN_ROWS, TALL_ROWS] {
-            let tiling = shared.tiling(kind, rows as usize);
-            note(format!("matmul {rows}"), tiling.kernel.resident_blocks(&shared.device, tiling.block())?);
+            let tiling = context.tiling(kind, rows as usize);
+            note(format!("matmul {rows}"), tiling.kernel.resident_blocks(&context.device, tiling.block())?);
         }
         for (name, bits) in [("int8", Bits::Eight), ("int4", Bits::Four)] {
             for rows in [FEW_ROWS, SOME_ROWS, MANY_ROWS] {
-                let tiling = shared.quantized_tiling(kind, bits, rows as usize);
-                note(format!("{name} {rows}"), tiling.kernel.resident_blocks(&shared.device, tiling.block)?);
+                let tiling = context.quantized_tiling(kind, bits, rows as usize);
+                note(format!("{name} {rows}"), tiling.kernel.resident_blocks(&context.device, tiling.block)?);
             }
         }
         Ok(all)
@@ -82,10 +100,11 @@ impl Cuda {
     }
 }
 
-/// In the order of the kernel `exercise`. The products are stated as plain arithmetic, without any fragment's layout.
+/// The expected words, in the order of the kernel `exercise`. The matmuls are plain arithmetic, without any fragment's
+/// layout.
 fn expectations(matrices: &[f32], values: &[f32]) -> Vec<(&'static str, Vec<u32>)> {
     let (left, right) = matrices.split_at(SIDE * SIDE);
-    let product = |across: usize, along: usize| -> Vec<u32> {
+    let matmul = |across: usize, along: usize| -> Vec<u32> {
         let sum =
             |at: usize| (0..SIDE).map(|k| left[at / SIDE * SIDE + k] * right[at % SIDE * across + k * along]).sum();
         (0..SIDE * SIDE).map(sum).map(f32::to_bits).collect()
@@ -101,10 +120,10 @@ fn expectations(matrices: &[f32], values: &[f32]) -> Vec<(&'static str, Vec<u32>
     let copied: Vec<u8> =
         (0..16 * LANES).map(|at| if at % 16 < at / 16 % 9 * 2 { source[at % 16] } else { 0 }).collect();
     vec![
-        ("mma tf32", product(SIDE, 1)),
-        ("mma bf16", product(SIDE, 1)),
-        ("mma f16", product(SIDE, 1)),
-        ("ldmatrix transposed", product(1, SIDE)),
+        ("mma tf32", matmul(SIDE, 1)),
+        ("mma bf16", matmul(SIDE, 1)),
+        ("mma f16", matmul(SIDE, 1)),
+        ("ldmatrix transposed", matmul(1, SIDE)),
         ("cvt to f16", packed(|value| f16::from_f32(value).to_bits())),
         ("cvt to bf16", packed(|value| bf16::from_f32(value).to_bits())),
         ("cvt from f16", pairs(&|low, _| f16::from_f32(low).to_f32().to_bits())),

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUfunction;
 
-use super::Cuda;
 use super::device::Device;
 use super::graph::Event;
+use super::kernels::Kernels;
 use super::library::call;
-use super::queue::Operation;
-use crate::{Backend, Result};
+use super::operation::Operation;
+use crate::Result;
 
 /// The stream is held while the host queues so many operations. The card then runs them back to back, as in a graph,
 /// so that no wait for the host is counted as a kernel's time.
@@ -41,28 +41,28 @@ pub(super) struct Profiler {
     totals: HashMap<Label, (usize, f64)>,
 }
 
-impl Cuda {
-    /// Runs `work` without graphs, and gives the time of each kernel that it launched, the longest first.
-    pub fn profile<R>(&self, work: impl FnOnce() -> R) -> Result<(R, Vec<KernelTime>)> {
-        let device = self.0.device.clone();
-        let events = (0..=AT_ONCE).map(|_| Event::timed(&device)).collect::<Result<_>>()?;
-        self.wait()?;
-        self.0.queue().profiler = Some(Profiler { device, events, totals: HashMap::new() });
-        let (result, waited) = (work(), self.wait());
-        let totals = self.0.queue().profiler.take().into_iter().flat_map(|profiler| profiler.totals);
+impl Profiler {
+    pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
+        let events = (0..=AT_ONCE).map(|_| Event::timed(device)).collect::<Result<_>>()?;
+        Ok(Self { device: device.clone(), events, totals: HashMap::new() })
+    }
+
+    /// The time in each kernel, the longest first.
+    pub(super) fn times(&self, kernels: &Kernels) -> Vec<KernelTime> {
         let name = |label| match label {
-            Label::Kernel(function) => self.0.kernels.name_of(function),
+            Label::Kernel(function) => kernels.name_of(function),
             Label::Matmul { inputs, outputs } => format!("cuBLASLt {inputs} to {outputs}"),
             Label::Collective => "NCCL".into(),
         };
-        let mut times: Vec<_> =
-            totals.map(|(label, (launches, seconds))| KernelTime { name: name(label), launches, seconds }).collect();
+        let mut times: Vec<_> = self
+            .totals
+            .iter()
+            .map(|(&label, &(launches, seconds))| KernelTime { name: name(label), launches, seconds })
+            .collect();
         times.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        waited.map(|()| (result, times))
+        times
     }
-}
 
-impl Profiler {
     /// Gives each of `operations` to `run`, and waits for them all.
     pub(super) fn time(
         &mut self,
@@ -90,11 +90,11 @@ impl Profiler {
     }
 }
 
-/// A launch with an empty grid has none, since it does nothing.
+/// A launch with an empty grid has no label, since it does nothing.
 fn label(operation: &Operation) -> Option<Label> {
     match operation {
         Operation::Launch(launch) => (!launch.is_empty()).then_some(Label::Kernel(launch.function)),
-        Operation::Product(product) => Some(Label::Matmul { inputs: product.inputs, outputs: product.outputs }),
+        Operation::Matmul(matmul) => Some(Label::Matmul { inputs: matmul.inputs, outputs: matmul.outputs }),
         Operation::Collective(_) => Some(Label::Collective),
     }
 }

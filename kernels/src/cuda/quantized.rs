@@ -1,36 +1,29 @@
-//! Products with quantized weights. Few rows are bound by reading the weights, so our own kernels restore them in
-//! registers. Many rows are bound by arithmetic, so the weights are expanded for cuBLASLt.
+//! Matmuls with quantized weights (W8A16 and W4A16). Few rows are bound by reading the weights, so our own kernels
+//! dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized (*expanded*) into
+//! memory for cuBLASLt.
 
 use std::ptr::null;
 
-use super::device::Scratch;
 use super::kernels::{Grid, Kernel};
 use super::operands::word;
+use super::operation::Operation;
 use super::params::{
-    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Mix, Multiply, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS,
+    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Matmul, Mix, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS,
     SOME_ROWS, STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
 };
-use super::queue::Operation;
 use super::slabs::slab_bytes;
-use super::{Matrix, Shared};
+use super::{Context, Matrix};
 use crate::{Bits, Result};
 
 /// Up to so many rows, writing the expanded weights and reading them again should cost more than cuBLASLt gains.
 pub(super) const MOST_UNEXPANDED_ROWS: usize = 256;
-/// Inputs are split until the thread blocks fill the card once, while each block keeps so many slabs.
+/// Split-K: inputs are split until the thread blocks fill the card once, while each block keeps this many slabs.
 const FEWEST_SLABS: usize = 8;
 const WIDE_OUTPUTS: usize = (WIDE_WARPS * WIDE_STRIPS * SLAB_OUTPUTS) as usize;
 
-#[derive(Default)]
-pub(super) struct Workspace {
-    /// The sums of each part of a product whose inputs are split.
-    parts: Scratch,
-    expanded: Scratch,
-}
-
-/// How our own kernels cut up a product. The two wide ones give the same sums.
+/// The launch config of a quantized matmul kernel. The two wide ones give the same sums.
 pub(super) struct Tiling<'a> {
-    pub(super) kernel: &'a Kernel<Multiply>,
+    pub(super) kernel: &'a Kernel<Matmul>,
     pub(super) block: Grid,
     pub(super) rows: usize,
     /// A thread block's stage has so many strips, and so many slabs of each.
@@ -38,8 +31,9 @@ pub(super) struct Tiling<'a> {
     slabs: u32,
 }
 
-impl Shared {
-    /// Takes all that products with `matrix` need. No warm-up would, since the smaller steps are those that split.
+impl Context {
+    /// Allocates all the scratch that matmuls with `matrix` need. The warm-up would not, since only smaller steps use
+    /// split-K.
     pub(super) fn prepare_for(&self, matrix: &Matrix) -> Result<()> {
         if let Some(bits) = matrix.bits.filter(|_| !self.options.batch_invariant) {
             for rows in [SOME_ROWS, MANY_ROWS] {
@@ -65,7 +59,7 @@ impl Shared {
         self.quantized.expanded.rows(&self.device, outputs, weights.stride as usize, weights.kind)
     }
 
-    /// For a matrix that multiplies about so many `rows`.
+    /// The tiling for a matmul of about this many `rows`.
     pub(super) fn quantized_tiling(&self, kind: Type, bits: Bits, rows: usize) -> Tiling<'_> {
         let (kernels, wide) = (self.kernels.quantized(kind, bits), (WIDE_WARPS * WIDE_STRIPS, 1, WIDE_WARPS));
         let (kernel, rows, (strips, slabs, warps)) = match (word(rows), &kernels.many) {
@@ -79,10 +73,10 @@ impl Shared {
     }
 
     /// # Safety
-    /// The operands are as large as `product` says, and its rows are in so many `groups` of at most the tiling's.
-    pub(super) unsafe fn multiply_quantized(&self, tiling: Tiling, groups: usize, product: Multiply) -> Result<()> {
+    /// The operands are as large as `matmul` says, and its rows are in so many `groups` of at most the tiling's.
+    pub(super) unsafe fn multiply_quantized(&self, tiling: Tiling, groups: usize, matmul: Matmul) -> Result<()> {
         let Tiling { kernel, block, strips, slabs, .. } = tiling;
-        let (outputs, weights) = (product.outputs as usize, product.weights);
+        let (outputs, weights) = (matmul.outputs as usize, matmul.weights);
         let across = outputs.div_ceil((strips * SLAB_OUTPUTS) as usize);
         // Where warps take turns, the inputs are split already.
         let splits = if self.options.batch_invariant || slabs > 1 {
@@ -94,33 +88,33 @@ impl Shared {
         let grid = block.times([groups, across, splits]);
         if splits == 1 {
             // SAFETY: the caller's.
-            unsafe { self.launch(kernel.on(grid, product)) };
+            unsafe { self.launch(kernel.on(grid, matmul)) };
             return Ok(());
         }
         let parts = Rows::new(self.split_sums(&tiling)?, outputs, Type::F32);
-        let Multiply { output, rows: part_step, outputs: width, .. } = product;
+        let Matmul { output, rows: part_step, outputs: width, .. } = matmul;
         let mix = Mix { parts, output, shares: null(), count: word(splits), row_step: 1, part_step, width };
         // SAFETY: the caller's, and `parts` has room for the sums of as many blocks as were wanted.
         unsafe {
-            self.launch(kernel.on(grid, Multiply { output: parts, ..product }));
-            self.launch(self.kernels.mix.on(Grid::across(product.rows as usize, outputs.div_ceil(4)), mix));
+            self.launch(kernel.on(grid, Matmul { output: parts, ..matmul }));
+            self.launch(self.kernels.mix.on(Grid::across(matmul.rows as usize, outputs.div_ceil(4)), mix));
         }
         Ok(())
     }
 
     /// # Safety
-    /// The operands are as large as `product` says, and start their allocations.
-    pub(super) unsafe fn multiply_expanded(&self, bits: Bits, product: Multiply) -> Result<()> {
-        let (from, all) = (product.weights, product.outputs as usize);
+    /// The operands are as large as `matmul` says, and start their allocations.
+    pub(super) unsafe fn multiply_expanded(&self, bits: Bits, matmul: Matmul) -> Result<()> {
+        let (from, all) = (matmul.weights, matmul.outputs as usize);
         let (to, kernel) = (self.expanded(from, all)?, &self.kernels.quantized(from.kind, bits).expand);
         for first in (0..all).step_by(self.outputs_at_once()) {
             let outputs = word((all - first).min(self.outputs_at_once()));
             let grid = Grid::across(outputs.div_ceil(SLAB_OUTPUTS) as usize, 32 * (from.stride / SLAB_INPUTS) as usize);
-            let piece = Multiply { weights: to, output: product.output.skip(first), outputs, ..product };
+            let piece = Matmul { weights: to, output: matmul.output.skip(first), outputs, ..matmul };
             // SAFETY: `to` has room for a piece's whole slabs, and 128 outputs keep the alignment of an allocation.
             unsafe {
                 self.launch(kernel.on(grid, Expand { from, to, first_strip: word(first) / SLAB_OUTPUTS }));
-                self.queue().push(Operation::Product(piece));
+                self.queue().push(Operation::Matmul(piece));
             }
         }
         Ok(())

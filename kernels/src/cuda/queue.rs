@@ -1,7 +1,7 @@
 //! Operations are kept as data until they are submitted, which allows two things.
 //!
-//! - An operation's output takes its type from its first reader, so a product's input is written in 16 bits at once.
-//! - A graph is replayed only when the operations equal those that it was captured from, so it cannot be stale.
+//! - An operation's output takes its type from its first reader, so a matmul's input is written in 16 bits at once.
+//! - A CUDA graph is replayed only when the operations equal those that it was captured from, so it cannot be stale.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,19 +10,12 @@ use std::rc::Rc;
 use super::blas::Blas;
 use super::device::Device;
 use super::graph::{Event, Graph};
-use super::kernels::Launch;
-use super::nccl::{Collective, Communicator};
-use super::params::{Multiply, Type};
+use super::nccl::Communicator;
+use super::operation::Operation;
+use super::params::Type;
 use super::profile::Profiler;
 use super::staging::{Place, SLOTS, Staging};
 use crate::Result;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Operation {
-    Launch(Launch),
-    Product(Multiply),
-    Collective(Collective),
-}
 
 /// Names some operations that follow each other.
 #[derive(Clone, Copy)]
@@ -54,7 +47,7 @@ pub(super) struct Queue {
     /// NCCL needs all ranks to capture and replay together. They do, since a warm rank's operations differ from one step
     /// to the next only as the steps do.
     ///
-    /// By rows. They come first, because NCCL must outlive the graphs that call it.
+    /// The key is the number of rows. This field comes first, because NCCL must outlive the graphs that call it.
     seen: HashMap<usize, Seen>,
     pub(super) runner: Runner,
     pub(super) graph_launches: u64,
@@ -86,7 +79,7 @@ impl Runner {
         operations.iter().try_for_each(|operation| unsafe {
             match operation {
                 Operation::Launch(launch) => launch.run(&self.device),
-                Operation::Product(product) => self.blas.multiply(product),
+                Operation::Matmul(matmul) => self.blas.multiply(matmul),
                 Operation::Collective(it) => self.peers.as_ref().expect("a collective has peers").run(*it),
             }
         })
@@ -135,7 +128,8 @@ impl Queue {
         self.operations.pop_if(|_| is_newest).is_some()
     }
 
-    /// Has launches write their output as `kind` and not as float32, unless it is too late. Returns which they write.
+    /// Makes launches write their output as `kind` instead of float32, unless they were already submitted. Returns the
+    /// type that they write.
     pub(super) fn retype(&mut self, Ticket { submission, first, last }: Ticket, kind: Type) -> Type {
         if submission != self.submissions {
             return Type::F32;
@@ -159,9 +153,9 @@ impl Queue {
         fill(&mut self.loose, slot, values)
     }
 
-    /// Words for the next submission to write. The host's may be read after [`Queue::wait_for`] it.
+    /// Reserves words for the next submission to write. The host's copy may be read after [`Queue::wait_for`].
     pub(super) fn expect(&mut self, words: usize) -> Result<Place<u32>> {
-        assert!(!self.is_in_section(), "a repeatable section cannot choose");
+        assert!(!self.is_in_section(), "a repeatable section cannot sample");
         self.reports.reserve(self.slot(), words)
     }
 
@@ -187,7 +181,7 @@ impl Queue {
         let section = self.section.take();
         if !self.operations.is_empty() {
             let sent = self.send(section.filter(|_| self.profiler.is_none()));
-            // Also after a failure, since the memory that they name is freed below.
+            // They are cleared after a failure too, since the memory that they use is freed below.
             self.operations.clear();
             self.submissions += 1;
             sent?;

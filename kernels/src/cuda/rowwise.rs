@@ -5,24 +5,16 @@ use std::ptr::null;
 
 use super::kernels::{Grid, Launch};
 use super::operands::word;
-use super::params::{AddNorm, Gather, NormHeads, PICKED, REDUCTION_BYTES, Rows, Scaling};
+use super::params::{AddNorm, Gather, NormHeads, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID};
 use super::slabs::bit_count;
-use super::{Buffer, Matrix, Shared, Vector, choose};
+use super::{Buffer, Context, Matrix, Vector, sample};
 use crate::{Fusion, Input, Norm, NormKind, Residual, Result};
 
-impl Gather {
-    /// Of `rows` rows as they are.
-    pub(super) fn copy(from: Rows, to: Rows, rows: usize, width: usize) -> Self {
-        let (held, width) = (word(rows), word(width));
-        Self { from, to, ids: null(), picks: null(), first: 0, held, width, scale: 1.0, bits: 0 }
-    }
-}
-
-impl Scaling {
+impl NormParams {
     fn of(norm: Option<&Norm<Vector>>, width: usize) -> Self {
         let values = |vector: Option<&Vector>| vector.map_or(null(), |vector| vector.values(width));
         Self {
-            gain: values(norm.map(|norm| &norm.gain)),
+            weight: values(norm.map(|norm| &norm.weight)),
             bias: values(norm.and_then(|norm| norm.bias.as_ref())),
             width: word(width),
             eps: norm.map_or(0.0, |norm| norm.eps),
@@ -31,7 +23,7 @@ impl Scaling {
     }
 }
 
-impl Shared {
+impl Context {
     /// Copies rows of any type and alignment.
     pub(super) fn copy(&self, from: Rows, to: Rows, rows: usize, width: usize) -> Launch {
         self.kernels.gather.on(Grid::across(rows, width), Gather::copy(from, to, rows, width))
@@ -67,13 +59,13 @@ impl Shared {
         let id = |input: Input| match input {
             Input::Token(token) if !held.contains(&token) => end,
             Input::Token(token) if token < end => token,
-            Input::Picked(place) if place < choose::MOST_KEPT => PICKED | word(place),
+            Input::Sampled(place) if place < sample::MOST_KEPT => SAMPLED_ID | word(place),
             _ => panic!("embed: there is no {input:?}"),
         };
         let ids: Vec<u32> = tokens.map(id).collect();
         let rows = Gather::copy(table.weights, output.reshape(ids.len(), table.inputs), count, table.inputs);
         let bits = table.bits.map_or(0, bit_count);
-        self.gather(Gather { picks: self.kept.pointer(), first: held.start, scale, bits, ..rows }, &ids, output)
+        self.gather(Gather { sampled: self.kept.pointer(), first: held.start, scale, bits, ..rows }, &ids, output)
     }
 
     pub(super) fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
@@ -85,7 +77,7 @@ impl Shared {
     fn gather(&self, gather: Gather, ids: &[u32], output: &mut Buffer) -> Result<()> {
         let gather = Gather { ids: self.queue().stage(ids)?, ..gather };
         // SAFETY: the output has a row for each id, the kernel reads only rows that are held, and both callers have
-        // checked the ids that name picks.
+        // checked the ids that refer to sampled tokens.
         output
             .leave_open(unsafe { self.launch(self.kernels.gather.on(Grid::across(ids.len(), output.width), gather)) });
         Ok(())
@@ -106,7 +98,7 @@ impl Shared {
             hidden: hidden.view_wide(&mut self.queue()),
             delta,
             output: output.reshape(rows, width),
-            norm: Scaling::of(norm, width),
+            norm: NormParams::of(norm, width),
             keeps_normed: residual == Residual::Normed,
         };
         let grid = Grid::within(rows, width, 8).sharing(REDUCTION_BYTES);
@@ -115,10 +107,10 @@ impl Shared {
     }
 
     pub(super) fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vector>) {
-        assert!(heads.end * norm.gain.len <= projected.width, "norm_heads: the rows lack these heads");
+        assert!(heads.end * norm.weight.len <= projected.width, "norm_heads: the rows lack these heads");
         let params = NormHeads {
             projected: projected.view(&mut self.queue()),
-            norm: Scaling::of(Some(norm), norm.gain.len),
+            norm: NormParams::of(Some(norm), norm.weight.len),
             first_head: word(heads.start),
         };
         // SAFETY: the heads are within the rows, and the vectors are as wide as a head.

@@ -1,37 +1,25 @@
 //! What running under compute-sanitizer needs. Memory is then left unwritten, so that initcheck can see a read of it.
 
-use super::kernels::{Grid, Launch, Params};
+use super::kernels::{Grid, Kernels, Launch, Params};
 use super::params::{Gather, Rows};
-use super::{Cuda, Shared};
-use crate::{Backend, CacheShape, Dtype, Result};
 
 /// The values that a thread reads at once.
 const QUAD: usize = 4;
 
-impl Shared {
-    /// Launches that write the padding which the last quad of each row reaches into. `reader` ignores those values,
-    /// but initcheck cannot know that.
-    pub(super) fn padding_for(&self, reader: &Launch) -> Vec<Launch> {
-        let rows = reader.grid.blocks[0];
-        let (inputs, rows, width) = match reader.params {
-            Params::AddNorm(it) => (vec![it.hidden, it.delta], rows, it.norm.width),
-            Params::Activate(it) => (vec![it.sums, it.sums.skip(it.gated_at as usize)], rows, it.width),
-            Params::Mix(it) => (vec![it.parts], rows * it.count as usize, it.width),
-            Params::Choose(it) => (vec![it.logits], rows, it.vocabulary),
-            _ => return Vec::new(),
-        };
-        let (width, padding) = (width as usize, (width as usize).next_multiple_of(QUAD) - width as usize);
-        // A gather gives zeros for the rows that it does not hold.
-        let zeros = |input: Rows| Gather { held: 0, ..Gather::copy(input, input.skip(width), rows, padding) };
-        let launch = |input| self.kernels.gather.on(Grid::across(rows, padding), zeros(input));
-        inputs.into_iter().filter(|input| !input.data.is_null()).map(launch).collect()
-    }
-}
-
-impl Cuda {
-    /// Reads memory that nothing has written. An initcheck that lets this pass would let anything pass.
-    pub fn read_unwritten(&self) -> Result<()> {
-        let mut cache = self.cache(CacheShape { blocks: 2, layers: 1, heads: 1, head_size: 16, dtype: Dtype::F32 })?;
-        self.copy_block(&mut cache, 0, 1).and_then(|()| self.wait())
-    }
+/// Launches that write the padding which the last quad of each row reaches into. `reader` ignores those values,
+/// but initcheck cannot know that.
+pub(super) fn padding_for(kernels: &Kernels, reader: &Launch) -> Vec<Launch> {
+    let rows = reader.grid.blocks[0];
+    let (inputs, rows, width) = match reader.params {
+        Params::AddNorm(it) => (vec![it.hidden, it.delta], rows, it.norm.width),
+        Params::Activate(it) => (vec![it.sums, it.sums.skip(it.gated_at as usize)], rows, it.width),
+        Params::Mix(it) => (vec![it.parts], rows * it.count as usize, it.width),
+        Params::Sample(it) => (vec![it.logits], rows, it.vocabulary),
+        _ => return Vec::new(),
+    };
+    let (width, padding) = (width as usize, (width as usize).next_multiple_of(QUAD) - width as usize);
+    // A gather gives zeros for the rows that it does not hold.
+    let zeros = |input: Rows| Gather { held: 0, ..Gather::copy(input, input.skip(width), rows, padding) };
+    let launch = |input| kernels.gather.on(Grid::across(rows, padding), zeros(input));
+    inputs.into_iter().filter(|input| !input.data.is_null()).map(launch).collect()
 }

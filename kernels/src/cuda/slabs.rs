@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use super::params::{SLAB_INPUTS, SLAB_OUTPUTS, SLAB_SCALE_BYTES};
 use crate::Bits;
-use crate::rounding::Group;
+use crate::quantize::Group;
 
 const RUN: usize = 8;
 const LANES: usize = 32;
@@ -26,7 +26,7 @@ pub(super) fn slab_bytes(bits: Bits) -> u32 {
     SLAB_OUTPUTS * SLAB_INPUTS * bit_count(bits) / 8 + SLAB_SCALE_BYTES
 }
 
-/// `rows` has the groups of each output. What they lack of whole strips of so many `slabs` is zeros.
+/// `rows` has the groups of each output. They are padded with zeros to whole strips of this many `slabs`.
 pub(super) fn arrange(rows: &[Vec<Group>], slabs: usize, bits: Bits) -> Vec<u32> {
     let (slab_words, outputs) = (slab_bytes(bits) as usize / size_of::<u32>(), SLAB_OUTPUTS as usize);
     let mut words = vec![0; rows.len().div_ceil(outputs) * slabs * slab_words];

@@ -6,7 +6,7 @@ use super::device::{Allocation, Device, Pinned, UNWRITTEN};
 use super::library::call;
 use crate::Result;
 
-/// Submissions whose bytes the host keeps apart. The device needs one copy, since it runs them in turn.
+/// The host has separate buffers for this many submissions. The device needs only one, since it runs them in order.
 pub(super) const SLOTS: usize = 4;
 const ALIGNMENT: usize = 16;
 

@@ -1,4 +1,4 @@
-//! Cuts an attention into the work of its thread blocks.
+//! Splits an attention into the work of its thread blocks (split-KV, as in Flash-Decoding).
 
 use std::cmp::Reverse;
 use std::ptr::null;
@@ -8,10 +8,10 @@ use super::params::{Joint, TILE_KEYS, TILE_QUERIES, Tile};
 use crate::{Batch, Mask};
 
 const QUERIES: usize = TILE_QUERIES as usize;
-/// One thread joins a value's splits, one after another.
+/// The splits are limited because one thread merges all of a value's splits in turn.
 const MOST_SPLITS: usize = 128;
 
-/// What one head of keys takes.
+/// The work for one KV head.
 #[derive(Default)]
 pub(super) struct Tiles {
     /// The longest first.
@@ -55,7 +55,8 @@ impl Tiles {
         all
     }
 
-    /// Adds empty ones, up to the most that so many `rows` can have. A graph's grids must suit every step.
+    /// Adds empty tiles, up to the most that this many `rows` can have, since a CUDA graph's grids must suit every
+    /// step.
     pub(super) fn pad(&mut self, rows: usize, group: usize, shares: usize) {
         let (tiles, joints) = (rows * group.div_ceil(QUERIES) + shares - 1, (rows * group).min((shares - 1) * QUERIES));
         assert!(self.tiles.len() <= tiles && self.joints.len() <= joints, "an attention has too many tiles");

@@ -1,7 +1,7 @@
 //! Each operation in a few lines of candle. It is slow and plain, and shares no arithmetic with the other back ends,
 //! except that it quantizes weights as the GPU's does.
 
-mod choose;
+mod sample;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,10 +9,10 @@ use std::ops::Range;
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 
-use crate::rounding::Rounding;
+use crate::quantize::Quantizer;
 use crate::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheShape, Choice, ChoiceError, Chosen, Dtype,
-    Epilogue, Experts, Fusion, NO_ROW, Norm, NormKind, Pairing, Residual, Result, Rope, Span,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, KvCacheShape, NO_ROW,
+    Norm, NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest, Span,
 };
 
 const HOST: &Device = &Device::Cpu;
@@ -24,29 +24,33 @@ pub struct Matrix {
     fusion: Fusion,
 }
 
-pub struct Cache {
-    shape: CacheShape,
+pub struct KvCache {
+    shape: KvCacheShape,
     /// By block, layer and offset: a `[2, heads, head_size]` key and value.
     slots: HashMap<(usize, usize, usize), Tensor>,
 }
 
-/// Float32 values that `dtype` can hold.
+/// Rounds the values to `dtype`, and returns them as float32.
 fn rounded(values: &Tensor, dtype: Dtype) -> Result<Tensor> {
     Ok(values.to_dtype(dtype.into())?.to_dtype(DType::F32)?)
 }
 
-/// Rotates `[rows, heads, head_size]`.
+/// Applies RoPE to `[rows, heads, head_size]`.
 fn rotate(heads: &Tensor, rope: &Rope<Tensor>) -> Result<Tensor> {
-    let (turned, size) = (rope.angles.dim(1)?, heads.dim(2)?);
+    let (rotary_dim, size) = (rope.angles.dim(1)?, heads.dim(2)?);
     let angles = rope.angles.chunk(2, 1)?;
     let (cos, sin) = (angles[0].contiguous()?, angles[1].contiguous()?);
-    let front = heads.narrow(2, 0, turned)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
-    let front = match rope.pairing {
-        Pairing::Halves => rotary_emb::rope(&front, &cos, &sin)?,
-        Pairing::Adjacent => rotary_emb::rope_i(&front, &cos, &sin)?,
+    let front = heads.narrow(2, 0, rotary_dim)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
+    let front = match rope.style {
+        RopeStyle::Neox => rotary_emb::rope(&front, &cos, &sin)?,
+        RopeStyle::GptJ => rotary_emb::rope_i(&front, &cos, &sin)?,
     };
     let front = front.squeeze(0)?.transpose(0, 1)?;
-    Ok(if turned == size { front } else { Tensor::cat(&[front, heads.narrow(2, turned, size - turned)?], 2)? })
+    Ok(if rotary_dim == size {
+        front
+    } else {
+        Tensor::cat(&[front, heads.narrow(2, rotary_dim, size - rotary_dim)?], 2)?
+    })
 }
 
 /// The position bias and the mask, as `[heads, rows, keys]` to add to a span's scores.
@@ -59,8 +63,8 @@ fn score_offsets(attention: &Attention<Tensor>, span: &Span) -> Result<Tensor> {
                 _ if !attention.mask.visible(position, span.keys).contains(&key) => f32::NEG_INFINITY,
                 None => 0.0,
                 Some(bias) => {
-                    let index = (key + bias.reach).saturating_sub(position).min(2 * bias.reach);
-                    table[head * (2 * bias.reach + 1) + index]
+                    let index = (key + bias.max_distance).saturating_sub(position).min(2 * bias.max_distance);
+                    table[head * (2 * bias.max_distance + 1) + index]
                 }
             }));
         }
@@ -72,7 +76,7 @@ impl Backend for Reference {
     type Buffer = Tensor;
     type Matrix = Matrix;
     type Vector = Tensor;
-    type Cache = Cache;
+    type KvCache = KvCache;
 
     fn buffer(&self, _rows: usize, width: usize) -> Result<Tensor> {
         Ok(Tensor::zeros((0, width), DType::F32, HOST)?)
@@ -83,18 +87,19 @@ impl Backend for Reference {
     }
 
     fn quantized(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype, bits: Bits) -> Result<Matrix> {
-        let (rounding, whole) = (Rounding { bits, dtype }, Tensor::cat(parts, 0)?);
-        let ((outputs, inputs), rows) = (whole.dims2()?, rounding.rows(&whole)?);
-        let restored = rows.iter().flat_map(|row| row.iter().flat_map(|group| rounding.restore(group)).take(inputs));
-        self.matrix(&[Tensor::from_iter(restored, HOST)?.reshape((outputs, inputs))?], fusion, dtype)
+        let (quantizer, whole) = (Quantizer { bits, dtype }, Tensor::cat(parts, 0)?);
+        let ((outputs, inputs), rows) = (whole.dims2()?, quantizer.rows(&whole)?);
+        let dequantized =
+            rows.iter().flat_map(|row| row.iter().flat_map(|group| quantizer.dequantize(group)).take(inputs));
+        self.matrix(&[Tensor::from_iter(dequantized, HOST)?.reshape((outputs, inputs))?], fusion, dtype)
     }
 
     fn vector(&self, values: &Tensor) -> Result<Tensor> {
         rounded(&values.flatten_all()?, Dtype::F32)
     }
 
-    fn cache(&self, shape: CacheShape) -> Result<Cache> {
-        Ok(Cache { shape, slots: HashMap::new() })
+    fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
+        Ok(KvCache { shape, slots: HashMap::new() })
     }
 
     fn step<R>(&self, work: impl FnOnce() -> R) -> R {
@@ -134,7 +139,7 @@ impl Backend for Reference {
             if norm.kind == NormKind::Layer {
                 *output = output.broadcast_sub(&output.mean_keepdim(1)?)?;
             }
-            *output = ops::rms_norm_slow(output, &norm.gain, norm.eps)?;
+            *output = ops::rms_norm_slow(output, &norm.weight, norm.eps)?;
             if let Some(bias) = &norm.bias {
                 *output = output.broadcast_add(bias)?;
             }
@@ -167,7 +172,7 @@ impl Backend for Reference {
 
     fn experts(&self, input: &Tensor, scores: &Tensor, experts: Experts<Matrix>, output: &mut Tensor) -> Result<()> {
         let (scores, mut rows) = (scores.contiguous()?, Vec::new());
-        let best = scores.arg_sort_last_dim(false)?.narrow(1, 0, experts.routing.chosen)?.contiguous()?;
+        let best = scores.arg_sort_last_dim(false)?.narrow(1, 0, experts.routing.top_k)?.contiguous()?;
         let mut shares = ops::softmax(&scores, 1)?.gather(&best, 1)?;
         if experts.routing.normalize {
             shares = shares.broadcast_div(&shares.sum_keepdim(1)?)?;
@@ -188,7 +193,7 @@ impl Backend for Reference {
     }
 
     fn norm_heads(&self, projected: &mut Tensor, heads: Range<usize>, norm: &Norm<Tensor>) -> Result<()> {
-        let (rows, size) = (projected.dim(0)?, norm.gain.dim(0)?);
+        let (rows, size) = (projected.dim(0)?, norm.weight.dim(0)?);
         let mut some = projected.narrow(1, heads.start * size, heads.len() * size)?.reshape(((), size))?;
         self.add_norm(&mut some.clone(), None, Some(norm), Residual::Sum, &mut some)?;
         *projected =
@@ -201,10 +206,10 @@ impl Backend for Reference {
         projected: &mut Tensor,
         rope: Option<Rope<Tensor>>,
         batch: &Batch,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         layer: usize,
     ) -> Result<()> {
-        let CacheShape { heads, head_size, dtype, .. } = cache.shape;
+        let KvCacheShape { num_kv_heads: heads, head_size, dtype, .. } = cache.shape;
         let mut all = projected.reshape((batch.rows(), (), head_size))?;
         let count = all.dim(1)?;
         if let Some(rope) = rope {
@@ -224,17 +229,18 @@ impl Backend for Reference {
         queries: &Tensor,
         attention: &Attention<Tensor>,
         batch: &Batch,
-        cache: &Cache,
+        cache: &KvCache,
         layer: usize,
         output: &mut Tensor,
     ) -> Result<()> {
         let (heads, size) = (attention.heads, cache.shape.head_size);
-        let cached_heads = Tensor::from_iter((0..heads).map(|head| (head * cache.shape.heads / heads) as u32), HOST)?;
+        let kv_heads =
+            Tensor::from_iter((0..heads).map(|head| (head * cache.shape.num_kv_heads / heads) as u32), HOST)?;
         let mut outputs = Vec::new();
         for span in batch.spans() {
             let slot = |key| &cache.slots[&(batch.table(span)[key / BLOCK_TOKENS] as usize, layer, key % BLOCK_TOKENS)];
             let cached = Tensor::stack(&(0..span.keys).map(slot).collect::<Vec<_>>(), 2)?;
-            let cached = cached.contiguous()?.index_select(&cached_heads, 1)?;
+            let cached = cached.contiguous()?.index_select(&kv_heads, 1)?;
             let queries = queries.narrow(0, span.rows.start, span.rows.len())?.narrow(1, 0, heads * size)?;
             let queries = queries.reshape(((), heads, size))?.transpose(0, 1)?.contiguous()?;
             let mut scores = (queries.matmul(&cached.get(0)?.t()?)? * f64::from(attention.scale))?;
@@ -253,8 +259,12 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn choose(&self, logits: &mut Tensor, choices: &[Choice]) -> Result<Vec<std::result::Result<Chosen, ChoiceError>>> {
-        Ok(logits.to_vec2()?.iter().zip(choices).map(|(row, choice)| choose::choose(row, choice)).collect())
+    fn sample(
+        &self,
+        logits: &mut Tensor,
+        requests: &[SampleRequest],
+    ) -> Result<Vec<std::result::Result<SampleOutput, SampleError>>> {
+        Ok(logits.to_vec2()?.iter().zip(requests).map(|(row, request)| sample::sample(row, request)).collect())
     }
 
     fn all_reduce(&self, _: &mut Tensor) -> Result<()> {
@@ -267,7 +277,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn copy_block(&self, cache: &mut Cache, from: u32, to: u32) -> Result<()> {
+    fn copy_block(&self, cache: &mut KvCache, from: u32, to: u32) -> Result<()> {
         for layer in 0..cache.shape.layers {
             for offset in 0..BLOCK_TOKENS {
                 if let Some(slot) = cache.slots.get(&(from as usize, layer, offset)).cloned() {

@@ -1,11 +1,11 @@
-//! A product's activations alone, more closely than the sums before them allow.
+//! The matmul's activations alone, to a tighter tolerance than the sums before them allow.
 
 use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
 use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion};
 
-/// Enough for several vectors abreast, a single one, and part of one.
+/// Enough columns for several interleaved vectors, a single one, and part of one.
 const OUTPUTS: usize = 85;
 const CURVED: [Activation; 3] = [Activation::Gelu, Activation::GeluTanh, Activation::Silu];
 

@@ -1,5 +1,5 @@
 use penstock_kernels::Backend;
-use penstock_kernels::cpu::{Buffer, Cpu, Exchange, Isa};
+use penstock_kernels::cpu::{Buffer, Cpu, Isa, ShmCollectives};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use rand::rngs::StdRng;
@@ -31,7 +31,7 @@ proptest! {
         let gathered: Vec<f32> = (0..rows).flat_map(row).copied().collect();
 
         let shard = |rank: usize| {
-            let cpu = Cpu::new(Isa::best(), 1).unwrap().among(Exchange::new(&file, rank, widths.len()).unwrap());
+            let cpu = Cpu::new(Isa::best(), 1).unwrap().with_collectives(ShmCollectives::new(&file, rank, widths.len()).unwrap());
             let (mut own, mut whole) = (buffer(&cpu, &addends[rank], widths[0]), cpu.buffer(rows, widths.iter().sum()).unwrap());
             cpu.all_reduce(&mut own).unwrap();
             cpu.all_gather(&buffer(&cpu, &parts[rank], widths[rank]), &widths, &mut whole).unwrap();

@@ -1,5 +1,5 @@
-//! Weights that are held as whole numbers, on each instruction set. An embedding gives the weights that the integers stand for, so a product
-//! is held against exact arithmetic on those, and those against the weights as they were saved.
+//! Quantized and fixed-point weights, on each instruction set. An embedding lookup gives the dequantized weights, so a
+//! matmul is compared with exact arithmetic on those, and those with the weights as they were saved.
 
 use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Matrix};
@@ -32,7 +32,7 @@ fn held(cpu: &Cpu, matrix: &Matrix, outputs: usize, inputs: usize) -> Vec<f32> {
     cpu.read(&rows).unwrap()
 }
 
-fn product(cpu: &Cpu, matrix: &Matrix, rows: &[f32], inputs: usize, bias: Option<&Vec<f32>>) -> Vec<f32> {
+fn matmul(cpu: &Cpu, matrix: &Matrix, rows: &[f32], inputs: usize, bias: Option<&Vec<f32>>) -> Vec<f32> {
     let count = rows.len() / inputs;
     let (mut input, mut output) = (cpu.buffer(count, inputs).unwrap(), cpu.buffer(count, 400).unwrap());
     cpu.write(rows, inputs, &mut input).unwrap();
@@ -49,8 +49,8 @@ fn relative_error(got: &[f32], exact: &[f32]) -> f64 {
     (dot(&errors, &errors) / dot(exact, exact)).sqrt()
 }
 
-/// Each sum is off by no more than `share` of the product of its factors' lengths.
-fn assert_products(got: &[f32], rows: &[f32], weights: &[f32], inputs: usize, share: f64, case: &str) {
+/// Each sum is off by no more than `share` of the product of its operands' L2 norms.
+fn assert_matmul(got: &[f32], rows: &[f32], weights: &[f32], inputs: usize, share: f64, case: &str) {
     let pairs = rows.chunks(inputs).flat_map(|row| weights.chunks(inputs).map(move |weights| (row, weights)));
     assert_eq!(got.len(), pairs.clone().count());
     for (at, (&got, (row, weights))) in got.iter().zip(pairs).enumerate() {
@@ -75,7 +75,7 @@ fn weights_keep_what_their_bits_allow_at_any_magnitude() {
 }
 
 #[test]
-fn a_product_is_that_of_the_held_weights_and_its_rows_do_not_depend_on_their_batch() {
+fn a_matmul_is_that_of_the_held_weights_and_its_rows_do_not_depend_on_their_batch() {
     on_each_cpu(|cpu, bits, case| {
         let rng = &mut StdRng::seed_from_u64(2);
         let sizes = [
@@ -93,8 +93,8 @@ fn a_product_is_that_of_the_held_weights_and_its_rows_do_not_depend_on_their_bat
             let (first, second) = weights.split_at(outputs.div_ceil(3) * inputs);
             let parts: Vec<_> = [first, second].into_iter().filter(|part| !part.is_empty()).collect();
             let matrix = quantized(cpu, &parts, inputs, Fusion::Stacked, bits);
-            let (whole, case) = (product(cpu, &matrix, &rows, inputs, None), format!("{case}, {inputs} inputs"));
-            assert_products(
+            let (whole, case) = (matmul(cpu, &matrix, &rows, inputs, None), format!("{case}, {inputs} inputs"));
+            assert_matmul(
                 &whole,
                 &rows,
                 &held(cpu, &matrix, outputs, inputs),
@@ -103,7 +103,7 @@ fn a_product_is_that_of_the_held_weights_and_its_rows_do_not_depend_on_their_bat
                 &case,
             );
             for size in [1, 1 + count / 3] {
-                let apart = rows.chunks(size * inputs).flat_map(|rows| product(cpu, &matrix, rows, inputs, None));
+                let apart = rows.chunks(size * inputs).flat_map(|rows| matmul(cpu, &matrix, rows, inputs, None));
                 assert!(apart.eq(whole.iter().copied()), "{case}: a row changed with its batch");
             }
         }
@@ -118,19 +118,19 @@ fn inputs_with_small_weights_and_large_activations_keep_their_precision() {
         weights.iter_mut().step_by(16).for_each(|weight| *weight /= 10.0);
         rows.iter_mut().step_by(16).for_each(|value| *value *= 10.0);
         let exact = rows.chunks(256).flat_map(|row| weights.chunks(256).map(|weights| dot(row, weights) as f32));
-        let got = product(cpu, &quantized(cpu, &[&weights], 256, Fusion::Stacked, bits), &rows, 256, None);
+        let got = matmul(cpu, &quantized(cpu, &[&weights], 256, Fusion::Stacked, bits), &rows, 256, None);
         let error = relative_error(&got, &Vec::from_iter(exact));
         assert!(error < if bits == Bits::Eight { 0.02 } else { 0.14 }, "{case}: {error}");
     });
 }
 
 #[test]
-fn a_gated_product_is_its_parts_products_multiplied() {
+fn a_gated_matmul_is_its_parts_matmuls_multiplied() {
     on_each_cpu(|cpu, bits, case| {
         let rng = &mut StdRng::seed_from_u64(3);
         let ([gate, up], [bias, rows]) =
             ([(); 2].map(|()| bell(rng, 45 * 70)), [90, 9 * 70].map(|count| bell(rng, count)));
-        let of = |fusion| product(cpu, &quantized(cpu, &[&gate, &up], 70, fusion, bits), &rows, 70, Some(&bias));
+        let of = |fusion| matmul(cpu, &quantized(cpu, &[&gate, &up], 70, fusion, bits), &rows, 70, Some(&bias));
         let multiplied = |row: &[f32]| Vec::from_iter((0..45).map(|at| row[at] * row[45 + at]));
         assert_eq!(of(Fusion::Gated), Vec::from_iter(of(Fusion::Stacked).chunks(90).flat_map(multiplied)), "{case}");
     });
@@ -145,20 +145,14 @@ fn sums_do_not_overflow_when_both_factors_point_the_same_way() {
             Vec::from_iter((0..64).map(|at| f32::from(at <= shape && (!shape.is_multiple_of(3) || at % 4 < 2))))
         };
         let sign = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
-        for turned in (0..64).map(flat).chain((0..20).map(|_| bell(rng, 64))) {
-            let row = Vec::from_iter((0..64).map(|to| (0..64).map(|from| sign(to, from) * turned[from]).sum::<f32>()));
-            // With the row in every order that only changes signs once it is turned, all inputs are balanced alike.
+        for rotated in (0..64).map(flat).chain((0..20).map(|_| bell(rng, 64))) {
+            let row = Vec::from_iter((0..64).map(|to| (0..64).map(|from| sign(to, from) * rotated[from]).sum::<f32>()));
+            // The row comes in every order that only changes signs after the Hadamard rotation, so all inputs are
+            // smoothed alike.
             let weights = Vec::from_iter((0..64 * 64).map(|at| row[(at % 64) ^ (at / 64)]));
             let rows = Vec::from_iter(weights.iter().copied().chain(weights.iter().map(|value| -value)));
             let matrix = quantized(cpu, &[&weights], 64, Fusion::Stacked, bits);
-            assert_products(
-                &product(cpu, &matrix, &rows, 64, None),
-                &rows,
-                &held(cpu, &matrix, 64, 64),
-                64,
-                0.02,
-                case,
-            );
+            assert_matmul(&matmul(cpu, &matrix, &rows, 64, None), &rows, &held(cpu, &matrix, 64, 64), 64, 0.02, case);
         }
     });
 }
@@ -169,7 +163,7 @@ fn zeros_stay_zero_and_what_is_not_finite_stays_so() {
         for bad in [f32::NAN, f32::INFINITY] {
             let mut rows = [[0.0; 70], [0.5; 70], [0.5; 70]].concat();
             rows[2 * 70 + 13] = bad;
-            let got = product(cpu, &quantized(cpu, &[&rows], 70, Fusion::Stacked, bits), &rows, 70, None);
+            let got = matmul(cpu, &quantized(cpu, &[&rows], 70, Fusion::Stacked, bits), &rows, 70, None);
             let finite: Vec<bool> = got.iter().map(|value| value.is_finite()).collect();
             assert_eq!(finite, [true, true, false, true, true, false, false, false, false], "{case}: {got:?}");
             assert_eq!([got[0], got[1], got[3]], [0.0; 3], "{case}");
@@ -184,17 +178,20 @@ fn float32_weights_that_fit_sixteen_bits_give_the_sums_that_they_would_among_oth
         let [weights, others] =
             [(); 2].map(|()| Tensor::from_vec(bell(rng, 20 * 301), (20, 301), &Device::Cpu).unwrap());
         let (weights, rows) = (weights.to_dtype(narrow.into()).unwrap(), bell(rng, 70 * 301));
-        let [alone, among] = [&[weights.clone()][..], &[weights, others]]
-            .map(|parts| product(&cpu, &cpu.matrix(parts, Fusion::Stacked, Dtype::F32).unwrap(), &rows, 301, None));
+        let [alone, with_collectives] = [&[weights.clone()][..], &[weights, others]]
+            .map(|parts| matmul(&cpu, &cpu.matrix(parts, Fusion::Stacked, Dtype::F32).unwrap(), &rows, 301, None));
         assert!(
-            alone.chunks(20).zip(among.chunks(40)).all(|(alone, among)| alone == &among[..20]),
+            alone
+                .chunks(20)
+                .zip(with_collectives.chunks(40))
+                .all(|(alone, with_collectives)| alone == &with_collectives[..20]),
             "{isa}, {narrow:?}"
         );
     }
 }
 
 #[test]
-fn sixteen_bit_products_lose_less_than_float16_inputs_would_and_do_not_overflow() {
+fn sixteen_bit_matmuls_lose_less_than_float16_inputs_would_and_do_not_overflow() {
     for isa in instruction_sets() {
         let (cpu, rng, inputs) = (Cpu::new(isa, 2).unwrap(), &mut StdRng::seed_from_u64(6), 700);
         let lone_peak = |at: usize| (0..inputs).map(move |index| if index == at { -2.0 } else { 0.0 });
@@ -204,19 +201,19 @@ fn sixteen_bit_products_lose_less_than_float16_inputs_would_and_do_not_overflow(
         let weights = Tensor::from_slice(&values, (47, inputs), &Device::Cpu).unwrap().to_dtype(DType::BF16).unwrap();
         let exact = weights.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap();
         let matrix = cpu.matrix(&[weights], Fusion::Stacked, Dtype::Bf16).unwrap();
-        assert_products(&product(&cpu, &matrix, &values, inputs, None), &values, &exact, inputs, 1e-4, isa.name());
+        assert_matmul(&matmul(&cpu, &matrix, &values, inputs, None), &values, &exact, inputs, 1e-4, isa.name());
 
         let (rows, exact) = (bell(rng, 20 * inputs), &exact[..40 * inputs]);
         let sums = |rows: &[f32]| -> Vec<f32> {
             rows.chunks(inputs).flat_map(|row| exact.chunks(inputs).map(|weights| dot(row, weights) as f32)).collect()
         };
         let ours: Vec<f32> =
-            product(&cpu, &matrix, &rows, inputs, None).chunks(47).flat_map(|row| &row[..40]).copied().collect();
+            matmul(&cpu, &matrix, &rows, inputs, None).chunks(47).flat_map(|row| &row[..40]).copied().collect();
         let halved: Vec<f32> = rows.iter().map(|value| half::f16::from_f32(*value).to_f32()).collect();
         assert!(relative_error(&ours, &sums(&rows)) < 0.6 * relative_error(&sums(&halved), &sums(&rows)), "{isa}");
 
         let mut bad = rows[..inputs].to_vec();
         bad[300] = f32::NAN;
-        assert!(product(&cpu, &matrix, &bad, inputs, None).iter().all(|sum| sum.is_nan()), "{isa}");
+        assert!(matmul(&cpu, &matrix, &bad, inputs, None).iter().all(|sum| sum.is_nan()), "{isa}");
     }
 }

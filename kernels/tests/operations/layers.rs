@@ -1,4 +1,4 @@
-//! Products with a layer's matrix in float32, whose inputs some processors cross with the weights.
+//! Float32 matmuls with a layer's matrix, for which some processors use Winograd's inner product.
 
 use candle_core::{Device, Tensor};
 use penstock_kernels::cpu::Cpu;
@@ -30,7 +30,7 @@ fn length(values: &[f32]) -> f64 {
 }
 
 #[test]
-fn a_layers_product_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_batch() {
+fn a_layers_matmul_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_batch() {
     let sizes = [(1, 96, 50), (29, 85, 7), (13, 191, 65), (101, 288, 33), (110, 1024, 49), (8, 40, 20), (401, 96, 20)];
     for (isa, (count, inputs, outputs)) in
         super::all_instruction_sets().into_iter().flat_map(|isa| sizes.map(|it| (isa, it)))
@@ -41,12 +41,12 @@ fn a_layers_product_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_ba
             let tensor = Tensor::from_slice(&weights, (outputs, inputs), &Device::Cpu).unwrap();
             let matrix = cpu.layer_matrix(&[tensor], Fusion::Stacked, Dtype::F32).unwrap();
             let (mut from, mut to) = (cpu.buffer(batch, inputs).unwrap(), cpu.buffer(batch, outputs).unwrap());
-            let product = |rows: &[f32]| {
+            let matmul = |rows: &[f32]| {
                 cpu.write(rows, inputs, &mut from).unwrap();
                 cpu.matmul(&from, &matrix, Epilogue { bias: None, activation: Activation::Identity }, &mut to).unwrap();
                 cpu.read(&to).unwrap()
             };
-            cpu.step(|| input.chunks(batch * inputs).flat_map(product).collect::<Vec<_>>())
+            cpu.step(|| input.chunks(batch * inputs).flat_map(matmul).collect::<Vec<_>>())
         };
         let together = multiply(3, &input, count);
         for (at, &got) in together.iter().enumerate() {

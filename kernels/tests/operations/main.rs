@@ -11,11 +11,12 @@ mod storing;
 
 use std::env;
 
-use penstock_kernels::checks::{Operation, Plan, ProductShape, Subject, Verdict, check_products};
+use penstock_kernels::checks::{MatmulShape, Operation, Plan, Subject, Verdict, check_matmuls};
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::{Dtype, Fusion};
 
-/// Without the one that differs from the next only in a layer's matrix.
+/// It leaves out `avx512-zen`, which differs from the next set only in using Winograd's inner product for a layer's
+/// matrix.
 fn instruction_sets() -> Vec<Isa> {
     all_instruction_sets().into_iter().filter(|isa| isa.name() != "avx512-zen").collect()
 }
@@ -54,34 +55,34 @@ tests! {
     an_embedding_is_a_row_of_the_packed_matrix: Embed,
     adding_and_norming_is_the_references: AddNorm,
     norming_some_heads_is_the_references: NormHeads,
-    a_product_is_the_references_and_its_rows_do_not_depend_on_their_batch: Product,
+    a_matmul_is_the_references_and_its_rows_do_not_depend_on_their_batch: Matmul,
     activations_hold_far_from_zero: FarActivations,
-    a_mixture_is_the_references_and_its_rows_do_not_depend_on_their_batch: Mixture,
+    a_moe_is_the_references_and_its_rows_do_not_depend_on_their_batch: Moe,
     attention_is_the_references_and_the_same_in_chunks_of_any_size: Attention,
     rows_that_share_a_source_attend_as_they_would_alone: CrossAttention,
     blocks_are_copied_in_order: CopyBlock,
-    a_choice_is_the_references: Choose,
-    a_bad_row_fails_alone_and_the_harshest_filters_leave_the_best_token: ChooseAtExtremes,
-    a_choice_can_be_collected_later: ChooseLater,
+    a_choice_is_the_references: Sample,
+    a_bad_row_fails_alone_and_the_harshest_filters_leave_the_best_token: SampleAtExtremes,
+    a_choice_can_be_collected_later: SampleAsync,
     a_lone_shards_collectives_change_nothing: Collectives,
     a_layers_operations_feed_each_other: Chain,
     repeated_work_takes_each_steps_inputs: Replay,
 }
 
 #[test]
-fn products_hold_at_a_models_shapes() {
-    let shape = |outputs, fusion| ProductShape { outputs, inputs: 576, fusion, dtype: Dtype::Bf16 };
+fn matmuls_hold_at_a_models_shapes() {
+    let shape = |outputs, fusion| MatmulShape { outputs, inputs: 576, fusion, dtype: Dtype::Bf16 };
     let shapes = [shape(960, Fusion::Stacked), shape(3072, Fusion::Gated)];
-    holds_on_each_cpu(|cpus, _| check_products(cpus, &shapes, &[1, if is_quick() { 9 } else { 50 }]));
+    holds_on_each_cpu(|cpus, _| check_matmuls(cpus, &shapes, &[1, if is_quick() { 9 } else { 50 }]));
 }
 
 #[test]
-fn products_hold_where_each_thread_has_blocks_of_rows_to_itself() {
-    let shapes = [Fusion::Stacked, Fusion::Gated].map(|fusion| ProductShape {
+fn matmuls_hold_where_each_thread_has_blocks_of_rows_to_itself() {
+    let shapes = [Fusion::Stacked, Fusion::Gated].map(|fusion| MatmulShape {
         outputs: 150,
         inputs: 70,
         fusion,
         dtype: Dtype::Bf16,
     });
-    holds_on_each_cpu(|cpus, _| check_products(cpus, &shapes, &[289, 401]));
+    holds_on_each_cpu(|cpus, _| check_matmuls(cpus, &shapes, &[289, 401]));
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Options};
-use penstock_kernels::{Backend, CacheShape};
+use penstock_kernels::{Backend, KvCacheShape};
 use penstock_model::Model;
 use penstock_protocol::{LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
 use penstock_shard::Worker;
@@ -73,7 +73,7 @@ impl Gauge {
         }
     }
 
-    fn block_bytes(&self, model: &Model, shape: CacheShape) -> usize {
+    fn block_bytes(&self, model: &Model, shape: KvCacheShape) -> usize {
         match self {
             Gauge::Cpu { .. } => model.block_bytes(1),
             Gauge::Cuda(_) => Cuda::block_bytes(shape),

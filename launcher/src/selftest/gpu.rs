@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use penstock_kernels::checks::{
-    Operation, Plan, ProductShape, Quantized, Subject, check_products, check_quantized_products,
+    MatmulShape, Operation, Plan, Quantized, Subject, check_matmuls, check_quantized_matmuls,
 };
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::reference::Reference;
@@ -62,7 +62,7 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
     };
     steps.extend(shapes.iter().map(|&shape| {
         suite.both_ways(format!("matrices of {}", shape.name()), move |subjects| {
-            found(check_products(subjects, &shape.model(None)?.on_gpu().product_shapes(), rows), LABELS)
+            found(check_matmuls(subjects, &shape.model(None)?.on_gpu().matmul_shapes(), rows), LABELS)
         })
     }));
 
@@ -97,12 +97,12 @@ fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step>
     }));
     steps.push(suite.both_ways(format!("{quantization} matrices"), move |subjects| {
         // This one is expanded in several pieces on the stand-ins, as a real feed-forward is on a card.
-        let wide = ProductShape { outputs: 530, inputs: 20, fusion: Fusion::Stacked, dtype: Dtype::Bf16 };
+        let wide = MatmulShape { outputs: 530, inputs: 20, fusion: Fusion::Stacked, dtype: Dtype::Bf16 };
         let (subjects, shapes, rows): (_, _, &[usize]) = match plan.small {
             true => (&subjects[..1], vec![wide], &[257]),
-            false => (subjects, Shape::Llama3.model(None)?.on_gpu().product_shapes(), &[1, 7, 24, 64, 300]),
+            false => (subjects, Shape::Llama3.model(None)?.on_gpu().matmul_shapes(), &[1, 7, 24, 64, 300]),
         };
-        found(check_quantized_products(subjects, &shapes, rows, bits), LABELS)
+        found(check_quantized_matmuls(subjects, &shapes, rows, bits), LABELS)
     }));
     // With four bits the head has eight, so one such model is enough for a quick run.
     let most = if plan.small { usize::from(bits == Bits::Four) } else { usize::MAX };
@@ -156,7 +156,7 @@ fn logits(options: Options, shape: Shape, precision: Precision, quantization: Op
 /// The calls of serving, which a rank that is alone accepts and does nothing for, and then calls that do launch work.
 fn one_rank(options: Options, plan: Plan) -> Finding {
     let meeting = File::from(memfd_create("penstock-selftest", MemfdFlags::CLOEXEC)?);
-    let cuda = Cuda::new(options)?.among(&meeting, 0, 1)?;
+    let cuda = Cuda::new(options)?.with_nccl(&meeting, 0, 1)?;
     let check = |operation: Operation| found(operation.check(&[subject(&cuda, false)], plan), &[""]);
     check(Operation::Collectives).and_then(|_| check(Operation::Replay))?;
     match cuda.replays_nccl()? {

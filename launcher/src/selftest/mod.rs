@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 use futures::{StreamExt, stream};
-use penstock_kernels::checks::{self, Held};
+use penstock_kernels::checks::{self, Passed};
 use penstock_kernels::cuda::describe_kernels;
 use penstock_protocol::{LoadError, Precision};
 
@@ -150,7 +150,7 @@ fn found(verdicts: Vec<checks::Verdict>, labels: &[&str]) -> Finding {
     let faults = verdicts.iter().zip(labels).filter_map(|(it, label)| Some(format!("{label}{}", it.as_ref().err()?)));
     let faults: Vec<String> = faults.collect();
     match verdicts.into_iter().flatten().max_by(|a, b| a.worst.total_cmp(&b.worst)) {
-        Some(Held { cases, worst }) if faults.is_empty() => Ok(format!("{cases} cases, {}", off_by(worst))),
+        Some(Passed { cases, worst }) if faults.is_empty() => Ok(format!("{cases} cases, {}", off_by(worst))),
         _ => Err(faults.join("; ").into()),
     }
 }

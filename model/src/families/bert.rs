@@ -94,7 +94,7 @@ pub(super) fn mpnet(config: &Config) -> ModelSpec {
         buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads.num_heads], Mask::Full);
     for layer in &mut stack.layers {
         layer.attention.body.scores.bias =
-            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: buckets.reach });
+            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.reach });
     }
     spec
 }
@@ -151,7 +151,7 @@ fn encoder(config: &Config, words: &Words, pad: Option<u16>) -> ModelSpec {
 /// Checkpoints that were converted from TensorFlow have `gamma` and `beta`.
 fn norm(module: &str, width: usize, eps: f32) -> Norm<VectorSlot> {
     let mut norm = VectorSlot::layer_norm(module, width, eps);
-    for (slot, older) in [&mut norm.gain].into_iter().chain(&mut norm.bias).zip(["gamma", "beta"]) {
+    for (slot, older) in [&mut norm.weight].into_iter().chain(&mut norm.bias).zip(["gamma", "beta"]) {
         slot.0[0].alias = Some(Alias { name: format!("{module}.{older}"), shape: vec![width], start: 0 });
     }
     norm

@@ -93,7 +93,7 @@ fn centre_gains_on_one(mut spec: ModelSpec) -> ModelSpec {
             .chain(attention.body.head_norms.iter_mut().flatten())
     });
     for norm in in_layers.chain(&mut decoder.final_norm) {
-        norm.gain.0[0].views.push(View::Affine { times: 1.0, plus: 1.0 });
+        norm.weight.0[0].views.push(View::Affine { times: 1.0, plus: 1.0 });
     }
     spec
 }

@@ -1,4 +1,4 @@
-use penstock_kernels::{Mask, Pairing};
+use penstock_kernels::{Mask, RopeStyle};
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
 use super::rotary::RotaryFields;
@@ -31,7 +31,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
     let decoder = Stack {
         embedding: Embedding::new(MatrixSlot::table("transformer.wte", vocabulary, width)),
         heads,
-        rotaries: vec![Rotary { pairing: Pairing::Adjacent, ..rotary }],
+        rotaries: vec![Rotary { pairing: RopeStyle::GptJ, ..rotary }],
         layout: LayerLayout::ParallelResidual,
         activation: activation(config, "activation_function", "gelu_new"),
         layers: (0..config.layers("n_layer", 28)).map(layer).collect(),

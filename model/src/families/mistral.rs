@@ -21,7 +21,7 @@ pub(super) fn mixtral(config: &Config) -> ModelSpec {
         projections: ["w1", "w3", "w2"],
         experts,
         inner: config.size("intermediate_size", 14_336),
-        routing: Routing { chosen: config.count("num_experts_per_tok", 2, experts), normalize: true },
+        routing: Routing { top_k: config.count("num_experts_per_tok", 2, experts), normalize: true },
     };
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         layer.feed_forward.body = mixture.feed_forward(index, width);

@@ -34,7 +34,7 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
         projections: ["gate_proj", "up_proj", "down_proj"],
         experts,
         inner: config.size("moe_intermediate_size", 768),
-        routing: Routing { chosen, normalize: config.or("norm_topk_prob", false) },
+        routing: Routing { top_k: chosen, normalize: config.or("norm_topk_prob", false) },
     };
     let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use penstock_kernels::Pairing;
+use penstock_kernels::RopeStyle;
 
 use crate::config::Config;
 use crate::spec::{LengthScaling, LengthScalingKind, Rotary, frequencies};
@@ -40,7 +40,7 @@ impl<'a> RotaryFields<'a> {
         }
         let base = self.section.as_ref().and_then(|section| section.positive("rope_theta")).unwrap_or(self.base);
         let plain = frequencies(base as f32, self.width / 2);
-        let mut rotary = Rotary { frequencies: plain, gain: 1.0, pairing: Pairing::Halves, stretch: None };
+        let mut rotary = Rotary { frequencies: plain, gain: 1.0, pairing: RopeStyle::Neox, stretch: None };
         let Some(section) = &self.section else { return (rotary, self.positions) };
 
         const ORIGINAL: &str = "original_max_position_embeddings";

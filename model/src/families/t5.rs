@@ -22,7 +22,7 @@ pub(super) fn t5(config: &Config) -> ModelSpec {
         && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true))
     {
         let scale = View::Affine { times: (spec.hidden_size() as f64).sqrt().recip(), plus: 0.0 };
-        spec.network.main.final_norm.iter_mut().for_each(|norm| norm.gain.0[0].views.push(scale.clone()));
+        spec.network.main.final_norm.iter_mut().for_each(|norm| norm.weight.0[0].views.push(scale.clone()));
     }
     spec
 }
@@ -115,7 +115,7 @@ impl T5 {
         let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.width, attended, false);
         let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
 
-        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), reach: self.buckets.reach });
+        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: self.buckets.reach });
         let input =
             project("0.SelfAttention.q").beside(project("0.SelfAttention.k")).beside(project("0.SelfAttention.v"));
         let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));

@@ -122,12 +122,14 @@ fn sublayer<F: Fill, A, B>(
 }
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
-    let gain = with.vector(&node.gain)?;
-    Ok(Norm { kind: node.kind, eps: node.eps, gain, bias: optional(&node.bias, |bias| with.vector(bias))? })
+    let gain = with.vector(&node.weight)?;
+    Ok(Norm { kind: node.kind, eps: node.eps, weight: gain, bias: optional(&node.bias, |bias| with.vector(bias))? })
 }
 
 fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {
-    let bias = optional(&node.bias, |bias| Ok(RelativeBias { table: with.vector(&bias.table)?, reach: bias.reach }))?;
+    let bias = optional(&node.bias, |bias| {
+        Ok(RelativeBias { table: with.vector(&bias.table)?, max_distance: bias.max_distance })
+    })?;
     Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, mask: node.mask })
 }
 

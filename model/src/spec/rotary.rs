@@ -1,6 +1,6 @@
 //! Rotary position embeddings, as angles for the back end to turn heads by.
 
-use penstock_kernels::Pairing;
+use penstock_kernels::RopeStyle;
 use penstock_protocol::RopeLength;
 
 #[derive(Clone)]
@@ -9,7 +9,7 @@ pub struct Rotary {
     pub frequencies: Vec<f32>,
     /// Multiplies the cosines and the sines.
     pub gain: f32,
-    pub pairing: Pairing,
+    pub pairing: RopeStyle,
     pub stretch: Option<LengthScaling>,
 }
 

@@ -139,7 +139,7 @@ impl VectorSlot {
     }
 
     pub fn rms_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
-        Norm { kind: NormKind::Rms, eps, gain: Self::new(format!("{module}.weight"), width), bias: None }
+        Norm { kind: NormKind::Rms, eps, weight: Self::new(format!("{module}.weight"), width), bias: None }
     }
 
     pub fn layer_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {

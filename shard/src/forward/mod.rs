@@ -6,7 +6,9 @@ mod whole;
 
 use std::ops::Range;
 
-use penstock_kernels::{Activation, Backend, Batch, CacheShape, Choice, Epilogue, Input, Later, Result};
+use penstock_kernels::{
+    Activation, Backend, Batch, Epilogue, Input, KvCacheShape, PendingSamples, Result, SampleRequest,
+};
 use penstock_model::Model;
 use penstock_model::spec::{CacheGroups, Network};
 use penstock_protocol::{Block, Setup, Source, SourceView};
@@ -72,8 +74,8 @@ impl Rows {
 pub(crate) struct Forward<B: Backend> {
     network: Network<Matrix<B>, B::Vector>,
     plan: CacheGroups,
-    cache: B::Cache,
-    cache_shape: CacheShape,
+    cache: B::KvCache,
+    cache_shape: KvCacheShape,
     scratch: Option<Scratch<B>>,
     buffers: Buffers<B>,
     logits: B::Buffer,
@@ -94,7 +96,7 @@ impl<B: Backend> Forward<B> {
             spec.encoder.as_ref().map(|encoder| Scratch::new(backend, model, encoder.heads, setup.source_tokens));
         Ok(Self {
             network: load(backend, model)?,
-            cache: backend.cache(cache_shape)?,
+            cache: backend.kv_cache(cache_shape)?,
             cache_shape,
             scratch: scratch.transpose()?,
             buffers: Buffers::new(backend, spec, rows)?,
@@ -119,13 +121,13 @@ impl<B: Backend> Forward<B> {
         self.plan.groups.len()
     }
 
-    pub(crate) fn cache_shape(&self) -> CacheShape {
+    pub(crate) fn cache_shape(&self) -> KvCacheShape {
         self.cache_shape
     }
 
     pub(crate) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
-        let shape = CacheShape { blocks, ..self.cache_shape };
-        (self.cache, self.cache_shape) = (backend.cache(shape)?, shape);
+        let shape = KvCacheShape { blocks, ..self.cache_shape };
+        (self.cache, self.cache_shape) = (backend.kv_cache(shape)?, shape);
         Ok(())
     }
 
@@ -178,8 +180,13 @@ impl<B: Backend> Forward<B> {
     }
 
     /// Applies one choice to the logits of each row that was wanted, if this shard chooses. A choice's place among them
-    /// is that of its [`Input::Picked`]. The results are added to `chosen`.
-    pub(crate) fn choose(&mut self, backend: &B, choices: &[Choice], chosen: &mut Vec<Later>) -> Result<()> {
+    /// is that of its [`Input::Sampled`]. The results are added to `chosen`.
+    pub(crate) fn choose(
+        &mut self,
+        backend: &B,
+        choices: &[SampleRequest],
+        chosen: &mut Vec<PendingSamples>,
+    ) -> Result<()> {
         let Buffers { normed, delta: some, .. } = &mut self.buffers;
         let head = self.network.head.tokens().expect("only a decoder chooses tokens");
         let activation = self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap);
@@ -196,7 +203,7 @@ impl<B: Backend> Forward<B> {
                 backend.all_gather(own, &self.network.logit_widths, &mut self.logits)?;
             }
             if self.chooses {
-                chosen.push(backend.choose_later(&mut self.logits, choices, first)?);
+                chosen.push(backend.sample_async(&mut self.logits, choices, first)?);
             }
         }
         Ok(())

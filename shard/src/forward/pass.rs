@@ -72,7 +72,7 @@ pub(super) struct Pass<'a, B: Backend> {
     backend: &'a B,
     stack: &'a Stack<B>,
     rows: &'a Rows,
-    cache: &'a mut B::Cache,
+    cache: &'a mut B::KvCache,
     buffers: &'a mut Buffers<B>,
     /// The encoder's output, if its keys and values are not cached.
     source: Option<&'a B::Buffer>,
@@ -85,7 +85,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         backend: &'a B,
         stack: &'a Stack<B>,
         rows: &'a Rows,
-        cache: &'a mut B::Cache,
+        cache: &'a mut B::KvCache,
         buffers: &'a mut Buffers<B>,
     ) -> Self {
         Self { backend, stack, rows, cache, buffers, source: None, pending: false }
@@ -200,7 +200,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.backend.norm_heads(wide, heads.num_heads..heads.num_heads + heads.num_kv_heads, key_norm)?;
         }
         let rope =
-            attention.rotary.map(|index| Rope { angles: &angles[index], pairing: self.stack.rotaries[index].pairing });
+            attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].pairing });
         self.backend.rope_store(wide, rope, &self.rows.own[place.group], self.cache, place.layer)
     }
 

@@ -12,7 +12,7 @@ const TEXTS_A_PASS: usize = 128;
 
 /// One layer's keys and values: a layer is done with them before the next begins.
 pub(super) struct Scratch<B: Backend> {
-    pub(super) cache: B::Cache,
+    pub(super) cache: B::KvCache,
     blocks: usize,
 }
 
@@ -20,7 +20,7 @@ impl<B: Backend> Scratch<B> {
     /// For a step of at most this many `tokens`.
     pub(super) fn new(backend: &B, model: &Model, heads: Heads, tokens: usize) -> Result<Self> {
         let blocks = tokens.div_ceil(BLOCK_TOKENS) + tokens.min(TEXTS_A_PASS);
-        Ok(Self { cache: backend.cache(model.cache_shape(heads, 1, blocks))?, blocks })
+        Ok(Self { cache: backend.kv_cache(model.cache_shape(heads, 1, blocks))?, blocks })
     }
 
     /// How many of the first texts of these `lengths` go through one pass.

@@ -6,17 +6,17 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_kernels::{Choice, Edit, Filter, Pick, Scale};
+use penstock_kernels::{Filter, LogSoftmax, LogitEdit, SampleRequest, Sampler};
 use penstock_protocol::{FrequencyPenalty, RandomSampling, SamplingMetadata, Token};
 
 use self::seen::{Followers, Uses};
 
-const BAN: Edit = Edit::Add(f32::NEG_INFINITY);
+const BAN: LogitEdit = LogitEdit::Add(f32::NEG_INFINITY);
 
 /// One choice for each row of logits. Their memory is kept from step to step.
 #[derive(Default)]
 pub(crate) struct Choices {
-    kept: Vec<Choice>,
+    kept: Vec<SampleRequest>,
     len: usize,
 }
 
@@ -25,27 +25,34 @@ impl Choices {
         self.len = 0;
     }
 
-    pub(crate) fn all(&self) -> &[Choice] {
+    pub(crate) fn all(&self) -> &[SampleRequest] {
         &self.kept[..self.len]
     }
 
     /// Adds one that picks nothing from the model's own distribution.
-    fn add(&mut self, top: usize) -> &mut Choice {
-        let blank = |edits, picks| Choice { scale: Scale::Last, edits, allowed: None, filter: None, picks, top };
+    fn add(&mut self, top: usize) -> &mut SampleRequest {
+        let blank = |edits, samplers| SampleRequest {
+            log_softmax: LogSoftmax::Last,
+            edits,
+            allowed: None,
+            filter: None,
+            samplers,
+            top,
+        };
         if self.len == self.kept.len() {
             self.kept.push(blank(Vec::new(), Vec::new()));
         }
         let choice = &mut self.kept[self.len];
         choice.edits.clear();
-        choice.picks.clear();
-        *choice = blank(take(&mut choice.edits), take(&mut choice.picks));
+        choice.samplers.clear();
+        *choice = blank(take(&mut choice.edits), take(&mut choice.samplers));
         self.len += 1;
         choice
     }
 
     /// Adds one that scores a prompt's `token`.
     pub(crate) fn score(&mut self, token: Token, top: usize) {
-        self.add(top).picks.push(Pick::Token(token));
+        self.add(top).samplers.push(Sampler::Forced(token));
     }
 }
 
@@ -110,50 +117,62 @@ impl History {
     }
 
     /// Adds the choice of a token at `position` for each of the request's choices `wanted`. Later tokens play no part.
-    pub(crate) fn sample<'a>(&mut self, position: usize, wanted: Range<u32>, to: &'a mut Choices) -> &'a mut Choice {
+    pub(crate) fn sample<'a>(
+        &mut self,
+        position: usize,
+        wanted: Range<u32>,
+        to: &'a mut Choices,
+    ) -> &'a mut SampleRequest {
         let choice = self.edited(position, to);
         match self.sampling.random {
-            None => choice.picks.extend(wanted.map(|_| Pick::Best)),
+            None => choice.samplers.extend(wanted.map(|_| Sampler::Greedy)),
             Some(RandomSampling { seed, temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts }) => {
                 choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts });
-                choice.picks.extend(wanted.map(|index| Pick::Draw(draw(seed, index, position - self.prompt_len))));
+                choice
+                    .samplers
+                    .extend(wanted.map(|index| Sampler::Random(draw(seed, index, position - self.prompt_len))));
             }
         }
         choice
     }
 
     /// Adds the choice of a beam's `count` best tokens at `position`.
-    pub(crate) fn candidates<'a>(&mut self, position: usize, count: usize, to: &'a mut Choices) -> &'a mut Choice {
+    pub(crate) fn candidates<'a>(
+        &mut self,
+        position: usize,
+        count: usize,
+        to: &'a mut Choices,
+    ) -> &'a mut SampleRequest {
         let choice = self.edited(position, to);
-        choice.scale = if self.sampling.renormalize { Scale::Both } else { Scale::First };
+        choice.log_softmax = if self.sampling.renormalize { LogSoftmax::Both } else { LogSoftmax::First };
         choice.top = choice.top.max(count);
         choice
     }
 
-    fn edited<'a>(&mut self, position: usize, to: &'a mut Choices) -> &'a mut Choice {
+    fn edited<'a>(&mut self, position: usize, to: &'a mut Choices) -> &'a mut SampleRequest {
         self.seek(position);
         let (sampling, tokens, choice) = (&*self.sampling, &self.tokens[..position], to.add(self.sampling.top));
         let (edits, uses) = (&mut choice.edits, || self.uses.iter().flat_map(Uses::iter));
-        edits.extend(sampling.logit_bias.iter().map(|&(token, bias)| (token, Edit::Add(bias))));
+        edits.extend(sampling.logit_bias.iter().map(|&(token, bias)| (token, LogitEdit::Add(bias))));
         let runs = sampling.sequence_bias.iter().filter_map(|(run, bias)| Some((run.split_last()?, *bias)));
         let begun = runs.filter(|((_, start), _)| tokens.ends_with(start));
-        edits.extend(begun.map(|((&last, _), bias)| (last, Edit::Add(bias))));
+        edits.extend(begun.map(|((&last, _), bias)| (last, LogitEdit::Add(bias))));
         if let Some(penalty) = sampling.repetition_penalty {
-            edits.extend(uses().map(|it| (it.token, Edit::Penalize(penalty))));
+            edits.extend(uses().map(|it| (it.token, LogitEdit::Penalize(penalty))));
         }
         let in_output = || uses().filter(|it| it.in_output > 0);
         match sampling.frequency_penalty {
             Some(FrequencyPenalty::PerUse(each)) => {
-                edits.extend(in_output().map(|it| (it.token, Edit::Add(-each * it.in_output as f32))));
+                edits.extend(in_output().map(|it| (it.token, LogitEdit::Add(-each * it.in_output as f32))));
             }
             Some(FrequencyPenalty::PerShare(penalty)) => {
                 let each = penalty / position as f32;
-                edits.extend(uses().map(|it| (it.token, Edit::Add(-each * it.in_all as f32))));
+                edits.extend(uses().map(|it| (it.token, LogitEdit::Add(-each * it.in_all as f32))));
             }
             None => {}
         }
         if let Some(penalty) = sampling.presence_penalty {
-            edits.extend(in_output().map(|it| (it.token, Edit::Add(-penalty))));
+            edits.extend(in_output().map(|it| (it.token, LogitEdit::Add(-penalty))));
         }
         if sampling.no_repeat_ngram == Some(1) {
             edits.extend(uses().map(|it| (it.token, BAN)));
@@ -199,7 +218,7 @@ mod tests {
                 let tokens = history.tokens[..history.tokens.len() - rng.random_range(0..5)].to_vec();
                 let mut got = [0.0; 3];
                 for &(token, edit) in &history.edited(tokens.len(), choices).edits {
-                    let Edit::Add(amount) = edit else { panic!("{edit:?}") };
+                    let LogitEdit::Add(amount) = edit else { panic!("{edit:?}") };
                     got[token as usize] += amount;
                 }
                 let expected = [0, 1, 2].map(|token| {

@@ -3,7 +3,7 @@
 use std::io;
 
 use penstock_kernels::Backend;
-use penstock_kernels::cpu::{Cpu, Exchange, Isa};
+use penstock_kernels::cpu::{Cpu, Isa, ShmCollectives};
 use penstock_kernels::reference::Reference;
 use penstock_protocol::{Extras, LoadError, Ready, Setup};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -35,7 +35,10 @@ fn cpu(Setup { compute, peers, .. }: &Setup) -> Result<(Cpu, &'static str), Load
     }
     let cpu = Cpu::new(isa, compute.threads).map_err(load_error)?;
     let Some(peers) = peers else { return Ok((cpu, isa.name())) };
-    Ok((cpu.among(Exchange::new(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?), isa.name()))
+    Ok((
+        cpu.with_collectives(ShmCollectives::new(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?),
+        isa.name(),
+    ))
 }
 
 fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {

@@ -44,7 +44,7 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda
     let mut cuda = Cuda::new(options).map_err(load_error)?;
     let at_first = cuda.memory().map_err(load_error)?;
     if let Some(peers) = &setup.peers {
-        cuda = cuda.among(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?;
+        cuda = cuda.with_nccl(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?;
         // Leaving NCCL waits for the other ranks, and they may be waiting for this one. It must be able to fail alone.
         std::mem::forget(cuda.clone());
     }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use penstock_kernels::{ChoiceError, Chosen, Later, Result};
+use penstock_kernels::{PendingSamples, Result, SampleError, SampleOutput};
 use penstock_protocol::{Outcome, Sampled, SequenceId, StepFailure, StepOutput, Token, TokenLogprob};
 
-type Row = std::result::Result<Chosen, ChoiceError>;
+type Row = std::result::Result<SampleOutput, SampleError>;
 
 /// What a step in flight is to answer. Its memory is kept for the next.
 #[derive(Default)]
@@ -15,7 +15,7 @@ pub(super) struct Awaited {
     pub(super) questions: Vec<Question>,
     /// All the step's drafts, one after another.
     pub(super) drafts: Vec<Token>,
-    pub(super) chosen: Vec<Later>,
+    pub(super) chosen: Vec<PendingSamples>,
     rows: Vec<Row>,
     /// What the last step to be answered picked, by place.
     pub(super) picks: Vec<Token>,
@@ -48,7 +48,7 @@ impl Awaited {
         for later in self.chosen.drain(..) {
             self.rows.extend(later()?);
         }
-        let first_picks = self.rows.iter().map(|row| row.as_ref().ok()?.picked.first());
+        let first_picks = self.rows.iter().map(|row| row.as_ref().ok()?.sampled.first());
         self.picks.clear();
         self.picks.extend(first_picks.map(|pick| pick.map_or(0, |pick| pick.token)));
 
@@ -65,7 +65,7 @@ impl Awaited {
 }
 
 impl Question {
-    fn answer(&self, rows: &[Row], drafts: &[Token]) -> std::result::Result<Outcome, ChoiceError> {
+    fn answer(&self, rows: &[Row], drafts: &[Token]) -> std::result::Result<Outcome, SampleError> {
         let (scoring, mut rows) = rows.split_at(self.scores);
         let prompt_logprobs = scoring.iter().map(|row| row.as_ref().map(sampled).map_err(|&error| error));
         let mut outcome =
@@ -75,7 +75,7 @@ impl Question {
             for &guess in &drafts[draft.clone()] {
                 // A row that failed is left for the next step to find, so that the tokens before it are reported.
                 let [Ok(row), Ok(_), ..] = rows else { break };
-                if row.picked[0].token != guess {
+                if row.sampled[0].token != guess {
                     break;
                 }
                 outcome.accepted.push(sampled(row));
@@ -89,8 +89,8 @@ impl Question {
                 (outcome.next, outcome.top) = (vec![forced; count], vec![forced; self.top.min(1)]);
             }
             Next::Samples | Next::Candidates | Next::Verdict(_) => {
-                let Chosen { picked, top } = rows[0].as_ref().map_err(|&error| error)?;
-                outcome.next = scores(if let Next::Candidates = self.next { top } else { picked });
+                let SampleOutput { sampled, top } = rows[0].as_ref().map_err(|&error| error)?;
+                outcome.next = scores(if let Next::Candidates = self.next { top } else { sampled });
                 outcome.top = scores(&top[..top.len().min(self.top)]);
             }
         }
@@ -98,21 +98,21 @@ impl Question {
     }
 }
 
-fn failure(error: ChoiceError) -> StepFailure {
+fn failure(error: SampleError) -> StepFailure {
     match error {
-        ChoiceError::NotFinite => StepFailure::LogitsNotFinite,
-        ChoiceError::NothingLeft => StepFailure::NoTokenLeft,
+        SampleError::NotFinite => StepFailure::LogitsNotFinite,
+        SampleError::NothingLeft => StepFailure::NoTokenLeft,
     }
 }
 
-fn sampled(Chosen { picked, top }: &Chosen) -> Sampled {
-    Sampled { chosen: score(&picked[0]), top: scores(top) }
+fn sampled(SampleOutput { sampled, top }: &SampleOutput) -> Sampled {
+    Sampled { chosen: score(&sampled[0]), top: scores(top) }
 }
 
-fn score(scored: &penstock_kernels::Scored) -> TokenLogprob {
+fn score(scored: &penstock_kernels::TokenLogprob) -> TokenLogprob {
     TokenLogprob { token: scored.token, logprob: scored.logprob }
 }
 
-fn scores(chosen: &[penstock_kernels::Scored]) -> Vec<TokenLogprob> {
+fn scores(chosen: &[penstock_kernels::TokenLogprob]) -> Vec<TokenLogprob> {
     chosen.iter().map(score).collect()
 }

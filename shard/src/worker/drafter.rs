@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use penstock_kernels::{BLOCK_TOKENS, Backend, Input, Later, Result};
+use penstock_kernels::{BLOCK_TOKENS, Backend, Input, PendingSamples, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Setup, Source, SourceView, Token, Want,
@@ -36,7 +36,7 @@ pub(super) struct Drafter<B: Backend> {
     freed: Vec<Block>,
     untouched: Range<Block>,
     unfinished: Vec<Unfinished>,
-    chosen: Vec<Later>,
+    chosen: Vec<PendingSamples>,
 }
 
 /// What it has of one sequence.
@@ -188,7 +188,8 @@ impl<B: Backend> Drafter<B> {
         self.pass(backend, work)?;
         let mut rows = self.chosen.pop().expect("so few rows are chosen at once")()?.into_iter();
         self.unfinished.retain(|&Unfinished { sequence, end, .. }| {
-            let (history, token) = (all.history(sequence), rows.next().and_then(|row| Some(row.ok()?.picked[0].token)));
+            let (history, token) =
+                (all.history(sequence), rows.next().and_then(|row| Some(row.ok()?.sampled[0].token)));
             let Some(token) = token.filter(|&token| (token as usize) < self.vocabulary) else { return false };
             history.write(history.tokens().len(), &[token]);
             history.tokens().len() < end

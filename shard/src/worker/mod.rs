@@ -9,7 +9,7 @@ mod drafter;
 mod rehearsal;
 mod sequences;
 
-use penstock_kernels::{Backend, CacheShape, Input, Result};
+use penstock_kernels::{Backend, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Change, Entry, LAST_SAMPLED, LargestStep, Masks, Setup, Step, StepOutput};
 
@@ -82,12 +82,12 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
-    pub fn cache_shape(&self) -> CacheShape {
+    pub fn cache_shape(&self) -> KvCacheShape {
         self.forward.cache_shape()
     }
 
     /// What each block of the pool takes, with its share of the draft model's, if one of a shape takes `bytes`.
-    pub(crate) fn block_bytes(&self, bytes: impl Fn(CacheShape) -> usize) -> usize {
+    pub(crate) fn block_bytes(&self, bytes: impl Fn(KvCacheShape) -> usize) -> usize {
         let of_draft = self.drafter.as_ref().map_or(0, |it| bytes(it.forward.cache_shape()) * it.forward.groups());
         bytes(self.cache_shape()) + of_draft.div_ceil(self.forward.groups())
     }

@@ -28,7 +28,7 @@ struct Sequence {
 pub(super) fn token_of(input: Input, picks: &[Token]) -> Token {
     match input {
         Input::Token(token) => token,
-        Input::Picked(place) => picks[place],
+        Input::Sampled(place) => picks[place],
     }
 }
 
@@ -131,7 +131,7 @@ impl Sequence {
                 Next::Forced(token, wanted.len())
             }
             (Want::Sample(wanted), None) => {
-                self.sampled = Some(Input::Picked(choices.all().len()));
+                self.sampled = Some(Input::Sampled(choices.all().len()));
                 history.sample(position, wanted.clone(), choices).allowed = allowed();
                 Next::Samples
             }

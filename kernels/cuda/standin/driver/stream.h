@@ -1,5 +1,5 @@
-// A stream is as late as a real one may be: work runs only when something waits for it, and only up to that point.
-// So staging memory that is reused too soon, or a result that is read too soon, goes wrong every time.
+// A stream runs as late as a real one may: work runs only when something waits for it, and only up to that point. So
+// reusing staging memory or reading a result too soon goes wrong every time.
 #pragma once
 #include <deque>
 #include <functional>

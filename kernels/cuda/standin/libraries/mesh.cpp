@@ -88,7 +88,7 @@ Mesh::Mesh(const std::string& name, int rank, int ranks) : peers(ranks) {
         peers[higher].socket = connection;
     }
     ::close(listener);
-    // Somebody always reads, so that two ranks can send each other more than a socket holds.
+    // A reader thread always runs, so that two ranks can send each other more than a socket holds.
     for (Peer& peer : peers) {
         if (peer.socket >= 0) peer.reader = std::thread([this, &peer] { read_from(peer); });
     }

@@ -30,8 +30,8 @@ struct Thread {
     unsigned closed_groups = 0;
 };
 
-// The threads that run a block. To ThreadSanitizer, blocks that share a crew are ordered by their barriers. So under
-// it two crews take the blocks like the squares of a chessboard, and no block is ordered with its neighbours.
+// A crew is the threads that run a block. ThreadSanitizer takes the blocks of one crew to be ordered by their barriers.
+// So under it two crews take alternate blocks, and a race between neighbouring blocks is still seen.
 struct Crew {
     Thread* threads[MOST_THREADS];
     // A warp may reach the next barrier before another has left the last, so barriers alternate.
@@ -122,7 +122,7 @@ void run_warps() {
 
 void run_block() {
     now.crew = &crews[finding_races() ? (blockIdx.x + blockIdx.y + blockIdx.z) % 2 : 0];
-    // A new allocation has exact bounds for one sanitizer, and no past for the other.
+    // A new allocation gives AddressSanitizer exact bounds, and has no earlier accesses for ThreadSanitizer.
     void* shared;
     if (posix_memalign(&shared, 128, now.launch.shared_bytes)) die("no memory for a block");
     now.shared = static_cast<char*>(memset(shared, 0xFF, now.launch.shared_bytes));

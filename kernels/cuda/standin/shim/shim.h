@@ -125,7 +125,7 @@ inline void load_rows(Site site, Combine deal, unsigned (&to)[4], const void* ro
 
 template <Combine multiply>
 STANDIN_REGISTERS void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, Site site) {
-    Product mine{c, a, {b0, b1}};
+    Mma mine{c, a, {b0, b1}};
     meet_warp(site, multiply, &mine);
 }
 

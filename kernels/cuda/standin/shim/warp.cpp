@@ -27,7 +27,7 @@ void accumulate(void* const* lanes, const float (&a)[16][K], const float (&b)[K]
     }
     for (unsigned lane = 0; lane < LANES; lane++) {
         unsigned group = lane >> 2, member = lane % 4;
-        float* c = of<Product>(lanes, lane).c;
+        float* c = of<Mma>(lanes, lane).c;
         for (unsigned i = 0; i < 4; i++) c[i] += sums[i < 2 ? group : group + 8][member * 2 + (i & 1)];
     }
 }
@@ -37,7 +37,7 @@ void multiply_halves(void* const* lanes) {
     float a[16][16], b[16][8];
     for (unsigned lane = 0; lane < LANES; lane++) {
         unsigned group = lane >> 2, member = lane % 4;
-        const Product& held = of<Product>(lanes, lane);
+        const Mma& held = of<Mma>(lanes, lane);
         for (unsigned i = 0; i < 8; i++) {
             unsigned row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
             a[row][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widen(element(held.a, i));
@@ -83,7 +83,7 @@ void multiply_tf32(void* const* lanes) {
     float a[16][8], b[8][8];
     for (unsigned lane = 0; lane < LANES; lane++) {
         unsigned group = lane >> 2, member = lane % 4;
-        const Product& held = of<Product>(lanes, lane);
+        const Mma& held = of<Mma>(lanes, lane);
         for (unsigned i = 0; i < 4; i++) {
             a[i % 2 == 0 ? group : group + 8][i < 2 ? member : member + 4] = float_of(held.a[i] & TF32_BITS);
         }

@@ -18,7 +18,7 @@ struct MatrixLoad {
 void deal_matrices(void* const* lanes);
 void deal_matrices_transposed(void* const* lanes);
 
-struct Product {
+struct Mma {
     float* c;
     const unsigned* a;
     unsigned b[2];

@@ -1,28 +1,25 @@
-//! Paged attention, with one recipe for prefill and decode.
+//! Paged attention with grouped-query attention (GQA), in one FlashAttention-style kernel for prefill and decode.
 //!
-//! An *item* is one cached head and a run of the queries that read it: every head of its group, for some rows of one
-//! span. Keys come in tiles fixed by absolute position, under an online softmax. A key that a query cannot see gets a
-//! weight of exactly zero, so the query's result is the same in any company.
+//! An *item* is one KV head and a run of the queries that read it: every query head of its group, for some rows of one
+//! span. Keys come in tiles fixed by absolute position, under an online softmax. A masked key gets a weight of exactly
+//! zero, so a query's result does not depend on its batch.
 
-mod ahead;
-mod products;
+mod prefetch;
+mod tile;
 
 use std::ops::Range;
 
-use self::ahead::Ahead;
-use self::products::{KeyTile, TILE_ROWS};
-use super::cache::{Cached, Layout};
+use self::prefetch::Prefetcher;
+use self::tile::{KEY_TILE, KeyTile, ROW, TILE_ROWS};
+use super::kv_cache::{KvElement, KvLayout};
 use super::math::{activate, exp, exponentiate, max_of};
 use super::memory::{Buffer, Scratch, SharedRows};
-use super::simd::{Abreast, MAX_LANES, Simd, vectorized};
-use super::team::{Team, share};
+use super::simd::{Interleaved, MAX_LANES, Simd, vectorized};
+use super::thread_pool::{ThreadPool, share};
 use crate::{Activation, Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
 
-const KEY_TILE: usize = 256;
-/// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
-const ROW: usize = KEY_TILE + MAX_LANES;
 const _: () = assert!(MAX_HEAD_SIZE <= ROW);
-/// Queries in a run, which all use a key tile while it is in the cache.
+/// The number of queries in a run. They all use a key tile while it is in the processor's cache.
 const RUN_QUERIES: usize = 8 * TILE_ROWS;
 
 const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -30,7 +27,7 @@ const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 
 /// A task takes up to this many items of few queries, so that it can fetch one's pages while it works on another.
 const TASK_ITEMS: usize = 16;
 
-/// Some queries of one span, for each cached head in turn. Query `q` is head `q % group` of row `q / group`.
+/// Some queries of one span, for each KV head in turn. Query `q` is head `q % group` of row `q / group`.
 pub(crate) struct Run {
     span: usize,
     queries: Range<usize>,
@@ -41,7 +38,7 @@ pub(crate) struct Attend<'a, T> {
     pub(crate) attention: &'a Attention<Vec<f32>>,
     pub(crate) batch: &'a Batch,
     pub(crate) pages: &'a [T],
-    pub(crate) layout: Layout,
+    pub(crate) layout: KvLayout,
     pub(crate) layer: usize,
 }
 
@@ -51,7 +48,7 @@ struct Item<'a> {
     head: usize,
 }
 
-/// One query's place, and its softmax so far.
+/// One query's position, and the state of its online softmax.
 #[derive(Clone, Default)]
 struct Query {
     row: usize,
@@ -62,32 +59,33 @@ struct Query {
     total: f32,
 }
 
-impl<T: Cached> Attend<'_, T> {
-    pub(crate) fn run<S: Simd>(&self, s: S, team: &Team, runs: &mut Vec<Run>, output: &mut Buffer) {
+impl<T: KvElement> Attend<'_, T> {
+    pub(crate) fn run<S: Simd>(&self, s: S, pool: &ThreadPool, runs: &mut Vec<Run>, output: &mut Buffer) {
         let (heads, shape) = (self.attention.heads, self.layout.0);
         self.layout.check(self.batch, self.layer, self.queries.rows());
-        assert!(heads % shape.heads == 0, "attention: the query heads do not divide into groups");
-        let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == heads * (2 * bias.reach + 1);
+        assert!(heads % shape.num_kv_heads == 0, "attention: the query heads do not divide into groups");
+        let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == heads * (2 * bias.max_distance + 1);
         assert!(self.attention.bias.as_ref().is_none_or(fits), "attention: the bias table has another size");
         output.reshape(self.queries.rows(), heads * shape.head_size);
 
         runs.clear();
         for (index, span) in self.batch.spans().iter().enumerate() {
-            let queries = span.rows.len() * (heads / shape.heads);
+            let queries = span.rows.len() * (heads / shape.num_kv_heads);
             let starts = (0..queries).step_by(RUN_QUERIES);
             runs.extend(starts.map(|start| Run { span: index, queries: start..queries.min(start + RUN_QUERIES) }));
         }
         let (runs, output) = (&*runs, output.share());
-        let (items, are_light) = (runs.len() * shape.heads, runs.iter().all(|run| run.queries.len() <= 2 * TILE_ROWS));
+        let (items, are_light) =
+            (runs.len() * shape.num_kv_heads, runs.iter().all(|run| run.queries.len() <= 2 * TILE_ROWS));
         let tasks =
-            if are_light { items.div_ceil(TASK_ITEMS).next_multiple_of(team.threads()).min(items) } else { items };
-        let item = |index: usize| Item { run: &runs[index / shape.heads], head: index % shape.heads };
-        team.run(tasks, |task, scratch| {
+            if are_light { items.div_ceil(TASK_ITEMS).next_multiple_of(pool.threads()).min(items) } else { items };
+        let item = |index: usize| Item { run: &runs[index / shape.num_kv_heads], head: index % shape.num_kv_heads };
+        pool.run(tasks, |task, scratch| {
             let own = share(items, tasks, task);
             let pages = own.clone().map(item).flat_map(|item| self.pages_of(item, self.seen_by(item.run)));
             let mut starts = pages.map(<[T]>::as_ptr);
-            let mut ahead = Ahead::new(&mut starts, self.layout.page_len());
-            // All of a tile's keys are read before any of its values, so the lead is a whole tile.
+            let mut ahead = Prefetcher::new(&mut starts, self.layout.page_len());
+            // All of a tile's keys are read before any of its values, so prefetching starts a whole tile ahead.
             ahead.fetch_pages(self.seen_by(item(own.start).run).len().min(KEY_TILE).div_ceil(BLOCK_TOKENS));
             for index in own {
                 // SAFETY: spans have no row in common, and each item has one task.
@@ -115,11 +113,11 @@ impl<T: Cached> Attend<'_, T> {
         &self,
         s: S,
         item: Item,
-        ahead: &mut Ahead<T>,
+        ahead: &mut Prefetcher<T>,
         scratch: &mut Scratch,
         output: &SharedRows,
     ) {
-        let Item { run, head: cached_head } = item;
+        let Item { run, head: kv_head } = item;
         let (span, size, count) = (&self.batch.spans()[run.span], self.layout.0.head_size, run.queries.len());
         let (scores, rest) = scratch.take((TILE_ROWS + 2 * count) * ROW).split_at_mut(TILE_ROWS * ROW);
         let (vectors, sums) = rest.split_at_mut(count * ROW);
@@ -127,7 +125,7 @@ impl<T: Cached> Attend<'_, T> {
         let queries = &mut queries[..count];
         vectorized!(s, {
             for (slot, index) in run.queries.clone().enumerate() {
-                let query = self.query(span, cached_head, index);
+                let query = self.query(span, kv_head, index);
                 let from = &self.queries.row(query.row)[query.head * size..][..size];
                 for (from, start) in from.chunks(S::LANES).zip((slot * ROW..).step_by(S::LANES)) {
                     s.write(&mut vectors[start..], s.mul(s.read_padded(from), s.splat(self.attention.scale)));
@@ -142,8 +140,8 @@ impl<T: Cached> Attend<'_, T> {
             let tile = KeyTile::new(self.layout, self.pages_of(item, start..seen.end));
             let rows = vectors.chunks(TILE_ROWS * ROW).zip(sums.chunks_mut(TILE_ROWS * ROW));
             for (index, (queries, (vectors, sums))) in queries.chunks_mut(TILE_ROWS).zip(rows).enumerate() {
-                // The first queries bring the tile in for the rest.
-                ahead.rests = index > 0;
+                // The first queries load the tile into the processor's cache for the rest.
+                ahead.paused = index > 0;
                 // Blocks behind a window may be another sequence's by now, and even a zero weight would spread a NaN.
                 let first_block = seen_by(queries).start.saturating_sub(start) / BLOCK_TOKENS;
                 let keys = seen_by(queries).end.saturating_sub(start).min(KEY_TILE);
@@ -152,7 +150,8 @@ impl<T: Cached> Attend<'_, T> {
                 }
                 tile.score(s, vectors, keys, scores, ahead);
                 vectorized!(s, {
-                    // With few keys, each query's work is one long chain. In two loops, those of the queries overlap.
+                    // With few keys, each query's work is one long dependency chain. Two loops let the queries' chains
+                    // overlap.
                     let (len, mut largest) = (keys.next_multiple_of(S::LANES), [0.0; TILE_ROWS]);
                     for (slot, query) in queries.iter().enumerate() {
                         self.adjust(s, query, start, &mut scores[slot * ROW..][..len]);
@@ -160,10 +159,10 @@ impl<T: Cached> Attend<'_, T> {
                     }
                     for (slot, query) in queries.iter_mut().enumerate() {
                         let sums = &mut sums[slot * ROW..][..self.layout.value_stride()];
-                        query.weigh(s, largest[slot], &mut scores[slot * ROW..][..len], sums);
+                        query.online_softmax(s, largest[slot], &mut scores[slot * ROW..][..len], sums);
                     }
                 });
-                tile.mix(s, scores, first_block * BLOCK_TOKENS..keys, sums, ahead);
+                tile.add_values(s, scores, first_block * BLOCK_TOKENS..keys, sums, ahead);
             }
         }
 
@@ -184,15 +183,15 @@ impl<T: Cached> Attend<'_, T> {
     }
 
     #[inline(always)]
-    fn query(&self, span: &Span, cached_head: usize, index: usize) -> Query {
-        let group = self.attention.heads / self.layout.0.heads;
+    fn query(&self, span: &Span, kv_head: usize, index: usize) -> Query {
+        let group = self.attention.heads / self.layout.0.num_kv_heads;
         let position = span.position + index / group;
         Query {
             row: span.rows.start + index / group,
-            head: cached_head * group + index % group,
+            head: kv_head * group + index % group,
             position,
             visible: self.attention.mask.visible(position, span.keys),
-            // Finite, so that a tile in which the query sees nothing subtracts no infinity from infinity.
+            // It is finite, so that a fully masked tile does not subtract infinity from infinity.
             largest: f32::MIN,
             total: 0.0,
         }
@@ -205,14 +204,14 @@ impl<T: Cached> Attend<'_, T> {
         let index_of = |key: usize| key.saturating_sub(start).min(len);
         if let Some(cap) = self.attention.soft_cap {
             for chunk in scores.chunks_exact_mut(S::LANES) {
-                let [capped] = activate(Abreast(s), Activation::SoftCap(cap), [s.read(chunk)]);
+                let [capped] = activate(Interleaved(s), Activation::SoftCap(cap), [s.read(chunk)]);
                 s.write(chunk, capped);
             }
         }
-        if let Some(RelativeBias { table, reach }) = &self.attention.bias {
-            let table = &table[query.head * (2 * reach + 1)..][..2 * reach + 1];
-            let near = index_of(query.position.saturating_sub(*reach))..index_of(query.position + reach);
-            let first = (start + near.start + reach).saturating_sub(query.position).min(2 * reach);
+        if let Some(RelativeBias { table, max_distance }) = &self.attention.bias {
+            let table = &table[query.head * (2 * max_distance + 1)..][..2 * max_distance + 1];
+            let near = index_of(query.position.saturating_sub(*max_distance))..index_of(query.position + max_distance);
+            let first = (start + near.start + max_distance).saturating_sub(query.position).min(2 * max_distance);
             for score in &mut scores[..near.start] {
                 *score += table[0];
             }
@@ -220,13 +219,13 @@ impl<T: Cached> Attend<'_, T> {
                 *score += bias;
             }
             for score in &mut scores[near.end..] {
-                *score += table[2 * reach];
+                *score += table[2 * max_distance];
             }
         }
         if query.visible.start > start {
             scores[..index_of(query.visible.start)].fill(f32::NEG_INFINITY);
         }
-        // In whole vectors: reading one that was just written value by value would wait for the cache.
+        // The mask is written in whole vectors, because loading a vector that was just stored value by value stalls.
         let end = index_of(query.visible.end);
         for (index, chunk) in scores.chunks_exact_mut(S::LANES).enumerate().skip(end / S::LANES) {
             let seen = s.splat(end.saturating_sub(index * S::LANES) as f32);
@@ -241,12 +240,12 @@ fn seen_by(queries: &[Query]) -> Range<usize> {
 }
 
 impl Query {
-    /// Turns a tile's scores into weights, and brings the sums of earlier tiles to the same scale: that of the
+    /// The online softmax's step: turns a tile's scores into weights, and rescales the sums of earlier tiles to the
     /// `largest` score so far.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, s: S, largest: f32, scores: &mut [f32], sums: &mut [f32]) {
+    fn online_softmax<S: Simd>(&mut self, s: S, largest: f32, scores: &mut [f32], sums: &mut [f32]) {
         if largest > self.largest && self.total != 0.0 {
-            let [shrink] = exp(Abreast(s), [s.splat(self.largest - largest)]);
+            let [shrink] = exp(Interleaved(s), [s.splat(self.largest - largest)]);
             for chunk in sums.chunks_exact_mut(S::LANES) {
                 s.write(chunk, s.mul(s.read(chunk), shrink));
             }

@@ -1,28 +1,28 @@
-//! A product's rows, cut into blocks and packed for the tiles: slice by slice, and within a slice row by row.
+//! Packs a matmul's input rows into blocks for the microkernel: slice by slice, and within a slice row by row.
 
 use std::ops::Range;
 
-use super::tile::Recipe;
+use super::tile::Microkernel;
 use crate::cpu::memory::{Buffer, Scratch, Shared};
-use crate::cpu::team::{Team, share};
+use crate::cpu::thread_pool::{ThreadPool, share};
 
-/// Rows in a block: enough to hide reading the weights from memory.
+/// The most rows in a block, which are enough to hide the time of reading the weights from memory.
 const BLOCK_ROWS: usize = 96;
 
 pub(super) struct Blocks<'a, R> {
-    recipe: R,
+    kernel: R,
     input: &'a Buffer,
-    /// Of each block but the last.
+    /// The number of rows in each block but the last.
     pub(super) rows: usize,
     row_len: usize,
 }
 
-impl<'a, R: Recipe> Blocks<'a, R> {
-    /// `input` has some rows, of this many `steps`.
-    pub(super) fn new(recipe: R, input: &'a Buffer, steps: usize) -> Self {
+impl<'a, R: Microkernel> Blocks<'a, R> {
+    /// `input` has at least one row, and each row has this many `steps`.
+    pub(super) fn new(kernel: R, input: &'a Buffer, steps: usize) -> Self {
         let all = input.rows();
         let rows = all.div_ceil(all.div_ceil(BLOCK_ROWS)).next_multiple_of(R::TILE_ROWS).min(all);
-        Self { recipe, input, rows, row_len: steps.div_ceil(R::SLICE) * R::ROW_WORDS }
+        Self { kernel, input, rows, row_len: steps.div_ceil(R::SLICE) * R::ROW_WORDS }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -39,11 +39,11 @@ impl<'a, R: Recipe> Blocks<'a, R> {
         rows.start * self.row_len..rows.end * self.row_len
     }
 
-    pub(super) fn pack_all<'t>(&self, team: &Team, to: &'t mut Scratch) -> &'t [f32] {
+    pub(super) fn pack_all<'t>(&self, pool: &ThreadPool, to: &'t mut Scratch) -> &'t [f32] {
         let (rows, to) = (self.input.rows(), to.take(self.input.rows() * self.row_len));
-        let (shared, tasks) = (Shared::new(to), team.tasks_for(R::PACKING * rows * self.input.width()).min(rows));
+        let (shared, tasks) = (Shared::new(to), pool.tasks_for(R::PACKING * rows * self.input.width()).min(rows));
         // SAFETY: each row has one task.
-        team.run(tasks, |task, scratch| unsafe { self.pack(share(rows, tasks, task), 0, &shared, scratch) });
+        pool.run(tasks, |task, scratch| unsafe { self.pack(share(rows, tasks, task), 0, &shared, scratch) });
         to
     }
 
@@ -59,7 +59,7 @@ impl<'a, R: Recipe> Blocks<'a, R> {
     /// # Safety
     /// Nothing else uses these rows' places meanwhile.
     unsafe fn pack(&self, rows: Range<usize>, first: usize, to: &Shared<f32>, scratch: &mut Scratch) {
-        self.recipe.enter(
+        self.kernel.enter(
             #[inline(always)]
             || {
                 for row in rows {
@@ -69,7 +69,7 @@ impl<'a, R: Recipe> Blocks<'a, R> {
                     };
                     // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
                     let place = |slice| unsafe { to.part(start(slice), R::ROW_WORDS) };
-                    self.recipe.pack(self.input.row(row), scratch, place);
+                    self.kernel.pack(self.input.row(row), scratch, place);
                 }
             },
         )

@@ -1,14 +1,14 @@
-//! From a task's sums to the output.
+//! The matmul's epilogue: bias, activation and gate, on the way from a task's sums to the output.
 
 use std::ops::Range;
 
-use super::{Matmul, Task};
+use super::task::{Matmul, Task};
 use crate::cpu::math::activate;
 use crate::cpu::memory::SharedRows;
-use crate::cpu::simd::{ABREAST, Abreast, MAX_LANES, Simd, prefetch_near, vectorized};
+use crate::cpu::simd::{INTERLEAVE, Interleaved, MAX_LANES, Simd, prefetch_near, vectorized};
 use crate::{Activation, Fusion};
 
-/// A task's part of a row is too short for the processor to notice, so the lines of a later one are asked for.
+/// A task's part of a row is too short for the hardware prefetcher, so the output is prefetched this many rows ahead.
 const ROWS_AHEAD: usize = 4;
 
 /// A task's sums, and where they go.
@@ -17,7 +17,7 @@ struct Finish<'a> {
     columns: Range<usize>,
     sums: &'a [f32],
     sums_stride: usize,
-    /// Each part's, from the first column on.
+    /// Each part's bias, from the first column on.
     biases: [Option<&'a [f32]>; 2],
     output: &'a SharedRows<'a>,
 }
@@ -69,17 +69,17 @@ impl Finish<'_> {
             let to = unsafe { self.output.part(row, self.columns.clone()) };
             // Later rows may be another thread's.
             let ahead = if row + ROWS_AHEAD < self.rows.end { ahead } else { 0 };
-            let (most, rest) = to.split_at_mut(to.len() - to.len() % (ABREAST * S::LANES));
-            store_row::<S, ABREAST, PARTS>(Abreast(s), activation, sums, biases, 0, most, ahead);
-            store_row::<S, 1, PARTS>(Abreast(s), activation, sums, biases, most.len(), rest, ahead);
+            let (most, rest) = to.split_at_mut(to.len() - to.len() % (INTERLEAVE * S::LANES));
+            store_row::<S, INTERLEAVE, PARTS>(Interleaved(s), activation, sums, biases, 0, most, ahead);
+            store_row::<S, 1, PARTS>(Interleaved(s), activation, sums, biases, most.len(), rest, ahead);
         }
     }
 }
 
-/// Fills `to`, which starts at column `first` of the sums and the biases, and asks for the output that is `ahead` of it.
+/// Fills `to`, which starts at column `first` of the sums and the biases, and prefetches the output `ahead` values on.
 #[inline(always)]
 fn store_row<S: Simd, const N: usize, const PARTS: usize>(
-    s: Abreast<S, N>,
+    s: Interleaved<S, N>,
     activation: Activation,
     sums: &[f32],
     biases: [Option<&[f32]>; 2],
@@ -103,7 +103,7 @@ fn store_row<S: Simd, const N: usize, const PARTS: usize>(
 
 #[inline(always)]
 fn biased<S: Simd, const N: usize>(
-    s: Abreast<S, N>,
+    s: Interleaved<S, N>,
     sums: [S::V; N],
     bias: Option<&[f32]>,
     column: usize,

@@ -1,9 +1,9 @@
-//! Products with panels in fixed point. The activations are rounded to 16 bits too, each row by itself.
+//! The int16 microkernel for fixed-point panels. The activations are quantized to 16 bits too, each row by itself.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use super::tile::{Recipe, Sums, Tile};
-use crate::cpu::matrix::fixed::{SLICE, round_activations, vectors};
+use super::tile::{Microkernel, Sums, Tile};
+use crate::cpu::matrix::fixed::{SLICE, quantize_activations, vectors};
 use crate::cpu::memory::Scratch;
 use crate::cpu::simd::{MAX_LANES, PairDots, Simd, prefetch_near};
 
@@ -11,7 +11,7 @@ use crate::cpu::simd::{MAX_LANES, PairDots, Simd, prefetch_near};
 #[derive(Clone, Copy)]
 pub(crate) struct Fixed<D>(pub(crate) D);
 
-impl<D: PairDots> Recipe for Fixed<D> {
+impl<D: PairDots> Microkernel for Fixed<D> {
     type S = D::S;
     type Wide = Self;
     const SLICE: usize = SLICE;
@@ -48,7 +48,7 @@ impl<D: PairDots> Recipe for Fixed<D> {
     fn pack<'a>(self, row: &[f32], _: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]) {
         for (slice, values) in row.chunks(2 * SLICE).enumerate() {
             let to = place(slice);
-            to[SLICE] = round_activations(self.simd(), values, &mut to[..SLICE]);
+            to[SLICE] = quantize_activations(self.simd(), values, &mut to[..SLICE]);
         }
     }
 
@@ -56,8 +56,8 @@ impl<D: PairDots> Recipe for Fixed<D> {
     unsafe fn sum<const ROWS: usize, const PANELS: usize>(self, tile: &Tile, sums: &mut Sums<D::S, ROWS, PANELS>) {
         let (d, s, lanes) = (self.0, self.simd(), D::S::LANES);
         let Tile { steps, activations, weights, weights_stride, mut ahead, .. } = *tile;
-        // The registers are for the whole numbers. Left to choose, the compiler would move some of those to memory.
-        let (sums, mut wholes) = (std::hint::black_box(sums), [[s.splat(0.0); PANELS]; ROWS]);
+        // The registers are needed for the integer sums. Without `black_box`, the compiler would spill some of those.
+        let (sums, mut int_sums) = (std::hint::black_box(sums), [[s.splat(0.0); PANELS]; ROWS]);
         // SAFETY: every offset stays within the rows, streams and steps that the caller vouches for.
         unsafe {
             // The pairs come in whole vectors, so their number is even.
@@ -84,7 +84,7 @@ impl<D: PairDots> Recipe for Fixed<D> {
                         for row in 0..ROWS {
                             let activation = s.splat(*activations.add(row * Self::ROW_WORDS + pair));
                             for panel in 0..PANELS {
-                                wholes[row][panel] = d.dot_pairs(wholes[row][panel], stored[panel], activation);
+                                int_sums[row][panel] = d.dot_pairs(int_sums[row][panel], stored[panel], activation);
                             }
                         }
                     )*};
@@ -94,7 +94,7 @@ impl<D: PairDots> Recipe for Fixed<D> {
             for row in 0..ROWS {
                 let scale = s.splat(*activations.add(row * Self::ROW_WORDS + SLICE));
                 for panel in 0..PANELS {
-                    let total = s.mul(s.to_floats(wholes[row][panel]), s.load(weights.add(panel * weights_stride)));
+                    let total = s.mul(s.to_floats(int_sums[row][panel]), s.load(weights.add(panel * weights_stride)));
                     sums[row][panel] = s.fma(total, scale, sums[row][panel]);
                 }
             }

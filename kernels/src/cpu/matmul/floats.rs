@@ -1,10 +1,10 @@
-//! Products with panels of floats.
+//! The microkernel for panels of float32, bfloat16 or float16 weights.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use std::marker::PhantomData;
 
-use super::tile::{Recipe, Sums, Tile};
+use super::tile::{Microkernel, Sums, Tile};
 use crate::cpu::matrix::floats::Weight;
 use crate::cpu::memory::{CACHE_LINE, Scratch};
 use crate::cpu::simd::{Simd, prefetch_near};
@@ -19,7 +19,7 @@ impl<S, W> Floats<S, W> {
     }
 }
 
-impl<S: Simd, W: Weight> Recipe for Floats<S, W> {
+impl<S: Simd, W: Weight> Microkernel for Floats<S, W> {
     type S = S;
     type Wide = Floats<S, f32>;
     const SLICE: usize = S::SLICE / 2;
@@ -41,7 +41,7 @@ impl<S: Simd, W: Weight> Recipe for Floats<S, W> {
         steps * S::LANES * size_of::<W>() / 2
     }
 
-    /// A constant, so that a tile's loop has no loop in it.
+    /// This is a constant, so that a tile's loop has no inner loop.
     #[inline(always)]
     fn prefetches(_: usize) -> usize {
         (2 * S::LANES * size_of::<W>()).div_ceil(CACHE_LINE)

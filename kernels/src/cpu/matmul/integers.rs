@@ -1,17 +1,17 @@
-//! Products with panels of integers. The activations are rounded too, each row by itself.
+//! The microkernel for int8 and int4 panels (W8A8 and W4A8). The activations are quantized to int8, each row by itself.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use half::bf16;
 
-use super::tile::{Recipe, Sums, Tile};
+use super::tile::{Microkernel, Sums, Tile};
 use crate::Bits;
 use crate::cpu::matrix::integers::{group_vectors, offset, scale_vectors, vectors};
 use crate::cpu::memory::{CACHE_LINE, Scratch};
-use crate::cpu::rounding::{self, Activations, GROUP, GROUPS_LEN, PARTS, QUADS};
+use crate::cpu::quantize::{self, Activations, GROUP, GROUPS_LEN, PARTS, QUADS};
 use crate::cpu::simd::{Dots, Simd, Vector, prefetch_near};
 
-/// A slice of a packed row has a group in each lane of these vectors, and then of its quads.
+/// A slice of a packed row is these vectors in order: scales, initial sums and quads. Each lane holds one group.
 const SCALES: usize = 0;
 const STARTS: usize = 1;
 const FIRST_QUAD: usize = STARTS + PARTS;
@@ -21,7 +21,7 @@ const FIRST_QUAD: usize = STARTS + PARTS;
 pub(crate) struct Integers<'m, D, const NIBBLES: bool> {
     d: D,
     factors: &'m [f32],
-    /// The parts of a group that one sum takes. Widened weights keep the number that they had.
+    /// How many parts of a group one integer sum covers. Widened weights keep the number that they had.
     parts_a_sum: usize,
 }
 
@@ -29,7 +29,7 @@ impl<'m, D: Dots, const NIBBLES: bool> Integers<'m, D, NIBBLES> {
     const BITS: Bits = if NIBBLES { Bits::Four } else { Bits::Eight };
 
     pub(crate) fn new(d: D, factors: &'m [f32]) -> Self {
-        Self { d, factors, parts_a_sum: if rounding::sums_parts::<D>(Self::BITS) { 1 } else { PARTS } }
+        Self { d, factors, parts_a_sum: if quantize::sums_parts::<D>(Self::BITS) { 1 } else { PARTS } }
     }
 
     /// # Safety
@@ -43,7 +43,7 @@ impl<'m, D: Dots, const NIBBLES: bool> Integers<'m, D, NIBBLES> {
     }
 }
 
-impl<'m, D: Dots, const NIBBLES: bool> Recipe for Integers<'m, D, NIBBLES> {
+impl<'m, D: Dots, const NIBBLES: bool> Microkernel for Integers<'m, D, NIBBLES> {
     type S = D::S;
     type Wide = Integers<'m, D, false>;
     const SLICE: usize = D::S::LANES;
@@ -77,12 +77,12 @@ impl<'m, D: Dots, const NIBBLES: bool> Recipe for Integers<'m, D, NIBBLES> {
     #[inline(always)]
     fn pack<'a>(self, row: &[f32], scratch: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]) {
         let (s, lanes) = (self.d.simd(), D::S::LANES);
-        let (groups, spare) = scratch.take(GROUPS_LEN + rounding::balanced_len(row.len())).split_at_mut(GROUPS_LEN);
-        let (groups, balanced) = (rounding::groups_in::<D::S>(groups), rounding::balance(row, self.factors, spare));
+        let (groups, spare) = scratch.take(GROUPS_LEN + quantize::smoothed_len(row.len())).split_at_mut(GROUPS_LEN);
+        let (groups, smoothed) = (quantize::groups_in::<D::S>(groups), quantize::smooth(row, self.factors, spare));
         for slice in 0..row.len().div_ceil(GROUP * lanes) {
-            rounding::gather(s, balanced, slice * lanes, groups);
+            quantize::gather(s, smoothed, slice * lanes, groups);
             let Activations { quads, scale, starts } =
-                rounding::activations(self.d, Self::BITS, offset::<D>(Self::BITS), groups);
+                quantize::activations(self.d, Self::BITS, offset::<D>(Self::BITS), groups);
             let to = &mut place(slice)[..Self::ROW_WORDS];
             s.write(&mut to[SCALES * lanes..], scale);
             for part in 0..PARTS {
@@ -116,15 +116,16 @@ impl<'m, D: Dots, const NIBBLES: bool> Recipe for Integers<'m, D, NIBBLES> {
         let mut next_rows = activations.wrapping_add(ROWS * Self::ROW_WORDS).cast::<u8>();
         let (end, parts) =
             (activations.wrapping_add(steps), if D::SUMS_HALVES && !NIBBLES { self.parts_a_sum } else { PARTS });
-        // The registers are for the whole numbers. Left to choose, the compiler would move some of those to memory.
+        // The registers are needed for the integer sums. Without `black_box`, the compiler would spill some of those.
         let sums = std::hint::black_box(sums);
         // SAFETY: every offset stays within the rows, streams and steps that the caller vouches for.
         unsafe {
             let mut part = 0;
             while activations != end {
-                let mut wholes = [[s.splat(0.0); PANELS]; ROWS];
+                let mut int_sums = [[s.splat(0.0); PANELS]; ROWS];
                 for row in 0..ROWS {
-                    wholes[row] = [s.splat(*activations.add(row * Self::ROW_WORDS + (STARTS + part) * lanes)); PANELS];
+                    int_sums[row] =
+                        [s.splat(*activations.add(row * Self::ROW_WORDS + (STARTS + part) * lanes)); PANELS];
                 }
                 let mut quads = activations.add((FIRST_QUAD + part * QUADS / PARTS) * lanes);
                 for _ in 0..parts {
@@ -148,7 +149,7 @@ impl<'m, D: Dots, const NIBBLES: bool> Recipe for Integers<'m, D, NIBBLES> {
                             for row in 0..ROWS {
                                 let four = s.splat(*quads.add(row * Self::ROW_WORDS + $quad * lanes));
                                 for panel in 0..PANELS {
-                                    wholes[row][panel] = d.dot(wholes[row][panel], stored[panel], four);
+                                    int_sums[row][panel] = d.dot(int_sums[row][panel], stored[panel], four);
                                 }
                             }
                         )*};
@@ -164,7 +165,7 @@ impl<'m, D: Dots, const NIBBLES: bool> Recipe for Integers<'m, D, NIBBLES> {
                 for row in 0..ROWS {
                     let scale = s.splat(*activations.add(row * Self::ROW_WORDS + SCALES * lanes));
                     for panel in 0..PANELS {
-                        let total = s.mul(d.total(wholes[row][panel]), own_scales[panel]);
+                        let total = s.mul(d.total(int_sums[row][panel]), own_scales[panel]);
                         sums[row][panel] = s.fma(total, scale, sums[row][panel]);
                     }
                 }

@@ -1,33 +1,34 @@
-//! One matmul for every row count and form of weights: a single row is a tile like any other.
+//! One blocked matmul (GEMM) for every row count and weight format. A single row (GEMV) is a tile like any other.
 //!
-//! A task takes a block of rows and a run of panels. It reads the run as a few long streams, a slice of the depth at a
-//! time, and multiplies each slice with all its rows while the next arrives from memory. Threads split outputs only.
+//! A task takes a block of rows and a run of panels. It reads the run as a few long streams, a slice of the depth (K)
+//! at a time, and multiplies each slice with all its rows while the next is prefetched. Threads never split the depth.
 
 mod blocks;
-mod crossed;
 mod epilogue;
 mod fixed;
 mod floats;
 mod integers;
+mod task;
 mod tile;
+mod winograd;
 
 use std::cell::RefCell;
-use std::ops::Range;
 
 use half::{bf16, f16};
 
 use self::blocks::Blocks;
-use self::crossed::Crossed;
 use self::fixed::Fixed;
 use self::floats::Floats;
 use self::integers::Integers;
-use self::tile::{Prefetch, Recipe, Tile, streams_for};
-use super::Cpu;
-use super::matrix::{Form, Matrix, Shape};
+use self::task::{Matmul, Task};
+use self::tile::{Microkernel, Prefetch, Tile, streams_for};
+use self::winograd::Winograd;
+use super::context::Context;
+use super::matrix::{Format, Matrix};
 use super::memory::{Buffer, CACHE_LINE, Scratch};
 use super::simd::{MAX_LANES, Simd, vectorized, with_dots, with_pair_dots, with_simd};
-use super::team::share;
-use crate::{Activation, Bits, Dtype, Epilogue};
+use super::thread_pool::share;
+use crate::{Bits, Dtype, Epilogue};
 
 /// Words of activations that a task keeps in the second-level cache at once. A deeper block takes several passes.
 const PASS_WORDS: usize = 96 * 1024;
@@ -43,52 +44,40 @@ thread_local! {
 
 const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
 
-pub(super) fn multiply(cpu: &Cpu, input: &Buffer, weights: &Matrix, epilogue: Epilogue<Vec<f32>>, output: &mut Buffer) {
+pub(super) fn multiply(
+    context: &Context,
+    input: &Buffer,
+    weights: &Matrix,
+    epilogue: Epilogue<Vec<f32>>,
+    output: &mut Buffer,
+) {
     let (words, shape, bias) = (bytemuck::cast_slice(&weights.words), weights.shape, epilogue.bias.map(Vec::as_slice));
     let matmul = Matmul { input, words, shape, bias, activation: epilogue.activation };
     let factors = &weights.factors;
-    match shape.form {
-        Form::Fixed => with_pair_dots!(cpu.isa, |d| matmul.run(Fixed(d), cpu, output), panic!("{FOREIGN}")),
-        Form::Crossed => match cpu.isa.vectors() {
+    match shape.format {
+        Format::Fixed => with_pair_dots!(context.isa, |d| matmul.run(Fixed(d), context, output), panic!("{FOREIGN}")),
+        Format::Winograd => match context.isa.vectors() {
             #[cfg(target_arch = "x86_64")]
-            super::simd::Vectors::Avx512(s) => matmul.run(Crossed(s), cpu, output),
+            super::simd::Vectors::Avx512(s) => matmul.run(Winograd(s), context, output),
             _ => panic!("{FOREIGN}"),
         },
-        Form::Floats(held) => with_simd!(cpu.isa, |s| match held {
-            Dtype::F32 => matmul.run(Floats::<_, f32>::new(s), cpu, output),
-            Dtype::Bf16 => matmul.run(Floats::<_, bf16>::new(s), cpu, output),
-            Dtype::F16 => matmul.run(Floats::<_, f16>::new(s), cpu, output),
+        Format::Floats(held) => with_simd!(context.isa, |s| match held {
+            Dtype::F32 => matmul.run(Floats::<_, f32>::new(s), context, output),
+            Dtype::Bf16 => matmul.run(Floats::<_, bf16>::new(s), context, output),
+            Dtype::F16 => matmul.run(Floats::<_, f16>::new(s), context, output),
         }),
-        Form::Integers(Bits::Eight) => {
-            with_dots!(cpu.isa, |d| matmul.run(Integers::<_, false>::new(d, factors), cpu, output))
+        Format::Integers(Bits::Eight) => {
+            with_dots!(context.isa, |d| matmul.run(Integers::<_, false>::new(d, factors), context, output))
         }
-        Form::Integers(Bits::Four) => {
-            with_dots!(cpu.isa, |d| matmul.run(Integers::<_, true>::new(d, factors), cpu, output))
+        Format::Integers(Bits::Four) => {
+            with_dots!(context.isa, |d| matmul.run(Integers::<_, true>::new(d, factors), context, output))
         }
     }
 }
 
-struct Matmul<'a> {
-    input: &'a Buffer,
-    words: &'a [f32],
-    shape: Shape,
-    bias: Option<&'a [f32]>,
-    activation: Activation,
-}
-
-struct Task<'a> {
-    rows: Range<usize>,
-    panels: Range<usize>,
-    streams: usize,
-    /// The packed block.
-    activations: &'a [f32],
-    /// Values between two rows' sums.
-    sums_stride: usize,
-}
-
 impl Matmul<'_> {
-    fn run<R: Recipe>(&self, recipe: R, cpu: &Cpu, output: &mut Buffer) {
-        let (shape, rows, team, lanes) = (self.shape, self.input.rows(), &cpu.team, R::S::LANES);
+    fn run<R: Microkernel>(&self, kernel: R, context: &Context, output: &mut Buffer) {
+        let (shape, rows, pool, lanes) = (self.shape, self.input.rows(), &context.pool, R::S::LANES);
         assert_eq!(self.input.width(), shape.inputs, "matmul: the input's width is not the matrix's");
         let fits = shape.lanes == lanes && shape.panel_len() == R::words(shape.steps());
         assert!(fits, "{FOREIGN}");
@@ -100,16 +89,16 @@ impl Matmul<'_> {
 
         // A thread that has blocks to itself packs each as it comes to it, and so finds it in its own cache.
         let (blocks, shared) =
-            (Blocks::new(recipe, self.input, shape.steps()), &mut cpu.packed_activations.borrow_mut());
-        let shared = (blocks.count() < team.threads()).then(|| blocks.pack_all(team, shared));
+            (Blocks::new(kernel, self.input, shape.steps()), &mut context.packed_activations.borrow_mut());
+        let shared = (blocks.count() < pool.threads()).then(|| blocks.pack_all(pool, shared));
 
-        // A run is a whole number of tiles wide, and never parts a gate from its partner.
+        // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
         let streams = streams_for::<R::S>(rows);
         let unit = streams * shape.panels_per_vector();
         let units = shape.panels().div_ceil(unit);
         let most_panels = (TASK_SUMS / (blocks.rows * lanes)).min(TASK_WORDS / shape.panel_len());
         // Helping with another thread's block means packing it again, which a short run does not repay.
-        let sharers = if shared.is_some() { team.threads() } else { team.threads().min(4) };
+        let sharers = if shared.is_some() { pool.threads() } else { pool.threads().min(4) };
         let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(sharers).min(units);
         let output = output.share();
         let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
@@ -120,11 +109,11 @@ impl Matmul<'_> {
             let task = Task { activations, rows, panels, streams, sums_stride };
             let widened_len = streams * R::Wide::words(R::SLICE);
             let (widened, sums) = scratch.take(widened_len + task.rows.len() * sums_stride).split_at_mut(widened_len);
-            self.sum(recipe, &task, widened, sums);
+            self.sum(kernel, &task, widened, sums);
             // SAFETY: no two tasks have both a row and a panel in common.
-            unsafe { self.finish(recipe.simd(), &task, sums, &output) };
+            unsafe { self.finish(kernel.simd(), &task, sums, &output) };
         };
-        team.run_claims(blocks.count() * runs, |claims, scratch| {
+        pool.run_claims(blocks.count() * runs, |claims, scratch| {
             OWN_BLOCK.with_borrow_mut(|own| {
                 let (mut block, mut activations) = (None, &[][..]);
                 for index in claims {
@@ -140,7 +129,7 @@ impl Matmul<'_> {
         });
     }
 
-    fn sum<R: Recipe>(&self, recipe: R, task: &Task, widened: &mut [f32], sums: &mut [f32]) {
+    fn sum<R: Microkernel>(&self, kernel: R, task: &Task, widened: &mut [f32], sums: &mut [f32]) {
         let (depth, panel_len, rows) = (self.shape.steps(), self.shape.panel_len(), task.rows.len());
         let weights = &self.words[task.panels.start * panel_len..task.panels.end * panel_len];
         // Tiles go down all the streams at once. The last stream may be short, or missing.
@@ -149,7 +138,7 @@ impl Matmul<'_> {
         let tiles = rows.div_ceil(R::TILE_ROWS);
         let shapes = [(rows % tiles, rows / tiles + 1), (tiles - rows % tiles, rows / tiles)];
         let widen = tiles >= R::TILES_WORTH_WIDENING;
-        // The tiles share the asking for the next slice.
+        // The tiles share the prefetching of the next slice.
         let bytes = (R::words(R::SLICE) * size_of::<f32>()).div_ceil(tiles * R::SLICE);
         let count = if widen { R::Wide::prefetches } else { R::prefetches }(bytes.div_ceil(CACHE_LINE));
         let step_bytes = bytes.div_ceil(count);
@@ -163,7 +152,7 @@ impl Matmul<'_> {
                     let steps = (pass.end - start).min(R::SLICE);
                     let slice = &weights[panel * panel_len + R::words(start)..];
                     let slice = &slice[..(streams - 1) * weights_stride + R::words(steps)];
-                    // One slice ahead. A short slice asks for less, so together they miss nothing.
+                    // Prefetching runs one slice ahead. A short slice prefetches less, so together they miss nothing.
                     let next = match start + R::SLICE < pass.end || pass.len() == depth {
                         true => panel * panel_len + R::words(start + R::SLICE),
                         false => (panel + 1) * panel_len + R::words(pass.start),
@@ -185,9 +174,9 @@ impl Matmul<'_> {
                         },
                     };
                     if widen {
-                        vectorized!(recipe.simd(), {
+                        vectorized!(kernel.simd(), {
                             for (from, to) in slice.chunks(weights_stride).zip(widened.chunks_mut(widened_stride)) {
-                                recipe.widen(&from[..R::words(steps)], steps, to);
+                                kernel.widen(&from[..R::words(steps)], steps, to);
                             }
                         });
                         (tile.weights, tile.weights_stride) = (widened.as_ptr(), widened_stride);
@@ -197,8 +186,8 @@ impl Matmul<'_> {
                         // `slice` was cut to hold `steps` steps of every stream, and as many were widened.
                         unsafe {
                             match widen {
-                                true => tile.multiply(recipe.wide(), count, rows, streams),
-                                false => tile.multiply(recipe, count, rows, streams),
+                                true => tile.multiply(kernel.wide(), count, rows, streams),
+                                false => tile.multiply(kernel, count, rows, streams),
                             }
                         }
                     }

@@ -1,4 +1,4 @@
-//! The innermost loop of the matmul: a few rows times a few panels, summed in registers.
+//! The matmul's microkernel interface. A *tile* is a few rows times a few panels, summed in registers.
 
 use crate::cpu::memory::Scratch;
 use crate::cpu::simd::{Simd, prefetch_far};
@@ -6,16 +6,16 @@ use crate::cpu::simd::{Simd, prefetch_far};
 /// Panels in a tile of one or two rows, which needs more of them to keep the multipliers and the memory busy.
 const WIDE: usize = 4;
 
-/// Panels in a tile, for a product of `rows` rows. Each is read as a stream of its own.
+/// The number of panels in a tile, for a matmul of `rows` rows. Each is read as a stream of its own.
 pub(super) fn streams_for<S: Simd>(rows: usize) -> usize {
     if rows <= 2 { WIDE } else { S::TILE_VECTORS }
 }
 
-/// A way to multiply by one form of panel.
-pub(crate) trait Recipe: Copy + Sync {
+/// The innermost loop of the matmul, for one weight format.
+pub(crate) trait Microkernel: Copy + Sync {
     type S: Simd;
-    /// The recipe for what [`Recipe::widen`] writes. It takes the same activations, and gives the same sums.
-    type Wide: Recipe<S = Self::S>;
+    /// The microkernel for what [`Microkernel::widen`] writes. It takes the same activations, and gives the same sums.
+    type Wide: Microkernel<S = Self::S>;
     /// Steps in one *slice* of the depth: as many as keep a tile's weights in the first-level cache.
     const SLICE: usize;
     /// The words of a slice of a packed row.
@@ -25,7 +25,7 @@ pub(crate) trait Recipe: Copy + Sync {
     /// From this many tiles on, widening a slice once beats widening it in each tile.
     const TILES_WORTH_WIDENING: usize;
     const TILE_ROWS: usize = Self::S::TILE_ROWS;
-    /// Whether [`Recipe::sum`] gives a slice's own sums, which are then added to those of earlier slices.
+    /// Whether [`Microkernel::sum`] gives a slice's own sums, which are then added to those of earlier slices.
     const STARTS_AFRESH: bool = false;
 
     fn simd(self) -> Self::S;
@@ -40,13 +40,13 @@ pub(crate) trait Recipe: Copy + Sync {
     /// The words of a panel's first `steps` steps.
     fn words(steps: usize) -> usize;
 
-    /// How often a tile prefetches in each step, if it must ask for this many lines of each stream.
+    /// How often a tile prefetches in each step, if it must cover this many cache lines of each stream.
     fn prefetches(lines: usize) -> usize;
 
-    /// Writes each slice of the row to its `place`, which has [`Recipe::ROW_WORDS`] words.
+    /// Writes each slice of the row to its `place`, which has [`Microkernel::ROW_WORDS`] words.
     fn pack<'a>(self, row: &[f32], scratch: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]);
 
-    /// Rewrites some steps of a panel, from the start of a slice on.
+    /// Converts some steps of a panel to the wide format, from the start of a slice on.
     fn widen(self, _from: &[f32], _steps: usize, _to: &mut [f32]) {}
 
     /// Adds the tile's steps to `sums`, one after another whatever the tile's shape. That is what makes a row's result
@@ -61,7 +61,7 @@ pub(crate) type Sums<S, const ROWS: usize, const PANELS: usize> = [[<S as Simd>:
 
 #[derive(Clone, Copy)]
 pub(crate) struct Tile {
-    /// At most a slice.
+    /// The number of steps, which is at most a slice's.
     pub(super) steps: usize,
     /// The rows' slices, one after another.
     pub(super) activations: *const f32,
@@ -76,14 +76,14 @@ pub(crate) struct Tile {
     pub(super) ahead: Prefetch,
 }
 
-/// Weights to ask memory for while the tile computes.
+/// The weights to prefetch while the tile computes.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
     pub(super) start: *const u8,
     pub(super) stream_bytes: usize,
     /// Prefetches of each stream in a step.
     pub(super) count: usize,
-    /// From one to the next.
+    /// The bytes from one prefetch to the next.
     pub(super) step_bytes: usize,
 }
 
@@ -102,27 +102,27 @@ impl Tile {
     ///
     /// # Safety
     /// The pointers are valid for what their fields describe, and nothing else uses the sums meanwhile.
-    pub(super) unsafe fn multiply<R: Recipe>(&mut self, recipe: R, count: usize, rows: usize, streams: usize) {
+    pub(super) unsafe fn multiply<R: Microkernel>(&mut self, kernel: R, count: usize, rows: usize, streams: usize) {
         // SAFETY: the constant equals the number that the caller vouches for.
         unsafe {
             match streams {
                 _ if count == 0 => {}
-                1 => self.multiply_streams::<R, 1>(recipe, count, rows),
-                2 => self.multiply_streams::<R, 2>(recipe, count, rows),
-                3 => self.multiply_streams::<R, 3>(recipe, count, rows),
-                WIDE => self.multiply_streams::<R, WIDE>(recipe, count, rows),
+                1 => self.multiply_streams::<R, 1>(kernel, count, rows),
+                2 => self.multiply_streams::<R, 2>(kernel, count, rows),
+                3 => self.multiply_streams::<R, 3>(kernel, count, rows),
+                WIDE => self.multiply_streams::<R, WIDE>(kernel, count, rows),
                 streams => unreachable!("no tile has {streams} streams"),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn multiply_streams<R: Recipe, const PANELS: usize>(&mut self, recipe: R, count: usize, rows: usize) {
+    unsafe fn multiply_streams<R: Microkernel, const PANELS: usize>(&mut self, kernel: R, count: usize, rows: usize) {
         macro_rules! for_rows {
             ($($rows:literal)*) => {
                 match rows {
                     $($rows if const { $rows <= 2 || $rows <= R::TILE_ROWS && PANELS <= R::S::TILE_VECTORS } => {
-                        recipe.enter(#[inline(always)] || self.multiply_shaped::<R, $rows, PANELS>(recipe, count))
+                        kernel.enter(#[inline(always)] || self.multiply_shaped::<R, $rows, PANELS>(kernel, count))
                     })*
                     rows => unreachable!("no tile has {rows} rows"),
                 }
@@ -134,8 +134,12 @@ impl Tile {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    unsafe fn multiply_shaped<R: Recipe, const ROWS: usize, const PANELS: usize>(&mut self, recipe: R, count: usize) {
-        let (s, mut tile, [row_stride, stream_stride]) = (recipe.simd(), *self, self.sums_strides);
+    unsafe fn multiply_shaped<R: Microkernel, const ROWS: usize, const PANELS: usize>(
+        &mut self,
+        kernel: R,
+        count: usize,
+    ) {
+        let (s, mut tile, [row_stride, stream_stride]) = (kernel.simd(), *self, self.sums_strides);
         for _ in 0..count {
             let mut sums = [[s.splat(0.0); PANELS]; ROWS];
             // SAFETY: every offset stays within the rows and streams that `multiply`'s caller vouches for.
@@ -147,7 +151,7 @@ impl Tile {
                         }
                     }
                 }
-                recipe.sum(&tile, &mut sums);
+                kernel.sum(&tile, &mut sums);
                 if tile.resume && R::STARTS_AFRESH {
                     for row in 0..ROWS {
                         for panel in 0..PANELS {

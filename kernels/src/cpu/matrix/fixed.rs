@@ -1,20 +1,20 @@
 //! Panels of 16-bit weights in fixed point, which x86 processors multiply up to twice as fast as floats.
 //!
 //! An output's weights have one scale for each *slice* of inputs, and the slice starts with the vector of those. The
-//! scale is a power of two, so that a weight keeps every digit above a thousandth of the slice's root mean square. A lane's word has the
-//! weights of two inputs that are a vector apart.
+//! scale is a power of two, so that a weight keeps every digit above a thousandth of the slice's root mean square. A
+//! lane's word has the weights of two inputs that are a vector apart.
 
 use crate::cpu::simd::{MAX_LANES, ROUNDER, Simd};
 
 /// Pairs of inputs in a slice.
 pub(crate) const SLICE: usize = 128;
 
-/// The greatest Euclidean lengths of a slice of weights and of activations. Rounding adds at most 8 to either, and by
-/// Cauchy and Schwarz no sum is past their product, which is below 2³¹.
+/// The largest L2 norms of a slice of weights and of activations. Rounding adds at most 8 to either, and by the
+/// Cauchy-Schwarz inequality no sum exceeds their product, which is below 2³¹.
 const WEIGHTS_LENGTH: f32 = 32_750.0;
 const ACTIVATIONS_LENGTH: f32 = 65_500.0;
 const LARGEST: f32 = 32_766.0;
-/// No slice divides by zero, and no scaled sum is subnormal.
+/// This floor keeps a slice of zeros from dividing by zero, and scaled sums from being subnormal.
 const LEAST_SCALE: f32 = 1.0 / (1_u64 << 60) as f32;
 
 /// The vectors of a panel's first `pairs` pairs.
@@ -22,16 +22,16 @@ pub(crate) const fn vectors(pairs: usize) -> usize {
     pairs + pairs.div_ceil(SLICE)
 }
 
-/// Rounds a slice of activations into `pairs`, and returns its scale. That is not finite if any value is not.
+/// Quantizes a slice of activations into `pairs`, and returns its scale. The scale is not finite if any value is not.
 #[inline(always)]
-pub(crate) fn round_activations<S: Simd>(s: S, values: &[f32], pairs: &mut [f32]) -> f32 {
+pub(crate) fn quantize_activations<S: Simd>(s: S, values: &[f32], pairs: &mut [f32]) -> f32 {
     let (length, peak) = length_and_peak(s, values);
     let scale = at_least(length / ACTIVATIONS_LENGTH, (peak / LARGEST).max(LEAST_SCALE));
     round(s, values, scale, pairs);
     scale
 }
 
-/// Rounds one output's weights, and writes them to its lane of a panel.
+/// Quantizes one output's weights, and writes them to its lane of a panel.
 #[inline(always)]
 pub(super) fn fill_lane<S: Simd>(s: S, panel: &mut [u32], lane: usize, row: &[f32]) {
     const FRACTION: u32 = (1 << 23) - 1;
@@ -47,7 +47,7 @@ pub(super) fn fill_lane<S: Simd>(s: S, panel: &mut [u32], lane: usize, row: &[f3
     }
 }
 
-/// The weights that a lane's whole numbers stand for.
+/// Dequantizes one lane's weights.
 pub(super) fn read_lane(lanes: usize, panel: &[u32], lane: usize, to: &mut [f32]) {
     for (to, slice) in to.chunks_mut(2 * SLICE).zip(panel.chunks(vectors(SLICE) * lanes)) {
         let scale = f32::from_bits(slice[lane]);

@@ -6,10 +6,10 @@ use bytemuck::Pod;
 use candle_core::Tensor;
 use half::{bf16, f16};
 
-use super::{Shape, Values};
+use super::values::Values;
 use crate::Dtype;
 use crate::cpu::simd::{Simd, widen_f16};
-use crate::cpu::team::Team;
+use crate::cpu::thread_pool::ThreadPool;
 
 /// A type that weights are stored in.
 pub(crate) trait Weight: Pod + Sync + Into<f32> {
@@ -57,17 +57,17 @@ impl Weight for bf16 {
 /// Writes `rows` to the lanes from `first_lane` on.
 pub(super) fn fill<T: Copy, W: Weight>(
     panel: &mut [u32],
-    shape: Shape,
+    [lanes, inputs]: [usize; 2],
     first_lane: usize,
     rows: &[T],
     convert: impl Fn(T) -> W,
 ) {
-    // A stretch of the panel this long stays in the first-level cache while each row is written into it.
-    const STRETCH: usize = 128;
-    for (index, stretch) in bytemuck::cast_slice_mut::<_, W>(panel).chunks_mut(STRETCH * shape.lanes).enumerate() {
-        for (lane, row) in (first_lane..).zip(rows.chunks_exact(shape.inputs)) {
-            let [first, second] = [0, 1].map(|which| W::place(shape.lanes, lane, which));
-            for (pair, two) in stretch.chunks_exact_mut(2 * shape.lanes).zip(row[index * STRETCH..].chunks(2)) {
+    // A chunk of the panel this long stays in the L1 cache while each row is written into it.
+    const CHUNK: usize = 128;
+    for (index, chunk) in bytemuck::cast_slice_mut::<_, W>(panel).chunks_mut(CHUNK * lanes).enumerate() {
+        for (lane, row) in (first_lane..).zip(rows.chunks_exact(inputs)) {
+            let [first, second] = [0, 1].map(|which| W::place(lanes, lane, which));
+            for (pair, two) in chunk.chunks_exact_mut(2 * lanes).zip(row[index * CHUNK..].chunks(2)) {
                 pair[first] = convert(two[0]);
                 pair[second] = two.get(1).map_or_else(W::zeroed, |&value| convert(value));
             }
@@ -75,25 +75,25 @@ pub(super) fn fill<T: Copy, W: Weight>(
     }
 }
 
-pub(super) fn read_lane<W: Weight>(panel: &[u32], shape: Shape, lane: usize, to: &mut [f32]) {
-    for (two, pair) in to.chunks_mut(2).zip(bytemuck::cast_slice::<_, W>(panel).chunks_exact(2 * shape.lanes)) {
+pub(super) fn read_lane<W: Weight>(lanes: usize, panel: &[u32], lane: usize, to: &mut [f32]) {
+    for (two, pair) in to.chunks_mut(2).zip(bytemuck::cast_slice::<_, W>(panel).chunks_exact(2 * lanes)) {
         for (which, value) in two.iter_mut().enumerate() {
-            *value = pair[W::place(shape.lanes, lane, which)].into();
+            *value = pair[W::place(lanes, lane, which)].into();
         }
     }
 }
 
-/// Whether `held` has every value of a float32 part exactly.
-pub(super) fn fit(team: &Team, part: &Tensor, held: Dtype) -> bool {
-    const STRETCH: usize = 1 << 16;
+/// Whether the type `held` represents every value of a float32 part exactly.
+pub(super) fn fit(pool: &ThreadPool, part: &Tensor, held: Dtype) -> bool {
+    const CHUNK: usize = 1 << 16;
     fn keeps(values: &[f32], cut: impl Fn(f32) -> f32) -> bool {
         values.iter().fold(true, |all, &value| all & (cut(value).to_bits() == value.to_bits()))
     }
     let fits = AtomicBool::new(true);
     Values::of(part, |values| {
         let Values::F32(values) = values else { unreachable!("only float32 is narrowed") };
-        team.run(values.len().div_ceil(STRETCH), |index, _| {
-            let values = &values[index * STRETCH..values.len().min((index + 1) * STRETCH)];
+        pool.run(values.len().div_ceil(CHUNK), |index, _| {
+            let values = &values[index * CHUNK..values.len().min((index + 1) * CHUNK)];
             let kept = || match held {
                 Dtype::F16 => keeps(values, |value| widen_f16(cut_to_f16(value).to_bits())),
                 _ => keeps(values, |value| f32::from_bits(value.to_bits() & !0xffff)),
@@ -106,13 +106,13 @@ pub(super) fn fit(team: &Team, part: &Tensor, held: Dtype) -> bool {
     fits.into_inner()
 }
 
-/// Right only for a value that fits.
+/// Truncates, which is correct only for a value that bfloat16 represents exactly.
 #[inline(always)]
 pub(super) fn cut_to_bf16(value: f32) -> bf16 {
     bf16::from_bits((value.to_bits() >> 16) as u16)
 }
 
-/// Right only for a finite value that fits, and so far quicker than rounding.
+/// Truncates, which is much quicker than rounding but correct only for a finite value that float16 represents exactly.
 #[inline(always)]
 pub(super) fn cut_to_f16(value: f32) -> f16 {
     let (magnitude, least_normal) = (value.abs(), f16::MIN_POSITIVE.to_f32_const());
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn only_what_a_narrow_type_has_exactly_is_cut_to_it() {
         let fits = |values: &[f32], held| {
-            fit(&Team::new(1).unwrap(), &Tensor::new(values, &candle_core::Device::Cpu).unwrap(), held)
+            fit(&ThreadPool::new(1).unwrap(), &Tensor::new(values, &candle_core::Device::Cpu).unwrap(), held)
         };
         let finite: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).filter(|value| value.is_finite()).collect();
         assert!(finite.iter().all(|value| cut_to_f16(value.to_f32()).to_bits() == value.to_bits()));

@@ -1,4 +1,4 @@
-//! Panels of integers, a group of inputs at a time.
+//! Panels of int8 or int4 weights, a quantization group of inputs at a time.
 //!
 //! A *slice* has as many groups as a vector has lanes, and starts with their scales, in bfloat16. In a group's vectors
 //! each lane has four of its output's weights, a byte each; with four bits, the bytes' upper halves have four more.
@@ -8,7 +8,7 @@ use half::bf16;
 
 use super::floats::cut_to_bf16;
 use crate::Bits;
-use crate::cpu::rounding::{self, GROUP, QUADS};
+use crate::cpu::quantize::{self, GROUP, QUADS};
 use crate::cpu::simd::{Dots, MAX_LANES, Simd, vectorized};
 
 pub(crate) const fn group_vectors(bits: Bits) -> usize {
@@ -28,7 +28,7 @@ pub(crate) const fn scale_vectors(groups: usize) -> usize {
     groups.div_ceil(2)
 }
 
-/// What is added to a weight before it is stored.
+/// The zero point: what is added to a weight before it is stored.
 #[inline(always)]
 pub(crate) fn offset<D: Dots>(bits: Bits) -> f32 {
     match bits {
@@ -37,15 +37,15 @@ pub(crate) fn offset<D: Dots>(bits: Bits) -> f32 {
     }
 }
 
-/// Rounds one output's weights, and writes them to its lane of a panel.
+/// Quantizes one output's weights, and writes them to its lane of a panel.
 #[inline(always)]
-pub(super) fn fill_lane<D: Dots>(d: D, bits: Bits, panel: &mut [u32], lane: usize, balanced: &[f32]) {
-    let (s, lanes, groups) = (d.simd(), D::S::LANES, balanced.len() / GROUP);
-    let mut turned = [s.splat(0.0); GROUP];
+pub(super) fn fill_lane<D: Dots>(d: D, bits: Bits, panel: &mut [u32], lane: usize, smoothed: &[f32]) {
+    let (s, lanes, groups) = (d.simd(), D::S::LANES, smoothed.len() / GROUP);
+    let mut rotated = [s.splat(0.0); GROUP];
     let (mut words, mut scales) = ([[0.0; MAX_LANES]; QUADS], [0.0; MAX_LANES]);
     for first in (0..groups).step_by(lanes) {
-        rounding::gather(s, balanced, first, &mut turned);
-        let (quads, scale) = rounding::weights(d, bits, offset::<D>(bits), &turned);
+        quantize::gather(s, smoothed, first, &mut rotated);
+        let (quads, scale) = quantize::weights(d, bits, offset::<D>(bits), &rotated);
         s.write(&mut scales, scale);
         for (index, words) in words.iter_mut().enumerate().take(group_vectors(bits)) {
             match bits {
@@ -64,7 +64,7 @@ pub(super) fn fill_lane<D: Dots>(d: D, bits: Bits, panel: &mut [u32], lane: usiz
     }
 }
 
-/// The balanced weights that a lane's integers stand for.
+/// Dequantizes one lane's weights, which are still smoothed.
 pub(super) fn read_lane<D: Dots>(d: D, bits: Bits, panel: &[u32], lane: usize, to: &mut [f32]) {
     let (s, lanes, groups) = (d.simd(), D::S::LANES, to.len().div_ceil(GROUP));
     for first in (0..groups).step_by(lanes) {
@@ -82,6 +82,6 @@ pub(super) fn read_lane<D: Dots>(d: D, bits: Bits, panel: &[u32], lane: usize, t
                 values[group] = f32::from(whole) * scale;
             }
         }
-        vectorized!(s, rounding::scatter(s, &mut values, first, to));
+        vectorized!(s, quantize::scatter(s, &mut values, first, to));
     }
 }

@@ -3,44 +3,47 @@
 //! A *panel* holds one vector's worth of outputs for every input, a *step* of inputs at a time: a pair, or a group of
 //! quantized ones. A gated matrix alternates the panels of its gate with those of its other part.
 
-pub(crate) mod crossed;
-mod factors;
 pub(crate) mod fixed;
 pub(crate) mod floats;
 pub(crate) mod integers;
+mod smoothing;
+mod values;
+pub(crate) mod winograd;
 
-use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
+use candle_core::{DType, Tensor};
 use half::{bf16, f16};
 
+use self::values::{Values, on_host};
+use super::context::Context;
 use super::memory::{Buffer, Region, Scratch, Shared};
+use super::quantize;
 use super::simd::{Dots, vectorized, with_dots, with_simd};
-use super::{Cpu, rounding};
 use crate::{Bits, Dtype, Fusion, NO_ROW, Result};
 
 pub struct Matrix {
     pub(crate) words: Region<u32>,
     pub(crate) shape: Shape,
-    /// Of quantized weights, what each input's were divided by.
+    /// The smoothing factors of a quantized matrix: what each input's weights were divided by.
     pub(crate) factors: Vec<f32>,
 }
 
-/// What a panel holds.
+/// The weight format of a panel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum Format {
     Floats(Dtype),
-    Crossed,
+    Winograd,
     Fixed,
     Integers(Bits),
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    /// Of a gated matrix, those of one part.
+    /// For a gated matrix, this counts one part.
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
     pub(crate) fusion: Fusion,
     pub(crate) lanes: usize,
-    pub(crate) form: Form,
+    pub(crate) format: Format,
 }
 
 impl Shape {
@@ -56,23 +59,23 @@ impl Shape {
         self.outputs.div_ceil(self.lanes) * self.panels_per_vector()
     }
 
-    /// The last is padded with zeros.
+    /// The number of steps along the inputs. The last is padded with zeros.
     pub(crate) fn steps(&self) -> usize {
-        match self.form {
-            Form::Floats(_) => self.inputs.div_ceil(2),
-            Form::Crossed => self.inputs.div_ceil(crossed::BLOCK) * self.lanes,
-            Form::Fixed => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
-            Form::Integers(_) => self.inputs.div_ceil(rounding::GROUP),
+        match self.format {
+            Format::Floats(_) => self.inputs.div_ceil(2),
+            Format::Winograd => self.inputs.div_ceil(winograd::BLOCK) * self.lanes,
+            Format::Fixed => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
+            Format::Integers(_) => self.inputs.div_ceil(quantize::GROUP),
         }
     }
 
     pub(crate) fn panel_len(&self) -> usize {
         self.lanes
-            * match self.form {
-                Form::Floats(held) => self.steps() * held.bytes() / 2,
-                Form::Crossed => crossed::vectors(self.steps()),
-                Form::Fixed => fixed::vectors(self.steps()),
-                Form::Integers(bits) => integers::vectors(bits, self.steps()),
+            * match self.format {
+                Format::Floats(held) => self.steps() * held.bytes() / 2,
+                Format::Winograd => winograd::vectors(self.steps()),
+                Format::Fixed => fixed::vectors(self.steps()),
+                Format::Integers(bits) => integers::vectors(bits, self.steps()),
             }
     }
 
@@ -86,67 +89,70 @@ impl Shape {
 }
 
 impl Matrix {
-    pub(crate) fn of_floats(cpu: &Cpu, parts: &[Tensor], fusion: Fusion, asked: Dtype) -> Result<Self> {
+    pub(crate) fn of_floats(context: &Context, parts: &[Tensor], fusion: Fusion, asked: Dtype) -> Result<Self> {
         let parts = parts.iter().map(|part| on_host(part, asked.into())).collect::<Result<Vec<_>>>()?;
-        let isa = cpu.isa;
+        let isa = context.isa;
         if asked != Dtype::F32 && isa.has_fixed_point() {
-            return Self::by_lanes(cpu, &parts, fusion, Form::Fixed, |panel, lane, row, _| {
+            return Self::by_lanes(context, &parts, fusion, Format::Fixed, |panel, lane, row, _| {
                 with_simd!(isa, |s| vectorized!(s, fixed::fill_lane(s, panel, lane, row)))
             });
         }
-        // Float32 weights that were saved from a 16-bit type are held in it. No sum changes, and half as much is read.
-        let fits = |held: &Dtype| parts.iter().all(|part| floats::fit(&cpu.team, part, *held));
+        // Float32 weights that were saved from a 16-bit type are stored in that type. No sum changes, and half as much
+        // is read.
+        let fits = |held: &Dtype| parts.iter().all(|part| floats::fit(&context.pool, part, *held));
         let held = [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| asked == Dtype::F32).find(fits).unwrap_or(asked);
-        let mut matrix = Self::zeroed(cpu, &parts, fusion, Form::Floats(held))?;
-        let shape = matrix.shape;
-        matrix.fill(cpu, &parts, |panel, lane, rows, _| match (rows, held) {
-            (Values::F32(rows), Dtype::F32) => floats::fill(panel, shape, lane, rows, |value| value),
-            (Values::F32(rows), Dtype::Bf16) => floats::fill(panel, shape, lane, rows, floats::cut_to_bf16),
-            (Values::F32(rows), Dtype::F16) => floats::fill(panel, shape, lane, rows, floats::cut_to_f16),
-            (Values::Bf16(rows), _) => floats::fill(panel, shape, lane, rows, |value| value),
-            (Values::F16(rows), _) => floats::fill(panel, shape, lane, rows, |value| value),
+        let mut matrix = Self::zeroed(context, &parts, fusion, Format::Floats(held))?;
+        let size = [matrix.shape.lanes, matrix.shape.inputs];
+        matrix.fill(context, &parts, |panel, lane, rows, _| match (rows, held) {
+            (Values::F32(rows), Dtype::F32) => floats::fill(panel, size, lane, rows, |value| value),
+            (Values::F32(rows), Dtype::Bf16) => floats::fill(panel, size, lane, rows, floats::cut_to_bf16),
+            (Values::F32(rows), Dtype::F16) => floats::fill(panel, size, lane, rows, floats::cut_to_f16),
+            (Values::Bf16(rows), _) => floats::fill(panel, size, lane, rows, |value| value),
+            (Values::F16(rows), _) => floats::fill(panel, size, lane, rows, |value| value),
         });
         Ok(matrix)
     }
 
-    /// In float32. The instruction set has vectors of [`MAX_LANES`](super::simd::MAX_LANES).
-    pub(crate) fn crossed(cpu: &Cpu, parts: &[Tensor], fusion: Fusion) -> Result<Self> {
-        let (parts, isa) = (parts.iter().map(|part| on_host(part, DType::F32)).collect::<Result<Vec<_>>>()?, cpu.isa);
-        Self::by_lanes(cpu, &parts, fusion, Form::Crossed, |panel, lane, row, _| {
-            with_simd!(isa, |s| vectorized!(s, crossed::fill_lane(s, panel, lane, row)))
+    /// Packs float32 weights for Winograd's inner product. The instruction set must have
+    /// [`MAX_LANES`](super::simd::MAX_LANES) lanes.
+    pub(crate) fn winograd(context: &Context, parts: &[Tensor], fusion: Fusion) -> Result<Self> {
+        let (parts, isa) =
+            (parts.iter().map(|part| on_host(part, DType::F32)).collect::<Result<Vec<_>>>()?, context.isa);
+        Self::by_lanes(context, &parts, fusion, Format::Winograd, |panel, lane, row, _| {
+            with_simd!(isa, |s| vectorized!(s, winograd::fill_lane(s, panel, lane, row)))
         })
     }
 
     pub(crate) fn of_integers(
-        cpu: &Cpu,
+        context: &Context,
         parts: &[Tensor],
         fusion: Fusion,
         bits: Bits,
-        gain: Option<Vec<f32>>,
+        norm_weight: Option<Vec<f32>>,
     ) -> Result<Self> {
         let kept = |dtype: DType| if matches!(dtype, DType::BF16 | DType::F16) { dtype } else { DType::F32 };
         let parts = parts.iter().map(|part| on_host(part, kept(part.dtype()))).collect::<Result<Vec<_>>>()?;
-        let (isa, factors) = (cpu.isa, factors::factors(&cpu.team, &parts, parts[0].dim(1)?, gain));
+        let (isa, factors) = (context.isa, smoothing::factors(&context.pool, &parts, parts[0].dim(1)?, norm_weight));
         let inverses: Vec<f32> = factors.iter().map(|factor| factor.recip()).collect();
-        let matrix = Self::by_lanes(cpu, &parts, fusion, Form::Integers(bits), |panel, lane, row, spare| {
-            let balanced = rounding::balance(row, &inverses, spare);
-            with_dots!(isa, |d| vectorized!(d.simd(), integers::fill_lane(d, bits, panel, lane, balanced)))
+        let matrix = Self::by_lanes(context, &parts, fusion, Format::Integers(bits), |panel, lane, row, spare| {
+            let smoothed = quantize::smooth(row, &inverses, spare);
+            with_dots!(isa, |d| vectorized!(d.simd(), integers::fill_lane(d, bits, panel, lane, smoothed)))
         })?;
         Ok(Self { factors, ..matrix })
     }
 
-    /// Calls `fill` with each output's panel, its lane there, its weights, and room to balance them in.
+    /// Calls `fill` with each output's panel, its lane there, its weights, and scratch space to smooth them in.
     fn by_lanes(
-        cpu: &Cpu,
+        context: &Context,
         parts: &[Tensor],
         fusion: Fusion,
-        form: Form,
+        format: Format,
         fill: impl Fn(&mut [u32], usize, &[f32], &mut [f32]) + Sync,
     ) -> Result<Self> {
-        let mut matrix = Self::zeroed(cpu, parts, fusion, form)?;
+        let mut matrix = Self::zeroed(context, parts, fusion, format)?;
         let inputs = matrix.shape.inputs;
-        matrix.fill(cpu, parts, |panel, first_lane, rows, scratch| {
-            let (row, spare) = scratch.take(inputs + rounding::balanced_len(inputs)).split_at_mut(inputs);
+        matrix.fill(context, parts, |panel, first_lane, rows, scratch| {
+            let (row, spare) = scratch.take(inputs + quantize::smoothed_len(inputs)).split_at_mut(inputs);
             for (lane, start) in (first_lane..).zip((0..rows.len()).step_by(inputs)) {
                 rows.widen(start, row);
                 fill(panel, lane, row, spare);
@@ -155,7 +161,7 @@ impl Matrix {
         Ok(matrix)
     }
 
-    fn zeroed(cpu: &Cpu, parts: &[Tensor], fusion: Fusion, form: Form) -> Result<Self> {
+    fn zeroed(context: &Context, parts: &[Tensor], fusion: Fusion, format: Format) -> Result<Self> {
         let dims = parts.iter().map(Tensor::dims2).collect::<candle_core::Result<Vec<_>>>()?;
         let (first_outputs, inputs) = dims[0];
         assert!(inputs > 0 && dims.iter().all(|part| part.1 == inputs), "fused parts must read one input");
@@ -166,16 +172,21 @@ impl Matrix {
                 first_outputs
             }
         };
-        let shape = Shape { outputs, inputs, fusion, lanes: cpu.isa.lanes(), form };
+        let shape = Shape { outputs, inputs, fusion, lanes: context.isa.lanes(), format };
         Ok(Self {
-            words: cpu.weights.borrow_mut().take(shape.panels() * shape.panel_len())?,
+            words: context.weights.borrow_mut().take(shape.panels() * shape.panel_len())?,
             shape,
             factors: Vec::new(),
         })
     }
 
     /// Calls `fill` with each panel, the first of its lanes that a part has rows for, and those rows.
-    fn fill(&mut self, cpu: &Cpu, parts: &[Tensor], fill: impl Fn(&mut [u32], usize, Values, &mut Scratch) + Sync) {
+    fn fill(
+        &mut self,
+        context: &Context,
+        parts: &[Tensor],
+        fill: impl Fn(&mut [u32], usize, Values, &mut Scratch) + Sync,
+    ) {
         const PANELS_A_TASK: usize = 4;
         let (shape, mut before, words) = (self.shape, 0, Shared::new(&mut self.words));
         for (index, part) in parts.iter().enumerate() {
@@ -184,7 +195,7 @@ impl Matrix {
             let skipped = shape.lane_of(index, before, 0).1;
             let panels = (skipped + rows).div_ceil(shape.lanes);
             Values::of(part, |values| {
-                cpu.team.run(panels.div_ceil(PANELS_A_TASK), |task, scratch| {
+                context.pool.run(panels.div_ceil(PANELS_A_TASK), |task, scratch| {
                     for panel in task * PANELS_A_TASK..panels.min((task + 1) * PANELS_A_TASK) {
                         let first = (panel * shape.lanes).saturating_sub(skipped);
                         let end = ((panel + 1) * shape.lanes - skipped).min(rows);
@@ -200,13 +211,13 @@ impl Matrix {
     }
 
     /// Reads rows back out of the panels, so that a tied embedding and head are one copy.
-    pub(crate) fn embed(&self, cpu: &Cpu, ids: &[u32], scale: f32, output: &mut Buffer) {
-        let (shape, isa) = (self.shape, cpu.isa);
+    pub(crate) fn embed(&self, context: &Context, ids: &[u32], scale: f32, output: &mut Buffer) {
+        let (shape, isa) = (self.shape, context.isa);
         assert_eq!(shape.fusion, Fusion::Stacked, "a gated matrix is no table");
         assert!(ids.iter().all(|&id| id == NO_ROW || (id as usize) < shape.outputs), "an id lies past the table");
         output.reshape(ids.len(), shape.inputs);
         let output = output.share();
-        cpu.team.run_rows(ids.len(), shape.panel_len(), |rows| {
+        context.pool.run_rows(ids.len(), shape.panel_len(), |rows| {
             for row in rows {
                 // SAFETY: `run_rows` gives each row to one task.
                 let to = unsafe { output.part(row, 0..shape.inputs) };
@@ -216,72 +227,17 @@ impl Matrix {
                 }
                 let (panel, lane) = shape.lane_of(0, 0, ids[row] as usize);
                 let panel = &self.words[panel * shape.panel_len()..][..shape.panel_len()];
-                match shape.form {
-                    Form::Floats(Dtype::F32) => floats::read_lane::<f32>(panel, shape, lane, to),
-                    Form::Floats(Dtype::Bf16) => floats::read_lane::<bf16>(panel, shape, lane, to),
-                    Form::Floats(Dtype::F16) => floats::read_lane::<f16>(panel, shape, lane, to),
-                    Form::Crossed => unreachable!("a table is not crossed"),
-                    Form::Fixed => fixed::read_lane(shape.lanes, panel, lane, to),
-                    Form::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel, lane, to)),
+                match shape.format {
+                    Format::Floats(Dtype::F32) => floats::read_lane::<f32>(shape.lanes, panel, lane, to),
+                    Format::Floats(Dtype::Bf16) => floats::read_lane::<bf16>(shape.lanes, panel, lane, to),
+                    Format::Floats(Dtype::F16) => floats::read_lane::<f16>(shape.lanes, panel, lane, to),
+                    Format::Winograd => unreachable!("an embedding table is never packed for Winograd"),
+                    Format::Fixed => fixed::read_lane(shape.lanes, panel, lane, to),
+                    Format::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel, lane, to)),
                 }
                 to.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
                 to.iter_mut().for_each(|value| *value *= scale);
             }
         });
-    }
-}
-
-fn on_host(part: &Tensor, dtype: DType) -> Result<Tensor> {
-    Ok(part.to_device(&Device::Cpu)?.to_dtype(dtype)?.contiguous()?)
-}
-
-/// Some of a tensor's values, where they lie.
-#[derive(Clone, Copy)]
-enum Values<'a> {
-    F32(&'a [f32]),
-    Bf16(&'a [bf16]),
-    F16(&'a [f16]),
-}
-
-impl Values<'_> {
-    /// `part` came from [`on_host`].
-    fn of<R>(part: &Tensor, work: impl FnOnce(Values) -> R) -> R {
-        let (storage, layout) = part.storage_and_layout();
-        let all = match &*storage {
-            Storage::Cpu(CpuStorage::F32(values)) => Values::F32(values),
-            Storage::Cpu(CpuStorage::BF16(values)) => Values::Bf16(values),
-            Storage::Cpu(CpuStorage::F16(values)) => Values::F16(values),
-            _ => unreachable!("the part was moved to the CPU, as floats"),
-        };
-        work(all.between(layout.start_offset(), layout.start_offset() + part.elem_count()))
-    }
-
-    fn between(self, start: usize, end: usize) -> Self {
-        match self {
-            Values::F32(values) => Values::F32(&values[start..end]),
-            Values::Bf16(values) => Values::Bf16(&values[start..end]),
-            Values::F16(values) => Values::F16(&values[start..end]),
-        }
-    }
-
-    fn len(self) -> usize {
-        match self {
-            Values::F32(values) => values.len(),
-            Values::Bf16(values) => values.len(),
-            Values::F16(values) => values.len(),
-        }
-    }
-
-    #[inline(always)]
-    fn widen(self, start: usize, to: &mut [f32]) {
-        match self.between(start, start + to.len()) {
-            Values::F32(values) => to.copy_from_slice(values),
-            Values::F16(values) => half::slice::HalfFloatSliceExt::convert_to_f32_slice(values, to),
-            Values::Bf16(values) => {
-                for (to, value) in to.iter_mut().zip(values) {
-                    *to = f32::from_bits(u32::from(value.to_bits()) << 16);
-                }
-            }
-        }
     }
 }

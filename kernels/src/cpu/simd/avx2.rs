@@ -1,6 +1,6 @@
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::traits::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());

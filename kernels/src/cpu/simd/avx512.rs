@@ -1,6 +1,6 @@
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::traits::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -102,7 +102,8 @@ fn in_order(mut a: __m512) -> __m512 {
     a
 }
 
-/// The compiler would choose `vbroadcastss`, which on Zen 4 takes a turn from the additions and multiplications.
+/// The compiler would choose `vbroadcastss`, which on Zen 4 takes an execution port from the additions and
+/// multiplications.
 #[inline]
 #[target_feature(enable = "avx512f")]
 unsafe fn load_splat<const AT: usize>(from: *const f32) -> __m512 {

@@ -1,4 +1,4 @@
-//! Which instructions this processor has, and the way from that to code that is compiled for them.
+//! Run-time detection of the instruction set (ISA), and dispatch to the code that is compiled for it.
 
 use std::fmt;
 
@@ -13,8 +13,8 @@ use super::{Dots, Portable, Simd};
 pub struct Isa {
     name: &'static str,
     pub(crate) proof: Proof,
-    /// Whether it is AVX-512 on a processor that adds as many vectors as it multiplies, at the same time. Those of AVX2
-    /// have the adders, but too few registers for a tile that keeps them busy.
+    /// Whether it is AVX-512 on a processor whose adders run beside its multipliers, which Winograd's inner product
+    /// needs. AVX2 has too few registers for a tile that keeps both busy.
     pub(crate) has_spare_adders: bool,
 }
 
@@ -103,7 +103,7 @@ macro_rules! with_simd {
 pub(crate) use with_simd;
 
 impl Isa {
-    /// Fastest first. The portable one is always there.
+    /// The instruction sets that this processor has, fastest first. The portable one is always there.
     pub fn available() -> Vec<Isa> {
         Self::of_this_architecture()
             .into_iter()
@@ -147,7 +147,7 @@ impl Isa {
         Self::available()[0]
     }
 
-    /// If this processor has it.
+    /// The instruction set of this name, if this processor has it.
     pub fn named(name: &str) -> Option<Isa> {
         Self::available().into_iter().find(|isa| isa.name == name)
     }
@@ -187,7 +187,7 @@ impl Isa {
     }
 }
 
-/// All of AMD's that have AVX-512 are Zen 4 or later.
+/// Every AMD processor that has AVX-512 is Zen 4 or later.
 #[cfg(target_arch = "x86_64")]
 fn is_amd() -> bool {
     #[allow(unused_unsafe, reason = "it is safe only in newer versions of Rust")]

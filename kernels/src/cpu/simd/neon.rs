@@ -1,11 +1,11 @@
-//! Arm's vectors, and their products of bytes. Stable Rust has no intrinsics for `fcvtl` and `sdot`.
+//! Arm's NEON vectors and int8 dot products. Stable Rust has no intrinsics for `fcvtl` and `sdot`.
 //!
-//! The products are not marked `pure`, or the compiler would reorder them and run out of registers.
+//! The dot products are not marked `pure`, or the compiler would reorder them and run out of registers.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{Dots, Simd, intrinsics};
+use super::traits::{Dots, Simd, intrinsics};
 
 type V = float32x4_t;
 
@@ -21,7 +21,7 @@ impl Neon {
 impl Simd for Neon {
     type V = V;
     const LANES: usize = 4;
-    /// With eight, widening bfloat16 would take the last register.
+    /// With eight rows, widening bfloat16 would take the last register.
     const TILE_ROWS: usize = 7;
     const TILE_VECTORS: usize = 3;
     const SLICE: usize = 256;

@@ -12,7 +12,7 @@ fn lanes(lane: impl Fn(usize) -> f32) -> Lanes {
     [lane(0), lane(1), lane(2), lane(3)]
 }
 
-/// Without branches, so that four of them become a few vector instructions.
+/// It has no branches, so that four conversions become a few vector instructions.
 #[inline(always)]
 pub(crate) fn widen_f16(bits: u16) -> f32 {
     const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
@@ -60,7 +60,7 @@ impl Simd for Portable {
         lanes(|i| a[i] / b[i])
     }
 
-    /// Rounds twice: a fused one would be a library call on processors that lack it.
+    /// It rounds twice, because a fused multiply-add would be a library call on processors that lack the instruction.
     #[inline(always)]
     fn fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
         lanes(|i| a[i] * b[i] + c[i])

@@ -121,7 +121,8 @@ dots!(
     pairs: dpwssd_512(sums, weights, activations)
 );
 
-/// The compiler would split half of the intrinsic's uses into a product and a sum, to shorten chains that a tile hides.
+/// This is assembly because the compiler would split half of the intrinsic's uses into a multiplication and an
+/// addition, to shorten dependency chains that a tile already hides.
 #[inline]
 #[target_feature(enable = "avx2,avxvnni")]
 fn dpwssd_256(mut sums: __m256i, weights: __m256i, activations: __m256i) -> __m256i {

@@ -1,4 +1,5 @@
-//! From a row of logits to tokens and logprobs, sorting no more of the vocabulary than a filter needs.
+//! Sampling on the CPU: penalties, temperature, top-k, top-p, min-p and typical-p. It sorts no more of the vocabulary
+//! than a filter needs.
 
 use std::convert::identity;
 use std::sync::OnceLock;
@@ -6,26 +7,26 @@ use std::sync::OnceLock;
 use super::math::{exponentiate, max_of};
 use super::memory::Buffer;
 use super::simd::{MAX_LANES, Simd, vectorized};
-use super::team::Team;
-use crate::{Choice, ChoiceError, Chosen, Filter, Pick, Scale, Scored};
+use super::thread_pool::ThreadPool;
+use crate::{Filter, LogSoftmax, SampleError, SampleOutput, SampleRequest, Sampler, TokenLogprob};
 
 const BANNED: f32 = f32::NEG_INFINITY;
 
-pub(crate) fn choose<S: Simd>(
+pub(crate) fn sample<S: Simd>(
     s: S,
-    team: &Team,
+    pool: &ThreadPool,
     logits: &mut Buffer,
-    choices: &[Choice],
-) -> Vec<Result<Chosen, ChoiceError>> {
+    requests: &[SampleRequest],
+) -> Vec<Result<SampleOutput, SampleError>> {
     let (vocabulary, stride) = (logits.width(), logits.stride());
-    assert_eq!(logits.rows(), choices.len(), "choose: each row needs one choice");
-    let results: Vec<OnceLock<_>> = choices.iter().map(|_| OnceLock::new()).collect();
+    assert_eq!(logits.rows(), requests.len(), "sample: each row needs one request");
+    let results: Vec<OnceLock<_>> = requests.iter().map(|_| OnceLock::new()).collect();
     let logits = logits.share();
-    team.run(choices.len(), |index, scratch| {
+    pool.run(requests.len(), |index, scratch| {
         // SAFETY: each row has one task.
         let scores = unsafe { logits.part(index, 0..stride) };
         let row = Row { s, scores, weights: scratch.take(stride), vocabulary };
-        results[index].get_or_init(|| row.choose(&choices[index]));
+        results[index].get_or_init(|| row.sample(&requests[index]));
     });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
@@ -34,60 +35,60 @@ pub(crate) fn choose<S: Simd>(
 struct Row<'a, S> {
     s: S,
     scores: &'a mut [f32],
-    /// After `weigh`, the exponential of each score.
+    /// After `softmax_weights`, these are the unnormalized probabilities.
     weights: &'a mut [f32],
     vocabulary: usize,
 }
 
 impl<S: Simd> Row<'_, S> {
-    fn choose(mut self, choice: &Choice) -> Result<Chosen, ChoiceError> {
+    fn sample(mut self, request: &SampleRequest) -> Result<SampleOutput, SampleError> {
         let (s, logits) = (self.s, &self.scores[..self.vocabulary]);
         if !vectorized!(s, logits.iter().fold(true, |finite, logit| finite & logit.is_finite())) {
-            return Err(ChoiceError::NotFinite);
+            return Err(SampleError::NotFinite);
         }
         self.scores[self.vocabulary..].fill(BANNED);
-        if choice.scale != Scale::Last {
-            self.lower_to_zero()?;
-            let log_total = self.weigh().ln();
+        if request.log_softmax != LogSoftmax::Last {
+            self.subtract_max()?;
+            let log_total = self.softmax_weights().ln();
             self.map(|score| score - log_total);
         }
-        for &(token, edit) in &choice.edits {
+        for &(token, edit) in &request.edits {
             let score = &mut self.scores[..self.vocabulary][token as usize];
             *score = edit.apply(*score);
         }
-        if let Some(words) = &choice.allowed {
+        if let Some(words) = &request.allowed {
             self.keep_only(words);
         }
         let (mut total, mut uncut) = (1.0, None);
-        if choice.scale != Scale::First {
-            self.lower_to_zero()?;
-            if let Some(filter) = &choice.filter {
+        if request.log_softmax != LogSoftmax::First {
+            self.subtract_max()?;
+            if let Some(filter) = &request.filter {
                 self.map(|score| score / filter.temperature);
                 uncut = filter.logprobs_before_cuts.then(|| {
-                    let log_total = self.weigh().ln();
-                    (log_total, self.best(choice.top).iter().map(|&token| self.scored(token, log_total)).collect())
+                    let log_total = self.softmax_weights().ln();
+                    (log_total, self.best(request.top).iter().map(|&token| self.scored(token, log_total)).collect())
                 });
-                self.cut(filter);
+                self.apply_filter(filter);
             }
-            total = self.weigh();
+            total = self.softmax_weights();
         }
 
-        let wants_best = choice.picks.iter().any(|pick| matches!(pick, Pick::Best));
-        let best = self.best(uncut.as_ref().map_or(choice.top, |_| 0).max(usize::from(wants_best)));
+        let wants_best = request.samplers.iter().any(|sampler| matches!(sampler, Sampler::Greedy));
+        let best = self.best(uncut.as_ref().map_or(request.top, |_| 0).max(usize::from(wants_best)));
         let (log_total, top) = uncut.unwrap_or_else(|| {
-            (total.ln(), best.iter().take(choice.top).map(|&token| self.scored(token, total.ln())).collect())
+            (total.ln(), best.iter().take(request.top).map(|&token| self.scored(token, total.ln())).collect())
         });
         let scored = |token: u32| self.scored(token, log_total);
-        let picked = choice.picks.iter().map(|pick| match *pick {
-            Pick::Best => best.first().map(|&token| scored(token)).ok_or(ChoiceError::NothingLeft),
-            Pick::Draw(point) => Ok(scored(self.draw(point * f64::from(total)))),
-            Pick::Token(token) => Ok(scored(token)),
+        let sampled = request.samplers.iter().map(|sampler| match *sampler {
+            Sampler::Greedy => best.first().map(|&token| scored(token)).ok_or(SampleError::NothingLeft),
+            Sampler::Random(point) => Ok(scored(self.multinomial(point * f64::from(total)))),
+            Sampler::Forced(token) => Ok(scored(token)),
         });
-        Ok(Chosen { picked: picked.collect::<Result<_, _>>()?, top })
+        Ok(SampleOutput { sampled: sampled.collect::<Result<_, _>>()?, top })
     }
 
-    fn scored(&self, token: u32, log_total: f32) -> Scored {
-        Scored { token, logprob: self.scores[..self.vocabulary][token as usize] - log_total }
+    fn scored(&self, token: u32, log_total: f32) -> TokenLogprob {
+        TokenLogprob { token, logprob: self.scores[..self.vocabulary][token as usize] - log_total }
     }
 
     fn map(&mut self, change: impl Fn(f32) -> f32) {
@@ -96,19 +97,19 @@ impl<S: Simd> Row<'_, S> {
     }
 
     /// Shifts the scores so that the largest is zero.
-    fn lower_to_zero(&mut self) -> Result<(), ChoiceError> {
+    fn subtract_max(&mut self) -> Result<(), SampleError> {
         let largest = vectorized!(self.s, max_of(self.s, self.scores));
         self.map(|score| score - largest);
-        if largest.is_finite() { Ok(()) } else { Err(ChoiceError::NothingLeft) }
+        if largest.is_finite() { Ok(()) } else { Err(SampleError::NothingLeft) }
     }
 
-    /// Fills the weights and returns their sum.
-    fn weigh(&mut self) -> f32 {
-        // Summing in stretches keeps a long tail of small weights from being rounded away beside a large one.
-        const STRETCH: usize = 32 * MAX_LANES;
+    /// Fills the weights with the scores' exponentials, and returns their sum.
+    fn softmax_weights(&mut self) -> f32 {
+        // Summing in chunks keeps a long tail of small weights from being rounded away beside a large one.
+        const CHUNK: usize = 32 * MAX_LANES;
         let (s, mut total) = (self.s, 0.0);
         vectorized!(s, {
-            for (scores, weights) in self.scores.chunks(STRETCH).zip(self.weights.chunks_mut(STRETCH)) {
+            for (scores, weights) in self.scores.chunks(CHUNK).zip(self.weights.chunks_mut(CHUNK)) {
                 s.copy(scores, weights);
                 total += f64::from(exponentiate(s, weights, 0.0));
             }
@@ -131,17 +132,17 @@ impl<S: Simd> Row<'_, S> {
         self.map(|score| if score < floor { BANNED } else { score });
     }
 
-    /// It only bans, so the scores that are left stay as they were.
-    fn cut(&mut self, filter: &Filter) {
+    /// Applies top-k, top-p, min-p and typical-p. They only ban tokens, so the remaining scores are unchanged.
+    fn apply_filter(&mut self, filter: &Filter) {
         if let Some(k) = filter.top_k.filter(|k| (1..self.vocabulary).contains(k)) {
             let floor = self.kth_best(k);
             self.ban_below(floor);
         }
         if let Some(mass) = filter.top_p {
-            let total = self.weigh();
-            // Tokens lighter than this cannot add up to what is cut off, so none of them is kept.
+            let total = self.softmax_weights();
+            // Tokens with less weight than this cannot add up to the mass that is cut off, so none of them is kept.
             let light = (total * (1.0 - mass) / self.vocabulary as f32).min(1.0);
-            // Mostly a few heavy tokens are enough, and then only those are sorted.
+            // Usually a few likely tokens reach the mass, and then only those are sorted.
             let reach = |light: f32| self.rank_that_reaches(mass * total, light, |score| -score);
             let mut tries = [1e-2, 1e-4].into_iter().filter(|heavy| *heavy > light);
             let floor =
@@ -152,7 +153,7 @@ impl<S: Simd> Row<'_, S> {
             self.ban_below(share.ln());
         }
         if let Some(mass) = filter.typical_p {
-            let total = self.weigh();
+            let total = self.softmax_weights();
             let weighted = self.scores.iter().zip(&*self.weights).filter(|(_, weight)| **weight > 0.0);
             let mean = weighted.map(|(score, weight)| f64::from(score * weight)).sum::<f64>() / f64::from(total);
             let surprise = |score: f32| (score - mean as f32).abs();
@@ -161,7 +162,7 @@ impl<S: Simd> Row<'_, S> {
         }
     }
 
-    /// The score that `k` tokens reach.
+    /// The `k`th highest score.
     fn kth_best(&mut self, k: usize) -> f32 {
         // Past this, keeping a sorted list costs more than partitioning the vocabulary.
         const FEW: usize = 256;
@@ -172,8 +173,8 @@ impl<S: Simd> Row<'_, S> {
         *self.weights.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1
     }
 
-    /// Taking tokens by rising `rank`, the rank at which their weights reach `goal`, or else as an error the last. Skips
-    /// those lighter than `light`.
+    /// Takes tokens by rising `rank`, and returns the rank at which their weights add up to `goal`. If they never do,
+    /// the error has the last rank. Tokens with less weight than `light` are skipped.
     fn rank_that_reaches(&self, goal: f32, light: f32, rank: impl Fn(f32) -> f32) -> Result<f32, f32> {
         let (light, mut ranked) = (light.max(f32::MIN_POSITIVE), Vec::new());
         vectorized!(self.s, {
@@ -193,7 +194,7 @@ impl<S: Simd> Row<'_, S> {
         reached.map(|token| token.0).ok_or(ranked.last().map_or(f32::INFINITY, |token| token.0))
     }
 
-    /// Up to `count` tokens that are not banned, best first and of equals the lowest id.
+    /// Up to `count` tokens that are not banned, best first. A tie goes to the lowest id.
     fn best(&self, count: usize) -> Vec<u32> {
         let mut best: Vec<u32> = Vec::new();
         if count == 0 {
@@ -217,21 +218,21 @@ impl<S: Simd> Row<'_, S> {
         best
     }
 
-    /// The token at which the weights, summed in id order, pass `goal`.
-    fn draw(&self, goal: f64) -> u32 {
-        const STRETCH: usize = 64;
+    /// Multinomial sampling: the token at which the weights, summed in id order, pass `goal`.
+    fn multinomial(&self, goal: f64) -> u32 {
+        const CHUNK: usize = 64;
         let (mut sum, mut skipped) = (0.0, 0);
         vectorized!(self.s, {
-            for stretch in self.weights.as_chunks::<STRETCH>().0 {
+            for chunk in self.weights.as_chunks::<CHUNK>().0 {
                 let mut sums = [0.0; 8];
-                for eight in stretch.as_chunks::<8>().0 {
+                for eight in chunk.as_chunks::<8>().0 {
                     sums.iter_mut().zip(eight).for_each(|(sum, weight)| *sum += f64::from(*weight));
                 }
                 let after = sum + sums.iter().sum::<f64>();
                 if after > goal {
                     break;
                 }
-                (sum, skipped) = (after, skipped + STRETCH);
+                (sum, skipped) = (after, skipped + CHUNK);
             }
         });
         let passed = (skipped..self.weights.len()).zip(&self.weights[skipped..]).find(|&(_, &weight)| {

@@ -1,35 +1,35 @@
-//! From floats to the small integers that quantized products multiply, for weights and activations alike.
+//! Quantization of weights and activations for the CPU's int8 and int4 matmuls.
 //!
-//! A row is first *balanced*: each input's weights are divided by a factor, and its activations multiplied by it.
-//! That gives finer steps to the small weights that meet large activations.
+//! A row is first *smoothed*, as in SmoothQuant: each input's weights are divided by a factor, and its activations
+//! multiplied by it. That gives finer steps to the small weights that meet large activations.
 //!
 //! It is then cut into *groups* of 64 values with one scale each. Of `n` groups, group `g` has the values `g`, `g + n`,
 //! `g + 2n` and so on, so neighbouring groups lie in neighbouring lanes and no step here crosses lanes.
 //!
-//! Each group is *turned* by a Hadamard matrix. Turning both factors leaves their product as it was, and spreads an
-//! outlier, which would otherwise take the group's whole range for itself.
+//! Each group gets a Hadamard rotation. Rotating both operands leaves their dot product unchanged, and spreads out an
+//! outlier, which would otherwise take up the group's whole range.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use super::simd::{Dots, MAX_LANES, ROUNDER, Simd, Vector};
 use crate::Bits;
 
-pub(crate) const GROUP: usize = 64;
+pub(crate) const GROUP: usize = Bits::CPU_GROUP;
 /// A *quad* is four of a group's integers, in the bytes of one lane.
 pub(crate) const QUADS: usize = GROUP / 4;
 
 /// A tile takes a group in this many *parts*, of eight quads each.
 pub(crate) const PARTS: usize = QUADS / 8;
 
-/// No group divides by zero, and no scaled sum is subnormal.
+/// This floor keeps a group of zeros from dividing by zero, and scaled sums from being subnormal.
 const LEAST_SCALE: f32 = 1e-17;
 
-/// The greatest lengths of a half of a part of weights and of activations, where each half is summed in 16 bits. Rounding
-/// adds at most 2 to either, and by Cauchy and Schwarz no sum is past `188 · 174`, which is below 2¹⁵.
+/// The largest L2 norms of half a part of weights and of activations, where each half is summed in 16 bits. Rounding
+/// adds at most 2 to either, and by the Cauchy-Schwarz inequality no sum exceeds `188 · 174`, which is below 2¹⁵.
 const WEIGHTS_LENGTH: f32 = 186.0;
 const ACTIVATIONS_LENGTH: f32 = 172.0;
 
-/// What a group's largest magnitude may become in four bits. Cutting it short leaves finer steps for the rest.
+/// The candidate int4 levels for a group's largest magnitude. Clipping it leaves finer steps for the rest.
 const FOUR_BIT_PEAKS: [f32; 6] = [7.3, 7.7, 8.0, 8.4, 8.8, 9.4];
 
 pub(crate) const GROUPS_LEN: usize = GROUP * MAX_LANES;
@@ -42,15 +42,15 @@ pub(crate) fn sums_parts<D: Dots>(bits: Bits) -> bool {
     D::SUMS_HALVES && bits == Bits::Eight
 }
 
-/// What [`balance`] needs for a row of `inputs`.
-pub(crate) fn balanced_len(inputs: usize) -> usize {
+/// The scratch length that [`smooth`] needs for a row of `inputs`.
+pub(crate) fn smoothed_len(inputs: usize) -> usize {
     inputs.next_multiple_of(GROUP) + MAX_LANES
 }
 
 /// The row times its `factors`, and zeros after it.
 #[inline(always)]
-pub(crate) fn balance<'a>(row: &[f32], factors: &[f32], to: &'a mut [f32]) -> &'a [f32] {
-    let to = &mut to[..balanced_len(row.len())];
+pub(crate) fn smooth<'a>(row: &[f32], factors: &[f32], to: &'a mut [f32]) -> &'a [f32] {
+    let to = &mut to[..smoothed_len(row.len())];
     for (to, (value, factor)) in to.iter_mut().zip(row.iter().zip(factors)) {
         *to = value * factor;
     }
@@ -58,13 +58,13 @@ pub(crate) fn balance<'a>(row: &[f32], factors: &[f32], to: &'a mut [f32]) -> &'
     to
 }
 
-/// The turned groups of a `balanced` row from `first` on. Lanes past the last group hold leftovers.
+/// Loads and rotates the groups of a `smoothed` row from `first` on. Lanes past the last group hold garbage.
 #[inline(always)]
-pub(crate) fn gather<S: Simd>(s: S, balanced: &[f32], first: usize, values: &mut Groups<S>) {
-    let groups = balanced.len() / GROUP;
-    let from = &balanced[first..][..(GROUP - 1) * groups + S::LANES];
+pub(crate) fn gather<S: Simd>(s: S, smoothed: &[f32], first: usize, values: &mut Groups<S>) {
+    let groups = smoothed.len() / GROUP;
+    let from = &smoothed[first..][..(GROUP - 1) * groups + S::LANES];
     // SAFETY: `from` was cut to hold the last index's vector.
-    turn(
+    hadamard(
         s,
         values,
         #[inline(always)]
@@ -82,24 +82,25 @@ pub(crate) fn groups_in<S: Simd>(scratch: &mut [f32]) -> &mut Groups<S> {
 
 /// Undoes [`gather`], for values that have a weight's scale.
 #[inline(always)]
-pub(crate) fn scatter<S: Simd>(s: S, turned: &mut [[f32; MAX_LANES]; GROUP], first: usize, row: &mut [f32]) {
+pub(crate) fn scatter<S: Simd>(s: S, rotated: &mut [[f32; MAX_LANES]; GROUP], first: usize, row: &mut [f32]) {
     let (groups, mut values) = (row.len().div_ceil(GROUP), [s.splat(0.0); GROUP]);
-    turn(
+    hadamard(
         s,
         &mut values,
         #[inline(always)]
-        |index| s.read(&turned[index]),
+        |index| s.read(&rotated[index]),
     );
     for index in 0..GROUP {
-        s.write(&mut turned[index], values[index]);
+        s.write(&mut rotated[index], values[index]);
         let to = row.iter_mut().skip(index * groups + first).take(S::LANES.min(groups - first));
-        to.zip(turned[index]).for_each(|(to, value)| *to = value);
+        to.zip(rotated[index]).for_each(|(to, value)| *to = value);
     }
 }
 
-/// Twice over, it multiplies by [`GROUP`]. The weights' scales make up for that.
+/// The unnormalized Walsh-Hadamard transform. Applied twice, it multiplies by [`GROUP`], which the weights' scales make
+/// up for.
 #[inline(always)]
-fn turn<S: Simd>(s: S, turned: &mut Groups<S>, value: impl Fn(usize) -> S::V) {
+fn hadamard<S: Simd>(s: S, rotated: &mut Groups<S>, value: impl Fn(usize) -> S::V) {
     // Eight vectors fit any processor's registers, and two rounds of eight make a group.
     #[inline(always)]
     fn butterflies<S: Simd>(s: S, value: impl Fn(usize) -> S::V) -> [S::V; 8] {
@@ -114,7 +115,7 @@ fn turn<S: Simd>(s: S, turned: &mut Groups<S>, value: impl Fn(usize) -> S::V) {
         }
         eight
     }
-    for (round, to) in turned.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+    for (round, to) in rotated.as_chunks_mut::<8>().0.iter_mut().enumerate() {
         *to = butterflies(
             s,
             #[inline(always)]
@@ -125,10 +126,10 @@ fn turn<S: Simd>(s: S, turned: &mut Groups<S>, value: impl Fn(usize) -> S::V) {
         let eight = butterflies(
             s,
             #[inline(always)]
-            |index| turned[8 * index + round],
+            |index| rotated[8 * index + round],
         );
         for index in 0..8 {
-            turned[8 * index + round] = eight[index];
+            rotated[8 * index + round] = eight[index];
         }
     }
 }
@@ -136,13 +137,13 @@ fn turn<S: Simd>(s: S, turned: &mut Groups<S>, value: impl Fn(usize) -> S::V) {
 /// Activations as signed bytes.
 pub(crate) struct Activations<S: Simd> {
     pub(crate) quads: Quads<S>,
-    /// Not finite if any value is not.
+    /// The scale is not finite if any value is not.
     pub(crate) scale: S::V,
-    /// What each of a group's sums starts from, so that the weights' offset drops out of it.
+    /// The initial value of each of a group's sums, which cancels the weights' zero point.
     pub(crate) starts: [S::V; PARTS],
 }
 
-/// For weights of `bits` that are stored with `offset`.
+/// Quantizes activations to int8, for weights of `bits` that are stored with the zero point `offset`.
 #[inline(always)]
 pub(crate) fn activations<D: Dots>(d: D, bits: Bits, offset: f32, values: &Groups<D::S>) -> Activations<D::S> {
     let s = d.simd();
@@ -173,7 +174,7 @@ pub(crate) fn activations<D: Dots>(d: D, bits: Bits, offset: f32, values: &Group
     Activations { quads, scale, starts }
 }
 
-/// Weights with `offset` added, and their scales, which bfloat16 holds exactly.
+/// Quantizes weights with the zero point `offset`. Also returns their scales, which bfloat16 holds exactly.
 #[inline(always)]
 pub(crate) fn weights<D: Dots>(d: D, bits: Bits, offset: f32, values: &Groups<D::S>) -> (Quads<D::S>, Vector<D>) {
     let s = d.simd();
@@ -184,7 +185,7 @@ pub(crate) fn weights<D: Dots>(d: D, bits: Bits, offset: f32, values: &Groups<D:
             if D::SUMS_HALVES {
                 step = s.max(s.mul(longest_half(s, values), s.splat(1.0 / WEIGHTS_LENGTH)), step);
             }
-            // A step that is cut to bfloat16 must not shrink.
+            // The margin keeps the step from shrinking when it is truncated to bfloat16.
             (s.max(s.splat(LEAST_SCALE), s.mul(step, s.splat(1.0 + 1.0 / 128.0))), None)
         }
     };
@@ -230,21 +231,22 @@ fn round<S: Simd>(
     for part in 0..PARTS {
         let [mut first, mut second] = sums[part];
         for quad in part * QUADS / PARTS..(part + 1) * QUADS / PARTS {
-            let (mut bytes, mut wholes) = (s.splat(0.0), [s.splat(0.0); 4]);
+            let (mut bytes, mut integers) = (s.splat(0.0), [s.splat(0.0); 4]);
             for byte in 0..4 {
                 let rounded = round_one(s, values[4 * quad + byte], inverse, offset, range);
-                wholes[byte] = s.sub(rounded, s.splat(ROUNDER));
+                integers[byte] = s.sub(rounded, s.splat(ROUNDER));
                 bytes = s.or(bytes, s.shift_left(s.and(rounded, s.bits(0xff)), 8 * byte as u32));
             }
             quads[quad] = bytes;
-            (first, second) = (s.add(first, s.add(wholes[0], wholes[1])), s.add(second, s.add(wholes[2], wholes[3])));
+            (first, second) =
+                (s.add(first, s.add(integers[0], integers[1])), s.add(second, s.add(integers[2], integers[3])));
         }
         sums[part] = [first, second];
     }
     (quads, sums)
 }
 
-/// A whole number plus `offset` and [`ROUNDER`].
+/// The nearest integer, plus `offset` and [`ROUNDER`].
 #[inline(always)]
 fn round_one<S: Simd>(s: S, value: S::V, inverse: S::V, offset: f32, range: Option<[f32; 2]>) -> S::V {
     let (zero, rounded) = (ROUNDER + offset, s.fma(value, inverse, s.splat(ROUNDER + offset)));
@@ -254,7 +256,7 @@ fn round_one<S: Simd>(s: S, value: S::V, inverse: S::V, offset: f32, range: Opti
     }
 }
 
-/// The largest magnitude. Turning spreads a NaN over its whole group, so one is never lost.
+/// The largest magnitude. The rotation spreads a NaN over its whole group, so a NaN is never lost.
 #[inline(always)]
 fn peak<S: Simd>(s: S, values: &Groups<S>) -> S::V {
     let mut peaks = [s.splat(0.0); 2];
@@ -264,7 +266,7 @@ fn peak<S: Simd>(s: S, values: &Groups<S>) -> S::V {
     s.max(peaks[0], peaks[1])
 }
 
-/// The greatest Euclidean length of a *half*: the first two values of a part's quads together, or their last two.
+/// The largest L2 norm of a *half*: the first two values of all a part's quads, or their last two.
 #[inline(always)]
 fn longest_half<S: Simd>(s: S, values: &Groups<S>) -> S::V {
     let mut longest = s.splat(0.0);

@@ -1,8 +1,8 @@
-//! Products with every epilogue, at odd sizes and at a real model's.
+//! Cases for the matmul with every epilogue, at odd sizes and at a real model's.
 
 use candle_core::{Device, Tensor};
 
-use super::dealer::{DTYPES, Dealer};
+use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output, buffer, rounded, tensor};
 use super::{Case, Plan};
 use crate::reference::Reference;
@@ -17,28 +17,28 @@ const ACTIVATIONS: [Activation; 6] = [
     Activation::SoftCap(3.0),
 ];
 
-/// Tensor cores cut their sums short instead of rounding them. This is still too tight for a product in plain tf32.
+/// Tensor cores truncate their sums instead of rounding them. This bound is still too tight for a matmul in plain tf32.
 const GPU_SUMS: f32 = 3e-4;
-/// A GPU rounds a bfloat16 product's sums before it activates them.
+/// A GPU rounds a bfloat16 matmul's sums before the activation.
 const ROUNDED_SUMS: f32 = 3e-2;
 
-/// The products of each of `batches`.
+/// Multiplies each of `batches` by the matrix.
 fn multiply<'a, B: Backend>(
     backend: &B,
     batches: impl IntoIterator<Item = &'a [f32]>,
     (matrix, [outputs, inputs]): (&B::Matrix, [usize; 2]),
     Epilogue { bias, activation }: Epilogue<B::Vector>,
 ) -> Result<Output> {
-    let product = |rows: &[f32]| {
+    let matmul = |rows: &[f32]| {
         let mut output = backend.buffer(rows.len() / inputs, outputs)?;
         backend.matmul(&buffer(backend, rows, inputs)?, matrix, Epilogue { bias, activation }, &mut output)?;
         backend.read(&output)
     };
-    Ok(backend.step(|| batches.into_iter().map(product).collect::<Result<Vec<_>>>())?.concat().into())
+    Ok(backend.step(|| batches.into_iter().map(matmul).collect::<Result<Vec<_>>>())?.concat().into())
 }
 
 #[derive(Debug)]
-pub(super) struct Product {
+pub(super) struct Matmul {
     rows: usize,
     inputs: usize,
     parts: Vec<usize>,
@@ -51,21 +51,33 @@ pub(super) struct Product {
     plan: Plan,
 }
 
-impl Product {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        let (dtype, rows) = dealer.pair_of(&DTYPES, &[1..5, 5..17, 17..40, dealer.sized(129..140, 120..300)]);
-        let (activation, fusion) = dealer.pair_of(&ACTIVATIONS, &[Fusion::Stacked, Fusion::Gated]);
-        let inputs = dealer.size(&[1..20, 64..65, 65..150], &[1..20, 100..300, 256..257, 1000..1700]);
-        let first = dealer.size(&[1..20, 20..70, 129..140], &[1..20, 1..150, 129..300]);
-        let others = (0..dealer.within(0..3)).map(|_| dealer.within(1..dealer.sized(20, 150)));
+impl Matmul {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let (dtype, rows) = generator.pair_of(&DTYPES, &[1..5, 5..17, 17..40, generator.sized(129..140, 120..300)]);
+        let (activation, fusion) = generator.pair_of(&ACTIVATIONS, &[Fusion::Stacked, Fusion::Gated]);
+        let inputs = generator.size(&[1..20, 64..65, 65..150], &[1..20, 100..300, 256..257, 1000..1700]);
+        let first = generator.size(&[1..20, 20..70, 129..140], &[1..20, 1..150, 129..300]);
+        let others = (0..generator.within(0..3)).map(|_| generator.within(1..generator.sized(20, 150)));
         let parts = if fusion == Fusion::Gated { vec![first; 2] } else { [first].into_iter().chain(others).collect() };
-        let (rows, biased, seed) = (dealer.within(rows), dealer.flag(), dealer.seed());
-        Self { rows, inputs, parts, fusion, biased, dtype, bits: dealer.bits, activation, seed, plan: dealer.plan }
+        let (rows, biased, seed) = (generator.within(rows), generator.flag(), generator.seed());
+        Self {
+            rows,
+            inputs,
+            parts,
+            fusion,
+            biased,
+            dtype,
+            bits: generator.bits,
+            activation,
+            seed,
+            plan: generator.plan,
+        }
     }
 
-    /// With the sizes that choose between the ways to multiply by quantized weights.
-    pub(super) fn quantized(dealer: &mut Dealer) -> Self {
-        // Rows, inputs and a part's outputs. Long inputs go round the stages more than once, or are split.
+    /// Has the sizes that select each of the quantized matmul kernels.
+    pub(super) fn quantized(generator: &mut Generator) -> Self {
+        // These are rows, inputs and a part's outputs. Long inputs wrap around the pipeline's stages, or are split
+        // (split-K).
         let sizes = [
             [1..9, 1..200, 17..40],
             [2..9, 2100..2700, 1..9],
@@ -73,10 +85,10 @@ impl Product {
             [66..80, 65..128, 65..75],
             [257..270, 65..100, 1..17],
         ];
-        let (dtype, sizes) = dealer.pair_of(&DTYPES, &sizes);
-        let [rows, inputs, outputs] = sizes.map(|range| dealer.within(range));
-        let [longer, wider] = dealer.one_of(dealer.sized(&[[1, 1]], &[[1, 1], [3, 1], [1, 37], [2, 7]]));
-        let (other, outputs) = (Self::dealt(dealer), outputs * wider);
+        let (dtype, sizes) = generator.pair_of(&DTYPES, &sizes);
+        let [rows, inputs, outputs] = sizes.map(|range| generator.within(range));
+        let [longer, wider] = generator.one_of(generator.sized(&[[1, 1]], &[[1, 1], [3, 1], [1, 37], [2, 7]]));
+        let (other, outputs) = (Self::generate(generator), outputs * wider);
         let parts = vec![outputs, outputs + usize::from(other.fusion == Fusion::Stacked)];
         Self { rows, inputs: inputs * longer, parts, dtype, ..other }
     }
@@ -95,7 +107,7 @@ impl Product {
     }
 }
 
-impl Case for Product {
+impl Case for Matmul {
     fn tolerance(&self) -> f32 {
         let is_plain = self.activation == Activation::Identity && self.fusion == Fusion::Stacked;
         self.plan.tolerance(
@@ -109,7 +121,7 @@ impl Case for Product {
         self.in_batches(backend, self.rows, 1)
     }
 
-    fn run_apart<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
+    fn run_rebatched<B: Backend>(&self, backend: &B) -> Option<Result<Output>> {
         Some(self.in_batches(backend, 1, if self.plan.small { self.rows } else { 1 + self.rows / 3 }))
     }
 }
@@ -119,8 +131,8 @@ impl Case for Product {
 pub(super) struct FarActivation(Activation, Plan);
 
 impl FarActivation {
-    pub(super) fn dealt(dealer: &mut Dealer) -> Self {
-        Self(dealer.one_of(&ACTIVATIONS), dealer.plan)
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        Self(generator.one_of(&ACTIVATIONS), generator.plan)
     }
 }
 
@@ -136,21 +148,21 @@ impl Case for FarActivation {
     }
 }
 
-/// A matrix of a model.
+/// The shape of one of a model's weight matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ProductShape {
-    /// Of a gated matrix, both parts' together.
+pub struct MatmulShape {
+    /// For a gated matrix, this counts both parts.
     pub outputs: usize,
     pub inputs: usize,
     pub fusion: Fusion,
     pub dtype: Dtype,
 }
 
-/// A product whose weights and rows repeat, so that the reference has little to multiply however large it is. The
+/// A matmul whose weights and rows repeat, so that the reference has little to multiply however large it is. The
 /// periods are prime, so no tile's size hides a wrong index.
 #[derive(Debug)]
 pub(super) struct Periodic {
-    shape: ProductShape,
+    shape: MatmulShape,
     bits: Option<Bits>,
     batches: Vec<usize>,
 }
@@ -161,7 +173,7 @@ impl Periodic {
     /// A vocabulary's logits are never computed for thousands of rows at once.
     const MOST_SUMS: usize = 1 << 26;
 
-    pub(super) fn new(shape: ProductShape, bits: Option<Bits>, rows: &[usize]) -> Self {
+    pub(super) fn new(shape: MatmulShape, bits: Option<Bits>, rows: &[usize]) -> Self {
         Self {
             shape,
             bits,
@@ -173,9 +185,9 @@ impl Periodic {
         if self.shape.fusion == Fusion::Gated { 2 } else { 1 }
     }
 
-    /// With parts of `width` outputs.
+    /// Runs the matmul with parts of `width` outputs.
     fn multiply<B: Backend>(&self, backend: &B, width: usize, batches: &[usize]) -> Result<Output> {
-        let ProductShape { inputs, fusion, dtype, .. } = self.shape;
+        let MatmulShape { inputs, fusion, dtype, .. } = self.shape;
         let random = &mut Operands::new(backend, inputs as u64).quantized(self.bits);
         let order = Tensor::from_iter((0..width).map(|output| (output % Self::OUTPUTS) as u32), &Device::Cpu)?;
         let part = |_| {

@@ -1,7 +1,7 @@
-//! Rounds weights to the integers that the GPU and the reference hold.
+//! Group-wise weight quantization (int8 and int4) for the GPU and the reference.
 //!
-//! A weight is its level times its group's scale, rounded to the type that products are done in. The scale is a float16
-//! for float16 and otherwise a bfloat16, so it has the range of the weights, and a GPU needs one multiplication.
+//! A weight is its integer level times its group's scale, rounded to the matmul's type. The scale is a float16 for
+//! float16 and otherwise a bfloat16, so it has the range of the weights, and a GPU dequantizes with one multiplication.
 
 use std::array::from_fn;
 
@@ -11,7 +11,8 @@ use rayon::prelude::*;
 
 use crate::{Bits, Dtype, Result};
 
-/// Adding it leaves the nearest whole number in a float's last bits. Unlike `round`, that is vectorized everywhere.
+/// Adding this leaves the nearest integer in a float's last bits. Unlike `round`, the addition is vectorized
+/// everywhere.
 const WHOLE: f32 = (3 << 22) as f32;
 
 /// Neighbouring weights of one output.
@@ -22,13 +23,13 @@ pub(crate) struct Group {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Rounding {
+pub(crate) struct Quantizer {
     pub(crate) bits: Bits,
     pub(crate) dtype: Dtype,
 }
 
-impl Rounding {
-    /// The groups of each output of `part`, the last filled up with zeros.
+impl Quantizer {
+    /// Quantizes each output of `part` into groups. The last group is padded with zeros.
     pub(crate) fn rows(self, part: &Tensor) -> Result<Vec<Vec<Group>>> {
         let row = |output| {
             let mut weights = part.get(output)?.to_dtype(self.dtype.into())?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
@@ -38,19 +39,20 @@ impl Rounding {
         (0..part.dim(0)?).into_par_iter().map(row).collect()
     }
 
-    /// Its weights, before they are rounded to the type.
-    pub(crate) fn restore(self, group: &Group) -> [f32; Bits::GROUP] {
+    /// The group's weights, before they are rounded to the matmul's type.
+    pub(crate) fn dequantize(self, group: &Group) -> [f32; Bits::GROUP] {
         let scale = self.widen(group.scale);
         group.levels.map(|level| f32::from(level) * scale)
     }
 
-    /// How far below zero the levels reach. Above it they reach one less.
-    fn reach(self) -> f32 {
+    /// The magnitude of the lowest level. The highest level is one less.
+    fn max_level(self) -> f32 {
         if self.bits == Bits::Eight { 128.0 } else { 8.0 }
     }
 
-    /// How many levels below zero the largest weight is tried at. Past the reach it is clipped, and the rest gain.
-    fn places(self) -> [f32; 6] {
+    /// The candidate levels for the largest weight. One past the lowest level clips that weight and gives the others
+    /// finer steps.
+    fn peak_levels(self) -> [f32; 6] {
         match self.bits {
             Bits::Eight => [128.0, 127.0, 126.0, 125.0, 124.0, 123.0],
             Bits::Four => [8.0, 7.2, 7.6, 8.3, 8.6, 9.0],
@@ -61,7 +63,7 @@ impl Rounding {
         if self.dtype == Dtype::F16 { f16::from_bits(scale).to_f32() } else { f32::from_bits(u32::from(scale) << 16) }
     }
 
-    /// One of the two scales around it.
+    /// Converts a scale to 16 bits. It may round in either direction.
     fn narrow(self, scale: f32) -> u16 {
         if self.dtype == Dtype::F16 { f16::from_f32(scale).to_bits() } else { (scale.to_bits() >> 16) as u16 }
     }
@@ -69,13 +71,13 @@ impl Rounding {
     /// The next scale from `size` up, but never zero, and never so large that a level overflows.
     fn scale_from(self, size: f32) -> u16 {
         let most = if self.dtype == Dtype::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
-        let size = size.min(most / self.reach());
+        let size = size.min(most / self.max_level());
         let near = self.narrow(size);
         (near + u16::from(self.widen(near) < size)).max(1)
     }
 
     fn group(self, weights: &[f32; Bits::GROUP]) -> Group {
-        // With the sign last, floats are in the order of their sizes, and those that are not finite come after all.
+        // With the sign bit rotated to the end, floats sort by magnitude, and those that are not finite come last.
         let largest = weights.iter().map(|weight| weight.to_bits().rotate_left(1)).fold(0, u32::max);
         let largest = f32::from_bits(largest.rotate_right(1));
         if largest == 0.0 || !largest.is_finite() {
@@ -84,8 +86,8 @@ impl Rounding {
         // A power of two that brings the weights near one, where squares neither vanish nor overflow.
         let zoom = f32::from_bits((254 - (largest.abs().to_bits() >> 23).clamp(1, 253)) << 23);
         let (weights, sign) = (from_fn(|at| weights[at] * zoom), u16::from(largest > 0.0) << 15);
-        let scales = self.places().into_iter().map(|place| sign | self.scale_from(largest.abs() / place));
-        // The error goes before its scale in one number, so that the least is found without a branch.
+        let scales = self.peak_levels().into_iter().map(|level| sign | self.scale_from(largest.abs() / level));
+        // The error is packed above its scale in one integer, so that the least is found without a branch.
         let rank = |scale| {
             u64::from(self.squared_error(&weights, self.widen(scale) * zoom).to_bits()) << 16 | u64::from(scale)
         };
@@ -96,10 +98,11 @@ impl Rounding {
 
     /// The nearest level, plus [`WHOLE`].
     fn level(self, steps: f32) -> f32 {
-        steps.clamp(-self.reach(), self.reach() - 1.0) + WHOLE
+        steps.clamp(-self.max_level(), self.max_level() - 1.0) + WHOLE
     }
 
-    /// It counts the rounding to the type, which in bfloat16 is a third as coarse as eight bits' levels.
+    /// The quantization error. It includes the rounding to the matmul's type, which in bfloat16 is a third as coarse as
+    /// int8's levels.
     fn squared_error(self, weights: &[f32; Bits::GROUP], scale: f32) -> f32 {
         // Veltkamp's split, which keeps as many of a float's leading bits as the type has.
         let splitter = match self.dtype {
@@ -127,8 +130,8 @@ mod tests {
 
     use super::*;
 
-    fn each_rounding() -> impl Iterator<Item = Rounding> {
-        let with = |bits| [Dtype::F32, Dtype::Bf16, Dtype::F16].map(|dtype| Rounding { bits, dtype });
+    fn each_quantizer() -> impl Iterator<Item = Quantizer> {
+        let with = |bits| [Dtype::F32, Dtype::Bf16, Dtype::F16].map(|dtype| Quantizer { bits, dtype });
         [Bits::Eight, Bits::Four].into_iter().flat_map(with)
     }
 
@@ -137,12 +140,12 @@ mod tests {
         values.to_dtype(DType::F32).unwrap().to_vec1().unwrap()
     }
 
-    fn held(rounding: Rounding, weights: &[f32]) -> Vec<f32> {
-        let rows = rounding.rows(&Tensor::from_slice(weights, (1, weights.len()), &Device::Cpu).unwrap()).unwrap();
-        in_type(&Vec::from_iter(rows[0].iter().flat_map(|group| rounding.restore(group))), rounding.dtype)
+    fn held(quantizer: Quantizer, weights: &[f32]) -> Vec<f32> {
+        let rows = quantizer.rows(&Tensor::from_slice(weights, (1, weights.len()), &Device::Cpu).unwrap()).unwrap();
+        in_type(&Vec::from_iter(rows[0].iter().flat_map(|group| quantizer.dequantize(group))), quantizer.dtype)
     }
 
-    /// What llama.cpp's Q8_0 or Q4_0 makes of them.
+    /// The weights after a round trip through llama.cpp's Q8_0 or Q4_0.
     fn held_by_peer(bits: Bits, weights: &[f32]) -> Vec<f32> {
         let group = |weights: &[f32]| {
             let largest = weights.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap();
@@ -157,8 +160,8 @@ mod tests {
         (errors.sum::<f64>() / weights.iter().map(|&weight| f64::from(weight).powi(2)).sum::<f64>()).sqrt()
     }
 
-    /// Each is the mean of so many `terms` in `-1..1`, to an odd `power`.
-    fn draw(terms: usize, power: i32, size: f32, dtype: Dtype) -> Vec<f32> {
+    /// Random weights. Each is the mean of `terms` uniform values in `-1..1`, raised to an odd `power`.
+    fn random_weights(terms: usize, power: i32, size: f32, dtype: Dtype) -> Vec<f32> {
         let rng = &mut StdRng::seed_from_u64(1);
         let mean = |_| (0..terms).map(|_| rng.random_range(-1.0..1.0)).sum::<f32>() / terms as f32;
         in_type(&Vec::from_iter((0..1 << 14).map(mean).map(|mean| mean.powi(power) * size)), dtype)
@@ -166,10 +169,10 @@ mod tests {
 
     #[test]
     fn the_error_is_below_that_of_llama_cpp_for_flat_bell_shaped_and_long_tailed_weights() {
-        for rounding @ Rounding { bits, dtype } in each_rounding() {
+        for quantizer @ Quantizer { bits, dtype } in each_quantizer() {
             for (terms, power) in [(1, 1), (12, 1), (3, 3)] {
-                let weights = draw(terms, power, 0.3, dtype);
-                let [ours, peers] = [held(rounding, &weights), held_by_peer(bits, &weights)];
+                let weights = random_weights(terms, power, 0.3, dtype);
+                let [ours, peers] = [held(quantizer, &weights), held_by_peer(bits, &weights)];
                 let ratio = relative_error(&ours, &weights) / relative_error(&peers, &weights);
                 assert!(ratio < 0.99, "{ratio} for {bits:?}, {dtype:?}, {terms} terms and the power {power}");
             }
@@ -178,10 +181,10 @@ mod tests {
 
     #[test]
     fn tiny_and_huge_weights_are_held_about_as_well_as_others() {
-        for rounding @ Rounding { bits, dtype } in each_rounding() {
+        for quantizer @ Quantizer { bits, dtype } in each_quantizer() {
             let error = |size| {
-                let weights = draw(1, 1, size, dtype);
-                relative_error(&held(rounding, &weights), &weights)
+                let weights = random_weights(1, 1, size, dtype);
+                relative_error(&held(quantizer, &weights), &weights)
             };
             let sizes = if dtype == Dtype::F16 { [1e-6, 1e-4, 65_504.0] } else { [1e-37, 1e-30, bf16::MAX.to_f32()] };
             for size in sizes {
@@ -192,11 +195,11 @@ mod tests {
 
     #[test]
     fn zeros_stay_zeros_and_a_weight_that_is_not_finite_spoils_its_group_alone() {
-        for rounding in each_rounding() {
+        for quantizer in each_quantizer() {
             for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 let mut weights = [0.0; 70];
                 (weights[40], weights[41], weights[69]) = (bad, 1.0, -0.5);
-                let held = held(rounding, &weights);
+                let held = held(quantizer, &weights);
                 assert!(held[32..64].iter().all(|weight| weight.is_nan()));
                 assert_eq!([&held[..32], &held[64..70]], [&weights[..32], &weights[64..]]);
             }

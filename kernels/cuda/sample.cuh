@@ -1,6 +1,7 @@
-// From a row of logits to tokens and logprobs, by one thread block and without sorting.
+// Sampling: from a row of logits to tokens and logprobs, by one thread block and without sorting.
 //
-// Weights are whole numbers, so their sums are exact in any order, and a seed always draws the same token.
+// Probabilities are held as integer weights, so their sums are exact in any order, and a seed always samples the same
+// token.
 #pragma once
 #include "rowwise.cuh"
 
@@ -56,7 +57,7 @@ struct Logits {
     }
 
     // The first of each token's edits applies them all, in order.
-    DEVICE void edit(const Decision& d) const {
+    DEVICE void edit(const SampleRow& d) const {
         __syncthreads();
         for (unsigned first = threadIdx.x; first < d.edit_count; first += blockDim.x) {
             const unsigned token = d.edits[first].token;
@@ -109,8 +110,8 @@ struct Logits {
         map([&](float score) { return ordered(cost(score)) > cut ? minus_infinity() : score; });
     }
 
-    // Until the last cut, the best score is zero.
-    DEVICE void cut(const Decision& d) const {
+    // Applies top-k, top-p, min-p and typical-p. The best score stays zero until the last of them.
+    DEVICE void cut(const SampleRow& d) const {
         const auto falling = [](float score) { return -score; };
         const auto likelihood = [](float score) { return weight_of(score); };
         if (d.top_k > 0 && d.top_k < vocabulary) keep_until(d.top_k - 1, falling, [](float) { return 1ull; });
@@ -132,15 +133,15 @@ struct Logits {
     DEVICE static u64 reaching(u64 total, float share) { return Largest()(share_of(total, share), 1ull) - 1; }
 };
 
-KERNEL(choose, Choose, 1024) {
-    const Decision d = p.decisions[blockIdx.x];
+KERNEL(sample, Sample, 1024) {
+    const SampleRow d = p.row_params[blockIdx.x];
     const Logits logits = {p.logits, p.vocabulary};
     const bool leads = threadIdx.x == 0;
-    const auto conclude = [&](unsigned verdict, unsigned top) {
+    const auto conclude = [&](unsigned status, unsigned top) {
         if (!leads) return;
-        d.report[0] = verdict;
+        d.report[0] = status;
         d.report[1] = top;
-        if (verdict != CHOSEN || d.pick_count == 0) p.kept[blockIdx.x] = 0;
+        if (status != SAMPLED_OK || d.sampler_count == 0) p.kept[blockIdx.x] = 0;
     };
 
     u64 own = 0, best = 0;
@@ -150,26 +151,26 @@ KERNEL(choose, Choose, 1024) {
     if (best == ~0ull) return conclude(NOT_FINITE, 0);
     const auto rank_again = [&] { best = across_block(own = logits.own_best(), Largest()); };
 
-    if (d.scales_first) {
+    if (d.log_softmax_first) {
         const float largest = score_of(best), log_total = logf(logits.total_weight(largest) / WHOLE_WEIGHT);
         logits.map([&](float score) { return score - largest - log_total; });
     }
     if (d.edit_count > 0) logits.edit(d);
     if (d.allowed) logits.keep_only(d.allowed);
-    if (d.scales_first || d.edit_count > 0 || d.allowed) rank_again();
+    if (d.log_softmax_first || d.edit_count > 0 || d.allowed) rank_again();
 
     // A logprob is a score less `reported_shift` and `log_total`.
     float shift = 0, reported_shift = 0, log_total = 0;
     const auto report = [&](unsigned place, unsigned token) {
         d.report[2 + 2 * place] = token;
         d.report[3 + 2 * place] = __float_as_uint(logits.scores[token] - reported_shift - log_total);
-        if (place == 0 && d.pick_count > 0) p.kept[blockIdx.x] = token;
+        if (place == 0 && d.sampler_count > 0) p.kept[blockIdx.x] = token;
     };
     // Only the thread that had the best token has to look for its next.
     unsigned top = 0;
     const auto report_top = [&] {
         while (top < d.top && best != 0) {
-            if (own == best) report(d.pick_count + top, index_of(best));
+            if (own == best) report(d.sampler_count + top, index_of(best));
             if (++top == d.top) break;
             if (own == best) own = logits.own_best(best);
             best = across_block(own, Largest());
@@ -177,7 +178,7 @@ KERNEL(choose, Choose, 1024) {
     };
 
     u64 total = 1;
-    if (d.scales_last) {
+    if (d.log_softmax_last) {
         if (!is_finite(score_of(best))) return conclude(NOTHING_LEFT, 0);
         if (d.filters) {
             const float largest = score_of(best);
@@ -198,20 +199,20 @@ KERNEL(choose, Choose, 1024) {
         }
     }
 
-    bool draws = false;
-    for (unsigned place = 0; place < d.pick_count; place++) {
-        const Picking pick = d.picks[place];
-        if (pick.way == Way::Best && best == 0) return conclude(NOTHING_LEFT, 0);
-        if (pick.way == Way::Draw) draws = true;
-        else if (leads) report(place, pick.way == Way::Best ? index_of(best) : pick.token);
+    bool is_random = false;
+    for (unsigned place = 0; place < d.sampler_count; place++) {
+        const SamplerParams sampler = d.samplers[place];
+        if (sampler.kind == SamplerKind::Greedy && best == 0) return conclude(NOTHING_LEFT, 0);
+        if (sampler.kind == SamplerKind::Random) is_random = true;
+        else if (leads) report(place, sampler.kind == SamplerKind::Greedy ? index_of(best) : sampler.token);
     }
-    if (draws) {
+    if (is_random) {
         const Run run(p.vocabulary, [&](unsigned token) { return weight_of(logits.scores[token] - shift); });
-        for (unsigned place = 0; place < d.pick_count; place++) {
-            u64 goal = share_of(total, d.picks[place].point);
-            if (d.picks[place].way == Way::Draw && run.holds(goal)) report(place, run.find(goal));
+        for (unsigned place = 0; place < d.sampler_count; place++) {
+            u64 goal = share_of(total, d.samplers[place].point);
+            if (d.samplers[place].kind == SamplerKind::Random && run.holds(goal)) report(place, run.find(goal));
         }
     }
     if (!d.logprobs_before_cuts) report_top();
-    conclude(CHOSEN, top);
+    conclude(SAMPLED_OK, top);
 }

@@ -1,9 +1,11 @@
-//! A mixture of experts as grouped matmuls: each expert multiplies all the rows that chose it at once.
+//! A mixture of experts (MoE) as grouped matmuls: each expert multiplies all the rows that were routed to it at once.
 
+use super::context::Context;
+use super::matmul::multiply;
+use super::matrix::Matrix;
 use super::memory::Buffer;
 use super::simd::{vectorized, with_simd};
-use super::{Cpu, Matrix};
-use crate::{Activation, Backend, Epilogue, Experts, Result, Routing};
+use crate::{Activation, Epilogue, Experts, Result, Routing};
 
 /// An expert's rows go through in groups of at most this many, which bounds the buffers.
 const GROUP_ROWS: usize = 256;
@@ -13,13 +15,14 @@ pub(super) struct Workspace {
     narrow: Buffer,
     inner: Buffer,
     widths: (usize, usize),
-    /// For each expert, the rows that chose it and their weights.
+    /// For each expert, the rows that were routed to it and their weights.
     assigned: Vec<(Vec<u32>, Vec<f32>)>,
     order: Vec<usize>,
 }
 
-pub(super) fn mix(
-    cpu: &Cpu,
+pub(super) fn forward(
+    context: &Context,
+    kept: &mut Option<Workspace>,
     input: &Buffer,
     scores: &Buffer,
     experts: Experts<Matrix>,
@@ -31,7 +34,7 @@ pub(super) fn mix(
         "experts: the scores do not fit"
     );
     let widths = (input.width(), experts.weights[0][0].shape.outputs);
-    let mut workspace = match cpu.experts.take().filter(|workspace| workspace.widths == widths) {
+    let mut workspace = match kept.take().filter(|workspace| workspace.widths == widths) {
         Some(workspace) => workspace,
         None => Workspace {
             narrow: Buffer::new(GROUP_ROWS, widths.0)?,
@@ -56,29 +59,29 @@ pub(super) fn mix(
 
     output.reshape(input.rows(), input.width());
     (0..input.rows()).for_each(|row| output.row_mut(row).fill(0.0));
-    // A row's experts are added in the order of their numbers, whatever the other rows chose.
+    // A row's experts are added in the order of their indexes, so the sum does not depend on the other rows.
     for ([up, down], (rows, weights)) in experts.weights.iter().zip(&*assigned) {
         for (rows, weights) in rows.chunks(GROUP_ROWS).zip(weights.chunks(GROUP_ROWS)) {
-            cpu.select_rows(input, rows, narrow)?;
-            cpu.matmul(narrow, up, Epilogue { bias: None, activation: experts.activation }, inner)?;
-            cpu.matmul(inner, down, Epilogue { bias: None, activation: Activation::Identity }, narrow)?;
-            with_simd!(cpu.isa, |s| vectorized!(s, add_weighted(narrow, rows, weights, output)));
+            input.select_rows(rows, narrow);
+            multiply(context, narrow, up, Epilogue { bias: None, activation: experts.activation }, inner);
+            multiply(context, inner, down, Epilogue { bias: None, activation: Activation::Identity }, narrow);
+            with_simd!(context.isa, |s| vectorized!(s, add_weighted(narrow, rows, weights, output)));
         }
     }
-    cpu.experts.replace(Some(workspace));
+    *kept = Some(workspace);
     Ok(())
 }
 
-/// A row's experts, each with its weight.
+/// A row's top-k experts, each with its weight.
 fn route(scores: &[f32], routing: Routing, order: &mut Vec<usize>) -> impl Iterator<Item = (usize, f32)> {
     order.clear();
     order.extend(0..scores.len());
     order.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
     let best = scores[order[0]];
     let weighted = order.iter().map(move |&expert| (expert, (scores[expert] - best).exp()));
-    let counted = if routing.normalize { routing.chosen } else { scores.len() };
+    let counted = if routing.normalize { routing.top_k } else { scores.len() };
     let total: f32 = weighted.clone().take(counted).map(|(_, weight)| weight).sum();
-    weighted.take(routing.chosen).map(move |(expert, weight)| (expert, weight / total))
+    weighted.take(routing.top_k).map(move |(expert, weight)| (expert, weight / total))
 }
 
 #[inline(always)]

@@ -1,14 +1,15 @@
-//! Several vectors that go through each operation side by side.
+//! Interleaves several vectors through each operation, for instruction-level parallelism.
 //!
-//! An elementary function is one long chain, and a processor looks too few instructions ahead to overlap many of those.
+//! An elementary function is one long dependency chain, and a processor looks too few instructions ahead to overlap
+//! many of those.
 
 use super::Simd;
 
 /// Enough chains to keep the multipliers busy, and few enough for sixteen registers.
-pub(crate) const ABREAST: usize = 4;
+pub(crate) const INTERLEAVE: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Abreast<S, const N: usize>(pub(crate) S);
+pub(crate) struct Interleaved<S, const N: usize>(pub(crate) S);
 
 /// Defines [`Simd`]'s operations of these names for `N` vectors.
 macro_rules! operations {
@@ -24,7 +25,7 @@ macro_rules! operations {
     )*};
 }
 
-impl<S: Simd, const N: usize> Abreast<S, N> {
+impl<S: Simd, const N: usize> Interleaved<S, N> {
     #[inline(always)]
     pub(crate) fn splat(self, value: f32) -> [S::V; N] {
         [self.0.splat(value); N]

@@ -1,27 +1,29 @@
-//! Attention's two products, queries times keys and weights times values, summed in registers.
+//! Attention's two matmuls, queries times keys (QKᵀ) and weights times values (PV), summed in registers.
 
 use std::ops::Range;
 
-use super::ahead::Ahead;
-use super::{KEY_TILE, ROW};
+use super::prefetch::Prefetcher;
 use crate::BLOCK_TOKENS;
-use crate::cpu::cache::{Cached, Layout};
-use crate::cpu::simd::{Simd, vectorized};
+use crate::cpu::kv_cache::{KvElement, KvLayout};
+use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
 
+pub(super) const KEY_TILE: usize = 256;
+/// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
+pub(super) const ROW: usize = KEY_TILE + MAX_LANES;
 /// Queries in a tile.
 pub(super) const TILE_ROWS: usize = 6;
-/// Rounds of a product's loop between its prefetches. Processors drop those of a longer burst. A full tile has time to
-/// spare for memory, and none for a short loop.
-const fn stretch(rows: usize) -> usize {
+/// The number of loop iterations between prefetches. Processors drop the prefetches of a longer burst. A full tile is
+/// bound by arithmetic, so it takes a longer loop instead.
+const fn prefetch_interval(rows: usize) -> usize {
     if rows < TILE_ROWS { 4 } else { 64 }
 }
 
-/// Keys whose values are mixed into every column before the next ones are read, while they are in the nearest cache.
+/// This many keys' values are added to every column before the next ones are read, while they are in the L1 cache.
 const KEYS_AT_ONCE: usize = 4 * BLOCK_TOKENS;
 
 /// The cached keys and values of one head, from the start of a key tile on.
 pub(super) struct KeyTile<'a, T> {
-    layout: Layout,
+    layout: KvLayout,
     pages: [&'a [T]; KEY_TILE / BLOCK_TOKENS],
 }
 
@@ -52,33 +54,41 @@ macro_rules! in_groups {
     };
 }
 
-impl<'a, T: Cached> KeyTile<'a, T> {
-    pub(super) fn new(layout: Layout, pages: impl Iterator<Item = &'a [T]>) -> Self {
+impl<'a, T: KvElement> KeyTile<'a, T> {
+    pub(super) fn new(layout: KvLayout, pages: impl Iterator<Item = &'a [T]>) -> Self {
         let mut tile = Self { layout, pages: Default::default() };
         tile.pages.iter_mut().zip(pages).for_each(|(slot, page)| *slot = page);
         tile
     }
 
-    /// Writes each query's products with the first `keys` keys, and leftovers up to the next whole vector.
-    pub(super) fn score<S: Simd>(&self, s: S, queries: &[f32], keys: usize, scores: &mut [f32], ahead: &mut Ahead<T>) {
+    /// Writes each query's dot products with the first `keys` keys, and garbage up to the next whole vector.
+    pub(super) fn score<S: Simd>(
+        &self,
+        s: S,
+        queries: &[f32],
+        keys: usize,
+        scores: &mut [f32],
+        ahead: &mut Prefetcher<T>,
+    ) {
         let vectors = keys.div_ceil(S::LANES);
         in_groups!(s, queries.len() / ROW, vectors, |first| self.score_group(s, queries, first, scores, ahead));
     }
 
     /// Adds the values of `keys`, which start a block, each times a row's weight for it, to that row of `sums`.
-    pub(super) fn mix<S: Simd>(
+    pub(super) fn add_values<S: Simd>(
         &self,
         s: S,
         weights: &[f32],
         keys: Range<usize>,
         sums: &mut [f32],
-        ahead: &mut Ahead<T>,
+        ahead: &mut Prefetcher<T>,
     ) {
         let vectors = self.layout.0.head_size.div_ceil(S::LANES);
         // Many rows take long enough over a value to fetch it again for each column.
         let at_once = if sums.len() / ROW < TILE_ROWS { KEYS_AT_ONCE } else { KEY_TILE };
         for keys in keys.clone().step_by(at_once).map(|start| start..keys.end.min(start + at_once)) {
-            in_groups!(s, sums.len() / ROW, vectors, |first| self.mix_group(s, weights, &keys, first, sums, ahead));
+            in_groups!(s, sums.len() / ROW, vectors, |first| self
+                .add_values_group(s, weights, &keys, first, sums, ahead));
         }
     }
 
@@ -90,7 +100,7 @@ impl<'a, T: Cached> KeyTile<'a, T> {
         queries: &[f32],
         first: usize,
         scores: &mut [f32],
-        ahead: &mut Ahead<T>,
+        ahead: &mut Prefetcher<T>,
     ) {
         let (queries, keys_len) = (&queries[..ROWS * ROW], self.layout.keys_len());
         let mut columns = [std::ptr::null(); VECTORS];
@@ -101,9 +111,9 @@ impl<'a, T: Cached> KeyTile<'a, T> {
         ahead.keep_up();
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
         let size = self.layout.0.head_size;
-        for start in (0..size).step_by(stretch(ROWS)) {
-            ahead.fetch(stretch(ROWS) * VECTORS * S::LANES);
-            for index in start..size.min(start + stretch(ROWS)) {
+        for start in (0..size).step_by(prefetch_interval(ROWS)) {
+            ahead.fetch(prefetch_interval(ROWS) * VECTORS * S::LANES);
+            for index in start..size.min(start + prefetch_interval(ROWS)) {
                 let mut at = columns;
                 for column in &mut at {
                     *column = column.wrapping_add(index * BLOCK_TOKENS);
@@ -118,14 +128,14 @@ impl<'a, T: Cached> KeyTile<'a, T> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn mix_group<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    fn add_values_group<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
         s: S,
         weights: &[f32],
         keys: &Range<usize>,
         first: usize,
         stored: &mut [f32],
-        ahead: &mut Ahead<T>,
+        ahead: &mut Prefetcher<T>,
     ) {
         let (weights, stride) = (&weights[..ROWS * ROW], self.layout.value_stride());
         assert!(keys.end <= KEY_TILE && (first + VECTORS) * S::LANES <= stride);
@@ -138,13 +148,13 @@ impl<'a, T: Cached> KeyTile<'a, T> {
             }
         }
         for start in keys.clone().step_by(BLOCK_TOKENS) {
-            if stretch(ROWS) >= BLOCK_TOKENS {
+            if prefetch_interval(ROWS) >= BLOCK_TOKENS {
                 ahead.fetch(BLOCK_TOKENS * VECTORS * S::LANES);
             }
             let values = self.pages[start / BLOCK_TOKENS][self.layout.keys_len()..self.layout.page_len()].as_ptr();
             for offset in 0..BLOCK_TOKENS.min(keys.end - start) {
-                if stretch(ROWS) < BLOCK_TOKENS && offset % stretch(ROWS) == 0 {
-                    ahead.fetch(stretch(ROWS) * VECTORS * S::LANES);
+                if prefetch_interval(ROWS) < BLOCK_TOKENS && offset % prefetch_interval(ROWS) == 0 {
+                    ahead.fetch(prefetch_interval(ROWS) * VECTORS * S::LANES);
                 }
                 let mut at = [values; VECTORS];
                 for vector in 0..VECTORS {
@@ -165,7 +175,7 @@ impl<'a, T: Cached> KeyTile<'a, T> {
 /// `factors` has `ROWS` values, [`ROW`] apart, and each of `vectors` is readable for `LANES` values.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-unsafe fn accumulate<S: Simd, T: Cached, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate<S: Simd, T: KvElement, const ROWS: usize, const VECTORS: usize>(
     s: S,
     sums: &mut [[S::V; VECTORS]; ROWS],
     factors: *const f32,
@@ -173,7 +183,7 @@ unsafe fn accumulate<S: Simd, T: Cached, const ROWS: usize, const VECTORS: usize
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        // The fewer of the two stay in registers, while the others come one at a time.
+        // The smaller set of operands stays in registers, while the others are loaded one at a time.
         if ROWS < VECTORS {
             let mut splats = [s.splat(0.0); ROWS];
             for row in 0..ROWS {

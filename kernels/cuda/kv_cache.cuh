@@ -1,4 +1,4 @@
-// Writing to the paged cache.
+// RoPE, and writes and block copies in the paged KV cache.
 #pragma once
 #include "rowwise.cuh"
 
@@ -7,22 +7,23 @@ DEVICE u64 first_row(const Pages& pages, unsigned block, unsigned head) {
     return (u64)block * pages.block_rows + head * BLOCK;
 }
 
-// A thread has two values of one head: two that turn together, or else two neighbours.
+// A thread has two values of one head: a pair that RoPE rotates together, or else two neighbours.
 KERNEL(rope_store, RopeStore, 256) {
     const unsigned row = blockIdx.x, size = p.pages.head_size, pairs = p.pages.rows.stride / 2;
     const unsigned head = place_in_row() / pairs, pair = place_in_row() % pairs;
-    const bool is_query = head < p.query_heads, turns = head < p.query_heads + p.pages.heads && 2 * pair < p.turned;
-    if (head >= p.query_heads + 2 * p.pages.heads || (is_query && !turns)) return;
+    const bool is_query = head < p.query_heads,
+               rotates = head < p.query_heads + p.pages.heads && 2 * pair < p.rotary_dim;
+    if (head >= p.query_heads + 2 * p.pages.heads || (is_query && !rotates)) return;
 
-    const bool apart = turns && !p.adjacent;
-    const unsigned first = apart ? pair : 2 * pair, second = first + (apart ? p.turned / 2 : 1);
+    const bool apart = rotates && !p.adjacent;
+    const unsigned first = apart ? pair : 2 * pair, second = first + (apart ? p.rotary_dim / 2 : 1);
     float x = first < size ? load(p.projected, row, head * size + first) : 0.0f;
     float y = second < size ? load(p.projected, row, head * size + second) : 0.0f;
-    if (turns) {
-        const float cosine = load(p.angles, row, pair), sine = load(p.angles, row, p.turned / 2 + pair);
-        const float turned = x * cosine - y * sine;
+    if (rotates) {
+        const float cosine = load(p.angles, row, pair), sine = load(p.angles, row, p.rotary_dim / 2 + pair);
+        const float rotated = x * cosine - y * sine;
         y = x * sine + y * cosine;
-        x = turned;
+        x = rotated;
     }
     if (is_query) {
         store(p.projected, row, head * size + first, x);

@@ -1,15 +1,15 @@
-// Routing for a mixture of experts. It stays on the device, so that the host need not wait for the scores.
+// Top-k routing for a mixture of experts (MoE). It stays on the device, so that the host need not wait for the scores.
 #pragma once
 #include "reduce.cuh"
 
 // One warp for each row. Even scores that are not numbers give experts that exist.
 KERNEL(route, Route, 32) {
     const unsigned row = blockIdx.x;
-    unsigned* experts = p.experts + (u64)row * p.chosen;
-    float* shares = p.shares + (u64)row * p.chosen;
+    unsigned* experts = p.experts + (u64)row * p.top_k;
+    float* shares = p.shares + (u64)row * p.top_k;
     u64 limit = ~0ull;
     float largest = 0, total = 0;
-    for (unsigned place = 0; place < p.chosen; place++) {
+    for (unsigned place = 0; place < p.top_k; place++) {
         u64 best = 0;
         for (unsigned expert = lane(); expert < p.count; expert += 32) {
             const u64 rank = ranked(load(p.scores, row, expert), expert);
@@ -32,10 +32,10 @@ KERNEL(route, Route, 32) {
         }
         total = across_warp(total, Sum());
     }
-    for (unsigned place = 0; place < p.chosen && lane() == 0; place++) shares[place] /= total;
+    for (unsigned place = 0; place < p.top_k && lane() == 0; place++) shares[place] /= total;
 }
 
-// One thread block. The order among an expert's rows is left to chance, since a row's product does not depend on it.
+// It runs as one thread block. The order of an expert's rows is arbitrary, since a row's matmul does not depend on it.
 KERNEL(sort, Sort, 1024) {
     unsigned* counts = (unsigned*)(shared_memory() + REDUCTION_BYTES);
     for (unsigned i = threadIdx.x; i < p.count; i += blockDim.x) counts[i] = 0;

@@ -2,15 +2,16 @@
 //!
 //! `a·v + b·w = (a + w)(b + v) - a·b - v·w`
 //!
-//! The sum of the `a·b` is the row's alone, and that of the `v·w` the output's, so each is computed once. A processor
-//! whose adders work beside its multipliers is kept busiest if two of every three pairs of inputs are *crossed* so.
+//! The sum of the `a·b` depends only on the row, and that of the `v·w` only on the output, so each is computed once. A
+//! processor whose adders work beside its multipliers is busiest if two of every three pairs of inputs use the
+//! identity.
 //!
-//! Adding an activation to a weight keeps the digits of both only if they are of a size. So each slice of either is
-//! scaled by a power of two, to a root mean square near one.
+//! Adding an activation to a weight keeps the digits of both only if their magnitudes are similar. So each slice of
+//! either is normalized by a power of two, to a root mean square near one.
 
 use crate::cpu::simd::{MAX_LANES, Simd};
 
-/// Inputs in a step: a crossed pair, a plain one, and a crossed one. They lie a vector apart.
+/// The number of inputs in a step: a Winograd pair, a plain pair and a Winograd pair. They lie a vector apart.
 pub(crate) const STEP: usize = 6;
 /// Inputs in a vector's worth of steps.
 pub(crate) const BLOCK: usize = STEP * MAX_LANES;
@@ -18,7 +19,7 @@ pub(crate) const BLOCK: usize = STEP * MAX_LANES;
 pub(crate) const SLICE: usize = 2 * MAX_LANES;
 /// The vectors that a slice starts with: each output's scale, and its correction.
 pub(crate) const HEADER: usize = 2;
-/// No slice divides by zero.
+/// This floor keeps a slice of zeros from dividing by zero.
 const LEAST_SQUARE: f32 = 1e-30;
 
 /// The vectors of a panel's first `steps` steps.
@@ -26,9 +27,9 @@ pub(crate) const fn vectors(steps: usize) -> usize {
     STEP * steps + HEADER * steps.div_ceil(SLICE)
 }
 
-/// Scales a slice of either operand into whole blocks of `to`. Returns its scale, and what crossing adds, negated.
+/// Normalizes a slice of either operand into whole blocks of `to`. Returns its scale and its correction term.
 #[inline(always)]
-pub(crate) fn balance<S: Simd>(s: S, values: &[f32], to: &mut [f32]) -> [f32; HEADER] {
+pub(crate) fn normalize<S: Simd>(s: S, values: &[f32], to: &mut [f32]) -> [f32; HEADER] {
     let mut squares = [s.splat(0.0); 2];
     for (values, to) in values.chunks(BLOCK).zip(to.chunks_exact_mut(BLOCK)) {
         for part in 0..STEP {
@@ -44,7 +45,8 @@ pub(crate) fn balance<S: Simd>(s: S, values: &[f32], to: &mut [f32]) -> [f32; HE
     for to in to.chunks_exact_mut(BLOCK).take(values.len().div_ceil(BLOCK)) {
         let mut parts = [s.splat(0.0); STEP];
         for (index, part) in parts.iter_mut().enumerate() {
-            // Both operands negate one input, so that the crossed products of values with one sign do not pile up.
+            // Both operands negate one input, so that the correction terms of values with one sign cancel instead of
+            // growing.
             *part =
                 s.mul(s.read(&to[index * MAX_LANES..]), s.splat(if index == STEP - 1 { -inverse } else { inverse }));
             s.write(&mut to[index * MAX_LANES..], *part);
@@ -54,7 +56,7 @@ pub(crate) fn balance<S: Simd>(s: S, values: &[f32], to: &mut [f32]) -> [f32; HE
     [scale, -s.sum_lanes(products)]
 }
 
-/// Where the input `part` of a slice's step is among its balanced values.
+/// Where the input `part` of a slice's step is among its normalized values.
 #[inline(always)]
 pub(crate) fn place(step: usize, part: usize) -> usize {
     step / MAX_LANES * BLOCK + part * MAX_LANES + step % MAX_LANES
@@ -63,10 +65,10 @@ pub(crate) fn place(step: usize, part: usize) -> usize {
 /// Writes one output's weights to its lane of a panel.
 #[inline(always)]
 pub(super) fn fill_lane<S: Simd>(s: S, panel: &mut [u32], lane: usize, row: &[f32]) {
-    let mut balanced = [0.0; STEP * SLICE];
+    let mut normalized = [0.0; STEP * SLICE];
     for (values, slice) in row.chunks(STEP * SLICE).zip(panel.chunks_mut(vectors(SLICE) * MAX_LANES)) {
-        let header = balance(s, values, &mut balanced);
-        let weights = (0..STEP * SLICE).map(|at| balanced[place(at / STEP, at % STEP)]);
+        let header = normalize(s, values, &mut normalized);
+        let weights = (0..STEP * SLICE).map(|at| normalized[place(at / STEP, at % STEP)]);
         for (vector, value) in slice.chunks_exact_mut(MAX_LANES).zip(header.into_iter().chain(weights)) {
             vector[lane] = value.to_bits();
         }

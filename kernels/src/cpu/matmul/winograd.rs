@@ -1,17 +1,17 @@
-//! Products with [crossed](crate::cpu::matrix::crossed) panels.
+//! The float32 microkernel for [Winograd](crate::cpu::matrix::winograd) panels.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use super::tile::{Recipe, Sums, Tile};
-use crate::cpu::matrix::crossed::{BLOCK, HEADER, SLICE, STEP, balance, vectors};
+use super::tile::{Microkernel, Sums, Tile};
+use crate::cpu::matrix::winograd::{BLOCK, HEADER, SLICE, STEP, normalize, vectors};
 use crate::cpu::memory::Scratch;
 use crate::cpu::simd::{MAX_LANES, Simd, prefetch_near};
 
 /// Each slice's sum is one chain in the order of its steps, and the slices' sums add up in their order.
 #[derive(Clone, Copy)]
-pub(crate) struct Crossed<S>(pub(crate) S);
+pub(crate) struct Winograd<S>(pub(crate) S);
 
-impl<S: Simd> Recipe for Crossed<S> {
+impl<S: Simd> Microkernel for Winograd<S> {
     type S = S;
     type Wide = Self;
     const SLICE: usize = SLICE;
@@ -45,8 +45,8 @@ impl<S: Simd> Recipe for Crossed<S> {
     #[inline(always)]
     fn pack<'a>(self, row: &[f32], _: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]) {
         for (slice, values) in row.chunks(STEP * SLICE).enumerate() {
-            let (balanced, header) = place(slice).split_at_mut(STEP * SLICE);
-            header[..HEADER].copy_from_slice(&balance(self.0, values, balanced));
+            let (normalized, header) = place(slice).split_at_mut(STEP * SLICE);
+            header[..HEADER].copy_from_slice(&normalize(self.0, values, normalized));
         }
     }
 
@@ -66,7 +66,7 @@ impl<S: Simd> Recipe for Crossed<S> {
                 (weights.add(HEADER * MAX_LANES), activations.wrapping_add(ROWS * Self::ROW_WORDS));
             for block in 0..steps / MAX_LANES {
                 for step in 0..MAX_LANES {
-                    // Many rows need only one, and then this is no loop.
+                    // A matmul of many rows needs only one prefetch here, so the loop is skipped.
                     ahead.next::<PANELS>();
                     if ahead.count > 1 {
                         (1..ahead.count).for_each(|_| ahead.next::<PANELS>());
@@ -102,7 +102,7 @@ impl<S: Simd> Recipe for Crossed<S> {
     }
 }
 
-impl<S: Simd> Crossed<S> {
+impl<S: Simd> Winograd<S> {
     /// Adds the pair that lies `FIRST` and `SECOND` words into a step.
     ///
     /// # Safety

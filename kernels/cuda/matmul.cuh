@@ -1,15 +1,15 @@
-// Products that cuBLASLt cannot do: those of experts, whose rows only the device knows, and batch-invariant ones.
+// The GEMMs that cuBLASLt cannot do: an MoE's grouped ones, whose rows only the device knows, and batch-invariant ones.
 //
 // Every sum is one chain of steps in the order of the inputs, in either tiling, so it does not depend on other rows.
 #pragma once
 #include "fragments.cuh"
 
-// A thread block's share of a product: a group of at most so many rows, which the grid's x names, and its matrix.
+// A thread block's share of a matmul: a group of at most so many rows, which the grid's x names, and its matrix.
 struct Share {
-    const Multiply& p;
+    const Matmul& p;
     Group group;
 
-    DEVICE Share(const Multiply& p, unsigned rows)
+    DEVICE Share(const Matmul& p, unsigned rows)
         : p(p),
           group(p.groups ? p.groups[blockIdx.x] : Group{0, blockIdx.x * rows, min(rows, p.rows - blockIdx.x * rows)}) {}
 
@@ -45,7 +45,7 @@ struct Feed {
 
 // The grid's x is the group of rows, and its y the outputs. A warp has WARP_ROWS by WARP_OUTPUTS of the sums.
 template <Type KIND, int ROWS, int OUTPUTS, int DEPTH, int THREADS, int WARP_ROWS>
-DEVICE void multiply(const Multiply& p) {
+DEVICE void multiply(const Matmul& p) {
     constexpr int WARPS_ACROSS = THREADS / 32 / (ROWS / WARP_ROWS), WARP_OUTPUTS = OUTPUTS / WARPS_ACROSS;
     using Stage = Layout<ROWS + OUTPUTS, DEPTH>;
     const Share share(p, ROWS);
@@ -72,7 +72,7 @@ DEVICE void multiply(const Multiply& p) {
     for (int stage = 0; stage < (int)STAGES - 1; stage++) start(stage);
     for (int stage = 0; stage < stages; stage++) {
         wait_copies<STAGES - 2>();
-        // This stage has come for all, and all are done with the last, whose place the next copies take.
+        // All threads have this stage and are done with the previous one, which the next copies overwrite.
         __syncthreads();
         start(stage + STAGES - 1);
         if (!has_sums) continue;
@@ -108,13 +108,13 @@ DEVICE void multiply(const Multiply& p) {
     }
 }
 
-#define MULTIPLY(name, KIND)                                                                  \
-    KERNEL(multiply_thin_##name, Multiply, THIN_THREADS) {                                    \
-        multiply<KIND, THIN_ROWS, THIN_OUTPUTS, THIN_DEPTH, THIN_THREADS, 16>(p);             \
-    }                                                                                         \
-    KERNEL(multiply_tall_##name, Multiply, TALL_THREADS AT_ONCE(KIND == Type::F32 ? 1 : 2)) { \
-        multiply<KIND, TALL_ROWS, TALL_OUTPUTS, TALL_DEPTH, TALL_THREADS, 64>(p);             \
+#define MATMUL(name, KIND)                                                                \
+    KERNEL(matmul_thin_##name, Matmul, THIN_THREADS) {                                    \
+        multiply<KIND, THIN_ROWS, THIN_OUTPUTS, THIN_DEPTH, THIN_THREADS, 16>(p);         \
+    }                                                                                     \
+    KERNEL(matmul_tall_##name, Matmul, TALL_THREADS AT_ONCE(KIND == Type::F32 ? 1 : 2)) { \
+        multiply<KIND, TALL_ROWS, TALL_OUTPUTS, TALL_DEPTH, TALL_THREADS, 64>(p);         \
     }
-MULTIPLY(f32, Type::F32)
-MULTIPLY(bf16, Type::Bf16)
-MULTIPLY(f16, Type::F16)
+MATMUL(f32, Type::F32)
+MATMUL(bf16, Type::Bf16)
+MATMUL(f16, Type::F16)

@@ -1,4 +1,4 @@
-//! What the processor can do at best, measured on loops that do nothing else.
+//! Measures the processor's peak memory bandwidth and arithmetic rates (its roofline), on loops that do nothing else.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -13,13 +13,13 @@ const SUMS: usize = 12;
 const ROUNDS: usize = 1 << 20;
 
 impl Cpu {
-    /// Something that reads `bytes` of memory with all threads and gives the bytes a second, each time that it is called.
+    /// Returns a function that reads `bytes` of memory with all threads and gives the bytes a second.
     pub fn bandwidth_meter(&self, bytes: usize) -> Result<impl FnMut() -> f64> {
         // Several streams at once keep more reads in flight, as a matmul's panels do.
         const STREAMS: usize = 4;
         const LINE: usize = 16;
         const AHEAD: usize = 32 * LINE;
-        let threads = self.team.threads();
+        let threads = self.context.pool.threads();
         let stream = (bytes / size_of::<f32>()).div_ceil(threads * STREAMS).next_multiple_of(LINE);
         let mut values = Region::<f32>::new(threads * STREAMS * stream)?;
         values.fill(1.0);
@@ -36,7 +36,7 @@ impl Cpu {
             black_box(seen);
         }
         Ok(move || {
-            let (isa, part) = (self.isa, |thread: usize| &values[thread * STREAMS * stream..]);
+            let (isa, part) = (self.context.isa, |thread: usize| &values[thread * STREAMS * stream..]);
             self.rate(STREAMS * stream * size_of::<f32>(), |thread| {
                 with_simd!(isa, |s| vectorized!(s, read(s, part(thread), stream)))
             })
@@ -45,15 +45,15 @@ impl Cpu {
 
     /// Float32 operations a second, of which a multiply-add is two.
     pub fn float_rate(&self) -> f64 {
-        let isa = self.isa;
+        let isa = self.context.isa;
         self.rate(2 * ROUNDS * SUMS * isa.lanes(), |_| {
             with_simd!(isa, |s| vectorized!(s, repeat(s, |sum, a, b| s.fma(a, b, sum))))
         })
     }
 
-    /// Operations on bytes a second, in the instructions that quantized products use.
+    /// Int8 operations a second, in the instructions that quantized matmuls use.
     pub fn integer_rate(&self) -> f64 {
-        let isa = self.isa;
+        let isa = self.context.isa;
         self.rate(8 * ROUNDS * SUMS * isa.lanes(), |_| {
             with_dots!(isa, |d| Dots::enter(
                 d,
@@ -66,8 +66,8 @@ impl Cpu {
     /// Operations a second with 16-bit weights.
     pub fn sixteen_bit_rate(&self) -> f64 {
         with_pair_dots!(
-            self.isa,
-            |d| self.rate(4 * ROUNDS * SUMS * self.isa.lanes(), |_| {
+            self.context.isa,
+            |d| self.rate(4 * ROUNDS * SUMS * self.context.isa.lanes(), |_| {
                 Dots::enter(
                     d,
                     #[inline(always)]
@@ -79,13 +79,14 @@ impl Cpu {
     }
 
     fn rate(&self, each: usize, work: impl Fn(usize) + Sync) -> f64 {
-        let (threads, start) = (self.team.threads(), Instant::now());
-        self.step(|| self.team.run(threads, |thread, _| work(thread)));
+        let (threads, start) = (self.context.pool.threads(), Instant::now());
+        self.step(|| self.context.pool.run(threads, |thread, _| work(thread)));
         (threads * each) as f64 / start.elapsed().as_secs_f64()
     }
 }
 
-/// Two vectors by six, as in a tile. All are read anew in each round, so that no product can be reused.
+/// Multiplies two vectors by six, as a matmul tile does. All are read anew in each round, so that no result can be
+/// reused.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn repeat<S: Simd>(s: S, add_product: impl Fn(S::V, S::V, S::V) -> S::V) {

@@ -1,8 +1,8 @@
-//! The paged cache, and the operation that fills it.
+//! The paged KV cache, and the operation that applies RoPE and writes to it.
 //!
-//! A block holds one *page* for each layer and head. A page's keys lie value by value with the positions side by side,
-//! and its values position by position, so both of attention's products are sums down the lanes of whole vectors.
-//! Blocks with neighbouring numbers are mostly one sequence's, so a *shelf* of them has each head's pages side by side.
+//! A block holds one *page* for each layer and KV head. A page's keys are stored as `[head_size, position]` and its
+//! values as `[position, head_size]`, so both of attention's matmuls work on whole vectors. Blocks with neighbouring
+//! numbers mostly belong to one sequence, so a *superblock* of them keeps each head's pages side by side.
 
 use bytemuck::Pod;
 use half::f16;
@@ -10,14 +10,14 @@ use half::slice::HalfFloatSliceExt;
 
 use super::memory::{Buffer, Region, Shared};
 use super::simd::{MAX_LANES, Simd, prefetch_near, vectorized};
-use super::team::Team;
-use crate::{BLOCK_TOKENS, Batch, CacheShape, Dtype, MAX_HEAD_SIZE, Pairing, Result, Rope};
+use super::thread_pool::ThreadPool;
+use crate::{BLOCK_TOKENS, Batch, Dtype, KvCacheShape, MAX_HEAD_SIZE, Result, Rope, RopeStyle};
 
-/// Blocks on a shelf. Memory is taken a shelf at a time.
-const SHELF: usize = 16;
+/// The number of blocks in a superblock. Memory is allocated in whole superblocks.
+const SUPERBLOCK: usize = 16;
 
 /// A type that keys and values are stored in.
-pub(crate) trait Cached: Pod + Send + Sync {
+pub(crate) trait KvElement: Pod + Send + Sync {
     fn narrow<S: Simd>(s: S, from: &[f32], to: &mut [Self]);
 
     /// # Safety
@@ -25,7 +25,7 @@ pub(crate) trait Cached: Pod + Send + Sync {
     unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::V;
 }
 
-impl Cached for f32 {
+impl KvElement for f32 {
     #[inline(always)]
     fn narrow<S: Simd>(s: S, from: &[f32], to: &mut [f32]) {
         s.copy(from, to);
@@ -38,7 +38,7 @@ impl Cached for f32 {
     }
 }
 
-impl Cached for f16 {
+impl KvElement for f16 {
     #[inline(always)]
     fn narrow<S: Simd>(_: S, from: &[f32], to: &mut [f16]) {
         to.convert_from_f32_slice(from);
@@ -60,22 +60,22 @@ pub(crate) enum Pages {
 macro_rules! with_pages {
     ($pages:expr, |$values:ident| $body:expr) => {
         match $pages {
-            $crate::cpu::cache::Pages::F32($values) => $body,
-            $crate::cpu::cache::Pages::F16($values) => $body,
+            $crate::cpu::kv_cache::Pages::F32($values) => $body,
+            $crate::cpu::kv_cache::Pages::F16($values) => $body,
         }
     };
 }
 pub(crate) use with_pages;
 
-pub struct Cache {
+pub struct KvCache {
     pub(crate) pages: Pages,
-    pub(crate) layout: Layout,
+    pub(crate) layout: KvLayout,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Layout(pub(crate) CacheShape);
+pub(crate) struct KvLayout(pub(crate) KvCacheShape);
 
-impl Layout {
+impl KvLayout {
     /// The distance between two positions' values.
     pub(crate) fn value_stride(&self) -> usize {
         self.0.head_size.next_multiple_of(MAX_LANES)
@@ -91,11 +91,12 @@ impl Layout {
     }
 
     fn pages_per_block(&self) -> usize {
-        self.0.layers * self.0.heads
+        self.0.layers * self.0.num_kv_heads
     }
 
     pub(crate) fn page_start(&self, block: usize, layer: usize, head: usize) -> usize {
-        ((block / SHELF * self.pages_per_block() + layer * self.0.heads + head) * SHELF + block % SHELF)
+        ((block / SUPERBLOCK * self.pages_per_block() + layer * self.0.num_kv_heads + head) * SUPERBLOCK
+            + block % SUPERBLOCK)
             * self.page_len()
     }
 
@@ -105,11 +106,15 @@ impl Layout {
     }
 }
 
-impl Cache {
-    pub(crate) fn new(shape: CacheShape) -> Result<Self> {
-        assert!((1..=MAX_HEAD_SIZE).contains(&shape.head_size) && shape.heads > 0, "no cache has the shape {shape:?}");
-        let layout = Layout(shape);
-        let len = shape.blocks.div_ceil(SHELF).saturating_mul(SHELF * layout.pages_per_block() * layout.page_len());
+impl KvCache {
+    pub(crate) fn new(shape: KvCacheShape) -> Result<Self> {
+        assert!(
+            (1..=MAX_HEAD_SIZE).contains(&shape.head_size) && shape.num_kv_heads > 0,
+            "no cache has the shape {shape:?}"
+        );
+        let layout = KvLayout(shape);
+        let len =
+            shape.blocks.div_ceil(SUPERBLOCK).saturating_mul(SUPERBLOCK * layout.pages_per_block() * layout.page_len());
         let pages = match shape.dtype {
             Dtype::F16 => Pages::F16(Region::new(len)?),
             // Float32 holds every bfloat16, and a third copy of the attention kernels would serve no model.
@@ -118,14 +123,15 @@ impl Cache {
         Ok(Self { pages, layout })
     }
 
-    pub(crate) fn copy_block(&mut self, team: &Team, from: usize, to: usize) {
+    pub(crate) fn copy_block(&mut self, pool: &ThreadPool, from: usize, to: usize) {
         let layout = self.layout;
         assert!(from != to && from.max(to) < layout.0.blocks, "cannot copy block {from} to block {to}");
         with_pages!(&mut self.pages, |pages| {
             let pages = Shared::new(pages);
-            team.run_rows(layout.pages_per_block(), layout.page_len(), |part| {
+            pool.run_rows(layout.pages_per_block(), layout.page_len(), |part| {
                 for page in part {
-                    let start = |block| layout.page_start(block, page / layout.0.heads, page % layout.0.heads);
+                    let start =
+                        |block| layout.page_start(block, page / layout.0.num_kv_heads, page % layout.0.num_kv_heads);
                     // SAFETY: the blocks differ, and `run_rows` gives this page of both to one task.
                     let [from, to] = [from, to].map(|block| unsafe { pages.part(start(block), layout.page_len()) });
                     to.copy_from_slice(from);
@@ -138,37 +144,38 @@ impl Cache {
 pub(crate) struct Store<'a> {
     pub(crate) rope: Option<Rope<'a, Buffer>>,
     pub(crate) batch: &'a Batch,
-    pub(crate) layout: Layout,
+    pub(crate) layout: KvLayout,
     pub(crate) layer: usize,
 }
 
 impl Store<'_> {
-    pub(crate) fn run<S: Simd, T: Cached>(
+    pub(crate) fn run<S: Simd, T: KvElement>(
         &self,
         s: S,
-        team: &Team,
+        pool: &ThreadPool,
         owners: &mut Vec<(usize, usize)>,
         projected: &mut Buffer,
         pages: &mut [T],
     ) {
         let (layout, rows, width) = (self.layout, projected.rows(), projected.width());
-        let (size, kv_width) = (layout.0.head_size, layout.0.heads * layout.0.head_size);
+        let (size, kv_width) = (layout.0.head_size, layout.0.num_kv_heads * layout.0.head_size);
         layout.check(self.batch, self.layer, rows);
         assert!(width >= 2 * kv_width && width % size == 0, "rope_store: the rows are not whole heads");
         let fits = |rope: &Rope<Buffer>| rope.angles.rows() == rows && rope.angles.width() <= size;
         assert!(self.rope.as_ref().is_none_or(fits), "rope_store: the angles do not fit the rows");
 
         let (projected, pages) = (projected.share(), Shared::new(pages));
-        // Scattering a key misses the cache once for every few values, so it is worth sharing out early.
-        let tasks = team.tasks_for(4 * rows * width);
+        // Scattering a key misses the processor's cache every few values, so even a small step is worth several
+        // threads.
+        let tasks = pool.tasks_for(4 * rows * width);
         // A block goes to the thread that has the first of its rows.
         owners.clear();
-        owners.extend(self.batch.stretches().map(|(rows, block, _)| (block, rows.start * tasks / self.batch.rows())));
+        owners.extend(self.batch.block_runs().map(|(rows, block, _)| (block, rows.start * tasks / self.batch.rows())));
         owners.sort_unstable();
         owners.dedup_by_key(|owner| owner.0);
-        team.run(tasks, |task, _| {
+        pool.run(tasks, |task, _| {
             vectorized!(s, {
-                for (rows, block, first) in self.batch.stretches() {
+                for (rows, block, first) in self.batch.block_runs() {
                     if owners.binary_search(&(block, task)).is_err() {
                         continue;
                     }
@@ -177,19 +184,20 @@ impl Store<'_> {
                     if let Some(rope) = &self.rope {
                         for row in rows.clone() {
                             for head in parts(row).0.chunks_exact_mut(size) {
-                                rotate(head, rope.angles.row(row), rope.pairing);
+                                rotate(head, rope.angles.row(row), rope.style);
                             }
                         }
                     }
-                    // Page by page: those of a block all fall into the same sets of the nearest cache.
-                    for head in 0..layout.0.heads {
+                    // This goes page by page, because all pages of a block map to the same sets of the L1 cache.
+                    for head in 0..layout.0.num_kv_heads {
                         // SAFETY: a block has one task.
                         let page = unsafe { pages.part(layout.page_start(block, self.layer, head), layout.page_len()) };
                         for (row, offset) in rows.clone().zip(first..) {
                             let (rotated, values) = parts(row);
                             let [key, value] =
                                 [&rotated[width - 2 * kv_width..], values].map(|all| &all[head * size..][..size]);
-                            // The next head's, since the processor does not follow so many rows at once.
+                            // The next head is prefetched, since the hardware prefetcher does not follow so many rows
+                            // at once.
                             for next in (size..2 * size).step_by(MAX_LANES) {
                                 prefetch_near(key.as_ptr().wrapping_add(next).cast());
                                 prefetch_near(value.as_ptr().wrapping_add(next).cast());
@@ -204,17 +212,17 @@ impl Store<'_> {
 }
 
 #[inline(always)]
-fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
+fn rotate(head: &mut [f32], angles: &[f32], style: RopeStyle) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turns = cosines.iter().zip(sines);
-    match pairing {
-        Pairing::Halves => {
+    match style {
+        RopeStyle::Neox => {
             let (first, second) = head.split_at_mut(cosines.len());
             for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(turns) {
                 (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
             }
         }
-        Pairing::Adjacent => {
+        RopeStyle::GptJ => {
             for ([x, y], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(turns) {
                 (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
             }
@@ -223,10 +231,10 @@ fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
 }
 
 #[inline(always)]
-fn store<S: Simd, T: Cached>(s: S, layout: Layout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
+fn store<S: Simd, T: KvElement>(s: S, layout: KvLayout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
     let (keys, values) = page.split_at_mut(layout.keys_len());
     let slot = &mut values[offset * layout.value_stride()..][..value.len()];
-    // The value's slot serves first as the place to narrow the key in.
+    // The value's slot is first used as scratch space for converting the key.
     T::narrow(s, key, slot);
     for (positions, narrowed) in keys.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(&*slot) {
         positions[offset] = *narrowed;

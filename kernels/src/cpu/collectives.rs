@@ -1,7 +1,8 @@
-//! Collectives between shards on one machine, through memory that they all map.
+//! The tensor-parallel collectives (all-reduce and all-gather) between shards on one machine, through shared memory.
 //!
-//! They go in rounds. Each shard writes its slot, counts the round, and waits until all have. Rounds take turns
-//! between two sets of slots: a shard that begins a round knows that all are done with the round before the last.
+//! They go in rounds. Each shard writes its slot, advances its round counter, and waits until all have. Rounds
+//! alternate between two sets of slots, since a shard that begins a round knows that all have finished the round before
+//! the last.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -19,14 +20,14 @@ const SLOT: usize = 32 * 1024;
 const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_millis(2);
 
-pub struct Exchange {
+pub struct ShmCollectives {
     map: MmapRaw,
     rank: usize,
     ranks: usize,
     round: Cell<u64>,
 }
 
-impl Exchange {
+impl ShmCollectives {
     /// `file` starts empty, and is given to each of `ranks` shards and to nothing else. They must then make the same
     /// calls in the same order.
     pub fn new(file: &File, rank: usize, ranks: usize) -> Result<Self> {

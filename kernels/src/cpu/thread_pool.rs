@@ -1,7 +1,9 @@
-//! The compute threads. They enter rayon's pool once a step, and within it share each operation's tasks.
+//! The compute thread pool. Its workers enter rayon's pool once a step, and then share each operation's tasks by work
+//! stealing.
 //!
 //! Each thread starts on the same part of every operation. Operations number their tasks by rows, so in a large step a
-//! row stays in one core's caches from each to the next. Between cores a line can take as long as it does from memory.
+//! row stays in one core's caches from one operation to the next. Moving a line between cores can take as long as
+//! reading memory.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -13,10 +15,11 @@ use std::time::{Duration, Instant};
 use super::memory::Scratch;
 use crate::Result;
 
-/// Longer than the gaps between a step's operations, and short enough not to burn a core that others want.
+/// How long an idle thread spins: longer than the gaps between a step's operations, and short enough not to burn a core
+/// that others want.
 const SPIN: Duration = Duration::from_micros(300);
 
-/// Element-wise work on fewer values than this is done sooner than it is handed out.
+/// Element-wise work on fewer values than this takes less time than handing it to another thread.
 const VALUES_PER_TASK: usize = 4096;
 
 type Job<'a> = &'a (dyn Fn(&mut Claims, &mut Scratch) + Sync);
@@ -25,32 +28,33 @@ thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-pub(crate) struct Team {
-    helpers: Option<rayon::ThreadPool>,
-    board: Board,
-    /// Being a `Cell`, it also keeps a `Team` from being shared, so one thread posts jobs and no task can.
-    assembled: Cell<bool>,
+pub(crate) struct ThreadPool {
+    workers: Option<rayon::ThreadPool>,
+    board: JobBoard,
+    /// Whether the workers are standing by. Being a `Cell`, it also keeps the pool from being shared, so one thread
+    /// posts jobs and no task can.
+    workers_active: Cell<bool>,
 }
 
-/// One job at a time. A thread that is late for it delays nobody: the others take its part.
+/// Holds one job at a time. A thread that is late for it delays nobody, because the others steal its part.
 #[derive(Default)]
-struct Board {
+struct JobBoard {
     job: AtomicPtr<Job<'static>>,
-    /// One for each thread, the poster's first.
-    parts: Box<[Apart<Part>]>,
+    /// One part for each thread, the posting thread's first.
+    parts: Box<[CachePadded<Part>]>,
     /// Counts the jobs.
     posted: AtomicUsize,
-    unfinished: Apart<AtomicUsize>,
-    dismissed: AtomicBool,
+    unfinished: CachePadded<AtomicUsize>,
+    stopping: AtomicBool,
     sleepers: AtomicUsize,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    sleep_lock: Mutex<()>,
+    wakeup: Condvar,
 }
 
-/// In cache lines of its own, so that writing it disturbs no thread that waits for something else.
+/// Gives a value its own cache lines, to prevent false sharing.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 /// The start and the end of a thread's unclaimed tasks.
 #[derive(Default)]
@@ -58,11 +62,11 @@ struct Part(AtomicU64);
 
 /// The tasks that one thread gets: its own part from the front, and then what is left of the others' from the back.
 pub(crate) struct Claims<'a> {
-    parts: &'a [Apart<Part>],
+    parts: &'a [CachePadded<Part>],
     thread: usize,
     /// How many parts it has found empty.
     emptied: usize,
-    /// One that is claimed, and not yet handed out.
+    /// A task that is claimed, and not yet handed out.
     first: Option<usize>,
     /// How many it has claimed.
     count: usize,
@@ -77,30 +81,30 @@ impl<F: FnMut()> Drop for Finally<F> {
     }
 }
 
-impl Team {
+impl ThreadPool {
     pub(crate) fn new(threads: usize) -> Result<Self> {
         let build = || rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("compute-{i}"));
-        let helpers = (threads > 1).then(|| build().build()).transpose()?;
-        let parts = (0..threads.max(1)).map(|_| Apart::default()).collect();
-        Ok(Self { helpers, board: Board { parts, ..Board::default() }, assembled: Cell::new(false) })
+        let workers = (threads > 1).then(|| build().build()).transpose()?;
+        let parts = (0..threads.max(1)).map(|_| CachePadded::default()).collect();
+        Ok(Self { workers, board: JobBoard { parts, ..JobBoard::default() }, workers_active: Cell::new(false) })
     }
 
     pub(crate) fn threads(&self) -> usize {
         self.board.parts.len()
     }
 
-    /// Runs `work` on this thread, with the helpers standing by for its jobs. Outside it, jobs run on one thread.
-    pub(crate) fn assemble<R>(&self, work: impl FnOnce() -> R) -> R {
-        let Some(helpers) = self.helpers.as_ref().filter(|_| !self.assembled.replace(true)) else {
+    /// Runs `work` on this thread, with the workers standing by for its jobs. Outside it, jobs run on one thread.
+    pub(crate) fn with_workers<R>(&self, work: impl FnOnce() -> R) -> R {
+        let Some(workers) = self.workers.as_ref().filter(|_| !self.workers_active.replace(true)) else {
             return work();
         };
         let board = &self.board;
-        board.dismissed.store(false, SeqCst);
-        helpers.in_place_scope(|scope| {
-            scope.spawn_broadcast(|_, helper| board.help(1 + helper.index()));
-            let _dismiss = Finally(|| {
-                self.assembled.set(false);
-                board.dismissed.store(true, SeqCst);
+        board.stopping.store(false, SeqCst);
+        workers.in_place_scope(|scope| {
+            scope.spawn_broadcast(|_, worker| board.run_worker(1 + worker.index()));
+            let _stop = Finally(|| {
+                self.workers_active.set(false);
+                board.stopping.store(true, SeqCst);
                 board.wake();
             });
             work()
@@ -112,7 +116,8 @@ impl Team {
         self.run_claims(tasks, |claims, scratch| claims.for_each(|index| task(index, scratch)));
     }
 
-    /// As [`Team::run`], for a `job` that keeps something from one of a thread's tasks for the next. It takes all claims.
+    /// As [`ThreadPool::run`], for a `job` that keeps state from one of a thread's tasks to the next. It must run every
+    /// task that it claims.
     pub(crate) fn run_claims(&self, tasks: usize, job: impl Fn(&mut Claims, &mut Scratch) + Sync) {
         if tasks <= 1 {
             let mut claims = Claims { first: (tasks == 1).then_some(0), ..Claims::new(&[], 0) };
@@ -124,7 +129,7 @@ impl Team {
         board.unfinished.0.store(tasks, Relaxed);
         // Rounding up gives the poster a task, however few there are.
         let start = |thread: usize| (tasks * thread).div_ceil(board.parts.len());
-        for (thread, Apart(part)) in board.parts.iter().enumerate() {
+        for (thread, CachePadded(part)) in board.parts.iter().enumerate() {
             if start(thread) < start(thread + 1) {
                 part.0.store(Part::bits(start(thread)..start(thread + 1)), Release);
             }
@@ -188,7 +193,7 @@ impl Part {
 }
 
 impl<'a> Claims<'a> {
-    fn new(parts: &'a [Apart<Part>], thread: usize) -> Self {
+    fn new(parts: &'a [CachePadded<Part>], thread: usize) -> Self {
         Self { parts, thread, emptied: 0, first: None, count: 0 }
     }
 }
@@ -208,7 +213,7 @@ impl Iterator for Claims<'_> {
     }
 }
 
-impl Board {
+impl JobBoard {
     fn work(&self, thread: usize) {
         let mut claims = Claims::new(&self.parts, thread);
         claims.first = claims.next();
@@ -217,7 +222,7 @@ impl Board {
         }
         // Unwinding would free a job that other threads are running, or leave its poster waiting for ever.
         let abort = Finally(|| std::process::abort());
-        // SAFETY: the first claim acquires the poster's writes, and `Team::run_claims` keeps the job alive and posts no
+        // SAFETY: the first claim acquires the poster's writes, and `ThreadPool::run_claims` keeps the job alive and posts no
         // other until `unfinished` is zero, which needs the subtraction below.
         let job = unsafe { *self.job.load(Relaxed) };
         SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
@@ -226,19 +231,20 @@ impl Board {
         self.unfinished.0.fetch_sub(claims.count, Release);
     }
 
-    fn help(&self, thread: usize) {
-        let Apart(own) = &self.parts[thread];
-        while !self.dismissed.load(SeqCst) {
+    fn run_worker(&self, thread: usize) {
+        let CachePadded(own) = &self.parts[thread];
+        while !self.stopping.load(SeqCst) {
             let seen = self.posted.load(SeqCst);
             if !Part::range(own.0.load(Relaxed)).is_empty() {
                 self.work(thread);
             }
-            // A job with no part for it keeps it awake too. Otherwise each of those would have to wake it in vain.
-            let wanted = || self.posted.load(SeqCst) != seen || self.dismissed.load(SeqCst);
+            // A job with no part for this worker resets its spin too. Otherwise each such job would have to wake it in
+            // vain.
+            let wanted = || self.posted.load(SeqCst) != seen || self.stopping.load(SeqCst);
             if !spin_until(wanted) {
-                let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+                let sleep_lock = self.sleep_lock.lock().unwrap_or_else(PoisonError::into_inner);
                 self.sleepers.fetch_add(1, SeqCst);
-                drop(self.alarm.wait_while(bed, |()| !wanted()));
+                drop(self.wakeup.wait_while(sleep_lock, |()| !wanted()));
                 self.sleepers.fetch_sub(1, SeqCst);
             }
         }
@@ -246,9 +252,9 @@ impl Board {
 
     fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            // Taking the lock waits out a helper that has looked at the board but is not yet asleep.
-            drop(self.bed.lock());
-            self.alarm.notify_all();
+            // Taking the lock waits for a worker that has checked for jobs but is not yet asleep.
+            drop(self.sleep_lock.lock());
+            self.wakeup.notify_all();
         }
     }
 }
@@ -258,36 +264,36 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_task_runs_once_whether_the_helpers_are_awake_asleep_or_away() {
+    fn every_task_runs_once_whether_the_workers_are_awake_asleep_or_away() {
         [1, 2, 3, 4, 17].into_iter().for_each(every_task_runs_once);
     }
 
     fn every_task_runs_once(threads: usize) {
-        let team = Team::new(threads).unwrap();
+        let pool = ThreadPool::new(threads).unwrap();
         let check = |tasks: usize| {
             let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-            team.run(tasks, |index, _| _ = runs[index].fetch_add(1, Relaxed));
+            pool.run(tasks, |index, _| _ = runs[index].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
         };
         for _ in 0..20 {
-            team.assemble(|| {
+            pool.with_workers(|| {
                 (0..200).for_each(check);
                 std::thread::sleep(3 * SPIN);
-                team.assemble(|| check(9));
+                pool.with_workers(|| check(9));
             });
             check(5);
         }
     }
 
     #[test]
-    fn helpers_that_slept_join_the_next_job() {
-        let (team, arrived, start) = (Team::new(5).unwrap(), AtomicUsize::new(0), Instant::now());
-        team.assemble(|| {
+    fn workers_that_slept_join_the_next_job() {
+        let (pool, arrived, start) = (ThreadPool::new(5).unwrap(), AtomicUsize::new(0), Instant::now());
+        pool.with_workers(|| {
             std::thread::sleep(30 * SPIN);
-            team.run(5, |_, _| {
+            pool.run(5, |_, _| {
                 arrived.fetch_add(1, SeqCst);
                 while arrived.load(SeqCst) < 5 {
-                    assert!(start.elapsed() < Duration::from_secs(60), "a helper is still asleep");
+                    assert!(start.elapsed() < Duration::from_secs(60), "a worker is still asleep");
                     std::thread::yield_now();
                 }
             });
@@ -296,7 +302,8 @@ mod tests {
 
     #[test]
     fn a_thread_takes_its_own_part_from_the_front_and_the_others_from_the_back() {
-        let parts = [0..2, 2..2, 2..5, 5..7].map(|part: Range<usize>| Apart(Part(AtomicU64::new(Part::bits(part)))));
+        let parts =
+            [0..2, 2..2, 2..5, 5..7].map(|part: Range<usize>| CachePadded(Part(AtomicU64::new(Part::bits(part)))));
         let (mut third, first) = (Claims::new(&parts, 2), Claims::new(&parts, 0));
         assert_eq!(Vec::from_iter(third.by_ref().take(4)), [2, 3, 4, 6]);
         assert_eq!(Vec::from_iter(first), [0, 1, 5]);

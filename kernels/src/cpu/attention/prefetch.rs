@@ -1,23 +1,23 @@
-//! Asks memory for a task's pages some way ahead of the products that read them.
+//! Prefetches a task's KV cache pages some way ahead of the matmuls that read them.
 
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::simd::prefetch_far;
 
-/// Pages that are fetched side by side. Those that lie apart arrive sooner so than one after another.
+/// This many pages are prefetched side by side, because scattered pages arrive sooner that way than one after another.
 const TOGETHER: usize = 4;
 
-pub(super) struct Ahead<'a, T> {
+pub(super) struct Prefetcher<'a, T> {
     later: &'a mut dyn Iterator<Item = *const T>,
     now: [*const T; TOGETHER],
     /// The bytes of a page, or none once there are no more pages.
     page_bytes: usize,
-    /// The bytes that were asked for, of each page of `now`.
+    /// How many bytes of each page of `now` have been prefetched.
     offset: usize,
-    /// Whether the products are reading pages again, so that there is nothing to keep up with.
-    pub(super) rests: bool,
+    /// Whether the matmuls are reading pages for a second time, so that nothing needs a prefetch.
+    pub(super) paused: bool,
 }
 
-impl<'a, T> Ahead<'a, T> {
+impl<'a, T> Prefetcher<'a, T> {
     /// `pages` gives where each starts, in the order of their use.
     pub(super) fn new(pages: &'a mut dyn Iterator<Item = *const T>, page_len: usize) -> Self {
         let mut ahead = Self {
@@ -25,16 +25,16 @@ impl<'a, T> Ahead<'a, T> {
             now: [std::ptr::null(); TOGETHER],
             page_bytes: page_len * size_of::<T>(),
             offset: 0,
-            rests: false,
+            paused: false,
         };
-        ahead.turn_pages();
+        ahead.next_pages();
         ahead
     }
 
-    /// Asks for this many more values, or up to the end of some pages.
+    /// Prefetches this many more values, or up to the end of the current pages.
     #[inline(always)]
     pub(super) fn fetch(&mut self, values: usize) {
-        if self.rests {
+        if self.paused {
             return;
         }
         let (mut offset, end) = (self.offset, self.page_bytes.min(self.offset + values / TOGETHER * size_of::<T>()));
@@ -45,11 +45,11 @@ impl<'a, T> Ahead<'a, T> {
         self.offset = offset;
     }
 
-    /// Moves on if the present pages are done. It is a call, so it belongs where no sums are in registers.
+    /// Moves on if the current pages are done. That is a function call, so it belongs where no sums are in registers.
     #[inline(always)]
     pub(super) fn keep_up(&mut self) {
         if self.offset >= self.page_bytes && self.page_bytes > 0 {
-            self.turn_pages();
+            self.next_pages();
         }
     }
 
@@ -60,9 +60,9 @@ impl<'a, T> Ahead<'a, T> {
         }
     }
 
-    fn turn_pages(&mut self) {
+    fn next_pages(&mut self) {
         match self.later.next() {
-            // Asking twice for a line costs nothing, so the first page stands in for any that are missing.
+            // Prefetching a line twice costs nothing, so the first page stands in for any that are missing.
             Some(first) => {
                 self.now =
                     std::array::from_fn(|index| if index == 0 { first } else { self.later.next().unwrap_or(first) })

@@ -1,0 +1,14 @@
+//! What packing weights and multiplying by them need of the back end.
+
+use std::cell::RefCell;
+
+use super::memory::{Arena, Scratch};
+use super::simd::Isa;
+use super::thread_pool::ThreadPool;
+
+pub(crate) struct Context {
+    pub(super) isa: Isa,
+    pub(super) pool: ThreadPool,
+    pub(super) weights: RefCell<Arena>,
+    pub(super) packed_activations: RefCell<Scratch>,
+}

@@ -1,0 +1,72 @@
+//! The state that all of a card's operations share.
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+
+use super::device::{Allocation, Device, Scratch};
+use super::kernels::{Kernels, Launch};
+use super::operation::Operation;
+use super::queue::{Queue, Ticket};
+use super::sanitized::padding_for;
+use super::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub card: usize,
+    /// Whether a row must come out the same to the last bit in any batch, which is slower.
+    pub batch_invariant: bool,
+    pub graphs: bool,
+    /// For compute-sanitizer: each allocation stands alone, and is not filled.
+    pub sanitized: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { card: 0, batch_invariant: false, graphs: true, sanitized: false }
+    }
+}
+
+/// A handle on one card and its queue. The thread that makes it must not drive another card.
+#[derive(Clone)]
+pub struct Cuda(pub(super) Rc<Context>);
+
+pub(super) struct Context {
+    pub(super) queue: RefCell<Queue>,
+    pub(super) kernels: Kernels,
+    pub(super) device: Rc<Device>,
+    pub(super) options: Options,
+    /// The sampled tokens that [`Input::Sampled`](crate::Input::Sampled) refers to.
+    pub(super) kept: Allocation,
+    /// A matmul's input in another type, or rows on their way to the host or to other shards.
+    pub(super) copied: Scratch,
+    /// A matmul's sums before the activation.
+    pub(super) sums: Scratch,
+    pub(super) moe: MoeWorkspace,
+    pub(super) attention: AttentionWorkspace,
+    pub(super) quantized: QuantizedWorkspace,
+}
+
+impl Context {
+    pub(super) fn queue(&self) -> RefMut<'_, Queue> {
+        self.queue.borrow_mut()
+    }
+
+    /// # Safety
+    /// As for [`Queue::push`].
+    pub(super) unsafe fn launch(&self, launch: Launch) -> Ticket {
+        if self.options.sanitized {
+            for padding in padding_for(&self.kernels, &launch) {
+                // SAFETY: it writes only what `launch` is about to read.
+                unsafe { self.queue().push(Operation::Launch(padding)) };
+            }
+        }
+        // SAFETY: the caller's.
+        unsafe { self.queue().push(Operation::Launch(launch)) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        _ = self.device.synchronize();
+    }
+}

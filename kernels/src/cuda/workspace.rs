@@ -1,0 +1,63 @@
+//! Device memory and staged values that operations keep from one call to the next.
+
+use std::cell::RefCell;
+
+use super::device::Scratch;
+use super::params::{Joint, Tile};
+use super::queue::Ticket;
+use crate::{KvCacheShape, Mask};
+
+#[derive(Default)]
+pub(super) struct AttentionWorkspace {
+    pub(super) weights: Scratch,
+    pub(super) values: Scratch,
+    pub(super) slots: Staged<*const u32>,
+    pub(super) tiles: Staged<StagedTiles>,
+    /// The newest launch that copies blocks: its ticket, its cache's address, and its pairs of source and target
+    /// blocks.
+    pub(super) copies: RefCell<Option<(Ticket, u64, Vec<u32>)>>,
+}
+
+/// Remembers what was uploaded for each batch in the next submission, so that it is done once for all the layers.
+pub(super) struct Staged<T>(pub(super) RefCell<Vec<(Use, T)>>);
+
+/// Each list, with its length.
+#[derive(Clone, Copy)]
+pub(super) struct StagedTiles {
+    pub(super) tiles: (*const Tile, usize),
+    pub(super) joints: (*const Joint, usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Use {
+    pub(super) submission: usize,
+    pub(super) in_section: bool,
+    pub(super) revision: u64,
+    pub(super) cache: KvCacheShape,
+    /// An attention's heads and mask.
+    pub(super) reader: Option<(usize, Mask)>,
+}
+
+impl<T> Default for Staged<T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct MoeWorkspace {
+    /// These have an item or a row for each place.
+    pub(super) experts: Scratch,
+    pub(super) shares: Scratch,
+    pub(super) order: Scratch,
+    pub(super) inner: Scratch,
+    pub(super) parts: Scratch,
+    pub(super) groups: Scratch,
+}
+
+#[derive(Default)]
+pub(super) struct QuantizedWorkspace {
+    /// The sums of each part of a split-K matmul.
+    pub(super) parts: Scratch,
+    pub(super) expanded: Scratch,
+}
