@@ -7,11 +7,10 @@
 
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
     Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, Dtype, Epilogue, Filter, Fusion, KvCacheShape,
-    LogSoftmax, Mask, Result, SampleRequest, Sampler,
+    LogSoftmax, Mask, Result, SampleRequest, Sampler, Tensor, WeightFormat, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -134,17 +133,13 @@ impl Bench<'_> {
         if wanted.is_empty() {
             return Ok(());
         }
-        let (cpu, bytes) =
-            (new_cpu()?, outputs * bits.map_or(inputs * dtype.bytes(), |bits| bits.row_bytes_on_cpu(inputs)));
-        let weights = Tensor::from_vec(values(outputs * inputs), (outputs, inputs), &Device::Cpu)?;
+        let format =
+            if kind == LAYER { WeightFormat::FloatWithoutOutliers(dtype) } else { WeightFormat::new(dtype, bits) };
+        let (cpu, bytes) = (new_cpu()?, outputs * format.row_bytes(inputs, false));
         let (parts, activation) =
             if fusion == Fusion::Gated { (2, Activation::Silu) } else { (1, Activation::Identity) };
-        let parts = weights.to_dtype(DType::from(dtype))?.chunk(parts, 0)?;
-        let matrix = |_| match bits {
-            Some(bits) => cpu.quantized(&parts, fusion, dtype, bits),
-            None if kind == LAYER => cpu.layer_matrix(&parts, fusion, dtype),
-            None => cpu.matrix(&parts, fusion, dtype),
-        };
+        let parts = vec![Tensor::new(values(outputs / parts * inputs), inputs).to_dtype(dtype); parts];
+        let matrix = |_| cpu.matrix(Weights::new(&parts, fusion, format));
         let matrices = cpu.step(|| (0..PASS_BYTES / bytes).map(matrix).collect::<Result<Vec<_>>>())?;
         let peak: Peak = match bits {
             Some(_) => Cpu::integer_rate,

@@ -2,12 +2,9 @@
 
 use std::ops::Range;
 
-use candle_core::Tensor;
+use penstock_ops::{Activation, Attention, KvCacheShape, Norm, RopeStyle, Routing, Weights};
 
-use crate::{Batch, Error, Result, SampleError, SampleOutput, SampleRequest};
-
-/// The largest attention head size (`head_dim`) that every back end serves.
-pub const MAX_HEAD_SIZE: usize = 256;
+use crate::{Batch, Result, SampleError, SampleOutput, SampleRequest};
 
 /// The row id of a token whose embedding is on another tensor-parallel shard.
 pub const NO_ROW: u32 = u32::MAX;
@@ -32,29 +29,10 @@ pub trait Backend {
     /// A buffer that can hold `rows` rows of up to `width` values.
     fn buffer(&self, rows: usize, width: usize) -> Result<Self::Buffer>;
 
-    /// Fuses `parts`, each `[outputs, inputs]`, into one matrix and converts it to `dtype`.
-    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix>;
+    /// Joins the parts into one matrix, in the format that is asked for.
+    fn matrix(&self, weights: Weights) -> Result<Self::Matrix>;
 
-    /// As [`Backend::matrix`], for a matrix that is never an embedding table and whose inputs have no extreme outliers.
-    /// This allows Winograd's inner product, whose rounding error follows the size of the whole row.
-    fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self::Matrix> {
-        self.matrix(parts, fusion, dtype)
-    }
-
-    /// As [`Backend::matrix`], but the weights are quantized to integers, in the back end's own format. A GPU rounds
-    /// the matmul's inputs to `dtype`.
-    fn quantized(&self, _parts: &[Tensor], _fusion: Fusion, _dtype: Dtype, _bits: Bits) -> Result<Self::Matrix> {
-        Err(Error::QuantizationUnsupported)
-    }
-
-    /// As [`Backend::quantized`] in eight bits, for the `lm_head`. It is smoothed by the final norm's weights, since
-    /// they show which of its inputs are outliers.
-    fn quantized_head(&self, parts: &[Tensor], dtype: Dtype, _norm_weight: &Tensor) -> Result<Self::Matrix> {
-        self.quantized(parts, Fusion::Stacked, dtype, Bits::Eight)
-    }
-
-    /// The values of a tensor of any shape, in row-major order.
-    fn vector(&self, values: &Tensor) -> Result<Self::Vector>;
+    fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<Self::KvCache>;
 
@@ -208,77 +186,6 @@ impl Input {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dtype {
-    F32,
-    Bf16,
-    F16,
-}
-
-impl Dtype {
-    pub fn bytes(self) -> usize {
-        candle_core::DType::from(self).size_in_bytes()
-    }
-}
-
-impl From<Dtype> for candle_core::DType {
-    fn from(dtype: Dtype) -> Self {
-        match dtype {
-            Dtype::F32 => Self::F32,
-            Dtype::Bf16 => Self::BF16,
-            Dtype::F16 => Self::F16,
-        }
-    }
-}
-
-/// The size of a quantized weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Bits {
-    Eight,
-    Four,
-}
-
-impl Bits {
-    /// This many of an output's weights share one 16-bit scale on a GPU.
-    pub const GROUP: usize = 32;
-    /// This many share one scale on the CPU.
-    pub(crate) const CPU_GROUP: usize = 64;
-
-    /// The bytes that one output's weights take on a GPU, with their scales.
-    pub fn row_bytes(self, inputs: usize) -> usize {
-        self.bytes_in_groups(inputs, Self::GROUP)
-    }
-
-    pub fn row_bytes_on_cpu(self, inputs: usize) -> usize {
-        self.bytes_in_groups(inputs, Self::CPU_GROUP)
-    }
-
-    fn bytes_in_groups(self, inputs: usize, group: usize) -> usize {
-        inputs.div_ceil(group) * (if self == Bits::Eight { group } else { group / 2 } + size_of::<u16>())
-    }
-}
-
-/// How several weights that read the same input become one matrix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fusion {
-    /// The parts' outputs side by side.
-    Stacked,
-    /// Two parts of one shape: a gate, and what it multiplies. A bias lists the gate's values first.
-    Gated,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Identity,
-    Relu,
-    Silu,
-    /// The exact form, by the error function.
-    Gelu,
-    GeluTanh,
-    /// `cap · tanh(x / cap)`
-    SoftCap(f32),
-}
-
 pub struct Epilogue<'a, V> {
     pub bias: Option<&'a V>,
     pub activation: Activation,
@@ -289,28 +196,6 @@ pub struct Experts<'a, M> {
     pub weights: &'a [[&'a M; 2]],
     pub activation: Activation,
     pub routing: Routing,
-}
-
-/// A row goes to the experts with the highest scores, and their weights are the scores' softmax.
-#[derive(Clone, Copy, Debug)]
-pub struct Routing {
-    pub top_k: usize,
-    /// Whether the softmax is over the top-k experts alone (`norm_topk_prob`).
-    pub normalize: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NormKind {
-    Rms,
-    /// Subtracts the mean first.
-    Layer,
-}
-
-pub struct Norm<V> {
-    pub kind: NormKind,
-    pub eps: f32,
-    pub weight: V,
-    pub bias: Option<V>,
 }
 
 /// Which value stays in the residual stream after a norm.
@@ -326,67 +211,4 @@ pub struct Rope<'a, B> {
     /// For each row, the cosines of all pairs' angles and then the sines. Its width is the rotary dimension.
     pub angles: &'a B,
     pub style: RopeStyle,
-}
-
-/// Which two values of a head RoPE rotates together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RopeStyle {
-    /// Value `i` with value `i + rotary_dim / 2`, as in GPT-NeoX and Llama.
-    Neox,
-    /// Adjacent values (interleaved), as in GPT-J.
-    GptJ,
-}
-
-pub struct Attention<V> {
-    /// The number of query heads. It is a multiple of the KV heads, which gives grouped-query attention (GQA), or
-    /// multi-query attention (MQA) with one KV head.
-    pub heads: usize,
-    pub scale: f32,
-    /// Scores become `cap · tanh(score / cap)`, before the bias.
-    pub soft_cap: Option<f32>,
-    pub bias: Option<RelativeBias<V>>,
-    pub mask: Mask,
-}
-
-/// T5-style position biases: for each head, one for each distance (key minus query) in `-max_distance..=max_distance`.
-/// Farther keys take the bias of the nearer end.
-pub struct RelativeBias<V> {
-    pub table: V,
-    pub max_distance: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mask {
-    Full,
-    Causal,
-    /// A causal sliding window of this many keys, the query's own included.
-    Window(usize),
-}
-
-impl Mask {
-    /// The keys that a query at `position` sees, out of `keys`.
-    pub fn visible(self, position: usize, keys: usize) -> Range<usize> {
-        let end = keys.min(position + 1);
-        match self {
-            Mask::Full => 0..keys,
-            Mask::Causal => 0..end,
-            Mask::Window(size) => end.saturating_sub(size)..end,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvCacheShape {
-    pub blocks: usize,
-    pub layers: usize,
-    pub num_kv_heads: usize,
-    pub head_size: usize,
-    pub dtype: Dtype,
-}
-
-impl KvCacheShape {
-    /// The bytes of one position's keys and values, without any padding that a back end adds.
-    pub fn bytes_per_token(&self) -> usize {
-        2 * self.layers * self.num_kv_heads * self.head_size * self.dtype.bytes()
-    }
 }

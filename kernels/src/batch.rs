@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// The number of positions in one block of the KV cache.
-pub const BLOCK_TOKENS: usize = 16;
+use crate::BLOCK_TOKENS;
 
 /// The rows of a buffer, split into spans that each read one block table.
 #[derive(Clone, Debug, Default)]

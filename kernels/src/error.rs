@@ -10,10 +10,8 @@ pub enum Error {
     /// NVIDIA's driver or one of its libraries refused a call.
     #[error("{0}")]
     Gpu(String),
-    #[error("these kernels do not take quantized weights")]
-    QuantizationUnsupported,
-    #[error(transparent)]
-    Candle(#[from] candle_core::Error),
+    #[error("cannot read the weights: {0}")]
+    Read(std::io::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -5,11 +5,10 @@
 
 use std::array::from_fn;
 
-use candle_core::{DType, Tensor};
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::{Bits, Dtype, Result};
+use crate::{Bits, Dtype, Tensor};
 
 /// Adding this leaves the nearest integer in a float's last bits. Unlike `round`, the addition is vectorized
 /// everywhere.
@@ -30,13 +29,13 @@ pub(crate) struct Quantizer {
 
 impl Quantizer {
     /// Quantizes each output of `part` into groups. The last group is padded with zeros.
-    pub(crate) fn rows(self, part: &Tensor) -> Result<Vec<Vec<Group>>> {
-        let row = |output| {
-            let mut weights = part.get(output)?.to_dtype(self.dtype.into())?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+    pub(crate) fn rows(self, part: &Tensor) -> Vec<Vec<Group>> {
+        let row = |output: usize| {
+            let mut weights = part.select_rows(output..output + 1).to_dtype(self.dtype).into_f32();
             weights.resize(weights.len().next_multiple_of(Bits::GROUP), 0.0);
-            Ok(weights.as_chunks().0.iter().map(|weights| self.group(weights)).collect())
+            weights.as_chunks().0.iter().map(|weights| self.group(weights)).collect::<Vec<_>>()
         };
-        (0..part.dim(0)?).into_par_iter().map(row).collect()
+        (0..part.rows()).into_par_iter().map(row).collect()
     }
 
     /// The group's weights, before they are rounded to the matmul's type.
@@ -124,7 +123,6 @@ impl Quantizer {
 
 #[cfg(test)]
 mod tests {
-    use candle_core::Device;
     use rand::rngs::StdRng;
     use rand::{Rng, SeedableRng};
 
@@ -136,12 +134,11 @@ mod tests {
     }
 
     fn in_type(values: &[f32], dtype: Dtype) -> Vec<f32> {
-        let values = Tensor::new(values, &Device::Cpu).unwrap().to_dtype(dtype.into()).unwrap();
-        values.to_dtype(DType::F32).unwrap().to_vec1().unwrap()
+        Tensor::new(values.to_vec(), 1).to_dtype(dtype).into_f32()
     }
 
     fn held(quantizer: Quantizer, weights: &[f32]) -> Vec<f32> {
-        let rows = quantizer.rows(&Tensor::from_slice(weights, (1, weights.len()), &Device::Cpu).unwrap()).unwrap();
+        let rows = quantizer.rows(&Tensor::new(weights.to_vec(), weights.len()));
         in_type(&Vec::from_iter(rows[0].iter().flat_map(|group| quantizer.dequantize(group))), quantizer.dtype)
     }
 

@@ -1,7 +1,6 @@
 //! The arithmetic and the reading that a step cannot do without. Norms, biases and activations are left out.
 
-use penstock_kernels::Mask;
-use penstock_kernels::checks::MatmulShape;
+use penstock_ops::{Mask, MatmulShape};
 
 use crate::Model;
 use crate::spec::{FeedForward, Layer, MatrixSlot, Stack, VectorSlot};
@@ -43,7 +42,7 @@ impl Model {
             attention(layer).chain(source).chain(dense).chain(experts)
         });
         for slot in of_layers.chain(self.head()) {
-            let (fusion, dtype) = (slot.fusion, self.dtype_of(slot));
+            let (fusion, dtype) = (slot.fusion, self.format_of(slot).dtype());
             let shape = MatmulShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
             if !shapes.contains(&shape) {
                 shapes.push(shape);

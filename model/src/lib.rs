@@ -10,12 +10,14 @@ mod kind;
 mod model;
 mod modules;
 mod purpose;
-pub mod random;
+mod random;
 mod resolver;
 pub mod spec;
+mod weights;
 
 pub use checkpoint::WeightFiles;
 pub use kind::ModelKind;
 pub use model::{Model, StackShape};
 pub use modules::Modules;
 pub use purpose::PoolerOutput;
+pub use random::random_matrix;

@@ -3,30 +3,27 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use candle_core::{DType, Device};
-use candle_nn::VarBuilder;
-use penstock_kernels::{BLOCK_TOKENS, Bits, Dtype, KvCacheShape};
+use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, KvCacheShape, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
-use crate::spec::{CacheGroups, FeedForward, Head, Heads, MatrixSlot, ModelSpec, Part, Rotary};
+use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, ModelSpec, Part, Role, Rotary};
 use crate::{ModelKind, WeightFiles, families};
 
 pub struct Model {
     /// The config's `model_type`.
     pub family: &'static str,
     pub spec: ModelSpec,
-    pub resolved: Resolved,
+    /// A model without it has random weights.
+    pub(crate) resolved: Option<Resolved>,
     /// For each tied tensor, the first of those that have its values.
     twins: HashMap<String, String>,
     precision: Option<Precision>,
     quantization: Option<Quantization>,
     on_gpu: bool,
-    /// Whether its weights are made up rather than resolved.
-    pub is_random: bool,
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
 }
@@ -78,13 +75,24 @@ impl Model {
         };
         let twins = spec.tied.iter().enumerate().map(first_twin).collect();
         let modules_folder = modules.map(|modules| modules.folder().into());
-        Ok(Self { resolved, twins, precision, modules_folder, pools_prompt, ..Self::of(family, spec) })
+        Ok(Self { resolved: Some(resolved), precision, modules_folder, pools_prompt, ..Self::of(family, spec, twins) })
     }
 
-    fn of(family: &'static str, spec: ModelSpec) -> Self {
-        let (resolved, twins, precision, quantization, modules_folder) = Default::default();
-        let (on_gpu, is_random, pools_prompt) = (false, false, true);
-        Self { family, spec, resolved, twins, precision, quantization, on_gpu, is_random, modules_folder, pools_prompt }
+    fn of(family: &'static str, mut spec: ModelSpec, twins: HashMap<String, String>) -> Self {
+        let twin_of = |slot: &MatrixSlot| twins.get(&slot.parts[0].name);
+        let head = spec.network.head.tokens().and_then(|head| twin_of(&head.weights));
+        spec.network.assign_roles(|embedding| head.is_some() && twin_of(embedding) == head);
+        Self {
+            family,
+            spec,
+            resolved: None,
+            twins,
+            precision: None,
+            quantization: None,
+            on_gpu: false,
+            modules_folder: None,
+            pools_prompt: true,
+        }
     }
 
     /// The model that the fields of a `config.json` describe, with random weights and a head of its own.
@@ -93,7 +101,7 @@ impl Model {
         let head = spec.network.head.tokens().map(|head| &head.weights.parts[0].name);
         let tables = spec.tied.iter().filter(|&name| Some(name) != head);
         let twins = tables.map(|name| (name.clone(), spec.tied[0].clone())).collect();
-        Ok(Self { twins, precision: Some(precision), is_random: true, ..Self::of(family, spec) })
+        Ok(Self { precision: Some(precision), ..Self::of(family, spec, twins) })
     }
 
     pub fn max_shards(&self) -> usize {
@@ -130,18 +138,13 @@ impl Model {
         Self { on_gpu: true, ..self }
     }
 
-    /// The weights under the names that transformers gives them in the whole model, however they were saved.
-    pub fn var_builder(&self) -> VarBuilder<'static> {
-        VarBuilder::from_backend(Box::new(self.resolved.clone()), DType::F32, Device::Cpu)
-    }
-
     /// Each rule that finding the weights needed, in words.
     pub fn fallbacks(&self) -> &[String] {
-        &self.resolved.fallbacks
+        self.resolved.as_ref().map_or(&[], |resolved| &resolved.fallbacks)
     }
 
     pub fn unused_tensors(&self) -> &[String] {
-        &self.resolved.unused
+        self.resolved.as_ref().map_or(&[], |resolved| &resolved.unused)
     }
 
     pub fn kind(&self) -> ModelKind {
@@ -189,9 +192,13 @@ impl Model {
         }
     }
 
-    /// [`Model::precision`], as a back end names it.
-    pub fn layers_dtype(&self) -> Dtype {
-        self.dtype_of(&self.spec.network.main.layers[0].attention.body.input.weights)
+    pub(crate) fn layers_dtype(&self) -> Dtype {
+        self.layers_format().dtype()
+    }
+
+    /// The format of the layers' weights.
+    pub fn layers_format(&self) -> WeightFormat {
+        self.format_of(&self.spec.network.main.layers[0].attention.body.input.weights)
     }
 
     /// What the weights take in memory, counting tied ones once.
@@ -236,73 +243,49 @@ impl Model {
         self.twins.get(&slot.parts[0].name).map(String::as_str)
     }
 
-    pub fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
-        let all_are = |dtype: DType| slot.parts.iter().all(|part| self.resolved.dtype(&part.name) == Some(dtype));
+    pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
+        let bits = self.quantization.and_then(|quantization| match slot.role {
+            // These are small, and stay floats.
+            Role::PositionEmbedding | Role::MoeRouter | Role::Pooler => None,
+            // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
+            Role::LmHead => Some(Bits::Eight),
+            Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),
+            _ => Some(if quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four }),
+        });
+        // Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
+        let has_outliers = self.spec.is_causal() || self.spec.overflows_float16;
+        match (bits, slot.role) {
+            (None, Role::Projection | Role::DownProjection) if !has_outliers => {
+                WeightFormat::FloatWithoutOutliers(self.dtype_of(slot))
+            }
+            _ => WeightFormat::new(self.dtype_of(slot), bits),
+        }
+    }
+
+    fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
+        let saved_as = |dtype| {
+            slot.parts.iter().all(|part| self.resolved.as_ref().and_then(|it| it.dtype(&part.name)) == Some(dtype))
+        };
         let dtype = match self.precision {
-            _ if self.reads_out(slot) => Dtype::F32,
+            _ if slot.role == Role::Pooler => Dtype::F32,
             Some(Precision::Bfloat16) => Dtype::Bf16,
             Some(Precision::Float16) => Dtype::F16,
-            None if all_are(DType::BF16) => Dtype::Bf16,
-            None if all_are(DType::F16) => Dtype::F16,
+            None if saved_as(safetensors::Dtype::BF16) => Dtype::Bf16,
+            None if saved_as(safetensors::Dtype::F16) => Dtype::F16,
             Some(Precision::Float32) | None => Dtype::F32,
         };
-        // Transformers keeps these in float32 too.
-        let overflows = self.on_gpu && dtype == Dtype::F16 && self.spec.overflows_float16 && self.narrows(slot);
-        if overflows { Dtype::F32 } else { dtype }
+        // The inputs of T5's down projections overflow float16, so transformers keeps those in float32 too.
+        let overflows = self.on_gpu && self.spec.overflows_float16 && slot.role == Role::DownProjection;
+        if overflows && dtype == Dtype::F16 { Dtype::F32 } else { dtype }
     }
 
-    pub fn bytes_of(&self, slot: &MatrixSlot) -> usize {
-        let plain = || slot.inputs() * self.dtype_of(slot).bytes();
-        let row_bytes = if self.on_gpu { Bits::row_bytes } else { Bits::row_bytes_on_cpu };
-        slot.outputs() * self.bits_of(slot).map_or_else(plain, |bits| row_bytes(bits, slot.inputs()))
-    }
-
-    /// Positions, routers and readouts are small and stay floats. The head keeps eight bits, since nothing averages out its
-    /// errors, and so do the words of a model that has none.
-    pub fn bits_of(&self, slot: &MatrixSlot) -> Option<Bits> {
-        let (quantization, network) = (self.quantization?, &self.spec.network);
-        let is = |other: &MatrixSlot| other.parts[0].name == slot.parts[0].name;
-        let is_small = network.stacks().any(|stack| {
-            let mut bodies = stack.layers.iter().map(|layer| &layer.feed_forward.body);
-            stack.embedding.positions.as_ref().is_some_and(|positions| is(&positions.table))
-                || stack.embedding.segments.as_ref().is_some_and(is)
-                || bodies.any(|body| matches!(body, FeedForward::Moe(it) if is(&it.router.weights)))
-        });
-        let keeps_eight =
-            self.is_head(slot) || self.head().is_none() && network.stacks().any(|stack| is(&stack.embedding.tokens));
-        let bits = if keeps_eight || quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four };
-        (!is_small && !self.reads_out(slot)).then_some(bits)
+    pub(crate) fn bytes_of(&self, slot: &MatrixSlot) -> usize {
+        slot.outputs() * self.format_of(slot).row_bytes(slot.inputs(), self.on_gpu)
     }
 
     /// The matrix that gives the next token's logits.
     pub fn head(&self) -> Option<&MatrixSlot> {
         self.spec.network.head.tokens().map(|head| &head.weights)
-    }
-
-    /// Whether the slot is in a layer of a model that has only an encoder, and no such outliers as T5's or a decoder's.
-    pub fn is_even_layer(&self, slot: &MatrixSlot) -> bool {
-        let embedding = &self.spec.network.main.embedding;
-        let positions = embedding.positions.iter().map(|positions| &positions.table);
-        let is_table = positions.chain(&embedding.segments).chain([&embedding.tokens]).any(|table| table == slot);
-        !self.spec.is_causal() && !self.spec.overflows_float16 && !is_table && !self.reads_out(slot)
-    }
-
-    fn reads_out(&self, slot: &MatrixSlot) -> bool {
-        self.spec.network.head.pooler().is_some_and(|pooler| pooler.matrices().any(|matrix| matrix == slot))
-    }
-
-    /// Whether the slot is the head, or shares its matrix.
-    pub fn is_head(&self, slot: &MatrixSlot) -> bool {
-        let Some(head) = self.head() else { return false };
-        head.parts[0].name == slot.parts[0].name
-            || self.shared_as(slot).is_some_and(|twin| self.shared_as(head) == Some(twin))
-    }
-
-    /// Whether the slot is the second matrix of a feed-forward.
-    fn narrows(&self, slot: &MatrixSlot) -> bool {
-        self.spec.network.stacks().flat_map(|stack| &stack.layers).any(|layer| {
-            matches!(&layer.feed_forward.body, FeedForward::Dense(it) if it.down.weights.parts[0].name == slot.parts[0].name)
-        })
     }
 }
 

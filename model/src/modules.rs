@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use penstock_files::read_json;
-use penstock_kernels::Activation;
+use penstock_ops::Activation;
 use penstock_protocol::{Folders, LoadError};
 use serde::Deserialize;
 

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
-use penstock_kernels::{Dtype, Result};
+use penstock_ops::{Dtype, Tensor};
 use safetensors::View;
 use serde_json::{Map, json};
 
@@ -22,32 +21,23 @@ const GAIN: f32 = 0.7;
 const FILES: usize = 8;
 
 /// A tensor that is made only when it is wanted.
-struct Uniform {
+pub(crate) struct Uniform {
     name: String,
     shape: Vec<usize>,
     middle: f32,
     reach: f32,
-    dtype: DType,
+    dtype: Dtype,
 }
 
 /// An `[outputs, inputs]` matrix whose products keep activations near their size.
-pub fn random_matrix(name: &str, outputs: usize, inputs: usize, dtype: Dtype) -> Result<Tensor> {
-    Uniform::matrix(&Part::new(name, [outputs, inputs]), dtype.into()).make()
-}
-
-/// A part of a matrix, as a checkpoint would store it.
-pub fn matrix_part(part: &Part, dtype: DType) -> Result<Tensor> {
-    Uniform::matrix(part, dtype).make()
-}
-
-pub fn vector_part(part: &Part) -> Result<Tensor> {
-    Uniform::vector(part, DType::F32).make()
+pub fn random_matrix(name: &str, outputs: usize, inputs: usize, dtype: Dtype) -> Tensor {
+    Uniform::matrix(&Part::new(name, [outputs, inputs]), dtype).make()
 }
 
 impl Model {
     /// Saves random weights of this model's shape and type in `folder`, as safetensors files with their index.
     pub fn save_random(&self, folder: &Path) -> io::Result<()> {
-        let (slots, dtype) = (self.spec.network.slots(), self.layers_dtype().into());
+        let (slots, dtype) = (self.spec.network.slots(), self.layers_dtype());
         let matrices = slots.matrices.iter().flat_map(|slot| {
             // Tied tables are saved once, under their first name.
             let name = |part: &Part| self.shared_as(slot).unwrap_or(&part.name).to_owned();
@@ -75,13 +65,13 @@ impl Model {
 }
 
 impl Uniform {
-    fn matrix(part: &Part, dtype: DType) -> Self {
+    pub(crate) fn matrix(part: &Part, dtype: Dtype) -> Self {
         let reach = GAIN * (3.0 / part.viewed_shape()[1] as f32).sqrt();
         Self { name: part.name.clone(), shape: part.shape.clone(), middle: 0.0, reach, dtype }
     }
 
     /// A norm's gains are near one, and biases near zero.
-    fn vector(part: &Part, dtype: DType) -> Self {
+    pub(crate) fn vector(part: &Part, dtype: Dtype) -> Self {
         let is_gain = part.shape.len() == 1 && part.name.ends_with("weight");
         Self { name: part.name.clone(), shape: part.shape.clone(), middle: f32::from(is_gain), reach: 0.3, dtype }
     }
@@ -90,23 +80,22 @@ impl Uniform {
         self.shape.iter().product()
     }
 
-    fn period(&self) -> Result<Tensor> {
-        let mut draws = vec![0_i16; self.count().min(PERIOD)];
-        blake3::Hasher::new().update(self.name.as_bytes()).finalize_xof().fill(bytemuck::cast_slice_mut(&mut draws));
+    pub(crate) fn make(&self) -> Tensor {
+        let mut samples = vec![0_i16; self.count().min(PERIOD)];
+        blake3::Hasher::new().update(self.name.as_bytes()).finalize_xof().fill(bytemuck::cast_slice_mut(&mut samples));
         // The half keeps every value off zero, which a GPU multiplies with less power, and so at a higher clock.
-        let period = draws.iter().map(|&draw| self.middle + self.reach * (f32::from(draw) + 0.5) / 32_768.0);
-        Ok(Tensor::from_iter(period, &Device::Cpu)?.to_dtype(self.dtype)?)
-    }
-
-    fn make(&self) -> Result<Tensor> {
-        let periods = Tensor::cat(&vec![self.period()?; self.count().div_ceil(PERIOD)], 0)?;
-        Ok(periods.narrow(0, 0, self.count())?.reshape(&*self.shape)?)
+        let period = samples.iter().map(|&sample| self.middle + self.reach * (f32::from(sample) + 0.5) / 32_768.0);
+        Tensor::new(period.collect(), 1).to_dtype(self.dtype).tiled(self.shape[0], self.count() / self.shape[0])
     }
 }
 
 impl View for &Uniform {
     fn dtype(&self) -> safetensors::Dtype {
-        self.dtype.into()
+        match self.dtype {
+            Dtype::F32 => safetensors::Dtype::F32,
+            Dtype::Bf16 => safetensors::Dtype::BF16,
+            Dtype::F16 => safetensors::Dtype::F16,
+        }
     }
 
     fn shape(&self) -> &[usize] {
@@ -114,14 +103,11 @@ impl View for &Uniform {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let period = self.period().expect("floats convert on the host");
-        let mut bytes = period.data().repeat(self.count().div_ceil(PERIOD));
-        bytes.truncate(self.data_len());
-        bytes.into()
+        self.make().bytes().to_vec().into()
     }
 
     fn data_len(&self) -> usize {
-        self.count() * self.dtype.size_in_bytes()
+        self.count() * self.dtype.bytes()
     }
 }
 
@@ -143,19 +129,17 @@ mod tests {
         let saved = Model::open(&Folders::one(folder.path()), None).unwrap();
         assert_eq!((saved.precision(), saved.unused_tensors()), (Precision::Bfloat16, &[][..]));
         // It is longer than one period.
-        let head = [
-            saved.var_builder().get((9000, 32), "lm_head.weight").unwrap(),
-            random_matrix("lm_head.weight", 9000, 32, Dtype::Bf16).unwrap(),
-        ];
-        let [saved, random] = head.map(|values| values.to_dtype(DType::F32).unwrap().to_vec2::<f32>().unwrap());
+        let saved = saved.read_matrix(saved.head().unwrap()).unwrap().remove(0).into_f32();
+        let random = random_matrix("lm_head.weight", 9000, 32, Dtype::Bf16).into_f32();
         assert!(saved == random);
     }
 
     #[test]
     fn a_matrix_has_the_gain_no_zero_and_no_two_rows_alike() {
-        let rows =
-            |name| random_matrix(name, 1100, 512, Dtype::Bf16)?.to_dtype(DType::F32)?.to_vec2().map_err(Into::into);
-        let [first, again, other]: [Vec<Vec<f32>>; 3] = ["a", "a", "b"].map(|name| Result::unwrap(rows(name)));
+        let rows = |name| {
+            Vec::from_iter(random_matrix(name, 1100, 512, Dtype::Bf16).into_f32().chunks(512).map(<[f32]>::to_vec))
+        };
+        let [first, again, other] = ["a", "a", "b"].map(rows);
         assert!(first == again && first != other);
         for (index, row) in first.iter().enumerate() {
             let gain = row.iter().map(|value| value * value).sum::<f32>().sqrt();

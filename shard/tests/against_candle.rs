@@ -1,5 +1,6 @@
 //! The whole forward pass, on every back end, against candle's own Llama and T5.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use candle_transformers::models::{llama, t5};
 use penstock_kernels::Backend;
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
+use penstock_model::spec::Part;
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Change, Compute, Entry, Folders, LAST_SAMPLED, SamplingMetadata, Setup, Source, SourceView, Step, StepOutput,
@@ -110,9 +112,15 @@ fn llama_with_its_head_tied() {
     assert_eq!(model.fallbacks(), ["lm_head.weight ← model.embed_tokens.weight: tied"]);
 
     // Candle is told that the head is its own tensor, so it gets it through the resolver.
-    let network =
-        llama::Llama::load(model.var_builder(), &llama::Config { tie_word_embeddings: false, ..theirs.clone() })
-            .unwrap();
+    let (slots, mut weights) = (model.spec.network.slots(), HashMap::new());
+    let mut add =
+        |part: &Part, values| weights.insert(part.name.clone(), Tensor::from_vec(values, &*part.shape, CPU).unwrap());
+    for slot in &slots.matrices {
+        slot.parts.iter().zip(model.read_matrix(slot).unwrap()).for_each(|(part, it)| _ = add(part, it.into_f32()));
+    }
+    slots.vectors.iter().for_each(|slot| _ = add(&slot.0[0], model.read_vector(slot).unwrap()));
+    let weights = VarBuilder::from_tensors(weights, DType::F32, CPU);
+    let network = llama::Llama::load(weights, &llama::Config { tie_word_embeddings: false, ..theirs.clone() }).unwrap();
     let (tokens, mut cache) = (tokens(41, 7), llama::Cache::new(false, DType::F32, &theirs, CPU).unwrap());
     check(&model, &[], &tokens, network.forward(&batch_of_one(&tokens), 0, &mut cache).unwrap());
 }

@@ -1,12 +1,10 @@
 //! Cases for the matmul with every epilogue, at odd sizes and at a real model's.
 
-use candle_core::{Device, Tensor};
-
 use super::generator::{DTYPES, Generator};
-use super::values::{Operands, Output, buffer, rounded, tensor};
+use super::values::{Operands, Output, buffer, rounded};
 use super::{Case, Plan};
 use crate::reference::Reference;
-use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, Result};
+use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, MatmulShape, Result, Tensor};
 
 const ACTIVATIONS: [Activation; 6] = [
     Activation::Identity,
@@ -143,19 +141,9 @@ impl Case for FarActivation {
 
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
         let input = [-1e4, -100.0, -64.5, -20.0, -1e-20, 0.0, 1e-20, 20.0, 64.5, 100.0, 1e4];
-        let one = backend.matrix(&[tensor(&[1.0], 1)?], Fusion::Stacked, Dtype::F32)?;
+        let one = Operands::new(backend, 0).join(&[Tensor::new(vec![1.0], 1)], Fusion::Stacked, Dtype::F32)?;
         multiply(backend, [&input[..]], (&one, [1, 1]), Epilogue { bias: None, activation: self.0 })
     }
-}
-
-/// The shape of one of a model's weight matrices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MatmulShape {
-    /// For a gated matrix, this counts both parts.
-    pub outputs: usize,
-    pub inputs: usize,
-    pub fusion: Fusion,
-    pub dtype: Dtype,
 }
 
 /// A matmul whose weights and rows repeat, so that the reference has little to multiply however large it is. The
@@ -189,12 +177,11 @@ impl Periodic {
     fn multiply<B: Backend>(&self, backend: &B, width: usize, batches: &[usize]) -> Result<Output> {
         let MatmulShape { inputs, fusion, dtype, .. } = self.shape;
         let random = &mut Operands::new(backend, inputs as u64).quantized(self.bits);
-        let order = Tensor::from_iter((0..width).map(|output| (output % Self::OUTPUTS) as u32), &Device::Cpu)?;
         let part = |_| {
-            let period = tensor(&random.values(Self::OUTPUTS * inputs, 2.0 / (inputs as f32).sqrt()), inputs)?;
-            Ok(period.to_dtype(dtype.into())?.index_select(&order, 0)?)
+            let period = Tensor::new(random.values(Self::OUTPUTS * inputs, 2.0 / (inputs as f32).sqrt()), inputs);
+            period.to_dtype(dtype).tiled(width, inputs)
         };
-        let parts = (0..self.parts()).map(part).collect::<Result<Vec<_>>>()?;
+        let parts = (0..self.parts()).map(part).collect::<Vec<_>>();
         let matrix = random.join(&parts, fusion, dtype)?;
         let periods = batches.iter().max().map_or(0, |rows| rows.div_ceil(Self::ROWS));
         let input = rounded(random.values(Self::ROWS * inputs, 1.0), dtype).repeat(periods);

@@ -16,9 +16,8 @@ mod values;
 use self::case::{Case, run_cases};
 pub use self::case::{Passed, Subject, Verdict};
 pub use self::generator::Plan;
-pub use self::matmul::MatmulShape;
 pub use self::quantized::{Quantized, check_quantized_matmuls};
-use crate::Backend;
+use crate::{Backend, MatmulShape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {

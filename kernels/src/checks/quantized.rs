@@ -3,9 +3,9 @@
 use half::{bf16, f16};
 
 use super::generator::{DTYPES, Generator};
-use super::values::{Operands, Output, buffer, tensor};
-use super::{Case, MatmulShape, Plan, Subject, Verdict, layer, matmul, moe, rows, run_cases};
-use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, Result};
+use super::values::{Operands, Output, buffer};
+use super::{Case, Plan, Subject, Verdict, layer, matmul, moe, rows, run_cases};
+use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, MatmulShape, Result, Tensor};
 
 /// The checks for a back end that quantizes weights to the same integers as the reference. The CPU's does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl Case for FarWeights {
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
         let (inputs, weights) = (Self::INPUTS, self.weights(backend));
         let (outputs, random) = (weights.len() / inputs, Operands::new(backend, 0).quantized(self.bits));
-        let matrix = random.join(&[tensor(&weights, inputs)?], Fusion::Stacked, self.dtype)?;
+        let matrix = random.join(&[Tensor::new(weights.clone(), inputs)], Fusion::Stacked, self.dtype)?;
         let mut looked_up = backend.buffer(outputs, inputs)?;
         backend.embed(&matrix, &Vec::from_iter(0..outputs as u32), 1.0, &mut looked_up)?;
         let mut values = backend.read(&looked_up)?;

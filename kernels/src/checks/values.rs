@@ -1,11 +1,9 @@
 //! Random operands, and the comparison of what comes out.
 
-use candle_core::{Device, Tensor};
-use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{Backend, Bits, Dtype, Fusion, Result, SampleError};
+use crate::{Backend, Bits, Dtype, Fusion, Result, SampleError, Tensor, WeightFormat, Weights};
 
 /// The same seed gives every back end the same operands.
 pub(super) struct Operands<'a, B> {
@@ -32,7 +30,7 @@ impl<'a, B: Backend> Operands<'a, B> {
     }
 
     pub(super) fn vector(&mut self, count: usize, scale: f32) -> Result<B::Vector> {
-        self.backend.vector(&tensor(&self.values(count, scale), 1)?)
+        self.backend.vector(&self.values(count, scale))
     }
 
     /// `parts` has each part's outputs. A sum over inputs of size one is about `magnitude / √3`.
@@ -44,21 +42,15 @@ impl<'a, B: Backend> Operands<'a, B> {
         fusion: Fusion,
         dtype: Dtype,
     ) -> Result<B::Matrix> {
-        let part = |outputs: &usize| tensor(&self.values(outputs * inputs, magnitude / (inputs as f32).sqrt()), inputs);
-        let parts = parts.iter().map(part).collect::<Result<Vec<_>>>()?;
+        let part =
+            |outputs: &usize| Tensor::new(self.values(outputs * inputs, magnitude / (inputs as f32).sqrt()), inputs);
+        let parts = parts.iter().map(part).collect::<Vec<_>>();
         self.join(&parts, fusion, dtype)
     }
 
     pub(super) fn join(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<B::Matrix> {
-        match self.bits {
-            Some(bits) => self.backend.quantized(parts, fusion, dtype, bits),
-            None => self.backend.matrix(parts, fusion, dtype),
-        }
+        self.backend.matrix(Weights::new(parts, fusion, WeightFormat::new(dtype, self.bits)))
     }
-}
-
-pub(super) fn tensor(values: &[f32], width: usize) -> Result<Tensor> {
-    Ok(Tensor::from_slice(values, (values.len() / width, width), &Device::Cpu)?)
 }
 
 pub(super) fn buffer<B: Backend>(backend: &B, values: &[f32], width: usize) -> Result<B::Buffer> {
@@ -68,12 +60,7 @@ pub(super) fn buffer<B: Backend>(backend: &B, values: &[f32], width: usize) -> R
 }
 
 pub(super) fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
-    let round = |value: f32| match dtype {
-        Dtype::F32 => value,
-        Dtype::Bf16 => bf16::from_f32(value).to_f32(),
-        Dtype::F16 => f16::from_f32(value).to_f32(),
-    };
-    values.into_iter().map(round).collect()
+    Tensor::new(values, 1).to_dtype(dtype).into_f32()
 }
 
 #[derive(Default)]

@@ -21,8 +21,6 @@ mod thread_pool;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use candle_core::Tensor;
-
 use self::attention::{Attend, Run};
 pub use self::collectives::ShmCollectives;
 use self::context::Context;
@@ -34,8 +32,8 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
-    Attention, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, Input, KvCacheShape, Norm, Residual, Result,
-    Rope, SampleError, SampleOutput, SampleRequest,
+    Attention, Backend, Batch, Dtype, Epilogue, Experts, Input, KvCacheShape, Norm, Residual, Result, Rope,
+    SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 
 pub struct Cpu {
@@ -80,30 +78,21 @@ impl Backend for Cpu {
         Buffer::new(rows, width)
     }
 
-    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
-        Matrix::of_floats(&self.context, parts, fusion, dtype)
-    }
-
-    fn layer_matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
+    fn matrix(&self, Weights { parts, fusion, format, norm_weight }: Weights) -> Result<Matrix> {
         // Winograd's inner product pays only if padding the inputs to whole blocks adds little work.
-        let inputs = parts[0].dim(1)?;
+        let inputs = parts[0].columns();
         let pays = 7 * inputs.next_multiple_of(matrix::winograd::BLOCK) <= 8 * inputs;
-        match dtype {
-            Dtype::F32 if pays && self.context.isa.has_spare_adders => Matrix::winograd(&self.context, parts, fusion),
-            _ => self.matrix(parts, fusion, dtype),
+        match format {
+            WeightFormat::Quantized(bits, _) => Matrix::of_integers(&self.context, parts, fusion, bits, norm_weight),
+            WeightFormat::FloatWithoutOutliers(Dtype::F32) if pays && self.context.isa.has_spare_adders => {
+                Matrix::winograd(&self.context, parts, fusion)
+            }
+            floats => Matrix::of_floats(&self.context, parts, fusion, floats.dtype()),
         }
     }
 
-    fn quantized(&self, parts: &[Tensor], fusion: Fusion, _: Dtype, bits: Bits) -> Result<Matrix> {
-        Matrix::of_integers(&self.context, parts, fusion, bits, None)
-    }
-
-    fn quantized_head(&self, parts: &[Tensor], _: Dtype, norm_weight: &Tensor) -> Result<Matrix> {
-        Matrix::of_integers(&self.context, parts, Fusion::Stacked, Bits::Eight, Some(self.vector(norm_weight)?))
-    }
-
-    fn vector(&self, values: &Tensor) -> Result<Vec<f32>> {
-        Ok(values.to_dtype(candle_core::DType::F32)?.flatten_all()?.to_vec1()?)
+    fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {
+        Ok(values.to_vec())
     }
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {

@@ -37,8 +37,6 @@ use std::fs::File;
 use std::ops::Range;
 use std::rc::Rc;
 
-use candle_core::Tensor;
-
 use self::context::Context;
 pub use self::context::{Cuda, Options};
 pub use self::device::Memory;
@@ -56,8 +54,8 @@ use self::queue::Queue;
 pub use self::survey::{Unavailable, describe_kernels, survey};
 use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
 use crate::{
-    Attention, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, Input, KvCacheShape, NO_ROW, Norm,
-    PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest,
+    Attention, Backend, Batch, Epilogue, Experts, Input, KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result,
+    Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
@@ -137,16 +135,15 @@ impl Backend for Cuda {
         Buffer::new(&self.0.device, rows, width)
     }
 
-    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
-        Matrix::new(&self.0.device, parts, fusion, dtype)
-    }
-
-    fn quantized(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype, bits: Bits) -> Result<Matrix> {
+    fn matrix(&self, Weights { parts, fusion, format, .. }: Weights) -> Result<Matrix> {
+        let WeightFormat::Quantized(bits, dtype) = format else {
+            return Matrix::new(&self.0.device, parts, fusion, format.dtype());
+        };
         let matrix = Matrix::quantized(&self.0.device, parts, fusion, dtype, bits)?;
         self.0.prepare_for(&matrix).map(|()| matrix)
     }
 
-    fn vector(&self, values: &Tensor) -> Result<Vector> {
+    fn vector(&self, values: &[f32]) -> Result<Vector> {
         Vector::new(&self.0.device, values)
     }
 

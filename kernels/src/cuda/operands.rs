@@ -4,14 +4,12 @@ use std::cell::Cell;
 use std::ptr::null;
 use std::rc::Rc;
 
-use candle_core::{CpuStorage, Storage, Tensor};
-
 use super::device::{Allocation, Device, Scratch};
 use super::params::{Gather, Pages, Rows, SLAB_INPUTS, Type};
 use super::queue::{Queue, Ticket};
 use super::slabs;
 use crate::quantize::Quantizer;
-use crate::{BLOCK_TOKENS, Bits, Dtype, Error, Fusion, KvCacheShape, MAX_HEAD_SIZE, Result};
+use crate::{BLOCK_TOKENS, Bits, Dtype, Error, Fusion, KvCacheShape, MAX_HEAD_SIZE, Result, Tensor};
 
 /// Rows start at multiples of 16 bytes in any type, as `cp.async` and cuBLASLt's fast kernels need.
 pub(super) fn stride_for(width: usize) -> usize {
@@ -139,15 +137,15 @@ pub struct Matrix {
 
 impl Matrix {
     pub(super) fn new(device: &Rc<Device>, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self> {
-        let (outputs, inputs) = shape_of(parts, fusion)?;
+        let (outputs, inputs) = shape_of(parts, fusion);
         let row_bytes = stride_for(inputs) * dtype.bytes();
         let memory = device.allocate_filled(sums_for(outputs, fusion) * row_bytes, 0)?;
         let mut row = 0;
         for part in parts {
-            let padded = part.to_dtype(dtype.into())?.pad_with_zeros(1, 0, stride_for(inputs) - inputs)?;
+            let padded = part.to_dtype(dtype).select_columns(0..stride_for(inputs));
             let start = if row == outputs { stride_for(outputs) } else { row };
-            upload(&memory, start * row_bytes, &padded)?;
-            row += part.dim(0)?;
+            memory.upload(start * row_bytes, padded.bytes())?;
+            row += part.rows();
         }
         let weights = Rows::new(memory.pointer::<u8>(), inputs, dtype.into());
         Ok(Self { weights, bits: None, inputs, outputs, fusion, _memory: memory })
@@ -160,9 +158,9 @@ impl Matrix {
         dtype: Dtype,
         bits: Bits,
     ) -> Result<Self> {
-        let ((outputs, inputs), mut rows) = (shape_of(parts, fusion)?, Vec::new());
+        let ((outputs, inputs), mut rows) = (shape_of(parts, fusion), Vec::new());
         for part in parts {
-            rows.extend(Quantizer { bits, dtype }.rows(part)?);
+            rows.extend(Quantizer { bits, dtype }.rows(part));
             if fusion == Fusion::Gated {
                 rows.resize(stride_for(rows.len()), Vec::new());
             }
@@ -182,30 +180,17 @@ impl Matrix {
 }
 
 /// The outputs and the inputs that a [`Matrix`] of these `parts` has.
-fn shape_of(parts: &[Tensor], fusion: Fusion) -> Result<(usize, usize)> {
-    let shapes = parts.iter().map(Tensor::dims2).collect::<candle_core::Result<Vec<_>>>()?;
+fn shape_of(parts: &[Tensor], fusion: Fusion) -> (usize, usize) {
+    let shapes = Vec::from_iter(parts.iter().map(|part| (part.rows(), part.columns())));
     let (all, inputs) = (shapes.iter().map(|shape| shape.0).sum::<usize>(), shapes[0].1);
     assert!(shapes.iter().all(|shape| shape.1 == inputs), "matrix: the parts differ in width");
     assert!(fusion != Fusion::Gated || shapes == [shapes[0]; 2], "a gated matrix has two parts of one shape");
-    Ok((if fusion == Fusion::Gated { all / 2 } else { all }, inputs))
+    (if fusion == Fusion::Gated { all / 2 } else { all }, inputs)
 }
 
 /// Both parts of a gated matrix are padded with rows of zeros, so that the sums of both are aligned.
 fn sums_for(outputs: usize, fusion: Fusion) -> usize {
     if fusion == Fusion::Gated { 2 * stride_for(outputs) } else { outputs }
-}
-
-fn upload(memory: &Allocation, offset: usize, values: &Tensor) -> Result<()> {
-    let values = values.contiguous()?;
-    let (storage, layout) = values.storage_and_layout();
-    let range = layout.start_offset()..layout.start_offset() + values.elem_count();
-    let bytes = match &*storage {
-        Storage::Cpu(CpuStorage::F32(all)) => bytemuck::cast_slice(&all[range]),
-        Storage::Cpu(CpuStorage::BF16(all)) => bytemuck::cast_slice(&all[range]),
-        Storage::Cpu(CpuStorage::F16(all)) => bytemuck::cast_slice(&all[range]),
-        _ => unreachable!("weights are floats on the host"),
-    };
-    memory.upload(offset, bytes)
 }
 
 pub struct Vector {
@@ -214,10 +199,10 @@ pub struct Vector {
 }
 
 impl Vector {
-    pub(super) fn new(device: &Rc<Device>, values: &Tensor) -> Result<Self> {
-        let len = values.elem_count();
+    pub(super) fn new(device: &Rc<Device>, values: &[f32]) -> Result<Self> {
+        let len = values.len();
         let memory = device.allocate_filled(stride_for(len) * size_of::<f32>(), 0)?;
-        upload(&memory, 0, &values.to_dtype(Dtype::F32.into())?)?;
+        memory.upload(0, bytemuck::cast_slice(values))?;
         Ok(Self { memory, len })
     }
 

@@ -1,101 +1,125 @@
-//! Each operation in a few lines of candle. It is slow and plain, and shares no arithmetic with the other back ends,
-//! except that it quantizes weights as the GPU's does.
+//! Each operation in a few plain loops, with its sums in float64. It is slow, and shares no arithmetic with the other
+//! back ends, except that it quantizes weights as the GPU's does.
 
 mod sample;
 
 use std::collections::HashMap;
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
 use std::ops::Range;
 
-use candle_core::{D, DType, Device, Tensor};
-use candle_nn::{ops, rotary_emb};
+use rayon::prelude::*;
 
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, Dtype, Epilogue, Experts, Fusion, KvCacheShape, NO_ROW,
-    Norm, NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest, Span,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Dtype, Epilogue, Experts, Fusion, KvCacheShape, NO_ROW, Norm,
+    NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest, Tensor, WeightFormat,
+    Weights,
 };
-
-const HOST: &Device = &Device::Cpu;
 
 pub struct Reference;
 
+type Rows = Vec<Vec<f32>>;
+
 pub struct Matrix {
-    weights: Tensor,
+    rows: Rows,
     fusion: Fusion,
 }
 
 pub struct KvCache {
     shape: KvCacheShape,
-    /// By block, layer and offset: a `[2, heads, head_size]` key and value.
-    slots: HashMap<(usize, usize, usize), Tensor>,
+    /// The key heads and then the value heads of each block, layer and offset.
+    slots: HashMap<(usize, usize, usize), Vec<f32>>,
 }
 
-/// Rounds the values to `dtype`, and returns them as float32.
-fn rounded(values: &Tensor, dtype: Dtype) -> Result<Tensor> {
-    Ok(values.to_dtype(dtype.into())?.to_dtype(DType::F32)?)
+fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
+    Tensor::new(values, 1).to_dtype(dtype).into_f32()
 }
 
-/// Applies RoPE to `[rows, heads, head_size]`.
-fn rotate(heads: &Tensor, rope: &Rope<Tensor>) -> Result<Tensor> {
-    let (rotary_dim, size) = (rope.angles.dim(1)?, heads.dim(2)?);
-    let angles = rope.angles.chunk(2, 1)?;
-    let (cos, sin) = (angles[0].contiguous()?, angles[1].contiguous()?);
-    let front = heads.narrow(2, 0, rotary_dim)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
-    let front = match rope.style {
-        RopeStyle::Neox => rotary_emb::rope(&front, &cos, &sin)?,
-        RopeStyle::GptJ => rotary_emb::rope_i(&front, &cos, &sin)?,
-    };
-    let front = front.squeeze(0)?.transpose(0, 1)?;
-    Ok(if rotary_dim == size {
-        front
-    } else {
-        Tensor::cat(&[front, heads.narrow(2, rotary_dim, size - rotary_dim)?], 2)?
-    })
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    assert_eq!(a.len(), b.len(), "dot: the rows differ in length");
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// The position bias and the mask, as `[heads, rows, keys]` to add to a span's scores.
-fn score_offsets(attention: &Attention<Tensor>, span: &Span) -> Result<Tensor> {
-    let table = attention.bias.as_ref().map(|bias| bias.table.to_vec1::<f32>()).transpose()?.unwrap_or_default();
-    let mut offsets = Vec::new();
-    for head in 0..attention.heads {
-        for position in span.position..span.position + span.rows.len() {
-            offsets.extend((0..span.keys).map(|key| match &attention.bias {
-                _ if !attention.mask.visible(position, span.keys).contains(&key) => f32::NEG_INFINITY,
-                None => 0.0,
-                Some(bias) => {
-                    let index = (key + bias.max_distance).saturating_sub(position).min(2 * bias.max_distance);
-                    table[head * (2 * bias.max_distance + 1) + index]
-                }
-            }));
-        }
+fn softmax(scores: &[f64]) -> Vec<f64> {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter().map(|score| (score - largest).exp() / total).collect()
+}
+
+fn weighted_sum(weights: &[f64], rows: &[impl AsRef<[f32]>]) -> Vec<f32> {
+    let sum =
+        |at: usize| weights.iter().zip(rows).map(|(weight, row)| weight * f64::from(row.as_ref()[at])).sum::<f64>();
+    (0..rows[0].as_ref().len()).map(|at| sum(at) as f32).collect()
+}
+
+fn activate(x: f64, activation: Activation) -> f64 {
+    match activation {
+        Activation::Identity => x,
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::Relu => x,
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
+        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+        Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
     }
-    Ok(Tensor::from_vec(offsets, (attention.heads, span.rows.len(), span.keys), HOST)?)
+}
+
+fn normalize(row: &mut [f32], norm: &Norm<Vec<f32>>) {
+    assert_eq!(row.len(), norm.weight.len(), "a norm does not fit its row");
+    let mean_of = |term: &dyn Fn(f64) -> f64| row.iter().map(|&x| term(x.into())).sum::<f64>() / row.len() as f64;
+    let mean = if norm.kind == NormKind::Layer { mean_of(&|x| x) } else { 0.0 };
+    let deviation = (mean_of(&|x| (x - mean).powi(2)) + f64::from(norm.eps)).sqrt();
+    for (at, x) in row.iter_mut().enumerate() {
+        let bias = norm.bias.as_ref().map_or(0.0, |bias| bias[at]);
+        *x = ((f64::from(*x) - mean) / deviation * f64::from(norm.weight[at]) + f64::from(bias)) as f32;
+    }
+}
+
+/// `angles` has the cosines and then the sines.
+fn rotate(head: &mut [f32], angles: &[f32], style: RopeStyle) {
+    let pairs = angles.len() / 2;
+    for (pair, (cos, sin)) in angles[..pairs].iter().zip(&angles[pairs..]).enumerate() {
+        let (a, b) = if style == RopeStyle::Neox { (pair, pairs + pair) } else { (2 * pair, 2 * pair + 1) };
+        (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+    }
+}
+
+impl Matrix {
+    fn times(&self, input: &[f32], bias: Option<&Vec<f32>>, activation: Activation) -> Vec<f32> {
+        let sum = |output: usize| dot(input, &self.rows[output]) + bias.map_or(0.0, |bias| f64::from(bias[output]));
+        let outputs = self.rows.len() / if self.fusion == Fusion::Gated { 2 } else { 1 };
+        let gated = |output: usize| if self.fusion == Fusion::Gated { sum(outputs + output) } else { 1.0 };
+        let value = |output: usize| (activate(sum(output), activation) * gated(output)) as f32;
+        // Small matrices stay on the calling thread.
+        (0..outputs).into_par_iter().with_min_len((1 << 16) / input.len()).map(value).collect()
+    }
 }
 
 impl Backend for Reference {
-    type Buffer = Tensor;
+    type Buffer = Rows;
     type Matrix = Matrix;
-    type Vector = Tensor;
+    type Vector = Vec<f32>;
     type KvCache = KvCache;
 
-    fn buffer(&self, _rows: usize, width: usize) -> Result<Tensor> {
-        Ok(Tensor::zeros((0, width), DType::F32, HOST)?)
+    fn buffer(&self, _rows: usize, _width: usize) -> Result<Rows> {
+        Ok(Rows::new())
     }
 
-    fn matrix(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Matrix> {
-        Ok(Matrix { weights: rounded(&Tensor::cat(parts, 0)?, dtype)?.contiguous()?, fusion })
+    fn matrix(&self, Weights { parts, fusion, format, .. }: Weights) -> Result<Matrix> {
+        let rows_of = |part: &Tensor| -> Rows {
+            let WeightFormat::Quantized(bits, dtype) = format else {
+                return part.values().to_f32().chunks(part.columns()).map(<[f32]>::to_vec).collect();
+            };
+            let quantizer = Quantizer { bits, dtype };
+            let restored =
+                |groups: Vec<_>| groups.iter().flat_map(|it| quantizer.dequantize(it)).take(part.columns()).collect();
+            quantizer.rows(part).into_iter().map(restored).collect()
+        };
+        Ok(Matrix { rows: parts.iter().flat_map(rows_of).map(|row| rounded(row, format.dtype())).collect(), fusion })
     }
 
-    fn quantized(&self, parts: &[Tensor], fusion: Fusion, dtype: Dtype, bits: Bits) -> Result<Matrix> {
-        let (quantizer, whole) = (Quantizer { bits, dtype }, Tensor::cat(parts, 0)?);
-        let ((outputs, inputs), rows) = (whole.dims2()?, quantizer.rows(&whole)?);
-        let dequantized =
-            rows.iter().flat_map(|row| row.iter().flat_map(|group| quantizer.dequantize(group)).take(inputs));
-        self.matrix(&[Tensor::from_iter(dequantized, HOST)?.reshape((outputs, inputs))?], fusion, dtype)
-    }
-
-    fn vector(&self, values: &Tensor) -> Result<Tensor> {
-        rounded(&values.flatten_all()?, Dtype::F32)
+    fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {
+        Ok(values.to_vec())
     }
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
@@ -106,174 +130,150 @@ impl Backend for Reference {
         work()
     }
 
-    fn write(&self, values: &[f32], width: usize, output: &mut Tensor) -> Result<()> {
-        *output = Tensor::from_slice(values, (values.len() / width, width), HOST)?;
+    fn write(&self, values: &[f32], width: usize, output: &mut Rows) -> Result<()> {
+        *output = values.chunks(width).map(<[f32]>::to_vec).collect();
         Ok(())
     }
 
-    fn read(&self, input: &Tensor) -> Result<Vec<f32>> {
-        Ok(input.flatten_all()?.to_vec1()?)
+    fn read(&self, input: &Rows) -> Result<Vec<f32>> {
+        Ok(input.concat())
     }
 
-    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Tensor) -> Result<()> {
-        let row =
-            |&id: &u32| if id == NO_ROW { table.weights.get(0)?.zeros_like() } else { table.weights.get(id as usize) };
-        *output =
-            (Tensor::stack(&ids.iter().map(row).collect::<candle_core::Result<Vec<_>>>()?, 0)? * f64::from(scale))?;
+    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Rows) -> Result<()> {
+        let row = |&id: &u32| match id {
+            NO_ROW => vec![0.0; table.rows[0].len()],
+            _ => table.rows[id as usize].iter().map(|value| value * scale).collect(),
+        };
+        *output = ids.iter().map(row).collect();
         Ok(())
     }
 
     fn add_norm(
         &self,
-        hidden: &mut Tensor,
-        delta: Option<&Tensor>,
-        norm: Option<&Norm<Tensor>>,
+        hidden: &mut Rows,
+        delta: Option<&Rows>,
+        norm: Option<&Norm<Vec<f32>>>,
         residual: Residual,
-        output: &mut Tensor,
+        output: &mut Rows,
     ) -> Result<()> {
         if let Some(delta) = delta {
-            *hidden = hidden.add(delta)?;
+            assert_eq!(hidden.len(), delta.len(), "add_norm: the operands differ in rows");
+            hidden.iter_mut().flatten().zip(delta.iter().flatten()).for_each(|(sum, delta)| *sum += delta);
         }
-        *output = hidden.clone();
+        output.clone_from(hidden);
         if let Some(norm) = norm {
-            if norm.kind == NormKind::Layer {
-                *output = output.broadcast_sub(&output.mean_keepdim(1)?)?;
-            }
-            *output = ops::rms_norm_slow(output, &norm.weight, norm.eps)?;
-            if let Some(bias) = &norm.bias {
-                *output = output.broadcast_add(bias)?;
-            }
+            output.iter_mut().for_each(|row| normalize(row, norm));
         }
         if residual == Residual::Normed {
-            *hidden = output.clone();
+            hidden.clone_from(output);
         }
         Ok(())
     }
 
-    fn matmul(&self, input: &Tensor, weights: &Matrix, epilogue: Epilogue<Tensor>, output: &mut Tensor) -> Result<()> {
-        let mut sums = input.contiguous()?.matmul(&weights.weights.t()?)?;
-        if let Some(bias) = epilogue.bias {
-            sums = sums.broadcast_add(bias)?;
-        }
-        let activate = |x: &Tensor| match epilogue.activation {
-            Activation::Identity => Ok(x.clone()),
-            Activation::Relu => x.relu(),
-            Activation::Silu => x.silu(),
-            Activation::Gelu => x.gelu_erf(),
-            Activation::GeluTanh => x.gelu(),
-            Activation::SoftCap(cap) => (x / f64::from(cap))?.tanh()? * f64::from(cap),
+    fn matmul(&self, input: &Rows, weights: &Matrix, epilogue: Epilogue<Vec<f32>>, output: &mut Rows) -> Result<()> {
+        *output = input.iter().map(|row| weights.times(row, epilogue.bias, epilogue.activation)).collect();
+        Ok(())
+    }
+
+    fn experts(&self, input: &Rows, scores: &Rows, experts: Experts<Matrix>, output: &mut Rows) -> Result<()> {
+        let mix = |(row, scores): (&Vec<f32>, &Vec<f32>)| {
+            let mut best = Vec::from_iter(0..scores.len());
+            best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+            let counted = if experts.routing.normalize { experts.routing.top_k } else { best.len() };
+            let shares = softmax(&Vec::from_iter(best[..counted].iter().map(|&expert| f64::from(scores[expert]))));
+            let outputs = best[..experts.routing.top_k].iter().map(|&expert| {
+                let [up, down] = experts.weights[expert];
+                down.times(&up.times(row, None, experts.activation), None, Activation::Identity)
+            });
+            weighted_sum(&shares, &Vec::from_iter(outputs))
         };
-        *output = match weights.fusion {
-            Fusion::Stacked => activate(&sums)?,
-            Fusion::Gated => sums.chunk(2, 1).and_then(|parts| activate(&parts[0])? * &parts[1])?,
-        };
+        *output = input.iter().zip(scores).map(mix).collect();
         Ok(())
     }
 
-    fn experts(&self, input: &Tensor, scores: &Tensor, experts: Experts<Matrix>, output: &mut Tensor) -> Result<()> {
-        let (scores, mut rows) = (scores.contiguous()?, Vec::new());
-        let best = scores.arg_sort_last_dim(false)?.narrow(1, 0, experts.routing.top_k)?.contiguous()?;
-        let mut shares = ops::softmax(&scores, 1)?.gather(&best, 1)?;
-        if experts.routing.normalize {
-            shares = shares.broadcast_div(&shares.sum_keepdim(1)?)?;
+    fn norm_heads(&self, projected: &mut Rows, heads: Range<usize>, norm: &Norm<Vec<f32>>) -> Result<()> {
+        for row in projected {
+            row.chunks_mut(norm.weight.len()).take(heads.end).skip(heads.start).for_each(|head| normalize(head, norm));
         }
-        for (index, (best, shares)) in best.to_vec2::<u32>()?.into_iter().zip(shares.to_vec2::<f32>()?).enumerate() {
-            let row = input.narrow(0, index, 1)?;
-            let [mut inner, mut result, mut sum] = [row.clone(), row.clone(), row.zeros_like()?];
-            for (expert, share) in best.into_iter().zip(shares) {
-                let [up, down] = experts.weights[expert as usize];
-                self.matmul(&row, up, Epilogue { bias: None, activation: experts.activation }, &mut inner)?;
-                self.matmul(&inner, down, Epilogue { bias: None, activation: Activation::Identity }, &mut result)?;
-                sum = (sum + (&result * f64::from(share))?)?;
-            }
-            rows.push(sum);
-        }
-        *output = Tensor::cat(&rows, 0)?;
-        Ok(())
-    }
-
-    fn norm_heads(&self, projected: &mut Tensor, heads: Range<usize>, norm: &Norm<Tensor>) -> Result<()> {
-        let (rows, size) = (projected.dim(0)?, norm.weight.dim(0)?);
-        let mut some = projected.narrow(1, heads.start * size, heads.len() * size)?.reshape(((), size))?;
-        self.add_norm(&mut some.clone(), None, Some(norm), Residual::Sum, &mut some)?;
-        *projected =
-            projected.slice_assign(&[0..rows, heads.start * size..heads.end * size], &some.reshape((rows, ()))?)?;
         Ok(())
     }
 
     fn rope_store(
         &self,
-        projected: &mut Tensor,
-        rope: Option<Rope<Tensor>>,
+        projected: &mut Rows,
+        rope: Option<Rope<Rows>>,
         batch: &Batch,
         cache: &mut KvCache,
         layer: usize,
     ) -> Result<()> {
         let KvCacheShape { num_kv_heads: heads, head_size, dtype, .. } = cache.shape;
-        let mut all = projected.reshape((batch.rows(), (), head_size))?;
-        let count = all.dim(1)?;
-        if let Some(rope) = rope {
-            let rotated = rotate(&all.narrow(1, 0, count - heads)?, &rope)?;
-            all = Tensor::cat(&[rotated, all.narrow(1, count - heads, heads)?], 1)?;
+        for (index, (block, offset)) in batch.slots().enumerate() {
+            let row = &mut projected[index];
+            let (keys, values) = (row.len() - 2 * heads * head_size, row.len() - heads * head_size);
+            if let Some(rope) = &rope {
+                row[..values].chunks_mut(head_size).for_each(|head| rotate(head, &rope.angles[index], rope.style));
+            }
+            cache.slots.insert((block, layer, offset), rounded(row[keys..].to_vec(), dtype));
         }
-        let stored = rounded(&all.narrow(1, count - 2 * heads, 2 * heads)?, dtype)?;
-        for (row, (block, offset)) in batch.slots().enumerate() {
-            cache.slots.insert((block, layer, offset), stored.get(row)?.reshape((2, heads, head_size))?);
-        }
-        *projected = all.flatten_from(1)?;
         Ok(())
     }
 
     fn attention(
         &self,
-        queries: &Tensor,
-        attention: &Attention<Tensor>,
+        queries: &Rows,
+        attention: &Attention<Vec<f32>>,
         batch: &Batch,
         cache: &KvCache,
         layer: usize,
-        output: &mut Tensor,
+        output: &mut Rows,
     ) -> Result<()> {
-        let (heads, size) = (attention.heads, cache.shape.head_size);
-        let kv_heads =
-            Tensor::from_iter((0..heads).map(|head| (head * cache.shape.num_kv_heads / heads) as u32), HOST)?;
-        let mut outputs = Vec::new();
+        let KvCacheShape { num_kv_heads: kv_heads, head_size, .. } = cache.shape;
+        let cap = attention.soft_cap.map_or(Activation::Identity, Activation::SoftCap);
+        output.clear();
         for span in batch.spans() {
             let slot = |key| &cache.slots[&(batch.table(span)[key / BLOCK_TOKENS] as usize, layer, key % BLOCK_TOKENS)];
-            let cached = Tensor::stack(&(0..span.keys).map(slot).collect::<Vec<_>>(), 2)?;
-            let cached = cached.contiguous()?.index_select(&kv_heads, 1)?;
-            let queries = queries.narrow(0, span.rows.start, span.rows.len())?.narrow(1, 0, heads * size)?;
-            let queries = queries.reshape(((), heads, size))?.transpose(0, 1)?.contiguous()?;
-            let mut scores = (queries.matmul(&cached.get(0)?.t()?)? * f64::from(attention.scale))?;
-            if let Some(cap) = attention.soft_cap.map(f64::from) {
-                scores = ((scores / cap)?.tanh()? * cap)?;
+            for (position, row) in (span.position..).zip(&queries[span.rows.clone()]) {
+                let keys = attention.mask.visible(position, span.keys);
+                let slots = Vec::from_iter(keys.clone().map(slot));
+                let cached = |head: usize| slots.iter().map(move |&slot| &slot[head * head_size..][..head_size]);
+                let attend = |(head, query): (usize, &[f32])| {
+                    let kv_head = head * kv_heads / attention.heads;
+                    let score = |(at, key): (usize, &[f32])| {
+                        let bias = attention.bias.as_ref().map_or(0.0, |bias| {
+                            let distance = (at + bias.max_distance).saturating_sub(position).min(2 * bias.max_distance);
+                            bias.table[head * (2 * bias.max_distance + 1) + distance]
+                        });
+                        activate(dot(query, key) * f64::from(attention.scale), cap) + f64::from(bias)
+                    };
+                    let weights = softmax(&Vec::from_iter(keys.clone().zip(cached(kv_head)).map(score)));
+                    weighted_sum(&weights, &Vec::from_iter(cached(kv_heads + kv_head)))
+                };
+                output.push(row.chunks(head_size).take(attention.heads).enumerate().flat_map(attend).collect());
             }
-            let weights = ops::softmax(&(scores + score_offsets(attention, span)?)?, D::Minus1)?;
-            outputs.push(weights.matmul(&cached.get(1)?)?.transpose(0, 1)?.flatten_from(1)?);
         }
-        *output = Tensor::cat(&outputs, 0)?;
         Ok(())
     }
 
-    fn select_rows(&self, input: &Tensor, rows: &[u32], output: &mut Tensor) -> Result<()> {
-        *output = input.contiguous()?.index_select(&Tensor::new(rows, HOST)?, 0)?;
+    fn select_rows(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+        *output = rows.iter().map(|&row| input[row as usize].clone()).collect();
         Ok(())
     }
 
     fn sample(
         &self,
-        logits: &mut Tensor,
+        logits: &mut Rows,
         requests: &[SampleRequest],
     ) -> Result<Vec<std::result::Result<SampleOutput, SampleError>>> {
-        Ok(logits.to_vec2()?.iter().zip(requests).map(|(row, request)| sample::sample(row, request)).collect())
+        Ok(logits.iter().zip(requests).map(|(row, request)| sample::sample(row, request)).collect())
     }
 
-    fn all_reduce(&self, _: &mut Tensor) -> Result<()> {
+    fn all_reduce(&self, _: &mut Rows) -> Result<()> {
         Ok(())
     }
 
-    fn all_gather(&self, input: &Tensor, widths: &[usize], output: &mut Tensor) -> Result<()> {
-        assert_eq!(widths, [input.dim(1)?], "the reference runs alone");
-        *output = input.clone();
+    fn all_gather(&self, input: &Rows, widths: &[usize], output: &mut Rows) -> Result<()> {
+        assert!(input.iter().all(|row| widths == [row.len()]), "the reference runs alone");
+        output.clone_from(input);
         Ok(())
     }
 

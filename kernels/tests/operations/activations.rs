@@ -1,9 +1,8 @@
 //! The matmul's activations alone, to a tighter tolerance than the sums before them allow.
 
-use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_kernels::reference::Reference;
-use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion};
+use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion, Tensor, WeightFormat, Weights};
 
 /// Enough columns for several interleaved vectors, a single one, and part of one.
 const OUTPUTS: usize = 85;
@@ -11,8 +10,8 @@ const CURVED: [Activation; 3] = [Activation::Gelu, Activation::GeluTanh, Activat
 
 /// Each input's activation, in every column of its row.
 fn activated<B: Backend>(backend: &B, activation: Activation, inputs: &[f32]) -> Vec<f32> {
-    let ones = Tensor::ones((OUTPUTS, 1), DType::F32, &Device::Cpu).unwrap();
-    let matrix = backend.matrix(&[ones], Fusion::Stacked, Dtype::F32).unwrap();
+    let ones = Tensor::new(vec![1.0; OUTPUTS], 1);
+    let matrix = backend.matrix(Weights::new(&[ones], Fusion::Stacked, WeightFormat::Float(Dtype::F32))).unwrap();
     let [mut from, mut to] = [1, OUTPUTS].map(|width| backend.buffer(inputs.len(), width).unwrap());
     backend.write(inputs, 1, &mut from).unwrap();
     backend.matmul(&from, &matrix, Epilogue { bias: None, activation }, &mut to).unwrap();

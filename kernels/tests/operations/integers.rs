@@ -1,9 +1,8 @@
 //! Quantized and fixed-point weights, on each instruction set. An embedding lookup gives the dequantized weights, so a
 //! matmul is compared with exact arithmetic on those, and those with the weights as they were saved.
 
-use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Matrix};
-use penstock_kernels::{Activation, Backend, Bits, Dtype, Epilogue, Fusion};
+use penstock_kernels::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, Tensor, WeightFormat, Weights};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -22,8 +21,9 @@ fn bell(rng: &mut StdRng, count: usize) -> Vec<f32> {
 }
 
 fn quantized(cpu: &Cpu, parts: &[&[f32]], inputs: usize, fusion: Fusion, bits: Bits) -> Matrix {
-    let tensor = |part: &&[f32]| Tensor::from_slice(part, (part.len() / inputs, inputs), &Device::Cpu).unwrap();
-    cpu.step(|| cpu.quantized(&parts.iter().map(tensor).collect::<Vec<_>>(), fusion, Dtype::F32, bits)).unwrap()
+    let tensor = |part: &&[f32]| Tensor::new(part.to_vec(), inputs);
+    let parts = Vec::from_iter(parts.iter().map(tensor));
+    cpu.step(|| cpu.matrix(Weights::new(&parts, fusion, WeightFormat::Quantized(bits, Dtype::F32)))).unwrap()
 }
 
 fn held(cpu: &Cpu, matrix: &Matrix, outputs: usize, inputs: usize) -> Vec<f32> {
@@ -175,16 +175,19 @@ fn zeros_stay_zero_and_what_is_not_finite_stays_so() {
 fn float32_weights_that_fit_sixteen_bits_give_the_sums_that_they_would_among_others() {
     for (isa, narrow) in instruction_sets().into_iter().flat_map(|isa| [(isa, Dtype::Bf16), (isa, Dtype::F16)]) {
         let (cpu, rng) = (Cpu::new(isa, 2).unwrap(), &mut StdRng::seed_from_u64(5));
-        let [weights, others] =
-            [(); 2].map(|()| Tensor::from_vec(bell(rng, 20 * 301), (20, 301), &Device::Cpu).unwrap());
-        let (weights, rows) = (weights.to_dtype(narrow.into()).unwrap(), bell(rng, 70 * 301));
-        let [alone, with_collectives] = [&[weights.clone()][..], &[weights, others]]
-            .map(|parts| matmul(&cpu, &cpu.matrix(parts, Fusion::Stacked, Dtype::F32).unwrap(), &rows, 301, None));
+        let [weights, others] = [(); 2].map(|()| Tensor::new(bell(rng, 20 * 301), 301));
+        let (weights, rows) = (weights.to_dtype(narrow), bell(rng, 70 * 301));
+        let [alone, among] = [&[weights.clone()][..], &[weights, others]].map(|parts| {
+            matmul(
+                &cpu,
+                &cpu.matrix(Weights::new(parts, Fusion::Stacked, WeightFormat::Float(Dtype::F32))).unwrap(),
+                &rows,
+                301,
+                None,
+            )
+        });
         assert!(
-            alone
-                .chunks(20)
-                .zip(with_collectives.chunks(40))
-                .all(|(alone, with_collectives)| alone == &with_collectives[..20]),
+            alone.chunks(20).zip(among.chunks(40)).all(|(alone, among)| alone == &among[..20]),
             "{isa}, {narrow:?}"
         );
     }
@@ -198,9 +201,9 @@ fn sixteen_bit_matmuls_lose_less_than_float16_inputs_would_and_do_not_overflow()
         let shapes = [1.0, -1.0, 0.999, 1e-6, 3e4].into_iter().flat_map(|value| vec![value; inputs]);
         let values: Vec<f32> =
             bell(rng, 40 * inputs).into_iter().chain(shapes).chain([0, 699].into_iter().flat_map(lone_peak)).collect();
-        let weights = Tensor::from_slice(&values, (47, inputs), &Device::Cpu).unwrap().to_dtype(DType::BF16).unwrap();
-        let exact = weights.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap();
-        let matrix = cpu.matrix(&[weights], Fusion::Stacked, Dtype::Bf16).unwrap();
+        let weights = Tensor::new(values.clone(), inputs).to_dtype(Dtype::Bf16);
+        let exact = weights.values().to_f32();
+        let matrix = cpu.matrix(Weights::new(&[weights], Fusion::Stacked, WeightFormat::Float(Dtype::Bf16))).unwrap();
         assert_matmul(&matmul(&cpu, &matrix, &values, inputs, None), &values, &exact, inputs, 1e-4, isa.name());
 
         let (rows, exact) = (bell(rng, 20 * inputs), &exact[..40 * inputs]);

@@ -1,8 +1,7 @@
 //! Float32 matmuls with a layer's matrix, for which some processors use Winograd's inner product.
 
-use candle_core::{Device, Tensor};
 use penstock_kernels::cpu::Cpu;
-use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion};
+use penstock_kernels::{Activation, Backend, Dtype, Epilogue, Fusion, Tensor, WeightFormat, Weights};
 
 /// From -1 to 1.
 fn noise(seed: usize) -> f32 {
@@ -38,8 +37,10 @@ fn a_layers_matmul_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_bat
         let (mut input, weights) = (rows(count, inputs, 0), rows(outputs, inputs, 1 << 30));
         let multiply = |threads: usize, input: &[f32], batch: usize| {
             let cpu = Cpu::new(isa, threads).unwrap();
-            let tensor = Tensor::from_slice(&weights, (outputs, inputs), &Device::Cpu).unwrap();
-            let matrix = cpu.layer_matrix(&[tensor], Fusion::Stacked, Dtype::F32).unwrap();
+            let tensor = Tensor::new(weights.clone(), inputs);
+            let matrix = cpu
+                .matrix(Weights::new(&[tensor], Fusion::Stacked, WeightFormat::FloatWithoutOutliers(Dtype::F32)))
+                .unwrap();
             let (mut from, mut to) = (cpu.buffer(batch, inputs).unwrap(), cpu.buffer(batch, outputs).unwrap());
             let matmul = |rows: &[f32]| {
                 cpu.write(rows, inputs, &mut from).unwrap();

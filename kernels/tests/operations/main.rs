@@ -11,9 +11,9 @@ mod storing;
 
 use std::env;
 
-use penstock_kernels::checks::{MatmulShape, Operation, Plan, Subject, Verdict, check_matmuls};
+use penstock_kernels::checks::{Operation, Plan, Subject, Verdict, check_matmuls};
 use penstock_kernels::cpu::{Cpu, Isa};
-use penstock_kernels::{Dtype, Fusion};
+use penstock_kernels::{Dtype, Fusion, MatmulShape};
 
 /// It leaves out `avx512-zen`, which differs from the next set only in using Winograd's inner product for a layer's
 /// matrix.

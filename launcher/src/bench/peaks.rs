@@ -3,10 +3,8 @@
 use std::time::Instant;
 
 use penstock_kernels::cuda::Cuda;
-use penstock_kernels::{Activation, Backend, Bits, Epilogue, Fusion, Result};
-use penstock_model::Model;
-use penstock_model::random::random_matrix;
-use penstock_protocol::Quantization;
+use penstock_kernels::{Activation, Backend, Epilogue, Fusion, Result, WeightFormat, Weights};
+use penstock_model::{Model, random_matrix};
 
 use crate::offline::cpu;
 
@@ -37,13 +35,12 @@ pub fn gemm_meter<B: Backend>(backend: &B, model: &Model) -> Result<impl FnMut()
     let widest = if B::QUEUES { 8192 } else { 1024 };
     let inputs = (4 * model.shapes()[0].width).min(widest);
     // It has many outputs, so that rounding the input to the weights' type is a small part of the time.
-    let (rows, outputs, dtype) = (inputs / 2, 4 * inputs, model.layers_dtype());
-    let parts = [random_matrix("gemm", outputs, inputs, dtype)?];
-    let matrix = match model.quantization() {
-        None => backend.matrix(&parts, Fusion::Stacked, dtype)?,
-        Some(Quantization::Int8) => backend.quantized(&parts, Fusion::Stacked, dtype, Bits::Eight)?,
-        Some(Quantization::Int4) => backend.quantized(&parts, Fusion::Stacked, dtype, Bits::Four)?,
-    };
+    let (rows, outputs, format) = (inputs / 2, 4 * inputs, model.layers_format());
+    // Its rows are looked up as the input, so it must be held as a table can be.
+    let format =
+        if let WeightFormat::FloatWithoutOutliers(dtype) = format { WeightFormat::Float(dtype) } else { format };
+    let parts = [random_matrix("gemm", outputs, inputs, format.dtype())];
+    let matrix = backend.matrix(Weights::new(&parts, Fusion::Stacked, format))?;
     let (mut input, mut output) = (backend.buffer(rows, inputs)?, backend.buffer(rows, outputs)?);
     backend.embed(&matrix, &Vec::from_iter(0..rows as u32), (inputs as f32).sqrt(), &mut input)?;
     Ok(move || {

@@ -3,12 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
-use penstock_kernels::checks::{
-    MatmulShape, Operation, Plan, Quantized, Subject, check_matmuls, check_quantized_matmuls,
-};
+use penstock_kernels::checks::{Operation, Plan, Quantized, Subject, check_matmuls, check_quantized_matmuls};
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::reference::Reference;
-use penstock_kernels::{Bits, Dtype, Fusion};
+use penstock_kernels::{Bits, Dtype, Fusion, MatmulShape};
 use penstock_protocol::{Precision, Quantization};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::{Map, json};

@@ -2,7 +2,6 @@
 
 use std::os::unix::fs::FileExt;
 
-use candle_core::DType;
 use penstock_protocol::LoadError;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -25,10 +24,7 @@ pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, Stored)>, Lo
 
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let dtype = match info.dtype {
-            Dtype::F16 => Ok(DType::F16),
-            Dtype::BF16 => Ok(DType::BF16),
-            Dtype::F32 => Ok(DType::F32),
-            Dtype::F64 => Ok(DType::F64),
+            float @ (Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64) => Ok(float),
             other => Err(other.to_string()),
         };
         let offset = data_start + info.data_offsets.0 as u64;

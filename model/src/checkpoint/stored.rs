@@ -1,20 +1,21 @@
 //! One tensor in a weight file.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use candle_core::{DType, Device, Tensor, WithDType};
-use half::{bf16, f16};
+use penstock_ops::Tensor;
+use safetensors::Dtype;
 
 /// Whoever makes one has checked that its values lie within the file, and are no more than the file could hold.
 #[derive(Clone)]
-pub struct Stored {
+pub(crate) struct Stored {
     pub(crate) shape: Vec<usize>,
     /// A floating-point type that can be served, or the name of another.
-    pub(crate) dtype: Result<DType, String>,
+    pub(crate) dtype: Result<Dtype, String>,
     pub(super) file: Arc<File>,
     /// Of its first value, in bytes.
     pub(super) offset: u64,
@@ -27,9 +28,13 @@ impl Stored {
         self.shape.iter().product()
     }
 
+    fn value_bytes(&self) -> usize {
+        self.dtype.as_ref().map_or(0, |dtype| dtype.bitsize() / 8)
+    }
+
     /// The tensor of `shape` that begins at its `start`th value, if its values lie in order.
     pub(crate) fn stretch(&self, start: usize, shape: &[usize]) -> Option<Stored> {
-        let offset = self.offset + (start * self.dtype.as_ref().map_or(0, DType::size_in_bytes)) as u64;
+        let offset = self.offset + (start * self.value_bytes()) as u64;
         (self.strides.is_none() || shape == self.shape).then(|| Stored {
             shape: shape.to_vec(),
             offset,
@@ -38,33 +43,36 @@ impl Stored {
     }
 
     /// Some rows and columns of a matrix.
-    pub fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Stored {
+    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Stored {
         let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
         let first = rows.start * strides[0] + columns.start * strides[1];
-        let offset = self.offset + (first * self.dtype.as_ref().map_or(0, DType::size_in_bytes)) as u64;
+        let offset = self.offset + (first * self.value_bytes()) as u64;
         let strides = (strides != [columns.len(), 1]).then_some(strides);
         Stored { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
     }
 
     /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
-    pub fn read(&self) -> candle_core::Result<Tensor> {
+    pub(crate) fn read(&self) -> io::Result<Tensor> {
+        let columns = self.shape.iter().skip(1).product();
         match &self.dtype {
-            Ok(DType::F16) => self.read_as::<f16>(),
-            Ok(DType::BF16) => self.read_as::<bf16>(),
-            Ok(DType::F32) => self.read_as::<f32>(),
-            Ok(DType::F64) => self.read_as::<f64>(),
-            other => candle_core::bail!("cannot read a tensor of type {other:?}"),
+            Ok(Dtype::F16) => Ok(Tensor::from_f16(self.read_as()?, columns)),
+            Ok(Dtype::BF16) => Ok(Tensor::from_bf16(self.read_as()?, columns)),
+            Ok(Dtype::F32) => Ok(Tensor::new(self.read_as()?, columns)),
+            Ok(Dtype::F64) => {
+                Ok(Tensor::new(self.read_as::<f64>()?.into_iter().map(|it| it as f32).collect(), columns))
+            }
+            other => Err(io::Error::other(format!("cannot read a tensor of type {other:?}"))),
         }
     }
 
-    fn read_as<T: Pod + WithDType>(&self) -> candle_core::Result<Tensor> {
+    fn read_as<T: Pod>(&self) -> io::Result<Vec<T>> {
         if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
             let mut values: Vec<T> = bytemuck::zeroed_vec(self.count());
             for (index, row) in values.chunks_exact_mut(columns).enumerate() {
                 let offset = self.offset + (index * stride * size_of::<T>()) as u64;
                 self.file.read_exact_at(bytemuck::cast_slice_mut(row), offset)?;
             }
-            return Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu);
+            return Ok(values);
         }
         let place = |strides: &[usize], mut index: usize| {
             let steps = self.shape.iter().zip(strides).rev().map(|(&size, stride)| {
@@ -80,12 +88,12 @@ impl Stored {
         if let Some(strides) = &self.strides {
             values = (0..self.count()).map(|index| values[place(strides, index)]).collect();
         }
-        Tensor::from_vec(values, self.shape.as_slice(), &Device::Cpu)
+        Ok(values)
     }
 
     /// As [`Stored::same_as`], however the values lie. Masks and counters are never served, and count by their shape.
     pub(crate) fn has_values_of(&self, other: &Stored) -> bool {
-        let values = |stored: &Stored| stored.read()?.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>();
+        let values = |stored: &Stored| stored.read().map(Tensor::into_f32);
         match (&self.strides, &other.strides) {
             _ if (&self.dtype, &self.shape) != (&other.dtype, &other.shape) => false,
             _ if self.dtype.is_err() => true,
@@ -101,8 +109,8 @@ impl Stored {
         if alike && Arc::ptr_eq(&self.file, &other.file) && self.offset == other.offset {
             return true;
         }
-        let (Ok(dtype), true, None) = (&self.dtype, alike, &self.strides) else { return false };
-        let (len, mut ours, mut theirs) = (self.count() * dtype.size_in_bytes(), vec![0; CHUNK], vec![0; CHUNK]);
+        let (Ok(_), true, None) = (&self.dtype, alike, &self.strides) else { return false };
+        let (len, mut ours, mut theirs) = (self.count() * self.value_bytes(), vec![0; CHUNK], vec![0; CHUNK]);
         (0..len).step_by(CHUNK).all(|start| {
             let count = CHUNK.min(len - start);
             let read = |from: &Stored, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();

@@ -6,8 +6,8 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, Read, Seek};
 use std::ops::Range;
 
-use candle_core::DType;
 use penstock_protocol::LoadError;
+use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Id, Object, Pickle};
@@ -108,7 +108,7 @@ fn old(mut reader: BufReader<impl Read + Seek>) -> io::Result<(Pickle, Storages)
 struct Storage<'a> {
     key: &'a str,
     count: usize,
-    dtype: Result<DType, String>,
+    dtype: Result<Dtype, String>,
     value_bytes: usize,
 }
 
@@ -118,10 +118,10 @@ impl<'a> Storage<'a> {
         let &[_, class, key, _, count, ..] = pickle.items(reference) else { return None };
         let class = pickle.global(class).rsplit('.').next()?.trim_end_matches("Storage");
         let (dtype, value_bytes) = match class {
-            "Half" => (Some(DType::F16), 2),
-            "BFloat16" => (Some(DType::BF16), 2),
-            "Float" => (Some(DType::F32), 4),
-            "Double" => (Some(DType::F64), 8),
+            "Half" => (Some(Dtype::F16), 2),
+            "BFloat16" => (Some(Dtype::BF16), 2),
+            "Float" => (Some(Dtype::F32), 4),
+            "Double" => (Some(Dtype::F64), 8),
             "Long" | "ComplexFloat" => (None, 8),
             "Int" => (None, 4),
             "Short" => (None, 2),

@@ -1,4 +1,4 @@
-use penstock_kernels::{Mask, Norm};
+use penstock_ops::{Mask, Norm};
 use serde_json::json;
 
 use super::classes::{CLASSIFIER, is_saved_as};

@@ -1,6 +1,6 @@
 //! BERT, and the encoders that differ from it in their names, their positions and their classifiers.
 
-use penstock_kernels::{Activation, Mask, Norm, RelativeBias};
+use penstock_ops::{Activation, Mask, Norm, RelativeBias};
 use serde_json::json;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};

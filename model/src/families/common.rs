@@ -1,6 +1,6 @@
 //! The readings and the parts that several families share.
 
-use penstock_kernels::{Activation, Attention, MAX_HEAD_SIZE, Mask, Routing};
+use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask, Routing};
 
 use crate::config::Config;
 use crate::spec::{self, Alias, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};

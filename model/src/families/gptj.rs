@@ -1,4 +1,4 @@
-use penstock_kernels::{Mask, RopeStyle};
+use penstock_ops::{Mask, RopeStyle};
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
 use super::rotary::RotaryFields;

@@ -1,6 +1,6 @@
 //! Each kind of family's sequence classifier, which takes the place of its usual head.
 
-use penstock_kernels::Activation;
+use penstock_ops::Activation;
 use penstock_protocol::Token;
 use serde_json::{Map, Value};
 

@@ -1,4 +1,4 @@
-use penstock_kernels::Mask;
+use penstock_ops::Mask;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
 use super::rotary::RotaryFields;

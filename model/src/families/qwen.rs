@@ -1,4 +1,4 @@
-use penstock_kernels::Routing;
+use penstock_ops::Routing;
 use serde_json::json;
 
 use super::common::{Moe, layer_types, slide};

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use penstock_kernels::RopeStyle;
+use penstock_ops::RopeStyle;
 
 use crate::config::Config;
 use crate::spec::{LengthScaling, LengthScalingKind, Rotary, frequencies};

@@ -1,6 +1,6 @@
 //! T5: the original, the gated v1.1 and Flan, and mT5.
 
-use penstock_kernels::{Activation, Attention, Mask, RelativeBias};
+use penstock_ops::{Activation, Attention, Mask, RelativeBias};
 use serde_json::json;
 
 use super::classes::{CLASSIFIER, ENCODER, is_saved_as};

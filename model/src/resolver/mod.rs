@@ -5,9 +5,9 @@ mod faults;
 mod names;
 
 use std::collections::{BTreeMap, HashSet};
+use std::io;
 
-use candle_core::{DType, Device, Shape, Tensor};
-use candle_nn::var_builder::SimpleBackend;
+use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
 
 pub(crate) use self::adapter::Adapter;
@@ -46,15 +46,14 @@ fn is_for_images(name: &str) -> bool {
 }
 
 /// The tensors that a spec needs, under the spec's names.
-#[derive(Clone, Default)]
-pub struct Resolved {
+#[derive(Default)]
+pub(crate) struct Resolved {
     found: BTreeMap<String, Found>,
     /// Each rule that was needed, in words.
     pub(crate) fallbacks: Vec<String>,
     pub(crate) unused: Vec<String>,
 }
 
-#[derive(Clone)]
 struct Found {
     stored: Stored,
     patch: Patch,
@@ -87,7 +86,7 @@ pub(crate) fn resolve(
         let saved_bias = search.names.get(&part.name).filter(|_| resizes && part.absent == Some(Absent::Zeros));
         let saved_bias = saved_bias
             .map(|(_, stored)| stored.clone())
-            .filter(|it| it.dtype.is_ok() && matches!(it.shape[..], [1, _]));
+            .filter(|it| it.dtype.is_ok() && matches!(it.shape[..], [1, len] if len > 0));
         let resized = saved_bias.as_ref().map(|_| part.shape[1]);
         let stored = replacement
             .or(saved_bias)
@@ -195,16 +194,21 @@ impl Search<'_> {
 }
 
 impl Resolved {
-    pub(crate) fn dtype(&self, name: &str) -> Option<DType> {
+    pub(crate) fn dtype(&self, name: &str) -> Option<safetensors::Dtype> {
         self.found.get(name)?.stored.dtype.clone().ok()
     }
 
-    /// The tensor called `name`, unless an adapter changes it.
-    pub fn plain(&self, name: &str) -> Option<&Stored> {
-        self.found
-            .get(name)
-            .filter(|found| found.patch.is_empty() && found.resized.is_none())
-            .map(|found| &found.stored)
+    /// Reads a part with the adapter merged in, rounds it to `dtype`, and applies its views.
+    pub(crate) fn read(&self, part: &Part, dtype: Dtype) -> io::Result<Tensor> {
+        let Some(Found { stored, patch, resized }) = self.found.get(&part.name) else {
+            return Ok(part.view(part.absent.expect("the resolver has found every other part").make(&part.shape)));
+        };
+        // A shard reads only its own rows and columns, unless an adapter needs the whole tensor.
+        if let Some((window, rest)) = part.window().filter(|_| patch.is_empty() && resized.is_none()) {
+            return Ok(rest.view(stored.window(window).read()?.to_dtype(dtype)));
+        }
+        let tensor = patch.apply(stored.read()?)?;
+        Ok(part.view(tensor.select_columns(0..resized.unwrap_or(tensor.columns())).to_dtype(dtype)))
     }
 
     /// Whether two names come to the same values: as one stored tensor, or as copies.
@@ -213,35 +217,5 @@ impl Resolved {
         both.is_some_and(|(first, second)| {
             first.patch.keeps_tie_with(&second.patch) && first.stored.same_as(&second.stored)
         })
-    }
-}
-
-impl SimpleBackend for Resolved {
-    fn get(
-        &self,
-        shape: Shape,
-        name: &str,
-        _: candle_nn::Init,
-        dtype: DType,
-        device: &Device,
-    ) -> candle_core::Result<Tensor> {
-        let tensor = self.get_unchecked(name, dtype, device)?;
-        if *tensor.shape() != shape {
-            candle_core::bail!("`{name}` is {:?}, not {shape:?}", tensor.shape());
-        }
-        Ok(tensor)
-    }
-
-    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
-        let found = self.found.get(name).ok_or(candle_core::Error::CannotFindTensor { path: name.to_owned() })?;
-        let mut tensor = found.patch.apply(found.stored.read()?)?;
-        if let Some(len) = found.resized {
-            tensor = tensor.pad_with_zeros(1, 0, len)?.narrow(1, 0, len)?;
-        }
-        tensor.to_dtype(dtype)?.to_device(device)
-    }
-
-    fn contains_tensor(&self, name: &str) -> bool {
-        self.found.contains_key(name)
     }
 }

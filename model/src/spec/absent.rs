@@ -1,6 +1,6 @@
 //! Tensors that transformers makes for itself, so that a checkpoint may leave them out.
 
-use candle_core::{Device, Tensor};
+use penstock_ops::Tensor;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Absent {
@@ -19,7 +19,7 @@ impl Absent {
     }
 
     /// A table's rows hold the sines, then the cosines.
-    pub fn make(self, shape: &[usize]) -> candle_core::Result<Tensor> {
+    pub fn make(self, shape: &[usize]) -> Tensor {
         let width = shape[shape.len() - 1];
         let value = |row: usize, column: usize| match self {
             Absent::Zeros => 0.0,
@@ -37,6 +37,6 @@ impl Absent {
             }
         };
         let values = (0..shape.iter().product()).map(|at: usize| value(at / width, at % width));
-        Tensor::from_vec(values.collect(), shape, &Device::Cpu)
+        Tensor::new(values.collect(), width)
     }
 }

@@ -1,6 +1,6 @@
 //! Which cache group each decoder layer belongs to.
 
-use penstock_kernels::Mask;
+use penstock_ops::Mask;
 use penstock_protocol::AttentionType;
 
 use super::Stack;

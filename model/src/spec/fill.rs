@@ -1,6 +1,6 @@
 //! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
 
-use penstock_kernels::{Attention, Norm, RelativeBias};
+use penstock_ops::{Attention, Norm, RelativeBias};
 
 use super::{
     CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Moe, Network, Pooler, PoolerStage,

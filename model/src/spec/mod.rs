@@ -10,7 +10,7 @@ mod split;
 
 use std::ops::Range;
 
-use penstock_kernels::{Activation, Attention, Mask, Norm, Routing};
+use penstock_ops::{Activation, Attention, Mask, Norm, Routing};
 use penstock_protocol::Token;
 
 pub use self::absent::Absent;
@@ -18,7 +18,7 @@ pub use self::cache::{CacheGroups, CacheSlot};
 pub use self::fill::Fill;
 pub use self::pooler::{DecoderStart, Pooler, PoolerStage, Pooling, TANH};
 pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, frequencies};
-pub use self::slots::{Alias, MatrixSlot, Part, VectorSlot, View};
+pub use self::slots::{Alias, MatrixSlot, Part, Role, VectorSlot, View};
 
 pub struct ModelSpec {
     pub network: Network<MatrixSlot, VectorSlot>,
@@ -230,5 +230,32 @@ pub struct Linear<M, V> {
 impl<M, V> Network<M, V> {
     pub fn stacks(&self) -> impl Iterator<Item = &Stack<M, V>> {
         self.encoder.iter().chain([&self.main])
+    }
+}
+
+impl Network<MatrixSlot, VectorSlot> {
+    /// `shares_head` tells whether an embedding is the same matrix as the `lm_head`.
+    pub(crate) fn assign_roles(&mut self, shares_head: impl Fn(&MatrixSlot) -> bool) {
+        for Stack { embedding, layers, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
+            embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
+            let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
+            tables.for_each(|table| table.role = Role::PositionEmbedding);
+            for layer in layers {
+                match &mut layer.feed_forward.body {
+                    FeedForward::Dense(dense) => dense.down.weights.role = Role::DownProjection,
+                    FeedForward::Moe(moe) => moe.router.weights.role = Role::MoeRouter,
+                }
+            }
+        }
+        match &mut self.head {
+            Head::Tokens(head) => head.weights.role = Role::LmHead,
+            Head::Labels(pooler) | Head::Embedding(pooler) => {
+                for stage in &mut pooler.stages {
+                    if let PoolerStage::Dense(dense, _) = stage {
+                        dense.weights.role = Role::Pooler;
+                    }
+                }
+            }
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! How a model that does not generate makes one vector of a passage's rows: its logits, or its embedding.
 
-use penstock_kernels::{Activation, Norm};
+use penstock_ops::{Activation, Norm};
 use penstock_protocol::Token;
 
 use super::{Linear, MatrixSlot, VectorSlot};

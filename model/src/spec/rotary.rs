@@ -1,6 +1,6 @@
 //! Rotary position embeddings, as angles for the back end to turn heads by.
 
-use penstock_kernels::RopeStyle;
+use penstock_ops::RopeStyle;
 use penstock_protocol::RopeLength;
 
 #[derive(Clone)]

@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use candle_core::{DType, Tensor};
-use penstock_kernels::{Fusion, Norm, NormKind};
+use penstock_ops::{Fusion, Norm, NormKind, Tensor};
 
 use super::{Absent, Linear};
 
@@ -95,14 +94,22 @@ impl Part {
         (part.shape != self.shape).then_some((window, part))
     }
 
-    pub fn view(&self, stored: Tensor) -> candle_core::Result<Tensor> {
-        self.views.iter().try_fold(stored, |tensor, view| match view {
-            View::Transposed => tensor.t(),
-            View::Rows(rows) => tensor.index_select(&Tensor::new(&rows[..], tensor.device())?, 0),
-            View::Range(rows) => tensor.narrow(0, rows.start, rows.len()),
-            View::Columns(columns) => tensor.narrow(1, columns.start, columns.len()),
-            View::HeadsApart(heads) => tensor.reshape((*heads, 3, ()))?.transpose(0, 1)?.reshape(tensor.shape()),
-            View::Affine { times, plus } => tensor.to_dtype(DType::F32)?.affine(*times, *plus),
+    pub fn view(&self, stored: Tensor) -> Tensor {
+        self.views.iter().fold(stored, |tensor, view| match view {
+            View::Transposed => tensor.transposed(),
+            View::Rows(rows) => tensor.select_rows(rows.iter().map(|&row| row as usize)),
+            View::Range(rows) if rows.len() == tensor.rows() => tensor,
+            View::Range(rows) => tensor.select_rows(rows.clone()),
+            View::Columns(columns) => tensor.select_columns(columns.clone()),
+            &View::HeadsApart(heads) => {
+                let head_dim = tensor.rows() / (3 * heads);
+                let blocks = (0..3).flat_map(|projection| (0..heads).map(move |head| 3 * head + projection));
+                tensor.select_rows(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim))
+            }
+            &View::Affine { times, plus } => {
+                let values = tensor.values().to_f32().into_iter().map(|value| value * times as f32 + plus as f32);
+                Tensor::new(values.collect(), tensor.columns())
+            }
         })
     }
 }
@@ -112,6 +119,26 @@ impl Part {
 pub struct MatrixSlot {
     pub parts: Vec<Part>,
     pub fusion: Fusion,
+    /// A family leaves it at the default. It follows from the slot's place in the network, and is set when that is whole.
+    pub role: Role,
+}
+
+/// What a matrix does, as far as that decides the format that it is held in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// Any projection of a layer that has no role of its own.
+    #[default]
+    Projection,
+    /// The second matrix of a dense feed-forward.
+    DownProjection,
+    MoeRouter,
+    TokenEmbedding,
+    /// A table of positions or of token types.
+    PositionEmbedding,
+    /// The `lm_head`, or an embedding that shares its matrix.
+    LmHead,
+    /// A dense layer of a classifier's or an embedder's head.
+    Pooler,
 }
 
 /// The values of its parts, end to end.
@@ -121,7 +148,8 @@ pub struct VectorSlot(pub Vec<Part>);
 impl MatrixSlot {
     /// The `weight` of the module called `module`.
     pub fn table(module: &str, rows: usize, width: usize) -> Self {
-        Self { parts: vec![Part::new(format!("{module}.weight"), [rows, width])], fusion: Fusion::Stacked }
+        let parts = vec![Part::new(format!("{module}.weight"), [rows, width])];
+        Self { parts, fusion: Fusion::Stacked, role: Role::default() }
     }
 
     pub fn outputs(&self) -> usize {

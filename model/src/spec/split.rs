@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use penstock_kernels::Fusion;
+use penstock_ops::Fusion;
 
 use super::{Dense, FeedForward, Heads, Layer, Linear, MatrixSlot, ModelSpec, Part, Stack, VectorSlot, View};
 

@@ -120,8 +120,7 @@ fn load_error(error: penstock_kernels::Error) -> LoadError {
         }
         Error::Gpu(_) => "Run `penstock selftest --device cuda`, or serve with --device cpu.",
         Error::Threads(_) => "Lower --threads, or raise the limit on the number of processes.",
-        Error::QuantizationUnsupported => "Leave out --quantize, or --kernels.",
-        Error::Candle(_) => "Check that the weight files are readable, and that nothing is writing to them.",
+        Error::Read(_) => "Check that the weight files are readable, and that nothing is writing to them.",
     };
     LoadError::new(format!("the shard could not load the model: {error}"), remedy)
 }

@@ -3,13 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::Pod;
-use candle_core::Tensor;
 use half::{bf16, f16};
 
-use super::values::Values;
-use crate::Dtype;
 use crate::cpu::simd::{Simd, widen_f16};
 use crate::cpu::thread_pool::ThreadPool;
+use crate::{Dtype, Tensor, Values};
 
 /// A type that weights are stored in.
 pub(crate) trait Weight: Pod + Sync + Into<f32> {
@@ -90,18 +88,16 @@ pub(super) fn fit(pool: &ThreadPool, part: &Tensor, held: Dtype) -> bool {
         values.iter().fold(true, |all, &value| all & (cut(value).to_bits() == value.to_bits()))
     }
     let fits = AtomicBool::new(true);
-    Values::of(part, |values| {
-        let Values::F32(values) = values else { unreachable!("only float32 is narrowed") };
-        pool.run(values.len().div_ceil(CHUNK), |index, _| {
-            let values = &values[index * CHUNK..values.len().min((index + 1) * CHUNK)];
-            let kept = || match held {
-                Dtype::F16 => keeps(values, |value| widen_f16(cut_to_f16(value).to_bits())),
-                _ => keeps(values, |value| f32::from_bits(value.to_bits() & !0xffff)),
-            };
-            if fits.load(Relaxed) && !kept() {
-                fits.store(false, Relaxed);
-            }
-        });
+    let Values::F32(values) = part.values() else { unreachable!("only float32 is narrowed") };
+    pool.run(values.len().div_ceil(CHUNK), |index, _| {
+        let values = &values[index * CHUNK..values.len().min((index + 1) * CHUNK)];
+        let kept = || match held {
+            Dtype::F16 => keeps(values, |value| widen_f16(cut_to_f16(value).to_bits())),
+            _ => keeps(values, |value| f32::from_bits(value.to_bits() & !0xffff)),
+        };
+        if fits.load(Relaxed) && !kept() {
+            fits.store(false, Relaxed);
+        }
     });
     fits.into_inner()
 }
@@ -128,9 +124,7 @@ mod tests {
 
     #[test]
     fn only_what_a_narrow_type_has_exactly_is_cut_to_it() {
-        let fits = |values: &[f32], held| {
-            fit(&ThreadPool::new(1).unwrap(), &Tensor::new(values, &candle_core::Device::Cpu).unwrap(), held)
-        };
+        let fits = |values: &[f32], held| fit(&ThreadPool::new(1).unwrap(), &Tensor::new(values.to_vec(), 1), held);
         let finite: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).filter(|value| value.is_finite()).collect();
         assert!(finite.iter().all(|value| cut_to_f16(value.to_f32()).to_bits() == value.to_bits()));
         let mut values: Vec<f32> = finite.repeat(3).into_iter().map(f16::to_f32).collect();

@@ -7,18 +7,15 @@ pub(crate) mod fixed;
 pub(crate) mod floats;
 pub(crate) mod integers;
 mod smoothing;
-mod values;
 pub(crate) mod winograd;
 
-use candle_core::{DType, Tensor};
 use half::{bf16, f16};
 
-use self::values::{Values, on_host};
 use super::context::Context;
 use super::memory::{Buffer, Region, Scratch, Shared};
 use super::quantize;
 use super::simd::{Dots, vectorized, with_dots, with_simd};
-use crate::{Bits, Dtype, Fusion, NO_ROW, Result};
+use crate::{Bits, Dtype, Fusion, NO_ROW, Result, Tensor, Values};
 
 pub struct Matrix {
     pub(crate) words: Region<u32>,
@@ -90,7 +87,7 @@ impl Shape {
 
 impl Matrix {
     pub(crate) fn of_floats(context: &Context, parts: &[Tensor], fusion: Fusion, asked: Dtype) -> Result<Self> {
-        let parts = parts.iter().map(|part| on_host(part, asked.into())).collect::<Result<Vec<_>>>()?;
+        let parts = Vec::from_iter(parts.iter().map(|part| part.to_dtype(asked)));
         let isa = context.isa;
         if asked != Dtype::F32 && isa.has_fixed_point() {
             return Self::by_lanes(context, &parts, fusion, Format::Fixed, |panel, lane, row, _| {
@@ -116,9 +113,8 @@ impl Matrix {
     /// Packs float32 weights for Winograd's inner product. The instruction set must have
     /// [`MAX_LANES`](super::simd::MAX_LANES) lanes.
     pub(crate) fn winograd(context: &Context, parts: &[Tensor], fusion: Fusion) -> Result<Self> {
-        let (parts, isa) =
-            (parts.iter().map(|part| on_host(part, DType::F32)).collect::<Result<Vec<_>>>()?, context.isa);
-        Self::by_lanes(context, &parts, fusion, Format::Winograd, |panel, lane, row, _| {
+        let isa = context.isa;
+        Self::by_lanes(context, parts, fusion, Format::Winograd, |panel, lane, row, _| {
             with_simd!(isa, |s| vectorized!(s, winograd::fill_lane(s, panel, lane, row)))
         })
     }
@@ -128,13 +124,11 @@ impl Matrix {
         parts: &[Tensor],
         fusion: Fusion,
         bits: Bits,
-        norm_weight: Option<Vec<f32>>,
+        norm_weight: Option<&[f32]>,
     ) -> Result<Self> {
-        let kept = |dtype: DType| if matches!(dtype, DType::BF16 | DType::F16) { dtype } else { DType::F32 };
-        let parts = parts.iter().map(|part| on_host(part, kept(part.dtype()))).collect::<Result<Vec<_>>>()?;
-        let (isa, factors) = (context.isa, smoothing::factors(&context.pool, &parts, parts[0].dim(1)?, norm_weight));
+        let (isa, factors) = (context.isa, smoothing::factors(&context.pool, parts, parts[0].columns(), norm_weight));
         let inverses: Vec<f32> = factors.iter().map(|factor| factor.recip()).collect();
-        let matrix = Self::by_lanes(context, &parts, fusion, Format::Integers(bits), |panel, lane, row, spare| {
+        let matrix = Self::by_lanes(context, parts, fusion, Format::Integers(bits), |panel, lane, row, spare| {
             let smoothed = quantize::smooth(row, &inverses, spare);
             with_dots!(isa, |d| vectorized!(d.simd(), integers::fill_lane(d, bits, panel, lane, smoothed)))
         })?;
@@ -153,7 +147,7 @@ impl Matrix {
         let inputs = matrix.shape.inputs;
         matrix.fill(context, parts, |panel, first_lane, rows, scratch| {
             let (row, spare) = scratch.take(inputs + quantize::smoothed_len(inputs)).split_at_mut(inputs);
-            for (lane, start) in (first_lane..).zip((0..rows.len()).step_by(inputs)) {
+            for (lane, start) in (first_lane..).zip((0..rows.count()).step_by(inputs)) {
                 rows.widen(start, row);
                 fill(panel, lane, row, spare);
             }
@@ -162,7 +156,7 @@ impl Matrix {
     }
 
     fn zeroed(context: &Context, parts: &[Tensor], fusion: Fusion, format: Format) -> Result<Self> {
-        let dims = parts.iter().map(Tensor::dims2).collect::<candle_core::Result<Vec<_>>>()?;
+        let dims = Vec::from_iter(parts.iter().map(|part| (part.rows(), part.columns())));
         let (first_outputs, inputs) = dims[0];
         assert!(inputs > 0 && dims.iter().all(|part| part.1 == inputs), "fused parts must read one input");
         let outputs = match fusion {
@@ -190,21 +184,19 @@ impl Matrix {
         const PANELS_A_TASK: usize = 4;
         let (shape, mut before, words) = (self.shape, 0, Shared::new(&mut self.words));
         for (index, part) in parts.iter().enumerate() {
-            let rows = part.elem_count() / shape.inputs;
+            let (rows, values) = (part.rows(), part.values());
             // A stacked part may begin in the middle of a panel.
             let skipped = shape.lane_of(index, before, 0).1;
             let panels = (skipped + rows).div_ceil(shape.lanes);
-            Values::of(part, |values| {
-                context.pool.run(panels.div_ceil(PANELS_A_TASK), |task, scratch| {
-                    for panel in task * PANELS_A_TASK..panels.min((task + 1) * PANELS_A_TASK) {
-                        let first = (panel * shape.lanes).saturating_sub(skipped);
-                        let end = ((panel + 1) * shape.lanes - skipped).min(rows);
-                        let (panel, lane) = shape.lane_of(index, before, first);
-                        // SAFETY: these rows have a panel of their own, and one task.
-                        let panel = unsafe { words.part(panel * shape.panel_len(), shape.panel_len()) };
-                        fill(panel, lane, values.between(first * shape.inputs, end * shape.inputs), scratch);
-                    }
-                });
+            context.pool.run(panels.div_ceil(PANELS_A_TASK), |task, scratch| {
+                for panel in task * PANELS_A_TASK..panels.min((task + 1) * PANELS_A_TASK) {
+                    let first = (panel * shape.lanes).saturating_sub(skipped);
+                    let end = ((panel + 1) * shape.lanes - skipped).min(rows);
+                    let (panel, lane) = shape.lane_of(index, before, first);
+                    // SAFETY: these rows have a panel of their own, and one task.
+                    let panel = unsafe { words.part(panel * shape.panel_len(), shape.panel_len()) };
+                    fill(panel, lane, values.between(first * shape.inputs, end * shape.inputs), scratch);
+                }
             });
             before += rows;
         }

@@ -8,10 +8,8 @@
 use std::iter::repeat;
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::Tensor;
-
-use super::values::Values;
 use crate::cpu::thread_pool::{ThreadPool, share};
+use crate::{Tensor, Values};
 
 /// The outputs are split into this many bands, and the band with an input's smallest weights sets its factor. Often
 /// only the value projection has small weights, and it may be stored as the last sixth of a fused tensor.
@@ -21,18 +19,19 @@ const ROWS_A_BAND: usize = 128;
 const PRIOR_ROWS: f32 = 4.0;
 const LEAST: f32 = 1.0 / 8.0;
 
-pub(super) fn factors(pool: &ThreadPool, parts: &[Tensor], inputs: usize, norm_weight: Option<Vec<f32>>) -> Vec<f32> {
+pub(super) fn factors(pool: &ThreadPool, parts: &[Tensor], inputs: usize, norm_weight: Option<&[f32]>) -> Vec<f32> {
     let (least, bands) = (Mutex::new(vec![f32::INFINITY; inputs]), BANDS.div_ceil(parts.len()));
     pool.run(parts.len() * bands, |task, _| {
         let part = &parts[task / bands];
-        let rows = share(part.elem_count() / inputs, bands, task % bands);
-        let squares = Values::of(part, |all| squares(all.between(rows.start * inputs, rows.end * inputs), inputs));
+        let rows = share(part.rows(), bands, task % bands);
+        let squares = squares(part.values().between(rows.start * inputs, rows.end * inputs), inputs);
         let (squares, mut least) = (over_median(squares), least.lock().unwrap_or_else(PoisonError::into_inner));
         least.iter_mut().zip(squares).for_each(|(least, square)| *least = least.min(square));
     });
     let least = least.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let norm_weights =
-        norm_weight.into_iter().flat_map(|norm_weight| over_median(norm_weight.into_iter().map(f32::abs).collect()));
+    let norm_weights = norm_weight
+        .into_iter()
+        .flat_map(|norm_weight| over_median(norm_weight.iter().copied().map(f32::abs).collect()));
     // `min` ignores the NaN that norm weights with a median of zero give.
     let factor = |(square, norm_weight): (f32, f32)| square.sqrt().min(norm_weight.recip()).clamp(LEAST, 1.0);
     over_median(least).zip(norm_weights.chain(repeat(1.0))).map(factor).collect()
@@ -41,7 +40,7 @@ pub(super) fn factors(pool: &ThreadPool, parts: &[Tensor], inputs: usize, norm_w
 /// Each input's sum of squared weights, over a sample of rows that are each brought to the same length.
 fn squares(band: Values, inputs: usize) -> Vec<f32> {
     let (mut squares, mut row) = (vec![PRIOR_ROWS; inputs], vec![0.0; inputs]);
-    for start in (0..band.len()).step_by(band.len().div_ceil(inputs * ROWS_A_BAND).max(1) * inputs) {
+    for start in (0..band.count()).step_by(band.count().div_ceil(inputs * ROWS_A_BAND).max(1) * inputs) {
         band.widen(start, &mut row);
         let inverse = inputs as f32 / sum_of_squares(&row);
         if inverse.is_normal() {

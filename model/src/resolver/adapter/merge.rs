@@ -1,6 +1,9 @@
 //! The arithmetic of merging, in float32, so that a sum is rounded only once.
 
-use candle_core::{DType, Result, Tensor};
+use std::io;
+
+use penstock_ops::Tensor;
+use rayon::prelude::*;
 
 use crate::checkpoint::Stored;
 
@@ -31,10 +34,6 @@ pub(super) struct Lora {
     pub(super) transposed: bool,
 }
 
-fn read(stored: &Stored) -> Result<Tensor> {
-    stored.read()?.to_dtype(DType::F32)
-}
-
 impl Patch {
     pub(in crate::resolver) fn is_empty(&self) -> bool {
         self.rows.is_none() && self.lora.is_none() && self.shift.is_none()
@@ -49,18 +48,22 @@ impl Patch {
         }
     }
 
-    pub(in crate::resolver) fn apply(&self, mut tensor: Tensor) -> Result<Tensor> {
-        if let Some(TokenRows { tokens, values }) = &self.rows {
-            let values = read(values)?;
-            tensor = tensor.to_dtype(DType::F32)?;
-            for (row, &token) in tokens.iter().enumerate() {
-                tensor.slice_set(&values.narrow(0, row, 1)?, 0, token)?;
+    pub(in crate::resolver) fn apply(&self, tensor: Tensor) -> io::Result<Tensor> {
+        if self.is_empty() {
+            return Ok(tensor);
+        }
+        let (columns, mut values) = (tensor.columns(), tensor.into_f32());
+        if let Some(rows) = &self.rows {
+            for (&token, row) in rows.tokens.iter().zip(rows.values.read()?.into_f32().chunks(columns)) {
+                values[token * columns..][..columns].copy_from_slice(row);
             }
         }
         if let Some((bias, scale)) = &self.shift {
-            tensor = (tensor.to_dtype(DType::F32)? + (read(bias)? * *scale)?)?;
+            values.iter_mut().zip(bias.read()?.into_f32()).for_each(|(value, bias)| *value += bias * *scale as f32);
         }
+        let tensor = Tensor::new(values, columns);
         match &self.lora {
+            Some(lora) if lora.transposed => Ok(lora.merge_into(tensor.transposed())?.transposed()),
             Some(lora) => lora.merge_into(tensor),
             None => Ok(tensor),
         }
@@ -68,15 +71,23 @@ impl Patch {
 }
 
 impl Lora {
-    fn merge_into(&self, weight: Tensor) -> Result<Tensor> {
-        let upright = |tensor: Tensor| if self.transposed { tensor.t()?.contiguous() } else { Ok(tensor) };
-        let b = read(&self.b)?.reshape((self.b.shape[0], self.a.shape[0], ()))?.get_on_dim(2, self.expert)?;
-        let product = (b * self.scale)?.matmul(&read(&self.a)?)?;
-        let mut merged = (upright(weight.to_dtype(DType::F32)?)? + product)?;
-        if let Some(magnitude) = &self.magnitude {
-            merged =
-                merged.broadcast_mul(&(read(magnitude)?.unsqueeze(1)? / merged.sqr()?.sum_keepdim(1)?.sqrt()?)?)?;
-        }
-        upright(merged)
+    /// Adds `scale · B · A` to an `[outputs, inputs]` weight. DoRA then gives each row its trained length.
+    fn merge_into(&self, weight: Tensor) -> io::Result<Tensor> {
+        let (inputs, experts) = (weight.columns(), self.b.shape[1] / self.a.shape[0]);
+        let (mut weight, a, b) = (weight.into_f32(), self.a.read()?.into_f32(), self.b.read()?.into_f32());
+        let magnitudes = self.magnitude.as_ref().map(Stored::read).transpose()?.map(Tensor::into_f32);
+        weight.par_chunks_mut(inputs).zip(b.par_chunks(self.b.shape[1])).enumerate().for_each(|(output, (row, b))| {
+            let mut delta = vec![0.0; inputs];
+            for (b, a) in b[self.expert..].iter().step_by(experts).zip(a.chunks(inputs)) {
+                let factor = b * self.scale as f32;
+                delta.iter_mut().zip(a).for_each(|(sum, a)| *sum += factor * a);
+            }
+            row.iter_mut().zip(delta).for_each(|(value, delta)| *value += delta);
+            if let Some(magnitudes) = &magnitudes {
+                let length = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32;
+                row.iter_mut().for_each(|value| *value *= magnitudes[output] / length);
+            }
+        });
+        Ok(Tensor::new(weight, inputs))
     }
 }
