@@ -80,7 +80,8 @@ fn cuda_kernels_fit_twice_on_a_multiprocessor_of_100_kib() {
 #[test]
 #[ignore = "needs the stand-ins: kernels/cuda/test runs it"]
 fn cuda_step_that_crashes_is_reported_with_its_last_words() {
-    // The stand-in aborts when NCCL starts so, and only that step starts it.
+    // The stand-in aborts if NCCL would open its monitor's port, which it does only when it is asked to.
+    run(penstock("selftest --device cuda --quick --step NCCL").env("LD_LIBRARY_PATH", standins())).success();
     let mut selftest = penstock("selftest --device cuda --quick --jobs 1 --only N");
     run(selftest.env("LD_LIBRARY_PATH", standins()).env("NCCL_RAS_ENABLE", "1")).assert_fails_with(&[
         "FAILED  NCCL: it ended with signal",

@@ -19,6 +19,7 @@ use crate::offline::{Finding, Shape, Verdict, cpu};
 
 /// A step that is in no suite, and that initcheck must report.
 pub const UNWRITTEN_READ: &str = "a planted read of unwritten memory";
+pub const NCCL: &str = "NCCL";
 const LABELS: &[&str] = &["with cuBLASLt, ", "with --batch-invariant, "];
 
 impl Suite {
@@ -80,7 +81,7 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
         // One card serves without it.
         Err(error) => Verdict::Skipped(error.to_string()),
     };
-    steps.push(Step { name: "NCCL".into(), run: Box::new(nccl) });
+    steps.push(Step { name: NCCL.into(), run: Box::new(nccl) });
     steps
 }
 

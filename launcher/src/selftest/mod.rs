@@ -7,19 +7,22 @@ mod gpu;
 mod isolated;
 mod logits;
 
+use std::io;
 use std::num::NonZeroUsize;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use clap::Args;
 use futures::{StreamExt, stream};
 use penstock_kernels::checks::{self, Held};
-use penstock_kernels::cuda::describe_kernels;
+use penstock_kernels::cuda::{describe_kernels, nccl_settings};
 use penstock_protocol::{LoadError, Precision};
 
 pub use self::gpu::UNWRITTEN_READ;
 pub use self::isolated::Outcome;
 use crate::offline::{Device, DeviceFlags, Finding, Shape, Totals, Verdict, describe_cpu, say};
+use crate::system_error;
 
 /// Each takes a context and some gigabytes of the card.
 const USUAL_GPU_JOBS: usize = 4;
@@ -63,6 +66,9 @@ struct Step {
 }
 
 pub async fn run(flags: SelftestFlags) -> Result<ExitCode, LoadError> {
+    if flags.step.as_deref() == Some(gpu::NCCL) {
+        take_nccl_settings().map_err(system_error("start again with NCCL's settings"))?;
+    }
     let device = flags.device.device()?;
     if (flags.golden.is_some() || flags.sanitized) && !matches!(device, Device::Cuda) {
         let cause = "--golden and --sanitized are for a GPU, and the device is the CPU";
@@ -77,6 +83,14 @@ pub async fn run(flags: SelftestFlags) -> Result<ExitCode, LoadError> {
         None => run_all(&suite, flags.only.as_deref().unwrap_or(""), flags.jobs).await?.failed > 0,
     };
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// NCCL reads its settings from the variables, and a process with threads can change those only by starting again.
+fn take_nccl_settings() -> io::Result<()> {
+    if nccl_settings().next().is_none() {
+        return Ok(());
+    }
+    Err(Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).envs(nccl_settings()).exec())
 }
 
 async fn run_all(suite: &Suite, only: &str, jobs: Option<NonZeroUsize>) -> Result<Totals, LoadError> {
