@@ -6,7 +6,7 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Model, ModelKind};
-use penstock_protocol::{Extras, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, PoolSize, Precision, Setup};
+use penstock_protocol::{Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Precision, Setup, WorkerSize};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::service::{Defaults, Identity, RequestLimits, Service, Task, Validator};
 use serde_json::json;
@@ -16,7 +16,7 @@ use crate::checked::{Checked, Need};
 use crate::flags::EngineFlags;
 use crate::limits::{Capacity, Machine, derive};
 use crate::speculation::DraftModel;
-use crate::supervisor::{Policy, Recipe, Shards, Supervisor};
+use crate::supervisor::{LaunchConfig, RestartPolicy, Shards, Supervisor};
 use crate::{cores, device, system_error};
 
 const FALLBACKS_LOGGED: usize = 5;
@@ -25,10 +25,10 @@ const FALLBACKS_LOGGED: usize = 5;
 pub struct Warm {
     flags: Arc<EngineFlags>,
     plan: Plan,
-    recipe: Recipe,
+    launch: LaunchConfig,
     files: Files,
     shards: Shards,
-    policy: Policy,
+    policy: RestartPolicy,
 }
 
 /// A model that is ready for requests. Its supervisor must be run beside them.
@@ -57,14 +57,14 @@ struct Plan {
 pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     let own_flags = flags.clone();
     let plan = tokio::task::spawn_blocking(move || plan(&own_flags)).await;
-    let (mut plan, mut recipe, files) =
+    let (mut plan, mut launch, files) =
         plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
-    let (began, mut shards, on_gpu) = (Instant::now(), recipe.spawn()?, plan.machine.on_gpu);
+    let (began, mut shards, on_gpu) = (Instant::now(), launch.spawn()?, plan.machine.on_gpu);
     let compute = match on_gpu {
-        true => plan.start_on_gpus(&flags, &mut recipe, &mut shards).await?,
+        true => plan.start_on_gpus(&flags, &mut launch, &mut shards).await?,
         false => {
             let threads: usize = cores::divide(&flags.compute, plan.machine.shards).iter().map(|it| it.threads).sum();
-            format!("{} kernels on {threads} threads", recipe.load(&mut shards).await?.kernels)
+            format!("{} kernels on {threads} threads", launch.load(&mut shards).await?)
         }
     };
 
@@ -82,10 +82,10 @@ pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
     Ok(Warm {
         flags,
         plan,
-        recipe,
+        launch,
         files,
         shards,
-        policy: Policy { step_timeout, restarts, start_time: began.elapsed() },
+        policy: RestartPolicy { step_timeout, restarts, start_time: began.elapsed() },
     })
 }
 
@@ -103,11 +103,11 @@ impl Warm {
             step_timeout: self.policy.step_timeout,
             unread_tokens: text.max_unread_tokens,
         };
-        let engine = Engine::supervised(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
+        let engine = Engine::spawn(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
         if !self.flags.compute.caches_prefixes() {
             engine.limit_prefix_cache(0);
         }
-        let supervisor = Supervisor::new(engine.clone(), self.shards, self.recipe, self.policy)?;
+        let supervisor = Supervisor::new(engine.clone(), self.shards, self.launch, self.policy)?;
         validator.template.limit_steps(text.max_template_steps);
         let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
         let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
@@ -119,7 +119,7 @@ impl Warm {
     }
 }
 
-fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe, Files), LoadError> {
+fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
     let Checked { id, source, model, task, draft, validator, capacity, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
@@ -154,12 +154,11 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, Recipe, Files), LoadError> {
         validation_workers: flags.text.validation_workers,
     };
     let draft = draft.map(|draft| draft.source);
-    let extras = Extras { quantization: model.quantization(), draft: draft.as_ref().map(Source::folders) };
     let plan = Plan { machine, hardware, validator, capacity, identity, task };
-    let (setups, folders) = (plan.setups(flags, &source), source.folders());
+    let (setups, folders) = (plan.setups(flags, &model, &source, draft.as_ref())?, source.folders());
     let unpacked: Vec<Unpacked> = [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect();
-    let recipe = Recipe::new(machine, flags.json_output, setups, extras, &unpacked);
-    Ok((plan, recipe, Files { folders, _unpacked: unpacked }))
+    let launch = LaunchConfig::new(machine, flags.json_output, setups, &unpacked);
+    Ok((plan, launch, Files { folders, _unpacked: unpacked }))
 }
 
 impl Plan {
@@ -180,44 +179,58 @@ impl Plan {
         }
     }
 
-    fn setups(&self, flags: &EngineFlags, source: &Source) -> Vec<Setup> {
-        let largest = self.largest_step();
+    fn gpu_setup(&self, flags: &EngineFlags) -> Result<GpuSetup, LoadError> {
+        Ok(GpuSetup {
+            batch_invariant: flags.compute.batch_invariant,
+            graphs: flags.compute.cuda_graphs.as_deref() != Some("0"),
+            memory_fraction: device::memory_fraction(&flags.compute)?,
+            largest_step: self.largest_step(),
+        })
+    }
+
+    fn setups(
+        &self,
+        flags: &EngineFlags,
+        model: &Model,
+        source: &Source,
+        draft: Option<&Source>,
+    ) -> Result<Vec<Setup>, LoadError> {
+        let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup(flags)).transpose()?);
         let setup = |compute| Setup {
             folders: source.folders(),
+            draft: draft.map(Source::folders),
             precision: flags.model.precision(),
-            compute,
+            quantization: model.quantization(),
+            device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
             peers: None,
-            blocks: if self.machine.on_gpu { 1 } else { self.validator.batch.blocks },
-            step_tokens: largest.prefill_tokens + largest.sequences,
-            source_tokens: largest.source_tokens,
+            size: WorkerSize {
+                blocks: if self.machine.on_gpu { 1 } else { self.validator.batch.blocks },
+                step_tokens: largest.prefill_tokens + largest.sequences,
+                source_tokens: largest.source_tokens,
+            },
         };
-        cores::divide(&flags.compute, self.machine.shards).into_iter().map(setup).collect()
+        Ok(cores::divide(&flags.compute, self.machine.shards).into_iter().map(setup).collect())
     }
 
     /// The shards warm up for the limits that could be hoped for. Those then shrink to the least room that any has.
     async fn start_on_gpus(
         &mut self,
         flags: &EngineFlags,
-        recipe: &mut Recipe,
+        launch: &mut LaunchConfig,
         shards: &mut Shards,
     ) -> Result<String, LoadError> {
-        let gpu = GpuSetup {
-            batch_invariant: flags.compute.batch_invariant,
-            graphs: flags.compute.cuda_graphs.as_deref() != Some("0"),
-            memory_fraction: device::memory_fraction(&flags.compute)?,
-            largest_step: self.largest_step(),
-        };
+        let gpu = self.gpu_setup(flags)?;
         let size = |rooms: &[FreeMemory]| {
             rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
             let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
             (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
             (self.validator.limits, self.validator.batch) = derive(&flags.limits, &self.capacity)?;
-            Ok(PoolSize { blocks: self.validator.batch.blocks })
+            Ok(self.validator.batch.blocks)
         };
-        let ready = recipe.load_on_gpus(shards, gpu, size).await?;
+        let kernels = launch.load_on_gpus(shards, size).await?;
         let said = |holds: bool, words: &'static str| if holds { words } else { "" };
         let (invariant, eager) = (said(gpu.batch_invariant, "batch-invariant "), said(!gpu.graphs, " without graphs"));
-        Ok(format!("{invariant}{} kernels{eager}", ready.kernels))
+        Ok(format!("{invariant}{kernels} kernels{eager}"))
     }
 }
 

@@ -29,7 +29,7 @@ pub fn run() -> Result<(), LoadError> {
             runtime.block_on(async { signal(SignalKind::interrupt()).and(signal(SignalKind::terminate())) })?;
         std::thread::Builder::new().name("watchdog".into()).spawn(move || end_with_the_launcher(on_gpu))?;
         let socket = io::stdin().as_fd().try_clone_to_owned()?.into();
-        if on_gpu { penstock_shard::serve_on_gpu(socket) } else { penstock_shard::serve(socket) }
+        penstock_shard::serve(socket)
     };
     let remedy = match on_gpu {
         true => {

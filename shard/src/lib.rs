@@ -1,6 +1,6 @@
 //! The worker: it puts a model's weights on a back end, and turns steps into tokens or vectors. It never sees text.
 //!
-//! [`serve`] or [`serve_on_gpu`] is the whole life of a shard process.
+//! [`serve()`] is the whole life of a shard process.
 
 mod forward;
 mod load;
@@ -8,5 +8,5 @@ mod sampling;
 mod serve;
 mod worker;
 
-pub use serve::{serve, serve_on_gpu};
+pub use serve::serve;
 pub use worker::Worker;

@@ -13,8 +13,8 @@ use penstock_kernels::reference::Reference;
 use penstock_model::spec::Part;
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Change, Compute, Entry, Folders, LAST_SAMPLED, SamplingMetadata, Setup, Source, SourceView, Step, StepOutput,
-    TableEdit, Token, Want,
+    Change, Entry, Folders, LAST_SAMPLED, SamplingMetadata, Source, SourceView, Step, StepOutput, TableEdit, Token,
+    Want, WorkerSize,
 };
 use penstock_shard::Worker;
 use rand::rngs::StdRng;
@@ -41,10 +41,7 @@ fn save(folder: &Path, config: &Value, build: impl FnOnce(VarBuilder)) -> Model 
 }
 
 fn worker<B: Backend>(backend: B, model: &Model) -> Worker<B> {
-    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
-    let (folders, step_tokens, source_tokens) = (Folders::one(""), 64, 256);
-    let setup = Setup { folders, precision: None, compute, peers: None, blocks: 8, step_tokens, source_tokens };
-    Worker::new(backend, model, &setup).unwrap()
+    Worker::new(backend, model, None, WorkerSize { blocks: 8, step_tokens: 64, source_tokens: 256 }, None).unwrap()
 }
 
 /// The logprob of every token after `tokens`, which go in as two chunks and then one token.

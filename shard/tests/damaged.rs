@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use candle_core::{DType, Device, Tensor};
 use penstock_kernels::cpu::{Cpu, Isa};
 use penstock_model::Model;
-use penstock_protocol::{Compute, Folders, Setup};
+use penstock_protocol::{Folders, WorkerSize};
 use penstock_shard::Worker;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -36,9 +36,8 @@ fn runs(folder: &Path) -> bool {
     let Some(model) = Model::open(&folders, None).ok().filter(|model| model.weight_bytes() < 1 << 24) else {
         return false;
     };
-    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
-    let setup = Setup { folders, precision: None, compute, peers: None, blocks: 8, step_tokens: 1, source_tokens: 1 };
-    Worker::new(Cpu::new(Isa::best(), 1).unwrap(), &model, &setup).is_ok()
+    let size = WorkerSize { blocks: 8, step_tokens: 1, source_tokens: 1 };
+    Worker::new(Cpu::new(Isa::best(), 1).unwrap(), &model, None, size, None).is_ok()
 }
 
 fn cases(cases: u32) -> Config {

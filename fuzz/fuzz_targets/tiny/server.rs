@@ -1,6 +1,6 @@
 //! The routes in front of a one-layer Llama, whose shard is a thread.
 
-use std::io::BufReader;
+use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use std::sync::Arc;
 use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_model::Model;
-use penstock_protocol::{Compute, Folders, LoadError, Ready, Setup, receive, send};
+use penstock_protocol::{Compute, Device, Folders, Frame, FromShard, Setup, ToShard, WorkerSize};
 use penstock_router::api::routes;
-use penstock_router::engine::Engine;
+use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::http::Access;
 use penstock_router::service::{Defaults, GenerationConfig, Identity, ModelFacts, RequestLimits, Service, Validator};
 use penstock_scheduler::Limits as BatchLimits;
@@ -35,7 +35,14 @@ pub fn start() -> Router {
     save(scratch.path());
     let layout = Model::open(&folders, None).expect("it opens").cache_layout();
     let batch = BatchLimits { layout, blocks: BLOCKS, prefill_tokens: 64, sequences: SEQUENCES, requests: usize::MAX };
-    let (engine, _) = Engine::start(vec![shard(folders)], batch.clone()).expect("the engine starts");
+    let options = EngineOptions {
+        speculation: Default::default(),
+        overlaps: false,
+        step_timeout: None,
+        unread_tokens: NonZeroUsize::MAX,
+    };
+    let engine = Engine::spawn(batch.clone(), options).expect("the engine starts");
+    drop(engine.attach(vec![shard(folders)]).expect("the engine takes the shard"));
 
     // Half the tokens end an output, so that most are short.
     let fields = Map::from_iter([("eos_token_id".into(), json!(Vec::from_iter(128..256)))]);
@@ -67,11 +74,12 @@ pub fn start() -> Router {
 fn shard(folders: Folders) -> UnixStream {
     let (ours, theirs) = UnixStream::pair().expect("a pair of sockets");
     std::thread::spawn(|| penstock_shard::serve(theirs).expect("the shard takes every step"));
-    let compute = Compute { kernels: None, threads: 1, cores: Vec::new() };
-    let (blocks, step_tokens) = (BLOCKS, 64 + SEQUENCES);
-    let setup = Setup { folders, precision: None, compute, peers: None, blocks, step_tokens, source_tokens: 0 };
-    send(&mut &ours, &setup).expect("the shard listens");
-    receive::<Result<Ready, LoadError>>(&mut BufReader::new(&ours)).expect("the shard answers").expect("it loads");
+    let device = Device::Cpu(Compute { kernels: None, threads: 1, cores: Vec::new() });
+    let size = WorkerSize { blocks: BLOCKS, step_tokens: 64 + SEQUENCES, source_tokens: 0 };
+    let setup = Setup { folders, draft: None, precision: None, quantization: None, device, peers: None, size };
+    let mut frame = Frame::default();
+    frame.send(&mut &ours, &ToShard::Load(setup.into())).expect("the shard listens");
+    assert!(matches!(frame.receive(&mut &ours), Ok(FromShard::Ready { .. })), "the model loads");
     ours
 }
 

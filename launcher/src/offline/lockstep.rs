@@ -6,8 +6,7 @@ use std::sync::Arc;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Change, Compute, Entry, Folders, SamplingMetadata, SequenceId, Setup, Source, SourceView, Step, TableEdit,
-    Token, Want,
+    Block, Change, Entry, SamplingMetadata, SequenceId, Source, SourceView, Step, TableEdit, Token, Want, WorkerSize,
 };
 use penstock_shard::Worker;
 
@@ -23,16 +22,8 @@ pub struct Lockstep<'a> {
 impl Lockstep<'_> {
     /// A worker with a cache of `blocks`, for steps of up to `tokens`.
     pub fn worker<B: Backend>(backend: B, model: &Model, tokens: usize, blocks: usize) -> Result<Worker<B>> {
-        let setup = Setup {
-            folders: Folders::one(""),
-            precision: None,
-            compute: Compute { kernels: None, threads: 1, cores: Vec::new() },
-            peers: None,
-            blocks,
-            step_tokens: tokens,
-            source_tokens: if model.kind() == ModelKind::EncoderDecoder { tokens } else { 0 },
-        };
-        Worker::new(backend, model, &setup)
+        let source_tokens = if model.kind() == ModelKind::EncoderDecoder { tokens } else { 0 };
+        Worker::new(backend, model, None, WorkerSize { blocks, step_tokens: tokens, source_tokens }, None)
     }
 
     /// The decoder's tokens before it decodes. An encoder-decoder has only its start token.

@@ -9,7 +9,7 @@ use penstock_hub::Archive;
 use penstock_model::{Modules, WeightFiles};
 use penstock_protocol::Folders;
 
-/// It takes no reading, so it costs a start nothing.
+/// A file's metadata stands in for its contents, so that a start reads no file twice.
 #[derive(Clone, PartialEq)]
 struct Stamp {
     size: u64,

@@ -1,7 +1,7 @@
 //! The launcher's handle on the shards' processes.
 
 use std::future::pending;
-use std::io::{self, BufReader};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -10,11 +10,9 @@ use std::time::{Duration, Instant};
 
 use futures::future::{select_all, try_join_all};
 use penstock_kernels::cuda::nccl_settings;
-use penstock_protocol::{LoadError, Peers, receive, send};
+use penstock_protocol::{Frame, FromShard, LoadError, Peers, ToShard};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
@@ -23,14 +21,14 @@ use crate::limits::Machine;
 use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
 use crate::system_error;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Dropping it ends the processes.
 pub struct Shards {
     processes: Vec<Child>,
-    /// Until the engine takes them.
+    /// They are here until the engine takes them.
     sockets: Vec<Arc<UnixStream>>,
-    /// Each shard's place among the others.
+    /// Each shard's rank, if there are several.
     pub peers: Vec<Option<Peers>>,
     oom_kills: Option<u64>,
 }
@@ -61,21 +59,27 @@ impl Shards {
         Ok(Self { processes, sockets, peers, oom_kills })
     }
 
-    /// Sends each shard its message, and waits for all their answers or for the first refusal.
-    pub async fn ask<Answer: DeserializeOwned + Send + 'static>(
+    /// Sends each shard its message, and waits for all their answers or for the first failure to load. `expected`
+    /// takes apart the one kind of answer that the message calls for.
+    pub async fn ask<Answer>(
         &mut self,
-        messages: impl IntoIterator<Item = impl Serialize + Send + 'static>,
+        messages: impl IntoIterator<Item = ToShard>,
+        expected: fn(FromShard) -> Option<Answer>,
     ) -> Result<Vec<Answer>, LoadError> {
         let oom_kills = self.oom_kills;
         let asked = self.processes.iter_mut().zip(self.sockets.clone()).zip(messages);
         let asked = asked.map(|((process, socket), message)| async move {
             let answer = tokio::task::spawn_blocking(move || {
-                send(&mut &*socket, &message)?;
-                receive::<Result<Answer, LoadError>>(&mut BufReader::new(&*socket))
+                let mut frame = Frame::default();
+                frame.send(&mut &*socket, &message)?;
+                frame.receive(&mut &*socket)
             });
             match answer.await {
-                Ok(Ok(answer)) => answer,
-                _ => Err(death(process, oom_kills).await),
+                Ok(Ok(FromShard::LoadFailed(error))) => Err(error),
+                Ok(Ok(answer)) => {
+                    Ok(expected(answer).expect("a shard is this very program, so it keeps to the protocol"))
+                }
+                _ => Err(wait_for_exit(process, oom_kills).await),
             }
         });
         try_join_all(asked).await
@@ -85,14 +89,15 @@ impl Shards {
         self.sockets.drain(..).map(|socket| socket.try_clone()).collect()
     }
 
-    /// Waits for any of them to end, or to stand still for `patience`, which none should, and says which.
-    pub async fn fault(&mut self, patience: Option<Duration>) -> LoadError {
+    /// Waits for any shard to exit, or to be stopped for `freeze_timeout`, and says which happened.
+    pub async fn fault(&mut self, freeze_timeout: Option<Duration>) -> LoadError {
         let oom_kills = self.oom_kills;
-        let standstills = select_all(self.processes.iter().map(|child| Box::pin(standstill(child.id(), patience))));
-        let deaths = select_all(self.processes.iter_mut().map(|child| Box::pin(death(child, oom_kills))));
+        let freezes =
+            select_all(self.processes.iter().map(|child| Box::pin(wait_for_freeze(child.id(), freeze_timeout))));
+        let exits = select_all(self.processes.iter_mut().map(|child| Box::pin(wait_for_exit(child, oom_kills))));
         tokio::select! {
-            (fault, ..) = deaths => fault,
-            (fault, ..) = standstills => fault,
+            (fault, ..) = exits => fault,
+            (fault, ..) = freezes => fault,
         }
     }
 
@@ -110,7 +115,7 @@ impl Shards {
 }
 
 /// Waits for a shard to end, and says how it did. The kernel had counted `oom_kills` when it started.
-async fn death(child: &mut Child, oom_kills: Option<u64>) -> LoadError {
+async fn wait_for_exit(child: &mut Child, oom_kills: Option<u64>) -> LoadError {
     let status = child.wait().await;
     let was_killed = status.as_ref().ok().and_then(ExitStatusExt::signal) == Some(Signal::KILL.as_raw());
     let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());
@@ -129,17 +134,17 @@ async fn death(child: &mut Child, oom_kills: Option<u64>) -> LoadError {
         ),
         false => LoadError::new(
             format!("a shard has ended ({how})"),
-            "Its last words are above. `penstock selftest` checks this machine's kernels.",
+            "Its last log lines are above. `penstock selftest` checks this machine's kernels.",
         ),
     }
 }
 
-/// Waits for a shard to have been stopped for `limit`. An idle one has no step that could time out.
-async fn standstill(process: Option<u32>, limit: Option<Duration>) -> LoadError {
+/// Waits until a shard has been stopped for `limit`. This finds a frozen shard that is idle, with no step to time out.
+async fn wait_for_freeze(process: Option<u32>, limit: Option<Duration>) -> LoadError {
     let Some((process, limit)) = process.zip(limit) else { return pending().await };
     let mut last_running = Instant::now();
     while last_running.elapsed() < limit {
-        sleep(LOOK_EVERY.min(limit)).await;
+        sleep(POLL_INTERVAL.min(limit)).await;
         let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
         if !stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T')) {
             last_running = Instant::now();

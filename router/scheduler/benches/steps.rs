@@ -44,7 +44,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
     };
     let speculation =
         Speculation { tokens: 7, from_source: true, early_row_cost: 0.1, row_cost: 0.2, ..Speculation::default() };
-    let mut scheduler = Scheduler::speculating(limits, speculation);
+    let mut scheduler = Scheduler::new(limits, speculation);
     for id in 0..sequences as u64 {
         let (source, prompt) = input(&|len| (0..len).map(|position| token(id, position)).collect());
         let (sampling, search) = (Arc::default(), Search::Choices(1));
@@ -61,6 +61,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
                 score_prompt: false,
                 cache_salt: None,
             },
+            None,
         );
     }
     let mut step = || {

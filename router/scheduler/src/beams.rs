@@ -7,7 +7,7 @@ use crate::{Beams, EarlyStopping, Finish, Request};
 pub(crate) struct BeamSearch {
     settings: Beams,
     live: Vec<Hypothesis>,
-    /// Best first, with the length penalty in their scores.
+    /// These are sorted best first, and their scores include the length penalty.
     finished: Vec<(Hypothesis, Finish)>,
     length: usize,
 }
@@ -31,11 +31,12 @@ pub(crate) enum Next {
     /// The last settled token ends the result.
     Done(Finish),
     /// Every continuation is banned, and no output has ended.
-    DeadEnd,
+    NoBeamLeft,
 }
 
 impl BeamSearch {
-    /// It starts from one beam. Transformers starts from `width` copies, and scores all but one out of the race.
+    /// The search starts from one beam. Transformers starts from `width` copies and gives all but one a hopeless score,
+    /// which comes to the same.
     pub(crate) fn new(settings: Beams) -> Self {
         Self { settings, live: vec![Hypothesis::default()], finished: Vec::new(), length: 0 }
     }
@@ -44,7 +45,7 @@ impl BeamSearch {
         self.settings.width
     }
 
-    /// Enough that `width` go on even if every beam's best candidates are the end tokens.
+    /// How many candidates to ask of each beam: enough that `width` go on even if every beam's best candidates are the end tokens.
     pub(crate) fn candidates(&self, request: &Request) -> usize {
         (1 + request.end_tokens.len()).max(2) * self.settings.width
     }
@@ -67,7 +68,9 @@ impl BeamSearch {
                 Hypothesis { score, tail: self.live[parent].tail.iter().cloned().chain([newest]).collect() }
             };
             match request.finish(chosen.token, self.length) {
-                Some(finish) if rank < width => self.finished.push((extended(self.rate(score, self.length)), finish)),
+                Some(finish) if rank < width => {
+                    self.finished.push((extended(self.penalized_score(score, self.length)), finish))
+                }
                 None if live.len() < width => {
                     live.push(extended(score));
                     next.push((parent, chosen.token));
@@ -84,11 +87,11 @@ impl BeamSearch {
         }
         match self.finished.drain(..).next() {
             Some((best, finish)) => Round { settled: best.tail, next: Next::Done(finish) },
-            None => Round { settled: Vec::new(), next: Next::DeadEnd },
+            None => Round { settled: Vec::new(), next: Next::NoBeamLeft },
         }
     }
 
-    fn rate(&self, logprob: f32, length: usize) -> f32 {
+    fn penalized_score(&self, logprob: f32, length: usize) -> f32 {
         logprob / (length as f64).powf(f64::from(self.settings.length_penalty)) as f32
     }
 
@@ -100,10 +103,11 @@ impl BeamSearch {
             EarlyStopping::WhenImpossible if self.settings.length_penalty > 0.0 => request.max_new_tokens,
             EarlyStopping::WhenImpossible | EarlyStopping::WhenUnlikely => self.length,
         };
-        self.rate(best_live.score, length) <= worst_finished.score
+        self.penalized_score(best_live.score, length) <= worst_finished.score
     }
 
-    /// Takes the tokens that every hypothesis begins with. A finished one keeps its last, which no live one has.
+    /// Takes out the tokens that every hypothesis begins with, so that they can be streamed. A finished hypothesis keeps
+    /// its last token, since no live one has it.
     fn settle(&mut self) -> Vec<Sampled> {
         let mut all: Vec<_> = self.live.iter_mut().chain(self.finished.iter_mut().map(|(done, _)| done)).collect();
         let first = &all[0].tail;

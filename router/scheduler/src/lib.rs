@@ -1,48 +1,49 @@
-//! Decides what each step computes. It has no I/O and no clock: plan a step, then absorb its result.
+//! Decides what each step computes. It has no I/O and no clock: plan a step, then absorb its output.
 //!
-//! A sequence has tokens computed and tokens known, and a step spends its budget on closing those gaps, oldest job
-//! first. Prefill, decode and resuming are all that. When the pool runs dry the newest job gives up its blocks and
-//! waits, and finds them again in the prefix cache if nobody needed them meanwhile.
+//! A step mixes decode tokens and prefill chunks under one token budget, oldest job first, and requests join and leave
+//! between any two steps (continuous batching with chunked prefill). When the KV cache is full, the newest job is
+//! preempted: it frees its blocks and waits, and finds them again in the prefix cache unless they were evicted.
 //!
-//! A step may be planned ahead, while the last one's result is still out. Steps run in order, so a block that one step
-//! uses can be given to the next at any time.
+//! A step may be planned while the one before is still running. Steps run in order, so a block that one step uses can
+//! be given to the next at any time.
 
 mod beams;
+mod block_pool;
 mod failure;
 mod grammar;
 mod job;
+mod kv_cache;
 mod outcomes;
-mod packer;
-mod pool;
+mod poison;
+mod pooling;
 mod recovery;
 mod request;
 mod sequence;
 mod speculation;
-mod suspects;
+mod speculator;
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 
-use penstock_protocol::{CacheLayout, Masks, Step, StepOutput, Token};
+use penstock_protocol::{CacheLayout, Masks, PoolingInput, Step, StepOutput, Token};
 
+use self::block_pool::BlockHash;
 pub use self::failure::Failure;
 pub use self::grammar::{GrammarError, GrammarMatcher};
 use self::job::Job;
+use self::kv_cache::KvCacheManager;
 use self::outcomes::Outcomes;
-pub use self::packer::{Encoded, Packer};
-use self::pool::{Chain, Pool};
-use self::recovery::ANSWERS_THAT_CLEAR;
+use self::poison::PoisonDetector;
+use self::pooling::PoolingJob;
 pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
-use self::sequence::Books;
-use self::speculation::Offers;
 pub use self::speculation::{DraftCounts, Speculation};
-use self::suspects::Suspects;
+use self::speculator::Speculator;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub layout: CacheLayout,
     pub blocks: usize,
-    /// Prompt and source tokens in one step. Sequences that need only their newest token come on top.
+    /// The token budget of a step, for prompts, sources and pooling inputs. Decode tokens come on top of it.
     pub prefill_tokens: usize,
     /// Sequences running at once, counting every beam and choice.
     pub sequences: usize,
@@ -67,7 +68,7 @@ pub struct Load {
     pub waiting: usize,
     pub running: usize,
     pub blocks_in_use: usize,
-    /// Since the start.
+    /// How many jobs have been preempted since the server started.
     pub preemptions: u64,
     pub from_ngrams: DraftCounts,
     pub from_model: DraftCounts,
@@ -75,141 +76,131 @@ pub struct Load {
 
 pub struct Scheduler {
     limits: Limits,
-    speculation: Speculation,
-    books: Books,
-    /// Oldest first, like `running`.
+    kv: KvCacheManager,
+    /// The jobs that generate, oldest first in both lists.
     waiting: VecDeque<Job>,
     running: Vec<Job>,
+    /// The jobs that classify or embed, in the order of their turns.
+    pooling: VecDeque<PoolingJob>,
     /// The numbers of the step last planned, and of the one last absorbed.
     planned: u64,
     absorbed: u64,
     preemptions: u64,
-    suspects: Suspects,
-    scratch: Scratch,
-}
-
-/// Empty between calls, and kept for its memory.
-#[derive(Default)]
-struct Scratch {
-    jobs: Vec<Job>,
-    offers: Offers,
+    speculator: Speculator,
+    poison: PoisonDetector,
+    /// It is empty between calls, and kept for its memory.
+    spare_jobs: Vec<Job>,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits) -> Self {
-        Self::speculating(limits, Speculation::default())
-    }
-
-    /// As [`Scheduler::new`], with drafts in the spare rows of small steps.
-    pub fn speculating(limits: Limits, speculation: Speculation) -> Self {
-        assert!(speculation.tokens <= Speculation::MOST_TOKENS, "no draft can be that long");
-        let books = Books::new(limits.layout.clone(), Pool::new(limits.blocks));
-        let (waiting, running, scratch) = Default::default();
-        let suspects = Suspects::cleared_by(ANSWERS_THAT_CLEAR);
+    pub fn new(limits: Limits, speculation: Speculation) -> Self {
         Self {
+            kv: KvCacheManager::new(limits.layout.clone(), limits.blocks),
             limits,
-            speculation,
-            books,
-            waiting,
-            running,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            pooling: VecDeque::new(),
             planned: 0,
             absorbed: 0,
             preemptions: 0,
-            suspects,
-            scratch,
+            speculator: Speculator::new(speculation),
+            poison: PoisonDetector::default(),
+            spare_jobs: Vec::new(),
         }
     }
 
-    /// Makes the prefix cache touch no more memory once it has about this many tokens that no request holds. With
-    /// 0, requests share no blocks at all. A limit cannot be raised again.
+    /// Makes the prefix cache touch no more memory once it has about this many tokens that no request holds. 0 turns
+    /// prefix caching off, so that requests share no blocks at all. A limit cannot be raised again.
     pub fn limit_prefix_cache(&mut self, tokens: usize) {
         let layout = &self.limits.layout;
         let blocks = tokens.div_ceil(layout.block_tokens).saturating_mul(layout.groups.len());
-        self.books.pool.most_cached = self.books.pool.most_cached.min(blocks);
+        self.kv.pool.max_cached = self.kv.pool.max_cached.min(blocks);
     }
 
-    /// Queues a request, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
-    pub fn submit(&mut self, id: RequestId, request: Request) {
-        self.submit_guided(id, request, None);
-    }
-
-    /// As [`Scheduler::submit`], for outputs that may have to keep to a grammar.
-    pub fn submit_guided(&mut self, id: RequestId, request: Request, guide: Option<Box<dyn GrammarMatcher>>) {
+    /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
+    pub fn submit(&mut self, id: RequestId, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) {
         let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
-        // A preempted request still finds its own blocks.
-        let own: &[Token] = if self.books.pool.most_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
-        let start = Chain::start(request.cache_salt.as_deref()).then(own);
-        let job = Job::new(id, request, guide, start);
+        // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
+        let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
+        let start = BlockHash::start(request.cache_salt.as_deref()).then(own);
+        let job = Job::new(id, request, grammar, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         self.waiting.push_back(job);
+    }
+
+    /// Queues a request to classify or embed at least one input.
+    pub fn submit_pooling(&mut self, id: RequestId, inputs: Vec<PoolingInput>) {
+        self.pooling.push_back(PoolingJob::new(id, inputs));
     }
 
     /// Ends one choice of a request, or all of them. It may be called while a step runs.
     pub fn cancel(&mut self, id: RequestId, choice: Option<u32>) {
         let matches = |job: &mut Job| job.id == id && choice.is_none_or(|choice| job.serves_only(choice));
+        self.pooling.retain(|job| job.id != id);
         self.waiting.retain_mut(|job| !matches(job));
-        self.running.extract_if(.., matches).for_each(|mut job| job.release(&mut self.books));
+        self.running.extract_if(.., matches).for_each(|mut job| job.release(&mut self.kv));
     }
 
     /// The next step, unless there is nothing to do, or nothing until the step in flight is absorbed.
     pub fn plan(&mut self) -> Option<Step> {
         assert!(self.planned - self.absorbed < 2, "two steps are in flight already");
         let is_ahead = self.planned > self.absorbed;
-        // While there are suspects, a death must point to one step.
-        if is_ahead && !(self.suspects.is_empty() && self.look_ahead()) {
+        // While a request is suspected of crashing the shards, a crash must point to one step.
+        if is_ahead && (self.poison.suspects_any() || !self.look_ahead()) {
             return None;
         }
-        let suspect = self.isolate_suspect();
+        let isolated = self.isolate();
         let (mut step, mut budget) = (Step { number: self.planned + 1, ..Step::default() }, self.limits.prefill_tokens);
         step.entries.reserve(self.running.len());
-        self.set_aside(Job::is_stale);
+        self.requeue(Job::is_stale);
         let (mut index, preemptions) = (0, self.preemptions);
         while index < self.running.len() {
-            if self.running[index].blocks_wanted(&self.books) <= self.books.pool.free() {
-                self.running[index].schedule(&mut self.books, &mut budget, &mut step);
+            if self.running[index].blocks_needed(&self.kv) <= self.kv.pool.free_blocks() {
+                self.running[index].schedule(&mut self.kv, &mut budget, &mut step);
                 index += 1;
             } else if let Some(mut newest) = self.running.pop() {
-                newest.release(&mut self.books);
+                newest.release(&mut self.kv);
                 self.waiting.push_front(newest);
                 self.preemptions += 1;
             }
         }
         if self.preemptions == preemptions {
-            self.admit(suspect, &mut budget, &mut step);
+            self.admit(isolated, &mut budget, &mut step);
         }
+        pooling::schedule(&mut self.pooling, isolated, &mut self.kv, &mut budget, &mut step);
         if step.is_empty() {
             return None;
         }
         if !is_ahead {
-            self.speculation.add_drafts(&mut self.running, &mut self.books, &mut step, &mut self.scratch.offers);
+            self.speculator.add_drafts(&mut self.running, &mut self.kv, &mut step);
         }
         self.planned = step.number;
-        Some(Step { changes: take(&mut self.books.changes), ..step })
+        Some(Step { changes: take(&mut self.kv.changes), ..step })
     }
 
-    /// Takes back a step that has been sent, so that the next is planned in its memory.
+    /// Takes back a step that has been sent, so that the next step reuses its allocations.
     pub fn recycle(&mut self, step: Step) {
-        self.books.spare_entries = step.entries;
+        self.kv.spare_entries = step.entries;
     }
 
-    /// Lets every sequence go on from the token that is being sampled for it, or lets none and returns false. A job that
-    /// gives up its blocks starts again from its tokens, so that has to wait until they are known.
+    /// Lets every sequence go on from the token that is being sampled for it, or lets none and returns false. A
+    /// preempted job resumes from its tokens, so no job may be preempted while one of them is unknown.
     fn look_ahead(&mut self) -> bool {
-        if self.running.iter().any(Job::is_at_a_fork) || self.speculation.is_worth_waiting(&mut self.running) {
+        if self.running.iter().any(Job::may_fork) || self.speculator.is_worth_waiting(&mut self.running) {
             return false;
         }
-        self.running.iter_mut().for_each(Job::presume_token);
-        let wanted: usize = self.running.iter().map(|job| job.blocks_wanted(&self.books)).sum();
-        let all_go_on = wanted <= self.books.pool.free() && !self.running.iter().any(|job| job.is_stale(&self.books));
+        self.running.iter_mut().for_each(Job::push_placeholder);
+        let wanted: usize = self.running.iter().map(|job| job.blocks_needed(&self.kv)).sum();
+        let all_go_on = wanted <= self.kv.pool.free_blocks() && !self.running.iter().any(|job| job.is_stale(&self.kv));
         if !all_go_on {
-            self.running.iter_mut().for_each(Job::retract_token);
+            self.running.iter_mut().for_each(Job::drop_placeholder);
         }
         all_go_on
     }
 
-    /// While a `suspect` is tried, it is the only one.
-    fn admit(&mut self, suspect: Option<RequestId>, budget: &mut usize, step: &mut Step) {
+    /// Starts waiting jobs in order, until one does not fit. If a request is `isolated`, only that one may start.
+    fn admit(&mut self, isolated: Option<RequestId>, budget: &mut usize, step: &mut Step) {
         if self.waiting.is_empty() {
             return;
         }
@@ -218,12 +209,12 @@ impl Scheduler {
         while let Some(mut job) = self.waiting.pop_front() {
             sequences += job.width();
             requests.insert(job.id);
-            let has_seat = sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
-            let has_seat = has_seat && suspect.is_none_or(|suspect| job.id == suspect);
-            if *budget == 0 || !has_seat || !job.admit(&mut self.books, budget, step) {
+            let fits = sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
+            let may_start = fits && isolated.is_none_or(|id| id == job.id);
+            if *budget == 0 || !may_start || !job.admit(&mut self.kv, budget, step) {
                 return self.waiting.push_front(job);
             }
-            job.schedule(&mut self.books, budget, step);
+            job.schedule(&mut self.kv, budget, step);
             self.running.push(job);
         }
     }
@@ -235,18 +226,29 @@ impl Scheduler {
         self.absorbed = step;
         self.note_answers(step);
         let mut events = Vec::with_capacity(output.outcomes.len());
-        let (outcomes, jobs) = (&mut Outcomes::new(output.outcomes), &mut self.scratch.jobs);
+        let (outcomes, jobs) = (&mut Outcomes::new(output.outcomes), &mut self.spare_jobs);
         swap(jobs, &mut self.running);
         for job in jobs.drain(..) {
             let id = job.id;
-            job.absorb(step, outcomes, &mut self.books, &mut self.running, &mut |event| events.push((id, event)));
+            let emit = &mut |event| events.push((id, event));
+            job.absorb(step, outcomes, &mut self.speculator.stats, &mut self.kv, &mut self.running, emit);
         }
+        self.pooling.retain_mut(|job| {
+            let in_flight = job.in_flight.len();
+            let end = job.absorb(outcomes);
+            // An answered input is never computed again, so one answer is progress enough to clear the request.
+            if job.in_flight.len() < in_flight {
+                self.poison.clear(job.id);
+            }
+            end.map(|event| events.push((job.id, event))).is_none()
+        });
         let failed = events.iter().filter(|(_, event)| matches!(event, Event::Failed(_)));
         failed.for_each(|(id, _)| self.cancel(*id, None));
         events
     }
 
-    /// For the step last planned, if it is `masked`, once all before it are absorbed. A guide that fails adds to `events`.
+    /// The grammar masks for the step last planned, once all steps before it are absorbed. A grammar that fails ends its
+    /// request, and adds the failure to `events`.
     pub fn masks(&mut self, events: &mut Vec<(RequestId, Event)>) -> Masks {
         assert_eq!(self.planned, self.absorbed + 1, "a mask follows from the tokens of the step before");
         let (mut masks, mut index) = (Masks::new(), 0);
@@ -265,13 +267,14 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
+        let pooling = self.pooling.iter().filter(|job| job.scheduled() > 0).count();
         Load {
-            waiting: count_requests(self.waiting.iter()),
-            running: count_requests(self.running.iter()),
-            blocks_in_use: self.limits.blocks - self.books.pool.free(),
+            waiting: count_requests(self.waiting.iter()) + self.pooling.len() - pooling,
+            running: count_requests(self.running.iter()) + pooling,
+            blocks_in_use: self.limits.blocks - self.kv.pool.free_blocks(),
             preemptions: self.preemptions,
-            from_ngrams: self.books.ledger.from_ngrams,
-            from_model: self.books.ledger.from_model,
+            from_ngrams: self.speculator.stats.from_ngrams,
+            from_model: self.speculator.stats.from_model,
         }
     }
 
@@ -280,13 +283,13 @@ impl Scheduler {
         if self.waiting.iter().flat_map(Job::blocks).next().is_some() {
             return Err("a waiting job holds a block".into());
         }
-        self.books.pool.audit(self.running.iter().flat_map(Job::blocks))
+        self.kv.pool.audit(self.running.iter().flat_map(Job::blocks))
     }
 }
 
 fn count_requests<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) -> usize {
     let ids = jobs.map(|job| job.id);
-    // They nearly always are in order, and then need no set.
+    // The ids are nearly always sorted, and can then be counted without a set.
     match ids.clone().is_sorted() {
         true => ids.fold((0, None), |(count, last), id| (count + usize::from(last != Some(id)), Some(id))).0,
         false => ids.collect::<HashSet<_>>().len(),

@@ -6,7 +6,7 @@ use penstock_protocol::{Outcome, SequenceId, StepFailure};
 
 type Answer = Result<Outcome, StepFailure>;
 
-/// They come in the order of the running jobs, so hardly any has to be looked up.
+/// Outcomes mostly come in the order in which they are taken, so few of them have to go through the map.
 pub(crate) struct Outcomes {
     in_order: std::vec::IntoIter<(SequenceId, Answer)>,
     passed_over: HashMap<SequenceId, Answer>,

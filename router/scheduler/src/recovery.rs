@@ -1,64 +1,67 @@
-//! How the scheduler goes on with new shards. To it, their death is a preemption of everything.
+//! How the scheduler goes on with new shards. It treats a crash as a preemption of everything.
 
 use std::collections::HashSet;
 
 use crate::job::Job;
-use crate::sequence::Books;
+use crate::kv_cache::KvCacheManager;
 use crate::{RequestId, Scheduler};
 
-/// More than one, since a fault may lie in decoding alone, and a resumed request's first answer comes of a prefill.
-pub(crate) const ANSWERS_THAT_CLEAR: u8 = 4;
-
 impl Scheduler {
-    /// Forgets the steps in flight and all that was cached. Every request goes on as if nothing had happened, but for
-    /// the one that is returned: it has been found to kill the shards, and is cancelled.
+    /// Forgets the steps in flight and the whole KV cache. Every request goes on as if nothing had happened, except the
+    /// one that is returned: it has been found to crash the shards, and is cancelled.
     pub fn restart(&mut self) -> Option<RequestId> {
-        let present = distinct(self.running.iter());
-        self.set_aside(|_, _| true);
-        self.books.pool.clear();
-        self.books.changes.clear();
+        let pooling = self.pooling.iter().filter(|job| !job.in_flight.is_empty()).map(|job| job.id);
+        let running = distinct(self.running.iter().map(|job| job.id).chain(pooling));
+        self.requeue(|_, _| true);
+        self.pooling.iter_mut().for_each(|job| job.in_flight.clear());
+        // The requests that were running go first, so that a poison request is found in as few crashes as can be.
+        self.pooling.make_contiguous().sort_by_key(|job| running.binary_search(&job.id).unwrap_or(usize::MAX));
+        self.kv.pool.clear();
+        self.kv.changes.clear();
         self.absorbed = self.planned;
-        self.suspects.accuse(&present).inspect(|&culprit| self.cancel(culprit, None))
+        self.poison.note_crash(&running).inspect(|&id| self.cancel(id, None))
     }
 
-    /// Whether it was running at a death, and has not come far since.
+    /// Whether the request was running at a crash, and has made little progress since.
     pub fn suspects(&self, id: RequestId) -> bool {
-        self.suspects.has(id)
+        self.poison.suspects(id)
     }
 
-    /// If a suspect is to be tried, puts it first and stops all others.
-    pub(crate) fn isolate_suspect(&mut self) -> Option<RequestId> {
-        if self.suspects.is_empty() {
+    /// If a request must run alone, puts it first, stops all others and returns it.
+    pub(crate) fn isolate(&mut self) -> Option<RequestId> {
+        if !self.poison.suspects_any() {
             return None;
         }
-        let unfinished: HashSet<RequestId> = self.running.iter().chain(&self.waiting).map(|job| job.id).collect();
-        let suspect = self.suspects.on_trial(|id| unfinished.contains(&id))?;
-        self.set_aside(|job, _| job.id != suspect);
-        self.waiting.make_contiguous().sort_by_key(|job| (job.id != suspect, job.id));
-        Some(suspect)
+        let generating = self.running.iter().chain(&self.waiting).map(|job| job.id);
+        let unfinished: HashSet<RequestId> = generating.chain(self.pooling.iter().map(|job| job.id)).collect();
+        let isolated = self.poison.isolated(|id| unfinished.contains(&id))?;
+        self.requeue(|job, _| job.id != isolated);
+        self.waiting.make_contiguous().sort_by_key(|job| (job.id != isolated, job.id));
+        Some(isolated)
     }
 
-    /// Before `step` is absorbed.
+    /// Credits the requests that `step` brings a token. Call it before the step is absorbed.
     pub(crate) fn note_answers(&mut self, step: u64) {
-        if !self.suspects.is_empty() {
-            let answered = distinct(self.running.iter().filter(|job| job.is_answered_by(step)));
-            answered.into_iter().for_each(|id| self.suspects.note_answer(id));
+        if self.poison.suspects_any() {
+            let answered = distinct(self.running.iter().filter(|job| job.is_answered_by(step)).map(|job| job.id));
+            answered.into_iter().for_each(|id| self.poison.note_answer(id));
         }
     }
 
     /// Sends running jobs back to the head of the queue.
-    pub(crate) fn set_aside(&mut self, is_chosen: impl Fn(&Job, &Books) -> bool) {
-        let chosen: Vec<Job> = self.running.extract_if(.., |job| is_chosen(job, &self.books)).collect();
+    pub(crate) fn requeue(&mut self, is_chosen: impl Fn(&Job, &KvCacheManager) -> bool) {
+        let chosen: Vec<Job> = self.running.extract_if(.., |job| is_chosen(job, &self.kv)).collect();
         for mut job in chosen.into_iter().rev() {
-            job.retract_token();
-            job.release(&mut self.books);
+            job.drop_placeholder();
+            job.release(&mut self.kv);
             self.waiting.push_front(job);
         }
     }
 }
 
-fn distinct<'a>(jobs: impl Iterator<Item = &'a Job>) -> Vec<RequestId> {
-    let mut ids: Vec<RequestId> = jobs.map(|job| job.id).collect();
+/// The ids in order, each once.
+fn distinct(ids: impl Iterator<Item = RequestId>) -> Vec<RequestId> {
+    let mut ids: Vec<RequestId> = ids.collect();
     ids.sort_unstable();
     ids.dedup();
     ids

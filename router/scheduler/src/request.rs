@@ -26,7 +26,7 @@ pub struct Request {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Search {
-    /// This many outputs, each decoded by itself from one reading of the prompt.
+    /// This many outputs, each decoded by itself after one shared prefill.
     Choices(u32),
     Beams(Beams),
 }
@@ -79,7 +79,9 @@ pub enum Event {
         sampled: Sampled,
         finish: Option<Finish>,
     },
-    /// The whole request has ended, with all its choices.
+    /// A pooling request's only event: a vector for each of its inputs, in order.
+    Pooled(Vec<Vec<f32>>),
+    /// The whole request has failed, with all its choices.
     Failed(Failure),
 }
 

@@ -1,100 +1,82 @@
-//! Who waits for each request. They can be reached without the loop, which may be stuck in a step.
+//! The channel to each request's client. They can be reached without the step loop, which may be stuck in a step.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use penstock_scheduler::{Event, RequestId};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc::Sender;
 
 use super::error::EngineError;
 
-pub(super) enum Client {
-    /// The channel's last place is kept for an error.
-    Tokens {
-        events: mpsc::Sender<Result<Event, EngineError>>,
-        last_token: Option<Instant>,
-    },
-    Vectors(oneshot::Sender<Result<Vec<Vec<f32>>, EngineError>>),
-}
-
-impl Client {
-    pub(super) fn of_tokens(events: mpsc::Sender<Result<Event, EngineError>>) -> Self {
-        Self::Tokens { events, last_token: None }
-    }
-
-    fn fail(self, error: EngineError) {
-        match self {
-            Self::Tokens { events, .. } => _ = events.try_send(Err(error)),
-            Self::Vectors(reply) => _ = reply.send(Err(error)),
-        }
-    }
-}
+#[derive(Default)]
+pub(super) struct Clients(Mutex<State>);
 
 #[derive(Default)]
-pub(super) struct Clients(Mutex<Roll>);
+struct State {
+    clients: HashMap<RequestId, Client>,
+    /// Once it is set, every new request fails with it.
+    aborted: Option<EngineError>,
+}
 
-#[derive(Default)]
-struct Roll {
-    waiting: HashMap<RequestId, Client>,
-    dismissal: Option<EngineError>,
+struct Client {
+    /// The channel's last slot is kept for an error.
+    events: Sender<Result<Event, EngineError>>,
+    last_token: Option<Instant>,
 }
 
 impl Clients {
-    fn lock(&self) -> MutexGuard<'_, Roll> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// After a dismissal it fails the client instead, and returns false.
-    pub(super) fn admit(&self, id: RequestId, client: Client) -> bool {
-        let mut roll = self.lock();
-        match &roll.dismissal {
-            Some(error) => client.fail(error.clone()),
-            None => _ = roll.waiting.insert(id, client),
+    /// After [`Clients::abort_all`] it fails the request instead, and returns false.
+    pub(super) fn add(&self, id: RequestId, events: Sender<Result<Event, EngineError>>) -> bool {
+        let mut state = self.lock();
+        match &state.aborted {
+            Some(error) => _ = events.try_send(Err(error.clone())),
+            None => _ = state.clients.insert(id, Client { events, last_token: None }),
         }
-        roll.dismissal.is_none()
+        state.aborted.is_none()
     }
 
-    pub(super) fn forget(&self, id: RequestId) {
-        self.lock().waiting.remove(&id);
+    pub(super) fn remove(&self, id: RequestId) {
+        self.lock().clients.remove(&id);
     }
 
     pub(super) fn fail(&self, id: RequestId, error: EngineError) {
-        self.lock().waiting.remove(&id).into_iter().for_each(|client| client.fail(error.clone()));
-    }
-
-    pub(super) fn dismiss(&self, error: EngineError) -> usize {
-        let mut roll = self.lock();
-        let count = roll.waiting.len();
-        roll.waiting.drain().for_each(|(_, client)| client.fail(error.clone()));
-        roll.dismissal.get_or_insert(error);
-        count
-    }
-
-    pub(super) fn give_vectors(&self, id: RequestId, vectors: Result<Vec<Vec<f32>>, EngineError>) {
-        if let Some(Client::Vectors(reply)) = self.lock().waiting.remove(&id) {
-            _ = reply.send(vectors);
+        if let Some(client) = self.lock().clients.remove(&id) {
+            _ = client.events.try_send(Err(error));
         }
     }
 
-    /// Tells `gap` the time between each two tokens of a request's first choice. Returns the requests whose readers are
-    /// too far behind to be given more.
-    pub(super) fn give_events(
+    /// Fails every request, and all that come later. Returns how many there were.
+    pub(super) fn abort_all(&self, error: EngineError) -> usize {
+        let mut state = self.lock();
+        let count = state.clients.len();
+        state.clients.drain().for_each(|(_, client)| _ = client.events.try_send(Err(error.clone())));
+        state.aborted.get_or_insert(error);
+        count
+    }
+
+    /// Sends each event to its client, and reports each request's inter-token latency, which is that of its first
+    /// choice. Returns the requests that it has failed because their clients are too far behind.
+    pub(super) fn deliver(
         &self,
-        events: impl Iterator<Item = (RequestId, Event)>,
-        mut gap: impl FnMut(Duration),
+        events: Vec<(RequestId, Event)>,
+        mut record_latency: impl FnMut(Duration),
     ) -> Vec<RequestId> {
-        let (mut roll, now, mut behind) = (self.lock(), Instant::now(), Vec::new());
+        let (mut state, now, mut behind) = (self.lock(), Instant::now(), Vec::new());
         for (id, event) in events {
-            let Some(Client::Tokens { events, last_token }) = roll.waiting.get_mut(&id) else { continue };
+            let Some(Client { events, last_token }) = state.clients.get_mut(&id) else { continue };
             if events.capacity() <= 1 {
                 _ = events.try_send(Err(EngineError::OutputUnread));
-                roll.waiting.remove(&id);
+                state.clients.remove(&id);
                 behind.push(id);
                 continue;
             }
             if let Event::Token { choice: 0, .. } = event {
-                last_token.replace(now).into_iter().for_each(|last| gap(now - last));
+                last_token.replace(now).into_iter().for_each(|last| record_latency(now - last));
             }
             _ = events.try_send(Ok(event));
         }

@@ -1,137 +1,82 @@
-//! The loop that drives the shards. It has its own thread, and never waits on a client or the tokenizer. It outlives
-//! its shards: requests wait while it has none, and go on with the next.
+//! The engine drives the shards with the scheduler's steps. Its step loop has its own thread, and never waits on a
+//! client or the tokenizer. It outlives its shards: requests wait while it has none, and go on with the next ones.
 
 mod clients;
-mod driver;
 mod error;
 mod link;
-mod meters;
+mod metrics;
+mod shared;
+mod step_loop;
 
 use std::io;
-use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use penstock_protocol::PoolingInput;
-use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId, Speculation};
+use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId};
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, channel};
-use tokio::sync::{Semaphore, oneshot};
 
-use self::clients::{Client, Clients};
-use self::driver::Driver;
 pub(crate) use self::error::EngineError;
+pub use self::link::Disconnect;
 use self::link::Link;
+pub use self::shared::EngineOptions;
+use self::shared::{Command, Shared};
+use self::step_loop::StepLoop;
 
-enum Command {
-    Generate(RequestId, Request, Option<Box<dyn GrammarMatcher>>),
-    Encode(RequestId, Vec<PoolingInput>),
-    StopChoice(RequestId, u32),
-    Leave(RequestId),
-    LimitPrefixCache(usize),
-    Attach(Link),
-    Detach,
-}
-
-/// Resolves when the loop is done with its shards: with the error if it has lost them, and with none if every handle on
-/// it is gone. A shard that kept it waiting past the step timeout gives `TimedOut`.
-pub type Disconnect = oneshot::Receiver<io::Result<()>>;
-
-#[derive(Clone, Copy)]
-pub struct EngineOptions {
-    pub speculation: Speculation,
-    /// Whether the shards keep two steps in flight: they answer a step when they get the next.
-    pub overlaps: bool,
-    pub step_timeout: Option<Duration>,
-    /// How far a request's output may get ahead of its reader.
-    pub unread_tokens: NonZeroUsize,
-}
-
+/// A handle on the step loop, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Engine {
+    options: EngineOptions,
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
 }
 
-struct Shared {
-    options: EngineOptions,
-    clients: Clients,
-    submitted: AtomicU64,
-    recoveries: AtomicU64,
-    has_shards: AtomicBool,
-    is_draining: AtomicBool,
-}
-
-/// A request's place in the engine. Dropping it cancels whatever is left of the request.
-struct Seat {
+/// A submitted request's stream of events. Dropping it cancels whatever is left of the request.
+pub(crate) struct RequestHandle {
     id: RequestId,
     commands: mpsc::Sender<Command>,
-}
-
-pub(crate) struct RequestHandle {
-    seat: Seat,
     events: Receiver<Result<Event, EngineError>>,
 }
 
 impl Engine {
-    /// Starts the loop on the sockets of shards that are ready. It ends with them.
-    pub fn start(shards: Vec<UnixStream>, limits: Limits) -> io::Result<(Self, Disconnect)> {
-        Self::start_with(shards, limits, Speculation::default(), false)
+    /// Starts a step loop that waits for shards to be [attached](Engine::attach), at first and whenever it loses them.
+    pub fn spawn(limits: Limits, options: EngineOptions) -> io::Result<Self> {
+        let (commands, inbox) = mpsc::channel();
+        let engine = Self { options, commands, shared: Arc::default() };
+        let shared = engine.shared.clone();
+        std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || StepLoop::new(limits, options, shared).run(&inbox))?;
+        Ok(engine)
     }
 
-    /// As [`Engine::start`], with drafts, and with shards that may [overlap](EngineOptions::overlaps) their steps.
-    pub fn start_with(
-        shards: Vec<UnixStream>,
-        limits: Limits,
-        speculation: Speculation,
-        overlaps: bool,
-    ) -> io::Result<(Self, Disconnect)> {
-        let options = EngineOptions { speculation, overlaps, step_timeout: None, unread_tokens: NonZeroUsize::MAX };
-        let engine = Self::spawn(limits, options, false)?;
-        let ending = engine.attach(shards)?;
-        Ok((engine, ending))
-    }
-
-    /// Starts a loop that waits for shards to be [attached](Engine::attach), at first and whenever it loses them.
-    pub fn supervised(limits: Limits, options: EngineOptions) -> io::Result<Self> {
-        Self::spawn(limits, options, true)
-    }
-
-    fn spawn(limits: Limits, options: EngineOptions, is_supervised: bool) -> io::Result<Self> {
-        let (clients, submitted, recoveries, has_shards, is_draining) = Default::default();
-        let shared = Arc::new(Shared { options, clients, submitted, recoveries, has_shards, is_draining });
-        let ((commands, inbox), its_own) = (mpsc::channel(), shared.clone());
-        let run = move || Driver::new(limits, its_own, is_supervised).run(&inbox);
-        std::thread::Builder::new().name("engine".into()).spawn(run)?;
-        Ok(Self { commands, shared })
-    }
-
-    /// Hands it the sockets of shards that are ready, and have nothing in their cache.
+    /// Hands the loop the sockets of shards that are ready, and whose KV cache is empty.
     pub fn attach(&self, shards: Vec<UnixStream>) -> io::Result<Disconnect> {
-        let (link, ending) = Link::new(shards, self.shared.options.step_timeout)?;
+        let (link, ending) = Link::new(shards, self.options.step_timeout)?;
         self.shared.has_shards.store(true, Ordering::Relaxed);
         _ = self.commands.send(Command::Attach(link));
         Ok(ending)
     }
 
-    /// Says that its shards are gone, which it would not notice while it is idle.
+    /// Tells the loop that its shards are gone, which it would not notice while it is idle.
     pub fn detach(&self) {
         self.shared.has_shards.store(false, Ordering::Relaxed);
         _ = self.commands.send(Command::Detach);
     }
 
-    /// Keeps about this many tokens of requests that have ended, where it would otherwise fill the whole pool.
+    /// Limits the prefix cache to about this many tokens, where it would otherwise fill the whole KV cache.
     pub fn limit_prefix_cache(&self, tokens: usize) {
         _ = self.commands.send(Command::LimitPrefixCache(tokens));
     }
 
-    /// How often the shards have gone on serving once a request that may have killed them was gone.
+    /// How often the shards have gone on serving once a request that may have crashed them was gone.
     pub fn recoveries(&self) -> u64 {
         self.shared.recoveries.load(Ordering::Relaxed)
     }
 
-    /// From now on it says that it is not ready. It still serves what it is given.
+    /// Makes the engine report that it is not ready. It still serves what it is given.
     pub fn drain(&self) {
         self.shared.is_draining.store(true, Ordering::Relaxed);
     }
@@ -140,7 +85,7 @@ impl Engine {
     /// many there were.
     pub fn abort_all(&self, reason: &str) -> usize {
         self.drain();
-        self.shared.clients.dismiss(EngineError::Aborted(reason.into()))
+        self.shared.clients.abort_all(EngineError::Aborted(reason.into()))
     }
 
     /// Why a new request had better go to another server.
@@ -152,33 +97,35 @@ impl Engine {
         }
     }
 
-    pub(crate) fn submit(&self, request: Request, guide: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
-        // One step may bring a token for each choice, or all of a beam search's. Beside the tokens come the start, the
-        // prompt's scores and an error.
+    pub(crate) fn submit(&self, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
+        // One step may bring a token for each choice, or all of a beam search's tokens.
         let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
-        let capacity = self.shared.options.unread_tokens.get().saturating_add(burst + 3).min(Semaphore::MAX_PERMITS);
-        let (sender, events) = channel(capacity);
-        let seat = self.seat(Client::of_tokens(sender), |id| Command::Generate(id, request, guide));
-        RequestHandle { seat, events }
+        self.enqueue(burst, |id| Command::Generate(id, request, grammar))
     }
 
-    /// A vector for each passage, from a model that has only an encoder.
-    pub(crate) async fn pool(&self, passages: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, EngineError> {
-        if passages.is_empty() {
+    /// A vector for each input, from a model that classifies or embeds.
+    pub(crate) async fn pool(&self, inputs: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, EngineError> {
+        if inputs.is_empty() {
             return Ok(Vec::new());
         }
-        let (sender, vectors) = oneshot::channel();
-        let _seat = self.seat(Client::Vectors(sender), |id| Command::Encode(id, passages));
-        vectors.await.or(Err(EngineError::Stopped))?
+        match self.enqueue(1, |id| Command::Pool(id, inputs)).next().await? {
+            Event::Pooled(vectors) => Ok(vectors),
+            Event::Failed(failure) => Err(failure.into()),
+            event => unreachable!("a pooling request got {event:?}"),
+        }
     }
 
-    fn seat(&self, client: Client, command: impl FnOnce(RequestId) -> Command) -> Seat {
-        let id = self.shared.submitted.fetch_add(1, Ordering::Relaxed);
-        if self.shared.clients.admit(id, client) {
-            meters::note_arrival();
+    /// `burst` is the most tokens or lists of vectors that one step may bring the request.
+    fn enqueue(&self, burst: usize, command: impl FnOnce(RequestId) -> Command) -> RequestHandle {
+        // Besides those, the channel holds the start, the prompt's logprobs and an error.
+        let capacity = self.options.unread_tokens.get().saturating_add(burst + 3).min(Semaphore::MAX_PERMITS);
+        let (sender, events) = channel(capacity);
+        let id = self.shared.next_id.fetch_add(1, Ordering::Relaxed);
+        if self.shared.clients.add(id, sender) {
+            self::metrics::note_arrival();
             _ = self.commands.send(command(id));
         }
-        Seat { id, commands: self.commands.clone() }
+        RequestHandle { id, commands: self.commands.clone(), events }
     }
 }
 
@@ -188,12 +135,12 @@ impl RequestHandle {
     }
 
     pub(crate) fn stop_choice(&self, choice: u32) {
-        _ = self.seat.commands.send(Command::StopChoice(self.seat.id, choice));
+        _ = self.commands.send(Command::StopChoice(self.id, choice));
     }
 }
 
-impl Drop for Seat {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
-        _ = self.commands.send(Command::Leave(self.id));
+        _ = self.commands.send(Command::Cancel(self.id));
     }
 }

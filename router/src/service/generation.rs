@@ -143,6 +143,7 @@ impl Generation {
                 }
                 return Ok(Some(delta));
             }
+            Event::Pooled(_) => unreachable!("only a pooling request gets vectors"),
             Event::Failed(failure) => return Err(EngineError::Failed(failure).into()),
         }
         Ok(None)

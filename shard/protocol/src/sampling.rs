@@ -1,16 +1,16 @@
-//! How a sequence's logits become its next token.
+//! The sampling parameters as a shard gets them: validated, with every default filled in.
 
 use serde::{Deserialize, Serialize};
 
-use crate::Token;
+pub type Token = u32;
 
-/// The default is plain greedy decoding. The edits apply in the order of the fields, which is transformers'.
+/// The default is plain greedy decoding. The logits processors apply in the order of the fields, as in transformers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SamplingMetadata {
     pub logit_bias: Vec<(Token, f32)>,
-    /// Added to the last token of a run where the sequence ends with the others. Negative infinity bans the run.
+    /// Each bias is added to its run's last token if the sequence ends with the others. Negative infinity bans the run.
     pub sequence_bias: Vec<(Vec<Token>, f32)>,
-    /// Covers the prompt and the output; of an encoder-decoder, the decoder's side alone.
+    /// It covers the prompt and the output, but not an encoder-decoder's source.
     pub repetition_penalty: Option<f32>,
     pub frequency_penalty: Option<FrequencyPenalty>,
     /// Subtracted once from each token in the output.
@@ -21,10 +21,11 @@ pub struct SamplingMetadata {
     pub banned_until: Vec<(Token, usize)>,
     /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
     pub forced: Vec<(usize, Token)>,
-    /// Whether a beam's logprobs are made to add up to one again after the edits.
+    /// Whether a beam's logprobs are normalized again after the logits processors.
     pub renormalize: bool,
+    /// `None` for greedy decoding and beam search.
     pub random: Option<RandomSampling>,
-    /// How many of the likeliest tokens to report at each position.
+    /// How many top logprobs to report at each position.
     pub top: usize,
 }
 
@@ -44,6 +45,6 @@ pub struct RandomSampling {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub typical_p: Option<f32>,
-    /// Whether logprobs are taken before the four cuts above, which would leave few tokens to report.
+    /// Whether logprobs are taken before the four filters above, which may leave few tokens to report.
     pub logprobs_before_cuts: bool,
 }

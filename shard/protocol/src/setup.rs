@@ -8,30 +8,39 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub folders: Folders,
-    /// What to round the weights to. Without it, each keeps the type it was saved in.
+    /// The draft model for speculative decoding. It is converted, quantized and sharded like the served model.
+    pub draft: Option<Folders>,
+    /// The dtype to convert the weights to. Without it, each keeps the dtype that it was saved in.
     pub precision: Option<Precision>,
-    pub compute: Compute,
-    /// Unless it is the only shard.
+    pub quantization: Option<Quantization>,
+    pub device: Device,
+    /// `None` for the only shard.
     pub peers: Option<Peers>,
+    pub size: WorkerSize,
+}
+
+/// What a worker allocates its KV cache and its activation buffers for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct WorkerSize {
+    /// On a GPU these blocks serve only the warm-up, after which the KV cache is allocated again.
     pub blocks: usize,
     /// The most decoder tokens in one step.
     pub step_tokens: usize,
-    /// The most source tokens in one step.
+    /// The most tokens of sources, or of pooling inputs, in one step.
     pub source_tokens: usize,
 }
 
-/// What may follow a [`Setup`] in its message.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Extras {
-    pub quantization: Option<Quantization>,
-    /// A small model that drafts tokens for the other. It is rounded and split in the same way.
-    pub draft: Option<Folders>,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Device {
+    Cpu(Compute),
+    /// A shard takes the GPU whose index is its rank.
+    Gpu(GpuSetup),
 }
 
 /// Where a model's files are.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Folders {
-    /// It holds `config.json`.
+    /// The folder that holds `config.json`.
     pub config: PathBuf,
     pub weights: PathBuf,
     /// A LoRA adapter to merge into the weights.
@@ -62,7 +71,7 @@ impl fmt::Display for Precision {
     }
 }
 
-/// The integers that matrices are rounded to while they load.
+/// The integer type that weight matrices are quantized to while they load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Quantization {
     Int8,
@@ -84,65 +93,54 @@ impl fmt::Display for Quantization {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compute {
-    /// The name of an instruction set, or `reference`. Without it, the fastest that the processor has.
+    /// The name of an instruction set, or `reference`. Without it, the shard takes the fastest that the CPU has.
     pub kernels: Option<String>,
     pub threads: usize,
-    /// The cores to keep to, if any are listed.
+    /// The cores to pin the threads to. An empty list pins nothing.
     pub cores: Vec<usize>,
 }
 
-/// A shard's place among several. All get the same steps, and the first reports the tokens.
+/// A shard's place under tensor parallelism. All ranks get the same steps, and rank 0 reports the outcomes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peers {
     pub rank: usize,
     pub ranks: usize,
-    /// An empty file for all of them to map.
+    /// An empty file that all ranks map, for their collectives.
     pub memory: PathBuf,
 }
 
-/// The model is loaded and has run a step.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct GpuSetup {
+    pub batch_invariant: bool,
+    /// Whether decode steps are replayed as CUDA graphs.
+    pub graphs: bool,
+    /// The share of the GPU's memory that the shard may take.
+    pub memory_fraction: f64,
+    pub largest_step: LargestStep,
+}
+
+/// The most that one step can hold, which is what a warm-up runs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LargestStep {
+    pub sequences: usize,
+    /// Decoder tokens beyond one for each sequence.
+    pub prefill_tokens: usize,
+    /// The tokens of all its sources, or pooling inputs, together.
+    pub source_tokens: usize,
+    /// The longest decoder sequence.
+    pub length: usize,
+    /// The longest source or pooling input.
+    pub source_length: usize,
+    /// How many top logprobs one position may report.
+    pub top: usize,
+}
+
+/// The GPU memory that a shard has left for its KV cache after the warm-up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ready {
-    pub kernels: String,
-}
-
-/// How a model uses the pool. Every block is the same size, whichever group takes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CacheLayout {
-    pub block_tokens: usize,
-    /// The decoder's groups of self-attention layers. A source's keys and values are one more group.
-    pub groups: Vec<AttentionType>,
-    pub rope_length: Option<RopeLength>,
-}
-
-/// Some rotary embeddings turn a position by other angles in a longer sequence, so its keys depend on more than the
-/// tokens before it. A sequence's *horizon* is the least length that its positions are turned for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RopeLength {
-    /// The length of a prompt, once it is past this one.
-    Prompt { past: usize },
-    /// Only whether the prompt is past this length.
-    LongPrompt { past: usize },
-    /// Whether the whole sequence is. One that grows past it is computed again.
-    LongSequence { past: usize },
-}
-
-impl RopeLength {
-    /// For a sequence of `length` that began as a `prompt`. It is zero where the length makes no difference.
-    pub fn of(self, prompt: usize, length: usize) -> usize {
-        match self {
-            RopeLength::Prompt { past } if prompt > past => prompt,
-            RopeLength::LongPrompt { past } if prompt > past => past + 1,
-            RopeLength::LongSequence { past } if length > past => past + 1,
-            _ => 0,
-        }
-    }
-}
-
-/// How far back a group's layers look.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AttentionType {
-    Full,
-    /// This many positions, the newest included.
-    SlidingWindow(usize),
+pub struct FreeMemory {
+    /// The GPU and the versions of its libraries, for the log.
+    pub card: String,
+    pub bytes: usize,
+    /// What one KV cache block takes on this shard.
+    pub block_bytes: usize,
 }

@@ -6,9 +6,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, SamplingMetadata, SequenceId, Token};
+use crate::{Block, SamplingMetadata, Token};
 
-/// As an entry's only token: the one that the step before sampled for this sequence, which the router has yet to hear.
+pub type SequenceId = u64;
+
+/// As an entry's only token, it stands for the token that the step before sampled for this sequence. That lets the router
+/// plan a step before it has the previous step's output.
 pub const LAST_SAMPLED: Token = Token::MAX;
 
 /// A shard works through the fields in order. Within a layer it stores every entry's keys before any entry attends, so
@@ -17,7 +20,7 @@ pub const LAST_SAMPLED: Token = Token::MAX;
 pub struct Step {
     pub number: u64,
     pub changes: Vec<Change>,
-    /// Blocks to copy: from, to.
+    /// KV cache blocks to copy on write, as (from, to).
     pub copies: Vec<(Block, Block)>,
     pub sources: Vec<Source>,
     pub entries: Vec<Entry>,
@@ -28,7 +31,7 @@ pub struct Step {
 /// The tokens that a grammar allows next: bit `id % 32` of word `id / 32`.
 pub type Mask = Arc<[u32]>;
 
-/// One for each sequence under a grammar that wants a token of this step, and has not ended meanwhile.
+/// A mask for each sequence under a grammar that samples in this step and has not ended meanwhile.
 pub type Masks = HashMap<SequenceId, Mask>;
 
 impl Step {
@@ -66,51 +69,70 @@ pub struct Source {
     pub table: Vec<Block>,
 }
 
-/// Where an encoded source is.
+/// Where an encoded source's keys and values are in the KV cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SourceView {
     pub len: usize,
     pub table: Vec<Block>,
 }
 
-/// Some tokens of one sequence to compute.
+/// Some tokens of one sequence to compute: a prefill chunk, a decode token, or a whole input to pool.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub sequence: SequenceId,
     /// The position of the first token.
     pub position: usize,
     pub tokens: Vec<Token>,
-    /// One for each cache group.
+    /// The change to the sequence's block table in each cache group.
     pub tables: Vec<TableEdit>,
-    /// Prompt tokens to score: the one that follows each of the first so many of `tokens`.
+    /// The prompt tokens whose logprobs are wanted. `score[i]` is the token that follows `tokens[i]`.
     pub score: Vec<Token>,
     pub want: Want,
 }
 
+/// Keeps the first `keep` blocks of a block table, and appends others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableEdit {
     pub keep: usize,
     pub append: Vec<Block>,
 }
 
-/// What to return for the position after an entry's last token.
+/// What an entry wants back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Want {
+    /// The entry is a prefill chunk that does not reach the end of its prompt.
     Nothing,
-    /// A token for each of these choices of the request.
+    /// The next token, once for each of these choices of the request.
     Sample(Range<u32>),
     /// Up to this many continuations of a beam, best first.
     Candidates(usize),
-    /// A token for this choice, and then one after each token of the draft for as long as the draft was right. The entry
-    /// has one token, and its tables have places for the draft. No token may be forced at any of these positions, and no
-    /// other step may be in flight. The sequence's next entry starts after the last token that is to stand.
-    Verify {
-        choice: u32,
-        draft: Draft,
-    },
+    /// Speculative decoding: a token for this choice, and one more after each draft token for as long as the draft
+    /// matches. The entry has one token, and its block tables have room for the draft. No token may be forced at any of
+    /// these positions, and no other step may be in flight. The sequence's next entry starts after the last accepted token.
+    Verify { choice: u32, draft: Draft },
+    /// The pooled vector of all the entry's tokens. The fields are those of a [`PoolingInput`].
+    Pool { types: Vec<u8>, unpooled: usize },
 }
 
-/// A guess at the tokens that follow an entry's.
+/// A text, or a pair of texts, to classify or embed, with its special tokens.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PoolingInput {
+    pub tokens: Vec<Token>,
+    /// The token type ids. An empty list means that all are 0.
+    pub types: Vec<u8>,
+    /// How many of the first tokens are a prompt that the pooling leaves out.
+    pub unpooled: usize,
+}
+
+impl Entry {
+    /// The entry that pools `input`. `sequence` only names the outcome: it is never opened, and has no KV cache blocks.
+    pub fn pooling(sequence: SequenceId, PoolingInput { tokens, types, unpooled }: PoolingInput) -> Self {
+        let want = Want::Pool { types, unpooled };
+        Self { sequence, position: 0, tokens, tables: Vec::new(), score: Vec::new(), want }
+    }
+}
+
+/// Proposed tokens to follow an entry's, for speculative decoding.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Draft {
     Tokens(Vec<Token>),
@@ -124,7 +146,7 @@ pub enum Draft {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StepOutput {
     pub number: u64,
-    /// One for each entry that wants or scores something. An error fails that sequence alone.
+    /// There is one for each entry that wants or scores something. An error fails that sequence alone.
     pub outcomes: Vec<(SequenceId, Result<Outcome, StepFailure>)>,
 }
 
@@ -144,12 +166,14 @@ pub struct Outcome {
     pub prompt_logprobs: Vec<Sampled>,
     /// How many tokens the draft had.
     pub drafted: usize,
-    /// Those of them that were right. `next` follows the last.
+    /// The draft's tokens that were accepted. `next` follows the last of them.
     pub accepted: Vec<Sampled>,
-    /// The samples or the candidates.
+    /// The sampled tokens, or a beam's candidates.
     pub next: Vec<TokenLogprob>,
-    /// The likeliest next tokens, best first.
+    /// The top logprobs for the next token, best first.
     pub top: Vec<TokenLogprob>,
+    /// The embedding, or a classifier's logits.
+    pub pooled: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,7 +182,7 @@ pub struct TokenLogprob {
     pub logprob: f32,
 }
 
-/// A token in its place, with the likeliest tokens for that place.
+/// A token with its logprob, and the top logprobs at its position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
     pub chosen: TokenLogprob,

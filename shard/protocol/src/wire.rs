@@ -1,6 +1,6 @@
 //! Framing: a little-endian 32-bit length, then the message in postcard's encoding.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, Read, Write};
 use std::mem::take;
 
 use serde::Serialize;
@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 const HEADER: usize = size_of::<u32>();
 
-/// The bytes of one message. Whoever keeps it from one message to the next allocates for none of them.
+/// A buffer for one message. It is kept from one message to the next, so that none of them allocates.
 #[derive(Default)]
 pub struct Frame(Vec<u8>);
 
@@ -22,60 +22,27 @@ impl Frame {
         Ok(&self.0)
     }
 
+    pub fn send(&mut self, to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+        to.write_all(self.encode(message)?)
+    }
+
     /// Fails with `UnexpectedEof` once the other end has closed.
-    pub fn receive<T: DeserializeOwned>(&mut self, from: &mut impl BufRead) -> io::Result<T> {
-        postcard::from_bytes(self.read(from)?).map_err(invalid)
-    }
-
-    /// As [`Frame::receive`], of a pair whose second half may have been left out.
-    pub fn receive_pair<A: DeserializeOwned, B: DeserializeOwned + Default>(
-        &mut self,
-        from: &mut impl BufRead,
-    ) -> io::Result<(A, B)> {
-        match postcard::take_from_bytes(self.read(from)?).map_err(invalid)? {
-            (first, []) => Ok((first, B::default())),
-            (first, rest) => Ok((first, postcard::from_bytes(rest).map_err(invalid)?)),
-        }
-    }
-
-    fn read(&mut self, from: &mut impl BufRead) -> io::Result<&[u8]> {
+    pub fn receive<T: DeserializeOwned>(&mut self, from: &mut impl Read) -> io::Result<T> {
         let mut header = [0; HEADER];
         from.read_exact(&mut header)?;
-        // It grows only with what arrives, since a garbled header may name gigabytes.
+        // The buffer grows only with what arrives, since a garbled header may name gigabytes.
         let length = u64::from(u32::from_le_bytes(header));
         self.0.clear();
-        match from.take(length).read_to_end(&mut self.0)? as u64 == length {
-            true => Ok(&self.0),
-            false => Err(io::ErrorKind::UnexpectedEof.into()),
+        if from.take(length).read_to_end(&mut self.0)? as u64 != length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
+        postcard::from_bytes(&self.0).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
     }
-}
-
-fn invalid(error: postcard::Error) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, error)
-}
-
-pub fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
-    to.write_all(Frame::default().encode(message)?)
-}
-
-/// Fails with `UnexpectedEof` once the other end has closed.
-pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
-    Frame::default().receive(from)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_second_of_a_pair_may_be_left_out() {
-        let mut bytes = Vec::new();
-        send(&mut bytes, &("first", 7_u32)).and(send(&mut bytes, &"alone")).unwrap();
-        let (mut from, mut frame) = (&bytes[..], Frame::default());
-        let pairs: [(String, u32); 2] = [(); 2].map(|()| frame.receive_pair(&mut from).unwrap());
-        assert_eq!(pairs, [("first".into(), 7), ("alone".into(), 0)]);
-    }
 
     #[test]
     fn a_garbled_header_takes_no_memory() {
@@ -86,11 +53,11 @@ mod tests {
 
     #[test]
     fn messages_come_back_in_order_and_a_cut_one_reads_as_a_closed_connection() {
-        let mut bytes = Vec::new();
-        send(&mut bytes, &vec![1_u32, 70_000]).unwrap();
-        send(&mut bytes, &"second").unwrap();
+        let (mut bytes, mut frame) = (Vec::new(), Frame::default());
+        frame.send(&mut bytes, &vec![1_u32, 70_000]).unwrap();
+        frame.send(&mut bytes, &"second").unwrap();
         let mut from = &bytes[..bytes.len() - 1];
-        assert_eq!(receive::<Vec<u32>>(&mut from).unwrap(), [1, 70_000]);
-        assert_eq!(receive::<String>(&mut from).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert_eq!(frame.receive::<Vec<u32>>(&mut from).unwrap(), [1, 70_000]);
+        assert_eq!(frame.receive::<String>(&mut from).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     }
 }

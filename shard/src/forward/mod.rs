@@ -1,176 +1,137 @@
-//! The one forward pass, for every spec and back end.
+//! The one forward pass, for every spec and back end. It ends in logits to sample from, or in pooled vectors.
 
+mod kv_cache;
 mod pass;
-mod passages;
-mod whole;
+mod pooler;
+mod rows;
 
-use std::ops::Range;
-
-use penstock_kernels::{
-    Activation, Backend, Batch, Epilogue, Input, KvCacheShape, PendingSamples, Result, SampleRequest,
-};
-use penstock_model::Model;
+use penstock_kernels::{Activation, Backend, Epilogue, KvCacheShape, PendingSamples, Result, SampleRequest};
 use penstock_model::spec::{CacheGroups, Network};
-use penstock_protocol::{Block, Setup, Source, SourceView};
+use penstock_model::{Model, ModelKind};
+use penstock_protocol::{Block, PoolingInput, Source, WorkerSize};
 
+use self::kv_cache::KvCache;
 use self::pass::{Buffers, Pass, project};
-pub(crate) use self::passages::Encoder;
-use self::whole::Scratch;
+use self::pooler::PoolingHead;
+pub(crate) use self::rows::{BlockTables, Rows};
 use crate::load::{Matrix, load};
 
-/// Rows of logits held at once. Scoring a long prompt would otherwise take gigabytes.
+/// How many rows of logits are held at once. A long prompt's logprobs would otherwise take gigabytes.
 const LOGIT_ROWS: usize = 128;
-
-/// The rows of one pass through a stack.
-#[derive(Default)]
-pub(crate) struct Rows {
-    pub(crate) tokens: Vec<Input>,
-    pub(crate) positions: Vec<u32>,
-    /// Which text of its pair each row is from, for a stack that has a table of them.
-    pub(crate) segments: Vec<u32>,
-    /// The length of sequence that each row's position is rotated for.
-    pub(crate) lengths: Vec<usize>,
-    /// One for each cache group.
-    pub(crate) own: Vec<Batch>,
-    /// Where each row's source is.
-    pub(crate) cross: Batch,
-}
-
-/// Where a sequence's keys and values are.
-#[derive(Clone)]
-pub(crate) struct Placement {
-    pub(crate) rope_length: usize,
-    /// One for each cache group.
-    pub(crate) tables: Vec<Vec<Block>>,
-    pub(crate) source: Option<SourceView>,
-}
-
-impl Rows {
-    /// Empties it for a decoder with this many cache groups, and keeps its memory.
-    pub(crate) fn reset(&mut self, groups: usize) {
-        self.tokens.clear();
-        self.positions.clear();
-        self.lengths.clear();
-        self.own.resize_with(groups, Batch::default);
-        self.own.iter_mut().chain([&mut self.cross]).for_each(Batch::clear);
-    }
-
-    /// Adds one sequence's `tokens` from `position` on, and returns their rows.
-    pub(crate) fn push(&mut self, tokens: impl Iterator<Item = Input>, position: usize, at: &Placement) -> Range<u32> {
-        let first = self.tokens.len();
-        self.tokens.extend(tokens);
-        let count = self.tokens.len() - first;
-        let end = position + count;
-        self.positions.extend(position as u32..end as u32);
-        self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
-        self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
-        if let Some(source) = &at.source {
-            self.cross.push_unordered(count, source.len, &source.table);
-        }
-        first as u32..self.tokens.len() as u32
-    }
-}
 
 pub(crate) struct Forward<B: Backend> {
     network: Network<Matrix<B>, B::Vector>,
-    plan: CacheGroups,
-    cache: B::KvCache,
-    cache_shape: KvCacheShape,
-    scratch: Option<Scratch<B>>,
+    groups: CacheGroups,
+    /// The main stack's paged KV cache, or its scratch cache if the model pools.
+    cache: KvCache<B>,
+    /// The scratch cache of an encoder-decoder's encoder.
+    encoder_cache: Option<KvCache<B>>,
     buffers: Buffers<B>,
-    logits: B::Buffer,
-    /// This shard's part of the logits, if there are several.
-    own_logits: Option<B::Buffer>,
-    /// With a queue every shard chooses, and all alike, so that each has the next step's tokens on its own device.
-    chooses: bool,
-    /// A back end knows a pass that it can replay by its rows alone, so only one model may offer it any.
+    head: Head<B>,
+    /// Whether this shard samples. On the CPU only rank 0 does. On GPUs all do, and all alike, so that each has the
+    /// next step's tokens on its own device.
+    samples: bool,
+    /// Only rank 0 reads pooled vectors back from the device.
+    is_first_rank: bool,
+    /// A back end finds a pass to replay (a CUDA graph) by its number of rows alone, so only one model may record any.
     replays: bool,
 }
 
+enum Head<B: Backend> {
+    /// Under tensor parallelism, `own` takes this shard's part of the logits before they are gathered.
+    Logits {
+        all: B::Buffer,
+        own: Option<B::Buffer>,
+    },
+    Pooling(PoolingHead<B>),
+}
+
 impl<B: Backend> Forward<B> {
-    pub(crate) fn new(backend: &B, model: &Model, setup: &Setup) -> Result<Self> {
-        let (spec, rows) = (&model.spec.network, setup.step_tokens.max(setup.source_tokens));
-        let plan = CacheGroups::of(&spec.main);
-        let cache_shape = model.cache_shape(spec.main.heads, plan.layers_per_block, setup.blocks);
-        let scratch =
-            spec.encoder.as_ref().map(|encoder| Scratch::new(backend, model, encoder.heads, setup.source_tokens));
+    /// `rank` is `None` for the only shard.
+    pub(crate) fn new(backend: &B, model: &Model, size: WorkerSize, rank: Option<usize>) -> Result<Self> {
+        let (spec, network) = (&model.spec.network, load(backend, model)?);
+        let groups = CacheGroups::of(&spec.main);
+        let scratch = |heads| KvCache::scratch(backend, model, heads, size.source_tokens);
+        let (cache, head, rows) = if model.kind() == ModelKind::Pooling {
+            let head = PoolingHead::new(backend, model, size.source_tokens)?;
+            (scratch(spec.main.heads)?, Head::Pooling(head), size.source_tokens)
+        } else {
+            let own = rank.and(model.head()).map(|head| backend.buffer(LOGIT_ROWS, head.outputs())).transpose()?;
+            let head = Head::Logits { all: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?, own };
+            let shape = model.cache_shape(spec.main.heads, groups.layers_per_block, size.blocks);
+            (KvCache::new(backend, shape)?, head, size.step_tokens.max(size.source_tokens))
+        };
+        let is_first_rank = rank.is_none_or(|rank| rank == 0);
         Ok(Self {
-            network: load(backend, model)?,
-            cache: backend.kv_cache(cache_shape)?,
-            cache_shape,
-            scratch: scratch.transpose()?,
+            network,
+            groups,
+            cache,
+            encoder_cache: spec.encoder.as_ref().map(|encoder| scratch(encoder.heads)).transpose()?,
             buffers: Buffers::new(backend, spec, rows)?,
-            logits: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?,
-            own_logits: model
-                .head()
-                .filter(|_| setup.peers.is_some())
-                .map(|head| backend.buffer(LOGIT_ROWS, head.outputs()))
-                .transpose()?,
-            chooses: B::QUEUES || setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
+            head,
+            samples: B::QUEUES || is_first_rank,
+            is_first_rank,
             replays: true,
-            plan,
         })
     }
 
-    /// As a second model on the back end, whose picks every shard needs for its next rows.
+    /// Makes it a draft model's pass. Every shard needs the draft tokens for its next rows, so every shard samples.
     pub(crate) fn for_drafts(self) -> Self {
-        Self { chooses: true, replays: false, ..self }
+        Self { samples: true, replays: false, ..self }
     }
 
     pub(crate) fn groups(&self) -> usize {
-        self.plan.groups.len()
+        self.groups.groups.len()
     }
 
     pub(crate) fn cache_shape(&self) -> KvCacheShape {
-        self.cache_shape
+        self.cache.shape
     }
 
+    /// Allocates an empty KV cache of this many blocks. A model that pools has none, and keeps its scratch cache.
     pub(crate) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
-        let shape = KvCacheShape { blocks, ..self.cache_shape };
-        (self.cache, self.cache_shape) = (backend.kv_cache(shape)?, shape);
+        if let Head::Logits { .. } = self.head {
+            self.cache = KvCache::new(backend, KvCacheShape { blocks, ..self.cache.shape })?;
+        }
         Ok(())
     }
 
-    /// Whether a row's token may be one that only the device knows. Not if its position depends on which it is.
-    pub(crate) fn takes_picks(&self) -> bool {
+    /// Whether a row's token may be one that only the device knows yet. It may not if the model gives a padding token
+    /// its own position, since the host works out the positions.
+    pub(crate) fn takes_device_tokens(&self) -> bool {
         B::QUEUES && self.network.main.embedding.positions.as_ref().is_none_or(|positions| positions.pad.is_none())
     }
 
     pub(crate) fn copy_block(&mut self, backend: &B, from: Block, to: Block) -> Result<()> {
-        backend.copy_block(&mut self.cache, from, to)
+        backend.copy_block(&mut self.cache.data, from, to)
     }
 
-    /// Encodes the sources, and caches the keys and values that each decoder layer will read from them.
+    /// Encodes the sources, and stores the keys and values for each decoder layer's cross-attention in the KV cache.
     pub(crate) fn encode(&mut self, backend: &B, mut sources: &[Source]) -> Result<()> {
-        while let Some(scratch) = self.scratch.as_ref().filter(|_| !sources.is_empty()) {
-            let (together, rest) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
-            self.encode_together(backend, together)?;
-            sources = rest;
-        }
-        Ok(())
-    }
+        let (Some(stack), Some(scratch)) = (&self.network.encoder, &mut self.encoder_cache) else { return Ok(()) };
+        while !sources.is_empty() {
+            let together;
+            (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
+            let mut rows = Rows::of_whole_texts(stack, together.iter().map(|source| &source.tokens[..]));
+            together.iter().for_each(|Source { tokens, table }| rows.cross.push(tokens.len(), 0, tokens.len(), table));
+            Pass::new(backend, stack, &rows, &mut scratch.data, &mut self.buffers).run_whole(None)?;
 
-    fn encode_together(&mut self, backend: &B, sources: &[Source]) -> Result<()> {
-        let (Some(stack), Some(scratch)) = (&self.network.encoder, &mut self.scratch) else { return Ok(()) };
-        let mut rows = Rows::of_whole(stack, sources.iter().map(|source| &source.tokens[..]));
-        sources.iter().for_each(|Source { tokens, table }| rows.cross.push(tokens.len(), 0, tokens.len(), table));
-        Pass::new(backend, stack, &rows, &mut scratch.cache, &mut self.buffers).run_whole(None)?;
-
-        let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
-        for (index, layer) in self.network.main.layers.iter().enumerate() {
-            if let Some(cross) = &layer.cross_attention {
-                project(backend, encoded, &cross.body.source, wide)?;
-                backend.rope_store(wide, None, &rows.cross, &mut self.cache, index)?;
+            let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
+            for (index, layer) in self.network.main.layers.iter().enumerate() {
+                if let Some(cross) = &layer.cross_attention {
+                    project(backend, encoded, &cross.body.source, wide)?;
+                    backend.rope_store(wide, None, &rows.cross, &mut self.cache.data, index)?;
+                }
             }
         }
         Ok(())
     }
 
-    /// Runs the decoder, and keeps the output of the rows `wanted` for [`Forward::choose`].
-    pub(crate) fn decode(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
+    /// Runs the decoder, and keeps the hidden states of the rows `wanted` for [`Forward::sample`].
+    pub(crate) fn run_decoder(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
-        let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
-        let run = || pass.run(&self.plan.places, Some(wanted));
+        let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache.data, &mut self.buffers);
+        let run = || pass.run(&self.groups.places, Some(wanted));
         let is_pure_decode = wanted.len() == count && rows.own[0].spans().len() == count;
         match count {
             0 => Ok(()),
@@ -179,33 +140,66 @@ impl<B: Backend> Forward<B> {
         }
     }
 
-    /// Applies one choice to the logits of each row that was wanted, if this shard chooses. A choice's place among them
-    /// is that of its [`Input::Sampled`]. The results are added to `chosen`.
-    pub(crate) fn choose(
+    /// Computes the logits of each row that was wanted. If this shard samples, it applies one of the `requests` to each
+    /// row and adds the results to `samples`. [`Input::Sampled`](penstock_kernels::Input) counts rows in the same order.
+    pub(crate) fn sample(
         &mut self,
         backend: &B,
-        choices: &[SampleRequest],
-        chosen: &mut Vec<PendingSamples>,
+        requests: &[SampleRequest],
+        samples: &mut Vec<PendingSamples>,
     ) -> Result<()> {
         let Buffers { normed, delta: some, .. } = &mut self.buffers;
-        let head = self.network.head.tokens().expect("only a decoder chooses tokens");
         let activation = self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap);
         // A queue has already sent the pass, so it needs one copy anyway, to give the rows the head's type.
-        let all_at_once = choices.len() <= LOGIT_ROWS && !B::QUEUES;
-        for (first, choices) in (0..).step_by(LOGIT_ROWS).zip(choices.chunks(LOGIT_ROWS)) {
+        let all_at_once = requests.len() <= LOGIT_ROWS && !B::QUEUES;
+        for (first, requests) in (0..).step_by(LOGIT_ROWS).zip(requests.chunks(LOGIT_ROWS)) {
+            let (Some(head), Head::Logits { all, own }) = (self.network.head.tokens(), &mut self.head) else {
+                panic!("a model that pools is never asked for a token");
+            };
             if !all_at_once {
-                backend.select_rows(normed, &(first as u32..).take(choices.len()).collect::<Vec<_>>(), some)?;
+                backend.select_rows(normed, &(first as u32..).take(requests.len()).collect::<Vec<_>>(), some)?;
             }
             let (input, epilogue) =
                 (if all_at_once { &*normed } else { &*some }, Epilogue { bias: head.bias.as_ref(), activation });
-            backend.matmul(input, &head.weights, epilogue, self.own_logits.as_mut().unwrap_or(&mut self.logits))?;
-            if let Some(own) = &self.own_logits {
-                backend.all_gather(own, &self.network.logit_widths, &mut self.logits)?;
+            backend.matmul(input, &head.weights, epilogue, own.as_mut().unwrap_or(all))?;
+            if let Some(own) = own {
+                backend.all_gather(own, &self.network.logit_widths, all)?;
             }
-            if self.chooses {
-                chosen.push(backend.sample_async(&mut self.logits, choices, first)?);
+            if self.samples {
+                samples.push(backend.sample_async(all, requests, first)?);
             }
         }
         Ok(())
+    }
+
+    /// Runs the whole model on `inputs`, and waits for it. Rank 0 returns a vector for each, and other ranks none.
+    pub(crate) fn pool(&mut self, backend: &B, mut inputs: &[PoolingInput]) -> Result<Vec<Vec<f32>>> {
+        let Self { network, cache, encoder_cache, buffers, head, is_first_rank, .. } = self;
+        let mut vectors = Vec::new();
+        while !inputs.is_empty() {
+            let (Some(pooler), Head::Pooling(head)) = (network.head.pooler(), &mut *head) else {
+                panic!("a model that generates is never asked to pool");
+            };
+            let together;
+            (together, inputs) = inputs.split_at(cache.fitting(inputs.iter().map(|it| it.tokens.len())));
+            if let (Some(stack), Some(scratch), Some((_, encoded))) =
+                (&network.encoder, &mut *encoder_cache, &mut head.encoder)
+            {
+                let rows = Rows::of_whole_texts(stack, together.iter().map(|input| &input.tokens[..]));
+                Pass::new(backend, stack, &rows, &mut scratch.data, buffers).run_whole(None)?;
+                backend.select_rows(&buffers.normed, &(0..rows.tokens.len() as u32).collect::<Vec<_>>(), encoded)?;
+            }
+            let (rows, only_rows) = (head.rows(&network.main, together), PoolingHead::<B>::only_rows(pooler, together));
+            let pass = Pass::new(backend, &network.main, &rows, &mut cache.data, buffers);
+            pass.with_source(head.encoder.as_ref().map(|(_, encoded)| encoded)).run_whole(only_rows.as_deref())?;
+            if !*is_first_rank {
+                backend.wait()?;
+                continue;
+            }
+            let hidden = backend.read(&buffers.normed)?;
+            let pooled = if only_rows.is_some() { hidden } else { head.pool(pooler, together, &hidden) };
+            head.run_stages(backend, pooler, &pooled, &mut vectors)?;
+        }
+        Ok(vectors)
     }
 }

@@ -1,4 +1,4 @@
-//! Rows through a stack of layers.
+//! One forward pass of some rows through a stack of transformer layers.
 
 use std::mem::take;
 
@@ -8,7 +8,7 @@ use penstock_model::spec::{
 };
 use smallvec::SmallVec;
 
-use super::Rows;
+use super::rows::Rows;
 use crate::load::Matrix;
 
 type Stack<B> = spec::Stack<Matrix<B>, <B as Backend>::Vector>;
@@ -22,13 +22,13 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) normed: B::Buffer,
     /// A sublayer's output.
     pub(super) delta: B::Buffer,
-    /// Projected heads, the inside of a feed-forward, or experts' scores.
+    /// The QKV projection, the MLP's intermediate activations, or the MoE router's logits.
     pub(super) wide: B::Buffer,
     /// Attention's output, and a place for outputs that nobody reads.
     attended: B::Buffer,
-    /// One for each rotary.
+    /// The RoPE angles, for each of the stack's rotary embeddings.
     angles: Vec<B::Buffer>,
-    /// On the host, kept so that a pass allocates nothing.
+    /// These two are on the host, and are kept so that a pass allocates nothing.
     ids: Vec<u32>,
     values: Vec<f32>,
 }
@@ -38,7 +38,7 @@ impl<B: Backend> Buffers<B> {
         let layers = || spec.stacks().flat_map(|stack| &stack.layers);
         let inner = layers().map(|layer| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
-            FeedForward::Moe(mixture) => mixture.experts.len(),
+            FeedForward::Moe(moe) => moe.experts.len(),
         });
         let projected = layers().map(|layer| layer.attention.body.input.weights.outputs());
         let width = spec.main.embedding.tokens.inputs();
@@ -76,7 +76,7 @@ pub(super) struct Pass<'a, B: Backend> {
     buffers: &'a mut Buffers<B>,
     /// The encoder's output, if its keys and values are not cached.
     source: Option<&'a B::Buffer>,
-    /// Whether `delta` has yet to join the stream. The next norm adds it on its way.
+    /// Whether `delta` has yet to be added to the residual stream. The next norm does that in the same kernel.
     pending: bool,
 }
 
@@ -91,33 +91,33 @@ impl<'a, B: Backend> Pass<'a, B> {
         Self { backend, stack, rows, cache, buffers, source: None, pending: false }
     }
 
-    /// For a decoder that reads its texts whole, with a row of `source` for each of its own. Each layer's keys and values
-    /// of the source take the place of its own, which it has attended to by then.
+    /// Gives a decoder that pools the encoder's output, with a row for each of its own. In each layer the source's keys
+    /// and values overwrite the decoder's in the scratch cache, since self-attention is done with those by then.
     pub(super) fn with_source(self, source: Option<&'a B::Buffer>) -> Self {
         Self { source, ..self }
     }
 
-    /// Caches every row's keys and values, and leaves the output of the rows `wanted` (by default, all) in `normed`.
-    pub(super) fn run(mut self, places: &[CacheSlot], wanted: Option<&[u32]>) -> Result<()> {
+    /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
+    pub(super) fn run(mut self, slots: &[CacheSlot], wanted: Option<&[u32]>) -> Result<()> {
         self.embed()?;
-        for (index, (layer, &place)) in self.stack.layers.iter().zip(places).enumerate() {
-            // Past the last layer's keys and values, nothing is kept of a row that is not wanted.
-            let fewer = wanted.filter(|wanted| index + 1 == places.len() && wanted.len() < self.rows.tokens.len());
-            self.store(layer, place)?;
+        for (index, (layer, &slot)) in self.stack.layers.iter().zip(slots).enumerate() {
+            // A row that is not wanted is needed only up to the last layer's keys and values.
+            let fewer = wanted.filter(|wanted| index + 1 == slots.len() && wanted.len() < self.rows.tokens.len());
+            self.project_and_cache(layer, slot)?;
             if fewer.is_some_and(<[u32]>::is_empty) {
                 return Ok(());
             }
-            self.attend(layer, place)?;
-            self.attend_to_source(layer, index)?;
+            self.self_attention(layer, slot)?;
+            self.cross_attention(layer, index)?;
             self.feed_forward(layer, fewer)?;
         }
-        self.settle(self.stack.final_norm.as_ref(), Residual::Sum)
+        self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)
     }
 
-    /// As [`Pass::run`] for texts that are read whole, so that the layers all use the one place that the cache has.
+    /// As [`Pass::run`] for texts that are computed whole: all layers use the one slot of a scratch cache.
     pub(super) fn run_whole(self, wanted: Option<&[u32]>) -> Result<()> {
-        let places = vec![CacheSlot { group: 0, layer: 0 }; self.stack.layers.len()];
-        self.run(&places, wanted)
+        let slots = vec![CacheSlot { group: 0, layer: 0 }; self.stack.layers.len()];
+        self.run(&slots, wanted)
     }
 
     fn embed(&mut self) -> Result<()> {
@@ -128,7 +128,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         if let Some(table) = &embedding.segments {
             backend.embed(table, &rows.segments, 1.0, &mut self.buffers.delta)?;
             self.pending = true;
-            self.settle(None, Residual::Sum)?;
+            self.add_and_norm(None, Residual::Sum)?;
         }
         if let Some(positions) = &embedding.positions {
             let row = |(&token, position)| {
@@ -141,7 +141,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.pending = true;
         }
         if embedding.norm.is_some() || self.stack.layout == LayerLayout::PostNorm {
-            self.settle(embedding.norm.as_ref(), Residual::Normed)?;
+            self.add_and_norm(embedding.norm.as_ref(), Residual::Normed)?;
         }
         let Buffers { angles, values, .. } = &mut *self.buffers;
         for (rotary, buffer) in self.stack.rotaries.iter().zip(angles) {
@@ -154,29 +154,29 @@ impl<'a, B: Backend> Pass<'a, B> {
         Ok(())
     }
 
-    /// Brings the stream up to date, and puts its norm in `normed`.
-    fn settle(&mut self, norm: Option<&Norm<B::Vector>>, residual: Residual) -> Result<()> {
+    /// Adds a pending `delta` to the residual stream, and puts the stream's norm in `normed`.
+    fn add_and_norm(&mut self, norm: Option<&Norm<B::Vector>>, residual: Residual) -> Result<()> {
         let Buffers { hidden, normed, delta, .. } = &mut *self.buffers;
         self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), norm, residual, normed)
     }
 
     /// Leaves a sublayer's input in `normed`.
-    fn enter(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+    fn begin_sublayer(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
         match self.stack.layout {
-            LayerLayout::PreNorm | LayerLayout::ParallelResidual => self.settle(Some(norm), Residual::Sum),
+            LayerLayout::PreNorm | LayerLayout::ParallelResidual => self.add_and_norm(Some(norm), Residual::Sum),
             LayerLayout::PostNorm => Ok(()),
         }
     }
 
-    /// As [`Pass::enter`], for a sublayer that reads the stream as it was before the last one's output.
-    fn enter_beside(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
+    /// As [`Pass::begin_sublayer`], for a sublayer that reads the stream as it was before the last one's output.
+    fn begin_parallel_sublayer(&mut self, norm: &Norm<B::Vector>) -> Result<()> {
         let Buffers { hidden, normed, delta, attended: unread, .. } = &mut *self.buffers;
         self.backend.add_norm(hidden, None, Some(norm), Residual::Sum, normed)?;
         self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), None, Residual::Sum, unread)
     }
 
-    /// Takes a sublayer's output, of which `delta` has this shard's part.
-    fn leave<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
+    /// Sums a sublayer's output in `delta` over the shards, and applies the norms that follow it.
+    fn end_sublayer<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
         self.backend.all_reduce(&mut self.buffers.delta)?;
         if let Some(norm) = &sublayer.output_norm {
             let Buffers { delta, attended: unread, .. } = &mut *self.buffers;
@@ -185,13 +185,13 @@ impl<'a, B: Backend> Pass<'a, B> {
         self.pending = true;
         match self.stack.layout {
             LayerLayout::PreNorm | LayerLayout::ParallelResidual => Ok(()),
-            LayerLayout::PostNorm => self.settle(Some(&sublayer.norm), Residual::Normed),
+            LayerLayout::PostNorm => self.add_and_norm(Some(&sublayer.norm), Residual::Normed),
         }
     }
 
     /// The first half of self-attention, which leaves the queries in `wide`.
-    fn store(&mut self, layer: &Layer<B>, place: CacheSlot) -> Result<()> {
-        self.enter(&layer.attention.norm)?;
+    fn project_and_cache(&mut self, layer: &Layer<B>, slot: CacheSlot) -> Result<()> {
+        self.begin_sublayer(&layer.attention.norm)?;
         let (attention, Buffers { normed, wide, angles, .. }) = (&layer.attention.body, &mut *self.buffers);
         project(self.backend, normed, &attention.input, wide)?;
         if let Some([query_norm, key_norm]) = &attention.head_norms {
@@ -201,28 +201,28 @@ impl<'a, B: Backend> Pass<'a, B> {
         }
         let rope =
             attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].pairing });
-        self.backend.rope_store(wide, rope, &self.rows.own[place.group], self.cache, place.layer)
+        self.backend.rope_store(wide, rope, &self.rows.own[slot.group], self.cache, slot.layer)
     }
 
-    fn attend(&mut self, layer: &Layer<B>, place: CacheSlot) -> Result<()> {
+    fn self_attention(&mut self, layer: &Layer<B>, slot: CacheSlot) -> Result<()> {
         let (attention, Buffers { delta, wide, attended, .. }) = (&layer.attention.body, &mut *self.buffers);
         self.backend.attention(
             wide,
             &attention.scores,
-            &self.rows.own[place.group],
+            &self.rows.own[slot.group],
             self.cache,
-            place.layer,
+            slot.layer,
             attended,
         )?;
         project(self.backend, attended, &attention.output, delta)?;
-        self.leave(&layer.attention)
+        self.end_sublayer(&layer.attention)
     }
 
-    fn attend_to_source(&mut self, layer: &Layer<B>, index: usize) -> Result<()> {
+    fn cross_attention(&mut self, layer: &Layer<B>, index: usize) -> Result<()> {
         let Some(cross) = &layer.cross_attention else { return Ok(()) };
-        self.enter(&cross.norm)?;
+        self.begin_sublayer(&cross.norm)?;
         let Buffers { normed, delta, wide, attended, .. } = &mut *self.buffers;
-        let (batch, place) = match self.source {
+        let (batch, slot) = match self.source {
             None => (&self.rows.cross, index),
             Some(source) => {
                 project(self.backend, source, &cross.body.source, wide)?;
@@ -231,16 +231,16 @@ impl<'a, B: Backend> Pass<'a, B> {
             }
         };
         project(self.backend, normed, &cross.body.queries, wide)?;
-        self.backend.attention(wide, &cross.body.scores, batch, self.cache, place, attended)?;
+        self.backend.attention(wide, &cross.body.scores, batch, self.cache, slot, attended)?;
         project(self.backend, attended, &cross.body.output, delta)?;
-        self.leave(cross)
+        self.end_sublayer(cross)
     }
 
     /// With `only`, the stream goes on with those rows alone.
     fn feed_forward(&mut self, layer: &Layer<B>, only: Option<&[u32]>) -> Result<()> {
         match self.stack.layout {
-            LayerLayout::ParallelResidual => self.enter_beside(&layer.feed_forward.norm)?,
-            LayerLayout::PreNorm | LayerLayout::PostNorm => self.enter(&layer.feed_forward.norm)?,
+            LayerLayout::ParallelResidual => self.begin_parallel_sublayer(&layer.feed_forward.norm)?,
+            LayerLayout::PreNorm | LayerLayout::PostNorm => self.begin_sublayer(&layer.feed_forward.norm)?,
         }
         let (body, Buffers { hidden, normed, delta, wide, ids, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
@@ -269,6 +269,6 @@ impl<'a, B: Backend> Pass<'a, B> {
                 )?;
             }
         }
-        self.leave(&layer.feed_forward)
+        self.end_sublayer(&layer.feed_forward)
     }
 }

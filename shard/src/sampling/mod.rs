@@ -1,6 +1,7 @@
-//! Turns a request's settings and a sequence's history into plain instructions for a row of logits.
+//! Sampling: turns a sequence's sampling parameters and tokens into a request to the kernels for one row of logits.
+//! The logits processors (biases, penalties and bans) become a list of edits, which the kernels apply.
 
-mod seen;
+mod counts;
 
 use std::mem::take;
 use std::ops::Range;
@@ -9,18 +10,18 @@ use std::sync::Arc;
 use penstock_kernels::{Filter, LogSoftmax, LogitEdit, SampleRequest, Sampler};
 use penstock_protocol::{FrequencyPenalty, RandomSampling, SamplingMetadata, Token};
 
-use self::seen::{Followers, Uses};
+use self::counts::{NgramIndex, TokenCounts};
 
 const BAN: LogitEdit = LogitEdit::Add(f32::NEG_INFINITY);
 
-/// One choice for each row of logits. Their memory is kept from step to step.
+/// A sampling request for each row of logits. Their allocations are kept from step to step.
 #[derive(Default)]
-pub(crate) struct Choices {
+pub(crate) struct SamplingBatch {
     kept: Vec<SampleRequest>,
     len: usize,
 }
 
-impl Choices {
+impl SamplingBatch {
     pub(crate) fn clear(&mut self) {
         self.len = 0;
     }
@@ -29,7 +30,7 @@ impl Choices {
         &self.kept[..self.len]
     }
 
-    /// Adds one that picks nothing from the model's own distribution.
+    /// Adds a request that leaves the logits as they are and samples nothing.
     fn add(&mut self, top: usize) -> &mut SampleRequest {
         let blank = |edits, samplers| SampleRequest {
             log_softmax: LogSoftmax::Last,
@@ -42,40 +43,40 @@ impl Choices {
         if self.len == self.kept.len() {
             self.kept.push(blank(Vec::new(), Vec::new()));
         }
-        let choice = &mut self.kept[self.len];
-        choice.edits.clear();
-        choice.samplers.clear();
-        *choice = blank(take(&mut choice.edits), take(&mut choice.samplers));
+        let request = &mut self.kept[self.len];
+        request.edits.clear();
+        request.samplers.clear();
+        *request = blank(take(&mut request.edits), take(&mut request.samplers));
         self.len += 1;
-        choice
+        request
     }
 
-    /// Adds one that scores a prompt's `token`.
+    /// Adds a request for the logprob of a prompt's `token`.
     pub(crate) fn score(&mut self, token: Token, top: usize) {
         self.add(top).samplers.push(Sampler::Forced(token));
     }
 }
 
-/// A sequence's tokens, and its settings for choosing more.
+/// A sequence's tokens, and its sampling parameters.
 #[derive(Clone)]
-pub(crate) struct History {
+pub(crate) struct TokenHistory {
     sampling: Arc<SamplingMetadata>,
     prompt_len: usize,
     tokens: Vec<Token>,
-    /// How many of the tokens `uses` and `followers` cover. Each is kept only if the settings need it.
-    seen: usize,
-    uses: Option<Uses>,
-    followers: Option<Followers>,
+    /// How many of the tokens `counts` and `ngrams` cover. Each is kept only if the parameters need it.
+    counted: usize,
+    counts: Option<TokenCounts>,
+    ngrams: Option<NgramIndex>,
 }
 
-impl History {
+impl TokenHistory {
     pub(crate) fn new(sampling: Arc<SamplingMetadata>, prompt_len: usize, tokens: Vec<Token>) -> Self {
         let SamplingMetadata { repetition_penalty, frequency_penalty, presence_penalty, no_repeat_ngram, .. } =
             *sampling;
         let penalizes = repetition_penalty.or(presence_penalty).is_some() || frequency_penalty.is_some();
-        let uses = (penalizes || no_repeat_ngram == Some(1)).then(Uses::default);
-        let followers = no_repeat_ngram.filter(|&size| size > 1).map(|size| Followers::new(size - 1));
-        Self { sampling, prompt_len, tokens, seen: 0, uses, followers }
+        let counts = (penalizes || no_repeat_ngram == Some(1)).then(TokenCounts::default);
+        let ngrams = no_repeat_ngram.filter(|&size| size > 1).map(|size| NgramIndex::new(size - 1));
+        Self { sampling, prompt_len, tokens, counted: 0, counts, ngrams }
     }
 
     pub(crate) fn tokens(&self) -> &[Token] {
@@ -92,82 +93,82 @@ impl History {
 
     /// Puts `tokens` in place of all from `position` on.
     pub(crate) fn write(&mut self, position: usize, tokens: &[Token]) {
-        self.seek(self.seen.min(position));
+        self.seek(self.counted.min(position));
         self.tokens.truncate(position);
         self.tokens.extend(tokens);
     }
 
     fn seek(&mut self, len: usize) {
-        let Self { tokens, prompt_len, uses, followers, .. } = self;
-        for at in (len..self.seen).rev() {
-            uses.iter_mut().for_each(|uses| uses.remove(tokens[at], at >= *prompt_len));
-            followers.iter_mut().for_each(|followers| followers.remove(&tokens[..at]));
+        let Self { tokens, prompt_len, counts, ngrams, .. } = self;
+        for at in (len..self.counted).rev() {
+            counts.iter_mut().for_each(|counts| counts.remove(tokens[at], at >= *prompt_len));
+            ngrams.iter_mut().for_each(|ngrams| ngrams.remove(&tokens[..at]));
         }
-        for at in self.seen..len {
-            uses.iter_mut().for_each(|uses| uses.add(tokens[at], at >= *prompt_len));
-            followers.iter_mut().for_each(|followers| followers.add(&tokens[..at]));
+        for at in self.counted..len {
+            counts.iter_mut().for_each(|counts| counts.add(tokens[at], at >= *prompt_len));
+            ngrams.iter_mut().for_each(|ngrams| ngrams.add(&tokens[..at]));
         }
-        self.seen = len;
+        self.counted = len;
     }
 
-    /// The token at `position`, if it is settled without logits.
+    /// The token at `position`, if it is forced and so needs no logits.
     pub(crate) fn forced(&self, position: usize) -> Option<Token> {
         let index = position.checked_sub(self.prompt_len)?;
         self.sampling.forced.iter().rfind(|(at, _)| *at == index).map(|&(_, token)| token)
     }
 
-    /// Adds the choice of a token at `position` for each of the request's choices `wanted`. Later tokens play no part.
+    /// Adds a request to sample a token at `position` for each of the choices `wanted`. Later tokens play no part.
     pub(crate) fn sample<'a>(
         &mut self,
         position: usize,
         wanted: Range<u32>,
-        to: &'a mut Choices,
+        batch: &'a mut SamplingBatch,
     ) -> &'a mut SampleRequest {
-        let choice = self.edited(position, to);
+        let request = self.with_logits_processors(position, batch);
         match self.sampling.random {
-            None => choice.samplers.extend(wanted.map(|_| Sampler::Greedy)),
+            None => request.samplers.extend(wanted.map(|_| Sampler::Greedy)),
             Some(RandomSampling { seed, temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts }) => {
-                choice.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts });
-                choice
+                request.filter = Some(Filter { temperature, top_k, top_p, min_p, typical_p, logprobs_before_cuts });
+                request
                     .samplers
-                    .extend(wanted.map(|index| Sampler::Random(draw(seed, index, position - self.prompt_len))));
+                    .extend(wanted.map(|index| Sampler::Random(uniform(seed, index, position - self.prompt_len))));
             }
         }
-        choice
+        request
     }
 
-    /// Adds the choice of a beam's `count` best tokens at `position`.
+    /// Adds a request for a beam's `count` best tokens at `position`.
     pub(crate) fn candidates<'a>(
         &mut self,
         position: usize,
         count: usize,
-        to: &'a mut Choices,
+        batch: &'a mut SamplingBatch,
     ) -> &'a mut SampleRequest {
-        let choice = self.edited(position, to);
-        choice.log_softmax = if self.sampling.renormalize { LogSoftmax::Both } else { LogSoftmax::First };
-        choice.top = choice.top.max(count);
-        choice
+        let request = self.with_logits_processors(position, batch);
+        request.log_softmax = if self.sampling.renormalize { LogSoftmax::Both } else { LogSoftmax::First };
+        request.top = request.top.max(count);
+        request
     }
 
-    fn edited<'a>(&mut self, position: usize, to: &'a mut Choices) -> &'a mut SampleRequest {
+    fn with_logits_processors<'a>(&mut self, position: usize, batch: &'a mut SamplingBatch) -> &'a mut SampleRequest {
         self.seek(position);
-        let (sampling, tokens, choice) = (&*self.sampling, &self.tokens[..position], to.add(self.sampling.top));
-        let (edits, uses) = (&mut choice.edits, || self.uses.iter().flat_map(Uses::iter));
+        let (sampling, tokens, request) = (&*self.sampling, &self.tokens[..position], batch.add(self.sampling.top));
+        let (edits, counts) = (&mut request.edits, || self.counts.iter().flat_map(TokenCounts::iter));
         edits.extend(sampling.logit_bias.iter().map(|&(token, bias)| (token, LogitEdit::Add(bias))));
         let runs = sampling.sequence_bias.iter().filter_map(|(run, bias)| Some((run.split_last()?, *bias)));
         let begun = runs.filter(|((_, start), _)| tokens.ends_with(start));
         edits.extend(begun.map(|((&last, _), bias)| (last, LogitEdit::Add(bias))));
         if let Some(penalty) = sampling.repetition_penalty {
-            edits.extend(uses().map(|it| (it.token, LogitEdit::Penalize(penalty))));
+            edits.extend(counts().map(|it| (it.token, LogitEdit::Penalize(penalty))));
         }
-        let in_output = || uses().filter(|it| it.in_output > 0);
+        let in_output = || counts().filter(|it| it.in_output > 0);
         match sampling.frequency_penalty {
             Some(FrequencyPenalty::PerUse(each)) => {
                 edits.extend(in_output().map(|it| (it.token, LogitEdit::Add(-each * it.in_output as f32))));
             }
             Some(FrequencyPenalty::PerShare(penalty)) => {
                 let each = penalty / position as f32;
-                edits.extend(uses().map(|it| (it.token, LogitEdit::Add(-each * it.in_all as f32))));
+                edits.extend(counts().map(|it| (it.token, LogitEdit::Add(-each * it.in_all as f32))));
             }
             None => {}
         }
@@ -175,17 +176,17 @@ impl History {
             edits.extend(in_output().map(|it| (it.token, LogitEdit::Add(-penalty))));
         }
         if sampling.no_repeat_ngram == Some(1) {
-            edits.extend(uses().map(|it| (it.token, BAN)));
+            edits.extend(counts().map(|it| (it.token, BAN)));
         }
-        edits.extend(self.followers.iter().flat_map(|followers| followers.of(tokens)).map(|token| (token, BAN)));
+        edits.extend(self.ngrams.iter().flat_map(|ngrams| ngrams.of(tokens)).map(|token| (token, BAN)));
         let too_early = sampling.banned_until.iter().filter(|(_, until)| position - self.prompt_len < *until);
         edits.extend(too_early.map(|&(token, _)| (token, BAN)));
-        choice
+        request
     }
 }
 
-/// A point in `0.0..1.0`. It depends on nothing but its arguments, so a sequence that is computed again draws the same.
-fn draw(seed: u64, choice: u32, index: usize) -> f64 {
+/// A uniform random number in `0.0..1.0`. It depends only on its arguments, so a recomputed sequence samples the same.
+fn uniform(seed: u64, choice: u32, index: usize) -> f64 {
     let mut hasher = blake3::Hasher::new_derive_key("penstock: sample the next token");
     hasher.update(&seed.to_le_bytes()).update(&choice.to_le_bytes()).update(&(index as u64).to_le_bytes());
     let mut bytes = [0; 8];
@@ -199,32 +200,32 @@ mod tests {
 
     /// The edits after the prompt `[1, 2]` and the output `[3, 3, 1]`.
     fn edits(sampling: SamplingMetadata) -> String {
-        let mut history = History::new(sampling.into(), 2, vec![1, 2, 3, 3, 1]);
-        format!("{:?}", history.edited(5, &mut Choices::default()).edits)
+        let mut history = TokenHistory::new(sampling.into(), 2, vec![1, 2, 3, 3, 1]);
+        format!("{:?}", history.with_logits_processors(5, &mut SamplingBatch::default()).edits)
     }
 
     #[test]
     fn a_history_that_is_written_over_gives_the_edits_of_a_plain_scan() {
         use rand::{Rng, SeedableRng};
-        let (rng, choices) = (&mut rand::rngs::StdRng::seed_from_u64(0), &mut Choices::default());
+        let (rng, batch) = (&mut rand::rngs::StdRng::seed_from_u64(0), &mut SamplingBatch::default());
         for size in 1..12 {
             let frequency_penalty = Some(FrequencyPenalty::PerUse(1.0));
             let sampling =
                 SamplingMetadata { no_repeat_ngram: Some(size), frequency_penalty, ..SamplingMetadata::default() };
-            let mut history = History::new(sampling.into(), 3, vec![0, 1, 2]);
+            let mut history = TokenHistory::new(sampling.into(), 3, vec![0, 1, 2]);
             for _ in 0..200 {
                 let draft: Vec<Token> = (0..5).map(|_| rng.random_range(0..9_u32).saturating_sub(6)).collect();
                 history.write(history.tokens.len().saturating_sub(rng.random_range(0..8)).max(3), &draft);
                 let tokens = history.tokens[..history.tokens.len() - rng.random_range(0..5)].to_vec();
                 let mut got = [0.0; 3];
-                for &(token, edit) in &history.edited(tokens.len(), choices).edits {
+                for &(token, edit) in &history.with_logits_processors(tokens.len(), batch).edits {
                     let LogitEdit::Add(amount) = edit else { panic!("{edit:?}") };
                     got[token as usize] += amount;
                 }
                 let expected = [0, 1, 2].map(|token| {
                     let repeats = |run: &[Token]| run[size - 1] == token && tokens.ends_with(&run[..size - 1]);
-                    let uses = tokens[3..].iter().filter(|&&it| it == token).count();
-                    if tokens.windows(size).any(repeats) { f32::NEG_INFINITY } else { -(uses as f32) }
+                    let counts = tokens[3..].iter().filter(|&&it| it == token).count();
+                    if tokens.windows(size).any(repeats) { f32::NEG_INFINITY } else { -(counts as f32) }
                 });
                 assert_eq!(got, expected, "{size}-grams of {tokens:?}");
             }
@@ -264,11 +265,12 @@ mod tests {
     }
 
     #[test]
-    fn draws_are_spread_evenly_whichever_argument_varies() {
-        let draws: [fn(u32) -> f64; 3] = [|n| draw(n.into(), 0, 0), |n| draw(0, n, 0), |n| draw(0, 0, n as usize)];
-        for draw in draws {
+    fn random_numbers_are_spread_evenly_whichever_argument_varies() {
+        let uniforms: [fn(u32) -> f64; 3] =
+            [|n| uniform(n.into(), 0, 0), |n| uniform(0, n, 0), |n| uniform(0, 0, n as usize)];
+        for uniform in uniforms {
             let mut tenths = [0; 10];
-            (0..10_000).for_each(|n| tenths[(draw(n) * 10.0) as usize] += 1);
+            (0..10_000).for_each(|n| tenths[(uniform(n) * 10.0) as usize] += 1);
             assert!(tenths.iter().all(|count| (880..1120).contains(count)), "{tenths:?}");
         }
     }

@@ -1,31 +1,25 @@
-//! A shard on the CPU, which answers each step before it reads the next.
-
-use std::io;
+//! Starts a worker on the CPU.
 
 use penstock_kernels::Backend;
 use penstock_kernels::cpu::{Cpu, Isa, ShmCollectives};
 use penstock_kernels::reference::Reference;
-use penstock_protocol::{Extras, LoadError, Ready, Setup};
+use penstock_protocol::{Compute, LoadError, Setup};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
+use super::setup::{load_error, open_models, shared_file};
+use crate::Worker;
 
-const REFERENCE: &str = "reference";
+pub(super) const REFERENCE: &str = "reference";
 
-pub(super) fn converse(link: &mut Link) -> io::Result<()> {
-    let (setup, extras): (Setup, Extras) = link.frame.receive_pair(&mut link.socket)?;
-    match (setup.compute.kernels.as_deref(), &setup.peers) {
-        (Some(REFERENCE), None) => run(link, &setup, &extras, Ok((Reference, REFERENCE))),
-        (Some(REFERENCE), Some(_)) => {
-            let error =
-                LoadError::new("the reference kernels run on one shard", "Leave out --num-shard, or --kernels.");
-            run::<Reference>(link, &setup, &extras, Err(error))
-        }
-        _ => run(link, &setup, &extras, cpu(&setup)),
+pub(super) fn load_reference(setup: &Setup) -> Result<(Worker<Reference>, &'static str), LoadError> {
+    if setup.peers.is_some() {
+        return Err(LoadError::new("the reference kernels run on one shard", "Leave out --num-shard, or --kernels."));
     }
+    Ok((worker(Reference, setup)?, REFERENCE))
 }
 
-fn cpu(Setup { compute, peers, .. }: &Setup) -> Result<(Cpu, &'static str), LoadError> {
+/// Returns the worker, and the name of its instruction set.
+pub(super) fn load(setup: &Setup, compute: &Compute) -> Result<(Worker<Cpu>, &'static str), LoadError> {
     let isa = instruction_set(compute.kernels.as_deref())?;
     if !compute.cores.is_empty() {
         let mut cores = CpuSet::new();
@@ -33,12 +27,12 @@ fn cpu(Setup { compute, peers, .. }: &Setup) -> Result<(Cpu, &'static str), Load
         // The compute threads inherit it. It only makes them faster, so a system that refuses is no error.
         _ = sched_setaffinity(None, &cores);
     }
-    let cpu = Cpu::new(isa, compute.threads).map_err(load_error)?;
-    let Some(peers) = peers else { return Ok((cpu, isa.name())) };
-    Ok((
-        cpu.with_collectives(ShmCollectives::new(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?),
-        isa.name(),
-    ))
+    let mut cpu = Cpu::new(isa, compute.threads).map_err(load_error)?;
+    if let Some(peers) = &setup.peers {
+        let collectives = ShmCollectives::new(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?;
+        cpu = cpu.with_collectives(collectives);
+    }
+    Ok((worker(cpu, setup)?, isa.name()))
 }
 
 fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
@@ -52,25 +46,7 @@ fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
     })
 }
 
-fn run<B: Backend>(
-    link: &mut Link,
-    setup: &Setup,
-    extras: &Extras,
-    backend: Result<(B, &str), LoadError>,
-) -> io::Result<()> {
-    let loaded = backend.and_then(|(backend, kernels)| {
-        let (model, draft) = open_models(setup, extras)?;
-        Ok((Loaded::new(backend, &model, draft.as_ref(), setup)?, Ready { kernels: kernels.to_owned() }))
-    });
-    link.send(&loaded.as_ref().map(|(_, ready)| ready))?;
-    let mut worker = match loaded {
-        Ok((Loaded::Generator(worker), _)) => *worker,
-        Ok((Loaded::Encoder(encoder), _)) => return answer_passages(*encoder, link),
-        Err(_) => return Ok(()),
-    };
-    loop {
-        let step = link.receive()?;
-        begin(&mut worker, step, link)?;
-        finish(&mut worker, link)?;
-    }
+fn worker<B: Backend>(backend: B, setup: &Setup) -> Result<Worker<B>, LoadError> {
+    let ((model, draft), rank) = (open_models(setup)?, setup.peers.as_ref().map(|peers| peers.rank));
+    Worker::new(backend, &model, draft.as_ref(), setup.size, rank).map_err(load_error)
 }

@@ -1,45 +1,22 @@
-//! A shard on a GPU. It warms up, reports the memory that is left, takes its pool, and keeps two steps in flight.
-
-use std::io;
+//! Starts a worker on a GPU, and measures the memory that its largest step leaves for the KV cache.
 
 use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Memory, Options};
 use penstock_model::Model;
-use penstock_protocol::{Extras, FreeMemory, GpuSetup, LoadError, PoolSize, Ready, Setup, Step};
+use penstock_protocol::{FreeMemory, GpuSetup, LoadError, Setup};
 
-use super::{Link, Loaded, answer_passages, begin, finish, load_error, open_models, shared_file};
+use super::setup::{load_error, open_models, shared_file};
+use crate::Worker;
 
-/// Graphs, and the kernels and buffers that NVIDIA's libraries load at their first use, come after the pool. They are
-/// left this much, or a sixteenth of a small card, whatever the fraction.
+/// CUDA graphs, and the kernels and buffers that NVIDIA's libraries load at their first use, are allocated after the KV
+/// cache. They are left this much, or a sixteenth of a small GPU, whatever the memory fraction.
 const RESERVE_BYTES: usize = 2 << 30;
-/// Of an integrated GPU's memory, the host is left one part in so many besides, for the router and the page cache.
+/// An integrated GPU also leaves the host this fraction (one in so many) of its memory, for the router and page cache.
 const HOST_PART: usize = 8;
 
-pub(super) fn converse(link: &mut Link) -> io::Result<()> {
-    let (setup, extras, gpu): (Setup, Extras, GpuSetup) = link.receive()?;
-    let warm = warm_up(&setup, &extras, gpu);
-    link.send(&warm.as_ref().map(|(_, room)| room))?;
-    let Ok((loaded, _)) = warm else { return Ok(()) };
-
-    let (PoolSize { blocks }, ready) = (link.receive()?, Ready { kernels: "cuda".into() });
-    let mut worker = match loaded {
-        Loaded::Generator(worker) => *worker,
-        Loaded::Encoder(encoder) => {
-            link.send(&Ok::<_, LoadError>(ready))?;
-            return answer_passages(*encoder, link);
-        }
-    };
-    let ready = worker.replace_cache(blocks).map(|()| ready).map_err(load_error);
-    link.send(&ready)?;
-    while ready.is_ok() {
-        let step: Step = link.receive()?;
-        if step.is_empty() { finish(&mut worker, link) } else { begin(&mut worker, step, link) }?;
-    }
-    Ok(())
-}
-
-fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda>, FreeMemory), LoadError> {
-    let card = setup.peers.as_ref().map_or(0, |peers| peers.rank);
+pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, FreeMemory), LoadError> {
+    let rank = setup.peers.as_ref().map(|peers| peers.rank);
+    let card = rank.unwrap_or(0);
     let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs, sanitized: false };
     let mut cuda = Cuda::new(options).map_err(load_error)?;
     let at_first = cuda.memory().map_err(load_error)?;
@@ -51,7 +28,7 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda
     let allowance = allowance(&at_first, gpu.memory_fraction);
     let spare = || cuda.memory().map(|now| allowance.saturating_sub(at_first.free.saturating_sub(now.free)));
 
-    let ((model, draft), free) = (open_models(setup, extras)?, spare().map_err(load_error)?);
+    let ((model, draft), free) = (open_models(setup)?, spare().map_err(load_error)?);
     let (model, draft) = (model.on_gpu(), draft.map(Model::on_gpu));
     let weights = model.weight_bytes() + draft.as_ref().map_or(0, Model::weight_bytes);
     if weights > free {
@@ -62,17 +39,13 @@ fn warm_up(setup: &Setup, extras: &Extras, gpu: GpuSetup) -> Result<(Loaded<Cuda
              float32 weights, and --quantize shrinks any.",
         ));
     }
-    let (mut loaded, size) = (Loaded::new(cuda.clone(), &model, draft.as_ref(), setup)?, gpu.largest_step);
-    let block_bytes = match &mut loaded {
-        Loaded::Generator(worker) => worker.rehearse(size).map(|()| worker.block_bytes(Cuda::block_bytes)),
-        // It takes no pool, so any size will do.
-        Loaded::Encoder(encoder) => encoder.rehearse(size.source_tokens, size.source_length).map(|()| 1),
-    };
-    let block_bytes = block_bytes.map_err(load_error)?;
-    Ok((loaded, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
+    let mut worker = Worker::new(cuda.clone(), &model, draft.as_ref(), setup.size, rank).map_err(load_error)?;
+    worker.warm_up(gpu.largest_step).map_err(load_error)?;
+    let block_bytes = worker.block_bytes(Cuda::block_bytes);
+    Ok((worker, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
 }
 
-/// What a shard may take in all, of a card that it finds like this.
+/// The memory that a shard may take in all, given the GPU's state before the shard allocated anything.
 fn allowance(&Memory { free, total, is_integrated }: &Memory, fraction: f64) -> usize {
     let reserve = RESERVE_BYTES.min(total / 16) + if is_integrated { total / HOST_PART } else { 0 };
     free.saturating_sub(reserve).min((total as f64 * fraction) as usize)

@@ -1,8 +1,8 @@
-//! A small model that drafts tokens for the one that is served.
+//! The draft model for speculative decoding: a small model that proposes tokens for the served one to verify.
 //!
 //! It reads a sequence only when it is asked for a draft, so it costs nothing while the router asks for none. For that
-//! it has a pool of its own, which the router never sees. Nothing that it gets wrong can change a reply, so what it cannot
-//! do it answers with a shorter draft. Every shard makes the same drafts.
+//! it has a KV cache of its own, which the router never sees. A wrong draft cannot change a reply, so when it runs out
+//! of positions or blocks it just gives a shorter draft. Every shard makes the same drafts.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,40 +10,40 @@ use std::ops::Range;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Input, PendingSamples, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Setup, Source, SourceView, Token, Want,
+    Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Source, SourceView, Token, Want, WorkerSize,
 };
 
-use super::Work;
-use super::rehearsal::rehearsal;
+use super::inputs::PassInputs;
 use super::sequences::Sequences;
-use crate::forward::{Forward, Placement};
+use super::warm_up::dummy_step;
+use crate::forward::{BlockTables, Forward};
 
-/// The rows that a sequence may bring to a round: its newest token, and the last of a draft that was all right.
+/// The rows that a sequence may bring to a round: its newest token, and the last token of a fully accepted draft.
 const ROUND_ROWS: usize = 2;
 
 pub(super) struct Drafter<B: Backend> {
     pub(super) forward: Forward<B>,
-    has_encoder: bool,
+    kind: ModelKind,
     rope_length: Option<RopeLength>,
     positions: usize,
     step_tokens: usize,
-    /// The ids that both models have. Padding may give either more.
+    /// The number of token ids that both models have. Either may have more, as padding.
     vocabulary: usize,
     logits: usize,
     source_vocabulary: usize,
-    tracks: HashMap<SequenceId, Track>,
+    sequences: HashMap<SequenceId, DraftSequence>,
     /// Freed blocks are reused first, since untouched ones cost no memory.
     freed: Vec<Block>,
     untouched: Range<Block>,
     unfinished: Vec<Unfinished>,
-    chosen: Vec<PendingSamples>,
+    samples: Vec<PendingSamples>,
 }
 
-/// What it has of one sequence.
-struct Track {
-    /// How many of the tokens are in its cache.
+/// The draft model's state for one sequence.
+struct DraftSequence {
+    /// How many of the tokens are in its KV cache.
     read: usize,
-    placement: Placement,
+    blocks: BlockTables,
 }
 
 struct Unfinished {
@@ -54,56 +54,69 @@ struct Unfinished {
 }
 
 impl<B: Backend> Drafter<B> {
-    /// `setup` has its own number of blocks. `served` is the model that it drafts for.
-    pub(super) fn new(backend: &B, model: &Model, served: &Model, setup: &Setup) -> Result<Self> {
+    /// `served` is the model that it drafts for.
+    pub(super) fn new(
+        backend: &B,
+        model: &Model,
+        served: &Model,
+        size: WorkerSize,
+        rank: Option<usize>,
+    ) -> Result<Self> {
         Ok(Self {
-            forward: Forward::new(backend, model, setup)?.for_drafts(),
-            has_encoder: model.kind() == ModelKind::EncoderDecoder,
+            forward: Forward::new(backend, model, size, rank)?.for_drafts(),
+            kind: model.kind(),
             rope_length: model.cache_layout().rope_length,
             positions: model.positions().unwrap_or(usize::MAX),
-            step_tokens: setup.step_tokens,
+            step_tokens: size.step_tokens,
             vocabulary: model.decoder_vocabulary().min(served.decoder_vocabulary()),
             logits: model.output_vocabulary(),
             source_vocabulary: model.input_vocabulary(),
-            tracks: HashMap::new(),
+            sequences: HashMap::new(),
             freed: Vec::new(),
-            untouched: 0..setup.blocks as Block,
+            untouched: 0..size.blocks as Block,
             unfinished: Vec::new(),
-            chosen: Vec::new(),
+            samples: Vec::new(),
         })
     }
 
-    /// As [`Worker::rehearse`](super::Worker::rehearse).
-    pub(super) fn rehearse(&mut self, backend: &B, size: LargestStep, work: &mut Work) -> Result<()> {
+    /// As [`Worker::warm_up`](super::Worker::warm_up).
+    pub(super) fn warm_up(&mut self, backend: &B, size: LargestStep, inputs: &mut PassInputs) -> Result<()> {
         let (length, source_length) = (size.length.min(self.positions), size.source_length.min(self.positions));
-        let step = rehearsal(LargestStep { length, source_length, ..size }, self.forward.groups(), self.has_encoder);
+        let step = dummy_step(LargestStep { length, source_length, ..size }, self.forward.groups(), self.kind);
         let mut sequences = Sequences::new(self.forward.groups());
         step.changes.into_iter().for_each(|change| sequences.apply(change));
         sequences.extend(&step.entries);
-        sequences.lay_out(&step.entries, &mut work.rows, &mut work.wanted);
-        work.choices.clear();
-        work.wanted.iter().for_each(|_| work.choices.score(0, 0));
+        sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
+        inputs.batch.clear();
+        inputs.wanted.iter().for_each(|_| inputs.batch.score(0, 0));
         self.forward.encode(backend, &step.sources)?;
-        self.pass(backend, work)?;
-        self.chosen.drain(..).try_for_each(|later| later().map(drop))
+        self.pass(backend, inputs)?;
+        self.samples.drain(..).try_for_each(|later| later().map(drop))
     }
 
     pub(super) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
-        (self.tracks, self.freed, self.untouched) = (HashMap::new(), Vec::new(), 0..blocks as Block);
+        (self.sequences, self.freed, self.untouched) = (HashMap::new(), Vec::new(), 0..blocks as Block);
         self.forward.replace_cache(backend, blocks)
     }
 
     pub(super) fn forget(&mut self, sequence: SequenceId) {
-        if let Some(Track { placement: Placement { tables, source, .. }, .. }) = self.tracks.remove(&sequence) {
+        if let Some(DraftSequence { blocks: BlockTables { tables, source, .. }, .. }) = self.sequences.remove(&sequence)
+        {
             self.freed.extend(tables.into_iter().chain(source.map(|it| it.table)).flatten());
         }
     }
 
-    /// Adds a draft to the history of each entry that asks for one. `work` is only room to work in.
-    pub(super) fn draft(&mut self, backend: &B, entries: &[Entry], all: &mut Sequences, work: &mut Work) -> Result<()> {
+    /// Adds a draft to the history of each entry that asks for one. `inputs` is only scratch space.
+    pub(super) fn draft(
+        &mut self,
+        backend: &B,
+        entries: &[Entry],
+        all: &mut Sequences,
+        inputs: &mut PassInputs,
+    ) -> Result<()> {
         for entry in entries {
-            if let Some(track) = self.tracks.get_mut(&entry.sequence) {
-                track.read = track.read.min(entry.position);
+            if let Some(own) = self.sequences.get_mut(&entry.sequence) {
+                own.read = own.read.min(entry.position);
             }
             let Want::Verify { choice, draft: Draft::Model { most, source } } = &entry.want else { continue };
             let (sequence, history) = (entry.sequence, all.history(entry.sequence));
@@ -111,14 +124,14 @@ impl<B: Backend> Drafter<B> {
             let (len, end) = (entry.position + 1, (entry.position + most).min(self.positions) + 1);
             let rope_length = self.rope_length.map_or(0, |rope_length| rope_length.of(history.prompt_len(), len));
             if end > len && self.make_room(backend, sequence, end - 1, source, rope_length)? {
-                self.catch_up(backend, sequence, history.tokens(), work)?;
+                self.catch_up(backend, sequence, history.tokens(), inputs)?;
                 self.unfinished.push(Unfinished { sequence, choice: *choice, end });
             } else {
                 self.forget(sequence);
             }
         }
         while !self.unfinished.is_empty() {
-            self.round(backend, all, work)?;
+            self.round(backend, all, inputs)?;
         }
         Ok(())
     }
@@ -132,11 +145,11 @@ impl<B: Backend> Drafter<B> {
         source: &[Token],
         rope_length: usize,
     ) -> Result<bool> {
-        let (groups, blocks) = (self.forward.groups(), len.div_ceil(BLOCK_TOKENS));
-        let placement = || Placement { rope_length, tables: vec![Vec::new(); groups], source: None };
-        let track = self.tracks.entry(id).or_insert_with(|| Track { read: 0, placement: placement() });
-        let Placement { tables, source: view, .. } = &mut track.placement;
-        let (lacking, source_blocks) = (blocks.saturating_sub(tables[0].len()), source.len().div_ceil(BLOCK_TOKENS));
+        let (groups, needed) = (self.forward.groups(), len.div_ceil(BLOCK_TOKENS));
+        let no_blocks = || BlockTables { rope_length, tables: vec![Vec::new(); groups], source: None };
+        let own = self.sequences.entry(id).or_insert_with(|| DraftSequence { read: 0, blocks: no_blocks() });
+        let BlockTables { tables, source: view, .. } = &mut own.blocks;
+        let (lacking, source_blocks) = (needed.saturating_sub(tables[0].len()), source.len().div_ceil(BLOCK_TOKENS));
         if source.len() > self.positions || lacking * groups + source_blocks > self.freed.len() + self.untouched.len() {
             return Ok(false);
         }
@@ -152,41 +165,41 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Reads all of `tokens` but those that a round has rows for.
-    fn catch_up(&mut self, backend: &B, sequence: SequenceId, tokens: &[Token], work: &mut Work) -> Result<()> {
-        while tokens.len() - self.tracks[&sequence].read > ROUND_ROWS {
-            let end = (self.tracks[&sequence].read + self.step_tokens).min(tokens.len() - 1);
-            work.rows.reset(self.forward.groups());
-            self.read(sequence, &tokens[..end], work);
-            self.forward.decode(backend, &work.rows, &[])?;
+    fn catch_up(&mut self, backend: &B, sequence: SequenceId, tokens: &[Token], inputs: &mut PassInputs) -> Result<()> {
+        while tokens.len() - self.sequences[&sequence].read > ROUND_ROWS {
+            let end = (self.sequences[&sequence].read + self.step_tokens).min(tokens.len() - 1);
+            inputs.rows.reset(self.forward.groups());
+            self.read(sequence, &tokens[..end], inputs);
+            self.forward.run_decoder(backend, &inputs.rows, &[])?;
         }
         Ok(())
     }
 
     /// Adds rows for the tokens that it has yet to read, and returns the last.
-    fn read(&mut self, sequence: SequenceId, tokens: &[Token], work: &mut Work) -> u32 {
-        let Track { read, placement } = self.tracks.get_mut(&sequence).expect("it was given room");
+    fn read(&mut self, sequence: SequenceId, tokens: &[Token], inputs: &mut PassInputs) -> u32 {
+        let DraftSequence { read, blocks } = self.sequences.get_mut(&sequence).expect("it was given room");
         let position = std::mem::replace(read, tokens.len());
-        let inputs = tokens[position..].iter().map(|&token| Input::Token(within(token, self.vocabulary)));
-        work.rows.push(inputs, position, placement).end - 1
+        let unread = tokens[position..].iter().map(|&token| Input::Token(within(token, self.vocabulary)));
+        inputs.rows.push(unread, position, blocks).end - 1
     }
 
-    /// Adds a token to each unfinished draft. It is chosen with the request's own edits and the very same draw, so that
-    /// models that nearly agree pick alike.
-    fn round(&mut self, backend: &B, all: &mut Sequences, work: &mut Work) -> Result<()> {
-        work.rows.reset(self.forward.groups());
-        work.wanted.clear();
-        work.choices.clear();
+    /// Adds a token to each unfinished draft. It is sampled with the request's own logits processors and the same
+    /// random number as in the served model, so that models that nearly agree sample the same token.
+    fn round(&mut self, backend: &B, all: &mut Sequences, inputs: &mut PassInputs) -> Result<()> {
+        inputs.rows.reset(self.forward.groups());
+        inputs.wanted.clear();
+        inputs.batch.clear();
         for index in 0..self.unfinished.len() {
             let Unfinished { sequence, choice, .. } = self.unfinished[index];
             let history = all.history(sequence);
-            let last = self.read(sequence, history.tokens(), work);
-            work.wanted.push(last);
-            let choice = history.sample(history.tokens().len(), choice..choice + 1, &mut work.choices);
-            choice.edits.retain(|&(token, _)| (token as usize) < self.logits);
-            choice.top = 0;
+            let last = self.read(sequence, history.tokens(), inputs);
+            inputs.wanted.push(last);
+            let request = history.sample(history.tokens().len(), choice..choice + 1, &mut inputs.batch);
+            request.edits.retain(|&(token, _)| (token as usize) < self.logits);
+            request.top = 0;
         }
-        self.pass(backend, work)?;
-        let mut rows = self.chosen.pop().expect("so few rows are chosen at once")()?.into_iter();
+        self.pass(backend, inputs)?;
+        let mut rows = self.samples.pop().expect("so few rows are sampled at once")()?.into_iter();
         self.unfinished.retain(|&Unfinished { sequence, end, .. }| {
             let (history, token) =
                 (all.history(sequence), rows.next().and_then(|row| Some(row.ok()?.sampled[0].token)));
@@ -197,14 +210,14 @@ impl<B: Backend> Drafter<B> {
         Ok(())
     }
 
-    fn pass(&mut self, backend: &B, work: &Work) -> Result<()> {
-        self.forward.decode(backend, &work.rows, &work.wanted)?;
-        self.forward.choose(backend, work.choices.all(), &mut self.chosen)?;
+    fn pass(&mut self, backend: &B, inputs: &PassInputs) -> Result<()> {
+        self.forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
+        self.forward.sample(backend, inputs.batch.all(), &mut self.samples)?;
         backend.submit()
     }
 }
 
-/// Any token will do for one that the model lacks.
+/// Replaces a token that the draft model lacks. Any other will do, since it can only make the draft worse.
 fn within(token: Token, vocabulary: usize) -> Token {
     if (token as usize) < vocabulary { token } else { 0 }
 }

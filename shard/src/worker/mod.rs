@@ -1,83 +1,79 @@
 //! Turns a step into a forward pass and its outcomes.
 //!
-//! A step has two halves. The pass needs only the step's tokens, which may still be on the device. The choosing needs
-//! them on the host, for penalties, bans and grammars. So the last step's outcomes are awaited between the two, while the device
-//! has the pass to work on.
+//! A step has two halves. The forward pass needs only the step's tokens, which may still be on the device. Sampling
+//! needs them on the host, for penalties, bans and grammars. So the previous step's output is awaited between the two
+//! halves, while the device is busy with the forward pass.
 
-mod answers;
 mod drafter;
-mod rehearsal;
+mod inputs;
+mod output;
 mod sequences;
+mod warm_up;
 
 use penstock_kernels::{Backend, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
-use penstock_protocol::{Change, Entry, LAST_SAMPLED, LargestStep, Masks, Setup, Step, StepOutput};
+use penstock_protocol::{
+    Change, Entry, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput, Want, WorkerSize,
+};
 
-use self::answers::Awaited;
 use self::drafter::Drafter;
-use self::rehearsal::{SMALLEST_STEP, rehearsal};
+use self::inputs::PassInputs;
+use self::output::PendingOutput;
 use self::sequences::{Sequences, token_of};
-use crate::forward::{Forward, Rows};
-use crate::sampling::Choices;
+use self::warm_up::{SMALLEST_STEP, dummy_step};
+use crate::forward::Forward;
 
 pub struct Worker<B: Backend> {
     backend: B,
+    kind: ModelKind,
     forward: Forward<B>,
     drafter: Option<Drafter<B>>,
     sequences: Sequences,
-    work: Work,
-    /// The number and the entries of a step whose masks have yet to come.
+    inputs: PassInputs,
+    /// The number and the entries of a step whose grammar masks have yet to come.
     unmasked: Option<(u64, Vec<Entry>)>,
-    awaited: Awaited,
-    /// Only the first shard's outcomes are read.
+    pending: PendingOutput,
+    /// Only rank 0 reports outcomes.
     reports: bool,
-    has_encoder: bool,
-}
-
-/// What a pass is told. Each fills it anew, in the same memory.
-#[derive(Default)]
-struct Work {
-    rows: Rows,
-    /// The rows whose logits are needed.
-    wanted: Vec<u32>,
-    choices: Choices,
 }
 
 impl<B: Backend> Worker<B> {
-    /// Loads the weights and runs one step, so that the first request finds everything in place.
-    pub fn new(backend: B, model: &Model, setup: &Setup) -> Result<Self> {
-        Self::with_draft(backend, model, None, setup)
-    }
-
-    /// As [`Worker::new`], and with a `draft` model it can answer [`Draft::Model`](penstock_protocol::Draft::Model).
-    pub fn with_draft(backend: B, model: &Model, draft: Option<&Model>, setup: &Setup) -> Result<Self> {
-        let forward = Forward::new(&backend, model, setup)?;
+    /// Loads the weights and runs one step, so that the first request finds everything in place. With a `draft` model
+    /// it can answer [`Draft::Model`](penstock_protocol::Draft::Model). `rank` is `None` for the only shard.
+    pub fn new(
+        backend: B,
+        model: &Model,
+        draft: Option<&Model>,
+        size: WorkerSize,
+        rank: Option<usize>,
+    ) -> Result<Self> {
+        let forward = Forward::new(&backend, model, size, rank)?;
         let drafter = draft.map(|draft| {
-            let blocks = draft_blocks(setup.blocks, forward.groups(), draft.cache_layout().groups.len());
-            Drafter::new(&backend, draft, model, &Setup { blocks, ..setup.clone() })
+            let blocks = draft_blocks(size.blocks, forward.groups(), draft.cache_layout().groups.len());
+            Drafter::new(&backend, draft, model, WorkerSize { blocks, ..size }, rank)
         });
         let mut worker = Self {
             sequences: Sequences::new(forward.groups()),
             drafter: drafter.transpose()?,
             backend,
+            kind: model.kind(),
             forward,
-            work: Work::default(),
+            inputs: PassInputs::default(),
             unmasked: None,
-            awaited: Awaited::default(),
-            reports: setup.peers.as_ref().is_none_or(|peers| peers.rank == 0),
-            has_encoder: model.kind() == ModelKind::EncoderDecoder,
+            pending: PendingOutput::default(),
+            reports: rank.is_none_or(|rank| rank == 0),
         };
-        worker.rehearse(SMALLEST_STEP)?;
+        worker.warm_up(SMALLEST_STEP)?;
         Ok(worker)
     }
 
-    /// Runs a made-up step of this size, so that the back end takes all the memory that one needs. It comes before any
-    /// real step, since it writes over the cache's first block.
-    pub fn rehearse(&mut self, size: LargestStep) -> Result<()> {
+    /// Runs a dummy step of this size, so that the back end takes all the memory that one needs. Call it before any
+    /// real step, since it overwrites the KV cache's first block.
+    pub(crate) fn warm_up(&mut self, size: LargestStep) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
-            self.backend.step(|| drafter.rehearse(&self.backend, size, &mut self.work))?;
+            self.backend.step(|| drafter.warm_up(&self.backend, size, &mut self.inputs))?;
         }
-        self.step(rehearsal(size, self.forward.groups(), self.has_encoder))?;
+        self.step(dummy_step(size, self.forward.groups(), self.kind))?;
         self.sequences = Sequences::new(self.forward.groups());
         Ok(())
     }
@@ -86,13 +82,13 @@ impl<B: Backend> Worker<B> {
         self.forward.cache_shape()
     }
 
-    /// What each block of the pool takes, with its share of the draft model's, if one of a shape takes `bytes`.
+    /// The memory for each KV cache block, with its share of the draft model's cache. `bytes` sizes a block of a shape.
     pub(crate) fn block_bytes(&self, bytes: impl Fn(KvCacheShape) -> usize) -> usize {
         let of_draft = self.drafter.as_ref().map_or(0, |it| bytes(it.forward.cache_shape()) * it.forward.groups());
         bytes(self.cache_shape()) + of_draft.div_ceil(self.forward.groups())
     }
 
-    /// Gives it an empty cache of this many blocks.
+    /// Allocates an empty KV cache of this many blocks.
     pub fn replace_cache(&mut self, blocks: usize) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
             drafter
@@ -102,21 +98,23 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Runs a step to its end. A step that contradicts the earlier ones is a bug in the scheduler, and panics: a
-    /// doubtful cache must never yield a token.
+    /// doubtful KV cache must never yield a token.
     pub fn step(&mut self, step: Step) -> Result<StepOutput> {
         assert!(!step.masked, "a step with masks goes in halves");
         self.begin(step, |_| panic!("a step is still in flight"))?;
         Ok(self.finish()?.expect("a step was begun"))
     }
 
-    /// Leaves `step` in flight. If the last one still is, `deliver` gets that one's output as soon as there is one. A
-    /// step that is `masked` needs [`Worker::mask`] next.
-    pub fn begin(&mut self, step: Step, deliver: impl FnOnce(StepOutput)) -> Result<()> {
-        let Self { backend, forward, drafter, sequences, work, unmasked, awaited, reports, .. } = self;
-        let needs_picks_first = !forward.takes_picks() && step.entries.iter().any(|it| it.tokens == [LAST_SAMPLED]);
+    /// Leaves `step` in flight. If the previous step still is, `deliver` gets that one's output as soon as there is
+    /// one. A step that is `masked` needs [`Worker::mask`] next.
+    pub fn begin(&mut self, mut step: Step, deliver: impl FnOnce(StepOutput)) -> Result<()> {
+        let Self { backend, forward, drafter, sequences, inputs, unmasked, pending, reports, .. } = self;
+        let (pooled_ids, pooling_inputs) = take_pooling_inputs(&mut step.entries);
+        let needs_tokens_first =
+            !forward.takes_device_tokens() && step.entries.iter().any(|it| it.tokens == [LAST_SAMPLED]);
         let mut deliver = Some(deliver);
-        let mut await_last = |awaited: &mut Awaited| -> Result<()> {
-            if let Some((output, deliver)) = awaited.output(*reports)?.zip(deliver.take()) {
+        let mut await_previous = |pending: &mut PendingOutput| -> Result<()> {
+            if let Some((output, deliver)) = pending.wait(*reports)?.zip(deliver.take()) {
                 deliver(output);
             }
             Ok(())
@@ -130,54 +128,66 @@ impl<B: Backend> Worker<B> {
         }
         sequences.extend(&step.entries);
         backend.step(|| {
-            drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, work))?;
-            sequences.lay_out(&step.entries, &mut work.rows, &mut work.wanted);
-            if needs_picks_first {
-                await_last(awaited)?;
-                work.rows.tokens.iter_mut().for_each(|input| *input = Input::Token(token_of(*input, &awaited.picks)));
+            drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, inputs))?;
+            sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
+            if needs_tokens_first {
+                await_previous(pending)?;
+                inputs.rows.tokens.iter_mut().for_each(|it| *it = Input::Token(token_of(*it, &pending.sampled_tokens)));
             }
             step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
             forward.encode(backend, &step.sources)?;
-            forward.decode(backend, &work.rows, &work.wanted)?;
+            forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
             backend.submit()?;
 
-            await_last(awaited)?;
+            await_previous(pending)?;
+            // Pooling waits for the device, so it must come after the previous output has been delivered.
+            pending.pooled.extend(pooled_ids.into_iter().zip(forward.pool(backend, &pooling_inputs)?));
             if step.masked {
                 *unmasked = Some((step.number, step.entries));
                 return Ok(());
             }
-            sequences.ask(&step.entries, &Masks::new(), awaited, &mut work.choices);
-            choose(backend, forward, step.number, &work.choices, awaited)
+            sequences.plan_sampling(&step.entries, &Masks::new(), pending, &mut inputs.batch);
+            sample(backend, forward, step.number, inputs, pending)
         })
     }
 
-    /// The second half of the step that was begun.
-    pub fn mask(&mut self, masks: &Masks) -> Result<()> {
-        let Self { backend, forward, sequences, work, awaited, .. } = self;
+    /// Runs the second half of the step that was begun.
+    pub(crate) fn mask(&mut self, masks: &Masks) -> Result<()> {
+        let Self { backend, forward, sequences, inputs, pending, .. } = self;
         let (number, entries) = self.unmasked.take().expect("masks follow their step");
-        sequences.ask(&entries, masks, awaited, &mut work.choices);
-        backend.step(|| choose(backend, forward, number, &work.choices, awaited))
+        sequences.plan_sampling(&entries, masks, pending, &mut inputs.batch);
+        backend.step(|| sample(backend, forward, number, inputs, pending))
     }
 
-    /// Waits for the output of the step in flight, if there is one.
+    /// Waits for the output of the step in flight. There is none if no step is in flight, or if it awaits its masks.
     pub fn finish(&mut self) -> Result<Option<StepOutput>> {
-        self.awaited.output(self.reports)
+        self.pending.wait(self.reports)
     }
 }
 
-fn choose<B: Backend>(
+/// Takes out the entries that want a pooled vector, since they belong to no open sequence.
+fn take_pooling_inputs(entries: &mut Vec<Entry>) -> (Vec<SequenceId>, Vec<PoolingInput>) {
+    let pooling = entries.extract_if(.., |entry| matches!(entry.want, Want::Pool { .. }));
+    let input = |Entry { sequence, tokens, want, .. }| match want {
+        Want::Pool { types, unpooled } => Some((sequence, PoolingInput { tokens, types, unpooled })),
+        _ => None,
+    };
+    pooling.filter_map(input).unzip()
+}
+
+fn sample<B: Backend>(
     backend: &B,
     forward: &mut Forward<B>,
     number: u64,
-    choices: &Choices,
-    awaited: &mut Awaited,
+    inputs: &PassInputs,
+    pending: &mut PendingOutput,
 ) -> Result<()> {
-    forward.choose(backend, choices.all(), &mut awaited.chosen)?;
-    awaited.number = Some(number);
+    forward.sample(backend, inputs.batch.all(), &mut pending.samples)?;
+    pending.number = Some(number);
     backend.submit()
 }
 
-/// The draft model's pool holds as many tokens as the other, which has `blocks` for `groups`.
+/// The draft model's KV cache holds as many tokens as the served model's, which has `blocks` for `groups`.
 fn draft_blocks(blocks: usize, groups: usize, draft_groups: usize) -> usize {
     (blocks * draft_groups / groups).max(1)
 }

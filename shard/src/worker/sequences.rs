@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use penstock_kernels::Input;
 use penstock_protocol::{Change, Draft, Entry, LAST_SAMPLED, Masks, SequenceId, Token, Want};
 
-use super::answers::{Awaited, Next, Question};
-use crate::forward::{Placement, Rows};
-use crate::sampling::{Choices, History};
+use super::output::{Next, PendingEntry, PendingOutput};
+use crate::forward::{BlockTables, Rows};
+use crate::sampling::{SamplingBatch, TokenHistory};
 
 pub(super) struct Sequences {
     groups: usize,
@@ -16,19 +16,20 @@ pub(super) struct Sequences {
 
 #[derive(Clone)]
 struct Sequence {
-    /// Its last token may be [`LAST_SAMPLED`] between the halves of a step. After a draft, it ends with that.
-    history: History,
-    /// How many of the tokens stand whatever became of a draft.
+    /// Its last token may be [`LAST_SAMPLED`] between the halves of a step. After a step with a draft, it ends
+    /// with that draft.
+    history: TokenHistory,
+    /// How many of the tokens are certain, whether or not the draft is accepted.
     settled: usize,
-    placement: Placement,
+    blocks: BlockTables,
     /// What [`LAST_SAMPLED`] stands for, if its last entry sampled.
     sampled: Option<Input>,
 }
 
-pub(super) fn token_of(input: Input, picks: &[Token]) -> Token {
+pub(super) fn token_of(input: Input, sampled_tokens: &[Token]) -> Token {
     match input {
         Input::Token(token) => token,
-        Input::Sampled(place) => picks[place],
+        Input::Sampled(row) => sampled_tokens[row],
     }
 }
 
@@ -40,9 +41,9 @@ impl Sequences {
     pub(super) fn apply(&mut self, change: Change) {
         match change {
             Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source } => {
-                let placement = Placement { rope_length, tables: vec![Vec::new(); self.groups], source };
-                let (settled, history) = (tokens.len(), History::new(sampling, prompt_len, tokens));
-                self.open.insert(sequence, Sequence { history, settled, placement, sampled: None })
+                let blocks = BlockTables { rope_length, tables: vec![Vec::new(); self.groups], source };
+                let (settled, history) = (tokens.len(), TokenHistory::new(sampling, prompt_len, tokens));
+                self.open.insert(sequence, Sequence { history, settled, blocks, sampled: None })
             }
             Change::Fork { from, to } => self.open.insert(to, self.open[&from].clone()),
             Change::Close(sequence) => self.open.remove(&sequence),
@@ -53,7 +54,7 @@ impl Sequences {
         self.open.get_mut(&sequence).expect("an entry's sequence is open")
     }
 
-    pub(super) fn history(&mut self, sequence: SequenceId) -> &mut History {
+    pub(super) fn history(&mut self, sequence: SequenceId) -> &mut TokenHistory {
         &mut self.of(sequence).history
     }
 
@@ -67,12 +68,12 @@ impl Sequences {
         rows.reset(self.groups);
         wanted.clear();
         for entry in entries {
-            let Sequence { history, placement, sampled, .. } = self.of(entry.sequence);
+            let Sequence { history, blocks, sampled, .. } = self.of(entry.sequence);
             let input = |&token: &Token| match token {
                 LAST_SAMPLED => sampled.expect("the sequence's last entry sampled"),
                 _ => Input::Token(token),
             };
-            let own = rows.push(history.tokens()[entry.position..].iter().map(input), entry.position, placement);
+            let own = rows.push(history.tokens()[entry.position..].iter().map(input), entry.position, blocks);
             wanted.extend(own.clone().take(entry.score.len()));
             if entry.want != Want::Nothing && history.forced(entry.position + entry.tokens.len()).is_none() {
                 wanted.extend(own.skip(entry.tokens.len() - 1));
@@ -80,20 +81,26 @@ impl Sequences {
         }
     }
 
-    /// Fills in what the same entries want to know, and a choice for each row of logits.
-    pub(super) fn ask(&mut self, entries: &[Entry], masks: &Masks, awaited: &mut Awaited, choices: &mut Choices) {
-        choices.clear();
+    /// Fills in a sampling request for each row of logits, and how each of the same entries gets its outcome from them.
+    pub(super) fn plan_sampling(
+        &mut self,
+        entries: &[Entry],
+        masks: &Masks,
+        pending: &mut PendingOutput,
+        batch: &mut SamplingBatch,
+    ) {
+        batch.clear();
         for entry in entries {
-            let (sequence, first) = (self.of(entry.sequence), choices.all().len());
+            let (sequence, first) = (self.of(entry.sequence), batch.all().len());
             if let Some(sampled) = sequence.sampled.take().filter(|_| entry.tokens == [LAST_SAMPLED]) {
-                sequence.history.write(entry.position, &[token_of(sampled, &awaited.picks)]);
+                sequence.history.write(entry.position, &[token_of(sampled, &pending.sampled_tokens)]);
             }
             let top = sequence.history.top();
-            entry.score.iter().for_each(|&token| choices.score(token, top));
-            let next = sequence.ask(entry, masks, &mut awaited.drafts, choices);
+            entry.score.iter().for_each(|&token| batch.score(token, top));
+            let next = sequence.plan_sampling(entry, masks, &mut pending.drafts, batch);
             if entry.want != Want::Nothing || !entry.score.is_empty() {
-                let (rows, scores) = (first..choices.all().len(), entry.score.len());
-                awaited.questions.push(Question { sequence: entry.sequence, rows, scores, next, top });
+                let (rows, scores) = (first..batch.all().len(), entry.score.len());
+                pending.entries.push(PendingEntry { sequence: entry.sequence, rows, scores, next, top });
             }
         }
     }
@@ -111,19 +118,25 @@ impl Sequence {
             }
             self.settled = entry.position;
         }
-        for (table, edit) in self.placement.tables.iter_mut().zip(&entry.tables) {
+        for (table, edit) in self.blocks.tables.iter_mut().zip(&entry.tables) {
             table.splice(edit.keep.., edit.append.iter().copied());
         }
     }
 
-    fn ask(&mut self, entry: &Entry, masks: &Masks, drafts: &mut Vec<Token>, choices: &mut Choices) -> Next {
+    fn plan_sampling(
+        &mut self,
+        entry: &Entry,
+        masks: &Masks,
+        drafts: &mut Vec<Token>,
+        batch: &mut SamplingBatch,
+    ) -> Next {
         let (history, position) = (&mut self.history, entry.position + entry.tokens.len());
         let allowed = || masks.get(&entry.sequence).cloned();
         match (&entry.want, history.forced(position)) {
-            (Want::Nothing, _) => Next::Nothing,
+            (Want::Nothing | Want::Pool { .. }, _) => Next::Nothing,
             (Want::Candidates(_), Some(token)) => Next::Forced(token, 1),
             (&Want::Candidates(count), None) => {
-                history.candidates(position, count, choices).allowed = allowed();
+                history.candidates(position, count, batch).allowed = allowed();
                 Next::Candidates
             }
             (Want::Sample(wanted), Some(token)) => {
@@ -131,18 +144,18 @@ impl Sequence {
                 Next::Forced(token, wanted.len())
             }
             (Want::Sample(wanted), None) => {
-                self.sampled = Some(Input::Sampled(choices.all().len()));
-                history.sample(position, wanted.clone(), choices).allowed = allowed();
+                self.sampled = Some(Input::Sampled(batch.all().len()));
+                history.sample(position, wanted.clone(), batch).allowed = allowed();
                 Next::Samples
             }
             (&Want::Verify { choice, .. }, _) => {
                 for position in position..=history.tokens().len() {
                     assert!(history.forced(position).is_none(), "a draft stops short of a forced token");
-                    history.sample(position, choice..choice + 1, choices);
+                    history.sample(position, choice..choice + 1, batch);
                 }
                 let first = drafts.len();
                 drafts.extend(&history.tokens()[position..]);
-                Next::Verdict(first..drafts.len())
+                Next::Verify(first..drafts.len())
             }
         }
     }

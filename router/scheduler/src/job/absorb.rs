@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use penstock_protocol::{Outcome, Sampled, StepFailure, Token};
 
-use super::{Drafting, Goal, Job, Start};
+use super::{Goal, Job, Start};
 use crate::beams::Next;
+use crate::kv_cache::KvCacheManager;
 use crate::outcomes::Outcomes;
-use crate::sequence::{Books, Sequence};
+use crate::sequence::Sequence;
+use crate::speculation::{AcceptanceStats, DraftState};
 use crate::{Event, Failure};
 
 impl Job {
@@ -17,7 +19,8 @@ impl Job {
         mut self,
         step: u64,
         outcomes: &mut Outcomes,
-        books: &mut Books,
+        stats: &mut AcceptanceStats,
+        kv: &mut KvCacheManager,
         running: &mut Vec<Job>,
         emit: &mut dyn FnMut(Event),
     ) {
@@ -25,22 +28,22 @@ impl Job {
             emit(Event::Started { cached_tokens });
             self.start = Start::Reported;
         }
-        let goes_on = match self.drafting.is_in_flight() {
-            true => self.absorb_draft(outcomes, books, emit),
-            false => match self.gather(step, outcomes, books) {
-                Ok(()) => self.arrived.len() < self.sequences.len() || self.advance(books, running, emit),
+        let goes_on = match self.drafting.in_flight.is_some() {
+            true => self.absorb_draft(outcomes, stats, kv, emit),
+            false => match self.gather(step, outcomes, kv) {
+                Ok(()) => self.arrived.len() < self.sequences.len() || self.advance(kv, running, emit),
                 Err(cause) => {
                     emit(Event::Failed(cause.into()));
                     false
                 }
             },
         };
-        if goes_on { running.push(self) } else { self.release(books) }
+        if goes_on { running.push(self) } else { self.release(kv) }
     }
 
-    fn gather(&mut self, step: u64, outcomes: &mut Outcomes, books: &mut Books) -> Result<(), StepFailure> {
+    fn gather(&mut self, step: u64, outcomes: &mut Outcomes, kv: &mut KvCacheManager) -> Result<(), StepFailure> {
         for sequence in &mut self.sequences {
-            sequence.slide(books);
+            sequence.free_behind_windows(kv);
             if let Some(mut outcome) = sequence.id.and_then(|id| outcomes.take(id)).transpose()? {
                 self.prompt_logprobs.iter_mut().for_each(|scores| scores.append(&mut outcome.prompt_logprobs));
                 self.arrived.extend(sequence.is_answered_by(step).then_some(outcome));
@@ -50,7 +53,7 @@ impl Job {
     }
 
     /// Acts on the outcomes of all its sequences, and returns whether it goes on as it is.
-    fn advance(&mut self, books: &mut Books, running: &mut Vec<Job>, emit: &mut dyn FnMut(Event)) -> bool {
+    fn advance(&mut self, kv: &mut KvCacheManager, running: &mut Vec<Job>, emit: &mut dyn FnMut(Event)) -> bool {
         if let Some(scores) = self.prompt_logprobs.take() {
             emit(Event::PromptLogprobs(scores));
         }
@@ -59,9 +62,9 @@ impl Job {
             Goal::Choices(choices) => {
                 let (choices, outcome) = (choices.clone(), self.arrived.remove(0));
                 if choices.len() == 1 {
-                    return self.take_sample(choices.start, outcome, books, emit);
+                    return self.take_sample(choices.start, outcome, kv, emit);
                 }
-                self.branch(choices, &outcome, books, running, emit);
+                self.branch(choices, &outcome, kv, running, emit);
                 return false;
             }
         };
@@ -73,9 +76,9 @@ impl Job {
             emit(Event::Token { choice: 0, sampled, finish: finish.filter(|_| index == last) });
         }
         match &round.next {
-            Next::Beams(beams) => self.sequences = descend(take(&mut self.sequences), beams, books),
+            Next::Beams(beams) => self.sequences = fork_children(take(&mut self.sequences), beams, kv),
             Next::Done(_) => {}
-            Next::DeadEnd => emit(Event::Failed(Failure::NoBeamLeft)),
+            Next::NoBeamLeft => emit(Event::Failed(Failure::NoBeamLeft)),
         }
         matches!(round.next, Next::Beams(_))
     }
@@ -88,16 +91,16 @@ impl Job {
         finish.is_none().then_some(token)
     }
 
-    /// For a job of one choice. Returns whether it goes on.
+    /// Takes the sampled token of a job that has one choice, and returns whether the job goes on.
     pub(super) fn take_sample(
         &mut self,
         choice: u32,
         outcome: Outcome,
-        books: &mut Books,
+        kv: &mut KvCacheManager,
         emit: &mut dyn FnMut(Event),
     ) -> bool {
         let token = self.report(choice, Sampled { chosen: outcome.next[0], top: outcome.top }, emit);
-        token.map(|token| self.sequences[0].learn(books, token)).is_some()
+        token.map(|token| self.sequences[0].append_token(kv, token)).is_some()
     }
 
     /// Reports each choice's token, and makes a job of each choice that goes on.
@@ -105,7 +108,7 @@ impl Job {
         &mut self,
         choices: Range<u32>,
         outcome: &Outcome,
-        books: &mut Books,
+        kv: &mut KvCacheManager,
         running: &mut Vec<Job>,
         emit: &mut dyn FnMut(Event),
     ) {
@@ -116,8 +119,8 @@ impl Job {
                 children.push((0, token));
             }
         }
-        for (choice, sequence) in going_on.into_iter().zip(descend(take(&mut self.sequences), &children, books)) {
-            self.source_table.iter().for_each(|&block| books.pool.hold(block));
+        for (choice, sequence) in going_on.into_iter().zip(fork_children(take(&mut self.sequences), &children, kv)) {
+            self.source_table.iter().for_each(|&block| kv.pool.retain(block));
             running.push(Job {
                 request: self.request.clone(),
                 source_table: self.source_table.clone(),
@@ -125,26 +128,26 @@ impl Job {
                 goal: Goal::Choices(choice..choice + 1),
                 arrived: Vec::new(),
                 prompt_logprobs: None,
-                drafting: Drafting::default(),
+                drafting: DraftState::default(),
                 ..*self
             });
         }
     }
 }
 
-/// The sequences that continue `parents`, each given as a parent's index and a token. A parent lives on as its last
-/// child, and stops if it has none.
-fn descend(parents: Vec<Sequence>, children: &[(usize, Token)], books: &mut Books) -> Vec<Sequence> {
+/// The sequences that continue `parents`, each given as a parent's index and a token. A parent is reused for its
+/// last child, and stops if it has none.
+fn fork_children(parents: Vec<Sequence>, children: &[(usize, Token)], kv: &mut KvCacheManager) -> Vec<Sequence> {
     let mut parents: Vec<Option<Sequence>> = parents.into_iter().map(Some).collect();
     let mut sequences = Vec::new();
     for (index, &(parent, token)) in children.iter().enumerate() {
         let is_last = children[index + 1..].iter().all(|&(other, _)| other != parent);
-        let child = if is_last { parents[parent].take() } else { parents[parent].as_ref().map(|it| it.fork(books)) };
+        let child = if is_last { parents[parent].take() } else { parents[parent].as_ref().map(|it| it.fork(kv)) };
         sequences.extend(child.map(|mut child| {
-            child.learn(books, token);
+            child.append_token(kv, token);
             child
         }));
     }
-    parents.iter_mut().flatten().for_each(|childless| childless.stop(books));
+    parents.iter_mut().flatten().for_each(|childless| childless.stop(kv));
     sequences
 }

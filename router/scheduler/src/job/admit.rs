@@ -1,37 +1,38 @@
-//! How a job gets its blocks, from the prefix cache where it can.
+//! How a waiting job gets its KV cache blocks. Prefix caching spares it those that are already computed.
 
 use penstock_protocol::{Block, Change, SequenceId, Source, SourceView, Step, Token};
 
 use super::{Job, Start};
-use crate::pool::Key;
-use crate::sequence::{Books, Prefix};
+use crate::block_pool::BlockKey;
+use crate::kv_cache::KvCacheManager;
+use crate::sequence::Prefix;
 
 impl Job {
-    /// Takes the blocks for the source and for every known token, or takes nothing and returns false.
-    pub(crate) fn admit(&mut self, books: &mut Books, budget: &mut usize, step: &mut Step) -> bool {
-        let (size, source_len) = (books.layout.block_tokens, self.request.source.len());
-        let source_keys = (0..books.blocks_for(source_len)).map(|index| Key::Source { index, chain: self.chain });
-        let source_keys: Vec<Key> = source_keys.collect();
-        let encoded: Option<Vec<Block>> = source_keys.iter().map(|&key| books.pool.find(key)).collect();
+    /// Allocates the blocks for the source and for every known token, or allocates nothing and returns false.
+    pub(crate) fn admit(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> bool {
+        let (size, source_len) = (kv.layout.block_tokens, self.request.source.len());
+        let source_keys = (0..kv.blocks_for(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
+        let source_keys: Vec<BlockKey> = source_keys.collect();
+        let encoded: Option<Vec<Block>> = source_keys.iter().map(|&key| kv.pool.find(key)).collect();
         // A source cannot be split, so a step's first may overrun the budget.
         if encoded.is_none() && source_len > *budget && !step.sources.is_empty() {
             return false;
         }
 
-        self.rope_length = self.rope_length(books);
-        let seed = self.chain.then(&[self.rope_length as Token]);
-        self.sequences.iter_mut().for_each(|sequence| sequence.chain_from(seed));
+        self.rope_length = self.rope_length(kv);
+        let seed = self.hash.then(&[self.rope_length as Token]);
+        self.sequences.iter_mut().for_each(|sequence| sequence.seed_hashes(seed));
         // The other beams start from the first one's blocks, which it fills ahead of them.
         let common = self.sequences.iter().map(|beam| beam.common_blocks(&self.sequences[0], size));
         let mut starts: Vec<usize> = common.collect();
         let reusable = if self.prompt_logprobs.is_some() { 0 } else { starts.iter().min().map_or(0, |len| len * size) };
-        let prefix = self.sequences[0].find_prefix(books, reusable);
+        let prefix = self.sequences[0].find_prefix(kv, reusable);
         starts[0] = prefix.len;
         let found = prefix.blocks().chain(encoded.iter().flatten().copied());
-        let revived = found.filter(|&block| books.pool.holders(block) == 0).count();
-        let own = self.sequences.iter().zip(&starts).map(|(beam, start)| books.blocks_for(beam.tokens.len()) - start);
-        let fresh = own.sum::<usize>() * books.layout.groups.len() + encoded.as_ref().map_or(source_keys.len(), |_| 0);
-        if revived + fresh > books.pool.free() {
+        let revived = found.filter(|&block| kv.pool.ref_count(block) == 0).count();
+        let own = self.sequences.iter().zip(&starts).map(|(beam, start)| kv.blocks_for(beam.tokens.len()) - start);
+        let fresh = own.sum::<usize>() * kv.layout.groups.len() + encoded.as_ref().map_or(source_keys.len(), |_| 0);
+        if revived + fresh > kv.pool.free_blocks() {
             return false;
         }
 
@@ -39,34 +40,34 @@ impl Job {
             let cached_source = encoded.as_ref().map_or(0, |_| source_len);
             self.start = Start::Admitted { cached_tokens: cached_source + prefix.len * size };
         }
-        // Everything found is held before anything is taken, since taking may evict.
-        encoded.iter().flatten().for_each(|&block| books.pool.hold(block));
-        let first = self.sequences[0].start(books, prefix);
+        // Every cache hit is retained before any block is allocated, since allocating may evict.
+        encoded.iter().flatten().for_each(|&block| kv.pool.retain(block));
+        let first = self.sequences[0].start(kv, prefix);
         self.source_table = encoded.unwrap_or_else(|| {
             *budget = budget.saturating_sub(source_len);
-            self.encode(books, &source_keys, step)
+            self.encode(kv, &source_keys, step)
         });
-        self.open(books, 0, first, step);
+        self.open(kv, 0, first, step);
         for (index, &start) in starts.iter().enumerate().skip(1) {
-            let prefix: Prefix = self.sequences[0].lend_prefix(books, start);
-            let id = self.sequences[index].start(books, prefix);
-            self.open(books, index, id, step);
+            let prefix: Prefix = self.sequences[0].lend_prefix(kv, start);
+            let id = self.sequences[index].start(kv, prefix);
+            self.open(kv, index, id, step);
         }
         true
     }
 
-    fn encode(&self, books: &mut Books, keys: &[Key], step: &mut Step) -> Vec<Block> {
-        let table: Vec<Block> = keys.iter().map(|_| books.pool.take()).collect();
-        table.iter().zip(keys).for_each(|(&block, &key)| books.pool.publish(block, key));
+    fn encode(&self, kv: &mut KvCacheManager, keys: &[BlockKey], step: &mut Step) -> Vec<Block> {
+        let table: Vec<Block> = keys.iter().map(|_| kv.pool.allocate()).collect();
+        table.iter().zip(keys).for_each(|(&block, &key)| kv.pool.cache(block, key));
         step.sources.push(Source { tokens: self.request.source.clone(), table: table.clone() });
         table
     }
 
-    fn open(&mut self, books: &mut Books, index: usize, id: SequenceId, step: &mut Step) {
+    fn open(&mut self, kv: &mut KvCacheManager, index: usize, id: SequenceId, step: &mut Step) {
         let (request, sequence) = (&self.request, &mut self.sequences[index]);
-        sequence.grow(books, step);
+        sequence.grow(kv, step);
         let view = || SourceView { len: request.source.len(), table: self.source_table.clone() };
-        books.changes.push(Change::Open {
+        kv.changes.push(Change::Open {
             sequence: id,
             sampling: request.sampling.clone(),
             prompt_len: request.prompt.len(),

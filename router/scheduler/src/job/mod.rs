@@ -1,6 +1,6 @@
-//! What is admitted, stepped and preempted as one: a sequence, or all the beams of a search.
+//! A job is what is admitted, scheduled and preempted as one: a sequence, or all the beams of a search.
 //!
-//! A request for several choices is one job until its prompt is read, and then forks into a job for each.
+//! A request for several choices is one job until its prefill is done, and then forks into a job for each.
 
 mod absorb;
 mod admit;
@@ -11,28 +11,29 @@ use std::rc::Rc;
 
 use penstock_protocol::{Block, Masks, Outcome, Sampled, Step, Want};
 
-use self::draft::Drafting;
 use crate::beams::BeamSearch;
-use crate::pool::Chain;
-use crate::sequence::{Books, Sequence};
+use crate::block_pool::BlockHash;
+use crate::kv_cache::KvCacheManager;
+use crate::sequence::Sequence;
+use crate::speculation::DraftState;
 use crate::{GrammarError, GrammarMatcher, Request, RequestId, Search};
 
 pub(crate) struct Job {
     pub(crate) id: RequestId,
     request: Rc<Request>,
-    /// The hash of the source, from which every key of the job's blocks follows.
-    chain: Chain,
-    /// The one that its blocks were computed for.
+    /// The hash of the cache salt and the source, from which the hashes of all the job's blocks follow.
+    hash: BlockHash,
+    /// The RoPE length that its blocks were computed for.
     rope_length: usize,
     source_table: Vec<Block>,
     sequences: Vec<Sequence>,
     goal: Goal,
-    /// The outcomes of the first so many sequences. Beams that catch up over several steps wait here for the rest.
+    /// The outcomes of its first sequences. When resumed beams take several steps, these wait here for the others.
     arrived: Vec<Outcome>,
-    /// The prompt's scores so far, until they are reported.
+    /// The prompt's logprobs so far, until they are reported.
     prompt_logprobs: Option<Vec<Sampled>>,
     start: Start,
-    drafting: Drafting,
+    drafting: DraftState,
 }
 
 enum Goal {
@@ -48,14 +49,19 @@ enum Start {
 }
 
 impl Job {
-    pub(crate) fn new(id: RequestId, request: Request, guide: Option<Box<dyn GrammarMatcher>>, start: Chain) -> Self {
-        let chain = start.then(&request.source);
+    pub(crate) fn new(
+        id: RequestId,
+        request: Request,
+        grammar: Option<Box<dyn GrammarMatcher>>,
+        start: BlockHash,
+    ) -> Self {
+        let hash = start.then(&request.source);
         Self {
             id,
-            chain,
+            hash,
             rope_length: 0,
             source_table: Vec::new(),
-            sequences: vec![Sequence::new(request.prompt.clone(), guide)],
+            sequences: vec![Sequence::new(request.prompt.clone(), grammar)],
             goal: match request.search {
                 Search::Choices(count) => Goal::Choices(0..count),
                 Search::Beams(settings) => Goal::Beams(BeamSearch::new(settings)),
@@ -63,7 +69,7 @@ impl Job {
             arrived: Vec::new(),
             prompt_logprobs: request.score_prompt.then(Vec::new),
             start: Start::Queued,
-            drafting: Drafting::default(),
+            drafting: DraftState::default(),
             request: Rc::new(request),
         }
     }
@@ -83,27 +89,26 @@ impl Job {
         }
     }
 
-    /// Each block, once for each hold that the job has on it.
+    /// Each block, once for each reference that the job has to it.
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> {
         self.sequences.iter().flat_map(Sequence::blocks).chain(self.source_table.iter().copied())
     }
 
-    fn rope_length(&self, books: &Books) -> usize {
-        books
-            .layout
+    fn rope_length(&self, kv: &KvCacheManager) -> usize {
+        kv.layout
             .rope_length
             .map_or(0, |rope_length| rope_length.of(self.request.prompt.len(), self.sequences[0].tokens.len()))
     }
 
-    /// Whether it has grown to a length at which its cached keys no longer hold.
-    pub(crate) fn is_stale(&self, books: &Books) -> bool {
-        self.rope_length != self.rope_length(books)
+    /// Whether it has grown to a length at which its cached keys were rotated by the wrong angles.
+    pub(crate) fn is_stale(&self, kv: &KvCacheManager) -> bool {
+        self.rope_length != self.rope_length(kv)
     }
 
     /// Whether the step in flight decides which sequences it has next, or how long they are.
-    pub(crate) fn is_at_a_fork(&self) -> bool {
+    pub(crate) fn may_fork(&self) -> bool {
         let is_single = matches!(&self.goal, Goal::Choices(choices) if choices.len() == 1);
-        self.drafting.is_in_flight() || !is_single && self.sequences[0].gap() == 0
+        self.drafting.in_flight.is_some() || !is_single && self.sequences[0].uncomputed() == 0
     }
 
     /// Whether `step`, the oldest in flight, brings its next token or its search's next round.
@@ -111,15 +116,15 @@ impl Job {
         self.sequences.last().is_some_and(|sequence| sequence.is_answered_by(step))
     }
 
-    /// Counts on the token that is being sampled for it, unless that is its last.
-    pub(crate) fn presume_token(&mut self) {
-        if self.sequences[0].gap() == 0 && self.output_len() + 1 < self.request.max_new_tokens {
-            self.sequences[0].presume_token();
+    /// Adds a placeholder for the token that is being sampled, unless that token is the job's last.
+    pub(crate) fn push_placeholder(&mut self) {
+        if self.sequences[0].uncomputed() == 0 && self.output_len() + 1 < self.request.max_new_tokens {
+            self.sequences[0].push_placeholder();
         }
     }
 
-    pub(crate) fn retract_token(&mut self) {
-        self.sequences[0].retract_token();
+    pub(crate) fn drop_placeholder(&mut self) {
+        self.sequences[0].drop_placeholder();
     }
 
     fn output_len(&self) -> usize {
@@ -127,59 +132,60 @@ impl Job {
     }
 
     /// How many free blocks [`Job::schedule`] needs.
-    pub(crate) fn blocks_wanted(&self, books: &Books) -> usize {
-        let open = self.sequences.iter().flat_map(|sequence| sequence.open_blocks(books.layout.block_tokens));
-        let mut open: Vec<Block> = open.filter(|&block| books.pool.holders(block) > 1).collect();
+    pub(crate) fn blocks_needed(&self, kv: &KvCacheManager) -> usize {
+        let open = self.sequences.iter().flat_map(|sequence| sequence.open_blocks(kv.layout.block_tokens));
+        let mut open: Vec<Block> = open.filter(|&block| kv.pool.ref_count(block) > 1).collect();
         open.sort_unstable();
         // Each writer copies a shared block, but for the last holder, who finds it shared no longer.
-        let copies = open.chunk_by(|a, b| a == b).map(|writers| writers.len().min(books.pool.holders(writers[0]) - 1));
-        copies.sum::<usize>() + self.sequences.iter().map(|sequence| sequence.blocks_lacking(books)).sum::<usize>()
+        let copies = open.chunk_by(|a, b| a == b).map(|writers| writers.len().min(kv.pool.ref_count(writers[0]) - 1));
+        copies.sum::<usize>() + self.sequences.iter().map(|sequence| sequence.missing_blocks(kv)).sum::<usize>()
     }
 
-    /// Adds an entry for each sequence in turn, as far as the budget goes.
-    pub(crate) fn schedule(&mut self, books: &mut Books, budget: &mut usize, step: &mut Step) {
+    /// Adds an entry for each sequence in turn. A decode token is free, while a prompt is cut to the `budget` and goes on
+    /// in the next step (chunked prefill).
+    pub(crate) fn schedule(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) {
         let want = match &self.goal {
             Goal::Choices(choices) => Want::Sample(choices.clone()),
             Goal::Beams(search) => Want::Candidates(search.candidates(&self.request)),
         };
-        self.sequences.iter_mut().for_each(|sequence| sequence.grow(books, step));
+        self.sequences.iter_mut().for_each(|sequence| sequence.grow(kv, step));
         for sequence in &mut self.sequences[self.arrived.len()..] {
-            let mut count = sequence.gap();
+            let mut count = sequence.uncomputed();
             if count > 1 {
                 count = count.min(*budget);
                 *budget -= count;
             }
             if count > 0 {
-                let mut entry = sequence.advance(books, count, step.number);
+                let mut entry = sequence.advance(kv, count, step.number);
                 let following =
                     self.prompt_logprobs.iter().flat_map(|_| self.request.prompt.iter().skip(entry.position + 1));
                 entry.score.extend(following.take(count));
-                if sequence.gap() == 0 {
+                if sequence.uncomputed() == 0 {
                     entry.want = want.clone();
-                    step.masked |= sequence.guide.is_some();
+                    step.masked |= sequence.grammar.is_some();
                 }
                 step.entries.push(entry);
             }
-            if sequence.gap() > 0 {
+            if sequence.uncomputed() > 0 {
                 break;
             }
         }
     }
 
-    /// Those of its sequences that want a token of `step`, the only one in flight.
+    /// Adds a grammar mask for each of its sequences that samples in `step`, the only step in flight.
     pub(crate) fn add_masks(&mut self, step: u64, masks: &mut Masks) -> Result<(), GrammarError> {
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.is_answered_by(step)) {
-            if let (Some(id), Some(guide)) = (sequence.id, &mut sequence.guide) {
-                masks.insert(id, guide.allowed(&sequence.tokens[self.request.prompt.len()..])?);
+            if let (Some(id), Some(grammar)) = (sequence.id, &mut sequence.grammar) {
+                masks.insert(id, grammar.allowed(&sequence.tokens[self.request.prompt.len()..])?);
             }
         }
         Ok(())
     }
 
-    /// Gives up every block. The job can be admitted again, and goes on as if nothing had happened.
-    pub(crate) fn release(&mut self, books: &mut Books) {
-        self.sequences.iter_mut().for_each(|sequence| sequence.stop(books));
-        self.source_table.drain(..).for_each(|block| books.pool.release(block));
+    /// Frees every block. The job can be admitted again, and goes on as if nothing had happened.
+    pub(crate) fn release(&mut self, kv: &mut KvCacheManager) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.stop(kv));
+        self.source_table.drain(..).for_each(|block| kv.pool.release(block));
         self.arrived.clear();
         self.drafting.stop();
         self.prompt_logprobs.iter_mut().for_each(Vec::clear);

@@ -1,4 +1,4 @@
-//! Guesses that a text goes on as it did where its last tokens stood before.
+//! N-gram proposals (prompt lookup): the text is guessed to go on as it did where its last tokens occurred before.
 //!
 //! Every token of the output is guessed and scored, whether or not the guess was sent as a draft. So the odds are known
 //! before any row is spent on them.
@@ -7,37 +7,38 @@ use std::collections::HashMap;
 
 use penstock_protocol::Token;
 
-use super::Tally;
+use super::hit_rate::HitRate;
 
-/// The longest run that is indexed. A match grows past it by being followed.
+/// The longest n-gram that is indexed. A match grows longer as its guesses come true.
 const ORDER: usize = 4;
-/// Ends the source, and fills the key of a shorter run.
+/// It marks the end of the source, and pads the key of a shorter n-gram.
 const NO_TOKEN: Token = Token::MAX;
-/// For matches of at least so many tokens, the chance of the next that is assumed until the sequence shows its own.
+/// For matches of at least so many tokens, the hit rate that is assumed until the sequence has shown its own.
 const PRIORS: [(usize, f32); 7] = [(1, 0.1), (2, 0.25), (3, 0.4), (4, 0.55), (6, 0.68), (10, 0.8), (16, 0.9)];
 const PRIOR_WEIGHT: f32 = 6.0;
 const LONG_MATCH: usize = PRIORS[PRIORS.len() - 1].0;
 /// After an edit, a copy is looked for this far past the place where it broke off.
 const EDIT_REACH: usize = 8;
 
-pub(crate) struct Ngrams {
+#[derive(Default)]
+pub(crate) struct NgramProposer {
     /// The source, the prompt, and the output so far.
     text: Vec<Token>,
     output_start: usize,
-    /// For each run, the place of the token that last followed it.
+    /// For each n-gram, the index of the token that last followed it.
     followers: HashMap<[Token; ORDER], u32>,
-    /// The place of the next guess, and how many tokens before it are those that the text ends with.
+    /// The index of the next guess.
     cursor: usize,
+    /// How many tokens before the cursor match the end of the text.
     matched: usize,
     /// Where a match of some length last broke off.
     broke_at: usize,
-    odds: [Tally; PRIORS.len()],
+    odds: [HitRate; PRIORS.len()],
 }
 
-impl Ngrams {
+impl NgramProposer {
     pub(crate) fn new(source: &[Token], prompt: &[Token]) -> Self {
-        let (output_start, (text, followers, odds)) = (source.len() + 1 + prompt.len(), Default::default());
-        let mut ngrams = Self { text, output_start, followers, cursor: 0, matched: 0, broke_at: 0, odds };
+        let mut ngrams = Self { output_start: source.len() + 1 + prompt.len(), ..Self::default() };
         source.iter().chain(&[NO_TOKEN]).chain(prompt).for_each(|&token| ngrams.push(token));
         ngrams.search();
         ngrams
@@ -89,7 +90,7 @@ impl Ngrams {
     }
 }
 
-/// Those of the runs that `text` ends with, shortest first.
+/// The keys of the n-grams that `text` ends with, shortest first.
 fn keys(text: &[Token]) -> impl Iterator<Item = [Token; ORDER]> {
     text.iter().rev().take(ORDER).enumerate().scan([NO_TOKEN; ORDER], |key, (index, &token)| {
         key[index] = token;
@@ -105,14 +106,14 @@ fn class_of(matched: usize) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn after(source: &str, prompt: &str, output: &str) -> Ngrams {
+    fn after(source: &str, prompt: &str, output: &str) -> NgramProposer {
         let [source, prompt, output] = [source, prompt, output].map(|it| Vec::from_iter(it.bytes().map(Token::from)));
-        let mut ngrams = Ngrams::new(&source, &prompt);
+        let mut ngrams = NgramProposer::new(&source, &prompt);
         ngrams.follow(&output);
         ngrams
     }
 
-    fn guessed(ngrams: Ngrams) -> String {
+    fn guessed(ngrams: NgramProposer) -> String {
         ngrams.guesses().take(5).map(|(token, _)| token as u8 as char).collect()
     }
 

@@ -2,48 +2,49 @@
 
 use penstock_protocol::Token;
 
-use super::{Ledger, Origin, Speculation};
+use super::settings::Speculation;
+use super::stats::{AcceptanceStats, Proposer};
 
 /// Chances and costs are estimates, so a row must promise this many times what it costs.
 const MARGIN: f32 = 1.15;
-/// The draft model reads up to this many tokens that it has missed as a matter of course.
+/// The draft model may always catch up on this many tokens, even while it has cost more time than it has saved.
 const SHORT_BACKLOG: usize = 16;
-/// A row among many of a prompt costs about this share of one in a small step.
+/// A prefill row costs about this share of a row in a small step.
 const PROMPT_ROW: f32 = 0.5;
 
-/// What one sequence could draft, and then what it is to.
-pub(crate) struct Offer {
-    /// Its place in the step.
+/// What one sequence could draft. [`size_drafts`] then sets the `proposer` and the `count` that it will.
+pub(crate) struct Proposal {
+    /// The index of the sequence's entry in the step.
     pub(crate) entry: usize,
-    pub(crate) origin: Origin,
+    pub(crate) proposer: Proposer,
     pub(crate) count: usize,
     room: usize,
-    /// From n-grams, each with the chance that the draft is right up to it. That is zero past the last.
+    /// The n-gram guesses, each with the chance that the draft is accepted up to it. That is zero past the last guess.
     guesses: [(Token, f32); Speculation::MOST_TOKENS],
-    prospect: Option<Prospect>,
+    estimate: Option<ModelEstimate>,
 }
 
 /// What the draft model could do for a sequence.
 #[derive(Clone, Copy)]
-pub(crate) struct Prospect {
-    /// The chance of each of its tokens.
-    pub(crate) agreement: f32,
+pub(crate) struct ModelEstimate {
+    /// The chance that each of its tokens is accepted.
+    pub(crate) acceptance: f32,
     /// The tokens that it would have to read first.
     pub(crate) unread: usize,
     /// The output that is likely still to come.
     pub(crate) to_come: usize,
 }
 
-impl Offer {
+impl Proposal {
     pub(crate) fn new(
         entry: usize,
         room: usize,
         from_ngrams: impl Iterator<Item = (Token, f32)>,
-        prospect: Option<Prospect>,
+        estimate: Option<ModelEstimate>,
     ) -> Self {
         let mut guesses = [(0, 0.0); Speculation::MOST_TOKENS];
         guesses[..room].iter_mut().zip(from_ngrams).for_each(|(place, guess)| *place = guess);
-        Self { entry, origin: Origin::Ngrams, count: 0, room, guesses, prospect }
+        Self { entry, proposer: Proposer::Ngrams, count: 0, room, guesses, estimate }
     }
 
     pub(crate) fn tokens(&self, count: usize) -> Vec<Token> {
@@ -59,13 +60,13 @@ impl Offer {
         self.guesses[..self.count].iter().map(|&(_, chance)| chance).sum()
     }
 
-    /// Its prospect, if the draft model could beat its n-grams after reading at most `backlog` tokens.
-    fn for_model(&self, backlog: usize) -> Option<Prospect> {
-        self.prospect.filter(|it| it.unread <= backlog && self.expected() < it.agreement)
+    /// The draft model's estimate, if the draft model could beat its n-grams after reading at most `backlog` tokens.
+    fn for_model(&self, backlog: usize) -> Option<ModelEstimate> {
+        self.estimate.filter(|it| it.unread <= backlog && self.expected() < it.acceptance)
     }
 }
 
-/// A step, as it is expected to go.
+/// The tokens that a step is expected to yield, and the time that it is expected to take.
 #[derive(Clone, Copy)]
 struct Forecast {
     tokens: f32,
@@ -78,28 +79,33 @@ impl Forecast {
     }
 }
 
-/// Sets each offer's `origin` and `count`, for a step that has `rows` without them.
-pub(super) fn size(settings: &Speculation, ledger: &mut Ledger, rows: usize, offers: &mut [Offer]) {
-    let by_ngrams = size_ngrams(settings, rows, offers);
+/// Sets each proposal's `proposer` and `count`, for a step that has `rows` without them.
+pub(crate) fn size_drafts(
+    settings: &Speculation,
+    stats: &mut AcceptanceStats,
+    rows: usize,
+    proposals: &mut [Proposal],
+) {
+    let by_ngrams = size_ngrams(settings, rows, proposals);
     let Some(model_cost) = settings.model_cost else { return };
-    ledger.begin_step(rows, settings.step_cost(rows));
-    let backlogs = [usize::MAX, SHORT_BACKLOG].into_iter().skip(ledger.is_in_debt().into());
+    stats.begin_step(rows, settings.step_cost(rows));
+    let backlogs = [usize::MAX, SHORT_BACKLOG].into_iter().skip(stats.has_lost_time().into());
     for backlog in backlogs {
-        let trial = ModelTrial { settings, model_cost, rows, offers, backlog };
+        let trial = ModelTrial { settings, model_cost, rows, proposals, backlog };
         if let Some((depth, cost)) = trial.depth_that_beats(by_ngrams) {
-            ledger.charge(cost);
-            for offer in offers.iter_mut().filter(|offer| offer.for_model(backlog).is_some()) {
-                (offer.origin, offer.count) = (Origin::Model, depth.min(offer.room));
+            stats.charge(cost);
+            for proposal in proposals.iter_mut().filter(|proposal| proposal.for_model(backlog).is_some()) {
+                (proposal.proposer, proposal.count) = (Proposer::Model, depth.min(proposal.room));
             }
             return;
         }
     }
 }
 
-/// Adds the likeliest token of any offer, for as long as that raises the step's rate.
-fn size_ngrams(settings: &Speculation, mut rows: usize, offers: &mut [Offer]) -> Forecast {
+/// Adds the likeliest token of any proposal, for as long as that raises the step's rate.
+fn size_ngrams(settings: &Speculation, mut rows: usize, proposals: &mut [Proposal]) -> Forecast {
     let mut step = Forecast { tokens: rows as f32, time: settings.step_cost(rows) };
-    while let Some(best) = offers.iter_mut().max_by(|a, b| a.next_chance().total_cmp(&b.next_chance())) {
+    while let Some(best) = proposals.iter_mut().max_by(|a, b| a.next_chance().total_cmp(&b.next_chance())) {
         let (chance, time) = (best.next_chance(), settings.step_cost(rows + 1));
         if chance <= MARGIN * (time - step.time) * step.rate() {
             break;
@@ -114,33 +120,35 @@ struct ModelTrial<'a> {
     settings: &'a Speculation,
     model_cost: f32,
     rows: usize,
-    offers: &'a [Offer],
+    proposals: &'a [Proposal],
     backlog: usize,
 }
 
 impl ModelTrial<'_> {
-    fn prospects(&self) -> impl Iterator<Item = Prospect> {
-        self.offers.iter().filter_map(|offer| offer.for_model(self.backlog))
+    fn estimates(&self) -> impl Iterator<Item = ModelEstimate> {
+        self.proposals.iter().filter_map(|proposal| proposal.for_model(self.backlog))
     }
 
     fn forecast(&self, depth: usize) -> Forecast {
         let (mut tokens, mut rows) = (self.rows as f32, self.rows);
-        for offer in self.offers {
-            let count = depth.min(offer.room);
-            let by_model = |it: Prospect| ((1..=count as i32).map(|run| it.agreement.powi(run)).sum(), count);
-            let (expected, count) = offer.for_model(self.backlog).map_or((offer.expected(), offer.count), by_model);
+        for proposal in self.proposals {
+            let count = depth.min(proposal.room);
+            let by_model = |it: ModelEstimate| ((1..=count as i32).map(|run| it.acceptance.powi(run)).sum(), count);
+            let (expected, count) =
+                proposal.for_model(self.backlog).map_or((proposal.expected(), proposal.count), by_model);
             (tokens, rows) = (tokens + expected, rows + count);
         }
-        let drafting = depth as f32 * self.model_cost * self.settings.step_cost(self.prospects().count());
+        let drafting = depth as f32 * self.model_cost * self.settings.step_cost(self.estimates().count());
         Forecast { tokens, time: self.settings.step_cost(rows) + drafting }
     }
 
-    /// The best length of draft and the time that it adds, if the outputs to come would repay that and the reading.
+    /// The best length of draft and the time that it adds, if the outputs to come would repay that time and the
+    /// draft model's catching up.
     fn depth_that_beats(&self, rival: Forecast) -> Option<(usize, f32)> {
-        let to_come = self.prospects().map(|it| it.to_come).min()?;
+        let to_come = self.estimates().map(|it| it.to_come).min()?;
         let forecasts = (1..=self.settings.tokens).map(|depth| (depth, self.forecast(depth)));
         let (depth, best) = forecasts.max_by(|a, b| a.1.rate().total_cmp(&b.1.rate()))?;
-        let unread: usize = self.prospects().map(|it| it.unread - 1).sum();
+        let unread: usize = self.estimates().map(|it| it.unread - 1).sum();
         let reading = unread as f32 * self.model_cost * self.settings.row_cost * PROMPT_ROW;
         let saved = (to_come * self.rows) as f32 * (rival.rate().recip() - best.rate().recip());
         (saved > MARGIN * reading).then_some((depth, reading + best.time - self.forecast(0).time))

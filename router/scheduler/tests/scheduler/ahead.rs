@@ -75,7 +75,7 @@ fn nobody_is_preempted_while_a_token_is_out() {
 }
 
 #[test]
-fn a_sequence_that_outgrows_its_horizon_waits_for_its_token_to_start_over() {
+fn a_sequence_that_outgrows_its_rope_length_waits_for_its_token_to_start_over() {
     let mut limits = limits(8);
     limits.layout.rope_length = Some(RopeLength::LongSequence { past: 6 });
     let mut sim = Sim::overlapping(limits);

@@ -85,7 +85,7 @@ fn a_draft_takes_only_free_blocks_and_gives_back_those_of_its_misses() {
 }
 
 #[test]
-fn a_draft_stops_short_of_a_forced_token_and_of_another_horizon() {
+fn a_draft_stops_short_of_a_forced_token_and_of_another_rope_length() {
     let mut sim = Sim::new(eager(32));
     let sampling = Arc::new(SamplingMetadata { forced: vec![(4, END)], ..SamplingMetadata::default() });
     sim.submit(Request { sampling, ..copying("ABCDEFGHI", 9) });

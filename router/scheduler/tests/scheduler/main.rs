@@ -1,6 +1,7 @@
 mod ahead;
-mod deaths;
+mod crashes;
 mod drafts;
+mod pooling;
 mod sim;
 mod simulation;
 mod stories;

@@ -99,7 +99,7 @@ fn ranked(source: &[Token], rope_length: usize, tokens: &[Token]) -> Vec<TokenLo
     all
 }
 
-/// A guide whose mask is the output that it was given, so that the shard can tell whose it is.
+/// A grammar whose mask is the output that it was given, so that the shard can tell whose it is.
 #[derive(Clone, Default)]
 struct Echo(Vec<Token>);
 
@@ -109,7 +109,7 @@ impl GrammarMatcher for Echo {
     }
 
     fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError> {
-        assert!(output.starts_with(&self.0), "a guide went to another sequence");
+        assert!(output.starts_with(&self.0), "a grammar went to another sequence");
         self.0 = output.to_vec();
         Ok(output.into())
     }
@@ -156,7 +156,7 @@ pub struct Sim {
 impl Sim {
     pub fn new(limits: Limits) -> Self {
         Self {
-            scheduler: Scheduler::speculating(limits.of_batches(), limits.speculation),
+            scheduler: Scheduler::new(limits.of_batches(), limits.speculation),
             events: HashMap::new(),
             planned: Step::default(),
             ahead: 0,
@@ -177,7 +177,7 @@ impl Sim {
         Self { overlaps: true, ..Self::new(limits) }
     }
 
-    /// Every second request has a guide.
+    /// Every second request has a grammar.
     pub fn submit(&mut self, request: Request) -> RequestId {
         self.submit_as(request, self.requests.len() % 2 == 1)
     }
@@ -193,7 +193,7 @@ impl Sim {
         self.requests.push(request.clone());
         let id = self.requests.len() as RequestId - 1;
         self.guided.push(is_guided);
-        self.scheduler.submit_guided(id, request, is_guided.then(|| Echo::default().fork()));
+        self.scheduler.submit(id, request, is_guided.then(|| Echo::default().fork()));
         id
     }
 
@@ -239,7 +239,7 @@ impl Sim {
         step.entries.iter().map(work).collect()
     }
 
-    /// The shard dies with the next step planned, and a new one takes its place. Returns the culprit.
+    /// The shard dies with the next step planned, and a new one takes its place. Returns the poison request.
     pub fn crash(&mut self) -> Option<RequestId> {
         self.scheduler.plan();
         self.replace_shard()
@@ -259,9 +259,9 @@ impl Sim {
     fn replace_shard(&mut self) -> Option<RequestId> {
         (self.unanswered, self.sequences) = Default::default();
         self.cache.fill([0; BLOCK_TOKENS]);
-        let culprit = self.scheduler.restart();
+        let poison_request = self.scheduler.restart();
         self.scheduler.audit().unwrap();
-        culprit
+        poison_request
     }
 
     pub fn finish(&mut self) {
@@ -407,6 +407,7 @@ impl Sim {
         let next = match &entry.want {
             Want::Nothing if entry.score.is_empty() => return None,
             Want::Nothing => Vec::new(),
+            Want::Pool { .. } => unreachable!("the simulated model generates"),
             Want::Sample(choices) => choices.clone().map(|choice| vocabulary[choice as usize % 5]).collect(),
             Want::Candidates(count) => vocabulary.into_iter().take(*count).collect(),
             Want::Verify { choice, .. } => {
@@ -420,7 +421,7 @@ impl Sim {
         };
         let scored = |(len, &token): (usize, &Token)| Sampled { chosen: score(context(len), token), top: Vec::new() };
         let prompt_logprobs = (entry.position + 1..).zip(&entry.score).map(scored).collect();
-        let outcome = Outcome { prompt_logprobs, drafted, accepted, next, top: Vec::new() };
+        let outcome = Outcome { prompt_logprobs, drafted, accepted, next, ..Outcome::default() };
         Some(if copy.tokens.contains(&POISON) { Err(StepFailure::LogitsNotFinite) } else { Ok(outcome) })
     }
 }

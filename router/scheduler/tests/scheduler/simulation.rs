@@ -69,23 +69,23 @@ fn drafts_change_no_answer() {
 }
 
 #[test]
-fn dying_shards_change_no_answer() {
+fn crashing_shards_change_no_answer() {
     for start in [Sim::new, Sim::overlapping] {
-        simulate_with_deaths(start, |rng| speculation(rng.random_range(0..8)), 0.1);
+        simulate_with_crashes(start, |rng| speculation(rng.random_range(0..8)), 0.1);
     }
 }
 
 /// Compares each request's events with those that it has alone, in lockstep and without drafts. Returns the steps planned
 /// ahead, and each run's last load.
 fn simulate(start: fn(Limits) -> Sim, speculation: fn(&mut StdRng) -> Speculation) -> (usize, Vec<Load>) {
-    simulate_with_deaths(start, speculation, 0.0)
+    simulate_with_crashes(start, speculation, 0.0)
 }
 
-/// The shard dies before a step with the chance `mortality`. A request that is blamed for it is left out.
-fn simulate_with_deaths(
+/// The shard dies before a step with the chance `crash_rate`. A request that is blamed for it is left out.
+fn simulate_with_crashes(
     start: fn(Limits) -> Sim,
     speculation: fn(&mut StdRng) -> Speculation,
-    mortality: f64,
+    crash_rate: f64,
 ) -> (usize, Vec<Load>) {
     let (mut loads, mut ahead) = (Vec::new(), 0);
     for seed in 0..400 {
@@ -112,9 +112,9 @@ fn simulate_with_deaths(
             if let Some(request) = random_request(rng, &tight, has_encoder).filter(|_| rng.random_bool(0.3)) {
                 kept.push((sim.submit(request.clone()), request));
             }
-            if mortality > 0.0 && rng.random_bool(mortality) {
-                let culprit = sim.crash();
-                kept.retain(|(id, _)| Some(*id) != culprit);
+            if crash_rate > 0.0 && rng.random_bool(crash_rate) {
+                let poison_request = sim.crash();
+                kept.retain(|(id, _)| Some(*id) != poison_request);
             }
             let leaver = (!kept.is_empty() && rng.random_bool(0.05)).then(|| rng.random_range(0..kept.len()));
             let leaver = leaver.map(|index| kept.swap_remove(index).0);

@@ -8,7 +8,7 @@ fn translation(source: &str, max_new_tokens: usize) -> Request {
 }
 
 #[test]
-fn a_long_prompt_is_read_in_chunks_while_a_stream_keeps_flowing() {
+fn chunked_prefill_keeps_a_stream_flowing_beside_a_long_prompt() {
     let mut sim = Sim::new(Limits { prefill_tokens: 4, ..limits(16) });
     let stream = sim.submit(request("ab", 9));
     assert_eq!(sim.step(), [(stream, 0..2)]);
@@ -20,7 +20,7 @@ fn a_long_prompt_is_read_in_chunks_while_a_stream_keeps_flowing() {
 }
 
 #[test]
-fn the_newest_request_gives_way_then_resumes_from_its_cached_prefix() {
+fn the_newest_request_is_preempted_then_resumes_from_its_cached_prefix() {
     let mut sim = Sim::new(limits(4));
     let (old, new) = (sim.submit(request("abcdefgh", 5)), sim.submit(request("stuvwxy", 5)));
     assert_eq!(sim.step(), [(old, 0..8), (new, 0..7)]); // the pool is now full
@@ -153,7 +153,7 @@ fn the_batch_holds_no_more_requests_than_its_limit() {
 }
 
 #[test]
-fn a_sequence_that_outgrows_its_horizon_starts_over_without_its_old_blocks() {
+fn a_sequence_that_outgrows_its_rope_length_starts_over_without_its_old_blocks() {
     let mut limits = limits(8);
     limits.layout.rope_length = Some(RopeLength::LongSequence { past: 6 });
     let mut sim = Sim::new(limits);

@@ -1,4 +1,4 @@
-//! From the rows that the device chose to a step's output. It needs no sequence, since the next step may have closed it.
+//! Builds a step's output from what the device sampled. It reads no sequence, since the next step may have closed it.
 
 use std::ops::Range;
 
@@ -7,24 +7,25 @@ use penstock_protocol::{Outcome, Sampled, SequenceId, StepFailure, StepOutput, T
 
 type Row = std::result::Result<SampleOutput, SampleError>;
 
-/// What a step in flight is to answer. Its memory is kept for the next.
+/// The output of the step in flight. Its allocations are reused for the next step.
 #[derive(Default)]
-pub(super) struct Awaited {
-    /// Unless none is in flight.
+pub(super) struct PendingOutput {
+    /// The step's number, or `None` if no step is in flight.
     pub(super) number: Option<u64>,
-    pub(super) questions: Vec<Question>,
+    pub(super) entries: Vec<PendingEntry>,
     /// All the step's drafts, one after another.
     pub(super) drafts: Vec<Token>,
-    pub(super) chosen: Vec<PendingSamples>,
+    pub(super) samples: Vec<PendingSamples>,
+    pub(super) pooled: Vec<(SequenceId, Vec<f32>)>,
     rows: Vec<Row>,
-    /// What the last step to be answered picked, by place.
-    pub(super) picks: Vec<Token>,
+    /// The token that each row of logits sampled in the last step to finish.
+    pub(super) sampled_tokens: Vec<Token>,
 }
 
-/// What one entry wants to know.
-pub(super) struct Question {
+/// How to make one entry's outcome from the rows of logits.
+pub(super) struct PendingEntry {
     pub(super) sequence: SequenceId,
-    /// Its rows of logits. The first so many score prompt tokens.
+    /// Its rows of logits. The first `scores` of them give prompt logprobs.
     pub(super) rows: Range<usize>,
     pub(super) scores: usize,
     pub(super) next: Next,
@@ -33,49 +34,53 @@ pub(super) struct Question {
 
 pub(super) enum Next {
     Nothing,
-    /// So many times over. It has no row.
+    /// A forced token, for this many choices. It needs no row of logits.
     Forced(Token, usize),
     Samples,
     Candidates,
     /// A sample before each of these tokens of `drafts`, and one after the last.
-    Verdict(Range<usize>),
+    Verify(Range<usize>),
 }
 
-impl Awaited {
+impl PendingOutput {
     /// Waits for the step, if there is one.
-    pub(super) fn output(&mut self, with_outcomes: bool) -> Result<Option<StepOutput>> {
+    pub(super) fn wait(&mut self, with_outcomes: bool) -> Result<Option<StepOutput>> {
         let Some(number) = self.number.take() else { return Ok(None) };
-        for later in self.chosen.drain(..) {
+        for later in self.samples.drain(..) {
             self.rows.extend(later()?);
         }
-        let first_picks = self.rows.iter().map(|row| row.as_ref().ok()?.sampled.first());
-        self.picks.clear();
-        self.picks.extend(first_picks.map(|pick| pick.map_or(0, |pick| pick.token)));
+        let first_samples = self.rows.iter().map(|row| row.as_ref().ok()?.sampled.first());
+        self.sampled_tokens.clear();
+        self.sampled_tokens.extend(first_samples.map(|first| first.map_or(0, |it| it.token)));
 
-        let answer = |question: &Question| {
-            let outcome = question.answer(&self.rows[question.rows.clone()], &self.drafts);
-            (question.sequence, outcome.map_err(failure))
+        let answer = |entry: &PendingEntry| {
+            let outcome = entry.answer(&self.rows[entry.rows.clone()], &self.drafts);
+            (entry.sequence, outcome.map_err(failure))
         };
-        let outcomes = if with_outcomes { self.questions.iter().map(answer).collect() } else { Vec::new() };
-        self.questions.clear();
+        let pooled = self.pooled.drain(..).map(|(sequence, pooled)| match pooled.iter().all(|it| it.is_finite()) {
+            true => (sequence, Ok(Outcome { pooled, ..Outcome::default() })),
+            false => (sequence, Err(StepFailure::PooledNotFinite)),
+        });
+        let outcomes = pooled.chain(self.entries.iter().filter(|_| with_outcomes).map(answer)).collect();
+        self.entries.clear();
         self.drafts.clear();
         self.rows.clear();
         Ok(Some(StepOutput { number, outcomes }))
     }
 }
 
-impl Question {
+impl PendingEntry {
     fn answer(&self, rows: &[Row], drafts: &[Token]) -> std::result::Result<Outcome, SampleError> {
         let (scoring, mut rows) = rows.split_at(self.scores);
         let prompt_logprobs = scoring.iter().map(|row| row.as_ref().map(sampled).map_err(|&error| error));
         let mut outcome =
             Outcome { prompt_logprobs: prompt_logprobs.collect::<std::result::Result<_, _>>()?, ..Outcome::default() };
-        if let Next::Verdict(draft) = &self.next {
+        if let Next::Verify(draft) = &self.next {
             outcome.drafted = draft.len();
-            for &guess in &drafts[draft.clone()] {
+            for &drafted in &drafts[draft.clone()] {
                 // A row that failed is left for the next step to find, so that the tokens before it are reported.
                 let [Ok(row), Ok(_), ..] = rows else { break };
-                if row.sampled[0].token != guess {
+                if row.sampled[0].token != drafted {
                     break;
                 }
                 outcome.accepted.push(sampled(row));
@@ -88,10 +93,10 @@ impl Question {
                 let forced = TokenLogprob { token, logprob: 0.0 };
                 (outcome.next, outcome.top) = (vec![forced; count], vec![forced; self.top.min(1)]);
             }
-            Next::Samples | Next::Candidates | Next::Verdict(_) => {
+            Next::Samples | Next::Candidates | Next::Verify(_) => {
                 let SampleOutput { sampled, top } = rows[0].as_ref().map_err(|&error| error)?;
-                outcome.next = scores(if let Next::Candidates = self.next { top } else { sampled });
-                outcome.top = scores(&top[..top.len().min(self.top)]);
+                outcome.next = logprobs(if let Next::Candidates = self.next { top } else { sampled });
+                outcome.top = logprobs(&top[..top.len().min(self.top)]);
             }
         }
         Ok(outcome)
@@ -106,13 +111,13 @@ fn failure(error: SampleError) -> StepFailure {
 }
 
 fn sampled(SampleOutput { sampled, top }: &SampleOutput) -> Sampled {
-    Sampled { chosen: score(&sampled[0]), top: scores(top) }
+    Sampled { chosen: logprob(&sampled[0]), top: logprobs(top) }
 }
 
-fn score(scored: &penstock_kernels::TokenLogprob) -> TokenLogprob {
+fn logprob(scored: &penstock_kernels::TokenLogprob) -> TokenLogprob {
     TokenLogprob { token: scored.token, logprob: scored.logprob }
 }
 
-fn scores(chosen: &[penstock_kernels::TokenLogprob]) -> Vec<TokenLogprob> {
-    chosen.iter().map(score).collect()
+fn logprobs(chosen: &[penstock_kernels::TokenLogprob]) -> Vec<TokenLogprob> {
+    chosen.iter().map(logprob).collect()
 }

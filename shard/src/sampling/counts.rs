@@ -1,25 +1,25 @@
-//! What the penalties and the n-gram ban need to know of a sequence, kept up token by token. A step then costs as much
+//! What the penalties and the n-gram ban need to know of a sequence, updated token by token. A step then costs as much
 //! as it has edits, however long the sequence is.
 
 use std::collections::HashMap;
 
 use penstock_protocol::Token;
 
-/// Each token once, in order, with how often it occurs.
+/// How often each token occurs, sorted by token.
 #[derive(Clone, Default)]
-pub(super) struct Uses(Vec<Use>);
+pub(super) struct TokenCounts(Vec<TokenCount>);
 
 #[derive(Clone, Copy)]
-pub(super) struct Use {
+pub(super) struct TokenCount {
     pub(super) token: Token,
     pub(super) in_all: u32,
     pub(super) in_output: u32,
 }
 
-impl Uses {
+impl TokenCounts {
     pub(super) fn add(&mut self, token: Token, is_output: bool) {
         let at = self.0.binary_search_by_key(&token, |it| it.token).unwrap_or_else(|at| {
-            self.0.insert(at, Use { token, in_all: 0, in_output: 0 });
+            self.0.insert(at, TokenCount { token, in_all: 0, in_output: 0 });
             at
         });
         self.0[at].in_all += 1;
@@ -35,26 +35,26 @@ impl Uses {
         }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = Use> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = TokenCount> {
         self.0.iter().copied()
     }
 }
 
-/// A longer context is known by its last so many tokens.
+/// A longer context is indexed by this many of its last tokens.
 const KEY_TOKENS: usize = 6;
 type Key = [Token; KEY_TOKENS];
 
 /// Finds the tokens that have followed a context of one length.
 #[derive(Clone)]
-pub(super) struct Followers {
+pub(super) struct NgramIndex {
     context: usize,
-    /// The last place that each key stands before.
+    /// For each key, the last position that it comes before.
     latest: HashMap<Key, u32>,
-    /// For each place from `context` on, the last before it with the same key.
+    /// For each position from `context` on, the previous position with the same key.
     earlier: Vec<Option<u32>>,
 }
 
-impl Followers {
+impl NgramIndex {
     pub(super) fn new(context: usize) -> Self {
         Self { context, latest: HashMap::new(), earlier: Vec::new() }
     }
@@ -65,14 +65,14 @@ impl Followers {
         Some(key)
     }
 
-    /// Notes the place that follows `before`.
+    /// Indexes the position that follows `before`.
     pub(super) fn add(&mut self, before: &[Token]) {
         if let Some(key) = self.key(before) {
             self.earlier.push(self.latest.insert(key, before.len() as u32));
         }
     }
 
-    /// Undoes the last [`Followers::add`].
+    /// Undoes the last [`NgramIndex::add`].
     pub(super) fn remove(&mut self, before: &[Token]) {
         if let Some(key) = self.key(before) {
             match self.earlier.pop().flatten() {
@@ -82,7 +82,7 @@ impl Followers {
         }
     }
 
-    /// Those of the context that `tokens` ends with. All of `tokens` must have been added.
+    /// The tokens that have followed the context that `tokens` ends with. All of `tokens` must have been added.
     pub(super) fn of(&self, tokens: &[Token]) -> impl Iterator<Item = Token> {
         let latest = self.key(tokens).and_then(|key| self.latest.get(&key).copied());
         let places = std::iter::successors(latest, |&place| self.earlier[place as usize - self.context]);

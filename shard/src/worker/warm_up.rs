@@ -1,22 +1,31 @@
-//! A made-up step. Nobody reads its result, so every position of it is kept in the cache's first block.
+//! A dummy step for the warm-up. Nobody reads its output, so all its positions share the KV cache's first block.
 
 use std::sync::Arc;
 
 use penstock_kernels::BLOCK_TOKENS;
+use penstock_model::ModelKind;
 use penstock_protocol::{
-    Block, Change, Entry, LargestStep, SamplingMetadata, Source, SourceView, Step, TableEdit, Want,
+    Block, Change, Entry, LargestStep, PoolingInput, SamplingMetadata, Source, SourceView, Step, TableEdit, Want,
 };
 
-/// One token through every weight.
+/// It takes one token through every weight.
 pub(super) const SMALLEST_STEP: LargestStep =
     LargestStep { sequences: 1, prefill_tokens: 0, source_tokens: 1, length: 1, source_length: 1, top: 0 };
 
-/// Every row is scored or sampled, so it also has as many rows of logits as any step.
-pub(super) fn rehearsal(size: LargestStep, groups: usize, has_encoder: bool) -> Step {
+/// Every decoder row is scored or sampled, so the step also has as many rows of logits as any real one.
+pub(super) fn dummy_step(size: LargestStep, groups: usize, kind: ModelKind) -> Step {
     let mut step = Step::default();
-    if has_encoder {
-        let lengths = pieces(size.source_tokens, size.source_length);
-        step.sources.extend(lengths.map(|len| Source { tokens: vec![0; len], table: table(len) }));
+    let texts = || pieces(size.source_tokens, size.source_length).map(|len| vec![0; len]);
+    match kind {
+        ModelKind::Decoder => {}
+        ModelKind::EncoderDecoder => {
+            step.sources.extend(texts().map(|tokens| Source { table: table(tokens.len()), tokens }))
+        }
+        ModelKind::Pooling => {
+            step.entries
+                .extend(texts().map(|tokens| Entry::pooling(0, PoolingInput { tokens, ..PoolingInput::default() })));
+            return step;
+        }
     }
     let sampling = Arc::new(SamplingMetadata { top: size.top, ..SamplingMetadata::default() });
     let lengths = pieces(size.prefill_tokens, size.length).chain(std::iter::repeat_n(1, size.sequences));

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
-use penstock_protocol::{Step, StepOutput};
+use penstock_protocol::{Entry, Step, StepOutput, Want};
 use penstock_scheduler::{Event, Limits, Load, RequestId};
 
-/// Under TGI's name, and under the one that the Gateway API Inference Extension reads by default.
+/// The queue's length has TGI's name, and also the one that the Gateway API Inference Extension reads by default.
 const WAITING: [&str; 2] = ["tgi_queue_size", "vllm:num_requests_waiting"];
 
 /// The loop hears of a request only between steps, and a server that is stuck in one must not look idle.
@@ -15,23 +15,23 @@ pub(super) fn note_arrival() {
     WAITING.into_iter().for_each(|name| gauge!(name).increment(1));
 }
 
-/// TGI's two kinds of step. Here one that reads any prompt is a prefill, whatever else it does.
+/// TGI's two kinds of step. Here a step with any prefill chunk counts as a prefill, even if it also decodes.
 #[derive(Clone, Copy)]
-pub(super) enum Method {
+enum Method {
     Prefill,
     Decode,
 }
 
 impl Method {
-    pub(super) fn of(step: &Step) -> Self {
-        let reads = !step.sources.is_empty() || step.entries.iter().any(|entry| entry.tokens.len() > 1);
-        if reads { Self::Prefill } else { Self::Decode }
+    fn of(step: &Step) -> Self {
+        let is_prefill = |entry: &Entry| entry.tokens.len() > 1 || matches!(entry.want, Want::Pool { .. });
+        if !step.sources.is_empty() || step.entries.iter().any(is_prefill) { Self::Prefill } else { Self::Decode }
     }
 }
 
-pub(super) struct Meters {
-    pub(super) between_tokens: Histogram,
-    pub(super) culprits: Counter,
+pub(super) struct EngineMetrics {
+    pub(super) inter_token_latency: Histogram,
+    pub(super) poison_requests: Counter,
     waiting: [Gauge; 2],
     running: [Gauge; 2],
     blocks_in_use: Gauge,
@@ -44,14 +44,14 @@ pub(super) struct Meters {
     admitted: Histogram,
     joins: Counter,
     joining: Histogram,
-    steps: [StepMeters; 2],
-    in_flight: VecDeque<Flight>,
+    steps: [StepMetrics; 2],
+    in_flight: VecDeque<StepInFlight>,
     blocks: usize,
     tokens: usize,
     last: Load,
 }
 
-struct StepMeters {
+struct StepMetrics {
     count: Counter,
     success: Counter,
     failure: Counter,
@@ -61,14 +61,14 @@ struct StepMeters {
     absorbing: Histogram,
 }
 
-struct Flight {
+struct StepInFlight {
     method: Method,
     began: Instant,
     planned: Instant,
-    had_company: bool,
+    joined_a_batch: bool,
 }
 
-impl Meters {
+impl EngineMetrics {
     pub(super) fn new(limits: &Limits) -> Self {
         let (size, blocks) = (limits.layout.block_tokens, limits.blocks / limits.layout.groups.len().max(1));
         gauge!("tgi_batch_max_total_tokens").set((blocks * size) as f64);
@@ -76,8 +76,8 @@ impl Meters {
         gauge!("vllm:cache_config_info", "block_size" => size.to_string(), "num_gpu_blocks" => blocks.to_string())
             .set(1);
         Self {
-            between_tokens: histogram!("penstock_inter_token_duration"),
-            culprits: counter!("penstock_fatal_requests"),
+            inter_token_latency: histogram!("penstock_inter_token_duration"),
+            poison_requests: counter!("penstock_fatal_requests"),
             waiting: WAITING.map(|name| gauge!(name)),
             running: [gauge!("tgi_batch_current_size"), gauge!("vllm:num_requests_running")],
             blocks_in_use: gauge!("penstock_kv_blocks_in_use"),
@@ -94,7 +94,7 @@ impl Meters {
             admitted: histogram!("tgi_batch_next_size"),
             joins: counter!("tgi_batch_concat", "reason" => "chunking"),
             joining: histogram!("tgi_batch_concat_duration", "method" => "decode"),
-            steps: ["prefill", "decode"].map(|method| StepMeters {
+            steps: ["prefill", "decode"].map(|method| StepMetrics {
                 count: counter!("tgi_batch_inference_count", "method" => method),
                 success: counter!("tgi_batch_inference_success", "method" => method),
                 failure: counter!("tgi_batch_inference_failure", "method" => method),
@@ -110,7 +110,7 @@ impl Meters {
         }
     }
 
-    pub(super) fn show(&mut self, load: Load) {
+    pub(super) fn set_load(&mut self, load: Load) {
         self.waiting.iter().for_each(|gauge| gauge.set(load.waiting as f64));
         self.running.iter().for_each(|gauge| gauge.set(load.running as f64));
         let share = load.blocks_in_use as f64 / self.blocks.max(1) as f64;
@@ -125,10 +125,16 @@ impl Meters {
         self.last = load;
     }
 
-    /// A step has been planned, since `began`.
-    pub(super) fn begin(&mut self, method: Method, began: Instant) {
+    /// Notes a step whose planning `began` at that time and has just ended.
+    pub(super) fn begin_step(&mut self, step: &Step, began: Instant) {
+        let method = Method::of(step);
         self.steps[method as usize].count.increment(1);
-        self.in_flight.push_back(Flight { method, began, planned: Instant::now(), had_company: self.last.running > 0 });
+        self.in_flight.push_back(StepInFlight {
+            method,
+            began,
+            planned: Instant::now(),
+            joined_a_batch: self.last.running > 0,
+        });
     }
 
     pub(super) fn note_drafts(&self, output: &StepOutput) {
@@ -137,29 +143,29 @@ impl Meters {
         drafted.for_each(|outcome| self.skipped.record(outcome.accepted.len() as f64));
     }
 
-    /// For the events of the oldest step in flight.
+    /// Counts the requests that the oldest step in flight admitted, from its `events`.
     pub(super) fn note_starts(&self, events: &[(RequestId, Event)]) {
         let started = events.iter().filter(|(_, event)| matches!(event, Event::Started { .. })).count();
         let Some(flight) = self.in_flight.front().filter(|_| started > 0) else { return };
         self.admitted.record(started as f64);
-        if flight.had_company {
+        if flight.joined_a_batch {
             self.joins.increment(1);
             self.joining.record(flight.planned - flight.began);
         }
     }
 
-    /// The oldest step in flight has been absorbed, since it was `answered`.
-    pub(super) fn end(&mut self, answered: Instant) {
-        let Some(Flight { method, began, planned, .. }) = self.in_flight.pop_front() else { return };
-        let (meters, now) = (&self.steps[method as usize], Instant::now());
-        meters.success.increment(1);
-        meters.whole.record(now - began);
-        meters.planning.record(planned - began);
-        meters.forward.record(answered - planned);
-        meters.absorbing.record(now - answered);
+    /// Notes that the oldest step in flight, which was `answered` at that time, has been absorbed.
+    pub(super) fn end_step(&mut self, answered: Instant) {
+        let Some(StepInFlight { method, began, planned, .. }) = self.in_flight.pop_front() else { return };
+        let (step, now) = (&self.steps[method as usize], Instant::now());
+        step.success.increment(1);
+        step.whole.record(now - began);
+        step.planning.record(planned - began);
+        step.forward.record(answered - planned);
+        step.absorbing.record(now - answered);
     }
 
-    pub(super) fn fail(&mut self) {
+    pub(super) fn fail_steps(&mut self) {
         self.in_flight.drain(..).for_each(|flight| self.steps[flight.method as usize].failure.increment(1));
     }
 }

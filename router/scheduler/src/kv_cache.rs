@@ -1,0 +1,38 @@
+//! The state of the KV cache that all sequences share. Each sequence keeps its own block tables.
+
+use penstock_protocol::{AttentionType, CacheLayout, Change, Entry, SequenceId};
+
+use crate::block_pool::BlockPool;
+
+pub(crate) struct KvCacheManager {
+    pub(crate) layout: CacheLayout,
+    pub(crate) pool: BlockPool,
+    /// The sequences opened, forked and closed since the last step. The next step tells the shards of them.
+    pub(crate) changes: Vec<Change>,
+    /// The entries of a step that has been sent, kept so that the next step reuses their allocations.
+    pub(crate) spare_entries: Vec<Entry>,
+    last_id: SequenceId,
+}
+
+impl KvCacheManager {
+    pub(crate) fn new(layout: CacheLayout, blocks: usize) -> Self {
+        Self { layout, pool: BlockPool::new(blocks), changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
+    }
+
+    pub(crate) fn new_id(&mut self) -> SequenceId {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.layout.block_tokens)
+    }
+
+    /// The index of the first block of `group` that the token at `position` attends to.
+    pub(crate) fn first_read(&self, group: usize, position: usize) -> usize {
+        match self.layout.groups[group] {
+            AttentionType::Full => 0,
+            AttentionType::SlidingWindow(size) => (position + 1).saturating_sub(size) / self.layout.block_tokens,
+        }
+    }
+}

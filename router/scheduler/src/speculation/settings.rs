@@ -1,0 +1,57 @@
+//! The settings of speculative decoding, and the cost model that sizes its drafts.
+
+/// A step with this many rows is compute-bound, so a draft token costs as much as a real one.
+pub(crate) const COMPUTE_BOUND_ROWS: usize = 16;
+/// Up to this many rows, a step is bound by reading the weights.
+const MEMORY_BOUND_ROWS: usize = 4;
+
+/// Costs are shares of the time of a step with one row. The default drafts nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Speculation {
+    /// The longest draft, up to [`Speculation::MOST_TOKENS`].
+    pub tokens: usize,
+    /// Whether n-grams may be taken from the source, which needs the encoder and the decoder to share a vocabulary.
+    pub from_source: bool,
+    /// The cost of each of a step's second to fourth rows.
+    pub early_row_cost: f32,
+    /// The cost of each row after the fourth.
+    pub row_cost: f32,
+    /// What each token of context adds to a step's first row, which reads its keys, and to each further row.
+    pub key_costs: [f32; 2],
+    /// The cost of a step of the draft model, if there is one.
+    pub model_cost: Option<f32>,
+}
+
+impl Speculation {
+    pub const MOST_TOKENS: usize = 32;
+
+    /// The most rows in a step that has drafts.
+    pub fn most_rows(&self) -> usize {
+        if self.tokens == 0 { 0 } else { (COMPUTE_BOUND_ROWS - 1) * (1 + self.tokens) }
+    }
+
+    /// The same settings, with the costs as shares of a step whose rows attend to this many tokens.
+    pub(crate) fn at_length(&self, length: usize) -> Self {
+        let [first, further] = self.key_costs.map(|cost| cost * length as f32);
+        let [early_row_cost, row_cost] =
+            [self.early_row_cost, self.row_cost].map(|cost| (cost + further) / (1.0 + first));
+        Self { early_row_cost, row_cost, ..*self }
+    }
+
+    pub(super) fn step_cost(&self, rows: usize) -> f32 {
+        let (early, later) = (rows.clamp(1, MEMORY_BOUND_ROWS) - 1, rows.saturating_sub(MEMORY_BOUND_ROWS));
+        1.0 + early as f32 * self.early_row_cost + later as f32 * self.row_cost
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn in_a_long_context_a_row_costs_what_its_attention_does() {
+        let short =
+            Speculation { early_row_cost: 0.125, key_costs: [1.0 / 1024.0, 0.5 / 1024.0], ..Speculation::default() };
+        assert_eq!([0, 1024].map(|length| short.at_length(length).step_cost(2)), [1.125, 1.3125]);
+    }
+}

@@ -1,0 +1,70 @@
+//! The acceptance statistics of all requests, and what the draft model has cost and saved.
+
+use super::hit_rate::HitRate;
+
+/// The acceptance rate that is assumed of an untried draft model, and how many tokens that assumption counts as.
+const PRIOR_ACCEPTANCE: f32 = 0.75;
+const PRIOR_WEIGHT: f32 = 12.0;
+/// The share of all time that may be lost in finding out whether the draft model has become useful.
+const TRIAL_SHARE: f32 = 0.01;
+/// Savings are counted only up to this many steps, so that early gains cannot pay for a long run of losses.
+const MOST_SAVED: f32 = 32.0;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Proposer {
+    Ngrams,
+    Model,
+}
+
+/// The tokens drafted and accepted since the server started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DraftCounts {
+    pub drafted: u64,
+    pub accepted: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct AcceptanceStats {
+    pub(crate) from_ngrams: DraftCounts,
+    pub(crate) from_model: DraftCounts,
+    acceptance: HitRate,
+    /// The time that the draft model has saved, in steps of one row.
+    balance: f32,
+    /// What a token of the step in flight would cost without drafts.
+    token_cost: f32,
+}
+
+impl AcceptanceStats {
+    /// The chance that the draft model's next token is accepted, in a sequence whose `own` rate is given.
+    pub(crate) fn acceptance(&self, own: &HitRate) -> f32 {
+        own.chance(self.acceptance.chance(PRIOR_ACCEPTANCE, PRIOR_WEIGHT), PRIOR_WEIGHT)
+    }
+
+    pub(super) fn has_lost_time(&self) -> bool {
+        self.balance < 0.0
+    }
+
+    /// Notes a step of `rows` that would have this `cost` without drafts.
+    pub(super) fn begin_step(&mut self, rows: usize, cost: f32) {
+        self.acceptance.decay();
+        self.balance = (self.balance + TRIAL_SHARE * cost).min(MOST_SAVED);
+        self.token_cost = cost / rows as f32;
+    }
+
+    pub(super) fn charge(&mut self, cost: f32) {
+        self.balance -= cost;
+    }
+
+    pub(crate) fn record(&mut self, proposer: Proposer, drafted: usize, accepted: usize) {
+        let counts = match proposer {
+            Proposer::Ngrams => &mut self.from_ngrams,
+            Proposer::Model => {
+                self.acceptance.add_draft(drafted, accepted);
+                self.balance += accepted as f32 * self.token_cost;
+                &mut self.from_model
+            }
+        };
+        counts.drafted += drafted as u64;
+        counts.accepted += accepted as u64;
+    }
+}

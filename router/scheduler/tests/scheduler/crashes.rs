@@ -1,0 +1,53 @@
+//! Shards that crash, by chance or because of a request.
+
+use penstock_scheduler::{Request, RequestId, Search};
+
+use crate::sim::{Sim, beams, limits, request};
+
+#[test]
+fn after_a_crash_everything_is_computed_again_from_an_empty_cache() {
+    let mut sim = Sim::new(limits(16));
+    let (first, second) = (sim.submit(request("abcdefgh", 5)), sim.submit(request("xy", 5)));
+    sim.step();
+    assert_eq!(sim.crash(), None);
+    assert_eq!(sim.step(), [(first, 0..9), (second, 0..3)]);
+}
+
+#[test]
+fn a_request_that_comes_further_between_crashes_is_never_blamed() {
+    let mut sim = Sim::new(limits(64));
+    let only = sim.submit(request("ab", 100));
+    for _ in 0..20 {
+        (0..4).for_each(|_| drop(sim.step()));
+        assert_eq!(sim.crash(), None);
+    }
+    sim.finish();
+    assert_eq!(sim.output(only, 0).len(), 100);
+}
+
+/// The poison request kills the shard in each step that reaches the `fatal` position, and with `in_decoding` only in a step
+/// that has one token of it.
+#[test]
+fn the_request_that_kills_each_time_is_found_and_fails_alone() {
+    for start in [Sim::new, Sim::overlapping] {
+        for (fatal, in_decoding, place) in [(0, false, 0), (0, false, 3), (9, false, 1), (0, true, 2), (9, true, 0)] {
+            let mut sim = start(limits(200));
+            let searches = [Search::Choices(1), beams(3), Search::Choices(2), Search::Choices(1)];
+            let ids = searches.map(|search| sim.submit(Request { search, ..request("abc", 40) }));
+            let (mut crashes, mut found) = (0, None);
+            while found.is_none() {
+                let kills = |(id, at): &(RequestId, std::ops::Range<usize>)| {
+                    *id == ids[place] && at.end > fatal && (at.len() == 1 || !in_decoding)
+                };
+                if let Err(poison_request) = sim.step_unless(|work| work.iter().any(kills)) {
+                    (crashes, found) = (crashes + 1, poison_request);
+                }
+            }
+            assert_eq!((found, crashes), (Some(ids[place]), 3), "{fatal} {in_decoding} {place}");
+            sim.finish();
+            for id in ids.into_iter().filter(|&id| id != ids[place]) {
+                assert_eq!(sim.output(id, 0).len(), 40);
+            }
+        }
+    }
+}

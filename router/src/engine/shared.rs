@@ -1,0 +1,42 @@
+//! What the engine's handles and its step loop share.
+
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use penstock_protocol::PoolingInput;
+use penstock_scheduler::{GrammarMatcher, Request, RequestId, Speculation};
+
+use super::clients::Clients;
+use super::link::Link;
+
+#[derive(Clone, Copy)]
+pub struct EngineOptions {
+    pub speculation: Speculation,
+    /// Whether the shards keep two steps in flight: they answer a step when they get the next.
+    pub overlaps: bool,
+    pub step_timeout: Option<Duration>,
+    /// How far a request's output may get ahead of its reader.
+    pub unread_tokens: NonZeroUsize,
+}
+
+/// The step loop takes these between steps.
+pub(super) enum Command {
+    Generate(RequestId, Request, Option<Box<dyn GrammarMatcher>>),
+    Pool(RequestId, Vec<PoolingInput>),
+    StopChoice(RequestId, u32),
+    Cancel(RequestId),
+    LimitPrefixCache(usize),
+    Attach(Link),
+    Detach,
+}
+
+/// The state that must be reachable while the step loop is stuck in a step.
+#[derive(Default)]
+pub(super) struct Shared {
+    pub(super) clients: Clients,
+    pub(super) next_id: AtomicU64,
+    pub(super) recoveries: AtomicU64,
+    pub(super) has_shards: AtomicBool,
+    pub(super) is_draining: AtomicBool,
+}

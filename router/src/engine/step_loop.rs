@@ -1,0 +1,180 @@
+//! The continuous batching loop: take commands, plan a step, send it, deliver the last step's events, and wait for the
+//! shards.
+
+use std::io;
+use std::mem::{replace, take};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use penstock_protocol::ToShard;
+use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
+
+use super::error::EngineError;
+use super::link::Link;
+use super::metrics::EngineMetrics;
+use super::shared::{Command, EngineOptions, Shared};
+
+/// After a request that may have crashed the shards is gone, this many answered steps count as a recovery.
+const STEPS_TO_RECOVER: u8 = 4;
+
+pub(super) struct StepLoop {
+    scheduler: Scheduler,
+    shared: Arc<Shared>,
+    link: Option<Link>,
+    /// See [`EngineOptions::overlaps`].
+    overlaps: bool,
+    /// Whether overlapping shards hold a step's output, which they send when they get the next step or a flush.
+    is_output_pending: bool,
+    /// The last step's events, which are delivered once the next step is on its way.
+    events: Vec<(RequestId, Event)>,
+    /// The steps answered so far towards [`STEPS_TO_RECOVER`], while they are being counted.
+    healthy_steps: Option<u8>,
+    metrics: EngineMetrics,
+}
+
+impl StepLoop {
+    pub(super) fn new(limits: Limits, options: EngineOptions, shared: Arc<Shared>) -> Self {
+        Self {
+            metrics: EngineMetrics::new(&limits),
+            scheduler: Scheduler::new(limits, options.speculation),
+            shared,
+            link: None,
+            overlaps: options.overlaps,
+            is_output_pending: false,
+            events: Vec::new(),
+            healthy_steps: None,
+        }
+    }
+
+    pub(super) fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+        loop {
+            inbox.try_iter().for_each(|command| self.handle(command));
+            if let Some(mut link) = self.link.take() {
+                match self.step(&mut link) {
+                    Ok(has_worked) => {
+                        self.link = Some(link);
+                        if has_worked {
+                            continue;
+                        }
+                    }
+                    Err(error) => {
+                        self.recover();
+                        link.end(Err(error));
+                    }
+                }
+            }
+            self.metrics.set_load(self.scheduler.load());
+            match inbox.recv() {
+                Ok(command) => self.handle(command),
+                Err(_) => return self.link.take().into_iter().for_each(|link| link.end(Ok(()))),
+            }
+        }
+    }
+
+    /// Returns whether there was anything to do.
+    fn step(&mut self, link: &mut Link) -> io::Result<bool> {
+        let (began, step) = (Instant::now(), self.scheduler.plan());
+        let (has_work, is_masked) = (step.is_some(), step.as_ref().is_some_and(|step| step.masked));
+        if let Some(step) = &step {
+            self.metrics.begin_step(step, began);
+        }
+        // The next step is on its way before the last one's events wake any client.
+        let message = step.map_or(ToShard::Flush, ToShard::Step);
+        if has_work || self.is_output_pending {
+            link.send(&message)?;
+        }
+        self.metrics.set_load(self.scheduler.load());
+        self.deliver();
+        let was_pending = replace(&mut self.is_output_pending, has_work && self.overlaps);
+        if was_pending {
+            self.absorb(link)?;
+        }
+        if is_masked {
+            link.send(&ToShard::Masks(self.scheduler.masks(&mut self.events)))?;
+        }
+        if let ToShard::Step(step) = message {
+            self.scheduler.recycle(step);
+        }
+        if has_work && !self.overlaps {
+            self.absorb(link)?;
+        }
+        Ok(has_work || was_pending)
+    }
+
+    fn absorb(&mut self, link: &mut Link) -> io::Result<()> {
+        let output = link.receive()?;
+        let answered = Instant::now();
+        self.metrics.note_drafts(&output);
+        let events = self.scheduler.absorb(output);
+        self.metrics.note_starts(&events);
+        if self.events.is_empty() {
+            self.events = events
+        } else {
+            self.events.extend(events)
+        }
+        self.metrics.end_step(answered);
+        self.healthy_steps = self.healthy_steps.map(|steps| steps + 1);
+        if self.healthy_steps.take_if(|steps| *steps == STEPS_TO_RECOVER).is_some() {
+            self.shared.recoveries.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self) {
+        let latencies = &self.metrics.inter_token_latency;
+        for id in self.shared.clients.deliver(take(&mut self.events), |latency| latencies.record(latency)) {
+            self.scheduler.cancel(id, None);
+        }
+    }
+
+    /// Deals with the loss of the shards, and with them of the KV cache and the steps in flight.
+    fn recover(&mut self) {
+        self.shared.has_shards.store(false, Ordering::Relaxed);
+        self.deliver();
+        self.is_output_pending = false;
+        self.metrics.fail_steps();
+        self.healthy_steps = self.healthy_steps.and(Some(0));
+        if let Some(id) = self.scheduler.restart() {
+            self.healthy_steps = Some(0);
+            self.metrics.poison_requests.increment(1);
+            self.shared.clients.fail(id, Failure::PoisonRequest.into());
+        }
+    }
+
+    fn handle(&mut self, command: Command) {
+        match command {
+            Command::Generate(id, request, grammar) => self.scheduler.submit(id, request, grammar),
+            Command::Pool(id, inputs) => self.scheduler.submit_pooling(id, inputs),
+            Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
+            Command::Cancel(id) => {
+                // A poison request whose client times out and retries never stays long enough to be identified, so a
+                // suspected request that leaves counts too.
+                if self.scheduler.suspects(id) {
+                    self.healthy_steps.get_or_insert(0);
+                }
+                self.shared.clients.remove(id);
+                self.scheduler.cancel(id, None);
+            }
+            Command::LimitPrefixCache(tokens) => self.scheduler.limit_prefix_cache(tokens),
+            Command::Attach(link) => {
+                self.handle(Command::Detach);
+                self.link = Some(link);
+                self.shared.has_shards.store(true, Ordering::Relaxed);
+            }
+            Command::Detach => {
+                if let Some(link) = self.link.take() {
+                    self.recover();
+                    link.end(Ok(()));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for StepLoop {
+    fn drop(&mut self) {
+        self.shared.has_shards.store(false, Ordering::Relaxed);
+        self.shared.clients.abort_all(EngineError::Stopped);
+    }
+}

@@ -1,0 +1,46 @@
+//! How a model uses the paged KV cache.
+
+/// The number of a KV cache block. One pool of blocks serves all of a model's cache groups.
+pub type Block = u32;
+
+/// Every block has the same size, whichever group takes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheLayout {
+    pub block_tokens: usize,
+    /// The decoder's groups of self-attention layers. The keys and values for cross-attention are one more group.
+    pub groups: Vec<AttentionType>,
+    pub rope_length: Option<RopeLength>,
+}
+
+/// How far back a cache group's layers attend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionType {
+    Full,
+    /// This many positions, including the newest.
+    SlidingWindow(usize),
+}
+
+/// Dynamic RoPE scaling and LongRoPE rotate a position by other angles in a longer sequence, so a cached key depends on
+/// more than the tokens before it. This rule gives a sequence's *RoPE length*: the least length that its angles assume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RopeLength {
+    /// The angles depend on the prompt's length, once that is more than `past`.
+    Prompt { past: usize },
+    /// The angles depend only on whether the prompt is longer than `past`.
+    LongPrompt { past: usize },
+    /// The angles depend on whether the whole sequence is longer than `past`. One that grows past it is recomputed.
+    LongSequence { past: usize },
+}
+
+impl RopeLength {
+    /// The RoPE length of a sequence of `length` tokens, of which `prompt` are its prompt. It is zero where the length
+    /// makes no difference.
+    pub fn of(self, prompt: usize, length: usize) -> usize {
+        match self {
+            RopeLength::Prompt { past } if prompt > past => prompt,
+            RopeLength::LongPrompt { past } if prompt > past => past + 1,
+            RopeLength::LongSequence { past } if length > past => past + 1,
+            _ => 0,
+        }
+    }
+}

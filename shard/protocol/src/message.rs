@@ -1,0 +1,33 @@
+//! The two kinds of message, and the order in which they come.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{FreeMemory, LoadError, Masks, Setup, Step, StepOutput};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToShard {
+    /// The first message. A shard on the CPU answers `Ready`, and one on a GPU answers `WarmedUp`.
+    Load(Box<Setup>),
+    /// Follows `WarmedUp`, with the same number of blocks for every shard. The answer is `Ready`.
+    AllocateKvCache { blocks: usize },
+    /// Each step is answered by one `Output`. A shard on a GPU keeps two steps in flight, so it sends that answer only
+    /// when it gets the next step or a `Flush`.
+    Step(Step),
+    /// Follows a step that is [`masked`](Step::masked).
+    Masks(Masks),
+    /// Asks for the output of the step in flight, when there is no next step to send.
+    Flush,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromShard {
+    /// The shard has run its largest step on its GPU, and the KV cache can have the memory that is left.
+    WarmedUp(FreeMemory),
+    /// The shard takes steps from here on, and runs them with the named kernels.
+    Ready {
+        kernels: String,
+    },
+    /// Comes in place of `WarmedUp` or `Ready`. The shard then exits.
+    LoadFailed(LoadError),
+    Output(StepOutput),
+}

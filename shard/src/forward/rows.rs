@@ -1,0 +1,78 @@
+//! The input of a forward pass: one row for each token, with all sequences packed together and no padding.
+
+use std::ops::Range;
+
+use penstock_kernels::{BLOCK_TOKENS, Batch, Input};
+use penstock_model::spec::Stack;
+use penstock_protocol::{Block, SourceView, Token};
+
+/// The rows of one pass through a stack.
+#[derive(Default)]
+pub(crate) struct Rows {
+    pub(crate) tokens: Vec<Input>,
+    pub(crate) positions: Vec<u32>,
+    /// Each row's token type id, for a stack that has token type embeddings.
+    pub(crate) segments: Vec<u32>,
+    /// The sequence length that each row's RoPE angles assume.
+    pub(crate) lengths: Vec<usize>,
+    /// The rows' self-attention batch in each cache group.
+    pub(crate) own: Vec<Batch>,
+    /// Their cross-attention batch, which says where each row's source is.
+    pub(crate) cross: Batch,
+}
+
+/// Where a sequence's keys and values are in the KV cache.
+#[derive(Clone)]
+pub(crate) struct BlockTables {
+    pub(crate) rope_length: usize,
+    /// Its block table in each cache group.
+    pub(crate) tables: Vec<Vec<Block>>,
+    pub(crate) source: Option<SourceView>,
+}
+
+impl Rows {
+    /// Empties it for a decoder with this many cache groups, and keeps its memory.
+    pub(crate) fn reset(&mut self, groups: usize) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.lengths.clear();
+        self.own.resize_with(groups, Batch::default);
+        self.own.iter_mut().chain([&mut self.cross]).for_each(Batch::clear);
+    }
+
+    /// Adds one sequence's `tokens` from `position` on, and returns their rows.
+    pub(crate) fn push(
+        &mut self,
+        tokens: impl Iterator<Item = Input>,
+        position: usize,
+        at: &BlockTables,
+    ) -> Range<u32> {
+        let first = self.tokens.len();
+        self.tokens.extend(tokens);
+        let count = self.tokens.len() - first;
+        let end = position + count;
+        self.positions.extend(position as u32..end as u32);
+        self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
+        self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
+        if let Some(source) = &at.source {
+            self.cross.push_unordered(count, source.len, &source.table);
+        }
+        first as u32..self.tokens.len() as u32
+    }
+
+    /// The rows of `texts` that are computed whole and attend only to themselves, in a scratch KV cache.
+    pub(super) fn of_whole_texts<'a, M, V>(stack: &Stack<M, V>, texts: impl Iterator<Item = &'a [Token]>) -> Self {
+        let (mut rows, mut own, mut blocks) = (Rows::default(), Batch::default(), 0..);
+        let pad = stack.embedding.positions.as_ref().and_then(|positions| positions.pad);
+        for tokens in texts {
+            let table: Vec<Block> = blocks.by_ref().take(tokens.len().div_ceil(BLOCK_TOKENS)).collect();
+            rows.tokens.extend(tokens.iter().copied().map(Input::Token));
+            let counted = tokens.iter().map(|&token| u32::from(Some(token) != pad));
+            rows.positions.extend(counted.scan(0, |next, step| Some(std::mem::replace(next, *next + step))));
+            rows.lengths.resize(rows.tokens.len(), tokens.len());
+            own.push(tokens.len(), 0, tokens.len(), &table);
+        }
+        rows.own = vec![own];
+        rows
+    }
+}

@@ -1,0 +1,44 @@
+//! The parts of a shard's start that are the same on every device.
+
+use std::fs::File;
+
+use penstock_model::Model;
+use penstock_protocol::{Folders, LoadError, Peers, Setup};
+
+/// This shard's part of the model, and of the draft model.
+pub(super) fn open_models(setup: &Setup) -> Result<(Model, Option<Model>), LoadError> {
+    let open = |folders: &Folders| -> Result<Model, LoadError> {
+        let model = Model::open(folders, setup.precision)?.quantized(setup.quantization);
+        Ok(match &setup.peers {
+            Some(peers) => model.for_shard(peers.rank, peers.ranks),
+            None => model,
+        })
+    };
+    Ok((open(&setup.folders)?, setup.draft.as_ref().map(open).transpose()?))
+}
+
+pub(super) fn shared_file(peers: &Peers) -> Result<File, LoadError> {
+    File::options().read(true).write(true).open(&peers.memory).map_err(|error| {
+        LoadError::new(
+            format!("a shard cannot open the memory that it shares: {error}"),
+            "Check that /proc is mounted.",
+        )
+    })
+}
+
+pub(super) fn load_error(error: penstock_kernels::Error) -> LoadError {
+    use penstock_kernels::Error;
+    let remedy = match error {
+        Error::Memory { .. } => {
+            "Lower --max-batch-total-tokens, choose a 16-bit --dtype, or give the server more memory."
+        }
+        Error::GpuMemory { .. } => {
+            "Lower --max-batch-prefill-tokens or --max-concurrent-requests, which size a step's buffers, choose a 16-bit \
+             --dtype, raise --num-shard, or free the GPU of other programs."
+        }
+        Error::Gpu(_) => "Run `penstock selftest --device cuda`, or serve with --device cpu.",
+        Error::Threads(_) => "Lower --threads, or raise the limit on the number of processes.",
+        Error::Read(_) => "Check that the weight files are readable, and that nothing is writing to them.",
+    };
+    LoadError::new(format!("the shard could not load the model: {error}"), remedy)
+}
