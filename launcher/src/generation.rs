@@ -6,7 +6,7 @@ use penstock_protocol::{LoadError, Token};
 use penstock_router::service::Defaults;
 use serde_json::{Map, Value};
 
-use crate::flags::{GenerationConfig, ModelFlags};
+use crate::cli::flags::{GenerationConfig, ModelFlags};
 
 type Object = Map<String, Value>;
 

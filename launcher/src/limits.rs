@@ -8,8 +8,8 @@ use penstock_protocol::{CacheLayout, LoadError};
 use penstock_router::service::RequestLimits;
 use penstock_scheduler::{Limits as BatchLimits, Speculation};
 
-use crate::cgroup::Cgroup;
-use crate::flags::LimitFlags;
+use crate::cli::flags::LimitFlags;
+use crate::machine::cgroup::Cgroup;
 
 /// On the CPU, more cache than this is taken only if one request needs it. The prefix cache would fill all that it is given.
 const USUAL_CACHE_BYTES: usize = 4 << 30;
@@ -265,7 +265,7 @@ mod tests {
 
     /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
     fn limits(capacity: Capacity, flags: &str) -> Result<(usize, usize, usize), String> {
-        let cli = crate::Cli::parse_from(["penstock"].into_iter().chain(flags.split_whitespace()));
+        let cli = crate::cli::Cli::parse_from(["penstock"].into_iter().chain(flags.split_whitespace()));
         let (requests, batch) = derive(&cli.flags.engine.limits, &capacity).map_err(|error| error.cause)?;
         Ok((requests.input_tokens, requests.total_tokens, batch.blocks * 16))
     }

@@ -13,11 +13,12 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
-use crate::flags::EngineFlags;
+use crate::cli::flags::EngineFlags;
+use crate::error::system_error;
 use crate::limits::{Capacity, Machine, derive};
+use crate::machine::{cores, device};
 use crate::speculation::DraftModel;
 use crate::supervisor::{LaunchConfig, RestartPolicy, Shards, Supervisor};
-use crate::{cores, device, system_error};
 
 const FALLBACKS_LOGGED: usize = 5;
 

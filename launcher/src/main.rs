@@ -1,39 +1,31 @@
 //! The `penstock` binary: it finds a model, starts shards as child processes, and runs the router in front of them.
 
-mod address;
-mod batch;
-mod bench;
-mod cgroup;
 mod checked;
 mod cli;
-mod cores;
-mod device;
-mod flags;
+mod error;
 mod generation;
-mod health;
 mod inspect;
 mod limits;
 mod load;
 mod logging;
-mod offline;
-mod platforms;
-mod sagemaker;
-mod selftest;
+mod machine;
 mod serve;
 mod shard;
+mod signals;
 mod speculation;
-mod stop;
 mod supervisor;
-mod traces;
-mod trial;
-mod triton;
 
 use std::process::ExitCode;
 
 use penstock_protocol::LoadError;
+use penstock_tools::{Host, selftest, trial};
 
-use self::cli::{Cli, Command};
-use self::stop::Stop;
+use self::cli::{Cli, Command, batch, bench, health};
+use self::error::system_error;
+use self::machine::device;
+use self::signals::StopSignals;
+
+const HOST: Host = Host { available_memory: limits::available_memory, flag_variables: Cli::flag_variables };
 
 /// Routing is light work, and the cores are the shard's.
 const ROUTER_THREADS: usize = 2;
@@ -65,12 +57,19 @@ fn run_to_the_end() -> ExitCode {
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
     match cli.command {
         None => serve::run(cli.flags, cli.platforms, None).await.map(|()| ExitCode::SUCCESS),
-        Some(Command::Serve(serve)) => sagemaker::run(*serve).await.map(|()| ExitCode::SUCCESS),
+        Some(Command::Serve(mut args)) => {
+            let task = serve::sagemaker::prepare(&mut args.flags, args.platforms.has_repository())?;
+            serve::run(args.flags, args.platforms, task).await.map(|()| ExitCode::SUCCESS)
+        }
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,
-        Some(Command::Selftest(flags)) => unless_stopped(selftest::run(flags)).await,
-        Some(Command::Trial(flags)) => unless_stopped(trial::run(flags)).await,
-        Some(Command::Bench(flags)) => until_stopped(move || bench::run(&flags).map(|()| ExitCode::SUCCESS)).await,
+        Some(Command::Selftest { device, flags }) => {
+            unless_stopped(selftest::run(flags, || device::choose_one(&device), HOST)).await
+        }
+        Some(Command::Trial(flags)) => unless_stopped(trial::run(flags, HOST)).await,
+        Some(Command::Bench(flags)) => {
+            until_stopped(move || bench::run(&flags, HOST).map(|()| ExitCode::SUCCESS)).await
+        }
         Some(Command::Health(flags)) => until_stopped(move || health::run(&flags)).await,
         Some(Command::Completions { shell }) => Ok(Cli::print_completions(shell)),
     }
@@ -85,16 +84,9 @@ async fn until_stopped(
 
 /// Runs `work`, and drops it if a signal comes first.
 async fn unless_stopped(work: impl Future<Output = Result<ExitCode, LoadError>>) -> Result<ExitCode, LoadError> {
-    let mut stop = Stop::listen()?;
+    let mut signals = StopSignals::listen()?;
     tokio::select! {
         status = work => status,
-        () = stop.signal() => Ok(ExitCode::FAILURE),
-    }
-}
-
-/// For a failure of the operating system while trying to do `what`.
-fn system_error(what: &str) -> impl Fn(std::io::Error) -> LoadError {
-    move |error| {
-        LoadError::new(format!("cannot {what}: {error}"), "Check the limits on memory, processes and open files.")
+        () = signals.recv() => Ok(ExitCode::FAILURE),
     }
 }

@@ -15,7 +15,7 @@ mod resolver;
 pub mod spec;
 mod weights;
 
-pub use checkpoint::WeightFiles;
+pub use checkpoint::{WeightFiles, is_model_file};
 pub use kind::ModelKind;
 pub use model::{Model, StackShape};
 pub use modules::Modules;

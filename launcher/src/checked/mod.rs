@@ -12,7 +12,7 @@ use penstock_router::service::{Defaults, ModelFacts, Task, Validator};
 use penstock_tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
 
 use self::task::task;
-use crate::flags::{LimitFlags, ModelFlags};
+use crate::cli::flags::{LimitFlags, ModelFlags};
 use crate::generation::{end_with_tokenizers, generation_defaults};
 use crate::limits::{Capacity, Machine, derive};
 use crate::speculation::{DraftModel, SpeculationFlags};

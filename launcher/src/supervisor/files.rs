@@ -90,11 +90,3 @@ fn weight_files(folder: &Path, entries: &'static [&'static str]) -> Vec<PathBuf>
     let Ok(WeightFiles { entry, parts }) = WeightFiles::in_folder(folder, entries) else { return Vec::new() };
     parts.iter().map(String::as_str).chain([entry]).map(|file| folder.join(file)).collect()
 }
-
-/// A trainer may still be writing its logs and its optimizer's state beside the model.
-pub fn is_loaded(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    ["config.json", "adapter_config.json"].contains(&&*name)
-        || [".safetensors", ".index.json"].iter().any(|end| name.ends_with(end))
-        || name.contains("model") && name.ends_with(".bin")
-}

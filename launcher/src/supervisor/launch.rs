@@ -7,8 +7,8 @@ use penstock_protocol::{FreeMemory, FromShard, LoadError, Setup, ToShard};
 
 use super::files::Stamps;
 use super::shards::Shards;
+use crate::error::system_error;
 use crate::limits::Machine;
-use crate::system_error;
 
 #[derive(Clone)]
 pub struct LaunchConfig {

@@ -13,10 +13,9 @@ use penstock_router::engine::{Disconnect, Engine};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
-pub use self::files::is_loaded;
 pub use self::launch::LaunchConfig;
 pub use self::shards::Shards;
-use crate::system_error;
+use crate::error::system_error;
 
 /// Shards that have served this long start a new count of restarts in a row.
 const STABLE_UPTIME: Duration = Duration::from_secs(20);

@@ -16,10 +16,10 @@ use rustix::process::Signal;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
-use crate::cgroup::Cgroup;
+use crate::error::system_error;
 use crate::limits::Machine;
+use crate::machine::cgroup::Cgroup;
 use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
-use crate::system_error;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 

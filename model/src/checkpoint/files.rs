@@ -64,3 +64,11 @@ impl WeightFiles {
         Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&len| len <= 100_000_000).map(|len| 8 + len)
     }
 }
+
+/// Whether a model may be loaded from `file`. A trainer may still be writing its logs and optimizer state beside it.
+pub fn is_model_file(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    ["config.json", "adapter_config.json"].contains(&&*name)
+        || [".safetensors", ".index.json"].iter().any(|end| name.ends_with(end))
+        || name.contains("model") && name.ends_with(".bin")
+}

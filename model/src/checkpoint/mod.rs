@@ -17,7 +17,7 @@ use std::sync::Arc;
 use penstock_files::{dangling_link, lfs_pointer};
 use penstock_protocol::LoadError;
 
-pub use self::files::WeightFiles;
+pub use self::files::{WeightFiles, is_model_file};
 pub(crate) use self::stored::Stored;
 
 const COPY_AGAIN: &str = "Copy or download the file again.";

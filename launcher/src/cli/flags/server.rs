@@ -1,0 +1,113 @@
+//! The port, and those who connect to it.
+
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
+
+use axum::http::HeaderValue;
+use clap::{Args, value_parser};
+use penstock_router::http::listener::ConnectionLimits;
+use penstock_router::http::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
+
+use super::seconds::Seconds;
+
+#[derive(Args)]
+pub struct ServerFlags {
+    /// The address or the name to listen on; 0.0.0.0 is every interface. HOSTNAME also sets it, unless that holds the
+    /// machine's name [default: --default-address].
+    #[arg(long)]
+    pub hostname: Option<String>,
+    /// Where to listen if --hostname and HOSTNAME do not say. It is for images, whose HOSTNAME the runtime overwrites.
+    #[arg(long, env, value_name = "IP", default_value = "127.0.0.1")]
+    pub default_address: IpAddr,
+    /// The port to listen on.
+    #[arg(long, short, env, default_value = "3000")]
+    pub port: u16,
+    /// Require `Authorization: Bearer KEY` or `x-api-key: KEY` on the routes that generate or tokenize.
+    #[arg(long, env, hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// An origin that browsers may call from, `SCHEME://*` or `*`; repeat it for more. Without --api-key, pages on
+    /// localhost and desktop apps always may [default with --api-key: any].
+    #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
+    cors_allow_origin: Vec<AllowedOrigin>,
+    /// A name that browsers may call this server by, such as its proxy's, or `*`; repeat it for more. Localhost and IP
+    /// addresses always do [default on a network: any].
+    #[arg(long, env, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<AllowedHost>,
+    /// Seconds that running requests get after SIGTERM or SIGINT.
+    #[arg(long, short, env, default_value = "90")]
+    pub graceful_termination_timeout: u64,
+    /// The first of those seconds, in which /health fails but new requests are still served, so that a proxy can notice.
+    #[arg(long, env, value_name = "SECONDS", default_value = "0")]
+    pub drain_delay: Seconds,
+    /// A field that TGI's routes read in a body that has no `inputs`, so that records can be sent as they are.
+    #[arg(long, env)]
+    pub input_key: Option<String>,
+    /// What replies say in `x-compute-type` [default: `cpu`, or the GPUs, as in `1-nvidia-a10g`].
+    #[arg(long, env)]
+    pub compute_type: Option<HeaderValue>,
+}
+
+impl ServerFlags {
+    /// For a server that listens on `address`.
+    pub fn browsers(&self, address: IpAddr) -> Browsers {
+        let (mut hosts, on_loopback) = (self.allow_host.clone(), address.to_canonical().is_loopback());
+        if on_loopback || !hosts.is_empty() {
+            hosts.extend(self.hostname.as_ref().and_then(|name| name.parse().ok()));
+        }
+        Browsers::new(self.cors_allow_origin.clone(), hosts, on_loopback)
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct ConnectionFlags {
+    /// The largest request body, also once it is inflated.
+    #[arg(long, env, value_name = "BYTES", default_value = "2000000")]
+    pub payload_limit: usize,
+    /// How deep a body's lists and objects may lie within each other.
+    #[arg(long, env, default_value = "127", value_parser = value_parser!(u8).range(1..=BodyLimits::DEEPEST as i64))]
+    max_json_depth: u8,
+    /// The most items in one of a body's lists or objects, such as messages or tools. Numbers are not counted.
+    #[arg(long, env, default_value = "100000")]
+    max_list_length: usize,
+    /// Open connections. One more closes the one that has been idle longest, or else waits.
+    #[arg(long, env, default_value = "4096")]
+    pub max_connections: NonZeroUsize,
+    /// How long a request's headers may take to arrive, and then its body. 0 is no limit, here and below.
+    #[arg(long, env, value_name = "SECONDS", default_value = "120")]
+    pub read_timeout: Seconds,
+    /// How long a client may take nothing of its reply.
+    #[arg(long, env, value_name = "SECONDS", default_value = "120")]
+    pub write_timeout: Seconds,
+    /// How long a connection may wait for its next request. Keep it above a proxy's.
+    #[arg(long, env, value_name = "SECONDS", default_value = "620")]
+    pub idle_timeout: Seconds,
+}
+
+impl ConnectionFlags {
+    pub fn limits(&self) -> ConnectionLimits {
+        ConnectionLimits {
+            max_connections: self.max_connections.get(),
+            read_timeout: self.read_timeout.duration(),
+            write_timeout: self.write_timeout.duration(),
+            idle_timeout: self.idle_timeout.duration(),
+        }
+    }
+
+    pub fn body_limits(&self) -> BodyLimits {
+        BodyLimits {
+            time: self.read_timeout.duration(),
+            depth: self.max_json_depth.into(),
+            items: self.max_list_length,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct TraceFlags {
+    /// Send traces to this OpenTelemetry collector, over gRPC, such as http://localhost:4317.
+    #[arg(long, env, value_name = "URL", hide_env_values = true)]
+    pub otlp_endpoint: Option<String>,
+    /// The service that traces are filed under.
+    #[arg(long, env, value_name = "NAME", default_value = "penstock")]
+    pub otlp_service_name: String,
+}

@@ -1,0 +1,118 @@
+//! The command line: every subcommand and its flags.
+
+pub mod batch;
+pub mod bench;
+pub mod flags;
+pub mod health;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+use penstock_tools::selftest::SelftestFlags;
+use penstock_tools::trial::TrialFlags;
+
+use self::batch::BatchFlags;
+use self::bench::BenchFlags;
+use self::flags::{DeviceFlags, Flags, LimitFlags, ModelFlags};
+use self::health::HealthFlags;
+use crate::serve::platforms::PlatformFlags;
+use crate::serve::sagemaker;
+
+const PLATFORMS: &str = "SageMaker and Triton";
+const EXAMPLES: &str = "Only --model-id is needed:\n  \
+    penstock --model-id google/flan-t5-small\n  \
+    penstock --model-id ./my-checkpoint --port 8080 --quantize int8";
+
+/// Serves a model over TGI's, OpenAI's, Anthropic's, SageMaker's and Triton's HTTP APIs.
+#[derive(Parser)]
+#[command(name = "penstock", version, args_override_self = true, args_conflicts_with_subcommands = true)]
+#[command(help_template = "{about}\n\n{usage-heading} {usage}{after-help}\n\n{all-args}", after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub flags: Flags,
+    #[command(flatten, next_help_heading = PLATFORMS)]
+    pub platforms: PlatformFlags,
+}
+
+#[derive(Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
+    pub flags: Flags,
+    #[command(flatten, next_help_heading = PLATFORMS)]
+    pub platforms: PlatformFlags,
+}
+
+impl Cli {
+    /// Parses the command line and the variables, or ends the process with the reason.
+    pub fn read() -> Self {
+        let command = Self::command().mut_subcommand(sagemaker::COMMAND, sagemaker::conventions);
+        let matches = bench::without_unused_variables(command).get_matches();
+        if let Some(reason) = bench::misplaced_flag(&matches) {
+            clap::Error::raw(ErrorKind::ArgumentConflict, reason + "\n").exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
+    /// The environment variables that the server reads as flags.
+    pub fn flag_variables() -> Vec<OsString> {
+        Self::command().get_arguments().filter_map(clap::Arg::get_env).map(OsString::from).collect()
+    }
+
+    pub fn logs_json(&self) -> bool {
+        match &self.command {
+            Some(Command::Batch(flags)) => flags.engine.json_output,
+            Some(Command::Serve(serve)) => serve.flags.engine.json_output,
+            _ => self.flags.engine.json_output,
+        }
+    }
+
+    pub fn print_completions(shell: Shell) -> ExitCode {
+        // The generator panics if it cannot write, as when a pipe is closed early.
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::command(), "penstock", &mut script);
+        std::io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer each record of a file, with no port opened. Run again, it resumes.
+    Batch(Box<BatchFlags>),
+    /// Serve as SageMaker expects: on port 8080, with its variables, and the model in /opt/ml/model or HF_MODEL_ID.
+    Serve(Box<ServeFlags>),
+    /// Say how a model would load and what memory it would need, or why it cannot.
+    Inspect(Box<InspectFlags>),
+    /// Check this machine's device against the reference, from single operations up to tiny models.
+    Selftest {
+        #[command(flatten)]
+        device: DeviceFlags,
+        #[command(flatten)]
+        flags: SelftestFlags,
+    },
+    /// Measure prefill and decode, as shares of the device's GEMM rate and bandwidth; or, with --url, any
+    /// OpenAI-style server under load.
+    Bench(Box<BenchFlags>),
+    /// Try a GPU in three commands of under ten minutes: is it right, does it serve, and how fast.
+    Trial(TrialFlags),
+    /// Ask the server on this machine whether it is ready, as a container's health check does.
+    Health(HealthFlags),
+    /// Print the completions for a shell, as in `source <(penstock completions bash)`.
+    Completions { shell: Shell },
+}
+
+#[derive(Args)]
+pub struct InspectFlags {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Print one JSON object.
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: LimitFlags,
+}

@@ -1,0 +1,149 @@
+//! From flags to a listening server, and down again.
+
+mod address;
+pub mod platforms;
+pub mod sagemaker;
+mod traces;
+mod triton;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Extension;
+use metrics_exporter_prometheus::PrometheusHandle;
+use penstock_protocol::LoadError;
+use penstock_router::api::routes;
+use penstock_router::engine::Engine;
+use penstock_router::http::Access;
+use penstock_router::http::listener::{self, Stage};
+use penstock_router::service::RequestLimits;
+use penstock_router::telemetry::{observed, recorder};
+use tokio::net::TcpSocket;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use self::platforms::PlatformFlags;
+use self::traces::Traces;
+use crate::cli::flags::Flags;
+use crate::error::system_error;
+use crate::load::{Loaded, load};
+use crate::signals::StopSignals;
+
+const BACKLOG: u32 = 1024;
+/// For the clients that are left to be told so.
+const PARTING: Duration = Duration::from_secs(1);
+/// A histogram keeps every value until it is swept, whether or not anyone reads the metrics.
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+
+/// `task` is SageMaker's `HF_TASK`.
+pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String>) -> Result<(), LoadError> {
+    let started = Instant::now();
+    flags.check()?;
+    let deployment = platforms.apply(&mut flags, task)?;
+    let (Flags { engine, server, connections, traces }, mut stop) = (flags, StopSignals::listen()?);
+    let traces = Traces::start(&traces)?;
+    // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
+    let host = address::choose(server.hostname.as_deref(), server.default_address).await?;
+    let (address, browsers) = (SocketAddr::new(host, server.port), server.browsers(host));
+    let socket = bind(address).map_err(port_error(address))?;
+    let warm = tokio::select! {
+        warm = load(Arc::new(engine)) => warm?,
+        () = stop.recv() => return Ok(()),
+    };
+    let metrics = start_metrics(warm.limits())?;
+    let Loaded { mut service, mut supervisor, files } = warm.start()?;
+    if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
+        service = service.with_compute_type(named.into());
+    }
+    let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
+    let platforms = deployment.serving(&service, &files.folders.config)?;
+    drop(files);
+    platforms.sagemaker.check(&service).await?;
+
+    let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
+    let address = listener.local_addr().map_err(port_error(address))?;
+    announce(address, server.api_key.is_some(), service.example_request(), started.elapsed());
+    let access = Access { api_key: server.api_key, browsers, payload_limit: connections.payload_limit };
+    let routes = observed(routes(service, access, platforms, metrics)).layer(Extension(connections.body_limits()));
+    let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
+    tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
+
+    let patience = Duration::from_secs(server.graceful_termination_timeout);
+    let result = tokio::select! {
+        given_up = supervisor.run() => Err(given_up),
+        () = drain(&mut stop, &engine, &stage, server.drain_delay.0, patience) => Ok(()),
+    };
+    let reason =
+        if result.is_ok() { "the server is stopping" } else { "the server's model keeps failing, so it is stopping" };
+    let left = engine.abort_all(&format!("{reason}; send the request again"));
+    if left > 0 {
+        warn!("{left} requests are cut short, and told so");
+    }
+    stage.send_replace(Stage::Closing);
+    _ = tokio::join!(timeout(PARTING, stage.closed()), supervisor.stop());
+    traces.finish().await;
+    result
+}
+
+/// Waits for a signal, and then for the connections to end, for `patience` or until a second signal.
+async fn drain(
+    stop: &mut StopSignals,
+    engine: &Engine,
+    stage: &watch::Sender<Stage>,
+    delay: Duration,
+    patience: Duration,
+) {
+    stop.recv().await;
+    info!("stopping: running requests have {patience:?} to end, or until a second signal");
+    engine.drain();
+    stage.send_replace(Stage::Draining);
+    let drained = async {
+        sleep(delay).await;
+        stage.send_replace(Stage::Closing);
+        stage.closed().await;
+    };
+    tokio::select! {
+        () = drained => {}
+        _ = timeout(patience, stop.recv()) => {}
+    }
+}
+
+fn start_metrics(limits: &RequestLimits) -> Result<PrometheusHandle, LoadError> {
+    let metrics = recorder(limits.input_tokens, limits.total_tokens)
+        .and_then(|recorder| recorder.install_recorder())
+        .map_err(std::io::Error::other);
+    let metrics = metrics.map_err(system_error("start the metrics"))?;
+    let swept = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            swept.run_upkeep();
+        }
+    });
+    Ok(metrics)
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // A restart should not have to wait for the last run's connections to time out.
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn port_error(address: SocketAddr) -> impl Fn(std::io::Error) -> LoadError {
+    move |error| LoadError::new(format!("cannot listen on {address}: {error}"), "Choose another --port or --hostname.")
+}
+
+fn announce(address: SocketAddr, needs_key: bool, (route, body): (&str, &str), took: Duration) {
+    let host = if address.ip().is_unspecified() { IpAddr::from([127, 0, 0, 1]) } else { address.ip() };
+    let (local, key) =
+        (SocketAddr::new(host, address.port()), if needs_key { " -H \"Authorization: Bearer $API_KEY\"" } else { "" });
+    if !needs_key && !address.ip().to_canonical().is_loopback() {
+        warn!("there is no --api-key, so anyone who can reach port {} can use the model", address.port());
+    }
+    info!("listening on http://{address}, {:.1} s after the start", took.as_secs_f64());
+    info!("try: curl {local}{route}{key} --json '{body}'");
+}

@@ -1,0 +1,179 @@
+//! All that decides what a run writes. A run resumes only the output of one that had the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use penstock_model::is_model_file;
+use penstock_protocol::{Folders, LoadError};
+use penstock_tokenizer::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::client::Info;
+use super::flags::{JobFlags, OutputFormat};
+use super::generation::{Generation, flag_of};
+use super::input::Input;
+
+/// What a model is read from, beside its weights, their config and its tokenizer's files.
+const OTHER_FILES: [&str; 4] =
+    ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
+
+/// Of `OUTPUT.resume`. Raise it with any change to that file's lines, or to the rows that one input and one set of flags
+/// give.
+pub const VERSION: u64 = 2;
+
+const COMMIT: &str = "commit";
+const DTYPE: &str = "dtype";
+
+/// Each value is JSON, as a text, so that a number reads back to the last digit.
+type Facts = BTreeMap<String, String>;
+
+/// The engine's flags that can change a row.
+pub struct EngineSettings<'a> {
+    pub model_id: Option<&'a str>,
+    pub tokenizer_config_path: Option<&'a Path>,
+    pub allow_special_tokens_in_chat: bool,
+    pub ignores_generation_config: bool,
+    pub override_generation_config: &'a Map<String, Value>,
+    /// These two are as the flags give them. The limits in force can depend on how much memory happens to be free.
+    pub max_input_tokens: Option<NonZeroUsize>,
+    pub max_total_tokens: Option<NonZeroUsize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    /// An output keeps the version that it was begun with.
+    #[serde(rename = "penstock_batch")]
+    version: u64,
+    /// The hash of its bytes, inflated.
+    input: String,
+    /// By their flags.
+    settings: Facts,
+    /// The commit, the weights' type and each file's hash. Nothing until the model has loaded.
+    model: Option<Facts>,
+}
+
+impl Identity {
+    pub fn new(
+        job: &JobFlags,
+        engine: &EngineSettings,
+        input: &Input,
+        generation: &Generation,
+        format: OutputFormat,
+        begun: Option<&Self>,
+    ) -> Result<Self, LoadError> {
+        let tokenizer_config = engine.tokenizer_config_path.map(hash).transpose()?;
+        let overrides = BTreeMap::from_iter(engine.override_generation_config);
+        let settings = [
+            ("model_id", json!(engine.model_id)),
+            ("tokenizer_config_path", json!(tokenizer_config)),
+            ("allow_special_tokens_in_chat", json!(engine.allow_special_tokens_in_chat)),
+            ("generation_config", json!(engine.ignores_generation_config.then_some("none"))),
+            ("override_generation_config", json!(Some(overrides).filter(|it| !it.is_empty()))),
+            ("max_input_tokens", json!(engine.max_input_tokens)),
+            ("max_total_tokens", json!(engine.max_total_tokens)),
+            ("input_format", json!(input.format())),
+            ("input_encoding", json!(input.encoding().name())),
+            ("header_line", json!(input.header_line())),
+            ("max_record_bytes", json!(job.input.max_record_bytes)),
+            ("input_key", json!(job.prompt.input_key)),
+            ("template", json!(job.prompt.template)),
+            ("chat", json!(job.prompt.chat)),
+            ("system", json!(job.prompt.system)),
+            ("output_format", json!(format)),
+            ("seed", json!(generation.seed)),
+        ];
+        let fields = generation.fields.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        let mut settings = facts(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
+        if let Some(begun) = begun.filter(|it| it.is_format_1()) {
+            // It noted no header, and only an encoding that was given. Its rows are compared with the records instead.
+            let is_unnoted = |flag: &String| !begun.settings.contains_key(flag);
+            settings.retain(|flag, _| !(["--input-encoding", "--header-line"].contains(&&**flag) && is_unnoted(flag)));
+            let given = job.input.input_encoding.map(|it| json!(it.name()).to_string());
+            settings.extend(Some(flag_of("input_encoding")).filter(|flag| !is_unnoted(flag)).zip(given));
+        }
+        Ok(Self { version: begun.map_or(VERSION, |it| it.version), input: input.hash(), settings, model: None })
+    }
+
+    /// Its rows have no `finish_reason`, and its models had other defaults.
+    pub fn is_format_1(&self) -> bool {
+        self.version == 1
+    }
+
+    /// The type that the weights were held in, as `--dtype` or `--quantize` names it.
+    pub fn dtype(&self) -> Option<String> {
+        serde_json::from_str(self.model.as_ref()?.get(DTYPE)?).ok()
+    }
+
+    /// It reads the model's files, unless they are in a hub cache.
+    pub fn with_model(self, info: &Info, folders: &Folders) -> Result<Self, LoadError> {
+        let mut all = vec![(COMMIT.to_owned(), json!(info.model_sha)), (DTYPE.to_owned(), json!(info.model_dtype))];
+        let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
+        let own = [("model", Some(&folders.config)), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
+        for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
+            for file in files(folder) {
+                let name = file.strip_prefix(folder).unwrap_or(&file).display();
+                all.push((format!("{whose}/{name}"), json!(hash(&file)?)));
+            }
+        }
+        Ok(Self { model: Some(facts(all)), ..self })
+    }
+
+    /// How the run that stored `earlier` differs, in words that follow "was begun".
+    pub fn difference(&self, earlier: &Self) -> Option<String> {
+        let input = (self.input != earlier.input).then(|| "from another input, or the input has changed".into());
+        let settings = difference(&earlier.settings, &self.settings).map(|how| format!("with other settings: {how}"));
+        let model = earlier.model.as_ref().zip(self.model.as_ref()).and_then(|(then, now)| difference(then, now));
+        let version = (self.version != earlier.version).then(|| "meanwhile, by another release".into());
+        version.or(input).or(settings).or(model.map(|how| format!("with another model: {how}")))
+    }
+}
+
+fn facts(all: impl IntoIterator<Item = (String, Value)>) -> Facts {
+    all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, value.to_string())).collect()
+}
+
+fn difference(then: &Facts, now: &Facts) -> Option<String> {
+    let differing = then.keys().chain(now.keys()).filter(|&name| then.get(name) != now.get(name));
+    // Another commit explains the rest, and says how to get the first one back.
+    let name = differing.min_by_key(|&name| name != COMMIT)?;
+    let [then, now] = [then, now].map(|facts| facts.get(name).map_or("absent", String::as_str));
+    Some(match name.as_str() {
+        // A log holds no prompt.
+        "--template" | "--system" => format!("{name} was not the same"),
+        COMMIT => format!("the hub's commit (--revision) was {then}, and is now {now}"),
+        DTYPE => format!("the weights (--dtype, --quantize) were {then}, and are now {now}"),
+        flag if flag.starts_with("--") => format!("{flag} was {then:.200}, and is now {now:.200}"),
+        file => format!("{} is not the same file", file.split_once('/').map_or(file, |(_, name)| name)),
+    })
+}
+
+/// Not all that is in the folder: a trainer may still be writing there, and so may this run.
+fn files(folder: &Path) -> BTreeSet<PathBuf> {
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    // The modules of sentence-transformers are in folders such as `2_Dense`.
+    let is_module = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        folder.join("modules.json").exists() && name.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok())
+    };
+    let in_modules = entries(folder).filter(is_module).flat_map(|module| entries(&module).collect::<Vec<_>>());
+    let named = Tokenizer::files(|file| folder.join(file).exists()).into_iter().chain(OTHER_FILES);
+    let loaded = entries(folder).chain(in_modules).filter(|file| is_model_file(file));
+    loaded.chain(named.map(|name| folder.join(name))).filter(|file| file.is_file()).collect()
+}
+
+/// By content, since a time does not survive a copy to the next machine, or the unpacking of an archive.
+fn hash(file: &Path) -> Result<String, LoadError> {
+    // A hub cache names each file by its hash.
+    let blob = file.read_link().ok().filter(|target| target.parent().is_some_and(|it| it.ends_with("blobs")));
+    if let Some(name) = blob.as_deref().and_then(Path::file_name) {
+        return Ok(name.to_string_lossy().into());
+    }
+    let read = |file: File| Ok::<_, io::Error>(blake3::Hasher::new().update_reader(file)?.finalize().to_string());
+    File::open(file).and_then(read).map_err(|error| {
+        LoadError::new(format!("cannot read {}: {error}", file.display()), "Check that file and its permissions.")
+    })
+}

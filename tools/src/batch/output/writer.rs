@@ -1,0 +1,73 @@
+//! Appends rows to an open output, and counts them.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+
+use penstock_protocol::LoadError;
+
+use super::file::{sync, unwritable};
+use super::journal::Journal;
+use super::shape::{Kind, Row};
+use super::witness::Witness;
+
+pub struct Output {
+    pub(super) name: String,
+    pub(super) file: File,
+    /// A stream has none.
+    pub(super) journal: Option<Journal>,
+    pub(super) witness: Witness,
+    pub tally: Tally,
+}
+
+/// What an output holds, from this run and earlier ones.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub records: u64,
+    pub failed: u64,
+    /// From 1.
+    pub first_failed: Option<u64>,
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, kind: Kind) {
+        self.records += u64::from(kind != Kind::Header);
+        if kind == Kind::Error {
+            self.failed += 1;
+            self.first_failed.get_or_insert(self.records);
+        }
+    }
+}
+
+impl Output {
+    pub fn append(&mut self, rows: &[Row]) -> Result<(), LoadError> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.require_unchanged(self.witness.change(&self.file))?;
+        let noted = self.journal.as_mut().map_or(Ok(()), |journal| journal.note(rows));
+        let bytes = rows.iter().map(|row| &*row.bytes).collect::<Vec<_>>().concat();
+        noted.and_then(|()| self.file.write_all(&bytes)).map_err(|error| unwritable(&self.name, &error))?;
+        self.witness.add(&bytes);
+        rows.iter().for_each(|row| self.tally.add(row.kind));
+        Ok(())
+    }
+
+    /// Succeeds only if the output is on the disk as it was written. A network's file system may tell only now that it
+    /// is full.
+    pub fn finish(&self) -> Result<(), LoadError> {
+        sync(&self.file).map_err(|error| unwritable(&self.name, &error))?;
+        self.require_unchanged(self.witness.any_change(&self.file))
+    }
+
+    fn require_unchanged(&self, change: io::Result<Option<&str>>) -> Result<(), LoadError> {
+        let Some(change) = change.map_err(|error| unwritable(&self.name, &error))? else { return Ok(()) };
+        Err(LoadError::new(
+            format!("{} was {change} while the run wrote it, so it is not whole", self.name),
+            "Keep other programs from changing it, such as a cleaner or a log rotation, and run the command again.",
+        ))
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.file.is_terminal()
+    }
+}

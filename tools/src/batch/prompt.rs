@@ -1,0 +1,206 @@
+//! From a record's fields to what the model is asked.
+
+use clap::Args;
+use penstock_protocol::LoadError;
+use penstock_records::{Record, quoted_list, same_name};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+const DEFAULT_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
+
+#[derive(Args)]
+pub struct PromptFlags {
+    /// The field that holds the text [default: the first of messages, inputs, prompt, text and input].
+    #[arg(long, env)]
+    pub input_key: Option<String>,
+    /// Builds the text from fields, as in "summarize: {article}", in place of --input-key. {{ and }} are braces.
+    #[arg(long)]
+    pub template: Option<String>,
+    /// Send each text as a user's message, through the model's chat template.
+    #[arg(long)]
+    pub chat: bool,
+    /// A system message for each chat that has none. It implies --chat.
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+}
+
+pub enum Prompt {
+    Text(String),
+    Pair(String, String),
+    Chat(Vec<Value>),
+}
+
+pub struct Prompter {
+    source: Source,
+    system: Option<String>,
+    /// Whether a text becomes a user's message.
+    pub chats: bool,
+    /// Whether the records are OpenAI's requests, which need no prompter.
+    pub reads_requests: bool,
+    /// Spaces around a table's cell are not meant.
+    pub trims: bool,
+}
+
+enum Source {
+    Usual,
+    Key(String),
+    Template(Vec<Part>),
+}
+
+enum Part {
+    Words(String),
+    Key(String),
+}
+
+impl Prompter {
+    pub fn new(flags: &PromptFlags) -> Result<Self, LoadError> {
+        // Compose files often set a variable to nothing.
+        let source = match (&flags.template, flags.input_key.clone().filter(|key| !key.is_empty())) {
+            (Some(template), _) => Source::Template(parts(template).map_err(|why| {
+                let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
+                LoadError::new(format!("--template {why}"), remedy)
+            })?),
+            (None, key) => key.map_or(Source::Usual, Source::Key),
+        };
+        let chats = flags.chat || flags.system.is_some();
+        Ok(Self { source, system: flags.system.clone(), chats, reads_requests: false, trims: false })
+    }
+
+    /// Once it is known what the records are.
+    pub fn check(&self) -> Result<(), LoadError> {
+        if self.chats && self.reads_requests {
+            let cause = "--chat and --system do not apply to OpenAI's requests, which bring their own messages";
+            return Err(LoadError::new(cause, "Leave them out, and put a system message in each `body`."));
+        }
+        Ok(())
+    }
+
+    /// The keys that the flags name.
+    pub fn named_keys(&self) -> Vec<&str> {
+        match &self.source {
+            Source::Usual => Vec::new(),
+            Source::Key(key) => vec![key],
+            Source::Template(parts) => {
+                parts.iter().filter_map(|part| if let Part::Key(key) = part { Some(&**key) } else { None }).collect()
+            }
+        }
+    }
+
+    /// The keys that it would read of a record that `has` some, or else what that lacks, in words.
+    pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
+        let named = self.named_keys();
+        if named.is_empty() {
+            let usual = DEFAULT_KEYS.into_iter().find(|key| has(key));
+            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", quoted_list(DEFAULT_KEYS)));
+        }
+        match named.iter().find(|key| !has(key)) {
+            Some(key) => Err(format!("the key {}", quoted_list([key]))),
+            None => Ok(named),
+        }
+    }
+
+    /// A usual key that is null gives way to one that is not.
+    fn keys_of(&self, record: &Record) -> Result<Vec<&str>, String> {
+        self.keys_in(|key| record.get(key).is_some_and(|value| value.get() != "null"))
+            .or_else(|_| self.keys_in(|key| record.get(key).is_some()))
+    }
+
+    /// Of the fields that a prompt is made of, in bytes.
+    pub fn length(&self, record: &Record) -> usize {
+        let length = |keys: Vec<&str>| keys.iter().filter_map(|key| record.get(key)).map(|it| it.get().len()).sum();
+        self.keys_of(record).map_or_else(|_| record.bytes(), length)
+    }
+
+    pub fn prompt(&self, record: &Record) -> Result<Prompt, String> {
+        let keys = self.keys_of(record).map_err(|lacking| {
+            format!("the record does not have {lacking}; it has {}", quoted_list(record.fields.iter().map(|it| &it.0)))
+        })?;
+        if let Some(key) = keys.iter().find(|key| record.has_duplicates(key)) {
+            return Err(format!("the record has several fields named {}", quoted_list([key])));
+        }
+        let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
+        if let (Source::Usual | Source::Key(_), Some(messages)) = (&self.source, messages(keys[0], value(keys[0]))) {
+            return Ok(self.chat(messages));
+        }
+        let texts = keys.iter().map(|key| self.text(key, value(key))).collect::<Result<Vec<_>, _>>()?;
+        if texts.iter().all(|text| text.trim().is_empty()) {
+            return Err(format!("there is no text in {}", quoted_list(keys)));
+        }
+        let mut texts = texts.into_iter();
+        let text: String = match &self.source {
+            Source::Usual | Source::Key(_) => texts.collect(),
+            Source::Template(parts) => {
+                let fill = |part: &Part| if let Part::Words(words) = part { Some(words.clone()) } else { texts.next() };
+                parts.iter().filter_map(fill).collect()
+            }
+        };
+        Ok(if self.chats { self.chat(vec![json!({"role": "user", "content": text})]) } else { Prompt::Text(text) })
+    }
+
+    /// As [`Prompter::prompt`], for a classifier: a record with a `text_pair` is a pair, as in transformers' pipeline.
+    pub fn prompt_or_pair(&self, record: &Record) -> Result<Prompt, String> {
+        const PAIR: &str = "text_pair";
+        let second = record.get(PAIR).filter(|it| !["null", "\"\""].contains(&it.get()));
+        match (self.prompt(record)?, second.filter(|_| !self.named_keys().contains(&PAIR))) {
+            (Prompt::Text(first), Some(second)) => Ok(Prompt::Pair(first, self.text(PAIR, second)?)),
+            (prompt, _) => Ok(prompt),
+        }
+    }
+
+    fn text(&self, key: &str, value: &RawValue) -> Result<String, String> {
+        let fault = |what: &str| Err(format!("{} must be a text, and is {what}", quoted_list([key])));
+        match value.get().as_bytes()[0] {
+            b'"' => match serde_json::from_str::<String>(value.get()) {
+                Ok(text) if self.trims => Ok(text.trim_matches(' ').into()),
+                Ok(text) => Ok(text),
+                Err(_) => fault("not valid Unicode: it has half of a surrogate pair"),
+            },
+            b'n' => fault("null"),
+            b'[' | b'{' if matches!(self.source, Source::Template(_)) => Ok(value.get().into()),
+            b'[' => fault("a list"),
+            b'{' => fault("an object"),
+            _ => Ok(value.get().into()),
+        }
+    }
+
+    fn chat(&self, mut messages: Vec<Value>) -> Prompt {
+        let has_its_own = messages.iter().any(|it| it["role"] == "system" || it["role"] == "developer");
+        if let Some(system) = self.system.as_ref().filter(|_| !has_its_own) {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        Prompt::Chat(messages)
+    }
+}
+
+pub fn is_default_key(key: &str) -> bool {
+    DEFAULT_KEYS.iter().any(|usual| same_name(usual, key))
+}
+
+/// A list of objects is a chat. A table holds one as JSON in a cell.
+fn messages(key: &str, value: &RawValue) -> Option<Vec<Value>> {
+    let cell = key.eq_ignore_ascii_case("messages").then(|| serde_json::from_str::<String>(value.get()).ok()).flatten();
+    let list: Vec<Value> = serde_json::from_str(cell.as_deref().unwrap_or(value.get())).ok()?;
+    list.first().is_some_and(Value::is_object).then_some(list)
+}
+
+fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
+    let mut parts = Vec::new();
+    while let Some(at) = template.find(['{', '}']) {
+        let (words, rest) = template.split_at(at);
+        parts.push(Part::Words(words.into()));
+        if rest.starts_with("{{") || rest.starts_with("}}") {
+            parts.push(Part::Words(rest[..1].into()));
+            template = &rest[2..];
+            continue;
+        }
+        let name = rest.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = name.filter(|(name, _)| !name.contains('{')).ok_or("has a brace without its partner")?;
+        if name.trim().is_empty() {
+            return Err("has braces with no name in them");
+        }
+        parts.push(Part::Key(name.trim().into()));
+        template = rest;
+    }
+    parts.push(Part::Words(template.into()));
+    if parts.iter().any(|part| matches!(part, Part::Key(_))) { Ok(parts) } else { Err("names no field") }
+}

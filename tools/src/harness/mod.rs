@@ -1,0 +1,22 @@
+//! What `bench`, `selftest` and `trial` share: running a model with no router or shard, child processes, and results.
+
+mod device;
+mod host;
+mod lockstep;
+mod process;
+mod shapes;
+mod verdict;
+
+use std::io::Write;
+
+pub use self::device::{Device, cpu, describe_cpu};
+pub use self::host::Host;
+pub use self::lockstep::Lockstep;
+pub use self::process::{Ended, Process};
+pub use self::shapes::Shape;
+pub use self::verdict::{Fallible, Finding, Totals, Verdict};
+
+/// Prints a line of results. Unlike `println!`, it does not panic once a reader such as `head` has left.
+pub fn print_line(line: impl std::fmt::Display) {
+    _ = writeln!(std::io::stdout(), "{line}");
+}

@@ -1,0 +1,160 @@
+//! How fast? `penstock bench --profile` on each model, and then transformers on PyTorch at the same sizes.
+
+use std::error::Error;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::process::Command;
+
+use super::context::{MIXTURE_LAYERS, Trial};
+use crate::bench::{Figures, Report};
+use crate::harness::{Ended, Process, Shape, Verdict};
+
+const BENCH_SECONDS: u32 = 130;
+const PYTORCH_SECONDS: u32 = 60;
+const PYTORCH: &str = include_str!("pytorch.py");
+/// The script's exit code when its Python lacks what it needs.
+const LACKING: i32 = 3;
+/// PyTorch prefills a batch in one step, and more tokens than this would not fit beside their cache.
+const MOST_PYTORCH_TOKENS: usize = 1 << 16;
+/// Of each phase, the kernels that the summary names.
+const NAMED_KERNELS: usize = 4;
+
+struct Run {
+    shape: Shape,
+    layers: Option<usize>,
+    dtype: &'static str,
+    quantize: Option<&'static str>,
+    /// Sequences, and the tokens of each. The summary has the profile of the first two.
+    sizes: &'static [(usize, usize)],
+    beside_pytorch: bool,
+}
+
+/// A line that the script prints.
+#[derive(Deserialize, Serialize)]
+struct PyTorchSize {
+    batch: usize,
+    length: usize,
+    prefill_tokens_per_second: f64,
+    decode_tokens_per_second: f64,
+}
+
+/// The most telling come first, since the time may not last for all.
+fn runs(tiny: bool) -> Vec<Run> {
+    let run =
+        |shape, sizes| Run { shape, layers: None, dtype: "bfloat16", quantize: None, sizes, beside_pytorch: true };
+    let alone = |shape, sizes| Run { beside_pytorch: false, ..run(shape, sizes) };
+    let [llama, t5, mixture] = match tiny {
+        true => [Shape::TinyLlama, Shape::TinyT5, Shape::TinyMixtral],
+        false => [Shape::Llama3, Shape::FlanT5Xl, Shape::Qwen3Moe],
+    };
+    let [prompts, sources, short]: [&[_]; 3] = match tiny {
+        true => [&[(1, 5), (2, 5)]; 3],
+        false => [
+            &[(1, 8000), (64, 1024), (1, 1024), (256, 1024)],
+            &[(1, 512), (64, 512), (256, 512), (1, 8000)],
+            &[(1, 128), (64, 128), (16, 128)],
+        ],
+    };
+    vec![
+        run(llama, prompts),
+        run(t5, sources),
+        Run { layers: Some(if tiny { 1 } else { MIXTURE_LAYERS }), ..run(mixture, prompts) },
+        Run { quantize: Some("int4"), ..alone(llama, short) },
+        Run { dtype: "float32", ..alone(t5, &sources[..2]) },
+    ]
+}
+
+pub async fn run(mut trial: Trial, python: &Path) -> Trial {
+    let (decode_steps, mut figures) = (if trial.tiny { 3 } else { 32 }, Vec::new());
+    for run in runs(trial.tiny) {
+        let name = format!("{} in {}", run.shape.name_with(run.layers), run.quantize.unwrap_or(run.dtype));
+        if !trial.wants(&name) {
+            continue;
+        }
+        let (verdict, report) =
+            bench(&mut trial, &run, decode_steps).await.unwrap_or_else(|error| (failed(error), None));
+        trial.record.conclude(&name, &verdict);
+        let mut theirs = Vec::new();
+        if run.beside_pytorch {
+            let verdict;
+            (verdict, theirs) = pytorch(&mut trial, &run, decode_steps, python).await;
+            trial.record.conclude(&format!("PyTorch on {name}"), &verdict);
+        }
+        report.iter().flat_map(|report| table(report, &theirs)).for_each(|line| trial.record.note(format!("  {line}")));
+        figures.push(json!({"name": name, "penstock": report, "pytorch": theirs}));
+        trial.record.save("speed.json", &json!(figures).to_string());
+    }
+    trial
+}
+
+fn failed(error: impl ToString) -> Verdict {
+    Verdict::Failed(error.to_string())
+}
+
+async fn finish(trial: &mut Trial, command: Command, seconds: u32) -> std::io::Result<Ended> {
+    let ended = Process::spawn(command)?.finish(Some(trial.clock.within(seconds))).await?;
+    trial.record.log(&ended.output);
+    Ok(ended)
+}
+
+/// The report has the sizes that were measured, also after a failure.
+async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Result<(Verdict, Option<Report>), Box<dyn Error>> {
+    let (file, mut bench) = (tempfile::NamedTempFile::new()?, trial.host.command(std::env::current_exe()?));
+    let sizes: Vec<_> = run.sizes.iter().map(|(batch, length)| format!("{batch}x{length}")).collect();
+    bench.args(["bench", "--device", "cuda", "--profile", "--rounds", "2", "--shape", &run.shape.name()]);
+    bench.args(["--dtype", run.dtype, "--sizes", &sizes.join(","), "--decode-steps", &decode_steps.to_string()]);
+    bench.args(run.layers.map(|layers| format!("--layers={layers}")));
+    bench.args(run.quantize.map(|bits| format!("--quantize={bits}"))).arg("--report").arg(file.path());
+    let ended = finish(trial, bench, BENCH_SECONDS).await?;
+    let report: Option<Report> = serde_json::from_slice(&std::fs::read(file.path())?).ok();
+    let is_measured = |report: &&Report| report.sizes.iter().any(|it| matches!(it.figures, Figures::Measured { .. }));
+    let verdict = match (ended.fault(), report.as_ref().filter(is_measured)) {
+        (Some(fault), _) => failed(fault),
+        (None, None) => failed("no size was measured"),
+        (None, Some(report)) => Verdict::Passed(report.peaks()),
+    };
+    Ok((verdict, report))
+}
+
+async fn pytorch(trial: &mut Trial, run: &Run, decode_steps: usize, python: &Path) -> (Verdict, Vec<PyTorchSize>) {
+    let sizes: Vec<_> = run.sizes.iter().filter(|(batch, length)| batch * length <= MOST_PYTORCH_TOKENS).collect();
+    // The stand-ins have far too little of the driver for PyTorch.
+    let device = if trial.tiny { "cpu" } else { "cuda" };
+    let config = run.shape.config(run.layers);
+    let job =
+        json!({"config": config, "dtype": run.dtype, "device": device, "sizes": sizes, "decode_steps": decode_steps});
+    let mut script = trial.host.command(python);
+    script.args(["-c", PYTORCH, &job.to_string()]).env("HF_HUB_OFFLINE", "1");
+    let ended = match finish(trial, script, PYTORCH_SECONDS).await {
+        Ok(ended) => ended,
+        Err(error) => return (Verdict::Skipped(format!("cannot run {}: {error}", python.display())), Vec::new()),
+    };
+    let said = |start: &str| ended.output.lines().find_map(|line| line.strip_prefix(start)).unwrap_or("").to_owned();
+    let verdict = match ended.fault() {
+        Some(_) if ended.status.and_then(|status| status.code()) == Some(LACKING) => {
+            Verdict::Skipped(said("lacking: "))
+        }
+        Some(fault) => failed(fault),
+        None => Verdict::Passed(said("using: ")),
+    };
+    (verdict, ended.output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
+}
+
+fn table(report: &Report, theirs: &[PyTorchSize]) -> Vec<String> {
+    let beside = if theirs.is_empty() { "" } else { "  PyTorch's prefill and decode" };
+    let mut lines = vec![format!("{}{beside}", Report::COLUMNS)];
+    for size in &report.sizes {
+        let same = theirs.iter().find(|it| (it.batch, it.length) == (size.batch, size.length));
+        let rates =
+            |it: &PyTorchSize| format!("{:19.1}{:11.1}", it.prefill_tokens_per_second, it.decode_tokens_per_second);
+        lines.push(size.line() + &same.map_or(String::new(), rates));
+    }
+    for size in report.sizes.iter().take(2) {
+        if let Figures::Measured { profile: Some(profile), .. } = &size.figures {
+            lines.extend(profile.digest(NAMED_KERNELS).map(|line| format!("{}x{} {line}", size.batch, size.length)));
+        }
+    }
+    lines
+}
