@@ -1,4 +1,4 @@
-//! Why a request got no answer. Each dialect renders it in its own shape.
+//! Why a request got no answer. Each API renders it in its own shape.
 
 use penstock_tokenizer::{LanguageError, TemplateError};
 
@@ -72,17 +72,17 @@ impl Error {
         Self::Invalid { field: field.into(), reason: format!("{:.LONGEST_REASON$}", reason.as_ref()) }
     }
 
-    /// For a body that cannot be read as what it should be.
+    /// Makes the error for a body that cannot be parsed.
     pub(crate) fn malformed(reason: impl Into<String>) -> Self {
         Self::Rejected { kind: Rejection::Malformed, reason: reason.into() }
     }
 
-    /// For an option that would change the result if it were honoured.
+    /// Makes the error for an option that is not implemented and would change the result.
     pub(crate) fn unsupported(field: &str) -> Self {
         Self::invalid(field, "is not supported on this route; leave it out")
     }
 
-    /// For a dialect that has its own name for a field.
+    /// Renames the field at fault, for an API that has its own name for it.
     pub(crate) fn renaming(self, usual: &str, own: &'static str) -> Self {
         match self {
             Self::Invalid { field, reason } if field == usual => Self::Invalid { field: own.into(), reason },

@@ -6,5 +6,5 @@ pub enum FinishReason {
     EndToken,
     StopString,
     /// A chat's reply has called tools, and is complete.
-    Calls,
+    ToolCalls,
 }

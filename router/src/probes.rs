@@ -1,4 +1,5 @@
-//! For the fuzz targets: the parts that read a model's output, which are otherwise reached only through a shard.
+//! Entry points for the fuzz targets. These parts read a model's output, and are otherwise reached only through a
+//! shard.
 
 use penstock_protocol::Token;
 use penstock_tokenizer::{Detokenizer, Stops, Tokenizer};

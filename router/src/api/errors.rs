@@ -13,7 +13,7 @@ pub(super) enum Api {
     Anthropic,
     OpenAi,
     Kserve,
-    /// Also SageMaker's routes and the server's own.
+    /// SageMaker's routes and the server's own also have TGI's shape.
     Tgi,
 }
 

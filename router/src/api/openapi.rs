@@ -10,7 +10,7 @@ use super::errors::Api;
 use super::{anthropic, kserve, openai, tgi};
 use crate::http::KEY_HEADER;
 
-/// Those of every route that takes a body.
+/// The errors of every route that takes a body.
 const ERRORS: &[(u16, &str)] = &[
     (400, "The body is not a JSON object, or a field is wrong, too long or not supported"),
     (401, "The API key is missing or wrong"),

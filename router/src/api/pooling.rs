@@ -1,5 +1,5 @@
-//! The fields that Text Embeddings Inference (TEI), vLLM and others have on the routes that classify, embed and rerank. Each one that would change the
-//! result is honoured or refused by name.
+//! The fields that Text Embeddings Inference (TEI), vLLM and others have on the routes that classify, embed and rerank.
+//! Each one that would change the result is honoured or refused by name.
 
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -50,7 +50,7 @@ const USUAL: [(&str, &[&str]); 8] = [
     ("return_attention_mask", &["true"]),
 ];
 
-/// The end of a text that a cut takes from.
+/// The end of a text that truncation removes.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Side {
@@ -93,7 +93,7 @@ pub(super) fn refuse_padding(padding: Option<&Value>) -> Result<(), Error> {
     if padding.is_some_and(|it| it == "max_length") { Err(Error::unsupported("padding")) } else { Ok(()) }
 }
 
-/// From TEI's field, and vLLM's.
+/// Reads the side from TEI's field or from vLLM's.
 pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
     match tokens {
         None => Truncation::asked(truncate),
@@ -102,7 +102,8 @@ pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncat
     }
 }
 
-/// What makes scores of so many `labels`' logits, by TEI's `raw_scores`, vLLM's `use_activation` and the model's `own`.
+/// Picks the activation for the logits of so many `labels`, from TEI's `raw_scores`, vLLM's `use_activation` and the
+/// model's `own`.
 pub(super) fn activation(
     raw_scores: Option<bool>,
     use_activation: Option<bool>,
@@ -134,7 +135,7 @@ pub(crate) struct PipelineParameters {
     truncation: Option<Value>,
     /// Cut to this many tokens.
     max_length: Option<usize>,
-    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    /// The end that truncation removes, in place of the tokenizer's `truncation_side`.
     #[serde(alias = "truncation_side")]
     truncation_direction: Option<Side>,
     /// Keep only this many of an embedding's first values.

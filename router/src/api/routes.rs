@@ -45,7 +45,7 @@ pub fn routes(service: Service, access: Access, platforms: Platforms, metrics: P
         .with_state(Arc::new(service))
 }
 
-/// Those that need the API key, if the server has one.
+/// The routes that need the API key, if the server has one.
 fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
     OpenApiRouter::default()
         .routes(routes!(tgi::generate))

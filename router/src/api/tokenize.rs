@@ -25,7 +25,7 @@ pub(crate) struct PlacedToken {
     id: u32,
     /// The input from `start` to `stop`. It is empty for a token that the tokenizer adds.
     text: String,
-    /// In UTF-8 bytes.
+    /// The offset in UTF-8 bytes.
     start: usize,
     stop: usize,
 }

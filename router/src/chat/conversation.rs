@@ -5,17 +5,18 @@ use std::collections::HashMap;
 use penstock_tokenizer::{Conversation, python_json};
 use serde_json::{Value, json};
 
-use super::form::{CALL, CALL_END, Form};
+use super::tool_format::{CALL, CALL_END, ToolCallFormat};
 use super::{Chat, Message, ToolCall};
 
 impl Chat {
-    /// For the template with this source, and the form in which the model will then call.
-    pub(super) fn conversation(&self, template: &str, offers: bool) -> (Form, Conversation) {
-        let taught = Form::of(template);
-        let form = taught.unwrap_or(Form::Hermes);
+    /// Builds the input of the template with this source, and returns it with the format in which the model will call
+    /// tools.
+    pub(super) fn conversation(&self, template: &str, offers: bool) -> (ToolCallFormat, Conversation) {
+        let taught = ToolCallFormat::of(template);
+        let syntax = taught.unwrap_or(ToolCallFormat::Hermes);
         let mut messages = match taught.filter(|_| template.contains("tool_calls")) {
             None => calls_as_text(&self.messages),
-            Some(Form::Llama) => one_call_a_turn(&self.messages),
+            Some(ToolCallFormat::Llama) => one_call_a_turn(&self.messages),
             Some(_) => self.messages.clone(),
         };
         let mut tools: Vec<Value> = self.tools.iter().filter(|_| offers).map(|tool| tool.shown_to(template)).collect();
@@ -23,41 +24,41 @@ impl Chat {
             describe(&std::mem::take(&mut tools), &mut messages, template);
         }
         let conversation = Conversation {
-            messages: messages.iter().map(|message| message.for_template(form)).collect(),
+            messages: messages.iter().map(|message| message.for_template(syntax)).collect(),
             tools,
             variables: self.variables.clone(),
             is_open: self.open_message().is_some(),
             offers_tools: offers,
         };
-        (form, conversation)
+        (syntax, conversation)
     }
 }
 
 impl Message {
     /// Templates ask whether a key is there, so an unused one is left out.
-    fn for_template(&self, form: Form) -> Value {
+    fn for_template(&self, syntax: ToolCallFormat) -> Value {
         let call = |call: &ToolCall| {
             let function = json!({"name": call.name, "arguments": call.parsed_arguments()});
-            json!({"id": form.fit_id(&call.id), "type": "function", "function": function})
+            json!({"id": syntax.fit_id(&call.id), "type": "function", "function": function})
         };
-        let needs_id = self.role == "tool" && form.is_mistral();
+        let needs_id = self.role == "tool" && syntax.is_mistral();
         let fields = [
             ("role", Some(self.role.as_str().into())),
             ("content", Some(self.content.as_str().into())),
             ("name", self.name.as_deref().map(Value::from)),
             ("reasoning_content", self.reasoning.as_deref().map(Value::from)),
             ("tool_calls", (!self.tool_calls.is_empty()).then(|| self.tool_calls.iter().map(call).collect())),
-            ("tool_call_id", self.tool_call_id.as_deref().or(needs_id.then_some("")).map(|id| form.fit_id(id).into())),
+            (
+                "tool_call_id",
+                self.tool_call_id.as_deref().or(needs_id.then_some("")).map(|id| syntax.fit_id(id).into()),
+            ),
         ];
         fields.into_iter().filter_map(|(key, value): (&str, Option<Value>)| Some((key, value?))).collect()
     }
-
-    pub(super) fn append(&mut self, gap: &str, text: &str) {
-        self.content.extend([if self.content.is_empty() { "" } else { gap }, text]);
-    }
 }
 
-/// In the Hermes form. Results share one turn with what the user says next, since many templates want turns to alternate.
+/// Writes calls and results as text in the Hermes format. Results share one turn with what the user says next, since
+/// many templates want turns to alternate.
 fn calls_as_text(messages: &[Message]) -> Vec<Message> {
     let (mut turns, mut after_result) = (Vec::<Message>::new(), false);
     for message in messages {
@@ -88,20 +89,20 @@ fn one_call_a_turn(messages: &[Message]) -> Vec<Message> {
             turns.extend_from_slice(group);
             continue;
         }
-        let mut places: HashMap<_, _> = results.iter().map(|result| result.tool_call_id.as_ref()).zip(0..).collect();
+        let mut indexes: HashMap<_, _> = results.iter().map(|result| result.tool_call_id.as_ref()).zip(0..).collect();
         let mut results: Vec<_> = results.iter().cloned().map(Some).collect();
         let mut turn = Message { tool_calls: Vec::new(), ..asking.clone() };
         for call in &asking.tool_calls {
             turn.tool_calls.push(call.clone());
             turns.push(std::mem::replace(&mut turn, Message::new("assistant", "")));
-            turns.extend(places.remove(&Some(&call.id)).and_then(|place: usize| results[place].take()));
+            turns.extend(indexes.remove(&Some(&call.id)).and_then(|index: usize| results[index].take()));
         }
         turns.extend(results.into_iter().flatten());
     }
     turns
 }
 
-/// Tells of the tools in the system message, or in the user's first where the template takes none.
+/// Describes the tools in the system message, or in the user's first message if the template takes no system message.
 fn describe(tools: &[Value], messages: &mut Vec<Message>, template: &str) {
     let tools: Vec<String> = tools.iter().map(python_json).collect();
     let description = format!(

@@ -1,13 +1,13 @@
 //! The functions that a request offers, and the calls that were made of them.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::Chat;
-use crate::error::Error;
-
 const LONGEST_NAME: usize = 128;
+
+/// The tools that may be called, by their names, each with the `properties` of its schema.
+pub(super) type ToolSchemas = HashMap<String, Value>;
 
 /// A function in OpenAI's form. The prompt shows its keys in their order, as transformers would.
 #[derive(Clone)]
@@ -71,7 +71,7 @@ impl Tool {
         schema
     }
 
-    /// As a template gets it. One that reads an optional field by name would fail without it.
+    /// Returns the tool as a template gets it. A template that reads an optional field by name would fail without it.
     pub(super) fn shown_to(&self, template: &str) -> Value {
         let mut function = self.0.clone();
         if template.contains(".description") {
@@ -83,9 +83,9 @@ impl Tool {
         json!({"type": "function", "function": function})
     }
 
-    /// What is wrong with it, going on from its field's name.
-    fn fault(&self) -> Option<String> {
-        let is_plain = |letter: char| !letter.is_control() && !"\"\\{}[]<>".contains(letter);
+    /// Says what is wrong with the tool, in words that follow its field's name.
+    pub(super) fn fault(&self) -> Option<String> {
+        let is_plain = |ch: char| !ch.is_control() && !"\"\\{}[]<>".contains(ch);
         let is_object =
             |kind: &Value| kind == "object" || kind.as_array().is_some_and(|it| it.contains(&"object".into()));
         let name = self.name();
@@ -101,7 +101,8 @@ impl Tool {
 }
 
 impl ToolCall {
-    /// As an object, which templates expect. Text that is no JSON, as of a call that was cut off, stays text.
+    /// Returns the arguments as an object, which templates expect. Text that is not JSON, as of a call that was cut
+    /// off, stays text.
     pub(super) fn parsed_arguments(&self) -> Value {
         match &self.arguments {
             Value::String(text) if !text.trim().is_empty() => {
@@ -109,37 +110,6 @@ impl ToolCall {
             }
             Value::String(_) | Value::Null => json!({}),
             other => other.clone(),
-        }
-    }
-}
-
-impl Chat {
-    /// Drops the tools that `tool_choice` does not list among these `names`.
-    pub(crate) fn allow_only(&mut self, names: &HashSet<&str>) -> Result<(), Error> {
-        self.tools.retain(|tool| names.contains(tool.name()));
-        let kept: HashSet<&str> = self.tools.iter().map(Tool::name).collect();
-        names.difference(&kept).next().map_or(Ok(()), |name| Err(unknown(name)))
-    }
-
-    /// The tools that the reply may call.
-    pub(super) fn callable(&self) -> Result<Vec<&Tool>, Error> {
-        let mut names = HashSet::new();
-        for (index, tool) in self.tools.iter().enumerate() {
-            let repeated = || (!names.insert(tool.name())).then(|| format!("repeats the name {:?}", tool.name()));
-            if let Some(reason) = tool.fault().or_else(repeated) {
-                return Err(Error::invalid(format!("tools[{index}]"), reason));
-            }
-        }
-        match &self.tool_choice {
-            ToolChoice::None => Ok(Vec::new()),
-            ToolChoice::Required if self.tools.is_empty() => {
-                Err(Error::invalid("tool_choice", "demands a call, and there are no `tools`"))
-            }
-            ToolChoice::Auto | ToolChoice::Required => Ok(self.tools.iter().collect()),
-            ToolChoice::Named(name) => match self.tools.iter().find(|tool| tool.name() == name) {
-                Some(tool) => Ok(vec![tool]),
-                None => Err(unknown(name)),
-            },
         }
     }
 }
@@ -153,8 +123,4 @@ fn only_lists_properties(schema: &Value) -> bool {
     let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     keywords.keys().all(|keyword| PLAIN.contains(&keyword.as_str()))
         && required.all(|name| properties.contains_key(name))
-}
-
-fn unknown(name: &str) -> Error {
-    Error::invalid("tool_choice", format!("must name one of the `tools`. Given: {name:?}"))
 }

@@ -29,9 +29,9 @@ pub(crate) struct Compiler {
     end_tokens: Vec<Token>,
     longest_rules: usize,
     time_limit: Duration,
-    /// Made for the first grammar, since most servers never get one.
+    /// It is built for the first grammar, since most servers never get one.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
-    /// By their rules, the one last used first.
+    /// The compiled grammars by their rules, the most recently used first.
     kept: Mutex<VecDeque<(String, Matcher)>>,
     /// Each is alive while its compilation runs.
     overdue: Mutex<Vec<Weak<()>>>,
@@ -56,8 +56,14 @@ impl Compiler {
         (self.longest_rules, self.time_limit) = (bytes, time);
     }
 
-    /// For an output that begins a text if `opens`, and whose first `unmatched` tokens are forced.
-    pub(crate) fn guide(&self, constraint: &Constraint, opens: bool, unmatched: usize) -> Result<TokenMatcher, Error> {
+    /// Returns a matcher for an output whose first `unmatched` tokens are forced. `opens` says whether the output
+    /// begins a text.
+    pub(crate) fn matcher(
+        &self,
+        constraint: &Constraint,
+        opens: bool,
+        unmatched: usize,
+    ) -> Result<TokenMatcher, Error> {
         let refuse = |reason: String| Error::invalid(constraint.field, reason);
         let (most, given) = (self.longest_rules, constraint.rules.len());
         if given > most {
@@ -81,7 +87,7 @@ impl Compiler {
         Ok(TokenMatcher::new(matcher, unmatched))
     }
 
-    /// A deep copy, so that a request which exhausts its limits fails alone.
+    /// Returns a deep copy, so that a request which exhausts its limits fails alone.
     fn recall(&self, rules: &str) -> Option<Matcher> {
         let mut kept = lock(&self.kept);
         let index = kept.iter().position(|(known, _)| known == rules)?;
@@ -148,7 +154,7 @@ fn compile(factory: &ParserFactory, rules: String) -> Result<Matcher, String> {
     }
 }
 
-/// An error without its place in our rules, and without their text.
+/// Removes from an error its position in the generated rules, and their text.
 fn own_words(error: &str) -> String {
     // Its account of a panic is a backtrace.
     if error.starts_with("panic") {

@@ -1,73 +1,15 @@
-//! Structured output: a request's grammar becomes a guide, which tells the engine what each next token may be.
+//! Structured output (guided decoding): a JSON Schema, a regex or a choice is compiled to a matcher, which masks the
+//! tokens that may not come next.
 
 mod compiler;
+mod constraint;
 mod fields;
-mod guide;
+mod matcher;
 mod schema;
 
-use serde_json::{Value, json};
-
 pub(crate) use self::compiler::Compiler;
+pub use self::constraint::Constraint;
+pub(crate) use self::constraint::{json_rule, lenient_json_rule, literal};
 pub use self::fields::Format;
 pub(crate) use self::fields::StructuredOutputs;
-pub(crate) use self::guide::TokenMatcher;
-
-/// What a whole output must be, and the field that asks for it.
-#[derive(Clone, Debug)]
-pub struct Constraint {
-    pub(crate) field: &'static str,
-    /// In llguidance's Lark, beginning with a rule `answer` for the whole output.
-    rules: String,
-    /// Whether the output may begin with a marker, such as `[TOOL_CALLS]`, which has no space before it as a word has.
-    pub(crate) may_begin_with_marker: bool,
-}
-
-impl Constraint {
-    pub(crate) fn new(field: &'static str, rules: String) -> Self {
-        Self { field, rules, may_begin_with_marker: false }
-    }
-
-    /// Its rules with `root` in the place of `answer`, to be a part of others.
-    pub(crate) fn rules_for(&self, root: &str) -> String {
-        self.rules.replacen("answer", root, 1)
-    }
-
-    pub fn json(field: &'static str, schema: &Value) -> Self {
-        Self::new(field, format!("answer: {}", json_rule(schema)))
-    }
-
-    pub fn regex(field: &'static str, pattern: &str) -> Self {
-        // A backslash that escapes nothing would be dropped in silence. Kept, it is refused.
-        let dangles = (pattern.len() - pattern.trim_end_matches('\\').len()) % 2;
-        // `\d` and `\w` are ASCII, as in a JSON Schema.
-        Self::new(field, format!("answer: /{}{}/", llguidance::regex_to_lark(pattern, "dw"), "\\".repeat(dangles)))
-    }
-
-    pub fn choice(field: &'static str, options: &[String]) -> Self {
-        let options: Vec<String> = options.iter().map(|option| literal(option)).collect();
-        Self::new(field, format!("answer: OPTION\nOPTION: {}", options.join(" | ")))
-    }
-}
-
-/// The body of a rule for the JSON that `schema` allows.
-pub(crate) fn json_rule(schema: &Value) -> String {
-    rule_of(schema, false)
-}
-
-/// As [`json_rule`], but it passes over the keywords that no grammar can enforce.
-pub(crate) fn lenient_json_rule(schema: &Value) -> String {
-    rule_of(schema, true)
-}
-
-fn rule_of(schema: &Value, lenient: bool) -> String {
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema::adapt(&mut schema);
-    // Enough for any indentation. Without a bound, a small model can write white space until its length ends.
-    schema["x-guidance"] = json!({"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,40}", "lenient": lenient});
-    format!("%json {schema}")
-}
-
-/// The body of a rule for exactly this text.
-pub(crate) fn literal(text: &str) -> String {
-    json!(text).to_string()
-}
+pub(crate) use self::matcher::TokenMatcher;

@@ -1,4 +1,4 @@
-//! Rewrites what schema generators write, and llguidance would refuse or pass over, into forms that it enforces.
+//! Rewrites what schema generators write, and llguidance would refuse or ignore, into forms that it enforces.
 
 use serde_json::{Map, Value, json};
 
@@ -59,7 +59,7 @@ fn rewrite(schema: &mut Value, tagged: &mut Vec<(String, String)>) {
 
 /// The options of a `oneOf` with a `discriminator` exclude each other once each must have its tag, so `anyOf` will do.
 fn untie_union(keywords: &mut Map<String, Value>, tagged: &mut Vec<(String, String)>) {
-    // Beside it, a reference could not be circular.
+    // With another keyword beside it, a reference could not be circular.
     let tag = keywords.shift_remove("discriminator").and_then(|it| it["propertyName"].as_str().map(str::to_owned));
     let Some(tag) = tag.filter(|_| !keywords.contains_key("anyOf")) else { return };
     let Some(mut options) = keywords.shift_remove("oneOf") else { return };

@@ -4,7 +4,7 @@ use axum::http::HeaderMap;
 use axum::http::header::ACCEPT;
 use mime::Mime;
 
-/// The media ranges that the client takes, each with its weight. One that cannot be read is passed over.
+/// Returns the media ranges that the client takes, each with its weight. One that cannot be parsed is skipped.
 pub(crate) fn accepted(headers: &HeaderMap) -> impl Iterator<Item = (Mime, f32)> {
     let ranges = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok()).flat_map(|it| it.split(','));
     ranges.filter_map(|range| {

@@ -153,7 +153,8 @@ impl Body {
         fields.iter().copied().find(|field| !Off::Empty.is(&self.0[field]))
     }
 
-    /// The settings that all dialects share, unless it asks for another that is not among its route's `own`.
+    /// Reads the sampling parameters that all APIs share. It refuses any other setting that is not among the route's
+    /// `own`.
     pub(crate) fn params(&self, own: &[&str]) -> Result<SamplingParams, Error> {
         let others = unsupported::ANYWHERE.iter().chain(unsupported::IN_A_REQUEST).filter(|it| !own.contains(&it.0));
         if let Some(field) = unsupported::first_on(&self.0, others) {

@@ -17,11 +17,11 @@ use crate::error::{Error, Rejection};
 /// What holds for a body beside its size. The routes take it as an `Extension`, and without one use the defaults.
 #[derive(Clone, Copy, Debug)]
 pub struct BodyLimits {
-    /// For the whole of it to arrive.
+    /// How long the whole body may take to arrive.
     pub time: Duration,
-    /// Of lists and objects within each other.
+    /// How deep lists and objects may be nested.
     pub depth: usize,
-    /// Of a list or an object. Numbers are not counted, since token ids have a limit of their own.
+    /// How many items a list or an object may have. Numbers are not counted, since token ids have a limit of their own.
     pub items: usize,
 }
 
@@ -38,7 +38,7 @@ impl Default for BodyLimits {
 
 pub(crate) struct Bytes {
     pub(crate) bytes: Vec<u8>,
-    /// For the JSON that it holds.
+    /// The limits for the JSON that it holds.
     pub(crate) limits: BodyLimits,
 }
 

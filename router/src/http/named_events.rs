@@ -9,14 +9,14 @@ use super::{Answered, Timing, event_stream};
 use crate::error::Error;
 use crate::service::{Delta, Generation};
 
-/// Tells of a generation with one choice.
+/// Encodes a generation with one choice as server-sent events.
 pub(crate) trait EventEncoder: Send + 'static {
     type Reply: Serialize;
 
     /// Sends a stream's first events. By then the prompt is read, and it is known how much of it was cached.
     fn begin(&mut self, generation: &Generation, events: &mut Events);
 
-    fn hear(&mut self, generation: &Generation, delta: Delta, events: &mut Events);
+    fn encode(&mut self, generation: &Generation, delta: Delta, events: &mut Events);
 
     fn fail(&mut self, error: &Error, events: &mut Events);
 
@@ -24,7 +24,7 @@ pub(crate) trait EventEncoder: Send + 'static {
 }
 
 pub(crate) struct Events {
-    /// Those that have not left yet. A whole reply keeps none.
+    /// The events that have not been sent yet. A reply that is not streamed keeps none.
     waiting: Option<Vec<Event>>,
     sent: usize,
 }
@@ -57,7 +57,7 @@ pub(crate) async fn encode_reply<E: EventEncoder>(
     let mut events = Events { waiting: streams.then(Vec::new), sent: 0 };
     if !streams {
         while let Some(delta) = generation.next().await? {
-            encoder.hear(&generation, delta, &mut events);
+            encoder.encode(&generation, delta, &mut events);
         }
         return Ok(Answered::Whole(timing.headers(&[generation]), encoder.whole()));
     }
@@ -67,7 +67,7 @@ pub(crate) async fn encode_reply<E: EventEncoder>(
             encoder.begin(&generation, &mut events);
         }
         match next {
-            Ok(delta) => encoder.hear(&generation, delta, &mut events),
+            Ok(delta) => encoder.encode(&generation, delta, &mut events),
             Err(error) => encoder.fail(&error, &mut events),
         }
         Some((stream::iter(events.waiting.replace(Vec::new())?), (encoder, generation, events)))

@@ -68,7 +68,7 @@ impl FromStr for AllowedHost {
 #[derive(Clone, Default)]
 pub struct Browsers {
     origins: Vec<AllowedOrigin>,
-    /// With none, every name is the server's own.
+    /// The accepted values of `Host`. With `None`, any is accepted.
     hosts: Vec<AllowedHost>,
 }
 

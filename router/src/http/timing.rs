@@ -13,7 +13,7 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    /// For a request with this many characters of input.
+    /// Starts timing a request with this many characters of input.
     pub(crate) fn start(service: &Service, characters: usize) -> Self {
         let compute_type = HeaderValue::from_str(&service.compute_type).unwrap_or(HeaderValue::from_static("unknown"));
         Self { arrived: Instant::now(), characters, compute_type }
@@ -26,7 +26,7 @@ impl Timing {
         headers
     }
 
-    /// For a reply that is complete. The times are those of the first generation.
+    /// Makes the headers of a complete reply. The times are those of the first generation.
     pub(crate) fn headers(&self, generations: &[Generation]) -> HeaderMap {
         let (mut headers, now) = (self.opening_headers(), Instant::now());
         let (queued, started) = generations.first().map_or((now, now), |first| (first.queued, first.started));

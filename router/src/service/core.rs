@@ -1,4 +1,4 @@
-//! What every dialect calls: admission, validation and generation, once.
+//! The `Service` that every API calls. Admission, validation and generation are implemented once, here.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::telemetry::counted;
 
 const BULKY_TEXT: usize = 128 << 10;
 
-/// What the server tells of its model.
+/// What the server reports about its model.
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub model_id: String,
@@ -36,7 +36,7 @@ pub struct Service {
     pub(crate) compute_type: String,
     /// Another name for TGI's `inputs`.
     pub(crate) input_key: Option<String>,
-    /// Unless grammars are turned off.
+    /// This is `None` if grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
     slots: Arc<Semaphore>,
@@ -64,7 +64,7 @@ impl Service {
         }
     }
 
-    /// For a model that has only an encoder.
+    /// This is set for a model that embeds or classifies.
     pub fn with_task(self, task: Task) -> Self {
         Self { task: Arc::new(task), ..self }
     }
@@ -107,7 +107,7 @@ impl Service {
         self.validator.limits.concurrent_requests.min(self.validator.limits.choices as usize)
     }
 
-    /// A generation for each input, or none at all.
+    /// Starts a generation for each input, or none at all.
     pub async fn generate(&self, request: GenerationRequest) -> Result<Vec<Generation>, Error> {
         counted(request.inputs.len().max(1), self.start(request)).await
     }
@@ -116,7 +116,8 @@ impl Service {
         self.generate(request).await?.pop().ok_or(Error::Incomplete)
     }
 
-    /// What the model would read of `input`, whatever its length. It takes a place among the concurrent requests.
+    /// Tokenizes `input` as the model would read it, whatever its length. It takes a slot among the concurrent
+    /// requests.
     pub(crate) async fn tokenize(
         &self,
         input: Input,
@@ -130,7 +131,7 @@ impl Service {
         tokenizing.await.or(Err(Error::Incomplete))?
     }
 
-    /// Places among the concurrent requests, all or none. `count` must be no more than there are.
+    /// Takes `count` slots among the concurrent requests, all or none. `count` must be no more than there are.
     pub(crate) async fn take_slots(&self, count: usize, waits: bool) -> Result<OwnedSemaphorePermit, Error> {
         let (slots, count) = (self.slots.clone(), u32::try_from(count).or(Err(Error::Overloaded))?);
         match waits {
@@ -145,7 +146,7 @@ impl Service {
 
     async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
         if !self.task.generates() {
-            return Err(self.task.refusal("generate any"));
+            return Err(self.task.mismatch("generate any"));
         }
         let (limits, rules, choices) = (&self.validator.limits, settings.rules, settings.choices);
         let most = self.most_choices();
@@ -168,13 +169,13 @@ impl Service {
             let _turn = turn;
             let validate = |(input, slots)| {
                 let validated = validator.validate(input, &settings)?;
-                Ok((validator.guide(grammars.as_deref(), &settings, &validated)?, validated, slots))
+                Ok((validator.matcher(grammars.as_deref(), &settings, &validated)?, validated, slots))
             };
             inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
         });
         let validated = validation.await.or(Err(Error::Incomplete))??;
         let tokenizer = &self.validator.tokenizer;
-        let start = |(guide, it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, guide, slots);
+        let start = |(matcher, it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, matcher, slots);
         validated.into_iter().map(start).collect()
     }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::service::params::{OneOrMany, SamplingParams};
 use crate::service::unsupported::{self, first_on};
 
-/// What transformers draws with when a config turns sampling on and says no more.
+/// The top-k that transformers samples with when a config turns sampling on and says no more.
 const DEFAULT_TOP_K: i64 = 50;
 /// Transformers' own `max_length`, which its older versions saved although nobody chose it.
 const DEFAULT_MAX_LENGTH: usize = 20;
@@ -94,7 +94,7 @@ pub struct Defaults {
     pub(crate) start_token: Option<Token>,
     pub(crate) max_new_tokens: Option<usize>,
     max_length: Option<usize>,
-    /// With the bad words, whose bias is negative infinity.
+    /// The sequence biases, including the bad words, whose bias is negative infinity.
     pub(crate) sequence_bias: Vec<(Vec<Token>, f32)>,
     pub(crate) suppressed: Vec<Token>,
     /// Tokens that may not come first.
@@ -139,7 +139,7 @@ impl Defaults {
         }
         let mut settings = config.fields.clone();
         settings.retain(|name, value| config.takes(name) && !value.is_null());
-        // Transformers refuses a draw at this temperature, and servers take it for greedy decoding.
+        // Transformers refuses to sample at this temperature, and servers take it for greedy decoding.
         if saved["temperature"] == 0.0 {
             settings.shift_remove("temperature");
             settings.insert("do_sample".into(), false.into());

@@ -6,7 +6,7 @@ use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::Finish;
 use penstock_tokenizer::{CleanUp, Detokenizer, Stops, Tokenizer};
 
-use crate::chat::{Part, Reader};
+use crate::chat::{Part, ReplyParser};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::service::validation::TextOptions;
@@ -26,7 +26,7 @@ pub struct OutputToken {
 pub struct Delta {
     pub choice: u32,
     pub token: OutputToken,
-    /// The likeliest tokens for its place, best first.
+    /// The top logprobs at its position, best first.
     pub top: Vec<OutputToken>,
     /// Whether no text comes before it, not even a prompt's.
     pub is_at_start: bool,
@@ -34,7 +34,7 @@ pub struct Delta {
     pub text: String,
     /// Whether some of the text so far is left for a later delta.
     pub holds_text: bool,
-    /// What a chat's reply gains: `text`, told apart.
+    /// For a chat, `text` parsed into reasoning, content and tool calls.
     pub parts: Vec<Part>,
     pub finish_reason: Option<FinishReason>,
     /// The stop string, with `FinishReason::StopString`.
@@ -71,40 +71,41 @@ impl Output {
     }
 }
 
-/// Makes a delta of each token of one choice.
+/// The output processor of one choice: it detokenizes, applies stop strings and parses, and makes a delta of each
+/// token.
 #[derive(Clone)]
-pub(crate) struct Writer {
+pub(crate) struct OutputProcessor {
     tokenizer: Arc<Tokenizer>,
     detokenizer: Detokenizer,
     clean_up: CleanUp,
     stops: Stops,
-    reader: Option<Reader>,
+    parser: Option<ReplyParser>,
     unwritten: Arc<[Token]>,
     skip_special_tokens: bool,
     /// The tokens still to come before a stop string counts.
     min_tokens: usize,
 }
 
-impl Writer {
+impl OutputProcessor {
     pub(crate) fn new(
         tokenizer: Arc<Tokenizer>,
         detokenizer: Detokenizer,
         options: TextOptions,
-        reader: Option<Reader>,
+        parser: Option<ReplyParser>,
     ) -> Self {
         let TextOptions { stops, keep_stop, min_tokens, unwritten, skip_special_tokens, clean_up } = options;
         let (stops, unwritten) = (Stops::new(stops, keep_stop), unwritten.into());
-        Self { tokenizer, detokenizer, clean_up, stops, reader, unwritten, skip_special_tokens, min_tokens }
+        Self { tokenizer, detokenizer, clean_up, stops, parser, unwritten, skip_special_tokens, min_tokens }
     }
 
-    /// For a prompt's tokens, which are given back as they are.
+    /// Describes a prompt's token, which is given back as it is.
     pub(crate) fn of_prompt(tokenizer: Arc<Tokenizer>) -> Self {
         let options = TextOptions { skip_special_tokens: true, ..TextOptions::default() };
         Self::new(tokenizer, Detokenizer::default(), options, None)
     }
 
     pub(crate) fn is_thinking(&self) -> bool {
-        self.reader.as_ref().is_some_and(Reader::is_thinking)
+        self.parser.as_ref().is_some_and(ReplyParser::is_thinking)
     }
 
     fn output_token(&self, TokenLogprob { token, logprob }: TokenLogprob) -> Result<OutputToken, Error> {
@@ -122,7 +123,7 @@ impl Writer {
         let special = self.is_left_out(token).then(|| self.output_token(sampled.chosen)).transpose()?;
         let named_as_stop =
             special.as_ref().map(|special| &special.text).filter(|text| may_stop && self.stops.includes(text)).cloned();
-        let is_marker = |special: &OutputToken| self.reader.as_ref().is_some_and(|reader| reader.reads(&special.text));
+        let is_marker = |special: &OutputToken| self.parser.as_ref().is_some_and(|parser| parser.reads(&special.text));
         let mut gained = match &special {
             Some(special) if is_marker(special) => special.text.clone(),
             Some(_) => String::new(),
@@ -144,7 +145,7 @@ impl Writer {
             text += &self.stops.flush();
         }
         let (parts, finish_reason) =
-            self.reader.as_mut().map_or((Vec::new(), finish_reason), |reader| reader.read(&text, finish_reason));
+            self.parser.as_mut().map_or((Vec::new(), finish_reason), |parser| parser.read(&text, finish_reason));
         let holds_text = self.detokenizer.holds_text() || self.clean_up.holds_text() || self.stops.holds_text();
         Ok(Delta {
             choice,

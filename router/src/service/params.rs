@@ -1,4 +1,4 @@
-//! The decoding settings that every dialect and `generation_config.json` spell alike.
+//! The sampling parameters that every API and `generation_config.json` spell alike.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct SamplingParams {
     pub min_p: Option<f32>,
     #[schema(minimum = 0, maximum = 1)]
     pub typical_p: Option<f32>,
-    /// Of 64 bits, signed or not.
+    /// A 64-bit integer, signed or not.
     #[schema(value_type = Option<i128>)]
     pub seed: Option<Seed>,
     #[schema(minimum = 0.000001, maximum = 1000000)]
@@ -79,12 +79,12 @@ pub struct SamplingParams {
     /// Only requests with the same salt share the prefix cache.
     #[schema(min_length = 1, max_length = 1024)]
     pub cache_salt: Option<String>,
-    /// The longest output, under whichever dialect's name for it.
+    /// The longest output, under any API's name for it.
     #[serde(skip)]
     pub length: Option<usize>,
 }
 
-/// Each dialect's name for the longest output. Any route takes any of them.
+/// Each API's name for the longest output. Any route takes any of them.
 #[derive(Deserialize)]
 pub struct Lengths {
     max_completion_tokens: Option<usize>,
@@ -120,7 +120,7 @@ pub enum Side {
 }
 
 impl SamplingParams {
-    /// Whether it sets something that only a draw would use.
+    /// Whether it sets something that only sampling would use.
     pub(crate) fn shapes_sampling(&self) -> bool {
         self.temperature.is_some_and(|it| it != 1.0)
             || self.top_k.is_some_and(|it| it > 0)

@@ -1,4 +1,4 @@
-//! The one request that every dialect parses into.
+//! The typed generation request that every API parses into.
 
 use penstock_protocol::{FrequencyPenalty, Token};
 
@@ -31,7 +31,7 @@ impl Input {
 #[derive(Clone)]
 pub struct Settings {
     pub params: SamplingParams,
-    /// Whether the request asks for a draw, for none, or leaves it open.
+    /// The request's `do_sample`, if it says whether to sample.
     pub sample: Option<bool>,
     /// What a decoder does when its generation config leaves it open too. An encoder-decoder is then greedy.
     pub sample_by_default: bool,
@@ -44,7 +44,7 @@ pub struct Settings {
     pub choices: u32,
     /// How many of the likeliest tokens to report at each position.
     pub top: usize,
-    /// Whether logprobs are taken before a draw's cuts, as on OpenAI's routes, or after them, as on TGI's.
+    /// Whether logprobs are taken before top-k, top-p and the like, as on OpenAI's routes, or after them, as on TGI's.
     pub logprobs_before_cuts: bool,
     pub score_prompt: bool,
     pub constraint: Option<Constraint>,
@@ -52,7 +52,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// One output, as OpenAI and Anthropic make it: a draw, unless the temperature is 0.
+    /// The settings for one output as OpenAI and Anthropic make it: sampled, unless the temperature is 0.
     pub fn new(params: SamplingParams, input_field: &'static str, length_field: &'static str) -> Self {
         let sample = match params.temperature {
             Some(0.0) => Some(false),
@@ -85,7 +85,7 @@ impl Settings {
     }
 }
 
-/// Where dialects give one setting different meanings or names.
+/// The points on which the APIs differ in what a setting means or is called.
 #[derive(Clone, Copy)]
 pub struct ApiRules {
     pub frequency_penalty: fn(f32) -> FrequencyPenalty,
@@ -93,9 +93,10 @@ pub struct ApiRules {
     pub keep_stop: bool,
     /// A length that does not fit is cut to the room left, if this many tokens fit.
     pub clip_length_from: usize,
-    /// The least length. With 0, a request may only have its prompt read: to score it, or to cache it.
+    /// The smallest `max_tokens` that is allowed. With 0, a request may only have its prompt prefilled, to score it or
+    /// to cache it.
     pub least_length: usize,
-    /// Whether a request that finds the server full waits for a place, rather than being refused.
+    /// Whether a request that finds the server full waits for a slot, rather than being refused.
     pub waits_for_room: bool,
     pub input_field: &'static str,
     pub length_field: &'static str,

@@ -18,11 +18,11 @@ pub enum Task {
 
 #[derive(Clone, Debug)]
 pub struct Classifier {
-    /// In the order of the model's logits.
+    /// The labels, in the order of the model's logits.
     pub labels: Vec<String>,
-    /// What transformers' pipeline makes scores with.
+    /// The activation that transformers' pipeline applies.
     pub activation: ScoreActivation,
-    /// What sentence-transformers' `CrossEncoder` does.
+    /// The activation that sentence-transformers' `CrossEncoder` applies.
     pub rerank_activation: ScoreActivation,
     pub prompts: Prompts,
     /// A token that each passage must have, since the head reads the model's output there.
@@ -31,7 +31,7 @@ pub struct Classifier {
 
 #[derive(Clone, Debug, Default)]
 pub struct Embedder {
-    /// The model's output is cut to so many.
+    /// The model's output is truncated to this many dimensions.
     pub dimensions: usize,
     /// Whether the model ends by scaling its output to unit length, which the shards leave undone.
     pub normalizes: bool,
@@ -99,8 +99,8 @@ impl Task {
         }
     }
 
-    /// For a request that wants the model to do something else. `wanted` follows "does not".
-    pub(crate) fn refusal(&self, wanted: &str) -> Error {
+    /// Makes the error for a request that wants the model to do something else. `wanted` follows "does not".
+    pub(crate) fn mismatch(&self, wanted: &str) -> Error {
         let (does, routes) = match self {
             Self::Generate => ("generates text", "/generate or /v1/chat/completions"),
             Self::Classify(Classifier { labels, .. }) if labels.len() == 1 => ("scores text", "/v1/rerank or /predict"),

@@ -37,7 +37,7 @@ pub(crate) const ANYWHERE: &[(&str, Off)] = &[
     ("watermarking_config", Empty),
 ];
 
-/// Those that a request may set only on a route that reads them itself. Most have no such route.
+/// The fields that a request may set only on a route that reads them itself. Most have no such route.
 pub(crate) const IN_A_REQUEST: &[(&str, Off)] = &[
     // Transformers' generation config, its pipelines and its chat templates have these.
     ("add_generation_prompt", True),

@@ -89,7 +89,7 @@ impl RequestLog {
         Self { arrived: Instant::now(), id, method, route, trace, stats: Mutex::default() }
     }
 
-    /// The one whose handler is running, if requests are [`observed`].
+    /// Returns the log of the request whose handler is running, if requests are [`observed`].
     pub(super) fn current() -> Option<Arc<Self>> {
         CURRENT.try_with(Arc::clone).ok()
     }

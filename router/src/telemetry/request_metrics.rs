@@ -1,4 +1,4 @@
-//! The times and counts of one stay in the engine.
+//! The latency and token metrics of one request: queue time, time to first token (TTFT) and time per output token.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -25,13 +25,13 @@ pub(crate) struct RequestMetrics {
     input_tokens: usize,
     cached_tokens: usize,
     output_tokens: usize,
-    /// Nothing for a request that generates nothing.
+    /// This is `None` for a request that generates nothing.
     max_new_tokens: Option<usize>,
     result: Option<Result<(), Error>>,
 }
 
 impl RequestMetrics {
-    /// For a request that is valid, and is being queued.
+    /// Starts the metrics of a request that is valid and is being queued.
     pub(crate) fn open(input_tokens: usize, max_new_tokens: Option<usize>) -> Self {
         let (log, queued) = (RequestLog::current(), Instant::now());
         let arrived = log.as_ref().map_or(queued, |log| log.arrived);

@@ -5,7 +5,7 @@ use penstock_protocol::Token;
 use crate::Tokenizer;
 
 impl Tokenizer {
-    /// As it would read in the middle of other tokens.
+    /// Returns the token's bytes as they would read in the middle of other tokens.
     pub fn bytes_of(&self, token: Token) -> tokenizers::Result<Vec<u8>> {
         let text = self.text_of(token)?;
         let piece = || self.output().id_to_token(token).filter(|_| text.contains(char::REPLACEMENT_CHARACTER));

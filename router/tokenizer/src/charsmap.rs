@@ -2,7 +2,7 @@
 
 pub(crate) struct Charsmap {
     units: Vec<Unit>,
-    /// Each ends with a NUL.
+    /// Each replacement ends with a NUL.
     replacements: String,
 }
 
@@ -22,7 +22,7 @@ impl Unit {
         self.0 & 1 << 8 != 0
     }
 
-    /// XORed with the node's place, it gives the place of its value, and with a byte too, that of a child.
+    /// XORed with the node's index, this gives the index of its value. XORed with a byte too, it gives that of a child.
     fn offset(self) -> usize {
         (self.0 as usize >> 10) << if self.0 & 1 << 9 == 0 { 0 } else { 8 }
     }

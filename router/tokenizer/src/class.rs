@@ -10,7 +10,7 @@ pub(crate) enum Class {
     Roberta,
     Bert,
     Mpnet,
-    /// Does as its SentencePiece file says.
+    /// This class follows the settings in its SentencePiece file.
     Generic,
     Llama,
     Gemma,
@@ -73,7 +73,7 @@ impl Class {
         CLASSES.iter().map(|(_, names, _)| names.join(", ")).collect::<Vec<_>>().join(", ")
     }
 
-    /// What it is built from, without tokenizer.json.
+    /// Lists the files that it is built from when there is no tokenizer.json.
     pub(crate) fn files(self) -> &'static [&'static str] {
         match self {
             Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => &[VOCABULARY, MERGES],

@@ -1,5 +1,5 @@
-//! What transformers does to a whole decoded text, done to one that comes piece by piece. Whatever the next piece could
-//! still change is held back, so the pieces add up to the same text however it is cut.
+//! Transformers' clean-up of decoded text, applied incrementally. Whatever the next piece could still change is held
+//! back, so the pieces add up to the same text however it is cut.
 
 use std::mem::take;
 
@@ -27,7 +27,7 @@ impl CleanUp {
         Self { strip: strips.then(Strip::default), patterns: patterns.collect() }
     }
 
-    /// The text that can be given out now, which is all that is left if this `piece` `is_last`.
+    /// Returns the text that can be streamed now, which is all that is left if this `piece` `is_last`.
     pub fn push(&mut self, mut piece: String, is_last: bool) -> String {
         if let Some(Strip { has_begun, held }) = &mut self.strip {
             piece = take(held) + if *has_begun { &piece } else { piece.trim_start() };
@@ -46,7 +46,7 @@ impl CleanUp {
         piece
     }
 
-    /// Whether the text's end would bring out more.
+    /// Whether it is holding text back.
     pub fn holds_text(&self) -> bool {
         self.patterns.iter().any(|(_, held)| !held.is_empty())
     }

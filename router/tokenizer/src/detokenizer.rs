@@ -1,4 +1,4 @@
-//! Tokens to text, one at a time, without splitting a character or losing a space.
+//! Incremental detokenization: turns tokens into text one at a time, without splitting a character or losing a space.
 //!
 //! A token's text depends on its neighbours, so each is decoded at the end of a short window, and what the window's
 //! text has gained is the token's.
@@ -21,7 +21,8 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// For text that goes on from `prompt`. If that `is_whole`, a replacement character at its end is really one.
+    /// Starts a text that continues `prompt`. If the prompt `is_whole`, a replacement character at its end is a real
+    /// one and not an incomplete character.
     pub fn after(tokenizer: &Tokenizer, prompt: &[Token], is_whole: bool) -> tokenizers::Result<Self> {
         let plain = prompt.iter().rev().filter(|&&token| !tokenizer.is_special(token));
         let (mut window, mut best) = (Vec::new(), (usize::MAX, Self::default()));
@@ -41,7 +42,7 @@ impl Detokenizer {
         Ok(best.1)
     }
 
-    /// The text that `token` completes. It is empty while a character lacks some of its bytes.
+    /// Returns the text that `token` completes. It is empty while a character lacks some of its bytes.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: Token) -> tokenizers::Result<String> {
         self.window.push(token);
         let text = tokenizer.decode(&self.window)?;
@@ -57,7 +58,7 @@ impl Detokenizer {
         Ok(gained)
     }
 
-    /// At the end, what never became a character, as the replacement characters that transformers gives for it.
+    /// Returns the bytes that never became a character, as the replacement characters that transformers gives for them.
     pub fn flush(&mut self, tokenizer: &Tokenizer) -> tokenizers::Result<String> {
         Ok(if self.holds_text() { self.give(&tokenizer.decode(&self.window)?) } else { String::new() })
     }
@@ -96,7 +97,7 @@ mod tests {
         Tokenizer::new(file.to_string().parse().unwrap(), None).unwrap()
     }
 
-    /// Like GPT-2's. One token is a space and the first byte of a character.
+    /// A byte-level tokenizer like GPT-2's. One token is a space and the first byte of a character.
     fn byte_level() -> Tokenizer {
         let mut alphabet: Vec<String> = ByteLevel::alphabet().into_iter().map(String::from).collect();
         alphabet.extend(["Ġa", "Ġð"].map(String::from));
@@ -104,7 +105,7 @@ mod tests {
         tokenizer(alphabet, json!(["Ġ a", "Ġ ð"]), Value::Null, level.clone(), level)
     }
 
-    /// Like Llama 2's: it strips a leading space, and spells unknown characters in bytes.
+    /// A tokenizer like Llama 2's, which strips a leading space and spells unknown characters in bytes.
     fn sentence_piece() -> Tokenizer {
         let pieces = (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(["▁", "a", "b", "▁a"].map(String::from));
         let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});

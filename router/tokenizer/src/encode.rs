@@ -53,7 +53,8 @@ impl Tokenizer {
         Ok(frame.before.iter().map(unspanned).chain(own).chain(frame.after.iter().map(unspanned)).collect())
     }
 
-    /// Cuts the text again, at its true added tokens alone, so that a typed one is read with the words around it.
+    /// Splits the text again, only at the added tokens that the template wrote, so that one that a user typed is
+    /// tokenized with the words around it.
     fn without_typed_tokens(
         &self,
         sections: PreTokenizedString,
@@ -64,7 +65,7 @@ impl Tokenizer {
         let added =
             splits.into_iter().filter_map(|(_, (start, end), tokens)| Some((tokens.as_ref()?.first()?.id, start..end)));
         let (forged, real): (Vec<_>, Vec<_>) = added.partition(|(id, bytes)| {
-            let next = typed.places.get(typed.places.partition_point(|&place| place < bytes.start));
+            let next = typed.offsets.get(typed.offsets.partition_point(|&place| place < bytes.start));
             // A normalizer may have made the token out of other characters.
             let is_spelled = || self.added_text(*id).is_some_and(|it| text[bytes.clone()].contains(it));
             typed.guarded.contains(id) && (next.is_some_and(|place| bytes.contains(place)) || !is_spelled())

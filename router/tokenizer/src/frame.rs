@@ -3,7 +3,7 @@
 use penstock_protocol::Token;
 use tokenizers::Encoding;
 
-/// The tokens that go around a text's own.
+/// The special tokens that the post-processor adds before and after a text, such as BOS and EOS.
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
     pub before: Vec<Token>,
@@ -18,7 +18,7 @@ pub struct Truncation {
 }
 
 impl Frame {
-    /// The frame survives a cut, and counts towards it.
+    /// Truncation keeps the added special tokens, and they count towards its limit.
     pub fn around(&self, tokens: &[Token], cut: Option<Truncation>) -> Vec<Token> {
         let room = cut.map_or(usize::MAX, |cut| cut.count.saturating_sub(self.before.len() + self.after.len()));
         let lost = tokens.len().saturating_sub(room);
@@ -43,7 +43,7 @@ impl Frame {
 pub(crate) const FIRST: Token = Token::MAX;
 pub(crate) const SECOND: Token = Token::MAX - 1;
 
-/// What the tokenizer makes of a pair: its frame's tokens and the places of the texts, each with its segment.
+/// The template for a pair of texts: the special tokens and the positions of the texts, each with its token type.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pairing(pub(crate) Vec<(Token, u8)>);
 
@@ -78,7 +78,7 @@ impl Pairing {
         Self(framed(FIRST, 0).chain(framed(SECOND, 1)).collect())
     }
 
-    /// For a tokenizer that gives its model no `token_type_ids`.
+    /// Makes every token type zero, for a tokenizer that gives its model no `token_type_ids`.
     pub(crate) fn drop_segments(&mut self) {
         self.0.iter_mut().for_each(|(_, segment)| *segment = 0);
     }

@@ -40,7 +40,7 @@ pub enum Target {
 }
 
 impl Languages {
-    /// None unless the class has a place for languages and the vocabulary has some.
+    /// Returns `None` unless the class is multilingual and the vocabulary has language tokens.
     pub(crate) fn find(
         settings: &TokenizerConfig,
         vocabulary: &tokenizers::Tokenizer,
@@ -93,7 +93,7 @@ impl Languages {
         self.tokens.values().any(|&language| language == token)
     }
 
-    /// What goes around a source in the language `code`.
+    /// Returns the special tokens that go around a source text in the language `code`.
     pub fn source_frame(&self, code: &str) -> Result<Frame, LanguageError> {
         let language = self.token("src_lang", code);
         match self.source {

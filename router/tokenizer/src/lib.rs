@@ -12,7 +12,7 @@ mod frame;
 mod language_codes;
 mod languages;
 mod load;
-mod passage;
+mod pair;
 mod prompt;
 #[cfg(test)]
 mod recording;

@@ -14,11 +14,11 @@ pub struct Prompt {
 
 pub(crate) struct Typed {
     /// Where the characters are, in order, that no guarded token may include.
-    pub(crate) places: Vec<usize>,
+    pub(crate) offsets: Vec<usize>,
     pub(crate) guarded: Arc<HashSet<Token>>,
 }
 
-/// A token, and the bytes of the text that it stands for. One of the frame stands for none.
+/// A token and its byte offsets in the text. A special token that the tokenizer added has none.
 pub struct Spanned {
     pub id: Token,
     pub bytes: Range<usize>,

@@ -17,7 +17,7 @@ pub(crate) struct Segmenter {
 }
 
 impl Segmenter {
-    /// Its place among `pieces`.
+    /// Its index in `pieces`.
     pub(crate) const UNKNOWN: Token = 0;
 
     /// `sections` is a text that has been cut at its added tokens.

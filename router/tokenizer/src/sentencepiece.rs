@@ -9,9 +9,10 @@ use serde_json::{Map, Value, json};
 
 use crate::files::{damaged, read_bytes};
 
-/// In bytes. Unigram's trie is freed by a recursion as deep as its longest piece.
+/// The longest piece, in bytes. A limit is needed because Unigram's trie is freed by a recursion as deep as its longest
+/// piece.
 pub(crate) const LONGEST_PIECE: usize = 2048;
-/// Six times the size of a model with 256,000 pieces.
+/// This is six times the size of a model with 256,000 pieces.
 const LARGEST_FILE: u64 = 32 << 20;
 /// A piece can be cut in two in many ways, so a small file could ask for far more memory than this.
 const LARGEST_MERGES: usize = 512 << 20;
@@ -128,7 +129,7 @@ impl SentencePiece {
         self.merges(self.pieces.iter().collect())
     }
 
-    /// Every way to make one of `ranked` from two others.
+    /// Lists the BPE merges: every way to make one of `ranked` from two others.
     fn merges(&self, ranked: Vec<&Piece>) -> Result<Value, LoadError> {
         let known: HashSet<&str> = ranked.iter().map(|piece| piece.text.as_str()).collect();
         let cuts = ranked.iter().flat_map(|it| it.text.char_indices().skip(1).map(|(at, _)| it.text.split_at(at)));
@@ -150,7 +151,7 @@ pub(crate) fn special_pieces(path: &Path) -> Result<Vec<(&'static str, String)>,
     Ok(places.into_iter().filter_map(|(name, place)| Some((name, pieces.get(place?)?.text.clone()))).collect())
 }
 
-/// A vocabulary in which each text has the id of its place.
+/// Builds a vocabulary in which each text's id is its index.
 pub(crate) fn numbered(texts: impl IntoIterator<Item = String>) -> Map<String, Value> {
     texts.into_iter().zip(0_u32..).map(|(text, id)| (text, id.into())).collect()
 }

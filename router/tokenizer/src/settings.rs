@@ -12,17 +12,17 @@ use crate::sentencepiece::special_pieces;
 
 type Object = Map<String, Value>;
 
-/// In the order in which they get ids, if the vocabulary lacks them.
+/// The standard special tokens, in the order in which they get ids if the vocabulary lacks them.
 const STANDARD_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 /// The newer and the older name of one list.
 const TOKEN_LISTS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 
 pub struct TokenizerConfig {
-    /// None for a class, or a model type, that only its tokenizer.json can describe.
+    /// This is `None` for a class, or a model type, that only its tokenizer.json can describe.
     pub(crate) class: Option<Class>,
     pub(crate) rebuilt_as: Option<Class>,
-    /// What chose the class, for messages.
+    /// The setting that chose the class, for error messages.
     pub(crate) class_origin: String,
     pub(crate) fields: Object,
     /// The fields that the class has filled in.
@@ -95,7 +95,7 @@ impl TokenizerConfig {
         Ok(self.get(name)?.unwrap_or(default))
     }
 
-    /// Whether its model is told which text of a pair each token is from.
+    /// Whether the model is given `token_type_ids`.
     pub(crate) fn gives_segments(&self) -> Result<bool, LoadError> {
         Ok(match self.get::<Vec<String>>("model_input_names")? {
             Some(names) => names.iter().any(|name| name == "token_type_ids"),

@@ -17,8 +17,8 @@ impl Stops {
         Self { stops: stops.into(), keep, tail: String::new() }
     }
 
-    /// The text that can be given out now, and the stop string that has ended it. One that ends in a piece that
-    /// `may_stop` nothing stays text.
+    /// Returns the text that can be streamed now, and the stop string that has ended it. A stop string that ends in a
+    /// piece without `may_stop` stays text.
     pub fn push(&mut self, piece: &str, may_stop: bool) -> (String, Option<String>) {
         let (old, given) = (self.tail.len(), if self.keep { self.tail.len() } else { 0 });
         let text = std::mem::take(&mut self.tail) + piece;
@@ -38,7 +38,7 @@ impl Stops {
         (text[given..if self.keep { text.len() } else { held }].to_owned(), None)
     }
 
-    /// What was held back, when the text has ended for another reason.
+    /// Returns what was held back, when the text has ended for another reason.
     pub fn flush(&mut self) -> String {
         if self.keep { String::new() } else { std::mem::take(&mut self.tail) }
     }

@@ -17,18 +17,19 @@ pub struct Tokenizer {
     pub(crate) segmenter: Option<Segmenter>,
     pub frame: Frame,
     pub(crate) pairing: Pairing,
-    /// Whether a passage that is too long loses its start, not its end.
+    /// Whether an input that is too long is truncated on the left.
     pub cuts_start: bool,
     pub languages: Option<Languages>,
-    /// Its `clean_up_tokenization_spaces`. There is none where transformers passes over that setting.
+    /// The value of `clean_up_tokenization_spaces`, or `None` where transformers ignores that setting.
     pub(crate) cleans_up: Option<bool>,
-    /// For a model that writes with another vocabulary than it reads.
+    /// The target vocabulary, for a model whose output uses another one than its input.
     separate_output: Option<tokenizers::Tokenizer>,
     special: HashSet<Token>,
 }
 
 impl Tokenizer {
-    /// Of the files that a model `has`, those that its tokenizer, its settings and its chat template are read from.
+    /// Lists the files, among those that a model `has`, that its tokenizer, its settings and its chat template are read
+    /// from.
     pub fn files(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
         files::needed(has)
     }
@@ -62,7 +63,7 @@ impl Tokenizer {
         })
     }
 
-    /// Has it read every text in lower case. Special tokens are found before that, and stay what they are.
+    /// Lower-cases every input. Special tokens are matched before that, and so keep their case.
     pub fn lower_case(&mut self) -> Result<(), LoadError> {
         let steps = [Lowercase.into()].into_iter().chain(self.input.get_normalizer().cloned()).collect();
         self.input.with_normalizer(Some(Sequence::new(steps))).map(drop).map_err(|error| {
@@ -74,7 +75,7 @@ impl Tokenizer {
         self.separate_output.as_ref().unwrap_or(&self.input)
     }
 
-    /// Its id in the model's output.
+    /// Looks a token up in the output vocabulary.
     pub fn id_of(&self, token: &str) -> Option<Token> {
         self.output().token_to_id(token)
     }
@@ -84,8 +85,8 @@ impl Tokenizer {
         self.separate_output.is_none()
     }
 
-    /// The first id that is one token here and another in `other`, and those two. Either may have more ids than the
-    /// other, and special tokens may have other names.
+    /// Finds the first id that means one token here and another in `other`, and returns it with both tokens. Either may
+    /// have more ids than the other, and special tokens may have other names.
     pub fn first_difference(&self, other: &Self) -> Option<(Token, [String; 2])> {
         [(&self.input, &other.input), (self.output(), other.output())].into_iter().find_map(|(ours, theirs)| {
             let differences = ours.get_vocab(true).into_values().filter_map(|id| {
@@ -105,7 +106,7 @@ impl Tokenizer {
         self.output().decode(tokens, false)
     }
 
-    /// What transformers does to a decoded text, where a request may have `asked` for or against cleaning up spaces.
+    /// Returns the clean-up that transformers applies to decoded text. A request may have `asked` for or against it.
     pub fn clean_up(&self, asked: Option<bool>) -> CleanUp {
         // The classes that run SentencePiece itself, Marian's and M2M-100's, strip their text.
         CleanUp::new(self.segmenter.is_some(), self.cleans_up.is_some_and(|saved| asked.unwrap_or(saved)))

@@ -1,4 +1,5 @@
-//! Reading only as much of a long text as is needed. Tokenizing takes hundreds of times a text's size in memory.
+//! Tokenizes only as much of a long text as is needed, since tokenizing takes hundreds of times a text's size in
+//! memory.
 
 use penstock_protocol::Token;
 use tokenizers::{AddedToken, Result};
@@ -12,7 +13,7 @@ const WINDOW: usize = 64 << 10;
 const CUT_MARGIN: usize = 128;
 
 impl Tokenizer {
-    /// All of a text's own tokens, or at least `count` of them from its start or its end.
+    /// Returns all of a text's tokens, or at least `count` of them from its start or its end.
     pub fn encode_side(&self, text: &str, count: usize, from_end: bool) -> Result<Vec<Token>> {
         let enough = count + CUT_MARGIN;
         // Eight bytes for a token are enough in most texts.
@@ -25,13 +26,13 @@ impl Tokenizer {
         self.encode_bare(self.side_past(text, enough, from_end)?.map_or(text, |(side, _)| side))
     }
 
-    /// A count that `text` is sure to pass, if a part of it is past `limit` already.
+    /// Returns a lower bound on the number of tokens in `text`, if a part of it already has more than `limit`.
     pub fn count_if_far_past(&self, text: &str, limit: usize) -> Result<Option<usize>> {
         Ok(self.side_past(text, limit, false)?.map(|(_, count)| count))
     }
 
-    /// The fewest windows from one end of `text` that are sure to have more than `limit` tokens, and a count that they
-    /// pass. A text of one window is not counted, since that would cost as much as reading it.
+    /// Returns the fewest windows from one end of `text` that are sure to have more than `limit` tokens, and a lower
+    /// bound on their count. A text of one window is not counted, since that would cost as much as tokenizing it.
     fn side_past<'a>(&self, text: &'a str, limit: usize, from_end: bool) -> Result<Option<(&'a str, usize)>> {
         if text.len() <= WINDOW.max(limit) {
             return Ok(None);
@@ -54,15 +55,15 @@ impl Tokenizer {
     }
 }
 
-/// At most `most` bytes from one end of `text`, and at least half as many if it has them; then the rest.
+/// Splits at most `most` bytes, and at least half as many, off one end of `text`. Returns them and the rest.
 fn split(text: &str, most: usize, from_end: bool) -> (&str, &str) {
     if text.len() <= most {
         return (text, "");
     }
-    let places = (most / 2..=most).map(|bytes| if from_end { text.len() - bytes } else { bytes });
-    let mut places = places.filter(|&at| text.is_char_boundary(at));
+    let offsets = (most / 2..=most).map(|bytes| if from_end { text.len() - bytes } else { bytes });
+    let mut offsets = offsets.filter(|&at| text.is_char_boundary(at));
     // A cut at a space leaves every other word as it was, even a long number that is split from its start.
-    let cut = places.clone().find(|&at| text[at..].starts_with(' ')).or_else(|| places.next());
+    let cut = offsets.clone().find(|&at| text[at..].starts_with(' ')).or_else(|| offsets.next());
     let (start, end) = text.split_at(cut.unwrap_or(if from_end { 0 } else { text.len() }));
     if from_end { (end, start) } else { (start, end) }
 }

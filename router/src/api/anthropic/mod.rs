@@ -1,9 +1,9 @@
 //! Anthropic's Messages API.
 
 mod error;
-mod messages;
 mod reply;
 mod request;
+mod turns;
 
 use std::sync::Arc;
 

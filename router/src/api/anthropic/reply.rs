@@ -34,7 +34,7 @@ pub(crate) enum Block {
     },
     Thinking {
         thinking: String,
-        /// Empty: nothing checks a thought that is sent back.
+        /// The signature is empty, since nothing checks reasoning that is sent back.
         signature: &'static str,
     },
     ToolUse {
@@ -66,7 +66,7 @@ enum StopReason {
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
 #[schema(as = AnthropicUsage)]
 pub(crate) struct Usage {
-    /// Those of the prompt that were not read from the cache.
+    /// The prompt's tokens that were not read from the prefix cache.
     input_tokens: usize,
     cache_read_input_tokens: usize,
     /// Always 0: every prompt is cached, unasked.
@@ -105,7 +105,7 @@ impl From<FinishReason> for StopReason {
             FinishReason::Length => Self::MaxTokens,
             FinishReason::EndToken => Self::EndTurn,
             FinishReason::StopString => Self::StopSequence,
-            FinishReason::Calls => Self::ToolUse,
+            FinishReason::ToolCalls => Self::ToolUse,
         }
     }
 }
@@ -185,7 +185,7 @@ impl EventEncoder for Writer {
         events.send(&StreamEvent::MessageStart { message: &self.reply });
     }
 
-    fn hear(&mut self, generation: &Generation, output: Delta, events: &mut Events) {
+    fn encode(&mut self, generation: &Generation, output: Delta, events: &mut Events) {
         output.parts.into_iter().for_each(|part| self.write(part, events));
         let Some(finish_reason) = output.finish_reason else { return };
         // Callers read the first block without looking whether there is one.

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::messages::{self, TextBlock, Turn};
+use super::turns::{TextBlock, Turn, translate};
 use crate::chat::{self, Chat};
 use crate::error::{Error, require};
 use crate::grammar::{Constraint, Format};
@@ -45,7 +45,7 @@ pub(crate) struct Prompt {
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// Without it, the room that is left. With 0, the prompt is only cached.
+    /// By default the output may fill the context. With 0, the prompt is only cached.
     max_tokens: Option<usize>,
     pub(super) stream: Option<bool>,
     /// The older place of `output_config.format`.
@@ -76,7 +76,7 @@ enum ToolKind {
 #[schema(as = AnthropicToolChoice)]
 struct ToolChoice {
     r#type: ToolChoiceKind,
-    /// With the type `tool`.
+    /// The tool's name, where the type is `tool`.
     name: Option<String>,
     disable_parallel_tool_use: Option<bool>,
 }
@@ -152,7 +152,7 @@ impl Prompt {
         variables.extend(self.output_config.and_then(|it| it.effort).map(|it| ("reasoning_effort".into(), it.into())));
         variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(Chat {
-            messages: messages::translate(self.system, self.messages)?,
+            messages: translate(self.system, self.messages)?,
             tools: self.tools.into_iter().flatten().map(tool).collect(),
             tool_choice,
             single_call: disable_parallel_tool_use == Some(true),

@@ -1,4 +1,4 @@
-//! The routes that tell of the server and its model.
+//! The routes that describe the server and its model.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::ErrorBody;
 use super::repository::Model;
-use super::signature::{Port, Signature, TEXT};
+use super::signature::{Signature, TEXT, TensorSpec};
 use super::tensor::Datatype;
 use crate::service::{Service, Task};
 
@@ -27,7 +27,7 @@ pub(super) struct ServerMetadata {
 
 #[derive(Default, Serialize, ToSchema)]
 pub(super) struct Readiness {
-    /// The model's.
+    /// The model's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
     live: bool,
@@ -119,11 +119,11 @@ pub(super) fn metadata(service: &Service, Model { name, version, .. }: Model) ->
 ))]
 pub(super) fn config(service: &Service, model: Model) -> Response {
     let Signature { inputs, outputs } = Signature::of(service.task());
-    let tensor = |Port { name, datatype, shape }: &Port| {
+    let tensor = |TensorSpec { name, datatype, shape }: &TensorSpec| {
         let kind = if *datatype == Datatype::Bytes { "STRING".into() } else { datatype.to_string() };
         json!({"name": name, "data_type": format!("TYPE_{kind}"), "dims": shape})
     };
-    let input = |port: &Port| {
+    let input = |port: &TensorSpec| {
         let mut input = tensor(port);
         input["optional"] = (port.name != TEXT).into();
         input

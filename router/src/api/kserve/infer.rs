@@ -156,7 +156,7 @@ fn read(mut tensors: Vec<InputTensor>, mut binary: &[u8], service: &Service, mos
     let is_known = |name: &str| {
         ports.iter().any(|port| port.name == name) || service.task().generates() && prompt::is_unsupported(name)
     };
-    // A Python back end names its input as it likes, so the one stranger among the tensors is the text.
+    // A Python back end names its input as it likes, so the one tensor with an unknown name is the text.
     if !tensors.iter().any(|tensor| tensor.name == TEXT) {
         let mut strangers = tensors.iter_mut().filter(|tensor| !is_known(&tensor.name));
         match (strangers.next(), strangers.next()) {

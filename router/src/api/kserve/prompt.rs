@@ -109,7 +109,7 @@ impl Prompt {
         }
         let body = Body::from(fields);
         let (options, mut params): (Options, _) = (body.parse()?, body.params(&["structured_outputs", "truncate"])?);
-        // TensorRT-LLM's clients say "off" and "greedy" so.
+        // These are the values with which TensorRT-LLM's clients say "off" and "greedy".
         let is_greedy = params.top_k == Some(1) || params.top_k == Some(0) && params.top_p == Some(0.0);
         params.do_sample = params.do_sample.or(is_greedy.then_some(false));
         params.top_p = params.top_p.filter(|&share| share != 0.0);
@@ -163,7 +163,7 @@ impl Generated {
     }
 }
 
-/// Clients send the settings that they do not use so.
+/// Whether a value is one with which clients fill the settings that they do not use.
 pub(super) fn is_empty(value: &Value) -> bool {
     value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
 }

@@ -21,7 +21,7 @@ const ONE_MODEL: &str = "a server has one model for as long as it runs";
 pub struct Repository {
     pub name: Option<String>,
     pub version: Option<String>,
-    /// Its models that this server does not serve.
+    /// The repository's other models, which this server does not serve.
     pub others: Vec<String>,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Model<'a> {
         Ok(self.called(asked))
     }
 
-    /// Under the name that a request gave, if that is one of its own.
+    /// Describes the model under the name that a request gave, if that is one of its own.
     pub(super) fn called(self, asked: &str) -> Self {
         let name = asked.rsplit_once("/versions/").map_or(asked, |(name, _)| name);
         if self.check(asked).is_ok() { Self { name: name.into(), ..self } } else { self }

@@ -1,4 +1,5 @@
-//! The tensors that a model takes and gives. The protocol fixes no names, so generation has those of Triton's back ends.
+//! The tensors that a model takes and gives. The protocol fixes no names, so generation has those of Triton's back
+//! ends.
 
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -9,7 +10,7 @@ use crate::service::Task;
 pub(super) const TEXT: &str = "text_input";
 pub(super) const PAIR: &str = "text_pair";
 
-/// vLLM's, then TensorRT-LLM's.
+/// The name in vLLM's back end comes first, then the one in TensorRT-LLM's.
 const SETTINGS: &[(&str, Datatype)] = &[
     ("stream", Bool),
     ("sampling_parameters", Bytes),
@@ -41,7 +42,7 @@ pub(super) const EXTRAS: [(&str, Datatype); 3] =
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = TensorMetadata)]
-pub(super) struct Port {
+pub(super) struct TensorSpec {
     pub(super) name: &'static str,
     pub(super) datatype: Datatype,
     /// −1 is any number.
@@ -51,14 +52,14 @@ pub(super) struct Port {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Signature {
     /// Only `text_input` is required.
-    pub(super) inputs: Vec<Port>,
-    pub(super) outputs: Vec<Port>,
+    pub(super) inputs: Vec<TensorSpec>,
+    pub(super) outputs: Vec<TensorSpec>,
 }
 
 impl Signature {
     pub(super) fn of(task: &Task) -> Self {
-        let list = |&(name, datatype): &(&'static str, Datatype)| Port { name, datatype, shape: vec![-1] };
-        let table = |name, width: usize| Port { name, datatype: Fp32, shape: vec![-1, width as i64] };
+        let list = |&(name, datatype): &(&'static str, Datatype)| TensorSpec { name, datatype, shape: vec![-1] };
+        let table = |name, width: usize| TensorSpec { name, datatype: Fp32, shape: vec![-1, width as i64] };
         let (more, outputs): (&[_], _) = match task {
             Task::Generate => (SETTINGS, [("text_output", Bytes)].iter().chain(&EXTRAS).map(list).collect()),
             Task::Classify(classifier) => (
@@ -71,6 +72,6 @@ impl Signature {
     }
 }
 
-pub(super) fn names(ports: &[Port]) -> String {
+pub(super) fn names(ports: &[TensorSpec]) -> String {
     ports.iter().map(|port| port.name).collect::<Vec<_>>().join(", ")
 }

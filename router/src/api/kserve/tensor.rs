@@ -32,14 +32,14 @@ pub(super) struct InputTensor {
     /// With `binary_data_size`, its data is that many of the bytes after the JSON.
     #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
-    /// Row by row, flat or nested.
+    /// The elements in row-major order, flat or nested.
     data: Option<Value>,
 }
 
 pub(super) struct Input {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
-    /// As many as the shape says.
+    /// There are as many elements as the shape says.
     pub(super) values: Vec<Value>,
 }
 

@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
 use super::options::{OWN_FIELDS, Options};
-use super::reply::{OpenAiFinishReason, Reply, Stamp, Streaming, Usage};
+use super::reply::{ChunkHeader, OpenAiFinishReason, Reply, Streaming, Usage};
 use crate::error::{Error, require};
 use crate::http::{Answered, Body, Timing};
 use crate::service::{Delta, Generation, GenerationRequest, Input, Output, SamplingParams, Service};
@@ -133,9 +133,9 @@ pub(crate) async fn answer(
     let mut writer = Writer { echoes, logprobs, choices: kept as usize, offsets: HashMap::new() };
 
     let mut generations = service.generate(GenerationRequest { inputs, settings }).await?;
-    let stamp = Stamp::new("cmpl", "text_completion", &service.identity.model_id);
+    let header = ChunkHeader::new("cmpl", "text_completion", &service.identity.model_id);
     if options.streams() {
-        let streaming = Streaming { stamp, timing, usage: options.streams_usage() };
+        let streaming = Streaming { header, timing, usage: options.streams_usage() };
         return Ok(Answered::Stream(streaming.reply(generations, move |input, generation, delta| {
             writer.write(input, delta.choice as usize, generation, &[delta])
         })));
@@ -150,14 +150,14 @@ pub(crate) async fn answer(
         let kept = outputs.iter().take(writer.choices).enumerate();
         choices.extend(kept.map(|(choice, output)| writer.write(input, choice, &generations[input], &output.0)));
     }
-    Ok(Answered::Whole(timing.headers(&generations), Reply { stamp, choices, usage: Some(Usage::of(&generations)) }))
+    Ok(Answered::Whole(timing.headers(&generations), Reply { header, choices, usage: Some(Usage::of(&generations)) }))
 }
 
 struct Writer {
     /// What each input's choices start with.
     echoes: Vec<String>,
     logprobs: Option<LogprobWriter>,
-    /// For each input.
+    /// There is one for each input.
     choices: usize,
     /// The characters written so far, for each choice that has begun.
     offsets: HashMap<usize, usize>,

@@ -33,7 +33,7 @@ struct EmbeddingsBody {
     truncate_prompt_tokens: Option<i64>,
     /// One of the prompts in the model's config_sentence_transformers.json.
     prompt_name: Option<String>,
-    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    /// The end that truncation removes, in place of the tokenizer's `truncation_side`.
     #[serde(alias = "truncation_side")]
     truncation_direction: Option<Side>,
     /// Whether each vector is scaled to unit length. Without it, the model decides.
@@ -69,7 +69,7 @@ struct Embedding {
 #[serde(untagged)]
 enum Vector {
     Floats(Vec<f32>),
-    /// Of little-endian float32.
+    /// Base64 of little-endian float32 values.
     Base64(String),
 }
 

@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::grammar::{Constraint, Format, StructuredOutputs};
 use crate::service::{ApiRules, SamplingParams, Service, Settings};
 
-/// Those that both routes read, among the fields that other routes refuse.
+/// The fields that both routes read, and that other routes refuse.
 pub(super) const OWN_FIELDS: &[&str] = &[
     "guided_choice",
     "guided_json",
@@ -25,7 +25,7 @@ pub(super) const OWN_FIELDS: &[&str] = &[
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// Without it, the room that is left.
+    /// By default the output may fill the context.
     max_tokens: Option<usize>,
     /// The newer name of `max_tokens`.
     max_completion_tokens: Option<usize>,

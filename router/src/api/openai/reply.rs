@@ -1,4 +1,4 @@
-//! The envelope of OpenAI's replies, whole or streamed, and its errors.
+//! The envelope of OpenAI's replies, whole or streamed.
 
 use axum::response::Response;
 use axum::response::sse::Event;
@@ -14,7 +14,7 @@ use crate::service::{Delta, Generation};
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Reply<Choice> {
     #[serde(flatten)]
-    pub(super) stamp: Stamp,
+    pub(super) header: ChunkHeader,
     pub(super) choices: Vec<Choice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) usage: Option<Usage>,
@@ -30,7 +30,7 @@ struct UsageToCome<Choice> {
 
 /// What every chunk of a reply repeats.
 #[derive(Clone, Serialize, ToSchema)]
-pub(super) struct Stamp {
+pub(super) struct ChunkHeader {
     id: String,
     object: &'static str,
     created: i64,
@@ -38,7 +38,7 @@ pub(super) struct Stamp {
     system_fingerprint: &'static str,
 }
 
-impl Stamp {
+impl ChunkHeader {
     pub(super) fn new(id_prefix: &str, object: &'static str, model: &str) -> Self {
         Self {
             id: format!("{id_prefix}-{:032x}", rand::random::<u128>()),
@@ -97,13 +97,13 @@ impl From<FinishReason> for OpenAiFinishReason {
         match finish_reason {
             FinishReason::EndToken | FinishReason::StopString => Self::Stop,
             FinishReason::Length => Self::Length,
-            FinishReason::Calls => Self::ToolCalls,
+            FinishReason::ToolCalls => Self::ToolCalls,
         }
     }
 }
 
 pub(super) struct Streaming {
-    pub(super) stamp: Stamp,
+    pub(super) header: ChunkHeader,
     pub(super) timing: Timing,
     pub(super) usage: bool,
 }
@@ -118,9 +118,9 @@ impl Streaming {
         let next =
             |(input, mut generation): (usize, Generation)| async move { (generation.next().await, input, generation) };
         let waiting: stream::FuturesUnordered<_> = generations.into_iter().enumerate().map(next).collect();
-        let (stamp, with_usage) = (self.stamp, self.usage);
+        let (header, with_usage) = (self.header, self.usage);
         let chunk = move |choices: Vec<Choice>, usage: Option<Usage>| {
-            let reply = Reply { stamp: stamp.clone(), choices, usage };
+            let reply = Reply { header: header.clone(), choices, usage };
             if with_usage && usage.is_none() { event(&UsageToCome { reply, usage: () }) } else { event(&reply) }
         };
         let (mut waiting, mut usage, mut done) = (waiting, Usage::default(), false);

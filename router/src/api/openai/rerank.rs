@@ -34,7 +34,7 @@ struct RerankBody {
     truncate: Option<bool>,
     /// Cut each pair to this many tokens.
     truncate_prompt_tokens: Option<i64>,
-    /// The end that a cut takes from, in place of the tokenizer's `truncation_side`.
+    /// The end that truncation removes, in place of the tokenizer's `truncation_side`.
     #[serde(alias = "truncation_side")]
     truncation_direction: Option<Side>,
     /// True asks for logits, and false for their sigmoids. Without it, the model decides.
@@ -57,7 +57,7 @@ struct RerankDocument {
 pub(super) struct Ranking {
     id: String,
     model: String,
-    /// The best first.
+    /// The results, the best first.
     results: Vec<Ranked>,
     usage: InputUsage,
 }

@@ -1,4 +1,4 @@
-//! How a batch transform is advised to call.
+//! `/execution-parameters`, which advises a batch transform on how to call.
 
 use std::sync::Arc;
 

@@ -11,12 +11,12 @@ use crate::service::Service;
 pub struct SageMaker {
     pub job: BatchJob,
     pub pipeline: Pipeline,
-    /// For what a record and its call leave out.
+    /// The parameters for what a record and its call leave out.
     pub parameters: Parameters,
 }
 
 impl SageMaker {
-    /// The task's parameters, under the server's, under a call's `own`.
+    /// Merges the task's parameters, the server's and a call's `own`. A later one overrides an earlier one.
     pub(super) fn parameters_under(&self, own: Parameters, service: &Service) -> Parameters {
         let mut parameters = Parameters::default();
         for layer in [self.pipeline.parameters.clone(), self.parameters.0.clone(), own.0] {
@@ -25,7 +25,7 @@ impl SageMaker {
         parameters
     }
 
-    /// As TGI's routes and `/predict` take it, with the task's prefix.
+    /// Builds the body that TGI's routes and `/predict` take, with the task's prefix.
     pub(super) fn body(&self, mut inputs: Value, parameters: Option<&Parameters>) -> Result<Body, Error> {
         parameters.map_or(Ok(()), Parameters::check)?;
         if let Value::String(text) = &mut inputs

@@ -1,5 +1,5 @@
-//! The CSV header that a call's rows are read by. A batch transform splits its file by lines, so only its first call has
-//! the header, and that one holds for all later calls.
+//! The CSV header that a call's rows are read by. A batch transform splits its file by lines, so only its first call
+//! has the header, and that one holds for all later calls.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
@@ -14,7 +14,7 @@ const HEADER_WAIT: Duration = Duration::from_secs(1);
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Columns {
     pub(super) delimiter: char,
-    /// Trimmed, and in lower case.
+    /// The column names, trimmed and in lower case.
     pub(super) names: Vec<String>,
     pub(super) text: usize,
     pub(super) pair: Option<usize>,
@@ -63,7 +63,7 @@ pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeade
 }
 
 impl Columns {
-    /// None unless the table clearly has a header with the key.
+    /// Returns `None` unless the table clearly has a header with the input key.
     fn of(table: &Table, keys: &Keys) -> Option<Self> {
         Some(Self {
             text: table.text_column.filter(|_| table.ambiguity.is_none())?,

@@ -1,4 +1,4 @@
-//! From a record to its answer, through the dialect whose shape it has.
+//! Answers a record as the API whose shape it has would.
 
 use std::sync::Arc;
 
@@ -21,11 +21,11 @@ use crate::service::Service;
 pub(super) struct Invocation {
     pub(super) service: Arc<Service>,
     pub(super) sagemaker: Arc<SageMaker>,
-    /// For what a record leaves out.
+    /// The parameters for what a record leaves out.
     pub(super) parameters: Parameters,
-    /// The same without the task's, for OpenAI's shapes.
+    /// The same parameters without the task's, for records in OpenAI's shapes.
     pub(super) given: Parameters,
-    /// With one, records wait for room.
+    /// With a window, records wait for a slot rather than being refused.
     window: Option<Window>,
 }
 
@@ -64,7 +64,7 @@ impl Invocation {
         in_rounds(records.map(answer), round)
     }
 
-    /// For a list in `inputs`.
+    /// The replies to a list in `inputs`.
     pub(super) fn items(self: Arc<Self>, list: Vec<Value>, parameters: Option<Parameters>) -> Replies {
         let (round, shared) = (self.round(), Arc::new((self, parameters)));
         let answer = move |input| {
@@ -100,7 +100,7 @@ impl Invocation {
         }
     }
 
-    /// The dialect's own reply: a stream, or OpenAI's with its errors.
+    /// The API's own response: a stream, or OpenAI's reply with its errors.
     pub(super) async fn respond(self, request: Request) -> Result<Response, Error> {
         let body = match request {
             Request::OpenAi { body, is_chat } => {

@@ -9,7 +9,7 @@ pub(super) const MEGABYTE: usize = 1 << 20;
 /// SageMaker's default for one call, and its limit for all that are under way.
 pub(super) const USUAL_MEGABYTES: usize = 6;
 pub(super) const MOST_MEGABYTES: usize = 100;
-/// For a job whose payload size is 0, which sends whole files of any size.
+/// The limit for a job whose payload size is 0, which sends whole files of any size.
 const UNLIMITED_MEGABYTES: usize = 1024;
 
 /// What SageMaker's variables say of the job. A value that is absent is left to the container.

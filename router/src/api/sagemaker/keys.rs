@@ -5,7 +5,7 @@ use penstock_records::same_name;
 use crate::service::{Service, Task};
 
 pub(super) struct Keys {
-    /// The one that --input-key names.
+    /// The field that --input-key names.
     pub(super) named: Option<String>,
     takes_pairs: bool,
 }

@@ -76,7 +76,7 @@ impl Format {
         }
     }
 
-    /// The one that `Accept` likes best. Where it takes any, a reply is like its call.
+    /// Picks the format that `Accept` prefers. If any will do, the reply has the format of the call.
     pub(super) fn accepted(headers: &HeaderMap, sent: &Sent) -> Result<Self, Error> {
         let own = match sent.kind {
             Kind::Records(format) => format,

@@ -20,8 +20,8 @@ const SYNONYMS: [&[&str]; 2] = [
     &["stop", "stop_sequence", "stop_sequences", "stop_strings"],
 ];
 
-/// The parameters of pipelines that would change an answer and that no route reads or refuses, each with the JSON of the
-/// value that changes nothing, and what to do instead.
+/// The parameters of pipelines that would change an answer and that no route reads or refuses, each with the JSON of
+/// the value that changes nothing, and what to do instead.
 const NOT_FOLLOWED: [(&str, &str, &str); 8] = [
     ("prompt", r#""""#, "put it at the start of the text, or give `prompt_name`"),
     ("return_text", "true", "give `return_full_text`"),
@@ -75,7 +75,7 @@ fn has_any(fields: &Map<String, Value>, names: &[&str]) -> bool {
 }
 
 impl Parameters {
-    /// Callers also keep notes of their own in the header, so what is no pair is passed over.
+    /// Callers also keep notes of their own in the header, so anything that is not `name=value` is ignored.
     pub(super) fn of_call(headers: &HeaderMap) -> Result<Self, Error> {
         let text = headers.get(HEADER).map(|value| String::from_utf8_lossy(value.as_bytes())).unwrap_or_default();
         check_shared(HEADER, &text)?;
@@ -124,7 +124,7 @@ impl Parameters {
             let name = match name.as_str() {
                 name if own.contains(&&name) => continue,
                 "grammar" => "response_format".into(),
-                // The record's own temperature says whether it draws.
+                // The record's own temperature decides whether it is sampled.
                 "do_sample" if has_any(body, &["temperature"]) => continue,
                 // These shape TGI's reply, or cut a text. A chat that is too long gets an error instead.
                 "details" | "return_full_text" | "truncation" | "truncate" => continue,

@@ -19,7 +19,7 @@ const OPTIONS: Options = Options { max_record_bytes: usize::MAX, max_cells: 1638
 pub(super) type Records = Box<dyn Iterator<Item = Record> + Send>;
 
 pub(super) struct Record {
-    /// In the call's body, from 1.
+    /// Its line in the call's body, counted from 1.
     pub(super) line: Option<u64>,
     pub(super) value: Result<Value, Error>,
 }
@@ -31,7 +31,7 @@ pub(super) enum Contents {
     List(Vec<Value>),
     /// JSON Lines.
     Lines(Records),
-    /// From CSV or plain lines.
+    /// Texts from CSV or from plain lines.
     Texts {
         records: Records,
         has_header: bool,

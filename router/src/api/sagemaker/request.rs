@@ -18,7 +18,8 @@ pub(super) enum Request {
 }
 
 impl Request {
-    /// The first shape that fits, as in TGI. What it leaves out comes from `parameters`, or for OpenAI's shapes from `shared`.
+    /// Reads a record as the first shape that fits, as TGI does. What it leaves out comes from `parameters`, or for
+    /// OpenAI's shapes from `shared`.
     pub(super) fn read(
         record: Value,
         service: &Service,
@@ -59,7 +60,7 @@ impl Request {
         let cache_salt = fields.remove_entry("cache_salt").filter(|(_, salt)| !salt.is_null());
         let body = Body::from(fields);
         let (own, mut parameters) = (body.section("parameters")?.map(Body::into_fields), parameters.clone());
-        // Only TGI's own shape draws for want of `parameters`.
+        // Only a record in TGI's own shape is sampled when it has no `parameters`.
         let has_any = own.is_some() || !parameters.0.is_empty() || field != "inputs";
         parameters.overlay(own.unwrap_or_default(), service.has_encoder());
         let has_any = has_any || cache_salt.is_some();

@@ -19,7 +19,7 @@ use super::records::{self, Contents, Record};
 use super::reply::Reply;
 use super::request::Request;
 use super::table::Table;
-use super::window::Share;
+use super::window::SharedSlots;
 use super::writer::{self, Layout};
 use super::{Parameters, SageMaker, advice};
 use crate::api::tgi::StreamEvent;
@@ -28,7 +28,9 @@ use crate::http::Bytes;
 use crate::service::Service;
 
 pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
-    OpenApiRouter::default().routes(routes!(invocations)).layer(Extension((Share::of(service), JobHeader::default())))
+    OpenApiRouter::default()
+        .routes(routes!(invocations))
+        .layer(Extension((SharedSlots::of(service), JobHeader::default())))
 }
 
 pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
@@ -37,8 +39,8 @@ pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
 
 /// Answer one record, or many.
 ///
-/// A record is a text, or an object with `inputs` (or the field that --input-key names), `messages` or `prompt`. Of many,
-/// each gets its answer or its error, in order.
+/// A record is a text, or an object with `inputs` (or the field that --input-key names), `messages` or `prompt`. Of
+/// many, each gets its answer or its error, in order.
 #[utoipa::path(
     post,
     path = "/invocations",
@@ -66,7 +68,7 @@ pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
 async fn invocations(
     State(service): State<Arc<Service>>,
     Extension(sagemaker): Extension<Arc<SageMaker>>,
-    Extension((share, of_job)): Extension<(Share, JobHeader)>,
+    Extension((share, of_job)): Extension<(SharedSlots, JobHeader)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Error> {
@@ -108,7 +110,7 @@ async fn alone(
     invocation: Invocation,
     record: Result<Value, Error>,
     format: Format,
-    share: Share,
+    share: SharedSlots,
 ) -> Result<Response, Error> {
     let request = record.and_then(|record| invocation.request(record));
     let own = if let Ok(Request::Inputs { parameters, .. }) = &request { parameters.as_ref() } else { None };

@@ -10,7 +10,7 @@ use crate::api::tgi::{Answer, Label};
 use crate::service::Task;
 
 pub(super) struct Table {
-    /// Without `error`.
+    /// The columns before `error`.
     columns: Vec<String>,
     has_header: bool,
     has_finish_reason: bool,
@@ -40,7 +40,7 @@ impl Table {
         Self { columns, has_header, has_finish_reason }
     }
 
-    /// Only for a call that had one, so that the lines of the two correspond.
+    /// A header is written only if the call had one, so that the lines of the two correspond.
     pub(super) fn write_header(&self, to: &mut Vec<u8>) {
         if self.has_header {
             Self::write_row(to, self.columns.clone(), "error");

@@ -1,4 +1,4 @@
-//! One record with --invocation-parameters, before a job's records all fail for them.
+//! Tries --invocation-parameters on one record at start-up, so that a job's records do not all fail for them.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! How many records are in the engine at once.
+//! Limits how many records are in the engine at once.
 
 use std::sync::Arc;
 
@@ -10,26 +10,27 @@ use super::reply::{Replies, Reply};
 use crate::error::Error;
 use crate::service::Service;
 
-/// A round has this many texts for each place, so that the places are seldom idle at its end.
+/// A round has this many texts for each slot, so that the slots are seldom idle at its end.
 const ROUND: usize = 32;
 
-/// The places that the records of all calls share: half of the concurrent requests, so that others are not refused.
+/// The slots that the records of all calls share. They are half of the concurrent requests, so that other clients are
+/// not refused.
 #[derive(Clone)]
-pub(super) struct Share {
-    places: Arc<Semaphore>,
+pub(super) struct SharedSlots {
+    slots: Arc<Semaphore>,
     size: usize,
 }
 
-/// One call's way to those places. No more of its records wait for them than there are, so calls take turns.
+/// One call's access to the shared slots. No more of its records wait than there are slots, so calls take turns.
 pub(super) struct Window {
-    share: Share,
+    share: SharedSlots,
     own: Semaphore,
 }
 
-impl Share {
+impl SharedSlots {
     pub(super) fn of(service: &Service) -> Self {
         let size = (service.validator.limits.concurrent_requests / 2).clamp(1, Semaphore::MAX_PERMITS / ROUND);
-        Self { places: Arc::new(Semaphore::new(size)), size }
+        Self { slots: Arc::new(Semaphore::new(size)), size }
     }
 
     pub(super) fn window(&self) -> Window {
@@ -39,7 +40,7 @@ impl Share {
 
 impl Window {
     pub(super) async fn enter(&self) -> [Option<SemaphorePermit<'_>>; 2] {
-        [self.own.acquire().await.ok(), self.share.places.acquire().await.ok()]
+        [self.own.acquire().await.ok(), self.share.slots.acquire().await.ok()]
     }
 
     pub(super) fn round(&self) -> usize {
@@ -47,8 +48,8 @@ impl Window {
     }
 }
 
-/// Runs `answers`, each with its count of texts, in rounds of about `size` texts. No more are held in memory, and since
-/// replies leave only between rounds, a caller that reads slowly holds no place.
+/// Runs `answers`, each with its count of texts, in rounds of about `size` texts. That bounds memory, and since replies
+/// leave only between rounds, a caller that reads slowly holds no slot.
 pub(super) fn in_rounds<F>(mut answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize) -> Replies
 where
     F: Future<Output = Result<Reply, Error>> + Send + 'static,

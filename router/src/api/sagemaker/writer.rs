@@ -23,7 +23,7 @@ pub(super) enum Layout {
 
 struct Writer {
     layout: Layout,
-    /// Until they have ended.
+    /// This is `None` once the replies have ended.
     replies: Option<Replies>,
     written: usize,
     failures: usize,

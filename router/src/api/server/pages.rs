@@ -11,7 +11,8 @@ use crate::error::{Error, Rejection};
 use crate::http::accepted;
 use crate::service::Service;
 
-/// Nothing from another origin, nothing inline, and no string is ever parsed as HTML.
+/// The content security policy allows nothing from another origin and nothing inline, and no string is ever parsed as
+/// HTML.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'self'; require-trusted-types-for 'script'";
 const HTML: &str = "text/html; charset=utf-8";
@@ -81,7 +82,7 @@ pub(crate) async fn asset(uri: Uri) -> Result<Response, Error> {
     })
 }
 
-/// Never cached, so that one release's page cannot meet another's scripts.
+/// The files are never cached, so that one release's page cannot meet another's scripts.
 fn file(kind: &'static str, contents: &'static str) -> Response {
     let headers = [
         (CONTENT_TYPE, kind),

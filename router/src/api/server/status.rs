@@ -1,4 +1,4 @@
-//! The routes that tell of the server itself.
+//! The routes that describe the server itself.
 
 use std::sync::Arc;
 
@@ -72,15 +72,15 @@ pub(crate) struct Info {
     model_device_type: String,
     /// `text-generation`, `text-classification` or `feature-extraction`.
     task: &'static str,
-    /// A classifier's, in the order of its logits.
+    /// A classifier's labels, in the order of its logits.
     #[serde(skip_serializing_if = "Option::is_none")]
     labels: Option<Vec<String>>,
-    /// Of an embedding.
+    /// The length of an embedding.
     #[serde(skip_serializing_if = "Option::is_none")]
     dimensions: Option<usize>,
     is_encoder_decoder: bool,
     has_chat_template: bool,
-    /// What holds where a request is silent, with the model's end tokens as `eos_token_id`.
+    /// The sampling defaults for what a request leaves out, with the model's end tokens as `eos_token_id`.
     #[schema(value_type = Object)]
     generation_config: Map<String, Value>,
     max_top_n_tokens: usize,

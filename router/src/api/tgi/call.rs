@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, stream};
 
 use super::GenerateBody;
-use super::held::Held;
+use super::held::HeldDeltas;
 use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
@@ -52,7 +52,7 @@ impl<'a> Call<'a> {
         let run = async |request| {
             let mut generation = service.generate_one(request).await?;
             let (Output(deltas), mut held) =
-                (generation.outputs().await?.pop().ok_or(Error::Incomplete)?, Held::default());
+                (generation.outputs().await?.pop().ok_or(Error::Incomplete)?, HeldDeltas::default());
             Ok::<_, Error>((generation, Output(deltas.into_iter().flat_map(|delta| held.settle(delta)).collect())))
         };
         let requests = self.body.into_requests(service, false, self.waits_for_room)?;
@@ -75,7 +75,7 @@ impl<'a> Call<'a> {
         let (echo, details) = self.extras();
         let request = self.body.into_requests(self.service, true, self.waits_for_room)?.pop();
         let generation = self.service.generate_one(request.ok_or(Error::Incomplete)?).await?;
-        let stream = Stream { generation, held: Held::default(), text: echo, sent: 0, details };
+        let stream = Stream { generation, held: HeldDeltas::default(), text: echo, sent: 0, details };
         let events = stream::unfold(stream, |mut stream| async { Some((stream::iter(stream.next().await?), stream)) });
         Ok(event_stream(&self.timing, events.flatten()))
     }
@@ -83,7 +83,7 @@ impl<'a> Call<'a> {
 
 struct Stream {
     generation: Generation,
-    held: Held,
+    held: HeldDeltas,
     /// The echo, and the output so far.
     text: String,
     sent: usize,

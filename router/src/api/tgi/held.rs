@@ -5,10 +5,10 @@ use crate::service::Delta;
 
 /// The last ordinary delta while it may still gain text, and the special ones after it.
 #[derive(Default)]
-pub(super) struct Held(Vec<Delta>);
+pub(super) struct HeldDeltas(Vec<Delta>);
 
-impl Held {
-    /// The deltas whose text is settled once `delta` has come, in order.
+impl HeldDeltas {
+    /// Returns the deltas whose text is final once `delta` has come, in order.
     pub(super) fn settle(&mut self, mut delta: Delta) -> Vec<Delta> {
         let mut settled = Vec::new();
         match self.0.first_mut() {

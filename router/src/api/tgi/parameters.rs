@@ -1,4 +1,4 @@
-//! A TGI request, and the rules that TGI adds to those of every dialect.
+//! A TGI request, and the rules that TGI adds to those of every API.
 
 use std::iter::repeat_n;
 
@@ -14,7 +14,7 @@ use crate::service::{ApiRules, GenerationRequest, Input, SamplingParams, Service
 const OWN_FIELDS: &[&str] =
     &["best_of", "decoder_input_details", "grammar", "return_full_text", "top_n_tokens", "truncate"];
 
-/// The settings that people most often put beside `inputs`, where TGI passes over them.
+/// The settings that people most often put beside `inputs`, where TGI ignores them.
 const OFTEN_MISPLACED: &[&str] = &[
     "do_sample",
     "max_new_tokens",
@@ -47,7 +47,7 @@ pub(crate) struct GenerateBody {
     /// Where neither these nor the generation config say, a decoder is greedy with this field and samples without it.
     #[serde(default, deserialize_with = "read_later")]
     parameters: Option<Parameters>,
-    /// As among the `parameters`.
+    /// The same as the field of this name in `parameters`.
     cache_salt: Option<String>,
     /// Read by `POST /` and `/invocations`.
     pub(super) stream: Option<bool>,
@@ -92,7 +92,7 @@ impl GenerateBody {
     pub(crate) fn read(body: Body, service: &Service) -> Result<Self, Error> {
         let body = body.or_text_under("inputs", service.input_key.as_deref())?;
         let section = body.section("parameters")?;
-        // Beside an input key stand a record's own columns, which may have any name.
+        // A record's own columns stand next to its input key, and may have any name.
         let is_lost = |name: &&&str| {
             service.input_key.is_none() && body.has(name) && !section.as_ref().is_some_and(|it| it.has(name))
         };
@@ -130,11 +130,11 @@ impl GenerateBody {
         require("typical_p", params.typical_p, "above 0 and at most 1", |share| share > 0.0)?;
 
         let several = options.best_of.filter(|&count| count > 1);
-        // For `best_of`, TGI's client takes even a temperature of 1 as asking for a draw.
-        let draws = params.shapes_sampling() || several.is_some() && params.temperature.is_some();
+        // With `best_of`, TGI's client takes even a temperature of 1 as asking for sampling.
+        let samples = params.shapes_sampling() || several.is_some() && params.temperature.is_some();
         let sample = match params.temperature {
             Some(0.0) => Some(false),
-            _ => draws.then_some(true).or(params.do_sample),
+            _ => samples.then_some(true).or(params.do_sample),
         };
         let score_prompt = options.decoder_input_details == Some(true);
         require("decoder_input_details", Some(score_prompt), "false in a stream", |on| !(on && streams))?;

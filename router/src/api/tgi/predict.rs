@@ -17,7 +17,7 @@ use crate::service::{Pooled, PoolingText, Service, Task};
 /// What clients of TEI and vLLM send beside `inputs`. No record has a column with one of these names.
 const BESIDE_ANY_INPUT: [&str; 5] =
     ["add_special_tokens", "raw_scores", "truncate_prompt_tokens", "truncation_side", "use_activation"];
-/// Beside an input key, these could be a record's own columns.
+/// Next to an `--input-key` field, these could be a record's own columns.
 const BESIDE_INPUTS: [&str; 5] = ["normalize", "truncate", "truncation_direction", "prompt_name", "dimensions"];
 
 #[derive(Deserialize, ToSchema)]
@@ -36,11 +36,11 @@ pub(crate) struct Label {
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 pub(crate) enum Answer {
-    /// For one pair, without `top_k`.
+    /// The best label of one pair, without `top_k`.
     Label(Label),
     /// The labels of one input, or without `top_k` the best one of each.
     Labels(Vec<Label>),
-    /// For a list, with `top_k`.
+    /// The labels of each input of a list, with `top_k`.
     Rankings(Vec<Vec<Label>>),
     Embedding(Vec<f32>),
     Embeddings(Vec<Vec<f32>>),
@@ -68,7 +68,7 @@ pub(crate) async fn pipeline(service: &Service, body: Body, waits_for_room: bool
 /// The vectors have moved to the answer.
 async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(Answer, Pooled), Error> {
     if service.task().generates() {
-        return Err(service.task().refusal("classify or embed it"));
+        return Err(service.task().mismatch("classify or embed it"));
     }
     body.require_objects(&["parameters"])?;
     let PredictBody { inputs, parameters } = read(body.or_text_under("inputs", service.input_key.as_deref())?)?;
@@ -144,7 +144,7 @@ pub(super) async fn answer_root(service: &Service, body: Body) -> Result<Answer,
     })
 }
 
-/// Beside the input key stand a record's own columns, which may have the name of a setting.
+/// A record's own columns stand next to its input key, and one of them may have the name of a setting.
 pub(crate) fn pass_over_columns(fields: &mut Map<String, Value>) {
     fields.retain(|name, value| match name.as_str() {
         "parameters" => value.is_object(),

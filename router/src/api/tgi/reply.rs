@@ -20,7 +20,7 @@ pub(crate) struct Generated {
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Details {
-    /// Only among `best_of_sequences`.
+    /// This is only given among `best_of_sequences`.
     #[serde(skip_serializing_if = "Option::is_none")]
     generated_text: Option<String>,
     finish_reason: Option<TgiFinishReason>,
@@ -105,7 +105,7 @@ impl From<FinishReason> for TgiFinishReason {
     fn from(finish_reason: FinishReason) -> Self {
         match finish_reason {
             FinishReason::Length => Self::Length,
-            FinishReason::EndToken | FinishReason::Calls => Self::EosToken,
+            FinishReason::EndToken | FinishReason::ToolCalls => Self::EosToken,
             FinishReason::StopString => Self::StopSequence,
         }
     }
@@ -113,7 +113,7 @@ impl From<FinishReason> for TgiFinishReason {
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct StreamEvent {
-    /// From 1.
+    /// The count starts at 1.
     index: usize,
     token: Token,
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -1,4 +1,4 @@
-//! From a request's texts to the passages that an encoder reads.
+//! Tokenizes and truncates the texts of a request to embed, classify or rerank.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -16,28 +16,28 @@ pub enum PoolingText {
     Text(String),
     /// A first text that many pairs share in a row is tokenized once.
     Pair(Arc<str>, String),
-    /// With the tokens that frame them.
+    /// The count includes the special tokens.
     Tokens(Vec<Token>),
 }
 
 /// What becomes of a text that is too long.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Truncation {
-    /// An embedding's is cut where the model's sentence-transformers files say. Any other is refused.
+    /// An embedding's input is truncated where the model's sentence-transformers files say. Any other is refused.
     Usual,
     Never,
     ToFit,
-    /// To this many tokens, with those that frame it. The name is that of the field which says so.
+    /// Truncate to this many tokens, special tokens included. The name is that of the field which says so.
     To(&'static str, usize),
 }
 
 /// How a request's items are to be read.
 #[derive(Clone)]
 pub struct PoolingOptions {
-    /// Where the request has them.
+    /// The request's field that holds the texts, for errors.
     pub field: &'static str,
     pub truncation: Truncation,
-    /// Whether a cut takes a text's start, if not as the tokenizer says.
+    /// Whether to truncate on the left. By default the tokenizer decides.
     pub cuts_start: Option<bool>,
     /// One of the model's prompts, in place of its default one.
     pub prompt_name: Option<String>,
@@ -49,7 +49,7 @@ pub(super) struct Passages {
     pub(super) truncated: usize,
 }
 
-struct Reader<'a> {
+struct InputEncoder<'a> {
     validator: &'a Validator,
     embedder: Option<&'a Embedder>,
     prompt: &'a str,
@@ -99,13 +99,13 @@ impl PoolingOptions {
         };
         let (prompt, cuts_start) =
             (self.prompt(task.prompts())?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
-        let mut reader = Reader { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
-        let unpooled = reader.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
+        let mut encoder = InputEncoder { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
+        let unpooled = encoder.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
         let (mut read, is_alone) = (Passages { passages: Vec::new(), truncated: 0 }, items.len() == 1);
         for (index, item) in items.into_iter().enumerate() {
             let place = if is_alone { self.field.into() } else { format!("{}[{index}]", self.field) };
             let unpooled = if matches!(item, PoolingText::Tokens(_)) { 0 } else { unpooled };
-            let (passage, is_cut) = reader.read(item, self.field, &place)?;
+            let (passage, is_cut) = encoder.read(item, self.field, &place)?;
             within(&place, &passage.tokens, validator.model.input_vocabulary)?;
             if let Some(end) = end_token.filter(|end| !passage.tokens.contains(end)) {
                 return Err(lacks_end(&place, end));
@@ -127,7 +127,7 @@ impl PoolingOptions {
     }
 }
 
-impl Reader<'_> {
+impl InputEncoder<'_> {
     /// How many tokens at a passage's start are left out of its pooling.
     fn unpooled(&self) -> tokenizers::Result<usize> {
         if self.prompt.is_empty() || self.embedder.is_none_or(|it| it.pools_prompt) {

@@ -14,7 +14,7 @@ use crate::telemetry::{RequestMetrics, counted};
 pub struct Pooled {
     /// For each item, a score for each label or its embedding.
     pub vectors: Vec<Vec<f32>>,
-    /// Those that the model read.
+    /// The number of tokens that the model read.
     pub tokens: usize,
     /// How many items were cut.
     pub truncated: usize,
@@ -24,14 +24,14 @@ impl Service {
     pub fn classifier(&self) -> Result<&Classifier, Error> {
         match self.task() {
             Task::Classify(classifier) => Ok(classifier),
-            other => Err(other.refusal("classify it")),
+            other => Err(other.mismatch("classify it")),
         }
     }
 
     pub fn embedder(&self) -> Result<&Embedder, Error> {
         match self.task() {
             Task::Embed(embedder) => Ok(embedder),
-            other => Err(other.refusal("embed it")),
+            other => Err(other.mismatch("embed it")),
         }
     }
 
@@ -39,7 +39,7 @@ impl Service {
     pub fn rerank_activation(&self) -> Result<ScoreActivation, Error> {
         match self.task() {
             Task::Classify(classifier) if classifier.labels.len() == 1 => Ok(classifier.rerank_activation),
-            other => Err(other.refusal("rerank it, which takes a cross-encoder with one label")),
+            other => Err(other.mismatch("rerank it, which takes a cross-encoder with one label")),
         }
     }
 

@@ -9,7 +9,7 @@ use crate::service::request::Settings;
 
 impl Validator {
     /// It compiles, so it belongs on a thread that may block.
-    pub(crate) fn guide(
+    pub(crate) fn matcher(
         &self,
         grammars: Option<&Compiler>,
         Settings { params, .. }: &Settings,
@@ -38,6 +38,6 @@ impl Validator {
                 format!("cannot be combined with `{}`, which decides how the output begins and ends", constraint.field);
             return Err(Error::invalid(*field, reason));
         }
-        Ok(Some(Box::new(grammars.guide(constraint, *context == Context::Nothing, first.iter().count())?)))
+        Ok(Some(Box::new(grammars.matcher(constraint, *context == Context::Nothing, first.iter().count())?)))
     }
 }

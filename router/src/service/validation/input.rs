@@ -4,7 +4,7 @@ use penstock_protocol::Token;
 use penstock_tokenizer::{Frame, Prompt, Spanned, Truncation};
 
 use super::{Context, Validator, within};
-use crate::chat::{Prepared, Reader};
+use crate::chat::{Prepared, ReplyParser};
 use crate::error::Error;
 use crate::grammar::Constraint;
 use crate::service::params::SamplingParams;
@@ -12,13 +12,13 @@ use crate::service::request::{Input, Settings};
 
 /// An input as the model would read it.
 pub(crate) struct Tokenized {
-    /// For a chat, what its template wrote.
+    /// For a chat, the prompt that its template rendered.
     pub(crate) text: String,
     pub(crate) tokens: Vec<Spanned>,
 }
 
 /// An input, with a chat written out.
-pub(super) enum Written {
+pub(super) enum Rendered {
     /// It `is_framed` if the tokenizer is to put its special tokens around it. A template writes its own BOS.
     Text {
         prompt: Prompt,
@@ -28,7 +28,7 @@ pub(super) enum Written {
     Tokens(Vec<Token>),
 }
 
-impl Written {
+impl Rendered {
     pub(super) fn framed_text(&self) -> Option<&str> {
         match self {
             Self::Text { prompt, is_framed: true, .. } => Some(&prompt.text),
@@ -36,7 +36,7 @@ impl Written {
         }
     }
 
-    /// For a decoder.
+    /// Only a decoder's output continues its input.
     pub(super) fn context(&self) -> Context {
         match self {
             Self::Text { context, .. } => *context,
@@ -46,25 +46,25 @@ impl Written {
 }
 
 impl Validator {
-    /// With a chat's reader, and what becomes of the request's `constraint`.
+    /// Renders the input. It also returns a chat's parser, and what becomes of the request's `constraint`.
     pub(super) fn written(
         &self,
         input: Input,
         constraint: Option<&Constraint>,
         add_special_tokens: Option<bool>,
-    ) -> Result<(Written, Option<Reader>, Option<Constraint>), Error> {
+    ) -> Result<(Rendered, Option<ReplyParser>, Option<Constraint>), Error> {
         Ok(match input {
             Input::Text(text) => {
                 let is_framed = add_special_tokens != Some(false);
-                (Written::Text { prompt: text.into(), is_framed, context: Context::Text }, None, constraint.cloned())
+                (Rendered::Text { prompt: text.into(), is_framed, context: Context::Text }, None, constraint.cloned())
             }
-            Input::Tokens(tokens) => (Written::Tokens(tokens), None, constraint.cloned()),
+            Input::Tokens(tokens) => (Rendered::Tokens(tokens), None, constraint.cloned()),
             Input::Chat(chat) => {
-                let Prepared { prompt, continues, constraint, reader } =
+                let Prepared { prompt, continues, constraint, parser } =
                     chat.prepare(&self.template, &self.tokenizer, self.defaults.start_token.is_some(), constraint)?;
                 let is_framed = add_special_tokens.unwrap_or(self.template.is_absent());
                 let context = if continues { Context::Text } else { Context::Nothing };
-                (Written::Text { prompt, is_framed, context }, Some(reader), constraint)
+                (Rendered::Text { prompt, is_framed, context }, Some(parser), constraint)
             }
         })
     }
@@ -79,14 +79,14 @@ impl Validator {
         let (input, ..) = self.written(input, None, add_special_tokens)?;
         let frame =
             input.framed_text().map(|text| self.direction(&SamplingParams::default(), Some(text))).transpose()?;
-        let Written::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
+        let Rendered::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
         let tokens = self.tokenizer.encode_spanned(&prompt, &frame.map(|it| it.frame).unwrap_or_default());
         Ok(Tokenized { tokens: tokens.map_err(|error| untokenizable(field, &error))?, text: prompt.text })
     }
 
     pub(super) fn tokens(
         &self,
-        input: Written,
+        input: Rendered,
         frame: &Frame,
         cut: Option<Truncation>,
         settings: &Settings,
@@ -97,7 +97,7 @@ impl Validator {
             reason: format!("`{field}` must have at most {limit} tokens. Given: {given}"),
         };
         let failed = |error: tokenizers::Error| untokenizable(field, &error);
-        if let Written::Text { prompt: Prompt { text, .. }, .. } = &input {
+        if let Rendered::Text { prompt: Prompt { text, .. }, .. } = &input {
             if text.is_empty() {
                 return Err(Error::invalid(field, "cannot be empty"));
             }
@@ -108,11 +108,11 @@ impl Validator {
             }
         }
         let tokens = match input {
-            Written::Text { prompt, is_framed: true, .. } => {
+            Rendered::Text { prompt, is_framed: true, .. } => {
                 self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?
             }
-            Written::Text { prompt, .. } => self.tokenizer.encode(&prompt, &Frame::default(), cut).map_err(failed)?,
-            Written::Tokens(tokens) => Frame::default().around(&tokens, cut),
+            Rendered::Text { prompt, .. } => self.tokenizer.encode(&prompt, &Frame::default(), cut).map_err(failed)?,
+            Rendered::Tokens(tokens) => Frame::default().around(&tokens, cut),
         };
         if tokens.is_empty() {
             return Err(Error::invalid(field, "cannot be empty"));

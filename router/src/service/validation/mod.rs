@@ -1,4 +1,5 @@
-//! From what a dialect parsed to what the scheduler takes. Nothing that passes here can fail for its shape or size.
+//! Turns what an API parsed into what the scheduler takes. Nothing that passes here can fail later for its shape or
+//! size.
 
 mod grammar;
 mod input;

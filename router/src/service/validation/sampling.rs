@@ -1,4 +1,5 @@
-//! How a request will be decoded: its params, checked, with the model's defaults for the rest.
+//! Checks a request's sampling parameters, fills in the model's defaults, and chooses greedy search, sampling or beam
+//! search.
 
 use penstock_protocol::{RandomSampling, SamplingMetadata, Token};
 use penstock_scheduler::{Beams, EarlyStopping, Search};
@@ -51,11 +52,11 @@ impl Validator {
         let (defaults, asked_beams) = (&self.defaults, settings.params.num_beams);
         let mut params = settings.params.clone().or(&defaults.params);
         if settings.constraint.is_some() {
-            // A summarizer's own least length and ban on repeats would leave a grammar no way to its end.
+            // A summarizer's own minimum length and n-gram ban would leave a grammar no way to its end.
             let SamplingParams { min_length, min_new_tokens, no_repeat_ngram_size, .. } = settings.params;
             params = SamplingParams { min_length, min_new_tokens, no_repeat_ngram_size, ..params };
         }
-        // What a request asks for, a draw or beams, turns off the other where that is only a default.
+        // If a request asks for sampling or for beams, the other is turned off where it is only a default.
         let is_decoder = defaults.start_token.is_none();
         if settings.sample == Some(true) || is_decoder && settings.choices > 1 {
             params.num_beams = asked_beams;
@@ -69,7 +70,7 @@ impl Validator {
             None => Search::Choices(settings.choices),
             Some(width) if sample => {
                 let reason = format!(
-                    "is {width}{}, and beams cannot sample. For a draw set it to 1; for beams set `do_sample` to false, and \
+                    "is {width}{}, and beams cannot sample. To sample, set it to 1; for beams set `do_sample` to false, and \
                      leave out `temperature`, `top_k`, `top_p`, `min_p` and `typical_p`",
                     asked_beams.map_or(" in the model's generation config", |_| "")
                 );
@@ -108,7 +109,7 @@ impl Validator {
         Ok(all)
     }
 
-    /// For a decoder that starts from `prompt` tokens and may add `length`.
+    /// Builds the logits processors for a decoder that starts from `prompt` tokens and may add `length`.
     pub(super) fn decoding(
         &self,
         plan: Plan,
@@ -122,7 +123,7 @@ impl Validator {
         let last = OneOrMany::list(params.forced_eos_token_id).into_iter().min().map(|token| (length - 1, token));
         let shortest = params.min_new_tokens.unwrap_or(params.min_length.unwrap_or(0).saturating_sub(prompt));
         let producible = |token: &&Token| (**token as usize) < self.model.output_vocabulary;
-        // A least length also holds off the end tokens that `ignore_eos` would pass over.
+        // A minimum length also bans the end tokens that `ignore_eos` would skip.
         let ends = self.end_tokens(&SamplingParams { ignore_eos: None, ..settings.params.clone() })?;
         let ends = ends.iter().filter(producible).map(|&token| (token, shortest));
         let opening = 1 + usize::from(first.is_some());
@@ -139,7 +140,7 @@ impl Validator {
             forced: first.into_iter().chain(last).collect(),
             renormalize: defaults.renormalize,
             random: sample.then(|| RandomSampling {
-                // 53 bits, so that a JavaScript client can send back the seed that it was told.
+                // A seed has 53 bits, so that a JavaScript client can send back the one that it was told.
                 seed: params.seed.map_or_else(|| rand::random::<u64>() >> 11, u64::from),
                 temperature: params.temperature.unwrap_or(1.0),
                 top_k: params.top_k.and_then(|k| usize::try_from(k).ok()).filter(|&k| k > 0),

@@ -13,7 +13,7 @@ use crate::service::defaults;
 use crate::service::params::SamplingParams;
 use crate::service::request::{Input, Settings};
 
-/// In characters, as in vLLM.
+/// The limit is in characters, as in vLLM.
 const LONGEST_SALT: usize = 1024;
 
 impl Validator {
@@ -47,7 +47,7 @@ impl Validator {
             (1..=LONGEST_SALT).contains(&length)
         })?;
 
-        let (input, reader, constraint) =
+        let (input, parser, constraint) =
             self.written(input, settings.constraint.as_ref(), params.add_special_tokens)?;
         let context = if self.defaults.start_token.is_some() { Context::Nothing } else { input.context() };
         let direction = self.direction(params, input.framed_text())?;
@@ -62,14 +62,14 @@ impl Validator {
             None => (Vec::new(), tokens),
         };
         let longest = self.length(settings, &plan, source.len(), prompt.len())?;
-        let wanted = settings.max_new_tokens.or(self.defaults.length(prompt.len(), reader.is_some()));
+        let wanted = settings.max_new_tokens.or(self.defaults.length(prompt.len(), parser.is_some()));
         let (search, max_new_tokens) = (plan.search, wanted.unwrap_or(longest).clamp(1, longest));
         let sampling = Arc::new(self.decoding(plan, settings, prompt.len(), max_new_tokens)?);
         let score_prompt = settings.score_prompt;
         let request =
             Request { source, prompt, max_new_tokens, end_tokens, sampling, search, score_prompt, cache_salt };
-        let is_mute = settings.max_new_tokens == Some(0);
-        Ok(Validated { request, text, context, constraint: directed.constraint, reader, is_mute })
+        let is_prefill_only = settings.max_new_tokens == Some(0);
+        Ok(Validated { request, text, context, constraint: directed.constraint, parser, is_prefill_only })
     }
 
     fn text_options(
@@ -97,7 +97,7 @@ impl Validator {
             min_tokens: params.min_tokens.unwrap_or(0),
             unwritten: end_tokens.iter().copied().filter(|token| !is_written(token)).collect(),
             skip_special_tokens,
-            // A grammar has settled every space.
+            // A grammar decides every space, so the text must not be cleaned up afterwards.
             clean_up: constraint.as_ref().map_or_else(|| self.tokenizer.clean_up(clean_up), |_| CleanUp::default()),
         })
     }

@@ -1,22 +1,22 @@
-//! A request that has passed.
+//! A request that has passed validation.
 
 use penstock_protocol::Token;
 use penstock_scheduler::Request;
 use penstock_tokenizer::CleanUp;
 
-use crate::chat::Reader;
+use crate::chat::ReplyParser;
 use crate::grammar::Constraint;
 
 pub(crate) struct Validated {
     pub(crate) request: Request,
     pub(crate) text: TextOptions,
     pub(crate) context: Context,
-    /// The request's own, or what a chat makes of that and its tools.
+    /// The request's own constraint, or what a chat makes of that and its tools.
     pub(crate) constraint: Option<Constraint>,
-    /// For a chat.
-    pub(crate) reader: Option<Reader>,
-    /// Whether its length is 0. The engine ends a prompt with a token all the same.
-    pub(crate) is_mute: bool,
+    /// Only a chat has a parser.
+    pub(crate) parser: Option<ReplyParser>,
+    /// Whether `max_tokens` is 0. The engine samples one token after a prompt all the same, which is then dropped.
+    pub(crate) is_prefill_only: bool,
 }
 
 /// How the output's tokens become its text.

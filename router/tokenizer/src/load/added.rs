@@ -7,13 +7,10 @@ use penstock_protocol::{LoadError, Token};
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use super::Saved;
+use super::conversion::{Declared, Saved};
 use crate::class::Class;
 use crate::settings::token_text;
 use crate::{TokenizerConfig, files};
-
-/// The added tokens that were saved with their ids.
-pub(super) type Declared = BTreeMap<Token, AddedToken>;
 
 pub(super) fn declared(folder: &Path, settings: &TokenizerConfig) -> Result<Declared, LoadError> {
     const FIELD: &str = "added_tokens_decoder";
@@ -30,7 +27,7 @@ pub(super) fn declared(folder: &Path, settings: &TokenizerConfig) -> Result<Decl
     Ok(ids.iter().map(|(text, &id)| (id, AddedToken::from(text, special.contains(text.as_str())))).collect())
 }
 
-/// In the order in which those that the vocabulary lacks get their ids. A token's first mention says how it matches.
+/// Lists all added tokens, in the order in which new ones get their ids. A token's first mention says how it matches.
 pub(super) fn all(Saved { class, settings, declared, .. }: &Saved, from_class: Vec<AddedToken>) -> Vec<AddedToken> {
     let mask_takes_space = matches!(class, Class::MBart | Class::MBart50 | Class::Nllb);
     let named = settings.named_tokens().filter_map(|(name, saved)| match added_token(saved, true)? {
@@ -50,7 +47,8 @@ pub(super) fn all(Saved { class, settings, declared, .. }: &Saved, from_class: V
 }
 
 /// What the settings add to, or change in, the added tokens of a tokenizer.json. A special token that only the class
-/// names counts if the tokenizer `is_rebuilt` by it and has that token, since the model would have no row for a new one.
+/// names counts if the tokenizer `is_rebuilt` by it and has that token, since the model would have no row for a new
+/// one.
 pub(super) fn beside_saved(
     saved: &tokenizers::Tokenizer,
     declared: &Declared,

@@ -1,4 +1,4 @@
-//! From the contents of a tokenizer.json to a tokenizer, after checking what the `tokenizers` crate takes on trust.
+//! Builds a tokenizer from the contents of a tokenizer.json, after checking what the `tokenizers` crate takes on trust.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -14,7 +14,7 @@ pub(super) fn build(description: &Value) -> Result<Tokenizer> {
     check_normalizer(&description["normalizer"])?;
     check_post_processor(&description["post_processor"])?;
     check_model(&description["model"])?;
-    // The checks cover the faults that the crate is known to panic on. Any other is still a refusal.
+    // The checks cover the faults that the crate is known to panic on. Any other panic is caught and becomes an error.
     let built = catch_unwind(AssertUnwindSafe(|| Tokenizer::deserialize(description)));
     Ok(built.or(Err("its parts do not fit together"))??)
 }

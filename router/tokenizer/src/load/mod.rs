@@ -1,8 +1,9 @@
-//! A tokenizer from whatever form it was saved in.
+//! Loads a tokenizer from tokenizer.json or from a legacy ("slow") format.
 //!
 //! An older form is first turned into what its tokenizer.json would say, so one set of checks guards them all.
 
 mod added;
+mod conversion;
 mod description;
 mod pieces;
 mod pipeline;
@@ -15,32 +16,13 @@ use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
 use serde_json::Value;
-use tokenizers::{AddedToken, ModelWrapper};
+use tokenizers::ModelWrapper;
 
-use self::added::Declared;
+use self::conversion::Saved;
 use crate::class::Class;
 use crate::files::{self, SAVE_AGAIN, damaged};
 use crate::frame::Pairing;
-use crate::segmenter::Segmenter;
 use crate::{Frame, Languages, Tokenizer, TokenizerConfig};
-
-/// What a conversion starts from.
-struct Saved<'a> {
-    folder: &'a Path,
-    class: Class,
-    settings: &'a TokenizerConfig,
-    declared: Declared,
-}
-
-#[derive(Default)]
-struct Converted {
-    /// In the form of tokenizer.json, without added tokens and a post-processor.
-    description: Value,
-    /// Tokens that are matched whole although no setting lists them.
-    added: Vec<AddedToken>,
-    segmenter: Option<Segmenter>,
-    output_description: Option<Value>,
-}
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self, LoadError> {
@@ -62,7 +44,7 @@ impl Tokenizer {
     }
 }
 
-/// From the tokenizer.json at `path`.
+/// Loads the tokenizer.json at `path`.
 fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
     let mut description: Value = files::read_json(path)?;
     let is_rebuilt =

@@ -7,13 +7,13 @@ use penstock_protocol::LoadError;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
+use super::conversion::{Converted, Saved};
 use super::pipeline::{self, bpe, metaspace, normalizers, piece_decoder, replace};
-use super::{Converted, Saved};
 use crate::class::Class;
 use crate::language_codes;
 use crate::sentencepiece::{Algorithm, Kind, SentencePiece, numbered};
 
-/// Far more than the hundred placeholders of T5 and Pegasus.
+/// This is far more than the hundred sentinel tokens of T5 and Pegasus.
 const MOST_PLACEHOLDERS: usize = 1 << 16;
 
 pub(super) fn t5(saved: &Saved) -> Result<Converted, LoadError> {
@@ -110,7 +110,7 @@ pub(super) fn generic(saved: &mut Saved) -> Result<Converted, LoadError> {
     Ok(Converted { description, added, ..Converted::default() })
 }
 
-/// An added token with the id of a piece takes its place: so a fine-tune names a reserved slot.
+/// An added token with the id of a piece replaces that piece, which is how a fine-tune names a reserved slot.
 fn rename_reserved(model: &mut SentencePiece, saved: &Saved) {
     let is_kept = |id: usize| !saved.declared.contains_key(&(id as u32));
     let kept = model.pieces.iter().enumerate().filter(|(id, _)| is_kept(*id)).map(|(_, piece)| piece.text.clone());
@@ -135,7 +135,7 @@ impl Saved<'_> {
         SentencePiece::read(&self.folder.join(self.class.files()[0]))
     }
 
-    /// The class's steps around `vocabulary`, in which a unigram model has its unknown piece at `unknown`.
+    /// Wraps `vocabulary` in the class's pipeline. A unigram model has its unknown piece at `unknown`.
     fn around(
         &self,
         model: &SentencePiece,
@@ -167,7 +167,7 @@ impl Saved<'_> {
     }
 }
 
-/// The model that the file itself describes, over `vocabulary`.
+/// Builds the model that the file itself describes (unigram or BPE) over `vocabulary`.
 pub(super) fn as_trained(
     model: &SentencePiece,
     vocabulary: Vec<(String, f32)>,

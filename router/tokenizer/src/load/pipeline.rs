@@ -1,5 +1,5 @@
-//! The steps that each of transformers' classes puts around a vocabulary. It builds them anew from the settings, also
-//! where a tokenizer.json has others.
+//! The normalizer, pre-tokenizer and decoder of each of transformers' tokenizer classes. Transformers builds them from
+//! the settings, even where tokenizer.json has others.
 
 use penstock_protocol::LoadError;
 use serde_json::{Value, json};
@@ -79,7 +79,7 @@ pub(super) fn rebuild(saved: &mut Value, class: Class, settings: &TokenizerConfi
     Ok(true)
 }
 
-/// Those of a sequence, which has them in its `list`, or else the one.
+/// Returns the steps in the `list` of a `Sequence`, or else the one step.
 fn steps<'a>(step: &'a Value, list: &str) -> &'a [Value] {
     step[list].as_array().map_or(std::slice::from_ref(step), Vec::as_slice)
 }
@@ -116,7 +116,7 @@ fn word_piece(settings: &TokenizerConfig) -> Result<Value, LoadError> {
     }))
 }
 
-/// Gemma's is Llama's without a space before the text.
+/// Gemma's decoder is Llama's, except that no space is put before the text.
 fn llama(is_gemma: bool, settings: &TokenizerConfig) -> Result<Value, LoadError> {
     let prefixed = !is_gemma && settings.flag("add_prefix_space", true)?;
     let scheme = match (prefixed, settings.flag("legacy", false)?) {
@@ -142,12 +142,12 @@ pub(super) fn piece_decoder(drops_first_space: bool) -> Value {
     json!({"type": "Sequence", "decoders": steps})
 }
 
-/// Over SentencePiece's pieces.
+/// Describes a BPE model over SentencePiece's pieces.
 pub(super) fn bpe(unknown: Option<&str>, byte_fallback: bool) -> Value {
     json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": byte_fallback})
 }
 
-/// SentencePiece's own `rules`, then `more`.
+/// Chains SentencePiece's own normalization `rules` and `more`.
 pub(super) fn normalizers(rules: Option<Value>, more: Vec<Value>) -> Value {
     json!({"type": "Sequence", "normalizers": rules.into_iter().chain(more).collect::<Vec<_>>()})
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use penstock_protocol::{LoadError, Token};
 use serde_json::{Value, json};
 
+use super::conversion::{Converted, Saved};
+use super::description;
 use super::pieces::{as_trained, special};
 use super::pipeline::piece_decoder;
-use super::{Converted, Saved, description};
 use crate::charsmap::Charsmap;
 use crate::class::Class;
 use crate::files::{self, damaged, read_json};

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::recording::{Recording, TokenizerCase};
 use crate::{Detokenizer, Tokenizer};
 
-/// As a request without languages would have it.
+/// Encodes as for a request that names no languages.
 fn encode(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<Token>> {
     let frame = tokenizer.languages.as_ref().and_then(|it| it.source_frame(it.default_source.as_ref()?).ok());
     tokenizer.encode(&text.into(), frame.as_ref().unwrap_or(&tokenizer.frame), None)
@@ -147,7 +147,7 @@ fn odd_values_in_json_never_panic() {
     });
 }
 
-/// The value itself if it has no children.
+/// A value without children is returned itself.
 fn child<'a>(value: &'a mut Value, at: &Index) -> &'a mut Value {
     match (value.as_array().map(Vec::len), value.as_object().map(|it| Vec::from_iter(it.keys().cloned()))) {
         (Some(length @ 1..), _) => &mut value[at.index(length)],

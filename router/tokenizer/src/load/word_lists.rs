@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use penstock_protocol::{LoadError, Token};
 use serde_json::{Value, json};
 
-use super::{Converted, Saved, pipeline};
+use super::conversion::{Converted, Saved};
+use super::pipeline;
 use crate::files::{self, damaged, read_json, read_text};
 use crate::sentencepiece::numbered;
 

@@ -10,13 +10,13 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use penstock_protocol::Token;
 use serde_json::Value;
 
-use super::{Conversation, TemplateError};
+use super::conversation::{Conversation, TemplateError};
 use crate::Tokenizer;
 use crate::prompt::{Prompt, Typed};
 
-/// Rare, and printable so that no filter escapes it. One that a user types gets a mark too.
+/// The mark is rare, and printable so that no filter escapes it. One that a user types gets a mark too.
 pub(super) const MARK: char = '\u{2e0e}';
-/// The model's own words, which clients send back and templates look for.
+/// These tokens are not guarded: the model writes them, clients send them back, and templates look for them.
 const THOUGHT_TAGS: [&str; 2] = ["<think>", "</think>"];
 
 pub(super) struct Guard {
@@ -56,13 +56,13 @@ impl Guard {
         render: impl Fn(&Conversation) -> Result<String, TemplateError>,
     ) -> Result<Prompt, TemplateError> {
         let (plain, thorough) = (render(chat)?, self.marked(chat, &self.ends));
-        let (text, places) = match (thorough != *chat).then(|| render(&thorough).map(|marked| unmark(&marked))) {
+        let (text, offsets) = match (thorough != *chat).then(|| render(&thorough).map(|marked| unmark(&marked))) {
             None => (plain, Vec::new()),
-            Some(Ok((text, places))) if text == plain => (text, places),
+            Some(Ok((text, offsets))) if text == plain => (text, offsets),
             // The template looks at the characters that were marked, so only whole tokens are hidden from it.
             Some(_) => unmark(&render(&self.marked(chat, &HashSet::new()))?),
         };
-        Ok(Prompt { text, typed: Some(Typed { places, guarded: self.guarded.clone() }) })
+        Ok(Prompt { text, typed: Some(Typed { offsets, guarded: self.guarded.clone() }) })
     }
 
     fn marked(&self, chat: &Conversation, ends: &HashSet<char>) -> Conversation {
@@ -106,14 +106,14 @@ fn map_strings(value: &Value, change: &impl Fn(&str) -> String) -> Value {
 
 /// The text without its marks, and where the characters are that had one.
 fn unmark(marked: &str) -> (String, Vec<usize>) {
-    let (mut text, mut places, mut letters) = (String::with_capacity(marked.len()), Vec::new(), marked.chars());
+    let (mut text, mut offsets, mut letters) = (String::with_capacity(marked.len()), Vec::new(), marked.chars());
     while let Some(letter) = letters.next() {
         if letter == MARK {
-            places.push(text.len());
+            offsets.push(text.len());
             text.extend(letters.next());
         } else {
             text.push(letter);
         }
     }
-    (text, places)
+    (text, offsets)
 }

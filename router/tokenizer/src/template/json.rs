@@ -5,7 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-/// A template can build a value that holds itself.
+/// Depth is limited because a template can build a value that holds itself.
 const DEEPEST: usize = 128;
 const WIDEST_INDENT: usize = 64;
 
@@ -48,7 +48,7 @@ pub(super) fn tojson(
     style.write(&mut json, value, 0).map(|()| json)
 }
 
-/// As `tojson` writes it.
+/// Writes JSON as Python's `json.dumps` does.
 pub fn python_json(value: &serde_json::Value) -> String {
     let (after_item, after_key) = (", ".into(), ": ".into());
     let style = Style { ensure_ascii: false, indent: None, after_item, after_key, sort_keys: false };

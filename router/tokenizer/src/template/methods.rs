@@ -53,7 +53,7 @@ fn split(text: &str, from_end: bool, arguments: &[Value]) -> Result<Value, Error
     Ok(parts.into_iter().map(Value::from).collect())
 }
 
-/// The last of `count` is the rest of the text, with the spaces inside it.
+/// The last of the `count` parts is the rest of the text, with the spaces inside it.
 fn words(mut text: &str, from_end: bool, count: usize) -> Vec<&str> {
     let mut words = Vec::new();
     loop {

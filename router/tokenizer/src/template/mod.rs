@@ -1,5 +1,6 @@
 //! A model's chat template, rendered as transformers' Jinja would.
 
+mod conversation;
 mod guard;
 mod json;
 mod methods;
@@ -14,50 +15,23 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
+pub use self::conversation::{Conversation, TemplateError};
 use self::guard::Guard;
 pub use self::json::python_json;
 use crate::{Prompt, Tokenizer};
 
 const NAME: &str = "chat_template";
-/// Instructions for one rendering: ample for the longest chat, and an end to a template that loops.
+/// The most instructions that one rendering may take. It is ample for the longest chat, and ends a template that loops.
 const FUEL: u64 = 20_000_000;
-/// Put after a message that is to be continued. Its space shows whether the template trims the message.
+/// This is put after a message that is to be continued. Its space shows whether the template trims the message.
 const OPEN_END: &str = "PENSTOCK_CONTINUES_HERE ";
-
-/// Why a chat cannot be turned into a prompt.
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct TemplateError(pub String);
-
-/// What a template is given.
-#[derive(Default, PartialEq)]
-pub struct Conversation {
-    pub messages: Vec<Value>,
-    pub tools: Vec<Value>,
-    /// More variables for the template.
-    pub variables: Map<String, Value>,
-    /// Whether the model is to continue the last message.
-    pub is_open: bool,
-    /// Whether there are tools, in `tools` or told of in a message.
-    pub offers_tools: bool,
-}
-
-impl Conversation {
-    /// For an encoder-decoder without a template: the system messages, then the last user message. Such a model
-    /// transforms one text, and would take earlier turns for part of it.
-    fn as_source(&self) -> String {
-        let of = |role: &'static str| self.messages.iter().filter(move |message| message["role"] == role);
-        let said = of("system").chain(of("user").next_back()).filter_map(|message| message["content"].as_str());
-        said.collect::<Vec<_>>().join("\n")
-    }
-}
 
 pub struct ChatTemplate {
     default: Option<Template>,
-    /// For a chat with tools.
+    /// The template for a chat with tools, if the model has a separate one.
     tool_use: Option<Template>,
     special_tokens: Map<String, Value>,
-    /// Made for the first chat. There is none where messages may have special tokens.
+    /// The guard against special tokens in messages, built at the first chat. It is `None` if they are allowed.
     guard: Option<OnceLock<Result<Guard, String>>>,
 }
 
@@ -107,7 +81,7 @@ impl ChatTemplate {
         self.default.as_ref().map(|default| self.tool_use.as_ref().filter(|_| offers_tools).unwrap_or(default))
     }
 
-    /// It is empty if there is no template.
+    /// Returns the template's source, which is empty if there is no template.
     pub fn source(&self, offers_tools: bool) -> &str {
         self.chosen(offers_tools).map_or("", |template| &template.source)
     }

@@ -1,4 +1,4 @@
-//! The places that a chat template is saved in.
+//! Finds a model's chat template in the files that it may be saved in.
 
 use std::path::Path;
 

@@ -6,7 +6,7 @@ use minijinja::{Error, State, Value};
 /// The name that `percent` has as a filter.
 pub(super) const PERCENT: &str = "penstock_percent";
 
-/// Minijinja's own takes its arguments only by name.
+/// Minijinja's own `truncate` takes its arguments only by name.
 pub(super) fn truncate(state: &mut State, text: &Value, given: Rest<Value>, named: Kwargs) -> Result<Value, Error> {
     let names = ["length", "killwords", "end", "leeway"];
     let by_name = named.args().map(|name| Ok((name, named.peek::<Value>(name)?))).collect::<Result<Vec<_>, Error>>()?;
@@ -43,7 +43,7 @@ pub(super) fn percent_as_filter(mut source: &str) -> String {
     written
 }
 
-/// Of the literal that `text` starts with.
+/// Returns the length of the string literal that `text` starts with.
 fn string_length(text: &str) -> usize {
     let (quote, mut escaped) = (text.as_bytes()[0], false);
     let ends = |byte: u8| {

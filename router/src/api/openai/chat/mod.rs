@@ -13,10 +13,10 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use self::message::ChatMessage;
-use self::reply::{ChatChoice, Chunker};
+use self::reply::{ChatChoice, ChunkEncoder};
 use self::tools::ToolOptions;
 use super::options::{self, Options};
-use super::reply::{Reply, Stamp, Streaming, Usage};
+use super::reply::{ChunkHeader, Reply, Streaming, Usage};
 use crate::chat::Chat;
 use crate::error::{Error, require};
 use crate::http::{Answered, Body, Timing};
@@ -125,16 +125,16 @@ pub(crate) async fn answer(
         [service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await?];
     let model = &service.name_for(options.model.as_deref());
     if options.streams() {
-        let stamp = Stamp::new("chatcmpl", "chat.completion.chunk", model);
-        let (streaming, mut chunker) =
-            (Streaming { stamp, timing, usage: options.streams_usage() }, Chunker::new(logprobs, has_tools));
+        let header = ChunkHeader::new("chatcmpl", "chat.completion.chunk", model);
+        let (streaming, mut encoder) =
+            (Streaming { header, timing, usage: options.streams_usage() }, ChunkEncoder::new(logprobs, has_tools));
         return Ok(Answered::Stream(
-            streaming.reply(generations.into(), move |_, _: &Generation, delta| chunker.chunk(delta)),
+            streaming.reply(generations.into(), move |_, _: &Generation, delta| encoder.chunk(delta)),
         ));
     }
-    let stamp = Stamp::new("chatcmpl", "chat.completion", model);
+    let header = ChunkHeader::new("chatcmpl", "chat.completion", model);
     let outputs = generations[0].outputs().await?;
     let choices = outputs.iter().zip(0..).map(|(output, index)| ChatChoice::whole(index, output, logprobs.as_ref()));
-    let reply = Reply { stamp, choices: choices.collect(), usage: Some(Usage::of(&generations)) };
+    let reply = Reply { header, choices: choices.collect(), usage: Some(Usage::of(&generations)) };
     Ok(Answered::Whole(timing.headers(&generations), reply))
 }

@@ -14,16 +14,16 @@ use crate::service::{Delta, Output};
 pub(crate) struct ChatChoice {
     index: u32,
     #[serde(flatten)]
-    said: Said,
+    said: ChatChoiceBody,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<OpenAiFinishReason>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-enum Said {
+enum ChatChoiceBody {
     Message(Turn),
-    /// In a stream.
+    /// This is only given in a stream.
     Delta(Turn),
 }
 
@@ -43,7 +43,7 @@ struct Turn {
 /// In a stream, only a call's first chunk has its `id`, `type` and `name`.
 #[derive(Default, Serialize, ToSchema)]
 struct ChatCall {
-    /// In a stream.
+    /// This is only given in a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,7 +57,7 @@ struct ChatCall {
 struct CalledFunction {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
-    /// JSON.
+    /// The arguments, as JSON in a string.
     arguments: String,
 }
 
@@ -92,12 +92,17 @@ impl ChatChoice {
             turn.content.get_or_insert_default();
         }
         let logprobs = logprobs.map(|writer| ChatLogprobs::of(&output.0, writer));
-        Self { index, said: Said::Message(turn), logprobs, finish_reason: output.finish_reason().map(Into::into) }
+        Self {
+            index,
+            said: ChatChoiceBody::Message(turn),
+            logprobs,
+            finish_reason: output.finish_reason().map(Into::into),
+        }
     }
 }
 
 /// Makes a chunk of each delta.
-pub(super) struct Chunker {
+pub(super) struct ChunkEncoder {
     logprobs: Option<LogprobWriter>,
     /// Clients join the contents, so an empty one would keep a reply of only calls from having none.
     has_tools: bool,
@@ -105,7 +110,7 @@ pub(super) struct Chunker {
     calls: HashMap<u32, usize>,
 }
 
-impl Chunker {
+impl ChunkEncoder {
     pub(super) fn new(logprobs: Option<LogprobWriter>, has_tools: bool) -> Self {
         Self { logprobs, has_tools, calls: HashMap::new() }
     }
@@ -124,7 +129,7 @@ impl Chunker {
         }
         ChatChoice {
             index: delta.choice,
-            said: Said::Delta(turn),
+            said: ChatChoiceBody::Delta(turn),
             logprobs,
             finish_reason: delta.finish_reason.map(Into::into),
         }

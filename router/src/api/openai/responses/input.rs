@@ -11,21 +11,21 @@ use crate::http::TextOr;
 #[derive(Default, Deserialize, ToSchema)]
 #[schema(as = ResponseInputItem)]
 pub(super) struct Item {
-    /// Without it, a message.
+    /// An item without a type is a message.
     r#type: Option<Kind>,
     id: Option<String>,
-    /// Of a message.
+    /// A message has this.
     role: Option<Role>,
-    /// Of a message, or of reasoning.
+    /// A message or a reasoning item has this.
     #[schema(inline)]
     content: Option<TextOr<Vec<Content>>>,
-    /// Of reasoning. It is read if there is no `content`.
+    /// A reasoning item has this. It is read if there is no `content`.
     summary: Option<Vec<Content>>,
-    /// Of a call, and of its output.
+    /// A call and its output have this.
     call_id: Option<String>,
-    /// Of a call.
+    /// A call has this.
     name: Option<String>,
-    /// Of a call: JSON, as text.
+    /// A call's arguments, as JSON in a string.
     arguments: Option<String>,
     /// What a call returned.
     #[schema(inline)]

@@ -29,13 +29,13 @@ pub(super) struct Reply {
     /// Always `disabled`: an input that is too long is refused.
     truncation: &'static str,
     #[serde(flatten)]
-    asked: Asked,
+    asked: EchoedSettings,
 }
 
 /// What a response repeats of its request.
 #[derive(Deserialize, Serialize, ToSchema)]
 #[schema(as = ResponseAsked)]
-pub(super) struct Asked {
+pub(super) struct EchoedSettings {
     instructions: Option<String>,
     max_output_tokens: Option<usize>,
     temperature: Option<f64>,
@@ -53,7 +53,7 @@ pub(super) struct Asked {
 }
 
 impl Reply {
-    pub(super) fn new(model: String, mut asked: Asked) -> Self {
+    pub(super) fn new(model: String, mut asked: EchoedSettings) -> Self {
         asked.tools.get_or_insert_default();
         asked.tool_choice.get_or_insert(TextOr::Text("auto".into()));
         asked.parallel_tool_calls.get_or_insert(true);
@@ -175,7 +175,7 @@ pub(super) struct Numbered<'a> {
     /// An event about an item has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) output_index: Option<usize>,
-    /// From 0.
+    /// The count starts at 0.
     pub(super) sequence_number: usize,
 }
 

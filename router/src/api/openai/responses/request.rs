@@ -51,7 +51,7 @@ pub(crate) struct Prompt {
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// Without it, the room that is left.
+    /// By default the output may fill the context.
     max_output_tokens: Option<usize>,
     pub(super) stream: Option<bool>,
     text: Option<TextOptions>,

@@ -12,9 +12,9 @@ use crate::service::{Delta, Generation};
 /// The reply's last item is open until the next begins.
 pub(super) struct Writer {
     reply: Reply,
-    /// If logprobs are wanted.
+    /// This is set if logprobs are wanted.
     scorer: Option<LogprobWriter>,
-    /// Those of the tokens that have not yet added to any item.
+    /// The logprobs of the tokens that have not yet added to any item.
     logprobs: Vec<TokenLogprob>,
 }
 
@@ -155,7 +155,7 @@ impl EventEncoder for Writer {
         send(events, None, Event::InProgress { response: &self.reply });
     }
 
-    fn hear(&mut self, generation: &Generation, output: Delta, events: &mut Events) {
+    fn encode(&mut self, generation: &Generation, output: Delta, events: &mut Events) {
         self.logprobs
             .extend(self.scorer.as_ref().filter(|_| !output.token.special).map(|scorer| scorer.entry(&output)));
         output.parts.into_iter().for_each(|part| self.write(part, events));

@@ -1,4 +1,4 @@
-//! How each family of models writes a call.
+//! How each family of models writes a tool call.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -15,11 +15,11 @@ pub(super) const ARGS: &str = "[ARGS]";
 const MISTRAL_ID: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum ToolCallFormat {
     /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`, which is also Qwen's.
     Hermes,
     /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`, which is Qwen3-Coder's.
-    Tagged,
+    Qwen3Coder,
     /// `{"name": "f", "parameters": {}}`, as the whole reply or after `<|python_tag|>`.
     Llama,
     /// `[TOOL_CALLS][{"name": "f", "arguments": {}}]`
@@ -28,14 +28,15 @@ pub(super) enum Form {
     MistralNamed,
 }
 
-impl Form {
-    /// The form that a template teaches, if it takes tools and the form is one of ours.
+impl ToolCallFormat {
+    /// Detects the format from a chat template's source. Returns `None` if it takes no tools, or has a format that is
+    /// not known.
     pub(super) fn of(template: &str) -> Option<Self> {
         let has = |text: &str| template.contains(text);
         match () {
             () if !has("tools") => None,
             () if has(TOOL_CALLS) => Some(if has(ARGS) { Self::MistralNamed } else { Self::MistralList }),
-            () if has(CALL) && has(FUNCTION) => Some(Self::Tagged),
+            () if has(CALL) && has(FUNCTION) => Some(Self::Qwen3Coder),
             // GLM puts tags of its own between the same two.
             () if has(CALL) => (!has("<arg_key>")).then_some(Self::Hermes),
             () => (has(PYTHON_TAG) || has("ipython") && has("parameters")).then_some(Self::Llama),
@@ -44,16 +45,16 @@ impl Form {
 
     pub(super) fn opener(self) -> &'static str {
         match self {
-            Self::Hermes | Self::Tagged => CALL,
+            Self::Hermes | Self::Qwen3Coder => CALL,
             Self::Llama => PYTHON_TAG,
             Self::MistralList | Self::MistralNamed => TOOL_CALLS,
         }
     }
 
-    /// Each may be a special token.
+    /// Lists the format's markers, each of which may be a special token.
     pub(super) fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes | Self::Tagged => &[CALL, CALL_END],
+            Self::Hermes | Self::Qwen3Coder => &[CALL, CALL_END],
             Self::Llama => &[PYTHON_TAG],
             Self::MistralList | Self::MistralNamed => &[TOOL_CALLS, CALL_ID, ARGS],
         }
@@ -68,7 +69,7 @@ impl Form {
         if self.is_mistral() { letters(MISTRAL_ID) } else { format!("call_{}", letters(24)) }
     }
 
-    /// A client's id as the template takes it. A call and its result still agree.
+    /// Turns a client's call id into one that the template accepts. A call and its result still get the same id.
     pub(super) fn fit_id(self, id: &str) -> String {
         if !self.is_mistral() || id.len() == MISTRAL_ID && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             return id.to_owned();

@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value};
 
-use super::Offered;
+use crate::chat::tool::ToolSchemas;
 
 #[derive(Clone, Default)]
-pub(super) struct Object {
+pub(super) struct JsonCall {
     step: Step,
     /// Whether the name came before it, and it is only the arguments.
     is_bare: bool,
@@ -13,7 +13,7 @@ pub(super) struct Object {
     /// The key or the value that is being read.
     text: String,
     name: Option<String>,
-    /// Those that have not been taken yet, once they have begun.
+    /// The text of the arguments that has not been taken yet. It is `None` until they begin.
     arguments: Option<String>,
 }
 
@@ -30,7 +30,7 @@ enum Step {
 #[derive(Clone, Copy, PartialEq)]
 enum Field {
     Name,
-    /// Until they prove to be an object, which is passed on as it comes.
+    /// The arguments, until they prove to be an object, which is streamed as it comes.
     Arguments,
     ArgumentObject,
     Ignored,
@@ -44,7 +44,7 @@ pub(super) enum Progress {
     Past,
 }
 
-impl Object {
+impl JsonCall {
     pub(super) fn arguments_of(name: &str) -> Self {
         Self { step: Step::Value(Field::Arguments), is_bare: true, name: Some(name.into()), ..Self::default() }
     }
@@ -67,27 +67,27 @@ impl Object {
         self.step == Step::Value(Field::ArgumentObject)
     }
 
-    pub(super) fn push(&mut self, letter: char, tools: &Offered) -> Progress {
+    pub(super) fn push(&mut self, ch: char, tools: &ToolSchemas) -> Progress {
         let is_between = self.text.is_empty() && !self.is_in_arguments();
-        self.step = match (self.step, letter) {
-            _ if is_between && letter.is_whitespace() => self.step,
+        self.step = match (self.step, ch) {
+            _ if is_between && ch.is_whitespace() => self.step,
             (Step::Brace, '{') | (Step::Comma, ',') => Step::Key,
             (Step::Key | Step::Comma, '}') if is_between => return Progress::Done,
-            (Step::Key, _) if !is_between || letter == '"' => return self.push_key(letter),
+            (Step::Key, _) if !is_between || ch == '"' => return self.push_key(ch),
             (Step::Colon(field), ':') => Step::Value(field),
             (Step::Value(Field::Arguments), '{') if is_between => {
                 (self.step, self.arguments) = (Step::Value(Field::ArgumentObject), Some(String::new()));
-                return self.push(letter, tools);
+                return self.push(ch, tools);
             }
-            (Step::Value(field), _) => return self.push_value(field, letter, tools),
+            (Step::Value(field), _) => return self.push_value(field, ch, tools),
             _ => return Progress::Past,
         };
         Progress::More
     }
 
-    fn push_key(&mut self, letter: char) -> Progress {
-        self.text.push(letter);
-        if self.extent.push(letter) == Progress::Done {
+    fn push_key(&mut self, ch: char) -> Progress {
+        self.text.push(ch);
+        if self.extent.push(ch) == Progress::Done {
             self.step = Step::Colon(match std::mem::take(&mut self.text).trim_matches('"') {
                 "name" if self.name.is_none() => Field::Name,
                 "arguments" | "parameters" if self.arguments.is_none() => Field::Arguments,
@@ -98,11 +98,11 @@ impl Object {
         Progress::More
     }
 
-    fn push_value(&mut self, field: Field, letter: char, tools: &Offered) -> Progress {
-        let progress = self.extent.push(letter);
+    fn push_value(&mut self, field: Field, ch: char, tools: &ToolSchemas) -> Progress {
+        let progress = self.extent.push(ch);
         if progress != Progress::Past {
             let arguments = self.arguments.as_mut().filter(|_| field == Field::ArgumentObject);
-            arguments.unwrap_or(&mut self.text).push(letter);
+            arguments.unwrap_or(&mut self.text).push(ch);
         }
         if progress == Progress::More {
             return Progress::More;
@@ -118,7 +118,7 @@ impl Object {
         }
         self.step = Step::Comma;
         match progress {
-            Progress::Past => self.push(letter, tools),
+            Progress::Past => self.push(ch, tools),
             _ if self.is_bare => Progress::Done,
             _ => Progress::More,
         }
@@ -134,8 +134,8 @@ struct Extent {
 }
 
 impl Extent {
-    fn push(&mut self, letter: char) -> Progress {
-        match letter {
+    fn push(&mut self, ch: char) -> Progress {
+        match ch {
             _ if std::mem::take(&mut self.escaped) => return Progress::More,
             '\\' if self.in_string => self.escaped = true,
             '"' => self.in_string = !self.in_string,
@@ -144,7 +144,7 @@ impl Extent {
             '<' => return Progress::Past,
             '{' | '[' => self.depth += 1,
             '}' | ']' if self.depth > 0 => self.depth -= 1,
-            _ if self.depth > 0 || letter.is_alphanumeric() || "+-.".contains(letter) => return Progress::More,
+            _ if self.depth > 0 || ch.is_alphanumeric() || "+-.".contains(ch) => return Progress::More,
             _ => return Progress::Past,
         }
         if self.depth == 0 && !self.in_string { Progress::Done } else { Progress::More }

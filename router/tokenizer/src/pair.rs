@@ -1,4 +1,4 @@
-//! A text, or a pair of texts, framed and cut as an encoder's tokenizer does it.
+//! Encodes a text, or a pair of texts, with the special tokens and the truncation that transformers gives an encoder.
 
 use penstock_protocol::{PoolingInput, Token};
 
@@ -6,8 +6,8 @@ use crate::Tokenizer;
 use crate::frame::{FIRST, Pairing, SECOND};
 
 impl Tokenizer {
-    /// Puts the source language into the frame, if the tokenizer has one, as mBART's does. The texts of a pair then share
-    /// one frame.
+    /// Puts the source language into the frame, if the tokenizer has one, as mBART's does. The texts of a pair then
+    /// share one frame.
     pub fn frame_passages_with_language(&mut self) {
         let languages = self.languages.as_ref();
         let Some(frame) = languages.and_then(|it| it.source_frame(it.default_source.as_ref()?).ok()) else { return };
@@ -15,7 +15,7 @@ impl Tokenizer {
         (self.frame, self.pairing) = (frame, Pairing(tokens.into_iter().map(|token| (token, 0)).collect()));
     }
 
-    /// What is inside the frame, if `tokens` have it.
+    /// Returns `tokens` without the special tokens around them, if they have those.
     pub fn unframed<'a>(&self, tokens: &'a [Token]) -> Option<&'a [Token]> {
         tokens.strip_prefix(&self.frame.before[..])?.strip_suffix(&self.frame.after[..])
     }
@@ -27,7 +27,8 @@ impl Tokenizer {
         }
     }
 
-    /// The texts are cut until they fit in `limit` with their frame, the longer of two first.
+    /// Truncates the texts until they fit in `limit` with their special tokens, the longer of two first
+    /// (`longest_first`).
     pub fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize, cuts_start: bool) -> PoolingInput {
         let room = limit.saturating_sub(self.framed_length(&[], second.map(|_| &[][..])));
         let kept = |length: usize, count: usize| if cuts_start { length - count..length } else { 0..count };

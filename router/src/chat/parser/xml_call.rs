@@ -4,27 +4,27 @@ use std::mem::take;
 
 use serde_json::{Value, json};
 
-use super::Offered;
-use crate::chat::form::{CALL_END, FUNCTION};
+use crate::chat::tool::ToolSchemas;
+use crate::chat::tool_format::{CALL_END, FUNCTION};
 
 const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
-/// A model may forget the first.
+/// Either tag ends a call, since a model may forget the first.
 const ENDS: [&str; 2] = ["</function>", CALL_END];
 const LONGEST_TAG: usize = 256;
 
 #[derive(Clone, Default)]
-pub(super) struct Tagged {
+pub(super) struct XmlCall {
     /// The tag or the value that is being read.
     text: String,
     tool: Option<String>,
-    /// Whose value is being read.
+    /// The parameter whose value is being read.
     parameter: Option<String>,
     has_arguments: bool,
 }
 
 /// What a character completes.
-pub(super) enum Heard {
+pub(super) enum XmlEvent {
     Nothing,
     Tool(String),
     /// More of the arguments' JSON.
@@ -34,7 +34,7 @@ pub(super) enum Heard {
     Past,
 }
 
-impl Tagged {
+impl XmlCall {
     pub(super) fn is_call(&self) -> bool {
         self.tool.is_some()
     }
@@ -48,35 +48,35 @@ impl Tagged {
         if self.has_arguments { "}" } else { "{}" }.into()
     }
 
-    pub(super) fn push(&mut self, letter: char, tools: &Offered) -> Heard {
-        if self.parameter.is_none() && self.text.is_empty() && letter.is_whitespace() {
-            return Heard::Nothing;
+    pub(super) fn push(&mut self, ch: char, tools: &ToolSchemas) -> XmlEvent {
+        if self.parameter.is_none() && self.text.is_empty() && ch.is_whitespace() {
+            return XmlEvent::Nothing;
         }
-        self.text.push(letter);
+        self.text.push(ch);
         match (&self.tool, &self.parameter, self.text.strip_suffix(PARAMETER_END)) {
             (Some(tool), Some(name), Some(value)) => {
                 let before = if self.has_arguments { ", " } else { "{" };
                 let argument = format!("{before}{}: {}", json!(name), typed(value, &tools[tool][name]));
                 (self.text, self.parameter, self.has_arguments) = (String::new(), None, true);
-                Heard::Argument(argument)
+                XmlEvent::Argument(argument)
             }
-            (_, Some(_), _) => Heard::Nothing,
+            (_, Some(_), _) => XmlEvent::Nothing,
             (_, None, _) => self.read_tag(tools),
         }
     }
 
-    fn read_tag(&mut self, tools: &Offered) -> Heard {
+    fn read_tag(&mut self, tools: &ToolSchemas) -> XmlEvent {
         let (opener, ends) = if self.is_call() { (PARAMETER, &ENDS[..]) } else { (FUNCTION, &[][..]) };
         let text = take(&mut self.text);
         match text.strip_prefix(opener).and_then(|rest| rest.strip_suffix('>')).map(str::to_owned) {
             Some(name) if self.is_call() => self.parameter = Some(name),
-            Some(name) if tools.contains_key(&name) => return Heard::Tool(self.tool.insert(name).clone()),
-            None if ends.contains(&text.as_str()) => return Heard::End,
+            Some(name) if tools.contains_key(&name) => return XmlEvent::Tool(self.tool.insert(name).clone()),
+            None if ends.contains(&text.as_str()) => return XmlEvent::End,
             None if text.starts_with(opener) && text.len() < LONGEST_TAG => self.text = text,
             None if ends.iter().chain([&opener]).any(|tag| tag.starts_with(&text)) => self.text = text,
-            _ => return Heard::Past,
+            _ => return XmlEvent::Past,
         }
-        Heard::Nothing
+        XmlEvent::Nothing
     }
 }
 

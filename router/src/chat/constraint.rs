@@ -1,25 +1,27 @@
-//! The grammar of a reply that must call, must call correctly, or must think before it keeps to a format.
+//! Builds the grammar of a reply that must call a tool, must call it correctly, or may reason before it follows a
+//! format.
 
 use penstock_tokenizer::Tokenizer;
 use serde_json::json;
 
-use super::form::{ARGS, CALL_END, Form, PYTHON_TAG};
-use super::{Chat, THINK, THINK_END, Thinking, Tool, ToolChoice};
+use super::reasoning::{THINK, THINK_END, Thinking};
+use super::tool_format::{ARGS, CALL_END, PYTHON_TAG, ToolCallFormat};
+use super::{Chat, Tool, ToolChoice};
 use crate::error::Error;
 use crate::grammar::{Constraint, json_rule, lenient_json_rule, literal};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// What the whole output must be, and what that leaves of the model's freedom to think.
+/// Returns the constraint on the whole output, and whether the model may still reason under it.
 pub(super) fn constrain(
     chat: &Chat,
     tools: &[&Tool],
-    form: Form,
+    syntax: ToolCallFormat,
     thinking: Thinking,
     format: Option<&Constraint>,
     tokenizer: &Tokenizer,
 ) -> Result<(Option<Constraint>, Thinking), Error> {
-    let rules = Rules { form, tokenizer, single: chat.is_single() };
+    let rules = Rules { syntax, tokenizer, single: chat.is_single() };
     let must_call = !tools.is_empty() && chat.tool_choice != ToolChoice::Auto;
     let mut wants_thought = chat.variables.get("enable_thinking").is_some_and(|it| *it == true);
     let (field, reply) = match format {
@@ -49,13 +51,14 @@ pub(super) fn constrain(
 }
 
 struct Rules<'a> {
-    form: Form,
+    syntax: ToolCallFormat,
     tokenizer: &'a Tokenizer,
     single: bool,
 }
 
 impl Rules<'_> {
-    /// `calls`, and `opened` for what follows their first marker. Arguments keep to their schema where `checks` says so.
+    /// Writes the rules `calls`, and `opened` for what follows the first marker. Arguments must follow their schema
+    /// where `checks` says so.
     fn calls(&self, tools: &[&Tool], checks: fn(&Tool) -> bool) -> String {
         let each: Vec<String> = (0..tools.len()).map(|index| format!("call_{index}")).collect();
         let mut rules = vec![format!("call: {}", each.join(" | "))];
@@ -67,48 +70,52 @@ impl Rules<'_> {
             let arguments = if tool.is_strict() { json_rule(&schema) } else { lenient_json_rule(&schema) };
             rules.push(format!("arguments_{index}: {arguments}"));
         }
-        let opener = self.marker(self.form.opener());
+        let opener = self.marker(self.syntax.opener());
         let more = |rule: String| if self.single { String::new() } else { format!("({rule})*") };
-        let opened = match self.form {
+        let opened = match self.syntax {
             // Only JSON can be kept to a schema, so a model that would write tags writes that.
-            Form::Hermes | Form::Tagged => {
+            ToolCallFormat::Hermes | ToolCallFormat::Qwen3Coder => {
                 let rest = format!(r#""\n" call "\n" {}"#, self.marker(CALL_END));
-                // A model that wants to go on in words must be able to, or it would call again and again. The reader
+                // A model that wants to go on in words must be able to, or it would call again and again. The parser
                 // ends the reply at the first of them.
                 rules.push(format!("SPACE: /\\s{{1,3}}/\nWORDS: SPACE? /[^\\s<]/ {ANY_TEXT}"));
                 format!("{rest} {} (SPACE | WORDS)?", more(format!("SPACE? {opener} {rest}")))
             }
-            Form::Llama => format!("call {}", more(r#""; " call"#.into())),
-            Form::MistralList => format!(r#"" "? "[" call {} "]""#, more(r#"", " call"#.into())),
-            Form::MistralNamed => format!("call {}", more(format!("{opener} call"))),
+            ToolCallFormat::Llama => format!("call {}", more(r#""; " call"#.into())),
+            ToolCallFormat::MistralList => format!(r#"" "? "[" call {} "]""#, more(r#"", " call"#.into())),
+            ToolCallFormat::MistralNamed => format!("call {}", more(format!("{opener} call"))),
         };
-        let optional = if self.form == Form::Llama { "?" } else { "" };
+        let optional = if self.syntax == ToolCallFormat::Llama { "?" } else { "" };
         format!("calls: {opener}{optional} opened\nopened: {opened}\n{}", rules.join("\n"))
     }
 
     fn call(&self, name: &str, arguments: &str) -> String {
-        if self.form == Form::MistralNamed {
+        if self.syntax == ToolCallFormat::MistralNamed {
             return format!("{} {} {arguments}", literal(name), self.marker(ARGS));
         }
-        let key = if self.form == Form::Llama { "parameters" } else { "arguments" };
-        // Cut as a JSON grammar cuts it, so that a formatted answer can begin in the same way.
+        let key = if self.syntax == ToolCallFormat::Llama { "parameters" } else { "arguments" };
+        // The text is split into lexemes as a JSON grammar splits it, so that a formatted answer can begin in the same
+        // way.
         format!(r#""{{" "\"name\"" {} {arguments} "}}""#, literal(&format!(r#": "{name}", "{key}": "#)))
     }
 
-    /// `reply`, as any text that may turn into calls.
+    /// Writes the rule `reply` as any text that may be followed by tool calls.
     fn text_or_calls(&self) -> String {
-        match self.form {
-            Form::Llama => format!(
+        match self.syntax {
+            ToolCallFormat::Llama => format!(
                 "reply: calls | TEXT\nTEXT: /\\s*[^\\s{{](?s:.*)/ & ~({ANY_TEXT} {} {ANY_TEXT})",
                 literal(PYTHON_TAG)
             ),
-            form => {
-                format!("reply: TEXT | preface opened\nTEXT: {ANY_TEXT}\n{}", self.text_until("preface", form.opener()))
+            syntax => {
+                format!(
+                    "reply: TEXT | preface opened\nTEXT: {ANY_TEXT}\n{}",
+                    self.text_until("preface", syntax.opener())
+                )
             }
         }
     }
 
-    /// A rule for any text up to the first `marker`, with it.
+    /// Writes a rule for any text up to and including the first `marker`.
     fn text_until(&self, rule: &str, marker: &str) -> String {
         match self.special(marker) {
             Some(token) => format!("{rule}: {ANY_TEXT} {token}"),

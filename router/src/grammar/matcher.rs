@@ -1,4 +1,4 @@
-//! One sequence's way through a grammar.
+//! Tracks one sequence's position in a grammar, and gives the token mask for its next step.
 
 use llguidance::Matcher;
 use penstock_protocol::{Mask, Token};
@@ -31,7 +31,7 @@ impl GrammarMatcher for TokenMatcher {
     }
 }
 
-/// Its later lines quote the output, which must stay out of the log.
+/// Only the first line of the error is kept: the others quote the output, which must stay out of the log.
 fn cause(error: &impl ToString) -> GrammarError {
     let error = error.to_string();
     match error.lines().next().unwrap_or_default() {

@@ -84,7 +84,7 @@ pub(super) fn translate(system: Option<TextOr<Vec<TextBlock>>>, turns: Vec<Turn>
 }
 
 impl Turn {
-    /// One for each tool's result, then one for all else that it has.
+    /// Makes a message of each tool result, then one of the rest of the turn.
     fn into_messages(self, index: usize) -> Result<Vec<Message>, Error> {
         let role = match self.role {
             Role::User => "user",
