@@ -2,7 +2,7 @@
 
 use penstock_protocol::LoadError;
 
-/// For a failure of the operating system while trying to do `what`.
+/// Describes a failure of the operating system while trying to do `what`.
 pub fn system_error(what: &str) -> impl Fn(std::io::Error) -> LoadError {
     move |error| {
         LoadError::new(format!("cannot {what}: {error}"), "Check the limits on memory, processes and open files.")

@@ -15,7 +15,8 @@ use crate::machine::device;
 use crate::signals::StopSignals;
 use crate::supervisor::Supervisor;
 
-/// Most finished records are never seen again, so without a limit the prefix cache would grow for as long as the run lasts.
+/// Most finished records are never seen again, so without a limit the prefix cache would grow for as long as the run
+/// lasts.
 const PREFIX_CACHE_TOKENS: usize = 32768;
 
 #[derive(Args)]

@@ -1,7 +1,8 @@
 //! `penstock health`: the image's health check.
 //!
 //! A health check gets the container's variables but not its arguments, so `PORT` may not be the port. The kernel is
-//! asked where the server listens instead.
+//! asked where the server listens instead. The server cannot leave its address in a file, since the image must run with
+//! no writable folder.
 
 use std::collections::HashSet;
 use std::error::Error;

@@ -16,7 +16,7 @@ const THREAD: &str = "log";
 /// How many bytes may wait for a slow reader.
 const CAPACITY: usize = 1 << 20;
 /// A reader that takes no line for this long has stalled, and is not waited for again until it takes one.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
@@ -83,7 +83,7 @@ pub fn flush() {
     let mut queue = queue();
     while queue.bytes > 0 && !queue.is_stalled {
         let wait;
-        (queue, wait) = WRITTEN.wait_timeout(queue, PATIENCE).unwrap_or_else(PoisonError::into_inner);
+        (queue, wait) = WRITTEN.wait_timeout(queue, STALL_TIMEOUT).unwrap_or_else(PoisonError::into_inner);
         queue.is_stalled = wait.timed_out() && queue.bytes > 0;
     }
 }

@@ -24,7 +24,8 @@ impl Cgroup {
         Self { folders: own.ancestors().map(|part| root.join(part)).filter(|folder| folder.is_dir()).collect() }
     }
 
-    /// What may still be taken under the tightest limit. The page cache counts against a limit, but gives way.
+    /// The bytes that are still free under the tightest limit. The page cache counts against a limit, but is reclaimed
+    /// when needed.
     pub fn room(&self) -> Option<u64> {
         let room = |folder: &PathBuf| {
             let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter();

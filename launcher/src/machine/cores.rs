@@ -7,12 +7,12 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::cli::flags::ComputeFlags;
 
-/// One for each shard.
+/// The threads and cores of each shard.
 pub fn divide(flags: &ComputeFlags, shards: usize) -> Vec<Compute> {
     let threads = flags.threads.map_or_else(usable_cores, usize::from);
-    // On a machine of several memory nodes, a shard that keeps to one reads its weights from its own memory. That is
+    // On a machine of several NUMA nodes, a shard that keeps to one reads its weights from its own memory. That is
     // done only if the shards fill the nodes evenly.
-    let nodes = Some(memory_nodes()).filter(|nodes| nodes.len() > 1 && shards.is_multiple_of(nodes.len()));
+    let nodes = Some(numa_nodes()).filter(|nodes| nodes.len() > 1 && shards.is_multiple_of(nodes.len()));
     let compute = |rank: usize| Compute {
         kernels: flags.kernels.clone(),
         threads: (threads * (rank + 1) / shards - threads * rank / shards).max(1),
@@ -29,7 +29,7 @@ pub fn usable_cores() -> usize {
 }
 
 /// Each node's cores that this process may use.
-fn memory_nodes() -> Vec<Vec<usize>> {
+fn numa_nodes() -> Vec<Vec<usize>> {
     let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
     let list = |file: String| {
         numbers(&std::fs::read_to_string(format!("/sys/devices/system/node/{file}")).unwrap_or_default())
@@ -39,7 +39,7 @@ fn memory_nodes() -> Vec<Vec<usize>> {
     list("online".into()).into_iter().map(cores).filter(|cores| !cores.is_empty()).collect()
 }
 
-/// From the kernel's form, such as `0-3,8`.
+/// Parses a list in the kernel's form, such as `0-3,8`.
 fn numbers(list: &str) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));

@@ -8,7 +8,7 @@ use super::cores::usable_cores;
 use crate::cli::flags::{ComputeFlags, Device, DeviceFlags};
 use crate::limits::{Machine, available_memory};
 
-const USUAL_MEMORY_FRACTION: f64 = 0.9;
+const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
 
 /// The machine, and its name in TGI's form. It blocks while it loads NVIDIA's libraries.
 pub fn choose(flags: &ComputeFlags) -> Result<(Machine, String), LoadError> {
@@ -44,7 +44,7 @@ pub fn choose_one(flags: &DeviceFlags) -> Result<penstock_tools::Device, LoadErr
     }
 }
 
-/// One for each shard, unless the CPU is to serve.
+/// The GPU of each shard, or None if the CPU is to serve.
 fn cards(flags: &ComputeFlags) -> Result<Option<Vec<Card>>, LoadError> {
     match (flags.device, &flags.kernels) {
         (Device::Cpu, _) => {}
@@ -96,7 +96,7 @@ fn survey_for(flags: &ComputeFlags) -> Result<Vec<Card>, Unavailable> {
 /// It is read only for a GPU, so that any value is harmless on the CPU.
 pub fn memory_fraction(flags: &ComputeFlags) -> Result<f64, LoadError> {
     let Some(given) = flags.cuda_memory_fraction.as_deref().filter(|given| !given.is_empty()) else {
-        return Ok(USUAL_MEMORY_FRACTION);
+        return Ok(DEFAULT_MEMORY_FRACTION);
     };
     given.parse().ok().filter(|&fraction| fraction > 0.0 && fraction <= 1.0).ok_or_else(|| {
         let remedy = "Give it a number above 0 and at most 1, or leave it out.";

@@ -1,4 +1,4 @@
-//! From flags to a listening server, and down again.
+//! Starts the server, and shuts it down gracefully.
 
 mod address;
 pub mod platforms;
@@ -32,17 +32,17 @@ use crate::load::{Loaded, load};
 use crate::signals::StopSignals;
 
 const BACKLOG: u32 = 1024;
-/// For the clients that are left to be told so.
-const PARTING: Duration = Duration::from_secs(1);
-/// A histogram keeps every value until it is swept, whether or not anyone reads the metrics.
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
+/// How long the remaining clients get to receive their shutdown error.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+/// A histogram keeps every value until upkeep runs, whether or not anyone reads the metrics.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `task` is SageMaker's `HF_TASK`.
 pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
     let deployment = platforms.apply(&mut flags, task)?;
-    let (Flags { engine, server, connections, traces }, mut stop) = (flags, StopSignals::listen()?);
+    let (Flags { engine, server, connections, traces }, mut signals) = (flags, StopSignals::listen()?);
     let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
     let host = address::choose(server.hostname.as_deref(), server.default_address).await?;
@@ -50,7 +50,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let socket = bind(address).map_err(port_error(address))?;
     let warm = tokio::select! {
         warm = load(Arc::new(engine)) => warm?,
-        () = stop.recv() => return Ok(()),
+        () = signals.recv() => return Ok(()),
     };
     let metrics = start_metrics(warm.limits())?;
     let Loaded { mut service, mut supervisor, files } = warm.start()?;
@@ -70,10 +70,10 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
     tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 
-    let patience = Duration::from_secs(server.graceful_termination_timeout);
+    let grace_period = Duration::from_secs(server.graceful_termination_timeout);
     let result = tokio::select! {
-        given_up = supervisor.run() => Err(given_up),
-        () = drain(&mut stop, &engine, &stage, server.drain_delay.0, patience) => Ok(()),
+        error = supervisor.run() => Err(error),
+        () = drain(&mut signals, &engine, &stage, server.drain_delay.0, grace_period) => Ok(()),
     };
     let reason =
         if result.is_ok() { "the server is stopping" } else { "the server's model keeps failing, so it is stopping" };
@@ -82,21 +82,21 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
         warn!("{left} requests are cut short, and told so");
     }
     stage.send_replace(Stage::Closing);
-    _ = tokio::join!(timeout(PARTING, stage.closed()), supervisor.stop());
+    _ = tokio::join!(timeout(SHUTDOWN_GRACE, stage.closed()), supervisor.stop());
     traces.finish().await;
     result
 }
 
-/// Waits for a signal, and then for the connections to end, for `patience` or until a second signal.
+/// Waits for a signal, and then for the connections to end, for `grace_period` or until a second signal.
 async fn drain(
-    stop: &mut StopSignals,
+    signals: &mut StopSignals,
     engine: &Engine,
     stage: &watch::Sender<Stage>,
     delay: Duration,
-    patience: Duration,
+    grace_period: Duration,
 ) {
-    stop.recv().await;
-    info!("stopping: running requests have {patience:?} to end, or until a second signal");
+    signals.recv().await;
+    info!("stopping: running requests have {grace_period:?} to end, or until a second signal");
     engine.drain();
     stage.send_replace(Stage::Draining);
     let drained = async {
@@ -106,7 +106,7 @@ async fn drain(
     };
     tokio::select! {
         () = drained => {}
-        _ = timeout(patience, stop.recv()) => {}
+        _ = timeout(grace_period, signals.recv()) => {}
     }
 }
 
@@ -115,11 +115,11 @@ fn start_metrics(limits: &RequestLimits) -> Result<PrometheusHandle, LoadError> 
         .and_then(|recorder| recorder.install_recorder())
         .map_err(std::io::Error::other);
     let metrics = metrics.map_err(system_error("start the metrics"))?;
-    let swept = metrics.clone();
+    let handle = metrics.clone();
     tokio::spawn(async move {
         loop {
-            sleep(SWEEP_EVERY).await;
-            swept.run_upkeep();
+            sleep(UPKEEP_INTERVAL).await;
+            handle.run_upkeep();
         }
     });
     Ok(metrics)

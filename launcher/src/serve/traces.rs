@@ -13,7 +13,7 @@ use penstock_protocol::LoadError;
 use crate::cli::flags::TraceFlags;
 
 /// A collector that is down must not hold up the exit.
-const LAST_EXPORT: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Traces(Option<SdkTracerProvider>);
 
@@ -42,6 +42,6 @@ impl Traces {
 
     /// Sends the spans that are still waiting.
     pub async fn finish(self) {
-        _ = tokio::task::spawn_blocking(|| self.0.map(|provider| provider.shutdown_with_timeout(LAST_EXPORT))).await;
+        _ = tokio::task::spawn_blocking(|| self.0.map(|provider| provider.shutdown_with_timeout(FLUSH_TIMEOUT))).await;
     }
 }

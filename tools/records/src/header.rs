@@ -45,7 +45,8 @@ impl SampleRow {
     }
 }
 
-/// `text_column` returns the column that would hold the text if these cells were the header, or None if they lack the key.
+/// `text_column` returns the column that would hold the text if these cells were the header, or None if they lack the
+/// key.
 pub fn find_header(rows: &[SampleRow], text_column: impl Fn(&[String]) -> Option<usize>) -> Header {
     let keyed = |index: usize| Some((index, text_column(&rows.get(index)?.cells)?));
     let titles = rows.iter().take_while(|row| row.is_title()).count();

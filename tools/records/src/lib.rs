@@ -1,8 +1,8 @@
 //! The one reader of CSV, JSON and plain-text records, shared by `penstock batch` and SageMaker's `/invocations`.
 //!
 //! A caller detects the encoding with [`detect_charset`], wraps the decoded input in a [`Text`], and splits that into
-//! [`Lines`], JSON [`Values`] or CSV [`Rows`]. A malformed record yields an error in its place, and reading goes on with
-//! the next one. Where an input could be read in more than one way, the caller is told so and nothing is guessed.
+//! [`Lines`], JSON [`Values`] or CSV [`Rows`]. A malformed record yields an error in its place, and reading goes on
+//! with the next one. Where an input could be read in more than one way, the caller is told so and nothing is guessed.
 
 mod charset;
 mod formula;

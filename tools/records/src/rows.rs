@@ -1,8 +1,8 @@
 //! Splits CSV or TSV into rows of cells.
 //!
 //! The `csv` crate's reader is not used because it never reports a quoting error. It merges all the rows after an
-//! unclosed quote into one cell, and drops the quotes of `"No," she said`. Here the first gets an error for its own line
-//! only, and the second is kept as written.
+//! unclosed quote into one cell, and drops the quotes of `"No," she said`. Here the first gets an error for its own
+//! line only, and the second is kept as written.
 
 use std::io;
 

@@ -12,11 +12,11 @@ use super::client::{Client, Reply, Task, failure};
 use super::generation::{Fields, Generation, flag_of};
 use super::openai;
 use super::output::Answer;
-use super::prompt::{Prompt, Prompter};
+use super::prompt::{Prompt, PromptBuilder};
 
 pub struct Asker {
     client: Client,
-    pub prompter: Prompter,
+    pub prompts: PromptBuilder,
     generation: Generation,
     has_finish_reason: bool,
 }
@@ -28,21 +28,21 @@ impl Asker {
     /// Refuses the flags that this model would refuse for every record.
     pub async fn new(
         client: Client,
-        prompter: Prompter,
+        prompts: PromptBuilder,
         generation: Generation,
         has_finish_reason: bool,
     ) -> Result<Self, LoadError> {
-        let asker = Self { client, prompter, generation, has_finish_reason };
+        let asker = Self { client, prompts, generation, has_finish_reason };
         let (info, fields) = (&asker.client.info, &asker.generation.fields);
         let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
         if info.task != Task::TextGeneration {
             let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
-            return match flags.chain(asker.prompter.chats.then(|| "--chat".into())).next() {
+            return match flags.chain(asker.prompts.chats.then(|| "--chat".into())).next() {
                 Some(flag) => unfit(&flag, "is for a model that generates, and this one has only an encoder"),
                 None => Ok(asker),
             };
         }
-        if asker.prompter.chats && !info.has_chat_template && !info.is_encoder_decoder {
+        if asker.prompts.chats && !info.has_chat_template && !info.is_encoder_decoder {
             return unfit("--chat (or --system)", "needs a chat template, and this model has none");
         }
         // A refusal that names no flag is this text's own, as when a translator wants each to begin with its language.
@@ -73,13 +73,13 @@ impl Asker {
 
     /// `index` counts the records before it. An error is the server's own, and must not be written as the record's.
     pub async fn answer(&self, record: Record, index: u64) -> Result<Answer, LoadError> {
-        if self.prompter.reads_requests {
+        if self.prompts.is_openai_batch {
             return openai::answer(&self.client, &self.generation, record, index).await;
         }
         let prompt = match (&record.error, self.client.info.task) {
             (Some(fault), _) => Err(fault.clone()),
-            (None, Task::TextClassification) => self.prompter.prompt_or_pair(&record),
-            (None, _) => self.prompter.prompt(&record),
+            (None, Task::TextClassification) => self.prompts.prompt_or_pair(&record),
+            (None, _) => self.prompts.prompt(&record),
         };
         let results = match prompt {
             Ok(prompt) => self.ask(prompt, index).await?,
@@ -91,7 +91,7 @@ impl Asker {
     }
 
     async fn ask(&self, prompt: Prompt, index: u64) -> Result<Result<Vec<Field>, String>, LoadError> {
-        let (task, cut) = (self.client.info.task, self.generation.cut());
+        let (task, cut) = (self.client.info.task, self.generation.truncation_field());
         let (route, body) = match (task, prompt, cut) {
             (Task::TextGeneration, Prompt::Text(text), _) => ("/generate", self.text_request(text, index)),
             (Task::TextGeneration, Prompt::Chat(messages), None) => {

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tower::ServiceExt;
 
-/// A request for several choices takes several places, so it or the next may find none.
+/// A request for several choices takes several slots, so it or the next may find none.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(10);
 
 pub struct Client {

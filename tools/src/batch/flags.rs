@@ -1,4 +1,4 @@
-//! What to read, what to make of each record, and where to write.
+//! The flags of a batch job: its input, its output, its prompts and its generation.
 
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub struct JobFlags {
     /// The file to write, and to resume; `-` is standard output.
     #[arg(long, value_name = "FILE", default_value = "-")]
     pub output: PathBuf,
-    /// [default: as the output's name says, or else jsonl]
+    /// The output's format [default: from its extension, or else jsonl].
     #[arg(long)]
     pub output_format: Option<OutputFormat>,
     #[command(flatten, next_help_heading = "Prompts")]
@@ -32,10 +32,10 @@ pub struct InputFlags {
     /// JSON Lines, a JSON array, CSV, TSV or plain lines, gzipped or not; `-` is standard input.
     #[arg(long, value_name = "FILE", default_value = "-")]
     pub input: PathBuf,
-    /// [default: as the input's name and its first lines say]
+    /// The input's format [default: detected from its extension and its first lines].
     #[arg(long)]
     pub input_format: Option<InputFormat>,
-    /// Such as shift_jis or windows-1251 [default: as its bytes say].
+    /// The input's encoding, such as shift_jis or windows-1251 [default: detected].
     #[arg(long, value_parser = encoding)]
     pub input_encoding: Option<&'static Encoding>,
     /// The line that has a table's header. What stands above it is not read [default: the first row under any titles].
@@ -52,7 +52,7 @@ pub enum InputFormat {
     /// JSON Lines, or an array.
     #[value(alias = "jsonl")]
     Json,
-    /// With commas, semicolons, tabs or bars.
+    /// Delimited by commas, semicolons, tabs or bars.
     Csv,
     Tsv,
     /// A text on each line.
@@ -72,7 +72,7 @@ fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
         .ok_or("it must be an encoding's name, such as utf-8, utf-16le, windows-1251, shift_jis or gbk")
 }
 
-/// In small letters, and empty if there is none.
+/// The extension in lower case, or an empty string.
 pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

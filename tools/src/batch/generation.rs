@@ -1,4 +1,4 @@
-//! The flags that say how every record is decoded, as the fields of a request.
+//! The sampling and generation flags, which hold for every record.
 
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
@@ -9,34 +9,34 @@ use penstock_protocol::LoadError;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::prompt::Prompter;
+use super::prompt::PromptBuilder;
 
-/// Those that a flag sets are named as it is.
+/// The fields of a request. One that a flag sets has that flag's name.
 pub type Fields = Map<String, Value>;
 
-const CUTS: [&str; 2] = ["truncate", "truncation"];
+const TRUNCATION_FIELDS: [&str; 2] = ["truncate", "truncation"];
 
 #[derive(Args, Serialize)]
 pub struct GenerationFlags {
-    /// The longest output [default: as an encoder-decoder's generation config says, or the room left].
+    /// The most tokens to generate [default: the generation config's, or the rest of the context].
     #[arg(long, alias = "max-tokens")]
     max_new_tokens: Option<NonZeroUsize>,
-    /// The shortest output.
+    /// The fewest tokens to generate.
     #[arg(long)]
     min_new_tokens: Option<usize>,
-    /// Go on past the model's end tokens.
+    /// Keep generating past the model's end-of-sequence tokens.
     #[arg(long)]
     ignore_eos: bool,
     /// End the output before this text. It may be given several times.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Cut the end off a text that is too long for the model.
+    /// Truncate the end of a text that is too long for the model.
     #[arg(long)]
     truncation: bool,
     /// Keep only this many of a text's last tokens.
     #[arg(long, value_name = "TOKENS", conflicts_with = "truncation")]
     truncate: Option<NonZeroUsize>,
-    /// Search with this many beams.
+    /// Use beam search with this many beams.
     #[arg(long)]
     num_beams: Option<NonZeroUsize>,
     /// Above 0, beams favour longer outputs.
@@ -45,25 +45,25 @@ pub struct GenerationFlags {
     /// When a beam search ends, as in transformers.
     #[arg(long, num_args = 0..=1, default_missing_value = "true", value_parser = ["true", "false", "never"])]
     early_stopping: Option<String>,
-    /// Draw each token. So do a temperature and the four flags after it.
+    /// Sample each token. A temperature implies it, and so do --top-k, --top-p, --min-p and --typical-p.
     #[arg(long, num_args = 0..=1, default_missing_value = "true")]
     do_sample: Option<bool>,
-    /// 0 is greedy.
+    /// The sampling temperature; 0 is greedy decoding.
     #[arg(long, value_parser = within(0.0..=1e6))]
     temperature: Option<f64>,
-    /// Draw from this many of the likeliest tokens.
+    /// Sample from this many of the likeliest tokens.
     #[arg(long)]
     top_k: Option<u32>,
-    /// Draw from the likeliest tokens that make up this share.
+    /// Sample from the likeliest tokens whose probabilities add up to this (nucleus sampling).
     #[arg(long, value_parser = within(0.0..=1.0))]
     top_p: Option<f64>,
-    /// Draw from the tokens that have this share of the likeliest one's probability.
+    /// Sample from the tokens that have at least this fraction of the likeliest one's probability.
     #[arg(long, value_parser = within(0.0..=1.0))]
     min_p: Option<f64>,
-    /// Draw from the most typical tokens that make up this share.
+    /// Sample from the most typical tokens whose probabilities add up to this.
     #[arg(long, value_parser = within(0.0..=1.0))]
     typical_p: Option<f64>,
-    /// Each record draws with a seed that follows from this one and the record's place.
+    /// Each record's seed is derived from this one and the record's position in the input.
     #[arg(long, default_value = "0")]
     #[serde(skip)]
     seed: u64,
@@ -76,7 +76,7 @@ pub struct GenerationFlags {
     /// Above 0, a token that the output has is less likely.
     #[arg(long, value_parser = within(-2.0..=2.0), allow_negative_numbers = true)]
     presence_penalty: Option<f64>,
-    /// No run of this many tokens comes twice.
+    /// No n-gram of this many tokens may occur twice.
     #[arg(long)]
     no_repeat_ngram_size: Option<usize>,
     /// The language of the input, in a multilingual model's own code.
@@ -85,22 +85,22 @@ pub struct GenerationFlags {
     /// The language of the output.
     #[arg(long)]
     tgt_lang: Option<String>,
-    /// A JSON Schema that each output keeps to, or a file that holds one.
+    /// A JSON Schema that each output must match, or a file that holds one.
     #[arg(long, value_name = "SCHEMA", group = "form")]
     #[serde(skip)]
     json_schema: Option<String>,
-    /// A pattern that each output keeps to.
+    /// A regular expression that each output must match.
     #[arg(long, group = "form", allow_hyphen_values = true)]
     #[serde(skip)]
     regex: Option<String>,
-    /// A text that an output may be. Give it once for each.
+    /// One of the texts that an output must be. Repeat it for each choice.
     #[arg(long, value_name = "TEXT", group = "form")]
     #[serde(skip)]
     choice: Vec<String>,
 }
 
 pub struct Generation {
-    /// With the names that `/generate` has for them.
+    /// They are named as the parameters of `/generate` are.
     pub fields: Fields,
     pub seed: u64,
 }
@@ -115,19 +115,19 @@ impl GenerationFlags {
         }
         fields.extend(self.grammar()?.map(|grammar| ("grammar".into(), grammar)));
         let below_one = |share: Option<f64>| share.is_some_and(|it| it < 1.0);
-        let shapes_a_draw = self.temperature.is_some()
+        let implies_sampling = self.temperature.is_some()
             || self.top_k.is_some_and(|it| it > 0)
             || self.min_p.is_some_and(|it| it > 0.0)
             || below_one(self.top_p)
             || below_one(self.typical_p);
         let is_greedy = self.temperature == Some(0.0) || self.do_sample == Some(false);
-        let draws = !is_greedy && (shapes_a_draw || self.do_sample == Some(true));
-        if draws && self.num_beams.is_some_and(|beams| beams.get() > 1) {
-            let remedy = "Leave out --num-beams, or --do-sample, --temperature and the other flags of a draw.";
+        let samples = !is_greedy && (implies_sampling || self.do_sample == Some(true));
+        if samples && self.num_beams.is_some_and(|beams| beams.get() > 1) {
+            let remedy = "Leave out --num-beams, or --do-sample, --temperature and the other sampling flags.";
             return Err(LoadError::new("beams cannot sample", remedy));
         }
-        if is_greedy || draws {
-            fields.insert("do_sample".into(), draws.into());
+        if is_greedy || samples {
+            fields.insert("do_sample".into(), samples.into());
         }
         if is_greedy {
             fields.retain(|name, _| !["temperature", "top_k", "top_p", "min_p", "typical_p"].contains(&name.as_str()));
@@ -153,13 +153,13 @@ impl GenerationFlags {
 }
 
 impl Generation {
-    /// The field that asks for texts to be cut, which only the routes for plain texts can do.
-    pub fn cut(&self) -> Option<&'static str> {
-        CUTS.into_iter().find(|&name| self.fields.contains_key(name))
+    /// The field that asks for truncation, which applies only to plain texts.
+    pub fn truncation_field(&self) -> Option<&'static str> {
+        TRUNCATION_FIELDS.into_iter().find(|&name| self.fields.contains_key(name))
     }
 
-    pub fn check_for(&self, prompter: &Prompter) -> Result<(), LoadError> {
-        match self.cut().filter(|_| prompter.chats || prompter.reads_requests) {
+    pub fn check_for(&self, prompts: &PromptBuilder) -> Result<(), LoadError> {
+        match self.truncation_field().filter(|_| prompts.chats || prompts.is_openai_batch) {
             Some(cut) => {
                 Err(LoadError::new(format!("--{cut} cannot cut a chat, or a request of OpenAI's"), "Leave it out."))
             }
@@ -167,7 +167,7 @@ impl Generation {
         }
     }
 
-    /// For the record with this `index`. Records that are alike still draw differently.
+    /// The seed of the record with this `index`, so that identical records are still sampled differently.
     pub fn seed_for(&self, index: u64) -> u64 {
         let hash = blake3::hash([self.seed.to_le_bytes(), index.to_le_bytes()].as_flattened());
         u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))

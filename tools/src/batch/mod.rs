@@ -5,15 +5,15 @@
 
 mod asker;
 mod client;
+mod fingerprint;
 mod flags;
 mod generation;
-mod identity;
 mod input;
 mod openai;
 mod output;
+mod pipeline;
 mod progress;
 mod prompt;
-mod work;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -25,14 +25,14 @@ use tracing::{info, warn};
 
 use self::asker::Asker;
 use self::client::{Client, failure};
+pub use self::fingerprint::EngineSettings;
+use self::fingerprint::Fingerprint;
 pub use self::flags::JobFlags;
 use self::generation::Generation;
-pub use self::identity::EngineSettings;
-use self::identity::Identity;
 use self::input::Input;
-use self::output::{Destination, Shape, Tally};
+use self::output::{Counts, Destination, RowFormat};
 use self::progress::counted;
-use self::prompt::Prompter;
+use self::prompt::PromptBuilder;
 
 /// The exit status when some records failed. Unlike 1, it says that running the command again would change nothing.
 const BAD_RECORDS: u8 = 3;
@@ -41,10 +41,10 @@ const BAD_RECORDS: u8 = 3;
 pub struct Job {
     input: Input,
     output: PathBuf,
-    prompter: Prompter,
+    prompts: PromptBuilder,
     generation: Generation,
     destination: Destination,
-    identity: Identity,
+    fingerprint: Fingerprint,
     resumed_dtype: Option<String>,
 }
 
@@ -58,21 +58,21 @@ impl JobFlags {
 impl Job {
     /// It reads the whole input, so it blocks.
     pub fn prepare(flags: &JobFlags, engine: &EngineSettings) -> Result<Self, LoadError> {
-        let (generation, mut prompter) = (flags.generation.read()?, Prompter::new(&flags.prompt)?);
+        let (generation, mut prompts) = (flags.generation.read()?, PromptBuilder::new(&flags.prompt)?);
         let destination = Destination::new(flags)?;
-        let input = Input::read(&flags.input, &mut prompter)?;
-        prompter.check()?;
-        generation.check_for(&prompter)?;
-        destination.check_for(&input, &prompter)?;
+        let input = Input::read(&flags.input, &mut prompts)?;
+        prompts.check()?;
+        generation.check_for(&prompts)?;
+        destination.check_for(&input, &prompts)?;
         let begun = destination.begun();
-        let identity = Identity::new(flags, engine, &input, &generation, destination.format, begun.as_ref())?;
-        destination.check_resuming(&identity)?;
+        let fingerprint = Fingerprint::new(flags, engine, &input, &generation, destination.format, begun.as_ref())?;
+        destination.check_resuming(&fingerprint)?;
         let (output, resumed_dtype) = (flags.output.clone(), begun.and_then(|it| it.dtype()));
-        Ok(Self { input, output, prompter, generation, destination, identity, resumed_dtype })
+        Ok(Self { input, output, prompts, generation, destination, fingerprint, resumed_dtype })
     }
 
     pub fn resumes_format_1(&self) -> bool {
-        self.identity.is_format_1()
+        self.fingerprint.is_format_1()
     }
 
     /// The type of the weights that the output was begun with, as `--dtype` or `--quantize` names it.
@@ -87,22 +87,22 @@ impl Job {
         folders: Folders,
         files: impl Send + 'static,
     ) -> Result<ExitCode, LoadError> {
-        let Self { input, output: path, prompter, generation, destination, identity, .. } = self;
+        let Self { input, output: path, prompts, generation, destination, fingerprint, .. } = self;
         let client = Client::new(service).await?;
         let (info, runtime) = (client.info.clone(), Handle::current());
-        let asker = Asker::new(client, prompter, generation, !identity.is_format_1()).await?;
+        let asker = Asker::new(client, prompts, generation, !fingerprint.is_format_1()).await?;
         let work = move || {
-            let shape = Shape::new(destination.format, &input.names, asker.results());
-            let mut output = destination.open(|| identity.with_model(&info, &folders), &input, &shape)?;
+            let row_format = RowFormat::new(destination.format, &input.names, asker.results());
+            let mut output = destination.open(|| fingerprint.with_model(&info, &folders), &input, &row_format)?;
             drop(files);
-            work::run(&input, &mut output, asker, shape, info.max_concurrent_requests, &runtime)?;
-            Ok(report(output.tally, &path))
+            pipeline::run(&input, &mut output, asker, row_format, info.max_concurrent_requests, &runtime)?;
+            Ok(report(output.counts, &path))
         };
         tokio::task::spawn_blocking(work).await.map_err(failure)?
     }
 }
 
-fn report(Tally { records, failed, first_failed }: Tally, output: &Path) -> ExitCode {
+fn report(Counts { records, failed, first_failed }: Counts, output: &Path) -> ExitCode {
     let output = output::display_name(output);
     let Some(first) = first_failed else {
         info!("{output} has {}, and none failed", counted(records));

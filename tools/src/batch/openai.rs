@@ -13,10 +13,10 @@ pub const CHAT: &str = "/v1/chat/completions";
 const RESPONSES: &str = "/v1/responses";
 const ROUTES: [&str; 5] = [CHAT, "/v1/completions", RESPONSES, "/v1/embeddings", "/v1/rerank"];
 
-const LENGTHS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"];
-const STOPS: &[&str] = &["stop", "stop_sequence", "stop_sequences", "stop_strings"];
-const DRAWS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
-const FORMS: &[&str] =
+const LENGTH_FIELDS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"];
+const STOP_FIELDS: &[&str] = &["stop", "stop_sequence", "stop_sequences", "stop_strings"];
+const SAMPLING_FIELDS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
+const GRAMMAR_FIELDS: &[&str] =
     &["response_format", "text", "structured_outputs", "guided_json", "guided_regex", "guided_choice"];
 
 pub fn is_request(record: &Record) -> bool {
@@ -33,7 +33,10 @@ pub async fn answer(client: &Client, flags: &Generation, record: Record, index: 
             }
             let reply = client.post(route, &body.into()).await?;
             let mut body = reply.parse()?;
-            settle(&mut body, &mut (0..).map(|count| blake3::hash(format!("{name} {count}").as_bytes()).to_hex()));
+            make_deterministic(
+                &mut body,
+                &mut (0..).map(|count| blake3::hash(format!("{name} {count}").as_bytes()).to_hex()),
+            );
             let id = format!("req_{name:.32}");
             (json!({"status_code": reply.status.as_u16(), "request_id": id, "body": body}), reply.refusal())
         }
@@ -73,19 +76,20 @@ fn request(record: &Record) -> Result<(&'static str, Fields), String> {
 pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation, index: u64) {
     body.retain(|_, value| !value.is_null());
     let has = |body: &Fields, names: &[&str]| names.iter().any(|&name| body.contains_key(name));
-    let (has_length, has_draw, has_form) = (has(body, LENGTHS), has(body, DRAWS), has(body, FORMS));
-    let has_stop = has(body, STOPS);
+    let (has_length, has_sampling, has_grammar) =
+        (has(body, LENGTH_FIELDS), has(body, SAMPLING_FIELDS), has(body, GRAMMAR_FIELDS));
+    let has_stop = has(body, STOP_FIELDS);
     let temperature = body.get("temperature").and_then(Value::as_f64);
     let has_beams = body.get("num_beams").and_then(Value::as_u64).is_some_and(|beams| beams > 1);
     for (name, value) in &flags.fields {
         let (name, value) = match (name.as_str(), route) {
             ("max_new_tokens", _) if has_length => continue,
             ("stop", _) if has_stop => continue,
-            ("grammar", _) if has_form => continue,
-            // A flag must not turn the request's draw into a search, or the other way round.
-            (name, _) if has_beams && DRAWS.contains(&name) => continue,
+            ("grammar", _) if has_grammar => continue,
+            // A flag must not turn the request's sampling into a beam search, or the other way round.
+            (name, _) if has_beams && SAMPLING_FIELDS.contains(&name) => continue,
             ("do_sample", _) if temperature.is_some() => continue,
-            ("num_beams", _) if has_draw && temperature != Some(0.0) => continue,
+            ("num_beams", _) if has_sampling && temperature != Some(0.0) => continue,
             ("max_new_tokens", RESPONSES) => ("max_output_tokens", value.clone()),
             ("max_new_tokens", _) => ("max_tokens", value.clone()),
             ("grammar", RESPONSES) => ("text", json!({"format": value})),
@@ -94,20 +98,21 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
         };
         body.entry(name).or_insert(value);
     }
-    // Where its generation config is silent, these routes would have a decoder draw. Only several choices mean that.
+    // Where its generation config is silent, these routes would have a decoder sample. Only a request for several
+    // choices wants that.
     let wants_several = body.get("n").and_then(Value::as_u64).is_some_and(|choices| choices > 1);
-    if !info.is_encoder_decoder && info.generation_config["do_sample"].is_null() && !has_draw && !wants_several {
+    if !info.is_encoder_decoder && info.generation_config["do_sample"].is_null() && !has_sampling && !wants_several {
         body.entry("do_sample").or_insert(false.into());
     }
     body.entry("seed").or_insert_with(|| flags.seed_for(index).into());
 }
 
 /// Replaces what would differ in another run: ids, times, and what the prefix cache happened to hold.
-fn settle(reply: &mut Value, hashes: &mut impl Iterator<Item = impl std::fmt::Display>) {
+fn make_deterministic(reply: &mut Value, hashes: &mut impl Iterator<Item = impl std::fmt::Display>) {
     const OWN_PARTS: [&str; 7] =
         ["choices", "message", "tool_calls", "output", "usage", "prompt_tokens_details", "input_tokens_details"];
     match reply {
-        Value::Array(items) => items.iter_mut().for_each(|item| settle(item, hashes)),
+        Value::Array(items) => items.iter_mut().for_each(|item| make_deterministic(item, hashes)),
         Value::Object(fields) => {
             for (name, value) in fields {
                 match (name.as_str(), value) {
@@ -117,7 +122,7 @@ fn settle(reply: &mut Value, hashes: &mut impl Iterator<Item = impl std::fmt::Di
                         id.extend(hashes.next().map(|hash| format!("{hash:.random$}")));
                     }
                     ("created" | "created_at" | "completed_at" | "cached_tokens", Value::Number(it)) => *it = 0.into(),
-                    (name, part) if OWN_PARTS.contains(&name) => settle(part, hashes),
+                    (name, part) if OWN_PARTS.contains(&name) => make_deterministic(part, hashes),
                     _ => {}
                 }
             }
@@ -131,7 +136,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn flags_fill_in_a_body_and_a_decoder_is_greedy_unless_either_asks_for_a_draw() {
+    fn flags_fill_in_a_body_and_a_decoder_is_greedy_unless_either_asks_for_sampling() {
         let info = json!({"task": "text-generation", "model_dtype": "", "is_encoder_decoder": false,
                           "has_chat_template": true, "max_concurrent_requests": 1});
         let info: Info = serde_json::from_value(info).unwrap();
@@ -155,7 +160,7 @@ mod tests {
     fn a_calls_id_keeps_its_form_and_the_requests_own_fields_stay() {
         let calls = |first: &str, second: &str| json!([{"message": {"tool_calls": [{"id": first}, {"id": second}]}}]);
         let mut reply = json!({"choices": calls("call_xYz1", "aB3dE6gH9"), "metadata": {"id": "mine", "created": 5}});
-        settle(&mut reply, &mut ["111111111111", "222222222222"].into_iter());
+        make_deterministic(&mut reply, &mut ["111111111111", "222222222222"].into_iter());
         assert_eq!(
             reply,
             json!({"choices": calls("call_1111", "222222222"), "metadata": {"id": "mine", "created": 5}})

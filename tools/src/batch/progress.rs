@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing::info;
 
-const LOG_EVERY: Duration = Duration::from_secs(10);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Progress {
     bar: ProgressBar,
@@ -22,8 +22,8 @@ pub fn counted(records: u64) -> String {
 
 impl Progress {
     /// A bar would garble an output that goes to the same terminal.
-    pub fn start(earlier: u64, total: u64, may_draw: bool) -> Self {
-        let target = if may_draw { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    pub fn start(earlier: u64, total: u64, may_show_bar: bool) -> Self {
+        let target = if may_show_bar { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::with_draw_target(Some(total), target).with_style(style).with_position(earlier);
         Self { bar, began: Instant::now(), logged: Instant::now(), earlier, total }
@@ -33,17 +33,17 @@ impl Progress {
         self.bar.inc(1);
     }
 
-    /// Records a second, over the whole run: over a short time it would swing with the order of a window.
+    /// Records per second over the whole run. A shorter average would swing, since each window starts longest first.
     pub fn rate(&self) -> f64 {
         (self.bar.position() - self.earlier) as f64 / self.began.elapsed().as_secs_f64().max(1e-3)
     }
 
     pub fn show(&mut self) {
         if !self.bar.is_hidden() {
-            self.bar.set_message(self.words());
-        } else if self.logged.elapsed() >= LOG_EVERY {
+            self.bar.set_message(self.message());
+        } else if self.logged.elapsed() >= LOG_INTERVAL {
             self.logged = Instant::now();
-            info!("{}", self.words());
+            info!("{}", self.message());
         }
     }
 
@@ -53,7 +53,7 @@ impl Progress {
         info!("{} in {took:.2} s, {:.1} records/s", counted(count), self.rate());
     }
 
-    fn words(&self) -> String {
+    fn message(&self) -> String {
         let (done, rate) = (self.bar.position(), self.rate());
         let left = Duration::try_from_secs_f64(self.total.saturating_sub(done) as f64 / rate);
         let left = left.map_or_else(|_| String::new(), |left| format!(", {} left", HumanDuration(left)));

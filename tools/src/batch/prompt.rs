@@ -1,4 +1,4 @@
-//! From a record's fields to what the model is asked.
+//! Builds a prompt from a record's fields.
 
 use clap::Args;
 use penstock_protocol::LoadError;
@@ -30,29 +30,29 @@ pub enum Prompt {
     Chat(Vec<Value>),
 }
 
-pub struct Prompter {
+pub struct PromptBuilder {
     source: Source,
     system: Option<String>,
     /// Whether a text becomes a user's message.
     pub chats: bool,
-    /// Whether the records are OpenAI's requests, which need no prompter.
-    pub reads_requests: bool,
-    /// Spaces around a table's cell are not meant.
+    /// Whether the records are OpenAI's batch requests, which bring their own prompts.
+    pub is_openai_batch: bool,
+    /// Whether to trim a text, since spaces around a table's cell are only padding.
     pub trims: bool,
 }
 
 enum Source {
-    Usual,
+    DefaultKeys,
     Key(String),
     Template(Vec<Part>),
 }
 
 enum Part {
-    Words(String),
+    Literal(String),
     Key(String),
 }
 
-impl Prompter {
+impl PromptBuilder {
     pub fn new(flags: &PromptFlags) -> Result<Self, LoadError> {
         // Compose files often set a variable to nothing.
         let source = match (&flags.template, flags.input_key.clone().filter(|key| !key.is_empty())) {
@@ -60,15 +60,15 @@ impl Prompter {
                 let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
                 LoadError::new(format!("--template {why}"), remedy)
             })?),
-            (None, key) => key.map_or(Source::Usual, Source::Key),
+            (None, key) => key.map_or(Source::DefaultKeys, Source::Key),
         };
         let chats = flags.chat || flags.system.is_some();
-        Ok(Self { source, system: flags.system.clone(), chats, reads_requests: false, trims: false })
+        Ok(Self { source, system: flags.system.clone(), chats, is_openai_batch: false, trims: false })
     }
 
-    /// Once it is known what the records are.
+    /// Refuses flags that do not suit the records, once the input has been scanned.
     pub fn check(&self) -> Result<(), LoadError> {
-        if self.chats && self.reads_requests {
+        if self.chats && self.is_openai_batch {
             let cause = "--chat and --system do not apply to OpenAI's requests, which bring their own messages";
             return Err(LoadError::new(cause, "Leave them out, and put a system message in each `body`."));
         }
@@ -78,7 +78,7 @@ impl Prompter {
     /// The keys that the flags name.
     pub fn named_keys(&self) -> Vec<&str> {
         match &self.source {
-            Source::Usual => Vec::new(),
+            Source::DefaultKeys => Vec::new(),
             Source::Key(key) => vec![key],
             Source::Template(parts) => {
                 parts.iter().filter_map(|part| if let Part::Key(key) = part { Some(&**key) } else { None }).collect()
@@ -86,7 +86,7 @@ impl Prompter {
         }
     }
 
-    /// The keys that it would read of a record that `has` some, or else what that lacks, in words.
+    /// The keys to read from a record, given which it `has`. The error describes what the record lacks.
     pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
         let named = self.named_keys();
         if named.is_empty() {
@@ -99,13 +99,13 @@ impl Prompter {
         }
     }
 
-    /// A usual key that is null gives way to one that is not.
+    /// A default key that is null gives way to one that is not.
     fn keys_of(&self, record: &Record) -> Result<Vec<&str>, String> {
         self.keys_in(|key| record.get(key).is_some_and(|value| value.get() != "null"))
             .or_else(|_| self.keys_in(|key| record.get(key).is_some()))
     }
 
-    /// Of the fields that a prompt is made of, in bytes.
+    /// The size in bytes of the fields that the prompt is made of.
     pub fn length(&self, record: &Record) -> usize {
         let length = |keys: Vec<&str>| keys.iter().filter_map(|key| record.get(key)).map(|it| it.get().len()).sum();
         self.keys_of(record).map_or_else(|_| record.bytes(), length)
@@ -119,7 +119,9 @@ impl Prompter {
             return Err(format!("the record has several fields named {}", quoted_list([key])));
         }
         let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
-        if let (Source::Usual | Source::Key(_), Some(messages)) = (&self.source, messages(keys[0], value(keys[0]))) {
+        if let (Source::DefaultKeys | Source::Key(_), Some(messages)) =
+            (&self.source, messages(keys[0], value(keys[0])))
+        {
             return Ok(self.chat(messages));
         }
         let texts = keys.iter().map(|key| self.text(key, value(key))).collect::<Result<Vec<_>, _>>()?;
@@ -128,16 +130,18 @@ impl Prompter {
         }
         let mut texts = texts.into_iter();
         let text: String = match &self.source {
-            Source::Usual | Source::Key(_) => texts.collect(),
+            Source::DefaultKeys | Source::Key(_) => texts.collect(),
             Source::Template(parts) => {
-                let fill = |part: &Part| if let Part::Words(words) = part { Some(words.clone()) } else { texts.next() };
+                let fill =
+                    |part: &Part| if let Part::Literal(words) = part { Some(words.clone()) } else { texts.next() };
                 parts.iter().filter_map(fill).collect()
             }
         };
         Ok(if self.chats { self.chat(vec![json!({"role": "user", "content": text})]) } else { Prompt::Text(text) })
     }
 
-    /// As [`Prompter::prompt`], for a classifier: a record with a `text_pair` is a pair, as in transformers' pipeline.
+    /// As [`PromptBuilder::prompt`], for a classifier: a record with a `text_pair` is a pair, as in transformers'
+    /// pipeline.
     pub fn prompt_or_pair(&self, record: &Record) -> Result<Prompt, String> {
         const PAIR: &str = "text_pair";
         let second = record.get(PAIR).filter(|it| !["null", "\"\""].contains(&it.get()));
@@ -187,9 +191,9 @@ fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
     let mut parts = Vec::new();
     while let Some(at) = template.find(['{', '}']) {
         let (words, rest) = template.split_at(at);
-        parts.push(Part::Words(words.into()));
+        parts.push(Part::Literal(words.into()));
         if rest.starts_with("{{") || rest.starts_with("}}") {
-            parts.push(Part::Words(rest[..1].into()));
+            parts.push(Part::Literal(rest[..1].into()));
             template = &rest[2..];
             continue;
         }
@@ -201,6 +205,6 @@ fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
         parts.push(Part::Key(name.trim().into()));
         template = rest;
     }
-    parts.push(Part::Words(template.into()));
+    parts.push(Part::Literal(template.into()));
     if parts.iter().any(|part| matches!(part, Part::Key(_))) { Ok(parts) } else { Err("names no field") }
 }

@@ -14,14 +14,14 @@ use serde_json::json;
 use super::flags::LocalFlags;
 use super::peaks::{cpu_bandwidth, gemm_meter, gpu_bandwidth};
 use super::profile::Profile;
-use super::report::{Figures, Phase, Report, Size};
-use crate::harness::{Device, Fallible, Host, Lockstep, cpu, describe_cpu, print_line};
+use super::report::{Measurement, Phase, Report, Size};
+use crate::harness::{Device, Fallible, Host, SyntheticBatch, cpu, describe_cpu, print_line};
 
-/// Of the free memory, what a cache may take. The rest is for scratch memory and graphs.
+/// The share of free memory that the KV cache may take. The rest is for scratch memory and graphs.
 const CACHE_SHARE: f64 = 0.9;
 
 /// What the bench asks of a device, besides its back end.
-enum Gauge {
+enum Hardware {
     Cpu { threads: usize, host: Host },
     Cuda(Cuda),
 }
@@ -31,7 +31,7 @@ struct Bench<'a> {
     json: bool,
     name: &'a str,
     model: Model,
-    gauge: Gauge,
+    hardware: Hardware,
 }
 
 pub fn run(
@@ -44,11 +44,11 @@ pub fn run(
 ) -> Result<(), LoadError> {
     let run = || match device {
         Device::Cpu { threads } => {
-            Bench { flags, json, name, model, gauge: Gauge::Cpu { threads, host } }.run(cpu(threads)?)
+            Bench { flags, json, name, model, hardware: Hardware::Cpu { threads, host } }.run(cpu(threads)?)
         }
         Device::Cuda => {
             let cuda = Cuda::new(Options { batch_invariant: flags.batch_invariant, ..Options::default() })?;
-            Bench { flags, json, name, model: model.on_gpu(), gauge: Gauge::Cuda(cuda.clone()) }.run(cuda)
+            Bench { flags, json, name, model: model.on_gpu(), hardware: Hardware::Cuda(cuda.clone()) }.run(cuda)
         }
     };
     run().map_err(|error| {
@@ -58,48 +58,48 @@ pub fn run(
     })
 }
 
-impl Gauge {
+impl Hardware {
     fn describe(&self) -> String {
         match self {
-            Gauge::Cpu { threads, .. } => describe_cpu(*threads),
-            Gauge::Cuda(cuda) => cuda.describe(),
+            Hardware::Cpu { threads, .. } => describe_cpu(*threads),
+            Hardware::Cuda(cuda) => cuda.describe(),
         }
     }
 
     fn bandwidth(&self, model: &Model) -> Fallible<f64> {
         match self {
-            Gauge::Cpu { threads, .. } => Ok(cpu_bandwidth(*threads, model)?),
-            Gauge::Cuda(cuda) => Ok(gpu_bandwidth(cuda, model)?),
+            Hardware::Cpu { threads, .. } => Ok(cpu_bandwidth(*threads, model)?),
+            Hardware::Cuda(cuda) => Ok(gpu_bandwidth(cuda, model)?),
         }
     }
 
     fn free_bytes(&self) -> Fallible<usize> {
         match self {
-            Gauge::Cpu { host, .. } => Ok((host.available_memory)()),
-            Gauge::Cuda(cuda) => Ok(cuda.memory()?.free),
+            Hardware::Cpu { host, .. } => Ok((host.available_memory)()),
+            Hardware::Cuda(cuda) => Ok(cuda.memory()?.free),
         }
     }
 
     fn block_bytes(&self, model: &Model, shape: KvCacheShape) -> usize {
         match self {
-            Gauge::Cpu { .. } => model.block_bytes(1),
-            Gauge::Cuda(_) => Cuda::block_bytes(shape),
+            Hardware::Cpu { .. } => model.block_bytes(1),
+            Hardware::Cuda(_) => Cuda::block_bytes(shape),
         }
     }
 }
 
 impl Bench<'_> {
     fn run<B: Backend>(&self, backend: B) -> Fallible<()> {
-        let Self { flags, model, gauge, .. } = self;
-        let (weight_bytes, free) = (model.weight_bytes(), gauge.free_bytes()?);
+        let Self { flags, model, hardware, .. } = self;
+        let (weight_bytes, free) = (model.weight_bytes(), hardware.free_bytes()?);
         if weight_bytes > free {
             return Err(shortage(&format!("its {} weights take", model.held_as()), weight_bytes, free).into());
         }
-        let [peak_bytes_per_second] = medians(flags.rounds, || gauge.bandwidth(model).map(|rate| [rate]))?;
+        let [peak_bytes_per_second] = medians(flags.rounds, || hardware.bandwidth(model).map(|rate| [rate]))?;
         let [peak_operations_per_second] = medians(flags.rounds, gemm_meter(&backend, model)?)?;
         let mut report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
-            device: gauge.describe(),
+            device: hardware.describe(),
             model: self.name.into(),
             dtype: model.held_as(),
             weight_bytes,
@@ -115,14 +115,14 @@ impl Bench<'_> {
 
         let runs = self.runs();
         let step_tokens =
-            |run: &Lockstep| (run.batch * run.length).min(flags.prefill_tokens.max(run.length)).max(run.batch);
+            |run: &SyntheticBatch| (run.batch * run.length).min(flags.prefill_tokens.max(run.length)).max(run.batch);
         let tokens = runs.iter().filter(|run| self.too_long(run).is_none()).map(step_tokens).fold(1, usize::max);
-        let mut worker = Lockstep::worker(backend, model, tokens, 1)?;
+        let mut worker = SyntheticBatch::worker(backend, model, tokens, 1)?;
         for run in runs {
             let size = Size { batch: run.batch, length: run.length, figures: self.measure(&mut worker, run, &report)? };
             if !self.json {
                 print_line(size.line());
-                if let Figures::Measured { profile: Some(profile), .. } = &size.figures {
+                if let Measurement::Measured { profile: Some(profile), .. } = &size.figures {
                     profile.table().into_iter().for_each(print_line);
                 }
             }
@@ -138,38 +138,44 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn runs(&self) -> Vec<Lockstep<'_>> {
-        let (batches, lengths): (&[usize], &[usize]) = match self.gauge {
-            Gauge::Cpu { .. } => (&[1, 8], &[32, 256]),
-            Gauge::Cuda(_) => (&[1, 16, 64], &[128, 512, 2000]),
+    fn runs(&self) -> Vec<SyntheticBatch<'_>> {
+        let (batches, lengths): (&[usize], &[usize]) = match self.hardware {
+            Hardware::Cpu { .. } => (&[1, 8], &[32, 256]),
+            Hardware::Cuda(_) => (&[1, 16, 64], &[128, 512, 2000]),
         };
         let Self { flags, model, .. } = self;
         let batches = if flags.batch_sizes.is_empty() { batches } else { &flags.batch_sizes };
         let lengths = if flags.lengths.is_empty() { lengths } else { &flags.lengths };
-        let run = |batch, length| Lockstep { model, batch, length, decode_steps: flags.decode_steps };
+        let run = |batch, length| SyntheticBatch { model, batch, length, decode_steps: flags.decode_steps };
         if !flags.sizes.is_empty() {
             return flags.sizes.iter().map(|&(batch, length)| run(batch, length)).collect();
         }
         batches.iter().flat_map(|&batch| lengths.iter().map(move |&length| run(batch, length))).collect()
     }
 
-    fn too_long(&self, run: &Lockstep) -> Option<String> {
+    fn too_long(&self, run: &SyntheticBatch) -> Option<String> {
         let most = self.model.positions().filter(|&most| run.positions() > most)?;
         Some(format!("it needs {} positions, and the model has {most}", run.positions()))
     }
 
-    fn measure<B: Backend>(&self, worker: &mut Worker<B>, run: Lockstep, report: &Report) -> Fallible<Figures> {
-        let Self { flags, model, gauge, .. } = self;
-        // The last size's cache makes room first.
+    fn measure<B: Backend>(
+        &self,
+        worker: &mut Worker<B>,
+        run: SyntheticBatch,
+        report: &Report,
+    ) -> Fallible<Measurement> {
+        let Self { flags, model, hardware, .. } = self;
+        // The previous size's KV cache is freed first.
         worker.replace_cache(1)?;
-        let room = (gauge.free_bytes()? as f64 * CACHE_SHARE) as usize;
-        let cache = run.blocks().saturating_mul(gauge.block_bytes(model, worker.cache_shape()));
+        let room = (hardware.free_bytes()? as f64 * CACHE_SHARE) as usize;
+        let cache = run.blocks().saturating_mul(hardware.block_bytes(model, worker.cache_shape()));
         if let Some(skipped) = self.too_long(&run).or((cache > room).then(|| shortage("its cache takes", cache, room)))
         {
-            return Ok(Figures::Skipped { skipped });
+            return Ok(Measurement::Skipped { skipped });
         }
         worker.replace_cache(run.blocks())?;
-        // Only the last prefill step's picks are still on the device, so the first decode step is given its tokens.
+        // Only the last prefill step's sampled tokens are still on the device, so the first decode step is given its
+        // tokens.
         let token = |sequence, at| if at == run.prompt_len() { run.token(sequence, at) } else { LAST_SAMPLED };
         let phases = || [run.prefill(flags.prefill_tokens, SamplingMetadata::default()), run.decode(token)];
         let [prefill_seconds, decode_seconds] = medians(flags.rounds, || -> Fallible<_> {
@@ -178,8 +184,8 @@ impl Bench<'_> {
             worker.step(run.close())?;
             Ok(seconds)
         })?;
-        let profile = match gauge {
-            Gauge::Cuda(cuda) if flags.profile => {
+        let profile = match hardware {
+            Hardware::Cuda(cuda) if flags.profile => {
                 let mut kernels = |steps| -> Fallible<_> {
                     let (timed, kernels) = cuda.profile(|| time(worker, steps))?;
                     timed.map(|_| kernels)
@@ -192,10 +198,10 @@ impl Bench<'_> {
             _ => None,
         };
 
-        let Lockstep { batch, length, decode_steps, .. } = run;
+        let SyntheticBatch { batch, length, decode_steps, .. } = run;
         let operations = batch as f64 * model.prefill_operations(length);
         let bytes = (1..=decode_steps).map(|step| model.decode_bytes(batch, run.prompt_len() + step, run.source_len()));
-        Ok(Figures::Measured {
+        Ok(Measurement::Measured {
             prefill: Phase::new(batch * length, prefill_seconds, operations, report.peak_operations_per_second),
             decode: Phase::new(batch * decode_steps, decode_seconds, bytes.sum(), report.peak_bytes_per_second),
             profile,

@@ -9,4 +9,4 @@ mod report;
 pub mod url;
 
 pub use self::flags::LocalFlags;
-pub(crate) use self::report::{Figures, Report};
+pub(crate) use self::report::{Measurement, Report};

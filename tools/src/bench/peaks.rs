@@ -1,4 +1,4 @@
-//! What the device can do at best, measured. The work grows with the model, so that a tiny one's is tiny too.
+//! Measures the device's peak bandwidth and GEMM rate. The work grows with the model, so that a tiny one's is tiny too.
 
 use std::time::Instant;
 
@@ -9,12 +9,12 @@ use penstock_model::{Model, random_matrix};
 use crate::harness::cpu;
 
 /// Far more than any device's caches hold.
-const MOST_BYTES: usize = 1 << 30;
-/// In one timing, so that starting and waiting count for little.
+const MAX_BYTES: usize = 1 << 30;
+/// Each timing repeats its work this often, so that launch and wait times count for little.
 const REPEATS: usize = 8;
 
 fn bytes_to_move(model: &Model) -> usize {
-    model.weight_bytes().min(MOST_BYTES).next_multiple_of(4096)
+    model.weight_bytes().min(MAX_BYTES).next_multiple_of(4096)
 }
 
 /// Bytes a second that a copy reads and writes.
@@ -30,7 +30,7 @@ pub fn cpu_bandwidth(threads: usize, model: &Model) -> Result<f64> {
     Ok(REPEATS as f64 / (0..REPEATS).map(|_| meter().recip()).sum::<f64>())
 }
 
-/// Something that gives the operations a second of a large product with the model's kind of weights, each time that it is called.
+/// Returns a function that measures the FLOP/s of a large matmul with the model's weight format.
 pub fn gemm_meter<B: Backend>(backend: &B, model: &Model) -> Result<impl FnMut() -> Result<[f64; 1]>> {
     let widest = if B::QUEUES { 8192 } else { 1024 };
     let inputs = (4 * model.shapes()[0].width).min(widest);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Serialize)]
 pub struct Profile {
-    /// The longest first.
+    /// Both lists begin with the slowest kernel.
     prefill: Vec<Kernel>,
     decode: Vec<Kernel>,
 }

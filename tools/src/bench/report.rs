@@ -24,12 +24,12 @@ pub struct Size {
     pub batch: usize,
     pub length: usize,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub figures: Measurement,
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(untagged)]
-pub enum Figures {
+pub enum Measurement {
     Measured {
         prefill: Phase,
         decode: Phase,
@@ -80,8 +80,10 @@ impl Size {
             format!("{:width$.1}  {:11.1}%", phase.tokens_per_second, 100.0 * phase.share_of_peak)
         };
         let figures = match &self.figures {
-            Figures::Measured { prefill, decode, .. } => format!("{}  {}", columns(prefill, 16), columns(decode, 15)),
-            Figures::Skipped { skipped } => format!("skipped: {skipped}"),
+            Measurement::Measured { prefill, decode, .. } => {
+                format!("{}  {}", columns(prefill, 16), columns(decode, 15))
+            }
+            Measurement::Skipped { skipped } => format!("skipped: {skipped}"),
         };
         format!("{:5}  {:6}  {figures}", self.batch, self.length)
     }

@@ -2,19 +2,19 @@
 
 mod device;
 mod host;
-mod lockstep;
 mod process;
 mod shapes;
+mod synthetic;
 mod verdict;
 
 use std::io::Write;
 
 pub use self::device::{Device, cpu, describe_cpu};
 pub use self::host::Host;
-pub use self::lockstep::Lockstep;
-pub use self::process::{Ended, Process};
+pub use self::process::{Exit, Process};
 pub use self::shapes::Shape;
-pub use self::verdict::{Fallible, Finding, Totals, Verdict};
+pub use self::synthetic::SyntheticBatch;
+pub use self::verdict::{Fallible, StepResult, Totals, Verdict};
 
 /// Prints a line of results. Unlike `println!`, it does not panic once a reader such as `head` has left.
 pub fn print_line(line: impl std::fmt::Display) {

@@ -9,19 +9,19 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::time::{Duration, Instant, timeout, timeout_at};
 
-/// Of a longer output, the start and the end are kept.
-const MOST_OUTPUT_BYTES: u64 = 48 << 10;
+/// Only the start and the end of a longer output are kept.
+const MAX_OUTPUT_BYTES: u64 = 48 << 10;
 /// A process that is stuck in the driver does not end even when it is killed.
-const DYING: Duration = Duration::from_secs(3);
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Process {
     child: Child,
-    /// It leads a group, so that its own children end with it.
+    /// The child leads a process group, so that its own children end with it.
     group: Pid,
     output: File,
 }
 
-pub struct Ended {
+pub struct Exit {
     /// None if the deadline came first.
     pub status: Option<ExitStatus>,
     /// Standard output and standard error together.
@@ -41,21 +41,21 @@ impl Process {
         self.child.wait().await
     }
 
-    pub fn ask_to_end(&self) {
+    pub fn terminate(&self) {
         if self.child.id().is_some() {
             _ = kill_process(self.group, Signal::TERM);
         }
     }
 
     /// Waits for it to end, and kills it if the `deadline` comes first.
-    pub async fn finish(mut self, deadline: Option<Instant>) -> io::Result<Ended> {
+    pub async fn finish(mut self, deadline: Option<Instant>) -> io::Result<Exit> {
         let status = match deadline {
             Some(deadline) => timeout_at(deadline, self.wait()).await.ok().transpose()?,
             None => Some(self.wait().await?),
         };
         self.kill();
-        _ = timeout(DYING, self.wait()).await;
-        Ok(Ended { status, output: self.output()? })
+        _ = timeout(KILL_TIMEOUT, self.wait()).await;
+        Ok(Exit { status, output: self.output()? })
     }
 
     /// What it has written so far.
@@ -64,15 +64,15 @@ impl Process {
             let mut text = vec![0; bytes as usize];
             self.output.read_exact_at(&mut text, start).map(|()| String::from_utf8_lossy(&text).into_owned())
         };
-        let (bytes, half) = (self.output.metadata()?.len(), MOST_OUTPUT_BYTES / 2);
-        if bytes <= MOST_OUTPUT_BYTES {
+        let (bytes, half) = (self.output.metadata()?.len(), MAX_OUTPUT_BYTES / 2);
+        if bytes <= MAX_OUTPUT_BYTES {
             return read(0, bytes);
         }
         Ok(format!("{}\n[{} bytes are left out]\n{}", read(0, half)?, bytes - 2 * half, read(bytes - half, half)?))
     }
 
     fn kill(&self) {
-        // Once it has been waited for, its number may be another's.
+        // Once it has been waited for, its pid may belong to another process.
         if self.child.id().is_some() {
             _ = kill_process_group(self.group, Signal::KILL);
         }
@@ -85,9 +85,9 @@ impl Drop for Process {
     }
 }
 
-impl Ended {
-    /// Why it does not count as a success, with its last words.
-    pub fn fault(&self) -> Option<String> {
+impl Exit {
+    /// Why it does not count as a success, with its last lines of output.
+    pub fn error(&self) -> Option<String> {
         let mut lines: Vec<_> = self.output.lines().rev().filter(|line| !line.trim().is_empty()).take(2).collect();
         lines.reverse();
         match self.status {
@@ -115,7 +115,7 @@ mod tests {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         let ended = process.finish(Some(Instant::now())).await.unwrap();
-        assert_eq!(ended.fault().unwrap(), "it was cut short by its deadline");
+        assert_eq!(ended.error().unwrap(), "it was cut short by its deadline");
         let stat = format!("/proc/{}/stat", ended.output.trim());
         while std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z")) {
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -123,9 +123,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_flood_of_output_keeps_its_start_and_its_last_words() {
+    async fn a_flood_of_output_keeps_its_start_and_its_end() {
         let ended = shell("seq 100000; exit 3").finish(None).await.unwrap();
-        assert!(ended.output.starts_with("1\n2\n") && ended.output.len() < MOST_OUTPUT_BYTES as usize + 100);
-        assert_eq!(ended.fault().unwrap(), "it ended with exit status: 3: 99999 100000");
+        assert!(ended.output.starts_with("1\n2\n") && ended.output.len() < MAX_OUTPUT_BYTES as usize + 100);
+        assert_eq!(ended.error().unwrap(), "it ended with exit status: 3: 99999 100000");
     }
 }

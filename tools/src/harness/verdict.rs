@@ -12,11 +12,11 @@ pub enum Verdict {
 
 pub type Fallible<T> = Result<T, Box<dyn Error>>;
 
-/// What a step found, in words, or why it failed.
-pub type Finding = Fallible<String>;
+/// A summary of what a step checked, or why it failed.
+pub type StepResult = Fallible<String>;
 
-impl From<Finding> for Verdict {
-    fn from(finding: Finding) -> Self {
+impl From<StepResult> for Verdict {
+    fn from(finding: StepResult) -> Self {
         finding.map_or_else(|error| Self::Failed(error.to_string()), Self::Passed)
     }
 }

@@ -5,7 +5,7 @@ use penstock_kernels::cpu::Isa;
 use penstock_kernels::reference::Reference;
 
 use super::logits::{compare, logprobs};
-use super::suite::{Step, found, tiny_models};
+use super::suite::{Step, combine, tiny_models};
 use crate::harness::cpu;
 
 pub fn steps(threads: usize, quick: bool) -> Vec<Step> {
@@ -13,7 +13,7 @@ pub fn steps(threads: usize, quick: bool) -> Vec<Step> {
     let operations = Operation::ALL.map(|operation| {
         Step::new(operation.name(), move || {
             let subject = Subject { backend: &cpu(threads)?, again: &cpu(1)?, invariant: true };
-            found(operation.check(&[subject], plan), &[""])
+            combine(operation.check(&[subject], plan), &[""])
         })
     });
     let models = tiny_models(quick).into_iter().map(|(name, shape, precision)| {

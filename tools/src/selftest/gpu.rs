@@ -12,8 +12,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::{Map, json};
 
 use super::logits::{DECODE_STEPS, compare, logprobs};
-use super::suite::{Step, Suite, found, tiny_models};
-use crate::harness::{Finding, Shape, Verdict, cpu};
+use super::suite::{Step, Suite, combine, tiny_models};
+use crate::harness::{Shape, StepResult, Verdict, cpu};
 
 /// A step that is in no suite, and that initcheck must report.
 pub const UNWRITTEN_READ: &str = "a planted read of unwritten memory";
@@ -29,8 +29,8 @@ impl Suite {
         Plan { small: self.quick, on_gpu: true, fixed_point: false }
     }
 
-    /// A step that is given the usual back end and the batch-invariant one.
-    fn both_ways(&self, name: impl Into<String>, check: impl Fn(&[Subject<Cuda>]) -> Finding + 'static) -> Step {
+    /// A step that is given the default back end and the batch-invariant one.
+    fn both_ways(&self, name: impl Into<String>, check: impl Fn(&[Subject<Cuda>]) -> StepResult + 'static) -> Step {
         let options = self.options();
         Step::new(name, move || {
             let (usual, invariant) = (Cuda::new(options)?, Cuda::new(Options { batch_invariant: true, ..options })?);
@@ -47,7 +47,7 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
     ];
     steps.extend(Operation::ALL.map(|operation| {
         suite.both_ways(operation.name(), move |subjects| {
-            let finding = found(operation.check(subjects, plan), LABELS)?;
+            let finding = combine(operation.check(subjects, plan), LABELS)?;
             match operation == Operation::Replay && subjects[0].backend.graph_launches() == 0 {
                 true => Err("no graph was launched".into()),
                 false => Ok(finding),
@@ -61,7 +61,7 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
     };
     steps.extend(shapes.iter().map(|&shape| {
         suite.both_ways(format!("matrices of {}", shape.name()), move |subjects| {
-            found(check_matmuls(subjects, &shape.model(None)?.on_gpu().matmul_shapes(), rows), LABELS)
+            combine(check_matmuls(subjects, &shape.model(None)?.on_gpu().matmul_shapes(), rows), LABELS)
         })
     }));
 
@@ -92,7 +92,7 @@ fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step>
     let (options, plan) = (suite.options(), suite.plan());
     let mut steps = Vec::from(Quantized::ALL.map(|operation| {
         let name = format!("{quantization} {}", operation.name());
-        suite.both_ways(name, move |subjects| found(operation.check(subjects, plan, bits), LABELS))
+        suite.both_ways(name, move |subjects| combine(operation.check(subjects, plan, bits), LABELS))
     }));
     steps.push(suite.both_ways(format!("{quantization} matrices"), move |subjects| {
         // This one is expanded in several pieces on the stand-ins, as a real feed-forward is on a card.
@@ -101,7 +101,7 @@ fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step>
             true => (&subjects[..1], vec![wide], &[257]),
             false => (subjects, Shape::Llama3.model(None)?.on_gpu().matmul_shapes(), &[1, 7, 24, 64, 300]),
         };
-        found(check_quantized_matmuls(subjects, &shapes, rows, bits), LABELS)
+        combine(check_quantized_matmuls(subjects, &shapes, rows, bits), LABELS)
     }));
     // With four bits the head has eight, so one such model is enough for a quick run.
     let most = if plan.small { usize::from(bits == Bits::Four) } else { usize::MAX };
@@ -111,7 +111,7 @@ fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step>
     steps
 }
 
-fn load(cuda: &Cuda) -> Finding {
+fn load(cuda: &Cuda) -> StepResult {
     let occupancy: Vec<_> = cuda.occupancy()?.iter().map(|(kernel, blocks)| format!("{kernel} ({blocks})")).collect();
     Ok(format!("all are loaded on {}. Thread blocks on a multiprocessor: {}", cuda.describe(), occupancy.join(", ")))
 }
@@ -121,7 +121,7 @@ fn subject(cuda: &Cuda, invariant: bool) -> Subject<'_, Cuda> {
 }
 
 /// The file is written whatever the outputs are, since wrong ones are the most telling.
-fn probe(cuda: &Cuda, golden: Option<&Path>) -> Finding {
+fn probe(cuda: &Cuda, golden: Option<&Path>) -> StepResult {
     let probes = cuda.probe()?;
     if let Some(path) = golden {
         let outputs: Map<_, _> = probes.iter().map(|probe| (probe.name.to_owned(), json!(probe.got))).collect();
@@ -135,8 +135,9 @@ fn probe(cuda: &Cuda, golden: Option<&Path>) -> Finding {
     }
 }
 
-/// Against the CPU back end, or, since that quantizes in a way of its own, against the reference.
-fn logits(options: Options, shape: Shape, precision: Precision, quantization: Option<Quantization>) -> Finding {
+/// Compares logits with the CPU back end. A quantized model is compared with the reference, since the CPU quantizes
+/// differently.
+fn logits(options: Options, shape: Shape, precision: Precision, quantization: Option<Quantization>) -> StepResult {
     let (cuda, model) = (Cuda::new(options)?, || shape.model(Some(precision)));
     let on_gpu = model()?.quantized(quantization).on_gpu();
     let expected = match quantization {
@@ -153,10 +154,10 @@ fn logits(options: Options, shape: Shape, precision: Precision, quantization: Op
 }
 
 /// The calls of serving, which a rank that is alone accepts and does nothing for, and then calls that do launch work.
-fn one_rank(options: Options, plan: Plan) -> Finding {
+fn one_rank(options: Options, plan: Plan) -> StepResult {
     let meeting = File::from(memfd_create("penstock-selftest", MemfdFlags::CLOEXEC)?);
     let cuda = Cuda::new(options)?.with_nccl(&meeting, 0, 1)?;
-    let check = |operation: Operation| found(operation.check(&[subject(&cuda, false)], plan), &[""]);
+    let check = |operation: Operation| combine(operation.check(&[subject(&cuda, false)], plan), &[""]);
     check(Operation::Collectives).and_then(|_| check(Operation::Replay))?;
     match cuda.replays_nccl()? {
         true => Ok(format!("a graph replays its kernel and its copy, with one rank on {}", cuda.describe())),

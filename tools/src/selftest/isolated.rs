@@ -6,21 +6,21 @@ use std::io;
 use tokio::time::Instant;
 
 use super::suite::Suite;
-use crate::harness::{Device, Ended, Process, Verdict};
+use crate::harness::{Device, Exit, Process, Verdict};
 
 pub struct Outcome {
     pub name: String,
     pub verdict: Verdict,
-    /// Its process's, unless that was killed or never started.
+    /// It is None if the process was killed or never started.
     pub exit_code: Option<i32>,
     /// What the process wrote besides its verdict.
     pub remarks: String,
 }
 
 impl Suite {
-    /// Under a `wrapper`, such as a sanitizer with its flags, unless that is empty. It passes only if the step says so,
-    /// and the process then ends well before the `deadline`.
-    pub async fn run_apart(&self, name: &str, wrapper: &[OsString], deadline: Option<Instant>) -> Outcome {
+    /// Runs the step under `wrapper`, such as a sanitizer with its flags, unless that is empty. It passes only if the
+    /// step says so, and the process then exits successfully before the `deadline`.
+    pub async fn run_isolated(&self, name: &str, wrapper: &[OsString], deadline: Option<Instant>) -> Outcome {
         let ended = match deadline {
             Some(deadline) if deadline <= Instant::now() => Err(io::Error::other("the deadline had passed")),
             _ => async { self.spawn(name, wrapper)?.finish(deadline).await }.await,
@@ -51,13 +51,13 @@ impl Suite {
 }
 
 impl Outcome {
-    fn of(name: &str, ended: &Ended) -> Self {
+    fn of(name: &str, ended: &Exit) -> Self {
         let said = Verdict::find(&ended.output, name);
         let own_line = said.as_ref().map(|verdict| verdict.line(name));
         let remarks: Vec<_> = ended.output.lines().filter(|&line| Some(line) != own_line.as_deref()).collect();
-        let verdict = match (said, ended.fault()) {
+        let verdict = match (said, ended.error()) {
             (Some(failed @ Verdict::Failed(_)), _) => failed,
-            (_, Some(fault)) => Verdict::Failed(fault),
+            (_, Some(error)) => Verdict::Failed(error),
             (Some(verdict), None) => verdict,
             (None, None) => Verdict::Failed("it ended without a verdict".into()),
         };
@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn a_step_passes_only_if_it_says_so_and_its_process_ends_well() {
         let line = |wait_status: Option<i32>, output: &str| {
-            let ended = Ended { status: wait_status.map(ExitStatusExt::from_raw), output: output.into() };
+            let ended = Exit { status: wait_status.map(ExitStatusExt::from_raw), output: output.into() };
             Outcome::of("embed", &ended).verdict.line("embed")
         };
         assert_eq!(line(Some(0), "a banner\nok      embed: fine\n"), "ok      embed: fine");

@@ -7,17 +7,17 @@ use penstock_model::Model;
 use penstock_protocol::{Precision, SamplingMetadata};
 
 use super::suite::off_by;
-use crate::harness::{Finding, Lockstep};
+use crate::harness::{StepResult, SyntheticBatch};
 
-/// They cross from one block of the cache into the next.
+/// With the decode steps, a sequence crosses from one block of the KV cache into the next.
 const PROMPT_TOKENS: usize = 14;
 pub const DECODE_STEPS: usize = 5;
 
 /// The tokens are given, not sampled, so that a near tie cannot set two back ends on different paths.
 pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Result<Vec<f32>, Box<dyn Error>> {
-    let run = Lockstep { model, batch: 2, length: PROMPT_TOKENS, decode_steps: DECODE_STEPS };
+    let run = SyntheticBatch { model, batch: 2, length: PROMPT_TOKENS, decode_steps: DECODE_STEPS };
     let (tokens, top) = (run.batch * run.length, model.output_vocabulary());
-    let (mut worker, mut logprobs) = (Lockstep::worker(backend, model, tokens, run.blocks())?, Vec::new());
+    let (mut worker, mut logprobs) = (SyntheticBatch::worker(backend, model, tokens, run.blocks())?, Vec::new());
     let prefill = run.prefill(tokens, SamplingMetadata { top, ..SamplingMetadata::default() });
     for step in prefill.into_iter().chain(run.decode(|sequence, position| run.token(sequence, position))) {
         for (_, outcome) in worker.step(step)?.outcomes {
@@ -32,7 +32,7 @@ pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Result<Vec<f32>, Box<d
     }
 }
 
-pub fn compare(got: &[f32], expected: &[f32], precision: Precision) -> Finding {
+pub fn compare(got: &[f32], expected: &[f32], precision: Precision) -> StepResult {
     // A row's logprobs spread over about three. Rounding alone takes up to a third of these.
     let tolerance = match precision {
         Precision::Float32 => 2e-4,

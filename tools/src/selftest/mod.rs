@@ -25,8 +25,8 @@ use self::suite::Step;
 pub(crate) use self::suite::Suite;
 use crate::harness::{Device, Host, Totals, Verdict, describe_cpu, print_line};
 
-/// Each takes a context and some gigabytes of the card.
-const USUAL_GPU_JOBS: usize = 4;
+/// Each job takes a CUDA context and some gigabytes of the card.
+const DEFAULT_GPU_JOBS: usize = 4;
 
 #[derive(Args)]
 pub struct SelftestFlags {
@@ -36,7 +36,7 @@ pub struct SelftestFlags {
     /// Run only the steps whose names contain this.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
-    /// Steps at once [default: 1 on the CPU; on a GPU one for each core, up to 4].
+    /// Steps to run in parallel [default: 1 on the CPU; on a GPU one for each core, up to 4].
     #[arg(long)]
     jobs: Option<NonZeroUsize>,
     /// Write what a GPU's PTX wrappers gave to this file, as JSON.
@@ -90,14 +90,14 @@ async fn run_all(suite: &Suite, only: &str, jobs: Option<NonZeroUsize>) -> Resul
     if names.is_empty() {
         return Err(LoadError::new("--only matches no step's name", "Run without it to see the names."));
     }
-    let (computes, usual_jobs) = match suite.device {
+    let (computes, default_jobs) = match suite.device {
         Device::Cpu { threads } => (describe_cpu(threads), 1),
-        Device::Cuda => (describe_kernels().unwrap_or_default(), jobs_within(USUAL_GPU_JOBS)),
+        Device::Cuda => (describe_kernels().unwrap_or_default(), jobs_within(DEFAULT_GPU_JOBS)),
     };
     print_line(format!("Penstock {}; {computes}", env!("CARGO_PKG_VERSION")));
-    let outcomes = stream::iter(&names).map(|name| suite.run_apart(name, &[], None));
+    let outcomes = stream::iter(&names).map(|name| suite.run_isolated(name, &[], None));
     let (mut outcomes, mut totals) =
-        (outcomes.buffer_unordered(jobs.map_or(usual_jobs, usize::from)), Totals::default());
+        (outcomes.buffer_unordered(jobs.map_or(default_jobs, usize::from)), Totals::default());
     while let Some(outcome) = outcomes.next().await {
         totals.count(&outcome.verdict);
         print_line(outcome.report());

@@ -13,13 +13,13 @@ use crate::selftest::{Outcome, Suite, UNWRITTEN_READ, jobs_within};
 
 const SELFTEST_SECONDS: u32 = 240;
 /// compute-sanitizer has ten ports to reach its processes by.
-const MOST_JOBS: usize = 8;
+const MAX_JOBS: usize = 8;
 /// The slowest is last, so that it has all the time that the others leave.
 const TOOLS: [&str; 4] = ["memcheck", "initcheck", "synccheck", "racecheck"];
 /// The sanitizer's exit code when it has found a fault. No step ends so by itself.
-const FOUND: i32 = 86;
-/// Of each suite's failures, those that the summary quotes.
-const QUOTED: usize = 4;
+const SANITIZER_ERROR: i32 = 86;
+/// How many of each suite's failures the summary quotes.
+const MAX_QUOTED_FAILURES: usize = 4;
 
 pub async fn run(mut trial: Trial) -> Trial {
     let golden = Some(trial.record.path("golden.json"));
@@ -38,10 +38,10 @@ pub async fn run(mut trial: Trial) -> Trial {
         };
         let (wrapper, deadline) = (wrapper(sanitizer, tool), trial.clock.share(tools.len() - index));
         if tool == "initcheck" {
-            let planted = suite.run_apart(UNWRITTEN_READ, &wrapper, Some(deadline)).await;
+            let planted = suite.run_isolated(UNWRITTEN_READ, &wrapper, Some(deadline)).await;
             trial.record.log(&format!("== initcheck must report this\n{}", planted.report()));
             let verdict = match planted.exit_code {
-                Some(FOUND) => Verdict::Passed("it reports a planted read of unwritten memory".into()),
+                Some(SANITIZER_ERROR) => Verdict::Passed("it reports a planted read of unwritten memory".into()),
                 _ => Verdict::Failed("it did not report a planted read of unwritten memory".into()),
             };
             trial.record.conclude("initcheck can fire", &verdict);
@@ -64,15 +64,16 @@ fn wrapper(sanitizer: &Path, tool: &str) -> Vec<OsString> {
         "initcheck" => String::new(),
         _ => format!("--kernel-name kns={KERNEL_PREFIX}"),
     };
-    let flags = format!("--tool {tool} --error-exitcode {FOUND} --print-limit 5 --show-backtrace device {own_flags}");
+    let flags =
+        format!("--tool {tool} --error-exitcode {SANITIZER_ERROR} --print-limit 5 --show-backtrace device {own_flags}");
     [sanitizer.into()].into_iter().chain(flags.split_whitespace().map(OsString::from)).collect()
 }
 
 /// A step that the `deadline` cuts short, or keeps from starting, has failed.
 async fn run_suite(trial: &mut Trial, title: &str, suite: &Suite, wrapper: &[OsString], deadline: Instant) {
     let (names, start) = (suite.names(), Instant::now());
-    let outcomes = stream::iter(&names).map(|name| suite.run_apart(name, wrapper, Some(deadline)));
-    let (mut outcomes, mut totals) = (outcomes.buffer_unordered(jobs_within(MOST_JOBS)), Totals::default());
+    let outcomes = stream::iter(&names).map(|name| suite.run_isolated(name, wrapper, Some(deadline)));
+    let (mut outcomes, mut totals) = (outcomes.buffer_unordered(jobs_within(MAX_JOBS)), Totals::default());
     let mut quoted = Vec::new();
     trial.record.log(&format!("== {title} {wrapper:?}"));
     while let Some(outcome) = outcomes.next().await {
@@ -80,7 +81,7 @@ async fn run_suite(trial: &mut Trial, title: &str, suite: &Suite, wrapper: &[OsS
         let Outcome { name, verdict, .. } = outcome;
         totals.count(&verdict);
         let is_quoted = match verdict {
-            Verdict::Failed(_) => totals.failed <= QUOTED,
+            Verdict::Failed(_) => totals.failed <= MAX_QUOTED_FAILURES,
             // The first names the card and the libraries.
             Verdict::Passed(_) => wrapper.is_empty() && name == names[0],
             Verdict::Skipped(_) => wrapper.is_empty(),

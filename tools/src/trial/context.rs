@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::record::Record;
+use super::log::TrialLog;
 use crate::harness::Host;
 
-/// The layers of Qwen3-30B-A3B that are kept. All 48 would take 61 GB of the disk and of the card, and run no other kernel.
+/// The layers of Qwen3-30B-A3B that are kept. All 48 would take 61 GB of the disk and of the card, and run no other
+/// kernel.
 pub const MIXTURE_LAYERS: usize = 12;
 
 pub struct Trial {
@@ -15,7 +16,7 @@ pub struct Trial {
     pub only: String,
     pub tiny: bool,
     pub clock: Clock,
-    pub record: Record,
+    pub record: TrialLog,
 }
 
 pub struct Clock {
@@ -31,11 +32,11 @@ impl Trial {
 
 impl Clock {
     /// What is left of ten minutes is for killing what hangs, and for removing the checkpoints.
-    pub const USUAL_SECONDS: u32 = 560;
+    pub const DEFAULT_SECONDS: u32 = 560;
 
     /// The deadline of a step that starts now, and may take so many `seconds` of the usual limit.
     pub fn within(&self, seconds: u32) -> Instant {
-        (Instant::now() + self.limit * seconds / Self::USUAL_SECONDS).min(self.start + self.limit)
+        (Instant::now() + self.limit * seconds / Self::DEFAULT_SECONDS).min(self.start + self.limit)
     }
 
     /// The deadline of the first of so many `steps`, which share the rest of the time.

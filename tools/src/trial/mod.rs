@@ -1,9 +1,9 @@
-//! `penstock trial`: three commands for a GPU that is at hand only briefly. Each ends within ten minutes whatever hangs,
-//! needs no network, goes on after a failure, and prints its summary last.
+//! `penstock trial`: three commands for a GPU that is at hand only briefly. Each ends within ten minutes whatever
+//! hangs, needs no network, goes on after a failure, and prints its summary last.
 
 mod check;
 mod context;
-mod record;
+mod log;
 mod serve;
 mod speed;
 
@@ -17,30 +17,30 @@ use penstock_protocol::LoadError;
 use tokio::time::Instant;
 
 use self::context::{Clock, Trial};
-use self::record::Record;
+use self::log::TrialLog;
 use crate::harness::{Host, print_line};
 
 #[derive(Args)]
 pub struct TrialFlags {
     #[command(subcommand)]
-    question: Question,
+    kind: Kind,
     /// The folder for the summary and the logs.
     #[arg(long, global = true, env, value_name = "FOLDER", default_value = "penstock-trial")]
     out: PathBuf,
     /// Seconds for the whole command. Each step's own limit grows and shrinks with it.
-    #[arg(long, global = true, value_name = "SECONDS", default_value_t = Clock::USUAL_SECONDS)]
+    #[arg(long, global = true, value_name = "SECONDS", default_value_t = Clock::DEFAULT_SECONDS)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     limit: u32,
     /// Run only the steps whose names contain this.
     #[arg(long, global = true, value_name = "TEXT")]
     only: Option<String>,
-    /// Use small cases and tiny models, to rehearse it on the stand-ins.
+    /// Use small cases and tiny models, to test the trial itself on emulated CUDA libraries.
     #[arg(long, global = true)]
     tiny: bool,
 }
 
 #[derive(Subcommand)]
-enum Question {
+enum Kind {
     /// Is it right? The self-test, and its small cases under compute-sanitizer's four tools.
     Check,
     /// Does it serve? Random checkpoints of real size over HTTP, held against the CPU.
@@ -64,7 +64,7 @@ pub async fn run(flags: TrialFlags, host: Host) -> Result<ExitCode, LoadError> {
     })?;
     let begin = |name: &'static str| {
         let cards = survey(1).map_err(|Unavailable { cause, remedy, .. }| LoadError::new(cause, remedy))?;
-        let record = Record::create(&flags.out, name, &kernels, &cards[0])?;
+        let record = TrialLog::create(&flags.out, name, &kernels, &cards[0])?;
         Ok::<_, LoadError>(Trial {
             host,
             only: flags.only.clone().unwrap_or_default(),
@@ -73,11 +73,11 @@ pub async fn run(flags: TrialFlags, host: Host) -> Result<ExitCode, LoadError> {
             record,
         })
     };
-    let Trial { clock, record, .. } = match &flags.question {
-        Question::Check => check::run(begin("check")?).await,
-        Question::Serve => serve::run(begin("serve")?).await,
-        Question::Speed { python } => speed::run(begin("speed")?, python).await,
-        Question::Kernels => {
+    let Trial { clock, record, .. } = match &flags.kind {
+        Kind::Check => check::run(begin("check")?).await,
+        Kind::Serve => serve::run(begin("serve")?).await,
+        Kind::Speed { python } => speed::run(begin("speed")?, python).await,
+        Kind::Kernels => {
             print_line(&kernels);
             return Ok(ExitCode::SUCCESS);
         }

@@ -8,17 +8,17 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::context::{MIXTURE_LAYERS, Trial};
-use crate::bench::{Figures, Report};
-use crate::harness::{Ended, Process, Shape, Verdict};
+use crate::bench::{Measurement, Report};
+use crate::harness::{Exit, Process, Shape, Verdict};
 
 const BENCH_SECONDS: u32 = 130;
 const PYTORCH_SECONDS: u32 = 60;
 const PYTORCH: &str = include_str!("pytorch.py");
 /// The script's exit code when its Python lacks what it needs.
-const LACKING: i32 = 3;
+const MISSING_PACKAGES: i32 = 3;
 /// PyTorch prefills a batch in one step, and more tokens than this would not fit beside their cache.
-const MOST_PYTORCH_TOKENS: usize = 1 << 16;
-/// Of each phase, the kernels that the summary names.
+const MAX_PYTORCH_TOKENS: usize = 1 << 16;
+/// How many kernels of each phase the summary names.
 const NAMED_KERNELS: usize = 4;
 
 struct Run {
@@ -93,7 +93,7 @@ fn failed(error: impl ToString) -> Verdict {
     Verdict::Failed(error.to_string())
 }
 
-async fn finish(trial: &mut Trial, command: Command, seconds: u32) -> std::io::Result<Ended> {
+async fn finish(trial: &mut Trial, command: Command, seconds: u32) -> std::io::Result<Exit> {
     let ended = Process::spawn(command)?.finish(Some(trial.clock.within(seconds))).await?;
     trial.record.log(&ended.output);
     Ok(ended)
@@ -109,8 +109,9 @@ async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Result<(Ver
     bench.args(run.quantize.map(|bits| format!("--quantize={bits}"))).arg("--report").arg(file.path());
     let ended = finish(trial, bench, BENCH_SECONDS).await?;
     let report: Option<Report> = serde_json::from_slice(&std::fs::read(file.path())?).ok();
-    let is_measured = |report: &&Report| report.sizes.iter().any(|it| matches!(it.figures, Figures::Measured { .. }));
-    let verdict = match (ended.fault(), report.as_ref().filter(is_measured)) {
+    let is_measured =
+        |report: &&Report| report.sizes.iter().any(|it| matches!(it.figures, Measurement::Measured { .. }));
+    let verdict = match (ended.error(), report.as_ref().filter(is_measured)) {
         (Some(fault), _) => failed(fault),
         (None, None) => failed("no size was measured"),
         (None, Some(report)) => Verdict::Passed(report.peaks()),
@@ -119,7 +120,7 @@ async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Result<(Ver
 }
 
 async fn pytorch(trial: &mut Trial, run: &Run, decode_steps: usize, python: &Path) -> (Verdict, Vec<PyTorchSize>) {
-    let sizes: Vec<_> = run.sizes.iter().filter(|(batch, length)| batch * length <= MOST_PYTORCH_TOKENS).collect();
+    let sizes: Vec<_> = run.sizes.iter().filter(|(batch, length)| batch * length <= MAX_PYTORCH_TOKENS).collect();
     // The stand-ins have far too little of the driver for PyTorch.
     let device = if trial.tiny { "cpu" } else { "cuda" };
     let config = run.shape.config(run.layers);
@@ -132,8 +133,8 @@ async fn pytorch(trial: &mut Trial, run: &Run, decode_steps: usize, python: &Pat
         Err(error) => return (Verdict::Skipped(format!("cannot run {}: {error}", python.display())), Vec::new()),
     };
     let said = |start: &str| ended.output.lines().find_map(|line| line.strip_prefix(start)).unwrap_or("").to_owned();
-    let verdict = match ended.fault() {
-        Some(_) if ended.status.and_then(|status| status.code()) == Some(LACKING) => {
+    let verdict = match ended.error() {
+        Some(_) if ended.status.and_then(|status| status.code()) == Some(MISSING_PACKAGES) => {
             Verdict::Skipped(said("lacking: "))
         }
         Some(fault) => failed(fault),
@@ -152,7 +153,7 @@ fn table(report: &Report, theirs: &[PyTorchSize]) -> Vec<String> {
         lines.push(size.line() + &same.map_or(String::new(), rates));
     }
     for size in report.sizes.iter().take(2) {
-        if let Figures::Measured { profile: Some(profile), .. } = &size.figures {
+        if let Measurement::Measured { profile: Some(profile), .. } = &size.figures {
             lines.extend(profile.digest(NAMED_KERNELS).map(|line| format!("{}x{} {line}", size.batch, size.length)));
         }
     }

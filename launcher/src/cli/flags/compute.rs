@@ -1,4 +1,4 @@
-//! What computes, and what happens when it fails.
+//! The flags for devices, threads and shards, and for restarting a shard that fails.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -20,7 +20,8 @@ pub struct ComputeFlags {
     /// portable or reference [default: the fastest that the processor has].
     #[arg(long, env = "PENSTOCK_KERNELS")]
     pub kernels: Option<String>,
-    /// Processes to split the model over [default: 1]. Each takes a GPU, or they divide the threads.
+    /// Shard processes to split the model over, by tensor parallelism [default: 1]. Each takes a GPU, or they divide
+    /// the threads.
     #[arg(long, env)]
     pub num_shard: Option<NonZeroUsize>,
     #[arg(long, env, hide = true)]
@@ -34,7 +35,7 @@ pub struct ComputeFlags {
     /// Make a reply on a GPU the same to the last bit in any batch, as it always is on the CPU. It costs speed.
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub batch_invariant: bool,
-    /// Read every prompt whole, so that no request is faster for what another has sent.
+    /// Turn prefix caching off, so that no request is faster because of what another has sent.
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     disable_prefix_cache: bool,
     /// TGI's variable for it, under its newer and its older name.

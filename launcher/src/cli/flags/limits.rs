@@ -22,14 +22,14 @@ pub struct LimitFlags {
     /// Tokens that the KV cache holds, for all requests together [default: sized from the free memory].
     #[arg(long, env)]
     pub max_batch_total_tokens: Option<NonZeroUsize>,
-    /// Prompt tokens read in one step. Running streams wait that long for their next token [default: 512 on the CPU,
-    /// 2048 on GPUs].
+    /// Prompt tokens prefilled in one step (chunked prefill). Running streams wait that long for their next token
+    /// [default: 512 on the CPU, 2048 on GPUs].
     #[arg(long, env)]
     pub max_batch_prefill_tokens: Option<NonZeroUsize>,
-    /// Requests in one step.
+    /// The most requests in one step.
     #[arg(long, env)]
     pub max_batch_size: Option<NonZeroUsize>,
-    /// Generations running or queued. The next is answered 429.
+    /// The most generations that may be running or queued. One more gets 429.
     #[arg(long, env, default_value = "128")]
     pub max_concurrent_requests: NonZeroUsize,
     /// The largest `n` or `best_of`.
@@ -51,10 +51,10 @@ pub struct LimitFlags {
 
 #[derive(Args)]
 pub struct TextFlags {
-    /// The longest schema, pattern or set of tools that output must keep to.
+    /// The largest JSON schema, regex or set of tools for structured output.
     #[arg(long, env, value_name = "BYTES", default_value = "262144")]
     pub max_schema_bytes: usize,
-    /// How long one of those may take to compile. 0 is no limit.
+    /// How long the grammar of one of those may take to compile. 0 is no limit.
     #[arg(long, env, value_name = "SECONDS", default_value = "5")]
     pub grammar_timeout: Seconds,
     /// Refuse structured output, and the tool calls that need it.

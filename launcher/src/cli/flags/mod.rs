@@ -1,4 +1,5 @@
-//! The flags of serving. They take in every flag and variable of TGI's launcher: honoured, harmless, or refused by name.
+//! The flags of serving. They take in every flag and variable of TGI's launcher: honoured, harmless, or refused by
+//! name.
 
 mod compute;
 mod limits;
@@ -34,7 +35,7 @@ pub struct Flags {
     pub traces: TraceFlags,
 }
 
-/// Those that hold with or without a port.
+// The flags that the server and `penstock batch` share.
 #[derive(Args)]
 pub struct EngineFlags {
     #[command(flatten, next_help_heading = "Model")]

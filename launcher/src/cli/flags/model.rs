@@ -1,4 +1,4 @@
-//! Which model, and in what form.
+//! The flags that name the model, its dtype and its defaults.
 
 use std::path::PathBuf;
 
@@ -20,10 +20,10 @@ pub struct ModelFlags {
     /// The most that an archive may unpack to, in bytes.
     #[arg(long, env, default_value = "256000000000")]
     pub max_archive_bytes: u64,
-    /// The type to hold weights in [default: the one they were saved in].
+    /// The dtype to load weights in [default: the one they were saved in].
     #[arg(long, env)]
     dtype: Option<Dtype>,
-    /// Round the weights to `int8` or `int4` while they load.
+    /// Quantize the weights to `int8` or `int4` while they load.
     #[arg(long, env)]
     quantize: Option<String>,
     /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
@@ -38,10 +38,10 @@ pub struct ModelFlags {
     /// Read a special token's text in a chat message as that token, which lets a message forge a turn.
     #[arg(long, env)]
     pub allow_special_tokens_in_chat: bool,
-    /// Where the defaults come from for what a request leaves out.
+    /// Where the default sampling parameters come from.
     #[arg(long, env, default_value = "auto")]
     pub generation_config: GenerationConfig,
-    /// Defaults to put over those, as in '{"temperature": 0.2, "top_k": null}'.
+    /// Overrides for those defaults, as in '{"temperature": 0.2, "top_k": null}'.
     #[arg(long, env, value_name = "JSON", default_value = "", hide_default_value = true, value_parser = object)]
     pub override_generation_config: Map<String, Value>,
 }

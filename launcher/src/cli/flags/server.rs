@@ -1,4 +1,4 @@
-//! The port, and those who connect to it.
+//! The flags of the HTTP server: its address, access control, connection limits and traces.
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -36,7 +36,8 @@ pub struct ServerFlags {
     /// Seconds that running requests get after SIGTERM or SIGINT.
     #[arg(long, short, env, default_value = "90")]
     pub graceful_termination_timeout: u64,
-    /// The first of those seconds, in which /health fails but new requests are still served, so that a proxy can notice.
+    /// The first of those seconds, in which /health fails but new requests are still served, so that a proxy can
+    /// notice.
     #[arg(long, env, value_name = "SECONDS", default_value = "0")]
     pub drain_delay: Seconds,
     /// A field that TGI's routes read in a body that has no `inputs`, so that records can be sent as they are.
@@ -48,7 +49,7 @@ pub struct ServerFlags {
 }
 
 impl ServerFlags {
-    /// For a server that listens on `address`.
+    /// Which browsers may call a server that listens on `address`.
     pub fn browsers(&self, address: IpAddr) -> Browsers {
         let (mut hosts, on_loopback) = (self.allow_host.clone(), address.to_canonical().is_loopback());
         if on_loopback || !hosts.is_empty() {
@@ -63,19 +64,19 @@ pub struct ConnectionFlags {
     /// The largest request body, also once it is inflated.
     #[arg(long, env, value_name = "BYTES", default_value = "2000000")]
     pub payload_limit: usize,
-    /// How deep a body's lists and objects may lie within each other.
+    /// How deeply a body's lists and objects may be nested.
     #[arg(long, env, default_value = "127", value_parser = value_parser!(u8).range(1..=BodyLimits::DEEPEST as i64))]
     max_json_depth: u8,
     /// The most items in one of a body's lists or objects, such as messages or tools. Numbers are not counted.
     #[arg(long, env, default_value = "100000")]
     max_list_length: usize,
-    /// Open connections. One more closes the one that has been idle longest, or else waits.
+    /// The most open connections. One more closes the one that has been idle longest, or else waits.
     #[arg(long, env, default_value = "4096")]
     pub max_connections: NonZeroUsize,
     /// How long a request's headers may take to arrive, and then its body. 0 is no limit, here and below.
     #[arg(long, env, value_name = "SECONDS", default_value = "120")]
     pub read_timeout: Seconds,
-    /// How long a client may take nothing of its reply.
+    /// How long a client may go without reading any of its reply.
     #[arg(long, env, value_name = "SECONDS", default_value = "120")]
     pub write_timeout: Seconds,
     /// How long a connection may wait for its next request. Keep it above a proxy's.

@@ -8,7 +8,7 @@ use penstock_records::{Item, Lines, Record, Table, Text, Values, field, json, sa
 
 use super::source::{Source, unreadable};
 use crate::batch::flags::{InputFlags, InputFormat, extension};
-use crate::batch::prompt::{Prompter, is_default_key};
+use crate::batch::prompt::{PromptBuilder, is_default_key};
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 
@@ -23,11 +23,11 @@ pub enum Layout {
 pub type Records = Box<dyn Iterator<Item = io::Result<Record>>>;
 
 impl Layout {
-    pub fn detect(source: &Source, flags: &InputFlags, prompter: &Prompter) -> Result<Self, LoadError> {
+    pub fn detect(source: &Source, flags: &InputFlags, prompts: &PromptBuilder) -> Result<Self, LoadError> {
         let (failed, header_line) = (|error| unreadable(&source.name, &error), flags.header_line.map(NonZeroU64::get));
         let text_column = |cells: &[String]| {
             let column = |key: &str| cells.iter().position(|cell| same_name(cell, key));
-            column(prompter.keys_in(|key| column(key).is_some()).ok()?[0])
+            column(prompts.keys_in(|key| column(key).is_some()).ok()?[0])
         };
         let table = |delimiters| Table::find(&source.text, delimiters, header_line, &text_column).map_err(failed);
         let or_lines = |table: Option<Table>| table.map_or(Self::Lines, Self::Table);
@@ -39,7 +39,7 @@ impl Layout {
             Some(InputFormat::Lines) => Self::Lines,
             None if json::looks_like_json(&source.start) => Self::json(source).map_err(failed)?,
             None => match table(&DELIMITERS)? {
-                Some(table) => Self::table_or_lines(table, prompter, &source.name)?,
+                Some(table) => Self::table_or_lines(table, prompts, &source.name)?,
                 None => Self::Lines,
             },
         };
@@ -60,8 +60,8 @@ impl Layout {
     /// Excel saves "Unicode Text" as a table in a .txt file. Prose has commas too, so only a header tells them apart.
     ///
     /// A likely table that lacks a clear header is still returned as a table, so that it is refused for its header.
-    fn table_or_lines(table: Table, prompter: &Prompter, name: &str) -> Result<Self, LoadError> {
-        let named = prompter.named_keys();
+    fn table_or_lines(table: Table, prompts: &PromptBuilder, name: &str) -> Result<Self, LoadError> {
+        let named = prompts.named_keys();
         // Such a key is more likely a column's name than a word of the texts, and may be mistyped.
         let names_a_column = !named.iter().all(|key| is_default_key(key));
         if table.text_column.is_some() && table.ambiguity.is_none() {

@@ -16,9 +16,9 @@ use self::source::{Source, unreadable};
 use super::flags::{InputFlags, InputFormat};
 use super::openai::is_request;
 use super::progress::counted;
-use super::prompt::Prompter;
+use super::prompt::PromptBuilder;
 
-/// The most that are remembered, and so the most columns of an output.
+/// How many distinct field names are remembered, and so how many columns an output can have.
 pub const MAX_COLUMNS: usize = 16384;
 
 pub struct Input {
@@ -27,39 +27,39 @@ pub struct Input {
     /// The field of a record that is only a text.
     key: String,
     pub count: u64,
-    /// Of all the records' fields, in the order of their first use.
+    /// The names of all the records' fields, in the order of their first use.
     pub names: Vec<String>,
 }
 
-/// What one reading of the whole input has found.
+/// What one pass over the whole input has found.
 #[derive(Default)]
-struct Survey {
+struct Scan {
     count: u64,
     names: Vec<String>,
     /// The records that have the keys for a prompt, and those that are OpenAI's requests.
     prompts: u64,
     requests: u64,
     first_error: Option<String>,
-    /// The key that the first record without one lacks, in words.
+    /// A description of the key that the first record without one lacks.
     lacking: Option<String>,
 }
 
 impl Input {
-    /// Refuses an input of which no record could be answered. It tells the `prompter` what kind of records to expect.
-    pub fn read(flags: &InputFlags, prompter: &mut Prompter) -> Result<Self, LoadError> {
+    /// Refuses an input of which no record could be answered. It tells `prompts` what kind of records to expect.
+    pub fn read(flags: &InputFlags, prompts: &mut PromptBuilder) -> Result<Self, LoadError> {
         let source = Source::open(flags)?;
-        let layout = Layout::detect(&source, flags, prompter)?;
-        let key = prompter.named_keys().first().map_or("text", |key| key).to_owned();
+        let layout = Layout::detect(&source, flags, prompts)?;
+        let key = prompts.named_keys().first().map_or("text", |key| key).to_owned();
         let mut input = Self { source, layout, key, count: 0, names: Vec::new() };
         if let Layout::Table(table) = &input.layout {
-            input.check_header(table, prompter)?;
-            prompter.trims = true;
+            input.check_header(table, prompts)?;
+            prompts.trims = true;
         }
-        let survey = input.survey(prompter)?;
-        prompter.reads_requests = survey.requests > survey.prompts;
-        input.accept(survey)?;
+        let scan = input.scan(prompts)?;
+        prompts.is_openai_batch = scan.requests > scan.prompts;
+        input.accept(scan)?;
         let kind = match &input.layout {
-            _ if prompter.reads_requests => "OpenAI's requests".into(),
+            _ if prompts.is_openai_batch => "OpenAI's requests".into(),
             Layout::JsonLines | Layout::JsonValues => "JSON".into(),
             Layout::Table(table) if table.titles > 0 => {
                 format!("a table with its header on line {}, under a title", table.header_line)
@@ -71,7 +71,7 @@ impl Input {
         Ok(input)
     }
 
-    fn check_header(&self, Table { header, ambiguity, .. }: &Table, prompter: &Prompter) -> Result<(), LoadError> {
+    fn check_header(&self, Table { header, ambiguity, .. }: &Table, prompts: &PromptBuilder) -> Result<(), LoadError> {
         if let Some((why, line)) = ambiguity {
             return Err(LoadError::new(
                 format!("it is not clear which row of {} is its header: {why}", self.source.name),
@@ -82,7 +82,7 @@ impl Input {
                 ),
             ));
         }
-        let keys = prompter.keys_in(|key| header.iter().any(|name| same_name(name, key)));
+        let keys = prompts.keys_in(|key| header.iter().any(|name| same_name(name, key)));
         let is_ambiguous = |key: &str| match header.iter().filter(|&name| name == key).count() {
             0 => header.iter().filter(|name| same_name(name, key)).count() > 1,
             exact => exact > 1,
@@ -96,8 +96,8 @@ impl Input {
         }
     }
 
-    fn survey(&self, prompter: &Prompter) -> Result<Survey, LoadError> {
-        let (mut known, mut survey) = (HashSet::new(), Survey::default());
+    fn scan(&self, prompts: &PromptBuilder) -> Result<Scan, LoadError> {
+        let (mut known, mut scan) = (HashSet::new(), Scan::default());
         for record in self.records()? {
             let record = record.map_err(|error| unreadable(&self.source.name, &error))?;
             if matches!(&self.layout, Layout::Table(table) if table.is_reordered_by(&record)) {
@@ -105,30 +105,30 @@ impl Input {
                 let cause = format!("line {line} of {name} is a second header, with the columns in another order");
                 return Err(LoadError::new(cause, "Run each of the files that were joined by itself."));
             }
-            survey.count += 1;
+            scan.count += 1;
             for (name, _) in &record.fields {
-                if survey.names.len() <= MAX_COLUMNS && !known.contains(name) {
+                if scan.names.len() <= MAX_COLUMNS && !known.contains(name) {
                     known.insert(name.clone());
-                    survey.names.push(name.clone());
+                    scan.names.push(name.clone());
                 }
             }
-            match (&record.error, prompter.keys_in(|key| record.get(key).is_some())) {
+            match (&record.error, prompts.keys_in(|key| record.get(key).is_some())) {
                 (Some(error), _) => {
-                    _ = survey.first_error.get_or_insert_with(|| format!("line {}: {error}", record.line))
+                    _ = scan.first_error.get_or_insert_with(|| format!("line {}: {error}", record.line))
                 }
-                (None, Ok(_)) => survey.prompts += 1,
-                (None, Err(_)) if prompter.named_keys().is_empty() && is_request(&record) => survey.requests += 1,
-                (None, Err(what)) => _ = survey.lacking.get_or_insert(what),
+                (None, Ok(_)) => scan.prompts += 1,
+                (None, Err(_)) if prompts.named_keys().is_empty() && is_request(&record) => scan.requests += 1,
+                (None, Err(what)) => _ = scan.lacking.get_or_insert(what),
             }
         }
-        Ok(survey)
+        Ok(scan)
     }
 
-    fn accept(&mut self, survey: Survey) -> Result<(), LoadError> {
-        (self.count, self.names) = (survey.count, survey.names);
+    fn accept(&mut self, scan: Scan) -> Result<(), LoadError> {
+        (self.count, self.names) = (scan.count, scan.names);
         let name = &self.source.name;
-        match (survey.lacking, survey.first_error) {
-            _ if survey.prompts + survey.requests > 0 => Ok(()),
+        match (scan.lacking, scan.first_error) {
+            _ if scan.prompts + scan.requests > 0 => Ok(()),
             (Some(lacking), _) => Err(self.without(&lacking, &self.names)),
             (None, Some(error)) => Err(LoadError::new(
                 format!("no record of {name} can be read; {error}"),
@@ -149,7 +149,7 @@ impl Input {
     fn records(&self) -> Result<layout::Records, LoadError> {
         let records = self.layout.records(&self.source.text, self.key.clone());
         let (records, encoding) = (records.map_err(|error| unreadable(&self.source.name, &error))?, self.encoding());
-        // Only Unicode's own encodings have the character that a decoder puts for what it cannot read.
+        // Only a Unicode encoding can contain U+FFFD itself. In any other, it marks bytes that could not be decoded.
         if encoding.output_encoding() == encoding_rs::UTF_8 {
             return Ok(records);
         }

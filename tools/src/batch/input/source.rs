@@ -1,4 +1,4 @@
-//! The input as text that can be read more than once, however it came, was compressed and is encoded.
+//! Opens the input as text that can be read more than once: it copies a pipe, decompresses gzip and decodes.
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek};
@@ -30,7 +30,7 @@ const NOT_TEXT: [(&[u8], &str); 8] = [
 
 pub struct Source {
     pub name: String,
-    /// Of the file as it was found. It is that of a copy if the input was a pipe.
+    /// The file's metadata when it was opened. For a pipe, it is the temporary copy's.
     pub metadata: Metadata,
     pub hash: blake3::Hash,
     file: Arc<File>,
@@ -87,7 +87,7 @@ fn rereadable(path: &Path, name: &str) -> Result<File, LoadError> {
     if is_stdin && file.is_terminal() {
         return Err(LoadError::new("no input is named", "Give --input a file, or pipe the records in."));
     }
-    // Reading a folder gives the error for it.
+    // A folder is let through, so that reading it gives the right error.
     if file.metadata().is_ok_and(|it| it.is_file() || it.is_dir()) && file.stream_position().is_ok_and(|at| at == 0) {
         return Ok(file);
     }

@@ -1,4 +1,4 @@
-//! Where the output goes, and whether it may.
+//! Where the output goes, and the checks before it is opened.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind, Read};
@@ -12,14 +12,14 @@ use tracing::info;
 use super::file::{display_name, is_file, unwritable};
 use super::journal::{self, Found, Journal};
 use super::resume::{check_reading, examine};
-use super::shape::Shape;
-use super::witness::Witness;
-use super::writer::{Output, Tally};
+use super::rows::RowFormat;
+use super::tamper::TamperCheck;
+use super::writer::{Counts, Output};
+use crate::batch::fingerprint::Fingerprint;
 use crate::batch::flags::{JobFlags, OutputFormat, extension};
-use crate::batch::identity::Identity;
 use crate::batch::input::{Input, MAX_COLUMNS};
 use crate::batch::progress::counted;
-use crate::batch::prompt::Prompter;
+use crate::batch::prompt::PromptBuilder;
 
 pub struct Destination {
     path: PathBuf,
@@ -46,16 +46,16 @@ impl Destination {
         Ok(Self { path: output.clone(), format })
     }
 
-    /// The identity of the run that began the output, if there is anything to resume.
-    pub fn begun(&self) -> Option<Identity> {
+    /// The fingerprint of the run that began the output, if there is anything to resume.
+    pub fn begun(&self) -> Option<Fingerprint> {
         let has_rows = is_file(&self.path) && self.path.metadata().is_ok_and(|it| it.len() > 0);
         match journal::read(&journal::path_for(&self.path)) {
-            Ok(Found::Run(identity, _)) if has_rows => Some(identity),
+            Ok(Found::Run(fingerprint, _)) if has_rows => Some(fingerprint),
             _ => None,
         }
     }
 
-    pub fn check_for(&self, input: &Input, prompter: &Prompter) -> Result<(), LoadError> {
+    pub fn check_for(&self, input: &Input, prompts: &PromptBuilder) -> Result<(), LoadError> {
         let own = if self.is_stdout() { stdout().and_then(|it| it.metadata()) } else { self.path.metadata() };
         if own.is_ok_and(|own| (own.dev(), own.ino()) == (input.metadata().dev(), input.metadata().ino())) {
             return Err(LoadError::new(
@@ -65,7 +65,7 @@ impl Destination {
         }
         let cause = match self.format {
             OutputFormat::Jsonl => return Ok(()),
-            _ if prompter.reads_requests => "the responses to OpenAI's requests do not fit a table".into(),
+            _ if prompts.is_openai_batch => "the responses to OpenAI's requests do not fit a table".into(),
             _ if input.names.len() > MAX_COLUMNS => format!("the records have more than {MAX_COLUMNS} different keys"),
             _ => return Ok(()),
         };
@@ -73,50 +73,56 @@ impl Destination {
     }
 
     /// Finds what [`Destination::open`] would refuse, as far as that is known without the model. It leaves no file.
-    pub fn check_resuming(&self, identity: &Identity) -> Result<(), LoadError> {
+    pub fn check_resuming(&self, fingerprint: &Fingerprint) -> Result<(), LoadError> {
         if !is_file(&self.path) {
             return Ok(());
         }
         let existing = self.path.exists().then(|| self.locked()).transpose()?;
-        if examine(existing.as_ref(), &self.path, self.format, identity, None)?.is_none() {
+        if examine(existing.as_ref(), &self.path, self.format, fingerprint, None)?.is_none() {
             let folder = self.path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
             tempfile::tempfile_in(folder).map_err(|error| self.unwritable(&io::Error::from(error.kind())))?;
         }
         Ok(())
     }
 
-    /// Only a file needs the `identity`.
+    /// Only a file needs the `fingerprint`.
     pub fn open(
         self,
-        identity: impl FnOnce() -> Result<Identity, LoadError>,
+        fingerprint: impl FnOnce() -> Result<Fingerprint, LoadError>,
         input: &Input,
-        shape: &Shape,
+        row_format: &RowFormat,
     ) -> Result<Output, LoadError> {
-        let (header, failed) = (shape.header(), |error| self.unwritable(&error));
+        let (header, failed) = (row_format.header(), |error| self.unwritable(&error));
         let (file, journal, kept) = if is_file(&self.path) {
-            let (identity, file, journal) = (identity()?, self.locked()?, journal::path_for(&self.path));
-            match examine(Some(&file), &self.path, self.format, &identity, header.as_ref().map(|it| &*it.bytes))? {
+            let (fingerprint, file, journal) = (fingerprint()?, self.locked()?, journal::path_for(&self.path));
+            match examine(Some(&file), &self.path, self.format, &fingerprint, header.as_ref().map(|it| &*it.bytes))? {
                 Some(kept) => {
-                    if identity.is_format_1() {
-                        check_reading(&self.path, &kept, input, shape)?;
+                    if fingerprint.is_format_1() {
+                        check_reading(&self.path, &kept, input, row_format)?;
                     }
-                    info!("{} already has {} of this run", display_name(&self.path), counted(kept.tally.records));
+                    info!("{} already has {} of this run", display_name(&self.path), counted(kept.counts.records));
                     // The output first, so that it is never ahead of its journal.
                     if file.metadata().map_err(failed)?.len() > kept.output_bytes {
                         file.set_len(kept.output_bytes).map_err(failed)?;
                     }
                     (file, Some(Journal::resume(&journal, kept.journal_bytes).map_err(failed)?), Some(kept))
                 }
-                None => (file, Some(Journal::create(&journal, &identity).map_err(failed)?), None),
+                None => (file, Some(Journal::create(&journal, &fingerprint).map_err(failed)?), None),
             }
         } else {
             let stream = if self.is_stdout() { stdout() } else { File::options().append(true).open(&self.path) };
             (stream.map_err(failed)?, None, None)
         };
-        let (tally, is_empty) = kept.map_or((Tally::default(), true), |kept| (kept.tally, kept.output_bytes == 0));
-        let witness = if journal.is_some() { Witness::of_file(self.path.clone()) } else { Witness::of_stream(&file) };
-        let mut output =
-            Output { name: display_name(&self.path), file, journal, witness: witness.map_err(failed)?, tally };
+        let (counts, is_empty) = kept.map_or((Counts::default(), true), |kept| (kept.counts, kept.output_bytes == 0));
+        let tamper_check =
+            if journal.is_some() { TamperCheck::of_file(self.path.clone()) } else { TamperCheck::of_stream(&file) };
+        let mut output = Output {
+            name: display_name(&self.path),
+            file,
+            journal,
+            tamper_check: tamper_check.map_err(failed)?,
+            counts,
+        };
         output.append(header.filter(|_| is_empty).as_slice())?;
         Ok(output)
     }
@@ -149,7 +155,8 @@ impl Destination {
     }
 }
 
-/// Rust's runtime puts /dev/null in the place of a closed descriptor. Unlike a shell's `>`, it opens it for reading too.
+/// Rust's runtime puts /dev/null in the place of a closed descriptor. Unlike a shell's `>`, it opens it for reading
+/// too.
 fn is_stdout_closed() -> bool {
     let is_null = |file: &File| {
         let both = file.metadata().ok().zip(Path::new("/dev/null").metadata().ok());

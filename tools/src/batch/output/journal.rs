@@ -1,4 +1,4 @@
-//! The file beside an output that says whose it is: a line with the run's identity, then a line for each row.
+//! `OUTPUT.resume`, the write-ahead journal of an output: a line with the run's fingerprint, then a line for each row.
 //!
 //! A row is noted here before it is written. So after any kill, the output is a beginning of the rows that are noted.
 
@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::shape::{Kind, Row};
-use crate::batch::identity::{Identity, VERSION};
+use super::rows::{Kind, Row};
+use crate::batch::fingerprint::{Fingerprint, VERSION};
 
 const BEGINNING: &[u8] = br#"{"penstock_batch":"#;
 const KINDS: [(Kind, &str); 3] = [(Kind::Header, "header"), (Kind::Answer, "ok"), (Kind::Error, "error")];
@@ -19,7 +19,7 @@ pub enum Found {
     Foreign,
     Damaged,
     OtherVersion { found: u64, known: u64 },
-    Run(Identity, Entries),
+    Run(Fingerprint, Entries),
 }
 
 pub struct Entries {
@@ -55,16 +55,15 @@ pub fn read(path: &Path) -> io::Result<Found> {
     let end = lines.read_until(b'\n', &mut head)? as u64;
     let head: Value = serde_json::from_slice(&head).unwrap_or_default();
     Ok(match head["penstock_batch"].as_u64() {
-        Some(1..=VERSION) => {
-            serde_json::from_value(head).map_or(Found::Damaged, |identity| Found::Run(identity, Entries { lines, end }))
-        }
+        Some(1..=VERSION) => serde_json::from_value(head)
+            .map_or(Found::Damaged, |fingerprint| Found::Run(fingerprint, Entries { lines, end })),
         Some(found) => Found::OtherVersion { found, known: VERSION },
         None => Found::Damaged,
     })
 }
 
 impl Entries {
-    /// They end at a line that is torn.
+    /// The entries end at the first torn line.
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
         let mut line = Vec::new();
         self.end += self.lines.by_ref().take(64).read_until(b'\n', &mut line)? as u64;
@@ -84,8 +83,8 @@ impl Entry {
 }
 
 impl Journal {
-    pub fn create(path: &Path, identity: &Identity) -> io::Result<Self> {
-        let mut head = serde_json::to_vec(identity)?;
+    pub fn create(path: &Path, fingerprint: &Fingerprint) -> io::Result<Self> {
+        let mut head = serde_json::to_vec(fingerprint)?;
         head.push(b'\n');
         let mut file = File::create(path)?;
         file.write_all(&head)?;

@@ -4,11 +4,11 @@ mod destination;
 mod file;
 mod journal;
 mod resume;
-mod shape;
-mod witness;
+mod rows;
+mod tamper;
 mod writer;
 
 pub use self::destination::Destination;
 pub use self::file::{display_name, is_file};
-pub use self::shape::{Answer, Row, Shape};
-pub use self::writer::{Output, Tally};
+pub use self::rows::{Answer, Row, RowFormat};
+pub use self::writer::{Counts, Output};

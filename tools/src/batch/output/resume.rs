@@ -8,10 +8,10 @@ use penstock_protocol::LoadError;
 use serde::de::IgnoredAny;
 
 use super::journal::{self, Entries, Entry, Found};
-use super::shape::{Kind, Shape, separator};
-use super::writer::Tally;
+use super::rows::{Kind, RowFormat, separator};
+use super::writer::Counts;
+use crate::batch::fingerprint::Fingerprint;
 use crate::batch::flags::OutputFormat;
-use crate::batch::identity::Identity;
 use crate::batch::input::Input;
 use crate::batch::progress::counted;
 
@@ -21,19 +21,20 @@ const SLACK: u64 = 1024;
 /// The rows that are whole, and as they were written.
 #[derive(Default)]
 pub struct Kept {
-    pub tally: Tally,
+    pub counts: Counts,
     pub output_bytes: u64,
     pub journal_bytes: u64,
     /// The row that was to follow.
     next: Option<Entry>,
 }
 
-/// There is nothing to keep of an `output` that is absent or empty. A table's `header` is known once the model is.
+/// There is nothing to keep of an `output` that is absent or empty. A table's `header` is None until the model has
+/// loaded.
 pub fn examine(
     output: Option<&File>,
     path: &Path,
     format: OutputFormat,
-    identity: &Identity,
+    fingerprint: &Fingerprint,
     header: Option<&[u8]>,
 ) -> Result<Option<Kept>, LoadError> {
     let journal_path = journal::path_for(path);
@@ -61,12 +62,12 @@ pub fn examine(
         }
         (Some(output), Found::Run(earlier, entries)) => (output, earlier, entries),
     };
-    if let Some(how) = identity.difference(&earlier) {
+    if let Some(how) = fingerprint.difference(&earlier) {
         return refusal(format!("{name} was begun {how}"), "To resume, run it as it was begun. ");
     }
     let kept = compare(output, entries).map_err(unreadable)?;
     if !is_torn(output, &kept, format, header).map_err(unreadable)? {
-        let (records, bytes) = (counted(kept.tally.records), kept.output_bytes);
+        let (records, bytes) = (counted(kept.counts.records), kept.output_bytes);
         let cause = format!("{name} has been edited or replaced: after {records} it is not as it was written");
         return refusal(cause, &format!("To resume from there, cut it to its first {bytes} bytes. "));
     }
@@ -75,7 +76,7 @@ pub fn examine(
 
 /// Refuses to go on with rows that are not those of the `input`'s records, as this release reads them. The journal of
 /// version 1 does not say how they were read.
-pub fn check_reading(path: &Path, kept: &Kept, input: &Input, shape: &Shape) -> Result<(), LoadError> {
+pub fn check_reading(path: &Path, kept: &Kept, input: &Input, row_format: &RowFormat) -> Result<(), LoadError> {
     let (name, mut records) = (path.display(), input.records_from(0)?);
     let unreadable = |error| LoadError::new(format!("cannot read {name} or its journal: {error}"), "Check both files.");
     let Found::Run(_, mut entries) = journal::read(&journal::path_for(path)).map_err(unreadable)? else {
@@ -86,9 +87,9 @@ pub fn check_reading(path: &Path, kept: &Kept, input: &Input, shape: &Shape) -> 
         let mut row = vec![0; entry.length as usize];
         output.read_exact(&mut row).map_err(unreadable)?;
         let differing = match entry.kind {
-            Kind::Header => shape.header().is_none_or(|header| header.bytes != row).then(|| "the columns".into()),
+            Kind::Header => row_format.header().is_none_or(|header| header.bytes != row).then(|| "the columns".into()),
             Kind::Answer | Kind::Error => match records.next().transpose()? {
-                Some(record) => (!shape.is_row_of(&row, &record)).then(|| format!("line {}", record.line)),
+                Some(record) => (!row_format.is_row_of(&row, &record)).then(|| format!("line {}", record.line)),
                 None => Some("the end".into()),
             },
         };
@@ -113,7 +114,7 @@ fn compare(output: &File, mut entries: Entries) -> io::Result<Kept> {
             kept.next = Some(entry);
             break;
         }
-        kept.tally.add(entry.kind);
+        kept.counts.add(entry.kind);
         (kept.output_bytes, kept.journal_bytes) = (kept.output_bytes + entry.length, entries.end);
     }
     Ok(kept)
@@ -137,7 +138,8 @@ fn is_torn(mut output: &File, kept: &Kept, format: OutputFormat, header: Option<
             }
         }
     }
-    // An editor may leave out the last line's end. A row of a table ends with its `error`, which may be empty and quoted.
+    // An editor may leave out the last line's end. A row of a table ends with its `error`, which may be empty and
+    // quoted.
     let lacks_only = |end: &str| kept.next.as_ref().is_some_and(|next| next.is_of(&[&line, end.as_bytes()].concat()));
     if lacks_only("\n") || lacks_only("\"\"\n") {
         return Ok(true);

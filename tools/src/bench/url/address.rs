@@ -48,7 +48,7 @@ impl Address {
     }
 }
 
-/// Without its query, where some services take their key.
+/// The URL to print. It leaves out the query, where some services take their key.
 pub fn shown(url: &Url) -> String {
     url.origin().ascii_serialization() + url.path()
 }

@@ -55,8 +55,8 @@ impl Failure {
         Self { cause, detail: detail.into() }
     }
 
-    /// With the message in `body`, wherever its server puts that.
-    pub fn told(cause: Cause, body: &str) -> Self {
+    /// Takes the message from `body`, in whichever field this server puts it.
+    pub fn from_body(cause: Cause, body: &str) -> Self {
         let json: Value = serde_json::from_str(body).unwrap_or_default();
         let places = ["/error/message", "/error", "/message", "/detail"];
         let message = places.iter().find_map(|place| json.pointer(place)?.as_str()).unwrap_or(body).trim();
@@ -68,7 +68,7 @@ impl Failure {
         matches!(self.cause, Cause::Status(400 | 422))
     }
 
-    /// For a failure that comes before anything is measured, and so ends the run.
+    /// The fatal error for a failure that comes before anything is measured.
     pub fn at(self, url: &Url) -> LoadError {
         let remedy = match self.cause {
             Cause::Connection => "Check that the server is running, and the scheme, host and port of --url.",

@@ -7,12 +7,12 @@ use clap::Args;
 use penstock_protocol::LoadError;
 use serde_json::{Map, Value};
 
-use super::load::{Arrivals, Extent, Load};
+use super::load::{Arrivals, Load, SendLimit};
 use crate::bench::flags::count;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(20);
-const MOST_REQUESTS: usize = 1_000_000;
-const MOST_STAGES: usize = 32;
+const MAX_REQUESTS: usize = 1_000_000;
+const MAX_STAGES: usize = 32;
 /// The fields that the figures depend on.
 const OWN_FIELDS: [&str; 8] = ["model", "prompt", "messages", "stream", "max_tokens", "n", "best_of", "echo"];
 
@@ -30,20 +30,20 @@ pub struct UrlFlags {
     /// Use /v1/chat/completions in place of /v1/completions.
     #[arg(long)]
     pub chat: bool,
-    /// Requests a second, sent whether or not the earlier ones have ended. Several make a sweep.
+    /// Requests per second, sent whether or not the earlier ones have ended. Several make a sweep.
     #[arg(long, value_delimiter = ',', value_parser = rate, conflicts_with = "concurrency")]
     rate: Vec<f64>,
     /// How the requests of a --rate are spaced [default: poisson].
     #[arg(long)]
     arrivals: Option<Arrivals>,
-    /// Of the Poisson arrivals [default: 0].
+    /// The seed of the Poisson arrivals [default: 0].
     #[arg(long)]
     seed: Option<u64>,
     /// Requests in flight, each followed by another when it ends. Several make a sweep [default: 1].
     #[arg(long, value_delimiter = ',', value_parser = count(16384))]
     concurrency: Vec<usize>,
     /// The most requests to send at each load.
-    #[arg(long, value_parser = count(MOST_REQUESTS as u64))]
+    #[arg(long, value_parser = count(MAX_REQUESTS as u64))]
     requests: Option<usize>,
     /// Seconds to send for at each load [default: 20, unless --requests is given].
     #[arg(long, value_parser = seconds)]
@@ -93,31 +93,31 @@ fn fields(text: &str) -> Result<Map<String, Value>, String> {
 }
 
 impl UrlFlags {
-    pub fn extent(&self) -> Extent {
+    pub fn send_limit(&self) -> SendLimit {
         let duration = self.duration.or(self.requests.is_none().then_some(DEFAULT_DURATION));
-        Extent { requests: self.requests.unwrap_or(MOST_REQUESTS), duration }
+        SendLimit { requests: self.requests.unwrap_or(MAX_REQUESTS), duration }
     }
 
     /// The load of each stage, in the order given.
     pub fn loads(&self) -> Result<Vec<Load>, LoadError> {
         let refuse = |cause: String, remedy: &str| Err(LoadError::new(cause, remedy));
-        let (arrivals, extent) = (self.arrivals.unwrap_or(Arrivals::Poisson), self.extent());
+        let (arrivals, send_limit) = (self.arrivals.unwrap_or(Arrivals::Poisson), self.send_limit());
         if self.arrivals.is_some() && self.rate.is_empty() {
             return refuse("--arrivals has no effect without --rate".into(), "Give --rate, or leave it out.");
         }
         if self.seed.is_some() && (self.rate.is_empty() || arrivals == Arrivals::Steady) {
             return refuse("--seed has no effect without Poisson arrivals at a --rate".into(), "Leave it out.");
         }
-        if self.rate.len().max(self.concurrency.len()) > MOST_STAGES {
-            return refuse(format!("a sweep has at most {MOST_STAGES} loads"), "Split it into several runs.");
+        if self.rate.len().max(self.concurrency.len()) > MAX_STAGES {
+            return refuse(format!("a sweep has at most {MAX_STAGES} loads"), "Split it into several runs.");
         }
-        if let Some(streams) = self.concurrency.iter().find(|&&streams| streams > extent.requests) {
-            let cause = format!("--requests {} can never reach --concurrency {streams}", extent.requests);
+        if let Some(streams) = self.concurrency.iter().find(|&&streams| streams > send_limit.requests) {
+            let cause = format!("--requests {} can never reach --concurrency {streams}", send_limit.requests);
             return refuse(cause, "Send several times as many requests as are in flight.");
         }
-        let seconds = extent.duration.filter(|_| self.requests.is_none()).unwrap_or_default().as_secs_f64();
-        if let Some(rate) = self.rate.iter().find(|&rate| rate * seconds > MOST_REQUESTS as f64) {
-            let cause = format!("--rate {rate} for {seconds} seconds is more than {MOST_REQUESTS} requests");
+        let seconds = send_limit.duration.filter(|_| self.requests.is_none()).unwrap_or_default().as_secs_f64();
+        if let Some(rate) = self.rate.iter().find(|&rate| rate * seconds > MAX_REQUESTS as f64) {
+            let cause = format!("--rate {rate} for {seconds} seconds is more than {MAX_REQUESTS} requests");
             return refuse(cause, "Lower --rate or --duration.");
         }
         let seed = (arrivals == Arrivals::Poisson).then(|| self.seed.unwrap_or(0));

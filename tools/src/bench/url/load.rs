@@ -1,4 +1,4 @@
-//! When the requests are sent.
+//! The load generator, which sends requests in an open or a closed loop.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -32,15 +32,15 @@ pub enum Arrivals {
 #[derive(Clone, Copy, Serialize)]
 #[serde(untagged)]
 pub enum Load {
-    /// Requests come at their own pace. Only Poisson arrivals have a seed.
+    /// Open loop: requests arrive at a rate, whatever the server does. Only Poisson arrivals have a seed.
     Open { rate: f64, arrivals: Arrivals, seed: Option<u64> },
-    /// A request comes when another ends.
+    /// Closed loop: a request is sent when another ends.
     Closed { concurrency: usize },
 }
 
 /// Sending stops at whichever is reached first.
 #[derive(Clone, Copy)]
-pub struct Extent {
+pub struct SendLimit {
     pub requests: usize,
     pub duration: Option<Duration>,
 }
@@ -55,7 +55,7 @@ pub struct Driver {
     pub server: Server,
     pub prompts: Prompts,
     pub output_tokens: usize,
-    pub extent: Extent,
+    pub send_limit: SendLimit,
 }
 
 impl Load {
@@ -68,7 +68,7 @@ impl Load {
     }
 }
 
-impl Extent {
+impl SendLimit {
     fn allows(self, sent: usize, at: Duration) -> bool {
         sent < self.requests && self.duration.is_none_or(|duration| at < duration)
     }
@@ -86,9 +86,9 @@ impl Driver {
     fn open(self: &Arc<Self>, schedule: impl Iterator<Item = Duration>) -> (Vec<Outcome>, Duration) {
         let (mut tasks, start, mut window) = (JoinSet::new(), Instant::now(), Duration::ZERO);
         for (sent, at) in schedule.enumerate() {
-            if !self.extent.allows(sent, at) {
+            if !self.send_limit.allows(sent, at) {
                 // The last request has its interval too, or a quick server would seem to outrun the rate.
-                window = at.min(self.extent.duration.unwrap_or(at));
+                window = at.min(self.send_limit.duration.unwrap_or(at));
                 break;
             }
             let (driver, request, due) = (self.clone(), self.request(), start + at);
@@ -111,7 +111,7 @@ impl Driver {
                     let pause = outcome.reply.is_err().then_some(PAUSE_AFTER_FAILURE);
                     outcomes.push(outcome);
                     let next = start.elapsed() + pause.unwrap_or_default();
-                    if !driver.extent.allows(sent.fetch_add(1, Ordering::Relaxed), next) {
+                    if !driver.send_limit.allows(sent.fetch_add(1, Ordering::Relaxed), next) {
                         return outcomes;
                     }
                     if let Some(pause) = pause {

@@ -2,9 +2,9 @@
 
 mod address;
 mod failure;
-mod figures;
 mod flags;
 mod load;
+mod metrics;
 mod notes;
 mod plot;
 mod prepare;
@@ -24,9 +24,9 @@ use serde_json::json;
 use tokio::runtime::Handle;
 
 use self::address::{Address, shown};
-use self::figures::{Report, Stage};
 pub use self::flags::UrlFlags;
 use self::load::Driver;
+use self::metrics::{Report, Stage};
 use self::prompts::Prompts;
 use self::server::Server;
 use crate::harness::print_line;
@@ -48,9 +48,9 @@ pub fn run(url: &str, flags: &UrlFlags, json: bool) -> Result<(), LoadError> {
         if !json {
             print_line(table::line(&stage));
         }
-        let is_hopeless = stage.completed == 0;
+        let none_completed = stage.completed == 0;
         report.stages.push(stage);
-        if is_hopeless {
+        if none_completed {
             break;
         }
     }
@@ -87,7 +87,10 @@ async fn start(url: &str, flags: &UrlFlags) -> Result<(Arc<Driver>, Report), Loa
         stages: Vec::new(),
         notes: Vec::new(),
     };
-    Ok((Arc::new(Driver { server, prompts, output_tokens: flags.output_tokens, extent: flags.extent() }), report))
+    Ok((
+        Arc::new(Driver { server, prompts, output_tokens: flags.output_tokens, send_limit: flags.send_limit() }),
+        report,
+    ))
 }
 
 /// An error for each cause of failure at each load.

@@ -1,6 +1,6 @@
 //! What a reader must know before trusting the figures.
 
-use super::figures::{Report, Stage};
+use super::metrics::{Report, Stage};
 use super::table::rounded;
 
 /// A count that is off by less changes no conclusion.

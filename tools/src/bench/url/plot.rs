@@ -1,11 +1,11 @@
 //! The figures as an SVG image: throughput and the three times, each against the load.
 
-use super::figures::{Report, Spread, Stage};
+use super::metrics::{Percentiles, Report, Stage};
 use super::table::{lengths, rounded, unit};
 
 const WIDTH: f64 = 880.0;
 const MARGIN: f64 = 24.0;
-/// Of a panel's axes, and the distances from one panel's to the next's.
+/// The size of a panel's axes, and the distances from one panel's to the next's.
 const PANEL: (f64, f64) = (310.0, 170.0);
 const PITCH: (f64, f64) = (424.0, 262.0);
 const FIRST_PANEL: (f64, f64) = (76.0, 116.0);
@@ -13,9 +13,9 @@ const LINE_HEIGHT: f64 = 17.0;
 /// Characters that fit the width, in the title and below it.
 const TITLE_CHARACTERS: usize = 70;
 const LINE_CHARACTERS: usize = 120;
-const MOST_LABELS: usize = 8;
+const MAX_LABELS: usize = 8;
 /// Chunks that are read together are no time apart, which a logarithmic axis cannot show.
-const LEAST_MS: f64 = 0.01;
+const MIN_MS: f64 = 0.01;
 
 /// The image has its own background, since a page's theme need not be the one that the browser prefers. The colours
 /// of the percentiles read on both backgrounds, and each also has its own dashes.
@@ -79,7 +79,7 @@ fn throughput(stages: &[Stage]) -> String {
     panel
 }
 
-/// On a logarithmic axis, since times grow a hundredfold once a server falls behind.
+/// Plots a latency on a logarithmic axis, since times grow a hundredfold once a server falls behind.
 fn times(stages: &[Stage], which: usize) -> String {
     let mut panel = name(&format!("{}, ms (log scale)", Stage::TIMES[which]));
     let point = |(index, stage): (usize, &Stage)| Some((x(index, stages), stage.times()[which]?.shown()));
@@ -88,8 +88,8 @@ fn times(stages: &[Stage], which: usize) -> String {
         return panel + &text((PANEL.0 / 2.0, PANEL.1 / 2.0), "middle", "none measured");
     };
     let values = || points.iter().flat_map(|(_, values)| *values);
-    let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(LEAST_MS, f64::max));
-    let low = round_numbers().take_while(|&tick| tick <= least).last().unwrap_or(LEAST_MS);
+    let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(MIN_MS, f64::max));
+    let low = round_numbers().take_while(|&tick| tick <= least).last().unwrap_or(MIN_MS);
     let high = round_numbers().find(|&tick| tick > most).unwrap_or(most);
     let y = |value: f64| PANEL.1 * (high / value.max(low)).ln() / (high / low).ln();
     // Over a wide range, only every third is kept: the powers of ten.
@@ -98,7 +98,7 @@ fn times(stages: &[Stage], which: usize) -> String {
 
     // Labels are stacked from the lowest up, far enough apart to be read.
     let mut label_y = f64::MAX;
-    for (index, class) in Spread::SHOWN.into_iter().enumerate() {
+    for (index, class) in Percentiles::SHOWN.into_iter().enumerate() {
         let places = || points.iter().map(|(x, values)| (x, y(values[index])));
         let line: Vec<String> = places().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
         panel += &format!("<polyline class=\"{class}\" points=\"{}\"/>\n", line.join(" "));
@@ -126,7 +126,7 @@ fn x(index: usize, stages: &[Stage]) -> f64 {
 }
 
 fn is_labelled(index: usize, stages: &[Stage]) -> bool {
-    index.is_multiple_of(stages.len().div_ceil(MOST_LABELS))
+    index.is_multiple_of(stages.len().div_ceil(MAX_LABELS))
 }
 
 /// 0.01, 0.02, 0.05, 0.1 and so on.

@@ -1,4 +1,4 @@
-//! The requests before any is measured. They find the model, the fields that the server takes and the prompts' length.
+//! The probe and warm-up requests. They find the model, the fields that the server takes and the prompts' length.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use super::prompts::{Prompts, random_words};
 use super::reply::Reply;
 use super::server::Server;
 
-/// The words of two prompts whose token counts tell what a word costs, and what the template does.
+/// The lengths in words of two probes, whose token counts give the tokens per word and the template's overhead.
 const SHORT: usize = 8;
 const LONG: usize = 40;
 const MODELS_SHOWN: usize = 8;

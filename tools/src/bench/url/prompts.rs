@@ -1,4 +1,4 @@
-//! What the requests ask.
+//! The prompts of the requests: random words, or the lines of a file.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use penstock_protocol::LoadError;
 use serde_json::Value;
 
-const MOST_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
-/// So common that nearly every tokenizer has one token for each.
+/// These words are so common that nearly every tokenizer has one token for each.
 static WORDS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     "time year people way day man thing woman life child world school state family student group country problem hand \
      part place case week company system program question work government number night point home water room mother \
@@ -36,9 +36,9 @@ impl Prompts {
                       {\"prompt\": string}.";
         let fault = |why: String| LoadError::new(format!("cannot read prompts from {path:?}: {why}"), remedy);
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| fault(error.to_string()))? as u64 > MOST_FILE_BYTES {
-            return Err(fault(format!("it is larger than {} MiB", MOST_FILE_BYTES >> 20)));
+        let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| fault(error.to_string()))? as u64 > MAX_FILE_BYTES {
+            return Err(fault(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
         }
         let text = String::from_utf8(bytes).map_err(|error| fault(error.to_string()))?;
         let is_json = path.extension().is_some_and(|extension| extension == "jsonl");
@@ -70,7 +70,7 @@ impl Prompts {
     }
 }
 
-/// They have no seed, or a second run would find the first's prompts in the server's prefix cache.
+/// The words are not seeded, or a second run would find the first's prompts in the server's prefix cache.
 pub fn random_words(count: usize) -> String {
     (0..count).map(|_| WORDS[rand::random_range(0..WORDS.len())]).collect::<Vec<_>>().join(" ")
 }

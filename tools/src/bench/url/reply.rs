@@ -12,7 +12,7 @@ const TEXTS: [&str; 4] = ["/text", "/delta/content", "/delta/reasoning_content",
 
 /// Its times count from the moment when the request was due.
 pub struct Reply {
-    /// Of each chunk that brought tokens. There is at least one.
+    /// When each chunk with tokens arrived. There is at least one.
     pub arrivals: Vec<Duration>,
     pub end: Duration,
     pub usage: Usage,
@@ -31,31 +31,31 @@ impl Reply {
     }
 }
 
-/// From the likeliest to be a token to the least.
+/// The variants are ordered from the likeliest to be a token to the least likely.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Chunk {
     Text,
-    /// A special token, a part of a character, or just a sign of life.
+    /// A special token, a part of a character, or a keep-alive.
     Blank,
     /// Some servers send the finish reason with the last token, and others after it.
-    BlankEnding,
+    BlankFinish,
     /// A chat's role, which may be sent before the prompt is read.
-    Opening,
+    Role,
 }
 
 #[derive(Default)]
-pub struct Reading {
+pub struct StreamTimer {
     chunks: Vec<(Duration, Chunk)>,
     usage: Usage,
-    has_ending: bool,
+    has_finish_reason: bool,
     pub is_done: bool,
 }
 
-impl Reading {
+impl StreamTimer {
     pub fn read(&mut self, event: Event, at: Duration) -> Result<(), Failure> {
         match event.name.as_str() {
             _ if self.is_done => return Ok(()),
-            "error" => return Err(Failure::told(Cause::ErrorEvent, &event.data)),
+            "error" => return Err(Failure::from_body(Cause::ErrorEvent, &event.data)),
             "" | "message" => {}
             _ => return Ok(()),
         }
@@ -67,7 +67,7 @@ impl Reading {
             return Err(Failure::new(Cause::BadEvent, format!("this is no JSON object: {}", event.data)));
         };
         if !chunk["error"].is_null() || chunk["object"] == "error" {
-            return Err(Failure::told(Cause::ErrorEvent, &event.data));
+            return Err(Failure::from_body(Cause::ErrorEvent, &event.data));
         }
         // A server may send running totals, so the last stands.
         let count = |place: &str| chunk["usage"].pointer(place)?.as_u64()?.try_into().ok();
@@ -82,13 +82,13 @@ impl Reading {
         if let Some(ending @ ("error" | "abort")) = ending {
             return Err(Failure::new(Cause::ErrorEvent, format!("the finish reason is `{ending}`")));
         }
-        self.has_ending |= ending.is_some();
+        self.has_finish_reason |= ending.is_some();
         let has_text =
             TEXTS.into_iter().any(|it| text(it).is_some()) || choice.pointer("/delta/tool_calls/0").is_some();
         let kind = match (has_text, ending, text("/delta/role")) {
             (true, ..) => Chunk::Text,
-            (_, Some(_), _) => Chunk::BlankEnding,
-            (_, _, Some(_)) if self.chunks.is_empty() => Chunk::Opening,
+            (_, Some(_), _) => Chunk::BlankFinish,
+            (_, _, Some(_)) if self.chunks.is_empty() => Chunk::Role,
             _ => Chunk::Blank,
         };
         self.chunks.push((at, kind));
@@ -96,20 +96,20 @@ impl Reading {
     }
 
     pub fn finish(self, end: Duration) -> Result<Reply, Failure> {
-        if !self.is_done && !self.has_ending {
+        if !self.is_done && !self.has_finish_reason {
             return Err(Failure::new(Cause::CutShort, "the stream ended without a finish reason or [DONE]"));
         }
         let Some(&(last, _)) = self.chunks.last() else {
             return Err(Failure::new(Cause::CutShort, "the stream held no choice"));
         };
-        // Usage of nothing beside some text is a placeholder.
+        // A count of zero tokens for a reply that has text is only a placeholder.
         let has_text = self.chunks.iter().any(|(_, kind)| *kind == Chunk::Text);
         let output = self.usage.output.filter(|&tokens| tokens > 0 || !has_text);
         let usage = Usage { output, prompt: self.usage.prompt.filter(|&tokens| tokens > 0), ..self.usage };
         // Chunks without text are tokens only if the server's count then comes out exactly.
         let up_to = |most: Chunk| self.chunks.iter().filter(move |(_, kind)| *kind <= most).map(|(at, _)| *at);
         let adds_up = |&most: &Chunk| output.is_some_and(|tokens| up_to(most).count() == tokens as usize);
-        let most = [Chunk::Blank, Chunk::BlankEnding].into_iter().find(adds_up).unwrap_or(Chunk::Text);
+        let most = [Chunk::Blank, Chunk::BlankFinish].into_iter().find(adds_up).unwrap_or(Chunk::Text);
         let arrivals: Vec<Duration> = up_to(most).collect();
         Ok(Reply { arrivals: if arrivals.is_empty() { vec![last] } else { arrivals }, end, usage })
     }
@@ -130,12 +130,12 @@ mod tests {
             _ => json!({"delta": {}, "finish_reason": "length"}),
         };
         let chunks = chunks.chars().map(|letter| json!({"choices": [choice(letter)], "usage": null}));
-        let mut reading = Reading::default();
+        let mut timer = StreamTimer::default();
         for (second, chunk) in (0..).zip(chunks.chain([json!({"choices": [], "usage": {"completion_tokens": usage}})]))
         {
-            reading.read(Event { name: String::new(), data: chunk.to_string() }, Duration::from_secs(second)).unwrap();
+            timer.read(Event { name: String::new(), data: chunk.to_string() }, Duration::from_secs(second)).unwrap();
         }
-        let reply = reading.finish(Duration::MAX).unwrap();
+        let reply = timer.finish(Duration::MAX).unwrap();
         (reply.output_tokens(), reply.arrivals.iter().map(Duration::as_secs).collect())
     }
 

@@ -10,12 +10,12 @@ use serde_json::{Map, Value, json};
 
 use super::address::Address;
 use super::failure::{Cause, Failure};
-use super::reply::{Reading, Reply};
+use super::reply::{Reply, StreamTimer};
 use super::sse::Events;
 
 const EVENT_STREAM: &str = "text/event-stream";
-const MOST_BODY_BYTES: usize = 4 << 20;
-const MOST_QUOTED_CHARACTERS: usize = 300;
+const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_QUOTED_CHARACTERS: usize = 300;
 
 pub struct Server {
     pub address: Address,
@@ -87,7 +87,7 @@ impl Server {
         let mut quoted = String::new();
         for (index, character) in text.chars().enumerate() {
             let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if index == MOST_QUOTED_CHARACTERS {
+            if index == MAX_QUOTED_CHARACTERS {
                 return quoted + "…";
             } else if character.is_control() || reorders || matches!(character, '\u{fffe}' | '\u{ffff}') {
                 quoted.extend(character.escape_default());
@@ -106,16 +106,16 @@ async fn stream(request: RequestBuilder, due: Instant) -> Result<Reply, Failure>
         let opening = format!("the reply is {kind}");
         return Err(Failure::new(Cause::NoStream, format!("{opening}: {}", body(response).await?.trim())));
     }
-    let (mut events, mut reading) = (Events::default(), Reading::default());
-    while !reading.is_done
+    let (mut events, mut timer) = (Events::default(), StreamTimer::default());
+    while !timer.is_done
         && let Some(bytes) = response.chunk().await?
     {
         let at = due.elapsed();
-        events.feed(&bytes)?.into_iter().try_for_each(|event| reading.read(event, at))?;
+        events.feed(&bytes)?.into_iter().try_for_each(|event| timer.read(event, at))?;
     }
     let end = due.elapsed();
-    events.finish().map(|event| reading.read(event, end)).transpose()?;
-    reading.finish(end)
+    events.finish().map(|event| timer.read(event, end)).transpose()?;
+    timer.finish(end)
 }
 
 async fn accepted(request: RequestBuilder) -> Result<Response, Failure> {
@@ -125,14 +125,14 @@ async fn accepted(request: RequestBuilder) -> Result<Response, Failure> {
     match location.and_then(|location| location.split('?').next()) {
         _ if status.is_success() => Ok(response),
         Some(location) if status.is_redirection() => Err(Failure::new(cause, format!("it redirects to {location}"))),
-        _ => Err(Failure::told(cause, &body(response).await.unwrap_or_default())),
+        _ => Err(Failure::from_body(cause, &body(response).await.unwrap_or_default())),
     }
 }
 
 /// As much of it as any list or message needs.
 async fn body(mut response: Response) -> Result<String, Failure> {
     let mut bytes = Vec::new();
-    while bytes.len() < MOST_BODY_BYTES
+    while bytes.len() < MAX_BODY_BYTES
         && let Some(more) = response.chunk().await?
     {
         bytes.extend_from_slice(&more);

@@ -4,7 +4,7 @@ use std::mem::{replace, take};
 
 use super::failure::{Cause, Failure};
 
-const MOST_EVENT_BYTES: usize = 4 << 20;
+const MAX_EVENT_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Event {
@@ -31,10 +31,10 @@ impl Events {
                 _ => self.line.push(byte),
             }
         }
-        if self.line.len() + self.event.data.len() > MOST_EVENT_BYTES {
+        if self.line.len() + self.event.data.len() > MAX_EVENT_BYTES {
             return Err(Failure::new(
                 Cause::BadEvent,
-                format!("an event is longer than {} MiB", MOST_EVENT_BYTES >> 20),
+                format!("an event is longer than {} MiB", MAX_EVENT_BYTES >> 20),
             ));
         }
         Ok(events)
@@ -85,6 +85,6 @@ mod tests {
 
     #[test]
     fn an_event_without_end_is_refused() {
-        assert_eq!(Events::default().feed(&vec![b'x'; MOST_EVENT_BYTES + 1]).unwrap_err().cause, Cause::BadEvent);
+        assert_eq!(Events::default().feed(&vec![b'x'; MAX_EVENT_BYTES + 1]).unwrap_err().cause, Cause::BadEvent);
     }
 }

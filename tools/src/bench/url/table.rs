@@ -1,9 +1,9 @@
 //! The figures as text.
 
-use super::figures::{Report, Spread, Stage};
 use super::load::{Arrivals, Load};
+use super::metrics::{Percentiles, Report, Stage};
 
-/// With three digits or more, and at most two decimals.
+/// Formats `number` with at least three digits, and at most two decimals.
 pub fn rounded(number: f64) -> String {
     let decimals = [9.995, 99.95].iter().filter(|&&limit| number < limit).count();
     format!("{number:.decimals$}")
@@ -33,7 +33,7 @@ pub fn heading(report: &Report, load: Load) -> String {
         unit(load),
         "requests",
         "tokens/s",
-        row(names.map(str::to_owned), [(); 3].map(|()| Spread::SHOWN.map(str::to_owned)))
+        row(names.map(str::to_owned), [(); 3].map(|()| Percentiles::SHOWN.map(str::to_owned)))
     )
 }
 
@@ -47,7 +47,7 @@ pub fn line(stage: &Stage) -> String {
         cell(stage.prompt_tokens_per_second),
         rounded(stage.output_tokens_per_second),
     ];
-    row(totals, stage.times().map(|spread| [0, 1, 2].map(|index| cell(spread.map(|it| it.shown()[index])))))
+    row(totals, stage.times().map(|percentiles| [0, 1, 2].map(|index| cell(percentiles.map(|it| it.shown()[index])))))
 }
 
 fn row([load, done, failed, requests, prompt, output]: [String; 6], times: [[String; 3]; 3]) -> String {

@@ -11,7 +11,7 @@ use penstock_protocol::{Precision, Token};
 /// The tokens that are listed at each position.
 pub const TOP: usize = 20;
 /// Two lists that share fewer are unrelated.
-const FEWEST_SHARED: usize = TOP / 4;
+const MIN_SHARED: usize = TOP / 4;
 
 pub type Reply = Vec<Position>;
 
@@ -50,14 +50,14 @@ impl Position {
     fn distance(&self, other: &Self) -> f64 {
         let squares = self.top.iter().filter_map(|(token, own)| Some((own - other.top.get(token)?).powi(2)));
         match squares.fold((0, 0.0), |(count, sum), square| (count + 1, sum + square)) {
-            (..FEWEST_SHARED, _) => f64::INFINITY,
+            (..MIN_SHARED, _) => f64::INFINITY,
             (count, sum) => (sum / count as f64).sqrt(),
         }
     }
 }
 
 impl Agreement {
-    /// Of prompts, each with two replies.
+    /// `pairs` has each prompt with its two replies.
     pub fn of<'a>(pairs: impl Iterator<Item = ((&'a Vec<Token>, &'a Reply), &'a Reply)>, tolerance: Tolerance) -> Self {
         let mut distances = Vec::new();
         for ((prompt, one), other) in pairs {
@@ -117,8 +117,8 @@ mod tests {
     #[test]
     fn replies_may_part_at_a_near_tie_but_not_at_other_logprobs() {
         assert_eq!(against_the_plain_reply(&[("a", 2, 0.01), ("b", 0, 0.02), ("c", 99, 5.0)], false), Ok(()));
-        let fault = against_the_plain_reply(&[("a", 0, 0.0), ("b", 0, 0.3), ("a", 0, 0.0)], false).unwrap_err();
-        assert!(fault.starts_with("token 1 after a prompt of 7") && fault.contains("0.3000"), "{fault}");
+        let error = against_the_plain_reply(&[("a", 0, 0.0), ("b", 0, 0.3), ("a", 0, 0.0)], false).unwrap_err();
+        assert!(error.starts_with("token 1 after a prompt of 7") && error.contains("0.3000"), "{error}");
         assert!(against_the_plain_reply(&[("a", 16, 0.0); 3], false).unwrap_err().contains("inf"));
     }
 

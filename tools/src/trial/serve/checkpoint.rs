@@ -15,7 +15,7 @@ pub struct Checkpoint {
     pub vocabulary: Token,
 }
 
-/// In the temporary folder. Dropping the future removes what was written.
+/// Writes it to the temporary folder. Dropping the future removes what was written.
 pub async fn write(shape: Shape, layers: Option<usize>, precision: Precision) -> Fallible<Checkpoint> {
     let folder = TempDir::with_prefix("penstock-trial-")?;
     let path = folder.path().to_owned();

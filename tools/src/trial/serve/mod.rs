@@ -1,7 +1,7 @@
 //! Does it serve? This binary is started on random checkpoints, and asked over HTTP.
 //!
-//! The CPU cannot read 8k tokens with a whole model in the time that there is. So each model is first served with two of
-//! its layers, where the CPU checks every length, and then whole, where it checks the short prompts.
+//! The CPU cannot read 8k tokens with a whole model in the time that there is. So each model is first served with two
+//! of its layers, where the CPU checks every length, and then whole, where it checks the short prompts.
 
 mod agreement;
 mod checkpoint;
@@ -18,12 +18,12 @@ use tokio::time::{Instant, timeout_at};
 use self::agreement::{Agreement, Reply, Tolerance};
 use self::server::Server;
 use super::context::{MIXTURE_LAYERS, Trial};
-use super::record::Record;
-use crate::harness::{Fallible, Finding, Host, Shape, Verdict};
+use super::log::TrialLog;
+use crate::harness::{Fallible, Host, Shape, StepResult, Verdict};
 
 const SHALLOW_SECONDS: u32 = 100;
 const WHOLE_SECONDS: u32 = 200;
-/// Of the large batch, so many prompts are asked again.
+/// How many prompts of the large batch are sent again on their own.
 const SAMPLES: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -37,14 +37,14 @@ struct Round {
 }
 
 struct Load {
-    /// One prompt of each, all in one batch. The CPU reads the first three with any model.
+    /// There is one prompt of each length, all in one batch. The CPU reads the first three with any model.
     lengths: &'static [usize],
     batch: usize,
-    /// Of the prompts in that batch.
+    /// The longest prompt in that batch.
     longest_in_batch: usize,
     /// More than the steps that prefill the batch, so that all its sequences run at once.
     new_tokens: usize,
-    /// For both servers.
+    /// Flags for both the GPU server and the CPU server.
     flags: &'static str,
 }
 
@@ -102,7 +102,7 @@ pub async fn run(mut trial: Trial) -> Trial {
         };
         progress.record.log(&format!("== {name}"));
         let finding = match deadline > Instant::now() {
-            true => timeout_at(deadline, progress.play(round, load)).await.ok(),
+            true => timeout_at(deadline, progress.run_round(round, load)).await.ok(),
             false => None,
         };
         let (notes, finding) =
@@ -116,7 +116,7 @@ pub async fn run(mut trial: Trial) -> Trial {
 /// What is left of a round when it fails or is cut short.
 struct Progress<'a> {
     host: Host,
-    record: &'a mut Record,
+    record: &'a mut TrialLog,
     server: Option<Server>,
     /// What has been done so far.
     notes: Vec<String>,
@@ -124,7 +124,7 @@ struct Progress<'a> {
 }
 
 impl Progress<'_> {
-    async fn play(&mut self, round: Round, load: &Load) -> Finding {
+    async fn run_round(&mut self, round: Round, load: &Load) -> StepResult {
         let Round { shape, layers, precision, shards, is_shallow } = round;
         let checkpoint = checkpoint::write(shape, layers, precision).await?;
         let (folder, tolerance) = (checkpoint.folder.path(), Tolerance::of(precision, shape.is_mixture()));
@@ -137,9 +137,9 @@ impl Progress<'_> {
 
         self.start(folder, &format!("--device cuda --num-shard {shards}"), load).await?;
         self.note("started on the GPU".into());
-        let (mut replies, _) = self.ask(&prompts, load).await?;
+        let (mut replies, _) = self.generate(&prompts, load).await?;
         self.note(format!("answered prompts of {:?} tokens", load.lengths));
-        let (in_batch, at_once) = self.ask(&batch, load).await?;
+        let (in_batch, at_once) = self.generate(&batch, load).await?;
         self.note(format!("answered {} prompts, up to {at_once} at once", load.batch));
         for (prompt, reply) in batch.into_iter().zip(in_batch).step_by(load.batch / SAMPLES) {
             prompts.push(prompt);
@@ -149,7 +149,7 @@ impl Progress<'_> {
         // By itself, a sequence is replayed by graph, and its keys are split and come from the prefix cache.
         let mut alone = Vec::new();
         for prompt in prompts.chunks(1) {
-            alone.extend(self.ask(prompt, load).await?.0);
+            alone.extend(self.generate(prompt, load).await?.0);
         }
         self.stop().await?;
         let with_itself = Agreement::of(prompts.iter().zip(&replies).zip(&alone), tolerance);
@@ -163,7 +163,7 @@ impl Progress<'_> {
         let (prompts, replies): (Vec<_>, Vec<_>) =
             prompts.into_iter().zip(replies).filter(|it| it.0.len() <= longest).unzip();
         self.start(folder, "--device cpu", load).await?;
-        let (on_cpu, _) = self.ask(&prompts, load).await?;
+        let (on_cpu, _) = self.generate(&prompts, load).await?;
         self.stop().await?;
         let with_cpu = Agreement::of(prompts.iter().zip(&replies).zip(&on_cpu), tolerance);
         self.note(format!("against the CPU: {with_cpu}"));
@@ -190,8 +190,8 @@ impl Progress<'_> {
         self.server.insert(Server::spawn(self.host, folder, &format!("{device} {limits} {flags}"))?).ready().await
     }
 
-    async fn ask(&self, prompts: &[Vec<Token>], load: &Load) -> Fallible<(Vec<Reply>, usize)> {
-        self.server.as_ref().expect("a server is started before it is asked").ask(prompts, load.new_tokens).await
+    async fn generate(&self, prompts: &[Vec<Token>], load: &Load) -> Fallible<(Vec<Reply>, usize)> {
+        self.server.as_ref().expect("a server is started before it is asked").generate(prompts, load.new_tokens).await
     }
 
     async fn stop(&mut self) -> Fallible<()> {

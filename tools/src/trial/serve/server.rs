@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::agreement::{Position, Reply, TOP};
 use crate::harness::{Fallible, Host, Process};
 
-const ASK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Server {
     process: Process,
@@ -55,7 +55,7 @@ impl Server {
         let Self { process, url, client } = self;
         let healthy = async {
             while !client.get(format!("{url}/health")).send().await.is_ok_and(|reply| reply.status().is_success()) {
-                sleep(ASK_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         let status = tokio::select! {
@@ -68,7 +68,7 @@ impl Server {
     }
 
     /// Streams a greedy reply to each prompt, all in one request. It also gives the most that were under way at once.
-    pub async fn ask(&self, prompts: &[Vec<Token>], new_tokens: usize) -> Fallible<(Vec<Reply>, usize)> {
+    pub async fn generate(&self, prompts: &[Vec<Token>], new_tokens: usize) -> Fallible<(Vec<Reply>, usize)> {
         let body = json!({
             "prompt": prompts, "max_tokens": new_tokens, "ignore_eos": true, "temperature": 0, "logprobs": TOP,
             "stream": true,
@@ -81,7 +81,7 @@ impl Server {
     }
 
     pub async fn stop(&mut self) -> std::io::Result<ExitStatus> {
-        self.process.ask_to_end();
+        self.process.terminate();
         self.process.wait().await
     }
 
@@ -92,7 +92,7 @@ impl Server {
 }
 
 fn read(events: &str, prompts: usize, new_tokens: usize) -> Fallible<(Vec<Reply>, usize)> {
-    let (mut replies, mut most_at_once) = (vec![Reply::new(); prompts], 0);
+    let (mut replies, mut max_concurrent) = (vec![Reply::new(); prompts], 0);
     let events = events.lines().filter_map(|line| line.strip_prefix("data:")).map(str::trim);
     for event in events.take_while(|&event| event != "[DONE]") {
         // A logprob that is not finite is null, and fails here too.
@@ -101,11 +101,12 @@ fn read(events: &str, prompts: usize, new_tokens: usize) -> Fallible<(Vec<Reply>
             let reply = replies.get_mut(index).ok_or("the stream has a reply to no prompt")?;
             reply.extend(tokens.into_iter().zip(top_logprobs).map(|(token, top)| Position { token, top }));
         }
-        most_at_once = most_at_once.max(replies.iter().filter(|reply| (1..new_tokens).contains(&reply.len())).count());
+        max_concurrent =
+            max_concurrent.max(replies.iter().filter(|reply| (1..new_tokens).contains(&reply.len())).count());
     }
     match replies.iter().position(|reply| reply.len() != new_tokens) {
         Some(index) => Err(format!("reply {index} has {} tokens, not {new_tokens}", replies[index].len()).into()),
-        None => Ok((replies, most_at_once)),
+        None => Ok((replies, max_concurrent)),
     }
 }
 

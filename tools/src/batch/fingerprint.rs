@@ -1,4 +1,4 @@
-//! All that decides what a run writes. A run resumes only the output of one that had the same.
+//! The fingerprint of a run: everything that decides what it writes. An output is resumed only if the two match.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -21,15 +21,15 @@ use super::input::Input;
 const OTHER_FILES: [&str; 4] =
     ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
-/// Of `OUTPUT.resume`. Raise it with any change to that file's lines, or to the rows that one input and one set of flags
-/// give.
+/// The format version of `OUTPUT.resume`. Raise it with any change to that file's lines, or to the rows that
+/// one input and one set of flags give.
 pub const VERSION: u64 = 2;
 
 const COMMIT: &str = "commit";
 const DTYPE: &str = "dtype";
 
 /// Each value is JSON, as a text, so that a number reads back to the last digit.
-type Facts = BTreeMap<String, String>;
+type Properties = BTreeMap<String, String>;
 
 /// The engine's flags that can change a row.
 pub struct EngineSettings<'a> {
@@ -44,19 +44,19 @@ pub struct EngineSettings<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Identity {
+pub struct Fingerprint {
     /// An output keeps the version that it was begun with.
     #[serde(rename = "penstock_batch")]
     version: u64,
-    /// The hash of its bytes, inflated.
+    /// The hash of the input's bytes, after decompression.
     input: String,
-    /// By their flags.
-    settings: Facts,
-    /// The commit, the weights' type and each file's hash. Nothing until the model has loaded.
-    model: Option<Facts>,
+    /// They are keyed by their flags.
+    settings: Properties,
+    /// The commit, the weights' type and each file's hash. It is None until the model has loaded.
+    model: Option<Properties>,
 }
 
-impl Identity {
+impl Fingerprint {
     pub fn new(
         job: &JobFlags,
         engine: &EngineSettings,
@@ -87,9 +87,10 @@ impl Identity {
             ("seed", json!(generation.seed)),
         ];
         let fields = generation.fields.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        let mut settings = facts(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
+        let mut settings = properties(settings.into_iter().chain(fields).map(|(name, value)| (flag_of(name), value)));
         if let Some(begun) = begun.filter(|it| it.is_format_1()) {
-            // It noted no header, and only an encoding that was given. Its rows are compared with the records instead.
+            // Version 1 stored no header line, and an encoding only if one was given, so `check_reading` compares its
+            // rows.
             let is_unnoted = |flag: &String| !begun.settings.contains_key(flag);
             settings.retain(|flag, _| !(["--input-encoding", "--header-line"].contains(&&**flag) && is_unnoted(flag)));
             let given = job.input.input_encoding.map(|it| json!(it.name()).to_string());
@@ -98,7 +99,7 @@ impl Identity {
         Ok(Self { version: begun.map_or(VERSION, |it| it.version), input: input.hash(), settings, model: None })
     }
 
-    /// Its rows have no `finish_reason`, and its models had other defaults.
+    /// In format version 1 rows have no `finish_reason`, and models have other defaults.
     pub fn is_format_1(&self) -> bool {
         self.version == 1
     }
@@ -119,7 +120,7 @@ impl Identity {
                 all.push((format!("{whose}/{name}"), json!(hash(&file)?)));
             }
         }
-        Ok(Self { model: Some(facts(all)), ..self })
+        Ok(Self { model: Some(properties(all)), ..self })
     }
 
     /// How the run that stored `earlier` differs, in words that follow "was begun".
@@ -132,17 +133,17 @@ impl Identity {
     }
 }
 
-fn facts(all: impl IntoIterator<Item = (String, Value)>) -> Facts {
+fn properties(all: impl IntoIterator<Item = (String, Value)>) -> Properties {
     all.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name, value.to_string())).collect()
 }
 
-fn difference(then: &Facts, now: &Facts) -> Option<String> {
+fn difference(then: &Properties, now: &Properties) -> Option<String> {
     let differing = then.keys().chain(now.keys()).filter(|&name| then.get(name) != now.get(name));
     // Another commit explains the rest, and says how to get the first one back.
     let name = differing.min_by_key(|&name| name != COMMIT)?;
-    let [then, now] = [then, now].map(|facts| facts.get(name).map_or("absent", String::as_str));
+    let [then, now] = [then, now].map(|properties| properties.get(name).map_or("absent", String::as_str));
     Some(match name.as_str() {
-        // A log holds no prompt.
+        // Prompts must stay out of the log.
         "--template" | "--system" => format!("{name} was not the same"),
         COMMIT => format!("the hub's commit (--revision) was {then}, and is now {now}"),
         DTYPE => format!("the weights (--dtype, --quantize) were {then}, and are now {now}"),
@@ -151,7 +152,7 @@ fn difference(then: &Facts, now: &Facts) -> Option<String> {
     })
 }
 
-/// Not all that is in the folder: a trainer may still be writing there, and so may this run.
+/// The files that the model is loaded from. The rest are left out, since a trainer or this run may be writing there.
 fn files(folder: &Path) -> BTreeSet<PathBuf> {
     let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     // The modules of sentence-transformers are in folders such as `2_Dense`.
@@ -165,7 +166,8 @@ fn files(folder: &Path) -> BTreeSet<PathBuf> {
     loaded.chain(named.map(|name| folder.join(name))).filter(|file| file.is_file()).collect()
 }
 
-/// By content, since a time does not survive a copy to the next machine, or the unpacking of an archive.
+/// Files are compared by content, since a modification time does not survive a copy to the next machine, or the
+/// unpacking of an archive.
 fn hash(file: &Path) -> Result<String, LoadError> {
     // A hub cache names each file by its hash.
     let blob = file.read_link().ok().filter(|target| target.parent().is_some_and(|it| it.ends_with("blobs")));

@@ -1,4 +1,4 @@
-//! A record and its answer as a line of JSON, or as a row of a table.
+//! Formats a record and its answer as a line of JSON, or as a row of CSV or TSV.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -10,9 +10,9 @@ use serde_json::value::RawValue;
 
 use crate::batch::flags::OutputFormat;
 
-pub struct Shape {
+pub struct RowFormat {
     format: OutputFormat,
-    /// The names that an answer may use. A record's own field gives way to them.
+    /// The names that an answer may use. A record's own field with one of these names is renamed.
     results: Vec<&'static str>,
     /// For a table: the names of the records' own fields, as the input has them.
     columns: Vec<String>,
@@ -26,7 +26,7 @@ pub struct Answer {
 }
 
 pub struct Row {
-    /// With its line's end.
+    /// They include the line ending.
     pub bytes: Vec<u8>,
     pub kind: Kind,
 }
@@ -38,7 +38,7 @@ pub enum Kind {
     Error,
 }
 
-impl Shape {
+impl RowFormat {
     pub fn new(format: OutputFormat, names: &[String], results: &[&'static str]) -> Self {
         Self { format, results: [results, &["error"]].concat(), columns: names.to_vec() }
     }
@@ -156,8 +156,8 @@ mod tests {
 
     #[test]
     fn no_cell_is_a_formula_and_the_inputs_numbers_stay_numbers() {
-        let shape = Shape::new(OutputFormat::Csv, &["=name".into()], &["generated_text"]);
-        assert_eq!(shape.header().unwrap().bytes, b"'=name,generated_text,error\n");
+        let row_format = RowFormat::new(OutputFormat::Csv, &["=name".into()], &["generated_text"]);
+        assert_eq!(row_format.header().unwrap().bytes, b"'=name,generated_text,error\n");
         for (own, generated, row) in [
             ("-1.5", "-1.5", "-1.5,'-1.5,\n"),
             ("-1+A1", " =A1", "'-1+A1,' =A1,\n"),
@@ -166,7 +166,7 @@ mod tests {
             ("1", "a;b", "\"1\",\"a;b\",\"\"\n"),
         ] {
             let (own, results) = (vec![field("=name", own)], vec![field("generated_text", generated)]);
-            assert_eq!(String::from_utf8(shape.row(&Answer { own, results, failed: false }).bytes).unwrap(), row);
+            assert_eq!(String::from_utf8(row_format.row(&Answer { own, results, failed: false }).bytes).unwrap(), row);
         }
     }
 }

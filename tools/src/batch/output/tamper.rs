@@ -5,16 +5,16 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-pub enum Witness {
+pub enum TamperCheck {
     /// A file that the run has opened by its path.
     Named { path: PathBuf, contents: Box<blake3::Hasher> },
     /// A file that is standard output. The log may be going there too, so it may be longer than its rows.
-    Redirected { is_linked: bool, least_bytes: u64 },
-    /// A pipe or a device, which says so itself if it takes no more.
+    Redirected { is_linked: bool, min_bytes: u64 },
+    /// A pipe or a device, whose writes fail by themselves if nothing reads them.
     Stream,
 }
 
-impl Witness {
+impl TamperCheck {
     pub fn of_file(path: PathBuf) -> io::Result<Self> {
         let mut contents = Box::new(blake3::Hasher::new());
         contents.update_reader(File::open(&path)?)?;
@@ -23,17 +23,13 @@ impl Witness {
 
     pub fn of_stream(stream: &File) -> io::Result<Self> {
         let found = stream.metadata()?;
-        Ok(if found.is_file() {
-            Self::Redirected { is_linked: found.nlink() > 0, least_bytes: 0 }
-        } else {
-            Self::Stream
-        })
+        Ok(if found.is_file() { Self::Redirected { is_linked: found.nlink() > 0, min_bytes: 0 } } else { Self::Stream })
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
         match self {
             Self::Named { contents, .. } => _ = contents.update(bytes),
-            Self::Redirected { least_bytes, .. } => *least_bytes += bytes.len() as u64,
+            Self::Redirected { min_bytes, .. } => *min_bytes += bytes.len() as u64,
             Self::Stream => {}
         }
     }
@@ -52,12 +48,12 @@ impl Witness {
                 Ok(_) => (own.len() > contents.count()).then_some("added to"),
             },
             Self::Redirected { is_linked: true, .. } if own.nlink() == 0 => Some("removed or replaced"),
-            Self::Redirected { least_bytes, .. } => (own.len() < *least_bytes).then_some("cut short"),
+            Self::Redirected { min_bytes, .. } => (own.len() < *min_bytes).then_some("cut short"),
             Self::Stream => None,
         })
     }
 
-    /// As [`Witness::change`], but it reads a named file back.
+    /// As [`TamperCheck::change`], but it reads a named file back.
     pub fn any_change(&self, file: &File) -> io::Result<Option<&'static str>> {
         match (self.change(file)?, self) {
             (None, Self::Named { path, contents }) => {

@@ -11,15 +11,15 @@ use penstock_protocol::{
 use penstock_shard::Worker;
 
 #[derive(Clone, Copy)]
-pub struct Lockstep<'a> {
+pub struct SyntheticBatch<'a> {
     pub model: &'a Model,
     pub batch: usize,
-    /// Of each prompt, or each source.
+    /// The tokens in each prompt, or in each source of an encoder-decoder.
     pub length: usize,
     pub decode_steps: usize,
 }
 
-impl Lockstep<'_> {
+impl SyntheticBatch<'_> {
     /// A worker with a cache of `blocks`, for steps of up to `tokens`.
     pub fn worker<B: Backend>(backend: B, model: &Model, tokens: usize, blocks: usize) -> Result<Worker<B>> {
         let source_tokens = if model.kind() == ModelKind::EncoderDecoder { tokens } else { 0 };

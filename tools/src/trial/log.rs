@@ -13,10 +13,10 @@ use penstock_protocol::LoadError;
 
 use crate::harness::{Totals, Verdict, print_line};
 
-/// Of a line in the summary. The log has all of it.
-const MOST_CHARACTERS: usize = 400;
+/// The longest line in the summary. The log has the whole line.
+const MAX_CHARACTERS: usize = 400;
 
-pub struct Record {
+pub struct TrialLog {
     folder: PathBuf,
     log: File,
     summary: File,
@@ -26,7 +26,7 @@ pub struct Record {
     unwritten: Option<io::Error>,
 }
 
-impl Record {
+impl TrialLog {
     pub fn create(folder: &Path, name: &str, kernels: &str, card: &Card) -> Result<Self, LoadError> {
         let create = |extension: &str| {
             let file = std::fs::create_dir_all(folder)
@@ -62,7 +62,7 @@ impl Record {
     /// Adds a line to the summary.
     pub fn note(&mut self, line: String) {
         self.log(&line);
-        let line: String = line.trim_end().chars().take(MOST_CHARACTERS).collect();
+        let line: String = line.trim_end().chars().take(MAX_CHARACTERS).collect();
         let written = writeln!(self.summary, "{line}");
         self.keep(written);
         self.lines.push(line);

@@ -1,4 +1,4 @@
-//! What the outcomes come to. These types are the JSON report.
+//! Throughput and latency metrics, computed from the requests' outcomes. These types are the JSON report.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,10 +14,10 @@ pub struct Report {
     pub version: &'static str,
     pub url: String,
     pub model: String,
-    /// As asked for. A file's prompts have their own lengths.
+    /// The length that was asked for. It is None for a file's prompts, which have their own lengths.
     pub prompt_tokens: Option<usize>,
     pub output_tokens: usize,
-    /// Of each request, besides its model, its prompt and its length.
+    /// The fields of each request, besides its model, its prompt and its length.
     pub fields: Map<String, Value>,
     pub stages: Vec<Stage>,
     pub notes: Vec<String>,
@@ -35,19 +35,23 @@ pub struct Stage {
     pub prompt_tokens: Option<usize>,
     pub cached_prompt_tokens: Option<usize>,
     pub output_tokens: usize,
-    /// Those that brought tokens.
+    /// The chunks that brought tokens.
     pub chunks: usize,
     pub replies_without_usage: usize,
-    /// Those that ended before the length asked for.
+    /// The replies that ended before the length asked for.
     pub short_replies: usize,
     pub requests_per_second: f64,
     pub prompt_tokens_per_second: Option<f64>,
     pub output_tokens_per_second: f64,
-    pub first_token_ms: Option<Spread>,
-    pub inter_token_ms: Option<Spread>,
-    pub per_token_ms: Option<Spread>,
-    pub request_ms: Option<Spread>,
-    pub send_delay_ms: Option<Spread>,
+    /// Time to first token (TTFT).
+    pub first_token_ms: Option<Percentiles>,
+    /// Inter-token latency (ITL), measured between chunks.
+    pub inter_token_ms: Option<Percentiles>,
+    /// Time per output token (TPOT), after the first.
+    pub per_token_ms: Option<Percentiles>,
+    /// End-to-end latency.
+    pub request_ms: Option<Percentiles>,
+    pub send_delay_ms: Option<Percentiles>,
 }
 
 #[derive(Serialize)]
@@ -58,7 +62,7 @@ pub struct Failures {
 }
 
 #[derive(Clone, Copy, Serialize)]
-pub struct Spread {
+pub struct Percentiles {
     pub mean: f64,
     pub min: f64,
     pub p50: f64,
@@ -68,7 +72,7 @@ pub struct Spread {
     pub max: f64,
 }
 
-impl Spread {
+impl Percentiles {
     /// The names of the percentiles that the table and the plot show.
     pub const SHOWN: [&str; 3] = ["p50", "p90", "p99"];
 
@@ -94,7 +98,7 @@ impl Stage {
     /// The names of the times that the table and the plot show.
     pub const TIMES: [&str; 3] = ["first token", "inter-token", "whole request"];
 
-    pub fn times(&self) -> [Option<Spread>; 3] {
+    pub fn times(&self) -> [Option<Percentiles>; 3] {
         [self.first_token_ms, self.inter_token_ms, self.request_ms]
     }
 
@@ -128,11 +132,13 @@ impl Stage {
             requests_per_second: completed as f64 / seconds,
             prompt_tokens_per_second: prompt_tokens.map(|tokens| tokens as f64 / seconds),
             output_tokens_per_second: output_tokens as f64 / seconds,
-            first_token_ms: Spread::of(replies().map(|reply| reply.arrivals[0])),
-            inter_token_ms: Spread::of(replies().flat_map(|it| it.arrivals.windows(2).map(|pair| pair[1] - pair[0]))),
-            per_token_ms: Spread::of(replies().filter_map(per_token)),
-            request_ms: Spread::of(replies().map(|reply| reply.end)),
-            send_delay_ms: Spread::of(outcomes.iter().map(|outcome| outcome.delay)),
+            first_token_ms: Percentiles::of(replies().map(|reply| reply.arrivals[0])),
+            inter_token_ms: Percentiles::of(
+                replies().flat_map(|it| it.arrivals.windows(2).map(|pair| pair[1] - pair[0])),
+            ),
+            per_token_ms: Percentiles::of(replies().filter_map(per_token)),
+            request_ms: Percentiles::of(replies().map(|reply| reply.end)),
+            send_delay_ms: Percentiles::of(outcomes.iter().map(|outcome| outcome.delay)),
         }
     }
 }
@@ -159,7 +165,7 @@ mod tests {
         assert_eq!([stage.requests_per_second, stage.output_tokens_per_second], [1.0, 3.5]);
         assert_eq!((stage.prompt_tokens_per_second, stage.cached_prompt_tokens), (Some(10.0), None));
         assert_eq!(stage.first_token_ms.unwrap().shown(), [150.0, 190.0, 199.0]);
-        let ends = |spread: Option<Spread>| spread.map(|it| [it.min, it.p50, it.mean, it.max]).unwrap();
+        let ends = |percentiles: Option<Percentiles>| percentiles.map(|it| [it.min, it.p50, it.mean, it.max]).unwrap();
         assert_eq!(ends(stage.inter_token_ms), [10.0, 20.0, 20.0, 30.0]);
         assert_eq!(ends(stage.per_token_ms), [10.0, 15.0, 15.0, 20.0]);
     }

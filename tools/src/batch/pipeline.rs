@@ -1,7 +1,7 @@
 //! Keeps the engine full, and writes the answers in the order of the input.
 //!
 //! Records are read a window at a time, and start longest first, so that a window's slowest is not also its last. The
-//! next window starts as places come free: nothing waits for the end of the one before.
+//! next window starts as slots come free, so nothing waits for the end of the one before.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -17,27 +17,27 @@ use tokio::runtime::Handle;
 use super::asker::Asker;
 use super::client::failure;
 use super::input::Input;
-use super::output::{Output, Row, Shape};
+use super::output::{Output, Row, RowFormat};
 use super::progress::Progress;
 
 /// A window is written when nearly all of it is done, so this is about what a kill costs.
 const WINDOW_SECONDS: f64 = 5.0;
-const SMALLEST_WINDOW: usize = 32;
-const LARGEST_WINDOW: usize = 1024;
+const MIN_WINDOW: usize = 32;
+const MAX_WINDOW: usize = 1024;
 /// How far reading may get ahead of writing, while one slow record holds up those behind it.
-const MOST_RECORDS_AHEAD: u64 = 16384;
-const MOST_BYTES_AHEAD: usize = 64 << 20;
-/// Each write waits for the disk.
-const WRITE_EVERY: Duration = Duration::from_millis(100);
+const MAX_RECORDS_AHEAD: u64 = 16384;
+const MAX_BYTES_AHEAD: usize = 64 << 20;
+/// Rows are written in groups, because each write waits for the disk.
+const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Tools {
+struct Shared {
     asker: Asker,
-    shape: Shape,
+    row_format: RowFormat,
 }
 
 /// The records that are read and not yet written.
 struct Backlog {
-    /// Those that have not started, with their indexes. The last is next.
+    /// The records that have not started, with their indexes. The last one starts next.
     window: Vec<(u64, Record)>,
     answered: BTreeMap<u64, Row>,
     read: u64,
@@ -45,16 +45,16 @@ struct Backlog {
     bytes: usize,
 }
 
-/// It blocks. At most `places` records are in the engine at once.
+/// It blocks. At most `max_concurrent` records are in the engine at once.
 pub fn run(
     input: &Input,
     output: &mut Output,
     asker: Asker,
-    shape: Shape,
-    places: usize,
+    row_format: RowFormat,
+    max_concurrent: usize,
     runtime: &Handle,
 ) -> Result<(), LoadError> {
-    let (earlier, tools) = (output.tally.records, Arc::new(Tools { asker, shape }));
+    let (earlier, shared) = (output.counts.records, Arc::new(Shared { asker, row_format }));
     if earlier >= input.count {
         return output.finish();
     }
@@ -63,35 +63,35 @@ pub fn run(
     let mut progress = Progress::start(earlier, input.count, !output.is_terminal());
     let ((sender, answers), mut running, mut last_write) = (mpsc::channel(), 0, Instant::now());
     while backlog.written < input.count {
-        while running < places {
+        while running < max_concurrent {
             if backlog.window.is_empty() {
-                let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
-                backlog.read_window(&mut records, size, places)?;
-                backlog.window.sort_by_cached_key(|(index, it)| (tools.asker.prompter.length(it), Reverse(*index)));
+                let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(MIN_WINDOW, MAX_WINDOW);
+                backlog.read_window(&mut records, size, max_concurrent)?;
+                backlog.window.sort_by_cached_key(|(index, it)| (shared.asker.prompts.length(it), Reverse(*index)));
             }
             let Some((index, record)) = backlog.window.pop() else { break };
-            let (tools, sender, bytes) = (tools.clone(), sender.clone(), record.bytes());
+            let (shared, sender, bytes) = (shared.clone(), sender.clone(), record.bytes());
             runtime.spawn(async move {
-                let row = async { Ok(tools.shape.row(&tools.asker.answer(record, index).await?)) };
+                let row = async { Ok(shared.row_format.row(&shared.asker.answer(record, index).await?)) };
                 let row = AssertUnwindSafe(row).catch_unwind().await;
-                _ = sender.send((index, bytes, row.unwrap_or_else(|_| Err(failure("its last words are above")))));
+                _ = sender.send((index, bytes, row.unwrap_or_else(|_| Err(failure("it panicked; see the log above")))));
             });
             running += 1;
         }
-        let first = answers.recv_timeout(WRITE_EVERY.saturating_sub(last_write.elapsed())).ok();
+        let first = answers.recv_timeout(WRITE_INTERVAL.saturating_sub(last_write.elapsed())).ok();
         for (index, bytes, row) in first.into_iter().chain(answers.try_iter()) {
             backlog.add(index, bytes, row?);
             running -= 1;
             progress.add();
         }
-        if last_write.elapsed() >= WRITE_EVERY || running == 0 && backlog.read == input.count {
+        if last_write.elapsed() >= WRITE_INTERVAL || running == 0 && backlog.read == input.count {
             output.append(&backlog.take_in_order())?;
             last_write = Instant::now();
             progress.show();
         }
     }
     progress.finish();
-    tools.asker.report_cuts();
+    shared.asker.report_cuts();
     output.finish()
 }
 
@@ -100,10 +100,10 @@ impl Backlog {
         &mut self,
         records: &mut impl Iterator<Item = Result<Record, LoadError>>,
         size: usize,
-        places: usize,
+        max_concurrent: usize,
     ) -> Result<(), LoadError> {
-        let end = self.written.saturating_add(MOST_RECORDS_AHEAD.max(places as u64));
-        while self.window.len() < size && self.read < end && self.bytes < MOST_BYTES_AHEAD {
+        let end = self.written.saturating_add(MAX_RECORDS_AHEAD.max(max_concurrent as u64));
+        while self.window.len() < size && self.read < end && self.bytes < MAX_BYTES_AHEAD {
             let Some(record) = records.next().transpose()? else { break };
             self.bytes += record.bytes();
             self.window.push((self.read, record));
