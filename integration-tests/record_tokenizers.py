@@ -206,8 +206,8 @@ def rebuilt_cases(cases: dict[str, Files], contents: dict[str, bytes]) -> dict[s
         contents[f"{source}.json"] = other_steps(cases[source], contents)
         return model(model_type, {"tokenizer.json": f"{source}.json"}, name, **settings)
 
-    clean = {"clean_up_tokenization_spaces": True}
-    forced = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
+    clean: dict[str, Any] = {"clean_up_tokenization_spaces": True}
+    forced: dict[str, Any] = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
     generic = {"tokenizer_class": "PreTrainedTokenizerFast"}
     return {
         "gpt2 rebuilt": whole("gpt2", "llama", "GPT2", add_prefix_space=True, add_bos_token=True, **clean),
