@@ -9,15 +9,11 @@ run in this process, on batches sorted by length, with the graph and the batch s
 
 import argparse
 import base64
-import json
 import os
 import random
-import socket
 import statistics
-import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -30,6 +26,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 from sentence_transformers import SentenceTransformer
+from server import serve
 from tokenizers import Tokenizer
 
 Embed = Callable[[list[str]], Any]
@@ -56,35 +53,17 @@ def sentences(count: int) -> list[str]:
 
 @contextmanager
 def penstock(binary: str) -> Iterator[Embed]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--model-id {MODEL} --device cpu --dtype float32 --hostname 127.0.0.1 --port {port}".split()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
     def ask(texts: list[str]) -> list[Any]:
         # The openai package asks for base64 too.
-        body = json.dumps({"input": texts, "encoding_format": "base64"}).encode()
-        with opener.open(f"http://127.0.0.1:{port}/v1/embeddings", body) as reply:
-            return [numpy.frombuffer(base64.b64decode(it["embedding"]), "<f4") for it in json.load(reply)["data"]]
+        reply = server.post("/v1/embeddings", {"input": texts, "encoding_format": "base64"})
+        return [numpy.frombuffer(base64.b64decode(it["embedding"]), "<f4") for it in reply["data"]]
 
     def embed(texts: list[str]) -> Any:
         parts = [texts[start : start + REQUEST_TEXTS] for start in range(0, len(texts), REQUEST_TEXTS)]
         return numpy.concatenate(list(clients.map(ask, parts)))
 
-    with (
-        subprocess.Popen([binary, *flags], stderr=subprocess.DEVNULL) as server,
-        ThreadPoolExecutor(CLIENTS) as clients,
-    ):
-        try:
-            while server.poll() is None:
-                try:
-                    ask(["ready?"])
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield embed
-        finally:
-            server.terminate()
+    with serve(binary, MODEL, "--dtype", "float32") as server, ThreadPoolExecutor(CLIENTS) as clients:
+        yield embed
 
 
 def onnx_runtime(scratch: str) -> dict[str, Embed]:
