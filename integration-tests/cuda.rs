@@ -43,7 +43,9 @@ pub fn assert_near(got: &Value, expected: &Value, tolerance: f64) {
         };
         match (got, expected) {
             (Value::Array(a), Value::Array(b)) => all(a.iter().collect(), b.iter().collect()),
-            (Value::Object(a), Value::Object(b)) => all(a.values().collect(), b.values().collect()),
+            (Value::Object(a), Value::Object(b)) => {
+                a.keys().eq(b.keys()) && all(a.values().collect(), b.values().collect())
+            }
             _ if got.is_f64() && expected.is_f64() => {
                 (got.as_f64().unwrap() - expected.as_f64().unwrap()).abs() < tolerance
             }
@@ -265,16 +267,18 @@ fn sixteen_bits_are_near_the_cpu() {
             let (tiny, flags) = (Tiny::new(name), format!("--dtype {dtype} --num-shard {shards}"));
             // Rounding could tip a choice, so a bias makes it. The other tokens' logprobs still show the logits.
             let body = json!({
-                "prompt": prompt(20), "max_tokens": 4, "temperature": 0, "logprobs": 2, "logit_bias": {"11": 30},
+                "prompt": prompt(20), "max_tokens": 4, "temperature": 0, "logprobs": 8, "logit_bias": {"11": 30},
             });
-            let runners_up = |launch: Launch| {
+            let [on_cpu, got] = [tiny.launch(), on_gpu(&tiny)].map(|launch| {
                 let reply = launch.flags(&flags).start().json("/v1/completions", &body);
-                let least = |top: &Value| top.as_object().unwrap().values().filter_map(Value::as_f64).reduce(f64::min);
-                list(&reply["choices"][0]["logprobs"]["top_logprobs"]).iter().map(least).collect::<Value>()
-            };
-            let on_cpu = runners_up(tiny.launch());
-            assert!(list(&on_cpu).len() == 4 && list(&on_cpu).iter().all(|it| it.as_f64().unwrap() < -1.0), "{on_cpu}");
-            assert_near(&runners_up(on_gpu(&tiny)), &on_cpu, tolerance);
+                list(&reply["choices"][0]["logprobs"]["top_logprobs"]).to_vec()
+            });
+            assert_eq!([on_cpu.len(), got.len()], [4, 4]);
+            for (on_cpu, got) in on_cpu.iter().zip(&got) {
+                let (runner_up, logprob) = on_cpu.as_object().unwrap().iter().nth(1).unwrap();
+                assert!(logprob.as_f64().unwrap() < -1.0, "{on_cpu}");
+                assert_near(&got[runner_up], logprob, tolerance);
+            }
         }
     }
 }

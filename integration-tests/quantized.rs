@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::batching::{assert_invariant, requests, ways};
-use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions, column, list, recorded};
+use crate::support::{Launch, SMOLLM2, Tiny, assert_mentions, column, list, recorded};
 
 const PASSAGE: &str = "The lighthouse keeper climbed the stairs every evening, trimmed the wick and wrote the weather in \
     his book. In forty years no ship had struck the reef, and he believed that this was because he had never once been late.";
@@ -51,14 +51,29 @@ fn a_real_encoder_decoder_still_translates() {
     }
 }
 
-/// The logprobs of the first token's twenty best candidates, by rank, so that a near tie changes little.
-fn first_candidates(server: &Server, tiny: &Tiny) -> Vec<f64> {
+/// For each of a few prompts, the logprob of every token as the first, in the order of the ids.
+fn first_logprobs(tiny: &Tiny, flags: &str) -> Vec<Vec<f64>> {
+    let server = tiny.launch().flags(flags).flags("--max-top-n-tokens 64").start();
     let of = |case: &Value| {
         let parameters =
-            json!({"max_new_tokens": 3, "top_n_tokens": 20, "num_beams": 1, "do_sample": false, "ignore_eos": true});
-        numbers(&server.generate(case["inputs"].as_str().unwrap(), parameters)["details"]["top_tokens"][0])
+            json!({"max_new_tokens": 3, "top_n_tokens": 64, "num_beams": 1, "do_sample": false, "ignore_eos": true});
+        let reply = server.generate(case["inputs"].as_str().unwrap(), parameters);
+        let mut tokens = list(&reply["details"]["top_tokens"][0]).to_vec();
+        tokens.sort_by_key(|token| token["id"].as_u64());
+        assert_eq!(column(&tokens, "/id"), Vec::from_iter(0..tokens.len()));
+        numbers(&tokens.into())
     };
-    list(&tiny.recording["cases"]).iter().take(4).flat_map(of).collect()
+    list(&tiny.recording["cases"]).iter().take(4).map(of).collect()
+}
+
+/// The `values` of the twenty tokens that are likeliest by `ranking`, best first, for each prompt.
+fn top_twenty(values: &[Vec<f64>], ranking: &[Vec<f64>]) -> Vec<f64> {
+    let of = |(values, ranking): (&Vec<f64>, &Vec<f64>)| {
+        let mut ids = Vec::from_iter(0..ranking.len());
+        ids.sort_by(|&a, &b| ranking[b].total_cmp(&ranking[a]));
+        Vec::from_iter(ids[..20].iter().map(|&id| values[id]))
+    };
+    values.iter().zip(ranking).flat_map(of).collect()
 }
 
 #[test]
@@ -67,10 +82,17 @@ fn every_architecture_stays_near_itself_whole_and_on_shards() {
                  bart mbart marian-separate pegasus m2m-100";
     // These models' weights are far larger than trained ones, and so are their errors.
     for (name, tiny) in names.split(' ').map(|name| (name, Tiny::new(name))) {
-        let exact = first_candidates(&tiny.launch().start(), &tiny);
-        for (flags, most) in [("--quantize int8 --num-shard 2", 0.18), ("--quantize int4", 0.6)] {
-            let error = mean_distance(&first_candidates(&tiny.launch().flags(flags).start(), &tiny), &exact);
-            assert!(error < most, "{name} with {flags} is off by {error}");
+        let exact = first_logprobs(&tiny, "");
+        let error = |got: &[_], ranking: &[_]| mean_distance(&top_twenty(got, ranking), &top_twenty(&exact, &exact));
+        // The models' logprobs differ in spread, so the error by token is held to a share of what wrong tokens give.
+        let mut shifted = exact.clone();
+        shifted.iter_mut().for_each(|logprobs| logprobs.rotate_right(1));
+        for (flags, most, most_share) in [("--quantize int8 --num-shard 2", 0.18, 0.15), ("--quantize int4", 0.6, 0.5)]
+        {
+            let got = first_logprobs(&tiny, flags);
+            let (by_rank, share) = (error(&got, &got), error(&got, &exact) / error(&shifted, &exact));
+            assert!(by_rank < most, "{name} with {flags} is off by {by_rank}");
+            assert!(share < most_share, "{name} with {flags} has {share} of the error of wrong tokens");
         }
     }
 }
