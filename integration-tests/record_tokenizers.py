@@ -184,7 +184,7 @@ def tokenizer_cases(contents: dict[str, bytes]) -> dict[str, Files]:
 
 
 def other_steps(files: Files, contents: dict[str, bytes]) -> bytes:
-    """The tokenizer.json of `files`, with steps that no class has, so that it shows which of them transformers keeps."""
+    """The tokenizer.json of `files`, with steps that no class has, to show which of them transformers keeps."""
     saved = json.loads(transformers.AutoTokenizer.from_pretrained(save(files, contents)).backend_tokenizer.to_str())
     normalizer = saved["normalizer"] or {}
     rules = [it for it in normalizer.get("normalizers", [normalizer]) if it.get("type") == "Precompiled"]
