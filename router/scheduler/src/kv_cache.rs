@@ -6,6 +6,8 @@ use crate::block_pool::BlockPool;
 
 pub(crate) struct KvCacheManager {
     pub(crate) layout: CacheLayout,
+    /// The longest chunk of a prefill.
+    pub(crate) chunk: usize,
     pub(crate) pool: BlockPool,
     /// The sequences opened, forked and closed since the last step. The next step tells the shards of them.
     pub(crate) changes: Vec<Change>,
@@ -15,8 +17,8 @@ pub(crate) struct KvCacheManager {
 }
 
 impl KvCacheManager {
-    pub(crate) fn new(layout: CacheLayout, blocks: usize) -> Self {
-        Self { layout, pool: BlockPool::new(blocks), changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
+    pub(crate) fn new(layout: CacheLayout, blocks: usize, chunk: usize) -> Self {
+        Self { layout, chunk, pool: BlockPool::new(blocks), changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
     }
 
     pub(crate) fn new_id(&mut self) -> SequenceId {
@@ -26,6 +28,12 @@ impl KvCacheManager {
 
     pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
         tokens.div_ceil(self.layout.block_tokens)
+    }
+
+    /// How long the block table of `group` must be for a sequence with so many `tokens`. A sliding window's reaches
+    /// only up to position `window_end`, so that a long prompt never holds much more than its window.
+    pub(crate) fn table_len(&self, group: usize, tokens: usize, window_end: usize) -> usize {
+        self.blocks_for(if self.layout.groups[group] == AttentionType::Full { tokens } else { tokens.min(window_end) })
     }
 
     /// The index of the first block of `group` that the token at `position` attends to.

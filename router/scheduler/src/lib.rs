@@ -55,10 +55,15 @@ impl Limits {
     /// The longest output that the pool can hold for a request running alone. A longer one could never end.
     pub fn longest_output(&self, source: usize, prompt: usize, beams: usize) -> usize {
         let size = self.layout.block_tokens;
-        let per_group = self.blocks.saturating_sub(source.div_ceil(size)) / self.layout.groups.len();
+        let blocks = self.blocks.saturating_sub(source.div_ceil(size));
+        // The last token is never computed, so it needs no place.
+        if beams == 1 {
+            return (self.layout.longest_sequence(blocks, self.prefill_tokens) + 1).saturating_sub(prompt);
+        }
+        // Beams that resume after a preemption take all their blocks at once, even in a sliding window's group.
+        let per_group = blocks / self.layout.groups.len();
         let shared = prompt.saturating_sub(1) / size;
         let per_beam = per_group.saturating_sub(shared) / beams;
-        // The last token is never computed, so it needs no place.
         if per_beam == 0 { 0 } else { (shared + per_beam) * size + 1 - prompt }
     }
 }
@@ -95,7 +100,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits, speculation: Speculation) -> Self {
         Self {
-            kv: KvCacheManager::new(limits.layout.clone(), limits.blocks),
+            kv: KvCacheManager::new(limits.layout.clone(), limits.blocks, limits.prefill_tokens),
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),

@@ -12,6 +12,36 @@ pub struct CacheLayout {
     pub rope_length: Option<RopeLength>,
 }
 
+impl CacheLayout {
+    /// The most blocks that a sequence of `tokens` holds at once, if it is prefilled in chunks of up to `chunk` tokens.
+    pub fn peak_blocks(&self, tokens: usize, chunk: usize) -> usize {
+        self.group_limits(chunk).map(|limit| limit.min(tokens.div_ceil(self.block_tokens))).sum()
+    }
+
+    /// The most tokens whose [`CacheLayout::peak_blocks`] are within `blocks`.
+    pub fn longest_sequence(&self, mut blocks: usize, chunk: usize) -> usize {
+        let mut limits = Vec::from_iter(self.group_limits(chunk));
+        limits.sort_unstable();
+        for (index, &limit) in limits.iter().enumerate() {
+            let share = blocks / (limits.len() - index);
+            if share < limit {
+                return share * self.block_tokens;
+            }
+            blocks -= limit;
+        }
+        // Every group is a window that fits, so only the 32 bits of a position are a limit.
+        u32::MAX as usize
+    }
+
+    /// A sliding window holds the blocks of its window and of one chunk, which may begin anywhere in a block.
+    fn group_limits(&self, chunk: usize) -> impl Iterator<Item = usize> {
+        self.groups.iter().map(move |group| match group {
+            AttentionType::Full => usize::MAX,
+            AttentionType::SlidingWindow(size) => (size + chunk - 2).div_ceil(self.block_tokens) + 1,
+        })
+    }
+}
+
 /// How far back a cache group's layers attend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionType {

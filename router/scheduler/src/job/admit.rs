@@ -8,7 +8,7 @@ use crate::kv_cache::KvCacheManager;
 use crate::sequence::Prefix;
 
 impl Job {
-    /// Allocates the blocks for the source and for every known token, or allocates nothing and returns false.
+    /// Allocates the blocks for the source and for the known tokens, or allocates nothing and returns false.
     pub(crate) fn admit(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> bool {
         let (size, source_len) = (kv.layout.block_tokens, self.request.source.len());
         let source_keys = (0..kv.blocks_for(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
@@ -30,8 +30,13 @@ impl Job {
         starts[0] = prefix.len;
         let found = prefix.blocks().chain(encoded.iter().flatten().copied());
         let revived = found.filter(|&block| kv.pool.ref_count(block) == 0).count();
-        let own = self.sequences.iter().zip(&starts).map(|(beam, start)| kv.blocks_for(beam.tokens.len()) - start);
-        let fresh = own.sum::<usize>() * kv.layout.groups.len() + encoded.as_ref().map_or(source_keys.len(), |_| 0);
+        let own = self.sequences.iter().zip(&starts).map(|(beam, start)| {
+            let window_end = (start * size).saturating_add(self.tokens_ahead(kv));
+            (0..kv.layout.groups.len())
+                .map(|group| kv.table_len(group, beam.tokens.len(), window_end) - start)
+                .sum::<usize>()
+        });
+        let fresh = own.sum::<usize>() + encoded.as_ref().map_or(source_keys.len(), |_| 0);
         if revived + fresh > kv.pool.free_blocks() {
             return false;
         }
@@ -64,8 +69,8 @@ impl Job {
     }
 
     fn open(&mut self, kv: &mut KvCacheManager, index: usize, id: SequenceId, step: &mut Step) {
-        let (request, sequence) = (&self.request, &mut self.sequences[index]);
-        sequence.grow(kv, step);
+        let (ahead, request, sequence) = (self.tokens_ahead(kv), &self.request, &mut self.sequences[index]);
+        sequence.grow(kv, ahead, step);
         let view = || SourceView { len: request.source.len(), table: self.source_table.clone() };
         kv.changes.push(Change::Open {
             sequence: id,

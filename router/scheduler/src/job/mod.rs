@@ -138,7 +138,14 @@ impl Job {
         open.sort_unstable();
         // Each writer copies a shared block, but for the last holder, who finds it shared no longer.
         let copies = open.chunk_by(|a, b| a == b).map(|writers| writers.len().min(kv.pool.ref_count(writers[0]) - 1));
-        copies.sum::<usize>() + self.sequences.iter().map(|sequence| sequence.missing_blocks(kv)).sum::<usize>()
+        copies.sum::<usize>()
+            + self.sequences.iter().map(|sequence| sequence.missing_blocks(kv, self.tokens_ahead(kv))).sum::<usize>()
+    }
+
+    /// How many uncomputed tokens a sliding window takes blocks for: one chunk's, or all of a beam's, since the other beams
+    /// share its blocks before it fills them.
+    fn tokens_ahead(&self, kv: &KvCacheManager) -> usize {
+        if self.request.search.beams() > 1 { usize::MAX } else { kv.chunk }
     }
 
     /// Adds an entry for each sequence in turn. A decode token is free, while a prompt is cut to the `budget` and goes on
@@ -148,7 +155,8 @@ impl Job {
             Goal::Choices(choices) => Want::Sample(choices.clone()),
             Goal::Beams(search) => Want::Candidates(search.candidates(&self.request)),
         };
-        self.sequences.iter_mut().for_each(|sequence| sequence.grow(kv, step));
+        let ahead = self.tokens_ahead(kv);
+        self.sequences.iter_mut().for_each(|sequence| sequence.grow(kv, ahead, step));
         for sequence in &mut self.sequences[self.arrived.len()..] {
             let mut count = sequence.uncomputed();
             if count > 1 {

@@ -168,8 +168,13 @@ impl Sequence {
     }
 
     /// How many more blocks it needs to hold all its tokens.
-    pub(crate) fn missing_blocks(&self, kv: &KvCacheManager) -> usize {
-        self.tables.iter().map(|table| kv.blocks_for(self.tokens.len()) - table.blocks.len()).sum()
+    pub(crate) fn missing_blocks(&self, kv: &KvCacheManager, ahead: usize) -> usize {
+        self.tables.iter().enumerate().map(|(group, table)| self.table_len(kv, group, ahead) - table.blocks.len()).sum()
+    }
+
+    /// A sliding window takes blocks for only `ahead` of the tokens that are still to be computed.
+    fn table_len(&self, kv: &KvCacheManager, group: usize, ahead: usize) -> usize {
+        kv.table_len(group, self.tokens.len(), self.computed.saturating_add(ahead))
     }
 
     /// The partly filled blocks that its newest token goes into, which are copied on write. Earlier shared blocks are
@@ -184,8 +189,8 @@ impl Sequence {
     }
 
     /// Allocates its missing blocks, and a copy of each open block that it shares.
-    pub(crate) fn grow(&mut self, kv: &mut KvCacheManager, step: &mut Step) {
-        let (open, len) = (self.open_index(kv.layout.block_tokens), kv.blocks_for(self.tokens.len()));
+    pub(crate) fn grow(&mut self, kv: &mut KvCacheManager, ahead: usize, step: &mut Step) {
+        let open = self.open_index(kv.layout.block_tokens);
         for table in &mut self.tables {
             if let Some(index) = open.filter(|&index| kv.pool.ref_count(table.blocks[index]) > 1) {
                 let (shared, own) = (table.blocks[index], kv.pool.allocate());
@@ -194,8 +199,9 @@ impl Sequence {
                 (table.blocks[index], table.sent) = (own, table.sent.min(index));
             }
         }
-        for table in &mut self.tables {
-            table.blocks.resize_with(len, || kv.pool.allocate());
+        for group in 0..self.tables.len() {
+            let len = self.table_len(kv, group, ahead);
+            self.tables[group].blocks.resize_with(len, || kv.pool.allocate());
         }
     }
 
@@ -235,8 +241,8 @@ impl Sequence {
     /// Stops running. The tail is freed first, so that the prefix lasts longest in the prefix cache.
     pub(crate) fn stop(&mut self, kv: &mut KvCacheManager) {
         kv.changes.extend(self.id.take().map(Change::Close));
-        for index in (0..self.tables.first().map_or(0, |table| table.blocks.len())).rev() {
-            let held = self.tables.iter().filter(|table| index >= table.first);
+        for index in (0..self.tables.iter().map(|table| table.blocks.len()).max().unwrap_or(0)).rev() {
+            let held = self.tables.iter().filter(|table| (table.first..table.blocks.len()).contains(&index));
             held.for_each(|table| kv.pool.release(table.blocks[index]));
         }
         self.tables.clear();

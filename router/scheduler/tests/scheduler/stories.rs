@@ -115,6 +115,24 @@ fn beams_are_preempted_together_and_end_as_they_would_alone() {
 }
 
 #[test]
+fn a_window_lets_a_prompt_be_longer_than_an_even_share_of_the_pool() {
+    let groups = vec![AttentionType::SlidingWindow(4), AttentionType::Full];
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, rope_length: None };
+    let roomy = Limits { layout, prefill_tokens: 6, ..limits(100) };
+    let tight = Limits { blocks: 12, ..roomy.clone() };
+    // The window and one chunk take three blocks, which leaves nine for the full group. An even share is six.
+    assert_eq!(tight.of_batches().longest_output(0, 30, 1), 7);
+    let [tight, roomy] = [tight, roomy].map(|limits| {
+        let mut sim = Sim::new(limits);
+        let id = sim.submit(request("0123456789abcdefghijklmnopqrst", 7));
+        sim.finish();
+        assert_eq!(sim.scheduler.load().preemptions, 0);
+        sim.output(id, 0)
+    });
+    assert_eq!((tight.len(), tight), (7, roomy));
+}
+
+#[test]
 fn a_window_frees_the_blocks_behind_it() {
     let layout = CacheLayout {
         block_tokens: BLOCK_TOKENS,
