@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
+use encoding_rs::UTF_8;
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 
@@ -42,16 +43,9 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, LoadError> {
 
 /// UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes.
 pub fn read_text(path: &Path) -> Result<String, LoadError> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|error| unreadable(path, error))
-    };
-    match &read_bytes(path, LARGEST_TEXT)?[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            str::from_utf8(rest).map(str::to_owned).map_err(|error| unreadable(path, error))
-        }
+    match UTF_8.decode(&read_bytes(path, LARGEST_TEXT)?) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, encoding, true) => Err(unreadable(path, format_args!("it is not valid {}", encoding.name()))),
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use penstock_model::Model;
+use penstock_model::{ConfigFile, Model};
 use penstock_protocol::Folders;
 use penstock_tokenizer::{Tokenizer, TokenizerConfig};
 
@@ -23,8 +23,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(model) = Model::open(&Folders { adapter, ..Folders::one(folder) }, None) {
         _ = (model.weight_bytes(), model.block_bytes(1), model.cache_layout());
     }
-    _ = Tokenizer::load(folder);
-    _ = TokenizerConfig::read(folder, None).map(|config| config.chat_template(folder));
+    let config = ConfigFile::in_folder(folder).fields().unwrap_or_default();
+    _ = Tokenizer::load(folder, &config);
+    _ = TokenizerConfig::read(folder, &config, None).map(|config| config.chat_template(folder));
 });
 
 fn write_files(mut input: &[u8], folder: &Path) {

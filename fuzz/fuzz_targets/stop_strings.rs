@@ -19,7 +19,7 @@ static TOKENIZERS: LazyLock<[Tokenizer; 2]> = LazyLock::new(|| {
     [byte_level(), sentence_piece()].map(|file| {
         let folder = tempfile::tempdir().expect("a temporary folder");
         std::fs::write(folder.path().join("tokenizer.json"), file.to_string()).expect("room for a file");
-        Tokenizer::load(folder.path()).expect("it loads")
+        Tokenizer::load(folder.path(), &Default::default()).expect("it loads")
     })
 });
 

@@ -1,7 +1,8 @@
 //! A model's generation defaults, from the file that transformers would take them from and from the flags.
 
-use penstock_files::{read_json, read_json_if_there};
+use penstock_files::read_json_if_there;
 use penstock_hub::Source;
+use penstock_model::{CONFIG, GENERATION_CONFIG};
 use penstock_protocol::{LoadError, Token};
 use penstock_router::service::Defaults;
 use serde_json::{Map, Value};
@@ -35,15 +36,15 @@ pub fn end_with_tokenizers(defaults: &mut Defaults, flags: &ModelFlags, eos_toke
 }
 
 fn saved_fields(source: &Source) -> Result<(&'static str, Object), LoadError> {
-    let config: Object = read_json(&source.folders().config.join("config.json"))?;
-    let folder = source.folder_with(|folder| folder.join("generation_config.json").exists());
-    let Some(mut fields) = read_json_if_there::<Object>(&folder.join("generation_config.json"))? else {
-        return Ok(("config.json", config));
+    let config = source.config().fields()?;
+    let folder = source.folder_with(|folder| folder.join(GENERATION_CONFIG).exists());
+    let Some(mut fields) = read_json_if_there::<Object>(&folder.join(GENERATION_CONFIG))? else {
+        return Ok((CONFIG, config));
     };
     // A generation config made by hand often lacks it, and no decoder can start without it.
     const START: &str = "decoder_start_token_id";
     if let (None | Some(Value::Null), Some(start)) = (fields.get(START), config.get(START)) {
         fields.insert(START.into(), start.clone());
     }
-    Ok(("generation_config.json", fields))
+    Ok((GENERATION_CONFIG, fields))
 }

@@ -5,7 +5,7 @@ use std::io::Write as _;
 use std::process::ExitCode;
 
 use indicatif::HumanBytes;
-use penstock_model::StackShape;
+use penstock_model::{Machine, StackShape};
 use penstock_protocol::{LoadError, Precision, Quantization};
 use penstock_router::service::Task;
 use serde::Serialize;
@@ -13,7 +13,6 @@ use serde_json::json;
 
 use crate::checked::{Checked, Need};
 use crate::cli::InspectFlags;
-use crate::limits::Machine;
 
 #[derive(Serialize)]
 struct Report {
@@ -31,7 +30,7 @@ struct Report {
     decoder: Option<StackShape>,
     vocabulary: usize,
     positions: Option<usize>,
-    /// The one that it would be served in.
+    /// The type that the weights would be served in.
     dtype: String,
     memory: Vec<Memory>,
     fallbacks: Vec<String>,
@@ -67,14 +66,18 @@ impl Report {
     fn of(checked: Checked) -> Self {
         let Checked { id, source, mut model, task, validator, warnings, .. } = checked;
         let output = model.output();
-        let (dtype, mut shapes, mut memory) = (model.held_as(), model.shapes(), Vec::new());
+        let (dtype, mut shapes, mut memory) = (model.dtype_name(), model.shapes(), Vec::new());
         let plain = [Precision::Float32, Precision::Bfloat16, Precision::Float16].map(|it| (Some(it), None));
         for (precision, quantization) in plain.into_iter().chain(Quantization::ALL.map(|it| (None, Some(it)))) {
             model = model.in_precision(precision).quantized(quantization);
             let layout = model.cache_layout();
             let block_bytes = if task.generates() { model.block_bytes(1) } else { 0 };
             let cache_bytes_per_token = block_bytes * layout.groups.len() / layout.block_tokens;
-            memory.push(Memory { dtype: model.held_as(), weight_bytes: model.weight_bytes(), cache_bytes_per_token });
+            memory.push(Memory {
+                dtype: model.dtype_name(),
+                weight_bytes: model.weight_bytes(),
+                cache_bytes_per_token,
+            });
         }
         Self {
             ok: true,

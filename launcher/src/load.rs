@@ -5,17 +5,18 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
-use penstock_model::{Model, ModelKind};
+use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::{Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Precision, Setup, WorkerSize};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::service::{Defaults, Identity, RequestLimits, Service, Task, Validator};
-use serde_json::json;
+use penstock_scheduler::Speculation;
+use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::checked::{Checked, Need};
 use crate::cli::flags::EngineFlags;
 use crate::error::system_error;
-use crate::limits::{Capacity, Machine, derive};
+use crate::limits::derive;
 use crate::machine::{cores, device};
 use crate::speculation::DraftModel;
 use crate::supervisor::{LaunchConfig, RestartPolicy, Shards, Supervisor};
@@ -42,6 +43,8 @@ pub struct Loaded {
 /// The served model's. Dropping it removes those that were unpacked, which the shards no longer need.
 pub struct Files {
     pub folders: Folders,
+    /// The fields of its `config.json`.
+    pub config: Value,
     _unpacked: Vec<Unpacked>,
 }
 
@@ -51,6 +54,7 @@ struct Plan {
     hardware: String,
     validator: Validator,
     capacity: Capacity,
+    speculation: Speculation,
     identity: Identity,
     task: Task,
 }
@@ -97,9 +101,10 @@ impl Warm {
 
     /// The engine looks its metrics up once, so a recorder for them must be installed before.
     pub fn start(self) -> Result<Loaded, LoadError> {
-        let (Plan { machine, hardware, mut validator, capacity, identity, task }, text) = (self.plan, &self.flags.text);
+        let (Plan { machine, hardware, mut validator, speculation, identity, task, .. }, text) =
+            (self.plan, &self.flags.text);
         let options = EngineOptions {
-            speculation: capacity.speculation,
+            speculation,
             overlaps: machine.on_gpu,
             step_timeout: self.policy.step_timeout,
             unread_tokens: text.max_unread_tokens,
@@ -122,11 +127,11 @@ impl Warm {
 
 fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
-    let Checked { id, source, model, task, draft, validator, capacity, warnings } =
+    let Checked { id, source, model, task, draft, validator, capacity, speculation, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
-    info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.held_as());
+    info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.dtype_name());
     if let Some(output) = model.output() {
         info!("{}: {}", task.name(), output.description);
     }
@@ -140,7 +145,7 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
             "drafts from {id}: {}, {} of {} weights",
             model.family,
             HumanBytes(model.weight_bytes() as u64),
-            model.held_as()
+            model.dtype_name()
         );
     }
     if machine.on_gpu && flags.model.precision().is_none() && model.precision() == Precision::Float32 {
@@ -150,16 +155,17 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
         model_id: id,
         sha: source.sha(),
         pipeline_tag: source.pipeline_tag(),
-        dtype: model.held_as(),
+        dtype: model.dtype_name(),
         device: if machine.on_gpu { "cuda" } else { "cpu" }.into(),
         validation_workers: flags.text.validation_workers,
     };
     let draft = draft.map(|draft| draft.source);
-    let plan = Plan { machine, hardware, validator, capacity, identity, task };
+    let plan = Plan { machine, hardware, validator, capacity, speculation, identity, task };
     let (setups, folders) = (plan.setups(flags, &model, &source, draft.as_ref())?, source.folders());
+    let config = source.config().fields()?.into();
     let unpacked: Vec<Unpacked> = [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect();
     let launch = LaunchConfig::new(machine, flags.json_output, setups, &unpacked);
-    Ok((plan, launch, Files { folders, _unpacked: unpacked }))
+    Ok((plan, launch, Files { folders, config, _unpacked: unpacked }))
 }
 
 impl Plan {
@@ -168,7 +174,7 @@ impl Plan {
         LargestStep {
             sequences: batch.sequences,
             // Only a small step has drafts, so they need no rows on top of a prompt's.
-            prefill_tokens: batch.prefill_tokens.max(self.capacity.speculation.most_rows()),
+            prefill_tokens: batch.prefill_tokens.max(self.speculation.most_rows()),
             source_tokens: if self.capacity.kind != ModelKind::Decoder {
                 batch.prefill_tokens.max(limits.input_tokens)
             } else {

@@ -25,7 +25,7 @@ use self::error::system_error;
 use self::machine::device;
 use self::signals::StopSignals;
 
-const HOST: Host = Host { available_memory: limits::available_memory, flag_variables: Cli::flag_variables };
+const HOST: Host = Host { available_memory: machine::device::available_memory, flag_variables: Cli::flag_variables };
 
 /// Routing is light work, and the cores are the shard's.
 const ROUTER_THREADS: usize = 2;

@@ -2,12 +2,10 @@
 
 use clap::Args;
 use penstock_hub::{Options, Source};
-use penstock_model::{Model, ModelKind};
+use penstock_model::{Machine, Model, ModelKind};
 use penstock_protocol::{LoadError, Quantization};
 use penstock_scheduler::Speculation;
 use penstock_tokenizer::Tokenizer;
-
-use crate::limits::Machine;
 
 /// With the newest token that is eight rows, which every kernel's tiles divide.
 const USUAL_TOKENS: usize = 7;
@@ -74,8 +72,9 @@ impl SpeculationFlags {
             }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
             let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
-            check_kind(Model::kind_in(&source.folders())?, kind)?;
-            check_tokens(&Tokenizer::load(source.folder_with(Tokenizer::is_in))?, tokenizer)?;
+            check_kind(Model::kind_in(&source.folders(), source.config())?, kind)?;
+            let config = source.config_with(Tokenizer::is_in).fields_if_there()?;
+            check_tokens(&Tokenizer::load(source.folder_with(Tokenizer::is_in), &config)?, tokenizer)?;
             if !source.has_headers() {
                 source.download()?;
             }

@@ -1,21 +1,47 @@
-//! A file of settings, read field by field.
+//! A file of settings, parsed once and read field by field.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::OnceLock;
 
 use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-/// Larger than any model's sizes, and small enough that no product of them overflows.
-const LARGEST_SIZE: usize = 1 << 22;
-const MOST_LAYERS: usize = 512;
+pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 
-/// A field that is wrong reads as its default and leaves a fault behind, so that one reading finds them all. Nothing
-/// that was read counts until [`Config::verdict`] has passed.
+/// The limit is larger than any model's sizes, and small enough that multiplying them cannot overflow.
+const MAX_SIZE: usize = 1 << 22;
+const MAX_LAYERS: usize = 512;
+
+/// A folder's `config.json`. It is parsed on first use, so all its readers in a process see the same fields.
+pub struct ConfigFile {
+    path: PathBuf,
+    fields: OnceLock<Result<Map<String, Value>, LoadError>>,
+}
+
+impl ConfigFile {
+    pub fn in_folder(folder: &Path) -> Self {
+        Self { path: folder.join(CONFIG), fields: OnceLock::new() }
+    }
+
+    pub fn fields(&self) -> Result<Map<String, Value>, LoadError> {
+        self.fields.get_or_init(|| read_json(&self.path)).clone()
+    }
+
+    /// An adapter's folder need not have the file, and then it has no fields.
+    pub fn fields_if_there(&self) -> Result<Map<String, Value>, LoadError> {
+        if self.path.exists() { self.fields() } else { Ok(Map::new()) }
+    }
+}
+
+/// A wrong field reads as its default and records an error, so that one pass finds all of them. Nothing that was read
+/// may be used until [`Config::finish`] has passed.
 #[derive(Clone)]
 pub(crate) struct Config {
     file: String,
@@ -26,32 +52,17 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub(crate) fn read(path: &Path) -> Result<Self, LoadError> {
-        let file = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Self { file, fields: read_json(path)?, faults: Rc::default(), nulls: Rc::default() })
+    /// `file` is what errors call it.
+    pub(crate) fn new(file: impl Into<String>, fields: Map<String, Value>) -> Self {
+        Self { file: file.into(), fields, faults: Rc::default(), nulls: Rc::default() }
     }
 
-    /// The fields of an object, as if they were a `config.json`.
-    pub(crate) fn of(object: &Value) -> Self {
-        Self {
-            file: "config.json".into(),
-            fields: object.as_object().cloned().unwrap_or_default(),
-            faults: Rc::default(),
-            nulls: Rc::default(),
-        }
-    }
-
-    /// With another name for its file in errors.
-    pub(crate) fn called(self, file: String) -> Self {
-        Self { file, ..self }
-    }
-
-    /// A field as it is, which leaves no fault.
+    /// Looks at a field without recording an error.
     pub(crate) fn peek(&self, name: &str) -> Option<&Value> {
         self.fields.get(name)
     }
 
-    pub(crate) fn verdict(&self) -> Result<(), LoadError> {
+    pub(crate) fn finish(&self) -> Result<(), LoadError> {
         LoadError::all(self.faults.take())
     }
 
@@ -59,7 +70,7 @@ impl Config {
         self.fields.insert(name.into(), value.into());
     }
 
-    /// Also in the section of a multimodal model's language model.
+    /// Sets `vocab_size`, also in the `text_config` of a multimodal model.
     pub(crate) fn set_vocabulary(&mut self, size: usize) {
         self.set("vocab_size", size);
         if let Some(Value::Object(text)) = self.fields.get_mut("text_config") {
@@ -99,7 +110,7 @@ impl Config {
         }
     }
 
-    /// Each size that was read as its default because it is null, in words.
+    /// Describes each size that was null, and the default that was taken for it.
     pub(crate) fn nulls(&self) -> Vec<String> {
         let told = |(name, default)| format!("in {}, `{name}` is null, so the default {default} was taken", self.file);
         self.nulls.borrow().iter().map(told).collect()
@@ -147,16 +158,16 @@ impl Config {
     }
 
     pub(crate) fn size(&self, name: &str, default: usize) -> usize {
-        self.count(name, default, LARGEST_SIZE)
+        self.count(name, default, MAX_SIZE)
     }
 
-    /// A length in tokens, which takes no memory unless a table has a row for each.
+    /// Reads a length in tokens. Its limit is higher than a size's, since no weights depend on it.
     pub(crate) fn length(&self, name: &str, default: usize) -> usize {
         self.count(name, default, 1 << 30)
     }
 
     pub(crate) fn layers(&self, name: &str, default: usize) -> usize {
-        self.count(name, default, MOST_LAYERS)
+        self.count(name, default, MAX_LAYERS)
     }
 
     pub(crate) fn count(&self, name: &str, default: usize, most: usize) -> usize {
@@ -181,7 +192,7 @@ impl Config {
         self.fault(format!("{}: {reason}", self.quote(name)), "Correct the field, or save the model again.");
     }
 
-    /// For a setting that would change the result, and that nothing here implements.
+    /// Refuses a setting that would change the result and is not implemented.
     pub(crate) fn unsupported(&self, name: &str, remedy: &str) {
         self.fault(format!("{}, which Penstock does not implement", self.quote(name)), remedy);
     }

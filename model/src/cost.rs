@@ -1,4 +1,5 @@
-//! The arithmetic and the reading that a step cannot do without. Norms, biases and activations are left out.
+//! The FLOPs of a prefill and the bytes that a decode step reads, for rooflines and for sizing speculative drafts.
+//! Norms, biases and activations are left out.
 
 use penstock_ops::{Mask, MatmulShape};
 
@@ -17,8 +18,8 @@ impl Model {
         2.0 * (encoder + multiply_adds(&network.main, prompt, 1, source) + self.head().map_or(0.0, values))
     }
 
-    /// The bytes of weights and cache that one step reads for `batch` sequences, each with `length` tokens and a
-    /// `source`. A mixture's rows are taken to choose their experts evenly.
+    /// The bytes of weights and KV cache that one decode step reads for `batch` sequences, each with `length` tokens
+    /// and a `source`. An MoE is assumed to route its tokens evenly.
     pub fn decode_bytes(&self, batch: usize, length: usize, source: usize) -> f64 {
         let (network, rows) = (&self.spec.network, batch as f64);
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
@@ -33,7 +34,7 @@ impl Model {
         network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes)
     }
 
-    /// Each shape of matrix that it multiplies by, once.
+    /// The distinct shapes of the model's matmuls.
     pub fn matmul_shapes(&self) -> Vec<MatmulShape> {
         let (network, mut shapes) = (&self.spec.network, Vec::new());
         let of_layers = network.stacks().flat_map(|stack| &stack.layers).flat_map(|layer| {
@@ -52,7 +53,7 @@ impl Model {
     }
 }
 
-/// For one sequence of `rows`, of which `kept` go through the last feed-forward.
+/// Counts the multiply-adds for one sequence of `rows` tokens, of which `kept` go through the last feed-forward.
 fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize, source: usize) -> f64 {
     let seen = |mask: Mask| (0..rows).map(|position| mask.visible(position, rows).len() + source).sum::<usize>();
     let of_layer = |(index, layer): (usize, &Slots)| {
@@ -67,7 +68,7 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
     stack.layers.iter().enumerate().map(of_layer).sum()
 }
 
-/// The matrices of a layer's attentions that each of its own rows goes through.
+/// The attention projections that each of a layer's own tokens goes through.
 fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
     let cross = layer.cross_attention.iter().flat_map(|cross| [&cross.body.queries, &cross.body.output]);
     [&layer.attention.body.input, &layer.attention.body.output].into_iter().chain(cross).map(|it| &it.weights)

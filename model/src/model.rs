@@ -7,7 +7,7 @@ use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, KvCacheShape, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
 use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, ModelSpec, Part, Role, Rotary};
@@ -19,8 +19,8 @@ pub struct Model {
     pub spec: ModelSpec,
     /// A model without it has random weights.
     pub(crate) resolved: Option<Resolved>,
-    /// For each tied tensor, the first of those that have its values.
-    twins: HashMap<String, String>,
+    /// Maps each tied tensor to the first tensor that has the same values.
+    tied_to: HashMap<String, String>,
     precision: Option<Precision>,
     quantization: Option<Quantization>,
     on_gpu: bool,
@@ -41,11 +41,16 @@ pub struct StackShape {
 impl Model {
     /// Reads the configs and the weight files' headers. Without a `precision`, each weight keeps its saved type.
     pub fn open(folders: &Folders, precision: Option<Precision>) -> Result<Self, LoadError> {
+        Self::open_with(folders, &ConfigFile::in_folder(&folders.config), precision)
+    }
+
+    /// As [`Model::open`], for a caller that shares the `config` with other readers.
+    pub fn open_with(folders: &Folders, config: &ConfigFile, precision: Option<Precision>) -> Result<Self, LoadError> {
         let files = LoadError::both(
             Checkpoint::open(&folders.weights, WeightFiles::MODEL),
             folders.adapter.as_deref().map(Adapter::open).transpose(),
         );
-        let described = read_config(folders).and_then(|read| Ok((families::describe(&read.0)?, read)));
+        let described = read_config(folders, config).and_then(|read| Ok((families::describe(&read.0)?, read)));
         let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
             LoadError::both(described, files)?;
         let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
@@ -69,24 +74,30 @@ impl Model {
         }
         check_unused(&config, &spec, &checkpoint, &resolved.unused)?;
         resolved.fallbacks.extend(head_notes.into_iter().flatten().chain(config.nulls()));
-        let first_twin = |(index, name): (usize, &String)| {
-            let twin = spec.tied[..index].iter().find(|other| resolved.are_twins(other, name));
-            (name.clone(), twin.unwrap_or(name).clone())
+        let first_tied = |(index, name): (usize, &String)| {
+            let tied_name = spec.tied[..index].iter().find(|other| resolved.have_same_values(other, name));
+            (name.clone(), tied_name.unwrap_or(name).clone())
         };
-        let twins = spec.tied.iter().enumerate().map(first_twin).collect();
+        let tied_to = spec.tied.iter().enumerate().map(first_tied).collect();
         let modules_folder = modules.map(|modules| modules.folder().into());
-        Ok(Self { resolved: Some(resolved), precision, modules_folder, pools_prompt, ..Self::of(family, spec, twins) })
+        Ok(Self {
+            resolved: Some(resolved),
+            precision,
+            modules_folder,
+            pools_prompt,
+            ..Self::of(family, spec, tied_to)
+        })
     }
 
-    fn of(family: &'static str, mut spec: ModelSpec, twins: HashMap<String, String>) -> Self {
-        let twin_of = |slot: &MatrixSlot| twins.get(&slot.parts[0].name);
-        let head = spec.network.head.tokens().and_then(|head| twin_of(&head.weights));
-        spec.network.assign_roles(|embedding| head.is_some() && twin_of(embedding) == head);
+    fn of(family: &'static str, mut spec: ModelSpec, tied_to: HashMap<String, String>) -> Self {
+        let tied_name_of = |slot: &MatrixSlot| tied_to.get(&slot.parts[0].name);
+        let head = spec.network.head.tokens().and_then(|head| tied_name_of(&head.weights));
+        spec.network.assign_roles(|embedding| head.is_some() && tied_name_of(embedding) == head);
         Self {
             family,
             spec,
             resolved: None,
-            twins,
+            tied_to,
             precision: None,
             quantization: None,
             on_gpu: false,
@@ -97,18 +108,18 @@ impl Model {
 
     /// The model that the fields of a `config.json` describe, with random weights and a head of its own.
     pub fn random(config: &serde_json::Value, precision: Precision) -> Result<Self, LoadError> {
-        let (family, spec) = families::describe(&Config::of(config))?;
+        let (family, spec) = families::describe(&Config::new(CONFIG, config.as_object().cloned().unwrap_or_default()))?;
         let head = spec.network.head.tokens().map(|head| &head.weights.parts[0].name);
         let tables = spec.tied.iter().filter(|&name| Some(name) != head);
-        let twins = tables.map(|name| (name.clone(), spec.tied[0].clone())).collect();
-        Ok(Self { precision: Some(precision), ..Self::of(family, spec, twins) })
+        let tied_to = tables.map(|name| (name.clone(), spec.tied[0].clone())).collect();
+        Ok(Self { precision: Some(precision), ..Self::of(family, spec, tied_to) })
     }
 
     pub fn max_shards(&self) -> usize {
         self.spec.max_shards()
     }
 
-    /// The part that shard `rank` holds, of at most [`Model::max_shards`].
+    /// Keeps the part that tensor-parallel shard `rank` holds. `ranks` is at most [`Model::max_shards`].
     pub fn for_shard(mut self, rank: usize, ranks: usize) -> Self {
         self.spec.split(rank, ranks);
         self
@@ -119,7 +130,7 @@ impl Model {
         Self { precision, ..self }
     }
 
-    /// The same model with its matrices rounded to integers, or not.
+    /// The same model with its matrices quantized on loading, or not.
     pub fn quantized(self, quantization: Option<Quantization>) -> Self {
         Self { quantization, ..self }
     }
@@ -129,16 +140,16 @@ impl Model {
     }
 
     /// The name of the type that the layers' weights are held in, be it a [`Precision`] or a [`Quantization`].
-    pub fn held_as(&self) -> String {
+    pub fn dtype_name(&self) -> String {
         self.quantization.map_or_else(|| self.precision().to_string(), |quantization| quantization.to_string())
     }
 
-    /// The same model as a GPU holds it, where a product's inputs are rounded to the type of its weights.
+    /// The same model as a GPU holds it, where a matmul's inputs are rounded to the type of its weights.
     pub fn on_gpu(self) -> Self {
         Self { on_gpu: true, ..self }
     }
 
-    /// Each rule that finding the weights needed, in words.
+    /// Describes each fallback rule that was needed to find the weights.
     pub fn fallbacks(&self) -> &[String] {
         self.resolved.as_ref().map_or(&[], |resolved| &resolved.fallbacks)
     }
@@ -151,7 +162,7 @@ impl Model {
         ModelKind::of(&self.spec)
     }
 
-    /// The encoder's and the decoder's, of those that it has.
+    /// The shapes of the encoder and of the decoder, as far as the model has them.
     pub fn shapes(&self) -> Vec<StackShape> {
         let shapes = self.spec.network.stacks().map(|stack| {
             let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size } = stack.heads;
@@ -160,7 +171,7 @@ impl Model {
         shapes.collect()
     }
 
-    /// The rows of the embedding that reads a request's tokens.
+    /// The vocabulary size of the embedding that reads a request's tokens.
     pub fn input_vocabulary(&self) -> usize {
         self.spec.network.stacks().next().map_or(0, |stack| stack.embedding.tokens.outputs())
     }
@@ -207,7 +218,7 @@ impl Model {
         let values = |part: &Part| part.viewed_shape().iter().product::<usize>();
         let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| values(part) * size_of::<f32>());
         let matrices =
-            slots.matrices.iter().filter(|slot| self.shared_as(slot).is_none_or(|twin| counted.insert(twin)));
+            slots.matrices.iter().filter(|slot| self.shared_as(slot).is_none_or(|tied_name| counted.insert(tied_name)));
         vectors.chain(matrices.map(|slot| self.bytes_of(slot))).sum()
     }
 
@@ -217,7 +228,8 @@ impl Model {
         CacheLayout { block_tokens: BLOCK_TOKENS, groups: CacheGroups::of(decoder).groups, rope_length }
     }
 
-    /// What a block takes on all of `shards` together. Each has at least one key head, so some may be repeated.
+    /// The bytes of one KV cache block, summed over all `shards`. Each shard has at least one KV head, so heads may be
+    /// replicated.
     pub fn block_bytes(&self, shards: usize) -> usize {
         let decoder = &self.spec.network.main;
         let heads = Heads { num_kv_heads: decoder.heads.num_kv_heads.max(shards), ..decoder.heads };
@@ -238,9 +250,9 @@ impl Model {
         KvCacheShape { blocks, layers, num_kv_heads: heads.num_kv_heads, head_size: heads.head_dim, dtype }
     }
 
-    /// For a tied slot, a name that it has in common with the slots that can share its matrix.
+    /// For a tied slot, returns a name that it has in common with all slots that can share its matrix.
     pub fn shared_as(&self, slot: &MatrixSlot) -> Option<&str> {
-        self.twins.get(&slot.parts[0].name).map(String::as_str)
+        self.tied_to.get(&slot.parts[0].name).map(String::as_str)
     }
 
     pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
@@ -283,7 +295,7 @@ impl Model {
         slot.outputs() * self.format_of(slot).row_bytes(slot.inputs(), self.on_gpu)
     }
 
-    /// The matrix that gives the next token's logits.
+    /// The `lm_head`, unless the model pools.
     pub fn head(&self) -> Option<&MatrixSlot> {
         self.spec.network.head.tokens().map(|head| &head.weights)
     }

@@ -1,4 +1,5 @@
-//! What sentence-transformers does after the encoder: the modules that `modules.json` lists, each in its own folder.
+//! The modules that sentence-transformers runs after the encoder. `modules.json` lists them, and each has its own
+//! folder.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -9,12 +10,12 @@ use serde::Deserialize;
 
 use crate::WeightFiles;
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{CONFIG, Config};
 use crate::spec::{Linear, MatrixSlot, Pooler, PoolerStage, Pooling, TANH, VectorSlot};
 
 const SERVED: &str = "It implements one Transformer, then Pooling, then Dense, LayerNorm, Normalize and Dropout. \
                       To serve the model without its modules, remove modules.json.";
-/// That of torch's `LayerNorm`.
+/// The default of torch's `LayerNorm`.
 const EPS: f32 = 1e-5;
 
 pub struct Modules {
@@ -34,7 +35,8 @@ impl Module {
         self.path.as_deref().unwrap_or_default()
     }
 
-    /// The library has moved its classes between its packages. One from elsewhere is nothing that it knows.
+    /// The class name without its package, since the library has moved classes between packages. A class from another
+    /// library has no kind.
     fn kind(&self) -> &str {
         self.class.strip_prefix("sentence_transformers.").and_then(|it| it.rsplit('.').next()).unwrap_or_default()
     }
@@ -43,7 +45,7 @@ impl Module {
 impl Modules {
     pub const FILE: &str = "modules.json";
     pub const SETTINGS: &str = "config_sentence_transformers.json";
-    /// The first of these that there is counts.
+    /// The first of these files that exists is read.
     pub const ENCODER_SETTINGS: &[&str] = &[
         "sentence_bert_config.json",
         "sentence_roberta_config.json",
@@ -52,7 +54,7 @@ impl Modules {
         "sentence_xlm-roberta_config.json",
     ];
 
-    /// Those that `folder` lists, if it does.
+    /// Reads the `modules.json` of `folder`, if it has one.
     pub fn read(folder: &Path) -> Result<Option<Self>, LoadError> {
         let file = folder.join(Self::FILE);
         if file.symlink_metadata().is_err() {
@@ -70,7 +72,8 @@ impl Modules {
         }
     }
 
-    /// An adapter's, or else the model's. Early versions of the library kept the encoder in a folder below them.
+    /// Finds the adapter's modules, or else the model's. Early versions of the library kept the encoder in a subfolder,
+    /// so the parent folder is tried too.
     pub(crate) fn of(folders: &Folders) -> Result<Option<Self>, LoadError> {
         let mut own = folders.adapter.iter().chain([&folders.config]).map(|folder| Self::read(folder));
         own.find_map(Result::transpose).transpose().map(|own| {
@@ -91,7 +94,7 @@ impl Modules {
             .map_or(self.folder.clone(), |it| self.folder.join(it.path()))
     }
 
-    /// The folders of the modules after the encoder, from that of the list.
+    /// The folders of the modules after the encoder, relative to that of `modules.json`.
     pub fn later_folders(&self) -> impl Iterator<Item = &str> {
         self.modules.iter().skip(1).map(Module::path).filter(|path| !path.is_empty())
     }
@@ -101,23 +104,23 @@ impl Modules {
         self.modules.len() > 1
     }
 
-    /// For an encoder of `width`, with whether a prompt's tokens are pooled. The modules' tensors join `checkpoint`, each
-    /// under its folder's name and a slash.
+    /// Builds the pooler, and tells whether a prompt's tokens are pooled. The modules' tensors are added to
+    /// `checkpoint`, each under its folder's name and a slash.
     pub(crate) fn pooler(
         &self,
-        width: usize,
+        hidden_size: usize,
         checkpoint: &mut Checkpoint,
     ) -> Result<(Pooler<MatrixSlot, VectorSlot>, bool), LoadError> {
         let (mut pooler, mut pools_prompt) = (Pooler { poolings: Vec::new(), stages: Vec::new() }, true);
         for (index, module) in self.modules.iter().enumerate() {
             let (path, folder) = (module.path(), self.folder.join(module.path()));
-            let (kind, inputs) = (module.kind(), pooler.widths(width).last().unwrap_or_default());
-            let file = folder.join("config.json");
+            let (kind, inputs) = (module.kind(), pooler.widths(hidden_size).last().unwrap_or_default());
+            let file = folder.join(CONFIG);
             let config = match (index, kind) {
                 (0, "Transformer") | (1.., "Dropout") => continue,
-                (2.., "Normalize") if !file.exists() => Config::of(&serde_json::Value::Null),
+                (2.., "Normalize") if !file.exists() => Config::new(CONFIG, Default::default()),
                 (1, "Pooling") | (2.., "Dense" | "LayerNorm" | "Normalize") => {
-                    Config::read(&file)?.called(format!("{path}/config.json"))
+                    Config::new(format!("{path}/{CONFIG}"), read_json(&file)?)
                 }
                 _ => {
                     let (file, class) = (Self::FILE, &module.class);
@@ -139,7 +142,7 @@ impl Modules {
                 }
                 _ => pooler.stages.push(PoolerStage::Normalize),
             }
-            config.verdict()?;
+            config.finish()?;
             if matches!(kind, "Dense" | "LayerNorm") {
                 let tensors = Checkpoint::open(&folder, WeightFiles::MODEL)?.tensors.into_iter();
                 checkpoint.tensors.extend(tensors.map(|(name, stored)| (format!("{path}/{name}"), stored)));

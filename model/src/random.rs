@@ -15,8 +15,9 @@ use crate::spec::Part;
 /// A tensor repeats after this many values, so that it is made at the speed of a copy. It is prime, so no two of a
 /// matrix's rows are alike.
 const PERIOD: usize = 262_139;
-/// A product's outputs are this much of its inputs in size. T5, which does not scale its scores, needs it under one.
-const GAIN: f32 = 0.7;
+/// A matmul's outputs are this large, relative to its inputs. T5 does not scale its attention scores, so it needs a
+/// value under one.
+const OUTPUT_SCALE: f32 = 0.7;
 /// A checkpoint is saved as so many files, which are written side by side.
 const FILES: usize = 8;
 
@@ -25,11 +26,11 @@ pub(crate) struct Uniform {
     name: String,
     shape: Vec<usize>,
     middle: f32,
-    reach: f32,
+    half_range: f32,
     dtype: Dtype,
 }
 
-/// An `[outputs, inputs]` matrix whose products keep activations near their size.
+/// Makes an `[outputs, inputs]` matrix that keeps activations near their size.
 pub fn random_matrix(name: &str, outputs: usize, inputs: usize, dtype: Dtype) -> Tensor {
     Uniform::matrix(&Part::new(name, [outputs, inputs]), dtype).make()
 }
@@ -66,14 +67,20 @@ impl Model {
 
 impl Uniform {
     pub(crate) fn matrix(part: &Part, dtype: Dtype) -> Self {
-        let reach = GAIN * (3.0 / part.viewed_shape()[1] as f32).sqrt();
-        Self { name: part.name.clone(), shape: part.shape.clone(), middle: 0.0, reach, dtype }
+        let half_range = OUTPUT_SCALE * (3.0 / part.viewed_shape()[1] as f32).sqrt();
+        Self { name: part.name.clone(), shape: part.shape.clone(), middle: 0.0, half_range, dtype }
     }
 
-    /// A norm's gains are near one, and biases near zero.
+    /// Norm weights are near one, and biases are near zero.
     pub(crate) fn vector(part: &Part, dtype: Dtype) -> Self {
-        let is_gain = part.shape.len() == 1 && part.name.ends_with("weight");
-        Self { name: part.name.clone(), shape: part.shape.clone(), middle: f32::from(is_gain), reach: 0.3, dtype }
+        let is_norm_weight = part.shape.len() == 1 && part.name.ends_with("weight");
+        Self {
+            name: part.name.clone(),
+            shape: part.shape.clone(),
+            middle: f32::from(is_norm_weight),
+            half_range: 0.3,
+            dtype,
+        }
     }
 
     fn count(&self) -> usize {
@@ -84,7 +91,7 @@ impl Uniform {
         let mut samples = vec![0_i16; self.count().min(PERIOD)];
         blake3::Hasher::new().update(self.name.as_bytes()).finalize_xof().fill(bytemuck::cast_slice_mut(&mut samples));
         // The half keeps every value off zero, which a GPU multiplies with less power, and so at a higher clock.
-        let period = samples.iter().map(|&sample| self.middle + self.reach * (f32::from(sample) + 0.5) / 32_768.0);
+        let period = samples.iter().map(|&sample| self.middle + self.half_range * (f32::from(sample) + 0.5) / 32_768.0);
         Tensor::new(period.collect(), 1).to_dtype(self.dtype).tiled(self.shape[0], self.count() / self.shape[0])
     }
 }
@@ -135,15 +142,15 @@ mod tests {
     }
 
     #[test]
-    fn a_matrix_has_the_gain_no_zero_and_no_two_rows_alike() {
+    fn a_matrix_has_the_output_scale_no_zero_and_no_two_rows_alike() {
         let rows = |name| {
             Vec::from_iter(random_matrix(name, 1100, 512, Dtype::Bf16).into_f32().chunks(512).map(<[f32]>::to_vec))
         };
         let [first, again, other] = ["a", "a", "b"].map(rows);
         assert!(first == again && first != other);
         for (index, row) in first.iter().enumerate() {
-            let gain = row.iter().map(|value| value * value).sum::<f32>().sqrt();
-            assert!((gain - GAIN).abs() < 0.1 && !row.contains(&0.0) && !first[..index].contains(row));
+            let scale = row.iter().map(|value| value * value).sum::<f32>().sqrt();
+            assert!((scale - OUTPUT_SCALE).abs() < 0.1 && !row.contains(&0.0) && !first[..index].contains(row));
         }
     }
 }

@@ -48,7 +48,7 @@ pub fn start() -> Router {
     let fields = Map::from_iter([("eos_token_id".into(), json!(Vec::from_iter(128..256)))]);
     let generation = GenerationConfig { origin: "generation_config.json".into(), fields, has_encoder: false };
     let validator = Validator {
-        tokenizer: Arc::new(Tokenizer::load(scratch.path()).expect("the tokenizer loads")),
+        tokenizer: Arc::new(Tokenizer::load(scratch.path(), &Default::default()).expect("the tokenizer loads")),
         template: ChatTemplate::new(Some(TEMPLATE.into()), Map::new()),
         defaults: Defaults::read(generation).expect("the defaults are valid"),
         model: ModelFacts { input_vocabulary: VOCABULARY, output_vocabulary: VOCABULARY },

@@ -6,21 +6,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use penstock_hub::{HubOptions, Options, Source};
-use penstock_model::{Model, ModelKind};
+use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::LoadError;
 use penstock_router::service::{Defaults, ModelFacts, Task, Validator};
+use penstock_scheduler::Speculation;
 use penstock_tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
 
 use self::task::task;
 use crate::cli::flags::{LimitFlags, ModelFlags};
 use crate::generation::{end_with_tokenizers, generation_defaults};
-use crate::limits::{Capacity, Machine, derive};
+use crate::limits::derive;
 use crate::speculation::{DraftModel, SpeculationFlags};
 
 /// A draft model whose step costs more than this share gains nothing unless it is nearly always right.
-const DEAR_DRAFT: f32 = 0.6;
+const COSTLY_DRAFT: f32 = 0.6;
 
-/// How far the weights must have come.
+/// How much of the weight files must be on this machine.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Headers,
@@ -36,7 +37,8 @@ pub struct Checked {
     pub validator: Validator,
     /// What the validator's limits were derived from.
     pub capacity: Capacity,
-    /// What does not keep the model from serving, but may not be what its user meant.
+    pub speculation: Speculation,
+    /// These do not keep the model from serving, but may not be what its user meant.
     pub warnings: Vec<String>,
 }
 
@@ -47,8 +49,8 @@ struct Text {
 }
 
 impl Checked {
-    /// It blocks, and fails with all the faults that it can see at once. Weights are downloaded only after that, unless
-    /// they have no headers.
+    /// It blocks, and reports all the errors that it can see at once. Weights are downloaded only after that, unless
+    /// they have no headers to check first.
     pub fn read(flags: &ModelFlags, limits: &LimitFlags, need: Need, machine: Machine) -> Result<Self, LoadError> {
         Self::read_with(flags, &SpeculationFlags::default(), limits, need, machine)
     }
@@ -68,11 +70,12 @@ impl Checked {
         let quantization = flags.quantization()?;
         let mut source = Source::find(&id, &options(flags)?)?;
         let open = |source: &Source| {
-            let model = Model::open(&source.folders(), flags.precision())?.quantized(quantization);
+            let model =
+                Model::open_with(&source.folders(), source.config(), flags.precision())?.quantized(quantization);
             Ok(if machine.on_gpu { model.on_gpu() } else { model })
         };
         let early = source.has_headers().then(|| open(&source)).transpose();
-        let defaults = Model::kind_in(&source.folders()).and_then(|kind| match kind {
+        let defaults = Model::kind_in(&source.folders(), source.config()).and_then(|kind| match kind {
             ModelKind::Pooling => Ok((kind, Defaults::default())),
             _ => Ok((kind, generation_defaults(&source, flags, kind == ModelKind::EncoderDecoder)?)),
         });
@@ -87,7 +90,7 @@ impl Checked {
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
         let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
-        let capacity = Capacity::of(&model, draft_model, speculation, length, machine)?;
+        let capacity = Capacity::of(&model, draft_model, length, machine)?;
         let (limits, batch) = derive(limits, &capacity)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
@@ -97,12 +100,12 @@ impl Checked {
             model = source.download().and_then(|()| open(&source))?;
         }
         draft.iter_mut().filter(|_| need == Need::Values).try_for_each(DraftModel::download)?;
-        let warnings = warnings(&model, &validator, &capacity);
-        Ok(Self { id, source, model, task, draft, validator, capacity, warnings })
+        let warnings = warnings(&model, &validator, &speculation);
+        Ok(Self { id, source, model, task, draft, validator, capacity, speculation, warnings })
     }
 }
 
-fn warnings(model: &Model, validator: &Validator, capacity: &Capacity) -> Vec<String> {
+fn warnings(model: &Model, validator: &Validator, speculation: &Speculation) -> Vec<String> {
     let unused = match model.unused_tensors() {
         [] => None,
         [only] => Some(format!("the saved tensor {only:?} is not used by this config")),
@@ -116,7 +119,7 @@ fn warnings(model: &Model, validator: &Validator, capacity: &Capacity) -> Vec<St
         let origin = &validator.defaults.origin;
         format!("{origin} asks for beams that sample, so each request must set `do_sample`: false for beams")
     });
-    let draft = capacity.speculation.model_cost.filter(|&cost| cost > DEAR_DRAFT).map(|cost| {
+    let draft = speculation.model_cost.filter(|&cost| cost > COSTLY_DRAFT).map(|cost| {
         format!("a step of the draft model costs {:.0}% of the served model's, so it will seldom be used", 100.0 * cost)
     });
     let pooling = model.output().filter(|it| !it.classifies && it.modules_folder.is_none()).map(|_| {
@@ -128,7 +131,8 @@ fn warnings(model: &Model, validator: &Validator, capacity: &Capacity) -> Vec<St
 impl Text {
     fn read(source: &Source, flags: &ModelFlags) -> Result<Self, LoadError> {
         let folder = source.folder_with(Tokenizer::is_in);
-        let settings = TokenizerConfig::read(folder, flags.tokenizer_config_path.as_deref())
+        let model_config = source.config_with(Tokenizer::is_in).fields_if_there()?;
+        let settings = TokenizerConfig::read(folder, &model_config, flags.tokenizer_config_path.as_deref())
             .and_then(|config| Ok((config.chat_template(folder)?, config)));
         // A trainer often saves the tokenizer once, above its checkpoints.
         let point_to_parent =
@@ -140,7 +144,7 @@ impl Text {
                 None => error,
             };
         let (tokenizer, (template, config)) =
-            LoadError::both(Tokenizer::load(folder).map_err(point_to_parent), settings)?;
+            LoadError::both(Tokenizer::load(folder, &model_config).map_err(point_to_parent), settings)?;
         let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
         Ok(Self { tokenizer, config, template })
     }

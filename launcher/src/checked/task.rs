@@ -2,11 +2,10 @@
 //! sentence-transformers would take it from.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use penstock_files::read_json_if_there;
 use penstock_hub::Source;
-use penstock_model::{Model, Modules, PoolerOutput};
+use penstock_model::{CONFIG, ConfigFile, Model, Modules, PoolerOutput};
 use penstock_protocol::LoadError;
 use penstock_router::service::{Classifier, Embedder, Prompts, ScoreActivation, Task};
 use penstock_tokenizer::Tokenizer;
@@ -14,10 +13,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 /// A passage is read whole in one step, so a decoder's long context is used past this only if a flag asks for it.
-const USUAL_MOST_TOKENS: usize = 8192;
+const DEFAULT_MAX_TOKENS: usize = 8192;
 
-/// Of config.json.
-#[derive(Default, Deserialize)]
+/// The fields of `config.json` that describe a classifier.
+#[derive(Deserialize)]
 struct HeadConfig {
     id2label: Option<BTreeMap<String, Value>>,
     problem_type: Option<String>,
@@ -46,8 +45,8 @@ struct EncoderSettings {
     processor_kwargs: Option<Value>,
 }
 
-/// With the most tokens that the model's files would have it read, given its `tokenizer_length`. They may also have
-/// the `tokenizer` lower the case.
+/// Returns the model's task, with the input length that its files ask for. They may also make the `tokenizer` lowercase
+/// its texts.
 pub fn task(
     source: &Source,
     model: &Model,
@@ -88,7 +87,7 @@ pub fn task(
     let given = encoder.tokenizer_args.or(encoder.processor_kwargs).and_then(|it| it["model_max_length"].as_f64());
     let length = given.filter(|&length| length < 1e9).map(|length| length as usize).or(encoder.max_seq_length);
     let length = length.filter(|&length| length > 0).or(tokenizer_length).into_iter().chain(model.positions()).min();
-    let limit = length.map(|length| if model.spec.is_causal() { length.min(USUAL_MOST_TOKENS) } else { length });
+    let limit = length.map(|length| if model.spec.is_causal() { length.min(DEFAULT_MAX_TOKENS) } else { length });
 
     let by_name = settings.prompts.take().into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
     let prompts = Prompts { by_name: by_name.collect(), default: settings.default_prompt_name.take() };
@@ -97,8 +96,8 @@ pub fn task(
         return Err(LoadError::new(cause, "Correct or remove the field."));
     }
     if output.classifies {
-        let folder = source.folder_with(|folder| folder.join("config.json").exists());
-        return Ok((Task::Classify(classifier(folder, &output, settings, prompts)?), limit));
+        let config = source.config_with(|folder| folder.join(CONFIG).exists());
+        return Ok((Task::Classify(classifier(config, &output, settings, prompts)?), limit));
     }
     let dimensions = settings.truncate_dim.map_or(output.len, |count| count.clamp(1, output.len));
     let embedder = Embedder {
@@ -113,12 +112,15 @@ pub fn task(
 }
 
 fn classifier(
-    folder: &Path,
+    config: &ConfigFile,
     output: &PoolerOutput,
     settings: Settings,
     prompts: Prompts,
 ) -> Result<Classifier, LoadError> {
-    let config: HeadConfig = read_json_if_there(&folder.join("config.json"))?.unwrap_or_default();
+    let config: HeadConfig = serde_json::from_value(config.fields()?.into()).map_err(|error| {
+        let cause = format!("cannot read the classifier's fields of {CONFIG}: {:.400}", error.to_string());
+        LoadError::new(cause, "Correct `id2label` or `problem_type`, or save the model again.")
+    })?;
     // An adapter's head may have other labels than its base's config names.
     let names = config.id2label.filter(|names| names.len() == output.len);
     let label = |index: usize| match names.as_ref().map(|names| names.get(&index.to_string())) {

@@ -76,7 +76,7 @@ fn prepare(job: &JobFlags, mut engine: EngineFlags) -> Result<(Job, EngineFlags)
     if let Some(dtype) = job.resumed_dtype().filter(|_| has_no_dtype) {
         // Naming the type that is the default anyway would change a model whose weights were saved in several.
         let (machine, _) = device::choose(compute)?;
-        if Checked::read(model, limits, Need::Headers, machine)?.model.held_as() != dtype {
+        if Checked::read(model, limits, Need::Headers, machine)?.model.dtype_name() != dtype {
             model.hold_as(dtype);
         }
     }

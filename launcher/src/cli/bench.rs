@@ -5,6 +5,7 @@
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use penstock_model::Machine;
 use penstock_protocol::LoadError;
 use penstock_tools::bench::url::{self, UrlFlags};
 use penstock_tools::bench::{LocalFlags, local};
@@ -12,7 +13,6 @@ use penstock_tools::{Device, Host};
 
 use crate::checked::{Checked, Need};
 use crate::cli::flags::{DeviceFlags, LimitFlags, ModelFlags};
-use crate::limits::Machine;
 use crate::machine::device;
 
 const COMMAND: &str = "bench";

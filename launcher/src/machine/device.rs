@@ -1,12 +1,13 @@
 //! Whether the server computes on the CPU or on GPUs, and on how many shards.
 
 use penstock_kernels::cuda::{Card, Presence, Unavailable, survey};
+use penstock_model::Machine;
 use penstock_protocol::LoadError;
 use tracing::{info, warn};
 
+use super::cgroup::Cgroup;
 use super::cores::usable_cores;
 use crate::cli::flags::{ComputeFlags, Device, DeviceFlags};
-use crate::limits::{Machine, available_memory};
 
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
 
@@ -102,4 +103,11 @@ pub fn memory_fraction(flags: &ComputeFlags) -> Result<f64, LoadError> {
         let remedy = "Give it a number above 0 and at most 1, or leave it out.";
         LoadError::new(format!("--cuda-memory-fraction is {given:?}"), remedy)
     })
+}
+
+/// The memory that this process could still take, by the machine's count and its container's.
+pub fn available_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.available_memory().min(Cgroup::own().room().unwrap_or(u64::MAX)) as usize
 }

@@ -58,7 +58,7 @@ pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String
         service = service.with_compute_type(named.into());
     }
     let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
-    let platforms = deployment.serving(&service, &files.folders.config)?;
+    let platforms = deployment.serving(&service, &files.config)?;
     drop(files);
     platforms.sagemaker.check(&service).await?;
 

@@ -1,15 +1,15 @@
 //! What SageMaker's and Triton's routes are told of the deployment.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use penstock_router::api::Platforms;
 use penstock_router::api::kserve::Repository;
 use penstock_router::api::sagemaker::{Parameters, Pipeline, SageMaker};
 use penstock_router::service::Service;
+use serde_json::Value;
 use tracing::warn;
 
 use super::{sagemaker, triton};
@@ -84,11 +84,11 @@ fn refuse_toolkit_variables() -> Result<(), LoadError> {
 }
 
 impl Deployment {
-    /// `folder` has the model's config.
-    pub fn serving(mut self, service: &Service, folder: &Path) -> Result<Platforms, LoadError> {
+    /// `config` is the model's `config.json`.
+    pub fn serving(mut self, service: &Service, config: &Value) -> Result<Platforms, LoadError> {
         if let Some(task) = &self.task {
-            let config = service.has_encoder().then(|| read_json(&folder.join("config.json"))).transpose()?;
-            self.sagemaker.pipeline = Pipeline::new(task, service, &config.unwrap_or_default())?;
+            let config = if service.has_encoder() { config } else { &Value::Null };
+            self.sagemaker.pipeline = Pipeline::new(task, service, config)?;
         }
         Ok(Platforms { sagemaker: Arc::new(self.sagemaker), repository: Arc::new(self.repository) })
     }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use penstock_hub::Archive;
-use penstock_model::{Modules, WeightFiles};
+use penstock_model::manifest::loaded_files;
 use penstock_protocol::Folders;
 
 /// A file's metadata stands in for its contents, so that a start reads no file twice.
@@ -60,33 +60,8 @@ impl Stamps {
     }
 
     fn now(&self) -> BTreeMap<PathBuf, Stamp> {
-        let files: BTreeSet<PathBuf> = self.models.iter().flat_map(read_by_shards).collect();
+        let files: BTreeSet<PathBuf> = self.models.iter().flat_map(loaded_files).collect();
         let files = files.into_iter().filter(|file| !self.archives.iter().any(|archive| archive.held(file)));
         files.filter_map(|file| file.metadata().ok().map(|found| (file, Stamp::of(&found)))).collect()
     }
-}
-
-/// The files that a shard would read now, some of which may not be there.
-fn read_by_shards(Folders { config, weights, adapter }: &Folders) -> Vec<PathBuf> {
-    let mut files = vec![config.join("config.json")];
-    files.extend(weight_files(weights, WeightFiles::MODEL));
-    if let Some(adapter) = adapter {
-        files.push(adapter.join("adapter_config.json"));
-        files.extend(weight_files(adapter, WeightFiles::ADAPTER));
-    }
-    let listed_in = |folder: &Path| Modules::read(folder).ok().flatten();
-    let above = config.parent().and_then(listed_in).filter(|modules| modules.encoder_folder() == *config);
-    for modules in adapter.iter().chain([config]).filter_map(|folder| listed_in(folder)).chain(above) {
-        files.push(modules.folder().join(Modules::FILE));
-        for folder in modules.later_folders().map(|folder| modules.folder().join(folder)) {
-            files.push(folder.join("config.json"));
-            files.extend(weight_files(&folder, WeightFiles::MODEL));
-        }
-    }
-    files
-}
-
-fn weight_files(folder: &Path, entries: &'static [&'static str]) -> Vec<PathBuf> {
-    let Ok(WeightFiles { entry, parts }) = WeightFiles::in_folder(folder, entries) else { return Vec::new() };
-    parts.iter().map(String::as_str).chain([entry]).map(|file| folder.join(file)).collect()
 }

@@ -3,12 +3,12 @@
 use std::iter::repeat;
 
 use penstock_hub::{Archive, Unpacked};
+use penstock_model::Machine;
 use penstock_protocol::{FreeMemory, FromShard, LoadError, Setup, ToShard};
 
 use super::files::Stamps;
 use super::shards::Shards;
 use crate::error::system_error;
-use crate::limits::Machine;
 
 #[derive(Clone)]
 pub struct LaunchConfig {

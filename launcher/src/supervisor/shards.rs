@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::{select_all, try_join_all};
 use penstock_kernels::cuda::nccl_settings;
+use penstock_model::Machine;
 use penstock_protocol::{Frame, FromShard, LoadError, Peers, ToShard};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
@@ -17,7 +18,6 @@ use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
 use crate::error::system_error;
-use crate::limits::Machine;
 use crate::machine::cgroup::Cgroup;
 use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
 

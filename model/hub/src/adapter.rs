@@ -6,11 +6,12 @@
 use std::path::Path;
 
 use penstock_files::read_json;
-use penstock_model::WeightFiles;
+use penstock_model::{ADAPTER_CONFIG, CONFIG, WeightFiles};
 use penstock_protocol::LoadError;
 use serde::Deserialize;
 
-use crate::{ADAPTER_CONFIG, CONFIG, Options, Place};
+use crate::location::Location;
+use crate::options::Options;
 
 #[derive(Deserialize)]
 struct AdapterConfig {
@@ -19,7 +20,7 @@ struct AdapterConfig {
 }
 
 /// The base of the `adapter` that `id` names, unless that is in the same place.
-pub(crate) fn find_base(id: &str, adapter: &Place, options: &Options) -> Result<Option<Place>, LoadError> {
+pub(crate) fn find_base(id: &str, adapter: &Location, options: &Options) -> Result<Option<Location>, LoadError> {
     let folder = &adapter.folder;
     let config: AdapterConfig = read_json(&folder.join(ADAPTER_CONFIG))?;
     let pending = adapter.pending.as_ref().map(|pending| pending.entry());
@@ -51,7 +52,7 @@ pub(crate) fn find_base(id: &str, adapter: &Place, options: &Options) -> Result<
     if let Some(file) = beside {
         tracing::info!("the {file} beside the adapter is not read, since the adapter may be merged into it already");
     }
-    let found = Place::find(&base, revision.as_deref(), options).and_then(|place| {
+    let found = Location::find(&base, revision.as_deref(), options).and_then(|place| {
         match place.folder.join(ADAPTER_CONFIG).exists() {
             true => Err(LoadError::new(format!("{base} is an adapter too"), "Merge that one into its own base first.")),
             false => Ok(Some(place)),

@@ -6,18 +6,15 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
+use penstock_model::manifest::is_model_file;
 use penstock_protocol::LoadError;
 use tar::{Archive, EntryType};
 
 use crate::disk::check_room;
 
 const MOST_ENTRIES: usize = 100_000;
-/// What may lie between two entries' contents. The tar reader holds long names in memory, whatever their length.
+/// The limit on the headers between two entries. The tar reader holds long names in memory, whatever their length.
 const HEADER_BYTES: u64 = 1 << 20;
-
-/// How the names of a model's own files start. A link to anything else, such as a run's logs, may dangle.
-const MODEL_FILES: &[&str] =
-    &["config.json", "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];
 
 /// Unpacks into the empty folder `to`, and refuses an archive whose files take more than `limit` bytes.
 pub fn unpack(path: &Path, to: &Path, limit: u64) -> Result<(), LoadError> {
@@ -44,9 +41,9 @@ fn damaged(shown: &str, error: &io::Error) -> LoadError {
 }
 
 /// A reader that fails once it has given what it was last allowed.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.set(self.1.get().checked_sub(count as u64).ok_or_else(|| io::Error::other("a header is too long"))?);
@@ -64,7 +61,7 @@ impl Unpacking<'_> {
     fn run(&self, bytes: impl Read) -> Result<(), LoadError> {
         let Self { shown, to, limit } = *self;
         let (failed, allowance) = (|error: io::Error| damaged(shown, &error), Cell::new(HEADER_BYTES));
-        let (mut archive, mut total, mut links) = (Archive::new(Rationed(bytes, &allowance)), 0_u64, Vec::new());
+        let (mut archive, mut total, mut links) = (Archive::new(LimitedReader(bytes, &allowance)), 0_u64, Vec::new());
         for (index, entry) in archive.entries().map_err(failed)?.enumerate() {
             let mut entry = entry.map_err(failed)?;
             total = total.saturating_add(entry.size());
@@ -103,12 +100,12 @@ impl Unpacking<'_> {
     fn link(&self, path: &Path, target: &Path) -> Result<(), LoadError> {
         let (name, file) = (self.to.join(path), inside(target).map(|target| self.to.join(target)));
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_a_models = MODEL_FILES.iter().any(|start| file_name.starts_with(start));
         match file.filter(|file| file.is_file()) {
             Some(file) => fs::create_dir_all(name.parent().unwrap_or(self.to))
                 .and_then(|()| if name.exists() { Ok(()) } else { fs::hard_link(file, &name) })
                 .map_err(|error| damaged(self.shown, &error)),
-            None if is_a_models => Err(LoadError::new(
+            // Any other link, such as one to a run's logs, may dangle.
+            None if is_model_file(&file_name) => Err(LoadError::new(
                 format!(
                     "in {}, {:.200} is a link to a file that is not in the archive",
                     self.shown,

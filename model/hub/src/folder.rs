@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use penstock_model::{Modules, WeightFiles};
+use penstock_model::{ADAPTER_CONFIG, CONFIG, Modules, WeightFiles};
 use penstock_protocol::LoadError;
-
-use crate::{ADAPTER_CONFIG, CONFIG};
 
 const NAMES_SHOWN: usize = 12;
 /// Deep enough for a hub cache's `models--*/snapshots/*` and a trainer's `runs/*/checkpoint-*`.
@@ -35,7 +33,7 @@ fn is_meant(folder: &Path) -> bool {
     is_model(folder) || has(folder, CONFIG) && models_under(folder).is_empty()
 }
 
-/// Without the hidden files that editors and macOS leave.
+/// Lists a folder, without the hidden files that editors and macOS leave.
 fn entries(folder: &Path) -> Vec<PathBuf> {
     let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let shown =

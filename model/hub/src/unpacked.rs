@@ -19,7 +19,7 @@ pub struct Unpacked {
 #[derive(Clone)]
 pub struct Archive {
     pub path: PathBuf,
-    /// From before it was first read.
+    /// The archive's metadata from before it was first read.
     pub metadata: Option<Metadata>,
     largest: u64,
     first_folder: PathBuf,
@@ -54,7 +54,7 @@ impl Unpacked {
 }
 
 impl Archive {
-    /// It blocks.
+    /// It blocks while it unpacks.
     pub fn unpack_again(&self) -> Result<Unpacked, LoadError> {
         Ok(Unpacked { archive: self.clone(), ..Unpacked::new(&self.path, self.largest)? })
     }

@@ -20,12 +20,12 @@ struct Index {
 }
 
 impl WeightFiles {
-    /// The first of these that a model has is the one that counts.
+    /// The first of these files that a model has is loaded.
     pub const MODEL: &[&str] =
         &["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
     pub const ADAPTER: &[&str] = &["adapter_model.safetensors", "adapter_model.bin"];
 
-    /// Of the files, only an index has to be in `folder` yet.
+    /// Only an index has to be in `folder` yet, so this works before the download.
     pub fn from_entry(folder: &Path, entry: &'static str) -> Result<Self, LoadError> {
         if !entry.ends_with(".json") {
             return Ok(Self { entry, parts: [entry.to_owned()].into() });
@@ -63,12 +63,4 @@ impl WeightFiles {
     pub fn header_end(start: &[u8]) -> Option<u64> {
         Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&len| len <= 100_000_000).map(|len| 8 + len)
     }
-}
-
-/// Whether a model may be loaded from `file`. A trainer may still be writing its logs and optimizer state beside it.
-pub fn is_model_file(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    ["config.json", "adapter_config.json"].contains(&&*name)
-        || [".safetensors", ".index.json"].iter().any(|end| name.ends_with(end))
-        || name.contains("model") && name.ends_with(".bin")
 }

@@ -177,7 +177,7 @@ impl Pickle {
         self.pop_many(count.unwrap_or(usize::MAX))
     }
 
-    /// Empty for any other object, like [`Pickle::global`] and [`Pickle::items`].
+    /// It is empty for any other kind of object, like [`Pickle::global`] and [`Pickle::items`].
     pub(super) fn text(&self, id: Id) -> &str {
         if let Object::Text(text) = &self.objects[id] { text } else { "" }
     }

@@ -6,9 +6,10 @@ use penstock_protocol::LoadError;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{Stored, WeightFile, WeightFiles};
+use super::weight_file::WeightFile;
+use super::{StoredTensor, WeightFiles};
 
-pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, Stored)>, LoadError> {
+pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, StoredTensor)>, LoadError> {
     let damaged = |why: &dyn std::fmt::Display| file.damaged("safetensors", why);
     file.reaches(8)?;
     let data_start = WeightFiles::header_end(&file.start).ok_or_else(|| {
@@ -28,7 +29,7 @@ pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, Stored)>, Lo
             other => Err(other.to_string()),
         };
         let offset = data_start + info.data_offsets.0 as u64;
-        (name, Stored { shape: info.shape.clone(), dtype, file: file.file.clone(), offset, strides: None })
+        (name, StoredTensor { shape: info.shape.clone(), dtype, file: file.file.clone(), offset, strides: None })
     });
     Ok(tensors.collect())
 }

@@ -8,11 +8,11 @@ use std::path::Path;
 
 use penstock_protocol::LoadError;
 
-use super::{Checkpoint, Stored, WeightFiles};
+use super::{Checkpoint, StoredTensor, WeightFiles};
 
 impl WeightFiles {
-    /// The index that these weights would have if they were split, unless they are.
-    pub fn rival_index(entry: &str) -> Option<&'static str> {
+    /// The name of the index that these weights would have if they were sharded, unless they are.
+    pub fn shard_index(entry: &str) -> Option<&'static str> {
         Self::MODEL.iter().copied().find(|index| index.strip_suffix(".index.json") == Some(entry))
     }
 
@@ -20,7 +20,7 @@ impl WeightFiles {
     pub fn check_one_save(folder: &Path) -> Result<(), LoadError> {
         // What else is wrong with the files is told when the model is opened.
         let Ok(whole) = Self::in_folder(folder, Self::MODEL) else { return Ok(()) };
-        let Some(Ok(mut split)) = Self::rival_index(whole.entry).map(|index| Self::from_entry(folder, index)) else {
+        let Some(Ok(mut split)) = Self::shard_index(whole.entry).map(|index| Self::from_entry(folder, index)) else {
             return Ok(());
         };
         let listed = split.parts.len();
@@ -50,7 +50,7 @@ impl WeightFiles {
 }
 
 /// A tied copy that only one save has kept is there under another name.
-fn is_among(name: &str, stored: &Stored, others: &BTreeMap<String, Stored>) -> bool {
+fn is_among(name: &str, stored: &StoredTensor, others: &BTreeMap<String, StoredTensor>) -> bool {
     match others.get(name) {
         Some(other) => other.has_values_of(stored),
         None => others.values().any(|other| other.has_values_of(stored)),

@@ -12,18 +12,18 @@ use safetensors::Dtype;
 
 /// Whoever makes one has checked that its values lie within the file, and are no more than the file could hold.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub(crate) shape: Vec<usize>,
     /// A floating-point type that can be served, or the name of another.
     pub(crate) dtype: Result<Dtype, String>,
     pub(super) file: Arc<File>,
-    /// Of its first value, in bytes.
+    /// The byte offset of its first value.
     pub(super) offset: u64,
-    /// In values, unless it lies in row-major order. Torch saves a view as it is.
+    /// Its strides in values, unless it is contiguous. Torch saves a view as it is.
     pub(super) strides: Option<Vec<usize>>,
 }
 
-impl Stored {
+impl StoredTensor {
     fn count(&self) -> usize {
         self.shape.iter().product()
     }
@@ -33,22 +33,22 @@ impl Stored {
     }
 
     /// The tensor of `shape` that begins at its `start`th value, if its values lie in order.
-    pub(crate) fn stretch(&self, start: usize, shape: &[usize]) -> Option<Stored> {
+    pub(crate) fn subtensor(&self, start: usize, shape: &[usize]) -> Option<StoredTensor> {
         let offset = self.offset + (start * self.value_bytes()) as u64;
-        (self.strides.is_none() || shape == self.shape).then(|| Stored {
+        (self.strides.is_none() || shape == self.shape).then(|| StoredTensor {
             shape: shape.to_vec(),
             offset,
             ..self.clone()
         })
     }
 
-    /// Some rows and columns of a matrix.
-    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Stored {
+    /// Slices a matrix to some rows and columns.
+    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> StoredTensor {
         let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
         let first = rows.start * strides[0] + columns.start * strides[1];
         let offset = self.offset + (first * self.value_bytes()) as u64;
         let strides = (strides != [columns.len(), 1]).then_some(strides);
-        Stored { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
+        StoredTensor { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
     }
 
     /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
@@ -91,9 +91,10 @@ impl Stored {
         Ok(values)
     }
 
-    /// As [`Stored::same_as`], however the values lie. Masks and counters are never served, and count by their shape.
-    pub(crate) fn has_values_of(&self, other: &Stored) -> bool {
-        let values = |stored: &Stored| stored.read().map(Tensor::into_f32);
+    /// As [`StoredTensor::same_as`], but for any strides. Masks and counters are never served, so only their shapes are
+    /// compared.
+    pub(crate) fn has_values_of(&self, other: &StoredTensor) -> bool {
+        let values = |stored: &StoredTensor| stored.read().map(Tensor::into_f32);
         match (&self.strides, &other.strides) {
             _ if (&self.dtype, &self.shape) != (&other.dtype, &other.shape) => false,
             _ if self.dtype.is_err() => true,
@@ -103,7 +104,7 @@ impl Stored {
     }
 
     /// Whether two tensors are copies of each other. One that cannot be read is a copy of none.
-    pub(crate) fn same_as(&self, other: &Stored) -> bool {
+    pub(crate) fn same_as(&self, other: &StoredTensor) -> bool {
         const CHUNK: usize = 1 << 18;
         let alike = (&self.dtype, &self.shape, &self.strides) == (&other.dtype, &other.shape, &other.strides);
         if alike && Arc::ptr_eq(&self.file, &other.file) && self.offset == other.offset {
@@ -113,7 +114,8 @@ impl Stored {
         let (len, mut ours, mut theirs) = (self.count() * self.value_bytes(), vec![0; CHUNK], vec![0; CHUNK]);
         (0..len).step_by(CHUNK).all(|start| {
             let count = CHUNK.min(len - start);
-            let read = |from: &Stored, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();
+            let read =
+                |from: &StoredTensor, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();
             read(self, &mut ours[..count]) && read(other, &mut theirs[..count]) && ours == theirs
         })
     }

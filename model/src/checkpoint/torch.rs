@@ -10,8 +10,9 @@ use penstock_protocol::LoadError;
 use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
+use super::StoredTensor;
 use super::pickle::{Id, Object, Pickle};
-use super::{Stored, WeightFile};
+use super::weight_file::WeightFile;
 
 const ZIP: &[u8] = b"PK\x03\x04";
 /// The pickle of torch's magic number, after its protocol.
@@ -27,7 +28,7 @@ pub(super) fn is_torch(start: &[u8]) -> bool {
     start.starts_with(ZIP) || start.windows(OLD_MAGIC.len()).any(|bytes| bytes == OLD_MAGIC)
 }
 
-pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, Stored)>, LoadError> {
+pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, StoredTensor)>, LoadError> {
     let mut reader = BufReader::new(&*file.file);
     let layout = reader.rewind().and_then(|()| if file.start.starts_with(ZIP) { zipped(reader) } else { old(reader) });
     let (pickle, storages) = layout.map_err(|error| file.damaged("PyTorch", error))?;
@@ -132,7 +133,7 @@ impl<'a> Storage<'a> {
     }
 }
 
-/// If the object is a tensor: its storage, offset, shape and strides, and more.
+/// If the object is a tensor, returns the arguments that rebuild it: its storage, offset, shape, strides and more.
 fn rebuild_arguments(pickle: &Pickle, mut id: Id) -> Option<&[Id]> {
     // A parameter wraps a tensor once, and a subclass once more.
     for _ in 0..3 {
@@ -148,7 +149,7 @@ fn rebuild_arguments(pickle: &Pickle, mut id: Id) -> Option<&[Id]> {
     None
 }
 
-fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[Id]) -> Option<Stored> {
+fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[Id]) -> Option<StoredTensor> {
     let &[storage, first, shape, strides, ..] = arguments else { return None };
     let sizes = |id: Id| {
         let items = Some(pickle.items(id)).filter(|items| items.len() <= MOST_DIMENSIONS)?;
@@ -170,5 +171,11 @@ fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[
     }
     let dtype = if count > room { Err("a view that repeats its values".to_owned()) } else { storage.dtype };
     let offset = bytes.start + (first * storage.value_bytes) as u64;
-    Some(Stored { shape, dtype, file: file.file.clone(), offset, strides: (!in_order && count > 0).then_some(strides) })
+    Some(StoredTensor {
+        shape,
+        dtype,
+        file: file.file.clone(),
+        offset,
+        strides: (!in_order && count > 0).then_some(strides),
+    })
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_protocol::LoadError;
 
-use super::Stored;
+use super::StoredTensor;
 
 /// The attribute in which each keeps the module that it wraps.
 const WRAPPERS: &[&str] = &[
@@ -29,9 +29,9 @@ const WRAPPERS: &[&str] = &[
 /// The tensors of `file` under their names without wrappers, and the wrappers that there were.
 pub(super) fn strip(
     file: &str,
-    tensors: BTreeMap<String, Stored>,
-) -> Result<(BTreeMap<String, Stored>, BTreeSet<String>), LoadError> {
-    let mut stripped: BTreeMap<String, Stored> = BTreeMap::new();
+    tensors: BTreeMap<String, StoredTensor>,
+) -> Result<(BTreeMap<String, StoredTensor>, BTreeSet<String>), LoadError> {
+    let mut stripped: BTreeMap<String, StoredTensor> = BTreeMap::new();
     let mut found = BTreeSet::new();
     for (name, stored) in tensors {
         let (wrappers, own): (Vec<&str>, Vec<&str>) = name.split('.').partition(|piece| WRAPPERS.contains(piece));

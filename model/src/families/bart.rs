@@ -10,7 +10,7 @@ use crate::spec::{
     SelfAttention, Sublayer, VectorSlot,
 };
 
-/// No config field sets it.
+/// No config field sets the layer norms' epsilon.
 const EPS: f32 = 1e-5;
 /// The first two rows of a learned table of positions are never used.
 const OFFSET: usize = 2;
@@ -22,11 +22,11 @@ pub(super) fn bart(config: &Config) -> ModelSpec {
 
 /// mBART is BART with its norms before the sublayers.
 pub(super) fn mbart(config: &Config) -> ModelSpec {
-    let spec = both_sides(config, |side| side.norms_before(side.learned_positions(side.stack())));
+    let spec = both_sides(config, |side| side.with_pre_norm(side.learned_positions(side.stack())));
     with_head(config, spec, || DecoderStart::Language { pad: config.or("pad_token_id", 1) })
 }
 
-/// `start` is that of a classifier's decoder.
+/// `start` gives the decoder's first token, if the model is a classifier.
 fn with_head(config: &Config, spec: ModelSpec, start: impl FnOnce() -> DecoderStart) -> ModelSpec {
     match is_saved_as(config, CLASSIFIER) {
         true => with_classification_head(&config.with_defaults(json!({"eos_token_id": 2})), spec, start()),
@@ -34,12 +34,12 @@ fn with_head(config: &Config, spec: ModelSpec, start: impl FnOnce() -> DecoderSt
     }
 }
 
-/// The model whose encoder and decoder `stack` builds.
+/// Builds an encoder-decoder, with `stack` called for each side.
 pub(super) fn both_sides(config: &Config, stack: impl Fn(&Side) -> Stack) -> ModelSpec {
     let config =
         &config.with_aliases(&[("hidden_size", "d_model"), ("num_attention_heads", "encoder_attention_heads")]);
-    let (width, positions) = (config.size("d_model", 1024), config.size("max_position_embeddings", 1024));
-    let [encoder, decoder] = ["encoder", "decoder"].map(|name| stack(&Side { config, name, width, positions }));
+    let (hidden_size, positions) = (config.size("d_model", 1024), config.size("max_position_embeddings", 1024));
+    let [encoder, decoder] = ["encoder", "decoder"].map(|name| stack(&Side { config, name, hidden_size, positions }));
     let tied = tied(config, true, &["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]);
     ModelSpec { positions: Some(positions), ..ModelSpec::new("model.", Some(encoder), decoder, tied) }
 }
@@ -56,7 +56,7 @@ pub(super) fn with_logit_bias(mut spec: ModelSpec) -> ModelSpec {
 pub(super) struct Side<'a> {
     config: &'a Config,
     pub(super) name: &'static str,
-    pub(super) width: usize,
+    pub(super) hidden_size: usize,
     pub(super) positions: usize,
 }
 
@@ -66,31 +66,35 @@ impl Side<'_> {
     }
 
     fn norm(&self, module: &str) -> Norm<VectorSlot> {
-        VectorSlot::layer_norm(&self.at(module), self.width, EPS)
+        VectorSlot::layer_norm(&self.at(module), self.hidden_size, EPS)
     }
 
-    /// With its norms after the sublayers, and no positions yet.
+    /// Builds a post-norm stack that has no position embeddings yet.
     pub(super) fn stack(&self) -> Stack {
-        let Self { config, name, width, .. } = *self;
-        let inner = config.size(&format!("{name}_ffn_dim"), 4096);
-        let heads = even_heads(config, &format!("{name}_attention_heads"), 16, width);
+        let Self { config, name, hidden_size, .. } = *self;
+        let intermediate_size = config.size(&format!("{name}_ffn_dim"), 4096);
+        let heads = even_heads(config, &format!("{name}_attention_heads"), 16, hidden_size);
         let mask = if name == "decoder" { Mask::Causal } else { Mask::Full };
 
         let layer = |index: usize| {
             let linear = |module: &str, outputs, inputs| {
                 Linear::new(&self.at(&format!("layers.{index}.{module}")), outputs, inputs, true)
             };
-            let square = |module: &str| linear(module, width, width);
-            let input =
-                square("self_attn.q_proj").beside(square("self_attn.k_proj")).beside(square("self_attn.v_proj"));
+            let square = |module: &str| linear(module, hidden_size, hidden_size);
+            let input = square("self_attn.q_proj")
+                .fused_with(square("self_attn.k_proj"))
+                .fused_with(square("self_attn.v_proj"));
             let attention = SelfAttention::new(input, scores(heads, mask), square("self_attn.out_proj"));
             let cross_attention = (mask == Mask::Causal).then(|| CrossAttention {
                 queries: square("encoder_attn.q_proj"),
-                source: square("encoder_attn.k_proj").beside(square("encoder_attn.v_proj")),
+                source: square("encoder_attn.k_proj").fused_with(square("encoder_attn.v_proj")),
                 scores: scores(heads, Mask::Full),
                 output: square("encoder_attn.out_proj"),
             });
-            let dense = Dense { up: linear("fc1", inner, width), down: linear("fc2", width, inner) };
+            let dense = Dense {
+                up: linear("fc1", intermediate_size, hidden_size),
+                down: linear("fc2", hidden_size, intermediate_size),
+            };
             let norm = |module: &str| self.norm(&format!("layers.{index}.{module}"));
             Layer {
                 attention: Sublayer::new(norm("self_attn_layer_norm"), attention),
@@ -98,8 +102,8 @@ impl Side<'_> {
                 feed_forward: Sublayer::new(norm("final_layer_norm"), FeedForward::Dense(dense)),
             }
         };
-        let tokens = MatrixSlot::table(&self.at("embed_tokens"), config.size("vocab_size", 50_265), width);
-        let scale = if config.or("scale_embedding", false) { (width as f32).sqrt() } else { 1.0 };
+        let tokens = MatrixSlot::table(&self.at("embed_tokens"), config.size("vocab_size", 50_265), hidden_size);
+        let scale = if config.or("scale_embedding", false) { (hidden_size as f32).sqrt() } else { 1.0 };
         Stack {
             embedding: Embedding { scale, ..Embedding::new(tokens) },
             heads,
@@ -112,13 +116,13 @@ impl Side<'_> {
     }
 
     fn learned_positions(&self, mut stack: Stack) -> Stack {
-        let table = MatrixSlot::table(&self.at("embed_positions"), self.positions + OFFSET, self.width);
+        let table = MatrixSlot::table(&self.at("embed_positions"), self.positions + OFFSET, self.hidden_size);
         stack.embedding.positions = Some(Positions { table, offset: OFFSET as u32, pad: None });
         stack.embedding.norm = Some(self.norm("layernorm_embedding"));
         stack
     }
 
-    pub(super) fn norms_before(&self, stack: Stack) -> Stack {
+    pub(super) fn with_pre_norm(&self, stack: Stack) -> Stack {
         Stack { layout: LayerLayout::PreNorm, final_norm: Some(self.norm("layer_norm")), ..stack }
     }
 }

@@ -11,22 +11,22 @@ use crate::spec::{
     Alias, Embedding, LayerLayout, MatrixSlot, ModelSpec, Positions, SelfAttention, Sublayer, TANH, VectorSlot,
 };
 
-/// A family's words for the same things.
-struct Words {
+/// A family's names for the same config fields and modules.
+struct Naming {
     prefix: &'static str,
-    /// The config's fields for the width, the inner width, the layers, the heads and the activation.
+    /// The config's fields for the hidden size, the intermediate size, the layers, the heads and the activation.
     fields: [&'static str; 5],
     layers: &'static str,
-    /// Queries, keys, values, output and norm.
+    /// The query, key, value and output projections, and the norm.
     attention: [&'static str; 5],
-    /// Up, down and norm.
+    /// The up and down projections, and the norm.
     feed_forward: [&'static str; 3],
     /// The hidden layer of a sequence classifier, and its last.
     classifier: (&'static str, Activation, &'static str),
-    has_segments: bool,
+    has_token_types: bool,
 }
 
-const BERT: Words = Words {
+const BERT: Naming = Naming {
     prefix: "bert.",
     fields: ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act"],
     layers: "encoder.layer",
@@ -39,27 +39,27 @@ const BERT: Words = Words {
     ],
     feed_forward: ["intermediate.dense", "output.dense", "output.LayerNorm"],
     classifier: ("bert.pooler.dense", TANH, "classifier"),
-    has_segments: true,
+    has_token_types: true,
 };
 
-const ROBERTA: Words =
-    Words { prefix: "roberta.", classifier: ("classifier.dense", TANH, "classifier.out_proj"), ..BERT };
+const ROBERTA: Naming =
+    Naming { prefix: "roberta.", classifier: ("classifier.dense", TANH, "classifier.out_proj"), ..BERT };
 
-const MPNET: Words = Words {
+const MPNET: Naming = Naming {
     prefix: "mpnet.",
     attention: ["attention.attn.q", "attention.attn.k", "attention.attn.v", "attention.attn.o", "attention.LayerNorm"],
-    has_segments: false,
+    has_token_types: false,
     ..ROBERTA
 };
 
-const DISTILBERT: Words = Words {
+const DISTILBERT: Naming = Naming {
     prefix: "distilbert.",
     fields: ["dim", "hidden_dim", "n_layers", "n_heads", "activation"],
     layers: "transformer.layer",
     attention: ["attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin", "sa_layer_norm"],
     feed_forward: ["ffn.lin1", "ffn.lin2", "output_layer_norm"],
     classifier: ("pre_classifier", Activation::Relu, "classifier"),
-    has_segments: false,
+    has_token_types: false,
 };
 
 pub(super) fn bert(config: &Config) -> ModelSpec {
@@ -85,7 +85,7 @@ pub(super) fn xlm_roberta(config: &Config) -> ModelSpec {
 /// MPNet has RoBERTa's positions and T5's biases too, for 32 buckets whatever its config says.
 pub(super) fn mpnet(config: &Config) -> ModelSpec {
     let mut spec = encoder(&config.with_defaults(json!({"vocab_size": 30_527})), &MPNET, Some(1));
-    let (stack, buckets) = (&mut spec.network.main, Buckets { count: 32, reach: 128 });
+    let (stack, buckets) = (&mut spec.network.main, Buckets { count: 32, max_distance: 128 });
     let rows = config.size("relative_attention_num_buckets", buckets.count);
     if rows < buckets.count {
         config.invalid("relative_attention_num_buckets", "it must be at least 32");
@@ -94,37 +94,43 @@ pub(super) fn mpnet(config: &Config) -> ModelSpec {
         buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads.num_heads], Mask::Full);
     for layer in &mut stack.layers {
         layer.attention.body.scores.bias =
-            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.reach });
+            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.max_distance });
     }
     spec
 }
 
-fn encoder(config: &Config, words: &Words, pad: Option<u16>) -> ModelSpec {
+fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
     if config.text("position_embedding_type", "absolute") != "absolute" {
         config.unsupported("position_embedding_type", "It implements absolute positions.");
     }
     if config.or("is_decoder", false) {
         config.unsupported("is_decoder", "It runs this family as an encoder, in which each token sees every other.");
     }
-    let [width, inner, layers, heads, activation_field] = words.fields;
-    let (width, inner, eps) = (config.size(width, 768), config.size(inner, 3072), config.or("layer_norm_eps", 1e-12));
-    let (heads, at) = (even_heads(config, heads, 12, width), |module: &str| format!("{}{module}", words.prefix));
+    let [hidden_size, intermediate_size, layers, heads, activation_field] = naming.fields;
+    let (hidden_size, intermediate_size, eps) =
+        (config.size(hidden_size, 768), config.size(intermediate_size, 3072), config.or("layer_norm_eps", 1e-12));
+    let (heads, at) = (even_heads(config, heads, 12, hidden_size), |module: &str| format!("{}{module}", naming.prefix));
 
     let layer = |index: usize| {
-        let at = |module: &str| at(&format!("{}.{index}.{module}", words.layers));
+        let at = |module: &str| at(&format!("{}.{index}.{module}", naming.layers));
         let linear = |module: &str, outputs, inputs| Linear::new(&at(module), outputs, inputs, true);
         let ([queries, keys, values, output, first_norm], [up, down, second_norm]) =
-            (words.attention, words.feed_forward);
-        let [queries, keys, values, output] = [queries, keys, values, output].map(|it| linear(it, width, width));
-        let attention = SelfAttention::new(queries.beside(keys).beside(values), scores(heads, Mask::Full), output);
-        let dense = Dense { up: linear(up, inner, width), down: linear(down, width, inner) };
+            (naming.attention, naming.feed_forward);
+        let [queries, keys, values, output] =
+            [queries, keys, values, output].map(|it| linear(it, hidden_size, hidden_size));
+        let attention =
+            SelfAttention::new(queries.fused_with(keys).fused_with(values), scores(heads, Mask::Full), output);
+        let dense = Dense {
+            up: linear(up, intermediate_size, hidden_size),
+            down: linear(down, hidden_size, intermediate_size),
+        };
         Layer {
-            attention: Sublayer::new(norm(&at(first_norm), width, eps), attention),
+            attention: Sublayer::new(norm(&at(first_norm), hidden_size, eps), attention),
             cross_attention: None,
-            feed_forward: Sublayer::new(norm(&at(second_norm), width, eps), FeedForward::Dense(dense)),
+            feed_forward: Sublayer::new(norm(&at(second_norm), hidden_size, eps), FeedForward::Dense(dense)),
         }
     };
-    let table = |name: &str, rows| MatrixSlot::table(&at(&format!("embeddings.{name}_embeddings")), rows, width);
+    let table = |name: &str, rows| MatrixSlot::table(&at(&format!("embeddings.{name}_embeddings")), rows, hidden_size);
     let (rows, pad) = (config.size("max_position_embeddings", 512), pad.map(u32::from));
     let offset = pad.map_or(0, |pad| pad + 1);
     if rows <= offset as usize {
@@ -133,8 +139,8 @@ fn encoder(config: &Config, words: &Words, pad: Option<u16>) -> ModelSpec {
     let stack = Stack {
         embedding: Embedding {
             positions: Some(Positions { table: table("position", rows), offset, pad }),
-            segments: words.has_segments.then(|| table("token_type", config.size("type_vocab_size", 2))),
-            norm: Some(norm(&at("embeddings.LayerNorm"), width, eps)),
+            segments: naming.has_token_types.then(|| table("token_type", config.size("type_vocab_size", 2))),
+            norm: Some(norm(&at("embeddings.LayerNorm"), hidden_size, eps)),
             ..Embedding::new(table("word", config.size("vocab_size", 30_522)))
         },
         heads,
@@ -144,15 +150,15 @@ fn encoder(config: &Config, words: &Words, pad: Option<u16>) -> ModelSpec {
         layers: (0..config.layers(layers, 12)).map(layer).collect(),
         final_norm: None,
     };
-    let spec = ModelSpec::of_encoder(words.prefix, stack);
-    with_head(config, ModelSpec { positions: Some(rows.saturating_sub(offset as usize)), ..spec }, words.classifier)
+    let spec = ModelSpec::of_encoder(naming.prefix, stack);
+    with_head(config, ModelSpec { positions: Some(rows.saturating_sub(offset as usize)), ..spec }, naming.classifier)
 }
 
 /// Checkpoints that were converted from TensorFlow have `gamma` and `beta`.
-fn norm(module: &str, width: usize, eps: f32) -> Norm<VectorSlot> {
-    let mut norm = VectorSlot::layer_norm(module, width, eps);
+fn norm(module: &str, hidden_size: usize, eps: f32) -> Norm<VectorSlot> {
+    let mut norm = VectorSlot::layer_norm(module, hidden_size, eps);
     for (slot, older) in [&mut norm.weight].into_iter().chain(&mut norm.bias).zip(["gamma", "beta"]) {
-        slot.0[0].alias = Some(Alias { name: format!("{module}.{older}"), shape: vec![width], start: 0 });
+        slot.0[0].alias = Some(Alias { name: format!("{module}.{older}"), shape: vec![hidden_size], start: 0 });
     }
     norm
 }

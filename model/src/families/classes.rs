@@ -9,7 +9,8 @@ pub(crate) const CAUSAL_LM: &str = "ForCausalLM";
 pub(crate) const GENERATOR: &str = "ForConditionalGeneration";
 const GENERATORS: [&str; 6] = [CAUSAL_LM, GENERATOR, "LMHeadModel", "MTModel", "DoubleHeadsModel", "ForSeq2SeqLM"];
 
-/// Words in the name of a class whose head is not served, and what that head is for. The first that fits counts.
+/// Each pair has a word in the name of a class whose head is not served, and what that head is for. The first match
+/// counts.
 const UNSERVED: [(&str, &str); 9] = [
     ("TokenClassif", "token classification"),
     ("QuestionAnswering", "extractive question answering"),

@@ -1,4 +1,4 @@
-//! The readings and the parts that several families share.
+//! The config fields and modules that several families share.
 
 use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask, Routing};
 
@@ -11,8 +11,8 @@ pub(super) type FeedForward = spec::FeedForward<MatrixSlot, VectorSlot>;
 pub(super) type Layer = spec::Layer<MatrixSlot, VectorSlot>;
 pub(super) type Stack = spec::Stack<MatrixSlot, VectorSlot>;
 
-/// Experts in all layers together.
-const MOST_EXPERTS: usize = 1 << 15;
+/// The limit counts the experts of all layers together.
+const MAX_EXPERTS: usize = 1 << 15;
 
 /// The activation that the field `field` names, by transformers' names.
 pub(super) fn activation(config: &Config, field: &str, default: &str) -> Activation {
@@ -29,23 +29,25 @@ pub(super) fn activation(config: &Config, field: &str, default: &str) -> Activat
     }
 }
 
-pub(super) fn heads(config: &Config, queries: usize, cached: usize, size: usize) -> Heads {
-    if !(1..=MAX_HEAD_SIZE).contains(&size) || !queries.is_multiple_of(cached) {
+pub(super) fn heads(config: &Config, num_heads: usize, num_kv_heads: usize, head_dim: usize) -> Heads {
+    if !(1..=MAX_HEAD_SIZE).contains(&head_dim) || !num_heads.is_multiple_of(num_kv_heads) {
         config.fault(
-            format!("config.json describes {queries} query heads and {cached} key heads, each of {size} values"),
+            format!(
+                "config.json describes {num_heads} query heads and {num_kv_heads} key heads, each of {head_dim} values"
+            ),
             &format!("A head has 1 to {MAX_HEAD_SIZE} values, and the key heads must divide the query heads."),
         );
     }
-    Heads { num_heads: queries, num_kv_heads: cached, head_dim: size.clamp(1, MAX_HEAD_SIZE) }
+    Heads { num_heads, num_kv_heads, head_dim: head_dim.clamp(1, MAX_HEAD_SIZE) }
 }
 
-/// As many key heads as query heads, which together are as wide as the model.
-pub(super) fn even_heads(config: &Config, field: &str, default: usize, width: usize) -> Heads {
+/// Multi-head attention (MHA), where `head_dim` is the hidden size divided by the number of heads.
+pub(super) fn even_heads(config: &Config, field: &str, default: usize, hidden_size: usize) -> Heads {
     let count = config.size(field, default);
-    if !width.is_multiple_of(count) {
-        config.invalid(field, &format!("it must divide the model's width, {width}"));
+    if !hidden_size.is_multiple_of(count) {
+        config.invalid(field, &format!("it must divide the hidden size, {hidden_size}"));
     }
-    heads(config, count, count, width.div_ceil(count))
+    heads(config, count, count, hidden_size.div_ceil(count))
 }
 
 /// Plain scaled dot-product attention.
@@ -66,7 +68,7 @@ pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Ve
 }
 
 /// Gives `sliding_window`, if the config has one, to the layers that `slides` picks by their index.
-pub(super) fn slide(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize) -> bool) {
+pub(super) fn set_sliding_window(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize) -> bool) {
     if config.has("sliding_window") {
         let window = Mask::Window(config.length("sliding_window", 4096));
         let layers = spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| slides(*index));
@@ -74,7 +76,7 @@ pub(super) fn slide(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize
     }
 }
 
-/// Whether each layer slides: by `layer_types`, or without that field by `rule`.
+/// Whether each layer has a sliding window, by `layer_types` or, without that field, by `rule`.
 pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
     let layers = spec.network.main.layers.len();
     let types: Option<Vec<String>> = config.optional("layer_types");
@@ -89,13 +91,13 @@ pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize
     (0..layers).map(rule).collect()
 }
 
-/// How a family names a layer's mixture of experts.
+/// How a family names and sizes a layer's mixture of experts (MoE).
 pub(super) struct Moe {
     pub(super) module: &'static str,
     /// An expert's gate, up and down projections.
     pub(super) projections: [&'static str; 3],
     pub(super) experts: usize,
-    pub(super) inner: usize,
+    pub(super) intermediate_size: usize,
     pub(super) routing: Routing,
 }
 
@@ -103,12 +105,12 @@ impl Moe {
     /// The number of experts, which has two spellings.
     pub(super) fn count(config: &Config, spec: &ModelSpec, default: usize) -> usize {
         let field = if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
-        config.count(field, default, MOST_EXPERTS / spec.network.main.layers.len())
+        config.count(field, default, MAX_EXPERTS / spec.network.main.layers.len())
     }
 
     /// Transformers 5 stacks a layer's experts into two tensors, and a bare `state_dict` is saved that way.
-    pub(super) fn feed_forward(&self, layer: usize, width: usize) -> FeedForward {
-        let Self { module, projections: [gate, up, down], experts, inner, routing } = *self;
+    pub(super) fn feed_forward(&self, layer: usize, hidden_size: usize) -> FeedForward {
+        let Self { module, projections: [gate, up, down], experts, intermediate_size, routing } = *self;
         let linear = |name: String, [outputs, inputs]: [usize; 2], other: &str, shape: Vec<usize>, index: usize| {
             let alias =
                 Alias { name: format!("model.layers.{layer}.mlp.{other}"), shape, start: index * outputs * inputs };
@@ -118,19 +120,25 @@ impl Moe {
         };
         let expert = |index: usize| {
             let name = |projection: &str| format!("experts.{index}.{projection}");
-            let widen = |projection: &str, half: usize| {
+            let up_proj = |projection: &str, half: usize| {
                 linear(
                     name(projection),
-                    [inner, width],
+                    [intermediate_size, hidden_size],
                     "experts.gate_up_proj",
-                    vec![experts, 2 * inner, width],
+                    vec![experts, 2 * intermediate_size, hidden_size],
                     2 * index + half,
                 )
             };
-            let narrow = linear(name(down), [width, inner], "experts.down_proj", vec![experts, width, inner], index);
-            [widen(gate, 0).gating(widen(up, 1)).weights, narrow.weights]
+            let down_proj = linear(
+                name(down),
+                [hidden_size, intermediate_size],
+                "experts.down_proj",
+                vec![experts, hidden_size, intermediate_size],
+                index,
+            );
+            [up_proj(gate, 0).gating(up_proj(up, 1)).weights, down_proj.weights]
         };
-        let router = linear("gate".into(), [experts, width], "gate.weight", vec![experts, width], 0);
+        let router = linear("gate".into(), [experts, hidden_size], "gate.weight", vec![experts, hidden_size], 0);
         FeedForward::Moe(spec::Moe { router, routing, experts: (0..experts).map(expert).collect() })
     }
 }

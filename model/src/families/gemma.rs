@@ -1,9 +1,9 @@
 use serde_json::json;
 
-use super::common::{activation, layer_types, slide};
-use super::llama::{Biases, rotate, unrotated};
-use super::qwen::norm_heads;
-use super::rotary::RotaryFields;
+use super::common::{activation, layer_types, set_sliding_window};
+use super::llama::{Biases, add_rope, without_rope};
+use super::qwen::add_qk_norm;
+use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{ModelSpec, VectorSlot, View};
 
@@ -14,18 +14,18 @@ pub(super) fn gemma2(config: &Config) -> ModelSpec {
         "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0,
     }));
     let (mut spec, _) = gemma(config, 2);
-    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+    add_rope(&mut spec, |size, positions| RopeConfig::new(config, size, positions));
     let soft_cap = config.positive("attn_logit_softcapping").map(|cap| cap as f32);
     spec.network.main.layers.iter_mut().for_each(|layer| layer.attention.body.scores.soft_cap = soft_cap);
-    centre_gains_on_one(spec)
+    add_one_to_norm_weights(spec)
 }
 
-/// Gemma 3 norms its heads instead of capping their scores, and its windowed layers have a rotary of their own.
+/// Gemma 3 has QK-norm in place of soft-capped scores, and its sliding-window layers have a RoPE base of their own.
 pub(super) fn gemma3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let (mut spec, slides) = gemma(config, config.size("sliding_window_pattern", 6));
-    norm_heads(&mut spec);
-    let (section, width, positions) =
+    add_qk_norm(&mut spec);
+    let (section, rotary_dim, positions) =
         (config.section("rope_parameters"), spec.network.main.heads.head_dim, spec.positions);
     for (kind, scaling, field, default) in [
         ("full_attention", config.section("rope_scaling"), "rope_theta", 1e6),
@@ -34,13 +34,14 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
         let own = section.as_ref().and_then(|section| section.section(kind));
         let base =
             own.as_ref().and_then(|own| own.positive("rope_theta")).or(config.positive(field)).unwrap_or(default);
-        let fields = RotaryFields { config, section: scaling.or(own), base, width, positions: positions.unwrap_or(1) };
+        let fields =
+            RopeConfig { config, section: scaling.or(own), base, rotary_dim, positions: positions.unwrap_or(1) };
         spec.network.main.rotaries.push(fields.read().0);
     }
     for (layer, slides) in spec.network.main.layers.iter_mut().zip(slides) {
         layer.attention.body.rotary = Some(usize::from(slides));
     }
-    centre_gains_on_one(spec)
+    add_one_to_norm_weights(spec)
 }
 
 /// The larger Gemma 3s are saved with a vision tower, which text never passes through.
@@ -63,17 +64,17 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     }));
     // Gemma's configs carry this field along, and its code reads `hidden_activation` instead.
     config.set("hidden_act", "silu");
-    let mut spec = unrotated(&config, Biases::of_attention(&config));
+    let mut spec = without_rope(&config, Biases::of_attention(&config));
     let slides = layer_types(&config, &spec, |index| (index + 1) % period != 0);
-    slide(&config, &mut spec, |index| slides[index]);
+    set_sliding_window(&config, &mut spec, |index| slides[index]);
     spec.network.logit_cap = config.positive("final_logit_softcapping").map(|cap| cap as f32);
-    let (width, decoder) = (spec.hidden_size(), &mut spec.network.main);
-    decoder.embedding.scale = (width as f32).sqrt();
+    let (hidden_size, decoder) = (spec.hidden_size(), &mut spec.network.main);
+    decoder.embedding.scale = (hidden_size as f32).sqrt();
     decoder.activation = activation(&config, "hidden_activation", "gelu_pytorch_tanh");
     let scale = config.positive("query_pre_attn_scalar").unwrap_or(256.0).sqrt().recip() as f32;
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
         let eps = layer.attention.norm.eps;
-        let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.{module}"), width, eps);
+        let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.{module}"), hidden_size, eps);
         layer.attention.body.scores.scale = scale;
         layer.attention.output_norm = Some(norm("post_attention_layernorm"));
         layer.feed_forward.norm = norm("pre_feedforward_layernorm");
@@ -82,8 +83,8 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     (spec, slides)
 }
 
-/// Gemma saves each norm's gain less one.
-fn centre_gains_on_one(mut spec: ModelSpec) -> ModelSpec {
+/// Gemma's RMSNorm multiplies by one plus the saved weight.
+fn add_one_to_norm_weights(mut spec: ModelSpec) -> ModelSpec {
     let decoder = &mut spec.network.main;
     let in_layers = decoder.layers.iter_mut().flat_map(|layer| {
         let (attention, feed_forward) = (&mut layer.attention, &mut layer.feed_forward);

@@ -15,9 +15,9 @@ pub(super) const ALIASES: &[(&str, &str)] = &[
 
 pub(super) fn gpt2(config: &Config) -> ModelSpec {
     let config = &config.with_aliases(ALIASES);
-    let (vocabulary, width) = (config.size("vocab_size", 50_257), config.size("n_embd", 768));
-    let (inner, positions) = (config.size("n_inner", 4 * width), config.size("n_positions", 1024));
-    let (heads, eps) = (even_heads(config, "n_head", 12, width), config.or("layer_norm_epsilon", 1e-5));
+    let (vocab_size, hidden_size) = (config.size("vocab_size", 50_257), config.size("n_embd", 768));
+    let (intermediate_size, positions) = (config.size("n_inner", 4 * hidden_size), config.size("n_positions", 1024));
+    let (heads, eps) = (even_heads(config, "n_head", 12, hidden_size), config.or("layer_norm_epsilon", 1e-5));
     let scale_by_size = config.or("scale_attn_weights", true);
     let scale_by_depth = config.or("scale_attn_by_inverse_layer_idx", false);
 
@@ -26,27 +26,33 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
         let mut scores = scores(heads, Mask::Causal);
         scores.scale = if scale_by_size { scores.scale } else { 1.0 };
         scores.scale /= if scale_by_depth { (index + 1) as f32 } else { 1.0 };
-        let (input, output) = (conv1d(&at("attn.c_attn"), 3 * width, width), conv1d(&at("attn.c_proj"), width, width));
-        let (up, down) = (conv1d(&at("mlp.c_fc"), inner, width), conv1d(&at("mlp.c_proj"), width, inner));
-        let norm = |module: &str| VectorSlot::layer_norm(&at(module), width, eps);
+        let (input, output) = (
+            conv1d(&at("attn.c_attn"), 3 * hidden_size, hidden_size),
+            conv1d(&at("attn.c_proj"), hidden_size, hidden_size),
+        );
+        let (up, down) = (
+            conv1d(&at("mlp.c_fc"), intermediate_size, hidden_size),
+            conv1d(&at("mlp.c_proj"), hidden_size, intermediate_size),
+        );
+        let norm = |module: &str| VectorSlot::layer_norm(&at(module), hidden_size, eps);
         Layer {
             attention: Sublayer::new(norm("ln_1"), SelfAttention::new(input, scores, output)),
             cross_attention: None,
             feed_forward: Sublayer::new(norm("ln_2"), FeedForward::Dense(Dense { up, down })),
         }
     };
-    let table = MatrixSlot::table("transformer.wpe", positions, width);
+    let table = MatrixSlot::table("transformer.wpe", positions, hidden_size);
     let decoder = Stack {
         embedding: Embedding {
             positions: Some(Positions { table, offset: 0, pad: None }),
-            ..Embedding::new(MatrixSlot::table("transformer.wte", vocabulary, width))
+            ..Embedding::new(MatrixSlot::table("transformer.wte", vocab_size, hidden_size))
         },
         heads,
         rotaries: Vec::new(),
         layout: LayerLayout::PreNorm,
         activation: activation(config, "activation_function", "gelu_new"),
         layers: (0..config.layers("n_layer", 12)).map(layer).collect(),
-        final_norm: Some(VectorSlot::layer_norm("transformer.ln_f", width, eps)),
+        final_norm: Some(VectorSlot::layer_norm("transformer.ln_f", hidden_size, eps)),
     };
     let tied = tied(config, true, &["transformer.wte"]);
     ModelSpec { positions: Some(positions), ..ModelSpec::new("transformer.", None, decoder, tied) }

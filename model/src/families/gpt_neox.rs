@@ -1,7 +1,7 @@
 use penstock_ops::Mask;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};
-use super::rotary::RotaryFields;
+use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{Alias, Embedding, LayerLayout, MatrixSlot, ModelSpec, SelfAttention, Sublayer, VectorSlot, View};
 
@@ -9,25 +9,25 @@ const EMBEDDING: &str = "gpt_neox.embed_in.weight";
 const HEAD: &str = "embed_out.weight";
 
 pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
-    let (vocabulary, width) = (config.size("vocab_size", 50_432), config.size("hidden_size", 6144));
-    let (inner, heads) =
-        (config.size("intermediate_size", 24_576), even_heads(config, "num_attention_heads", 64, width));
+    let (vocab_size, hidden_size) = (config.size("vocab_size", 50_432), config.size("hidden_size", 6144));
+    let (intermediate_size, heads) =
+        (config.size("intermediate_size", 24_576), even_heads(config, "num_attention_heads", 64, hidden_size));
     let (eps, bias) = (config.or("layer_norm_eps", 1e-5), config.or("attention_bias", true));
-    let mut fields = RotaryFields::new(config, heads.head_dim, config.length("max_position_embeddings", 2048));
+    let mut fields = RopeConfig::new(config, heads.head_dim, config.length("max_position_embeddings", 2048));
     fields.base = config.positive("rotary_emb_base").unwrap_or(fields.base);
     let (rotary, positions) = fields.partial("rotary_pct", 0.25).read();
 
     let layer = |index: usize| {
         let at = |module: &str| format!("gpt_neox.layers.{index}.{module}");
-        let mut input = Linear::new(&at("attention.query_key_value"), 3 * width, width, bias);
+        let mut input = Linear::new(&at("attention.query_key_value"), 3 * hidden_size, hidden_size, bias);
         let parts = input.weights.parts.iter_mut().chain(input.bias.iter_mut().flat_map(|bias| &mut bias.0));
-        parts.for_each(|part| part.views.push(View::HeadsApart(heads.num_heads)));
-        let output = Linear::new(&at("attention.dense"), width, width, bias);
+        parts.for_each(|part| part.views.push(View::DeinterleaveQkv(heads.num_heads)));
+        let output = Linear::new(&at("attention.dense"), hidden_size, hidden_size, bias);
         let attention =
             SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };
-        let up = Linear::new(&at("mlp.dense_h_to_4h"), inner, width, true);
-        let down = Linear::new(&at("mlp.dense_4h_to_h"), width, inner, true);
-        let norm = |module: &str| VectorSlot::layer_norm(&at(module), width, eps);
+        let up = Linear::new(&at("mlp.dense_h_to_4h"), intermediate_size, hidden_size, true);
+        let down = Linear::new(&at("mlp.dense_4h_to_h"), hidden_size, intermediate_size, true);
+        let norm = |module: &str| VectorSlot::layer_norm(&at(module), hidden_size, eps);
         Layer {
             attention: Sublayer::new(norm("input_layernorm"), attention),
             cross_attention: None,
@@ -35,7 +35,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         }
     };
     let decoder = Stack {
-        embedding: Embedding::new(MatrixSlot::table("gpt_neox.embed_in", vocabulary, width)),
+        embedding: Embedding::new(MatrixSlot::table("gpt_neox.embed_in", vocab_size, hidden_size)),
         heads,
         rotaries: vec![rotary],
         layout: if config.or("use_parallel_residual", true) {
@@ -45,7 +45,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         },
         activation: activation(config, "hidden_act", "gelu"),
         layers: (0..config.layers("num_hidden_layers", 44)).map(layer).collect(),
-        final_norm: Some(VectorSlot::layer_norm("gpt_neox.final_layer_norm", width, eps)),
+        final_norm: Some(VectorSlot::layer_norm("gpt_neox.final_layer_norm", hidden_size, eps)),
     };
     let tied = if config.or("tie_word_embeddings", false) { vec![EMBEDDING.into(), HEAD.into()] } else { Vec::new() };
     let mut spec = ModelSpec::new("gpt_neox.", None, decoder, tied);

@@ -17,7 +17,7 @@ pub(crate) fn labels(config: &Config) -> Option<usize> {
 
 /// An encoder's classifier reads the first token through a `hidden` layer. Any other encoder keeps its mean pooling.
 pub(super) fn with_head(config: &Config, spec: ModelSpec, layers: (&str, Activation, &str)) -> ModelSpec {
-    if is_saved_as(config, CLASSIFIER) { with_two_layers(config, spec, Pooling::First, layers) } else { spec }
+    if is_saved_as(config, CLASSIFIER) { with_two_layers(config, spec, Pooling::Cls, layers) } else { spec }
 }
 
 /// An encoder-decoder's classifier gives the text to both sides, and reads the decoder at the text's last end token.
@@ -59,10 +59,10 @@ fn with_two_layers(
     pooling: Pooling,
     (hidden, activation, last): (&str, Activation, &str),
 ) -> ModelSpec {
-    let width = spec.hidden_size();
+    let hidden_size = spec.hidden_size();
     let stages = vec![
-        PoolerStage::Dense(Linear::new(hidden, width, width, true), activation),
-        PoolerStage::Dense(Linear::new(last, labels(config).unwrap_or(2), width, true), Activation::Identity),
+        PoolerStage::Dense(Linear::new(hidden, hidden_size, hidden_size, true), activation),
+        PoolerStage::Dense(Linear::new(last, labels(config).unwrap_or(2), hidden_size, true), Activation::Identity),
     ];
     spec.with_head(Head::Labels(Pooler { poolings: vec![pooling], stages }))
 }

@@ -1,7 +1,7 @@
 use penstock_ops::Mask;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
-use super::rotary::RotaryFields;
+use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{Embedding, LayerLayout, MatrixSlot, ModelSpec, SelfAttention, Sublayer, VectorSlot};
 
@@ -21,46 +21,48 @@ impl Biases {
 }
 
 pub(super) fn llama(config: &Config) -> ModelSpec {
-    rotated(config, Biases { feed_forward: config.or("mlp_bias", false), ..Biases::of_attention(config) })
+    with_rope(config, Biases { feed_forward: config.or("mlp_bias", false), ..Biases::of_attention(config) })
 }
 
-/// Llama with another family's biases.
-pub(super) fn rotated(config: &Config, biases: Biases) -> ModelSpec {
-    let mut spec = unrotated(config, biases);
-    rotate(&mut spec, |size, positions| RotaryFields::new(config, size, positions));
+/// Builds Llama with another family's biases.
+pub(super) fn with_rope(config: &Config, biases: Biases) -> ModelSpec {
+    let mut spec = without_rope(config, biases);
+    add_rope(&mut spec, |head_dim, positions| RopeConfig::new(config, head_dim, positions));
     spec
 }
 
-/// Adds the rotary that `fields` describes for the spec's head size and positions.
-pub(super) fn rotate<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usize) -> RotaryFields<'a>) {
+/// Adds the RoPE that `fields` describes for the spec's head size and positions.
+pub(super) fn add_rope<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usize) -> RopeConfig<'a>) {
     let (rotary, positions) = fields(spec.network.main.heads.head_dim, spec.positions.unwrap_or(1)).read();
     spec.network.main.rotaries.push(rotary);
     spec.positions = Some(positions);
 }
 
-/// All of Llama but the rotary that its layers use.
-pub(super) fn unrotated(config: &Config, biases: Biases) -> ModelSpec {
-    let (vocabulary, width) = (config.size("vocab_size", 32_000), config.size("hidden_size", 4096));
-    let (inner, queries) = (config.size("intermediate_size", 11_008), config.size("num_attention_heads", 32));
-    let size = config.size("head_dim", (width / queries).max(1));
-    let heads = heads(config, queries, config.size("num_key_value_heads", queries), size);
+/// Builds all of Llama but its RoPE.
+pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
+    let (vocab_size, hidden_size) = (config.size("vocab_size", 32_000), config.size("hidden_size", 4096));
+    let (intermediate_size, num_heads) =
+        (config.size("intermediate_size", 11_008), config.size("num_attention_heads", 32));
+    let head_dim = config.size("head_dim", (hidden_size / num_heads).max(1));
+    let heads = heads(config, num_heads, config.size("num_key_value_heads", num_heads), head_dim);
     let (eps, activation) = (config.or("rms_norm_eps", 1e-6), activation(config, "hidden_act", "silu"));
 
     let layer = |index: usize| {
         let at = |module: &str| format!("model.layers.{index}.{module}");
         let project = |module: &str, count: usize| {
-            Linear::new(&at(module), count * heads.head_dim, width, biases.attention_input)
+            Linear::new(&at(module), count * heads.head_dim, hidden_size, biases.attention_input)
         };
-        let input = project("self_attn.q_proj", queries)
-            .beside(project("self_attn.k_proj", heads.num_kv_heads))
-            .beside(project("self_attn.v_proj", heads.num_kv_heads));
-        let output = Linear::new(&at("self_attn.o_proj"), width, queries * heads.head_dim, biases.attention_output);
+        let input = project("self_attn.q_proj", num_heads)
+            .fused_with(project("self_attn.k_proj", heads.num_kv_heads))
+            .fused_with(project("self_attn.v_proj", heads.num_kv_heads));
+        let output =
+            Linear::new(&at("self_attn.o_proj"), hidden_size, num_heads * heads.head_dim, biases.attention_output);
         let attention =
             SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };
-        let widen = |module: &str| Linear::new(&at(module), inner, width, biases.feed_forward);
-        let down = Linear::new(&at("mlp.down_proj"), width, inner, biases.feed_forward);
-        let dense = Dense { up: widen("mlp.gate_proj").gating(widen("mlp.up_proj")), down };
-        let norm = |module: &str| VectorSlot::rms_norm(&at(module), width, eps);
+        let up_proj = |module: &str| Linear::new(&at(module), intermediate_size, hidden_size, biases.feed_forward);
+        let down = Linear::new(&at("mlp.down_proj"), hidden_size, intermediate_size, biases.feed_forward);
+        let dense = Dense { up: up_proj("mlp.gate_proj").gating(up_proj("mlp.up_proj")), down };
+        let norm = |module: &str| VectorSlot::rms_norm(&at(module), hidden_size, eps);
         Layer {
             attention: Sublayer::new(norm("input_layernorm"), attention),
             cross_attention: None,
@@ -68,13 +70,13 @@ pub(super) fn unrotated(config: &Config, biases: Biases) -> ModelSpec {
         }
     };
     let decoder = Stack {
-        embedding: Embedding::new(MatrixSlot::table("model.embed_tokens", vocabulary, width)),
+        embedding: Embedding::new(MatrixSlot::table("model.embed_tokens", vocab_size, hidden_size)),
         heads,
         rotaries: Vec::new(),
         layout: LayerLayout::PreNorm,
         activation,
         layers: (0..config.layers("num_hidden_layers", 32)).map(layer).collect(),
-        final_norm: Some(VectorSlot::rms_norm("model.norm", width, eps)),
+        final_norm: Some(VectorSlot::rms_norm("model.norm", hidden_size, eps)),
     };
     let positions = Some(config.length("max_position_embeddings", 2048));
     ModelSpec { positions, ..ModelSpec::new("model.", None, decoder, tied(config, false, &["model.embed_tokens"])) }

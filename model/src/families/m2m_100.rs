@@ -9,9 +9,10 @@ pub(super) fn m2m_100(config: &Config) -> ModelSpec {
     let defaults = json!({"vocab_size": 128_112, "activation_function": "relu", "scale_embedding": true});
     let (config, pad) = (&config.with_defaults(defaults), u32::from(config.or::<u16>("pad_token_id", 1)));
     both_sides(config, |side| {
-        let mut table = MatrixSlot::table(&side.at("embed_positions"), side.positions + pad as usize + 1, side.width);
+        let mut table =
+            MatrixSlot::table(&side.at("embed_positions"), side.positions + pad as usize + 1, side.hidden_size);
         table.parts[0].absent = Some(Absent::FairseqSinusoids { pad: pad as usize });
-        let mut stack = side.norms_before(side.stack());
+        let mut stack = side.with_pre_norm(side.stack());
         stack.embedding.positions = Some(Positions { table, offset: pad + 1, pad: Some(pad) });
         stack
     })

@@ -15,7 +15,7 @@ pub(super) fn marian(config: &Config) -> ModelSpec {
     let spec = both_sides(config, |side| {
         let mut stack = with_sinusoids(side);
         if side.name == "decoder" {
-            stack.embedding.tokens = MatrixSlot::table(&side.at("embed_tokens"), targets, side.width);
+            stack.embedding.tokens = MatrixSlot::table(&side.at("embed_tokens"), targets, side.hidden_size);
         }
         stack
     });
@@ -24,12 +24,12 @@ pub(super) fn marian(config: &Config) -> ModelSpec {
 
 /// Pegasus is Marian with its norms before the sublayers.
 pub(super) fn pegasus(config: &Config) -> ModelSpec {
-    with_logit_bias(both_sides(config, |side| side.norms_before(with_sinusoids(side))))
+    with_logit_bias(both_sides(config, |side| side.with_pre_norm(with_sinusoids(side))))
 }
 
 fn with_sinusoids(side: &Side) -> Stack {
     let (mut stack, mut table) =
-        (side.stack(), MatrixSlot::table(&side.at("embed_positions"), side.positions, side.width));
+        (side.stack(), MatrixSlot::table(&side.at("embed_positions"), side.positions, side.hidden_size));
     table.parts[0].absent = Some(Absent::Sinusoids);
     stack.embedding.positions = Some(Positions { table, offset: 0, pad: None });
     stack

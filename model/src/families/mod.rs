@@ -67,7 +67,7 @@ const ENCODERS: &[(&str, Family)] = &[
 
 /// The stacks that a family has.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sides {
+pub(crate) enum FamilyKind {
     Decoder,
     Encoder,
     EncoderDecoder,
@@ -75,15 +75,15 @@ pub(crate) enum Sides {
     Either,
 }
 
-/// Nothing for an unknown `model_type`.
-pub(crate) fn sides(config: &Config) -> Option<Sides> {
+/// It is `None` for an unknown `model_type`.
+pub(crate) fn family_kind(config: &Config) -> Option<FamilyKind> {
     let model_type = config.peek("model_type")?.as_str()?;
     let is_among = |families: &[(&str, Family)]| families.iter().any(|(name, _)| *name == model_type);
     match model_type {
-        "t5" | "mt5" => Some(Sides::Either),
-        "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(Sides::EncoderDecoder),
-        _ if is_among(ENCODERS) => Some(Sides::Encoder),
-        _ => is_among(FAMILIES).then_some(Sides::Decoder),
+        "t5" | "mt5" => Some(FamilyKind::Either),
+        "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(FamilyKind::EncoderDecoder),
+        _ if is_among(ENCODERS) => Some(FamilyKind::Encoder),
+        _ => is_among(FAMILIES).then_some(FamilyKind::Decoder),
     }
 }
 
@@ -91,7 +91,7 @@ pub(crate) fn sides(config: &Config) -> Option<Sides> {
 pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
     let model_type = config.text("model_type", "");
     let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type);
-    let is_encoder = sides(config) == Some(Sides::Encoder);
+    let is_encoder = family_kind(config) == Some(FamilyKind::Encoder);
     if names_own_code(config, family.filter(|_| !is_encoder).map(|family| family.0)) {
         let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
         config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
@@ -119,7 +119,7 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
                 config.fault("config.json has no `model_type`, so `save_pretrained` did not write it".into(), &remedy)
             }
         }
-        return Err(config.verdict().expect_err("a fault was just recorded"));
+        return Err(config.finish().expect_err("a fault was just recorded"));
     };
     let mut spec = family(config);
     if is_saved_as(config, CLASSIFIER) && spec.network.head.tokens().is_some() {
@@ -129,11 +129,11 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
             let cause = format!("the model was saved as a sequence classifier, and transformers has none for {name}");
             config.fault(cause, "Of the encoder-decoders, Penstock classifies with bart, mbart, t5 and mt5.");
         }
-    } else if is_saved_as(config, ENCODER) && sides(config) == Some(Sides::Decoder) {
-        // Its modules bring the rest.
+    } else if is_saved_as(config, ENCODER) && family_kind(config) == Some(FamilyKind::Decoder) {
+        // The sentence-transformers modules replace this pooler later.
         spec = spec.with_head(Head::Embedding(Pooler { poolings: vec![Pooling::Last], stages: Vec::new() }));
     }
-    config.verdict().map(|()| (name, spec))
+    config.finish().map(|()| (name, spec))
 }
 
 /// A model that transformers has since taken in, such as Phi-3, still names its old code, under the standard class name.

@@ -1,8 +1,8 @@
 use penstock_ops::Routing;
 use serde_json::json;
 
-use super::common::{Moe, layer_types, slide};
-use super::llama::{Biases, rotated};
+use super::common::{Moe, layer_types, set_sliding_window};
+use super::llama::{Biases, with_rope};
 use crate::config::Config;
 use crate::spec::{ModelSpec, VectorSlot};
 
@@ -12,11 +12,11 @@ pub(super) fn qwen2(config: &Config) -> ModelSpec {
     qwen(config, Biases { attention_input: true, ..Biases::default() }, first_window)
 }
 
-/// Qwen3 is Llama with each query and key head normed before it is rotated.
+/// Qwen3 is Llama with QK-norm: each query and key head is normalized before RoPE.
 pub(super) fn qwen3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"head_dim": 128}));
     let mut spec = qwen(config, Biases::of_attention(config), config.or("max_window_layers", 28));
-    norm_heads(&mut spec);
+    add_qk_norm(&mut spec);
     spec
 }
 
@@ -26,20 +26,20 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
         json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4});
     let config = &config.with_defaults(defaults);
     let mut spec = qwen(config, Biases::of_attention(config), 0);
-    norm_heads(&mut spec);
-    let (width, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
-    let chosen = config.count("num_experts_per_tok", 8, experts);
+    add_qk_norm(&mut spec);
+    let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
+    let top_k = config.count("num_experts_per_tok", 8, experts);
     let mixture = Moe {
         module: "mlp",
         projections: ["gate_proj", "up_proj", "down_proj"],
         experts,
-        inner: config.size("moe_intermediate_size", 768),
-        routing: Routing { top_k: chosen, normalize: config.or("norm_topk_prob", false) },
+        intermediate_size: config.size("moe_intermediate_size", 768),
+        routing: Routing { top_k, normalize: config.or("norm_topk_prob", false) },
     };
     let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         if (index + 1) % every == 0 && !dense.contains(&index) {
-            layer.feed_forward.body = mixture.feed_forward(index, width);
+            layer.feed_forward.body = mixture.feed_forward(index, hidden_size);
         }
     }
     spec
@@ -51,15 +51,15 @@ fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768, "sliding_window": 4096,
     }));
-    let mut spec = rotated(config, biases);
+    let mut spec = with_rope(config, biases);
     if config.or("use_sliding_window", false) {
         let slides = layer_types(config, &spec, |index| index >= first_window);
-        slide(config, &mut spec, |index| slides[index]);
+        set_sliding_window(config, &mut spec, |index| slides[index]);
     }
     spec
 }
 
-pub(super) fn norm_heads(spec: &mut ModelSpec) {
+pub(super) fn add_qk_norm(spec: &mut ModelSpec) {
     let size = spec.network.main.heads.head_dim;
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         let eps = layer.attention.norm.eps;

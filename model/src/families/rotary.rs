@@ -1,54 +1,57 @@
-//! The kinds of rotary position embedding, under the older and the newer spellings of their config fields.
+//! RoPE and its scaling methods, under the older and the newer spellings of their config fields.
 
 use std::f64::consts::TAU;
 
 use penstock_ops::RopeStyle;
 
 use crate::config::Config;
-use crate::spec::{LengthScaling, LengthScalingKind, Rotary, frequencies};
+use crate::spec::{LengthScaling, LengthScalingKind, Rotary, inv_freq};
 
-pub(super) struct RotaryFields<'a> {
+pub(super) struct RopeConfig<'a> {
     pub(super) config: &'a Config,
-    /// The rotary's own section of the config.
+    /// The config's `rope_scaling` or `rope_parameters`.
     pub(super) section: Option<Config>,
-    /// What counts if the section has no `rope_theta`.
+    /// The base that is taken if the section has no `rope_theta`.
     pub(super) base: f64,
-    /// The values of a head that turn.
-    pub(super) width: usize,
+    /// How many of a head's values are rotated.
+    pub(super) rotary_dim: usize,
     pub(super) positions: usize,
 }
 
-impl<'a> RotaryFields<'a> {
-    pub(super) fn new(config: &'a Config, width: usize, positions: usize) -> Self {
+impl<'a> RopeConfig<'a> {
+    pub(super) fn new(config: &'a Config, rotary_dim: usize, positions: usize) -> Self {
         let section = config.section("rope_scaling").or_else(|| config.section("rope_parameters"));
-        Self { config, section, base: config.positive("rope_theta").unwrap_or(1e4), width, positions }
+        Self { config, section, base: config.positive("rope_theta").unwrap_or(1e4), rotary_dim, positions }
     }
 
-    /// For a family that turns only a share of each head, which outside the section is in the field `field`.
+    /// Applies `partial_rotary_factor`, which outside the section is in the config's `field`.
     pub(super) fn partial(mut self, field: &str, default: f64) -> Self {
         let share = self.section.as_ref().and_then(|section| section.positive("partial_rotary_factor"));
         let share = share.or_else(|| self.config.positive(field)).unwrap_or(default);
-        self.width = (self.width as f64 * share.min(1.0)) as usize;
+        self.rotary_dim = (self.rotary_dim as f64 * share.min(1.0)) as usize;
         self
     }
 
-    /// The rotary, and the positions that it serves.
+    /// Returns the RoPE, and the number of positions that it serves.
     pub(super) fn read(&self) -> (Rotary, usize) {
-        if self.width == 0 || !self.width.is_multiple_of(2) {
-            let cause = format!("config.json has a rotary embedding turn {} values of each head", self.width);
-            self.config.fault(cause, "They turn in pairs: check the head size and the share of it that turns.");
+        if self.rotary_dim == 0 || !self.rotary_dim.is_multiple_of(2) {
+            let cause =
+                format!("config.json has a rotary embedding that rotates {} values of each head", self.rotary_dim);
+            self.config.fault(cause, "RoPE rotates them in pairs: check the head size and `partial_rotary_factor`.");
         }
         let base = self.section.as_ref().and_then(|section| section.positive("rope_theta")).unwrap_or(self.base);
-        let plain = frequencies(base as f32, self.width / 2);
-        let mut rotary = Rotary { frequencies: plain, gain: 1.0, pairing: RopeStyle::Neox, stretch: None };
+        let plain = inv_freq(base as f32, self.rotary_dim / 2);
+        let mut rotary =
+            Rotary { inv_freq: plain, attention_factor: 1.0, pairing: RopeStyle::Neox, length_scaling: None };
         let Some(section) = &self.section else { return (rotary, self.positions) };
 
         const ORIGINAL: &str = "original_max_position_embeddings";
-        let trained = if self.config.has(ORIGINAL) { self.config } else { section }.length(ORIGINAL, self.positions);
-        let scaling = Scaling { section, base, trained: trained as f64, positions: self.positions };
+        let original_length =
+            if self.config.has(ORIGINAL) { self.config } else { section }.length(ORIGINAL, self.positions);
+        let scaling = Scaling { section, base, original_length: original_length as f64, positions: self.positions };
         let field = if section.has("rope_type") { "rope_type" } else { "type" };
         let is_phi3 = self.config.text("model_type", "") == "phi3";
-        let reach = match section.text(field, "default").as_str() {
+        let max_positions = match section.text(field, "default").as_str() {
             "default" => 0.0,
             "linear" => scaling.linear(&mut rotary),
             "dynamic" => scaling.dynamic(&mut rotary),
@@ -62,16 +65,16 @@ impl<'a> RotaryFields<'a> {
                 0.0
             }
         };
-        (rotary, self.positions.max(reach as usize))
+        (rotary, self.positions.max(max_positions as usize))
     }
 }
 
-/// Each method scales a plain rotary, and returns how many positions that makes room for, if it can tell.
+/// Each method scales a plain RoPE, and returns the context length that this allows, or zero if it cannot tell.
 struct Scaling<'a> {
     section: &'a Config,
     base: f64,
-    /// The length before the scaling.
-    trained: f64,
+    /// The context length before the scaling.
+    original_length: f64,
     positions: usize,
 }
 
@@ -82,69 +85,70 @@ impl Scaling<'_> {
     }
 
     fn implied_factor(&self) -> f64 {
-        self.section.positive("factor").unwrap_or(self.positions as f64 / self.trained)
+        self.section.positive("factor").unwrap_or(self.positions as f64 / self.original_length)
     }
 
-    /// Slows each pair by `factor`, to the degree from 0 to 1 that `degree` gives for its index and frequency.
-    fn slow(rotary: &mut Rotary, factor: f64, degree: impl Fn(f64, f64) -> f64) {
-        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
-            let degree = degree(pair as f64, f64::from(*frequency)).clamp(0.0, 1.0) as f32;
-            *frequency = *frequency / factor as f32 * degree + *frequency * (1.0 - degree);
+    /// Divides each frequency by `factor`, blended in by the share from 0 to 1 that `ramp` gives for its index and
+    /// value.
+    fn interpolate(rotary: &mut Rotary, factor: f64, ramp: impl Fn(f64, f64) -> f64) {
+        for (pair, frequency) in rotary.inv_freq.iter_mut().enumerate() {
+            let ramp = ramp(pair as f64, f64::from(*frequency)).clamp(0.0, 1.0) as f32;
+            *frequency = *frequency / factor as f32 * ramp + *frequency * (1.0 - ramp);
         }
     }
 
     fn linear(&self, rotary: &mut Rotary) -> f64 {
         let factor = self.required("factor");
-        Self::slow(rotary, factor, |_, _| 1.0);
+        Self::interpolate(rotary, factor, |_, _| 1.0);
         self.positions as f64 * factor
     }
 
     fn dynamic(&self, rotary: &mut Rotary) -> f64 {
         let factor = self.required("factor");
         let kind = LengthScalingKind::Dynamic { base: self.base as f32, factor: factor as f32 };
-        rotary.stretch = Some(LengthScaling { past: self.positions, kind });
+        rotary.length_scaling = Some(LengthScaling { past: self.positions, kind });
         self.positions as f64 * factor
     }
 
     fn llama3(&self, rotary: &mut Rotary) -> f64 {
         let (few, many) = (self.required("low_freq_factor"), self.required("high_freq_factor"));
-        Self::slow(rotary, self.required("factor"), |_, frequency| {
-            (many - self.trained * frequency / TAU) / (many - few)
+        Self::interpolate(rotary, self.required("factor"), |_, frequency| {
+            (many - self.original_length * frequency / TAU) / (many - few)
         });
         0.0
     }
 
     fn yarn(&self, rotary: &mut Rotary) -> f64 {
-        let (section, factor, width) = (self.section, self.implied_factor(), rotary.width() as f64);
+        let (section, factor, rotary_dim) = (self.section, self.implied_factor(), rotary.rotary_dim() as f64);
         let nonzero = |field: &str| section.optional::<f64>(field).filter(|&value| value != 0.0);
-        let gain_for = |scale: f64| 0.1 * scale * factor.max(1.0).ln() + 1.0;
+        let factor_for = |scale: f64| 0.1 * scale * factor.max(1.0).ln() + 1.0;
         let scales = nonzero("mscale").zip(nonzero("mscale_all_dim"));
-        let gain = scales.map_or(gain_for(1.0), |(some, all)| gain_for(some) / gain_for(all));
-        rotary.gain = section.or("attention_factor", gain) as f32;
+        let attention_factor = scales.map_or(factor_for(1.0), |(some, all)| factor_for(some) / factor_for(all));
+        rotary.attention_factor = section.or("attention_factor", attention_factor) as f32;
 
-        let pair_with = |turns: f64| width * (self.trained / (turns * TAU)).ln() / (2.0 * self.base.ln());
+        let pair_with = |turns: f64| rotary_dim * (self.original_length / (turns * TAU)).ln() / (2.0 * self.base.ln());
         let (fast, slow) =
             (pair_with(nonzero("beta_fast").unwrap_or(32.0)), pair_with(nonzero("beta_slow").unwrap_or(1.0)));
         let (fast, slow) = if section.or("truncate", true) { (fast.floor(), slow.ceil()) } else { (fast, slow) };
-        let (first, last) = (fast.max(0.0), slow.min(width - 1.0));
-        Self::slow(rotary, factor, |pair, _| (pair - first) / if last == first { 0.001 } else { last - first });
-        self.trained * factor
+        let (first, last) = (fast.max(0.0), slow.min(rotary_dim - 1.0));
+        Self::interpolate(rotary, factor, |pair, _| (pair - first) / if last == first { 0.001 } else { last - first });
+        self.original_length * factor
     }
 
     fn longrope(&self, rotary: &mut Rotary, restarts: bool) -> f64 {
-        let gain = (1.0 + self.implied_factor().max(1.0).ln() / self.trained.ln()).sqrt();
-        rotary.gain = self.section.or("attention_factor", gain) as f32;
+        let attention_factor = (1.0 + self.implied_factor().max(1.0).ln() / self.original_length.ln()).sqrt();
+        rotary.attention_factor = self.section.or("attention_factor", attention_factor) as f32;
         let [short, long] = ["short_factor", "long_factor"].map(|field| {
             let factors: Vec<f32> = self.section.or(field, Vec::new());
-            if factors.len() != rotary.frequencies.len() {
-                self.section.invalid(field, &format!("it must list {} numbers", rotary.frequencies.len()));
+            if factors.len() != rotary.inv_freq.len() {
+                self.section.invalid(field, &format!("it must list {} numbers", rotary.inv_freq.len()));
             }
-            rotary.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()
+            rotary.inv_freq.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()
         });
-        rotary.frequencies = short;
-        rotary.stretch = Some(LengthScaling {
-            past: self.trained as usize,
-            kind: LengthScalingKind::Long { frequencies: long, restarts },
+        rotary.inv_freq = short;
+        rotary.length_scaling = Some(LengthScaling {
+            past: self.original_length as usize,
+            kind: LengthScalingKind::Long { inv_freq: long, restarts },
         });
         0.0
     }

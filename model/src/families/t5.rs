@@ -13,7 +13,7 @@ use crate::spec::{
 };
 
 /// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
-const FARTHEST: usize = 1 << 14;
+const MAX_RELATIVE_DISTANCE: usize = 1 << 14;
 
 pub(super) fn t5(config: &Config) -> ModelSpec {
     let mut spec = unscaled(config);
@@ -55,9 +55,9 @@ fn unscaled(config: &Config) -> ModelSpec {
 }
 
 struct T5 {
-    vocabulary: usize,
-    width: usize,
-    inner: usize,
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
     heads: Heads,
     eps: f32,
     gated: bool,
@@ -65,10 +65,10 @@ struct T5 {
     buckets: Buckets,
 }
 
-/// How distances share the rows of a table of biases.
+/// How relative positions are bucketed into the rows of a table of attention biases.
 pub(super) struct Buckets {
     pub(super) count: usize,
-    pub(super) reach: usize,
+    pub(super) max_distance: usize,
 }
 
 impl T5 {
@@ -79,16 +79,16 @@ impl T5 {
             if projection == "gated-gelu" { "gelu_new" } else { projection.trim_start_matches("gated-") };
         let count = config.size("num_heads", 8);
         Self {
-            vocabulary: config.size("vocab_size", 32_128),
-            width: config.size("d_model", 512),
-            inner: config.size("d_ff", 2048),
+            vocab_size: config.size("vocab_size", 32_128),
+            hidden_size: config.size("d_model", 512),
+            intermediate_size: config.size("d_ff", 2048),
             heads: heads(config, count, count, config.size("d_kv", 64)),
             eps: config.or("layer_norm_epsilon", 1e-6),
             gated: config.or("is_gated_act", projection.starts_with("gated-")),
             activation: activation(config, "dense_act_fn", default_activation),
             buckets: Buckets {
                 count: config.size("relative_attention_num_buckets", 32),
-                reach: config.count("relative_attention_max_distance", 128, FARTHEST),
+                max_distance: config.count("relative_attention_max_distance", 128, MAX_RELATIVE_DISTANCE),
             },
         }
     }
@@ -98,38 +98,45 @@ impl T5 {
         let name = format!("{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
         let biases = self.buckets.biases(&name, [self.buckets.count, self.heads.num_heads], mask);
         Stack {
-            embedding: Embedding::new(MatrixSlot::table(&format!("{side}.embed_tokens"), self.vocabulary, self.width)),
+            embedding: Embedding::new(MatrixSlot::table(
+                &format!("{side}.embed_tokens"),
+                self.vocab_size,
+                self.hidden_size,
+            )),
             heads: self.heads,
             rotaries: Vec::new(),
             layout: LayerLayout::PreNorm,
             activation: self.activation,
             layers: (0..layers).map(|index| self.layer(&format!("{side}.block.{index}"), mask, &biases)).collect(),
-            final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.width, self.eps)),
+            final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.hidden_size, self.eps)),
         }
     }
 
     fn layer(&self, block: &str, mask: Mask, biases: &Part) -> Layer {
         let (is_decoder, attended) = (mask == Mask::Causal, self.heads.num_heads * self.heads.head_dim);
-        let norm = |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.width, self.eps);
-        let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.width, false);
-        let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.width, attended, false);
+        let norm =
+            |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.hidden_size, self.eps);
+        let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.hidden_size, false);
+        let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.hidden_size, attended, false);
         let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
 
-        let bias = Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: self.buckets.reach });
-        let input =
-            project("0.SelfAttention.q").beside(project("0.SelfAttention.k")).beside(project("0.SelfAttention.v"));
+        let bias =
+            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: self.buckets.max_distance });
+        let input = project("0.SelfAttention.q")
+            .fused_with(project("0.SelfAttention.k"))
+            .fused_with(project("0.SelfAttention.v"));
         let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));
         let cross_attention = is_decoder.then(|| CrossAttention {
             queries: project("1.EncDecAttention.q"),
-            source: project("1.EncDecAttention.k").beside(project("1.EncDecAttention.v")),
+            source: project("1.EncDecAttention.k").fused_with(project("1.EncDecAttention.v")),
             scores: unscaled(Mask::Full),
             output: output("1.EncDecAttention.o"),
         });
         let last = if is_decoder { 2 } else { 1 };
         let dense = |module: &str| format!("{block}.layer.{last}.DenseReluDense.{module}");
-        let widen = |module: &str| Linear::new(&dense(module), self.inner, self.width, false);
-        let up = if self.gated { widen("wi_0").gating(widen("wi_1")) } else { widen("wi") };
-        let down = Linear::new(&dense("wo"), self.width, self.inner, false);
+        let up_proj = |module: &str| Linear::new(&dense(module), self.intermediate_size, self.hidden_size, false);
+        let up = if self.gated { up_proj("wi_0").gating(up_proj("wi_1")) } else { up_proj("wi") };
+        let down = Linear::new(&dense("wo"), self.hidden_size, self.intermediate_size, false);
         Layer {
             attention: Sublayer::new(norm(0), attention),
             cross_attention: cross_attention.map(|body| Sublayer::new(norm(1), body)),
@@ -141,7 +148,8 @@ impl T5 {
 impl Buckets {
     /// The table called `name`, with a row for each head and a bias for each distance.
     pub(super) fn biases(&self, name: &str, shape: [usize; 2], mask: Mask) -> Part {
-        let buckets = (-(self.reach as i64)..=self.reach as i64).map(|distance| self.bucket(distance, mask));
+        let buckets =
+            (-(self.max_distance as i64)..=self.max_distance as i64).map(|distance| self.bucket(distance, mask));
         Part::new(name, shape).viewed(View::Rows(buckets.collect())).viewed(View::Transposed)
     }
 
@@ -153,7 +161,7 @@ impl Buckets {
             _ => (self.count, 0, distance.min(0).unsigned_abs()),
         };
         let (exact, distance) = (buckets / 2, distance as usize);
-        let share = (distance as f32 / exact as f32).ln() / (self.reach as f64 / exact as f64).ln() as f32;
+        let share = (distance as f32 / exact as f32).ln() / (self.max_distance as f64 / exact as f64).ln() as f32;
         let far = exact.saturating_add((share * (buckets - exact) as f32) as usize).min(buckets.saturating_sub(1));
         (first + if distance < exact { distance } else { far }) as u32
     }

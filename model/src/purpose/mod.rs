@@ -11,12 +11,13 @@ use penstock_protocol::{Folders, LoadError, Token};
 pub(crate) use self::declared::read_config;
 pub(crate) use self::saved::{check_unused, follow_saved_head, require_classifier};
 use crate::checkpoint::Checkpoint;
-use crate::families::{self, Sides};
+use crate::config::ConfigFile;
+use crate::families::{self, FamilyKind};
 use crate::resolver::Adapter;
 use crate::spec::{Head, Pooling};
 use crate::{Model, ModelKind, WeightFiles};
 
-/// What a model that classifies or embeds gives for a passage.
+/// What a pooling model gives for a text.
 #[derive(Clone, Debug)]
 pub struct PoolerOutput {
     /// Whether it is a logit for each label, and not an embedding.
@@ -27,14 +28,14 @@ pub struct PoolerOutput {
     pub pools_prompt: bool,
     /// A token that each passage must have, since the head reads the model's output there.
     pub end_token: Option<Token>,
-    /// How it is made, in words.
+    /// It describes the pooling and the layers after it.
     pub description: String,
     /// Where sentence-transformers keeps its settings, if that library saved the model.
     pub modules_folder: Option<PathBuf>,
 }
 
 impl Model {
-    /// Nothing for a model that generates.
+    /// It is `None` for a model that generates.
     pub fn output(&self) -> Option<PoolerOutput> {
         let head = &self.spec.network.head;
         head.pooler().map(|pooler| PoolerOutput {
@@ -50,11 +51,11 @@ impl Model {
 
     /// The kind of the model in `folders`, by its config and by the weights' headers if they are there yet. It refuses
     /// a config that no weights could make up for.
-    pub fn kind_in(folders: &Folders) -> Result<ModelKind, LoadError> {
-        let (mut config, _) = read_config(folders)?;
+    pub fn kind_in(folders: &Folders, config: &ConfigFile) -> Result<ModelKind, LoadError> {
+        let (mut config, _) = read_config(folders, config)?;
         families::describe(&config)?;
         // What is wrong with the weights is told when the model is opened.
-        if families::sides(&config) != Some(Sides::Encoder)
+        if families::family_kind(&config) != Some(FamilyKind::Encoder)
             && let Ok(checkpoint) = Checkpoint::open(&folders.weights, WeightFiles::MODEL)
         {
             let adapter = folders.adapter.as_deref().and_then(|folder| Adapter::open(folder).ok());
@@ -62,17 +63,4 @@ impl Model {
         }
         families::describe(&config).map(|(_, spec)| ModelKind::of(&spec))
     }
-}
-
-/// The remedy for a head that is not served.
-fn without_the_head(sides: Sides) -> String {
-    let (verb, class) = match sides {
-        Sides::Encoder => ("embed", "AutoModel"),
-        Sides::Decoder => ("generate", "AutoModelForCausalLM"),
-        Sides::EncoderDecoder | Sides::Either => ("generate", "AutoModelForSeq2SeqLM"),
-    };
-    format!(
-        "Penstock generates text, embeds a whole text, or classifies it as transformers' `…ForSequenceClassification` \
-         does. To {verb} with this model, save it without that head: `{class}.from_pretrained(model).save_pretrained(folder)`."
-    )
 }

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use penstock_protocol::LoadError;
 use serde_json::Value;
 
-use super::without_the_head;
-use crate::checkpoint::{Checkpoint, Stored};
+use super::declared::without_the_head;
+use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::config::Config;
 use crate::families::classes::{self, CLASSIFIER, ENCODER, is_saved_as};
 use crate::families::heads::labels;
-use crate::families::{self, Sides};
+use crate::families::{self, FamilyKind};
 use crate::resolver::Adapter;
 use crate::spec::{Head, ModelSpec};
 
@@ -39,7 +39,7 @@ fn is_outside_body(name: &str) -> bool {
     !name.split('.').any(|module| BODY.contains(&module) || module.contains("embed"))
 }
 
-fn is_known_head(name: &str, stored: &Stored) -> bool {
+fn is_known_head(name: &str, stored: &StoredTensor) -> bool {
     let is_in = |heads: &[&str]| name.split('.').any(|module| heads.contains(&module));
     let gives_value = is_in(&VALUE_HEADS) && stored.shape.first() == Some(&1) && !name.contains(CRITIC);
     is_outside_body(name) && (is_in(&HEADS) || gives_value)
@@ -52,32 +52,35 @@ pub(crate) fn follow_saved_head(
     checkpoint: &Checkpoint,
     adapter: Option<&Adapter>,
 ) -> Result<Option<Vec<String>>, LoadError> {
-    let Some(sides) = families::sides(config).filter(|_| !is_saved_as(config, ENCODER)) else { return Ok(None) };
+    let Some(family_kind) = families::family_kind(config).filter(|_| !is_saved_as(config, ENCODER)) else {
+        return Ok(None);
+    };
     let (class, is_inferred) = (classes::saved(config), !is_saved_as(config, CLASSIFIER));
     // A model that was saved to generate, with its own head for that, does so whatever else it has. So does one whose
     // adapter has made it a generator.
     let generates = class
         .as_deref()
         .is_some_and(|class| class == classes::GENERATOR || classes::generates(class) && has_language_head(checkpoint));
-    let trained: Vec<(&String, &Stored)> = adapter.iter().flat_map(|adapter| adapter.copies()).collect();
+    let trained: Vec<(&String, &StoredTensor)> = adapter.iter().flat_map(|adapter| adapter.copies()).collect();
     let all = || trained.iter().copied().chain(checkpoint.tensors.iter().filter(|_| !generates));
 
-    let lasts: &[&str] = match sides {
-        Sides::Encoder => &["classifier.weight", "classifier.out_proj.weight"],
-        Sides::Decoder => &["score.weight"],
-        Sides::EncoderDecoder | Sides::Either => &["classification_head.out_proj.weight"],
+    let lasts: &[&str] = match family_kind {
+        FamilyKind::Encoder => &["classifier.weight", "classifier.out_proj.weight"],
+        FamilyKind::Decoder => &["score.weight"],
+        FamilyKind::EncoderDecoder | FamilyKind::Either => &["classification_head.out_proj.weight"],
     };
     let is_last = |name: &str| lasts.iter().any(|last| is_named(name, last));
     let Some(&[rows, _]) = all().find(|(name, _)| is_last(name)).map(|(_, stored)| &stored.shape[..]) else {
         let other = all().find(|(name, stored)| is_inferred && is_known_head(name, stored));
-        return other.map_or(Ok(None), |(name, _)| Err(unknown_head(name, sides)));
+        return other.map_or(Ok(None), |(name, _)| Err(unknown_head(name, family_kind)));
     };
     // Only a decoder's token classifier has a bias there.
-    if let Some((name, _)) = all().find(|(name, _)| sides == Sides::Decoder && is_named(name, "score.bias")) {
-        return Err(unknown_head(name, sides));
+    if let Some((name, _)) = all().find(|(name, _)| family_kind == FamilyKind::Decoder && is_named(name, "score.bias"))
+    {
+        return Err(unknown_head(name, family_kind));
     }
     if is_inferred {
-        check_inference(config, sides)?;
+        check_inference(config, family_kind)?;
     }
     if trained.iter().any(|(name, _)| is_last(name)) || labels(config).is_none() {
         config.set("id2label", ());
@@ -90,7 +93,7 @@ pub(crate) fn follow_saved_head(
 }
 
 /// Refuses to take a classifier that the config does not name for transformers' own, if the config speaks against that.
-fn check_inference(config: &Config, sides: Sides) -> Result<(), LoadError> {
+fn check_inference(config: &Config, family_kind: FamilyKind) -> Result<(), LoadError> {
     let model_type = config.text("model_type", "");
     let is_own = |class: &String| class != classes::GENERATOR && !classes::is_stock(class, &model_type);
     if let Some(class) = classes::saved(config).filter(is_own) {
@@ -110,7 +113,7 @@ fn check_inference(config: &Config, sides: Sides) -> Result<(), LoadError> {
     if has("B-") && has("I-") {
         let cause = "the weights have a classifier, and the labels in config.json's `id2label` are the B- and I- tags of \
                      token classification, which Penstock does not serve";
-        return Err(LoadError::new(cause, without_the_head(sides)));
+        return Err(LoadError::new(cause, without_the_head(family_kind)));
     }
     Ok(())
 }
@@ -154,13 +157,13 @@ pub(crate) fn check_unused(
         }
     };
     let takes_output =
-        |stored: &Stored| matches!(stored.shape[..], [_, inputs] if inputs.is_multiple_of(spec.hidden_size()));
+        |stored: &StoredTensor| matches!(stored.shape[..], [_, inputs] if inputs.is_multiple_of(spec.hidden_size()));
     let is_head = |name: &&String| is_outside_body(name) && checkpoint.tensors.get(*name).is_some_and(takes_output);
     let head = unused.iter().filter(|_| !is_meant).find(is_head);
-    head.zip(families::sides(config)).map_or(Ok(()), |(name, sides)| Err(unknown_head(name, sides)))
+    head.zip(families::family_kind(config)).map_or(Ok(()), |(name, family_kind)| Err(unknown_head(name, family_kind)))
 }
 
-fn unknown_head(name: &str, sides: Sides) -> LoadError {
+fn unknown_head(name: &str, family_kind: FamilyKind) -> LoadError {
     let cause = format!("the weights have {name:.200?}, which is part of a head that Penstock does not serve");
-    LoadError::new(cause, without_the_head(sides))
+    LoadError::new(cause, without_the_head(family_kind))
 }

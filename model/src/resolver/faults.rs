@@ -2,9 +2,9 @@
 
 use penstock_protocol::LoadError;
 
-use crate::checkpoint::{Stored, saved_empty};
+use crate::checkpoint::{StoredTensor, saved_empty};
 
-/// Faults of one kind that are spelled out. A wrong config gives one for each layer, and they all say the same.
+/// So many errors of one kind are spelled out. A wrong config gives one for each layer, and they all say the same.
 const SHOWN: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub(super) enum Kind {
 
 pub(super) struct Faults {
     file: &'static str,
-    /// What sets the shapes.
+    /// The source of the expected shapes, as errors name it.
     authority: &'static str,
     remedy: &'static str,
     found: Vec<(Kind, String)>,
@@ -39,7 +39,7 @@ impl Faults {
     }
 
     /// Whether the tensor called `name` has the `shape` and a type that can be served.
-    pub(super) fn check(&mut self, name: &str, stored: &Stored, shape: &[usize]) -> bool {
+    pub(super) fn check(&mut self, name: &str, stored: &StoredTensor, shape: &[usize]) -> bool {
         match &stored.dtype {
             _ if stored.shape.contains(&0) => self.add(Kind::Empty, name, "is saved empty, with no values"),
             Err(dtype) => self.add(Kind::Mistyped, name, &format!("is of the type {dtype}")),

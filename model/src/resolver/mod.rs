@@ -2,6 +2,7 @@
 
 mod adapter;
 mod faults;
+mod ignored;
 mod names;
 
 use std::collections::{BTreeMap, HashSet};
@@ -13,49 +14,22 @@ use penstock_protocol::LoadError;
 pub(crate) use self::adapter::Adapter;
 use self::adapter::{Patch, Patches};
 use self::faults::{Faults, Kind};
+use self::ignored::{SAVED_BUFFERS, is_for_images, is_spare};
 use self::names::Names;
-use crate::checkpoint::{Checkpoint, Stored};
+use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::spec::{Absent, Head, ModelSpec, Part};
-
-/// Buffers that older versions of transformers saved, and that every version computes for itself.
-const SAVED_BUFFERS: &[&str] = &[
-    "rotary_emb.inv_freq",
-    "attn.bias",
-    "attention.bias",
-    "masked_bias",
-    "embed_positions.weights",
-    "coder.version",
-    "embeddings.position_ids",
-    "embeddings.token_type_ids",
-];
-
-/// What an encoder was pretrained with, or may be saved with, and has no use for by itself.
-const SPARE_MODULES: &[&str] =
-    &["pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector", "decoder"];
-
-fn is_spare(spec: &ModelSpec, name: &str) -> bool {
-    // A BART or T5 classifier runs its decoder, so a tensor that is left over there deserves a warning.
-    let is_spare =
-        |module: &str| SPARE_MODULES.contains(&module) && (module != "decoder" || spec.network.encoder.is_none());
-    spec.network.head.pooler().is_some() && name.split('.').any(is_spare)
-}
-
-/// Whether the tensor is of a multimodal model's part for images, which no text passes through.
-fn is_for_images(name: &str) -> bool {
-    name.contains("vision_tower.") || name.contains("multi_modal_projector.")
-}
 
 /// The tensors that a spec needs, under the spec's names.
 #[derive(Default)]
 pub(crate) struct Resolved {
     found: BTreeMap<String, Found>,
-    /// Each rule that was needed, in words.
+    /// It describes each fallback rule that was needed.
     pub(crate) fallbacks: Vec<String>,
     pub(crate) unused: Vec<String>,
 }
 
 struct Found {
-    stored: Stored,
+    stored: StoredTensor,
     patch: Patch,
     /// The length to cut a row to, or to pad it to with zeros.
     resized: Option<usize>,
@@ -71,8 +45,15 @@ pub(crate) fn resolve(
     let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
     let remedy = "Check that config.json and the weights were saved from the same model.";
     let faults = Faults::new(checkpoint.name, "config.json", remedy);
-    let (resolved, used, errors, missing_head) = Default::default();
-    let mut search = Search { spec, names, faults, resolved, used, errors, missing_head };
+    let mut search = Search {
+        spec,
+        names,
+        faults,
+        resolved: Resolved::default(),
+        used: HashSet::new(),
+        errors: Vec::new(),
+        missing_head: Vec::new(),
+    };
     let stripped = checkpoint.wrappers.iter().map(|wrapper| format!("* ← *{wrapper}.*: wrapper"));
     search.resolved.fallbacks.extend(stripped);
     if search.names.prefix != spec.base_prefix {
@@ -125,10 +106,10 @@ pub(crate) fn resolve(
 
 struct Search<'a> {
     spec: &'a ModelSpec,
-    names: Names<'a, Stored>,
+    names: Names<'a, StoredTensor>,
     faults: Faults,
     errors: Vec<LoadError>,
-    /// Of a classifier.
+    /// The tensors of a classifier's head that were not saved.
     missing_head: Vec<String>,
     resolved: Resolved,
     used: HashSet<&'a str>,
@@ -139,8 +120,8 @@ impl Search<'_> {
         self.used.extend(part.whole_names().filter_map(|name| Some(self.names.get(name)?.0)));
     }
 
-    /// By its own name, else its alias, else a tensor tied to it.
-    fn find(&mut self, part: &Part, file: &str) -> Option<Stored> {
+    /// Looks for the part under its own name, then under its alias, and then as a tensor that is tied to it.
+    fn find(&mut self, part: &Part, file: &str) -> Option<StoredTensor> {
         let (tied, head) = (&self.spec.tied, &self.spec.network.head);
         if let Some((name, stored)) = self.names.get(&part.name) {
             self.used.insert(name);
@@ -158,11 +139,11 @@ impl Search<'_> {
                 }
                 self.faults.check(name, stored, &alias.shape);
             }
-            let stretch = (stored.shape == alias.shape).then(|| stored.stretch(alias.start, &part.shape))?;
-            if stretch.is_none() {
+            let subtensor = (stored.shape == alias.shape).then(|| stored.subtensor(alias.start, &part.shape))?;
+            if subtensor.is_none() {
                 self.faults.add(Kind::Mistyped, name, "is saved as a transposed view");
             }
-            return stretch;
+            return subtensor;
         }
         if let Some((name, stored)) =
             tied.iter().filter(|_| tied.contains(&part.name)).find_map(|it| self.names.get(it))
@@ -212,7 +193,7 @@ impl Resolved {
     }
 
     /// Whether two names come to the same values: as one stored tensor, or as copies.
-    pub(crate) fn are_twins(&self, first: &str, second: &str) -> bool {
+    pub(crate) fn have_same_values(&self, first: &str, second: &str) -> bool {
         let both = self.found.get(first).zip(self.found.get(second));
         both.is_some_and(|(first, second)| {
             first.patch.keeps_tie_with(&second.patch) && first.stored.same_as(&second.stored)

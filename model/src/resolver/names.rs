@@ -1,9 +1,10 @@
-//! From a spec's names to a checkpoint's, which wrappers may have added prefixes to or a base model dropped one from.
+//! Maps a spec's tensor names to a checkpoint's, where a wrapper may have added a prefix or a base model may lack one.
 
 use std::collections::{BTreeMap, HashSet};
 
 use penstock_protocol::LoadError;
 
+use super::ignored::is_for_images;
 use crate::spec::{ModelSpec, Part};
 
 /// Finds entries of `stored` by their names in the spec.
@@ -25,7 +26,7 @@ impl<'a, T> Names<'a, T> {
         let base = spec.base_prefix;
         let wanted: HashSet<&str> = parts.iter().filter_map(|part| part.name.strip_prefix(base)).collect();
         let mut votes: BTreeMap<&str, usize> = BTreeMap::from([(base, 0)]);
-        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME && !super::is_for_images(name)) {
+        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME && !is_for_images(name)) {
             let cuts = boundaries(name).filter(|&cut| wanted.contains(&name[cut..]));
             cuts.for_each(|cut| *votes.entry(&name[..cut]).or_default() += 1);
         }
@@ -55,7 +56,7 @@ impl<'a, T> Names<'a, T> {
     }
 }
 
-/// Hashing every ending of a name takes time by the square of its length.
+/// Longer names are skipped, since hashing every suffix of a name takes quadratic time.
 const LONGEST_NAME: usize = 1024;
 
 /// Where each dot-separated piece of `name` starts.

@@ -5,9 +5,9 @@ use penstock_ops::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Absent {
     Zeros,
-    /// Marian's and Pegasus's table of positions.
+    /// The sinusoidal position embeddings of Marian and Pegasus.
     Sinusoids,
-    /// M2M-100's, whose slowest wave is slower, and whose row for the pad token is zero.
+    /// Those of M2M-100, which have a lower last frequency and a row of zeros for the pad token.
     FairseqSinusoids {
         pad: usize,
     },

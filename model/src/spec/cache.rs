@@ -5,7 +5,11 @@ use penstock_protocol::AttentionType;
 
 use super::Stack;
 
-/// Every group has equally many layers, so that any block can serve any group.
+/// One layer's worth of padding is allowed for every so many layers.
+const LAYERS_PER_PADDING: usize = 8;
+
+/// Every block has room for equally many layers, so that any block can serve any group. The last group of a sliding
+/// window may leave some of them unused.
 pub struct CacheGroups {
     pub groups: Vec<AttentionType>,
     pub layers_per_block: usize,
@@ -22,27 +26,32 @@ pub struct CacheSlot {
 
 impl CacheGroups {
     pub fn of<M, V>(stack: &Stack<M, V>) -> Self {
-        let reach_of = |mask: Mask| {
+        let type_of = |mask: Mask| {
             if let Mask::Window(size) = mask { AttentionType::SlidingWindow(size) } else { AttentionType::Full }
         };
         Self::for_layers(
-            &stack.layers.iter().map(|layer| reach_of(layer.attention.body.scores.mask)).collect::<Vec<_>>(),
+            &stack.layers.iter().map(|layer| type_of(layer.attention.body.scores.mask)).collect::<Vec<_>>(),
         )
     }
 
-    fn for_layers(reaches: &[AttentionType]) -> Self {
-        let alike =
-            |reach: AttentionType, among: &[AttentionType]| among.iter().filter(|&&other| other == reach).count();
-        let counts: Vec<usize> = reaches.iter().map(|&reach| alike(reach, reaches)).collect();
-        let divides_all = |size: &usize| counts.iter().all(|count| count % size == 0);
-        let layers_per_block = (1..=reaches.len()).rfind(divides_all).unwrap_or(1);
+    fn for_layers(types: &[AttentionType]) -> Self {
+        let count = |kind: AttentionType, among: &[AttentionType]| among.iter().filter(|&&other| other == kind).count();
+        let distinct = types.iter().enumerate().filter(|&(index, &kind)| count(kind, &types[..index]) == 0);
+        let counts = Vec::from_iter(distinct.map(|(_, &kind)| count(kind, types)));
+        // Padding a full-attention group would waste memory for every token, and padding a window's only for a few.
+        let fits = |&size: &usize| {
+            let padding: usize = counts.iter().map(|count| count.next_multiple_of(size) - count).sum();
+            count(AttentionType::Full, types).is_multiple_of(size) && padding <= types.len() / LAYERS_PER_PADDING
+        };
+        let largest = counts.iter().copied().max().unwrap_or(1);
+        let layers_per_block = (1..=largest).rfind(fits).unwrap_or(1);
         let (mut groups, mut places) = (Vec::new(), Vec::new());
-        for (index, &reach) in reaches.iter().enumerate() {
-            let layer = alike(reach, &reaches[..index]) % layers_per_block;
+        for (index, &kind) in types.iter().enumerate() {
+            let layer = count(kind, &types[..index]) % layers_per_block;
             if layer == 0 {
-                groups.push(reach);
+                groups.push(kind);
             }
-            places.push(CacheSlot { group: groups.iter().rposition(|&group| group == reach).unwrap_or(0), layer });
+            places.push(CacheSlot { group: groups.iter().rposition(|&group| group == kind).unwrap_or(0), layer });
         }
         Self { groups, layers_per_block, places }
     }
@@ -59,5 +68,18 @@ mod tests {
         assert_eq!((plan.groups, plan.layers_per_block), (vec![window, full, window], 2));
         let places: Vec<_> = plan.places.iter().map(|place| (place.group, place.layer)).collect();
         assert_eq!(places, [(0, 0), (0, 1), (1, 0), (2, 0), (2, 1), (1, 1)]);
+    }
+
+    #[test]
+    fn window_groups_are_padded_so_that_gemma_3_has_few_groups() {
+        for (layers, groups, layers_per_block) in [(26, 7, 4), (34, 7, 5), (48, 6, 8), (62, 13, 5)] {
+            let kind = |layer| if layer % 6 == 0 { AttentionType::Full } else { AttentionType::SlidingWindow(1024) };
+            let types = Vec::from_iter((1..=layers).map(kind));
+            let plan = CacheGroups::for_layers(&types);
+            assert_eq!((plan.groups.len(), plan.layers_per_block), (groups, layers_per_block), "{layers} layers");
+            for (index, place) in plan.places.iter().enumerate() {
+                assert!(plan.groups[place.group] == types[index] && !plan.places[..index].contains(place));
+            }
+        }
     }
 }

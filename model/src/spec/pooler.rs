@@ -1,4 +1,4 @@
-//! How a model that does not generate makes one vector of a passage's rows: its logits, or its embedding.
+//! How a pooling model makes one vector of a text's hidden states: its logits, or its embedding.
 
 use penstock_ops::{Activation, Norm};
 use penstock_protocol::Token;
@@ -8,19 +8,19 @@ use super::{Linear, MatrixSlot, VectorSlot};
 pub const TANH: Activation = Activation::SoftCap(1.0);
 
 pub struct Pooler<M, V> {
-    /// Their results lie side by side.
+    /// Their results are concatenated.
     pub poolings: Vec<Pooling>,
     pub stages: Vec<PoolerStage<M, V>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
-    First,
+    Cls,
     Max,
     Mean,
-    /// The sum, over the root of the count.
-    RootMean,
-    /// Each row weighs its position, from one.
+    /// The sum, divided by the square root of the count.
+    MeanSqrtLen,
+    /// Each token is weighted by its position, counted from one.
     WeightedMean,
     Last,
     /// The last row of this token.
@@ -56,17 +56,17 @@ impl DecoderStart {
 pub enum PoolerStage<M, V> {
     Dense(Linear<M, V>, Activation),
     Norm(Norm<V>),
-    /// To unit length.
+    /// L2 normalization.
     Normalize,
 }
 
 impl Pooling {
-    /// With their names in sentence-transformers, and the flags that its older versions have for them.
+    /// Each mode with its name in sentence-transformers, and the flag that older versions have for it.
     pub const ALL: [(Self, &str, &str); 6] = [
-        (Self::First, "cls", "pooling_mode_cls_token"),
+        (Self::Cls, "cls", "pooling_mode_cls_token"),
         (Self::Max, "max", "pooling_mode_max_tokens"),
         (Self::Mean, "mean", "pooling_mode_mean_tokens"),
-        (Self::RootMean, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+        (Self::MeanSqrtLen, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
         (Self::WeightedMean, "weightedmean", "pooling_mode_weightedmean_tokens"),
         (Self::Last, "lasttoken", "pooling_mode_lasttoken"),
     ];
@@ -74,36 +74,37 @@ impl Pooling {
     /// The place among `tokens` of the row that it takes, if it takes only one.
     pub fn only_row(self, tokens: &[Token]) -> Option<usize> {
         match self {
-            Self::First => Some(0),
+            Self::Cls => Some(0),
             Self::Last => Some(tokens.len() - 1),
             // Only a warm-up lacks the token, since the router refuses such a passage.
             Self::LastOf(end) => Some(tokens.iter().rposition(|&token| token == end).unwrap_or(0)),
             Self::LastBut(pad) => Some(tokens.iter().rposition(|&token| token != pad).unwrap_or(0)),
-            Self::Max | Self::Mean | Self::RootMean | Self::WeightedMean => None,
+            Self::Max | Self::Mean | Self::MeanSqrtLen | Self::WeightedMean => None,
         }
     }
 
-    /// Appends what it makes of the `rows` of `tokens`, which come after `skipped` others.
+    /// Pools the hidden states `rows` of `tokens`, and appends the result. `skipped` tokens of a prompt came before
+    /// them.
     pub fn apply(self, rows: &[f32], tokens: &[Token], skipped: usize, to: &mut Vec<f32>) {
-        let (start, count, width) = (to.len(), tokens.len(), rows.len() / tokens.len());
+        let (start, count, hidden_size) = (to.len(), tokens.len(), rows.len() / tokens.len());
         match self {
-            Self::First | Self::Last | Self::LastOf(_) | Self::LastBut(_) => {
-                to.extend(self.only_row(tokens).iter().flat_map(|row| &rows[row * width..][..width]));
+            Self::Cls | Self::Last | Self::LastOf(_) | Self::LastBut(_) => {
+                to.extend(self.only_row(tokens).iter().flat_map(|row| &rows[row * hidden_size..][..hidden_size]));
             }
             Self::Max => {
-                to.extend_from_slice(&rows[..width]);
-                for row in rows.chunks(width) {
+                to.extend_from_slice(&rows[..hidden_size]);
+                for row in rows.chunks(hidden_size) {
                     to[start..].iter_mut().zip(row).for_each(|(most, &value)| *most = most.max(value));
                 }
             }
-            Self::Mean | Self::RootMean | Self::WeightedMean => {
+            Self::Mean | Self::MeanSqrtLen | Self::WeightedMean => {
                 let weight = |index: usize| if self == Self::WeightedMean { (skipped + index + 1) as f32 } else { 1.0 };
-                to.resize(start + width, 0.0);
-                for (index, row) in rows.chunks(width).enumerate() {
+                to.resize(start + hidden_size, 0.0);
+                for (index, row) in rows.chunks(hidden_size).enumerate() {
                     to[start..].iter_mut().zip(row).for_each(|(sum, value)| *sum += weight(index) * value);
                 }
                 let total: f32 = (0..count).map(weight).sum();
-                let divisor = if self == Self::RootMean { total.sqrt() } else { total };
+                let divisor = if self == Self::MeanSqrtLen { total.sqrt() } else { total };
                 to[start..].iter_mut().for_each(|sum| *sum /= divisor);
             }
         }
@@ -119,8 +120,8 @@ impl<M, V> Pooler<M, V> {
 
 impl Pooler<MatrixSlot, VectorSlot> {
     /// The width of the pooled vector, and then of each dense layer's output.
-    pub fn widths(&self, width: usize) -> impl Iterator<Item = usize> {
-        [self.poolings.len() * width].into_iter().chain(self.matrices().map(MatrixSlot::outputs))
+    pub fn widths(&self, hidden_size: usize) -> impl Iterator<Item = usize> {
+        [self.poolings.len() * hidden_size].into_iter().chain(self.matrices().map(MatrixSlot::outputs))
     }
 
     pub fn matrices(&self) -> impl Iterator<Item = &MatrixSlot> {
@@ -129,7 +130,7 @@ impl Pooler<MatrixSlot, VectorSlot> {
             .filter_map(|stage| if let PoolerStage::Dense(dense, _) = stage { Some(&dense.weights) } else { None })
     }
 
-    /// Its steps, in words.
+    /// Describes its steps, for the log and for `inspect`.
     pub fn describe(&self) -> String {
         let name = |pooling: &Pooling| match pooling {
             Pooling::LastOf(_) => "last end token",

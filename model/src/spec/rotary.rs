@@ -1,4 +1,4 @@
-//! Rotary position embeddings, as angles for the back end to turn heads by.
+//! Rotary position embeddings (RoPE), as the cosines and sines that a back end rotates heads by.
 
 use penstock_ops::RopeStyle;
 use penstock_protocol::RopeLength;
@@ -6,14 +6,14 @@ use penstock_protocol::RopeLength;
 #[derive(Clone)]
 pub struct Rotary {
     /// The angle that each pair turns by from one position to the next.
-    pub frequencies: Vec<f32>,
-    /// Multiplies the cosines and the sines.
-    pub gain: f32,
+    pub inv_freq: Vec<f32>,
+    /// It multiplies the cosines and the sines, under YaRN and LongRoPE.
+    pub attention_factor: f32,
     pub pairing: RopeStyle,
-    pub stretch: Option<LengthScaling>,
+    pub length_scaling: Option<LengthScaling>,
 }
 
-/// Other frequencies, for sequences longer than `past`.
+/// RoPE scaling that takes other frequencies for sequences longer than `past`.
 #[derive(Clone)]
 pub struct LengthScaling {
     pub past: usize,
@@ -22,24 +22,24 @@ pub struct LengthScaling {
 
 #[derive(Clone)]
 pub enum LengthScalingKind {
-    /// The base grows with the length.
+    /// Dynamic NTK scaling, whose base grows with the length.
     Dynamic { base: f32, factor: f32 },
-    /// With `restarts`, a sequence that grows past the length is computed again from its start.
-    Long { frequencies: Vec<f32>, restarts: bool },
+    /// LongRoPE. With `restarts`, a sequence that grows past the length is recomputed from its start.
+    Long { inv_freq: Vec<f32>, restarts: bool },
 }
 
-/// For `pairs` pairs, from one radian a position down towards `1 / base`.
-pub fn frequencies(base: f32, pairs: usize) -> Vec<f32> {
+/// The unscaled inverse frequencies, which fall from 1 towards `1 / base`.
+pub fn inv_freq(base: f32, pairs: usize) -> Vec<f32> {
     (0..pairs).map(|pair| base.powf(pair as f32 / pairs as f32).recip()).collect()
 }
 
 impl Rotary {
-    pub fn width(&self) -> usize {
-        2 * self.frequencies.len()
+    pub fn rotary_dim(&self) -> usize {
+        2 * self.inv_freq.len()
     }
 
     pub fn rope_length(&self) -> Option<RopeLength> {
-        self.stretch.as_ref().map(|&LengthScaling { past, ref kind }| match kind {
+        self.length_scaling.as_ref().map(|&LengthScaling { past, ref kind }| match kind {
             LengthScalingKind::Dynamic { .. } => RopeLength::Prompt { past },
             LengthScalingKind::Long { restarts: false, .. } => RopeLength::LongPrompt { past },
             LengthScalingKind::Long { restarts: true, .. } => RopeLength::LongSequence { past },
@@ -49,17 +49,18 @@ impl Rotary {
     /// Appends the cosines, then the sines, of a position in a sequence of `length`.
     pub fn append_angles(&self, position: u32, length: usize, to: &mut Vec<f32>) {
         let grown;
-        let frequencies = match self.stretch.as_ref().filter(|stretch| length > stretch.past) {
-            None => &self.frequencies,
-            Some(LengthScaling { kind: LengthScalingKind::Long { frequencies, .. }, .. }) => frequencies,
+        let inv_freq = match self.length_scaling.as_ref().filter(|length_scaling| length > length_scaling.past) {
+            None => &self.inv_freq,
+            Some(LengthScaling { kind: LengthScalingKind::Long { inv_freq, .. }, .. }) => inv_freq,
             Some(&LengthScaling { past, kind: LengthScalingKind::Dynamic { base, factor } }) => {
-                let (width, growth) = (self.width() as f32, factor * length as f32 / past as f32 - (factor - 1.0));
-                grown = frequencies(base * growth.powf(width / (width - 2.0)), self.frequencies.len());
+                let (rotary_dim, growth) =
+                    (self.rotary_dim() as f32, factor * length as f32 / past as f32 - (factor - 1.0));
+                grown = inv_freq(base * growth.powf(rotary_dim / (rotary_dim - 2.0)), self.inv_freq.len());
                 &grown
             }
         };
         // The angle is rounded to float32 first, as in transformers.
-        let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-        to.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.gain));
+        let angles = inv_freq.iter().map(|frequency| position as f32 * frequency);
+        to.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.attention_factor));
     }
 }

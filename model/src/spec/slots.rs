@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use penstock_ops::{Fusion, Norm, NormKind, Tensor};
 
-use super::{Absent, Linear};
+use super::absent::Absent;
 
 /// One tensor of the checkpoint.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub struct Part {
     pub shape: Vec<usize>,
     pub views: Vec<View>,
     pub alias: Option<Alias>,
-    /// What stands in if the checkpoint lacks it.
+    /// The default that is taken if the checkpoint lacks it.
     pub absent: Option<Absent>,
 }
 
@@ -34,8 +34,9 @@ pub enum View {
     Rows(Rc<[u32]>),
     Range(Range<usize>),
     Columns(Range<usize>),
-    /// From this many heads, each with its query, key and value rows together, to all queries, all keys, all values.
-    HeadsApart(usize),
+    /// Reorders GPT-NeoX's QKV rows, which are interleaved by this many heads, into all queries, all keys and all
+    /// values.
+    DeinterleaveQkv(usize),
     Affine {
         times: f64,
         plus: f64,
@@ -67,13 +68,14 @@ impl Part {
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),
                 View::Columns(columns) => shape[1] = columns.len(),
-                View::HeadsApart(_) | View::Affine { .. } => {}
+                View::DeinterleaveQkv(_) | View::Affine { .. } => {}
             }
         }
         shape
     }
 
-    /// Of a matrix that is only cut and transposed: the stored rows and columns that are kept, and the part that they are.
+    /// If the views only slice and transpose a matrix, returns the stored rows and columns that are kept, and the part
+    /// that is left to view. It lets a shard read only its own slice.
     pub fn window(&self) -> Option<([Range<usize>; 2], Part)> {
         let &[rows, columns] = &self.shape[..] else { return None };
         let (mut window, mut transposed) = ([0..rows, 0..columns], false);
@@ -85,7 +87,7 @@ impl Part {
                     transposed = !transposed;
                     continue;
                 }
-                View::Rows(_) | View::HeadsApart(_) | View::Affine { .. } => return None,
+                View::Rows(_) | View::DeinterleaveQkv(_) | View::Affine { .. } => return None,
             };
             window[dimension] = window[dimension].start + kept.start..window[dimension].start + kept.end;
         }
@@ -101,7 +103,7 @@ impl Part {
             View::Range(rows) if rows.len() == tensor.rows() => tensor,
             View::Range(rows) => tensor.select_rows(rows.clone()),
             View::Columns(columns) => tensor.select_columns(columns.clone()),
-            &View::HeadsApart(heads) => {
+            &View::DeinterleaveQkv(heads) => {
                 let head_dim = tensor.rows() / (3 * heads);
                 let blocks = (0..3).flat_map(|projection| (0..heads).map(move |head| 3 * head + projection));
                 tensor.select_rows(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim))
@@ -141,7 +143,7 @@ pub enum Role {
     Pooler,
 }
 
-/// The values of its parts, end to end.
+/// A vector that is the concatenation of its parts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VectorSlot(pub Vec<Part>);
 
@@ -176,6 +178,11 @@ impl VectorSlot {
     }
 }
 
+pub struct Linear<M, V> {
+    pub weights: M,
+    pub bias: Option<V>,
+}
+
 impl Linear<MatrixSlot, VectorSlot> {
     /// The torch `Linear` called `module`.
     pub fn new(module: &str, outputs: usize, inputs: usize, bias: bool) -> Self {
@@ -183,8 +190,8 @@ impl Linear<MatrixSlot, VectorSlot> {
         Self { weights: MatrixSlot::table(module, outputs, inputs), bias }
     }
 
-    /// One matmul for `self` and another module that reads the same input.
-    pub fn beside(mut self, other: Self) -> Self {
+    /// Fuses `self` with another module that reads the same input, so that one matmul serves both.
+    pub fn fused_with(mut self, other: Self) -> Self {
         self.weights.parts.extend(other.weights.parts);
         if let (Some(bias), Some(other)) = (&mut self.bias, other.bias) {
             bias.0.extend(other.0);
@@ -192,9 +199,9 @@ impl Linear<MatrixSlot, VectorSlot> {
         self
     }
 
-    /// `self`, activated, times `other`.
+    /// Fuses a gate projection with its up projection, as in SwiGLU.
     pub fn gating(self, other: Self) -> Self {
-        let mut both = self.beside(other);
+        let mut both = self.fused_with(other);
         both.weights.fusion = Fusion::Gated;
         both
     }

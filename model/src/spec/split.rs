@@ -1,7 +1,7 @@
-//! One shard's part of a spec, for any family.
+//! Tensor parallelism: one shard's part of a spec, for any family.
 //!
-//! A shard has some heads, some of each feed-forward's inner values, and some of the vocabulary. The matrices that
-//! widen are cut by outputs and those that narrow by inputs, so a sublayer's output is the sum of all shards'.
+//! As in Megatron-LM, the QKV and up projections are column-parallel and the output and down projections are
+//! row-parallel, so one all-reduce sums a sublayer's output. The embedding and the `lm_head` are split by vocabulary.
 
 use std::ops::Range;
 
@@ -20,14 +20,15 @@ impl Rank {
         total * self.index / self.of..total * (self.index + 1) / self.of
     }
 
-    /// Its query heads and its key heads: whole groups, or with more shards than groups, a part of one.
-    fn heads(self, Heads { num_heads: queries, num_kv_heads: cached, .. }: Heads) -> [Range<usize>; 2] {
-        let group = queries / cached;
-        if self.of <= cached {
-            let own = self.share(cached);
+    /// The shard's query heads and KV heads. It takes whole GQA groups, or a part of one if shards outnumber the
+    /// groups.
+    fn heads(self, Heads { num_heads, num_kv_heads, .. }: Heads) -> [Range<usize>; 2] {
+        let group = num_heads / num_kv_heads;
+        if self.of <= num_kv_heads {
+            let own = self.share(num_kv_heads);
             return [own.start * group..own.end * group, own];
         }
-        let head_of = |index: usize| index * cached / self.of;
+        let head_of = |index: usize| index * num_kv_heads / self.of;
         let (head, with_it) = (head_of(self.index), |index: &usize| head_of(*index) == head_of(self.index));
         let among = Rank { index: (0..self.index).filter(with_it).count(), of: (0..self.of).filter(with_it).count() };
         let own = among.share(group);
@@ -36,14 +37,14 @@ impl Rank {
 }
 
 impl ModelSpec {
-    /// With more, some shard would have none of something.
+    /// With more shards than this, one would get no head, no feed-forward column or no token.
     pub fn max_shards(&self) -> usize {
-        let inner = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
+        let intermediate_size = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
             FeedForward::Moe(mixture) => mixture.experts[0][1].inputs(),
         };
         let sizes = self.network.stacks().flat_map(|stack| {
-            stack.layers.iter().map(inner).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
+            stack.layers.iter().map(intermediate_size).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
         });
         sizes.min().unwrap_or(1)
     }
@@ -55,9 +56,9 @@ impl ModelSpec {
         network.encoder.iter_mut().chain([&mut network.main]).for_each(|stack| split_stack(stack, rank));
         // A pooler is small, and stays whole.
         let Some(head) = network.head.tokens_mut() else { return };
-        let vocabulary = head.weights.outputs();
-        keep_outputs(head, &[rank.share(vocabulary)]);
-        network.logit_widths = (0..of).map(|index| Rank { index, of }.share(vocabulary).len()).collect();
+        let vocab_size = head.weights.outputs();
+        split_outputs(head, &[rank.share(vocab_size)]);
+        network.logit_widths = (0..of).map(|index| Rank { index, of }.share(vocab_size).len()).collect();
     }
 }
 
@@ -66,50 +67,54 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     stack.embedding.tokens.parts = cut(&stack.embedding.tokens.parts, std::slice::from_ref(&tokens));
     stack.embedding.held = tokens.start as u32..tokens.end as u32;
 
-    let (all, [queries, cached]) = (stack.heads, rank.heads(stack.heads));
-    stack.heads = Heads { num_heads: queries.len(), num_kv_heads: cached.len(), ..all };
-    // The values of some heads, in a row that has `before` heads of another kind first.
+    let (all, [queries, kv_heads]) = (stack.heads, rank.heads(stack.heads));
+    stack.heads = Heads { num_heads: queries.len(), num_kv_heads: kv_heads.len(), ..all };
+    // These are the outputs of some heads, in a fused projection that has `before` other heads first.
     let values = |heads: &Range<usize>, before: usize| {
         (before + heads.start) * all.head_dim..(before + heads.end) * all.head_dim
     };
     for layer in &mut stack.layers {
         let own = &mut layer.attention.body;
-        keep_outputs(
+        split_outputs(
             &mut own.input,
-            &[values(&queries, 0), values(&cached, all.num_heads), values(&cached, all.num_heads + all.num_kv_heads)],
+            &[
+                values(&queries, 0),
+                values(&kv_heads, all.num_heads),
+                values(&kv_heads, all.num_heads + all.num_kv_heads),
+            ],
         );
-        keep_inputs(&mut own.output, values(&queries, 0), rank);
+        split_inputs(&mut own.output, values(&queries, 0), rank);
         own.scores.heads = queries.len();
         own.scores.bias.iter_mut().for_each(|bias| bias.table.0 = cut(&bias.table.0, std::slice::from_ref(&queries)));
         if let Some(cross) = layer.cross_attention.as_mut().map(|sublayer| &mut sublayer.body) {
-            keep_outputs(&mut cross.queries, &[values(&queries, 0)]);
-            keep_outputs(&mut cross.source, &[values(&cached, 0), values(&cached, all.num_kv_heads)]);
-            keep_inputs(&mut cross.output, values(&queries, 0), rank);
+            split_outputs(&mut cross.queries, &[values(&queries, 0)]);
+            split_outputs(&mut cross.source, &[values(&kv_heads, 0), values(&kv_heads, all.num_kv_heads)]);
+            split_inputs(&mut cross.output, values(&queries, 0), rank);
             cross.scores.heads = queries.len();
         }
         match &mut layer.feed_forward.body {
             FeedForward::Dense(Dense { up, down }) => {
-                let inner = down.weights.inputs();
-                keep_outputs(up, &inner_rows(&up.weights, inner, rank));
-                keep_inputs(down, rank.share(inner), rank);
+                let intermediate_size = down.weights.inputs();
+                split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));
+                split_inputs(down, rank.share(intermediate_size), rank);
             }
             // Every shard has a part of every expert, so the load is even whichever experts are chosen.
             FeedForward::Moe(mixture) => mixture.experts.iter_mut().for_each(|[up, down]| {
-                let inner = down.inputs();
-                up.parts = cut(&up.parts, &inner_rows(up, inner, rank));
-                down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(inner))));
+                let intermediate_size = down.inputs();
+                up.parts = cut(&up.parts, &up_rows(up, intermediate_size, rank));
+                down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(intermediate_size))));
             }),
         }
     }
 }
 
-/// The shard's rows of a widening matrix: of a gated one, the same of both halves.
-fn inner_rows(up: &MatrixSlot, inner: usize, rank: Rank) -> Vec<Range<usize>> {
-    let (own, halves) = (rank.share(inner), if up.fusion == Fusion::Gated { 2 } else { 1 });
-    (0..halves).map(|half| half * inner + own.start..half * inner + own.end).collect()
+/// The shard's rows of an up projection. Of a gated one it takes the same rows in both halves.
+fn up_rows(up: &MatrixSlot, intermediate_size: usize, rank: Rank) -> Vec<Range<usize>> {
+    let (own, halves) = (rank.share(intermediate_size), if up.fusion == Fusion::Gated { 2 } else { 1 });
+    (0..halves).map(|half| half * intermediate_size + own.start..half * intermediate_size + own.end).collect()
 }
 
-fn keep_outputs(linear: &mut Linear<MatrixSlot, VectorSlot>, outputs: &[Range<usize>]) {
+fn split_outputs(linear: &mut Linear<MatrixSlot, VectorSlot>, outputs: &[Range<usize>]) {
     linear.weights.parts = cut(&linear.weights.parts, outputs);
     if let Some(bias) = &mut linear.bias {
         // BART saves its logits' bias as one row.
@@ -120,12 +125,12 @@ fn keep_outputs(linear: &mut Linear<MatrixSlot, VectorSlot>, outputs: &[Range<us
 }
 
 /// The bias must be in the sum once, so only the first shard keeps it.
-fn keep_inputs(linear: &mut Linear<MatrixSlot, VectorSlot>, inputs: Range<usize>, rank: Rank) {
+fn split_inputs(linear: &mut Linear<MatrixSlot, VectorSlot>, inputs: Range<usize>, rank: Rank) {
     linear.weights.parts.iter_mut().for_each(|part| part.views.push(View::Columns(inputs.clone())));
     linear.bias.take_if(|_| rank.index > 0);
 }
 
-/// The parts that hold `wanted`, which count rows through all of `parts`.
+/// Slices `parts` to the `wanted` rows, which are counted through all of them.
 fn cut(parts: &[Part], wanted: &[Range<usize>]) -> Vec<Part> {
     let mut kept = Vec::new();
     for rows in wanted {
@@ -144,10 +149,8 @@ fn cut(parts: &[Part], wanted: &[Range<usize>]) -> Vec<Part> {
 mod tests {
     use super::*;
 
-    fn heads(queries: usize, cached: usize, of: usize) -> Vec<[Range<usize>; 2]> {
-        (0..of)
-            .map(|index| Rank { index, of }.heads(Heads { num_heads: queries, num_kv_heads: cached, head_dim: 1 }))
-            .collect()
+    fn heads(num_heads: usize, num_kv_heads: usize, of: usize) -> Vec<[Range<usize>; 2]> {
+        (0..of).map(|index| Rank { index, of }.heads(Heads { num_heads, num_kv_heads, head_dim: 1 })).collect()
     }
 
     #[test]
@@ -158,10 +161,10 @@ mod tests {
 
     #[test]
     fn every_query_head_has_one_shard_and_every_shard_a_query_head() {
-        for (cached, group) in (1..9).flat_map(|cached| (1..9).map(move |group| (cached, group))) {
-            for of in 1..=cached * group {
-                let shards = heads(cached * group, cached, of);
-                assert!(shards.iter().flat_map(|[queries, _]| queries.clone()).eq(0..cached * group));
+        for (num_kv_heads, group) in (1..9).flat_map(|num_kv_heads| (1..9).map(move |group| (num_kv_heads, group))) {
+            for of in 1..=num_kv_heads * group {
+                let shards = heads(num_kv_heads * group, num_kv_heads, of);
+                assert!(shards.iter().flat_map(|[queries, _]| queries.clone()).eq(0..num_kv_heads * group));
                 assert!(
                     shards.iter().all(|[queries, own]| !queries.is_empty() && own.contains(&(queries.start / group)))
                 );

@@ -131,7 +131,7 @@ mod tests {
     fn every_form_of_tokenizer_reads_a_typed_token_as_text_and_other_chats_as_before() {
         let recording = Recording::read();
         for case in &recording.tokenizers {
-            let tokenizer = Tokenizer::load(recording.save(&case.files).path()).unwrap();
+            let tokenizer = crate::recording::load(recording.save(&case.files).path()).unwrap();
             let added = tokenizer.input.get_added_tokens_decoder();
             let special = added.iter().filter(|(_, it)| it.special && !it.content.to_lowercase().contains("unk"));
             let Some((&end, token)) = special.min_by_key(|(id, _)| **id) else { continue };

@@ -53,3 +53,8 @@ impl Recording {
         folder
     }
 }
+
+/// Loads a saved tokenizer with the `config.json` beside it, as the launcher does.
+pub(crate) fn load(folder: &std::path::Path) -> Result<crate::Tokenizer, penstock_protocol::LoadError> {
+    crate::Tokenizer::load(folder, &crate::files::read_json_or_default(&folder.join("config.json"))?)
+}

@@ -33,7 +33,8 @@ pub struct TokenizerConfig {
 }
 
 impl TokenizerConfig {
-    pub fn read(folder: &Path, substitute: Option<&Path>) -> Result<Self, LoadError> {
+    /// `config` has the fields of the folder's `config.json`, which may name the tokenizer's class.
+    pub fn read(folder: &Path, config: &Object, substitute: Option<&Path>) -> Result<Self, LoadError> {
         let path = substitute.map_or_else(|| folder.join(files::SETTINGS), Path::to_owned);
         let mut fields: Object = if substitute.is_some() { read_json(&path)? } else { read_json_or_default(&path)? };
         // Settings that list their added tokens date from after the map was retired.
@@ -49,8 +50,7 @@ impl TokenizerConfig {
             fields.extend(named);
         }
 
-        let config: Object = read_json_or_default(&folder.join("config.json"))?;
-        let name = [&fields, &config].into_iter().find_map(|it| it.get("tokenizer_class")?.as_str());
+        let name = [&fields, config].into_iter().find_map(|it| it.get("tokenizer_class")?.as_str());
         let model_type = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
         let (class, rebuilt_as) = (Class::find(name, model_type), Class::rebuilding(name, model_type));
         let class_origin = match name {

@@ -44,7 +44,7 @@ impl<B: Backend> Buffers<B> {
         let width = spec.main.embedding.tokens.inputs();
         let widest = projected.chain(inner).fold(width, usize::max);
         let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
-        let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.width()));
+        let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.rotary_dim()));
         let angles = angles.collect::<Result<_>>()?;
         Ok(Self {
             hidden: stream()?,
@@ -149,7 +149,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             for (&position, &length) in rows.positions.iter().zip(&rows.lengths) {
                 rotary.append_angles(position, length, values);
             }
-            backend.write(values, rotary.width(), buffer)?;
+            backend.write(values, rotary.rotary_dim(), buffer)?;
         }
         Ok(())
     }

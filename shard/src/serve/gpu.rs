@@ -34,7 +34,7 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, Fr
     if weights > free {
         let [weights, free] = [weights, free].map(|bytes| HumanBytes(bytes as u64));
         return Err(LoadError::new(
-            format!("the weights take {weights} of GPU {card} in {}, and {free} is free for them", model.held_as()),
+            format!("the weights take {weights} of GPU {card} in {}, and {free} is free for them", model.dtype_name()),
             "Free the GPU of other programs, or raise --num-shard or --cuda-memory-fraction. A 16-bit --dtype halves \
              float32 weights, and --quantize shrinks any.",
         ));

@@ -1,12 +1,12 @@
 //! The fingerprint of a run: everything that decides what it writes. An output is resumed only if the two match.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use penstock_model::is_model_file;
+use penstock_model::manifest::fingerprinted_files;
 use penstock_protocol::{Folders, LoadError};
 use penstock_tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
@@ -16,10 +16,6 @@ use super::client::Info;
 use super::flags::{JobFlags, OutputFormat};
 use super::generation::{Generation, flag_of};
 use super::input::Input;
-
-/// What a model is read from, beside its weights, their config and its tokenizer's files.
-const OTHER_FILES: [&str; 4] =
-    ["generation_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
 /// The format version of `OUTPUT.resume`. Raise it with any change to that file's lines, or to the rows that
 /// one input and one set of flags give.
@@ -115,7 +111,7 @@ impl Fingerprint {
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
         let own = [("model", Some(&folders.config)), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
         for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
-            for file in files(folder) {
+            for file in fingerprinted_files(folder, &Tokenizer::files(|file| folder.join(file).exists())) {
                 let name = file.strip_prefix(folder).unwrap_or(&file).display();
                 all.push((format!("{whose}/{name}"), json!(hash(&file)?)));
             }
@@ -150,20 +146,6 @@ fn difference(then: &Properties, now: &Properties) -> Option<String> {
         flag if flag.starts_with("--") => format!("{flag} was {then:.200}, and is now {now:.200}"),
         file => format!("{} is not the same file", file.split_once('/').map_or(file, |(_, name)| name)),
     })
-}
-
-/// The files that the model is loaded from. The rest are left out, since a trainer or this run may be writing there.
-fn files(folder: &Path) -> BTreeSet<PathBuf> {
-    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    // The modules of sentence-transformers are in folders such as `2_Dense`.
-    let is_module = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        folder.join("modules.json").exists() && name.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok())
-    };
-    let in_modules = entries(folder).filter(is_module).flat_map(|module| entries(&module).collect::<Vec<_>>());
-    let named = Tokenizer::files(|file| folder.join(file).exists()).into_iter().chain(OTHER_FILES);
-    let loaded = entries(folder).chain(in_modules).filter(|file| is_model_file(file));
-    loaded.chain(named.map(|name| folder.join(name))).filter(|file| file.is_file()).collect()
 }
 
 /// Files are compared by content, since a modification time does not survive a copy to the next machine, or the

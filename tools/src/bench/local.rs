@@ -93,7 +93,7 @@ impl Bench<'_> {
         let Self { flags, model, hardware, .. } = self;
         let (weight_bytes, free) = (model.weight_bytes(), hardware.free_bytes()?);
         if weight_bytes > free {
-            return Err(shortage(&format!("its {} weights take", model.held_as()), weight_bytes, free).into());
+            return Err(shortage(&format!("its {} weights take", model.dtype_name()), weight_bytes, free).into());
         }
         let [peak_bytes_per_second] = medians(flags.rounds, || hardware.bandwidth(model).map(|rate| [rate]))?;
         let [peak_operations_per_second] = medians(flags.rounds, gemm_meter(&backend, model)?)?;
@@ -101,7 +101,7 @@ impl Bench<'_> {
             version: env!("CARGO_PKG_VERSION").into(),
             device: hardware.describe(),
             model: self.name.into(),
-            dtype: model.held_as(),
+            dtype: model.dtype_name(),
             weight_bytes,
             batch_invariant: flags.batch_invariant || !B::QUEUES,
             decode_steps: flags.decode_steps,

@@ -5,30 +5,30 @@ use std::io;
 use penstock_ops::Tensor;
 use rayon::prelude::*;
 
-use crate::checkpoint::Stored;
+use crate::checkpoint::StoredTensor;
 
 /// All that an adapter does to one tensor.
 #[derive(Clone, Default)]
 pub(in crate::resolver) struct Patch {
     pub(super) rows: Option<TokenRows>,
     pub(super) lora: Option<Lora>,
-    /// For a bias: that of its module's `lora_B`, and the scale.
-    pub(super) shift: Option<(Stored, f64)>,
+    /// For a bias, this is the bias of its module's `lora_B`, with the scale.
+    pub(super) shift: Option<(StoredTensor, f64)>,
 }
 
 #[derive(Clone)]
 pub(super) struct TokenRows {
     pub(super) tokens: Vec<usize>,
-    pub(super) values: Stored,
+    pub(super) values: StoredTensor,
 }
 
 #[derive(Clone)]
 pub(super) struct Lora {
-    pub(super) a: Stored,
-    /// Of stacked experts, its columns are every expert's by turns.
-    pub(super) b: Stored,
+    pub(super) a: StoredTensor,
+    /// For stacked experts, the columns of all experts are interleaved.
+    pub(super) b: StoredTensor,
     pub(super) expert: usize,
-    pub(super) magnitude: Option<Stored>,
+    pub(super) magnitude: Option<StoredTensor>,
     pub(super) scale: f64,
     /// Whether the weight is stored as `[inputs, outputs]`.
     pub(super) transposed: bool,
@@ -75,7 +75,7 @@ impl Lora {
     fn merge_into(&self, weight: Tensor) -> io::Result<Tensor> {
         let (inputs, experts) = (weight.columns(), self.b.shape[1] / self.a.shape[0]);
         let (mut weight, a, b) = (weight.into_f32(), self.a.read()?.into_f32(), self.b.read()?.into_f32());
-        let magnitudes = self.magnitude.as_ref().map(Stored::read).transpose()?.map(Tensor::into_f32);
+        let magnitudes = self.magnitude.as_ref().map(StoredTensor::read).transpose()?.map(Tensor::into_f32);
         weight.par_chunks_mut(inputs).zip(b.par_chunks(self.b.shape[1])).enumerate().for_each(|(output, (row, b))| {
             let mut delta = vec![0.0; inputs];
             for (b, a) in b[self.expert..].iter().step_by(experts).zip(a.chunks(inputs)) {

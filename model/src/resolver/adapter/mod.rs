@@ -1,50 +1,12 @@
 //! A PEFT LoRA adapter, merged into each weight as that is read.
 
 mod merge;
+mod open;
 mod patches;
 mod saved;
 mod settings;
 mod ties;
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use penstock_protocol::LoadError;
-
 pub(super) use self::merge::Patch;
+pub(crate) use self::open::Adapter;
 pub(super) use self::patches::Patches;
-use self::saved::{Saved, by_target};
-use self::settings::Settings;
-use crate::WeightFiles;
-use crate::checkpoint::{Checkpoint, Stored};
-use crate::spec::ModelSpec;
-
-pub(crate) struct Adapter {
-    file: &'static str,
-    /// By the name of the model's tensor.
-    saved: BTreeMap<String, Saved>,
-    settings: Settings,
-}
-
-impl Adapter {
-    pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
-        let (settings, checkpoint) =
-            LoadError::both(Settings::read(folder), Checkpoint::open(folder, WeightFiles::ADAPTER))?;
-        Ok(Self { file: checkpoint.name, saved: by_target(checkpoint, &settings)?, settings })
-    }
-
-    /// The rows of the embedding, if the adapter has its own: fine-tuning often adds tokens.
-    pub(crate) fn vocabulary(&self, spec: &ModelSpec) -> Option<usize> {
-        let embedding = &spec.network.main.embedding.tokens.parts[0].name;
-        let endings = spec.tied.iter().chain([embedding]).map(|name| name.trim_start_matches(spec.base_prefix));
-        let own = |ending: &str| {
-            self.saved.iter().filter(|(name, _)| name.ends_with(ending)).find_map(|it| it.1.whole.as_ref())
-        };
-        endings.filter_map(own).find_map(|table| table.shape.first().copied())
-    }
-
-    /// The tensors that it has whole, by their names in the model.
-    pub(crate) fn copies(&self) -> impl Iterator<Item = (&String, &Stored)> {
-        self.saved.iter().filter_map(|(name, saved)| Some((name, saved.whole.as_ref()?)))
-    }
-}

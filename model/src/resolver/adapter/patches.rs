@@ -1,4 +1,4 @@
-//! An adapter, laid over one spec. Each thing that it has is taken by a weight, or is a fault.
+//! Matches an adapter's tensors to one spec's weights. A tensor that no weight takes is an error.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -7,11 +7,12 @@ use penstock_protocol::LoadError;
 use super::Adapter;
 use super::merge::{Lora, Patch, TokenRows};
 use super::saved::Saved;
-use super::settings::{FILE, MERGE, is_within};
+use super::settings::{MERGE, is_within};
 use super::ties::{is_t5, tied_modules};
-use crate::checkpoint::{Stored, saved_empty};
+use crate::checkpoint::{StoredTensor, saved_empty};
+use crate::config::ADAPTER_CONFIG;
 use crate::resolver::faults::{Faults, Kind};
-use crate::resolver::is_spare;
+use crate::resolver::ignored::is_spare;
 use crate::resolver::names::Names;
 use crate::spec::{ModelSpec, Part, View};
 
@@ -44,7 +45,9 @@ impl<'a> Patches<'a> {
                 && !adapter.copies().any(|(name, _)| is_within(name, module))
         };
         let conflict = settings.modules_to_save.iter().find(is_lost).map(|module| {
-            saved_empty(format!("{file} was saved without `{module:.200}`, which {FILE} lists in `modules_to_save`"))
+            saved_empty(format!(
+                "{file} was saved without `{module:.200}`, which {ADAPTER_CONFIG} lists in `modules_to_save`"
+            ))
         });
         let remedy = "Check that the adapter was trained on this base model (--base-model-id names another).";
         Ok(Self {
@@ -65,7 +68,7 @@ impl<'a> Patches<'a> {
     }
 
     /// The adapter's own copy of `part`, or of a tensor that is still tied to it.
-    pub(in crate::resolver) fn replacement(&mut self, part: &Part) -> Option<Stored> {
+    pub(in crate::resolver) fn replacement(&mut self, part: &Part) -> Option<StoredTensor> {
         let settings = &self.adapter.settings;
         let stay_tied = settings.keeps_ties && !self.tied.is_empty();
         let is_copied =
@@ -85,11 +88,12 @@ impl<'a> Patches<'a> {
         Patch { rows: self.token_rows(part), lora: self.lora(part), shift: self.shift(part) }
     }
 
-    /// Its own, or else those of the input embedding, which PEFT shares with all that is tied to that.
+    /// The part's own trained token rows, or else those of the input embedding, which PEFT shares with everything tied
+    /// to it.
     fn token_rows(&mut self, part: &Part) -> Option<TokenRows> {
         let settings = &self.adapter.settings;
         let trained = |name: &String| self.names.get(name).and_then(|(name, it)| Some((name, it.rows.as_ref()?)));
-        let listed = |(name, values): (&'a str, &'a Stored)| Some((name, values, settings.tokens_of(name)?));
+        let listed = |(name, values): (&'a str, &'a StoredTensor)| Some((name, values, settings.tokens_of(name)?));
         let tied = self.tied.iter().copied().filter(|_| self.tied.contains(&&part.name));
         let group: Vec<_> = tied.filter_map(trained).filter_map(listed).collect();
         let shared = match settings.lists_tokens_by_module() {
@@ -111,7 +115,7 @@ impl<'a> Patches<'a> {
         let (Some((name, values, tokens)), &[rows, width]) = (own.and_then(listed).or(shared), &part.shape[..]) else {
             self.refuse(
                 own?.0,
-                &format!("has trained rows, and {FILE} lists no `trainable_token_indices` for it"),
+                &format!("has trained rows, and {ADAPTER_CONFIG} lists no `trainable_token_indices` for it"),
                 ONE_SAVE,
             );
             return None;
@@ -133,7 +137,7 @@ impl<'a> Patches<'a> {
         fits.then(|| TokenRows { tokens: tokens.to_vec(), values: values.clone() })
     }
 
-    fn shift(&mut self, part: &Part) -> Option<(Stored, f64)> {
+    fn shift(&mut self, part: &Part) -> Option<(StoredTensor, f64)> {
         let (name, saved) = self.names.get(&format!("{}.weight", part.name.strip_suffix(".bias")?))?;
         let (bias, module) = (saved.b_bias.as_ref()?, name.trim_end_matches(".weight"));
         self.loose_biases.remove(name);
@@ -191,8 +195,10 @@ impl<'a> Patches<'a> {
             ("B.bias", &saved.b_bias, "lora_bias", settings.lora_bias),
         ] {
             if stored.is_some() != is_on {
-                let fault =
-                    format!("is {}, and `{field}` is {is_on} in {FILE}", if is_on { "missing" } else { "there" });
+                let fault = format!(
+                    "is {}, and `{field}` is {is_on} in {ADAPTER_CONFIG}",
+                    if is_on { "missing" } else { "there" }
+                );
                 self.refuse(&format!("{module}.lora_{role}"), &fault, ONE_SAVE);
             }
         }

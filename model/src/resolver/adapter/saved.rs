@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use penstock_protocol::LoadError;
 
 use super::settings::{MERGE, Settings};
-use crate::checkpoint::{Checkpoint, Stored, saved_empty};
-use crate::resolver::is_for_images;
+use crate::checkpoint::{Checkpoint, StoredTensor, saved_empty};
+use crate::resolver::ignored::is_for_images;
 
 /// Where PEFT's layers keep the module that they wrap.
 const LAYERS: &[&str] = &["base_layer", "token_adapter", "modules_to_save", "original_module"];
@@ -17,16 +17,16 @@ const FOR_TRAINING: &[&str] = &["lora_velora_embed", "lora_monteclora_sampler", 
 #[derive(Default)]
 pub(super) struct Saved {
     /// A trained or resized copy, which takes the base's place.
-    pub(super) whole: Option<Stored>,
+    pub(super) whole: Option<StoredTensor>,
     /// What a trained copy was made from. Modules that were tied to it still use it.
-    pub(super) original: Option<Stored>,
+    pub(super) original: Option<StoredTensor>,
     /// Trained token rows. PEFT calls them a delta, but they replace the table's.
-    pub(super) rows: Option<Stored>,
-    pub(super) a: Option<Stored>,
-    pub(super) b: Option<Stored>,
-    pub(super) b_bias: Option<Stored>,
+    pub(super) rows: Option<StoredTensor>,
+    pub(super) a: Option<StoredTensor>,
+    pub(super) b: Option<StoredTensor>,
+    pub(super) b_bias: Option<StoredTensor>,
     /// DoRA's length for each output.
-    pub(super) magnitude: Option<Stored>,
+    pub(super) magnitude: Option<StoredTensor>,
     /// An embedding's factors are those of its transpose.
     pub(super) is_embedding: bool,
 }

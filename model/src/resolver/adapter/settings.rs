@@ -9,12 +9,11 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::config::Config;
+use crate::config::{ADAPTER_CONFIG, Config};
 
-pub(super) const FILE: &str = "adapter_config.json";
 pub(super) const MERGE: &str = "Merge the adapter in Python, with `merge_and_unload`, and serve the result.";
 
-/// Settings under which an adapter is not its base's weights plus a product.
+/// Under these settings, an adapter cannot be merged as a low-rank update of its base's weights.
 const UNSUPPORTED: &[&str] = &["layer_replication", "alora_invocation_tokens"];
 
 /// PEFT turns each variant of LoRA on with a `use_…` or a `…_config`. These are applied here, or matter only to
@@ -44,7 +43,7 @@ enum TokenIndices {
 }
 
 pub(super) struct Settings {
-    /// Otherwise it has only trained token rows.
+    /// An adapter that is not a LoRA has only trained token rows.
     pub(super) is_lora: bool,
     alpha: f64,
     /// Other alphas, for the modules whose names match.
@@ -64,10 +63,10 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn read(folder: &Path) -> Result<Self, LoadError> {
-        let fields: Map<String, Value> = read_json(&folder.join(FILE))?;
+        let fields: Map<String, Value> = read_json(&folder.join(ADAPTER_CONFIG))?;
         let is_variant = |name: &&str| name.starts_with("use_") || name.ends_with("_config");
         let variants = fields.keys().map(String::as_str).filter(is_variant).filter(|it| !KNOWN_VARIANTS.contains(it));
-        let config = Config::of(&fields.clone().into()).called(FILE.into());
+        let config = Config::new(ADAPTER_CONFIG, fields.clone());
         let kind = config.text("peft_type", "");
         if !["LORA", "TRAINABLE_TOKENS"].contains(&&*kind) {
             config.unsupported("peft_type", MERGE);
@@ -102,7 +101,7 @@ impl Settings {
             target_parameters: config.or("target_parameters", Vec::new()),
             token_indices: config.optional(if is_lora { "trainable_token_indices" } else { "token_indices" }),
         };
-        config.verdict().map(|()| settings)
+        config.finish().map(|()| settings)
     }
 
     /// Whether the stacked experts' `down_proj` is among the targets.

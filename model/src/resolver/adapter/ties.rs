@@ -7,7 +7,7 @@ pub(super) fn is_t5(spec: &ModelSpec) -> bool {
     spec.tied.first().is_some_and(|name| name == "shared.weight")
 }
 
-/// The names of their weights, the input embedding's first. Without a tied head, nothing counts as tied.
+/// The names of the tied modules' weights, the input embedding's first. Without a tied head, nothing counts as tied.
 pub(super) fn tied_modules(spec: &ModelSpec) -> Vec<&String> {
     let head = spec.network.head.tokens().map(|head| &head.weights.parts[0].name);
     match head.filter(|head| !spec.tied.contains(head)) {

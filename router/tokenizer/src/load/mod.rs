@@ -15,7 +15,7 @@ mod word_lists;
 use std::path::Path;
 
 use penstock_protocol::{LoadError, Token};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::ModelWrapper;
 
 use self::conversion::Saved;
@@ -25,8 +25,9 @@ use crate::frame::Pairing;
 use crate::{Frame, Languages, Tokenizer, TokenizerConfig};
 
 impl Tokenizer {
-    pub fn load(folder: &Path) -> Result<Self, LoadError> {
-        let (settings, path) = (TokenizerConfig::read(folder, None)?, folder.join(files::TOKENIZER));
+    /// `config` has the fields of the folder's `config.json`.
+    pub fn load(folder: &Path, config: &Map<String, Value>) -> Result<Self, LoadError> {
+        let (settings, path) = (TokenizerConfig::read(folder, config, None)?, folder.join(files::TOKENIZER));
         let mut tokenizer = if path.exists() { read(folder, &path, &settings)? } else { convert(folder, &settings)? };
         tokenizer.input.set_encode_special_tokens(settings.flag("split_special_tokens", false)?);
         tokenizer.cuts_start =

@@ -6,7 +6,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use crate::recording::{Recording, TokenizerCase};
+use crate::recording::{Recording, TokenizerCase, load};
 use crate::{Detokenizer, Tokenizer};
 
 /// Encodes as for a request that names no languages.
@@ -16,7 +16,7 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<Token>> {
 }
 
 fn differences(recording: &Recording, case: &TokenizerCase, folder: &Path) -> Vec<String> {
-    let tokenizer = Tokenizer::load(folder).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+    let tokenizer = load(folder).unwrap_or_else(|error| panic!("{}: {error}", case.name));
     let mut differences = Vec::new();
     for (text, (ids, decoded)) in recording.texts.iter().zip(&case.answers) {
         let (mut detokenizer, mut clean_up) = (Detokenizer::default(), tokenizer.clean_up(None));
@@ -74,7 +74,7 @@ fn a_pointer_or_an_empty_file_is_refused_by_name() {
             for (content, word) in [("version https://git-lfs.github.com/spec/v1\n", "Git LFS"), ("", "cannot read")] {
                 let folder = recording.save(&case.files);
                 std::fs::write(folder.path().join(name), content).unwrap();
-                let refusal = Tokenizer::load(folder.path()).err().map(|it| it.to_string()).unwrap_or_default();
+                let refusal = load(folder.path()).err().map(|it| it.to_string()).unwrap_or_default();
                 assert!([name, word].iter().all(|it| refusal.contains(it)), "{name}: {refusal}");
             }
         }
@@ -87,7 +87,7 @@ fn nllb_and_pegasus_have_the_ids_of_the_released_models_whatever_their_settings_
     let load = |name: &str, settings: Value| {
         let folder = recording.save(&recording.tokenizers.iter().find(|case| case.name == name).unwrap().files);
         std::fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
-        Tokenizer::load(folder.path()).unwrap()
+        load(folder.path()).unwrap()
     };
     let nllb = load("nllb", json!({"tokenizer_class": "NllbTokenizer"}));
     assert_eq!(["ace_Arab", "zul_Latn", "<mask>"].map(|it| nllb.id_of(it).unwrap()), [151, 352, 353]);
@@ -107,7 +107,7 @@ fn survives(recording: &Recording, case: Index, file: Index, change: impl FnOnce
     let mut bytes = std::fs::read(&path).unwrap();
     change(&mut bytes);
     std::fs::write(path, bytes).unwrap();
-    match Tokenizer::load(folder.path()) {
+    match load(folder.path()) {
         Ok(tokenizer) => {
             for text in &recording.texts {
                 _ = encode(&tokenizer, text).and_then(|tokens| tokenizer.decode(&tokens));

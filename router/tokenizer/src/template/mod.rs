@@ -216,7 +216,10 @@ mod tests {
         let recording = Recording::read();
         for case in &recording.templates {
             let folder = recording.save(&case.files);
-            let template = TokenizerConfig::read(folder.path(), None).unwrap().chat_template(folder.path()).unwrap();
+            let template = TokenizerConfig::read(folder.path(), &Default::default(), None)
+                .unwrap()
+                .chat_template(folder.path())
+                .unwrap();
             let chat = conversation(&case.messages);
             assert_eq!(template.render(&chat).as_ref(), Ok(&case.prompt), "{}", case.name);
         }

@@ -5,24 +5,24 @@ use std::time::{Duration, SystemTime};
 use reqwest::StatusCode;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
-use super::client::Failure;
+use super::failure::Failure;
 
 const RETRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
 /// The hub rounds the time that it asks for.
 const MARGIN: Duration = Duration::from_secs(1);
-/// Twice the window of the hub's rate limits. A start that would wait longer ends, and says how long.
+/// This is twice the window of the hub's rate limits. A start that would wait longer fails, and says how long.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 /// How long in all a model that is in the cache waits for a rate limit to end.
 const LONGEST_WAIT_WHEN_CACHED: Duration = Duration::from_secs(30);
 
 /// Calls `attempt` until it works, fails for good, or has failed too often in a row. It can reset that count.
 pub(super) fn retrying<T>(what: &str, attempt: impl FnMut(&mut u32) -> Result<T, Failure>) -> Result<T, Failure> {
-    retrying_if(what, attempt, |failure, pause| failure.may_pass() && pause <= LONGEST_PAUSE)
+    retrying_if(what, attempt, |failure, pause| failure.is_retryable() && pause <= LONGEST_PAUSE)
 }
 
-/// For a request that the cache can stand in for, so that only a short rate limit is worth waiting for.
+/// Retries a request that the cache can answer instead, so only a short rate limit is worth waiting for.
 pub(super) fn retrying_briefly<T>(what: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
     let mut waited = Duration::ZERO;
     let is_worth = |failure: &Failure, pause: Duration| {
@@ -59,7 +59,7 @@ fn retrying_if<T>(
 }
 
 /// The longest of `Retry-After` and the time until each used-up `RateLimit` resets.
-pub(super) fn asked_pause(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+pub(super) fn retry_delay(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let values = |name: &str| headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
     let until = |date: &str| Some(httpdate::parse_http_date(date).ok()?.duration_since(now).ok()?.as_secs());
     let retry_after = values(RETRY_AFTER.as_str()).filter_map(|value| value.parse().ok().or_else(|| until(value)));
@@ -88,7 +88,7 @@ mod tests {
             (&[("ratelimit", r#""day"; r=900; t=8000, "api"; t=20; r=0"#), ("retry-after", "3")], Some(20)),
         ] {
             let map = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-            assert_eq!(asked_pause(&map, now), seconds.map(Duration::from_secs), "{headers:?}");
+            assert_eq!(retry_delay(&map, now), seconds.map(Duration::from_secs), "{headers:?}");
         }
     }
 }

@@ -12,61 +12,11 @@ use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
 use super::HubOptions;
-use super::retry::asked_pause;
+use super::failure::Failure;
+use super::retry::retry_delay;
 
 const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 10;
-
-#[derive(Debug)]
-pub(super) enum Failure {
-    Status {
-        status: StatusCode,
-        retry_after: Option<Duration>,
-    },
-    /// The connection failed or broke off, or the answer made no sense.
-    Transfer(String),
-    /// What came has not the hash that the hub gave for it.
-    Damaged {
-        hash: String,
-    },
-    Disk(std::io::Error),
-}
-
-impl Failure {
-    pub(super) fn status(&self) -> Option<StatusCode> {
-        if let Failure::Status { status, .. } = self { Some(*status) } else { None }
-    }
-
-    /// Whether the same request may work later.
-    pub(super) fn may_pass(&self) -> bool {
-        match self {
-            Failure::Status { status, .. } => status.is_server_error() || [408, 429].contains(&status.as_u16()),
-            Failure::Transfer(_) => true,
-            Failure::Damaged { .. } | Failure::Disk(_) => false,
-        }
-    }
-
-    /// With its causes, and without its address, which may be signed.
-    pub(super) fn transfer(error: &(dyn std::error::Error + 'static)) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        let words = causes.map(|cause| cause.to_string().split(" for url").next().unwrap_or_default().to_owned());
-        Failure::Transfer(words.collect::<Vec<_>>().join(": "))
-    }
-}
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Failure::Status { status, retry_after: Some(pause) } if !pause.is_zero() => {
-                write!(f, "it answered {status}, and asks for a pause of {pause:?}")
-            }
-            Failure::Damaged { hash } => write!(f, "the download is damaged: it does not have the hub's hash, {hash}"),
-            Failure::Status { status, .. } => write!(f, "it answered {status}"),
-            Failure::Transfer(why) => f.write_str(why),
-            Failure::Disk(error) => error.fmt(f),
-        }
-    }
-}
 
 pub(super) struct Client {
     http: reqwest::blocking::Client,
@@ -129,7 +79,7 @@ impl Client {
                 _ => {
                     return Err(Failure::Status {
                         status,
-                        retry_after: asked_pause(reply.headers(), SystemTime::now()),
+                        retry_after: retry_delay(reply.headers(), SystemTime::now()),
                     });
                 }
             }
@@ -153,7 +103,7 @@ impl Client {
         Ok(reply)
     }
 
-    /// Of a large file, the hub's own redirect tells more than the host that it leads to.
+    /// For a large file, the hub's own redirect has better metadata than the host that it leads to.
     pub(super) fn metadata(&self, url: Url, limit: Duration) -> Result<Metadata, Failure> {
         let reply =
             self.send(Method::HEAD, url, None, Some(limit), |reply| reply.headers().contains_key("x-linked-size"))?;

@@ -10,10 +10,11 @@ use penstock_model::WeightFiles;
 use penstock_protocol::LoadError;
 use reqwest::Url;
 
-use super::client::{Failure, Metadata};
+use super::client::Metadata;
+use super::failure::Failure;
 use super::hashes::{blob_name, has_hash, is_hash};
+use super::repo::{Hub, Sibling, is_in};
 use super::retry::retrying;
-use super::{Hub, Sibling, is_in};
 use crate::disk::check_room;
 
 const FILES_AT_ONCE: usize = 4;
@@ -52,7 +53,7 @@ impl Commit {
     }
 
     pub(super) fn metadata(&self, file: &str) -> Result<Metadata, Failure> {
-        retrying(file, |failures| self.hub.client.metadata(self.url(file), self.hub.patience(*failures)))
+        retrying(file, |failures| self.hub.client.metadata(self.url(file), self.hub.timeout_after(*failures)))
     }
 
     fn blobs(&self) -> PathBuf {
@@ -137,7 +138,7 @@ impl Commit {
         Err(Failure::Damaged { hash: first.to_owned() })
     }
 
-    /// Held until it is dropped, or the process ends.
+    /// The lock is held until the file is dropped or the process ends.
     fn lock(&self, file: &str, blob: &str) -> std::io::Result<File> {
         let folder = self.hub.cache.path().join(".locks").join(self.hub.repo.folder_name());
         fs::create_dir_all(&folder)?;

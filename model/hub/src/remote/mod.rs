@@ -1,0 +1,228 @@
+//! A hub model's files, all from one commit, in the cache that Hugging Face's own libraries use.
+
+mod client;
+mod download;
+mod failure;
+mod hashes;
+mod options;
+mod repo;
+mod retry;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hf_hub::{Cache, Repo, RepoType};
+use penstock_model::{ADAPTER_CONFIG, CONFIG, Modules, WeightFiles, manifest};
+use penstock_protocol::LoadError;
+use reqwest::StatusCode;
+use tempfile::TempDir;
+
+use self::client::Client;
+use self::download::{Commit, in_parallel};
+use self::failure::Failure;
+pub use self::options::HubOptions;
+use self::repo::{Hub, Listing, is_in};
+use self::retry::{retrying, retrying_briefly};
+use crate::disk;
+use crate::folder::some_of;
+use crate::options::Options;
+
+/// How long a cached commit waits for its listing if it was asked for by its hash, so that there can be no newer one.
+const TIMEOUT_WHEN_PINNED: Duration = Duration::from_secs(1);
+
+/// One commit's folder in the cache.
+pub(crate) struct Snapshot {
+    pub(crate) folder: PathBuf,
+    pub(crate) sha: String,
+    pub(crate) pipeline_tag: Option<String>,
+    pub(crate) pending: Option<PendingWeights>,
+}
+
+/// Weights that are still to be downloaded.
+pub(crate) struct PendingWeights {
+    commit: Commit,
+    files: WeightFiles,
+    /// Shards that lie beside a whole file, and are needed to tell whether they differ from it.
+    other_shards: Vec<String>,
+    headers: Option<TempDir>,
+}
+
+pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Snapshot, LoadError> {
+    if revision.split('/').any(|piece| ["", ".", ".."].contains(&piece)) {
+        return Err(LoadError::new(
+            format!("{revision:?} is no revision"),
+            "Give --revision a branch, a tag or a commit.",
+        ));
+    }
+    let repo = Repo::with_revision(id.to_owned(), RepoType::Model, revision.to_owned());
+    let cache = options.hub.cache_for(&repo);
+    let cached = cached(&cache, &repo, options);
+    if options.hub.offline {
+        let cause = format!(
+            "{id} ({revision}) is no folder here and is not whole in {}, and the hub is off",
+            cache.path().display()
+        );
+        let commit = cached.as_ref().map(|snapshot| &snapshot.sha);
+        commit.inspect(|sha| tracing::info!("the hub is off, so the cached copy of {id} is served, commit {sha}"));
+        return cached.ok_or(LoadError::new(
+            cause,
+            "Unset HF_HUB_OFFLINE to download it, or point --huggingface-hub-cache at its cache.",
+        ));
+    }
+    let client = Client::new(&options.hub).map_err(|failure| {
+        let remedy = "Check the system's certificates, and HF_HUB_USER_AGENT_ORIGIN.";
+        LoadError::new(format!("cannot reach for the hub: {failure}"), remedy)
+    })?;
+    let hub = Hub { client, id: id.to_owned(), repo, cache, options: options.hub.clone() };
+    let Some(cached) = cached else {
+        let listing =
+            retrying(id, |failures| hub.listing(hub.timeout_after(*failures))).map_err(hub.explain("the model"))?;
+        return fetch_all_but_weights(hub, listing, options);
+    };
+    refresh(hub, cached, options)
+}
+
+/// The hub's commit, for a revision that is in the cache. As in `huggingface_hub`, the `cached` one stands in if the
+/// hub cannot be asked, but not if a newer one is there and fails to come.
+fn refresh(hub: Hub, cached: Snapshot, options: &Options) -> Result<Snapshot, LoadError> {
+    let old = cached.sha.clone();
+    let listing = match hub.repo.revision() == old {
+        true => hub.listing(TIMEOUT_WHEN_PINNED),
+        false => retrying_briefly(&hub.id, || hub.listing(hub.timeout_after(0))),
+    };
+    let listing = listing.and_then(|listing| {
+        // A gated model is listed to anyone, so a missing token shows only once a file is asked for.
+        let file = if is_in(&cached.folder, CONFIG) { CONFIG } else { ADAPTER_CONFIG };
+        let asked =
+            (listing.sha != old).then(|| hub.client.metadata(hub.file_url(&listing.sha, file), hub.timeout_after(0)));
+        match asked {
+            Some(Err(failure)) if failure.status().is_some_and(|it| [401, 403].contains(&it.as_u16())) => Err(failure),
+            _ => Ok(listing),
+        }
+    });
+    let fall_back = |error: LoadError| {
+        tracing::warn!("{}; the cached copy is served, commit {old}, which may be out of date", error.cause);
+        Ok(cached)
+    };
+    match listing.map_err(hub.explain("the model")) {
+        Err(error) => fall_back(error),
+        Ok(listing) if listing.sha == old => fetch_all_but_weights(hub, listing, options).or_else(fall_back),
+        Ok(listing) => fetch_all_but_weights(hub, listing, options).map_err(|LoadError { cause, remedy }| {
+            LoadError::new(
+                cause,
+                format!("{remedy}\nThe cache has an earlier commit, which `--revision {old}` serves."),
+            )
+        }),
+    }
+}
+
+/// The revision's snapshot, if it has its config and all its weights.
+fn cached(cache: &Cache, repo: &Repo, options: &Options) -> Option<Snapshot> {
+    let named = std::fs::read_to_string(cache.path().join(repo.folder_name()).join("refs").join(repo.revision()));
+    let sha = named.as_deref().map_or(repo.revision(), str::trim).to_owned();
+    let folder = cache.repo(repo.clone()).pointer_path(&sha);
+    let has_all = |entries| {
+        WeightFiles::in_folder(&folder, entries).is_ok_and(|files| files.parts.iter().all(|it| is_in(&folder, it)))
+    };
+    let is_model = is_in(&folder, CONFIG) && (options.weights.is_some() || has_all(WeightFiles::MODEL));
+    let is_whole = is_model || is_in(&folder, ADAPTER_CONFIG) && has_all(WeightFiles::ADAPTER);
+    is_whole.then(|| Snapshot { folder, sha, pipeline_tag: None, pending: None })
+}
+
+fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Result<Snapshot, LoadError> {
+    let listed: Option<BTreeSet<String>> =
+        listing.siblings.as_ref().map(|files| files.iter().map(|it| it.rfilename.clone()).collect());
+    let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
+    let commit = Commit { hub, sha: listing.sha.clone(), folder, listed: listing.siblings };
+    let unanswered = RefCell::new(Vec::new());
+    let has = |file: &str| match &listed {
+        Some(listed) => listed.contains(file),
+        None if is_in(&commit.folder, file) => true,
+        None => commit
+            .metadata(file)
+            .map_err(|failure| {
+                let is_absent = failure.status() == Some(StatusCode::NOT_FOUND);
+                unanswered.borrow_mut().extend((!is_absent).then(|| commit.hub.explain(file)(failure)));
+            })
+            .is_ok(),
+    };
+    let first_of = |entries: &'static [&'static str]| entries.iter().copied().find(|entry| has(entry));
+    let mut small: Vec<&str> = manifest::CONFIGS.into_iter().filter(|file| has(file)).collect();
+    let (is_model, is_adapter) = (small.contains(&CONFIG), small.contains(&ADAPTER_CONFIG));
+    let entry = (is_model && options.weights.is_none()).then(|| first_of(WeightFiles::MODEL));
+    small.extend((options.text_files)(&has));
+    small.extend(is_adapter.then(|| first_of(WeightFiles::ADAPTER)).flatten());
+    small.extend(entry.flatten().filter(|entry| entry.ends_with(".json")));
+    let shard_index = entry.flatten().and_then(WeightFiles::shard_index).filter(|index| has(index));
+    small.extend(shard_index);
+    LoadError::all(unanswered.take())?;
+    if !is_adapter && (!is_model || entry == Some(None)) {
+        let lacks = if is_model { format!("weights ({})", WeightFiles::MODEL.join(", ")) } else { CONFIG.to_owned() };
+        let holds = listed.map_or(String::new(), |listed| format!(". It holds {}", some_of(listed)));
+        let remedy =
+            "Name a repository that `save_pretrained` wrote: GGUF, ONNX, TensorFlow and Flax files are not read.";
+        return Err(LoadError::new(format!("{} has no {lacks}{holds}", commit.hub.id), remedy));
+    }
+    commit.fetch(&small)?;
+    // What is wrong with the list is told when the model is opened, if it is one that has modules.
+    if let Ok(Some(modules)) = Modules::read(&commit.folder) {
+        let files = manifest::module_files(&modules, has);
+        LoadError::all(unanswered.take())?;
+        commit.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>())?;
+    }
+
+    let mut snapshot =
+        Snapshot { folder: commit.folder.clone(), sha: listing.sha, pipeline_tag: listing.pipeline_tag, pending: None };
+    let files = entry.flatten().map(|entry| WeightFiles::from_entry(&commit.folder, entry)).transpose()?;
+    let other_shards = shard_index.and_then(|index| WeightFiles::from_entry(&commit.folder, index).ok());
+    let is_other_shard = |part: &String| Some(part.as_str()) != entry.flatten() && has(part);
+    let other_shards: Vec<String> =
+        other_shards.into_iter().flat_map(|files| files.parts).filter(is_other_shard).collect();
+    LoadError::all(unanswered.take())?;
+    match files.filter(|files| !files.parts.iter().chain(&other_shards).all(|part| is_in(&commit.folder, part))) {
+        Some(files) => snapshot.pending = Some(PendingWeights::new(commit, files, other_shards)?),
+        None => commit.hub.remember(&commit.sha),
+    }
+    Ok(snapshot)
+}
+
+impl PendingWeights {
+    fn new(commit: Commit, files: WeightFiles, other_shards: Vec<String>) -> Result<Self, LoadError> {
+        let headers_tell_all = files.entry.contains("safetensors") && other_shards.is_empty();
+        let headers = headers_tell_all.then(disk::scratch).and_then(Result::ok);
+        if let Some(folder) = headers.as_ref().map(TempDir::path) {
+            let copied = |file: &str| {
+                std::fs::copy(commit.folder.join(file), folder.join(file)).map(drop).map_err(Failure::Disk)
+            };
+            let index = Some(files.entry).filter(|entry| entry.ends_with(".json"));
+            index.map_or(Ok(()), |index| copied(index).map_err(commit.hub.explain(index)))?;
+            in_parallel(&files.parts, |part| {
+                commit.fetch_header(part, &folder.join(part)).map_err(commit.hub.explain(part))
+            })?;
+        }
+        Ok(Self { commit, files, other_shards, headers })
+    }
+
+    pub(crate) fn entry(&self) -> &'static str {
+        self.files.entry
+    }
+
+    /// Skips weights that lie beside an adapter with another base. The commit is complete without them.
+    pub(crate) fn skip(self) {
+        self.commit.hub.remember(&self.commit.sha);
+    }
+
+    pub(crate) fn headers(&self) -> Option<&Path> {
+        self.headers.as_ref().map(TempDir::path)
+    }
+
+    pub(crate) fn download(self) -> Result<(), LoadError> {
+        drop(self.headers);
+        self.commit
+            .fetch(&self.files.parts.iter().chain(&self.other_shards).map(String::as_str).collect::<Vec<_>>())?;
+        self.commit.hub.remember(&self.commit.sha);
+        Ok(())
+    }
+}

@@ -1,0 +1,297 @@
+//! The memory plan: how many KV cache blocks fit beside the weights, and how long a request may therefore be.
+
+use indicatif::HumanBytes;
+use penstock_protocol::{CacheLayout, LoadError};
+
+use crate::kind::ModelKind;
+use crate::model::Model;
+
+/// On the CPU, a larger KV cache is taken only if one request needs it, since the prefix cache would fill any size.
+const DEFAULT_CACHE_BYTES: usize = 4 << 30;
+/// The context length of a model that neither its config nor its tokenizer bounds.
+const DEFAULT_LENGTH: usize = 2048;
+/// The default chunk of a chunked prefill. A GPU needs many tokens to be kept busy, and is quickly done with them.
+const CPU_PREFILL_TOKENS: usize = 512;
+const GPU_PREFILL_TOKENS: usize = 2048;
+/// Block numbers and positions are 32-bit.
+const MAX_TOKENS: usize = 1 << 30;
+
+/// The token limits that the flags give. The plan chooses those that are left out.
+#[derive(Clone, Copy, Default)]
+pub struct RequestedLimits {
+    pub input_tokens: Option<usize>,
+    pub total_tokens: Option<usize>,
+    /// `--max-batch-total-tokens`, which is the size of the KV cache.
+    pub cache_tokens: Option<usize>,
+    pub prefill_tokens: Option<usize>,
+}
+
+pub struct MemoryPlan {
+    pub input_tokens: usize,
+    pub total_tokens: usize,
+    pub prefill_tokens: usize,
+    pub blocks: usize,
+}
+
+/// What the plan depends on, besides the flags. With GPUs, the bytes are those on one of them.
+pub struct Capacity {
+    pub kind: ModelKind,
+    pub positions: Option<usize>,
+    pub tokenizer_length: Option<usize>,
+    pub layout: CacheLayout,
+    pub block_bytes: usize,
+    /// The memory that is free once the weights are loaded.
+    pub spare_bytes: usize,
+    pub on_gpu: bool,
+}
+
+/// What a model is to run on.
+#[derive(Clone, Copy)]
+pub struct Machine {
+    /// The host's free memory, or the most that the server may take of each GPU.
+    pub memory: usize,
+    pub shards: usize,
+    pub on_gpu: bool,
+}
+
+impl Capacity {
+    /// For GPUs this is an upper bound, until their shards have measured their free memory.
+    pub fn of(
+        model: &Model,
+        draft: Option<&Model>,
+        tokenizer_length: Option<usize>,
+        Machine { memory, shards, on_gpu }: Machine,
+    ) -> Result<Self, LoadError> {
+        let models = || [model].into_iter().chain(draft);
+        for (most, name) in models().map(Model::max_shards).zip(["this model", "the draft model"]) {
+            if shards > most {
+                let cause =
+                    format!("--num-shard is {shards}, and {name} splits over at most {most}: each needs a query head");
+                return Err(LoadError::new(cause, "Lower --num-shard."));
+            }
+        }
+        let parts = if on_gpu { shards } else { 1 };
+        let weights = models().map(Model::weight_bytes).sum::<usize>() / parts;
+        let spare_bytes = memory.checked_sub(weights).ok_or_else(|| {
+            let [weights, memory] = [weights, memory].map(|bytes| HumanBytes(bytes as u64));
+            let precision = model.dtype_name();
+            let (cause, remedy) = match on_gpu {
+                true => (
+                    format!(
+                        "the weights take {weights} of a GPU in {precision}, and at most {memory} is free for them"
+                    ),
+                    "Raise --num-shard or --cuda-memory-fraction, or serve with --device cpu.",
+                ),
+                false => (
+                    format!("the weights take {weights} in {precision}, and {memory} of memory is free"),
+                    "Give the server more memory.",
+                ),
+            };
+            LoadError::new(
+                cause,
+                format!("{remedy} A 16-bit --dtype halves float32 weights, and --quantize shrinks any."),
+            )
+        })?;
+        // The draft model's cache holds as many tokens as the other, so each block carries a share of it.
+        let all_groups: usize = models().map(|it| it.block_bytes(shards) * it.cache_layout().groups.len()).sum();
+        let layout = model.cache_layout();
+        let block_bytes = all_groups.div_ceil(layout.groups.len()) / parts;
+        Ok(Self {
+            kind: model.kind(),
+            positions: model.positions(),
+            tokenizer_length,
+            layout,
+            block_bytes,
+            spare_bytes,
+            on_gpu,
+        })
+    }
+
+    pub fn plan(&self, requested: RequestedLimits) -> Result<MemoryPlan, LoadError> {
+        let RequestedLimits { input_tokens, total_tokens, cache_tokens, prefill_tokens } = requested;
+        let [input, total, cache_tokens, prefill_tokens] =
+            [input_tokens, total_tokens, cache_tokens, prefill_tokens].map(|flag| flag.map(|it| it.min(MAX_TOKENS)));
+        let prefill_tokens =
+            prefill_tokens.unwrap_or(if self.on_gpu { GPU_PREFILL_TOKENS } else { CPU_PREFILL_TOKENS });
+        let (layout, block_tokens) = (&self.layout, self.layout.block_tokens);
+        let is_decoder = self.kind == ModelKind::Decoder;
+        // A decoder's prompt shares its limit with at least one new token. A source has a limit of its own.
+        let (new_tokens, sides) = if is_decoder { (1, 1) } else { (0, 2) };
+        let min_total = input.map_or(0, |input| new_tokens * (input + 1));
+        let native = self.positions.into_iter().chain(self.tokenizer_length).min().unwrap_or(DEFAULT_LENGTH);
+        let native = native.max(min_total).min(MAX_TOKENS);
+
+        if self.kind == ModelKind::Pooling {
+            let length = input.unwrap_or(native.min(total.unwrap_or(native)));
+            self.check_positions("--max-input-tokens", length)?;
+            // A pooling model keeps no KV cache, so its blocks only stand for the most that a step holds.
+            let blocks = prefill_tokens.max(length).div_ceil(block_tokens);
+            return Ok(MemoryPlan { input_tokens: length, total_tokens: length, prefill_tokens, blocks });
+        }
+
+        let in_every_group = |tokens: usize| tokens.div_ceil(block_tokens) * layout.groups.len();
+        let blocks = match cache_tokens {
+            Some(tokens) => in_every_group(tokens),
+            None if self.on_gpu => (self.spare_bytes / self.block_bytes).min(MAX_TOKENS / block_tokens),
+            None => {
+                let one_request = sides * in_every_group(total.unwrap_or(native).max(input.unwrap_or(0)));
+                let wanted = one_request.max(DEFAULT_CACHE_BYTES / self.block_bytes).min(MAX_TOKENS / block_tokens);
+                wanted.min(self.spare_bytes / 4 * 3 / self.block_bytes)
+            }
+        };
+        let prefill_tokens = prefill_tokens.min(blocks * block_tokens).max(1);
+        // An encoder-decoder always needs a block for its other side.
+        let other_side = (sides - 1) * block_tokens;
+        let longest = layout.longest_sequence(blocks, prefill_tokens).saturating_sub(other_side);
+        if self.on_gpu {
+            let check_request =
+                |tokens, need_less| self.check_gpu(tokens, layout.peak_blocks(tokens, prefill_tokens), need_less);
+            match (cache_tokens, total.max(input.map(|input| input + new_tokens))) {
+                (Some(tokens), _) => self.check_gpu(tokens, blocks, "lower --max-batch-total-tokens, "),
+                (None, Some(tokens)) => {
+                    check_request(tokens + other_side, "lower --max-total-tokens and --max-input-tokens, ")
+                }
+                (None, None) => check_request(sides * block_tokens, ""),
+            }?;
+        }
+        let more_cache = match cache_tokens {
+            Some(_) => "raise --max-batch-total-tokens",
+            None => "give the server more memory, or choose a 16-bit --dtype",
+        };
+        if longest == 0 {
+            let remedy = format!("To make room, {more_cache}.");
+            return Err(LoadError::new("there is no room for a KV cache beside the weights", remedy));
+        }
+        let total = total.unwrap_or(native.min(longest).max(min_total));
+        let input = input.unwrap_or(if is_decoder { total - 1 } else { native.min(longest) });
+
+        for (flag, tokens) in [("--max-input-tokens", input + new_tokens), ("--max-total-tokens", total)] {
+            self.check_positions(flag, tokens)?;
+            if tokens > longest {
+                let cause = format!("{flag} needs room for {tokens} tokens, and the KV cache has room for {longest}");
+                return Err(LoadError::new(cause, format!("Lower {flag}, or {more_cache}.")));
+            }
+        }
+        if total < 2 || is_decoder && input >= total {
+            let cause =
+                format!("--max-total-tokens ({total}) leaves no room for output after --max-input-tokens ({input})");
+            return Err(LoadError::new(cause, "Raise the first, or lower the second."));
+        }
+        Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks })
+    }
+
+    fn check_positions(&self, flag: &str, tokens: usize) -> Result<(), LoadError> {
+        self.positions.filter(|&positions| tokens > positions).map_or(Ok(()), |positions| {
+            let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
+            Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")))
+        })
+    }
+
+    /// A GPU's KV cache is allocated whole at the start, so the `blocks` for these `tokens` must fit. `need_less` begins
+    /// the remedy.
+    fn check_gpu(&self, tokens: usize, blocks: usize, need_less: &str) -> Result<(), LoadError> {
+        let needed = blocks.saturating_mul(self.block_bytes);
+        if needed <= self.spare_bytes {
+            return Ok(());
+        }
+        let [needed, free] = [needed, self.spare_bytes].map(|bytes| HumanBytes(bytes as u64));
+        Err(LoadError::new(
+            format!("a KV cache for {tokens} tokens takes {needed} of a GPU, and {free} is free for it"),
+            format!(
+                "To make it fit, {need_less}raise --num-shard or --cuda-memory-fraction, lower \
+                 --max-batch-prefill-tokens, or choose a 16-bit --dtype."
+            ),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_protocol::AttentionType::{Full, SlidingWindow};
+
+    use super::*;
+
+    fn decoder() -> Capacity {
+        let layout = CacheLayout { block_tokens: 16, groups: vec![Full], rope_length: None };
+        Capacity {
+            kind: ModelKind::Decoder,
+            positions: Some(8192),
+            tokenizer_length: None,
+            layout,
+            block_bytes: 1 << 20,
+            spare_bytes: 64 << 30,
+            on_gpu: false,
+        }
+    }
+
+    fn t5() -> Capacity {
+        Capacity { kind: ModelKind::EncoderDecoder, positions: None, tokenizer_length: Some(512), ..decoder() }
+    }
+
+    /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
+    fn limits(capacity: Capacity, flags: &str) -> Result<(usize, usize, usize), String> {
+        let flag = |name: &str| flags.split(' ').skip_while(|word| *word != name).nth(1).map(|it| it.parse().unwrap());
+        let requested = RequestedLimits {
+            input_tokens: flag("--max-input-tokens"),
+            total_tokens: flag("--max-total-tokens"),
+            cache_tokens: flag("--max-batch-total-tokens"),
+            prefill_tokens: None,
+        };
+        let plan = capacity.plan(requested).map_err(|error| error.cause)?;
+        Ok((plan.input_tokens, plan.total_tokens, plan.blocks * 16))
+    }
+
+    #[test]
+    fn the_defaults_are_the_least_that_the_model_the_tokenizer_and_the_cache_allow() {
+        assert_eq!(limits(decoder(), ""), Ok((8191, 8192, 65_536)));
+        assert_eq!(limits(decoder(), "--max-batch-total-tokens 256"), Ok((255, 256, 256)));
+        assert_eq!(limits(Capacity { spare_bytes: 128 << 20, ..decoder() }, ""), Ok((1535, 1536, 1536)));
+        assert_eq!(limits(Capacity { positions: Some(131_072), ..decoder() }, ""), Ok((131_071, 131_072, 131_072)));
+    }
+
+    #[test]
+    fn a_source_has_a_limit_of_its_own_which_may_pass_the_tokenizers() {
+        assert_eq!(limits(t5(), ""), Ok((512, 512, 65_536)));
+        assert_eq!(limits(t5(), "--max-input-tokens 4000 --max-total-tokens 100"), Ok((4000, 100, 65_536)));
+        assert_eq!(limits(t5(), "--max-batch-total-tokens 256"), Ok((240, 240, 256)));
+    }
+
+    #[test]
+    fn a_sliding_window_takes_only_its_own_room_of_the_longest_context() {
+        let with = |groups, on_gpu| {
+            let layout = CacheLayout { groups, ..decoder().layout };
+            Capacity { layout, on_gpu, spare_bytes: 400 << 20, ..decoder() }
+        };
+        let (mixed, flags) = (|| vec![SlidingWindow(128), Full], "--max-batch-total-tokens 2048");
+        // Of 256 blocks, the window and a chunk of 512 tokens take at most 41.
+        assert_eq!(limits(with(mixed(), false), flags), Ok((3439, 3440, 4096)));
+        assert_eq!(limits(with(vec![SlidingWindow(128)], false), flags), Ok((8191, 8192, 2048)));
+        // Of a GPU's 400 blocks, the window and a chunk of 2048 take at most 137.
+        assert_eq!(limits(with(mixed(), true), "--max-total-tokens 4208"), Ok((4207, 4208, 6400)));
+        assert!(limits(with(mixed(), true), "--max-total-tokens 4209").unwrap_err().contains("401.00 MiB"));
+    }
+
+    #[test]
+    fn a_gpu_gives_the_cache_all_its_room_and_refuses_more_with_the_bytes() {
+        let gpu = |spare_bytes| Capacity { on_gpu: true, spare_bytes, ..decoder() };
+        assert_eq!(limits(gpu(64 << 30), ""), Ok((8191, 8192, 1 << 20)));
+        assert_eq!(limits(gpu(64 << 20), "--max-batch-total-tokens 1024"), Ok((1023, 1024, 1024)));
+        for flags in ["--max-batch-total-tokens 1025", "--max-total-tokens 1025", "--max-input-tokens 1024"] {
+            let cause = limits(gpu(64 << 20), flags).unwrap_err();
+            assert!(cause.contains("65.00 MiB") && cause.contains("64.00 MiB"), "{cause}");
+        }
+        assert!(limits(gpu(1000), "").unwrap_err().contains("1.00 MiB"));
+    }
+
+    #[test]
+    fn limits_that_contradict_each_other_are_refused_with_both_numbers() {
+        for (flags, words) in [
+            ("--max-total-tokens 9000", ["9000", "8192"]),
+            ("--max-total-tokens 512 --max-batch-total-tokens 256", ["512", "256"]),
+            ("--max-input-tokens 600 --max-total-tokens 512", ["600", "512"]),
+        ] {
+            let cause = limits(decoder(), flags).unwrap_err();
+            assert!(words.iter().all(|word| cause.contains(word)), "{cause}");
+        }
+    }
+}

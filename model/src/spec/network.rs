@@ -1,0 +1,244 @@
+//! The tree of a model's modules. `M` is a matrix and `V` a vector: slots in a spec, and a back end's weights once loaded.
+
+use std::ops::Range;
+
+use penstock_ops::{Activation, Attention, Mask, Norm, Routing};
+use penstock_protocol::Token;
+
+use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
+use super::rotary::Rotary;
+use super::slots::{Linear, MatrixSlot, Role, VectorSlot};
+
+pub struct ModelSpec {
+    pub network: Network<MatrixSlot, VectorSlot>,
+    /// The prefix of the base model's tensor names, such as `model.`. A base model that was saved alone lacks it.
+    pub base_prefix: &'static str,
+    /// Names that mean one tensor: any stored member stands in for a missing one.
+    pub tied: Vec<String>,
+    /// The longest source, and the longest decoder sequence, if the model has a limit.
+    pub positions: Option<usize>,
+    /// Whether its keys and values can be too large for float16.
+    pub overflows_float16: bool,
+    /// It is set only for an encoder-decoder that classifies.
+    pub decoder_start: Option<DecoderStart>,
+}
+
+impl ModelSpec {
+    /// Makes a generating model, with an `lm_head` of the same shape as the decoder's embedding.
+    pub fn new(
+        base_prefix: &'static str,
+        encoder: Option<Stack<MatrixSlot, VectorSlot>>,
+        decoder: Stack<MatrixSlot, VectorSlot>,
+        tied: Vec<String>,
+    ) -> Self {
+        let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
+        let (logit_widths, head) = (vec![head.weights.outputs()], Head::Tokens(head));
+        let network = Network { encoder, main: decoder, head, logit_cap: None, logit_widths };
+        Self { network, base_prefix, tied, positions: None, overflows_float16: false, decoder_start: None }
+    }
+
+    /// Makes an encoder-only model, which embeds a text by mean pooling.
+    pub fn of_encoder(base_prefix: &'static str, main: Stack<MatrixSlot, VectorSlot>) -> Self {
+        let head = Head::Embedding(Pooler { poolings: vec![Pooling::Mean], stages: Vec::new() });
+        let network = Network { encoder: None, main, head, logit_cap: None, logit_widths: Vec::new() };
+        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false, decoder_start: None }
+    }
+
+    /// Replaces the `lm_head` by a pooling `head`.
+    pub fn with_head(mut self, head: Head<MatrixSlot, VectorSlot>) -> Self {
+        self.network = Network { head, logit_cap: None, logit_widths: Vec::new(), ..self.network };
+        self
+    }
+
+    /// Whether the stack that the head reads is causal.
+    pub fn is_causal(&self) -> bool {
+        self.network.main.layers[0].attention.body.scores.mask != Mask::Full
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.network.main.embedding.tokens.inputs()
+    }
+}
+
+pub struct Network<M, V> {
+    /// The encoder of an encoder-decoder.
+    pub encoder: Option<Stack<M, V>>,
+    /// The stack that the head reads: the decoder, or the encoder of a model that has none.
+    pub main: Stack<M, V>,
+    pub head: Head<M, V>,
+    pub logit_cap: Option<f32>,
+    /// The size of each shard's slice of the vocabulary.
+    pub logit_widths: Vec<usize>,
+}
+
+pub enum Head<M, V> {
+    /// The logits of each row's next token.
+    Tokens(Linear<M, V>),
+    Labels(Pooler<M, V>),
+    Embedding(Pooler<M, V>),
+}
+
+impl<M, V> Head<M, V> {
+    pub fn tokens(&self) -> Option<&Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub fn tokens_mut(&mut self) -> Option<&mut Linear<M, V>> {
+        if let Self::Tokens(linear) = self { Some(linear) } else { None }
+    }
+
+    pub fn pooler(&self) -> Option<&Pooler<M, V>> {
+        if let Self::Labels(pooler) | Self::Embedding(pooler) = self { Some(pooler) } else { None }
+    }
+}
+
+pub struct Stack<M, V> {
+    pub embedding: Embedding<M, V>,
+    pub heads: Heads,
+    pub rotaries: Vec<Rotary>,
+    pub layout: LayerLayout,
+    /// The activation of each feed-forward.
+    pub activation: Activation,
+    pub layers: Vec<Layer<M, V>>,
+    pub final_norm: Option<Norm<V>>,
+}
+
+pub struct Embedding<M, V> {
+    pub tokens: M,
+    /// This shard's slice of the vocabulary.
+    pub held: Range<Token>,
+    pub scale: f32,
+    pub positions: Option<Positions<M>>,
+    /// The token type embeddings, which tell the two texts of a pair apart.
+    pub segments: Option<M>,
+    pub norm: Option<Norm<V>>,
+}
+
+impl<M, V> Embedding<M, V> {
+    pub fn new(tokens: M) -> Self {
+        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, segments: None, norm: None }
+    }
+}
+
+pub struct Positions<M> {
+    pub table: M,
+    /// The row of position zero.
+    pub offset: u32,
+    /// RoBERTa's and fairseq's pad token, which takes the row of its own id and does not advance the position.
+    pub pad: Option<Token>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub num_heads: usize,
+    /// Fewer than `num_heads` under grouped-query attention (GQA).
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
+}
+
+/// Where a sublayer's norm sits, relative to the residual connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LayerLayout {
+    /// `x + body(norm(x))`
+    PreNorm,
+    /// `norm(x + body(x))`
+    PostNorm,
+    /// `x + attention(norm(x)) + feed_forward(norm(x))`
+    ParallelResidual,
+}
+
+pub struct Layer<M, V> {
+    pub attention: Sublayer<SelfAttention<M, V>, V>,
+    pub cross_attention: Option<Sublayer<CrossAttention<M, V>, V>>,
+    pub feed_forward: Sublayer<FeedForward<M, V>, V>,
+}
+
+pub struct Sublayer<Body, V> {
+    pub norm: Norm<V>,
+    pub body: Body,
+    /// It normalizes the body's output before that is added to the residual stream, as in Gemma 2.
+    pub output_norm: Option<Norm<V>>,
+}
+
+impl<Body, V> Sublayer<Body, V> {
+    pub fn new(norm: Norm<V>, body: Body) -> Self {
+        Self { norm, body, output_norm: None }
+    }
+}
+
+pub struct SelfAttention<M, V> {
+    /// The fused QKV projection.
+    pub input: Linear<M, V>,
+    /// The QK-norm: one for the query heads and one for the key heads, applied before RoPE.
+    pub head_norms: Option<[Norm<V>; 2]>,
+    /// An index into the stack's rotaries.
+    pub rotary: Option<usize>,
+    pub scores: Attention<V>,
+    pub output: Linear<M, V>,
+}
+
+impl<M, V> SelfAttention<M, V> {
+    pub fn new(input: Linear<M, V>, scores: Attention<V>, output: Linear<M, V>) -> Self {
+        Self { input, head_norms: None, rotary: None, scores, output }
+    }
+}
+
+pub struct CrossAttention<M, V> {
+    pub queries: Linear<M, V>,
+    /// The fused KV projection of the encoder's output.
+    pub source: Linear<M, V>,
+    pub scores: Attention<V>,
+    pub output: Linear<M, V>,
+}
+
+pub enum FeedForward<M, V> {
+    Dense(Dense<M, V>),
+    Moe(Moe<M, V>),
+}
+
+pub struct Dense<M, V> {
+    /// The up projection, fused with the gate projection if there is one.
+    pub up: Linear<M, V>,
+    pub down: Linear<M, V>,
+}
+
+pub struct Moe<M, V> {
+    /// It gives each expert a score for a token.
+    pub router: Linear<M, V>,
+    pub routing: Routing,
+    /// Each expert's `up` and `down`.
+    pub experts: Vec<[M; 2]>,
+}
+
+impl<M, V> Network<M, V> {
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack<M, V>> {
+        self.encoder.iter().chain([&self.main])
+    }
+}
+
+impl Network<MatrixSlot, VectorSlot> {
+    /// `shares_head` tells whether an embedding is the same matrix as the `lm_head`.
+    pub(crate) fn assign_roles(&mut self, shares_head: impl Fn(&MatrixSlot) -> bool) {
+        for Stack { embedding, layers, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
+            embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
+            let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
+            tables.for_each(|table| table.role = Role::PositionEmbedding);
+            for layer in layers {
+                match &mut layer.feed_forward.body {
+                    FeedForward::Dense(dense) => dense.down.weights.role = Role::DownProjection,
+                    FeedForward::Moe(moe) => moe.router.weights.role = Role::MoeRouter,
+                }
+            }
+        }
+        match &mut self.head {
+            Head::Tokens(head) => head.weights.role = Role::LmHead,
+            Head::Labels(pooler) | Head::Embedding(pooler) => {
+                for stage in &mut pooler.stages {
+                    if let PoolerStage::Dense(dense, _) = stage {
+                        dense.weights.role = Role::Pooler;
+                    }
+                }
+            }
+        }
+    }
+}
