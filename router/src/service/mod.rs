@@ -16,7 +16,7 @@ pub use self::core::{Identity, Service};
 pub use self::defaults::{Defaults, GenerationConfig};
 pub use self::generation::Generation;
 pub use self::output::{Delta, Output, OutputToken};
-pub use self::params::{Lengths, OneOrMany, SamplingParams, TruncationStrategy};
+pub use self::params::{Lengths, OneOrMany, SamplingParams, Seed, TruncationStrategy};
 pub use self::pooling::{Pooled, PoolingOptions, PoolingText, Truncation};
 pub use self::request::{ApiRules, GenerationRequest, Input, Settings};
 pub use self::task::{Classifier, Embedder, Prompts, ScoreActivation, Task};

@@ -8,11 +8,11 @@ use std::path::Path;
 
 use penstock_model::manifest::fingerprinted_files;
 use penstock_protocol::{Folders, LoadError};
+use penstock_router::service::Identity;
 use penstock_tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::client::Info;
 use super::flags::{JobFlags, OutputFormat};
 use super::generation::{Generation, flag_of};
 use super::input::Input;
@@ -106,8 +106,8 @@ impl Fingerprint {
     }
 
     /// It reads the model's files, unless they are in a hub cache.
-    pub fn with_model(self, info: &Info, folders: &Folders) -> Result<Self, LoadError> {
-        let mut all = vec![(COMMIT.to_owned(), json!(info.model_sha)), (DTYPE.to_owned(), json!(info.model_dtype))];
+    pub fn with_model(self, model: &Identity, folders: &Folders) -> Result<Self, LoadError> {
+        let mut all = vec![(COMMIT.to_owned(), json!(model.sha)), (DTYPE.to_owned(), json!(model.dtype))];
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
         let own = [("model", Some(&folders.config)), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
         for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {

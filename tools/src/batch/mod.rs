@@ -1,9 +1,8 @@
 //! `penstock batch`: a file of records, with no port opened.
 //!
-//! A record goes down and comes back once: `input` → `prompt` → `asker` → the server's own routes → `output`. There is
-//! no orderly way to stop. Whatever ends a run, the next one finds out from `output` how far it came.
+//! A record goes from `input` through `prompt` and `processor` to the typed core, and its answer to `output`. There is
+//! no graceful shutdown: whatever ends a run, the next one finds out from the output's journal how far it came.
 
-mod asker;
 mod client;
 mod fingerprint;
 mod flags;
@@ -12,6 +11,7 @@ mod input;
 mod openai;
 mod output;
 mod pipeline;
+mod processor;
 mod progress;
 mod prompt;
 
@@ -23,14 +23,14 @@ use penstock_router::service::Service;
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
-use self::asker::Asker;
-use self::client::{Client, failure};
+use self::client::{Client, engine_failure};
 pub use self::fingerprint::EngineSettings;
 use self::fingerprint::Fingerprint;
 pub use self::flags::JobFlags;
 use self::generation::Generation;
 use self::input::Input;
 use self::output::{Counts, Destination, RowFormat};
+use self::processor::Processor;
 use self::progress::counted;
 use self::prompt::PromptBuilder;
 
@@ -88,17 +88,18 @@ impl Job {
         files: impl Send + 'static,
     ) -> Result<ExitCode, LoadError> {
         let Self { input, output: path, prompts, generation, destination, fingerprint, .. } = self;
-        let client = Client::new(service).await?;
-        let (info, runtime) = (client.info.clone(), Handle::current());
-        let asker = Asker::new(client, prompts, generation, !fingerprint.is_format_1()).await?;
+        let (model, max_concurrent) = (service.identity.clone(), service.validator.limits.concurrent_requests);
+        let (client, has_finish_reason) = (Client::new(service), !fingerprint.is_format_1());
+        let (processor, runtime) = (Processor { client, prompts, generation, has_finish_reason }, Handle::current());
+        processor.check_flags().await?;
         let work = move || {
-            let row_format = RowFormat::new(destination.format, &input.names, asker.results());
-            let mut output = destination.open(|| fingerprint.with_model(&info, &folders), &input, &row_format)?;
+            let row_format = RowFormat::new(destination.format, &input.names, processor.results());
+            let mut output = destination.open(|| fingerprint.with_model(&model, &folders), &input, &row_format)?;
             drop(files);
-            pipeline::run(&input, &mut output, asker, row_format, info.max_concurrent_requests, &runtime)?;
+            pipeline::run(&input, &mut output, processor, row_format, max_concurrent, &runtime)?;
             Ok(report(output.counts, &path))
         };
-        tokio::task::spawn_blocking(work).await.map_err(failure)?
+        tokio::task::spawn_blocking(work).await.map_err(engine_failure)?
     }
 }
 

@@ -2,16 +2,21 @@
 
 use penstock_protocol::LoadError;
 use penstock_records::{Record, field, quoted_list};
+use penstock_router::api::openai::{Endpoint, ErrorBody};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::client::{Client, Info, Task};
+use super::client::{Client, record_error};
 use super::generation::{Fields, Generation};
 use super::output::Answer;
 
-pub const CHAT: &str = "/v1/chat/completions";
-const RESPONSES: &str = "/v1/responses";
-const ROUTES: [&str; 5] = [CHAT, "/v1/completions", RESPONSES, "/v1/embeddings", "/v1/rerank"];
+const URLS: [(&str, Endpoint); 5] = [
+    ("/v1/chat/completions", Endpoint::Chat),
+    ("/v1/completions", Endpoint::Completions),
+    ("/v1/responses", Endpoint::Responses),
+    ("/v1/embeddings", Endpoint::Embeddings),
+    ("/v1/rerank", Endpoint::Rerank),
+];
 
 const LENGTH_FIELDS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"];
 const STOP_FIELDS: &[&str] = &["stop", "stop_sequence", "stop_sequences", "stop_strings"];
@@ -27,18 +32,23 @@ pub fn is_request(record: &Record) -> bool {
 pub async fn answer(client: &Client, flags: &Generation, record: Record, index: u64) -> Result<Answer, LoadError> {
     let name = blake3::hash(&index.to_le_bytes()).to_hex();
     let (response, why) = match request(&record) {
-        Ok((route, mut body)) => {
-            if client.info.task == Task::TextGeneration {
-                add_flags(&mut body, route, &client.info, flags, index);
+        Ok((endpoint, mut body)) => {
+            if client.service.task().generates() {
+                add_flags(&mut body, endpoint, client.openai_samples_by_default(), flags, index);
             }
-            let reply = client.post(route, &body.into()).await?;
-            let mut body = reply.parse()?;
+            let (status, mut body, why) = match client.openai(endpoint, body).await {
+                Ok(reply) => (200, reply, None),
+                Err(error) => {
+                    let error = record_error(error)?;
+                    (error.status().as_u16(), json!(ErrorBody::of(&error)), Some(error.to_string()))
+                }
+            };
             make_deterministic(
                 &mut body,
                 &mut (0..).map(|count| blake3::hash(format!("{name} {count}").as_bytes()).to_hex()),
             );
             let id = format!("req_{name:.32}");
-            (json!({"status_code": reply.status.as_u16(), "request_id": id, "body": body}), reply.refusal())
+            (json!({"status_code": status, "request_id": id, "body": body}), why)
         }
         Err(why) => (Value::Null, Some(why)),
     };
@@ -52,7 +62,7 @@ pub async fn answer(client: &Client, flags: &Generation, record: Record, index: 
     Ok(Answer { own: Vec::new(), results, failed: error.is_some() })
 }
 
-fn request(record: &Record) -> Result<(&'static str, Fields), String> {
+fn request(record: &Record) -> Result<(Endpoint, Fields), String> {
     record.error.clone().map_or(Ok(()), Err)?;
     let value = |key: &str| {
         let value = serde_json::from_str::<Value>(record.get(key).unwrap_or(RawValue::NULL).get());
@@ -63,17 +73,17 @@ fn request(record: &Record) -> Result<(&'static str, Fields), String> {
     }
     // Azure's files leave out the version.
     let url = value("url")?;
-    let route = ROUTES.into_iter().find(|&route| url == route || url == route["/v1".len()..]);
-    let route = route.ok_or_else(|| format!("`url` must be one of {}", quoted_list(ROUTES)))?;
+    let found = URLS.into_iter().find(|&(path, _)| url == path || url == path["/v1".len()..]);
+    let (_, endpoint) = found.ok_or_else(|| format!("`url` must be one of {}", quoted_list(URLS.map(|it| it.0))))?;
     match value("body")? {
         Value::Object(body) if body.get("stream").is_some_and(|it| *it == true) => Err("`stream` must be false".into()),
-        Value::Object(body) => Ok((route, body)),
+        Value::Object(body) => Ok((endpoint, body)),
         _ => Err("`body` must be an object".into()),
     }
 }
 
-/// Fills in from the flags what the `body` of a request to `route` leaves out.
-pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation, index: u64) {
+/// Fills in from the flags what the `body` of a request to `endpoint` leaves out.
+pub fn add_flags(body: &mut Fields, endpoint: Endpoint, samples_by_default: bool, flags: &Generation, index: u64) {
     body.retain(|_, value| !value.is_null());
     let has = |body: &Fields, names: &[&str]| names.iter().any(|&name| body.contains_key(name));
     let (has_length, has_sampling, has_grammar) =
@@ -82,7 +92,7 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
     let temperature = body.get("temperature").and_then(Value::as_f64);
     let has_beams = body.get("num_beams").and_then(Value::as_u64).is_some_and(|beams| beams > 1);
     for (name, value) in &flags.fields {
-        let (name, value) = match (name.as_str(), route) {
+        let (name, value) = match (name.as_str(), endpoint) {
             ("max_new_tokens", _) if has_length => continue,
             ("stop", _) if has_stop => continue,
             ("grammar", _) if has_grammar => continue,
@@ -90,9 +100,9 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
             (name, _) if has_beams && SAMPLING_FIELDS.contains(&name) => continue,
             ("do_sample", _) if temperature.is_some() => continue,
             ("num_beams", _) if has_sampling && temperature != Some(0.0) => continue,
-            ("max_new_tokens", RESPONSES) => ("max_output_tokens", value.clone()),
+            ("max_new_tokens", Endpoint::Responses) => ("max_output_tokens", value.clone()),
             ("max_new_tokens", _) => ("max_tokens", value.clone()),
-            ("grammar", RESPONSES) => ("text", json!({"format": value})),
+            ("grammar", Endpoint::Responses) => ("text", json!({"format": value})),
             ("grammar", _) => ("response_format", value.clone()),
             (name, _) => (name, value.clone()),
         };
@@ -101,7 +111,7 @@ pub fn add_flags(body: &mut Fields, route: &str, info: &Info, flags: &Generation
     // Where its generation config is silent, these routes would have a decoder sample. Only a request for several
     // choices wants that.
     let wants_several = body.get("n").and_then(Value::as_u64).is_some_and(|choices| choices > 1);
-    if !info.is_encoder_decoder && info.generation_config["do_sample"].is_null() && !has_sampling && !wants_several {
+    if samples_by_default && !has_sampling && !wants_several {
         body.entry("do_sample").or_insert(false.into());
     }
     body.entry("seed").or_insert_with(|| flags.seed_for(index).into());
@@ -137,9 +147,6 @@ mod tests {
 
     #[test]
     fn flags_fill_in_a_body_and_a_decoder_is_greedy_unless_either_asks_for_sampling() {
-        let info = json!({"task": "text-generation", "model_dtype": "", "is_encoder_decoder": false,
-                          "has_chat_template": true, "max_concurrent_requests": 1});
-        let info: Info = serde_json::from_value(info).unwrap();
         let fields = |object: &Value| object.as_object().unwrap().clone();
         for (body, flags, added) in [
             (json!({}), json!({"max_new_tokens": 5}), json!({"max_tokens": 5, "do_sample": false})),
@@ -150,7 +157,7 @@ mod tests {
             (json!({"num_beams": 2}), json!({"do_sample": true, "top_k": 5}), json!({"do_sample": false})),
         ] {
             let (mut filled, flags) = (fields(&body), Generation { fields: fields(&flags), seed: 0 });
-            add_flags(&mut filled, CHAT, &info, &flags, 3);
+            add_flags(&mut filled, Endpoint::Chat, true, &flags, 3);
             assert_eq!(filled.remove("seed"), Some(flags.seed_for(3).into()));
             assert_eq!(filled, fields(&body).into_iter().chain(fields(&added)).collect::<Fields>(), "{body}");
         }

@@ -14,10 +14,10 @@ use penstock_protocol::LoadError;
 use penstock_records::Record;
 use tokio::runtime::Handle;
 
-use super::asker::Asker;
-use super::client::failure;
+use super::client::engine_failure;
 use super::input::Input;
 use super::output::{Output, Row, RowFormat};
+use super::processor::Processor;
 use super::progress::Progress;
 
 /// A window is written when nearly all of it is done, so this is about what a kill costs.
@@ -31,7 +31,7 @@ const MAX_BYTES_AHEAD: usize = 64 << 20;
 const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Shared {
-    asker: Asker,
+    processor: Processor,
     row_format: RowFormat,
 }
 
@@ -49,12 +49,12 @@ struct Backlog {
 pub fn run(
     input: &Input,
     output: &mut Output,
-    asker: Asker,
+    processor: Processor,
     row_format: RowFormat,
     max_concurrent: usize,
     runtime: &Handle,
 ) -> Result<(), LoadError> {
-    let (earlier, shared) = (output.counts.records, Arc::new(Shared { asker, row_format }));
+    let (earlier, shared) = (output.counts.records, Arc::new(Shared { processor, row_format }));
     if earlier >= input.count {
         return output.finish();
     }
@@ -67,14 +67,18 @@ pub fn run(
             if backlog.window.is_empty() {
                 let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(MIN_WINDOW, MAX_WINDOW);
                 backlog.read_window(&mut records, size, max_concurrent)?;
-                backlog.window.sort_by_cached_key(|(index, it)| (shared.asker.prompts.length(it), Reverse(*index)));
+                backlog.window.sort_by_cached_key(|(index, it)| (shared.processor.prompts.length(it), Reverse(*index)));
             }
             let Some((index, record)) = backlog.window.pop() else { break };
             let (shared, sender, bytes) = (shared.clone(), sender.clone(), record.bytes());
             runtime.spawn(async move {
-                let row = async { Ok(shared.row_format.row(&shared.asker.answer(record, index).await?)) };
+                let row = async { Ok(shared.row_format.row(&shared.processor.answer(record, index).await?)) };
                 let row = AssertUnwindSafe(row).catch_unwind().await;
-                _ = sender.send((index, bytes, row.unwrap_or_else(|_| Err(failure("it panicked; see the log above")))));
+                _ = sender.send((
+                    index,
+                    bytes,
+                    row.unwrap_or_else(|_| Err(engine_failure("it panicked; see the log above"))),
+                ));
             });
             running += 1;
         }
@@ -91,7 +95,7 @@ pub fn run(
         }
     }
     progress.finish();
-    shared.asker.report_cuts();
+    shared.processor.report_truncation();
     output.finish()
 }
 

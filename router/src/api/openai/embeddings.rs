@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_protocol::Token;
@@ -15,7 +14,7 @@ use utoipa::ToSchema;
 use crate::api::pooling::{Side, refuse_padding, supported, truncation};
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
-use crate::service::{PoolingOptions, PoolingText, Service};
+use crate::service::{Pooled, PoolingOptions, PoolingText, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct EmbeddingsBody {
@@ -90,16 +89,13 @@ impl InputUsage {
     (status = 200, description = "A vector for each input", body = Embeddings),
 ))]
 pub(crate) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    let (headers, reply) = whole(&service, body, false).await?;
+    let (pooled, reply) = whole(&service, body, false).await?;
+    let headers = pooling_headers(&pooled);
     // A long list is millions of numbers to write.
     tokio::task::spawn_blocking(move || (headers, Json(reply)).into_response()).await.or(Err(Error::Incomplete))
 }
 
-pub(super) async fn whole(
-    service: &Service,
-    body: Body,
-    waits_for_room: bool,
-) -> Result<(HeaderMap, Embeddings), Error> {
+pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -> Result<(Pooled, Embeddings), Error> {
     service.embedder()?;
     // This drops the parsed JSON, which may be many times the size of its text, before the wait.
     let body: EmbeddingsBody = supported(body)?.parse()?;
@@ -113,9 +109,9 @@ pub(super) async fn whole(
         waits_for_room,
         ..PoolingOptions::new("input")
     };
-    let encoded = service.embed(items(body.input)?, reading, body.dimensions, body.normalize).await?;
+    let mut encoded = service.embed(items(body.input)?, reading, body.dimensions, body.normalize).await?;
 
-    let (headers, usage) = (pooling_headers(&encoded), InputUsage::of(encoded.tokens));
+    let usage = InputUsage::of(encoded.tokens);
     let embedding = move |(index, values): (usize, Vec<f32>)| {
         let embedding = match body.encoding_format {
             Some(EncodingFormat::Base64) => {
@@ -127,8 +123,8 @@ pub(super) async fn whole(
         Embedding { object: "embedding", index, embedding }
     };
     let model = service.name_for(body.model.as_deref());
-    let data = encoded.vectors.into_iter().enumerate().map(embedding).collect();
-    Ok((headers, Embeddings { object: "list", data, model, usage }))
+    let data = encoded.vectors.drain(..).enumerate().map(embedding).collect();
+    Ok((encoded, Embeddings { object: "list", data, model, usage }))
 }
 
 fn items(input: Value) -> Result<Vec<PoolingText>, Error> {

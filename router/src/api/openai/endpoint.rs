@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{chat, completions, embeddings, rerank, responses};
 use crate::error::Error;
 use crate::http::{Answered, Body};
-use crate::service::Service;
+use crate::service::{Pooled, Service};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Endpoint {
@@ -17,22 +17,27 @@ pub enum Endpoint {
     Rerank,
 }
 
-/// The whole reply to a request that asks for no stream. It waits for room where the server is full.
-pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<Value, Error> {
+/// The whole reply to a request that asks for no stream, and how many of its inputs were truncated for pooling. It
+/// waits for room where the server is full.
+pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<(Value, usize), Error> {
     match endpoint {
         Endpoint::Chat => whole(chat::answer(service, body, true).await?),
         Endpoint::Completions => whole(completions::answer(service, body, true).await?),
         Endpoint::Responses => whole(responses::answer(service, body, true).await?),
-        Endpoint::Embeddings => as_sent(embeddings::whole(service, body, true).await?.1),
-        Endpoint::Rerank => as_sent(rerank::whole(service, body, true).await?.1),
+        Endpoint::Embeddings => pooled(embeddings::whole(service, body, true).await?),
+        Endpoint::Rerank => pooled(rerank::whole(service, body, true).await?),
     }
 }
 
-fn whole(answered: Answered<impl Serialize>) -> Result<Value, Error> {
+fn whole(answered: Answered<impl Serialize>) -> Result<(Value, usize), Error> {
     match answered {
-        Answered::Whole(_, reply) => as_sent(reply),
+        Answered::Whole(_, reply) => Ok((as_sent(reply)?, 0)),
         Answered::Stream(_) => Err(Error::invalid("stream", "must be false")),
     }
+}
+
+fn pooled((pooled, reply): (Pooled, impl Serialize)) -> Result<(Value, usize), Error> {
+    Ok((as_sent(reply)?, pooled.truncated))
 }
 
 /// `serde_json::to_value` would widen each float32, and so write it with other digits than the route does.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,7 +14,7 @@ use crate::api::pooling::{Side, activation, refuse_padding, supported, truncatio
 use crate::error::Error;
 use crate::http::{Body, TextOr, pooling_headers};
 use crate::id::fresh_id;
-use crate::service::{PoolingOptions, Service};
+use crate::service::{Pooled, PoolingOptions, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct RerankBody {
@@ -75,10 +74,10 @@ struct Ranked {
     (status = 200, description = "The documents' scores", body = Ranking),
 ))]
 pub(crate) async fn rerank(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    whole(&service, body, false).await.map(|(headers, reply)| (headers, Json(reply)).into_response())
+    whole(&service, body, false).await.map(|(pooled, reply)| (pooling_headers(&pooled), Json(reply)).into_response())
 }
 
-pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -> Result<(HeaderMap, Ranking), Error> {
+pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -> Result<(Pooled, Ranking), Error> {
     let own_activation = service.rerank_activation()?;
     // This drops the parsed JSON, which may be many times the size of its text, before the wait.
     let body: RerankBody = supported(body)?.parse()?;
@@ -105,5 +104,6 @@ pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -
     results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
     results.truncate(body.top_n.filter(|&count| count > 0).unwrap_or(usize::MAX));
     let (id, model) = (fresh_id("rerank"), service.name_for(body.model.as_deref()));
-    Ok((pooling_headers(&encoded), Ranking { id, model, results, usage: InputUsage::of(encoded.tokens) }))
+    let usage = InputUsage::of(encoded.tokens);
+    Ok((encoded, Ranking { id, model, results, usage }))
 }

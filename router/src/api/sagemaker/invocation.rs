@@ -95,7 +95,7 @@ impl Invocation {
             Request::OpenAi { body, is_chat } => {
                 let (body, _place) = self.enter(body).await?;
                 let endpoint = if is_chat { Endpoint::Chat } else { Endpoint::Completions };
-                Box::pin(openai::answer(&self.service, endpoint, body)).await.map(Reply::OpenAi)
+                Box::pin(openai::answer(&self.service, endpoint, body)).await.map(|(reply, _)| Reply::OpenAi(reply))
             }
         }
     }

@@ -1,0 +1,135 @@
+//! Runs one record through the model, and turns the result into the fields of its row.
+
+use penstock_protocol::LoadError;
+use penstock_records::{Field, Record, field};
+use penstock_router::api::openai::Endpoint;
+use penstock_router::service::{Error, FinishReason, PoolingText, Rejection, SamplingParams, Task};
+use serde_json::Value;
+use tracing::warn;
+
+use super::client::{Client, record_error};
+use super::generation::{Fields, Generation, flag_of, text_settings};
+use super::openai;
+use super::output::Answer;
+use super::prompt::{Prompt, PromptBuilder};
+
+pub struct Processor {
+    pub client: Client,
+    pub prompts: PromptBuilder,
+    pub generation: Generation,
+    pub has_finish_reason: bool,
+}
+
+impl Processor {
+    /// Refuses the flags that this model would refuse for every record.
+    pub async fn check_flags(&self) -> Result<(), LoadError> {
+        let (service, fields) = (&self.client.service, &self.generation.fields);
+        let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
+        if !service.task().generates() {
+            let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
+            return match flags.chain(self.prompts.chats.then(|| "--chat".into())).next() {
+                Some(flag) => {
+                    unfit(&flag, "is for a model that generates, and this one has only an encoder or a pooler")
+                }
+                None => Ok(()),
+            };
+        }
+        if self.prompts.chats && service.validator.template.is_absent() && !service.has_encoder() {
+            return unfit("--chat (or --system)", "needs a chat template, and this model has none");
+        }
+        let probe = async |settings| self.client.start("a".into(), settings).await.map(drop);
+        let Err(error) = async { probe(self.generation.settings(0)?).await }.await else { return Ok(()) };
+        let is_about_a_flag = match &error {
+            Error::Invalid { field, .. } => fields.contains_key(field),
+            Error::TooLong { field, .. } => fields.contains_key(*field),
+            _ => false,
+        };
+        let why = record_error(error)?.to_string();
+        // The probe's own text may be at fault, as when a translator wants each text to begin with its language.
+        if !is_about_a_flag && probe(text_settings(SamplingParams::default())).await.is_err() {
+            return Ok(());
+        }
+        let why = fields.keys().fold(why, |why, name| why.replace(&format!("`{name}`"), &flag_of(name)));
+        Err(LoadError::new(why, "Change that flag, or leave it out."))
+    }
+
+    /// The names of the fields that it adds to a record, besides `error`.
+    pub fn results(&self) -> &'static [&'static str] {
+        match self.client.service.task() {
+            Task::Generate if self.has_finish_reason => &["generated_text", "finish_reason"],
+            Task::Generate => &["generated_text"],
+            Task::Classify(_) => &["label", "score"],
+            Task::Embed(_) => &["embedding"],
+        }
+    }
+
+    /// A sentence-transformers model truncates texts without being asked to, so the user is told how many.
+    pub fn report_truncation(&self) {
+        if let count @ 1.. = self.client.truncated_inputs() {
+            warn!("{count} of the texts were too long for the model, which has read only a part of each");
+        }
+    }
+
+    /// `index` counts the records before it. An `Err` is the server's failure, and must not be written as the record's.
+    pub async fn answer(&self, record: Record, index: u64) -> Result<Answer, LoadError> {
+        if self.prompts.is_openai_batch {
+            return openai::answer(&self.client, &self.generation, record, index).await;
+        }
+        let prompt = match (&record.error, self.client.service.task()) {
+            (Some(error), _) => Err(error.clone()),
+            (None, Task::Classify(_)) => self.prompts.prompt_or_pair(&record),
+            (None, _) => self.prompts.prompt(&record),
+        };
+        let why = match prompt {
+            Ok(prompt) => match self.run(prompt, index).await {
+                Ok(results) => return Ok(Answer { own: record.fields, results, failed: false }),
+                // The record has its text under a key of its own.
+                Err(error) => {
+                    record_error(error)?.to_string().replace("`inputs`", "the text").replace("`input`", "the text")
+                }
+            },
+            Err(why) => why,
+        };
+        let results = vec![field("error", &format!("line {}: {why}", record.line))];
+        Ok(Answer { own: record.fields, results, failed: true })
+    }
+
+    async fn run(&self, prompt: Prompt, index: u64) -> Result<Vec<Field>, Error> {
+        let (task, truncation) = (self.client.service.task(), self.generation.truncation_field());
+        let text = match (prompt, task) {
+            (Prompt::Text(text), Task::Generate) => {
+                let output = self.client.generate(text, self.generation.settings(index)?).await?;
+                return Ok(self.generated(&output.text(), output.finish_reason() == Some(FinishReason::Length)));
+            }
+            (Prompt::Chat(messages), Task::Generate) => return self.chat(messages, index).await,
+            (Prompt::Chat(_), _) => return Err(rejected("this model reads texts, and the record has a chat".into())),
+            (Prompt::Text(text), _) => PoolingText::Text(text),
+            (Prompt::Pair(text, pair), _) => PoolingText::text_or_pair(text, pair),
+        };
+        let vector = self.client.pool(text, truncation.is_some()).await?;
+        let Task::Classify(classifier) = task else { return Ok(vec![field("embedding", &vector)]) };
+        // Of labels with equal scores, `min_by` takes the first, as /predict does.
+        let best = classifier.labels.iter().zip(vector).min_by(|a, b| b.1.total_cmp(&a.1));
+        best.map(|(label, score)| vec![field("label", label), field("score", &score)]).ok_or(Error::Incomplete)
+    }
+
+    async fn chat(&self, messages: Vec<Value>, index: u64) -> Result<Vec<Field>, Error> {
+        if let Some(flag) = self.generation.truncation_field() {
+            return Err(rejected(format!("--{flag} cannot cut a chat")));
+        }
+        let mut body = Fields::from_iter([("messages".into(), messages.into())]);
+        openai::add_flags(&mut body, Endpoint::Chat, self.client.openai_samples_by_default(), &self.generation, index);
+        let choice = &self.client.openai(Endpoint::Chat, body).await?["choices"][0];
+        Ok(self
+            .generated(choice["message"]["content"].as_str().unwrap_or_default(), choice["finish_reason"] == "length"))
+    }
+
+    fn generated(&self, text: &str, hit_length_limit: bool) -> Vec<Field> {
+        let values = [text, if hit_length_limit { "length" } else { "stop" }];
+        self.results().iter().zip(values).map(|(name, value)| field(name, value)).collect()
+    }
+}
+
+fn rejected(reason: String) -> Error {
+    Error::Rejected { kind: Rejection::Malformed, reason }
+}
