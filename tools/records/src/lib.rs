@@ -17,7 +17,6 @@ mod values;
 
 pub use self::charset::{Charset, detect_charset};
 pub use self::formula::escape_formula;
-pub use self::header::is_numeric;
 pub use self::lines::Lines;
 pub use self::record::{Field, Record, field, quoted_list, same_name};
 pub use self::rows::{Dialect, Row, Rows};

@@ -25,10 +25,8 @@ pub struct Table {
     pub has_rows: bool,
     /// Whether the header has several cells, and most of the first rows under it have as many.
     pub is_regular: bool,
-    /// Whether it is regular in a way that prose with a comma on each line is not.
+    /// Whether it is a table in a way that prose with a comma on each line is not.
     pub is_evident: bool,
-    /// Whether the header has a word above a column of numbers, which a record would not have.
-    pub labels_numbers: bool,
     /// A unique field name for each column.
     names: Vec<String>,
 }
@@ -90,8 +88,7 @@ impl Table {
             ambiguity,
             has_rows: index + 1 < rows.len(),
             is_regular,
-            is_evident: is_regular && (is_terse || labels_numbers),
-            labels_numbers,
+            is_evident: is_regular && is_terse || labels_numbers && (is_regular || found == Header::At(index)),
             names: unique_names(&header),
             header,
         };
@@ -114,10 +111,13 @@ impl Table {
         }))
     }
 
-    /// A line break in a cell without quotes makes two short rows of one.
+    /// A line break in a cell without quotes makes two short rows of one. Rows may be short anyway, so it takes a
+    /// number that begins only the first to tell.
     fn are_halves(&self, first: &Row, second: &Row) -> bool {
         let (Ok(first), Ok(second)) = (&first.cells, &second.cells) else { return false };
-        first.len().max(second.len()) < self.names.len() && first.len() + second.len() == self.names.len() + 1
+        let width = self.names.len();
+        let make_a_row = first.len().max(second.len()) < width && first.len() + second.len() == width + 1;
+        make_a_row && is_numeric(&first[0]) && second[0].contains(char::is_alphabetic)
     }
 
     fn record(&self, Row { line, cells }: Row, is_half: bool) -> Record {

@@ -60,11 +60,11 @@ impl Job {
     pub fn prepare(flags: &JobFlags, engine: &EngineSettings) -> Result<Self, LoadError> {
         let (generation, mut prompts) = (flags.generation.read()?, PromptBuilder::new(&flags.prompt)?);
         let destination = Destination::new(flags)?;
-        let input = Input::read(&flags.input, &mut prompts)?;
+        let begun = destination.begun();
+        let input = Input::read(&flags.input, &mut prompts, begun.as_ref().is_some_and(Fingerprint::is_format_1))?;
         prompts.check()?;
         generation.check_for(&prompts)?;
         destination.check_for(&input, &prompts)?;
-        let begun = destination.begun();
         let fingerprint = Fingerprint::new(flags, engine, &input, &generation, destination.format, begun.as_ref())?;
         destination.check_resuming(&fingerprint)?;
         let (output, resumed_dtype) = (flags.output.clone(), begun.and_then(|it| it.dtype()));

@@ -4,7 +4,8 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use penstock_records::{Table, is_numeric};
+use penstock_records::Table;
+use tracing::warn;
 
 use super::keys::Keys;
 
@@ -36,7 +37,12 @@ pub(super) struct JobHeader(Arc<(Mutex<Option<Schema>>, Condvar)>);
 pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeader>) -> (Schema, Option<u64>) {
     let own = table.and_then(|table| Some((Columns::of(&table, keys)?, table)));
     let as_first = |own: Option<(Columns, Table)>| match own {
-        Some((columns, table)) => (Schema::Header(columns), Some(table.header_line)),
+        Some((columns, Table { header_line: line, titles, .. })) => {
+            if titles > 0 {
+                warn!("the lines of a call above its header, on line {line}, are taken for titles and get no answer");
+            }
+            (Schema::Header(columns), Some(line))
+        }
         None => (Schema::OneColumn, None),
     };
     let Some(JobHeader(shared)) = job else { return as_first(own) };
@@ -73,13 +79,12 @@ impl Columns {
         })
     }
 
-    /// Whether these are the header of the job's next file, and not a record that has the key in a cell.
+    /// Whether these repeat all the names of the job's header, in any order. Any other row is a record, whatever it holds.
     fn begin_next_file(&self, table: &Table, first: &Self) -> bool {
         let (own, known) = (&self.names, &first.names);
         if known.len() == 1 || own.len() == 1 {
             return own == known && table.has_rows;
         }
-        let has_all_names = known.iter().all(|name| own.contains(name));
-        has_all_names || table.labels_numbers && !own.iter().any(|name| is_numeric(name))
+        known.iter().all(|name| own.contains(name))
     }
 }

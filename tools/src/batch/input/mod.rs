@@ -9,7 +9,7 @@ use std::fs::Metadata;
 use encoding_rs::Encoding;
 use penstock_protocol::LoadError;
 use penstock_records::{Record, Table, quoted_list, same_name};
-use tracing::info;
+use tracing::{info, warn};
 
 use self::layout::Layout;
 use self::source::{Source, unreadable};
@@ -46,8 +46,8 @@ struct Scan {
 
 impl Input {
     /// Refuses an input of which no record could be answered. It tells `prompts` what kind of records to expect.
-    pub fn read(flags: &InputFlags, prompts: &mut PromptBuilder) -> Result<Self, LoadError> {
-        let source = Source::open(flags)?;
+    pub fn read(flags: &InputFlags, prompts: &mut PromptBuilder, resumes_format_1: bool) -> Result<Self, LoadError> {
+        let source = Source::open(flags, resumes_format_1)?;
         let layout = Layout::detect(&source, flags, prompts)?;
         let key = prompts.named_keys().first().map_or("text", |key| key).to_owned();
         let mut input = Self { source, layout, key, count: 0, names: Vec::new() };
@@ -62,6 +62,9 @@ impl Input {
             _ if prompts.is_openai_batch => "OpenAI's requests".into(),
             Layout::JsonLines | Layout::JsonValues => "JSON".into(),
             Layout::Table(table) if table.titles > 0 => {
+                let (name, last) = (&input.source.name, table.header_line - 1);
+                let lines = if last == 1 { "line 1".into() } else { format!("lines 1 to {last}") };
+                warn!("{name} is read without {lines}, above its header; --header-line names another header");
                 format!("a table with its header on line {}, under a title", table.header_line)
             }
             Layout::Table(table) => format!("a table with its header on line {}", table.header_line),
