@@ -34,7 +34,8 @@ impl fmt::Display for Cause {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}: {detail}")]
 pub struct Failure {
     pub cause: Cause,
     pub detail: String,
@@ -85,6 +86,6 @@ impl Failure {
             Cause::Timeout => "See the server's log, or raise --timeout.",
             Cause::NoStream | Cause::BadEvent => "Give --url an OpenAI-style server that can stream.",
         };
-        LoadError::new(format!("{}: {}: {}", shown(url), self.cause, self.detail), remedy)
+        LoadError::new(format!("{}: {self}", shown(url)), remedy)
     }
 }

@@ -1,7 +1,9 @@
 //! Requests to the server that is measured.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures::{TryStreamExt, stream};
 use penstock_protocol::LoadError;
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION};
 use reqwest::redirect::Policy;
@@ -11,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::address::Address;
 use super::failure::{Cause, Failure};
 use super::reply::{Reply, StreamTimer};
-use super::sse::Events;
+use super::sse;
 
 const EVENT_STREAM: &str = "text/event-stream";
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -100,22 +102,22 @@ impl Server {
 }
 
 async fn stream(request: RequestBuilder, due: Instant) -> Result<Reply, Failure> {
-    let mut response = accepted(request).await?;
+    let response = accepted(request).await?;
     let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or("of no type");
     if !kind.to_lowercase().starts_with(EVENT_STREAM) {
         let opening = format!("the reply is {kind}");
         return Err(Failure::new(Cause::NoStream, format!("{opening}: {}", body(response).await?.trim())));
     }
-    let (mut events, mut timer) = (Events::default(), StreamTimer::default());
+    let chunks = stream::try_unfold(response, async |mut response| {
+        Ok(response.chunk().await?.map(|bytes| (bytes.to_vec(), response)))
+    });
+    let (mut events, mut timer) = (pin!(sse::events(chunks)), StreamTimer::default());
     while !timer.is_done
-        && let Some(bytes) = response.chunk().await?
+        && let Some(event) = events.try_next().await?
     {
-        let at = due.elapsed();
-        events.feed(&bytes)?.into_iter().try_for_each(|event| timer.read(event, at))?;
+        timer.read(event, due.elapsed())?;
     }
-    let end = due.elapsed();
-    events.finish().map(|event| timer.read(event, end)).transpose()?;
-    timer.finish(end)
+    timer.finish(due.elapsed())
 }
 
 async fn accepted(request: RequestBuilder) -> Result<Response, Failure> {
@@ -129,7 +131,7 @@ async fn accepted(request: RequestBuilder) -> Result<Response, Failure> {
     }
 }
 
-/// As much of it as any list or message needs.
+/// Reads the body up to a limit that is enough for any model list or error message.
 async fn body(mut response: Response) -> Result<String, Failure> {
     let mut bytes = Vec::new();
     while bytes.len() < MAX_BODY_BYTES
