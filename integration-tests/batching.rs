@@ -119,3 +119,20 @@ fn logits_that_are_not_finite_fail_their_own_request_alone() {
         assert_eq!(ask("t5").status(), 200);
     }
 }
+
+#[test]
+fn sliding_windows_let_a_sequence_be_longer_than_the_kv_cache_is_in_every_group() {
+    // Seven sliding-window layers and two full ones make five groups of two, of which one is padded.
+    let tiny = Tiny::new("gemma3");
+    tiny.rename(|name| match (0..3).find(|layer| name.contains(&format!("layers.{layer}."))) {
+        Some(layer) => [0, 3, 6].map(|by| name.replace(&format!(".{layer}."), &format!(".{}.", layer + by))).into(),
+        None => vec![name.into()],
+    });
+    let types = (0..9).map(|layer| if layer % 4 == 3 { "full_attention" } else { "sliding_attention" });
+    tiny.set("config.json", json!({"num_hidden_layers": 9, "layer_types": Vec::from_iter(types)}));
+    let inputs = Vec::from_iter((0..200).map(|at| format!("t{}", 5 + at * 7 % 23))).join(" ");
+    let [roomy, tight] = ["", "--max-batch-total-tokens 128 --max-batch-prefill-tokens 16"].map(|flags| {
+        tiny.launch().flags(flags).start().generate(&inputs, json!({"max_new_tokens": 40, "ignore_eos": true}))
+    });
+    assert_eq!(tight, roomy);
+}

@@ -70,3 +70,23 @@ pub fn is_model_file(name: &str) -> bool {
     let starts = [CONFIG, "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];
     starts.iter().any(|start| name.starts_with(start))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprinted_files_are_those_that_stored_resume_files_name() {
+        let kept = "2_Dense/config.json 2_Dense/model.safetensors adapter_config.json adapter_model.bin config.json \
+                    config_sentence_transformers.json generation_config.json model.safetensors.index.json modules.json \
+                    other.safetensors sentence_bert_config.json tokenizer.json";
+        let others = "README.md optimizer.bin sentence_roberta_config.json training_args.bin checkpoint-1/config.json";
+        let folder = tempfile::tempdir().unwrap();
+        for file in kept.split(' ').chain(others.split(' ')).map(|name| folder.path().join(name)) {
+            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+            std::fs::write(file, "").unwrap();
+        }
+        let expected = BTreeSet::from_iter(kept.split(' ').map(|name| folder.path().join(name)));
+        assert_eq!(fingerprinted_files(folder.path(), &["tokenizer.json"]), expected);
+    }
+}
