@@ -33,7 +33,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
     let decoder = Stack {
         embedding: Embedding::new(MatrixSlot::table("transformer.wte", vocab_size, hidden_size)),
         heads,
-        rotaries: vec![Rotary { pairing: RopeStyle::GptJ, ..rotary }],
+        rotaries: vec![Rotary { style: RopeStyle::GptJ, ..rotary }],
         layout: LayerLayout::ParallelResidual,
         activation: activation(config, "activation_function", "gelu_new"),
         layers: (0..config.layers("n_layer", 28)).map(layer).collect(),

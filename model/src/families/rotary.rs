@@ -42,7 +42,7 @@ impl<'a> RopeConfig<'a> {
         let base = self.section.as_ref().and_then(|section| section.positive("rope_theta")).unwrap_or(self.base);
         let plain = inv_freq(base as f32, self.rotary_dim / 2);
         let mut rotary =
-            Rotary { inv_freq: plain, attention_factor: 1.0, pairing: RopeStyle::Neox, length_scaling: None };
+            Rotary { inv_freq: plain, attention_factor: 1.0, style: RopeStyle::Neox, length_scaling: None };
         let Some(section) = &self.section else { return (rotary, self.positions) };
 
         const ORIGINAL: &str = "original_max_position_embeddings";

@@ -9,7 +9,7 @@ pub struct Rotary {
     pub inv_freq: Vec<f32>,
     /// It multiplies the cosines and the sines, under YaRN and LongRoPE.
     pub attention_factor: f32,
-    pub pairing: RopeStyle,
+    pub style: RopeStyle,
     pub length_scaling: Option<LengthScaling>,
 }
 

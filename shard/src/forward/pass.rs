@@ -200,7 +200,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.backend.norm_heads(wide, heads.num_heads..heads.num_heads + heads.num_kv_heads, key_norm)?;
         }
         let rope =
-            attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].pairing });
+            attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].style });
         self.backend.rope_store(wide, rope, &self.rows.own[slot.group], self.cache, slot.layer)
     }
 

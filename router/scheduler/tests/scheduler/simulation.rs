@@ -98,7 +98,8 @@ fn simulate_with_crashes(
         let mut tight =
             Limits { prefill_tokens: rng.random_range(1..20), sequences: rng.random_range(4..12), ..limits(0) };
         tight.layout.groups = groups.choose(rng).unwrap().clone();
-        let rope_lengths = [None, None, Some(RopeLength::Prompt { past: 9 }), Some(RopeLength::LongSequence { past: 13 })];
+        let rope_lengths =
+            [None, None, Some(RopeLength::Prompt { past: 9 }), Some(RopeLength::LongSequence { past: 13 })];
         tight.layout.rope_length = *rope_lengths.choose(rng).unwrap();
         tight.blocks = rng.random_range(6..24) * tight.layout.groups.len();
         let has_encoder = rng.random_bool(0.4);
