@@ -170,7 +170,7 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
         refused("llama", &words, |tiny| tiny.set("config.json", fields));
     }
     refused("t5", &["generation_config.json", "num_beam_groups"], |tiny| {
-        tiny.set("generation_config.json", json!({"num_beam_groups": 2}))
+        tiny.set("generation_config.json", json!({"num_beams": 4, "num_beam_groups": 2}))
     });
     refused("t5", &["forced_bos_token_id", "999"], |tiny| {
         tiny.set("generation_config.json", json!({"forced_bos_token_id": 999}))

@@ -102,7 +102,7 @@ impl Pickle {
             b'M' => Object::Integer(number(from, 2)? as i64),
             b'J' => Object::Integer((number(from, 4)? as i32).into()),
             0x8a => match &counted(from, 1)?[..] {
-                bytes @ [.., ..0x80] if bytes.len() <= 8 => {
+                bytes @ [.., 0..0x80] if bytes.len() <= 8 => {
                     Object::Integer(number(&mut &bytes[..], bytes.len())? as i64)
                 }
                 _ => Object::Other,

@@ -38,9 +38,10 @@ pub struct Generation {
 }
 
 struct Running {
-    ticket: RequestHandle,
-    metrics: RequestMetrics,
+    handle: RequestHandle,
+    /// Fields are dropped in order, so the slots are free by the time that the metrics show the request as ended.
     _slots: OwnedSemaphorePermit,
+    metrics: RequestMetrics,
 }
 
 impl Generation {
@@ -73,14 +74,14 @@ impl Generation {
             first_token: request.prompt[0],
             is_prefill_only,
             processors: vec![Some(processor); request.search.choices() as usize],
-            running: Some(Running { ticket: engine.submit(request, matcher), metrics, _slots: slots }),
+            running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots }),
         })
     }
 
     /// Returns the next delta of any choice, until all have ended or one error has been returned.
     pub async fn next(&mut self) -> Result<Option<Delta>, Error> {
         while let Some(running) = &mut self.running {
-            match running.ticket.next().await.map_err(Error::from).and_then(|event| self.absorb(event)) {
+            match running.handle.next().await.map_err(Error::from).and_then(|event| self.absorb(event)) {
                 Ok(None) => {}
                 Ok(delta) => return Ok(delta),
                 Err(error) => {
@@ -134,7 +135,7 @@ impl Generation {
                 match (delta.finish_reason, &self.running) {
                     (None, _) => self.processors[choice as usize] = Some(processor),
                     (Some(FinishReason::StopString | FinishReason::ToolCalls), Some(running)) => {
-                        running.ticket.stop_choice(choice)
+                        running.handle.stop_choice(choice)
                     }
                     (Some(_), _) => {}
                 }

@@ -25,7 +25,7 @@ pub struct Classifier {
     /// The activation that sentence-transformers' `CrossEncoder` applies.
     pub rerank_activation: ScoreActivation,
     pub prompts: Prompts,
-    /// A token that each passage must have, since the head reads the model's output there.
+    /// A token that each input must have, since the head reads the model's output there.
     pub end_token: Option<Token>,
 }
 

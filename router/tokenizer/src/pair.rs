@@ -29,7 +29,13 @@ impl Tokenizer {
 
     /// Truncates the texts until they fit in `limit` with their special tokens, the longer of two first
     /// (`longest_first`).
-    pub fn passage(&self, first: &[Token], second: Option<&[Token]>, limit: usize, cuts_start: bool) -> PoolingInput {
+    pub fn encode_pair(
+        &self,
+        first: &[Token],
+        second: Option<&[Token]>,
+        limit: usize,
+        cuts_start: bool,
+    ) -> PoolingInput {
         let room = limit.saturating_sub(self.framed_length(&[], second.map(|_| &[][..])));
         let kept = |length: usize, count: usize| if cuts_start { length - count..length } else { 0..count };
         let Some(second) = second else {
@@ -39,15 +45,15 @@ impl Tokenizer {
         let shorter = first.len().min(second.len()).min(room / 2);
         let longer = first.len().max(second.len()).min(room - shorter);
         let counts = if first.len() > second.len() { [longer, shorter] } else { [shorter, longer] };
-        let mut passage = PoolingInput::default();
+        let mut input = PoolingInput::default();
         for (token, segment) in &self.pairing.0 {
-            passage.tokens.extend(match *token {
+            input.tokens.extend(match *token {
                 FIRST => &first[kept(first.len(), counts[0])],
                 SECOND => &second[kept(second.len(), counts[1])],
                 _ => std::slice::from_ref(token),
             });
-            passage.types.resize(passage.tokens.len(), *segment);
+            input.types.resize(input.tokens.len(), *segment);
         }
-        passage
+        input
     }
 }

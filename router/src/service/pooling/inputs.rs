@@ -44,8 +44,8 @@ pub struct PoolingOptions {
     pub waits_for_room: bool,
 }
 
-pub(super) struct Passages {
-    pub(super) passages: Vec<PoolingInput>,
+pub(super) struct EncodedInputs {
+    pub(super) inputs: Vec<PoolingInput>,
     pub(super) truncated: usize,
 }
 
@@ -78,12 +78,12 @@ impl PoolingOptions {
     }
 
     /// It tokenizes, so it belongs on a thread that may block.
-    pub(super) fn passages(
+    pub(super) fn encode(
         &self,
         validator: &Validator,
         task: &Task,
         items: Vec<PoolingText>,
-    ) -> Result<Passages, Error> {
+    ) -> Result<EncodedInputs, Error> {
         let embedder = if let Task::Embed(embedder) = task { Some(embedder) } else { None };
         let end_token = if let Task::Classify(classifier) = task { classifier.end_token } else { None };
         let most = validator.limits.input_tokens;
@@ -101,16 +101,16 @@ impl PoolingOptions {
             (self.prompt(task.prompts())?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
         let mut encoder = InputEncoder { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
         let unpooled = encoder.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
-        let (mut read, is_alone) = (Passages { passages: Vec::new(), truncated: 0 }, items.len() == 1);
+        let (mut read, is_alone) = (EncodedInputs { inputs: Vec::new(), truncated: 0 }, items.len() == 1);
         for (index, item) in items.into_iter().enumerate() {
             let place = if is_alone { self.field.into() } else { format!("{}[{index}]", self.field) };
             let unpooled = if matches!(item, PoolingText::Tokens(_)) { 0 } else { unpooled };
-            let (passage, is_cut) = encoder.read(item, self.field, &place)?;
-            within(&place, &passage.tokens, validator.model.input_vocabulary)?;
-            if let Some(end) = end_token.filter(|end| !passage.tokens.contains(end)) {
+            let (input, is_cut) = encoder.read(item, self.field, &place)?;
+            within(&place, &input.tokens, validator.model.input_vocabulary)?;
+            if let Some(end) = end_token.filter(|end| !input.tokens.contains(end)) {
                 return Err(lacks_end(&place, end));
             }
-            read.passages.push(PoolingInput { unpooled, ..passage });
+            read.inputs.push(PoolingInput { unpooled, ..input });
             read.truncated += usize::from(is_cut);
         }
         Ok(read)
@@ -128,7 +128,7 @@ impl PoolingOptions {
 }
 
 impl InputEncoder<'_> {
-    /// How many tokens at a passage's start are left out of its pooling.
+    /// How many tokens at an input's start are left out of its pooling.
     fn unpooled(&self) -> tokenizers::Result<usize> {
         if self.prompt.is_empty() || self.embedder.is_none_or(|it| it.pools_prompt) {
             return Ok(0);
@@ -142,7 +142,7 @@ impl InputEncoder<'_> {
         self.validator.tokenizer.encode_side(&text, 2 * count + 1, self.cuts_start)
     }
 
-    /// The passage, and whether it was cut.
+    /// The input, and whether it was cut.
     fn read(&mut self, item: PoolingText, field: &'static str, place: &str) -> Result<(PoolingInput, bool), Error> {
         let (tokenizer, limit) = (&self.validator.tokenizer, self.limit);
         let failed = |error: tokenizers::Error| untokenizable(place, &error);
@@ -168,13 +168,13 @@ impl InputEncoder<'_> {
             let reason = format!("`{place}` must have at most {limit} tokens, unless {remedy} is true. Given: {given}");
             return Err(Error::TooLong { field, reason });
         }
-        let passage = tokenizer.passage(&first, second.as_deref(), limit, self.cuts_start);
-        match passage.tokens.len() {
+        let input = tokenizer.encode_pair(&first, second.as_deref(), limit, self.cuts_start);
+        match input.tokens.len() {
             0 => Err(Error::invalid(place, "cannot be empty")),
             framing if framing > limit => {
                 Err(Error::invalid(place, format!("cannot be cut to {limit} tokens: {framing} only frame it")))
             }
-            _ => Ok((passage, length > limit)),
+            _ => Ok((input, length > limit)),
         }
     }
 }

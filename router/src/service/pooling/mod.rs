@@ -4,7 +4,7 @@ mod inputs;
 
 use std::sync::Arc;
 
-use self::inputs::Passages;
+use self::inputs::EncodedInputs;
 pub use self::inputs::{PoolingOptions, PoolingText, Truncation};
 use super::core::Service;
 use super::task::{Classifier, Embedder, ScoreActivation, Task};
@@ -102,18 +102,18 @@ impl Service {
             let most = self.validator.limits.prompts;
             let rule = format!("1 to {most} texts (--max-client-batch-size)");
             require(reading.field, Some(items.len()), rule, |count| (1..=most).contains(&count))?;
-            // A list takes one place: its passages hold no cache, and take turns with those of other requests.
+            // A list takes one place: its inputs hold no cache, and take turns with those of other requests.
             let slot = self.take_slots(1, reading.waits_for_room).await?;
             let (validator, task) = (self.validator.clone(), self.task.clone());
-            let reading = tokio::task::spawn_blocking(move || Ok((reading.passages(&validator, &task, items)?, slot)));
+            let reading = tokio::task::spawn_blocking(move || Ok((reading.encode(&validator, &task, items)?, slot)));
             reading.await.or(Err(Error::Incomplete))?
         };
-        let (Passages { passages, truncated }, _slot) = counted(1, admitted).await?;
+        let (EncodedInputs { inputs, truncated }, _slot) = counted(1, admitted).await?;
 
-        let tokens = passages.iter().map(|passage| passage.tokens.len()).sum();
+        let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
         let mut metrics = RequestMetrics::open(tokens, None);
         metrics.start(0);
-        let vectors = self.engine.pool(passages).await.map_err(Error::from);
+        let vectors = self.engine.pool(inputs).await.map_err(Error::from);
         metrics.close(vectors.as_ref().map(drop));
         Ok(Pooled { vectors: vectors?, tokens, truncated })
     }
