@@ -38,15 +38,45 @@ fn a_header_in_doubt_is_refused_until_its_line_is_given() {
         ("\"Report,Q3\nid,text\n1,a\n2,b\n", "", 2),
         ("Name,Reviews\nDescription,Monthly export\n\nid,Description\n1,a\n2,b\n", "--input-key Description", 4),
         ("Description,Monthly export\n\nid,Description\n1,a\n2,b\n", "--input-key Description", 3),
+        ("Good morning\nThe house is nice\nPlease call,text\nThanks,Bob\nBye,Cy\n", "", 3),
+        ("First one.,\nSecond one.,\nThird one.,text\nFourth one,image\nFifth one.,video\n", "", 3),
+        ("Ada,text,Hello there\nBob,image,A cat\nCy,video,A dog\n", "", 1),
         ("1,text,Hello\n2,image,A cat\n3,sound,A bell\n", "", 1),
     ] {
         assert_read("a.csv", content, flags, &["not clear", &format!("--header-line {line}")]);
         assert_read("a.csv", content, &format!("{flags} --header-line {line}"), &["2 records"]);
     }
-    assert_read("a.csv", "Reviews,\n\nid,text\n1,a\n", "", &["1 record,", "line 3, under a title"]);
+    assert_read(
+        "a.csv",
+        "Reviews,\n\nid,text\n1,a\n",
+        "",
+        &["1 record,", "line 3, under a title", "without lines 1 to 2"],
+    );
     assert_read("a.csv", "Reviews\n\nid,text\n1,a\n", "--header-line 2", &["--header-line is 2, and no row"]);
     assert_read("a.jsonl", "\"a\"\n", "--header-line 1", &["--header-line is 1, and no row"]);
     assert_read("a.csv", "text,who\na,b\nwho,text\nc,d\ne,f\n", "", &["line 3", "second header"]);
+}
+
+#[test]
+fn a_plain_header_is_not_in_doubt() {
+    for content in ["text,label\nword,noun\ntext,noun\n", "text,2023,2024\napple,1,2\npear,3,4\n"] {
+        assert_read("a.csv", content, "", &["2 records", "header on line 1"]);
+    }
+}
+
+#[test]
+fn rows_may_leave_out_their_last_cells() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    for (name, content) in [
+        ("a.csv", "id,text,note\n1,t5\n2,t6\n3,t7\n4,t8\n"),
+        ("a.txt", "id,text,note\n1,t5\n2,t6\n3,t7\n4,t8\n"),
+        ("a.csv", "who,text,note\nAda,t5,x\nBob,t6\nCy,t7\nDi,t8,y\n"),
+    ] {
+        job.write(name, content);
+        let rows = job.run(&format!("--input {name} --max-new-tokens 1")).ends_with(0).rows();
+        assert_eq!(column(&rows, "/text"), ["t5", "t6", "t7", "t8"]);
+    }
 }
 
 #[test]

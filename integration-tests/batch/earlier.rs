@@ -75,6 +75,19 @@ fn version_1_goes_on_only_with_its_records_read_as_they_were() {
 }
 
 #[test]
+fn version_1_settles_an_encoding_that_is_in_doubt() {
+    let tiny = Tiny::new("llama");
+    let job = Job::new(tiny.folder());
+    job.write("in.txt", b"a f\xeate\nthe f\xeate\n");
+    let flags = "--input in.txt --max-new-tokens 1";
+    job.run(flags).assert_refused_at_once(&["--input-encoding"]);
+    let first = "{\"text\":\"a fête\",\"generated_text\":\"kept\"}\n";
+    begin_in_version_1(&job, &format!("{flags} --input-encoding windows-1252"), "out.jsonl", &[first]);
+    job.run(&format!("{flags} --output out.jsonl")).ends_with(0);
+    assert_eq!(column(&rows(&job.read("out.jsonl")), "/text"), ["a fête", "the fête"]);
+}
+
+#[test]
 fn an_output_goes_on_in_the_type_that_it_was_begun_in() {
     let tiny = Tiny::new("llama");
     for (flag, name) in [("--dtype", "bfloat16"), ("--quantize", "int8")] {

@@ -106,7 +106,7 @@ fn a_run_whose_output_is_meddled_with_fails() {
 }
 
 #[test]
-fn a_standard_output_that_is_closed_or_full_fails_the_run() {
+fn a_standard_output_that_is_full_fails_the_run_and_the_null_device_does_not() {
     let tiny = Tiny::new("llama");
     let job = Job::new(tiny.folder());
     job.write("in.txt", "t5\n");
@@ -115,9 +115,10 @@ fn a_standard_output_that_is_closed_or_full_fails_the_run() {
         shell.args(["-c", &format!(r#"exec "$@" {redirection}"#), "sh"]).arg(plain.get_program());
         Ran::of(shell.args(plain.get_args()).env_clear().env("DEVICE", "cpu").current_dir(job.folder.path()), b"")
     };
-    run(">&-").assert_refused_at_once(&["standard output is closed"]);
     run(">/dev/full").assert_refused(&["cannot write standard output"]);
     run(">/dev/null").ends_with(0);
+    // As Python's `subprocess.DEVNULL` opens it.
+    run("1<>/dev/null").ends_with(0);
     run(">both.txt 2>&1").ends_with(0);
 }
 

@@ -91,6 +91,11 @@ fn only_a_jobs_first_call_sets_the_header() {
         }
     }
     let server = start();
+    assert_eq!(call(&server, "who,kind,text,stars\nAda,news,t5,5\n").len(), 1);
+    let later = call(&server, "Bob,text,t5,n/a\nCy,news,t5,4\nDi,news,t5,3\n");
+    assert_eq!(later, call(&server, &"Ed,news,t5,1\n".repeat(3)));
+    assert!(later.len() == 3 && later.iter().all(Value::is_array), "{later:?}");
+    let server = start();
     for row in ["t5\n", "text\n", "t5\n"] {
         assert!(call(&server, row)[0].is_array(), "{row}");
     }

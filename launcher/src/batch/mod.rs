@@ -89,11 +89,11 @@ impl Plan {
     fn read(job: &JobFlags, engine: &mut EngineFlags) -> Result<Self, LoadError> {
         let (generation, mut prompter) = (job.generation.read()?, Prompter::new(&job.prompt)?);
         let destination = Destination::new(job)?;
-        let input = Input::read(&job.input, &mut prompter)?;
+        let begun = destination.begun();
+        let input = Input::read(&job.input, &mut prompter, begun.as_ref().is_some_and(Identity::is_format_1))?;
         prompter.check()?;
         generation.check_for(&prompter)?;
         destination.check_for(&input, &prompter)?;
-        let begun = destination.begun();
         let identity = Identity::new(job, engine, &input, &generation, destination.format, begun.as_ref())?;
         destination.check_resuming(&identity)?;
         begun.map_or(Ok(()), |begun| begun::restore_defaults(engine, &begun))?;

@@ -3,12 +3,20 @@
 use std::io::{self, BufRead, Read};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{
+    Encoding, ISO_8859_2, ISO_8859_4, ISO_8859_13, UTF_8, WINDOWS_1250, WINDOWS_1252, WINDOWS_1254, WINDOWS_1257,
+    WINDOWS_1258,
+};
 
 /// How much of a line is looked at in one piece.
 const PIECE_BYTES: u64 = 1 << 16;
 /// The detector is slow, and has long made up its mind after this much.
 const SAMPLE_BYTES: usize = 1 << 20;
+/// The detector often takes a Western text for one of these, which differ from Windows-1252 in a few letters.
+const OTHER_LATIN: [&Encoding; 7] =
+    [WINDOWS_1250, WINDOWS_1254, WINDOWS_1257, WINDOWS_1258, ISO_8859_2, ISO_8859_4, ISO_8859_13];
+/// English has these where those encodings have letters, but no language gets by with those letters alone.
+const IN_ENGLISH: &str = "£¥±µ½ï";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Charset {
@@ -17,9 +25,12 @@ pub enum Charset {
     Mixed {
         line: u64,
         other: &'static Encoding,
+        is_mostly_utf8: bool,
     },
     /// There is too little text to tell the two apart.
     Either([&'static Encoding; 2]),
+    /// The likeliest encoding gives control characters, so the text is in one that the detector does not know.
+    Unknown,
     /// It is no text, or UTF-16 without a byte-order mark.
     Binary,
 }
@@ -31,7 +42,8 @@ pub fn charset_of(mut text: impl BufRead) -> io::Result<Charset> {
         return Ok(Charset::Binary);
     }
     let (mut sample, mut piece) = (Vec::new(), Vec::new());
-    let (mut line, mut first_foreign, mut has_utf8) = (1, None, false);
+    let (mut line, mut first_foreign, mut all_letters, mut all_faults) = (1, None, 0, 0);
+    let (mut has_utf8, mut has_asian_utf8) = (false, false);
     loop {
         let fresh = text.by_ref().take(PIECE_BYTES).read_until(b'\n', &mut piece)?;
         // A character that the piece's end has cut goes with the next.
@@ -40,7 +52,9 @@ pub fn charset_of(mut text: impl BufRead) -> io::Result<Charset> {
         if !whole.is_ascii() {
             let letters = whole.utf8_chunks().flat_map(|it| it.valid().chars()).filter(|it| !it.is_ascii()).count();
             let faults = whole.utf8_chunks().filter(|it| !it.invalid().is_empty()).count();
+            (all_letters, all_faults) = (all_letters + letters, all_faults + faults);
             has_utf8 |= letters > faults;
+            has_asian_utf8 |= faults == 0 && whole.iter().filter(|&&byte| byte >= 0xe0).count() > 2;
             first_foreign = first_foreign.or((faults > 0).then_some(line));
             if first_foreign.is_some() && sample.len() < SAMPLE_BYTES {
                 sample.extend_from_slice(whole);
@@ -55,19 +69,34 @@ pub fn charset_of(mut text: impl BufRead) -> io::Result<Charset> {
     let Some(line) = first_foreign else { return Ok(Charset::Clear(UTF_8)) };
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(&sample, false);
-    // A country's domain gives its usual encoding the benefit of the doubt.
-    let [guess, western] = [None, Some(&b"de"[..])].map(|domain| detector.guess(domain, Utf8Detection::Deny));
-    let read = |encoding: &'static Encoding| encoding.decode_without_bom_handling(&sample).0;
-    Ok(match has_utf8 {
-        true => Charset::Mixed { line, other: guess },
-        false if read(guess) == read(western) => Charset::Clear(guess),
-        false => Charset::Either([western, guess]),
-    })
+    let guess = detector.guess(None, Utf8Detection::Deny);
+    let is_mostly_utf8 = all_letters >= all_faults;
+    // A short line in an encoding of two bytes to a character is often valid UTF-8 by chance.
+    let is_mixed = if guess.is_single_byte() { has_utf8 } else { has_asian_utf8 || is_mostly_utf8 };
+    Ok(if is_mixed { Charset::Mixed { line, other: guess, is_mostly_utf8 } } else { checked(guess, &sample) })
+}
+
+fn checked(guess: &'static Encoding, sample: &[u8]) -> Charset {
+    let [own, western] = [guess, WINDOWS_1252].map(|encoding| encoding.decode_without_bom_handling(sample).0);
+    let has_controls = |text: &str| text.contains(|it| ('\u{80}'..='\u{9f}').contains(&it));
+    // The byte of Spanish ñ, which stands before a vowel, is that of Polish ń, which never does.
+    let is_polish = |after: &str| !after.starts_with(|it| "aeiouáéíóú".contains(it));
+    if has_controls(&own) {
+        Charset::Unknown
+    } else if guess == WINDOWS_1252 && own.contains('ñ') && own.split('ñ').skip(1).all(is_polish) {
+        Charset::Either([WINDOWS_1252, WINDOWS_1250])
+    } else if !OTHER_LATIN.contains(&guess) || has_controls(&western) {
+        Charset::Clear(guess)
+    } else if western.chars().zip(own.chars()).all(|(its, own)| its == own || IN_ENGLISH.contains(its)) {
+        Charset::Clear(WINDOWS_1252)
+    } else {
+        Charset::Either([WINDOWS_1252, guess])
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use encoding_rs::{EUC_KR, GBK, SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252, WINDOWS_1253};
+    use encoding_rs::{EUC_KR, GBK, MACINTOSH, SHIFT_JIS, WINDOWS_1251, WINDOWS_1253};
 
     use super::*;
 
@@ -77,6 +106,14 @@ mod tests {
             (UTF_8, "Grüße, 世界"),
             (WINDOWS_1252, "Le café est très bon à côté."),
             (WINDOWS_1252, "It’s 5 €"),
+            (WINDOWS_1252, "It costs £25"),
+            (WINDOWS_1252, "£25"),
+            (WINDOWS_1252, "A naïve idea"),
+            (WINDOWS_1252, "A naïve idea for £25"),
+            (WINDOWS_1252, "5 µm ± 2"),
+            (WINDOWS_1252, "El niño come mañana."),
+            (GBK, "今天天气很好，我们去公园散步。\n2,谢谢"),
+            (EUC_KR, "치킨\n2,오늘은 날씨가 정말 좋습니다."),
             (WINDOWS_1251, "Сегодня хорошая погода, и мы идём гулять."),
             (WINDOWS_1250, "Příliš žluťoučký kůň úpěl ďábelské ódy, řekl učitel dětem ve třídě."),
             (WINDOWS_1253, "Ο καιρός είναι καλός σήμερα. Άλλη μέρα θα βρέξει."),
@@ -84,8 +121,10 @@ mod tests {
             (GBK, "今天天气很好，我们去公园散步。"),
             (EUC_KR, "오늘은 날씨가 정말 좋습니다."),
         ] {
-            let file = encoding.encode(&format!("id,text\n1,{text}\n")).0.into_owned();
-            assert_eq!(charset_of(&file[..]).unwrap(), Charset::Clear(encoding), "{text}");
+            for rows in [1, 500] {
+                let file = encoding.encode(&format!("id,text\n{}", format!("1,{text}\n").repeat(rows))).0.into_owned();
+                assert_eq!(charset_of(&file[..]).unwrap(), Charset::Clear(encoding), "{text}");
+            }
         }
     }
 
@@ -94,7 +133,13 @@ mod tests {
         let of = |bytes: &[u8]| charset_of(bytes).unwrap();
         assert!(matches!(of(b"caf\xc3\xa9\nplain\ncaf\xe9\n"), Charset::Mixed { line: 3, .. }));
         assert!(matches!(of(b"caf\xc3\xa9\ncut \xc3"), Charset::Mixed { line: 2, .. }));
-        assert_eq!(of(b"It costs \xa35\n"), Charset::Either([WINDOWS_1252, WINDOWS_1250]));
+        let joined = [&GBK.encode(&"今天天气很好，我们去公园散步。\n".repeat(9)).0, "天气很好\n".as_bytes()].concat();
+        assert!(matches!(of(&joined), Charset::Mixed { is_mostly_utf8: false, .. }));
+        for text in ["Dzień dobry, proszę o pomoc.\n", "Dziękuję bardzo, to był miły dzień.\n"] {
+            assert_eq!(of(&WINDOWS_1250.encode(&text.repeat(500)).0), Charset::Either([WINDOWS_1252, WINDOWS_1250]));
+        }
+        assert_eq!(of(&MACINTOSH.encode("Le café est très bon à côté.").0), Charset::Unknown);
+        assert_eq!(of(b"Gr\x81\xe1e aus M\x81nchen, sch\x94n\n"), Charset::Unknown, "code page 850");
         assert_eq!(of(b"h\0i\0\n\0"), Charset::Binary);
         assert_eq!(of(format!("a{}", "é".repeat(70_000)).as_bytes()), Charset::Clear(UTF_8));
     }

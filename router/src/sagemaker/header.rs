@@ -3,9 +3,11 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use tracing::warn;
+
 use super::cells::Rows;
 use super::keys::Keys;
-use crate::records::{Glance, HEADER_ROWS, Header, find_header, heads_numbers, is_numeric};
+use crate::records::{Glance, HEADER_ROWS, Header, find_header};
 
 /// A job sends its first calls at the same moment, so the one with the header may not be the first to arrive.
 const OVERTAKING: Duration = Duration::from_secs(1);
@@ -24,8 +26,8 @@ struct Candidate {
     columns: Columns,
     /// It and its titles.
     rows: usize,
+    line: u64,
     has_rows_below: bool,
-    heads_numbers: bool,
 }
 
 /// What a call's rows are read by.
@@ -45,8 +47,13 @@ pub(super) struct JobHeader(Arc<(Mutex<Option<Layout>>, Condvar)>);
 pub(super) fn layout_of(bytes: &[u8], keys: &Keys, job: Option<&JobHeader>) -> (Layout, usize) {
     let found = [b'\t', b';', b','].map(|delimiter| own_header(bytes, delimiter, keys));
     let own = found.into_iter().flatten().max_by_key(|it| it.columns.names.len());
-    let as_first =
-        |own: Option<Candidate>| own.map_or((Layout::OneColumn, 0), |it| (Layout::Header(it.columns), it.rows));
+    let as_first = |own: Option<Candidate>| {
+        let Some(Candidate { columns, rows, line, .. }) = own else { return (Layout::OneColumn, 0) };
+        if rows > 1 {
+            warn!("the lines of a call above its header, on line {line}, are taken for titles and get no answer");
+        }
+        (Layout::Header(columns), rows)
+    };
     let Some(JobHeader(shared)) = job else { return as_first(own) };
     let (slot, is_set) = &**shared;
     let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
@@ -82,19 +89,18 @@ fn own_header(bytes: &[u8], delimiter: u8, keys: &Keys) -> Option<Candidate> {
     Some(Candidate {
         columns: Columns { delimiter, names, text: text_column(cells)?, pair },
         rows: place + 1,
+        line: rows[place].line,
         has_rows_below: place + 1 < rows.len(),
-        heads_numbers: heads_numbers(&rows, place),
     })
 }
 
 impl Candidate {
-    /// Whether it is the header of the job's next file, and not a record that has the key in a cell.
+    /// Whether it repeats all the names of the job's header, in any order. Any other row is a record, whatever it holds.
     fn begins_a_file_after(&self, first: &Columns) -> bool {
         let (own, known) = (&self.columns.names, &first.names);
         if known.len() == 1 || own.len() == 1 {
             return own == known && self.has_rows_below;
         }
-        let has_all_names = known.iter().all(|name| own.contains(name));
-        has_all_names || self.heads_numbers && !own.iter().any(|name| is_numeric(name))
+        known.iter().all(|name| own.contains(name))
     }
 }

@@ -77,7 +77,7 @@ fn in_utf8(mut bytes: Vec<u8>, charset: Option<&'static Encoding>) -> Result<Vec
         Some(named) => named,
         None => match charset_of(&bytes[..]).or(Err(Error::Incomplete))? {
             Charset::Clear(encoding) => (encoding, 0),
-            Charset::Mixed { .. } | Charset::Either(_) => (UTF_8, 0),
+            Charset::Mixed { .. } | Charset::Either(_) | Charset::Unknown => (UTF_8, 0),
             Charset::Binary => return Err(undecodable()),
         },
     };

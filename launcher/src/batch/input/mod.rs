@@ -13,7 +13,7 @@ use std::fs::Metadata;
 
 use encoding_rs::Encoding;
 use penstock_protocol::LoadError;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::layout::Layout;
 use self::source::{Source, unreadable};
@@ -52,8 +52,8 @@ struct Survey {
 
 impl Input {
     /// Refuses an input of which no record could be answered. It tells the `prompter` what kind of records to expect.
-    pub fn read(flags: &InputFlags, prompter: &mut Prompter) -> Result<Self, LoadError> {
-        let source = Source::open(flags)?;
+    pub fn read(flags: &InputFlags, prompter: &mut Prompter, resumes_format_1: bool) -> Result<Self, LoadError> {
+        let source = Source::open(flags, resumes_format_1)?;
         let layout = Layout::find(&source, flags, prompter)?;
         let key = prompter.named_keys().first().map_or("text", |key| key).to_owned();
         let mut input = Self { source, layout, most_bytes: flags.max_record_bytes, key, count: 0, names: Vec::new() };
@@ -72,6 +72,9 @@ impl Input {
             _ if prompter.reads_requests => "OpenAI's requests".into(),
             Layout::JsonLines | Layout::JsonValues => "JSON".into(),
             Layout::Table(table) if table.titles > 0 => {
+                let (name, last) = (&input.source.name, table.header_line - 1);
+                let lines = if last == 1 { "line 1".into() } else { format!("lines 1 to {last}") };
+                warn!("{name} is read without {lines}, above its header; --header-line names another header");
                 format!("a table with its header on line {}, under a title", table.header_line)
             }
             Layout::Table(table) => format!("a table with its header on line {}", table.header_line),

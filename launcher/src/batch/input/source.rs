@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use penstock_protocol::LoadError;
 use penstock_router::records::{Charset, charset_of};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::batch::flags::InputFlags;
 
@@ -40,7 +40,7 @@ pub struct Source {
 
 impl Source {
     /// It reads the input to its end.
-    pub fn open(flags: &InputFlags) -> Result<Self, LoadError> {
+    pub fn open(flags: &InputFlags, resumes_format_1: bool) -> Result<Self, LoadError> {
         let name =
             if flags.input == Path::new("-") { "standard input".into() } else { flags.input.display().to_string() };
         let file = rereadable(&flags.input, &name)?;
@@ -55,7 +55,15 @@ impl Source {
             return Err(LoadError::new(format!("{name} is {kind}"), remedy));
         }
         let marked = Encoding::for_bom(&start).map(|(encoding, _)| encoding);
-        let encoding = marked.or(flags.input_encoding).map_or_else(|| detected(&file, &name), Ok)?;
+        let encoding = match marked.or(flags.input_encoding) {
+            Some(encoding) => encoding,
+            None => {
+                let found = inflated(&file).and_then(|bytes| charset_of(BufReader::new(bytes)));
+                let found = found.map_err(|error| unreadable(&name, &error))?;
+                let earlier = resumes_format_1.then(|| as_in_format_1(&found, &start, &name)).flatten();
+                earlier.map_or_else(|| accepted(found, &name), Ok)?
+            }
+        };
         Ok(Self { name, metadata, hash, file, encoding })
     }
 
@@ -103,16 +111,28 @@ fn inflated(file: &File) -> io::Result<Box<dyn Read + Send>> {
     Ok(if file.fill_buf()?.starts_with(GZIP) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
 }
 
-fn detected(file: &File, name: &str) -> Result<&'static Encoding, LoadError> {
-    let found = inflated(file).and_then(|bytes| charset_of(BufReader::new(bytes)));
-    let (cause, remedy) = match found.map_err(|error| unreadable(name, &error))? {
+/// An output of format 1 does not note its input's encoding. Where that is in doubt, it is the one that was assumed then.
+fn as_in_format_1(found: &Charset, start: &[u8], name: &str) -> Option<&'static Encoding> {
+    let encoding = match found {
+        Charset::Clear(_) => return None,
+        Charset::Binary if start.starts_with(&[0]) => UTF_16BE,
+        Charset::Binary => UTF_16LE,
+        Charset::Mixed { is_mostly_utf8: true, .. } => UTF_8,
+        Charset::Mixed { .. } | Charset::Either(_) | Charset::Unknown => WINDOWS_1252,
+    };
+    warn!("the encoding of {name} is not clear; it is read as {}, as when the output was begun", encoding.name());
+    Some(encoding)
+}
+
+fn accepted(found: Charset, name: &str) -> Result<&'static Encoding, LoadError> {
+    let (cause, remedy) = match found {
         Charset::Clear(encoding) => {
             if encoding != UTF_8 {
                 info!("{name} is not UTF-8, and is read as {}; --input-encoding names another", encoding.name());
             }
             return Ok(encoding);
         }
-        Charset::Mixed { line, other } => (
+        Charset::Mixed { line, other, .. } => (
             format!("a part of {name} is UTF-8, and line {line} is not"),
             format!(
                 "With --input-encoding utf-8, each record that is not gets an error. If the whole file is in another \
@@ -123,6 +143,10 @@ fn detected(file: &File, name: &str) -> Result<&'static Encoding, LoadError> {
         Charset::Either([first, second]) => (
             format!("{name} is not UTF-8, and could be {} or {}", first.name(), second.name()),
             "Name its encoding with --input-encoding, or save it as UTF-8.".into(),
+        ),
+        Charset::Unknown => (
+            format!("{name} is not UTF-8, and has control characters in the encoding that fits it best"),
+            "Name its encoding with --input-encoding, such as macintosh, or save it as UTF-8.".into(),
         ),
         Charset::Binary => (
             format!("{name} is not a text, or is UTF-16 without a byte-order mark"),

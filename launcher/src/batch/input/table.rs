@@ -28,7 +28,7 @@ pub struct Table {
     pub doubt: Option<(String, u64)>,
     /// Whether the header has several cells, and most of the first rows under it have as many.
     pub is_regular: bool,
-    /// Whether it is regular in a way that prose with a comma on each line is not.
+    /// Whether it is a table in a way that prose with a comma on each line is not.
     pub is_evident: bool,
     /// One for each column, all different.
     names: Vec<String>,
@@ -88,7 +88,8 @@ impl Table {
             titles: place,
             doubt,
             is_regular,
-            is_evident: is_regular && (is_terse || heads_numbers(rows, keyed)),
+            is_evident: is_regular && is_terse
+                || heads_numbers(rows, keyed) && (is_regular || found == Header::At(place)),
             names: names(&header),
             header,
         };
@@ -113,10 +114,13 @@ impl Table {
         }))
     }
 
-    /// A line break in a cell without quotes makes two short rows of one.
+    /// A line break in a cell without quotes makes two short rows of one. Rows may be short anyway, so it takes a
+    /// number that begins only the first to tell.
     fn are_halves(&self, first: &Row, second: &Row) -> bool {
         let (Ok(first), Ok(second)) = (&first.cells, &second.cells) else { return false };
-        first.len().max(second.len()) < self.names.len() && first.len() + second.len() == self.names.len() + 1
+        let width = self.names.len();
+        let make_a_row = first.len().max(second.len()) < width && first.len() + second.len() == width + 1;
+        make_a_row && is_numeric(&first[0]) && second[0].contains(char::is_alphabetic)
     }
 
     fn record(&self, Row { line, cells }: Row, is_half: bool) -> Record {

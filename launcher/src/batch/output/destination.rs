@@ -1,7 +1,7 @@
 //! Where the output goes, and whether it may.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -37,10 +37,6 @@ impl Destination {
             }
             (None, _) => OutputFormat::Jsonl,
         };
-        if output == Path::new("-") && is_stdout_closed() {
-            let remedy = "Give --output a file, or /dev/null to throw the answers away.";
-            return Err(LoadError::new("standard output is closed, so the answers would be lost", remedy));
-        }
         Ok(Self { path: output.clone(), format })
     }
 
@@ -141,15 +137,6 @@ impl Destination {
             _ => super::unwritable(&name(&self.path), error),
         }
     }
-}
-
-/// Rust's runtime puts /dev/null in the place of a closed descriptor. Unlike a shell's `>`, it opens it for reading too.
-fn is_stdout_closed() -> bool {
-    let is_null = |file: &File| {
-        let both = file.metadata().ok().zip(Path::new("/dev/null").metadata().ok());
-        both.is_some_and(|(own, null)| own.rdev() == null.rdev())
-    };
-    stdout().is_ok_and(|mut file| is_null(&file) && file.read(&mut [0]).is_ok())
 }
 
 fn stdout() -> io::Result<File> {
