@@ -27,8 +27,8 @@ fn added_token(text: &str, id: &Value) -> Value {
     with(&flags, json!({"id": id, "content": text}))
 }
 
-fn logprobs(server: &Server, prompt: Value, knobs: Value) -> Value {
-    let body = with(&json!({"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 0}), knobs);
+fn logprobs(server: &Server, prompt: Value, settings: Value) -> Value {
+    let body = with(&json!({"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 0}), settings);
     let logprobs = server.json("/v1/completions", &body)["choices"][0]["logprobs"]["token_logprobs"].clone();
     assert!(!list(&logprobs).is_empty());
     logprobs
@@ -36,20 +36,20 @@ fn logprobs(server: &Server, prompt: Value, knobs: Value) -> Value {
 
 /// The model can tell any two inputs apart, so equal logprobs mean equal tokens.
 #[track_caller]
-fn assert_reads(server: &Server, text: &str, knobs: Value, tokens: &[u32]) {
-    assert_eq!(logprobs(server, json!(text), knobs), logprobs(server, json!(tokens), json!({})));
+fn assert_reads(server: &Server, text: &str, settings: Value, tokens: &[u32]) {
+    assert_eq!(logprobs(server, json!(text), settings), logprobs(server, json!(tokens), json!({})));
 }
 
 /// The decoder's start token and its first output.
-fn opening(server: &Server, knobs: Value) -> [Value; 2] {
-    let reply = server.generate("t5 t6", with(&knobs, json!({"max_new_tokens": 3, "decoder_input_details": true})));
+fn opening(server: &Server, settings: Value) -> [Value; 2] {
+    let reply = server.generate("t5 t6", with(&settings, json!({"max_new_tokens": 3, "decoder_input_details": true})));
     ["prefill", "tokens"].map(|part| column(list(&reply["details"][part]), "/id").remove(0))
 }
 
 #[track_caller]
-fn assert_refuses(server: &Server, inputs: &str, knobs: Value, words: &[&str]) {
-    let tgi = server.post("/generate", &json!({"inputs": inputs, "parameters": knobs}));
-    let chat = with(&knobs, json!({"messages": [{"role": "user", "content": inputs}]}));
+fn assert_refuses(server: &Server, inputs: &str, settings: Value, words: &[&str]) {
+    let tgi = server.post("/generate", &json!({"inputs": inputs, "parameters": settings}));
+    let chat = with(&settings, json!({"messages": [{"role": "user", "content": inputs}]}));
     for reply in [tgi, server.post("/v1/chat/completions", &chat)] {
         assert!(reply.status().is_client_error(), "{}", reply.status());
         assert_mentions(&reply.text().unwrap(), words);

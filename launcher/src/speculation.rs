@@ -97,7 +97,7 @@ impl SpeculationFlags {
             Some(Quantization::Int8) | None => CPU_ROW_COSTS,
         };
         let bytes = |model: &Model, rows| model.decode_bytes(rows, 1, 0) as f32;
-        // In a mixture, each row has more experts read.
+        // In an MoE, each further row reads more experts' weights.
         let [early_row_cost, row_cost] = costs.map(|cost| cost + bytes(model, 2) / bytes(model, 1) - 1.0);
         let shapes = model.shapes();
         let attention =

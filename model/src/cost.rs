@@ -78,9 +78,9 @@ fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
 fn feed_forward(layer: &Slots) -> (Vec<&MatrixSlot>, &[MatrixSlot], f64) {
     match &layer.feed_forward.body {
         FeedForward::Dense(dense) => (vec![&dense.up.weights, &dense.down.weights], &[], 0.0),
-        FeedForward::Moe(mixture) => {
-            let share = mixture.routing.top_k as f64 / mixture.experts.len() as f64;
-            (vec![&mixture.router.weights], mixture.experts.as_flattened(), share)
+        FeedForward::Moe(moe) => {
+            let share = moe.routing.top_k as f64 / moe.experts.len() as f64;
+            (vec![&moe.router.weights], moe.experts.as_flattened(), share)
         }
     }
 }

@@ -12,7 +12,7 @@ use penstock_tokenizer::Tokenizer;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// A passage is read whole in one step, so a decoder's long context is used past this only if a flag asks for it.
+/// An input is read whole in one step, so a decoder's long context is used past this only if a flag asks for it.
 const DEFAULT_MAX_TOKENS: usize = 8192;
 
 /// The fields of `config.json` that describe a classifier.
@@ -80,7 +80,7 @@ pub fn task(
             "Remove `message` there, and send each text as the template would render it.",
         ));
     }
-    tokenizer.frame_passages_with_language();
+    tokenizer.add_source_language_to_pairs();
     if encoder.do_lower_case == Some(true) {
         tokenizer.lower_case()?;
     }

@@ -16,7 +16,7 @@ pub(super) fn mixtral(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}));
     let mut spec = windowed(config);
     let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 8));
-    let mixture = Moe {
+    let moe = Moe {
         module: "block_sparse_moe",
         projections: ["w1", "w3", "w2"],
         experts,
@@ -24,7 +24,7 @@ pub(super) fn mixtral(config: &Config) -> ModelSpec {
         routing: Routing { top_k: config.count("num_experts_per_tok", 2, experts), normalize: true },
     };
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
-        layer.feed_forward.body = mixture.feed_forward(index, hidden_size);
+        layer.feed_forward.body = moe.feed_forward(index, hidden_size);
     }
     spec
 }

@@ -29,7 +29,7 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
     add_qk_norm(&mut spec);
     let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
     let top_k = config.count("num_experts_per_tok", 8, experts);
-    let mixture = Moe {
+    let moe = Moe {
         module: "mlp",
         projections: ["gate_proj", "up_proj", "down_proj"],
         experts,
@@ -39,7 +39,7 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
     let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         if (index + 1) % every == 0 && !dense.contains(&index) {
-            layer.feed_forward.body = mixture.feed_forward(index, hidden_size);
+            layer.feed_forward.body = moe.feed_forward(index, hidden_size);
         }
     }
     spec

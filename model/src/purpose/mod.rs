@@ -26,7 +26,7 @@ pub struct PoolerOutput {
     /// Whether the model ends by scaling it to unit length. That is left to the router, as a request may turn it off.
     pub is_normalized: bool,
     pub pools_prompt: bool,
-    /// A token that each passage must have, since the head reads the model's output there.
+    /// A token that each input must have, since the head reads the model's output there.
     pub end_token: Option<Token>,
     /// It describes the pooling and the layers after it.
     pub description: String,

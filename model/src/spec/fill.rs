@@ -122,8 +122,8 @@ fn sublayer<F: Fill, A, B>(
 }
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
-    let gain = with.vector(&node.weight)?;
-    Ok(Norm { kind: node.kind, eps: node.eps, weight: gain, bias: optional(&node.bias, |bias| with.vector(bias))? })
+    let weight = with.vector(&node.weight)?;
+    Ok(Norm { kind: node.kind, eps: node.eps, weight: weight, bias: optional(&node.bias, |bias| with.vector(bias))? })
 }
 
 fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {

@@ -29,18 +29,18 @@ pub enum Pooling {
     LastBut(Token),
 }
 
-/// An encoder-decoder that classifies has its decoder read the passage too, shifted right behind this token.
+/// An encoder-decoder that classifies has its decoder read the input too, shifted right behind this token.
 #[derive(Clone, Copy)]
 pub enum DecoderStart {
     Token(Token),
-    /// The passage's own last token, where mBART has its language. Each `pad` in it moves that place back by one.
+    /// The input's own last token, where mBART has its language. Each `pad` in it moves that place back by one.
     Language {
         pad: Token,
     },
 }
 
 impl DecoderStart {
-    /// The decoder's input for a passage, and as long as that.
+    /// Builds the decoder's input from the encoder's. Both have the same length.
     pub fn shift_right(self, tokens: &[Token]) -> Vec<Token> {
         let start = match self {
             Self::Token(token) => token,
@@ -76,7 +76,7 @@ impl Pooling {
         match self {
             Self::Cls => Some(0),
             Self::Last => Some(tokens.len() - 1),
-            // Only a warm-up lacks the token, since the router refuses such a passage.
+            // Only a warm-up lacks the token, since the router refuses such an input.
             Self::LastOf(end) => Some(tokens.iter().rposition(|&token| token == end).unwrap_or(0)),
             Self::LastBut(pad) => Some(tokens.iter().rposition(|&token| token != pad).unwrap_or(0)),
             Self::Max | Self::Mean | Self::MeanSqrtLen | Self::WeightedMean => None,

@@ -41,7 +41,7 @@ impl ModelSpec {
     pub fn max_shards(&self) -> usize {
         let intermediate_size = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
-            FeedForward::Moe(mixture) => mixture.experts[0][1].inputs(),
+            FeedForward::Moe(moe) => moe.experts[0][1].inputs(),
         };
         let sizes = self.network.stacks().flat_map(|stack| {
             stack.layers.iter().map(intermediate_size).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
@@ -99,7 +99,7 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
                 split_inputs(down, rank.share(intermediate_size), rank);
             }
             // Every shard has a part of every expert, so the load is even whichever experts are chosen.
-            FeedForward::Moe(mixture) => mixture.experts.iter_mut().for_each(|[up, down]| {
+            FeedForward::Moe(moe) => moe.experts.iter_mut().for_each(|[up, down]| {
                 let intermediate_size = down.inputs();
                 up.parts = cut(&up.parts, &up_rows(up, intermediate_size, rank));
                 down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(intermediate_size))));

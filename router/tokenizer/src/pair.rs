@@ -8,7 +8,7 @@ use crate::frame::{FIRST, Pairing, SECOND};
 impl Tokenizer {
     /// Puts the source language into the frame, if the tokenizer has one, as mBART's does. The texts of a pair then
     /// share one frame.
-    pub fn frame_passages_with_language(&mut self) {
+    pub fn add_source_language_to_pairs(&mut self) {
         let languages = self.languages.as_ref();
         let Some(frame) = languages.and_then(|it| it.source_frame(it.default_source.as_ref()?).ok()) else { return };
         let tokens = [&frame.before, &[FIRST, SECOND][..], &frame.after].concat();

@@ -42,7 +42,7 @@ pub struct EngineFlags {
     pub model: ModelFlags,
     #[command(flatten, next_help_heading = "Compute")]
     pub compute: ComputeFlags,
-    #[command(flatten, next_help_heading = "Speculation")]
+    #[command(flatten, next_help_heading = "Speculative decoding")]
     pub speculation: SpeculationFlags,
     #[command(flatten, next_help_heading = "Limits on tokens and requests")]
     pub limits: LimitFlags,

@@ -2,10 +2,14 @@
 
 use std::io;
 
+use ndarray::{ArrayView2, Axis, Slice};
 use penstock_ops::Tensor;
 use rayon::prelude::*;
 
 use crate::checkpoint::StoredTensor;
+
+/// A task multiplies this many rows of `B`, which is enough to pay for packing `A`.
+const ROWS_PER_TASK: usize = 128;
 
 /// All that an adapter does to one tensor.
 #[derive(Clone, Default)]
@@ -76,17 +80,17 @@ impl Lora {
         let (inputs, experts) = (weight.columns(), self.b.shape[1] / self.a.shape[0]);
         let (mut weight, a, b) = (weight.into_f32(), self.a.read()?.into_f32(), self.b.read()?.into_f32());
         let magnitudes = self.magnitude.as_ref().map(StoredTensor::read).transpose()?.map(Tensor::into_f32);
-        weight.par_chunks_mut(inputs).zip(b.par_chunks(self.b.shape[1])).enumerate().for_each(|(output, (row, b))| {
-            let mut delta = vec![0.0; inputs];
-            for (b, a) in b[self.expert..].iter().step_by(experts).zip(a.chunks(inputs)) {
-                let factor = b * self.scale as f32;
-                delta.iter_mut().zip(a).for_each(|(sum, a)| *sum += factor * a);
-            }
-            row.iter_mut().zip(delta).for_each(|(value, delta)| *value += delta);
-            if let Some(magnitudes) = &magnitudes {
-                let length = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32;
-                row.iter_mut().for_each(|value| *value *= magnitudes[output] / length);
-            }
+        let a = ArrayView2::from_shape((self.a.shape[0], inputs), &a).map_err(io::Error::other)?;
+        let b = ArrayView2::from_shape((self.b.shape[0], self.b.shape[1]), &b).map_err(io::Error::other)?;
+        let b = b.slice_axis(Axis(1), Slice::from(self.expert..).step_by(experts as isize));
+        weight.par_chunks_mut(ROWS_PER_TASK * inputs).enumerate().for_each(|(task, rows)| {
+            let outputs = Slice::from(task * ROWS_PER_TASK..task * ROWS_PER_TASK + rows.len() / inputs);
+            let delta = b.slice_axis(Axis(0), outputs).dot(&a);
+            rows.iter_mut().zip(&delta).for_each(|(value, delta)| *value += delta * self.scale as f32);
+        });
+        weight.par_chunks_mut(inputs).zip(magnitudes.unwrap_or_default()).for_each(|(row, magnitude)| {
+            let length = row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32;
+            row.iter_mut().for_each(|value| *value *= magnitude / length);
         });
         Ok(Tensor::new(weight, inputs))
     }

@@ -172,6 +172,14 @@ impl<'a> Patches<'a> {
             self.refuse(module, &format!("has the rank {rank}, which is neither `r` nor in `rank_pattern`"), ONE_SAVE);
         }
 
+        if !experts.is_empty() && saved.magnitude.is_some() {
+            self.refuse(
+                module,
+                "has DoRA on stacked experts",
+                "Merge the adapter with PEFT's `merge_and_unload`, and serve that.",
+            );
+        }
+
         let (expert, first) = (start / (rows * columns), start / columns % rows);
         let own_outputs = if transposed { 0..outputs } else { first..first + part.shape[0] };
         Some(Lora {

@@ -36,7 +36,10 @@ impl Job {
                 .map(|group| kv.table_len(group, beam.tokens.len(), window_end) - start)
                 .sum::<usize>()
         });
-        let fresh = own.sum::<usize>() + encoded.as_ref().map_or(source_keys.len(), |_| 0);
+        // A prompt that is being scored starts over after a preemption, so it waits until it can run to its end.
+        let peak =
+            self.prompt_logprobs.as_ref().map(|_| kv.layout.peak_blocks(self.sequences[0].tokens.len(), kv.chunk));
+        let fresh = own.sum::<usize>().max(peak.unwrap_or(0)) + encoded.as_ref().map_or(source_keys.len(), |_| 0);
         if revived + fresh > kv.pool.free_blocks() {
             return false;
         }

@@ -133,6 +133,20 @@ fn a_window_lets_a_prompt_be_longer_than_an_even_share_of_the_pool() {
 }
 
 #[test]
+fn a_scored_prompt_waits_until_its_whole_window_fits() {
+    let groups = vec![AttentionType::SlidingWindow(4), AttentionType::Full];
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, rope_length: None };
+    let mut sim = Sim::new(Limits { layout, prefill_tokens: 6, ..limits(8) });
+    let stream = sim.submit(request("ab", 3));
+    sim.step();
+    // Its first chunk would fit in the six free blocks, but its second needs seven.
+    let scored = sim.submit(Request { score_prompt: true, ..request("0123456789abcdef", 1) });
+    assert_eq!(sim.step(), [(stream, 2..3)]);
+    sim.finish();
+    assert_eq!((sim.scheduler.load().preemptions, sim.output(scored, 0).len()), (0, 1));
+}
+
+#[test]
 fn a_window_frees_the_blocks_behind_it() {
     let layout = CacheLayout {
         block_tokens: BLOCK_TOKENS,

@@ -216,10 +216,9 @@ mod tests {
         let recording = Recording::read();
         for case in &recording.templates {
             let folder = recording.save(&case.files);
-            let template = TokenizerConfig::read(folder.path(), &Default::default(), None)
-                .unwrap()
-                .chat_template(folder.path())
-                .unwrap();
+            let config = crate::files::read_json_or_default(&folder.path().join("config.json")).unwrap();
+            let template =
+                TokenizerConfig::read(folder.path(), &config, None).unwrap().chat_template(folder.path()).unwrap();
             let chat = conversation(&case.messages);
             assert_eq!(template.render(&chat).as_ref(), Ok(&case.prompt), "{}", case.name);
         }
