@@ -123,7 +123,7 @@ fn sublayer<F: Fill, A, B>(
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
     let weight = with.vector(&node.weight)?;
-    Ok(Norm { kind: node.kind, eps: node.eps, weight: weight, bias: optional(&node.bias, |bias| with.vector(bias))? })
+    Ok(Norm { kind: node.kind, eps: node.eps, weight, bias: optional(&node.bias, |bias| with.vector(bias))? })
 }
 
 fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {
