@@ -115,7 +115,8 @@ fn cuda_decodes_by_graph_and_skips_what_does_not_fit() {
     assert_eq!((&report["batch_invariant"], &report["sizes"][0]["decode"]["tokens"]), (&json!(true), &json!(4)));
     assert_mentions(report["sizes"][1]["skipped"].as_str().unwrap(), &["its cache takes", "there is room for"]);
     let trace = std::fs::read_to_string(trace.path()).unwrap();
-    assert!(trace.contains("graph-launch") && !trace.contains(" matmul"));
+    let calls_cublaslt = trace.lines().any(|line| line.ends_with(" matmul") && !line.contains("launch"));
+    assert!(trace.contains("graph-launch") && !calls_cublaslt);
 
     run(&mut on_gpu("--shape llama-3-8b")).assert_fails_with(&["bfloat16 weights take 14.96 GiB", "--dtype"]);
 }

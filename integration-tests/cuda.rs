@@ -202,11 +202,11 @@ fn a_pad_token_that_m2m_100_samples_takes_its_own_position() {
 fn the_next_step_is_in_flight_before_an_end_token_is_known() {
     let (tiny, trace) = (Tiny::new("llama"), NamedTempFile::new().unwrap());
     let server = on_gpu(&tiny).env("STANDIN_TRACE", trace.path()).start();
-    let choosings = || std::fs::read_to_string(trace.path()).unwrap().matches("launch choose").count();
-    let at_start = choosings();
+    let samplings = || std::fs::read_to_string(trace.path()).unwrap().matches("launch sample").count();
+    let at_start = samplings();
     let reply = server.json("/v1/completions", &json!({"prompt": "t5", "max_tokens": 9, "logit_bias": {"2": 100}}));
     assert_eq!(reply["usage"]["completion_tokens"], 1);
-    eventually("a second step has chosen", || choosings() == at_start + 2);
+    eventually("a second step has sampled", || samplings() == at_start + 2);
 }
 
 #[test]
