@@ -118,3 +118,111 @@ impl BeamSearch {
         settled
     }
 }
+
+/// The expected values are worked out by hand from the rules of transformers' `_beam_search`.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::EarlyStopping::{AtOnce, WhenImpossible, WhenUnlikely};
+    use crate::Search;
+
+    /// The tokens that may follow each output, with their logprobs. A token is a letter, and `.` is the end token.
+    type Model<'a> = [(&'a str, &'a [(char, f32)])];
+
+    fn request(settings: Beams, max_new_tokens: usize) -> Request {
+        Request {
+            source: Vec::new(),
+            prompt: vec![0],
+            max_new_tokens,
+            end_tokens: vec!['.'.into()],
+            sampling: Default::default(),
+            search: Search::Beams(settings),
+            score_prompt: false,
+            cache_salt: None,
+        }
+    }
+
+    /// The text that each round of a search with two beams settles.
+    fn rounds(model: &Model, length_penalty: f32, early_stopping: EarlyStopping, max_new_tokens: usize) -> Vec<String> {
+        let settings = Beams { width: 2, length_penalty, early_stopping };
+        let (mut search, request) = (BeamSearch::new(settings), request(settings, max_new_tokens));
+        let letter = |token: Token| char::from(token as u8);
+        let outcome = |output: &String| {
+            let next = model.iter().filter(|(known, _)| known == output).flat_map(|(_, next)| *next);
+            let next = next.map(|&(token, logprob)| TokenLogprob { token: token.into(), logprob });
+            Outcome { next: next.collect(), ..Outcome::default() }
+        };
+        let (mut outputs, mut settled) = (vec![String::new()], Vec::new());
+        loop {
+            let round = search.advance(&request, &Vec::from_iter(outputs.iter().map(outcome)));
+            settled.push(round.settled.iter().map(|it| letter(it.chosen.token)).collect());
+            let Next::Beams(beams) = round.next else { return settled };
+            outputs = beams.iter().map(|&(parent, token)| format!("{}{}", outputs[parent], letter(token))).collect();
+        }
+    }
+
+    #[test]
+    fn the_two_beams_with_the_best_sums_of_logprobs_go_on() {
+        // "bd" has -3 and "ad" has -3.5. "cd" would have -2.5, but "c" was only third.
+        let model: &Model = &[
+            ("", &[('a', -1.0), ('b', -2.0), ('c', -2.5)]),
+            ("a", &[('d', -2.5), ('e', -3.0)]),
+            ("b", &[('d', -1.0)]),
+            ("c", &[('d', 0.0)]),
+        ];
+        assert_eq!(rounds(model, 1.0, WhenUnlikely, 2), ["", "bd"]);
+    }
+
+    #[test]
+    fn a_finished_score_is_divided_by_its_length_to_the_power_of_the_penalty() {
+        // "." has -1. "a." has -1.5, which is -1.06 with a penalty of 0.5, and -0.99 with one of 0.6.
+        let model: &Model = &[("", &[('a', -0.5), ('.', -1.0)]), ("a", &[('.', -1.0)])];
+        let outputs = [0.0, 0.5, 0.6, 1.0].map(|penalty| rounds(model, penalty, WhenUnlikely, 9).concat());
+        assert_eq!(outputs, [".", ".", "a.", "a."]);
+    }
+
+    #[test]
+    fn an_end_token_counts_only_among_the_two_best_candidates() {
+        let model: &Model = &[("", &[('a', -1.0), ('b', -1.5), ('.', -2.0)]), ("a", &[('c', -9.0)])];
+        assert_eq!(rounds(model, 1.0, WhenUnlikely, 2), ["", "ac"]);
+    }
+
+    #[test]
+    fn each_kind_of_early_stopping_holds_the_best_live_beam_against_the_worst_finished_one() {
+        // After two rounds "." has -1 and "a." has -2.5, and "aa" is live with the given sum.
+        let search = |sum: f32, penalty, early_stopping| {
+            let model: &Model =
+                &[("", &[('.', -1.0), ('a', -1.25)]), ("a", &[('.', -1.25), ('a', sum + 1.25)]), ("aa", &[('.', 0.0)])];
+            let rounds = rounds(model, penalty, early_stopping, 4);
+            format!("{} in {}", rounds.concat(), rounds.len())
+        };
+        let kinds = |sum, penalty| [AtOnce, WhenUnlikely, WhenImpossible].map(|kind| search(sum, penalty, kind));
+        // The score to beat is -1.25. The sum is divided by the present length of 2, or by the longest of 4.
+        assert_eq!(kinds(-2.25, 1.0), [". in 2", "aa. in 3", "aa. in 3"]);
+        assert_eq!(kinds(-2.75, 1.0), [". in 2", ". in 2", "aa. in 3"]);
+        assert_eq!(kinds(-5.5, 1.0), [". in 2"; 3]);
+        // With a negative penalty the score to beat is -5, and a beam is at its best at its present length.
+        assert_eq!(kinds(-2.25, -1.0), [". in 2", ". in 3", ". in 3"]);
+        assert_eq!(kinds(-2.75, -1.0), [". in 2"; 3]);
+    }
+
+    #[test]
+    fn a_token_is_streamed_once_every_live_and_finished_hypothesis_has_it() {
+        let model: &Model = &[
+            ("", &[('a', -1.0), ('b', -2.0)]),
+            ("a", &[('c', -1.0), ('.', -8.0)]),
+            ("ac", &[('d', -1.0)]),
+            ("acd", &[('e', -1.0)]),
+        ];
+        assert_eq!(rounds(model, 1.0, WhenUnlikely, 4), ["", "a", "", "cde"]);
+    }
+
+    #[test]
+    fn each_end_token_asks_for_as_many_more_candidates_as_there_are_beams() {
+        let settings = Beams { width: 3, length_penalty: 1.0, early_stopping: AtOnce };
+        let candidates = |ends: Token| {
+            BeamSearch::new(settings).candidates(&Request { end_tokens: (0..ends).collect(), ..request(settings, 9) })
+        };
+        assert_eq!([0, 1, 2, 3].map(candidates), [6, 6, 9, 12]);
+    }
+}

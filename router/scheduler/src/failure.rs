@@ -29,3 +29,14 @@ impl Failure {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_is_blamed_for_its_bans_and_not_for_the_models_numbers() {
+        let failures = [Failure::NoBeamLeft, StepFailure::NoTokenLeft.into(), StepFailure::LogitsNotFinite.into()];
+        assert_eq!(failures.map(|failure| failure.is_caused_by_request()), [true, true, false]);
+    }
+}

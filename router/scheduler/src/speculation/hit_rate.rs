@@ -36,3 +36,28 @@ impl HitRate {
         (self.hits + prior * weight) / (self.guesses + weight)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draft_counts_up_to_its_first_miss() {
+        for (drafted, accepted, expected) in [(7, 0, 0.0), (7, 1, 0.5), (7, 3, 0.75), (3, 3, 1.0)] {
+            let mut rate = HitRate::default();
+            rate.add_draft(drafted, accepted);
+            assert!((rate.chance(0.0, 0.0) - expected).abs() < 0.02, "{accepted} of {drafted}");
+        }
+    }
+
+    #[test]
+    fn old_misses_give_way_to_new_hits_and_in_time_to_the_prior() {
+        let mut missed = HitRate::default();
+        (0..1000).for_each(|_| missed.add(false));
+        let (mut hit, mut idle) = (missed, missed);
+        (0..200).for_each(|_| hit.add(true));
+        (0..5000).for_each(|_| idle.decay());
+        let [missed, hit, idle] = [missed, hit, idle].map(|rate| rate.chance(0.5, 4.0));
+        assert!(missed < 0.1 && hit > 0.9 && (idle - 0.5).abs() < 0.01, "{missed} {hit} {idle}");
+    }
+}

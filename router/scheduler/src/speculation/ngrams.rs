@@ -128,6 +128,7 @@ mod tests {
     #[test]
     fn a_copy_resumes_after_an_edit_rather_than_at_the_latest_match() {
         assert_eq!(guessed(after("", "abcdefX ghijk lmnop:", "abcdefYZ ")), "ghijk");
+        assert_eq!(guessed(after("", "0123456789abcdefX ghijk lmnop:", "abcdefYZ ")), "ghijk");
     }
 
     #[test]

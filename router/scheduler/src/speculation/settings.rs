@@ -53,5 +53,17 @@ mod tests {
         let short =
             Speculation { early_row_cost: 0.125, key_costs: [1.0 / 1024.0, 0.5 / 1024.0], ..Speculation::default() };
         assert_eq!([0, 1024].map(|length| short.at_length(length).step_cost(2)), [1.125, 1.3125]);
+        assert_eq!(Speculation { row_cost: 0.25, ..short }.at_length(1024).row_cost, 0.375);
+    }
+
+    #[test]
+    fn rows_after_the_fourth_have_their_own_cost() {
+        let settings = Speculation { early_row_cost: 0.125, row_cost: 0.5, ..Speculation::default() };
+        assert_eq!([0, 1, 4, 7].map(|rows| settings.step_cost(rows)), [1.0, 1.0, 1.375, 2.875]);
+    }
+
+    #[test]
+    fn the_largest_step_with_drafts_has_fifteen_sequences_with_a_whole_draft_each() {
+        assert_eq!([0, 1, 7].map(|tokens| Speculation { tokens, ..Speculation::default() }.most_rows()), [0, 30, 120]);
     }
 }

@@ -154,3 +154,78 @@ impl ModelTrial<'_> {
         (saved > MARGIN * reading).then_some((depth, reading + best.time - self.forecast(0).time))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A step of one row takes 1, and each further row adds a quarter.
+    fn settings(model_cost: Option<f32>) -> Speculation {
+        Speculation { tokens: 7, early_row_cost: 0.25, row_cost: 0.25, model_cost, ..Speculation::default() }
+    }
+
+    fn proposal(chances: &[f32], estimate: Option<ModelEstimate>) -> Proposal {
+        Proposal::new(0, 7, chances.iter().map(|&chance| (0, chance)), estimate)
+    }
+
+    fn model(acceptance: f32, unread: usize, to_come: usize) -> Option<ModelEstimate> {
+        Some(ModelEstimate { acceptance, unread, to_come })
+    }
+
+    /// How many tokens each sequence drafts from n-grams, and how many with the draft model.
+    fn sized<const N: usize>(model_cost: Option<f32>, mut proposals: [Proposal; N]) -> [(usize, usize); N] {
+        size_drafts(&settings(model_cost), &mut AcceptanceStats::default(), N, &mut proposals);
+        proposals.map(|it| if it.proposer == Proposer::Ngrams { (it.count, 0) } else { (0, it.count) })
+    }
+
+    #[test]
+    fn a_guess_is_drafted_only_if_it_clearly_raises_the_rate_of_the_step() {
+        // The first guess breaks even at a chance of 0.25. After one of 0.9, the second does at 0.38.
+        let count = |chances: &[f32]| sized(None, [proposal(chances, None)])[0].0;
+        assert_eq!([count(&[0.26]), count(&[0.32]), count(&[0.9, 0.39]), count(&[0.9, 0.5])], [0, 1, 1, 2]);
+        assert_eq!(sized(None, [proposal(&[0.5], None), proposal(&[0.9, 0.8], None)]), [(0, 0), (2, 0)]);
+    }
+
+    #[test]
+    fn a_draft_model_drafts_as_far_as_gives_the_best_rate() {
+        // At 0.8 and a cost of 0.125, drafts of one, two and three have rates of 1.31, 1.39 and 1.389.
+        let depth = |acceptance, cost| sized(Some(cost), [proposal(&[], model(acceptance, 1, 100))])[0].1;
+        assert_eq!([depth(0.3, 0.125), depth(0.8, 0.125), depth(1.0, 0.125), depth(0.8, 1.0)], [0, 2, 7, 0]);
+    }
+
+    #[test]
+    fn a_draft_model_stands_in_only_for_ngrams_that_promise_less() {
+        let proposals = [proposal(&[0.9, 0.8], model(0.9, 1, 100)), proposal(&[], model(0.9, 1, 100))];
+        assert_eq!(sized(Some(0.125), proposals), [(2, 0), (0, 1)]);
+    }
+
+    #[test]
+    fn a_draft_model_catches_up_only_if_the_outputs_to_come_repay_it() {
+        // Each token to come saves 0.2 for the two sequences together, and reading the two prompts takes 10.
+        let is_used = |to_come| {
+            sized(Some(0.125), [(); 2].map(|()| proposal(&[], model(0.8, 321, to_come)))).map(|(_, count)| count > 0)
+        };
+        assert_eq!([45, 70].map(is_used), [[false; 2], [true; 2]]);
+        // With nothing to read, the smallest saving is enough.
+        assert_eq!(sized(Some(0.125), [proposal(&[], model(0.8, 1, 3))]), [(0, 2)]);
+    }
+
+    #[test]
+    fn a_draft_model_is_charged_for_its_reading_its_steps_and_the_rows_that_verify_them() {
+        let (settings, proposals) = (settings(Some(0.125)), &[(); 2].map(|()| proposal(&[], model(0.8, 33, 100))));
+        let trial = ModelTrial { settings: &settings, model_cost: 0.125, rows: 2, proposals, backlog: usize::MAX };
+        let (reading, drafting, verifying) = (64.0 * 0.125 * 0.25 * PROMPT_ROW, 2.0 * 0.125 * 1.25, 4.0 * 0.25);
+        assert_eq!(trial.depth_that_beats(trial.forecast(0)), Some((2, reading + drafting + verifying)));
+    }
+
+    #[test]
+    fn a_draft_model_that_has_lost_time_reads_only_a_short_backlog() {
+        let counts = [SHORT_BACKLOG, SHORT_BACKLOG + 1].map(|unread| {
+            let (mut stats, mut proposals) = (AcceptanceStats::default(), [proposal(&[], model(0.8, unread, 100))]);
+            stats.charge(1.0);
+            size_drafts(&settings(Some(0.125)), &mut stats, 1, &mut proposals);
+            proposals[0].count
+        });
+        assert_eq!(counts, [2, 0]);
+    }
+}

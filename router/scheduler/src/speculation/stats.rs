@@ -68,3 +68,38 @@ impl AcceptanceStats {
         counts.accepted += accepted as u64;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many steps of this `cost` pass until the draft model's losses are made up.
+    fn steps_in_debt(mut stats: AcceptanceStats, cost: f32) -> usize {
+        (0..10_000).take_while(|_| stats.has_lost_time().then(|| stats.begin_step(1, cost)).is_some()).count()
+    }
+
+    #[test]
+    fn lost_time_is_forgiven_at_a_small_share_of_the_time_that_passes() {
+        assert!(!AcceptanceStats::default().has_lost_time());
+        let [short, long] = [1.0, 4.0].map(|cost| {
+            let mut stats = AcceptanceStats::default();
+            stats.charge(1.0);
+            steps_in_debt(stats, cost)
+        });
+        assert!((50..200).contains(&short) && short.div_ceil(4).abs_diff(long) <= 1, "{short} {long}");
+    }
+
+    #[test]
+    fn a_token_accepted_from_the_draft_model_saves_what_a_row_of_its_step_costs() {
+        // Four rows take two steps' time, so three tokens save one and a half.
+        let has_lost = |proposer, cost| {
+            let mut stats = AcceptanceStats::default();
+            stats.begin_step(4, 2.0);
+            stats.charge(cost);
+            stats.record(proposer, 5, 3);
+            stats.has_lost_time()
+        };
+        assert_eq!([1.4, 1.6].map(|cost| has_lost(Proposer::Model, cost)), [false, true]);
+        assert!(has_lost(Proposer::Ngrams, 1.4));
+    }
+}

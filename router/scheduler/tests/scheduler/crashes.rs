@@ -14,6 +14,26 @@ fn after_a_crash_everything_is_computed_again_from_an_empty_cache() {
 }
 
 #[test]
+fn a_prefix_cache_that_is_off_stays_off_after_a_crash() {
+    let mut sim = Sim::new(limits(16));
+    sim.scheduler.limit_prefix_cache(0);
+    sim.crash();
+    let (first, second) = (sim.submit(request("abcde", 1)), sim.submit(request("abcde", 1)));
+    assert_eq!(sim.step(), [(first, 0..5), (second, 0..5)]);
+}
+
+#[test]
+fn only_a_request_that_ran_at_a_crash_is_suspected_and_only_until_it_comes_further() {
+    let mut sim = Sim::new(limits(16));
+    let ran = sim.submit(request("ab", 9));
+    sim.crash();
+    let later = sim.submit(request("cd", 9));
+    assert_eq!([ran, later].map(|id| sim.scheduler.suspects(id)), [true, false]);
+    (0..4).for_each(|_| drop(sim.step()));
+    assert!(!sim.scheduler.suspects(ran));
+}
+
+#[test]
 fn a_request_that_comes_further_between_crashes_is_never_blamed() {
     let mut sim = Sim::new(limits(64));
     let only = sim.submit(request("ab", 100));

@@ -133,6 +133,16 @@ fn a_step_waits_for_the_one_in_flight_only_while_drafts_are_likely() {
 }
 
 #[test]
+fn no_step_waits_for_drafts_that_are_off_or_have_no_room() {
+    for (limits, streams) in [(limits(400), 1), (with_ngrams(400), 16)] {
+        let mut sim = Sim::overlapping(Limits { prefill_tokens: 1000, ..limits });
+        (0..streams).for_each(|_| _ = sim.submit_unguided(copying(LETTERS, 36)));
+        sim.finish();
+        assert_eq!(sim.ahead, 35);
+    }
+}
+
+#[test]
 fn an_end_token_in_an_accepted_run_ends_the_output() {
     let mut sim = with_model(0.01);
     sim.agreement = 100;
@@ -149,6 +159,27 @@ fn a_draft_that_is_not_finite_is_computed_again_without_it() {
     assert!(sim.step() == [(id, 0..3)] && sim.step()[0].1.len() > 1);
     assert_eq!([sim.step(), sim.step()], [[(id, 3..4)], [(id, 4..5)]]);
     assert_eq!(sim.output(id, 0), tokens("AB."));
+}
+
+#[test]
+fn a_block_that_a_failed_draft_may_have_spoiled_leaves_the_prefix_cache() {
+    let mut sim = with_model(0.01);
+    (sim.agreement, sim.blunder) = (0, POISON);
+    let id = sim.submit(copying("AB", 9));
+    assert!(sim.step() == [(id, 0..3)] && sim.step()[0].1.len() > 1);
+    sim.scheduler.cancel(id, None);
+    let later = sim.submit(request("AB>A?", 1));
+    assert_eq!(sim.step(), [(later, 0..5)]);
+}
+
+#[test]
+fn a_sequence_gets_no_draft_while_another_reads_its_newest_block() {
+    let mut sim = with_model(0.01);
+    let id = sim.submit(copying("AB", 9));
+    sim.step();
+    let reader = sim.submit(request("AB>A?", 1));
+    assert_eq!(sim.step(), [(id, 3..4), (reader, 4..5)]);
+    assert!(sim.step()[0].1.len() > 1);
 }
 
 #[test]
@@ -186,6 +217,16 @@ fn a_draft_model_reads_a_long_prompt_only_for_a_long_output() {
     for (max_new_tokens, is_used) in [(8, false), (100, true)] {
         let mut sim = with_model(0.3);
         sim.submit(request(&"0123456789".repeat(20), max_new_tokens));
+        sim.finish();
+        assert_eq!(sim.scheduler.load().from_model.drafted > 0, is_used);
+    }
+}
+
+#[test]
+fn a_draft_model_reads_a_long_source_only_for_a_long_output() {
+    for (max_new_tokens, is_used) in [(8, false), (100, true)] {
+        let mut sim = with_model(0.3);
+        sim.submit(Request { source: tokens(&"0123456789".repeat(20)), ..request("^", max_new_tokens) });
         sim.finish();
         assert_eq!(sim.scheduler.load().from_model.drafted > 0, is_used);
     }

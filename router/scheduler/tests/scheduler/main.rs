@@ -1,6 +1,8 @@
 mod ahead;
+mod counts;
 mod crashes;
 mod drafts;
+mod grammars;
 mod pooling;
 mod sim;
 mod simulation;

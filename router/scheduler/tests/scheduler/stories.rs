@@ -1,4 +1,4 @@
-use penstock_protocol::{AttentionType, CacheLayout, RopeLength, StepFailure};
+use penstock_protocol::{AttentionType, CacheLayout, Change, RopeLength, StepFailure};
 use penstock_scheduler::{Event, Finish, Request, Search};
 
 use crate::sim::{BLOCK_TOKENS, END, Limits, Sim, beams, limits, request, tokens};
@@ -95,9 +95,19 @@ fn choices_read_the_prompt_once_and_copy_only_its_open_block() {
     assert_eq!(sim.step(), [(id, 0..6)]);
     assert_eq!(sim.step(), [(id, 6..7), (id, 6..7), (id, 6..7)]);
     assert_eq!((sim.planned.copies.len(), sim.scheduler.load().blocks_in_use), (2, 4));
+    assert!(matches!(sim.planned.changes[..], [Change::Fork { .. }, Change::Fork { .. }]));
     sim.scheduler.cancel(id, Some(1));
     sim.finish();
     assert_eq!([0, 1, 2].map(|choice| sim.output(id, choice).len()), [4, 2, 4]);
+}
+
+#[test]
+fn the_last_beam_to_write_to_a_shared_block_needs_no_copy_of_it() {
+    let mut sim = Sim::new(limits(4));
+    let id = sim.submit(Request { search: beams(3), ..request("abcdef", 3) });
+    sim.step();
+    assert_eq!(sim.step(), [(id, 6..7), (id, 6..7), (id, 6..7)]);
+    assert_eq!((sim.planned.copies.len(), sim.scheduler.load().preemptions), (2, 0));
 }
 
 #[test]
@@ -160,6 +170,20 @@ fn a_window_frees_the_blocks_behind_it() {
 }
 
 #[test]
+fn a_prefix_is_a_hit_though_the_blocks_behind_its_window_were_evicted() {
+    let mut limits = limits(5);
+    limits.layout.groups = vec![AttentionType::SlidingWindow(4)];
+    let mut sim = Sim::new(limits);
+    // The second prompt evicts the first two blocks of the first.
+    for prompt in ["0123456789abcdefg", "rstuvwxyz"] {
+        sim.submit(request(prompt, 1));
+        sim.finish();
+    }
+    let again = sim.submit(request("0123456789abcdefg", 1));
+    assert_eq!(sim.step(), [(again, 16..17)]);
+}
+
+#[test]
 fn a_request_cancelled_while_its_step_runs_reports_nothing() {
     let mut sim = Sim::new(limits(8));
     let (gone, stays) = (sim.submit(request("abc", 5)), sim.submit(request("def", 5)));
@@ -211,4 +235,12 @@ fn without_a_prefix_cache_requests_share_nothing_even_within_one_step() {
     sim.scheduler.limit_prefix_cache(0);
     let (first, second) = (sim.submit(request("abcdefghi", 2)), sim.submit(request("abcdefghi", 2)));
     assert_eq!(sim.step(), [(first, 0..9), (second, 0..9)]);
+}
+
+#[test]
+fn without_a_prefix_cache_ids_that_differ_only_in_their_high_bits_share_nothing() {
+    let mut scheduler = Sim::new(limits(64)).scheduler;
+    scheduler.limit_prefix_cache(0);
+    [1, 1 + (1 << 32)].into_iter().for_each(|id| scheduler.submit(id, request("abcdefghi", 2), None));
+    assert_eq!(Vec::from_iter(scheduler.plan().unwrap().entries.iter().map(|entry| entry.position)), [0, 0]);
 }
