@@ -93,7 +93,7 @@ pub(super) fn refuse_padding(padding: Option<&Value>) -> Result<(), Error> {
     if padding.is_some_and(|it| it == "max_length") { Err(Error::unsupported("padding")) } else { Ok(()) }
 }
 
-/// Reads the side from TEI's field or from vLLM's.
+/// Combines TEI's `truncate` with vLLM's `truncate_prompt_tokens`, which overrides it.
 pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
     match tokens {
         None => Truncation::asked(truncate),

@@ -15,6 +15,7 @@ use super::prompt::PromptBuilder;
 /// The fields of a request. One that a flag sets has that flag's name.
 pub type Fields = Map<String, Value>;
 
+pub const SAMPLING_FIELDS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
 const TRUNCATION_FIELDS: [&str; 2] = ["truncate", "truncation"];
 
 #[derive(Args, Serialize)]
@@ -131,7 +132,7 @@ impl GenerationFlags {
             fields.insert("do_sample".into(), samples.into());
         }
         if is_greedy {
-            fields.retain(|name, _| !["temperature", "top_k", "top_p", "min_p", "typical_p"].contains(&name.as_str()));
+            fields.retain(|name, _| name == "do_sample" || !SAMPLING_FIELDS.contains(&name.as_str()));
         }
         Ok(Generation { fields, seed: self.seed })
     }

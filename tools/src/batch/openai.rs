@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::client::{Client, record_error};
-use super::generation::{Fields, Generation};
+use super::generation::{Fields, Generation, SAMPLING_FIELDS};
 use super::output::Answer;
 
 const URLS: [(&str, Endpoint); 5] = [
@@ -20,7 +20,6 @@ const URLS: [(&str, Endpoint); 5] = [
 
 const LENGTH_FIELDS: &[&str] = &["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"];
 const STOP_FIELDS: &[&str] = &["stop", "stop_sequence", "stop_sequences", "stop_strings"];
-const SAMPLING_FIELDS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
 const GRAMMAR_FIELDS: &[&str] =
     &["response_format", "text", "structured_outputs", "guided_json", "guided_regex", "guided_choice"];
 
