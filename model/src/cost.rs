@@ -26,7 +26,7 @@ impl Model {
         let key_bytes = self.cache_shape(network.main.heads, 1, 1).bytes_per_token();
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
-            let keys = layer.attention.body.scores.mask.visible(length - 1, length).len() + source;
+            let keys = layer.attention().map_or(0, |it| it.scores.mask.visible(length - 1, length).len()) + source;
             attention(layer).chain(dense).map(bytes).sum::<f64>()
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
                 + rows * (keys * key_bytes) as f64
@@ -61,7 +61,9 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
         let fed = if index + 1 == stack.layers.len() { kept } else { rows };
         rows as f64 * attention(layer).map(values).sum::<f64>()
             + source as f64 * layer.cross_attention.as_ref().map_or(0.0, |cross| values(&cross.body.source.weights))
-            + (2 * stack.heads.num_heads * stack.heads.head_dim * seen(layer.attention.body.scores.mask)) as f64
+            + (2 * stack.heads.num_heads
+                * stack.heads.head_dim
+                * layer.attention().map_or(0, |it| seen(it.scores.mask))) as f64
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
     };
@@ -71,7 +73,7 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
 /// The attention projections that each of a layer's own tokens goes through.
 fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
     let cross = layer.cross_attention.iter().flat_map(|cross| [&cross.body.queries, &cross.body.output]);
-    [&layer.attention.body.input, &layer.attention.body.output].into_iter().chain(cross).map(|it| &it.weights)
+    layer.attention().into_iter().flat_map(|own| [&own.input, &own.output]).chain(cross).map(|it| &it.weights)
 }
 
 /// The matrices that every row goes through, those of the experts, and the share of the experts that a row takes.

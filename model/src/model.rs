@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
-use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, ModelSpec, Part, Role, Rotary};
+use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, Mixer, ModelSpec, Part, Role, Rotary};
 use crate::{ModelKind, WeightFiles, families};
 
 pub struct Model {
@@ -209,7 +209,9 @@ impl Model {
 
     /// The format of the layers' weights.
     pub fn layers_format(&self) -> WeightFormat {
-        self.format_of(&self.spec.network.main.layers[0].attention.body.input.weights)
+        match &self.spec.network.main.layers[0].mixer.body {
+            Mixer::Attention(attention) => self.format_of(&attention.input.weights),
+        }
     }
 
     /// What the weights take in memory, counting tied ones once.

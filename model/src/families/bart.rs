@@ -6,7 +6,7 @@ use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_h
 use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
-    Absent, CrossAttention, DecoderStart, Embedding, LayerLayout, MatrixSlot, ModelSpec, Part, Positions,
+    Absent, CrossAttention, DecoderStart, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, Part, Positions,
     SelfAttention, Sublayer, VectorSlot,
 };
 
@@ -97,7 +97,7 @@ impl Side<'_> {
             };
             let norm = |module: &str| self.norm(&format!("layers.{index}.{module}"));
             Layer {
-                attention: Sublayer::new(norm("self_attn_layer_norm"), attention),
+                mixer: Sublayer::new(norm("self_attn_layer_norm"), Mixer::Attention(attention)),
                 cross_attention: cross_attention.map(|body| Sublayer::new(norm("encoder_attn_layer_norm"), body)),
                 feed_forward: Sublayer::new(norm("final_layer_norm"), FeedForward::Dense(dense)),
             }

@@ -8,7 +8,7 @@ use super::heads::with_head;
 use super::t5::Buckets;
 use crate::config::Config;
 use crate::spec::{
-    Alias, Embedding, LayerLayout, MatrixSlot, ModelSpec, Positions, SelfAttention, Sublayer, TANH, VectorSlot,
+    Alias, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, Positions, SelfAttention, Sublayer, TANH, VectorSlot,
 };
 
 /// A family's names for the same config fields and modules.
@@ -92,8 +92,8 @@ pub(super) fn mpnet(config: &Config) -> ModelSpec {
     }
     let biases =
         buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads.num_heads], Mask::Full);
-    for layer in &mut stack.layers {
-        layer.attention.body.scores.bias =
+    for (_, attention) in stack.attentions_mut() {
+        attention.scores.bias =
             Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.max_distance });
     }
     spec
@@ -125,7 +125,7 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
             down: linear(down, hidden_size, intermediate_size),
         };
         Layer {
-            attention: Sublayer::new(norm(&at(first_norm), hidden_size, eps), attention),
+            mixer: Sublayer::new(norm(&at(first_norm), hidden_size, eps), Mixer::Attention(attention)),
             cross_attention: None,
             feed_forward: Sublayer::new(norm(&at(second_norm), hidden_size, eps), FeedForward::Dense(dense)),
         }

@@ -71,8 +71,8 @@ pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Ve
 pub(super) fn set_sliding_window(config: &Config, spec: &mut ModelSpec, slides: impl Fn(usize) -> bool) {
     if config.has("sliding_window") {
         let window = Mask::Window(config.length("sliding_window", 4096));
-        let layers = spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| slides(*index));
-        layers.for_each(|(_, layer)| layer.attention.body.scores.mask = window);
+        let sliding = spec.network.main.attentions_mut().filter(|(index, _)| slides(*index));
+        sliding.for_each(|(_, attention)| attention.scores.mask = window);
     }
 }
 

@@ -1,7 +1,8 @@
+use penstock_ops::Norm;
 use serde_json::json;
 
-use super::common::{activation, layer_types, set_sliding_window};
-use super::llama::{Biases, add_rope, without_rope};
+use super::common::{Layer, activation, layer_types, set_sliding_window};
+use super::llama::{Biases, add_rope, rms_norm_eps, without_rope};
 use super::qwen::add_qk_norm;
 use super::rotary::RopeConfig;
 use crate::config::Config;
@@ -16,7 +17,7 @@ pub(super) fn gemma2(config: &Config) -> ModelSpec {
     let (mut spec, _) = gemma(config, 2);
     add_rope(&mut spec, |size, positions| RopeConfig::new(config, size, positions));
     let soft_cap = config.positive("attn_logit_softcapping").map(|cap| cap as f32);
-    spec.network.main.layers.iter_mut().for_each(|layer| layer.attention.body.scores.soft_cap = soft_cap);
+    spec.network.main.attentions_mut().for_each(|(_, attention)| attention.scores.soft_cap = soft_cap);
     add_one_to_norm_weights(spec)
 }
 
@@ -24,7 +25,7 @@ pub(super) fn gemma2(config: &Config) -> ModelSpec {
 pub(super) fn gemma3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"vocab_size": 262_208, "max_position_embeddings": 131_072}));
     let (mut spec, slides) = gemma(config, config.size("sliding_window_pattern", 6));
-    add_qk_norm(&mut spec);
+    add_qk_norm(config, &mut spec);
     let (section, rotary_dim, positions) =
         (config.section("rope_parameters"), spec.network.main.heads.head_dim, spec.positions);
     for (kind, scaling, field, default) in [
@@ -38,9 +39,10 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
             RopeConfig { config, section: scaling.or(own), base, rotary_dim, positions: positions.unwrap_or(1) };
         spec.network.main.rotaries.push(fields.read().0);
     }
-    for (layer, slides) in spec.network.main.layers.iter_mut().zip(slides) {
-        layer.attention.body.rotary = Some(usize::from(slides));
-    }
+    spec.network
+        .main
+        .attentions_mut()
+        .for_each(|(index, attention)| attention.rotary = Some(usize::from(slides[index])));
     add_one_to_norm_weights(spec)
 }
 
@@ -72,12 +74,12 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     decoder.embedding.scale = (hidden_size as f32).sqrt();
     decoder.activation = activation(&config, "hidden_activation", "gelu_pytorch_tanh");
     let scale = config.positive("query_pre_attn_scalar").unwrap_or(256.0).sqrt().recip() as f32;
+    decoder.attentions_mut().for_each(|(_, attention)| attention.scores.scale = scale);
+    let eps = rms_norm_eps(&config);
     for (index, layer) in decoder.layers.iter_mut().enumerate() {
-        let eps = layer.attention.norm.eps;
         let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.{module}"), hidden_size, eps);
-        layer.attention.body.scores.scale = scale;
-        layer.attention.output_norm = Some(norm("post_attention_layernorm"));
-        layer.feed_forward.norm = norm("pre_feedforward_layernorm");
+        layer.mixer.output_norm = Some(norm("post_attention_layernorm"));
+        layer.feed_forward.norm = Some(norm("pre_feedforward_layernorm"));
         layer.feed_forward.output_norm = Some(norm("post_feedforward_layernorm"));
     }
     (spec, slides)
@@ -85,16 +87,13 @@ fn gemma(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
 
 /// Gemma's RMSNorm multiplies by one plus the saved weight.
 fn add_one_to_norm_weights(mut spec: ModelSpec) -> ModelSpec {
+    let add_one = |norm: &mut Norm<VectorSlot>| norm.weight.0[0].views.push(View::Affine { times: 1.0, plus: 1.0 });
     let decoder = &mut spec.network.main;
-    let in_layers = decoder.layers.iter_mut().flat_map(|layer| {
-        let (attention, feed_forward) = (&mut layer.attention, &mut layer.feed_forward);
-        let outputs = attention.output_norm.iter_mut().chain(&mut feed_forward.output_norm);
-        outputs
-            .chain([&mut attention.norm, &mut feed_forward.norm])
-            .chain(attention.body.head_norms.iter_mut().flatten())
-    });
-    for norm in in_layers.chain(&mut decoder.final_norm) {
-        norm.weight.0[0].views.push(View::Affine { times: 1.0, plus: 1.0 });
+    for Layer { mixer, feed_forward, .. } in &mut decoder.layers {
+        let norms = [&mut mixer.norm, &mut mixer.output_norm, &mut feed_forward.norm, &mut feed_forward.output_norm];
+        norms.into_iter().flatten().for_each(add_one);
     }
+    decoder.attentions_mut().flat_map(|(_, attention)| attention.head_norms.iter_mut().flatten()).for_each(add_one);
+    decoder.final_norm.iter_mut().for_each(add_one);
     spec
 }

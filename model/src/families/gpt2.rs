@@ -3,7 +3,7 @@ use penstock_ops::Mask;
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
 use crate::config::Config;
 use crate::spec::{
-    Embedding, LayerLayout, MatrixSlot, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot, View,
+    Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot, View,
 };
 
 pub(super) const ALIASES: &[(&str, &str)] = &[
@@ -36,7 +36,7 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
         );
         let norm = |module: &str| VectorSlot::layer_norm(&at(module), hidden_size, eps);
         Layer {
-            attention: Sublayer::new(norm("ln_1"), SelfAttention::new(input, scores, output)),
+            mixer: Sublayer::new(norm("ln_1"), Mixer::Attention(SelfAttention::new(input, scores, output))),
             cross_attention: None,
             feed_forward: Sublayer::new(norm("ln_2"), FeedForward::Dense(Dense { up, down })),
         }

@@ -3,7 +3,9 @@ use penstock_ops::Mask;
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{Alias, Embedding, LayerLayout, MatrixSlot, ModelSpec, SelfAttention, Sublayer, VectorSlot, View};
+use crate::spec::{
+    Alias, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot, View,
+};
 
 const EMBEDDING: &str = "gpt_neox.embed_in.weight";
 const HEAD: &str = "embed_out.weight";
@@ -29,7 +31,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         let down = Linear::new(&at("mlp.dense_4h_to_h"), hidden_size, intermediate_size, true);
         let norm = |module: &str| VectorSlot::layer_norm(&at(module), hidden_size, eps);
         Layer {
-            attention: Sublayer::new(norm("input_layernorm"), attention),
+            mixer: Sublayer::new(norm("input_layernorm"), Mixer::Attention(attention)),
             cross_attention: None,
             feed_forward: Sublayer::new(norm("post_attention_layernorm"), FeedForward::Dense(Dense { up, down })),
         }

@@ -3,7 +3,9 @@ use penstock_ops::{Mask, RopeStyle};
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{Embedding, Head, LayerLayout, MatrixSlot, ModelSpec, Rotary, SelfAttention, Sublayer, VectorSlot};
+use crate::spec::{
+    Embedding, Head, LayerLayout, MatrixSlot, Mixer, ModelSpec, Rotary, SelfAttention, Sublayer, VectorSlot,
+};
 
 /// GPT-J's attention and feed-forward run side by side from one norm.
 pub(super) fn gptj(config: &Config) -> ModelSpec {
@@ -25,7 +27,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
         );
         let norm = || VectorSlot::layer_norm(&at("ln_1"), hidden_size, eps);
         Layer {
-            attention: Sublayer::new(norm(), SelfAttention { rotary: Some(0), ..attention }),
+            mixer: Sublayer::new(norm(), Mixer::Attention(SelfAttention { rotary: Some(0), ..attention })),
             cross_attention: None,
             feed_forward: Sublayer::new(norm(), FeedForward::Dense(Dense { up, down })),
         }

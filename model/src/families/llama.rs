@@ -3,7 +3,7 @@ use penstock_ops::Mask;
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{Embedding, LayerLayout, MatrixSlot, ModelSpec, SelfAttention, Sublayer, VectorSlot};
+use crate::spec::{Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot};
 
 /// Which linear layers have a bias.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +38,10 @@ pub(super) fn add_rope<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usiz
     spec.positions = Some(positions);
 }
 
+pub(super) fn rms_norm_eps(config: &Config) -> f32 {
+    config.or("rms_norm_eps", 1e-6)
+}
+
 /// Builds all of Llama but its RoPE.
 pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
     let (vocab_size, hidden_size) = (config.size("vocab_size", 32_000), config.size("hidden_size", 4096));
@@ -45,7 +49,7 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
         (config.size("intermediate_size", 11_008), config.size("num_attention_heads", 32));
     let head_dim = config.size("head_dim", (hidden_size / num_heads).max(1));
     let heads = heads(config, num_heads, config.size("num_key_value_heads", num_heads), head_dim);
-    let (eps, activation) = (config.or("rms_norm_eps", 1e-6), activation(config, "hidden_act", "silu"));
+    let (eps, activation) = (rms_norm_eps(config), activation(config, "hidden_act", "silu"));
 
     let layer = |index: usize| {
         let at = |module: &str| format!("model.layers.{index}.{module}");
@@ -64,7 +68,7 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
         let dense = Dense { up: up_proj("mlp.gate_proj").gating(up_proj("mlp.up_proj")), down };
         let norm = |module: &str| VectorSlot::rms_norm(&at(module), hidden_size, eps);
         Layer {
-            attention: Sublayer::new(norm("input_layernorm"), attention),
+            mixer: Sublayer::new(norm("input_layernorm"), Mixer::Attention(attention)),
             cross_attention: None,
             feed_forward: Sublayer::new(norm("post_attention_layernorm"), FeedForward::Dense(dense)),
         }

@@ -4,7 +4,7 @@ use super::common::{FeedForward, Linear, set_sliding_window};
 use super::llama::{Biases, add_rope, without_rope};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{ModelSpec, Part, View};
+use crate::spec::{ModelSpec, Part, SelfAttention, View};
 
 /// Phi-3 is Llama saved with its projections already fused, and may have a window.
 pub(super) fn phi3(config: &Config) -> ModelSpec {
@@ -18,14 +18,15 @@ pub(super) fn phi3(config: &Config) -> ModelSpec {
     });
     set_sliding_window(config, &mut spec, |_| true);
     let hidden_size = spec.hidden_size();
-    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
-        let input = &mut layer.attention.body.input;
+    for (index, SelfAttention { input, .. }) in spec.network.main.attentions_mut() {
         *input = Linear::new(
             &format!("model.layers.{index}.self_attn.qkv_proj"),
             input.weights.outputs(),
             hidden_size,
             false,
         );
+    }
+    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         if let FeedForward::Dense(dense) = &mut layer.feed_forward.body {
             let intermediate_size = dense.down.weights.inputs();
             let both = Part::new(

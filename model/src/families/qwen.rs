@@ -2,7 +2,7 @@ use penstock_ops::Routing;
 use serde_json::json;
 
 use super::common::{Moe, layer_types, set_sliding_window};
-use super::llama::{Biases, with_rope};
+use super::llama::{Biases, rms_norm_eps, with_rope};
 use crate::config::Config;
 use crate::spec::{ModelSpec, VectorSlot};
 
@@ -16,7 +16,7 @@ pub(super) fn qwen2(config: &Config) -> ModelSpec {
 pub(super) fn qwen3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"head_dim": 128}));
     let mut spec = qwen(config, Biases::of_attention(config), config.or("max_window_layers", 28));
-    add_qk_norm(&mut spec);
+    add_qk_norm(config, &mut spec);
     spec
 }
 
@@ -26,7 +26,7 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
         json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4});
     let config = &config.with_defaults(defaults);
     let mut spec = qwen(config, Biases::of_attention(config), 0);
-    add_qk_norm(&mut spec);
+    add_qk_norm(config, &mut spec);
     let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
     let top_k = config.count("num_experts_per_tok", 8, experts);
     let moe = Moe {
@@ -59,11 +59,10 @@ fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
     spec
 }
 
-pub(super) fn add_qk_norm(spec: &mut ModelSpec) {
-    let size = spec.network.main.heads.head_dim;
-    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
-        let eps = layer.attention.norm.eps;
+pub(super) fn add_qk_norm(config: &Config, spec: &mut ModelSpec) {
+    let (size, eps) = (spec.network.main.heads.head_dim, rms_norm_eps(config));
+    for (index, attention) in spec.network.main.attentions_mut() {
         let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), size, eps);
-        layer.attention.body.head_norms = Some([norm("q_norm"), norm("k_norm")]);
+        attention.head_norms = Some([norm("q_norm"), norm("k_norm")]);
     }
 }

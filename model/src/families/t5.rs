@@ -8,8 +8,8 @@ use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads,
 use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
-    CrossAttention, DecoderStart, Embedding, Heads, LayerLayout, MatrixSlot, ModelSpec, Part, SelfAttention, Sublayer,
-    VectorSlot, View,
+    CrossAttention, DecoderStart, Embedding, Heads, LayerLayout, MatrixSlot, Mixer, ModelSpec, Part, SelfAttention,
+    Sublayer, VectorSlot, View,
 };
 
 /// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
@@ -138,7 +138,7 @@ impl T5 {
         let up = if self.gated { up_proj("wi_0").gating(up_proj("wi_1")) } else { up_proj("wi") };
         let down = Linear::new(&dense("wo"), self.hidden_size, self.intermediate_size, false);
         Layer {
-            attention: Sublayer::new(norm(0), attention),
+            mixer: Sublayer::new(norm(0), Mixer::Attention(attention)),
             cross_attention: cross_attention.map(|body| Sublayer::new(norm(1), body)),
             feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense { up, down })),
         }

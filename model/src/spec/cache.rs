@@ -29,9 +29,7 @@ impl CacheGroups {
         let type_of = |mask: Mask| {
             if let Mask::Window(size) = mask { AttentionType::SlidingWindow(size) } else { AttentionType::Full }
         };
-        Self::for_layers(
-            &stack.layers.iter().map(|layer| type_of(layer.attention.body.scores.mask)).collect::<Vec<_>>(),
-        )
+        Self::for_layers(&stack.attentions().map(|attention| type_of(attention.scores.mask)).collect::<Vec<_>>())
     }
 
     fn for_layers(types: &[AttentionType]) -> Self {

@@ -3,8 +3,8 @@
 use penstock_ops::{Attention, Norm, RelativeBias};
 
 use super::{
-    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Moe, Network, Pooler, PoolerStage,
-    Positions, SelfAttention, Stack, Sublayer, VectorSlot,
+    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, Pooler,
+    PoolerStage, Positions, SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -74,9 +74,13 @@ fill!(Embedding, |self, with| Embedding {
 });
 
 fill!(Layer, |self, with| Layer {
-    attention: sublayer(&self.attention, with, SelfAttention::fill)?,
+    mixer: sublayer(&self.mixer, with, Mixer::fill)?,
     cross_attention: optional(&self.cross_attention, |it| sublayer(it, with, CrossAttention::fill))?,
     feed_forward: sublayer(&self.feed_forward, with, FeedForward::fill)?,
+});
+
+fill!(Mixer, |self, with| match self {
+    Mixer::Attention(attention) => Mixer::Attention(attention.fill(with)?),
 });
 
 fill!(SelfAttention, |self, with| SelfAttention {
@@ -118,7 +122,7 @@ fn sublayer<F: Fill, A, B>(
     body: impl FnOnce(&A, &mut F) -> Result<B, F::Error>,
 ) -> Result<Sublayer<B, F::Vector>, F::Error> {
     let output_norm = optional(&node.output_norm, |it| norm(it, with))?;
-    Ok(Sublayer { norm: norm(&node.norm, with)?, body: body(&node.body, with)?, output_norm })
+    Ok(Sublayer { norm: optional(&node.norm, |it| norm(it, with))?, body: body(&node.body, with)?, output_norm })
 }
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {

@@ -1,8 +1,11 @@
 //! A model as data. The same tree describes it, with slots for leaves, and runs it, with a back end's weights.
 
 mod absent;
+mod attention;
 mod cache;
+mod feed_forward;
 mod fill;
+mod layer;
 mod network;
 mod pooler;
 mod rotary;
@@ -10,12 +13,12 @@ mod slots;
 mod split;
 
 pub use self::absent::Absent;
+pub use self::attention::{CrossAttention, Heads, SelfAttention};
 pub use self::cache::{CacheGroups, CacheSlot};
+pub use self::feed_forward::{Dense, FeedForward, Moe};
 pub use self::fill::Fill;
-pub use self::network::{
-    CrossAttention, Dense, Embedding, FeedForward, Head, Heads, Layer, LayerLayout, ModelSpec, Moe, Network, Positions,
-    SelfAttention, Stack, Sublayer,
-};
+pub use self::layer::{Layer, LayerLayout, Mixer, Sublayer};
+pub use self::network::{Embedding, Head, ModelSpec, Network, Positions, Stack};
 pub use self::pooler::{DecoderStart, Pooler, PoolerStage, Pooling, TANH};
 pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, inv_freq};
 pub use self::slots::{Alias, Linear, MatrixSlot, Part, Role, VectorSlot, View};

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use penstock_ops::{Activation, Attention, Mask, Norm, Routing};
+use penstock_ops::{Activation, Mask, Norm};
 use penstock_protocol::Token;
 
+use super::attention::{Heads, SelfAttention};
+use super::feed_forward::FeedForward;
+use super::layer::{Layer, LayerLayout};
 use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
 use super::rotary::Rotary;
 use super::slots::{Linear, MatrixSlot, Role, VectorSlot};
@@ -52,7 +55,7 @@ impl ModelSpec {
 
     /// Whether the stack that the head reads is causal.
     pub fn is_causal(&self) -> bool {
-        self.network.main.layers[0].attention.body.scores.mask != Mask::Full
+        self.network.main.attentions().all(|attention| attention.scores.mask != Mask::Full)
     }
 
     pub fn hidden_size(&self) -> usize {
@@ -103,6 +106,17 @@ pub struct Stack<M, V> {
     pub final_norm: Option<Norm<V>>,
 }
 
+impl<M, V> Stack<M, V> {
+    pub fn attentions(&self) -> impl Iterator<Item = &SelfAttention<M, V>> {
+        self.layers.iter().filter_map(Layer::attention)
+    }
+
+    /// Each self-attention, with the index of its layer.
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut SelfAttention<M, V>)> {
+        self.layers.iter_mut().enumerate().filter_map(|(index, layer)| Some((index, layer.attention_mut()?)))
+    }
+}
+
 pub struct Embedding<M, V> {
     pub tokens: M,
     /// This shard's slice of the vocabulary.
@@ -126,88 +140,6 @@ pub struct Positions<M> {
     pub offset: u32,
     /// RoBERTa's and fairseq's pad token, which takes the row of its own id and does not advance the position.
     pub pad: Option<Token>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub num_heads: usize,
-    /// Fewer than `num_heads` under grouped-query attention (GQA).
-    pub num_kv_heads: usize,
-    pub head_dim: usize,
-}
-
-/// Where a sublayer's norm sits, relative to the residual connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LayerLayout {
-    /// `x + body(norm(x))`
-    PreNorm,
-    /// `norm(x + body(x))`
-    PostNorm,
-    /// `x + attention(norm(x)) + feed_forward(norm(x))`
-    ParallelResidual,
-}
-
-pub struct Layer<M, V> {
-    pub attention: Sublayer<SelfAttention<M, V>, V>,
-    pub cross_attention: Option<Sublayer<CrossAttention<M, V>, V>>,
-    pub feed_forward: Sublayer<FeedForward<M, V>, V>,
-}
-
-pub struct Sublayer<Body, V> {
-    pub norm: Norm<V>,
-    pub body: Body,
-    /// It normalizes the body's output before that is added to the residual stream, as in Gemma 2.
-    pub output_norm: Option<Norm<V>>,
-}
-
-impl<Body, V> Sublayer<Body, V> {
-    pub fn new(norm: Norm<V>, body: Body) -> Self {
-        Self { norm, body, output_norm: None }
-    }
-}
-
-pub struct SelfAttention<M, V> {
-    /// The fused QKV projection.
-    pub input: Linear<M, V>,
-    /// The QK-norm: one for the query heads and one for the key heads, applied before RoPE.
-    pub head_norms: Option<[Norm<V>; 2]>,
-    /// An index into the stack's rotaries.
-    pub rotary: Option<usize>,
-    pub scores: Attention<V>,
-    pub output: Linear<M, V>,
-}
-
-impl<M, V> SelfAttention<M, V> {
-    pub fn new(input: Linear<M, V>, scores: Attention<V>, output: Linear<M, V>) -> Self {
-        Self { input, head_norms: None, rotary: None, scores, output }
-    }
-}
-
-pub struct CrossAttention<M, V> {
-    pub queries: Linear<M, V>,
-    /// The fused KV projection of the encoder's output.
-    pub source: Linear<M, V>,
-    pub scores: Attention<V>,
-    pub output: Linear<M, V>,
-}
-
-pub enum FeedForward<M, V> {
-    Dense(Dense<M, V>),
-    Moe(Moe<M, V>),
-}
-
-pub struct Dense<M, V> {
-    /// The up projection, fused with the gate projection if there is one.
-    pub up: Linear<M, V>,
-    pub down: Linear<M, V>,
-}
-
-pub struct Moe<M, V> {
-    /// It gives each expert a score for a token.
-    pub router: Linear<M, V>,
-    pub routing: Routing,
-    /// Each expert's `up` and `down`.
-    pub experts: Vec<[M; 2]>,
 }
 
 impl<M, V> Network<M, V> {

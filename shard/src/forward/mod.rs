@@ -1,5 +1,6 @@
 //! The one forward pass, for every spec and back end. It ends in logits to sample from, or in pooled vectors.
 
+mod buffers;
 mod kv_cache;
 mod pass;
 mod pooler;
@@ -10,8 +11,9 @@ use penstock_model::spec::{CacheGroups, Network};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Block, PoolingInput, Source, WorkerSize};
 
+use self::buffers::Buffers;
 use self::kv_cache::KvCache;
-use self::pass::{Buffers, Pass, project};
+use self::pass::{Pass, project};
 use self::pooler::PoolingHead;
 pub(crate) use self::rows::{BlockTables, Rows};
 use crate::load::{Matrix, load};

@@ -1,0 +1,55 @@
+//! A layer, and how its sublayers join the residual stream.
+
+use penstock_ops::Norm;
+
+use super::attention::{CrossAttention, SelfAttention};
+use super::feed_forward::FeedForward;
+
+/// Where a sublayer's norm sits, relative to the residual connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LayerLayout {
+    /// `x + body(norm(x))`
+    PreNorm,
+    /// `norm(x + body(x))`
+    PostNorm,
+    /// `x + attention(norm(x)) + feed_forward(norm(x))`
+    ParallelResidual,
+}
+
+pub struct Layer<M, V> {
+    pub mixer: Sublayer<Mixer<M, V>, V>,
+    pub cross_attention: Option<Sublayer<CrossAttention<M, V>, V>>,
+    pub feed_forward: Sublayer<FeedForward<M, V>, V>,
+}
+
+impl<M, V> Layer<M, V> {
+    pub fn attention(&self) -> Option<&SelfAttention<M, V>> {
+        match &self.mixer.body {
+            Mixer::Attention(attention) => Some(attention),
+        }
+    }
+
+    pub fn attention_mut(&mut self) -> Option<&mut SelfAttention<M, V>> {
+        match &mut self.mixer.body {
+            Mixer::Attention(attention) => Some(attention),
+        }
+    }
+}
+
+/// The sublayer through which a token sees the other tokens of its sequence.
+pub enum Mixer<M, V> {
+    Attention(SelfAttention<M, V>),
+}
+
+pub struct Sublayer<Body, V> {
+    pub norm: Option<Norm<V>>,
+    pub body: Body,
+    /// It normalizes the body's output before that is added to the residual stream, as in Gemma 2.
+    pub output_norm: Option<Norm<V>>,
+}
+
+impl<Body, V> Sublayer<Body, V> {
+    pub fn new(norm: Norm<V>, body: Body) -> Self {
+        Self { norm: Some(norm), body, output_norm: None }
+    }
+}

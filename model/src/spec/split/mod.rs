@@ -1,0 +1,59 @@
+//! Tensor parallelism: one shard's part of a spec, for any family.
+//!
+//! As in Megatron-LM, the QKV and up projections are column-parallel and the output and down projections are
+//! row-parallel, so one all-reduce sums a sublayer's output. The embedding and the `lm_head` are split by vocabulary.
+
+mod attention;
+mod cut;
+mod feed_forward;
+
+use self::attention::{split_cross_attention, split_self_attention};
+use self::cut::{Rank, cut, split_outputs};
+use self::feed_forward::split_feed_forward;
+use super::attention::Heads;
+use super::feed_forward::FeedForward;
+use super::layer::{Layer, Mixer};
+use super::network::{ModelSpec, Stack};
+use super::slots::{MatrixSlot, VectorSlot};
+
+impl ModelSpec {
+    /// With more shards than this, one would get no head, no feed-forward column or no token.
+    pub fn max_shards(&self) -> usize {
+        let intermediate_size = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
+            FeedForward::Dense(dense) => dense.down.weights.inputs(),
+            FeedForward::Moe(moe) => moe.experts[0][1].inputs(),
+        };
+        let sizes = self.network.stacks().flat_map(|stack| {
+            stack.layers.iter().map(intermediate_size).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
+        });
+        sizes.min().unwrap_or(1)
+    }
+
+    /// Keeps only what shard `index` of `of` holds.
+    pub fn split(&mut self, index: usize, of: usize) {
+        assert!(index < of && of <= self.max_shards(), "there is no shard {index} of {of}");
+        let (rank, network) = (Rank { index, of }, &mut self.network);
+        network.encoder.iter_mut().chain([&mut network.main]).for_each(|stack| split_stack(stack, rank));
+        // A pooler is small, and stays whole.
+        let Some(head) = network.head.tokens_mut() else { return };
+        let vocab_size = head.weights.outputs();
+        split_outputs(head, &[rank.share(vocab_size)]);
+        network.logit_widths = (0..of).map(|index| Rank { index, of }.share(vocab_size).len()).collect();
+    }
+}
+
+fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
+    let tokens = rank.share(stack.embedding.tokens.outputs());
+    stack.embedding.tokens.parts = cut(&stack.embedding.tokens.parts, std::slice::from_ref(&tokens));
+    stack.embedding.held = tokens.start as u32..tokens.end as u32;
+
+    let (all, [queries, kv_heads]) = (stack.heads, rank.heads(stack.heads));
+    stack.heads = Heads { num_heads: queries.len(), num_kv_heads: kv_heads.len(), ..all };
+    for layer in &mut stack.layers {
+        match &mut layer.mixer.body {
+            Mixer::Attention(attention) => split_self_attention(attention, all, rank),
+        }
+        layer.cross_attention.iter_mut().for_each(|cross| split_cross_attention(&mut cross.body, all, rank));
+        split_feed_forward(&mut layer.feed_forward.body, rank);
+    }
+}

@@ -1,0 +1,50 @@
+//! The activations of a forward pass. They are allocated once, for the largest step.
+
+use penstock_kernels::{Backend, Result};
+use penstock_model::spec::{FeedForward, MatrixSlot, Mixer, Network, VectorSlot};
+
+pub(super) struct Buffers<B: Backend> {
+    /// The residual stream.
+    pub(super) hidden: B::Buffer,
+    /// A sublayer's input, and at the end the stack's output.
+    pub(super) normed: B::Buffer,
+    /// A sublayer's output.
+    pub(super) delta: B::Buffer,
+    /// The QKV projection, the MLP's intermediate activations, or the MoE router's logits.
+    pub(super) wide: B::Buffer,
+    /// Attention's output, and a place for outputs that nobody reads.
+    pub(super) attended: B::Buffer,
+    /// The RoPE angles, for each of the stack's rotary embeddings.
+    pub(super) angles: Vec<B::Buffer>,
+    /// These two are on the host, and are kept so that a pass allocates nothing.
+    pub(super) ids: Vec<u32>,
+    pub(super) values: Vec<f32>,
+}
+
+impl<B: Backend> Buffers<B> {
+    pub(super) fn new(backend: &B, spec: &Network<MatrixSlot, VectorSlot>, rows: usize) -> Result<Self> {
+        let layers = || spec.stacks().flat_map(|stack| &stack.layers);
+        let inner = layers().map(|layer| match &layer.feed_forward.body {
+            FeedForward::Dense(dense) => dense.down.weights.inputs(),
+            FeedForward::Moe(moe) => moe.experts.len(),
+        });
+        let projected = layers().map(|layer| match &layer.mixer.body {
+            Mixer::Attention(attention) => attention.input.weights.outputs(),
+        });
+        let width = spec.main.embedding.tokens.inputs();
+        let widest = projected.chain(inner).fold(width, usize::max);
+        let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
+        let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.rotary_dim()));
+        let angles = angles.collect::<Result<_>>()?;
+        Ok(Self {
+            hidden: stream()?,
+            normed: stream()?,
+            delta: stream()?,
+            wide: wide()?,
+            attended: wide()?,
+            angles,
+            ids: Vec::new(),
+            values: Vec::new(),
+        })
+    }
+}
