@@ -5,6 +5,7 @@ use std::ops::Range;
 use penstock_ops::{Activation, Attention, KvCacheShape, Norm, RopeStyle, Routing, Weights};
 
 use crate::{Batch, Result, SampleError, SampleOutput, SampleRequest};
+use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 /// The row id of a token whose embedding is on another tensor-parallel shard.
 pub const NO_ROW: u32 = u32::MAX;
@@ -25,6 +26,8 @@ pub trait Backend {
     type Vector;
     /// The paged KV cache, in blocks of [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions.
     type KvCache;
+    /// The slots of recurrent state.
+    type StateCache;
 
     /// A buffer that can hold `rows` rows of up to `width` values.
     fn buffer(&self, rows: usize, width: usize) -> Result<Self::Buffer>;
@@ -130,6 +133,49 @@ pub trait Backend {
         batch: &Batch,
         cache: &Self::KvCache,
         layer: usize,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// A slot of the new cache must be stored to before it is read.
+    fn state_cache(&self, shape: StateCacheShape) -> Result<Self::StateCache>;
+
+    /// Convolves each span's rows, after the earlier inputs that its state holds.
+    fn convolve(
+        &self,
+        input: &Self::Buffer,
+        convolution: &Convolution<Self::Vector>,
+        states: States<Self::StateCache>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Runs the recurrence over each span's rows, one after another, so that no bit depends on where a span ends.
+    /// `steps` has each row's [time steps](Scan::steps).
+    fn scan(
+        &self,
+        input: &Self::Buffer,
+        steps: &Self::Buffer,
+        scan: &Scan<Self::Vector>,
+        states: States<Self::StateCache>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// For a norm whose group is [split](GatedNorm::split), gives each row a column for each group. Its own group's
+    /// has the sum of the squares of what the norm would normalize, and the others have zeros.
+    fn group_squares(
+        &self,
+        input: &Self::Buffer,
+        gates: &Self::Buffer,
+        norm: &GatedNorm<Self::Vector>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// A norm whose group is split needs the `squares` of [`Backend::group_squares`], summed over the shards.
+    fn gated_norm(
+        &self,
+        input: &Self::Buffer,
+        gates: &Self::Buffer,
+        norm: &GatedNorm<Self::Vector>,
+        squares: Option<&Self::Buffer>,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 

@@ -14,9 +14,11 @@ mod error;
 mod quantize;
 pub mod reference;
 mod sampling;
+mod state_batch;
 
 pub use backend::{Backend, Epilogue, Experts, Input, NO_ROW, PendingSamples, Residual, Rope};
 pub use batch::{Batch, Span};
 pub use error::{Error, Result};
 pub use penstock_ops::*;
 pub use sampling::{Filter, LogSoftmax, LogitEdit, SampleError, SampleOutput, SampleRequest, Sampler, TokenLogprob};
+pub use state_batch::{StateBatch, StateCacheShape, StateSpan, States};

@@ -1,10 +1,10 @@
 //! The FLOPs of a prefill and the bytes that a decode step reads, for rooflines and for sizing speculative drafts.
 //! Norms, biases and activations are left out.
 
-use penstock_ops::{Mask, MatmulShape};
+use penstock_ops::{Mask, MatmulShape, Scan, ScanRule};
 
 use crate::Model;
-use crate::spec::{FeedForward, Layer, MatrixSlot, Stack, VectorSlot};
+use crate::spec::{FeedForward, Layer, MatrixSlot, Recurrent, Stack, VectorSlot};
 
 type Slots = Layer<MatrixSlot, VectorSlot>;
 
@@ -24,6 +24,8 @@ impl Model {
         let (network, rows) = (&self.spec.network, batch as f64);
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
         let key_bytes = self.cache_shape(network.main.heads, 1, 1).bytes_per_token();
+        // A recurrent state is read and written.
+        let states = 2.0 * rows * self.state_bytes(1) as f64;
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
             let keys = layer.attention().map_or(0, |it| it.scores.mask.visible(length - 1, length).len()) + source;
@@ -31,7 +33,7 @@ impl Model {
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
                 + rows * (keys * key_bytes) as f64
         };
-        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes)
+        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states
     }
 
     /// The distinct shapes of the model's matmuls.
@@ -67,18 +69,28 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
     };
-    stack.layers.iter().enumerate().map(of_layer).sum()
+    stack.layers.iter().enumerate().map(of_layer).sum::<f64>()
+        + (rows * stack.recurrents().map(recurrence).sum::<usize>()) as f64
 }
 
-/// The attention projections that each of a layer's own tokens goes through.
+/// The mixer's and the cross-attention's projections that each of a layer's own tokens goes through.
 fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
     let cross = layer.cross_attention.iter().flat_map(|cross| [&cross.body.queries, &cross.body.output]);
+    let cross = cross.chain(layer.recurrent().into_iter().flat_map(|recurrent| recurrent.projections()));
     layer.attention().into_iter().flat_map(|own| [&own.input, &own.output]).chain(cross).map(|it| &it.weights)
+}
+
+/// The multiply-adds of one token's convolution and scan. The delta rule reads its state twice, and Mamba-2 once.
+fn recurrence(layer: &Recurrent<MatrixSlot, VectorSlot>) -> usize {
+    let sweeps = |scan: &Scan<VectorSlot>| if matches!(scan.rule, ScanRule::Delta) { 3 } else { 2 };
+    let scan = layer.scanner.as_ref().map_or(0, |it| sweeps(&it.scan) * it.scan.heads.state_len());
+    layer.convolution.taps * layer.convolution.channels + scan
 }
 
 /// The matrices that every row goes through, those of the experts, and the share of the experts that a row takes.
 fn feed_forward(layer: &Slots) -> (Vec<&MatrixSlot>, &[MatrixSlot], f64) {
     match &layer.feed_forward.body {
+        FeedForward::Absent => (Vec::new(), &[], 0.0),
         FeedForward::Dense(dense) => (vec![&dense.up.weights, &dense.down.weights], &[], 0.0),
         FeedForward::Moe(moe) => {
             let share = moe.routing.top_k as f64 / moe.experts.len() as f64;

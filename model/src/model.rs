@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
-use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, Mixer, ModelSpec, Part, Role, Rotary};
+use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots};
 use crate::{ModelKind, WeightFiles, families};
 
 pub struct Model {
@@ -209,9 +209,10 @@ impl Model {
 
     /// The format of the layers' weights.
     pub fn layers_format(&self) -> WeightFormat {
-        match &self.spec.network.main.layers[0].mixer.body {
-            Mixer::Attention(attention) => self.format_of(&attention.input.weights),
-        }
+        let mut slots = Slots::default();
+        let Ok(_) = self.spec.network.main.layers[0].fill(&mut slots);
+        let first = slots.matrices.iter().find(|slot| slot.role == Role::Projection);
+        self.format_of(first.expect("every layer has a projection"))
     }
 
     /// What the weights take in memory, counting tied ones once.
@@ -238,6 +239,11 @@ impl Model {
         self.cache_shape(heads, CacheGroups::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
     }
 
+    /// The bytes of one sequence's recurrent state, summed over all `shards`. It is zero without recurrent layers.
+    pub fn state_bytes(&self, shards: usize) -> usize {
+        self.spec.network.main.recurrents().map(|layer| layer.state_len_over(shards) * size_of::<f32>()).sum()
+    }
+
     pub fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> KvCacheShape {
         let dtype = match self.layers_dtype() {
             dtype if self.on_gpu => dtype,
@@ -260,7 +266,7 @@ impl Model {
     pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
         let bits = self.quantization.and_then(|quantization| match slot.role {
             // These are small, and stay floats.
-            Role::PositionEmbedding | Role::MoeRouter | Role::Pooler => None,
+            Role::PositionEmbedding | Role::MoeRouter | Role::TimeSteps | Role::Pooler => None,
             // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
             Role::LmHead => Some(Bits::Eight),
             Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),

@@ -4,6 +4,7 @@
 
 mod format;
 mod layer;
+mod recurrent;
 mod tensor;
 
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
@@ -11,4 +12,5 @@ pub use layer::{
     Activation, Attention, BLOCK_TOKENS, KvCacheShape, MAX_HEAD_SIZE, Mask, Norm, NormKind, RelativeBias, RopeStyle,
     Routing,
 };
+pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
 pub use tensor::{Dtype, Tensor, Values};

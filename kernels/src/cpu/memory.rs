@@ -143,7 +143,7 @@ pub(crate) struct Shared<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is `part`, whose callers keep to parts of their own.
+// SAFETY: the only access is by `part` and `pointer`, whose callers keep to parts of their own.
 unsafe impl<T: Send> Sync for Shared<'_, T> {}
 
 impl<'a, T> Shared<'a, T> {
@@ -155,9 +155,15 @@ impl<'a, T> Shared<'a, T> {
     /// No other part that overlaps this one is in use while it is.
     #[inline(always)]
     pub(crate) unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
+        // SAFETY: `pointer` checks the bounds, and the part is unaliased by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len), len) }
+    }
+
+    /// Where a part starts.
+    #[inline(always)]
+    pub(crate) fn pointer(&self, start: usize, len: usize) -> *mut T {
         assert!(start <= self.len && len <= self.len - start, "a part lies outside its slice");
-        // SAFETY: in bounds by the assertion, and unaliased by the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+        self.start.wrapping_add(start)
     }
 }
 

@@ -14,6 +14,7 @@ mod moe;
 mod norm;
 mod peak;
 mod quantize;
+mod recurrent;
 mod sample;
 mod simd;
 mod thread_pool;
@@ -28,6 +29,7 @@ pub use self::kv_cache::KvCache;
 use self::kv_cache::{Store, with_pages};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
+pub use self::recurrent::StateCache;
 pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
@@ -35,6 +37,7 @@ use crate::{
     Attention, Backend, Batch, Dtype, Epilogue, Experts, Input, KvCacheShape, Norm, Residual, Result, Rope,
     SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
+use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 pub struct Cpu {
     context: Context,
@@ -73,6 +76,7 @@ impl Backend for Cpu {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type KvCache = KvCache;
+    type StateCache = StateCache;
 
     fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::new(rows, width)
@@ -198,6 +202,60 @@ impl Backend for Cpu {
             let attend = Attend { queries, attention, batch, pages, layout: cache.layout, layer };
             with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
         });
+        Ok(())
+    }
+
+    fn state_cache(&self, shape: StateCacheShape) -> Result<StateCache> {
+        StateCache::new(shape)
+    }
+
+    fn convolve(
+        &self,
+        input: &Buffer,
+        convolution: &Convolution<Vec<f32>>,
+        states: States<StateCache>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let Context { isa, pool, .. } = &self.context;
+        with_simd!(isa, |s| recurrent::convolve(s, pool, input, convolution, states, output));
+        Ok(())
+    }
+
+    fn scan(
+        &self,
+        input: &Buffer,
+        steps: &Buffer,
+        scan: &Scan<Vec<f32>>,
+        states: States<StateCache>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let Context { isa, pool, .. } = &self.context;
+        with_simd!(isa, |s| recurrent::scan(s, pool, input, steps, scan, states, output));
+        Ok(())
+    }
+
+    fn group_squares(
+        &self,
+        input: &Buffer,
+        gates: &Buffer,
+        norm: &GatedNorm<Vec<f32>>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let Context { isa, pool, .. } = &self.context;
+        with_simd!(isa, |s| recurrent::group_squares(s, pool, input, gates, norm, output));
+        Ok(())
+    }
+
+    fn gated_norm(
+        &self,
+        input: &Buffer,
+        gates: &Buffer,
+        norm: &GatedNorm<Vec<f32>>,
+        squares: Option<&Buffer>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let Context { isa, pool, .. } = &self.context;
+        with_simd!(isa, |s| recurrent::gated_norm(s, pool, input, gates, norm, squares, output));
         Ok(())
     }
 

@@ -23,6 +23,7 @@ mod probe;
 mod profile;
 mod quantized;
 mod queue;
+mod recurrent;
 mod rowwise;
 mod sample;
 mod sanitized;
@@ -51,12 +52,14 @@ pub use self::presence::Presence;
 pub use self::probe::Probe;
 pub use self::profile::KernelTime;
 use self::queue::Queue;
+pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
 use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
 use crate::{
     Attention, Backend, Batch, Epilogue, Experts, Input, KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result,
     Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
+use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
 /// launch overhead.
@@ -130,6 +133,7 @@ impl Backend for Cuda {
     type Matrix = Matrix;
     type Vector = Vector;
     type KvCache = KvCache;
+    type StateCache = StateCache;
 
     fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::new(&self.0.device, rows, width)
@@ -243,6 +247,33 @@ impl Backend for Cuda {
         output: &mut Buffer,
     ) -> Result<()> {
         self.0.attention(queries, attention, batch, cache, layer, output)
+    }
+
+    fn state_cache(&self, _: StateCacheShape) -> Result<StateCache> {
+        recurrent::missing()
+    }
+
+    fn convolve(&self, _: &Buffer, _: &Convolution<Vector>, _: States<StateCache>, _: &mut Buffer) -> Result<()> {
+        recurrent::missing()
+    }
+
+    fn scan(&self, _: &Buffer, _: &Buffer, _: &Scan<Vector>, _: States<StateCache>, _: &mut Buffer) -> Result<()> {
+        recurrent::missing()
+    }
+
+    fn group_squares(&self, _: &Buffer, _: &Buffer, _: &GatedNorm<Vector>, _: &mut Buffer) -> Result<()> {
+        recurrent::missing()
+    }
+
+    fn gated_norm(
+        &self,
+        _: &Buffer,
+        _: &Buffer,
+        _: &GatedNorm<Vector>,
+        _: Option<&Buffer>,
+        _: &mut Buffer,
+    ) -> Result<()> {
+        recurrent::missing()
     }
 
     fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {

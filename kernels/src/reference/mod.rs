@@ -1,6 +1,7 @@
 //! Each operation in a few plain loops, with its sums in float64. It is slow, and shares no arithmetic with the other
 //! back ends, except that it quantizes weights as the GPU's does.
 
+mod recurrent;
 mod sample;
 
 use std::collections::HashMap;
@@ -9,12 +10,14 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use self::recurrent::StateCache;
 use crate::quantize::Quantizer;
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Backend, Batch, Dtype, Epilogue, Experts, Fusion, KvCacheShape, NO_ROW, Norm,
     NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest, Tensor, WeightFormat,
     Weights,
 };
+use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 pub struct Reference;
 
@@ -100,6 +103,7 @@ impl Backend for Reference {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type KvCache = KvCache;
+    type StateCache = StateCache;
 
     fn buffer(&self, _rows: usize, _width: usize) -> Result<Rows> {
         Ok(Rows::new())
@@ -251,6 +255,50 @@ impl Backend for Reference {
                 output.push(row.chunks(head_size).take(attention.heads).enumerate().flat_map(attend).collect());
             }
         }
+        Ok(())
+    }
+
+    fn state_cache(&self, shape: StateCacheShape) -> Result<StateCache> {
+        Ok(StateCache::new(shape))
+    }
+
+    fn convolve(
+        &self,
+        input: &Rows,
+        convolution: &Convolution<Vec<f32>>,
+        states: States<StateCache>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = recurrent::convolve(input, convolution, states);
+        Ok(())
+    }
+
+    fn scan(
+        &self,
+        input: &Rows,
+        steps: &Rows,
+        scan: &Scan<Vec<f32>>,
+        states: States<StateCache>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = recurrent::scan(input, steps, scan, states);
+        Ok(())
+    }
+
+    fn group_squares(&self, input: &Rows, gates: &Rows, norm: &GatedNorm<Vec<f32>>, output: &mut Rows) -> Result<()> {
+        *output = recurrent::group_squares(input, gates, norm);
+        Ok(())
+    }
+
+    fn gated_norm(
+        &self,
+        input: &Rows,
+        gates: &Rows,
+        norm: &GatedNorm<Vec<f32>>,
+        squares: Option<&Rows>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = recurrent::gated_norm(input, gates, norm, squares);
         Ok(())
     }
 

@@ -7,6 +7,8 @@ use super::slots::Linear;
 pub enum FeedForward<M, V> {
     Dense(Dense<M, V>),
     Moe(Moe<M, V>),
+    /// The layer is only a mixer.
+    Absent,
 }
 
 pub struct Dense<M, V> {

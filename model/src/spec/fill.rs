@@ -1,10 +1,10 @@
 //! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
 
-use penstock_ops::{Attention, Norm, RelativeBias};
+use penstock_ops::{Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
     CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, Pooler,
-    PoolerStage, Positions, SelfAttention, Stack, Sublayer, VectorSlot,
+    PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -81,6 +81,33 @@ fill!(Layer, |self, with| Layer {
 
 fill!(Mixer, |self, with| match self {
     Mixer::Attention(attention) => Mixer::Attention(attention.fill(with)?),
+    Mixer::Recurrent(recurrent) => Mixer::Recurrent(recurrent.fill(with)?),
+    Mixer::Absent => Mixer::Absent,
+});
+
+fill!(Recurrent, |self, with| {
+    let Convolution { channels, taps, dilation, ref weights, ref bias, activation, gated } = self.convolution;
+    let (input, weights, bias) = (self.input.fill(with)?, with.vector(weights)?, optional(bias, |it| with.vector(it))?);
+    Recurrent {
+        input,
+        convolution: Convolution { channels, taps, dilation, weights, bias, activation, gated },
+        scanner: optional(&self.scanner, |scanner| scanner.fill(with))?,
+        output: self.output.fill(with)?,
+    }
+});
+
+fill!(Scanner, |self, with| {
+    let Scan { heads, ref a_log, ref dt_bias, ref rule } = self.scan;
+    let rule = match *rule {
+        ScanRule::Delta => ScanRule::Delta,
+        ScanRule::Mamba { ref skip, dt_limits } => ScanRule::Mamba { skip: with.vector(skip)?, dt_limits },
+    };
+    let GatedNorm { ref weight, group_size, eps, first_gate, activation, gates_first, split } = self.norm;
+    Scanner {
+        steps: self.steps.fill(with)?,
+        scan: Scan { heads, a_log: with.vector(a_log)?, dt_bias: with.vector(dt_bias)?, rule },
+        norm: GatedNorm { weight: with.vector(weight)?, group_size, eps, first_gate, activation, gates_first, split },
+    }
 });
 
 fill!(SelfAttention, |self, with| SelfAttention {
@@ -99,6 +126,7 @@ fill!(CrossAttention, |self, with| CrossAttention {
 });
 
 fill!(FeedForward, |self, with| match self {
+    FeedForward::Absent => FeedForward::Absent,
     FeedForward::Dense(Dense { up, down }) => FeedForward::Dense(Dense { up: up.fill(with)?, down: down.fill(with)? }),
     FeedForward::Moe(Moe { router, routing, experts }) => {
         let router = router.fill(with)?;

@@ -4,6 +4,7 @@ use penstock_ops::Norm;
 
 use super::attention::{CrossAttention, SelfAttention};
 use super::feed_forward::FeedForward;
+use super::recurrent::Recurrent;
 
 /// Where a sublayer's norm sits, relative to the residual connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,19 +27,28 @@ impl<M, V> Layer<M, V> {
     pub fn attention(&self) -> Option<&SelfAttention<M, V>> {
         match &self.mixer.body {
             Mixer::Attention(attention) => Some(attention),
+            _ => None,
         }
     }
 
     pub fn attention_mut(&mut self) -> Option<&mut SelfAttention<M, V>> {
         match &mut self.mixer.body {
             Mixer::Attention(attention) => Some(attention),
+            _ => None,
         }
+    }
+
+    pub fn recurrent(&self) -> Option<&Recurrent<M, V>> {
+        if let Mixer::Recurrent(recurrent) = &self.mixer.body { Some(recurrent) } else { None }
     }
 }
 
 /// The sublayer through which a token sees the other tokens of its sequence.
 pub enum Mixer<M, V> {
     Attention(SelfAttention<M, V>),
+    Recurrent(Recurrent<M, V>),
+    /// The layer is only a feed-forward.
+    Absent,
 }
 
 pub struct Sublayer<Body, V> {

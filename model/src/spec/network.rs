@@ -7,8 +7,9 @@ use penstock_protocol::Token;
 
 use super::attention::{Heads, SelfAttention};
 use super::feed_forward::FeedForward;
-use super::layer::{Layer, LayerLayout};
+use super::layer::{Layer, LayerLayout, Mixer};
 use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
+use super::recurrent::Recurrent;
 use super::rotary::Rotary;
 use super::slots::{Linear, MatrixSlot, Role, VectorSlot};
 
@@ -111,6 +112,10 @@ impl<M, V> Stack<M, V> {
         self.layers.iter().filter_map(Layer::attention)
     }
 
+    pub fn recurrents(&self) -> impl Iterator<Item = &Recurrent<M, V>> {
+        self.layers.iter().filter_map(Layer::recurrent)
+    }
+
     /// Each self-attention, with the index of its layer.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut SelfAttention<M, V>)> {
         self.layers.iter_mut().enumerate().filter_map(|(index, layer)| Some((index, layer.attention_mut()?)))
@@ -156,7 +161,11 @@ impl Network<MatrixSlot, VectorSlot> {
             let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
             tables.for_each(|table| table.role = Role::PositionEmbedding);
             for layer in layers {
+                if let Mixer::Recurrent(Recurrent { scanner: Some(scanner), .. }) = &mut layer.mixer.body {
+                    scanner.steps.weights.role = Role::TimeSteps;
+                }
                 match &mut layer.feed_forward.body {
+                    FeedForward::Absent => {}
                     FeedForward::Dense(dense) => dense.down.weights.role = Role::DownProjection,
                     FeedForward::Moe(moe) => moe.router.weights.role = Role::MoeRouter,
                 }

@@ -67,7 +67,7 @@ impl Part {
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),
-                View::Columns(columns) => shape[1] = columns.len(),
+                View::Columns(columns) => shape = vec![shape[0], columns.len()],
                 View::DeinterleaveQkv(_) | View::Affine { .. } => {}
             }
         }
@@ -134,6 +134,8 @@ pub enum Role {
     /// The second matrix of a dense feed-forward.
     DownProjection,
     MoeRouter,
+    /// The projection to a scan's decays and write strengths, whose errors add up over a sequence.
+    TimeSteps,
     TokenEmbedding,
     /// A table of positions or of token types.
     PositionEmbedding,

@@ -3,6 +3,8 @@
 use penstock_kernels::{Backend, Result};
 use penstock_model::spec::{FeedForward, MatrixSlot, Mixer, Network, VectorSlot};
 
+use super::recurrence::Recurrence;
+
 pub(super) struct Buffers<B: Backend> {
     /// The residual stream.
     pub(super) hidden: B::Buffer,
@@ -16,6 +18,7 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) attended: B::Buffer,
     /// The RoPE angles, for each of the stack's rotary embeddings.
     pub(super) angles: Vec<B::Buffer>,
+    pub(super) recurrence: Option<Recurrence<B>>,
     /// These two are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -27,9 +30,12 @@ impl<B: Backend> Buffers<B> {
         let inner = layers().map(|layer| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
             FeedForward::Moe(moe) => moe.experts.len(),
+            FeedForward::Absent => 0,
         });
         let projected = layers().map(|layer| match &layer.mixer.body {
             Mixer::Attention(attention) => attention.input.weights.outputs(),
+            Mixer::Recurrent(recurrent) => recurrent.input.weights.outputs(),
+            Mixer::Absent => 0,
         });
         let width = spec.main.embedding.tokens.inputs();
         let widest = projected.chain(inner).fold(width, usize::max);
@@ -43,6 +49,7 @@ impl<B: Backend> Buffers<B> {
             wide: wide()?,
             attended: wide()?,
             angles,
+            recurrence: Recurrence::new(backend, &spec.main, rows)?,
             ids: Vec::new(),
             values: Vec::new(),
         })

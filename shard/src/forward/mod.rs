@@ -4,6 +4,7 @@ mod buffers;
 mod kv_cache;
 mod pass;
 mod pooler;
+mod recurrence;
 mod rows;
 
 use penstock_kernels::{Activation, Backend, Epilogue, KvCacheShape, PendingSamples, Result, SampleRequest};
@@ -96,6 +97,18 @@ impl<B: Backend> Forward<B> {
             self.cache = KvCache::new(backend, KvCacheShape { blocks, ..self.cache.shape })?;
         }
         Ok(())
+    }
+
+    /// The bytes of one slot of this shard's recurrent state.
+    #[allow(dead_code)]
+    pub(crate) fn state_bytes(&self) -> usize {
+        self.buffers.recurrence.as_ref().map_or(0, |recurrence| recurrence.slot_len * size_of::<f32>())
+    }
+
+    /// Allocates a state cache of this many slots, if the model has recurrent layers. It starts with none.
+    #[allow(dead_code)]
+    pub(crate) fn replace_states(&mut self, backend: &B, slots: usize) -> Result<()> {
+        self.buffers.recurrence.as_mut().map_or(Ok(()), |recurrence| recurrence.replace_cache(backend, slots))
     }
 
     /// Whether a row's token may be one that only the device knows yet. It may not if the model gives a padding token

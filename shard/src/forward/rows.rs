@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use penstock_kernels::{BLOCK_TOKENS, Batch, Input};
+use penstock_kernels::{BLOCK_TOKENS, Batch, Input, StateBatch};
 use penstock_model::spec::Stack;
 use penstock_protocol::{Block, SourceView, Token};
 
@@ -19,6 +19,8 @@ pub(crate) struct Rows {
     pub(crate) own: Vec<Batch>,
     /// Their cross-attention batch, which says where each row's source is.
     pub(crate) cross: Batch,
+    /// Where their recurrent states are, for a stack that has any.
+    pub(crate) states: StateBatch,
 }
 
 /// Where a sequence's keys and values are in the KV cache.
@@ -36,6 +38,7 @@ impl Rows {
         self.tokens.clear();
         self.positions.clear();
         self.lengths.clear();
+        self.states.clear();
         self.own.resize_with(groups, Batch::default);
         self.own.iter_mut().chain([&mut self.cross]).for_each(Batch::clear);
     }
@@ -71,6 +74,7 @@ impl Rows {
             rows.positions.extend(counted.scan(0, |next, step| Some(std::mem::replace(next, *next + step))));
             rows.lengths.resize(rows.tokens.len(), tokens.len());
             own.push(tokens.len(), 0, tokens.len(), &table);
+            rows.states.push(tokens.len(), None, []);
         }
         rows.own = vec![own];
         rows

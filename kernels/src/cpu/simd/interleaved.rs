@@ -3,7 +3,7 @@
 //! An elementary function is one long dependency chain, and a processor looks too few instructions ahead to overlap
 //! many of those.
 
-use super::Simd;
+use super::traits::{MAX_LANES, Simd};
 
 /// Enough chains to keep the multipliers busy, and few enough for sixteen registers.
 pub(crate) const INTERLEAVE: usize = 4;
@@ -60,6 +60,17 @@ impl<S: Simd, const N: usize> Interleaved<S, N> {
         for (index, vector) in vectors.into_iter().enumerate() {
             self.0.write(&mut to[index * S::LANES..], vector);
         }
+    }
+
+    /// Leaves out the values that `to` has no room for.
+    #[inline(always)]
+    pub(crate) fn write_partly(self, to: &mut [f32], vectors: [S::V; N]) {
+        if to.len() >= N * S::LANES {
+            return self.write(to, vectors);
+        }
+        let mut all = [[0.0; MAX_LANES]; N];
+        self.write(all.as_flattened_mut(), vectors);
+        to.copy_from_slice(&all.as_flattened()[..to.len()]);
     }
 
     operations! {

@@ -33,3 +33,10 @@ pub(crate) fn prefetch_near(address: *const u8) {
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
+
+/// Prefetches all of `values` into the L2 cache.
+#[inline(always)]
+pub(crate) fn prefetch_values(values: &[f32]) {
+    const LINE: usize = 16;
+    values.chunks(LINE).for_each(|line| prefetch_far(line.as_ptr().cast()));
+}

@@ -10,6 +10,7 @@ use crate::spec::slots::{MatrixSlot, VectorSlot, View};
 
 pub(super) fn split_feed_forward(feed_forward: &mut FeedForward<MatrixSlot, VectorSlot>, rank: Rank) {
     match feed_forward {
+        FeedForward::Absent => {}
         FeedForward::Dense(Dense { up, down }) => {
             let intermediate_size = down.weights.inputs();
             split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));

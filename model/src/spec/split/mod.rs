@@ -6,10 +6,12 @@
 mod attention;
 mod cut;
 mod feed_forward;
+mod recurrent;
 
 use self::attention::{split_cross_attention, split_self_attention};
 use self::cut::{Rank, cut, split_outputs};
 use self::feed_forward::split_feed_forward;
+use self::recurrent::split_recurrent;
 use super::attention::Heads;
 use super::feed_forward::FeedForward;
 use super::layer::{Layer, Mixer};
@@ -22,11 +24,12 @@ impl ModelSpec {
         let intermediate_size = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
             FeedForward::Moe(moe) => moe.experts[0][1].inputs(),
+            FeedForward::Absent => usize::MAX,
         };
         let sizes = self.network.stacks().flat_map(|stack| {
             stack.layers.iter().map(intermediate_size).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
         });
-        sizes.min().unwrap_or(1)
+        sizes.chain(self.network.main.recurrents().map(|recurrent| recurrent.max_shards())).min().unwrap_or(1)
     }
 
     /// Keeps only what shard `index` of `of` holds.
@@ -52,6 +55,8 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     for layer in &mut stack.layers {
         match &mut layer.mixer.body {
             Mixer::Attention(attention) => split_self_attention(attention, all, rank),
+            Mixer::Recurrent(recurrent) => split_recurrent(recurrent, rank),
+            Mixer::Absent => {}
         }
         layer.cross_attention.iter_mut().for_each(|cross| split_cross_attention(&mut cross.body, all, rank));
         split_feed_forward(&mut layer.feed_forward.body, rank);

@@ -10,6 +10,9 @@ use crate::forward::buffers::Buffers;
 impl<B: Backend> Pass<'_, B> {
     /// With `only`, the stream goes on with those rows alone.
     pub(super) fn feed_forward(&mut self, layer: &Layer<B>, only: Option<&[u32]>) -> Result<()> {
+        if matches!(layer.feed_forward.body, FeedForward::Absent) && only.is_none() {
+            return Ok(());
+        }
         match self.stack.layout {
             LayerLayout::ParallelResidual => self.begin_parallel_sublayer(layer.feed_forward.norm.as_ref())?,
             LayerLayout::PreNorm | LayerLayout::PostNorm => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
@@ -26,6 +29,7 @@ impl<B: Backend> Pass<'_, B> {
         }
         let activation = self.stack.activation;
         match body {
+            FeedForward::Absent => return Ok(()),
             FeedForward::Dense(Dense { up, down }) => {
                 self.backend.matmul(normed, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, wide)?;
                 project(self.backend, wide, down, delta)?;

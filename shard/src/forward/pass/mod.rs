@@ -3,6 +3,7 @@
 mod attention;
 mod embedding;
 mod feed_forward;
+mod recurrent;
 
 use std::mem::take;
 
@@ -36,6 +37,8 @@ pub(super) struct Pass<'a, B: Backend> {
     source: Option<&'a B::Buffer>,
     /// Whether `delta` has yet to be added to the residual stream. The next norm does that in the same kernel.
     pending: bool,
+    /// Where the next recurrent layer's state starts in a slot.
+    state_offset: usize,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
@@ -46,7 +49,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         cache: &'a mut B::KvCache,
         buffers: &'a mut Buffers<B>,
     ) -> Self {
-        Self { backend, stack, rows, cache, buffers, source: None, pending: false }
+        Self { backend, stack, rows, cache, buffers, source: None, pending: false, state_offset: 0 }
     }
 
     /// Gives a decoder that pools the encoder's output, with a row for each of its own. In each layer the source's keys
@@ -61,8 +64,23 @@ impl<'a, B: Backend> Pass<'a, B> {
         for (index, (layer, &slot)) in self.stack.layers.iter().zip(slots).enumerate() {
             // A row that is not wanted is needed only up to the last layer's keys and values.
             let fewer = wanted.filter(|wanted| index + 1 == slots.len() && wanted.len() < self.rows.tokens.len());
+            if let Mixer::Absent = layer.mixer.body {
+                if fewer.is_some_and(<[u32]>::is_empty) {
+                    return Ok(());
+                }
+                self.feed_forward(layer, fewer)?;
+                continue;
+            }
             self.begin_sublayer(layer.mixer.norm.as_ref())?;
             match &layer.mixer.body {
+                Mixer::Absent => {}
+                Mixer::Recurrent(recurrent) => {
+                    self.advance_states(recurrent)?;
+                    if fewer.is_some_and(<[u32]>::is_empty) {
+                        return Ok(());
+                    }
+                    self.recurrent_output(recurrent)?;
+                }
                 Mixer::Attention(attention) => {
                     self.project_and_cache(attention, slot)?;
                     if fewer.is_some_and(<[u32]>::is_empty) {
