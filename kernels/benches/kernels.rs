@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, Dtype, Epilogue, Filter, Fusion, KvCacheShape,
-    LogSoftmax, Mask, Result, SampleRequest, Sampler, Tensor, WeightFormat, Weights,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Dtype, Epilogue, Filter, Fusion, Heads,
+    KvCacheShape, LogSoftmax, Mask, Result, SampleRequest, Sampler, Tensor, WeightFormat, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -53,12 +53,17 @@ fn main() -> Result<()> {
         MATRICES.into_iter().try_for_each(|matrix| bench.matmul(weights, matrix))?;
     }
     // SmolLM2-135M's heads, then BART's with four beams on each source, then T5's.
-    bench.attention("prefill", [9, 3], Dtype::F16, [1, 512, 2048])?;
-    bench.attention("decode", [9, 3], Dtype::F16, [16, 1, 192])?;
-    bench.attention("long", [9, 3], Dtype::F16, [1, 1, 4096])?;
-    bench.attention("beams", [16, 16], Dtype::F32, [4, 4, 320])?;
-    bench.attention("sentences", [12, 12], Dtype::F32, [16, 32, 32])?;
-    bench.attention("short", [12, 12], Dtype::F16, [32, 1, 32])?;
+    bench.attention("prefill", Heads::new(9, 3, 64), Dtype::F16, [1, 512, 2048])?;
+    bench.attention("decode", Heads::new(9, 3, 64), Dtype::F16, [16, 1, 192])?;
+    bench.attention("long", Heads::new(9, 3, 64), Dtype::F16, [1, 1, 4096])?;
+    bench.attention("beams", Heads::new(16, 16, 64), Dtype::F32, [4, 4, 320])?;
+    bench.attention("sentences", Heads::new(12, 12, 64), Dtype::F32, [16, 32, 32])?;
+    bench.attention("short", Heads::new(12, 12, 64), Dtype::F16, [32, 1, 32])?;
+    let latent = Heads { value_dim: 512, latent: true, ..Heads::new(16, 1, 576) };
+    for (name, heads) in [("wide", Heads::new(8, 1, 512)), ("latent", latent)] {
+        bench.attention(name, heads, Dtype::F16, [1, 128, 1024])?;
+        bench.attention(name, heads, Dtype::F16, [1, 1, 4096])?;
+    }
     let filter = Filter {
         temperature: 0.7,
         top_k: Some(50),
@@ -162,35 +167,29 @@ impl Bench<'_> {
     }
 
     /// For `sequences` that each have `keys` keys, and `rows` new ones among them.
-    fn attention(
-        &mut self,
-        name: &str,
-        [heads, cached]: [usize; 2],
-        dtype: Dtype,
-        [sequences, rows, keys]: [usize; 3],
-    ) -> Result<()> {
+    fn attention(&mut self, name: &str, heads: Heads, dtype: Dtype, [sequences, rows, keys]: [usize; 3]) -> Result<()> {
         let name = format!("attention {name} {sequences}x{rows}x{keys}");
         if !self.wants(&name) {
             return Ok(());
         }
         let (cpu, blocks) = (new_cpu()?, keys / BLOCK_TOKENS);
-        let layer = KvCacheShape { blocks: sequences * blocks, layers: 1, num_kv_heads: cached, head_size: 64, dtype };
-        let layers = if rows > 100 { 8 } else { PASS_BYTES / (sequences * keys * layer.bytes_per_token()) };
-        let shape = KvCacheShape { layers, ..layer };
-        let (mut cache, mut all, mut newest) = (cpu.kv_cache(shape)?, Batch::default(), Batch::default());
+        let layers = if rows > 100 { 8 } else { PASS_BYTES / (sequences * keys * heads.kv_width() * dtype.bytes()) };
+        let shape = KvCacheShape { blocks: sequences * blocks, groups: vec![vec![heads; layers]], dtype };
+        let slots = || (0..layers).map(|layer| CacheSlot { group: 0, layer });
+        let (mut cache, mut all, mut newest) = (cpu.kv_cache(shape.clone())?, Batch::default(), Batch::default());
         for table in (0..shape.blocks as u32).collect::<Vec<_>>().chunks(blocks) {
             all.push(keys, 0, keys, table);
             newest.push(rows, keys - rows, keys, table);
         }
-        let mut projected = filled(&cpu, all.rows(), 2 * shape.num_kv_heads * shape.head_size)?;
-        (0..layers).try_for_each(|layer| cpu.rope_store(&mut projected, None, &all, &mut cache, layer))?;
-        let (queries, mut output) =
-            (filled(&cpu, newest.rows(), heads * 64)?, filled(&cpu, newest.rows(), heads * 64)?);
-        let attention = Attention { heads, scale: 0.125, soft_cap: None, bias: None, mask: Mask::Causal };
-        let work =
-            [4 * layers * newest.rows() * heads * 64 * (keys - rows / 2), sequences * keys * shape.bytes_per_token()];
+        let mut projected = filled(&cpu, all.rows(), heads.kv_width())?;
+        slots().try_for_each(|slot| cpu.rope_store(&mut projected, None, &all, &mut cache, slot))?;
+        let width = heads.num_heads * heads.head_dim;
+        let (queries, mut output) = (filled(&cpu, newest.rows(), width)?, filled(&cpu, newest.rows(), width)?);
+        let attention = Attention::new(heads, Mask::Causal);
+        let each_key = 2 * layers * newest.rows() * heads.num_heads * (heads.head_dim + heads.value_dim);
+        let work = [each_key * (keys - rows / 2), sequences * keys * shape.bytes_per_token()];
         self.report(&name, &cpu, work, Cpu::float_rate, || {
-            (0..layers).try_for_each(|layer| cpu.attention(&queries, &attention, &newest, &cache, layer, &mut output))
+            slots().try_for_each(|slot| cpu.attention(&queries, &attention, &newest, &cache, slot, &mut output))
         });
         Ok(())
     }

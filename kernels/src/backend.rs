@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use penstock_ops::{Activation, Attention, KvCacheShape, Norm, RopeStyle, Routing, Weights};
+use penstock_ops::{Activation, Attention, CacheSlot, Heads, KvCacheShape, Norm, RopeStyle, Routing, Weights};
 
 use crate::{Batch, Result, SampleError, SampleOutput, SampleRequest};
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
@@ -114,7 +114,7 @@ pub trait Backend {
     /// Normalizes some `heads` of each row in place, each by itself (QK-norm). A head is as wide as the norm.
     fn norm_heads(&self, projected: &mut Self::Buffer, heads: Range<usize>, norm: &Norm<Self::Vector>) -> Result<()>;
 
-    /// Each row of `projected` holds any number of query heads, then the cache's key heads, then its value heads.
+    /// Each row of `projected` holds any number of query heads, then the slot's key heads, then any value heads of its own.
     /// Applies RoPE to the queries in place, and writes the rotated keys and the values to the KV cache.
     fn rope_store(
         &self,
@@ -122,8 +122,11 @@ pub trait Backend {
         rope: Option<Rope<Self::Buffer>>,
         batch: &Batch,
         cache: &mut Self::KvCache,
-        layer: usize,
+        slot: CacheSlot,
     ) -> Result<()>;
+
+    /// Applies RoPE to the query heads at the start of each row, in place.
+    fn rope(&self, queries: &mut Self::Buffer, heads: Heads, rope: Rope<Self::Buffer>) -> Result<()>;
 
     /// Paged attention from the query heads at the start of each row of `queries` to its span's keys in the KV cache.
     fn attention(
@@ -132,7 +135,7 @@ pub trait Backend {
         attention: &Attention<Self::Vector>,
         batch: &Batch,
         cache: &Self::KvCache,
-        layer: usize,
+        slot: CacheSlot,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 

@@ -1,7 +1,7 @@
 //! The FLOPs of a prefill and the bytes that a decode step reads, for rooflines and for sizing speculative drafts.
 //! Norms, biases and activations are left out.
 
-use penstock_ops::{Mask, MatmulShape, Scan, ScanRule};
+use penstock_ops::{Attention, MatmulShape, Scan, ScanRule};
 
 use crate::Model;
 use crate::spec::{FeedForward, Layer, MatrixSlot, Recurrent, Stack, VectorSlot};
@@ -23,15 +23,15 @@ impl Model {
     pub fn decode_bytes(&self, batch: usize, length: usize, source: usize) -> f64 {
         let (network, rows) = (&self.spec.network, batch as f64);
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
-        let key_bytes = self.cache_shape(network.main.heads, 1, 1).bytes_per_token();
         // A recurrent state is read and written.
         let states = 2.0 * rows * self.state_bytes(1) as f64;
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
-            let keys = layer.attention().map_or(0, |it| it.scores.mask.visible(length - 1, length).len()) + source;
+            let cached = scores(layer, length, source)
+                .map(|(it, keys)| it.mask.visible(length - 1, keys).len() * it.heads.kv_width());
             attention(layer).chain(dense).map(bytes).sum::<f64>()
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
-                + rows * (keys * key_bytes) as f64
+                + rows * (cached.sum::<usize>() * self.cache_dtype().bytes()) as f64
         };
         network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states
     }
@@ -57,20 +57,27 @@ impl Model {
 
 /// Counts the multiply-adds for one sequence of `rows` tokens, of which `kept` go through the last feed-forward.
 fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize, source: usize) -> f64 {
-    let seen = |mask: Mask| (0..rows).map(|position| mask.visible(position, rows).len() + source).sum::<usize>();
+    let attend = |(Attention { heads, mask, .. }, keys): (&Attention<VectorSlot>, usize)| {
+        let seen = (0..rows).map(|position| mask.visible(position, keys).len()).sum::<usize>();
+        (heads.num_heads * (heads.head_dim + heads.value_dim) * seen) as f64
+    };
     let of_layer = |(index, layer): (usize, &Slots)| {
         let (dense, experts, share) = feed_forward(layer);
         let fed = if index + 1 == stack.layers.len() { kept } else { rows };
         rows as f64 * attention(layer).map(values).sum::<f64>()
             + source as f64 * layer.cross_attention.as_ref().map_or(0.0, |cross| values(&cross.body.source.weights))
-            + (2 * stack.heads.num_heads
-                * stack.heads.head_dim
-                * layer.attention().map_or(0, |it| seen(it.scores.mask))) as f64
+            + scores(layer, rows, source).map(attend).sum::<f64>()
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
     };
     stack.layers.iter().enumerate().map(of_layer).sum::<f64>()
         + (rows * stack.recurrents().map(recurrence).sum::<usize>()) as f64
+}
+
+/// A layer's self-attention and cross-attention, each with the number of its keys.
+fn scores(layer: &Slots, length: usize, source: usize) -> impl Iterator<Item = (&Attention<VectorSlot>, usize)> {
+    let cross = layer.cross_attention.as_ref().map(|cross| (&cross.body.scores, source));
+    layer.attention().map(|own| (&own.scores, length)).into_iter().chain(cross)
 }
 
 /// The mixer's and the cross-attention's projections that each of a layer's own tokens goes through.

@@ -3,20 +3,22 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, KvCacheShape, WeightFormat};
+use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, Heads, KvCacheShape, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, resolve};
-use crate::spec::{CacheGroups, Head, Heads, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots};
+use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
 use crate::{ModelKind, WeightFiles, families};
 
 pub struct Model {
     /// The config's `model_type`.
     pub family: &'static str,
     pub spec: ModelSpec,
+    /// The groups of the main stack, which stay the same when it is split.
+    pub cache_groups: CacheGroups,
     /// A model without it has random weights.
     pub(crate) resolved: Option<Resolved>,
     /// Maps each tied tensor to the first tensor that has the same values.
@@ -28,7 +30,7 @@ pub struct Model {
     pub(crate) pools_prompt: bool,
 }
 
-/// The size of an encoder or a decoder.
+/// The size of an encoder or a decoder, with the heads of its first attention.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct StackShape {
     pub layers: usize,
@@ -95,6 +97,7 @@ impl Model {
         spec.network.assign_roles(|embedding| head.is_some() && tied_name_of(embedding) == head);
         Self {
             family,
+            cache_groups: CacheGroups::of(&spec.network.main),
             spec,
             resolved: None,
             tied_to,
@@ -165,7 +168,7 @@ impl Model {
     /// The shapes of the encoder and of the decoder, as far as the model has them.
     pub fn shapes(&self) -> Vec<StackShape> {
         let shapes = self.spec.network.stacks().map(|stack| {
-            let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size } = stack.heads;
+            let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size, .. } = stack.heads();
             StackShape { layers: stack.layers.len(), width: self.spec.hidden_size(), heads, key_value_heads, head_size }
         });
         shapes.collect()
@@ -228,15 +231,18 @@ impl Model {
     pub fn cache_layout(&self) -> CacheLayout {
         let decoder = &self.spec.network.main;
         let rope_length = decoder.rotaries.iter().find_map(Rotary::rope_length);
-        CacheLayout { block_tokens: BLOCK_TOKENS, groups: CacheGroups::of(decoder).groups, rope_length }
+        CacheLayout { block_tokens: BLOCK_TOKENS, groups: self.cache_groups.groups.clone(), rope_length }
     }
 
     /// The bytes of one KV cache block, summed over all `shards`. Each shard has at least one KV head, so heads may be
     /// replicated.
     pub fn block_bytes(&self, shards: usize) -> usize {
-        let decoder = &self.spec.network.main;
-        let heads = Heads { num_kv_heads: decoder.heads.num_kv_heads.max(shards), ..decoder.heads };
-        self.cache_shape(heads, CacheGroups::of(decoder).layers_per_block, 1).bytes_per_token() * BLOCK_TOKENS
+        let of_shard = |index: usize| {
+            let mut shape = self.cache_shape(1);
+            shape.groups.iter_mut().flatten().for_each(|heads| *heads = shard_heads(*heads, index, shards));
+            shape.bytes_per_token() * BLOCK_TOKENS
+        };
+        (0..shards).map(of_shard).sum()
     }
 
     /// The bytes of one sequence's recurrent state, summed over all `shards`. It is zero without recurrent layers.
@@ -244,8 +250,13 @@ impl Model {
         self.spec.network.main.recurrents().map(|layer| layer.state_len_over(shards) * size_of::<f32>()).sum()
     }
 
-    pub fn cache_shape(&self, heads: Heads, layers: usize, blocks: usize) -> KvCacheShape {
-        let dtype = match self.layers_dtype() {
+    /// The shape of the main stack's paged KV cache.
+    pub fn cache_shape(&self, blocks: usize) -> KvCacheShape {
+        KvCacheShape { blocks, groups: self.cache_groups.heads(&self.spec.network.main), dtype: self.cache_dtype() }
+    }
+
+    pub fn cache_dtype(&self) -> Dtype {
+        match self.layers_dtype() {
             dtype if self.on_gpu => dtype,
             // Beside quantized weights, a float32 cache would be the larger part of what a step reads. Even T5's keys
             // and values fit float16: what overflows it is the feed-forward's output.
@@ -254,8 +265,7 @@ impl Model {
             _ if self.spec.overflows_float16 => Dtype::F32,
             // Even for bfloat16 weights: it is as small, and eight times as precise.
             _ => Dtype::F16,
-        };
-        KvCacheShape { blocks, layers, num_kv_heads: heads.num_kv_heads, head_size: heads.head_dim, dtype }
+        }
     }
 
     /// For a tied slot, returns a name that it has in common with all slots that can share its matrix.

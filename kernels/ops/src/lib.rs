@@ -2,15 +2,16 @@
 //!
 //! It is a crate of its own so that a model can be described and sized without building any kernels.
 
+mod attention;
 mod format;
 mod layer;
 mod recurrent;
 mod tensor;
 
-pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
-pub use layer::{
-    Activation, Attention, BLOCK_TOKENS, KvCacheShape, MAX_HEAD_SIZE, Mask, Norm, NormKind, RelativeBias, RopeStyle,
-    Routing,
+pub use attention::{
+    Alibi, Attention, BLOCK_TOKENS, CacheSlot, Heads, KvCacheShape, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, RelativeBias,
 };
+pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
+pub use layer::{Activation, Norm, NormKind, RopeStyle, Routing};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
 pub use tensor::{Dtype, Tensor, Values};

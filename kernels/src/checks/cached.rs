@@ -1,7 +1,7 @@
 //! Cases for attention to keys that were stored earlier: cross-attention, and copied KV cache blocks.
 
 use super::Case;
-use super::attention::{HeadConfig, LAYER, blocks_for, scatter};
+use super::attention::{HeadConfig, SLOT, SLOTS, blocks_for, scatter};
 use super::generator::Generator;
 use super::values::{Operands, Output, buffer};
 use crate::{BLOCK_TOKENS, Backend, Batch, Result};
@@ -21,25 +21,25 @@ impl CrossAttention {
     pub(super) fn generate(generator: &mut Generator) -> Self {
         let heads = HeadConfig::generate(generator);
         let sources = vec![generator.size(&[17..70, 200..230], &[17..70, 200..900]), generator.within(1..17)];
-        let beams = generator.size(&[2..5, 2..5, 64 / heads.group + 1..64 / heads.group + 4], &[1..5, 5..80]);
+        let beams = generator.size(&[2..5, 2..5, 64 / heads.group() + 1..64 / heads.group() + 4], &[1..5, 5..80]);
         let readers = [vec![0; beams], vec![1, 1, 0]].concat();
         Self { sources, readers, chunk: generator.sized(beams + 1, 1), heads, seed: generator.seed() }
     }
 
     fn in_chunks<B: Backend>(&self, backend: &B, chunk: usize) -> Result<Output> {
         let Self { sources, readers, heads, .. } = self;
-        let (random, width) = (&mut Operands::new(backend, self.seed), heads.queries() * heads.size);
+        let (random, width) = (&mut Operands::new(backend, self.seed), heads.query_width());
         let (tables, _) = scatter(&mut random.rng, sources, 0);
         let (mut cache, mut stored) = (heads.poisoned_cache(backend, blocks_for(sources))?, Batch::default());
         sources.iter().zip(&tables).for_each(|(&len, table)| stored.push(len, 0, len, table));
-        let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.num_kv_heads * heads.size, 2.0)?;
-        backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, LAYER)?;
+        let mut keys_and_values = random.buffer(stored.rows(), heads.shape.kv_width(), 2.0)?;
+        backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, SLOT)?;
 
         let attend = |(readers, queries): (&[usize], &[f32])| {
             let (mut batch, mut output) = (Batch::default(), backend.buffer(readers.len(), width)?);
             readers.iter().for_each(|&source| batch.push_unordered(1, sources[source], &tables[source]));
             let queries = buffer(backend, queries, width)?;
-            backend.step(|| backend.attention(&queries, &heads.plain(), &batch, &cache, LAYER, &mut output))?;
+            backend.step(|| backend.attention(&queries, &heads.plain(), &batch, &cache, SLOT, &mut output))?;
             backend.read(&output)
         };
         let queries = random.values(readers.len() * width, 2.0);
@@ -74,7 +74,8 @@ impl Copies {
     const COPIES: [(u32, u32); 6] = [(0, 1), (1, 2), (3, 4), (5, 3), (6, 5), (4, 1)];
 
     pub(super) fn generate(generator: &mut Generator) -> Self {
-        Self { heads: HeadConfig::generate(generator), seed: generator.seed() }
+        let heads = if generator.flag() && !generator.plan.on_gpu { HeadConfig::unusual } else { HeadConfig::generate };
+        Self { heads: heads(generator), seed: generator.seed() }
     }
 }
 
@@ -92,19 +93,19 @@ impl Case for Copies {
             stored.push(BLOCK_TOKENS, 0, BLOCK_TOKENS, &[block]);
             read.push_unordered(1, BLOCK_TOKENS, &[block]);
         }
-        let width = heads.queries() * heads.size;
+        let width = heads.query_width();
         let queries = random.buffer(Self::BLOCKS, width, 2.0)?;
-        let mut outputs = (0..=LAYER).map(|_| backend.buffer(Self::BLOCKS, width)).collect::<Result<Vec<_>>>()?;
+        let mut outputs =
+            SLOTS.iter().map(|_| backend.buffer(Self::BLOCKS, heads.output_width())).collect::<Result<Vec<_>>>()?;
         backend.step(|| {
-            for layer in 0..=LAYER {
-                let mut keys_and_values = random.buffer(stored.rows(), 2 * heads.num_kv_heads * heads.size, 2.0)?;
-                backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, layer)?;
+            for slot in SLOTS {
+                let mut keys_and_values = random.buffer(stored.rows(), heads.shape.kv_width(), 2.0)?;
+                backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, slot)?;
             }
             Self::COPIES.iter().try_for_each(|&(from, to)| backend.copy_block(&mut cache, from, to))?;
-            let mut layers = outputs.iter_mut().enumerate();
-            layers.try_for_each(|(layer, output)| {
-                backend.attention(&queries, &heads.plain(), &read, &cache, layer, output)
-            })
+            let mut layers = SLOTS.into_iter().zip(&mut outputs);
+            layers
+                .try_for_each(|(slot, output)| backend.attention(&queries, &heads.plain(), &read, &cache, slot, output))
         })?;
         Output::read(backend, &outputs)
     }

@@ -8,8 +8,8 @@ use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output};
 use super::{Case, Plan};
 use crate::{
-    Activation, Attention, Backend, Batch, Bits, Dtype, Epilogue, Fusion, KvCacheShape, Mask, Norm, NormKind, Residual,
-    Result, Rope, RopeStyle,
+    Activation, Attention, Backend, Batch, Bits, CacheSlot, Dtype, Epilogue, Fusion, Heads, KvCacheShape, Mask, Norm,
+    NormKind, Residual, Result, Rope, RopeStyle,
 };
 
 const VOCABULARY: usize = 23;
@@ -72,14 +72,13 @@ impl Case for Layer {
         let heads = [stacked(&[VOCABULARY], width, dtype)?, stacked(&[VOCABULARY], width, other_dtype)?];
         let up = random.matrix(&[inner; 2], width, 1.7, Fusion::Gated, dtype)?;
         let norm = Norm { kind: NormKind::Rms, eps: 0.01, weight: random.vector(width, 1.7)?, bias: None };
-        let scale = (head_size as f32).sqrt().recip();
-        let attention = Attention { heads: 2, scale, soft_cap: None, bias: None, mask: Mask::Causal };
+        let (attention, slot) = (Attention::new(Heads::new(2, 1, head_size), Mask::Causal), CacheSlot::default());
 
         let lengths = [0, 1, 2].map(|sequence| self.steps.iter().map(|step| step[sequence]).sum());
         let (tables, _) = scatter(&mut random.rng, &lengths, 0);
         let (blocks, cached_as) = (blocks_for(&lengths), if self.plan.on_gpu { dtype } else { Dtype::F32 });
         let cache =
-            &mut backend.kv_cache(KvCacheShape { blocks, layers: 1, num_kv_heads: 1, head_size, dtype: cached_as })?;
+            &mut backend.kv_cache(KvCacheShape { blocks, groups: vec![vec![attention.heads]], dtype: cached_as })?;
         let buffer = || backend.buffer(lengths.iter().sum(), width.max(inner).max(4 * head_size));
         let (mut hidden, mut normed, mut delta, mut wide) = (buffer()?, buffer()?, buffer()?, buffer()?);
         let (mut attended, mut angles, mut logits) = (buffer()?, buffer()?, [buffer()?, buffer()?]);
@@ -101,8 +100,8 @@ impl Case for Layer {
                 backend.add_norm(&mut hidden, None, Some(&norm), Residual::Sum, &mut normed)?;
                 backend.matmul(&normed, &project, plain(), &mut wide)?;
                 let rope = Rope { angles: &angles, style: RopeStyle::Neox };
-                backend.rope_store(&mut wide, Some(rope), &batch, cache, 0)?;
-                backend.attention(&wide, &attention, &batch, cache, 0, &mut attended)?;
+                backend.rope_store(&mut wide, Some(rope), &batch, cache, slot)?;
+                backend.attention(&wide, &attention, &batch, cache, slot, &mut attended)?;
                 backend.matmul(&attended, &merge, plain(), &mut delta)?;
                 backend.all_reduce(&mut delta)?;
                 backend.add_norm(&mut hidden, Some(&delta), Some(&norm), Residual::Sum, &mut normed)?;

@@ -89,7 +89,11 @@ impl Operation {
             Self::Matmul => run_cases(subjects, plan.cases([24, 96], matmul::Matmul::generate)),
             Self::FarActivations => run_cases(subjects, plan.cases([6, 6], matmul::FarActivation::generate)),
             Self::Moe => run_cases(subjects, plan.cases([9, 192], moe::Moe::generate)),
-            Self::Attention => run_cases(subjects, plan.cases([18, 72], attention::SelfAttention::generate)),
+            Self::Attention => {
+                let unusual =
+                    plan.cases([18, 36], attention::SelfAttention::with_unusual_heads).filter(|_| !plan.on_gpu);
+                run_cases(subjects, plan.cases([18, 72], attention::SelfAttention::generate).chain(unusual))
+            }
             Self::CrossAttention => run_cases(subjects, plan.cases([6, 24], cached::CrossAttention::generate)),
             Self::CopyBlock => run_cases(subjects, plan.cases([3, 12], cached::Copies::generate)),
             Self::Sample => run_cases(subjects, plan.cases([16, 288], sample::RandomSampling::generate)),

@@ -3,6 +3,7 @@
 //! A block holds one *page* for each layer and KV head. A page's keys are stored as `[head_size, position]` and its
 //! values as `[position, head_size]`, so both of attention's matmuls work on whole vectors. Blocks with neighbouring
 //! numbers mostly belong to one sequence, so a *superblock* of them keeps each head's pages side by side.
+//! A latent's page holds each key once, as `[position, head_size]`.
 
 use bytemuck::Pod;
 use half::f16;
@@ -11,7 +12,7 @@ use half::slice::HalfFloatSliceExt;
 use super::memory::{Buffer, Region, Shared};
 use super::simd::{MAX_LANES, Simd, prefetch_near, vectorized};
 use super::thread_pool::ThreadPool;
-use crate::{BLOCK_TOKENS, Batch, Dtype, KvCacheShape, MAX_HEAD_SIZE, Result, Rope, RopeStyle};
+use crate::{BLOCK_TOKENS, Batch, CacheSlot, Dtype, Heads, KvCacheShape, Result, Rope, RopeStyle};
 
 /// The number of blocks in a superblock. Memory is allocated in whole superblocks.
 const SUPERBLOCK: usize = 16;
@@ -69,71 +70,106 @@ pub(crate) use with_pages;
 
 pub struct KvCache {
     pub(crate) pages: Pages,
-    pub(crate) layout: KvLayout,
+    shape: KvCacheShape,
+    block_len: usize,
+    /// Pages of several sizes cannot lie side by side, so a cache of them has superblocks of one block.
+    superblock: usize,
+}
+
+/// Where one layer's pages are.
+#[derive(Clone, Copy)]
+pub(crate) struct KvLayout {
+    pub(crate) heads: Heads,
+    page: Page,
+    blocks: usize,
+    block_len: usize,
+    superblock: usize,
+    /// The length of the pages that a block has before this layer's.
+    offset: usize,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct KvLayout(pub(crate) KvCacheShape);
+struct Page {
+    keys_len: usize,
+    value_stride: usize,
+}
+
+impl Page {
+    fn of(heads: Heads) -> Self {
+        let (transposed, upright) = if heads.latent { (0, heads.head_dim) } else { (heads.head_dim, heads.value_dim) };
+        Self { keys_len: transposed * BLOCK_TOKENS, value_stride: upright.next_multiple_of(MAX_LANES) }
+    }
+
+    fn len(self) -> usize {
+        self.keys_len + BLOCK_TOKENS * self.value_stride
+    }
+}
+
+fn layer_len(heads: Heads) -> usize {
+    heads.num_kv_heads * Page::of(heads).len()
+}
 
 impl KvLayout {
     /// The distance between two positions' values.
     pub(crate) fn value_stride(&self) -> usize {
-        self.0.head_size.next_multiple_of(MAX_LANES)
+        self.page.value_stride
     }
 
     /// Where a page's values begin.
     pub(crate) fn keys_len(&self) -> usize {
-        self.0.head_size * BLOCK_TOKENS
+        self.page.keys_len
     }
 
     pub(crate) fn page_len(&self) -> usize {
-        self.keys_len() + BLOCK_TOKENS * self.value_stride()
+        self.page.len()
     }
 
-    fn pages_per_block(&self) -> usize {
-        self.0.layers * self.0.num_kv_heads
+    pub(crate) fn page_start(&self, block: usize, head: usize) -> usize {
+        let within = block & (self.superblock - 1);
+        (block - within) * self.block_len
+            + (self.offset + head * self.page_len()) * self.superblock
+            + within * self.page_len()
     }
 
-    pub(crate) fn page_start(&self, block: usize, layer: usize, head: usize) -> usize {
-        ((block / SUPERBLOCK * self.pages_per_block() + layer * self.0.num_kv_heads + head) * SUPERBLOCK
-            + block % SUPERBLOCK)
-            * self.page_len()
-    }
-
-    pub(crate) fn check(&self, batch: &Batch, layer: usize, rows: usize) {
+    pub(crate) fn check(&self, batch: &Batch, rows: usize) {
         assert_eq!(batch.rows(), rows, "the batch describes other rows than the buffer holds");
-        assert!(batch.fits(self.0.blocks) && layer < self.0.layers, "a block or the layer lies outside the cache");
+        assert!(batch.fits(self.blocks), "a block lies outside the cache");
     }
 }
 
 impl KvCache {
     pub(crate) fn new(shape: KvCacheShape) -> Result<Self> {
-        assert!(
-            (1..=MAX_HEAD_SIZE).contains(&shape.head_size) && shape.num_kv_heads > 0,
-            "no cache has the shape {shape:?}"
-        );
-        let layout = KvLayout(shape);
-        let len =
-            shape.blocks.div_ceil(SUPERBLOCK).saturating_mul(SUPERBLOCK * layout.pages_per_block() * layout.page_len());
+        let layers = || shape.groups.iter().flatten();
+        assert!(layers().all(|heads| heads.are_served()), "no cache has the shape {shape:?}");
+        let page_lens = || layers().map(|&heads| Page::of(heads).len());
+        let superblock = if page_lens().min() == page_lens().max() { SUPERBLOCK } else { 1 };
+        let block_len = shape.block_size(layer_len);
+        let len = shape.blocks.div_ceil(superblock).saturating_mul(superblock * block_len);
         let pages = match shape.dtype {
             Dtype::F16 => Pages::F16(Region::new(len)?),
             // Float32 holds every bfloat16, and a third copy of the attention kernels would serve no model.
             Dtype::F32 | Dtype::Bf16 => Pages::F32(Region::new(len)?),
         };
-        Ok(Self { pages, layout })
+        Ok(Self { pages, shape, block_len, superblock })
+    }
+
+    pub(crate) fn layout(&self, slot: CacheSlot) -> KvLayout {
+        let Self { ref shape, block_len, superblock, .. } = *self;
+        let (heads, offset) = (shape.heads(slot), shape.offset(slot, layer_len));
+        KvLayout { heads, page: Page::of(heads), blocks: shape.blocks, block_len, superblock, offset }
     }
 
     pub(crate) fn copy_block(&mut self, pool: &ThreadPool, from: usize, to: usize) {
-        let layout = self.layout;
-        assert!(from != to && from.max(to) < layout.0.blocks, "cannot copy block {from} to block {to}");
+        let first = self.layout(CacheSlot::default());
+        assert!(from != to && from.max(to) < first.blocks, "cannot copy block {from} to block {to}");
+        // A block is copied in its contiguous pieces.
+        let len = if self.superblock == 1 { self.block_len } else { first.page_len() };
         with_pages!(&mut self.pages, |pages| {
             let pages = Shared::new(pages);
-            pool.run_rows(layout.pages_per_block(), layout.page_len(), |part| {
-                for page in part {
-                    let start =
-                        |block| layout.page_start(block, page / layout.0.num_kv_heads, page % layout.0.num_kv_heads);
-                    // SAFETY: the blocks differ, and `run_rows` gives this page of both to one task.
-                    let [from, to] = [from, to].map(|block| unsafe { pages.part(start(block), layout.page_len()) });
+            pool.run_rows(first.block_len / len, len, |pieces| {
+                for piece in pieces {
+                    // SAFETY: the blocks differ, and `run_rows` gives this piece of both to one task.
+                    let [from, to] = [from, to].map(|block| unsafe { pages.part(first.page_start(block, piece), len) });
                     to.copy_from_slice(from);
                 }
             });
@@ -145,7 +181,6 @@ pub(crate) struct Store<'a> {
     pub(crate) rope: Option<Rope<'a, Buffer>>,
     pub(crate) batch: &'a Batch,
     pub(crate) layout: KvLayout,
-    pub(crate) layer: usize,
 }
 
 impl Store<'_> {
@@ -158,11 +193,12 @@ impl Store<'_> {
         pages: &mut [T],
     ) {
         let (layout, rows, width) = (self.layout, projected.rows(), projected.width());
-        let (size, kv_width) = (layout.0.head_size, layout.0.num_kv_heads * layout.0.head_size);
-        layout.check(self.batch, self.layer, rows);
-        assert!(width >= 2 * kv_width && width % size == 0, "rope_store: the rows are not whole heads");
-        let fits = |rope: &Rope<Buffer>| rope.angles.rows() == rows && rope.angles.width() <= size;
-        assert!(self.rope.as_ref().is_none_or(fits), "rope_store: the angles do not fit the rows");
+        let heads = layout.heads;
+        let (size, value_size) = (heads.head_dim, heads.stored_value_dim());
+        layout.check(self.batch, rows);
+        let keys = width.checked_sub(heads.kv_width()).filter(|queries| queries % size == 0);
+        let keys = keys.expect("rope_store: the rows are not whole heads");
+        self.rope.iter().for_each(|rope| check_angles(rope, rows, heads));
 
         let (projected, pages) = (projected.share(), Shared::new(pages));
         // Scattering a key misses the processor's cache every few values, so even a small step is worth several
@@ -180,22 +216,21 @@ impl Store<'_> {
                         continue;
                     }
                     // SAFETY: a row has one block, and a block one task.
-                    let parts = |row| unsafe { projected.part(row, 0..width) }.split_at_mut(width - kv_width);
+                    let parts =
+                        |row| unsafe { projected.part(row, 0..width) }.split_at_mut(keys + heads.num_kv_heads * size);
                     if let Some(rope) = &self.rope {
                         for row in rows.clone() {
-                            for head in parts(row).0.chunks_exact_mut(size) {
-                                rotate(head, rope.angles.row(row), rope.style);
-                            }
+                            rotate_heads(parts(row).0, heads, rope, row);
                         }
                     }
                     // This goes page by page, because all pages of a block map to the same sets of the L1 cache.
-                    for head in 0..layout.0.num_kv_heads {
+                    for head in 0..heads.num_kv_heads {
                         // SAFETY: a block has one task.
-                        let page = unsafe { pages.part(layout.page_start(block, self.layer, head), layout.page_len()) };
+                        let page = unsafe { pages.part(layout.page_start(block, head), layout.page_len()) };
                         for (row, offset) in rows.clone().zip(first..) {
                             let (rotated, values) = parts(row);
-                            let [key, value] =
-                                [&rotated[width - 2 * kv_width..], values].map(|all| &all[head * size..][..size]);
+                            let key = &rotated[keys + head * size..][..size];
+                            let value = &values[head * value_size..][..value_size];
                             // The next head is prefetched, since the hardware prefetcher does not follow so many rows
                             // at once.
                             for next in (size..2 * size).step_by(MAX_LANES) {
@@ -208,6 +243,39 @@ impl Store<'_> {
                 }
             })
         });
+    }
+}
+
+pub(crate) fn rotate_queries<S: Simd>(
+    s: S,
+    pool: &ThreadPool,
+    queries: &mut Buffer,
+    heads: Heads,
+    rope: &Rope<Buffer>,
+) {
+    let (rows, width) = (queries.rows(), heads.num_heads * heads.head_dim);
+    assert!(width <= queries.width(), "rope: the rows have fewer heads");
+    check_angles(rope, rows, heads);
+    let queries = queries.share();
+    pool.run_rows(rows, width, |rows| {
+        vectorized!(s, {
+            for row in rows {
+                // SAFETY: `run_rows` gives each row to one task.
+                rotate_heads(unsafe { queries.part(row, 0..width) }, heads, rope, row);
+            }
+        })
+    });
+}
+
+fn check_angles(rope: &Rope<Buffer>, rows: usize, heads: Heads) {
+    let fits = rope.angles.rows() == rows && heads.rope_start() + rope.angles.width() <= heads.head_dim;
+    assert!(fits, "RoPE: the angles do not fit the rows");
+}
+
+#[inline(always)]
+fn rotate_heads(all: &mut [f32], heads: Heads, rope: &Rope<Buffer>, row: usize) {
+    for head in all.chunks_exact_mut(heads.head_dim) {
+        rotate(&mut head[heads.rope_start()..], rope.angles.row(row), rope.style);
     }
 }
 
@@ -233,11 +301,20 @@ fn rotate(head: &mut [f32], angles: &[f32], style: RopeStyle) {
 #[inline(always)]
 fn store<S: Simd, T: KvElement>(s: S, layout: KvLayout, page: &mut [T], offset: usize, key: &[f32], value: &[f32]) {
     let (keys, values) = page.split_at_mut(layout.keys_len());
-    let slot = &mut values[offset * layout.value_stride()..][..value.len()];
-    // The value's slot is first used as scratch space for converting the key.
-    T::narrow(s, key, slot);
-    for (positions, narrowed) in keys.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(&*slot) {
-        positions[offset] = *narrowed;
+    let slot = &mut values[offset * layout.value_stride()..][..layout.value_stride()];
+    if layout.heads.latent {
+        let (latent, padding) = slot.split_at_mut(key.len());
+        T::narrow(s, key, latent);
+        // A latent's dot products run over whole vectors.
+        return padding.fill(T::zeroed());
     }
-    T::narrow(s, value, slot);
+    // The value's slot is first used as scratch space for converting the key.
+    let positions = keys.as_chunks_mut::<BLOCK_TOKENS>().0;
+    for (key, positions) in key.chunks(slot.len()).zip(positions.chunks_mut(slot.len())) {
+        T::narrow(s, key, &mut slot[..key.len()]);
+        for (positions, narrowed) in positions.iter_mut().zip(&*slot) {
+            positions[offset] = *narrowed;
+        }
+    }
+    T::narrow(s, value, &mut slot[..value.len()]);
 }

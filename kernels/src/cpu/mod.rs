@@ -26,7 +26,7 @@ use self::attention::{Attend, Run};
 pub use self::collectives::ShmCollectives;
 use self::context::Context;
 pub use self::kv_cache::KvCache;
-use self::kv_cache::{Store, with_pages};
+use self::kv_cache::{Store, rotate_queries, with_pages};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
 pub use self::recurrent::StateCache;
@@ -34,8 +34,8 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
-    Attention, Backend, Batch, Dtype, Epilogue, Experts, Input, KvCacheShape, Norm, Residual, Result, Rope,
-    SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Heads, Input, KvCacheShape, Norm, Residual, Result,
+    Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -174,9 +174,9 @@ impl Backend for Cpu {
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
         cache: &mut KvCache,
-        layer: usize,
+        slot: CacheSlot,
     ) -> Result<()> {
-        let store = Store { rope, batch, layout: cache.layout, layer };
+        let store = Store { rope, batch, layout: cache.layout(slot) };
         let owners = &mut self.block_owners.borrow_mut();
         with_pages!(&mut cache.pages, |pages| with_simd!(self.context.isa, |s| store.run(
             s,
@@ -188,18 +188,23 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn rope(&self, queries: &mut Buffer, heads: Heads, rope: Rope<Buffer>) -> Result<()> {
+        with_simd!(self.context.isa, |s| rotate_queries(s, &self.context.pool, queries, heads, &rope));
+        Ok(())
+    }
+
     fn attention(
         &self,
         queries: &Buffer,
         attention: &Attention<Vec<f32>>,
         batch: &Batch,
         cache: &KvCache,
-        layer: usize,
+        slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
         let runs = &mut self.attention_runs.borrow_mut();
         with_pages!(&cache.pages, |pages| {
-            let attend = Attend { queries, attention, batch, pages, layout: cache.layout, layer };
+            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot) };
             with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
         });
         Ok(())

@@ -11,7 +11,7 @@ use super::params::{
 use super::tiles::Tiles;
 use super::workspace::{Staged, StagedTiles, Use};
 use super::{Buffer, Context, KvCache, Vector};
-use crate::{Attention, BLOCK_TOKENS, Batch, Mask, Result, Rope, RopeStyle};
+use crate::{Attention, BLOCK_TOKENS, Batch, CacheSlot, Error, Heads, Mask, Result, Rope, RopeStyle};
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
 
@@ -23,12 +23,12 @@ impl Context {
         staged: &Staged<T>,
         batch: &Batch,
         cache: &KvCache,
-        reader: Option<(usize, Mask)>,
+        reader: Option<(Heads, Mask)>,
         stage: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let (submission, mut known) = (self.queue().submission(), staged.0.borrow_mut());
         let in_section = self.queue().is_in_section();
-        let this = Use { submission, in_section, revision: batch.revision(), cache: cache.shape, reader };
+        let this = Use { submission, in_section, revision: batch.revision(), blocks: cache.shape.blocks, reader };
         known.retain(|(other, _)| other.submission == submission);
         if let Some((_, found)) = known.iter().find(|(other, _)| *other == this) {
             return Ok(*found);
@@ -43,11 +43,12 @@ impl Context {
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
         cache: &mut KvCache,
-        layer: usize,
+        slot: CacheSlot,
     ) -> Result<()> {
-        let (rows, size, pages) = (projected.rows, cache.shape.head_size, cache.pages(layer));
+        let (rows, pages, Heads { num_kv_heads, head_dim: size, .. }) =
+            (projected.rows, cache.pages(slot), cache.shape.heads(slot));
         let (heads, rotary_dim) = (projected.width / size, rope.as_ref().map_or(0, |rope| rope.angles.width));
-        assert!(rows == batch.rows() && heads >= 2 * cache.shape.num_kv_heads, "rope_store: the rows do not fit");
+        assert!(rows == batch.rows() && heads >= 2 * num_kv_heads, "rope_store: the rows do not fit");
         assert!(rope.as_ref().is_none_or(|rope| rope.angles.rows == rows), "rope_store: each row needs angles");
         assert!(rotary_dim <= size && rotary_dim.is_multiple_of(2), "rope_store: the angles do not fit a head");
         let slots = self.once(&self.attention.slots, batch, cache, None, || {
@@ -60,7 +61,7 @@ impl Context {
             angles,
             pages,
             slots,
-            query_heads: word(heads - 2 * cache.shape.num_kv_heads),
+            query_heads: word(heads - 2 * num_kv_heads),
             rotary_dim: word(rotary_dim),
             adjacent: rope.is_some_and(|rope| rope.style == RopeStyle::GptJ),
         };
@@ -70,27 +71,37 @@ impl Context {
         Ok(())
     }
 
+    pub(super) fn rope(&self, _: &mut Buffer, _: Heads, _: Rope<Buffer>) -> Result<()> {
+        Err(Error::Gpu("the GPU's kernels do not serve layers that share their keys and values".into()))
+    }
+
     pub(super) fn attention(
         &self,
         queries: &Buffer,
         attention: &Attention<Vector>,
         batch: &Batch,
         cache: &KvCache,
-        layer: usize,
+        slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        let (rows, heads, size, kv_heads) =
-            (queries.rows, attention.heads, cache.shape.head_size, cache.shape.num_kv_heads);
+        if attention.sinks.is_some()
+            || attention.alibi.is_some()
+            || matches!(attention.mask, Mask::Chunked(_) | Mask::Band { .. })
+        {
+            return Err(Error::Gpu("the GPU's attention has no sinks, ALiBi, chunks or bidirectional window".into()));
+        }
+        let (rows, Heads { num_heads: heads, num_kv_heads: kv_heads, head_dim: size, .. }) =
+            (queries.rows, attention.heads);
         assert!(rows == batch.rows() && heads * size <= queries.width, "attention: the rows do not fit");
-        assert!(heads.is_multiple_of(kv_heads), "attention: the heads do not form groups");
-        let (pages, group) = (cache.pages(layer), heads / kv_heads);
+        assert!(attention.heads.can_read(cache.shape.heads(slot)), "attention: the cache has other heads");
+        let (pages, group) = (cache.pages(slot), heads / kv_heads);
         let (mask, (kernel, block, widest)) = (attention.mask, self.attention_kernel(pages.rows.kind, size));
         // Split-KV, as in Flash-Decoding: keys are split until the thread blocks fill the card once.
         let wanted = kernel.resident_blocks(&self.device, block)?;
         let shares = if self.options.batch_invariant { 1 } else { (wanted / kv_heads).max(1) };
         let stage = || self.stage_tiles(batch, mask, group, shares);
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
-            self.once(&self.attention.tiles, batch, cache, Some((heads, mask)), stage)?;
+            self.once(&self.attention.tiles, batch, cache, Some((attention.heads, mask)), stage)?;
         let results = output.reshape(rows, heads * size);
         // This reserves room for any batch, even if this one is not split, so that the warm-up allocates it.
         let places = 2 * shares * TILE_QUERIES as usize * kv_heads;
@@ -154,7 +165,7 @@ impl Context {
         });
         let mut blocks = joined.map_or(Vec::new(), |(_, _, earlier)| earlier);
         blocks.extend([from, to]);
-        let bytes = KvCache::block_bytes(cache.shape);
+        let bytes = KvCache::block_bytes(&cache.shape);
         let params = CopyBlocks {
             cache: cache.memory.pointer(),
             blocks: self.queue().stage(&blocks)?,

@@ -56,8 +56,8 @@ pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
 use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
 use crate::{
-    Attention, Backend, Batch, Epilogue, Experts, Input, KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result,
-    Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Epilogue, Experts, Heads, Input, KvCacheShape, NO_ROW, Norm, PendingSamples,
+    Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -117,7 +117,7 @@ impl Cuda {
 
     /// The bytes of one block of such a KV cache, with its padding.
     pub fn block_bytes(shape: KvCacheShape) -> usize {
-        KvCache::block_bytes(shape)
+        KvCache::block_bytes(&shape)
     }
 
     /// How many CUDA graphs have been launched since the back end was made.
@@ -232,9 +232,13 @@ impl Backend for Cuda {
         rope: Option<Rope<Buffer>>,
         batch: &Batch,
         cache: &mut KvCache,
-        layer: usize,
+        slot: CacheSlot,
     ) -> Result<()> {
-        self.0.rope_store(projected, rope, batch, cache, layer)
+        self.0.rope_store(projected, rope, batch, cache, slot)
+    }
+
+    fn rope(&self, queries: &mut Buffer, heads: Heads, rope: Rope<Buffer>) -> Result<()> {
+        self.0.rope(queries, heads, rope)
     }
 
     fn attention(
@@ -243,10 +247,10 @@ impl Backend for Cuda {
         attention: &Attention<Vector>,
         batch: &Batch,
         cache: &KvCache,
-        layer: usize,
+        slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        self.0.attention(queries, attention, batch, cache, layer, output)
+        self.0.attention(queries, attention, batch, cache, slot, output)
     }
 
     fn state_cache(&self, _: StateCacheShape) -> Result<StateCache> {

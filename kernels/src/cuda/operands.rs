@@ -9,7 +9,7 @@ use super::params::{Gather, Pages, Rows, SLAB_INPUTS, Type};
 use super::queue::{Queue, Ticket};
 use super::slabs;
 use crate::quantize::Quantizer;
-use crate::{BLOCK_TOKENS, Bits, Dtype, Error, Fusion, KvCacheShape, MAX_HEAD_SIZE, Result, Tensor};
+use crate::{BLOCK_TOKENS, Bits, CacheSlot, Dtype, Error, Fusion, Heads, KvCacheShape, Result, Tensor};
 
 /// Rows start at multiples of 16 bytes in any type, as `cp.async` and cuBLASLt's fast kernels need.
 pub(super) fn stride_for(width: usize) -> usize {
@@ -220,31 +220,35 @@ pub struct KvCache {
 
 impl KvCache {
     pub(super) fn new(device: &Rc<Device>, shape: KvCacheShape) -> Result<Self> {
-        assert!(shape.head_size <= MAX_HEAD_SIZE, "cache: the heads are too wide");
+        let size = shape.groups[0][0].head_dim;
+        if size > 256 || shape.groups.iter().flatten().any(|it| (it.head_dim, it.stored_value_dim()) != (size, size)) {
+            return Err(Error::Gpu("the GPU's kernels serve only heads of one size, up to 256".into()));
+        }
         if shape.blocks > i32::MAX as usize / BLOCK_TOKENS {
             return Err(Error::Gpu(format!("a cache cannot have {} blocks", shape.blocks)));
         }
-        Ok(Self { memory: device.allocate(shape.blocks * Self::block_bytes(shape))?, shape })
+        Ok(Self { memory: device.allocate(shape.blocks * Self::block_bytes(&shape))?, shape })
     }
 
     /// Heads are padded to 16 values, which is one step of a tensor core.
-    fn stride(shape: KvCacheShape) -> usize {
-        shape.head_size.next_multiple_of(16)
+    fn stride(heads: Heads) -> usize {
+        heads.head_dim.next_multiple_of(16)
     }
 
-    fn layer_rows(shape: KvCacheShape) -> usize {
-        2 * shape.num_kv_heads * BLOCK_TOKENS
+    fn layer_len(heads: Heads) -> usize {
+        2 * heads.num_kv_heads * BLOCK_TOKENS * Self::stride(heads)
     }
 
-    pub(super) fn block_bytes(shape: KvCacheShape) -> usize {
-        shape.layers * Self::layer_rows(shape) * Self::stride(shape) * shape.dtype.bytes()
+    pub(super) fn block_bytes(shape: &KvCacheShape) -> usize {
+        shape.block_size(Self::layer_len) * shape.dtype.bytes()
     }
 
-    pub(super) fn pages(&self, layer: usize) -> Pages {
-        let shape @ KvCacheShape { layers, num_kv_heads: heads, head_size, dtype, .. } = self.shape;
-        assert!(layer < layers, "the cache has no layer {layer}");
-        let (stride, layer_rows) = (Self::stride(shape), Self::layer_rows(shape));
-        let rows = Rows::new(self.memory.pointer::<u8>(), stride, dtype.into()).skip(layer * layer_rows * stride);
-        Pages { rows, block_rows: word(layers * layer_rows), heads: word(heads), head_size: word(head_size) }
+    pub(super) fn pages(&self, slot: CacheSlot) -> Pages {
+        let (shape, heads) = (&self.shape, self.shape.heads(slot));
+        let stride = Self::stride(heads);
+        let rows = Rows::new(self.memory.pointer::<u8>(), stride, shape.dtype.into())
+            .skip(shape.offset(slot, Self::layer_len));
+        let block_rows = word(shape.block_size(Self::layer_len) / stride);
+        Pages { rows, block_rows, heads: word(heads.num_kv_heads), head_size: word(heads.head_dim) }
     }
 }

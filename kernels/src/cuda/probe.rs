@@ -9,7 +9,7 @@ use super::kernels::{Grid, HEAD_SIZES};
 use super::library::call;
 use super::params::{Exercise, FEW_ROWS, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
 use super::profile::{KernelTime, Profiler};
-use crate::{Backend, Bits, Dtype, KvCacheShape, Result};
+use crate::{Backend, Bits, Dtype, Heads, KvCacheShape, Result};
 
 const SIDE: usize = 16;
 const LANES: usize = 32;
@@ -26,7 +26,7 @@ impl Cuda {
     /// Reads memory that nothing has written. An initcheck that lets this pass would let anything pass.
     pub fn read_unwritten(&self) -> Result<()> {
         let mut cache =
-            self.kv_cache(KvCacheShape { blocks: 2, layers: 1, num_kv_heads: 1, head_size: 16, dtype: Dtype::F32 })?;
+            self.kv_cache(KvCacheShape { blocks: 2, groups: vec![vec![Heads::new(1, 1, 16)]], dtype: Dtype::F32 })?;
         self.copy_block(&mut cache, 0, 1).and_then(|()| self.wait())
     }
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use super::device::Scratch;
 use super::params::{Joint, Tile};
 use super::queue::Ticket;
-use crate::{KvCacheShape, Mask};
+use crate::{Heads, Mask};
 
 #[derive(Default)]
 pub(super) struct AttentionWorkspace {
@@ -33,9 +33,10 @@ pub(super) struct Use {
     pub(super) submission: usize,
     pub(super) in_section: bool,
     pub(super) revision: u64,
-    pub(super) cache: KvCacheShape,
+    /// The size of the cache that the batch was checked against.
+    pub(super) blocks: usize,
     /// An attention's heads and mask.
-    pub(super) reader: Option<(usize, Mask)>,
+    pub(super) reader: Option<(Heads, Mask)>,
 }
 
 impl<T> Default for Staged<T> {

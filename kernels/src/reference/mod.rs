@@ -13,9 +13,9 @@ use rayon::prelude::*;
 use self::recurrent::StateCache;
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Dtype, Epilogue, Experts, Fusion, KvCacheShape, NO_ROW, Norm,
-    NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest, Tensor, WeightFormat,
-    Weights,
+    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Fusion, Heads,
+    KvCacheShape, NO_ROW, Norm, NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest,
+    Tensor, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -30,8 +30,8 @@ pub struct Matrix {
 
 pub struct KvCache {
     shape: KvCacheShape,
-    /// The key heads and then the value heads of each block, layer and offset.
-    slots: HashMap<(usize, usize, usize), Vec<f32>>,
+    /// What each block holds: for each slot and offset, the key heads and then the value heads.
+    blocks: HashMap<usize, HashMap<(CacheSlot, usize), Vec<f32>>>,
 }
 
 fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
@@ -87,6 +87,15 @@ fn rotate(head: &mut [f32], angles: &[f32], style: RopeStyle) {
     }
 }
 
+fn rotate_heads(all: &mut [f32], heads: Heads, angles: &[f32], style: RopeStyle) {
+    all.chunks_mut(heads.head_dim).for_each(|head| rotate(&mut head[heads.rope_start()..], angles, style));
+}
+
+fn alibi_bias(alibi: &Alibi<Vec<f32>>, head: usize, key: usize) -> f64 {
+    let round = |x: f64| if alibi.rounds_to_bfloat16 { half::bf16::from_f32(x as f32).to_f64() } else { x };
+    f64::from(alibi.scale) * round(round(alibi.slopes[head].into()) * round(key as f64))
+}
+
 impl Matrix {
     fn times(&self, input: &[f32], bias: Option<&Vec<f32>>, activation: Activation) -> Vec<f32> {
         let sum = |output: usize| dot(input, &self.rows[output]) + bias.map_or(0.0, |bias| f64::from(bias[output]));
@@ -127,7 +136,7 @@ impl Backend for Reference {
     }
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
-        Ok(KvCache { shape, slots: HashMap::new() })
+        Ok(KvCache { shape, blocks: HashMap::new() })
     }
 
     fn step<R>(&self, work: impl FnOnce() -> R) -> R {
@@ -208,16 +217,25 @@ impl Backend for Reference {
         rope: Option<Rope<Rows>>,
         batch: &Batch,
         cache: &mut KvCache,
-        layer: usize,
+        slot: CacheSlot,
     ) -> Result<()> {
-        let KvCacheShape { num_kv_heads: heads, head_size, dtype, .. } = cache.shape;
+        let heads = cache.shape.heads(slot);
         for (index, (block, offset)) in batch.slots().enumerate() {
             let row = &mut projected[index];
-            let (keys, values) = (row.len() - 2 * heads * head_size, row.len() - heads * head_size);
+            let keys = row.len() - heads.kv_width();
             if let Some(rope) = &rope {
-                row[..values].chunks_mut(head_size).for_each(|head| rotate(head, &rope.angles[index], rope.style));
+                let rotated = &mut row[..keys + heads.num_kv_heads * heads.head_dim];
+                rotate_heads(rotated, heads, &rope.angles[index], rope.style);
             }
-            cache.slots.insert((block, layer, offset), rounded(row[keys..].to_vec(), dtype));
+            let stored = rounded(row[keys..].to_vec(), cache.shape.dtype);
+            cache.blocks.entry(block).or_default().insert((slot, offset), stored);
+        }
+        Ok(())
+    }
+
+    fn rope(&self, queries: &mut Rows, heads: Heads, rope: Rope<Rows>) -> Result<()> {
+        for (row, angles) in queries.iter_mut().zip(rope.angles) {
+            rotate_heads(&mut row[..heads.num_heads * heads.head_dim], heads, angles, rope.style);
         }
         Ok(())
     }
@@ -228,31 +246,36 @@ impl Backend for Reference {
         attention: &Attention<Vec<f32>>,
         batch: &Batch,
         cache: &KvCache,
-        layer: usize,
+        slot: CacheSlot,
         output: &mut Rows,
     ) -> Result<()> {
-        let KvCacheShape { num_kv_heads: kv_heads, head_size, .. } = cache.shape;
+        let Heads { num_heads, num_kv_heads, head_dim, value_dim, latent } = attention.heads;
+        assert!(attention.heads.can_read(cache.shape.heads(slot)), "attention: the cache has other heads");
         let cap = attention.soft_cap.map_or(Activation::Identity, Activation::SoftCap);
         output.clear();
         for span in batch.spans() {
-            let slot = |key| &cache.slots[&(batch.table(span)[key / BLOCK_TOKENS] as usize, layer, key % BLOCK_TOKENS)];
+            let table = batch.table(span);
+            let cached = |key| &cache.blocks[&(table[key / BLOCK_TOKENS] as usize)][&(slot, key % BLOCK_TOKENS)];
             for (position, row) in (span.position..).zip(&queries[span.rows.clone()]) {
                 let keys = attention.mask.visible(position, span.keys);
-                let slots = Vec::from_iter(keys.clone().map(slot));
-                let cached = |head: usize| slots.iter().map(move |&slot| &slot[head * head_size..][..head_size]);
+                let cached = Vec::from_iter(keys.clone().map(cached));
                 let attend = |(head, query): (usize, &[f32])| {
-                    let kv_head = head * kv_heads / attention.heads;
-                    let score = |(at, key): (usize, &[f32])| {
+                    let kv_head = head * num_kv_heads / num_heads;
+                    let score = |(at, cached): (usize, &&Vec<f32>)| {
                         let bias = attention.bias.as_ref().map_or(0.0, |bias| {
                             let distance = (at + bias.max_distance).saturating_sub(position).min(2 * bias.max_distance);
                             bias.table[head * (2 * bias.max_distance + 1) + distance]
                         });
-                        activate(dot(query, key) * f64::from(attention.scale), cap) + f64::from(bias)
+                        let alibi = attention.alibi.as_ref().map_or(0.0, |alibi| alibi_bias(alibi, head, at));
+                        let key = &cached[kv_head * head_dim..][..head_dim];
+                        activate(dot(query, key) * f64::from(attention.scale), cap) + f64::from(bias) + alibi
                     };
-                    let weights = softmax(&Vec::from_iter(keys.clone().zip(cached(kv_head)).map(score)));
-                    weighted_sum(&weights, &Vec::from_iter(cached(kv_heads + kv_head)))
+                    let sink = attention.sinks.as_ref().map(|sinks| f64::from(sinks[head]));
+                    let weights = softmax(&Vec::from_iter(keys.clone().zip(&cached).map(score).chain(sink)));
+                    let value = if latent { kv_head * head_dim } else { num_kv_heads * head_dim + kv_head * value_dim };
+                    weighted_sum(&weights, &Vec::from_iter(cached.iter().map(|cached| &cached[value..][..value_dim])))
                 };
-                output.push(row.chunks(head_size).take(attention.heads).enumerate().flat_map(attend).collect());
+                output.push(row.chunks(head_dim).take(num_heads).enumerate().flat_map(attend).collect());
             }
         }
         Ok(())
@@ -326,13 +349,8 @@ impl Backend for Reference {
     }
 
     fn copy_block(&self, cache: &mut KvCache, from: u32, to: u32) -> Result<()> {
-        for layer in 0..cache.shape.layers {
-            for offset in 0..BLOCK_TOKENS {
-                if let Some(slot) = cache.slots.get(&(from as usize, layer, offset)).cloned() {
-                    cache.slots.insert((to as usize, layer, offset), slot);
-                }
-            }
-        }
+        let held = cache.blocks.get(&(from as usize)).cloned().unwrap_or_default();
+        cache.blocks.insert(to as usize, held);
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! How threads share the writes to the KV cache.
 
 use penstock_kernels::cpu::Cpu;
-use penstock_kernels::{Attention, Backend, Batch, Dtype, KvCacheShape, Mask, Rope, RopeStyle};
+use penstock_kernels::{Attention, Backend, Batch, CacheSlot, Dtype, Heads, KvCacheShape, Mask, Rope, RopeStyle};
 
 #[test]
 fn a_block_that_two_distant_spans_fill_is_the_same_on_any_number_of_threads() {
@@ -18,12 +18,13 @@ fn a_block_that_two_distant_spans_fill_is_the_same_on_any_number_of_threads() {
                 cpu.write(&Vec::from_iter((0..rows * width).map(|at| (at as f32).sin())), width, &mut buffer).unwrap();
                 buffer
             });
-            let shape = KvCacheShape { blocks: 4, layers: 1, num_kv_heads: 1, head_size: size, dtype: Dtype::F32 };
+            let (heads, slot) = (Heads::new(1, 1, size), CacheSlot::default());
+            let shape = KvCacheShape { blocks: 4, groups: vec![vec![heads]], dtype: Dtype::F32 };
             let (mut cache, rope) = (cpu.kv_cache(shape).unwrap(), Rope { angles: &angles, style: RopeStyle::Neox });
-            let attention = Attention { heads: 1, scale: 0.2, soft_cap: None, bias: None, mask: Mask::Causal };
+            let attention = Attention::new(heads, Mask::Causal);
             cpu.step(|| {
-                cpu.rope_store(&mut projected, Some(rope), &batch, &mut cache, 0).unwrap();
-                cpu.attention(&projected, &attention, &batch, &cache, 0, &mut output).unwrap();
+                cpu.rope_store(&mut projected, Some(rope), &batch, &mut cache, slot).unwrap();
+                cpu.attention(&projected, &attention, &batch, &cache, slot, &mut output).unwrap();
             });
             cpu.read(&output).unwrap()
         };

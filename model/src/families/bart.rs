@@ -106,7 +106,6 @@ impl Side<'_> {
         let scale = if config.or("scale_embedding", false) { (hidden_size as f32).sqrt() } else { 1.0 };
         Stack {
             embedding: Embedding { scale, ..Embedding::new(tokens) },
-            heads,
             rotaries: Vec::new(),
             layout: LayerLayout::PostNorm,
             activation: activation(config, "activation_function", "gelu"),

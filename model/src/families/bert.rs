@@ -91,7 +91,7 @@ pub(super) fn mpnet(config: &Config) -> ModelSpec {
         config.invalid("relative_attention_num_buckets", "it must be at least 32");
     }
     let biases =
-        buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads.num_heads], Mask::Full);
+        buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads().num_heads], Mask::Full);
     for (_, attention) in stack.attentions_mut() {
         attention.scores.bias =
             Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.max_distance });
@@ -143,7 +143,6 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
             norm: Some(norm(&at("embeddings.LayerNorm"), hidden_size, eps)),
             ..Embedding::new(table("word", config.size("vocab_size", 30_522)))
         },
-        heads,
         rotaries: Vec::new(),
         layout: LayerLayout::PostNorm,
         activation: activation(config, activation_field, "gelu"),

@@ -38,7 +38,7 @@ pub(super) fn heads(config: &Config, num_heads: usize, num_kv_heads: usize, head
             &format!("A head has 1 to {MAX_HEAD_SIZE} values, and the key heads must divide the query heads."),
         );
     }
-    Heads { num_heads, num_kv_heads, head_dim: head_dim.clamp(1, MAX_HEAD_SIZE) }
+    Heads::new(num_heads, num_kv_heads, head_dim.clamp(1, MAX_HEAD_SIZE))
 }
 
 /// Multi-head attention (MHA), where `head_dim` is the hidden size divided by the number of heads.
@@ -52,13 +52,7 @@ pub(super) fn even_heads(config: &Config, field: &str, default: usize, hidden_si
 
 /// Plain scaled dot-product attention.
 pub(super) fn scores(heads: Heads, mask: Mask) -> Attention<VectorSlot> {
-    Attention {
-        heads: heads.num_heads,
-        scale: (heads.head_dim as f32).sqrt().recip(),
-        soft_cap: None,
-        bias: None,
-        mask,
-    }
+    Attention::new(heads, mask)
 }
 
 /// The embeddings' weights, with the head's among them if the config ties it.

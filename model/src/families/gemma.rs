@@ -27,7 +27,7 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
     let (mut spec, slides) = gemma(config, config.size("sliding_window_pattern", 6));
     add_qk_norm(config, &mut spec);
     let (section, rotary_dim, positions) =
-        (config.section("rope_parameters"), spec.network.main.heads.head_dim, spec.positions);
+        (config.section("rope_parameters"), spec.network.main.heads().head_dim, spec.positions);
     for (kind, scaling, field, default) in [
         ("full_attention", config.section("rope_scaling"), "rope_theta", 1e6),
         ("sliding_attention", None, "rope_local_base_freq", 1e4),

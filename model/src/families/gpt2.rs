@@ -47,7 +47,6 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
             positions: Some(Positions { table, offset: 0, pad: None }),
             ..Embedding::new(MatrixSlot::table("transformer.wte", vocab_size, hidden_size))
         },
-        heads,
         rotaries: Vec::new(),
         layout: LayerLayout::PreNorm,
         activation: activation(config, "activation_function", "gelu_new"),

@@ -38,7 +38,6 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
     };
     let decoder = Stack {
         embedding: Embedding::new(MatrixSlot::table("gpt_neox.embed_in", vocab_size, hidden_size)),
-        heads,
         rotaries: vec![rotary],
         layout: if config.or("use_parallel_residual", true) {
             LayerLayout::ParallelResidual

@@ -34,7 +34,6 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
     };
     let decoder = Stack {
         embedding: Embedding::new(MatrixSlot::table("transformer.wte", vocab_size, hidden_size)),
-        heads,
         rotaries: vec![Rotary { style: RopeStyle::GptJ, ..rotary }],
         layout: LayerLayout::ParallelResidual,
         activation: activation(config, "activation_function", "gelu_new"),

@@ -33,7 +33,7 @@ pub(super) fn with_rope(config: &Config, biases: Biases) -> ModelSpec {
 
 /// Adds the RoPE that `fields` describes for the spec's head size and positions.
 pub(super) fn add_rope<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usize) -> RopeConfig<'a>) {
-    let (rotary, positions) = fields(spec.network.main.heads.head_dim, spec.positions.unwrap_or(1)).read();
+    let (rotary, positions) = fields(spec.network.main.heads().head_dim, spec.positions.unwrap_or(1)).read();
     spec.network.main.rotaries.push(rotary);
     spec.positions = Some(positions);
 }
@@ -75,7 +75,6 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
     };
     let decoder = Stack {
         embedding: Embedding::new(MatrixSlot::table("model.embed_tokens", vocab_size, hidden_size)),
-        heads,
         rotaries: Vec::new(),
         layout: LayerLayout::PreNorm,
         activation,

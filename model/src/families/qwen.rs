@@ -60,7 +60,7 @@ fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
 }
 
 pub(super) fn add_qk_norm(config: &Config, spec: &mut ModelSpec) {
-    let (size, eps) = (spec.network.main.heads.head_dim, rms_norm_eps(config));
+    let (size, eps) = (spec.network.main.heads().head_dim, rms_norm_eps(config));
     for (index, attention) in spec.network.main.attentions_mut() {
         let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), size, eps);
         attention.head_norms = Some([norm("q_norm"), norm("k_norm")]);

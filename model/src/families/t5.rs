@@ -103,7 +103,6 @@ impl T5 {
                 self.vocab_size,
                 self.hidden_size,
             )),
-            heads: self.heads,
             rotaries: Vec::new(),
             layout: LayerLayout::PreNorm,
             activation: self.activation,

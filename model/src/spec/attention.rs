@@ -1,20 +1,14 @@
 //! Self-attention and cross-attention.
 
-use penstock_ops::{Attention, Norm};
+use penstock_ops::{Attention, Heads, Norm};
 
 use super::slots::Linear;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub num_heads: usize,
-    /// Fewer than `num_heads` under grouped-query attention (GQA).
-    pub num_kv_heads: usize,
-    pub head_dim: usize,
-}
 
 pub struct SelfAttention<M, V> {
     /// The fused QKV projection.
     pub input: Linear<M, V>,
+    /// The index of an earlier layer whose keys and values this one reads (KV sharing). `input` then gives only queries.
+    pub kv_from: Option<usize>,
     /// The QK-norm: one for the query heads and one for the key heads, applied before RoPE.
     pub head_norms: Option<[Norm<V>; 2]>,
     /// An index into the stack's rotaries.
@@ -25,7 +19,11 @@ pub struct SelfAttention<M, V> {
 
 impl<M, V> SelfAttention<M, V> {
     pub fn new(input: Linear<M, V>, scores: Attention<V>, output: Linear<M, V>) -> Self {
-        Self { input, head_norms: None, rotary: None, scores, output }
+        Self { input, kv_from: None, head_norms: None, rotary: None, scores, output }
+    }
+
+    pub fn heads(&self) -> Heads {
+        self.scores.heads
     }
 }
 

@@ -1,6 +1,6 @@
 //! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
 
-use penstock_ops::{Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
+use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
     CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, Pooler,
@@ -54,7 +54,6 @@ fill!(PoolerStage, |self, with| match self {
 
 fill!(Stack, |self, with| Stack {
     embedding: self.embedding.fill(with)?,
-    heads: self.heads,
     rotaries: self.rotaries.clone(),
     layout: self.layout,
     activation: self.activation,
@@ -112,6 +111,7 @@ fill!(Scanner, |self, with| {
 
 fill!(SelfAttention, |self, with| SelfAttention {
     input: self.input.fill(with)?,
+    kv_from: self.kv_from,
     head_norms: optional(&self.head_norms, |[queries, keys]| Ok([norm(queries, with)?, norm(keys, with)?]))?,
     rotary: self.rotary,
     scores: scores(&self.scores, with)?,
@@ -162,7 +162,11 @@ fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attenti
     let bias = optional(&node.bias, |bias| {
         Ok(RelativeBias { table: with.vector(&bias.table)?, max_distance: bias.max_distance })
     })?;
-    Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, mask: node.mask })
+    let alibi = optional(&node.alibi, |&Alibi { ref slopes, scale, rounds_to_bfloat16 }| {
+        Ok(Alibi { slopes: with.vector(slopes)?, scale, rounds_to_bfloat16 })
+    })?;
+    let sinks = optional(&node.sinks, |sinks| with.vector(sinks))?;
+    Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, alibi, sinks, mask: node.mask })
 }
 
 /// Every slot of a spec, in the order of the walk.

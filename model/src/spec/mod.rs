@@ -13,9 +13,11 @@ mod rotary;
 mod slots;
 mod split;
 
+pub use penstock_ops::Heads;
+
 pub use self::absent::Absent;
-pub use self::attention::{CrossAttention, Heads, SelfAttention};
-pub use self::cache::{CacheGroups, CacheSlot};
+pub use self::attention::{CrossAttention, SelfAttention};
+pub use self::cache::CacheGroups;
 pub use self::feed_forward::{Dense, FeedForward, Moe};
 pub use self::fill::{Fill, Slots};
 pub use self::layer::{Layer, LayerLayout, Mixer, Sublayer};
@@ -24,3 +26,4 @@ pub use self::pooler::{DecoderStart, Pooler, PoolerStage, Pooling, TANH};
 pub use self::recurrent::{Recurrent, Scanner};
 pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, inv_freq};
 pub use self::slots::{Alias, Linear, MatrixSlot, Part, Role, VectorSlot, View};
+pub(crate) use self::split::shard_heads;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use penstock_ops::{Activation, Mask, Norm};
+use penstock_ops::{Activation, Heads, Norm};
 use penstock_protocol::Token;
 
-use super::attention::{Heads, SelfAttention};
+use super::attention::SelfAttention;
 use super::feed_forward::FeedForward;
 use super::layer::{Layer, LayerLayout, Mixer};
 use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
@@ -56,7 +56,7 @@ impl ModelSpec {
 
     /// Whether the stack that the head reads is causal.
     pub fn is_causal(&self) -> bool {
-        self.network.main.attentions().all(|attention| attention.scores.mask != Mask::Full)
+        self.network.main.attentions().all(|attention| attention.scores.mask.is_causal())
     }
 
     pub fn hidden_size(&self) -> usize {
@@ -98,7 +98,6 @@ impl<M, V> Head<M, V> {
 
 pub struct Stack<M, V> {
     pub embedding: Embedding<M, V>,
-    pub heads: Heads,
     pub rotaries: Vec<Rotary>,
     pub layout: LayerLayout,
     /// The activation of each feed-forward.
@@ -114,6 +113,11 @@ impl<M, V> Stack<M, V> {
 
     pub fn recurrents(&self) -> impl Iterator<Item = &Recurrent<M, V>> {
         self.layers.iter().filter_map(Layer::recurrent)
+    }
+
+    /// The heads of the first self-attention, or none.
+    pub fn heads(&self) -> Heads {
+        self.attentions().next().map(SelfAttention::heads).unwrap_or_default()
     }
 
     /// Each self-attention, with the index of its layer.

@@ -33,12 +33,14 @@ impl<B: Backend> Buffers<B> {
             FeedForward::Absent => 0,
         });
         let projected = layers().map(|layer| match &layer.mixer.body {
-            Mixer::Attention(attention) => attention.input.weights.outputs(),
+            Mixer::Attention(attention) => attention.input.weights.outputs().max(attention.output.weights.inputs()),
             Mixer::Recurrent(recurrent) => recurrent.input.weights.outputs(),
             Mixer::Absent => 0,
         });
         let width = spec.main.embedding.tokens.inputs();
-        let widest = projected.chain(inner).fold(width, usize::max);
+        let cross =
+            layers().flat_map(|layer| &layer.cross_attention).flat_map(|it| [&it.body.queries, &it.body.source]);
+        let widest = projected.chain(inner).chain(cross.map(|it| it.weights.outputs())).fold(width, usize::max);
         let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
         let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.rotary_dim()));
         let angles = angles.collect::<Result<_>>()?;

@@ -2,7 +2,7 @@
 
 use penstock_kernels::{BLOCK_TOKENS, Backend, KvCacheShape, Result};
 use penstock_model::Model;
-use penstock_model::spec::Heads;
+use penstock_model::spec::{CacheGroups, MatrixSlot, Stack, VectorSlot};
 
 /// A scratch cache has a spare block for each of this many texts, since each may leave its last block nearly empty.
 const TEXTS_PER_PASS: usize = 128;
@@ -10,17 +10,34 @@ const TEXTS_PER_PASS: usize = 128;
 pub(super) struct KvCache<B: Backend> {
     pub(super) data: B::KvCache,
     pub(super) shape: KvCacheShape,
+    pub(super) groups: CacheGroups,
 }
 
 impl<B: Backend> KvCache<B> {
-    pub(super) fn new(backend: &B, shape: KvCacheShape) -> Result<Self> {
-        Ok(Self { data: backend.kv_cache(shape)?, shape })
+    pub(super) fn paged(backend: &B, model: &Model, blocks: usize) -> Result<Self> {
+        Self::new(backend, model.cache_shape(blocks), model.cache_groups.clone())
     }
 
-    /// A cache for one layer of a step with at most this many `tokens`. Nothing is decoded after texts that are
-    /// computed whole, so each layer can overwrite the keys and values of the one before.
-    pub(super) fn scratch(backend: &B, model: &Model, heads: Heads, tokens: usize) -> Result<Self> {
-        Self::new(backend, model.cache_shape(heads, 1, tokens.div_ceil(BLOCK_TOKENS) + tokens.min(TEXTS_PER_PASS)))
+    /// A cache for a step of `stack` with at most this many `tokens`, in which layers overwrite one another.
+    pub(super) fn scratch(
+        backend: &B,
+        model: &Model,
+        stack: &Stack<MatrixSlot, VectorSlot>,
+        tokens: usize,
+    ) -> Result<Self> {
+        let (groups, blocks) =
+            (CacheGroups::scratch(stack), tokens.div_ceil(BLOCK_TOKENS) + tokens.min(TEXTS_PER_PASS));
+        Self::new(backend, KvCacheShape { blocks, groups: groups.heads(stack), dtype: model.cache_dtype() }, groups)
+    }
+
+    fn new(backend: &B, shape: KvCacheShape, groups: CacheGroups) -> Result<Self> {
+        Ok(Self { data: backend.kv_cache(shape.clone())?, shape, groups })
+    }
+
+    /// Replaces it by an empty one of this many blocks.
+    pub(super) fn resize(&mut self, backend: &B, blocks: usize) -> Result<()> {
+        *self = Self::new(backend, KvCacheShape { blocks, ..self.shape.clone() }, self.groups.clone())?;
+        Ok(())
     }
 
     /// How many of the first texts of these `lengths` fit in a scratch cache together.

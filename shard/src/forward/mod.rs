@@ -8,7 +8,7 @@ mod recurrence;
 mod rows;
 
 use penstock_kernels::{Activation, Backend, Epilogue, KvCacheShape, PendingSamples, Result, SampleRequest};
-use penstock_model::spec::{CacheGroups, Network};
+use penstock_model::spec::Network;
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Block, PoolingInput, Source, WorkerSize};
 
@@ -24,7 +24,6 @@ const LOGIT_ROWS: usize = 128;
 
 pub(crate) struct Forward<B: Backend> {
     network: Network<Matrix<B>, B::Vector>,
-    groups: CacheGroups,
     /// The main stack's paged KV cache, or its scratch cache if the model pools.
     cache: KvCache<B>,
     /// The scratch cache of an encoder-decoder's encoder.
@@ -53,23 +52,20 @@ impl<B: Backend> Forward<B> {
     /// `rank` is `None` for the only shard.
     pub(crate) fn new(backend: &B, model: &Model, size: WorkerSize, rank: Option<usize>) -> Result<Self> {
         let (spec, network) = (&model.spec.network, load(backend, model)?);
-        let groups = CacheGroups::of(&spec.main);
-        let scratch = |heads| KvCache::scratch(backend, model, heads, size.source_tokens);
+        let scratch = |stack| KvCache::scratch(backend, model, stack, size.source_tokens);
         let (cache, head, rows) = if model.kind() == ModelKind::Pooling {
             let head = PoolingHead::new(backend, model, size.source_tokens)?;
-            (scratch(spec.main.heads)?, Head::Pooling(head), size.source_tokens)
+            (scratch(&spec.main)?, Head::Pooling(head), size.source_tokens)
         } else {
             let own = rank.and(model.head()).map(|head| backend.buffer(LOGIT_ROWS, head.outputs())).transpose()?;
             let head = Head::Logits { all: backend.buffer(LOGIT_ROWS, model.output_vocabulary())?, own };
-            let shape = model.cache_shape(spec.main.heads, groups.layers_per_block, size.blocks);
-            (KvCache::new(backend, shape)?, head, size.step_tokens.max(size.source_tokens))
+            (KvCache::paged(backend, model, size.blocks)?, head, size.step_tokens.max(size.source_tokens))
         };
         let is_first_rank = rank.is_none_or(|rank| rank == 0);
         Ok(Self {
             network,
-            groups,
             cache,
-            encoder_cache: spec.encoder.as_ref().map(|encoder| scratch(encoder.heads)).transpose()?,
+            encoder_cache: spec.encoder.as_ref().map(scratch).transpose()?,
             buffers: Buffers::new(backend, spec, rows)?,
             head,
             samples: B::QUEUES || is_first_rank,
@@ -84,17 +80,17 @@ impl<B: Backend> Forward<B> {
     }
 
     pub(crate) fn groups(&self) -> usize {
-        self.groups.groups.len()
+        self.cache.groups.groups.len()
     }
 
     pub(crate) fn cache_shape(&self) -> KvCacheShape {
-        self.cache.shape
+        self.cache.shape.clone()
     }
 
     /// Allocates an empty KV cache of this many blocks. A model that pools has none, and keeps its scratch cache.
     pub(crate) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
         if let Head::Logits { .. } = self.head {
-            self.cache = KvCache::new(backend, KvCacheShape { blocks, ..self.cache.shape })?;
+            self.cache.resize(backend, blocks)?;
         }
         Ok(())
     }
@@ -128,14 +124,18 @@ impl<B: Backend> Forward<B> {
             let together;
             (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
             let mut rows = Rows::of_whole_texts(stack, together.iter().map(|source| &source.tokens[..]));
-            together.iter().for_each(|Source { tokens, table }| rows.cross.push(tokens.len(), 0, tokens.len(), table));
-            Pass::new(backend, stack, &rows, &mut scratch.data, &mut self.buffers).run_whole(None)?;
+            for Source { tokens, table } in together {
+                let len = tokens.len();
+                rows.cross_batches(len, table).for_each(|(batch, table)| batch.push(len, 0, len, table));
+            }
+            Pass::new(backend, stack, &rows, scratch, &mut self.buffers).run(None)?;
 
             let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
-            for (index, layer) in self.network.main.layers.iter().enumerate() {
-                if let Some(cross) = &layer.cross_attention {
+            let KvCache { data, groups, .. } = &mut self.cache;
+            for (layer, &slot) in self.network.main.layers.iter().zip(&groups.cross) {
+                if let Some((cross, slot)) = layer.cross_attention.as_ref().zip(slot) {
                     project(backend, encoded, &cross.body.source, wide)?;
-                    backend.rope_store(wide, None, &rows.cross, &mut self.cache.data, index)?;
+                    backend.rope_store(wide, None, &rows.cross[slot.group - groups.groups.len()], data, slot)?;
                 }
             }
         }
@@ -145,8 +145,8 @@ impl<B: Backend> Forward<B> {
     /// Runs the decoder, and keeps the hidden states of the rows `wanted` for [`Forward::sample`].
     pub(crate) fn run_decoder(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
-        let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache.data, &mut self.buffers);
-        let run = || pass.run(&self.groups.places, Some(wanted));
+        let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
+        let run = || pass.run(Some(wanted));
         let is_pure_decode = wanted.len() == count && rows.own[0].spans().len() == count;
         match count {
             0 => Ok(()),
@@ -201,12 +201,12 @@ impl<B: Backend> Forward<B> {
                 (&network.encoder, &mut *encoder_cache, &mut head.encoder)
             {
                 let rows = Rows::of_whole_texts(stack, together.iter().map(|input| &input.tokens[..]));
-                Pass::new(backend, stack, &rows, &mut scratch.data, buffers).run_whole(None)?;
+                Pass::new(backend, stack, &rows, scratch, buffers).run(None)?;
                 backend.select_rows(&buffers.normed, &(0..rows.tokens.len() as u32).collect::<Vec<_>>(), encoded)?;
             }
             let (rows, only_rows) = (head.rows(&network.main, together), PoolingHead::<B>::only_rows(pooler, together));
-            let pass = Pass::new(backend, &network.main, &rows, &mut cache.data, buffers);
-            pass.with_source(head.encoder.as_ref().map(|(_, encoded)| encoded)).run_whole(only_rows.as_deref())?;
+            let pass = Pass::new(backend, &network.main, &rows, cache, buffers);
+            pass.with_source(head.encoder.as_ref().map(|(_, encoded)| encoded)).run(only_rows.as_deref())?;
             if !*is_first_rank {
                 backend.wait()?;
                 continue;

@@ -17,8 +17,8 @@ pub(crate) struct Rows {
     pub(crate) lengths: Vec<usize>,
     /// The rows' self-attention batch in each cache group.
     pub(crate) own: Vec<Batch>,
-    /// Their cross-attention batch, which says where each row's source is.
-    pub(crate) cross: Batch,
+    /// Their cross-attention batch in each of its cache groups, which says where each row's source is.
+    pub(crate) cross: Vec<Batch>,
     /// Where their recurrent states are, for a stack that has any.
     pub(crate) states: StateBatch,
 }
@@ -40,7 +40,7 @@ impl Rows {
         self.lengths.clear();
         self.states.clear();
         self.own.resize_with(groups, Batch::default);
-        self.own.iter_mut().chain([&mut self.cross]).for_each(Batch::clear);
+        self.own.iter_mut().chain(&mut self.cross).for_each(Batch::clear);
     }
 
     /// Adds one sequence's `tokens` from `position` on, and returns their rows.
@@ -58,9 +58,21 @@ impl Rows {
         self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
         self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
         if let Some(source) = &at.source {
-            self.cross.push_unordered(count, source.len, &source.table);
+            let batches = self.cross_batches(source.len, &source.table);
+            batches.for_each(|(batch, table)| batch.push_unordered(count, source.len, table));
         }
         first as u32..self.tokens.len() as u32
+    }
+
+    /// Pairs each batch of cross-attention with its part of the `table` of a source of `len` tokens.
+    pub(super) fn cross_batches<'a>(
+        &mut self,
+        len: usize,
+        table: &'a [Block],
+    ) -> impl Iterator<Item = (&mut Batch, &'a [Block])> {
+        let tables = table.chunks(len.div_ceil(BLOCK_TOKENS));
+        self.cross.resize_with(tables.len(), Batch::default);
+        self.cross.iter_mut().zip(tables)
     }
 
     /// The rows of `texts` that are computed whole and attend only to themselves, in a scratch KV cache.

@@ -16,11 +16,12 @@ use super::math::{activate, exp, exponentiate, max_of};
 use super::memory::{Buffer, Scratch, SharedRows};
 use super::simd::{Interleaved, MAX_LANES, Simd, vectorized};
 use super::thread_pool::{ThreadPool, share};
-use crate::{Activation, Attention, BLOCK_TOKENS, Batch, MAX_HEAD_SIZE, RelativeBias, Span};
+use crate::{Activation, Alibi, Attention, BLOCK_TOKENS, Batch, Heads, RelativeBias, Span};
 
-const _: () = assert!(MAX_HEAD_SIZE <= ROW);
 /// The number of queries in a run. They all use a key tile while it is in the processor's cache.
 const RUN_QUERIES: usize = 8 * TILE_ROWS;
+/// A run is not cut shorter than this to occupy idle threads, since each reads all the keys.
+const SHORTEST_CUT: usize = 4;
 
 const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
@@ -39,7 +40,6 @@ pub(crate) struct Attend<'a, T> {
     pub(crate) batch: &'a Batch,
     pub(crate) pages: &'a [T],
     pub(crate) layout: KvLayout,
-    pub(crate) layer: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -61,25 +61,27 @@ struct Query {
 
 impl<T: KvElement> Attend<'_, T> {
     pub(crate) fn run<S: Simd>(&self, s: S, pool: &ThreadPool, runs: &mut Vec<Run>, output: &mut Buffer) {
-        let (heads, shape) = (self.attention.heads, self.layout.0);
-        self.layout.check(self.batch, self.layer, self.queries.rows());
-        assert!(heads % shape.num_kv_heads == 0, "attention: the query heads do not divide into groups");
-        let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == heads * (2 * bias.max_distance + 1);
-        assert!(self.attention.bias.as_ref().is_none_or(fits), "attention: the bias table has another size");
-        output.reshape(self.queries.rows(), heads * shape.head_size);
+        let (attention, Heads { num_heads, num_kv_heads, value_dim, .. }) = (self.attention, self.attention.heads);
+        self.layout.check(self.batch, self.queries.rows());
+        assert!(attention.heads.can_read(self.layout.heads), "attention: the cache has other heads");
+        let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == num_heads * (2 * bias.max_distance + 1);
+        assert!(attention.bias.as_ref().is_none_or(fits), "attention: the bias table has another size");
+        output.reshape(self.queries.rows(), num_heads * value_dim);
 
         runs.clear();
+        let longest = (self.queries.rows() * num_heads).div_ceil(pool.threads()).clamp(SHORTEST_CUT, RUN_QUERIES);
+        let has_idle_threads = self.batch.spans().len() * num_kv_heads < pool.threads();
+        let run_len = if has_idle_threads { longest } else { RUN_QUERIES };
         for (index, span) in self.batch.spans().iter().enumerate() {
-            let queries = span.rows.len() * (heads / shape.num_kv_heads);
-            let starts = (0..queries).step_by(RUN_QUERIES);
-            runs.extend(starts.map(|start| Run { span: index, queries: start..queries.min(start + RUN_QUERIES) }));
+            let queries = span.rows.len() * (num_heads / num_kv_heads);
+            let starts = (0..queries).step_by(run_len);
+            runs.extend(starts.map(|start| Run { span: index, queries: start..queries.min(start + run_len) }));
         }
         let (runs, output) = (&*runs, output.share());
-        let (items, are_light) =
-            (runs.len() * shape.num_kv_heads, runs.iter().all(|run| run.queries.len() <= 2 * TILE_ROWS));
+        let (items, are_light) = (runs.len() * num_kv_heads, runs.iter().all(|run| run.queries.len() <= 2 * TILE_ROWS));
         let tasks =
             if are_light { items.div_ceil(TASK_ITEMS).next_multiple_of(pool.threads()).min(items) } else { items };
-        let item = |index: usize| Item { run: &runs[index / shape.num_kv_heads], head: index % shape.num_kv_heads };
+        let item = |index: usize| Item { run: &runs[index / num_kv_heads], head: index % num_kv_heads };
         pool.run(tasks, |task, scratch| {
             let own = share(items, tasks, task);
             let pages = own.clone().map(item).flat_map(|item| self.pages_of(item, self.seen_by(item.run)));
@@ -102,9 +104,9 @@ impl<T: KvElement> Attend<'_, T> {
 
     fn pages_of<'s>(&'s self, item: Item<'s>, keys: Range<usize>) -> impl Iterator<Item = &'s [T]> {
         let (table, head) = (self.batch.table(&self.batch.spans()[item.run.span]), item.head);
-        table[keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS)].iter().map(move |&block| {
-            &self.pages[self.layout.page_start(block as usize, self.layer, head)..][..self.layout.page_len()]
-        })
+        table[keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS)]
+            .iter()
+            .map(move |&block| &self.pages[self.layout.page_start(block as usize, head)..][..self.layout.page_len()])
     }
 
     /// # Safety
@@ -118,7 +120,8 @@ impl<T: KvElement> Attend<'_, T> {
         output: &SharedRows,
     ) {
         let Item { run, head: kv_head } = item;
-        let (span, size, count) = (&self.batch.spans()[run.span], self.layout.0.head_size, run.queries.len());
+        let (span, count) = (&self.batch.spans()[run.span], run.queries.len());
+        let Heads { head_dim, value_dim: size, latent, .. } = self.layout.heads;
         let (scores, rest) = scratch.take((TILE_ROWS + 2 * count) * ROW).split_at_mut(TILE_ROWS * ROW);
         let (vectors, sums) = rest.split_at_mut(count * ROW);
         let mut queries: [Query; RUN_QUERIES] = std::array::from_fn(|_| Query::default());
@@ -126,29 +129,39 @@ impl<T: KvElement> Attend<'_, T> {
         vectorized!(s, {
             for (slot, index) in run.queries.clone().enumerate() {
                 let query = self.query(span, kv_head, index);
-                let from = &self.queries.row(query.row)[query.head * size..][..size];
+                let from = &self.queries.row(query.row)[query.head * head_dim..][..head_dim];
                 for (from, start) in from.chunks(S::LANES).zip((slot * ROW..).step_by(S::LANES)) {
                     s.write(&mut vectors[start..], s.mul(s.read_padded(from), s.splat(self.attention.scale)));
-                    s.write(&mut sums[start..], s.splat(0.0));
+                }
+                for start in (0..size).step_by(S::LANES) {
+                    s.write(&mut sums[slot * ROW + start..], s.in_order(s.splat(0.0)));
                 }
                 queries[slot] = query;
             }
         });
 
-        let seen = seen_by(queries);
+        let (seen, tiles) = (seen_by(queries), count.div_ceil(TILE_ROWS));
         for start in (seen.start / KEY_TILE * KEY_TILE..seen.end).step_by(KEY_TILE) {
             let tile = KeyTile::new(self.layout, self.pages_of(item, start..seen.end));
             let rows = vectors.chunks(TILE_ROWS * ROW).zip(sums.chunks_mut(TILE_ROWS * ROW));
             for (index, (queries, (vectors, sums))) in queries.chunks_mut(TILE_ROWS).zip(rows).enumerate() {
-                // The first queries load the tile into the processor's cache for the rest.
-                ahead.paused = index > 0;
                 // Blocks behind a window may be another sequence's by now, and even a zero weight would spread a NaN.
                 let first_block = seen_by(queries).start.saturating_sub(start) / BLOCK_TOKENS;
                 let keys = seen_by(queries).end.saturating_sub(start).min(KEY_TILE);
                 if keys <= first_block * BLOCK_TOKENS {
                     continue;
                 }
-                tile.score(s, vectors, keys, scores, ahead);
+                let seen = first_block * BLOCK_TOKENS..keys;
+                if latent {
+                    // A latent has so many queries that they can share the prefetching of the next tile.
+                    ahead.paused = false;
+                    tile.score_latents(s, vectors, seen.clone(), scores, ahead, tiles);
+                    ahead.paused = true;
+                } else {
+                    // The first queries load the tile into the processor's cache for the rest.
+                    ahead.paused = index > 0;
+                    tile.score(s, vectors, seen.clone(), scores, ahead);
+                }
                 vectorized!(s, {
                     // With few keys, each query's work is one long dependency chain. Two loops let the queries' chains
                     // overlap.
@@ -158,11 +171,11 @@ impl<T: KvElement> Attend<'_, T> {
                         largest[slot] = query.largest.max(max_of(s, &scores[slot * ROW..][..len]));
                     }
                     for (slot, query) in queries.iter_mut().enumerate() {
-                        let sums = &mut sums[slot * ROW..][..self.layout.value_stride()];
+                        let sums = &mut sums[slot * ROW..][..size.next_multiple_of(S::LANES)];
                         query.online_softmax(s, largest[slot], &mut scores[slot * ROW..][..len], sums);
                     }
                 });
-                tile.add_values(s, scores, first_block * BLOCK_TOKENS..keys, sums, ahead);
+                tile.add_values(s, scores, seen, sums, ahead);
             }
         }
 
@@ -184,20 +197,22 @@ impl<T: KvElement> Attend<'_, T> {
 
     #[inline(always)]
     fn query(&self, span: &Span, kv_head: usize, index: usize) -> Query {
-        let group = self.attention.heads / self.layout.0.num_kv_heads;
-        let position = span.position + index / group;
+        let group = self.attention.heads.num_heads / self.attention.heads.num_kv_heads;
+        let (position, head) = (span.position + index / group, kv_head * group + index % group);
+        // A sink is like a key that came before all others. Without one, the largest score is still finite, so that a
+        // fully masked tile does not subtract infinity from infinity.
+        let (largest, total) = self.attention.sinks.as_ref().map_or((f32::MIN, 0.0), |sinks| (sinks[head], 1.0));
         Query {
             row: span.rows.start + index / group,
-            head: kv_head * group + index % group,
+            head,
             position,
             visible: self.attention.mask.visible(position, span.keys),
-            // It is finite, so that a fully masked tile does not subtract infinity from infinity.
-            largest: f32::MIN,
-            total: 0.0,
+            largest,
+            total,
         }
     }
 
-    /// Applies the soft cap, the position bias and the mask to the scores of the keys from `start` on.
+    /// Applies the soft cap, the position biases and the mask to the scores of the keys from `start` on.
     #[inline(always)]
     fn adjust<S: Simd>(&self, s: S, query: &Query, start: usize, scores: &mut [f32]) {
         let len = scores.len();
@@ -222,6 +237,9 @@ impl<T: KvElement> Attend<'_, T> {
                 *score += table[2 * max_distance];
             }
         }
+        if let Some(alibi) = &self.attention.alibi {
+            add_alibi(s, alibi, query, start, scores);
+        }
         if query.visible.start > start {
             scores[..index_of(query.visible.start)].fill(f32::NEG_INFINITY);
         }
@@ -232,6 +250,29 @@ impl<T: KvElement> Attend<'_, T> {
             s.write(chunk, s.select_less(s.read(&LANE_NUMBERS), seen, s.read(chunk), s.splat(f32::NEG_INFINITY)));
         }
     }
+}
+
+#[inline(always)]
+fn add_alibi<S: Simd>(s: S, alibi: &Alibi<Vec<f32>>, query: &Query, start: usize, scores: &mut [f32]) {
+    let (slope, scale) = (s.splat(alibi.slopes[query.head]), s.splat(alibi.scale));
+    for (chunk, first) in scores.chunks_exact_mut(S::LANES).zip((start..).step_by(S::LANES)) {
+        let bias = match alibi.rounds_to_bfloat16 {
+            true => {
+                let keys = s.add(s.read(&LANE_NUMBERS), s.splat(first as f32));
+                to_bfloat16(s, s.mul(to_bfloat16(s, slope), to_bfloat16(s, keys)))
+            }
+            // The softmax is the same for positions that are counted from the query's, and they keep more digits.
+            false => s.mul(slope, s.add(s.read(&LANE_NUMBERS), s.splat(first as f32 - query.position as f32))),
+        };
+        s.write(chunk, s.fma(bias, scale, s.read(chunk)));
+    }
+}
+
+/// Rounds values that are not negative, by adding a power of two that pushes out their last 16 bits.
+#[inline(always)]
+fn to_bfloat16<S: Simd>(s: S, values: S::V) -> S::V {
+    let power = s.mul(s.and(values, s.splat(f32::INFINITY)), s.splat(65_536.0));
+    s.sub(s.add(values, power), power)
 }
 
 /// The keys that any of these neighbouring queries sees.

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::prefetch::Prefetcher;
-use crate::BLOCK_TOKENS;
 use crate::cpu::kv_cache::{KvElement, KvLayout};
 use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
+use crate::{BLOCK_TOKENS, MAX_HEAD_SIZE, MAX_LATENT_SIZE};
 
 pub(super) const KEY_TILE: usize = 256;
 /// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
-pub(super) const ROW: usize = KEY_TILE + MAX_LANES;
+pub(super) const ROW: usize = MAX_LATENT_SIZE + MAX_LANES;
+const _: () = assert!(KEY_TILE <= ROW && MAX_HEAD_SIZE <= ROW);
 /// Queries in a tile.
 pub(super) const TILE_ROWS: usize = 6;
 /// The number of loop iterations between prefetches. Processors drop the prefetches of a longer burst. A full tile is
@@ -27,25 +28,25 @@ pub(super) struct KeyTile<'a, T> {
     pages: [&'a [T]; KEY_TILE / BLOCK_TOKENS],
 }
 
-/// Calls `$function::<_, ROWS, VECTORS>` for each group of `$vectors` vectors, the widest that fit first.
+/// Calls `$function::<_, ROWS, VECTORS>` for each group of the range `$vectors`, the widest that fit first.
 macro_rules! in_groups {
-    ($s:ident, $rows:expr, $vectors:expr, |$first:ident| $this:ident.$function:ident $arguments:tt) => {
+    ($s:ident, $rows:expr, $vectors:ident, |$first:ident| $this:ident.$function:ident $arguments:tt) => {
         in_groups!(@rows $s, $rows, $vectors, $first, $this.$function $arguments, 1 2 3 4 5 6)
     };
-    (@rows $s:ident, $rows:expr, $vectors:expr, $first:ident, $this:ident.$function:ident $arguments:tt, $($count:literal)*) => {
+    (@rows $s:ident, $rows:expr, $vectors:ident, $first:ident, $this:ident.$function:ident $arguments:tt, $($count:literal)*) => {
         match $rows {
             $($count => vectorized!($s, {
-                let mut $first = 0;
+                let mut $first = $vectors.start;
                 // Few rows need more vectors to keep the multipliers busy.
-                while const { $count * 4 <= TILE_ROWS * S::ATTENTION_VECTORS } && $first + 4 <= $vectors {
+                while const { $count * 4 <= TILE_ROWS * S::ATTENTION_VECTORS } && $first + 4 <= $vectors.end {
                     $this.$function::<S, $count, 4> $arguments;
                     $first += 4;
                 }
-                while $first + 2 <= $vectors {
+                while $first + 2 <= $vectors.end {
                     $this.$function::<S, $count, 2> $arguments;
                     $first += 2;
                 }
-                if $first < $vectors {
+                if $first < $vectors.end {
                     $this.$function::<S, $count, 1> $arguments;
                 }
             }),)*
@@ -61,17 +62,31 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
         tile
     }
 
-    /// Writes each query's dot products with the first `keys` keys, and garbage up to the next whole vector.
+    /// Writes each query's dot products with `keys`, which start a block, and garbage up to the next whole vector.
     pub(super) fn score<S: Simd>(
         &self,
         s: S,
         queries: &[f32],
-        keys: usize,
+        keys: Range<usize>,
         scores: &mut [f32],
         ahead: &mut Prefetcher<T>,
     ) {
-        let vectors = keys.div_ceil(S::LANES);
+        let vectors = keys.start / S::LANES..keys.end.div_ceil(S::LANES);
         in_groups!(s, queries.len() / ROW, vectors, |first| self.score_group(s, queries, first, scores, ahead));
+    }
+
+    /// As [`KeyTile::score`] for latents, which are stored like values. It prefetches one of `shares` of what it reads.
+    pub(super) fn score_latents<S: Simd>(
+        &self,
+        s: S,
+        queries: &[f32],
+        keys: Range<usize>,
+        scores: &mut [f32],
+        ahead: &mut Prefetcher<T>,
+        shares: usize,
+    ) {
+        let fetched = self.layout.value_stride() / shares;
+        in_groups!(s, queries.len() / ROW, keys, |first| self.latent_group(s, queries, first, scores, ahead, fetched));
     }
 
     /// Adds the values of `keys`, which start a block, each times a row's weight for it, to that row of `sums`.
@@ -83,7 +98,7 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
         sums: &mut [f32],
         ahead: &mut Prefetcher<T>,
     ) {
-        let vectors = self.layout.0.head_size.div_ceil(S::LANES);
+        let vectors = 0..self.layout.heads.value_dim.div_ceil(S::LANES);
         // Many rows take long enough over a value to fetch it again for each column.
         let at_once = if sums.len() / ROW < TILE_ROWS { KEYS_AT_ONCE } else { KEY_TILE };
         for keys in keys.clone().step_by(at_once).map(|start| start..keys.end.min(start + at_once)) {
@@ -110,7 +125,7 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
         }
         ahead.keep_up();
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-        let size = self.layout.0.head_size;
+        let size = self.layout.heads.head_dim;
         for start in (0..size).step_by(prefetch_interval(ROWS)) {
             ahead.fetch(prefetch_interval(ROWS) * VECTORS * S::LANES);
             for index in start..size.min(start + prefetch_interval(ROWS)) {
@@ -118,12 +133,56 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
                 for column in &mut at {
                     *column = column.wrapping_add(index * BLOCK_TOKENS);
                 }
-                // SAFETY: each column has `head_size` runs of `BLOCK_TOKENS`, a multiple of the lanes, and `queries`
+                // SAFETY: each column has `head_dim` runs of `BLOCK_TOKENS`, a multiple of the lanes, and `queries`
                 // has `ROWS` rows, each as long as the widest head.
                 unsafe { accumulate(s, &mut sums, queries.as_ptr().add(index), at) };
             }
         }
         store(s, &sums, &mut scores[first * S::LANES..]);
+    }
+
+    /// The lanes run along a latent, so each sum ends with an addition across them. That is little beside so long a
+    /// dot product, and far less than transposing the latents would take.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+    fn latent_group<S: Simd, const ROWS: usize, const KEYS: usize>(
+        &self,
+        s: S,
+        queries: &[f32],
+        first: usize,
+        scores: &mut [f32],
+        ahead: &mut Prefetcher<T>,
+        fetched: usize,
+    ) {
+        let (queries, stride) = (&queries[..ROWS * ROW], self.layout.value_stride());
+        let mut latents = [std::ptr::null(); KEYS];
+        for index in 0..KEYS {
+            let key = first + index;
+            latents[index] = self.pages[key / BLOCK_TOKENS][key % BLOCK_TOKENS * stride..][..stride].as_ptr();
+        }
+        ahead.keep_up();
+        ahead.fetch(KEYS * fetched);
+        let mut sums = [[s.splat(0.0); KEYS]; ROWS];
+        for at in (0..self.layout.heads.head_dim).step_by(S::LANES) {
+            let mut loaded = [s.splat(0.0); KEYS];
+            for key in 0..KEYS {
+                // SAFETY: `stride` is `head_dim` rounded up to whole vectors.
+                loaded[key] = unsafe { T::load(s, latents[key].add(at)) };
+            }
+            for row in 0..ROWS {
+                // SAFETY: `queries` has `ROWS` rows, each as long as the widest head.
+                let query = s.in_order(unsafe { s.load(queries.as_ptr().add(row * ROW + at)) });
+                for key in 0..KEYS {
+                    sums[row][key] = s.fma(query, loaded[key], sums[row][key]);
+                }
+            }
+        }
+        let scores = &mut scores[first..][..(ROWS - 1) * ROW + KEYS];
+        for row in 0..ROWS {
+            for key in 0..KEYS {
+                scores[row * ROW + key] = s.sum_lanes(sums[row][key]);
+            }
+        }
     }
 
     #[inline(always)]

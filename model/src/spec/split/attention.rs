@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use penstock_ops::{Attention, Heads};
+
 use super::cut::{Rank, cut, split_inputs, split_outputs};
-use crate::spec::attention::{CrossAttention, Heads, SelfAttention};
+use crate::spec::attention::{CrossAttention, SelfAttention};
 use crate::spec::slots::{MatrixSlot, VectorSlot};
 
 impl Rank {
@@ -23,26 +25,49 @@ impl Rank {
     }
 }
 
-pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlot>, all: Heads, rank: Rank) {
-    let [queries, kv_heads] = rank.heads(all);
-    let [keys, values] = [0, all.num_kv_heads].map(|before| outputs(all, &kv_heads, all.num_heads + before));
-    split_outputs(&mut own.input, &[outputs(all, &queries, 0), keys, values]);
-    split_inputs(&mut own.output, outputs(all, &queries, 0), rank);
-    own.scores.heads = queries.len();
-    own.scores.bias.iter_mut().for_each(|bias| bias.table.0 = cut(&bias.table.0, std::slice::from_ref(&queries)));
+/// The heads that shard `index` of `of` has.
+pub(crate) fn shard_heads(all: Heads, index: usize, of: usize) -> Heads {
+    let [queries, kv_heads] = Rank { index, of }.heads(all);
+    Heads { num_heads: queries.len(), num_kv_heads: kv_heads.len(), ..all }
 }
 
-pub(super) fn split_cross_attention(cross: &mut CrossAttention<MatrixSlot, VectorSlot>, all: Heads, rank: Rank) {
+pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlot>, rank: Rank) {
+    let all = own.heads();
     let [queries, kv_heads] = rank.heads(all);
-    split_outputs(&mut cross.queries, &[outputs(all, &queries, 0)]);
-    split_outputs(&mut cross.source, &[0, all.num_kv_heads].map(|before| outputs(all, &kv_heads, before)));
-    split_inputs(&mut cross.output, outputs(all, &queries, 0), rank);
-    cross.scores.heads = queries.len();
+    // A layer that shares its keys and values has no rows for them to cut.
+    let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
+    split_outputs(&mut own.input, &[outputs(&queries, all.head_dim, 0), keys, values]);
+    split_inputs(&mut own.output, outputs(&queries, all.value_dim, 0), rank);
+    split_scores(&mut own.scores, rank);
 }
 
-/// The outputs of some `heads`, in a fused projection that has `before` other heads first.
-fn outputs(all: Heads, heads: &Range<usize>, before: usize) -> Range<usize> {
-    (before + heads.start) * all.head_dim..(before + heads.end) * all.head_dim
+pub(super) fn split_cross_attention(cross: &mut CrossAttention<MatrixSlot, VectorSlot>, rank: Rank) {
+    let all = cross.scores.heads;
+    let [queries, kv_heads] = rank.heads(all);
+    split_outputs(&mut cross.queries, &[outputs(&queries, all.head_dim, 0)]);
+    split_outputs(&mut cross.source, &kv_outputs(all, &kv_heads, 0));
+    split_inputs(&mut cross.output, outputs(&queries, all.value_dim, 0), rank);
+    split_scores(&mut cross.scores, rank);
+}
+
+fn split_scores(scores: &mut Attention<VectorSlot>, rank: Rank) {
+    let [queries, _] = rank.heads(scores.heads);
+    scores.heads = shard_heads(scores.heads, rank.index, rank.of);
+    let (table, slopes) =
+        (scores.bias.as_mut().map(|it| &mut it.table), scores.alibi.as_mut().map(|it| &mut it.slopes));
+    for by_head in [table, slopes, scores.sinks.as_mut()].into_iter().flatten() {
+        by_head.0 = cut(&by_head.0, std::slice::from_ref(&queries));
+    }
+}
+
+/// The outputs of some `heads` of this `size`, in a fused projection that has `before` other outputs first.
+fn outputs(heads: &Range<usize>, size: usize, before: usize) -> Range<usize> {
+    before + heads.start * size..before + heads.end * size
+}
+
+/// As [`outputs`], for the keys and for the values that follow all of them.
+fn kv_outputs(all: Heads, heads: &Range<usize>, before: usize) -> [Range<usize>; 2] {
+    [outputs(heads, all.head_dim, before), outputs(heads, all.value_dim, before + all.num_kv_heads * all.head_dim)]
 }
 
 #[cfg(test)]
@@ -50,7 +75,7 @@ mod tests {
     use super::*;
 
     fn heads(num_heads: usize, num_kv_heads: usize, of: usize) -> Vec<[Range<usize>; 2]> {
-        (0..of).map(|index| Rank { index, of }.heads(Heads { num_heads, num_kv_heads, head_dim: 1 })).collect()
+        (0..of).map(|index| Rank { index, of }.heads(Heads::new(num_heads, num_kv_heads, 1))).collect()
     }
 
     #[test]

@@ -8,11 +8,11 @@ mod cut;
 mod feed_forward;
 mod recurrent;
 
+pub(crate) use self::attention::shard_heads;
 use self::attention::{split_cross_attention, split_self_attention};
 use self::cut::{Rank, cut, split_outputs};
 use self::feed_forward::split_feed_forward;
 use self::recurrent::split_recurrent;
-use super::attention::Heads;
 use super::feed_forward::FeedForward;
 use super::layer::{Layer, Mixer};
 use super::network::{ModelSpec, Stack};
@@ -27,7 +27,8 @@ impl ModelSpec {
             FeedForward::Absent => usize::MAX,
         };
         let sizes = self.network.stacks().flat_map(|stack| {
-            stack.layers.iter().map(intermediate_size).chain([stack.heads.num_heads, stack.embedding.tokens.outputs()])
+            let heads = stack.attentions().map(|attention| attention.heads().num_heads);
+            stack.layers.iter().map(intermediate_size).chain(heads).chain([stack.embedding.tokens.outputs()])
         });
         sizes.chain(self.network.main.recurrents().map(|recurrent| recurrent.max_shards())).min().unwrap_or(1)
     }
@@ -50,15 +51,13 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     stack.embedding.tokens.parts = cut(&stack.embedding.tokens.parts, std::slice::from_ref(&tokens));
     stack.embedding.held = tokens.start as u32..tokens.end as u32;
 
-    let (all, [queries, kv_heads]) = (stack.heads, rank.heads(stack.heads));
-    stack.heads = Heads { num_heads: queries.len(), num_kv_heads: kv_heads.len(), ..all };
     for layer in &mut stack.layers {
         match &mut layer.mixer.body {
-            Mixer::Attention(attention) => split_self_attention(attention, all, rank),
+            Mixer::Attention(attention) => split_self_attention(attention, rank),
             Mixer::Recurrent(recurrent) => split_recurrent(recurrent, rank),
             Mixer::Absent => {}
         }
-        layer.cross_attention.iter_mut().for_each(|cross| split_cross_attention(&mut cross.body, all, rank));
+        layer.cross_attention.iter_mut().for_each(|cross| split_cross_attention(&mut cross.body, rank));
         split_feed_forward(&mut layer.feed_forward.body, rank);
     }
 }

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::slice::from_ref;
 
-use penstock_ops::{ScanHeads, ScanRule, SplitGroup};
+use penstock_ops::{Heads, ScanHeads, ScanRule, SplitGroup};
 
 use super::cut::{Rank, cut, split_inputs, split_outputs};
-use crate::spec::attention::Heads;
 use crate::spec::recurrent::{Recurrent, Scanner};
 use crate::spec::slots::{MatrixSlot, VectorSlot};
 
@@ -47,7 +46,7 @@ fn split_scanner(
     rank: Rank,
 ) -> (Vec<Range<usize>>, Range<usize>) {
     let all = scan.heads;
-    let [heads, key_heads] = rank.heads(Heads { num_heads: all.value_heads, num_kv_heads: all.key_heads, head_dim: 1 });
+    let [heads, key_heads] = rank.heads(Heads::new(all.value_heads, all.key_heads, 1));
     let keys = key_heads.start * all.key_dim..key_heads.end * all.key_dim;
     let values = heads.start * all.value_dim..heads.end * all.value_dim;
     split_outputs(steps, &Vec::from_iter((0..scan.steps()).step_by(all.value_heads).map(|start| moved(&heads, start))));

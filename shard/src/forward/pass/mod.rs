@@ -8,9 +8,10 @@ mod recurrent;
 use std::mem::take;
 
 use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result};
-use penstock_model::spec::{self, CacheSlot, LayerLayout, Mixer, Sublayer};
+use penstock_model::spec::{self, LayerLayout, Mixer, Sublayer};
 
 use super::buffers::Buffers;
+use super::kv_cache::KvCache;
 use super::rows::Rows;
 use crate::load::Matrix;
 
@@ -31,7 +32,7 @@ pub(super) struct Pass<'a, B: Backend> {
     backend: &'a B,
     stack: &'a Stack<B>,
     rows: &'a Rows,
-    cache: &'a mut B::KvCache,
+    cache: &'a mut KvCache<B>,
     buffers: &'a mut Buffers<B>,
     /// The encoder's output, if its keys and values are not cached.
     source: Option<&'a B::Buffer>,
@@ -46,7 +47,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         backend: &'a B,
         stack: &'a Stack<B>,
         rows: &'a Rows,
-        cache: &'a mut B::KvCache,
+        cache: &'a mut KvCache<B>,
         buffers: &'a mut Buffers<B>,
     ) -> Self {
         Self { backend, stack, rows, cache, buffers, source: None, pending: false, state_offset: 0 }
@@ -59,11 +60,13 @@ impl<'a, B: Backend> Pass<'a, B> {
     }
 
     /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
-    pub(super) fn run(mut self, slots: &[CacheSlot], wanted: Option<&[u32]>) -> Result<()> {
+    pub(super) fn run(mut self, wanted: Option<&[u32]>) -> Result<()> {
         self.embed()?;
-        for (index, (layer, &slot)) in self.stack.layers.iter().zip(slots).enumerate() {
-            // A row that is not wanted is needed only up to the last layer's keys and values.
-            let fewer = wanted.filter(|wanted| index + 1 == slots.len() && wanted.len() < self.rows.tokens.len());
+        let layers = &self.stack.layers;
+        let last_to_store = layers.iter().rposition(|layer| layer.attention().is_none_or(|it| it.kv_from.is_none()));
+        for (index, layer) in layers.iter().enumerate() {
+            // A row that is not wanted is needed only up to the last keys and values.
+            let fewer = wanted.filter(|wanted| index + 1 == layers.len() && wanted.len() < self.rows.tokens.len());
             if let Mixer::Absent = layer.mixer.body {
                 if fewer.is_some_and(<[u32]>::is_empty) {
                     return Ok(());
@@ -82,11 +85,11 @@ impl<'a, B: Backend> Pass<'a, B> {
                     self.recurrent_output(recurrent)?;
                 }
                 Mixer::Attention(attention) => {
-                    self.project_and_cache(attention, slot)?;
-                    if fewer.is_some_and(<[u32]>::is_empty) {
+                    self.project_and_cache(attention, index)?;
+                    if Some(index) == last_to_store && wanted.is_some_and(<[u32]>::is_empty) {
                         return Ok(());
                     }
-                    self.self_attention(attention, slot)?;
+                    self.self_attention(attention, index)?;
                 }
             }
             self.end_sublayer(&layer.mixer)?;
@@ -94,12 +97,6 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.feed_forward(layer, fewer)?;
         }
         self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)
-    }
-
-    /// As [`Pass::run`] for texts that are computed whole: all layers use the one slot of a scratch cache.
-    pub(super) fn run_whole(self, wanted: Option<&[u32]>) -> Result<()> {
-        let slots = vec![CacheSlot { group: 0, layer: 0 }; self.stack.layers.len()];
-        self.run(&slots, wanted)
     }
 
     /// Adds a pending `delta` to the residual stream, and puts the stream's norm in `normed`.
