@@ -92,6 +92,8 @@ tiny_models! {
     tiny_llama tiny_llama_biased tiny_llama_linear tiny_llama_dynamic tiny_llama_3 tiny_llama_yarn tiny_llama_longrope
     tiny_mistral tiny_mistral_mixed tiny_mistral_unwindowed tiny_mixtral
     tiny_qwen2 tiny_qwen3 tiny_qwen3_moe tiny_gemma2 tiny_gemma3
+    tiny_gemma tiny_ministral3 tiny_granite tiny_smollm3 tiny_olmo2 tiny_olmo3 tiny_glm4 tiny_cohere2
+    tiny_qwen2_5_vl tiny_qwen3_vl tiny_mistral3 tiny_idefics3
     tiny_phi3 tiny_phi3_longrope tiny_gpt2 tiny_gptj tiny_gpt_neox tiny_gpt_neox_serial
     tiny_t5 tiny_t5_gated tiny_mt5 tiny_bart tiny_mbart tiny_marian tiny_marian_separate tiny_pegasus tiny_m2m_100
 }

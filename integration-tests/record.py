@@ -92,6 +92,8 @@ def weights(name: str, shape: list[int]) -> torch.Tensor:
 
 
 def kind_of(config: Any) -> Any:
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 

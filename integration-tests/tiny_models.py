@@ -38,6 +38,16 @@ def scaled(**rope: Any) -> Fields:
     return GROUPED | dict(model_type="llama", rope_parameters=dict(rope_theta=100.0) | rope)
 
 
+def wrapped(model_type: str, text: Fields, vision: Fields, **more: Any) -> Fields:
+    """A multimodal model, whose image tokens lie beyond the vocabulary."""
+    return dict(model_type=model_type, text_config=text, vision_config=vision) | more
+
+
+VIT: Fields = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4)
+QWEN_VIT: Fields = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, patch_size=2, out_hidden_size=36)
+YARN: Fields = dict(rope_type="yarn", rope_theta=100.0, factor=8.0, original_max_position_embeddings=32)
+MINISTRAL: Fields = WINDOWED | dict(model_type="ministral3", head_dim=10, rope_parameters=YARN | dict(llama_4_scaling_beta=0.4))
+
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
     "llama-biased": GROUPED | dict(model_type="llama", attention_bias=True, mlp_bias=True, head_dim=10),
@@ -58,6 +68,28 @@ TINY: dict[str, Fields] = {
     | dict(model_type="qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, mlp_only_layers=[0]),
     "gemma2": GEMMA | dict(model_type="gemma2", attn_logit_softcapping=2.0),
     "gemma3": GEMMA | dict(model_type="gemma3_text", num_hidden_layers=3, sliding_window_pattern=3),
+    "gemma": GROUPED | dict(model_type="gemma", head_dim=10),
+    "ministral3": MINISTRAL,
+    "granite": GROUPED
+    | dict(model_type="granite", embedding_multiplier=3.0, residual_multiplier=0.3, attention_multiplier=0.2)
+    | dict(logits_scaling=2.0, rms_norm_eps=0.1, mlp_bias=True, tie_word_embeddings=True),
+    "smollm3": WINDOWED | dict(model_type="smollm3", no_rope_layer_interval=2, use_sliding_window=True),
+    "olmo2": GROUPED | dict(model_type="olmo2", num_key_value_heads=1, attention_bias=True),
+    "olmo3": WINDOWED
+    | dict(model_type="olmo3", num_hidden_layers=4, num_key_value_heads=3, rope_theta=100.0, rope_scaling=dict(YARN)),
+    "glm4": GROUPED | dict(model_type="glm4", head_dim=12),
+    "cohere2": WINDOWED | dict(model_type="cohere2", sliding_window_pattern=2, logit_scale=0.7),
+    "qwen2-5-vl": wrapped(
+        "qwen2_5_vl", GROUPED | dict(rope_scaling=dict(type="mrope", mrope_section=[1, 1, 1])), QWEN_VIT
+    ),
+    "qwen3-vl": wrapped(
+        "qwen3_vl",
+        GROUPED | dict(head_dim=12, rope_parameters=dict(mrope_section=[2, 2, 2])),
+        QWEN_VIT | dict(num_position_embeddings=4, deepstack_visual_indexes=[0]),
+        tie_word_embeddings=True,
+    ),
+    "mistral3": wrapped("mistral3", MINISTRAL, VIT | dict(model_type="pixtral"), image_token_index=99),
+    "idefics3": wrapped("idefics3", GROUPED | dict(model_type="llama"), VIT),
     "phi3": WINDOWED | dict(model_type="phi3", head_dim=8, partial_rotary_factor=0.5),
     "phi3-longrope": GROUPED
     | dict(model_type="phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=TRAINED),
@@ -106,5 +138,6 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     ),
     "lora-rows-alone": ("llama-biased", dict(token_indices=[30, 5, 17]), 0),
     "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
+    "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
 }

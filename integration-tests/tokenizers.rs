@@ -135,3 +135,13 @@ fn an_older_tokenizer_serves_and_a_chat_has_one_bos() {
     let chat = json!({"messages": [{"role": "user", "content": "ab a"}], "max_tokens": 1});
     assert_eq!(server.json("/v1/chat/completions", &chat)["usage"]["prompt_tokens"], 4);
 }
+
+#[test]
+fn a_template_that_reads_only_lists_of_parts_is_given_them() {
+    let tiny = Tiny::new("idefics3");
+    let template =
+        "t4 {% for part in messages[0].content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}";
+    tiny.write("chat_template.jinja", template);
+    let chat = json!({"messages": [{"role": "user", "content": "t7 t8"}], "max_tokens": 1});
+    assert_eq!(tiny.launch().start().json("/v1/chat/completions", &chat)["usage"]["prompt_tokens"], 3);
+}

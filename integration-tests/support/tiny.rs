@@ -25,7 +25,8 @@ impl Tiny {
         if tiny.recording["files"].is_object() {
             return tiny.with_recorded_files();
         }
-        let words = 0..tiny.recording["config"]["vocab_size"].as_u64().unwrap();
+        let config = &tiny.recording["config"];
+        let words = 0..config.get("text_config").unwrap_or(config)["vocab_size"].as_u64().unwrap();
         let vocab: Map<_, _> = words.map(|id| (format!("t{id}"), id.into())).collect();
         let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "t0"});
         tiny.write("tokenizer.json", json!({"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}).to_string());

@@ -116,13 +116,22 @@ struct AddNorm {
     Rows delta;
     Rows output;
     NormParams norm;
+    float factor;
     bool keeps_normed;
 };
 
-struct NormHeads {
-    Rows projected;
+struct NormGroups {
+    Rows values;
+    Rows mean_squares;
     NormParams norm;
-    uint32_t first_head;
+    uint32_t weight_step;
+};
+
+struct SumSquares {
+    Rows input;
+    Rows output;
+    uint32_t width;
+    float factor;
 };
 
 struct Activate {
@@ -131,6 +140,15 @@ struct Activate {
     const float *bias;
     uint32_t width;
     uint32_t gated_at;
+    ActivationKind activation;
+    float cap;
+};
+
+struct ApplyGate {
+    Rows values;
+    Rows gates;
+    uint32_t width;
+    uint32_t span;
     ActivationKind activation;
     float cap;
 };

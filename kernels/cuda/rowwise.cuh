@@ -26,9 +26,9 @@ KERNEL(add_norm, AddNorm, 1024) {
     float sum = 0, squares = 0;
     for_own_quads(width, [&](unsigned column) {
         Quad values = load_quad(p.hidden, row, column);
-        if (p.delta.data) {
-            const Quad delta = load_quad(p.delta, row, column);
-            for (int i = 0; i < 4; i++) values.at[i] += delta.at[i];
+        if (p.delta.data || p.factor != 1) {
+            const Quad delta = p.delta.data ? load_quad(p.delta, row, column) : Quad{};
+            for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] + delta.at[i]) * p.factor;
             store_quad(p.hidden, row, column, values);
         }
         if (!p.norm.weight) store_quad(p.output, row, column, values);
@@ -63,21 +63,30 @@ KERNEL(add_norm, AddNorm, 1024) {
     });
 }
 
-// One warp for each row and head.
-KERNEL(norm_heads, NormHeads, 32) {
-    const unsigned row = blockIdx.x, size = p.norm.width, start = (p.first_head + blockIdx.y) * size;
-    const auto sum_of = [&](auto term) {
-        float sum = 0;
-        for (unsigned i = lane(); i < size; i += 32) sum += term(load(p.projected, row, start + i));
-        return across_warp(sum, Sum());
-    };
-    const float mean = p.norm.centers ? sum_of([](float value) { return value; }) / size : 0.0f;
-    const float squares = sum_of([&](float value) { return (value - mean) * (value - mean); });
-    const float scale = 1 / sqrtf(squares / size + p.norm.eps);
-    for (unsigned i = lane(); i < size; i += 32) {
-        const float normed = (load(p.projected, row, start + i) - mean) * scale * p.norm.weight[i];
-        store(p.projected, row, start + i, p.norm.bias ? normed + p.norm.bias[i] : normed);
+// The sum of a `term` of each of `width` values from the column `start` on, across the thread block.
+template <class Term>
+DEVICE float sum_in_row(const Rows& rows, unsigned start, unsigned width, Term term) {
+    float sum = 0;
+    for (unsigned i = threadIdx.x; i < width; i += blockDim.x) sum += term(load(rows, blockIdx.x, start + i));
+    return blockDim.x == 32 ? across_warp(sum, Sum()) : across_block(sum, Sum());
+}
+
+// One thread block for each row and group. A head of up to 256 values takes one warp.
+KERNEL(norm_groups, NormGroups, 1024) {
+    const unsigned row = blockIdx.x, size = p.norm.width, start = blockIdx.y * size, first = blockIdx.y * p.weight_step;
+    const auto mean_of = [&](auto term) { return sum_in_row(p.values, start, size, term) / size; };
+    const float mean = p.norm.centers ? mean_of([](float value) { return value; }) : 0.0f;
+    const auto square = [&](float value) { return (value - mean) * (value - mean); };
+    const float scale = 1 / sqrtf((p.mean_squares.data ? load(p.mean_squares, row, 0) : mean_of(square)) + p.norm.eps);
+    for (unsigned i = threadIdx.x; i < size; i += blockDim.x) {
+        const float normed = (load(p.values, row, start + i) - mean) * scale * p.norm.weight[first + i];
+        store(p.values, row, start + i, p.norm.bias ? normed + p.norm.bias[first + i] : normed);
     }
+}
+
+KERNEL(sum_squares, SumSquares, 1024) {
+    const float sum = sum_in_row(p.input, 0, p.width, [](float value) { return value * value; });
+    if (threadIdx.x == 0) store(p.output, blockIdx.x, 0, sum * p.factor);
 }
 
 DEVICE float apply_activation(ActivationKind activation, float cap, float x) {
@@ -103,6 +112,13 @@ KERNEL(activate, Activate, 256) {
     const Quad factors = p.gated_at ? biased(p.gated_at, p.width) : Quad{{1, 1, 1, 1}};
     for (int i = 0; i < 4; i++) values.at[i] = apply_activation(p.activation, p.cap, values.at[i]) * factors.at[i];
     store_quad(p.output, row, column, values);
+}
+
+KERNEL(gate, ApplyGate, 256) {
+    const unsigned row = blockIdx.x, column = place_in_row();
+    if (column >= p.width) return;
+    const float factor = apply_activation(p.activation, p.cap, load(p.gates, row, column / p.span));
+    store(p.values, row, column, load(p.values, row, column) * factor);
 }
 
 KERNEL(mix, Mix, 256) {

@@ -111,8 +111,21 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// Normalizes some `heads` of each row in place, each by itself (QK-norm). A head is as wide as the norm.
-    fn norm_heads(&self, projected: &mut Self::Buffer, heads: Range<usize>, norm: &Norm<Self::Vector>) -> Result<()>;
+    /// Normalizes some `groups` of each row in place, such as its heads (QK-norm). The norm's weight is as wide as one
+    /// group, and then serves each, or as wide as all of them.
+    fn norm_groups(
+        &self,
+        values: &mut Self::Buffer,
+        groups: Groups<Self::Buffer>,
+        norm: &Norm<Self::Vector>,
+    ) -> Result<()>;
+
+    /// Gives `output` a column for each of the `parts`: the sum of the squares in those columns, times that factor.
+    fn sum_squares(&self, input: &Self::Buffer, parts: &[(Range<usize>, f32)], output: &mut Self::Buffer)
+    -> Result<()>;
+
+    /// Multiplies the first columns of `values` in place by the activated `gate`.
+    fn gate(&self, values: &mut Self::Buffer, gate: Gate<Self::Buffer>) -> Result<()>;
 
     /// Each row of `projected` holds any number of query heads, then the slot's key heads, then any value heads of its own.
     /// Applies RoPE to the queries in place, and writes the rotated keys and the values to the KV cache.
@@ -248,12 +261,45 @@ pub struct Experts<'a, M> {
 }
 
 /// Which value stays in the residual stream after a norm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Residual {
     /// The plain sum, as in a pre-norm model.
     Sum,
     /// The norm's output, as in a post-norm model.
     Normed,
+    /// The sum times this factor, which is also what the norm reads.
+    Scaled(f32),
+}
+
+/// Some columns of each row, in groups of `size` that are normalized one by one.
+pub struct Groups<'a, B> {
+    pub columns: Range<usize>,
+    pub size: usize,
+    /// A buffer, and its column that has each row's mean square, for an RMSNorm over values that several shards hold.
+    pub mean_square: Option<(&'a B, usize)>,
+}
+
+impl<B> Groups<'_, B> {
+    pub fn new(columns: Range<usize>, size: usize) -> Self {
+        Self { columns, size, mean_square: None }
+    }
+
+    /// Checks that they are whole groups within rows of `width`. Returns the distance between two groups' weights, in a
+    /// norm that has so many `weights`.
+    pub(crate) fn weight_step(&self, width: usize, weights: usize) -> usize {
+        let Self { ref columns, size, .. } = *self;
+        assert!(columns.end <= width && columns.len().is_multiple_of(size), "norm_groups: the rows lack these groups");
+        assert!(weights == size || weights == columns.len(), "norm_groups: the norm has another width");
+        if weights == size { 0 } else { size }
+    }
+}
+
+/// Each of the `columns` of `by` multiplies the next `span` values: one, a head or a whole row.
+pub struct Gate<'a, B> {
+    pub by: &'a B,
+    pub columns: Range<usize>,
+    pub span: usize,
+    pub activation: Activation,
 }
 
 pub struct Rope<'a, B> {

@@ -36,7 +36,12 @@ pub fn end_with_tokenizers(defaults: &mut Defaults, flags: &ModelFlags, eos_toke
 }
 
 fn saved_fields(source: &Source) -> Result<(&'static str, Object), LoadError> {
-    let config = source.config().fields()?;
+    let mut config = source.config().fields()?;
+    // A multimodal model has its token ids in the config of its text model, unless the wrapper sets its own.
+    if let Some(Value::Object(text)) = config.remove("text_config") {
+        let unset = Vec::from_iter(text.into_iter().filter(|(name, _)| config.get(name).is_none_or(Value::is_null)));
+        config.extend(unset);
+    }
     let folder = source.folder_with(|folder| folder.join(GENERATION_CONFIG).exists());
     let Some(mut fields) = read_json_if_there::<Object>(&folder.join(GENERATION_CONFIG))? else {
         return Ok((CONFIG, config));

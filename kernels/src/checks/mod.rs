@@ -23,7 +23,8 @@ use crate::{Backend, MatmulShape};
 pub enum Operation {
     Embed,
     AddNorm,
-    NormHeads,
+    NormGroups,
+    Gate,
     Matmul,
     FarActivations,
     Moe,
@@ -41,10 +42,11 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Embed,
         Self::AddNorm,
-        Self::NormHeads,
+        Self::NormGroups,
+        Self::Gate,
         Self::Matmul,
         Self::FarActivations,
         Self::Moe,
@@ -64,7 +66,8 @@ impl Operation {
         match self {
             Self::Embed => "embed",
             Self::AddNorm => "add and norm",
-            Self::NormHeads => "norm heads",
+            Self::NormGroups => "norm heads",
+            Self::Gate => "gates",
             Self::Matmul => "products",
             Self::FarActivations => "far activations",
             Self::Moe => "mixtures",
@@ -85,7 +88,8 @@ impl Operation {
         match self {
             Self::Embed => run_cases(subjects, plan.cases([6, 64], rows::Embed::generate)),
             Self::AddNorm => run_cases(subjects, plan.cases([12, 64], rows::AddNorm::generate)),
-            Self::NormHeads => run_cases(subjects, plan.cases([4, 64], rows::NormHeads::generate)),
+            Self::NormGroups => run_cases(subjects, plan.cases([6, 64], rows::NormGroups::generate)),
+            Self::Gate => run_cases(subjects, plan.cases([4, 48], rows::Gates::generate)),
             Self::Matmul => run_cases(subjects, plan.cases([24, 96], matmul::Matmul::generate)),
             Self::FarActivations => run_cases(subjects, plan.cases([6, 6], matmul::FarActivation::generate)),
             Self::Moe => run_cases(subjects, plan.cases([9, 192], moe::Moe::generate)),

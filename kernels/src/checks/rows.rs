@@ -3,7 +3,7 @@
 use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output};
 use super::{Case, Plan};
-use crate::{Backend, Bits, Dtype, Fusion, NO_ROW, Norm, NormKind, Residual, Result};
+use crate::{Activation, Backend, Bits, Dtype, Fusion, Gate, Groups, NO_ROW, Norm, NormKind, Residual, Result};
 
 const NORM_TOLERANCE: f32 = 2e-5;
 
@@ -62,7 +62,7 @@ pub(super) struct AddNorm {
 impl AddNorm {
     pub(super) fn generate(generator: &mut Generator) -> Self {
         let kinds = [None, Some(NormKind::Rms), Some(NormKind::Layer)];
-        let (kind, residual) = generator.pair_of(&kinds, &[Residual::Sum, Residual::Normed]);
+        let (kind, residual) = generator.pair_of(&kinds, &[Residual::Sum, Residual::Normed, Residual::Scaled(0.3)]);
         let rows = generator.within(1..generator.sized(5, 60));
         let width =
             generator.size(&[1..40, 64..65, 1000..1300], &[1..40, 1..40, 1..900, 1..900, 4096..4097, 4097..9000]);
@@ -99,34 +99,81 @@ impl Case for AddNorm {
 }
 
 #[derive(Debug)]
-pub(super) struct NormHeads {
+pub(super) struct NormGroups {
     rows: usize,
     size: usize,
+    kind: NormKind,
+    /// Whether the groups have one weight between them.
+    shares_weight: bool,
+    /// Whether the mean square is summed beforehand, as it is across shards.
+    sums_first: bool,
     seed: u64,
 }
 
-impl NormHeads {
+impl NormGroups {
     pub(super) fn generate(generator: &mut Generator) -> Self {
-        let sizes = [1..32, 32..128, 128..256, 256..257];
-        Self {
-            rows: generator.within(1..generator.sized(5, 40)),
-            size: generator.size(&sizes, &sizes),
-            seed: generator.seed(),
-        }
+        let sizes = [1..32, 32..128, 128..256, 256..257, 512..1100];
+        let kinds = [(NormKind::Rms, false), (NormKind::Layer, false), (NormKind::Rms, true)];
+        let ((kind, sums_first), shares_weight) = generator.pair_of(&kinds, &[true, false]);
+        let (rows, size) = (generator.within(1..generator.sized(5, 40)), generator.size(&sizes, &sizes));
+        Self { rows, size, kind, shares_weight, sums_first, seed: generator.seed() }
     }
 }
 
-impl Case for NormHeads {
+impl Case for NormGroups {
     fn tolerance(&self) -> f32 {
         NORM_TOLERANCE
     }
 
     fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
-        let random = &mut Operands::new(backend, self.seed);
-        let mut projected = random.buffer(self.rows, 5 * self.size, 9.0)?;
-        let norm = Norm { kind: NormKind::Rms, eps: 0.01, weight: random.vector(self.size, 2.0)?, bias: None };
-        backend.step(|| backend.norm_heads(&mut projected, 1..4, &norm))?;
-        Output::read(backend, [&projected])
+        let Self { rows, size, kind, shares_weight, sums_first, seed } = *self;
+        let (random, columns) = (&mut Operands::new(backend, seed), 3..3 + 3 * size);
+        let (mut values, mut sums) = (random.buffer(rows, columns.end + 2, 9.0)?, backend.buffer(rows, 2)?);
+        let weights = if shares_weight { size } else { columns.len() };
+        let (weight, bias) = (random.vector(weights, 2.0)?, random.vector(weights, 2.0)?);
+        let norm = Norm { kind, eps: 0.01, weight, bias: (kind == NormKind::Layer).then_some(bias) };
+        backend.step(|| {
+            backend.sum_squares(&values, &[(0..3, 0.5), (columns.clone(), 0.3 / size as f32)], &mut sums)?;
+            let mean_square = sums_first.then_some((&sums, 1));
+            backend.norm_groups(&mut values, Groups { columns, size, mean_square }, &norm)
+        })?;
+        Output::read(backend, [&values, &sums])
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Gates {
+    rows: usize,
+    count: usize,
+    span: usize,
+    activation: Activation,
+    seed: u64,
+}
+
+impl Gates {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let (counts, spans) = generator.one_of(&[(1..40, 1..2), (128..700, 1..2), (2..70, 2..40), (1..2, 200..900)]);
+        Self {
+            rows: generator.within(1..generator.sized(5, 40)),
+            count: generator.within(counts),
+            span: generator.within(spans),
+            activation: generator.one_of(&[Activation::Identity, Activation::Silu, Activation::SoftCap(2.0)]),
+            seed: generator.seed(),
+        }
+    }
+}
+
+impl Case for Gates {
+    fn tolerance(&self) -> f32 {
+        NORM_TOLERANCE
+    }
+
+    fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
+        let Self { rows, count, span, activation, seed } = *self;
+        let random = &mut Operands::new(backend, seed);
+        let (mut values, by) = (random.buffer(rows, count * span + 3, 3.0)?, &random.buffer(rows, count + 7, 6.0)?);
+        backend.step(|| backend.gate(&mut values, Gate { by, columns: 5..5 + count, span, activation }))?;
+        Output::read(backend, [&values])
     }
 }
 

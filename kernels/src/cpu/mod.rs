@@ -5,6 +5,7 @@
 mod attention;
 mod collectives;
 mod context;
+mod gate;
 mod kv_cache;
 mod math;
 mod matmul;
@@ -34,8 +35,8 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
-    Attention, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Heads, Input, KvCacheShape, Norm, Residual, Result,
-    Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Gate, Groups, Heads, Input, KvCacheShape, Norm,
+    Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -163,8 +164,18 @@ impl Backend for Cpu {
         moe::forward(&self.context, &mut self.experts.borrow_mut(), input, scores, experts, output)
     }
 
-    fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vec<f32>>) -> Result<()> {
-        with_simd!(self.context.isa, |s| norm::norm_heads(s, &self.context.pool, projected, heads, norm));
+    fn norm_groups(&self, values: &mut Buffer, groups: Groups<Buffer>, norm: &Norm<Vec<f32>>) -> Result<()> {
+        with_simd!(self.context.isa, |s| norm::norm_groups(s, &self.context.pool, values, groups, norm));
+        Ok(())
+    }
+
+    fn sum_squares(&self, input: &Buffer, parts: &[(Range<usize>, f32)], output: &mut Buffer) -> Result<()> {
+        with_simd!(self.context.isa, |s| norm::sum_squares(s, &self.context.pool, input, parts, output));
+        Ok(())
+    }
+
+    fn gate(&self, values: &mut Buffer, gate: Gate<Buffer>) -> Result<()> {
+        with_simd!(self.context.isa, |s| gate::gate(s, &self.context.pool, values, gate));
         Ok(())
     }
 

@@ -12,8 +12,8 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, NormHeads, RopeStore, Route,
-    Rows, Sample, Sort, Type,
+    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, NormGroups,
+    RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -59,7 +59,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm Attend Sample CopyBlocks Exercise Expand Gather Join Mix Matmul NormHeads RopeStore Route Sort);
+params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks Exercise Expand Gather Join Mix Matmul NormGroups RopeStore Route Sort SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -214,7 +214,9 @@ pub(super) struct Kernels {
     pub(super) mix: Kernel<Mix>,
     pub(super) matmul_tall: Typed<Kernel<Matmul>>,
     pub(super) matmul_thin: Typed<Kernel<Matmul>>,
-    pub(super) norm_heads: Kernel<NormHeads>,
+    pub(super) norm_groups: Kernel<NormGroups>,
+    pub(super) sum_squares: Kernel<SumSquares>,
+    pub(super) gate: Kernel<ApplyGate>,
     pub(super) rope_store: Kernel<RopeStore>,
     pub(super) route: Kernel<Route>,
     pub(super) sort: Kernel<Sort>,
@@ -239,7 +241,9 @@ impl Kernels {
             mix: module.find("mix")?,
             matmul_tall: Typed::new(|kind| module.find(&format!("matmul_tall_{kind}")))?,
             matmul_thin: Typed::new(|kind| module.find(&format!("matmul_thin_{kind}")))?,
-            norm_heads: module.find("norm_heads")?,
+            norm_groups: module.find("norm_groups")?,
+            sum_squares: module.find("sum_squares")?,
+            gate: module.find("gate")?,
             rope_store: module.find("rope_store")?,
             route: module.find("route")?,
             sort: module.find("sort")?,

@@ -50,6 +50,20 @@ impl Matmul {
     }
 }
 
+impl ActivationKind {
+    /// The kind, and its cap if it has one.
+    pub(super) fn of(activation: Activation) -> (Self, f32) {
+        match activation {
+            Activation::Identity => (ActivationKind::Identity, 0.0),
+            Activation::Relu => (ActivationKind::Relu, 0.0),
+            Activation::Silu => (ActivationKind::Silu, 0.0),
+            Activation::Gelu => (ActivationKind::Gelu, 0.0),
+            Activation::GeluTanh => (ActivationKind::GeluTanh, 0.0),
+            Activation::SoftCap(cap) => (ActivationKind::SoftCap, cap),
+        }
+    }
+}
+
 impl Context {
     /// The tiling for a matmul of about this many `rows`.
     pub(super) fn tiling(&self, kind: Type, rows: usize) -> Tiling<'_> {
@@ -116,14 +130,7 @@ impl Context {
         epilogue: Epilogue<Vector>,
         output: Rows,
     ) -> Launch {
-        let (activation, cap) = match epilogue.activation {
-            Activation::Identity => (ActivationKind::Identity, 0.0),
-            Activation::Relu => (ActivationKind::Relu, 0.0),
-            Activation::Silu => (ActivationKind::Silu, 0.0),
-            Activation::Gelu => (ActivationKind::Gelu, 0.0),
-            Activation::GeluTanh => (ActivationKind::GeluTanh, 0.0),
-            Activation::SoftCap(cap) => (ActivationKind::SoftCap, cap),
-        };
+        let (activation, cap) = ActivationKind::of(epilogue.activation);
         let (parts, gated_at) = if matrix.fusion == Fusion::Gated { (2, stride_for(matrix.outputs)) } else { (1, 0) };
         let bias = epilogue.bias.map_or(null(), |bias| bias.values(parts * matrix.outputs));
         let params =

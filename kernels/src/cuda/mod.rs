@@ -56,8 +56,8 @@ pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
 use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
 use crate::{
-    Attention, Backend, Batch, CacheSlot, Epilogue, Experts, Heads, Input, KvCacheShape, NO_ROW, Norm, PendingSamples,
-    Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Epilogue, Experts, Gate, Groups, Heads, Input, KvCacheShape, NO_ROW, Norm,
+    PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -221,8 +221,18 @@ impl Backend for Cuda {
         self.0.experts(input, scores, experts, output)
     }
 
-    fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vector>) -> Result<()> {
-        self.0.norm_heads(projected, heads, norm);
+    fn norm_groups(&self, values: &mut Buffer, groups: Groups<Buffer>, norm: &Norm<Vector>) -> Result<()> {
+        self.0.norm_groups(values, groups, norm);
+        Ok(())
+    }
+
+    fn sum_squares(&self, input: &Buffer, parts: &[(Range<usize>, f32)], output: &mut Buffer) -> Result<()> {
+        self.0.sum_squares(input, parts, output);
+        Ok(())
+    }
+
+    fn gate(&self, values: &mut Buffer, gate: Gate<Buffer>) -> Result<()> {
+        self.0.gate(values, gate);
         Ok(())
     }
 

@@ -100,15 +100,32 @@ pub struct AddNorm {
     pub delta: Rows,
     pub output: Rows,
     pub norm: NormParams,
+    /// It multiplies the sum.
+    pub factor: f32,
     pub keeps_normed: bool,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct NormHeads {
-    pub projected: Rows,
+pub struct NormGroups {
+    /// They start at the first group.
+    pub values: Rows,
+    /// Its data may be null.
+    pub mean_squares: Rows,
+    /// Its width is a group's.
     pub norm: NormParams,
-    pub first_head: u32,
+    /// The distance between two groups' weights.
+    pub weight_step: u32,
+}
+
+/// Writes the first column of `output`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct SumSquares {
+    pub input: Rows,
+    pub output: Rows,
+    pub width: u32,
+    pub factor: f32,
 }
 
 #[repr(u32)]
@@ -132,6 +149,18 @@ pub struct Activate {
     pub width: u32,
     /// The column at which the part that the gate multiplies starts. Zero if there is no gate.
     pub gated_at: u32,
+    pub activation: ActivationKind,
+    pub cap: f32,
+}
+
+/// Each activated gate multiplies the next `span` of a row's first `width` values.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct ApplyGate {
+    pub values: Rows,
+    pub gates: Rows,
+    pub width: u32,
+    pub span: u32,
     pub activation: ActivationKind,
     pub cap: f32,
 }

@@ -1,14 +1,16 @@
-//! Operations that treat each row by itself: copies, embeddings and norms.
+//! Operations that treat each row by itself: copies, embeddings, norms and gates.
 
 use std::ops::Range;
 use std::ptr::null;
 
 use super::kernels::{Grid, Launch};
 use super::operands::word;
-use super::params::{AddNorm, Gather, NormHeads, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID};
+use super::params::{
+    ActivationKind, AddNorm, ApplyGate, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID, SumSquares,
+};
 use super::slabs::bit_count;
 use super::{Buffer, Context, Matrix, Vector, sample};
-use crate::{Fusion, Input, Norm, NormKind, Residual, Result};
+use crate::{Fusion, Gate, Groups, Input, Norm, NormKind, Residual, Result};
 
 impl NormParams {
     fn of(norm: Option<&Norm<Vector>>, width: usize) -> Self {
@@ -99,6 +101,7 @@ impl Context {
             delta,
             output: output.reshape(rows, width),
             norm: NormParams::of(norm, width),
+            factor: if let Residual::Scaled(factor) = residual { factor } else { 1.0 },
             keeps_normed: residual == Residual::Normed,
         };
         let grid = Grid::within(rows, width, 8).sharing(REDUCTION_BYTES);
@@ -106,14 +109,44 @@ impl Context {
         output.leave_open(unsafe { self.launch(self.kernels.add_norm.on(grid, params)) });
     }
 
-    pub(super) fn norm_heads(&self, projected: &mut Buffer, heads: Range<usize>, norm: &Norm<Vector>) {
-        assert!(heads.end * norm.weight.len <= projected.width, "norm_heads: the rows lack these heads");
-        let params = NormHeads {
-            projected: projected.view(&mut self.queue()),
-            norm: NormParams::of(Some(norm), norm.weight.len),
-            first_head: word(heads.start),
+    pub(super) fn norm_groups(&self, values: &mut Buffer, groups: Groups<Buffer>, norm: &Norm<Vector>) {
+        let weight_step = word(groups.weight_step(values.width, norm.weight.len));
+        let mean_squares = groups.mean_square.map_or(Rows::NONE, |(all, column)| {
+            assert!(all.rows == values.rows && column < all.width, "norm_groups: the mean squares do not fit");
+            all.view(&mut self.queue()).skip(column)
+        });
+        let params = NormGroups {
+            values: values.view(&mut self.queue()).skip(groups.columns.start),
+            mean_squares,
+            norm: NormParams { width: word(groups.size), ..NormParams::of(Some(norm), norm.weight.len) },
+            weight_step,
         };
-        // SAFETY: the heads are within the rows, and the vectors are as wide as a head.
-        unsafe { self.launch(self.kernels.norm_heads.on(Grid::new([projected.rows, heads.len(), 1], 32), params)) };
+        let grid = Grid::within(values.rows, groups.size, 8).sharing(REDUCTION_BYTES);
+        let grid = grid.times([values.rows, groups.columns.len() / groups.size, 1]);
+        // SAFETY: `weight_step` has found the groups within the rows, and a weight for each value.
+        unsafe { self.launch(self.kernels.norm_groups.on(grid, params)) };
+    }
+
+    pub(super) fn sum_squares(&self, input: &Buffer, parts: &[(Range<usize>, f32)], output: &mut Buffer) {
+        let (from, to) = (input.view(&mut self.queue()), output.reshape(input.rows, parts.len()));
+        for (index, &(ref columns, factor)) in parts.iter().enumerate() {
+            assert!(columns.end <= input.width, "sum_squares: the rows lack these columns");
+            let (input_part, width) = (from.skip(columns.start), word(columns.len()));
+            let params = SumSquares { input: input_part, output: to.skip(index), width, factor };
+            let grid = Grid::within(input.rows, columns.len(), 8).sharing(REDUCTION_BYTES);
+            // SAFETY: the columns are within the rows, and the output has a column for each part.
+            unsafe { self.launch(self.kernels.sum_squares.on(grid, params)) };
+        }
+    }
+
+    pub(super) fn gate(&self, values: &mut Buffer, Gate { by, columns, span, activation }: Gate<Buffer>) {
+        let width = columns.len() * span;
+        assert!(by.rows == values.rows && columns.end <= by.width && width <= values.width, "gate: the shapes differ");
+        let (gates, (activation, cap)) =
+            (by.view(&mut self.queue()).skip(columns.start), ActivationKind::of(activation));
+        let rows = values.view(&mut self.queue());
+        let params = ApplyGate { values: rows, gates, width: word(width), span: word(span), activation, cap };
+        // SAFETY: both have the rows and the columns, as asserted above.
+        unsafe { self.launch(self.kernels.gate.on(Grid::across(values.rows, width), params)) };
     }
 }

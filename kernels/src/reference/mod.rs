@@ -2,6 +2,7 @@
 //! back ends, except that it quantizes weights as the GPU's does.
 
 mod recurrent;
+mod rowwise;
 mod sample;
 
 use std::collections::HashMap;
@@ -11,11 +12,12 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use self::recurrent::StateCache;
+use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Fusion, Heads,
-    KvCacheShape, NO_ROW, Norm, NormKind, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput, SampleRequest,
-    Tensor, WeightFormat, Weights,
+    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Fusion, Gate,
+    Groups, Heads, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput,
+    SampleRequest, Tensor, WeightFormat, Weights,
 };
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
@@ -64,17 +66,6 @@ fn activate(x: f64, activation: Activation) -> f64 {
         Activation::Gelu => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
-    }
-}
-
-fn normalize(row: &mut [f32], norm: &Norm<Vec<f32>>) {
-    assert_eq!(row.len(), norm.weight.len(), "a norm does not fit its row");
-    let mean_of = |term: &dyn Fn(f64) -> f64| row.iter().map(|&x| term(x.into())).sum::<f64>() / row.len() as f64;
-    let mean = if norm.kind == NormKind::Layer { mean_of(&|x| x) } else { 0.0 };
-    let deviation = (mean_of(&|x| (x - mean).powi(2)) + f64::from(norm.eps)).sqrt();
-    for (at, x) in row.iter_mut().enumerate() {
-        let bias = norm.bias.as_ref().map_or(0.0, |bias| bias[at]);
-        *x = ((f64::from(*x) - mean) / deviation * f64::from(norm.weight[at]) + f64::from(bias)) as f32;
     }
 }
 
@@ -173,9 +164,12 @@ impl Backend for Reference {
             assert_eq!(hidden.len(), delta.len(), "add_norm: the operands differ in rows");
             hidden.iter_mut().flatten().zip(delta.iter().flatten()).for_each(|(sum, delta)| *sum += delta);
         }
+        if let Residual::Scaled(factor) = residual {
+            hidden.iter_mut().flatten().for_each(|sum| *sum *= factor);
+        }
         output.clone_from(hidden);
         if let Some(norm) = norm {
-            output.iter_mut().for_each(|row| normalize(row, norm));
+            output.iter_mut().for_each(|row| normalize(row, norm, 0, None));
         }
         if residual == Residual::Normed {
             hidden.clone_from(output);
@@ -204,9 +198,23 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn norm_heads(&self, projected: &mut Rows, heads: Range<usize>, norm: &Norm<Vec<f32>>) -> Result<()> {
-        for row in projected {
-            row.chunks_mut(norm.weight.len()).take(heads.end).skip(heads.start).for_each(|head| normalize(head, norm));
+    fn norm_groups(&self, values: &mut Rows, groups: Groups<Rows>, norm: &Norm<Vec<f32>>) -> Result<()> {
+        rowwise::norm_groups(values, groups, norm);
+        Ok(())
+    }
+
+    fn sum_squares(&self, input: &Rows, parts: &[(Range<usize>, f32)], output: &mut Rows) -> Result<()> {
+        let sum = |values: &[f32], factor: f32| (dot(values, values) * f64::from(factor)) as f32;
+        let sums = |row: &Vec<f32>| parts.iter().map(|(columns, factor)| sum(&row[columns.clone()], *factor)).collect();
+        *output = input.iter().map(sums).collect();
+        Ok(())
+    }
+
+    fn gate(&self, values: &mut Rows, Gate { by, columns, span, activation }: Gate<Rows>) -> Result<()> {
+        for (row, gates) in values.iter_mut().zip(by) {
+            for (at, value) in row[..columns.len() * span].iter_mut().enumerate() {
+                *value *= activate(gates[columns.start + at / span].into(), activation) as f32;
+            }
         }
         Ok(())
     }

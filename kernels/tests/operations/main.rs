@@ -54,7 +54,8 @@ macro_rules! tests {
 tests! {
     an_embedding_is_a_row_of_the_packed_matrix: Embed,
     adding_and_norming_is_the_references: AddNorm,
-    norming_some_heads_is_the_references: NormHeads,
+    norming_some_groups_is_the_references: NormGroups,
+    gating_is_the_references: Gate,
     a_matmul_is_the_references_and_its_rows_do_not_depend_on_their_batch: Matmul,
     activations_hold_far_from_zero: FarActivations,
     a_moe_is_the_references_and_its_rows_do_not_depend_on_their_batch: Moe,

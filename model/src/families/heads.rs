@@ -4,10 +4,10 @@ use penstock_ops::Activation;
 use penstock_protocol::Token;
 use serde_json::{Map, Value};
 
-use super::classes::{CLASSIFIER, is_saved_as};
+use super::classes::{CLASSIFIER, ENCODER, is_saved_as};
 use super::common::Linear;
 use crate::config::Config;
-use crate::spec::{DecoderStart, Head, ModelSpec, Pooler, PoolerStage, Pooling, TANH};
+use crate::spec::{DecoderStart, Head, ModelSpec, Pooler, PoolerStage, Pooling, TANH, View};
 
 /// How many labels the config names or counts, if it does.
 pub(crate) fn labels(config: &Config) -> Option<usize> {
@@ -38,7 +38,11 @@ pub(super) fn with_classification_head(config: &Config, spec: ModelSpec, start: 
 /// A decoder's classifier scores the last token that is not the pad token.
 pub(super) fn with_score(config: &Config, model_type: &str, spec: ModelSpec) -> ModelSpec {
     let usual_pad = match model_type {
-        "gemma2" | "gemma3" | "gemma3_text" => Some(0),
+        _ if model_type.starts_with("gemma") => Some(0),
+        "glm4" => Some(151_329),
+        "ministral3" => Some(11),
+        "olmo2" | "olmo3" | "opt" => Some(1),
+        "smollm3" => Some(128_004),
         "phi3" => Some(32_000),
         _ => None,
     };
@@ -51,6 +55,17 @@ pub(super) fn with_score(config: &Config, model_type: &str, spec: ModelSpec) -> 
     let score = Linear::new("score", labels(config).unwrap_or(2), spec.hidden_size(), false);
     let poolings = vec![pad.map_or(Pooling::Last, Pooling::LastBut)];
     spec.with_head(Head::Labels(Pooler { poolings, stages: vec![PoolerStage::Dense(score, Activation::Identity)] }))
+}
+
+/// Multiplies the logits by `factor`, through the weight of a final norm that has no bias. A classifier or an embedder
+/// reads that norm's output as it is.
+pub(super) fn scale_logits(config: &Config, spec: &mut ModelSpec, factor: f64) {
+    if let Some(norm) = &mut spec.network.main.final_norm
+        && !is_saved_as(config, CLASSIFIER)
+        && !is_saved_as(config, ENCODER)
+    {
+        norm.weight.0[0].views.push(View::Affine { times: factor, plus: 0.0 });
+    }
 }
 
 fn with_two_layers(

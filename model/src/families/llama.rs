@@ -38,6 +38,30 @@ pub(super) fn add_rope<'a>(spec: &mut ModelSpec, fields: impl FnOnce(usize, usiz
     spec.positions = Some(positions);
 }
 
+/// Gives the layers with full attention one RoPE, and those that `slides` picks another. Older configs have the two
+/// bases in the fields of `bases`, which also has their defaults, and scale only the first.
+pub(super) fn add_rope_by_layer_type(
+    config: &Config,
+    spec: &mut ModelSpec,
+    slides: &[bool],
+    bases: [(Option<&str>, f64); 2],
+) {
+    let (section, positions) = (config.section("rope_parameters"), spec.positions.unwrap_or(1));
+    let kinds = [(false, "full_attention", config.section("rope_scaling")), (true, "sliding_attention", None)];
+    let stack = &mut spec.network.main;
+    for ((is_sliding, kind, scaling), (field, default)) in kinds.into_iter().zip(bases) {
+        let (rotary, mut head_dim) = (Some(stack.rotaries.len()), None);
+        for (_, attention) in stack.attentions_mut().filter(|(index, _)| slides[*index] == is_sliding) {
+            (attention.rotary, head_dim) = (rotary, Some(attention.heads().head_dim));
+        }
+        let Some(rotary_dim) = head_dim else { continue };
+        let own = section.as_ref().and_then(|section| section.section(kind));
+        let base = own.as_ref().and_then(|own| own.positive("rope_theta")).or_else(|| config.positive(field?));
+        let (section, base) = (scaling.or(own), base.unwrap_or(default));
+        stack.rotaries.push(RopeConfig { config, section, base, rotary_dim, positions }.read().0);
+    }
+}
+
 pub(super) fn rms_norm_eps(config: &Config) -> f32 {
     config.or("rms_norm_eps", 1e-6)
 }

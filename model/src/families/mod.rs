@@ -5,20 +5,26 @@
 mod bart;
 mod bert;
 pub(crate) mod classes;
+mod cohere;
 mod common;
 mod gemma;
+mod glm;
 mod gpt2;
 mod gpt_neox;
 mod gptj;
+mod granite;
 pub(crate) mod heads;
 mod llama;
 mod m2m_100;
 mod marian;
 mod mistral;
+mod olmo;
 mod phi3;
 mod qwen;
 mod rotary;
+mod smollm;
 mod t5;
+mod wrappers;
 
 use std::collections::BTreeMap;
 
@@ -35,24 +41,34 @@ type Family = fn(&Config) -> ModelSpec;
 /// By `model_type`.
 const FAMILIES: &[(&str, Family)] = &[
     ("bart", bart::bart),
+    ("cohere2", cohere::cohere2),
+    ("gemma", gemma::gemma),
     ("gemma2", gemma::gemma2),
-    ("gemma3", gemma::gemma3_language_model),
     ("gemma3_text", gemma::gemma3),
+    ("glm4", glm::glm4),
     ("gpt2", gpt2::gpt2),
     ("gpt_neox", gpt_neox::gpt_neox),
     ("gptj", gptj::gptj),
+    ("granite", granite::granite),
     ("llama", llama::llama),
     ("m2m_100", m2m_100::m2m_100),
     ("marian", marian::marian),
     ("mbart", bart::mbart),
+    ("ministral3", mistral::ministral3),
     ("mistral", mistral::mistral),
     ("mixtral", mistral::mixtral),
     ("mt5", t5::mt5),
+    ("olmo2", olmo::olmo2),
+    ("olmo3", olmo::olmo3),
     ("pegasus", marian::pegasus),
     ("phi3", phi3::phi3),
     ("qwen2", qwen::qwen2),
+    ("qwen2_5_vl_text", qwen::qwen2_vl),
+    ("qwen2_vl_text", qwen::qwen2_vl),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_vl_text", qwen::qwen3_vl),
+    ("smollm3", smollm::smollm3),
     ("t5", t5::t5),
 ];
 
@@ -83,23 +99,29 @@ pub(crate) fn family_kind(config: &Config) -> Option<FamilyKind> {
         "t5" | "mt5" => Some(FamilyKind::Either),
         "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(FamilyKind::EncoderDecoder),
         _ if is_among(ENCODERS) => Some(FamilyKind::Encoder),
-        _ => is_among(FAMILIES).then_some(FamilyKind::Decoder),
+        _ => (is_among(FAMILIES) || wrappers::names().any(|name| name == model_type)).then_some(FamilyKind::Decoder),
     }
 }
 
 /// The config's `model_type`, and its spec.
 pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), LoadError> {
-    let model_type = config.text("model_type", "");
-    let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type);
-    let is_encoder = family_kind(config) == Some(FamilyKind::Encoder);
+    let wrapped = wrappers::text_model(config);
+    let text = wrapped.as_ref().map_or(config, |(_, text)| text);
+    let (model_type, kind) = (text.text("model_type", ""), family_kind(text));
+    let family = FAMILIES.iter().chain(ENCODERS).find(|(name, _)| *name == model_type).copied();
+    let family = match wrapped {
+        Some((name, _)) => family.filter(|_| kind == Some(FamilyKind::Decoder)).map(|(_, family)| (name, family)),
+        None => family,
+    };
+    let is_encoder = kind == Some(FamilyKind::Encoder);
     if names_own_code(config, family.filter(|_| !is_encoder).map(|family| family.0)) {
         let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
         config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
     }
-    if config.is_on("quantization_config") {
+    if let Some(config) = [config, text].into_iter().find(|it| it.is_on("quantization_config")) {
         config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
     }
-    if !is_encoder && !config.or("is_causal", true) {
+    if let Some(config) = [config, text].into_iter().find(|it| !is_encoder && !it.or("is_causal", true)) {
         config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
     }
     if config.has("transformers_weights")
@@ -107,21 +129,23 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
     {
         config.unsupported("transformers_weights", "Rename that file to model.safetensors, and remove the field.");
     }
-    let Some(&(name, family)) = family else {
-        let [generators, encoders] =
-            [FAMILIES, ENCODERS].map(|all| all.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "));
+    let Some((name, family)) = family else {
+        let mut generators = Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name).chain(wrappers::names()));
+        generators.sort_unstable();
+        let encoders = Vec::from_iter(ENCODERS.iter().map(|(name, _)| *name));
+        let [generators, encoders] = [generators, encoders].map(|names| names.join(", "));
         let remedy = format!(
             "Penstock serves text generators of these types: {generators}. It classifies and embeds with {encoders}."
         );
         match config.has("model_type") {
-            true => config.unsupported("model_type", &remedy),
+            true => text.unsupported("model_type", &remedy),
             false => {
                 config.fault("config.json has no `model_type`, so `save_pretrained` did not write it".into(), &remedy)
             }
         }
         return Err(config.finish().expect_err("a fault was just recorded"));
     };
-    let mut spec = family(config);
+    let mut spec = family(text);
     if is_saved_as(config, CLASSIFIER) && spec.network.head.tokens().is_some() {
         if spec.network.encoder.is_none() {
             spec = heads::with_score(config, name, spec);

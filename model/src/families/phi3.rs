@@ -26,6 +26,12 @@ pub(super) fn phi3(config: &Config) -> ModelSpec {
             false,
         );
     }
+    with_fused_gate_and_up(spec)
+}
+
+/// Reads each feed-forward's gate and up projections from the two halves of `gate_up_proj`.
+pub(super) fn with_fused_gate_and_up(mut spec: ModelSpec) -> ModelSpec {
+    let hidden_size = spec.hidden_size();
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
         if let FeedForward::Dense(dense) = &mut layer.feed_forward.body {
             let intermediate_size = dense.down.weights.inputs();

@@ -4,12 +4,28 @@ use serde_json::json;
 use super::common::{Moe, layer_types, set_sliding_window};
 use super::llama::{Biases, rms_norm_eps, with_rope};
 use crate::config::Config;
-use crate::spec::{ModelSpec, VectorSlot};
+use crate::spec::{ModelSpec, NormSpan, VectorSlot};
 
 /// Qwen2 is Llama with biases on its queries, keys and values.
 pub(super) fn qwen2(config: &Config) -> ModelSpec {
     let first_window = config.or("max_window_layers", 28);
     qwen(config, Biases { attention_input: true, ..Biases::default() }, first_window)
+}
+
+/// The text model of Qwen2-VL and Qwen2.5-VL.
+pub(super) fn qwen2_vl(config: &Config) -> ModelSpec {
+    qwen2(&config.with_defaults(json!({
+        "vocab_size": 152_064, "hidden_size": 8192, "intermediate_size": 29_568, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+        "max_window_layers": 80,
+    })))
+}
+
+/// The text model of Qwen3-VL, which never has a window.
+pub(super) fn qwen3_vl(config: &Config) -> ModelSpec {
+    let mut config = config.with_defaults(json!({"rope_theta": 5e5, "max_position_embeddings": 128_000}));
+    config.set("use_sliding_window", false);
+    qwen3(&config)
 }
 
 /// Qwen3 is Llama with QK-norm: each query and key head is normalized before RoPE.
@@ -64,5 +80,17 @@ pub(super) fn add_qk_norm(config: &Config, spec: &mut ModelSpec) {
     for (index, attention) in spec.network.main.attentions_mut() {
         let norm = |module: &str| VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), size, eps);
         attention.head_norms = Some([norm("q_norm"), norm("k_norm")]);
+    }
+}
+
+/// Adds one norm over all the query heads, and one over all the key heads.
+pub(super) fn add_projection_norms(config: &Config, spec: &mut ModelSpec) {
+    let (heads, eps) = (spec.network.main.heads(), rms_norm_eps(config));
+    for (index, attention) in spec.network.main.attentions_mut() {
+        let norm = |module: &str, count: usize| {
+            VectorSlot::rms_norm(&format!("model.layers.{index}.self_attn.{module}"), count * heads.head_dim, eps)
+        };
+        attention.head_norms = Some([norm("q_norm", heads.num_heads), norm("k_norm", heads.num_kv_heads)]);
+        attention.norm_span = NormSpan::Projection;
     }
 }

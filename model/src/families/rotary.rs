@@ -20,8 +20,12 @@ pub(super) struct RopeConfig<'a> {
 
 impl<'a> RopeConfig<'a> {
     pub(super) fn new(config: &'a Config, rotary_dim: usize, positions: usize) -> Self {
-        let section = config.section("rope_scaling").or_else(|| config.section("rope_parameters"));
-        Self { config, section, base: config.positive("rope_theta").unwrap_or(1e4), rotary_dim, positions }
+        let base = config.positive("rope_theta").unwrap_or(1e4);
+        Self { config, section: Self::section(config), base, rotary_dim, positions }
+    }
+
+    pub(super) fn section(config: &Config) -> Option<Config> {
+        config.section("rope_scaling").or_else(|| config.section("rope_parameters"))
     }
 
     /// Applies `partial_rotary_factor`, which outside the section is in the config's `field`.
@@ -52,7 +56,8 @@ impl<'a> RopeConfig<'a> {
         let field = if section.has("rope_type") { "rope_type" } else { "type" };
         let is_phi3 = self.config.text("model_type", "") == "phi3";
         let max_positions = match section.text(field, "default").as_str() {
-            "default" => 0.0,
+            // M-RoPE turns each section of a head by another coordinate, and for text all of them are the position.
+            "default" | "mrope" => 0.0,
             "linear" => scaling.linear(&mut rotary),
             "dynamic" => scaling.dynamic(&mut rotary),
             "llama3" => scaling.llama3(&mut rotary),

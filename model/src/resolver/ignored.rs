@@ -25,7 +25,20 @@ pub(super) fn is_spare(spec: &ModelSpec, name: &str) -> bool {
     spec.network.head.pooler().is_some() && name.split('.').any(is_spare)
 }
 
-/// Whether the tensor is of a multimodal model's part for images, which no text passes through.
-pub(super) fn is_for_images(name: &str) -> bool {
-    name.contains("vision_tower.") || name.contains("multi_modal_projector.")
+/// The modules of multimodal models that read images or audio.
+const TOWERS: &[&str] = &[
+    "audio_tower",
+    "connector",
+    "embed_audio",
+    "embed_vision",
+    "multi_modal_projector",
+    "vision_embedder",
+    "vision_model",
+    "vision_tower",
+    "visual",
+];
+
+/// Whether the tensor is of a part that no text passes through.
+pub(super) fn is_in_tower(name: &str) -> bool {
+    name.split('.').any(|module| TOWERS.contains(&module))
 }

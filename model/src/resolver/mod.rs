@@ -14,7 +14,7 @@ use penstock_protocol::LoadError;
 pub(crate) use self::adapter::Adapter;
 use self::adapter::{Patch, Patches};
 use self::faults::{Faults, Kind};
-use self::ignored::{SAVED_BUFFERS, is_for_images, is_spare};
+use self::ignored::{SAVED_BUFFERS, is_in_tower, is_spare};
 use self::names::Names;
 use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::spec::{Absent, Head, ModelSpec, Part};
@@ -41,7 +41,8 @@ pub(crate) fn resolve(
     adapter: Option<&Adapter>,
 ) -> Result<Resolved, LoadError> {
     let (slots, mut seen) = (spec.network.slots(), HashSet::new());
-    let parts: Vec<&Part> = slots.parts().filter(|part| seen.insert(&part.name)).collect();
+    let parts: Vec<&Part> =
+        slots.parts().filter(|part| part.absent != Some(Absent::Ones) && seen.insert(&part.name)).collect();
     let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
     let remedy = "Check that config.json and the weights were saved from the same model.";
     let faults = Faults::new(checkpoint.name, "config.json", remedy);
@@ -79,7 +80,7 @@ pub(crate) fn resolve(
     search.used.extend(spec.tied.iter().filter_map(|name| Some(search.names.get(name)?.0)));
 
     let Search { mut resolved, faults, used, mut errors, missing_head, .. } = search;
-    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_for_images(name));
+    let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_in_tower(name));
     let unused = unused.filter(|name| !is_spare(spec, name));
     resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
     if resolved.unused.iter().any(|name| name.contains(".lora_A")) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use penstock_protocol::LoadError;
 
-use super::ignored::is_for_images;
+use super::ignored::is_in_tower;
 use crate::spec::{ModelSpec, Part};
 
 /// Finds entries of `stored` by their names in the spec.
@@ -26,7 +26,7 @@ impl<'a, T> Names<'a, T> {
         let base = spec.base_prefix;
         let wanted: HashSet<&str> = parts.iter().filter_map(|part| part.name.strip_prefix(base)).collect();
         let mut votes: BTreeMap<&str, usize> = BTreeMap::from([(base, 0)]);
-        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME && !is_for_images(name)) {
+        for name in stored.keys().filter(|name| name.len() < LONGEST_NAME && !is_in_tower(name)) {
             let cuts = boundaries(name).filter(|&cut| wanted.contains(&name[cut..]));
             cuts.for_each(|cut| *votes.entry(&name[..cut]).or_default() += 1);
         }

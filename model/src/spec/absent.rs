@@ -5,6 +5,8 @@ use penstock_ops::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Absent {
     Zeros,
+    /// The weight of a norm that has none. It is never saved, so it is not looked for.
+    Ones,
     /// The sinusoidal position embeddings of Marian and Pegasus.
     Sinusoids,
     /// Those of M2M-100, which have a lower last frequency and a row of zeros for the pad token.
@@ -23,6 +25,7 @@ impl Absent {
         let width = shape[shape.len() - 1];
         let value = |row: usize, column: usize| match self {
             Absent::Zeros => 0.0,
+            Absent::Ones => 1.0,
             Absent::Sinusoids => {
                 let (half, row) = (width.div_ceil(2), row as f64);
                 let angle = row / 1e4_f64.powf((2 * (column % half)) as f64 / width as f64);

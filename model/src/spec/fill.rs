@@ -3,8 +3,8 @@
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, Pooler,
-    PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
+    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, OutputGate,
+    Pooler, PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -113,6 +113,12 @@ fill!(SelfAttention, |self, with| SelfAttention {
     input: self.input.fill(with)?,
     kv_from: self.kv_from,
     head_norms: optional(&self.head_norms, |[queries, keys]| Ok([norm(queries, with)?, norm(keys, with)?]))?,
+    norm_span: self.norm_span,
+    value_norm: optional(&self.value_norm, |it| norm(it, with))?,
+    query_scale: self.query_scale,
+    gate: optional(&self.gate, |&OutputGate { ref linear, by_head, activation }| {
+        Ok(OutputGate { linear: linear.fill(with)?, by_head, activation })
+    })?,
     rotary: self.rotary,
     scores: scores(&self.scores, with)?,
     output: self.output.fill(with)?,

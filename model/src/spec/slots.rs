@@ -174,6 +174,12 @@ impl VectorSlot {
         Norm { kind: NormKind::Rms, eps, weight: Self::new(format!("{module}.weight"), width), bias: None }
     }
 
+    /// An RMSNorm that scales by nothing but the root mean square.
+    pub fn weightless_norm(width: usize, eps: f32) -> Norm<Self> {
+        let ones = Part { absent: Some(Absent::Ones), ..Part::new("", [width]) };
+        Norm { kind: NormKind::Rms, eps, weight: Self(vec![ones]), bias: None }
+    }
+
     pub fn layer_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
         let bias = Some(Self::new(format!("{module}.bias"), width));
         Norm { kind: NormKind::Layer, bias, ..Self::rms_norm(module, width, eps) }

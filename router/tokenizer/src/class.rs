@@ -7,6 +7,7 @@ pub(crate) enum Class {
     Gpt2,
     GptNeoX,
     Qwen2,
+    Cohere,
     Roberta,
     Bert,
     Mpnet,
@@ -26,13 +27,14 @@ pub(crate) enum Class {
 
 /// Each class, its names without `Fast`, and the model types that have it when none is named.
 const CLASSES: &[(Class, &[&str], &[&str])] = &[
-    (Class::Gpt2, &["GPT2Tokenizer", "CodeGenTokenizer"], &["gpt2", "gptj"]),
+    (Class::Gpt2, &["GPT2Tokenizer", "CodeGenTokenizer"], &["gpt2", "gptj", "opt", "phi", "starcoder2"]),
     (Class::GptNeoX, &["GPTNeoXTokenizer"], &["gpt_neox"]),
-    (Class::Qwen2, &["Qwen2Tokenizer"], &["qwen2", "qwen3", "qwen3_moe"]),
+    (Class::Qwen2, &["Qwen2Tokenizer"], &["qwen2", "qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl"]),
+    (Class::Cohere, &["CohereTokenizer"], &["cohere2"]),
     (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),
     (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
     (Class::Mpnet, &["MPNetTokenizer"], &["mpnet"]),
-    (Class::Generic, &["TokenizersBackend", "PreTrainedTokenizer"], &["llama", "mistral", "mixtral", "phi3"]),
+    (Class::Generic, &["TokenizersBackend", "PreTrainedTokenizer"], &["idefics3", "llama"]),
     (Class::Llama, &["LlamaTokenizer"], &[]),
     (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text"]),
     (Class::T5, &["T5Tokenizer", "MT5Tokenizer"], &["t5", "mt5"]),
@@ -45,15 +47,31 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
     (Class::Marian, &["MarianTokenizer"], &["marian"]),
 ];
 
+/// The model types for which transformers follows the tokenizer's files, whatever class they name.
+const FOLLOW_FILES: &[&str] = &[
+    "glm4",
+    "gpt_bigcode",
+    "granite",
+    "ministral3",
+    "mistral",
+    "mistral3",
+    "mixtral",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "smolvlm",
+];
+
 impl Class {
     pub(crate) fn find(name: Option<&str>, model_type: &str) -> Option<Self> {
         let row = match name.map(|name| name.trim_end_matches("Fast")) {
             Some(name) => CLASSES.iter().find(|(_, names, _)| names.contains(&name)),
+            None if FOLLOW_FILES.contains(&model_type) => return Some(Self::Generic),
             None => CLASSES.iter().find(|(_, _, model_types)| model_types.contains(&model_type)),
         };
         // Transformers overrules the class that these models name.
         match (row?.0, model_type) {
-            (Self::Llama, "mistral" | "mixtral" | "phi3") => Some(Self::Generic),
+            (Self::Llama, _) if FOLLOW_FILES.contains(&model_type) => Some(Self::Generic),
             (Self::Gpt2, "qwen2") => Some(Self::Qwen2),
             (class, _) => Some(class),
         }
@@ -62,7 +80,7 @@ impl Class {
     /// The class whose own steps transformers puts around the vocabulary of a tokenizer.json.
     pub(crate) fn rebuilding(name: Option<&str>, model_type: &str) -> Option<Self> {
         match (name.map(|name| name.trim_end_matches("Fast")), model_type) {
-            (_, "mistral" | "mixtral" | "phi3") => None,
+            _ if FOLLOW_FILES.contains(&model_type) => None,
             (_, "qwen2") => Some(Self::Qwen2),
             (Some("CamembertTokenizer"), _) | (None, "camembert") => Some(Self::XlmRoberta),
             _ => Self::find(name, model_type),
@@ -76,7 +94,7 @@ impl Class {
     /// Lists the files that it is built from when there is no tokenizer.json.
     pub(crate) fn files(self) -> &'static [&'static str] {
         match self {
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta => &[VOCABULARY, MERGES],
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Cohere | Self::Roberta => &[VOCABULARY, MERGES],
             Self::Bert | Self::Mpnet => &[WORD_PIECES],
             Self::Generic | Self::Llama | Self::Gemma => &[LLAMA_PIECES],
             Self::T5 | Self::Pegasus => &[T5_PIECES],
@@ -95,6 +113,15 @@ impl Class {
             Self::Gpt2 => vec![("bos", END), ("eos", END), ("unk", END)],
             Self::GptNeoX => vec![("bos", END), ("eos", END), ("unk", END), ("pad", "<|padding|>")],
             Self::Qwen2 => vec![("eos", END), ("unk", END), ("pad", END)],
+            Self::Cohere => vec![
+                ("bos", "<BOS_TOKEN>"),
+                ("eos", "<|END_OF_TURN_TOKEN|>"),
+                ("unk", "<UNK>"),
+                ("pad", "<PAD>"),
+                ("cls", "<CLS>"),
+                ("sep", "<SEP>"),
+                ("mask", "<MASK_TOKEN>"),
+            ],
             Self::Bert => {
                 vec![("unk", "[UNK]"), ("sep", "[SEP]"), ("pad", "[PAD]"), ("cls", "[CLS]"), ("mask", "[MASK]")]
             }

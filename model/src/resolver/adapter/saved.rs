@@ -6,7 +6,7 @@ use penstock_protocol::LoadError;
 
 use super::settings::{MERGE, Settings};
 use crate::checkpoint::{Checkpoint, StoredTensor, saved_empty};
-use crate::resolver::ignored::is_for_images;
+use crate::resolver::ignored::is_in_tower;
 
 /// Where PEFT's layers keep the module that they wrap.
 const LAYERS: &[&str] = &["base_layer", "token_adapter", "modules_to_save", "original_module"];
@@ -40,7 +40,7 @@ impl Saved {
 pub(super) fn by_target(checkpoint: Checkpoint, settings: &Settings) -> Result<BTreeMap<String, Saved>, LoadError> {
     let file = checkpoint.name;
     let mut all: BTreeMap<String, Saved> = BTreeMap::new();
-    for (name, stored) in checkpoint.tensors.into_iter().filter(|(name, _)| !is_for_images(name)) {
+    for (name, stored) in checkpoint.tensors.into_iter().filter(|(name, _)| !is_in_tower(name)) {
         if stored.shape.contains(&0) {
             return Err(saved_empty(format!("in {file}, `{name:.200}` was saved empty, with no values")));
         }

@@ -6,6 +6,7 @@ use penstock_ops::{Attention, Heads};
 
 use super::cut::{Rank, cut, split_inputs, split_outputs};
 use crate::spec::attention::{CrossAttention, SelfAttention};
+use crate::spec::heads::{NormSpan, OutputGate};
 use crate::spec::slots::{MatrixSlot, VectorSlot};
 
 impl Rank {
@@ -38,7 +39,24 @@ pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlo
     let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
     split_outputs(&mut own.input, &[outputs(&queries, all.head_dim, 0), keys, values]);
     split_inputs(&mut own.output, outputs(&queries, all.value_dim, 0), rank);
+    split_norms_and_gate(own, all, rank);
     split_scores(&mut own.scores, rank);
+}
+
+fn split_norms_and_gate(own: &mut SelfAttention<MatrixSlot, VectorSlot>, all: Heads, rank: Rank) {
+    let [queries, kv_heads] = rank.heads(all);
+    if let Some(OutputGate { linear, .. }) = &mut own.gate {
+        let each = linear.weights.outputs() / all.num_heads;
+        split_outputs(linear, std::slice::from_ref(&(queries.start * each..queries.end * each)));
+    }
+    if own.norm_span == NormSpan::Projection && rank.of > 1 {
+        for (norm, heads) in own.head_norms.iter_mut().flatten().zip([&queries, &kv_heads]) {
+            norm.weight.0 = cut(&norm.weight.0, &[outputs(heads, all.head_dim, 0)]);
+        }
+        let copies = (0..rank.of).filter(|&index| Rank { index, ..rank }.heads(all)[1] == kv_heads).count();
+        let counts = [all.num_heads, all.num_kv_heads * copies];
+        own.norm_span = NormSpan::AcrossShards(counts.map(|heads| ((heads * all.head_dim) as f32).recip()));
+    }
 }
 
 pub(super) fn split_cross_attention(cross: &mut CrossAttention<MatrixSlot, VectorSlot>, rank: Rank) {

@@ -25,7 +25,7 @@ pub(super) fn of(class: Class, settings: &TokenizerConfig, rules: Option<Value>)
     };
     let trim_end = json!({"type": "Strip", "strip_left": false, "strip_right": true});
     Ok(match class {
-        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Roberta => byte_level(class, settings)?,
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Cohere | Class::Roberta => byte_level(class, settings)?,
         Class::Bert | Class::Mpnet => word_piece(settings)?,
         Class::Llama | Class::Gemma => llama(class == Class::Gemma, settings)?,
         Class::T5 => unigram(Vec::new(), words_then(&spaces), &spaces),
@@ -88,9 +88,11 @@ fn byte_level(class: Class, settings: &TokenizerConfig) -> Result<Value, LoadErr
     let (prefix, is_qwen) = (settings.flag("add_prefix_space", false)?, class == Class::Qwen2);
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": !is_qwen});
     let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+    let digits = (class == Class::Cohere).then(|| json!({"type": "Digits", "individual_digits": true}));
+    let split = is_qwen.then_some(words).or(digits);
     Ok(json!({
-        "normalizer": matches!(class, Class::GptNeoX | Class::Qwen2).then(|| json!({"type": "NFC"})),
-        "pre_tokenizer": if is_qwen { json!({"type": "Sequence", "pretokenizers": [words, bytes]}) } else { bytes.clone() },
+        "normalizer": matches!(class, Class::GptNeoX | Class::Qwen2 | Class::Cohere).then(|| json!({"type": "NFC"})),
+        "pre_tokenizer": split.map_or(bytes.clone(), |first| json!({"type": "Sequence", "pretokenizers": [first, bytes]})),
         "model": {"type": "BPE"},
         "decoder": bytes,
     }))

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub use self::conversation::{Conversation, TemplateError};
 use self::guard::Guard;
@@ -25,6 +25,7 @@ const NAME: &str = "chat_template";
 const FUEL: u64 = 20_000_000;
 /// This is put after a message that is to be continued. Its space shows whether the template trims the message.
 const OPEN_END: &str = "PENSTOCK_CONTINUES_HERE ";
+const PROBE: &str = "PENSTOCK_PROBE";
 
 pub struct ChatTemplate {
     default: Option<Template>,
@@ -39,12 +40,26 @@ struct Template {
     source: String,
     /// A template that does not compile fails chat requests only, since the other routes do without it.
     compiled: Result<Environment<'static>, String>,
+    /// Whether a message's content must be a list of parts, as in some templates of multimodal models.
+    needs_parts: bool,
 }
 
 impl Template {
     fn new(source: String) -> Self {
-        Self { compiled: compile(&source).map_err(|error| error.to_string()), source }
+        let compiled = compile(&source).map_err(|error| error.to_string());
+        // Such a template fails on a string, or silently leaves it out.
+        let shows = |content: Value| {
+            let context = json!({"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""});
+            let template = compiled.as_ref().ok().and_then(|environment| environment.get_template(NAME).ok());
+            template.is_some_and(|it| it.render(Serde(&context)).is_ok_and(|prompt| prompt.contains(PROBE)))
+        };
+        let needs_parts = !shows(PROBE.into()) && shows(text_part(PROBE));
+        Self { compiled, source, needs_parts }
     }
+}
+
+fn text_part(text: &str) -> Value {
+    json!([{"type": "text", "text": text}])
 }
 
 impl ChatTemplate {
@@ -108,6 +123,11 @@ impl ChatTemplate {
         let mut messages = chat.messages.clone();
         if let Some(Value::String(open)) = messages.last_mut().filter(|_| chat.is_open).map(|it| &mut it["content"]) {
             *open += OPEN_END;
+        }
+        for content in messages.iter_mut().filter(|_| template.needs_parts).filter_map(|it| it.get_mut("content")) {
+            if let Some(text) = content.as_str() {
+                *content = text_part(text);
+            }
         }
 
         let mut context = self.special_tokens.clone();

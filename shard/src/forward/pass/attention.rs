@@ -17,14 +17,9 @@ impl<B: Backend> Pass<'_, B> {
     /// The first half of self-attention, which leaves the queries in `wide`.
     pub(super) fn project_and_cache(&mut self, attention: &SelfAttention<B>, index: usize) -> Result<()> {
         let (slot, heads) = (self.slot(index), attention.heads());
-        let Buffers { normed, wide, angles, .. } = &mut *self.buffers;
-        project(self.backend, normed, &attention.input, wide)?;
-        if let Some([query_norm, key_norm]) = &attention.head_norms {
-            self.backend.norm_heads(wide, 0..heads.num_heads, query_norm)?;
-            if attention.kv_from.is_none() {
-                self.backend.norm_heads(wide, heads.num_heads..heads.num_heads + heads.num_kv_heads, key_norm)?;
-            }
-        }
+        project(self.backend, &self.buffers.normed, &attention.input, &mut self.buffers.wide)?;
+        self.prepare_heads(attention)?;
+        let Buffers { wide, angles, .. } = &mut *self.buffers;
         let rope =
             attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].style });
         match attention.kv_from {
@@ -35,7 +30,7 @@ impl<B: Backend> Pass<'_, B> {
 
     pub(super) fn self_attention(&mut self, attention: &SelfAttention<B>, index: usize) -> Result<()> {
         let slot = self.slot(index);
-        let Buffers { delta, wide, attended, .. } = &mut *self.buffers;
+        let Buffers { wide, attended, .. } = &mut *self.buffers;
         self.backend.attention(
             wide,
             &attention.scores,
@@ -44,7 +39,8 @@ impl<B: Backend> Pass<'_, B> {
             slot,
             attended,
         )?;
-        project(self.backend, attended, &attention.output, delta)
+        self.gate_output(attention)?;
+        project(self.backend, &self.buffers.attended, &attention.output, &mut self.buffers.delta)
     }
 
     pub(super) fn cross_attention(&mut self, layer: &Layer<B>, index: usize) -> Result<()> {

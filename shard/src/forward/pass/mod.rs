@@ -3,6 +3,7 @@
 mod attention;
 mod embedding;
 mod feed_forward;
+mod heads;
 mod recurrent;
 
 use std::mem::take;
