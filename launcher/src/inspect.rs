@@ -33,6 +33,8 @@ struct Report {
     /// The type that the weights would be served in.
     dtype: String,
     memory: Vec<Memory>,
+    /// The recurrent state of one sequence or snapshot, which is float32 whatever the weights are.
+    state_bytes: usize,
     fallbacks: Vec<String>,
     unused_tensors: Vec<String>,
     warnings: Vec<String>,
@@ -95,6 +97,7 @@ impl Report {
             positions: model.positions(),
             dtype,
             memory,
+            state_bytes: if task.generates() { model.state_bytes(1) } else { 0 },
             fallbacks: model.fallbacks().to_vec(),
             unused_tensors: model.unused_tensors().to_vec(),
             warnings,
@@ -113,7 +116,8 @@ impl Report {
                 if self.readout.is_none() { format!(", and {cache} of cache for each token") } else { String::new() };
             format!("{dtype:8}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
-        let rows: [(&str, Vec<String>); 16] = [
+        let state = (self.state_bytes > 0).then_some(HumanBytes(self.state_bytes as u64));
+        let rows: [(&str, Vec<String>); 17] = [
             ("model", vec![self.model_id.clone()]),
             ("commit", self.sha.iter().cloned().collect()),
             ("architecture", vec![self.architecture.into()]),
@@ -127,6 +131,7 @@ impl Report {
             ("positions", vec![self.positions.map_or("no limit".into(), |positions| positions.to_string())]),
             ("input limit", self.readout.iter().map(|_| format!("{} tokens", self.max_input_tokens)).collect()),
             ("memory", memory.collect()),
+            ("state", state.iter().map(|bytes| format!("{bytes} for each sequence and each snapshot")).collect()),
             ("fallbacks", self.fallbacks.clone()),
             ("unused", self.unused_tensors.clone()),
             ("warnings", self.warnings.clone()),

@@ -37,6 +37,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
     let batch = BatchLimits {
         layout: capacity.layout.clone(),
         blocks: plan.blocks,
+        slots: plan.slots,
         prefill_tokens: plan.prefill_tokens,
         // Each choice counts as a request, and each beam does not.
         sequences: if pools {

@@ -6,7 +6,9 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
-use penstock_protocol::{Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Precision, Setup, WorkerSize};
+use penstock_protocol::{
+    CacheSize, Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Precision, Setup, WorkerSize,
+};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::service::{Defaults, Identity, RequestLimits, Service, Task, Validator};
 use penstock_scheduler::Speculation;
@@ -73,15 +75,7 @@ pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
         }
     };
 
-    let Validator { limits, batch, .. } = &plan.validator;
-    let cache = HumanBytes(batch.blocks.saturating_mul(plan.capacity.block_bytes) as u64);
-    let tokens = batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens;
-    if plan.task.generates() {
-        info!("a KV cache for {tokens} tokens, of up to {cache}{}", if on_gpu { " a GPU" } else { "" });
-        info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
-    } else {
-        info!("--max-input-tokens is {}", limits.input_tokens);
-    }
+    plan.log_limits(&flags);
     info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
     let (step_timeout, restarts) = (flags.failure.step_timeout(on_gpu), flags.failure.max_restarts);
     Ok(Warm {
@@ -169,6 +163,31 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
 }
 
 impl Plan {
+    fn log_limits(&self, flags: &EngineFlags) {
+        let (Validator { limits, batch, .. }, capacity) = (&self.validator, &self.capacity);
+        if !self.task.generates() {
+            return info!("--max-input-tokens is {}", limits.input_tokens);
+        }
+        let bytes = |count: usize, each: usize| HumanBytes(count.saturating_mul(each) as u64);
+        let place = if self.machine.on_gpu { " a GPU" } else { "" };
+        let tokens = batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens;
+        info!("a KV cache for {tokens} tokens, of up to {}{place}", bytes(batch.blocks, capacity.block_bytes));
+        if batch.slots > 0 {
+            let states = bytes(batch.slots, capacity.slot_bytes);
+            info!("recurrent state for {} sequences and snapshots, of up to {states}{place}", batch.slots);
+        }
+        info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
+        if flags.limits.max_total_tokens.is_none() && limits.total_tokens < capacity.native_length() {
+            let more =
+                flags.limits.max_batch_total_tokens.map_or("more memory", |_| "a larger --max-batch-total-tokens");
+            info!(
+                "the model's context of {} tokens is cut to the {} that fit in the KV cache; a longer one needs {more}",
+                capacity.native_length(),
+                limits.total_tokens
+            );
+        }
+    }
+
     fn largest_step(&self) -> LargestStep {
         let Validator { limits, batch, .. } = &self.validator;
         LargestStep {
@@ -203,6 +222,7 @@ impl Plan {
         draft: Option<&Source>,
     ) -> Result<Vec<Setup>, LoadError> {
         let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup(flags)).transpose()?);
+        let CacheSize { blocks, slots } = gpu.map_or(self.validator.batch.cache_size(), |_| CacheSize::SMALLEST);
         let setup = |compute| Setup {
             folders: source.folders(),
             draft: draft.map(Source::folders),
@@ -211,7 +231,8 @@ impl Plan {
             device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
             peers: None,
             size: WorkerSize {
-                blocks: if self.machine.on_gpu { 1 } else { self.validator.batch.blocks },
+                blocks,
+                slots,
                 step_tokens: largest.prefill_tokens + largest.sequences,
                 source_tokens: largest.source_tokens,
             },
@@ -229,10 +250,13 @@ impl Plan {
         let gpu = self.gpu_setup(flags)?;
         let size = |rooms: &[FreeMemory]| {
             rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
+            // Heads may be split unevenly, so the slots of one shard and the blocks of another may be the largest.
             let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
+            let slot_bytes = |room: &FreeMemory| (room.slot_bytes * least.block_bytes).div_ceil(room.block_bytes);
             (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
+            self.capacity.slot_bytes = rooms.iter().map(slot_bytes).max().unwrap_or(0);
             (self.validator.limits, self.validator.batch) = derive(&flags.limits, &self.capacity)?;
-            Ok(self.validator.batch.blocks)
+            Ok(self.validator.batch.cache_size())
         };
         let kernels = launch.load_on_gpus(shards, size).await?;
         let said = |holds: bool, words: &'static str| if holds { words } else { "" };

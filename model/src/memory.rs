@@ -1,7 +1,7 @@
-//! The memory plan: how many KV cache blocks fit beside the weights, and how long a request may therefore be.
+//! The memory plan: how many KV cache blocks and state slots fit beside the weights, and so how long a request may be.
 
 use indicatif::HumanBytes;
-use penstock_protocol::{CacheLayout, LoadError};
+use penstock_protocol::{CacheLayout, LoadError, WorkerSize};
 
 use crate::kind::ModelKind;
 use crate::model::Model;
@@ -13,6 +13,12 @@ const DEFAULT_LENGTH: usize = 2048;
 /// The default chunk of a chunked prefill. A GPU needs many tokens to be kept busy, and is quickly done with them.
 const CPU_PREFILL_TOKENS: usize = 512;
 const GPU_PREFILL_TOKENS: usize = 2048;
+/// A model with recurrent layers gets at most one state slot for every so many tokens of its KV cache.
+const TOKENS_PER_SLOT: usize = 64;
+/// However small `--max-batch-total-tokens` is, a chat needs these for its state and its snapshots.
+const FEWEST_SLOTS: usize = 8;
+/// On the CPU, the default cache grows to hold this many large states. That is enough for 32 beams.
+const USUAL_SLOTS: usize = 48;
 /// Block numbers and positions are 32-bit.
 const MAX_TOKENS: usize = 1 << 30;
 
@@ -31,6 +37,7 @@ pub struct MemoryPlan {
     pub total_tokens: usize,
     pub prefill_tokens: usize,
     pub blocks: usize,
+    pub slots: usize,
 }
 
 /// What the plan depends on, besides the flags. With GPUs, the bytes are those on one of them.
@@ -40,6 +47,8 @@ pub struct Capacity {
     pub tokenizer_length: Option<usize>,
     pub layout: CacheLayout,
     pub block_bytes: usize,
+    /// One sequence's recurrent state. It is zero for a model without recurrent layers.
+    pub slot_bytes: usize,
     /// The memory that is free once the weights are loaded.
     pub spare_bytes: usize,
     pub on_gpu: bool,
@@ -96,15 +105,22 @@ impl Capacity {
         let all_groups: usize = models().map(|it| it.block_bytes(shards) * it.cache_layout().groups.len()).sum();
         let layout = model.cache_layout();
         let block_bytes = all_groups.div_ceil(layout.groups.len()) / parts;
+        let draft_states = draft.map_or(0, |it| it.state_bytes(shards) * WorkerSize::DRAFT_SLOTS / parts);
         Ok(Self {
             kind: model.kind(),
             positions: model.positions(),
             tokenizer_length,
             layout,
             block_bytes,
-            spare_bytes,
+            slot_bytes: model.state_bytes(shards) / parts,
+            spare_bytes: spare_bytes.saturating_sub(draft_states),
             on_gpu,
         })
+    }
+
+    /// The context length of the model and its tokenizer, whatever the memory.
+    pub fn native_length(&self) -> usize {
+        self.positions.into_iter().chain(self.tokenizer_length).min().unwrap_or(DEFAULT_LENGTH).min(MAX_TOKENS)
     }
 
     pub fn plan(&self, requested: RequestedLimits) -> Result<MemoryPlan, LoadError> {
@@ -118,25 +134,28 @@ impl Capacity {
         // A decoder's prompt shares its limit with at least one new token. A source has a limit of its own.
         let (new_tokens, sides) = if is_decoder { (1, 1) } else { (0, 2) };
         let min_total = input.map_or(0, |input| new_tokens * (input + 1));
-        let native = self.positions.into_iter().chain(self.tokenizer_length).min().unwrap_or(DEFAULT_LENGTH);
-        let native = native.max(min_total).min(MAX_TOKENS);
+        let native = self.native_length().max(min_total).min(MAX_TOKENS);
 
         if self.kind == ModelKind::Pooling {
             let length = input.unwrap_or(native.min(total.unwrap_or(native)));
             self.check_positions("--max-input-tokens", length)?;
             // A pooling model keeps no KV cache, so its blocks only stand for the most that a step holds.
             let blocks = prefill_tokens.max(length).div_ceil(block_tokens);
-            return Ok(MemoryPlan { input_tokens: length, total_tokens: length, prefill_tokens, blocks });
+            return Ok(MemoryPlan { input_tokens: length, total_tokens: length, prefill_tokens, blocks, slots: 0 });
         }
 
         let in_every_group = |tokens: usize| tokens.div_ceil(block_tokens) * layout.groups.len();
+        let asked = total.max(input.map(|input| input + new_tokens));
+        let slots = self.slots(cache_tokens, asked, prefill_tokens);
+        let states = slots * self.slot_bytes;
+        let room = self.room().saturating_sub(states);
         let blocks = match cache_tokens {
             Some(tokens) => in_every_group(tokens),
-            None if self.on_gpu => (self.spare_bytes / self.block_bytes).min(MAX_TOKENS / block_tokens),
+            None if self.on_gpu => (room / self.block_bytes).min(MAX_TOKENS / block_tokens),
             None => {
                 let one_request = sides * in_every_group(total.unwrap_or(native).max(input.unwrap_or(0)));
-                let wanted = one_request.max(DEFAULT_CACHE_BYTES / self.block_bytes).min(MAX_TOKENS / block_tokens);
-                wanted.min(self.spare_bytes / 4 * 3 / self.block_bytes)
+                let usual = (DEFAULT_CACHE_BYTES - states.min(DEFAULT_CACHE_BYTES / 2)) / self.block_bytes;
+                one_request.max(usual).min(MAX_TOKENS / block_tokens).min(room / self.block_bytes)
             }
         };
         let prefill_tokens = prefill_tokens.min(blocks * block_tokens).max(1);
@@ -145,9 +164,9 @@ impl Capacity {
         let longest = layout.longest_sequence(blocks, prefill_tokens).saturating_sub(other_side);
         if self.on_gpu {
             let check_request =
-                |tokens, need_less| self.check_gpu(tokens, layout.peak_blocks(tokens, prefill_tokens), need_less);
-            match (cache_tokens, total.max(input.map(|input| input + new_tokens))) {
-                (Some(tokens), _) => self.check_gpu(tokens, blocks, "lower --max-batch-total-tokens, "),
+                |tokens, need_less| self.check_gpu(tokens, layout.peak_blocks(tokens, prefill_tokens), room, need_less);
+            match (cache_tokens, asked) {
+                (Some(tokens), _) => self.check_gpu(tokens, blocks, room, "lower --max-batch-total-tokens, "),
                 (None, Some(tokens)) => {
                     check_request(tokens + other_side, "lower --max-total-tokens and --max-input-tokens, ")
                 }
@@ -177,7 +196,40 @@ impl Capacity {
                 format!("--max-total-tokens ({total}) leaves no room for output after --max-input-tokens ({input})");
             return Err(LoadError::new(cause, "Raise the first, or lower the second."));
         }
-        Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks })
+        Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks, slots })
+    }
+
+    /// The most that blocks and slots take by default.
+    fn room(&self) -> usize {
+        if self.on_gpu { self.spare_bytes } else { self.spare_bytes / 4 * 3 }
+    }
+
+    /// How many slots of recurrent state to keep. They bound how many sequences run at once, and the blocks bound how
+    /// long those are, so each gets about half of the room. The length that the flags have `asked` for comes first.
+    fn slots(&self, cache_tokens: Option<usize>, asked: Option<usize>, chunk: usize) -> usize {
+        if self.slot_bytes == 0 {
+            return 0;
+        }
+        let (room, layout) = (self.room(), &self.layout);
+        let token_bytes = (layout.groups.len() * self.block_bytes).div_ceil(layout.block_tokens);
+        let one_request = layout.peak_blocks(asked.unwrap_or(self.native_length()), chunk) * self.block_bytes;
+        // Blocks are of no use once every slot has enough of them for the longest request.
+        let half = (room / 2).max(room / (self.slot_bytes + one_request) * self.slot_bytes);
+        let share = match (cache_tokens, asked) {
+            (Some(tokens), _) if self.on_gpu => {
+                room.saturating_sub(tokens.next_multiple_of(layout.block_tokens) * token_bytes)
+            }
+            (Some(tokens), _) => room.saturating_sub(tokens * token_bytes).max(room / 4),
+            (None, Some(_)) => room.saturating_sub(one_request).min(half),
+            (None, None) => room.saturating_sub(one_request).clamp(room / 4, half),
+        };
+        let with_tokens = self.slot_bytes + TOKENS_PER_SLOT * token_bytes;
+        let usual = match self.on_gpu {
+            true => room / with_tokens,
+            false => (DEFAULT_CACHE_BYTES / with_tokens.max(2 * self.slot_bytes)).max(USUAL_SLOTS),
+        };
+        let wanted = usual.min(cache_tokens.unwrap_or(MAX_TOKENS) / TOKENS_PER_SLOT).max(FEWEST_SLOTS);
+        wanted.min(share / self.slot_bytes).max(1)
     }
 
     fn check_positions(&self, flag: &str, tokens: usize) -> Result<(), LoadError> {
@@ -187,14 +239,14 @@ impl Capacity {
         })
     }
 
-    /// A GPU's KV cache is allocated whole at the start, so the `blocks` for these `tokens` must fit. `need_less` begins
-    /// the remedy.
-    fn check_gpu(&self, tokens: usize, blocks: usize, need_less: &str) -> Result<(), LoadError> {
+    /// A GPU's KV cache is allocated whole at the start, so the `blocks` for these `tokens` must fit in `room`.
+    /// `need_less` begins the remedy.
+    fn check_gpu(&self, tokens: usize, blocks: usize, room: usize, need_less: &str) -> Result<(), LoadError> {
         let needed = blocks.saturating_mul(self.block_bytes);
-        if needed <= self.spare_bytes {
+        if needed <= room {
             return Ok(());
         }
-        let [needed, free] = [needed, self.spare_bytes].map(|bytes| HumanBytes(bytes as u64));
+        let [needed, free] = [needed, room].map(|bytes| HumanBytes(bytes as u64));
         Err(LoadError::new(
             format!("a KV cache for {tokens} tokens takes {needed} of a GPU, and {free} is free for it"),
             format!(
@@ -219,6 +271,7 @@ mod tests {
             tokenizer_length: None,
             layout,
             block_bytes: 1 << 20,
+            slot_bytes: 0,
             spare_bytes: 64 << 30,
             on_gpu: false,
         }
@@ -230,6 +283,10 @@ mod tests {
 
     /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
     fn limits(capacity: Capacity, flags: &str) -> Result<(usize, usize, usize), String> {
+        plan(capacity, flags).map(|plan| (plan.input_tokens, plan.total_tokens, plan.blocks * 16))
+    }
+
+    fn plan(capacity: Capacity, flags: &str) -> Result<MemoryPlan, String> {
         let flag = |name: &str| flags.split(' ').skip_while(|word| *word != name).nth(1).map(|it| it.parse().unwrap());
         let requested = RequestedLimits {
             input_tokens: flag("--max-input-tokens"),
@@ -237,8 +294,43 @@ mod tests {
             cache_tokens: flag("--max-batch-total-tokens"),
             prefill_tokens: None,
         };
-        let plan = capacity.plan(requested).map_err(|error| error.cause)?;
-        Ok((plan.input_tokens, plan.total_tokens, plan.blocks * 16))
+        capacity.plan(requested).map_err(|error| error.cause)
+    }
+
+    /// The slots and the longest total of a hybrid with 262k positions, whose blocks and slots take so many KiB. All
+    /// must fit in the spare `mebibytes`.
+    fn hybrid([block, slot]: [usize; 2], mebibytes: usize, on_gpu: bool, flags: &str) -> (usize, usize) {
+        let (block_bytes, slot_bytes, spare_bytes) = (block << 10, slot << 10, mebibytes << 20);
+        let capacity = Capacity { positions: Some(262_144), block_bytes, slot_bytes, spare_bytes, on_gpu, ..decoder() };
+        let plan = plan(capacity, flags).unwrap();
+        assert!(plan.blocks * block_bytes + plan.slots * slot_bytes <= spare_bytes);
+        (plan.slots, plan.total_tokens)
+    }
+
+    const SMALL_HYBRID: [usize; 2] = [192, 19 << 10];
+    const LARGE_HYBRID: [usize; 2] = [1024, 150 << 10];
+
+    #[test]
+    fn on_the_cpu_states_take_half_of_the_default_cache_or_a_quarter_of_a_small_machine() {
+        assert_eq!(hybrid(SMALL_HYBRID, 64 << 10, false, ""), (107, 262_144));
+        assert_eq!(hybrid(LARGE_HYBRID, 64 << 10, false, ""), (48, 262_144));
+        assert_eq!(hybrid(SMALL_HYBRID, 2048, false, ""), (20, 98_640));
+        assert_eq!(hybrid(SMALL_HYBRID, 2048, false, "--max-total-tokens 8192"), (40, 8192));
+        assert_eq!(hybrid(SMALL_HYBRID, 2048, false, "--max-total-tokens 128000"), (1, 128_000));
+        let slots = |tokens| hybrid(SMALL_HYBRID, 64 << 10, false, &format!("--max-batch-total-tokens {tokens}")).0;
+        assert_eq!([64, 2048, 100_000].map(slots), [8, 32, 107]);
+    }
+
+    #[test]
+    fn on_a_gpu_states_take_what_the_longest_request_or_the_flags_leave() {
+        assert_eq!(hybrid(LARGE_HYBRID, 60 << 10, true, ""), (204, 262_144));
+        assert_eq!(hybrid(LARGE_HYBRID, 20 << 10, true, ""), (34, 246_080));
+        assert_eq!(hybrid(LARGE_HYBRID, 20 << 10, true, "--max-total-tokens 32768"), (68, 32_768));
+        assert_eq!(hybrid(LARGE_HYBRID, 20 << 10, true, "--max-batch-total-tokens 65536"), (109, 65_536));
+        // A state as small as a few blocks gets one slot for every 64 tokens.
+        assert_eq!(hybrid([192, 256], 10 << 10, true, ""), (10_240, 262_144));
+        let full = Capacity { slot_bytes: 150 << 20, spare_bytes: 100 << 20, on_gpu: true, ..decoder() };
+        assert!(limits(full, "").unwrap_err().contains("0 B is free"));
     }
 
     #[test]

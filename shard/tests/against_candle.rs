@@ -41,7 +41,8 @@ fn save(folder: &Path, config: &Value, build: impl FnOnce(VarBuilder)) -> Model 
 }
 
 fn worker<B: Backend>(backend: B, model: &Model) -> Worker<B> {
-    Worker::new(backend, model, None, WorkerSize { blocks: 8, step_tokens: 64, source_tokens: 256 }, None).unwrap()
+    Worker::new(backend, model, None, WorkerSize { blocks: 8, slots: 0, step_tokens: 64, source_tokens: 256 }, None)
+        .unwrap()
 }
 
 /// The logprob of every token after `tokens`, which go in as two chunks and then one token.
@@ -63,8 +64,15 @@ fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[T
 
     let mut feed = |positions: std::ops::Range<usize>, want: Want| {
         let (position, tables) = (positions.start, vec![TableEdit { keep: 0, append: vec![5, 1, 2] }]);
-        let entry =
-            Entry { sequence: 1, position, tokens: tokens[positions].to_vec(), tables, score: Vec::new(), want };
+        let entry = Entry {
+            sequence: 1,
+            position,
+            tokens: tokens[positions].to_vec(),
+            tables,
+            state: Default::default(),
+            score: Vec::new(),
+            want,
+        };
         worker.step(Step { entries: vec![entry], ..Step::default() }).unwrap().outcomes
     };
     feed(0..tokens.len() / 2, Want::Nothing);
@@ -128,7 +136,15 @@ fn a_sequence_may_be_forked_and_closed_while_its_token_is_in_flight() {
     let (model, _) = tiny_llama(folder.path());
     let step = |changes: Vec<Change>, sequence, position, tokens: Vec<Token>| {
         let tables = vec![TableEdit { keep: 0, append: vec![2] }];
-        let entry = Entry { sequence, position, tokens, tables, score: Vec::new(), want: Want::Sample(0..1) };
+        let entry = Entry {
+            sequence,
+            position,
+            tokens,
+            tables,
+            state: Default::default(),
+            score: Vec::new(),
+            want: Want::Sample(0..1),
+        };
         Step { changes, entries: vec![entry], ..Step::default() }
     };
     let sampling = Arc::new(SamplingMetadata { presence_penalty: Some(0.5), ..SamplingMetadata::default() });

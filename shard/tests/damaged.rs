@@ -36,7 +36,7 @@ fn runs(folder: &Path) -> bool {
     let Some(model) = Model::open(&folders, None).ok().filter(|model| model.weight_bytes() < 1 << 24) else {
         return false;
     };
-    let size = WorkerSize { blocks: 8, step_tokens: 1, source_tokens: 1 };
+    let size = WorkerSize { blocks: 8, slots: 0, step_tokens: 1, source_tokens: 1 };
     Worker::new(Cpu::new(Isa::best(), 1).unwrap(), &model, None, size, None).is_ok()
 }
 

@@ -34,7 +34,14 @@ pub fn start() -> Router {
     let folders = Folders::one(scratch.path());
     save(scratch.path());
     let layout = Model::open(&folders, None).expect("it opens").cache_layout();
-    let batch = BatchLimits { layout, blocks: BLOCKS, prefill_tokens: 64, sequences: SEQUENCES, requests: usize::MAX };
+    let batch = BatchLimits {
+        layout,
+        blocks: BLOCKS,
+        slots: 0,
+        prefill_tokens: 64,
+        sequences: SEQUENCES,
+        requests: usize::MAX,
+    };
     let options = EngineOptions {
         speculation: Default::default(),
         overlaps: false,
@@ -75,7 +82,7 @@ fn shard(folders: Folders) -> UnixStream {
     let (ours, theirs) = UnixStream::pair().expect("a pair of sockets");
     std::thread::spawn(|| penstock_shard::serve(theirs).expect("the shard takes every step"));
     let device = Device::Cpu(Compute { kernels: None, threads: 1, cores: Vec::new() });
-    let size = WorkerSize { blocks: BLOCKS, step_tokens: 64 + SEQUENCES, source_tokens: 0 };
+    let size = WorkerSize { blocks: BLOCKS, slots: 0, step_tokens: 64 + SEQUENCES, source_tokens: 0 };
     let setup = Setup { folders, draft: None, precision: None, quantization: None, device, peers: None, size };
     let mut frame = Frame::default();
     frame.send(&mut &ours, &ToShard::Load(setup.into())).expect("the shard listens");

@@ -4,7 +4,7 @@ use std::iter::repeat;
 
 use penstock_hub::{Archive, Unpacked};
 use penstock_model::Machine;
-use penstock_protocol::{FreeMemory, FromShard, LoadError, Setup, ToShard};
+use penstock_protocol::{CacheSize, FreeMemory, FromShard, LoadError, Setup, ToShard};
 
 use super::files::Stamps;
 use super::shards::Shards;
@@ -16,8 +16,8 @@ pub struct LaunchConfig {
     json_logs: bool,
     /// One for each shard, without its peers.
     setups: Vec<Setup>,
-    /// The size of the KV cache on GPUs, once it has been measured. Restarted shards must get the same.
-    gpu_blocks: Option<usize>,
+    /// The size of the cache on GPUs, once it has been measured. Restarted shards must get the same.
+    gpu_cache: Option<CacheSize>,
     stamps: Stamps,
     archives: Vec<Archive>,
 }
@@ -27,7 +27,7 @@ impl LaunchConfig {
         let archives: Vec<Archive> = unpacked.iter().map(Unpacked::archive).collect();
         let stamps =
             Stamps::of(setups.iter().take(1).flat_map(|it| [&it.folders].into_iter().chain(&it.draft)), &archives);
-        Self { machine, json_logs, setups, gpu_blocks: None, stamps, archives }
+        Self { machine, json_logs, setups, gpu_cache: None, stamps, archives }
     }
 
     /// A copy whose archives are unpacked again. The unpacked files must last until the shards have loaded.
@@ -50,26 +50,26 @@ impl LaunchConfig {
 
     /// Loads the model into shards on the CPU, or into restarted shards on GPUs. Returns the name of their kernels.
     pub async fn load(&self, shards: &mut Shards) -> Result<String, LoadError> {
-        let kernels = match self.gpu_blocks {
+        let kernels = match self.gpu_cache {
             None => shards.ask(self.load_messages(shards), ready).await?.remove(0),
-            Some(blocks) => {
+            Some(size) => {
                 self.warm_up(shards).await?;
-                allocate_kv_cache(shards, blocks).await?
+                allocate_cache(shards, size).await?
             }
         };
         self.check_unwritten().map(|()| kernels)
     }
 
-    /// Loads the model into shards on GPUs for the first time. `blocks` sizes the KV cache from their free memory.
+    /// Loads the model into shards on GPUs for the first time. `size` sizes the cache from their free memory.
     pub async fn load_on_gpus(
         &mut self,
         shards: &mut Shards,
-        blocks: impl FnOnce(&[FreeMemory]) -> Result<usize, LoadError>,
+        size: impl FnOnce(&[FreeMemory]) -> Result<CacheSize, LoadError>,
     ) -> Result<String, LoadError> {
-        let blocks = blocks(&self.warm_up(shards).await?)?;
+        let size = size(&self.warm_up(shards).await?)?;
         self.check_unwritten()?;
-        self.gpu_blocks = Some(blocks);
-        allocate_kv_cache(shards, blocks).await
+        self.gpu_cache = Some(size);
+        allocate_cache(shards, size).await
     }
 
     /// Open streams must not go on with other weights.
@@ -101,8 +101,8 @@ impl LaunchConfig {
     }
 }
 
-async fn allocate_kv_cache(shards: &mut Shards, blocks: usize) -> Result<String, LoadError> {
-    Ok(shards.ask(repeat(ToShard::AllocateKvCache { blocks }), ready).await?.remove(0))
+async fn allocate_cache(shards: &mut Shards, size: CacheSize) -> Result<String, LoadError> {
+    Ok(shards.ask(repeat(ToShard::AllocateCache(size)), ready).await?.remove(0))
 }
 
 fn ready(answer: FromShard) -> Option<String> {

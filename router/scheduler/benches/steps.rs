@@ -38,6 +38,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
     let limits = Limits {
         layout: CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None },
         blocks: 1 << 20,
+        slots: 0,
         prefill_tokens: 1 << 30,
         sequences,
         requests: sequences,

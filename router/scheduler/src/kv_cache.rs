@@ -1,14 +1,16 @@
 //! The state of the KV cache that all sequences share. Each sequence keeps its own block tables.
 
-use penstock_protocol::{AttentionType, CacheLayout, Change, Entry, SequenceId};
+use penstock_protocol::{AttentionType, CacheLayout, CacheSize, Change, Entry, SequenceId};
 
 use crate::block_pool::BlockPool;
+use crate::state_pool::StatePool;
 
 pub(crate) struct KvCacheManager {
     pub(crate) layout: CacheLayout,
     /// The longest chunk of a prefill.
     pub(crate) chunk: usize,
     pub(crate) pool: BlockPool,
+    pub(crate) states: StatePool,
     /// The sequences opened, forked and closed since the last step. The next step tells the shards of them.
     pub(crate) changes: Vec<Change>,
     /// The entries of a step that has been sent, kept so that the next step reuses their allocations.
@@ -17,8 +19,9 @@ pub(crate) struct KvCacheManager {
 }
 
 impl KvCacheManager {
-    pub(crate) fn new(layout: CacheLayout, blocks: usize, chunk: usize) -> Self {
-        Self { layout, chunk, pool: BlockPool::new(blocks), changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
+    pub(crate) fn new(layout: CacheLayout, size: CacheSize, chunk: usize) -> Self {
+        let (pool, states) = (BlockPool::new(size.blocks), StatePool::new(size.slots));
+        Self { layout, chunk, pool, states, changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
     }
 
     pub(crate) fn new_id(&mut self) -> SequenceId {

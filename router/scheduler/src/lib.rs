@@ -4,6 +4,8 @@
 //! between any two steps (continuous batching with chunked prefill). When the KV cache is full, the newest job is
 //! preempted: it frees its blocks and waits, and finds them again in the prefix cache unless they were evicted.
 //!
+//! A model with recurrent layers also has a pool of state slots. A sequence holds one, and resumes only from a snapshot.
+//!
 //! A step may be planned while the one before is still running. Steps run in order, so a block that one step uses can
 //! be given to the next at any time.
 
@@ -17,15 +19,18 @@ mod outcomes;
 mod poison;
 mod pooling;
 mod recovery;
+mod recurrent_state;
 mod request;
 mod sequence;
 mod speculation;
 mod speculator;
+mod state_pool;
+mod states;
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 
-use penstock_protocol::{CacheLayout, Masks, PoolingInput, Step, StepOutput, Token};
+use penstock_protocol::{CacheLayout, CacheSize, Masks, PoolingInput, Step, StepOutput, Token};
 
 use self::block_pool::BlockHash;
 pub use self::failure::Failure;
@@ -38,11 +43,17 @@ use self::pooling::PoolingJob;
 pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
 pub use self::speculation::{DraftCounts, Speculation};
 use self::speculator::Speculator;
+use self::state_pool::beam_slots;
+
+/// A prefix cache that is limited to some tokens keeps a snapshot of recurrent state for every so many of them.
+const TOKENS_PER_SNAPSHOT: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub layout: CacheLayout,
     pub blocks: usize,
+    /// The slots for recurrent state. A model has none unless it has recurrent layers.
+    pub slots: usize,
     /// The token budget of a step, for prompts, sources and pooling inputs. Decode tokens come on top of it.
     pub prefill_tokens: usize,
     /// Sequences running at once, counting every beam and choice.
@@ -52,10 +63,22 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub fn cache_size(&self) -> CacheSize {
+        CacheSize { blocks: self.blocks, slots: self.slots }
+    }
+
+    /// Whether there are enough state slots for a search with this many beams.
+    pub fn has_slots_for(&self, beams: usize) -> bool {
+        self.slots == 0 || beam_slots(beams) <= self.slots
+    }
+
     /// The longest output that the pool can hold for a request running alone. A longer one could never end.
     pub fn longest_output(&self, source: usize, prompt: usize, beams: usize) -> usize {
         let size = self.layout.block_tokens;
         let blocks = self.blocks.saturating_sub(source.div_ceil(size));
+        if !self.has_slots_for(beams) {
+            return 0;
+        }
         // The last token is never computed, so it needs no place.
         if beams == 1 {
             return (self.layout.longest_sequence(blocks, self.prefill_tokens) + 1).saturating_sub(prompt);
@@ -73,6 +96,9 @@ pub struct Load {
     pub waiting: usize,
     pub running: usize,
     pub blocks_in_use: usize,
+    pub slots_in_use: usize,
+    /// The recurrent states in the prefix cache.
+    pub snapshots: usize,
     /// How many jobs have been preempted since the server started.
     pub preemptions: u64,
     pub from_ngrams: DraftCounts,
@@ -100,7 +126,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits, speculation: Speculation) -> Self {
         Self {
-            kv: KvCacheManager::new(limits.layout.clone(), limits.blocks, limits.prefill_tokens),
+            kv: KvCacheManager::new(limits.layout.clone(), limits.cache_size(), limits.prefill_tokens),
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -120,6 +146,7 @@ impl Scheduler {
         let layout = &self.limits.layout;
         let blocks = tokens.div_ceil(layout.block_tokens).saturating_mul(layout.groups.len());
         self.kv.pool.max_cached = self.kv.pool.max_cached.min(blocks);
+        self.kv.states.max_snapshots = self.kv.states.max_snapshots.min(tokens.div_ceil(TOKENS_PER_SNAPSHOT));
     }
 
     /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
@@ -161,7 +188,7 @@ impl Scheduler {
         self.requeue(Job::is_stale);
         let (mut index, preemptions) = (0, self.preemptions);
         while index < self.running.len() {
-            if self.running[index].blocks_needed(&self.kv) <= self.kv.pool.free_blocks() {
+            if self.running[index].blocks_needed(&self.kv) <= self.kv.pool.free_blocks() && self.kv.states.has_room(0) {
                 self.running[index].schedule(&mut self.kv, &mut budget, &mut step);
                 index += 1;
             } else if let Some(mut newest) = self.running.pop() {
@@ -177,9 +204,11 @@ impl Scheduler {
         if step.is_empty() {
             return None;
         }
+        states::place(&mut self.running, &mut self.kv, &mut step);
         if !is_ahead {
             self.speculator.add_drafts(&mut self.running, &mut self.kv, &mut step);
         }
+        self.kv.states.end_step();
         self.planned = step.number;
         Some(Step { changes: take(&mut self.kv.changes), ..step })
     }
@@ -197,7 +226,8 @@ impl Scheduler {
         }
         self.running.iter_mut().for_each(Job::push_placeholder);
         let wanted: usize = self.running.iter().map(|job| job.blocks_needed(&self.kv)).sum();
-        let all_go_on = wanted <= self.kv.pool.free_blocks() && !self.running.iter().any(|job| job.is_stale(&self.kv));
+        let fits = wanted <= self.kv.pool.free_blocks() && self.kv.states.has_room(0);
+        let all_go_on = fits && !self.running.iter().any(|job| job.is_stale(&self.kv));
         if !all_go_on {
             self.running.iter_mut().for_each(Job::drop_placeholder);
         }
@@ -210,11 +240,15 @@ impl Scheduler {
             return;
         }
         let mut sequences: usize = self.running.iter().map(Job::width).sum();
+        let mut slots: usize = self.running.iter().map(Job::peak_slots).sum();
         let mut requests: HashSet<RequestId> = self.running.iter().map(|job| job.id).collect();
         while let Some(mut job) = self.waiting.pop_front() {
             sequences += job.width();
+            slots += job.peak_slots();
             requests.insert(job.id);
-            let fits = sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
+            // A job waits for the slots that its forks will need. Choices that outnumber all slots take turns.
+            let has_slots = self.limits.slots == 0 || slots <= self.limits.slots || self.running.is_empty();
+            let fits = has_slots && sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
             let may_start = fits && isolated.is_none_or(|id| id == job.id);
             if *budget == 0 || !may_start || !job.admit(&mut self.kv, budget, step) {
                 return self.waiting.push_front(job);
@@ -277,17 +311,21 @@ impl Scheduler {
             waiting: count_requests(self.waiting.iter()) + self.pooling.len() - pooling,
             running: count_requests(self.running.iter()) + pooling,
             blocks_in_use: self.limits.blocks - self.kv.pool.free_blocks(),
+            slots_in_use: self.kv.states.slots_in_use(),
+            snapshots: self.kv.states.snapshots(),
             preemptions: self.preemptions,
             from_ngrams: self.speculator.stats.from_ngrams,
             from_model: self.speculator.stats.from_model,
         }
     }
 
-    /// Checks that the pool's counts are those of the running jobs' tables, and says where they are not.
+    /// Checks that the pools' counts are those of the running jobs' tables, and says where they are not.
     pub fn audit(&self) -> Result<(), String> {
         if self.waiting.iter().flat_map(Job::blocks).next().is_some() {
             return Err("a waiting job holds a block".into());
         }
+        let sequences = self.running.iter().map(Job::sequence_count).sum();
+        self.kv.states.audit(sequences, self.running.iter().chain(&self.waiting).flat_map(Job::slots))?;
         self.kv.pool.audit(self.running.iter().flat_map(Job::blocks))
     }
 }

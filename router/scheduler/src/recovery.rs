@@ -17,6 +17,7 @@ impl Scheduler {
         // The requests that were running go first, so that a poison request is found in as few crashes as can be.
         self.pooling.make_contiguous().sort_by_key(|job| running.binary_search(&job.id).unwrap_or(usize::MAX));
         self.kv.pool.clear();
+        self.kv.states.clear();
         self.kv.changes.clear();
         self.absorbed = self.planned;
         self.poison.note_crash(&running).inspect(|&id| self.cancel(id, None))

@@ -37,6 +37,8 @@ pub(super) struct EngineMetrics {
     blocks_in_use: Gauge,
     tokens_in_use: Gauge,
     share_in_use: Gauge,
+    slots_in_use: Gauge,
+    snapshots: Gauge,
     preemptions: Counter,
     /// Drafted and accepted tokens, from n-grams and from the draft model.
     drafts: [(Counter, Counter); 2],
@@ -47,6 +49,7 @@ pub(super) struct EngineMetrics {
     steps: [StepMetrics; 2],
     in_flight: VecDeque<StepInFlight>,
     blocks: usize,
+    slots: usize,
     tokens: usize,
     last: Load,
 }
@@ -73,6 +76,7 @@ impl EngineMetrics {
         let (size, blocks) = (limits.layout.block_tokens, limits.blocks / limits.layout.groups.len().max(1));
         gauge!("tgi_batch_max_total_tokens").set((blocks * size) as f64);
         gauge!("penstock_kv_blocks").set(limits.blocks as f64);
+        gauge!("penstock_state_slots").set(limits.slots as f64);
         gauge!("vllm:cache_config_info", "block_size" => size.to_string(), "num_gpu_blocks" => blocks.to_string())
             .set(1);
         Self {
@@ -83,6 +87,8 @@ impl EngineMetrics {
             blocks_in_use: gauge!("penstock_kv_blocks_in_use"),
             tokens_in_use: gauge!("tgi_batch_current_max_tokens"),
             share_in_use: gauge!("vllm:kv_cache_usage_perc"),
+            slots_in_use: gauge!("penstock_state_slots_in_use"),
+            snapshots: gauge!("penstock_state_snapshots"),
             preemptions: counter!("penstock_preemptions"),
             drafts: ["ngrams", "model"].map(|from| {
                 (
@@ -105,6 +111,7 @@ impl EngineMetrics {
             }),
             in_flight: VecDeque::new(),
             blocks: limits.blocks,
+            slots: limits.slots,
             tokens: blocks * size,
             last: Load::default(),
         }
@@ -116,7 +123,10 @@ impl EngineMetrics {
         let share = load.blocks_in_use as f64 / self.blocks.max(1) as f64;
         self.blocks_in_use.set(load.blocks_in_use as f64);
         self.tokens_in_use.set((share * self.tokens as f64).round());
-        self.share_in_use.set(share);
+        // A gateway reads this to find a replica with room, and requests wait for slots as they do for blocks.
+        self.share_in_use.set(share.max(load.slots_in_use as f64 / self.slots.max(1) as f64));
+        self.slots_in_use.set(load.slots_in_use as f64);
+        self.snapshots.set(load.snapshots as f64);
         self.preemptions.absolute(load.preemptions);
         for ((drafted, accepted), counts) in self.drafts.iter().zip([load.from_ngrams, load.from_model]) {
             drafted.absolute(counts.drafted);

@@ -1,7 +1,28 @@
-//! How a model uses the paged KV cache.
+//! How a model uses the paged KV cache, and the state slots beside it.
+
+use serde::{Deserialize, Serialize};
 
 /// The number of a KV cache block. One pool of blocks serves all of a model's cache groups.
 pub type Block = u32;
+
+/// The number of a slot, which holds one sequence's state for all of a model's recurrent layers.
+pub type StateSlot = u32;
+
+/// How much a shard's cache holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheSize {
+    pub blocks: usize,
+    /// It is zero for a model without recurrent layers.
+    pub slots: usize,
+}
+
+impl CacheSize {
+    pub const SMALLEST: Self = Self { blocks: 1, slots: 0 };
+
+    pub fn bytes(self, block_bytes: usize, slot_bytes: usize) -> usize {
+        self.blocks.saturating_mul(block_bytes).saturating_add(self.slots.saturating_mul(slot_bytes))
+    }
+}
 
 /// Every block has the same size, whichever group takes it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ mod step;
 mod wire;
 
 pub use error::LoadError;
-pub use kv_cache::{AttentionType, Block, CacheLayout, RopeLength};
+pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, StateSlot};
 pub use message::{FromShard, ToShard};
 pub use sampling::{FrequencyPenalty, RandomSampling, SamplingMetadata, Token};
 pub use setup::{
@@ -19,6 +19,6 @@ pub use setup::{
 };
 pub use step::{
     Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, PoolingInput, Sampled, SequenceId, Source, SourceView,
-    Step, StepFailure, StepOutput, TableEdit, TokenLogprob, Want,
+    StateSpan, Step, StepFailure, StepOutput, TableEdit, TokenLogprob, Want,
 };
 pub use wire::Frame;

@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FreeMemory, LoadError, Masks, Setup, Step, StepOutput};
+use crate::{CacheSize, FreeMemory, LoadError, Masks, Setup, Step, StepOutput};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToShard {
     /// The first message. A shard on the CPU answers `Ready`, and one on a GPU answers `WarmedUp`.
     Load(Box<Setup>),
-    /// Follows `WarmedUp`, with the same number of blocks for every shard. The answer is `Ready`.
-    AllocateKvCache { blocks: usize },
+    /// Follows `WarmedUp`, with the same size for every shard. The answer is `Ready`.
+    AllocateCache(CacheSize),
     /// Each step is answered by one `Output`. A shard on a GPU keeps two steps in flight, so it sends that answer only
     /// when it gets the next step or a `Flush`.
     Step(Step),

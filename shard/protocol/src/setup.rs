@@ -22,12 +22,19 @@ pub struct Setup {
 /// What a worker allocates its KV cache and its activation buffers for.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct WorkerSize {
-    /// On a GPU these blocks serve only the warm-up, after which the KV cache is allocated again.
+    /// On a GPU these blocks serve only the warm-up, after which the cache is allocated again.
     pub blocks: usize,
+    /// The slots for recurrent state. A warm-up needs none.
+    pub slots: usize,
     /// The most decoder tokens in one step.
     pub step_tokens: usize,
     /// The most tokens of sources, or of pooling inputs, in one step.
     pub source_tokens: usize,
+}
+
+impl WorkerSize {
+    /// The state slots of a draft model with recurrent layers. It needs one for each token of a step's drafts.
+    pub const DRAFT_SLOTS: usize = 32;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,4 +150,6 @@ pub struct FreeMemory {
     pub bytes: usize,
     /// What one KV cache block takes on this shard.
     pub block_bytes: usize,
+    /// What one state slot takes on this shard.
+    pub slot_bytes: usize,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, SamplingMetadata, Token};
+use crate::{Block, SamplingMetadata, StateSlot, Token};
 
 pub type SequenceId = u64;
 
@@ -85,9 +85,23 @@ pub struct Entry {
     pub tokens: Vec<Token>,
     /// The change to the sequence's block table in each cache group.
     pub tables: Vec<TableEdit>,
+    pub state: StateSpan,
     /// The prompt tokens whose logprobs are wanted. `score[i]` is the token that follows `tokens[i]`.
     pub score: Vec<Token>,
     pub want: Want,
+}
+
+/// Where an entry's recurrent state comes from and goes to. It is empty for a model without recurrent layers.
+///
+/// An entry may store to the slot that it starts from. It never starts from a slot that another entry of its step
+/// stores to, and no two stores of a step go to one slot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateSpan {
+    /// The slot with the state before the first token. Without one, the state starts as zeros.
+    pub from: Option<StateSlot>,
+    /// The rows after which the state is stored, in ascending order, each with its slot. Rows count from the entry's
+    /// first token, and go on through its draft. Those past the end of a short draft are skipped.
+    pub stores: Vec<(usize, StateSlot)>,
 }
 
 /// Keeps the first `keep` blocks of a block table, and appends others.
@@ -128,7 +142,7 @@ impl Entry {
     /// The entry that pools `input`. `sequence` only names the outcome: it is never opened, and has no KV cache blocks.
     pub fn pooling(sequence: SequenceId, PoolingInput { tokens, types, unpooled }: PoolingInput) -> Self {
         let want = Want::Pool { types, unpooled };
-        Self { sequence, position: 0, tokens, tables: Vec::new(), score: Vec::new(), want }
+        Self { sequence, position: 0, tokens, tables: Vec::new(), state: StateSpan::default(), score: Vec::new(), want }
     }
 }
 

@@ -96,13 +96,11 @@ impl<B: Backend> Forward<B> {
     }
 
     /// The bytes of one slot of this shard's recurrent state.
-    #[allow(dead_code)]
     pub(crate) fn state_bytes(&self) -> usize {
         self.buffers.recurrence.as_ref().map_or(0, |recurrence| recurrence.slot_len * size_of::<f32>())
     }
 
     /// Allocates a state cache of this many slots, if the model has recurrent layers. It starts with none.
-    #[allow(dead_code)]
     pub(crate) fn replace_states(&mut self, backend: &B, slots: usize) -> Result<()> {
         self.buffers.recurrence.as_mut().map_or(Ok(()), |recurrence| recurrence.replace_cache(backend, slots))
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use penstock_kernels::{BLOCK_TOKENS, Batch, Input, StateBatch};
 use penstock_model::spec::Stack;
-use penstock_protocol::{Block, SourceView, Token};
+use penstock_protocol::{Block, SourceView, StateSpan, Token};
 
 /// The rows of one pass through a stack.
 #[derive(Default)]
@@ -49,6 +49,7 @@ impl Rows {
         tokens: impl Iterator<Item = Input>,
         position: usize,
         at: &BlockTables,
+        state: &StateSpan,
     ) -> Range<u32> {
         let first = self.tokens.len();
         self.tokens.extend(tokens);
@@ -57,6 +58,7 @@ impl Rows {
         self.positions.extend(position as u32..end as u32);
         self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
         self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
+        self.states.push(count, state.from, state.stores.iter().copied().take_while(|&(row, _)| row < count));
         if let Some(source) = &at.source {
             let batches = self.cross_batches(source.len, &source.table);
             batches.for_each(|(batch, table)| batch.push_unordered(count, source.len, table));

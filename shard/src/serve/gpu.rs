@@ -41,8 +41,8 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, Fr
     }
     let mut worker = Worker::new(cuda.clone(), &model, draft.as_ref(), setup.size, rank).map_err(load_error)?;
     worker.warm_up(gpu.largest_step).map_err(load_error)?;
-    let block_bytes = worker.block_bytes(Cuda::block_bytes);
-    Ok((worker, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes }))
+    let (block_bytes, slot_bytes) = (worker.block_bytes(Cuda::block_bytes), worker.slot_bytes());
+    Ok((worker, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes, slot_bytes }))
 }
 
 /// The memory that a shard may take in all, given the GPU's state before the shard allocated anything.

@@ -48,8 +48,8 @@ impl Link {
                     Err(error) => return self.send(FromShard::LoadFailed(error)),
                 };
                 self.send(FromShard::WarmedUp(free))?;
-                let ToShard::AllocateKvCache { blocks } = self.receive()? else { return Err(out_of_order()) };
-                self.answer_steps(worker.replace_cache(blocks).map(|()| (worker, "cuda")).map_err(load_error))
+                let ToShard::AllocateCache(size) = self.receive()? else { return Err(out_of_order()) };
+                self.answer_steps(worker.replace_cache(size).map(|()| (worker, "cuda")).map_err(load_error))
             }
         }
     }
@@ -75,7 +75,7 @@ impl Link {
                 }
                 ToShard::Masks(masks) => worker.mask(&masks).map_err(io::Error::other)?,
                 ToShard::Flush => {}
-                ToShard::Load(_) | ToShard::AllocateKvCache { .. } => return Err(out_of_order()),
+                ToShard::Load(_) | ToShard::AllocateCache(_) => return Err(out_of_order()),
             }
             if answers_now && let Some(output) = worker.finish().map_err(io::Error::other)? {
                 self.send(FromShard::Output(output))?;

@@ -2,7 +2,7 @@
 //!
 //! It reads a sequence only when it is asked for a draft, so it costs nothing while the router asks for none. For that
 //! it has a KV cache of its own, which the router never sees. A wrong draft cannot change a reply, so when it runs out
-//! of positions or blocks it just gives a shorter draft. Every shard makes the same drafts.
+//! of positions, blocks or slots it just gives a shorter draft. Every shard makes the same drafts.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,9 +10,11 @@ use std::ops::Range;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Input, PendingSamples, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Source, SourceView, Token, Want, WorkerSize,
+    Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Source, SourceView, StateSlot, StateSpan, Token, Want,
+    WorkerSize,
 };
 
+use super::draft_states::DraftStates;
 use super::inputs::PassInputs;
 use super::sequences::Sequences;
 use super::warm_up::dummy_step;
@@ -35,6 +37,10 @@ pub(super) struct Drafter<B: Backend> {
     /// Freed blocks are reused first, since untouched ones cost no memory.
     freed: Vec<Block>,
     untouched: Range<Block>,
+    /// It is `None` for a model without recurrent layers.
+    free_slots: Option<Vec<StateSlot>>,
+    /// It is kept for its memory.
+    span: StateSpan,
     unfinished: Vec<Unfinished>,
     samples: Vec<PendingSamples>,
 }
@@ -44,6 +50,7 @@ struct DraftSequence {
     /// How many of the tokens are in its KV cache.
     read: usize,
     blocks: BlockTables,
+    states: DraftStates,
 }
 
 struct Unfinished {
@@ -62,8 +69,12 @@ impl<B: Backend> Drafter<B> {
         size: WorkerSize,
         rank: Option<usize>,
     ) -> Result<Self> {
+        let mut forward = Forward::new(backend, model, size, rank)?.for_drafts();
+        forward.replace_states(backend, WorkerSize::DRAFT_SLOTS)?;
         Ok(Self {
-            forward: Forward::new(backend, model, size, rank)?.for_drafts(),
+            free_slots: (forward.state_bytes() > 0).then(|| (0..WorkerSize::DRAFT_SLOTS as StateSlot).rev().collect()),
+            span: StateSpan::default(),
+            forward,
             kind: model.kind(),
             rope_length: model.cache_layout().rope_length,
             positions: model.positions().unwrap_or(usize::MAX),
@@ -95,14 +106,16 @@ impl<B: Backend> Drafter<B> {
     }
 
     pub(super) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
-        (self.sequences, self.freed, self.untouched) = (HashMap::new(), Vec::new(), 0..blocks as Block);
+        Vec::from_iter(self.sequences.keys().copied()).into_iter().for_each(|sequence| self.forget(sequence));
+        (self.freed, self.untouched) = (Vec::new(), 0..blocks as Block);
         self.forward.replace_cache(backend, blocks)
     }
 
     pub(super) fn forget(&mut self, sequence: SequenceId) {
-        if let Some(DraftSequence { blocks: BlockTables { tables, source, .. }, .. }) = self.sequences.remove(&sequence)
-        {
-            self.freed.extend(tables.into_iter().chain(source.map(|it| it.table)).flatten());
+        let Some(DraftSequence { blocks, states, .. }) = self.sequences.remove(&sequence) else { return };
+        self.freed.extend(blocks.tables.into_iter().chain(blocks.source.map(|it| it.table)).flatten());
+        if let Some(free) = &mut self.free_slots {
+            states.release(free);
         }
     }
 
@@ -117,13 +130,23 @@ impl<B: Backend> Drafter<B> {
         for entry in entries {
             if let Some(own) = self.sequences.get_mut(&entry.sequence) {
                 own.read = own.read.min(entry.position);
+                if let Some(free) = &mut self.free_slots {
+                    own.read = own.states.rewind(free, own.read);
+                }
             }
+        }
+        for entry in entries {
             let Want::Verify { choice, draft: Draft::Model { most, source } } = &entry.want else { continue };
             let (sequence, history) = (entry.sequence, all.history(entry.sequence));
             // The last token of a draft is not read, so it needs no position.
             let (len, end) = (entry.position + 1, (entry.position + most).min(self.positions) + 1);
             let rope_length = self.rope_length.map_or(0, |rope_length| rope_length.of(history.prompt_len(), len));
-            if end > len && self.make_room(backend, sequence, end - 1, source, rope_length)? {
+            let has_blocks = end > len && self.make_room(backend, sequence, end - 1, source, rope_length)?;
+            let end = match (self.sequences.get_mut(&sequence), &mut self.free_slots) {
+                (Some(own), Some(free)) if has_blocks => len + own.states.reserve(free, len, end - len),
+                _ => end,
+            };
+            if has_blocks && end > len {
                 self.catch_up(backend, sequence, history.tokens(), inputs)?;
                 self.unfinished.push(Unfinished { sequence, choice: *choice, end });
             } else {
@@ -147,7 +170,8 @@ impl<B: Backend> Drafter<B> {
     ) -> Result<bool> {
         let (groups, needed) = (self.forward.groups(), len.div_ceil(BLOCK_TOKENS));
         let no_blocks = || BlockTables { rope_length, tables: vec![Vec::new(); groups], source: None };
-        let own = self.sequences.entry(id).or_insert_with(|| DraftSequence { read: 0, blocks: no_blocks() });
+        let unread = || DraftSequence { read: 0, blocks: no_blocks(), states: DraftStates::default() };
+        let own = self.sequences.entry(id).or_insert_with(unread);
         let BlockTables { tables, source: view, .. } = &mut own.blocks;
         let (lacking, source_blocks) = (needed.saturating_sub(tables[0].len()), source.len().div_ceil(BLOCK_TOKENS));
         if source.len() > self.positions || lacking * groups + source_blocks > self.freed.len() + self.untouched.len() {
@@ -177,10 +201,11 @@ impl<B: Backend> Drafter<B> {
 
     /// Adds rows for the tokens that it has yet to read, and returns the last.
     fn read(&mut self, sequence: SequenceId, tokens: &[Token], inputs: &mut PassInputs) -> u32 {
-        let DraftSequence { read, blocks } = self.sequences.get_mut(&sequence).expect("it was given room");
+        let DraftSequence { read, blocks, states } = self.sequences.get_mut(&sequence).expect("it was given room");
         let position = std::mem::replace(read, tokens.len());
         let unread = tokens[position..].iter().map(|&token| Input::Token(within(token, self.vocabulary)));
-        inputs.rows.push(unread, position, blocks).end - 1
+        states.place(position, tokens.len(), &mut self.span);
+        inputs.rows.push(unread, position, blocks, &self.span).end - 1
     }
 
     /// Adds a token to each unfinished draft. It is sampled with the request's own logits processors and the same

@@ -4,6 +4,7 @@
 //! needs them on the host, for penalties, bans and grammars. So the previous step's output is awaited between the two
 //! halves, while the device is busy with the forward pass.
 
+mod draft_states;
 mod drafter;
 mod inputs;
 mod output;
@@ -13,7 +14,8 @@ mod warm_up;
 use penstock_kernels::{Backend, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Change, Entry, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput, Want, WorkerSize,
+    CacheSize, Change, Entry, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput, Want,
+    WorkerSize,
 };
 
 use self::drafter::Drafter;
@@ -47,7 +49,8 @@ impl<B: Backend> Worker<B> {
         size: WorkerSize,
         rank: Option<usize>,
     ) -> Result<Self> {
-        let forward = Forward::new(&backend, model, size, rank)?;
+        let mut forward = Forward::new(&backend, model, size, rank)?;
+        forward.replace_states(&backend, size.slots)?;
         let drafter = draft.map(|draft| {
             let blocks = draft_blocks(size.blocks, forward.groups(), draft.cache_layout().groups.len());
             Drafter::new(&backend, draft, model, WorkerSize { blocks, ..size }, rank)
@@ -88,12 +91,18 @@ impl<B: Backend> Worker<B> {
         bytes(self.cache_shape()) + of_draft.div_ceil(self.forward.groups())
     }
 
-    /// Allocates an empty KV cache of this many blocks.
-    pub fn replace_cache(&mut self, blocks: usize) -> Result<()> {
+    /// The memory for each slot of recurrent state.
+    pub(crate) fn slot_bytes(&self) -> usize {
+        self.forward.state_bytes()
+    }
+
+    /// Allocates an empty KV cache, and slots for recurrent state.
+    pub fn replace_cache(&mut self, CacheSize { blocks, slots }: CacheSize) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
             drafter
                 .replace_cache(&self.backend, draft_blocks(blocks, self.forward.groups(), drafter.forward.groups()))?;
         }
+        self.forward.replace_states(&self.backend, slots)?;
         self.forward.replace_cache(&self.backend, blocks)
     }
 

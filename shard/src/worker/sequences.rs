@@ -73,7 +73,8 @@ impl Sequences {
                 LAST_SAMPLED => sampled.expect("the sequence's last entry sampled"),
                 _ => Input::Token(token),
             };
-            let own = rows.push(history.tokens()[entry.position..].iter().map(input), entry.position, blocks);
+            let tokens = history.tokens()[entry.position..].iter().map(input);
+            let own = rows.push(tokens, entry.position, blocks, &entry.state);
             wanted.extend(own.clone().take(entry.score.len()));
             if entry.want != Want::Nothing && history.forced(entry.position + entry.tokens.len()).is_none() {
                 wanted.extend(own.skip(entry.tokens.len() - 1));

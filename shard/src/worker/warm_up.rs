@@ -1,11 +1,13 @@
-//! A dummy step for the warm-up. Nobody reads its output, so all its positions share the KV cache's first block.
+//! A dummy step for the warm-up. Nobody reads its output, so all its positions share the KV cache's first block, and
+//! it stores no recurrent state.
 
 use std::sync::Arc;
 
 use penstock_kernels::BLOCK_TOKENS;
 use penstock_model::ModelKind;
 use penstock_protocol::{
-    Block, Change, Entry, LargestStep, PoolingInput, SamplingMetadata, Source, SourceView, Step, TableEdit, Want,
+    Block, Change, Entry, LargestStep, PoolingInput, SamplingMetadata, Source, SourceView, StateSpan, Step, TableEdit,
+    Want,
 };
 
 /// It takes one token through every weight.
@@ -45,6 +47,7 @@ pub(super) fn dummy_step(size: LargestStep, groups: usize, kind: ModelKind) -> S
             position: 0,
             tokens: vec![0; len],
             tables: vec![TableEdit { keep: 0, append: table(len) }; groups],
+            state: StateSpan::default(),
             score: vec![0; len - 1],
             want: Want::Sample(0..1),
         });

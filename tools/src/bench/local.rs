@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::{Backend, KvCacheShape};
 use penstock_model::Model;
-use penstock_protocol::{LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
+use penstock_protocol::{CacheSize, LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
 use penstock_shard::Worker;
 use serde_json::json;
 
@@ -117,7 +117,7 @@ impl Bench<'_> {
         let step_tokens =
             |run: &SyntheticBatch| (run.batch * run.length).min(flags.prefill_tokens.max(run.length)).max(run.batch);
         let tokens = runs.iter().filter(|run| self.too_long(run).is_none()).map(step_tokens).fold(1, usize::max);
-        let mut worker = SyntheticBatch::worker(backend, model, tokens, 1)?;
+        let mut worker = SyntheticBatch::worker(backend, model, tokens, CacheSize::SMALLEST)?;
         for run in runs {
             let size = Size { batch: run.batch, length: run.length, figures: self.measure(&mut worker, run, &report)? };
             if !self.json {
@@ -166,14 +166,15 @@ impl Bench<'_> {
     ) -> Fallible<Measurement> {
         let Self { flags, model, hardware, .. } = self;
         // The previous size's KV cache is freed first.
-        worker.replace_cache(1)?;
+        worker.replace_cache(CacheSize::SMALLEST)?;
         let room = (hardware.free_bytes()? as f64 * CACHE_SHARE) as usize;
-        let cache = run.blocks().saturating_mul(hardware.block_bytes(model, worker.cache_shape()));
+        let size = run.cache_size();
+        let cache = size.bytes(hardware.block_bytes(model, worker.cache_shape()), model.state_bytes(1));
         if let Some(skipped) = self.too_long(&run).or((cache > room).then(|| shortage("its cache takes", cache, room)))
         {
             return Ok(Measurement::Skipped { skipped });
         }
-        worker.replace_cache(run.blocks())?;
+        worker.replace_cache(size)?;
         // Only the last prefill step's sampled tokens are still on the device, so the first decode step is given its
         // tokens.
         let token = |sequence, at| if at == run.prompt_len() { run.token(sequence, at) } else { LAST_SAMPLED };

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use penstock_kernels::{BLOCK_TOKENS, Backend, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    Block, Change, Entry, SamplingMetadata, SequenceId, Source, SourceView, Step, TableEdit, Token, Want, WorkerSize,
+    Block, CacheSize, Change, Entry, SamplingMetadata, SequenceId, Source, SourceView, StateSlot, StateSpan, Step,
+    TableEdit, Token, Want, WorkerSize,
 };
 use penstock_shard::Worker;
 
@@ -20,10 +21,11 @@ pub struct SyntheticBatch<'a> {
 }
 
 impl SyntheticBatch<'_> {
-    /// A worker with a cache of `blocks`, for steps of up to `tokens`.
-    pub fn worker<B: Backend>(backend: B, model: &Model, tokens: usize, blocks: usize) -> Result<Worker<B>> {
+    /// A worker with a cache of this `size`, for steps of up to `tokens`.
+    pub fn worker<B: Backend>(backend: B, model: &Model, tokens: usize, size: CacheSize) -> Result<Worker<B>> {
+        let CacheSize { blocks, slots } = size;
         let source_tokens = if model.kind() == ModelKind::EncoderDecoder { tokens } else { 0 };
-        Worker::new(backend, model, None, WorkerSize { blocks, step_tokens: tokens, source_tokens }, None)
+        Worker::new(backend, model, None, WorkerSize { blocks, slots, step_tokens: tokens, source_tokens }, None)
     }
 
     /// The decoder's tokens before it decodes. An encoder-decoder has only its start token.
@@ -40,8 +42,9 @@ impl SyntheticBatch<'_> {
         self.length.max(self.prompt_len() + self.decode_steps)
     }
 
-    pub fn blocks(&self) -> usize {
-        self.batch * self.sequence_blocks()
+    /// Each sequence has the state slot of its own number. A model without recurrent layers ignores those.
+    pub fn cache_size(&self) -> CacheSize {
+        CacheSize { blocks: self.batch * self.sequence_blocks(), slots: self.batch }
     }
 
     fn table_len(&self) -> usize {
@@ -110,5 +113,7 @@ impl SyntheticBatch<'_> {
 }
 
 fn entry_to_sample(sequence: SequenceId, position: usize, tokens: Vec<Token>, tables: Vec<TableEdit>) -> Entry {
-    Entry { sequence, position, tokens, tables, score: Vec::new(), want: Want::Sample(0..1) }
+    let slot = sequence as StateSlot;
+    let state = StateSpan { from: (position > 0).then_some(slot), stores: vec![(tokens.len() - 1, slot)] };
+    Entry { sequence, position, tokens, tables, state, score: Vec::new(), want: Want::Sample(0..1) }
 }

@@ -17,7 +17,7 @@ pub const DECODE_STEPS: usize = 5;
 pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Result<Vec<f32>, Box<dyn Error>> {
     let run = SyntheticBatch { model, batch: 2, length: PROMPT_TOKENS, decode_steps: DECODE_STEPS };
     let (tokens, top) = (run.batch * run.length, model.output_vocabulary());
-    let (mut worker, mut logprobs) = (SyntheticBatch::worker(backend, model, tokens, run.blocks())?, Vec::new());
+    let (mut worker, mut logprobs) = (SyntheticBatch::worker(backend, model, tokens, run.cache_size())?, Vec::new());
     let prefill = run.prefill(tokens, SamplingMetadata { top, ..SamplingMetadata::default() });
     for step in prefill.into_iter().chain(run.decode(|sequence, position| run.token(sequence, position))) {
         for (_, outcome) in worker.step(step)?.outcomes {

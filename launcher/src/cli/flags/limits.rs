@@ -19,7 +19,8 @@ pub struct LimitFlags {
     /// [default: the least that the model, its tokenizer and the cache allow].
     #[arg(long, env)]
     pub max_total_tokens: Option<NonZeroUsize>,
-    /// Tokens that the KV cache holds, for all requests together [default: sized from the free memory].
+    /// Tokens that the KV cache holds, for all requests together. It also bounds the recurrent states of a hybrid
+    /// [default: sized from the free memory].
     #[arg(long, env)]
     pub max_batch_total_tokens: Option<NonZeroUsize>,
     /// Prompt tokens prefilled in one step (chunked prefill). Running streams wait that long for their next token

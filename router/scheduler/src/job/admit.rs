@@ -27,6 +27,11 @@ impl Job {
         let mut starts: Vec<usize> = common.collect();
         let reusable = if self.prompt_logprobs.is_some() { 0 } else { starts.iter().min().map_or(0, |len| len * size) };
         let prefix = self.sequences[0].find_prefix(kv, reusable);
+        // Recurrent state is forked at one place, and only once the first beam has come that far.
+        self.fork_at = (kv.states.is_used() && starts.len() > 1).then_some(reusable);
+        if self.fork_at.is_some() {
+            starts.fill(reusable / size);
+        }
         starts[0] = prefix.len;
         let found = prefix.blocks().chain(encoded.iter().flatten().copied());
         let revived = found.filter(|&block| kv.pool.ref_count(block) == 0).count();
@@ -40,7 +45,8 @@ impl Job {
         let peak =
             self.prompt_logprobs.as_ref().map(|_| kv.layout.peak_blocks(self.sequences[0].tokens.len(), kv.chunk));
         let fresh = own.sum::<usize>().max(peak.unwrap_or(0)) + encoded.as_ref().map_or(source_keys.len(), |_| 0);
-        if revived + fresh > kv.pool.free_blocks() {
+        let shares_state = self.fork_at.is_some() || prefix.state.is_some_and(|slot| kv.states.ref_count(slot) == 1);
+        if revived + fresh > kv.pool.free_blocks() || !kv.states.has_room(starts.len() + usize::from(shares_state)) {
             return false;
         }
 
@@ -48,6 +54,7 @@ impl Job {
             let cached_source = encoded.as_ref().map_or(0, |_| source_len);
             self.start = Start::Admitted { cached_tokens: cached_source + prefix.len * size };
         }
+        kv.states.note_admission();
         // Every cache hit is retained before any block is allocated, since allocating may evict.
         encoded.iter().flatten().for_each(|&block| kv.pool.retain(block));
         let first = self.sequences[0].start(kv, prefix);
@@ -61,6 +68,7 @@ impl Job {
             let id = self.sequences[index].start(kv, prefix);
             self.open(kv, index, id, step);
         }
+        self.fork_state_if_due(kv);
         true
     }
 

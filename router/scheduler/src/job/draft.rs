@@ -75,10 +75,10 @@ impl Job {
         Some(Proposal::new(entry, room, guesses, estimate))
     }
 
-    /// Turns its entry into one that verifies the draft of `proposal`, or as much of that as there are free blocks for.
+    /// Turns its entry into one that verifies the draft of `proposal`, or as much of that as the cache has room for.
     pub(crate) fn add_draft(&mut self, proposal: &Proposal, kv: &mut KvCacheManager, step: &mut Step) {
         let (Some(choice), entry) = (self.drafted_choice(), &mut step.entries[proposal.entry]) else { return };
-        let count = self.sequences[0].reserve(kv, proposal.count, &mut entry.tables);
+        let count = self.sequences[0].reserve(kv, proposal.count, entry);
         let draft = match proposal.proposer {
             _ if count == 0 => return,
             Proposer::Ngrams => Draft::Tokens(proposal.tokens(count)),

@@ -5,6 +5,7 @@
 mod absorb;
 mod admit;
 mod draft;
+mod state;
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -27,6 +28,8 @@ pub(crate) struct Job {
     rope_length: usize,
     source_table: Vec<Block>,
     sequences: Vec<Sequence>,
+    /// While resumed beams wait for the first one's recurrent state, the position at which they take it.
+    fork_at: Option<usize>,
     goal: Goal,
     /// The outcomes of its first sequences. When resumed beams take several steps, these wait here for the others.
     arrived: Vec<Outcome>,
@@ -61,7 +64,8 @@ impl Job {
             hash,
             rope_length: 0,
             source_table: Vec::new(),
-            sequences: vec![Sequence::new(request.prompt.clone(), grammar)],
+            sequences: vec![Sequence::new(request.prompt.clone(), grammar, request.search.beams() > 1)],
+            fork_at: None,
             goal: match request.search {
                 Search::Choices(count) => Goal::Choices(0..count),
                 Search::Beams(settings) => Goal::Beams(BeamSearch::new(settings)),
@@ -100,9 +104,10 @@ impl Job {
             .map_or(0, |rope_length| rope_length.of(self.request.prompt.len(), self.sequences[0].tokens.len()))
     }
 
-    /// Whether it has grown to a length at which its cached keys were rotated by the wrong angles.
+    /// Whether it must be admitted again: it has grown to a length at which its cached keys were rotated by the wrong
+    /// angles, or a failed draft has cost it its recurrent state.
     pub(crate) fn is_stale(&self, kv: &KvCacheManager) -> bool {
-        self.rope_length != self.rope_length(kv)
+        self.rope_length != self.rope_length(kv) || self.sequences[0].lacks_state(kv)
     }
 
     /// Whether the step in flight decides which sequences it has next, or how long they are.
@@ -160,7 +165,7 @@ impl Job {
         for sequence in &mut self.sequences[self.arrived.len()..] {
             let mut count = sequence.uncomputed();
             if count > 1 {
-                count = count.min(*budget);
+                count = count.min(*budget).min(self.fork_at.map_or(count, |position| position - sequence.computed));
                 *budget -= count;
             }
             if count > 0 {
@@ -190,8 +195,12 @@ impl Job {
         Ok(())
     }
 
-    /// Frees every block. The job can be admitted again, and goes on as if nothing had happened.
+    /// Frees every block and slot. The job can be admitted again, and goes on as if nothing had happened.
     pub(crate) fn release(&mut self, kv: &mut KvCacheManager) {
+        // Nobody will learn whether a draft in flight has spoiled what was cached before it.
+        if self.drafting.in_flight.is_some() {
+            self.sequences[0].roll_back(kv);
+        }
         self.sequences.iter_mut().for_each(|sequence| sequence.stop(kv));
         self.source_table.drain(..).for_each(|block| kv.pool.release(block));
         self.arrived.clear();

@@ -1,12 +1,15 @@
-//! One sequence of decoder tokens, and its block tables in the KV cache.
+//! One sequence of decoder tokens, its block tables in the KV cache, and its recurrent state.
 
 mod draft;
+mod state;
 
-use penstock_protocol::{Block, Change, Entry, LAST_SAMPLED, SequenceId, Step, TableEdit, Token, Want};
+use penstock_protocol::{Block, Change, Entry, LAST_SAMPLED, SequenceId, StateSlot, Step, TableEdit, Token, Want};
 
 use crate::GrammarMatcher;
 use crate::block_pool::{BlockHash, BlockKey};
 use crate::kv_cache::KvCacheManager;
+use crate::recurrent_state::RecurrentState;
+use crate::state_pool::Worth;
 
 #[derive(Clone, Default)]
 struct BlockTable {
@@ -28,6 +31,10 @@ impl BlockTable {
 pub(crate) struct Prefix {
     pub(crate) len: usize,
     tables: Vec<BlockTable>,
+    /// The snapshot of the recurrent state after the same blocks.
+    pub(crate) state: Option<StateSlot>,
+    /// How long the hit would have been with a snapshot at every block.
+    junction: usize,
 }
 
 impl Prefix {
@@ -38,7 +45,7 @@ impl Prefix {
             let blocks = (0..len).map(|index| if index < first { Some(0) } else { block_at(group, index) });
             Some(BlockTable { blocks: blocks.collect::<Option<_>>()?, first, sent: 0 })
         });
-        Some(Prefix { len, tables: tables.collect::<Option<_>>()? })
+        Some(Prefix { len, tables: tables.collect::<Option<_>>()?, ..Prefix::default() })
     }
 
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> {
@@ -56,15 +63,17 @@ pub(crate) struct Sequence {
     pub(crate) computed: usize,
     pub(crate) grammar: Option<Box<dyn GrammarMatcher>>,
     /// The last step that it has an entry in.
-    last_step: u64,
+    pub(crate) last_step: u64,
     /// The hash before each block, and after the last whole one.
     hashes: Vec<BlockHash>,
     tables: Vec<BlockTable>,
+    state: RecurrentState,
 }
 
 impl Sequence {
-    pub(crate) fn new(tokens: Vec<Token>, grammar: Option<Box<dyn GrammarMatcher>>) -> Self {
-        Self { id: None, tokens, computed: 0, grammar, last_step: 0, hashes: Vec::new(), tables: Vec::new() }
+    pub(crate) fn new(tokens: Vec<Token>, grammar: Option<Box<dyn GrammarMatcher>>, is_beam: bool) -> Self {
+        let state = RecurrentState::new(tokens.len(), is_beam);
+        Self { id: None, tokens, computed: 0, grammar, last_step: 0, hashes: Vec::new(), tables: Vec::new(), state }
     }
 
     /// Sets the hash of all that its blocks depend on besides its tokens. Call it before the sequence starts.
@@ -100,6 +109,9 @@ impl Sequence {
         self.drop_placeholder();
         self.tokens.push(token);
         self.cache_full_blocks(kv, self.tokens.len() - 1);
+        if self.state.slot.is_some() {
+            self.tend_snapshots(kv);
+        }
     }
 
     /// Enters the blocks that were filled from position `from` on into the prefix cache, if their tokens are known.
@@ -131,19 +143,28 @@ impl Sequence {
         BlockKey::Decoder { group, hash: self.hashes[index + 1] }
     }
 
-    /// The longest hit in the prefix cache, of at most `limit` tokens.
+    /// The longest hit in the prefix cache, of at most `limit` tokens. Attention and the recurrent state resume at the
+    /// same place.
     pub(crate) fn find_prefix(&mut self, kv: &KvCacheManager, limit: usize) -> Prefix {
         let size = kv.layout.block_tokens;
         self.extend_hashes(size);
         let find = |group: usize, index: usize| kv.pool.find(self.key(group, index));
-        let mut len = limit / size;
-        // A missing block rules out every prefix that would read it, so the search goes on with the blocks before it.
-        while let Some(hole) = (0..kv.layout.groups.len())
-            .find_map(|group| (kv.first_read(group, len * size)..len).find(|&index| find(group, index).is_none()))
-        {
-            len = hole;
+        let with_keys = |mut len: usize| {
+            // A missing block rules out every prefix that would read it, so the search goes on with those before it.
+            while let Some(hole) = (0..kv.layout.groups.len())
+                .find_map(|group| (kv.first_read(group, len * size)..len).find(|&index| find(group, index).is_none()))
+            {
+                len = hole;
+            }
+            len
+        };
+        let (junction, state) = (with_keys(limit / size), |len: usize| kv.states.find(self.hashes[len]));
+        let mut len = junction;
+        while kv.states.is_used() && len > 0 && state(len).is_none() {
+            len = with_keys((1..len).rfind(|&len| state(len).is_some()).unwrap_or(0));
         }
-        Prefix::gather(kv, len, find).expect("the search ends at a length without holes")
+        let prefix = Prefix::gather(kv, len, find).expect("the search ends at a length without holes");
+        Prefix { state: state(len), junction, ..prefix }
     }
 
     /// How many whole blocks `self` can share with `other`. Its last token is left out, since it must be computed.
@@ -163,6 +184,12 @@ impl Sequence {
     /// Starts running from `prefix`. [`Sequence::grow`] allocates the blocks for the rest.
     pub(crate) fn start(&mut self, kv: &mut KvCacheManager, prefix: Prefix) -> SequenceId {
         prefix.blocks().for_each(|block| kv.pool.retain(block));
+        if let Some(slot) = prefix.state {
+            kv.states.retain(slot);
+            kv.states.renew(self.hashes[prefix.len], Worth::Prompt);
+        }
+        kv.states.sequences += 1;
+        (self.state.slot, self.state.junction) = (prefix.state, prefix.junction);
         (self.computed, self.tables) = (prefix.len * kv.layout.block_tokens, prefix.tables);
         *self.id.insert(kv.new_id())
     }
@@ -210,7 +237,9 @@ impl Sequence {
         let position = self.computed;
         (self.computed, self.last_step) = (position + count, step);
         self.cache_full_blocks(kv, position);
-        let (mut tokens, mut tables) = kv.spare_entries.pop().map(|it| (it.tokens, it.tables)).unwrap_or_default();
+        let spare = kv.spare_entries.pop().map(|it| (it.tokens, it.tables, it.state));
+        let (mut tokens, mut tables, mut state) = spare.unwrap_or_default();
+        state.stores.clear();
         self.tokens[position..self.computed].clone_into(&mut tokens);
         tables.resize_with(self.tables.len(), || TableEdit { keep: 0, append: Vec::new() });
         for (table, edit) in self.tables.iter_mut().zip(&mut tables) {
@@ -218,7 +247,7 @@ impl Sequence {
             table.blocks[edit.keep..].clone_into(&mut edit.append);
         }
         let sequence = self.id.expect("a scheduled sequence is running");
-        Entry { sequence, position, tokens, tables, score: Vec::new(), want: Want::Nothing }
+        Entry { sequence, position, tokens, tables, state, score: Vec::new(), want: Want::Nothing }
     }
 
     /// Frees the blocks behind each sliding window. The step that is being planned must not read them.
@@ -230,16 +259,20 @@ impl Sequence {
         }
     }
 
-    /// A running copy that shares every block.
+    /// A running copy that shares every block, and the recurrent state.
     pub(crate) fn fork(&self, kv: &mut KvCacheManager) -> Sequence {
         let (from, to) = (self.id.expect("only a running sequence is forked"), kv.new_id());
         kv.changes.push(Change::Fork { from, to });
         self.blocks().for_each(|block| kv.pool.retain(block));
+        self.slots().for_each(|slot| kv.states.retain(slot));
+        kv.states.sequences += 1;
         Sequence { id: Some(to), ..self.clone() }
     }
 
     /// Stops running. The tail is freed first, so that the prefix lasts longest in the prefix cache.
     pub(crate) fn stop(&mut self, kv: &mut KvCacheManager) {
+        kv.states.sequences -= usize::from(self.id.is_some());
+        self.state.release(&mut kv.states);
         kv.changes.extend(self.id.take().map(Change::Close));
         for index in (0..self.tables.iter().map(|table| table.blocks.len()).max().unwrap_or(0)).rev() {
             let held = self.tables.iter().filter(|table| (table.first..table.blocks.len()).contains(&index));

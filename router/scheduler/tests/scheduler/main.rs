@@ -6,4 +6,5 @@ mod grammars;
 mod pooling;
 mod sim;
 mod simulation;
+mod states;
 mod stories;

@@ -1,7 +1,7 @@
 //! A stand-in for a shard. Its cache holds, for each position, a hash of everything that the position depends on, and
-//! it checks every place that a real forward pass would read.
+//! it checks every place that a real forward pass would read. A state slot likewise holds a hash of all tokens so far.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::{replace, take};
 use std::ops::Range;
@@ -28,6 +28,7 @@ const EDITED: Token = b'x' as Token;
 pub struct Limits {
     pub layout: CacheLayout,
     pub blocks: usize,
+    pub slots: usize,
     pub prefill_tokens: usize,
     pub sequences: usize,
     pub requests: usize,
@@ -36,14 +37,22 @@ pub struct Limits {
 
 impl Limits {
     pub fn of_batches(&self) -> penstock_scheduler::Limits {
-        let Self { ref layout, blocks, prefill_tokens, sequences, requests, .. } = *self;
-        penstock_scheduler::Limits { layout: layout.clone(), blocks, prefill_tokens, sequences, requests }
+        let Self { ref layout, blocks, slots, prefill_tokens, sequences, requests, .. } = *self;
+        penstock_scheduler::Limits { layout: layout.clone(), blocks, slots, prefill_tokens, sequences, requests }
     }
 }
 
 pub fn limits(blocks: usize) -> Limits {
     let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None };
-    Limits { layout, blocks, prefill_tokens: 100, sequences: 100, requests: 100, speculation: Speculation::default() }
+    Limits {
+        layout,
+        blocks,
+        slots: 0,
+        prefill_tokens: 100,
+        sequences: 100,
+        requests: 100,
+        speculation: Speculation::default(),
+    }
 }
 
 /// Drafts of up to `tokens` from n-grams, at the costs of a CPU.
@@ -151,6 +160,7 @@ pub struct Sim {
     guided: Vec<bool>,
     sequences: HashMap<SequenceId, Copy>,
     cache: Vec<[u64; BLOCK_TOKENS]>,
+    states: Vec<u64>,
 }
 
 impl Sim {
@@ -165,6 +175,7 @@ impl Sim {
             overlaps: false,
             unanswered: None,
             cache: vec![[0; BLOCK_TOKENS]; limits.blocks],
+            states: vec![0; limits.slots],
             limits,
             requests: Vec::new(),
             guided: Vec::new(),
@@ -259,6 +270,7 @@ impl Sim {
     fn replace_shard(&mut self) -> Option<RequestId> {
         (self.unanswered, self.sequences) = Default::default();
         self.cache.fill([0; BLOCK_TOKENS]);
+        self.states.fill(0);
         let poison_request = self.scheduler.restart();
         self.scheduler.audit().unwrap();
         poison_request
@@ -268,7 +280,7 @@ impl Sim {
         for _ in 0..100_000 {
             let load = self.scheduler.load();
             if load.waiting + load.running == 0 && self.unanswered.is_none() {
-                return assert_eq!(load.blocks_in_use, 0);
+                return assert_eq!((load.blocks_in_use, load.slots_in_use), (0, 0));
             }
             self.step();
         }
@@ -295,6 +307,7 @@ impl Sim {
         assert!(step.sources.len() == 1 || encoded <= self.limits.prefill_tokens);
 
         step.entries.iter().for_each(|entry| self.store(entry, step.number));
+        self.recur(&step.entries);
         let rows: usize = step.entries.iter().map(|it| self.sequences[&it.sequence].tokens.len() - it.position).sum();
         assert!(rows <= (self.limits.prefill_tokens + self.limits.sequences).max(self.limits.speculation.most_rows()));
         let mut output = StepOutput { number: step.number, outcomes: Vec::new() };
@@ -376,6 +389,30 @@ impl Sim {
             table.splice(edit.keep.., edit.append.clone());
             for at in entry.position..copy.tokens.len() {
                 *place(&mut self.cache, table, at) = hash((source, group, copy.rope_length, &copy.tokens[..=at]));
+            }
+        }
+    }
+
+    /// Checks the state that each entry starts from, and that the entries could run in any order. Then stores states.
+    fn recur(&mut self, entries: &[Entry]) {
+        if self.states.is_empty() {
+            return assert!(entries.iter().all(|entry| entry.state == Default::default()));
+        }
+        let mut stored = HashSet::new();
+        assert!(entries.iter().flat_map(|entry| &entry.state.stores).all(|&(_, slot)| stored.insert(slot)));
+        for Entry { sequence, position, tokens, state, want, .. } in entries {
+            let copy = &self.sequences[sequence];
+            let Request { source, cache_salt, .. } = &self.requests[copy.request as usize];
+            let after = |len: usize| hash((source, cache_salt, copy.rope_length, &copy.tokens[..len]));
+            assert_eq!(state.from.map(|slot| self.states[slot as usize]), (*position > 0).then(|| after(*position)));
+            let is_own = |slot| state.stores.iter().any(|&(_, own)| own == slot);
+            assert!(state.from.is_none_or(|slot| is_own(slot) || !stored.contains(&slot)));
+            assert!(state.stores.is_sorted_by(|a, b| a.0 < b.0));
+            assert!(matches!(want, Want::Verify { .. }) || state.stores.last().unwrap().0 == tokens.len() - 1);
+            // A draft that is not finite spoils all the rows of its entry.
+            let is_spoiled = copy.tokens[position + tokens.len()..].contains(&POISON);
+            for &(row, slot) in state.stores.iter().filter(|(row, _)| position + row < copy.tokens.len()) {
+                self.states[slot as usize] = if is_spoiled { 0 } else { after(position + row + 1) };
             }
         }
     }

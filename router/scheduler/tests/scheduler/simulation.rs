@@ -87,8 +87,8 @@ fn simulate_with_crashes(
     speculation: fn(&mut StdRng) -> Speculation,
     crash_rate: f64,
 ) -> (usize, Vec<Load>) {
-    let (mut loads, mut ahead) = (Vec::new(), 0);
-    for seed in 0..400 {
+    let (mut loads, mut ahead, mut resumed) = (Vec::new(), 0, 0);
+    for seed in 0..600 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let groups = [
             vec![AttentionType::Full],
@@ -104,6 +104,10 @@ fn simulate_with_crashes(
         tight.blocks = rng.random_range(6..24) * tight.layout.groups.len();
         let has_encoder = rng.random_bool(0.4);
         tight.speculation = speculation(rng);
+        // The later seeds are hybrids, most of them short of slots.
+        if seed >= 400 {
+            tight.slots = *[1, 2, 3, 4, 6, 9, 16, 60].choose(rng).unwrap();
+        }
 
         let (mut sim, mut kept) = (start(tight.clone()), Vec::new());
         if seed % 8 == 0 {
@@ -122,6 +126,10 @@ fn simulate_with_crashes(
             sim.step_with(|scheduler| leaver.into_iter().for_each(|id| scheduler.cancel(id, None)));
         }
         sim.finish();
+        let was_spared = |event: &Event| matches!(event, Event::Started { cached_tokens } if *cached_tokens > 0);
+        if tight.slots > 0 && !has_encoder {
+            resumed += sim.events.values().flatten().filter(|event| was_spared(event)).count();
+        }
         loads.push(sim.scheduler.load());
         ahead += sim.ahead;
 
@@ -134,5 +142,6 @@ fn simulate_with_crashes(
     }
     let preemptions: u64 = loads.iter().map(|load| load.preemptions).sum();
     assert!(preemptions > 400, "the pools were too roomy to test preemption: {preemptions}");
+    assert!(resumed > 100, "too few requests started from a snapshot to test it: {resumed}");
     (ahead, loads)
 }

@@ -81,6 +81,14 @@ impl Validator {
                     format!("must be 1 in a beam search (`num_beams` is {width}). Given: {}", settings.choices);
                 return Err(Error::invalid(settings.rules.choices_field, reason));
             }
+            Some(width) if !self.batch.has_slots_for(width) => {
+                let most = (1..width).rfind(|&beams| self.batch.has_slots_for(beams)).unwrap_or(1);
+                let reason = format!(
+                    "must be at most {most}, which is how many beams' recurrent states the cache \
+                     (--max-batch-total-tokens) holds. Given: {width}"
+                );
+                return Err(Error::invalid("num_beams", reason));
+            }
             Some(width) => Search::Beams(Beams {
                 width,
                 length_penalty: params.length_penalty.unwrap_or(1.0),
