@@ -63,6 +63,22 @@ TINY: dict[str, Fields] = {
     "mistral-unwindowed": GROUPED | dict(model_type="mistral", sliding_window=None),
     "mixtral": GROUPED | dict(model_type="mixtral", num_local_experts=3),
     "qwen2": WINDOWED | dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1),
+    "qwen2-moe": WINDOWED
+    | dict(model_type="qwen2_moe", num_hidden_layers=3, mlp_only_layers=[1], use_sliding_window=True)
+    | dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, shared_expert_intermediate_size=19),
+    "glm4-moe": GROUPED
+    | dict(model_type="glm4_moe", head_dim=12, attention_bias=True, use_qk_norm=True, moe_intermediate_size=11)
+    | dict(n_routed_experts=12, num_experts_per_tok=3, n_group=4, topk_group=2, n_shared_experts=2)
+    | dict(routed_scaling_factor=2.5),
+    "minimax-m2": GROUPED
+    | dict(model_type="minimax_m2", head_dim=12, rotary_dim=4, num_local_experts=19, num_experts_per_tok=3)
+    | dict(intermediate_size=7),
+    "gpt-oss": WINDOWED
+    | dict(model_type="gpt_oss", head_dim=10, num_local_experts=5, num_experts_per_tok=2, swiglu_limit=1.5),
+    "llama4": GROUPED
+    | dict(model_type="llama4_text", num_hidden_layers=3, head_dim=10, intermediate_size=13, intermediate_size_mlp=45)
+    | dict(num_local_experts=5, num_experts_per_tok=2, moe_layers=[0, 2], no_rope_layer_interval=2)
+    | dict(attention_chunk_size=24, floor_scale=7),
     "qwen3": GROUPED | dict(model_type="qwen3", head_dim=10),
     "qwen3-moe": GROUPED
     | dict(model_type="qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, mlp_only_layers=[0]),
@@ -108,6 +124,8 @@ TINY: dict[str, Fields] = {
     "m2m-100": BART | dict(model_type="m2m_100", pad_token_id=7),
 }
 
+STACKED = ["experts.gate_up_proj", "experts.down_proj"]
+
 # name: (base, LoraConfig's fields, tokens added)
 ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-llama": (
@@ -140,4 +158,6 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
     "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
+    "lora-gpt-oss": ("gpt-oss", dict(target_modules=["q_proj"], target_parameters=STACKED), 0),
+    "lora-llama4": ("llama4", dict(target_modules=["up_proj"], target_parameters=STACKED), 0),
 }

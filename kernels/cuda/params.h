@@ -77,6 +77,9 @@ enum class ActivationKind : uint32_t {
     Gelu,
     GeluTanh,
     SoftCap,
+    Relu2,
+    Sigmoid,
+    ClampedSwiglu,
 };
 
 enum class SamplerKind : uint32_t {
@@ -138,10 +141,13 @@ struct Activate {
     Rows sums;
     Rows output;
     const float *bias;
+    const uint32_t *experts;
+    const float *factors;
     uint32_t width;
     uint32_t gated_at;
     ActivationKind activation;
     float cap;
+    float alpha;
 };
 
 struct ApplyGate {
@@ -151,6 +157,7 @@ struct ApplyGate {
     uint32_t span;
     ActivationKind activation;
     float cap;
+    float alpha;
 };
 
 struct Group {
@@ -179,11 +186,19 @@ struct Expand {
 };
 
 struct Route {
-    Rows scores;
+    Rows logits;
     uint32_t *experts;
     float *shares;
+    const float *choice_bias;
+    const float *expert_scales;
     uint32_t count;
     uint32_t top_k;
+    uint32_t groups;
+    uint32_t kept_groups;
+    float epsilon;
+    float scale;
+    bool sigmoid;
+    bool chooses_by_logits;
     bool normalize;
 };
 
@@ -197,12 +212,22 @@ struct Sort {
     uint32_t most_groups;
 };
 
+struct MixExperts {
+    Rows parts;
+    Rows output;
+    Rows gate;
+    const uint32_t *experts;
+    const float *shares;
+    const float *biases;
+    uint32_t top_k;
+    uint32_t width;
+    bool adds;
+};
+
 struct Mix {
     Rows parts;
     Rows output;
-    const float *shares;
     uint32_t count;
-    uint32_t row_step;
     uint32_t part_step;
     uint32_t width;
 };

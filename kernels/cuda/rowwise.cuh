@@ -89,35 +89,52 @@ KERNEL(sum_squares, SumSquares, 1024) {
     if (threadIdx.x == 0) store(p.output, blockIdx.x, 0, sum * p.factor);
 }
 
-DEVICE float apply_activation(ActivationKind activation, float cap, float x) {
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+DEVICE float apply_activation(ActivationKind activation, float cap, float alpha, float x) {
     switch (activation) {
         case ActivationKind::Relu: return x < 0 ? 0.0f : x;  // Unlike fmaxf, it hands a NaN on.
         case ActivationKind::Silu: return x / (1 + expf(-x));
         case ActivationKind::Gelu: return 0.5f * x * (1 + erff(x * 0.70710678f));
         case ActivationKind::GeluTanh: return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
         case ActivationKind::SoftCap: return cap * tanhf(x / cap);
+        case ActivationKind::Relu2: return x < 0 ? 0.0f : x * x;
+        case ActivationKind::Sigmoid: return sigmoid(x);
+        case ActivationKind::ClampedSwiglu: x = x > cap ? cap : x; return x * sigmoid(alpha * x);
         default: return x;
     }
+}
+
+// What an activated gate is multiplied by, given the other part's sum.
+DEVICE float gate_factor(ActivationKind activation, float cap, float x) {
+    return activation == ActivationKind::ClampedSwiglu ? (x > cap ? cap : x < -cap ? -cap : x) + 1 : x;
 }
 
 KERNEL(activate, Activate, 256) {
     const unsigned row = blockIdx.x, column = 4 * place_in_row();
     if (column >= p.width) return;
-    const auto biased = [&](unsigned sums_at, unsigned bias_at) {
+    const float factor = p.factors ? p.factors[row] : 1.0f;
+    const u64 first_bias = p.experts ? (u64)p.experts[row] * (p.gated_at ? 2 : 1) * p.width : 0;
+    const auto biased = [&](unsigned sums_at, u64 bias_at) {
         Quad sums = load_quad(p.sums, row, sums_at + column);
-        for (int i = 0; i < 4; i++) sums.at[i] += p.bias && column + i < p.width ? p.bias[bias_at + column + i] : 0.0f;
+        for (int i = 0; i < 4; i++) {
+            sums.at[i] = sums.at[i] * factor + (p.bias && column + i < p.width ? p.bias[bias_at + column + i] : 0.0f);
+        }
         return sums;
     };
-    Quad values = biased(0, 0);
-    const Quad factors = p.gated_at ? biased(p.gated_at, p.width) : Quad{{1, 1, 1, 1}};
-    for (int i = 0; i < 4; i++) values.at[i] = apply_activation(p.activation, p.cap, values.at[i]) * factors.at[i];
+    Quad values = biased(0, first_bias);
+    const Quad others = p.gated_at ? biased(p.gated_at, first_bias + p.width) : Quad{};
+    for (int i = 0; i < 4; i++) {
+        values.at[i] = apply_activation(p.activation, p.cap, p.alpha, values.at[i]);
+        if (p.gated_at) values.at[i] *= gate_factor(p.activation, p.cap, others.at[i]);
+    }
     store_quad(p.output, row, column, values);
 }
 
 KERNEL(gate, ApplyGate, 256) {
     const unsigned row = blockIdx.x, column = place_in_row();
     if (column >= p.width) return;
-    const float factor = apply_activation(p.activation, p.cap, load(p.gates, row, column / p.span));
+    const float factor = apply_activation(p.activation, p.cap, p.alpha, load(p.gates, row, column / p.span));
     store(p.values, row, column, load(p.values, row, column) * factor);
 }
 
@@ -126,9 +143,8 @@ KERNEL(mix, Mix, 256) {
     if (column >= p.width) return;
     Quad sums = {};
     for (unsigned index = 0; index < p.count; index++) {
-        const u64 part = (u64)row * p.row_step + (u64)index * p.part_step;
-        const Quad values = load_quad(p.parts, part, column);
-        for (int i = 0; i < 4; i++) sums.at[i] += (p.shares ? p.shares[part] : 1.0f) * values.at[i];
+        const Quad values = load_quad(p.parts, row + (u64)index * p.part_step, column);
+        for (int i = 0; i < 4; i++) sums.at[i] += values.at[i];
     }
     store_quad(p.output, row, column, sums);
 }

@@ -1,6 +1,7 @@
 //! The whole contract between the forward pass and a device.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use penstock_ops::{Activation, Attention, CacheSlot, Heads, KvCacheShape, Norm, RopeStyle, Routing, Weights};
 
@@ -101,13 +102,13 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// A mixture of experts (MoE): sends each row through the top-k experts of its router `scores`, and adds up their
+    /// A mixture of experts (MoE): sends each row through the top-k experts of its router's `logits`, and adds up their
     /// weighted outputs.
     fn experts(
         &self,
         input: &Self::Buffer,
-        scores: &Self::Buffer,
-        experts: Experts<Self::Matrix>,
+        logits: &Self::Buffer,
+        experts: Experts<Self::Matrix, Self::Vector>,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
@@ -253,11 +254,32 @@ pub struct Epilogue<'a, V> {
     pub activation: Activation,
 }
 
-pub struct Experts<'a, M> {
+pub struct Experts<'a, M, V> {
     /// Each expert's up and down projections. All experts have one shape.
-    pub weights: &'a [[&'a M; 2]],
+    pub weights: &'a [[Arc<M>; 2]],
+    /// The biases of the up and of the down projections, each with one expert's after another's.
+    pub biases: [Option<&'a V>; 2],
     pub activation: Activation,
-    pub routing: Routing,
+    pub routing: &'a Routing<V>,
+    pub shared: SharedExpert,
+}
+
+impl<M, V> Experts<'_, M, V> {
+    /// Whether the routing suits these experts, and a row of so many `logits` suits both.
+    pub(crate) fn fit(&self, logits: usize) -> bool {
+        let count = self.weights.len();
+        self.routing.fits(count) && logits == count + usize::from(self.shared == SharedExpert::Gated)
+    }
+}
+
+/// What the output of [`Backend::experts`] holds when it is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SharedExpert {
+    None,
+    /// A shared expert's output, which the others' are added to.
+    Added,
+    /// The same, but it is first multiplied by the sigmoid of one more logit, which follows the experts'.
+    Gated,
 }
 
 /// Which value stays in the residual stream after a norm.

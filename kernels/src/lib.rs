@@ -16,7 +16,9 @@ pub mod reference;
 mod sampling;
 mod state_batch;
 
-pub use backend::{Backend, Epilogue, Experts, Gate, Groups, Input, NO_ROW, PendingSamples, Residual, Rope};
+pub use backend::{
+    Backend, Epilogue, Experts, Gate, Groups, Input, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
+};
 pub use batch::{Batch, Span};
 pub use error::{Error, Result};
 pub use penstock_ops::*;

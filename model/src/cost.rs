@@ -101,7 +101,7 @@ fn feed_forward(layer: &Slots) -> (Vec<&MatrixSlot>, &[MatrixSlot], f64) {
         FeedForward::Dense(dense) => (vec![&dense.up.weights, &dense.down.weights], &[], 0.0),
         FeedForward::Moe(moe) => {
             let share = moe.routing.top_k as f64 / moe.experts.len() as f64;
-            (vec![&moe.router.weights], moe.experts.as_flattened(), share)
+            (moe.dense_matrices().collect(), moe.experts.as_flattened(), share)
         }
     }
 }

@@ -9,7 +9,7 @@ use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
-use crate::resolver::{Adapter, Resolved, resolve};
+use crate::resolver::{Adapter, Resolved, is_for_drafts, resolve};
 use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
 use crate::{ModelKind, WeightFiles, families};
 
@@ -74,6 +74,7 @@ impl Model {
             // The base of a classifier or an embedder may have been saved to generate.
             resolved.unused.retain(|name| !name.ends_with("embed_out.weight") && !name.ends_with("final_logits_bias"));
         }
+        resolved.unused.retain(|name| !is_for_drafts(&config, name));
         check_unused(&config, &spec, &checkpoint, &resolved.unused)?;
         resolved.fallbacks.extend(head_notes.into_iter().flatten().chain(config.nulls()));
         let first_tied = |(index, name): (usize, &String)| {
@@ -276,7 +277,7 @@ impl Model {
     pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
         let bits = self.quantization.and_then(|quantization| match slot.role {
             // These are small, and stay floats.
-            Role::PositionEmbedding | Role::MoeRouter | Role::TimeSteps | Role::Pooler => None,
+            Role::PositionEmbedding | Role::MoeRouter | Role::Float32Router | Role::TimeSteps | Role::Pooler => None,
             // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
             Role::LmHead => Some(Bits::Eight),
             Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),
@@ -297,7 +298,7 @@ impl Model {
             slot.parts.iter().all(|part| self.resolved.as_ref().and_then(|it| it.dtype(&part.name)) == Some(dtype))
         };
         let dtype = match self.precision {
-            _ if slot.role == Role::Pooler => Dtype::F32,
+            _ if matches!(slot.role, Role::Pooler | Role::Float32Router) => Dtype::F32,
             Some(Precision::Bfloat16) => Dtype::Bf16,
             Some(Precision::Float16) => Dtype::F16,
             None if saved_as(safetensors::Dtype::BF16) => Dtype::Bf16,

@@ -23,7 +23,11 @@ impl Model {
     fn read(&self, part: &Part, dtype: Dtype, random: fn(&Part, Dtype) -> Uniform) -> io::Result<Tensor> {
         match &self.resolved {
             Some(resolved) => resolved.read(part, dtype),
-            None => Ok(part.view(random(part, dtype).make())),
+            None => {
+                let unstacked = part.unstacked();
+                let part = unstacked.as_ref().map_or(part, |(_, own)| own);
+                Ok(part.view(random(part, dtype).make()))
+            }
         }
     }
 }

@@ -1,14 +1,14 @@
 //! Fills a spec's slots with a back end's weights, holding one slot's tensors at a time.
 
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use penstock_kernels::{Backend, Error, Result, Weights};
 use penstock_model::Model;
 use penstock_model::spec::{Fill, MatrixSlot, Network, Role, VectorSlot};
 
 /// Tied slots share one.
-pub(crate) type Matrix<B> = Rc<<B as Backend>::Matrix>;
+pub(crate) type Matrix<B> = Arc<<B as Backend>::Matrix>;
 
 pub(crate) fn load<B: Backend>(backend: &B, model: &Model) -> Result<Network<Matrix<B>, B::Vector>> {
     let mut loader = Loader { backend, model, shared: HashMap::new() };
@@ -35,7 +35,7 @@ impl<B: Backend> Fill for Loader<'_, B> {
         let norm = model.spec.network.main.final_norm.as_ref().filter(|_| slot.role == Role::LmHead);
         let norm_weight = norm.map(|norm| model.read_vector(&norm.weight)).transpose().map_err(Error::Read)?;
         let weights = Weights::new(&parts, slot.fusion, model.format_of(slot));
-        let matrix = Rc::new(self.backend.matrix(Weights { norm_weight: norm_weight.as_deref(), ..weights })?);
+        let matrix = Arc::new(self.backend.matrix(Weights { norm_weight: norm_weight.as_deref(), ..weights })?);
         self.shared.extend(twin.map(|twin| (twin, matrix.clone())));
         Ok(matrix)
     }

@@ -10,14 +10,15 @@ pub enum Activation {
     GeluTanh,
     /// `cap · tanh(x / cap)`
     SoftCap(f32),
-}
-
-/// A row goes to the experts with the highest scores, and their weights are the scores' softmax.
-#[derive(Clone, Copy, Debug)]
-pub struct Routing {
-    pub top_k: usize,
-    /// Whether the softmax is over the top-k experts alone (`norm_topk_prob`).
-    pub normalize: bool,
+    /// The square of ReLU.
+    Relu2,
+    Sigmoid,
+    /// That of gpt-oss: `x · sigmoid(alpha · x)`, with `x` capped at `limit`. What it gates is clamped to `±limit`, and
+    /// then raised by one.
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

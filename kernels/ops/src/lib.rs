@@ -6,12 +6,14 @@ mod attention;
 mod format;
 mod layer;
 mod recurrent;
+mod routing;
 mod tensor;
 
 pub use attention::{
     Alibi, Attention, BLOCK_TOKENS, CacheSlot, Heads, KvCacheShape, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, RelativeBias,
 };
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
-pub use layer::{Activation, Norm, NormKind, RopeStyle, Routing};
+pub use layer::{Activation, Norm, NormKind, RopeStyle};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
+pub use routing::{ExpertGroups, Routing, Scoring};
 pub use tensor::{Dtype, Tensor, Values};

@@ -128,6 +128,12 @@ impl Tensor {
         })
     }
 
+    /// Its even columns, or with a `first` of one its odd ones.
+    pub fn alternate_columns(&self, first: usize) -> Self {
+        assert!(self.columns.is_multiple_of(2), "a tensor's columns come in pairs");
+        rearrange!(self, self.columns / 2, |values| values.chunks_exact(2).map(|pair| pair[first]).collect())
+    }
+
     pub fn transposed(&self) -> Self {
         // So many rows are read side by side that each write fills whole cache lines.
         const BAND: usize = 32;

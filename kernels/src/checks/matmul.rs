@@ -6,13 +6,16 @@ use super::{Case, Plan};
 use crate::reference::Reference;
 use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, MatmulShape, Result, Tensor};
 
-const ACTIVATIONS: [Activation; 6] = [
+const ACTIVATIONS: [Activation; 9] = [
     Activation::Identity,
     Activation::Relu,
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluTanh,
     Activation::SoftCap(3.0),
+    Activation::Relu2,
+    Activation::Sigmoid,
+    Activation::ClampedSwiglu { alpha: 1.702, limit: 2.0 },
 ];
 
 /// Tensor cores truncate their sums instead of rounding them. This bound is still too tight for a matmul in plain tf32.

@@ -91,7 +91,7 @@ impl Operation {
             Self::NormGroups => run_cases(subjects, plan.cases([6, 64], rows::NormGroups::generate)),
             Self::Gate => run_cases(subjects, plan.cases([4, 48], rows::Gates::generate)),
             Self::Matmul => run_cases(subjects, plan.cases([24, 96], matmul::Matmul::generate)),
-            Self::FarActivations => run_cases(subjects, plan.cases([6, 6], matmul::FarActivation::generate)),
+            Self::FarActivations => run_cases(subjects, plan.cases([9, 9], matmul::FarActivation::generate)),
             Self::Moe => run_cases(subjects, plan.cases([9, 192], moe::Moe::generate)),
             Self::Attention => {
                 let unusual =

@@ -92,6 +92,30 @@ pub(crate) fn activate<S: Simd, const N: usize>(
             const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
             times_sigmoid(s, x, s.mul(x, s.fma(s.mul(x, x), s.splat(SLOPE * 0.044715), s.splat(SLOPE))))
         }
+        Activation::Relu2 => {
+            let positive = s.max(s.splat(0.0), x);
+            s.mul(positive, positive)
+        }
+        Activation::Sigmoid => times_sigmoid(s, s.splat(1.0), x),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let capped = s.min(s.splat(limit), x);
+            times_sigmoid(s, capped, s.mul(capped, s.splat(alpha)))
+        }
+    }
+}
+
+/// What an activated gate is multiplied by, given the other part's sum.
+#[inline(always)]
+pub(crate) fn gate_factor<S: Simd, const N: usize>(
+    s: Interleaved<S, N>,
+    activation: Activation,
+    x: [S::V; N],
+) -> [S::V; N] {
+    match activation {
+        Activation::ClampedSwiglu { limit, .. } => {
+            s.add(s.max(s.splat(-limit), s.min(s.splat(limit), x)), s.splat(1.0))
+        }
+        _ => x,
     }
 }
 

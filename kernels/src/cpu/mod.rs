@@ -16,6 +16,7 @@ mod norm;
 mod peak;
 mod quantize;
 mod recurrent;
+mod routing;
 mod sample;
 mod simd;
 mod thread_pool;
@@ -46,7 +47,7 @@ pub struct Cpu {
     attention_runs: RefCell<Vec<Run>>,
     block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
-    experts: RefCell<Option<moe::Workspace>>,
+    experts: RefCell<moe::Workspace>,
 }
 
 impl Cpu {
@@ -160,8 +161,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn experts(&self, input: &Buffer, scores: &Buffer, experts: Experts<Matrix>, output: &mut Buffer) -> Result<()> {
-        moe::forward(&self.context, &mut self.experts.borrow_mut(), input, scores, experts, output)
+    fn experts(
+        &self,
+        input: &Buffer,
+        logits: &Buffer,
+        experts: Experts<Matrix, Vec<f32>>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.experts.borrow_mut().forward(&self.context, input, logits, &experts, output)
     }
 
     fn norm_groups(&self, values: &mut Buffer, groups: Groups<Buffer>, norm: &Norm<Vec<f32>>) -> Result<()> {

@@ -1,94 +1,195 @@
-//! A mixture of experts (MoE) as grouped matmuls: each expert multiplies all the rows that were routed to it at once.
+//! A mixture of experts (MoE) as two grouped matmuls. A *place* is one of a row's top-k experts, and a *slot* is where
+//! that lies once the places are sorted by expert.
+
+use std::ops::Range;
 
 use super::context::Context;
-use super::matmul::multiply;
+use super::matmul::{Group, Grouped};
 use super::matrix::Matrix;
-use super::memory::Buffer;
-use super::simd::{vectorized, with_simd};
-use crate::{Activation, Epilogue, Experts, Result, Routing};
+use super::memory::{Buffer, Shared};
+use super::routing::{Choice, route};
+use super::simd::{Simd, vectorized, with_simd};
+use super::thread_pool::share;
+use crate::{Activation, Result, SharedExpert};
 
-/// An expert's rows go through in groups of at most this many, which bounds the buffers.
-const GROUP_ROWS: usize = 256;
+type Experts<'a> = crate::Experts<'a, Matrix, Vec<f32>>;
 
+/// Rows go through in chunks of at most this many places, which bounds the buffers.
+const MOST_PLACES: usize = 8192;
+/// What routing costs for each logit, as a multiple of copying it.
+const ROUTING_COST: usize = 8;
+
+#[derive(Default)]
 pub(super) struct Workspace {
-    /// A group's inputs, and later its outputs.
-    narrow: Buffer,
-    inner: Buffer,
-    widths: (usize, usize),
-    /// For each expert, the rows that were routed to it and their weights.
-    assigned: Vec<(Vec<u32>, Vec<f32>)>,
-    order: Vec<usize>,
+    /// For each slot, the expert's activations and its output. They cost no memory until they are touched.
+    buffers: Option<[Buffer; 2]>,
+    /// The rows of those buffers, and the width of each.
+    room: [usize; 3],
+    order: Order,
 }
 
-pub(super) fn forward(
-    context: &Context,
-    kept: &mut Option<Workspace>,
-    input: &Buffer,
-    scores: &Buffer,
-    experts: Experts<Matrix>,
-    output: &mut Buffer,
-) -> Result<()> {
-    assert_eq!(
-        (scores.rows(), scores.width()),
-        (input.rows(), experts.weights.len()),
-        "experts: the scores do not fit"
-    );
-    let widths = (input.width(), experts.weights[0][0].shape.outputs);
-    let mut workspace = match kept.take().filter(|workspace| workspace.widths == widths) {
-        Some(workspace) => workspace,
-        None => Workspace {
-            narrow: Buffer::new(GROUP_ROWS, widths.0)?,
-            inner: Buffer::new(GROUP_ROWS, widths.1)?,
-            widths,
-            assigned: Vec::new(),
-            order: Vec::new(),
-        },
-    };
-    let Workspace { narrow, inner, assigned, order, .. } = &mut workspace;
-    assigned.resize_with(scores.width(), Default::default);
-    for (rows, weights) in &mut *assigned {
-        rows.clear();
-        weights.clear();
+#[derive(Default)]
+struct Order {
+    /// These two have an item for each place.
+    choices: Vec<Choice>,
+    slots: Vec<u32>,
+    /// The input row of each slot.
+    sources: Vec<u32>,
+    /// Each expert's next free slot, while they are handed out.
+    next: Vec<usize>,
+    groups: Vec<Group>,
+}
+
+impl Workspace {
+    pub(super) fn forward(
+        &mut self,
+        context: &Context,
+        input: &Buffer,
+        logits: &Buffer,
+        experts: &Experts,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let ([up, down], routing, rows) = (&experts.weights[0], experts.routing, input.rows());
+        assert!(logits.rows() == rows && experts.fit(logits.width()), "experts: the logits do not fit");
+        assert_eq!(down.shape.outputs, input.width(), "experts: their outputs are not as wide as their inputs");
+        match experts.shared {
+            SharedExpert::None => output.reshape(rows, input.width()),
+            _ => assert_eq!((output.rows(), output.width()), (rows, input.width()), "experts: no shared output"),
+        }
+        let needed = [MOST_PLACES.max(routing.top_k), up.shape.outputs, input.width()];
+        let room @ [places, inner_width, width] = std::array::from_fn(|at| self.room[at].max(needed[at]));
+        let [inner, parts] = match &mut self.buffers {
+            Some(buffers) if room == self.room => buffers,
+            buffers => buffers.insert([Buffer::new(places, inner_width)?, Buffer::new(places, width)?]),
+        };
+        self.room = room;
+
+        let (order, chunks) = (&mut self.order, rows.div_ceil(needed[0] / routing.top_k));
+        for rows in (0..chunks).map(|chunk| share(rows, chunks, chunk)) {
+            order.choose(context, logits, rows.clone(), experts);
+            order.sort(rows.start, experts);
+            if routing.weights_inputs {
+                order.weight_inputs(context, input, parts);
+            }
+            let (groups, [up_biases, down_biases]) =
+                (&order.groups[..], experts.biases.map(|it| it.map(Vec::as_slice)));
+            let up = Grouped {
+                input: if routing.weights_inputs { parts } else { input },
+                sources: (!routing.weights_inputs).then_some(&order.sources),
+                groups,
+                experts: experts.weights,
+                projection: 0,
+                biases: up_biases,
+                activation: experts.activation,
+            };
+            up.multiply(context, inner);
+            let down = Grouped {
+                input: inner,
+                sources: None,
+                groups,
+                experts: experts.weights,
+                projection: 1,
+                biases: down_biases,
+                activation: Activation::Identity,
+            };
+            down.multiply(context, parts);
+            order.mix(context, parts, logits, rows, experts, output);
+        }
+        Ok(())
     }
-    for row in 0..scores.rows() {
-        for (expert, weight) in route(scores.row(row), experts.routing, order) {
-            assigned[expert].0.push(row as u32);
-            assigned[expert].1.push(weight);
+}
+
+impl Order {
+    fn choose(&mut self, context: &Context, logits: &Buffer, rows: Range<usize>, experts: &Experts) {
+        let (count, routing, isa) = (experts.weights.len(), experts.routing, context.isa);
+        self.choices.resize(rows.len() * routing.top_k, Choice::default());
+        let choices = Shared::new(&mut self.choices);
+        let tasks = context.pool.tasks_for(ROUTING_COST * rows.len() * count).min(rows.len());
+        context.pool.run(tasks, |task, scratch| {
+            for row in share(rows.len(), tasks, task) {
+                // SAFETY: each row has one task.
+                let chosen = unsafe { choices.part(row * routing.top_k, routing.top_k) };
+                let logits = &logits.row(rows.start + row)[..count];
+                with_simd!(isa, |s| vectorized!(s, route(s, logits, routing, scratch, chosen)));
+            }
+        });
+    }
+
+    /// A counting sort of the places, whose rows start at `first_row`.
+    fn sort(&mut self, first_row: usize, experts: &Experts) {
+        let Self { choices, slots, sources, next, groups } = self;
+        next.clear();
+        next.resize(experts.weights.len(), 0);
+        choices.iter().for_each(|choice| next[choice.expert as usize] += 1);
+        groups.clear();
+        let mut end = 0;
+        for (expert, next) in next.iter_mut().enumerate() {
+            (*next, end) = (end, end + *next);
+            groups.extend(Group::cut(expert, *next..end));
+        }
+        slots.clear();
+        sources.resize(choices.len(), 0);
+        for (place, choice) in choices.iter().enumerate() {
+            let slot = &mut next[choice.expert as usize];
+            sources[*slot] = (first_row + place / experts.routing.top_k) as u32;
+            slots.push(*slot as u32);
+            *slot += 1;
         }
     }
 
-    output.reshape(input.rows(), input.width());
-    (0..input.rows()).for_each(|row| output.row_mut(row).fill(0.0));
-    // A row's experts are added in the order of their indexes, so the sum does not depend on the other rows.
-    for ([up, down], (rows, weights)) in experts.weights.iter().zip(&*assigned) {
-        for (rows, weights) in rows.chunks(GROUP_ROWS).zip(weights.chunks(GROUP_ROWS)) {
-            input.select_rows(rows, narrow);
-            multiply(context, narrow, up, Epilogue { bias: None, activation: experts.activation }, inner);
-            multiply(context, inner, down, Epilogue { bias: None, activation: Activation::Identity }, narrow);
-            with_simd!(context.isa, |s| vectorized!(s, add_weighted(narrow, rows, weights, output)));
-        }
+    /// Gives each slot its row of the input times its weight, which is then one.
+    fn weight_inputs(&mut self, context: &Context, input: &Buffer, weighted: &mut Buffer) {
+        weighted.reshape(self.choices.len(), input.width());
+        let (isa, stride, weighted) = (context.isa, weighted.stride(), weighted.share());
+        context.pool.run_rows(self.choices.len(), input.width(), |places| {
+            for place in places {
+                let slot = self.slots[place] as usize;
+                // SAFETY: each place has one task, and a slot of its own.
+                let to = unsafe { weighted.part(slot, 0..stride) };
+                let from = input.row(self.sources[slot] as usize);
+                to.fill(0.0);
+                with_simd!(isa, |s| vectorized!(s, add_weighted(s, from, self.choices[place].weight, to)));
+            }
+        });
+        self.choices.iter_mut().for_each(|choice| choice.weight = 1.0);
     }
-    *kept = Some(workspace);
-    Ok(())
+
+    /// A row's experts are added in the order of its places, so the sum does not depend on the other rows.
+    fn mix(
+        &self,
+        context: &Context,
+        parts: &Buffer,
+        logits: &Buffer,
+        rows: Range<usize>,
+        experts: &Experts,
+        output: &mut Buffer,
+    ) {
+        let (top_k, isa, stride, output) = (experts.routing.top_k, context.isa, output.stride(), output.share());
+        context.pool.run_rows(rows.len(), top_k * parts.width(), |own| {
+            for row in own {
+                // SAFETY: `run_rows` gives each row to one task.
+                let to = unsafe { output.part(rows.start + row, 0..stride) };
+                match experts.shared {
+                    SharedExpert::None => to.fill(0.0),
+                    SharedExpert::Added => {}
+                    SharedExpert::Gated => {
+                        let gate = (1.0 + (-logits.row(rows.start + row)[experts.weights.len()]).exp()).recip();
+                        to.iter_mut().for_each(|value| *value *= gate);
+                    }
+                }
+                for place in row * top_k..(row + 1) * top_k {
+                    let from = parts.row(self.slots[place] as usize);
+                    with_simd!(isa, |s| vectorized!(s, add_weighted(s, from, self.choices[place].weight, to)));
+                }
+            }
+        });
+    }
 }
 
-/// A row's top-k experts, each with its weight.
-fn route(scores: &[f32], routing: Routing, order: &mut Vec<usize>) -> impl Iterator<Item = (usize, f32)> {
-    order.clear();
-    order.extend(0..scores.len());
-    order.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
-    let best = scores[order[0]];
-    let weighted = order.iter().map(move |&expert| (expert, (scores[expert] - best).exp()));
-    let counted = if routing.normalize { routing.top_k } else { scores.len() };
-    let total: f32 = weighted.clone().take(counted).map(|(_, weight)| weight).sum();
-    weighted.take(routing.top_k).map(move |(expert, weight)| (expert, weight / total))
-}
-
+/// `to` is padded to whole vectors.
 #[inline(always)]
-fn add_weighted(from: &Buffer, rows: &[u32], weights: &[f32], to: &mut Buffer) {
-    for (index, (&row, weight)) in rows.iter().zip(weights).enumerate() {
-        for (sum, value) in to.row_mut(row as usize).iter_mut().zip(from.row(index)) {
-            *sum += weight * value;
-        }
+fn add_weighted<S: Simd>(s: S, from: &[f32], weight: f32, to: &mut [f32]) {
+    for (to, from) in to.chunks_exact_mut(S::LANES).zip(from.chunks(S::LANES)) {
+        s.write(to, s.fma(s.read_padded(from), s.splat(weight), s.read(to)));
     }
 }

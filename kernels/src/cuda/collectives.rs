@@ -1,7 +1,5 @@
 //! The tensor-parallel collectives: all-reduce and all-gather over NCCL.
 
-use std::ptr::null;
-
 use super::kernels::Grid;
 use super::nccl::Collective;
 use super::operands::word;
@@ -22,15 +20,7 @@ impl Context {
         // NCCL adds in an order that depends on where a value lies, which matters from three addends on.
         if self.options.batch_invariant && ranks > 2 {
             let (parts, width) = (self.collect(buffer, buffer.width)?, word(buffer.width));
-            let mix = Mix {
-                parts,
-                output: own,
-                shares: null(),
-                count: word(ranks),
-                row_step: 1,
-                part_step: word(rows),
-                width,
-            };
+            let mix = Mix { parts, output: own, count: word(ranks), part_step: word(rows), width };
             // SAFETY: each rank's part has the buffer's shape.
             unsafe { self.launch(self.kernels.mix.on(Grid::across(rows, buffer.width.div_ceil(4)), mix)) };
         } else {

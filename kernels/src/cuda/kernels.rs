@@ -12,8 +12,8 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, NormGroups,
-    RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
+    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, MixExperts,
+    NormGroups, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -59,7 +59,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks Exercise Expand Gather Join Mix Matmul NormGroups RopeStore Route Sort SumSquares);
+params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks Exercise Expand Gather Join Mix MixExperts Matmul NormGroups RopeStore Route Sort SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -218,6 +218,7 @@ pub(super) struct Kernels {
     pub(super) sum_squares: Kernel<SumSquares>,
     pub(super) gate: Kernel<ApplyGate>,
     pub(super) rope_store: Kernel<RopeStore>,
+    pub(super) mix_experts: Kernel<MixExperts>,
     pub(super) route: Kernel<Route>,
     pub(super) sort: Kernel<Sort>,
     module: Module,
@@ -245,6 +246,7 @@ impl Kernels {
             sum_squares: module.find("sum_squares")?,
             gate: module.find("gate")?,
             rope_store: module.find("rope_store")?,
+            mix_experts: module.find("mix_experts")?,
             route: module.find("route")?,
             sort: module.find("sort")?,
             module,

@@ -51,16 +51,28 @@ impl Matmul {
 }
 
 impl ActivationKind {
-    /// The kind, and its cap if it has one.
-    pub(super) fn of(activation: Activation) -> (Self, f32) {
+    /// The kind, its cap or limit, and its `alpha`.
+    pub(super) fn of(activation: Activation) -> (Self, f32, f32) {
         match activation {
-            Activation::Identity => (ActivationKind::Identity, 0.0),
-            Activation::Relu => (ActivationKind::Relu, 0.0),
-            Activation::Silu => (ActivationKind::Silu, 0.0),
-            Activation::Gelu => (ActivationKind::Gelu, 0.0),
-            Activation::GeluTanh => (ActivationKind::GeluTanh, 0.0),
-            Activation::SoftCap(cap) => (ActivationKind::SoftCap, cap),
+            Activation::Identity => (ActivationKind::Identity, 0.0, 0.0),
+            Activation::Relu => (ActivationKind::Relu, 0.0, 0.0),
+            Activation::Silu => (ActivationKind::Silu, 0.0, 0.0),
+            Activation::Gelu => (ActivationKind::Gelu, 0.0, 0.0),
+            Activation::GeluTanh => (ActivationKind::GeluTanh, 0.0, 0.0),
+            Activation::SoftCap(cap) => (ActivationKind::SoftCap, cap, 0.0),
+            Activation::Relu2 => (ActivationKind::Relu2, 0.0, 0.0),
+            Activation::Sigmoid => (ActivationKind::Sigmoid, 0.0, 0.0),
+            Activation::ClampedSwiglu { alpha, limit } => (ActivationKind::ClampedSwiglu, limit, alpha),
         }
+    }
+}
+
+impl Activate {
+    pub(super) fn new(sums: Rows, matrix: &Matrix, epilogue: &Epilogue<Vector>, output: Rows) -> Self {
+        let (activation, cap, alpha) = ActivationKind::of(epilogue.activation);
+        let gated_at = word(if matrix.fusion == Fusion::Gated { stride_for(matrix.outputs) } else { 0 });
+        let (bias, width) = (epilogue.bias.map_or(null(), |bias| bias.values(matrix.biases())), word(matrix.outputs));
+        Self { sums, output, bias, experts: null(), factors: null(), width, gated_at, activation, cap, alpha }
     }
 }
 
@@ -122,20 +134,8 @@ impl Context {
         self.sums.rows(&self.device, rows, matrix.sums(), kind)
     }
 
-    pub(super) fn activate(
-        &self,
-        sums: Rows,
-        rows: usize,
-        matrix: &Matrix,
-        epilogue: Epilogue<Vector>,
-        output: Rows,
-    ) -> Launch {
-        let (activation, cap) = ActivationKind::of(epilogue.activation);
-        let (parts, gated_at) = if matrix.fusion == Fusion::Gated { (2, stride_for(matrix.outputs)) } else { (1, 0) };
-        let bias = epilogue.bias.map_or(null(), |bias| bias.values(parts * matrix.outputs));
-        let params =
-            Activate { sums, output, bias, width: word(matrix.outputs), gated_at: word(gated_at), activation, cap };
-        self.kernels.activate.on(Grid::across(rows, matrix.outputs.div_ceil(4)), params)
+    pub(super) fn activate(&self, rows: usize, params: Activate) -> Launch {
+        self.kernels.activate.on(Grid::across(rows, params.width.div_ceil(4) as usize), params)
     }
 
     pub(super) fn matmul(
@@ -161,9 +161,9 @@ impl Context {
                 _ => self.multiply(matrix, rows, rows.div_ceil(self.group_rows(matrix, rows)), matmul)?,
             }
             if !in_place {
-                output.leave_open(self.launch(self.activate(sums, rows, matrix, epilogue, results)));
+                output.leave_open(self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results))));
             } else if epilogue.bias.is_some() || epilogue.activation != Activation::Identity {
-                self.launch(self.activate(sums, rows, matrix, epilogue, results));
+                self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results)));
             }
         }
         Ok(())

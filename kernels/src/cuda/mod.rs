@@ -217,8 +217,14 @@ impl Backend for Cuda {
         self.0.matmul(input, weights, epilogue, output)
     }
 
-    fn experts(&self, input: &Buffer, scores: &Buffer, experts: Experts<Matrix>, output: &mut Buffer) -> Result<()> {
-        self.0.experts(input, scores, experts, output)
+    fn experts(
+        &self,
+        input: &Buffer,
+        logits: &Buffer,
+        experts: Experts<Matrix, Vector>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.experts(input, logits, experts, output)
     }
 
     fn norm_groups(&self, values: &mut Buffer, groups: Groups<Buffer>, norm: &Norm<Vector>) -> Result<()> {

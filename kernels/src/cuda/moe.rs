@@ -1,25 +1,26 @@
 //! A mixture of experts (MoE) as two grouped GEMMs. A *place* is one of a row's top-k experts.
 
+use std::ptr::null;
+use std::sync::Arc;
+
 use super::kernels::{Grid, MOST_SHARED_BYTES};
 use super::operands::word;
-use super::params::{Group, Matmul, Mix, REDUCTION_BYTES, Route, Rows, Sort, Type};
+use super::params::{Activate, Group, Matmul, MixExperts, REDUCTION_BYTES, Route, Rows, Sort, Type};
 use super::workspace::MoeWorkspace;
-use super::{Buffer, Context, Matrix};
-use crate::{Epilogue, Error, Experts, Result};
+use super::{Buffer, Context, Matrix, Vector};
+use crate::{Epilogue, Error, Experts, Result, Scoring, SharedExpert};
 
 impl Context {
     pub(super) fn experts(
         &self,
         input: &Buffer,
-        scores: &Buffer,
-        moe: Experts<Matrix>,
+        logits: &Buffer,
+        moe: Experts<Matrix, Vector>,
         output: &mut Buffer,
     ) -> Result<()> {
-        let (rows, count, top_k) = (input.rows, moe.weights.len(), moe.routing.top_k);
-        assert!(
-            (scores.rows, scores.width) == (rows, count) && (1..=count).contains(&top_k),
-            "experts: the scores do not fit"
-        );
+        let (rows, count, routing, top_k) = (input.rows, moe.weights.len(), moe.routing, moe.routing.top_k);
+        assert!(logits.rows == rows && moe.fit(logits.width), "experts: the logits do not fit");
+        let for_each_expert = |vector: Option<&Vector>, len: usize| vector.map_or(null(), |it| it.values(count * len));
         let [up, down] = check(moe.weights)?;
         let (MoeWorkspace { experts, shares, order, inner, parts, groups }, device) = (&self.moe, &self.device);
         let places = rows * top_k;
@@ -28,12 +29,20 @@ impl Context {
         let most_groups = places.min(count + places / group_rows);
 
         let route = Route {
-            scores: scores.view(&mut self.queue()),
+            logits: logits.view(&mut self.queue()),
             experts: experts.reserve(device, places)?,
             shares: shares.reserve(device, places)?,
+            choice_bias: for_each_expert(routing.choice_bias.as_ref(), 1),
+            expert_scales: for_each_expert(routing.expert_scales.as_ref(), 1),
             count: word(count),
             top_k: word(top_k),
-            normalize: moe.routing.normalize,
+            groups: routing.groups.map_or(0, |groups| word(groups.count)),
+            kept_groups: routing.groups.map_or(0, |groups| word(groups.kept)),
+            epsilon: routing.normalize.unwrap_or(0.0),
+            scale: routing.scale,
+            sigmoid: routing.scoring == Scoring::Sigmoid,
+            chooses_by_logits: routing.chooses_by_logits(),
+            normalize: routing.normalize.is_some(),
         };
         let sort = Sort {
             experts: route.experts,
@@ -53,41 +62,61 @@ impl Context {
         };
         let (sums, inner) = (self.sums_for(up, places)?, inner.rows(device, places, up.outputs, down.weights.kind)?);
         let parts = parts.rows(device, places, down.outputs, Type::F32)?;
-        let (output, width) = (output.reshape(rows, down.outputs), word(down.outputs));
-        let mix =
-            Mix { parts, output, shares: route.shares, count: route.top_k, row_step: route.top_k, part_step: 1, width };
+        // The up projection is linear, so a weight on its input can be applied to its sums.
+        let shares = route.shares.cast_const();
+        let (factors, shares) = if routing.weights_inputs { (shares, null()) } else { (null(), shares) };
+        let activate = Activate {
+            bias: for_each_expert(moe.biases[0], up.biases()),
+            experts: route.experts,
+            factors,
+            ..Activate::new(sums, up, &Epilogue { bias: None, activation: moe.activation }, inner)
+        };
+        let adds = moe.shared != SharedExpert::None;
+        assert!(!adds || (output.rows, output.width) == (rows, down.outputs), "experts: no shared output");
+        let mix = MixExperts {
+            parts,
+            output: if adds { output.view_wide(&mut self.queue()) } else { output.reshape(rows, down.outputs) },
+            gate: if moe.shared == SharedExpert::Gated { route.logits.skip(count) } else { Rows::NONE },
+            experts: route.experts,
+            shares,
+            biases: for_each_expert(moe.biases[1], down.outputs),
+            top_k: route.top_k,
+            width: word(down.outputs),
+            adds,
+        };
         let (up_matmul, down_matmul) =
             (grouped(0, self.input_for(up, input)?, top_k, sums)?, grouped(1, inner, 1, parts)?);
-        let epilogue = Epilogue { bias: None, activation: moe.activation };
         // SAFETY: routing names only experts that exist, these all have one shape, and the rest is sized by places.
         unsafe {
-            self.launch(self.kernels.route.on(Grid::new([rows, 1, 1], 32), route));
-            self.launch(self.kernels.sort.on(Grid::within(1, places.max(count), 4).sharing(sort_bytes(count)), sort));
+            self.launch(self.kernels.route.on(Grid::new([rows, 1, 1], 32).sharing(shared_bytes(count)), route));
+            self.launch(self.kernels.sort.on(Grid::within(1, places.max(count), 4).sharing(shared_bytes(count)), sort));
             self.multiply(up, group_rows, most_groups, up_matmul)?;
-            self.launch(self.activate(sums, places, up, epilogue, inner));
+            self.launch(self.activate(places, activate));
             self.multiply(down, group_rows, most_groups, down_matmul)?;
-            self.launch(self.kernels.mix.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
+            self.launch(self.kernels.mix_experts.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
         }
         Ok(())
     }
 }
 
-fn sort_bytes(experts: usize) -> u32 {
-    REDUCTION_BYTES + word(experts * size_of::<u32>())
+/// Sorting takes a word of shared memory for each expert. Routing also takes one for each group, which has two or more.
+fn shared_bytes(experts: usize) -> u32 {
+    REDUCTION_BYTES + word((experts + experts / 2) * size_of::<u32>())
 }
 
 /// The first expert, once the others are known to be like it.
-fn check<'a>(experts: &[[&'a Matrix; 2]]) -> Result<[&'a Matrix; 2]> {
-    let first @ [up, down] = experts[0];
-    let shapes = |expert: &[&Matrix; 2]| expert.map(|it| (it.inputs, it.outputs, it.fusion, it.bits));
-    assert!(experts.iter().all(|it| shapes(it) == shapes(&first)), "experts: they differ in shape");
+fn check(experts: &[[Arc<Matrix>; 2]]) -> Result<[&Matrix; 2]> {
+    let first @ [up, down] = &experts[0];
+    let shapes = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| (it.inputs, it.outputs, it.fusion, it.bits));
+    let kinds = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| it.weights.kind);
+    assert!(experts.iter().all(|it| shapes(it) == shapes(first)), "experts: they differ in shape");
     assert!(up.outputs == down.inputs && down.sums() == down.outputs, "experts: their matrices do not fit together");
     assert!(up.bits.is_some() == down.bits.is_some(), "experts: only one of their matrices is quantized");
-    if experts.iter().any(|expert| expert.map(|it| it.weights.kind) != first.map(|it| it.weights.kind)) {
+    if experts.iter().any(|expert| kinds(expert) != kinds(first)) {
         return Err(Error::Gpu("a layer's experts were saved in different types, so they need a --dtype".into()));
     }
-    if sort_bytes(experts.len()) > MOST_SHARED_BYTES {
+    if shared_bytes(experts.len()) > MOST_SHARED_BYTES {
         return Err(Error::Gpu(format!("{} experts in a layer are too many for the GPU's kernels", experts.len())));
     }
-    Ok(first)
+    Ok([up, down])
 }

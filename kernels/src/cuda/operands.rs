@@ -173,6 +173,11 @@ impl Matrix {
         Ok(Self { weights, bits: Some(bits), inputs, outputs, fusion, _memory: memory })
     }
 
+    /// The length of a bias for it.
+    pub(super) fn biases(&self) -> usize {
+        self.outputs * if self.fusion == Fusion::Gated { 2 } else { 1 }
+    }
+
     /// How many sums a matmul with it has for each row.
     pub(super) fn sums(&self) -> usize {
         sums_for(self.outputs, self.fusion)

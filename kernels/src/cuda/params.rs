@@ -137,6 +137,9 @@ pub enum ActivationKind {
     Gelu,
     GeluTanh,
     SoftCap,
+    Relu2,
+    Sigmoid,
+    ClampedSwiglu,
 }
 
 /// A matmul's epilogue: bias, activation and gate.
@@ -146,11 +149,16 @@ pub struct Activate {
     pub sums: Rows,
     pub output: Rows,
     pub bias: *const f32,
+    /// For experts: which of the biases each row takes, and a factor for each row's sums. Either may be null.
+    pub experts: *const u32,
+    pub factors: *const f32,
     pub width: u32,
     /// The column at which the part that the gate multiplies starts. Zero if there is no gate.
     pub gated_at: u32,
     pub activation: ActivationKind,
+    /// The soft cap, or the limit of a clamp.
     pub cap: f32,
+    pub alpha: f32,
 }
 
 /// Each activated gate multiplies the next `span` of a row's first `width` values.
@@ -163,6 +171,7 @@ pub struct ApplyGate {
     pub span: u32,
     pub activation: ActivationKind,
     pub cap: f32,
+    pub alpha: f32,
 }
 
 /// Some rows that one matrix multiplies: those from `first` on in a matmul's `order`.
@@ -204,11 +213,21 @@ pub struct Expand {
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Route {
-    pub scores: Rows,
+    pub logits: Rows,
     pub experts: *mut u32,
     pub shares: *mut f32,
+    /// Either may be null.
+    pub choice_bias: *const f32,
+    pub expert_scales: *const f32,
     pub count: u32,
     pub top_k: u32,
+    /// Zero if the experts form no groups.
+    pub groups: u32,
+    pub kept_groups: u32,
+    pub epsilon: f32,
+    pub scale: f32,
+    pub sigmoid: bool,
+    pub chooses_by_logits: bool,
     pub normalize: bool,
 }
 
@@ -225,16 +244,31 @@ pub struct Sort {
     pub most_groups: u32,
 }
 
-/// Row `i` of the output is the sum, in order, of the rows `i * row_step + j * part_step` of `parts`.
+/// Row `i` of the output is the sum, in order, of its experts' outputs: the `top_k` rows of `parts` from `i * top_k` on.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct MixExperts {
+    pub parts: Rows,
+    pub output: Rows,
+    /// The logit of the shared expert's gate is in the first column. The data may be null.
+    pub gate: Rows,
+    pub experts: *const u32,
+    /// A weight for each row of `parts`, and each expert's bias. Either may be null.
+    pub shares: *const f32,
+    pub biases: *const f32,
+    pub top_k: u32,
+    pub width: u32,
+    /// Whether the output holds a shared expert's, which is added.
+    pub adds: bool,
+}
+
+/// Row `i` of the output is the sum, in order, of the rows `i + j * part_step` of `parts`.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Mix {
     pub parts: Rows,
     pub output: Rows,
-    /// A weight for each row of `parts`, or null.
-    pub shares: *const f32,
     pub count: u32,
-    pub row_step: u32,
     pub part_step: u32,
     pub width: u32,
 }

@@ -2,8 +2,6 @@
 //! dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized (*expanded*) into
 //! memory for cuBLASLt.
 
-use std::ptr::null;
-
 use super::kernels::{Grid, Kernel};
 use super::operands::word;
 use super::operation::Operation;
@@ -93,7 +91,7 @@ impl Context {
         }
         let parts = Rows::new(self.split_sums(&tiling)?, outputs, Type::F32);
         let Matmul { output, rows: part_step, outputs: width, .. } = matmul;
-        let mix = Mix { parts, output, shares: null(), count: word(splits), row_step: 1, part_step, width };
+        let mix = Mix { parts, output, count: word(splits), part_step, width };
         // SAFETY: the caller's, and `parts` has room for the sums of as many blocks as were wanted.
         unsafe {
             self.launch(kernel.on(grid, Matmul { output: parts, ..matmul }));

@@ -142,10 +142,10 @@ impl Context {
     pub(super) fn gate(&self, values: &mut Buffer, Gate { by, columns, span, activation }: Gate<Buffer>) {
         let width = columns.len() * span;
         assert!(by.rows == values.rows && columns.end <= by.width && width <= values.width, "gate: the shapes differ");
-        let (gates, (activation, cap)) =
+        let (gates, (activation, cap, alpha)) =
             (by.view(&mut self.queue()).skip(columns.start), ActivationKind::of(activation));
         let rows = values.view(&mut self.queue());
-        let params = ApplyGate { values: rows, gates, width: word(width), span: word(span), activation, cap };
+        let params = ApplyGate { values: rows, gates, width: word(width), span: word(span), activation, cap, alpha };
         // SAFETY: both have the rows and the columns, as asserted above.
         unsafe { self.launch(self.kernels.gate.on(Grid::across(values.rows, width), params)) };
     }

@@ -1,6 +1,7 @@
 //! Each operation in a few plain loops, with its sums in float64. It is slow, and shares no arithmetic with the other
 //! back ends, except that it quantizes weights as the GPU's does.
 
+mod moe;
 mod recurrent;
 mod rowwise;
 mod sample;
@@ -66,6 +67,20 @@ fn activate(x: f64, activation: Activation) -> f64 {
         Activation::Gelu => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
+        Activation::Relu2 => activate(x, Activation::Relu).powi(2),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let x = x.clamp(f64::NEG_INFINITY, limit.into());
+            x / (1.0 + (-f64::from(alpha) * x).exp())
+        }
+    }
+}
+
+/// What an activated gate is multiplied by, given the other part's sum.
+fn gate_factor(x: f64, activation: Activation) -> f64 {
+    match activation {
+        Activation::ClampedSwiglu { limit, .. } => x.clamp((-limit).into(), limit.into()) + 1.0,
+        _ => x,
     }
 }
 
@@ -88,10 +103,12 @@ fn alibi_bias(alibi: &Alibi<Vec<f32>>, head: usize, key: usize) -> f64 {
 }
 
 impl Matrix {
-    fn times(&self, input: &[f32], bias: Option<&Vec<f32>>, activation: Activation) -> Vec<f32> {
+    fn times(&self, input: &[f32], bias: Option<&[f32]>, activation: Activation) -> Vec<f32> {
         let sum = |output: usize| dot(input, &self.rows[output]) + bias.map_or(0.0, |bias| f64::from(bias[output]));
         let outputs = self.rows.len() / if self.fusion == Fusion::Gated { 2 } else { 1 };
-        let gated = |output: usize| if self.fusion == Fusion::Gated { sum(outputs + output) } else { 1.0 };
+        let gated = |output: usize| {
+            if self.fusion == Fusion::Gated { gate_factor(sum(outputs + output), activation) } else { 1.0 }
+        };
         let value = |output: usize| (activate(sum(output), activation) * gated(output)) as f32;
         // Small matrices stay on the calling thread.
         (0..outputs).into_par_iter().with_min_len((1 << 16) / input.len()).map(value).collect()
@@ -178,23 +195,19 @@ impl Backend for Reference {
     }
 
     fn matmul(&self, input: &Rows, weights: &Matrix, epilogue: Epilogue<Vec<f32>>, output: &mut Rows) -> Result<()> {
-        *output = input.iter().map(|row| weights.times(row, epilogue.bias, epilogue.activation)).collect();
+        *output =
+            input.iter().map(|row| weights.times(row, epilogue.bias.map(Vec::as_slice), epilogue.activation)).collect();
         Ok(())
     }
 
-    fn experts(&self, input: &Rows, scores: &Rows, experts: Experts<Matrix>, output: &mut Rows) -> Result<()> {
-        let mix = |(row, scores): (&Vec<f32>, &Vec<f32>)| {
-            let mut best = Vec::from_iter(0..scores.len());
-            best.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-            let counted = if experts.routing.normalize { experts.routing.top_k } else { best.len() };
-            let shares = softmax(&Vec::from_iter(best[..counted].iter().map(|&expert| f64::from(scores[expert]))));
-            let outputs = best[..experts.routing.top_k].iter().map(|&expert| {
-                let [up, down] = experts.weights[expert];
-                down.times(&up.times(row, None, experts.activation), None, Activation::Identity)
-            });
-            weighted_sum(&shares, &Vec::from_iter(outputs))
-        };
-        *output = input.iter().zip(scores).map(mix).collect();
+    fn experts(
+        &self,
+        input: &Rows,
+        logits: &Rows,
+        experts: Experts<Matrix, Vec<f32>>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        moe::forward(input, logits, &experts, output);
         Ok(())
     }
 

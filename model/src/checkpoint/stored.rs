@@ -42,6 +42,14 @@ impl StoredTensor {
         })
     }
 
+    /// One of the matrices that it stacks.
+    pub(crate) fn matrix(&self, index: usize) -> StoredTensor {
+        let stride = self.strides.as_ref().map_or(self.count() / self.shape[0], |strides| strides[0]);
+        let offset = self.offset + (index * stride * self.value_bytes()) as u64;
+        let strides = self.strides.as_ref().map(|strides| strides[1..].to_vec());
+        StoredTensor { shape: self.shape[1..].to_vec(), offset, strides, ..self.clone() }
+    }
+
     /// Slices a matrix to some rows and columns.
     pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> StoredTensor {
         let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
@@ -67,12 +75,7 @@ impl StoredTensor {
 
     fn read_as<T: Pod>(&self) -> io::Result<Vec<T>> {
         if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
-            let mut values: Vec<T> = bytemuck::zeroed_vec(self.count());
-            for (index, row) in values.chunks_exact_mut(columns).enumerate() {
-                let offset = self.offset + (index * stride * size_of::<T>()) as u64;
-                self.file.read_exact_at(bytemuck::cast_slice_mut(row), offset)?;
-            }
-            return Ok(values);
+            return self.read_rows(columns, stride);
         }
         let place = |strides: &[usize], mut index: usize| {
             let steps = self.shape.iter().zip(strides).rev().map(|(&size, stride)| {
@@ -87,6 +90,23 @@ impl StoredTensor {
         self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset)?;
         if let Some(strides) = &self.strides {
             values = (0..self.count()).map(|index| values[place(strides, index)]).collect();
+        }
+        Ok(values)
+    }
+
+    /// Reads rows of `columns` values that start `stride` values apart.
+    fn read_rows<T: Pod>(&self, columns: usize, stride: usize) -> io::Result<Vec<T>> {
+        // Reading over a gap of up to a page takes less time than another call, and an expert's rows are short.
+        const GAP_BYTES: usize = 4096;
+        const RUN_ROWS: usize = 64;
+        let run_rows = if stride.saturating_sub(columns) * size_of::<T>() <= GAP_BYTES { RUN_ROWS } else { 1 };
+        let (mut values, mut run) = (Vec::with_capacity(self.count()), Vec::new());
+        for first in (0..self.shape[0]).step_by(run_rows) {
+            let rows = run_rows.min(self.shape[0] - first);
+            run.resize((rows - 1) * stride + columns, T::zeroed());
+            let offset = self.offset + (first * stride * size_of::<T>()) as u64;
+            self.file.read_exact_at(bytemuck::cast_slice_mut(&mut run), offset)?;
+            (0..rows).for_each(|row| values.extend_from_slice(&run[row * stride..][..columns]));
         }
         Ok(values)
     }

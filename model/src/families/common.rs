@@ -1,9 +1,9 @@
 //! The config fields and modules that several families share.
 
-use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask, Routing};
+use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask};
 
 use crate::config::Config;
-use crate::spec::{self, Alias, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};
+use crate::spec::{self, Heads, MatrixSlot, ModelSpec, VectorSlot};
 
 pub(super) type Linear = spec::Linear<MatrixSlot, VectorSlot>;
 pub(super) type Dense = spec::Dense<MatrixSlot, VectorSlot>;
@@ -11,19 +11,18 @@ pub(super) type FeedForward = spec::FeedForward<MatrixSlot, VectorSlot>;
 pub(super) type Layer = spec::Layer<MatrixSlot, VectorSlot>;
 pub(super) type Stack = spec::Stack<MatrixSlot, VectorSlot>;
 
-/// The limit counts the experts of all layers together.
-const MAX_EXPERTS: usize = 1 << 15;
-
 /// The activation that the field `field` names, by transformers' names.
 pub(super) fn activation(config: &Config, field: &str, default: &str) -> Activation {
     match config.text(field, default).as_str() {
         "relu" => Activation::Relu,
+        "relu2" => Activation::Relu2,
+        "sigmoid" => Activation::Sigmoid,
         "silu" | "swish" => Activation::Silu,
         "gelu" | "gelu_python" => Activation::Gelu,
         "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => Activation::GeluTanh,
         "linear" => Activation::Identity,
         _ => {
-            config.unsupported(field, "It implements relu, silu, gelu and gelu's tanh forms.");
+            config.unsupported(field, "It implements relu, relu2, sigmoid, silu, gelu and gelu's tanh forms.");
             Activation::Identity
         }
     }
@@ -83,56 +82,4 @@ pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize
         None => {}
     }
     (0..layers).map(rule).collect()
-}
-
-/// How a family names and sizes a layer's mixture of experts (MoE).
-pub(super) struct Moe {
-    pub(super) module: &'static str,
-    /// An expert's gate, up and down projections.
-    pub(super) projections: [&'static str; 3],
-    pub(super) experts: usize,
-    pub(super) intermediate_size: usize,
-    pub(super) routing: Routing,
-}
-
-impl Moe {
-    /// The number of experts, which has two spellings.
-    pub(super) fn count(config: &Config, spec: &ModelSpec, default: usize) -> usize {
-        let field = if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
-        config.count(field, default, MAX_EXPERTS / spec.network.main.layers.len())
-    }
-
-    /// Transformers 5 stacks a layer's experts into two tensors, and a bare `state_dict` is saved that way.
-    pub(super) fn feed_forward(&self, layer: usize, hidden_size: usize) -> FeedForward {
-        let Self { module, projections: [gate, up, down], experts, intermediate_size, routing } = *self;
-        let linear = |name: String, [outputs, inputs]: [usize; 2], other: &str, shape: Vec<usize>, index: usize| {
-            let alias =
-                Alias { name: format!("model.layers.{layer}.mlp.{other}"), shape, start: index * outputs * inputs };
-            let mut linear = Linear::new(&format!("model.layers.{layer}.{module}.{name}"), outputs, inputs, false);
-            linear.weights.parts.iter_mut().for_each(|part: &mut Part| part.alias = Some(alias.clone()));
-            linear
-        };
-        let expert = |index: usize| {
-            let name = |projection: &str| format!("experts.{index}.{projection}");
-            let up_proj = |projection: &str, half: usize| {
-                linear(
-                    name(projection),
-                    [intermediate_size, hidden_size],
-                    "experts.gate_up_proj",
-                    vec![experts, 2 * intermediate_size, hidden_size],
-                    2 * index + half,
-                )
-            };
-            let down_proj = linear(
-                name(down),
-                [hidden_size, intermediate_size],
-                "experts.down_proj",
-                vec![experts, hidden_size, intermediate_size],
-                index,
-            );
-            [up_proj(gate, 0).gating(up_proj(up, 1)).weights, down_proj.weights]
-        };
-        let router = linear("gate".into(), [experts, hidden_size], "gate.weight", vec![experts, hidden_size], 0);
-        FeedForward::Moe(spec::Moe { router, routing, experts: (0..experts).map(expert).collect() })
-    }
 }

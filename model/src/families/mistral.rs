@@ -1,8 +1,8 @@
-use penstock_ops::Routing;
 use serde_json::json;
 
-use super::common::{Moe, layer_types, set_sliding_window};
+use super::common::{layer_types, set_sliding_window};
 use super::llama::{Biases, with_rope};
+use super::moe::{Moe, Saved};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{ModelSpec, QueryScale};
@@ -36,18 +36,17 @@ pub(super) fn ministral3(config: &Config) -> ModelSpec {
 pub(super) fn mixtral(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}));
     let mut spec = windowed(config);
-    let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 8));
-    let moe = Moe {
-        module: "block_sparse_moe",
-        projections: ["w1", "w3", "w2"],
-        experts,
-        intermediate_size: config.size("intermediate_size", 14_336),
-        routing: Routing { top_k: config.count("num_experts_per_tok", 2, experts), normalize: true },
-    };
+    let experts = Moe::count(config, "num_experts", 8, spec.network.main.layers.len());
+    let moe = mixtral_moe(config, &spec, experts, config.count("num_experts_per_tok", 2, experts));
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
-        layer.feed_forward.body = moe.feed_forward(index, hidden_size);
+        layer.feed_forward.body = moe.build(&format!("model.layers.{index}.block_sparse_moe")).into();
     }
     spec
+}
+
+pub(super) fn mixtral_moe(config: &Config, spec: &ModelSpec, experts: usize, top_k: usize) -> Moe {
+    let plain = Moe::new(experts, top_k, spec.hidden_size(), config.size("intermediate_size", 14_336));
+    Moe { saved: Saved::Apart(&["w1", "w3", "w2"]), renamed: Some([".block_sparse_moe.", ".mlp."]), ..plain }
 }
 
 fn windowed(config: &Config) -> ModelSpec {

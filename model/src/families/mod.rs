@@ -9,6 +9,7 @@ mod cohere;
 mod common;
 mod gemma;
 mod glm;
+mod glm4_moe;
 mod gpt2;
 mod gpt_neox;
 mod gptj;
@@ -18,6 +19,7 @@ mod llama;
 mod m2m_100;
 mod marian;
 mod mistral;
+mod moe;
 mod olmo;
 mod phi3;
 mod qwen;
@@ -46,6 +48,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gemma2", gemma::gemma2),
     ("gemma3_text", gemma::gemma3),
     ("glm4", glm::glm4),
+    ("glm4_moe", glm4_moe::glm4_moe),
     ("gpt2", gpt2::gpt2),
     ("gpt_neox", gpt_neox::gpt_neox),
     ("gptj", gptj::gptj),
@@ -64,6 +67,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("phi3", phi3::phi3),
     ("qwen2", qwen::qwen2),
     ("qwen2_5_vl_text", qwen::qwen2_vl),
+    ("qwen2_moe", qwen::qwen2_moe),
     ("qwen2_vl_text", qwen::qwen2_vl),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),

@@ -1,15 +1,34 @@
-use penstock_ops::Routing;
 use serde_json::json;
 
-use super::common::{Moe, layer_types, set_sliding_window};
+use super::common::{FeedForward, layer_types, set_sliding_window};
 use super::llama::{Biases, rms_norm_eps, with_rope};
+use super::moe::{Moe, qwen_moe};
 use crate::config::Config;
 use crate::spec::{ModelSpec, NormSpan, VectorSlot};
 
 /// Qwen2 is Llama with biases on its queries, keys and values.
 pub(super) fn qwen2(config: &Config) -> ModelSpec {
     let first_window = config.or("max_window_layers", 28);
-    qwen(config, Biases { attention_input: true, ..Biases::default() }, first_window)
+    qwen(config, Biases { attention_input: true, ..Biases::default() }, |index| index >= first_window)
+}
+
+/// Qwen2-MoE is Qwen2 with a mixture of experts, and a gated shared expert, for some or all of its feed-forwards.
+pub(super) fn qwen2_moe(config: &Config) -> ModelSpec {
+    let config = &config.with_defaults(json!({
+        "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+    }));
+    let (biases, windowed) = (
+        Biases { attention_input: config.or("qkv_bias", true), ..Biases::default() },
+        config.or("max_window_layers", 28),
+    );
+    let mut spec = qwen(config, biases, |index| index % 2 == 0 && index < windowed);
+    if has_experts(config) {
+        let moe =
+            qwen_moe(config, spec.hidden_size(), spec.network.main.layers.len(), config.or("norm_topk_prob", false));
+        set_sparse_layers(config, &mut spec, moe);
+    }
+    spec
 }
 
 /// The text model of Qwen2-VL and Qwen2.5-VL.
@@ -31,7 +50,8 @@ pub(super) fn qwen3_vl(config: &Config) -> ModelSpec {
 /// Qwen3 is Llama with QK-norm: each query and key head is normalized before RoPE.
 pub(super) fn qwen3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"head_dim": 128}));
-    let mut spec = qwen(config, Biases::of_attention(config), config.or("max_window_layers", 28));
+    let first_window = config.or("max_window_layers", 28);
+    let mut spec = qwen(config, Biases::of_attention(config), |index| index >= first_window);
     add_qk_norm(config, &mut spec);
     spec
 }
@@ -41,35 +61,40 @@ pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
     let defaults =
         json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4});
     let config = &config.with_defaults(defaults);
-    let mut spec = qwen(config, Biases::of_attention(config), 0);
+    let mut spec = qwen(config, Biases::of_attention(config), |_| true);
     add_qk_norm(config, &mut spec);
-    let (hidden_size, experts) = (spec.hidden_size(), Moe::count(config, &spec, 128));
+    let experts = Moe::count(config, "num_experts", 128, spec.network.main.layers.len());
     let top_k = config.count("num_experts_per_tok", 8, experts);
-    let moe = Moe {
-        module: "mlp",
-        projections: ["gate_proj", "up_proj", "down_proj"],
-        experts,
-        intermediate_size: config.size("moe_intermediate_size", 768),
-        routing: Routing { top_k, normalize: config.or("norm_topk_prob", false) },
-    };
-    let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
-    for (index, layer) in spec.network.main.layers.iter_mut().enumerate() {
-        if (index + 1) % every == 0 && !dense.contains(&index) {
-            layer.feed_forward.body = moe.feed_forward(index, hidden_size);
-        }
-    }
+    let mut moe = Moe::new(experts, top_k, spec.hidden_size(), config.size("moe_intermediate_size", 768));
+    moe.routing.normalize = config.or("norm_topk_prob", false).then_some(0.0);
+    set_sparse_layers(config, &mut spec, |index| moe.build(&format!("model.layers.{index}.mlp")).into());
     spec
 }
 
-/// If the config turns the window on, the layers from `first_window` on have it.
-fn qwen(config: &Config, biases: Biases, first_window: usize) -> ModelSpec {
+pub(super) fn has_experts(config: &Config) -> bool {
+    config.optional::<usize>("num_experts") != Some(0)
+}
+
+/// Whether the layer of an index has experts.
+pub(super) fn is_sparse(config: &Config) -> impl Fn(usize) -> bool + use<> {
+    let (every, dense) = (config.size("decoder_sparse_step", 1), config.or("mlp_only_layers", Vec::<usize>::new()));
+    move |index| (index + 1) % every == 0 && !dense.contains(&index)
+}
+
+fn set_sparse_layers(config: &Config, spec: &mut ModelSpec, moe: impl Fn(usize) -> FeedForward) {
+    let (layers, is_sparse) = (spec.network.main.layers.iter_mut().enumerate(), is_sparse(config));
+    layers.filter(|(index, _)| is_sparse(*index)).for_each(|(index, layer)| layer.feed_forward.body = moe(index));
+}
+
+/// If the config turns the window on and lists no `layer_types`, the layers that `slides` picks have it.
+fn qwen(config: &Config, biases: Biases, slides: impl Fn(usize) -> bool) -> ModelSpec {
     let config = &config.with_defaults(json!({
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768, "sliding_window": 4096,
     }));
     let mut spec = with_rope(config, biases);
     if config.or("use_sliding_window", false) {
-        let slides = layer_types(config, &spec, |index| index >= first_window);
+        let slides = layer_types(config, &spec, slides);
         set_sliding_window(config, &mut spec, |index| slides[index]);
     }
     spec

@@ -1,5 +1,6 @@
 //! Saved tensors that a model has no use for, and that are left out without a warning.
 
+use crate::config::Config;
 use crate::spec::ModelSpec;
 
 /// Buffers that older versions of transformers saved, and that every version computes for itself.
@@ -17,6 +18,18 @@ pub(super) const SAVED_BUFFERS: &[&str] = &[
 /// An encoder may be saved with these pretraining heads, which a pooling model does not run.
 const SPARE_MODULES: &[&str] =
     &["pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector", "decoder"];
+
+/// Whether the tensor is of a module for multi-token prediction (MTP), which only drafts tokens. Qwen and Nemotron name
+/// theirs, while DeepSeek and GLM save theirs as further layers.
+pub(crate) fn is_for_drafts(config: &Config, name: &str) -> bool {
+    let count = |field: &str| config.peek(field)?.as_u64();
+    let is_further_layer = || {
+        let index: u64 = name.split('.').skip_while(|&module| module != "layers").nth(1)?.parse().ok()?;
+        let further = count("num_nextn_predict_layers").or(count("num_mtp_layers"))?;
+        Some(index.checked_sub(count("num_hidden_layers")?)? < further)
+    };
+    name.split('.').any(|module| module == "mtp") || is_further_layer() == Some(true)
+}
 
 pub(super) fn is_spare(spec: &ModelSpec, name: &str) -> bool {
     // A BART or T5 classifier runs its decoder, so a tensor that is left over there deserves a warning.

@@ -14,6 +14,7 @@ use penstock_protocol::LoadError;
 pub(crate) use self::adapter::Adapter;
 use self::adapter::{Patch, Patches};
 use self::faults::{Faults, Kind};
+pub(crate) use self::ignored::is_for_drafts;
 use self::ignored::{SAVED_BUFFERS, is_in_tower, is_spare};
 use self::names::Names;
 use crate::checkpoint::{Checkpoint, StoredTensor};
@@ -185,6 +186,10 @@ impl Resolved {
         let Some(Found { stored, patch, resized }) = self.found.get(&part.name) else {
             return Ok(part.view(part.absent.expect("the resolver has found every other part").make(&part.shape)));
         };
+        let unstacked = part
+            .unstacked()
+            .map(|(expert, part)| (stored.matrix(expert), patch.of_expert(expert, stored.shape[0]), part));
+        let (stored, patch, part) = unstacked.as_ref().map_or((stored, patch, part), |it| (&it.0, &it.1, &it.2));
         // A shard reads only its own rows and columns, unless an adapter needs the whole tensor.
         if let Some((window, rest)) = part.window().filter(|_| patch.is_empty() && resized.is_none()) {
             return Ok(rest.view(stored.window(window).read()?.to_dtype(dtype)));

@@ -3,8 +3,8 @@
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network, OutputGate,
-    Pooler, PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
+    BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network,
+    OutputGate, Pooler, PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -133,12 +133,33 @@ fill!(CrossAttention, |self, with| CrossAttention {
 
 fill!(FeedForward, |self, with| match self {
     FeedForward::Absent => FeedForward::Absent,
-    FeedForward::Dense(Dense { up, down }) => FeedForward::Dense(Dense { up: up.fill(with)?, down: down.fill(with)? }),
-    FeedForward::Moe(Moe { router, routing, experts }) => {
-        let router = router.fill(with)?;
-        let experts = experts.iter().map(|[up, down]| Ok([with.matrix(up)?, with.matrix(down)?]));
-        FeedForward::Moe(Moe { router, routing: *routing, experts: experts.collect::<Result<_, _>>()? })
-    }
+    FeedForward::Dense(dense) => FeedForward::Dense(dense.fill(with)?),
+    FeedForward::Moe(moe) => moe.fill(with)?.into(),
+});
+
+fill!(Dense, |self, with| Dense { up: self.up.fill(with)?, down: self.down.fill(with)? });
+
+fill!(Moe, |self, with| Moe {
+    router: self.router.fill(with)?,
+    float32_router: self.float32_router,
+    routing: self.routing.try_map(|slot| with.vector(slot))?,
+    experts: self
+        .experts
+        .iter()
+        .map(|[up, down]| Ok([with.matrix(up)?, with.matrix(down)?]))
+        .collect::<Result<_, _>>()?,
+    biases: [optional(&self.biases[0], |it| with.vector(it))?, optional(&self.biases[1], |it| with.vector(it))?],
+    shared: optional(&self.shared, |shared| shared.fill(with))?,
+    gates_shared: self.gates_shared,
+    latent: optional(&self.latent, |[into, out_of]| Ok([into.fill(with)?, out_of.fill(with)?]))?,
+    norms: optional(&self.norms, |norms| {
+        Ok(BranchNorms {
+            router: norm(&norms.router, with)?,
+            input: norm(&norms.input, with)?,
+            output: norm(&norms.output, with)?,
+            shared_output: norm(&norms.shared_output, with)?,
+        })
+    })?,
 });
 
 fill!(Linear, |self, with| Linear {

@@ -19,7 +19,7 @@ pub use penstock_ops::Heads;
 pub use self::absent::Absent;
 pub use self::attention::{CrossAttention, SelfAttention};
 pub use self::cache::CacheGroups;
-pub use self::feed_forward::{Dense, FeedForward, Moe};
+pub use self::feed_forward::{BranchNorms, Dense, FeedForward, Moe};
 pub use self::fill::{Fill, Slots};
 pub use self::heads::{NormSpan, OutputGate, QueryScale};
 pub use self::layer::{Layer, LayerLayout, Mixer, Sublayer};

@@ -171,7 +171,7 @@ impl Network<MatrixSlot, VectorSlot> {
                 match &mut layer.feed_forward.body {
                     FeedForward::Absent => {}
                     FeedForward::Dense(dense) => dense.down.weights.role = Role::DownProjection,
-                    FeedForward::Moe(moe) => moe.router.weights.role = Role::MoeRouter,
+                    FeedForward::Moe(moe) => moe.router.weights.role = moe.router_role(),
                 }
             }
         }

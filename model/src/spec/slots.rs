@@ -13,6 +13,8 @@ pub struct Part {
     /// As transformers names it in the whole model.
     pub name: String,
     pub shape: Vec<usize>,
+    /// If the tensor stacks a matrix for each expert, this is the one that the views apply to.
+    pub expert: Option<usize>,
     pub views: Vec<View>,
     pub alias: Option<Alias>,
     /// The default that is taken if the checkpoint lacks it.
@@ -34,6 +36,8 @@ pub enum View {
     Rows(Rc<[u32]>),
     Range(Range<usize>),
     Columns(Range<usize>),
+    /// Every other column, from this one on.
+    AlternateColumns(usize),
     /// Reorders GPT-NeoX's QKV rows, which are interleaved by this many heads, into all queries, all keys and all
     /// values.
     DeinterleaveQkv(usize),
@@ -45,7 +49,7 @@ pub enum View {
 
 impl Part {
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
-        Self { name: name.into(), shape: shape.into(), views: Vec::new(), alias: None, absent: None }
+        Self { name: name.into(), shape: shape.into(), expert: None, views: Vec::new(), alias: None, absent: None }
     }
 
     /// Its name, and its alias if that is all of one tensor.
@@ -60,14 +64,24 @@ impl Part {
         self
     }
 
+    /// The same part, as if its expert's matrix were a tensor of its own.
+    pub fn unstacked(&self) -> Option<(usize, Part)> {
+        let expert = self.expert?;
+        Some((
+            expert,
+            Part { views: self.views.clone(), ..Part::new(format!("{}.{expert}", self.name), &self.shape[1..]) },
+        ))
+    }
+
     pub fn viewed_shape(&self) -> Vec<usize> {
-        let mut shape = self.shape.clone();
+        let mut shape = self.shape[usize::from(self.expert.is_some())..].to_vec();
         for view in &self.views {
             match view {
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),
                 View::Columns(columns) => shape = vec![shape[0], columns.len()],
+                View::AlternateColumns(_) => shape[1] /= 2,
                 View::DeinterleaveQkv(_) | View::Affine { .. } => {}
             }
         }
@@ -79,7 +93,10 @@ impl Part {
     pub fn window(&self) -> Option<([Range<usize>; 2], Part)> {
         let &[rows, columns] = &self.shape[..] else { return None };
         let (mut window, mut transposed) = ([0..rows, 0..columns], false);
-        for view in &self.views {
+        // Alternate columns are read in pairs, and told apart afterwards.
+        let alternates = self.views.first().filter(|view| matches!(view, View::AlternateColumns(_)));
+        let steps = [1, if alternates.is_some() { 2 } else { 1 }];
+        for view in &self.views[usize::from(alternates.is_some())..] {
             let (kept, dimension) = match view {
                 View::Range(kept) => (kept, usize::from(transposed)),
                 View::Columns(kept) => (kept, usize::from(!transposed)),
@@ -87,11 +104,14 @@ impl Part {
                     transposed = !transposed;
                     continue;
                 }
-                View::Rows(_) | View::DeinterleaveQkv(_) | View::Affine { .. } => return None,
+                View::Rows(_) | View::AlternateColumns(_) | View::DeinterleaveQkv(_) | View::Affine { .. } => {
+                    return None;
+                }
             };
-            window[dimension] = window[dimension].start + kept.start..window[dimension].start + kept.end;
+            let (start, step) = (window[dimension].start, steps[dimension]);
+            window[dimension] = start + step * kept.start..start + step * kept.end;
         }
-        let views = transposed.then_some(View::Transposed).into_iter().collect();
+        let views = alternates.cloned().into_iter().chain(transposed.then_some(View::Transposed)).collect();
         let part = Part { views, ..Part::new(&*self.name, [window[0].len(), window[1].len()]) };
         (part.shape != self.shape).then_some((window, part))
     }
@@ -103,6 +123,7 @@ impl Part {
             View::Range(rows) if rows.len() == tensor.rows() => tensor,
             View::Range(rows) => tensor.select_rows(rows.clone()),
             View::Columns(columns) => tensor.select_columns(columns.clone()),
+            &View::AlternateColumns(first) => tensor.alternate_columns(first),
             &View::DeinterleaveQkv(heads) => {
                 let head_dim = tensor.rows() / (3 * heads);
                 let blocks = (0..3).flat_map(|projection| (0..heads).map(move |head| 3 * head + projection));
@@ -134,6 +155,8 @@ pub enum Role {
     /// The second matrix of a dense feed-forward.
     DownProjection,
     MoeRouter,
+    /// A router that stays float32 whatever the type of the other weights.
+    Float32Router,
     /// The projection to a scan's decays and write strengths, whose errors add up over a sequence.
     TimeSteps,
     TokenEmbedding,

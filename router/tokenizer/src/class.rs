@@ -29,7 +29,11 @@ pub(crate) enum Class {
 const CLASSES: &[(Class, &[&str], &[&str])] = &[
     (Class::Gpt2, &["GPT2Tokenizer", "CodeGenTokenizer"], &["gpt2", "gptj", "opt", "phi", "starcoder2"]),
     (Class::GptNeoX, &["GPTNeoXTokenizer"], &["gpt_neox"]),
-    (Class::Qwen2, &["Qwen2Tokenizer"], &["qwen2", "qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl"]),
+    (
+        Class::Qwen2,
+        &["Qwen2Tokenizer"],
+        &["qwen2", "qwen2_5_vl", "qwen2_moe", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl"],
+    ),
     (Class::Cohere, &["CohereTokenizer"], &["cohere2"]),
     (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),
     (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
@@ -50,6 +54,7 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
 /// The model types for which transformers follows the tokenizer's files, whatever class they name.
 const FOLLOW_FILES: &[&str] = &[
     "glm4",
+    "glm4_moe",
     "gpt_bigcode",
     "granite",
     "ministral3",

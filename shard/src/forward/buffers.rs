@@ -12,10 +12,12 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) normed: B::Buffer,
     /// A sublayer's output.
     pub(super) delta: B::Buffer,
-    /// The QKV projection, the MLP's intermediate activations, or the MoE router's logits.
+    /// The QKV projection, or an MLP's intermediate activations.
     pub(super) wide: B::Buffer,
     /// Attention's output, and a place for outputs that nobody reads.
     pub(super) attended: B::Buffer,
+    /// Only a model with experts has these.
+    pub(super) moe: Option<MoeBuffers<B>>,
     /// The RoPE angles, for each of the stack's rotary embeddings.
     pub(super) angles: Vec<B::Buffer>,
     pub(super) recurrence: Option<Recurrence<B>>,
@@ -29,7 +31,7 @@ impl<B: Backend> Buffers<B> {
         let layers = || spec.stacks().flat_map(|stack| &stack.layers);
         let inner = layers().map(|layer| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
-            FeedForward::Moe(moe) => moe.experts.len(),
+            FeedForward::Moe(moe) => moe.shared.as_ref().map_or(0, |shared| shared.down.weights.inputs()),
             FeedForward::Absent => 0,
         });
         let projected = layers().map(|layer| match &layer.mixer.body {
@@ -50,10 +52,32 @@ impl<B: Backend> Buffers<B> {
             delta: stream()?,
             wide: wide()?,
             attended: wide()?,
+            moe: MoeBuffers::new(backend, spec, rows)?,
             angles,
             recurrence: Recurrence::new(backend, &spec.main, rows)?,
             ids: Vec::new(),
             values: Vec::new(),
         })
+    }
+}
+
+pub(super) struct MoeBuffers<B: Backend> {
+    pub(super) logits: B::Buffer,
+    /// The routed experts' input and output, where they have norms or projections of their own.
+    pub(super) branch: [B::Buffer; 2],
+}
+
+impl<B: Backend> MoeBuffers<B> {
+    fn new(backend: &B, spec: &Network<MatrixSlot, VectorSlot>, rows: usize) -> Result<Option<Self>> {
+        let moes = || {
+            let bodies = spec.stacks().flat_map(|stack| &stack.layers).map(|layer| &layer.feed_forward.body);
+            bodies.filter_map(|body| if let FeedForward::Moe(moe) = body { Some(moe) } else { None })
+        };
+        let Some(logits) = moes().map(|moe| moe.router.weights.outputs()).max() else { return Ok(None) };
+        let branching = moes().filter(|moe| moe.latent.is_some() || moe.norms.is_some());
+        let width =
+            branching.map(|moe| moe.router.weights.inputs().max(moe.experts[0][0].inputs())).fold(1, usize::max);
+        let branch = [backend.buffer(rows, width)?, backend.buffer(rows, width)?];
+        Ok(Some(Self { logits: backend.buffer(rows, logits)?, branch }))
     }
 }

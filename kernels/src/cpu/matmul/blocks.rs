@@ -7,7 +7,7 @@ use crate::cpu::memory::{Buffer, Scratch, Shared};
 use crate::cpu::thread_pool::{ThreadPool, share};
 
 /// The most rows in a block, which are enough to hide the time of reading the weights from memory.
-const BLOCK_ROWS: usize = 96;
+pub(super) const BLOCK_ROWS: usize = 96;
 
 pub(super) struct Blocks<'a, R> {
     kernel: R,

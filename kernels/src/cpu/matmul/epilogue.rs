@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::task::{Matmul, Task};
-use crate::cpu::math::activate;
+use crate::cpu::math::{activate, gate_factor};
 use crate::cpu::memory::SharedRows;
 use crate::cpu::simd::{INTERLEAVE, Interleaved, MAX_LANES, Simd, prefetch_near, vectorized};
 use crate::{Activation, Fusion};
@@ -52,6 +52,9 @@ impl Matmul<'_> {
             Activation::Gelu => store!(Activation::Gelu),
             Activation::GeluTanh => store!(Activation::GeluTanh),
             Activation::SoftCap(cap) => store!(Activation::SoftCap(cap)),
+            Activation::Relu2 => store!(Activation::Relu2),
+            Activation::Sigmoid => store!(Activation::Sigmoid),
+            Activation::ClampedSwiglu { alpha, limit } => store!(Activation::ClampedSwiglu { alpha, limit }),
         }
     }
 }
@@ -95,7 +98,8 @@ fn store_row<S: Simd, const N: usize, const PARTS: usize>(
         let column = first + index * N * S::LANES;
         let mut values = activate(s, activation, biased(s, s.read(sums, PARTS * S::LANES), biases[0], column));
         if PARTS == 2 {
-            values = s.mul(values, biased(s, s.read(&sums[S::LANES..], PARTS * S::LANES), biases[1], column));
+            let other = biased(s, s.read(&sums[S::LANES..], PARTS * S::LANES), biases[1], column);
+            values = s.mul(values, gate_factor(s, activation, other));
         }
         s.write(to, values);
     }

@@ -7,6 +7,7 @@ mod blocks;
 mod epilogue;
 mod fixed;
 mod floats;
+mod grouped;
 mod integers;
 mod task;
 mod tile;
@@ -19,14 +20,15 @@ use half::{bf16, f16};
 use self::blocks::Blocks;
 use self::fixed::Fixed;
 use self::floats::Floats;
+pub(super) use self::grouped::{Group, Grouped};
 use self::integers::Integers;
 use self::task::{Matmul, Task};
 use self::tile::{Microkernel, Prefetch, Tile, streams_for};
 use self::winograd::Winograd;
 use super::context::Context;
-use super::matrix::{Format, Matrix};
-use super::memory::{Buffer, CACHE_LINE, Scratch};
-use super::simd::{MAX_LANES, Simd, vectorized, with_dots, with_pair_dots, with_simd};
+use super::matrix::{Format, Matrix, Shape};
+use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
+use super::simd::{Isa, Simd, vectorized, with_dots, with_pair_dots, with_simd};
 use super::thread_pool::share;
 use crate::{Bits, Dtype, Epilogue};
 
@@ -51,37 +53,64 @@ pub(super) fn multiply(
     epilogue: Epilogue<Vec<f32>>,
     output: &mut Buffer,
 ) {
-    let (words, shape, bias) = (bytemuck::cast_slice(&weights.words), weights.shape, epilogue.bias.map(Vec::as_slice));
-    let matmul = Matmul { input, words, shape, bias, activation: epilogue.activation };
+    let matmul = Matmul::new(input, weights, epilogue.bias.map(Vec::as_slice), epilogue.activation);
+    with_microkernel(context.isa, weights, Whole { matmul, context, output });
+}
+
+/// Work that is written once for every microkernel.
+trait Work {
+    fn run<R: Microkernel>(self, kernel: R);
+}
+
+/// Does the `work` with the microkernel for the format of `weights`.
+fn with_microkernel(isa: Isa, weights: &Matrix, work: impl Work) {
     let factors = &weights.factors;
-    match shape.format {
-        Format::Fixed => with_pair_dots!(context.isa, |d| matmul.run(Fixed(d), context, output), panic!("{FOREIGN}")),
-        Format::Winograd => match context.isa.vectors() {
+    match weights.shape.format {
+        Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed(d)), panic!("{FOREIGN}")),
+        Format::Winograd => match isa.vectors() {
             #[cfg(target_arch = "x86_64")]
-            super::simd::Vectors::Avx512(s) => matmul.run(Winograd(s), context, output),
+            super::simd::Vectors::Avx512(s) => work.run(Winograd(s)),
             _ => panic!("{FOREIGN}"),
         },
-        Format::Floats(held) => with_simd!(context.isa, |s| match held {
-            Dtype::F32 => matmul.run(Floats::<_, f32>::new(s), context, output),
-            Dtype::Bf16 => matmul.run(Floats::<_, bf16>::new(s), context, output),
-            Dtype::F16 => matmul.run(Floats::<_, f16>::new(s), context, output),
+        Format::Floats(held) => with_simd!(isa, |s| match held {
+            Dtype::F32 => work.run(Floats::<_, f32>::new(s)),
+            Dtype::Bf16 => work.run(Floats::<_, bf16>::new(s)),
+            Dtype::F16 => work.run(Floats::<_, f16>::new(s)),
         }),
-        Format::Integers(Bits::Eight) => {
-            with_dots!(context.isa, |d| matmul.run(Integers::<_, false>::new(d, factors), context, output))
-        }
-        Format::Integers(Bits::Four) => {
-            with_dots!(context.isa, |d| matmul.run(Integers::<_, true>::new(d, factors), context, output))
-        }
+        Format::Integers(Bits::Eight) => with_dots!(isa, |d| work.run(Integers::<_, false>::new(d, factors))),
+        Format::Integers(Bits::Four) => with_dots!(isa, |d| work.run(Integers::<_, true>::new(d, factors))),
     }
 }
 
+/// One matmul, on all the threads.
+struct Whole<'a> {
+    matmul: Matmul<'a>,
+    context: &'a Context,
+    output: &'a mut Buffer,
+}
+
+impl Work for Whole<'_> {
+    fn run<R: Microkernel>(self, kernel: R) {
+        self.matmul.run(kernel, self.context, self.output);
+    }
+}
+
+/// The most panels that a task of so many `rows` takes.
+fn most_panels(shape: Shape, rows: usize) -> usize {
+    (TASK_SUMS / (rows * shape.lanes)).min(TASK_WORDS / shape.panel_len())
+}
+
 impl Matmul<'_> {
-    fn run<R: Microkernel>(&self, kernel: R, context: &Context, output: &mut Buffer) {
-        let (shape, rows, pool, lanes) = (self.shape, self.input.rows(), &context.pool, R::S::LANES);
+    fn check<R: Microkernel>(&self) {
+        let shape = self.shape;
         assert_eq!(self.input.width(), shape.inputs, "matmul: the input's width is not the matrix's");
-        let fits = shape.lanes == lanes && shape.panel_len() == R::words(shape.steps());
-        assert!(fits, "{FOREIGN}");
+        assert!(shape.lanes == R::S::LANES && shape.panel_len() == R::words(shape.steps()), "{FOREIGN}");
         assert!(self.bias.is_none_or(|bias| bias.len() == shape.outputs * shape.panels_per_vector()));
+    }
+
+    fn run<R: Microkernel>(&self, kernel: R, context: &Context, output: &mut Buffer) {
+        let (shape, rows, pool) = (self.shape, self.input.rows(), &context.pool);
+        self.check::<R>();
         output.reshape(rows, shape.outputs);
         if rows == 0 {
             return;
@@ -96,7 +125,7 @@ impl Matmul<'_> {
         let streams = streams_for::<R::S>(rows);
         let unit = streams * shape.panels_per_vector();
         let units = shape.panels().div_ceil(unit);
-        let most_panels = (TASK_SUMS / (blocks.rows * lanes)).min(TASK_WORDS / shape.panel_len());
+        let most_panels = most_panels(shape, blocks.rows);
         // Helping with another thread's block means packing it again, which a short run does not repay.
         let sharers = if shared.is_some() { pool.threads() } else { pool.threads().min(4) };
         let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(sharers).min(units);
@@ -104,14 +133,8 @@ impl Matmul<'_> {
         let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
             let (rows, units) = (blocks.rows_of(index / runs), share(units, runs, index % runs));
             let panels = units.start * unit..shape.panels().min(units.end * unit);
-            // An odd number of cache lines keeps the rows out of each other's cache sets.
-            let sums_stride = ((panels.len() * lanes).div_ceil(MAX_LANES) | 1) * MAX_LANES;
-            let task = Task { activations, rows, panels, streams, sums_stride };
-            let widened_len = streams * R::Wide::words(R::SLICE);
-            let (widened, sums) = scratch.take(widened_len + task.rows.len() * sums_stride).split_at_mut(widened_len);
-            self.sum(kernel, &task, widened, sums);
             // SAFETY: no two tasks have both a row and a panel in common.
-            unsafe { self.finish(kernel.simd(), &task, sums, &output) };
+            unsafe { self.run_task(kernel, &Task::new::<R::S>(rows, panels, streams, activations), scratch, &output) };
         };
         pool.run_claims(blocks.count() * runs, |claims, scratch| {
             OWN_BLOCK.with_borrow_mut(|own| {
@@ -127,6 +150,16 @@ impl Matmul<'_> {
                 }
             })
         });
+    }
+
+    /// # Safety
+    /// No other task has these rows and panels.
+    unsafe fn run_task<R: Microkernel>(&self, kernel: R, task: &Task, scratch: &mut Scratch, output: &SharedRows) {
+        let widened_len = task.streams * R::Wide::words(R::SLICE);
+        let (widened, sums) = scratch.take(widened_len + task.rows.len() * task.sums_stride).split_at_mut(widened_len);
+        self.sum(kernel, task, widened, sums);
+        // SAFETY: the caller's promise.
+        unsafe { self.finish(kernel.simd(), task, sums, output) };
     }
 
     fn sum<R: Microkernel>(&self, kernel: R, task: &Task, widened: &mut [f32], sums: &mut [f32]) {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::Activation;
-use crate::cpu::matrix::Shape;
+use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{MAX_LANES, Simd};
 
 pub(super) struct Matmul<'a> {
     pub(super) input: &'a Buffer,
@@ -12,6 +13,12 @@ pub(super) struct Matmul<'a> {
     pub(super) shape: Shape,
     pub(super) bias: Option<&'a [f32]>,
     pub(super) activation: Activation,
+}
+
+impl<'a> Matmul<'a> {
+    pub(super) fn new(input: &'a Buffer, weights: &'a Matrix, bias: Option<&'a [f32]>, activation: Activation) -> Self {
+        Self { input, words: bytemuck::cast_slice(&weights.words), shape: weights.shape, bias, activation }
+    }
 }
 
 pub(super) struct Task<'a> {
@@ -22,4 +29,17 @@ pub(super) struct Task<'a> {
     pub(super) activations: &'a [f32],
     /// Values between two rows' sums.
     pub(super) sums_stride: usize,
+}
+
+impl<'a> Task<'a> {
+    pub(super) fn new<S: Simd>(
+        rows: Range<usize>,
+        panels: Range<usize>,
+        streams: usize,
+        activations: &'a [f32],
+    ) -> Self {
+        // An odd number of cache lines keeps the rows out of each other's cache sets.
+        let sums_stride = ((panels.len() * S::LANES).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        Self { rows, panels, streams, activations, sums_stride }
+    }
 }

@@ -43,6 +43,11 @@ impl Patch {
         self.rows.is_none() && self.lora.is_none() && self.shift.is_none()
     }
 
+    /// What a patch of a tensor that stacks so many `experts` does to the matrix of one.
+    pub(in crate::resolver) fn of_expert(&self, expert: usize, experts: usize) -> Self {
+        Self { lora: self.lora.clone().map(|lora| lora.of_expert(expert, experts)), ..self.clone() }
+    }
+
     /// Whether two tied tensors are still the same once they are patched.
     pub(in crate::resolver) fn keeps_tie_with(&self, other: &Patch) -> bool {
         match (&self.rows, &other.rows) {
@@ -75,6 +80,12 @@ impl Patch {
 }
 
 impl Lora {
+    /// `A` has the rows of one expert after those of another.
+    pub(super) fn of_expert(self, expert: usize, experts: usize) -> Self {
+        let (rank, inputs) = (self.a.shape[0] / experts, self.a.shape[1]);
+        Self { a: self.a.window([expert * rank..(expert + 1) * rank, 0..inputs]), expert, ..self }
+    }
+
     /// Adds `scale · B · A` to an `[outputs, inputs]` weight. DoRA then gives each row its trained length.
     fn merge_into(&self, weight: Tensor) -> io::Result<Tensor> {
         let (inputs, experts) = (weight.columns(), self.b.shape[1] / self.a.shape[0]);

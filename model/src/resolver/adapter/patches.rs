@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use penstock_ops::Activation;
 use penstock_protocol::LoadError;
 
 use super::Adapter;
@@ -156,7 +157,12 @@ impl<'a> Patches<'a> {
         self.used.insert(name);
         self.check_whole(module, saved);
         let (a, b, count) = (saved.a.as_ref()?, saved.b.as_ref()?, experts.first().copied().unwrap_or(1));
-        let transposed = saved.is_embedding || part.views.first() == Some(&View::Transposed);
+        let transposed = match part.expert {
+            // PEFT's versions differ in which side of stacked experts `A` is on. All have it on the rows for gpt-oss.
+            Some(_) if rows == columns => matches!(self.spec.network.main.activation, Activation::ClampedSwiglu { .. }),
+            Some(_) => a.shape.get(1) == Some(&rows),
+            None => saved.is_embedding || part.views.first() == Some(&View::Transposed),
+        };
         let (outputs, inputs) = if transposed { (columns, rows) } else { (rows, columns) };
         let rank = a.shape.first().map_or(1, |&rows| (rows / count).max(1));
         let factors = [("A", Some(a), vec![count * rank, inputs]), ("B", Some(b), vec![outputs, count * rank])];
@@ -180,16 +186,15 @@ impl<'a> Patches<'a> {
             );
         }
 
+        let (magnitude, scale) = (saved.magnitude.clone(), self.adapter.settings.scale(name, rank));
+        let lora = Lora { a: a.clone(), b: b.clone(), expert: 0, magnitude, scale, transposed };
+        // One patch serves all the parts of a stacked tensor, and each takes its own share as it is read.
+        if part.expert.is_some() {
+            return Some(lora);
+        }
         let (expert, first) = (start / (rows * columns), start / columns % rows);
         let own_outputs = if transposed { 0..outputs } else { first..first + part.shape[0] };
-        Some(Lora {
-            a: a.window([expert * rank..(expert + 1) * rank, 0..inputs]),
-            b: b.window([own_outputs, 0..count * rank]),
-            expert,
-            magnitude: saved.magnitude.clone(),
-            scale: self.adapter.settings.scale(name, rank),
-            transposed,
-        })
+        Some(Lora { b: b.window([own_outputs, 0..count * rank]), ..lora.of_expert(expert, count) })
     }
 
     /// A LoRA has both its factors, and the other tensors exactly if its config says so.

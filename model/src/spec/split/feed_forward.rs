@@ -5,23 +5,40 @@ use std::ops::Range;
 use penstock_ops::Fusion;
 
 use super::cut::{Rank, cut, split_inputs, split_outputs};
-use crate::spec::feed_forward::{Dense, FeedForward};
+use crate::spec::feed_forward::{Dense, FeedForward, Moe};
 use crate::spec::slots::{MatrixSlot, VectorSlot, View};
 
 pub(super) fn split_feed_forward(feed_forward: &mut FeedForward<MatrixSlot, VectorSlot>, rank: Rank) {
     match feed_forward {
         FeedForward::Absent => {}
-        FeedForward::Dense(Dense { up, down }) => {
-            let intermediate_size = down.weights.inputs();
-            split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));
-            split_inputs(down, rank.share(intermediate_size), rank);
-        }
-        // Every shard has a part of every expert, so the load is even whichever experts are chosen.
-        FeedForward::Moe(moe) => moe.experts.iter_mut().for_each(|[up, down]| {
-            let intermediate_size = down.inputs();
-            up.parts = cut(&up.parts, &up_rows(up, intermediate_size, rank));
-            down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(intermediate_size))));
-        }),
+        FeedForward::Dense(dense) => split_dense(dense, rank),
+        FeedForward::Moe(moe) => split_moe(moe, rank),
+    }
+}
+
+fn split_dense(Dense { up, down }: &mut Dense<MatrixSlot, VectorSlot>, rank: Rank) {
+    let intermediate_size = down.weights.inputs();
+    split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));
+    split_inputs(down, rank.share(intermediate_size), rank);
+}
+
+/// Every shard has a part of every expert, so the load is even whichever experts are chosen.
+fn split_moe(moe: &mut Moe<MatrixSlot, VectorSlot>, rank: Rank) {
+    let intermediate_size = moe.experts[0][1].inputs();
+    let own_rows = up_rows(&moe.experts[0][0], intermediate_size, rank);
+    for [up, down] in &mut moe.experts {
+        up.parts = cut(&up.parts, &own_rows);
+        down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(intermediate_size))));
+    }
+    for part in moe.biases[0].iter_mut().flat_map(|biases| &mut biases.0) {
+        let own = own_rows.iter().cloned().flatten().map(|row| row as u32).collect();
+        part.views.extend([View::Transposed, View::Rows(own), View::Transposed]);
+    }
+    moe.shared.iter_mut().for_each(|shared| split_dense(shared, rank));
+    // A bias must be in the sum of the shards' outputs once. Each shard projects its own part out of the latent space.
+    if rank.index > 0 {
+        moe.biases[1] = None;
+        moe.latent.iter_mut().for_each(|[_, out_of]| out_of.bias = None);
     }
 }
 

@@ -23,7 +23,7 @@ impl ModelSpec {
     pub fn max_shards(&self) -> usize {
         let intermediate_size = |layer: &Layer<MatrixSlot, VectorSlot>| match &layer.feed_forward.body {
             FeedForward::Dense(dense) => dense.down.weights.inputs(),
-            FeedForward::Moe(moe) => moe.experts[0][1].inputs(),
+            FeedForward::Moe(moe) => moe.least_intermediate_size(),
             FeedForward::Absent => usize::MAX,
         };
         let sizes = self.network.stacks().flat_map(|stack| {

@@ -1,11 +1,14 @@
 //! A layer's MLP or mixture of experts.
 
-use penstock_kernels::{Backend, Epilogue, Experts, Result};
-use penstock_model::spec::{Dense, FeedForward, LayerLayout, Moe};
-use smallvec::SmallVec;
+use penstock_kernels::{Activation, Backend, Epilogue, Experts, Residual, Result, SharedExpert};
+use penstock_model::spec::{self, FeedForward, LayerLayout};
 
 use super::{Layer, Pass, project};
-use crate::forward::buffers::Buffers;
+use crate::forward::buffers::{Buffers, MoeBuffers};
+use crate::load::Matrix;
+
+type Dense<B> = spec::Dense<Matrix<B>, <B as Backend>::Vector>;
+type Moe<B> = spec::Moe<Matrix<B>, <B as Backend>::Vector>;
 
 impl<B: Backend> Pass<'_, B> {
     /// With `only`, the stream goes on with those rows alone.
@@ -27,24 +30,75 @@ impl<B: Backend> Pass<'_, B> {
                 self.backend.select_rows(delta, ids, buffer)?;
             }
         }
-        let activation = self.stack.activation;
         match body {
-            FeedForward::Absent => return Ok(()),
-            FeedForward::Dense(Dense { up, down }) => {
-                self.backend.matmul(normed, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, wide)?;
-                project(self.backend, wide, down, delta)?;
+            FeedForward::Absent => Ok(()),
+            FeedForward::Dense(dense) => {
+                mlp(self.backend, normed, dense, self.stack.activation, wide, delta)?;
+                self.end_sublayer(&layer.feed_forward)
             }
-            FeedForward::Moe(Moe { router, routing, experts }) => {
-                project(self.backend, normed, router, wide)?;
-                let weights: SmallVec<[_; 128]> = experts.iter().map(|[up, down]| [&**up, &**down]).collect();
-                self.backend.experts(
-                    normed,
-                    wide,
-                    Experts { weights: &weights, activation, routing: *routing },
-                    delta,
-                )?;
+            FeedForward::Moe(moe) => {
+                self.moe(moe)?;
+                self.end_summed_sublayer(&layer.feed_forward)
             }
         }
-        self.end_sublayer(&layer.feed_forward)
     }
+
+    /// Leaves the output in `delta`, summed over the shards.
+    fn moe(&mut self, moe: &Moe<B>) -> Result<()> {
+        let (backend, activation) = (self.backend, self.stack.activation);
+        let Buffers { hidden, normed, delta, wide, moe: own, .. } = &mut *self.buffers;
+        let MoeBuffers { logits, branch: [input, output] } =
+            own.as_mut().expect("a model with experts has their buffers");
+        let experts = |shared| {
+            let biases = moe.biases.each_ref().map(Option::as_ref);
+            Experts { weights: &moe.experts, biases, activation, routing: &moe.routing, shared }
+        };
+
+        // The router goes first, because a GPU rounds a norm's output to the type of its first reader.
+        if let Some(norms) = &moe.norms {
+            backend.add_norm(hidden, None, Some(&norms.router), Residual::Sum, input)?;
+        }
+        project(backend, if moe.norms.is_some() { input } else { normed }, &moe.router, logits)?;
+        if let Some(shared) = &moe.shared {
+            mlp(backend, normed, shared, activation, wide, delta)?;
+        }
+
+        if let Some(norms) = &moe.norms {
+            backend.add_norm(hidden, None, Some(&norms.input), Residual::Sum, input)?;
+            backend.experts(input, logits, experts(SharedExpert::None), output)?;
+            for (branch, norm) in [(&mut *delta, &norms.shared_output), (&mut *output, &norms.output)] {
+                backend.all_reduce(branch)?;
+                backend.add_norm(branch, None, Some(norm), Residual::Normed, input)?;
+            }
+            return backend.add_norm(delta, Some(output), None, Residual::Sum, input);
+        }
+        if let Some([into, out_of]) = &moe.latent {
+            project(backend, normed, into, input)?;
+            backend.experts(input, logits, experts(SharedExpert::None), output)?;
+            project(backend, output, out_of, if moe.shared.is_some() { input } else { delta })?;
+            if moe.shared.is_some() {
+                backend.add_norm(delta, Some(input), None, Residual::Sum, output)?;
+            }
+        } else {
+            let shared = match moe.shared {
+                None => SharedExpert::None,
+                Some(_) if moe.gates_shared => SharedExpert::Gated,
+                Some(_) => SharedExpert::Added,
+            };
+            backend.experts(normed, logits, experts(shared), delta)?;
+        }
+        backend.all_reduce(delta)
+    }
+}
+
+fn mlp<B: Backend>(
+    backend: &B,
+    input: &B::Buffer,
+    spec::Dense { up, down }: &Dense<B>,
+    activation: Activation,
+    inner: &mut B::Buffer,
+    output: &mut B::Buffer,
+) -> Result<()> {
+    backend.matmul(input, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, inner)?;
+    project(backend, inner, down, output)
 }

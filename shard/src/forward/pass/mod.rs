@@ -124,6 +124,10 @@ impl<'a, B: Backend> Pass<'a, B> {
     /// Sums a sublayer's output in `delta` over the shards, and applies the norms that follow it.
     fn end_sublayer<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
         self.backend.all_reduce(&mut self.buffers.delta)?;
+        self.end_summed_sublayer(sublayer)
+    }
+
+    fn end_summed_sublayer<Body>(&mut self, sublayer: &Sublayer<Body, B::Vector>) -> Result<()> {
         if let Some(norm) = &sublayer.output_norm {
             let Buffers { delta, attended: unread, .. } = &mut *self.buffers;
             self.backend.add_norm(delta, None, Some(norm), Residual::Normed, unread)?;

@@ -1,0 +1,133 @@
+//! A grouped matmul: each group of rows times a matrix of its own, all as one job of the thread pool.
+//!
+//! An expert's matrix is often too small to keep every thread busy, or to repay a job of its own. The tasks are those of
+//! the plain matmul, so a row's sums are the same.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::blocks::BLOCK_ROWS;
+use super::task::{Matmul, Task};
+use super::tile::{Microkernel, streams_for};
+use super::{OWN_BLOCK, Work, most_panels, with_microkernel};
+use crate::Activation;
+use crate::cpu::context::Context;
+use crate::cpu::matrix::Matrix;
+use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
+use crate::cpu::thread_pool::share;
+
+/// With this many tasks for each thread, one more or less makes little difference.
+const PLENTY_OF_TASKS: usize = 16;
+
+/// Some rows of the output, which one expert's matrix makes.
+pub(crate) struct Group {
+    expert: usize,
+    rows: Range<usize>,
+}
+
+impl Group {
+    /// Cuts an expert's rows into as few groups as a task can take.
+    pub(crate) fn cut(expert: usize, rows: Range<usize>) -> impl Iterator<Item = Self> {
+        let count = rows.len().div_ceil(BLOCK_ROWS);
+        (0..count).map(move |index| {
+            let own = share(rows.len(), count, index);
+            Self { expert, rows: rows.start + own.start..rows.start + own.end }
+        })
+    }
+}
+
+pub(crate) struct Grouped<'a> {
+    pub(crate) input: &'a Buffer,
+    /// For each row of the output, its row of the input. Without them, it is the row of the same number.
+    pub(crate) sources: Option<&'a [u32]>,
+    /// Each starts where the last one ends, and the first at row zero.
+    pub(crate) groups: &'a [Group],
+    pub(crate) experts: &'a [[Arc<Matrix>; 2]],
+    /// Which of an expert's two matrices is meant.
+    pub(crate) projection: usize,
+    /// One expert's after another's.
+    pub(crate) biases: Option<&'a [f32]>,
+    pub(crate) activation: Activation,
+}
+
+impl Grouped<'_> {
+    pub(crate) fn multiply(&self, context: &Context, output: &mut Buffer) {
+        let (shape, isa, mut rows) = (self.experts[0][self.projection].shape, context.isa, 0);
+        for group in self.groups {
+            let own = self.experts[group.expert][self.projection].shape;
+            assert!((own.outputs, own.fusion) == (shape.outputs, shape.fusion), "experts: they differ in shape");
+            assert_eq!(group.rows.start, rows, "experts: the groups do not follow each other");
+            rows = group.rows.end;
+        }
+        output.reshape(rows, shape.outputs);
+        let Some(tallest) = self.groups.iter().map(|group| group.rows.len()).max() else { return };
+
+        // Few tasks must divide evenly among the threads.
+        let (groups, threads) = (self.groups.len(), context.pool.threads());
+        let mut runs = shape.panels().div_ceil(most_panels(shape, tallest).max(1));
+        while groups * runs < PLENTY_OF_TASKS * threads && !(groups * runs).is_multiple_of(threads) {
+            runs += 1;
+        }
+        let output = &output.share();
+        context.pool.run_claims(groups * runs, |claims, scratch| {
+            OWN_BLOCK.with_borrow_mut(|block| {
+                let mut packed = None;
+                for index in claims {
+                    let (group, is_packed) =
+                        (&self.groups[index / runs], packed.replace(index / runs) == Some(index / runs));
+                    let run = Run { of: self, group, index: index % runs, runs, is_packed, block, scratch, output };
+                    with_microkernel(isa, &self.experts[group.expert][self.projection], run);
+                }
+            });
+        });
+    }
+}
+
+/// One task: a group's rows times one of the `runs` of its matrix's panels.
+struct Run<'a> {
+    of: &'a Grouped<'a>,
+    group: &'a Group,
+    index: usize,
+    runs: usize,
+    /// Whether `block` still has the group's rows, from this thread's last task.
+    is_packed: bool,
+    block: &'a mut Scratch,
+    scratch: &'a mut Scratch,
+    output: &'a SharedRows<'a>,
+}
+
+impl Work for Run<'_> {
+    fn run<R: Microkernel>(self, kernel: R) {
+        let Self { of, group: Group { expert, rows }, index, runs, is_packed, block, scratch, output } = self;
+        let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
+        let matmul = Matmul::new(of.input, &of.experts[*expert][of.projection], bias, of.activation);
+        matmul.check::<R>();
+
+        let shape = matmul.shape;
+        let activations = block.take(rows.len() * shape.steps().div_ceil(R::SLICE) * R::ROW_WORDS);
+        if !is_packed {
+            let to = Shared::new(activations);
+            kernel.enter(
+                #[inline(always)]
+                || {
+                    for (own, row) in rows.clone().enumerate() {
+                        // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
+                        let place = |slice| unsafe { to.part((slice * rows.len() + own) * R::ROW_WORDS, R::ROW_WORDS) };
+                        kernel.pack(of.input.row(of.sources.map_or(row, |it| it[row] as usize)), scratch, place);
+                    }
+                },
+            );
+        }
+
+        // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
+        let streams = streams_for::<R::S>(rows.len());
+        let unit = streams * shape.panels_per_vector();
+        let units = share(shape.panels().div_ceil(unit), runs, index);
+        if !units.is_empty() {
+            let panels = units.start * unit..shape.panels().min(units.end * unit);
+            let task = Task::new::<R::S>(rows.clone(), panels, streams, activations);
+            // SAFETY: no two groups have a row in common (asserted in `multiply`), and no two of a group's runs a panel.
+            unsafe { matmul.run_task(kernel, &task, scratch, output) };
+        }
+    }
+}
