@@ -257,6 +257,45 @@ fn older_configs_of_other_families_mean_the_same() {
 }
 
 #[test]
+fn multimodal_models_serve_text_as_they_are_published() {
+    let is_quiet = |log: String| assert!(!log.contains("not used"), "{log}");
+    is_quiet(serves("qwen2-5-vl", |tiny| {
+        tiny.write("config.json", tiny.recording["config"]["text_config"].to_string());
+        let rope = json!({"type": "mrope", "mrope_section": [1, 1, 1]});
+        tiny.set("config.json", json!({"model_type": "qwen2_vl", "rope_parameters": null, "rope_scaling": rope}));
+    }));
+    is_quiet(serves("gemma4", |tiny| {
+        let mut text = tiny.recording["config"]["text_config"].clone();
+        text.as_object_mut().unwrap().remove("per_layer_config");
+        (text["global_head_dim"], text["use_bidirectional_attention"]) = (20.into(), "vision".into());
+        tiny.set("config.json", json!({"text_config": text}));
+        // The last layer reads another's keys, and is published with weights for its own.
+        tiny.rename(|name| {
+            let unread = name.contains(".1.self_attn.k_").then(|| name.replace(".1.", ".4."));
+            unread.into_iter().chain([name.into()]).collect()
+        });
+    }));
+    for name in ["idefics3", "mistral3", "qwen3-vl"] {
+        is_quiet(serves(name, |tiny| tiny.remove("generation_config.json")));
+    }
+}
+
+#[test]
+fn a_switch_of_one_family_is_refused_by_its_name() {
+    for (name, field, value) in [
+        ("gemma4-unshared", "use_bidirectional_attention", json!("all")),
+        ("gemma4-unshared", "num_kv_shared_layers", json!(4)),
+        ("gemma4-unshared", "vocab_size_per_layer_input", json!(30)),
+        ("gemma4-unshared", "per_layer_config", json!({"1": {"sliding_window": 8}})),
+        ("gemma4-unshared", "per_layer_config", json!({"1": {"head_dim": 20}})),
+        ("falcon-grouped", "parallel_attn", json!(false)),
+        ("mistral3", "text_config", json!({"model_type": "t5"})),
+    ] {
+        refused(name, &[field], |tiny| tiny.set("config.json", json!({field: value})));
+    }
+}
+
+#[test]
 fn faults_in_several_fields_and_files_are_all_named_at_once() {
     refused(
         "llama",

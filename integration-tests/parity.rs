@@ -95,6 +95,9 @@ tiny_models! {
     tiny_qwen2 tiny_qwen3 tiny_qwen3_moe tiny_gemma2 tiny_gemma3
     tiny_gemma tiny_ministral3 tiny_granite tiny_smollm3 tiny_olmo2 tiny_olmo3 tiny_glm4 tiny_cohere2
     tiny_qwen2_5_vl tiny_qwen3_vl tiny_mistral3 tiny_idefics3
+    tiny_gemma4 tiny_gemma4_unshared tiny_gemma4_moe tiny_gemma4_unified
+    tiny_phi tiny_starcoder2 tiny_gpt_bigcode tiny_gpt_bigcode_mha tiny_falcon tiny_falcon_grouped tiny_falcon_alibi
+    tiny_opt tiny_opt_projected tiny_bloom tiny_bloom_normed
     tiny_phi3 tiny_phi3_longrope tiny_gpt2 tiny_gptj tiny_gpt_neox tiny_gpt_neox_serial
     tiny_t5 tiny_t5_gated tiny_mt5 tiny_bart tiny_mbart tiny_marian tiny_marian_separate tiny_pegasus tiny_m2m_100
 }

@@ -79,9 +79,15 @@ fn top_twenty(values: &[Vec<f64>], ranking: &[Vec<f64>]) -> Vec<f64> {
 #[test]
 fn every_architecture_stays_near_itself_whole_and_on_shards() {
     let names = "llama-biased mistral mixtral qwen2 qwen3 qwen3-moe gemma2 gemma3 phi3 gpt2 gptj gpt-neox t5 t5-gated mt5 \
-                 bart mbart marian-separate pegasus m2m-100";
+                 bart mbart marian-separate pegasus m2m-100 gemma4 granite opt-projected";
     // These models' weights are far larger than trained ones, and so are their errors.
-    for (name, tiny) in names.split(' ').map(|name| (name, Tiny::new(name))) {
+    for (name, mut tiny) in names.split(' ').map(|name| (name, Tiny::new(name))) {
+        if name == "gemma4" {
+            // It does not scale its scores, so with these weights the least error would turn its attention elsewhere.
+            let norms = tiny.tensors.iter_mut().filter(|(name, _)| name.contains("q_norm"));
+            norms.flat_map(|(_, (_, values))| values).for_each(|value| *value *= 0.3);
+            tiny.save("model.safetensors", &tiny.tensors);
+        }
         let exact = first_logprobs(&tiny, "");
         let error = |got: &[_], ranking: &[_]| mean_distance(&top_twenty(got, ranking), &top_twenty(&exact, &exact));
         // The models' logprobs differ in spread, so the error by token is held to a share of what wrong tokens give.

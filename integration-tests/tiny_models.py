@@ -43,10 +43,40 @@ def wrapped(model_type: str, text: Fields, vision: Fields, **more: Any) -> Field
     return dict(model_type=model_type, text_config=text, vision_config=vision) | more
 
 
-VIT: Fields = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4)
+VIT: Fields = dict(
+    hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4
+)
 QWEN_VIT: Fields = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, patch_size=2, out_hidden_size=36)
 YARN: Fields = dict(rope_type="yarn", rope_theta=100.0, factor=8.0, original_max_position_embeddings=32)
-MINISTRAL: Fields = WINDOWED | dict(model_type="ministral3", head_dim=10, rope_parameters=YARN | dict(llama_4_scaling_beta=0.4))
+MINISTRAL: Fields = WINDOWED | dict(
+    model_type="ministral3", head_dim=10, rope_parameters=YARN | dict(llama_4_scaling_beta=0.4)
+)
+GEMMA4: Fields = WINDOWED | dict(
+    num_hidden_layers=5,
+    layer_types=["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    head_dim=10,
+    global_head_dim=20,
+    final_logit_softcapping=5.0,
+)
+GEMMA4_E: Fields = GEMMA4 | dict(
+    vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=13,
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+)
+KEYS_ARE_VALUES: Fields = GEMMA4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+FALCON: Fields = DECODER | dict(
+    model_type="falcon", hidden_size=36, num_hidden_layers=2, num_attention_heads=6, ffn_hidden_size=45
+)
+OPT: Fields = DECODER | dict(
+    model_type="opt",
+    hidden_size=36,
+    num_hidden_layers=2,
+    num_attention_heads=3,
+    ffn_dim=45,
+    max_position_embeddings=256,
+)
+BLOOM: Fields = DECODER | dict(model_type="bloom", hidden_size=30, n_layer=2, n_head=6)
 
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
@@ -106,6 +136,23 @@ TINY: dict[str, Fields] = {
     ),
     "mistral3": wrapped("mistral3", MINISTRAL, VIT | dict(model_type="pixtral"), image_token_index=99),
     "idefics3": wrapped("idefics3", GROUPED | dict(model_type="llama"), VIT),
+    "gemma4": wrapped("gemma4", GEMMA4_E, VIT | dict(head_dim=4, num_key_value_heads=2, position_embedding_size=4)),
+    "gemma4-unshared": GEMMA4_E | dict(model_type="gemma4_text", num_kv_shared_layers=0, attention_bias=True),
+    "gemma4-moe": KEYS_ARE_VALUES
+    | dict(model_type="gemma4_text", hidden_size_per_layer_input=0, enable_moe_block=True)
+    | dict(num_experts=5, top_k_experts=2, moe_intermediate_size=11),
+    "gemma4-unified": KEYS_ARE_VALUES | dict(model_type="gemma4_unified_text", num_kv_shared_layers=3),
+    "phi": GROUPED | dict(model_type="phi", num_attention_heads=3, num_key_value_heads=3, qk_layernorm=True),
+    "starcoder2": WINDOWED | dict(model_type="starcoder2"),
+    "gpt-bigcode": GPT | dict(model_type="gpt_bigcode"),
+    "gpt-bigcode-mha": GPT | dict(model_type="gpt_bigcode", multi_query=False, scale_attn_weights=False, n_inner=50),
+    "falcon": FALCON,
+    "falcon-grouped": FALCON | dict(new_decoder_architecture=True, num_kv_heads=2, bias=True),
+    "falcon-alibi": FALCON | dict(alibi=True, multi_query=False, parallel_attn=False, bias=True),
+    "opt": OPT | dict(enable_bias=False, layer_norm_elementwise_affine=False),
+    "opt-projected": OPT | dict(word_embed_proj_dim=22, do_layer_norm_before=False),
+    "bloom": BLOOM,
+    "bloom-normed": BLOOM | dict(apply_residual_connection_post_layernorm=True),
     "phi3": WINDOWED | dict(model_type="phi3", head_dim=8, partial_rotary_factor=0.5),
     "phi3-longrope": GROUPED
     | dict(model_type="phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=TRAINED),
@@ -156,6 +203,7 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     ),
     "lora-rows-alone": ("llama-biased", dict(token_indices=[30, 5, 17]), 0),
     "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
+    "lora-gemma4": ("gemma4-unshared", dict(target_modules="all-linear"), 0),
     "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
     "lora-gpt-oss": ("gpt-oss", dict(target_modules=["q_proj"], target_parameters=STACKED), 0),

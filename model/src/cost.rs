@@ -25,6 +25,10 @@ impl Model {
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
         // A recurrent state is read and written.
         let states = 2.0 * rows * self.state_bytes(1) as f64;
+        // Of the per-layer embeddings, a token reads only its own row.
+        let tables = network.main.embedding.per_layer.iter().flat_map(|it| &it.pieces).map(|piece| &piece.table);
+        let for_inputs = all_for_inputs(&network.main).map(bytes).sum::<f64>()
+            + rows * tables.map(|table| bytes(table) / table.outputs() as f64).sum::<f64>();
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
             let cached = scores(layer, length, source)
@@ -33,7 +37,7 @@ impl Model {
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
                 + rows * (cached.sum::<usize>() * self.cache_dtype().bytes()) as f64
         };
-        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states
+        network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states + for_inputs
     }
 
     /// The distinct shapes of the model's matmuls.
@@ -44,7 +48,7 @@ impl Model {
             let source = layer.cross_attention.iter().map(|cross| &cross.body.source.weights);
             attention(layer).chain(source).chain(dense).chain(experts)
         });
-        for slot in of_layers.chain(self.head()) {
+        for slot in of_layers.chain(all_for_inputs(&network.main)).chain(self.head()) {
             let (fusion, dtype) = (slot.fusion, self.format_of(slot).dtype());
             let shape = MatmulShape { outputs: slot.outputs(), inputs: slot.inputs(), fusion, dtype };
             if !shapes.contains(&shape) {
@@ -55,23 +59,36 @@ impl Model {
     }
 }
 
-/// Counts the multiply-adds for one sequence of `rows` tokens, of which `kept` go through the last feed-forward.
+/// Counts the multiply-adds for one sequence of `rows` tokens, of which `kept` go on once the last keys and values
+/// are stored.
 fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize, source: usize) -> f64 {
-    let attend = |(Attention { heads, mask, .. }, keys): (&Attention<VectorSlot>, usize)| {
-        let seen = (0..rows).map(|position| mask.visible(position, keys).len()).sum::<usize>();
+    let attend = |(Attention { heads, mask, .. }, keys): (&Attention<VectorSlot>, usize), attending: usize| {
+        let seen = (rows - attending..rows).map(|position| mask.visible(position, keys).len()).sum::<usize>();
         (heads.num_heads * (heads.head_dim + heads.value_dim) * seen) as f64
     };
+    let last = stack.last_to_store();
     let of_layer = |(index, layer): (usize, &Slots)| {
         let (dense, experts, share) = feed_forward(layer);
-        let fed = if index + 1 == stack.layers.len() { kept } else { rows };
-        rows as f64 * attention(layer).map(values).sum::<f64>()
+        let [attending, fed] = [index <= last, index < last].map(|takes_all| if takes_all { rows } else { kept });
+        attending as f64 * attention(layer).chain(per_layer(stack, index)).map(values).sum::<f64>()
             + source as f64 * layer.cross_attention.as_ref().map_or(0.0, |cross| values(&cross.body.source.weights))
-            + scores(layer, rows, source).map(attend).sum::<f64>()
+            + scores(layer, rows, source).map(|it| attend(it, attending)).sum::<f64>()
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
     };
     stack.layers.iter().enumerate().map(of_layer).sum::<f64>()
         + (rows * stack.recurrents().map(recurrence).sum::<usize>()) as f64
+}
+
+/// The matrices that the layer `index` has for its per-layer input.
+fn per_layer(stack: &Stack<MatrixSlot, VectorSlot>, index: usize) -> impl Iterator<Item = &MatrixSlot> {
+    stack.embedding.per_layer.iter().flat_map(move |inputs| inputs.matrices(index))
+}
+
+/// Those of all layers, and the projections between the embeddings and the residual stream.
+fn all_for_inputs(stack: &Stack<MatrixSlot, VectorSlot>) -> impl Iterator<Item = &MatrixSlot> {
+    let of_layers = (0..stack.layers.len()).flat_map(|index| per_layer(stack, index));
+    of_layers.chain(stack.embedding.projections.iter().flatten())
 }
 
 /// A layer's self-attention and cross-attention, each with the number of its keys.

@@ -170,7 +170,13 @@ impl Model {
     pub fn shapes(&self) -> Vec<StackShape> {
         let shapes = self.spec.network.stacks().map(|stack| {
             let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size, .. } = stack.heads();
-            StackShape { layers: stack.layers.len(), width: self.spec.hidden_size(), heads, key_value_heads, head_size }
+            StackShape {
+                layers: stack.layers.len(),
+                width: stack.embedding.stream_width(),
+                heads,
+                key_value_heads,
+                head_size,
+            }
         });
         shapes.collect()
     }

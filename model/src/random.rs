@@ -44,7 +44,8 @@ impl Model {
             let name = |part: &Part| self.shared_as(slot).unwrap_or(&part.name).to_owned();
             slot.parts.iter().map(move |part| Uniform { name: name(part), ..Uniform::matrix(part, dtype) })
         });
-        let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| Uniform::vector(part, dtype));
+        let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).filter(|part| !part.name.is_empty());
+        let vectors = vectors.map(|part| Uniform::vector(part, dtype));
         let by_name: BTreeMap<_, _> = matrices.chain(vectors).map(|tensor| (tensor.name.clone(), tensor)).collect();
         let tensors: Vec<_> = by_name.into_values().collect();
         let parts = tensors.chunks(tensors.len().div_ceil(FILES));
@@ -71,9 +72,10 @@ impl Uniform {
         Self { name: part.name.clone(), shape: part.shape.clone(), middle: 0.0, half_range, dtype }
     }
 
-    /// Norm weights are near one, and biases are near zero.
+    /// Norm weights and scales are near one, and biases are near zero.
     pub(crate) fn vector(part: &Part, dtype: Dtype) -> Self {
-        let is_norm_weight = part.shape.len() == 1 && part.name.ends_with("weight");
+        let is_norm_weight =
+            part.shape.len() == 1 && ["weight", "scale", "scalar"].iter().any(|end| part.name.ends_with(end));
         Self {
             name: part.name.clone(),
             shape: part.shape.clone(),

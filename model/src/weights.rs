@@ -21,9 +21,10 @@ impl Model {
     }
 
     fn read(&self, part: &Part, dtype: Dtype, random: fn(&Part, Dtype) -> Uniform) -> io::Result<Tensor> {
-        match &self.resolved {
-            Some(resolved) => resolved.read(part, dtype),
-            None => {
+        match (&self.resolved, part.absent) {
+            (Some(resolved), _) => resolved.read(part, dtype),
+            (None, Some(constant)) if part.name.is_empty() => Ok(part.view(constant.make(&part.shape))),
+            (None, _) => {
                 let unstacked = part.unstacked();
                 let part = unstacked.as_ref().map_or(part, |(_, own)| own);
                 Ok(part.view(random(part, dtype).make()))

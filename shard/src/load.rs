@@ -32,7 +32,9 @@ impl<B: Backend> Fill for Loader<'_, B> {
             return Ok(matrix.clone());
         }
         let parts = model.read_matrix(slot).map_err(Error::Read)?;
-        let norm = model.spec.network.main.final_norm.as_ref().filter(|_| slot.role == Role::LmHead);
+        let main = &model.spec.network.main;
+        let norm =
+            main.final_norm.as_ref().filter(|_| slot.role == Role::LmHead && main.embedding.projections.is_none());
         let norm_weight = norm.map(|norm| model.read_vector(&norm.weight)).transpose().map_err(Error::Read)?;
         let weights = Weights::new(&parts, slot.fusion, model.format_of(slot));
         let matrix = Arc::new(self.backend.matrix(Weights { norm_weight: norm_weight.as_deref(), ..weights })?);
@@ -42,5 +44,9 @@ impl<B: Backend> Fill for Loader<'_, B> {
 
     fn vector(&mut self, slot: &VectorSlot) -> Result<B::Vector> {
         self.backend.vector(&self.model.read_vector(slot).map_err(Error::Read)?)
+    }
+
+    fn scalar(&mut self, slot: &VectorSlot) -> Result<f32> {
+        Ok(self.model.read_vector(slot).map_err(Error::Read)?[0])
     }
 }

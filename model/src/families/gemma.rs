@@ -53,7 +53,7 @@ pub(super) fn gemma3(config: &Config) -> ModelSpec {
 }
 
 /// Unless `layer_types` says otherwise, one layer in `period` has no window. Also returns which layers slide.
-fn sandwiched(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
+pub(super) fn sandwiched(config: &Config, period: usize) -> (ModelSpec, Vec<bool>) {
     refuse_bidirectional(config);
     let mut config = config.with_defaults(json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,

@@ -3,9 +3,7 @@ use penstock_ops::Mask;
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{
-    Alias, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot, View,
-};
+use crate::spec::{Alias, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot};
 
 const EMBEDDING: &str = "gpt_neox.embed_in.weight";
 const HEAD: &str = "embed_out.weight";
@@ -21,9 +19,8 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
 
     let layer = |index: usize| {
         let at = |module: &str| format!("gpt_neox.layers.{index}.{module}");
-        let mut input = Linear::new(&at("attention.query_key_value"), 3 * hidden_size, hidden_size, bias);
-        let parts = input.weights.parts.iter_mut().chain(input.bias.iter_mut().flat_map(|bias| &mut bias.0));
-        parts.for_each(|part| part.views.push(View::DeinterleaveQkv(heads.num_heads)));
+        let input =
+            Linear::new(&at("attention.query_key_value"), 3 * hidden_size, hidden_size, bias).deinterleaved(heads);
         let output = Linear::new(&at("attention.dense"), hidden_size, hidden_size, bias);
         let attention =
             SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };

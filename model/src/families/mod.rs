@@ -4,10 +4,13 @@
 
 mod bart;
 mod bert;
+mod bloom;
 pub(crate) mod classes;
 mod cohere;
 mod common;
+mod falcon;
 mod gemma;
+mod gemma4;
 mod glm;
 mod glm4_moe;
 mod gpt2;
@@ -21,10 +24,13 @@ mod marian;
 mod mistral;
 mod moe;
 mod olmo;
+mod opt;
+mod phi;
 mod phi3;
 mod qwen;
 mod rotary;
 mod smollm;
+mod starcoder;
 mod t5;
 mod wrappers;
 
@@ -43,13 +49,18 @@ type Family = fn(&Config) -> ModelSpec;
 /// By `model_type`.
 const FAMILIES: &[(&str, Family)] = &[
     ("bart", bart::bart),
+    ("bloom", bloom::bloom),
     ("cohere2", cohere::cohere2),
+    ("falcon", falcon::falcon),
     ("gemma", gemma::gemma),
     ("gemma2", gemma::gemma2),
     ("gemma3_text", gemma::gemma3),
+    ("gemma4_text", gemma4::gemma4),
+    ("gemma4_unified_text", gemma4::gemma4_unified),
     ("glm4", glm::glm4),
     ("glm4_moe", glm4_moe::glm4_moe),
     ("gpt2", gpt2::gpt2),
+    ("gpt_bigcode", starcoder::gpt_bigcode),
     ("gpt_neox", gpt_neox::gpt_neox),
     ("gptj", gptj::gptj),
     ("granite", granite::granite),
@@ -63,7 +74,9 @@ const FAMILIES: &[(&str, Family)] = &[
     ("mt5", t5::mt5),
     ("olmo2", olmo::olmo2),
     ("olmo3", olmo::olmo3),
+    ("opt", opt::opt),
     ("pegasus", marian::pegasus),
+    ("phi", phi::phi),
     ("phi3", phi3::phi3),
     ("qwen2", qwen::qwen2),
     ("qwen2_5_vl_text", qwen::qwen2_vl),
@@ -73,6 +86,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_moe", qwen::qwen3_moe),
     ("qwen3_vl_text", qwen::qwen3_vl),
     ("smollm3", smollm::smollm3),
+    ("starcoder2", starcoder::starcoder2),
     ("t5", t5::t5),
 ];
 

@@ -35,7 +35,6 @@ pub(super) enum Saved {
     /// transformers stacks them into are found too.
     Apart(&'static [&'static str]),
     /// One tensor has all the gate and up projections, and another all the down projections.
-    #[allow(dead_code)]
     Stacked([&'static str; 2], Stacking),
 }
 

@@ -60,13 +60,17 @@ impl<'a> RopeConfig<'a> {
             "default" | "mrope" => 0.0,
             "linear" => scaling.linear(&mut rotary),
             "dynamic" => scaling.dynamic(&mut rotary),
+            "proportional" => scaling.proportional(&mut rotary),
             "llama3" => scaling.llama3(&mut rotary),
             "longrope" => scaling.longrope(&mut rotary, is_phi3),
             // Phi-3's first configs called LongRoPE by these names.
             "su" | "yarn" if is_phi3 => scaling.longrope(&mut rotary, true),
             "yarn" => scaling.yarn(&mut rotary),
             _ => {
-                section.unsupported(field, "It implements default, linear, dynamic, llama3, yarn and longrope.");
+                section.unsupported(
+                    field,
+                    "It implements default, linear, dynamic, llama3, yarn, longrope and proportional.",
+                );
                 0.0
             }
         };
@@ -106,6 +110,15 @@ impl Scaling<'_> {
         let factor = self.required("factor");
         Self::interpolate(rotary, factor, |_, _| 1.0);
         self.positions as f64 * factor
+    }
+
+    /// Only the fastest pairs turn, each at the frequency that it has when all do.
+    fn proportional(&self, rotary: &mut Rotary) -> f64 {
+        let share = self.section.or("partial_rotary_factor", 1.0);
+        let turning = (share * rotary.rotary_dim() as f64 / 2.0) as usize;
+        rotary.inv_freq.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
+        Self::interpolate(rotary, self.section.positive("factor").unwrap_or(1.0), |_, _| 1.0);
+        0.0
     }
 
     fn dynamic(&self, rotary: &mut Rotary) -> f64 {

@@ -21,6 +21,8 @@ enum Text {
 
 const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "gemma3", text: Text::Always("gemma3_text"), ties: true },
+    Wrapper { model_type: "gemma4", text: Text::Always("gemma4_text"), ties: true },
+    Wrapper { model_type: "gemma4_unified", text: Text::Always("gemma4_unified_text"), ties: true },
     Wrapper { model_type: "idefics3", text: Text::Usually("llama"), ties: false },
     Wrapper { model_type: "mistral3", text: Text::Usually("mistral"), ties: true },
     Wrapper { model_type: "qwen2_5_vl", text: Text::Flat("qwen2_5_vl_text"), ties: false },

@@ -35,7 +35,15 @@ pub(super) fn is_spare(spec: &ModelSpec, name: &str) -> bool {
     // A BART or T5 classifier runs its decoder, so a tensor that is left over there deserves a warning.
     let is_spare =
         |module: &str| SPARE_MODULES.contains(&module) && (module != "decoder" || spec.network.encoder.is_none());
-    spec.network.head.pooler().is_some() && name.split('.').any(is_spare)
+    spec.network.head.pooler().is_some() && name.split('.').any(is_spare) || is_for_unshared_kv(spec, name)
+}
+
+/// Gemma 4 is published with key and value weights even in the layers that read another's keys and values.
+fn is_for_unshared_kv(spec: &ModelSpec, name: &str) -> bool {
+    let shares = |index: &str| spec.network.main.layers.get(index.parse::<usize>().ok()?)?.attention()?.kv_from;
+    Vec::from_iter(name.split('.')).windows(3).any(
+        |modules| matches!(*modules, [index, "self_attn", "k_proj" | "v_proj" | "k_norm"] if shares(index).is_some()),
+    )
 }
 
 /// The modules of multimodal models that read images or audio.

@@ -42,8 +42,7 @@ pub(crate) fn resolve(
     adapter: Option<&Adapter>,
 ) -> Result<Resolved, LoadError> {
     let (slots, mut seen) = (spec.network.slots(), HashSet::new());
-    let parts: Vec<&Part> =
-        slots.parts().filter(|part| part.absent != Some(Absent::Ones) && seen.insert(&part.name)).collect();
+    let parts: Vec<&Part> = slots.parts().filter(|part| !part.name.is_empty() && seen.insert(&part.name)).collect();
     let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
     let remedy = "Check that config.json and the weights were saved from the same model.";
     let faults = Faults::new(checkpoint.name, "config.json", remedy);

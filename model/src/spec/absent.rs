@@ -5,8 +5,10 @@ use penstock_ops::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Absent {
     Zeros,
-    /// The weight of a norm that has none. It is never saved, so it is not looked for.
+    /// The weight of a norm that has none.
     Ones,
+    /// The slope of each head under ALiBi.
+    AlibiSlopes,
     /// The sinusoidal position embeddings of Marian and Pegasus.
     Sinusoids,
     /// Those of M2M-100, which have a lower last frequency and a row of zeros for the pad token.
@@ -26,6 +28,12 @@ impl Absent {
         let value = |row: usize, column: usize| match self {
             Absent::Zeros => 0.0,
             Absent::Ones => 1.0,
+            // Heads beyond a power of two take the slopes that lie between those of the others.
+            Absent::AlibiSlopes => {
+                let power = 1 << width.ilog2();
+                let step = if column < power { column as f64 + 1.0 } else { (column - power) as f64 + 0.5 };
+                (-8.0 * step / power as f64).exp2() as f32
+            }
             Absent::Sinusoids => {
                 let (half, row) = (width.div_ceil(2), row as f64);
                 let angle = row / 1e4_f64.powf((2 * (column % half)) as f64 / width as f64);
@@ -40,6 +48,6 @@ impl Absent {
             }
         };
         let values = (0..shape.iter().product()).map(|at: usize| value(at / width, at % width));
-        Tensor::new(values.collect(), width)
+        Tensor::new(values.collect(), shape.iter().skip(1).product())
     }
 }

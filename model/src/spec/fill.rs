@@ -4,7 +4,8 @@ use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias,
 
 use super::{
     BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network,
-    OutputGate, Pooler, PoolerStage, Positions, Recurrent, Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
+    OutputGate, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, Recurrent, Scalar, Scanner,
+    SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -14,6 +15,7 @@ pub trait Fill: Sized {
 
     fn matrix(&mut self, slot: &MatrixSlot) -> Result<Self::Matrix, Self::Error>;
     fn vector(&mut self, slot: &VectorSlot) -> Result<Self::Vector, Self::Error>;
+    fn scalar(&mut self, slot: &VectorSlot) -> Result<f32, Self::Error>;
 }
 
 /// Implements `fill` for a node of the tree, given how to rebuild it.
@@ -70,6 +72,23 @@ fill!(Embedding, |self, with| Embedding {
     })?,
     segments: optional(&self.segments, |table| with.matrix(table))?,
     norm: optional(&self.norm, |it| norm(it, with))?,
+    projections: optional(&self.projections, |[inward, outward]| Ok([with.matrix(inward)?, with.matrix(outward)?]))?,
+    per_layer: optional(&self.per_layer, |it| it.fill(with))?,
+});
+
+fill!(PerLayerInputs, |self, with| {
+    let piece = |PerLayerPiece { table, projection }: &PerLayerPiece<MatrixSlot>| {
+        Ok(PerLayerPiece { table: with.matrix(table)?, projection: with.matrix(projection)? })
+    };
+    PerLayerInputs {
+        width: self.width,
+        layers_per_piece: self.layers_per_piece,
+        pieces: self.pieces.iter().map(piece).collect::<Result<_, _>>()?,
+        held: self.held.clone(),
+        scale: self.scale,
+        norm: norm(&self.norm, with)?,
+        sublayers: self.sublayers.iter().map(|it| sublayer(it, with, Dense::fill)).collect::<Result<_, _>>()?,
+    }
 });
 
 fill!(Layer, |self, with| Layer {
@@ -177,7 +196,14 @@ fn sublayer<F: Fill, A, B>(
     body: impl FnOnce(&A, &mut F) -> Result<B, F::Error>,
 ) -> Result<Sublayer<B, F::Vector>, F::Error> {
     let output_norm = optional(&node.output_norm, |it| norm(it, with))?;
-    Ok(Sublayer { norm: optional(&node.norm, |it| norm(it, with))?, body: body(&node.body, with)?, output_norm })
+    let stream_scale =
+        optional(&node.stream_scale, |it| Ok(Scalar { value: with.scalar(&it.slot)?, slot: it.slot.clone() }))?;
+    Ok(Sublayer {
+        norm: optional(&node.norm, |it| norm(it, with))?,
+        body: body(&node.body, with)?,
+        output_norm,
+        stream_scale,
+    })
 }
 
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
@@ -216,6 +242,10 @@ impl Fill for Slots {
     fn vector(&mut self, slot: &VectorSlot) -> Result<(), Self::Error> {
         self.vectors.push(slot.clone());
         Ok(())
+    }
+
+    fn scalar(&mut self, slot: &VectorSlot) -> Result<f32, Self::Error> {
+        self.vector(slot).map(|()| 1.0)
     }
 }
 

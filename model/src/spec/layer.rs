@@ -5,6 +5,7 @@ use penstock_ops::Norm;
 use super::attention::{CrossAttention, SelfAttention};
 use super::feed_forward::FeedForward;
 use super::recurrent::Recurrent;
+use super::slots::Scalar;
 
 /// Where a sublayer's norm sits, relative to the residual connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,6 +14,8 @@ pub enum LayerLayout {
     PreNorm,
     /// `norm(x + body(x))`
     PostNorm,
+    /// `norm(x) + body(norm(x))`, which is an option of BLOOM's.
+    NormedResidual,
     /// `x + attention(norm(x)) + feed_forward(norm(x))`
     ParallelResidual,
 }
@@ -56,10 +59,12 @@ pub struct Sublayer<Body, V> {
     pub body: Body,
     /// It normalizes the body's output before that is added to the residual stream, as in Gemma 2.
     pub output_norm: Option<Norm<V>>,
+    /// It multiplies the residual stream once the output has been added, as in Gemma 4.
+    pub stream_scale: Option<Scalar>,
 }
 
 impl<Body, V> Sublayer<Body, V> {
     pub fn new(norm: Norm<V>, body: Body) -> Self {
-        Self { norm: Some(norm), body, output_norm: None }
+        Self { norm: Some(norm), body, output_norm: None, stream_scale: None }
     }
 }

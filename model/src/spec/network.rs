@@ -8,6 +8,7 @@ use penstock_protocol::Token;
 use super::attention::SelfAttention;
 use super::feed_forward::FeedForward;
 use super::layer::{Layer, LayerLayout, Mixer};
+use super::per_layer::PerLayerInputs;
 use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
 use super::recurrent::Recurrent;
 use super::rotary::Rotary;
@@ -59,6 +60,7 @@ impl ModelSpec {
         self.network.main.attentions().all(|attention| attention.scores.mask.is_causal())
     }
 
+    /// The width of the embeddings, and of what the head reads.
     pub fn hidden_size(&self) -> usize {
         self.network.main.embedding.tokens.inputs()
     }
@@ -120,6 +122,11 @@ impl<M, V> Stack<M, V> {
         self.attentions().next().map(SelfAttention::heads).unwrap_or_default()
     }
 
+    /// The last layer that every token must go through. Those after it only read the keys and values of others.
+    pub fn last_to_store(&self) -> usize {
+        self.layers.iter().rposition(|layer| layer.attention().is_none_or(|it| it.kv_from.is_none())).unwrap_or(0)
+    }
+
     /// Each self-attention, with the index of its layer.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut SelfAttention<M, V>)> {
         self.layers.iter_mut().enumerate().filter_map(|(index, layer)| Some((index, layer.attention_mut()?)))
@@ -135,11 +142,29 @@ pub struct Embedding<M, V> {
     /// The token type embeddings, which tell the two texts of a pair apart.
     pub segments: Option<M>,
     pub norm: Option<Norm<V>>,
+    /// If the table is narrower than the residual stream, as in OPT-350m, the projections into the stream and out of it.
+    pub projections: Option<[M; 2]>,
+    pub per_layer: Option<PerLayerInputs<M, V>>,
+}
+
+impl Embedding<MatrixSlot, VectorSlot> {
+    pub fn stream_width(&self) -> usize {
+        self.projections.as_ref().map_or(self.tokens.inputs(), |[inward, _]| inward.outputs())
+    }
 }
 
 impl<M, V> Embedding<M, V> {
     pub fn new(tokens: M) -> Self {
-        Self { tokens, held: 0..Token::MAX, scale: 1.0, positions: None, segments: None, norm: None }
+        Self {
+            tokens,
+            held: 0..Token::MAX,
+            scale: 1.0,
+            positions: None,
+            segments: None,
+            norm: None,
+            projections: None,
+            per_layer: None,
+        }
     }
 }
 
@@ -164,6 +189,8 @@ impl Network<MatrixSlot, VectorSlot> {
             embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
             let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
             tables.for_each(|table| table.role = Role::PositionEmbedding);
+            let pieces = embedding.per_layer.iter_mut().flat_map(|it| &mut it.pieces);
+            pieces.for_each(|piece| piece.table.role = Role::TokenEmbedding);
             for layer in layers {
                 if let Mixer::Recurrent(Recurrent { scanner: Some(scanner), .. }) = &mut layer.mixer.body {
                     scanner.steps.weights.role = Role::TimeSteps;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use penstock_ops::{Fusion, Norm, NormKind, Tensor};
+use penstock_ops::{Fusion, Heads, Norm, NormKind, Tensor};
 
 use super::absent::Absent;
 
@@ -38,9 +38,8 @@ pub enum View {
     Columns(Range<usize>),
     /// Every other column, from this one on.
     AlternateColumns(usize),
-    /// Reorders GPT-NeoX's QKV rows, which are interleaved by this many heads, into all queries, all keys and all
-    /// values.
-    DeinterleaveQkv(usize),
+    /// Reorders QKV rows into all queries, all keys and all values. They are saved by KV head, each after its queries.
+    DeinterleaveQkv(Heads),
     Affine {
         times: f64,
         plus: f64,
@@ -124,9 +123,12 @@ impl Part {
             View::Range(rows) => tensor.select_rows(rows.clone()),
             View::Columns(columns) => tensor.select_columns(columns.clone()),
             &View::AlternateColumns(first) => tensor.alternate_columns(first),
-            &View::DeinterleaveQkv(heads) => {
-                let head_dim = tensor.rows() / (3 * heads);
-                let blocks = (0..3).flat_map(|projection| (0..heads).map(move |head| 3 * head + projection));
+            &View::DeinterleaveQkv(Heads { num_heads, num_kv_heads, head_dim, .. }) => {
+                let group = num_heads / num_kv_heads;
+                let of_all = |own: Range<usize>| {
+                    (0..num_kv_heads).flat_map(move |kv_head| own.clone().map(move |head| kv_head * (group + 2) + head))
+                };
+                let blocks = [0..group, group..group + 1, group + 1..group + 2].into_iter().flat_map(of_all);
                 tensor.select_rows(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim))
             }
             &View::Affine { times, plus } => {
@@ -172,6 +174,12 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq)]
 pub struct VectorSlot(pub Vec<Part>);
 
+/// A saved number that the host keeps. Its `value` is read when the spec is filled.
+pub struct Scalar {
+    pub slot: VectorSlot,
+    pub value: f32,
+}
+
 impl MatrixSlot {
     /// The `weight` of the module called `module`.
     pub fn table(module: &str, rows: usize, width: usize) -> Self {
@@ -193,14 +201,18 @@ impl VectorSlot {
         Self(vec![Part::new(name, [len])])
     }
 
+    /// A vector that is never saved, and so has no name.
+    pub fn constant(values: Absent, len: usize) -> Self {
+        Self(vec![Part { absent: Some(values), ..Part::new("", [len]) }])
+    }
+
     pub fn rms_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
         Norm { kind: NormKind::Rms, eps, weight: Self::new(format!("{module}.weight"), width), bias: None }
     }
 
     /// An RMSNorm that scales by nothing but the root mean square.
     pub fn weightless_norm(width: usize, eps: f32) -> Norm<Self> {
-        let ones = Part { absent: Some(Absent::Ones), ..Part::new("", [width]) };
-        Norm { kind: NormKind::Rms, eps, weight: Self(vec![ones]), bias: None }
+        Norm { kind: NormKind::Rms, eps, weight: Self::constant(Absent::Ones, width), bias: None }
     }
 
     pub fn layer_norm(module: &str, width: usize, eps: f32) -> Norm<Self> {
@@ -227,6 +239,14 @@ impl Linear<MatrixSlot, VectorSlot> {
         if let (Some(bias), Some(other)) = (&mut self.bias, other.bias) {
             bias.0.extend(other.0);
         }
+        self
+    }
+
+    /// Reads a QKV projection that is saved as [`View::DeinterleaveQkv`] describes.
+    pub fn deinterleaved(mut self, heads: Heads) -> Self {
+        let parts = self.weights.parts.iter_mut().chain(self.bias.iter_mut().flat_map(|bias| &mut bias.0));
+        // One KV head is in order as it is, and then a shard can read only its own rows.
+        parts.filter(|_| heads.num_kv_heads > 1).for_each(|part| part.views.push(View::DeinterleaveQkv(heads)));
         self
     }
 

@@ -20,6 +20,8 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) moe: Option<MoeBuffers<B>>,
     /// The RoPE angles, for each of the stack's rotary embeddings.
     pub(super) angles: Vec<B::Buffer>,
+    /// The tokens' embeddings, and the per-layer inputs of the current piece.
+    pub(super) per_layer: Option<[B::Buffer; 2]>,
     pub(super) recurrence: Option<Recurrence<B>>,
     /// These two are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
@@ -39,7 +41,9 @@ impl<B: Backend> Buffers<B> {
             Mixer::Recurrent(recurrent) => recurrent.input.weights.outputs(),
             Mixer::Absent => 0,
         });
-        let width = spec.main.embedding.tokens.inputs();
+        let embedding = &spec.main.embedding;
+        let piece_width = embedding.per_layer.as_ref().map(|it| it.layers_per_piece * it.width);
+        let width = embedding.tokens.inputs().max(embedding.stream_width()).max(piece_width.unwrap_or(0));
         let cross =
             layers().flat_map(|layer| &layer.cross_attention).flat_map(|it| [&it.body.queries, &it.body.source]);
         let widest = projected.chain(inner).chain(cross.map(|it| it.weights.outputs())).fold(width, usize::max);
@@ -54,6 +58,7 @@ impl<B: Backend> Buffers<B> {
             attended: wide()?,
             moe: MoeBuffers::new(backend, spec, rows)?,
             angles,
+            per_layer: if piece_width.is_some() { Some([stream()?, stream()?]) } else { None },
             recurrence: Recurrence::new(backend, &spec.main, rows)?,
             ids: Vec::new(),
             values: Vec::new(),

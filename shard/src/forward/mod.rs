@@ -29,6 +29,8 @@ pub(crate) struct Forward<B: Backend> {
     /// The scratch cache of an encoder-decoder's encoder.
     encoder_cache: Option<KvCache<B>>,
     buffers: Buffers<B>,
+    /// Room for the wanted rows of a step, if the last layers share their keys and values.
+    tail: Option<Rows>,
     head: Head<B>,
     /// Whether this shard samples. On the CPU only rank 0 does. On GPUs all do, and all alike, so that each has the
     /// next step's tokens on its own device.
@@ -66,6 +68,7 @@ impl<B: Backend> Forward<B> {
             network,
             cache,
             encoder_cache: spec.encoder.as_ref().map(scratch).transpose()?,
+            tail: (spec.main.last_to_store() + 1 < spec.main.layers.len()).then(Rows::default),
             buffers: Buffers::new(backend, spec, rows)?,
             head,
             samples: B::QUEUES || is_first_rank,
@@ -144,7 +147,9 @@ impl<B: Backend> Forward<B> {
     pub(crate) fn run_decoder(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
         let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
-        let run = || pass.run(Some(wanted));
+        let mut tail = self.tail.as_mut().filter(|_| wanted.len() < count);
+        tail.iter_mut().for_each(|tail| tail.select(rows, wanted));
+        let run = || pass.with_tail(tail.as_deref()).run(Some(wanted));
         let is_pure_decode = wanted.len() == count && rows.own[0].spans().len() == count;
         match count {
             0 => Ok(()),

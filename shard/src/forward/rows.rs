@@ -66,6 +66,23 @@ impl Rows {
         first as u32..self.tokens.len() as u32
     }
 
+    /// Makes it the rows `wanted` of `all`, for layers that only read the KV cache.
+    pub(super) fn select(&mut self, all: &Rows, wanted: &[u32]) {
+        self.reset(all.own.len());
+        let rows = || wanted.iter().map(|&row| row as usize);
+        self.tokens.extend(rows().map(|row| all.tokens[row]));
+        self.positions.extend(rows().map(|row| all.positions[row]));
+        self.lengths.extend(rows().map(|row| all.lengths[row]));
+        for (own, all) in self.own.iter_mut().zip(&all.own) {
+            let span_of = |row: u32| &all.spans()[all.spans().partition_point(|span| span.rows.end <= row as usize)];
+            for run in wanted.chunk_by(|&row, &next| next == row + 1 && span_of(row).rows.end > next as usize) {
+                let span = span_of(run[0]);
+                let position = span.position + run[0] as usize - span.rows.start;
+                own.push(run.len(), position, position + run.len(), all.table(span));
+            }
+        }
+    }
+
     /// Pairs each batch of cross-attention with its part of the `table` of a source of `len` tokens.
     pub(super) fn cross_batches<'a>(
         &mut self,

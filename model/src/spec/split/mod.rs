@@ -50,6 +50,10 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     let tokens = rank.share(stack.embedding.tokens.outputs());
     stack.embedding.tokens.parts = cut(&stack.embedding.tokens.parts, std::slice::from_ref(&tokens));
     stack.embedding.held = tokens.start as u32..tokens.end as u32;
+    if let Some(inputs) = &mut stack.embedding.per_layer {
+        inputs.pieces.iter_mut().for_each(|it| it.table.parts = cut(&it.table.parts, std::slice::from_ref(&tokens)));
+        inputs.held = stack.embedding.held.clone();
+    }
 
     for layer in &mut stack.layers {
         match &mut layer.mixer.body {

@@ -1,6 +1,6 @@
 //! The start of a pass: the embeddings of tokens and positions, and the RoPE angles.
 
-use penstock_kernels::{Backend, Input, Residual, Result};
+use penstock_kernels::{Activation, Backend, Epilogue, Input, Residual, Result};
 use penstock_model::spec::LayerLayout;
 
 use super::Pass;
@@ -9,9 +9,13 @@ use crate::forward::buffers::Buffers;
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn embed(&mut self) -> Result<()> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
-        let hidden = &mut self.buffers.hidden;
-        backend.embed_tokens(&embedding.tokens, &rows.tokens, embedding.held.clone(), embedding.scale, hidden)?;
-        backend.all_reduce(hidden)?;
+        let Buffers { hidden, normed, .. } = &mut *self.buffers;
+        let looked_up = if embedding.projections.is_some() { &mut *normed } else { &mut *hidden };
+        backend.embed_tokens(&embedding.tokens, &rows.tokens, embedding.held.clone(), embedding.scale, looked_up)?;
+        backend.all_reduce(looked_up)?;
+        if let Some([inward, _]) = &embedding.projections {
+            backend.matmul(normed, inward, Epilogue { bias: None, activation: Activation::Identity }, hidden)?;
+        }
         if let Some(table) = &embedding.segments {
             backend.embed(table, &rows.segments, 1.0, &mut self.buffers.delta)?;
             self.pending = true;
@@ -30,7 +34,19 @@ impl<B: Backend> Pass<'_, B> {
         if embedding.norm.is_some() || self.stack.layout == LayerLayout::PostNorm {
             self.add_and_norm(embedding.norm.as_ref(), Residual::Normed)?;
         }
-        let Buffers { angles, values, .. } = &mut *self.buffers;
+        self.write_angles()
+    }
+
+    /// Takes the stack's output in `normed` back to the width of the embeddings.
+    pub(super) fn project_out(&mut self) -> Result<()> {
+        let Some([_, outward]) = &self.stack.embedding.projections else { return Ok(()) };
+        let Buffers { normed, delta, .. } = &mut *self.buffers;
+        self.backend.matmul(normed, outward, Epilogue { bias: None, activation: Activation::Identity }, delta)?;
+        self.backend.add_norm(delta, None, None, Residual::Sum, normed)
+    }
+
+    pub(super) fn write_angles(&mut self) -> Result<()> {
+        let (backend, rows, Buffers { angles, values, .. }) = (self.backend, self.rows, &mut *self.buffers);
         for (rotary, buffer) in self.stack.rotaries.iter().zip(angles) {
             values.clear();
             for (&position, &length) in rows.positions.iter().zip(&rows.lengths) {

@@ -18,7 +18,7 @@ impl<B: Backend> Pass<'_, B> {
         }
         match self.stack.layout {
             LayerLayout::ParallelResidual => self.begin_parallel_sublayer(layer.feed_forward.norm.as_ref())?,
-            LayerLayout::PreNorm | LayerLayout::PostNorm => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
+            _ => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
         }
         let (body, Buffers { hidden, normed, delta, wide, ids, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {

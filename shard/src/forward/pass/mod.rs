@@ -4,6 +4,7 @@ mod attention;
 mod embedding;
 mod feed_forward;
 mod heads;
+mod per_layer;
 mod recurrent;
 
 use std::mem::take;
@@ -39,6 +40,10 @@ pub(super) struct Pass<'a, B: Backend> {
     source: Option<&'a B::Buffer>,
     /// Whether `delta` has yet to be added to the residual stream. The next norm does that in the same kernel.
     pending: bool,
+    /// What the stream is then to be multiplied by.
+    pending_scale: Option<f32>,
+    /// The wanted rows by themselves, which go on alone through the layers that store no keys and values.
+    tail: Option<&'a Rows>,
     /// Where the next recurrent layer's state starts in a slot.
     state_offset: usize,
 }
@@ -51,7 +56,18 @@ impl<'a, B: Backend> Pass<'a, B> {
         cache: &'a mut KvCache<B>,
         buffers: &'a mut Buffers<B>,
     ) -> Self {
-        Self { backend, stack, rows, cache, buffers, source: None, pending: false, state_offset: 0 }
+        Self {
+            backend,
+            stack,
+            rows,
+            cache,
+            buffers,
+            source: None,
+            pending: false,
+            pending_scale: None,
+            tail: None,
+            state_offset: 0,
+        }
     }
 
     /// Gives a decoder that pools the encoder's output, with a row for each of its own. In each layer the source's keys
@@ -60,14 +76,20 @@ impl<'a, B: Backend> Pass<'a, B> {
         Self { source, ..self }
     }
 
+    pub(super) fn with_tail(self, tail: Option<&'a Rows>) -> Self {
+        Self { tail, ..self }
+    }
+
     /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
     pub(super) fn run(mut self, wanted: Option<&[u32]>) -> Result<()> {
         self.embed()?;
         let layers = &self.stack.layers;
-        let last_to_store = layers.iter().rposition(|layer| layer.attention().is_none_or(|it| it.kv_from.is_none()));
+        let last_to_store = self.stack.last_to_store();
+        let last_for_all = if self.tail.is_some() { last_to_store } else { layers.len() - 1 };
         for (index, layer) in layers.iter().enumerate() {
             // A row that is not wanted is needed only up to the last keys and values.
-            let fewer = wanted.filter(|wanted| index + 1 == layers.len() && wanted.len() < self.rows.tokens.len());
+            let fewer = wanted.filter(|wanted| index == last_for_all && wanted.len() < self.rows.tokens.len());
+            self.embed_per_layer(index)?;
             if let Mixer::Absent = layer.mixer.body {
                 if fewer.is_some_and(<[u32]>::is_empty) {
                     return Ok(());
@@ -87,7 +109,7 @@ impl<'a, B: Backend> Pass<'a, B> {
                 }
                 Mixer::Attention(attention) => {
                     self.project_and_cache(attention, index)?;
-                    if Some(index) == last_to_store && wanted.is_some_and(<[u32]>::is_empty) {
+                    if index == last_to_store && wanted.is_some_and(<[u32]>::is_empty) {
                         return Ok(());
                     }
                     self.self_attention(attention, index)?;
@@ -96,13 +118,20 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.end_sublayer(&layer.mixer)?;
             self.cross_attention(layer, index)?;
             self.feed_forward(layer, fewer)?;
+            self.take_per_layer_input(index, fewer)?;
+            if let Some(tail) = fewer.and(self.tail) {
+                self.rows = tail;
+                self.write_angles()?;
+            }
         }
-        self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)
+        self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)?;
+        self.project_out()
     }
 
     /// Adds a pending `delta` to the residual stream, and puts the stream's norm in `normed`.
     fn add_and_norm(&mut self, norm: Option<&Norm<B::Vector>>, residual: Residual) -> Result<()> {
         let Buffers { hidden, normed, delta, .. } = &mut *self.buffers;
+        let residual = self.pending_scale.take().map_or(residual, Residual::Scaled);
         self.backend.add_norm(hidden, take(&mut self.pending).then_some(delta), norm, residual, normed)
     }
 
@@ -110,6 +139,7 @@ impl<'a, B: Backend> Pass<'a, B> {
     fn begin_sublayer(&mut self, norm: Option<&Norm<B::Vector>>) -> Result<()> {
         match self.stack.layout {
             LayerLayout::PreNorm | LayerLayout::ParallelResidual => self.add_and_norm(norm, Residual::Sum),
+            LayerLayout::NormedResidual => self.add_and_norm(norm, Residual::Normed),
             LayerLayout::PostNorm => Ok(()),
         }
     }
@@ -132,9 +162,9 @@ impl<'a, B: Backend> Pass<'a, B> {
             let Buffers { delta, attended: unread, .. } = &mut *self.buffers;
             self.backend.add_norm(delta, None, Some(norm), Residual::Normed, unread)?;
         }
-        self.pending = true;
+        (self.pending, self.pending_scale) = (true, sublayer.stream_scale.as_ref().map(|scale| scale.value));
         match self.stack.layout {
-            LayerLayout::PreNorm | LayerLayout::ParallelResidual => Ok(()),
+            LayerLayout::PreNorm | LayerLayout::NormedResidual | LayerLayout::ParallelResidual => Ok(()),
             LayerLayout::PostNorm => self.add_and_norm(sublayer.norm.as_ref(), Residual::Normed),
         }
     }
