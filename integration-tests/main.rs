@@ -20,6 +20,7 @@ mod limits;
 mod loading;
 mod logging;
 mod logprobs;
+mod moe;
 mod openai;
 mod pages;
 mod parity;

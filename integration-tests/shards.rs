@@ -24,7 +24,7 @@ fn pickles_and_adapters_are_split_too() {
     let tiny = Tiny::new("t5");
     tiny.pickle("zip");
     tiny.assert_served_by(&tiny.launch().flags("--num-shard 2").start());
-    for name in ["lora-gpt2", "lora-embeddings"] {
+    for name in ["lora-gpt2", "lora-embeddings", "lora-gpt-oss"] {
         let (adapter, _base) = Tiny::adapter(name);
         adapter.assert_served_by(&adapter.launch().flags("--sharded true --num-shard 2").start());
     }

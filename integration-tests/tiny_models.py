@@ -78,6 +78,8 @@ OPT: Fields = DECODER | dict(
 )
 BLOOM: Fields = DECODER | dict(model_type="bloom", hidden_size=30, n_layer=2, n_head=6)
 
+GRANITE_MOE: Fields = GROUPED | dict(num_local_experts=5, residual_multiplier=0.4, attention_multiplier=0.3)
+
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
     "llama-biased": GROUPED | dict(model_type="llama", attention_bias=True, mlp_bias=True, head_dim=10),
@@ -109,6 +111,23 @@ TINY: dict[str, Fields] = {
     | dict(model_type="llama4_text", num_hidden_layers=3, head_dim=10, intermediate_size=13, intermediate_size_mlp=45)
     | dict(num_local_experts=5, num_experts_per_tok=2, moe_layers=[0, 2], no_rope_layer_interval=2)
     | dict(attention_chunk_size=24, floor_scale=7),
+    "llama4-wrapped": wrapped(
+        "llama4",
+        GROUPED
+        | dict(head_dim=10, intermediate_size_mlp=45, num_local_experts=3, interleave_moe_layer_step=2)
+        | dict(attention_chunk_size=None, attention_bias=True, rope_parameters=dict(YARN)),
+        VIT | dict(vision_output_dim=8, projector_input_dim=8, projector_output_dim=8),
+    ),
+    "olmoe": GROUPED | dict(model_type="olmoe", num_experts=5, num_experts_per_tok=2),
+    "qwen3-vl-moe": wrapped(
+        "qwen3_vl_moe",
+        GROUPED
+        | dict(head_dim=12, rope_parameters=dict(mrope_section=[2, 2, 2]), tie_word_embeddings=False)
+        | dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11),
+        QWEN_VIT | dict(num_position_embeddings=4, deepstack_visual_indexes=[0]),
+    ),
+    "granite-moe": GRANITE_MOE | dict(model_type="granitemoe"),
+    "granite-moe-shared": GRANITE_MOE | dict(model_type="granitemoeshared", shared_intermediate_size=19),
     "qwen3": GROUPED | dict(model_type="qwen3", head_dim=10),
     "qwen3-moe": GROUPED
     | dict(model_type="qwen3_moe", num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, mlp_only_layers=[0]),

@@ -50,6 +50,14 @@ impl StoredTensor {
         StoredTensor { shape: self.shape[1..].to_vec(), offset, strides, ..self.clone() }
     }
 
+    /// The same values with the last two dimensions swapped, if it is a stack of matrices.
+    pub(crate) fn transposed(&self) -> Option<StoredTensor> {
+        let &[count, rows, columns] = &self.shape[..] else { return None };
+        let mut strides = self.strides.clone().unwrap_or_else(|| vec![rows.saturating_mul(columns), columns, 1]);
+        strides.swap(1, 2);
+        Some(StoredTensor { shape: vec![count, columns, rows], strides: Some(strides), ..self.clone() })
+    }
+
     /// Slices a matrix to some rows and columns.
     pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> StoredTensor {
         let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
@@ -61,6 +69,11 @@ impl StoredTensor {
 
     /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
     pub(crate) fn read(&self) -> io::Result<Tensor> {
+        // A transposed view is much quicker to read in the order of the file.
+        if let (Some(&[1, stride @ 2..=usize::MAX]), &[rows, columns]) = (self.strides.as_deref(), &self.shape[..]) {
+            let saved = StoredTensor { shape: vec![columns, rows], strides: Some(vec![stride, 1]), ..self.clone() };
+            return Ok(saved.read()?.transposed());
+        }
         let columns = self.shape.iter().skip(1).product();
         match &self.dtype {
             Ok(Dtype::F16) => Ok(Tensor::from_f16(self.read_as()?, columns)),

@@ -71,13 +71,18 @@ pub(super) fn set_sliding_window(config: &Config, spec: &mut ModelSpec, slides: 
 
 /// Whether each layer has a sliding window, by `layer_types` or, without that field, by `rule`.
 pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
+    local_layers(config, spec, "sliding_attention", rule)
+}
+
+/// As [`layer_types`], for a family that calls its local attention `local`.
+pub(super) fn local_layers(config: &Config, spec: &ModelSpec, local: &str, rule: impl Fn(usize) -> bool) -> Vec<bool> {
     let layers = spec.network.main.layers.len();
     let types: Option<Vec<String>> = config.optional("layer_types");
-    if types.iter().flatten().any(|kind| kind != "sliding_attention" && kind != "full_attention") {
-        config.unsupported("layer_types", "It implements full_attention and sliding_attention.");
+    if types.iter().flatten().any(|kind| kind != local && kind != "full_attention") {
+        config.unsupported("layer_types", &format!("It implements full_attention and {local}."));
     }
     match types {
-        Some(types) if types.len() == layers => return types.iter().map(|kind| kind == "sliding_attention").collect(),
+        Some(types) if types.len() == layers => return types.iter().map(|kind| kind == local).collect(),
         Some(_) => config.invalid("layer_types", &format!("it must have an entry for each of the {layers} layers")),
         None => {}
     }

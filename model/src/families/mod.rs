@@ -15,12 +15,16 @@ mod glm;
 mod glm4_moe;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
 mod gptj;
 mod granite;
+mod granite_moe;
 pub(crate) mod heads;
 mod llama;
+mod llama4;
 mod m2m_100;
 mod marian;
+mod minimax;
 mod mistral;
 mod moe;
 mod olmo;
@@ -62,18 +66,24 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gpt2", gpt2::gpt2),
     ("gpt_bigcode", starcoder::gpt_bigcode),
     ("gpt_neox", gpt_neox::gpt_neox),
+    ("gpt_oss", gpt_oss::gpt_oss),
     ("gptj", gptj::gptj),
     ("granite", granite::granite),
+    ("granitemoe", granite::granite_moe),
+    ("granitemoeshared", granite::granite_moe_shared),
     ("llama", llama::llama),
+    ("llama4_text", llama4::llama4),
     ("m2m_100", m2m_100::m2m_100),
     ("marian", marian::marian),
     ("mbart", bart::mbart),
+    ("minimax_m2", minimax::minimax_m2),
     ("ministral3", mistral::ministral3),
     ("mistral", mistral::mistral),
     ("mixtral", mistral::mixtral),
     ("mt5", t5::mt5),
     ("olmo2", olmo::olmo2),
     ("olmo3", olmo::olmo3),
+    ("olmoe", olmo::olmoe),
     ("opt", opt::opt),
     ("pegasus", marian::pegasus),
     ("phi", phi::phi),
@@ -84,6 +94,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen2_vl_text", qwen::qwen2_vl),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_vl_moe_text", qwen::qwen3_vl_moe),
     ("qwen3_vl_text", qwen::qwen3_vl),
     ("smollm3", smollm::smollm3),
     ("starcoder2", starcoder::starcoder2),

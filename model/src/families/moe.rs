@@ -39,10 +39,11 @@ pub(super) enum Saved {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[allow(dead_code)]
 pub(super) enum Stacking {
     /// `[experts, outputs, inputs]`, with the gate's outputs first.
     Plain,
+    /// Plain, or transposed if the saved shape says so.
+    ByShape,
     /// `[experts, inputs, outputs]`, with the gate's outputs first.
     Transposed,
     /// `[experts, inputs, outputs]`, with the gate's outputs at the even places.
@@ -150,27 +151,24 @@ impl Moe {
 
     fn stacked(&self, module: &str, names: [&str; 2], stacking: Stacking, expert: usize) -> [MatrixSlot; 2] {
         let (width, inner) = self.sizes();
+        let is_transposed = matches!(stacking, Stacking::Transposed | Stacking::Interleaved);
         let part = |which: usize, [outputs, inputs]: [usize; 2], views: Vec<View>| {
-            let shape = if stacking == Stacking::Plain {
-                [self.experts, outputs, inputs]
-            } else {
-                [self.experts, inputs, outputs]
-            };
-            let alias = Alias { name: format!("{module}.{}", STACKED[which]), shape: shape.into(), start: 0 };
-            let (alias, whole) =
-                ((names != STACKED).then_some(alias), Part::new(format!("{module}.{}", names[which]), shape));
-            Part { expert: Some(expert), views, alias, ..whole }
+            let (plain, transposed) = ([self.experts, outputs, inputs], [self.experts, inputs, outputs]);
+            let whole = Part::new(format!("{module}.{}", names[which]), if is_transposed { transposed } else { plain });
+            let alias = Alias { name: format!("{module}.{}", STACKED[which]), shape: whole.shape.clone(), start: 0 };
+            let (alias, may_be_transposed) = ((names != STACKED).then_some(alias), stacking == Stacking::ByShape);
+            Part { expert: Some(expert), may_be_transposed, views, alias, ..whole }
         };
         let up = [0, 1].map(|half| {
             let own = View::Range(half * inner..(half + 1) * inner);
             let views = match stacking {
-                Stacking::Plain => vec![own],
+                Stacking::Plain | Stacking::ByShape => vec![own],
                 Stacking::Transposed => vec![View::Transposed, own],
                 Stacking::Interleaved => vec![View::AlternateColumns(half), View::Transposed],
             };
             part(0, [2 * inner, width], views)
         });
-        let down = part(1, [width, inner], Vec::from_iter((stacking != Stacking::Plain).then_some(View::Transposed)));
+        let down = part(1, [width, inner], Vec::from_iter(is_transposed.then_some(View::Transposed)));
         [slot(up.into()), slot(vec![down])]
     }
 }
@@ -229,6 +227,6 @@ pub(super) fn deepseek_moe(
 }
 
 /// Zero leaves the shared expert out.
-fn shared_size(config: &Config, field: &str, default: usize) -> Option<usize> {
-    (config.optional::<usize>(field) != Some(0)).then(|| config.size(field, default))
+pub(super) fn shared_size(config: &Config, field: &str, default: usize) -> Option<usize> {
+    (config.or(field, default) > 0).then(|| config.size(field, default))
 }

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::common::{FeedForward, layer_types, set_sliding_window};
 use super::llama::{Biases, rms_norm_eps, with_rope};
-use super::moe::{Moe, qwen_moe};
+use super::moe::{Moe, STACKED, Saved, Stacking, qwen_moe};
 use crate::config::Config;
 use crate::spec::{ModelSpec, NormSpan, VectorSlot};
 
@@ -60,13 +60,29 @@ pub(super) fn qwen3(config: &Config) -> ModelSpec {
 pub(super) fn qwen3_moe(config: &Config) -> ModelSpec {
     let defaults =
         json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4});
-    let config = &config.with_defaults(defaults);
+    qwen3_with_experts(&config.with_defaults(defaults), None)
+}
+
+/// The text model of Qwen3-VL-MoE, whose stacked experts transformers 4 saved transposed.
+pub(super) fn qwen3_vl_moe(config: &Config) -> ModelSpec {
+    let mut config = config.with_defaults(json!({
+        "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "num_attention_heads": 16,
+        "num_key_value_heads": 16, "max_position_embeddings": 128_000, "rope_theta": 5e5,
+        "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408,
+    }));
+    config.set("use_sliding_window", false);
+    config.set("norm_topk_prob", true);
+    qwen3_with_experts(&config, Some(Stacking::ByShape))
+}
+
+fn qwen3_with_experts(config: &Config, stacking: Option<Stacking>) -> ModelSpec {
     let mut spec = qwen(config, Biases::of_attention(config), |_| true);
     add_qk_norm(config, &mut spec);
     let experts = Moe::count(config, "num_experts", 128, spec.network.main.layers.len());
     let top_k = config.count("num_experts_per_tok", 8, experts);
     let mut moe = Moe::new(experts, top_k, spec.hidden_size(), config.size("moe_intermediate_size", 768));
     moe.routing.normalize = config.or("norm_topk_prob", false).then_some(0.0);
+    moe.saved = stacking.map_or(moe.saved, |stacking| Saved::Stacked(STACKED, stacking));
     set_sparse_layers(config, &mut spec, |index| moe.build(&format!("model.layers.{index}.mlp")).into());
     spec
 }

@@ -24,10 +24,12 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "gemma4", text: Text::Always("gemma4_text"), ties: true },
     Wrapper { model_type: "gemma4_unified", text: Text::Always("gemma4_unified_text"), ties: true },
     Wrapper { model_type: "idefics3", text: Text::Usually("llama"), ties: false },
+    Wrapper { model_type: "llama4", text: Text::Always("llama4_text"), ties: false },
     Wrapper { model_type: "mistral3", text: Text::Usually("mistral"), ties: true },
     Wrapper { model_type: "qwen2_5_vl", text: Text::Flat("qwen2_5_vl_text"), ties: false },
     Wrapper { model_type: "qwen2_vl", text: Text::Flat("qwen2_vl_text"), ties: false },
     Wrapper { model_type: "qwen3_vl", text: Text::Always("qwen3_vl_text"), ties: false },
+    Wrapper { model_type: "qwen3_vl_moe", text: Text::Always("qwen3_vl_moe_text"), ties: false },
     Wrapper { model_type: "smolvlm", text: Text::Usually("llama"), ties: false },
 ];
 

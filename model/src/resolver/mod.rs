@@ -126,6 +126,11 @@ impl Search<'_> {
         let (tied, head) = (&self.spec.tied, &self.spec.network.head);
         if let Some((name, stored)) = self.names.get(&part.name) {
             self.used.insert(name);
+            let transposed =
+                (part.may_be_transposed && stored.shape != part.shape).then(|| stored.transposed()).flatten();
+            let transposed = transposed.filter(|it| it.shape == part.shape);
+            self.resolved.fallbacks.extend(transposed.as_ref().map(|_| format!("{} ← {name}: transposed", part.name)));
+            let stored = transposed.as_ref().unwrap_or(stored);
             return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
         }
         if let Some((alias, (name, stored))) = part.alias.as_ref().and_then(|it| Some((it, self.names.get(&it.name)?)))

@@ -15,6 +15,8 @@ pub struct Part {
     pub shape: Vec<usize>,
     /// If the tensor stacks a matrix for each expert, this is the one that the views apply to.
     pub expert: Option<usize>,
+    /// Whether it may also be saved with its last two dimensions swapped.
+    pub may_be_transposed: bool,
     pub views: Vec<View>,
     pub alias: Option<Alias>,
     /// The default that is taken if the checkpoint lacks it.
@@ -48,7 +50,15 @@ pub enum View {
 
 impl Part {
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
-        Self { name: name.into(), shape: shape.into(), expert: None, views: Vec::new(), alias: None, absent: None }
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            expert: None,
+            may_be_transposed: false,
+            views: Vec::new(),
+            alias: None,
+            absent: None,
+        }
     }
 
     /// Its name, and its alias if that is all of one tensor.

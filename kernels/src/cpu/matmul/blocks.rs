@@ -1,5 +1,6 @@
 //! Packs a matmul's input rows into blocks for the microkernel: slice by slice, and within a slice row by row.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::tile::Microkernel;
@@ -8,6 +9,11 @@ use crate::cpu::thread_pool::{ThreadPool, share};
 
 /// The most rows in a block, which are enough to hide the time of reading the weights from memory.
 pub(super) const BLOCK_ROWS: usize = 96;
+
+thread_local! {
+    /// The packed activations of the block that this thread is on.
+    pub(super) static OWN_BLOCK: RefCell<Scratch> = RefCell::default();
+}
 
 pub(super) struct Blocks<'a, R> {
     kernel: R,

@@ -6,10 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::blocks::BLOCK_ROWS;
-use super::task::{Matmul, Task};
+use super::blocks::{BLOCK_ROWS, OWN_BLOCK};
+use super::dispatch::{Work, with_microkernel};
+use super::task::{Matmul, Task, most_panels};
 use super::tile::{Microkernel, streams_for};
-use super::{OWN_BLOCK, Work, most_panels, with_microkernel};
 use crate::Activation;
 use crate::cpu::context::Context;
 use crate::cpu::matrix::Matrix;

@@ -4,6 +4,7 @@
 //! at a time, and multiplies each slice with all its rows while the next is prefetched. Threads never split the depth.
 
 mod blocks;
+mod dispatch;
 mod epilogue;
 mod fixed;
 mod floats;
@@ -13,38 +14,20 @@ mod task;
 mod tile;
 mod winograd;
 
-use std::cell::RefCell;
-
-use half::{bf16, f16};
-
-use self::blocks::Blocks;
-use self::fixed::Fixed;
-use self::floats::Floats;
+use self::blocks::{Blocks, OWN_BLOCK};
+use self::dispatch::{FOREIGN, Work, with_microkernel};
 pub(super) use self::grouped::{Group, Grouped};
-use self::integers::Integers;
-use self::task::{Matmul, Task};
+use self::task::{Matmul, Task, most_panels};
 use self::tile::{Microkernel, Prefetch, Tile, streams_for};
-use self::winograd::Winograd;
 use super::context::Context;
-use super::matrix::{Format, Matrix, Shape};
+use super::matrix::Matrix;
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
-use super::simd::{Isa, Simd, vectorized, with_dots, with_pair_dots, with_simd};
+use super::simd::{Simd, vectorized};
 use super::thread_pool::share;
-use crate::{Bits, Dtype, Epilogue};
+use crate::Epilogue;
 
 /// Words of activations that a task keeps in the second-level cache at once. A deeper block takes several passes.
 const PASS_WORDS: usize = 96 * 1024;
-/// Sums that a task holds before its epilogue.
-const TASK_SUMS: usize = 32 * 1024;
-/// Words of weights that a task reads at most. Smaller tasks even out the threads; longer streams read faster.
-const TASK_WORDS: usize = 256 * 1024;
-
-thread_local! {
-    /// The packed activations of the block that this thread is on.
-    static OWN_BLOCK: RefCell<Scratch> = RefCell::default();
-}
-
-const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
 
 pub(super) fn multiply(
     context: &Context,
@@ -55,31 +38,6 @@ pub(super) fn multiply(
 ) {
     let matmul = Matmul::new(input, weights, epilogue.bias.map(Vec::as_slice), epilogue.activation);
     with_microkernel(context.isa, weights, Whole { matmul, context, output });
-}
-
-/// Work that is written once for every microkernel.
-trait Work {
-    fn run<R: Microkernel>(self, kernel: R);
-}
-
-/// Does the `work` with the microkernel for the format of `weights`.
-fn with_microkernel(isa: Isa, weights: &Matrix, work: impl Work) {
-    let factors = &weights.factors;
-    match weights.shape.format {
-        Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed(d)), panic!("{FOREIGN}")),
-        Format::Winograd => match isa.vectors() {
-            #[cfg(target_arch = "x86_64")]
-            super::simd::Vectors::Avx512(s) => work.run(Winograd(s)),
-            _ => panic!("{FOREIGN}"),
-        },
-        Format::Floats(held) => with_simd!(isa, |s| match held {
-            Dtype::F32 => work.run(Floats::<_, f32>::new(s)),
-            Dtype::Bf16 => work.run(Floats::<_, bf16>::new(s)),
-            Dtype::F16 => work.run(Floats::<_, f16>::new(s)),
-        }),
-        Format::Integers(Bits::Eight) => with_dots!(isa, |d| work.run(Integers::<_, false>::new(d, factors))),
-        Format::Integers(Bits::Four) => with_dots!(isa, |d| work.run(Integers::<_, true>::new(d, factors))),
-    }
 }
 
 /// One matmul, on all the threads.
@@ -93,11 +51,6 @@ impl Work for Whole<'_> {
     fn run<R: Microkernel>(self, kernel: R) {
         self.matmul.run(kernel, self.context, self.output);
     }
-}
-
-/// The most panels that a task of so many `rows` takes.
-fn most_panels(shape: Shape, rows: usize) -> usize {
-    (TASK_SUMS / (rows * shape.lanes)).min(TASK_WORDS / shape.panel_len())
 }
 
 impl Matmul<'_> {

@@ -7,6 +7,16 @@ use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{MAX_LANES, Simd};
 
+/// Sums that a task holds before its epilogue.
+const TASK_SUMS: usize = 32 * 1024;
+/// Words of weights that a task reads at most. Smaller tasks even out the threads; longer streams read faster.
+const TASK_WORDS: usize = 256 * 1024;
+
+/// The most panels that a task of so many `rows` takes.
+pub(super) fn most_panels(shape: Shape, rows: usize) -> usize {
+    (TASK_SUMS / (rows * shape.lanes)).min(TASK_WORDS / shape.panel_len())
+}
+
 pub(super) struct Matmul<'a> {
     pub(super) input: &'a Buffer,
     pub(super) words: &'a [f32],

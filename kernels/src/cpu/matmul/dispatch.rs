@@ -1,0 +1,39 @@
+//! Picks the microkernel for a matrix's format and the instruction set.
+
+use half::{bf16, f16};
+
+use super::fixed::Fixed;
+use super::floats::Floats;
+use super::integers::Integers;
+use super::tile::Microkernel;
+use super::winograd::Winograd;
+use crate::cpu::matrix::{Format, Matrix};
+use crate::cpu::simd::{Isa, with_dots, with_pair_dots, with_simd};
+use crate::{Bits, Dtype};
+
+pub(super) const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
+
+/// Work that is written once for every microkernel.
+pub(super) trait Work {
+    fn run<R: Microkernel>(self, kernel: R);
+}
+
+/// Does the `work` with the microkernel for the format of `weights`.
+pub(super) fn with_microkernel(isa: Isa, weights: &Matrix, work: impl Work) {
+    let factors = &weights.factors;
+    match weights.shape.format {
+        Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed(d)), panic!("{FOREIGN}")),
+        Format::Winograd => match isa.vectors() {
+            #[cfg(target_arch = "x86_64")]
+            crate::cpu::simd::Vectors::Avx512(s) => work.run(Winograd(s)),
+            _ => panic!("{FOREIGN}"),
+        },
+        Format::Floats(held) => with_simd!(isa, |s| match held {
+            Dtype::F32 => work.run(Floats::<_, f32>::new(s)),
+            Dtype::Bf16 => work.run(Floats::<_, bf16>::new(s)),
+            Dtype::F16 => work.run(Floats::<_, f16>::new(s)),
+        }),
+        Format::Integers(Bits::Eight) => with_dots!(isa, |d| work.run(Integers::<_, false>::new(d, factors))),
+        Format::Integers(Bits::Four) => with_dots!(isa, |d| work.run(Integers::<_, true>::new(d, factors))),
+    }
+}
