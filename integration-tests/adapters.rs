@@ -10,7 +10,8 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 
 #[test]
 fn every_kind_of_lora_is_merged_into_its_base() {
-    let families = ["llama", "gpt2", "phi3", "t5", "bart", "neox", "experts", "gpt-oss", "llama4", "wrapped", "gemma4"];
+    let families =
+        ["llama", "gpt2", "phi3", "t5", "bart", "neox", "experts", "latent", "gpt-oss", "llama4", "wrapped", "gemma4"];
     let kinds = ["embeddings", "new-tokens", "bias", "parameter", "rows-alone"];
     let rows = ["token-rows", "token-rows-apart", "token-rows-t5", "token-rows-untied", "token-rows-marian"];
     for name in families.into_iter().chain(kinds).chain(rows) {

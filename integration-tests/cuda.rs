@@ -110,6 +110,18 @@ fn a_mixture_of_experts_matches_transformers_and_the_cpu() {
     serves_on_one_shard_and_two_eager_and_by_graph("mixtral");
 }
 
+#[test]
+#[ignore = "needs the stand-ins"]
+fn latent_attention_matches_transformers_and_the_cpu() {
+    serves_on_one_shard_and_two_eager_and_by_graph("deepseek-v3");
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn shared_keys_and_heads_of_two_sizes_match_transformers_and_the_cpu() {
+    serves_on_one_shard_and_two_eager_and_by_graph("gemma4");
+}
+
 /// Shards cut the matrices that narrow along their inputs, and so into other groups than the reference's. These get
 /// weights that four bits hold exactly in any group. The other matrices are rounded, and alike on any number of shards.
 fn quantized_alike_on_shards(name: &str) -> Tiny {

@@ -93,6 +93,7 @@ tiny_models! {
     tiny_mistral tiny_mistral_mixed tiny_mistral_unwindowed tiny_mixtral
     tiny_qwen2_moe tiny_glm4_moe tiny_minimax_m2 tiny_gpt_oss tiny_llama4 tiny_llama4_wrapped
     tiny_granite_moe tiny_granite_moe_shared tiny_olmoe tiny_qwen3_vl_moe
+    tiny_deepseek_v2 tiny_deepseek_v3 tiny_glm4_moe_lite
     tiny_qwen2 tiny_qwen3 tiny_qwen3_moe tiny_gemma2 tiny_gemma3
     tiny_gemma tiny_ministral3 tiny_granite tiny_smollm3 tiny_olmo2 tiny_olmo3 tiny_glm4 tiny_cohere2
     tiny_qwen2_5_vl tiny_qwen3_vl tiny_mistral3 tiny_idefics3

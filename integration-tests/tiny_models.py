@@ -28,6 +28,12 @@ BART: Fields = SEQ2SEQ | dict(
 
 WINDOWED: Fields = GROUPED | dict(sliding_window=24)
 GEMMA: Fields = WINDOWED | dict(head_dim=10, query_pre_attn_scalar=7, final_logit_softcapping=5.0)
+LATENT: Fields = (
+    DENSE
+    | dict(num_key_value_heads=6, kv_lora_rank=19, qk_nope_head_dim=7, qk_rope_head_dim=6, v_head_dim=9)
+    | dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=11)
+)
+MSCALE: Fields = dict(rope_type="yarn", factor=8.0, original_max_position_embeddings=32, mscale=0.7, mscale_all_dim=1.3)
 NEOX: Fields = DENSE | dict(model_type="gpt_neox", num_attention_heads=3)
 # The middle prompt has 21 tokens, so its output crosses this length.
 TRAINED = 30
@@ -98,6 +104,15 @@ TINY: dict[str, Fields] = {
     "qwen2-moe": WINDOWED
     | dict(model_type="qwen2_moe", num_hidden_layers=3, mlp_only_layers=[1], use_sliding_window=True)
     | dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=11, shared_expert_intermediate_size=19),
+    "deepseek-v2": LATENT
+    | dict(model_type="deepseek_v2", q_lora_rank=None, routed_scaling_factor=1.5)
+    # Its RoPE takes pairs as complex numbers, which need even offsets.
+    | dict(kv_lora_rank=18, qk_nope_head_dim=10),
+    "deepseek-v3": LATENT
+    | dict(model_type="deepseek_v3", q_lora_rank=13, first_k_dense_replace=1, n_group=3, topk_group=2)
+    | dict(attention_bias=True, rope_parameters=MSCALE),
+    "glm4-moe-lite": LATENT
+    | dict(model_type="glm4_moe_lite", q_lora_rank=None, mlp_layer_types=["sparse", "dense"], rope_interleave=False),
     "glm4-moe": GROUPED
     | dict(model_type="glm4_moe", head_dim=12, attention_bias=True, use_qk_norm=True, moe_intermediate_size=11)
     | dict(n_routed_experts=12, num_experts_per_tok=3, n_group=4, topk_group=2, n_shared_experts=2)
@@ -224,6 +239,7 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-bias": ("llama-biased", dict(target_modules=["v_proj", "down_proj"], lora_bias=True), 0),
     "lora-gemma4": ("gemma4-unshared", dict(target_modules="all-linear"), 0),
     "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
+    "lora-latent": ("deepseek-v3", dict(target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
     "lora-gpt-oss": ("gpt-oss", dict(target_modules=["q_proj"], target_parameters=STACKED), 0),
     "lora-llama4": ("llama4", dict(target_modules=["up_proj"], target_parameters=STACKED), 0),

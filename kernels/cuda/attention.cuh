@@ -3,13 +3,17 @@
 // A thread block has a tile of queries that share a KV head, so keys and values are read once for a whole GQA group and
 // for all the beams of a source. A warp has 16 of the queries. Keys come in tiles fixed by position, under an online
 // softmax: the values arrive while the scores are computed, and the next keys while the values are added.
+//
+// The sums of a *wide* head would not fit a warp's registers. A thread block then has only 16 queries, and each warp
+// has a quarter of the terms of their scores and a quarter of the columns of their values.
 #pragma once
 #include "fragments.cuh"
 #include "kv_cache.cuh"
 
-constexpr int ATTENTION_THREADS = TILE_QUERIES / 16 * 32;
+constexpr int ATTENTION_WARPS = TILE_QUERIES / 16, ATTENTION_THREADS = ATTENTION_WARPS * 32;
 
 DEVICE float exponential(float x) { return exp2f(x * 1.44269504f); }
+DEVICE float to_bfloat16(float x) { return widen(Type::Bf16, pack_bf16(x, 0)); }
 
 struct Query {
     unsigned row, head;
@@ -22,19 +26,26 @@ struct Query {
         row = tile.row + later;
         head = blockIdx.y * p.group + counted % p.group;
         position = tile.position + later;
-        end = p.causal ? min((int)tile.keys, position + 1) : (int)tile.keys;
-        begin = max(0, end - (int)p.window);
+        end = min(tile.keys, position + 1 + p.after);
+        begin = p.chunk ? position / p.chunk * p.chunk : max(0, position - (int)p.before);
     }
 };
 
 // SIZE is the widest head that it serves.
 template <Type KIND, int SIZE>
 struct Attention {
-    static constexpr int FITTING = TILE_KEY_BYTES / (SIZE * BYTES<KIND>);
+    static constexpr bool WIDE = SIZE > (int)WIDEST_NARROW_HEAD;
+    static constexpr int FITTING = WIDE ? BLOCK : TILE_KEY_BYTES / (SIZE * BYTES<KIND>);
     static constexpr int KEYS = FITTING < (int)TILE_KEYS ? FITTING : (int)TILE_KEYS;
     static_assert(KEYS % BLOCK == 0, "a tile has whole blocks");
-    // The queries, the keys and the values.
-    using Staged = Layout<TILE_QUERIES + 2 * KEYS, SIZE * BYTES<KIND>>;
+    static constexpr int QUERIES = WIDE ? WIDE_TILE_QUERIES : TILE_QUERIES, STAGED_QUERIES = WIDE ? 0 : QUERIES;
+    // The columns of the values, and those of them that one warp has.
+    static constexpr int COLUMNS = WIDE ? WIDEST_VALUE : SIZE, OWN_COLUMNS = WIDE ? COLUMNS / ATTENTION_WARPS : SIZE;
+    static constexpr int OWN_STEPS = WIDE ? SIZE * BYTES<KIND> / STEP_BYTES / ATTENTION_WARPS : 1;
+    // The queries of a wide head stay in registers. In float32 they do not fit, and are read again for each tile.
+    static constexpr bool HOLDS_QUERIES = WIDE && KIND != Type::F32;
+    // The queries, the keys and the values. After them, a wide head has each warp's part of the scores.
+    using Staged = Layout<STAGED_QUERIES + 2 * KEYS, SIZE * BYTES<KIND>>;
 
     const Attend& p;
     const Tile tile;
@@ -43,16 +54,19 @@ struct Attention {
     // The KV cache blocks of the tile of keys that is being fetched.
     unsigned blocks[KEYS / BLOCK] = {};
     // For this lane's two queries: the largest score so far, its part of the weights' sum, and the values' sums.
-    float largest[2] = {minus_infinity(), minus_infinity()}, total[2] = {}, sums[SIZE / 8][4] = {};
+    float largest[2] = {minus_infinity(), minus_infinity()}, total[2] = {}, sums[OWN_COLUMNS / 8][4] = {};
+    unsigned held[HOLDS_QUERIES ? OWN_STEPS : 1][4];
 
     DEVICE Attention(const Attend& p, const Tile& tile)
         : p(p), tile(tile), begin(Query(p, tile, 0).begin), end(Query(p, tile, tile.count - 1).end) {}
 
     DEVICE static char* queries() { return shared_memory(); }
-    DEVICE static char* keys() { return queries() + Staged::at(TILE_QUERIES); }
+    DEVICE static char* keys() { return queries() + Staged::at(STAGED_QUERIES); }
     DEVICE static char* values() { return keys() + Staged::at(KEYS); }
-    DEVICE int padded_size() const { return p.pages.rows.stride; }
-    DEVICE unsigned own_query(int half) const { return 16 * warp() + 8 * half + own_row(); }
+    DEVICE static float4* parts(unsigned warp) { return (float4*)(shared_memory() + Staged::SIZE) + warp * KEYS * 4; }
+    DEVICE static unsigned first_query() { return WIDE ? 0 : 16 * warp(); }
+    DEVICE static unsigned first_column() { return WIDE ? OWN_COLUMNS * warp() : 0; }
+    DEVICE static unsigned own_query(int half) { return first_query() + 8 * half + own_row(); }
 
     DEVICE void find_blocks(int start) {
 #pragma unroll
@@ -63,26 +77,50 @@ struct Attention {
     }
 
     // Keys that no query sees become zeros, since a weight of zero would not cancel a NaN.
-    DEVICE void fetch(char* to, int start, unsigned head) const {
-        constexpr int CHUNKS = SIZE * BYTES<KIND> / 16, APART = ATTENTION_THREADS / CHUNKS;
-        const int offset = threadIdx.x % CHUNKS * 16, row_bytes = padded_size() * BYTES<KIND>;
-        to += Staged::at(threadIdx.x / CHUNKS) + offset;
-        if (offset < row_bytes) {
+    DEVICE void fetch(char* to, int start, const Rows& rows) const {
+        // So many threads copy one key's row.
+        constexpr int ROW_CHUNKS = SIZE * BYTES<KIND> / 16, CHUNKS = WIDE ? ATTENTION_THREADS / KEYS : ROW_CHUNKS;
+        constexpr int APART = ATTENTION_THREADS / CHUNKS;
+        const int row_bytes = rows.stride * BYTES<KIND>;
+        to += Staged::at(threadIdx.x / CHUNKS);
+#pragma unroll
+        for (int chunk = 0; chunk < ROW_CHUNKS; chunk += CHUNKS) {
+            const int offset = (chunk + threadIdx.x % CHUNKS) * 16;
+            if (offset >= row_bytes) continue;
 #pragma unroll
             for (int i = 0; i < KEYS / APART; i++) {
                 const int key = i * APART + threadIdx.x / CHUNKS;
-                const u64 row = first_row(p.pages, blocks[i * APART / BLOCK], head) + key % BLOCK;
+                const unsigned char* page = page_of(p.pages, rows, blocks[i * APART / BLOCK], blockIdx.y, KIND).data;
                 const bool seen = begin <= start + key && start + key < end;
-                copy_async(to + Staged::at(i * APART), p.pages.rows.data + row * row_bytes + offset, seen ? 16 : 0);
+                copy_async(to + Staged::at(i * APART) + offset, page + key % BLOCK * row_bytes + offset, seen ? 16 : 0);
             }
         }
         commit_copies();
     }
 
+    // This warp's `index`th step of a wide head's queries, as a left operand. The warps take the steps in turn.
+    DEVICE void load_step(unsigned (&to)[4], const Query (&own)[2], int index) const {
+        const unsigned size = p.pages.key_size;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float* head = (const float*)address(p.queries, own[i % 2].row, own[i % 2].head * size);
+            const unsigned word = (index * ATTENTION_WARPS + warp()) * 8 + i / 2 * 4 + lane() % 4;
+            const auto value = [&](unsigned column) { return column < size ? head[column] : 0.0f; };
+            to[i] = KIND == Type::F32 ? __float_as_uint(value(word)) : pack(KIND, value(2 * word), value(2 * word + 1));
+        }
+    }
+
+    DEVICE void hold_queries(const Query (&own)[2]) {
+        if constexpr (HOLDS_QUERIES) {
+#pragma unroll
+            for (int i = 0; i < OWN_STEPS; i++) load_step(held[i], own, i);
+        }
+    }
+
     // All of a thread's loads come before its first store, so that they wait for memory together.
     DEVICE void stage_queries() const {
-        constexpr int WARPS = ATTENTION_THREADS / 32, TOGETHER = 4;
-        const unsigned size = p.pages.head_size;
+        constexpr int WARPS = ATTENTION_WARPS, TOGETHER = 4;
+        const unsigned size = p.pages.key_size;
         for (unsigned first = 0; first < tile.count; first += WARPS * TOGETHER) {
             float loaded[TOGETHER][SIZE / 32];
 #pragma unroll
@@ -105,8 +143,34 @@ struct Attention {
     DEVICE void score(float (&scores)[KEYS / 8][4]) const {
 #pragma unroll
         for (int step = 0; step < SIZE * BYTES<KIND>; step += STEP_BYTES) {
-            if (step >= padded_size() * BYTES<KIND>) break;
+            if (step >= (int)p.pages.keys.stride * BYTES<KIND>) break;
             multiply_step<KIND, Staged>(scores, queries() + Staged::at(16) * warp() + step, keys() + step);
+        }
+    }
+
+    DEVICE void share_part_of_scores(const Query (&own)[2]) {
+        float scores[2][4] = {};
+#pragma unroll(HOLDS_QUERIES ? OWN_STEPS : 2)
+        for (int i = 0; i < OWN_STEPS; i++) {
+            const unsigned step = (i * ATTENTION_WARPS + warp()) * STEP_BYTES;
+            if (step >= p.pages.keys.stride * BYTES<KIND>) break;
+            unsigned right[4], (&left)[4] = held[HOLDS_QUERIES ? i : 0];
+            if constexpr (!HOLDS_QUERIES) load_step(left, own, i);
+            load_right<Staged>(right, keys() + step);
+            multiply_add<KIND>(scores[0], left, right[0], right[1]);
+            multiply_add<KIND>(scores[1], left, right[2], right[3]);
+        }
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            parts(warp())[32 * i + lane()] = float4{scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+    }
+
+    DEVICE static void add_parts(float (&scores)[KEYS / 8][4]) {
+#pragma unroll
+        for (int i = 0; i < ATTENTION_WARPS * KEYS / 8; i++) {
+            const Quad part = load_quad((const float*)(parts(i / 2) + 32 * (i % 2) + lane()));
+#pragma unroll
+            for (int j = 0; j < 4; j++) scores[i % 2][j] += part.at[j];
         }
     }
 
@@ -127,6 +191,13 @@ struct Attention {
                 score += biases[max(-max_distance, min(max_distance, key - query.position))];
             });
         }
+        if (p.slopes && p.rounds_to_bfloat16) {
+            const float slope = to_bfloat16(p.slopes[query.head]);
+            each([&](float& score, int key) { score += p.slope_scale * to_bfloat16(slope * to_bfloat16(key)); });
+        } else if (p.slopes) {
+            const float slope = p.slope_scale * p.slopes[query.head];
+            each([&](float& score, int key) { score += slope * (key - query.position); });
+        }
         if (start < query.begin || start + KEYS > query.end) {
             each([&](float& score, int key) {
                 score = key < query.begin || key >= query.end ? minus_infinity() : score;
@@ -141,14 +212,14 @@ struct Attention {
         total[half] *= fading;
         each([&](float& score, int) { total[half] += score = exponential(score - shift); });
 #pragma unroll
-        for (int i = 0; i < SIZE / 4; i++) sums[i / 2][2 * half + i % 2] *= fading;
+        for (int i = 0; i < OWN_COLUMNS / 4; i++) sums[i / 2][2 * half + i % 2] *= fading;
     }
 
     DEVICE void add_values(const float (&weights)[KEYS / 8][4]) {
 #pragma unroll
-        for (int column = 0; column < SIZE; column += 16) {
-            if (column >= padded_size()) break;
-            const char* columns = values() + column * BYTES<KIND>;
+        for (int column = 0; column < OWN_COLUMNS; column += 16) {
+            if (first_column() + column >= p.pages.value_size) break;
+            const char* columns = values() + (first_column() + column) * BYTES<KIND>;
 #pragma unroll
             for (int i = 0; i < KEYS / 8; i += STEP_BYTES / BYTES<KIND> / 8) {
                 const float (&w)[4] = weights[i];
@@ -182,21 +253,21 @@ struct Attention {
     DEVICE void finish(int half, const Query& query) const {
         const float sum = across_warp<4>(total[half], Sum());
         if (own_query(half) >= tile.count) return;
-        const unsigned size = p.pages.head_size;
+        const unsigned size = p.pages.value_size;
         Rows to = p.output;
         u64 row = query.row;
         unsigned first = query.head * size;
         float scale = 1 / sum;
         if (tile.splits > 1) {
-            row = (tile.slot * TILE_QUERIES + own_query(half)) * gridDim.y + blockIdx.y;
-            if (own_column() == 0) ((float2*)p.partials.weights)[row] = float2{largest[half], sum};
-            to = Rows{(unsigned char*)p.partials.values, SIZE, Type::F32};
+            row = (tile.slot * QUERIES + own_query(half)) * gridDim.y + blockIdx.y;
+            if (first_column() + own_column() == 0) ((float2*)p.partials.weights)[row] = float2{largest[half], sum};
+            to = Rows{(unsigned char*)p.partials.values, COLUMNS, Type::F32};
             first = 0;
             scale = 1;
         }
 #pragma unroll
-        for (int i = 0; i < SIZE / 8; i++) {
-            const unsigned column = first + 8 * i + own_column();
+        for (int i = 0; i < OWN_COLUMNS / 8; i++) {
+            const unsigned column = first + first_column() + 8 * i + own_column();
             store_pair(to, row, column, first + size, sums[i][2 * half] * scale, sums[i][2 * half + 1] * scale);
         }
     }
@@ -205,27 +276,45 @@ struct Attention {
     DEVICE void run() {
         const int first_tile = begin / KEYS, each = ceil_div(ceil_div(end, KEYS) - first_tile, tile.splits);
         const int from = (first_tile + tile.split * each) * KEYS, to = min(end, from + each * KEYS);
-        const bool has_queries = 16 * warp() < tile.count;
+        const bool has_queries = first_query() < tile.count;
         const Query own[2] = {Query(p, tile, own_query(0)), Query(p, tile, own_query(1))};
+        // A sink is like a key that comes before all others.
+        if (p.sinks && tile.split == 0) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                largest[half] = p.sinks[own[half].head];
+                total[half] = own_column() == 0;
+            }
+        }
         if (from < to) {
             find_blocks(from);
-            fetch(keys(), from, blockIdx.y);
-            stage_queries();
+            fetch(keys(), from, p.pages.keys);
+            if constexpr (WIDE) hold_queries(own);
+            else stage_queries();
         }
         for (int start = from; start < to; start += KEYS) {
             wait_copies<0>();
             __syncthreads();  // The keys have come, and all are done with the last values.
-            fetch(values(), start, p.pages.heads + blockIdx.y);
+            fetch(values(), start, p.pages.values);
             find_blocks(start + KEYS);
             float scores[KEYS / 8][4] = {};
-            if (has_queries) {
-                score(scores);
+            const auto weigh = [&] {
                 online_softmax(scores, 0, own[0], start);
                 online_softmax(scores, 1, own[1], start);
+            };
+            if constexpr (WIDE) {
+                share_part_of_scores(own);
+            } else if (has_queries) {
+                score(scores);
+                weigh();
             }
             wait_copies<0>();
             __syncthreads();  // The values have come, and all are done with the keys.
-            if (start + KEYS < to) fetch(keys(), start + KEYS, blockIdx.y);
+            if (start + KEYS < to) fetch(keys(), start + KEYS, p.pages.keys);
+            if constexpr (WIDE) {
+                add_parts(scores);
+                weigh();
+            }
             if (has_queries) add_values(scores);
         }
         if (!has_queries) return;
@@ -246,17 +335,18 @@ struct Attention {
         const Tile tile = p.tiles[blockIdx.x];                                                \
         if (tile.count > 0) Attention<KIND, SIZE>(p, tile).run();                             \
     }
-#define ATTEND_AT_EACH_SIZE(name, KIND) ATTEND(name, KIND, 64) ATTEND(name, KIND, 128) ATTEND(name, KIND, 256)
+#define ATTEND_AT_EACH_SIZE(name, KIND) \
+    ATTEND(name, KIND, 64) ATTEND(name, KIND, 128) ATTEND(name, KIND, 256) ATTEND(name, KIND, 576)
 ATTEND_AT_EACH_SIZE(f32, Type::F32)
 ATTEND_AT_EACH_SIZE(bf16, Type::Bf16)
 ATTEND_AT_EACH_SIZE(f16, Type::F16)
 
-// Merges the partial results of split-KV. The grid is joints by KV heads, with a thread for each value of the
-// attention's SIZE.
-KERNEL(join, Join, 256) {
+// Merges the partial results of split-KV. The grid is joints by KV heads, with a thread for each of the
+// attention's COLUMNS.
+KERNEL(join, Join, WIDEST_VALUE) {
     const Joint joint = p.joints[blockIdx.x];
-    if (joint.splits == 0 || threadIdx.x >= p.head_size) return;
-    const unsigned first = joint.place * gridDim.y + blockIdx.y, apart = TILE_QUERIES * gridDim.y;
+    if (joint.splits == 0 || threadIdx.x >= p.value_size) return;
+    const unsigned first = joint.place * gridDim.y + blockIdx.y, apart = p.tile_queries * gridDim.y;
     const float2* weights = (const float2*)p.partials.weights;
     float largest = minus_infinity(), total = 0, sum = 0;
 #pragma unroll 8
@@ -268,5 +358,5 @@ KERNEL(join, Join, 256) {
         total += weights[row].y * fading;
         sum += p.partials.values[row * blockDim.x + threadIdx.x] * fading;
     }
-    store(p.output, joint.row, (blockIdx.y * p.group + joint.member) * p.head_size + threadIdx.x, sum / total);
+    store(p.output, joint.row, (blockIdx.y * p.group + joint.member) * p.value_size + threadIdx.x, sum / total);
 }

@@ -2,23 +2,31 @@
 #pragma once
 #include "rowwise.cuh"
 
-// The row of a block's first position. The heads of values are numbered on from those of keys.
-DEVICE u64 first_row(const Pages& pages, unsigned block, unsigned head) {
-    return (u64)block * pages.block_rows + head * BLOCK;
+// One head's keys or values in a block, with a row for each position.
+DEVICE Rows page_of(const Pages& pages, const Rows& rows, unsigned block, unsigned head, Type kind) {
+    const u64 start = (u64)block * pages.block_len + head * BLOCK * rows.stride;
+    return {rows.data + start * bytes_of(kind), rows.stride, kind};
 }
 
-// A thread has two values of one head: a pair that RoPE rotates together, or else two neighbours.
+// A thread has two values of one head: a pair that RoPE rotates together, or else two neighbours. The heads of a row
+// are numbered through the queries, the keys and the values.
 KERNEL(rope_store, RopeStore, 256) {
-    const unsigned row = blockIdx.x, size = p.pages.head_size, pairs = p.pages.rows.stride / 2;
-    const unsigned head = place_in_row() / pairs, pair = place_in_row() % pairs;
-    const bool is_query = head < p.query_heads,
-               rotates = head < p.query_heads + p.pages.heads && 2 * pair < p.rotary_dim;
-    if (head >= p.query_heads + 2 * p.pages.heads || (is_query && !rotates)) return;
+    const Pages& pages = p.pages;
+    const unsigned row = blockIdx.x, pairs = max(pages.keys.stride, pages.values.stride) / 2;
+    const unsigned head = place_in_row() / pairs, pair = place_in_row() % pairs,
+                   first_value = p.query_heads + pages.heads;
+    const bool is_query = head < p.query_heads, is_value = head >= first_value;
+    const bool rotates = !is_value && 2 * pair < p.rotary_dim, apart = rotates && !p.adjacent;
+    const Rows cached = is_value ? pages.values : pages.keys;
+    if (head >= first_value + p.value_heads || 2 * pair >= cached.stride || (is_query && !rotates)) return;
 
-    const bool apart = rotates && !p.adjacent;
-    const unsigned first = apart ? pair : 2 * pair, second = first + (apart ? p.rotary_dim / 2 : 1);
-    float x = first < size ? load(p.projected, row, head * size + first) : 0.0f;
-    float y = second < size ? load(p.projected, row, head * size + second) : 0.0f;
+    // A head's values are counted from where RoPE starts, and round to its beginning.
+    const unsigned counted = p.rope_start + (apart ? pair : 2 * pair), next = counted + (apart ? p.rotary_dim / 2 : 1);
+    const unsigned first = counted % cached.stride, second = next % cached.stride;
+    const unsigned size = is_value ? pages.value_size : pages.key_size;
+    const unsigned start = is_value ? first_value * pages.key_size + (head - first_value) * size : head * size;
+    float x = first < size ? load(p.projected, row, start + first) : 0.0f;
+    float y = second < size ? load(p.projected, row, start + second) : 0.0f;
     if (rotates) {
         const float cosine = load(p.angles, row, pair), sine = load(p.angles, row, p.rotary_dim / 2 + pair);
         const float rotated = x * cosine - y * sine;
@@ -26,13 +34,13 @@ KERNEL(rope_store, RopeStore, 256) {
         x = rotated;
     }
     if (is_query) {
-        store(p.projected, row, head * size + first, x);
-        store(p.projected, row, head * size + second, y);
+        store(p.projected, row, start + first, x);
+        store(p.projected, row, start + second, y);
     } else {
-        const unsigned slot = p.slots[row];
-        const u64 cached = first_row(p.pages, slot / BLOCK, head - p.query_heads) + slot % BLOCK;
-        store(p.pages.rows, cached, first, x);
-        store(p.pages.rows, cached, second, y);
+        const unsigned slot = p.slots[row], own = head - (is_value ? first_value : p.query_heads);
+        const Rows page = page_of(pages, cached, slot / BLOCK, own, cached.kind);
+        store(page, slot % BLOCK, first, x);
+        store(page, slot % BLOCK, second, y);
     }
 }
 

@@ -13,7 +13,7 @@ struct Share {
         : p(p),
           group(p.groups ? p.groups[blockIdx.x] : Group{0, blockIdx.x * rows, min(rows, p.rows - blockIdx.x * rows)}) {}
 
-    DEVICE unsigned output_row(unsigned row) const { return p.groups ? p.order[group.first + row] : group.first + row; }
+    DEVICE unsigned output_row(unsigned row) const { return p.order ? p.order[group.first + row] : group.first + row; }
     DEVICE const char* input(unsigned row) const { return address(p.input, output_row(row) / p.repeats, 0); }
     DEVICE Rows weights(Type kind) const {
         return {p.groups ? (unsigned char*)p.matrices[group.matrix] : p.weights.data, p.weights.stride, kind};
@@ -118,3 +118,10 @@ DEVICE void multiply(const Matmul& p) {
 MATMUL(f32, Type::F32)
 MATMUL(bf16, Type::Bf16)
 MATMUL(f16, Type::F16)
+
+// The grid is rows, by the values of all heads.
+KERNEL(copy_heads, CopyHeads, 256) {
+    const unsigned place = blockIdx.y * blockDim.x + threadIdx.x, head = place / p.width, column = place % p.width;
+    if (head >= p.heads) return;
+    store(p.to, blockIdx.x, head * p.to_step + column, load(p.from, blockIdx.x, head * p.from_step + column));
+}

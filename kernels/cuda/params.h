@@ -8,6 +8,12 @@ constexpr static const uint32_t BLOCK = 16;
 
 constexpr static const uint32_t TILE_QUERIES = 64;
 
+constexpr static const uint32_t WIDEST_NARROW_HEAD = 256;
+
+constexpr static const uint32_t WIDE_TILE_QUERIES = 16;
+
+constexpr static const uint32_t WIDEST_VALUE = 512;
+
 constexpr static const uint32_t TILE_PADDING = 128;
 
 constexpr static const uint32_t PAIRED_SHARED_BYTES = 50176;
@@ -233,10 +239,12 @@ struct Mix {
 };
 
 struct Pages {
-    Rows rows;
-    uint32_t block_rows;
+    Rows keys;
+    Rows values;
+    uint32_t block_len;
     uint32_t heads;
-    uint32_t head_size;
+    uint32_t key_size;
+    uint32_t value_size;
 };
 
 struct RopeStore {
@@ -245,6 +253,8 @@ struct RopeStore {
     Pages pages;
     const uint32_t *slots;
     uint32_t query_heads;
+    uint32_t value_heads;
+    uint32_t rope_start;
     uint32_t rotary_dim;
     bool adjacent;
 };
@@ -288,10 +298,15 @@ struct Attend {
     const float *bias;
     uint32_t max_distance;
     uint32_t group;
-    uint32_t window;
+    uint32_t before;
+    uint32_t after;
+    uint32_t chunk;
     float scale;
     float soft_cap;
-    bool causal;
+    const float *sinks;
+    const float *slopes;
+    float slope_scale;
+    bool rounds_to_bfloat16;
 };
 
 struct Join {
@@ -299,7 +314,17 @@ struct Join {
     Rows output;
     const Joint *joints;
     uint32_t group;
-    uint32_t head_size;
+    uint32_t value_size;
+    uint32_t tile_queries;
+};
+
+struct CopyHeads {
+    Rows from;
+    Rows to;
+    uint32_t from_step;
+    uint32_t to_step;
+    uint32_t heads;
+    uint32_t width;
 };
 
 struct TokenEdit {

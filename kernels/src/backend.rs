@@ -102,6 +102,15 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
+    /// Each row of `input` is as many heads as there are `weights`, which have one shape. Multiplies the start of each
+    /// head by its own matrix. The rest of the head follows that product unchanged.
+    fn matmul_heads(
+        &self,
+        input: &Self::Buffer,
+        weights: &[Arc<Self::Matrix>],
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
     /// A mixture of experts (MoE): sends each row through the top-k experts of its router's `logits`, and adds up their
     /// weighted outputs.
     fn experts(

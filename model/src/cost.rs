@@ -101,7 +101,7 @@ fn scores(layer: &Slots, length: usize, source: usize) -> impl Iterator<Item = (
 fn attention(layer: &Slots) -> impl Iterator<Item = &MatrixSlot> {
     let cross = layer.cross_attention.iter().flat_map(|cross| [&cross.body.queries, &cross.body.output]);
     let cross = cross.chain(layer.recurrent().into_iter().flat_map(|recurrent| recurrent.projections()));
-    layer.attention().into_iter().flat_map(|own| own.projections()).chain(cross).map(|it| &it.weights)
+    layer.attention().into_iter().flat_map(|own| own.matrices()).chain(cross.map(|it| &it.weights))
 }
 
 /// The multiply-adds of one token's convolution and scan. The delta rule reads its state twice, and Mamba-2 once.

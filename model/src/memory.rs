@@ -153,15 +153,18 @@ impl Capacity {
             Some(tokens) => in_every_group(tokens),
             None if self.on_gpu => (room / self.block_bytes).min(MAX_TOKENS / block_tokens),
             None => {
-                let one_request = sides * in_every_group(total.unwrap_or(native).max(input.unwrap_or(0)));
+                let tokens = total.unwrap_or(native).max(input.unwrap_or(0));
+                let one_request = in_every_group(tokens) + layout.source_blocks(tokens);
                 let usual = (DEFAULT_CACHE_BYTES - states.min(DEFAULT_CACHE_BYTES / 2)) / self.block_bytes;
                 one_request.max(usual).min(MAX_TOKENS / block_tokens).min(room / self.block_bytes)
             }
         };
         let prefill_tokens = prefill_tokens.min(blocks * block_tokens).max(1);
-        // An encoder-decoder always needs a block for its other side.
+        // An encoder-decoder always needs a block in each group of its other side.
         let other_side = (sides - 1) * block_tokens;
-        let longest = layout.longest_sequence(blocks, prefill_tokens).saturating_sub(other_side);
+        let longest_output = layout.longest_sequence(blocks.saturating_sub(layout.source_groups), prefill_tokens);
+        let source_blocks = blocks.saturating_sub(layout.groups.len()).checked_div(layout.source_groups);
+        let longest = source_blocks.map_or(longest_output, |blocks| longest_output.min(blocks * block_tokens));
         if self.on_gpu {
             let check_request =
                 |tokens, need_less| self.check_gpu(tokens, layout.peak_blocks(tokens, prefill_tokens), room, need_less);
@@ -264,7 +267,7 @@ mod tests {
     use super::*;
 
     fn decoder() -> Capacity {
-        let layout = CacheLayout { block_tokens: 16, groups: vec![Full], rope_length: None };
+        let layout = CacheLayout { block_tokens: 16, groups: vec![Full], source_groups: 0, rope_length: None };
         Capacity {
             kind: ModelKind::Decoder,
             positions: Some(8192),
@@ -278,7 +281,8 @@ mod tests {
     }
 
     fn t5() -> Capacity {
-        Capacity { kind: ModelKind::EncoderDecoder, positions: None, tokenizer_length: Some(512), ..decoder() }
+        let layout = CacheLayout { source_groups: 1, ..decoder().layout };
+        Capacity { kind: ModelKind::EncoderDecoder, layout, positions: None, tokenizer_length: Some(512), ..decoder() }
     }
 
     /// The longest input, the longest total, and the tokens in the cache; or the cause of the refusal.
@@ -346,6 +350,9 @@ mod tests {
         assert_eq!(limits(t5(), ""), Ok((512, 512, 65_536)));
         assert_eq!(limits(t5(), "--max-input-tokens 4000 --max-total-tokens 100"), Ok((4000, 100, 65_536)));
         assert_eq!(limits(t5(), "--max-batch-total-tokens 256"), Ok((240, 240, 256)));
+        // Of 32 blocks, the decoder needs two, and the rest hold ten for each of the source's three groups.
+        let layout = CacheLayout { groups: vec![SlidingWindow(128), Full], source_groups: 3, ..t5().layout };
+        assert_eq!(limits(Capacity { layout, ..t5() }, "--max-batch-total-tokens 256"), Ok((160, 160, 512)));
     }
 
     #[test]

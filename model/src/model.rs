@@ -238,7 +238,8 @@ impl Model {
     pub fn cache_layout(&self) -> CacheLayout {
         let decoder = &self.spec.network.main;
         let rope_length = decoder.rotaries.iter().find_map(Rotary::rope_length);
-        CacheLayout { block_tokens: BLOCK_TOKENS, groups: self.cache_groups.groups.clone(), rope_length }
+        let CacheGroups { groups, source_groups, .. } = &self.cache_groups;
+        CacheLayout { block_tokens: BLOCK_TOKENS, groups: groups.clone(), source_groups: *source_groups, rope_length }
     }
 
     /// The bytes of one KV cache block, summed over all `shards`. Each shard has at least one KV head, so heads may be

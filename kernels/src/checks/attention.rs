@@ -25,7 +25,7 @@ pub(super) struct HeadConfig {
 }
 
 impl HeadConfig {
-    /// A GPU has a kernel for each dtype and for heads of up to 64, 128 and 256.
+    /// A GPU has a kernel for each dtype and for heads of up to 64, 128 and 256, and one more for [wide ones](Self::unusual).
     pub(super) fn generate(generator: &mut Generator) -> Self {
         let sizes = [2..40, 64..65, 65..128, 128..129, 129..256, 256..257];
         let (dtype, size) = generator.pair_of(generator.cache_dtypes(), &sizes);
@@ -175,15 +175,14 @@ impl SelfAttention {
         let chunked = Mask::Chunked(generator.within(1..longest + 2));
         let band = Mask::Band { before: generator.within(0..longest), after: generator.within(0..longest) };
         let [exact, rounded] = [false, true].map(|rounds_to_bfloat16| Extra::Alibi { rounds_to_bfloat16 });
-        let on_gpu = generator.plan.on_gpu;
         Self {
             lengths,
             attending,
             chunk: if small { (attending - 1).max(1) } else { generator.within(chunk) },
             heads,
-            mask: generator.one_of(&[Mask::Full, Mask::Causal, window, chunked, band][..if on_gpu { 3 } else { 5 }]),
-            extra: generator.one_of(&[Extra::None, Extra::Sinks, exact, rounded][..if on_gpu { 1 } else { 4 }]),
-            apart: generator.flag() && !on_gpu,
+            mask: generator.one_of(&[Mask::Full, Mask::Causal, window, chunked, band]),
+            extra: generator.one_of(&[Extra::None, Extra::Sinks, exact, rounded]),
+            apart: generator.flag(),
             soft_cap: generator.maybe(|rng| rng.random_range(1.0..5.0)),
             max_distance: generator.maybe(|rng| rng.random_range(1..140)),
             style: generator.one_of(&[None, Some(RopeStyle::Neox), Some(RopeStyle::GptJ)]),

@@ -74,7 +74,7 @@ impl Copies {
     const COPIES: [(u32, u32); 6] = [(0, 1), (1, 2), (3, 4), (5, 3), (6, 5), (4, 1)];
 
     pub(super) fn generate(generator: &mut Generator) -> Self {
-        let heads = if generator.flag() && !generator.plan.on_gpu { HeadConfig::unusual } else { HeadConfig::generate };
+        let heads = if generator.flag() { HeadConfig::unusual } else { HeadConfig::generate };
         Self { heads: heads(generator), seed: generator.seed() }
     }
 }

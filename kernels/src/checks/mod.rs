@@ -5,6 +5,7 @@ mod attention;
 mod cached;
 mod case;
 mod generator;
+mod heads;
 mod layer;
 mod matmul;
 mod moe;
@@ -26,6 +27,7 @@ pub enum Operation {
     NormGroups,
     Gate,
     Matmul,
+    MatmulHeads,
     FarActivations,
     Moe,
     Attention,
@@ -42,12 +44,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
         Self::Gate,
         Self::Matmul,
+        Self::MatmulHeads,
         Self::FarActivations,
         Self::Moe,
         Self::Attention,
@@ -69,6 +72,7 @@ impl Operation {
             Self::NormGroups => "norm heads",
             Self::Gate => "gates",
             Self::Matmul => "products",
+            Self::MatmulHeads => "matmuls by head",
             Self::FarActivations => "far activations",
             Self::Moe => "mixtures",
             Self::Attention => "self-attention",
@@ -91,11 +95,11 @@ impl Operation {
             Self::NormGroups => run_cases(subjects, plan.cases([6, 64], rows::NormGroups::generate)),
             Self::Gate => run_cases(subjects, plan.cases([4, 48], rows::Gates::generate)),
             Self::Matmul => run_cases(subjects, plan.cases([24, 96], matmul::Matmul::generate)),
+            Self::MatmulHeads => run_cases(subjects, plan.cases([6, 36], heads::MatmulHeads::generate)),
             Self::FarActivations => run_cases(subjects, plan.cases([9, 9], matmul::FarActivation::generate)),
             Self::Moe => run_cases(subjects, plan.cases([9, 192], moe::Moe::generate)),
             Self::Attention => {
-                let unusual =
-                    plan.cases([18, 36], attention::SelfAttention::with_unusual_heads).filter(|_| !plan.on_gpu);
+                let unusual = plan.cases([18, 18], attention::SelfAttention::with_unusual_heads);
                 run_cases(subjects, plan.cases([18, 72], attention::SelfAttention::generate).chain(unusual))
             }
             Self::CrossAttention => run_cases(subjects, plan.cases([6, 24], cached::CrossAttention::generate)),

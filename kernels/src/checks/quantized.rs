@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output, buffer};
-use super::{Case, Plan, Subject, Verdict, layer, matmul, moe, rows, run_cases};
+use super::{Case, Plan, Subject, Verdict, heads, layer, matmul, moe, rows, run_cases};
 use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, MatmulShape, Result, Tensor};
 
 /// The checks for a back end that quantizes weights to the same integers as the reference. The CPU's does not.
@@ -12,19 +12,22 @@ use crate::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, MatmulShape, Res
 pub enum Quantized {
     Embed,
     Matmul,
+    MatmulHeads,
     FarWeights,
     Moe,
     Replay,
 }
 
 impl Quantized {
-    pub const ALL: [Self; 5] = [Self::Embed, Self::Matmul, Self::FarWeights, Self::Moe, Self::Replay];
+    pub const ALL: [Self; 6] =
+        [Self::Embed, Self::Matmul, Self::MatmulHeads, Self::FarWeights, Self::Moe, Self::Replay];
 
     /// The name of its self-test step, which `--only` and `--step` take.
     pub fn name(self) -> &'static str {
         match self {
             Self::Embed => "lookups",
             Self::Matmul => "products",
+            Self::MatmulHeads => "matmuls by head",
             Self::FarWeights => "far weights",
             Self::Moe => "mixtures",
             Self::Replay => "repeated operations",
@@ -37,6 +40,7 @@ impl Quantized {
         match self {
             Self::Embed => run_cases(subjects, plan.cases_with(bits, [3, 24], rows::Embed::generate)),
             Self::Matmul => run_cases(subjects, plan.cases_with(bits, [8, 90], matmul::Matmul::quantized)),
+            Self::MatmulHeads => run_cases(subjects, plan.cases_with(bits, [2, 12], heads::MatmulHeads::generate)),
             Self::FarWeights => run_cases(subjects, plan.cases_with(bits, [3, 12], FarWeights::generate)),
             Self::Moe => run_cases(subjects, plan.cases_with(bits, [2, 36], moe::Moe::quantized)),
             Self::Replay => run_cases(subjects, plan.cases_with(bits, [1, 9], layer::Layer::replayed)),

@@ -174,6 +174,10 @@ pub(crate) struct SharedRows<'a> {
 }
 
 impl<'a> SharedRows<'a> {
+    pub(crate) fn new(values: &'a mut [f32], stride: usize) -> Self {
+        Self { values: Shared::new(values), stride }
+    }
+
     pub(crate) fn stride(&self) -> usize {
         self.stride
     }

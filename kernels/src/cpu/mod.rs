@@ -23,6 +23,7 @@ mod thread_pool;
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use self::attention::{Attend, Run};
 pub use self::collectives::ShmCollectives;
@@ -158,6 +159,11 @@ impl Backend for Cpu {
         output: &mut Buffer,
     ) -> Result<()> {
         matmul::multiply(&self.context, input, weights, epilogue, output);
+        Ok(())
+    }
+
+    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+        matmul::multiply_heads(&self.context, input, weights, output);
         Ok(())
     }
 

@@ -3,19 +3,32 @@
 use std::ptr::null;
 
 use super::kernels::{Grid, HEAD_SIZES, Kernel};
-use super::operands::word;
+use super::operands::{padded_head, word};
 use super::params::{
-    Attend, BLOCK, CopyBlocks, Join, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING, TILE_QUERIES,
-    Type,
+    Attend, BLOCK, CopyBlocks, Join, Pages, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
+    TILE_QUERIES, Type, WIDE_TILE_QUERIES, WIDEST_NARROW_HEAD, WIDEST_VALUE,
 };
-use super::tiles::Tiles;
+use super::tiles::{Cuts, Tiles};
 use super::workspace::{Staged, StagedTiles, Use};
 use super::{Buffer, Context, KvCache, Vector};
-use crate::{Attention, BLOCK_TOKENS, Batch, CacheSlot, Error, Heads, Mask, Result, Rope, RopeStyle};
+use crate::{
+    Attention, BLOCK_TOKENS, Batch, CacheSlot, Heads, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, Result, Rope, RopeStyle,
+};
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
+const _: () = assert!(WIDEST_VALUE as usize == MAX_HEAD_SIZE && HEAD_SIZES[HEAD_SIZES.len() - 1] == MAX_LATENT_SIZE);
 
 const COPIES_IN_A_LAUNCH: usize = 64;
+
+/// The launch config of an attention kernel.
+#[derive(Clone, Copy)]
+pub(super) struct AttentionTiling<'a> {
+    pub(super) kernel: &'a Kernel<Attend>,
+    pub(super) block: Grid,
+    /// The queries of a tile, and the columns that it has for their values.
+    queries: usize,
+    columns: usize,
+}
 
 impl Context {
     fn once<T: Copy>(
@@ -45,34 +58,59 @@ impl Context {
         cache: &mut KvCache,
         slot: CacheSlot,
     ) -> Result<()> {
-        let (rows, pages, Heads { num_kv_heads, head_dim: size, .. }) =
-            (projected.rows, cache.pages(slot), cache.shape.heads(slot));
-        let (heads, rotary_dim) = (projected.width / size, rope.as_ref().map_or(0, |rope| rope.angles.width));
-        assert!(rows == batch.rows() && heads >= 2 * num_kv_heads, "rope_store: the rows do not fit");
-        assert!(rope.as_ref().is_none_or(|rope| rope.angles.rows == rows), "rope_store: each row needs angles");
-        assert!(rotary_dim <= size && rotary_dim.is_multiple_of(2), "rope_store: the angles do not fit a head");
+        let heads = cache.shape.heads(slot);
+        let queries = projected.width.checked_sub(heads.kv_width()).filter(|queries| queries % heads.head_dim == 0);
+        let num_heads = queries.expect("rope_store: the rows are not whole heads") / heads.head_dim;
+        assert_eq!(projected.rows, batch.rows(), "rope_store: the batch describes other rows");
         let slots = self.once(&self.attention.slots, batch, cache, None, || {
             let slots: Vec<u32> = batch.slots().map(|(block, offset)| word(block * BLOCK_TOKENS + offset)).collect();
             self.queue().stage(&slots)
         })?;
+        // SAFETY: each row has its heads, and a slot in a block that the cache has.
+        unsafe { self.launch_rope(projected, Heads { num_heads, ..heads }, rope, cache.pages(slot), slots) };
+        Ok(())
+    }
+
+    pub(super) fn rope(&self, queries: &mut Buffer, heads: Heads, rope: Rope<Buffer>) -> Result<()> {
+        assert!(heads.num_heads * heads.head_dim <= queries.width, "rope: the rows have fewer heads");
+        let (keys, key_size) = (Rows { stride: word(padded_head(heads.head_dim)), ..Rows::NONE }, word(heads.head_dim));
+        let none = Pages { keys, values: Rows::NONE, block_len: 0, heads: 0, key_size, value_size: 0 };
+        // SAFETY: each row has its query heads, and nothing is stored.
+        unsafe { self.launch_rope(queries, Heads { num_kv_heads: 0, ..heads }, Some(rope), none, null()) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// Each row has these `heads`. If they include KV heads, `slots` gives each row a place in `pages`.
+    unsafe fn launch_rope(
+        &self,
+        projected: &mut Buffer,
+        heads: Heads,
+        rope: Option<Rope<Buffer>>,
+        pages: Pages,
+        slots: *const u32,
+    ) {
+        let (rows, rotary_dim) = (projected.rows, rope.as_ref().map_or(0, |rope| rope.angles.width));
+        assert!(rope.as_ref().is_none_or(|rope| rope.angles.rows == rows), "RoPE: each row needs angles");
+        let fits = heads.rope_start() + rotary_dim <= heads.head_dim && rotary_dim.is_multiple_of(2);
+        assert!(fits, "RoPE: the angles do not fit a head");
+        let value_heads = if heads.latent { 0 } else { heads.num_kv_heads };
         let angles = rope.as_ref().map_or(Rows::NONE, |rope| rope.angles.view(&mut self.queue()));
         let params = RopeStore {
             projected: projected.view(&mut self.queue()),
             angles,
             pages,
             slots,
-            query_heads: word(heads - 2 * num_kv_heads),
+            query_heads: word(heads.num_heads),
+            value_heads: word(value_heads),
+            rope_start: word(heads.rope_start()),
             rotary_dim: word(rotary_dim),
             adjacent: rope.is_some_and(|rope| rope.style == RopeStyle::GptJ),
         };
-        let grid = Grid::across(rows, heads * pages.rows.stride as usize / 2);
-        // SAFETY: each row has its heads, its angles, and a slot in a block that the cache has.
+        let pairs = pages.keys.stride.max(pages.values.stride) as usize / 2;
+        let grid = Grid::across(rows, (heads.num_heads + heads.num_kv_heads + value_heads) * pairs);
+        // SAFETY: the caller's, and each row has its angles.
         unsafe { self.launch(self.kernels.rope_store.on(grid, params)) };
-        Ok(())
-    }
-
-    pub(super) fn rope(&self, _: &mut Buffer, _: Heads, _: Rope<Buffer>) -> Result<()> {
-        Err(Error::Gpu("the GPU's kernels do not serve layers that share their keys and values".into()))
     }
 
     pub(super) fn attention(
@@ -84,33 +122,36 @@ impl Context {
         slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        if attention.sinks.is_some()
-            || attention.alibi.is_some()
-            || matches!(attention.mask, Mask::Chunked(_) | Mask::Band { .. })
-        {
-            return Err(Error::Gpu("the GPU's attention has no sinks, ALiBi, chunks or bidirectional window".into()));
-        }
-        let (rows, Heads { num_heads: heads, num_kv_heads: kv_heads, head_dim: size, .. }) =
-            (queries.rows, attention.heads);
-        assert!(rows == batch.rows() && heads * size <= queries.width, "attention: the rows do not fit");
+        let Attention {
+            heads: Heads { num_heads: heads, num_kv_heads: kv_heads, head_dim, value_dim, .. }, mask, ..
+        } = *attention;
+        assert!(queries.rows == batch.rows() && heads * head_dim <= queries.width, "attention: the rows do not fit");
         assert!(attention.heads.can_read(cache.shape.heads(slot)), "attention: the cache has other heads");
         let (pages, group) = (cache.pages(slot), heads / kv_heads);
-        let (mask, (kernel, block, widest)) = (attention.mask, self.attention_kernel(pages.rows.kind, size));
+        let tiling @ AttentionTiling { kernel, block, .. } =
+            self.attention_tiling(pages.keys.kind, head_dim.max(value_dim));
         // Split-KV, as in Flash-Decoding: keys are split until the thread blocks fill the card once.
         let wanted = kernel.resident_blocks(&self.device, block)?;
         let shares = if self.options.batch_invariant { 1 } else { (wanted / kv_heads).max(1) };
-        let stage = || self.stage_tiles(batch, mask, group, shares);
+        let stage = || self.stage_tiles(batch, mask, Cuts { group, queries: tiling.queries, shares });
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
             self.once(&self.attention.tiles, batch, cache, Some((attention.heads, mask)), stage)?;
-        let results = output.reshape(rows, heads * size);
+        let results = output.reshape(queries.rows, heads * value_dim);
         // This reserves room for any batch, even if this one is not split, so that the warm-up allocates it.
-        let places = 2 * shares * TILE_QUERIES as usize * kv_heads;
+        let places = 2 * shares * tiling.queries * kv_heads;
         let partials = Partials {
             weights: self.attention.weights.reserve(&self.device, 2 * places)?,
-            values: self.attention.values.reserve(&self.device, places * widest)?,
+            values: self.attention.values.reserve(&self.device, places * tiling.columns)?,
         };
-        let bias = attention.bias.as_ref();
-        let window = if let Mask::Window(size) = attention.mask { size } else { usize::MAX };
+        let (bias, alibi) = (attention.bias.as_ref(), attention.alibi.as_ref());
+        let [before, after, chunk] = match mask {
+            Mask::Full => [usize::MAX, usize::MAX, 0],
+            Mask::Causal => [usize::MAX, 0, 0],
+            Mask::Window(size) => [size - 1, 0, 0],
+            Mask::Chunked(size) => [0, 0, size],
+            Mask::Band { before, after } => [before, after, 0],
+        }
+        .map(|keys| word(keys.min(i32::MAX as usize)));
         let params = Attend {
             queries: queries.view_wide(&mut self.queue()),
             output: results,
@@ -120,36 +161,52 @@ impl Context {
             bias: bias.map_or(null(), |bias| bias.table.values(heads * (2 * bias.max_distance + 1))),
             max_distance: word(bias.map_or(0, |bias| bias.max_distance)),
             group: word(group),
-            window: word(window.min(i32::MAX as usize)),
+            before,
+            after,
+            chunk,
             scale: attention.scale,
             soft_cap: attention.soft_cap.unwrap_or(0.0),
-            causal: attention.mask != Mask::Full,
+            sinks: attention.sinks.as_ref().map_or(null(), |sinks| sinks.values(heads)),
+            slopes: alibi.map_or(null(), |alibi| alibi.slopes.values(heads)),
+            slope_scale: alibi.map_or(0.0, |alibi| alibi.scale),
+            rounds_to_bfloat16: alibi.is_some_and(|alibi| alibi.rounds_to_bfloat16),
         };
-        let join = Join { partials, output: results, joints, group: word(group), head_size: word(size) };
+        let (value_size, tile_queries) = (pages.value_size, word(tiling.queries));
+        let join = Join { partials, output: results, joints, group: word(group), value_size, tile_queries };
+        let joint_grid = Grid::new([joint_count, kv_heads, 1], word(tiling.columns));
         // SAFETY: the tiles cover the batch's rows, their tables cover their keys with blocks that the cache has, and
         // the partials have room for all the slots that `Tiles` can use.
         output.leave_open(unsafe {
             let attended = self.launch(kernel.on(block.times([tile_count, kv_heads, 1]), params));
-            attended.and(self.launch(self.kernels.join.on(Grid::new([joint_count, kv_heads, 1], word(widest)), join)))
+            attended.and(self.launch(self.kernels.join.on(joint_grid, join)))
         });
         Ok(())
     }
 
-    /// The kernel for heads of this `size`, its thread block, and the widest head that it serves.
-    pub(super) fn attention_kernel(&self, kind: Type, size: usize) -> (&Kernel<Attend>, Grid, usize) {
+    /// The tiling for keys and values of at most this `size`.
+    pub(super) fn attention_tiling(&self, kind: Type, size: usize) -> AttentionTiling<'_> {
         let variant = HEAD_SIZES.partition_point(|&widest| widest < size);
-        let row_bytes = word(HEAD_SIZES[variant] * kind.bytes());
-        let rows = TILE_QUERIES + 2 * TILE_KEYS.min(TILE_KEY_BYTES / row_bytes);
-        let block = Grid::new([1; 3], TILE_QUERIES / 16 * 32).sharing(rows * row_bytes + TILE_PADDING);
-        (&self.kernels.attend.of(kind)[variant], block, HEAD_SIZES[variant])
+        let (widest, warps) = (word(HEAD_SIZES[variant]), TILE_QUERIES / 16);
+        let row_bytes = widest * word(kind.bytes());
+        let (queries, shared_bytes) = match widest > WIDEST_NARROW_HEAD {
+            // One block's keys and values, and each warp's part of their float32 scores.
+            true => (WIDE_TILE_QUERIES, 2 * BLOCK * row_bytes + warps * WIDE_TILE_QUERIES * BLOCK * 4),
+            false => (TILE_QUERIES, (TILE_QUERIES + 2 * TILE_KEYS.min(TILE_KEY_BYTES / row_bytes)) * row_bytes),
+        };
+        AttentionTiling {
+            kernel: &self.kernels.attend.of(kind)[variant],
+            block: Grid::new([1; 3], 32 * warps).sharing(shared_bytes + TILE_PADDING),
+            queries: queries as usize,
+            columns: widest.min(WIDEST_VALUE) as usize,
+        }
     }
 
-    fn stage_tiles(&self, batch: &Batch, mask: Mask, group: usize, shares: usize) -> Result<StagedTiles> {
+    fn stage_tiles(&self, batch: &Batch, mask: Mask, cuts: Cuts) -> Result<StagedTiles> {
         let mut queue = self.queue();
         let tables = batch.spans().iter().map(|span| queue.stage_loosely(batch.table(span)));
-        let mut all = Tiles::new(batch, &tables.collect::<Result<Vec<_>>>()?, mask, group, shares);
+        let mut all = Tiles::new(batch, &tables.collect::<Result<Vec<_>>>()?, mask, cuts);
         if queue.is_in_section() {
-            all.pad(batch.rows(), group, shares);
+            all.pad(batch.rows(), cuts);
         }
         let Tiles { tiles, joints } = all;
         Ok(StagedTiles { tiles: (queue.stage(&tiles)?, tiles.len()), joints: (queue.stage(&joints)?, joints.len()) })

@@ -12,8 +12,8 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, Exercise, Expand, Gather, Join, Matmul, Mix, MixExperts,
-    NormGroups, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
+    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul, Mix,
+    MixExperts, NormGroups, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -34,7 +34,7 @@ pub(super) struct Toolkit {
 /// The shared memory that a thread block may have on every card from sm_80 on.
 pub(super) const MOST_SHARED_BYTES: u32 = 99 * 1024;
 /// The widest head of each attention kernel.
-pub(super) const HEAD_SIZES: [usize; 3] = [64, 128, 256];
+pub(super) const HEAD_SIZES: [usize; 4] = [64, 128, 256, 576];
 
 macro_rules! params {
     ($($name:ident)*) => {
@@ -59,7 +59,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks Exercise Expand Gather Join Mix MixExperts Matmul NormGroups RopeStore Route Sort SumSquares);
+params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks CopyHeads Exercise Expand Gather Join Mix MixExperts Matmul NormGroups RopeStore Route Sort SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -143,6 +143,7 @@ impl Launch {
             Params::Gather(Gather { to: output, .. })
             | Params::AddNorm(AddNorm { output, .. })
             | Params::Activate(Activate { output, .. })
+            | Params::CopyHeads(CopyHeads { to: output, .. })
             | Params::Attend(Attend { output, .. })
             | Params::Join(Join { output, .. }) => Some(output),
             _ => None,
@@ -206,6 +207,7 @@ pub(super) struct Kernels {
     pub(super) attend: Typed<Vec<Kernel<Attend>>>,
     pub(super) sample: Kernel<Sample>,
     pub(super) copy_blocks: Kernel<CopyBlocks>,
+    pub(super) copy_heads: Kernel<CopyHeads>,
     pub(super) exercise: Kernel<Exercise>,
     pub(super) gather: Kernel<Gather>,
     int4: Typed<Quantized>,
@@ -234,6 +236,7 @@ impl Kernels {
             attend: Typed::new(attend)?,
             sample: module.find("sample")?,
             copy_blocks: module.find("copy_blocks")?,
+            copy_heads: module.find("copy_heads")?,
             exercise: module.find("exercise")?,
             gather: module.find("gather")?,
             int4: Typed::new(|kind| Quantized::find(&module, &format!("int4_{kind}")))?,

@@ -10,6 +10,7 @@ mod context;
 mod device;
 mod driver;
 mod graph;
+mod heads;
 mod kernels;
 mod library;
 mod matmul;
@@ -37,6 +38,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use self::context::Context;
 pub use self::context::{Cuda, Options};
@@ -215,6 +217,10 @@ impl Backend for Cuda {
 
     fn matmul(&self, input: &Buffer, weights: &Matrix, epilogue: Epilogue<Vector>, output: &mut Buffer) -> Result<()> {
         self.0.matmul(input, weights, epilogue, output)
+    }
+
+    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+        self.0.matmul_heads(input, weights, output)
     }
 
     fn experts(

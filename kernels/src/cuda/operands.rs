@@ -218,6 +218,11 @@ impl Vector {
     }
 }
 
+/// Heads are padded to 16 values, which is one step of a tensor core.
+pub(super) fn padded_head(size: usize) -> usize {
+    size.next_multiple_of(16)
+}
+
 pub struct KvCache {
     pub(super) memory: Allocation,
     pub(super) shape: KvCacheShape,
@@ -225,23 +230,16 @@ pub struct KvCache {
 
 impl KvCache {
     pub(super) fn new(device: &Rc<Device>, shape: KvCacheShape) -> Result<Self> {
-        let size = shape.groups[0][0].head_dim;
-        if size > 256 || shape.groups.iter().flatten().any(|it| (it.head_dim, it.stored_value_dim()) != (size, size)) {
-            return Err(Error::Gpu("the GPU's kernels serve only heads of one size, up to 256".into()));
-        }
+        assert!(shape.groups.iter().flatten().all(|heads| heads.are_served()), "no cache has the shape {shape:?}");
         if shape.blocks > i32::MAX as usize / BLOCK_TOKENS {
             return Err(Error::Gpu(format!("a cache cannot have {} blocks", shape.blocks)));
         }
         Ok(Self { memory: device.allocate(shape.blocks * Self::block_bytes(&shape))?, shape })
     }
 
-    /// Heads are padded to 16 values, which is one step of a tensor core.
-    fn stride(heads: Heads) -> usize {
-        heads.head_dim.next_multiple_of(16)
-    }
-
+    /// The length of a layer's part of a block.
     fn layer_len(heads: Heads) -> usize {
-        2 * heads.num_kv_heads * BLOCK_TOKENS * Self::stride(heads)
+        heads.num_kv_heads * BLOCK_TOKENS * (padded_head(heads.head_dim) + padded_head(heads.stored_value_dim()))
     }
 
     pub(super) fn block_bytes(shape: &KvCacheShape) -> usize {
@@ -250,10 +248,18 @@ impl KvCache {
 
     pub(super) fn pages(&self, slot: CacheSlot) -> Pages {
         let (shape, heads) = (&self.shape, self.shape.heads(slot));
-        let stride = Self::stride(heads);
-        let rows = Rows::new(self.memory.pointer::<u8>(), stride, shape.dtype.into())
-            .skip(shape.offset(slot, Self::layer_len));
-        let block_rows = word(shape.block_size(Self::layer_len) / stride);
-        Pages { rows, block_rows, heads: word(heads.num_kv_heads), head_size: word(heads.head_dim) }
+        let rows = |size| Rows::new(self.memory.pointer::<u8>(), padded_head(size), shape.dtype.into());
+        let start = shape.offset(slot, Self::layer_len);
+        let keys = rows(heads.head_dim).skip(start);
+        let values =
+            rows(heads.value_dim).skip(start + heads.num_kv_heads * BLOCK_TOKENS * padded_head(heads.head_dim));
+        Pages {
+            keys,
+            values: if heads.latent { keys } else { values },
+            block_len: word(shape.block_size(Self::layer_len)),
+            heads: word(heads.num_kv_heads),
+            key_size: word(heads.head_dim),
+            value_size: word(heads.value_dim),
+        }
     }
 }

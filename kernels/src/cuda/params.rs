@@ -5,6 +5,10 @@
 pub const BLOCK: u32 = 16;
 /// Queries in one tile of attention.
 pub const TILE_QUERIES: u32 = 64;
+/// Attention with wider heads has another tiling, with fewer queries.
+pub const WIDEST_NARROW_HEAD: u32 = 256;
+pub const WIDE_TILE_QUERIES: u32 = 16;
+pub const WIDEST_VALUE: u32 = 512;
 /// Bytes that a tile in shared memory has beyond its rows, to keep them in different banks. See `Layout`.
 pub const TILE_PADDING: u32 = 128;
 /// The most shared memory with which two thread blocks fit on a multiprocessor of any card. An A10, an L4 or an RTX has
@@ -193,6 +197,7 @@ pub struct Matmul {
     pub output: Rows,
     pub groups: *const Group,
     pub matrices: *const *const u8,
+    /// If it is null, the rows are in their own order.
     pub order: *const u32,
     pub repeats: u32,
     pub rows: u32,
@@ -277,11 +282,13 @@ pub struct Mix {
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Pages {
-    /// The stride is a multiple of 16.
-    pub rows: Rows,
-    pub block_rows: u32,
+    /// Those of the first block. The strides are multiples of 16, and a latent's values are its keys.
+    pub keys: Rows,
+    pub values: Rows,
+    pub block_len: u32,
     pub heads: u32,
-    pub head_size: u32,
+    pub key_size: u32,
+    pub value_size: u32,
 }
 
 #[repr(C)]
@@ -293,7 +300,10 @@ pub struct RopeStore {
     /// For each row, its block times `BLOCK` plus its offset.
     pub slots: *const u32,
     pub query_heads: u32,
-    /// How many of a head's values are rotated.
+    /// A latent has none.
+    pub value_heads: u32,
+    /// The first of a head's values that is rotated, and how many are.
+    pub rope_start: u32,
     pub rotary_dim: u32,
     pub adjacent: bool,
 }
@@ -324,8 +334,8 @@ pub struct Tile {
     pub slot: u32,
 }
 
-/// A query whose keys were split (split-KV). `place` is its first slot times `TILE_QUERIES`, plus its index in the
-/// tile.
+/// A query whose keys were split (split-KV). `place` is its first slot times the queries of a tile, plus its index
+/// in the tile.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Joint {
@@ -356,11 +366,18 @@ pub struct Attend {
     pub bias: *const f32,
     pub max_distance: u32,
     pub group: u32,
-    pub window: u32,
+    /// A query sees so many keys before and after its own. If `chunk` is not zero, it sees back to its chunk's start.
+    pub before: u32,
+    pub after: u32,
+    pub chunk: u32,
     pub scale: f32,
     /// Zero if there is none.
     pub soft_cap: f32,
-    pub causal: bool,
+    /// The sinks and ALiBi's slopes may be null.
+    pub sinks: *const f32,
+    pub slopes: *const f32,
+    pub slope_scale: f32,
+    pub rounds_to_bfloat16: bool,
 }
 
 #[repr(C)]
@@ -370,7 +387,20 @@ pub struct Join {
     pub output: Rows,
     pub joints: *const Joint,
     pub group: u32,
-    pub head_size: u32,
+    pub value_size: u32,
+    pub tile_queries: u32,
+}
+
+/// Copies `width` values of each head of each row. A step is the distance between two heads.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CopyHeads {
+    pub from: Rows,
+    pub to: Rows,
+    pub from_step: u32,
+    pub to_step: u32,
+    pub heads: u32,
+    pub width: u32,
 }
 
 #[repr(C)]

@@ -5,6 +5,7 @@ use std::time::Instant;
 use half::{bf16, f16};
 
 use super::Cuda;
+use super::attention::AttentionTiling;
 use super::kernels::{Grid, HEAD_SIZES};
 use super::library::call;
 use super::params::{Exercise, FEW_ROWS, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
@@ -70,7 +71,7 @@ impl Cuda {
         let (context, kind, mut all) = (&self.0, Type::Bf16, Vec::new());
         let mut note = |name: String, blocks: usize| all.push((name, blocks / context.device.multiprocessors));
         for size in HEAD_SIZES {
-            let (kernel, block, _) = context.attention_kernel(kind, size);
+            let AttentionTiling { kernel, block, .. } = context.attention_tiling(kind, size);
             note(format!("attention {size}"), kernel.resident_blocks(&context.device, block)?);
         }
         for rows in [THIN_ROWS, TALL_ROWS] {

@@ -4,12 +4,21 @@ use std::cmp::Reverse;
 use std::ptr::null;
 
 use super::operands::word;
-use super::params::{Joint, TILE_KEYS, TILE_QUERIES, Tile};
+use super::params::{Joint, TILE_KEYS, Tile};
 use crate::{Batch, Mask};
 
-const QUERIES: usize = TILE_QUERIES as usize;
 /// The splits are limited because one thread merges all of a value's splits in turn.
 const MOST_SPLITS: usize = 128;
+
+/// How the work is cut.
+#[derive(Clone, Copy)]
+pub(super) struct Cuts {
+    /// The query heads of a KV head.
+    pub(super) group: usize,
+    /// The most in a tile.
+    pub(super) queries: usize,
+    pub(super) shares: usize,
+}
 
 /// The work for one KV head.
 #[derive(Default)]
@@ -23,13 +32,13 @@ impl Tiles {
     /// Keys are split until no tile has more than one of `shares` equal parts of all the work, so that a long context
     /// does not hold up short ones. That takes under `shares` more tiles, and under twice as many slots of partials.
     /// `tables` has each span's.
-    pub(super) fn new(batch: &Batch, tables: &[*const u32], mask: Mask, group: usize, shares: usize) -> Self {
+    pub(super) fn new(batch: &Batch, tables: &[*const u32], mask: Mask, Cuts { group, queries, shares }: Cuts) -> Self {
         let mut whole = Vec::new();
         for (span, &table) in batch.spans().iter().zip(tables) {
             let (row, position, keys) = (word(span.rows.start), word(span.position), word(span.keys));
             let visible = |query: usize| mask.visible(span.position + query / group, span.keys);
-            for first in (0..span.rows.len() * group).step_by(QUERIES) {
-                let count = QUERIES.min(span.rows.len() * group - first);
+            for first in (0..span.rows.len() * group).step_by(queries) {
+                let count = queries.min(span.rows.len() * group - first);
                 let work = (visible(first + count - 1).end - visible(first).start).div_ceil(TILE_KEYS as usize);
                 whole.push((
                     work,
@@ -45,7 +54,7 @@ impl Tiles {
             all.tiles.extend((0..splits).map(|split| Tile { split, splits, slot: slot + split, ..tile }));
             if splits > 1 {
                 let joint = |index: u32| {
-                    let (query, place) = (tile.first + index, slot * TILE_QUERIES + index);
+                    let (query, place) = (tile.first + index, slot * word(queries) + index);
                     Joint { row: tile.row + query / group, member: query % group, place, splits }
                 };
                 all.joints.extend((0..tile.count).map(joint));
@@ -57,8 +66,8 @@ impl Tiles {
 
     /// Adds empty tiles, up to the most that this many `rows` can have, since a CUDA graph's grids must suit every
     /// step.
-    pub(super) fn pad(&mut self, rows: usize, group: usize, shares: usize) {
-        let (tiles, joints) = (rows * group.div_ceil(QUERIES) + shares - 1, (rows * group).min((shares - 1) * QUERIES));
+    pub(super) fn pad(&mut self, rows: usize, Cuts { group, queries, shares }: Cuts) {
+        let (tiles, joints) = (rows * group.div_ceil(queries) + shares - 1, (rows * group).min((shares - 1) * queries));
         assert!(self.tiles.len() <= tiles && self.joints.len() <= joints, "an attention has too many tiles");
         self.tiles.resize(tiles, Tile::EMPTY);
         self.joints.resize(joints, Joint { row: 0, member: 0, place: 0, splits: 0 });
@@ -84,7 +93,7 @@ mod tests {
         spans
             .iter()
             .for_each(|&(rows, keys)| batch.push(rows, keys - rows, keys, &vec![0; keys.div_ceil(BLOCK_TOKENS)]));
-        Tiles::new(&batch, &vec![null(); spans.len()], mask, group, shares)
+        Tiles::new(&batch, &vec![null(); spans.len()], mask, Cuts { group, queries: 64, shares })
     }
 
     #[test]
@@ -104,7 +113,7 @@ mod tests {
             let (group, shares) = (rng.random_range(1..80), rng.random_range(1..600));
             let mut all = tiles(&spans, Mask::Causal, group, shares);
             assert!(all.tiles.iter().all(|tile| tile.splits == 1 || (tile.slot as usize) < 2 * shares));
-            all.pad(spans.iter().map(|span| span.0).sum(), group, shares);
+            all.pad(spans.iter().map(|span| span.0).sum(), Cuts { group, queries: 64, shares });
         }
     }
 }

@@ -9,6 +9,7 @@ mod sample;
 use std::collections::HashMap;
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 use std::ops::Range;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -197,6 +198,16 @@ impl Backend for Reference {
     fn matmul(&self, input: &Rows, weights: &Matrix, epilogue: Epilogue<Vec<f32>>, output: &mut Rows) -> Result<()> {
         *output =
             input.iter().map(|row| weights.times(row, epilogue.bias.map(Vec::as_slice), epilogue.activation)).collect();
+        Ok(())
+    }
+
+    fn matmul_heads(&self, input: &Rows, weights: &[Arc<Matrix>], output: &mut Rows) -> Result<()> {
+        let of_head = |(head, matrix): (&[f32], &Arc<Matrix>)| {
+            let (start, rest) = head.split_at(matrix.rows[0].len());
+            [&matrix.times(start, None, Activation::Identity), rest].concat()
+        };
+        let of_row = |row: &Vec<f32>| row.chunks(row.len() / weights.len()).zip(weights).flat_map(of_head).collect();
+        *output = input.iter().map(of_row).collect();
         Ok(())
     }
 

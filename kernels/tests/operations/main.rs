@@ -58,6 +58,7 @@ tests! {
     norming_some_groups_is_the_references: NormGroups,
     gating_is_the_references: Gate,
     a_matmul_is_the_references_and_its_rows_do_not_depend_on_their_batch: Matmul,
+    each_head_is_multiplied_by_its_own_matrix_in_any_batch: MatmulHeads,
     activations_hold_far_from_zero: FarActivations,
     a_moe_is_the_references_and_its_rows_do_not_depend_on_their_batch: Moe,
     attention_is_the_references_and_the_same_in_chunks_of_any_size: Attention,

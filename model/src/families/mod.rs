@@ -8,6 +8,7 @@ mod bloom;
 pub(crate) mod classes;
 mod cohere;
 mod common;
+mod deepseek;
 mod falcon;
 mod gemma;
 mod gemma4;
@@ -20,6 +21,7 @@ mod gptj;
 mod granite;
 mod granite_moe;
 pub(crate) mod heads;
+mod latent;
 mod llama;
 mod llama4;
 mod m2m_100;
@@ -55,6 +57,8 @@ const FAMILIES: &[(&str, Family)] = &[
     ("bart", bart::bart),
     ("bloom", bloom::bloom),
     ("cohere2", cohere::cohere2),
+    ("deepseek_v2", deepseek::deepseek_v2),
+    ("deepseek_v3", deepseek::deepseek_v3),
     ("falcon", falcon::falcon),
     ("gemma", gemma::gemma),
     ("gemma2", gemma::gemma2),
@@ -63,6 +67,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gemma4_unified_text", gemma4::gemma4_unified),
     ("glm4", glm::glm4),
     ("glm4_moe", glm4_moe::glm4_moe),
+    ("glm4_moe_lite", deepseek::glm4_moe_lite),
     ("gpt2", gpt2::gpt2),
     ("gpt_bigcode", starcoder::gpt_bigcode),
     ("gpt_neox", gpt_neox::gpt_neox),

@@ -7,6 +7,7 @@ mod names;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::sync::Mutex;
 
 use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
@@ -20,6 +21,9 @@ use self::names::Names;
 use crate::checkpoint::{Checkpoint, StoredTensor};
 use crate::spec::{Absent, Head, ModelSpec, Part};
 
+/// The most values of a merged tensor that are kept for its other slices. Latent attention takes two for each head.
+const MOST_KEPT: usize = 1 << 24;
+
 /// The tensors that a spec needs, under the spec's names.
 #[derive(Default)]
 pub(crate) struct Resolved {
@@ -27,6 +31,8 @@ pub(crate) struct Resolved {
     /// It describes each fallback rule that was needed.
     pub(crate) fallbacks: Vec<String>,
     pub(crate) unused: Vec<String>,
+    /// The last small tensor that an adapter was merged into for a slice of it, since the next part is often another.
+    merged: Mutex<Option<(String, Tensor)>>,
 }
 
 struct Found {
@@ -198,7 +204,15 @@ impl Resolved {
         if let Some((window, rest)) = part.window().filter(|_| patch.is_empty() && resized.is_none()) {
             return Ok(rest.view(stored.window(window).read()?.to_dtype(dtype)));
         }
-        let tensor = patch.apply(stored.read()?)?;
+        let merge = || patch.apply(stored.read()?);
+        let may_keep = unstacked.is_none() && resized.is_none() && part.shape.iter().product::<usize>() <= MOST_KEPT;
+        if let Some((window, rest)) = part.window().filter(|_| may_keep) {
+            let mut merged = self.merged.lock().expect("reading does not panic");
+            let tensor = merged.take().filter(|(name, _)| *name == part.name).map_or_else(merge, |it| Ok(it.1))?;
+            let ([rows, columns], (_, tensor)) = (window, merged.insert((part.name.clone(), tensor)));
+            return Ok(rest.view(tensor.select_rows(rows).select_columns(columns).to_dtype(dtype)));
+        }
+        let tensor = merge()?;
         Ok(part.view(tensor.select_columns(0..resized.unwrap_or(tensor.columns())).to_dtype(dtype)))
     }
 

@@ -10,6 +10,8 @@ pub struct SelfAttention<M, V> {
     pub input: Linear<M, V>,
     /// The index of an earlier layer whose keys and values this one reads (KV sharing). `input` then gives only queries.
     pub kv_from: Option<usize>,
+    /// With latent attention, `input` gives only the latent and the RoPE key.
+    pub latent: Option<Box<Latent<M, V>>>,
     /// The QK-norm: one for the query heads and one for the key heads, applied before RoPE.
     pub head_norms: Option<[Norm<V>; 2]>,
     pub norm_span: NormSpan,
@@ -28,6 +30,7 @@ impl<M, V> SelfAttention<M, V> {
         Self {
             input,
             kv_from: None,
+            latent: None,
             head_norms: None,
             norm_span: NormSpan::Head,
             value_norm: None,
@@ -39,12 +42,43 @@ impl<M, V> SelfAttention<M, V> {
         }
     }
 
-    pub fn projections(&self) -> impl Iterator<Item = &Linear<M, V>> {
-        [&self.input, &self.output].into_iter().chain(self.gate.as_ref().map(|gate| &gate.linear))
+    /// The matrices that each token goes through.
+    pub fn matrices(&self) -> impl Iterator<Item = &M> {
+        let linears = [&self.input, &self.output].into_iter().chain(self.gate.as_ref().map(|gate| &gate.linear));
+        linears.map(|linear| &linear.weights).chain(self.latent.iter().flat_map(|latent| latent.matrices()))
     }
 
     pub fn heads(&self) -> Heads {
         self.scores.heads
+    }
+}
+
+/// Multi-head latent attention (MLA). Each head's keys and values are projections of one latent, which is all that is
+/// cached beside one RoPE key. Those projections are *absorbed*: a head's query is taken to the latent's space, and the
+/// weighted sum of the latents is taken back. That makes it multi-query attention over the latents.
+pub struct Latent<M, V> {
+    pub query_rank: Option<QueryRank<M, V>>,
+    /// Each head has the part that RoPE leaves alone, and then the part that it rotates.
+    pub queries: Linear<M, V>,
+    /// It normalizes the latent.
+    pub norm: Norm<V>,
+    /// For each head, the transposed projection from the latent to the key.
+    pub keys: Vec<M>,
+    /// For each head, the projection from the latent to the value.
+    pub values: Vec<M>,
+}
+
+/// A projection to a lower rank and its norm, which the queries are projected from.
+pub struct QueryRank<M, V> {
+    pub rank: usize,
+    pub linear: Linear<M, V>,
+    pub norm: Norm<V>,
+}
+
+impl<M, V> Latent<M, V> {
+    fn matrices(&self) -> impl Iterator<Item = &M> {
+        let linears = self.query_rank.iter().map(|it| &it.linear).chain([&self.queries]);
+        linears.map(|linear| &linear.weights).chain(&self.keys).chain(&self.values)
     }
 }
 

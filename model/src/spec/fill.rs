@@ -3,9 +3,9 @@
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Layer, Linear, MatrixSlot, Mixer, Moe, Network,
-    OutputGate, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, Recurrent, Scalar, Scanner,
-    SelfAttention, Stack, Sublayer, VectorSlot,
+    BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Latent, Layer, Linear, MatrixSlot, Mixer, Moe,
+    Network, OutputGate, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar,
+    Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -131,6 +131,7 @@ fill!(Scanner, |self, with| {
 fill!(SelfAttention, |self, with| SelfAttention {
     input: self.input.fill(with)?,
     kv_from: self.kv_from,
+    latent: optional(&self.latent, |latent| latent.fill(with).map(Box::new))?,
     head_norms: optional(&self.head_norms, |[queries, keys]| Ok([norm(queries, with)?, norm(keys, with)?]))?,
     norm_span: self.norm_span,
     value_norm: optional(&self.value_norm, |it| norm(it, with))?,
@@ -141,6 +142,16 @@ fill!(SelfAttention, |self, with| SelfAttention {
     rotary: self.rotary,
     scores: scores(&self.scores, with)?,
     output: self.output.fill(with)?,
+});
+
+fill!(Latent, |self, with| Latent {
+    query_rank: optional(&self.query_rank, |it| {
+        Ok(QueryRank { rank: it.rank, linear: it.linear.fill(with)?, norm: norm(&it.norm, with)? })
+    })?,
+    queries: self.queries.fill(with)?,
+    norm: norm(&self.norm, with)?,
+    keys: self.keys.iter().map(|slot| with.matrix(slot)).collect::<Result<_, _>>()?,
+    values: self.values.iter().map(|slot| with.matrix(slot)).collect::<Result<_, _>>()?,
 });
 
 fill!(CrossAttention, |self, with| CrossAttention {

@@ -36,7 +36,12 @@ fn encoder_decoder(bencher: Bencher, (sequences, context): (usize, usize)) {
 /// `input` makes a source and a prompt, from texts of the lengths that it asks for.
 fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Vec<Token>) -> (Vec<Token>, Vec<Token>)) {
     let limits = Limits {
-        layout: CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None },
+        layout: CacheLayout {
+            block_tokens: BLOCK_TOKENS,
+            groups: vec![AttentionType::Full],
+            source_groups: 1,
+            rope_length: None,
+        },
         blocks: 1 << 20,
         slots: 0,
         prefill_tokens: 1 << 30,

@@ -75,7 +75,7 @@ impl Limits {
     /// The longest output that the pool can hold for a request running alone. A longer one could never end.
     pub fn longest_output(&self, source: usize, prompt: usize, beams: usize) -> usize {
         let size = self.layout.block_tokens;
-        let blocks = self.blocks.saturating_sub(source.div_ceil(size));
+        let blocks = self.blocks.saturating_sub(self.layout.source_blocks(source));
         if !self.has_slots_for(beams) {
             return 0;
         }

@@ -41,7 +41,7 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
     (
         Class::Generic,
         &["TokenizersBackend", "PreTrainedTokenizer"],
-        &["gpt_oss", "idefics3", "llama", "llama4", "llama4_text"],
+        &["deepseek_v2", "deepseek_v3", "gpt_oss", "idefics3", "llama", "llama4", "llama4_text"],
     ),
     (Class::Llama, &["LlamaTokenizer"], &[]),
     (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text"]),
@@ -59,6 +59,7 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
 const FOLLOW_FILES: &[&str] = &[
     "glm4",
     "glm4_moe",
+    "glm4_moe_lite",
     "gpt_bigcode",
     "granite",
     "granitemoe",

@@ -28,12 +28,20 @@ impl CacheSize {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheLayout {
     pub block_tokens: usize,
-    /// The decoder's groups of self-attention layers. The keys and values for cross-attention are one more group.
+    /// The decoder's groups of self-attention layers.
     pub groups: Vec<AttentionType>,
+    /// The groups that the keys and values for cross-attention fill. A source's table has one group's blocks after
+    /// another's.
+    pub source_groups: usize,
     pub rope_length: Option<RopeLength>,
 }
 
 impl CacheLayout {
+    /// The blocks that a source of so many `tokens` takes.
+    pub fn source_blocks(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.block_tokens) * self.source_groups
+    }
+
     /// The most blocks that a sequence of `tokens` holds at once, if it is prefilled in chunks of up to `chunk` tokens.
     pub fn peak_blocks(&self, tokens: usize, chunk: usize) -> usize {
         self.group_limits(chunk).map(|limit| limit.min(tokens.div_ceil(self.block_tokens))).sum()

@@ -1,7 +1,7 @@
 //! The activations of a forward pass. They are allocated once, for the largest step.
 
 use penstock_kernels::{Backend, Result};
-use penstock_model::spec::{FeedForward, MatrixSlot, Mixer, Network, VectorSlot};
+use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, VectorSlot};
 
 use super::recurrence::Recurrence;
 
@@ -37,7 +37,10 @@ impl<B: Backend> Buffers<B> {
             FeedForward::Absent => 0,
         });
         let projected = layers().map(|layer| match &layer.mixer.body {
-            Mixer::Attention(attention) => attention.input.weights.outputs().max(attention.output.weights.inputs()),
+            Mixer::Attention(attention) => {
+                let (Heads { num_heads, head_dim, .. }, matrices) = (attention.heads(), attention.matrices());
+                matrices.map(|it| it.outputs().max(it.inputs())).fold(num_heads * head_dim, usize::max)
+            }
             Mixer::Recurrent(recurrent) => recurrent.input.weights.outputs(),
             Mixer::Absent => 0,
         });

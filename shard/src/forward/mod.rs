@@ -82,6 +82,10 @@ impl<B: Backend> Forward<B> {
         Self { samples: true, replays: false, ..self }
     }
 
+    pub(crate) fn source_groups(&self) -> usize {
+        self.cache.groups.source_groups
+    }
+
     pub(crate) fn groups(&self) -> usize {
         self.cache.groups.groups.len()
     }

@@ -93,7 +93,11 @@ impl<B: Backend> Drafter<B> {
     /// As [`Worker::warm_up`](super::Worker::warm_up).
     pub(super) fn warm_up(&mut self, backend: &B, size: LargestStep, inputs: &mut PassInputs) -> Result<()> {
         let (length, source_length) = (size.length.min(self.positions), size.source_length.min(self.positions));
-        let step = dummy_step(LargestStep { length, source_length, ..size }, self.forward.groups(), self.kind);
+        let step = dummy_step(
+            LargestStep { length, source_length, ..size },
+            [self.forward.groups(), self.forward.source_groups()],
+            self.kind,
+        );
         let mut sequences = Sequences::new(self.forward.groups());
         step.changes.into_iter().for_each(|change| sequences.apply(change));
         sequences.extend(&step.entries);
@@ -173,7 +177,8 @@ impl<B: Backend> Drafter<B> {
         let unread = || DraftSequence { read: 0, blocks: no_blocks(), states: DraftStates::default() };
         let own = self.sequences.entry(id).or_insert_with(unread);
         let BlockTables { tables, source: view, .. } = &mut own.blocks;
-        let (lacking, source_blocks) = (needed.saturating_sub(tables[0].len()), source.len().div_ceil(BLOCK_TOKENS));
+        let lacking = needed.saturating_sub(tables[0].len());
+        let source_blocks = source.len().div_ceil(BLOCK_TOKENS) * self.forward.source_groups();
         if source.len() > self.positions || lacking * groups + source_blocks > self.freed.len() + self.untouched.len() {
             return Ok(false);
         }

@@ -76,7 +76,7 @@ impl<B: Backend> Worker<B> {
         if let Some(drafter) = &mut self.drafter {
             self.backend.step(|| drafter.warm_up(&self.backend, size, &mut self.inputs))?;
         }
-        self.step(dummy_step(size, self.forward.groups(), self.kind))?;
+        self.step(dummy_step(size, [self.forward.groups(), self.forward.source_groups()], self.kind))?;
         self.sequences = Sequences::new(self.forward.groups());
         Ok(())
     }

@@ -15,14 +15,14 @@ pub(super) const SMALLEST_STEP: LargestStep =
     LargestStep { sequences: 1, prefill_tokens: 0, source_tokens: 1, length: 1, source_length: 1, top: 0 };
 
 /// Every decoder row is scored or sampled, so the step also has as many rows of logits as any real one.
-pub(super) fn dummy_step(size: LargestStep, groups: usize, kind: ModelKind) -> Step {
+pub(super) fn dummy_step(size: LargestStep, [groups, source_groups]: [usize; 2], kind: ModelKind) -> Step {
     let mut step = Step::default();
     let texts = || pieces(size.source_tokens, size.source_length).map(|len| vec![0; len]);
     match kind {
         ModelKind::Decoder => {}
-        ModelKind::EncoderDecoder => {
-            step.sources.extend(texts().map(|tokens| Source { table: table(tokens.len()), tokens }))
-        }
+        ModelKind::EncoderDecoder => step
+            .sources
+            .extend(texts().map(|tokens| Source { table: table(tokens.len()).repeat(source_groups), tokens })),
         ModelKind::Pooling => {
             step.entries
                 .extend(texts().map(|tokens| Entry::pooling(0, PoolingInput { tokens, ..PoolingInput::default() })));

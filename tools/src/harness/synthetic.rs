@@ -51,12 +51,16 @@ impl SyntheticBatch<'_> {
         (self.prompt_len() + self.decode_steps).div_ceil(BLOCK_TOKENS)
     }
 
+    fn source_blocks(&self) -> usize {
+        self.model.cache_layout().source_blocks(self.source_len())
+    }
+
     fn groups(&self) -> usize {
         self.model.cache_layout().groups.len()
     }
 
     fn sequence_blocks(&self) -> usize {
-        self.groups() * self.table_len() + self.source_len().div_ceil(BLOCK_TOKENS)
+        self.groups() * self.table_len() + self.source_blocks()
     }
 
     /// A token that looks random.
@@ -80,7 +84,7 @@ impl SyntheticBatch<'_> {
             let tokens = |len: usize| (0..len).map(|position| self.token(index, position)).collect();
             let tables = (0..groups).map(|_| TableEdit { keep: 0, append: table(self.table_len()) }).collect();
             let (sequence, len) = (index as SequenceId, self.source_len());
-            let source = (len > 0).then(|| SourceView { len, table: table(len.div_ceil(BLOCK_TOKENS)) });
+            let source = (len > 0).then(|| SourceView { len, table: table(self.source_blocks()) });
             step.sources.extend(source.iter().map(|view| Source { tokens: tokens(len), table: view.table.clone() }));
             let sampling = sampling.clone();
             step.changes.push(Change::Open {

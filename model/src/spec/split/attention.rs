@@ -35,10 +35,20 @@ pub(crate) fn shard_heads(all: Heads, index: usize, of: usize) -> Heads {
 pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlot>, rank: Rank) {
     let all = own.heads();
     let [queries, kv_heads] = rank.heads(all);
-    // A layer that shares its keys and values has no rows for them to cut.
-    let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
-    split_outputs(&mut own.input, &[outputs(&queries, all.head_dim, 0), keys, values]);
-    split_inputs(&mut own.output, outputs(&queries, all.value_dim, 0), rank);
+    let output_size = own.output.weights.inputs() / all.num_heads;
+    if let Some(latent) = &mut own.latent {
+        // Every shard computes and caches the whole latent.
+        let query_size = latent.queries.weights.outputs() / all.num_heads;
+        split_outputs(&mut latent.queries, &[outputs(&queries, query_size, 0)]);
+        for by_head in [&mut latent.keys, &mut latent.values] {
+            *by_head = by_head[queries.clone()].to_vec();
+        }
+    } else {
+        // A layer that shares its keys and values has no rows for them to cut.
+        let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
+        split_outputs(&mut own.input, &[outputs(&queries, all.head_dim, 0), keys, values]);
+    }
+    split_inputs(&mut own.output, outputs(&queries, output_size, 0), rank);
     split_norms_and_gate(own, all, rank);
     split_scores(&mut own.scores, rank);
 }

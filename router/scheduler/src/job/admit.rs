@@ -11,7 +11,8 @@ impl Job {
     /// Allocates the blocks for the source and for the known tokens, or allocates nothing and returns false.
     pub(crate) fn admit(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> bool {
         let (size, source_len) = (kv.layout.block_tokens, self.request.source.len());
-        let source_keys = (0..kv.blocks_for(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
+        let source_keys =
+            (0..kv.layout.source_blocks(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
         let source_keys: Vec<BlockKey> = source_keys.collect();
         let encoded: Option<Vec<Block>> = source_keys.iter().map(|&key| kv.pool.find(key)).collect();
         // A source cannot be split, so a step's first may overrun the budget.

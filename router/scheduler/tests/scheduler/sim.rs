@@ -43,7 +43,12 @@ impl Limits {
 }
 
 pub fn limits(blocks: usize) -> Limits {
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups: vec![AttentionType::Full], rope_length: None };
+    let layout = CacheLayout {
+        block_tokens: BLOCK_TOKENS,
+        groups: vec![AttentionType::Full],
+        source_groups: 1,
+        rope_length: None,
+    };
     Limits {
         layout,
         blocks,
@@ -300,8 +305,12 @@ impl Sim {
         step.changes.iter().for_each(|change| self.apply(change));
         step.copies.iter().for_each(|&(from, to)| self.cache[to as usize] = self.cache[from as usize]);
         for source in &step.sources {
-            (0..source.tokens.len())
-                .for_each(|at| *place(&mut self.cache, &source.table, at) = hash((&source.tokens, at)));
+            assert_eq!(source.table.len(), self.limits.layout.source_blocks(source.tokens.len()));
+            for (group, table) in source.table.chunks(source.tokens.len().div_ceil(BLOCK_TOKENS)).enumerate() {
+                for at in 0..source.tokens.len() {
+                    *place(&mut self.cache, table, at) = hash((&source.tokens, group, at));
+                }
+            }
         }
         let encoded: usize = step.sources.iter().map(|source| source.tokens.len()).sum();
         assert!(step.sources.len() == 1 || encoded <= self.limits.prefill_tokens);
@@ -421,8 +430,9 @@ impl Sim {
         let copy = &self.sequences[&entry.sequence];
         let source = &self.requests[copy.request as usize].source;
         assert_eq!(copy.source.as_ref().map_or(0, |view| view.len), source.len());
-        for at in 0..source.len() {
-            assert_eq!(*place(&mut self.cache, &copy.source.as_ref().unwrap().table, at), hash((source, at)));
+        let tables = copy.source.iter().flat_map(|view| view.table.chunks(view.len.div_ceil(BLOCK_TOKENS)));
+        for (group, table) in tables.enumerate() {
+            (0..source.len()).for_each(|at| assert_eq!(*place(&mut self.cache, table, at), hash((source, group, at))));
         }
         for (group, (table, reach)) in copy.tables.iter().zip(&self.limits.layout.groups).enumerate() {
             let first = if let AttentionType::SlidingWindow(size) = reach {

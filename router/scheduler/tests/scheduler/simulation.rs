@@ -98,6 +98,7 @@ fn simulate_with_crashes(
         let mut tight =
             Limits { prefill_tokens: rng.random_range(1..20), sequences: rng.random_range(4..12), ..limits(0) };
         tight.layout.groups = groups.choose(rng).unwrap().clone();
+        tight.layout.source_groups = tight.layout.groups.len();
         let rope_lengths =
             [None, None, Some(RopeLength::Prompt { past: 9 }), Some(RopeLength::LongSequence { past: 13 })];
         tight.layout.rope_length = *rope_lengths.choose(rng).unwrap();

@@ -127,7 +127,7 @@ fn beams_are_preempted_together_and_end_as_they_would_alone() {
 #[test]
 fn a_window_lets_a_prompt_be_longer_than_an_even_share_of_the_pool() {
     let groups = vec![AttentionType::SlidingWindow(4), AttentionType::Full];
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, rope_length: None };
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, source_groups: 1, rope_length: None };
     let roomy = Limits { layout, prefill_tokens: 6, ..limits(100) };
     let tight = Limits { blocks: 12, ..roomy.clone() };
     // The window and one chunk take three blocks, which leaves nine for the full group. An even share is six.
@@ -145,7 +145,7 @@ fn a_window_lets_a_prompt_be_longer_than_an_even_share_of_the_pool() {
 #[test]
 fn a_scored_prompt_waits_until_its_whole_window_fits() {
     let groups = vec![AttentionType::SlidingWindow(4), AttentionType::Full];
-    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, rope_length: None };
+    let layout = CacheLayout { block_tokens: BLOCK_TOKENS, groups, source_groups: 1, rope_length: None };
     let mut sim = Sim::new(Limits { layout, prefill_tokens: 6, ..limits(8) });
     let stream = sim.submit(request("ab", 3));
     sim.step();
@@ -161,6 +161,7 @@ fn a_window_frees_the_blocks_behind_it() {
     let layout = CacheLayout {
         block_tokens: BLOCK_TOKENS,
         groups: vec![AttentionType::Full, AttentionType::SlidingWindow(4)],
+        source_groups: 1,
         rope_length: None,
     };
     let mut sim = Sim::new(Limits { layout, ..limits(16) });

@@ -1,9 +1,9 @@
 //! Self-attention and cross-attention over the paged KV cache.
 
-use penstock_kernels::{Backend, CacheSlot, Result, Rope};
+use penstock_kernels::{Backend, CacheSlot, Result};
 use penstock_model::spec;
 
-use super::{Layer, Pass, project};
+use super::{Layer, Pass, project, rope};
 use crate::forward::buffers::Buffers;
 use crate::load::Matrix;
 
@@ -14,14 +14,13 @@ impl<B: Backend> Pass<'_, B> {
         self.cache.groups.own[index].expect("a layer with attention has a slot")
     }
 
-    /// The first half of self-attention, which leaves the queries in `wide`.
+    /// The first half of self-attention, which leaves the queries in `wide`, unless it is latent attention.
     pub(super) fn project_and_cache(&mut self, attention: &SelfAttention<B>, index: usize) -> Result<()> {
         let (slot, heads) = (self.slot(index), attention.heads());
         project(self.backend, &self.buffers.normed, &attention.input, &mut self.buffers.wide)?;
         self.prepare_heads(attention)?;
         let Buffers { wide, angles, .. } = &mut *self.buffers;
-        let rope =
-            attention.rotary.map(|index| Rope { angles: &angles[index], style: self.stack.rotaries[index].style });
+        let rope = rope::<B>(self.stack, angles, attention.rotary);
         match attention.kv_from {
             None => self.backend.rope_store(wide, rope, &self.rows.own[slot.group], &mut self.cache.data, slot),
             Some(_) => rope.map_or(Ok(()), |rope| self.backend.rope(wide, heads, rope)),
@@ -30,15 +29,12 @@ impl<B: Backend> Pass<'_, B> {
 
     pub(super) fn self_attention(&mut self, attention: &SelfAttention<B>, index: usize) -> Result<()> {
         let slot = self.slot(index);
-        let Buffers { wide, attended, .. } = &mut *self.buffers;
-        self.backend.attention(
-            wide,
-            &attention.scores,
-            &self.rows.own[slot.group],
-            &self.cache.data,
-            slot,
-            attended,
-        )?;
+        if let Some(latent) = &attention.latent {
+            self.attend_to_latents(attention, latent, slot)?;
+        } else {
+            let (batch, Buffers { wide, attended, .. }) = (&self.rows.own[slot.group], &mut *self.buffers);
+            self.backend.attention(wide, &attention.scores, batch, &self.cache.data, slot, attended)?;
+        }
         self.gate_output(attention)?;
         project(self.backend, &self.buffers.attended, &attention.output, &mut self.buffers.delta)
     }

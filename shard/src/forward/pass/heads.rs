@@ -14,6 +14,9 @@ impl<B: Backend> Pass<'_, B> {
     pub(super) fn prepare_heads(&mut self, attention: &SelfAttention<B>) -> Result<()> {
         let heads = attention.heads();
         let (backend, Buffers { wide, delta: squares, .. }) = (self.backend, &mut *self.buffers);
+        if let Some(latent) = &attention.latent {
+            return backend.norm_groups(wide, Groups::new(0..heads.value_dim, heads.value_dim), &latent.norm);
+        }
         let kv_heads = if attention.kv_from.is_none() { heads.num_kv_heads } else { 0 };
         let queries = 0..heads.num_heads * heads.head_dim;
         let keys = queries.end..queries.end + kv_heads * heads.head_dim;

@@ -4,12 +4,13 @@ mod attention;
 mod embedding;
 mod feed_forward;
 mod heads;
+mod latent;
 mod per_layer;
 mod recurrent;
 
 use std::mem::take;
 
-use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result};
+use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result, Rope};
 use penstock_model::spec::{self, LayerLayout, Mixer, Sublayer};
 
 use super::buffers::Buffers;
@@ -28,6 +29,15 @@ pub(super) fn project<B: Backend>(
     output: &mut B::Buffer,
 ) -> Result<()> {
     backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation: Activation::Identity }, output)
+}
+
+/// The rows' angles under one of the stack's rotary embeddings.
+fn rope<'a, B: Backend>(
+    stack: &Stack<B>,
+    angles: &'a [B::Buffer],
+    rotary: Option<usize>,
+) -> Option<Rope<'a, B::Buffer>> {
+    rotary.map(|index| Rope { angles: &angles[index], style: stack.rotaries[index].style })
 }
 
 pub(super) struct Pass<'a, B: Backend> {

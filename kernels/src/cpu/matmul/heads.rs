@@ -1,0 +1,89 @@
+//! A matmul for each head, all as one job of the thread pool. A task has one head of a block of rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::blocks::{BLOCK_ROWS, OWN_BLOCK};
+use super::dispatch::{FOREIGN, Work, with_microkernel};
+use super::task::{Matmul, Task, most_panels};
+use super::tile::{Microkernel, streams_for};
+use crate::cpu::context::Context;
+use crate::cpu::matrix::Matrix;
+use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
+use crate::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::thread_pool::share;
+use crate::{Activation, Fusion};
+
+pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) {
+    let (shape, heads, isa) = (weights[0].shape, weights.len(), context.isa);
+    let size = input.width() / heads;
+    let is_alike = |it: &Arc<Matrix>| {
+        (it.shape.inputs, it.shape.outputs, it.shape.fusion) == (shape.inputs, shape.outputs, Fusion::Stacked)
+    };
+    assert!(weights.iter().all(is_alike), "matmul_heads: the matrices differ in shape");
+    assert!(size * heads == input.width() && size >= shape.inputs, "matmul_heads: the rows do not fit the matrices");
+    output.reshape(input.rows(), heads * (shape.outputs + size - shape.inputs));
+    let (blocks, output) = (input.rows().div_ceil(BLOCK_ROWS), &output.share());
+    context.pool.run(heads * blocks, |task, scratch| {
+        let (head, rows) = (task / blocks, share(input.rows(), blocks, task % blocks));
+        let matrix = &weights[head];
+        OWN_BLOCK.with_borrow_mut(|block| {
+            with_microkernel(isa, matrix, Head { input, matrix, head, size, rows, block, scratch, output });
+        });
+    });
+}
+
+struct Head<'a> {
+    input: &'a Buffer,
+    matrix: &'a Matrix,
+    head: usize,
+    /// The size of a head of the input.
+    size: usize,
+    rows: Range<usize>,
+    block: &'a mut Scratch,
+    scratch: &'a mut Scratch,
+    output: &'a SharedRows<'a>,
+}
+
+impl Work for Head<'_> {
+    fn run<R: Microkernel>(self, kernel: R) {
+        let Self { input, matrix, head, size, rows, block, scratch, output } = self;
+        let (shape, count) = (matrix.shape, rows.len());
+        assert!(shape.lanes == R::S::LANES && shape.panel_len() == R::words(shape.steps()), "{FOREIGN}");
+        let parts = |row: usize| input.row(row)[head * size..][..size].split_at(shape.inputs);
+
+        // The epilogue stores whole vectors, which would reach into the next head, so it gets rows of its own.
+        let stride = shape.outputs.next_multiple_of(MAX_LANES);
+        let packed_len = count * shape.steps().div_ceil(R::SLICE) * R::ROW_WORDS;
+        let (products, packed) = block.take(count * stride + packed_len).split_at_mut(count * stride);
+        let to = Shared::new(packed);
+        kernel.enter(
+            #[inline(always)]
+            || {
+                for (own, row) in rows.clone().enumerate() {
+                    // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
+                    let place = |slice| unsafe { to.part((slice * count + own) * R::ROW_WORDS, R::ROW_WORDS) };
+                    kernel.pack(parts(row).0, scratch, place);
+                }
+            },
+        );
+
+        let (matmul, streams) = (Matmul::new(input, matrix, None, Activation::Identity), streams_for::<R::S>(count));
+        let run = most_panels(shape, count).max(1).next_multiple_of(streams);
+        for first in (0..shape.panels()).step_by(run) {
+            let task = Task::new::<R::S>(0..count, first..shape.panels().min(first + run), streams, packed);
+            // SAFETY: the products are this task's alone.
+            unsafe { matmul.run_task(kernel, &task, scratch, &SharedRows::new(products, stride)) };
+        }
+
+        for (row, products) in rows.zip(products.chunks(stride)) {
+            let (products, rest) = (&products[..shape.outputs], parts(row).1);
+            let width = products.len() + rest.len();
+            // SAFETY: each head of each row has one task.
+            let (start, end) =
+                unsafe { output.part(row, head * width..(head + 1) * width) }.split_at_mut(products.len());
+            start.copy_from_slice(products);
+            end.copy_from_slice(rest);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! A matmul for each head, as one grouped GEMM over the heads' rows.
+
+use std::sync::Arc;
+
+use super::kernels::{Grid, Launch};
+use super::operands::word;
+use super::params::{CopyHeads, Group, Matmul, Rows, Type};
+use super::{Buffer, Context, Matrix};
+use crate::{Fusion, Result};
+
+/// Some rows, and the distance between two heads of one.
+type Heads = (Rows, usize);
+
+impl Context {
+    pub(super) fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+        let (first, heads, rows) = (&*weights[0], weights.len(), input.rows);
+        let shape = |it: &Matrix| (it.inputs, it.outputs, it.fusion, it.bits, it.weights.kind);
+        assert!(weights.iter().all(|it| shape(it) == shape(first)), "matmul_heads: the matrices differ in shape");
+        let size = input.width / heads;
+        let fits = first.fusion == Fusion::Stacked && size * heads == input.width && size >= first.inputs;
+        assert!(fits, "matmul_heads: the rows do not fit the matrices");
+        let (rest, given) = (size - first.inputs, input.view(&mut self.queue()));
+        let results = output.reshape(rows, heads * (first.outputs + rest));
+
+        // These have all the rows of one head, and then those of the next.
+        let factors = self.copied.rows(&self.device, heads * rows, first.inputs, first.weights.kind)?;
+        let sums = self.sums.rows(&self.device, heads * rows, first.outputs, Type::F32)?;
+        let by_head = |all: Rows| (all, rows * all.stride as usize);
+        let most = self.group_rows(first, rows);
+        let groups = Vec::from_iter((0..heads).flat_map(|head| {
+            (0..rows).step_by(most).map(move |row| Group {
+                matrix: word(head),
+                first: word(head * rows + row),
+                count: word(most.min(rows - row)),
+            })
+        }));
+        let matrices = Vec::from_iter(weights.iter().map(|matrix| matrix.weights.data.cast_const()));
+        let matrices = self.queue().stage(&matrices)?;
+        let matmul = Matmul {
+            groups: self.queue().stage(&groups)?,
+            matrices,
+            ..Matmul::new(factors, heads * rows, first, sums)
+        };
+        let copy = |from, to, width| self.copy_heads(from, to, [rows, heads, width]);
+        // SAFETY: the matrices have one shape, and all four operands were sized for these rows and heads.
+        unsafe {
+            self.launch(copy((given, size), by_head(factors), first.inputs));
+            self.multiply(first, most, groups.len(), matmul)?;
+            let products = self.launch(copy(by_head(sums), (results, first.outputs + rest), first.outputs));
+            match rest {
+                0 => output.leave_open(products),
+                _ => {
+                    let to = (results.skip(first.outputs), first.outputs + rest);
+                    self.launch(copy((given.skip(first.inputs), size), to, rest));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_heads(&self, (from, from_step): Heads, (to, to_step): Heads, [rows, heads, width]: [usize; 3]) -> Launch {
+        let (from_step, to_step) = (word(from_step), word(to_step));
+        let params = CopyHeads { from, to, from_step, to_step, heads: word(heads), width: word(width) };
+        self.kernels.copy_heads.on(Grid::across(rows, heads * width), params)
+    }
+}
