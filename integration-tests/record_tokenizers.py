@@ -220,6 +220,7 @@ def rebuilt_cases(cases: dict[str, Files], contents: dict[str, bytes]) -> dict[s
         "generic with named tokens": whole("gpt2", "gpt2", eos_token="<new>", pad_token="<pad>", **generic),
         "gpt_neox rebuilt": whole("gpt2", "gpt_neox", pad_token="<pad>", add_bos_token=True),
         "qwen2 rebuilt": whole("gpt2", "qwen2", **generic),
+        "qwen3_5 rebuilt": whole("gpt2", "qwen3_5", "Qwen2"),
         "bart rebuilt": whole("bart", "bart"),
         "bert rebuilt": whole("bert", "bert", **clean),
         "t5 rebuilt": whole("t5", "t5", **clean),

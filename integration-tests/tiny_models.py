@@ -86,6 +86,27 @@ BLOOM: Fields = DECODER | dict(model_type="bloom", hidden_size=30, n_layer=2, n_
 
 GRANITE_MOE: Fields = GROUPED | dict(num_local_experts=5, residual_multiplier=0.4, attention_multiplier=0.3)
 
+LINEAR, FULL, LOCAL = "linear_attention", "full_attention", "sliding_attention"
+DELTA: Fields = GROUPED | dict(
+    head_dim=16,
+    num_hidden_layers=3,
+    layer_types=[LINEAR, FULL, LINEAR],
+    linear_num_key_heads=3,
+    linear_num_value_heads=6,
+    linear_key_head_dim=7,
+    linear_value_head_dim=5,
+)
+QWEN_EXPERTS: Fields = dict(
+    num_experts=3, num_experts_per_tok=2, moe_intermediate_size=11, shared_expert_intermediate_size=13
+)
+LFM: Fields = GROUPED | dict(num_hidden_layers=3, layer_types=["conv", FULL, "conv"])
+NEMOTRON: Fields = GROUPED | dict(
+    model_type="nemotron_h", head_dim=10, mamba_num_heads=6, mamba_head_dim=5, ssm_state_size=9, chunk_size=16
+)
+GRANITE_HYBRID: Fields = GROUPED | dict(
+    model_type="granitemoehybrid", shared_intermediate_size=13, mamba_n_heads=9, mamba_d_state=11, mamba_chunk_size=16
+)
+
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
     "llama-biased": GROUPED | dict(model_type="llama", attention_bias=True, mlp_bias=True, head_dim=10),
@@ -190,6 +211,26 @@ TINY: dict[str, Fields] = {
     "phi3": WINDOWED | dict(model_type="phi3", head_dim=8, partial_rotary_factor=0.5),
     "phi3-longrope": GROUPED
     | dict(model_type="phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=TRAINED),
+    "qwen3-5": DELTA | dict(model_type="qwen3_5_text", attention_bias=True, linear_conv_kernel_dim=5),
+    "qwen3-5-moe": wrapped(
+        "qwen3_5_moe", DELTA | QWEN_EXPERTS | dict(linear_num_key_heads=1), QWEN_VIT | dict(num_position_embeddings=4)
+    ),
+    "qwen3-next": DELTA | QWEN_EXPERTS | dict(model_type="qwen3_next", mlp_only_layers=[1], norm_topk_prob=False),
+    "lfm2": LFM | dict(model_type="lfm2", conv_bias=True, block_multiple_of=7, block_ffn_dim_multiplier=1.3),
+    "lfm2-moe": LFM
+    | dict(model_type="lfm2_moe", num_dense_layers=1, num_experts=5, moe_intermediate_size=11)
+    | dict(num_experts_per_tok=2, routed_scaling_factor=1.5),
+    "lfm3": LFM | dict(model_type="lfm3", head_dim=12, sliding_window=24, layer_types=[LOCAL, "conv", FULL]),
+    "nemotron-h": NEMOTRON | dict(hybrid_override_pattern="M--*M", n_groups=3, use_bias=True, mlp_bias=True),
+    "nemotron-h-moe": NEMOTRON
+    | dict(hybrid_override_pattern="M*E", n_groups=2, use_conv_bias=False, n_routed_experts=4, moe_latent_size=14)
+    | dict(moe_intermediate_size=11, moe_shared_expert_intermediate_size=13, routed_scaling_factor=2.5),
+    "granite-hybrid": GRANITE_HYBRID
+    | dict(layer_types=["mamba", "attention"], position_embedding_type="rope", num_local_experts=3)
+    | dict(embedding_multiplier=3.0, residual_multiplier=0.3, attention_multiplier=0.2, logits_scaling=2.0),
+    # With its cache, transformers needs an attention layer, and limits the time step only in a prompt.
+    "granite-mamba": GRANITE_HYBRID
+    | dict(num_local_experts=0, mamba_proj_bias=True, mamba_d_conv=2, use_cache=False, time_step_limit=[0.3, 1.2]),
     "gpt2": GPT | dict(model_type="gpt2", scale_attn_by_inverse_layer_idx=True, n_inner=50),
     "gptj": GPT | dict(model_type="gptj", rotary_dim=8),
     "gpt-neox": NEOX | dict(rotary_pct=0.5),
@@ -240,6 +281,8 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-gemma4": ("gemma4-unshared", dict(target_modules="all-linear"), 0),
     "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
     "lora-latent": ("deepseek-v3", dict(target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]), 0),
+    "lora-delta-net": ("qwen3-5", dict(target_modules="all-linear"), 0),
+    "lora-mamba": ("nemotron-h-moe", dict(target_modules=["in_proj", "q_proj", "up_proj", "down_proj"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
     "lora-gpt-oss": ("gpt-oss", dict(target_modules=["q_proj"], target_parameters=STACKED), 0),
     "lora-llama4": ("llama4", dict(target_modules=["up_proj"], target_parameters=STACKED), 0),

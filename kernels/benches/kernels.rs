@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Dtype, Epilogue, Filter, Fusion, Heads,
-    KvCacheShape, LogSoftmax, Mask, Result, SampleRequest, Sampler, Tensor, WeightFormat, Weights,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Convolution, Dtype, Epilogue, Filter, Fusion,
+    GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, Result, SampleRequest, Sampler, Scan, ScanHeads, ScanRule,
+    StateBatch, StateCacheShape, States, Tensor, WeightFormat, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -63,6 +64,11 @@ fn main() -> Result<()> {
     for (name, heads) in [("wide", Heads::new(8, 1, 512)), ("latent", latent)] {
         bench.attention(name, heads, Dtype::F16, [1, 128, 1024])?;
         bench.attention(name, heads, Dtype::F16, [1, 1, 4096])?;
+    }
+    // Qwen3.5-0.8B's delta net, then the Mamba-2 of Granite 4.0 H Tiny.
+    for batch in [[1, 512], [1, 1], [16, 1]] {
+        bench.recurrent("delta", ScanHeads { key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128 }, batch)?;
+        bench.recurrent("mamba", ScanHeads { key_heads: 1, value_heads: 48, key_dim: 128, value_dim: 64 }, batch)?;
     }
     let filter = Filter {
         temperature: 0.7,
@@ -191,6 +197,60 @@ impl Bench<'_> {
         self.report(&name, &cpu, work, Cpu::float_rate, || {
             slots().try_for_each(|slot| cpu.attention(&queries, &attention, &newest, &cache, slot, &mut output))
         });
+        Ok(())
+    }
+
+    /// The three operations of a recurrent layer, for `sequences` that each have so many new `rows`.
+    fn recurrent(&mut self, rule: &str, heads: ScanHeads, [sequences, rows]: [usize; 2]) -> Result<()> {
+        let names =
+            ["convolve", "scan", "gated-norm"].map(|operation| format!("{operation} {rule} {sequences}x{rows}"));
+        if !names.iter().any(|name| self.wants(name)) {
+            return Ok(());
+        }
+        let (cpu, is_delta, channels, all) = (new_cpu()?, rule == "delta", heads.width(), sequences * rows);
+        let (weights, activation) = (values(4 * channels), Activation::Silu);
+        let convolution = Convolution { channels, taps: 4, dilation: 1, weights, bias: None, activation, gated: false };
+        let [a_log, dt_bias, skip] = [(); 3].map(|()| values(heads.value_heads));
+        let rule = if is_delta { ScanRule::Delta } else { ScanRule::Mamba { skip, dt_limits: [0.0, f32::INFINITY] } };
+        let (scan, weight) = (Scan { heads, a_log, dt_bias, rule }, values(heads.values()));
+        let (group_size, gates_first) = (heads.values() / heads.key_heads, !is_delta);
+        let norm =
+            GatedNorm { weight, group_size, eps: 1e-6, first_gate: channels, activation, gates_first, split: None };
+
+        let layer_len = convolution.state_len() + heads.state_len();
+        let layers = if rows > 100 { 2 } else { PASS_BYTES / (sequences * layer_len * size_of::<f32>()) };
+        let cache = &mut cpu.state_cache(StateCacheShape { slots: sequences, slot_len: layers * layer_len })?;
+        let batch = &mut StateBatch::default();
+        (0..sequences as u32).for_each(|slot| batch.push(rows, Some(slot), [(rows - 1, slot)]));
+        let (projected, steps) = (filled(&cpu, all, channels + heads.values())?, filled(&cpu, all, scan.steps())?);
+        let (mixed, scanned) = (filled(&cpu, all, channels)?, filled(&cpu, all, heads.values())?);
+        let output = &mut cpu.buffer(all, channels)?;
+        // An activation takes about twelve multiply-adds' time, and a state is read and written.
+        let work = [
+            [2 * (4 + 12) * channels * all, 2 * (sequences * convolution.state_len() + all * channels)],
+            [2 * (3 + usize::from(is_delta)) * heads.state_len() * all, 2 * sequences * heads.state_len()],
+            [2 * (4 + 12) * heads.values() * all, 3 * all * heads.values()],
+        ];
+        for (which, (name, [operations, values])) in names.iter().zip(work).enumerate() {
+            if self.wants(name) {
+                self.report(
+                    name,
+                    &cpu,
+                    [layers * operations, layers * values * size_of::<f32>()],
+                    Cpu::float_rate,
+                    || {
+                        (0..layers).try_for_each(|layer| {
+                            let states = States { batch, cache, offset: layer * layer_len };
+                            match which {
+                                0 => cpu.convolve(&projected, &convolution, states, output),
+                                1 => cpu.scan(&mixed, &steps, &scan, states, output),
+                                _ => cpu.gated_norm(&scanned, &projected, &norm, None, output),
+                            }
+                        })
+                    },
+                );
+            }
+        }
         Ok(())
     }
 

@@ -5,5 +5,6 @@
 #include "matmul.cuh"
 #include "moe.cuh"
 #include "quantized.cuh"
+#include "recurrent.cuh"
 #include "rowwise.cuh"
 #include "sample.cuh"

@@ -70,6 +70,14 @@ constexpr static const uint32_t NOT_FINITE = 1;
 
 constexpr static const uint32_t NOTHING_LEFT = 2;
 
+constexpr static const uint32_t NO_SLOT = 4294967295;
+
+constexpr static const uint32_t CONVOLVED_ROWS = 64;
+
+constexpr static const uint32_t SCAN_COLUMNS = 16;
+
+constexpr static const uint32_t SCAN_LANES = 8;
+
 enum class Type : uint32_t {
     F32,
     Bf16,
@@ -369,4 +377,67 @@ struct Exercise {
     const float *matrices;
     const float *values;
     uint32_t *words;
+};
+
+struct StateRun {
+    uint32_t first;
+    uint32_t rows;
+    uint32_t from;
+    uint32_t returns_at;
+};
+
+struct StateSlots {
+    float *data;
+    uint64_t stride;
+    const StateRun *runs;
+    const uint32_t *stores;
+};
+
+struct Convolve {
+    Rows input;
+    Rows output;
+    StateSlots states;
+    const float *weights;
+    const float *bias;
+    uint32_t channels;
+    uint32_t taps;
+    uint32_t dilation;
+    ActivationKind activation;
+    float cap;
+    float alpha;
+    bool gated;
+};
+
+struct Recur {
+    Rows input;
+    Rows steps;
+    Rows output;
+    StateSlots states;
+    const float *a_log;
+    const float *dt_bias;
+    const float *skip;
+    float least_dt;
+    float most_dt;
+    float l2_eps;
+    uint32_t key_heads;
+    uint32_t value_heads;
+    uint32_t key_dim;
+    uint32_t value_dim;
+};
+
+struct NormGate {
+    Rows input;
+    Rows gates;
+    Rows output;
+    Rows squares;
+    const float *weight;
+    uint32_t group;
+    uint32_t groups;
+    uint32_t width;
+    uint32_t group_size;
+    float eps;
+    ActivationKind activation;
+    float cap;
+    float alpha;
+    bool gates_first;
 };

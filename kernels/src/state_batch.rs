@@ -79,7 +79,7 @@ impl StateBatch {
     }
 
     /// Batches of one revision are equal, so a GPU uploads a batch only once for all the layers.
-    pub fn revision(&self) -> u64 {
+    pub(crate) fn revision(&self) -> u64 {
         self.revision
     }
 

@@ -10,6 +10,7 @@ mod layer;
 mod matmul;
 mod moe;
 mod quantized;
+mod recurrent;
 mod rows;
 mod sample;
 mod values;
@@ -33,6 +34,9 @@ pub enum Operation {
     Attention,
     CrossAttention,
     CopyBlock,
+    Convolution,
+    Scan,
+    GatedNorm,
     Sample,
     SampleAtExtremes,
     SampleAsync,
@@ -44,7 +48,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 20] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
@@ -56,6 +60,9 @@ impl Operation {
         Self::Attention,
         Self::CrossAttention,
         Self::CopyBlock,
+        Self::Convolution,
+        Self::Scan,
+        Self::GatedNorm,
         Self::Sample,
         Self::SampleAtExtremes,
         Self::SampleAsync,
@@ -78,6 +85,9 @@ impl Operation {
             Self::Attention => "self-attention",
             Self::CrossAttention => "cross-attention",
             Self::CopyBlock => "block copies",
+            Self::Convolution => "convolutions",
+            Self::Scan => "scans",
+            Self::GatedNorm => "gated norms",
             Self::Sample => "random choices",
             Self::SampleAtExtremes => "extreme choices",
             Self::SampleAsync => "deferred choices",
@@ -104,6 +114,9 @@ impl Operation {
             }
             Self::CrossAttention => run_cases(subjects, plan.cases([6, 24], cached::CrossAttention::generate)),
             Self::CopyBlock => run_cases(subjects, plan.cases([3, 12], cached::Copies::generate)),
+            Self::Convolution => run_cases(subjects, plan.cases([6, 36], recurrent::Convolve::generate)),
+            Self::Scan => run_cases(subjects, plan.cases([6, 24], recurrent::Recurrence::generate)),
+            Self::GatedNorm => run_cases(subjects, plan.cases([4, 24], recurrent::NormAndGate::generate)),
             Self::Sample => run_cases(subjects, plan.cases([16, 288], sample::RandomSampling::generate)),
             Self::SampleAtExtremes => run_cases(subjects, plan.cases([1, 1], sample::Extremes::generate)),
             Self::SampleAsync => run_cases(subjects, plan.cases([2, 12], sample::Deferred::generate)),

@@ -37,10 +37,10 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
-    Attention, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Gate, Groups, Heads, Input, KvCacheShape, Norm,
-    Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
+    KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, StateCacheShape,
+    States, WeightFormat, Weights,
 };
-use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 pub struct Cpu {
     context: Context,

@@ -8,7 +8,7 @@ use super::kernels::{Kernels, Launch};
 use super::operation::Operation;
 use super::queue::{Queue, Ticket};
 use super::sanitized::padding_for;
-use super::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
+use super::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -44,6 +44,7 @@ pub(super) struct Context {
     pub(super) moe: MoeWorkspace,
     pub(super) attention: AttentionWorkspace,
     pub(super) quantized: QuantizedWorkspace,
+    pub(super) recurrent: RecurrentWorkspace,
 }
 
 impl Context {

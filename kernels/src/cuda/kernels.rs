@@ -12,8 +12,8 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, ApplyGate, Attend, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul, Mix,
-    MixExperts, NormGroups, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
+    Activate, AddNorm, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul, Mix,
+    MixExperts, NormGate, NormGroups, Recur, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -35,6 +35,8 @@ pub(super) struct Toolkit {
 pub(super) const MOST_SHARED_BYTES: u32 = 99 * 1024;
 /// The widest head of each attention kernel.
 pub(super) const HEAD_SIZES: [usize; 4] = [64, 128, 256, 576];
+/// The most keys in a head of each scan kernel.
+pub(super) const KEY_DIMS: [usize; 3] = [128, 256, 512];
 
 macro_rules! params {
     ($($name:ident)*) => {
@@ -59,7 +61,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm ApplyGate Attend Sample CopyBlocks CopyHeads Exercise Expand Gather Join Mix MixExperts Matmul NormGroups RopeStore Route Sort SumSquares);
+params!(Activate AddNorm ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Mix MixExperts Matmul NormGate NormGroups Recur RopeStore Route Sort SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -145,6 +147,8 @@ impl Launch {
             | Params::Activate(Activate { output, .. })
             | Params::CopyHeads(CopyHeads { to: output, .. })
             | Params::Attend(Attend { output, .. })
+            | Params::Convolve(Convolve { output, .. })
+            | Params::NormGate(NormGate { output, .. })
             | Params::Join(Join { output, .. }) => Some(output),
             _ => None,
         }
@@ -208,6 +212,10 @@ pub(super) struct Kernels {
     pub(super) sample: Kernel<Sample>,
     pub(super) copy_blocks: Kernel<CopyBlocks>,
     pub(super) copy_heads: Kernel<CopyHeads>,
+    pub(super) convolve: Kernel<Convolve>,
+    pub(super) gated_norm: Kernel<NormGate>,
+    /// One for each of [`KEY_DIMS`].
+    pub(super) scan: Vec<Kernel<Recur>>,
     pub(super) exercise: Kernel<Exercise>,
     pub(super) gather: Kernel<Gather>,
     int4: Typed<Quantized>,
@@ -237,6 +245,9 @@ impl Kernels {
             sample: module.find("sample")?,
             copy_blocks: module.find("copy_blocks")?,
             copy_heads: module.find("copy_heads")?,
+            convolve: module.find("convolve")?,
+            gated_norm: module.find("gated_norm")?,
+            scan: KEY_DIMS.iter().map(|keys| module.find(&format!("scan_{keys}"))).collect::<Result<_>>()?,
             exercise: module.find("exercise")?,
             gather: module.find("gather")?,
             int4: Typed::new(|kind| Quantized::find(&module, &format!("int4_{kind}")))?,

@@ -56,12 +56,12 @@ pub use self::profile::KernelTime;
 use self::queue::Queue;
 pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
-use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace};
+use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 use crate::{
-    Attention, Backend, Batch, CacheSlot, Epilogue, Experts, Gate, Groups, Heads, Input, KvCacheShape, NO_ROW, Norm,
-    PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, WeightFormat, Weights,
+    Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
+    KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
+    StateCacheShape, States, WeightFormat, Weights,
 };
-use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
 /// launch overhead.
@@ -79,6 +79,7 @@ impl Cuda {
             moe: MoeWorkspace::default(),
             attention: AttentionWorkspace::default(),
             quantized: QuantizedWorkspace::default(),
+            recurrent: RecurrentWorkspace::default(),
             options,
             device,
         })))
@@ -275,31 +276,52 @@ impl Backend for Cuda {
         self.0.attention(queries, attention, batch, cache, slot, output)
     }
 
-    fn state_cache(&self, _: StateCacheShape) -> Result<StateCache> {
-        recurrent::missing()
+    fn state_cache(&self, shape: StateCacheShape) -> Result<StateCache> {
+        StateCache::new(&self.0.device, shape)
     }
 
-    fn convolve(&self, _: &Buffer, _: &Convolution<Vector>, _: States<StateCache>, _: &mut Buffer) -> Result<()> {
-        recurrent::missing()
+    fn convolve(
+        &self,
+        input: &Buffer,
+        convolution: &Convolution<Vector>,
+        states: States<StateCache>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.convolve(input, convolution, states, output)
     }
 
-    fn scan(&self, _: &Buffer, _: &Buffer, _: &Scan<Vector>, _: States<StateCache>, _: &mut Buffer) -> Result<()> {
-        recurrent::missing()
+    fn scan(
+        &self,
+        input: &Buffer,
+        steps: &Buffer,
+        scan: &Scan<Vector>,
+        states: States<StateCache>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.scan(input, steps, scan, states, output)
     }
 
-    fn group_squares(&self, _: &Buffer, _: &Buffer, _: &GatedNorm<Vector>, _: &mut Buffer) -> Result<()> {
-        recurrent::missing()
+    fn group_squares(
+        &self,
+        input: &Buffer,
+        gates: &Buffer,
+        norm: &GatedNorm<Vector>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.group_squares(input, gates, norm, output);
+        Ok(())
     }
 
     fn gated_norm(
         &self,
-        _: &Buffer,
-        _: &Buffer,
-        _: &GatedNorm<Vector>,
-        _: Option<&Buffer>,
-        _: &mut Buffer,
+        input: &Buffer,
+        gates: &Buffer,
+        norm: &GatedNorm<Vector>,
+        squares: Option<&Buffer>,
+        output: &mut Buffer,
     ) -> Result<()> {
-        recurrent::missing()
+        self.0.gated_norm(input, gates, norm, squares, output);
+        Ok(())
     }
 
     fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {

@@ -476,3 +476,92 @@ pub struct Exercise {
     pub values: *const f32,
     pub words: *mut u32,
 }
+
+/// Stands for no slot of the state cache, and for no row.
+pub const NO_SLOT: u32 = 0xffff_ffff;
+/// The rows of a span that one thread convolves. No convolution reaches further back.
+pub const CONVOLVED_ROWS: u32 = 64;
+/// A thread block of a scan has so many columns of a head's state, and so many lanes for each.
+pub const SCAN_COLUMNS: u32 = 16;
+pub const SCAN_LANES: u32 = 8;
+
+/// Rows that continue one recurrent state.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StateRun {
+    pub first: u32,
+    pub rows: u32,
+    pub from: u32,
+    /// The row after which the state goes back to the slot `from`.
+    pub returns_at: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StateSlots {
+    /// The operation's state in the first slot.
+    pub data: *mut f32,
+    pub stride: u64,
+    pub runs: *const StateRun,
+    /// For each row, the slot that takes the state after it.
+    pub stores: *const u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Convolve {
+    pub input: Rows,
+    pub output: Rows,
+    pub states: StateSlots,
+    pub weights: *const f32,
+    pub bias: *const f32,
+    pub channels: u32,
+    pub taps: u32,
+    pub dilation: u32,
+    pub activation: ActivationKind,
+    pub cap: f32,
+    pub alpha: f32,
+    pub gated: bool,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Recur {
+    pub input: Rows,
+    pub steps: Rows,
+    pub output: Rows,
+    pub states: StateSlots,
+    pub a_log: *const f32,
+    pub dt_bias: *const f32,
+    /// It is null for the delta rule.
+    pub skip: *const f32,
+    pub least_dt: f32,
+    pub most_dt: f32,
+    pub l2_eps: f32,
+    pub key_heads: u32,
+    pub value_heads: u32,
+    pub key_dim: u32,
+    pub value_dim: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct NormGate {
+    pub input: Rows,
+    pub gates: Rows,
+    /// Without data, the kernel writes the `squares` and ends.
+    pub output: Rows,
+    /// A column for each of the `groups`. It has data only if the row's own `group` is split.
+    pub squares: Rows,
+    pub weight: *const f32,
+    pub group: u32,
+    pub groups: u32,
+    /// How many values of a group the row has.
+    pub width: u32,
+    pub group_size: u32,
+    pub eps: f32,
+    pub activation: ActivationKind,
+    pub cap: f32,
+    pub alpha: f32,
+    pub gates_first: bool,
+}

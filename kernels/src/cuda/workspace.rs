@@ -1,9 +1,9 @@
 //! Device memory and staged values that operations keep from one call to the next.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use super::device::Scratch;
-use super::params::{Joint, Tile};
+use super::params::{Joint, StateRun, Tile};
 use super::queue::Ticket;
 use crate::{Heads, Mask};
 
@@ -61,4 +61,17 @@ pub(super) struct QuantizedWorkspace {
     /// The sums of each part of a split-K matmul.
     pub(super) parts: Scratch,
     pub(super) expanded: Scratch,
+}
+
+/// The state batch that was last uploaded, so that it is done once for all the layers.
+#[derive(Default)]
+pub(super) struct RecurrentWorkspace(pub(super) Cell<Option<StagedStates>>);
+
+#[derive(Clone, Copy)]
+pub(super) struct StagedStates {
+    /// The submission, whether it is in a section, and the batch's revision.
+    pub(super) key: (usize, bool, u64),
+    pub(super) runs: *const StateRun,
+    pub(super) run_count: usize,
+    pub(super) stores: *const u32,
 }

@@ -1,36 +1,28 @@
 //! Each operation in a few plain loops, with its sums in float64. It is slow, and shares no arithmetic with the other
 //! back ends, except that it quantizes weights as the GPU's does.
 
+mod math;
 mod moe;
 mod recurrent;
 mod rowwise;
 mod sample;
 
 use std::collections::HashMap;
-use std::f64::consts::{FRAC_2_PI, SQRT_2};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
+pub use self::math::Matrix;
+use self::math::{Rows, activate, dot, softmax, weighted_sum};
 use self::recurrent::StateCache;
 use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Epilogue, Experts, Fusion, Gate,
-    Groups, Heads, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput,
-    SampleRequest, Tensor, WeightFormat, Weights,
+    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate,
+    GatedNorm, Groups, Heads, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput,
+    SampleRequest, Scan, StateCacheShape, States, Tensor, WeightFormat, Weights,
 };
-use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 pub struct Reference;
-
-type Rows = Vec<Vec<f32>>;
-
-pub struct Matrix {
-    rows: Rows,
-    fusion: Fusion,
-}
 
 pub struct KvCache {
     shape: KvCacheShape,
@@ -40,49 +32,6 @@ pub struct KvCache {
 
 fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
     Tensor::new(values, 1).to_dtype(dtype).into_f32()
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    assert_eq!(a.len(), b.len(), "dot: the rows differ in length");
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-fn softmax(scores: &[f64]) -> Vec<f64> {
-    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-    scores.iter().map(|score| (score - largest).exp() / total).collect()
-}
-
-fn weighted_sum(weights: &[f64], rows: &[impl AsRef<[f32]>]) -> Vec<f32> {
-    let sum =
-        |at: usize| weights.iter().zip(rows).map(|(weight, row)| weight * f64::from(row.as_ref()[at])).sum::<f64>();
-    (0..rows[0].as_ref().len()).map(|at| sum(at) as f32).collect()
-}
-
-fn activate(x: f64, activation: Activation) -> f64 {
-    match activation {
-        Activation::Identity => x,
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::Relu => x,
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Gelu => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
-        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
-        Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
-        Activation::Relu2 => activate(x, Activation::Relu).powi(2),
-        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Activation::ClampedSwiglu { alpha, limit } => {
-            let x = x.clamp(f64::NEG_INFINITY, limit.into());
-            x / (1.0 + (-f64::from(alpha) * x).exp())
-        }
-    }
-}
-
-/// What an activated gate is multiplied by, given the other part's sum.
-fn gate_factor(x: f64, activation: Activation) -> f64 {
-    match activation {
-        Activation::ClampedSwiglu { limit, .. } => x.clamp((-limit).into(), limit.into()) + 1.0,
-        _ => x,
-    }
 }
 
 /// `angles` has the cosines and then the sines.
@@ -101,19 +50,6 @@ fn rotate_heads(all: &mut [f32], heads: Heads, angles: &[f32], style: RopeStyle)
 fn alibi_bias(alibi: &Alibi<Vec<f32>>, head: usize, key: usize) -> f64 {
     let round = |x: f64| if alibi.rounds_to_bfloat16 { half::bf16::from_f32(x as f32).to_f64() } else { x };
     f64::from(alibi.scale) * round(round(alibi.slopes[head].into()) * round(key as f64))
-}
-
-impl Matrix {
-    fn times(&self, input: &[f32], bias: Option<&[f32]>, activation: Activation) -> Vec<f32> {
-        let sum = |output: usize| dot(input, &self.rows[output]) + bias.map_or(0.0, |bias| f64::from(bias[output]));
-        let outputs = self.rows.len() / if self.fusion == Fusion::Gated { 2 } else { 1 };
-        let gated = |output: usize| {
-            if self.fusion == Fusion::Gated { gate_factor(sum(outputs + output), activation) } else { 1.0 }
-        };
-        let value = |output: usize| (activate(sum(output), activation) * gated(output)) as f32;
-        // Small matrices stay on the calling thread.
-        (0..outputs).into_par_iter().with_min_len((1 << 16) / input.len()).map(value).collect()
-    }
 }
 
 impl Backend for Reference {

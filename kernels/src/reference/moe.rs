@@ -1,6 +1,6 @@
 //! A mixture of experts (MoE), one row at a time.
 
-use super::{Matrix, Rows, activate, softmax, weighted_sum};
+use super::math::{Matrix, Rows, activate, softmax, weighted_sum};
 use crate::{Activation, ExpertGroups, Experts, Routing, Scoring, SharedExpert};
 
 pub(super) fn forward(input: &Rows, logits: &Rows, experts: &Experts<Matrix, Vec<f32>>, output: &mut Rows) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Rows, activate};
+use super::math::{Rows, activate};
 use crate::{Convolution, GatedNorm, Scan, ScanHeads, ScanRule, StateCacheShape, States};
 
 pub struct StateCache {

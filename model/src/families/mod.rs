@@ -22,6 +22,7 @@ mod granite;
 mod granite_moe;
 pub(crate) mod heads;
 mod latent;
+mod lfm;
 mod llama;
 mod llama4;
 mod m2m_100;
@@ -29,11 +30,14 @@ mod marian;
 mod minimax;
 mod mistral;
 mod moe;
+mod nemotron;
 mod olmo;
 mod opt;
 mod phi;
 mod phi3;
 mod qwen;
+mod qwen3_5;
+mod recurrent;
 mod rotary;
 mod smollm;
 mod starcoder;
@@ -75,7 +79,11 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gptj", gptj::gptj),
     ("granite", granite::granite),
     ("granitemoe", granite::granite_moe),
+    ("granitemoehybrid", granite::granite_hybrid),
     ("granitemoeshared", granite::granite_moe_shared),
+    ("lfm2", lfm::lfm2),
+    ("lfm2_moe", lfm::lfm2_moe),
+    ("lfm3", lfm::lfm3),
     ("llama", llama::llama),
     ("llama4_text", llama4::llama4),
     ("m2m_100", m2m_100::m2m_100),
@@ -86,6 +94,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("mistral", mistral::mistral),
     ("mixtral", mistral::mixtral),
     ("mt5", t5::mt5),
+    ("nemotron_h", nemotron::nemotron_h),
     ("olmo2", olmo::olmo2),
     ("olmo3", olmo::olmo3),
     ("olmoe", olmo::olmoe),
@@ -98,7 +107,10 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen2_moe", qwen::qwen2_moe),
     ("qwen2_vl_text", qwen::qwen2_vl),
     ("qwen3", qwen::qwen3),
+    ("qwen3_5_moe_text", qwen3_5::qwen3_5_moe),
+    ("qwen3_5_text", qwen3_5::qwen3_5),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_next", qwen3_5::qwen3_next),
     ("qwen3_vl_moe_text", qwen::qwen3_vl_moe),
     ("qwen3_vl_text", qwen::qwen3_vl),
     ("smollm3", smollm::smollm3),

@@ -28,6 +28,8 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "mistral3", text: Text::Usually("mistral"), ties: true },
     Wrapper { model_type: "qwen2_5_vl", text: Text::Flat("qwen2_5_vl_text"), ties: false },
     Wrapper { model_type: "qwen2_vl", text: Text::Flat("qwen2_vl_text"), ties: false },
+    Wrapper { model_type: "qwen3_5", text: Text::Always("qwen3_5_text"), ties: false },
+    Wrapper { model_type: "qwen3_5_moe", text: Text::Always("qwen3_5_moe_text"), ties: false },
     Wrapper { model_type: "qwen3_vl", text: Text::Always("qwen3_vl_text"), ties: false },
     Wrapper { model_type: "qwen3_vl_moe", text: Text::Always("qwen3_vl_moe_text"), ties: false },
     Wrapper { model_type: "smolvlm", text: Text::Usually("llama"), ties: false },

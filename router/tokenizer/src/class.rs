@@ -7,6 +7,7 @@ pub(crate) enum Class {
     Gpt2,
     GptNeoX,
     Qwen2,
+    Qwen3_5,
     Cohere,
     Roberta,
     Bert,
@@ -32,16 +33,39 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
     (
         Class::Qwen2,
         &["Qwen2Tokenizer"],
-        &["qwen2", "qwen2_5_vl", "qwen2_moe", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"],
+        &[
+            "qwen2",
+            "qwen2_5_vl",
+            "qwen2_moe",
+            "qwen2_vl",
+            "qwen3",
+            "qwen3_moe",
+            "qwen3_next",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+        ],
     ),
     (Class::Cohere, &["CohereTokenizer"], &["cohere2"]),
+    (Class::Qwen3_5, &["Qwen3_5Tokenizer"], &["qwen3_5_text"]),
     (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),
     (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
     (Class::Mpnet, &["MPNetTokenizer"], &["mpnet"]),
     (
         Class::Generic,
         &["TokenizersBackend", "PreTrainedTokenizer"],
-        &["deepseek_v2", "deepseek_v3", "gpt_oss", "idefics3", "llama", "llama4", "llama4_text"],
+        &[
+            "deepseek_v2",
+            "deepseek_v3",
+            "gpt_oss",
+            "idefics3",
+            "lfm2",
+            "lfm2_moe",
+            "lfm3",
+            "llama",
+            "llama4",
+            "llama4_text",
+            "nemotron_h",
+        ],
     ),
     (Class::Llama, &["LlamaTokenizer"], &[]),
     (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text"]),
@@ -63,6 +87,7 @@ const FOLLOW_FILES: &[&str] = &[
     "gpt_bigcode",
     "granite",
     "granitemoe",
+    "granitemoehybrid",
     "granitemoeshared",
     "minimax_m2",
     "ministral3",
@@ -75,8 +100,14 @@ const FOLLOW_FILES: &[&str] = &[
     "smolvlm",
 ];
 
+/// The model types for which transformers takes Qwen3.5's class, whatever class they name.
+const ALWAYS_QWEN3_5: &[&str] = &["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
+
 impl Class {
     pub(crate) fn find(name: Option<&str>, model_type: &str) -> Option<Self> {
+        if ALWAYS_QWEN3_5.contains(&model_type) {
+            return Some(Self::Qwen3_5);
+        }
         let row = match name.map(|name| name.trim_end_matches("Fast")) {
             Some(name) => CLASSES.iter().find(|(_, names, _)| names.contains(&name)),
             None if FOLLOW_FILES.contains(&model_type) => return Some(Self::Generic),
@@ -107,7 +138,9 @@ impl Class {
     /// Lists the files that it is built from when there is no tokenizer.json.
     pub(crate) fn files(self) -> &'static [&'static str] {
         match self {
-            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Cohere | Self::Roberta => &[VOCABULARY, MERGES],
+            Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Qwen3_5 | Self::Cohere | Self::Roberta => {
+                &[VOCABULARY, MERGES]
+            }
             Self::Bert | Self::Mpnet => &[WORD_PIECES],
             Self::Generic | Self::Llama | Self::Gemma => &[LLAMA_PIECES],
             Self::T5 | Self::Pegasus => &[T5_PIECES],
@@ -125,7 +158,7 @@ impl Class {
         match self {
             Self::Gpt2 => vec![("bos", END), ("eos", END), ("unk", END)],
             Self::GptNeoX => vec![("bos", END), ("eos", END), ("unk", END), ("pad", "<|padding|>")],
-            Self::Qwen2 => vec![("eos", END), ("unk", END), ("pad", END)],
+            Self::Qwen2 | Self::Qwen3_5 => vec![("eos", END), ("unk", END), ("pad", END)],
             Self::Cohere => vec![
                 ("bos", "<BOS_TOKEN>"),
                 ("eos", "<|END_OF_TURN_TOKEN|>"),

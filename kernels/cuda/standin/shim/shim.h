@@ -23,7 +23,7 @@ struct alignas(16) uint4 {
 
 extern "C" {
 float expf(float), exp2f(float), logf(float), tanhf(float), erff(float), sqrtf(float), fabsf(float);
-float fmaxf(float, float);
+float log1pf(float), fmaxf(float, float), fminf(float, float);
 }
 
 inline int min(int a, int b) { return a < b ? a : b; }

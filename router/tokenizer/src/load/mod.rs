@@ -82,7 +82,9 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let class = convertible_class(folder, settings)?;
     let mut saved = Saved { folder, class, settings, declared: added::declared(folder, settings)? };
     let converted = match class {
-        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Cohere | Class::Roberta => word_lists::byte_level(&saved)?,
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Qwen3_5 | Class::Cohere | Class::Roberta => {
+            word_lists::byte_level(&saved)?
+        }
         Class::Bert | Class::Mpnet => word_lists::word_piece(&saved)?,
         Class::Generic => pieces::generic(&mut saved)?,
         Class::Llama | Class::Gemma => pieces::llama(&saved)?,
@@ -110,9 +112,14 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let frame = frame(class, settings, &input)?;
     let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
     tokenizer.pairing = match class {
-        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Cohere | Class::Generic | Class::Llama | Class::Gemma => {
-            Pairing::repeating(&frame)
-        }
+        Class::Gpt2
+        | Class::GptNeoX
+        | Class::Qwen2
+        | Class::Qwen3_5
+        | Class::Cohere
+        | Class::Generic
+        | Class::Llama
+        | Class::Gemma => Pairing::repeating(&frame),
         _ => Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5)),
     };
     (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
@@ -156,9 +163,14 @@ fn frame(class: Class, settings: &TokenizerConfig, vocabulary: &tokenizers::Toke
         _ => Ok(Vec::new()),
     };
     let (before, after) = match class {
-        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Cohere | Class::Generic | Class::Llama | Class::Gemma => {
-            (if_asked("bos_token")?, if_asked("eos_token")?)
-        }
+        Class::Gpt2
+        | Class::GptNeoX
+        | Class::Qwen2
+        | Class::Qwen3_5
+        | Class::Cohere
+        | Class::Generic
+        | Class::Llama
+        | Class::Gemma => (if_asked("bos_token")?, if_asked("eos_token")?),
         Class::Roberta | Class::Bert | Class::Mpnet => (id("cls_token")?, id("sep_token")?),
         Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),
         Class::T5 | Class::Pegasus | Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian => {

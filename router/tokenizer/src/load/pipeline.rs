@@ -10,6 +10,8 @@ use crate::class::Class;
 /// Unlike GPT-2's, it takes digits one by one and keeps line ends together.
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// It also keeps combining marks with their letters.
+const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A tokenizer.json whose `model` still lacks its vocabulary. `rules` is SentencePiece's own normalizer. It is null for
 /// a class that does as its files say.
@@ -25,7 +27,9 @@ pub(super) fn of(class: Class, settings: &TokenizerConfig, rules: Option<Value>)
     };
     let trim_end = json!({"type": "Strip", "strip_left": false, "strip_right": true});
     Ok(match class {
-        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Cohere | Class::Roberta => byte_level(class, settings)?,
+        Class::Gpt2 | Class::GptNeoX | Class::Qwen2 | Class::Qwen3_5 | Class::Cohere | Class::Roberta => {
+            byte_level(class, settings)?
+        }
         Class::Bert | Class::Mpnet => word_piece(settings)?,
         Class::Llama | Class::Gemma => llama(class == Class::Gemma, settings)?,
         Class::T5 => unigram(Vec::new(), words_then(&spaces), &spaces),
@@ -85,13 +89,14 @@ fn steps<'a>(step: &'a Value, list: &str) -> &'a [Value] {
 }
 
 fn byte_level(class: Class, settings: &TokenizerConfig) -> Result<Value, LoadError> {
-    let (prefix, is_qwen) = (settings.flag("add_prefix_space", false)?, class == Class::Qwen2);
+    let (prefix, is_qwen) = (settings.flag("add_prefix_space", false)?, matches!(class, Class::Qwen2 | Class::Qwen3_5));
+    let pattern = if class == Class::Qwen3_5 { QWEN3_5_WORDS } else { QWEN2_WORDS };
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": !is_qwen});
-    let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+    let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     let digits = (class == Class::Cohere).then(|| json!({"type": "Digits", "individual_digits": true}));
     let split = is_qwen.then_some(words).or(digits);
     Ok(json!({
-        "normalizer": matches!(class, Class::GptNeoX | Class::Qwen2 | Class::Cohere).then(|| json!({"type": "NFC"})),
+        "normalizer": matches!(class, Class::GptNeoX | Class::Qwen2 | Class::Qwen3_5 | Class::Cohere).then(|| json!({"type": "NFC"})),
         "pre_tokenizer": split.map_or(bytes.clone(), |first| json!({"type": "Sequence", "pretokenizers": [first, bytes]})),
         "model": {"type": "BPE"},
         "decoder": bytes,

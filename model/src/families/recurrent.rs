@@ -1,0 +1,206 @@
+//! Builds recurrent mixers from their sizes and the names that they are saved under.
+
+use std::ops::Range;
+
+use penstock_ops::{Activation, Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule};
+use serde_json::Value;
+
+use super::common::Linear;
+use crate::config::Config;
+use crate::spec::{self, MatrixSlot, Part, Recurrent, Scanner, VectorSlot, View};
+
+pub(super) type Mixer = spec::Mixer<MatrixSlot, VectorSlot>;
+
+/// It is far above any model's, and bounds the slots that a config can ask for.
+const MAX_HEADS: usize = 1024;
+
+/// The entries of `layer_types`, in their current spelling, if the config has them. Each must be among the `known`.
+pub(super) fn listed_layer_types(config: &Config, field: &str, known: &[&'static str]) -> Option<Vec<&'static str>> {
+    let find = |name: &String| {
+        let name = match name.as_str() {
+            "mamba" => "linear_attention",
+            "attention" => "full_attention",
+            name => name,
+        };
+        known.iter().copied().find(|&known| known == name)
+    };
+    let types = config.optional::<Vec<String>>(field)?.iter().map(find).collect::<Option<Vec<_>>>();
+    if types.is_none() {
+        config.unsupported(field, &format!("For this family it implements {}.", known.join(", ")));
+    }
+    types
+}
+
+/// The type of each of so many `layers`, by `layer_types` or, without that field, by `rule`.
+pub(super) fn hybrid_layer_types(
+    config: &Config,
+    layers: usize,
+    known: &[&'static str],
+    rule: impl Fn(usize) -> &'static str,
+) -> Vec<&'static str> {
+    match listed_layer_types(config, "layer_types", known) {
+        Some(types) if types.len() == layers => return types,
+        Some(_) => config.invalid("layer_types", &format!("it must have an entry for each of the {layers} layers")),
+        None => {}
+    }
+    (0..layers).map(rule).collect()
+}
+
+pub(super) fn kernel_size(config: &Config, field: &str, default: usize) -> usize {
+    config.count(field, default, MAX_HISTORY + 1)
+}
+
+/// `fields` has the name and the default of the key heads, the value heads and the key size.
+pub(super) fn scan_heads(config: &Config, fields: [(&str, usize); 3], value_dim: usize) -> ScanHeads {
+    let [key_heads, value_heads] =
+        [fields[0], fields[1]].map(|(field, default)| config.count(field, default, MAX_HEADS));
+    let key_dim = config.count(fields[2].0, fields[2].1, MAX_KEY_DIM);
+    if !value_heads.is_multiple_of(key_heads) {
+        config.invalid(fields[0].0, &format!("it must divide `{}`, which is {value_heads}", fields[1].0));
+        return ScanHeads { key_heads: 1, value_heads, key_dim, value_dim };
+    }
+    ScanHeads { key_heads, value_heads, key_dim, value_dim }
+}
+
+/// Takes these ranges of each part's rows, in this order.
+fn picked(parts: &[Part], ranges: &[Range<usize>]) -> Vec<Part> {
+    parts.iter().flat_map(|part| ranges.iter().map(|rows| part.clone().viewed(View::Range(rows.clone())))).collect()
+}
+
+/// Some outputs of a `linear` of one part.
+pub(super) fn outputs_of(linear: &Linear, ranges: &[Range<usize>]) -> Linear {
+    let weights = MatrixSlot { parts: picked(&linear.weights.parts, ranges), ..linear.weights.clone() };
+    Linear { weights, bias: linear.bias.as_ref().map(|bias| VectorSlot(picked(&bias.0, ranges))) }
+}
+
+/// The depthwise `Conv1d` called `module`, with no activation. `order` lists all its channels, as they are wanted.
+pub(super) fn convolution(module: &str, order: &[Range<usize>], taps: usize, bias: bool) -> Convolution<VectorSlot> {
+    let channels = order.iter().map(Range::len).sum();
+    let weight = Part::new(format!("{module}.weight"), [channels, 1, taps]);
+    let by_tap = Vec::from_iter((0..taps).map(|tap| weight.clone().viewed(View::Columns(tap..tap + 1))));
+    Convolution {
+        channels,
+        taps,
+        dilation: 1,
+        weights: VectorSlot(picked(&by_tap, order)),
+        bias: bias.then(|| VectorSlot(picked(&[Part::new(format!("{module}.bias"), [channels])], order))),
+        activation: Activation::Identity,
+        gated: false,
+    }
+}
+
+fn scan(module: &str, heads: ScanHeads, rule: ScanRule<VectorSlot>) -> Scan<VectorSlot> {
+    let [a_log, dt_bias] =
+        ["A_log", "dt_bias"].map(|name| VectorSlot::new(format!("{module}.{name}"), heads.value_heads));
+    Scan { heads, a_log, dt_bias, rule }
+}
+
+/// The gated delta net of Qwen3-Next and its successors.
+pub(super) struct DeltaNet {
+    pub(super) hidden_size: usize,
+    pub(super) heads: ScanHeads,
+    pub(super) taps: usize,
+    pub(super) eps: f32,
+    /// The activation of the convolution, and that of the output's gate.
+    pub(super) activation: Activation,
+    pub(super) gate: Activation,
+    /// Whether the projections are saved as two, each with its outputs grouped by key head, as in Qwen3-Next.
+    pub(super) interleaved: bool,
+}
+
+impl DeltaNet {
+    pub(super) fn build(&self, module: &str) -> Mixer {
+        let Self { hidden_size, heads, taps, eps, activation, gate, .. } = *self;
+        let linear = |name: &str, outputs: usize| Linear::new(&format!("{module}.{name}"), outputs, hidden_size, false);
+        let (input, steps) = if self.interleaved {
+            let (group, values) = (heads.value_heads / heads.key_heads, heads.values() / heads.key_heads);
+            let by_kind = |name: &str, sizes: &[usize], order: &[usize]| {
+                let each = sizes.iter().sum::<usize>();
+                let rows = order.iter().flat_map(|&kind| {
+                    let starts =
+                        (0..heads.key_heads).map(move |head| head * each + sizes[..kind].iter().sum::<usize>());
+                    starts.flat_map(move |start| start as u32..(start + sizes[kind]) as u32)
+                });
+                let mut saved = linear(name, heads.key_heads * each);
+                saved.weights.parts[0].views.push(View::Rows(rows.collect()));
+                saved
+            };
+            let input = by_kind("in_proj_qkvz", &[heads.key_dim, heads.key_dim, values, values], &[0, 1, 2, 3]);
+            (input, by_kind("in_proj_ba", &[group, group], &[1, 0]))
+        } else {
+            let input = linear("in_proj_qkv", heads.width()).fused_with(linear("in_proj_z", heads.values()));
+            (input, linear("in_proj_a", heads.value_heads).fused_with(linear("in_proj_b", heads.value_heads)))
+        };
+        let norm = GatedNorm {
+            weight: VectorSlot(vec![Part::new(format!("{module}.norm.weight"), [heads.value_dim]); heads.value_heads]),
+            group_size: heads.value_dim,
+            eps,
+            first_gate: heads.width(),
+            activation: gate,
+            gates_first: false,
+            split: None,
+        };
+        let all = 0..heads.width();
+        Mixer::Recurrent(Recurrent {
+            input,
+            convolution: Convolution { activation, ..convolution(&format!("{module}.conv1d"), &[all], taps, false) },
+            scanner: Some(Scanner { steps, scan: scan(module, heads, ScanRule::Delta), norm }),
+            output: Linear::new(&format!("{module}.out_proj"), hidden_size, heads.values(), false),
+        })
+    }
+}
+
+pub(super) struct Mamba2 {
+    pub(super) hidden_size: usize,
+    pub(super) heads: ScanHeads,
+    pub(super) taps: usize,
+    pub(super) eps: f32,
+    pub(super) activation: Activation,
+    pub(super) projection_bias: bool,
+    pub(super) convolution_bias: bool,
+    pub(super) dt_limits: [f32; 2],
+}
+
+impl Mamba2 {
+    /// Python writes infinity as a bare word, which reads as a string, and transformers 5 wraps that in an object.
+    pub(super) fn dt_limits(config: &Config) -> [f32; 2] {
+        let number = |limit: Value| match limit.get("__float__").unwrap_or(&limit) {
+            Value::String(word) => word.parse().ok(),
+            number => number.as_f64().map(|number| number as f32),
+        };
+        match config.optional::<[Value; 2]>("time_step_limit").map(|limits| limits.map(number)) {
+            Some([Some(least), Some(most)]) if least <= most => return [least, most],
+            Some(_) => config.invalid("time_step_limit", "it must have a lower limit and then an upper one"),
+            None => {}
+        }
+        [0.0, f32::INFINITY]
+    }
+
+    pub(super) fn build(&self, module: &str) -> Mixer {
+        let Self { hidden_size, heads, taps, eps, activation, projection_bias: bias, dt_limits, .. } = *self;
+        let (keys, values) = (heads.keys(), heads.values());
+        // It is saved as the gate, x, B, C and dt. The scan wants C, B and x, as its queries, keys and values.
+        let order =
+            |at: usize| [at + values + keys..at + heads.width(), at + values..at + values + keys, at..at + values];
+        let dt = values + heads.width()..values + heads.width() + heads.value_heads;
+        let saved = Linear::new(&format!("{module}.in_proj"), dt.end, hidden_size, bias);
+        let ([c, b, x], skip) = (order(values), VectorSlot::new(format!("{module}.D"), heads.value_heads));
+        let norm = GatedNorm {
+            weight: VectorSlot::new(format!("{module}.norm.weight"), values),
+            group_size: values / heads.key_heads,
+            eps,
+            first_gate: heads.width(),
+            activation: Activation::Silu,
+            gates_first: true,
+            split: None,
+        };
+        let scan = scan(module, heads, ScanRule::Mamba { skip, dt_limits });
+        let plain = convolution(&format!("{module}.conv1d"), &order(0), taps, self.convolution_bias);
+        Mixer::Recurrent(Recurrent {
+            input: outputs_of(&saved, &[c, b, x, 0..values]),
+            convolution: Convolution { activation, ..plain },
+            scanner: Some(Scanner { steps: outputs_of(&saved, &[dt]), scan, norm }),
+            output: Linear::new(&format!("{module}.out_proj"), hidden_size, values, bias),
+        })
+    }
+}
