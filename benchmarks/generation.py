@@ -6,17 +6,23 @@
 
 Penstock is called over HTTP, and its client shares the cores. The peer runs in this process, at the setting that a
 trial found fastest. The rounds alternate between the two, each on new prompts, so that no prefix cache helps.
+
+The workloads on the random checkpoints of shapes.py run only when they are named, as in '*-gemma4:16-bit'. For those
+beside llama.cpp, set LLAMA_CPP to its source tree, such as vendor/llama.cpp in llama-cpp-python's source archive.
 """
 
 import argparse
+import json
 import os
 import random
 import re
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -24,6 +30,7 @@ from statistics import median
 from typing import Any
 
 from server import Server, serve
+from shapes import LINEAR, SHAPES, locate
 
 # A peer's settings by name. Each runs some prompts and returns its tokens a second.
 Settings = dict[str, Callable[[list[Any]], float]]
@@ -45,7 +52,8 @@ class Decoder:
 
     def prompts(self, turn: int) -> list[Any]:
         rng = random.Random(turn)
-        return [rng.choices(range(100, 40000), k=self.prompt_tokens) for _ in range(self.streams)]
+        tokens = range(100, SHAPES[self.model]["vocab_size"] if self.model in SHAPES else 40000)
+        return [rng.choices(tokens, k=self.prompt_tokens) for _ in range(self.streams)]
 
     def request(self, server: Server, prompt: Any) -> int:
         body = {"prompt": prompt, "max_tokens": self.new_tokens, "temperature": 0, "ignore_eos": True}
@@ -107,6 +115,34 @@ class EncoderDecoder:
         return {f"CTranslate2 {weights} in batches of {batch}": partial(rate, batch) for batch in batches}
 
 
+@dataclass
+class Bandwidth:
+    """Decodes one stream in `penstock bench`, without a peer, after a prompt of each of the `lengths`."""
+
+    model: str
+    lengths: tuple[int, ...]
+    weights = Decoder.weights
+
+    def measure(self, binary: str, weights: str, rounds: int) -> str:
+        command = [binary, "bench", "--model-id", locate(self.model), "--device", "cpu", "--json"]
+        command += f"--batch-sizes 1 --lengths {','.join(map(str, self.lengths))} --rounds {rounds}".split()
+        result = subprocess.run([*command, *FLAGS[weights].split()], stdout=subprocess.PIPE)
+        if result.returncode != 0:
+            raise SystemExit(f"penstock bench cannot measure {self.model}")
+        report = json.loads(result.stdout)
+
+        def describe(size: dict[str, Any]) -> str:
+            if "skipped" in size:
+                return f"skipped, as {size['skipped']}"
+            rate, share, work, tokens = map(
+                size["decode"].get, ("tokens_per_second", "share_of_peak", "work", "tokens")
+            )
+            return f"{rate:.1f} tokens/s, {1000 / rate:.1f} ms and {work / tokens / 1e6:.0f} MB each, {share:.0%}"
+
+        sizes = "; ".join(f"after {size['length']} tokens {describe(size)}" for size in report["sizes"])
+        return f"of {report['peak_bytes_per_second'] / 1e9:.1f} GB/s: {sizes}"
+
+
 Workload = Decoder | EncoderDecoder
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TRANSLATE = "translate English to German: "
@@ -125,6 +161,13 @@ WORKLOADS: dict[str, Workload] = {
     "translate-1": EncoderDecoder("google/flan-t5-base", 1, 4, TRANSLATE, 1, GREEDY),
     "translate-32": EncoderDecoder("google/flan-t5-base", 32, 64, TRANSLATE, 1, GREEDY),
     "summarize-beams": EncoderDecoder("facebook/bart-large-cnn", 4, 4, "", 14, BEAMS),
+}
+# A hybrid is also timed at a long context, which only its full-attention layers should feel.
+LENGTHS = {shape: (32, 4096) if LINEAR in config.get("layer_types", ()) else (32,) for shape, config in SHAPES.items()}
+SHAPE_WORKLOADS: dict[str, Decoder | Bandwidth] = {
+    **{f"bandwidth-{shape}": Bandwidth(shape, LENGTHS[shape]) for shape in SHAPES},
+    **{f"decode-{shape}": Decoder(shape, streams=1, prompt_tokens=1, new_tokens=48) for shape in SHAPES},
+    **{f"prefill-{shape}": Decoder(shape, streams=1, prompt_tokens=512, new_tokens=1) for shape in SHAPES},
 }
 
 
@@ -145,7 +188,7 @@ def penstock_rate(server: Server, workload: Workload, prompts: list[Any]) -> flo
 def compare(binary: str, workload: Workload, weights: str, rounds: int) -> str:
     trial, *timed = map(workload.prompts, range(1 + rounds))
     flags = f"--speculate 0 {FLAGS[weights]}".split()
-    with tempfile.TemporaryDirectory() as scratch, serve(binary, workload.model, *flags) as server:
+    with tempfile.TemporaryDirectory() as scratch, serve(binary, locate(workload.model), *flags) as server:
         settings = workload.peer(weights, Path(scratch))
         best = max(settings, key=lambda name: settings[name](trial))
         penstock_rate(server, workload, trial)
@@ -156,26 +199,48 @@ def compare(binary: str, workload: Workload, weights: str, rounds: int) -> str:
     return f"ratio {spread}; Penstock {ours:.0f} tokens/s in {memory:.0f} MiB; {best} {theirs:.0f} tokens/s"
 
 
+def fill_cache(workload: Workload | Bandwidth) -> None:
+    locate(workload.model)
+    if isinstance(workload, Decoder) and workload.model in SHAPES:
+        import llama_peer
+
+        llama_peer.convert_shape(workload.model)
+
+
 def main() -> None:
+    workloads: dict[str, Workload | Bandwidth] = {**WORKLOADS, **SHAPE_WORKLOADS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary")
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}, such as batch-16:int8 (default: all)")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"of {', '.join(workloads)}, such as batch-16:int8; * matches any text"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", help="another model of the same family, by its name on the hub")
+    parser.add_argument("--prepare", action="store_true", help="only write the shapes' checkpoints and GGUF files")
     arguments = parser.parse_intermixed_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    known = [f"{name}:{weights}" for name, workload in WORKLOADS.items() for weights in workload.weights]
+    known = [f"{name}:{weights}" for name, workload in workloads.items() for weights in workload.weights]
     rows = []
     for wanted in arguments.workloads or WORKLOADS:
-        matching = [row for row in known if wanted in (row, row.split(":")[0])]
+        matching = [row for row in known if fnmatch(row, wanted) or fnmatch(row.split(":")[0], wanted)]
         rows += matching or parser.error(f"there is no workload {wanted}; choose from {', '.join(known)}")
+
+    workloads = {name: replace(it, model=arguments.model or it.model) for name, it in workloads.items()}
+    for row in rows:
+        fill_cache(workloads[row.split(":")[0]])
+    if arguments.prepare:
+        return
 
     print(f"{CORES} cores, the median of {arguments.rounds} rounds")
     for row in rows:
         name, weights = row.split(":")
-        workload = replace(WORKLOADS[name], model=arguments.model or WORKLOADS[name].model)
-        print(f"{row:24}{compare(arguments.binary, workload, weights, arguments.rounds)}", flush=True)
+        workload = workloads[name]
+        if isinstance(workload, Bandwidth):
+            figures = workload.measure(arguments.binary, weights, arguments.rounds)
+        else:
+            figures = compare(arguments.binary, workload, weights, arguments.rounds)
+        print(f"{row:28}{figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """llama.cpp in this process, through llama-cpp-python's bindings to its C API."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -8,6 +11,7 @@ import gguf
 import llama_cpp
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from shapes import CACHE, SHAPES, locate
 
 
 def convert(model: str, out: Path) -> None:
@@ -42,6 +46,27 @@ def convert(model: str, out: Path) -> None:
     writer.close()
 
 
+def convert_shape(shape: str) -> Path:
+    """A shape's F16 GGUF, which llama.cpp's own converter writes if the cache lacks it."""
+    out, unfinished = CACHE / f"{shape}.gguf", CACHE / f"{shape}.unfinished"
+    if out.exists():
+        return out
+    source = os.environ.get("LLAMA_CPP", "")
+    if not source or not Path(source, "convert_hf_to_gguf.py").exists():
+        raise SystemExit(f"{shape} has no GGUF yet: set LLAMA_CPP to the folder of llama.cpp's convert_hf_to_gguf.py")
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name("llama_convert.py")),
+        source,
+        locate(shape),
+        str(unfinished),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise SystemExit(f"llama.cpp cannot convert {shape}:\n{result.stderr}")
+    return unfinished.rename(out)
+
+
 def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
     """Writes a GGUF file of each kind, such as BF16 or Q8_0."""
     llama_cpp._logger.set_verbose(False)
@@ -51,8 +76,11 @@ def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
         raise SystemExit(
             "this llama.cpp has no vector instructions, so a ratio would mislead: build it with GGML_NATIVE"
         )
-    source, files = folder / "F16.gguf", {kind: folder / f"{kind}.gguf" for kind in kinds}
-    convert(model, source)
+    if model in SHAPES:
+        source = convert_shape(model)
+    else:
+        convert(model, source := folder / "F16.gguf")
+    files = {kind: source if kind == "F16" else folder / f"{kind}.gguf" for kind in kinds}
     for kind in files.keys() - {"F16"}:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
