@@ -211,6 +211,15 @@ fn other_families_match_transformers() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
+fn gates_scales_and_grouped_norms_match_transformers() {
+    for (name, shards) in [("gemma4-moe", 1), ("ministral3", 1), ("olmo2", 2), ("opt-projected", 1), ("bloom", 2)] {
+        let tiny = Tiny::new(name);
+        assert_recorded(&tiny, &on_gpu(&tiny).flags(&format!("--num-shard {shards}")).start(), 4);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
 fn a_pad_token_that_m2m_100_samples_takes_its_own_position() {
     let tiny = Tiny::new("m2m-100");
     let [on_cpu, server] = [tiny.launch().start(), on_gpu(&tiny).start()];
