@@ -60,12 +60,17 @@ pub fn read_json_if_there<T: DeserializeOwned>(path: &Path) -> Result<Option<T>,
     path.exists().then(|| read_json(path)).transpose()
 }
 
-fn quote_python_numbers(mut text: &str) -> String {
+fn quote_python_numbers(text: &str) -> String {
+    replace_python_numbers(text, |word| format!("\"{word}\""))
+}
+
+/// Replaces each `NaN` and `Infinity` outside the strings of some JSON. Python writes them, though JSON has neither.
+pub fn replace_python_numbers(mut text: &str, replacement: impl Fn(&str) -> String) -> String {
     let (mut json, mut in_string, mut escaped) = (String::new(), false, false);
     while let Some(next) = text.chars().next() {
         let number = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && text.starts_with(word));
         match number {
-            Some(word) => json.extend(["\"", word, "\""]),
+            Some(word) => json.push_str(&replacement(word)),
             None => json.push(next),
         }
         in_string ^= next == '"' && !escaped;

@@ -34,7 +34,8 @@ pub fn is_comment(line: &[u8]) -> bool {
 
 /// Why `bytes` are not exactly one JSON value.
 pub(crate) fn syntax_error(bytes: &[u8]) -> Option<serde_json::Error> {
-    serde_json::from_str::<IgnoredAny>(&null_for_non_finite(&String::from_utf8_lossy(bytes))).err()
+    let json = String::from_utf8_lossy(bytes);
+    if is_valid(&json) { None } else { serde_json::from_str::<IgnoredAny>(&null_for_non_finite(&json)).err() }
 }
 
 /// Whether the `start` of a file is JSON. A plain line may begin with a bracket too, as in `[INST]`, and the first line
@@ -111,16 +112,5 @@ fn minified(value: Box<RawValue>) -> serde_json::Result<Box<RawValue>> {
 
 /// Python writes `NaN` for a value that pandas lacks. JSON has only null for that.
 fn null_for_non_finite(json: &str) -> String {
-    let (mut strings, mut replaced, mut copied) = (StringState::default(), String::new(), 0);
-    for (at, byte) in json.bytes().enumerate() {
-        if !strings.contains(byte)
-            && at >= copied
-            && let Some(word) =
-                ["NaN", "Infinity", "-Infinity"].iter().find(|it| json.as_bytes()[at..].starts_with(it.as_bytes()))
-        {
-            replaced.extend([&json[copied..at], "null"]);
-            copied = at + word.len();
-        }
-    }
-    replaced + &json[copied..]
+    penstock_files::replace_python_numbers(json, |_| "null".into())
 }

@@ -5,29 +5,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use penstock_protocol::LoadError;
 use penstock_router::api::openai::{self, Endpoint};
 use penstock_router::service::{
-    Error, Generation, GenerationRequest, Input, Output, Pooled, PoolingOptions, PoolingText, Service, Settings, Task,
+    Error, Generation, GenerationRequest, Input, Pooled, PoolingOptions, PoolingText, Service, Settings, Task,
     Truncation,
 };
 use serde_json::{Map, Value};
 
 pub struct Client {
     pub service: Service,
-    truncated_inputs: AtomicUsize,
+    /// How many inputs of a classifier or an embedding model were truncated.
+    pub truncated_inputs: AtomicUsize,
 }
 
 impl Client {
-    pub fn new(service: Service) -> Self {
-        Self { service, truncated_inputs: AtomicUsize::new(0) }
-    }
-
     /// Validates the request and queues it. Dropping the generation cancels it.
     pub async fn start(&self, text: String, mut settings: Settings) -> Result<Generation, Error> {
         settings.rules.waits_for_room = true;
         self.service.generate_one(GenerationRequest { inputs: vec![Input::Text(text)], settings }).await
-    }
-
-    pub async fn generate(&self, text: String, settings: Settings) -> Result<Output, Error> {
-        self.start(text, settings).await?.outputs().await?.pop().ok_or(Error::Incomplete)
     }
 
     /// A classifier's score for each label, or an embedding model's vector.
@@ -47,11 +40,6 @@ impl Client {
         let (reply, truncated) = openai::answer(&self.service, endpoint, body.into()).await?;
         self.truncated_inputs.fetch_add(truncated, Ordering::Relaxed);
         Ok(reply)
-    }
-
-    /// How many inputs of a classifier or an embedding model were truncated.
-    pub fn truncated_inputs(&self) -> usize {
-        self.truncated_inputs.load(Ordering::Relaxed)
     }
 
     /// Whether OpenAI's endpoints would sample for a request that says nothing about it.

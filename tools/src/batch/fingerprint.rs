@@ -71,9 +71,9 @@ impl Fingerprint {
             ("override_generation_config", json!(Some(overrides).filter(|it| !it.is_empty()))),
             ("max_input_tokens", json!(engine.max_input_tokens)),
             ("max_total_tokens", json!(engine.max_total_tokens)),
-            ("input_format", json!(input.format())),
-            ("input_encoding", json!(input.encoding().name())),
-            ("header_line", json!(input.header_line())),
+            ("input_format", json!(input.layout.format())),
+            ("input_encoding", json!(input.source.encoding.name())),
+            ("header_line", json!(input.layout.header_line())),
             ("max_record_bytes", json!(job.input.max_record_bytes)),
             ("input_key", json!(job.prompt.input_key)),
             ("template", json!(job.prompt.template)),
@@ -92,7 +92,12 @@ impl Fingerprint {
             let given = job.input.input_encoding.map(|it| json!(it.name()).to_string());
             settings.extend(Some(flag_of("input_encoding")).filter(|flag| !is_unnoted(flag)).zip(given));
         }
-        Ok(Self { version: begun.map_or(VERSION, |it| it.version), input: input.hash(), settings, model: None })
+        Ok(Self {
+            version: begun.map_or(VERSION, |it| it.version),
+            input: input.source.hash.clone(),
+            settings,
+            model: None,
+        })
     }
 
     /// In format version 1 rows have no `finish_reason`, and models have other defaults.

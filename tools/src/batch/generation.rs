@@ -6,17 +6,16 @@ use std::path::Path;
 
 use clap::Args;
 use penstock_protocol::{FrequencyPenalty, LoadError};
-use penstock_router::service::{Error, Format, SamplingParams, Seed, Settings};
+use penstock_router::service::{Error, Format, SamplingParams, Settings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-
-use super::prompt::PromptBuilder;
 
 /// The fields of a request. One that a flag sets has that flag's name.
 pub type Fields = Map<String, Value>;
 
 pub const SAMPLING_FIELDS: &[&str] = &["do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"];
 const TRUNCATION_FIELDS: [&str; 2] = ["truncate", "truncation"];
+const CHECKED: &str = "the flags' parsers have checked their types";
 
 #[derive(Args, Serialize)]
 pub struct GenerationFlags {
@@ -116,24 +115,15 @@ impl GenerationFlags {
             fields["early_stopping"] = switch.into();
         }
         fields.extend(self.grammar()?.map(|grammar| ("grammar".into(), grammar)));
-        let below_one = |share: Option<f64>| share.is_some_and(|it| it < 1.0);
-        let implies_sampling = self.temperature.is_some()
-            || self.top_k.is_some_and(|it| it > 0)
-            || self.min_p.is_some_and(|it| it > 0.0)
-            || below_one(self.top_p)
-            || below_one(self.typical_p);
-        let is_greedy = self.temperature == Some(0.0) || self.do_sample == Some(false);
-        let samples = !is_greedy && (implies_sampling || self.do_sample == Some(true));
-        if samples && self.num_beams.is_some_and(|beams| beams.get() > 1) {
+        let sample = text_settings(SamplingParams::deserialize(&fields).expect(CHECKED)).sample;
+        if sample == Some(true) && self.num_beams.is_some_and(|beams| beams.get() > 1) {
             let remedy = "Leave out --num-beams, or --do-sample, --temperature and the other sampling flags.";
             return Err(LoadError::new("beams cannot sample", remedy));
         }
-        if is_greedy || samples {
-            fields.insert("do_sample".into(), samples.into());
+        if sample == Some(false) {
+            fields.retain(|name, _| !SAMPLING_FIELDS.contains(&name.as_str()));
         }
-        if is_greedy {
-            fields.retain(|name, _| name == "do_sample" || !SAMPLING_FIELDS.contains(&name.as_str()));
-        }
+        fields.extend(sample.map(|sample| ("do_sample".into(), sample.into())));
         Ok(Generation { fields, seed: self.seed })
     }
 
@@ -160,27 +150,16 @@ impl Generation {
         TRUNCATION_FIELDS.into_iter().find(|&name| self.fields.contains_key(name))
     }
 
-    pub fn check_for(&self, prompts: &PromptBuilder) -> Result<(), LoadError> {
-        match self.truncation_field().filter(|_| prompts.chats || prompts.is_openai_batch) {
-            Some(cut) => {
-                Err(LoadError::new(format!("--{cut} cannot cut a chat, or a request of OpenAI's"), "Leave it out."))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// The settings of the plain text with this `index`.
-    pub fn settings(&self, index: u64) -> Result<Settings, Error> {
-        const CHECKED: &str = "the flags' parsers have checked their types";
+    /// The settings of every plain text, without its seed.
+    pub fn settings(&self) -> Result<Settings, Error> {
         let count = |name: &str| Some(self.fields.get(name)?.as_u64()? as usize);
-        let mut params = SamplingParams::deserialize(&self.fields).expect(CHECKED);
-        (params.length, params.seed) = (count("max_new_tokens"), Some(Seed::Unsigned(self.seed_for(index))));
+        let params = SamplingParams::deserialize(&self.fields).expect(CHECKED);
         let grammar = self.fields.get("grammar").map(|grammar| Format::deserialize(grammar).expect(CHECKED));
         Ok(Settings {
             truncate: count("truncate"),
             truncates_to_fit: self.fields.contains_key("truncation"),
             constraint: grammar.map(|grammar| grammar.constraint("grammar")).transpose()?.flatten(),
-            ..text_settings(params)
+            ..text_settings(SamplingParams { length: count("max_new_tokens"), ..params })
         })
     }
 

@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::io::IsTerminal;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -12,7 +13,6 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use penstock_protocol::LoadError;
 use penstock_records::Record;
-use tokio::runtime::Handle;
 
 use super::client::engine_failure;
 use super::input::Input;
@@ -30,11 +30,6 @@ const MAX_BYTES_AHEAD: usize = 64 << 20;
 /// Rows are written in groups, because each write waits for the disk.
 const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Shared {
-    processor: Processor,
-    row_format: RowFormat,
-}
-
 /// The records that are read and not yet written.
 struct Backlog {
     /// The records that have not started, with their indexes. The last one starts next.
@@ -45,46 +40,41 @@ struct Backlog {
     bytes: usize,
 }
 
-/// It blocks. At most `max_concurrent` records are in the engine at once.
+/// It blocks a thread of the runtime. At most `max_concurrent` records are in the engine at once.
 pub fn run(
     input: &Input,
     output: &mut Output,
     processor: Processor,
     row_format: RowFormat,
     max_concurrent: usize,
-    runtime: &Handle,
 ) -> Result<(), LoadError> {
-    let (earlier, shared) = (output.counts.records, Arc::new(Shared { processor, row_format }));
+    let (earlier, processor, row_format) = (output.counts.records, Arc::new(processor), Arc::new(row_format));
     if earlier >= input.count {
         return output.finish();
     }
     let mut records = input.records_from(earlier)?;
     let mut backlog = Backlog { window: vec![], answered: BTreeMap::new(), read: earlier, written: earlier, bytes: 0 };
-    let mut progress = Progress::start(earlier, input.count, !output.is_terminal());
+    let mut progress = Progress::start(earlier, input.count, !output.file.is_terminal());
     let ((sender, answers), mut running, mut last_write) = (mpsc::channel(), 0, Instant::now());
     while backlog.written < input.count {
         while running < max_concurrent {
             if backlog.window.is_empty() {
                 let size = ((progress.rate() * WINDOW_SECONDS) as usize).clamp(MIN_WINDOW, MAX_WINDOW);
                 backlog.read_window(&mut records, size, max_concurrent)?;
-                backlog.window.sort_by_cached_key(|(index, it)| (shared.processor.prompts.length(it), Reverse(*index)));
+                backlog.window.sort_by_cached_key(|(index, it)| (processor.prompts.length(it), Reverse(*index)));
             }
             let Some((index, record)) = backlog.window.pop() else { break };
-            let (shared, sender, bytes) = (shared.clone(), sender.clone(), record.bytes());
-            runtime.spawn(async move {
-                let row = async { Ok(shared.row_format.row(&shared.processor.answer(record, index).await?)) };
-                let row = AssertUnwindSafe(row).catch_unwind().await;
-                _ = sender.send((
-                    index,
-                    bytes,
-                    row.unwrap_or_else(|_| Err(engine_failure("it panicked; see the log above"))),
-                ));
+            let (processor, row_format, sender) = (processor.clone(), row_format.clone(), sender.clone());
+            tokio::spawn(async move {
+                let bytes = record.bytes();
+                let row = async { Ok(row_format.row(&processor.answer(record, index).await?)) };
+                _ = sender.send((index, bytes, AssertUnwindSafe(row).catch_unwind().await));
             });
             running += 1;
         }
         let first = answers.recv_timeout(WRITE_INTERVAL.saturating_sub(last_write.elapsed())).ok();
         for (index, bytes, row) in first.into_iter().chain(answers.try_iter()) {
-            backlog.add(index, bytes, row?);
+            backlog.add(index, bytes, row.map_err(|_| engine_failure("it panicked; see the log above"))??);
             running -= 1;
             progress.add();
         }
@@ -95,7 +85,7 @@ pub fn run(
         }
     }
     progress.finish();
-    shared.processor.report_truncation();
+    processor.report_truncation();
     output.finish()
 }
 

@@ -1,9 +1,13 @@
 //! Runs one record through the model, and turns the result into the fields of its row.
 
+use std::sync::atomic::Ordering;
+
 use penstock_protocol::LoadError;
 use penstock_records::{Field, Record, field};
 use penstock_router::api::openai::Endpoint;
-use penstock_router::service::{Error, FinishReason, PoolingText, Rejection, SamplingParams, Task};
+use penstock_router::service::{
+    Error, FinishReason, PoolingText, Rejection, SamplingParams, Seed, Service, Settings, Task,
+};
 use serde_json::Value;
 use tracing::warn;
 
@@ -14,58 +18,62 @@ use super::output::Answer;
 use super::prompt::{Prompt, PromptBuilder};
 
 pub struct Processor {
-    pub client: Client,
+    client: Client,
     pub prompts: PromptBuilder,
-    pub generation: Generation,
-    pub has_finish_reason: bool,
+    generation: Generation,
+    text_settings: Settings,
+    /// The names of the fields that it adds to a record, besides `error`.
+    pub results: &'static [&'static str],
 }
 
 impl Processor {
+    pub fn new(
+        service: Service,
+        prompts: PromptBuilder,
+        generation: Generation,
+        has_finish_reason: bool,
+    ) -> Result<Self, LoadError> {
+        let results: &[&str] = match service.task() {
+            Task::Generate if has_finish_reason => &["generated_text", "finish_reason"],
+            Task::Generate => &["generated_text"],
+            Task::Classify(_) => &["label", "score"],
+            Task::Embed(_) => &["embedding"],
+        };
+        let text_settings = generation.settings().map_err(|error| flag_error(&generation.fields, &error))?;
+        Ok(Self { client: Client { service, truncated_inputs: 0.into() }, prompts, generation, text_settings, results })
+    }
+
     /// Refuses the flags that this model would refuse for every record.
     pub async fn check_flags(&self) -> Result<(), LoadError> {
         let (service, fields) = (&self.client.service, &self.generation.fields);
         let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
         if !service.task().generates() {
             let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
-            return match flags.chain(self.prompts.chats.then(|| "--chat".into())).next() {
-                Some(flag) => {
-                    unfit(&flag, "is for a model that generates, and this one has only an encoder or a pooler")
-                }
-                None => Ok(()),
-            };
+            let flag = flags.chain(self.prompts.chats.then(|| "--chat".into())).next();
+            let why = "is for a model that generates, and this one has only an encoder or a pooler";
+            return flag.map_or(Ok(()), |flag| unfit(&flag, why));
         }
         if self.prompts.chats && service.validator.template.is_absent() && !service.has_encoder() {
             return unfit("--chat (or --system)", "needs a chat template, and this model has none");
         }
         let probe = async |settings| self.client.start("a".into(), settings).await.map(drop);
-        let Err(error) = async { probe(self.generation.settings(0)?).await }.await else { return Ok(()) };
+        let Err(error) = probe(self.text_settings.clone()).await else { return Ok(()) };
         let is_about_a_flag = match &error {
             Error::Invalid { field, .. } => fields.contains_key(field),
             Error::TooLong { field, .. } => fields.contains_key(*field),
             _ => false,
         };
-        let why = record_error(error)?.to_string();
+        let error = record_error(error)?;
         // The probe's own text may be at fault, as when a translator wants each text to begin with its language.
         if !is_about_a_flag && probe(text_settings(SamplingParams::default())).await.is_err() {
             return Ok(());
         }
-        let why = fields.keys().fold(why, |why, name| why.replace(&format!("`{name}`"), &flag_of(name)));
-        Err(LoadError::new(why, "Change that flag, or leave it out."))
-    }
-
-    /// The names of the fields that it adds to a record, besides `error`.
-    pub fn results(&self) -> &'static [&'static str] {
-        match self.client.service.task() {
-            Task::Generate if self.has_finish_reason => &["generated_text", "finish_reason"],
-            Task::Generate => &["generated_text"],
-            Task::Classify(_) => &["label", "score"],
-            Task::Embed(_) => &["embedding"],
-        }
+        Err(flag_error(fields, &error))
     }
 
     /// A sentence-transformers model truncates texts without being asked to, so the user is told how many.
     pub fn report_truncation(&self) {
-        if let count @ 1.. = self.client.truncated_inputs() {
+        if let count @ 1.. = self.client.truncated_inputs.load(Ordering::Relaxed) {
             warn!("{count} of the texts were too long for the model, which has read only a part of each");
         }
     }
@@ -98,7 +106,10 @@ impl Processor {
         let (task, truncation) = (self.client.service.task(), self.generation.truncation_field());
         let text = match (prompt, task) {
             (Prompt::Text(text), Task::Generate) => {
-                let output = self.client.generate(text, self.generation.settings(index)?).await?;
+                let mut settings = self.text_settings.clone();
+                settings.params.seed = Some(Seed::Unsigned(self.generation.seed_for(index)));
+                let output =
+                    self.client.start(text, settings).await?.outputs().await?.pop().ok_or(Error::Incomplete)?;
                 return Ok(self.generated(&output.text(), output.finish_reason() == Some(FinishReason::Length)));
             }
             (Prompt::Chat(messages), Task::Generate) => return self.chat(messages, index).await,
@@ -126,8 +137,14 @@ impl Processor {
 
     fn generated(&self, text: &str, hit_length_limit: bool) -> Vec<Field> {
         let values = [text, if hit_length_limit { "length" } else { "stop" }];
-        self.results().iter().zip(values).map(|(name, value)| field(name, value)).collect()
+        self.results.iter().zip(values).map(|(name, value)| field(name, value)).collect()
     }
+}
+
+/// Rewords an `error` about a request's `fields` in terms of the flags that set them.
+fn flag_error(fields: &Fields, error: &Error) -> LoadError {
+    let why = fields.keys().fold(error.to_string(), |why, name| why.replace(&format!("`{name}`"), &flag_of(name)));
+    LoadError::new(why, "Change that flag, or leave it out.")
 }
 
 fn rejected(reason: String) -> Error {

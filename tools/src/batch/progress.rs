@@ -9,7 +9,6 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Progress {
     bar: ProgressBar,
-    began: Instant,
     logged: Instant,
     /// Records that an earlier run did, which say nothing of the rate.
     earlier: u64,
@@ -26,7 +25,7 @@ impl Progress {
         let target = if may_show_bar { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let style = ProgressStyle::with_template("{wide_bar} {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::with_draw_target(Some(total), target).with_style(style).with_position(earlier);
-        Self { bar, began: Instant::now(), logged: Instant::now(), earlier, total }
+        Self { bar, logged: Instant::now(), earlier, total }
     }
 
     pub fn add(&self) {
@@ -35,28 +34,25 @@ impl Progress {
 
     /// Records per second over the whole run. A shorter average would swing, since each window starts longest first.
     pub fn rate(&self) -> f64 {
-        (self.bar.position() - self.earlier) as f64 / self.began.elapsed().as_secs_f64().max(1e-3)
+        (self.bar.position() - self.earlier) as f64 / self.bar.elapsed().as_secs_f64().max(1e-3)
     }
 
     pub fn show(&mut self) {
+        let (done, rate) = (self.bar.position(), self.rate());
+        let left = Duration::try_from_secs_f64(self.total.saturating_sub(done) as f64 / rate);
+        let left = left.map_or_else(|_| String::new(), |left| format!(", {} left", HumanDuration(left)));
+        let message = format!("{done}/{} records, {rate:.1}/s{left}", self.total);
         if !self.bar.is_hidden() {
-            self.bar.set_message(self.message());
+            self.bar.set_message(message);
         } else if self.logged.elapsed() >= LOG_INTERVAL {
             self.logged = Instant::now();
-            info!("{}", self.message());
+            info!("{message}");
         }
     }
 
     pub fn finish(self) {
         self.bar.finish_and_clear();
-        let (count, took) = (self.total - self.earlier, self.began.elapsed().as_secs_f64());
+        let (count, took) = (self.total - self.earlier, self.bar.elapsed().as_secs_f64());
         info!("{} in {took:.2} s, {:.1} records/s", counted(count), self.rate());
-    }
-
-    fn message(&self) -> String {
-        let (done, rate) = (self.bar.position(), self.rate());
-        let left = Duration::try_from_secs_f64(self.total.saturating_sub(done) as f64 / rate);
-        let left = left.map_or_else(|_| String::new(), |left| format!(", {} left", HumanDuration(left)));
-        format!("{done}/{} records, {rate:.1}/s{left}", self.total)
     }
 }

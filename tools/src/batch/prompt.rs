@@ -31,7 +31,10 @@ pub enum Prompt {
 }
 
 pub struct PromptBuilder {
-    source: Source,
+    /// The keys that the flags name. If there are none, a record's text is under one of the default keys.
+    pub named_keys: Vec<String>,
+    /// A template's own text before, between and after those keys.
+    template: Option<Vec<String>>,
     system: Option<String>,
     /// Whether a text becomes a user's message.
     pub chats: bool,
@@ -41,61 +44,44 @@ pub struct PromptBuilder {
     pub trims: bool,
 }
 
-enum Source {
-    DefaultKeys,
-    Key(String),
-    Template(Vec<Part>),
-}
-
-enum Part {
-    Literal(String),
-    Key(String),
-}
-
 impl PromptBuilder {
     pub fn new(flags: &PromptFlags) -> Result<Self, LoadError> {
-        // Compose files often set a variable to nothing.
-        let source = match (&flags.template, flags.input_key.clone().filter(|key| !key.is_empty())) {
-            (Some(template), _) => Source::Template(parts(template).map_err(|why| {
-                let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
-                LoadError::new(format!("--template {why}"), remedy)
-            })?),
-            (None, key) => key.map_or(Source::DefaultKeys, Source::Key),
+        let unfit = |why| {
+            let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
+            LoadError::new(format!("--template {why}"), remedy)
         };
+        let (keys, template) = flags.template.as_deref().map(parse_template).transpose().map_err(unfit)?.unzip();
+        // Compose files often set a variable to nothing.
+        let named_keys = keys.unwrap_or_else(|| Vec::from_iter(flags.input_key.clone().filter(|key| !key.is_empty())));
         let chats = flags.chat || flags.system.is_some();
-        Ok(Self { source, system: flags.system.clone(), chats, is_openai_batch: false, trims: false })
+        Ok(Self { named_keys, template, system: flags.system.clone(), chats, is_openai_batch: false, trims: false })
     }
 
-    /// Refuses flags that do not suit the records, once the input has been scanned.
-    pub fn check(&self) -> Result<(), LoadError> {
+    /// Refuses flags that do not suit the records, once the input has been scanned. `truncation` is the flag that
+    /// cuts texts, if one is given.
+    pub fn check(&self, truncation: Option<&str>) -> Result<(), LoadError> {
         if self.chats && self.is_openai_batch {
             let cause = "--chat and --system do not apply to OpenAI's requests, which bring their own messages";
             return Err(LoadError::new(cause, "Leave them out, and put a system message in each `body`."));
         }
-        Ok(())
-    }
-
-    /// The keys that the flags name.
-    pub fn named_keys(&self) -> Vec<&str> {
-        match &self.source {
-            Source::DefaultKeys => Vec::new(),
-            Source::Key(key) => vec![key],
-            Source::Template(parts) => {
-                parts.iter().filter_map(|part| if let Part::Key(key) = part { Some(&**key) } else { None }).collect()
-            }
+        if let Some(flag) = truncation.filter(|_| self.chats || self.is_openai_batch) {
+            return Err(LoadError::new(
+                format!("--{flag} cannot cut a chat, or a request of OpenAI's"),
+                "Leave it out.",
+            ));
         }
+        Ok(())
     }
 
     /// The keys to read from a record, given which it `has`. The error describes what the record lacks.
     pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
-        let named = self.named_keys();
-        if named.is_empty() {
+        if self.named_keys.is_empty() {
             let usual = DEFAULT_KEYS.into_iter().find(|key| has(key));
             return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", quoted_list(DEFAULT_KEYS)));
         }
-        match named.iter().find(|key| !has(key)) {
+        match self.named_keys.iter().find(|key| !has(key)) {
             Some(key) => Err(format!("the key {}", quoted_list([key]))),
-            None => Ok(named),
+            None => Ok(self.named_keys.iter().map(String::as_str).collect()),
         }
     }
 
@@ -119,23 +105,18 @@ impl PromptBuilder {
             return Err(format!("the record has several fields named {}", quoted_list([key])));
         }
         let value = |key: &str| record.get(key).unwrap_or(RawValue::NULL);
-        if let (Source::DefaultKeys | Source::Key(_), Some(messages)) =
-            (&self.source, messages(keys[0], value(keys[0])))
-        {
+        if let (None, Some(messages)) = (&self.template, messages(keys[0], value(keys[0]))) {
             return Ok(self.chat(messages));
         }
         let texts = keys.iter().map(|key| self.text(key, value(key))).collect::<Result<Vec<_>, _>>()?;
         if texts.iter().all(|text| text.trim().is_empty()) {
             return Err(format!("there is no text in {}", quoted_list(keys)));
         }
-        let mut texts = texts.into_iter();
-        let text: String = match &self.source {
-            Source::DefaultKeys | Source::Key(_) => texts.collect(),
-            Source::Template(parts) => {
-                let fill =
-                    |part: &Part| if let Part::Literal(words) = part { Some(words.clone()) } else { texts.next() };
-                parts.iter().filter_map(fill).collect()
+        let text = match &self.template {
+            Some(words) => {
+                texts.iter().zip(&words[1..]).fold(words[0].clone(), |all, (text, after)| all + text + after)
             }
+            None => texts.concat(),
         };
         Ok(if self.chats { self.chat(vec![json!({"role": "user", "content": text})]) } else { Prompt::Text(text) })
     }
@@ -145,7 +126,7 @@ impl PromptBuilder {
     pub fn prompt_or_pair(&self, record: &Record) -> Result<Prompt, String> {
         const PAIR: &str = "text_pair";
         let second = record.get(PAIR).filter(|it| !["null", "\"\""].contains(&it.get()));
-        match (self.prompt(record)?, second.filter(|_| !self.named_keys().contains(&PAIR))) {
+        match (self.prompt(record)?, second.filter(|_| !self.named_keys.iter().any(|key| key == PAIR))) {
             (Prompt::Text(first), Some(second)) => Ok(Prompt::Pair(first, self.text(PAIR, second)?)),
             (prompt, _) => Ok(prompt),
         }
@@ -160,7 +141,7 @@ impl PromptBuilder {
                 Err(_) => fault("not valid Unicode: it has half of a surrogate pair"),
             },
             b'n' => fault("null"),
-            b'[' | b'{' if matches!(self.source, Source::Template(_)) => Ok(value.get().into()),
+            b'[' | b'{' if self.template.is_some() => Ok(value.get().into()),
             b'[' => fault("a list"),
             b'{' => fault("an object"),
             _ => Ok(value.get().into()),
@@ -187,13 +168,14 @@ fn messages(key: &str, value: &RawValue) -> Option<Vec<Value>> {
     list.first().is_some_and(Value::is_object).then_some(list)
 }
 
-fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
-    let mut parts = Vec::new();
+/// The template's keys, and its own text before, between and after them.
+fn parse_template(mut template: &str) -> Result<(Vec<String>, Vec<String>), &'static str> {
+    let (mut keys, mut words) = (Vec::new(), vec![String::new()]);
     while let Some(at) = template.find(['{', '}']) {
-        let (words, rest) = template.split_at(at);
-        parts.push(Part::Literal(words.into()));
+        let (before, rest) = template.split_at(at);
+        words[keys.len()] += before;
         if rest.starts_with("{{") || rest.starts_with("}}") {
-            parts.push(Part::Literal(rest[..1].into()));
+            words[keys.len()] += &rest[..1];
             template = &rest[2..];
             continue;
         }
@@ -202,9 +184,10 @@ fn parts(mut template: &str) -> Result<Vec<Part>, &'static str> {
         if name.trim().is_empty() {
             return Err("has braces with no name in them");
         }
-        parts.push(Part::Key(name.trim().into()));
+        keys.push(name.trim().to_owned());
+        words.push(String::new());
         template = rest;
     }
-    parts.push(Part::Literal(template.into()));
-    if parts.iter().any(|part| matches!(part, Part::Key(_))) { Ok(parts) } else { Err("names no field") }
+    words[keys.len()] += template;
+    if keys.is_empty() { Err("names no field") } else { Ok((keys, words)) }
 }

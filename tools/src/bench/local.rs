@@ -4,8 +4,8 @@ use std::num::NonZeroU16;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
+use penstock_kernels::Backend;
 use penstock_kernels::cuda::{Cuda, Options};
-use penstock_kernels::{Backend, KvCacheShape};
 use penstock_model::Model;
 use penstock_protocol::{LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
 use penstock_shard::Worker;
@@ -59,31 +59,10 @@ pub fn run(
 }
 
 impl Hardware {
-    fn describe(&self) -> String {
-        match self {
-            Hardware::Cpu { threads, .. } => describe_cpu(*threads),
-            Hardware::Cuda(cuda) => cuda.describe(),
-        }
-    }
-
-    fn bandwidth(&self, model: &Model) -> Fallible<f64> {
-        match self {
-            Hardware::Cpu { threads, .. } => Ok(cpu_bandwidth(*threads, model)?),
-            Hardware::Cuda(cuda) => Ok(gpu_bandwidth(cuda, model)?),
-        }
-    }
-
     fn free_bytes(&self) -> Fallible<usize> {
         match self {
             Hardware::Cpu { host, .. } => Ok((host.available_memory)()),
             Hardware::Cuda(cuda) => Ok(cuda.memory()?.free),
-        }
-    }
-
-    fn block_bytes(&self, model: &Model, shape: KvCacheShape) -> usize {
-        match self {
-            Hardware::Cpu { .. } => model.block_bytes(1),
-            Hardware::Cuda(_) => Cuda::block_bytes(shape),
         }
     }
 }
@@ -95,11 +74,16 @@ impl Bench<'_> {
         if weight_bytes > free {
             return Err(shortage(&format!("its {} weights take", model.dtype_name()), weight_bytes, free).into());
         }
-        let [peak_bytes_per_second] = medians(flags.rounds, || hardware.bandwidth(model).map(|rate| [rate]))?;
+        let (device, [peak_bytes_per_second]) = match hardware {
+            &Hardware::Cpu { threads, .. } => {
+                (describe_cpu(threads), medians(flags.rounds, || cpu_bandwidth(threads, model))?)
+            }
+            Hardware::Cuda(cuda) => (cuda.describe(), medians(flags.rounds, || gpu_bandwidth(cuda, model))?),
+        };
         let [peak_operations_per_second] = medians(flags.rounds, gemm_meter(&backend, model)?)?;
         let mut report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
-            device: hardware.describe(),
+            device,
             model: self.name.into(),
             dtype: model.dtype_name(),
             weight_bytes,
@@ -168,7 +152,11 @@ impl Bench<'_> {
         // The previous size's KV cache is freed first.
         worker.replace_cache(1)?;
         let room = (hardware.free_bytes()? as f64 * CACHE_SHARE) as usize;
-        let cache = run.blocks().saturating_mul(hardware.block_bytes(model, worker.cache_shape()));
+        let block_bytes = match hardware {
+            Hardware::Cpu { .. } => model.block_bytes(1),
+            Hardware::Cuda(_) => Cuda::block_bytes(worker.cache_shape()),
+        };
+        let cache = run.blocks().saturating_mul(block_bytes);
         if let Some(skipped) = self.too_long(&run).or((cache > room).then(|| shortage("its cache takes", cache, room)))
         {
             return Ok(Measurement::Skipped { skipped });

@@ -18,16 +18,16 @@ fn bytes_to_move(model: &Model) -> usize {
 }
 
 /// Bytes a second that a copy reads and writes.
-pub fn gpu_bandwidth(cuda: &Cuda, model: &Model) -> Result<f64> {
+pub fn gpu_bandwidth(cuda: &Cuda, model: &Model) -> Result<[f64; 1]> {
     let bytes = bytes_to_move(model);
-    Ok((2 * bytes * REPEATS) as f64 / cuda.time_copies(bytes, REPEATS)?)
+    Ok([(2 * bytes * REPEATS) as f64 / cuda.time_copies(bytes, REPEATS)?])
 }
 
 /// Bytes a second that the threads read together.
-pub fn cpu_bandwidth(threads: usize, model: &Model) -> Result<f64> {
+pub fn cpu_bandwidth(threads: usize, model: &Model) -> Result<[f64; 1]> {
     let cpu = cpu(threads)?;
     let mut meter = cpu.bandwidth_meter(bytes_to_move(model))?;
-    Ok(REPEATS as f64 / (0..REPEATS).map(|_| meter().recip()).sum::<f64>())
+    Ok([REPEATS as f64 / (0..REPEATS).map(|_| meter().recip()).sum::<f64>()])
 }
 
 /// Returns a function that measures the FLOP/s of a large matmul with the model's weight format.

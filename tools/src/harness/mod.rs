@@ -20,3 +20,7 @@ pub use self::verdict::{Fallible, StepResult, Totals, Verdict};
 pub fn print_line(line: impl std::fmt::Display) {
     _ = writeln!(std::io::stdout(), "{line}");
 }
+
+pub fn clipped(text: &str, most: usize) -> String {
+    text.char_indices().nth(most).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}

@@ -1,20 +1,18 @@
 //! A tiny model's whole distribution, after its prompts and after each of some further tokens.
 
-use std::error::Error;
-
 use penstock_kernels::Backend;
 use penstock_model::Model;
 use penstock_protocol::{Precision, SamplingMetadata};
 
 use super::suite::off_by;
-use crate::harness::{StepResult, SyntheticBatch};
+use crate::harness::{Fallible, StepResult, SyntheticBatch};
 
 /// With the decode steps, a sequence crosses from one block of the KV cache into the next.
 const PROMPT_TOKENS: usize = 14;
 pub const DECODE_STEPS: usize = 5;
 
 /// The tokens are given, not sampled, so that a near tie cannot set two back ends on different paths.
-pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Result<Vec<f32>, Box<dyn Error>> {
+pub fn logprobs<B: Backend>(backend: B, model: &Model) -> Fallible<Vec<f32>> {
     let run = SyntheticBatch { model, batch: 2, length: PROMPT_TOKENS, decode_steps: DECODE_STEPS };
     let (tokens, top) = (run.batch * run.length, model.output_vocabulary());
     let (mut worker, mut logprobs) = (SyntheticBatch::worker(backend, model, tokens, run.blocks())?, Vec::new());

@@ -32,8 +32,8 @@ pub struct TrialFlags {
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     limit: u32,
     /// Run only the steps whose names contain this.
-    #[arg(long, global = true, value_name = "TEXT")]
-    only: Option<String>,
+    #[arg(long, global = true, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
     /// Use small cases and tiny models, to test the trial itself on emulated CUDA libraries.
     #[arg(long, global = true)]
     tiny: bool,
@@ -65,13 +65,7 @@ pub async fn run(flags: TrialFlags, host: Host) -> Result<ExitCode, LoadError> {
     let begin = |name: &'static str| {
         let cards = survey(1).map_err(|Unavailable { cause, remedy, .. }| LoadError::new(cause, remedy))?;
         let record = TrialLog::create(&flags.out, name, &kernels, &cards[0])?;
-        Ok::<_, LoadError>(Trial {
-            host,
-            only: flags.only.clone().unwrap_or_default(),
-            tiny: flags.tiny,
-            clock,
-            record,
-        })
+        Ok::<_, LoadError>(Trial { host, only: flags.only, tiny: flags.tiny, clock, record })
     };
     let Trial { clock, record, .. } = match &flags.kind {
         Kind::Check => check::run(begin("check")?).await,

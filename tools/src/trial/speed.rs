@@ -1,6 +1,5 @@
 //! How fast? `penstock bench --profile` on each model, and then transformers on PyTorch at the same sizes.
 
-use std::error::Error;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +8,7 @@ use tokio::process::Command;
 
 use super::context::{MIXTURE_LAYERS, Trial};
 use crate::bench::{Measurement, Report};
-use crate::harness::{Exit, Process, Shape, Verdict};
+use crate::harness::{Exit, Fallible, Process, Shape, Verdict};
 
 const BENCH_SECONDS: u32 = 130;
 const PYTORCH_SECONDS: u32 = 60;
@@ -73,8 +72,9 @@ pub async fn run(mut trial: Trial, python: &Path) -> Trial {
         if !trial.wants(&name) {
             continue;
         }
-        let (verdict, report) =
-            bench(&mut trial, &run, decode_steps).await.unwrap_or_else(|error| (failed(error), None));
+        let (verdict, report) = bench(&mut trial, &run, decode_steps)
+            .await
+            .unwrap_or_else(|error| (Verdict::Failed(error.to_string()), None));
         trial.record.conclude(&name, &verdict);
         let mut theirs = Vec::new();
         if run.beside_pytorch {
@@ -89,10 +89,6 @@ pub async fn run(mut trial: Trial, python: &Path) -> Trial {
     trial
 }
 
-fn failed(error: impl ToString) -> Verdict {
-    Verdict::Failed(error.to_string())
-}
-
 async fn finish(trial: &mut Trial, command: Command, seconds: u32) -> std::io::Result<Exit> {
     let ended = Process::spawn(command)?.finish(Some(trial.clock.within(seconds))).await?;
     trial.record.log(&ended.output);
@@ -100,7 +96,7 @@ async fn finish(trial: &mut Trial, command: Command, seconds: u32) -> std::io::R
 }
 
 /// The report has the sizes that were measured, also after a failure.
-async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Result<(Verdict, Option<Report>), Box<dyn Error>> {
+async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Fallible<(Verdict, Option<Report>)> {
     let (file, mut bench) = (tempfile::NamedTempFile::new()?, trial.host.command(std::env::current_exe()?));
     let sizes: Vec<_> = run.sizes.iter().map(|(batch, length)| format!("{batch}x{length}")).collect();
     bench.args(["bench", "--device", "cuda", "--profile", "--rounds", "2", "--shape", &run.shape.name()]);
@@ -112,8 +108,8 @@ async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Result<(Ver
     let is_measured =
         |report: &&Report| report.sizes.iter().any(|it| matches!(it.figures, Measurement::Measured { .. }));
     let verdict = match (ended.error(), report.as_ref().filter(is_measured)) {
-        (Some(fault), _) => failed(fault),
-        (None, None) => failed("no size was measured"),
+        (Some(fault), _) => Verdict::Failed(fault),
+        (None, None) => Verdict::Failed("no size was measured".into()),
         (None, Some(report)) => Verdict::Passed(report.peaks()),
     };
     Ok((verdict, report))
@@ -137,7 +133,7 @@ async fn pytorch(trial: &mut Trial, run: &Run, decode_steps: usize, python: &Pat
         Some(_) if ended.status.and_then(|status| status.code()) == Some(MISSING_PACKAGES) => {
             Verdict::Skipped(said("lacking: "))
         }
-        Some(fault) => failed(fault),
+        Some(fault) => Verdict::Failed(fault),
         None => Verdict::Passed(said("using: ")),
     };
     (verdict, ended.output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())

@@ -61,7 +61,7 @@ impl Layout {
     ///
     /// A likely table that lacks a clear header is still returned as a table, so that it is refused for its header.
     fn table_or_lines(table: Table, prompts: &PromptBuilder, name: &str) -> Result<Self, LoadError> {
-        let named = prompts.named_keys();
+        let named = &prompts.named_keys;
         // Such a key is more likely a column's name than a word of the texts, and may be mistyped.
         let names_a_column = !named.iter().all(|key| is_default_key(key));
         if table.text_column.is_some() && table.ambiguity.is_none() {

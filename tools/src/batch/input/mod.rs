@@ -4,16 +4,14 @@ mod layout;
 mod source;
 
 use std::collections::HashSet;
-use std::fs::Metadata;
 
-use encoding_rs::Encoding;
 use penstock_protocol::LoadError;
 use penstock_records::{Record, Table, quoted_list, same_name};
 use tracing::{info, warn};
 
 use self::layout::Layout;
 use self::source::{Source, unreadable};
-use super::flags::{InputFlags, InputFormat};
+use super::flags::InputFlags;
 use super::openai::is_request;
 use super::progress::counted;
 use super::prompt::PromptBuilder;
@@ -22,8 +20,8 @@ use super::prompt::PromptBuilder;
 pub const MAX_COLUMNS: usize = 16384;
 
 pub struct Input {
-    source: Source,
-    layout: Layout,
+    pub source: Source,
+    pub layout: Layout,
     /// The field of a record that is only a text.
     key: String,
     pub count: u64,
@@ -31,33 +29,18 @@ pub struct Input {
     pub names: Vec<String>,
 }
 
-/// What one pass over the whole input has found.
-#[derive(Default)]
-struct Scan {
-    count: u64,
-    names: Vec<String>,
-    /// The records that have the keys for a prompt, and those that are OpenAI's requests.
-    prompts: u64,
-    requests: u64,
-    first_error: Option<String>,
-    /// A description of the key that the first record without one lacks.
-    lacking: Option<String>,
-}
-
 impl Input {
     /// Refuses an input of which no record could be answered. It tells `prompts` what kind of records to expect.
     pub fn read(flags: &InputFlags, prompts: &mut PromptBuilder, resumes_format_1: bool) -> Result<Self, LoadError> {
         let source = Source::open(flags, resumes_format_1)?;
         let layout = Layout::detect(&source, flags, prompts)?;
-        let key = prompts.named_keys().first().map_or("text", |key| key).to_owned();
+        let key = prompts.named_keys.first().map_or("text", |key| key).to_owned();
         let mut input = Self { source, layout, key, count: 0, names: Vec::new() };
         if let Layout::Table(table) = &input.layout {
             input.check_header(table, prompts)?;
             prompts.trims = true;
         }
-        let scan = input.scan(prompts)?;
-        prompts.is_openai_batch = scan.requests > scan.prompts;
-        input.accept(scan)?;
+        input.scan(prompts)?;
         let kind = match &input.layout {
             _ if prompts.is_openai_batch => "OpenAI's requests".into(),
             Layout::JsonLines | Layout::JsonValues => "JSON".into(),
@@ -99,39 +82,35 @@ impl Input {
         }
     }
 
-    fn scan(&self, prompts: &PromptBuilder) -> Result<Scan, LoadError> {
-        let (mut known, mut scan) = (HashSet::new(), Scan::default());
+    /// Counts the records and lists their fields, in one pass over the whole input.
+    fn scan(&mut self, prompts: &mut PromptBuilder) -> Result<(), LoadError> {
+        let (name, mut known) = (&self.source.name, HashSet::new());
+        let (mut with_prompt, mut requests) = (0_u64, 0_u64);
+        let (mut first_error, mut first_lacking) = (None, None);
         for record in self.records()? {
-            let record = record.map_err(|error| unreadable(&self.source.name, &error))?;
+            let record = record.map_err(|error| unreadable(name, &error))?;
+            let line = record.line;
             if matches!(&self.layout, Layout::Table(table) if table.is_reordered_by(&record)) {
-                let (line, name) = (record.line, &self.source.name);
                 let cause = format!("line {line} of {name} is a second header, with the columns in another order");
                 return Err(LoadError::new(cause, "Run each of the files that were joined by itself."));
             }
-            scan.count += 1;
+            self.count += 1;
             for (name, _) in &record.fields {
-                if scan.names.len() <= MAX_COLUMNS && !known.contains(name) {
+                if self.names.len() <= MAX_COLUMNS && !known.contains(name) {
                     known.insert(name.clone());
-                    scan.names.push(name.clone());
+                    self.names.push(name.clone());
                 }
             }
             match (&record.error, prompts.keys_in(|key| record.get(key).is_some())) {
-                (Some(error), _) => {
-                    _ = scan.first_error.get_or_insert_with(|| format!("line {}: {error}", record.line))
-                }
-                (None, Ok(_)) => scan.prompts += 1,
-                (None, Err(_)) if prompts.named_keys().is_empty() && is_request(&record) => scan.requests += 1,
-                (None, Err(what)) => _ = scan.lacking.get_or_insert(what),
+                (Some(error), _) => _ = first_error.get_or_insert_with(|| format!("line {line}: {error}")),
+                (None, Ok(_)) => with_prompt += 1,
+                (None, Err(_)) if prompts.named_keys.is_empty() && is_request(&record) => requests += 1,
+                (None, Err(what)) => _ = first_lacking.get_or_insert(what),
             }
         }
-        Ok(scan)
-    }
-
-    fn accept(&mut self, scan: Scan) -> Result<(), LoadError> {
-        (self.count, self.names) = (scan.count, scan.names);
-        let name = &self.source.name;
-        match (scan.lacking, scan.first_error) {
-            _ if scan.prompts + scan.requests > 0 => Ok(()),
+        prompts.is_openai_batch = requests > with_prompt;
+        match (first_lacking, first_error) {
+            _ if with_prompt + requests > 0 => Ok(()),
             (Some(lacking), _) => Err(self.without(&lacking, &self.names)),
             (None, Some(error)) => Err(LoadError::new(
                 format!("no record of {name} can be read; {error}"),
@@ -150,15 +129,16 @@ impl Input {
     }
 
     fn records(&self) -> Result<layout::Records, LoadError> {
-        let records = self.layout.records(&self.source.text, self.key.clone());
-        let (records, encoding) = (records.map_err(|error| unreadable(&self.source.name, &error))?, self.encoding());
+        let Source { name, text, encoding, .. } = &self.source;
+        let records = self.layout.records(text, self.key.clone()).map_err(|error| unreadable(name, &error))?;
         // Only a Unicode encoding can contain U+FFFD itself. In any other, it marks bytes that could not be decoded.
         if encoding.output_encoding() == encoding_rs::UTF_8 {
             return Ok(records);
         }
+        let encoding = encoding.name();
         let checked = move |mut record: Record| {
             if record.fields.iter().any(|(_, value)| value.get().contains(char::REPLACEMENT_CHARACTER)) {
-                record.error = Some(format!("the record is not valid {} (--input-encoding)", encoding.name()));
+                record.error = Some(format!("the record is not valid {encoding} (--input-encoding)"));
             }
             record
         };
@@ -175,25 +155,5 @@ impl Input {
                 "Put it back as it was to resume, or begin again with another --output.",
             )),
         }))
-    }
-
-    pub fn format(&self) -> InputFormat {
-        self.layout.format()
-    }
-
-    pub fn encoding(&self) -> &'static Encoding {
-        self.source.encoding
-    }
-
-    pub fn header_line(&self) -> Option<u64> {
-        self.layout.header_line()
-    }
-
-    pub fn hash(&self) -> String {
-        self.source.hash.to_string()
-    }
-
-    pub fn metadata(&self) -> &Metadata {
-        &self.source.metadata
     }
 }

@@ -32,7 +32,7 @@ pub struct Source {
     pub name: String,
     /// The file's metadata when it was opened. For a pipe, it is the temporary copy's.
     pub metadata: Metadata,
-    pub hash: blake3::Hash,
+    pub hash: String,
     file: Arc<File>,
     pub encoding: &'static Encoding,
     pub text: Text,
@@ -49,7 +49,7 @@ impl Source {
         let read = || {
             let (metadata, mut start) = (file.metadata()?, Vec::new());
             inflated(&file)?.take(1024).read_to_end(&mut start)?;
-            Ok((metadata, start, blake3::Hasher::new().update_reader(inflated(&file)?)?.finalize()))
+            Ok((metadata, start, blake3::Hasher::new().update_reader(inflated(&file)?)?.finalize().to_string()))
         };
         let (metadata, start, hash) = read().map_err(|error| unreadable(&name, &error))?;
         if let Some((_, kind)) = NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {

@@ -1,7 +1,7 @@
 //! Where the output goes, and the checks before it is opened.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use penstock_protocol::LoadError;
 use tracing::info;
 
-use super::file::{display_name, is_file, unwritable};
+use super::file::{is_file, unwritable};
 use super::journal::{self, Found, Journal};
-use super::resume::{check_reading, examine};
+use super::resume::{Kept, check_reading, examine};
 use super::rows::RowFormat;
 use super::tamper::TamperCheck;
-use super::writer::{Counts, Output};
+use super::writer::Output;
 use crate::batch::fingerprint::Fingerprint;
 use crate::batch::flags::{JobFlags, OutputFormat, extension};
 use crate::batch::input::{Input, MAX_COLUMNS};
@@ -23,6 +23,7 @@ use crate::batch::prompt::PromptBuilder;
 
 pub struct Destination {
     path: PathBuf,
+    name: String,
     pub format: OutputFormat,
 }
 
@@ -30,7 +31,7 @@ impl Destination {
     pub fn new(JobFlags { output, output_format, .. }: &JobFlags) -> Result<Self, LoadError> {
         let unfit = |why: String| LoadError::new(why, "Give --output a file whose name ends in .jsonl, .csv or .tsv.");
         let format = match (*output_format, extension(output).as_str()) {
-            _ if output.is_dir() => return Err(unfit(format!("{} is a folder", display_name(output)))),
+            _ if output.is_dir() => return Err(unfit(format!("{} is a folder", output.display()))),
             (Some(format), _) => format,
             (None, "csv") => OutputFormat::Csv,
             (None, "tsv" | "tab") => OutputFormat::Tsv,
@@ -39,7 +40,8 @@ impl Destination {
             }
             (None, _) => OutputFormat::Jsonl,
         };
-        Ok(Self { path: output.clone(), format })
+        let name = if output == Path::new("-") { "standard output".into() } else { output.display().to_string() };
+        Ok(Self { path: output.clone(), name, format })
     }
 
     /// The fingerprint of the run that began the output, if there is anything to resume.
@@ -53,11 +55,8 @@ impl Destination {
 
     pub fn check_for(&self, input: &Input, prompts: &PromptBuilder) -> Result<(), LoadError> {
         let own = if self.is_stdout() { stdout().and_then(|it| it.metadata()) } else { self.path.metadata() };
-        if own.is_ok_and(|own| (own.dev(), own.ino()) == (input.metadata().dev(), input.metadata().ino())) {
-            return Err(LoadError::new(
-                format!("{} is also the input", display_name(&self.path)),
-                "Choose another --output.",
-            ));
+        if own.is_ok_and(|own| (own.dev(), own.ino()) == (input.source.metadata.dev(), input.source.metadata.ino())) {
+            return Err(LoadError::new(format!("{} is also the input", self.name), "Choose another --output."));
         }
         let cause = match self.format {
             OutputFormat::Jsonl => return Ok(()),
@@ -76,7 +75,7 @@ impl Destination {
         let existing = self.path.exists().then(|| self.locked()).transpose()?;
         if examine(existing.as_ref(), &self.path, self.format, fingerprint, None)?.is_none() {
             let folder = self.path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            tempfile::tempfile_in(folder).map_err(|error| self.unwritable(&io::Error::from(error.kind())))?;
+            tempfile::tempfile_in(folder).map_err(|error| unwritable(&self.name, &io::Error::from(error.kind())))?;
         }
         Ok(())
     }
@@ -88,7 +87,7 @@ impl Destination {
         input: &Input,
         row_format: &RowFormat,
     ) -> Result<Output, LoadError> {
-        let (header, failed) = (row_format.header(), |error| self.unwritable(&error));
+        let (header, failed) = (row_format.header(), |error| unwritable(&self.name, &error));
         let (file, journal, kept) = if is_file(&self.path) {
             let (fingerprint, file, journal) = (fingerprint()?, self.locked()?, journal::path_for(&self.path));
             match examine(Some(&file), &self.path, self.format, &fingerprint, header.as_ref().map(|it| &*it.bytes))? {
@@ -96,30 +95,25 @@ impl Destination {
                     if fingerprint.is_format_1() {
                         check_reading(&self.path, &kept, input, row_format)?;
                     }
-                    info!("{} already has {} of this run", display_name(&self.path), counted(kept.counts.records));
+                    info!("{} already has {} of this run", self.name, counted(kept.counts.records));
                     // The output first, so that it is never ahead of its journal.
                     if file.metadata().map_err(failed)?.len() > kept.output_bytes {
                         file.set_len(kept.output_bytes).map_err(failed)?;
                     }
-                    (file, Some(Journal::resume(&journal, kept.journal_bytes).map_err(failed)?), Some(kept))
+                    (file, Some(Journal::resume(&journal, kept.journal_bytes).map_err(failed)?), kept)
                 }
-                None => (file, Some(Journal::create(&journal, &fingerprint).map_err(failed)?), None),
+                None => (file, Some(Journal::create(&journal, &fingerprint).map_err(failed)?), Kept::default()),
             }
         } else {
             let stream = if self.is_stdout() { stdout() } else { File::options().append(true).open(&self.path) };
-            (stream.map_err(failed)?, None, None)
+            (stream.map_err(failed)?, None, Kept::default())
         };
-        let (counts, is_empty) = kept.map_or((Counts::default(), true), |kept| (kept.counts, kept.output_bytes == 0));
+        let Kept { counts, output_bytes, .. } = kept;
         let tamper_check =
-            if journal.is_some() { TamperCheck::of_file(self.path.clone()) } else { TamperCheck::of_stream(&file) };
-        let mut output = Output {
-            name: display_name(&self.path),
-            file,
-            journal,
-            tamper_check: tamper_check.map_err(failed)?,
-            counts,
-        };
-        output.append(header.filter(|_| is_empty).as_slice())?;
+            if journal.is_some() { TamperCheck::of_file(self.path) } else { TamperCheck::of_stream(&file) };
+        let tamper_check = tamper_check.map_err(failed)?;
+        let mut output = Output { name: self.name, file, journal, tamper_check, counts };
+        output.append(header.filter(|_| output_bytes == 0).as_slice())?;
         Ok(output)
     }
 
@@ -130,23 +124,14 @@ impl Destination {
     /// Creates it if need be. The lock lasts until the file is dropped, or the process ends.
     fn locked(&self) -> Result<File, LoadError> {
         let file = File::options().read(true).append(true).create(true).open(&self.path);
-        let file = file.map_err(|error| self.unwritable(&error))?;
+        let file = file.map_err(|error| unwritable(&self.name, &error))?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => Err(LoadError::new(
-                format!("another run is writing {}", display_name(&self.path)),
+                format!("another run is writing {}", self.name),
                 "Wait for it to end, or choose another --output.",
             )),
             // Some network file systems have no locks.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
-        }
-    }
-
-    fn unwritable(&self, error: &io::Error) -> LoadError {
-        match error.kind() {
-            ErrorKind::NotFound => {
-                LoadError::new(format!("the folder of {} does not exist", display_name(&self.path)), "Create it first.")
-            }
-            _ => unwritable(&display_name(&self.path), error),
         }
     }
 }

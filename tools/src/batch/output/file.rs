@@ -12,10 +12,6 @@ pub fn is_file(path: &Path) -> bool {
     !is_descriptor && !path.starts_with("/dev/fd") && path.metadata().ok().is_none_or(|it| it.is_file())
 }
 
-pub fn display_name(path: &Path) -> String {
-    if path == Path::new("-") { "standard output".into() } else { path.display().to_string() }
-}
-
 /// Waits for the disk, if there is one.
 pub fn sync(file: &File) -> io::Result<()> {
     match file.sync_data() {
@@ -26,6 +22,9 @@ pub fn sync(file: &File) -> io::Result<()> {
 
 pub fn unwritable(name: &str, error: &io::Error) -> LoadError {
     let remedy = match error.kind() {
+        ErrorKind::NotFound => {
+            return LoadError::new(format!("the folder of {name} does not exist"), "Create it first.");
+        }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
             "Make room. The same command then resumes a file."
         }

@@ -3,7 +3,7 @@
 //! A row is noted here before it is written. So after any kill, the output is a beginning of the rows that are noted.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -18,7 +18,7 @@ pub enum Found {
     Nothing,
     Foreign,
     Damaged,
-    OtherVersion { found: u64, known: u64 },
+    OtherVersion(u64),
     Run(Fingerprint, Entries),
 }
 
@@ -57,7 +57,7 @@ pub fn read(path: &Path) -> io::Result<Found> {
     Ok(match head["penstock_batch"].as_u64() {
         Some(1..=VERSION) => serde_json::from_value(head)
             .map_or(Found::Damaged, |fingerprint| Found::Run(fingerprint, Entries { lines, end })),
-        Some(found) => Found::OtherVersion { found, known: VERSION },
+        Some(found) => Found::OtherVersion(found),
         None => Found::Damaged,
     })
 }
@@ -84,18 +84,15 @@ impl Entry {
 
 impl Journal {
     pub fn create(path: &Path, fingerprint: &Fingerprint) -> io::Result<Self> {
-        let mut head = serde_json::to_vec(fingerprint)?;
-        head.push(b'\n');
         let mut file = File::create(path)?;
-        file.write_all(&head)?;
+        file.write_all((serde_json::to_string(fingerprint)? + "\n").as_bytes())?;
         Ok(Self(file))
     }
 
     /// Forgets all that follows its first `length` bytes.
     pub fn resume(path: &Path, length: u64) -> io::Result<Self> {
-        let mut file = File::options().write(true).open(path)?;
+        let file = File::options().append(true).open(path)?;
         file.set_len(length)?;
-        file.seek(io::SeekFrom::End(0))?;
         Ok(Self(file))
     }
 

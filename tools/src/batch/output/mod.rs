@@ -9,6 +9,6 @@ mod tamper;
 mod writer;
 
 pub use self::destination::Destination;
-pub use self::file::{display_name, is_file};
+pub use self::file::is_file;
 pub use self::rows::{Answer, Row, RowFormat};
-pub use self::writer::{Counts, Output};
+pub use self::writer::Output;

@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use super::journal::{self, Entries, Entry, Found};
 use super::rows::{Kind, RowFormat, separator};
 use super::writer::Counts;
-use crate::batch::fingerprint::Fingerprint;
+use crate::batch::fingerprint::{Fingerprint, VERSION};
 use crate::batch::flags::OutputFormat;
 use crate::batch::input::Input;
 use crate::batch::progress::counted;
@@ -56,8 +56,9 @@ pub fn examine(
             );
         }
         (_, Found::Damaged) => return refusal(format!("{name} cannot be resumed, since {journal} is damaged"), ""),
-        (_, Found::OtherVersion { found, known }) => {
-            let cause = format!("{journal} has format version {found}, and this Penstock reads versions 1 to {known}");
+        (_, Found::OtherVersion(found)) => {
+            let cause =
+                format!("{journal} has format version {found}, and this Penstock reads versions 1 to {VERSION}");
             return refusal(cause, "To resume, use the Penstock that wrote it. ");
         }
         (Some(output), Found::Run(earlier, entries)) => (output, earlier, entries),

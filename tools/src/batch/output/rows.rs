@@ -49,13 +49,9 @@ impl RowFormat {
         (self.format != OutputFormat::Jsonl).then(|| Row { bytes: self.joined(names), kind: Kind::Header })
     }
 
-    pub fn row(&self, answer: &Answer) -> Row {
-        let bytes = if self.format == OutputFormat::Jsonl {
-            self.line(&answer.own, &answer.results)
-        } else {
-            self.cells(answer)
-        };
-        Row { bytes, kind: if answer.failed { Kind::Error } else { Kind::Answer } }
+    pub fn row(&self, Answer { own, results, failed }: &Answer) -> Row {
+        let bytes = if self.format == OutputFormat::Jsonl { self.line(own, results) } else { self.cells(own, results) };
+        Row { bytes, kind: if *failed { Kind::Error } else { Kind::Answer } }
     }
 
     /// Whether `row` has the fields of `record`, whatever its answer.
@@ -98,7 +94,7 @@ impl RowFormat {
         })
     }
 
-    fn cells(&self, Answer { own, results, .. }: &Answer) -> Vec<u8> {
+    fn cells(&self, own: &[Field], results: &[Field]) -> Vec<u8> {
         let (own, results) = (self.own_cells(own), by_name(results));
         let result = |name| match results.get(name) {
             Some(value) if value.get().starts_with('"') => escape_formula(cell(value)),

@@ -1,7 +1,7 @@
 //! Appends rows to an open output, and counts them.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
 use penstock_protocol::LoadError;
 
@@ -11,8 +11,8 @@ use super::rows::{Kind, Row};
 use super::tamper::TamperCheck;
 
 pub struct Output {
-    pub(super) name: String,
-    pub(super) file: File,
+    pub name: String,
+    pub file: File,
     /// A stream has no journal, since it cannot be resumed.
     pub(super) journal: Option<Journal>,
     pub(super) tamper_check: TamperCheck,
@@ -65,9 +65,5 @@ impl Output {
             format!("{} was {change} while the run wrote it, so it is not whole", self.name),
             "Keep other programs from changing it, such as a cleaner or a log rotation, and run the command again.",
         ))
-    }
-
-    pub fn is_terminal(&self) -> bool {
-        self.file.is_terminal()
     }
 }

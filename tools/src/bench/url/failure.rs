@@ -1,7 +1,6 @@
 //! Why a request failed.
 
 use std::error::Error;
-use std::fmt;
 
 use penstock_protocol::LoadError;
 use reqwest::Url;
@@ -9,29 +8,22 @@ use serde_json::Value;
 
 use super::address::shown;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Cause {
+    #[error("no connection")]
     Connection,
+    #[error("HTTP {0}")]
     Status(u16),
+    #[error("timed out")]
     Timeout,
+    #[error("no event stream")]
     NoStream,
+    #[error("unreadable event")]
     BadEvent,
+    #[error("error event")]
     ErrorEvent,
+    #[error("cut short")]
     CutShort,
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Cause::Status(status) => return write!(f, "HTTP {status}"),
-            Cause::Connection => "no connection",
-            Cause::Timeout => "timed out",
-            Cause::NoStream => "no event stream",
-            Cause::BadEvent => "unreadable event",
-            Cause::ErrorEvent => "error event",
-            Cause::CutShort => "cut short",
-        })
-    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,11 +54,6 @@ impl Failure {
         let places = ["/error/message", "/error", "/message", "/detail"];
         let message = places.iter().find_map(|place| json.pointer(place)?.as_str()).unwrap_or(body).trim();
         Self::new(cause, if message.is_empty() { "the server gave no reason" } else { message })
-    }
-
-    /// Whether the server may have disliked a field of the request.
-    pub fn is_refusal(&self) -> bool {
-        matches!(self.cause, Cause::Status(400 | 422))
     }
 
     /// The fatal error for a failure that comes before anything is measured.

@@ -31,7 +31,8 @@ pub struct UrlFlags {
     #[arg(long)]
     pub chat: bool,
     /// Requests per second, sent whether or not the earlier ones have ended. Several make a sweep.
-    #[arg(long, value_delimiter = ',', value_parser = rate, conflicts_with = "concurrency")]
+    #[arg(long, value_delimiter = ',', conflicts_with = "concurrency")]
+    #[arg(value_parser = |text: &str| number(text, "requests a second"))]
     rate: Vec<f64>,
     /// How the requests of a --rate are spaced [default: poisson].
     #[arg(long)]
@@ -74,10 +75,6 @@ pub struct UrlFlags {
 fn number(text: &str, what: &str) -> Result<f64, String> {
     let number = text.trim().parse().ok().filter(|number| (0.001..=100_000.0).contains(number));
     number.ok_or_else(|| format!("it must be a number of {what} from 0.001 to 100000"))
-}
-
-fn rate(text: &str) -> Result<f64, String> {
-    number(text, "requests a second")
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

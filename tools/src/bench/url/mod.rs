@@ -32,8 +32,24 @@ use self::server::Server;
 use crate::harness::print_line;
 
 pub fn run(url: &str, flags: &UrlFlags, json: bool) -> Result<(), LoadError> {
-    let loads = flags.loads()?;
-    let (driver, mut report) = Handle::current().block_on(start(url, flags))?;
+    let (loads, runtime) = (flags.loads()?, Handle::current());
+    let mut server = Server::new(Address::new(url, flags.chat)?, flags.api_key.as_deref(), flags.timeout)?;
+    let listed = flags.prompts.as_deref().map(Prompts::read).transpose()?;
+    let model = flags.model.clone().map_or_else(|| runtime.block_on(prepare::model(&server)), Ok)?;
+    let prompts = runtime.block_on(prepare::prepare(&mut server, &model, flags, listed));
+    let prompts = prompts.map_err(|failure| failure.at(&server.address.generate))?;
+    let mut report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        url: shown(&server.address.generate),
+        model: server.quote(&model),
+        prompt_tokens: flags.prompts.is_none().then_some(flags.prompt_tokens),
+        output_tokens: flags.output_tokens,
+        fields: server.fields.clone().into_iter().filter(|(name, _)| name != "model").collect(),
+        stages: Vec::new(),
+        notes: Vec::new(),
+    };
+    let driver =
+        Arc::new(Driver { server, prompts, output_tokens: flags.output_tokens, send_limit: flags.send_limit() });
     if let Some(path) = &flags.svg {
         // Found out now, and not after minutes of measuring.
         OpenOptions::new().create(true).append(true).open(path).map_err(unwritable(path))?;
@@ -65,32 +81,6 @@ pub fn run(url: &str, flags: &UrlFlags, json: bool) -> Result<(), LoadError> {
     }
     let plotted = flags.svg.iter().try_for_each(|it| std::fs::write(it, plot::plot(&report)).map_err(unwritable(it)));
     LoadError::all(plotted.err().into_iter().chain(failures(&report.stages)))
-}
-
-/// A driver for a server that is warm, and a report that has no figures yet.
-async fn start(url: &str, flags: &UrlFlags) -> Result<(Arc<Driver>, Report), LoadError> {
-    let mut server = Server::new(Address::new(url, flags.chat)?, flags.api_key.as_deref(), flags.timeout)?;
-    let listed = flags.prompts.as_deref().map(Prompts::read).transpose()?;
-    let model = match &flags.model {
-        Some(model) => model.clone(),
-        None => prepare::model(&server).await?,
-    };
-    let prompts = prepare::prepare(&mut server, &model, flags, listed).await;
-    let prompts = prompts.map_err(|failure| failure.at(&server.address.generate))?;
-    let report = Report {
-        version: env!("CARGO_PKG_VERSION"),
-        url: shown(&server.address.generate),
-        model: server.quote(&model),
-        prompt_tokens: flags.prompts.is_none().then_some(flags.prompt_tokens),
-        output_tokens: flags.output_tokens,
-        fields: server.fields.clone().into_iter().filter(|(name, _)| name != "model").collect(),
-        stages: Vec::new(),
-        notes: Vec::new(),
-    };
-    Ok((
-        Arc::new(Driver { server, prompts, output_tokens: flags.output_tokens, send_limit: flags.send_limit() }),
-        report,
-    ))
 }
 
 /// An error for each cause of failure at each load.

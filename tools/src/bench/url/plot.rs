@@ -2,6 +2,7 @@
 
 use super::metrics::{Percentiles, Report, Stage};
 use super::table::{lengths, rounded, unit};
+use crate::harness::clipped;
 
 const WIDTH: f64 = 880.0;
 const MARGIN: f64 = 24.0;
@@ -145,10 +146,6 @@ fn name(name: &str) -> String {
 
 fn text((x, y): (f64, f64), class: &str, text: &str) -> String {
     format!("<text class=\"{class}\" x=\"{x:.1}\" y=\"{y:.1}\">{}</text>\n", escaped(text))
-}
-
-fn clipped(text: &str, most: usize) -> String {
-    text.char_indices().nth(most).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 fn escaped(text: &str) -> String {

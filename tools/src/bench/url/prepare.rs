@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::UrlFlags;
 use super::address::shown;
-use super::failure::Failure;
+use super::failure::{Cause, Failure};
 use super::prompts::{Prompts, random_words};
 use super::reply::Reply;
 use super::server::Server;
@@ -48,7 +48,8 @@ async fn negotiate(server: &mut Server, model: &str, flags: &UrlFlags, prompt: &
     };
     for (ignore_eos, usage) in [(true, true), (false, true), (true, false)] {
         match attempt(ignore_eos, usage).await {
-            Err(failure) if failure.is_refusal() => {}
+            // The server may have disliked one of the two fields.
+            Err(Failure { cause: Cause::Status(400 | 422), .. }) => {}
             result => return result,
         }
     }

@@ -1,15 +1,11 @@
 //! The prompts of the requests: random words, or the lines of a file.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use penstock_protocol::LoadError;
 use serde_json::Value;
-
-const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// These words are so common that nearly every tokenizer has one token for each.
 static WORDS: LazyLock<Vec<&str>> = LazyLock::new(|| {
@@ -35,12 +31,7 @@ impl Prompts {
         let remedy = "Give --prompts a UTF-8 file with a prompt on each line. In a .jsonl file, a line is a string or \
                       {\"prompt\": string}.";
         let fault = |why: String| LoadError::new(format!("cannot read prompts from {path:?}: {why}"), remedy);
-        let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| fault(error.to_string()))? as u64 > MAX_FILE_BYTES {
-            return Err(fault(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
-        }
-        let text = String::from_utf8(bytes).map_err(|error| fault(error.to_string()))?;
+        let text = penstock_files::read_text(path).map_err(|error| LoadError::new(error.cause, remedy))?;
         let is_json = path.extension().is_some_and(|extension| extension == "jsonl");
         let prompt = |(number, line): (usize, &str)| {
             if !is_json {
@@ -50,7 +41,7 @@ impl Prompts {
             let prompt = json.as_str().or(json["prompt"].as_str()).filter(|prompt| !prompt.is_empty());
             prompt.map(str::to_owned).ok_or_else(|| fault(format!("line {number} holds no prompt")))
         };
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines()).filter(|(_, line)| !line.trim().is_empty());
+        let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
         let prompts: Vec<String> = lines.map(prompt).collect::<Result<_, _>>()?;
         if prompts.is_empty() {
             return Err(fault("it is empty".into()));

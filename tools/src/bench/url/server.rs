@@ -14,6 +14,7 @@ use super::address::Address;
 use super::failure::{Cause, Failure};
 use super::reply::{Reply, StreamTimer};
 use super::sse;
+use crate::harness::clipped;
 
 const EVENT_STREAM: &str = "text/event-stream";
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -86,18 +87,12 @@ impl Server {
     /// `text` as one short line, without the key and without anything that a terminal or XML would act on.
     pub fn quote(&self, text: &str) -> String {
         let text = self.key.as_ref().map_or_else(|| text.to_owned(), |key| text.replace(key, "[key]"));
-        let mut quoted = String::new();
-        for (index, character) in text.chars().enumerate() {
+        let escaped = |character: char| {
             let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if index == MAX_QUOTED_CHARACTERS {
-                return quoted + "…";
-            } else if character.is_control() || reorders || matches!(character, '\u{fffe}' | '\u{ffff}') {
-                quoted.extend(character.escape_default());
-            } else {
-                quoted.push(character);
-            }
-        }
-        quoted
+            let is_unsafe = character.is_control() || reorders || matches!(character, '\u{fffe}' | '\u{ffff}');
+            if is_unsafe { character.escape_default().to_string() } else { character.into() }
+        };
+        clipped(&text, MAX_QUOTED_CHARACTERS).chars().map(escaped).collect()
     }
 }
 

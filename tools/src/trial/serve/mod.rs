@@ -15,11 +15,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tokio::time::{Instant, timeout_at};
 
-use self::agreement::{Agreement, Reply, Tolerance};
+use self::agreement::{Agreement, Tolerance};
 use self::server::Server;
 use super::context::{MIXTURE_LAYERS, Trial};
-use super::log::TrialLog;
-use crate::harness::{Fallible, Host, Shape, StepResult, Verdict};
+use crate::harness::{Fallible, Process, Shape, StepResult, Verdict};
 
 const SHALLOW_SECONDS: u32 = 100;
 const WHOLE_SECONDS: u32 = 200;
@@ -93,20 +92,14 @@ pub async fn run(mut trial: Trial) -> Trial {
             continue;
         }
         let deadline = trial.clock.within(if round.is_shallow { SHALLOW_SECONDS } else { WHOLE_SECONDS });
-        let mut progress = Progress {
-            host: trial.host,
-            record: &mut trial.record,
-            server: None,
-            notes: Vec::new(),
-            since: Instant::now(),
-        };
-        progress.record.log(&format!("== {name}"));
+        trial.record.log(&format!("== {name}"));
+        let mut progress = Progress { trial: &mut trial, process: None, notes: Vec::new(), since: Instant::now() };
         let finding = match deadline > Instant::now() {
             true => timeout_at(deadline, progress.run_round(round, load)).await.ok(),
             false => None,
         };
-        let (notes, finding) =
-            (progress.end().await, finding.unwrap_or(Err("it was cut short by its deadline".into())));
+        progress.keep_log().await;
+        let (notes, finding) = (progress.notes, finding.unwrap_or(Err("it was cut short by its deadline".into())));
         trial.record.conclude(&name, &finding.into());
         notes.into_iter().for_each(|note| trial.record.note(format!("  {note}")));
     }
@@ -115,9 +108,9 @@ pub async fn run(mut trial: Trial) -> Trial {
 
 /// What is left of a round when it fails or is cut short.
 struct Progress<'a> {
-    host: Host,
-    record: &'a mut TrialLog,
-    server: Option<Server>,
+    trial: &'a mut Trial,
+    /// The server that is running.
+    process: Option<Process>,
     /// What has been done so far.
     notes: Vec<String>,
     since: Instant,
@@ -135,11 +128,11 @@ impl Progress<'_> {
         let [mut prompts, batch]: [Vec<Vec<Token>>; 2] =
             [load.lengths, &batch_lengths].map(|lengths| lengths.iter().map(&mut prompt).collect());
 
-        self.start(folder, &format!("--device cuda --num-shard {shards}"), load).await?;
+        let gpu = self.start(folder, &format!("--device cuda --num-shard {shards}"), load).await?;
         self.note("started on the GPU".into());
-        let (mut replies, _) = self.generate(&prompts, load).await?;
+        let (mut replies, _) = gpu.generate(&prompts, load.new_tokens).await?;
         self.note(format!("answered prompts of {:?} tokens", load.lengths));
-        let (in_batch, at_once) = self.generate(&batch, load).await?;
+        let (in_batch, at_once) = gpu.generate(&batch, load.new_tokens).await?;
         self.note(format!("answered {} prompts, up to {at_once} at once", load.batch));
         for (prompt, reply) in batch.into_iter().zip(in_batch).step_by(load.batch / SAMPLES) {
             prompts.push(prompt);
@@ -149,21 +142,21 @@ impl Progress<'_> {
         // By itself, a sequence is replayed by graph, and its keys are split and come from the prefix cache.
         let mut alone = Vec::new();
         for prompt in prompts.chunks(1) {
-            alone.extend(self.generate(prompt, load).await?.0);
+            alone.extend(gpu.generate(prompt, load.new_tokens).await?.0);
         }
         self.stop().await?;
         let with_itself = Agreement::of(prompts.iter().zip(&replies).zip(&alone), tolerance);
         self.note(format!("alone against in a batch: {with_itself}"));
 
-        if (self.host.available_memory)() < 2 * checkpoint.size.0 as usize {
+        if (self.trial.host.available_memory)() < 2 * checkpoint.size.0 as usize {
             with_itself.require("by itself than in a batch")?;
             return Ok("it agrees with itself. The host lacks the memory to hold it against the CPU".into());
         }
         let longest = if is_shallow { usize::MAX } else { load.lengths[2] };
         let (prompts, replies): (Vec<_>, Vec<_>) =
             prompts.into_iter().zip(replies).filter(|it| it.0.len() <= longest).unzip();
-        self.start(folder, "--device cpu", load).await?;
-        let (on_cpu, _) = self.generate(&prompts, load).await?;
+        let cpu = self.start(folder, "--device cpu", load).await?;
+        let (on_cpu, _) = cpu.generate(&prompts, load.new_tokens).await?;
         self.stop().await?;
         let with_cpu = Agreement::of(prompts.iter().zip(&replies).zip(&on_cpu), tolerance);
         self.note(format!("against the CPU: {with_cpu}"));
@@ -180,34 +173,29 @@ impl Progress<'_> {
         self.notes.push(format!("{:5.1} s  {done}", took.as_secs_f64()));
     }
 
-    async fn start(&mut self, folder: &Path, device: &str, load: &Load) -> Fallible<()> {
+    async fn start(&mut self, folder: &Path, device: &str, load: &Load) -> Fallible<Server> {
         let (input, Load { batch, flags, .. }) = (load.lengths.iter().copied().fold(0, usize::max), load);
         let total = input + load.new_tokens + 1;
         let limits = format!(
             "--max-input-tokens {input} --max-total-tokens {total} --max-concurrent-requests {batch} \
              --max-client-batch-size {batch}"
         );
-        self.server.insert(Server::spawn(self.host, folder, &format!("{device} {limits} {flags}"))?).ready().await
-    }
-
-    async fn generate(&self, prompts: &[Vec<Token>], load: &Load) -> Fallible<(Vec<Reply>, usize)> {
-        self.server.as_ref().expect("a server is started before it is asked").generate(prompts, load.new_tokens).await
+        Server::start(self.trial.host, folder, &format!("{device} {limits} {flags}"), &mut self.process).await
     }
 
     async fn stop(&mut self) -> Fallible<()> {
-        let status = self.server.as_mut().expect("a server is started before it is stopped").stop().await?;
+        let process = self.process.as_mut().expect("a server is started before it is stopped");
+        process.terminate();
+        let status = process.wait().await?;
         self.keep_log().await;
         if status.success() { Ok(()) } else { Err(format!("the server ended with {status}").into()) }
     }
 
+    /// Kills the server, if it still runs.
     async fn keep_log(&mut self) {
-        if let Some(server) = self.server.take() {
-            self.record.log(&server.kill().await.unwrap_or_else(|error| error.to_string()));
+        if let Some(process) = self.process.take() {
+            let ended = process.finish(Some(Instant::now())).await;
+            self.trial.record.log(&ended.map_or_else(|error| error.to_string(), |ended| ended.output));
         }
-    }
-
-    async fn end(mut self) -> Vec<String> {
-        self.keep_log().await;
-        self.notes
     }
 }

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
-use std::process::ExitStatus;
 use std::time::Duration;
 
 use penstock_protocol::Token;
 use reqwest::Client;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::agreement::{Position, Reply, TOP};
 use crate::harness::{Fallible, Host, Process};
@@ -18,7 +17,6 @@ use crate::harness::{Fallible, Host, Process};
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Server {
-    process: Process,
     url: String,
     client: Client,
 }
@@ -41,25 +39,22 @@ struct Logprobs {
 }
 
 impl Server {
-    pub fn spawn(host: Host, model: &Path, flags: &str) -> Fallible<Self> {
+    /// Waits until it is ready. Its `process` is left with the caller, who needs its log even if this is cut short.
+    pub async fn start(host: Host, model: &Path, flags: &str, process: &mut Option<Process>) -> Fallible<Self> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let mut server = host.command(std::env::current_exe()?);
         server.args(["--hostname", &address.ip().to_string(), "--port", &address.port().to_string()]);
         // A restart would hide a shard's death from the client.
         server.args(["--max-restarts", "0", "--model-id"]).arg(model).args(flags.split_whitespace());
-        let client = Client::builder().no_proxy().build()?;
-        Ok(Self { process: Process::spawn(server)?, url: format!("http://{address}"), client })
-    }
-
-    pub async fn ready(&mut self) -> Fallible<()> {
-        let Self { process, url, client } = self;
+        let (url, client) = (format!("http://{address}"), Client::builder().no_proxy().build()?);
+        let process = process.insert(Process::spawn(server)?);
         let healthy = async {
             while !client.get(format!("{url}/health")).send().await.is_ok_and(|reply| reply.status().is_success()) {
                 sleep(POLL_INTERVAL).await;
             }
         };
         let status = tokio::select! {
-            () = healthy => return Ok(()),
+            () = healthy => return Ok(Self { url, client }),
             status = process.wait() => status?,
         };
         let log = process.output()?;
@@ -78,16 +73,6 @@ impl Server {
             (status, events) if status.is_success() => read(&events, prompts.len(), new_tokens),
             (status, text) => Err(format!("the server answered {status}: {text}").into()),
         }
-    }
-
-    pub async fn stop(&mut self) -> std::io::Result<ExitStatus> {
-        self.process.terminate();
-        self.process.wait().await
-    }
-
-    /// Returns its log.
-    pub async fn kill(self) -> std::io::Result<String> {
-        Ok(self.process.finish(Some(Instant::now())).await?.output)
     }
 }
 
