@@ -1,6 +1,5 @@
 //! From flags to warm shards, with a service in front of them.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
@@ -23,16 +22,6 @@ use crate::supervisor::{LaunchConfig, RestartPolicy, Shards, Supervisor};
 
 const FALLBACKS_LOGGED: usize = 5;
 
-/// Shards that are ready, and have no engine yet.
-pub struct Warm {
-    flags: Arc<EngineFlags>,
-    plan: Plan,
-    launch: LaunchConfig,
-    files: Files,
-    shards: Shards,
-    policy: RestartPolicy,
-}
-
 /// A model that is ready for requests. Its supervisor must be run beside them.
 pub struct Loaded {
     pub service: Service,
@@ -50,6 +39,7 @@ pub struct Files {
 
 /// What the router needs of the model.
 struct Plan {
+    flags: EngineFlags,
     machine: Machine,
     hardware: String,
     validator: Validator,
@@ -59,79 +49,59 @@ struct Plan {
     task: Task,
 }
 
-pub async fn load(flags: Arc<EngineFlags>) -> Result<Warm, LoadError> {
-    let own_flags = flags.clone();
-    let plan = tokio::task::spawn_blocking(move || plan(&own_flags)).await;
-    let (mut plan, mut launch, files) =
-        plan.map_err(std::io::Error::other).map_err(system_error("read the model"))??;
+/// `before_engine` is called once the limits are known, and its value is returned. The engine looks its metrics up
+/// once, so a recorder for them must be installed there.
+pub async fn load<T>(
+    flags: EngineFlags,
+    before_engine: impl FnOnce(&RequestLimits) -> Result<T, LoadError>,
+) -> Result<(Loaded, T), LoadError> {
+    let planned = tokio::task::spawn_blocking(|| plan(flags)).await.map_err(std::io::Error::other);
+    let (mut plan, mut launch, files) = planned.map_err(system_error("read the model"))??;
     let (began, mut shards, on_gpu) = (Instant::now(), launch.spawn()?, plan.machine.on_gpu);
     let compute = match on_gpu {
-        true => plan.start_on_gpus(&flags, &mut launch, &mut shards).await?,
+        true => plan.start_on_gpus(&mut launch, &mut shards).await?,
         false => {
-            let threads: usize = cores::divide(&flags.compute, plan.machine.shards).iter().map(|it| it.threads).sum();
+            let threads: usize =
+                cores::divide(&plan.flags.compute, plan.machine.shards).iter().map(|it| it.threads).sum();
             format!("{} kernels on {threads} threads", launch.load(&mut shards).await?)
         }
     };
 
-    let Validator { limits, batch, .. } = &plan.validator;
-    let cache = HumanBytes(batch.blocks.saturating_mul(plan.capacity.block_bytes) as u64);
+    let Plan { flags, hardware, mut validator, capacity, speculation, identity, task, .. } = plan;
+    let Validator { limits, batch, .. } = &validator;
+    let cache = HumanBytes(batch.blocks.saturating_mul(capacity.block_bytes) as u64);
     let tokens = batch.blocks / batch.layout.groups.len() * batch.layout.block_tokens;
-    if plan.task.generates() {
+    if task.generates() {
         info!("a KV cache for {tokens} tokens, of up to {cache}{}", if on_gpu { " a GPU" } else { "" });
         info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
     } else {
         info!("--max-input-tokens is {}", limits.input_tokens);
     }
     info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
-    let (step_timeout, restarts) = (flags.failure.step_timeout(on_gpu), flags.failure.max_restarts);
-    Ok(Warm {
-        flags,
-        plan,
-        launch,
-        files,
-        shards,
-        policy: RestartPolicy { step_timeout, restarts, start_time: began.elapsed() },
-    })
+
+    let prepared = before_engine(limits)?;
+    let (text, step_timeout) = (&flags.text, flags.failure.step_timeout(on_gpu));
+    let options = EngineOptions { speculation, overlaps: on_gpu, step_timeout, unread_tokens: text.max_unread_tokens };
+    let engine = Engine::spawn(batch.clone(), options).map_err(system_error("start the engine"))?;
+    if !flags.compute.caches_prefixes() {
+        engine.limit_prefix_cache(0);
+    }
+    let policy = RestartPolicy { step_timeout, restarts: flags.failure.max_restarts, start_time: began.elapsed() };
+    let supervisor = Supervisor::new(engine.clone(), shards, launch, policy)?;
+    validator.template.limit_steps(text.max_template_steps);
+    let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
+    let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
+    let service = if text.disable_grammar_support { service.without_grammars() } else { service };
+    Ok((Loaded { service, supervisor, files }, prepared))
 }
 
-impl Warm {
-    pub fn limits(&self) -> &RequestLimits {
-        &self.plan.validator.limits
-    }
-
-    /// The engine looks its metrics up once, so a recorder for them must be installed before.
-    pub fn start(self) -> Result<Loaded, LoadError> {
-        let (Plan { machine, hardware, mut validator, speculation, identity, task, .. }, text) =
-            (self.plan, &self.flags.text);
-        let options = EngineOptions {
-            speculation,
-            overlaps: machine.on_gpu,
-            step_timeout: self.policy.step_timeout,
-            unread_tokens: text.max_unread_tokens,
-        };
-        let engine = Engine::spawn(validator.batch.clone(), options).map_err(system_error("start the engine"))?;
-        if !self.flags.compute.caches_prefixes() {
-            engine.limit_prefix_cache(0);
-        }
-        let supervisor = Supervisor::new(engine.clone(), self.shards, self.launch, self.policy)?;
-        validator.template.limit_steps(text.max_template_steps);
-        let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
-        let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
-        Ok(Loaded {
-            service: if text.disable_grammar_support { service.without_grammars() } else { service },
-            supervisor,
-            files: self.files,
-        })
-    }
-}
-
-fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
+fn plan(flags: EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
     let (machine, hardware) = device::choose(&flags.compute)?;
     let Checked { id, source, model, task, draft, validator, capacity, speculation, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
-    info!("{id}: {}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.dtype_name());
+    info!("{id}: {}", describe(&model));
     if let Some(output) = model.output() {
         info!("{}: {}", task.name(), output.description);
     }
@@ -141,12 +111,7 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
         info!("what a request leaves out is taken from {origin}: {:.2000}", json!(settings).to_string());
     }
     if let Some(DraftModel { id, model, .. }) = &draft {
-        info!(
-            "drafts from {id}: {}, {} of {} weights",
-            model.family,
-            HumanBytes(model.weight_bytes() as u64),
-            model.dtype_name()
-        );
+        info!("drafts from {id}: {}", describe(model));
     }
     if machine.on_gpu && flags.model.precision().is_none() && model.precision() == Precision::Float32 {
         warn!("the weights were saved in float32, which is slow on a GPU; --dtype bfloat16 uses its tensor cores");
@@ -160,11 +125,11 @@ fn plan(flags: &EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
         validation_workers: flags.text.validation_workers,
     };
     let draft = draft.map(|draft| draft.source);
-    let plan = Plan { machine, hardware, validator, capacity, speculation, identity, task };
-    let (setups, folders) = (plan.setups(flags, &model, &source, draft.as_ref())?, source.folders());
+    let plan = Plan { flags, machine, hardware, validator, capacity, speculation, identity, task };
+    let (setups, folders) = (plan.setups(&model, &source, draft.as_ref())?, source.folders());
     let config = source.config().fields()?.into();
     let unpacked: Vec<Unpacked> = [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect();
-    let launch = LaunchConfig::new(machine, flags.json_output, setups, &unpacked);
+    let launch = LaunchConfig::new(machine, plan.flags.json_output, setups, &unpacked);
     Ok((plan, launch, Files { folders, config, _unpacked: unpacked }))
 }
 
@@ -186,27 +151,22 @@ impl Plan {
         }
     }
 
-    fn gpu_setup(&self, flags: &EngineFlags) -> Result<GpuSetup, LoadError> {
+    fn gpu_setup(&self) -> Result<GpuSetup, LoadError> {
+        let compute = &self.flags.compute;
         Ok(GpuSetup {
-            batch_invariant: flags.compute.batch_invariant,
-            graphs: flags.compute.cuda_graphs.as_deref() != Some("0"),
-            memory_fraction: device::memory_fraction(&flags.compute)?,
+            batch_invariant: compute.batch_invariant,
+            graphs: compute.cuda_graphs.as_deref() != Some("0"),
+            memory_fraction: device::memory_fraction(compute)?,
             largest_step: self.largest_step(),
         })
     }
 
-    fn setups(
-        &self,
-        flags: &EngineFlags,
-        model: &Model,
-        source: &Source,
-        draft: Option<&Source>,
-    ) -> Result<Vec<Setup>, LoadError> {
-        let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup(flags)).transpose()?);
+    fn setups(&self, model: &Model, source: &Source, draft: Option<&Source>) -> Result<Vec<Setup>, LoadError> {
+        let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup()).transpose()?);
         let setup = |compute| Setup {
             folders: source.folders(),
             draft: draft.map(Source::folders),
-            precision: flags.model.precision(),
+            precision: self.flags.model.precision(),
             quantization: model.quantization(),
             device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
             peers: None,
@@ -216,22 +176,17 @@ impl Plan {
                 source_tokens: largest.source_tokens,
             },
         };
-        Ok(cores::divide(&flags.compute, self.machine.shards).into_iter().map(setup).collect())
+        Ok(cores::divide(&self.flags.compute, self.machine.shards).into_iter().map(setup).collect())
     }
 
     /// The shards warm up for the limits that could be hoped for. Those then shrink to the least room that any has.
-    async fn start_on_gpus(
-        &mut self,
-        flags: &EngineFlags,
-        launch: &mut LaunchConfig,
-        shards: &mut Shards,
-    ) -> Result<String, LoadError> {
-        let gpu = self.gpu_setup(flags)?;
+    async fn start_on_gpus(&mut self, launch: &mut LaunchConfig, shards: &mut Shards) -> Result<String, LoadError> {
+        let gpu = self.gpu_setup()?;
         let size = |rooms: &[FreeMemory]| {
             rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
             let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
             (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
-            (self.validator.limits, self.validator.batch) = derive(&flags.limits, &self.capacity)?;
+            (self.validator.limits, self.validator.batch) = derive(&self.flags.limits, &self.capacity)?;
             Ok(self.validator.batch.blocks)
         };
         let kernels = launch.load_on_gpus(shards, size).await?;
@@ -239,6 +194,10 @@ impl Plan {
         let (invariant, eager) = (said(gpu.batch_invariant, "batch-invariant "), said(!gpu.graphs, " without graphs"));
         Ok(format!("{invariant}{kernels} kernels{eager}"))
     }
+}
+
+fn describe(model: &Model) -> String {
+    format!("{}, {} of {} weights", model.family, HumanBytes(model.weight_bytes() as u64), model.dtype_name())
 }
 
 fn log_fallbacks(model: &Model) {

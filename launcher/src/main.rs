@@ -42,7 +42,7 @@ fn run_to_the_end() -> ExitCode {
         return shard::run().map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS);
     }
     let cli = Cli::read();
-    logging::start(cli.logs_json());
+    logging::start(cli.logs_json(), false);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(ROUTER_THREADS).enable_all().build();
     let result = runtime.map_err(system_error("start the router's threads")).and_then(|runtime| {
         let result = runtime.block_on(run(cli));
@@ -56,10 +56,10 @@ fn run_to_the_end() -> ExitCode {
 
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
     match cli.command {
-        None => serve::run(cli.flags, cli.platforms, None).await.map(|()| ExitCode::SUCCESS),
-        Some(Command::Serve(mut args)) => {
-            let task = serve::sagemaker::prepare(&mut args.flags, args.platforms.has_repository())?;
-            serve::run(args.flags, args.platforms, task).await.map(|()| ExitCode::SUCCESS)
+        None => serve::run(cli.flags, None).await.map(|()| ExitCode::SUCCESS),
+        Some(Command::Serve(mut flags)) => {
+            let task = serve::sagemaker::prepare(&mut flags)?;
+            serve::run(*flags, task).await.map(|()| ExitCode::SUCCESS)
         }
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,

@@ -16,7 +16,7 @@ pub const ON_GPU: &str = "--gpu";
 pub fn run() -> Result<(), LoadError> {
     let has = |flag: &str| std::env::args_os().any(|argument| argument == flag);
     let on_gpu = has(ON_GPU);
-    crate::logging::start_in_shard(has(JSON_LOGS));
+    crate::logging::start(has(JSON_LOGS), true);
     // The watchdog would be stopped along with the rest of a frozen shard.
     _ = set_parent_process_death_signal(Some(Signal::KILL));
     // It is started through /proc, and would be listed as `exe`.

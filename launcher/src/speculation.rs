@@ -72,9 +72,16 @@ impl SpeculationFlags {
             }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
             let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
-            check_kind(Model::kind_in(&source.folders(), source.config())?, kind)?;
+            let its_kind = Model::kind_in(&source.folders(), source.config())?;
+            if its_kind != kind {
+                return Err(LoadError::new(format!("it is {its_kind}, and the served model is {kind}"), SAME_FAMILY));
+            }
             let config = source.config_with(Tokenizer::is_in).fields_if_there()?;
-            check_tokens(&Tokenizer::load(source.folder_with(Tokenizer::is_in), &config)?, tokenizer)?;
+            let its_tokenizer = Tokenizer::load(source.folder_with(Tokenizer::is_in), &config)?;
+            if let Some((id, [its, served])) = its_tokenizer.first_difference(tokenizer) {
+                let cause = format!("its tokenizer has {its:?} as id {id}, and the served model's has {served:?}");
+                return Err(LoadError::new(cause, SAME_FAMILY));
+            }
             if !source.has_headers() {
                 source.download()?;
             }
@@ -119,20 +126,6 @@ impl DraftModel {
     pub fn download(&mut self) -> Result<(), LoadError> {
         self.source.download().map_err(of_draft)
     }
-}
-
-fn check_kind(draft: ModelKind, served: ModelKind) -> Result<(), LoadError> {
-    if draft == served {
-        return Ok(());
-    }
-    Err(LoadError::new(format!("it is {draft}, and the served model is {served}"), SAME_FAMILY))
-}
-
-fn check_tokens(draft: &Tokenizer, served: &Tokenizer) -> Result<(), LoadError> {
-    draft.first_difference(served).map_or(Ok(()), |(id, [its, served])| {
-        let cause = format!("its tokenizer has {its:?} as id {id}, and the served model's has {served:?}");
-        Err(LoadError::new(cause, SAME_FAMILY))
-    })
 }
 
 const SAME_FAMILY: &str =

@@ -1,7 +1,6 @@
 //! `penstock batch`: loads the model and supervises its shards while the batch job runs.
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::Args;
 use penstock_protocol::LoadError;
@@ -38,7 +37,7 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
     let whole = async {
         let prepared = tokio::task::spawn_blocking(move || prepare(&job, engine)).await;
         let (job, engine) = prepared.map_err(std::io::Error::other).map_err(system_error("run the batch"))??;
-        let Loaded { service, supervisor: started, files } = load(Arc::new(engine)).await?.start()?;
+        let (Loaded { service, supervisor: started, files }, ()) = load(engine, |_| Ok(())).await?;
         let supervisor = supervisor.insert(started);
         supervisor.engine().limit_prefix_cache(PREFIX_CACHE_TOKENS);
         tokio::select! {
@@ -73,7 +72,7 @@ fn prepare(job: &JobFlags, mut engine: EngineFlags) -> Result<(Job, EngineFlags)
         model.generation_config = GenerationConfig::AsInBatchFormat1;
     }
     let has_no_dtype = model.precision().is_none() && model.quantization()?.is_none();
-    if let Some(dtype) = job.resumed_dtype().filter(|_| has_no_dtype) {
+    if let Some(dtype) = job.resumed_dtype.as_deref().filter(|_| has_no_dtype) {
         // Naming the type that is the default anyway would change a model whose weights were saved in several.
         let (machine, _) = device::choose(compute)?;
         if Checked::read(model, limits, Need::Headers, machine)?.model.dtype_name() != dtype {

@@ -19,10 +19,8 @@ use self::batch::BatchFlags;
 use self::bench::BenchFlags;
 use self::flags::{DeviceFlags, Flags, LimitFlags, ModelFlags};
 use self::health::HealthFlags;
-use crate::serve::platforms::PlatformFlags;
 use crate::serve::sagemaker;
 
-const PLATFORMS: &str = "SageMaker and Triton";
 const EXAMPLES: &str = "Only --model-id is needed:\n  \
     penstock --model-id google/flan-t5-small\n  \
     penstock --model-id ./my-checkpoint --port 8080 --quantize int8";
@@ -36,16 +34,6 @@ pub struct Cli {
     pub command: Option<Command>,
     #[command(flatten)]
     pub flags: Flags,
-    #[command(flatten, next_help_heading = PLATFORMS)]
-    pub platforms: PlatformFlags,
-}
-
-#[derive(Args)]
-pub struct ServeFlags {
-    #[command(flatten)]
-    pub flags: Flags,
-    #[command(flatten, next_help_heading = PLATFORMS)]
-    pub platforms: PlatformFlags,
 }
 
 impl Cli {
@@ -67,7 +55,7 @@ impl Cli {
     pub fn logs_json(&self) -> bool {
         match &self.command {
             Some(Command::Batch(flags)) => flags.engine.json_output,
-            Some(Command::Serve(serve)) => serve.flags.engine.json_output,
+            Some(Command::Serve(flags)) => flags.engine.json_output,
             _ => self.flags.engine.json_output,
         }
     }
@@ -85,7 +73,7 @@ pub enum Command {
     /// Answer each record of a file, with no port opened. Run again, it resumes.
     Batch(Box<BatchFlags>),
     /// Serve as SageMaker expects: on port 8080, with its variables, and the model in /opt/ml/model or HF_MODEL_ID.
-    Serve(Box<ServeFlags>),
+    Serve(Box<Flags>),
     /// Say how a model would load and what memory it would need, or why it cannot.
     Inspect(Box<InspectFlags>),
     /// Check this machine's device against the reference, from single operations up to tiny models.

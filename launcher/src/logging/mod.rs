@@ -13,17 +13,10 @@ use tracing_subscriber::EnvFilter;
 use self::stderr::Stderr;
 pub use self::stderr::flush;
 
-/// Logging never waits, so the process must [`flush`] before it ends.
-pub fn start(json: bool) {
-    install(json, Stderr::start(false));
-}
-
-/// A shard logs little and is killed without notice, so it flushes each line.
-pub fn start_in_shard(json: bool) {
-    install(json, Stderr::start(true));
-}
-
-fn install(json: bool, stderr: Stderr) {
+/// Logging never waits, so the process must [`flush`] before it ends. A shard logs little and is killed without notice,
+/// so it flushes each line.
+pub fn start(json: bool, is_shard: bool) {
+    let stderr = Stderr::start(is_shard);
     // The libraries' own logs can quote prompts and tokens, so a bare level applies to Penstock's alone.
     let filter = match std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().as_str() {
         "" => "error,penstock=info".to_owned(),

@@ -1,13 +1,12 @@
 //! Starts the server, and shuts it down gracefully.
 
 mod address;
-pub mod platforms;
+mod platforms;
 pub mod sagemaker;
 mod traces;
 mod triton;
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Extension;
@@ -24,7 +23,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use self::platforms::PlatformFlags;
+use self::platforms::Deployment;
 use self::traces::Traces;
 use crate::cli::flags::Flags;
 use crate::error::system_error;
@@ -38,22 +37,20 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `task` is SageMaker's `HF_TASK`.
-pub async fn run(mut flags: Flags, platforms: PlatformFlags, task: Option<String>) -> Result<(), LoadError> {
+pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
-    let deployment = platforms.apply(&mut flags, task)?;
-    let (Flags { engine, server, connections, traces }, mut signals) = (flags, StopSignals::listen()?);
+    let deployment = Deployment::prepare(&mut flags, task)?;
+    let (Flags { engine, server, connections, traces, .. }, mut signals) = (flags, StopSignals::listen()?);
     let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
     let host = address::choose(server.hostname.as_deref(), server.default_address).await?;
     let (address, browsers) = (SocketAddr::new(host, server.port), server.browsers(host));
     let socket = bind(address).map_err(port_error(address))?;
-    let warm = tokio::select! {
-        warm = load(Arc::new(engine)) => warm?,
+    let (Loaded { mut service, mut supervisor, files }, metrics) = tokio::select! {
+        loaded = load(engine, start_metrics) => loaded?,
         () = signals.recv() => return Ok(()),
     };
-    let metrics = start_metrics(warm.limits())?;
-    let Loaded { mut service, mut supervisor, files } = warm.start()?;
     if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
         service = service.with_compute_type(named.into());
     }

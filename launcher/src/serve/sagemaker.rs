@@ -58,14 +58,14 @@ pub fn conventions(serve: Command) -> Command {
 }
 
 /// Points `flags` at the model that SageMaker provides, and returns `HF_TASK`.
-pub fn prepare(flags: &mut Flags, has_repository: bool) -> Result<Option<String>, LoadError> {
+pub fn prepare(flags: &mut Flags) -> Result<Option<String>, LoadError> {
     let task = given("HF_TASK");
     task.as_deref().map_or(Ok(()), Pipeline::check)?;
     let id = &mut flags.engine.model.model_id;
     let named = id.take().filter(|id| !id.is_empty());
     *id = match named {
         Some(id) if !Path::new(&id).is_dir() => Some(id),
-        None if has_repository => None,
+        None if flags.platforms.model_repository.as_ref().is_some_and(|folder| !folder.is_empty()) => None,
         None if !Path::new(MODEL_FOLDER).is_dir() => {
             let remedy =
                 "Give the SageMaker model an artifact (ModelDataUrl), or set HF_MODEL_ID to a hub id or a folder.";

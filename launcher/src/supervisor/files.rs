@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use penstock_hub::Archive;
 use penstock_model::manifest::loaded_files;
-use penstock_protocol::Folders;
+use penstock_protocol::{Folders, Setup};
 
 /// A file's metadata stands in for its contents, so that a start reads no file twice.
 #[derive(Clone, PartialEq)]
@@ -31,13 +31,14 @@ impl Stamp {
 pub struct Stamps {
     models: Vec<Folders>,
     /// They stand for the folders that they were unpacked to.
-    archives: Vec<Archive>,
+    pub archives: Vec<Archive>,
     files: BTreeMap<PathBuf, Stamp>,
 }
 
 impl Stamps {
-    pub fn of<'a>(models: impl Iterator<Item = &'a Folders>, archives: &[Archive]) -> Self {
-        let unread = Self { models: models.cloned().collect(), archives: archives.to_vec(), files: BTreeMap::new() };
+    pub fn of(Setup { folders, draft, .. }: &Setup, archives: Vec<Archive>) -> Self {
+        let models = [folders].into_iter().chain(draft).cloned().collect();
+        let unread = Self { models, archives, files: BTreeMap::new() };
         Self { files: unread.now(), ..unread }
     }
 

@@ -19,15 +19,12 @@ pub struct LaunchConfig {
     /// The size of the KV cache on GPUs, once it has been measured. Restarted shards must get the same.
     gpu_blocks: Option<usize>,
     stamps: Stamps,
-    archives: Vec<Archive>,
 }
 
 impl LaunchConfig {
     pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, unpacked: &[Unpacked]) -> Self {
-        let archives: Vec<Archive> = unpacked.iter().map(Unpacked::archive).collect();
-        let stamps =
-            Stamps::of(setups.iter().take(1).flat_map(|it| [&it.folders].into_iter().chain(&it.draft)), &archives);
-        Self { machine, json_logs, setups, gpu_blocks: None, stamps, archives }
+        let stamps = Stamps::of(&setups[0], unpacked.iter().map(|files| files.archive.clone()).collect());
+        Self { machine, json_logs, setups, gpu_blocks: None, stamps }
     }
 
     /// A copy whose archives are unpacked again. The unpacked files must last until the shards have loaded.
@@ -35,7 +32,7 @@ impl LaunchConfig {
         let mut launch = self.clone();
         let unpacking = tokio::task::spawn_blocking(|| {
             let unpacked: Vec<Unpacked> =
-                launch.archives.iter().map(Archive::unpack_again).collect::<Result<_, _>>()?;
+                launch.stamps.archives.iter().map(Archive::unpack_again).collect::<Result<_, _>>()?;
             for folders in launch.setups.iter_mut().flat_map(|it| [&mut it.folders].into_iter().chain(&mut it.draft)) {
                 unpacked.iter().for_each(|files| files.redirect(folders));
             }

@@ -78,7 +78,9 @@ impl Supervisor {
             loop {
                 self.shards.stop().await;
                 if in_a_row == self.policy.restarts {
-                    return given_up(fault, in_a_row);
+                    let cause =
+                        format!("giving up after {in_a_row} restarts in a row (--max-restarts): {}", fault.cause);
+                    return LoadError { cause, ..fault };
                 }
                 in_a_row += 1;
                 let pause = backoff(in_a_row);
@@ -144,8 +146,4 @@ fn attach(engine: &Engine, shards: &mut Shards) -> Result<Disconnect, LoadError>
 /// The first two restarts have no delay, since it takes two to isolate a poison request.
 fn backoff(restart: u32) -> Duration {
     restart.checked_sub(3).map_or(Duration::ZERO, |more| (FIRST_BACKOFF * 2_u32.pow(more.min(16))).min(LONGEST_BACKOFF))
-}
-
-fn given_up(LoadError { cause, remedy }: LoadError, restarts: u32) -> LoadError {
-    LoadError::new(format!("giving up after {restarts} restarts in a row (--max-restarts): {cause}"), remedy)
 }

@@ -25,10 +25,6 @@ impl Location {
         Self { folder, config, sha: None, pipeline_tag: None, pending: None, unpacked: None }
     }
 
-    fn of_snapshot(Snapshot { folder, sha, pipeline_tag, pending }: Snapshot) -> Self {
-        Self { sha: Some(sha), pipeline_tag, pending, ..Self::at(folder) }
-    }
-
     pub(crate) fn find(id: &str, revision: Option<&str>, options: &Options) -> Result<Self, LoadError> {
         let path = Path::new(id);
         match path.metadata() {
@@ -41,11 +37,12 @@ impl Location {
                 Ok(Self { unpacked: Some(unpacked), ..Self::at(folder) })
             }
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && is_hub_id(id) => {
-                remote::fetch(id, revision.unwrap_or("main"), options).map(Self::of_snapshot).or_else(|from_hub| {
-                    // If the owner's name is a folder here, the id is likely a mistyped path.
-                    let as_path = path.parent().filter(|parent| parent.is_dir()).map(|_| folder::missing(path, &error));
-                    LoadError::both(as_path.map_or(Ok(()), Err), Err(from_hub)).map(|((), place)| place)
-                })
+                let fetched = remote::fetch(id, revision.unwrap_or("main"), options);
+                // If the owner's name is a folder here, the id is likely a mistyped path.
+                let is_path = fetched.is_err() && path.parent().is_some_and(Path::is_dir);
+                let as_path = if is_path { Err(folder::missing(path, &error)) } else { Ok(()) };
+                let ((), Snapshot { folder, sha, pipeline_tag, pending }) = LoadError::both(as_path, fetched)?;
+                Ok(Self { sha: Some(sha), pipeline_tag, pending, ..Self::at(folder) })
             }
             Err(error) => Err(folder::missing(path, &error)),
         }

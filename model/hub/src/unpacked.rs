@@ -12,7 +12,7 @@ use crate::{archive, disk};
 /// Dropping it removes the files.
 pub struct Unpacked {
     folder: TempDir,
-    archive: Archive,
+    pub archive: Archive,
 }
 
 /// An archive, and where it was first unpacked to.
@@ -37,10 +37,6 @@ impl Unpacked {
 
     pub(crate) fn path(&self) -> &Path {
         self.folder.path()
-    }
-
-    pub fn archive(&self) -> Archive {
-        self.archive.clone()
     }
 
     /// Points those of `folders` that were in the archive's first folder to this one.

@@ -18,8 +18,8 @@ pub use self::limits::LimitFlags;
 use self::limits::TextFlags;
 pub use self::model::{GenerationConfig, ModelFlags};
 pub use self::seconds::Seconds;
-use self::server::ServerFlags;
-pub use self::server::{ConnectionFlags, TraceFlags};
+pub use self::server::TraceFlags;
+use self::server::{ConnectionFlags, PlatformFlags, ServerFlags};
 use self::tgi::{HarmlessFlags, RefusedFlags};
 use crate::speculation::SpeculationFlags;
 
@@ -33,6 +33,8 @@ pub struct Flags {
     pub connections: ConnectionFlags,
     #[command(flatten, next_help_heading = "Logs and traces")]
     pub traces: TraceFlags,
+    #[command(flatten, next_help_heading = "SageMaker and Triton")]
+    pub platforms: PlatformFlags,
 }
 
 // The flags that the server and `penstock batch` share.

@@ -1,10 +1,11 @@
-//! The flags of the HTTP server: its address, access control, connection limits and traces.
+//! The flags of the HTTP server: its address, access control, connection limits, traces and platforms.
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
 use axum::http::HeaderValue;
 use clap::{Args, value_parser};
+use penstock_router::api::sagemaker::Parameters;
 use penstock_router::http::listener::ConnectionLimits;
 use penstock_router::http::{AllowedHost, AllowedOrigin, BodyLimits, Browsers};
 
@@ -111,4 +112,19 @@ pub struct TraceFlags {
     /// The service that traces are filed under.
     #[arg(long, env, value_name = "NAME", default_value = "penstock")]
     pub otlp_service_name: String,
+}
+
+#[derive(Args)]
+pub struct PlatformFlags {
+    /// Parameters for the records of /invocations that leave them out, as JSON or as in
+    /// `truncation=true,max_new_tokens=20`.
+    #[arg(long, env, value_name = "PARAMETERS")]
+    pub invocation_parameters: Option<Parameters>,
+    /// A folder in Triton's layout, NAME/VERSION/, in place of --model-id. The newest version is served.
+    #[arg(long, env, value_name = "FOLDER")]
+    pub model_repository: Option<String>,
+    /// The model's name on the /v2 routes, and which of a repository's to serve [default: the hub id, or the folder's
+    /// name].
+    #[arg(long, env, value_name = "NAME")]
+    pub model_name: Option<String>,
 }

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::time::{Duration, SystemTime};
 
 use reqwest::blocking::Response;
-use reqwest::header::{AUTHORIZATION, HeaderValue, LOCATION, RANGE};
+use reqwest::header::{AUTHORIZATION, LOCATION, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
@@ -20,8 +20,7 @@ const MOST_REDIRECTS: usize = 10;
 
 pub(super) struct Client {
     http: reqwest::blocking::Client,
-    pub(super) endpoint: Url,
-    authorization: Option<HeaderValue>,
+    pub(super) options: HubOptions,
 }
 
 /// What the hub says of a file.
@@ -39,19 +38,12 @@ impl Client {
             .connect_timeout(options.etag_timeout.max(SHORTEST_CONNECT_TIMEOUT))
             .timeout(options.download_timeout);
         let http = http.build().map_err(|error| Failure::transfer(&error))?;
-        Ok(Self { http, endpoint: options.endpoint.clone(), authorization: options.authorization.clone() })
-    }
-
-    pub(super) fn has_token(&self) -> bool {
-        self.authorization.is_some()
+        Ok(Self { http, options: options.clone() })
     }
 
     pub(super) fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
-        let mut url = self.endpoint.clone();
-        url.path_segments_mut().iter_mut().for_each(|path| _ = path.pop_if_empty());
-        segments
-            .into_iter()
-            .for_each(|segment| url.path_segments_mut().iter_mut().for_each(|path| _ = path.push(segment)));
+        let mut url = self.options.endpoint.clone();
+        url.path_segments_mut().expect("an http address has a path").pop_if_empty().extend(segments);
         url
     }
 
@@ -64,9 +56,10 @@ impl Client {
         limit: Option<Duration>,
         stops: fn(&Response) -> bool,
     ) -> Result<Response, Failure> {
+        let HubOptions { endpoint, authorization, .. } = &self.options;
         for _ in 0..MOST_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
-            if let Some(token) = self.authorization.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+            if let Some(token) = authorization.as_ref().filter(|_| url.origin() == endpoint.origin()) {
                 request = request.header(AUTHORIZATION, token);
             }
             request = range.iter().fold(request, |request, range| request.header(RANGE, range));

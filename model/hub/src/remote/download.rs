@@ -76,7 +76,7 @@ impl Commit {
         check_room(&self.blobs(), bytes, &format!("downloading {}", self.hub.id), remedy)?;
         tracing::info!("downloading {} files of {}, {:.1} MB in all", wanted.len(), self.hub.id, bytes as f64 / 1e6);
         let bars = MultiProgress::new();
-        if !self.hub.options.shows_progress {
+        if !self.hub.client.options.shows_progress {
             bars.set_draw_target(ProgressDrawTarget::hidden());
         }
         in_parallel(wanted, |(file, metadata)| self.download(file, &metadata, &bars).map_err(self.hub.explain(file)))
@@ -86,7 +86,7 @@ impl Commit {
     fn download(&self, file: &str, metadata: &Metadata, bars: &MultiProgress) -> Result<(), Failure> {
         let name = blob_name(file, &metadata.etag);
         let (blob, pointer) = (self.blobs().join(&name), self.folder.join(file));
-        let _lock = self.lock(file, &name).map_err(Failure::Disk)?;
+        let _lock = self.lock(file, &name)?;
         if pointer.exists() {
             return Ok(());
         }
@@ -101,18 +101,18 @@ impl Commit {
                 self.verify(file, &metadata.etag, &partial)
             };
             // The damage may be in what an earlier start left, or may have been done on the way.
-            attempt().or_else(|failure| match failure {
-                Failure::Damaged { .. } => {
+            match attempt() {
+                Err(failure @ Failure::Damaged { .. }) => {
                     tracing::warn!("{file}: {failure}; downloading it again");
-                    attempt()
+                    attempt()?;
                 }
-                other => Err(other),
-            })?;
+                other => other?,
+            }
             bar.finish_and_clear();
-            fs::rename(partial, &blob).map_err(Failure::Disk)?;
+            fs::rename(partial, &blob)?;
         }
         let relative = Path::new(&"../".repeat(1 + file.split('/').count())).join("blobs").join(name);
-        place(self.hub.options.makes_links.then_some(&relative), &blob, is_new, &pointer).map_err(Failure::Disk)
+        Ok(place(self.hub.client.options.makes_links.then_some(&relative), &blob, is_new, &pointer)?)
     }
 
     /// Removes a `download` of `file` that is damaged. It is read back from the disk, so a resumed one is checked
@@ -130,11 +130,11 @@ impl Commit {
             return Ok(());
         };
         for hash in hashes {
-            if has_hash(download, hash).map_err(Failure::Disk)? {
+            if has_hash(download, hash)? {
                 return Ok(());
             }
         }
-        fs::remove_file(download).map_err(Failure::Disk)?;
+        fs::remove_file(download)?;
         Err(Failure::Damaged { hash: first.to_owned() })
     }
 
@@ -159,16 +159,17 @@ impl Commit {
         bar: &ProgressBar,
         failures: &mut u32,
     ) -> Result<(), Failure> {
-        let mut to = OpenOptions::new().create(true).append(true).open(partial).map_err(Failure::Disk)?;
-        let mut have = to.metadata().map_err(Failure::Disk)?.len();
+        let mut to = OpenOptions::new().create(true).append(true).open(partial)?;
+        let mut have = to.metadata()?.len();
         if have > size {
-            (have, ()) = (0, to.set_len(0).map_err(Failure::Disk)?);
+            to.set_len(0)?;
+            have = 0;
         }
         if have < size {
             let (mut from, mut buffer) =
                 (self.hub.client.get_from(self.url(file), have, None)?.take(size - have), vec![0; 1 << 18]);
             while let count @ 1.. = from.read(&mut buffer).map_err(|error| Failure::transfer(&error))? {
-                to.write_all(&buffer[..count]).map_err(Failure::Disk)?;
+                to.write_all(&buffer[..count])?;
                 (have, *failures) = (have + count as u64, 0);
                 bar.set_position(have);
             }
@@ -176,7 +177,7 @@ impl Commit {
         if have < size {
             return Err(Failure::Transfer(format!("it ended after {have} of {size} bytes")));
         }
-        to.sync_all().map_err(Failure::Disk)
+        Ok(to.sync_all()?)
     }
 
     /// Makes `to` a file with the size and the header of the safetensors `file`, and a hole for its values.
@@ -194,8 +195,10 @@ impl Commit {
         };
         let start = first(32)?;
         let header = WeightFiles::header_end(&start).map_or(Ok(start), first)?;
-        let written = to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(to, header));
-        written.and_then(|()| OpenOptions::new().write(true).open(to)?.set_len(size)).map_err(Failure::Disk)
+        to.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut file = File::create(to)?;
+        file.write_all(&header)?;
+        Ok(file.set_len(size)?)
     }
 }
 

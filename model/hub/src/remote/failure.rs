@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use reqwest::StatusCode;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
-    Status {
-        status: StatusCode,
-        retry_after: Option<Duration>,
-    },
+    #[error("it answered {status}{}", asked_pause(retry_after))]
+    Status { status: StatusCode, retry_after: Option<Duration> },
     /// The connection failed or broke off, or the answer made no sense.
+    #[error("{0}")]
     Transfer(String),
-    /// The download does not have the hash that the hub gave for it.
-    Damaged {
-        hash: String,
-    },
-    Disk(std::io::Error),
+    #[error("the download is damaged: it does not have the hub's hash, {hash}")]
+    Damaged { hash: String },
+    /// `?` makes this of any I/O error, so one from the network must go through [`Failure::transfer`].
+    #[error(transparent)]
+    Disk(#[from] std::io::Error),
 }
 
 impl Failure {
@@ -41,16 +40,6 @@ impl Failure {
     }
 }
 
-impl std::fmt::Display for Failure {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Failure::Status { status, retry_after: Some(pause) } if !pause.is_zero() => {
-                write!(f, "it answered {status}, and asks for a pause of {pause:?}")
-            }
-            Failure::Damaged { hash } => write!(f, "the download is damaged: it does not have the hub's hash, {hash}"),
-            Failure::Status { status, .. } => write!(f, "it answered {status}"),
-            Failure::Transfer(why) => f.write_str(why),
-            Failure::Disk(error) => error.fmt(f),
-        }
-    }
+fn asked_pause(pause: &Option<Duration>) -> String {
+    pause.filter(|it| !it.is_zero()).map_or(String::new(), |pause| format!(", and asks for a pause of {pause:?}"))
 }

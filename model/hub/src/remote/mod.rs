@@ -75,7 +75,7 @@ pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Snaps
         let remedy = "Check the system's certificates, and HF_HUB_USER_AGENT_ORIGIN.";
         LoadError::new(format!("cannot reach for the hub: {failure}"), remedy)
     })?;
-    let hub = Hub { client, id: id.to_owned(), repo, cache, options: options.hub.clone() };
+    let hub = Hub { client, id: id.to_owned(), repo, cache };
     let Some(cached) = cached else {
         let listing =
             retrying(id, |failures| hub.listing(hub.timeout_after(*failures))).map_err(hub.explain("the model"))?;
@@ -140,13 +140,13 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     let has = |file: &str| match &listed {
         Some(listed) => listed.contains(file),
         None if is_in(&commit.folder, file) => true,
-        None => commit
-            .metadata(file)
-            .map_err(|failure| {
-                let is_absent = failure.status() == Some(StatusCode::NOT_FOUND);
-                unanswered.borrow_mut().extend((!is_absent).then(|| commit.hub.explain(file)(failure)));
-            })
-            .is_ok(),
+        None => match commit.metadata(file) {
+            Err(failure) if failure.status() != Some(StatusCode::NOT_FOUND) => {
+                unanswered.borrow_mut().push(commit.hub.explain(file)(failure));
+                false
+            }
+            answer => answer.is_ok(),
+        },
     };
     let first_of = |entries: &'static [&'static str]| entries.iter().copied().find(|entry| has(entry));
     let mut small: Vec<&str> = manifest::CONFIGS.into_iter().filter(|file| has(file)).collect();
@@ -193,11 +193,10 @@ impl PendingWeights {
         let headers_tell_all = files.entry.contains("safetensors") && other_shards.is_empty();
         let headers = headers_tell_all.then(disk::scratch).and_then(Result::ok);
         if let Some(folder) = headers.as_ref().map(TempDir::path) {
-            let copied = |file: &str| {
-                std::fs::copy(commit.folder.join(file), folder.join(file)).map(drop).map_err(Failure::Disk)
-            };
-            let index = Some(files.entry).filter(|entry| entry.ends_with(".json"));
-            index.map_or(Ok(()), |index| copied(index).map_err(commit.hub.explain(index)))?;
+            if files.entry.ends_with(".json") {
+                let copied = std::fs::copy(commit.folder.join(files.entry), folder.join(files.entry));
+                copied.map_err(Failure::Disk).map_err(commit.hub.explain(files.entry))?;
+            }
             in_parallel(&files.parts, |part| {
                 commit.fetch_header(part, &folder.join(part)).map_err(commit.hub.explain(part))
             })?;

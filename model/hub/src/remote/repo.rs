@@ -11,7 +11,6 @@ use serde::Deserialize;
 
 use super::client::Client;
 use super::failure::Failure;
-use super::options::HubOptions;
 
 /// How long `huggingface_hub` waits for an answer that did not come in time before.
 const TIMEOUT_ON_RETRY: Duration = Duration::from_secs(60);
@@ -22,7 +21,6 @@ pub(super) struct Hub {
     pub(super) id: String,
     pub(super) repo: Repo,
     pub(super) cache: Cache,
-    pub(super) options: HubOptions,
 }
 
 #[derive(Deserialize)]
@@ -61,7 +59,7 @@ impl Hub {
 
     /// The timeout for a metadata request, after so many `failures`.
     pub(super) fn timeout_after(&self, failures: u32) -> Duration {
-        if failures == 0 { self.options.etag_timeout } else { self.options.etag_timeout.max(TIMEOUT_ON_RETRY) }
+        self.client.options.etag_timeout.max(if failures == 0 { Duration::ZERO } else { TIMEOUT_ON_RETRY })
     }
 
     pub(super) fn listing(&self, limit: Duration) -> Result<Listing, Failure> {
@@ -97,34 +95,37 @@ impl Hub {
     /// Turns a failure to get `what` into an error with a remedy.
     pub(super) fn explain<'a>(&'a self, what: &'a str) -> impl Fn(Failure) -> LoadError + 'a {
         move |failure| {
-            let (id, host) = (&self.id, self.client.endpoint.host_str().unwrap_or_default());
-            let or_folder = format!("If {id} is meant as a folder, it does not exist here.");
-            let remedy = match (failure.status().map(|status| status.as_u16()), self.client.has_token()) {
-                (Some(401 | 403), _) if self.options.withholds_token => format!(
-                    "Check the id. A private or gated model needs a token: unset HF_HUB_DISABLE_IMPLICIT_TOKEN, and set HF_TOKEN. {or_folder}"
+            let (id, options) = (&self.id, &self.client.options);
+            let or_folder = |remedy: &str| format!("{remedy} If {id} is meant as a folder, it does not exist here.");
+            let remedy = match (&failure, failure.status().map(|status| status.as_u16())) {
+                (_, Some(401 | 403)) if options.withholds_token => or_folder(
+                    "Check the id. A private or gated model needs a token: unset HF_HUB_DISABLE_IMPLICIT_TOKEN, and \
+                     set HF_TOKEN.",
                 ),
-                (Some(429), _) => "Start again later. The hub's limits are higher with a token in HF_TOKEN.".into(),
-                _ if matches!(failure, Failure::Damaged { .. }) => {
+                (_, Some(401 | 403)) if options.authorization.is_some() => or_folder(
+                    "Check the id, and that the token in HF_TOKEN is valid and may read it; a gated model's terms \
+                     must be accepted first.",
+                ),
+                (_, Some(401 | 403)) => {
+                    or_folder("Check the id. A private or gated model needs a token: set HF_TOKEN.")
+                }
+                (_, Some(404)) if what != "the model" => {
+                    "The repository is incomplete: upload the file, or choose another --revision.".into()
+                }
+                (_, Some(404)) => {
+                    or_folder("Check the id and --revision; a private model also needs a token in HF_TOKEN.")
+                }
+                (_, Some(429)) => "Start again later. The hub's limits are higher with a token in HF_TOKEN.".into(),
+                (Failure::Damaged { .. }, _) => {
                     "It was not kept. Start again; if it is damaged again, check HF_ENDPOINT, any proxy, and the disk."
                         .into()
                 }
-                (Some(401 | 403), false) => {
-                    format!("Check the id. A private or gated model needs a token: set HF_TOKEN. {or_folder}")
-                }
-                (Some(401 | 403), true) => format!(
-                    "Check the id, and that the token in HF_TOKEN is valid and may read it; a gated model's terms must be accepted first. {or_folder}"
-                ),
-                (Some(404), _) if what != "the model" => {
-                    "The repository is incomplete: upload the file, or choose another --revision.".into()
-                }
-                (Some(404), _) => {
-                    format!("Check the id and --revision; a private model also needs a token in HF_TOKEN. {or_folder}")
-                }
-                _ if matches!(failure, Failure::Disk(_)) => {
+                (Failure::Disk(_), _) => {
                     format!("Check that {} can be written to, and has room.", self.cache.path().display())
                 }
-                _ => format!("Check the network and HF_ENDPOINT, and start again: downloads resume. {or_folder}"),
+                _ => or_folder("Check the network and HF_ENDPOINT, and start again: downloads resume."),
             };
+            let host = options.endpoint.host_str().unwrap_or_default();
             LoadError::new(format!("cannot get {what} ({id}, {}) from {host}: {failure}", self.repo.revision()), remedy)
         }
     }
