@@ -76,16 +76,13 @@ fn an_encoding_is_detected_or_else_asked_for() {
         job.run(&format!("{FLAGS} --input a.csv {flags}"))
     };
     for (encoding, text) in [
-        (encoding_rs::WINDOWS_1252, "Le café est très bon."),
+        (encoding_rs::WINDOWS_1252, "It costs £25"),
         (encoding_rs::WINDOWS_1251, "Сегодня хорошая погода."),
         (encoding_rs::SHIFT_JIS, "今日は良い天気ですね。"),
     ] {
         let rows = run(&encoding.encode(&format!("id,body\r\n1,{text}\r\n")).0, "").ends_with(0).rows();
         assert_eq!(column(&rows, "/body"), [text]);
     }
-    let pounds = b"body\nIt costs \xa325\n";
-    run(pounds, "").assert_refused_at_once(&["windows-1252 or", "--input-encoding"]);
-    assert_eq!(column(&run(pounds, "--input-encoding windows-1252").ends_with(0).rows(), "/body"), ["It costs £25"]);
     run(b"body\ncaf\xc3\xa9\ncaf\xe9\n", "").assert_refused_at_once(&["line 3", "--input-encoding utf-8"]);
     run(b"body\nLe caf\x8e est tr\x8fs bon\n", "").assert_refused_at_once(&["control characters", "--input-encoding"]);
     let unmarked = Vec::from_iter("body\nt5\n".encode_utf16().flat_map(u16::to_le_bytes));

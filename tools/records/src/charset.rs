@@ -3,14 +3,20 @@
 use std::io::{self, BufRead, Read};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{
+    Encoding, ISO_8859_2, ISO_8859_4, ISO_8859_13, UTF_8, WINDOWS_1250, WINDOWS_1252, WINDOWS_1254, WINDOWS_1257,
+    WINDOWS_1258,
+};
 
 /// How much of a line is examined at a time.
 const CHUNK_BYTES: u64 = 1 << 16;
 /// The detector is slow, and more text than this does not change its guess.
 const SAMPLE_BYTES: usize = 1 << 20;
-/// The detector takes a top-level domain as a hint of the language. This one stands for Western Europe.
-const WESTERN: &[u8] = b"uk";
+/// The detector often takes a Western text for one of these, which differ from Windows-1252 in a few letters.
+const OTHER_LATIN: [&Encoding; 7] =
+    [WINDOWS_1250, WINDOWS_1254, WINDOWS_1257, WINDOWS_1258, ISO_8859_2, ISO_8859_4, ISO_8859_13];
+/// English has these where those encodings have letters, but no language gets by with those letters alone.
+const IN_ENGLISH: &str = "£¥±µ½ï";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Charset {
@@ -21,15 +27,15 @@ pub enum Charset {
         other: &'static Encoding,
         is_mostly_utf8: bool,
     },
-    /// The detector names this one, but another if it is told to expect a Western language.
-    Doubtful(&'static Encoding),
+    /// There is too little text to tell the two apart.
+    Either([&'static Encoding; 2]),
     /// The likeliest encoding gives control characters, so the text is in one that the detector does not know.
     Unknown,
     /// It is no text, or UTF-16 without a byte-order mark.
     Binary,
 }
 
-/// Text that is not UTF-8 is in the encoding that chardetng names. Its guess may be refused, but is never replaced.
+/// Asks chardetng, and says where its guess is not to be relied on.
 pub fn detect_charset(mut text: impl BufRead) -> io::Result<Charset> {
     let start = text.fill_buf()?;
     if 4 * start.iter().filter(|&&byte| byte < b'\t').count() > start.len() {
@@ -67,20 +73,30 @@ pub fn detect_charset(mut text: impl BufRead) -> io::Result<Charset> {
     let is_mostly_utf8 = all_letters >= all_errors;
     // A short line in an encoding of two bytes to a character is often valid UTF-8 by chance.
     let is_mixed = if guess.is_single_byte() { has_utf8 } else { has_asian_utf8 || is_mostly_utf8 };
-    Ok(if is_mixed {
-        Charset::Mixed { line, other: guess, is_mostly_utf8 }
-    } else if guess.decode_without_bom_handling(&sample).0.contains(|it: char| it.is_control() && !it.is_ascii()) {
+    Ok(if is_mixed { Charset::Mixed { line, other: guess, is_mostly_utf8 } } else { checked(guess, &sample) })
+}
+
+fn checked(guess: &'static Encoding, sample: &[u8]) -> Charset {
+    let [own, western] = [guess, WINDOWS_1252].map(|encoding| encoding.decode_without_bom_handling(sample).0);
+    let has_controls = |text: &str| text.contains(|it| ('\u{80}'..='\u{9f}').contains(&it));
+    // The byte of Spanish ñ, which stands before a vowel, is that of Polish ń, which never does.
+    let is_polish = |after: &str| !after.starts_with(|it| "aeiouáéíóú".contains(it));
+    if has_controls(&own) {
         Charset::Unknown
-    } else if detector.guess(Some(WESTERN), Utf8Detection::Deny) != guess {
-        Charset::Doubtful(guess)
-    } else {
+    } else if guess == WINDOWS_1252 && own.contains('ñ') && own.split('ñ').skip(1).all(is_polish) {
+        Charset::Either([WINDOWS_1252, WINDOWS_1250])
+    } else if !OTHER_LATIN.contains(&guess) || has_controls(&western) {
         Charset::Clear(guess)
-    })
+    } else if western.chars().zip(own.chars()).all(|(its, own)| its == own || IN_ENGLISH.contains(its)) {
+        Charset::Clear(WINDOWS_1252)
+    } else {
+        Charset::Either([WINDOWS_1252, guess])
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use encoding_rs::{EUC_KR, GBK, MACINTOSH, SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252, WINDOWS_1253};
+    use encoding_rs::{EUC_KR, GBK, MACINTOSH, SHIFT_JIS, WINDOWS_1251, WINDOWS_1253};
 
     use super::*;
 
@@ -90,6 +106,11 @@ mod tests {
             (UTF_8, "Grüße, 世界"),
             (WINDOWS_1252, "Le café est très bon à côté."),
             (WINDOWS_1252, "It’s 5 €"),
+            (WINDOWS_1252, "It costs £25"),
+            (WINDOWS_1252, "£25"),
+            (WINDOWS_1252, "A naïve idea"),
+            (WINDOWS_1252, "A naïve idea for £25"),
+            (WINDOWS_1252, "5 µm ± 2"),
             (WINDOWS_1252, "El niño come mañana."),
             (GBK, "今天天气很好，我们去公园散步。\n2,谢谢"),
             (EUC_KR, "치킨\n2,오늘은 날씨가 정말 좋습니다."),
@@ -114,13 +135,8 @@ mod tests {
         assert!(matches!(of(b"caf\xc3\xa9\ncut \xc3"), Charset::Mixed { line: 2, .. }));
         let joined = [&GBK.encode(&"今天天气很好，我们去公园散步。\n".repeat(9)).0, "天气很好\n".as_bytes()].concat();
         assert!(matches!(of(&joined), Charset::Mixed { is_mostly_utf8: false, .. }));
-        let polish = WINDOWS_1250.encode("Dziękuję bardzo, to był miły dzień.\n").0;
-        assert_eq!(of(&polish.repeat(500)), Charset::Doubtful(WINDOWS_1250));
-        for text in ["It costs £25", "£25", "A naïve idea", "A naïve idea for £25", "5 µm ± 2"] {
-            for rows in [1, 500] {
-                let file = format!("id,text\n{}", format!("1,{text}\n").repeat(rows));
-                assert!(matches!(of(&WINDOWS_1252.encode(&file).0), Charset::Doubtful(_)), "{text}");
-            }
+        for text in ["Dzień dobry, proszę o pomoc.\n", "Dziękuję bardzo, to był miły dzień.\n"] {
+            assert_eq!(of(&WINDOWS_1250.encode(&text.repeat(500)).0), Charset::Either([WINDOWS_1252, WINDOWS_1250]));
         }
         assert_eq!(of(&MACINTOSH.encode("Le café est très bon à côté.").0), Charset::Unknown);
         assert_eq!(of(b"Gr\x81\xe1e aus M\x81nchen, sch\x94n\n"), Charset::Unknown, "code page 850");

@@ -56,7 +56,7 @@ impl Contents {
             None => match detect_charset(&bytes[..])? {
                 Charset::Clear(encoding) => encoding,
                 // Only the records that are not UTF-8 then get an error.
-                Charset::Mixed { .. } | Charset::Doubtful(_) | Charset::Unknown => UTF_8,
+                Charset::Mixed { .. } | Charset::Either(_) | Charset::Unknown => UTF_8,
                 Charset::Binary => return Ok(Self::One(Err(undecodable()))),
             },
         };

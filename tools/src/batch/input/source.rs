@@ -126,7 +126,7 @@ fn as_in_format_1(found: &Charset, start: &[u8], name: &str) -> Option<&'static 
         Charset::Binary if start.starts_with(&[0]) => UTF_16BE,
         Charset::Binary => UTF_16LE,
         Charset::Mixed { is_mostly_utf8: true, .. } => UTF_8,
-        Charset::Mixed { .. } | Charset::Doubtful(_) | Charset::Unknown => WINDOWS_1252,
+        Charset::Mixed { .. } | Charset::Either(_) | Charset::Unknown => WINDOWS_1252,
     };
     warn!("the encoding of {name} is not clear; it is read as {}, as when the output was begun", encoding.name());
     Some(encoding)
@@ -148,8 +148,8 @@ fn accepted(found: Charset, name: &str) -> Result<&'static Encoding, LoadError> 
                 other.name()
             ),
         ),
-        Charset::Doubtful(guess) => (
-            format!("{name} is not UTF-8, and could be windows-1252 or {}", guess.name()),
+        Charset::Either([first, second]) => (
+            format!("{name} is not UTF-8, and could be {} or {}", first.name(), second.name()),
             "Name its encoding with --input-encoding, or save it as UTF-8.".into(),
         ),
         Charset::Unknown => (
