@@ -8,7 +8,7 @@ mod tiny {
 
 use std::sync::LazyLock;
 
-use penstock_router::probes::{decode_at_once, decode_in_turn};
+use penstock_router::probes::decode_in_turn;
 use penstock_tokenizer::Tokenizer;
 
 use self::tiny::tokenizers::{byte_level, sentence_piece};
@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let (whole, _) = decode_in_turn(tokenizer, &prompt, &output, &[], keep_stop);
     let (before, all) =
-        (decode_at_once(tokenizer, &prompt), decode_at_once(tokenizer, &[&prompt[..], &output].concat()));
+        (tokenizer.decode(&prompt).unwrap(), tokenizer.decode(&[&prompt[..], &output].concat()).unwrap());
     // With byte fallback, one bad byte spoils the good ones before it, which a stream has given out already.
     if !before.contains(INCOMPLETE) && (is_byte_level || !all.contains(INCOMPLETE)) {
         assert_eq!(before + &whole, all);

@@ -30,7 +30,7 @@ pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: boo
 
 /// A base model that was tuned for chat often has its new end token in the tokenizer alone.
 pub fn end_with_tokenizers(defaults: &mut Defaults, flags: &ModelFlags, eos_token: Token) {
-    if flags.generation_config != GenerationConfig::AsInBatchFormat1 || defaults.end_tokens().is_empty() {
+    if flags.generation_config != GenerationConfig::AsInBatchFormat1 || defaults.end_tokens.is_empty() {
         defaults.add_end_token(eos_token);
     }
 }

@@ -7,7 +7,7 @@ use penstock_hub::{Source, Unpacked};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::{Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Precision, Setup, WorkerSize};
 use penstock_router::engine::{Engine, EngineOptions};
-use penstock_router::service::{Defaults, Identity, RequestLimits, Service, Task, Validator};
+use penstock_router::service::{Defaults, GrammarLimits, Identity, RequestLimits, Service, Task, Validator};
 use penstock_scheduler::Speculation;
 use serde_json::{Value, json};
 use tracing::{info, warn};
@@ -89,9 +89,10 @@ pub async fn load<T>(
     let policy = RestartPolicy { step_timeout, restarts: flags.failure.max_restarts, start_time: began.elapsed() };
     let supervisor = Supervisor::new(engine.clone(), shards, launch, policy)?;
     validator.template.limit_steps(text.max_template_steps);
-    let service = Service::new(identity, validator, engine).with_task(task).with_compute_type(hardware);
-    let service = service.with_grammar_limits(text.max_schema_bytes, text.grammar_timeout.duration());
-    let service = if text.disable_grammar_support { service.without_grammars() } else { service };
+    let limits = GrammarLimits { bytes: text.max_schema_bytes, time: text.grammar_timeout.duration() };
+    let grammars = (!text.disable_grammar_support).then_some(limits);
+    let mut service = Service::new(identity, validator, task, engine, grammars);
+    service.compute_type = hardware;
     Ok((Loaded { service, supervisor, files }, prepared))
 }
 

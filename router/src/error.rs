@@ -1,8 +1,10 @@
 //! Why a request got no answer. Each API renders it in its own shape.
 
-use penstock_tokenizer::{LanguageError, TemplateError};
+use std::fmt::Display;
+use std::ops::RangeBounds;
 
-use crate::engine::EngineError;
+use penstock_scheduler::Failure;
+use penstock_tokenizer::{LanguageError, TemplateError};
 
 /// A parser quotes what it refuses, which may be megabytes.
 const LONGEST_REASON: usize = 400;
@@ -47,6 +49,26 @@ pub enum Rejection {
     UnsupportedMediaType,
 }
 
+impl Rejection {
+    pub(crate) fn because(self, reason: impl Into<String>) -> Error {
+        Error::Rejected { kind: self, reason: reason.into() }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let cause = failure.to_string();
+        if failure.is_caused_by_request() { Self::DeadEnd(cause) } else { Self::Generation(cause) }
+    }
+}
+
+/// Work on a blocking thread has panicked, or the runtime is shutting down.
+impl From<tokio::task::JoinError> for Error {
+    fn from(_: tokio::task::JoinError) -> Self {
+        Self::Incomplete
+    }
+}
+
 impl From<TemplateError> for Error {
     fn from(TemplateError(cause): TemplateError) -> Self {
         Self::Template(cause)
@@ -74,7 +96,7 @@ impl Error {
 
     /// Makes the error for a body that cannot be parsed.
     pub(crate) fn malformed(reason: impl Into<String>) -> Self {
-        Self::Rejected { kind: Rejection::Malformed, reason: reason.into() }
+        Rejection::Malformed.because(reason)
     }
 
     /// Makes the error for an option that is not implemented and would change the result.
@@ -103,26 +125,17 @@ impl Error {
     }
 }
 
-impl From<EngineError> for Error {
-    fn from(error: EngineError) -> Self {
-        match error {
-            EngineError::Failed(failure) if !failure.is_caused_by_request() => Self::Generation(failure.to_string()),
-            EngineError::Failed(_) | EngineError::OutputUnread => Self::DeadEnd(error.to_string()),
-            EngineError::Stopped => Self::Incomplete,
-            EngineError::Aborted(reason) => Self::Unavailable(reason),
-        }
-    }
-}
-
-/// Refuses a `value` that is given and fails `test`. `rule` completes "must be".
-pub(crate) fn require<T: std::fmt::Display + Copy>(
+/// Refuses a `value` that is given and lies outside `range`. `rule` completes "must be".
+pub(crate) fn require<T: Display + PartialOrd>(
     field: &str,
     value: Option<T>,
-    rule: impl std::fmt::Display,
-    test: impl FnOnce(T) -> bool,
+    range: impl RangeBounds<T>,
+    rule: impl Display,
 ) -> Result<(), Error> {
-    match value {
-        Some(value) if !test(value) => Err(Error::invalid(field, format!("must be {rule}. Given: {value}"))),
-        _ => Ok(()),
-    }
+    refuse(field, value.filter(|value| !range.contains(value)), rule)
+}
+
+/// Refuses a `value` that is given. `rule` completes "must be".
+pub(crate) fn refuse(field: &str, value: Option<impl Display>, rule: impl Display) -> Result<(), Error> {
+    value.map_or(Ok(()), |value| Err(Error::invalid(field, format!("must be {rule}. Given: {value}"))))
 }

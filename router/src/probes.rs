@@ -6,10 +6,6 @@ use penstock_tokenizer::{Detokenizer, Stops, Tokenizer};
 
 pub use crate::chat::read_reply;
 
-pub fn decode_at_once(tokenizer: &Tokenizer, tokens: &[Token]) -> String {
-    tokenizer.decode(tokens).expect("the tokens decode")
-}
-
 /// The text that a stream gives for `output`, and the stop string that ended it.
 pub fn decode_in_turn(
     tokenizer: &Tokenizer,

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -12,7 +13,9 @@ use penstock_protocol::{Compute, Device, Folders, Frame, FromShard, Setup, ToSha
 use penstock_router::api::routes;
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::http::Access;
-use penstock_router::service::{Defaults, GenerationConfig, Identity, ModelFacts, RequestLimits, Service, Validator};
+use penstock_router::service::{
+    Defaults, GenerationConfig, GrammarLimits, Identity, ModelFacts, RequestLimits, Service, Task, Validator,
+};
 use penstock_scheduler::Limits as BatchLimits;
 use penstock_tokenizer::{ChatTemplate, Tokenizer};
 use safetensors::Dtype;
@@ -66,7 +69,9 @@ pub fn start() -> Router {
     };
     let (model_id, dtype, device) = ("tiny".into(), "float32".into(), "cpu".into());
     let identity = Identity { model_id, sha: None, pipeline_tag: None, dtype, device, validation_workers: 1 };
-    let service = Service::new(identity, validator, engine).with_input_key(Some("Description".into()));
+    let grammars = GrammarLimits { bytes: 256 << 10, time: Duration::from_secs(5) };
+    let mut service = Service::new(identity, validator, Task::Generate, engine, Some(grammars));
+    service.input_key = Some("Description".into());
     let access = Access { api_key: None, browsers: Default::default(), payload_limit: 1 << 16 };
     routes(service, access, Default::default(), PrometheusBuilder::new().build_recorder().handle())
 }

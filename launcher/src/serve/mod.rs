@@ -52,9 +52,9 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
         () = signals.recv() => return Ok(()),
     };
     if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
-        service = service.with_compute_type(named.into());
+        service.compute_type = named.into();
     }
-    let service = service.with_input_key(server.input_key.filter(|key| !key.is_empty()));
+    service.input_key = server.input_key.filter(|key| !key.is_empty());
     let platforms = deployment.serving(&service, &files.config)?;
     drop(files);
     platforms.sagemaker.check(&service).await?;

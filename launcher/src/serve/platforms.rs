@@ -52,7 +52,7 @@ impl Deployment {
             let config = if service.has_encoder() { config } else { &Value::Null };
             self.sagemaker.pipeline = Pipeline::new(task, service, config)?;
         }
-        Ok(Platforms { sagemaker: Arc::new(self.sagemaker), repository: Arc::new(self.repository) })
+        Ok(Platforms { sagemaker: Arc::new(self.sagemaker), repository: self.repository })
     }
 }
 

@@ -42,26 +42,21 @@ const KSERVE_ERRORS: &[(u16, &str)] = &[(404, "The server has another model, or 
 )]
 struct Common;
 
-#[derive(Clone)]
-pub(super) struct Document(Arc<Value>);
-
-impl Document {
-    pub(super) fn new(paths: utoipa::openapi::OpenApi, has_key: bool) -> Self {
-        let mut document = json!(Common::openapi().merge_from(paths));
-        document["components"]["securitySchemes"] = json!({
-            "bearer": {"type": "http", "scheme": "bearer"},
-            "api_key": {"type": "apiKey", "in": "header", "name": KEY_HEADER},
-        });
-        let mut ways = vec![json!({"bearer": []}), json!({"api_key": []})];
-        // An empty requirement makes the others optional.
-        ways.extend((!has_key).then(|| json!({})));
-        for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
-            let Some(post) = methods.get_mut("post") else { continue };
-            post["security"] = json!(ways);
-            add_errors(&mut post["responses"], path);
-        }
-        Self(Arc::new(document))
+pub(super) fn document(paths: utoipa::openapi::OpenApi, has_key: bool) -> Arc<Value> {
+    let mut document = json!(Common::openapi().merge_from(paths));
+    document["components"]["securitySchemes"] = json!({
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "api_key": {"type": "apiKey", "in": "header", "name": KEY_HEADER},
+    });
+    let mut ways = vec![json!({"bearer": []}), json!({"api_key": []})];
+    // An empty requirement makes the others optional.
+    ways.extend((!has_key).then(|| json!({})));
+    for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
+        let Some(post) = methods.get_mut("post") else { continue };
+        post["security"] = json!(ways);
+        add_errors(&mut post["responses"], path);
     }
+    Arc::new(document)
 }
 
 fn add_errors(responses: &mut Value, path: &str) {
@@ -94,7 +89,7 @@ fn event(data: &Value, error: &Value, ends_with_done: bool) -> Value {
 #[utoipa::path(get, path = "/openapi.json", tag = "Server", responses(
     (status = 200, description = "OpenAPI 3.1", body = Object),
 ))]
-pub(super) async fn openapi(Extension(Document(document)): Extension<Document>) -> Json<Arc<Value>> {
+pub(super) async fn openapi(Extension(document): Extension<Arc<Value>>) -> Json<Arc<Value>> {
     Json(document)
 }
 
@@ -102,6 +97,6 @@ pub(super) async fn openapi(Extension(Document(document)): Extension<Document>) 
 #[utoipa::path(get, path = "/api-doc/openapi.json", tag = "Server", responses(
     (status = 200, description = "OpenAPI 3.1", body = Object),
 ))]
-pub(super) async fn tgi_openapi(document: Extension<Document>) -> Json<Arc<Value>> {
+pub(super) async fn tgi_openapi(document: Extension<Arc<Value>>) -> Json<Arc<Value>> {
     openapi(document).await
 }

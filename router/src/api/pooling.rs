@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::error::{Error, require};
 use crate::http::Body;
-use crate::service::{Pooled, PoolingOptions, PoolingText, ScoreActivation, Service, Task, Truncation};
+use crate::service::{Pooled, PoolingOptions, PoolingText, ScoreActivation, Service, Side, Task, Truncation};
 
 /// Fields that nothing here implements, and what to do instead.
 const UNSUPPORTED: [(&[&str], &str); 6] = [
@@ -50,51 +50,62 @@ const USUAL: [(&str, &[&str]); 8] = [
     ("return_attention_mask", &["true"]),
 ];
 
-/// The end of a text that truncation removes.
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Side {
-    #[serde(alias = "Left")]
-    Left,
-    #[serde(alias = "Right")]
-    Right,
-}
-
-impl Side {
-    pub(super) fn is_start(self) -> bool {
-        self == Self::Left
-    }
-}
-
-/// The `fields` of a request or of its `parameters`, unless one of them asks for what is not implemented.
-pub(super) fn supported(fields: Body) -> Result<Body, Error> {
+/// Refuses the `fields` of a request or of its `parameters` that ask for what is not implemented.
+pub(super) fn check_supported(fields: &Body) -> Result<(), Error> {
     for (names, remedy) in UNSUPPORTED {
         if let Some(name) = fields.first_on(names) {
             return Err(Error::invalid(name, format!("is not supported; {remedy}")));
         }
     }
-    let fields = fields.into_fields();
     for (name, usual) in USUAL {
         let is_usual = match fields.get(name) {
-            None | Some(Value::Null) => true,
-            Some(Value::String(text)) => usual.contains(&text.as_str()),
-            Some(Value::Bool(is_on)) => *is_on && usual == ["true"],
-            Some(_) => false,
+            Value::Null => true,
+            Value::String(text) => usual.contains(&text.as_str()),
+            Value::Bool(is_on) => *is_on && usual == ["true"],
+            _ => false,
         };
         if !is_usual {
             return Err(Error::invalid(name, format!("is not supported, unless it is {}", usual.join(" or "))));
         }
     }
-    Ok(fields.into())
+    Ok(())
 }
 
-/// vLLM's routes have the model read the padding, where transformers' pipeline masks it.
-pub(super) fn refuse_padding(padding: Option<&Value>) -> Result<(), Error> {
-    if padding.is_some_and(|it| it == "max_length") { Err(Error::unsupported("padding")) } else { Ok(()) }
+/// How the texts to embed or to rerank are read.
+#[derive(Deserialize, ToSchema)]
+pub(super) struct InputOptions {
+    /// Any name is answered by the one model that the server has.
+    pub(super) model: Option<String>,
+    /// Whether an input that is too long is cut or refused. Without it, reranking cuts the longer of a query and a
+    /// document, and embedding cuts only for a sentence-transformers model.
+    #[serde(alias = "truncation")]
+    pub(super) truncate: Option<bool>,
+    /// Cut each text or pair to this many tokens, or with -1 to what fits.
+    truncate_prompt_tokens: Option<i64>,
+    /// The end that truncation removes, in place of the tokenizer's `truncation_side`.
+    #[serde(alias = "truncation_side")]
+    truncation_direction: Option<Side>,
+    /// One of the prompts in the model's config_sentence_transformers.json, to go before each text or the query.
+    prompt_name: Option<String>,
+}
+
+impl InputOptions {
+    /// Serde forgets which field of a flattened struct was wrong, so these are read by themselves.
+    pub(super) fn read(body: &Body) -> Result<Self, Error> {
+        check_supported(body)?;
+        // vLLM's routes have the model read the padding, where transformers' pipeline masks it.
+        if body.get("padding") == "max_length" { Err(Error::unsupported("padding")) } else { body.parse() }
+    }
+
+    /// `field` is where the request has the texts.
+    pub(super) fn reading(&self, field: &'static str) -> PoolingOptions {
+        let truncation = truncation(self.truncate, self.truncate_prompt_tokens);
+        PoolingOptions { field, truncation, side: self.truncation_direction, prompt_name: self.prompt_name.clone() }
+    }
 }
 
 /// Combines TEI's `truncate` with vLLM's `truncate_prompt_tokens`, which overrides it.
-pub(super) fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
+fn truncation(truncate: Option<bool>, tokens: Option<i64>) -> Truncation {
     match tokens {
         None => Truncation::asked(truncate),
         Some(-1) => Truncation::ToFit,
@@ -157,29 +168,23 @@ pub(crate) struct PipelineParameters {
 
 impl PipelineParameters {
     pub(super) fn read(fields: Body) -> Result<Self, Error> {
-        supported(fields)?.parse()
+        check_supported(&fields).and_then(|()| fields.parse())
     }
 
     /// The scores of each item's labels, or its embedding.
-    pub(super) async fn run(
-        &self,
-        service: &Service,
-        items: Vec<PoolingText>,
-        waits_for_room: bool,
-    ) -> Result<Pooled, Error> {
-        let reading = self.reading(waits_for_room)?;
+    pub(super) async fn run(&self, service: &Service, items: Vec<PoolingText>) -> Result<Pooled, Error> {
+        let reading = self.reading()?;
         let Task::Classify(classifier) = service.task() else {
             let unit_length = self.normalize.or(self.use_activation).or(self.normalize_embeddings.filter(|&it| it));
             return service.embed(items, reading, self.dimensions, unit_length).await;
         };
-        require("top_k", self.top_k.flatten(), "at least 1", |count| count >= 1)?;
+        require("top_k", self.top_k.flatten(), 1.., "at least 1")?;
         let own = self.function_to_apply.unwrap_or(classifier.activation);
-        service
-            .classify(items, reading, activation(self.raw_scores, self.use_activation, own, classifier.labels.len()))
-            .await
+        let activation = activation(self.raw_scores, self.use_activation, own, classifier.labels.len());
+        service.classify(items, reading, activation).await
     }
 
-    fn reading(&self, waits_for_room: bool) -> Result<PoolingOptions, Error> {
+    fn reading(&self) -> Result<PoolingOptions, Error> {
         let cuts = match &self.truncation {
             None => None,
             Some(Value::Bool(cuts)) => Some(*cuts),
@@ -189,14 +194,8 @@ impl PipelineParameters {
         let length = self.max_length.filter(|_| cuts != Some(false));
         let truncation =
             length.map_or(truncation(cuts, self.truncate_prompt_tokens), |count| Truncation::To("max_length", count));
-        let cuts_start = self.truncation_direction.map(Side::is_start);
-        Ok(PoolingOptions {
-            field: "inputs",
-            truncation,
-            cuts_start,
-            prompt_name: self.prompt_name.clone(),
-            waits_for_room,
-        })
+        let (side, prompt_name) = (self.truncation_direction, self.prompt_name.clone());
+        Ok(PoolingOptions { field: "inputs", truncation, side, prompt_name })
     }
 }
 

@@ -1,7 +1,10 @@
 //! Every route, and the layers around them. A route's method and path stand once, on its handler.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::get;
@@ -11,7 +14,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::errors::shape_errors;
-use super::kserve::{self, Repository};
+use super::kserve::{self, Model, Repository};
 use super::sagemaker::{self, SageMaker};
 use super::server::{pages, status};
 use super::{anthropic, openai, openapi, tgi, tokenize};
@@ -20,39 +23,48 @@ use crate::http::{Access, no_route, require_key, screen_browsers};
 use crate::service::Service;
 
 /// What SageMaker's and KServe's routes know of the deployment, beside the model.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Platforms {
     pub sagemaker: Arc<SageMaker>,
-    pub repository: Arc<Repository>,
+    pub repository: Repository,
+}
+
+/// A handler takes the service as an argument of its own.
+impl FromRequestParts<Service> for Service {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(_: &mut Parts, service: &Service) -> Result<Self, Infallible> {
+        Ok(service.clone())
+    }
 }
 
 pub fn routes(service: Service, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
-    let (access, has_key) = (Arc::new(access), |access: &Access| access.api_key.is_some());
+    let (has_key, access) = (access.api_key.is_some(), Arc::new(access));
     let guarded = guarded_routes(&service).route_layer(from_fn_with_state(access.clone(), require_key));
     let (routes, paths) = guarded.merge(open_routes()).split_for_parts();
     let unrouted = |kind| move |method: Method, uri: Uri| async move { no_route(&method, uri.path(), kind) };
     routes
         .fallback(unrouted(Rejection::NotFound))
         .method_not_allowed_fallback(unrouted(Rejection::MethodNotAllowed))
-        .layer(access.browsers.cors(has_key(&access)))
+        .layer(access.browsers.cors(has_key))
         .layer(from_fn_with_state(access.clone(), screen_browsers))
         .layer(from_fn(shape_errors))
-        .layer(Extension(openapi::Document::new(paths, has_key(&access))))
+        .layer(Extension(openapi::document(paths, has_key)))
         .layer(Extension(platforms.sagemaker))
-        .layer(Extension(platforms.repository))
+        .layer(Extension(Model::new(&service.identity, platforms.repository)))
         .layer(Extension(metrics))
         .layer(Extension(access))
-        .with_state(Arc::new(service))
+        .with_state(service)
 }
 
 /// The routes that need the API key, if the server has one.
-fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
+fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
     OpenApiRouter::default()
         .routes(routes!(tgi::generate))
         .routes(routes!(tgi::generate_stream))
         .routes(routes!(tgi::generate_either))
         .routes(routes!(tokenize::tokenize))
-        .routes(routes!(tokenize::chat_tokenize))
+        .routes(routes!(openai::chat::chat_tokenize))
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(openai::responses::respond))
@@ -66,7 +78,7 @@ fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
         .merge(kserve::guarded_routes())
 }
 
-fn open_routes() -> OpenApiRouter<Arc<Service>> {
+fn open_routes() -> OpenApiRouter<Service> {
     OpenApiRouter::default()
         .routes(routes!(status::health))
         .routes(routes!(status::live))
@@ -82,6 +94,6 @@ fn open_routes() -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(openai::responses::stored_response))
         .routes(routes!(openai::models::models))
         .merge(openai::models::model_route())
-        .merge(sagemaker::open_routes())
+        .routes(routes!(sagemaker::advice::execution_parameters))
         .merge(kserve::open_routes())
 }

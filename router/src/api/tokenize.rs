@@ -1,13 +1,9 @@
-//! The tokens that the model would read, without generating.
-
-use std::sync::Arc;
+//! The tokens that the model would read, without generating. The route for a chat is beside the body that it takes.
 
 use axum::Json;
-use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::api::openai::chat::ChatBody;
 use crate::error::Error;
 use crate::http::Body;
 use crate::service::{Input, Service, Tokenized};
@@ -32,11 +28,11 @@ pub(crate) struct PlacedToken {
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ChatTokens {
-    tokenize_response: Vec<PlacedToken>,
-    templated_text: String,
+    pub(super) tokenize_response: Vec<PlacedToken>,
+    pub(super) templated_text: String,
 }
 
-fn placed(Tokenized { text, tokens }: &Tokenized) -> Vec<PlacedToken> {
+pub(super) fn placed(Tokenized { text, tokens }: &Tokenized) -> Vec<PlacedToken> {
     let placed = tokens.iter().map(|token| {
         let bytes = text.as_bytes().get(token.bytes.clone()).unwrap_or_default();
         let text = String::from_utf8_lossy(bytes).into_owned();
@@ -49,19 +45,8 @@ fn placed(Tokenized { text, tokens }: &Tokenized) -> Vec<PlacedToken> {
 #[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = TokenizeBody, responses(
     (status = 200, description = "The tokens, special ones included", body = [PlacedToken]),
 ))]
-pub(super) async fn tokenize(State(service): State<Arc<Service>>, body: Body) -> Result<Json<Vec<PlacedToken>>, Error> {
+pub(super) async fn tokenize(service: Service, body: Body) -> Result<Json<Vec<PlacedToken>>, Error> {
     let TokenizeBody { inputs, add_special_tokens } =
         body.or_text_under("inputs", service.input_key.as_deref())?.parse()?;
     Ok(Json(placed(&service.tokenize(Input::Text(inputs), "inputs", add_special_tokens).await?)))
-}
-
-/// Write a chat out with the model's template, and tokenize it.
-#[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatBody, responses(
-    (status = 200, description = "The prompt and its tokens", body = ChatTokens),
-))]
-pub(super) async fn chat_tokenize(State(service): State<Arc<Service>>, body: Body) -> Result<Json<ChatTokens>, Error> {
-    let (chat, add_special_tokens) = ChatBody::read(&body)?.into_prompt()?;
-    drop(body);
-    let tokenized = service.tokenize(Input::Chat(chat), "messages", add_special_tokens).await?;
-    Ok(Json(ChatTokens { tokenize_response: placed(&tokenized), templated_text: tokenized.text }))
 }

@@ -8,7 +8,7 @@ use super::reasoning::{THINK, THINK_END, Thinking};
 use super::tool_format::{ARGS, CALL_END, PYTHON_TAG, ToolCallFormat};
 use super::{Chat, Tool, ToolChoice};
 use crate::error::Error;
-use crate::grammar::{Constraint, json_rule, lenient_json_rule, literal};
+use crate::grammar::{Constraint, json_rule, literal};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
@@ -67,8 +67,7 @@ impl Rules<'_> {
             let schema = if checks(tool) { tool.schema() } else { json!({"type": "object"}) };
             rules.push(format!("call_{index}: {}", self.call(tool.name(), &format!("arguments_{index}"))));
             // Tools often come from others, and one `uniqueItems` among them should not forbid every forced call.
-            let arguments = if tool.is_strict() { json_rule(&schema) } else { lenient_json_rule(&schema) };
-            rules.push(format!("arguments_{index}: {arguments}"));
+            rules.push(format!("arguments_{index}: {}", json_rule(&schema, !tool.is_strict())));
         }
         let opener = self.marker(self.syntax.opener());
         let more = |rule: String| if self.single { String::new() } else { format!("({rule})*") };

@@ -28,7 +28,8 @@ impl Chat {
     }
 
     /// Sets the template variables `reasoning_effort` and `enable_thinking`, unless the request has set them itself.
-    pub(crate) fn set_effort(&mut self, effort: &str) {
+    pub(crate) fn set_effort(&mut self, effort: Option<&str>) {
+        let Some(effort) = effort else { return };
         self.variables.entry("reasoning_effort").or_insert(effort.into());
         self.variables.entry("enable_thinking").or_insert((effort != "none").into());
     }

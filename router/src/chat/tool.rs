@@ -22,6 +22,18 @@ pub(crate) enum ToolChoice {
     Named(String),
 }
 
+impl ToolChoice {
+    /// Reads one of OpenAI's words for a choice that names no tool.
+    pub(crate) fn of_mode(mode: &str) -> Option<Self> {
+        match mode {
+            "none" => Some(Self::None),
+            "auto" => Some(Self::Auto),
+            "required" => Some(Self::Required),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct ToolCall {
     pub(crate) id: String,

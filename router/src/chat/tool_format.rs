@@ -44,14 +44,10 @@ impl ToolCallFormat {
     }
 
     pub(super) fn opener(self) -> &'static str {
-        match self {
-            Self::Hermes | Self::Qwen3Coder => CALL,
-            Self::Llama => PYTHON_TAG,
-            Self::MistralList | Self::MistralNamed => TOOL_CALLS,
-        }
+        self.markers()[0]
     }
 
-    /// Lists the format's markers, each of which may be a special token.
+    /// Lists the format's markers, each of which may be a special token. The first opens a call.
     pub(super) fn markers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes | Self::Qwen3Coder => &[CALL, CALL_END],

@@ -2,7 +2,6 @@
 //! client or the tokenizer. It outlives its shards: requests wait while it has none, and go on with the next ones.
 
 mod clients;
-mod error;
 mod link;
 mod metrics;
 mod shared;
@@ -18,12 +17,12 @@ use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, channel};
 
-pub(crate) use self::error::EngineError;
 pub use self::link::Disconnect;
 use self::link::Link;
 pub use self::shared::EngineOptions;
 use self::shared::{Command, Shared};
 use self::step_loop::StepLoop;
+use crate::error::Error;
 
 /// A handle on the step loop, which ends when the last handle is dropped.
 #[derive(Clone)]
@@ -37,7 +36,7 @@ pub struct Engine {
 pub(crate) struct RequestHandle {
     id: RequestId,
     commands: mpsc::Sender<Command>,
-    events: Receiver<Result<Event, EngineError>>,
+    events: Receiver<Result<Event, Error>>,
 }
 
 impl Engine {
@@ -85,7 +84,7 @@ impl Engine {
     /// many there were.
     pub fn abort_all(&self, reason: &str) -> usize {
         self.drain();
-        self.shared.clients.abort_all(EngineError::Aborted(reason.into()))
+        self.shared.clients.abort_all(Error::Unavailable(reason.into()))
     }
 
     /// Why a new request had better go to another server.
@@ -104,7 +103,7 @@ impl Engine {
     }
 
     /// A vector for each input, from a model that classifies or embeds.
-    pub(crate) async fn pool(&self, inputs: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, EngineError> {
+    pub(crate) async fn pool(&self, inputs: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, Error> {
         if inputs.is_empty() {
             return Ok(Vec::new());
         }
@@ -130,8 +129,8 @@ impl Engine {
 }
 
 impl RequestHandle {
-    pub(crate) async fn next(&mut self) -> Result<Event, EngineError> {
-        self.events.recv().await.ok_or(EngineError::Stopped)?
+    pub(crate) async fn next(&mut self) -> Result<Event, Error> {
+        self.events.recv().await.ok_or(Error::Incomplete)?
     }
 
     pub(crate) fn stop_choice(&self, choice: u32) {

@@ -10,10 +10,10 @@ use std::time::Instant;
 use penstock_protocol::ToShard;
 use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
 
-use super::error::EngineError;
 use super::link::Link;
 use super::metrics::EngineMetrics;
 use super::shared::{Command, EngineOptions, Shared};
+use crate::error::Error;
 
 /// After a request that may have crashed the shards is gone, this many answered steps count as a recovery.
 const STEPS_TO_RECOVER: u8 = 4;
@@ -175,6 +175,6 @@ impl StepLoop {
 impl Drop for StepLoop {
     fn drop(&mut self) {
         self.shared.has_shards.store(false, Ordering::Relaxed);
-        self.shared.clients.abort_all(EngineError::Stopped);
+        self.shared.clients.abort_all(Error::Incomplete);
     }
 }

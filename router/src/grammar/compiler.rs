@@ -2,33 +2,38 @@
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use parking_lot::Mutex;
 use penstock_protocol::Token;
 use penstock_tokenizer::Tokenizer;
 
 use super::{Constraint, TokenMatcher};
-use crate::error::Error;
+use crate::error::{Error, require};
 
-const LONGEST_RULES: usize = 256 << 10;
-const TIME_LIMIT: Duration = Duration::from_secs(5);
 /// A compilation cannot be stopped, so no new one starts while this many run past the limit.
 const MOST_OVERDUE: usize = 2;
 /// The compiler recurses as deep as a schema's references go.
 const STACK_BYTES: usize = 256 << 20;
 const KEPT: usize = 64;
 
+/// How long a schema or a pattern may be, and how long it may take to compile.
+#[derive(Clone, Copy)]
+pub struct GrammarLimits {
+    pub bytes: usize,
+    pub time: Duration,
+}
+
 /// Every call may block.
 pub(crate) struct Compiler {
     tokenizer: Arc<Tokenizer>,
     vocabulary: usize,
     end_tokens: Vec<Token>,
-    longest_rules: usize,
-    time_limit: Duration,
+    limits: GrammarLimits,
     /// It is built for the first grammar, since most servers never get one.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
     /// The compiled grammars by their rules, the most recently used first.
@@ -38,22 +43,10 @@ pub(crate) struct Compiler {
 }
 
 impl Compiler {
-    pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: &[Token]) -> Self {
-        let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < vocabulary).collect();
-        Self {
-            tokenizer,
-            vocabulary,
-            end_tokens,
-            longest_rules: LONGEST_RULES,
-            time_limit: TIME_LIMIT,
-            factory: OnceLock::new(),
-            kept: Mutex::default(),
-            overdue: Mutex::default(),
-        }
-    }
-
-    pub(crate) fn limit(&mut self, bytes: usize, time: Duration) {
-        (self.longest_rules, self.time_limit) = (bytes, time);
+    pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, ends: &[Token], limits: GrammarLimits) -> Self {
+        let end_tokens = ends.iter().copied().filter(|&token| (token as usize) < vocabulary).collect();
+        let (kept, overdue) = (Mutex::default(), Mutex::default());
+        Self { tokenizer, vocabulary, end_tokens, limits, factory: OnceLock::new(), kept, overdue }
     }
 
     /// Returns a matcher for an output whose first `unmatched` tokens are forced. `opens` says whether the output
@@ -65,10 +58,8 @@ impl Compiler {
         unmatched: usize,
     ) -> Result<TokenMatcher, Error> {
         let refuse = |reason: String| Error::invalid(constraint.field, reason);
-        let (most, given) = (self.longest_rules, constraint.rules.len());
-        if given > most {
-            return Err(refuse(format!("must be at most {most} bytes (--max-schema-bytes). Given: {given}")));
-        }
+        let (most, given) = (self.limits.bytes, constraint.rules.len());
+        require(constraint.field, Some(given), ..=most, format_args!("at most {most} bytes (--max-schema-bytes)"))?;
         // Such a tokenizer writes a text's first word with a space before it, and drops that when it decodes.
         let space = if constraint.may_begin_with_marker { "\" \"? " } else { "\" \" " };
         let space = if opens && self.tokenizer.drops_first_space() { space } else { "" };
@@ -78,18 +69,18 @@ impl Compiler {
             None => {
                 let factory = self.factory.get_or_init(|| self.make_factory().map(Arc::new)).clone().map_err(refuse)?;
                 let matcher = self.compile_in_time(factory, rules.clone())?.map_err(refuse)?;
-                let mut kept = lock(&self.kept);
+                let mut kept = self.kept.lock();
                 kept.truncate(KEPT - 1);
                 kept.push_front((rules, matcher.deep_clone()));
                 matcher
             }
         };
-        Ok(TokenMatcher::new(matcher, unmatched))
+        Ok(TokenMatcher { matcher, passed: unmatched })
     }
 
     /// Returns a deep copy, so that a request which exhausts its limits fails alone.
     fn recall(&self, rules: &str) -> Option<Matcher> {
-        let mut kept = lock(&self.kept);
+        let mut kept = self.kept.lock();
         let index = kept.iter().position(|(known, _)| known == rules)?;
         kept.make_contiguous()[..=index].rotate_right(1);
         Some(kept[0].1.deep_clone())
@@ -115,7 +106,7 @@ impl Compiler {
 
     /// The inner error goes on from the field's name.
     fn compile_in_time(&self, factory: Arc<ParserFactory>, rules: String) -> Result<Result<Matcher, String>, Error> {
-        let mut overdue = lock(&self.overdue);
+        let mut overdue = self.overdue.lock();
         overdue.retain(|running| running.strong_count() > 0);
         if overdue.len() >= MOST_OVERDUE {
             return Err(Error::Overloaded);
@@ -125,10 +116,10 @@ impl Compiler {
         let watch = Arc::downgrade(&running);
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         thread.spawn(move || (sender.send(compile(&factory, rules)), running).1).or(Err(Error::Overloaded))?;
-        Ok(result.recv_timeout(self.time_limit).unwrap_or_else(|error| match error {
+        Ok(result.recv_timeout(self.limits.time).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => {
-                lock(&self.overdue).push(watch);
-                Err(format!("takes over {:?} to compile (--grammar-timeout); make it simpler", self.time_limit))
+                self.overdue.lock().push(watch);
+                Err(format!("takes over {:?} to compile (--grammar-timeout); make it simpler", self.limits.time))
             }
             RecvTimeoutError::Disconnected => Err("cannot be compiled".into()),
         }))
@@ -167,8 +158,4 @@ fn own_words(error: &str) -> String {
     let quotes_rules = |line: &&str| line.split_once(" | ").is_some_and(|(number, _)| number.parse::<u32>().is_ok());
     let error = error.lines().map(str::trim).take_while(|line| !quotes_rules(line)).collect::<Vec<_>>().join(" ");
     error.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(&*error, |(_, cause)| cause).to_owned()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

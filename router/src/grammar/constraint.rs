@@ -24,34 +24,21 @@ impl Constraint {
         self.rules.replacen("answer", root, 1)
     }
 
-    pub fn json(field: &'static str, schema: &Value) -> Self {
-        Self::new(field, format!("answer: {}", json_rule(schema)))
+    pub(super) fn json(field: &'static str, schema: &Value) -> Self {
+        Self::new(field, format!("answer: {}", json_rule(schema, false)))
     }
 
-    pub fn regex(field: &'static str, pattern: &str) -> Self {
+    pub(super) fn regex(field: &'static str, pattern: &str) -> Self {
         // A backslash that escapes nothing would be dropped in silence. Kept, it is refused.
         let dangles = (pattern.len() - pattern.trim_end_matches('\\').len()) % 2;
         // `\d` and `\w` are ASCII, as in a JSON Schema.
         Self::new(field, format!("answer: /{}{}/", llguidance::regex_to_lark(pattern, "dw"), "\\".repeat(dangles)))
     }
-
-    pub fn choice(field: &'static str, options: &[String]) -> Self {
-        let options: Vec<String> = options.iter().map(|option| literal(option)).collect();
-        Self::new(field, format!("answer: OPTION\nOPTION: {}", options.join(" | ")))
-    }
 }
 
-/// The body of a rule for the JSON that `schema` allows.
-pub(crate) fn json_rule(schema: &Value) -> String {
-    rule_of(schema, false)
-}
-
-/// As [`json_rule`], but it passes over the keywords that no grammar can enforce.
-pub(crate) fn lenient_json_rule(schema: &Value) -> String {
-    rule_of(schema, true)
-}
-
-fn rule_of(schema: &Value, lenient: bool) -> String {
+/// The body of a rule for the JSON that `schema` allows. A `lenient` one passes over the keywords that no grammar can
+/// enforce.
+pub(crate) fn json_rule(schema: &Value, lenient: bool) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
     schema::adapt(&mut schema);
     // Enough for any indentation. Without a bound, a small model can write white space until its length ends.

@@ -4,13 +4,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::Constraint;
+use super::{Constraint, literal};
 use crate::error::Error;
 
 /// OpenAI's `response_format` and `text.format`, Anthropic's `format`, and TGI's `grammar`.
 #[derive(Clone, Deserialize, ToSchema)]
 pub struct Format {
-    r#type: Kind,
+    r#type: FormatKind,
     /// For `json_schema`: an object with the `schema`.
     json_schema: Option<Value>,
     /// The schema, as the Responses API and Anthropic's give it.
@@ -21,8 +21,7 @@ pub struct Format {
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-#[schema(as = FormatKind)]
-enum Kind {
+enum FormatKind {
     Text,
     Json,
     JsonObject,
@@ -36,18 +35,18 @@ impl Format {
     pub fn constraint(&self, field: &'static str) -> Result<Option<Constraint>, Error> {
         let lacks = |what: &str| Error::invalid(field, format!("needs {what}"));
         let constraint = match (self.r#type, &self.value) {
-            (Kind::Text, _) => return Ok(None),
-            (Kind::Regex, Some(Value::String(pattern))) => Constraint::regex(field, pattern),
-            (Kind::Regex, _) => return Err(lacks("a string as its `value`")),
-            (Kind::Choice, options) => {
+            (FormatKind::Text, _) => return Ok(None),
+            (FormatKind::Regex, Some(Value::String(pattern))) => Constraint::regex(field, pattern),
+            (FormatKind::Regex, _) => return Err(lacks("a string as its `value`")),
+            (FormatKind::Choice, options) => {
                 let options = Vec::deserialize(options.as_ref().unwrap_or(&Value::Null));
                 choice(field, &options.map_err(|_| lacks("a list of strings as its `value`"))?)?
             }
-            (Kind::Json | Kind::JsonObject, value) => match value.as_ref().or(self.schema.as_ref()) {
+            (FormatKind::Json | FormatKind::JsonObject, value) => match value.as_ref().or(self.schema.as_ref()) {
                 Some(given) => schema(field, given)?,
                 None => any_object(field),
             },
-            (Kind::JsonSchema, value) => {
+            (FormatKind::JsonSchema, value) => {
                 let wrapped = self.json_schema.as_ref().or(value.as_ref()).and_then(|it| it.get("schema"));
                 schema(field, wrapped.or(self.schema.as_ref()).ok_or_else(|| lacks("a `schema`"))?)?
             }
@@ -94,10 +93,11 @@ fn schema(field: &'static str, given: &Value) -> Result<Constraint, Error> {
 }
 
 fn choice(field: &'static str, options: &[String]) -> Result<Constraint, Error> {
-    match options {
-        [] => Err(Error::invalid(field, "needs at least one choice")),
-        _ => Ok(Constraint::choice(field, options)),
+    if options.is_empty() {
+        return Err(Error::invalid(field, "needs at least one choice"));
     }
+    let options: Vec<String> = options.iter().map(|option| literal(option)).collect();
+    Ok(Constraint::new(field, format!("answer: OPTION\nOPTION: {}", options.join(" | "))))
 }
 
 impl Constraint {

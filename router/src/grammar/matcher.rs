@@ -5,16 +5,9 @@ use penstock_protocol::{Mask, Token};
 use penstock_scheduler::{GrammarError, GrammarMatcher};
 
 pub(crate) struct TokenMatcher {
-    matcher: Matcher,
-    /// How many of the output's tokens it has passed.
-    passed: usize,
-}
-
-impl TokenMatcher {
-    /// The output's first `unmatched` tokens are forced, and no part of its text.
-    pub(super) fn new(matcher: Matcher, unmatched: usize) -> Self {
-        Self { matcher, passed: unmatched }
-    }
+    pub(super) matcher: Matcher,
+    /// How many of the output's tokens it has passed. It starts after any that are forced, and no part of the text.
+    pub(super) passed: usize,
 }
 
 impl GrammarMatcher for TokenMatcher {

@@ -8,8 +8,9 @@ mod matcher;
 mod schema;
 
 pub(crate) use self::compiler::Compiler;
+pub use self::compiler::GrammarLimits;
 pub use self::constraint::Constraint;
-pub(crate) use self::constraint::{json_rule, lenient_json_rule, literal};
+pub(crate) use self::constraint::{json_rule, literal};
 pub use self::fields::Format;
 pub(crate) use self::fields::StructuredOutputs;
 pub(crate) use self::matcher::TokenMatcher;

@@ -43,8 +43,8 @@ pub(crate) async fn require_key(
     if access.admits(request.headers()) {
         return Ok(next.run(request).await);
     }
-    let reason = "this server needs its API key, in the header `Authorization: Bearer KEY` or `x-api-key: KEY`".into();
-    Err(Error::Rejected { kind: Rejection::Unauthorized, reason })
+    let reason = "this server needs its API key, in the header `Authorization: Bearer KEY` or `x-api-key: KEY`";
+    Err(Rejection::Unauthorized.because(reason))
 }
 
 pub(crate) async fn screen_browsers(
@@ -56,5 +56,5 @@ pub(crate) async fn screen_browsers(
     let Some(reason) = objection else { return Ok(next.run(request).await) };
     // The browser keeps the reply from the page, so the log may be the only place where its user finds the remedy.
     tracing::warn!("{reason}");
-    Err(Error::Rejected { kind: Rejection::Forbidden, reason })
+    Err(Rejection::Forbidden.because(reason))
 }

@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::{BodyLimits, Bytes};
 use crate::error::{Error, require};
+use crate::service::SamplingParams;
 use crate::service::unsupported::{self, Off};
-use crate::service::{Lengths, SamplingParams};
 
 const MOST_SHARED_BYTES: usize = 1 << 16;
 
@@ -27,15 +27,14 @@ impl<S: Sync> FromRequest<S> for Body {
 }
 
 /// Checks the depth and the lengths of what may be JSON, before any memory is spent on it.
-fn check_shape(bytes: &[u8], limits: BodyLimits) -> Result<(), Error> {
+fn check_shape(bytes: &[u8], BodyLimits { depth, items: most, .. }: BodyLimits) -> Result<(), Error> {
     // For each list or object that is open, its items so far, and whether the next value begins one.
     let (mut open, mut begins_item, mut bytes) = (Vec::<usize>::new(), false, bytes.iter());
     while let Some(&byte) = bytes.next() {
         if let Some(items) = open.last_mut().filter(|_| begins_item && !byte.is_ascii_whitespace()) {
             begins_item = false;
             *items += usize::from(!matches!(byte, b'0'..=b'9' | b'-' | b']' | b'}'));
-            if *items > limits.items {
-                let most = limits.items;
+            if *items > most {
                 return Err(Error::malformed(format!(
                     "a list or an object in the request's body must have at most {most} items (--max-list-length)"
                 )));
@@ -49,11 +48,9 @@ fn check_shape(bytes: &[u8], limits: BodyLimits) -> Result<(), Error> {
                     }
                 }
             }
-            b'[' | b'{' if open.len() == limits.depth => {
-                let most = limits.depth;
-                return Err(Error::malformed(format!(
-                    "the request's body must be nested at most {most} deep (--max-json-depth)"
-                )));
+            b'[' | b'{' if open.len() == depth => {
+                let reason = format!("the request's body must be nested at most {depth} deep (--max-json-depth)");
+                return Err(Error::malformed(reason));
             }
             b'[' | b'{' => open.push(0),
             b']' | b'}' => _ = open.pop(),
@@ -75,7 +72,7 @@ pub(crate) fn read_json(bytes: &[u8], limits: BodyLimits, what: &str) -> Result<
 pub(crate) fn check_shared(field: &str, settings: &impl Serialize) -> Result<(), Error> {
     let bytes = serde_json::to_vec(settings).map(|json| json.len()).ok();
     let rule = format_args!("at most {MOST_SHARED_BYTES} bytes for several texts; send them one at a time");
-    require(field, bytes, rule, |bytes| bytes <= MOST_SHARED_BYTES)
+    require(field, bytes, ..=MOST_SHARED_BYTES, rule)
 }
 
 impl From<Map<String, Value>> for Body {
@@ -148,6 +145,10 @@ impl Body {
         !self.0[field].is_null()
     }
 
+    pub(crate) fn get(&self, field: &str) -> &Value {
+        &self.0[field]
+    }
+
     /// The first of `fields` that it sets to more than null, false or nothing.
     pub(crate) fn first_on<'a>(&self, fields: &[&'a str]) -> Option<&'a str> {
         fields.iter().copied().find(|field| !Off::Empty.is(&self.0[field]))
@@ -160,9 +161,8 @@ impl Body {
         if let Some(field) = unsupported::first_on(&self.0, others) {
             return Err(Error::unsupported(field));
         }
-        let mut params: SamplingParams = self.parse()?;
-        params.length = self.parse::<Lengths>()?.agreed()?;
-        Ok(params)
+        let params: SamplingParams = self.parse()?;
+        params.check_lengths_agree().map(|()| params)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::body::HttpBody;
@@ -10,6 +11,7 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_ENCODING;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use futures::StreamExt;
+use tokio::time::timeout;
 
 use super::Access;
 use crate::error::{Error, Rejection};
@@ -36,6 +38,21 @@ impl Default for BodyLimits {
     }
 }
 
+/// Whether some of a connection's latest request is unread, so that no other can follow it. The listener gives it to
+/// each request as an extension.
+#[derive(Clone, Default)]
+pub(super) struct Unread(Arc<AtomicBool>);
+
+impl Unread {
+    pub(super) fn set(&self, remains: bool) {
+        self.0.store(remains, Ordering::Relaxed);
+    }
+
+    pub(super) fn remains(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 pub(crate) struct Bytes {
     pub(crate) bytes: Vec<u8>,
     /// The limits for the JSON that it holds.
@@ -49,7 +66,14 @@ impl<S: Sync> FromRequest<S> for Bytes {
         let (head, body) = request.into_parts();
         let most = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
         let limits = head.extensions.get::<BodyLimits>().copied().unwrap_or_default();
-        Ok(Self { bytes: read(&head.headers, body, most, limits.time).await?, limits })
+        let (compression, time) = (compression(&head.headers)?, limits.time);
+        let too_slow = format!("the request's body must arrive within {time:?} (--read-timeout)");
+        let mut bytes = timeout(time, gather(body, most)).await.map_err(|_| Rejection::TooSlow.because(too_slow))??;
+        head.extensions.get::<Unread>().inspect(|unread| unread.set(false));
+        if let Some(compression) = compression {
+            bytes = tokio::task::spawn_blocking(move || inflate(&bytes, compression, most)).await??;
+        }
+        Ok(Self { bytes, limits })
     }
 }
 
@@ -57,17 +81,6 @@ impl<S: Sync> FromRequest<S> for Bytes {
 enum Compression {
     Gzip,
     Deflate,
-}
-
-async fn read(headers: &HeaderMap, body: axum::body::Body, most: usize, time: Duration) -> Result<Vec<u8>, Error> {
-    let compression = compression(headers)?;
-    let too_slow = |_| Error::Rejected {
-        kind: Rejection::TooSlow,
-        reason: format!("the request's body must arrive within {time:?} (--read-timeout)"),
-    };
-    let bytes = tokio::time::timeout(time, gather(body, most)).await.map_err(too_slow)??;
-    let Some(compression) = compression else { return Ok(bytes) };
-    tokio::task::spawn_blocking(move || inflate(&bytes, compression, most)).await.or(Err(Error::Incomplete))?
 }
 
 fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
@@ -78,10 +91,8 @@ fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
         "" | "identity" | "utf-8" | "utf8" => Ok(None),
         "gzip" | "x-gzip" => Ok(Some(Compression::Gzip)),
         "deflate" => Ok(Some(Compression::Deflate)),
-        other => Err(Error::Rejected {
-            kind: Rejection::UnsupportedMediaType,
-            reason: format!("`Content-Encoding` must be gzip or deflate, or be left out. Given: {other:.40}"),
-        }),
+        other => Err(Rejection::UnsupportedMediaType
+            .because(format!("`Content-Encoding` must be gzip or deflate, or be left out. Given: {other:.40}"))),
     }
 }
 
@@ -116,8 +127,5 @@ fn inflate(bytes: &[u8], compression: Compression, most: usize) -> Result<Vec<u8
 }
 
 fn too_large(most: usize, when: &str) -> Error {
-    Error::Rejected {
-        kind: Rejection::TooLarge,
-        reason: format!("the request's body must be at most {most} bytes{when} (--payload-limit)"),
-    }
+    Rejection::TooLarge.because(format!("the request's body must be at most {most} bytes{when} (--payload-limit)"))
 }

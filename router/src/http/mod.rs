@@ -22,6 +22,6 @@ pub(crate) use self::bytes::Bytes;
 pub(crate) use self::errors::{error_response, no_route};
 pub(crate) use self::named_events::{EventEncoder, Events, encode_reply};
 pub use self::origins::{AllowedHost, AllowedOrigin, Browsers};
-pub(crate) use self::sse::{Answered, event, event_stream};
+pub(crate) use self::sse::{Answered, event, event_stream, generation_stream};
 pub(crate) use self::text_or::TextOr;
 pub(crate) use self::timing::{Timing, pooling_headers};

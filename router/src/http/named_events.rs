@@ -2,10 +2,9 @@
 //! events add up to, so the two cannot differ.
 
 use axum::response::sse::Event;
-use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::{Answered, Timing, event_stream};
+use super::{Answered, Timing, generation_stream};
 use crate::error::Error;
 use crate::service::{Delta, Generation};
 
@@ -26,7 +25,7 @@ pub(crate) trait EventEncoder: Send + 'static {
 pub(crate) struct Events {
     /// The events that have not been sent yet. A reply that is not streamed keeps none.
     waiting: Option<Vec<Event>>,
-    sent: usize,
+    pub(crate) sent: usize,
 }
 
 impl Events {
@@ -41,10 +40,6 @@ impl Events {
         let named: Named = serde_json::from_str(&line).expect("events have a type");
         waiting.push(Event::default().event(named.r#type).data(&line));
         self.sent += 1;
-    }
-
-    pub(crate) fn sent(&self) -> usize {
-        self.sent
     }
 }
 
@@ -61,16 +56,14 @@ pub(crate) async fn encode_reply<E: EventEncoder>(
         }
         return Ok(Answered::Whole(timing.headers(&[generation]), encoder.whole()));
     }
-    let batches = stream::unfold((encoder, generation, events), |(mut encoder, mut generation, mut events)| async {
-        let next = generation.next().await.transpose()?;
+    Ok(Answered::Stream(generation_stream(&timing, generation, move |generation, next| {
         if events.sent == 0 {
-            encoder.begin(&generation, &mut events);
+            encoder.begin(generation, &mut events);
         }
         match next {
-            Ok(delta) => encoder.encode(&generation, delta, &mut events),
+            Ok(delta) => encoder.encode(generation, delta, &mut events),
             Err(error) => encoder.fail(&error, &mut events),
         }
-        Some((stream::iter(events.waiting.replace(Vec::new())?), (encoder, generation, events)))
-    });
-    Ok(Answered::Stream(event_stream(&timing, batches.flatten())))
+        events.waiting.replace(Vec::new()).unwrap_or_default()
+    })))
 }

@@ -1,16 +1,16 @@
 //! The `Service` that every API calls. Admission, validation and generation are implemented once, here.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::spawn_blocking;
 
 use crate::engine::Engine;
 use crate::error::{Error, require};
-use crate::grammar::Compiler;
+use crate::grammar::{Compiler, GrammarLimits};
 use crate::service::Task;
 use crate::service::generation::Generation;
-use crate::service::request::{GenerationRequest, Input};
+use crate::service::request::{Input, Settings};
 use crate::service::validation::{Tokenized, Validator};
 use crate::telemetry::counted;
 
@@ -28,14 +28,18 @@ pub struct Identity {
     pub validation_workers: usize,
 }
 
+/// Its clones share the model and the slots.
+#[derive(Clone)]
 pub struct Service {
     pub identity: Identity,
     pub validator: Arc<Validator>,
     pub(crate) task: Arc<Task>,
     /// What replies say in `x-compute-type`.
-    pub(crate) compute_type: String,
+    pub compute_type: String,
     /// Another name for TGI's `inputs`.
-    pub(crate) input_key: Option<String>,
+    pub input_key: Option<String>,
+    /// Whether a request that finds the server full waits for a slot, rather than being refused.
+    pub waits_for_room: bool,
     /// This is `None` if grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
@@ -45,53 +49,32 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(identity: Identity, validator: Validator, engine: Engine) -> Self {
-        let slots = Arc::new(Semaphore::new(validator.limits.concurrent_requests.min(Semaphore::MAX_PERMITS)));
-        let Validator { tokenizer, model, defaults, .. } = &validator;
-        let grammars = Compiler::new(tokenizer.clone(), model.output_vocabulary, &defaults.end_tokens);
-        let tokenizing_turns = Arc::new(Semaphore::new(identity.validation_workers.clamp(1, Semaphore::MAX_PERMITS)));
-        let compute_type = identity.device.clone();
+    /// Without `grammars`, it refuses every request for structured output.
+    pub fn new(
+        identity: Identity,
+        validator: Validator,
+        task: Task,
+        engine: Engine,
+        grammars: Option<GrammarLimits>,
+    ) -> Self {
+        let Validator { tokenizer, model, defaults, limits, .. } = &validator;
+        let compiler = |limits| Compiler::new(tokenizer.clone(), model.output_vocabulary, &defaults.end_tokens, limits);
         Self {
-            identity,
-            task: Arc::default(),
-            compute_type,
+            task: Arc::new(task),
+            compute_type: identity.device.clone(),
             input_key: None,
-            grammars: Some(Arc::new(grammars)),
-            validator: Arc::new(validator),
+            waits_for_room: false,
+            grammars: grammars.map(compiler).map(Arc::new),
             engine,
-            slots,
-            tokenizing_turns,
+            slots: Arc::new(Semaphore::new(limits.concurrent_requests.min(Semaphore::MAX_PERMITS))),
+            tokenizing_turns: Arc::new(Semaphore::new(identity.validation_workers.clamp(1, Semaphore::MAX_PERMITS))),
+            validator: Arc::new(validator),
+            identity,
         }
-    }
-
-    /// This is set for a model that embeds or classifies.
-    pub fn with_task(self, task: Task) -> Self {
-        Self { task: Arc::new(task), ..self }
     }
 
     pub fn task(&self) -> &Task {
         &self.task
-    }
-
-    /// Makes it refuse every request for structured output.
-    pub fn without_grammars(self) -> Self {
-        Self { grammars: None, ..self }
-    }
-
-    /// Sets how long a schema or a pattern may be, and how long it may take to compile.
-    pub fn with_grammar_limits(mut self, bytes: usize, time: Duration) -> Self {
-        self.grammars.iter_mut().filter_map(Arc::get_mut).for_each(|compiler| compiler.limit(bytes, time));
-        self
-    }
-
-    /// Names the hardware in replies' headers, in place of the kind of device.
-    pub fn with_compute_type(self, compute_type: String) -> Self {
-        Self { compute_type, ..self }
-    }
-
-    /// Makes TGI's routes read this field of a body that has no `inputs`.
-    pub fn with_input_key(self, input_key: Option<String>) -> Self {
-        Self { input_key, ..self }
     }
 
     pub fn has_encoder(&self) -> bool {
@@ -107,13 +90,13 @@ impl Service {
         self.validator.limits.concurrent_requests.min(self.validator.limits.choices as usize)
     }
 
-    /// Starts a generation for each input, or none at all.
-    pub async fn generate(&self, request: GenerationRequest) -> Result<Vec<Generation>, Error> {
-        counted(request.inputs.len().max(1), self.start(request)).await
+    /// Starts a generation for each input, all with the same settings, or none at all.
+    pub async fn generate(&self, inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
+        counted(inputs.len().max(1), self.start(inputs, settings)).await
     }
 
-    pub async fn generate_one(&self, request: GenerationRequest) -> Result<Generation, Error> {
-        self.generate(request).await?.pop().ok_or(Error::Incomplete)
+    pub async fn generate_one(&self, input: Input, settings: Settings) -> Result<Generation, Error> {
+        self.generate(vec![input], settings).await?.pop().ok_or(Error::Incomplete)
     }
 
     /// Tokenizes `input` as the model would read it, whatever its length. It takes a slot among the concurrent
@@ -124,17 +107,14 @@ impl Service {
         field: &'static str,
         add_special_tokens: Option<bool>,
     ) -> Result<Tokenized, Error> {
-        let (validator, slot) = (self.validator.clone(), self.take_slots(1, false).await?);
-        let turn = self.take_turn().await?;
-        let tokenizing =
-            tokio::task::spawn_blocking(move || (validator.tokenize(input, field, add_special_tokens), slot, turn).0);
-        tokenizing.await.or(Err(Error::Incomplete))?
+        let (validator, slot, turn) = (self.validator.clone(), self.take_slots(1).await?, self.take_turn().await?);
+        spawn_blocking(move || (validator.tokenize(input, field, add_special_tokens), slot, turn).0).await?
     }
 
     /// Takes `count` slots among the concurrent requests, all or none. `count` must be no more than there are.
-    pub(crate) async fn take_slots(&self, count: usize, waits: bool) -> Result<OwnedSemaphorePermit, Error> {
+    pub(crate) async fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
         let (slots, count) = (self.slots.clone(), u32::try_from(count).or(Err(Error::Overloaded))?);
-        match waits {
+        match self.waits_for_room {
             true => slots.acquire_many_owned(count).await.or(Err(Error::Incomplete)),
             false => slots.try_acquire_many_owned(count).or(Err(Error::Overloaded)),
         }
@@ -144,28 +124,24 @@ impl Service {
         self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))
     }
 
-    async fn start(&self, GenerationRequest { inputs, settings }: GenerationRequest) -> Result<Vec<Generation>, Error> {
+    async fn start(&self, inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
         if !self.task.generates() {
             return Err(self.task.mismatch("generate any"));
         }
         let (limits, rules, choices) = (&self.validator.limits, settings.rules, settings.choices);
         let most = self.most_choices();
-        require(rules.choices_field, Some(choices as usize), format_args!("from 1 to {most}"), |n| {
-            (1..=most).contains(&n)
-        })?;
+        require(rules.choices_field, Some(choices as usize), 1..=most, format_args!("from 1 to {most}"))?;
         // More than the server ever runs at once is the request's fault: waiting would not help.
         let most = limits.prompts.min(limits.concurrent_requests / choices as usize);
-        require(rules.input_field, Some(inputs.len()), format_args!("1 to {most} prompts"), |n| {
-            (1..=most).contains(&n)
-        })?;
-        let mut slots = self.take_slots(inputs.len() * choices as usize, rules.waits_for_room).await?;
+        require(rules.input_field, Some(inputs.len()), 1..=most, format_args!("1 to {most} prompts"))?;
+        let mut slots = self.take_slots(inputs.len() * choices as usize).await?;
         let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
         let is_bulky = inputs.iter().any(|input| input.text_bytes() > BULKY_TEXT);
         let turn = if is_bulky { Some(self.take_turn().await?) } else { None };
         let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
-        let validation = tokio::task::spawn_blocking(move || {
+        let validation = spawn_blocking(move || {
             let _turn = turn;
             let validate = |(input, slots)| {
                 let validated = validator.validate(input, &settings)?;
@@ -173,10 +149,8 @@ impl Service {
             };
             inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
         });
-        let validated = validation.await.or(Err(Error::Incomplete))??;
-        let tokenizer = &self.validator.tokenizer;
-        let start = |(matcher, it, slots)| Generation::start(&self.engine, tokenizer.clone(), it, matcher, slots);
-        validated.into_iter().map(start).collect()
+        let start = |(matcher, validated, slots)| Generation::start(&self.engine, validated, matcher, slots);
+        Ok(validation.await??.into_iter().map(start).collect())
     }
 
     /// A route, and a JSON body for it, that show what the model does.

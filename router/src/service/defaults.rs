@@ -89,17 +89,10 @@ pub struct Defaults {
     /// The settings in force, as a generation config spells them.
     pub settings: Map<String, Value>,
     pub(crate) params: SamplingParams,
-    pub(crate) end_tokens: Vec<Token>,
+    pub end_tokens: Vec<Token>,
     /// What an encoder-decoder's decoder starts from. A decoder has none.
     pub(crate) start_token: Option<Token>,
-    pub(crate) max_new_tokens: Option<usize>,
-    max_length: Option<usize>,
-    /// The sequence biases, including the bad words, whose bias is negative infinity.
-    pub(crate) sequence_bias: Vec<(Vec<Token>, f32)>,
-    pub(crate) suppressed: Vec<Token>,
-    /// Tokens that may not come first.
-    pub(crate) suppressed_at_first: Vec<Token>,
-    pub(crate) renormalize: bool,
+    pub(crate) bounds: Bounds,
     /// Whether truncation leaves a reply of no given length only one token, as in a batch output of format 1.
     pub truncates_tightly: bool,
 }
@@ -111,27 +104,27 @@ struct StartTokens {
 }
 
 /// What no request can set.
-#[derive(Deserialize)]
-struct Bounds {
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Bounds {
     max_length: Option<usize>,
-    max_new_tokens: Option<usize>,
-    bad_words_ids: Option<Vec<Vec<Token>>>,
-    sequence_bias: Option<Vec<(Vec<Token>, f32)>>,
-    suppress_tokens: Option<Vec<Token>>,
-    begin_suppress_tokens: Option<Vec<Token>>,
-    renormalize_logits: Option<bool>,
+    bad_words_ids: Vec<Vec<Token>>,
+    /// The bad words are moved here, with a bias of negative infinity.
+    pub(crate) sequence_bias: Vec<(Vec<Token>, f32)>,
+    pub(crate) suppress_tokens: Vec<Token>,
+    /// Tokens that may not come first.
+    pub(crate) begin_suppress_tokens: Vec<Token>,
+    pub(crate) renormalize_logits: bool,
 }
 
 impl Defaults {
     pub fn read(config: GenerationConfig) -> Result<Self, LoadError> {
         let (origin, saved) = (&config.origin, Value::Object(config.fields.clone()));
-        if let Some(name) = first_on(&saved, unsupported::ANYWHERE.iter().filter(|(name, _)| has_effect(name, &saved)))
-        {
+        let in_effect = unsupported::ANYWHERE.iter().filter(|(name, _)| has_effect(name, &saved));
+        if let Some(name) = first_on(&saved, in_effect) {
+            let value = saved[name].to_string();
             return Err(LoadError::new(
-                format!(
-                    "{origin} sets `{name}` to {:.200}, which Penstock does not implement",
-                    saved[name].to_string()
-                ),
+                format!("{origin} sets `{name}` to {value:.200}, which Penstock does not implement"),
                 format!(
                     "To serve without it, remove the field, or give --override-generation-config '{{\"{name}\": null}}'."
                 ),
@@ -148,22 +141,17 @@ impl Defaults {
         }
 
         let fields = Value::Object(settings.clone());
-        let (mut params, bounds): (SamplingParams, Bounds) = (parse(origin, &fields)?, parse(origin, &fields)?);
+        let (mut params, mut bounds): (SamplingParams, Bounds) = (parse(origin, &fields)?, parse(origin, &fields)?);
         let end_tokens = OneOrMany::list(params.eos_token_id.take());
         let is_end = |run: &Vec<Token>| matches!(run[..], [token] if end_tokens.contains(&token));
-        let bad_words = bounds.bad_words_ids.into_iter().flatten().filter(|run| !is_end(run));
-        let bans = bad_words.map(|run| (run, f32::NEG_INFINITY));
+        let bad_words = bounds.bad_words_ids.drain(..).filter(|run| !is_end(run));
+        bounds.sequence_bias.extend(bad_words.map(|run| (run, f32::NEG_INFINITY)));
         settings.retain(|name, _| !TOKENS.contains(&name.as_str()));
         Ok(Self {
             settings,
             params,
             start_token: config.has_encoder.then(|| start_token(origin, &fields)).transpose()?,
-            max_new_tokens: bounds.max_new_tokens,
-            max_length: bounds.max_length,
-            sequence_bias: bounds.sequence_bias.into_iter().flatten().chain(bans).collect(),
-            suppressed: bounds.suppress_tokens.unwrap_or_default(),
-            suppressed_at_first: bounds.begin_suppress_tokens.unwrap_or_default(),
-            renormalize: bounds.renormalize_logits == Some(true),
+            bounds,
             truncates_tightly: false,
             end_tokens,
             origin: config.origin,
@@ -175,10 +163,6 @@ impl Defaults {
         self.params.do_sample == Some(true) && self.params.num_beams.is_some_and(|beams| beams > 1)
     }
 
-    pub fn end_tokens(&self) -> &[Token] {
-        &self.end_tokens
-    }
-
     pub fn add_end_token(&mut self, token: Token) {
         if !self.end_tokens.contains(&token) {
             self.end_tokens.push(token);
@@ -187,10 +171,11 @@ impl Defaults {
 
     /// The longest output of a request that names none, and whose decoder starts from `prompt` tokens.
     pub(crate) fn length(&self, prompt: usize, is_chat: bool) -> Option<usize> {
-        let is_chosen = self.max_length != Some(DEFAULT_MAX_LENGTH);
+        let is_chosen = self.bounds.max_length != Some(DEFAULT_MAX_LENGTH);
         // A decoder's `max_length` counts the prompt, so it would cut a chat shorter with every turn.
         let holds = if self.start_token.is_some() { is_chosen || !is_chat } else { is_chosen && !is_chat };
-        self.max_new_tokens.or(self.max_length.filter(|&length| holds && length > prompt).map(|length| length - prompt))
+        let total = self.bounds.max_length.filter(|&length| holds && length > prompt);
+        self.params.max_new_tokens.or(total.map(|length| length - prompt))
     }
 }
 

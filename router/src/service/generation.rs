@@ -1,18 +1,16 @@
 //! One input's answer as it is generated. The engine's events go to an output processor for each choice.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::{Event, GrammarMatcher};
-use penstock_tokenizer::{Detokenizer, Tokenizer};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::engine::{Engine, EngineError, RequestHandle};
+use crate::engine::{Engine, RequestHandle};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::service::output::{Delta, Output, OutputProcessor};
-use crate::service::validation::{Context, Validated};
+use crate::service::validation::Validated;
 use crate::telemetry::RequestMetrics;
 
 pub struct Generation {
@@ -27,7 +25,8 @@ pub struct Generation {
     pub scored_prompt: Vec<Delta>,
     pub queued: Instant,
     pub started: Instant,
-    tokenizer: Arc<Tokenizer>,
+    /// Turns the tokens of `scored_prompt` into text.
+    prompt_processor: OutputProcessor,
     first_token: Token,
     /// Each choice has one delta, which only ends it.
     is_prefill_only: bool,
@@ -47,21 +46,13 @@ struct Running {
 impl Generation {
     pub(crate) fn start(
         engine: &Engine,
-        tokenizer: Arc<Tokenizer>,
-        Validated { request, text, context, parser, is_prefill_only, .. }: Validated,
+        Validated { request, processor, is_prefill_only, .. }: Validated,
         matcher: Option<Box<dyn GrammarMatcher>>,
         slots: OwnedSemaphorePermit,
-    ) -> Result<Self, Error> {
-        let detokenizer = match context {
-            Context::Nothing => Detokenizer::default(),
-            Context::Text | Context::Tokens => {
-                Detokenizer::after(&tokenizer, &request.prompt, context == Context::Text)?
-            }
-        };
-        let processor = OutputProcessor::new(tokenizer.clone(), detokenizer, text, parser);
+    ) -> Self {
         let input_tokens = if request.source.is_empty() { request.prompt.len() } else { request.source.len() };
         let metrics = RequestMetrics::open(input_tokens, Some(request.max_new_tokens));
-        Ok(Self {
+        Self {
             input_tokens,
             cached_tokens: 0,
             output_tokens: 0,
@@ -70,18 +61,18 @@ impl Generation {
             scored_prompt: Vec::new(),
             queued: Instant::now(),
             started: Instant::now(),
-            tokenizer,
+            prompt_processor: OutputProcessor::plain(processor.tokenizer.clone()),
             first_token: request.prompt[0],
             is_prefill_only,
             processors: vec![Some(processor); request.search.choices() as usize],
             running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots }),
-        })
+        }
     }
 
     /// Returns the next delta of any choice, until all have ended or one error has been returned.
     pub async fn next(&mut self) -> Result<Option<Delta>, Error> {
         while let Some(running) = &mut self.running {
-            match running.handle.next().await.map_err(Error::from).and_then(|event| self.absorb(event)) {
+            match running.handle.next().await.and_then(|event| self.absorb(event)) {
                 Ok(None) => {}
                 Ok(delta) => return Ok(delta),
                 Err(error) => {
@@ -106,6 +97,11 @@ impl Generation {
         Ok(outputs)
     }
 
+    /// Waits for the whole output of a generation that has one choice.
+    pub async fn output(&mut self) -> Result<Output, Error> {
+        self.outputs().await?.pop().ok_or(Error::Incomplete)
+    }
+
     fn absorb(&mut self, event: Event) -> Result<Option<Delta>, Error> {
         match event {
             Event::Started { cached_tokens } => {
@@ -115,7 +111,7 @@ impl Generation {
             Event::PromptLogprobs(scores) => {
                 let first =
                     Sampled { chosen: TokenLogprob { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
-                let mut processor = OutputProcessor::of_prompt(self.tokenizer.clone());
+                let processor = &mut self.prompt_processor;
                 let deltas = [first].into_iter().chain(scores).map(|sampled| processor.write(0, sampled, None));
                 self.scored_prompt = deltas.collect::<Result<_, _>>()?;
             }
@@ -145,7 +141,7 @@ impl Generation {
                 return Ok(Some(delta));
             }
             Event::Pooled(_) => unreachable!("only a pooling request gets vectors"),
-            Event::Failed(failure) => return Err(EngineError::Failed(failure).into()),
+            Event::Failed(failure) => return Err(failure.into()),
         }
         Ok(None)
     }

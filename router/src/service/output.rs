@@ -9,7 +9,6 @@ use penstock_tokenizer::{CleanUp, Detokenizer, Stops, Tokenizer};
 use crate::chat::{Part, ReplyParser};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
-use crate::service::validation::TextOptions;
 
 /// A token with its text.
 #[derive(Clone, Debug)]
@@ -61,11 +60,6 @@ impl Output {
         self.0.last()?.finish_reason
     }
 
-    /// Puts the output with the highest mean logprob first.
-    pub(crate) fn rank(outputs: &mut [Output]) {
-        outputs.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
-    }
-
     pub(crate) fn mean_logprob(&self) -> f32 {
         self.0.iter().map(|delta| delta.token.logprob).sum::<f32>() / self.0.len() as f32
     }
@@ -75,33 +69,32 @@ impl Output {
 /// token.
 #[derive(Clone)]
 pub(crate) struct OutputProcessor {
-    tokenizer: Arc<Tokenizer>,
-    detokenizer: Detokenizer,
-    clean_up: CleanUp,
-    stops: Stops,
-    parser: Option<ReplyParser>,
-    unwritten: Arc<[Token]>,
-    skip_special_tokens: bool,
+    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(super) detokenizer: Detokenizer,
+    pub(super) clean_up: CleanUp,
+    pub(super) stops: Stops,
+    /// Only a chat has a parser.
+    pub(super) parser: Option<ReplyParser>,
+    /// The end tokens that are left out of the text.
+    pub(super) unwritten: Arc<[Token]>,
+    pub(super) skip_special_tokens: bool,
     /// The tokens still to come before a stop string counts.
-    min_tokens: usize,
+    pub(super) min_tokens: usize,
 }
 
 impl OutputProcessor {
-    pub(crate) fn new(
-        tokenizer: Arc<Tokenizer>,
-        detokenizer: Detokenizer,
-        options: TextOptions,
-        parser: Option<ReplyParser>,
-    ) -> Self {
-        let TextOptions { stops, keep_stop, min_tokens, unwritten, skip_special_tokens, clean_up } = options;
-        let (stops, unwritten) = (Stops::new(stops, keep_stop), unwritten.into());
-        Self { tokenizer, detokenizer, clean_up, stops, parser, unwritten, skip_special_tokens, min_tokens }
-    }
-
-    /// Describes a prompt's token, which is given back as it is.
-    pub(crate) fn of_prompt(tokenizer: Arc<Tokenizer>) -> Self {
-        let options = TextOptions { skip_special_tokens: true, ..TextOptions::default() };
-        Self::new(tokenizer, Detokenizer::default(), options, None)
+    /// Makes one that gives a text back as it is, as a prompt is.
+    pub(super) fn plain(tokenizer: Arc<Tokenizer>) -> Self {
+        Self {
+            tokenizer,
+            detokenizer: Detokenizer::default(),
+            clean_up: CleanUp::default(),
+            stops: Stops::new(Vec::new(), false),
+            parser: None,
+            unwritten: Arc::default(),
+            skip_special_tokens: true,
+            min_tokens: 0,
+        }
     }
 
     pub(crate) fn is_thinking(&self) -> bool {

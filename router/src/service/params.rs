@@ -10,6 +10,13 @@ use crate::error::Error;
 
 #[derive(Clone, Debug, Default, Deserialize, ToSchema)]
 pub struct SamplingParams {
+    /// By default the output may fill the context. On Anthropic's route, with 0 the prompt is only cached.
+    pub max_tokens: Option<usize>,
+    /// OpenAI's newer name of `max_tokens`, which overrides it.
+    pub max_completion_tokens: Option<usize>,
+    /// The same, under the Responses API's name and TGI's. Any route takes any of the four.
+    pub max_output_tokens: Option<usize>,
+    pub max_new_tokens: Option<usize>,
     pub do_sample: Option<bool>,
     #[schema(minimum = 0)]
     pub temperature: Option<f32>,
@@ -79,47 +86,37 @@ pub struct SamplingParams {
     /// Only requests with the same salt share the prefix cache.
     #[schema(min_length = 1, max_length = 1024)]
     pub cache_salt: Option<String>,
-    /// The longest output, under any API's name for it.
-    #[serde(skip)]
-    pub length: Option<usize>,
 }
 
-/// Each API's name for the longest output. Any route takes any of them.
-#[derive(Deserialize)]
-pub struct Lengths {
-    max_completion_tokens: Option<usize>,
-    max_tokens: Option<usize>,
-    max_output_tokens: Option<usize>,
-    max_new_tokens: Option<usize>,
-}
-
-impl Lengths {
-    pub(crate) fn agreed(self) -> Result<Option<usize>, Error> {
-        // OpenAI's newer name overrides its older one.
-        let openai = self
-            .max_completion_tokens
-            .map_or(("max_tokens", self.max_tokens), |it| ("max_completion_tokens", Some(it)));
-        let all = [("max_new_tokens", self.max_new_tokens), ("max_output_tokens", self.max_output_tokens), openai];
-        let mut given = all.into_iter().filter_map(|(name, length)| Some((name, length?)));
-        let Some((first, length)) = given.next() else { return Ok(None) };
-        match given.find(|&(_, other)| other != length) {
-            Some((name, other)) => {
-                Err(Error::invalid(name, format!("is {other}, and `{first}` is {length}; give one")))
-            }
-            None => Ok(Some(length)),
-        }
-    }
-}
-
+/// The end of a text that truncation removes.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, ToSchema)]
 #[serde(rename_all = "lowercase")]
-#[schema(as = TruncationSide)]
 pub enum Side {
+    #[serde(alias = "Left")]
     Left,
+    #[serde(alias = "Right")]
     Right,
 }
 
 impl SamplingParams {
+    /// The longest output under each name that it is given by.
+    fn lengths(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let openai = self.max_completion_tokens.map(|length| ("max_completion_tokens", Some(length)));
+        let openai = openai.unwrap_or(("max_tokens", self.max_tokens));
+        let all = [("max_new_tokens", self.max_new_tokens), ("max_output_tokens", self.max_output_tokens), openai];
+        all.into_iter().filter_map(|(name, length)| Some((name, length?)))
+    }
+
+    pub(crate) fn length(&self) -> Option<usize> {
+        self.lengths().next().map(|(_, length)| length)
+    }
+
+    pub(crate) fn check_lengths_agree(&self) -> Result<(), Error> {
+        let Some((first, length)) = self.lengths().next() else { return Ok(()) };
+        let Some((name, other)) = self.lengths().find(|&(_, other)| other != length) else { return Ok(()) };
+        Err(Error::invalid(name, format!("is {other}, and `{first}` is {length}; give one")))
+    }
+
     /// Whether it sets something that only sampling would use.
     pub(crate) fn shapes_sampling(&self) -> bool {
         self.temperature.is_some_and(|it| it != 1.0)
@@ -134,6 +131,10 @@ impl SamplingParams {
         let lists = [&self.stop, &self.stop_sequences, &self.stop_strings, &self.stop_sequence];
         let stops = lists.into_iter().flat_map(|list| OneOrMany::list(list.clone()));
         lists.iter().any(|list| list.is_some()).then(|| stops.filter(|stop| !stop.is_empty()).collect())
+    }
+
+    pub(crate) fn stops_at(&self, token: Token) -> bool {
+        self.stop_token_ids.as_ref().is_some_and(|stops| stops.contains(&token))
     }
 
     /// Fills what `self` leaves out of its sampling from a model's defaults.

@@ -1,16 +1,10 @@
-//! The typed generation request that every API parses into.
+//! The typed generation request that every API parses into: its inputs and its settings.
 
 use penstock_protocol::{FrequencyPenalty, Token};
 
 use super::params::SamplingParams;
 use crate::chat::Chat;
 use crate::grammar::Constraint;
-
-pub struct GenerationRequest {
-    /// Each is answered by itself, with the same settings.
-    pub inputs: Vec<Input>,
-    pub settings: Settings,
-}
 
 pub enum Input {
     Text(String),
@@ -59,7 +53,7 @@ impl Settings {
             _ => params.do_sample.or((params.temperature.is_some() || params.shapes_sampling()).then_some(true)),
         };
         Self {
-            max_new_tokens: params.length,
+            max_new_tokens: params.length(),
             params,
             sample,
             sample_by_default: true,
@@ -75,7 +69,6 @@ impl Settings {
                 keep_stop: false,
                 clip_length_from: usize::MAX,
                 least_length: 1,
-                waits_for_room: false,
                 input_field,
                 length_field,
                 choices_field: "n",
@@ -96,8 +89,6 @@ pub struct ApiRules {
     /// The smallest `max_tokens` that is allowed. With 0, a request may only have its prompt prefilled, to score it or
     /// to cache it.
     pub least_length: usize,
-    /// Whether a request that finds the server full waits for a slot, rather than being refused.
-    pub waits_for_room: bool,
     pub input_field: &'static str,
     pub length_field: &'static str,
     pub choices_field: &'static str,

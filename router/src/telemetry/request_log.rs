@@ -1,6 +1,6 @@
 //! One HTTP request, from its headers to its last token: its id, its span and its line in the log.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use axum::Router;
@@ -12,6 +12,7 @@ use metrics::counter;
 use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::{Span, SpanKind, Status, TraceContextExt, Tracer};
 use opentelemetry::{Context, KeyValue, global};
+use parking_lot::Mutex;
 
 use crate::id::fresh_id;
 
@@ -32,7 +33,7 @@ pub(super) struct RequestLog {
     route: String,
     /// Probes and pages have no span.
     trace: Option<Context>,
-    stats: Mutex<RequestStats>,
+    pub(super) stats: Mutex<RequestStats>,
 }
 
 #[derive(Default)]
@@ -63,10 +64,10 @@ pub fn observed(routes: Router) -> Router {
 async fn observe(request: Request, next: Next) -> Response {
     let log = Arc::new(RequestLog::begin(&request));
     let mut response = CURRENT.scope(log.clone(), next.run(request)).await;
-    log.stats().status = Some(response.status());
-    response
-        .headers_mut()
-        .extend(HeaderValue::from_str(&log.id).map(|id| (Some(ID_HEADER.parse().expect("a name")), id)));
+    log.stats.lock().status = Some(response.status());
+    if let Ok(id) = HeaderValue::from_str(&log.id) {
+        response.headers_mut().insert(ID_HEADER, id);
+    }
     response
 }
 
@@ -92,10 +93,6 @@ impl RequestLog {
     /// Returns the log of the request whose handler is running, if requests are [`observed`].
     pub(super) fn current() -> Option<Arc<Self>> {
         CURRENT.try_with(Arc::clone).ok()
-    }
-
-    pub(super) fn stats(&self) -> MutexGuard<'_, RequestStats> {
-        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds a stage that is over to the trace.
@@ -127,7 +124,7 @@ impl RequestLog {
 
 impl Drop for RequestLog {
     fn drop(&mut self) {
-        let stats = self.stats();
+        let stats = self.stats.lock();
         // nginx's number for a client that has left.
         let status = stats.status.map_or(499, |status| status.as_u16());
         counter!("penstock_http_requests", "route" => self.route.clone(), "status" => status.to_string()).increment(1);

@@ -11,7 +11,7 @@ use crate::error::Error;
 /// Counts `requests` as they ask to be admitted, and their refusal.
 pub(crate) async fn counted<T>(requests: usize, admission: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     counter!("tgi_request_count").increment(requests as u64);
-    RequestLog::current().iter().for_each(|log| log.stats().is_counted = true);
+    RequestLog::current().iter().for_each(|log| log.stats.lock().is_counted = true);
     admission.await.inspect_err(|error| counter!("tgi_request_failure", "err" => error.label()).increment(1))
 }
 
@@ -27,26 +27,24 @@ pub(crate) struct RequestMetrics {
     output_tokens: usize,
     /// This is `None` for a request that generates nothing.
     max_new_tokens: Option<usize>,
-    result: Option<Result<(), Error>>,
+    failure: Option<Failure>,
 }
 
 impl RequestMetrics {
     /// Starts the metrics of a request that is valid and is being queued.
     pub(crate) fn open(input_tokens: usize, max_new_tokens: Option<usize>) -> Self {
         let (log, queued) = (RequestLog::current(), Instant::now());
-        let arrived = log.as_ref().map_or(queued, |log| log.arrived);
-        let (started, first_token, cached_tokens, output_tokens, result) = Default::default();
         Self {
+            arrived: log.as_ref().map_or(queued, |log| log.arrived),
             log,
-            arrived,
             queued,
-            started,
-            first_token,
+            started: None,
+            first_token: None,
             input_tokens,
-            cached_tokens,
-            output_tokens,
+            cached_tokens: 0,
+            output_tokens: 0,
             max_new_tokens,
-            result,
+            failure: Some(Failure { label: "dropped", cause: None }),
         }
     }
 
@@ -65,7 +63,7 @@ impl RequestMetrics {
     }
 
     pub(crate) fn close(mut self, result: Result<(), &Error>) {
-        self.result = Some(result.map_err(Error::clone));
+        self.failure = result.err().map(|error| Failure { label: error.label(), cause: Some(error.to_string()) });
     }
 
     fn record_success(&self, now: Instant) {
@@ -91,7 +89,7 @@ impl RequestMetrics {
         while let Some((name, from)) = marks.next() {
             log.add_stage(name, from, marks.peek().map_or(now, |&(_, to)| to));
         }
-        let mut stats = log.stats();
+        let mut stats = log.stats.lock();
         stats.input_tokens += self.input_tokens;
         stats.cached_tokens += self.cached_tokens;
         stats.output_tokens += self.output_tokens;
@@ -103,14 +101,7 @@ impl RequestMetrics {
 
 impl Drop for RequestMetrics {
     fn drop(&mut self) {
-        let (now, failure) = (
-            Instant::now(),
-            match &self.result {
-                Some(Ok(())) => None,
-                Some(Err(error)) => Some(Failure { label: error.label(), cause: Some(error.to_string()) }),
-                None => Some(Failure { label: "dropped", cause: None }),
-            },
-        );
+        let (now, failure) = (Instant::now(), self.failure.take());
         counter!("penstock_generated_tokens").increment(self.output_tokens as u64);
         match &failure {
             None => self.record_success(now),

@@ -115,12 +115,6 @@ impl Languages {
     }
 }
 
-impl Frame {
-    pub fn open_with(&mut self, token: Token) {
-        self.before.push(token);
-    }
-}
-
 /// The language that `token` stands for, as a request spells it.
 fn code_in(class: Class, token: &str) -> Option<&str> {
     let is_code = |(language, script): (&str, &str)| {

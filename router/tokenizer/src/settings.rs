@@ -26,7 +26,7 @@ pub struct TokenizerConfig {
     pub(crate) class_origin: String,
     pub(crate) fields: Object,
     /// The fields that the class has filled in.
-    implied: Vec<String>,
+    pub(crate) implied: Object,
     path: PathBuf,
     /// Whether another file stands in for the model's own. Its template then wins over the model's.
     pub(crate) substituted: bool,
@@ -65,7 +65,6 @@ impl TokenizerConfig {
         let usual = usual.map(|(name, text)| (format!("{name}_token"), text.into()));
         let implied: Object = usual.filter(|(name, _)| !fields.contains_key(name)).collect();
         fields.extend(implied.clone());
-        let implied = implied.into_iter().map(|(name, _)| name).collect();
         let pieces = folder.join(files::LLAMA_PIECES);
         if class == Some(Class::Generic) && pieces.exists() && !folder.join(files::TOKENIZER).exists() {
             for (name, text) in special_pieces(&pieces)? {
@@ -101,15 +100,6 @@ impl TokenizerConfig {
             Some(names) => names.iter().any(|name| name == "token_type_ids"),
             None => matches!(self.class, None | Some(Class::Bert)),
         })
-    }
-
-    /// Whether the field is there, if only as null.
-    pub(crate) fn mentions(&self, name: &str) -> bool {
-        self.fields.contains_key(name)
-    }
-
-    pub(crate) fn is_implied(&self, name: &str) -> bool {
-        self.implied.iter().any(|implied| implied == name)
     }
 
     /// A special token that the class cannot do without.

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use penstock_protocol::LoadError;
 use penstock_router::api::openai::{self, Endpoint};
 use penstock_router::service::{
-    Error, Generation, GenerationRequest, Input, Pooled, PoolingOptions, PoolingText, Service, Settings, Task,
-    Truncation,
+    Error, Generation, Input, Pooled, PoolingOptions, PoolingText, Service, Settings, Task, Truncation,
 };
 use serde_json::{Map, Value};
 
@@ -18,15 +17,14 @@ pub struct Client {
 
 impl Client {
     /// Validates the request and queues it. Dropping the generation cancels it.
-    pub async fn start(&self, text: String, mut settings: Settings) -> Result<Generation, Error> {
-        settings.rules.waits_for_room = true;
-        self.service.generate_one(GenerationRequest { inputs: vec![Input::Text(text)], settings }).await
+    pub async fn start(&self, text: String, settings: Settings) -> Result<Generation, Error> {
+        self.service.generate_one(Input::Text(text), settings).await
     }
 
     /// A classifier's score for each label, or an embedding model's vector.
     pub async fn pool(&self, text: PoolingText, truncates: bool) -> Result<Vec<f32>, Error> {
         let truncation = Truncation::asked(truncates.then_some(true));
-        let options = |field| PoolingOptions { truncation, waits_for_room: true, ..PoolingOptions::new(field) };
+        let options = |field| PoolingOptions { truncation, ..PoolingOptions::new(field) };
         let Pooled { mut vectors, truncated, .. } = match self.service.task() {
             Task::Classify(model) => self.service.classify(vec![text], options("inputs"), model.activation).await?,
             _ => self.service.embed(vec![text], options("input"), None, None).await?,

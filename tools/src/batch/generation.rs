@@ -159,7 +159,7 @@ impl Generation {
             truncate: count("truncate"),
             truncates_to_fit: self.fields.contains_key("truncation"),
             constraint: grammar.map(|grammar| grammar.constraint("grammar")).transpose()?.flatten(),
-            ..text_settings(SamplingParams { length: count("max_new_tokens"), ..params })
+            ..text_settings(params)
         })
     }
 

@@ -28,7 +28,7 @@ pub struct Processor {
 
 impl Processor {
     pub fn new(
-        service: Service,
+        mut service: Service,
         prompts: PromptBuilder,
         generation: Generation,
         has_finish_reason: bool,
@@ -40,6 +40,7 @@ impl Processor {
             Task::Embed(_) => &["embedding"],
         };
         let text_settings = generation.settings().map_err(|error| flag_error(&generation.fields, &error))?;
+        service.waits_for_room = true;
         Ok(Self { client: Client { service, truncated_inputs: 0.into() }, prompts, generation, text_settings, results })
     }
 
@@ -108,8 +109,7 @@ impl Processor {
             (Prompt::Text(text), Task::Generate) => {
                 let mut settings = self.text_settings.clone();
                 settings.params.seed = Some(Seed::Unsigned(self.generation.seed_for(index)));
-                let output =
-                    self.client.start(text, settings).await?.outputs().await?.pop().ok_or(Error::Incomplete)?;
+                let output = self.client.start(text, settings).await?.output().await?;
                 return Ok(self.generated(&output.text(), output.finish_reason() == Some(FinishReason::Length)));
             }
             (Prompt::Chat(messages), Task::Generate) => return self.chat(messages, index).await,

@@ -15,13 +15,13 @@ pub(crate) struct ErrorBody {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = AnthropicErrorCause)]
-pub(crate) struct Cause {
+struct Cause {
     r#type: &'static str,
     message: String,
 }
 
-impl Cause {
-    pub(super) fn of(error: &Error) -> Self {
+impl ErrorBody {
+    pub(crate) fn of(error: &Error) -> Self {
         let r#type = match error.status() {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
@@ -31,12 +31,6 @@ impl Cause {
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        Self { r#type, message: error.to_string() }
-    }
-}
-
-impl ErrorBody {
-    pub(crate) fn of(error: &Error) -> Self {
-        Self { r#type: "error", error: Cause::of(error) }
+        Self { r#type: "error", error: Cause { r#type, message: error.to_string() } }
     }
 }

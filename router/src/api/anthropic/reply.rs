@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::error::Cause;
+use super::error::ErrorBody;
 use crate::chat::Part;
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
@@ -41,7 +41,6 @@ pub(crate) enum Block {
         id: String,
         name: String,
         /// Empty in a call that was cut off.
-        #[schema(value_type = Object)]
         input: Map<String, Value>,
     },
 }
@@ -84,7 +83,6 @@ pub(crate) enum StreamEvent<'a> {
     ContentBlockStop { index: usize },
     MessageDelta { delta: &'a Stop, usage: Usage },
     MessageStop,
-    Error { error: Cause },
 }
 
 #[derive(Serialize, ToSchema)]
@@ -200,7 +198,7 @@ impl EventEncoder for Writer {
     }
 
     fn fail(&mut self, error: &Error, events: &mut Events) {
-        events.send(&StreamEvent::Error { error: Cause::of(error) });
+        events.send(&ErrorBody::of(error));
     }
 
     fn whole(self) -> Reply {

@@ -36,7 +36,6 @@ pub(crate) struct Prompt {
     thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
     /// More variables for the chat template.
-    #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
 }
 
@@ -45,8 +44,6 @@ pub(crate) struct Prompt {
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// By default the output may fill the context. With 0, the prompt is only cached.
-    max_tokens: Option<usize>,
     pub(super) stream: Option<bool>,
     /// The older place of `output_config.format`.
     output_format: Option<Format>,
@@ -137,7 +134,7 @@ impl Prompt {
     }
 
     pub(super) fn into_chat(self) -> Result<Chat, Error> {
-        require("messages", Some(self.messages.len()), "at least 1 message", |count| count > 0)?;
+        require("messages", Some(self.messages.len()), 1.., "at least 1 message")?;
         let ToolChoice { r#type: kind, name, disable_parallel_tool_use } = self.tool_choice.unwrap_or_default();
         let tool_choice = match (kind, name) {
             (ToolChoiceKind::Auto, _) => chat::ToolChoice::Auto,
@@ -167,9 +164,9 @@ impl Options {
         let newer = prompt.output_config.as_ref().and_then(|config| config.format.as_ref());
         let newer = newer.map(|format| format.constraint("output_config.format")).transpose()?;
         let older = self.output_format.map(|format| format.constraint("output_format")).transpose()?;
-        let usual = Settings::new(params, "messages", "max_tokens");
+        let (own_length, usual) = (params.max_tokens, Settings::new(params, "messages", "max_tokens"));
         Ok(Settings {
-            max_new_tokens: self.max_tokens.or(usual.max_new_tokens),
+            max_new_tokens: own_length.or(usual.max_new_tokens),
             constraint: Constraint::only([newer, older].into_iter().flatten().flatten())?,
             rules: ApiRules { least_length: 0, ..usual.rules },
             ..usual

@@ -40,7 +40,6 @@ enum Block {
     ToolUse {
         id: String,
         name: String,
-        #[schema(value_type = Object)]
         input: Map<String, Value>,
     },
     ToolResult {

@@ -1,9 +1,6 @@
 //! The routes that describe the server and its model.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
@@ -82,7 +79,7 @@ pub(super) async fn live() -> Json<Value> {
     (status = 200, description = "Ready", body = Readiness),
     (status = 400, description = "Restarting or stopping", body = Readiness),
 ))]
-pub(super) async fn ready(State(service): State<Arc<Service>>) -> Readiness {
+pub(super) async fn ready(service: Service) -> Readiness {
     Readiness::of(&service, None)
 }
 

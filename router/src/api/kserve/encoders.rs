@@ -19,7 +19,7 @@ pub(super) async fn outputs(
     // `scores` has them all, in the model's order.
     parameters.remove("top_k");
     let parameters = PipelineParameters::read(parameters.into())?;
-    let pooled = parameters.run(service, items, false).await.map_err(|error| error.renaming("inputs", TEXT))?;
+    let pooled = parameters.run(service, items).await.map_err(|error| error.renaming("inputs", TEXT))?;
     let (vectors, width) = (&pooled.vectors, pooled.vectors.first().map_or(0, Vec::len));
     let table = |name| Output { name, shape: vec![count, width], data: Data::Floats(vectors.concat()) };
     let Task::Classify(classifier) = service.task() else { return Ok(vec![table("embedding")]) };

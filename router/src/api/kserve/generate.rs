@@ -13,7 +13,7 @@ use super::signature::{EXTRAS, PAIR, TEXT};
 use super::tensor::{Input, Output};
 use super::{ErrorBody, encoders};
 use crate::error::Error;
-use crate::http::{Body, Timing, event, event_stream};
+use crate::http::{Body, Timing, event, event_stream, generation_stream};
 use crate::service::Service;
 
 #[derive(Deserialize, ToSchema)]
@@ -25,7 +25,6 @@ struct TextBody {
     #[schema(value_type = String)]
     text_input: Option<Value>,
     /// The settings, which may as well stand beside `text_input`.
-    #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
 }
 
@@ -37,7 +36,6 @@ struct TextReply {
     model_name: String,
     model_version: String,
     #[serde(flatten)]
-    #[schema(value_type = std::collections::HashMap<String, Value>)]
     outputs: Map<String, Value>,
 }
 
@@ -93,7 +91,7 @@ async fn whole(service: &Service, reply: TextReply, mut fields: Map<String, Valu
     request_body = TextBody,
     responses((status = 200, description = "The whole output", body = TextReply)),
 )]
-pub(super) async fn generate(service: &Service, model: Model<'_>, body: Body) -> Result<Response, Error> {
+pub(super) async fn generate(service: &Service, model: Model, body: Body) -> Result<Response, Error> {
     let (reply, fields) = read(model, body)?;
     Ok(Json(whole(service, reply, fields).await?).into_response())
 }
@@ -108,7 +106,7 @@ pub(super) async fn generate(service: &Service, model: Model<'_>, body: Body) ->
     request_body = TextBody,
     responses((status = 200, description = "The events", body = TextReply, content_type = "text/event-stream")),
 )]
-pub(super) async fn generate_stream(service: &Service, model: Model<'_>, body: Body) -> Result<Response, Error> {
+pub(super) async fn generate_stream(service: &Service, model: Model, body: Body) -> Result<Response, Error> {
     let (reply, fields) = read(model, body)?;
     if !service.task().generates() {
         let timing = Timing::start(service, 0);
@@ -119,17 +117,11 @@ pub(super) async fn generate_stream(service: &Service, model: Model<'_>, body: B
     if !prompt.streams {
         return Ok(event_stream(&timing, stream::iter([event(&reply.with(prompt.whole(service).await?, extras))])));
     }
-    let generation = prompt.start(service).await?;
-    let events = stream::unfold((generation, reply), move |(mut generation, reply)| async move {
-        let next = match generation.next().await.transpose()? {
-            Err(error) => event(&ErrorBody::of(&error)),
-            Ok(delta) => {
-                let new =
-                    Generated { output_tokens: 1, ..Generated::new(&generation, delta.text, delta.finish_reason) };
-                event(&reply.with(new, extras))
-            }
-        };
-        Some((next, (generation, reply)))
-    });
-    Ok(event_stream(&timing, events))
+    Ok(generation_stream(&timing, prompt.start(service).await?, move |generation, next| match next {
+        Ok(delta) => {
+            let new = Generated { output_tokens: 1, ..Generated::new(generation, delta.text, delta.finish_reason) };
+            vec![event(&reply.with(new, extras))]
+        }
+        Err(error) => vec![event(&ErrorBody::of(&error))],
+    }))
 }

@@ -20,7 +20,7 @@ pub(super) async fn outputs(
     let (limits, Input { shape, values: texts, .. }) = (&service.validator.limits, &inputs[0]);
     let (count, most) = (texts.len(), limits.prompts.min(limits.concurrent_requests));
     let rule = format!("1 to {most} texts (--max-client-batch-size)");
-    require(TEXT, Some(count), rule, |count| (1..=most).contains(&count))?;
+    require(TEXT, Some(count), 1..=most, rule)?;
     let prompt = |row: usize| {
         let mut fields = parameters.clone();
         for Input { name, shape, values } in &inputs {

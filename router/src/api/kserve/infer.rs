@@ -26,7 +26,6 @@ const JSON_LENGTH: &str = "inference-header-content-length";
 struct InferBody {
     id: Option<String>,
     /// Settings for every text, and `binary_data_output`.
-    #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
     inputs: Vec<InputTensor>,
     outputs: Option<Vec<WantedTensor>>,
@@ -36,7 +35,6 @@ struct InferBody {
 struct WantedTensor {
     name: String,
     /// With `binary_data`, its data comes as bytes after the JSON.
-    #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
 }
 
@@ -80,7 +78,7 @@ struct OutputTensor {
 )]
 pub(super) async fn infer(
     service: &Service,
-    model: Model<'_>,
+    model: Model,
     headers: &HeaderMap,
     body: Bytes,
 ) -> Result<Response, Error> {
@@ -125,18 +123,16 @@ pub(super) async fn infer(
         (Inferred { id, model_name: model.name, model_version: model.version, outputs }, coding(headers));
     // Embeddings may be millions of numbers to write and to compress.
     let writing = tokio::task::spawn_blocking(move || write(&reply, binary, coding));
-    writing.await.ok().and_then(Result::ok).ok_or(Error::Incomplete)
+    writing.await?.or(Err(Error::Incomplete))
 }
 
 /// The JSON, and the bytes after it.
 fn split<'a>(headers: &HeaderMap, Bytes { bytes, limits }: &'a Bytes) -> Result<(InferBody, &'a [u8]), Error> {
     let length = headers.get(JSON_LENGTH).map_or(Some(bytes.len()), |it| it.to_str().ok()?.parse().ok());
-    let (json, binary) = length.and_then(|length| bytes.split_at_checked(length)).ok_or_else(|| {
-        Error::malformed(format!(
-            "`Inference-Header-Content-Length` must be from 0 to the body's {} bytes",
-            bytes.len()
-        ))
-    })?;
+    let Some((json, binary)) = length.and_then(|length| bytes.split_at_checked(length)) else {
+        let reason = format!("`Inference-Header-Content-Length` must be from 0 to the body's {} bytes", bytes.len());
+        return Err(Error::malformed(reason));
+    };
     if !json.is_empty() || binary.is_empty() {
         return Ok((Body::from_bytes(json, *limits)?.parse()?, binary));
     }

@@ -5,14 +5,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::signature::{EXTRAS, TEXT};
-use crate::error::{Error, require};
+use crate::error::{Error, refuse};
 use crate::finish_reason::FinishReason;
 use crate::grammar::{Constraint, StructuredOutputs};
 use crate::http::Body;
 use crate::service::unsupported::{Off, first_on};
-use crate::service::{
-    Generation, GenerationRequest, Input, OneOrMany, SamplingParams, Service, Settings, TruncationStrategy,
-};
+use crate::service::{Generation, Input, OneOrMany, SamplingParams, Service, Settings, TruncationStrategy};
 
 /// A back end's own name for a setting, and the usual one.
 const SPELLINGS: [(&str, &str); 5] = [
@@ -142,15 +140,14 @@ impl Prompt {
     }
 
     pub(super) async fn start(self, service: &Service) -> Result<Generation, Error> {
-        let request = GenerationRequest { inputs: vec![Input::Text(self.text)], settings: self.settings };
-        service.generate_one(request).await.map_err(|error| respell(error, &self.spellings))
+        service.generate_one(Input::Text(self.text), self.settings).await.map_err(|it| respell(it, &self.spellings))
     }
 
     pub(super) async fn whole(self, service: &Service) -> Result<Generated, Error> {
-        require("stream", Some(self.streams), "false, except on generate_stream", |streams| !streams)?;
+        refuse("stream", self.streams.then_some(true), "false, except on generate_stream")?;
         let echo = if self.echoes { self.text.clone() } else { String::new() };
         let mut generation = self.start(service).await?;
-        let output = generation.outputs().await?.pop().ok_or(Error::Incomplete)?;
+        let output = generation.output().await?;
         Ok(Generated::new(&generation, echo + &output.text(), output.finish_reason()))
     }
 }

@@ -1,16 +1,14 @@
 //! The model's name and version, and the repository that it is in.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use axum::extract::State;
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Rejection};
 use crate::http::{Body, Bytes};
-use crate::service::Service;
+use crate::service::{Identity, Service};
 
 /// The names that the example clients of TensorRT-LLM's and vLLM's back ends have written into them.
 const STOCK_NAMES: [&str; 2] = ["ensemble", "vllm_model"];
@@ -25,19 +23,19 @@ pub struct Repository {
     pub others: Vec<String>,
 }
 
-pub(super) struct Model<'a> {
+#[derive(Clone)]
+pub(crate) struct Model {
     pub(super) name: String,
     pub(super) version: String,
-    id: &'a str,
-    others: &'a [String],
+    id: String,
+    others: Vec<String>,
 }
 
-impl<'a> Model<'a> {
-    pub(super) fn of(service: &'a Service, repository: &'a Repository) -> Self {
-        let id = &service.identity.model_id;
-        let (name, version) = if service.identity.sha.is_some() { (id.clone(), None) } else { named_by_path(id) };
-        let version = repository.version.clone().or(version).unwrap_or_else(|| "1".into());
-        Self { name: repository.name.clone().unwrap_or(name), version, id, others: &repository.others }
+impl Model {
+    pub(crate) fn new(Identity { model_id: id, sha, .. }: &Identity, repository: Repository) -> Self {
+        let (name, version) = if sha.is_some() { (id.clone(), None) } else { named_by_path(id) };
+        let version = repository.version.or(version).unwrap_or_else(|| "1".into());
+        Self { name: repository.name.unwrap_or(name), version, id: id.clone(), others: repository.others }
     }
 
     /// Refuses a `NAME` or `NAME/versions/N` that is not this model.
@@ -45,14 +43,14 @@ impl<'a> Model<'a> {
         let (name, version) = asked.rsplit_once("/versions/").unwrap_or((asked, &self.version));
         let last = self.name.rsplit('/').next().unwrap_or_default();
         let is_stock = STOCK_NAMES.contains(&name) && !self.others.iter().any(|other| other == name);
-        let reason = if !is_stock && ![&self.name, self.id, last].contains(&name) {
+        let reason = if !is_stock && ![&*self.name, &self.id, last].contains(&name) {
             format!("this server has the model `{}`, not `{name:.200}`; --model-name renames it", self.name)
         } else if version != self.version {
             format!("this server has version {} of `{}`, not version {version:.40}", self.version, self.name)
         } else {
             return Ok(());
         };
-        Err(Error::Rejected { kind: Rejection::NotFound, reason })
+        Err(Rejection::NotFound.because(reason))
     }
 
     /// Like OpenAI's `model`, the name in a text route is often a guess that the client cannot check. One that the
@@ -114,11 +112,11 @@ fn or_empty(Bytes { bytes, limits }: &Bytes) -> Result<Body, Error> {
     (status = 200, description = "The served model, then the others of --model-repository", body = [Entry]),
 ))]
 pub(super) async fn index(
-    State(service): State<Arc<Service>>,
-    Extension(repository): Extension<Arc<Repository>>,
+    service: Service,
+    Extension(model): Extension<Model>,
     bytes: Bytes,
 ) -> Result<Json<Vec<Entry>>, Error> {
-    let (IndexBody { ready }, model) = (or_empty(&bytes)?.parse()?, Model::of(&service, &repository));
+    let IndexBody { ready } = or_empty(&bytes)?.parse()?;
     let entry = |name, version, hindrance: Option<String>| {
         let state = if hindrance.is_some() { "UNAVAILABLE" } else { "READY" };
         Entry { name, version, state, reason: hindrance.unwrap_or_default() }

@@ -1,10 +1,8 @@
 //! KServe's routes.
 
-use std::sync::Arc;
-
 use axum::Extension;
+use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
 use axum::http::{HeaderMap, Method, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -12,7 +10,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::repository::{self, Model, Repository};
+use super::repository::{self, Model};
 use super::{describe, generate, infer};
 use crate::error::{Error, Rejection};
 use crate::http::{Body, Bytes, no_route};
@@ -35,14 +33,14 @@ type Tail = Result<Path<String>, PathRejection>;
 ))]
 struct Tails;
 
-pub(crate) fn guarded_routes() -> OpenApiRouter<Arc<Service>> {
+pub(crate) fn guarded_routes() -> OpenApiRouter<Service> {
     OpenApiRouter::with_openapi(Tails::openapi())
         .routes(routes!(repository::index))
         .route("/v2/models/{*name}", post(compute))
         .route("/v2/repository/models/{*name}", post(manage))
 }
 
-pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
+pub(crate) fn open_routes() -> OpenApiRouter<Service> {
     OpenApiRouter::default()
         .routes(routes!(describe::server))
         .routes(routes!(describe::live))
@@ -54,13 +52,8 @@ fn split(tail: &Tail) -> (&str, &str) {
     tail.as_ref().ok().and_then(|Path(tail)| tail.rsplit_once('/')).unwrap_or_default()
 }
 
-async fn tell(
-    State(service): State<Arc<Service>>,
-    Extension(models): Extension<Arc<Repository>>,
-    uri: Uri,
-    tail: Tail,
-) -> Result<Response, Error> {
-    let (model, whole) = (Model::of(&service, &models), tail.as_ref().map_or("", |Path(tail)| tail));
+async fn tell(service: Service, Extension(model): Extension<Model>, uri: Uri, tail: Tail) -> Result<Response, Error> {
+    let whole = tail.as_ref().map_or("", |Path(tail)| tail);
     let unrouted = |kind| Err(no_route(&Method::GET, uri.path(), kind));
     Ok(match split(&tail) {
         _ if model.check(whole).is_ok() => describe::metadata(&service, model),
@@ -73,12 +66,11 @@ async fn tell(
 }
 
 async fn compute(
-    State(service): State<Arc<Service>>,
-    Extension(models): Extension<Arc<Repository>>,
+    service: Service,
+    Extension(model): Extension<Model>,
     (uri, tail, headers): (Uri, Tail, HeaderMap),
     bytes: Bytes,
 ) -> Result<Response, Error> {
-    let model = Model::of(&service, &models);
     let body = |Bytes { bytes, limits }| Body::from_bytes(&bytes, limits);
     Ok(match split(&tail) {
         (name, "infer") => {
@@ -91,13 +83,7 @@ async fn compute(
     })
 }
 
-async fn manage(
-    State(service): State<Arc<Service>>,
-    Extension(models): Extension<Arc<Repository>>,
-    (uri, tail): (Uri, Tail),
-    bytes: Bytes,
-) -> Result<(), Error> {
-    let model = Model::of(&service, &models);
+async fn manage(Extension(model): Extension<Model>, uri: Uri, tail: Tail, bytes: Bytes) -> Result<(), Error> {
     match split(&tail) {
         (name, "load") => repository::load(&model, name, &bytes),
         (name, "unload") => repository::unload(&model, name),

@@ -30,7 +30,6 @@ pub(super) struct InputTensor {
     pub(super) shape: Vec<usize>,
     pub(super) datatype: Datatype,
     /// With `binary_data_size`, its data is that many of the bytes after the JSON.
-    #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
     /// The elements in row-major order, flat or nested.
     data: Option<Value>,
@@ -87,12 +86,11 @@ impl InputTensor {
             (Some(data), None) => flatten(data, &mut values),
             (None, Some(size)) => {
                 let left = binary.len();
-                let mut own =
-                    usize::try_from(size).ok().and_then(|size| binary.split_off(..size)).ok_or_else(|| {
-                        invalid(format!(
-                            "has a `binary_data_size` of {size}, and only {left} bytes are left after the JSON"
-                        ))
-                    })?;
+                let Some(mut own) = usize::try_from(size).ok().and_then(|size| binary.split_off(..size)) else {
+                    let reason =
+                        format!("has a `binary_data_size` of {size}, and only {left} bytes are left after the JSON");
+                    return Err(invalid(reason));
+                };
                 while !own.is_empty() && values.len() <= count {
                     values.push(datatype.take(&mut own).map_err(|fault| invalid(format!("has {fault}")))?);
                 }

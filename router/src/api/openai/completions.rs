@@ -1,10 +1,7 @@
 //! `/v1/completions`.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -12,10 +9,10 @@ use utoipa::ToSchema;
 
 use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
 use super::options::{OWN_FIELDS, Options};
-use super::reply::{ChunkHeader, OpenAiFinishReason, Reply, Streaming, Usage};
-use crate::error::{Error, require};
+use super::reply::{ChunkHeader, OpenAiFinishReason, Reply, Usage, stream_reply};
+use crate::error::{Error, refuse, require};
 use crate::http::{Answered, Body, Timing};
-use crate::service::{Delta, Generation, GenerationRequest, Input, Output, SamplingParams, Service};
+use crate::service::{Delta, Generation, Input, SamplingParams, Service};
 
 /// Logprobs in a reply for each token of an echoed prompt. Every choice repeats them, which could come to gigabytes.
 const MOST_ECHOED: usize = 64;
@@ -86,15 +83,7 @@ struct Logprobs {
         (Reply<CompletionChoice> = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn completions(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    Ok(answer(&service, body, false).await?.into_response())
-}
-
-pub(crate) async fn answer(
-    service: &Service,
-    body: Body,
-    waits_for_room: bool,
-) -> Result<Answered<Reply<CompletionChoice>>, Error> {
+pub(crate) async fn completions(service: Service, body: Body) -> Result<Answered<Reply<CompletionChoice>>, Error> {
     let CompletionBody { own, options, params } = CompletionBody {
         own: body.parse()?,
         options: body.parse()?,
@@ -103,49 +92,46 @@ pub(crate) async fn answer(
     drop(body);
     let (inputs, echoes) = (own.prompt.into_inputs(), own.echo == Some(true) && !service.has_encoder());
     let characters = inputs.iter().map(|input| if let Input::Text(text) = input { text.chars().count() } else { 0 });
-    let timing = Timing::start(service, characters.sum());
+    let timing = Timing::start(&service, characters.sum());
 
     let mut settings = options.settings(params, "prompt", "logprobs", own.logprobs)?;
-    (settings.rules.least_length, settings.rules.waits_for_room) = (0, waits_for_room);
+    settings.rules.least_length = 0;
     let kept = settings.choices;
-    require("best_of", own.best_of, "at least `n`", |count| count >= kept)?;
+    require("best_of", own.best_of, kept.., "at least `n`")?;
     if let Some(count) = own.best_of.filter(|&count| count > kept && kept > 0) {
-        require("best_of", Some(count), "equal to `n` in a stream", |_| !options.streams())?;
+        refuse("best_of", options.streams().then_some(count), "equal to `n` in a stream")?;
         (settings.choices, settings.rules.choices_field) = (count, "best_of");
         // The winner must not depend on whether its logprobs are asked for.
         settings.logprobs_before_cuts = true;
     }
     settings.score_prompt = echoes && own.logprobs.is_some();
     let listed = settings.score_prompt.then(|| (kept as usize).saturating_mul(settings.top.saturating_add(1)));
-    require(
-        "n",
-        listed,
-        format_args!("such that `n` × (`logprobs` + 1) is at most {MOST_ECHOED} with `echo`"),
-        |it| it <= MOST_ECHOED,
-    )?;
+    let rule = format!("such that `n` × (`logprobs` + 1) is at most {MOST_ECHOED} with `echo`");
+    require("n", listed, ..=MOST_ECHOED, rule)?;
     let echo = |input: &Input| match input {
         Input::Text(text) if echoes => Ok(text.clone()),
         Input::Tokens(tokens) if echoes => service.validator.tokenizer.decode(tokens).map_err(Error::from),
         _ => Ok(String::new()),
     };
     let echoes = inputs.iter().map(echo).collect::<Result<_, _>>()?;
-    let logprobs = own.logprobs.map(|top| options.logprob_writer(service, top));
+    let logprobs = own.logprobs.map(|top| options.logprob_writer(&service, top));
     let mut writer = Writer { echoes, logprobs, choices: kept as usize, offsets: HashMap::new() };
 
-    let mut generations = service.generate(GenerationRequest { inputs, settings }).await?;
+    let mut generations = service.generate(inputs, settings).await?;
     let header = ChunkHeader::new("cmpl", "text_completion", &service.identity.model_id);
     if options.streams() {
-        let streaming = Streaming { header, timing, usage: options.streams_usage() };
-        return Ok(Answered::Stream(streaming.reply(generations, move |input, generation, delta| {
-            writer.write(input, delta.choice as usize, generation, &[delta])
-        })));
+        return Ok(stream_reply(
+            header,
+            &timing,
+            options.streams_usage(),
+            generations,
+            move |input, generation, delta| writer.write(input, delta.choice as usize, generation, &[delta]),
+        ));
     }
-    let mut choices = Vec::new();
-    for (input, mut outputs) in
-        try_join_all(generations.iter_mut().map(Generation::outputs)).await?.into_iter().enumerate()
-    {
+    let (all, mut choices) = (try_join_all(generations.iter_mut().map(Generation::outputs)).await?, Vec::new());
+    for (input, mut outputs) in all.into_iter().enumerate() {
         if outputs.len() > writer.choices {
-            Output::rank(&mut outputs);
+            outputs.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
         }
         let kept = outputs.iter().take(writer.choices).enumerate();
         choices.extend(kept.map(|(choice, output)| writer.write(input, choice, &generations[input], &output.0)));
@@ -180,12 +166,8 @@ impl Writer {
             }
             logprobs
         });
-        CompletionChoice {
-            index,
-            text,
-            logprobs,
-            finish_reason: deltas.last().and_then(|last| last.finish_reason).map(Into::into),
-        }
+        let finish_reason = deltas.last().and_then(|last| last.finish_reason).map(Into::into);
+        CompletionChoice { index, text, logprobs, finish_reason }
     }
 }
 

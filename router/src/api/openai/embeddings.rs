@@ -1,9 +1,6 @@
 //! OpenAI's embeddings.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_protocol::Token;
@@ -11,35 +8,23 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::api::pooling::{Side, refuse_padding, supported, truncation};
+use crate::api::pooling::InputOptions;
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
-use crate::service::{Pooled, PoolingOptions, PoolingText, Service};
+use crate::service::{Pooled, PoolingText, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct EmbeddingsBody {
     /// A text, a list of texts, the ids that the model's tokenizer gives a text, or a list of such lists.
     input: Value,
-    /// Any name is answered by the one model that the server has.
-    model: Option<String>,
+    #[serde(flatten)]
+    options: InputOptions,
     encoding_format: Option<EncodingFormat>,
     /// Keep only this many first values. A model's unit vectors are scaled to unit length again.
     dimensions: Option<usize>,
-    /// Whether a text that is too long is cut or refused. Without it, only a sentence-transformers model cuts.
-    #[serde(alias = "truncation")]
-    truncate: Option<bool>,
-    /// Cut to this many tokens, or with -1 to what fits.
-    truncate_prompt_tokens: Option<i64>,
-    /// One of the prompts in the model's config_sentence_transformers.json.
-    prompt_name: Option<String>,
-    /// The end that truncation removes, in place of the tokenizer's `truncation_side`.
-    #[serde(alias = "truncation_side")]
-    truncation_direction: Option<Side>,
     /// Whether each vector is scaled to unit length. Without it, the model decides.
     #[serde(alias = "use_activation", alias = "normalized")]
     normalize: Option<bool>,
-    #[schema(ignore)]
-    padding: Option<Value>,
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -88,32 +73,23 @@ impl InputUsage {
 #[utoipa::path(post, path = "/v1/embeddings", tag = "Encoders", request_body = EmbeddingsBody, responses(
     (status = 200, description = "A vector for each input", body = Embeddings),
 ))]
-pub(crate) async fn embeddings(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    let (pooled, reply) = whole(&service, body, false).await?;
+pub(crate) async fn embeddings(service: Service, body: Body) -> Result<Response, Error> {
+    let (pooled, reply) = whole(&service, body).await?;
     let headers = pooling_headers(&pooled);
     // A long list is millions of numbers to write.
-    tokio::task::spawn_blocking(move || (headers, Json(reply)).into_response()).await.or(Err(Error::Incomplete))
+    Ok(tokio::task::spawn_blocking(move || (headers, Json(reply)).into_response()).await?)
 }
 
-pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -> Result<(Pooled, Embeddings), Error> {
+pub(super) async fn whole(service: &Service, body: Body) -> Result<(Pooled, Embeddings), Error> {
     service.embedder()?;
-    // This drops the parsed JSON, which may be many times the size of its text, before the wait.
-    let body: EmbeddingsBody = supported(body)?.parse()?;
-    refuse_padding(body.padding.as_ref())?;
-    let cuts_start = body.truncation_direction.map(Side::is_start);
-    let truncation = truncation(body.truncate, body.truncate_prompt_tokens);
-    let reading = PoolingOptions {
-        truncation,
-        cuts_start,
-        prompt_name: body.prompt_name,
-        waits_for_room,
-        ..PoolingOptions::new("input")
-    };
-    let mut encoded = service.embed(items(body.input)?, reading, body.dimensions, body.normalize).await?;
+    let request = EmbeddingsBody { options: InputOptions::read(&body)?, ..body.parse()? };
+    drop(body);
+    let reading = request.options.reading("input");
+    let mut encoded = service.embed(items(request.input)?, reading, request.dimensions, request.normalize).await?;
 
     let usage = InputUsage::of(encoded.tokens);
     let embedding = move |(index, values): (usize, Vec<f32>)| {
-        let embedding = match body.encoding_format {
+        let embedding = match request.encoding_format {
             Some(EncodingFormat::Base64) => {
                 let bytes: Vec<[u8; 4]> = values.into_iter().map(f32::to_le_bytes).collect();
                 Vector::Base64(BASE64_STANDARD.encode(bytes.as_flattened()))
@@ -122,7 +98,7 @@ pub(super) async fn whole(service: &Service, body: Body, waits_for_room: bool) -
         };
         Embedding { object: "embedding", index, embedding }
     };
-    let model = service.name_for(body.model.as_deref());
+    let model = service.name_for(request.options.model.as_deref());
     let data = encoded.vectors.drain(..).enumerate().map(embedding).collect();
     Ok((encoded, Embeddings { object: "list", data, model, usage }))
 }

@@ -17,15 +17,14 @@ pub enum Endpoint {
     Rerank,
 }
 
-/// The whole reply to a request that asks for no stream, and how many of its inputs were truncated for pooling. It
-/// waits for room where the server is full.
+/// The whole reply to a request that asks for no stream, and how many of its inputs were truncated for pooling.
 pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<(Value, usize), Error> {
     match endpoint {
-        Endpoint::Chat => whole(chat::answer(service, body, true).await?),
-        Endpoint::Completions => whole(completions::answer(service, body, true).await?),
-        Endpoint::Responses => whole(responses::answer(service, body, true).await?),
-        Endpoint::Embeddings => pooled(embeddings::whole(service, body, true).await?),
-        Endpoint::Rerank => pooled(rerank::whole(service, body, true).await?),
+        Endpoint::Chat => whole(chat::chat(service.clone(), body).await?),
+        Endpoint::Completions => whole(completions::completions(service.clone(), body).await?),
+        Endpoint::Responses => whole(responses::respond(service.clone(), body).await?),
+        Endpoint::Embeddings => pooled(embeddings::whole(service, body).await?),
+        Endpoint::Rerank => pooled(rerank::whole(service, body).await?),
     }
 }
 

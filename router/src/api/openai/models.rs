@@ -1,10 +1,8 @@
 //! `/v1/models`. OpenAI and Anthropic share its path, so a reply has the fields of both.
 
-use std::sync::Arc;
-
 use axum::Json;
+use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
 use axum::routing::get;
 use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
@@ -60,14 +58,14 @@ impl Model {
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = 200, description = "The list", body = Models),
 ))]
-pub(crate) async fn models(State(service): State<Arc<Service>>) -> Json<Models> {
+pub(crate) async fn models(service: Service) -> Json<Models> {
     let model = Model::of(&service);
     let (first_id, last_id) = (model.id.clone(), model.id.clone());
     Json(Models { object: "list", data: vec![model], has_more: false, first_id, last_id })
 }
 
 /// An id may have slashes, which the router spells in another way than OpenAPI does.
-pub(crate) fn model_route() -> OpenApiRouter<Arc<Service>> {
+pub(crate) fn model_route() -> OpenApiRouter<Service> {
     #[derive(OpenApi)]
     #[openapi(paths(model))]
     struct Paths;
@@ -85,14 +83,10 @@ pub(crate) fn model_route() -> OpenApiRouter<Arc<Service>> {
         (status = 404, description = "The server has another model", body = ErrorBody),
     ),
 )]
-pub(crate) async fn model(
-    State(service): State<Arc<Service>>,
-    id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Model>, Error> {
+pub(crate) async fn model(service: Service, id: Result<Path<String>, PathRejection>) -> Result<Json<Model>, Error> {
     let model = Model::of(&service);
     if id.is_ok_and(|Path(id)| id == model.id) {
         return Ok(Json(model));
     }
-    let reason = format!("there is no such model: this server has only `{}`", model.id);
-    Err(Error::Rejected { kind: Rejection::NotFound, reason })
+    Err(Rejection::NotFound.because(format!("there is no such model: this server has only `{}`", model.id)))
 }

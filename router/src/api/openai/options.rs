@@ -25,10 +25,6 @@ pub(super) const OWN_FIELDS: &[&str] = &[
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// By default the output may fill the context.
-    max_tokens: Option<usize>,
-    /// The newer name of `max_tokens`.
-    max_completion_tokens: Option<usize>,
     n: Option<u32>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
@@ -65,7 +61,7 @@ impl Options {
     }
 
     pub(super) fn logprob_writer(&self, service: &Service, top: usize) -> LogprobWriter {
-        LogprobWriter::new(service, top, self.return_tokens_as_token_ids == Some(true))
+        LogprobWriter { service: service.clone(), top, spells_ids: self.return_tokens_as_token_ids == Some(true) }
     }
 
     /// `top` is the value of the field `top_field`, if logprobs are wanted.
@@ -76,10 +72,9 @@ impl Options {
         top_field: &'static str,
         top: Option<usize>,
     ) -> Result<Settings, Error> {
-        let length_field = self.max_completion_tokens.map_or("max_tokens", |_| "max_completion_tokens");
+        let length_field = params.max_completion_tokens.map_or("max_tokens", |_| "max_completion_tokens");
         let usual = Settings::new(params, input_field, length_field);
         Ok(Settings {
-            max_new_tokens: self.max_completion_tokens.or(self.max_tokens).or(usual.max_new_tokens),
             choices: self.n.unwrap_or(1),
             top: top.unwrap_or(0),
             logprobs_before_cuts: top.is_some(),

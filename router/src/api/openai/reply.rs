@@ -1,6 +1,5 @@
 //! The envelope of OpenAI's replies, whole or streamed.
 
-use axum::response::Response;
 use axum::response::sse::Event;
 use futures::{StreamExt, stream};
 use serde::Serialize;
@@ -8,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::error::ErrorBody;
 use crate::finish_reason::FinishReason;
-use crate::http::{Timing, event, event_stream};
+use crate::http::{Answered, Timing, event, event_stream};
 use crate::service::{Delta, Generation};
 
 #[derive(Serialize, ToSchema)]
@@ -102,51 +101,44 @@ impl From<FinishReason> for OpenAiFinishReason {
     }
 }
 
-pub(super) struct Streaming {
-    pub(super) header: ChunkHeader,
-    pub(super) timing: Timing,
-    pub(super) usage: bool,
-}
-
-impl Streaming {
-    /// Sends the choice that `render` makes of each delta as a chunk. It is given the index of the delta's input.
-    pub(super) fn reply<Choice: Serialize>(
-        self,
-        generations: Vec<Generation>,
-        mut render: impl FnMut(usize, &Generation, Delta) -> Choice + Send + 'static,
-    ) -> Response {
-        let next =
-            |(input, mut generation): (usize, Generation)| async move { (generation.next().await, input, generation) };
-        let waiting: stream::FuturesUnordered<_> = generations.into_iter().enumerate().map(next).collect();
-        let (header, with_usage) = (self.header, self.usage);
-        let chunk = move |choices: Vec<Choice>, usage: Option<Usage>| {
-            let reply = Reply { header: header.clone(), choices, usage };
-            if with_usage && usage.is_none() { event(&UsageToCome { reply, usage: () }) } else { event(&reply) }
+/// Sends the choice that `render` makes of each delta as a chunk. It is given the index of the delta's input.
+pub(super) fn stream_reply<Choice: Serialize>(
+    header: ChunkHeader,
+    timing: &Timing,
+    with_usage: bool,
+    generations: Vec<Generation>,
+    mut render: impl FnMut(usize, &Generation, Delta) -> Choice + Send + 'static,
+) -> Answered<Reply<Choice>> {
+    let next =
+        |(input, mut generation): (usize, Generation)| async move { (generation.next().await, input, generation) };
+    let waiting: stream::FuturesUnordered<_> = generations.into_iter().enumerate().map(next).collect();
+    let chunk = move |choices: Vec<Choice>, usage: Option<Usage>| {
+        let reply = Reply { header: header.clone(), choices, usage };
+        if with_usage && usage.is_none() { event(&UsageToCome { reply, usage: () }) } else { event(&reply) }
+    };
+    let (mut waiting, mut usage, mut done) = (waiting, Usage::default(), false);
+    let batches = stream::poll_fn(move |context| {
+        let events: Vec<Event> = match std::task::ready!(waiting.poll_next_unpin(context)) {
+            Some((Ok(Some(delta)), input, generation)) => {
+                let choice = render(input, &generation, delta);
+                waiting.push(next((input, generation)));
+                vec![chunk(vec![choice], None)]
+            }
+            Some((Ok(None), _, generation)) => {
+                usage = usage.plus(&generation);
+                Vec::new()
+            }
+            Some((Err(error), ..)) => {
+                waiting.clear();
+                vec![event(&ErrorBody::of(&error))]
+            }
+            None if std::mem::replace(&mut done, true) => return None.into(),
+            None => {
+                let totals = with_usage.then(|| chunk(Vec::new(), Some(usage)));
+                totals.into_iter().chain([Event::default().data("[DONE]")]).collect()
+            }
         };
-        let (mut waiting, mut usage, mut done) = (waiting, Usage::default(), false);
-        let batches = stream::poll_fn(move |context| {
-            let events: Vec<Event> = match std::task::ready!(waiting.poll_next_unpin(context)) {
-                Some((Ok(Some(delta)), input, generation)) => {
-                    let choice = render(input, &generation, delta);
-                    waiting.push(next((input, generation)));
-                    vec![chunk(vec![choice], None)]
-                }
-                Some((Ok(None), _, generation)) => {
-                    usage = usage.plus(&generation);
-                    Vec::new()
-                }
-                Some((Err(error), ..)) => {
-                    waiting.clear();
-                    vec![event(&ErrorBody::of(&error))]
-                }
-                None if std::mem::replace(&mut done, true) => return None.into(),
-                None => {
-                    let totals = with_usage.then(|| chunk(Vec::new(), Some(usage)));
-                    totals.into_iter().chain([Event::default().data("[DONE]")]).collect()
-                }
-            };
-            Some(stream::iter(events)).into()
-        });
-        event_stream(&self.timing, batches.flatten())
-    }
+        Some(stream::iter(events)).into()
+    });
+    Answered::Stream(event_stream(timing, batches.flatten()))
 }

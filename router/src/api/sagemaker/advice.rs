@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
 use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -14,7 +13,7 @@ use crate::service::Service;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct ExecutionParameters {
+pub(crate) struct ExecutionParameters {
     max_concurrent_transforms: usize,
     batch_strategy: Strategy,
     #[serde(rename = "MaxPayloadInMB")]
@@ -25,8 +24,8 @@ pub(super) struct ExecutionParameters {
 #[utoipa::path(get, path = "/execution-parameters", tag = "SageMaker", responses(
     (status = 200, description = "The job's own values, and advice for the rest", body = ExecutionParameters),
 ))]
-pub(super) async fn execution_parameters(
-    State(service): State<Arc<Service>>,
+pub(crate) async fn execution_parameters(
+    service: Service,
     Extension(sagemaker): Extension<Arc<SageMaker>>,
     Extension(access): Extension<Arc<Access>>,
 ) -> Json<ExecutionParameters> {

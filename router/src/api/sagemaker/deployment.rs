@@ -16,11 +16,11 @@ pub struct SageMaker {
 }
 
 impl SageMaker {
-    /// Merges the task's parameters, the server's and a call's `own`. A later one overrides an earlier one.
-    pub(super) fn parameters_under(&self, own: Parameters, service: &Service) -> Parameters {
+    /// Puts the server's parameters over those that are `under` them, and a call's `own` over both.
+    pub(super) fn layered(&self, under: &Parameters, own: &Parameters, service: &Service) -> Parameters {
         let mut parameters = Parameters::default();
-        for layer in [self.pipeline.parameters.clone(), self.parameters.0.clone(), own.0] {
-            parameters.overlay(layer, service.has_encoder());
+        for Parameters(layer) in [under, &self.parameters, own] {
+            parameters.overlay(layer.clone(), service.has_encoder());
         }
         parameters
     }

@@ -1,13 +1,15 @@
 //! The CSV header that a call's rows are read by. A batch transform splits its file by lines, so only its first call
 //! has the header, and that one holds for all later calls.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Condvar, Mutex};
 use penstock_records::Table;
 use tracing::warn;
 
-use super::keys::Keys;
+use super::keys::pair_among;
+use crate::service::Service;
 
 /// A job sends its first calls at the same moment, so the one with the header may not be the first to arrive.
 const HEADER_WAIT: Duration = Duration::from_secs(1);
@@ -34,8 +36,8 @@ pub(super) enum Schema {
 pub(super) struct JobHeader(Arc<(Mutex<Option<Schema>>, Condvar)>);
 
 /// The schema of a call whose body reads as `table`, and the line of its own header if it has one. It may block.
-pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeader>) -> (Schema, Option<u64>) {
-    let own = table.and_then(|table| Some((Columns::of(&table, keys)?, table)));
+pub(super) fn schema_of(table: Option<Table>, service: &Service, job: Option<&JobHeader>) -> (Schema, Option<u64>) {
+    let own = table.and_then(|table| Some((Columns::of(&table, service)?, table)));
     let as_first = |own: Option<(Columns, Table)>| match own {
         Some((columns, Table { header_line: line, titles, .. })) => {
             if titles > 0 {
@@ -47,10 +49,9 @@ pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeade
     };
     let Some(JobHeader(shared)) = job else { return as_first(own) };
     let (slot, is_set) = &**shared;
-    let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = slot.lock();
     if own.is_none() {
-        slot =
-            is_set.wait_timeout_while(slot, HEADER_WAIT, |it| it.is_none()).unwrap_or_else(PoisonError::into_inner).0;
+        is_set.wait_while_for(&mut slot, |schema| schema.is_none(), HEADER_WAIT);
     }
     match (slot.clone(), own) {
         (None, own) => {
@@ -70,12 +71,12 @@ pub(super) fn schema_of(table: Option<Table>, keys: &Keys, job: Option<&JobHeade
 
 impl Columns {
     /// Returns `None` unless the table clearly has a header with the input key.
-    fn of(table: &Table, keys: &Keys) -> Option<Self> {
+    fn of(table: &Table, service: &Service) -> Option<Self> {
         Some(Self {
             text: table.text_column.filter(|_| table.ambiguity.is_none())?,
             delimiter: table.dialect.delimiter.unwrap_or(','),
             names: table.header.iter().map(|name| name.to_lowercase()).collect(),
-            pair: keys.pair_among(table.header.iter().map(String::as_str)),
+            pair: pair_among(service, table.header.iter().map(String::as_str)),
         })
     }
 

@@ -11,15 +11,14 @@ use super::reply::{Replies, Reply};
 use super::request::Request;
 use super::window::{Window, in_rounds};
 use super::{Parameters, SageMaker};
-use crate::api::openai;
-use crate::api::openai::Endpoint;
-use crate::api::tgi::{Answer, Call, GenerateBody, pipeline};
-use crate::error::{Error, require};
+use crate::api::openai::{self, Endpoint};
+use crate::api::tgi::{Answer, Call, pipeline};
+use crate::error::{Error, refuse, require};
 use crate::http::{Body, error_response};
 use crate::service::Service;
 
 pub(super) struct Invocation {
-    pub(super) service: Arc<Service>,
+    pub(super) service: Service,
     pub(super) sagemaker: Arc<SageMaker>,
     /// The parameters for what a record leaves out.
     pub(super) parameters: Parameters,
@@ -30,19 +29,14 @@ pub(super) struct Invocation {
 }
 
 impl Invocation {
-    pub(super) fn new(
-        service: Arc<Service>,
-        sagemaker: Arc<SageMaker>,
-        own: Parameters,
-        window: Option<Window>,
-    ) -> Self {
-        let mut given = Parameters::default();
-        [&sagemaker.parameters, &own].iter().for_each(|it| given.overlay(it.0.clone(), service.has_encoder()));
-        let parameters = sagemaker.parameters_under(own, &service);
-        Self { service, sagemaker, parameters, given, window }
+    pub(super) fn new(service: Service, sagemaker: Arc<SageMaker>, own: &Parameters) -> Self {
+        let given = sagemaker.layered(&Parameters::default(), own, &service);
+        let parameters = sagemaker.layered(&sagemaker.pipeline.parameters, own, &service);
+        Self { service, sagemaker, parameters, given, window: None }
     }
 
-    pub(super) fn queued(self, window: Window) -> Self {
+    pub(super) fn queued(mut self, window: Window) -> Self {
+        self.service.waits_for_room = true;
         Self { window: Some(window), ..self }
     }
 
@@ -75,13 +69,13 @@ impl Invocation {
     }
 
     pub(super) async fn whole(self: Arc<Self>, request: Request) -> Result<Reply, Error> {
-        require("stream", Some(request.streams()), "false for a list, a file or a job", |streams| !streams)?;
+        refuse("stream", request.streams().then_some(true), "false for a list, a file or a job")?;
         match request {
             Request::Text(input) => self.item(input, Some(&self.parameters)).await,
             Request::Inputs { inputs: Value::Array(list), parameters, .. } => {
                 let most = self.service.validator.limits.prompts;
                 let rule = format!("at most {most} texts in one record of many (--max-client-batch-size)");
-                require("inputs", Some(list.len()), rule, |count| count <= most)?;
+                require("inputs", Some(list.len()), ..=most, rule)?;
                 self.items(list, parameters).try_collect().await.map(Reply::List)
             }
             Request::Inputs { inputs, parameters, .. } => {
@@ -104,13 +98,18 @@ impl Invocation {
     pub(super) async fn respond(self, request: Request) -> Result<Response, Error> {
         let body = match request {
             Request::OpenAi { body, is_chat } => {
-                let refused = |error: Error| error_response(error.status(), openai::ErrorBody::of(&error));
-                return Ok(self.openai(body, is_chat).await.unwrap_or_else(refused));
+                let reply = match is_chat {
+                    true => openai::chat::chat(self.service, body).await.map(IntoResponse::into_response),
+                    false => {
+                        openai::completions::completions(self.service, body).await.map(IntoResponse::into_response)
+                    }
+                };
+                return Ok(reply.unwrap_or_else(|error| error_response(error.status(), openai::ErrorBody::of(&error))));
             }
             Request::Inputs { inputs, parameters, .. } => self.sagemaker.body(inputs, parameters.as_ref()),
             Request::Text(input) => self.sagemaker.body(input, Some(&self.parameters)),
         };
-        self.call(body?)?.stream().await
+        Call::read(&self.service, body?)?.like_pipeline().stream().await
     }
 
     /// What `input` would get in a list.
@@ -128,10 +127,9 @@ impl Invocation {
         let (body, _place) = self.enter(body).await?;
         // Boxed, so that a record that only waits takes little memory.
         if !self.service.task().generates() {
-            let answer = Box::pin(pipeline(&self.service, body, self.is_queued()));
-            return answer.await.map(Reply::Pooled);
+            return Ok(Reply::Pooled(Box::pin(pipeline(&self.service, body)).await?.0));
         }
-        let (_, generated) = Box::pin(self.call(body)?.whole()).await?;
+        let (_, generated) = Box::pin(Call::read(&self.service, body)?.like_pipeline().whole()).await?;
         let named = |(name, value): (String, Value)| {
             (if name == "generated_text" { self.sagemaker.pipeline.field.into() } else { name }, value)
         };
@@ -141,20 +139,6 @@ impl Invocation {
             fields.insert("finish_reason".into(), if generated.is_cut { "length" } else { "stop" }.into());
         }
         Ok(Reply::Generated(fields.into_iter().map(named).collect()))
-    }
-
-    fn call(&self, body: Body) -> Result<Call<'_>, Error> {
-        let body = GenerateBody::read(body, &self.service)?;
-        Ok(Call::new(&self.service, body).like_pipeline().waiting(self.is_queued()))
-    }
-
-    async fn openai(&self, body: Body, is_chat: bool) -> Result<Response, Error> {
-        match is_chat {
-            true => openai::chat::answer(&self.service, body, self.is_queued()).await.map(IntoResponse::into_response),
-            false => openai::completions::answer(&self.service, body, self.is_queued())
-                .await
-                .map(IntoResponse::into_response),
-        }
     }
 
     async fn enter(&self, body: Body) -> Result<(Body, Option<impl Sized>), Error> {

@@ -4,29 +4,14 @@ use penstock_records::same_name;
 
 use crate::service::{Service, Task};
 
-pub(super) struct Keys {
-    /// The field that --input-key names.
-    pub(super) named: Option<String>,
-    takes_pairs: bool,
+/// `inputs` wins over the field that --input-key names, as on TGI's routes. A name in another letter case comes last.
+pub(super) fn text_among<'a>(service: &Service, names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+    let exact = |key: &str| names.clone().position(|name| name.trim() == key);
+    let alike = |key: &str| names.clone().position(|name| same_name(name, key));
+    let named = || service.input_key.as_deref().and_then(|key| exact(key).or_else(|| alike(key)));
+    exact("inputs").or_else(named).or_else(|| alike("inputs"))
 }
 
-impl Keys {
-    pub(super) fn of(service: &Service) -> Self {
-        Self { named: service.input_key.clone(), takes_pairs: matches!(service.task(), Task::Classify(_)) }
-    }
-
-    /// `inputs` wins, as on TGI's routes. A name in another letter case comes last.
-    pub(super) fn text_among<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
-        let exact = |key: &str| names.clone().position(|name| name.trim() == key);
-        let named = || self.named.as_deref().and_then(|key| exact(key).or_else(|| position_of(names.clone(), key)));
-        exact("inputs").or_else(named).or_else(|| position_of(names.clone(), "inputs"))
-    }
-
-    pub(super) fn pair_among<'a>(&self, names: impl Iterator<Item = &'a str>) -> Option<usize> {
-        position_of(names, "text_pair").filter(|_| self.takes_pairs)
-    }
-}
-
-fn position_of<'a>(mut names: impl Iterator<Item = &'a str>, key: &str) -> Option<usize> {
-    names.position(|name| same_name(name, key))
+pub(super) fn pair_among<'a>(service: &Service, mut names: impl Iterator<Item = &'a str>) -> Option<usize> {
+    names.position(|name| same_name(name, "text_pair")).filter(|_| matches!(service.task(), Task::Classify(_)))
 }

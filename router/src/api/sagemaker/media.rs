@@ -45,7 +45,7 @@ fn parameter<'a>(media_type: &'a str, name: &str) -> Option<&'a str> {
 impl Sent {
     pub(super) fn read(headers: &HeaderMap) -> Result<Self, Error> {
         let given = header(headers, CONTENT_TYPE);
-        let refusal = |reason| Error::Rejected { kind: Rejection::UnsupportedMediaType, reason };
+        let refusal = |reason: String| Rejection::UnsupportedMediaType.because(reason);
         let kind = match essence(&given) {
             // What SageMaker's SDK and `curl -d` send when they are not told.
             "" | "application/octet-stream" | "application/x-www-form-urlencoded" => Kind::Records(Format::Json),
@@ -97,9 +97,8 @@ impl Format {
             Some((weight, is_named, format))
         });
         let best = offers.min_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
-        best.map(|(.., format)| format).ok_or_else(|| Error::Rejected {
-            kind: Rejection::NotAcceptable,
-            reason: format!("`Accept` must be application/json, application/jsonlines or text/csv. Given: {given:.80}"),
-        })
+        let rule = "`Accept` must be application/json, application/jsonlines or text/csv";
+        best.map(|(.., format)| format)
+            .ok_or_else(|| Rejection::NotAcceptable.because(format!("{rule}. Given: {given:.80}")))
     }
 }

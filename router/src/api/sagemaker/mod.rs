@@ -1,6 +1,6 @@
 //! SageMaker's contract with a container, for endpoints and for batch transforms.
 
-mod advice;
+pub(super) mod advice;
 mod deployment;
 mod header;
 mod invocation;
@@ -22,4 +22,4 @@ pub use self::deployment::SageMaker;
 pub use self::job::{BatchJob, Strategy};
 pub use self::parameters::Parameters;
 pub use self::pipeline::Pipeline;
-pub(crate) use self::routes::{guarded_routes, open_routes};
+pub(crate) use self::routes::guarded_routes;

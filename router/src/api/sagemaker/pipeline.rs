@@ -1,8 +1,9 @@
 //! `HF_TASK`: the pipeline that Hugging Face's inference toolkit would run.
 
 use penstock_protocol::LoadError;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::Parameters;
 use crate::service::Service;
 
 const TASKS: &str = "text-generation, text2text-generation, summarization, translation, translation_XX_to_YY, \
@@ -13,12 +14,12 @@ pub struct Pipeline {
     /// The reply's name for the text.
     pub(super) field: &'static str,
     pub(super) prefix: String,
-    pub(super) parameters: Map<String, Value>,
+    pub(super) parameters: Parameters,
 }
 
 impl Default for Pipeline {
     fn default() -> Self {
-        Self { field: "generated_text", prefix: String::new(), parameters: Map::new() }
+        Self { field: "generated_text", prefix: String::new(), parameters: Parameters::default() }
     }
 }
 
@@ -65,6 +66,6 @@ impl Pipeline {
         if let Some((source, target)) = languages(task).filter(|_| service.validator.tokenizer.languages.is_some()) {
             parameters.extend([("src_lang".into(), source.into()), ("tgt_lang".into(), target.into())]);
         }
-        Ok(Self { field, prefix, parameters })
+        Ok(Self { field, prefix, parameters: Parameters(parameters) })
     }
 }

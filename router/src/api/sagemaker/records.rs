@@ -7,10 +7,11 @@ use penstock_records::{Charset, Dialect, Item, Lines, Options, Rows, Table, Text
 use serde_json::{Value, json};
 
 use super::header::{Columns, JobHeader, Schema, schema_of};
-use super::keys::Keys;
+use super::keys::text_among;
 use super::media::{Format, Kind, Sent};
 use crate::error::Error;
 use crate::http::{Bytes, read_json};
+use crate::service::Service;
 
 const DELIMITERS: [char; 3] = [',', ';', '\t'];
 /// The payload limit bounds a record's size, and a row may be as wide as a spreadsheet.
@@ -46,11 +47,13 @@ impl Record {
 
 impl Contents {
     /// It reads all of the body, so it belongs on a thread that may block.
-    pub(super) fn read(body: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> Self {
-        Self::split(body, sent, keys, job).unwrap_or_else(|error| Self::One(Err(Error::malformed(error.to_string()))))
+    pub(super) fn read(body: Bytes, sent: &Sent, service: &Service, job: Option<&JobHeader>) -> Self {
+        Self::split(body, sent, service, job)
+            .unwrap_or_else(|error| Self::One(Err(Error::malformed(error.to_string()))))
     }
 
-    fn split(Bytes { bytes, limits }: Bytes, sent: &Sent, keys: &Keys, job: Option<&JobHeader>) -> io::Result<Self> {
+    fn split(body: Bytes, sent: &Sent, service: &Service, job: Option<&JobHeader>) -> io::Result<Self> {
+        let Bytes { bytes, limits } = body;
         let encoding = match Encoding::for_bom(&bytes).map(|(marked, _)| marked).or(sent.charset) {
             Some(declared) => declared,
             None => match detect_charset(&bytes[..])? {
@@ -78,7 +81,7 @@ impl Contents {
         Ok(match sent.kind {
             Kind::Text => plain(&body).map_or_else(|error| Self::One(Err(error)), |text| Self::List(vec![text])),
             Kind::Plain => Self::Texts { records: records(Lines::new(&text())?, plain), has_header: false },
-            Kind::Records(Format::Csv) => csv(&text(), keys, job, check_decoded)?,
+            Kind::Records(Format::Csv) => csv(&text(), service, job, check_decoded)?,
             Kind::Records(Format::Lines) => match text() {
                 text if Values::has_multiline_object(&text, true)? => {
                     Self::Lines(records(Values::strict(&text)?, record))
@@ -125,12 +128,12 @@ fn records(
 
 fn csv(
     text: &Text,
-    keys: &Keys,
+    service: &Service,
     job: Option<&JobHeader>,
     check_decoded: impl Fn(&str) -> Result<(), Error> + Send + 'static,
 ) -> io::Result<Contents> {
-    let table = Table::find(text, &DELIMITERS, None, &|cells| keys.text_among(cells.iter().map(String::as_str)))?;
-    let (schema, header_line) = schema_of(table, keys, job);
+    let table = Table::find(text, &DELIMITERS, None, &|cells| text_among(service, cells.iter().map(String::as_str)))?;
+    let (schema, header_line) = schema_of(table, service, job);
     let delimiter = Some(if let Schema::Header(columns) = &schema { columns.delimiter } else { ',' });
     let rows = Rows::new(text, Dialect { delimiter, is_padded: false }, header_line.unwrap_or(1))?;
     let records = rows.skip(header_line.is_some().into()).map_while(Result::ok).map(move |row| {

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Parameters;
-use super::keys::Keys;
+use super::keys::{pair_among, text_among};
 use crate::api::tgi::{gather_parameters, pass_over_columns};
 use crate::error::Error;
 use crate::http::{Body, check_shared};
@@ -27,10 +27,9 @@ impl Request {
         shared: &Parameters,
     ) -> Result<Self, Error> {
         let Value::Object(mut fields) = record else { return Ok(Self::Text(record)) };
-        let (keys, given) = (Keys::of(service), fields.iter().filter(|(_, value)| !value.is_null()));
-        let names = given.map(|(name, _)| name.as_str());
+        let names = fields.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.as_str());
         let name_at = |place: Option<usize>| names.clone().nth(place?).map(str::to_owned);
-        let (field, pair) = (name_at(keys.text_among(names.clone())), name_at(keys.pair_among(names.clone())));
+        let (field, pair) = (name_at(text_among(service, names.clone())), name_at(pair_among(service, names.clone())));
         let Some(field) = field else {
             let has = |name: &&str| fields.get(*name).is_some_and(|value| !value.is_null());
             return match ["messages", "prompt"].into_iter().find(has) {
@@ -42,7 +41,7 @@ impl Request {
                     shared.fill_in_openai(&mut fields)?;
                     Ok(Self::OpenAi { is_chat: field == "messages", body: fields.into() })
                 }
-                None => Err(lacks(keys.named.as_deref(), &fields)),
+                None => Err(lacks(service.input_key.as_deref(), &fields)),
             };
         };
         let mut inputs = fields.remove(&field).unwrap_or_default();
@@ -82,10 +81,6 @@ impl Request {
 
     pub(super) fn texts(&self) -> usize {
         if let Self::Inputs { inputs: Value::Array(list), .. } = self { list.len() } else { 1 }
-    }
-
-    pub(super) fn is_openai(&self) -> bool {
-        matches!(self, Self::OpenAi { .. })
     }
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use futures::{StreamExt, stream};
@@ -13,7 +12,6 @@ use utoipa_axum::routes;
 
 use super::header::JobHeader;
 use super::invocation::Invocation;
-use super::keys::Keys;
 use super::media::{Format, Sent};
 use super::records::{self, Contents, Record};
 use super::reply::Reply;
@@ -21,20 +19,16 @@ use super::request::Request;
 use super::table::Table;
 use super::window::SharedSlots;
 use super::writer::{self, Layout};
-use super::{Parameters, SageMaker, advice};
+use super::{Parameters, SageMaker};
 use crate::api::tgi::StreamEvent;
 use crate::error::Error;
 use crate::http::Bytes;
 use crate::service::Service;
 
-pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Arc<Service>> {
+pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
     OpenApiRouter::default()
         .routes(routes!(invocations))
         .layer(Extension((SharedSlots::of(service), JobHeader::default())))
-}
-
-pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
-    OpenApiRouter::default().routes(routes!(advice::execution_parameters))
 }
 
 /// Answer one record, or many.
@@ -66,7 +60,7 @@ pub(crate) fn open_routes() -> OpenApiRouter<Arc<Service>> {
     ),
 )]
 async fn invocations(
-    State(service): State<Arc<Service>>,
+    service: Service,
     Extension(sagemaker): Extension<Arc<SageMaker>>,
     Extension((share, of_job)): Extension<(SharedSlots, JobHeader)>,
     headers: HeaderMap,
@@ -74,32 +68,31 @@ async fn invocations(
 ) -> Result<Response, Error> {
     let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
     let format = Format::accepted(&headers, &sent)?;
-    let (keys, parameters) = (Keys::of(&service), Parameters::of_call(&headers)?);
+    let mut invocation = Invocation::new(service.clone(), sagemaker, &Parameters::of_call(&headers)?);
     // An endpoint's calls have nothing to do with each other.
     let of_job = in_job.then_some(of_job);
-    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &keys, of_job.as_ref()));
-    let contents = reading.await.or(Err(Error::Incomplete))?;
+    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &service, of_job.as_ref()));
+    let contents = reading.await?;
 
     // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
-    let window = (in_job || !matches!(contents, Contents::One(_))).then(|| share.window());
-    let invocation = Invocation::new(service, sagemaker, parameters, window);
-    let layout = |invocation: &Invocation, usual: Layout, has_header: bool| match format {
+    if in_job || !matches!(contents, Contents::One(_)) {
+        invocation = invocation.queued(share.window());
+    }
+    let layout = |usual: Layout, has_header: bool| match format {
         Format::Json => usual,
         Format::Lines => Layout::Lines,
-        Format::Csv => Layout::Table(Table::of(invocation, None, has_header)),
+        Format::Csv => Layout::Table(Table::of(&invocation, None, has_header)),
     };
     let (layout, records): (_, records::Records) = match contents {
         // A job that sends a line at a time also sends the blank ones.
         Contents::Blank if in_job => (Layout::Lines, Box::new(std::iter::empty())),
         Contents::Blank => return Err(Error::malformed("the request's body is empty")),
         Contents::One(record) => return alone(invocation, record, format, share).await,
-        Contents::List(list) => {
-            (layout(&invocation, Layout::List, false), Box::new(list.into_iter().map(Record::unnumbered)))
-        }
-        Contents::Lines(records) => (layout(&invocation, Layout::Lines, false), records),
+        Contents::List(list) => (layout(Layout::List, false), Box::new(list.into_iter().map(Record::unnumbered))),
+        Contents::Lines(records) => (layout(Layout::Lines, false), records),
         // A job's replies are joined into one file, which lists of their own would break.
         Contents::Texts { records, has_header } => {
-            (layout(&invocation, if in_job { Layout::Lines } else { Layout::List }, has_header), records)
+            (layout(if in_job { Layout::Lines } else { Layout::List }, has_header), records)
         }
     };
     writer::respond(layout, Arc::new(invocation).records(records)).await
@@ -115,22 +108,18 @@ async fn alone(
     let request = record.and_then(|record| invocation.request(record));
     let own = if let Ok(Request::Inputs { parameters, .. }) = &request { parameters.as_ref() } else { None };
     let table = (format == Format::Csv).then(|| Layout::Table(Table::of(&invocation, own, false)));
+    let has_own_response = |it: &Request| it.streams() || matches!(it, Request::OpenAi { .. }) && table.is_none();
+    let is_queued = invocation.is_queued();
     let reply = match request {
         Ok(Request::Inputs { inputs: Value::Array(list), parameters, streams: false }) => {
             let replies = Arc::new(invocation.queued(share.window())).items(list, parameters);
             return writer::respond(table.unwrap_or(Layout::List), replies).await;
         }
-        Ok(request) if !invocation.is_queued() && (request.streams() || request.is_openai() && table.is_none()) => {
-            return invocation.respond(request).await;
-        }
-        Ok(request) => {
-            let invocation = Arc::new(invocation);
-            let reply = invocation.clone().whole(request).await;
-            if invocation.is_queued() { Reply::or_failure(reply, None) } else { reply }
-        }
-        Err(error) if invocation.is_queued() => Reply::or_failure(Err(error), None),
+        Ok(request) if !is_queued && has_own_response(&request) => return invocation.respond(request).await,
+        Ok(request) => Arc::new(invocation).whole(request).await,
         Err(error) => Err(error),
     };
+    let reply = if is_queued { Reply::or_failure(reply, None) } else { reply };
     let usual = if format == Format::Lines { Layout::Lines } else { Layout::Alone };
     writer::respond(table.unwrap_or(usual), stream::iter([reply]).boxed()).await
 }

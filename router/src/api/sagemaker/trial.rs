@@ -6,7 +6,7 @@ use penstock_protocol::LoadError;
 use tokio::time::timeout;
 
 use super::{Parameters, SageMaker};
-use crate::api::tgi::{GenerateBody, pipeline};
+use crate::api::tgi::{Call, pipeline};
 use crate::error::Error;
 use crate::service::Service;
 
@@ -21,11 +21,12 @@ impl SageMaker {
         if self.parameters.0.is_empty() {
             return Ok(());
         }
-        let body = self.body("a".into(), Some(&self.parameters_under(Parameters::default(), service)));
+        let body =
+            self.body("a".into(), Some(&self.layered(&self.pipeline.parameters, &Parameters::default(), service)));
         let error = match (body, service.task().generates()) {
             (Err(error), _) => Some(error),
-            (Ok(body), true) => GenerateBody::read(body, service).and_then(|body| body.check(service)).err(),
-            (Ok(body), false) => timeout(PATIENCE, pipeline(service, body, false)).await.ok().and_then(Result::err),
+            (Ok(body), true) => Call::read(service, body).and_then(Call::check).err(),
+            (Ok(body), false) => timeout(PATIENCE, pipeline(service, body)).await.ok().and_then(Result::err),
         };
         let is_theirs = |field: &str| !OF_A_RECORD.contains(&field) || self.parameters.0.contains_key(field);
         let fault = error.filter(|error| match error {

@@ -1,8 +1,5 @@
 //! What a browser sees: the page for trying the model, and the API's reference. Their files are in `router/pages`.
 
-use std::sync::Arc;
-
-use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, VARY, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderMap, Uri};
 use axum::response::{IntoResponse, Response};
@@ -47,7 +44,7 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
     (status = 200, description = "The page, or no text", content((String = "text/html"), (String = "text/plain"))),
     (status = 503, description = "Restarting or stopping", body = super::status::Unready),
 ))]
-pub(crate) async fn home(service: State<Arc<Service>>, headers: HeaderMap) -> Response {
+pub(crate) async fn home(service: Service, headers: HeaderMap) -> Response {
     // `*/*` does not count, since probes send it.
     let asks_for_html = accepted(&headers).any(|(range, _)| range.essence_str() == "text/html");
     let reply = match (asks_for_html, service.engine.unready_reason()) {
@@ -76,10 +73,7 @@ pub(crate) async fn docs() -> Response {
 pub(crate) async fn asset(uri: Uri) -> Result<Response, Error> {
     let name = uri.path().trim_start_matches("/assets/");
     let found = ASSETS.iter().find_map(|(kind, files)| Some(file(kind, files.iter().find(|it| it.0 == name)?.1)));
-    found.ok_or_else(|| Error::Rejected {
-        kind: Rejection::NotFound,
-        reason: format!("the pages have no file {name:.200}"),
-    })
+    found.ok_or_else(|| Rejection::NotFound.because(format!("the pages have no file {name:.200}")))
 }
 
 /// The files are never cached, so that one release's page cannot meet another's scripts.

@@ -1,8 +1,5 @@
 //! The routes that describe the server itself.
 
-use std::sync::Arc;
-
-use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -12,7 +9,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::http::error_response;
-use crate::service::Service;
+use crate::service::{Service, Task};
 
 /// Whether the server is ready.
 ///
@@ -21,16 +18,9 @@ use crate::service::Service;
     (status = 200, description = "Ready to generate"),
     (status = 503, description = "Restarting or stopping", body = Unready),
 ))]
-pub(crate) async fn health(State(service): State<Arc<Service>>) -> Response {
-    service.engine.unready_reason().map_or_else(
-        || ().into_response(),
-        |reason| {
-            error_response(
-                StatusCode::SERVICE_UNAVAILABLE,
-                Unready { error: "unhealthy", error_type: "healthcheck", reason },
-            )
-        },
-    )
+pub(crate) async fn health(service: Service) -> Response {
+    let Some(reason) = service.engine.unready_reason() else { return ().into_response() };
+    error_response(StatusCode::SERVICE_UNAVAILABLE, Unready { error: "unhealthy", error_type: "healthcheck", reason })
 }
 
 #[derive(Serialize, ToSchema)]
@@ -45,7 +35,7 @@ pub(crate) struct Unready {
     (status = 200, description = "Ready to generate"),
     (status = 503, description = "Restarting or stopping", body = Unready),
 ))]
-pub(crate) async fn ping(service: State<Arc<Service>>) -> Response {
+pub(crate) async fn ping(service: Service) -> Response {
     health(service).await
 }
 
@@ -81,7 +71,6 @@ pub(crate) struct Info {
     is_encoder_decoder: bool,
     has_chat_template: bool,
     /// The sampling defaults for what a request leaves out, with the model's end tokens as `eos_token_id`.
-    #[schema(value_type = Object)]
     generation_config: Map<String, Value>,
     max_top_n_tokens: usize,
     max_concurrent_requests: usize,
@@ -109,10 +98,10 @@ pub(crate) struct Info {
 #[utoipa::path(get, path = "/info", tag = "Server", responses(
     (status = 200, description = "TGI's fields, old and new", body = Info),
 ))]
-pub(crate) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
+pub(crate) async fn info(service: Service) -> Json<Info> {
     let (identity, limits, batch) = (service.identity.clone(), &service.validator.limits, &service.validator.batch);
     let defaults = &service.validator.defaults;
-    let end_tokens = service.task().generates().then(|| ("eos_token_id".into(), defaults.end_tokens().into()));
+    let end_tokens = service.task().generates().then(|| ("eos_token_id".into(), defaults.end_tokens.clone().into()));
     Json(Info {
         model_id: identity.model_id,
         model_sha: identity.sha,
@@ -120,7 +109,7 @@ pub(crate) async fn info(State(service): State<Arc<Service>>) -> Json<Info> {
         model_dtype: identity.dtype,
         model_device_type: identity.device,
         task: service.task().name(),
-        labels: service.classifier().ok().map(|classifier| classifier.labels.clone()),
+        labels: if let Task::Classify(classifier) = service.task() { Some(classifier.labels.clone()) } else { None },
         dimensions: service.embedder().ok().map(|embedder| embedder.dimensions),
         is_encoder_decoder: service.has_encoder(),
         has_chat_template: !service.validator.template.is_absent(),

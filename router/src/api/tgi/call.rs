@@ -2,30 +2,28 @@
 
 use axum::http::HeaderMap;
 use axum::response::Response;
-use axum::response::sse::Event;
 use futures::future::try_join_all;
-use futures::{StreamExt, stream};
 
-use super::GenerateBody;
 use super::held::HeldDeltas;
+use super::parameters::GenerateBody;
 use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
-use crate::http::{Timing, event, event_stream};
-use crate::service::{Delta, Generation, Output, Service};
+use crate::http::{Body, Timing, event, generation_stream};
+use crate::service::{Delta, Input, Output, Service};
 
 pub(crate) struct Call<'a> {
     service: &'a Service,
-    body: GenerateBody,
+    pub(super) body: GenerateBody,
     timing: Timing,
     echoes_by_default: bool,
-    waits_for_room: bool,
 }
 
 impl<'a> Call<'a> {
-    pub(crate) fn new(service: &'a Service, body: GenerateBody) -> Self {
+    pub(crate) fn read(service: &'a Service, body: Body) -> Result<Self, Error> {
+        let body = GenerateBody::read(body, service)?;
         let timing = Timing::start(service, body.inputs.chars().count());
-        Self { service, body, timing, echoes_by_default: false, waits_for_room: false }
+        Ok(Self { service, body, timing, echoes_by_default: false })
     }
 
     /// Makes a decoder echo its prompt unless it is told not to, as transformers' pipeline does.
@@ -34,29 +32,29 @@ impl<'a> Call<'a> {
         Self { echoes_by_default: tag.is_none_or(|tag| tag == "text-generation"), ..self }
     }
 
-    pub(crate) fn waiting(self, waits_for_room: bool) -> Self {
-        Self { waits_for_room, ..self }
-    }
-
     /// What `generated_text` starts with, and whether `details` are wanted.
     fn extras(&self) -> (String, bool) {
-        let options = self.body.options();
-        let echoes = options.return_full_text.unwrap_or(self.echoes_by_default) && !self.service.has_encoder();
-        let echo = if echoes { self.body.inputs.clone() } else { String::new() };
-        (echo, options.details == Some(true) || options.decoder_input_details == Some(true))
+        let options = self.body.parameters.as_ref();
+        let echoes = options.and_then(|it| it.return_full_text).unwrap_or(self.echoes_by_default);
+        let echo = if echoes && !self.service.has_encoder() { self.body.inputs.clone() } else { String::new() };
+        (echo, options.is_some_and(|it| it.details == Some(true) || it.decoder_input_details == Some(true)))
+    }
+
+    /// Validates it, and generates nothing.
+    pub(crate) fn check(self) -> Result<(), Error> {
+        let (settings, _) = self.body.settings(self.service, false)?;
+        self.service.validator.validate(Input::Text(self.body.inputs), &settings).map(drop)
     }
 
     pub(crate) async fn whole(self) -> Result<(HeaderMap, Generated), Error> {
-        let ((echo, details), service) = (self.extras(), self.service);
+        let ((echo, details), (settings, count)) = (self.extras(), self.body.settings(self.service, false)?);
         // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
-        let run = async |request| {
-            let mut generation = service.generate_one(request).await?;
-            let (Output(deltas), mut held) =
-                (generation.outputs().await?.pop().ok_or(Error::Incomplete)?, HeldDeltas::default());
+        let run = |settings| async {
+            let mut generation = self.service.generate_one(Input::Text(self.body.inputs.clone()), settings).await?;
+            let (Output(deltas), mut held) = (generation.output().await?, HeldDeltas::default());
             Ok::<_, Error>((generation, Output(deltas.into_iter().flat_map(|delta| held.settle(delta)).collect())))
         };
-        let requests = self.body.into_requests(service, false, self.waits_for_room)?;
-        let mut ranked = try_join_all(requests.into_iter().map(run)).await?;
+        let mut ranked = try_join_all(vec![settings; count].into_iter().map(run)).await?;
         ranked.sort_by(|(_, a), (_, b)| b.mean_logprob().total_cmp(&a.mean_logprob()));
         let mut all = ranked.iter().map(|(generation, output)| {
             (echo.clone() + &output.text(), details.then(|| Details::new(generation, output)))
@@ -72,38 +70,22 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) async fn stream(self) -> Result<Response, Error> {
-        let (echo, details) = self.extras();
-        let request = self.body.into_requests(self.service, true, self.waits_for_room)?.pop();
-        let generation = self.service.generate_one(request.ok_or(Error::Incomplete)?).await?;
-        let stream = Stream { generation, held: HeldDeltas::default(), text: echo, sent: 0, details };
-        let events = stream::unfold(stream, |mut stream| async { Some((stream::iter(stream.next().await?), stream)) });
-        Ok(event_stream(&self.timing, events.flatten()))
-    }
-}
-
-struct Stream {
-    generation: Generation,
-    held: HeldDeltas,
-    /// The echo, and the output so far.
-    text: String,
-    sent: usize,
-    details: bool,
-}
-
-impl Stream {
-    async fn next(&mut self) -> Option<Vec<Event>> {
-        Some(match self.generation.next().await.transpose()? {
-            Ok(delta) => self.held.settle(delta).iter().map(|delta| self.event(delta)).collect(),
-            Err(error) => vec![event(&ErrorBody::of(&error))],
-        })
-    }
-
-    fn event(&mut self, delta: &Delta) -> Event {
-        self.text += &delta.text;
-        self.sent += 1;
-        let mut reply = StreamEvent::new(self.sent, delta);
-        reply.generated_text = delta.finish_reason.map(|_| std::mem::take(&mut self.text));
-        reply.details = delta.finish_reason.filter(|_| self.details).map(|it| StreamDetails::new(&self.generation, it));
-        event(&reply)
+        let ((mut text, details), (settings, _)) = (self.extras(), self.body.settings(self.service, true)?);
+        let generation = self.service.generate_one(Input::Text(self.body.inputs), settings).await?;
+        let (mut held, mut sent) = (HeldDeltas::default(), 0);
+        Ok(generation_stream(&self.timing, generation, move |generation, next| {
+            let encode = |delta: Delta| {
+                text += &delta.text;
+                sent += 1;
+                let mut reply = StreamEvent::new(sent, &delta);
+                reply.generated_text = delta.finish_reason.map(|_| std::mem::take(&mut text));
+                reply.details = delta.finish_reason.filter(|_| details).map(|it| StreamDetails::new(generation, it));
+                event(&reply)
+            };
+            match next {
+                Ok(delta) => held.settle(delta).into_iter().map(encode).collect(),
+                Err(error) => vec![event(&ErrorBody::of(&error))],
+            }
+        }))
     }
 }

@@ -6,14 +6,11 @@ mod parameters;
 pub(super) mod predict;
 mod reply;
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 
 pub(crate) use self::call::Call;
-pub(crate) use self::parameters::GenerateBody;
+use self::parameters::GenerateBody;
 pub(crate) use self::predict::{Answer, Label, gather_parameters, pass_over_columns, pipeline};
 pub(crate) use self::reply::{ErrorBody, Generated, StreamEvent, status};
 use crate::error::Error;
@@ -24,8 +21,8 @@ use crate::service::Service;
 #[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateBody, responses(
     (status = 200, description = "The whole output", body = Generated),
 ))]
-pub(crate) async fn generate(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    let (headers, generated) = Call::new(&service, GenerateBody::read(body, &service)?).whole().await?;
+pub(crate) async fn generate(service: Service, body: Body) -> Result<Response, Error> {
+    let (headers, generated) = Call::read(&service, body)?.whole().await?;
     Ok((headers, Json(generated)).into_response())
 }
 
@@ -33,8 +30,8 @@ pub(crate) async fn generate(State(service): State<Arc<Service>>, body: Body) ->
 #[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateBody, responses(
     (status = 200, description = "An event for each token", body = StreamEvent, content_type = "text/event-stream"),
 ))]
-pub(crate) async fn generate_stream(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    Call::new(&service, GenerateBody::read(body, &service)?).stream().await
+pub(crate) async fn generate_stream(service: Service, body: Body) -> Result<Response, Error> {
+    Call::read(&service, body)?.stream().await
 }
 
 /// As `/generate_stream` if `stream` is true, and otherwise as `/generate`, in a list of one.
@@ -46,13 +43,12 @@ pub(crate) async fn generate_stream(State(service): State<Arc<Service>>, body: B
         (StreamEvent = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn generate_either(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+pub(crate) async fn generate_either(service: Service, body: Body) -> Result<Response, Error> {
     if !service.task().generates() {
         return Ok(Json(predict::answer_root(&service, body).await?).into_response());
     }
-    let body = GenerateBody::read(body, &service)?;
-    let (streams, call) = (body.stream == Some(true), Call::new(&service, body).like_pipeline());
-    if streams {
+    let call = Call::read(&service, body)?.like_pipeline();
+    if call.body.stream == Some(true) {
         return call.stream().await;
     }
     let (headers, generated) = call.whole().await?;

@@ -1,15 +1,12 @@
 //! Transformers' pipelines, with the body that Hugging Face's inference toolkit gives them.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::api::pooling::{PipelineParameters, supported};
+use crate::api::pooling::{PipelineParameters, check_supported};
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
 use crate::service::{Pooled, PoolingText, Service, Task};
@@ -50,23 +47,19 @@ pub(crate) enum Answer {
 #[utoipa::path(post, path = "/predict", tag = "Encoders", request_body = PredictBody, responses(
     (status = 200, description = "Labels or embeddings", body = Answer),
 ))]
-pub(crate) async fn predict(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
+pub(crate) async fn predict(service: Service, body: Body) -> Result<Response, Error> {
     let is_keyed = body.first_on(&["inputs"]).is_none();
     let mut fields = body.into_fields();
     if !is_keyed {
         gather_parameters(&mut fields);
     }
-    let (answer, encoded) = answer(&service, fields.into(), false).await?;
+    let (answer, encoded) = pipeline(&service, fields.into()).await?;
     Ok((pooling_headers(&encoded), Json(answer)).into_response())
 }
 
 /// Answers one `{"inputs": ..., "parameters": {...}}`. The service's input key may stand in for `inputs`.
-pub(crate) async fn pipeline(service: &Service, body: Body, waits_for_room: bool) -> Result<Answer, Error> {
-    Ok(answer(service, body, waits_for_room).await?.0)
-}
-
-/// The vectors have moved to the answer.
-async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(Answer, Pooled), Error> {
+/// The vectors move from the `Pooled` to the answer.
+pub(crate) async fn pipeline(service: &Service, body: Body) -> Result<(Answer, Pooled), Error> {
     if service.task().generates() {
         return Err(service.task().mismatch("classify or embed it"));
     }
@@ -77,7 +70,7 @@ async fn answer(service: &Service, body: Body, waits_for_room: bool) -> Result<(
         Value::Array(list) => list.into_iter().map(item).collect::<Result<_, _>>()?,
         one => vec![item(one)?],
     };
-    let mut encoded = parameters.run(service, items, waits_for_room).await?;
+    let mut encoded = parameters.run(service, items).await?;
     let Task::Classify(classifier) = service.task() else {
         let mut vectors = std::mem::take(&mut encoded.vectors);
         return Ok((if is_list { Answer::Embeddings(vectors) } else { Answer::Embedding(vectors.remove(0)) }, encoded));
@@ -106,7 +99,7 @@ fn read(body: Body) -> Result<PredictBody, Error> {
     let mut fields = body.into_fields();
     move_into_parameters(&mut fields, BESIDE_ANY_INPUT);
     let body = Body::from(fields);
-    body.section("parameters")?.map(supported).transpose()?;
+    body.section("parameters")?.as_ref().map(check_supported).transpose()?;
     body.parse()
 }
 
@@ -137,7 +130,7 @@ pub(super) async fn answer_root(service: &Service, body: Body) -> Result<Answer,
         gather_parameters(&mut fields)
     }
     let is_text = fields.get("inputs").is_some_and(Value::is_string);
-    Ok(match pipeline(service, fields.into(), false).await? {
+    Ok(match pipeline(service, fields.into()).await?.0 {
         // The client takes the reply's first item for the text's labels.
         Answer::Labels(labels) if is_text => Answer::Rankings(vec![labels]),
         other => other,

@@ -1,7 +1,6 @@
 //! The accept loop. It also closes connections that are slow, idle or over the limit.
 
 mod socket;
-mod unread;
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -12,7 +11,7 @@ use axum::Router;
 use axum::http::header::CONNECTION;
 use axum::http::{HeaderValue, Request};
 use futures::FutureExt;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -26,7 +25,7 @@ use tower::ServiceExt;
 use tracing::warn;
 
 use self::socket::{Phase, Responding, TimedSocket};
-use self::unread::Unread;
+use super::bytes::Unread;
 
 /// File descriptors that are kept for everything but connections.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -114,15 +113,17 @@ async fn serve_connection(stream: TcpStream, shared: Arc<Listener>) {
     let (phases, mut phase) = watch::channel(Phase::Idle);
     let io = TokioIo::new(TimedSocket::new(stream, phases.clone(), shared.limits.write_timeout));
     let unread = &Unread::default();
-    let respond = |request: Request<Incoming>| {
+    let respond = |mut request: Request<Incoming>| {
+        unread.set(!request.body().is_end_stream());
+        request.extensions_mut().insert(unread.clone());
         let (responding, shared) = (Responding::begin(phases.clone()), shared.clone());
         async move {
-            let Ok(mut response) = shared.routes.clone().oneshot(request.map(|body| unread.track(body))).await;
+            let Ok(mut response) = shared.routes.clone().oneshot(request).await;
             // A proxy would otherwise send its next client's request on a connection that is about to close.
             if unread.remains() || *shared.stage.borrow() != Stage::Serving {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
-            Ok::<_, Infallible>(response.map(|body| responding.with_body(body)))
+            Ok::<_, Infallible>(response.map(|body| responding.until_end_of(body)))
         }
     };
     let mut connection = http1::Builder::new().serve_connection(io, service_fn(respond));

@@ -5,8 +5,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
-use hyper::body::{Frame, SizeHint};
+use axum::body::Body;
+use http_body_util::BodyExt;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -89,42 +89,22 @@ impl AsyncWrite for TimedSocket {
 }
 
 /// Its connection is in `Phase::Responding` for as long as it lives.
-pub struct Responding {
-    phase: watch::Sender<Phase>,
-    body: Body,
-}
+pub struct Responding(watch::Sender<Phase>);
 
 impl Responding {
     pub fn begin(phase: watch::Sender<Phase>) -> Self {
         phase.send_replace(Phase::Responding);
-        Self { phase, body: Body::empty() }
+        Self(phase)
     }
 
-    pub fn with_body(mut self, body: Body) -> Self {
-        self.body = body;
-        self
+    /// Hands it to the `body`, which is dropped once it has been sent.
+    pub fn until_end_of(self, body: Body) -> Body {
+        Body::new(body.inspect_frame(move |_| _ = &self))
     }
 }
 
 impl Drop for Responding {
     fn drop(&mut self) {
-        self.phase.send_replace(Phase::Idle);
-    }
-}
-
-impl hyper::body::Body for Responding {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.0.send_replace(Phase::Idle);
     }
 }

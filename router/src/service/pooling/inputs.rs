@@ -6,6 +6,7 @@ use std::sync::Arc;
 use penstock_protocol::{PoolingInput, Token};
 
 use crate::error::{Error, require};
+use crate::service::params::Side;
 use crate::service::task::{Embedder, Prompts, Task};
 use crate::service::validation::{Validator, untokenizable, within};
 
@@ -37,16 +38,10 @@ pub struct PoolingOptions {
     /// The request's field that holds the texts, for errors.
     pub field: &'static str,
     pub truncation: Truncation,
-    /// Whether to truncate on the left. By default the tokenizer decides.
-    pub cuts_start: Option<bool>,
+    /// By default the tokenizer decides.
+    pub side: Option<Side>,
     /// One of the model's prompts, in place of its default one.
     pub prompt_name: Option<String>,
-    pub waits_for_room: bool,
-}
-
-pub(super) struct EncodedInputs {
-    pub(super) inputs: Vec<PoolingInput>,
-    pub(super) truncated: usize,
 }
 
 struct InputEncoder<'a> {
@@ -74,16 +69,16 @@ impl Truncation {
 
 impl PoolingOptions {
     pub fn new(field: &'static str) -> Self {
-        Self { field, truncation: Truncation::Usual, cuts_start: None, prompt_name: None, waits_for_room: false }
+        Self { field, truncation: Truncation::Usual, side: None, prompt_name: None }
     }
 
-    /// It tokenizes, so it belongs on a thread that may block.
+    /// Returns the inputs, and how many of them were cut. It tokenizes, so it belongs on a thread that may block.
     pub(super) fn encode(
         &self,
         validator: &Validator,
         task: &Task,
         items: Vec<PoolingText>,
-    ) -> Result<EncodedInputs, Error> {
+    ) -> Result<(Vec<PoolingInput>, usize), Error> {
         let embedder = if let Task::Embed(embedder) = task { Some(embedder) } else { None };
         let end_token = if let Task::Classify(classifier) = task { classifier.end_token } else { None };
         let most = validator.limits.input_tokens;
@@ -93,15 +88,15 @@ impl PoolingOptions {
             Truncation::Never => (most, false),
             Truncation::ToFit => (most, true),
             Truncation::To(field, count) => {
-                require(field, Some(count), format_args!("from 1 to {most}"), |it| (1..=most).contains(&it))?;
+                require(field, Some(count), 1..=most, format_args!("from 1 to {most}"))?;
                 (count, true)
             }
         };
-        let (prompt, cuts_start) =
-            (self.prompt(task.prompts())?, self.cuts_start.unwrap_or(validator.tokenizer.cuts_start));
+        let prompt = self.prompt(task.prompts())?;
+        let cuts_start = self.side.map_or(validator.tokenizer.cuts_start, |side| side == Side::Left);
         let mut encoder = InputEncoder { validator, embedder, prompt, limit, cuts, cuts_start, last_first: None };
         let unpooled = encoder.unpooled().map_err(|error| untokenizable("prompt_name", &error))?;
-        let (mut read, is_alone) = (EncodedInputs { inputs: Vec::new(), truncated: 0 }, items.len() == 1);
+        let (mut inputs, mut truncated, is_alone) = (Vec::new(), 0, items.len() == 1);
         for (index, item) in items.into_iter().enumerate() {
             let place = if is_alone { self.field.into() } else { format!("{}[{index}]", self.field) };
             let unpooled = if matches!(item, PoolingText::Tokens(_)) { 0 } else { unpooled };
@@ -110,10 +105,10 @@ impl PoolingOptions {
             if let Some(end) = end_token.filter(|end| !input.tokens.contains(end)) {
                 return Err(lacks_end(&place, end));
             }
-            read.inputs.push(PoolingInput { unpooled, ..input });
-            read.truncated += usize::from(is_cut);
+            inputs.push(PoolingInput { unpooled, ..input });
+            truncated += usize::from(is_cut);
         }
-        Ok(read)
+        Ok((inputs, truncated))
     }
 
     fn prompt<'a>(&self, prompts: Option<&'a Prompts>) -> Result<&'a str, Error> {

@@ -4,10 +4,9 @@ mod inputs;
 
 use std::sync::Arc;
 
-use self::inputs::EncodedInputs;
 pub use self::inputs::{PoolingOptions, PoolingText, Truncation};
 use super::core::Service;
-use super::task::{Classifier, Embedder, ScoreActivation, Task};
+use super::task::{Embedder, ScoreActivation, Task};
 use crate::error::{Error, require};
 use crate::telemetry::{RequestMetrics, counted};
 
@@ -21,13 +20,6 @@ pub struct Pooled {
 }
 
 impl Service {
-    pub fn classifier(&self) -> Result<&Classifier, Error> {
-        match self.task() {
-            Task::Classify(classifier) => Ok(classifier),
-            other => Err(other.mismatch("classify it")),
-        }
-    }
-
     pub fn embedder(&self) -> Result<&Embedder, Error> {
         match self.task() {
             Task::Embed(embedder) => Ok(embedder),
@@ -53,12 +45,8 @@ impl Service {
     ) -> Result<Pooled, Error> {
         self.rerank_activation()?;
         let query: Arc<str> = query.into();
-        self.classify(
-            documents.iter().map(|text| PoolingText::Pair(query.clone(), text.clone())).collect(),
-            reading,
-            activation,
-        )
-        .await
+        let pairs = documents.iter().map(|text| PoolingText::Pair(query.clone(), text.clone()));
+        self.classify(pairs.collect(), reading, activation).await
     }
 
     /// Scores in the order of the classifier's labels.
@@ -83,7 +71,7 @@ impl Service {
         unit_length: Option<bool>,
     ) -> Result<Pooled, Error> {
         let &Embedder { dimensions: most, normalizes, is_normalized, .. } = self.embedder()?;
-        require("dimensions", dimensions, format!("from 1 to {most}"), |count| (1..=most).contains(&count))?;
+        require("dimensions", dimensions, 1..=most, format_args!("from 1 to {most}"))?;
         let (mut encoded, dimensions) = (self.encode(items, reading).await?, dimensions.unwrap_or(most));
         for vector in &mut encoded.vectors {
             if normalizes && unit_length != Some(false) {
@@ -101,19 +89,18 @@ impl Service {
         let admitted = async {
             let most = self.validator.limits.prompts;
             let rule = format!("1 to {most} texts (--max-client-batch-size)");
-            require(reading.field, Some(items.len()), rule, |count| (1..=most).contains(&count))?;
+            require(reading.field, Some(items.len()), 1..=most, rule)?;
             // A list takes one place: its inputs hold no cache, and take turns with those of other requests.
-            let slot = self.take_slots(1, reading.waits_for_room).await?;
+            let slot = self.take_slots(1).await?;
             let (validator, task) = (self.validator.clone(), self.task.clone());
-            let reading = tokio::task::spawn_blocking(move || Ok((reading.encode(&validator, &task, items)?, slot)));
-            reading.await.or(Err(Error::Incomplete))?
+            tokio::task::spawn_blocking(move || Ok((reading.encode(&validator, &task, items)?, slot))).await?
         };
-        let (EncodedInputs { inputs, truncated }, _slot) = counted(1, admitted).await?;
+        let ((inputs, truncated), _slot) = counted(1, admitted).await?;
 
         let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
         let mut metrics = RequestMetrics::open(tokens, None);
         metrics.start(0);
-        let vectors = self.engine.pool(inputs).await.map_err(Error::from);
+        let vectors = self.engine.pool(inputs).await;
         metrics.close(vectors.as_ref().map(drop));
         Ok(Pooled { vectors: vectors?, tokens, truncated })
     }

@@ -2,7 +2,8 @@
 
 use penstock_scheduler::GrammarMatcher;
 
-use super::{Context, Validated, Validator};
+use super::input::Context;
+use super::{Validated, Validator};
 use crate::error::Error;
 use crate::grammar::Compiler;
 use crate::service::request::Settings;

@@ -3,7 +3,7 @@
 use penstock_protocol::Token;
 use penstock_tokenizer::{Frame, Prompt, Spanned, Truncation};
 
-use super::{Context, Validator, within};
+use super::{Validator, within};
 use crate::chat::{Prepared, ReplyParser};
 use crate::error::Error;
 use crate::grammar::Constraint;
@@ -15,6 +15,15 @@ pub(crate) struct Tokenized {
     /// For a chat, the prompt that its template rendered.
     pub(crate) text: String,
     pub(crate) tokens: Vec<Spanned>,
+}
+
+/// What the output's text goes on from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Context {
+    Nothing,
+    Text,
+    /// They may end in the middle of a character.
+    Tokens,
 }
 
 /// An input, with a chat written out.
@@ -47,7 +56,7 @@ impl Rendered {
 
 impl Validator {
     /// Renders the input. It also returns a chat's parser, and what becomes of the request's `constraint`.
-    pub(super) fn written(
+    pub(super) fn rendered(
         &self,
         input: Input,
         constraint: Option<&Constraint>,
@@ -76,11 +85,10 @@ impl Validator {
         field: &str,
         add_special_tokens: Option<bool>,
     ) -> Result<Tokenized, Error> {
-        let (input, ..) = self.written(input, None, add_special_tokens)?;
-        let frame =
-            input.framed_text().map(|text| self.direction(&SamplingParams::default(), Some(text))).transpose()?;
+        let (input, ..) = self.rendered(input, None, add_special_tokens)?;
+        let frame = self.direction(&SamplingParams::default(), input.framed_text())?.frame;
         let Rendered::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
-        let tokens = self.tokenizer.encode_spanned(&prompt, &frame.map(|it| it.frame).unwrap_or_default());
+        let tokens = self.tokenizer.encode_spanned(&prompt, &frame);
         Ok(Tokenized { tokens: tokens.map_err(|error| untokenizable(field, &error))?, text: prompt.text })
     }
 
@@ -92,10 +100,8 @@ impl Validator {
         settings: &Settings,
     ) -> Result<Vec<Token>, Error> {
         let (field, limit) = (settings.rules.input_field, self.limits.input_tokens);
-        let too_long = |given: String| Error::TooLong {
-            field,
-            reason: format!("`{field}` must have at most {limit} tokens. Given: {given}"),
-        };
+        let rule = format!("`{field}` must have at most {limit} tokens");
+        let too_long = |given: String| Error::TooLong { field, reason: format!("{rule}. Given: {given}") };
         let failed = |error: tokenizers::Error| untokenizable(field, &error);
         if let Rendered::Text { prompt: Prompt { text, .. }, .. } = &input {
             if text.is_empty() {
@@ -108,11 +114,8 @@ impl Validator {
             }
         }
         let tokens = match input {
-            Rendered::Text { prompt, is_framed: true, .. } => {
-                self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?
-            }
-            Rendered::Text { prompt, .. } => self.tokenizer.encode(&prompt, &Frame::default(), cut).map_err(failed)?,
-            Rendered::Tokens(tokens) => Frame::default().around(&tokens, cut),
+            Rendered::Text { prompt, .. } => self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?,
+            Rendered::Tokens(tokens) => frame.around(&tokens, cut),
         };
         if tokens.is_empty() {
             return Err(Error::invalid(field, "cannot be empty"));

@@ -19,20 +19,18 @@ impl Validator {
     /// `text` is the input if it is to be framed. Token ids and a rendered chat go to the model as they are.
     pub(super) fn direction(&self, asked: &SamplingParams, text: Option<&str>) -> Result<Direction, Error> {
         let (defaults, start_token) = (&self.defaults.params, self.defaults.start_token);
-        let mut direction =
-            Direction { frame: self.tokenizer.frame.clone(), start_token, first_token: asked.forced_bos_token_id };
+        let frame = text.map(|_| self.tokenizer.frame.clone()).unwrap_or_default();
+        let mut direction = Direction { frame, start_token, first_token: asked.forced_bos_token_id };
         let Some(languages) = self.tokenizer.languages.as_ref().filter(|_| start_token.is_some()) else {
             let reason = "is not taken by this model, which has no language codes; leave it out";
             refuse("src_lang", &asked.src_lang, reason)?;
             return refuse("tgt_lang", &asked.tgt_lang, reason).map(|()| direction);
         };
         let unframed = "cannot be added to token ids or to a chat template's prompt; put the language in the input";
-        if let Some(code) = asked.src_lang.as_ref().or(defaults.src_lang.as_ref()).or(languages.default_source.as_ref())
-        {
-            direction.frame = languages.source_frame(code)?;
-            if text.is_none() {
-                refuse("src_lang", &asked.src_lang, unframed)?;
-            }
+        let source = asked.src_lang.as_ref().or(defaults.src_lang.as_ref()).or(languages.default_source.as_ref());
+        match (source.map(|code| languages.source_frame(code)).transpose()?, text) {
+            (Some(frame), Some(_)) => direction.frame = frame,
+            _ => refuse("src_lang", &asked.src_lang, unframed)?,
         }
 
         let place = self.place_of_target(languages);
@@ -49,7 +47,7 @@ impl Validator {
             (Target::BeforeSource, Some(text)) if text.starts_with(">>") && text.contains("<<") => {
                 refuse("tgt_lang", &asked.tgt_lang, "cannot be given for an input that begins with a `>>code<<`")?;
             }
-            (Target::BeforeSource, Some(_)) => direction.frame.open_with(target),
+            (Target::BeforeSource, Some(_)) => direction.frame.before.push(target),
             (Target::FirstOutput, _) if asked.forced_bos_token_id.is_some_and(|token| token != target) => {
                 refuse("tgt_lang", &asked.tgt_lang, "and `forced_bos_token_id` name different tokens; give one")?;
             }

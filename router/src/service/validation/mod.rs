@@ -7,10 +7,9 @@ mod languages;
 mod sampling;
 mod truncation;
 mod validate;
-mod validated;
 mod validator;
 
 pub(crate) use self::input::{Tokenized, untokenizable};
-pub(crate) use self::validated::{Context, TextOptions, Validated};
+pub(crate) use self::validate::Validated;
 pub(crate) use self::validator::within;
 pub use self::validator::{ModelFacts, RequestLimits, Validator};

@@ -19,32 +19,24 @@ impl Validator {
     pub(super) fn check_model_tokens(&self) -> Result<(), Error> {
         let (defaults, rows) = (&self.defaults, self.model.output_vocabulary);
         within("decoder_start_token_id", &defaults.start_token, rows)?;
-        within("bad_words_ids` or `sequence_bias", defaults.sequence_bias.iter().flat_map(|(run, _)| run), rows)
+        let runs = defaults.bounds.sequence_bias.iter().flat_map(|(run, _)| run);
+        within("bad_words_ids` or `sequence_bias", runs, rows)
     }
 
     pub(super) fn check_params(&self, params: &SamplingParams) -> Result<(), Error> {
-        let (share, penalty) = (|it: f32| (0.0..=1.0).contains(&it), |it: f32| (-2.0..=2.0).contains(&it));
-        require("temperature", params.temperature, "finite and at least 0", |it| it >= 0.0 && it.is_finite())?;
-        require("top_k", params.top_k, "at least -1", |it| it >= -1)?;
-        require("top_p", params.top_p, "from 0 to 1", share)?;
-        require("min_p", params.min_p, "from 0 to 1", share)?;
-        require("typical_p", params.typical_p, "from 0 to 1", share)?;
-        require("repetition_penalty", params.repetition_penalty, "from 0.000001 to 1000000", |it| {
-            (1e-6..=1e6).contains(&it)
-        })?;
-        require("frequency_penalty", params.frequency_penalty, "from -2 to 2", penalty)?;
-        require("presence_penalty", params.presence_penalty, "from -2 to 2", penalty)?;
-        require("length_penalty", params.length_penalty, "from -10 to 10", |it| it.abs() <= 10.0)?;
-        let most = self.limits.beams;
-        require("num_beams", params.num_beams, format_args!("from 1 to {most} (--max-beams)"), |it| {
-            (1..=most).contains(&it)
-        })?;
-        within("forced_bos_token_id", &params.forced_bos_token_id, self.model.output_vocabulary)?;
-        within(
-            "forced_eos_token_id",
-            &OneOrMany::list(params.forced_eos_token_id.clone()),
-            self.model.output_vocabulary,
-        )
+        let (most, rows) = (self.limits.beams, self.model.output_vocabulary);
+        require("temperature", params.temperature, 0.0..f32::INFINITY, "finite and at least 0")?;
+        require("top_k", params.top_k, -1.., "at least -1")?;
+        require("top_p", params.top_p, 0.0..=1.0, "from 0 to 1")?;
+        require("min_p", params.min_p, 0.0..=1.0, "from 0 to 1")?;
+        require("typical_p", params.typical_p, 0.0..=1.0, "from 0 to 1")?;
+        require("repetition_penalty", params.repetition_penalty, 1e-6..=1e6, "from 0.000001 to 1000000")?;
+        require("frequency_penalty", params.frequency_penalty, -2.0..=2.0, "from -2 to 2")?;
+        require("presence_penalty", params.presence_penalty, -2.0..=2.0, "from -2 to 2")?;
+        require("length_penalty", params.length_penalty, -10.0..=10.0, "from -10 to 10")?;
+        require("num_beams", params.num_beams, 1..=most, format_args!("from 1 to {most} (--max-beams)"))?;
+        within("forced_bos_token_id", &params.forced_bos_token_id, rows)?;
+        within("forced_eos_token_id", &OneOrMany::list(params.forced_eos_token_id.clone()), rows)
     }
 
     pub(super) fn plan(&self, settings: &Settings) -> Result<Plan, Error> {
@@ -94,15 +86,15 @@ impl Validator {
         Ok(Plan { search, params, sample })
     }
 
-    /// The tokens that end an output: the model's or those in their place, and the request's stop tokens.
+    /// The model's end tokens or those in their place, whatever `ignore_eos` says, and the request's stop tokens.
     pub(super) fn end_tokens(&self, params: &SamplingParams) -> Result<Vec<Token>, Error> {
         let (own, stops) = (params.eos_token_id.clone().map(|it| OneOrMany::list(Some(it))), &params.stop_token_ids);
         for (field, tokens) in [("eos_token_id", &own), ("stop_token_ids", stops)] {
             let most = self.limits.stop_sequences;
-            require(field, tokens.as_ref().map(Vec::len), format_args!("at most {most} tokens"), |it| it <= most)?;
+            require(field, tokens.as_ref().map(Vec::len), ..=most, format_args!("at most {most} tokens"))?;
             within(field, tokens.iter().flatten(), self.model.output_vocabulary)?;
         }
-        let ends = own.as_ref().unwrap_or(&self.defaults.end_tokens).iter().filter(|_| params.ignore_eos != Some(true));
+        let ends = own.as_ref().unwrap_or(&self.defaults.end_tokens).iter();
         let mut all: Vec<Token> = ends.chain(stops.iter().flatten()).copied().collect();
         all.sort_unstable();
         all.dedup();
@@ -114,31 +106,31 @@ impl Validator {
         &self,
         plan: Plan,
         settings: &Settings,
+        end_tokens: &[Token],
         prompt: usize,
         length: usize,
     ) -> Result<SamplingMetadata, Error> {
-        let (Plan { params, sample, .. }, defaults) = (plan, &self.defaults);
+        let (Plan { params, sample, .. }, bounds) = (plan, &self.defaults.bounds);
         // As in transformers, the first token is forced only where it follows a lone start token.
         let first = params.forced_bos_token_id.filter(|_| prompt == 1).map(|token| (0, token));
         let last = OneOrMany::list(params.forced_eos_token_id).into_iter().min().map(|token| (length - 1, token));
         let shortest = params.min_new_tokens.unwrap_or(params.min_length.unwrap_or(0).saturating_sub(prompt));
         let producible = |token: &&Token| (**token as usize) < self.model.output_vocabulary;
         // A minimum length also bans the end tokens that `ignore_eos` would skip.
-        let ends = self.end_tokens(&SamplingParams { ignore_eos: None, ..settings.params.clone() })?;
-        let ends = ends.iter().filter(producible).map(|&token| (token, shortest));
+        let ends = end_tokens.iter().filter(producible).map(|&token| (token, shortest));
         let opening = 1 + usize::from(first.is_some());
-        let beginnings = defaults.suppressed_at_first.iter().filter(producible).map(|&token| (token, opening));
-        let always = defaults.suppressed.iter().filter(producible).map(|&token| (token, usize::MAX));
+        let beginnings = bounds.begin_suppress_tokens.iter().filter(producible).map(|&token| (token, opening));
+        let always = bounds.suppress_tokens.iter().filter(producible).map(|&token| (token, usize::MAX));
         Ok(SamplingMetadata {
             logit_bias: self.logit_bias(params.logit_bias)?,
-            sequence_bias: defaults.sequence_bias.clone(),
+            sequence_bias: bounds.sequence_bias.clone(),
             repetition_penalty: params.repetition_penalty.filter(|&it| it != 1.0),
             frequency_penalty: params.frequency_penalty.filter(|&it| it != 0.0).map(settings.rules.frequency_penalty),
             presence_penalty: params.presence_penalty.filter(|&it| it != 0.0),
             no_repeat_ngram: params.no_repeat_ngram_size.filter(|&size| size > 0),
             banned_until: ends.chain(beginnings).chain(always).filter(|&(_, until)| until > 0).collect(),
             forced: first.into_iter().chain(last).collect(),
-            renormalize: defaults.renormalize,
+            renormalize: bounds.renormalize_logits,
             random: sample.then(|| RandomSampling {
                 // A seed has 53 bits, so that a JavaScript client can send back the one that it was told.
                 seed: params.seed.map_or_else(|| rand::random::<u64>() >> 11, u64::from),
@@ -155,15 +147,12 @@ impl Validator {
 
     fn logit_bias(&self, bias: Option<LogitBias>) -> Result<Vec<(Token, f32)>, Error> {
         const FIELD: &str = "logit_bias";
-        let by_token = match bias {
-            Some(LogitBias::ByToken(by_token)) => by_token,
-            Some(LogitBias::List(_)) | None => return Ok(Vec::new()),
-        };
+        let Some(LogitBias::ByToken(by_token)) = bias else { return Ok(Vec::new()) };
         let entry = |(key, bias): (String, f32)| {
             let token =
                 key.parse().map_err(|_| Error::invalid(FIELD, format!("has the key {key:?}, which is no token id")))?;
             within(FIELD, &[token], self.model.output_vocabulary)?;
-            require(FIELD, Some(bias), "from -100 to 100", |bias| bias.abs() <= 100.0)?;
+            require(FIELD, Some(bias), -100.0..=100.0, "from -100 to 100")?;
             Ok((token, bias))
         };
         by_token.into_iter().map(entry).collect()

@@ -14,11 +14,9 @@ impl Validator {
     pub(super) fn truncation(&self, settings: &Settings) -> Result<Option<Truncation>, Error> {
         const VLLM_FIELD: &str = "truncate_prompt_tokens";
         let (most, asked) = (self.limits.input_tokens, settings.params.truncate_prompt_tokens);
-        let fits = |count: usize| (1..=most).contains(&count);
-        require("truncate", settings.truncate, format_args!("from 1 to {most}"), fits)?;
-        require(VLLM_FIELD, asked, format_args!("-1, or from 1 to {most}"), |count| {
-            count == -1 || usize::try_from(count).is_ok_and(fits)
-        })?;
+        require("truncate", settings.truncate, 1..=most, format_args!("from 1 to {most}"))?;
+        let count = asked.filter(|&count| count != -1).map(i128::from);
+        require(VLLM_FIELD, count, 1..=most as i128, format_args!("-1, or from 1 to {most}"))?;
         let (count, keeps_start) = match (settings.truncate, asked) {
             (Some(_), Some(_)) => return Err(Error::invalid(VLLM_FIELD, "cannot be combined with `truncate`")),
             (Some(count), None) => (Some(count), false),
@@ -33,11 +31,9 @@ impl Validator {
 
     /// With no room at all, the output's length is what is wrong, and nothing is truncated.
     fn room_for_input(&self, settings: &Settings) -> Option<usize> {
-        let shares_context = self.defaults.start_token.is_none();
-        let room = if shares_context {
-            self.limits.total_tokens.saturating_sub(self.room_for_output(settings))
-        } else {
-            usize::MAX
+        let room = match self.defaults.start_token {
+            None => self.limits.total_tokens.saturating_sub(self.room_for_output(settings)),
+            Some(_) => usize::MAX,
         };
         Some(self.limits.input_tokens.min(room)).filter(|&room| room > 0)
     }
@@ -51,7 +47,8 @@ impl Validator {
         if let Some(asked) = *max_new_tokens {
             return asked.min(rules.clip_length_from.max(total / 2));
         }
-        let usual = self.defaults.max_new_tokens.map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
+        let saved = self.defaults.params.max_new_tokens;
+        let usual = saved.map_or(USUAL_REPLY.min(total / 4), |saved| saved.min(total / 2));
         usual.max(params.min_new_tokens.max(params.min_tokens).unwrap_or(1)).max(1)
     }
 }

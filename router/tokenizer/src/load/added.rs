@@ -57,8 +57,9 @@ pub(super) fn beside_saved(
 ) -> Vec<AddedToken> {
     let mut known: HashSet<String> = declared.values().map(|token| token.content.clone()).collect();
     known.extend(saved.get_added_tokens_decoder().into_values().map(|token| token.content));
+    let has = |text: &str| saved.token_to_id(text).is_some();
     let counts = |(name, token): &(&str, &Value)| {
-        !settings.is_implied(name) || is_rebuilt && token_text(token).is_some_and(|it| saved.token_to_id(it).is_some())
+        !settings.implied.contains_key(*name) || is_rebuilt && token_text(token).is_some_and(has)
     };
     let named = settings.named_tokens().filter(counts).map(|(_, token)| token).chain(settings.listed_tokens());
     let new = named.filter_map(|token| added_token(token, true)).filter(|token| known.insert(token.content.clone()));

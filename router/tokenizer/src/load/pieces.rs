@@ -12,6 +12,7 @@ use super::pipeline::{self, bpe, metaspace, normalizers, piece_decoder, replace}
 use crate::class::Class;
 use crate::language_codes;
 use crate::sentencepiece::{Algorithm, Kind, SentencePiece, numbered};
+use crate::settings::token_text;
 
 /// This is far more than the hundred sentinel tokens of T5 and Pegasus.
 const MOST_PLACEHOLDERS: usize = 1 << 16;
@@ -29,8 +30,7 @@ pub(super) fn t5(saved: &Saved) -> Result<Converted, LoadError> {
 /// Masks and placeholders come between the file's first two pieces and the rest.
 pub(super) fn pegasus(saved: &Saved) -> Result<Converted, LoadError> {
     let (model, settings) = (saved.pieces()?, saved.settings);
-    let sentence_mask =
-        if settings.mentions("mask_token_sent") { settings.special_token("mask_token_sent") } else { Some("<mask_1>") };
+    let sentence_mask = settings.fields.get("mask_token_sent").map_or(Some("<mask_1>"), token_text);
     let mut masks: Vec<&str> = sentence_mask.into_iter().chain(settings.special_token("mask_token")).collect();
     masks.dedup();
     let placeholders: Vec<_> = (2..saved.placeholders("offset", 103)?).map(|index| format!("<unk_{index}>")).collect();

@@ -53,10 +53,6 @@ impl ChatTemplate {
         Self { default: source.map(Template::new), tool_use: None, special_tokens, guard: Some(OnceLock::new()) }
     }
 
-    pub(super) fn with_tool_use(self, source: Option<String>) -> Self {
-        Self { tool_use: source.map(Template::new), ..self }
-    }
-
     /// Makes a special token's text in a message that token, as it is in transformers.
     pub fn allowing_special_tokens(self) -> Self {
         Self { guard: None, ..self }

@@ -5,7 +5,7 @@ use std::path::Path;
 use penstock_protocol::LoadError;
 use serde_json::{Map, Value};
 
-use super::ChatTemplate;
+use super::{ChatTemplate, Template};
 use crate::files::{self, read_json_or_default, read_text};
 use crate::settings::{TokenizerConfig, token_text};
 
@@ -23,7 +23,7 @@ impl TokenizerConfig {
         };
         let variables = self.named_tokens().filter_map(|(name, it)| Some((name.to_owned(), token_text(it)?.into())));
         let template = ChatTemplate::new(source("default", files::TEMPLATE)?, variables.collect());
-        Ok(template.with_tool_use(source("tool_use", files::TOOL_TEMPLATE)?))
+        Ok(ChatTemplate { tool_use: source("tool_use", files::TOOL_TEMPLATE)?.map(Template::new), ..template })
     }
 }
 

@@ -4,10 +4,7 @@ mod message;
 mod reply;
 mod tools;
 
-use std::sync::Arc;
-
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::Json;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -16,16 +13,17 @@ use self::message::ChatMessage;
 use self::reply::{ChatChoice, ChunkEncoder};
 use self::tools::ToolOptions;
 use super::options::{self, Options};
-use super::reply::{ChunkHeader, Reply, Streaming, Usage};
+use super::reply::{ChunkHeader, Reply, Usage, stream_reply};
+use crate::api::tokenize::{ChatTokens, placed};
 use crate::chat::Chat;
 use crate::error::{Error, require};
 use crate::http::{Answered, Body, Timing};
-use crate::service::{Generation, GenerationRequest, Input, SamplingParams, Service};
+use crate::service::{Input, SamplingParams, Service};
 
 const OWN_FIELDS: &[&str] = &["add_generation_prompt", "continue_final_message", "documents", "tools", "top_logprobs"];
 
 #[derive(Deserialize, ToSchema)]
-pub(crate) struct ChatBody {
+struct ChatBody {
     #[serde(flatten)]
     own: ChatOptions,
     #[serde(flatten)]
@@ -50,7 +48,6 @@ struct ChatOptions {
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
     /// More variables for the chat template.
-    #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
     /// A variable for the chat template. It also sets `enable_thinking`, which `none` turns off.
     reasoning_effort: Option<String>,
@@ -59,14 +56,9 @@ struct ChatOptions {
 }
 
 impl ChatBody {
-    pub(crate) fn read(body: &Body) -> Result<Self, Error> {
+    fn read(body: &Body) -> Result<Self, Error> {
         let params = body.params(&[options::OWN_FIELDS, OWN_FIELDS].concat())?;
         Ok(Self { own: body.parse()?, tools: body.parse()?, options: body.parse()?, params })
-    }
-
-    /// All that decides the prompt's tokens: the chat, and `add_special_tokens`.
-    pub(crate) fn into_prompt(self) -> Result<(Chat, Option<bool>), Error> {
-        Ok((self.own.into_chat(self.tools)?, self.params.add_special_tokens))
     }
 }
 
@@ -75,7 +67,7 @@ impl ChatOptions {
         if let Some(other) = self.modalities.iter().flatten().find(|modality| *modality != "text") {
             return Err(Error::invalid("modalities", format!("can only be text. Given: {other:?}")));
         }
-        require("messages", Some(self.messages.len()), "at least 1 message", |count| count > 0)?;
+        require("messages", Some(self.messages.len()), 1.., "at least 1 message")?;
         let messages = self.messages.into_iter().enumerate().map(|(index, message)| message.into_message(index));
         if self.continue_final_message == Some(true) && self.add_generation_prompt == Some(true) {
             return Err(Error::invalid("continue_final_message", "cannot be combined with `add_generation_prompt`"));
@@ -88,9 +80,7 @@ impl ChatOptions {
         if continues == Some(true) && chat.messages.last().is_some_and(|last| !last.tool_calls.is_empty()) {
             return Err(Error::invalid("continue_final_message", "cannot continue a message that has `tool_calls`"));
         }
-        if let Some(effort) = self.reasoning_effort {
-            chat.set_effort(&effort);
-        }
+        chat.set_effort(self.reasoning_effort.as_deref());
         tools.add_to(chat)
     }
 }
@@ -102,39 +92,38 @@ impl ChatOptions {
         (Reply<ChatChoice> = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn chat(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    Ok(answer(&service, body, false).await?.into_response())
-}
-
-pub(crate) async fn answer(
-    service: &Service,
-    body: Body,
-    waits_for_room: bool,
-) -> Result<Answered<Reply<ChatChoice>>, Error> {
+pub(crate) async fn chat(service: Service, body: Body) -> Result<Answered<Reply<ChatChoice>>, Error> {
     let ChatBody { own, tools, options, params } = ChatBody::read(&body)?;
     drop(body);
     let top = own.top_logprobs.unwrap_or(0);
     let top = own.logprobs.unwrap_or(top > 0).then_some(top);
-    let logprobs = top.map(|top| options.logprob_writer(service, top));
+    let logprobs = top.map(|top| options.logprob_writer(&service, top));
     let chat = own.into_chat(tools)?;
-    let (timing, has_tools) = (Timing::start(service, chat.characters()), !chat.tools.is_empty());
+    let (timing, has_tools) = (Timing::start(&service, chat.characters()), !chat.tools.is_empty());
 
-    let mut settings = options.settings(params, "messages", "top_logprobs", top)?;
-    settings.rules.waits_for_room = waits_for_room;
-    let mut generations =
-        [service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await?];
+    let settings = options.settings(params, "messages", "top_logprobs", top)?;
+    let mut generations = service.generate(vec![Input::Chat(chat)], settings).await?;
     let model = &service.name_for(options.model.as_deref());
     if options.streams() {
         let header = ChunkHeader::new("chatcmpl", "chat.completion.chunk", model);
-        let (streaming, mut encoder) =
-            (Streaming { header, timing, usage: options.streams_usage() }, ChunkEncoder::new(logprobs, has_tools));
-        return Ok(Answered::Stream(
-            streaming.reply(generations.into(), move |_, _: &Generation, delta| encoder.chunk(delta)),
-        ));
+        let mut encoder = ChunkEncoder::new(logprobs, has_tools);
+        let usage = options.streams_usage();
+        return Ok(stream_reply(header, &timing, usage, generations, move |_, _, delta| encoder.chunk(delta)));
     }
     let header = ChunkHeader::new("chatcmpl", "chat.completion", model);
     let outputs = generations[0].outputs().await?;
     let choices = outputs.iter().zip(0..).map(|(output, index)| ChatChoice::whole(index, output, logprobs.as_ref()));
     let reply = Reply { header, choices: choices.collect(), usage: Some(Usage::of(&generations)) };
     Ok(Answered::Whole(timing.headers(&generations), reply))
+}
+
+/// Write a chat out with the model's template, and tokenize it.
+#[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatBody, responses(
+    (status = 200, description = "The prompt and its tokens", body = ChatTokens),
+))]
+pub(crate) async fn chat_tokenize(service: Service, body: Body) -> Result<Json<ChatTokens>, Error> {
+    let ChatBody { own, tools, params, .. } = ChatBody::read(&body)?;
+    drop(body);
+    let tokenized = service.tokenize(Input::Chat(own.into_chat(tools)?), "messages", params.add_special_tokens).await?;
+    Ok(Json(ChatTokens { tokenize_response: placed(&tokenized), templated_text: tokenized.text }))
 }

@@ -86,18 +86,18 @@ impl Turn {
 }
 
 impl ChatChoice {
+    fn new(index: u32, said: ChatChoiceBody, deltas: &[Delta], logprobs: Option<&LogprobWriter>) -> Self {
+        let logprobs =
+            logprobs.map(|writer| ChatLogprobs { content: deltas.iter().map(|it| writer.entry(it)).collect() });
+        Self { index, said, logprobs, finish_reason: deltas.last().and_then(|last| last.finish_reason).map(Into::into) }
+    }
+
     pub(super) fn whole(index: u32, output: &Output, logprobs: Option<&LogprobWriter>) -> Self {
         let mut turn = Turn::of(output.parts(), true);
         if turn.tool_calls.is_empty() {
             turn.content.get_or_insert_default();
         }
-        let logprobs = logprobs.map(|writer| ChatLogprobs::of(&output.0, writer));
-        Self {
-            index,
-            said: ChatChoiceBody::Message(turn),
-            logprobs,
-            finish_reason: output.finish_reason().map(Into::into),
-        }
+        Self::new(index, ChatChoiceBody::Message(turn), &output.0, logprobs)
     }
 }
 
@@ -115,9 +115,8 @@ impl ChunkEncoder {
         Self { logprobs, has_tools, calls: HashMap::new() }
     }
 
-    pub(super) fn chunk(&mut self, delta: Delta) -> ChatChoice {
-        let logprobs = self.logprobs.as_ref().map(|writer| ChatLogprobs::of(std::slice::from_ref(&delta), writer));
-        let mut turn = Turn::of(delta.parts, !self.calls.contains_key(&delta.choice));
+    pub(super) fn chunk(&mut self, mut delta: Delta) -> ChatChoice {
+        let mut turn = Turn::of(std::mem::take(&mut delta.parts), !self.calls.contains_key(&delta.choice));
         let calls = self.calls.entry(delta.choice).or_default();
         for call in &mut turn.tool_calls {
             *calls += usize::from(call.id.is_some());
@@ -127,12 +126,7 @@ impl ChunkEncoder {
         if !may_be_only_calls && turn.reasoning_content.is_none() {
             turn.content.get_or_insert_default();
         }
-        ChatChoice {
-            index: delta.choice,
-            said: ChatChoiceBody::Delta(turn),
-            logprobs,
-            finish_reason: delta.finish_reason.map(Into::into),
-        }
+        ChatChoice::new(delta.choice, ChatChoiceBody::Delta(turn), &[delta], self.logprobs.as_ref())
     }
 }
 
@@ -140,10 +134,4 @@ impl ChunkEncoder {
 struct ChatLogprobs {
     /// Every token, also those of thinking and of calls.
     content: Vec<TokenLogprob>,
-}
-
-impl ChatLogprobs {
-    fn of(deltas: &[Delta], writer: &LogprobWriter) -> Self {
-        Self { content: deltas.iter().map(|delta| writer.entry(delta)).collect() }
-    }
 }

@@ -26,7 +26,6 @@ struct ChatTool {
     /// Only `function`.
     r#type: Option<String>,
     /// Its `name`, and optionally a `description`, a JSON Schema as `parameters` (or `arguments`), and `strict`.
-    #[schema(value_type = Option<Object>)]
     function: Option<Map<String, Value>>,
 }
 
@@ -76,31 +75,22 @@ impl ToolOptions {
         chat.single_call = self.parallel_tool_calls == Some(false);
         chat.tool_choice = match self.tool_choice {
             None => ToolChoice::Auto,
-            Some(ChatToolChoice::Word(word)) => mode(&word).unwrap_or(ToolChoice::Named(word)),
+            Some(ChatToolChoice::Word(word)) => ToolChoice::of_mode(&word).unwrap_or(ToolChoice::Named(word)),
             Some(ChatToolChoice::Function { function } | ChatToolChoice::Name(function)) => {
                 ToolChoice::Named(function.name)
             }
             Some(ChatToolChoice::Allowed { allowed_tools: AllowedTools { mode: word, tools } }) => {
                 chat.allow_only(&tools.iter().map(|tool| tool.function.name.as_str()).collect::<HashSet<_>>())?;
-                mode(&word).ok_or_else(|| Error::invalid("tool_choice", "must have the `mode` auto or required"))?
+                let unknown = || Error::invalid("tool_choice", "must have the `mode` auto or required");
+                ToolChoice::of_mode(&word).ok_or_else(unknown)?
             }
         };
         let offers = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-        if let (Some(text), Some(last)) =
-            (self.tool_prompt.filter(|it| offers && !it.is_empty()), chat.messages.last_mut())
-        {
+        let text = self.tool_prompt.filter(|text| offers && !text.is_empty());
+        if let (Some(text), Some(last)) = (text, chat.messages.last_mut()) {
             last.content.extend(["\n", &text]);
         }
         Ok(chat)
-    }
-}
-
-fn mode(word: &str) -> Option<ToolChoice> {
-    match word {
-        "none" => Some(ToolChoice::None),
-        "auto" => Some(ToolChoice::Auto),
-        "required" => Some(ToolChoice::Required),
-        _ => None,
     }
 }
 

@@ -79,7 +79,7 @@ fn texts_of(content: TextOr<Vec<Content>>) -> Vec<String> {
 pub(super) fn translate(instructions: Option<String>, input: TextOr<Vec<Item>>) -> Result<Vec<Message>, Error> {
     let said = |text| Item { role: Some(Role::User), content: Some(TextOr::Text(text)), ..Item::default() };
     let items = input.into_list(said);
-    require("input", Some(items.len()), "at least 1 item", |count| count > 0)?;
+    require("input", Some(items.len()), 1.., "at least 1 item")?;
     let instructions = instructions.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new("system", text)));
     for (index, item) in items.into_iter().enumerate() {

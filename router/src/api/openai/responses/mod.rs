@@ -5,11 +5,7 @@ mod reply;
 mod request;
 mod writer;
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -20,7 +16,7 @@ use super::ErrorBody;
 use super::logprobs::LogprobWriter;
 use crate::error::{Error, Rejection};
 use crate::http::{Answered, Body, Timing, encode_reply};
-use crate::service::{GenerationRequest, Input, Service};
+use crate::service::{Input, Service};
 
 /// Respond to a text or a conversation.
 #[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponsesBody, responses(
@@ -29,23 +25,15 @@ use crate::service::{GenerationRequest, Input, Service};
         (Numbered = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn respond(State(service): State<Arc<Service>>, body: Body) -> Result<Response, Error> {
-    Ok(answer(&service, body, false).await?.into_response())
-}
-
-pub(super) async fn answer(
-    service: &Service,
-    body: Body,
-    waits_for_room: bool,
-) -> Result<Answered<impl Serialize + use<>>, Error> {
+pub(crate) async fn respond(service: Service, body: Body) -> Result<Answered<Reply>, Error> {
     let ResponsesBody { prompt, options, params } = ResponsesBody::read(&body)?;
     let reply = Reply::new(service.name_for(options.model.as_deref()), body.parse()?);
     drop(body);
-    let (mut settings, chat) = (options.settings(params)?, prompt.into_chat()?);
-    settings.rules.waits_for_room = waits_for_room;
-    let writer = Writer::new(reply, options.wants_logprobs().then(|| LogprobWriter::new(service, settings.top, false)));
-    let timing = Timing::start(service, chat.characters());
-    let generation = service.generate_one(GenerationRequest { inputs: vec![Input::Chat(chat)], settings }).await;
+    let (settings, chat) = (options.settings(params)?, prompt.into_chat()?);
+    let scorer = LogprobWriter { service: service.clone(), top: settings.top, spells_ids: false };
+    let writer = Writer::new(reply, options.wants_logprobs().then_some(scorer));
+    let timing = Timing::start(&service, chat.characters());
+    let generation = service.generate_one(Input::Chat(chat), settings).await;
     let generation = generation.map_err(|error| error.renaming("messages", "input"))?;
     encode_reply(writer, generation, timing, options.stream == Some(true)).await
 }
@@ -61,7 +49,7 @@ pub(crate) struct TokenCount {
 #[utoipa::path(post, path = "/v1/responses/input_tokens", tag = "OpenAI", request_body = Prompt, responses(
     (status = 200, description = "The count, with the instructions and the tools", body = TokenCount),
 ))]
-pub(crate) async fn input_tokens(State(service): State<Arc<Service>>, body: Body) -> Result<Json<TokenCount>, Error> {
+pub(crate) async fn input_tokens(service: Service, body: Body) -> Result<Json<TokenCount>, Error> {
     let chat = Prompt::read(&body)?.into_chat()?;
     drop(body);
     let tokenized = service.tokenize(Input::Chat(chat), "input", None).await;
@@ -74,6 +62,6 @@ pub(crate) async fn input_tokens(State(service): State<Arc<Service>>, body: Body
     (status = 404, description = "For every id", body = ErrorBody),
 ))]
 pub(crate) async fn stored_response() -> Error {
-    let reason = "this server stores no responses; keep the reply, and send its `output` in the next `input`".into();
-    Error::Rejected { kind: Rejection::NotFound, reason }
+    Rejection::NotFound
+        .because("this server stores no responses; keep the reply, and send its `output` in the next `input`")
 }

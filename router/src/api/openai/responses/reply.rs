@@ -10,9 +10,9 @@ use crate::http::TextOr;
 use crate::id::fresh_id;
 use crate::service::Generation;
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 #[schema(as = Response)]
-pub(super) struct Reply {
+pub(crate) struct Reply {
     id: String,
     object: &'static str,
     created_at: i64,
@@ -33,7 +33,7 @@ pub(super) struct Reply {
 }
 
 /// What a response repeats of its request.
-#[derive(Deserialize, Serialize, ToSchema)]
+#[derive(Default, Deserialize, Serialize, ToSchema)]
 #[schema(as = ResponseAsked)]
 pub(super) struct EchoedSettings {
     instructions: Option<String>,
@@ -46,9 +46,7 @@ pub(super) struct EchoedSettings {
     tool_choice: Option<TextOr<ToolChoice>>,
     parallel_tool_calls: Option<bool>,
     reasoning: Option<Reasoning>,
-    #[schema(value_type = Option<Object>)]
     text: Option<Map<String, Value>>,
-    #[schema(value_type = Option<Object>)]
     metadata: Option<Map<String, Value>>,
 }
 
@@ -59,30 +57,16 @@ impl Reply {
         asked.parallel_tool_calls.get_or_insert(true);
         asked.text.get_or_insert_default().entry("format").or_insert(json!({"type": "text"}));
         asked.metadata.get_or_insert_default();
-        Self {
-            id: fresh_id("resp"),
-            object: "response",
-            created_at: chrono::Utc::now().timestamp(),
-            completed_at: None,
-            model,
-            status: Status::InProgress,
-            error: None,
-            incomplete_details: None,
-            output: Vec::new(),
-            usage: None,
-            store: false,
-            background: false,
-            previous_response_id: None,
-            truncation: "disabled",
-            asked,
-        }
+        let (id, created_at) = (fresh_id("resp"), chrono::Utc::now().timestamp());
+        Self { id, object: "response", created_at, model, truncation: "disabled", asked, ..Self::default() }
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = ResponseStatus)]
 pub(super) enum Status {
+    #[default]
     InProgress,
     Completed,
     Incomplete,

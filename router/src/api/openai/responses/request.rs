@@ -42,7 +42,6 @@ pub(crate) struct Prompt {
     parallel_tool_calls: Option<bool>,
     reasoning: Option<Reasoning>,
     /// More variables for the chat template.
-    #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
 }
 
@@ -51,8 +50,6 @@ pub(crate) struct Prompt {
 pub(super) struct Options {
     /// Any name is answered by the one model that the server has.
     pub(super) model: Option<String>,
-    /// By default the output may fill the context.
-    max_output_tokens: Option<usize>,
     pub(super) stream: Option<bool>,
     text: Option<TextOptions>,
     /// `message.output_text.logprobs` asks for logprobs. The other values have nothing to add.
@@ -60,7 +57,6 @@ pub(super) struct Options {
     top_logprobs: Option<usize>,
     /// It only comes back in the reply.
     #[serde(rename = "metadata")]
-    #[schema(value_type = Option<Object>)]
     _metadata: Option<Map<String, Value>>,
 }
 
@@ -120,7 +116,10 @@ impl Prompt {
     }
 
     pub(super) fn into_chat(self) -> Result<Chat, Error> {
-        let mut tools: Vec<_> = self.tools.into_iter().flatten().map(chat::Tool::from).collect();
+        let tool = |Tool::Function { name, description, parameters, strict }| {
+            chat::Tool::new(name, description, parameters, strict == Some(true))
+        };
+        let mut tools: Vec<_> = self.tools.into_iter().flatten().map(tool).collect();
         let tool_choice = match self.tool_choice {
             None => chat::ToolChoice::Auto,
             Some(TextOr::Text(mode)) => choice_of("tool_choice", &mode)?,
@@ -142,26 +141,14 @@ impl Prompt {
             variables: self.chat_template_kwargs.unwrap_or_default(),
             continues: None,
         };
-        if let Some(effort) = self.reasoning.and_then(|reasoning| reasoning.effort) {
-            chat.set_effort(&effort);
-        }
+        chat.set_effort(self.reasoning.and_then(|reasoning| reasoning.effort).as_deref());
         Ok(chat)
     }
 }
 
 fn choice_of(field: &str, mode: &str) -> Result<chat::ToolChoice, Error> {
-    match mode {
-        "auto" => Ok(chat::ToolChoice::Auto),
-        "none" => Ok(chat::ToolChoice::None),
-        "required" => Ok(chat::ToolChoice::Required),
-        _ => Err(Error::invalid(field, format!("must be `auto`, `none` or `required`. Given: {mode:?}"))),
-    }
-}
-
-impl From<Tool> for chat::Tool {
-    fn from(Tool::Function { name, description, parameters, strict }: Tool) -> Self {
-        Self::new(name, description, parameters, strict == Some(true))
-    }
+    let unknown = || Error::invalid(field, format!("must be `auto`, `none` or `required`. Given: {mode:?}"));
+    chat::ToolChoice::of_mode(mode).ok_or_else(unknown)
 }
 
 impl Options {
@@ -173,7 +160,6 @@ impl Options {
     pub(super) fn settings(&self, params: SamplingParams) -> Result<Settings, Error> {
         let format = self.text.as_ref().and_then(|text| text.format.as_ref());
         Ok(Settings {
-            max_new_tokens: self.max_output_tokens.or(params.length),
             logprobs_before_cuts: self.wants_logprobs(),
             top: self.top_logprobs.unwrap_or(0),
             constraint: format.map(|format| format.constraint("text.format")).transpose()?.flatten(),

@@ -20,7 +20,7 @@ pub(super) struct Writer {
 
 /// `place` is that of the item that the event is about.
 fn send(events: &mut Events, place: Option<usize>, event: Event) {
-    events.send(&Numbered { event, output_index: place, sequence_number: events.sent() });
+    events.send(&Numbered { event, output_index: place, sequence_number: events.sent });
 }
 
 impl Writer {
@@ -156,8 +156,8 @@ impl EventEncoder for Writer {
     }
 
     fn encode(&mut self, generation: &Generation, output: Delta, events: &mut Events) {
-        self.logprobs
-            .extend(self.scorer.as_ref().filter(|_| !output.token.special).map(|scorer| scorer.entry(&output)));
+        let scorer = self.scorer.as_ref().filter(|_| !output.token.special);
+        self.logprobs.extend(scorer.map(|scorer| scorer.entry(&output)));
         output.parts.into_iter().for_each(|part| self.write(part, events));
         if let Some(finish_reason) = output.finish_reason {
             self.finish(generation, finish_reason, events);
