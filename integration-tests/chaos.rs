@@ -15,7 +15,7 @@ const BETWEEN_KILLS: Duration = Duration::from_secs(30);
 const CLIENTS: usize = 6;
 const CHAT: &str = "/v1/chat/completions";
 
-/// Each with its route. Those that draw have a seed.
+/// Each with its route. Those that sample have a seed.
 fn requests() -> Vec<(&'static str, Value)> {
     let story =
         |topic: usize| format!("Day {topic}.{} Then", " The miller sold three bags of flour.".repeat(topic * 4));

@@ -69,16 +69,16 @@ fn the_settings_hold_on_every_route_until_a_request_or_a_flag_says_otherwise() {
 
 #[test]
 fn a_saved_do_sample_decides_and_without_one_each_route_keeps_its_default() {
-    let draws = |fields: Value| {
+    let samples = |fields: Value| {
         let server = saved("llama", with(&fields, json!({"min_new_tokens": 16, "max_new_tokens": 16})));
         let server = server.launch().start();
         let [first, second] = [1, 2].map(|seed| on_every_route(&server, &json!({"seed": seed})));
         first.iter().zip(&second).map(|(first, second)| first != second).collect::<Vec<_>>()
     };
-    assert_eq!(draws(json!({"temperature": 2.0})), [false, true, true, true, true, false]);
-    assert_eq!(draws(json!({"temperature": 2.0, "do_sample": true})), [true; 6]);
-    assert_eq!(draws(json!({"temperature": 0})), [false; 6]);
-    assert_eq!(draws(json!({"num_beams": 2})), [false; 6]);
+    assert_eq!(samples(json!({"temperature": 2.0})), [false, true, true, true, true, false]);
+    assert_eq!(samples(json!({"temperature": 2.0, "do_sample": true})), [true; 6]);
+    assert_eq!(samples(json!({"temperature": 0})), [false; 6]);
+    assert_eq!(samples(json!({"num_beams": 2})), [false; 6]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ const CHAT: &str = "/v1/chat/completions";
 const TEMPLATE: &str = "{{ messages[0].content }}";
 
 #[test]
-fn a_cut_changes_the_draw_and_not_the_logprobs() {
+fn a_filter_changes_the_sample_and_not_the_logprobs() {
     let tiny = Tiny::new("llama");
     tiny.write("chat_template.jinja", TEMPLATE);
     let server = tiny.launch().start();

@@ -101,7 +101,7 @@ fn an_echoed_prompt_is_scored_as_it_was_when_generated() {
 }
 
 #[test]
-fn bias_and_penalties_move_the_choice() {
+fn bias_and_penalties_change_the_sampled_token() {
     let tiny = Tiny::new("llama");
     let server = tiny.launch().start();
     let complete = |extra: Value| {

@@ -61,15 +61,15 @@ fn a_stop_string_inside_a_token_ends_the_text_and_stays_in_it() {
 }
 
 #[test]
-fn a_draw_is_repeated_by_its_reported_seed_and_no_parameters_means_a_draw() {
+fn a_sample_is_repeated_by_its_reported_seed_and_no_parameters_means_sampling() {
     let tiny = Tiny::new("llama");
     let server = tiny.launch().start();
-    let draw = |seed: &Value| {
+    let sample = |seed: &Value| {
         server.generate("t5", json!({"do_sample": true, "seed": seed, "min_new_tokens": 30, "max_new_tokens": 30}))
     };
-    let first = draw(&Value::Null);
-    assert_eq!(draw(&first["details"]["seed"]), first);
-    assert_ne!(draw(&json!(1))["generated_text"], draw(&json!(2))["generated_text"]);
+    let first = sample(&Value::Null);
+    assert_eq!(sample(&first["details"]["seed"]), first);
+    assert_ne!(sample(&json!(1))["generated_text"], sample(&json!(2))["generated_text"]);
 
     let distinct = |body: Value| {
         (0..12).map(|_| server.json("/generate", &body).to_string()).collect::<std::collections::HashSet<_>>().len()
@@ -81,7 +81,7 @@ fn a_draw_is_repeated_by_its_reported_seed_and_no_parameters_means_a_draw() {
 fn best_of_puts_the_likeliest_first_and_each_sequence_has_its_own_seed() {
     let tiny = Tiny::new("t5");
     let server = tiny.launch().flags("--max-best-of 4 --max-client-batch-size 1").start();
-    let draw = json!({"do_sample": true, "max_new_tokens": 8});
+    let sampling = json!({"do_sample": true, "max_new_tokens": 8});
     let details = &server.generate("t5 t6", json!({"best_of": 4, "temperature": 1, "max_new_tokens": 8}))["details"];
     let mean = |details: &Value| {
         let logprobs = column(list(&details["tokens"]), "/logprob");
@@ -90,10 +90,11 @@ fn best_of_puts_the_likeliest_first_and_each_sequence_has_its_own_seed() {
     let losers = list(&details["best_of_sequences"]);
     assert!(losers.len() == 3 && losers.iter().all(|loser| mean(loser) <= mean(details) + 1e-6), "{details}");
     for sequence in losers.iter().chain([details]) {
-        let again = server.generate("t5 t6", with(&draw, json!({"seed": sequence["seed"]})));
+        let again = server.generate("t5 t6", with(&sampling, json!({"seed": sequence["seed"]})));
         assert_eq!(again["details"]["tokens"], sequence["tokens"]);
     }
-    let too_many = server.post("/generate", &json!({"inputs": "t5", "parameters": with(&draw, json!({"best_of": 5}))}));
+    let too_many =
+        server.post("/generate", &json!({"inputs": "t5", "parameters": with(&sampling, json!({"best_of": 5}))}));
     assert_mentions(&too_many.text().unwrap(), &["`best_of`", "1 to 4"]);
 
     let info: Value = server.get("/info").json().unwrap();

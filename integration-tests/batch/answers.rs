@@ -114,17 +114,17 @@ fn a_template_a_chat_and_a_form_shape_the_request() {
 }
 
 #[test]
-fn a_draw_follows_from_the_seed_and_the_records_place() {
+fn a_sample_follows_from_the_seed_and_the_records_place() {
     let tiny = Tiny::new("llama");
     let (job, input) = (Job::new(tiny.folder()), "t5\n".repeat(2));
     let texts = |flags: &str| {
         let mut command = job.command(&format!("--max-new-tokens 12 --ignore-eos --top-p 1 --top-k 0 {flags}"));
         column(&Ran::of(&mut command, input.as_bytes()).ends_with(0).rows(), "/generated_text")
     };
-    let (drawn, greedy) = (texts("--temperature 5"), texts("--temperature 0"));
-    assert!(drawn[0] != drawn[1] && greedy[0] == greedy[1], "{drawn:?} {greedy:?}");
-    assert_eq!(drawn, texts("--temperature 5 --seed 0"));
-    assert_ne!(drawn, texts("--temperature 5 --seed 1"));
+    let (sampled, greedy) = (texts("--temperature 5"), texts("--temperature 0"));
+    assert!(sampled[0] != sampled[1] && greedy[0] == greedy[1], "{sampled:?} {greedy:?}");
+    assert_eq!(sampled, texts("--temperature 5 --seed 0"));
+    assert_ne!(sampled, texts("--temperature 5 --seed 1"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::{Job, lines};
 use crate::support::{Tiny, column};
 
 #[test]
-fn a_saved_draw_holds_for_every_kind_of_record_and_follows_the_seed() {
+fn saved_sampling_holds_for_every_kind_of_record_and_follows_the_seed() {
     let tiny = Tiny::new("llama");
     tiny.write("chat_template.jinja", "{{ messages[0].content }}");
     let saved = json!({"do_sample": true, "temperature": 5.0, "top_k": 8, "top_p": 0.5});
@@ -24,13 +24,13 @@ fn a_saved_draw_holds_for_every_kind_of_record_and_follows_the_seed() {
             let ran = job.run(&format!("--input in.jsonl --max-new-tokens 16 --ignore-eos {flags}"));
             column(&ran.ends_with(0).rows(), text)
         };
-        let (drawn, greedy) = (texts(""), texts("--generation-config none"));
-        assert!(drawn[0] != drawn[1] && greedy[0] == greedy[1], "{record}: {drawn:?} {greedy:?}");
-        assert_eq!(drawn, texts("--generation-config none --temperature 5 --top-k 8 --top-p 0.5"), "{record}");
-        assert_ne!(drawn, texts("--seed 1"), "{record}");
+        let (sampled, greedy) = (texts(""), texts("--generation-config none"));
+        assert!(sampled[0] != sampled[1] && greedy[0] == greedy[1], "{record}: {sampled:?} {greedy:?}");
+        assert_eq!(sampled, texts("--generation-config none --temperature 5 --top-k 8 --top-p 0.5"), "{record}");
+        assert_ne!(sampled, texts("--seed 1"), "{record}");
         assert_eq!(greedy, texts("--temperature 0"), "{record}");
         let uncut = texts("--top-k 0 --top-p 1");
-        assert!(uncut != drawn && uncut == texts("--generation-config none --temperature 5"), "{record}");
+        assert!(uncut != sampled && uncut == texts("--generation-config none --temperature 5"), "{record}");
     }
 }
 
