@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 
 use penstock_ops::{Dtype, Tensor};
+use rayon::prelude::*;
 use safetensors::View;
 use serde_json::{Map, json};
 
@@ -50,13 +51,9 @@ impl Model {
         let parts = tensors.chunks(tensors.len().div_ceil(FILES));
         let file = |index: usize| format!("model-{:05}-of-{:05}.safetensors", index + 1, parts.len());
         let files: Vec<_> = parts.clone().enumerate().map(|(index, tensors)| (file(index), tensors)).collect();
-        let save = |(file, tensors): &(String, &[Uniform])| {
+        files.par_iter().try_for_each(|(file, tensors)| {
             let named = tensors.iter().map(|tensor| (&tensor.name, tensor));
             safetensors::serialize_to_file(named, None, &folder.join(file)).map_err(io::Error::other)
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = files.iter().map(|file| scope.spawn(|| save(file))).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("saving does not panic"))
         })?;
         let places =
             files.iter().flat_map(|(file, tensors)| tensors.iter().map(move |it| (it.name.clone(), json!(file))));

@@ -1,7 +1,6 @@
 //! GEMMs by cuBLASLt, with a cached plan for each shape.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::{c_char, c_void};
 use std::ptr::from_ref;
 use std::rc::Rc;
@@ -93,42 +92,25 @@ pub(super) struct Blas {
 }
 
 impl Blas {
-    pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
+    pub(super) fn new(device: Rc<Device>) -> Result<Self> {
         // The workspace is always filled, so that a sanitizer does not report cuBLASLt's reads of it.
         let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate_filled(WORKSPACE_BYTES, UNWRITTEN)?);
+        let (compute, most_bytes) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, WORKSPACE_BYTES as u64);
         // A split-K matmul must add up its parts in float32 too.
         let reductions = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: each attribute is given with the type and the size that the header names.
         unsafe {
             let handle = ask!(library, cublasLtCreate())?;
-            let description = ask!(
-                library,
-                cublasLtMatmulDescCreate(cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F)
-            )?;
-            let transposes = Attribute::CUBLASLT_MATMUL_DESC_TRANSA;
-            call!(
-                library,
-                cublasLtMatmulDescSetAttribute(description, transposes, untyped(&TRANSPOSED), size_of::<i32>())
-            )?;
+            let description = ask!(library, cublasLtMatmulDescCreate(compute, cudaDataType::CUDA_R_32F))?;
+            let (transposes, bytes) = (Attribute::CUBLASLT_MATMUL_DESC_TRANSA, size_of::<i32>());
+            call!(library, cublasLtMatmulDescSetAttribute(description, transposes, untyped(&TRANSPOSED), bytes))?;
             let preference = ask!(library, cublasLtMatmulPreferenceCreate())?;
             let prefer = |what: Preferred, value: *const c_void, bytes: usize| {
                 call!(library, cublasLtMatmulPreferenceSetAttribute(preference, what, value, bytes))
             };
-            prefer(
-                Preferred::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                untyped(&(WORKSPACE_BYTES as u64)),
-                size_of::<u64>(),
-            )?;
+            prefer(Preferred::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, untyped(&most_bytes), size_of::<u64>())?;
             prefer(Preferred::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, untyped(&reductions), size_of::<u32>())?;
-            Ok(Self {
-                library,
-                device: device.clone(),
-                handle,
-                description,
-                preference,
-                workspace,
-                plans: HashMap::new(),
-            })
+            Ok(Self { library, device, handle, description, preference, workspace, plans: HashMap::new() })
         }
     }
 
@@ -144,11 +126,11 @@ impl Blas {
         let Matmul { input, weights, output, rows, inputs, outputs, .. } = *matmul;
         let shape = |Rows { kind, stride, .. }: Rows, rows: u32, width: u32| Shape { kind, rows, width, stride };
         let shapes = [shape(weights, outputs, inputs), shape(input, rows, inputs), shape(output, rows, outputs)];
-        let Self { library, handle, description, preference, .. } = *self;
-        let Plan { layouts: [a, b, d], algorithm } = match self.plans.entry(shapes) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(plan(library, handle, description, preference, shapes)?),
-        };
+        if !self.plans.contains_key(&shapes) {
+            self.plans.insert(shapes, self.plan(shapes)?);
+        }
+        let Self { library, handle, description, .. } = *self;
+        let Plan { layouts: [a, b, d], algorithm } = &self.plans[&shapes];
         let (one, zero, sums) = (1.0_f32, 0.0_f32, output.data.cast::<c_void>());
         // SAFETY: the caller's. The two factors are read at once.
         unsafe {
@@ -175,39 +157,34 @@ impl Blas {
             )
         }
     }
-}
 
-fn plan(
-    library: &CublasLt,
-    handle: Handle,
-    description: Description,
-    preference: Preference,
-    shapes: [Shape; 3],
-) -> Result<Plan> {
-    let layout = |Shape { kind, rows, width, stride }: Shape| {
-        let kind = match kind {
-            Type::F32 => cudaDataType::CUDA_R_32F,
-            Type::Bf16 => cudaDataType::CUDA_R_16BF,
-            Type::F16 => cudaDataType::CUDA_R_16F,
+    fn plan(&self, shapes: [Shape; 3]) -> Result<Plan> {
+        let Self { library, handle, description, preference, .. } = *self;
+        let layout = |Shape { kind, rows, width, stride }: Shape| {
+            let kind = match kind {
+                Type::F32 => cudaDataType::CUDA_R_32F,
+                Type::Bf16 => cudaDataType::CUDA_R_16BF,
+                Type::F16 => cudaDataType::CUDA_R_16F,
+            };
+            // SAFETY: it writes one handle.
+            unsafe { ask!(library, cublasLtMatrixLayoutCreate(kind, width.into(), rows.into(), stride.into())) }
         };
-        // SAFETY: it writes one handle.
-        unsafe { ask!(library, cublasLtMatrixLayoutCreate(kind, width.into(), rows.into(), stride.into())) }
-    };
-    let layouts @ [a, b, d] = [layout(shapes[0])?, layout(shapes[1])?, layout(shapes[2])?];
-    // SAFETY: there is room for the one result that is asked for, and all zeros are a valid one.
-    let (best, found) = unsafe {
-        let (mut best, mut found) = (std::mem::zeroed(), 0);
-        call!(
-            library,
-            cublasLtMatmulAlgoGetHeuristic(handle, description, a, b, d, d, preference, 1, &mut best, &mut found)
-        )?;
-        (best, found)
-    };
-    if found == 0 {
-        let [Shape { rows: outputs, width: inputs, .. }, Shape { rows, .. }, _] = shapes;
-        return Err(Error::Gpu(format!("cuBLASLt has no way to multiply {rows} rows of {inputs} into {outputs}")));
+        let layouts @ [a, b, d] = [layout(shapes[0])?, layout(shapes[1])?, layout(shapes[2])?];
+        // SAFETY: there is room for the one result that is asked for, and all zeros are a valid one.
+        let (best, found) = unsafe {
+            let (mut best, mut found) = (std::mem::zeroed(), 0);
+            call!(
+                library,
+                cublasLtMatmulAlgoGetHeuristic(handle, description, a, b, d, d, preference, 1, &mut best, &mut found)
+            )?;
+            (best, found)
+        };
+        if found == 0 {
+            let [Shape { rows: outputs, width: inputs, .. }, Shape { rows, .. }, _] = shapes;
+            return Err(Error::Gpu(format!("cuBLASLt has no way to multiply {rows} rows of {inputs} into {outputs}")));
+        }
+        Ok(Plan { layouts, algorithm: best.algo })
     }
-    Ok(Plan { layouts, algorithm: best.algo })
 }
 
 fn untyped<T>(value: &T) -> *const c_void {

@@ -2,7 +2,7 @@
 
 use std::ptr::null;
 
-use super::kernels::Grid;
+use super::kernels::{Grid, Launch};
 use super::nccl::Collective;
 use super::operands::word;
 use super::operation::Operation;
@@ -11,6 +11,13 @@ use super::{Buffer, Context};
 use crate::Result;
 
 impl Context {
+    /// Adds up `count` parts in their order. They lie one after another, and each has the output's shape.
+    pub(super) fn sum_parts(&self, parts: Rows, count: usize, output: Rows, rows: usize, width: usize) -> Launch {
+        let (grid, part_step) = (Grid::across(rows, width.div_ceil(4)), word(rows));
+        let mix = Mix { parts, output, shares: null(), count: word(count), row_step: 1, part_step, width: word(width) };
+        self.kernels.mix.on(grid, mix)
+    }
+
     /// This shard's rank and the number of ranks, unless it runs alone.
     fn place(&self) -> Option<(usize, usize)> {
         self.queue().runner.peers.as_ref().map(|peers| (peers.rank, peers.ranks))
@@ -21,18 +28,9 @@ impl Context {
         let (rows, own) = (buffer.rows, buffer.view_wide(&mut self.queue()));
         // NCCL adds in an order that depends on where a value lies, which matters from three addends on.
         if self.options.batch_invariant && ranks > 2 {
-            let (parts, width) = (self.collect(buffer, buffer.width)?, word(buffer.width));
-            let mix = Mix {
-                parts,
-                output: own,
-                shares: null(),
-                count: word(ranks),
-                row_step: 1,
-                part_step: word(rows),
-                width,
-            };
+            let parts = self.collect(buffer, buffer.width)?;
             // SAFETY: each rank's part has the buffer's shape.
-            unsafe { self.launch(self.kernels.mix.on(Grid::across(rows, buffer.width.div_ceil(4)), mix)) };
+            unsafe { self.launch(self.sum_parts(parts, ranks, own, rows, buffer.width)) };
         } else {
             let sum = Collective::Sum(own.data.cast(), rows * own.stride as usize);
             // SAFETY: these are the buffer's rows with their padding.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUdeviceptr, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUdeviceptr, CUstream, CUstream_flags};
 
 use super::driver::{Card, Driver, OUT_OF_MEMORY};
 use super::library::{ask, call};
@@ -22,8 +22,6 @@ pub(super) struct Device {
     handle: CUdevice,
     /// Whether the driver has a memory pool. Without one, each of an MoE's many matrices is rounded up to 2 MiB.
     has_pool: bool,
-    /// Whether its memory is the host's.
-    is_integrated: bool,
     /// Under a sanitizer nothing is pooled or filled, since that would hide overruns and reads of unwritten memory.
     is_sanitized: bool,
     /// Allocations that were dropped, but that an operation which has not been submitted may still use.
@@ -43,28 +41,17 @@ impl Device {
         let driver = Driver::get()?;
         driver.start()?;
         let (handle, card) = (driver.handle(index)?, driver.card(index)?);
-        let multiprocessors = driver.attribute(handle, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let has = |attribute| driver.attribute(handle, attribute).map(|value| value != 0);
-        let has_pool = has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? && !is_sanitized;
-        let is_integrated = has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
+        let multiprocessors = driver.attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let has_pool =
+            driver.attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0 && !is_sanitized;
         // SAFETY: each call takes a handle that the one before gave.
         let stream = unsafe {
             let context = ask!(driver, cuDevicePrimaryCtxRetain(handle))?;
             call!(driver, cuCtxSetCurrent(context))?;
             ask!(driver, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
         };
-        let (multiprocessors, retired) = (multiprocessors as usize, RefCell::default());
-        Ok(Rc::new(Self {
-            driver,
-            stream,
-            card,
-            multiprocessors,
-            handle,
-            has_pool,
-            is_integrated,
-            is_sanitized,
-            retired,
-        }))
+        let retired = RefCell::default();
+        Ok(Rc::new(Self { driver, stream, card, multiprocessors, handle, has_pool, is_sanitized, retired }))
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
@@ -76,13 +63,14 @@ impl Device {
         let mut total = 0;
         // SAFETY: it writes two numbers.
         let mut free = unsafe { ask!(self.driver, cuMemGetInfo_v2(&mut total)) }?;
-        if self.is_integrated {
+        let is_integrated = self.driver.attribute(self.handle, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        if is_integrated {
             // The driver counts the page cache as used, though the kernel gives it up. Reading a model fills it.
             let mut host = sysinfo::System::new();
             host.refresh_memory();
             free = total.min(host.available_memory() as usize);
         }
-        Ok(Memory { free, total, is_integrated: self.is_integrated })
+        Ok(Memory { free, total, is_integrated })
     }
 
     pub(super) fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {

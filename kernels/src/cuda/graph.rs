@@ -52,22 +52,13 @@ pub(super) struct Event {
 }
 
 impl Event {
-    pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
-        Self::with(device, CUevent_flags::CU_EVENT_DISABLE_TIMING)
-    }
-
-    /// An event that records the time at which the stream reaches it.
-    pub(super) fn timed(device: &Rc<Device>) -> Result<Self> {
-        Self::with(device, CUevent_flags::CU_EVENT_DEFAULT)
-    }
-
-    fn with(device: &Rc<Device>, flags: CUevent_flags) -> Result<Self> {
+    pub(super) fn new(device: &Rc<Device>, flags: CUevent_flags) -> Result<Self> {
         // SAFETY: it writes one handle.
         let handle = unsafe { ask!(device.driver, cuEventCreate(flags as u32)) }?;
         Ok(Self { device: device.clone(), handle })
     }
 
-    /// Both are timed, and the stream has passed them.
+    /// Neither has its timing disabled, and the stream has passed both.
     pub(super) fn seconds_since(&self, earlier: &Event) -> Result<f64> {
         // SAFETY: both handles are live, and it writes one number.
         let milliseconds = unsafe { ask!(self.device.driver, cuEventElapsedTime(earlier.handle, self.handle)) }?;

@@ -129,20 +129,18 @@ impl Communicator {
     /// # Safety
     /// The values are live.
     pub(super) unsafe fn run(&self, collective: Collective) -> Result<()> {
-        let (library, kind, stream) = (self.library, ncclDataType_t::ncclFloat32, self.device.stream.cast());
+        let Self { library, handle, rank, .. } = *self;
+        let (kind, stream) = (ncclDataType_t::ncclFloat32, self.device.stream.cast());
         // SAFETY: the caller's.
         unsafe {
             match collective {
                 Collective::Sum(values, count) => {
                     let values = values.cast::<c_void>();
-                    call!(
-                        library,
-                        ncclAllReduce(values, values, count, kind, ncclRedOp_t::ncclSum, self.handle, stream)
-                    )
+                    call!(library, ncclAllReduce(values, values, count, kind, ncclRedOp_t::ncclSum, handle, stream))
                 }
                 Collective::Gather(parts, count) => {
-                    let own = parts.wrapping_add(self.rank * count);
-                    call!(library, ncclAllGather(own.cast(), parts.cast(), count, kind, self.handle, stream))
+                    let own = parts.wrapping_add(rank * count);
+                    call!(library, ncclAllGather(own.cast(), parts.cast(), count, kind, handle, stream))
                 }
             }
         }

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::rc::Rc;
 use std::time::Duration;
 
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
 use cudarc::driver::sys::CUfunction;
 
 use super::device::Device;
@@ -43,7 +44,7 @@ pub(super) struct Profiler {
 
 impl Profiler {
     pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
-        let events = (0..=AT_ONCE).map(|_| Event::timed(device)).collect::<Result<_>>()?;
+        let events = (0..=AT_ONCE).map(|_| Event::new(device, CU_EVENT_DEFAULT)).collect::<Result<_>>()?;
         Ok(Self { device: device.clone(), events, totals: HashMap::new() })
     }
 
@@ -54,11 +55,8 @@ impl Profiler {
             Label::Matmul { inputs, outputs } => format!("cuBLASLt {inputs} to {outputs}"),
             Label::Collective => "NCCL".into(),
         };
-        let mut times: Vec<_> = self
-            .totals
-            .iter()
-            .map(|(&label, &(launches, seconds))| KernelTime { name: name(label), launches, seconds })
-            .collect();
+        let time = |(&label, &(launches, seconds))| KernelTime { name: name(label), launches, seconds };
+        let mut times: Vec<_> = self.totals.iter().map(time).collect();
         times.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         times
     }

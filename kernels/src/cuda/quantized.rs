@@ -2,14 +2,12 @@
 //! dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized (*expanded*) into
 //! memory for cuBLASLt.
 
-use std::ptr::null;
-
 use super::kernels::{Grid, Kernel};
 use super::operands::word;
 use super::operation::Operation;
 use super::params::{
-    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Matmul, Mix, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS,
-    SOME_ROWS, STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
+    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Matmul, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS, SOME_ROWS,
+    STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
 };
 use super::slabs::slab_bytes;
 use super::{Context, Matrix};
@@ -92,12 +90,10 @@ impl Context {
             return Ok(());
         }
         let parts = Rows::new(self.split_sums(&tiling)?, outputs, Type::F32);
-        let Matmul { output, rows: part_step, outputs: width, .. } = matmul;
-        let mix = Mix { parts, output, shares: null(), count: word(splits), row_step: 1, part_step, width };
         // SAFETY: the caller's, and `parts` has room for the sums of as many blocks as were wanted.
         unsafe {
             self.launch(kernel.on(grid, Matmul { output: parts, ..matmul }));
-            self.launch(self.kernels.mix.on(Grid::across(matmul.rows as usize, outputs.div_ceil(4)), mix));
+            self.launch(self.sum_parts(parts, splits, matmul.output, matmul.rows as usize, outputs));
         }
         Ok(())
     }

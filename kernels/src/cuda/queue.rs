@@ -7,6 +7,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+
 use super::blas::Blas;
 use super::device::Device;
 use super::graph::{Event, Graph};
@@ -90,7 +92,7 @@ impl Queue {
     pub(super) fn new(device: &Rc<Device>) -> Result<Self> {
         Ok(Self {
             seen: HashMap::new(),
-            runner: Runner { device: device.clone(), blas: Blas::new(device)?, peers: None },
+            runner: Runner { device: device.clone(), blas: Blas::new(device.clone())?, peers: None },
             graph_launches: 0,
             profiler: None,
             operations: Vec::new(),
@@ -99,7 +101,7 @@ impl Queue {
             steady: Staging::new(device, 2 << 20)?,
             loose: Staging::new(device, 8 << 20)?,
             reports: Staging::new(device, 1 << 20)?,
-            done: (0..SLOTS).map(|_| Event::new(device)).collect::<Result<_>>()?,
+            done: (0..SLOTS).map(|_| Event::new(device, CU_EVENT_DISABLE_TIMING)).collect::<Result<_>>()?,
             submissions: 0,
         })
     }

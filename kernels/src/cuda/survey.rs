@@ -32,18 +32,16 @@ pub fn survey(shards: usize) -> Result<Vec<Card>, Unavailable> {
     if let Some(fault) = misfit(&cards, shards, version, toolkit) {
         return Err(unavailable(fault));
     }
-    let missing = |[for_12, for_13]: [&'static str; 2]| {
-        move |error: Error| {
-            let package = if version.0 < 13 { for_12 } else { for_13 };
-            let remedy = format!(
-                "Install CUDA's libraries or the Python package {package}, and put the folder that has them on LD_LIBRARY_PATH."
-            );
-            unavailable((error.to_string(), remedy))
-        }
+    let missing = |error: Error, [for_12, for_13]: [&str; 2]| {
+        let package = if version.0 < 13 { for_12 } else { for_13 };
+        let remedy = format!(
+            "Install CUDA's libraries or the Python package {package}, and put the folder that has them on LD_LIBRARY_PATH."
+        );
+        unavailable((error.to_string(), remedy))
     };
-    CublasLt::get(driver).map_err(missing(["nvidia-cublas-cu12", "nvidia-cublas"]))?;
+    CublasLt::get(driver).map_err(|error| missing(error, ["nvidia-cublas-cu12", "nvidia-cublas"]))?;
     if shards > 1 {
-        Nccl::get().map_err(missing(["nvidia-nccl-cu12", "nvidia-nccl-cu13"]))?;
+        Nccl::get().map_err(|error| missing(error, ["nvidia-nccl-cu12", "nvidia-nccl-cu13"]))?;
     }
     cards.truncate(shards);
     Ok(cards)

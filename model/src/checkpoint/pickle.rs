@@ -42,8 +42,8 @@ pub(super) struct Pickle {
     memo: HashMap<u64, Id>,
 }
 
-fn malformed(why: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, why.into())
+fn malformed(fault: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("its pickle {fault}"))
 }
 
 /// An unsigned little-endian number of `bytes` bytes.
@@ -56,11 +56,7 @@ fn number(from: &mut impl Read, bytes: usize) -> io::Result<u64> {
 fn counted(from: &mut impl Read, width: usize) -> io::Result<Vec<u8>> {
     let (len, mut bytes) = (number(from, width)?, Vec::new());
     from.take(len.min(LONGEST_TEXT)).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 == len {
-        Ok(bytes)
-    } else {
-        Err(malformed(format!("its pickle has a string of {len} bytes")))
-    }
+    if bytes.len() as u64 == len { Ok(bytes) } else { Err(malformed(format!("has a string of {len} bytes"))) }
 }
 
 fn line(from: &mut impl BufRead) -> io::Result<String> {
@@ -78,7 +74,7 @@ impl Pickle {
                 operation => pickle.apply(operation, from)?,
             }
         }
-        Err(malformed(format!("its pickle has more than {MOST_OPERATIONS} operations")))
+        Err(malformed(format!("has more than {MOST_OPERATIONS} operations")))
     }
 
     /// The operations of protocols 2 to 5 that tensors and plain containers use, by their codes in Python's `pickle`.
@@ -123,9 +119,7 @@ impl Pickle {
                 (_, callable) if self.global(callable) == "collections.OrderedDict" => Object::Dict(Vec::new()),
                 (arguments, callable) => Object::Call { callable, arguments },
             },
-            other => {
-                return Err(malformed(format!("its pickle has the operation {other:#04x}, which no state dict uses")));
-            }
+            other => return Err(malformed(format!("has the operation {other:#04x}, which no state dict uses"))),
         };
         self.stack.push(self.objects.len());
         self.objects.push(object);
@@ -139,7 +133,7 @@ impl Pickle {
             _ => number(from, 4)?,
         };
         if matches!(operation, b'h' | b'j') {
-            self.stack.push(*self.memo.get(&slot).ok_or_else(|| malformed("its pickle recalls what it never kept"))?);
+            self.stack.push(*self.memo.get(&slot).ok_or_else(|| malformed("recalls what it never kept"))?);
         } else {
             self.memo.insert(slot, self.top()?);
         }
@@ -160,7 +154,7 @@ impl Pickle {
     }
 
     fn top(&self) -> io::Result<Id> {
-        self.stack.last().copied().ok_or_else(|| malformed("its pickle runs out of operands"))
+        self.stack.last().copied().ok_or_else(|| malformed("runs out of operands"))
     }
 
     fn pop(&mut self) -> io::Result<Id> {
@@ -168,7 +162,7 @@ impl Pickle {
     }
 
     fn pop_many(&mut self, count: usize) -> io::Result<Vec<Id>> {
-        let start = self.stack.len().checked_sub(count).ok_or_else(|| malformed("its pickle runs out of operands"))?;
+        let start = self.stack.len().checked_sub(count).ok_or_else(|| malformed("runs out of operands"))?;
         Ok(self.stack.split_off(start))
     }
 

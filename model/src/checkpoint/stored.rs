@@ -35,11 +35,8 @@ impl StoredTensor {
     /// The tensor of `shape` that begins at its `start`th value, if its values lie in order.
     pub(crate) fn subtensor(&self, start: usize, shape: &[usize]) -> Option<StoredTensor> {
         let offset = self.offset + (start * self.value_bytes()) as u64;
-        (self.strides.is_none() || shape == self.shape).then(|| StoredTensor {
-            shape: shape.to_vec(),
-            offset,
-            ..self.clone()
-        })
+        let can_be_taken = self.strides.is_none() || shape == self.shape;
+        can_be_taken.then(|| StoredTensor { shape: shape.to_vec(), offset, ..self.clone() })
     }
 
     /// Slices a matrix to some rows and columns.

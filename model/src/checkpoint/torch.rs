@@ -171,11 +171,6 @@ fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[
     }
     let dtype = if count > room { Err("a view that repeats its values".to_owned()) } else { storage.dtype };
     let offset = bytes.start + (first * storage.value_bytes) as u64;
-    Some(StoredTensor {
-        shape,
-        dtype,
-        file: file.file.clone(),
-        offset,
-        strides: (!in_order && count > 0).then_some(strides),
-    })
+    let strides = (!in_order && count > 0).then_some(strides);
+    Some(StoredTensor { shape, dtype, file: file.file.clone(), offset, strides })
 }

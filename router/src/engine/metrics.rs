@@ -1,9 +1,9 @@
-//! The engine's metrics, looked up once rather than in every step.
+//! The engine's metrics. Counters and histograms are registered at the start, so that they are listed before any use.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use metrics::{Counter, Histogram, counter, gauge, histogram};
 use penstock_protocol::{Entry, Step, StepOutput, Want};
 use penstock_scheduler::{Event, Limits, Load, RequestId};
 
@@ -32,14 +32,6 @@ impl Method {
 pub(super) struct EngineMetrics {
     pub(super) inter_token_latency: Histogram,
     pub(super) poison_requests: Counter,
-    waiting: [Gauge; 2],
-    running: [Gauge; 2],
-    blocks_in_use: Gauge,
-    tokens_in_use: Gauge,
-    share_in_use: Gauge,
-    preemptions: Counter,
-    /// Drafted and accepted tokens, from n-grams and from the draft model.
-    drafts: [(Counter, Counter); 2],
     skipped: Histogram,
     admitted: Histogram,
     joins: Counter,
@@ -48,7 +40,7 @@ pub(super) struct EngineMetrics {
     in_flight: VecDeque<StepInFlight>,
     blocks: usize,
     tokens: usize,
-    last: Load,
+    is_running: bool,
 }
 
 struct StepMetrics {
@@ -78,18 +70,6 @@ impl EngineMetrics {
         Self {
             inter_token_latency: histogram!("penstock_inter_token_duration"),
             poison_requests: counter!("penstock_fatal_requests"),
-            waiting: WAITING.map(|name| gauge!(name)),
-            running: [gauge!("tgi_batch_current_size"), gauge!("vllm:num_requests_running")],
-            blocks_in_use: gauge!("penstock_kv_blocks_in_use"),
-            tokens_in_use: gauge!("tgi_batch_current_max_tokens"),
-            share_in_use: gauge!("vllm:kv_cache_usage_perc"),
-            preemptions: counter!("penstock_preemptions"),
-            drafts: ["ngrams", "model"].map(|from| {
-                (
-                    counter!("penstock_drafted_tokens", "from" => from),
-                    counter!("penstock_accepted_tokens", "from" => from),
-                )
-            }),
             skipped: histogram!("tgi_request_skipped_tokens"),
             admitted: histogram!("tgi_batch_next_size"),
             joins: counter!("tgi_batch_concat", "reason" => "chunking"),
@@ -106,23 +86,24 @@ impl EngineMetrics {
             in_flight: VecDeque::new(),
             blocks: limits.blocks,
             tokens: blocks * size,
-            last: Load::default(),
+            is_running: false,
         }
     }
 
     pub(super) fn set_load(&mut self, load: Load) {
-        self.waiting.iter().for_each(|gauge| gauge.set(load.waiting as f64));
-        self.running.iter().for_each(|gauge| gauge.set(load.running as f64));
+        WAITING.into_iter().for_each(|name| gauge!(name).set(load.waiting as f64));
+        gauge!("tgi_batch_current_size").set(load.running as f64);
+        gauge!("vllm:num_requests_running").set(load.running as f64);
         let share = load.blocks_in_use as f64 / self.blocks.max(1) as f64;
-        self.blocks_in_use.set(load.blocks_in_use as f64);
-        self.tokens_in_use.set((share * self.tokens as f64).round());
-        self.share_in_use.set(share);
-        self.preemptions.absolute(load.preemptions);
-        for ((drafted, accepted), counts) in self.drafts.iter().zip([load.from_ngrams, load.from_model]) {
-            drafted.absolute(counts.drafted);
-            accepted.absolute(counts.accepted);
+        gauge!("penstock_kv_blocks_in_use").set(load.blocks_in_use as f64);
+        gauge!("tgi_batch_current_max_tokens").set((share * self.tokens as f64).round());
+        gauge!("vllm:kv_cache_usage_perc").set(share);
+        counter!("penstock_preemptions").absolute(load.preemptions);
+        for (from, counts) in [("ngrams", load.from_ngrams), ("model", load.from_model)] {
+            counter!("penstock_drafted_tokens", "from" => from).absolute(counts.drafted);
+            counter!("penstock_accepted_tokens", "from" => from).absolute(counts.accepted);
         }
-        self.last = load;
+        self.is_running = load.running > 0;
     }
 
     /// Notes a step whose planning `began` at that time and has just ended.
@@ -133,7 +114,7 @@ impl EngineMetrics {
             method,
             began,
             planned: Instant::now(),
-            joined_a_batch: self.last.running > 0,
+            joined_a_batch: self.is_running,
         });
     }
 

@@ -108,11 +108,7 @@ impl StepLoop {
         self.metrics.note_drafts(&output);
         let events = self.scheduler.absorb(output);
         self.metrics.note_starts(&events);
-        if self.events.is_empty() {
-            self.events = events
-        } else {
-            self.events.extend(events)
-        }
+        self.events.extend(events);
         self.metrics.end_step(answered);
         self.healthy_steps = self.healthy_steps.map(|steps| steps + 1);
         if self.healthy_steps.take_if(|steps| *steps == STEPS_TO_RECOVER).is_some() {

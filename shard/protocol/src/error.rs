@@ -1,14 +1,13 @@
 //! The error that ends a start.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// Lines of causes that a joined error keeps.
 const CAUSES_SHOWN: usize = 12;
 
 /// Why the server cannot start, and what its user can do about it. Each may have several lines.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{cause}\n{remedy}")]
 pub struct LoadError {
     pub cause: String,
     pub remedy: String,
@@ -40,11 +39,3 @@ impl LoadError {
         Ok((first?, second?))
     }
 }
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}\n{}", self.cause, self.remedy)
-    }
-}
-
-impl std::error::Error for LoadError {}
