@@ -7,6 +7,7 @@ mod activations;
 mod collectives;
 mod integers;
 mod layers;
+mod sampling;
 mod storing;
 
 use std::env;

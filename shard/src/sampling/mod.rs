@@ -265,6 +265,48 @@ mod tests {
     }
 
     #[test]
+    fn a_token_that_is_taken_back_is_no_longer_penalized() {
+        let sampling = SamplingMetadata { repetition_penalty: Some(2.0), ..SamplingMetadata::default() };
+        let (mut history, batch) = (TokenHistory::new(sampling.into(), 1, vec![1, 2]), &mut SamplingBatch::default());
+        history.sample(2, 0..1, batch);
+        history.write(1, &[3]);
+        assert_eq!(history.tokens(), [1, 3]);
+        assert_eq!(format!("{:?}", history.sample(2, 0..1, batch).edits), "[(1, Penalize(2.0)), (3, Penalize(2.0))]");
+    }
+
+    #[test]
+    fn a_batch_has_a_request_for_each_row_and_nothing_of_the_step_before() {
+        let rows = |batch: &SamplingBatch| {
+            Vec::from_iter(batch.all().iter().map(|it| format!("{:?} {:?} top {}", it.edits, it.samplers, it.top)))
+        };
+        let sampling = SamplingMetadata { logit_bias: vec![(4, 0.5)], top: 3, ..SamplingMetadata::default() };
+        let (mut history, batch) = (TokenHistory::new(sampling.into(), 2, vec![1, 2]), &mut SamplingBatch::default());
+        history.sample(2, 0..2, batch);
+        batch.score(7, history.top());
+        assert_eq!(rows(batch), ["[(4, Add(0.5))] [Greedy, Greedy] top 3", "[] [Forced(7)] top 3"]);
+        batch.clear();
+        batch.score(8, 0);
+        assert_eq!(rows(batch), ["[] [Forced(8)] top 0"]);
+    }
+
+    #[test]
+    fn forced_tokens_and_random_numbers_go_by_the_index_in_the_output() {
+        let (top_k, top_p, min_p, typical_p) = (None, None, None, None);
+        let random =
+            RandomSampling { seed: 5, temperature: 1.0, top_k, top_p, min_p, typical_p, logprobs_before_cuts: false };
+        let forced = vec![(0, 7), (2, 8), (2, 9)];
+        let sampling = Arc::new(SamplingMetadata { forced, random: Some(random), ..SamplingMetadata::default() });
+        let [short, long] = [1, 4].map(|prompt_len| {
+            let mut history = TokenHistory::new(sampling.clone(), prompt_len, vec![0; 9]);
+            let start = history.prompt_len();
+            let forced = Vec::from_iter((start - 1..start + 3).map(|position| history.forced(position)));
+            assert_eq!(forced, [None, Some(7), None, Some(9)]);
+            format!("{:?}", history.sample(start + 3, 0..2, &mut SamplingBatch::default()).samplers)
+        });
+        assert_eq!(short, long);
+    }
+
+    #[test]
     fn random_numbers_are_spread_evenly_whichever_argument_varies() {
         let uniforms: [fn(u32) -> f64; 3] =
             [|n| uniform(n.into(), 0, 0), |n| uniform(0, n, 0), |n| uniform(0, 0, n as usize)];
