@@ -157,6 +157,7 @@ mod tests {
             let round = search.advance(&request, &Vec::from_iter(outputs.iter().map(outcome)));
             settled.push(round.settled.iter().map(|it| letter(it.chosen.token)).collect());
             let Next::Beams(beams) = round.next else { return settled };
+            assert!(settled.len() < max_new_tokens, "the search never ends");
             outputs = beams.iter().map(|&(parent, token)| format!("{}{}", outputs[parent], letter(token))).collect();
         }
     }

@@ -121,3 +121,59 @@ impl Job {
         self.take_sample(choice, outcome, kv, emit)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use penstock_protocol::{AttentionType, CacheLayout, Outcome, Sampled, StepOutput, TokenLogprob};
+
+    use super::*;
+    use crate::{Limits, Request, Scheduler, Search};
+
+    /// A scheduler whose one job has had `accepted` of the draft model's three tokens accepted.
+    fn after_a_draft(accepted: usize) -> Scheduler {
+        let layout = CacheLayout { block_tokens: 4, groups: vec![AttentionType::Full], rope_length: None };
+        let limits = Limits { layout, blocks: 9, prefill_tokens: 9, sequences: 1, requests: 1 };
+        let speculation = Speculation {
+            tokens: 3,
+            early_row_cost: 0.01,
+            row_cost: 0.01,
+            model_cost: Some(0.01),
+            ..Speculation::default()
+        };
+        let mut scheduler = Scheduler::new(limits, speculation);
+        let request = Request {
+            source: Vec::new(),
+            prompt: vec![1, 2, 3],
+            max_new_tokens: 20,
+            end_tokens: Vec::new(),
+            sampling: Default::default(),
+            search: Search::Choices(1),
+            score_prompt: false,
+            cache_salt: None,
+        };
+        scheduler.submit(0, request, None);
+        for (drafted, accepted) in [(0, 0), (3, accepted)] {
+            let (step, chosen) = (scheduler.plan().unwrap(), TokenLogprob { token: 4, logprob: 0.0 });
+            let accepted = vec![Sampled { chosen, top: Vec::new() }; accepted];
+            let outcome = Outcome { drafted, accepted, next: vec![chosen], ..Outcome::default() };
+            scheduler
+                .absorb(StepOutput { number: step.number, outcomes: vec![(step.entries[0].sequence, Ok(outcome))] });
+        }
+        scheduler
+    }
+
+    #[test]
+    fn the_draft_model_has_read_all_but_the_newest_token_and_the_last_of_a_whole_draft() {
+        let unread = |job: &Job| job.sequences[0].tokens.len() - job.drafting.model_read;
+        assert_eq!([0, 2, 3].map(|accepted| unread(&after_a_draft(accepted).running[0])), [1, 1, 2]);
+    }
+
+    /// The simulation relies on the audit, and never sees it fail.
+    #[test]
+    fn the_audit_finds_a_draft_block_that_was_not_given_back() {
+        let mut scheduler = after_a_draft(0);
+        assert_eq!(scheduler.audit(), Ok(()));
+        let leaked = scheduler.kv.pool.allocate();
+        assert!(scheduler.audit().unwrap_err().starts_with(&format!("block {leaked} ")));
+    }
+}

@@ -129,6 +129,8 @@ mod tests {
     fn a_copy_resumes_after_an_edit_rather_than_at_the_latest_match() {
         assert_eq!(guessed(after("", "abcdefX ghijk lmnop:", "abcdefYZ ")), "ghijk");
         assert_eq!(guessed(after("", "0123456789abcdefX ghijk lmnop:", "abcdefYZ ")), "ghijk");
+        // This edit is as long as one can be.
+        assert_eq!(guessed(after("", "abcdef1234567 ghijk lmnop:", "abcdefYZ ")), "ghijk");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use penstock_scheduler::{Request, RequestId, Search};
 
-use crate::sim::{Sim, beams, limits, request};
+use crate::sim::{Limits, Sim, beams, limits, request};
 
 #[test]
 fn after_a_crash_everything_is_computed_again_from_an_empty_cache() {
@@ -34,6 +34,17 @@ fn only_a_request_that_ran_at_a_crash_is_suspected_and_only_until_it_comes_furth
 }
 
 #[test]
+fn a_lone_request_is_blamed_at_its_third_crash_though_chunks_of_its_prompt_were_computed() {
+    let mut sim = Sim::new(Limits { prefill_tokens: 2, ..limits(16) });
+    let only = sim.submit(request("0123456789abcdef", 9));
+    let blamed = [(); 3].map(|()| {
+        (0..5).for_each(|_| drop(sim.step()));
+        sim.crash()
+    });
+    assert_eq!(blamed, [None, None, Some(only)]);
+}
+
+#[test]
 fn a_request_that_comes_further_between_crashes_is_never_blamed() {
     let mut sim = Sim::new(limits(64));
     let only = sim.submit(request("ab", 100));
@@ -54,16 +65,15 @@ fn the_request_that_kills_each_time_is_found_and_fails_alone() {
             let mut sim = start(limits(200));
             let searches = [Search::Choices(1), beams(3), Search::Choices(2), Search::Choices(1)];
             let ids = searches.map(|search| sim.submit(Request { search, ..request("abc", 40) }));
-            let (mut crashes, mut found) = (0, None);
-            while found.is_none() {
-                let kills = |(id, at): &(RequestId, std::ops::Range<usize>)| {
-                    *id == ids[place] && at.end > fatal && (at.len() == 1 || !in_decoding)
-                };
-                if let Err(poison_request) = sim.step_unless(|work| work.iter().any(kills)) {
-                    (crashes, found) = (crashes + 1, poison_request);
-                }
-            }
-            assert_eq!((found, crashes), (Some(ids[place]), 3), "{fatal} {in_decoding} {place}");
+            let kills = |(id, at): &(RequestId, std::ops::Range<usize>)| {
+                *id == ids[place] && at.end > fatal && (at.len() == 1 || !in_decoding)
+            };
+            let crashes = (0..1000).filter_map(|_| sim.step_unless(|work| work.iter().any(kills)).err());
+            assert_eq!(
+                Vec::from_iter(crashes.take(3)),
+                [None, None, Some(ids[place])],
+                "{fatal} {in_decoding} {place}"
+            );
             sim.finish();
             for id in ids.into_iter().filter(|&id| id != ids[place]) {
                 assert_eq!(sim.output(id, 0).len(), 40);

@@ -133,6 +133,19 @@ fn a_step_waits_for_the_one_in_flight_only_while_drafts_are_likely() {
 }
 
 #[test]
+fn every_step_waits_for_a_draft_model_until_that_has_run_out_of_positions() {
+    let [short, long] = [30, 2 * DRAFT_POSITIONS].map(|max_new_tokens| {
+        // At this cost, the n-grams of a random text are not worth a row.
+        let speculation = Speculation { early_row_cost: 0.4, model_cost: Some(0.1), ..speculation(7) };
+        let mut sim = Sim::overlapping(Limits { speculation, ..limits(1000) });
+        sim.submit(request("abc", max_new_tokens));
+        sim.finish();
+        sim.ahead
+    });
+    assert!(short == 0 && long > DRAFT_POSITIONS / 2, "{short} {long}");
+}
+
+#[test]
 fn no_step_waits_for_drafts_that_are_off_or_have_no_room() {
     for (limits, streams) in [(limits(400), 1), (with_ngrams(400), 16)] {
         let mut sim = Sim::overlapping(Limits { prefill_tokens: 1000, ..limits });
@@ -230,4 +243,30 @@ fn a_draft_model_reads_a_long_source_only_for_a_long_output() {
         sim.finish();
         assert_eq!(sim.scheduler.load().from_model.drafted > 0, is_used);
     }
+}
+
+#[test]
+fn after_a_crash_a_draft_model_reads_everything_again_only_if_much_output_is_left() {
+    for (done, is_used) in [(40, true), (88, false)] {
+        let mut sim = with_model(0.3);
+        sim.agreement = 100;
+        let id = sim.submit(request(&"0123456789".repeat(20), 100));
+        while sim.output(id, 0).len() < done {
+            assert!(!sim.step().is_empty());
+        }
+        sim.crash();
+        let before = sim.scheduler.load().from_model.drafted;
+        sim.finish();
+        assert_eq!(sim.scheduler.load().from_model.drafted > before, is_used);
+    }
+}
+
+#[test]
+fn a_sequence_at_its_last_token_does_not_keep_the_draft_model_from_another() {
+    let mut sim = with_model(0.1);
+    sim.submit_unguided(request(&"0123456789".repeat(20), 100));
+    sim.submit_unguided(request("xyz", 2));
+    sim.step();
+    sim.step();
+    assert!(sim.scheduler.load().from_model.drafted > 0);
 }

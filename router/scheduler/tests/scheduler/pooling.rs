@@ -45,6 +45,7 @@ fn an_input_that_crashes_each_time_fails_its_request_alone() {
     let mut scheduler = scheduler(20, &[&[1, 2], &[3, 7], &[4, 1]]);
     let (mut blamed, mut served) = (Vec::new(), Vec::new());
     while let Some(step) = scheduler.plan() {
+        assert!(step.number < 100, "the requests never end");
         match lengths(&step).contains(&7) {
             true => blamed.push(scheduler.restart()),
             false => served.extend(scheduler.absorb(answer(&step))),

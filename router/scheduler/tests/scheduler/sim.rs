@@ -357,6 +357,7 @@ impl Sim {
         let Request { source, prompt, max_new_tokens, .. } = &self.requests[copy.request as usize];
         if let Want::Verify { choice, draft } = &entry.want {
             assert!(self.unanswered.is_none() && entry.tokens.len() == 1 && !self.guided[copy.request as usize]);
+            assert!(!matches!(draft, Draft::Model { most: 0, .. }) && *draft != Draft::Tokens(Vec::new()));
             match draft {
                 Draft::Tokens(tokens) => copy.tokens.extend(tokens),
                 Draft::Model { most, source: given } => {

@@ -77,6 +77,13 @@ fn a_source_is_encoded_whole_and_only_the_first_may_overrun_the_budget() {
 }
 
 #[test]
+fn a_later_source_may_take_all_that_is_left_of_the_budget() {
+    let mut sim = Sim::new(Limits { prefill_tokens: 8, ..limits(16) });
+    let (first, second) = (sim.submit(translation("abc", 1)), sim.submit(translation("defgh", 1)));
+    assert_eq!(sim.step(), [(first, 0..1), (second, 0..1)]);
+}
+
+#[test]
 fn a_source_is_reused_only_if_all_of_it_is_the_same() {
     let mut sim = Sim::new(limits(16));
     for (source, encodings) in
@@ -108,6 +115,24 @@ fn the_last_beam_to_write_to_a_shared_block_needs_no_copy_of_it() {
     sim.step();
     assert_eq!(sim.step(), [(id, 6..7), (id, 6..7), (id, 6..7)]);
     assert_eq!((sim.planned.copies.len(), sim.scheduler.load().preemptions), (2, 0));
+}
+
+#[test]
+fn only_the_last_token_of_a_search_ends_its_output() {
+    let mut sim = Sim::new(limits(16));
+    let id = sim.submit(Request { search: beams(3), ..request("abc", 3) });
+    sim.finish();
+    let finish = |event: &Event| if let Event::Token { finish, .. } = event { Some(*finish) } else { None };
+    assert_eq!(Vec::from_iter(sim.events[&id].iter().filter_map(finish)), [None, None, Some(Finish::Length)]);
+}
+
+#[test]
+fn cancelling_the_one_choice_of_a_search_ends_all_its_beams() {
+    let mut sim = Sim::new(limits(16));
+    let id = sim.submit(Request { search: beams(3), ..request("abc", 9) });
+    sim.step();
+    sim.scheduler.cancel(id, Some(0));
+    assert_eq!(sim.step(), []);
 }
 
 #[test]
@@ -170,6 +195,19 @@ fn a_window_frees_the_blocks_behind_it() {
 }
 
 #[test]
+fn between_chunks_a_window_holds_only_the_blocks_that_the_next_token_reads() {
+    // Position 7 reads positions 4 to 7, which are one block. Full attention takes the whole prompt's at once.
+    for (group, blocks) in [(AttentionType::SlidingWindow(4), 1), (AttentionType::Full, 4)] {
+        let mut limits = Limits { prefill_tokens: 7, ..limits(16) };
+        limits.layout.groups = vec![group];
+        let mut sim = Sim::new(limits);
+        sim.submit(request("0123456789abcdef", 1));
+        sim.step();
+        assert_eq!(sim.scheduler.load().blocks_in_use, blocks);
+    }
+}
+
+#[test]
 fn a_prefix_is_a_hit_though_the_blocks_behind_its_window_were_evicted() {
     let mut limits = limits(5);
     limits.layout.groups = vec![AttentionType::SlidingWindow(4)];
@@ -206,6 +244,14 @@ fn the_batch_holds_no_more_requests_than_its_limit() {
     let mut sim = Sim::new(Limits { requests: 1, ..limits(8) });
     let (first, second) = (sim.submit(request("ab", 1)), sim.submit(request("cd", 1)));
     assert_eq!([sim.step(), sim.step()], [[(first, 0..2)], [(second, 0..2)]]);
+}
+
+#[test]
+fn every_beam_and_choice_counts_against_the_limit_on_sequences() {
+    let mut sim = Sim::new(Limits { sequences: 5, ..limits(16) });
+    let searches = [beams(3), Search::Choices(2), Search::Choices(1)];
+    let [first, second, third] = searches.map(|search| sim.submit(Request { search, ..request("ab", 1) }));
+    assert_eq!([sim.step(), sim.step()], [vec![(first, 0..2), (second, 0..2)], vec![(third, 0..2)]]);
 }
 
 #[test]
