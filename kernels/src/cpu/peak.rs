@@ -13,8 +13,9 @@ const SUMS: usize = 12;
 const ROUNDS: usize = 1 << 20;
 
 impl Cpu {
-    /// Returns a function that reads `bytes` of memory with all threads and gives the bytes a second.
-    pub fn bandwidth_meter(&self, bytes: usize) -> Result<impl FnMut() -> f64> {
+    /// Returns a function that reads `bytes` of memory with all threads and gives the bytes a second. It is boxed so
+    /// that its loop is compiled here, and not at the caller's level of optimisation.
+    pub fn bandwidth_meter(&self, bytes: usize) -> Result<Box<dyn FnMut() -> f64 + '_>> {
         // Several streams at once keep more reads in flight, as a matmul's panels do.
         const STREAMS: usize = 4;
         const LINE: usize = 16;
@@ -35,12 +36,12 @@ impl Cpu {
             }
             black_box(seen);
         }
-        Ok(move || {
+        Ok(Box::new(move || {
             let (isa, part) = (self.context.isa, |thread: usize| &values[thread * STREAMS * stream..]);
             self.rate(STREAMS * stream * size_of::<f32>(), |thread| {
                 with_simd!(isa, |s| vectorized!(s, read(s, part(thread), stream)))
             })
-        })
+        }))
     }
 
     /// Float32 operations a second, of which a multiply-add is two.

@@ -8,6 +8,7 @@ mod collectives;
 mod integers;
 mod layers;
 mod moe;
+mod sampling;
 mod storing;
 
 use std::env;

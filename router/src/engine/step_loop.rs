@@ -10,10 +10,10 @@ use std::time::Instant;
 use penstock_protocol::ToShard;
 use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
 
-use super::error::EngineError;
 use super::link::Link;
 use super::metrics::EngineMetrics;
 use super::shared::{Command, EngineOptions, Shared};
+use crate::error::Error;
 
 /// After a request that may have crashed the shards is gone, this many answered steps count as a recovery.
 const STEPS_TO_RECOVER: u8 = 4;
@@ -108,11 +108,7 @@ impl StepLoop {
         self.metrics.note_drafts(&output);
         let events = self.scheduler.absorb(output);
         self.metrics.note_starts(&events);
-        if self.events.is_empty() {
-            self.events = events
-        } else {
-            self.events.extend(events)
-        }
+        self.events.extend(events);
         self.metrics.end_step(answered);
         self.healthy_steps = self.healthy_steps.map(|steps| steps + 1);
         if self.healthy_steps.take_if(|steps| *steps == STEPS_TO_RECOVER).is_some() {
@@ -175,6 +171,6 @@ impl StepLoop {
 impl Drop for StepLoop {
     fn drop(&mut self) {
         self.shared.has_shards.store(false, Ordering::Relaxed);
-        self.shared.clients.abort_all(EngineError::Stopped);
+        self.shared.clients.abort_all(Error::Incomplete);
     }
 }
