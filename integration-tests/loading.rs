@@ -281,6 +281,24 @@ fn multimodal_models_serve_text_as_they_are_published() {
 }
 
 #[test]
+fn hybrid_models_serve_as_they_are_published() {
+    let log = serves("qwen3-5-moe", |tiny| {
+        let predicts_ahead = |name: &str| name.split_once("layers.1.").map(|(_, rest)| format!("mtp.layers.0.{rest}"));
+        tiny.rename(|name| predicts_ahead(name).into_iter().chain([name.into()]).collect());
+    });
+    assert!(!log.contains("not used"), "{log}");
+    let older = |fields: serde_json::Value| |tiny: &Tiny| tiny.set("config.json", fields);
+    serves("qwen3-next", older(json!({"layer_types": null, "full_attention_interval": 2})));
+    let lfm2 = json!({"layer_types": null, "full_attn_idxs": [1], "intermediate_size": 1, "block_ff_dim": 45});
+    serves("lfm2", older(lfm2));
+    let pattern = json!({
+        "layers_block_type": null, "hybrid_override_pattern": "M--*M", "time_step_limit": [0, "Infinity"],
+        "auto_map": {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"},
+    });
+    serves("nemotron-h", older(pattern));
+}
+
+#[test]
 fn a_switch_of_one_family_is_refused_by_its_name() {
     for (name, field, value) in [
         ("gemma4-unshared", "use_bidirectional_attention", json!("all")),
@@ -288,6 +306,14 @@ fn a_switch_of_one_family_is_refused_by_its_name() {
         ("gemma4-unshared", "vocab_size_per_layer_input", json!(30)),
         ("gemma4-unshared", "per_layer_config", json!({"1": {"sliding_window": 8}})),
         ("gemma4-unshared", "per_layer_config", json!({"1": {"head_dim": 20}})),
+        ("qwen3-5", "output_gate_type", json!("sigmoid")),
+        ("qwen3-5", "linear_num_key_heads", json!(4)),
+        ("qwen3-5", "linear_key_head_dim", json!(513)),
+        ("lfm2", "layer_types", json!(["conv", "sliding_attention", "conv"])),
+        ("lfm2", "conv_L_cache", json!(66)),
+        ("nemotron-h", "time_step_limit", json!([1, 0.5])),
+        ("nemotron-h", "layers_block_type", json!([])),
+        ("granite-hybrid", "mamba_n_heads", json!(7)),
         ("falcon-grouped", "parallel_attn", json!(false)),
         ("mistral3", "text_config", json!({"model_type": "t5"})),
     ] {

@@ -10,7 +10,7 @@ use super::qwen::add_qk_norm;
 use super::recurrent::{Mixer, convolution, hybrid_layer_types, kernel_size, outputs_of};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{Alias, ModelSpec, OutputGate, Recurrent, VectorSlot};
+use crate::spec::{Alias, ModelSpec, OutputGate, Recurrent, VectorSlot, View};
 
 /// LFM2 is Qwen3 with convolutions, under other names.
 pub(super) fn lfm2(config: &Config) -> ModelSpec {
@@ -131,7 +131,7 @@ fn with_convolutions(config: &Config, mut spec: ModelSpec, types: &[&str]) -> Mo
             // It is saved as the input's gates, the output's gates and the channels.
             let (saved, all) = (Linear::new(&at("conv.in_proj"), 3 * width, width, bias), 0..width);
             layer.mixer.body = Mixer::Recurrent(Recurrent {
-                input: outputs_of(&saved, &[2 * width..3 * width, 0..2 * width]),
+                input: outputs_of(&saved, &[2 * width..3 * width, 0..2 * width].map(View::Range)),
                 convolution: Convolution { gated: true, ..convolution(&at("conv.conv"), &[all], taps, bias) },
                 scanner: None,
                 output: Linear::new(&at("conv.out_proj"), width, width, bias),

@@ -96,5 +96,10 @@ fn layer_types(config: &Config) -> Vec<&'static str> {
         }
         types
     };
-    listed_layer_types(config, "layers_block_type", &names).or_else(spelled).unwrap_or(names.into())
+    let types = listed_layer_types(config, "layers_block_type", &names).or_else(spelled);
+    if types.as_ref().is_some_and(Vec::is_empty) {
+        let field = if config.has("layers_block_type") { "layers_block_type" } else { "hybrid_override_pattern" };
+        config.invalid(field, "it must list at least one layer");
+    }
+    types.filter(|types| !types.is_empty()).unwrap_or(names.into())
 }

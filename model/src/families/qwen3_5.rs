@@ -11,7 +11,7 @@ use super::qwen::{add_qk_norm, has_experts, is_sparse};
 use super::recurrent::{DeltaNet, hybrid_layer_types, kernel_size, outputs_of, scan_heads};
 use super::rotary::RopeConfig;
 use crate::config::Config;
-use crate::spec::{ModelSpec, OutputGate};
+use crate::spec::{ModelSpec, OutputGate, View};
 
 /// Qwen3.5 is Qwen3 with delta nets, gated attention, partial RoPE, and norms that add one to their weights.
 pub(super) fn qwen3_5(config: &Config) -> ModelSpec {
@@ -80,7 +80,7 @@ pub(super) fn delta_net(config: &Config, hidden_size: usize) -> DeltaNet {
     let fields = [("linear_num_key_heads", 16), ("linear_num_value_heads", 32), ("linear_key_head_dim", 128)];
     DeltaNet {
         hidden_size,
-        heads: scan_heads(config, fields, config.count("linear_value_head_dim", 128, 4096)),
+        heads: scan_heads(config, fields, config.size("linear_value_head_dim", 128)),
         taps: kernel_size(config, "linear_conv_kernel_dim", 4),
         eps: rms_norm_eps(config),
         activation: activation(config, "hidden_act", "silu"),
@@ -95,12 +95,8 @@ pub(super) fn add_output_gates(config: &Config, spec: &mut ModelSpec) {
     for (index, attention) in spec.network.main.attentions_mut() {
         let (count, size) = (attention.heads().num_heads, attention.heads().head_dim);
         let saved = Linear::new(&format!("model.layers.{index}.self_attn.q_proj"), 2 * count * size, hidden_size, bias);
-        let [queries, linear] = [0, size].map(|first| {
-            outputs_of(
-                &saved,
-                &Vec::from_iter((0..count).map(|head| 2 * head * size + first..(2 * head + 1) * size + first)),
-            )
-        });
+        let [queries, linear] =
+            [0..size, size..2 * size].map(|kept| outputs_of(&saved, &[View::Periodic { period: 2 * size, kept }]));
         attention.input.weights.parts.splice(..1, queries.weights.parts);
         if let Some((all, own)) = attention.input.bias.as_mut().zip(queries.bias) {
             all.0.splice(..1, own.0);

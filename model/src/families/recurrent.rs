@@ -62,20 +62,21 @@ pub(super) fn scan_heads(config: &Config, fields: [(&str, usize); 3], value_dim:
     ScanHeads { key_heads, value_heads, key_dim, value_dim }
 }
 
-/// Takes these ranges of each part's rows, in this order.
-fn picked(parts: &[Part], ranges: &[Range<usize>]) -> Vec<Part> {
-    parts.iter().flat_map(|part| ranges.iter().map(|rows| part.clone().viewed(View::Range(rows.clone())))).collect()
+/// Each of the `parts` under each of the `views`.
+fn picked(parts: &[Part], views: &[View]) -> Vec<Part> {
+    parts.iter().flat_map(|part| views.iter().map(|view| part.clone().viewed(view.clone()))).collect()
 }
 
-/// Some outputs of a `linear` of one part.
-pub(super) fn outputs_of(linear: &Linear, ranges: &[Range<usize>]) -> Linear {
-    let weights = MatrixSlot { parts: picked(&linear.weights.parts, ranges), ..linear.weights.clone() };
-    Linear { weights, bias: linear.bias.as_ref().map(|bias| VectorSlot(picked(&bias.0, ranges))) }
+/// The outputs that each of the `views` takes from a `linear` of one part, side by side.
+pub(super) fn outputs_of(linear: &Linear, views: &[View]) -> Linear {
+    let weights = MatrixSlot { parts: picked(&linear.weights.parts, views), ..linear.weights.clone() };
+    Linear { weights, bias: linear.bias.as_ref().map(|bias| VectorSlot(picked(&bias.0, views))) }
 }
 
 /// The depthwise `Conv1d` called `module`, with no activation. `order` lists all its channels, as they are wanted.
 pub(super) fn convolution(module: &str, order: &[Range<usize>], taps: usize, bias: bool) -> Convolution<VectorSlot> {
     let channels = order.iter().map(Range::len).sum();
+    let order = &Vec::from_iter(order.iter().cloned().map(View::Range));
     let weight = Part::new(format!("{module}.weight"), [channels, 1, taps]);
     let by_tap = Vec::from_iter((0..taps).map(|tap| weight.clone().viewed(View::Columns(tap..tap + 1))));
     Convolution {
@@ -115,15 +116,9 @@ impl DeltaNet {
         let (input, steps) = if self.interleaved {
             let (group, values) = (heads.value_heads / heads.key_heads, heads.values() / heads.key_heads);
             let by_kind = |name: &str, sizes: &[usize], order: &[usize]| {
-                let each = sizes.iter().sum::<usize>();
-                let rows = order.iter().flat_map(|&kind| {
-                    let starts =
-                        (0..heads.key_heads).map(move |head| head * each + sizes[..kind].iter().sum::<usize>());
-                    starts.flat_map(move |start| start as u32..(start + sizes[kind]) as u32)
-                });
-                let mut saved = linear(name, heads.key_heads * each);
-                saved.weights.parts[0].views.push(View::Rows(rows.collect()));
-                saved
+                let (period, start) = (sizes.iter().sum(), |kind: usize| sizes[..kind].iter().sum::<usize>());
+                let views = order.iter().map(|&kind| View::Periodic { period, kept: start(kind)..start(kind + 1) });
+                outputs_of(&linear(name, heads.key_heads * period), &Vec::from_iter(views))
             };
             let input = by_kind("in_proj_qkvz", &[heads.key_dim, heads.key_dim, values, values], &[0, 1, 2, 3]);
             (input, by_kind("in_proj_ba", &[group, group], &[1, 0]))
@@ -197,9 +192,9 @@ impl Mamba2 {
         let scan = scan(module, heads, ScanRule::Mamba { skip, dt_limits });
         let plain = convolution(&format!("{module}.conv1d"), &order(0), taps, self.convolution_bias);
         Mixer::Recurrent(Recurrent {
-            input: outputs_of(&saved, &[c, b, x, 0..values]),
+            input: outputs_of(&saved, &[c, b, x, 0..values].map(View::Range)),
             convolution: Convolution { activation, ..plain },
-            scanner: Some(Scanner { steps: outputs_of(&saved, &[dt]), scan, norm }),
+            scanner: Some(Scanner { steps: outputs_of(&saved, &[View::Range(dt)]), scan, norm }),
             output: Linear::new(&format!("{module}.out_proj"), hidden_size, values, bias),
         })
     }

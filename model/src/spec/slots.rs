@@ -37,6 +37,11 @@ pub enum View {
     Transposed,
     Rows(Rc<[u32]>),
     Range(Range<usize>),
+    /// The rows `kept` of every run of `period` rows.
+    Periodic {
+        period: usize,
+        kept: Range<usize>,
+    },
     Columns(Range<usize>),
     /// Every other column, from this one on.
     AlternateColumns(usize),
@@ -89,6 +94,7 @@ impl Part {
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),
+                View::Periodic { period, kept } => shape[0] = shape[0] / period * kept.len(),
                 View::Columns(columns) => shape = vec![shape[0], columns.len()],
                 View::AlternateColumns(_) => shape[1] /= 2,
                 View::DeinterleaveQkv(_) | View::Affine { .. } => {}
@@ -113,7 +119,11 @@ impl Part {
                     transposed = !transposed;
                     continue;
                 }
-                View::Rows(_) | View::AlternateColumns(_) | View::DeinterleaveQkv(_) | View::Affine { .. } => {
+                View::Rows(_)
+                | View::Periodic { .. }
+                | View::AlternateColumns(_)
+                | View::DeinterleaveQkv(_)
+                | View::Affine { .. } => {
                     return None;
                 }
             };
@@ -131,6 +141,9 @@ impl Part {
             View::Rows(rows) => tensor.select_rows(rows.iter().map(|&row| row as usize)),
             View::Range(rows) if rows.len() == tensor.rows() => tensor,
             View::Range(rows) => tensor.select_rows(rows.clone()),
+            View::Periodic { period, kept } => {
+                tensor.select_rows((0..tensor.rows()).filter(|row| kept.contains(&(row % period))))
+            }
             View::Columns(columns) => tensor.select_columns(columns.clone()),
             &View::AlternateColumns(first) => tensor.alternate_columns(first),
             &View::DeinterleaveQkv(Heads { num_heads, num_kv_heads, head_dim, .. }) => {
