@@ -124,6 +124,21 @@ fn a_mixture_of_experts_matches_transformers_and_the_cpu() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
+fn experts_with_biases_match_transformers_and_the_cpu() {
+    serves_on_one_shard_and_two_eager_and_by_graph("gpt-oss");
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn other_routers_and_shared_experts_match_transformers() {
+    for name in ["qwen2-moe", "glm4-moe", "minimax-m2", "llama4"] {
+        let tiny = Tiny::new(name);
+        assert_recorded(&tiny, &on_gpu(&tiny).start(), 3);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
 fn latent_attention_matches_transformers_and_the_cpu() {
     serves_on_one_shard_and_two_eager_and_by_graph("deepseek-v3");
 }

@@ -9,9 +9,10 @@ use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions, list, recor
 #[test]
 fn heads_split_unevenly_and_key_heads_are_repeated_up_to_a_shard_for_each_query_head() {
     let newer = [("olmo3", 4), ("gemma4", 3), ("falcon-grouped", 3), ("bloom", 4)];
-    for (name, shards) in [("llama-biased", 3), ("qwen3-moe", 5), ("gemma3", 6), ("t5-gated", 3), ("gpt-neox", 3)]
-        .into_iter()
-        .chain(newer)
+    for (name, shards) in
+        [("llama-biased", 3), ("qwen3-moe", 5), ("gpt-oss", 3), ("gemma3", 6), ("t5-gated", 3), ("gpt-neox", 3)]
+            .into_iter()
+            .chain(newer)
     {
         let tiny = Tiny::new(name);
         tiny.assert_served_by(&tiny.launch().flags(&format!("--num-shard {shards}")).start());

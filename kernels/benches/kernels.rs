@@ -5,13 +5,14 @@
 //! A kernel's ceiling is the longer of two times: that of its arithmetic at the peak rate, and that of its bytes at the
 //! memory's bandwidth. A pass goes through more memory than a processor's caches hold, as a model's step does.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Convolution, Dtype, Epilogue, Filter, Fusion,
-    GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, Result, SampleRequest, Sampler, Scan, ScanHeads, ScanRule,
-    StateBatch, StateCacheShape, States, Tensor, WeightFormat, Weights,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Convolution, Dtype, Epilogue, Experts,
+    Filter, Fusion, GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, Result, Routing, SampleRequest, Sampler, Scan,
+    ScanHeads, ScanRule, SharedExpert, StateBatch, StateCacheShape, States, Tensor, WeightFormat, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -52,6 +53,7 @@ fn main() -> Result<()> {
     println!("{}: {bytes:.1} GB/s; GOP/s: float32 {floats:.0}, 16-bit {short:.0}, int8 {integers:.0}", isa());
     for weights in WEIGHTS {
         MATRICES.into_iter().try_for_each(|matrix| bench.matmul(weights, matrix))?;
+        bench.experts(weights)?;
     }
     // SmolLM2-135M's heads, then BART's with four beams on each source, then T5's.
     bench.attention("prefill", Heads::new(9, 3, 64), Dtype::F16, [1, 512, 2048])?;
@@ -98,6 +100,14 @@ fn best<const N: usize>(mut rates: impl FnMut() -> [f64; N]) -> [f64; N] {
         best.iter_mut().zip(rates()).for_each(|(best, rate)| *best = rate.max(*best));
     }
     best
+}
+
+fn peak_for(dtype: Dtype, bits: Option<Bits>) -> Peak {
+    match bits {
+        Some(_) => Cpu::integer_rate,
+        None if dtype != Dtype::F32 => Cpu::sixteen_bit_rate,
+        None => Cpu::float_rate,
+    }
 }
 
 fn values(count: usize) -> Vec<f32> {
@@ -152,18 +162,13 @@ impl Bench<'_> {
         let parts = vec![Tensor::new(values(outputs / parts * inputs), inputs).to_dtype(dtype); parts];
         let matrix = |_| cpu.matrix(Weights::new(&parts, fusion, format));
         let matrices = cpu.step(|| (0..PASS_BYTES / bytes).map(matrix).collect::<Result<Vec<_>>>())?;
-        let peak: Peak = match bits {
-            Some(_) => Cpu::integer_rate,
-            None if dtype != Dtype::F32 => Cpu::sixteen_bit_rate,
-            None => Cpu::float_rate,
-        };
         for rows in wanted {
             let (input, mut output) = (filled(&cpu, rows, inputs)?, cpu.buffer(rows, outputs)?);
             // Hundreds of rows take long, and hardly wait for memory.
             let mut passes = matrices.chunks_exact(if rows > 100 { 4 } else { matrices.len() }).cycle().peekable();
             let work =
                 [2 * rows * outputs * inputs, bytes].map(|each| each * passes.peek().map_or(0, |pass| pass.len()));
-            self.report(&name(&rows), &cpu, work, peak, || {
+            self.report(&name(&rows), &cpu, work, peak_for(dtype, bits), || {
                 let mut matrices = passes.next().into_iter().flatten();
                 matrices
                     .try_for_each(|matrix| cpu.matmul(&input, matrix, Epilogue { bias: None, activation }, &mut output))
@@ -173,6 +178,47 @@ impl Bench<'_> {
     }
 
     /// For `sequences` that each have `keys` keys, and `rows` new ones among them.
+    /// Experts of Qwen3.5-35B-A3B's shape. The rows take turns, so a pass reads each expert and gives all as many rows.
+    fn experts(&mut self, (kind, dtype, bits): (&str, Dtype, Option<Bits>)) -> Result<()> {
+        let (count, top_k, width, inner) = (64, 8, 2048, 512);
+        let name = |rows: &usize| format!("experts {kind} {rows} rows");
+        let wanted: Vec<usize> =
+            [1, 8, 128].into_iter().filter(|rows| kind != LAYER && self.wants(&name(rows))).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let (cpu, format) = (new_cpu()?, WeightFormat::new(dtype, bits));
+        let [up, down] = [width, inner].map(|inputs| Tensor::new(values(inner * width), inputs).to_dtype(dtype));
+        let (up, down) = ([up.clone(), up], [down]);
+        let matrix = |parts: &[Tensor], fusion| cpu.matrix(Weights::new(parts, fusion, format)).map(Arc::new);
+        let expert = |_| Ok([matrix(&up, Fusion::Gated)?, matrix(&down, Fusion::Stacked)?]);
+        let (weights, routing) =
+            (&cpu.step(|| (0..count).map(expert).collect::<Result<Vec<_>>>())?, &Routing::top(top_k));
+        let bytes = count * (2 * inner * format.row_bytes(width, false) + width * format.row_bytes(inner, false));
+        for rows in wanted {
+            let (input, mut output, turns) = (filled(&cpu, rows, width)?, cpu.buffer(rows, width)?, count / top_k);
+            let logits_of = |first: usize| {
+                let logit = |at: usize| f32::from(at % turns == (first + at / count) % turns);
+                let mut logits = cpu.buffer(rows, count)?;
+                cpu.write(&Vec::from_iter((0..rows * count).map(logit)), count, &mut logits).map(|()| logits)
+            };
+            let calls = (0..turns.div_ceil(rows)).map(logits_of).collect::<Result<Vec<_>>>()?;
+            let operations = 2 * calls.len() * rows * top_k * 3 * inner * width;
+            self.report(&name(&rows), &cpu, [operations, bytes], peak_for(dtype, bits), || {
+                calls.iter().try_for_each(|logits| {
+                    let (activation, shared) = (Activation::Silu, SharedExpert::None);
+                    cpu.experts(
+                        &input,
+                        logits,
+                        Experts { weights, biases: [None; 2], activation, routing, shared },
+                        &mut output,
+                    )
+                })
+            });
+        }
+        Ok(())
+    }
+
     fn attention(&mut self, name: &str, heads: Heads, dtype: Dtype, [sequences, rows, keys]: [usize; 3]) -> Result<()> {
         let name = format!("attention {name} {sequences}x{rows}x{keys}");
         if !self.wants(&name) {

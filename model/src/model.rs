@@ -26,6 +26,8 @@ pub struct Model {
     precision: Option<Precision>,
     quantization: Option<Quantization>,
     on_gpu: bool,
+    /// Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
+    has_outliers: bool,
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
 }
@@ -99,6 +101,7 @@ impl Model {
         Self {
             family,
             cache_groups: CacheGroups::of(&spec.network.main),
+            has_outliers: spec.is_causal() || spec.overflows_float16,
             spec,
             resolved: None,
             tied_to,
@@ -290,10 +293,8 @@ impl Model {
             Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),
             _ => Some(if quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four }),
         });
-        // Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
-        let has_outliers = self.spec.is_causal() || self.spec.overflows_float16;
         match (bits, slot.role) {
-            (None, Role::Projection | Role::DownProjection) if !has_outliers => {
+            (None, Role::Projection | Role::DownProjection) if !self.has_outliers => {
                 WeightFormat::FloatWithoutOutliers(self.dtype_of(slot))
             }
             _ => WeightFormat::new(self.dtype_of(slot), bits),

@@ -122,6 +122,8 @@ impl Order {
         next.resize(experts.weights.len(), 0);
         choices.iter().for_each(|choice| next[choice.expert as usize] += 1);
         groups.clear();
+        // The warm-up may choose fewer experts than a later step, which must not allocate.
+        groups.reserve(choices.len());
         let mut end = 0;
         for (expert, next) in next.iter_mut().enumerate() {
             (*next, end) = (end, end + *next);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use penstock_kernels::cpu::Cpu;
 use penstock_kernels::reference::Reference;
 use penstock_kernels::{
-    Activation, Backend, Dtype, ExpertGroups, Experts, Fusion, Routing, Scoring, SharedExpert, Tensor, WeightFormat,
-    Weights,
+    Activation, Backend, Bits, Dtype, Epilogue, ExpertGroups, Experts, Fusion, Routing, Scoring, SharedExpert, Tensor,
+    WeightFormat, Weights,
 };
 
 const EXPERTS: usize = 20;
@@ -54,5 +54,38 @@ fn logits_that_are_not_numbers_spoil_their_own_row_alone() {
     for (isa, routing) in super::instruction_sets().into_iter().flat_map(|isa| routings().map(|it| (isa, it))) {
         let got = mixed(&Cpu::new(isa, 1).unwrap(), &logits, &routing);
         assert!(got[0].is_nan() && (got[1] - 10.0).abs() < 1e-5, "{isa}: {got:?}");
+    }
+}
+
+#[test]
+fn a_quantized_expert_gives_the_bits_of_its_two_matmuls_in_any_batch() {
+    let (count, rows, width, inner) = (3, 120, 200, 70);
+    let values =
+        |len: usize, seed: usize| Vec::from_iter((0..len).map(|at| ((at + seed) * at % 251) as f32 / 251.0 - 0.5));
+    // The first expert gets one row, the second a few, and the third more than a group holds.
+    let expert_of = |row: usize| if row == 7 { 0 } else { 1 + usize::from(!row.is_multiple_of(9)) };
+    let chosen = Vec::from_iter((0..rows * count).map(|at| f32::from(at % count == expert_of(at / count))));
+    for (isa, bits) in super::instruction_sets().into_iter().flat_map(|isa| [(isa, Bits::Eight), (isa, Bits::Four)]) {
+        let (cpu, format) = (Cpu::new(isa, 3).unwrap(), WeightFormat::Quantized(bits, Dtype::F32));
+        let matrix = |seeds: &[usize], inputs, fusion| {
+            let parts = Vec::from_iter(seeds.iter().map(|&seed| Tensor::new(values(width * inner, seed), inputs)));
+            Arc::new(cpu.matrix(Weights::new(&parts, fusion, format)).unwrap())
+        };
+        let expert = |at| [matrix(&[at, at + 10], width, Fusion::Gated), matrix(&[at + 20], inner, Fusion::Stacked)];
+        let (weights, routing) = (&Vec::from_iter((0..count).map(expert)), &Routing::top(1));
+        let [mut input, mut logits, mut hidden, mut output] = [(); 4].map(|()| cpu.buffer(rows, width).unwrap());
+        cpu.write(&values(rows * width, 99), width, &mut input).unwrap();
+        cpu.write(&chosen, count, &mut logits).unwrap();
+        let (activation, shared) = (Activation::Silu, SharedExpert::None);
+        let experts = Experts { weights, biases: [None; 2], activation, routing, shared };
+        cpu.step(|| cpu.experts(&input, &logits, experts, &mut output)).unwrap();
+        let mixed = cpu.read(&output).unwrap();
+        for (expert, [up, down]) in weights.iter().enumerate() {
+            cpu.matmul(&input, up, Epilogue { bias: None, activation }, &mut hidden).unwrap();
+            cpu.matmul(&hidden, down, Epilogue { bias: None, activation: Activation::Identity }, &mut output).unwrap();
+            for (row, (plain, mixed)) in cpu.read(&output).unwrap().chunks(width).zip(mixed.chunks(width)).enumerate() {
+                assert_eq!(plain == mixed, expert_of(row) == expert, "{isa}: {bits:?}, row {row}");
+            }
+        }
     }
 }
