@@ -15,6 +15,7 @@ mod folders;
 mod generation_config;
 mod health;
 mod hub;
+mod hybrids;
 mod lifecycle;
 mod limits;
 mod loading;

@@ -25,12 +25,12 @@ fn status(server: &Server, route: &str) -> u16 {
     server.get(route).status().as_u16()
 }
 
-fn freeze(server: &Server) {
+pub fn freeze(server: &Server) {
     server.shard_pids().into_iter().for_each(|pid| Server::signal(pid, Signal::STOP));
 }
 
 /// Kills the last shard, and waits for the new ones.
-fn kill_a_shard(server: &Server) {
+pub fn kill_a_shard(server: &Server) {
     let restarts = server.metric("penstock_shard_restarts");
     Server::signal(*server.shard_pids().last().unwrap(), Signal::KILL);
     eventually("the shards restart", || server.metric("penstock_shard_restarts") > restarts);

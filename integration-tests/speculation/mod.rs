@@ -5,6 +5,7 @@ mod model;
 
 use serde_json::{Value, json};
 
+use crate::hybrids::HYBRIDS;
 use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions, at_once, column, list, with};
 
 const OFF: &str = "--speculate 0";
@@ -73,6 +74,14 @@ fn ngrams_change_no_reply_of_any_kind_of_model() {
         let tiny = Tiny::new(name);
         let server = assert_unchanged(tiny.launch().flags(flags), tiny.launch().flags(flags), 160, name);
         assert_some_hit_and_some_missed(&server, "ngrams", name);
+    }
+}
+
+#[test]
+fn rejected_ngrams_leave_no_trace_in_a_recurrent_state() {
+    for name in HYBRIDS {
+        let tiny = Tiny::new(name);
+        assert_some_hit_and_some_missed(&assert_unchanged(tiny.launch(), tiny.launch(), 1024, name), "ngrams", name);
     }
 }
 

@@ -15,15 +15,20 @@ pub(super) fn deepened(name: &str) -> Tiny {
         _ => ("model.layers.", "num_hidden_layers"),
     };
     let mut tiny = Tiny::new(name);
+    add_faint_layers(&mut tiny, prefix, 2);
+    tiny.set("config.json", json!({field: DEEP}));
+    tiny
+}
+
+/// Makes each layer from `first` on a faint copy of layer 1.
+fn add_faint_layers(tiny: &mut Tiny, prefix: &str, first: usize) {
     for (name, (shape, values)) in tiny.tensors.clone() {
         if let Some(rest) = name.strip_prefix(&format!("{prefix}1.")) {
             let faint = (shape, values.iter().map(|value| value * 0.2).collect());
-            tiny.tensors.extend((2..DEEP).map(|layer| (format!("{prefix}{layer}.{rest}"), faint.clone())));
+            tiny.tensors.extend((first..DEEP).map(|layer| (format!("{prefix}{layer}.{rest}"), faint.clone())));
         }
     }
     tiny.save("model.safetensors", &tiny.tensors);
-    tiny.set("config.json", json!({field: DEEP}));
-    tiny
 }
 
 pub(super) fn drafted_by(launch: Launch, draft: &Tiny) -> Launch {
@@ -50,6 +55,22 @@ fn a_draft_model_changes_no_reply() {
     let cases = [("llama", ""), ("mistral", ""), ("phi3-longrope", ""), ("t5-gated", "")];
     for (name, flags) in cases.into_iter().chain([("llama", "--num-shard 2"), ("t5-gated", "--num-shard 2")]) {
         check(&deepened(name), &Tiny::new(name), flags, &format!("{name} {flags}"));
+    }
+}
+
+#[test]
+fn a_hybrid_drafts_for_a_hybrid() {
+    // The served model has more layers of attention, which change little.
+    let (mut served, draft) = (Tiny::new("qwen3-5"), Tiny::new("qwen3-5"));
+    add_faint_layers(&mut served, "model.layers.", 3);
+    let types = (0..DEEP).map(|layer| if matches!(layer, 0 | 2) { "linear_attention" } else { "full_attention" });
+    served.set("config.json", json!({"num_hidden_layers": DEEP, "layer_types": Vec::from_iter(types)}));
+    for flags in ["", "--num-shard 2"] {
+        let launch = || served.launch().flags(flags);
+        let server = assert_unchanged(launch(), drafted_by(launch(), &draft), 1024, flags);
+        let [drafted, accepted] = counts(&server, "model");
+        assert_some_hit_and_some_missed(&server, "model", flags);
+        assert!(accepted > drafted / 2.0, "the draft model lost its state: {accepted} of {drafted}");
     }
 }
 

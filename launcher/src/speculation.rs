@@ -97,13 +97,10 @@ impl SpeculationFlags {
             Some(Quantization::Int8) | None => CPU_ROW_COSTS,
         };
         let bytes = |model: &Model, rows| model.decode_bytes(rows, 1, 0) as f32;
-        // In an MoE, each further row reads more experts' weights.
+        // In an MoE, each further row reads more experts' weights. In a hybrid, it stores one more recurrent state.
         let [early_row_cost, row_cost] = costs.map(|cost| cost + bytes(model, 2) / bytes(model, 1) - 1.0);
-        let shapes = model.shapes();
-        let attention =
-            shapes.last().filter(|_| !machine.on_gpu).map_or(0, |it| 4 * it.layers * it.heads * it.head_size);
         let key_bytes = (model.decode_bytes(1, 2, 0) - model.decode_bytes(1, 1, 0)) as f32;
-        let attention = attention as f32 / OPERATIONS_A_BYTE;
+        let attention = if machine.on_gpu { 0.0 } else { model.operations_per_key() as f32 / OPERATIONS_A_BYTE };
         Speculation {
             key_costs: [key_bytes + attention, attention].map(|cost| cost / bytes(model, 1)),
             tokens: self.speculate.unwrap_or(usual).min(Speculation::MOST_TOKENS),

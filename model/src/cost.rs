@@ -40,6 +40,12 @@ impl Model {
         network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states + for_inputs
     }
 
+    /// The floating-point operations that each token of context adds to a decoder's row. Recurrent layers add none.
+    pub fn operations_per_key(&self) -> usize {
+        let own = self.spec.network.main.layers.iter().flat_map(|layer| scores(layer, 1, 0));
+        own.map(|(Attention { heads, .. }, keys)| 2 * keys * heads.num_heads * (heads.head_dim + heads.value_dim)).sum()
+    }
+
     /// The distinct shapes of the model's matmuls.
     pub fn matmul_shapes(&self) -> Vec<MatmulShape> {
         let (network, mut shapes) = (&self.spec.network, Vec::new());
