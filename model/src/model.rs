@@ -19,6 +19,8 @@ pub struct Model {
     pub spec: ModelSpec,
     /// The groups of the main stack, which stay the same when it is split.
     pub cache_groups: CacheGroups,
+    /// The whole embedding's, of which a shard holds only a part.
+    input_vocabulary: usize,
     /// A model without it has random weights.
     pub(crate) resolved: Option<Resolved>,
     /// Maps each tied tensor to the first tensor that has the same values.
@@ -98,10 +100,12 @@ impl Model {
         let tied_name_of = |slot: &MatrixSlot| tied_to.get(&slot.parts[0].name);
         let head = spec.network.head.tokens().and_then(|head| tied_name_of(&head.weights));
         spec.network.assign_roles(|embedding| head.is_some() && tied_name_of(embedding) == head);
+        let input_vocabulary = spec.network.stacks().next().map_or(0, |stack| stack.embedding.tokens.outputs());
         Self {
             family,
             cache_groups: CacheGroups::of(&spec.network.main),
             has_outliers: spec.is_causal() || spec.overflows_float16,
+            input_vocabulary,
             spec,
             resolved: None,
             tied_to,
@@ -186,7 +190,7 @@ impl Model {
 
     /// The vocabulary size of the embedding that reads a request's tokens.
     pub fn input_vocabulary(&self) -> usize {
-        self.spec.network.stacks().next().map_or(0, |stack| stack.embedding.tokens.outputs())
+        self.input_vocabulary
     }
 
     pub fn output_vocabulary(&self) -> usize {
