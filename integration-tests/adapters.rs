@@ -14,7 +14,8 @@ fn every_kind_of_lora_is_merged_into_its_base() {
         ["llama", "gpt2", "phi3", "t5", "bart", "neox", "experts", "latent", "gpt-oss", "llama4", "wrapped", "gemma4"];
     let kinds = ["embeddings", "new-tokens", "bias", "parameter", "rows-alone", "delta-net", "mamba"];
     let rows = ["token-rows", "token-rows-apart", "token-rows-t5", "token-rows-untied", "token-rows-marian"];
-    for name in families.into_iter().chain(kinds).chain(rows) {
+    let with_encoders = ["t5gemma2", "longt5", "led"];
+    for name in families.into_iter().chain(with_encoders).chain(kinds).chain(rows) {
         let (adapter, _base) = Tiny::adapter(&format!("lora-{name}"));
         let server = adapter.launch().start();
         assert_mentions(&server.start_log, &["adapter_model.safetensors: merged"]);

@@ -118,6 +118,18 @@ fn recurrent_layers_match_transformers_and_the_cpu() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
+fn side_keys_match_transformers_and_the_cpu() {
+    for name in ["t5gemma2", "longt5-global"] {
+        let tiny = Tiny::new(name);
+        let on_cpu = varied_replies(&tiny.launch().start(), 6);
+        let server = on_gpu(&tiny).flags("--num-shard 2 --cuda-graphs 1,2,4").start();
+        assert_recorded(&tiny, &server, 3);
+        assert_near(&varied_replies(&server, 6), &on_cpu, FLOAT32);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
 fn a_mixture_of_experts_matches_transformers_and_the_cpu() {
     serves_on_one_shard_and_two_eager_and_by_graph("mixtral");
 }

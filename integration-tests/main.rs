@@ -9,6 +9,7 @@ mod bench;
 mod bench_url;
 mod chaos;
 mod cuda;
+mod encoder_decoders;
 mod encoders;
 mod fields;
 mod folders;

@@ -80,7 +80,8 @@ fn top_twenty(values: &[Vec<f64>], ranking: &[Vec<f64>]) -> Vec<f64> {
 fn every_architecture_stays_near_itself_whole_and_on_shards() {
     let names = "qwen2-moe glm4-moe minimax-m2 gpt-oss llama4 \
                  llama-biased mistral mixtral qwen2 qwen3 qwen3-moe gemma2 gemma3 phi3 gpt2 gptj gpt-neox t5 t5-gated mt5 \
-                 bart mbart marian-separate pegasus m2m-100 gemma4 granite opt-projected";
+                 bart mbart marian-separate pegasus m2m-100 gemma4 granite opt-projected \
+                 umt5 longt5-global t5gemma t5gemma2 led";
     // These models' weights are far larger than trained ones, and so are their errors.
     for (name, mut tiny) in names.split(' ').map(|name| (name, Tiny::new(name))) {
         if name == "gemma4" {

@@ -107,6 +107,10 @@ GRANITE_HYBRID: Fields = GROUPED | dict(
     model_type="granitemoehybrid", shared_intermediate_size=13, mamba_n_heads=9, mamba_d_state=11, mamba_chunk_size=16
 )
 
+LONGT5: Fields = T5 | dict(model_type="longt5", local_radius=5, relative_attention_num_buckets=12)
+GEMMA_SIDE: Fields = GEMMA | dict(eos_token_id=2, sliding_window=6, layer_types=[LOCAL, FULL])
+DEEPER_SIDE: Fields = GEMMA_SIDE | dict(num_hidden_layers=3, layer_types=[LOCAL, FULL, LOCAL], attention_bias=True)
+
 TINY: dict[str, Fields] = {
     "llama": GROUPED | dict(model_type="llama", tie_word_embeddings=True),
     "llama-biased": GROUPED | dict(model_type="llama", attention_bias=True, mlp_bias=True, head_dim=10),
@@ -238,6 +242,29 @@ TINY: dict[str, Fields] = {
     "t5": T5 | dict(model_type="t5"),
     "t5-gated": T5 | dict(model_type="t5", feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     "mt5": T5 | dict(model_type="mt5"),
+    "umt5": T5 | dict(model_type="umt5"),
+    "longt5-local": LONGT5 | dict(tie_word_embeddings=False),
+    "longt5-global": LONGT5
+    | dict(encoder_attention_type="transient-global", global_block_size=4, relative_attention_max_distance=20),
+    "t5gemma": dict(
+        model_type="t5gemma",
+        vocab_size=VOCABULARY,
+        encoder=GEMMA_SIDE | dict(hidden_size=44, num_attention_heads=4, head_dim=18, attn_logit_softcapping=None),
+        decoder=DEEPER_SIDE | dict(attn_logit_softcapping=2.0),
+    ),
+    "t5gemma2": dict(
+        model_type="t5gemma2",
+        encoder=dict(
+            text_config=GEMMA_SIDE | dict(num_attention_heads=4, head_dim=18),
+            vision_config=VIT,
+            mm_tokens_per_image=1,
+            eoi_token_index=17,
+        ),
+        decoder=DEEPER_SIDE,
+    ),
+    "led": {name: value for name, value in BART.items() if name != "max_position_embeddings"}
+    | dict(model_type="led", encoder_layers=2, attention_window=[4, 12])
+    | dict(max_encoder_position_embeddings=300, max_decoder_position_embeddings=40),
     "bart": BART | dict(model_type="bart", scale_embedding=True, tie_word_embeddings=False),
     "mbart": BART | dict(model_type="mbart"),
     "marian": BART | dict(model_type="marian", scale_embedding=True, activation_function="swish"),
@@ -261,6 +288,9 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-phi3": ("phi3", dict(target_modules=["qkv_proj", "gate_up_proj"]), 0),
     "lora-t5": ("t5", dict(target_modules=["q", "v", "lm_head"], modules_to_save=["shared"]), 0),
     "lora-bart": ("bart", dict(target_modules=["q_proj"]), 3),
+    "lora-t5gemma2": ("t5gemma2", dict(target_modules=["q_proj", "k_proj", "v_proj"]), 0),
+    "lora-longt5": ("longt5-global", dict(target_modules=["q", "k", "v"]), 0),
+    "lora-led": ("led", dict(target_modules="all-linear"), 0),
     "lora-neox": ("gpt-neox", dict(target_modules=["query_key_value"]), 3),
     "lora-token-rows": ("llama", dict(target_modules=["q_proj"], trainable_token_indices=[30, 5, 17]), 0),
     "lora-token-rows-apart": (

@@ -66,8 +66,8 @@ fn assert_unchanged(plain: Launch, drafting: Launch, pool: usize, case: &str) ->
 
 #[test]
 fn ngrams_change_no_reply_of_any_kind_of_model() {
-    let names =
-        "llama llama-dynamic phi3-longrope gemma3 gemma4 mistral mixtral gpt2 t5-gated bart m2m-100 marian-separate";
+    let names = "llama llama-dynamic phi3-longrope gemma3 gemma4 mistral mixtral gpt2 t5-gated bart m2m-100 marian-separate \
+         t5gemma t5gemma2";
     let cases =
         names.split(' ').map(|name| (name, "")).chain([("llama", "--num-shard 2"), ("t5", "--kernels portable")]);
     for (name, flags) in cases {

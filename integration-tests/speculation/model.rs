@@ -11,7 +11,7 @@ const DEEP: usize = 16;
 pub(super) fn deepened(name: &str) -> Tiny {
     let (prefix, field) = match name {
         "gpt2" => ("transformer.h.", "n_layer"),
-        "t5-gated" => ("decoder.block.", "num_decoder_layers"),
+        "t5-gated" | "longt5-global" => ("decoder.block.", "num_decoder_layers"),
         _ => ("model.layers.", "num_hidden_layers"),
     };
     let mut tiny = Tiny::new(name);
@@ -52,7 +52,7 @@ fn check(served: &Tiny, draft: &Tiny, flags: &str, case: &str) {
 
 #[test]
 fn a_draft_model_changes_no_reply() {
-    let cases = [("llama", ""), ("mistral", ""), ("phi3-longrope", ""), ("t5-gated", "")];
+    let cases = [("llama", ""), ("mistral", ""), ("phi3-longrope", ""), ("t5-gated", ""), ("longt5-global", "")];
     for (name, flags) in cases.into_iter().chain([("llama", "--num-shard 2"), ("t5-gated", "--num-shard 2")]) {
         check(&deepened(name), &Tiny::new(name), flags, &format!("{name} {flags}"));
     }

@@ -187,9 +187,8 @@ struct Attention {
         if (p.bias) {
             const int max_distance = p.max_distance;
             const float* biases = p.bias + query.head * (2 * max_distance + 1) + max_distance;
-            each([&](float& score, int key) {
-                score += biases[max(-max_distance, min(max_distance, key - query.position))];
-            });
+            const int origin = p.bias_block == 1 ? query.position : min(query.position / p.bias_block, tile.keys - 1);
+            each([&](float& score, int key) { score += biases[max(-max_distance, min(max_distance, key - origin))]; });
         }
         if (p.slopes && p.rounds_to_bfloat16) {
             const float slope = to_bfloat16(p.slopes[query.head]);
@@ -264,6 +263,8 @@ struct Attention {
             to = Rows{(unsigned char*)p.partials.values, COLUMNS, Type::F32};
             first = 0;
             scale = 1;
+        } else if (p.weights && first_column() + own_column() == 0) {
+            ((float2*)p.weights)[row * gridDim.y * p.group + query.head] = float2{largest[half], sum};
         }
 #pragma unroll
         for (int i = 0; i < OWN_COLUMNS / 8; i++) {
@@ -358,5 +359,24 @@ KERNEL(join, Join, WIDEST_VALUE) {
         total += weights[row].y * fading;
         sum += p.partials.values[row * blockDim.x + threadIdx.x] * fading;
     }
-    store(p.output, joint.row, (blockIdx.y * p.group + joint.member) * p.value_size + threadIdx.x, sum / total);
+    const unsigned head = blockIdx.y * p.group + joint.member;
+    store(p.output, joint.row, head * p.value_size + threadIdx.x, sum / total);
+    if (p.weights && threadIdx.x == 0)
+        ((float2*)p.weights)[(u64)joint.row * gridDim.y * p.group + head] = float2{largest, total};
+}
+
+// The grid is rows, by the values of all heads. A second part without keys has left no numbers for its values.
+KERNEL(merge, Merge, 256) {
+    const unsigned column = blockIdx.y * blockDim.x + threadIdx.x, head = column / p.value_size;
+    if (head >= p.heads) return;
+    const u64 row = blockIdx.x, other = row + gridDim.x;
+    const float2* weights = (const float2*)p.weights + head;
+    const float2 first = weights[row * p.heads], second = weights[other * p.heads];
+    float value = load(p.values, row, column);
+    if (second.y != 0) {
+        const float largest = fmaxf(first.x, second.x);
+        const float own = first.y * exponential(first.x - largest), more = second.y * exponential(second.x - largest);
+        value = (value * own + load(p.values, other, column) * more) / (own + more);
+    }
+    store(p.output, row, column, value);
 }

@@ -302,9 +302,11 @@ struct Attend {
     Rows output;
     Pages pages;
     Partials partials;
+    float *weights;
     const Tile *tiles;
     const float *bias;
     uint32_t max_distance;
+    uint32_t bias_block;
     uint32_t group;
     uint32_t before;
     uint32_t after;
@@ -319,11 +321,27 @@ struct Attend {
 
 struct Join {
     Partials partials;
+    float *weights;
     Rows output;
     const Joint *joints;
     uint32_t group;
     uint32_t value_size;
     uint32_t tile_queries;
+};
+
+struct Merge {
+    Rows values;
+    const float *weights;
+    Rows output;
+    uint32_t heads;
+    uint32_t value_size;
+};
+
+struct SumRows {
+    Rows from;
+    Rows to;
+    const uint32_t *bounds;
+    uint32_t width;
 };
 
 struct CopyHeads {

@@ -14,6 +14,14 @@ KERNEL(gather, Gather, 256) {
     store(p.to, row, column, id < p.held ? value() * p.scale : 0.0f);
 }
 
+KERNEL(sum_rows, SumRows, 256) {
+    const unsigned row = blockIdx.x, column = place_in_row();
+    if (column >= p.width) return;
+    float sum = 0;
+    for (unsigned from = p.bounds[2 * row]; from < p.bounds[2 * row + 1]; from++) sum += load(p.from, from, column);
+    store(p.to, row, column, sum);
+}
+
 // Calls `visit` with the column of each of this thread's quads.
 template <class Visit>
 DEVICE void for_own_quads(unsigned width, Visit visit) {

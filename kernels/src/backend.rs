@@ -162,6 +162,15 @@ pub trait Backend {
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
+    /// As [`Backend::attention`], with one softmax over the keys of both `parts`. They have the same heads, and no ALiBi.
+    fn merged_attention(
+        &self,
+        queries: &Self::Buffer,
+        parts: [Keys<Self::Vector>; 2],
+        cache: &Self::KvCache,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
     /// A slot of the new cache must be stored to before it is read.
     fn state_cache(&self, shape: StateCacheShape) -> Result<Self::StateCache>;
 
@@ -206,6 +215,9 @@ pub trait Backend {
     ) -> Result<()>;
 
     fn select_rows(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer) -> Result<()>;
+
+    /// Gives `output` a row for each of the `runs` of rows, with their sum.
+    fn sum_rows(&self, input: &Self::Buffer, runs: &[Range<usize>], output: &mut Self::Buffer) -> Result<()>;
 
     /// Samples from each row of `logits` as its request says. It may overwrite the logits.
     fn sample(
@@ -261,6 +273,23 @@ impl Input {
 pub struct Epilogue<'a, V> {
     pub bias: Option<&'a V>,
     pub activation: Activation,
+}
+
+/// Some keys in the KV cache, and how they are scored.
+pub struct Keys<'a, V> {
+    pub attention: &'a Attention<V>,
+    pub batch: &'a Batch,
+    pub slot: CacheSlot,
+}
+
+impl<V> Keys<'_, V> {
+    /// Returns the heads of two parts, which must be fit to merge.
+    pub(crate) fn merged_heads([first, second]: &[Self; 2]) -> Heads {
+        let (first, second) = (first.attention, second.attention);
+        let fit = first.heads == second.heads && first.alibi.is_none() && second.alibi.is_none();
+        assert!(fit && second.sinks.is_none(), "merged_attention: the parts do not fit each other");
+        first.heads
+    }
 }
 
 pub struct Experts<'a, M, V> {

@@ -30,9 +30,10 @@ impl Batch {
         self.revise();
     }
 
-    /// Gives the next `rows` rows the positions from `position` on, and `keys` keys in the blocks of `table`.
+    /// Gives the next `rows` rows the positions from `position` on, and `keys` keys in the blocks of `table`. Only the
+    /// second part of a merged attention may have no keys.
     pub fn push(&mut self, rows: usize, position: usize, keys: usize, table: &[u32]) {
-        assert!(rows > 0 && keys > 0, "a span needs rows and keys");
+        assert!(rows > 0, "a span needs rows");
         let (first_row, first_block) = (self.rows(), self.blocks.len());
         self.blocks.extend_from_slice(&table[..keys.div_ceil(BLOCK_TOKENS)]);
         let table = first_block..self.blocks.len();

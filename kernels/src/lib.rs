@@ -17,7 +17,7 @@ mod sampling;
 mod state_batch;
 
 pub use backend::{
-    Backend, Epilogue, Experts, Gate, Groups, Input, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
+    Backend, Epilogue, Experts, Gate, Groups, Input, Keys, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
 };
 pub use batch::{Batch, Span};
 pub use error::{Error, Result};

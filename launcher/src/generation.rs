@@ -11,6 +11,11 @@ use crate::cli::flags::{GenerationConfig, ModelFlags};
 
 type Object = Map<String, Value>;
 
+const START: &str = "decoder_start_token_id";
+const BOS: &str = "bos_token_id";
+/// The default in T5Gemma's config class, which transformers 4 did not save. Its decoder starts from this token.
+const T5GEMMA_BOS: Token = 2;
+
 pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: bool) -> Result<Defaults, LoadError> {
     let (file, fields) = saved_fields(source)?;
     let mut config = penstock_router::service::GenerationConfig { origin: file.into(), fields, has_encoder };
@@ -37,19 +42,24 @@ pub fn end_with_tokenizers(defaults: &mut Defaults, flags: &ModelFlags, eos_toke
 
 fn saved_fields(source: &Source) -> Result<(&'static str, Object), LoadError> {
     let mut config = source.config().fields()?;
-    // A multimodal model has its token ids in the config of its text model, unless the wrapper sets its own.
-    if let Some(Value::Object(text)) = config.remove("text_config") {
+    // A multimodal model has its token ids in the config of its text model, and T5Gemma in that of its decoder, unless
+    // the wrapper sets its own.
+    if let Some(Value::Object(text)) = config.remove("text_config").or_else(|| config.remove("decoder")) {
         let unset = Vec::from_iter(text.into_iter().filter(|(name, _)| config.get(name).is_none_or(Value::is_null)));
         config.extend(unset);
+    }
+    if config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("t5gemma")) {
+        config.entry(BOS).or_insert(T5GEMMA_BOS.into());
     }
     let folder = source.folder_with(|folder| folder.join(GENERATION_CONFIG).exists());
     let Some(mut fields) = read_json_if_there::<Object>(&folder.join(GENERATION_CONFIG))? else {
         return Ok((CONFIG, config));
     };
-    // A generation config made by hand often lacks it, and no decoder can start without it.
-    const START: &str = "decoder_start_token_id";
-    if let (None | Some(Value::Null), Some(start)) = (fields.get(START), config.get(START)) {
-        fields.insert(START.into(), start.clone());
+    // A generation config made by hand often lacks both, and no decoder can start without one.
+    for name in [START, BOS] {
+        if let (None | Some(Value::Null), Some(token)) = (fields.get(name), config.get(name)) {
+            fields.insert(name.into(), token.clone());
+        }
     }
     Ok((GENERATION_CONFIG, fields))
 }

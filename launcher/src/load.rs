@@ -177,6 +177,11 @@ impl Plan {
             info!("recurrent state for {} sequences and snapshots, of up to {states}{place}", batch.slots);
         }
         info!("--max-input-tokens is {}, and --max-total-tokens is {}", limits.input_tokens, limits.total_tokens);
+        if let Some(native) = capacity.native_source_length().filter(|&native| limits.input_tokens < native)
+            && flags.limits.max_input_tokens.or(flags.limits.max_input_length).is_none()
+        {
+            info!("the model's source of {native} tokens is cut to the {} that fit in memory", limits.input_tokens);
+        }
         if flags.limits.max_total_tokens.is_none() && limits.total_tokens < capacity.native_length() {
             let more =
                 flags.limits.max_batch_total_tokens.map_or("more memory", |_| "a larger --max-batch-total-tokens");

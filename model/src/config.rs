@@ -31,13 +31,21 @@ impl ConfigFile {
     }
 
     pub fn fields(&self) -> Result<Map<String, Value>, LoadError> {
-        self.fields.get_or_init(|| read_json(&self.path)).clone()
+        self.fields.get_or_init(|| read_json(&self.path).map(with_umt5_type)).clone()
     }
 
     /// An adapter's folder need not have the file, and then it has no fields.
     pub fn fields_if_there(&self) -> Result<Map<String, Value>, LoadError> {
         if self.path.exists() { self.fields() } else { Ok(Map::new()) }
     }
+}
+
+/// Google's UMT5 checkpoints name their class, and no `model_type`.
+fn with_umt5_type(mut fields: Map<String, Value>) -> Map<String, Value> {
+    if fields.get("architectures").and_then(|classes| classes[0].as_str()).is_some_and(|it| it.starts_with("UMT5")) {
+        fields.entry("model_type").or_insert("umt5".into());
+    }
+    fields
 }
 
 /// A wrong field reads as its default and records an error, so that one pass finds all of them. Nothing that was read
@@ -70,12 +78,15 @@ impl Config {
         self.fields.insert(name.into(), value.into());
     }
 
-    /// Sets `vocab_size`, also in the `text_config` of a multimodal model.
+    /// Sets `vocab_size`, also in the sections that describe a text model or one of its sides.
     pub(crate) fn set_vocabulary(&mut self, size: usize) {
-        self.set("vocab_size", size);
-        if let Some(Value::Object(text)) = self.fields.get_mut("text_config") {
-            text.insert("vocab_size".into(), size.into());
+        fn set(fields: &mut Map<String, Value>, size: usize) {
+            fields.insert("vocab_size".into(), size.into());
+            for section in ["text_config", "encoder", "decoder"] {
+                fields.get_mut(section).and_then(Value::as_object_mut).into_iter().for_each(|it| set(it, size));
+            }
         }
+        set(&mut self.fields, size);
     }
 
     /// The same fields, with a family's own defaults for those that the file leaves out.

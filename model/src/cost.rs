@@ -51,7 +51,7 @@ impl Model {
         let (network, mut shapes) = (&self.spec.network, Vec::new());
         let of_layers = network.stacks().flat_map(|stack| &stack.layers).flat_map(|layer| {
             let (dense, experts, _) = feed_forward(layer);
-            let source = layer.cross_attention.iter().map(|cross| &cross.body.source.weights);
+            let source = layer.source_projection().map(|it| &it.weights);
             attention(layer).chain(source).chain(dense).chain(experts)
         });
         for slot in of_layers.chain(all_for_inputs(&network.main)).chain(self.head()) {
@@ -76,8 +76,10 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
     let of_layer = |(index, layer): (usize, &Slots)| {
         let (dense, experts, share) = feed_forward(layer);
         let [attending, fed] = [index <= last, index < last].map(|takes_all| if takes_all { rows } else { kept });
+        let globals = layer.attention().zip(layer.global_block());
         attending as f64 * attention(layer).chain(per_layer(stack, index)).map(values).sum::<f64>()
-            + source as f64 * layer.cross_attention.as_ref().map_or(0.0, |cross| values(&cross.body.source.weights))
+            + source as f64 * layer.source_projection().map_or(0.0, |it| values(&it.weights))
+            + globals.map_or(0.0, |(own, block)| (rows / block) as f64 * values(&own.input.weights))
             + scores(layer, rows, source).map(|it| attend(it, attending)).sum::<f64>()
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
@@ -97,9 +99,10 @@ fn all_for_inputs(stack: &Stack<MatrixSlot, VectorSlot>) -> impl Iterator<Item =
     of_layers.chain(stack.embedding.projections.iter().flatten())
 }
 
-/// A layer's self-attention and cross-attention, each with the number of its keys.
+/// A layer's self-attention, and its cross-attention or side keys, each with the number of its keys.
 fn scores(layer: &Slots, length: usize, source: usize) -> impl Iterator<Item = (&Attention<VectorSlot>, usize)> {
-    let cross = layer.cross_attention.as_ref().map(|cross| (&cross.body.scores, source));
+    let cross =
+        layer.other_scores().map(|scores| (scores, layer.global_block().map_or(source, |block| length / block)));
     layer.attention().map(|own| (&own.scores, length)).into_iter().chain(cross)
 }
 

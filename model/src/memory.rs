@@ -1,15 +1,19 @@
 //! The memory plan: how many KV cache blocks and state slots fit beside the weights, and so how long a request may be.
 
 use indicatif::HumanBytes;
+use penstock_ops::Mask;
 use penstock_protocol::{CacheLayout, LoadError, WorkerSize};
 
 use crate::kind::ModelKind;
 use crate::model::Model;
+use crate::spec::Role;
 
 /// On the CPU, a larger KV cache is taken only if one request needs it, since the prefix cache would fill any size.
 const DEFAULT_CACHE_BYTES: usize = 4 << 30;
 /// The context length of a model that neither its config nor its tokenizer bounds.
 const DEFAULT_LENGTH: usize = 2048;
+/// The same for the source of an encoder whose attention is all local, as LongT5's is.
+const LOCAL_ENCODER_LENGTH: usize = 16_384;
 /// The default chunk of a chunked prefill. A GPU needs many tokens to be kept busy, and is quickly done with them.
 const CPU_PREFILL_TOKENS: usize = 512;
 const GPU_PREFILL_TOKENS: usize = 2048;
@@ -45,6 +49,8 @@ pub struct Capacity {
     pub kind: ModelKind,
     pub positions: Option<usize>,
     pub tokenizer_length: Option<usize>,
+    /// Without it, an input has the same limits as an output.
+    pub source: Option<SourceCapacity>,
     pub layout: CacheLayout,
     pub block_bytes: usize,
     /// One sequence's recurrent state. It is zero for a model without recurrent layers.
@@ -52,6 +58,32 @@ pub struct Capacity {
     /// The memory that is free once the weights are loaded.
     pub spare_bytes: usize,
     pub on_gpu: bool,
+}
+
+/// The limits on an encoder-decoder's source.
+#[derive(Clone, Copy)]
+pub struct SourceCapacity {
+    positions: Option<usize>,
+    /// The length that the model and its tokenizer allow.
+    native: usize,
+    /// The length whose activations fit in the memory that the KV cache leaves, since a source is encoded in one pass.
+    encodable: usize,
+}
+
+impl SourceCapacity {
+    fn of(model: &Model, tokenizer_length: Option<usize>, spare_bytes: usize) -> Option<Self> {
+        let encoder = model.spec.network.encoder.as_ref().filter(|_| model.kind() == ModelKind::EncoderDecoder)?;
+        let is_local = encoder.attentions().all(|attention| attention.scores.mask != Mask::Full);
+        let usual = if is_local { LOCAL_ENCODER_LENGTH } else { DEFAULT_LENGTH };
+        let positions = model.input_positions();
+        let native = positions.into_iter().chain(tokenizer_length).min().unwrap_or(usual).min(MAX_TOKENS);
+        let slots = model.spec.network.slots().matrices;
+        let projections = slots.iter().filter(|slot| matches!(slot.role, Role::Projection | Role::DownProjection));
+        let widest = projections.map(|slot| slot.inputs().max(slot.outputs())).max().unwrap_or(0);
+        // A row is in three buffers as wide as the stream, in two as wide as a projection, and in the scratch cache.
+        let row = 3 * encoder.embedding.tokens.inputs() + 2 * widest + 2 * encoder.heads().kv_width();
+        Some(Self { positions, native, encodable: (spare_bytes / 4 / (row * size_of::<f32>())).max(DEFAULT_LENGTH) })
+    }
 }
 
 /// What a model is to run on.
@@ -110,12 +142,18 @@ impl Capacity {
             kind: model.kind(),
             positions: model.positions(),
             tokenizer_length,
+            source: SourceCapacity::of(model, tokenizer_length, spare_bytes),
             layout,
             block_bytes,
             slot_bytes: model.state_bytes(shards) / parts,
             spare_bytes: spare_bytes.saturating_sub(draft_states),
             on_gpu,
         })
+    }
+
+    /// The longest source that the model and its tokenizer allow, whatever the memory.
+    pub fn native_source_length(&self) -> Option<usize> {
+        self.source.map(|source| source.native)
     }
 
     /// The context length of the model and its tokenizer, whatever the memory.
@@ -138,12 +176,13 @@ impl Capacity {
 
         if self.kind == ModelKind::Pooling {
             let length = input.unwrap_or(native.min(total.unwrap_or(native)));
-            self.check_positions("--max-input-tokens", length)?;
+            check_positions("--max-input-tokens", length, self.positions)?;
             // A pooling model keeps no KV cache, so its blocks only stand for the most that a step holds.
             let blocks = prefill_tokens.max(length).div_ceil(block_tokens);
             return Ok(MemoryPlan { input_tokens: length, total_tokens: length, prefill_tokens, blocks, slots: 0 });
         }
 
+        let native_input = self.source.map_or(native, |source| source.native.min(source.encodable));
         let in_every_group = |tokens: usize| tokens.div_ceil(block_tokens) * layout.groups.len();
         let asked = total.max(input.map(|input| input + new_tokens));
         let slots = self.slots(cache_tokens, asked, prefill_tokens);
@@ -154,7 +193,8 @@ impl Capacity {
             None if self.on_gpu => (room / self.block_bytes).min(MAX_TOKENS / block_tokens),
             None => {
                 let tokens = total.unwrap_or(native).max(input.unwrap_or(0));
-                let one_request = in_every_group(tokens) + layout.source_blocks(tokens);
+                let one_request =
+                    in_every_group(tokens) + layout.source_blocks(tokens.max(input.unwrap_or(native_input)));
                 let usual = (DEFAULT_CACHE_BYTES - states.min(DEFAULT_CACHE_BYTES / 2)) / self.block_bytes;
                 one_request.max(usual).min(MAX_TOKENS / block_tokens).min(room / self.block_bytes)
             }
@@ -185,10 +225,13 @@ impl Capacity {
             return Err(LoadError::new("there is no room for a KV cache beside the weights", remedy));
         }
         let total = total.unwrap_or(native.min(longest).max(min_total));
-        let input = input.unwrap_or(if is_decoder { total - 1 } else { native.min(longest) });
+        let input = input.unwrap_or(if is_decoder { total - 1 } else { native_input.min(longest) });
 
-        for (flag, tokens) in [("--max-input-tokens", input + new_tokens), ("--max-total-tokens", total)] {
-            self.check_positions(flag, tokens)?;
+        let input_positions = self.source.map_or(self.positions, |source| source.positions);
+        for (flag, tokens, positions) in
+            [("--max-input-tokens", input + new_tokens, input_positions), ("--max-total-tokens", total, self.positions)]
+        {
+            check_positions(flag, tokens, positions)?;
             if tokens > longest {
                 let cause = format!("{flag} needs room for {tokens} tokens, and the KV cache has room for {longest}");
                 return Err(LoadError::new(cause, format!("Lower {flag}, or {more_cache}.")));
@@ -235,13 +278,6 @@ impl Capacity {
         wanted.min(share / self.slot_bytes).max(1)
     }
 
-    fn check_positions(&self, flag: &str, tokens: usize) -> Result<(), LoadError> {
-        self.positions.filter(|&positions| tokens > positions).map_or(Ok(()), |positions| {
-            let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
-            Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")))
-        })
-    }
-
     /// A GPU's KV cache is allocated whole at the start, so the `blocks` for these `tokens` must fit in `room`.
     /// `need_less` begins the remedy.
     fn check_gpu(&self, tokens: usize, blocks: usize, room: usize, need_less: &str) -> Result<(), LoadError> {
@@ -260,6 +296,13 @@ impl Capacity {
     }
 }
 
+fn check_positions(flag: &str, tokens: usize, positions: Option<usize>) -> Result<(), LoadError> {
+    positions.filter(|&positions| tokens > positions).map_or(Ok(()), |positions| {
+        let cause = format!("{flag} needs {tokens} positions, and the model has {positions}");
+        Err(LoadError::new(cause, format!("Lower {flag}, or leave it out.")))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use penstock_protocol::AttentionType::{Full, SlidingWindow};
@@ -272,6 +315,7 @@ mod tests {
             kind: ModelKind::Decoder,
             positions: Some(8192),
             tokenizer_length: None,
+            source: None,
             layout,
             block_bytes: 1 << 20,
             slot_bytes: 0,

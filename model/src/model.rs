@@ -206,9 +206,14 @@ impl Model {
         })
     }
 
-    /// The longest source, and the longest decoder sequence, if the model has a limit.
+    /// The longest sequence of the main stack, if the model has a limit.
     pub fn positions(&self) -> Option<usize> {
         self.spec.positions
+    }
+
+    /// The longest input, which for an encoder-decoder is a source.
+    pub fn input_positions(&self) -> Option<usize> {
+        self.spec.source_positions.or(self.spec.positions)
     }
 
     /// The type that the layers' weights are served in.

@@ -83,6 +83,15 @@ impl<V> Attention<V> {
 pub struct RelativeBias<V> {
     pub table: V,
     pub max_distance: usize,
+    /// How many positions a key stands for. It is one, except for LongT5's global keys.
+    pub block: usize,
+}
+
+impl<V> RelativeBias<V> {
+    /// The key, out of `keys`, that is at no distance from a query at `position`.
+    pub fn origin(&self, position: usize, keys: usize) -> usize {
+        if self.block == 1 { position } else { (position / self.block).min(keys.saturating_sub(1)) }
+    }
 }
 
 /// ALiBi adds `scale · slope · position` to a key's score, with a positive slope for each head. No model has both

@@ -201,7 +201,11 @@ impl SelfAttention {
         let rows: Vec<_> = lengths.iter().map(|len| random.values(len * width, 2.0)).collect();
         let angles: Vec<_> = lengths.iter().map(|len| random.values(len * rotary_dim, 1.0)).collect();
         let bias = |max_distance| {
-            random.vector(heads * (2 * max_distance + 1), 2.0).map(|table| RelativeBias { table, max_distance })
+            random.vector(heads * (2 * max_distance + 1), 2.0).map(|table| RelativeBias {
+                table,
+                max_distance,
+                block: 1,
+            })
         };
         let bias = self.max_distance.map(bias).transpose()?;
         let mut attention = Attention { soft_cap: self.soft_cap, bias, mask: self.mask, ..self.heads.plain() };

@@ -8,6 +8,7 @@ mod generator;
 mod heads;
 mod layer;
 mod matmul;
+mod merged;
 mod moe;
 mod quantized;
 mod recurrent;
@@ -33,6 +34,8 @@ pub enum Operation {
     Moe,
     Attention,
     CrossAttention,
+    MergedAttention,
+    SumRows,
     CopyBlock,
     Convolution,
     Scan,
@@ -48,7 +51,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 22] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
@@ -59,6 +62,8 @@ impl Operation {
         Self::Moe,
         Self::Attention,
         Self::CrossAttention,
+        Self::MergedAttention,
+        Self::SumRows,
         Self::CopyBlock,
         Self::Convolution,
         Self::Scan,
@@ -84,6 +89,8 @@ impl Operation {
             Self::Moe => "mixtures",
             Self::Attention => "self-attention",
             Self::CrossAttention => "cross-attention",
+            Self::MergedAttention => "merged attention",
+            Self::SumRows => "row sums",
             Self::CopyBlock => "block copies",
             Self::Convolution => "convolutions",
             Self::Scan => "scans",
@@ -113,6 +120,8 @@ impl Operation {
                 run_cases(subjects, plan.cases([18, 72], attention::SelfAttention::generate).chain(unusual))
             }
             Self::CrossAttention => run_cases(subjects, plan.cases([6, 24], cached::CrossAttention::generate)),
+            Self::MergedAttention => run_cases(subjects, plan.cases([6, 24], merged::MergedAttention::generate)),
+            Self::SumRows => run_cases(subjects, plan.cases([3, 16], merged::RowSums::generate)),
             Self::CopyBlock => run_cases(subjects, plan.cases([3, 12], cached::Copies::generate)),
             Self::Convolution => run_cases(subjects, plan.cases([6, 36], recurrent::Convolve::generate)),
             Self::Scan => run_cases(subjects, plan.cases([6, 24], recurrent::Recurrence::generate)),

@@ -19,26 +19,28 @@ mod recurrent;
 mod routing;
 mod sample;
 mod simd;
+mod sum_rows;
 mod thread_pool;
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::attention::{Attend, Run};
+use self::attention::{Attend, Run, Softmax};
 pub use self::collectives::ShmCollectives;
 use self::context::Context;
 pub use self::kv_cache::KvCache;
 use self::kv_cache::{Store, rotate_queries, with_pages};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
+use self::memory::Shared;
 pub use self::recurrent::StateCache;
 pub use self::simd::Isa;
 use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
-    KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, StateCacheShape,
+    Keys, KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, StateCacheShape,
     States, WeightFormat, Weights,
 };
 
@@ -46,6 +48,7 @@ pub struct Cpu {
     context: Context,
     collectives: Option<ShmCollectives>,
     attention_runs: RefCell<Vec<Run>>,
+    softmax_states: RefCell<Vec<[f32; 2]>>,
     block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
     experts: RefCell<moe::Workspace>,
@@ -62,6 +65,7 @@ impl Cpu {
             },
             collectives: None,
             attention_runs: RefCell::default(),
+            softmax_states: RefCell::default(),
             block_owners: RefCell::default(),
             embedded_ids: RefCell::default(),
             experts: RefCell::default(),
@@ -71,6 +75,14 @@ impl Cpu {
     /// Makes it one of several tensor-parallel shards.
     pub fn with_collectives(self, collectives: ShmCollectives) -> Self {
         Self { collectives: Some(collectives), ..self }
+    }
+
+    fn attend(&self, queries: &Buffer, keys: Keys<Vec<f32>>, cache: &KvCache, softmax: Softmax, output: &mut Buffer) {
+        let (Keys { attention, batch, slot }, runs) = (keys, &mut self.attention_runs.borrow_mut());
+        with_pages!(&cache.pages, |pages| {
+            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot), softmax: &softmax };
+            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
+        });
     }
 }
 
@@ -226,11 +238,22 @@ impl Backend for Cpu {
         slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        let runs = &mut self.attention_runs.borrow_mut();
-        with_pages!(&cache.pages, |pages| {
-            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot) };
-            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
-        });
+        self.attend(queries, Keys { attention, batch, slot }, cache, Softmax::Whole, output);
+        Ok(())
+    }
+
+    fn merged_attention(
+        &self,
+        queries: &Buffer,
+        parts: [Keys<Vec<f32>>; 2],
+        cache: &KvCache,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let states = &mut *self.softmax_states.borrow_mut();
+        states.resize(queries.rows() * Keys::merged_heads(&parts).num_heads, [0.0; 2]);
+        let [first, second] = parts;
+        self.attend(queries, first, cache, Softmax::Begin(Shared::new(states)), output);
+        self.attend(queries, second, cache, Softmax::Finish(states), output);
         Ok(())
     }
 
@@ -290,6 +313,11 @@ impl Backend for Cpu {
 
     fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
         input.select_rows(rows, output);
+        Ok(())
+    }
+
+    fn sum_rows(&self, input: &Buffer, runs: &[Range<usize>], output: &mut Buffer) -> Result<()> {
+        with_simd!(self.context.isa, |s| sum_rows::sum_rows(s, &self.context.pool, input, runs, output));
         Ok(())
     }
 

@@ -1,18 +1,20 @@
 //! Paged attention, and writes and block copies in the KV cache.
 
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use super::kernels::{Grid, HEAD_SIZES, Kernel};
 use super::operands::{padded_head, word};
 use super::params::{
-    Attend, BLOCK, CopyBlocks, Join, Pages, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
+    Attend, BLOCK, CopyBlocks, Join, Merge, Pages, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
     TILE_QUERIES, Type, WIDE_TILE_QUERIES, WIDEST_NARROW_HEAD, WIDEST_VALUE,
 };
+use super::queue::Ticket;
 use super::tiles::{Cuts, Tiles};
 use super::workspace::{Staged, StagedTiles, Use};
 use super::{Buffer, Context, KvCache, Vector};
 use crate::{
-    Attention, BLOCK_TOKENS, Batch, CacheSlot, Heads, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, Result, Rope, RopeStyle,
+    Attention, BLOCK_TOKENS, Batch, CacheSlot, Heads, Keys, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, Result, Rope,
+    RopeStyle,
 };
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
@@ -116,12 +118,51 @@ impl Context {
     pub(super) fn attention(
         &self,
         queries: &Buffer,
-        attention: &Attention<Vector>,
-        batch: &Batch,
+        keys: Keys<Vector>,
         cache: &KvCache,
-        slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
+        let Heads { num_heads, value_dim, .. } = keys.attention.heads;
+        let results = output.reshape(queries.rows, num_heads * value_dim);
+        // SAFETY: `reshape` has found room for the results.
+        output.leave_open(unsafe { self.launch_attention(queries, keys, cache, results, null_mut()) }?);
+        Ok(())
+    }
+
+    /// Each part is an attention of its own, and their outputs are then weighted by their shares of the softmax.
+    pub(super) fn merged_attention(
+        &self,
+        queries: &Buffer,
+        parts: [Keys<Vector>; 2],
+        cache: &KvCache,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let (Heads { num_heads, value_dim, .. }, rows) = (Keys::merged_heads(&parts), queries.rows);
+        let width = num_heads * value_dim;
+        let values = self.attention.merged_values.rows(&self.device, 2 * rows, width, Type::F32)?;
+        let weights: *mut f32 = self.attention.merged_weights.reserve(&self.device, 4 * rows * num_heads)?;
+        for (first, keys) in [0, rows].into_iter().zip(parts) {
+            let own = (values.skip(first * values.stride as usize), weights.wrapping_add(2 * first * num_heads));
+            // SAFETY: both have room for two parts.
+            unsafe { self.launch_attention(queries, keys, cache, own.0, own.1) }?;
+        }
+        let (heads, value_size) = (word(num_heads), word(value_dim));
+        let params = Merge { values, weights, output: output.reshape(rows, width), heads, value_size };
+        // SAFETY: the output has the shape of one part.
+        output.leave_open(unsafe { self.launch(self.kernels.merge.on(Grid::across(rows, width), params)) });
+        Ok(())
+    }
+
+    /// # Safety
+    /// `results` has room for each query's output. `weights` is null, or has room for two numbers for each query.
+    unsafe fn launch_attention(
+        &self,
+        queries: &Buffer,
+        Keys { attention, batch, slot }: Keys<Vector>,
+        cache: &KvCache,
+        results: Rows,
+        weights: *mut f32,
+    ) -> Result<Ticket> {
         let Attention {
             heads: Heads { num_heads: heads, num_kv_heads: kv_heads, head_dim, value_dim, .. }, mask, ..
         } = *attention;
@@ -136,7 +177,6 @@ impl Context {
         let stage = || self.stage_tiles(batch, mask, Cuts { group, queries: tiling.queries, shares });
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
             self.once(&self.attention.tiles, batch, cache, Some((attention.heads, mask)), stage)?;
-        let results = output.reshape(queries.rows, heads * value_dim);
         // This reserves room for any batch, even if this one is not split, so that the warm-up allocates it.
         let places = 2 * shares * tiling.queries * kv_heads;
         let partials = Partials {
@@ -157,9 +197,11 @@ impl Context {
             output: results,
             pages,
             partials,
+            weights,
             tiles,
             bias: bias.map_or(null(), |bias| bias.table.values(heads * (2 * bias.max_distance + 1))),
             max_distance: word(bias.map_or(0, |bias| bias.max_distance)),
+            bias_block: word(bias.map_or(1, |bias| bias.block)),
             group: word(group),
             before,
             after,
@@ -172,15 +214,14 @@ impl Context {
             rounds_to_bfloat16: alibi.is_some_and(|alibi| alibi.rounds_to_bfloat16),
         };
         let (value_size, tile_queries) = (pages.value_size, word(tiling.queries));
-        let join = Join { partials, output: results, joints, group: word(group), value_size, tile_queries };
+        let join = Join { partials, weights, output: results, joints, group: word(group), value_size, tile_queries };
         let joint_grid = Grid::new([joint_count, kv_heads, 1], word(tiling.columns));
         // SAFETY: the tiles cover the batch's rows, their tables cover their keys with blocks that the cache has, and
         // the partials have room for all the slots that `Tiles` can use.
-        output.leave_open(unsafe {
+        Ok(unsafe {
             let attended = self.launch(kernel.on(block.times([tile_count, kv_heads, 1]), params));
             attended.and(self.launch(self.kernels.join.on(joint_grid, join)))
-        });
-        Ok(())
+        })
     }
 
     /// The tiling for keys and values of at most this `size`.

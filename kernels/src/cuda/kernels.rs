@@ -12,8 +12,9 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul, Mix,
-    MixExperts, NormGate, NormGroups, Recur, RopeStore, Route, Rows, Sample, Sort, SumSquares, Type,
+    Activate, AddNorm, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul,
+    Merge, Mix, MixExperts, NormGate, NormGroups, Recur, RopeStore, Route, Rows, Sample, Sort, SumRows, SumSquares,
+    Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -61,7 +62,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Mix MixExperts Matmul NormGate NormGroups Recur RopeStore Route Sort SumSquares);
+params!(Activate AddNorm ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups Recur RopeStore Route Sort SumRows SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -146,6 +147,7 @@ impl Launch {
             | Params::AddNorm(AddNorm { output, .. })
             | Params::Activate(Activate { output, .. })
             | Params::CopyHeads(CopyHeads { to: output, .. })
+            | Params::Merge(Merge { output, .. })
             | Params::Attend(Attend { output, .. })
             | Params::Convolve(Convolve { output, .. })
             | Params::NormGate(NormGate { output, .. })
@@ -221,6 +223,8 @@ pub(super) struct Kernels {
     int4: Typed<Quantized>,
     int8: Typed<Quantized>,
     pub(super) join: Kernel<Join>,
+    pub(super) merge: Kernel<Merge>,
+    pub(super) sum_rows: Kernel<SumRows>,
     pub(super) mix: Kernel<Mix>,
     pub(super) matmul_tall: Typed<Kernel<Matmul>>,
     pub(super) matmul_thin: Typed<Kernel<Matmul>>,
@@ -253,6 +257,8 @@ impl Kernels {
             int4: Typed::new(|kind| Quantized::find(&module, &format!("int4_{kind}")))?,
             int8: Typed::new(|kind| Quantized::find(&module, &format!("int8_{kind}")))?,
             join: module.find("join")?,
+            merge: module.find("merge")?,
+            sum_rows: module.find("sum_rows")?,
             mix: module.find("mix")?,
             matmul_tall: Typed::new(|kind| module.find(&format!("matmul_tall_{kind}")))?,
             matmul_thin: Typed::new(|kind| module.find(&format!("matmul_thin_{kind}")))?,

@@ -58,7 +58,7 @@ pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
 use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 use crate::{
-    Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
+    Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input, Keys,
     KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
     StateCacheShape, States, WeightFormat, Weights,
 };
@@ -273,7 +273,17 @@ impl Backend for Cuda {
         slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        self.0.attention(queries, attention, batch, cache, slot, output)
+        self.0.attention(queries, Keys { attention, batch, slot }, cache, output)
+    }
+
+    fn merged_attention(
+        &self,
+        queries: &Buffer,
+        parts: [Keys<Vector>; 2],
+        cache: &KvCache,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.merged_attention(queries, parts, cache, output)
     }
 
     fn state_cache(&self, shape: StateCacheShape) -> Result<StateCache> {
@@ -326,6 +336,10 @@ impl Backend for Cuda {
 
     fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
         self.0.select_rows(input, rows, output)
+    }
+
+    fn sum_rows(&self, input: &Buffer, runs: &[Range<usize>], output: &mut Buffer) -> Result<()> {
+        self.0.sum_rows(input, runs, output)
     }
 
     fn sample(

@@ -362,9 +362,13 @@ pub struct Attend {
     pub output: Rows,
     pub pages: Pages,
     pub partials: Partials,
+    /// Unless it is null, it takes the largest score and the sum of the weights, for each head of each row.
+    pub weights: *mut f32,
     pub tiles: *const Tile,
     pub bias: *const f32,
     pub max_distance: u32,
+    /// How many positions a key stands for in the distances of the biases.
+    pub bias_block: u32,
     pub group: u32,
     /// A query sees so many keys before and after its own. If `chunk` is not zero, it sees back to its chunk's start.
     pub before: u32,
@@ -384,11 +388,34 @@ pub struct Attend {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Join {
     pub partials: Partials,
+    /// As in [`Attend`].
+    pub weights: *mut f32,
     pub output: Rows,
     pub joints: *const Joint,
     pub group: u32,
     pub value_size: u32,
     pub tile_queries: u32,
+}
+
+/// Merges two attentions into one softmax. `values` and `weights` have all rows of the first, then those of the second.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Merge {
+    pub values: Rows,
+    pub weights: *const f32,
+    pub output: Rows,
+    pub heads: u32,
+    pub value_size: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct SumRows {
+    pub from: Rows,
+    pub to: Rows,
+    /// For each row of `to`, where its run of rows starts and ends.
+    pub bounds: *const u32,
+    pub width: u32,
 }
 
 /// Copies `width` values of each head of each row. A step is the distance between two heads.

@@ -6,7 +6,8 @@ use std::ptr::null;
 use super::kernels::{Grid, Launch};
 use super::operands::word;
 use super::params::{
-    ActivationKind, AddNorm, ApplyGate, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID, SumSquares,
+    ActivationKind, AddNorm, ApplyGate, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID, SumRows,
+    SumSquares,
 };
 use super::slabs::bit_count;
 use super::{Buffer, Context, Matrix, Vector, sample};
@@ -74,6 +75,16 @@ impl Context {
         assert!(rows.iter().all(|&row| (row as usize) < input.rows), "select_rows: there is no such row");
         let (from, to) = (input.view(&mut self.queue()), output.reshape(rows.len(), input.width));
         self.gather(Gather::copy(from, to, input.rows, input.width), rows, output)
+    }
+
+    pub(super) fn sum_rows(&self, input: &Buffer, runs: &[Range<usize>], output: &mut Buffer) -> Result<()> {
+        assert!(runs.iter().all(|run| run.end <= input.rows), "sum_rows: there is no such row");
+        let bounds = Vec::from_iter(runs.iter().flat_map(|run| [word(run.start), word(run.end)]));
+        let (from, to) = (input.view(&mut self.queue()), output.reshape(runs.len(), input.width));
+        let params = SumRows { from, to, bounds: self.queue().stage(&bounds)?, width: word(input.width) };
+        // SAFETY: the runs are within the input, and the output has a row for each.
+        unsafe { self.launch(self.kernels.sum_rows.on(Grid::across(runs.len(), input.width), params)) };
+        Ok(())
     }
 
     fn gather(&self, gather: Gather, ids: &[u32], output: &mut Buffer) -> Result<()> {

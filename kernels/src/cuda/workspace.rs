@@ -11,6 +11,9 @@ use crate::{Heads, Mask};
 pub(super) struct AttentionWorkspace {
     pub(super) weights: Scratch,
     pub(super) values: Scratch,
+    /// The outputs of both parts of a merged attention, and their softmaxes' states.
+    pub(super) merged_values: Scratch,
+    pub(super) merged_weights: Scratch,
     pub(super) slots: Staged<*const u32>,
     pub(super) tiles: Staged<StagedTiles>,
     /// The newest launch that copies blocks: its ticket, its cache's address, and its pairs of source and target

@@ -18,8 +18,8 @@ use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
     Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate,
-    GatedNorm, Groups, Heads, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError, SampleOutput,
-    SampleRequest, Scan, StateCacheShape, States, Tensor, WeightFormat, Weights,
+    GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError,
+    SampleOutput, SampleRequest, Scan, StateCacheShape, States, Tensor, WeightFormat, Weights,
 };
 
 pub struct Reference;
@@ -50,6 +50,45 @@ fn rotate_heads(all: &mut [f32], heads: Heads, angles: &[f32], style: RopeStyle)
 fn alibi_bias(alibi: &Alibi<Vec<f32>>, head: usize, key: usize) -> f64 {
     let round = |x: f64| if alibi.rounds_to_bfloat16 { half::bf16::from_f32(x as f32).to_f64() } else { x };
     f64::from(alibi.scale) * round(round(alibi.slopes[head].into()) * round(key as f64))
+}
+
+impl KvCache {
+    /// Attention with one softmax over the keys of all `parts`.
+    fn attend(&self, queries: &Rows, parts: &[Keys<Vec<f32>>]) -> Rows {
+        let first = parts[0].attention;
+        let Heads { num_heads, num_kv_heads, head_dim, value_dim, latent } = first.heads;
+        assert!(parts.iter().all(|it| first.heads.can_read(self.shape.heads(it.slot))), "the cache has other heads");
+        let of_row = |(row, queries): (usize, &Vec<f32>)| {
+            let seen = Vec::from_iter(parts.iter().flat_map(|&Keys { attention, batch, slot }| {
+                let span = batch.spans().iter().find(|span| span.rows.contains(&row)).expect("each row has a span");
+                let (position, table) = (span.position + row - span.rows.start, batch.table(span));
+                let origin = attention.bias.as_ref().map_or(0, |bias| bias.origin(position, span.keys));
+                attention.mask.visible(position, span.keys).map(move |at| {
+                    let block = &self.blocks[&(table[at / BLOCK_TOKENS] as usize)];
+                    (attention, at, origin, &block[&(slot, at % BLOCK_TOKENS)])
+                })
+            }));
+            let of_head = |(head, query): (usize, &[f32])| {
+                let kv_head = head * num_kv_heads / num_heads;
+                let scores = seen.iter().map(|&(attention, at, origin, cached)| {
+                    let bias = attention.bias.as_ref().map_or(0.0, |bias| {
+                        let distance = (at + bias.max_distance).saturating_sub(origin).min(2 * bias.max_distance);
+                        bias.table[head * (2 * bias.max_distance + 1) + distance]
+                    });
+                    let alibi = attention.alibi.as_ref().map_or(0.0, |alibi| alibi_bias(alibi, head, at));
+                    let cap = attention.soft_cap.map_or(Activation::Identity, Activation::SoftCap);
+                    let key = &cached[kv_head * head_dim..][..head_dim];
+                    activate(dot(query, key) * f64::from(attention.scale), cap) + f64::from(bias) + alibi
+                });
+                let sink = first.sinks.as_ref().map(|sinks| f64::from(sinks[head]));
+                let weights = softmax(&Vec::from_iter(scores.chain(sink)));
+                let value = if latent { kv_head * head_dim } else { num_kv_heads * head_dim + kv_head * value_dim };
+                weighted_sum(&weights, &Vec::from_iter(seen.iter().map(|(.., cached)| &cached[value..][..value_dim])))
+            };
+            queries.chunks(head_dim).take(num_heads).enumerate().flat_map(of_head).collect()
+        };
+        queries.iter().enumerate().map(of_row).collect()
+    }
 }
 
 impl Backend for Reference {
@@ -217,35 +256,19 @@ impl Backend for Reference {
         slot: CacheSlot,
         output: &mut Rows,
     ) -> Result<()> {
-        let Heads { num_heads, num_kv_heads, head_dim, value_dim, latent } = attention.heads;
-        assert!(attention.heads.can_read(cache.shape.heads(slot)), "attention: the cache has other heads");
-        let cap = attention.soft_cap.map_or(Activation::Identity, Activation::SoftCap);
-        output.clear();
-        for span in batch.spans() {
-            let table = batch.table(span);
-            let cached = |key| &cache.blocks[&(table[key / BLOCK_TOKENS] as usize)][&(slot, key % BLOCK_TOKENS)];
-            for (position, row) in (span.position..).zip(&queries[span.rows.clone()]) {
-                let keys = attention.mask.visible(position, span.keys);
-                let cached = Vec::from_iter(keys.clone().map(cached));
-                let attend = |(head, query): (usize, &[f32])| {
-                    let kv_head = head * num_kv_heads / num_heads;
-                    let score = |(at, cached): (usize, &&Vec<f32>)| {
-                        let bias = attention.bias.as_ref().map_or(0.0, |bias| {
-                            let distance = (at + bias.max_distance).saturating_sub(position).min(2 * bias.max_distance);
-                            bias.table[head * (2 * bias.max_distance + 1) + distance]
-                        });
-                        let alibi = attention.alibi.as_ref().map_or(0.0, |alibi| alibi_bias(alibi, head, at));
-                        let key = &cached[kv_head * head_dim..][..head_dim];
-                        activate(dot(query, key) * f64::from(attention.scale), cap) + f64::from(bias) + alibi
-                    };
-                    let sink = attention.sinks.as_ref().map(|sinks| f64::from(sinks[head]));
-                    let weights = softmax(&Vec::from_iter(keys.clone().zip(&cached).map(score).chain(sink)));
-                    let value = if latent { kv_head * head_dim } else { num_kv_heads * head_dim + kv_head * value_dim };
-                    weighted_sum(&weights, &Vec::from_iter(cached.iter().map(|cached| &cached[value..][..value_dim])))
-                };
-                output.push(row.chunks(head_dim).take(num_heads).enumerate().flat_map(attend).collect());
-            }
-        }
+        *output = cache.attend(queries, &[Keys { attention, batch, slot }]);
+        Ok(())
+    }
+
+    fn merged_attention(
+        &self,
+        queries: &Rows,
+        parts: [Keys<Vec<f32>>; 2],
+        cache: &KvCache,
+        output: &mut Rows,
+    ) -> Result<()> {
+        Keys::merged_heads(&parts);
+        *output = cache.attend(queries, &parts);
         Ok(())
     }
 
@@ -295,6 +318,14 @@ impl Backend for Reference {
 
     fn select_rows(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
         *output = rows.iter().map(|&row| input[row as usize].clone()).collect();
+        Ok(())
+    }
+
+    fn sum_rows(&self, input: &Rows, runs: &[Range<usize>], output: &mut Rows) -> Result<()> {
+        let sum = |run: &Range<usize>| {
+            weighted_sum(&vec![1.0; run.len()], &Vec::from_iter(input[run.clone()].iter().map(Vec::as_slice)))
+        };
+        *output = runs.iter().map(sum).collect();
         Ok(())
     }
 

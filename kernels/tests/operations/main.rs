@@ -63,6 +63,8 @@ tests! {
     a_moe_is_the_references_and_its_rows_do_not_depend_on_their_batch: Moe,
     attention_is_the_references_and_the_same_in_chunks_of_any_size: Attention,
     rows_that_share_a_source_attend_as_they_would_alone: CrossAttention,
+    two_sets_of_keys_share_one_softmax: MergedAttention,
+    runs_of_rows_are_summed: SumRows,
     blocks_are_copied_in_order: CopyBlock,
     a_recurrent_convolution_is_the_references_however_its_sequences_are_cut: Convolution,
     a_recurrent_scan_is_the_references_however_its_sequences_are_cut: Scan,

@@ -36,12 +36,18 @@ fn with_head(config: &Config, spec: ModelSpec, start: impl FnOnce() -> DecoderSt
 
 /// Builds an encoder-decoder, with `stack` called for each side.
 pub(super) fn both_sides(config: &Config, stack: impl Fn(&Side) -> Stack) -> ModelSpec {
+    both_sides_under("model.", config, stack)
+}
+
+pub(super) fn both_sides_under(prefix: &'static str, config: &Config, stack: impl Fn(&Side) -> Stack) -> ModelSpec {
     let config =
         &config.with_aliases(&[("hidden_size", "d_model"), ("num_attention_heads", "encoder_attention_heads")]);
     let (hidden_size, positions) = (config.size("d_model", 1024), config.size("max_position_embeddings", 1024));
-    let [encoder, decoder] = ["encoder", "decoder"].map(|name| stack(&Side { config, name, hidden_size, positions }));
-    let tied = tied(config, true, &["model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]);
-    ModelSpec { positions: Some(positions), ..ModelSpec::new("model.", Some(encoder), decoder, tied) }
+    let [encoder, decoder] =
+        ["encoder", "decoder"].map(|name| stack(&Side { config, prefix, name, hidden_size, positions }));
+    let tables = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"].map(|module| format!("{prefix}{module}"));
+    let tied = tied(config, true, &tables.each_ref().map(String::as_str));
+    ModelSpec { positions: Some(positions), ..ModelSpec::new(prefix, Some(encoder), decoder, tied) }
 }
 
 pub(super) fn with_logit_bias(mut spec: ModelSpec) -> ModelSpec {
@@ -55,6 +61,7 @@ pub(super) fn with_logit_bias(mut spec: ModelSpec) -> ModelSpec {
 /// The encoder or the decoder.
 pub(super) struct Side<'a> {
     config: &'a Config,
+    prefix: &'static str,
     pub(super) name: &'static str,
     pub(super) hidden_size: usize,
     pub(super) positions: usize,
@@ -62,10 +69,10 @@ pub(super) struct Side<'a> {
 
 impl Side<'_> {
     pub(super) fn at(&self, module: &str) -> String {
-        format!("model.{}.{module}", self.name)
+        format!("{}{}.{module}", self.prefix, self.name)
     }
 
-    fn norm(&self, module: &str) -> Norm<VectorSlot> {
+    pub(super) fn norm(&self, module: &str) -> Norm<VectorSlot> {
         VectorSlot::layer_norm(&self.at(module), self.hidden_size, EPS)
     }
 

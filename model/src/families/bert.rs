@@ -93,8 +93,11 @@ pub(super) fn mpnet(config: &Config) -> ModelSpec {
     let biases =
         buckets.biases("mpnet.encoder.relative_attention_bias.weight", [rows, stack.heads().num_heads], Mask::Full);
     for (_, attention) in stack.attentions_mut() {
-        attention.scores.bias =
-            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: buckets.max_distance });
+        attention.scores.bias = Some(RelativeBias {
+            table: VectorSlot(vec![biases.clone()]),
+            max_distance: buckets.max_distance,
+            block: 1,
+        });
     }
     spec
 }

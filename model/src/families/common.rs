@@ -1,9 +1,11 @@
 //! The config fields and modules that several families share.
 
+use std::convert::Infallible;
+
 use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask};
 
 use crate::config::Config;
-use crate::spec::{self, Heads, MatrixSlot, ModelSpec, VectorSlot};
+use crate::spec::{self, Fill, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};
 
 pub(super) type Linear = spec::Linear<MatrixSlot, VectorSlot>;
 pub(super) type Dense = spec::Dense<MatrixSlot, VectorSlot>;
@@ -58,6 +60,39 @@ pub(super) fn scores(heads: Heads, mask: Mask) -> Attention<VectorSlot> {
 pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Vec<String> {
     let head = config.or("tie_word_embeddings", by_default).then_some(&"lm_head");
     embeddings.iter().chain(head).map(|module| format!("{module}.weight")).collect()
+}
+
+/// The same stack, after an `edit` to each part of its matrices and vectors.
+pub(super) fn edited(stack: &Stack, edit: impl Fn(&mut Part)) -> Stack {
+    struct Editor<E>(E);
+    impl<E: Fn(&mut Part)> Fill for Editor<E> {
+        type Matrix = MatrixSlot;
+        type Vector = VectorSlot;
+        type Error = Infallible;
+
+        fn matrix(&mut self, slot: &MatrixSlot) -> Result<MatrixSlot, Infallible> {
+            let mut slot = slot.clone();
+            slot.parts.iter_mut().for_each(&self.0);
+            Ok(slot)
+        }
+
+        fn vector(&mut self, slot: &VectorSlot) -> Result<VectorSlot, Infallible> {
+            let mut slot = slot.clone();
+            slot.0.iter_mut().for_each(&self.0);
+            Ok(slot)
+        }
+
+        fn scalar(&mut self, _: &VectorSlot) -> Result<f32, Infallible> {
+            Ok(1.0)
+        }
+    }
+    let Ok(stack) = stack.fill(&mut Editor(edit));
+    stack
+}
+
+/// The same stack, with the second of each pair of `names` in place of the first.
+pub(super) fn renamed(stack: &Stack, names: &[[&str; 2]]) -> Stack {
+    edited(stack, |part| names.iter().for_each(|[old, new]| part.name = part.name.replacen(old, new, 1)))
 }
 
 /// Gives `sliding_window`, if the config has one, to the layers that `slides` picks by their index.

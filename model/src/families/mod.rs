@@ -22,6 +22,7 @@ mod granite;
 mod granite_moe;
 pub(crate) mod heads;
 mod latent;
+mod led;
 mod lfm;
 mod llama;
 mod llama4;
@@ -42,6 +43,7 @@ mod rotary;
 mod smollm;
 mod starcoder;
 mod t5;
+mod t5gemma;
 mod wrappers;
 
 use std::collections::BTreeMap;
@@ -81,11 +83,13 @@ const FAMILIES: &[(&str, Family)] = &[
     ("granitemoe", granite::granite_moe),
     ("granitemoehybrid", granite::granite_hybrid),
     ("granitemoeshared", granite::granite_moe_shared),
+    ("led", led::led),
     ("lfm2", lfm::lfm2),
     ("lfm2_moe", lfm::lfm2_moe),
     ("lfm3", lfm::lfm3),
     ("llama", llama::llama),
     ("llama4_text", llama4::llama4),
+    ("longt5", t5::longt5),
     ("m2m_100", m2m_100::m2m_100),
     ("marian", marian::marian),
     ("mbart", bart::mbart),
@@ -116,6 +120,9 @@ const FAMILIES: &[(&str, Family)] = &[
     ("smollm3", smollm::smollm3),
     ("starcoder2", starcoder::starcoder2),
     ("t5", t5::t5),
+    ("t5gemma", t5gemma::t5gemma),
+    ("t5gemma2", t5gemma::t5gemma2),
+    ("umt5", t5::umt5),
 ];
 
 const ENCODERS: &[(&str, Family)] = &[
@@ -142,8 +149,10 @@ pub(crate) fn family_kind(config: &Config) -> Option<FamilyKind> {
     let model_type = config.peek("model_type")?.as_str()?;
     let is_among = |families: &[(&str, Family)]| families.iter().any(|(name, _)| *name == model_type);
     match model_type {
-        "t5" | "mt5" => Some(FamilyKind::Either),
-        "bart" | "m2m_100" | "marian" | "mbart" | "pegasus" => Some(FamilyKind::EncoderDecoder),
+        "t5" | "mt5" | "umt5" => Some(FamilyKind::Either),
+        "bart" | "led" | "longt5" | "m2m_100" | "marian" | "mbart" | "pegasus" | "t5gemma" | "t5gemma2" => {
+            Some(FamilyKind::EncoderDecoder)
+        }
         _ if is_among(ENCODERS) => Some(FamilyKind::Encoder),
         _ => (is_among(FAMILIES) || wrappers::names().any(|name| name == model_type)).then_some(FamilyKind::Decoder),
     }
@@ -196,8 +205,8 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         if spec.network.encoder.is_none() {
             spec = heads::with_score(config, name, spec);
         } else {
-            let cause = format!("the model was saved as a sequence classifier, and transformers has none for {name}");
-            config.fault(cause, "Of the encoder-decoders, Penstock classifies with bart, mbart, t5 and mt5.");
+            let cause = format!("the model was saved as a sequence classifier, and Penstock has none for {name}");
+            config.fault(cause, "Of the encoder-decoders, Penstock classifies with bart, mbart, t5, mt5 and umt5.");
         }
     } else if is_saved_as(config, ENCODER) && family_kind(config) == Some(FamilyKind::Decoder) {
         // The sentence-transformers modules replace this pooler later.

@@ -1,4 +1,4 @@
-//! T5: the original, the gated v1.1 and Flan, and mT5.
+//! T5: the original, the gated v1.1 and Flan, mT5, UMT5 and LongT5.
 
 use penstock_ops::{Activation, Attention, Mask, RelativeBias};
 use serde_json::json;
@@ -9,14 +9,39 @@ use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
     CrossAttention, DecoderStart, Embedding, Heads, LayerLayout, MatrixSlot, Mixer, ModelSpec, Part, SelfAttention,
-    Sublayer, VectorSlot, View,
+    SideKeys, SideOrigin, Sublayer, VectorSlot, View,
 };
 
 /// A table of biases is kept for each distance up to `relative_attention_max_distance`, so that needs a bound.
 const MAX_RELATIVE_DISTANCE: usize = 1 << 14;
 
 pub(super) fn t5(config: &Config) -> ModelSpec {
-    let mut spec = unscaled(config);
+    scaled(config, T5::read(config))
+}
+
+/// UMT5 is T5 at mT5's sizes, with position biases of its own in every layer.
+pub(super) fn umt5(config: &Config) -> ModelSpec {
+    let config = &with_mt5_sizes(config);
+    scaled(config, T5 { shares_biases: false, ..T5::read(config) })
+}
+
+/// LongT5 is T5 with local attention in its encoder, to which transient global attention adds a key for each block.
+pub(super) fn longt5(config: &Config) -> ModelSpec {
+    let radius = config.or::<u32>("local_radius", 127) as usize;
+    let (module, global_block) = match config.text("encoder_attention_type", "local").as_str() {
+        "local" => ("LocalSelfAttention", None),
+        "transient-global" => ("TransientGlobalSelfAttention", Some(config.size("global_block_size", 16))),
+        _ => {
+            config.unsupported("encoder_attention_type", "It implements local and transient-global.");
+            ("LocalSelfAttention", None)
+        }
+    };
+    let encoder = Mixing { module, mask: Mask::Band { before: radius, after: radius }, global_block };
+    scaled(config, T5 { encoder, ..T5::read(config) })
+}
+
+fn scaled(config: &Config, t5: T5) -> ModelSpec {
+    let mut spec = unscaled(config, t5);
     // Only the language head takes a scaled output.
     if spec.network.head.tokens().is_some()
         && config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true))
@@ -29,21 +54,27 @@ pub(super) fn t5(config: &Config) -> ModelSpec {
 
 /// mT5 is T5 v1.1, and never scales its decoder's output.
 pub(super) fn mt5(config: &Config) -> ModelSpec {
-    unscaled(&config.with_defaults(json!({
-        "vocab_size": 250_112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu",
-    })))
+    let config = &with_mt5_sizes(config);
+    unscaled(config, T5::read(config))
 }
 
-fn unscaled(config: &Config) -> ModelSpec {
-    let (t5, layers) = (T5::read(config), config.layers("num_layers", 6));
+fn with_mt5_sizes(config: &Config) -> Config {
+    config.with_defaults(json!({
+        "vocab_size": 250_112, "d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu",
+    }))
+}
+
+fn unscaled(config: &Config, t5: T5) -> ModelSpec {
+    let layers = config.layers("num_layers", 6);
     let classifies = is_saved_as(config, CLASSIFIER);
     let prefix = if classifies { "transformer." } else { "" };
-    let encoder = t5.stack(&format!("{prefix}encoder"), layers, Mask::Full);
+    let encoder = t5.stack(&format!("{prefix}encoder"), layers, t5.encoder);
     if is_saved_as(config, ENCODER) {
         let tied = ["shared", "encoder.embed_tokens"].map(|module| format!("{module}.weight")).into();
         return ModelSpec { tied, overflows_float16: true, ..ModelSpec::of_encoder("", encoder) };
     }
-    let decoder = t5.stack(&format!("{prefix}decoder"), config.layers("num_decoder_layers", layers), Mask::Causal);
+    let decoder =
+        t5.stack(&format!("{prefix}decoder"), config.layers("num_decoder_layers", layers), Mixing::plain(Mask::Causal));
     let tables = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"].map(|module| format!("{prefix}{module}"));
     let tied = tied(config, true, &tables.each_ref().map(String::as_str));
     let spec = ModelSpec { overflows_float16: true, ..ModelSpec::new(prefix, Some(encoder), decoder, tied) };
@@ -63,6 +94,23 @@ struct T5 {
     gated: bool,
     activation: Activation,
     buckets: Buckets,
+    /// Whether the first layer's position biases serve every layer.
+    shares_biases: bool,
+    encoder: Mixing,
+}
+
+/// A stack's kind of self-attention.
+#[derive(Clone, Copy)]
+struct Mixing {
+    module: &'static str,
+    mask: Mask,
+    global_block: Option<usize>,
+}
+
+impl Mixing {
+    fn plain(mask: Mask) -> Self {
+        Self { module: "SelfAttention", mask, global_block: None }
+    }
 }
 
 /// How relative positions are bucketed into the rows of a table of attention biases.
@@ -90,13 +138,12 @@ impl T5 {
                 count: config.size("relative_attention_num_buckets", 32),
                 max_distance: config.count("relative_attention_max_distance", 128, MAX_RELATIVE_DISTANCE),
             },
+            shares_biases: true,
+            encoder: Mixing::plain(Mask::Full),
         }
     }
 
-    fn stack(&self, side: &str, layers: usize, mask: Mask) -> Stack {
-        // The first layer's biases serve every layer.
-        let name = format!("{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
-        let biases = self.buckets.biases(&name, [self.buckets.count, self.heads.num_heads], mask);
+    fn stack(&self, side: &str, layers: usize, mixing: Mixing) -> Stack {
         Stack {
             embedding: Embedding::new(MatrixSlot::table(
                 &format!("{side}.embed_tokens"),
@@ -106,25 +153,42 @@ impl T5 {
             rotaries: Vec::new(),
             layout: LayerLayout::PreNorm,
             activation: self.activation,
-            layers: (0..layers).map(|index| self.layer(&format!("{side}.block.{index}"), mask, &biases)).collect(),
+            layers: (0..layers).map(|index| self.layer(side, index, mixing)).collect(),
             final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.hidden_size, self.eps)),
         }
     }
 
-    fn layer(&self, block: &str, mask: Mask, biases: &Part) -> Layer {
+    fn layer(&self, side: &str, index: usize, Mixing { module: own, mask, global_block }: Mixing) -> Layer {
+        let block = format!("{side}.block.{index}");
         let (is_decoder, attended) = (mask == Mask::Causal, self.heads.num_heads * self.heads.head_dim);
         let norm =
             |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.hidden_size, self.eps);
         let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.hidden_size, false);
         let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.hidden_size, attended, false);
         let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
+        let biased = |table: &str, mask: Mask, block: usize| {
+            let holder = if self.shares_biases { 0 } else { index };
+            let name = format!("{side}.block.{holder}.layer.0.{own}.{table}.weight");
+            let table = VectorSlot(vec![self.buckets.biases(&name, [self.buckets.count, self.heads.num_heads], mask)]);
+            Attention {
+                bias: Some(RelativeBias { table, max_distance: self.buckets.max_distance, block }),
+                ..unscaled(mask)
+            }
+        };
 
-        let bias =
-            Some(RelativeBias { table: VectorSlot(vec![biases.clone()]), max_distance: self.buckets.max_distance });
-        let input = project("0.SelfAttention.q")
-            .fused_with(project("0.SelfAttention.k"))
-            .fused_with(project("0.SelfAttention.v"));
-        let attention = SelfAttention::new(input, Attention { bias, ..unscaled(mask) }, output("0.SelfAttention.o"));
+        let [queries, keys, values] = ["q", "k", "v"].map(|part| project(&format!("0.{own}.{part}")));
+        let input = queries.fused_with(keys).fused_with(values);
+        let mut attention =
+            SelfAttention::new(input, biased("relative_attention_bias", mask, 1), output(&format!("0.{own}.o")));
+        attention.side = global_block.map(|size| {
+            let norm = VectorSlot::rms_norm(
+                &format!("{block}.layer.0.{own}.global_input_layer_norm"),
+                self.hidden_size,
+                self.eps,
+            );
+            let scores = biased("global_relative_attention_bias", Mask::Full, size);
+            Box::new(SideKeys { origin: SideOrigin::Globals { block: size, norm }, scores })
+        });
         let cross_attention = is_decoder.then(|| CrossAttention {
             queries: project("1.EncDecAttention.q"),
             source: project("1.EncDecAttention.k").fused_with(project("1.EncDecAttention.v")),
@@ -155,9 +219,9 @@ impl Buckets {
     /// The bucket of a key `distance` after its query. Some distances fall on a bucket's very edge, so this rounds as
     /// transformers does: in float32, step by step.
     fn bucket(&self, distance: i64, mask: Mask) -> u32 {
-        let (buckets, first, distance) = match mask {
-            Mask::Full => (self.count / 2, if distance > 0 { self.count / 2 } else { 0 }, distance.unsigned_abs()),
-            _ => (self.count, 0, distance.min(0).unsigned_abs()),
+        let (buckets, first, distance) = match mask.is_causal() {
+            false => (self.count / 2, if distance > 0 { self.count / 2 } else { 0 }, distance.unsigned_abs()),
+            true => (self.count, 0, distance.min(0).unsigned_abs()),
         };
         let (exact, distance) = (buckets / 2, distance as usize);
         let share = (distance as f32 / exact as f32).ln() / (self.max_distance as f64 / exact as f64).ln() as f32;

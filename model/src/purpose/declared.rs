@@ -114,7 +114,7 @@ impl Declared {
 
 fn adapts_encoder(folder: &Path) -> bool {
     let Ok(adapter) = Checkpoint::open(folder, WeightFiles::ADAPTER) else { return true };
-    adapter.tensors.is_empty() || adapter.tensors.keys().any(|name| name.contains("encoder.layers."))
+    adapter.tensors.is_empty() || adapter.tensors.keys().any(|name| name.contains("encoder."))
 }
 
 /// The remedy for a head that is not served.

@@ -31,7 +31,13 @@ pub(crate) fn is_for_drafts(config: &Config, name: &str) -> bool {
     name.split('.').any(|module| module == "mtp") || is_further_layer() == Some(true)
 }
 
+/// LED runs these only for the tokens of a `global_attention_mask`, and `generate` has none unless it is given one.
+const GLOBAL_PROJECTIONS: &[&str] = &["query_global", "key_global", "value_global"];
+
 pub(super) fn is_spare(spec: &ModelSpec, name: &str) -> bool {
+    if name.split('.').any(|module| GLOBAL_PROJECTIONS.contains(&module)) {
+        return true;
+    }
     // A BART or T5 classifier runs its decoder, so a tensor that is left over there deserves a warning.
     let is_spare =
         |module: &str| SPARE_MODULES.contains(&module) && (module != "decoder" || spec.network.encoder.is_none());

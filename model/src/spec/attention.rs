@@ -22,6 +22,7 @@ pub struct SelfAttention<M, V> {
     /// An index into the stack's rotaries.
     pub rotary: Option<usize>,
     pub scores: Attention<V>,
+    pub side: Option<Box<SideKeys<M, V>>>,
     pub output: Linear<M, V>,
 }
 
@@ -38,6 +39,7 @@ impl<M, V> SelfAttention<M, V> {
             gate: None,
             rotary: None,
             scores,
+            side: None,
             output,
         }
     }
@@ -80,6 +82,21 @@ impl<M, V> Latent<M, V> {
         let linears = self.query_rank.iter().map(|it| &it.linear).chain([&self.queries]);
         linears.map(|linear| &linear.weights).chain(&self.keys).chain(&self.values)
     }
+}
+
+/// More keys for a self-attention's queries, which share one softmax with the sequence's own.
+pub struct SideKeys<M, V> {
+    pub origin: SideOrigin<M, V>,
+    pub scores: Attention<V>,
+}
+
+pub enum SideOrigin<M, V> {
+    /// T5Gemma 2's merged attention: this fused KV projection of the encoder's output. The keys take the layer's QK-norm,
+    /// and no RoPE.
+    Source(Linear<M, V>),
+    /// LongT5's transient global tokens. Each is the `norm` of the sum of a `block` of the sublayer's inputs, and is
+    /// projected like them. Tokens after the last whole block join that one.
+    Globals { block: usize, norm: Norm<V> },
 }
 
 pub struct CrossAttention<M, V> {

@@ -22,6 +22,7 @@ pub struct CacheGroups {
     pub source_groups: usize,
     /// For each layer, where its self-attention reads. Layers that share their keys and values have one slot.
     pub own: Vec<Option<CacheSlot>>,
+    /// For each layer, where its cross-attention reads, or where its side keys are.
     pub cross: Vec<Option<CacheSlot>>,
 }
 
@@ -100,17 +101,21 @@ impl CacheGroups {
     /// values of the last one with such heads, unless a later layer shares those.
     pub fn scratch<M, V>(stack: &Stack<M, V>) -> Self {
         let mut taken = Vec::new();
-        let mut slot = |heads: Heads, is_kept: bool| {
-            let layer = taken.iter().position(|&other| other == Some(heads) && !is_kept).unwrap_or_else(|| {
-                taken.push((!is_kept).then_some(heads));
-                taken.len() - 1
-            });
+        // Side keys are read together with a layer's own, so they overwrite only each other.
+        let mut slot = |heads: Heads, is_side: bool, is_kept: bool| {
+            let layer =
+                taken.iter().position(|&other| other == Some((heads, is_side)) && !is_kept).unwrap_or_else(|| {
+                    taken.push((!is_kept).then_some((heads, is_side)));
+                    taken.len() - 1
+                });
             CacheSlot { group: 0, layer }
         };
         let own = own_slots(stack, |index, heads| {
-            Some(slot(heads, stack.attentions().any(|attention| attention.kv_from == Some(index))))
+            Some(slot(heads, false, stack.attentions().any(|attention| attention.kv_from == Some(index))))
         });
-        let cross = stack.layers.iter().map(|layer| cross_heads(layer).map(|heads| slot(heads, false))).collect();
+        let cross =
+            stack.layers.iter().map(|layer| Some(slot(cross_heads(layer)?, layer.side_keys().is_some(), false)));
+        let cross = cross.collect();
         Self { groups: vec![AttentionType::Full], source_groups: 0, own, cross }
     }
 
@@ -136,7 +141,7 @@ fn stored_heads<M, V>(layer: &Layer<M, V>) -> Option<Heads> {
 }
 
 fn cross_heads<M, V>(layer: &Layer<M, V>) -> Option<Heads> {
-    layer.cross_attention.as_ref().map(|cross| cross.body.scores.heads)
+    layer.other_scores().map(|scores| scores.heads)
 }
 
 /// Gives each layer that stores keys the `next` slot for its index and heads, and each that shares them that one's.

@@ -5,7 +5,7 @@ use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias,
 use super::{
     BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Latent, Layer, Linear, MatrixSlot, Mixer, Moe,
     Network, OutputGate, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar,
-    Scanner, SelfAttention, Stack, Sublayer, VectorSlot,
+    Scanner, SelfAttention, SideKeys, SideOrigin, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -66,6 +66,7 @@ fill!(Stack, |self, with| Stack {
 fill!(Embedding, |self, with| Embedding {
     tokens: with.matrix(&self.tokens)?,
     held: self.held.clone(),
+    replaced: optional(&self.replaced, |(token, row)| Ok((*token, with.matrix(row)?)))?,
     scale: self.scale,
     positions: optional(&self.positions, |&Positions { ref table, offset, pad }| {
         Ok(Positions { table: with.matrix(table)?, offset, pad })
@@ -141,7 +142,16 @@ fill!(SelfAttention, |self, with| SelfAttention {
     })?,
     rotary: self.rotary,
     scores: scores(&self.scores, with)?,
+    side: optional(&self.side, |side| side.fill(with).map(Box::new))?,
     output: self.output.fill(with)?,
+});
+
+fill!(SideKeys, |self, with| SideKeys {
+    origin: match &self.origin {
+        SideOrigin::Source(linear) => SideOrigin::Source(linear.fill(with)?),
+        SideOrigin::Globals { block, norm: it } => SideOrigin::Globals { block: *block, norm: norm(it, with)? },
+    },
+    scores: scores(&self.scores, with)?,
 });
 
 fill!(Latent, |self, with| Latent {
@@ -224,7 +234,7 @@ fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector
 
 fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {
     let bias = optional(&node.bias, |bias| {
-        Ok(RelativeBias { table: with.vector(&bias.table)?, max_distance: bias.max_distance })
+        Ok(RelativeBias { table: with.vector(&bias.table)?, max_distance: bias.max_distance, block: bias.block })
     })?;
     let alibi = optional(&node.alibi, |&Alibi { ref slopes, scale, rounds_to_bfloat16 }| {
         Ok(Alibi { slopes: with.vector(slopes)?, scale, rounds_to_bfloat16 })

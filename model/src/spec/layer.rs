@@ -1,11 +1,11 @@
 //! A layer, and how its sublayers join the residual stream.
 
-use penstock_ops::Norm;
+use penstock_ops::{Attention, Norm};
 
-use super::attention::{CrossAttention, SelfAttention};
+use super::attention::{CrossAttention, SelfAttention, SideKeys, SideOrigin};
 use super::feed_forward::FeedForward;
 use super::recurrent::Recurrent;
-use super::slots::Scalar;
+use super::slots::{Linear, Scalar};
 
 /// Where a sublayer's norm sits, relative to the residual connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +39,28 @@ impl<M, V> Layer<M, V> {
             Mixer::Attention(attention) => Some(attention),
             _ => None,
         }
+    }
+
+    pub fn side_keys(&self) -> Option<&SideKeys<M, V>> {
+        self.attention()?.side.as_deref()
+    }
+
+    /// How it scores the keys that are not of its own tokens, in cross-attention or as side keys.
+    pub fn other_scores(&self) -> Option<&Attention<V>> {
+        self.cross_attention.as_ref().map(|cross| &cross.body.scores).or(self.side_keys().map(|side| &side.scores))
+    }
+
+    /// The projection of the encoder's output to this layer's keys and values.
+    pub fn source_projection(&self) -> Option<&Linear<M, V>> {
+        match self.side_keys() {
+            Some(SideKeys { origin: SideOrigin::Source(linear), .. }) => Some(linear),
+            _ => self.cross_attention.as_ref().map(|cross| &cross.body.source),
+        }
+    }
+
+    /// How many tokens make one global token, if it has those.
+    pub fn global_block(&self) -> Option<usize> {
+        if let SideOrigin::Globals { block, .. } = self.side_keys()?.origin { Some(block) } else { None }
     }
 
     pub fn recurrent(&self) -> Option<&Recurrent<M, V>> {

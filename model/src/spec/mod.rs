@@ -18,7 +18,7 @@ mod split;
 pub use penstock_ops::Heads;
 
 pub use self::absent::Absent;
-pub use self::attention::{CrossAttention, Latent, QueryRank, SelfAttention};
+pub use self::attention::{CrossAttention, Latent, QueryRank, SelfAttention, SideKeys, SideOrigin};
 pub use self::cache::CacheGroups;
 pub use self::feed_forward::{BranchNorms, Dense, FeedForward, Moe};
 pub use self::fill::{Fill, Slots};

@@ -20,8 +20,10 @@ pub struct ModelSpec {
     pub base_prefix: &'static str,
     /// Names that mean one tensor: any stored member stands in for a missing one.
     pub tied: Vec<String>,
-    /// The longest source, and the longest decoder sequence, if the model has a limit.
+    /// The longest sequence, if the model has a limit.
     pub positions: Option<usize>,
+    /// The longest source, if that has another limit.
+    pub source_positions: Option<usize>,
     /// Whether its keys and values can be too large for float16.
     pub overflows_float16: bool,
     /// It is set only for an encoder-decoder that classifies.
@@ -39,14 +41,30 @@ impl ModelSpec {
         let head = Linear::new("lm_head", decoder.embedding.tokens.outputs(), decoder.embedding.tokens.inputs(), false);
         let (logit_widths, head) = (vec![head.weights.outputs()], Head::Tokens(head));
         let network = Network { encoder, main: decoder, head, logit_cap: None, logit_widths };
-        Self { network, base_prefix, tied, positions: None, overflows_float16: false, decoder_start: None }
+        Self {
+            network,
+            base_prefix,
+            tied,
+            positions: None,
+            source_positions: None,
+            overflows_float16: false,
+            decoder_start: None,
+        }
     }
 
     /// Makes an encoder-only model, which embeds a text by mean pooling.
     pub fn of_encoder(base_prefix: &'static str, main: Stack<MatrixSlot, VectorSlot>) -> Self {
         let head = Head::Embedding(Pooler { poolings: vec![Pooling::Mean], stages: Vec::new() });
         let network = Network { encoder: None, main, head, logit_cap: None, logit_widths: Vec::new() };
-        Self { network, base_prefix, tied: Vec::new(), positions: None, overflows_float16: false, decoder_start: None }
+        Self {
+            network,
+            base_prefix,
+            tied: Vec::new(),
+            positions: None,
+            source_positions: None,
+            overflows_float16: false,
+            decoder_start: None,
+        }
     }
 
     /// Replaces the `lm_head` by a pooling `head`.
@@ -138,6 +156,8 @@ pub struct Embedding<M, V> {
     /// This shard's slice of the vocabulary.
     pub held: Range<Token>,
     pub scale: f32,
+    /// A token whose embedding is this matrix's one row, unscaled, and not its row of the table.
+    pub replaced: Option<(Token, M)>,
     pub positions: Option<Positions<M>>,
     /// The token type embeddings, which tell the two texts of a pair apart.
     pub segments: Option<M>,
@@ -159,6 +179,7 @@ impl<M, V> Embedding<M, V> {
             tokens,
             held: 0..Token::MAX,
             scale: 1.0,
+            replaced: None,
             positions: None,
             segments: None,
             norm: None,
@@ -188,6 +209,7 @@ impl Network<MatrixSlot, VectorSlot> {
         for Stack { embedding, layers, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
             embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
             let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
+            let tables = tables.chain(embedding.replaced.iter_mut().map(|(_, row)| row));
             tables.for_each(|table| table.role = Role::PositionEmbedding);
             let pieces = embedding.per_layer.iter_mut().flat_map(|it| &mut it.pieces);
             pieces.for_each(|piece| piece.table.role = Role::TokenEmbedding);

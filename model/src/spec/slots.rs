@@ -91,6 +91,8 @@ impl Part {
         let mut shape = self.shape[usize::from(self.expert.is_some())..].to_vec();
         for view in &self.views {
             match view {
+                // A vector is read as one column.
+                View::Transposed if shape.len() == 1 => shape.insert(0, 1),
                 View::Transposed => shape.reverse(),
                 View::Rows(rows) => shape[0] = rows.len(),
                 View::Range(rows) => shape[0] = rows.len(),

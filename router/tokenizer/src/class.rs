@@ -47,7 +47,7 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
     ),
     (Class::Cohere, &["CohereTokenizer"], &["cohere2"]),
     (Class::Qwen3_5, &["Qwen3_5Tokenizer"], &["qwen3_5_text"]),
-    (Class::Roberta, &["BartTokenizer", "RobertaTokenizer"], &["bart", "roberta"]),
+    (Class::Roberta, &["BartTokenizer", "LEDTokenizer", "RobertaTokenizer"], &["bart", "led", "roberta"]),
     (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
     (Class::Mpnet, &["MPNetTokenizer"], &["mpnet"]),
     (
@@ -64,11 +64,13 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
             "llama",
             "llama4",
             "llama4_text",
+            "longt5",
             "nemotron_h",
+            "t5gemma2",
         ],
     ),
     (Class::Llama, &["LlamaTokenizer"], &[]),
-    (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text"]),
+    (Class::Gemma, &["GemmaTokenizer"], &["gemma", "gemma2", "gemma3", "gemma3_text", "t5gemma"]),
     (Class::T5, &["T5Tokenizer", "MT5Tokenizer"], &["t5", "mt5"]),
     (Class::Pegasus, &["PegasusTokenizer"], &["pegasus"]),
     (Class::XlmRoberta, &["XLMRobertaTokenizer"], &["xlm-roberta"]),
@@ -98,6 +100,7 @@ const FOLLOW_FILES: &[&str] = &[
     "olmo3",
     "phi3",
     "smolvlm",
+    "umt5",
 ];
 
 /// The model types for which transformers takes Qwen3.5's class, whatever class they name.

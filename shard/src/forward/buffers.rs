@@ -1,7 +1,7 @@
 //! The activations of a forward pass. They are allocated once, for the largest step.
 
-use penstock_kernels::{Backend, Result};
-use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, VectorSlot};
+use penstock_kernels::{Backend, Input, Result};
+use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotary, VectorSlot};
 
 use super::recurrence::Recurrence;
 
@@ -18,14 +18,15 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) attended: B::Buffer,
     /// Only a model with experts has these.
     pub(super) moe: Option<MoeBuffers<B>>,
-    /// The RoPE angles, for each of the stack's rotary embeddings.
+    /// The RoPE angles, for each of a stack's rotary embeddings.
     pub(super) angles: Vec<B::Buffer>,
     /// The tokens' embeddings, and the per-layer inputs of the current piece.
     pub(super) per_layer: Option<[B::Buffer; 2]>,
     pub(super) recurrence: Option<Recurrence<B>>,
-    /// These two are on the host, and are kept so that a pass allocates nothing.
+    /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
+    pub(super) tokens: Vec<Input>,
 }
 
 impl<B: Backend> Buffers<B> {
@@ -47,11 +48,13 @@ impl<B: Backend> Buffers<B> {
         let embedding = &spec.main.embedding;
         let piece_width = embedding.per_layer.as_ref().map(|it| it.layers_per_piece * it.width);
         let width = embedding.tokens.inputs().max(embedding.stream_width()).max(piece_width.unwrap_or(0));
+        let width = spec.encoder.as_ref().map_or(width, |encoder| width.max(encoder.embedding.stream_width()));
         let cross =
             layers().flat_map(|layer| &layer.cross_attention).flat_map(|it| [&it.body.queries, &it.body.source]);
         let widest = projected.chain(inner).chain(cross.map(|it| it.weights.outputs())).fold(width, usize::max);
         let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
-        let angles = spec.main.rotaries.iter().map(|rotary| backend.buffer(rows, rotary.rotary_dim()));
+        let rotary_dim = |index| spec.stacks().filter_map(|it| it.rotaries.get(index)).map(Rotary::rotary_dim).max();
+        let angles = (0..).map_while(rotary_dim).map(|width| backend.buffer(rows, width));
         let angles = angles.collect::<Result<_>>()?;
         Ok(Self {
             hidden: stream()?,
@@ -65,6 +68,7 @@ impl<B: Backend> Buffers<B> {
             recurrence: Recurrence::new(backend, &spec.main, rows)?,
             ids: Vec::new(),
             values: Vec::new(),
+            tokens: Vec::new(),
         })
     }
 }

@@ -7,8 +7,8 @@ mod pooler;
 mod recurrence;
 mod rows;
 
-use penstock_kernels::{Activation, Backend, Epilogue, KvCacheShape, PendingSamples, Result, SampleRequest};
-use penstock_model::spec::Network;
+use penstock_kernels::{Activation, Backend, Epilogue, Groups, KvCacheShape, PendingSamples, Result, SampleRequest};
+use penstock_model::spec::{Embedding, Network, SelfAttention};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Block, PoolingInput, Source, WorkerSize};
 
@@ -113,9 +113,10 @@ impl<B: Backend> Forward<B> {
     }
 
     /// Whether a row's token may be one that only the device knows yet. It may not if the model gives a padding token
-    /// its own position, since the host works out the positions.
+    /// its own position or replaces a token's embedding, since the host works those out.
     pub(crate) fn takes_device_tokens(&self) -> bool {
-        B::QUEUES && self.network.main.embedding.positions.as_ref().is_none_or(|positions| positions.pad.is_none())
+        let Embedding { positions, replaced, .. } = &self.network.main.embedding;
+        B::QUEUES && replaced.is_none() && positions.as_ref().is_none_or(|positions| positions.pad.is_none())
     }
 
     pub(crate) fn copy_block(&mut self, backend: &B, from: Block, to: Block) -> Result<()> {
@@ -138,10 +139,17 @@ impl<B: Backend> Forward<B> {
             let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
             let KvCache { data, groups, .. } = &mut self.cache;
             for (layer, &slot) in self.network.main.layers.iter().zip(&groups.cross) {
-                if let Some((cross, slot)) = layer.cross_attention.as_ref().zip(slot) {
-                    project(backend, encoded, &cross.body.source, wide)?;
-                    backend.rope_store(wide, None, &rows.cross[slot.group - groups.groups.len()], data, slot)?;
+                let Some((projection, slot)) = layer.source_projection().zip(slot) else { continue };
+                project(backend, encoded, projection, wide)?;
+                if let Some(SelfAttention { head_norms: Some([_, norm]), side: Some(side), .. }) = layer.attention() {
+                    let heads = side.scores.heads;
+                    backend.norm_groups(
+                        wide,
+                        Groups::new(0..heads.num_kv_heads * heads.head_dim, heads.head_dim),
+                        norm,
+                    )?;
                 }
+                backend.rope_store(wide, None, &rows.cross[slot.group - groups.groups.len()], data, slot)?;
             }
         }
         Ok(())

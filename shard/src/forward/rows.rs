@@ -21,6 +21,31 @@ pub(crate) struct Rows {
     pub(crate) cross: Vec<Batch>,
     /// Where their recurrent states are, for a stack that has any.
     pub(crate) states: StateBatch,
+    pub(super) globals: Globals,
+}
+
+/// The transient global tokens of some texts, for a stack that has those.
+#[derive(Default)]
+pub(super) struct Globals {
+    /// The rows that each is the sum of.
+    pub(super) runs: Vec<Range<usize>>,
+    /// It has a row for each global token.
+    pub(super) stored: Batch,
+    /// It has the texts' own rows.
+    pub(super) read: Batch,
+}
+
+impl Globals {
+    /// Adds a text of `len` tokens. A shorter one than a `block` has no global token.
+    fn push(&mut self, len: usize, block: usize, table: &[Block]) {
+        let (first, count) = (self.read.rows(), len / block);
+        let end = |index: usize| if index + 1 == count { len } else { (index + 1) * block };
+        self.runs.extend((0..count).map(|index| first + index * block..first + end(index)));
+        self.read.push(len, 0, count, table);
+        if count > 0 {
+            self.stored.push(count, 0, count, table);
+        }
+    }
 }
 
 /// Where a sequence's keys and values are in the KV cache.
@@ -106,6 +131,9 @@ impl Rows {
             rows.lengths.resize(rows.tokens.len(), tokens.len());
             own.push(tokens.len(), 0, tokens.len(), &table);
             rows.states.push(tokens.len(), None, []);
+            if let Some(block) = stack.layers[0].global_block() {
+                rows.globals.push(tokens.len(), block, &table);
+            }
         }
         rows.own = vec![own];
         rows

@@ -28,6 +28,7 @@ pub(super) struct Drafter<B: Backend> {
     kind: ModelKind,
     rope_length: Option<RopeLength>,
     positions: usize,
+    source_positions: usize,
     step_tokens: usize,
     /// The number of token ids that both models have. Either may have more, as padding.
     vocabulary: usize,
@@ -78,6 +79,7 @@ impl<B: Backend> Drafter<B> {
             kind: model.kind(),
             rope_length: model.cache_layout().rope_length,
             positions: model.positions().unwrap_or(usize::MAX),
+            source_positions: model.input_positions().unwrap_or(usize::MAX),
             step_tokens: size.step_tokens,
             vocabulary: model.decoder_vocabulary().min(served.decoder_vocabulary()),
             logits: model.output_vocabulary(),
@@ -92,7 +94,7 @@ impl<B: Backend> Drafter<B> {
 
     /// As [`Worker::warm_up`](super::Worker::warm_up).
     pub(super) fn warm_up(&mut self, backend: &B, size: LargestStep, inputs: &mut PassInputs) -> Result<()> {
-        let (length, source_length) = (size.length.min(self.positions), size.source_length.min(self.positions));
+        let (length, source_length) = (size.length.min(self.positions), size.source_length.min(self.source_positions));
         let step = dummy_step(
             LargestStep { length, source_length, ..size },
             [self.forward.groups(), self.forward.source_groups()],
@@ -179,7 +181,9 @@ impl<B: Backend> Drafter<B> {
         let BlockTables { tables, source: view, .. } = &mut own.blocks;
         let lacking = needed.saturating_sub(tables[0].len());
         let source_blocks = source.len().div_ceil(BLOCK_TOKENS) * self.forward.source_groups();
-        if source.len() > self.positions || lacking * groups + source_blocks > self.freed.len() + self.untouched.len() {
+        if source.len() > self.source_positions
+            || lacking * groups + source_blocks > self.freed.len() + self.untouched.len()
+        {
             return Ok(false);
         }
         let mut free = std::iter::from_fn(|| self.freed.pop().or_else(|| self.untouched.next()));

@@ -154,8 +154,10 @@ impl Bench<'_> {
     }
 
     fn too_long(&self, run: &SyntheticBatch) -> Option<String> {
-        let most = self.model.positions().filter(|&most| run.positions() > most)?;
-        Some(format!("it needs {} positions, and the model has {most}", run.positions()))
+        let sides = [(run.length, self.model.input_positions()), (run.decoder_positions(), self.model.positions())];
+        let (needed, most) =
+            sides.into_iter().rev().find_map(|(needed, most)| Some((needed, most.filter(|&most| needed > most)?)))?;
+        Some(format!("it needs {needed} positions, and the model has {most}"))
     }
 
     fn measure<B: Backend>(

@@ -37,9 +37,8 @@ impl SyntheticBatch<'_> {
         if self.model.kind() == ModelKind::EncoderDecoder { self.length } else { 0 }
     }
 
-    /// The most positions that either stack needs.
-    pub fn positions(&self) -> usize {
-        self.length.max(self.prompt_len() + self.decode_steps)
+    pub fn decoder_positions(&self) -> usize {
+        self.prompt_len() + self.decode_steps
     }
 
     /// Each sequence has the state slot of its own number. A model without recurrent layers ignores those.

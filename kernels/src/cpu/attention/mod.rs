@@ -13,7 +13,7 @@ use self::prefetch::Prefetcher;
 use self::tile::{KEY_TILE, KeyTile, ROW, TILE_ROWS};
 use super::kv_cache::{KvElement, KvLayout};
 use super::math::{activate, exp, exponentiate, max_of};
-use super::memory::{Buffer, Scratch, SharedRows};
+use super::memory::{Buffer, Scratch, Shared, SharedRows};
 use super::simd::{Interleaved, MAX_LANES, Simd, vectorized};
 use super::thread_pool::{ThreadPool, share};
 use crate::{Activation, Alibi, Attention, BLOCK_TOKENS, Batch, Heads, RelativeBias, Span};
@@ -40,6 +40,15 @@ pub(crate) struct Attend<'a, T> {
     pub(crate) batch: &'a Batch,
     pub(crate) pages: &'a [T],
     pub(crate) layout: KvLayout,
+    pub(crate) softmax: &'a Softmax<'a>,
+}
+
+/// A softmax may go on from one call to the next. Between them, the output has the weighted sums of the values, and a
+/// list has the largest score and the sum of the weights for each head of each row.
+pub(crate) enum Softmax<'a> {
+    Whole,
+    Begin(Shared<'a, [f32; 2]>),
+    Finish(&'a [[f32; 2]]),
 }
 
 #[derive(Clone, Copy)]
@@ -53,6 +62,7 @@ struct Item<'a> {
 struct Query {
     row: usize,
     head: usize,
+    /// Where the distances of its position biases count from.
     position: usize,
     visible: Range<usize>,
     largest: f32,
@@ -122,19 +132,26 @@ impl<T: KvElement> Attend<'_, T> {
         let Item { run, head: kv_head } = item;
         let (span, count) = (&self.batch.spans()[run.span], run.queries.len());
         let Heads { head_dim, value_dim: size, latent, .. } = self.layout.heads;
+        let num_heads = self.attention.heads.num_heads;
         let (scores, rest) = scratch.take((TILE_ROWS + 2 * count) * ROW).split_at_mut(TILE_ROWS * ROW);
         let (vectors, sums) = rest.split_at_mut(count * ROW);
         let mut queries: [Query; RUN_QUERIES] = std::array::from_fn(|_| Query::default());
         let queries = &mut queries[..count];
         vectorized!(s, {
             for (slot, index) in run.queries.clone().enumerate() {
-                let query = self.query(span, kv_head, index);
+                let mut query = self.query(span, kv_head, index);
                 let from = &self.queries.row(query.row)[query.head * head_dim..][..head_dim];
                 for (from, start) in from.chunks(S::LANES).zip((slot * ROW..).step_by(S::LANES)) {
                     s.write(&mut vectors[start..], s.mul(s.read_padded(from), s.splat(self.attention.scale)));
                 }
                 for start in (0..size).step_by(S::LANES) {
                     s.write(&mut sums[slot * ROW + start..], s.in_order(s.splat(0.0)));
+                }
+                if let Softmax::Finish(states) = self.softmax {
+                    [query.largest, query.total] = states[query.row * num_heads + query.head];
+                    // SAFETY: the caller owns this query's output.
+                    let so_far = unsafe { output.part(query.row, query.head * size..(query.head + 1) * size) };
+                    sums[slot * ROW..][..size].copy_from_slice(so_far);
                 }
                 queries[slot] = query;
             }
@@ -183,7 +200,12 @@ impl<T: KvElement> Attend<'_, T> {
             for (query, sums) in queries.iter().zip(sums.chunks(ROW)) {
                 // SAFETY: the caller owns this query's output.
                 let to = unsafe { output.part(query.row, query.head * size..(query.head + 1) * size) };
-                let inverse = 1.0 / query.total;
+                let mut inverse = 1.0 / query.total;
+                if let Softmax::Begin(states) = self.softmax {
+                    // SAFETY: a query's state has the same owner as its output.
+                    let state = unsafe { states.part(query.row * num_heads + query.head, 1) };
+                    (state[0], inverse) = ([query.largest, query.total], 1.0);
+                }
                 let (whole, rest) = to.split_at_mut(size - size % S::LANES);
                 for (to, sum) in whole.chunks_exact_mut(S::LANES).zip(sums.chunks(S::LANES)) {
                     s.write(to, s.mul(s.read(sum), s.splat(inverse)));
@@ -205,7 +227,7 @@ impl<T: KvElement> Attend<'_, T> {
         Query {
             row: span.rows.start + index / group,
             head,
-            position,
+            position: self.attention.bias.as_ref().map_or(position, |bias| bias.origin(position, span.keys)),
             visible: self.attention.mask.visible(position, span.keys),
             largest,
             total,
@@ -223,7 +245,7 @@ impl<T: KvElement> Attend<'_, T> {
                 s.write(chunk, capped);
             }
         }
-        if let Some(RelativeBias { table, max_distance }) = &self.attention.bias {
+        if let Some(RelativeBias { table, max_distance, .. }) = &self.attention.bias {
             let table = &table[query.head * (2 * max_distance + 1)..][..2 * max_distance + 1];
             let near = index_of(query.position.saturating_sub(*max_distance))..index_of(query.position + max_distance);
             let first = (start + near.start + max_distance).saturating_sub(query.position).min(2 * max_distance);

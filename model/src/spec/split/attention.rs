@@ -5,7 +5,7 @@ use std::ops::Range;
 use penstock_ops::{Attention, Heads};
 
 use super::cut::{Rank, cut, split_inputs, split_outputs};
-use crate::spec::attention::{CrossAttention, SelfAttention};
+use crate::spec::attention::{CrossAttention, SelfAttention, SideOrigin};
 use crate::spec::heads::{NormSpan, OutputGate};
 use crate::spec::slots::{MatrixSlot, VectorSlot};
 
@@ -50,6 +50,12 @@ pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlo
     }
     split_inputs(&mut own.output, outputs(&queries, output_size, 0), rank);
     split_norms_and_gate(own, all, rank);
+    if let Some(side) = &mut own.side {
+        if let SideOrigin::Source(linear) = &mut side.origin {
+            split_outputs(linear, &kv_outputs(all, &kv_heads, 0));
+        }
+        split_scores(&mut side.scores, rank);
+    }
     split_scores(&mut own.scores, rank);
 }
 

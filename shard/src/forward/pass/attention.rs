@@ -10,7 +10,7 @@ use crate::load::Matrix;
 type SelfAttention<B> = spec::SelfAttention<Matrix<B>, <B as Backend>::Vector>;
 
 impl<B: Backend> Pass<'_, B> {
-    fn slot(&self, index: usize) -> CacheSlot {
+    pub(super) fn slot(&self, index: usize) -> CacheSlot {
         self.cache.groups.own[index].expect("a layer with attention has a slot")
     }
 
@@ -31,6 +31,8 @@ impl<B: Backend> Pass<'_, B> {
         let slot = self.slot(index);
         if let Some(latent) = &attention.latent {
             self.attend_to_latents(attention, latent, slot)?;
+        } else if let Some(side) = &attention.side {
+            self.attend_with_side_keys(attention, side, index)?;
         } else {
             let (batch, Buffers { wide, attended, .. }) = (&self.rows.own[slot.group], &mut *self.buffers);
             self.backend.attention(wide, &attention.scores, batch, &self.cache.data, slot, attended)?;

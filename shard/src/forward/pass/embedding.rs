@@ -9,9 +9,18 @@ use crate::forward::buffers::Buffers;
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn embed(&mut self) -> Result<()> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
-        let Buffers { hidden, normed, .. } = &mut *self.buffers;
+        let Buffers { hidden, normed, delta, tokens: kept, .. } = &mut *self.buffers;
+        if let Some((token, row)) = &embedding.replaced {
+            // No shard holds the last id, so the table gives it zeros.
+            let [replaced, unheld] = [*token, u32::MAX].map(Input::Token);
+            kept.clear();
+            kept.extend(rows.tokens.iter().map(|&it| if it == replaced { unheld } else { it }));
+            backend.embed_tokens(row, &rows.tokens, *token..token.saturating_add(1), 1.0, delta)?;
+            self.pending = true;
+        }
+        let tokens = if embedding.replaced.is_some() { &*kept } else { &rows.tokens };
         let looked_up = if embedding.projections.is_some() { &mut *normed } else { &mut *hidden };
-        backend.embed_tokens(&embedding.tokens, &rows.tokens, embedding.held.clone(), embedding.scale, looked_up)?;
+        backend.embed_tokens(&embedding.tokens, tokens, embedding.held.clone(), embedding.scale, looked_up)?;
         backend.all_reduce(looked_up)?;
         if let Some([inward, _]) = &embedding.projections {
             backend.matmul(normed, inward, Epilogue { bias: None, activation: Activation::Identity }, hidden)?;

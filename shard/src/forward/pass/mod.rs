@@ -7,6 +7,7 @@ mod heads;
 mod latent;
 mod per_layer;
 mod recurrent;
+mod side_keys;
 
 use std::mem::take;
 
