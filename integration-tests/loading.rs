@@ -163,18 +163,31 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
         (json!({"num_attention_heads": 0}), ["num_attention_heads", "from 1"]),
         (json!({"num_key_value_heads": 4}), ["6 query heads", "4 key heads"]),
         (json!({"is_causal": false}), ["is_causal", "false"]),
+        (json!({"per_layer_config": {"0": {"sliding_window": 4}}}), ["per_layer_config", "Gemma 4"]),
         (json!({"transformers_weights": "tuned.safetensors"}), ["transformers_weights", "Rename"]),
         (json!({"hidden_size": "big"}), ["hidden_size", "big"]),
         (json!({"quantization_config": {"quant_method": "gptq"}}), ["quantization_config", "gptq"]),
     ] {
         refused("llama", &words, |tiny| tiny.set("config.json", fields));
     }
+    refused("olmo3", &["rope_parameters", "`full_attention`"], |tiny| {
+        tiny.set("config.json", json!({"rope_parameters": {"rope_type": "linear", "factor": 2}}))
+    });
     refused("t5", &["generation_config.json", "num_beam_groups"], |tiny| {
         tiny.set("generation_config.json", json!({"num_beams": 4, "num_beam_groups": 2}))
     });
     refused("t5", &["forced_bos_token_id", "999"], |tiny| {
         tiny.set("generation_config.json", json!({"forced_bos_token_id": 999}))
     });
+}
+
+#[test]
+fn other_spellings_of_a_config_mean_what_they_do_in_transformers() {
+    serves("falcon-alibi", |tiny| tiny.set("config.json", json!({"parallel_attn": null, "multi_query": null})));
+    let rope = json!({"full_attention": {"rope_type": "proportional"}, "sliding_attention": {"rope_theta": 1e4}});
+    serves("lfm3", |tiny| tiny.set("config.json", json!({"rope_parameters": rope, "partial_rotary_factor": 0.5})));
+    let classes = json!({"AutoModelForCausalLM": "modeling.Qwen3_5ForCausalLM"});
+    serves("qwen3-5", |tiny| tiny.set("config.json", json!({"auto_map": classes})));
 }
 
 #[test]

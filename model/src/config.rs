@@ -151,6 +151,11 @@ impl Config {
         self.optional(name).unwrap_or(default)
     }
 
+    /// A switch that is on by default, and that null turns off, as it does in transformers.
+    pub(crate) fn unless_off(&self, name: &str) -> bool {
+        self.peek(name).is_none() || self.or(name, false)
+    }
+
     pub(crate) fn text(&self, name: &str, default: &str) -> String {
         self.or(name, default.to_owned())
     }

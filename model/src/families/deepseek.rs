@@ -1,5 +1,5 @@
 use penstock_ops::RopeStyle;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::latent::with_latent_attention;
 use super::moe::{Moe, deepseek_moe, gated_mlp};
@@ -65,14 +65,9 @@ pub(super) fn deepseek_v2(config: &Config) -> ModelSpec {
 fn with_experts(config: &Config, query_rank: usize, is_sparse: impl Fn(usize) -> bool) -> ModelSpec {
     require(config, "scoring_func", "sigmoid");
     require(config, "topk_method", "noaux_tc");
-    // These are on by default, and null turns them off.
     let mut config = config.clone();
-    for field in ["rope_interleave", "norm_topk_prob"] {
-        if config.peek(field) == Some(&Value::Null) {
-            config.set(field, false);
-        }
-    }
-    let style = if config.or("rope_interleave", true) { RopeStyle::GptJ } else { RopeStyle::Neox };
+    config.set("norm_topk_prob", config.unless_off("norm_topk_prob"));
+    let style = if config.unless_off("rope_interleave") { RopeStyle::GptJ } else { RopeStyle::Neox };
     let mut spec = with_latent_attention(&config, query_rank, style);
     let moe = deepseek_moe(&config, spec.hidden_size(), spec.network.main.layers.len());
     for (index, layer) in spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| is_sparse(*index)) {

@@ -10,7 +10,7 @@ use crate::spec::{LayerLayout, ModelSpec};
 /// Falcon is BLOOM with RoPE or ALiBi, with fewer KV heads, and with attention beside the feed-forward or before it.
 pub(super) fn falcon(config: &Config) -> ModelSpec {
     let config = &config.with_aliases(&[("n_embed", "hidden_size")]);
-    let (is_new, is_parallel) = (config.or("new_decoder_architecture", false), config.or("parallel_attn", true));
+    let (is_new, is_parallel) = (config.or("new_decoder_architecture", false), config.unless_off("parallel_attn"));
     let norms = match (is_new, is_parallel, config.optional::<usize>("num_ln_in_parallel_attn")) {
         (false, false, _) => ["input_layernorm", "post_attention_layernorm"],
         (true, true, None | Some(2)) => ["ln_attn", "ln_mlp"],
@@ -26,7 +26,7 @@ pub(super) fn falcon(config: &Config) -> ModelSpec {
     };
     let hidden_size = config.size("hidden_size", 4544);
     let all = even_heads(config, "num_attention_heads", 71, hidden_size);
-    let kv_heads = match (is_new, config.or("multi_query", true)) {
+    let kv_heads = match (is_new, config.unless_off("multi_query")) {
         (true, _) => config.size("num_kv_heads", all.num_heads),
         (false, true) => 1,
         (false, false) => all.num_heads,

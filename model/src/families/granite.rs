@@ -85,7 +85,7 @@ fn mamba(config: &Config, hidden_size: usize) -> Mamba2 {
         eps: rms_norm_eps(config),
         activation: activation(config, "hidden_act", "silu"),
         projection_bias: config.or("mamba_proj_bias", false),
-        convolution_bias: config.or("mamba_conv_bias", true),
+        convolution_bias: config.unless_off("mamba_conv_bias"),
         dt_limits: Mamba2::dt_limits(config),
     }
 }

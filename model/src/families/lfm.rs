@@ -55,7 +55,10 @@ pub(super) fn lfm3(config: &Config) -> ModelSpec {
     let config = &with_common_defaults(&config.with_aliases(&[("rms_norm_eps", "norm_eps")]).with_defaults(json!({
         "vocab_size": 128_000, "hidden_size": 2048, "intermediate_size": 7680, "num_hidden_layers": 24,
         "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128, "conv_L_cache": 7, "sliding_window": 256,
-        "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_theta": 1e4},
+        },
     })));
     let mut spec = without_rope(config, Biases::of_attention(config));
     let usual = |index: usize| match index % 4 {
@@ -67,7 +70,7 @@ pub(super) fn lfm3(config: &Config) -> ModelSpec {
     let types = hybrid_layer_types(config, spec.network.main.layers.len(), &known, usual);
     let slides = Vec::from_iter(types.iter().map(|&kind| kind == "sliding_attention"));
     set_sliding_window(config, &mut spec, |index| slides[index]);
-    add_rope_by_layer_type(config, &mut spec, &slides, [(None, 1e6), (None, 1e4)]);
+    add_rope_by_layer_type(config, &mut spec, &slides, [(Some("rope_theta"), 1e6); 2]);
     add_qk_norm(config, &mut spec);
     let (hidden_size, eps, is_gated) =
         (spec.hidden_size(), rms_norm_eps(config), config.or("use_attention_gate", true));

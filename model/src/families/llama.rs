@@ -1,4 +1,5 @@
 use penstock_ops::Mask;
+use serde_json::json;
 
 use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
 use super::rotary::RopeConfig;
@@ -48,6 +49,9 @@ pub(super) fn add_rope_by_layer_type(
 ) {
     let (section, positions) = (config.section("rope_parameters"), spec.positions.unwrap_or(1));
     let kinds = [(false, "full_attention", config.section("rope_scaling")), (true, "sliding_attention", None)];
+    if section.as_ref().is_some_and(|section| !kinds.iter().any(|(_, kind, _)| section.has(kind))) {
+        config.invalid("rope_parameters", "this family needs them under `full_attention` and `sliding_attention`");
+    }
     let stack = &mut spec.network.main;
     for ((is_sliding, kind, scaling), (field, default)) in kinds.into_iter().zip(bases) {
         let (rotary, mut head_dim) = (Some(stack.rotaries.len()), None);
@@ -57,7 +61,10 @@ pub(super) fn add_rope_by_layer_type(
         let Some(rotary_dim) = head_dim else { continue };
         let own = section.as_ref().and_then(|section| section.section(kind));
         let base = own.as_ref().and_then(|own| own.positive("rope_theta")).or_else(|| config.positive(field?));
-        let (section, base) = (scaling.or(own), base.unwrap_or(default));
+        let (mut section, base) = (scaling.or(own), base.unwrap_or(default));
+        if let Some((section, share)) = section.as_mut().zip(config.positive("partial_rotary_factor")) {
+            *section = section.with_defaults(json!({"partial_rotary_factor": share}));
+        }
         stack.rotaries.push(RopeConfig { config, section, base, rotary_dim, positions }.read().0);
     }
 }

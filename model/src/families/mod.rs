@@ -179,6 +179,9 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
     if let Some(config) = [config, text].into_iter().find(|it| !is_encoder && !it.or("is_causal", true)) {
         config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
     }
+    if text.is_on("per_layer_config") && !model_type.starts_with("gemma4") {
+        text.unsupported("per_layer_config", "It reads that field only for Gemma 4.");
+    }
     if config.has("transformers_weights")
         && !WeightFiles::MODEL[..2].contains(&&*config.text("transformers_weights", ""))
     {
@@ -226,8 +229,7 @@ fn names_own_code(config: &Config, family: Option<&str>) -> bool {
         Some(class) if class.ends_with(ENCODER) => "AutoModel",
         _ => "LM",
     };
-    models
-        .filter(|(auto_class, _)| auto_class.ends_with(loader))
-        .filter_map(|(_, class)| class.as_str())
-        .any(|class| !class.rsplit('.').next().is_some_and(|name| name.to_lowercase().starts_with(&standard)))
+    models.filter(|(auto_class, _)| auto_class.ends_with(loader)).filter_map(|(_, class)| class.as_str()).any(|class| {
+        !class.rsplit('.').next().is_some_and(|name| name.to_lowercase().replace('_', "").starts_with(&standard))
+    })
 }
