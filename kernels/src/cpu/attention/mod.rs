@@ -143,9 +143,10 @@ impl<T: KvElement> Attend<'_, T> {
                 let from = &self.queries.row(query.row)[query.head * head_dim..][..head_dim];
                 for (from, start) in from.chunks(S::LANES).zip((slot * ROW..).step_by(S::LANES)) {
                     s.write(&mut vectors[start..], s.mul(s.read_padded(from), s.splat(self.attention.scale)));
+                    s.write(&mut sums[start..], s.splat(0.0));
                 }
-                for start in (0..size).step_by(S::LANES) {
-                    s.write(&mut sums[slot * ROW + start..], s.in_order(s.splat(0.0)));
+                if size > head_dim {
+                    sums[slot * ROW..][..size.next_multiple_of(S::LANES)].fill(0.0);
                 }
                 if let Softmax::Finish(states) = self.softmax {
                     [query.largest, query.total] = states[query.row * num_heads + query.head];
@@ -158,10 +159,12 @@ impl<T: KvElement> Attend<'_, T> {
         });
 
         let (seen, tiles) = (seen_by(queries), count.div_ceil(TILE_ROWS));
+        // Eight queries go as two tiles of four, since a full tile is too busy to prefetch well.
+        let tile_rows = if tiles == 2 { count.div_ceil(2) } else { TILE_ROWS };
         for start in (seen.start / KEY_TILE * KEY_TILE..seen.end).step_by(KEY_TILE) {
             let tile = KeyTile::new(self.layout, self.pages_of(item, start..seen.end));
-            let rows = vectors.chunks(TILE_ROWS * ROW).zip(sums.chunks_mut(TILE_ROWS * ROW));
-            for (index, (queries, (vectors, sums))) in queries.chunks_mut(TILE_ROWS).zip(rows).enumerate() {
+            let rows = vectors.chunks(tile_rows * ROW).zip(sums.chunks_mut(tile_rows * ROW));
+            for (index, (queries, (vectors, sums))) in queries.chunks_mut(tile_rows).zip(rows).enumerate() {
                 // Blocks behind a window may be another sequence's by now, and even a zero weight would spread a NaN.
                 let first_block = seen_by(queries).start.saturating_sub(start) / BLOCK_TOKENS;
                 let keys = seen_by(queries).end.saturating_sub(start).min(KEY_TILE);
@@ -274,20 +277,23 @@ impl<T: KvElement> Attend<'_, T> {
     }
 }
 
-#[inline(always)]
+/// It is kept out of line, so that it takes no registers from the many models without it.
+#[inline(never)]
 fn add_alibi<S: Simd>(s: S, alibi: &Alibi<Vec<f32>>, query: &Query, start: usize, scores: &mut [f32]) {
-    let (slope, scale) = (s.splat(alibi.slopes[query.head]), s.splat(alibi.scale));
-    for (chunk, first) in scores.chunks_exact_mut(S::LANES).zip((start..).step_by(S::LANES)) {
-        let bias = match alibi.rounds_to_bfloat16 {
-            true => {
-                let keys = s.add(s.read(&LANE_NUMBERS), s.splat(first as f32));
-                to_bfloat16(s, s.mul(to_bfloat16(s, slope), to_bfloat16(s, keys)))
-            }
-            // The softmax is the same for positions that are counted from the query's, and they keep more digits.
-            false => s.mul(slope, s.add(s.read(&LANE_NUMBERS), s.splat(first as f32 - query.position as f32))),
-        };
-        s.write(chunk, s.fma(bias, scale, s.read(chunk)));
-    }
+    vectorized!(s, {
+        let (slope, scale) = (s.splat(alibi.slopes[query.head]), s.splat(alibi.scale));
+        for (chunk, first) in scores.chunks_exact_mut(S::LANES).zip((start..).step_by(S::LANES)) {
+            let bias = match alibi.rounds_to_bfloat16 {
+                true => {
+                    let keys = s.add(s.read(&LANE_NUMBERS), s.splat(first as f32));
+                    to_bfloat16(s, s.mul(to_bfloat16(s, slope), to_bfloat16(s, keys)))
+                }
+                // The softmax is the same for positions that are counted from the query's, and they keep more digits.
+                false => s.mul(slope, s.add(s.read(&LANE_NUMBERS), s.splat(first as f32 - query.position as f32))),
+            };
+            s.write(chunk, s.fma(bias, scale, s.read(chunk)));
+        }
+    })
 }
 
 /// Rounds values that are not negative, by adding a power of two that pushes out their last 16 bits.
