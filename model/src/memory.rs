@@ -193,8 +193,8 @@ impl Capacity {
             None if self.on_gpu => (room / self.block_bytes).min(MAX_TOKENS / block_tokens),
             None => {
                 let tokens = total.unwrap_or(native).max(input.unwrap_or(0));
-                let one_request =
-                    in_every_group(tokens) + layout.source_blocks(tokens.max(input.unwrap_or(native_input)));
+                let one_request = layout.peak_blocks(tokens, prefill_tokens)
+                    + layout.source_blocks(tokens.max(input.unwrap_or(native_input)));
                 let usual = (DEFAULT_CACHE_BYTES - states.min(DEFAULT_CACHE_BYTES / 2)) / self.block_bytes;
                 one_request.max(usual).min(MAX_TOKENS / block_tokens).min(room / self.block_bytes)
             }
@@ -409,6 +409,9 @@ mod tests {
         // Of 256 blocks, the window and a chunk of 512 tokens take at most 41.
         assert_eq!(limits(with(mixed(), false), flags), Ok((3439, 3440, 4096)));
         assert_eq!(limits(with(vec![SlidingWindow(128)], false), flags), Ok((8191, 8192, 2048)));
+        // The default cache grows past 4 GiB only by the 8,192 blocks and the 41 that one request holds.
+        let long = Capacity { positions: Some(131_072), spare_bytes: 64 << 30, ..with(mixed(), false) };
+        assert_eq!(limits(long, ""), Ok((131_071, 131_072, (8192 + 41) * 16)));
         // Of a GPU's 400 blocks, the window and a chunk of 2048 take at most 137.
         assert_eq!(limits(with(mixed(), true), "--max-total-tokens 4208"), Ok((4207, 4208, 6400)));
         assert!(limits(with(mixed(), true), "--max-total-tokens 4209").unwrap_err().contains("401.00 MiB"));

@@ -146,7 +146,12 @@ impl StatePool {
                 };
                 other
             }
-            _ => self.take_unused().or_else(|| self.evict(u64::MAX)).expect("each sequence is sure of a slot"),
+            _ => {
+                // A sequence may leave its own slot as a snapshot, so the limit on those must hold here too.
+                let is_over_limit = self.blank.is_empty() && self.index.len() > self.max_snapshots;
+                let slot = is_over_limit.then(|| self.evict(u64::MAX)).flatten().or_else(|| self.take_unused());
+                slot.or_else(|| self.evict(u64::MAX)).expect("each sequence is sure of a slot")
+            }
         };
         self.pinned.extend(from);
         to

@@ -112,6 +112,14 @@ fn snapshots_keep_to_their_salt_and_to_the_limit_of_the_prefix_cache() {
 }
 
 #[test]
+fn the_limit_on_snapshots_holds_for_sequences_that_end_on_a_block_boundary() {
+    let mut sim = Sim::new(hybrid(40));
+    sim.scheduler.limit_prefix_cache(4096);
+    (1..30).for_each(|topic| drop(turn(&mut sim, &text(topic, 8), 1)));
+    assert!((4..=6).contains(&sim.scheduler.load().snapshots), "{}", sim.scheduler.load().snapshots);
+}
+
+#[test]
 fn snapshots_give_way_to_requests() {
     let mut sim = Sim::new(hybrid(3));
     turn(&mut sim, &text(1, 30), 1);
