@@ -12,7 +12,7 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 fn every_kind_of_lora_is_merged_into_its_base() {
     let families =
         ["llama", "gpt2", "phi3", "t5", "bart", "neox", "experts", "latent", "gpt-oss", "llama4", "wrapped", "gemma4"];
-    let kinds = ["embeddings", "new-tokens", "bias", "parameter", "rows-alone", "delta-net", "mamba"];
+    let kinds = ["embeddings", "new-tokens", "bias", "parameter", "rows-alone", "delta-net", "mamba", "streams"];
     let rows = ["token-rows", "token-rows-apart", "token-rows-t5", "token-rows-untied", "token-rows-marian"];
     let with_encoders = ["t5gemma2", "longt5", "led"];
     for name in families.into_iter().chain(with_encoders).chain(kinds).chain(rows) {

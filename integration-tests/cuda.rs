@@ -107,10 +107,12 @@ fn t5_with_beams_matches_transformers_and_the_cpu() {
 #[test]
 #[ignore = "needs the stand-ins"]
 fn recurrent_layers_match_transformers_and_the_cpu() {
-    for name in ["qwen3-5", "lfm2", "granite-hybrid"] {
+    for name in ["qwen3-5", "lfm2", "granite-hybrid", "qwen4-moe"] {
         let tiny = Tiny::new(name);
         let on_cpu = varied_replies(&tiny.launch().start(), 6);
-        let server = on_gpu(&tiny).flags("--num-shard 2 --cuda-graphs 1,2,4").start();
+        // An indexer's scores take a quarter of the usual card.
+        let roomy = on_gpu(&tiny).env("STANDIN_MEMORY", (2 * CARD_BYTES).to_string());
+        let server = roomy.flags("--num-shard 2 --cuda-graphs 1,2,4").start();
         assert_recorded(&tiny, &server, 3);
         assert_near(&varied_replies(&server, 6), &on_cpu, FLOAT32);
     }

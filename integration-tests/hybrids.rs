@@ -6,8 +6,9 @@ use crate::batching::{assert_invariant, requests, ways};
 use crate::supervision::{freeze, kill_a_shard};
 use crate::support::{Launch, Server, Tiny, assert_mentions, at_once, eventually, with};
 
-/// A delta net, short convolutions beside a sliding window, Mamba-2, and Mamba-2 without any attention.
-pub const HYBRIDS: [&str; 4] = ["qwen3-5", "lfm3", "nemotron-h", "granite-mamba"];
+/// A delta net, the same with sparse attention and n-gram embeddings, short convolutions beside a sliding window,
+/// Mamba-2, and Mamba-2 without any attention.
+pub const HYBRIDS: [&str; 5] = ["qwen3-5", "qwen4-moe", "lfm3", "nemotron-h", "granite-mamba"];
 const COLD: &str = "--disable-prefix-cache --speculate 0";
 
 fn hybrid(name: &str) -> Tiny {

@@ -28,6 +28,7 @@ mod pages;
 mod parity;
 mod platforms;
 mod quantized;
+mod qwen4;
 mod refusals;
 mod responses;
 mod selftest;

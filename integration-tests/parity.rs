@@ -103,6 +103,7 @@ tiny_models! {
     tiny_phi3 tiny_phi3_longrope tiny_gpt2 tiny_gptj tiny_gpt_neox tiny_gpt_neox_serial
     tiny_qwen3_5 tiny_qwen3_5_moe tiny_qwen3_next tiny_lfm2 tiny_lfm2_moe tiny_lfm3
     tiny_nemotron_h tiny_nemotron_h_moe tiny_granite_hybrid tiny_granite_mamba
+    tiny_qwen4 tiny_qwen4_moe tiny_qwen4_exp
     tiny_t5 tiny_t5_gated tiny_mt5 tiny_bart tiny_mbart tiny_marian tiny_marian_separate tiny_pegasus tiny_m2m_100
     tiny_umt5 tiny_longt5_local tiny_longt5_global tiny_t5gemma tiny_t5gemma2 tiny_led
 }

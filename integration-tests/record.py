@@ -138,9 +138,10 @@ def record_real(model: str, inputs: list[tuple[str, Json]]) -> Json:
 
 
 def fill(file: Path) -> dict[str, list[int]]:
-    """Gives each tensor of a safetensors file its made-up values, and returns their shapes."""
-    shapes = {name: list(tensor.shape) for name, tensor in load_file(file).items()}
-    save_file({name: weights(name, shape) for name, shape in shapes.items()}, file)
+    """Gives each float tensor of a safetensors file its made-up values, and returns their shapes."""
+    saved = load_file(file)
+    shapes = {name: list(tensor.shape) for name, tensor in saved.items() if tensor.is_floating_point()}
+    save_file(saved | {name: weights(name, shape) for name, shape in shapes.items()}, file)
     return shapes
 
 

@@ -99,6 +99,10 @@ DELTA: Fields = GROUPED | dict(
 QWEN_EXPERTS: Fields = dict(
     num_experts=3, num_experts_per_tok=2, moe_intermediate_size=11, shared_expert_intermediate_size=13
 )
+# With many heads in the indexer, no group scores zero. Transformers breaks such ties in no fixed way.
+QWEN4: Fields = DELTA | dict(hc_count=3, hc_lowrank=7, indexer_n_heads=17, indexer_kv_heads=1, indexer_head_dim=18)
+# The prompts have the token that ends an n-gram.
+NGRAMS: Fields = QWEN_EXPERTS | dict(eos_token_id=[5, 3], ple_embed_dim=30, ngram_vocab_size_base=23)
 LFM: Fields = GROUPED | dict(num_hidden_layers=3, layer_types=["conv", FULL, "conv"])
 NEMOTRON: Fields = GROUPED | dict(
     model_type="nemotron_h", head_dim=10, mamba_num_heads=6, mamba_head_dim=5, ssm_state_size=9, chunk_size=16
@@ -220,6 +224,21 @@ TINY: dict[str, Fields] = {
         "qwen3_5_moe", DELTA | QWEN_EXPERTS | dict(linear_num_key_heads=1), QWEN_VIT | dict(num_position_embeddings=4)
     ),
     "qwen3-next": DELTA | QWEN_EXPERTS | dict(model_type="qwen3_next", mlp_only_layers=[1], norm_topk_prob=False),
+    "qwen4": QWEN4
+    | dict(model_type="qwen4_text", layer_types=[FULL, LINEAR, FULL], indexer_compress_ratio=3, indexer_budget=9)
+    | dict(rope_parameters=dict(rope_type="dynamic", rope_theta=100.0, factor=8.0), max_position_embeddings=TRAINED),
+    "qwen4-moe": QWEN4
+    | NGRAMS
+    | dict(model_type="qwen4_moe_text", indexer_budget=16, output_gate_type="sigmoid", norm_topk_prob=False)
+    | dict(ple_layer_ids=[1, 3], heads_per_ngram=3, split_ngram_parts=3, make_ngram_vocab_size_divisible_by=7),
+    "qwen4-exp": wrapped(
+        "qwen4_exp",
+        QWEN4
+        | NGRAMS
+        | dict(hc_count=2, indexer_compress_ratio=20, indexer_budget=40, ple_layer_ids=[3], split_ngram_parts=16)
+        | dict(ngram_size=4, heads_per_ngram=2, ple_conv_kernel_size=3, seed=7, partial_rotary_factor=0.5),
+        QWEN_VIT | dict(num_position_embeddings=4),
+    ),
     "lfm2": LFM | dict(model_type="lfm2", conv_bias=True, block_multiple_of=7, block_ffn_dim_multiplier=1.3),
     "lfm2-moe": LFM
     | dict(model_type="lfm2_moe", num_dense_layers=1, num_experts=5, moe_intermediate_size=11)
@@ -312,6 +331,7 @@ ADAPTERS: dict[str, tuple[str, Fields, int]] = {
     "lora-wrapped": ("mistral3", dict(target_modules=["q_proj", "lm_head"]), 0),
     "lora-latent": ("deepseek-v3", dict(target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]), 0),
     "lora-delta-net": ("qwen3-5", dict(target_modules="all-linear"), 0),
+    "lora-streams": ("qwen4", dict(target_modules="all-linear"), 0),
     "lora-mamba": ("nemotron-h-moe", dict(target_modules=["in_proj", "q_proj", "up_proj", "down_proj"]), 0),
     "lora-experts": ("mixtral", dict(target_modules="all-linear"), 0),
     "lora-gpt-oss": ("gpt-oss", dict(target_modules=["q_proj"], target_parameters=STACKED), 0),

@@ -31,8 +31,9 @@ struct Query {
     }
 };
 
-// SIZE is the widest head that it serves.
-template <Type KIND, int SIZE>
+// SIZE is the widest head that it serves. If it is SPARSE, a tile has one row, whose keys are numbered through its
+// selected groups and then its unfinished one.
+template <Type KIND, int SIZE, bool SPARSE = false>
 struct Attention {
     static constexpr bool WIDE = SIZE > (int)WIDEST_NARROW_HEAD;
     static constexpr int FITTING = WIDE ? BLOCK : TILE_KEY_BYTES / (SIZE * BYTES<KIND>);
@@ -53,6 +54,9 @@ struct Attention {
     const int begin, end;
     // The KV cache blocks of the tile of keys that is being fetched.
     unsigned blocks[KEYS / BLOCK] = {};
+    // In the wide tiling a thread copies from one key. If it is sparse, that is this one of the block.
+    unsigned in_block = 0;
+    static_assert(WIDE || !SPARSE, "a thread of a narrow tiling copies from several keys");
     // For this lane's two queries: the largest score so far, its part of the weights' sum, and the values' sums.
     float largest[2] = {minus_infinity(), minus_infinity()}, total[2] = {}, sums[OWN_COLUMNS / 8][4] = {};
     unsigned held[HOLDS_QUERIES ? OWN_STEPS : 1][4];
@@ -68,11 +72,22 @@ struct Attention {
     DEVICE static unsigned first_column() { return WIDE ? OWN_COLUMNS * warp() : 0; }
     DEVICE static unsigned own_query(int half) { return first_query() + 8 * half + own_row(); }
 
+    DEVICE unsigned position_of(unsigned key) const {
+        if (key / p.ratio == tile.keys / p.ratio) return tile.position + 1 - (tile.keys - key);
+        return min((unsigned)load(p.selected, tile.row, key / p.ratio) * p.ratio + key % p.ratio, tile.position);
+    }
+
     DEVICE void find_blocks(int start) {
+        if constexpr (SPARSE) {
+            const unsigned position = position_of(min(start + threadIdx.x / (ATTENTION_THREADS / KEYS), tile.keys - 1));
+            blocks[0] = tile.table[position / BLOCK];
+            in_block = position % BLOCK;
+        } else {
 #pragma unroll
-        for (int i = 0; i < KEYS / (int)BLOCK; i++) {
-            const int first = start + i * BLOCK;
-            blocks[i] = first < end && first + (int)BLOCK > begin ? tile.table[first / BLOCK] : 0;
+            for (int i = 0; i < KEYS / (int)BLOCK; i++) {
+                const int first = start + i * BLOCK;
+                blocks[i] = first < end && first + (int)BLOCK > begin ? tile.table[first / BLOCK] : 0;
+            }
         }
     }
 
@@ -92,7 +107,8 @@ struct Attention {
                 const int key = i * APART + threadIdx.x / CHUNKS;
                 const unsigned char* page = page_of(p.pages, rows, blocks[i * APART / BLOCK], blockIdx.y, KIND).data;
                 const bool seen = begin <= start + key && start + key < end;
-                copy_async(to + Staged::at(i * APART) + offset, page + key % BLOCK * row_bytes + offset, seen ? 16 : 0);
+                const unsigned row = SPARSE ? in_block : key % BLOCK;
+                copy_async(to + Staged::at(i * APART) + offset, page + row * row_bytes + offset, seen ? 16 : 0);
             }
         }
         commit_copies();
@@ -341,6 +357,15 @@ struct Attention {
 ATTEND_AT_EACH_SIZE(f32, Type::F32)
 ATTEND_AT_EACH_SIZE(bf16, Type::Bf16)
 ATTEND_AT_EACH_SIZE(f16, Type::F16)
+
+#define ATTEND_SPARSE(name, KIND)                                      \
+    KERNEL(attend_sparse_##name, Attend, ATTENTION_THREADS) {          \
+        const Tile tile = p.tiles[blockIdx.x];                         \
+        if (tile.count > 0) Attention<KIND, 576, true>(p, tile).run(); \
+    }
+ATTEND_SPARSE(f32, Type::F32)
+ATTEND_SPARSE(bf16, Type::Bf16)
+ATTEND_SPARSE(f16, Type::F16)
 
 // Merges the partial results of split-KV. The grid is joints by KV heads, with a thread for each of the
 // attention's COLUMNS.

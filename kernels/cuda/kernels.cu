@@ -8,3 +8,5 @@
 #include "recurrent.cuh"
 #include "rowwise.cuh"
 #include "sample.cuh"
+#include "sparse.cuh"
+#include "streams.cuh"

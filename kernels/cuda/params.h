@@ -22,6 +22,12 @@ constexpr static const uint32_t REDUCTION_BYTES = 256;
 
 constexpr static const uint32_t BINS = 2048;
 
+constexpr static const uint32_t INDEX_HEADS = 4;
+
+constexpr static const uint32_t INDEX_THREADS = 128;
+
+constexpr static const uint32_t GROUP_BINS = 256;
+
 constexpr static const uint32_t SAMPLED_ID = 2147483648;
 
 constexpr static const uint32_t THIN_ROWS = 16;
@@ -317,6 +323,8 @@ struct Attend {
     const float *slopes;
     float slope_scale;
     bool rounds_to_bfloat16;
+    Rows selected;
+    uint32_t ratio;
 };
 
 struct Join {
@@ -351,6 +359,54 @@ struct CopyHeads {
     uint32_t to_step;
     uint32_t heads;
     uint32_t width;
+};
+
+struct IndexPages {
+    Rows keys;
+    uint32_t block_len;
+    uint32_t dim;
+    uint32_t ratio;
+    uint32_t top_k;
+};
+
+struct SparseRow {
+    const uint32_t *table;
+    uint32_t position;
+};
+
+struct StoreIndexKeys {
+    Rows keys;
+    IndexPages index;
+    const SparseRow *rows;
+};
+
+struct SelectGroups {
+    Rows queries;
+    Rows scores;
+    Rows output;
+    IndexPages index;
+    const SparseRow *rows;
+    uint32_t heads;
+};
+
+struct AddNormStreams {
+    Rows streams;
+    Rows values;
+    Rows gates;
+    Rows output;
+    const float *weight;
+    uint32_t width;
+    float scale;
+    float eps;
+    bool replaces;
+};
+
+struct PairStreams {
+    Rows first;
+    Rows second;
+    Rows output;
+    uint32_t width;
+    uint32_t count;
 };
 
 struct TokenEdit {

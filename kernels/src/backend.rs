@@ -1,5 +1,6 @@
 //! The whole contract between the forward pass and a device.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -81,6 +82,10 @@ pub trait Backend {
         self.embed(table, &tokens.iter().map(|token| token.row_in(&held)).collect::<Vec<_>>(), scale, output)
     }
 
+    /// Looks up a row of each of the `tables`, which have one width, and lays them side by side. `ids` has those of all
+    /// the output's rows for the first table, then those for the second, and so on.
+    fn embed_concat(&self, tables: &[impl Borrow<Self::Matrix>], ids: &[u32], output: &mut Self::Buffer) -> Result<()>;
+
     /// Adds `delta` to the residual stream `hidden`, and writes the normalized sum to `output`. Without a norm, it
     /// writes a copy.
     fn add_norm(
@@ -89,6 +94,35 @@ pub trait Backend {
         delta: Option<&Self::Buffer>,
         norm: Option<&Norm<Self::Vector>>,
         residual: Residual,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// As [`Backend::add_norm`] for hyper-connections, where a row has several residual `streams` side by side. Each is
+    /// normalized by itself, with its own part of an RMSNorm's weight.
+    fn add_norm_streams(
+        &self,
+        streams: &mut Self::Buffer,
+        spread: Spread<Self::Buffer>,
+        norm: &Norm<Self::Vector>,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Multiplies a row's `count` streams by `weights` of the same shape, and adds them up to one.
+    fn mix_streams(
+        &self,
+        streams: &Self::Buffer,
+        weights: &Self::Buffer,
+        count: usize,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Gives each of a row's `count` streams the gate `sigmoid(sign(d) · √max(|d|, 1e-6))`, where `d` is the scaled dot
+    /// product of its query and its key.
+    fn stream_gates(
+        &self,
+        queries: &Self::Buffer,
+        keys: &Self::Buffer,
+        count: usize,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
@@ -168,6 +202,38 @@ pub trait Backend {
         queries: &Self::Buffer,
         parts: [Keys<Self::Vector>; 2],
         cache: &Self::KvCache,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Stores each row of `keys` whose position finishes a group as that group's [index key](crate::SparseIndex).
+    fn store_index_keys(
+        &self,
+        keys: &Self::Buffer,
+        batch: &Batch,
+        cache: &mut Self::KvCache,
+        slot: CacheSlot,
+    ) -> Result<()>;
+
+    /// Gives each row its `top_k` best finished groups in ascending order, and -1 for those that it lacks. A group's
+    /// score is the sum of the positive dot products of its index key with the heads of `queries`. Of two groups with
+    /// one score the earlier is better.
+    fn select_groups(
+        &self,
+        queries: &Self::Buffer,
+        batch: &Batch,
+        cache: &Self::KvCache,
+        slot: CacheSlot,
+        output: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Attention with the slot's own heads, which reads only the keys of each row's selected groups and of its
+    /// unfinished one.
+    fn sparse_attention(
+        &self,
+        queries: SparseQueries<Self::Buffer>,
+        batch: &Batch,
+        cache: &Self::KvCache,
+        slot: CacheSlot,
         output: &mut Self::Buffer,
     ) -> Result<()>;
 
@@ -366,4 +432,22 @@ pub struct Rope<'a, B> {
     /// For each row, the cosines of all pairs' angles and then the sines. Its width is the rotary dimension.
     pub angles: &'a B,
     pub style: RopeStyle,
+}
+
+/// What each residual stream gains: `values`, which are as wide as one stream, times its own gate and `scale`.
+pub struct Spread<'a, B> {
+    pub values: &'a B,
+    /// A column for each stream. Without them, every gate is one.
+    pub gates: Option<&'a B>,
+    pub scale: f32,
+    /// Whether the streams start from zeros.
+    pub replaces: bool,
+}
+
+pub struct SparseQueries<'a, B> {
+    /// The query heads are at the start of each row.
+    pub queries: &'a B,
+    pub scale: f32,
+    /// The output of [`Backend::select_groups`].
+    pub selected: &'a B,
 }

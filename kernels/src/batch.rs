@@ -75,6 +75,12 @@ impl Batch {
         &self.blocks[span.table.clone()]
     }
 
+    /// A row's position and block table.
+    pub(crate) fn locate(&self, row: usize) -> (usize, &[u32]) {
+        let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
+        (span.position + row - span.rows.start, self.table(span))
+    }
+
     /// Each row's block, and its offset in that block.
     pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
         self.spans.iter().flat_map(move |span| {

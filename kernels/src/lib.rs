@@ -19,6 +19,7 @@ mod state_batch;
 pub use backend::{
     Backend, Epilogue, Experts, Gate, Groups, Input, Keys, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
 };
+pub use backend::{SparseQueries, Spread};
 pub use batch::{Batch, Span};
 pub use error::{Error, Result};
 pub use penstock_ops::*;

@@ -4,7 +4,7 @@
 use penstock_ops::{Attention, MatmulShape, Scan, ScanRule};
 
 use crate::Model;
-use crate::spec::{FeedForward, Layer, MatrixSlot, Recurrent, Stack, VectorSlot};
+use crate::spec::{FeedForward, Layer, MatrixSlot, Recurrent, SelfAttention, Stack, VectorSlot};
 
 type Slots = Layer<MatrixSlot, VectorSlot>;
 
@@ -25,14 +25,15 @@ impl Model {
         let bytes = |slot: &MatrixSlot| self.bytes_of(slot) as f64;
         // A recurrent state is read and written.
         let states = 2.0 * rows * self.state_bytes(1) as f64;
-        // Of the per-layer embeddings, a token reads only its own row.
+        // Of the per-layer and n-gram embeddings, a token reads only its own row.
         let tables = network.main.embedding.per_layer.iter().flat_map(|it| &it.pieces).map(|piece| &piece.table);
+        let tables = tables.chain(network.main.ngrams().flat_map(|ngrams| &ngrams.tables));
         let for_inputs = all_for_inputs(&network.main).map(bytes).sum::<f64>()
             + rows * tables.map(|table| bytes(table) / table.outputs() as f64).sum::<f64>();
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
             let cached = scores(layer, length, source)
-                .map(|(it, keys)| it.mask.visible(length - 1, keys).len() * it.heads.kv_width());
+                .map(|(it, keys)| seen(it, length - 1, keys) * it.heads.kv_width() + indexed(it, length - 1));
             attention(layer).chain(dense).map(bytes).sum::<f64>()
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
                 + rows * (cached.sum::<usize>() * self.cache_dtype().bytes()) as f64
@@ -68,8 +69,8 @@ impl Model {
 /// Counts the multiply-adds for one sequence of `rows` tokens, of which `kept` go on once the last keys and values
 /// are stored.
 fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize, source: usize) -> f64 {
-    let attend = |(Attention { heads, mask, .. }, keys): (&Attention<VectorSlot>, usize), attending: usize| {
-        let seen = (rows - attending..rows).map(|position| mask.visible(position, keys).len()).sum::<usize>();
+    let attend = |(scores @ Attention { heads, .. }, keys): (&Attention<VectorSlot>, usize), attending: usize| {
+        let seen = (rows - attending..rows).map(|position| seen(scores, position, keys)).sum::<usize>();
         (heads.num_heads * (heads.head_dim + heads.value_dim) * seen) as f64
     };
     let last = stack.last_to_store();
@@ -84,7 +85,13 @@ fn multiply_adds(stack: &Stack<MatrixSlot, VectorSlot>, rows: usize, kept: usize
             + fed as f64
                 * (dense.into_iter().map(values).sum::<f64>() + share * experts.iter().map(values).sum::<f64>())
     };
+    let select = |attention: &SelfAttention<MatrixSlot, VectorSlot>| {
+        let heads = attention.indexer.as_ref().map_or(0, |indexer| indexer.num_heads);
+        (0..rows).map(|position| heads * indexed(&attention.scores, position)).sum::<usize>() as f64
+    };
     stack.layers.iter().enumerate().map(of_layer).sum::<f64>()
+        + stack.attentions().map(select).sum::<f64>()
+        + rows as f64 * connections(stack).map(values).sum::<f64>()
         + (rows * stack.recurrents().map(recurrence).sum::<usize>()) as f64
 }
 
@@ -93,10 +100,26 @@ fn per_layer(stack: &Stack<MatrixSlot, VectorSlot>, index: usize) -> impl Iterat
     stack.embedding.per_layer.iter().flat_map(move |inputs| inputs.matrices(index))
 }
 
-/// Those of all layers, and the projections between the embeddings and the residual stream.
+/// Those of all layers, the projections between the embeddings and the residual stream, and the hyper-connections.
 fn all_for_inputs(stack: &Stack<MatrixSlot, VectorSlot>) -> impl Iterator<Item = &MatrixSlot> {
     let of_layers = (0..stack.layers.len()).flat_map(|index| per_layer(stack, index));
-    of_layers.chain(stack.embedding.projections.iter().flatten())
+    of_layers.chain(stack.embedding.projections.iter().flatten()).chain(connections(stack))
+}
+
+/// The projections of the hyper-connections and of their n-gram embeddings.
+fn connections(stack: &Stack<MatrixSlot, VectorSlot>) -> impl Iterator<Item = &MatrixSlot> {
+    stack.connections().flat_map(|connection| connection.projections()).map(|linear| &linear.weights)
+}
+
+/// How many of so many `keys` a query at `position` reads.
+fn seen(scores: &Attention<VectorSlot>, position: usize, keys: usize) -> usize {
+    scores.heads.index.map_or(scores.mask.visible(position, keys).len(), |index| index.seen(position))
+}
+
+/// The values of the index keys that are scored for it.
+fn indexed(scores: &Attention<VectorSlot>, position: usize) -> usize {
+    let index = scores.heads.index.filter(|index| index.finished(position) > index.top_k);
+    index.map_or(0, |index| index.finished(position) * index.dim)
 }
 
 /// A layer's self-attention, and its cross-attention or side keys, each with the number of its keys.

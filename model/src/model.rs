@@ -9,7 +9,7 @@ use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config, ConfigFile};
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
-use crate::resolver::{Adapter, Resolved, is_for_drafts, resolve};
+use crate::resolver::{Adapter, Resolved, follow_saved_hashes, is_for_drafts, resolve};
 use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
 use crate::{ModelKind, WeightFiles, families};
 
@@ -66,6 +66,7 @@ impl Model {
             spec = families::describe(&config)?.1;
         }
         require_classifier(&spec, &checkpoint, adapter.as_ref())?;
+        follow_saved_hashes(&mut spec, &checkpoint)?;
         let mut pools_prompt = true;
         if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
             let pooler;
@@ -267,7 +268,9 @@ impl Model {
 
     /// The bytes of one sequence's recurrent state, summed over all `shards`. It is zero without recurrent layers.
     pub fn state_bytes(&self, shards: usize) -> usize {
-        self.spec.network.main.recurrents().map(|layer| layer.state_len_over(shards) * size_of::<f32>()).sum()
+        let stack = &self.spec.network.main;
+        let others = stack.other_convolutions().map(|convolution| convolution.state_len() * shards);
+        stack.recurrents().map(|layer| layer.state_len_over(shards)).chain(others).sum::<usize>() * size_of::<f32>()
     }
 
     /// The shape of the main stack's paged KV cache.
@@ -296,7 +299,12 @@ impl Model {
     pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
         let bits = self.quantization.and_then(|quantization| match slot.role {
             // These are small, and stay floats.
-            Role::PositionEmbedding | Role::MoeRouter | Role::Float32Router | Role::TimeSteps | Role::Pooler => None,
+            Role::PositionEmbedding
+            | Role::MoeRouter
+            | Role::Float32Router
+            | Role::TimeSteps
+            | Role::Selector
+            | Role::Pooler => None,
             // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
             Role::LmHead => Some(Bits::Eight),
             Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use crate::block::BLOCK_TOKENS;
+use crate::sparse::SparseIndex;
 use crate::tensor::Dtype;
-
-/// Positions in one block of the paged KV cache.
-pub const BLOCK_TOKENS: usize = 16;
 
 /// The largest attention head size (`head_dim`) that every back end serves.
 pub const MAX_HEAD_SIZE: usize = 512;
@@ -24,11 +23,13 @@ pub struct Heads {
     /// In multi-head latent attention (MLA), a value is the start of its key and is not stored apart from it. RoPE
     /// rotates the rest of the key.
     pub latent: bool,
+    /// It is set for sparse attention, whose index keys lie in the KV cache too.
+    pub index: Option<SparseIndex>,
 }
 
 impl Heads {
     pub fn new(num_heads: usize, num_kv_heads: usize, head_dim: usize) -> Self {
-        Self { num_heads, num_kv_heads, head_dim, value_dim: head_dim, latent: false }
+        Self { num_heads, num_kv_heads, head_dim, value_dim: head_dim, latent: false, index: None }
     }
 
     /// The size of a value, as far as it is stored apart from its key.
@@ -169,6 +170,7 @@ impl KvCacheShape {
 
     /// The bytes that a block has for one position, without any padding that a back end adds.
     pub fn bytes_per_token(&self) -> usize {
-        self.block_size(Heads::kv_width) * self.dtype.bytes()
+        let indexed = |index: SparseIndex| (index.keys_per_block() * index.dim).div_ceil(BLOCK_TOKENS);
+        self.block_size(|heads| heads.kv_width() + heads.index.map_or(0, indexed)) * self.dtype.bytes()
     }
 }

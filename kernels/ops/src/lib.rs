@@ -3,17 +3,21 @@
 //! It is a crate of its own so that a model can be described and sized without building any kernels.
 
 mod attention;
+mod block;
 mod format;
 mod layer;
 mod recurrent;
 mod routing;
+mod sparse;
 mod tensor;
 
 pub use attention::{
-    Alibi, Attention, BLOCK_TOKENS, CacheSlot, Heads, KvCacheShape, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, RelativeBias,
+    Alibi, Attention, CacheSlot, Heads, KvCacheShape, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, RelativeBias,
 };
+pub use block::BLOCK_TOKENS;
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
 pub use layer::{Activation, Norm, NormKind, RopeStyle};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
 pub use routing::{ExpertGroups, Routing, Scoring};
+pub use sparse::SparseIndex;
 pub use tensor::{Dtype, Tensor, Values};

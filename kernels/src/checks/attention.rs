@@ -49,7 +49,7 @@ impl HeadConfig {
         let (dtype, (keys, values, latent)) = generator.pair_of(generator.cache_dtypes(), &kinds);
         let (group, num_kv_heads) = (generator.size(&[1..5, 5..9], &[1..5, 5..21]), generator.one_of(&[1, 2]));
         let (head_dim, value_dim) = (generator.within(keys), generator.within(values));
-        let shape = Heads { num_heads: num_kv_heads * group, num_kv_heads, head_dim, value_dim, latent };
+        let shape = Heads { num_heads: num_kv_heads * group, num_kv_heads, head_dim, value_dim, latent, index: None };
         Self { shape, other: Heads::new(1, 1, generator.within(2..300)), dtype, plan: generator.plan }
     }
 

@@ -14,6 +14,8 @@ mod quantized;
 mod recurrent;
 mod rows;
 mod sample;
+mod sparse;
+mod streams;
 mod values;
 
 use self::case::{Case, run_cases};
@@ -36,6 +38,9 @@ pub enum Operation {
     CrossAttention,
     MergedAttention,
     SumRows,
+    SparseAttention,
+    /// The operations of hyper-connections and of n-gram embeddings.
+    Streams,
     CopyBlock,
     Convolution,
     Scan,
@@ -51,7 +56,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 24] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
@@ -64,6 +69,8 @@ impl Operation {
         Self::CrossAttention,
         Self::MergedAttention,
         Self::SumRows,
+        Self::SparseAttention,
+        Self::Streams,
         Self::CopyBlock,
         Self::Convolution,
         Self::Scan,
@@ -91,6 +98,8 @@ impl Operation {
             Self::CrossAttention => "cross-attention",
             Self::MergedAttention => "merged attention",
             Self::SumRows => "row sums",
+            Self::SparseAttention => "sparse attention",
+            Self::Streams => "residual streams",
             Self::CopyBlock => "block copies",
             Self::Convolution => "convolutions",
             Self::Scan => "scans",
@@ -122,6 +131,8 @@ impl Operation {
             Self::CrossAttention => run_cases(subjects, plan.cases([6, 24], cached::CrossAttention::generate)),
             Self::MergedAttention => run_cases(subjects, plan.cases([6, 24], merged::MergedAttention::generate)),
             Self::SumRows => run_cases(subjects, plan.cases([3, 16], merged::RowSums::generate)),
+            Self::SparseAttention => run_cases(subjects, plan.cases([6, 24], sparse::SparseAttention::generate)),
+            Self::Streams => run_cases(subjects, plan.cases([4, 24], streams::Streams::generate)),
             Self::CopyBlock => run_cases(subjects, plan.cases([3, 12], cached::Copies::generate)),
             Self::Convolution => run_cases(subjects, plan.cases([6, 36], recurrent::Convolve::generate)),
             Self::Scan => run_cases(subjects, plan.cases([6, 24], recurrent::Recurrence::generate)),

@@ -3,7 +3,8 @@
 //! A block holds one *page* for each layer and KV head. A page's keys are stored as `[head_size, position]` and its
 //! values as `[position, head_size]`, so both of attention's matmuls work on whole vectors. Blocks with neighbouring
 //! numbers mostly belong to one sequence, so a *superblock* of them keeps each head's pages side by side.
-//! A latent's page holds each key once, as `[position, head_size]`.
+//! A latent's page holds each key once, as `[position, head_size]`. Sparse attention reads scattered positions, so its
+//! keys lie that way too, and a layer's pages are followed by its index keys.
 
 use bytemuck::Pod;
 use half::f16;
@@ -96,8 +97,9 @@ struct Page {
 
 impl Page {
     fn of(heads: Heads) -> Self {
-        let (transposed, upright) = if heads.latent { (0, heads.head_dim) } else { (heads.head_dim, heads.value_dim) };
-        Self { keys_len: transposed * BLOCK_TOKENS, value_stride: upright.next_multiple_of(MAX_LANES) }
+        let key_len = if heads.index.is_some() { heads.head_dim.next_multiple_of(MAX_LANES) } else { heads.head_dim };
+        let (key_len, upright) = if heads.latent { (0, heads.head_dim) } else { (key_len, heads.value_dim) };
+        Self { keys_len: key_len * BLOCK_TOKENS, value_stride: upright.next_multiple_of(MAX_LANES) }
     }
 
     fn len(self) -> usize {
@@ -106,7 +108,8 @@ impl Page {
 }
 
 fn layer_len(heads: Heads) -> usize {
-    heads.num_kv_heads * Page::of(heads).len()
+    let index_len = heads.index.map_or(0, |index| index.keys_per_block() * index.dim.next_multiple_of(MAX_LANES));
+    heads.num_kv_heads * Page::of(heads).len() + index_len
 }
 
 impl KvLayout {
@@ -142,7 +145,8 @@ impl KvCache {
         let layers = || shape.groups.iter().flatten();
         assert!(layers().all(|heads| heads.are_served()), "no cache has the shape {shape:?}");
         let page_lens = || layers().map(|&heads| Page::of(heads).len());
-        let superblock = if page_lens().min() == page_lens().max() { SUPERBLOCK } else { 1 };
+        let are_alike = page_lens().min() == page_lens().max() && layers().all(|heads| heads.index.is_none());
+        let superblock = if are_alike { SUPERBLOCK } else { 1 };
         let block_len = shape.block_size(layer_len);
         let len = shape.blocks.div_ceil(superblock).saturating_mul(superblock * block_len);
         let pages = match shape.dtype {
@@ -303,10 +307,12 @@ fn store<S: Simd, T: KvElement>(s: S, layout: KvLayout, page: &mut [T], offset: 
     let (keys, values) = page.split_at_mut(layout.keys_len());
     let slot = &mut values[offset * layout.value_stride()..][..layout.value_stride()];
     if layout.heads.latent {
-        let (latent, padding) = slot.split_at_mut(key.len());
-        T::narrow(s, key, latent);
-        // A latent's dot products run over whole vectors.
-        return padding.fill(T::zeroed());
+        return store_padded(s, key, slot);
+    }
+    if layout.heads.index.is_some() {
+        let stride = keys.len() / BLOCK_TOKENS;
+        store_padded(s, key, &mut keys[offset * stride..][..stride]);
+        return T::narrow(s, value, &mut slot[..value.len()]);
     }
     // The value's slot is first used as scratch space for converting the key.
     let positions = keys.as_chunks_mut::<BLOCK_TOKENS>().0;
@@ -317,4 +323,12 @@ fn store<S: Simd, T: KvElement>(s: S, layout: KvLayout, page: &mut [T], offset: 
         }
     }
     T::narrow(s, value, &mut slot[..value.len()]);
+}
+
+/// Stores a key whose dot products run over whole vectors.
+#[inline(always)]
+pub(super) fn store_padded<S: Simd, T: KvElement>(s: S, key: &[f32], to: &mut [T]) {
+    let (own, padding) = to.split_at_mut(key.len());
+    T::narrow(s, key, own);
+    padding.fill(T::zeroed());
 }

@@ -19,9 +19,12 @@ mod recurrent;
 mod routing;
 mod sample;
 mod simd;
+mod sparse;
+mod streams;
 mod sum_rows;
 mod thread_pool;
 
+use std::borrow::Borrow;
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
@@ -40,8 +43,8 @@ use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
-    Keys, KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, StateCacheShape,
-    States, WeightFormat, Weights,
+    Keys, KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, SparseQueries,
+    Spread, StateCacheShape, States, WeightFormat, Weights,
 };
 
 pub struct Cpu {
@@ -51,6 +54,7 @@ pub struct Cpu {
     softmax_states: RefCell<Vec<[f32; 2]>>,
     block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
+    group_scores: RefCell<memory::Scratch>,
     experts: RefCell<moe::Workspace>,
 }
 
@@ -68,6 +72,7 @@ impl Cpu {
             softmax_states: RefCell::default(),
             block_owners: RefCell::default(),
             embedded_ids: RefCell::default(),
+            group_scores: RefCell::default(),
             experts: RefCell::default(),
         })
     }
@@ -133,7 +138,8 @@ impl Backend for Cpu {
     }
 
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
-        table.embed(&self.context, ids, scale, output);
+        output.reshape(ids.len(), table.shape.inputs);
+        table.embed(&self.context, ids, scale, output, 0);
         Ok(())
     }
 
@@ -254,6 +260,73 @@ impl Backend for Cpu {
         let [first, second] = parts;
         self.attend(queries, first, cache, Softmax::Begin(Shared::new(states)), output);
         self.attend(queries, second, cache, Softmax::Finish(states), output);
+        Ok(())
+    }
+
+    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+        let (rows, width) = (ids.len() / tables.len(), tables[0].borrow().shape.inputs);
+        output.reshape(rows, tables.len() * width);
+        for (index, (table, ids)) in tables.iter().zip(ids.chunks(rows)).enumerate() {
+            table.borrow().embed(&self.context, ids, 1.0, output, index * width);
+        }
+        Ok(())
+    }
+
+    fn add_norm_streams(
+        &self,
+        streams: &mut Buffer,
+        spread: Spread<Buffer>,
+        norm: &Norm<Vec<f32>>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        with_simd!(self.context.isa, |s| streams::add_norm(s, &self.context.pool, streams, spread, norm, output));
+        Ok(())
+    }
+
+    fn mix_streams(&self, streams: &Buffer, weights: &Buffer, count: usize, output: &mut Buffer) -> Result<()> {
+        with_simd!(self.context.isa, |s| streams::mix(s, &self.context.pool, streams, weights, count, output));
+        Ok(())
+    }
+
+    fn stream_gates(&self, queries: &Buffer, keys: &Buffer, count: usize, output: &mut Buffer) -> Result<()> {
+        with_simd!(self.context.isa, |s| streams::gates(s, &self.context.pool, queries, keys, count, output));
+        Ok(())
+    }
+
+    fn store_index_keys(&self, keys: &Buffer, batch: &Batch, cache: &mut KvCache, slot: CacheSlot) -> Result<()> {
+        let (isa, layout) = (self.context.isa, cache.layout(slot));
+        with_pages!(&mut cache.pages, |pages| with_simd!(isa, |s| sparse::store_keys(s, keys, batch, layout, pages)));
+        Ok(())
+    }
+
+    fn select_groups(
+        &self,
+        queries: &Buffer,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        let (Context { isa, pool, .. }, scores) = (&self.context, &mut self.group_scores.borrow_mut());
+        with_pages!(&cache.pages, |pages| {
+            let layer = sparse::Layer::new(batch, pages, cache.layout(slot));
+            with_simd!(isa, |s| layer.select(s, pool, queries, scores, output));
+        });
+        Ok(())
+    }
+
+    fn sparse_attention(
+        &self,
+        queries: SparseQueries<Buffer>,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        with_pages!(&cache.pages, |pages| {
+            let layer = sparse::Layer::new(batch, pages, cache.layout(slot));
+            with_simd!(self.context.isa, |s| layer.attend(s, &self.context.pool, &queries, output));
+        });
         Ok(())
     }
 

@@ -105,7 +105,7 @@ fn add(values: &mut [f32], addends: &[f32]) {
 }
 
 #[inline(always)]
-fn squares_about<S: Simd>(s: S, values: &[f32], mean: f32) -> f32 {
+pub(super) fn squares_about<S: Simd>(s: S, values: &[f32], mean: f32) -> f32 {
     let (vectors, rest) = values.split_at(values.len() - values.len() % S::LANES);
     let mut squares = s.splat(0.0);
     for chunk in vectors.chunks_exact(S::LANES) {

@@ -14,7 +14,7 @@ use super::workspace::{Staged, StagedTiles, Use};
 use super::{Buffer, Context, KvCache, Vector};
 use crate::{
     Attention, BLOCK_TOKENS, Batch, CacheSlot, Heads, Keys, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, Result, Rope,
-    RopeStyle,
+    RopeStyle, SparseIndex,
 };
 
 const _: () = assert!(BLOCK as usize == BLOCK_TOKENS);
@@ -33,7 +33,7 @@ pub(super) struct AttentionTiling<'a> {
 }
 
 impl Context {
-    fn once<T: Copy>(
+    pub(super) fn once<T: Copy>(
         &self,
         staged: &Staged<T>,
         batch: &Batch,
@@ -115,9 +115,10 @@ impl Context {
         unsafe { self.launch(self.kernels.rope_store.on(grid, params)) };
     }
 
+    /// Attention is sparse if its heads have an index, and then needs the groups that are `selected`.
     pub(super) fn attention(
         &self,
-        queries: &Buffer,
+        (queries, selected): (&Buffer, Option<&Buffer>),
         keys: Keys<Vector>,
         cache: &KvCache,
         output: &mut Buffer,
@@ -125,7 +126,7 @@ impl Context {
         let Heads { num_heads, value_dim, .. } = keys.attention.heads;
         let results = output.reshape(queries.rows, num_heads * value_dim);
         // SAFETY: `reshape` has found room for the results.
-        output.leave_open(unsafe { self.launch_attention(queries, keys, cache, results, null_mut()) }?);
+        output.leave_open(unsafe { self.launch_attention((queries, selected), keys, cache, results, null_mut()) }?);
         Ok(())
     }
 
@@ -144,7 +145,7 @@ impl Context {
         for (first, keys) in [0, rows].into_iter().zip(parts) {
             let own = (values.skip(first * values.stride as usize), weights.wrapping_add(2 * first * num_heads));
             // SAFETY: both have room for two parts.
-            unsafe { self.launch_attention(queries, keys, cache, own.0, own.1) }?;
+            unsafe { self.launch_attention((queries, None), keys, cache, own.0, own.1) }?;
         }
         let (heads, value_size) = (word(num_heads), word(value_dim));
         let params = Merge { values, weights, output: output.reshape(rows, width), heads, value_size };
@@ -157,7 +158,7 @@ impl Context {
     /// `results` has room for each query's output. `weights` is null, or has room for two numbers for each query.
     unsafe fn launch_attention(
         &self,
-        queries: &Buffer,
+        (queries, selected): (&Buffer, Option<&Buffer>),
         Keys { attention, batch, slot }: Keys<Vector>,
         cache: &KvCache,
         results: Rows,
@@ -169,12 +170,21 @@ impl Context {
         assert!(queries.rows == batch.rows() && heads * head_dim <= queries.width, "attention: the rows do not fit");
         assert!(attention.heads.can_read(cache.shape.heads(slot)), "attention: the cache has other heads");
         let (pages, group) = (cache.pages(slot), heads / kv_heads);
-        let tiling @ AttentionTiling { kernel, block, .. } =
-            self.attention_tiling(pages.keys.kind, head_dim.max(value_dim));
+        let (index, kind) = (attention.heads.index, pages.keys.kind);
+        let needed = index.map(|index| (queries.rows, index.top_k));
+        assert_eq!(selected.map(|it| (it.rows, it.width)), needed, "attention: the selected groups do not fit");
+        let tiling @ AttentionTiling { kernel, block, .. } = match index {
+            // A tile has only one row's queries, and in the wide tiling all warps work on so few.
+            Some(_) => AttentionTiling {
+                kernel: self.kernels.attend_sparse.of(kind),
+                ..self.attention_tiling(kind, MAX_LATENT_SIZE)
+            },
+            None => self.attention_tiling(kind, head_dim.max(value_dim)),
+        };
         // Split-KV, as in Flash-Decoding: keys are split until the thread blocks fill the card once.
         let wanted = kernel.resident_blocks(&self.device, block)?;
         let shares = if self.options.batch_invariant { 1 } else { (wanted / kv_heads).max(1) };
-        let stage = || self.stage_tiles(batch, mask, Cuts { group, queries: tiling.queries, shares });
+        let stage = || self.stage_tiles(batch, mask, index, Cuts { group, queries: tiling.queries, shares });
         let StagedTiles { tiles: (tiles, tile_count), joints: (joints, joint_count) } =
             self.once(&self.attention.tiles, batch, cache, Some((attention.heads, mask)), stage)?;
         // This reserves room for any batch, even if this one is not split, so that the warm-up allocates it.
@@ -192,6 +202,7 @@ impl Context {
             Mask::Band { before, after } => [before, after, 0],
         }
         .map(|keys| word(keys.min(i32::MAX as usize)));
+        let selected = selected.map_or(Rows::NONE, |selected| selected.view_wide(&mut self.queue()));
         let params = Attend {
             queries: queries.view_wide(&mut self.queue()),
             output: results,
@@ -212,6 +223,8 @@ impl Context {
             slopes: alibi.map_or(null(), |alibi| alibi.slopes.values(heads)),
             slope_scale: alibi.map_or(0.0, |alibi| alibi.scale),
             rounds_to_bfloat16: alibi.is_some_and(|alibi| alibi.rounds_to_bfloat16),
+            selected,
+            ratio: word(index.map_or(0, |index| index.ratio)),
         };
         let (value_size, tile_queries) = (pages.value_size, word(tiling.queries));
         let join = Join { partials, weights, output: results, joints, group: word(group), value_size, tile_queries };
@@ -242,10 +255,14 @@ impl Context {
         }
     }
 
-    fn stage_tiles(&self, batch: &Batch, mask: Mask, cuts: Cuts) -> Result<StagedTiles> {
+    fn stage_tiles(&self, batch: &Batch, mask: Mask, index: Option<SparseIndex>, cuts: Cuts) -> Result<StagedTiles> {
         let mut queue = self.queue();
         let tables = batch.spans().iter().map(|span| queue.stage_loosely(batch.table(span)));
-        let mut all = Tiles::new(batch, &tables.collect::<Result<Vec<_>>>()?, mask, cuts);
+        let tables = tables.collect::<Result<Vec<_>>>()?;
+        let mut all = match index {
+            Some(index) => Tiles::sparse(batch, &tables, index, cuts),
+            None => Tiles::new(batch, &tables, mask, cuts),
+        };
         if queue.is_in_section() {
             all.pad(batch.rows(), cuts);
         }

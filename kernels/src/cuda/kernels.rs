@@ -12,9 +12,9 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather, Join, Matmul,
-    Merge, Mix, MixExperts, NormGate, NormGroups, Recur, RopeStore, Route, Rows, Sample, Sort, SumRows, SumSquares,
-    Type,
+    Activate, AddNorm, AddNormStreams, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather,
+    Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur, RopeStore, Route, Rows, Sample,
+    SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
 };
 use crate::{Bits, Error, Result};
 
@@ -62,7 +62,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups Recur RopeStore Route Sort SumRows SumSquares);
+params!(Activate AddNorm AddNormStreams ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -145,6 +145,8 @@ impl Launch {
         match &mut self.params {
             Params::Gather(Gather { to: output, .. })
             | Params::AddNorm(AddNorm { output, .. })
+            | Params::AddNormStreams(AddNormStreams { output, .. })
+            | Params::PairStreams(PairStreams { output, .. })
             | Params::Activate(Activate { output, .. })
             | Params::CopyHeads(CopyHeads { to: output, .. })
             | Params::Merge(Merge { output, .. })
@@ -211,6 +213,13 @@ pub(super) struct Kernels {
     pub(super) add_norm: Kernel<AddNorm>,
     /// One for each of [`HEAD_SIZES`].
     pub(super) attend: Typed<Vec<Kernel<Attend>>>,
+    pub(super) attend_sparse: Typed<Kernel<Attend>>,
+    pub(super) add_norm_streams: Kernel<AddNormStreams>,
+    pub(super) mix_streams: Kernel<PairStreams>,
+    pub(super) stream_gates: Kernel<PairStreams>,
+    pub(super) store_index_keys: Kernel<StoreIndexKeys>,
+    pub(super) score_groups: Kernel<SelectGroups>,
+    pub(super) keep_groups: Kernel<SelectGroups>,
     pub(super) sample: Kernel<Sample>,
     pub(super) copy_blocks: Kernel<CopyBlocks>,
     pub(super) copy_heads: Kernel<CopyHeads>,
@@ -246,6 +255,13 @@ impl Kernels {
             activate: module.find("activate")?,
             add_norm: module.find("add_norm")?,
             attend: Typed::new(attend)?,
+            attend_sparse: Typed::new(|kind| module.find(&format!("attend_sparse_{kind}")))?,
+            add_norm_streams: module.find("add_norm_streams")?,
+            mix_streams: module.find("mix_streams")?,
+            stream_gates: module.find("stream_gates")?,
+            store_index_keys: module.find("store_index_keys")?,
+            score_groups: module.find("score_groups")?,
+            keep_groups: module.find("keep_groups")?,
             sample: module.find("sample")?,
             copy_blocks: module.find("copy_blocks")?,
             copy_heads: module.find("copy_heads")?,

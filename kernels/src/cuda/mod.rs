@@ -29,11 +29,14 @@ mod rowwise;
 mod sample;
 mod sanitized;
 mod slabs;
+mod sparse;
 mod staging;
+mod streams;
 mod survey;
 mod tiles;
 mod workspace;
 
+use std::borrow::Borrow;
 use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
@@ -60,7 +63,7 @@ use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, Recu
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input, Keys,
     KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
-    StateCacheShape, States, WeightFormat, Weights,
+    SparseQueries, Spread, StateCacheShape, States, WeightFormat, Weights,
 };
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
@@ -273,7 +276,7 @@ impl Backend for Cuda {
         slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        self.0.attention(queries, Keys { attention, batch, slot }, cache, output)
+        self.0.attention((queries, None), Keys { attention, batch, slot }, cache, output)
     }
 
     fn merged_attention(
@@ -284,6 +287,57 @@ impl Backend for Cuda {
         output: &mut Buffer,
     ) -> Result<()> {
         self.0.merged_attention(queries, parts, cache, output)
+    }
+
+    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+        self.0.embed_concat(tables, ids, output)
+    }
+
+    fn add_norm_streams(
+        &self,
+        streams: &mut Buffer,
+        spread: Spread<Buffer>,
+        norm: &Norm<Vector>,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.add_norm_streams(streams, spread, norm, output);
+        Ok(())
+    }
+
+    fn mix_streams(&self, streams: &Buffer, weights: &Buffer, count: usize, output: &mut Buffer) -> Result<()> {
+        self.0.mix_streams(streams, weights, count, output);
+        Ok(())
+    }
+
+    fn stream_gates(&self, queries: &Buffer, keys: &Buffer, count: usize, output: &mut Buffer) -> Result<()> {
+        self.0.stream_gates(queries, keys, count, output);
+        Ok(())
+    }
+
+    fn store_index_keys(&self, keys: &Buffer, batch: &Batch, cache: &mut KvCache, slot: CacheSlot) -> Result<()> {
+        self.0.store_index_keys(keys, batch, cache, slot)
+    }
+
+    fn select_groups(
+        &self,
+        queries: &Buffer,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.select_groups(queries, batch, cache, slot, output)
+    }
+
+    fn sparse_attention(
+        &self,
+        queries: SparseQueries<Buffer>,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Buffer,
+    ) -> Result<()> {
+        self.0.sparse_attention(queries, batch, cache, slot, output)
     }
 
     fn state_cache(&self, shape: StateCacheShape) -> Result<StateCache> {

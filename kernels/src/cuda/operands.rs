@@ -5,11 +5,11 @@ use std::ptr::null;
 use std::rc::Rc;
 
 use super::device::{Allocation, Device, Scratch};
-use super::params::{Gather, Pages, Rows, SLAB_INPUTS, Type};
+use super::params::{Gather, IndexPages, Pages, Rows, SLAB_INPUTS, Type};
 use super::queue::{Queue, Ticket};
 use super::slabs;
 use crate::quantize::Quantizer;
-use crate::{BLOCK_TOKENS, Bits, CacheSlot, Dtype, Error, Fusion, Heads, KvCacheShape, Result, Tensor};
+use crate::{BLOCK_TOKENS, Bits, CacheSlot, Dtype, Error, Fusion, Heads, KvCacheShape, Result, SparseIndex, Tensor};
 
 /// Rows start at multiples of 16 bytes in any type, as `cp.async` and cuBLASLt's fast kernels need.
 pub(super) fn stride_for(width: usize) -> usize {
@@ -239,11 +239,23 @@ impl KvCache {
 
     /// The length of a layer's part of a block.
     fn layer_len(heads: Heads) -> usize {
+        Self::heads_len(heads) + heads.index.map_or(0, |index| index.keys_per_block() * padded_head(index.dim))
+    }
+
+    /// The length of its keys and values, which any index keys follow.
+    fn heads_len(heads: Heads) -> usize {
         heads.num_kv_heads * BLOCK_TOKENS * (padded_head(heads.head_dim) + padded_head(heads.stored_value_dim()))
     }
 
     pub(super) fn block_bytes(shape: &KvCacheShape) -> usize {
         shape.block_size(Self::layer_len) * shape.dtype.bytes()
+    }
+
+    pub(super) fn index_pages(&self, slot: CacheSlot) -> IndexPages {
+        let (heads, Pages { keys, block_len, .. }) = (self.shape.heads(slot), self.pages(slot));
+        let SparseIndex { dim, ratio, top_k } = heads.index.expect("the layer has an indexer");
+        let keys = Rows { stride: word(padded_head(dim)), ..keys.skip(Self::heads_len(heads)) };
+        IndexPages { keys, block_len, dim: word(dim), ratio: word(ratio), top_k: word(top_k) }
     }
 
     pub(super) fn pages(&self, slot: CacheSlot) -> Pages {

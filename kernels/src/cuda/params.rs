@@ -18,6 +18,11 @@ pub const PAIRED_SHARED_BYTES: u32 = 50176;
 pub const REDUCTION_BYTES: u32 = 256;
 /// Bins of the histogram that finds a filter's cut.
 pub const BINS: u32 = 2048;
+/// The indexer's heads that a thread scores a key with at once, and the threads of its blocks.
+pub const INDEX_HEADS: u32 = 4;
+pub const INDEX_THREADS: u32 = 128;
+/// Bins of the histogram that finds the lowest score among the best groups.
+pub const GROUP_BINS: u32 = 256;
 /// Marks an id as a slot of the sampled tokens that were kept on the device.
 pub const SAMPLED_ID: u32 = 0x8000_0000;
 
@@ -382,6 +387,9 @@ pub struct Attend {
     pub slopes: *const f32,
     pub slope_scale: f32,
     pub rounds_to_bfloat16: bool,
+    /// Sparse attention's groups of `ratio` positions. Its tiles have one row, and count only the keys that it sees.
+    pub selected: Rows,
+    pub ratio: u32,
 }
 
 #[repr(C)]
@@ -428,6 +436,73 @@ pub struct CopyHeads {
     pub to_step: u32,
     pub heads: u32,
     pub width: u32,
+}
+
+/// One layer's index keys.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct IndexPages {
+    /// Those of the first block, padded with zeros.
+    pub keys: Rows,
+    pub block_len: u32,
+    pub dim: u32,
+    pub ratio: u32,
+    pub top_k: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SparseRow {
+    pub table: *const u32,
+    pub position: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StoreIndexKeys {
+    pub keys: Rows,
+    pub index: IndexPages,
+    pub rows: *const SparseRow,
+}
+
+/// One kernel scores the rows' groups, and another keeps the best.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct SelectGroups {
+    pub queries: Rows,
+    pub scores: Rows,
+    pub output: Rows,
+    pub index: IndexPages,
+    pub rows: *const SparseRow,
+    pub heads: u32,
+}
+
+/// Adds `values` to each residual stream, and normalizes it.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct AddNormStreams {
+    pub streams: Rows,
+    pub values: Rows,
+    /// Its data may be null.
+    pub gates: Rows,
+    pub output: Rows,
+    pub weight: *const f32,
+    /// That of one stream.
+    pub width: u32,
+    pub scale: f32,
+    pub eps: f32,
+    pub replaces: bool,
+}
+
+/// Two operands that have `count` streams of this `width`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct PairStreams {
+    pub first: Rows,
+    pub second: Rows,
+    pub output: Rows,
+    pub width: u32,
+    pub count: u32,
 }
 
 #[repr(C)]

@@ -1,5 +1,6 @@
 //! Operations that treat each row by itself: copies, embeddings, norms and gates.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 use std::ptr::null;
 
@@ -11,7 +12,7 @@ use super::params::{
 };
 use super::slabs::bit_count;
 use super::{Buffer, Context, Matrix, Vector, sample};
-use crate::{Fusion, Gate, Groups, Input, Norm, NormKind, Residual, Result};
+use crate::{Fusion, Gate, Groups, Input, NO_ROW, Norm, NormKind, Residual, Result};
 
 impl NormParams {
     fn of(norm: Option<&Norm<Vector>>, width: usize) -> Self {
@@ -56,6 +57,25 @@ impl Context {
         scale: f32,
         output: &mut Buffer,
     ) -> Result<()> {
+        let (gather, ids) = self.look_up(table, tokens, held);
+        self.gather(Gather { to: output.reshape(ids.len(), table.inputs), scale, ..gather }, &ids, output)
+    }
+
+    pub(super) fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+        let (rows, width) = (ids.len() / tables.len(), tables[0].borrow().inputs);
+        let to = output.reshape(rows, tables.len() * width);
+        for (index, (table, ids)) in tables.iter().zip(ids.chunks(rows)).enumerate() {
+            let (gather, ids) = self.look_up(table.borrow(), ids.iter().map(|&id| Input::Token(id)), 0..NO_ROW);
+            assert_eq!(gather.width as usize, width, "embed_concat: the tables differ in width");
+            let gather = Gather { to: to.skip(index * width), ids: self.queue().stage(&ids)?, ..gather };
+            // SAFETY: the output has a row for each id and these columns, and the kernel reads only rows that are held.
+            unsafe { self.launch(self.kernels.gather.on(Grid::across(rows, width), gather)) };
+        }
+        Ok(())
+    }
+
+    /// A gather from `table` that has yet to be given its output, and its checked ids.
+    fn look_up(&self, table: &Matrix, tokens: impl Iterator<Item = Input>, held: Range<u32>) -> (Gather, Vec<u32>) {
         assert!(table.fusion == Fusion::Stacked, "embed: the table is gated");
         let count = table.outputs.min(held.len());
         let end = word(held.start as usize + count);
@@ -65,10 +85,9 @@ impl Context {
             Input::Sampled(place) if place < sample::MOST_KEPT => SAMPLED_ID | word(place),
             _ => panic!("embed: there is no {input:?}"),
         };
-        let ids: Vec<u32> = tokens.map(id).collect();
-        let rows = Gather::copy(table.weights, output.reshape(ids.len(), table.inputs), count, table.inputs);
-        let bits = table.bits.map_or(0, bit_count);
-        self.gather(Gather { sampled: self.kept.pointer(), first: held.start, scale, bits, ..rows }, &ids, output)
+        let (rows, bits) =
+            (Gather::copy(table.weights, Rows::NONE, count, table.inputs), table.bits.map_or(0, bit_count));
+        (Gather { sampled: self.kept.pointer(), first: held.start, bits, ..rows }, tokens.map(id).collect())
     }
 
     pub(super) fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {

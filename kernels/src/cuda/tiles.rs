@@ -5,7 +5,7 @@ use std::ptr::null;
 
 use super::operands::word;
 use super::params::{Joint, TILE_KEYS, Tile};
-use crate::{Batch, Mask};
+use crate::{Batch, Mask, SparseIndex};
 
 /// The splits are limited because one thread merges all of a value's splits in turn.
 const MOST_SPLITS: usize = 128;
@@ -62,6 +62,18 @@ impl Tiles {
             }
         }
         all
+    }
+
+    /// Each row is like a span of its own, which has only the keys that it sees.
+    pub(super) fn sparse(batch: &Batch, tables: &[*const u32], index: SparseIndex, cuts: Cuts) -> Self {
+        let (mut rows, mut tables_of_rows) = (Batch::default(), Vec::new());
+        for (span, &table) in batch.spans().iter().zip(tables) {
+            for position in span.position..span.position + span.rows.len() {
+                rows.push(1, position, index.seen(position), batch.table(span));
+                tables_of_rows.push(table);
+            }
+        }
+        Self::new(&rows, &tables_of_rows, Mask::Causal, cuts)
     }
 
     /// Adds empty tiles, up to the most that this many `rows` can have, since a CUDA graph's grids must suit every

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use super::device::Scratch;
-use super::params::{Joint, StateRun, Tile};
+use super::params::{Joint, SparseRow, StateRun, Tile};
 use super::queue::Ticket;
 use crate::{Heads, Mask};
 
@@ -16,6 +16,8 @@ pub(super) struct AttentionWorkspace {
     pub(super) merged_weights: Scratch,
     pub(super) slots: Staged<*const u32>,
     pub(super) tiles: Staged<StagedTiles>,
+    pub(super) sparse_rows: Staged<*const SparseRow>,
+    pub(super) group_scores: Scratch,
     /// The newest launch that copies blocks: its ticket, its cache's address, and its pairs of source and target
     /// blocks.
     pub(super) copies: RefCell<Option<(Ticket, u64, Vec<u32>)>>,

@@ -4,13 +4,17 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use rayon::prelude::*;
 
-use crate::{Activation, Fusion};
+use crate::{Activation, Dtype, Fusion, Tensor};
 
 pub(super) type Rows = Vec<Vec<f32>>;
 
 pub struct Matrix {
     pub(super) rows: Rows,
     pub(super) fusion: Fusion,
+}
+
+pub(super) fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
+    Tensor::new(values, 1).to_dtype(dtype).into_f32()
 }
 
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {

@@ -1,38 +1,33 @@
 //! Each operation in a few plain loops, with its sums in float64. It is slow, and shares no arithmetic with the other
 //! back ends, except that it quantizes weights as the GPU's does.
 
+mod kv_cache;
 mod math;
 mod moe;
 mod recurrent;
 mod rowwise;
 mod sample;
+mod sparse;
+mod streams;
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use self::kv_cache::KvCache;
 pub use self::math::Matrix;
-use self::math::{Rows, activate, dot, softmax, weighted_sum};
+use self::math::{Rows, activate, dot, rounded, softmax, weighted_sum};
 use self::recurrent::StateCache;
 use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate,
+    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate,
     GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError,
-    SampleOutput, SampleRequest, Scan, StateCacheShape, States, Tensor, WeightFormat, Weights,
+    SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Tensor, WeightFormat, Weights,
 };
 
 pub struct Reference;
-
-pub struct KvCache {
-    shape: KvCacheShape,
-    /// What each block holds: for each slot and offset, the key heads and then the value heads.
-    blocks: HashMap<usize, HashMap<(CacheSlot, usize), Vec<f32>>>,
-}
-
-fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
-    Tensor::new(values, 1).to_dtype(dtype).into_f32()
-}
 
 /// `angles` has the cosines and then the sines.
 fn rotate(head: &mut [f32], angles: &[f32], style: RopeStyle) {
@@ -56,7 +51,7 @@ impl KvCache {
     /// Attention with one softmax over the keys of all `parts`.
     fn attend(&self, queries: &Rows, parts: &[Keys<Vec<f32>>]) -> Rows {
         let first = parts[0].attention;
-        let Heads { num_heads, num_kv_heads, head_dim, value_dim, latent } = first.heads;
+        let Heads { num_heads, num_kv_heads, head_dim, value_dim, latent, .. } = first.heads;
         assert!(parts.iter().all(|it| first.heads.can_read(self.shape.heads(it.slot))), "the cache has other heads");
         let of_row = |(row, queries): (usize, &Vec<f32>)| {
             let seen = Vec::from_iter(parts.iter().flat_map(|&Keys { attention, batch, slot }| {
@@ -269,6 +264,66 @@ impl Backend for Reference {
     ) -> Result<()> {
         Keys::merged_heads(&parts);
         *output = cache.attend(queries, &parts);
+        Ok(())
+    }
+
+    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Rows) -> Result<()> {
+        *output = vec![Vec::new(); ids.len() / tables.len()];
+        for (table, ids) in tables.iter().zip(ids.chunks(output.len())) {
+            let mut part = Rows::new();
+            self.embed(table.borrow(), ids, 1.0, &mut part)?;
+            output.iter_mut().zip(part).for_each(|(row, part)| row.extend(part));
+        }
+        Ok(())
+    }
+
+    fn add_norm_streams(
+        &self,
+        streams: &mut Rows,
+        spread: Spread<Rows>,
+        norm: &Norm<Vec<f32>>,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = streams::add_norm(streams, spread, norm);
+        Ok(())
+    }
+
+    fn mix_streams(&self, streams: &Rows, weights: &Rows, count: usize, output: &mut Rows) -> Result<()> {
+        *output = streams::mix(streams, weights, count);
+        Ok(())
+    }
+
+    fn stream_gates(&self, queries: &Rows, keys: &Rows, count: usize, output: &mut Rows) -> Result<()> {
+        *output = streams::gates(queries, keys, count);
+        Ok(())
+    }
+
+    fn store_index_keys(&self, keys: &Rows, batch: &Batch, cache: &mut KvCache, slot: CacheSlot) -> Result<()> {
+        sparse::store_index_keys(keys, batch, cache, slot);
+        Ok(())
+    }
+
+    fn select_groups(
+        &self,
+        queries: &Rows,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = sparse::select_groups(queries, batch, cache, slot);
+        Ok(())
+    }
+
+    fn sparse_attention(
+        &self,
+        queries: SparseQueries<Rows>,
+        batch: &Batch,
+        cache: &KvCache,
+        slot: CacheSlot,
+        output: &mut Rows,
+    ) -> Result<()> {
+        *output = sparse::attend(queries, batch, cache, slot);
         Ok(())
     }
 

@@ -65,6 +65,8 @@ tests! {
     rows_that_share_a_source_attend_as_they_would_alone: CrossAttention,
     two_sets_of_keys_share_one_softmax: MergedAttention,
     runs_of_rows_are_summed: SumRows,
+    sparse_attention_selects_and_attends_as_the_reference_does_in_chunks_of_any_size: SparseAttention,
+    residual_streams_are_gated_mixed_and_normed_as_the_references: Streams,
     blocks_are_copied_in_order: CopyBlock,
     a_recurrent_convolution_is_the_references_however_its_sequences_are_cut: Convolution,
     a_recurrent_scan_is_the_references_however_its_sequences_are_cut: Scan,

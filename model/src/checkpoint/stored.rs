@@ -86,6 +86,11 @@ impl StoredTensor {
         }
     }
 
+    /// Its values, if they are int64 and can be read.
+    pub(crate) fn read_integers(&self) -> Option<Vec<i64>> {
+        matches!(self.dtype.as_ref().map_err(String::as_str), Err("I64" | "Long")).then(|| self.read_as().ok())?
+    }
+
     fn read_as<T: Pod>(&self) -> io::Result<Vec<T>> {
         if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
             return self.read_rows(columns, stride);

@@ -118,6 +118,7 @@ impl Side<'_> {
             activation: activation(config, "activation_function", "gelu"),
             layers: (0..config.layers(&format!("{name}_layers"), 12)).map(layer).collect(),
             final_norm: None,
+            hyper: None,
         }
     }
 

@@ -151,6 +151,7 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
         activation: activation(config, activation_field, "gelu"),
         layers: (0..config.layers(layers, 12)).map(layer).collect(),
         final_norm: None,
+        hyper: None,
     };
     let spec = ModelSpec::of_encoder(naming.prefix, stack);
     with_head(config, ModelSpec { positions: Some(rows.saturating_sub(offset as usize)), ..spec }, naming.classifier)

@@ -76,6 +76,7 @@ impl Sizes {
             activation: Activation::GeluTanh,
             layers: (0..layers).map(layer).collect(),
             final_norm: Some(self.norm(config, "transformer.ln_f")),
+            hyper: None,
         };
         ModelSpec::new("transformer.", None, decoder, tied(config, true, &["transformer.word_embeddings"]))
     }

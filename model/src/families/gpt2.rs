@@ -52,6 +52,7 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
         activation: activation(config, "activation_function", "gelu_new"),
         layers: (0..config.layers("n_layer", 12)).map(layer).collect(),
         final_norm: Some(VectorSlot::layer_norm("transformer.ln_f", hidden_size, eps)),
+        hyper: None,
     };
     let tied = tied(config, true, &["transformer.wte"]);
     ModelSpec { positions: Some(positions), ..ModelSpec::new("transformer.", None, decoder, tied) }

@@ -44,6 +44,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         activation: activation(config, "hidden_act", "gelu"),
         layers: (0..config.layers("num_hidden_layers", 44)).map(layer).collect(),
         final_norm: Some(VectorSlot::layer_norm("gpt_neox.final_layer_norm", hidden_size, eps)),
+        hyper: None,
     };
     let tied = if config.or("tie_word_embeddings", false) { vec![EMBEDDING.into(), HEAD.into()] } else { Vec::new() };
     let mut spec = ModelSpec::new("gpt_neox.", None, decoder, tied);

@@ -39,6 +39,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
         activation: activation(config, "activation_function", "gelu_new"),
         layers: (0..config.layers("n_layer", 28)).map(layer).collect(),
         final_norm: Some(VectorSlot::layer_norm("transformer.ln_f", hidden_size, eps)),
+        hyper: None,
     };
     let mut spec = ModelSpec::new("transformer.", None, decoder, tied(config, false, &["transformer.wte"]));
     spec.network.head = Head::Tokens(Linear::new("lm_head", vocab_size, hidden_size, true));

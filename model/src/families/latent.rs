@@ -40,7 +40,7 @@ pub(super) fn with_latent_attention(config: &Config, query_rank: usize, style: R
     spec.network.main.rotaries[0].style = style;
 
     let (hidden_size, bias) = (spec.hidden_size(), config.or("attention_bias", false));
-    let heads = Heads { num_heads, num_kv_heads: 1, head_dim: rank + rope, value_dim: rank, latent: true };
+    let heads = Heads { num_heads, num_kv_heads: 1, head_dim: rank + rope, value_dim: rank, latent: true, index: None };
     for (index, attention) in spec.network.main.attentions_mut() {
         let at = |module: &str| format!("model.layers.{index}.self_attn.{module}");
         let norm = |module: &str, width: usize| VectorSlot::rms_norm(&at(module), width, EPS);

@@ -104,6 +104,7 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
         activation,
         layers: (0..config.layers("num_hidden_layers", 32)).map(layer).collect(),
         final_norm: Some(VectorSlot::rms_norm("model.norm", hidden_size, eps)),
+        hyper: None,
     };
     let positions = Some(config.length("max_position_embeddings", 2048));
     ModelSpec { positions, ..ModelSpec::new("model.", None, decoder, tied(config, false, &["model.embed_tokens"])) }

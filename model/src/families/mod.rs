@@ -32,12 +32,14 @@ mod minimax;
 mod mistral;
 mod moe;
 mod nemotron;
+mod ngrams;
 mod olmo;
 mod opt;
 mod phi;
 mod phi3;
 mod qwen;
 mod qwen3_5;
+mod qwen4;
 mod recurrent;
 mod rotary;
 mod smollm;
@@ -117,6 +119,9 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_next", qwen3_5::qwen3_next),
     ("qwen3_vl_moe_text", qwen::qwen3_vl_moe),
     ("qwen3_vl_text", qwen::qwen3_vl),
+    ("qwen4_exp_text", qwen4::qwen4_exp),
+    ("qwen4_moe_text", qwen4::qwen4_moe),
+    ("qwen4_text", qwen4::qwen4),
     ("smollm3", smollm::smollm3),
     ("starcoder2", starcoder::starcoder2),
     ("t5", t5::t5),

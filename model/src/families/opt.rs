@@ -49,6 +49,7 @@ pub(super) fn opt(config: &Config) -> ModelSpec {
         activation: activation(config, "activation_function", "relu"),
         layers: (0..config.layers("num_hidden_layers", 12)).map(layer).collect(),
         final_norm: has_final_norm.then(|| norm("model.decoder.final_layer_norm")),
+        hyper: None,
     };
     let tied = tied(config, true, &["model.decoder.embed_tokens"]);
     ModelSpec { positions: Some(positions), ..ModelSpec::new("model.", None, decoder, tied) }

@@ -46,7 +46,12 @@ pub(super) fn qwen3_next(config: &Config) -> ModelSpec {
     }
 }
 
-fn with_experts(config: &Config, mut spec: ModelSpec, normalize: bool, is_sparse: impl Fn(usize) -> bool) -> ModelSpec {
+pub(super) fn with_experts(
+    config: &Config,
+    mut spec: ModelSpec,
+    normalize: bool,
+    is_sparse: impl Fn(usize) -> bool,
+) -> ModelSpec {
     let moe = qwen_moe(config, spec.hidden_size(), spec.network.main.layers.len(), normalize);
     let sparse = spec.network.main.layers.iter_mut().enumerate().filter(|(index, _)| is_sparse(*index));
     sparse.for_each(|(index, layer)| layer.feed_forward.body = moe(index));

@@ -155,6 +155,7 @@ impl T5 {
             activation: self.activation,
             layers: (0..layers).map(|index| self.layer(side, index, mixing)).collect(),
             final_norm: Some(VectorSlot::rms_norm(&format!("{side}.final_layer_norm"), self.hidden_size, self.eps)),
+            hyper: None,
         }
     }
 

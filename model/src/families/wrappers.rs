@@ -32,6 +32,9 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "qwen3_5_moe", text: Text::Always("qwen3_5_moe_text"), ties: false },
     Wrapper { model_type: "qwen3_vl", text: Text::Always("qwen3_vl_text"), ties: false },
     Wrapper { model_type: "qwen3_vl_moe", text: Text::Always("qwen3_vl_moe_text"), ties: false },
+    Wrapper { model_type: "qwen4", text: Text::Always("qwen4_text"), ties: false },
+    Wrapper { model_type: "qwen4_exp", text: Text::Always("qwen4_exp_text"), ties: false },
+    Wrapper { model_type: "qwen4_moe", text: Text::Always("qwen4_moe_text"), ties: false },
     Wrapper { model_type: "smolvlm", text: Text::Usually("llama"), ties: false },
 ];
 

@@ -13,6 +13,10 @@ pub(super) const SAVED_BUFFERS: &[&str] = &[
     "coder.version",
     "embeddings.position_ids",
     "embeddings.token_type_ids",
+    // These fill no slot, and `hashes` reads them.
+    "ple_embedding.layer_multipliers",
+    "ple_embedding.ngram_heads_vocab_sizes",
+    "ple_embedding.ngram_heads_offsets",
 ];
 
 /// An encoder may be saved with these pretraining heads, which a pooling model does not run.

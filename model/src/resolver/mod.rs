@@ -2,6 +2,7 @@
 
 mod adapter;
 mod faults;
+mod hashes;
 mod ignored;
 mod names;
 
@@ -15,6 +16,7 @@ use penstock_protocol::LoadError;
 pub(crate) use self::adapter::Adapter;
 use self::adapter::{Patch, Patches};
 use self::faults::{Faults, Kind};
+pub(crate) use self::hashes::follow_saved_hashes;
 pub(crate) use self::ignored::is_for_drafts;
 use self::ignored::{SAVED_BUFFERS, is_in_tower, is_spare};
 use self::names::Names;

@@ -3,6 +3,7 @@
 use penstock_ops::{Attention, Heads, Norm};
 
 use super::heads::{NormSpan, OutputGate, QueryScale};
+use super::indexer::Indexer;
 use super::slots::Linear;
 
 pub struct SelfAttention<M, V> {
@@ -19,6 +20,8 @@ pub struct SelfAttention<M, V> {
     pub value_norm: Option<Norm<V>>,
     pub query_scale: Option<QueryScale>,
     pub gate: Option<OutputGate<M, V>>,
+    /// With one, attention is sparse.
+    pub indexer: Option<Indexer<M, V>>,
     /// An index into the stack's rotaries.
     pub rotary: Option<usize>,
     pub scores: Attention<V>,
@@ -37,6 +40,7 @@ impl<M, V> SelfAttention<M, V> {
             value_norm: None,
             query_scale: None,
             gate: None,
+            indexer: None,
             rotary: None,
             scores,
             side: None,
@@ -47,6 +51,7 @@ impl<M, V> SelfAttention<M, V> {
     /// The matrices that each token goes through.
     pub fn matrices(&self) -> impl Iterator<Item = &M> {
         let linears = [&self.input, &self.output].into_iter().chain(self.gate.as_ref().map(|gate| &gate.linear));
+        let linears = linears.chain(self.indexer.iter().flat_map(|indexer| [&indexer.queries, &indexer.keys]));
         linears.map(|linear| &linear.weights).chain(self.latent.iter().flat_map(|latent| latent.matrices()))
     }
 

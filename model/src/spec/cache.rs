@@ -10,7 +10,8 @@ use super::{Layer, Stack};
 /// The sliding windows may be padded by this part of what the layers hold, if that makes the groups fewer.
 const PADDING_DIVISOR: usize = 8;
 /// A model without attention has one small layer in its cache, since the prefix cache is made of blocks.
-const PLACEHOLDER: Heads = Heads { num_heads: 1, num_kv_heads: 1, head_dim: 16, value_dim: 16, latent: false };
+const PLACEHOLDER: Heads =
+    Heads { num_heads: 1, num_kv_heads: 1, head_dim: 16, value_dim: 16, latent: false, index: None };
 
 /// A *cache group* is some layers that reach equally far back and share a block table. Any block can serve any group,
 /// so a group of wide layers has fewer of them, and the last group of a sliding window may leave some room unused.

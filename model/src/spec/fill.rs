@@ -3,9 +3,10 @@
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    BranchNorms, CrossAttention, Dense, Embedding, FeedForward, Head, Latent, Layer, Linear, MatrixSlot, Mixer, Moe,
-    Network, OutputGate, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar,
-    Scanner, SelfAttention, SideKeys, SideOrigin, Stack, Sublayer, VectorSlot,
+    BranchNorms, Connection, CrossAttention, Dense, Embedding, FeedForward, Head, HyperConnections, Indexer, Latent,
+    Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, PerLayerInputs, PerLayerPiece, Pooler,
+    PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys, SideOrigin, Stack,
+    Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -61,6 +62,41 @@ fill!(Stack, |self, with| Stack {
     activation: self.activation,
     layers: self.layers.iter().map(|layer| layer.fill(with)).collect::<Result<_, _>>()?,
     final_norm: optional(&self.final_norm, |it| norm(it, with))?,
+    hyper: optional(&self.hyper, |hyper| hyper.fill(with))?,
+});
+
+fill!(HyperConnections, |self, with| HyperConnections {
+    count: self.count,
+    connections: self.connections.iter().map(|connection| connection.fill(with)).collect::<Result<_, _>>()?,
+});
+
+fill!(Connection, |self, with| Connection {
+    ngrams: optional(&self.ngrams, |ngrams| ngrams.fill(with))?,
+    norm: norm(&self.norm, with)?,
+    down: self.down.fill(with)?,
+    up: self.up.fill(with)?,
+    inject: optional(&self.inject, |inject| inject.fill(with))?,
+});
+
+fill!(NgramEmbedding, |self, with| NgramEmbedding {
+    hash: self.hash.clone(),
+    tables: self.tables.iter().map(|table| with.matrix(table)).collect::<Result<_, _>>()?,
+    held: self.held.clone(),
+    key: self.key.fill(with)?,
+    value: self.value.fill(with)?,
+    key_norm: norm(&self.key_norm, with)?,
+    query_norm: norm(&self.query_norm, with)?,
+    convolution_norm: norm(&self.convolution_norm, with)?,
+    convolution: convolution(&self.convolution, with)?,
+});
+
+fill!(Indexer, |self, with| Indexer {
+    queries: self.queries.fill(with)?,
+    num_heads: self.num_heads,
+    query_norm: norm(&self.query_norm, with)?,
+    keys: self.keys.fill(with)?,
+    pool: convolution(&self.pool, with)?,
+    key_norm: norm(&self.key_norm, with)?,
 });
 
 fill!(Embedding, |self, with| Embedding {
@@ -104,15 +140,11 @@ fill!(Mixer, |self, with| match self {
     Mixer::Absent => Mixer::Absent,
 });
 
-fill!(Recurrent, |self, with| {
-    let Convolution { channels, taps, dilation, ref weights, ref bias, activation, gated } = self.convolution;
-    let (input, weights, bias) = (self.input.fill(with)?, with.vector(weights)?, optional(bias, |it| with.vector(it))?);
-    Recurrent {
-        input,
-        convolution: Convolution { channels, taps, dilation, weights, bias, activation, gated },
-        scanner: optional(&self.scanner, |scanner| scanner.fill(with))?,
-        output: self.output.fill(with)?,
-    }
+fill!(Recurrent, |self, with| Recurrent {
+    input: self.input.fill(with)?,
+    convolution: convolution(&self.convolution, with)?,
+    scanner: optional(&self.scanner, |scanner| scanner.fill(with))?,
+    output: self.output.fill(with)?,
 });
 
 fill!(Scanner, |self, with| {
@@ -137,6 +169,7 @@ fill!(SelfAttention, |self, with| SelfAttention {
     norm_span: self.norm_span,
     value_norm: optional(&self.value_norm, |it| norm(it, with))?,
     query_scale: self.query_scale,
+    indexer: optional(&self.indexer, |indexer| indexer.fill(with))?,
     gate: optional(&self.gate, |&OutputGate { ref linear, by_head, activation }| {
         Ok(OutputGate { linear: linear.fill(with)?, by_head, activation })
     })?,
@@ -230,6 +263,12 @@ fn sublayer<F: Fill, A, B>(
 fn norm<F: Fill>(node: &Norm<VectorSlot>, with: &mut F) -> Result<Norm<F::Vector>, F::Error> {
     let weight = with.vector(&node.weight)?;
     Ok(Norm { kind: node.kind, eps: node.eps, weight, bias: optional(&node.bias, |bias| with.vector(bias))? })
+}
+
+fn convolution<F: Fill>(node: &Convolution<VectorSlot>, with: &mut F) -> Result<Convolution<F::Vector>, F::Error> {
+    let Convolution { channels, taps, dilation, ref weights, ref bias, activation, gated } = *node;
+    let (weights, bias) = (with.vector(weights)?, optional(bias, |it| with.vector(it))?);
+    Ok(Convolution { channels, taps, dilation, weights, bias, activation, gated })
 }
 
 fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attention<F::Vector>, F::Error> {

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use penstock_ops::{Activation, Heads, Norm};
+use penstock_ops::{Activation, Convolution, Heads, Norm};
 use penstock_protocol::Token;
 
 use super::attention::SelfAttention;
 use super::feed_forward::FeedForward;
+use super::hyper::{Connection, HyperConnections};
+use super::indexer::Indexer;
 use super::layer::{Layer, LayerLayout, Mixer};
+use super::ngrams::NgramEmbedding;
 use super::per_layer::PerLayerInputs;
 use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
 use super::recurrent::Recurrent;
@@ -124,6 +127,7 @@ pub struct Stack<M, V> {
     pub activation: Activation,
     pub layers: Vec<Layer<M, V>>,
     pub final_norm: Option<Norm<V>>,
+    pub hyper: Option<HyperConnections<M, V>>,
 }
 
 impl<M, V> Stack<M, V> {
@@ -133,6 +137,23 @@ impl<M, V> Stack<M, V> {
 
     pub fn recurrents(&self) -> impl Iterator<Item = &Recurrent<M, V>> {
         self.layers.iter().filter_map(Layer::recurrent)
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = &Connection<M, V>> {
+        self.hyper.iter().flat_map(|hyper| &hyper.connections)
+    }
+
+    pub fn ngrams(&self) -> impl Iterator<Item = &NgramEmbedding<M, V>> {
+        self.connections().flat_map(|connection| &connection.ngrams)
+    }
+
+    pub fn indexers(&self) -> impl Iterator<Item = &Indexer<M, V>> {
+        self.attentions().flat_map(|attention| &attention.indexer)
+    }
+
+    /// The convolutions outside its recurrent layers. Each shard has all of them, with all their state.
+    pub fn other_convolutions(&self) -> impl Iterator<Item = &Convolution<V>> {
+        self.ngrams().map(|ngrams| &ngrams.convolution).chain(self.indexers().map(|indexer| &indexer.pool))
     }
 
     /// The heads of the first self-attention, or none.
@@ -206,14 +227,21 @@ impl<M, V> Network<M, V> {
 impl Network<MatrixSlot, VectorSlot> {
     /// `shares_head` tells whether an embedding is the same matrix as the `lm_head`.
     pub(crate) fn assign_roles(&mut self, shares_head: impl Fn(&MatrixSlot) -> bool) {
-        for Stack { embedding, layers, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
+        for Stack { embedding, layers, hyper, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
             embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
             let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
             let tables = tables.chain(embedding.replaced.iter_mut().map(|(_, row)| row));
             tables.for_each(|table| table.role = Role::PositionEmbedding);
             let pieces = embedding.per_layer.iter_mut().flat_map(|it| &mut it.pieces);
             pieces.for_each(|piece| piece.table.role = Role::TokenEmbedding);
+            for Connection { ngrams, inject, .. } in hyper.iter_mut().flat_map(|hyper| &mut hyper.connections) {
+                ngrams.iter_mut().flat_map(|it| &mut it.tables).for_each(|table| table.role = Role::TokenEmbedding);
+                inject.iter_mut().for_each(|inject| inject.weights.role = Role::Selector);
+            }
             for layer in layers {
+                if let Some(Indexer { queries, keys, .. }) = layer.attention_mut().and_then(|it| it.indexer.as_mut()) {
+                    (queries.weights.role, keys.weights.role) = (Role::Selector, Role::Selector);
+                }
                 if let Mixer::Recurrent(Recurrent { scanner: Some(scanner), .. }) = &mut layer.mixer.body {
                     scanner.steps.weights.role = Role::TimeSteps;
                 }

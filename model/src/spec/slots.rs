@@ -186,6 +186,8 @@ pub enum Role {
     Float32Router,
     /// The projection to a scan's decays and write strengths, whose errors add up over a sequence.
     TimeSteps,
+    /// A projection that selects keys for attention, or that shares a sublayer's output among residual streams.
+    Selector,
     TokenEmbedding,
     /// A table of positions or of token types.
     PositionEmbedding,

@@ -46,7 +46,11 @@ const CLASSES: &[(Class, &[&str], &[&str])] = &[
         ],
     ),
     (Class::Cohere, &["CohereTokenizer"], &["cohere2"]),
-    (Class::Qwen3_5, &["Qwen3_5Tokenizer"], &["qwen3_5_text"]),
+    (
+        Class::Qwen3_5,
+        &["Qwen3_5Tokenizer"],
+        &["qwen3_5_text", "qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"],
+    ),
     (Class::Roberta, &["BartTokenizer", "LEDTokenizer", "RobertaTokenizer"], &["bart", "led", "roberta"]),
     (Class::Bert, &["BertTokenizer", "DistilBertTokenizer"], &["bert", "distilbert"]),
     (Class::Mpnet, &["MPNetTokenizer"], &["mpnet"]),
@@ -104,7 +108,7 @@ const FOLLOW_FILES: &[&str] = &[
 ];
 
 /// The model types for which transformers takes Qwen3.5's class, whatever class they name.
-const ALWAYS_QWEN3_5: &[&str] = &["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
+const ALWAYS_QWEN3_5: &[&str] = &["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"];
 
 impl Class {
     pub(crate) fn find(name: Option<&str>, model_type: &str) -> Option<Self> {

@@ -1,7 +1,7 @@
 //! The activations of a forward pass. They are allocated once, for the largest step.
 
 use penstock_kernels::{Backend, Input, Result};
-use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotary, VectorSlot};
+use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotary, Stack, VectorSlot};
 
 use super::recurrence::Recurrence;
 
@@ -23,6 +23,8 @@ pub(super) struct Buffers<B: Backend> {
     /// The tokens' embeddings, and the per-layer inputs of the current piece.
     pub(super) per_layer: Option<[B::Buffer; 2]>,
     pub(super) recurrence: Option<Recurrence<B>>,
+    pub(super) streams: Option<Streams<B>>,
+    pub(super) indexing: Option<Indexing<B>>,
     /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -66,6 +68,8 @@ impl<B: Backend> Buffers<B> {
             angles,
             per_layer: if piece_width.is_some() { Some([stream()?, stream()?]) } else { None },
             recurrence: Recurrence::new(backend, &spec.main, rows)?,
+            streams: Streams::new(backend, &spec.main, rows)?,
+            indexing: Indexing::new(backend, &spec.main, rows)?,
             ids: Vec::new(),
             values: Vec::new(),
             tokens: Vec::new(),
@@ -91,5 +95,54 @@ impl<B: Backend> MoeBuffers<B> {
             branching.map(|moe| moe.router.weights.inputs().max(moe.experts[0][0].inputs())).fold(1, usize::max);
         let branch = [backend.buffer(rows, width)?, backend.buffer(rows, width)?];
         Ok(Some(Self { logits: backend.buffer(rows, logits)?, branch }))
+    }
+}
+
+/// The activations of hyper-connections.
+pub(super) struct Streams<B: Backend> {
+    /// The residual streams, side by side. The next two are as wide.
+    pub(super) all: B::Buffer,
+    pub(super) normed: B::Buffer,
+    pub(super) wide: B::Buffer,
+    /// The low rank of the mix's weights, or n-gram embeddings.
+    pub(super) narrow: B::Buffer,
+    /// Each stream's share of `delta`.
+    pub(super) gates: B::Buffer,
+}
+
+impl<B: Backend> Streams<B> {
+    fn new(backend: &B, stack: &Stack<MatrixSlot, VectorSlot>, rows: usize) -> Result<Option<Self>> {
+        let Some(hyper) = &stack.hyper else { return Ok(None) };
+        let wide = || backend.buffer(rows, hyper.count * stack.embedding.tokens.inputs());
+        let readers = stack.connections().map(|it| &it.up).chain(stack.ngrams().map(|it| &it.key));
+        let narrow = backend.buffer(rows, readers.map(|linear| linear.weights.inputs()).fold(1, usize::max))?;
+        Ok(Some(Self {
+            all: wide()?,
+            normed: wide()?,
+            wide: wide()?,
+            narrow,
+            gates: backend.buffer(rows, hyper.count)?,
+        }))
+    }
+}
+
+/// The activations of sparse attention's indexers, which all have one shape.
+pub(super) struct Indexing<B: Backend> {
+    /// The keys, and then the queries.
+    pub(super) projected: B::Buffer,
+    pub(super) pooled: B::Buffer,
+    pub(super) group_angles: B::Buffer,
+    pub(super) selected: B::Buffer,
+}
+
+impl<B: Backend> Indexing<B> {
+    fn new(backend: &B, stack: &Stack<MatrixSlot, VectorSlot>, rows: usize) -> Result<Option<Self>> {
+        let Some((indexer, index)) = stack.indexers().next().zip(stack.heads().index) else { return Ok(None) };
+        Ok(Some(Self {
+            projected: backend.buffer(rows, indexer.num_heads * index.dim)?,
+            pooled: backend.buffer(rows, index.dim)?,
+            group_angles: backend.buffer(rows, stack.rotaries[0].rotary_dim())?,
+            selected: backend.buffer(rows, index.top_k)?,
+        }))
     }
 }

@@ -113,10 +113,11 @@ impl<B: Backend> Forward<B> {
     }
 
     /// Whether a row's token may be one that only the device knows yet. It may not if the model gives a padding token
-    /// its own position or replaces a token's embedding, since the host works those out.
+    /// its own position, replaces a token's embedding or hashes n-grams, since the host works those out.
     pub(crate) fn takes_device_tokens(&self) -> bool {
         let Embedding { positions, replaced, .. } = &self.network.main.embedding;
-        B::QUEUES && replaced.is_none() && positions.as_ref().is_none_or(|positions| positions.pad.is_none())
+        let hashes = self.network.main.ngrams().next().is_some();
+        B::QUEUES && !hashes && replaced.is_none() && positions.as_ref().is_none_or(|positions| positions.pad.is_none())
     }
 
     pub(crate) fn copy_block(&mut self, backend: &B, from: Block, to: Block) -> Result<()> {

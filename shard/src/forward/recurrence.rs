@@ -13,15 +13,16 @@ pub(super) struct Recurrence<B: Backend> {
 }
 
 impl<B: Backend> Recurrence<B> {
-    /// Its cache has no slots yet. A stack without recurrent layers needs none of it.
+    /// Its cache has no slots yet. A stack without state needs none of it.
     pub(super) fn new(backend: &B, stack: &Stack<MatrixSlot, VectorSlot>, rows: usize) -> Result<Option<Self>> {
-        if stack.recurrents().next().is_none() {
+        if stack.recurrents().next().is_none() && stack.other_convolutions().next().is_none() {
             return Ok(None);
         }
         let buffer = |width: fn(&Scanner<MatrixSlot, VectorSlot>) -> usize| {
             backend.buffer(rows, stack.recurrents().flat_map(|layer| &layer.scanner).map(width).fold(1, usize::max))
         };
-        let slot_len = stack.recurrents().map(|layer| layer.state_len()).sum();
+        let others = stack.other_convolutions().map(|convolution| convolution.state_len());
+        let slot_len = stack.recurrents().map(|layer| layer.state_len()).chain(others).sum();
         Ok(Some(Self {
             cache: backend.state_cache(StateCacheShape { slots: 0, slot_len })?,
             slot_len,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use penstock_kernels::{BLOCK_TOKENS, Batch, Input, StateBatch};
-use penstock_model::spec::Stack;
+use penstock_model::spec::{MAX_NGRAM, Stack};
 use penstock_protocol::{Block, SourceView, StateSpan, Token};
 
 /// The rows of one pass through a stack.
@@ -22,6 +22,15 @@ pub(crate) struct Rows {
     /// Where their recurrent states are, for a stack that has any.
     pub(crate) states: StateBatch,
     pub(super) globals: Globals,
+    /// One for each span of the `states`.
+    pasts: Vec<Past>,
+}
+
+/// What a pass may need of a sequence besides its rows.
+struct Past {
+    /// The tokens before its first row, newest first, as far as there are any.
+    tokens: [Token; MAX_NGRAM - 1],
+    rope_length: usize,
 }
 
 /// The transient global tokens of some texts, for a stack that has those.
@@ -64,19 +73,22 @@ impl Rows {
         self.positions.clear();
         self.lengths.clear();
         self.states.clear();
+        self.pasts.clear();
         self.own.resize_with(groups, Batch::default);
         self.own.iter_mut().chain(&mut self.cross).for_each(Batch::clear);
     }
 
-    /// Adds one sequence's `tokens` from `position` on, and returns their rows.
+    /// Adds one sequence's `tokens`, which follow its `earlier` ones, and returns their rows.
     pub(crate) fn push(
         &mut self,
         tokens: impl Iterator<Item = Input>,
-        position: usize,
+        earlier: &[Token],
         at: &BlockTables,
         state: &StateSpan,
     ) -> Range<u32> {
-        let first = self.tokens.len();
+        let (first, position, mut newest) = (self.tokens.len(), earlier.len(), earlier.iter().rev());
+        let past = std::array::from_fn(|_| newest.next().copied().unwrap_or_default());
+        self.pasts.push(Past { tokens: past, rope_length: at.rope_length });
         self.tokens.extend(tokens);
         let count = self.tokens.len() - first;
         let end = position + count;
@@ -119,6 +131,26 @@ impl Rows {
         self.cross.iter_mut().zip(tables)
     }
 
+    /// Each row's token, and enough of those before it for any n-gram, newest first. The host must know them all.
+    pub(super) fn with_earlier_tokens(&self) -> impl Iterator<Item = (Token, impl Iterator<Item = Token>)> {
+        let known = |input: &Input| match *input {
+            Input::Token(token) => token,
+            Input::Sampled(_) => panic!("a model with n-gram embeddings takes no token from the device"),
+        };
+        self.states.spans().iter().zip(&self.pasts).flat_map(move |(span, past)| {
+            let (own, position) = (&self.tokens[span.rows.clone()], self.positions[span.rows.start] as usize);
+            (0..own.len()).map(move |row| {
+                (known(&own[row]), own[..row].iter().rev().map(known).chain(past.tokens.into_iter().take(position)))
+            })
+        })
+    }
+
+    /// For each row, the least sequence length that the RoPE angles of any position of its sequence assume.
+    pub(super) fn rope_lengths(&self) -> impl Iterator<Item = usize> {
+        let spans = self.states.spans().iter().zip(&self.pasts);
+        spans.flat_map(|(span, past)| std::iter::repeat_n(past.rope_length, span.rows.len()))
+    }
+
     /// The rows of `texts` that are computed whole and attend only to themselves, in a scratch KV cache.
     pub(super) fn of_whole_texts<'a, M, V>(stack: &Stack<M, V>, texts: impl Iterator<Item = &'a [Token]>) -> Self {
         let (mut rows, mut own, mut blocks) = (Rows::default(), Batch::default(), 0..);
@@ -134,6 +166,7 @@ impl Rows {
             if let Some(block) = stack.layers[0].global_block() {
                 rows.globals.push(tokens.len(), block, &table);
             }
+            rows.pasts.push(Past { tokens: Default::default(), rope_length: tokens.len() });
         }
         rows.own = vec![own];
         rows

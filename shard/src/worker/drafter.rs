@@ -214,7 +214,7 @@ impl<B: Backend> Drafter<B> {
         let position = std::mem::replace(read, tokens.len());
         let unread = tokens[position..].iter().map(|&token| Input::Token(within(token, self.vocabulary)));
         states.place(position, tokens.len(), &mut self.span);
-        inputs.rows.push(unread, position, blocks, &self.span).end - 1
+        inputs.rows.push(unread, &tokens[..position], blocks, &self.span).end - 1
     }
 
     /// Adds a token to each unfinished draft. It is sampled with the request's own logits processors and the same

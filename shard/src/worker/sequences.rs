@@ -74,7 +74,7 @@ impl Sequences {
                 _ => Input::Token(token),
             };
             let tokens = history.tokens()[entry.position..].iter().map(input);
-            let own = rows.push(tokens, entry.position, blocks, &entry.state);
+            let own = rows.push(tokens, &history.tokens()[..entry.position], blocks, &entry.state);
             wanted.extend(own.clone().take(entry.score.len()));
             if entry.want != Want::Nothing && history.forced(entry.position + entry.tokens.len()).is_none() {
                 wanted.extend(own.skip(entry.tokens.len() - 1));

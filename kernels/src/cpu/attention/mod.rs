@@ -74,6 +74,7 @@ impl<T: KvElement> Attend<'_, T> {
         let (attention, Heads { num_heads, num_kv_heads, value_dim, .. }) = (self.attention, self.attention.heads);
         self.layout.check(self.batch, self.queries.rows());
         assert!(attention.heads.can_read(self.layout.heads), "attention: the cache has other heads");
+        assert!(attention.heads.index.is_none(), "attention: the keys are laid out for sparse attention");
         let fits = |bias: &RelativeBias<Vec<f32>>| bias.table.len() == num_heads * (2 * bias.max_distance + 1);
         assert!(attention.bias.as_ref().is_none_or(fits), "attention: the bias table has another size");
         output.reshape(self.queries.rows(), num_heads * value_dim);

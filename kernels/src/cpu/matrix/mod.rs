@@ -202,17 +202,17 @@ impl Matrix {
         }
     }
 
-    /// Reads rows back out of the panels, so that a tied embedding and head are one copy.
-    pub(crate) fn embed(&self, context: &Context, ids: &[u32], scale: f32, output: &mut Buffer) {
+    /// Reads rows back out of the panels, so that a tied embedding and head are one copy. It fills the columns
+    /// of `output` from `first` on.
+    pub(crate) fn embed(&self, context: &Context, ids: &[u32], scale: f32, output: &mut Buffer, first: usize) {
         let (shape, isa) = (self.shape, context.isa);
         assert_eq!(shape.fusion, Fusion::Stacked, "a gated matrix is no table");
         assert!(ids.iter().all(|&id| id == NO_ROW || (id as usize) < shape.outputs), "an id lies past the table");
-        output.reshape(ids.len(), shape.inputs);
         let output = output.share();
         context.pool.run_rows(ids.len(), shape.panel_len(), |rows| {
             for row in rows {
                 // SAFETY: `run_rows` gives each row to one task.
-                let to = unsafe { output.part(row, 0..shape.inputs) };
+                let to = unsafe { output.part(row, first..first + shape.inputs) };
                 if ids[row] == NO_ROW {
                     to.fill(0.0);
                     continue;

@@ -30,6 +30,7 @@ impl ModelSpec {
             let heads = stack.attentions().map(|attention| attention.heads().num_heads);
             stack.layers.iter().map(intermediate_size).chain(heads).chain([stack.embedding.tokens.outputs()])
         });
+        let sizes = sizes.chain(self.network.main.ngrams().flat_map(|ngrams| &ngrams.tables).map(MatrixSlot::outputs));
         sizes.chain(self.network.main.recurrents().map(|recurrent| recurrent.max_shards())).min().unwrap_or(1)
     }
 
@@ -53,6 +54,15 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     if let Some(inputs) = &mut stack.embedding.per_layer {
         inputs.pieces.iter_mut().for_each(|it| it.table.parts = cut(&it.table.parts, std::slice::from_ref(&tokens)));
         inputs.held = stack.embedding.held.clone();
+    }
+
+    let connections = stack.hyper.iter_mut().flat_map(|hyper| &mut hyper.connections);
+    for ngrams in connections.flat_map(|connection| &mut connection.ngrams) {
+        for (table, held) in ngrams.tables.iter_mut().zip(&mut ngrams.held) {
+            let rows = rank.share(table.outputs());
+            *held = rows.start as u32..rows.end as u32;
+            table.parts = cut(&table.parts, &[rows]);
+        }
     }
 
     for layer in &mut stack.layers {

@@ -19,6 +19,7 @@ impl<B: Backend> Pass<'_, B> {
         let (slot, heads) = (self.slot(index), attention.heads());
         project(self.backend, &self.buffers.normed, &attention.input, &mut self.buffers.wide)?;
         self.prepare_heads(attention)?;
+        attention.indexer.iter().try_for_each(|indexer| self.index_keys(indexer, slot))?;
         let Buffers { wide, angles, .. } = &mut *self.buffers;
         let rope = rope::<B>(self.stack, angles, attention.rotary);
         match attention.kv_from {
@@ -33,6 +34,8 @@ impl<B: Backend> Pass<'_, B> {
             self.attend_to_latents(attention, latent, slot)?;
         } else if let Some(side) = &attention.side {
             self.attend_with_side_keys(attention, side, index)?;
+        } else if let Some(indexer) = &attention.indexer {
+            self.attend_sparsely(indexer, attention.scores.scale, slot)?;
         } else {
             let (batch, Buffers { wide, attended, .. }) = (&self.rows.own[slot.group], &mut *self.buffers);
             self.backend.attention(wide, &attention.scores, batch, &self.cache.data, slot, attended)?;

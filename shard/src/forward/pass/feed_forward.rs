@@ -4,7 +4,7 @@ use penstock_kernels::{Activation, Backend, Epilogue, Experts, Residual, Result,
 use penstock_model::spec::{self, FeedForward, LayerLayout};
 
 use super::{Layer, Pass, project};
-use crate::forward::buffers::{Buffers, MoeBuffers};
+use crate::forward::buffers::{Buffers, MoeBuffers, Streams};
 use crate::load::Matrix;
 
 type Dense<B> = spec::Dense<Matrix<B>, <B as Backend>::Vector>;
@@ -20,7 +20,8 @@ impl<B: Backend> Pass<'_, B> {
             LayerLayout::ParallelResidual => self.begin_parallel_sublayer(layer.feed_forward.norm.as_ref())?,
             _ => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
         }
-        let (body, Buffers { hidden, normed, delta, wide, ids, .. }) = (&layer.feed_forward.body, &mut *self.buffers);
+        let (body, Buffers { hidden, normed, delta, wide, ids, streams, .. }) =
+            (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
             // They are copied back, because a pass that is replayed must find each buffer where it was.
             ids.clear();
@@ -28,6 +29,12 @@ impl<B: Backend> Pass<'_, B> {
             for buffer in [hidden, &mut *normed] {
                 self.backend.select_rows(buffer, rows, delta)?;
                 self.backend.select_rows(delta, ids, buffer)?;
+            }
+            if let Some(Streams { all, gates, wide: spare, .. }) = streams {
+                for buffer in [all, gates] {
+                    self.backend.select_rows(buffer, rows, spare)?;
+                    self.backend.select_rows(spare, ids, buffer)?;
+                }
             }
         }
         match body {

@@ -4,10 +4,12 @@ mod attention;
 mod embedding;
 mod feed_forward;
 mod heads;
+mod hyper;
 mod latent;
 mod per_layer;
 mod recurrent;
 mod side_keys;
+mod sparse;
 
 use std::mem::take;
 
@@ -57,6 +59,8 @@ pub(super) struct Pass<'a, B: Backend> {
     tail: Option<&'a Rows>,
     /// Where the next recurrent layer's state starts in a slot.
     state_offset: usize,
+    /// How many hyper-connections have run.
+    connections: usize,
 }
 
 impl<'a, B: Backend> Pass<'a, B> {
@@ -78,6 +82,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             pending_scale: None,
             tail: None,
             state_offset: 0,
+            connections: 0,
         }
     }
 
@@ -94,6 +99,7 @@ impl<'a, B: Backend> Pass<'a, B> {
     /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
     pub(super) fn run(mut self, wanted: Option<&[u32]>) -> Result<()> {
         self.embed()?;
+        self.write_group_angles()?;
         let layers = &self.stack.layers;
         let last_to_store = self.stack.last_to_store();
         let last_for_all = if self.tail.is_some() { last_to_store } else { layers.len() - 1 };
@@ -135,7 +141,10 @@ impl<'a, B: Backend> Pass<'a, B> {
                 self.write_angles()?;
             }
         }
-        self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)?;
+        match &self.stack.hyper {
+            Some(hyper) => self.connect(hyper)?,
+            None => self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)?,
+        }
         self.project_out()
     }
 
@@ -148,6 +157,9 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// Leaves a sublayer's input in `normed`.
     fn begin_sublayer(&mut self, norm: Option<&Norm<B::Vector>>) -> Result<()> {
+        if let Some(hyper) = &self.stack.hyper {
+            return self.connect(hyper);
+        }
         match self.stack.layout {
             LayerLayout::PreNorm | LayerLayout::ParallelResidual => self.add_and_norm(norm, Residual::Sum),
             LayerLayout::NormedResidual => self.add_and_norm(norm, Residual::Normed),

@@ -1,0 +1,155 @@
+//! Attention over a row's selected keys. They are few enough for all their scores to be held at once.
+
+use std::ops::Range;
+
+use super::{KEYS_AHEAD, Layer, TILE_HEADS, dots, pad_heads, prefetch};
+use crate::cpu::kv_cache::KvElement;
+use crate::cpu::math::{exponentiate, max_of};
+use crate::cpu::memory::{Buffer, Scratch};
+use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
+use crate::cpu::thread_pool::ThreadPool;
+use crate::{BLOCK_TOKENS, Heads, SparseQueries};
+
+/// This many keys' values are added to every head and column while they are in the L1 cache.
+const KEYS_AT_ONCE: usize = 16;
+
+impl<T: KvElement> Layer<'_, T> {
+    pub(crate) fn attend<S: Simd>(
+        &self,
+        s: S,
+        pool: &ThreadPool,
+        queries: &SparseQueries<Buffer>,
+        output: &mut Buffer,
+    ) {
+        let (rows, Heads { num_heads, num_kv_heads, value_dim, latent, .. }) =
+            (queries.queries.rows(), self.layout.heads);
+        self.layout.check(self.batch, rows);
+        assert!(!latent, "sparse_attention: the cache holds latents");
+        output.reshape(rows, num_heads * value_dim);
+        // A task has all the heads that read the same keys, unless that would leave threads idle.
+        let group = num_heads / num_kv_heads;
+        let each = group.div_ceil((pool.threads() / (rows * num_kv_heads).max(1)).max(1)).next_multiple_of(TILE_HEADS);
+        let (parts, output) = (group.div_ceil(each), output.share());
+        pool.run(rows * num_kv_heads * parts, |task, scratch| {
+            let (row, kv_head, part) = (task / parts / num_kv_heads, task / parts % num_kv_heads, task % parts);
+            let heads = kv_head * group + part * each..kv_head * group + group.min((part + 1) * each);
+            // SAFETY: each task has another row or other heads.
+            let to = unsafe { output.part(row, heads.start * value_dim..heads.end * value_dim) };
+            vectorized!(s, {
+                match S::ATTENTION_VECTORS {
+                    4 => self.attend_row::<S, 4>(s, queries, row, heads, scratch, to),
+                    _ => self.attend_row::<S, 2>(s, queries, row, heads, scratch, to),
+                }
+            });
+        });
+    }
+
+    /// A register tile is `WIDTH` keys wide, or so many vectors of a value.
+    #[inline(always)]
+    fn attend_row<S: Simd, const WIDTH: usize>(
+        &self,
+        s: S,
+        &SparseQueries { queries, scale, selected }: &SparseQueries<Buffer>,
+        row: usize,
+        heads: Range<usize>,
+        scratch: &mut Scratch,
+        output: &mut [f32],
+    ) {
+        let (layout, Heads { num_heads, num_kv_heads, head_dim, value_dim, .. }) = (&self.layout, self.layout.heads);
+        let ((position, table), kv_head) = (self.batch.locate(row), heads.start * num_kv_heads / num_heads);
+        let (count, tiled) = (self.index.seen(position), heads.len().next_multiple_of(TILE_HEADS));
+        let (key_len, value_len, len) =
+            (layout.keys_len() / BLOCK_TOKENS, layout.value_stride(), count.next_multiple_of(MAX_LANES));
+        let (slots, rest) = scratch.take(len + tiled * (key_len + value_len + len)).split_at_mut(len);
+        let (padded, rest) = rest.split_at_mut(tiled * key_len);
+        let (sums, scores) = rest.split_at_mut(tiled * value_len);
+
+        let slots: &mut [u32] = bytemuck::cast_slice_mut(&mut slots[..count]);
+        for (slot, key) in slots.iter_mut().zip(self.index.positions(position, selected.row(row))) {
+            *slot = table[key / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (key % BLOCK_TOKENS) as u32;
+        }
+        // The last key stands in for those that a tile lacks.
+        let cached = |key: usize, before: usize, len: usize| {
+            let slot = slots[key.min(count - 1)] as usize;
+            &self.pages[layout.page_start(slot / BLOCK_TOKENS, kv_head) + before + slot % BLOCK_TOKENS * len..][..len]
+        };
+        let (key, value) = (|at: usize| cached(at, 0, key_len), |at: usize| cached(at, layout.keys_len(), value_len));
+
+        pad_heads(&queries.row(row)[heads.start * head_dim..heads.end * head_dim], head_dim, scale, padded);
+        for first in (0..count).step_by(WIDTH) {
+            (first..first + WIDTH).for_each(|at| prefetch(key(at + KEYS_AHEAD)));
+            let keys = std::array::from_fn(|at| key(first + at));
+            for (tile, scores) in
+                padded.chunks_exact(TILE_HEADS * key_len).zip(scores.chunks_exact_mut(TILE_HEADS * len))
+            {
+                for (head, dots) in dots::<S, T, WIDTH>(s, tile, keys).iter().enumerate() {
+                    scores[head * len + first..][..WIDTH].copy_from_slice(dots);
+                }
+            }
+        }
+        for scores in scores.chunks_exact_mut(len) {
+            scores[count..].fill(f32::NEG_INFINITY);
+            let largest = max_of(s, scores);
+            let inverse = 1.0 / exponentiate(s, scores, largest);
+            scores.iter_mut().for_each(|weight| *weight *= inverse);
+        }
+
+        sums.fill(0.0);
+        for first in (0..count).step_by(KEYS_AT_ONCE) {
+            (first..first + KEYS_AT_ONCE).for_each(|at| prefetch(value(at + KEYS_AHEAD)));
+            let values: [&[T]; KEYS_AT_ONCE] = std::array::from_fn(|at| value(first + at));
+            let values = &values[..KEYS_AT_ONCE.min(count - first)];
+            for (weights, sums) in
+                scores.chunks_exact(TILE_HEADS * len).zip(sums.chunks_exact_mut(TILE_HEADS * value_len))
+            {
+                let weights = std::array::from_fn(|head| &weights[head * len + first..][..values.len()]);
+                let whole = value_len - value_len % (WIDTH * S::LANES);
+                for column in (0..whole).step_by(WIDTH * S::LANES) {
+                    add_values::<S, T, WIDTH>(s, weights, values, column, sums);
+                }
+                for column in (whole..value_len).step_by(S::LANES) {
+                    add_values::<S, T, 1>(s, weights, values, column, sums);
+                }
+            }
+        }
+        for (to, sums) in output.chunks_exact_mut(value_dim).zip(sums.chunks_exact(value_len)) {
+            to.copy_from_slice(&sums[..value_dim]);
+        }
+    }
+}
+
+/// Adds some vectors of the `values` from `column` on, each times a head's weight for it, to that head's sums.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+fn add_values<S: Simd, T: KvElement, const VECTORS: usize>(
+    s: S,
+    weights: [&[f32]; TILE_HEADS],
+    values: &[&[T]],
+    column: usize,
+    stored: &mut [f32],
+) {
+    let (len, mut sums) = (stored.len() / TILE_HEADS, [[s.splat(0.0); VECTORS]; TILE_HEADS]);
+    for head in 0..TILE_HEADS {
+        for vector in 0..VECTORS {
+            sums[head][vector] = s.read(&stored[head * len + column + vector * S::LANES..]);
+        }
+    }
+    for key in 0..values.len() {
+        let (value, mut loaded) = (&values[key][column..column + VECTORS * S::LANES], [s.splat(0.0); VECTORS]);
+        for vector in 0..VECTORS {
+            // SAFETY: `value` was sliced to so many vectors.
+            loaded[vector] = unsafe { T::load(s, value.as_ptr().add(vector * S::LANES)) };
+        }
+        for head in 0..TILE_HEADS {
+            let weight = s.splat(weights[head][key]);
+            for vector in 0..VECTORS {
+                sums[head][vector] = s.fma(weight, loaded[vector], sums[head][vector]);
+            }
+        }
+    }
+    for head in 0..TILE_HEADS {
+        for vector in 0..VECTORS {
+            s.write(&mut stored[head * len + column + vector * S::LANES..], sums[head][vector]);
+        }
+    }
+}
