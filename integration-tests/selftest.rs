@@ -54,9 +54,9 @@ fn the_cpu_passes_every_step_that_applies_to_it() {
     let report = run(&mut penstock("selftest --device cpu --quick")).success();
     assert_mentions(
         &report,
-        &["Penstock 0.", "ok      self-attention: 18 cases", "ok      logits of tiny-t5 in float16"],
+        &["Penstock 0.", "ok      self-attention: 36 cases", "ok      logits of tiny-t5 in float16"],
     );
-    assert!(report.ends_with("18 passed, 0 failed, 0 skipped\n"), "{report}");
+    assert!(report.ends_with("27 passed, 0 failed, 0 skipped\n"), "{report}");
 }
 
 #[test]

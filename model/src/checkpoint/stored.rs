@@ -111,8 +111,8 @@ impl StoredTensor {
 
     /// Reads rows of `columns` values that start `stride` values apart.
     fn read_rows<T: Pod>(&self, columns: usize, stride: usize) -> io::Result<Vec<T>> {
-        // Reading over a gap of up to a page takes less time than another call, and an expert's rows are short.
-        const GAP_BYTES: usize = 4096;
+        // An expert's rows are short, and reading over so small a gap takes less time than another call.
+        const GAP_BYTES: usize = 512;
         const RUN_ROWS: usize = 64;
         let run_rows = if stride.saturating_sub(columns) * size_of::<T>() <= GAP_BYTES { RUN_ROWS } else { 1 };
         let (mut values, mut run) = (Vec::with_capacity(self.count()), Vec::new());
