@@ -1,22 +1,69 @@
 //! How a back end is to hold a weight matrix.
 
+use crate::quantized::QuantizedTensor;
 use crate::tensor::{Dtype, Tensor};
 
 /// All that a back end needs to make a matrix.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Weights<'a> {
     /// Each is `[outputs, inputs]`.
-    pub parts: &'a [Tensor],
+    pub parts: Vec<WeightPart>,
     pub fusion: Fusion,
+    /// Parts that were saved quantized stay as they are, and any floats beside them only take its dtype. With float32 they
+    /// are multiplied exactly; with another dtype a back end may round their inputs.
     pub format: WeightFormat,
     /// The weight of the norm that feeds an `lm_head`. It shows which inputs are outliers, so quantization can smooth
     /// them.
     pub norm_weight: Option<&'a [f32]>,
 }
 
-impl<'a> Weights<'a> {
-    pub fn new(parts: &'a [Tensor], fusion: Fusion, format: WeightFormat) -> Self {
-        Self { parts, fusion, format, norm_weight: None }
+impl Weights<'_> {
+    pub fn new(parts: &[impl Clone + Into<WeightPart>], fusion: Fusion, format: WeightFormat) -> Self {
+        Self { parts: parts.iter().cloned().map(Into::into).collect(), fusion, format, norm_weight: None }
+    }
+
+    /// The parts, if none was saved quantized.
+    pub fn floats(&self) -> Option<Vec<Tensor>> {
+        let floats = |part: &WeightPart| match part {
+            WeightPart::Floats(tensor) => Some(tensor.clone()),
+            WeightPart::Quantized(_) => None,
+        };
+        self.parts.iter().map(floats).collect()
+    }
+}
+
+/// One tensor of a fused matrix. The parts of a matrix, and the experts of a layer, may each have another form.
+#[derive(Clone)]
+pub enum WeightPart {
+    Floats(Tensor),
+    Quantized(QuantizedTensor),
+}
+
+impl WeightPart {
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Floats(tensor) => tensor.rows(),
+            Self::Quantized(tensor) => tensor.rows(),
+        }
+    }
+
+    pub fn columns(&self) -> usize {
+        match self {
+            Self::Floats(tensor) => tensor.columns(),
+            Self::Quantized(tensor) => tensor.columns(),
+        }
+    }
+}
+
+impl From<Tensor> for WeightPart {
+    fn from(tensor: Tensor) -> Self {
+        Self::Floats(tensor)
+    }
+}
+
+impl From<QuantizedTensor> for WeightPart {
+    fn from(tensor: QuantizedTensor) -> Self {
+        Self::Quantized(tensor)
     }
 }
 

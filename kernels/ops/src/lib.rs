@@ -6,6 +6,7 @@ mod attention;
 mod block;
 mod format;
 mod layer;
+mod quantized;
 mod recurrent;
 mod routing;
 mod sparse;
@@ -15,8 +16,10 @@ pub use attention::{
     Alibi, Attention, CacheSlot, Heads, KvCacheShape, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Mask, RelativeBias,
 };
 pub use block::BLOCK_TOKENS;
-pub use format::{Bits, Fusion, MatmulShape, WeightFormat, Weights};
+pub use format::{Bits, Fusion, MatmulShape, WeightFormat, WeightPart, Weights};
 pub use layer::{Activation, Norm, NormKind, RopeStyle};
+pub use quantized::{Codes, Offsets, PADDING, QuantizedRows, QuantizedTensor, ReadBuffer, RowSource};
+pub use quantized::{Scales, Scheme, Table};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
 pub use routing::{ExpertGroups, Routing, Scoring};
 pub use sparse::SparseIndex;

@@ -102,7 +102,11 @@ impl Backend for Cpu {
         Buffer::new(rows, width)
     }
 
-    fn matrix(&self, Weights { parts, fusion, format, norm_weight }: Weights) -> Result<Matrix> {
+    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+        let Weights { fusion, format, norm_weight, .. } = weights;
+        let Some(parts) = &weights.floats() else {
+            return Err(crate::Error::Unsupported("the CPU cannot hold weights that were saved quantized".into()));
+        };
         // Winograd's inner product pays only if padding the inputs to whole blocks adds little work.
         let inputs = parts[0].columns();
         let pays = 7 * inputs.next_multiple_of(matrix::winograd::BLOCK) <= 8 * inputs;

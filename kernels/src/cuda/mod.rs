@@ -145,7 +145,11 @@ impl Backend for Cuda {
         Buffer::new(&self.0.device, rows, width)
     }
 
-    fn matrix(&self, Weights { parts, fusion, format, .. }: Weights) -> Result<Matrix> {
+    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+        let Weights { fusion, format, .. } = weights;
+        let Some(parts) = &weights.floats() else {
+            return Err(crate::Error::Unsupported("a GPU cannot hold weights that were saved quantized".into()));
+        };
         let WeightFormat::Quantized(bits, dtype) = format else {
             return Matrix::new(&self.0.device, parts, fusion, format.dtype());
         };

@@ -22,9 +22,10 @@ use self::recurrent::StateCache;
 use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
-    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate,
+    Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Error, Experts, Gate,
     GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError,
-    SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Tensor, WeightFormat, Weights,
+    SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Tensor, WeightFormat,
+    WeightPart, Weights,
 };
 
 pub struct Reference;
@@ -97,7 +98,9 @@ impl Backend for Reference {
         Ok(Rows::new())
     }
 
-    fn matrix(&self, Weights { parts, fusion, format, .. }: Weights) -> Result<Matrix> {
+    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+        let Weights { fusion, format, .. } = weights;
+        let format = if weights.floats().is_some() { format } else { WeightFormat::Float(format.dtype()) };
         let rows_of = |part: &Tensor| -> Rows {
             let WeightFormat::Quantized(bits, dtype) = format else {
                 return part.values().to_f32().chunks(part.columns()).map(<[f32]>::to_vec).collect();
@@ -107,7 +110,16 @@ impl Backend for Reference {
                 |groups: Vec<_>| groups.iter().flat_map(|it| quantizer.dequantize(it)).take(part.columns()).collect();
             quantizer.rows(part).into_iter().map(restored).collect()
         };
-        Ok(Matrix { rows: parts.iter().flat_map(rows_of).map(|row| rounded(row, format.dtype())).collect(), fusion })
+        let mut rows = Rows::new();
+        for part in &weights.parts {
+            match part {
+                WeightPart::Floats(part) => {
+                    rows.extend(rows_of(part).into_iter().map(|row| rounded(row, format.dtype())))
+                }
+                WeightPart::Quantized(part) => rows.extend(rows_of(&part.dequantize().map_err(Error::Read)?)),
+            }
+        }
+        Ok(Matrix { rows, fusion })
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {

@@ -39,6 +39,7 @@ pub(super) fn load_error(error: penstock_kernels::Error) -> LoadError {
         Error::Gpu(_) => "Run `penstock selftest --device cuda`, or serve with --device cpu.",
         Error::Threads(_) => "Lower --threads, or raise the limit on the number of processes.",
         Error::Read(_) => "Check that the weight files are readable, and that nothing is writing to them.",
+        Error::Unsupported(_) => "Serve it on another --device, or serve a checkpoint in another format.",
     };
     LoadError::new(format!("the shard could not load the model: {error}"), remedy)
 }
