@@ -50,6 +50,7 @@ impl Source {
         Folders {
             config: whole.folder.clone(),
             weights: self.weights.clone().or(headers).unwrap_or_else(|| whole.folder.clone()),
+            gguf: None,
             adapter: self.is_adapter.then(|| self.model.folder.clone()),
         }
     }

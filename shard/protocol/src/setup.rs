@@ -50,6 +50,9 @@ pub struct Folders {
     /// The folder that holds `config.json`.
     pub config: PathBuf,
     pub weights: PathBuf,
+    /// A GGUF file that is the whole model, or the first file of a split one. `config` and `weights` are then its
+    /// folder, in which nothing else is read.
+    pub gguf: Option<PathBuf>,
     /// A LoRA adapter to merge into the weights.
     pub adapter: Option<PathBuf>,
 }
@@ -57,7 +60,12 @@ pub struct Folders {
 impl Folders {
     pub fn one(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
-        Self { config: folder.clone(), weights: folder, adapter: None }
+        Self { config: folder.clone(), weights: folder, gguf: None, adapter: None }
+    }
+
+    pub fn of_gguf(file: impl Into<PathBuf>) -> Self {
+        let file = file.into();
+        Self { gguf: Some(file.clone()), ..Self::one(file.parent().unwrap_or(&file)) }
     }
 }
 
