@@ -49,10 +49,10 @@ fn chunks_of_one_token_or_shorter_than_the_convolution_change_no_bit() {
 #[test]
 fn company_beams_and_preemption_change_no_bit() {
     for (name, flags) in HYBRIDS.map(|name| (name, "")).into_iter().chain([("qwen3-5", "--num-shard 2")]) {
-        let (tiny, inputs) = (hybrid(name), [text(0, 70), text(0, 50) + &text(1, 9), text(2, 3)]);
+        let (tiny, inputs) = (hybrid(name), [text(0, 70), text(0, 50) + &text(1, 9), text(2, 3), text(3, 70)]);
         assert_invariant(
             || tiny.launch().flags(flags),
-            256,
+            240,
             &requests(&inputs.each_ref().map(String::as_str), &ways()),
         );
     }

@@ -38,6 +38,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
         layout: capacity.layout.clone(),
         blocks: plan.blocks,
         slots: plan.slots,
+        slot_bytes: capacity.slot_bytes,
         prefill_tokens: plan.prefill_tokens,
         // Each choice counts as a request, and each beam does not.
         sequences: if pools {

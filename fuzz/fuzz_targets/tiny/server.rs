@@ -41,6 +41,7 @@ pub fn start() -> Router {
         layout,
         blocks: BLOCKS,
         slots: 0,
+        slot_bytes: 0,
         prefill_tokens: 64,
         sequences: SEQUENCES,
         requests: usize::MAX,

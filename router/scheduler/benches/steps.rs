@@ -44,6 +44,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
         },
         blocks: 1 << 20,
         slots: 0,
+        slot_bytes: 0,
         prefill_tokens: 1 << 30,
         sequences,
         requests: sequences,

@@ -19,8 +19,8 @@ pub(crate) struct KvCacheManager {
 }
 
 impl KvCacheManager {
-    pub(crate) fn new(layout: CacheLayout, size: CacheSize, chunk: usize) -> Self {
-        let (pool, states) = (BlockPool::new(size.blocks), StatePool::new(size.slots));
+    pub(crate) fn new(layout: CacheLayout, size: CacheSize, slot_bytes: usize, chunk: usize) -> Self {
+        let (pool, states) = (BlockPool::new(size.blocks), StatePool::new(size.slots, slot_bytes));
         Self { layout, chunk, pool, states, changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
     }
 

@@ -54,6 +54,7 @@ pub struct Limits {
     pub blocks: usize,
     /// The slots for recurrent state. A model has none unless it has recurrent layers.
     pub slots: usize,
+    pub slot_bytes: usize,
     /// The token budget of a step, for prompts, sources and pooling inputs. Decode tokens come on top of it.
     pub prefill_tokens: usize,
     /// Sequences running at once, counting every beam and choice.
@@ -126,7 +127,12 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits, speculation: Speculation) -> Self {
         Self {
-            kv: KvCacheManager::new(limits.layout.clone(), limits.cache_size(), limits.prefill_tokens),
+            kv: KvCacheManager::new(
+                limits.layout.clone(),
+                limits.cache_size(),
+                limits.slot_bytes,
+                limits.prefill_tokens,
+            ),
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -156,8 +162,9 @@ impl Scheduler {
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
         let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
         let start = BlockHash::start(request.cache_salt.as_deref()).then(own);
-        let job = Job::new(id, request, grammar, start);
+        let mut job = Job::new(id, request, grammar, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
+        job.queue_behind(&mut self.kv, self.waiting.len());
         self.waiting.push_back(job);
     }
 
@@ -247,7 +254,7 @@ impl Scheduler {
             slots += job.peak_slots();
             requests.insert(job.id);
             // A job waits for the slots that its forks will need. Choices that outnumber all slots take turns.
-            let has_slots = self.limits.slots == 0 || slots <= self.limits.slots || self.running.is_empty();
+            let has_slots = self.limits.slots == 0 || slots <= self.kv.states.batch_slots() || self.running.is_empty();
             let fits = has_slots && sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
             let may_start = fits && isolated.is_none_or(|id| id == job.id);
             if *budget == 0 || !may_start || !job.admit(&mut self.kv, budget, step) {

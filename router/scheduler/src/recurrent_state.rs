@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use penstock_protocol::{StateSlot, StateSpan};
 
 use crate::block_pool::BlockHash;
-use crate::state_pool::{StatePool, Worth};
+use crate::state_pool::{SPACED_PER_DOUBLING, StatePool, Worth};
 
 #[derive(Clone, Default)]
 pub(crate) struct RecurrentState {
@@ -14,7 +14,7 @@ pub(crate) struct RecurrentState {
     pub(crate) slot: Option<StateSlot>,
     /// The state after each token of the draft in flight.
     drafted: VecDeque<StateSlot>,
-    prompt_len: usize,
+    pub(crate) prompt_len: usize,
     /// Most beams are dropped, so their outputs get only the spaced snapshots.
     is_beam: bool,
     /// How many of its blocks the KV cache had when it started. Another sequence has parted from it there.
@@ -45,14 +45,18 @@ impl RecurrentState {
     }
 
     /// What a snapshot after so many `blocks` of `size` tokens would be worth to a sequence of `len` tokens, if anything.
-    pub(crate) fn worth(&self, blocks: usize, size: usize, len: usize) -> Option<Worth> {
+    pub(crate) fn worth(&self, pool: &StatePool, blocks: usize, size: usize, len: usize) -> Option<Worth> {
         let is_near_end = (blocks + 1) * size + margin(size) > len;
-        if blocks == self.junction || self.prompt_ends(size).contains(&blocks) {
+        if pool.max_snapshots == 0 {
+            None
+        } else if blocks == self.junction || self.prompt_ends(size).contains(&blocks) {
             Some(Worth::Prompt)
         } else if blocks * size >= self.prompt_len && is_near_end && !self.is_beam {
             Some(Worth::Output)
         } else {
-            spaced(blocks)
+            // The pool keeps only the last few spaced snapshots, so the earlier ones would be stored for nothing.
+            let doublings = (pool.max_spaced / SPACED_PER_DOUBLING).min(u32::BITS as usize);
+            spaced(blocks).filter(|_| blocks * size > len >> doublings)
         }
     }
 

@@ -12,6 +12,14 @@ use crate::block_pool::BlockHash;
 /// What each admission adds to the clock that snapshots age by.
 const TICKS_PER_ADMISSION: usize = 24;
 
+/// One slot in so many is kept from running sequences, so that a busy server still has a prefix cache.
+const SLOTS_PER_RESERVED: usize = 3;
+/// Storing a state to memory that was never touched costs as much as prefilling dozens of tokens. So the spaced
+/// snapshots, which are seldom resumed from, get about this much of it.
+const SPACED_BYTES: usize = 64 << 20;
+/// So many spaced snapshots lie between a length and its double. A prompt may store that many however large they are.
+pub(crate) const SPACED_PER_DOUBLING: usize = 4;
+
 /// The most slots that a search needs in a step. Each beam stores to one, and up to half of them can be forked, each
 /// from a slot that its children only read.
 pub(crate) fn beam_slots(width: usize) -> usize {
@@ -43,12 +51,20 @@ struct Record {
     snapshot: Option<Snapshot>,
 }
 
+impl Record {
+    fn is_spaced(&self) -> bool {
+        matches!(self.snapshot, Some(Snapshot { worth: Worth::Spaced(_), .. }))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct StatePool {
     /// It is zero for a model without recurrent layers.
     capacity: usize,
     /// With more snapshots than this, a new one takes the place of an old one.
     pub(crate) max_snapshots: usize,
+    /// With more spaced snapshots than this, one of them is evicted rather than a slot touched for the first time.
+    pub(crate) max_spaced: usize,
     /// The running sequences, each of which has or will need a slot of its own.
     pub(crate) sequences: usize,
     /// The slots handed out so far. The others have never been touched, so they cost no memory.
@@ -68,12 +84,19 @@ pub(crate) struct StatePool {
 }
 
 impl StatePool {
-    pub(crate) fn new(capacity: usize) -> Self {
-        Self { capacity, max_snapshots: capacity, ..Self::default() }
+    pub(crate) fn new(capacity: usize, slot_bytes: usize) -> Self {
+        let max_spaced = (SPACED_BYTES / slot_bytes.max(1)).max(SPACED_PER_DOUBLING);
+        Self { capacity, max_snapshots: capacity, max_spaced, ..Self::default() }
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = Self { max_snapshots: self.max_snapshots, ..Self::new(self.capacity) };
+        let Self { capacity, max_snapshots, max_spaced, .. } = *self;
+        *self = Self { capacity, max_snapshots, max_spaced, ..Self::default() };
+    }
+
+    /// The slots that requests are admitted to.
+    pub(crate) fn batch_slots(&self) -> usize {
+        self.capacity - (self.capacity / SLOTS_PER_RESERVED).min(self.max_snapshots)
     }
 
     pub(crate) fn is_used(&self) -> bool {
@@ -159,6 +182,10 @@ impl StatePool {
 
     /// A slot for a new snapshot, unless all hold something that is worth more.
     pub(crate) fn allocate_snapshot(&mut self, worth: Worth) -> Option<StateSlot> {
+        if matches!(worth, Worth::Spaced(_)) && self.has_untouched() && self.has_spaced(self.max_spaced) {
+            let left = self.optional.checked_sub(1)?;
+            return self.evict_spaced(self.expiry(worth)).inspect(|_| self.optional = left);
+        }
         self.allocate_optional(self.expiry(worth), true)
     }
 
@@ -176,19 +203,43 @@ impl StatePool {
     }
 
     fn take_unused(&mut self) -> Option<StateSlot> {
-        if self.blank.is_empty() && self.records.len() < self.capacity {
+        if self.blank.is_empty() && self.has_untouched() {
+            if self.has_spaced(self.max_spaced + 1)
+                && let Some(slot) = self.evict_spaced(u64::MAX)
+            {
+                return Some(slot);
+            }
             self.blank.push(self.records.len() as StateSlot);
             self.records.push(Record::default());
         }
         self.blank.pop().inspect(|&slot| self.records[slot as usize].ref_count = 1)
     }
 
+    fn has_untouched(&self) -> bool {
+        self.records.len() < self.capacity
+    }
+
+    /// Whether at least `count` of the snapshots are spaced ones.
+    fn has_spaced(&self, count: usize) -> bool {
+        self.index.len() >= count && self.records.iter().filter(|record| record.is_spaced()).count() >= count
+    }
+
+    /// As [`StatePool::evict`], among the spaced snapshots.
+    fn evict_spaced(&mut self, expiry: u64) -> Option<StateSlot> {
+        let mut due = self.evictable.range(..=(expiry, StateSlot::MAX)).map(|&(_, slot)| slot);
+        due.find(|&slot| self.records[slot as usize].is_spaced()).map(|slot| self.take_snapshot(slot))
+    }
+
     /// Takes the slot of the free snapshot that expires first, if that is no later than `expiry`.
     fn evict(&mut self, expiry: u64) -> Option<StateSlot> {
         let &(_, slot) = self.evictable.first().filter(|(first, _)| *first <= expiry)?;
+        Some(self.take_snapshot(slot))
+    }
+
+    fn take_snapshot(&mut self, slot: StateSlot) -> StateSlot {
         self.retain(slot);
         self.forget(slot);
-        Some(slot)
+        slot
     }
 
     /// Adds a reference to a slot that is in use or a snapshot.
@@ -224,6 +275,18 @@ impl StatePool {
     pub(crate) fn renew(&mut self, hash: BlockHash, worth: Worth) -> bool {
         let expiry = self.expiry(worth);
         self.revise(hash, |old| Some(Snapshot { hash, worth: worth.max(old.worth), expiry: expiry.max(old.expiry) }))
+    }
+
+    /// Makes the snapshot of `hash` last for a request that is likely to resume from it after so many `admissions`.
+    pub(crate) fn hold(&mut self, hash: BlockHash, admissions: usize) {
+        let expiry = self.expiry(Worth::Prompt) + ((admissions + 1) * TICKS_PER_ADMISSION) as u64;
+        self.revise(hash, |old| Some(Snapshot { hash, worth: Worth::Prompt, expiry: expiry.max(old.expiry) }));
+    }
+
+    /// Notes that a request resumes from the snapshot of `hash`, which ends any [`StatePool::hold`].
+    pub(crate) fn note_hit(&mut self, hash: BlockHash) {
+        let expiry = self.expiry(Worth::Prompt);
+        self.revise(hash, |_| Some(Snapshot { hash, worth: Worth::Prompt, expiry }));
     }
 
     /// Notes that the snapshot of `hash` is no longer near the end of its output, and has this other `worth` or none.

@@ -17,8 +17,18 @@ pub(crate) fn place(running: &mut [Job], kv: &mut KvCacheManager, step: &mut Ste
         return;
     }
     kv.states.begin_step();
-    let (mut candidates, mut entries) = (Vec::new(), step.entries.iter_mut().enumerate());
-    running.iter_mut().for_each(|job| job.place_states(kv, step.number, &mut entries, &mut candidates));
+    let mut candidates = Vec::new();
+    // Prompts go first. A decode token could take the last blank slot for a snapshot, and a prompt would then have to
+    // evict one that is worth more.
+    for is_prefill in [true, false] {
+        let sequences = running.iter_mut().flat_map(|job| job.sequences_in(step.number));
+        for (sequence, (index, entry)) in sequences.zip(step.entries.iter_mut().enumerate()) {
+            if is_prefill == (entry.tokens.len() > 1) {
+                sequence.place_state(kv, (index, entry), &mut candidates);
+            }
+        }
+    }
+    running.iter_mut().for_each(|job| job.fork_state_if_due(kv));
     candidates.sort_by_key(|candidate| Reverse(candidate.worth));
     for Candidate { entry, row, hash, worth } in candidates {
         if !kv.states.renew(hash, worth)

@@ -12,10 +12,12 @@ pub(super) struct DraftStates {
 }
 
 impl DraftStates {
-    /// Takes `free` slots to draft up to `most` tokens after `settled` ones. Returns how many tokens they allow.
-    pub(super) fn reserve(&mut self, free: &mut Vec<StateSlot>, settled: usize, most: usize) -> usize {
+    /// Takes its part of the `free` slots, which so many `askers` share, to draft up to `most` tokens after `settled`
+    /// ones. Returns how many tokens they allow.
+    pub(super) fn reserve(&mut self, free: &mut Vec<StateSlot>, askers: usize, settled: usize, most: usize) -> usize {
         self.settled = settled;
-        self.slots.extend(free.drain(free.len().saturating_sub(most.saturating_sub(self.slots.len()))..).rev());
+        let taken = most.saturating_sub(self.slots.len()).min(free.len().div_ceil(askers));
+        self.slots.extend(free.drain(free.len() - taken..).rev());
         self.slots.len().min(most)
     }
 
@@ -54,11 +56,17 @@ mod tests {
             states.place(position, end, &mut span);
             (span.from, span.stores[0])
         };
-        assert_eq!(states.reserve(&mut free, 10, 7), 3);
+        assert_eq!(states.reserve(&mut free, 1, 10, 7), 3);
         let spans = [(0, 9), (9, 10), (10, 11), (11, 12)].map(|(position, end)| place(&states, position, end));
         assert_eq!(spans, [(None, (8, 0)), (Some(0), (0, 0)), (Some(0), (0, 1)), (Some(1), (0, 2))]);
         assert_eq!((states.rewind(&mut free, 11), free.len()), (11, 2));
-        assert_eq!((states.reserve(&mut free, 12, 1), place(&states, 11, 12)), (1, (Some(1), (0, 1))));
+        assert_eq!((states.reserve(&mut free, 1, 12, 1), place(&states, 11, 12)), (1, (Some(1), (0, 1))));
         assert_eq!((states.rewind(&mut free, 11), free.len()), (0, 3));
+    }
+
+    #[test]
+    fn the_first_drafts_of_a_step_leave_slots_for_the_last() {
+        let mut free = Vec::from_iter(0..10);
+        assert_eq!([4, 3, 2, 1].map(|askers| DraftStates::default().reserve(&mut free, askers, 5, 7)), [3, 3, 2, 2]);
     }
 }

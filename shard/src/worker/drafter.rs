@@ -141,6 +141,8 @@ impl<B: Backend> Drafter<B> {
                 }
             }
         }
+        let asks = |entry: &&Entry| matches!(entry.want, Want::Verify { draft: Draft::Model { .. }, .. });
+        let mut askers = entries.iter().filter(asks).count();
         for entry in entries {
             let Want::Verify { choice, draft: Draft::Model { most, source } } = &entry.want else { continue };
             let (sequence, history) = (entry.sequence, all.history(entry.sequence));
@@ -149,9 +151,10 @@ impl<B: Backend> Drafter<B> {
             let rope_length = self.rope_length.map_or(0, |rope_length| rope_length.of(history.prompt_len(), len));
             let has_blocks = end > len && self.make_room(backend, sequence, end - 1, source, rope_length)?;
             let end = match (self.sequences.get_mut(&sequence), &mut self.free_slots) {
-                (Some(own), Some(free)) if has_blocks => len + own.states.reserve(free, len, end - len),
+                (Some(own), Some(free)) if has_blocks => len + own.states.reserve(free, askers, len, end - len),
                 _ => end,
             };
+            askers -= 1;
             if has_blocks && end > len {
                 self.catch_up(backend, sequence, history.tokens(), inputs)?;
                 self.unfinished.push(Unfinished { sequence, choice: *choice, end });

@@ -20,9 +20,7 @@ impl Job {
             return false;
         }
 
-        self.rope_length = self.rope_length(kv);
-        let seed = self.hash.then(&[self.rope_length as Token]);
-        self.sequences.iter_mut().for_each(|sequence| sequence.seed_hashes(seed));
+        self.seed_hashes(kv);
         // The other beams start from the first one's blocks, which it fills ahead of them.
         let common = self.sequences.iter().map(|beam| beam.common_blocks(&self.sequences[0], size));
         let mut starts: Vec<usize> = common.collect();
@@ -71,6 +69,20 @@ impl Job {
         }
         self.fork_state_if_due(kv);
         true
+    }
+
+    fn seed_hashes(&mut self, kv: &KvCacheManager) {
+        self.rope_length = self.rope_length(kv);
+        let seed = self.hash.then(&[self.rope_length as Token]);
+        self.sequences.iter_mut().for_each(|sequence| sequence.seed_hashes(seed));
+    }
+
+    /// Notes that it has joined the queue behind so many jobs, which would otherwise evict its recurrent state.
+    pub(crate) fn queue_behind(&mut self, kv: &mut KvCacheManager, jobs: usize) {
+        if kv.states.snapshots() > 0 && self.prompt_logprobs.is_none() {
+            self.seed_hashes(kv);
+            self.sequences[0].hold_snapshot(kv, jobs);
+        }
     }
 
     fn encode(&self, kv: &mut KvCacheManager, keys: &[BlockKey], step: &mut Step) -> Vec<Block> {

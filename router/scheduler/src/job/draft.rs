@@ -31,6 +31,10 @@ impl Job {
         (1..=room).take_while(keeps_rope_length).count()
     }
 
+    fn may_ask_model(&self) -> bool {
+        self.sequences[0].tokens.len() >= self.drafting.model_resumes_at
+    }
+
     fn ngrams(&mut self, settings: &Speculation) -> &NgramProposer {
         let source: &[Token] = if settings.from_source { &self.request.source } else { &[] };
         let ngrams =
@@ -43,7 +47,7 @@ impl Job {
     pub(crate) fn next_draft_chance(&mut self, settings: &Speculation) -> f32 {
         match self.drafted_choice() {
             None => 0.0,
-            Some(_) if settings.model_cost.is_some() && !self.drafting.is_beyond_model => 1.0,
+            Some(_) if settings.model_cost.is_some() && self.may_ask_model() => 1.0,
             Some(_) => self.ngrams(settings).guesses().nth(1).map_or(0.0, |(_, chance)| chance),
         }
     }
@@ -62,9 +66,10 @@ impl Job {
         let entry = step.entries.iter().position(|it| Some(it.sequence) == sequence.id && it.tokens.len() == 1)?;
         let room = Some(self.draft_room(settings.tokens, kv)).filter(|&room| room > 0)?;
 
-        let DraftState { model_read, is_beyond_model, acceptance, .. } = &mut self.drafting;
+        let may_ask_model = self.may_ask_model();
+        let DraftState { model_read, acceptance, .. } = &mut self.drafting;
         acceptance.decay();
-        let estimate = (!*is_beyond_model).then(|| ModelEstimate {
+        let estimate = may_ask_model.then(|| ModelEstimate {
             acceptance: stats.acceptance(acceptance),
             unread: sequence.tokens.len() - *model_read + if *model_read == 0 { self.request.source.len() } else { 0 },
             to_come: (self.request.max_new_tokens - output).min(output.max(USUAL_OUTPUT)),
@@ -107,10 +112,7 @@ impl Job {
         let (drafted, accepted) = (outcome.drafted, outcome.accepted.len());
         stats.record(proposer, drafted, accepted);
         if proposer == Proposer::Model {
-            self.drafting.acceptance.add_draft(drafted, accepted);
-            self.drafting.is_beyond_model = drafted == 0;
-            // The model never reads the last token that it drafts.
-            self.drafting.model_read = self.sequences[0].tokens.len() + accepted.min(drafted.saturating_sub(1));
+            self.drafting.note_model_draft(self.sequences[0].tokens.len(), drafted, accepted);
         }
         for sampled in outcome.accepted.drain(..) {
             let Some(token) = self.report(choice, sampled, emit) else { return false };
@@ -133,7 +135,8 @@ mod tests {
     fn after_a_draft(accepted: usize) -> Scheduler {
         let layout =
             CacheLayout { block_tokens: 4, groups: vec![AttentionType::Full], source_groups: 0, rope_length: None };
-        let limits = Limits { layout, blocks: 9, slots: 0, prefill_tokens: 9, sequences: 1, requests: 1 };
+        let limits =
+            Limits { layout, blocks: 9, slots: 0, slot_bytes: 0, prefill_tokens: 9, sequences: 1, requests: 1 };
         let speculation = Speculation {
             tokens: 3,
             early_row_cost: 0.01,

@@ -1,10 +1,9 @@
 //! A job's part in placing recurrent states.
 
-use penstock_protocol::{Entry, StateSlot};
+use penstock_protocol::StateSlot;
 
 use super::{Goal, Job};
 use crate::kv_cache::KvCacheManager;
-use crate::recurrent_state::Candidate;
 use crate::sequence::Sequence;
 use crate::state_pool::beam_slots;
 
@@ -26,22 +25,13 @@ impl Job {
         }
     }
 
-    /// Takes its own `entries` of `step`, and gives each its slots.
-    pub(crate) fn place_states<'a>(
-        &mut self,
-        kv: &mut KvCacheManager,
-        step: u64,
-        entries: &mut impl Iterator<Item = (usize, &'a mut Entry)>,
-        candidates: &mut Vec<Candidate>,
-    ) {
-        for (sequence, entry) in self.sequences.iter_mut().filter(|it| it.last_step == step).zip(entries) {
-            sequence.place_state(kv, entry, candidates);
-        }
-        self.fork_state_if_due(kv);
+    /// Its sequences that have an entry in `step`, in the order of those.
+    pub(crate) fn sequences_in(&mut self, step: u64) -> impl Iterator<Item = &mut Sequence> {
+        self.sequences.iter_mut().filter(move |sequence| sequence.last_step == step)
     }
 
     /// Lets resumed beams start from the first one's state, once that has come to where they part.
-    pub(super) fn fork_state_if_due(&mut self, kv: &mut KvCacheManager) {
+    pub(crate) fn fork_state_if_due(&mut self, kv: &mut KvCacheManager) {
         if let [first, others @ ..] = &mut self.sequences[..]
             && self.fork_at.take_if(|&mut position| position == first.computed).is_some()
         {

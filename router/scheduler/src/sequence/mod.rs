@@ -9,7 +9,6 @@ use crate::GrammarMatcher;
 use crate::block_pool::{BlockHash, BlockKey};
 use crate::kv_cache::KvCacheManager;
 use crate::recurrent_state::RecurrentState;
-use crate::state_pool::Worth;
 
 #[derive(Clone, Default)]
 struct BlockTable {
@@ -186,7 +185,7 @@ impl Sequence {
         prefix.blocks().for_each(|block| kv.pool.retain(block));
         if let Some(slot) = prefix.state {
             kv.states.retain(slot);
-            kv.states.renew(self.hashes[prefix.len], Worth::Prompt);
+            kv.states.note_hit(self.hashes[prefix.len]);
         }
         kv.states.sequences += 1;
         (self.state.slot, self.state.junction) = (prefix.state, prefix.junction);

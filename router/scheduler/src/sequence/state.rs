@@ -22,8 +22,14 @@ impl Sequence {
         self.state.slot = other.state.slot.inspect(|&slot| kv.states.retain(slot));
     }
 
+    /// Keeps the snapshot that it would resume from while so many other `admissions` go first.
+    pub(crate) fn hold_snapshot(&mut self, kv: &mut KvCacheManager, admissions: usize) {
+        let prefix = self.find_prefix(kv, self.tokens.len() - 1);
+        kv.states.hold(self.hashes[prefix.len], admissions);
+    }
+
     fn worth(&self, kv: &KvCacheManager, blocks: usize) -> Option<Worth> {
-        self.state.worth(blocks, kv.layout.block_tokens, self.tokens.len()).filter(|_| kv.states.max_snapshots > 0)
+        self.state.worth(&kv.states, blocks, kv.layout.block_tokens, self.tokens.len())
     }
 
     /// Says where its `entry`, the `index`th of the step, takes the state from and leaves it. Adds the snapshots that the
@@ -57,15 +63,24 @@ impl Sequence {
         }
     }
 
-    /// Updates its snapshots for a new output token. Those of its prompt must not expire during a long output.
+    /// Updates its snapshots for a new output token. Those of its prompt must not expire during a long output, nor
+    /// give way to later prompts: with more chats than slots, each would then be gone just before its next turn.
     pub(super) fn tend_snapshots(&mut self, kv: &mut KvCacheManager) {
         let (size, len) = (kv.layout.block_tokens, self.tokens.len());
         self.extend_hashes(size);
         self.keep_state(kv);
-        if len % size == margin(size) && len >= size {
+        let has_passed_block = len % size == margin(size) && len >= size;
+        if has_passed_block {
             let behind = len / size - 1;
             kv.states.supersede(self.hashes[behind], spaced(behind));
-            self.state.prompt_ends(size).for_each(|blocks| _ = kv.states.renew(self.hashes[blocks], Worth::Prompt));
+        }
+        if has_passed_block || len == self.state.prompt_len + 1 {
+            let (states, ends) = (&mut kv.states, self.state.prompt_ends(size));
+            // If its end found no slot, the place where it parted from an earlier prompt is the next best.
+            let has_end = ends.clone().any(|blocks| states.find(self.hashes[blocks]).is_some());
+            for blocks in if has_end { ends } else { self.state.junction..=self.state.junction } {
+                states.hold(self.hashes[blocks], states.sequences);
+            }
         }
     }
 }

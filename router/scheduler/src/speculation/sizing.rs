@@ -93,7 +93,7 @@ pub(crate) fn size_drafts(
     for backlog in backlogs {
         let trial = ModelTrial { settings, model_cost, rows, proposals, backlog };
         if let Some((depth, cost)) = trial.depth_that_beats(by_ngrams) {
-            stats.charge(cost);
+            stats.charge(cost, trial.estimates().count());
             for proposal in proposals.iter_mut().filter(|proposal| proposal.for_model(backlog).is_some()) {
                 (proposal.proposer, proposal.count) = (Proposer::Model, depth.min(proposal.room));
             }
@@ -222,7 +222,7 @@ mod tests {
     fn a_draft_model_that_has_lost_time_reads_only_a_short_backlog() {
         let counts = [SHORT_BACKLOG, SHORT_BACKLOG + 1].map(|unread| {
             let (mut stats, mut proposals) = (AcceptanceStats::default(), [proposal(&[], model(0.8, unread, 100))]);
-            stats.charge(1.0);
+            stats.charge(1.0, 1);
             size_drafts(&settings(Some(0.125)), &mut stats, 1, &mut proposals);
             proposals[0].count
         });

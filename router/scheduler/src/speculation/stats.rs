@@ -32,6 +32,8 @@ pub(crate) struct AcceptanceStats {
     balance: f32,
     /// What a token of the step in flight would cost without drafts.
     token_cost: f32,
+    /// What each of that step's drafts from the draft model was charged.
+    draft_cost: f32,
 }
 
 impl AcceptanceStats {
@@ -51,8 +53,9 @@ impl AcceptanceStats {
         self.token_cost = cost / rows as f32;
     }
 
-    pub(super) fn charge(&mut self, cost: f32) {
+    pub(super) fn charge(&mut self, cost: f32, drafts: usize) {
         self.balance -= cost;
+        self.draft_cost = cost / drafts as f32;
     }
 
     pub(crate) fn record(&mut self, proposer: Proposer, drafted: usize, accepted: usize) {
@@ -60,7 +63,8 @@ impl AcceptanceStats {
             Proposer::Ngrams => &mut self.from_ngrams,
             Proposer::Model => {
                 self.acceptance.add_draft(drafted, accepted);
-                self.balance += accepted as f32 * self.token_cost;
+                // It has done no work for a sequence that it had no room for.
+                self.balance += if drafted == 0 { self.draft_cost } else { accepted as f32 * self.token_cost };
                 &mut self.from_model
             }
         };
@@ -83,7 +87,7 @@ mod tests {
         assert!(!AcceptanceStats::default().has_lost_time());
         let [short, long] = [1.0, 4.0].map(|cost| {
             let mut stats = AcceptanceStats::default();
-            stats.charge(1.0);
+            stats.charge(1.0, 1);
             steps_in_debt(stats, cost)
         });
         assert!((50..200).contains(&short) && short.div_ceil(4).abs_diff(long) <= 1, "{short} {long}");
@@ -95,7 +99,7 @@ mod tests {
         let has_lost = |proposer, cost| {
             let mut stats = AcceptanceStats::default();
             stats.begin_step(4, 2.0);
-            stats.charge(cost);
+            stats.charge(cost, 1);
             stats.record(proposer, 5, 3);
             stats.has_lost_time()
         };

@@ -199,14 +199,27 @@ fn a_sequence_gets_no_draft_while_another_reads_its_newest_block() {
 fn a_draft_model_is_used_while_it_is_right_and_has_positions() {
     let mut sim = with_model(0.1);
     sim.submit(request("abc", 2 * DRAFT_POSITIONS));
-    let mut last_asked = 0;
+    let mut asked_in_vain = 0;
     while let [(_, positions)] = &sim.step()[..] {
         if matches!(&sim.planned.entries[0].want, Want::Verify { draft: penstock_protocol::Draft::Model { .. }, .. }) {
-            last_asked = positions.start;
+            asked_in_vain += usize::from(positions.start >= DRAFT_POSITIONS);
         }
     }
     assert!(sim.scheduler.load().from_model.accepted as usize > DRAFT_POSITIONS / 2);
-    assert!((DRAFT_POSITIONS..DRAFT_POSITIONS + 20).contains(&last_asked), "{last_asked}");
+    assert!((1..=6).contains(&asked_in_vain), "{asked_in_vain}");
+}
+
+#[test]
+fn a_draft_model_that_had_no_room_for_a_sequence_is_asked_again() {
+    let mut sim = with_model(0.1);
+    sim.submit(Request { source: tokens(LETTERS), ..request("^", 200) });
+    let drafted = [false, true, false].map(|is_full| {
+        sim.draft_model_is_full = is_full;
+        let before = sim.scheduler.load().from_model.drafted;
+        (0..20).for_each(|_| drop(sim.step()));
+        sim.scheduler.load().from_model.drafted > before
+    });
+    assert_eq!(drafted, [true, false, true]);
 }
 
 #[test]

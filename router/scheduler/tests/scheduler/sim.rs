@@ -29,6 +29,7 @@ pub struct Limits {
     pub layout: CacheLayout,
     pub blocks: usize,
     pub slots: usize,
+    pub slot_bytes: usize,
     pub prefill_tokens: usize,
     pub sequences: usize,
     pub requests: usize,
@@ -37,8 +38,16 @@ pub struct Limits {
 
 impl Limits {
     pub fn of_batches(&self) -> penstock_scheduler::Limits {
-        let Self { ref layout, blocks, slots, prefill_tokens, sequences, requests, .. } = *self;
-        penstock_scheduler::Limits { layout: layout.clone(), blocks, slots, prefill_tokens, sequences, requests }
+        let Self { ref layout, blocks, slots, slot_bytes, prefill_tokens, sequences, requests, .. } = *self;
+        penstock_scheduler::Limits {
+            layout: layout.clone(),
+            blocks,
+            slots,
+            slot_bytes,
+            prefill_tokens,
+            sequences,
+            requests,
+        }
     }
 }
 
@@ -53,6 +62,7 @@ pub fn limits(blocks: usize) -> Limits {
         layout,
         blocks,
         slots: 0,
+        slot_bytes: 1000,
         prefill_tokens: 100,
         sequences: 100,
         requests: 100,
@@ -157,6 +167,8 @@ pub struct Sim {
     pub agreement: u64,
     /// What the draft model says when it is wrong.
     pub blunder: Token,
+    /// Whether the draft model has no room for any sequence, and so forgets each that it is asked about.
+    pub draft_model_is_full: bool,
     /// Whether it answers a step only when it has the next, as a GPU does.
     overlaps: bool,
     unanswered: Option<StepOutput>,
@@ -177,6 +189,7 @@ impl Sim {
             ahead: 0,
             agreement: 80,
             blunder: Token::from(b'z'),
+            draft_model_is_full: false,
             overlaps: false,
             unanswered: None,
             cache: vec![[0; BLOCK_TOKENS]; limits.blocks],
@@ -384,7 +397,9 @@ impl Sim {
                 Draft::Tokens(tokens) => copy.tokens.extend(tokens),
                 Draft::Model { most, source: given } => {
                     assert_eq!(given[..], *if replace(&mut copy.was_drafted, true) { &[] } else { &source[..] });
-                    for _ in 0..*most.min(&DRAFT_POSITIONS.saturating_sub(entry.position)) {
+                    let count = *most.min(&DRAFT_POSITIONS.saturating_sub(entry.position));
+                    copy.was_drafted = count > 0 && !self.draft_model_is_full;
+                    for _ in 0..count * usize::from(copy.was_drafted) {
                         let right = ranked(source, copy.rope_length, &copy.tokens)[*choice as usize % 5].token;
                         copy.tokens.push(if hash(&copy.tokens) % 100 < self.agreement { right } else { self.blunder });
                     }

@@ -108,6 +108,7 @@ fn simulate_with_crashes(
         // The later seeds are hybrids, most of them short of slots.
         if seed >= 400 {
             tight.slots = *[1, 2, 3, 4, 6, 9, 16, 60].choose(rng).unwrap();
+            tight.slot_bytes = if seed % 2 == 0 { 1 << 30 } else { 1 };
         }
 
         let (mut sim, mut kept) = (start(tight.clone()), Vec::new());

@@ -5,6 +5,8 @@ use penstock_scheduler::{Event, Request, Search, Speculation};
 
 use crate::sim::{BLOCK_TOKENS, Limits, Sim, beams, limits, request, speculation};
 
+const LARGE_STATE: usize = 19 << 20;
+
 fn hybrid(slots: usize) -> Limits {
     Limits { slots, ..limits(4000) }
 }
@@ -120,12 +122,65 @@ fn the_limit_on_snapshots_holds_for_sequences_that_end_on_a_block_boundary() {
 }
 
 #[test]
-fn snapshots_give_way_to_requests() {
-    let mut sim = Sim::new(hybrid(3));
-    turn(&mut sim, &text(1, 30), 1);
-    assert_eq!(sim.scheduler.load().snapshots, 2);
-    let ids = [2, 3, 4, 5].map(|topic| sim.submit(prompted(&text(topic, 9), 2)));
-    assert_eq!(sim.step(), Vec::from_iter(ids[..3].iter().map(|&id| (id, 0..9))));
+fn snapshots_give_way_to_requests_but_for_a_third_of_the_slots() {
+    for (cached_tokens, running) in [(usize::MAX, 4), (0, 6)] {
+        let mut sim = Sim::new(hybrid(6));
+        sim.scheduler.limit_prefix_cache(cached_tokens);
+        turn(&mut sim, &text(1, 30), 1);
+        let ids = Vec::from_iter((2..9).map(|topic| sim.submit(prompted(&text(topic, 9), 2))));
+        assert_eq!(sim.step(), Vec::from_iter(ids[..running].iter().map(|&id| (id, 0..9))));
+    }
+}
+
+/// Runs as many chats as there are slots, each of which asks again as soon as it is answered. Returns the share of the
+/// earlier turns' tokens that came from the cache.
+fn reuse_under_load(keeps_reply: bool) -> f32 {
+    const CHATS: usize = 24;
+    let mut sim = Sim::new(Limits { blocks: 40_000, slot_bytes: LARGE_STATE, ..hybrid(CHATS) });
+    let mut chats = Vec::from_iter((0..CHATS).map(|chat| (None, text(chat as Token, 200), 0)));
+    let (mut shared, mut reused, mut turns) = (0, 0, 0);
+    while turns < 6 * CHATS {
+        for (id, history, new_tokens) in &mut chats {
+            if let Some(id) = *id {
+                let reply = sim.output(id, 0);
+                if reply.len() < *new_tokens {
+                    continue;
+                }
+                if let (Event::Started { cached_tokens }, true) = (&sim.events[&id][0], id >= CHATS as u64) {
+                    (shared, reused) = (shared + history.len() - 10, reused + cached_tokens);
+                }
+                history.extend(reply.iter().filter(|_| keeps_reply).chain(&text(99, 10)));
+            }
+            (turns, *new_tokens) = (turns + 1, 10 + turns * 7 % 50);
+            *id = Some(sim.submit_unguided(prompted(history, *new_tokens)));
+        }
+        sim.step();
+    }
+    reused as f32 / shared as f32
+}
+
+#[test]
+fn chats_that_could_fill_every_slot_keep_a_prefix_cache() {
+    let shares = [false, true].map(reuse_under_load);
+    // A third of the slots can keep a snapshot for a third of the chats.
+    assert!(shares.iter().all(|&share| share > 0.25), "{shares:?}");
+}
+
+#[test]
+fn large_states_get_few_spaced_snapshots_and_those_reuse_each_others_memory() {
+    let mut sim = Sim::new(Limits { slot_bytes: LARGE_STATE, prefill_tokens: 128, ..hybrid(100) });
+    let (mut stores, mut touched) = (0, 0);
+    for topic in 0..10 {
+        sim.submit(prompted(&text(topic, 503), 1));
+        while !sim.step().is_empty() {
+            let slots = &sim.planned.entries[0].state.stores;
+            (stores, touched) = (stores + slots.len() - 1, slots.iter().map(|it| it.1 + 1).fold(touched, u32::max));
+        }
+    }
+    // Each prompt keeps the snapshot of its end.
+    assert!(stores <= 10 * 5 && touched <= 10 + 6, "{stores} {touched}");
+    assert_eq!(cached(&mut sim, &text(9, 300), 20), 256);
+    assert_eq!(cached(&mut sim, &text(0, 501), 21), 500);
 }
 
 #[test]
