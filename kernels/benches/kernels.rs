@@ -28,14 +28,15 @@ const MATRICES: [(&str, usize, usize, Fusion); 4] = [
 ];
 /// Float32 in an encoder's layer, which can pass the multipliers' peak where adders take some of the work.
 const LAYER: &str = "layer";
-const WEIGHTS: [(&str, Dtype, Option<Bits>); 5] = [
+const WEIGHTS: [(&str, Dtype, Option<Bits>); 6] = [
     ("float32", Dtype::F32, None),
     (LAYER, Dtype::F32, None),
     ("bfloat16", Dtype::Bf16, None),
+    ("float16", Dtype::F16, None),
     ("int8", Dtype::F32, Some(Bits::Eight)),
     ("int4", Dtype::F32, Some(Bits::Four)),
 ];
-const ROWS: [usize; 5] = [1, 4, 16, 32, 512];
+const ROWS: [usize; 6] = [1, 4, 8, 16, 32, 512];
 
 /// Measures a peak rate of arithmetic.
 type Peak = fn(&Cpu) -> f64;
@@ -177,7 +178,6 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// For `sequences` that each have `keys` keys, and `rows` new ones among them.
     /// Experts of Qwen3.5-35B-A3B's shape. The rows take turns, so a pass reads each expert and gives all as many rows.
     fn experts(&mut self, (kind, dtype, bits): (&str, Dtype, Option<Bits>)) -> Result<()> {
         let (count, top_k, width, inner) = (64, 8, 2048, 512);
@@ -219,6 +219,7 @@ impl Bench<'_> {
         Ok(())
     }
 
+    /// For `sequences` that each have `keys` keys, and `rows` new ones among them.
     fn attention(&mut self, name: &str, heads: Heads, dtype: Dtype, [sequences, rows, keys]: [usize; 3]) -> Result<()> {
         let name = format!("attention {name} {sequences}x{rows}x{keys}");
         if !self.wants(&name) {

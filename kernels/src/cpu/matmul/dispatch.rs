@@ -22,7 +22,8 @@ pub(super) trait Work {
 pub(super) fn with_microkernel(isa: Isa, weights: &Matrix, work: impl Work) {
     let factors = &weights.factors;
     match weights.shape.format {
-        Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed(d)), panic!("{FOREIGN}")),
+        Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed::<_, false>(d)), panic!("{FOREIGN}")),
+        Format::Compact => with_pair_dots!(isa, |d| work.run(Fixed::<_, true>(d)), panic!("{FOREIGN}")),
         Format::Winograd => match isa.vectors() {
             #[cfg(target_arch = "x86_64")]
             crate::cpu::simd::Vectors::Avx512(s) => work.run(Winograd(s)),

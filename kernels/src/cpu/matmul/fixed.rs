@@ -3,30 +3,32 @@
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use super::tile::{Microkernel, Sums, Tile};
+use crate::cpu::matrix::compact;
 use crate::cpu::matrix::fixed::{SLICE, quantize_activations, vectors};
 use crate::cpu::memory::Scratch;
 use crate::cpu::simd::{MAX_LANES, PairDots, Simd, prefetch_near};
 
-/// A slice's products add up exactly, and the slices' sums in their order.
+/// A slice's products add up exactly, and the slices' sums in their order. With `COMPACT`, weights have 12 bits.
 #[derive(Clone, Copy)]
-pub(crate) struct Fixed<D>(pub(crate) D);
+pub(crate) struct Fixed<D, const COMPACT: bool>(pub(crate) D);
 
-impl<D: PairDots> Microkernel for Fixed<D> {
+impl<D: PairDots, const COMPACT: bool> Microkernel for Fixed<D, COMPACT> {
     type S = D::S;
-    type Wide = Self;
+    type Wide = Fixed<D, false>;
     const SLICE: usize = SLICE;
     /// The pairs, then a cache line for the scale.
     const ROW_WORDS: usize = SLICE + MAX_LANES;
     const PACKING: usize = 2;
-    const TILES_WORTH_WIDENING: usize = usize::MAX;
+    const TILES_WORTH_WIDENING: usize = if COMPACT { 2 } else { usize::MAX };
+    const WIDENS_AS_IT_SUMS: bool = COMPACT;
 
     #[inline(always)]
     fn simd(self) -> D::S {
         self.0.simd()
     }
 
-    fn wide(self) -> Self {
-        self
+    fn wide(self) -> Self::Wide {
+        Fixed(self.0)
     }
 
     #[inline(always)]
@@ -36,7 +38,7 @@ impl<D: PairDots> Microkernel for Fixed<D> {
 
     #[inline(always)]
     fn words(steps: usize) -> usize {
-        vectors(steps) * D::S::LANES
+        D::S::LANES * if COMPACT { compact::vectors(steps) } else { vectors(steps) }
     }
 
     #[inline(always)]
@@ -55,34 +57,48 @@ impl<D: PairDots> Microkernel for Fixed<D> {
     #[inline(always)]
     unsafe fn sum<const ROWS: usize, const PANELS: usize>(self, tile: &Tile, sums: &mut Sums<D::S, ROWS, PANELS>) {
         let (d, s, lanes) = (self.0, self.simd(), D::S::LANES);
-        let Tile { steps, activations, weights, weights_stride, mut ahead, .. } = *tile;
+        let Tile { steps, activations, weights, weights_stride, widened, mut ahead, .. } = *tile;
+        let widens = COMPACT && ROWS >= 3;
+        // A lone tile stores to the same few lines again and again, which is quicker than a branch.
+        let widened_step = if tile.widens { 4 } else { 0 };
         // The registers are needed for the integer sums. Without `black_box`, the compiler would spill some of those.
         let (sums, mut int_sums) = (std::hint::black_box(sums), [[s.splat(0.0); PANELS]; ROWS]);
         // SAFETY: every offset stays within the rows, streams and steps that the caller vouches for.
         unsafe {
-            // The pairs come in whole vectors, so their number is even.
-            for two in 0..steps / 2 {
-                // Two narrow vectors are one cache line.
-                ahead.next::<PANELS>();
-                if lanes == MAX_LANES {
-                    ahead.next::<PANELS>()
-                } else {
-                    ahead.next::<0>()
+            for panel in 0..if widens { PANELS } else { 0 } {
+                s.store(widened.add(panel * vectors(SLICE) * lanes), s.load(weights.add(panel * weights_stride)));
+            }
+            // The pairs come in whole vectors, so none is left over.
+            let (unrolled, held) = if COMPACT { (4, 3) } else { (2, 2) };
+            for turn in 0..steps / unrolled {
+                for pair in 0..unrolled {
+                    // Two narrow vectors are one cache line.
+                    if lanes == MAX_LANES || pair % 2 == 0 { ahead.next::<PANELS>() } else { ahead.next::<0>() }
                 }
                 if ROWS + 1 >= D::S::TILE_ROWS {
                     let share = (2 * ROWS * Self::ROW_WORDS).div_ceil(SLICE);
-                    prefetch_near(activations.wrapping_add(ROWS * Self::ROW_WORDS + two * share).cast());
+                    for two in 0..unrolled / 2 {
+                        let next = ROWS * Self::ROW_WORDS + (turn * unrolled / 2 + two) * share;
+                        prefetch_near(activations.wrapping_add(next).cast());
+                    }
                 }
                 // The largest tiles are too long for the compiler to unroll by itself.
                 macro_rules! for_pairs {
                     ($($which:literal)*) => {$(
-                        let pair = 2 * two + $which;
                         let mut stored = [s.splat(0.0); PANELS];
                         for panel in 0..PANELS {
-                            stored[panel] = s.load(weights.add(panel * weights_stride + (1 + pair) * lanes));
+                            let first = weights.add(panel * weights_stride + (1 + turn * held) * lanes);
+                            stored[panel] = match COMPACT {
+                                true => compact::load_pair(d, first, $which),
+                                false => s.load(first.add($which * lanes)),
+                            };
+                            if widens {
+                                let vector = panel * vectors(SLICE) + 1 + turn * widened_step + $which;
+                                s.store(widened.add(vector * lanes), stored[panel]);
+                            }
                         }
                         for row in 0..ROWS {
-                            let activation = s.splat(*activations.add(row * Self::ROW_WORDS + pair));
+                            let activation = s.splat(*activations.add(row * Self::ROW_WORDS + turn * unrolled + $which));
                             for panel in 0..PANELS {
                                 int_sums[row][panel] = d.dot_pairs(int_sums[row][panel], stored[panel], activation);
                             }
@@ -90,6 +106,9 @@ impl<D: PairDots> Microkernel for Fixed<D> {
                     )*};
                 }
                 for_pairs!(0 1);
+                if COMPACT {
+                    for_pairs!(2 3);
+                }
             }
             for row in 0..ROWS {
                 let scale = s.splat(*activations.add(row * Self::ROW_WORDS + SLICE));

@@ -151,6 +151,8 @@ impl Matmul<'_> {
                             .as_ptr(),
                         weights: slice.as_ptr(),
                         weights_stride,
+                        widened: widened[..streams * widened_stride].as_mut_ptr(),
+                        widens: widen,
                         sums: sums[panel * R::S::LANES..].as_mut_ptr(),
                         sums_strides: [task.sums_stride, stream_len * R::S::LANES],
                         resume: start > 0,
@@ -161,12 +163,21 @@ impl Matmul<'_> {
                             step_bytes,
                         },
                     };
-                    if widen {
+                    let mut shapes = shapes;
+                    if widen && R::WIDENS_AS_IT_SUMS {
+                        let (count, rows) = &mut shapes[usize::from(shapes[0].0 == 0)];
+                        assert!(*rows >= 3, "a tile is too small to widen its weights");
+                        *count -= 1;
+                        // SAFETY: as below.
+                        unsafe { tile.multiply(kernel, 1, *rows, streams) };
+                    } else if widen {
                         vectorized!(kernel.simd(), {
                             for (from, to) in slice.chunks(weights_stride).zip(widened.chunks_mut(widened_stride)) {
                                 kernel.widen(&from[..R::words(steps)], steps, to);
                             }
                         });
+                    }
+                    if widen {
                         (tile.weights, tile.weights_stride) = (widened.as_ptr(), widened_stride);
                     }
                     for (count, rows) in shapes {

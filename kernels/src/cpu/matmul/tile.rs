@@ -24,6 +24,9 @@ pub(crate) trait Microkernel: Copy + Sync {
     const PACKING: usize;
     /// From this many tiles on, widening a slice once beats widening it in each tile.
     const TILES_WORTH_WIDENING: usize;
+    /// Whether a tile of three rows or more writes [`Tile::widened`] as it sums, in place of [`Microkernel::widen`]. The
+    /// multiplications then hide the time of reading and widening.
+    const WIDENS_AS_IT_SUMS: bool = false;
     const TILE_ROWS: usize = Self::S::TILE_ROWS;
     /// Whether [`Microkernel::sum`] gives a slice's own sums, which are then added to those of earlier slices.
     const STARTS_AFRESH: bool = false;
@@ -68,6 +71,10 @@ pub(crate) struct Tile {
     pub(super) weights: *const f32,
     /// Words between the streams' weights.
     pub(super) weights_stride: usize,
+    /// Room for a whole slice of each stream in the wide format.
+    pub(super) widened: *mut f32,
+    /// Whether later tiles will read it.
+    pub(super) widens: bool,
     pub(super) sums: *mut f32,
     /// Values between the sums of two rows, and of two streams.
     pub(super) sums_strides: [usize; 2],

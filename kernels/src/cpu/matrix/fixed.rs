@@ -34,17 +34,23 @@ pub(crate) fn quantize_activations<S: Simd>(s: S, values: &[f32], pairs: &mut [f
 /// Quantizes one output's weights, and writes them to its lane of a panel.
 #[inline(always)]
 pub(super) fn fill_lane<S: Simd>(s: S, panel: &mut [u32], lane: usize, row: &[f32]) {
-    const FRACTION: u32 = (1 << 23) - 1;
     let mut pairs = [0.0; SLICE];
     for (values, slice) in row.chunks(2 * SLICE).zip(panel.chunks_mut(vectors(SLICE) * S::LANES)) {
-        let least = at_least(length_and_peak(s, values).0 / WEIGHTS_LENGTH, LEAST_SCALE);
-        let scale = if least.is_finite() { f32::from_bits((least.to_bits() + FRACTION) & !FRACTION) } else { least };
+        let scale = weights_scale(s, values, 0.0);
         round(s, values, scale, &mut pairs);
         slice[lane] = scale.to_bits();
         for (vector, pair) in slice[S::LANES..].chunks_exact_mut(S::LANES).zip(pairs) {
             vector[lane] = pair.to_bits();
         }
     }
+}
+
+/// The least power of two that a slice of weights can have as its scale, if it must also reach `least`.
+#[inline(always)]
+pub(super) fn weights_scale<S: Simd>(s: S, values: &[f32], least: f32) -> f32 {
+    const FRACTION: u32 = (1 << 23) - 1;
+    let least = at_least(length_and_peak(s, values).0 / WEIGHTS_LENGTH, least.max(LEAST_SCALE));
+    if least.is_finite() { f32::from_bits((least.to_bits() + FRACTION) & !FRACTION) } else { least }
 }
 
 /// Dequantizes one lane's weights.
@@ -90,6 +96,6 @@ fn round<S: Simd>(s: S, values: &[f32], scale: f32, pairs: &mut [f32]) {
 }
 
 #[inline(always)]
-fn read_two<S: Simd>(s: S, values: &[f32]) -> [S::V; 2] {
+pub(super) fn read_two<S: Simd>(s: S, values: &[f32]) -> [S::V; 2] {
     [s.read_padded(values), s.read_padded(values.get(S::LANES..).unwrap_or_default())]
 }

@@ -3,6 +3,7 @@
 //! A *panel* holds one vector's worth of outputs for every input, a *step* of inputs at a time: a pair, or a group of
 //! quantized ones. A gated matrix alternates the panels of its gate with those of its other part.
 
+pub(crate) mod compact;
 pub(crate) mod fixed;
 pub(crate) mod floats;
 pub(crate) mod integers;
@@ -30,6 +31,7 @@ pub(crate) enum Format {
     Floats(Dtype),
     Winograd,
     Fixed,
+    Compact,
     Integers(Bits),
 }
 
@@ -61,7 +63,7 @@ impl Shape {
         match self.format {
             Format::Floats(_) => self.inputs.div_ceil(2),
             Format::Winograd => self.inputs.div_ceil(winograd::BLOCK) * self.lanes,
-            Format::Fixed => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
+            Format::Fixed | Format::Compact => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
             Format::Integers(_) => self.inputs.div_ceil(quantize::GROUP),
         }
     }
@@ -72,6 +74,7 @@ impl Shape {
                 Format::Floats(held) => self.steps() * held.bytes() / 2,
                 Format::Winograd => winograd::vectors(self.steps()),
                 Format::Fixed => fixed::vectors(self.steps()),
+                Format::Compact => compact::vectors(self.steps()),
                 Format::Integers(bits) => integers::vectors(bits, self.steps()),
             }
     }
@@ -89,7 +92,12 @@ impl Matrix {
     pub(crate) fn of_floats(context: &Context, parts: &[Tensor], fusion: Fusion, asked: Dtype) -> Result<Self> {
         let parts = Vec::from_iter(parts.iter().map(|part| part.to_dtype(asked)));
         let isa = context.isa;
-        if asked != Dtype::F32 && isa.has_fixed_point() {
+        if asked == Dtype::Bf16 && isa.has_fixed_point() {
+            return Self::by_lanes(context, &parts, fusion, Format::Compact, |panel, lane, row, _| {
+                with_simd!(isa, |s| vectorized!(s, compact::fill_lane(s, panel, lane, row)))
+            });
+        }
+        if asked == Dtype::F16 && isa.has_fixed_point() {
             return Self::by_lanes(context, &parts, fusion, Format::Fixed, |panel, lane, row, _| {
                 with_simd!(isa, |s| vectorized!(s, fixed::fill_lane(s, panel, lane, row)))
             });
@@ -225,6 +233,7 @@ impl Matrix {
                     Format::Floats(Dtype::F16) => floats::read_lane::<f16>(shape.lanes, panel, lane, to),
                     Format::Winograd => unreachable!("an embedding table is never packed for Winograd"),
                     Format::Fixed => fixed::read_lane(shape.lanes, panel, lane, to),
+                    Format::Compact => compact::read_lane(shape.lanes, panel, lane, to),
                     Format::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel, lane, to)),
                 }
                 to.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);

@@ -159,6 +159,10 @@ pub(crate) trait Dots: Copy + Send + Sync {
 pub(crate) trait PairDots: Dots {
     /// Adds the products of each lane's two signed halves to its 32-bit sum, which wraps around.
     fn dot_pairs(self, sums: Vector<Self>, weights: Vector<Self>, activations: Vector<Self>) -> Vector<Self>;
+    /// Replaces each byte, which is below 16, by that entry of the table.
+    fn look_up_bytes(self, table: &[i8; 16], indices: Vector<Self>) -> Vector<Self>;
+    /// Multiplies the bytes, and adds each two neighbouring products up to 16 bits, which saturate.
+    fn multiply_bytes(self, unsigned: Vector<Self>, signed: Vector<Self>) -> Vector<Self>;
 }
 
 pub(crate) type Vector<D> = <<D as Dots>::S as Simd>::V;

@@ -50,7 +50,8 @@ macro_rules! on_integers {
 /// Implements [`Dots`] and [`PairDots`].
 macro_rules! dots {
     ($name:ty, $simd:ty, $integers:ty, |$this:ident| $own:expr, $enter:path, |$sums:ident, $weights:ident, $activations:ident|
-     bytes: $bytes:expr, halves: $halves:literal, total: $total:expr, pairs: $pairs:expr) => {
+     bytes: $bytes:expr, halves: $halves:literal, total: $total:expr, pairs: $pairs:expr,
+     with: $shuffle:ident, $maddubs:ident) => {
         impl Dots for $name {
             type S = $simd;
             const SUMS_HALVES: bool = $halves;
@@ -88,6 +89,20 @@ macro_rules! dots {
             ) -> Vector<Self> {
                 on_integers!(self, $integers, [$sums, $weights, $activations], $pairs)
             }
+
+            #[inline(always)]
+            fn look_up_bytes(self, table: &[i8; 16], indices: Vector<Self>) -> Vector<Self> {
+                // SAFETY: `self` proves the instruction, and any bits are valid in either kind of vector.
+                unsafe {
+                    let table = transmute::<[[i8; 16]; size_of::<$integers>() / 16], $integers>([*table; _]);
+                    transmute::<$integers, Vector<Self>>($shuffle(table, transmute::<Vector<Self>, $integers>(indices)))
+                }
+            }
+
+            #[inline(always)]
+            fn multiply_bytes(self, unsigned: Vector<Self>, signed: Vector<Self>) -> Vector<Self> {
+                on_integers!(self, $integers, [unsigned, signed], $maddubs(unsigned, signed))
+            }
         }
     };
 }
@@ -97,28 +112,32 @@ dots!(
     bytes: _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, activations)),
     halves: true,
     total: _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
-    pairs: _mm256_add_epi32(sums, _mm256_madd_epi16(weights, activations))
+    pairs: _mm256_add_epi32(sums, _mm256_madd_epi16(weights, activations)),
+    with: _mm256_shuffle_epi8, _mm256_maddubs_epi16
 );
 dots!(
     Avx512, Avx512, __m512i, |this| this, Simd::enter, |sums, weights, activations|
     bytes: _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, activations)),
     halves: true,
     total: _mm512_madd_epi16(sums, _mm512_set1_epi16(1)),
-    pairs: _mm512_add_epi32(sums, _mm512_madd_epi16(weights, activations))
+    pairs: _mm512_add_epi32(sums, _mm512_madd_epi16(weights, activations)),
+    with: _mm512_shuffle_epi8, _mm512_maddubs_epi16
 );
 dots!(
     Vnni256, Avx2, __m256i, |this| this.0, Vnni256::enter, |sums, weights, activations|
     bytes: _mm256_dpbusd_avx_epi32(sums, weights, activations),
     halves: false,
     total: sums,
-    pairs: dpwssd_256(sums, weights, activations)
+    pairs: dpwssd_256(sums, weights, activations),
+    with: _mm256_shuffle_epi8, _mm256_maddubs_epi16
 );
 dots!(
     Vnni512, Avx512, __m512i, |this| this.0, Vnni512::enter, |sums, weights, activations|
     bytes: _mm512_dpbusd_epi32(sums, weights, activations),
     halves: false,
     total: sums,
-    pairs: dpwssd_512(sums, weights, activations)
+    pairs: dpwssd_512(sums, weights, activations),
+    with: _mm512_shuffle_epi8, _mm512_maddubs_epi16
 );
 
 /// This is assembly because the compiler would split half of the intrinsic's uses into a multiplication and an
