@@ -1,16 +1,16 @@
 //! Where each row of a step sits in its sequence and in the paged KV cache.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::BLOCK_TOKENS;
+use crate::revision::Revision;
 
 /// The rows of a buffer, split into spans that each read one block table.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     spans: Vec<Span>,
     blocks: Vec<u32>,
-    revision: u64,
+    revision: Revision,
 }
 
 #[derive(Clone, Debug)]
@@ -27,7 +27,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.spans.clear();
         self.blocks.clear();
-        self.revise();
+        self.revision = Revision::next();
     }
 
     /// Gives the next `rows` rows the positions from `position` on, and `keys` keys in the blocks of `table`. Only the
@@ -38,7 +38,7 @@ impl Batch {
         self.blocks.extend_from_slice(&table[..keys.div_ceil(BLOCK_TOKENS)]);
         let table = first_block..self.blocks.len();
         self.spans.push(Span { rows: first_row..first_row + rows, position, keys, table });
-        self.revise();
+        self.revision = Revision::next();
     }
 
     /// Adds rows that see all `keys` keys of `table`, whatever their positions. Neighbours with one table, such as the
@@ -47,19 +47,13 @@ impl Batch {
         match self.spans.last_mut() {
             Some(last) if last.keys == keys && table.starts_with(&self.blocks[last.table.clone()]) => {
                 last.rows.end += rows;
-                self.revise();
+                self.revision = Revision::next();
             }
             _ => self.push(rows, 0, keys, table),
         }
     }
 
-    fn revise(&mut self) {
-        static REVISIONS: AtomicU64 = AtomicU64::new(1);
-        self.revision = REVISIONS.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// Batches of one revision are equal, so a GPU uploads a batch only once for all the layers.
-    pub(crate) fn revision(&self) -> u64 {
+    pub(crate) fn revision(&self) -> Revision {
         self.revision
     }
 

@@ -13,6 +13,7 @@ pub mod cuda;
 mod error;
 mod quantize;
 pub mod reference;
+mod revision;
 mod sampling;
 mod state_batch;
 

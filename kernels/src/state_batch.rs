@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::revision::Revision;
 
 /// The rows of a buffer, split into spans that each continue one recurrent state. It is to the state cache what a
 /// [`Batch`](crate::Batch) is to the KV cache.
@@ -17,7 +18,7 @@ pub struct StateBatch {
     /// The slots that it names, and whether each is stored to.
     named: HashMap<u32, bool>,
     slots_needed: usize,
-    revision: u64,
+    revision: Revision,
 }
 
 #[derive(Clone, Debug)]
@@ -47,7 +48,7 @@ impl StateBatch {
         self.stores.clear();
         self.named.clear();
         self.slots_needed = 0;
-        self.revise();
+        self.revision = Revision::next();
     }
 
     /// Starts the next `rows` rows from the state in the slot `from`. Each of `stores` has one of these rows, counted
@@ -70,16 +71,10 @@ impl StateBatch {
             self.slots_needed = self.slots_needed.max(slot as usize + 1);
         }
         self.spans.push(StateSpan { rows: first..first + rows, from });
-        self.revise();
+        self.revision = Revision::next();
     }
 
-    fn revise(&mut self) {
-        static REVISIONS: AtomicU64 = AtomicU64::new(1);
-        self.revision = REVISIONS.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// Batches of one revision are equal, so a GPU uploads a batch only once for all the layers.
-    pub(crate) fn revision(&self) -> u64 {
+    pub(crate) fn revision(&self) -> Revision {
         self.revision
     }
 

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use super::device::Scratch;
 use super::params::{Joint, SparseRow, StateRun, Tile};
 use super::queue::Ticket;
+use crate::revision::Revision;
 use crate::{Heads, Mask};
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ pub(super) struct StagedTiles {
 pub(super) struct Use {
     pub(super) submission: usize,
     pub(super) in_section: bool,
-    pub(super) revision: u64,
+    pub(super) revision: Revision,
     /// The size of the cache that the batch was checked against.
     pub(super) blocks: usize,
     /// An attention's heads and mask.
@@ -75,7 +76,7 @@ pub(super) struct RecurrentWorkspace(pub(super) Cell<Option<StagedStates>>);
 #[derive(Clone, Copy)]
 pub(super) struct StagedStates {
     /// The submission, whether it is in a section, and the batch's revision.
-    pub(super) key: (usize, bool, u64),
+    pub(super) key: (usize, bool, Revision),
     pub(super) runs: *const StateRun,
     pub(super) run_count: usize,
     pub(super) stores: *const u32,

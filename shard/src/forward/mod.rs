@@ -7,14 +7,14 @@ mod pooler;
 mod recurrence;
 mod rows;
 
-use penstock_kernels::{Activation, Backend, Epilogue, Groups, KvCacheShape, PendingSamples, Result, SampleRequest};
+use penstock_kernels::{Activation, Backend, Groups, KvCacheShape, PendingSamples, Result, SampleRequest};
 use penstock_model::spec::{Embedding, Network, SelfAttention};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Block, PoolingInput, Source, WorkerSize};
 
 use self::buffers::Buffers;
 use self::kv_cache::KvCache;
-use self::pass::{Pass, project};
+use self::pass::{Pass, project, project_and_activate};
 use self::pooler::PoolingHead;
 pub(crate) use self::rows::{BlockTables, Rows};
 use crate::load::{Matrix, load};
@@ -190,9 +190,8 @@ impl<B: Backend> Forward<B> {
             if !all_at_once {
                 backend.select_rows(normed, &(first as u32..).take(requests.len()).collect::<Vec<_>>(), some)?;
             }
-            let (input, epilogue) =
-                (if all_at_once { &*normed } else { &*some }, Epilogue { bias: head.bias.as_ref(), activation });
-            backend.matmul(input, &head.weights, epilogue, own.as_mut().unwrap_or(all))?;
+            let input = if all_at_once { &*normed } else { &*some };
+            project_and_activate(backend, input, head, activation, own.as_mut().unwrap_or(all))?;
             if let Some(own) = own {
                 backend.all_gather(own, &self.network.logit_widths, all)?;
             }

@@ -1,11 +1,12 @@
 //! The head of a model that classifies or embeds. It pools each input's hidden states, and takes the result through the
 //! model's dense layers and norms.
 
-use penstock_kernels::{Backend, Epilogue, Residual, Result};
+use penstock_kernels::{Backend, Residual, Result};
 use penstock_model::Model;
 use penstock_model::spec::{self, DecoderStart, PoolerStage, Stack};
 use penstock_protocol::PoolingInput;
 
+use super::pass::project_and_activate;
 use super::rows::Rows;
 use crate::load::Matrix;
 
@@ -95,9 +96,8 @@ impl<B: Backend> PoolingHead<B> {
                 let width = values.len() / rows;
                 match stage {
                     PoolerStage::Dense(dense, activation) => {
-                        let epilogue = Epilogue { bias: dense.bias.as_ref(), activation: *activation };
                         backend.write(&values, width, input)?;
-                        backend.matmul(input, &dense.weights, epilogue, output)?;
+                        project_and_activate(backend, input, dense, *activation, output)?;
                     }
                     PoolerStage::Norm(norm) => {
                         backend.write(&values, width, input)?;

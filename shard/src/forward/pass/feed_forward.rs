@@ -1,9 +1,9 @@
 //! A layer's MLP or mixture of experts.
 
-use penstock_kernels::{Activation, Backend, Epilogue, Experts, Residual, Result, SharedExpert};
+use penstock_kernels::{Activation, Backend, Experts, Residual, Result, SharedExpert};
 use penstock_model::spec::{self, FeedForward, LayerLayout};
 
-use super::{Layer, Pass, project};
+use super::{Layer, Pass, project, project_and_activate};
 use crate::forward::buffers::{Buffers, MoeBuffers, Streams};
 use crate::load::Matrix;
 
@@ -106,6 +106,6 @@ fn mlp<B: Backend>(
     inner: &mut B::Buffer,
     output: &mut B::Buffer,
 ) -> Result<()> {
-    backend.matmul(input, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, inner)?;
+    project_and_activate(backend, input, up, activation, inner)?;
     project(backend, inner, down, output)
 }

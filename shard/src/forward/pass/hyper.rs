@@ -1,9 +1,9 @@
 //! The hyper-connections between sublayers, and the n-gram embeddings that are added to their streams.
 
-use penstock_kernels::{Activation, Backend, Epilogue, Groups, NO_ROW, Norm, Residual, Result, Spread, States};
+use penstock_kernels::{Activation, Backend, Groups, NO_ROW, Norm, Residual, Result, Spread, States};
 use penstock_model::spec;
 
-use super::{Linear, Pass, project};
+use super::{Pass, project, project_and_activate};
 use crate::forward::buffers::{Buffers, Streams};
 use crate::load::Matrix;
 
@@ -30,12 +30,11 @@ impl<B: Backend> Pass<'_, B> {
 
         let Buffers { normed: mixed, streams, .. } = &mut *self.buffers;
         let Streams { normed, wide, narrow, gates, .. } = streams.as_mut().expect("the stack has streams");
-        let activated = |input: &B::Buffer, by: &Linear<B>, activation, output: &mut B::Buffer| {
-            backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation }, output)
-        };
-        activated(normed, &connection.down, Activation::Silu, narrow)?;
-        activated(narrow, &connection.up, Activation::Sigmoid, wide)?;
-        connection.inject.iter().try_for_each(|inject| activated(normed, inject, Activation::Sigmoid, gates))?;
+        project_and_activate(backend, normed, &connection.down, Activation::Silu, narrow)?;
+        project_and_activate(backend, narrow, &connection.up, Activation::Sigmoid, wide)?;
+        if let Some(inject) = &connection.inject {
+            project_and_activate(backend, normed, inject, Activation::Sigmoid, gates)?;
+        }
         backend.mix_streams(normed, wide, hyper.count, mixed)
     }
 

@@ -31,7 +31,17 @@ pub(super) fn project<B: Backend>(
     by: &Linear<B>,
     output: &mut B::Buffer,
 ) -> Result<()> {
-    backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation: Activation::Identity }, output)
+    project_and_activate(backend, input, by, Activation::Identity, output)
+}
+
+pub(super) fn project_and_activate<B: Backend>(
+    backend: &B,
+    input: &B::Buffer,
+    by: &Linear<B>,
+    activation: Activation,
+    output: &mut B::Buffer,
+) -> Result<()> {
+    backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation }, output)
 }
 
 /// The rows' angles under one of the stack's rotary embeddings.
@@ -107,32 +117,29 @@ impl<'a, B: Backend> Pass<'a, B> {
             // A row that is not wanted is needed only up to the last keys and values.
             let fewer = wanted.filter(|wanted| index == last_for_all && wanted.len() < self.rows.tokens.len());
             self.embed_per_layer(index)?;
-            if let Mixer::Absent = layer.mixer.body {
-                if fewer.is_some_and(<[u32]>::is_empty) {
-                    return Ok(());
-                }
-                self.feed_forward(layer, fewer)?;
-                continue;
-            }
-            self.begin_sublayer(layer.mixer.norm.as_ref())?;
+            let is_done = fewer.is_some_and(<[u32]>::is_empty);
             match &layer.mixer.body {
+                Mixer::Absent if is_done => return Ok(()),
                 Mixer::Absent => {}
                 Mixer::Recurrent(recurrent) => {
+                    self.begin_sublayer(layer.mixer.norm.as_ref())?;
                     self.advance_states(recurrent)?;
-                    if fewer.is_some_and(<[u32]>::is_empty) {
+                    if is_done {
                         return Ok(());
                     }
                     self.recurrent_output(recurrent)?;
+                    self.end_sublayer(&layer.mixer)?;
                 }
                 Mixer::Attention(attention) => {
+                    self.begin_sublayer(layer.mixer.norm.as_ref())?;
                     self.project_and_cache(attention, index)?;
                     if index == last_to_store && wanted.is_some_and(<[u32]>::is_empty) {
                         return Ok(());
                     }
                     self.self_attention(attention, index)?;
+                    self.end_sublayer(&layer.mixer)?;
                 }
             }
-            self.end_sublayer(&layer.mixer)?;
             self.cross_attention(layer, index)?;
             self.feed_forward(layer, fewer)?;
             self.take_per_layer_input(index, fewer)?;

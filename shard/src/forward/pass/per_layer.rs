@@ -3,7 +3,7 @@
 use penstock_kernels::{Activation, Backend, Epilogue, Gate, Groups, Residual, Result};
 use penstock_model::spec::Dense;
 
-use super::{Pass, project};
+use super::{Pass, project, project_and_activate};
 use crate::forward::buffers::Buffers;
 
 impl<B: Backend> Pass<'_, B> {
@@ -40,7 +40,7 @@ impl<B: Backend> Pass<'_, B> {
             }
         }
         let ([_, by], Dense { up, down }) = (&*both, &sublayer.body);
-        backend.matmul(normed, &up.weights, Epilogue { bias: up.bias.as_ref(), activation }, wide)?;
+        project_and_activate(backend, normed, up, activation, wide)?;
         backend.gate(wide, Gate { by, columns: spec.columns(index), span: 1, activation: Activation::Identity })?;
         project(backend, wide, down, delta)?;
         self.end_summed_sublayer(sublayer)
