@@ -1,8 +1,11 @@
 //! Adapters, against PEFT's formulas in plain loops.
 
+use std::collections::BTreeMap;
+
+use penstock_model::spec::{Part, Role, View};
 use serde_json::{Value, json};
 
-use crate::files::{Files, Weights, assert_has, refusal, weights};
+use crate::files::{Files, Weights, assert_has, recorded_models, refusal, weights};
 
 const UP: &str = "model.layers.0.mlp.up_proj";
 const EMBEDDING: &str = "model.embed_tokens";
@@ -59,6 +62,23 @@ impl Case {
         self.factors(module, ["lora_A.weight", "lora_B.weight"], size, [size[1], 1], scale)
     }
 
+    /// Saves factors for the stacked experts that `part` is the last of, which is the one that is compared.
+    fn last_of_stacked(self, part: &Part) -> Self {
+        let (&[experts, rows, columns], name) = (&part.shape[..], part.whole_names().last().unwrap()) else {
+            panic!("{} is no stack of matrices", part.name)
+        };
+        let module = name.replace(".gate_up_proj", ".base_layer").replace(".down_proj", "");
+        let [a, b] = ["A", "B"].map(|role| format!("{module}.lora_{role}.weight"));
+        let mut case = self.with(&a, &[experts * RANK, columns]).with(&b, &[rows, RANK * experts]);
+        let ([a, b], last) = ([a, b].map(|name| &case.adapter.values[&name]), experts - 1);
+        for (at, value) in case.expected.get_mut(&part.name).unwrap().iter_mut().enumerate() {
+            let term =
+                |k| b[(at / columns * RANK + k) * experts + last] * a[(last * RANK + k) * columns + at % columns];
+            *value += SCALE * (0..RANK).map(term).sum::<f32>();
+        }
+        case
+    }
+
     fn llama(base: &str, fields: Value) -> Self {
         Self::new(base, fields).lora(UP, [45, 36], SCALE)
     }
@@ -110,6 +130,46 @@ fn the_product_of_the_factors_is_scaled_by_the_alpha_for_its_module_and_added() 
     // This head has more rows than two tasks merge.
     let base = Files::recorded("llama").set(json!({"vocab_size": 300})).with("model.embed_tokens.weight", &[300, 36]);
     Case::on(base, json!({})).lora(HEAD, [300, 36], SCALE).check();
+}
+
+#[test]
+fn every_family_takes_an_adapter_on_all_its_linear_layers() {
+    for name in recorded_models() {
+        let mut case = Case::new(&name, json!({"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}));
+        let spec = case.base.open(None).unwrap().spec;
+        let is_linear = |role| !matches!(role, Role::TokenEmbedding | Role::PositionEmbedding);
+        let slots = spec.network.slots().matrices.into_iter().filter(|slot| is_linear(slot.role));
+        let parts = slots.flat_map(|slot| slot.parts).filter(|part| !spec.tied.contains(&part.name));
+        for part in BTreeMap::from_iter(parts.map(|part| (part.name.clone(), part))).into_values() {
+            let (module, roles) = (part.name.trim_end_matches(".weight"), ["lora_A.weight", "lora_B.weight"]);
+            case = match part.shape[..] {
+                [inputs, outputs] if part.views.first() == Some(&View::Transposed) => {
+                    case.factors(module, roles, [outputs, inputs], [1, outputs], SCALE)
+                }
+                [outputs, inputs] => case.lora(module, [outputs, inputs], SCALE),
+                _ => case.last_of_stacked(&part),
+            };
+        }
+        // A failure shows what was printed.
+        println!("{name}");
+        case.check();
+    }
+}
+
+#[test]
+fn a_table_that_is_saved_in_parts_takes_the_factors_of_the_whole() {
+    let table = "model.layers.0.ple.ple_embedding.ngram_embedding";
+    let mut case = Case::new("qwen4-moe", json!({}));
+    let parts = [0, 1, 2].map(|part| format!("{table}.shard_{part}.weight"));
+    let whole = parts.each_ref().map(|part| case.expected[part].clone()).concat();
+    let rows = whole.len() / 5;
+    case.expected.insert(format!("{table}.weight"), whole);
+    case = case.factors(table, ["lora_embedding_A", "lora_embedding_B"], [5, rows], [1, 5], SCALE);
+    let merged = case.expected.remove(&format!("{table}.weight")).unwrap();
+    case.expected.extend(parts.into_iter().zip(merged.chunks(rows.div_ceil(3) * 5).map(Vec::from)));
+    case.check();
+    let case = case.change(|it| it.set(json!({"use_dora": true})));
+    case.with(&format!("{table}.lora_magnitude_vector"), &[5]).refused("has DoRA on");
 }
 
 #[test]

@@ -23,10 +23,25 @@ pub struct Files {
     pub integers: &'static str,
 }
 
+const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../integration-tests/recorded");
+
+fn recording(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(format!("{RECORDED}/{name}.json")).unwrap()).unwrap()
+}
+
+/// The name of every tiny model that needs no other files than its config and its weights.
+pub fn recorded_models() -> impl Iterator<Item = String> {
+    let files = std::fs::read_dir(RECORDED).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    files.filter_map(|file| file.strip_suffix(".json").map(String::from)).filter(|name| {
+        let recording = recording(name);
+        let has = |field: &str| recording.get(field).is_some();
+        has("shapes") && !has("base") && recording["files"].get("modules.json").is_none()
+    })
+}
+
 impl Files {
     pub fn recorded(name: &str) -> Self {
-        let path = format!("{}/../integration-tests/recorded/{name}.json", env!("CARGO_MANIFEST_DIR"));
-        let recording: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let recording = recording(name);
         let config = recording["files"].get(CONFIG).unwrap_or(&recording["config"]).clone();
         let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(recording["shapes"].clone()).unwrap();
         shapes.iter().fold(Self { config, ..Self::default() }, |files, (name, shape)| files.with(name, shape))

@@ -178,12 +178,10 @@ impl<'a> Patches<'a> {
             self.refuse(module, &format!("has the rank {rank}, which is neither `r` nor in `rank_pattern`"), ONE_SAVE);
         }
 
-        if !experts.is_empty() && saved.magnitude.is_some() {
-            self.refuse(
-                module,
-                "has DoRA on stacked experts",
-                "Merge the adapter with PEFT's `merge_and_unload`, and serve that.",
-            );
+        // A row's length would have to be taken over several parts.
+        if saved.magnitude.is_some() && (!experts.is_empty() || *shape != part.shape) {
+            let whole = if experts.is_empty() { "a table that is saved in parts" } else { "stacked experts" };
+            self.refuse(module, &format!("has DoRA on {whole}"), MERGE);
         }
 
         let (magnitude, scale) = (saved.magnitude.clone(), self.adapter.settings.scale(name, rank));
@@ -193,8 +191,11 @@ impl<'a> Patches<'a> {
             return Some(lora);
         }
         let (expert, first) = (start / (rows * columns), start / columns % rows);
-        let own_outputs = if transposed { 0..outputs } else { first..first + part.shape[0] };
-        Some(Lora { b: b.window([own_outputs, 0..count * rank]), ..lora.of_expert(expert, count) })
+        let (lora, own) = (lora.of_expert(expert, count), first..first + part.shape[0]);
+        Some(match transposed {
+            true => Lora { a: lora.a.window([0..rank, own]), ..lora },
+            false => Lora { b: b.window([own, 0..count * rank]), ..lora },
+        })
     }
 
     /// A LoRA has both its factors, and the other tensors exactly if its config says so.
