@@ -451,7 +451,7 @@ fn what_cannot_be_served_is_refused_with_its_numbers_and_flags() {
         .env("STANDIN_CARDS", "3")
         .flags(&format!("--num-shard 3 --max-input-tokens 9 --cuda-memory-fraction {fraction}"))
         .refusal();
-    assert_mentions(&log, &["the weights take", "of GPU 2", "is free", "--cuda-memory-fraction"]);
+    assert_mentions(&log, &["the weights take", "of a GPU", "is free", "--cuda-memory-fraction"]);
 
     // Only the warm shards know that this is too much.
     let most = info(&gpu().start())["max_batch_total_tokens"].as_u64().unwrap();

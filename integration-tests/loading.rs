@@ -163,7 +163,7 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
         (json!({"num_attention_heads": 0}), ["num_attention_heads", "from 1"]),
         (json!({"num_key_value_heads": 4}), ["6 query heads", "4 key heads"]),
         (json!({"is_causal": false}), ["is_causal", "false"]),
-        (json!({"per_layer_config": {"0": {"sliding_window": 4}}}), ["per_layer_config", "Gemma 4"]),
+        (json!({"per_layer_config": {"0": {"sliding_window": 4}}}), ["per_layer_config", "all layers of llama"]),
         (json!({"transformers_weights": "tuned.safetensors"}), ["transformers_weights", "Rename"]),
         (json!({"hidden_size": "big"}), ["hidden_size", "big"]),
         (json!({"quantization_config": {"quant_method": "gptq"}}), ["quantization_config", "gptq"]),

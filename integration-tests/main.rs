@@ -11,6 +11,7 @@ mod chaos;
 mod cuda;
 mod encoder_decoders;
 mod encoders;
+mod families;
 mod fields;
 mod folders;
 mod generation_config;

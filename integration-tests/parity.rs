@@ -79,13 +79,24 @@ fn tiny(name: &str) {
     }
 }
 
+fn recording_of(test: &str) -> String {
+    test.trim_start_matches("tiny_").replace('_', "-")
+}
+
 macro_rules! tiny_models {
-    ($($name:ident)*) => {$(
-        #[test]
-        fn $name() {
-            tiny(&stringify!($name).trim_start_matches("tiny_").replace('_', "-"));
+    ($($name:ident)*) => {
+        $(
+            #[test]
+            fn $name() {
+                tiny(&recording_of(stringify!($name)));
+            }
+        )*
+
+        /// The name of every tiny model that generates.
+        pub fn tiny_models() -> impl Iterator<Item = String> {
+            [$(stringify!($name)),*].into_iter().map(recording_of)
         }
-    )*};
+    };
 }
 
 tiny_models! {

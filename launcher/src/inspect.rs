@@ -106,9 +106,13 @@ impl Report {
 
     fn to_text(&self) -> String {
         let stack = |shape: Option<StackShape>| {
-            shape.map(|StackShape { layers, width, heads, key_value_heads, head_size }| match heads {
-                0 => format!("{layers} layers of {width}, without attention"),
-                _ => format!("{layers} layers of {width}, with {heads} heads of {head_size} and {key_value_heads} key-value heads"),
+            shape.map(|StackShape { layers, width, heads, key_value_heads, head_size, latent_size }| {
+                let keys =
+                    latent_size.map_or(format!("{key_value_heads} key-value heads"), |it| format!("a latent of {it}"));
+                match heads {
+                    0 => format!("{layers} layers of {width}, without attention"),
+                    _ => format!("{layers} layers of {width}, with {heads} heads of {head_size} and {keys}"),
+                }
             })
         };
         let memory = self.memory.iter().map(|Memory { dtype, weight_bytes, cache_bytes_per_token }| {

@@ -1,12 +1,9 @@
 //! A file of settings, parsed once and read field by field.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::sync::OnceLock;
 
-use penstock_files::read_json;
 use penstock_protocol::LoadError;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -19,35 +16,6 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 const MAX_SIZE: usize = 1 << 22;
 const MAX_LAYERS: usize = 512;
 
-/// A folder's `config.json`. It is parsed on first use, so all its readers in a process see the same fields.
-pub struct ConfigFile {
-    path: PathBuf,
-    fields: OnceLock<Result<Map<String, Value>, LoadError>>,
-}
-
-impl ConfigFile {
-    pub fn in_folder(folder: &Path) -> Self {
-        Self { path: folder.join(CONFIG), fields: OnceLock::new() }
-    }
-
-    pub fn fields(&self) -> Result<Map<String, Value>, LoadError> {
-        self.fields.get_or_init(|| read_json(&self.path).map(with_umt5_type)).clone()
-    }
-
-    /// An adapter's folder need not have the file, and then it has no fields.
-    pub fn fields_if_there(&self) -> Result<Map<String, Value>, LoadError> {
-        if self.path.exists() { self.fields() } else { Ok(Map::new()) }
-    }
-}
-
-/// Google's UMT5 checkpoints name their class, and no `model_type`.
-fn with_umt5_type(mut fields: Map<String, Value>) -> Map<String, Value> {
-    if fields.get("architectures").and_then(|classes| classes[0].as_str()).is_some_and(|it| it.starts_with("UMT5")) {
-        fields.entry("model_type").or_insert("umt5".into());
-    }
-    fields
-}
-
 /// A wrong field reads as its default and records an error, so that one pass finds all of them. Nothing that was read
 /// may be used until [`Config::finish`] has passed.
 #[derive(Clone)]
@@ -57,12 +25,14 @@ pub(crate) struct Config {
     faults: Rc<RefCell<Vec<LoadError>>>,
     /// The numbers that are null, and the defaults that were taken for them.
     nulls: Rc<RefCell<BTreeMap<String, String>>>,
+    /// The names that [`Config::section`] was asked for.
+    sections: Rc<RefCell<BTreeSet<String>>>,
 }
 
 impl Config {
     /// `file` is what errors call it.
     pub(crate) fn new(file: impl Into<String>, fields: Map<String, Value>) -> Self {
-        Self { file: file.into(), fields, faults: Rc::default(), nulls: Rc::default() }
+        Self { file: file.into(), fields, faults: Rc::default(), nulls: Rc::default(), sections: Rc::default() }
     }
 
     /// Looks at a field without recording an error.
@@ -168,9 +138,14 @@ impl Config {
 
     /// A field that holds an object of its own, unless it is empty.
     pub(crate) fn section(&self, name: &str) -> Option<Config> {
+        self.sections.borrow_mut().insert(name.into());
         let fields: Map<String, Value> = self.optional(name)?;
-        let file = format!("`{name}` in {}", self.file);
-        (!fields.is_empty()).then(|| Self { file, fields, faults: self.faults.clone(), nulls: self.nulls.clone() })
+        let (file, faults, nulls) = (format!("`{name}` in {}", self.file), self.faults.clone(), self.nulls.clone());
+        (!fields.is_empty()).then(|| Self { file, fields, faults, nulls, sections: Rc::default() })
+    }
+
+    pub(crate) fn has_read_section(&self, name: &str) -> bool {
+        self.sections.borrow().contains(name)
     }
 
     pub(crate) fn size(&self, name: &str, default: usize) -> usize {

@@ -4,6 +4,7 @@
 
 mod checkpoint;
 mod config;
+mod config_file;
 mod cost;
 mod families;
 mod kind;
@@ -18,7 +19,8 @@ pub mod spec;
 mod weights;
 
 pub use checkpoint::WeightFiles;
-pub use config::{ADAPTER_CONFIG, CONFIG, ConfigFile, GENERATION_CONFIG};
+pub use config::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
+pub use config_file::ConfigFile;
 pub use kind::ModelKind;
 pub use memory::{Capacity, Machine, MemoryPlan, RequestedLimits};
 pub use model::{Model, StackShape};

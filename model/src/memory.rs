@@ -112,7 +112,12 @@ impl Capacity {
             }
         }
         let parts = if on_gpu { shards } else { 1 };
-        let weights = models().map(Model::weight_bytes).sum::<usize>() / parts;
+        let weights = models().map(|model| match shards {
+            1 => model.weight_bytes(),
+            _ if on_gpu => model.shard_weight_bytes(shards).into_iter().max().unwrap_or(0),
+            _ => model.shard_weight_bytes(shards).into_iter().sum(),
+        });
+        let weights: usize = weights.sum();
         let spare_bytes = memory.checked_sub(weights).ok_or_else(|| {
             let [weights, memory] = [weights, memory].map(|bytes| HumanBytes(bytes as u64));
             let precision = model.dtype_name();

@@ -7,7 +7,8 @@ use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, Heads, KvCacheShape, WeightFormat}
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::{CONFIG, Config, ConfigFile};
+use crate::config::{CONFIG, Config};
+use crate::config_file::ConfigFile;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, follow_saved_hashes, is_for_drafts, resolve};
 use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
@@ -42,6 +43,8 @@ pub struct StackShape {
     pub heads: usize,
     pub key_value_heads: usize,
     pub head_size: usize,
+    /// With latent attention (MLA), the width of the latent that all heads' keys and values are projected from.
+    pub latent_size: Option<usize>,
 }
 
 impl Model {
@@ -177,13 +180,16 @@ impl Model {
     /// The shapes of the encoder and of the decoder, as far as the model has them.
     pub fn shapes(&self) -> Vec<StackShape> {
         let shapes = self.spec.network.stacks().map(|stack| {
-            let Heads { num_heads: heads, num_kv_heads: key_value_heads, head_dim: head_size, .. } = stack.heads();
+            let Heads { num_heads: heads, num_kv_heads, head_dim, value_dim, .. } = stack.heads();
+            // The heads that a latent attention runs are those of its absorbed form, and not the model's own.
+            let latent = stack.attentions().next().and_then(|attention| attention.latent.as_ref());
             StackShape {
                 layers: stack.layers.len(),
                 width: stack.embedding.stream_width(),
                 heads,
-                key_value_heads,
-                head_size,
+                key_value_heads: latent.map_or(num_kv_heads, |_| heads),
+                head_size: latent.map_or(head_dim, |latent| latent.queries.weights.outputs() / heads),
+                latent_size: latent.map(|_| value_dim),
             }
         });
         shapes.collect()
@@ -240,7 +246,16 @@ impl Model {
 
     /// What the weights take in memory, counting tied ones once.
     pub fn weight_bytes(&self) -> usize {
-        let (slots, mut counted) = (self.spec.network.slots(), HashSet::new());
+        self.bytes_of_all(&self.spec.network.slots())
+    }
+
+    /// What the weights of each of so many `shards` take. Some are whole on every shard, such as hyper-connections.
+    pub fn shard_weight_bytes(&self, shards: usize) -> Vec<usize> {
+        (0..shards).map(|rank| self.bytes_of_all(&self.spec.network.of_shard(rank, shards).slots())).collect()
+    }
+
+    fn bytes_of_all(&self, slots: &Slots) -> usize {
+        let mut counted = HashSet::new();
         let values = |part: &Part| part.viewed_shape().iter().product::<usize>();
         let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| values(part) * size_of::<f32>());
         let matrices =

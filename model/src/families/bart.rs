@@ -1,8 +1,8 @@
-use penstock_ops::{Mask, Norm};
+use penstock_ops::{Attention, Mask, Norm};
 use serde_json::json;
 
 use super::classes::{CLASSIFIER, is_saved_as};
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, tied};
 use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
@@ -91,11 +91,11 @@ impl Side<'_> {
             let input = square("self_attn.q_proj")
                 .fused_with(square("self_attn.k_proj"))
                 .fused_with(square("self_attn.v_proj"));
-            let attention = SelfAttention::new(input, scores(heads, mask), square("self_attn.out_proj"));
+            let attention = SelfAttention::new(input, Attention::new(heads, mask), square("self_attn.out_proj"));
             let cross_attention = (mask == Mask::Causal).then(|| CrossAttention {
                 queries: square("encoder_attn.q_proj"),
                 source: square("encoder_attn.k_proj").fused_with(square("encoder_attn.v_proj")),
-                scores: scores(heads, Mask::Full),
+                scores: Attention::new(heads, Mask::Full),
                 output: square("encoder_attn.out_proj"),
             });
             let dense = Dense {

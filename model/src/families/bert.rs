@@ -1,9 +1,9 @@
 //! BERT, and the encoders that differ from it in their names, their positions and their classifiers.
 
-use penstock_ops::{Activation, Mask, Norm, RelativeBias};
+use penstock_ops::{Activation, Attention, Mask, Norm, RelativeBias};
 use serde_json::json;
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads};
 use super::heads::with_head;
 use super::t5::Buckets;
 use crate::config::Config;
@@ -122,7 +122,7 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
         let [queries, keys, values, output] =
             [queries, keys, values, output].map(|it| linear(it, hidden_size, hidden_size));
         let attention =
-            SelfAttention::new(queries.fused_with(keys).fused_with(values), scores(heads, Mask::Full), output);
+            SelfAttention::new(queries.fused_with(keys).fused_with(values), Attention::new(heads, Mask::Full), output);
         let dense = Dense {
             up: linear(up, intermediate_size, hidden_size),
             down: linear(down, hidden_size, intermediate_size),

@@ -1,6 +1,6 @@
-use penstock_ops::{Activation, Alibi, Mask, Norm};
+use penstock_ops::{Activation, Alibi, Attention, Mask, Norm};
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, even_heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, even_heads, tied};
 use crate::config::Config;
 use crate::spec::{
     Absent, Embedding, Heads, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot,
@@ -60,7 +60,7 @@ impl Sizes {
             let linear = |module: &str, outputs: usize, inputs: usize| Linear::new(&at(module), outputs, inputs, bias);
             let input = linear("self_attention.query_key_value", hidden_size + heads.kv_width(), hidden_size);
             let output = linear("self_attention.dense", hidden_size, hidden_size);
-            let attention = SelfAttention::new(input.deinterleaved(heads), scores(heads, Mask::Causal), output);
+            let attention = SelfAttention::new(input.deinterleaved(heads), Attention::new(heads, Mask::Causal), output);
             let up = linear("mlp.dense_h_to_4h", intermediate_size, hidden_size);
             let dense = Dense { up, down: linear("mlp.dense_4h_to_h", hidden_size, intermediate_size) };
             Layer {

@@ -1,7 +1,7 @@
 use penstock_ops::{Mask, Norm, NormKind, RopeStyle};
 use serde_json::json;
 
-use super::common::{layer_types, set_sliding_window};
+use super::common::{set_sliding_window, sliding_layers};
 use super::heads::scale_logits;
 use super::llama::{Biases, with_rope};
 use crate::config::Config;
@@ -16,7 +16,7 @@ pub(super) fn cohere2(config: &Config) -> ModelSpec {
     }));
     let mut spec = with_rope(&config, Biases::of_attention(&config));
     let period = config.size("sliding_window_pattern", 4);
-    let slides = layer_types(&config, &spec, |index| (index + 1) % period != 0);
+    let slides = sliding_layers(&config, &spec, |index| (index + 1) % period != 0);
     set_sliding_window(&config, &mut spec, |index| slides[index]);
     let (hidden_size, eps, stack) = (spec.hidden_size(), config.or("layer_norm_eps", 1e-5), &mut spec.network.main);
     let norm = |module: &str| Some(Norm { kind: NormKind::Layer, ..VectorSlot::rms_norm(module, hidden_size, eps) });

@@ -1,11 +1,9 @@
 //! The config fields and modules that several families share.
 
-use std::convert::Infallible;
-
-use penstock_ops::{Activation, Attention, MAX_HEAD_SIZE, Mask};
+use penstock_ops::{Activation, MAX_HEAD_SIZE, Mask};
 
 use crate::config::Config;
-use crate::spec::{self, Fill, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};
+use crate::spec::{self, Editor, Heads, MatrixSlot, ModelSpec, Part, VectorSlot};
 
 pub(super) type Linear = spec::Linear<MatrixSlot, VectorSlot>;
 pub(super) type Dense = spec::Dense<MatrixSlot, VectorSlot>;
@@ -51,11 +49,6 @@ pub(super) fn even_heads(config: &Config, field: &str, default: usize, hidden_si
     heads(config, count, count, hidden_size.div_ceil(count))
 }
 
-/// Plain scaled dot-product attention.
-pub(super) fn scores(heads: Heads, mask: Mask) -> Attention<VectorSlot> {
-    Attention::new(heads, mask)
-}
-
 /// The embeddings' weights, with the head's among them if the config ties it.
 pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Vec<String> {
     let head = config.or("tie_word_embeddings", by_default).then_some(&"lm_head");
@@ -64,28 +57,6 @@ pub(super) fn tied(config: &Config, by_default: bool, embeddings: &[&str]) -> Ve
 
 /// The same stack, after an `edit` to each part of its matrices and vectors.
 pub(super) fn edited(stack: &Stack, edit: impl Fn(&mut Part)) -> Stack {
-    struct Editor<E>(E);
-    impl<E: Fn(&mut Part)> Fill for Editor<E> {
-        type Matrix = MatrixSlot;
-        type Vector = VectorSlot;
-        type Error = Infallible;
-
-        fn matrix(&mut self, slot: &MatrixSlot) -> Result<MatrixSlot, Infallible> {
-            let mut slot = slot.clone();
-            slot.parts.iter_mut().for_each(&self.0);
-            Ok(slot)
-        }
-
-        fn vector(&mut self, slot: &VectorSlot) -> Result<VectorSlot, Infallible> {
-            let mut slot = slot.clone();
-            slot.0.iter_mut().for_each(&self.0);
-            Ok(slot)
-        }
-
-        fn scalar(&mut self, _: &VectorSlot) -> Result<f32, Infallible> {
-            Ok(1.0)
-        }
-    }
     let Ok(stack) = stack.fill(&mut Editor(edit));
     stack
 }
@@ -104,22 +75,41 @@ pub(super) fn set_sliding_window(config: &Config, spec: &mut ModelSpec, slides: 
     }
 }
 
-/// Whether each layer has a sliding window, by `layer_types` or, without that field, by `rule`.
-pub(super) fn layer_types(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
-    local_layers(config, spec, "sliding_attention", rule)
+/// The entries of `layer_types`, in their current spelling, if the config has them. Each must be among the `known`.
+pub(super) fn listed_layer_types(config: &Config, field: &str, known: &[&'static str]) -> Option<Vec<&'static str>> {
+    let find = |name: &String| {
+        let name = match name.as_str() {
+            "mamba" => "linear_attention",
+            "attention" => "full_attention",
+            name => name,
+        };
+        known.iter().copied().find(|&known| known == name)
+    };
+    let types = config.optional::<Vec<String>>(field)?.iter().map(find).collect::<Option<Vec<_>>>();
+    if types.is_none() {
+        config.unsupported(field, &format!("For this family it implements {}.", known.join(", ")));
+    }
+    types
 }
 
-/// As [`layer_types`], for a family that calls its local attention `local`.
-pub(super) fn local_layers(config: &Config, spec: &ModelSpec, local: &str, rule: impl Fn(usize) -> bool) -> Vec<bool> {
-    let layers = spec.network.main.layers.len();
-    let types: Option<Vec<String>> = config.optional("layer_types");
-    if types.iter().flatten().any(|kind| kind != local && kind != "full_attention") {
-        config.unsupported("layer_types", &format!("It implements full_attention and {local}."));
-    }
-    match types {
-        Some(types) if types.len() == layers => return types.iter().map(|kind| kind == local).collect(),
+/// The type of each of so many `layers`, by `layer_types` or, without that field, by `rule`.
+pub(super) fn layer_types(
+    config: &Config,
+    layers: usize,
+    known: &[&'static str],
+    rule: impl Fn(usize) -> &'static str,
+) -> Vec<&'static str> {
+    match listed_layer_types(config, "layer_types", known) {
+        Some(types) if types.len() == layers => return types,
         Some(_) => config.invalid("layer_types", &format!("it must have an entry for each of the {layers} layers")),
         None => {}
     }
     (0..layers).map(rule).collect()
+}
+
+/// Whether each layer has a sliding window, by `layer_types` or, without that field, by `rule`.
+pub(super) fn sliding_layers(config: &Config, spec: &ModelSpec, rule: impl Fn(usize) -> bool) -> Vec<bool> {
+    let known @ [full, sliding] = ["full_attention", "sliding_attention"];
+    let types = layer_types(config, spec.network.main.layers.len(), &known, |it| if rule(it) { sliding } else { full });
+    types.into_iter().map(|kind| kind == sliding).collect()
 }

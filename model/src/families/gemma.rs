@@ -1,7 +1,7 @@
 use penstock_ops::Norm;
 use serde_json::json;
 
-use super::common::{Layer, activation, layer_types, set_sliding_window};
+use super::common::{Layer, activation, set_sliding_window, sliding_layers};
 use super::llama::{Biases, add_rope, add_rope_by_layer_type, rms_norm_eps, with_rope, without_rope};
 use super::qwen::add_qk_norm;
 use super::rotary::RopeConfig;
@@ -62,7 +62,7 @@ pub(super) fn sandwiched(config: &Config, period: usize) -> (ModelSpec, Vec<bool
     // Gemma's configs carry this field along, and its code reads `hidden_activation` instead.
     config.set("hidden_act", "silu");
     let mut spec = without_rope(&config, Biases::of_attention(&config));
-    let slides = layer_types(&config, &spec, |index| (index + 1) % period != 0);
+    let slides = sliding_layers(&config, &spec, |index| (index + 1) % period != 0);
     set_sliding_window(&config, &mut spec, |index| slides[index]);
     spec.network.logit_cap = config.positive("final_logit_softcapping").map(|cap| cap as f32);
     let (hidden_size, decoder) = (spec.hidden_size(), &mut spec.network.main);

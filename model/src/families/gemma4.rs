@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
-use penstock_ops::{Mask, Norm};
+use penstock_ops::{Attention, Mask, Norm};
 use serde_json::{Map, Value, json};
 
-use super::common::{Dense, FeedForward, Layer, Linear, heads, scores, set_sliding_window};
+use super::common::{Dense, FeedForward, Layer, Linear, heads, set_sliding_window};
 use super::gemma::sandwiched;
 use super::llama::{add_rope_by_layer_type, rms_norm_eps};
 use super::moe::{Moe, STACKED, Saved, Stacking, gated_mlp};
@@ -115,7 +115,7 @@ fn attention(
     let (size, eps, bias) = (heads.head_dim, rms_norm_eps(config), config.or("attention_bias", false));
     let project = |module: &str, count: usize| Linear::new(&at(module), count * size, hidden_size, bias);
     let output = Linear::new(&at("o_proj"), hidden_size, heads.num_heads * size, bias);
-    let mut it = SelfAttention::new(project("q_proj", heads.num_heads), scores(heads, Mask::Causal), output);
+    let mut it = SelfAttention::new(project("q_proj", heads.num_heads), Attention::new(heads, Mask::Causal), output);
     let mut key_norm = VectorSlot::weightless_norm(size, eps);
     if kv_from.is_none() {
         let values = project(if keys_are_values { "k_proj" } else { "v_proj" }, heads.num_kv_heads);

@@ -1,6 +1,6 @@
-use penstock_ops::Mask;
+use penstock_ops::{Attention, Mask};
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, tied};
 use crate::config::Config;
 use crate::spec::{
     Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, Part, Positions, SelfAttention, Sublayer, VectorSlot, View,
@@ -23,7 +23,7 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
 
     let layer = |index: usize| {
         let at = |module: &str| format!("transformer.h.{index}.{module}");
-        let mut scores = scores(heads, Mask::Causal);
+        let mut scores = Attention::new(heads, Mask::Causal);
         scores.scale = if scale_by_size { scores.scale } else { 1.0 };
         scores.scale /= if scale_by_depth { (index + 1) as f32 } else { 1.0 };
         let (input, output) = (

@@ -1,6 +1,6 @@
-use penstock_ops::Mask;
+use penstock_ops::{Attention, Mask};
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{Alias, Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot};
@@ -23,7 +23,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
             Linear::new(&at("attention.query_key_value"), 3 * hidden_size, hidden_size, bias).deinterleaved(heads);
         let output = Linear::new(&at("attention.dense"), hidden_size, hidden_size, bias);
         let attention =
-            SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };
+            SelfAttention { rotary: Some(0), ..SelfAttention::new(input, Attention::new(heads, Mask::Causal), output) };
         let up = Linear::new(&at("mlp.dense_h_to_4h"), intermediate_size, hidden_size, true);
         let down = Linear::new(&at("mlp.dense_4h_to_h"), hidden_size, intermediate_size, true);
         let norm = |module: &str| VectorSlot::layer_norm(&at(module), hidden_size, eps);

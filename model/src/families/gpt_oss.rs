@@ -1,7 +1,7 @@
 use penstock_ops::Activation;
 use serde_json::json;
 
-use super::common::{Linear, layer_types, set_sliding_window};
+use super::common::{Linear, set_sliding_window, sliding_layers};
 use super::llama::{Biases, with_rope};
 use super::moe::{Moe, STACKED, Saved, Stacking};
 use crate::config::Config;
@@ -19,7 +19,7 @@ pub(super) fn gpt_oss(config: &Config) -> ModelSpec {
     config.set("hidden_act", "silu");
     let config = &config;
     let mut spec = with_rope(config, Biases::of_attention(config));
-    let slides = layer_types(config, &spec, |index| index % 2 == 0);
+    let slides = sliding_layers(config, &spec, |index| index % 2 == 0);
     set_sliding_window(config, &mut spec, |index| slides[index]);
     let (hidden_size, stack) = (spec.hidden_size(), &mut spec.network.main);
     for (index, attention) in stack.attentions_mut() {

@@ -1,6 +1,6 @@
-use penstock_ops::{Mask, RopeStyle};
+use penstock_ops::{Attention, Mask, RopeStyle};
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, tied};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{
@@ -20,7 +20,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
         let at = |module: &str| format!("transformer.h.{index}.{module}");
         let square = |module: &str| Linear::new(&at(module), hidden_size, hidden_size, false);
         let input = square("attn.q_proj").fused_with(square("attn.k_proj")).fused_with(square("attn.v_proj"));
-        let attention = SelfAttention::new(input, scores(heads, Mask::Causal), square("attn.out_proj"));
+        let attention = SelfAttention::new(input, Attention::new(heads, Mask::Causal), square("attn.out_proj"));
         let (up, down) = (
             Linear::new(&at("mlp.fc_in"), intermediate_size, hidden_size, true),
             Linear::new(&at("mlp.fc_out"), hidden_size, intermediate_size, true),

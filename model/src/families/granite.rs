@@ -1,9 +1,9 @@
-use super::common::{FeedForward, activation};
+use super::common::{FeedForward, activation, layer_types};
 use super::granite_moe::{experts, shared_mlp};
 use super::heads::scale_logits;
 use super::llama::{Biases, add_rope, llama, rms_norm_eps, with_rope, without_rope};
 use super::moe::shared_size;
-use super::recurrent::{Mamba2, hybrid_layer_types, kernel_size, scan_heads};
+use super::recurrent::{Mamba2, kernel_size, scan_heads};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{self, ModelSpec};
@@ -47,8 +47,7 @@ pub(super) fn granite_hybrid(config: &Config) -> ModelSpec {
         spec.network.main.attentions_mut().for_each(|(_, attention)| attention.rotary = None);
     }
     let (width, layers) = (spec.hidden_size(), &mut spec.network.main.layers);
-    let types =
-        hybrid_layer_types(config, layers.len(), &["full_attention", "linear_attention"], |_| "linear_attention");
+    let types = layer_types(config, layers.len(), &["full_attention", "linear_attention"], |_| "linear_attention");
     let mamba = types.contains(&"linear_attention").then(|| mamba(config, width));
     let moe = (config.or("num_local_experts", 8_usize) > 0).then(|| experts(config, width, layers.len()));
     let inner = config.size("shared_intermediate_size", 1024);

@@ -3,11 +3,11 @@
 use penstock_ops::{Activation, Convolution, Routing, Scoring};
 use serde_json::json;
 
-use super::common::{Dense, FeedForward, Linear, set_sliding_window};
+use super::common::{Dense, FeedForward, Linear, layer_types, set_sliding_window};
 use super::llama::{Biases, add_rope, add_rope_by_layer_type, rms_norm_eps, without_rope};
 use super::moe::{Moe, Saved};
 use super::qwen::add_qk_norm;
-use super::recurrent::{Mixer, convolution, hybrid_layer_types, kernel_size, outputs_of};
+use super::recurrent::{Mixer, convolution, kernel_size, outputs_of};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{Alias, ModelSpec, OutputGate, Recurrent, VectorSlot, View};
@@ -67,7 +67,7 @@ pub(super) fn lfm3(config: &Config) -> ModelSpec {
         _ => "conv",
     };
     let known = ["conv", "full_attention", "sliding_attention"];
-    let types = hybrid_layer_types(config, spec.network.main.layers.len(), &known, usual);
+    let types = layer_types(config, spec.network.main.layers.len(), &known, usual);
     let slides = Vec::from_iter(types.iter().map(|&kind| kind == "sliding_attention"));
     set_sliding_window(config, &mut spec, |index| slides[index]);
     add_rope_by_layer_type(config, &mut spec, &slides, [(Some("rope_theta"), 1e6); 2]);
@@ -115,7 +115,7 @@ fn second_generation(config: &Config, attends: impl Fn(usize) -> bool) -> ModelS
         attention.output = Linear::new(&at("out_proj"), hidden_size, attention.output.weights.inputs(), false);
     }
     let usual = |index: usize| if attends(index) { "full_attention" } else { "conv" };
-    let types = hybrid_layer_types(config, spec.network.main.layers.len(), &["conv", "full_attention"], usual);
+    let types = layer_types(config, spec.network.main.layers.len(), &["conv", "full_attention"], usual);
     with_convolutions(config, spec, &types)
 }
 

@@ -1,7 +1,7 @@
-use penstock_ops::Mask;
+use penstock_ops::{Attention, Mask};
 use serde_json::json;
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, tied};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, SelfAttention, Sublayer, VectorSlot};
@@ -93,7 +93,7 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
         let output =
             Linear::new(&at("self_attn.o_proj"), hidden_size, num_heads * heads.head_dim, biases.attention_output);
         let attention =
-            SelfAttention { rotary: Some(0), ..SelfAttention::new(input, scores(heads, Mask::Causal), output) };
+            SelfAttention { rotary: Some(0), ..SelfAttention::new(input, Attention::new(heads, Mask::Causal), output) };
         let up_proj = |module: &str| Linear::new(&at(module), intermediate_size, hidden_size, biases.feed_forward);
         let down = Linear::new(&at("mlp.down_proj"), hidden_size, intermediate_size, biases.feed_forward);
         let dense = Dense { up: up_proj("mlp.gate_proj").gating(up_proj("mlp.up_proj")), down };

@@ -1,7 +1,7 @@
 use penstock_ops::{Mask, RopeStyle, Routing, Scoring};
 use serde_json::{Value, json};
 
-use super::common::{FeedForward, local_layers};
+use super::common::{FeedForward, layer_types};
 use super::llama::{Biases, rms_norm_eps, with_rope};
 use super::moe::{Moe, STACKED, Saved, Stacking, gated_mlp};
 use crate::config::Config;
@@ -44,8 +44,11 @@ pub(super) fn llama4(config: &Config) -> ModelSpec {
 fn set_attention(config: &Config, spec: &mut ModelSpec) {
     let rotates = rope_layers(config, spec.network.main.layers.len());
     let has_chunks = !config.peek("attention_chunk_size").is_some_and(Value::is_null);
-    let chunked = local_layers(config, spec, "chunked_attention", |index| has_chunks && rotates[index]);
-    if !has_chunks && chunked.contains(&true) {
+    let known @ [full, chunked] = ["full_attention", "chunked_attention"];
+    let types = layer_types(config, spec.network.main.layers.len(), &known, |index| {
+        if has_chunks && rotates[index] { chunked } else { full }
+    });
+    if !has_chunks && types.contains(&chunked) {
         config.invalid("attention_chunk_size", "`layer_types` has layers with chunked attention");
     }
     let chunks = has_chunks.then(|| Mask::Chunked(config.length("attention_chunk_size", 8192)));
@@ -63,7 +66,7 @@ fn set_attention(config: &Config, spec: &mut ModelSpec) {
         .or("use_qk_norm", true)
         .then(|| rms_norm_eps(config) / std::mem::replace(&mut rotary.attention_factor, 1.0).powi(2));
     for (index, attention) in stack.attentions_mut() {
-        attention.scores.mask = chunks.filter(|_| chunked[index]).unwrap_or(Mask::Causal);
+        attention.scores.mask = chunks.filter(|_| types[index] == chunked).unwrap_or(Mask::Causal);
         if rotates[index] {
             let size = attention.heads().head_dim;
             attention.head_norms = eps.map(|eps| [(); 2].map(|()| VectorSlot::weightless_norm(size, eps)));

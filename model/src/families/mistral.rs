@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::common::{layer_types, set_sliding_window};
+use super::common::{set_sliding_window, sliding_layers};
 use super::llama::{Biases, with_rope};
 use super::moe::{Moe, Saved};
 use super::rotary::RopeConfig;
@@ -53,7 +53,7 @@ fn windowed(config: &Config) -> ModelSpec {
     let defaults = json!({"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072});
     let config = &config.with_defaults(defaults);
     let mut spec = with_rope(config, Biases::default());
-    let slides = layer_types(config, &spec, |_| true);
+    let slides = sliding_layers(config, &spec, |_| true);
     set_sliding_window(config, &mut spec, |index| slides[index]);
     spec
 }

@@ -51,7 +51,7 @@ mod wrappers;
 use std::collections::BTreeMap;
 
 use penstock_protocol::LoadError;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::classes::{CLASSIFIER, ENCODER, is_saved_as};
 use crate::WeightFiles;
@@ -139,6 +139,18 @@ const ENCODERS: &[(&str, Family)] = &[
     ("xlm-roberta", bert::xlm_roberta),
 ];
 
+/// Each pair has how a class's name starts, and the `model_type` that its published configs leave out.
+const UNTYPED: &[(&str, &str)] = &[("UMT5", "umt5")];
+
+/// The fields of a `config.json`, with the `model_type` that its class implies if it has none.
+pub(crate) fn with_model_type(mut fields: Map<String, Value>) -> Map<String, Value> {
+    let class = fields.get("architectures").and_then(|classes| classes[0].as_str()).unwrap_or_default();
+    if let Some(&(_, model_type)) = UNTYPED.iter().find(|(start, _)| class.starts_with(start)) {
+        fields.entry("model_type").or_insert(model_type.into());
+    }
+    fields
+}
+
 /// The stacks that a family has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FamilyKind {
@@ -184,9 +196,6 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
     if let Some(config) = [config, text].into_iter().find(|it| !is_encoder && !it.or("is_causal", true)) {
         config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
     }
-    if text.is_on("per_layer_config") && !model_type.starts_with("gemma4") {
-        text.unsupported("per_layer_config", "It reads that field only for Gemma 4.");
-    }
     if config.has("transformers_weights")
         && !WeightFiles::MODEL[..2].contains(&&*config.text("transformers_weights", ""))
     {
@@ -209,6 +218,10 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         return Err(config.finish().expect_err("a fault was just recorded"));
     };
     let mut spec = family(text);
+    // Transformers lets any family's layers override its fields.
+    if text.is_on("per_layer_config") && !text.has_read_section("per_layer_config") {
+        text.unsupported("per_layer_config", &format!("It gives all layers of {name} the same settings."));
+    }
     if is_saved_as(config, CLASSIFIER) && spec.network.head.tokens().is_some() {
         if spec.network.encoder.is_none() {
             spec = heads::with_score(config, name, spec);

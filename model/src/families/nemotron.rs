@@ -1,9 +1,9 @@
 use serde_json::json;
 
-use super::common::{Dense, FeedForward, Linear, activation, tied};
+use super::common::{Dense, FeedForward, Linear, activation, listed_layer_types, tied};
 use super::llama::{Biases, without_rope};
 use super::moe::{Moe, Saved};
-use super::recurrent::{Mamba2, Mixer, kernel_size, listed_layer_types, scan_heads};
+use super::recurrent::{Mamba2, Mixer, kernel_size, scan_heads};
 use crate::config::Config;
 use crate::spec::{self, MatrixSlot, ModelSpec, Sublayer, VectorSlot};
 

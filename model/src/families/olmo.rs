@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::common::{layer_types, set_sliding_window};
+use super::common::{set_sliding_window, sliding_layers};
 use super::llama::{Biases, add_rope, add_rope_by_layer_type, rms_norm_eps, with_rope, without_rope};
 use super::moe::Moe;
 use super::qwen::add_projection_norms;
@@ -19,7 +19,7 @@ pub(super) fn olmo2(config: &Config) -> ModelSpec {
 pub(super) fn olmo3(config: &Config) -> ModelSpec {
     let config = &config.with_defaults(json!({"sliding_window": 4096}));
     let mut spec = olmo(config);
-    let slides = layer_types(config, &spec, |index| (index + 1) % 4 != 0);
+    let slides = sliding_layers(config, &spec, |index| (index + 1) % 4 != 0);
     set_sliding_window(config, &mut spec, |index| slides[index]);
     // Transformers gives an older config's `rope_theta` to the layers with full attention alone.
     add_rope_by_layer_type(config, &mut spec, &slides, [(Some("rope_theta"), 5e5), (None, 5e5)]);

@@ -1,6 +1,6 @@
-use penstock_ops::{Mask, Norm, NormKind};
+use penstock_ops::{Attention, Mask, Norm, NormKind};
 
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, even_heads, tied};
 use crate::config::Config;
 use crate::spec::{
     Embedding, LayerLayout, MatrixSlot, Mixer, ModelSpec, Positions, SelfAttention, Sublayer, VectorSlot,
@@ -21,7 +21,7 @@ pub(super) fn opt(config: &Config) -> ModelSpec {
         let at = |module: &str| format!("model.decoder.layers.{index}.{module}");
         let square = |module: &str| Linear::new(&at(&format!("self_attn.{module}")), hidden_size, hidden_size, bias);
         let input = square("q_proj").fused_with(square("k_proj")).fused_with(square("v_proj"));
-        let attention = SelfAttention::new(input, scores(heads, Mask::Causal), square("out_proj"));
+        let attention = SelfAttention::new(input, Attention::new(heads, Mask::Causal), square("out_proj"));
         let (up, down) =
             (Linear::new(&at("fc1"), size, hidden_size, bias), Linear::new(&at("fc2"), hidden_size, size, bias));
         Layer {

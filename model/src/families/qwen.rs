@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::common::{FeedForward, layer_types, set_sliding_window};
+use super::common::{FeedForward, set_sliding_window, sliding_layers};
 use super::llama::{Biases, rms_norm_eps, with_rope};
 use super::moe::{Moe, STACKED, Saved, Stacking, qwen_moe};
 use crate::config::Config;
@@ -110,7 +110,7 @@ fn qwen(config: &Config, biases: Biases, slides: impl Fn(usize) -> bool) -> Mode
     }));
     let mut spec = with_rope(config, biases);
     if config.or("use_sliding_window", false) {
-        let slides = layer_types(config, &spec, slides);
+        let slides = sliding_layers(config, &spec, slides);
         set_sliding_window(config, &mut spec, |index| slides[index]);
     }
     spec

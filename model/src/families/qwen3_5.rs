@@ -3,12 +3,12 @@
 use penstock_ops::Activation;
 use serde_json::json;
 
-use super::common::{Linear, activation};
+use super::common::{Linear, activation, layer_types};
 use super::gemma::add_one_to_norm_weights;
 use super::llama::{Biases, add_rope, rms_norm_eps, without_rope};
 use super::moe::qwen_moe;
 use super::qwen::{add_qk_norm, has_experts, is_sparse};
-use super::recurrent::{DeltaNet, hybrid_layer_types, kernel_size, outputs_of, scan_heads};
+use super::recurrent::{DeltaNet, kernel_size, outputs_of, scan_heads};
 use super::rotary::RopeConfig;
 use crate::config::Config;
 use crate::spec::{ModelSpec, OutputGate, View};
@@ -74,7 +74,7 @@ fn hybrid(config: &Config, interleaved: bool) -> ModelSpec {
         (DeltaNet { interleaved, ..delta_net(config, spec.hidden_size()) }, &mut spec.network.main.layers);
     let period = config.size("full_attention_interval", 4);
     let usual = |index: usize| if (index + 1).is_multiple_of(period) { "full_attention" } else { "linear_attention" };
-    let types = hybrid_layer_types(config, layers.len(), &["full_attention", "linear_attention"], usual);
+    let types = layer_types(config, layers.len(), &["full_attention", "linear_attention"], usual);
     for (index, layer) in layers.iter_mut().enumerate().filter(|(index, _)| types[*index] == "linear_attention") {
         layer.mixer.body = net.build(&format!("model.layers.{index}.linear_attn"));
     }

@@ -14,38 +14,6 @@ pub(super) type Mixer = spec::Mixer<MatrixSlot, VectorSlot>;
 /// It is far above any model's, and bounds the slots that a config can ask for.
 const MAX_HEADS: usize = 1024;
 
-/// The entries of `layer_types`, in their current spelling, if the config has them. Each must be among the `known`.
-pub(super) fn listed_layer_types(config: &Config, field: &str, known: &[&'static str]) -> Option<Vec<&'static str>> {
-    let find = |name: &String| {
-        let name = match name.as_str() {
-            "mamba" => "linear_attention",
-            "attention" => "full_attention",
-            name => name,
-        };
-        known.iter().copied().find(|&known| known == name)
-    };
-    let types = config.optional::<Vec<String>>(field)?.iter().map(find).collect::<Option<Vec<_>>>();
-    if types.is_none() {
-        config.unsupported(field, &format!("For this family it implements {}.", known.join(", ")));
-    }
-    types
-}
-
-/// The type of each of so many `layers`, by `layer_types` or, without that field, by `rule`.
-pub(super) fn hybrid_layer_types(
-    config: &Config,
-    layers: usize,
-    known: &[&'static str],
-    rule: impl Fn(usize) -> &'static str,
-) -> Vec<&'static str> {
-    match listed_layer_types(config, "layer_types", known) {
-        Some(types) if types.len() == layers => return types,
-        Some(_) => config.invalid("layer_types", &format!("it must have an entry for each of the {layers} layers")),
-        None => {}
-    }
-    (0..layers).map(rule).collect()
-}
-
 pub(super) fn kernel_size(config: &Config, field: &str, default: usize) -> usize {
     config.count(field, default, MAX_HISTORY + 1)
 }

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::common::{layer_types, set_sliding_window};
+use super::common::{set_sliding_window, sliding_layers};
 use super::llama::llama;
 use crate::config::Config;
 use crate::spec::ModelSpec;
@@ -20,7 +20,7 @@ pub(super) fn smollm3(config: &Config) -> ModelSpec {
     }
     let is_plain = |index: usize| listed.get(index) == Some(&0);
     spec.network.main.attentions_mut().filter(|(index, _)| is_plain(*index)).for_each(|(_, it)| it.rotary = None);
-    let slides = layer_types(config, &spec, |index| config.or("use_sliding_window", false) && is_plain(index));
+    let slides = sliding_layers(config, &spec, |index| config.or("use_sliding_window", false) && is_plain(index));
     set_sliding_window(config, &mut spec, |index| slides[index]);
     spec
 }

@@ -1,7 +1,7 @@
-use penstock_ops::Mask;
+use penstock_ops::{Attention, Mask};
 use serde_json::json;
 
-use super::common::{Dense, FeedForward, Linear, heads, scores, set_sliding_window};
+use super::common::{Dense, FeedForward, Linear, heads, set_sliding_window};
 use super::gpt2::{ALIASES, gpt2};
 use super::llama::{Biases, with_rope};
 use crate::config::Config;
@@ -19,7 +19,7 @@ pub(super) fn gpt_bigcode(config: &Config) -> ModelSpec {
             Linear::new(&format!("transformer.h.{index}.{module}"), outputs, inputs, true)
         };
         let input = linear("attn.c_attn", hidden_size + heads.kv_width(), hidden_size).deinterleaved(heads);
-        let mut scores = scores(heads, Mask::Causal);
+        let mut scores = Attention::new(heads, Mask::Causal);
         scores.scale = if config.or("scale_attn_weights", true) { scores.scale } else { 1.0 };
         let output = linear("attn.c_proj", hidden_size, hidden_size);
         layer.mixer.body = Mixer::Attention(SelfAttention::new(input, scores, output));

@@ -4,7 +4,7 @@ use penstock_ops::{Activation, Attention, Mask, RelativeBias};
 use serde_json::json;
 
 use super::classes::{CLASSIFIER, ENCODER, is_saved_as};
-use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, scores, tied};
+use super::common::{Dense, FeedForward, Layer, Linear, Stack, activation, heads, tied};
 use super::heads::with_classification_head;
 use crate::config::Config;
 use crate::spec::{
@@ -166,7 +166,7 @@ impl T5 {
             |at: usize| VectorSlot::rms_norm(&format!("{block}.layer.{at}.layer_norm"), self.hidden_size, self.eps);
         let project = |module: &str| Linear::new(&format!("{block}.layer.{module}"), attended, self.hidden_size, false);
         let output = |module: &str| Linear::new(&format!("{block}.layer.{module}"), self.hidden_size, attended, false);
-        let unscaled = |mask: Mask| Attention { scale: 1.0, ..scores(self.heads, mask) };
+        let unscaled = |mask: Mask| Attention { scale: 1.0, ..Attention::new(self.heads, mask) };
         let biased = |table: &str, mask: Mask, block: usize| {
             let holder = if self.shares_biases { 0 } else { index };
             let name = format!("{side}.block.{holder}.layer.0.{own}.{table}.weight");

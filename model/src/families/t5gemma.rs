@@ -3,7 +3,7 @@
 use penstock_ops::{Attention, Mask};
 use serde_json::Value;
 
-use super::common::{Linear, Stack, edited, renamed, scores};
+use super::common::{Linear, Stack, edited, renamed};
 use super::gemma::{gemma2, gemma3};
 use super::llama::rms_norm_eps;
 use crate::config::Config;
@@ -29,7 +29,7 @@ pub(super) fn t5gemma(config: &Config) -> ModelSpec {
         let body = CrossAttention {
             queries: Linear::new(&at("cross_attn.q_proj"), queries, width, bias),
             source: of_source("cross_attn.k_proj").fused_with(of_source("cross_attn.v_proj")),
-            scores: Attention { scale, soft_cap, ..scores(heads, Mask::Full) },
+            scores: Attention { scale, soft_cap, ..Attention::new(heads, Mask::Full) },
             output: Linear::new(&at("cross_attn.o_proj"), width, queries, bias),
         };
         let [before, after] = ["pre_cross_attn_layernorm", "post_cross_attn_layernorm"].map(|module| {
@@ -59,7 +59,7 @@ pub(super) fn t5gemma2(config: &Config) -> ModelSpec {
             let module = format!("model.decoder.layers.{index}.self_attn.{module}");
             Linear::new(&module, heads.num_kv_heads * heads.head_dim, width, bias)
         });
-        let scores = Attention { scale, ..scores(heads, Mask::Full) };
+        let scores = Attention { scale, ..Attention::new(heads, Mask::Full) };
         attention.side = Some(Box::new(SideKeys { origin: SideOrigin::Source(keys.fused_with(values)), scores }));
     }
 

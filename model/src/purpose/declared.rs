@@ -6,7 +6,8 @@ use penstock_files::read_json;
 use penstock_protocol::{Folders, LoadError};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::{ADAPTER_CONFIG, CONFIG, Config, ConfigFile};
+use crate::config::{ADAPTER_CONFIG, CONFIG, Config};
+use crate::config_file::ConfigFile;
 use crate::families::classes::{self, CAUSAL_LM, CLASSIFIER, ENCODER, GENERATOR};
 use crate::families::{self, FamilyKind};
 use crate::{Modules, WeightFiles};

@@ -11,7 +11,7 @@ use penstock_protocol::{Folders, LoadError, Token};
 pub(crate) use self::declared::read_config;
 pub(crate) use self::saved::{check_unused, follow_saved_head, require_classifier};
 use crate::checkpoint::Checkpoint;
-use crate::config::ConfigFile;
+use crate::config_file::ConfigFile;
 use crate::families::{self, FamilyKind};
 use crate::resolver::Adapter;
 use crate::spec::{Head, Pooling};

@@ -1,11 +1,13 @@
 //! The one walk over a spec. The resolver checks every slot with it, and the loader fills them.
 
+use std::convert::Infallible;
+
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
     BranchNorms, Connection, CrossAttention, Dense, Embedding, FeedForward, Head, HyperConnections, Indexer, Latent,
-    Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, PerLayerInputs, PerLayerPiece, Pooler,
-    PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys, SideOrigin, Stack,
+    Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, Part, PerLayerInputs, PerLayerPiece,
+    Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys, SideOrigin, Stack,
     Sublayer, VectorSlot,
 };
 
@@ -282,6 +284,31 @@ fn scores<F: Fill>(node: &Attention<VectorSlot>, with: &mut F) -> Result<Attenti
     Ok(Attention { heads: node.heads, scale: node.scale, soft_cap: node.soft_cap, bias, alibi, sinks, mask: node.mask })
 }
 
+/// Copies a spec, with an edit to each part of its matrices and vectors.
+pub(crate) struct Editor<E>(pub(crate) E);
+
+impl<E: Fn(&mut Part)> Fill for Editor<E> {
+    type Matrix = MatrixSlot;
+    type Vector = VectorSlot;
+    type Error = Infallible;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<MatrixSlot, Infallible> {
+        let mut slot = slot.clone();
+        slot.parts.iter_mut().for_each(&self.0);
+        Ok(slot)
+    }
+
+    fn vector(&mut self, slot: &VectorSlot) -> Result<VectorSlot, Infallible> {
+        let mut slot = slot.clone();
+        slot.0.iter_mut().for_each(&self.0);
+        Ok(slot)
+    }
+
+    fn scalar(&mut self, _: &VectorSlot) -> Result<f32, Infallible> {
+        Ok(1.0)
+    }
+}
+
 /// Every slot of a spec, in the order of the walk.
 #[derive(Default)]
 pub struct Slots {
@@ -292,7 +319,7 @@ pub struct Slots {
 impl Fill for Slots {
     type Matrix = ();
     type Vector = ();
-    type Error = std::convert::Infallible;
+    type Error = Infallible;
 
     fn matrix(&mut self, slot: &MatrixSlot) -> Result<(), Self::Error> {
         self.matrices.push(slot.clone());
@@ -318,7 +345,7 @@ impl Network<MatrixSlot, VectorSlot> {
 }
 
 impl Slots {
-    pub fn parts(&self) -> impl Iterator<Item = &super::Part> {
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
         self.matrices.iter().flat_map(|slot| &slot.parts).chain(self.vectors.iter().flat_map(|slot| &slot.0))
     }
 }

@@ -24,6 +24,7 @@ pub use self::absent::Absent;
 pub use self::attention::{CrossAttention, Latent, QueryRank, SelfAttention, SideKeys, SideOrigin};
 pub use self::cache::CacheGroups;
 pub use self::feed_forward::{BranchNorms, Dense, FeedForward, Moe};
+pub(crate) use self::fill::Editor;
 pub use self::fill::{Fill, Slots};
 pub use self::heads::{NormSpan, OutputGate, QueryScale};
 pub use self::hyper::{Connection, HyperConnections};

@@ -1,6 +1,6 @@
 //! Checkpoints without an adapter.
 
-use penstock_model::{CONFIG, Model};
+use penstock_model::{CONFIG, Capacity, Machine, Model};
 use penstock_protocol::Folders;
 use serde_json::json;
 
@@ -128,4 +128,17 @@ fn three_faults_of_a_kind_are_spelled_out_and_the_others_counted() {
     };
     assert_eq!(missing(&["0.mlp"]), (3, None));
     assert_eq!(missing(&["0.mlp", "q_proj"]), (3, Some("2 more".into())));
+}
+
+#[test]
+fn a_weight_that_every_shard_holds_whole_is_counted_for_each() {
+    let open = || Files::recorded("qwen4-moe").open(None).unwrap();
+    let by_shard = open().shard_weight_bytes(2);
+    assert_eq!(by_shard, [0, 1].map(|rank| open().for_shard(rank, 2).weight_bytes()));
+    let spare_bytes = |shards, on_gpu| {
+        Capacity::of(&open(), None, None, Machine { memory: 1 << 30, shards, on_gpu }).unwrap().spare_bytes
+    };
+    assert_eq!(spare_bytes(2, false), (1 << 30) - by_shard[0] - by_shard[1]);
+    assert_eq!(spare_bytes(2, true), (1 << 30) - by_shard[0].max(by_shard[1]));
+    assert!(spare_bytes(2, false) < spare_bytes(1, false));
 }

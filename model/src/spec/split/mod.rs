@@ -14,9 +14,10 @@ use self::cut::{Rank, cut, split_outputs};
 use self::feed_forward::split_feed_forward;
 use self::recurrent::split_recurrent;
 use super::feed_forward::FeedForward;
+use super::fill::Editor;
 use super::layer::{Layer, Mixer};
-use super::network::{ModelSpec, Stack};
-use super::slots::{MatrixSlot, VectorSlot};
+use super::network::{ModelSpec, Network, Stack};
+use super::slots::{MatrixSlot, Part, VectorSlot};
 
 impl ModelSpec {
     /// With more shards than this, one would get no head, no feed-forward column or no token.
@@ -37,13 +38,25 @@ impl ModelSpec {
     /// Keeps only what shard `index` of `of` holds.
     pub fn split(&mut self, index: usize, of: usize) {
         assert!(index < of && of <= self.max_shards(), "there is no shard {index} of {of}");
-        let (rank, network) = (Rank { index, of }, &mut self.network);
-        network.encoder.iter_mut().chain([&mut network.main]).for_each(|stack| split_stack(stack, rank));
+        self.network.split(Rank { index, of });
+    }
+}
+
+impl Network<MatrixSlot, VectorSlot> {
+    /// A copy of what shard `index` of `of` holds.
+    pub(crate) fn of_shard(&self, index: usize, of: usize) -> Self {
+        let Ok(mut copy) = self.fill(&mut Editor(|_: &mut Part| {}));
+        copy.split(Rank { index, of });
+        copy
+    }
+
+    fn split(&mut self, rank: Rank) {
+        self.encoder.iter_mut().chain([&mut self.main]).for_each(|stack| split_stack(stack, rank));
         // A pooler is small, and stays whole.
-        let Some(head) = network.head.tokens_mut() else { return };
+        let Some(head) = self.head.tokens_mut() else { return };
         let vocab_size = head.weights.outputs();
         split_outputs(head, &[rank.share(vocab_size)]);
-        network.logit_widths = (0..of).map(|index| Rank { index, of }.share(vocab_size).len()).collect();
+        self.logit_widths = (0..rank.of).map(|index| Rank { index, ..rank }.share(vocab_size).len()).collect();
     }
 }
 
