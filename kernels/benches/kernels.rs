@@ -10,21 +10,24 @@ use std::time::{Duration, Instant};
 
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
-    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Convolution, Dtype, Epilogue, Experts,
-    Filter, Fusion, GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, Result, Routing, SampleRequest, Sampler, Scan,
-    ScanHeads, ScanRule, SharedExpert, StateBatch, StateCacheShape, States, Tensor, WeightFormat, Weights,
+    Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Codes, Convolution, Dtype, Epilogue, Experts,
+    Filter, Fusion, GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, QuantizedTensor, Result, Routing, SampleRequest,
+    Sampler, Scan, ScanHeads, ScanRule, Scheme, SharedExpert, StateBatch, StateCacheShape, States, Tensor,
+    WeightFormat, WeightPart, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
 const TIME: Duration = Duration::from_millis(500);
 
-/// Name, outputs, inputs and fusion: the first feed-forward matrix of SmolLM2-135M and of MiniLM, T5's attention, and
-/// BART's second.
-const MATRICES: [(&str, usize, usize, Fusion); 4] = [
+/// Name, outputs, inputs and fusion: the first feed-forward matrix of SmolLM2-135M and of MiniLM, T5's attention, BART's
+/// second, and the feed-forward matrices of Llama 3.2 1B.
+const MATRICES: [(&str, usize, usize, Fusion); 6] = [
     ("3072x576", 3072, 576, Fusion::Gated),
     ("1536x384", 1536, 384, Fusion::Stacked),
     ("768x768", 768, 768, Fusion::Stacked),
     ("1024x4096", 1024, 4096, Fusion::Stacked),
+    ("16384x2048", 16384, 2048, Fusion::Gated),
+    ("2048x8192", 2048, 8192, Fusion::Stacked),
 ];
 /// Float32 in an encoder's layer, which can pass the multipliers' peak where adders take some of the work.
 const LAYER: &str = "layer";
@@ -52,7 +55,10 @@ fn main() -> Result<()> {
     let rates = best(|| [(bench.bandwidth)(), cpu.float_rate(), cpu.sixteen_bit_rate(), cpu.integer_rate()]);
     let [bytes, floats, short, integers] = rates.map(|rate| rate / 1e9);
     println!("{}: {bytes:.1} GB/s; GOP/s: float32 {floats:.0}, 16-bit {short:.0}, int8 {integers:.0}", isa());
-    for weights in WEIGHTS {
+    let made = WEIGHTS.map(|(name, dtype, bits)| Form { name, dtype, bits, scheme: None });
+    let saved =
+        Scheme::SAMPLES.map(|(name, scheme)| Form { name, dtype: Dtype::F16, bits: None, scheme: Some(scheme) });
+    for weights in made.into_iter().chain(saved) {
         MATRICES.into_iter().try_for_each(|matrix| bench.matmul(weights, matrix))?;
         bench.experts(weights)?;
     }
@@ -103,11 +109,42 @@ fn best<const N: usize>(mut rates: impl FnMut() -> [f64; N]) -> [f64; N] {
     best
 }
 
-fn peak_for(dtype: Dtype, bits: Option<Bits>) -> Peak {
-    match bits {
-        Some(_) => Cpu::integer_rate,
-        None if dtype != Dtype::F32 => Cpu::sixteen_bit_rate,
-        None => Cpu::float_rate,
+/// How a matrix is held. With a scheme, it was saved quantized.
+#[derive(Clone, Copy)]
+struct Form {
+    name: &'static str,
+    dtype: Dtype,
+    bits: Option<Bits>,
+    scheme: Option<Scheme>,
+}
+
+impl Form {
+    fn format(self) -> WeightFormat {
+        match self.name {
+            LAYER => WeightFormat::FloatWithoutOutliers(self.dtype),
+            _ => WeightFormat::new(self.dtype, self.bits),
+        }
+    }
+
+    fn part(self, outputs: usize, inputs: usize) -> WeightPart {
+        match self.scheme {
+            Some(scheme) => QuantizedTensor::random(scheme, outputs, inputs, 0.5, 0).into(),
+            None => Tensor::new(values(outputs * inputs), inputs).to_dtype(self.dtype).into(),
+        }
+    }
+
+    fn row_bytes(self, inputs: usize) -> usize {
+        self.scheme.map_or_else(|| self.format().row_bytes(inputs, false), |scheme| scheme.row_bytes(inputs))
+    }
+
+    fn peak(self) -> Peak {
+        match self.scheme.map(|scheme| scheme.codes) {
+            Some(Codes::E4m3 | Codes::E5m2) => Cpu::float_rate,
+            Some(_) => Cpu::integer_rate,
+            None if self.bits.is_some() => Cpu::integer_rate,
+            None if self.dtype != Dtype::F32 => Cpu::sixteen_bit_rate,
+            None => Cpu::float_rate,
+        }
     }
 }
 
@@ -145,31 +182,26 @@ impl Bench<'_> {
         println!("{name:36} {:5.0} GOP/s {:5.1} GB/s {:4.0}% of {bound}", operations / 1e9, bytes / 1e9, 100.0 * share);
     }
 
-    fn matmul(
-        &mut self,
-        (kind, dtype, bits): (&str, Dtype, Option<Bits>),
-        (shape, outputs, inputs, fusion): (&str, usize, usize, Fusion),
-    ) -> Result<()> {
-        let name = |rows: &usize| format!("matmul {kind} {shape} {rows} rows");
+    fn matmul(&mut self, form: Form, (shape, outputs, inputs, fusion): (&str, usize, usize, Fusion)) -> Result<()> {
+        let name = |rows: &usize| format!("matmul {} {shape} {rows} rows", form.name);
         let wanted: Vec<usize> = ROWS.into_iter().filter(|rows| self.wants(&name(rows))).collect();
         if wanted.is_empty() {
             return Ok(());
         }
-        let format =
-            if kind == LAYER { WeightFormat::FloatWithoutOutliers(dtype) } else { WeightFormat::new(dtype, bits) };
-        let (cpu, bytes) = (new_cpu()?, outputs * format.row_bytes(inputs, false));
+        let (cpu, format, bytes) = (new_cpu()?, form.format(), outputs * form.row_bytes(inputs));
         let (parts, activation) =
             if fusion == Fusion::Gated { (2, Activation::Silu) } else { (1, Activation::Identity) };
-        let parts = vec![Tensor::new(values(outputs / parts * inputs), inputs).to_dtype(dtype); parts];
+        let parts = vec![form.part(outputs / parts, inputs); parts];
         let matrix = |_| cpu.matrix(Weights::new(&parts, fusion, format));
-        let matrices = cpu.step(|| (0..PASS_BYTES / bytes).map(matrix).collect::<Result<Vec<_>>>())?;
+        let matrices = cpu.step(|| (0..PASS_BYTES.div_ceil(bytes)).map(matrix).collect::<Result<Vec<_>>>())?;
         for rows in wanted {
             let (input, mut output) = (filled(&cpu, rows, inputs)?, cpu.buffer(rows, outputs)?);
             // Hundreds of rows take long, and hardly wait for memory.
-            let mut passes = matrices.chunks_exact(if rows > 100 { 4 } else { matrices.len() }).cycle().peekable();
+            let mut passes =
+                matrices.chunks_exact(matrices.len().min(if rows > 100 { 4 } else { usize::MAX })).cycle().peekable();
             let work =
                 [2 * rows * outputs * inputs, bytes].map(|each| each * passes.peek().map_or(0, |pass| pass.len()));
-            self.report(&name(&rows), &cpu, work, peak_for(dtype, bits), || {
+            self.report(&name(&rows), &cpu, work, form.peak(), || {
                 let mut matrices = passes.next().into_iter().flatten();
                 matrices
                     .try_for_each(|matrix| cpu.matmul(&input, matrix, Epilogue { bias: None, activation }, &mut output))
@@ -179,22 +211,22 @@ impl Bench<'_> {
     }
 
     /// Experts of Qwen3.5-35B-A3B's shape. The rows take turns, so a pass reads each expert and gives all as many rows.
-    fn experts(&mut self, (kind, dtype, bits): (&str, Dtype, Option<Bits>)) -> Result<()> {
+    fn experts(&mut self, form: Form) -> Result<()> {
         let (count, top_k, width, inner) = (64, 8, 2048, 512);
-        let name = |rows: &usize| format!("experts {kind} {rows} rows");
+        let name = |rows: &usize| format!("experts {} {rows} rows", form.name);
         let wanted: Vec<usize> =
-            [1, 8, 128].into_iter().filter(|rows| kind != LAYER && self.wants(&name(rows))).collect();
+            [1, 8, 128].into_iter().filter(|rows| form.name != LAYER && self.wants(&name(rows))).collect();
         if wanted.is_empty() {
             return Ok(());
         }
-        let (cpu, format) = (new_cpu()?, WeightFormat::new(dtype, bits));
-        let [up, down] = [width, inner].map(|inputs| Tensor::new(values(inner * width), inputs).to_dtype(dtype));
+        let (cpu, format) = (new_cpu()?, form.format());
+        let [up, down] = [form.part(inner, width), form.part(width, inner)];
         let (up, down) = ([up.clone(), up], [down]);
-        let matrix = |parts: &[Tensor], fusion| cpu.matrix(Weights::new(parts, fusion, format)).map(Arc::new);
+        let matrix = |parts: &[WeightPart], fusion| cpu.matrix(Weights::new(parts, fusion, format)).map(Arc::new);
         let expert = |_| Ok([matrix(&up, Fusion::Gated)?, matrix(&down, Fusion::Stacked)?]);
         let (weights, routing) =
             (&cpu.step(|| (0..count).map(expert).collect::<Result<Vec<_>>>())?, &Routing::top(top_k));
-        let bytes = count * (2 * inner * format.row_bytes(width, false) + width * format.row_bytes(inner, false));
+        let bytes = count * (2 * inner * form.row_bytes(width) + width * form.row_bytes(inner));
         for rows in wanted {
             let (input, mut output, turns) = (filled(&cpu, rows, width)?, cpu.buffer(rows, width)?, count / top_k);
             let logits_of = |first: usize| {
@@ -204,7 +236,7 @@ impl Bench<'_> {
             };
             let calls = (0..turns.div_ceil(rows)).map(logits_of).collect::<Result<Vec<_>>>()?;
             let operations = 2 * calls.len() * rows * top_k * 3 * inner * width;
-            self.report(&name(&rows), &cpu, [operations, bytes], peak_for(dtype, bits), || {
+            self.report(&name(&rows), &cpu, [operations, bytes], form.peak(), || {
                 calls.iter().try_for_each(|logits| {
                     let (activation, shared) = (Activation::Silu, SharedExpert::None);
                     cpu.experts(

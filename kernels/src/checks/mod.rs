@@ -14,6 +14,7 @@ mod quantized;
 mod recurrent;
 mod rows;
 mod sample;
+mod saved;
 mod sparse;
 mod streams;
 mod values;
@@ -22,6 +23,7 @@ use self::case::{Case, run_cases};
 pub use self::case::{Passed, Subject, Verdict};
 pub use self::generator::Plan;
 pub use self::quantized::{Quantized, check_quantized_matmuls};
+pub use self::saved::Saved;
 use crate::{Backend, MatmulShape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -105,7 +105,7 @@ impl Backend for Cpu {
     fn matrix(&self, weights: Weights) -> Result<Matrix> {
         let Weights { fusion, format, norm_weight, .. } = weights;
         let Some(parts) = &weights.floats() else {
-            return Err(crate::Error::Unsupported("the CPU cannot hold weights that were saved quantized".into()));
+            return Matrix::packed(&self.context, weights);
         };
         // Winograd's inner product pays only if padding the inputs to whole blocks adds little work.
         let inputs = parts[0].columns();

@@ -9,6 +9,7 @@ mod integers;
 mod layers;
 mod moe;
 mod sampling;
+mod saved;
 mod storing;
 
 use std::env;
@@ -20,7 +21,8 @@ use penstock_kernels::{Dtype, Fusion, MatmulShape};
 /// It leaves out `avx512-zen`, which differs from the next set only in using Winograd's inner product for a layer's
 /// matrix.
 fn instruction_sets() -> Vec<Isa> {
-    all_instruction_sets().into_iter().filter(|isa| isa.name() != "avx512-zen").collect()
+    let all = all_instruction_sets();
+    all.iter().copied().filter(|isa| isa.name() != "avx512-zen" || all.len() == 1).collect()
 }
 
 fn all_instruction_sets() -> Vec<Isa> {

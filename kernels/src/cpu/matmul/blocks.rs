@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::tile::Microkernel;
+use super::kernel::{Kernel, Place};
+use crate::cpu::matrix::Shape;
 use crate::cpu::memory::{Buffer, Scratch, Shared};
 use crate::cpu::thread_pool::{ThreadPool, share};
 
@@ -23,12 +24,12 @@ pub(super) struct Blocks<'a, R> {
     row_len: usize,
 }
 
-impl<'a, R: Microkernel> Blocks<'a, R> {
-    /// `input` has at least one row, and each row has this many `steps`.
-    pub(super) fn new(kernel: R, input: &'a Buffer, steps: usize) -> Self {
+impl<'a, R: Kernel> Blocks<'a, R> {
+    /// `input` has at least one row.
+    pub(super) fn new(kernel: R, input: &'a Buffer, shape: Shape) -> Self {
         let all = input.rows();
         let rows = all.div_ceil(all.div_ceil(BLOCK_ROWS)).next_multiple_of(R::TILE_ROWS).min(all);
-        Self { kernel, input, rows, row_len: steps.div_ceil(R::SLICE) * R::ROW_WORDS }
+        Self { kernel, input, rows, row_len: kernel.row_len(shape) }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -65,19 +66,12 @@ impl<'a, R: Microkernel> Blocks<'a, R> {
     /// # Safety
     /// Nothing else uses these rows' places meanwhile.
     unsafe fn pack(&self, rows: Range<usize>, first: usize, to: &Shared<f32>, scratch: &mut Scratch) {
-        self.kernel.enter(
-            #[inline(always)]
-            || {
-                for row in rows {
-                    let block = self.rows_of(row / self.rows);
-                    let start = |slice: usize| {
-                        (block.start - first) * self.row_len + (slice * block.len() + row - block.start) * R::ROW_WORDS
-                    };
-                    // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
-                    let place = |slice| unsafe { to.part(start(slice), R::ROW_WORDS) };
-                    self.kernel.pack(self.input.row(row), scratch, place);
-                }
-            },
-        )
+        for row in rows {
+            let block = self.rows_of(row / self.rows);
+            let place =
+                Place { to, start: (block.start - first) * self.row_len, row: row - block.start, rows: block.len() };
+            // SAFETY: the caller's promise.
+            unsafe { self.kernel.pack_row(self.input.row(row), scratch, place) };
+        }
     }
 }

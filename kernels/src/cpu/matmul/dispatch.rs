@@ -5,17 +5,16 @@ use half::{bf16, f16};
 use super::fixed::Fixed;
 use super::floats::Floats;
 use super::integers::Integers;
-use super::tile::Microkernel;
+use super::kernel::{FOREIGN, Kernel};
+use super::packed::PackedKernel;
 use super::winograd::Winograd;
 use crate::cpu::matrix::{Format, Matrix};
 use crate::cpu::simd::{Isa, with_dots, with_pair_dots, with_simd};
 use crate::{Bits, Dtype};
 
-pub(super) const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
-
 /// Work that is written once for every microkernel.
 pub(super) trait Work {
-    fn run<R: Microkernel>(self, kernel: R);
+    fn run<R: Kernel>(self, kernel: R);
 }
 
 /// Does the `work` with the microkernel for the format of `weights`.
@@ -24,6 +23,7 @@ pub(super) fn with_microkernel(isa: Isa, weights: &Matrix, work: impl Work) {
     match weights.shape.format {
         Format::Fixed => with_pair_dots!(isa, |d| work.run(Fixed::<_, false>(d)), panic!("{FOREIGN}")),
         Format::Compact => with_pair_dots!(isa, |d| work.run(Fixed::<_, true>(d)), panic!("{FOREIGN}")),
+        Format::Packed { .. } => with_simd!(isa, |s| work.run(PackedKernel { s, isa, packed: &weights.packed })),
         Format::Winograd => match isa.vectors() {
             #[cfg(target_arch = "x86_64")]
             crate::cpu::simd::Vectors::Avx512(s) => work.run(Winograd(s)),

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::blocks::{BLOCK_ROWS, OWN_BLOCK};
 use super::dispatch::{Work, with_microkernel};
+use super::kernel::{Kernel, Place};
 use super::task::{Matmul, Task, most_panels};
-use super::tile::{Microkernel, streams_for};
 use crate::Activation;
 use crate::cpu::context::Context;
 use crate::cpu::matrix::Matrix;
@@ -97,30 +97,25 @@ struct Run<'a> {
 }
 
 impl Work for Run<'_> {
-    fn run<R: Microkernel>(self, kernel: R) {
+    fn run<R: Kernel>(self, kernel: R) {
         let Self { of, group: Group { expert, rows }, index, runs, is_packed, block, scratch, output } = self;
         let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
         let matmul = Matmul::new(of.input, &of.experts[*expert][of.projection], bias, of.activation);
         matmul.check::<R>();
 
         let shape = matmul.shape;
-        let activations = block.take(rows.len() * shape.steps().div_ceil(R::SLICE) * R::ROW_WORDS);
+        let activations = block.take(rows.len() * kernel.row_len(shape));
         if !is_packed {
-            let to = Shared::new(activations);
-            kernel.enter(
-                #[inline(always)]
-                || {
-                    for (own, row) in rows.clone().enumerate() {
-                        // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
-                        let place = |slice| unsafe { to.part((slice * rows.len() + own) * R::ROW_WORDS, R::ROW_WORDS) };
-                        kernel.pack(of.input.row(of.sources.map_or(row, |it| it[row] as usize)), scratch, place);
-                    }
-                },
-            );
+            let to = &Shared::new(activations);
+            for (own, row) in rows.clone().enumerate() {
+                let row = of.input.row(of.sources.map_or(row, |it| it[row] as usize));
+                // SAFETY: the block is borrowed exclusively.
+                unsafe { kernel.pack_row(row, scratch, Place { to, start: 0, row: own, rows: rows.len() }) };
+            }
         }
 
         // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
-        let streams = streams_for::<R::S>(rows.len());
+        let streams = R::streams(rows.len());
         let unit = streams * shape.panels_per_vector();
         let units = share(shape.panels().div_ceil(unit), runs, index);
         if !units.is_empty() {

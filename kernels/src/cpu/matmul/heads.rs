@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::blocks::{BLOCK_ROWS, OWN_BLOCK};
-use super::dispatch::{FOREIGN, Work, with_microkernel};
+use super::dispatch::{Work, with_microkernel};
+use super::kernel::{Kernel, Place};
 use super::task::{Matmul, Task, most_panels};
-use super::tile::{Microkernel, streams_for};
 use crate::cpu::context::Context;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
-use crate::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::simd::MAX_LANES;
 use crate::cpu::thread_pool::share;
 use crate::{Activation, Fusion};
 
@@ -46,29 +46,23 @@ struct Head<'a> {
 }
 
 impl Work for Head<'_> {
-    fn run<R: Microkernel>(self, kernel: R) {
+    fn run<R: Kernel>(self, kernel: R) {
         let Self { input, matrix, head, size, rows, block, scratch, output } = self;
         let (shape, count) = (matrix.shape, rows.len());
-        assert!(shape.lanes == R::S::LANES && shape.panel_len() == R::words(shape.steps()), "{FOREIGN}");
+        R::check(shape);
         let parts = |row: usize| input.row(row)[head * size..][..size].split_at(shape.inputs);
 
         // The epilogue stores whole vectors, which would reach into the next head, so it gets rows of its own.
         let stride = shape.outputs.next_multiple_of(MAX_LANES);
-        let packed_len = count * shape.steps().div_ceil(R::SLICE) * R::ROW_WORDS;
+        let packed_len = count * kernel.row_len(shape);
         let (products, packed) = block.take(count * stride + packed_len).split_at_mut(count * stride);
-        let to = Shared::new(packed);
-        kernel.enter(
-            #[inline(always)]
-            || {
-                for (own, row) in rows.clone().enumerate() {
-                    // SAFETY: each slice of each row has a place of its own, which `pack` asks for once.
-                    let place = |slice| unsafe { to.part((slice * count + own) * R::ROW_WORDS, R::ROW_WORDS) };
-                    kernel.pack(parts(row).0, scratch, place);
-                }
-            },
-        );
+        let to = &Shared::new(packed);
+        for (own, row) in rows.clone().enumerate() {
+            // SAFETY: the block is borrowed exclusively.
+            unsafe { kernel.pack_row(parts(row).0, scratch, Place { to, start: 0, row: own, rows: count }) };
+        }
 
-        let (matmul, streams) = (Matmul::new(input, matrix, None, Activation::Identity), streams_for::<R::S>(count));
+        let (matmul, streams) = (Matmul::new(input, matrix, None, Activation::Identity), R::streams(count));
         let run = most_panels(shape, count).max(1).next_multiple_of(streams);
         for first in (0..shape.panels()).step_by(run) {
             let task = Task::new::<R::S>(0..count, first..shape.panels().min(first + run), streams, packed);

@@ -11,16 +11,19 @@ mod floats;
 mod grouped;
 mod heads;
 mod integers;
+mod kernel;
+mod packed;
 mod task;
 mod tile;
 mod winograd;
 
 use self::blocks::{Blocks, OWN_BLOCK};
-use self::dispatch::{FOREIGN, Work, with_microkernel};
+use self::dispatch::{Work, with_microkernel};
 pub(super) use self::grouped::{Group, Grouped};
 pub(super) use self::heads::multiply_heads;
+use self::kernel::Kernel;
 use self::task::{Matmul, Task, most_panels};
-use self::tile::{Microkernel, Prefetch, Tile, streams_for};
+use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
 use super::matrix::Matrix;
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
@@ -50,20 +53,20 @@ struct Whole<'a> {
 }
 
 impl Work for Whole<'_> {
-    fn run<R: Microkernel>(self, kernel: R) {
+    fn run<R: Kernel>(self, kernel: R) {
         self.matmul.run(kernel, self.context, self.output);
     }
 }
 
 impl Matmul<'_> {
-    fn check<R: Microkernel>(&self) {
+    fn check<R: Kernel>(&self) {
         let shape = self.shape;
         assert_eq!(self.input.width(), shape.inputs, "matmul: the input's width is not the matrix's");
-        assert!(shape.lanes == R::S::LANES && shape.panel_len() == R::words(shape.steps()), "{FOREIGN}");
+        R::check(shape);
         assert!(self.bias.is_none_or(|bias| bias.len() == shape.outputs * shape.panels_per_vector()));
     }
 
-    fn run<R: Microkernel>(&self, kernel: R, context: &Context, output: &mut Buffer) {
+    fn run<R: Kernel>(&self, kernel: R, context: &Context, output: &mut Buffer) {
         let (shape, rows, pool) = (self.shape, self.input.rows(), &context.pool);
         self.check::<R>();
         output.reshape(rows, shape.outputs);
@@ -72,12 +75,11 @@ impl Matmul<'_> {
         }
 
         // A thread that has blocks to itself packs each as it comes to it, and so finds it in its own cache.
-        let (blocks, shared) =
-            (Blocks::new(kernel, self.input, shape.steps()), &mut context.packed_activations.borrow_mut());
+        let (blocks, shared) = (Blocks::new(kernel, self.input, shape), &mut context.packed_activations.borrow_mut());
         let shared = (blocks.count() < pool.threads()).then(|| blocks.pack_all(pool, shared));
 
         // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
-        let streams = streams_for::<R::S>(rows);
+        let streams = R::streams(rows);
         let unit = streams * shape.panels_per_vector();
         let units = shape.panels().div_ceil(unit);
         let most_panels = most_panels(shape, blocks.rows);
@@ -109,12 +111,12 @@ impl Matmul<'_> {
 
     /// # Safety
     /// No other task has these rows and panels.
-    unsafe fn run_task<R: Microkernel>(&self, kernel: R, task: &Task, scratch: &mut Scratch, output: &SharedRows) {
-        let widened_len = task.streams * R::Wide::words(R::SLICE);
+    unsafe fn run_task<R: Kernel>(&self, kernel: R, task: &Task, scratch: &mut Scratch, output: &SharedRows) {
+        let widened_len = R::spare_len(task.streams);
         let (widened, sums) = scratch.take(widened_len + task.rows.len() * task.sums_stride).split_at_mut(widened_len);
-        self.sum(kernel, task, widened, sums);
+        kernel.sum_task(self, task, widened, sums);
         // SAFETY: the caller's promise.
-        unsafe { self.finish(kernel.simd(), task, sums, output) };
+        unsafe { self.finish(kernel.vectors(), task, sums, output) };
     }
 
     fn sum<R: Microkernel>(&self, kernel: R, task: &Task, widened: &mut [f32], sums: &mut [f32]) {

@@ -48,8 +48,9 @@ impl<'a> Task<'a> {
         streams: usize,
         activations: &'a [f32],
     ) -> Self {
-        // An odd number of cache lines keeps the rows out of each other's cache sets.
-        let sums_stride = ((panels.len() * S::LANES).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        // There is room for whole tiles of both parts of a gated matrix. An odd number of cache lines keeps the rows out
+        // of each other's cache sets.
+        let sums_stride = ((panels.len().next_multiple_of(2 * streams) * S::LANES).div_ceil(MAX_LANES) | 1) * MAX_LANES;
         Self { rows, panels, streams, activations, sums_stride }
     }
 }

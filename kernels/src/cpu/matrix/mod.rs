@@ -7,11 +7,13 @@ pub(crate) mod compact;
 pub(crate) mod fixed;
 pub(crate) mod floats;
 pub(crate) mod integers;
+pub(crate) mod packed;
 mod smoothing;
 pub(crate) mod winograd;
 
 use half::{bf16, f16};
 
+use self::packed::Packed;
 use super::context::Context;
 use super::memory::{Buffer, Region, Scratch, Shared};
 use super::quantize;
@@ -23,6 +25,7 @@ pub struct Matrix {
     pub(crate) shape: Shape,
     /// The smoothing factors of a quantized matrix: what each input's weights were divided by.
     pub(crate) factors: Vec<f32>,
+    pub(crate) packed: Packed,
 }
 
 /// The weight format of a panel.
@@ -33,6 +36,10 @@ pub(crate) enum Format {
     Fixed,
     Compact,
     Integers(Bits),
+    /// Weights that were saved quantized. Each part has panels of its own length, and this is their mean.
+    Packed {
+        panel_len: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -46,6 +53,20 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// `dims` has the outputs and the inputs of each part.
+    fn new(dims: &[(usize, usize)], fusion: Fusion, lanes: usize, format: Format) -> Self {
+        let (first_outputs, inputs) = dims[0];
+        assert!(inputs > 0 && dims.iter().all(|part| part.1 == inputs), "fused parts must read one input");
+        let outputs = match fusion {
+            Fusion::Stacked => dims.iter().map(|part| part.0).sum(),
+            Fusion::Gated => {
+                assert!(dims.len() == 2 && dims[0] == dims[1], "a gated matrix has two parts of one shape");
+                first_outputs
+            }
+        };
+        Self { outputs, inputs, fusion, lanes, format }
+    }
+
     /// How many panels make one vector of the output.
     pub(crate) fn panels_per_vector(&self) -> usize {
         match self.fusion {
@@ -65,6 +86,7 @@ impl Shape {
             Format::Winograd => self.inputs.div_ceil(winograd::BLOCK) * self.lanes,
             Format::Fixed | Format::Compact => self.inputs.div_ceil(2).next_multiple_of(self.lanes),
             Format::Integers(_) => self.inputs.div_ceil(quantize::GROUP),
+            Format::Packed { .. } => unreachable!("each part has steps of its own"),
         }
     }
 
@@ -76,6 +98,7 @@ impl Shape {
                 Format::Fixed => fixed::vectors(self.steps()),
                 Format::Compact => compact::vectors(self.steps()),
                 Format::Integers(bits) => integers::vectors(bits, self.steps()),
+                Format::Packed { panel_len } => return panel_len,
             }
     }
 
@@ -165,20 +188,12 @@ impl Matrix {
 
     fn zeroed(context: &Context, parts: &[Tensor], fusion: Fusion, format: Format) -> Result<Self> {
         let dims = Vec::from_iter(parts.iter().map(|part| (part.rows(), part.columns())));
-        let (first_outputs, inputs) = dims[0];
-        assert!(inputs > 0 && dims.iter().all(|part| part.1 == inputs), "fused parts must read one input");
-        let outputs = match fusion {
-            Fusion::Stacked => dims.iter().map(|part| part.0).sum(),
-            Fusion::Gated => {
-                assert!(dims.len() == 2 && dims[0] == dims[1], "a gated matrix has two parts of one shape");
-                first_outputs
-            }
-        };
-        let shape = Shape { outputs, inputs, fusion, lanes: context.isa.lanes(), format };
+        let shape = Shape::new(&dims, fusion, context.isa.lanes(), format);
         Ok(Self {
             words: context.weights.borrow_mut().take(shape.panels() * shape.panel_len())?,
             shape,
             factors: Vec::new(),
+            packed: Packed::default(),
         })
     }
 
@@ -226,15 +241,18 @@ impl Matrix {
                     continue;
                 }
                 let (panel, lane) = shape.lane_of(0, 0, ids[row] as usize);
-                let panel = &self.words[panel * shape.panel_len()..][..shape.panel_len()];
+                let panel = || &self.words[panel * shape.panel_len()..][..shape.panel_len()];
                 match shape.format {
-                    Format::Floats(Dtype::F32) => floats::read_lane::<f32>(shape.lanes, panel, lane, to),
-                    Format::Floats(Dtype::Bf16) => floats::read_lane::<bf16>(shape.lanes, panel, lane, to),
-                    Format::Floats(Dtype::F16) => floats::read_lane::<f16>(shape.lanes, panel, lane, to),
+                    Format::Floats(Dtype::F32) => floats::read_lane::<f32>(shape.lanes, panel(), lane, to),
+                    Format::Floats(Dtype::Bf16) => floats::read_lane::<bf16>(shape.lanes, panel(), lane, to),
+                    Format::Floats(Dtype::F16) => floats::read_lane::<f16>(shape.lanes, panel(), lane, to),
                     Format::Winograd => unreachable!("an embedding table is never packed for Winograd"),
-                    Format::Fixed => fixed::read_lane(shape.lanes, panel, lane, to),
-                    Format::Compact => compact::read_lane(shape.lanes, panel, lane, to),
-                    Format::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel, lane, to)),
+                    Format::Fixed => fixed::read_lane(shape.lanes, panel(), lane, to),
+                    Format::Compact => compact::read_lane(shape.lanes, panel(), lane, to),
+                    Format::Integers(bits) => with_dots!(isa, |d| integers::read_lane(d, bits, panel(), lane, to)),
+                    Format::Packed { .. } => {
+                        with_simd!(isa, |s| self.packed.read_row(s, &self.words, ids[row] as usize, to))
+                    }
                 }
                 to.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
                 to.iter_mut().for_each(|value| *value *= scale);

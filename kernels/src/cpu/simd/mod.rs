@@ -4,6 +4,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bytes;
 mod interleaved;
 mod isa;
 #[cfg(target_arch = "aarch64")]
@@ -14,6 +15,7 @@ mod traits;
 #[cfg(target_arch = "x86_64")]
 mod x86_dots;
 
+pub(crate) use self::bytes::Bytes;
 pub(crate) use self::interleaved::{INTERLEAVE, Interleaved};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Proof, Vectors, with_dots, with_pair_dots, with_simd};

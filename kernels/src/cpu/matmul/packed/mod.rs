@@ -1,0 +1,200 @@
+//! The matmul for weights that were saved quantized.
+//!
+//! The scales of a tile's slice are first expanded to float32, so the loops over codes know nothing of how those were
+//! saved. A lone row unpacks the codes as it multiplies them. Several rows unpack them once, to bytes or to floats, and
+//! share one loop for all forms. Both ways do the same arithmetic, so a row's result does not depend on its batch.
+
+mod activations;
+mod floats;
+mod integers;
+
+use super::PASS_WORDS;
+use super::kernel::{FOREIGN, Kernel, Place};
+use super::task::{Matmul, Task};
+use super::tile::Prefetch;
+use crate::cpu::matrix::Shape;
+use crate::cpu::matrix::packed::layout::{GRAINS, Layout, SLICE, Slice};
+use crate::cpu::matrix::packed::{Input, Packed, Part, STREAMS};
+use crate::cpu::memory::{CACHE_LINE, Scratch};
+use crate::cpu::simd::{Bytes, Isa, Simd, with_dots};
+
+/// The words of a tile's unpacked weights, which stay in the first-level cache.
+const UNPACKED_WORDS: usize = 4096;
+/// Each stream is prefetched a slice ahead, and at least this many words.
+const LEAST_AHEAD: usize = 512;
+
+#[derive(Clone, Copy)]
+pub(super) struct PackedKernel<'a, S> {
+    pub(super) s: S,
+    pub(super) isa: Isa,
+    pub(super) packed: &'a Packed,
+}
+
+/// One slice of [`STREAMS`] panels, and all of a task's rows.
+struct Strip<'a> {
+    layout: &'a Layout,
+    slice: Slice,
+    /// It starts with the first panel, and ends with the last one.
+    panels: &'a [f32],
+    /// Words between two of the panels.
+    stride: usize,
+    rows: usize,
+    activations: &'a [f32],
+    /// They start with the first panel's, and are added to.
+    sums: &'a mut [f32],
+    /// Values between the sums of two rows, and of two panels.
+    sums_strides: [usize; 2],
+    /// For each group and then each panel, a vector of scales and one of offsets.
+    scales: &'a mut [f32],
+    unpacked: &'a mut [f32],
+    /// The first panel's words to prefetch.
+    ahead: *const f32,
+}
+
+/// Values between the expanded scales of two groups.
+const fn group_stride<S: Simd>() -> usize {
+    2 * STREAMS * S::LANES
+}
+
+impl Strip<'_> {
+    fn expand_scales<S: Bytes>(&mut self, s: S, factor: f32) {
+        let Slice { header, codes, groups, .. } = self.slice;
+        for stream in 0..STREAMS {
+            let (header, to) =
+                (&self.panels[stream * self.stride..][header..codes], &mut self.scales[2 * stream * S::LANES..]);
+            self.layout.expand_header(s, header, groups, factor, to, group_stride::<S>());
+        }
+    }
+
+    /// Spreads the prefetching of a slice's worth of words over so many `turns`.
+    fn prefetch(&self, turns: usize) -> Prefetch {
+        let bytes = ((self.slice.end - self.slice.header) * size_of::<f32>()).div_ceil(turns);
+        let count = bytes.div_ceil(CACHE_LINE);
+        let stream_bytes = self.stride * size_of::<f32>();
+        Prefetch { start: self.ahead.cast(), stream_bytes, count, step_bytes: bytes.div_ceil(count) }
+    }
+}
+
+/// Takes one of the turns of [`Strip::prefetch`].
+#[inline(always)]
+fn prefetch_turn(ahead: &mut Prefetch) {
+    for _ in 0..ahead.count {
+        ahead.next::<STREAMS>();
+    }
+}
+
+/// The panels that a tile of so many rows multiplies at once. Sixteen registers hold the sums of only two.
+const fn tile_width<S: Simd>(rows: usize) -> usize {
+    if rows > 2 && S::TILE_VECTORS == 2 { STREAMS / 2 } else { STREAMS }
+}
+
+/// The words of a slice of a packed row.
+fn slice_words(input: &Input) -> usize {
+    if input.rounding.is_some() { activations::WORDS } else { floats::WORDS }
+}
+
+fn row_words(inputs: &[Input]) -> usize {
+    inputs.iter().map(|input| input.grouping.slices() * slice_words(input)).sum()
+}
+
+impl<S: Bytes> Kernel for PackedKernel<'_, S> {
+    type S = S;
+    const TILE_ROWS: usize = integers::TILE_ROWS;
+    const PACKING: usize = 4;
+
+    fn vectors(self) -> S {
+        self.s
+    }
+
+    fn check(shape: Shape) {
+        assert_eq!(shape.lanes, S::LANES, "{FOREIGN}");
+    }
+
+    fn streams(_: usize) -> usize {
+        STREAMS
+    }
+
+    fn row_len(self, _: Shape) -> usize {
+        row_words(&self.packed.inputs)
+    }
+
+    fn spare_len(_: usize) -> usize {
+        GRAINS * group_stride::<S>() + UNPACKED_WORDS
+    }
+
+    unsafe fn pack_row(self, row: &[f32], _: &mut Scratch, mut place: Place) {
+        for input in &self.packed.inputs {
+            let (grouping, words) = (&input.grouping, slice_words(input));
+            for slice in 0..grouping.slices() {
+                // SAFETY: each slice of each input has a place of its own, and the row is the caller's.
+                let (to, columns) = (unsafe { place.of(slice, words) }, grouping.columns_of(slice));
+                let Some(rounding) = input.rounding else {
+                    activations::gather(row, input, columns, &mut to[..SLICE]);
+                    continue;
+                };
+                let mut values = [0.0; SLICE];
+                activations::gather(row, input, columns.clone(), &mut values);
+                with_dots!(self.isa, |d| activations::quantize(d, rounding, grouping, &mut values, columns.len(), to));
+            }
+            place.start += grouping.slices() * words * place.rows;
+        }
+    }
+
+    fn sum_task(self, matmul: &Matmul, task: &Task, spare: &mut [f32], sums: &mut [f32]) {
+        sums.fill(0.0);
+        self.packed.parts.iter().for_each(|part| self.add_part(part, matmul, task, spare, sums));
+    }
+}
+
+impl<S: Bytes> PackedKernel<'_, S> {
+    fn add_part(self, part: &Part, matmul: &Matmul, task: &Task, spare: &mut [f32], sums: &mut [f32]) {
+        let (layout, input, rows) = (&part.layout, &self.packed.inputs[part.input], task.rows.len());
+        let (per_vector, panel_len) = (matmul.shape.panels_per_vector(), layout.panel_len());
+        let own = task.panels.start / per_vector..(task.panels.end / per_vector).next_multiple_of(STREAMS);
+        let vectors = own.start.max(part.vectors.start)..own.end.min(part.vectors.end);
+        if vectors.is_empty() {
+            return;
+        }
+        // Tiles go down all the streams at once.
+        let (stream_len, slices, words) = (vectors.len() / STREAMS, layout.grouping.slices(), slice_words(input));
+        let weights = &matmul.words[part.start + (vectors.start - part.vectors.start) * panel_len..];
+        let activations = &task.activations[rows * row_words(&self.packed.inputs[..part.input])..];
+        let sums_strides = [task.sums_stride, stream_len * per_vector * S::LANES];
+        let (scales, unpacked) = spare.split_at_mut(GRAINS * group_stride::<S>());
+        let pass_len = slices.div_ceil((rows * slices * words).div_ceil(PASS_WORDS));
+
+        for pass in (0..slices).step_by(pass_len).map(|start| start..slices.min(start + pass_len)) {
+            for panel in 0..stream_len {
+                let panels = &weights[panel * panel_len..][..((STREAMS - 1) * stream_len + 1) * panel_len];
+                let first_sum = ((vectors.start - own.start + panel) * per_vector + part.place) * S::LANES;
+                let sums =
+                    &mut sums[first_sum..][..(rows - 1) * sums_strides[0] + (STREAMS - 1) * sums_strides[1] + S::LANES];
+                for index in pass.clone() {
+                    let slice = layout.slice(index);
+                    let ahead = match index + 1 < pass.end {
+                        _ if pass.len() == slices => slice.header + layout.slice(0).end.max(LEAST_AHEAD),
+                        true => slice.end,
+                        false => panel_len + layout.slice(pass.start).header,
+                    };
+                    let strip = Strip {
+                        layout,
+                        slice,
+                        panels,
+                        stride: stream_len * panel_len,
+                        rows,
+                        activations: &activations[index * rows * words..][..rows * words],
+                        sums,
+                        sums_strides,
+                        scales,
+                        unpacked: &mut unpacked[..UNPACKED_WORDS],
+                        ahead: panels.as_ptr().wrapping_add(ahead),
+                    };
+                    match input.rounding {
+                        Some(rounding) => with_dots!(self.isa, |d| integers::add(d, rounding, &part.planes, strip)),
+                        None => floats::add(self.s, strip),
+                    }
+                }
+            }
+        }
+    }
+}
