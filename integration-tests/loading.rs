@@ -166,7 +166,7 @@ fn a_config_that_is_wrong_or_not_implemented_is_refused_by_its_field() {
         (json!({"per_layer_config": {"0": {"sliding_window": 4}}}), ["per_layer_config", "all layers of llama"]),
         (json!({"transformers_weights": "tuned.safetensors"}), ["transformers_weights", "Rename"]),
         (json!({"hidden_size": "big"}), ["hidden_size", "big"]),
-        (json!({"quantization_config": {"quant_method": "gptq"}}), ["quantization_config", "gptq"]),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), ["quantization_config", "hqq"]),
     ] {
         refused("llama", &words, |tiny| tiny.set("config.json", fields));
     }

@@ -46,7 +46,7 @@ fn what_cannot_be_routed_or_read_is_refused_by_name() {
         ("glm4-moe", json!({"num_experts_per_tok": 7}), ["topk_group", "num_experts_per_tok"]),
         ("qwen2-moe", json!({"num_experts": 1_000_000}), ["num_experts", "from 1 to"]),
         ("olmoe", json!({"clip_qkv": 8}), ["clip_qkv", "does not implement"]),
-        ("gpt-oss", json!({"quantization_config": {"quant_method": "mxfp4"}}), ["mxfp4", "does not implement"]),
+        ("gpt-oss", json!({"quantization_config": {"quant_method": "mxfp4"}}), ["mxfp4", "no weight in that format"]),
         ("gpt-oss", json!({"intermediate_size": 44}), ["experts.gate_up_proj` is [5, 36, 90]", "[5, 36, 88]"]),
     ] {
         let tiny = Tiny::new(name);

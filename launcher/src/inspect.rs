@@ -32,6 +32,8 @@ struct Report {
     positions: Option<usize>,
     /// The type that the weights would be served in.
     dtype: String,
+    /// The method that the checkpoint was quantized by.
+    quantization: Option<&'static str>,
     memory: Vec<Memory>,
     /// The recurrent state of one sequence or snapshot, which is float32 whatever the weights are.
     state_bytes: usize,
@@ -70,7 +72,12 @@ impl Report {
         let output = model.output();
         let (dtype, mut shapes, mut memory) = (model.dtype_name(), model.shapes(), Vec::new());
         let plain = [Precision::Float32, Precision::Bfloat16, Precision::Float16].map(|it| (Some(it), None));
-        for (precision, quantization) in plain.into_iter().chain(Quantization::ALL.map(|it| (None, Some(it)))) {
+        let quantization = model.saved_quantization().map(|saved| saved.method);
+        let narrow = match quantization {
+            Some(_) => vec![(None, None)],
+            None => Quantization::ALL.map(|it| (None, Some(it))).into(),
+        };
+        for (precision, quantization) in plain.into_iter().chain(narrow) {
             model = model.in_precision(precision).quantized(quantization);
             let layout = model.cache_layout();
             let block_bytes = if task.generates() { model.block_bytes(1) } else { 0 };
@@ -96,6 +103,7 @@ impl Report {
             readout: output.map(|output| output.description),
             positions: model.positions(),
             dtype,
+            quantization,
             memory,
             state_bytes: if task.generates() { model.state_bytes(1) } else { 0 },
             fallbacks: model.fallbacks().to_vec(),
@@ -115,14 +123,15 @@ impl Report {
                 }
             })
         };
+        let width = self.memory.iter().map(|memory| memory.dtype.len()).max().unwrap_or(0);
         let memory = self.memory.iter().map(|Memory { dtype, weight_bytes, cache_bytes_per_token }| {
             let [weights, cache] = [weight_bytes, cache_bytes_per_token].map(|&bytes| HumanBytes(bytes as u64));
             let cache =
                 if self.readout.is_none() { format!(", and {cache} of cache for each token") } else { String::new() };
-            format!("{dtype:8}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
+            format!("{dtype:width$}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
         let state = (self.state_bytes > 0).then_some(HumanBytes(self.state_bytes as u64));
-        let rows: [(&str, Vec<String>); 17] = [
+        let rows: [(&str, Vec<String>); 18] = [
             ("model", vec![self.model_id.clone()]),
             ("commit", self.sha.iter().cloned().collect()),
             ("architecture", vec![self.architecture.into()]),
@@ -135,6 +144,7 @@ impl Report {
             ("vocabulary", vec![self.vocabulary.to_string()]),
             ("positions", vec![self.positions.map_or("no limit".into(), |positions| positions.to_string())]),
             ("input limit", self.readout.iter().map(|_| format!("{} tokens", self.max_input_tokens)).collect()),
+            ("quantization", self.quantization.iter().map(|&method| method.into()).collect()),
             ("memory", memory.collect()),
             ("state", state.iter().map(|bytes| format!("{bytes} for each sequence and each snapshot")).collect()),
             ("fallbacks", self.fallbacks.clone()),

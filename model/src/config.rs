@@ -148,6 +148,21 @@ impl Config {
         self.sections.borrow().contains(name)
     }
 
+    /// The sections among its fields.
+    pub(crate) fn sections(&self) -> Vec<Config> {
+        self.fields.iter().filter(|(_, value)| value.is_object()).filter_map(|(name, _)| self.section(name)).collect()
+    }
+
+    /// Itself and its sections, at any depth.
+    pub(crate) fn with_nested(&self) -> Vec<Config> {
+        [self.clone()].into_iter().chain(self.sections().iter().flat_map(Self::with_nested)).collect()
+    }
+
+    /// The file or the section, as errors name it.
+    pub(crate) fn origin(&self) -> &str {
+        &self.file
+    }
+
     pub(crate) fn size(&self, name: &str, default: usize) -> usize {
         self.count(name, default, MAX_SIZE)
     }

@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 
 use penstock_protocol::Folders;
 
-use crate::checkpoint::WeightFiles;
+use crate::checkpoint::{QUANTIZATION_FILES, WeightFiles};
 use crate::config::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
 use crate::modules::Modules;
 
 /// The settings at a model's root, which tell what else is needed.
-pub const CONFIGS: [&str; 4] = [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, Modules::FILE];
+pub const CONFIGS: [&str; 7] = {
+    let [gptq, awq, modelopt] = QUANTIZATION_FILES;
+    [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, Modules::FILE, gptq, awq, modelopt]
+};
 
 /// The files that sentence-transformers saved beside the encoder's, relative to the folder of `modules.json`.
 pub fn module_files(modules: &Modules, has: impl Fn(&str) -> bool) -> Vec<String> {
@@ -68,7 +71,7 @@ pub fn fingerprinted_files(folder: &Path, tokenizer_files: &[&str]) -> BTreeSet<
 /// Whether a file of this name is likely a model's own, for a caller that has no folder to look into yet.
 pub fn is_model_file(name: &str) -> bool {
     let starts = [CONFIG, "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];
-    starts.iter().any(|start| name.starts_with(start))
+    starts.iter().chain(&QUANTIZATION_FILES).any(|start| name.starts_with(start))
 }
 
 #[cfg(test)]

@@ -133,10 +133,7 @@ impl Capacity {
                     "Give the server more memory.",
                 ),
             };
-            LoadError::new(
-                cause,
-                format!("{remedy} A 16-bit --dtype halves float32 weights, and --quantize shrinks any."),
-            )
+            LoadError::new(cause, format!("{remedy} {}", model.how_to_shrink()))
         })?;
         // The draft model's cache holds as many tokens as the other, so each block carries a share of it.
         let all_groups: usize = models().map(|it| it.block_bytes(shards) * it.cache_layout().groups.len()).sum();

@@ -3,16 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use penstock_ops::{BLOCK_TOKENS, Bits, Dtype, Heads, KvCacheShape, WeightFormat};
+use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
-use crate::resolver::{Adapter, Resolved, follow_saved_hashes, is_for_drafts, resolve};
+use crate::resolver::{Adapter, Resolved, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve};
 use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
-use crate::{ModelKind, WeightFiles, families};
+use crate::{ModelKind, SavedQuantization, WeightFiles, families};
 
 pub struct Model {
     /// The config's `model_type`.
@@ -26,11 +26,12 @@ pub struct Model {
     pub(crate) resolved: Option<Resolved>,
     /// Maps each tied tensor to the first tensor that has the same values.
     tied_to: HashMap<String, String>,
-    precision: Option<Precision>,
+    pub(crate) precision: Option<Precision>,
     quantization: Option<Quantization>,
-    on_gpu: bool,
+    pub(crate) saved_quantization: Option<SavedQuantization>,
+    pub(crate) on_gpu: bool,
     /// Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
-    has_outliers: bool,
+    pub(crate) has_outliers: bool,
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
 }
@@ -62,6 +63,13 @@ impl Model {
         let described = read_config(folders, config).and_then(|read| Ok((families::describe(&read.0)?, read)));
         let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
             LoadError::both(described, files)?;
+        if folders.config == folders.weights {
+            checkpoint.bundle(&config, &folders.weights)?;
+        } else {
+            // An adapter's own config may be of a base that was saved in another way.
+            let of_weights = Config::new(CONFIG, ConfigFile::in_folder(&folders.weights).fields_if_there()?);
+            checkpoint.bundle(&of_weights, &folders.weights)?;
+        }
         let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
         vocabulary.into_iter().for_each(|rows| config.set_vocabulary(rows));
         let head_notes = follow_saved_head(&mut config, &checkpoint, adapter.as_ref())?;
@@ -70,6 +78,7 @@ impl Model {
         }
         require_classifier(&spec, &checkpoint, adapter.as_ref())?;
         follow_saved_hashes(&mut spec, &checkpoint)?;
+        follow_saved_experts(&mut spec, &checkpoint);
         let mut pools_prompt = true;
         if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
             let pooler;
@@ -92,6 +101,7 @@ impl Model {
         let tied_to = spec.tied.iter().enumerate().map(first_tied).collect();
         let modules_folder = modules.map(|modules| modules.folder().into());
         Ok(Self {
+            saved_quantization: SavedQuantization::of(&checkpoint, &resolved, &config),
             resolved: Some(resolved),
             precision,
             modules_folder,
@@ -115,6 +125,7 @@ impl Model {
             tied_to,
             precision: None,
             quantization: None,
+            saved_quantization: None,
             on_gpu: false,
             modules_folder: None,
             pools_prompt: true,
@@ -145,18 +156,27 @@ impl Model {
         Self { precision, ..self }
     }
 
-    /// The same model with its matrices quantized on loading, or not.
+    /// The same model with its matrices quantized on loading, or not. One that was saved quantized stays as it is.
     pub fn quantized(self, quantization: Option<Quantization>) -> Self {
-        Self { quantization, ..self }
+        Self { quantization: quantization.filter(|_| self.saved_quantization.is_none()), ..self }
     }
 
     pub fn quantization(&self) -> Option<Quantization> {
         self.quantization
     }
 
-    /// The name of the type that the layers' weights are held in, be it a [`Precision`] or a [`Quantization`].
+    pub fn saved_quantization(&self) -> Option<&SavedQuantization> {
+        self.saved_quantization.as_ref()
+    }
+
+    /// The name of the type that the layers' weights are held in: a [`Precision`], a [`Quantization`] or the saved formats.
+    /// Those are followed by any precision that was asked for, as in "nf4 with float32".
     pub fn dtype_name(&self) -> String {
-        self.quantization.map_or_else(|| self.precision().to_string(), |quantization| quantization.to_string())
+        match (&self.saved_quantization, self.precision) {
+            (Some(saved), Some(precision)) => format!("{} with {precision}", saved.formats.join("+")),
+            (Some(saved), None) => saved.formats.join("+"),
+            (None, _) => self.quantization.map_or_else(|| self.precision().to_string(), |it| it.to_string()),
+        }
     }
 
     /// The same model as a GPU holds it, where a matmul's inputs are rounded to the type of its weights.
@@ -309,49 +329,6 @@ impl Model {
     /// For a tied slot, returns a name that it has in common with all slots that can share its matrix.
     pub fn shared_as(&self, slot: &MatrixSlot) -> Option<&str> {
         self.tied_to.get(&slot.parts[0].name).map(String::as_str)
-    }
-
-    pub fn format_of(&self, slot: &MatrixSlot) -> WeightFormat {
-        let bits = self.quantization.and_then(|quantization| match slot.role {
-            // These are small, and stay floats.
-            Role::PositionEmbedding
-            | Role::MoeRouter
-            | Role::Float32Router
-            | Role::TimeSteps
-            | Role::Selector
-            | Role::Pooler => None,
-            // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
-            Role::LmHead => Some(Bits::Eight),
-            Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),
-            _ => Some(if quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four }),
-        });
-        match (bits, slot.role) {
-            (None, Role::Projection | Role::DownProjection) if !self.has_outliers => {
-                WeightFormat::FloatWithoutOutliers(self.dtype_of(slot))
-            }
-            _ => WeightFormat::new(self.dtype_of(slot), bits),
-        }
-    }
-
-    fn dtype_of(&self, slot: &MatrixSlot) -> Dtype {
-        let saved_as = |dtype| {
-            slot.parts.iter().all(|part| self.resolved.as_ref().and_then(|it| it.dtype(&part.name)) == Some(dtype))
-        };
-        let dtype = match self.precision {
-            _ if matches!(slot.role, Role::Pooler | Role::Float32Router) => Dtype::F32,
-            Some(Precision::Bfloat16) => Dtype::Bf16,
-            Some(Precision::Float16) => Dtype::F16,
-            None if saved_as(safetensors::Dtype::BF16) => Dtype::Bf16,
-            None if saved_as(safetensors::Dtype::F16) => Dtype::F16,
-            Some(Precision::Float32) | None => Dtype::F32,
-        };
-        // The inputs of T5's down projections overflow float16, so transformers keeps those in float32 too.
-        let overflows = self.on_gpu && self.spec.overflows_float16 && slot.role == Role::DownProjection;
-        if overflows && dtype == Dtype::F16 { Dtype::F32 } else { dtype }
-    }
-
-    pub(crate) fn bytes_of(&self, slot: &MatrixSlot) -> usize {
-        slot.outputs() * self.format_of(slot).row_bytes(slot.inputs(), self.on_gpu)
     }
 
     /// The `lm_head`, unless the model pools.

@@ -135,7 +135,7 @@ mod tests {
         let saved = Model::open(&Folders::one(folder.path()), None).unwrap();
         assert_eq!((saved.precision(), saved.unused_tensors()), (Precision::Bfloat16, &[][..]));
         // It is longer than one period.
-        let saved = saved.read_matrix(saved.head().unwrap()).unwrap().remove(0).into_f32();
+        let saved = saved.read_floats(saved.head().unwrap()).unwrap().remove(0);
         let random = random_matrix("lm_head.weight", 9000, 32, Dtype::Bf16).into_f32();
         assert!(saved == random);
     }

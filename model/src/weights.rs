@@ -2,17 +2,36 @@
 
 use std::io;
 
-use penstock_ops::{Dtype, Tensor};
+use penstock_ops::{Dtype, Tensor, WeightPart};
 
+use crate::formats::is_packed;
 use crate::model::Model;
 use crate::random::Uniform;
 use crate::spec::{MatrixSlot, Part, VectorSlot};
 
 impl Model {
-    /// Each part of the slot, as `[outputs, inputs]` in the float type of its format.
-    pub fn read_matrix(&self, slot: &MatrixSlot) -> io::Result<Vec<Tensor>> {
+    /// Each part of the slot, as `[outputs, inputs]`: in the codes that it was saved in, or the float type of its format.
+    pub fn read_matrix(&self, slot: &MatrixSlot) -> io::Result<Vec<WeightPart>> {
         let dtype = self.format_of(slot).dtype();
-        slot.parts.iter().map(|part| self.read(part, dtype, Uniform::matrix)).collect()
+        let read = |(part, form)| match self
+            .resolved
+            .as_ref()
+            .filter(|_| is_packed(&form))
+            .and_then(|it| it.open_quantized(part))
+        {
+            Some(codes) => codes.map(WeightPart::Quantized),
+            None => self.read(part, dtype, Uniform::matrix).map(WeightPart::Floats),
+        };
+        slot.parts.iter().zip(self.forms(slot)).map(read).collect()
+    }
+
+    /// The slot's weights as float32, one part after another.
+    pub fn read_floats(&self, slot: &MatrixSlot) -> io::Result<Vec<Vec<f32>>> {
+        let floats = |part| match part {
+            WeightPart::Floats(tensor) => Ok(tensor.into_f32()),
+            WeightPart::Quantized(codes) => codes.dequantize().map(Tensor::into_f32),
+        };
+        self.read_matrix(slot)?.into_iter().map(floats).collect()
     }
 
     pub fn read_vector(&self, slot: &VectorSlot) -> io::Result<Vec<f32>> {

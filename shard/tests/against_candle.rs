@@ -121,7 +121,7 @@ fn llama_with_its_head_tied() {
     let mut add =
         |part: &Part, values| weights.insert(part.name.clone(), Tensor::from_vec(values, &*part.shape, CPU).unwrap());
     for slot in &slots.matrices {
-        slot.parts.iter().zip(model.read_matrix(slot).unwrap()).for_each(|(part, it)| _ = add(part, it.into_f32()));
+        slot.parts.iter().zip(model.read_floats(slot).unwrap()).for_each(|(part, it)| _ = add(part, it));
     }
     slots.vectors.iter().for_each(|slot| _ = add(&slot.0[0], model.read_vector(slot).unwrap()));
     let weights = VarBuilder::from_tensors(weights, DType::F32, CPU);

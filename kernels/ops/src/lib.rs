@@ -19,7 +19,7 @@ pub use block::BLOCK_TOKENS;
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, WeightPart, Weights};
 pub use layer::{Activation, Norm, NormKind, RopeStyle};
 pub use quantized::{Codes, Offsets, PADDING, QuantizedRows, QuantizedTensor, ReadBuffer, RowSource};
-pub use quantized::{Scales, Scheme, Table};
+pub use quantized::{PackedCodes, Packing, Scales, Scheme, Table};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};
 pub use routing::{ExpertGroups, Routing, Scoring};
 pub use sparse::SparseIndex;

@@ -83,6 +83,7 @@ impl Checked {
             LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
         let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
+        flags.check_quantize(model.saved_quantization())?;
 
         if let Some(eos_token) = config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)) {
             end_with_tokenizers(&mut defaults, flags, eos_token);

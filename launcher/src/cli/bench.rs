@@ -42,6 +42,7 @@ pub fn run(flags: &BenchFlags, host: Host) -> Result<(), LoadError> {
     }
     match (flags.local.shape, flags.model.model_id.as_deref()) {
         (Some(shape), _) => {
+            flags.model.check_quantize(None)?;
             let model =
                 shape.model_with(flags.local.layers, flags.model.precision())?.quantized(flags.model.quantization()?);
             local::run(&flags.local, flags.json, device, host, &shape.name_with(flags.local.layers), model)

@@ -1,8 +1,11 @@
 //! The tensors that a folder's weight files hold, known from their headers and read one at a time.
 
 mod files;
+mod in_file;
 mod pickle;
+mod quantized;
 mod safetensors;
+mod selection;
 mod stale;
 mod stored;
 mod torch;
@@ -15,6 +18,9 @@ use std::path::Path;
 use penstock_protocol::LoadError;
 
 pub use self::files::WeightFiles;
+pub(crate) use self::in_file::InFile;
+pub(crate) use self::quantized::{Bundle, Fault as BundleFault, QUANTIZATION_FILES, is_for_activations};
+pub(crate) use self::selection::Picks;
 pub(crate) use self::stored::StoredTensor;
 use self::weight_file::WeightFile;
 
@@ -33,6 +39,10 @@ pub(crate) struct Checkpoint {
     pub(crate) tensors: BTreeMap<String, StoredTensor>,
     /// The trainers' wrappers that were stripped from the names.
     pub(crate) wrappers: BTreeSet<String>,
+    /// The method that it was quantized by, such as `gptq`.
+    pub(crate) method: Option<&'static str>,
+    /// The quantized weights that are saved as several tensors. In `tensors`, each one's codes stand in for it.
+    pub(crate) bundles: BTreeMap<String, Bundle>,
 }
 
 impl Checkpoint {
@@ -58,6 +68,6 @@ impl Checkpoint {
             )));
         }
         let (tensors, wrappers) = wrappers::strip(files.entry, tensors)?;
-        Ok(Self { name: files.entry, tensors, wrappers })
+        Ok(Self { name: files.entry, tensors, wrappers, method: None, bundles: BTreeMap::new() })
     }
 }

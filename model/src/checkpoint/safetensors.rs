@@ -3,11 +3,10 @@
 use std::os::unix::fs::FileExt;
 
 use penstock_protocol::LoadError;
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::weight_file::WeightFile;
-use super::{StoredTensor, WeightFiles};
+use super::{InFile, StoredTensor, WeightFiles};
 
 pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, StoredTensor)>, LoadError> {
     let damaged = |why: &dyn std::fmt::Display| file.damaged("safetensors", why);
@@ -24,12 +23,8 @@ pub(super) fn read_header(file: &WeightFile) -> Result<Vec<(String, StoredTensor
     file.reaches(data_start.saturating_add(metadata.data_len() as u64))?;
 
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
-        let dtype = match info.dtype {
-            float @ (Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64) => Ok(float),
-            other => Err(other.to_string()),
-        };
-        let offset = data_start + info.data_offsets.0 as u64;
-        (name, StoredTensor { shape: info.shape.clone(), dtype, file: file.file.clone(), offset, strides: None })
+        let (shape, offset) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
+        (name, InFile { shape, dtype: info.dtype, file: file.file.clone(), offset, strides: None }.into())
     });
     Ok(tensors.collect())
 }

@@ -1,157 +1,189 @@
-//! One tensor in a weight file.
+//! One tensor of a checkpoint, as the model sees it: floats in a file, codes behind a reader, or computed from others.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use bytemuck::Pod;
-use penstock_ops::Tensor;
+use penstock_ops::{QuantizedTensor, Tensor};
 use safetensors::Dtype;
 
-/// Whoever makes one has checked that its values lie within the file, and are no more than the file could hold.
+use super::in_file::InFile;
+use super::selection::{Picks, Reader, Selection};
+
+/// Nothing is read until [`StoredTensor::read`] or [`StoredTensor::open_quantized`].
 #[derive(Clone)]
 pub(crate) struct StoredTensor {
     pub(crate) shape: Vec<usize>,
-    /// A floating-point type that can be served, or the name of another.
+    /// The floating-point type that it is read in, or the name of a type that cannot be served by itself.
     pub(crate) dtype: Result<Dtype, String>,
-    pub(super) file: Arc<File>,
-    /// The byte offset of its first value.
-    pub(super) offset: u64,
-    /// Its strides in values, unless it is contiguous. Torch saves a view as it is.
-    pub(super) strides: Option<Vec<usize>>,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    File(InFile),
+    Quantized(Selection),
+    Computed(Arc<dyn Fn() -> io::Result<Tensor> + Send + Sync>),
+}
+
+impl From<InFile> for StoredTensor {
+    fn from(tensor: InFile) -> Self {
+        let dtype = match tensor.dtype {
+            float @ (Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64) => Ok(float),
+            other => Err(other.to_string()),
+        };
+        Self { shape: tensor.shape.clone(), dtype, source: Source::File(tensor) }
+    }
 }
 
 impl StoredTensor {
-    fn count(&self) -> usize {
-        self.shape.iter().product()
+    /// The reader's columns are the last dimension of `shape`.
+    pub(crate) fn quantized(shape: Vec<usize>, reader: Arc<dyn Reader>) -> Self {
+        Self { source: Source::Quantized(Selection::whole(&shape, reader)), shape, dtype: Ok(Dtype::F32) }
     }
 
-    fn value_bytes(&self) -> usize {
-        self.dtype.as_ref().map_or(0, |dtype| dtype.bitsize() / 8)
+    /// `compute` gives a row for each place of the first dimension. It is called again for each slice that is read.
+    pub(crate) fn computed(
+        shape: Vec<usize>,
+        compute: impl Fn() -> io::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self { shape, dtype: Ok(Dtype::F32), source: Source::Computed(Arc::new(compute)) }
     }
 
-    /// The tensor of `shape` that begins at its `start`th value, if its values lie in order.
-    pub(crate) fn subtensor(&self, start: usize, shape: &[usize]) -> Option<StoredTensor> {
-        let offset = self.offset + (start * self.value_bytes()) as u64;
-        let can_be_taken = self.strides.is_none() || shape == self.shape;
-        can_be_taken.then(|| StoredTensor { shape: shape.to_vec(), offset, ..self.clone() })
+    /// `kind` says what it is.
+    pub(super) fn unreadable(shape: Vec<usize>, kind: &str) -> Self {
+        Self { dtype: Err(kind.into()), ..Self::computed(shape, || Err(io::ErrorKind::Unsupported.into())) }
+    }
+
+    /// A tensor of `shape` that is computed from all its values, and has its type.
+    fn rearranged(&self, shape: Vec<usize>, rearrange: impl Fn(Tensor) -> Tensor + Send + Sync + 'static) -> Self {
+        let whole = self.clone();
+        Self { dtype: self.dtype.clone(), ..Self::computed(shape, move || whole.read().map(&rearrange)) }
+    }
+
+    fn of(shape: Vec<usize>, selection: Selection) -> Self {
+        Self { shape, dtype: Ok(Dtype::F32), source: Source::Quantized(selection) }
+    }
+
+    pub(super) fn in_file(&self) -> Option<&InFile> {
+        if let Source::File(tensor) = &self.source { Some(tensor) } else { None }
+    }
+
+    /// Its reader, if it was saved quantized.
+    pub(crate) fn reader(&self) -> Option<&dyn Reader> {
+        if let Source::Quantized(selection) = &self.source { Some(&*selection.reader) } else { None }
+    }
+
+    /// Whether it is a matrix of codes whose groups run along its rows, which a back end can hold as they are.
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(&self.source, Source::Quantized(selection) if !selection.transposed && self.shape.len() == 2)
+    }
+
+    /// It is `None` unless it [is packed](StoredTensor::is_packed).
+    pub(crate) fn open_quantized(&self) -> Option<io::Result<QuantizedTensor>> {
+        let Source::Quantized(selection) = &self.source else { return None };
+        self.is_packed().then(|| selection.open())
+    }
+
+    /// The tensor of `shape` that begins at its `start`th value, unless it is a view whose values are not in order.
+    pub(crate) fn subtensor(&self, start: usize, shape: &[usize]) -> Option<Self> {
+        match (&self.source, &self.shape[..], shape) {
+            (Source::File(tensor), ..) => Some(tensor.subtensor(start, shape)?.into()),
+            _ if shape == self.shape => Some(self.clone()),
+            (_, &[_, height, width], &[rows, columns]) if columns == width => {
+                let first = start / width % height;
+                Some(self.matrix(start / (height * width)).select(0, (first..first + rows).into()))
+            }
+            _ => {
+                let (count, columns) = (shape.iter().product::<usize>(), shape.iter().skip(1).product());
+                let cut = move |whole: Tensor| Tensor::new(whole.into_f32()[start..][..count].to_vec(), columns);
+                Some(self.rearranged(shape.to_vec(), cut))
+            }
+        }
     }
 
     /// One of the matrices that it stacks.
-    pub(crate) fn matrix(&self, index: usize) -> StoredTensor {
-        let stride = self.strides.as_ref().map_or(self.count() / self.shape[0], |strides| strides[0]);
-        let offset = self.offset + (index * stride * self.value_bytes()) as u64;
-        let strides = self.strides.as_ref().map(|strides| strides[1..].to_vec());
-        StoredTensor { shape: self.shape[1..].to_vec(), offset, strides, ..self.clone() }
+    pub(crate) fn matrix(&self, index: usize) -> Self {
+        let shape = self.shape[1..].to_vec();
+        match &self.source {
+            Source::File(tensor) => tensor.matrix(index).into(),
+            Source::Quantized(selection) => Self::of(shape, selection.matrix(index)),
+            Source::Computed(_) => {
+                let (rows, columns) = (shape[0], shape[1]);
+                self.rearranged(shape, move |stack| stack.select_rows(index..index + 1).tiled(rows, columns))
+            }
+        }
     }
 
-    /// The same values with the last two dimensions swapped, if it is a stack of matrices.
-    pub(crate) fn transposed(&self) -> Option<StoredTensor> {
-        let &[count, rows, columns] = &self.shape[..] else { return None };
-        let mut strides = self.strides.clone().unwrap_or_else(|| vec![rows.saturating_mul(columns), columns, 1]);
-        strides.swap(1, 2);
-        Some(StoredTensor { shape: vec![count, columns, rows], strides: Some(strides), ..self.clone() })
+    /// The same values with the last two dimensions swapped, if it is a matrix or a stack of them.
+    pub(crate) fn transposed(&self) -> Option<Self> {
+        let shape = match self.shape[..] {
+            [rows, columns] => vec![columns, rows],
+            [count, rows, columns] => vec![count, columns, rows],
+            _ => return None,
+        };
+        match &self.source {
+            Source::File(tensor) => Some(tensor.transposed().into()),
+            Source::Quantized(selection) => Some(Self::of(shape, selection.transposed())),
+            Source::Computed(_) => (shape.len() == 2).then(|| self.rearranged(shape, |matrix| matrix.transposed())),
+        }
+    }
+
+    /// Picks among the values of a vector or the rows of a matrix, or with a `dimension` of one among the columns.
+    pub(crate) fn select(&self, dimension: usize, picks: Picks) -> Self {
+        let mut shape = self.shape.clone();
+        shape[dimension] = picks.len();
+        match &self.source {
+            Source::Quantized(selection) if shape.len() <= 2 => Self::of(shape, selection.select(dimension, &picks)),
+            _ if dimension == 0 => self.rearranged(shape, move |whole| whole.select_rows(picks.iter())),
+            _ => self.rearranged(shape, move |whole| whole.transposed().select_rows(picks.iter()).transposed()),
+        }
     }
 
     /// Slices a matrix to some rows and columns.
-    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> StoredTensor {
-        let strides = self.strides.clone().unwrap_or_else(|| vec![self.shape[1], 1]);
-        let first = rows.start * strides[0] + columns.start * strides[1];
-        let offset = self.offset + (first * self.value_bytes()) as u64;
-        let strides = (strides != [columns.len(), 1]).then_some(strides);
-        StoredTensor { shape: vec![rows.len(), columns.len()], offset, strides, ..self.clone() }
+    pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Self {
+        match &self.source {
+            Source::File(tensor) => tensor.window([rows, columns]).into(),
+            Source::Quantized(_) => self.select(0, rows.into()).select(1, columns.into()),
+            Source::Computed(_) => self.rearranged(vec![rows.len(), columns.len()], move |whole| {
+                whole.select_rows(rows.clone()).select_columns(columns.clone())
+            }),
+        }
     }
 
-    /// It reads rather than maps the file: the data may be unaligned, and a mapping would count as a second copy.
+    /// Codes are dequantized exactly, to float32.
     pub(crate) fn read(&self) -> io::Result<Tensor> {
-        // A transposed view is much quicker to read in the order of the file.
-        if let (Some(&[1, stride @ 2..=usize::MAX]), &[rows, columns]) = (self.strides.as_deref(), &self.shape[..]) {
-            let saved = StoredTensor { shape: vec![columns, rows], strides: Some(vec![stride, 1]), ..self.clone() };
-            return Ok(saved.read()?.transposed());
-        }
-        let columns = self.shape.iter().skip(1).product();
-        match &self.dtype {
-            Ok(Dtype::F16) => Ok(Tensor::from_f16(self.read_as()?, columns)),
-            Ok(Dtype::BF16) => Ok(Tensor::from_bf16(self.read_as()?, columns)),
-            Ok(Dtype::F32) => Ok(Tensor::new(self.read_as()?, columns)),
-            Ok(Dtype::F64) => {
-                Ok(Tensor::new(self.read_as::<f64>()?.into_iter().map(|it| it as f32).collect(), columns))
+        match (&self.source, &self.dtype) {
+            (_, Err(other)) => Err(io::Error::other(format!("cannot read a tensor of type {other}"))),
+            (Source::File(tensor), _) => tensor.read(),
+            (Source::Quantized(selection), _) => {
+                Ok(Tensor::new(selection.dequantize()?, self.shape.iter().skip(1).product()))
             }
-            other => Err(io::Error::other(format!("cannot read a tensor of type {other:?}"))),
+            (Source::Computed(compute), _) => compute(),
         }
     }
 
     /// Its values, if they are int64 and can be read.
     pub(crate) fn read_integers(&self) -> Option<Vec<i64>> {
-        matches!(self.dtype.as_ref().map_err(String::as_str), Err("I64" | "Long")).then(|| self.read_as().ok())?
+        self.in_file().filter(|tensor| tensor.dtype == Dtype::I64)?.read_as().ok()
     }
 
-    fn read_as<T: Pod>(&self) -> io::Result<Vec<T>> {
-        if let (Some(&[stride, 1]), &[_, columns]) = (self.strides.as_deref(), &self.shape[..]) {
-            return self.read_rows(columns, stride);
-        }
-        let place = |strides: &[usize], mut index: usize| {
-            let steps = self.shape.iter().zip(strides).rev().map(|(&size, stride)| {
-                let step = index % size * stride;
-                index /= size;
-                step
-            });
-            steps.sum::<usize>()
-        };
-        let span = self.strides.as_ref().map_or(self.count(), |strides| place(strides, self.count() - 1) + 1);
-        let mut values: Vec<T> = bytemuck::zeroed_vec(span);
-        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset)?;
-        if let Some(strides) = &self.strides {
-            values = (0..self.count()).map(|index| values[place(strides, index)]).collect();
-        }
-        Ok(values)
-    }
-
-    /// Reads rows of `columns` values that start `stride` values apart.
-    fn read_rows<T: Pod>(&self, columns: usize, stride: usize) -> io::Result<Vec<T>> {
-        // An expert's rows are short, and reading over so small a gap takes less time than another call.
-        const GAP_BYTES: usize = 512;
-        const RUN_ROWS: usize = 64;
-        let run_rows = if stride.saturating_sub(columns) * size_of::<T>() <= GAP_BYTES { RUN_ROWS } else { 1 };
-        let (mut values, mut run) = (Vec::with_capacity(self.count()), Vec::new());
-        for first in (0..self.shape[0]).step_by(run_rows) {
-            let rows = run_rows.min(self.shape[0] - first);
-            run.resize((rows - 1) * stride + columns, T::zeroed());
-            let offset = self.offset + (first * stride * size_of::<T>()) as u64;
-            self.file.read_exact_at(bytemuck::cast_slice_mut(&mut run), offset)?;
-            (0..rows).for_each(|row| values.extend_from_slice(&run[row * stride..][..columns]));
-        }
-        Ok(values)
-    }
-
-    /// As [`StoredTensor::same_as`], but for any strides. Masks and counters are never served, so only their shapes are
-    /// compared.
-    pub(crate) fn has_values_of(&self, other: &StoredTensor) -> bool {
-        let values = |stored: &StoredTensor| stored.read().map(Tensor::into_f32);
-        match (&self.strides, &other.strides) {
-            _ if (&self.dtype, &self.shape) != (&other.dtype, &other.shape) => false,
-            _ if self.dtype.is_err() => true,
-            (None, None) => self.same_as(other),
-            _ => matches!((values(self), values(other)), (Ok(ours), Ok(theirs)) if ours == theirs),
+    /// As [`StoredTensor::same_as`], but for any strides.
+    pub(crate) fn has_values_of(&self, other: &Self) -> bool {
+        let alike = (&self.dtype, &self.shape) == (&other.dtype, &other.shape);
+        match (&self.source, &other.source) {
+            (Source::File(ours), Source::File(theirs)) => alike && ours.has_values_of(theirs),
+            _ => alike && self.dtype.is_err() || self.same_as(other),
         }
     }
 
     /// Whether two tensors are copies of each other. One that cannot be read is a copy of none.
-    pub(crate) fn same_as(&self, other: &StoredTensor) -> bool {
-        const CHUNK: usize = 1 << 18;
-        let alike = (&self.dtype, &self.shape, &self.strides) == (&other.dtype, &other.shape, &other.strides);
-        if alike && Arc::ptr_eq(&self.file, &other.file) && self.offset == other.offset {
-            return true;
+    pub(crate) fn same_as(&self, other: &Self) -> bool {
+        match (&self.source, &other.source) {
+            (Source::File(ours), Source::File(theirs)) => ours.same_as(theirs),
+            (Source::Quantized(ours), Source::Quantized(theirs)) => ours.same_as(theirs),
+            (Source::Computed(ours), Source::Computed(theirs)) => Arc::ptr_eq(ours, theirs),
+            _ => false,
         }
-        let (Ok(_), true, None) = (&self.dtype, alike, &self.strides) else { return false };
-        let (len, mut ours, mut theirs) = (self.count() * self.value_bytes(), vec![0; CHUNK], vec![0; CHUNK]);
-        (0..len).step_by(CHUNK).all(|start| {
-            let count = CHUNK.min(len - start);
-            let read =
-                |from: &StoredTensor, to: &mut [u8]| from.file.read_exact_at(to, from.offset + start as u64).is_ok();
-            read(self, &mut ours[..count]) && read(other, &mut theirs[..count]) && ours == theirs
-        })
     }
 }

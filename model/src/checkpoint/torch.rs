@@ -10,9 +10,9 @@ use penstock_protocol::LoadError;
 use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::StoredTensor;
 use super::pickle::{Id, Object, Pickle};
 use super::weight_file::WeightFile;
+use super::{InFile, StoredTensor};
 
 const ZIP: &[u8] = b"PK\x03\x04";
 /// The pickle of torch's magic number, after its protocol.
@@ -98,7 +98,7 @@ fn old(mut reader: BufReader<impl Read + Seek>) -> io::Result<(Pickle, Storages)
         let storage = known.get(key).ok_or_else(|| io::Error::other("it lists a storage that no tensor uses"))?;
         // Each begins with its own count of values.
         let start = end.saturating_add(8);
-        end = start.saturating_add(storage.count.saturating_mul(storage.value_bytes) as u64);
+        end = start.saturating_add(storage.count.saturating_mul(storage.value_bytes()) as u64);
         if storages.insert(key.to_owned(), start..end).is_some() {
             return Err(io::Error::other("it lists a storage twice"));
         }
@@ -109,8 +109,7 @@ fn old(mut reader: BufReader<impl Read + Seek>) -> io::Result<(Pickle, Storages)
 struct Storage<'a> {
     key: &'a str,
     count: usize,
-    dtype: Result<Dtype, String>,
-    value_bytes: usize,
+    dtype: Dtype,
 }
 
 impl<'a> Storage<'a> {
@@ -118,18 +117,24 @@ impl<'a> Storage<'a> {
         let Object::Persistent(reference) = pickle.objects[id] else { return None };
         let &[_, class, key, _, count, ..] = pickle.items(reference) else { return None };
         let class = pickle.global(class).rsplit('.').next()?.trim_end_matches("Storage");
-        let (dtype, value_bytes) = match class {
-            "Half" => (Some(Dtype::F16), 2),
-            "BFloat16" => (Some(Dtype::BF16), 2),
-            "Float" => (Some(Dtype::F32), 4),
-            "Double" => (Some(Dtype::F64), 8),
-            "Long" | "ComplexFloat" => (None, 8),
-            "Int" => (None, 4),
-            "Short" => (None, 2),
-            _ => (None, 1),
+        let dtype = match class {
+            "Half" => Dtype::F16,
+            "BFloat16" => Dtype::BF16,
+            "Float" => Dtype::F32,
+            "Double" => Dtype::F64,
+            "ComplexFloat" => Dtype::C64,
+            "Long" => Dtype::I64,
+            "Int" => Dtype::I32,
+            "Short" => Dtype::I16,
+            "Char" => Dtype::I8,
+            "Byte" | "Untyped" => Dtype::U8,
+            _ => Dtype::BOOL,
         };
-        let dtype = dtype.ok_or_else(|| format!("{class:.20}"));
-        Some(Self { key: pickle.text(key), count: pickle.size(count)?, dtype, value_bytes })
+        Some(Self { key: pickle.text(key), count: pickle.size(count)?, dtype })
+    }
+
+    fn value_bytes(&self) -> usize {
+        self.dtype.bitsize() / 8
     }
 }
 
@@ -158,7 +163,7 @@ fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[
     let (storage, first, shape, strides) =
         (Storage::at(pickle, storage)?, pickle.size(first)?, sizes(shape)?, sizes(strides)?);
     let bytes = storages.get(storage.key).filter(|_| shape.len() == strides.len())?;
-    let room = (bytes.end - bytes.start) as usize / storage.value_bytes;
+    let room = (bytes.end - bytes.start) as usize / storage.value_bytes();
 
     let (mut count, mut last, mut in_order) = (1_usize, first, true);
     for (&size, &stride) in shape.iter().zip(&strides).rev() {
@@ -169,8 +174,17 @@ fn tensor(file: &WeightFile, pickle: &Pickle, storages: &Storages, arguments: &[
     if first > room || count > 0 && last >= room {
         return None;
     }
-    let dtype = if count > room { Err("a view that repeats its values".to_owned()) } else { storage.dtype };
-    let offset = bytes.start + (first * storage.value_bytes) as u64;
+    if count > room {
+        return Some(StoredTensor::unreadable(shape, "a view that repeats its values"));
+    }
+    // The newer types have an untyped storage, and are named after the backward hooks.
+    let dtype = match arguments.get(6).map(|&id| pickle.global(id)).filter(|_| storage.dtype == Dtype::U8) {
+        Some("torch.float8_e4m3fn") => Dtype::F8_E4M3,
+        Some("torch.float8_e5m2") => Dtype::F8_E5M2,
+        Some("torch.float8_e8m0fnu") => Dtype::F8_E8M0,
+        _ => storage.dtype,
+    };
+    let offset = bytes.start + (first * storage.value_bytes()) as u64;
     let strides = (!in_order && count > 0).then_some(strides);
-    Some(StoredTensor { shape, dtype, file: file.file.clone(), offset, strides })
+    Some(InFile { shape, dtype, file: file.file.clone(), offset, strides }.into())
 }

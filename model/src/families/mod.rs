@@ -190,9 +190,6 @@ pub(crate) fn describe(config: &Config) -> Result<(&'static str, ModelSpec), Loa
         let cause = "config.json's `auto_map` says that the model needs its own Python code, which Penstock never runs";
         config.fault(cause.into(), "If it is one of the standard architectures, remove `auto_map` from config.json.");
     }
-    if let Some(config) = [config, text].into_iter().find(|it| it.is_on("quantization_config")) {
-        config.unsupported("quantization_config", "Serve the model as it was before it was quantized.");
-    }
     if let Some(config) = [config, text].into_iter().find(|it| !is_encoder && !it.or("is_causal", true)) {
         config.unsupported("is_causal", "It runs this family as a decoder, in which no token sees ahead.");
     }

@@ -2,7 +2,7 @@
 
 use penstock_protocol::LoadError;
 
-use crate::checkpoint::{StoredTensor, saved_empty};
+use crate::checkpoint::{BundleFault, StoredTensor, saved_empty};
 
 /// So many errors of one kind are spelled out. A wrong config gives one for each layer, and they all say the same.
 const SHOWN: usize = 3;
@@ -38,6 +38,13 @@ impl Faults {
         }
     }
 
+    pub(super) fn add_of_bundle(&mut self, fault: BundleFault) {
+        match fault {
+            BundleFault::Missing(name) => self.add(Kind::Missing, &name, "is missing"),
+            BundleFault::Misfit(name, fault) => self.add(Kind::Misshapen, &name, &fault),
+        }
+    }
+
     /// Whether the tensor called `name` has the `shape` and a type that can be served.
     pub(super) fn check(&mut self, name: &str, stored: &StoredTensor, shape: &[usize]) -> bool {
         match &stored.dtype {
@@ -57,7 +64,8 @@ impl Faults {
             let faults: Vec<&str> = self.found.iter().filter(|it| it.0 == kind).map(|it| it.1.as_str()).collect();
             let more = (faults.len() > SHOWN).then(|| format!(", and so are {} more", faults.len() - SHOWN));
             let cause = faults[..faults.len().min(SHOWN)].join("\n") + &more.unwrap_or_default();
-            let unquantized = "Save the model in float32, bfloat16 or float16, without quantization.";
+            let unquantized =
+                "Save the model in float32, bfloat16 or float16, or with the `quantization_config` of its format.";
             (!faults.is_empty()).then(|| match kind {
                 Kind::Empty => saved_empty(cause),
                 Kind::Mistyped => LoadError::new(cause, unquantized),

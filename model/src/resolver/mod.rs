@@ -1,12 +1,14 @@
 //! Finds the stored tensor for each slot of a spec, by rules that can be printed, or says all that is wrong.
 
 mod adapter;
+mod experts;
 mod faults;
 mod hashes;
 mod ignored;
 mod names;
+mod packed;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::Mutex;
 
@@ -15,12 +17,14 @@ use penstock_protocol::LoadError;
 
 pub(crate) use self::adapter::Adapter;
 use self::adapter::{Patch, Patches};
+pub(crate) use self::experts::follow_saved_experts;
 use self::faults::{Faults, Kind};
 pub(crate) use self::hashes::follow_saved_hashes;
 pub(crate) use self::ignored::is_for_drafts;
 use self::ignored::{SAVED_BUFFERS, is_in_tower, is_spare};
 use self::names::Names;
-use crate::checkpoint::{Checkpoint, StoredTensor};
+pub(crate) use self::packed::Form;
+use crate::checkpoint::{Bundle, Checkpoint, StoredTensor, is_for_activations};
 use crate::spec::{Absent, Head, ModelSpec, Part};
 
 /// The most values of a merged tensor that are kept for its other slices. Latent attention takes two for each head.
@@ -57,6 +61,8 @@ pub(crate) fn resolve(
     let mut search = Search {
         spec,
         names,
+        bundles: &checkpoint.bundles,
+        assembled: HashMap::new(),
         faults,
         resolved: Resolved::default(),
         used: HashSet::new(),
@@ -90,6 +96,7 @@ pub(crate) fn resolve(
     let Search { mut resolved, faults, used, mut errors, missing_head, .. } = search;
     let unused = checkpoint.tensors.keys().filter(|name| !used.contains(name.as_str()) && !is_in_tower(name));
     let unused = unused.filter(|name| !is_spare(spec, name));
+    let unused = unused.filter(|name| checkpoint.method.is_none() || !is_for_activations(name));
     resolved.unused = unused.filter(|name| !SAVED_BUFFERS.iter().any(|end| name.ends_with(end))).cloned().collect();
     if resolved.unused.iter().any(|name| name.contains(".lora_A")) {
         let cause = format!("{} was saved from a PEFT model, with its LoRA layers still apart", checkpoint.name);
@@ -116,6 +123,9 @@ pub(crate) fn resolve(
 struct Search<'a> {
     spec: &'a ModelSpec,
     names: Names<'a, StoredTensor>,
+    bundles: &'a BTreeMap<String, Bundle>,
+    /// Tied weights must come to the same reader.
+    assembled: HashMap<&'a str, Option<StoredTensor>>,
     faults: Faults,
     errors: Vec<LoadError>,
     /// The tensors of a classifier's head that were not saved.
@@ -124,7 +134,27 @@ struct Search<'a> {
     used: HashSet<&'a str>,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    /// The tensor called `name`, if it can fill `part` in `shape`. A quantized one is assembled from its bundle.
+    fn take(&mut self, name: &'a str, stored: &StoredTensor, part: &Part, shape: &[usize]) -> Option<StoredTensor> {
+        let Some(bundle) = self.bundles.get(name) else {
+            return self.faults.check(name, stored, shape).then(|| stored.clone());
+        };
+        let assemble = || {
+            let note = format!("{name} ← its codes and the activation's scales: held as floats");
+            self.resolved.fallbacks.extend(bundle.is_expanded().then_some(note));
+            let assembled = bundle.assemble(shape, part.is_transposed()).or_else(|fault| match *shape {
+                [count, rows, columns] if part.may_be_transposed => {
+                    bundle.assemble(&[count, columns, rows], true).ok().and_then(|it| it.transposed()).ok_or(fault)
+                }
+                _ => Err(fault),
+            });
+            assembled.map_err(|fault| self.faults.add_of_bundle(fault)).ok()
+        };
+        let assembled = self.assembled.entry(name).or_insert_with(assemble).clone()?;
+        self.faults.check(name, &assembled, shape).then_some(assembled)
+    }
+
     fn mark_used(&mut self, part: &Part) {
         self.used.extend(part.whole_names().filter_map(|name| Some(self.names.get(name)?.0)));
     }
@@ -134,12 +164,13 @@ impl Search<'_> {
         let (tied, head) = (&self.spec.tied, &self.spec.network.head);
         if let Some((name, stored)) = self.names.get(&part.name) {
             self.used.insert(name);
-            let transposed =
-                (part.may_be_transposed && stored.shape != part.shape).then(|| stored.transposed()).flatten();
+            let transposed = (part.may_be_transposed && stored.shape != part.shape && !self.bundles.contains_key(name))
+                .then(|| stored.transposed())
+                .flatten();
             let transposed = transposed.filter(|it| it.shape == part.shape);
             self.resolved.fallbacks.extend(transposed.as_ref().map(|_| format!("{} ← {name}: transposed", part.name)));
             let stored = transposed.as_ref().unwrap_or(stored);
-            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+            return self.take(name, stored, part, &part.shape);
         }
         if let Some((alias, (name, stored))) = part.alias.as_ref().and_then(|it| Some((it, self.names.get(&it.name)?)))
         {
@@ -151,9 +182,8 @@ impl Search<'_> {
                 if self.resolved.fallbacks.last() != Some(&rule) {
                     self.resolved.fallbacks.push(rule);
                 }
-                self.faults.check(name, stored, &alias.shape);
             }
-            let subtensor = (stored.shape == alias.shape).then(|| stored.subtensor(alias.start, &part.shape))?;
+            let subtensor = self.take(name, stored, part, &alias.shape)?.subtensor(alias.start, &part.shape);
             if subtensor.is_none() {
                 self.faults.add(Kind::Mistyped, name, "is saved as a transposed view");
             }
@@ -163,7 +193,7 @@ impl Search<'_> {
             tied.iter().filter(|_| tied.contains(&part.name)).find_map(|it| self.names.get(it))
         {
             self.resolved.fallbacks.push(format!("{} ← {name}: tied", part.name));
-            return self.faults.check(name, stored, &part.shape).then(|| stored.clone());
+            return self.take(name, stored, part, &part.shape);
         }
         match part.absent {
             Some(absent) => self.resolved.fallbacks.push(format!("{} ← {}: not saved", part.name, absent.rule())),
@@ -189,10 +219,6 @@ impl Search<'_> {
 }
 
 impl Resolved {
-    pub(crate) fn dtype(&self, name: &str) -> Option<safetensors::Dtype> {
-        self.found.get(name)?.stored.dtype.clone().ok()
-    }
-
     /// Reads a part with the adapter merged in, rounds it to `dtype`, and applies its views.
     pub(crate) fn read(&self, part: &Part, dtype: Dtype) -> io::Result<Tensor> {
         let Some(Found { stored, patch, resized }) = self.found.get(&part.name) else {

@@ -53,6 +53,29 @@ pub enum View {
     },
 }
 
+impl View {
+    /// If it picks scattered ones among so many `rows`, returns those.
+    pub(crate) fn listed_rows(&self, rows: usize) -> Option<Vec<u32>> {
+        match self {
+            View::Rows(rows) => Some(rows.to_vec()),
+            View::Periodic { period, kept } => {
+                Some((0..rows).filter(|row| kept.contains(&(row % period))).map(|row| row as u32).collect())
+            }
+            &View::DeinterleaveQkv(Heads { num_heads, num_kv_heads, head_dim, .. }) => {
+                let group = num_heads / num_kv_heads;
+                let of_all = |own: Range<usize>| {
+                    (0..num_kv_heads).flat_map(move |kv_head| own.clone().map(move |head| kv_head * (group + 2) + head))
+                };
+                let blocks = [0..group, group..group + 1, group + 1..group + 2].into_iter().flat_map(of_all);
+                Some(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim).map(|row| row as u32).collect())
+            }
+            View::Transposed | View::Range(_) | View::Columns(_) | View::AlternateColumns(_) | View::Affine { .. } => {
+                None
+            }
+        }
+    }
+}
+
 impl Part {
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
         Self {
@@ -71,6 +94,11 @@ impl Part {
         [&self.name]
             .into_iter()
             .chain(self.alias.iter().filter(|alias| alias.shape == self.shape).map(|alias| &alias.name))
+    }
+
+    /// Whether the model has it as `[inputs, outputs]`, like GPT-2's Conv1D and the experts of gpt-oss.
+    pub(crate) fn is_transposed(&self) -> bool {
+        matches!(self.views[..], [View::Transposed, ..] | [View::AlternateColumns(_), View::Transposed, ..])
     }
 
     pub fn viewed(mut self, view: View) -> Self {
@@ -140,21 +168,12 @@ impl Part {
     pub fn view(&self, stored: Tensor) -> Tensor {
         self.views.iter().fold(stored, |tensor, view| match view {
             View::Transposed => tensor.transposed(),
-            View::Rows(rows) => tensor.select_rows(rows.iter().map(|&row| row as usize)),
             View::Range(rows) if rows.len() == tensor.rows() => tensor,
             View::Range(rows) => tensor.select_rows(rows.clone()),
-            View::Periodic { period, kept } => {
-                tensor.select_rows((0..tensor.rows()).filter(|row| kept.contains(&(row % period))))
-            }
             View::Columns(columns) => tensor.select_columns(columns.clone()),
             &View::AlternateColumns(first) => tensor.alternate_columns(first),
-            &View::DeinterleaveQkv(Heads { num_heads, num_kv_heads, head_dim, .. }) => {
-                let group = num_heads / num_kv_heads;
-                let of_all = |own: Range<usize>| {
-                    (0..num_kv_heads).flat_map(move |kv_head| own.clone().map(move |head| kv_head * (group + 2) + head))
-                };
-                let blocks = [0..group, group..group + 1, group + 1..group + 2].into_iter().flat_map(of_all);
-                tensor.select_rows(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim))
+            View::Rows(_) | View::Periodic { .. } | View::DeinterleaveQkv(_) => {
+                tensor.select_rows(view.listed_rows(tensor.rows()).into_iter().flatten().map(|row| row as usize))
             }
             &View::Affine { times, plus } => {
                 let values = tensor.values().to_f32().into_iter().map(|value| value * times as f32 + plus as f32);
@@ -195,6 +214,14 @@ pub enum Role {
     LmHead,
     /// A dense layer of a classifier's or an embedder's head.
     Pooler,
+}
+
+impl Role {
+    /// Whether the matrix is so small, and its errors matter so much, that it is held in floats in a quantized model.
+    pub(crate) fn stays_floats(self) -> bool {
+        use Role::*;
+        matches!(self, PositionEmbedding | MoeRouter | Float32Router | TimeSteps | Selector | Pooler)
+    }
 }
 
 /// A vector that is the concatenation of its parts.

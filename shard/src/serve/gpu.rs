@@ -35,8 +35,10 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, Fr
         let [weights, free] = [weights, free].map(|bytes| HumanBytes(bytes as u64));
         return Err(LoadError::new(
             format!("the weights take {weights} of GPU {card} in {}, and {free} is free for them", model.dtype_name()),
-            "Free the GPU of other programs, or raise --num-shard or --cuda-memory-fraction. A 16-bit --dtype halves \
-             float32 weights, and --quantize shrinks any.",
+            format!(
+                "Free the GPU of other programs, or raise --num-shard or --cuda-memory-fraction. {}",
+                model.how_to_shrink()
+            ),
         ));
     }
     let mut worker = Worker::new(cuda.clone(), &model, draft.as_ref(), setup.size, rank).map_err(load_error)?;

@@ -1,6 +1,7 @@
 //! A matrix that was saved quantized, on its way from a checkpoint to a back end. Nothing is read until a back end asks.
 
 mod columns;
+mod packing;
 mod random;
 mod rows;
 mod scheme;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use self::columns::HeldColumns;
 pub use self::columns::PADDING;
+pub use self::packing::{PackedCodes, Packing};
 use self::random::RandomRows;
 pub use self::rows::{QuantizedRows, RowSource};
 pub use self::scheme::{Codes, Offsets, Scales, Scheme, Table};

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use penstock_model::SavedQuantization;
 use penstock_protocol::{LoadError, Precision, Quantization};
 use serde_json::{Map, Value};
 
@@ -23,8 +24,9 @@ pub struct ModelFlags {
     /// The dtype to load weights in [default: the one they were saved in].
     #[arg(long, env)]
     dtype: Option<Dtype>,
-    /// Quantize the weights to `int8` or `int4` while they load.
-    #[arg(long, env)]
+    /// Quantize the weights to `int8` or `int4` while they load. A checkpoint that was saved quantized needs no flag, and
+    /// takes TGI's or vLLM's name for its kind, such as `gptq` or `fp8`.
+    #[arg(long, env, alias = "quantization")]
     quantize: Option<String>,
     /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
     #[arg(long, env)]
@@ -81,23 +83,52 @@ impl ModelFlags {
         })
     }
 
-    /// Sets --dtype or --quantize, whichever has a type of this `name`.
+    /// Sets --dtype or --quantize, whichever has the type that a model's `dtype_name` ends with.
     pub fn hold_as(&mut self, name: &str) {
-        match Dtype::from_str(name, false) {
+        match Dtype::from_str(name.rsplit(' ').next().unwrap_or(name), false) {
             Ok(dtype) => self.dtype = Some(dtype),
-            Err(_) => self.quantize = Some(name.into()),
+            Err(_) if own_quantization(name).is_some() => self.quantize = Some(name.into()),
+            Err(_) => {}
         }
     }
 
+    fn quantize(&self) -> Option<&str> {
+        // Compose files often set a variable to nothing.
+        self.quantize.as_deref().filter(|name| !name.is_empty())
+    }
+
+    /// What the weights are quantized to while they load.
     pub fn quantization(&self) -> Result<Option<Quantization>, LoadError> {
         let known = |name: &str| {
-            Quantization::ALL.into_iter().find(|it| it.to_string() == name).ok_or_else(|| {
+            own_quantization(name).ok_or_else(|| {
                 let remedy = "Leave out the flag and unset its variable, or give it int8 or int4, which take any \
                               unquantized checkpoint.";
                 LoadError::new(format!("this build does not support --quantize {name:?}"), remedy)
             })
         };
-        // Compose files often set a variable to nothing.
-        self.quantize.as_deref().filter(|name| !name.is_empty()).map(known).transpose()
+        self.quantize().filter(|name| !SavedQuantization::is_a_name(name)).map(known).transpose()
     }
+
+    /// Refuses a --quantize that names another kind of checkpoint, or that would round `saved` weights again.
+    pub fn check_quantize(&self, saved: Option<&SavedQuantization>) -> Result<(), LoadError> {
+        match (self.quantize(), saved) {
+            (Some(name), Some(saved)) if !saved.is_named(name) => Err(LoadError::new(
+                format!(
+                    "--quantize is {name}, and the checkpoint is already quantized, by {} to {}",
+                    saved.method,
+                    saved.formats.join(" and ")
+                ),
+                "Leave out the flag and unset its variable: the weights are served as they were saved.",
+            )),
+            (Some(name), None) if SavedQuantization::is_a_name(name) => Err(LoadError::new(
+                format!("--quantize {name} is for a checkpoint that was saved that way, and this one is not quantized"),
+                "Leave out the flag and unset its variable, or give it int8 or int4, which quantize while loading.",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn own_quantization(name: &str) -> Option<Quantization> {
+    Quantization::ALL.into_iter().find(|it| it.to_string() == name)
 }

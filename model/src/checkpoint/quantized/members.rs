@@ -1,0 +1,138 @@
+//! The tensors that one quantized weight is saved as, and the checks of their headers.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io;
+
+use penstock_ops::Scales;
+use safetensors::Dtype;
+
+use crate::checkpoint::{InFile, StoredTensor};
+
+/// What is wrong with one of them.
+pub(crate) enum Fault {
+    Missing(String),
+    /// Its name, and the rest of a sentence.
+    Misfit(String, String),
+}
+
+/// Where no up projection can absorb AWQ's scales, the activation's output is divided by them.
+pub(super) const ACTIVATION_SCALES: &str = "act.scales";
+const DOWN_PROJECTIONS: [&str; 4] = ["c_proj", "dense_4h_to_h", "fc_out", "down_proj"];
+
+/// A weight's tensors, by the way that their names end.
+pub(super) struct Members {
+    weight: String,
+    pub(super) codes: Member,
+    others: Vec<(&'static str, Member)>,
+}
+
+impl Members {
+    /// Removes the weight's other tensors from `tensors`.
+    pub(super) fn take(
+        weight: &str,
+        (name, codes): (String, &StoredTensor),
+        roles: &[&'static str],
+        tensors: &mut BTreeMap<String, StoredTensor>,
+    ) -> Option<Self> {
+        let mut names = Vec::from_iter(roles.iter().map(|&role| (role, name_of(weight, role))));
+        if let Some(mlp) = DOWN_PROJECTIONS.iter().find_map(|it| weight.strip_suffix(&format!(".{it}.weight"))) {
+            names.extend(["act", "gelu_impl"].map(|it| (ACTIVATION_SCALES, format!("{mlp}.{it}.scales"))));
+        }
+        let take = |(role, name): (_, String)| {
+            Some((role, Member { tensor: tensors.remove(&name)?.in_file()?.clone(), name }))
+        };
+        let codes = Member { name, tensor: codes.in_file()?.clone() };
+        Some(Self { weight: weight.into(), codes, others: names.into_iter().filter_map(take).collect() })
+    }
+
+    pub(super) fn get(&self, role: &str) -> Option<&Member> {
+        self.others.iter().find(|it| it.0 == role).map(|it| &it.1)
+    }
+
+    pub(super) fn require(&self, role: &str) -> Result<&Member, Fault> {
+        self.get(role).ok_or_else(|| self.missing(role))
+    }
+
+    pub(super) fn missing(&self, role: &str) -> Fault {
+        Fault::Missing(name_of(&self.weight, role))
+    }
+}
+
+/// A role that begins with a letter is a tensor of the weight's module, and any other is added to the weight's name.
+fn name_of(weight: &str, role: &str) -> String {
+    let module = weight.strip_suffix("weight").filter(|_| role.starts_with(char::is_alphabetic));
+    format!("{}{role}", module.unwrap_or(weight))
+}
+
+#[derive(Clone)]
+pub(super) struct Member {
+    name: String,
+    pub(super) tensor: InFile,
+}
+
+impl Member {
+    pub(super) fn misfit(&self, fault: String) -> Fault {
+        Fault::Misfit(self.name.clone(), fault)
+    }
+
+    /// The error for values that are wrong.
+    pub(super) fn invalid(&self, fault: impl Display) -> io::Error {
+        io::Error::other(format!("`{:.200}` {fault}", self.name))
+    }
+
+    pub(super) fn with(&self, tensor: InFile) -> Self {
+        Self { name: self.name.clone(), tensor }
+    }
+
+    pub(super) fn of_type(&self, dtypes: &[Dtype]) -> Result<&Self, Fault> {
+        let found = self.tensor.dtype;
+        let fault = || self.misfit(format!("is of the type {found} where its format has one of {dtypes:?}"));
+        dtypes.contains(&found).then_some(self).ok_or_else(fault)
+    }
+
+    pub(super) fn of_floats(&self) -> Result<&Self, Fault> {
+        self.of_type(&[Dtype::F32, Dtype::BF16, Dtype::F16])
+    }
+
+    /// The same tensor in `shape`. Tools differ in the dimensions of size one that they save.
+    pub(super) fn shaped(&self, shape: &[usize]) -> Result<Self, Fault> {
+        self.shaped_as_any([((), shape.to_vec())]).map(|it| it.1)
+    }
+
+    /// As [`Member::shaped`], for the first of some settings whose shape fits.
+    pub(super) fn shaped_as_any<T>(
+        &self,
+        choices: impl IntoIterator<Item = (T, Vec<usize>)>,
+    ) -> Result<(T, Self), Fault> {
+        let mut shapes = Vec::new();
+        for (choice, shape) in choices {
+            match self.tensor.with_shape(&shape) {
+                Some(tensor) => return Ok((choice, self.with(tensor))),
+                None => shapes.push(format!("{shape:?}")),
+            }
+        }
+        shapes.dedup();
+        let (found, shapes) = (format!("{:?}", self.tensor.shape), shapes.join(" or "));
+        Err(self.misfit(format!("is {found:.80} where config.json implies {shapes:.200}")))
+    }
+
+    /// The type that holds its values, which are scales.
+    pub(super) fn scales(&self) -> Scales {
+        match self.tensor.dtype {
+            Dtype::F16 => Scales::Float(penstock_ops::Dtype::F16),
+            Dtype::BF16 => Scales::Float(penstock_ops::Dtype::Bf16),
+            Dtype::F8_E4M3 => Scales::E4m3,
+            Dtype::F8_E8M0 => Scales::E8m0,
+            _ => Scales::Float(penstock_ops::Dtype::F32),
+        }
+    }
+
+    pub(super) fn read_scales(&self) -> io::Result<Vec<f32>> {
+        let scales = self.tensor.read()?.into_f32();
+        match scales.iter().find(|scale| !scale.is_finite()) {
+            Some(scale) => Err(self.invalid(format_args!("has the scale {scale}; quantize the model again"))),
+            None => Ok(scales),
+        }
+    }
+}
