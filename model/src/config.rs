@@ -11,10 +11,12 @@ use serde_json::{Map, Value};
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
+/// What errors call the config of a GGUF file.
+pub(crate) const GGUF_CONFIG: &str = "the config that follows from the GGUF file";
 
 /// The limit is larger than any model's sizes, and small enough that multiplying them cannot overflow.
 const MAX_SIZE: usize = 1 << 22;
-const MAX_LAYERS: usize = 512;
+pub(crate) const MAX_LAYERS: usize = 512;
 
 /// A wrong field reads as its default and records an error, so that one pass finds all of them. Nothing that was read
 /// may be used until [`Config::finish`] has passed.

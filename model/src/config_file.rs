@@ -9,20 +9,29 @@ use serde_json::{Map, Value};
 
 use crate::config::CONFIG;
 use crate::families::with_model_type;
+use crate::gguf;
 
-/// A folder's `config.json`. It is parsed on first use, so all its readers in a process see the same fields.
+type Fields = Result<Map<String, Value>, LoadError>;
+
+/// A folder's `config.json`, or what a GGUF file has in its place. It is parsed on first use, so all its readers in a
+/// process see the same fields.
 pub struct ConfigFile {
     path: PathBuf,
-    fields: OnceLock<Result<Map<String, Value>, LoadError>>,
+    read: fn(&Path) -> Fields,
+    fields: OnceLock<Fields>,
 }
 
 impl ConfigFile {
     pub fn in_folder(folder: &Path) -> Self {
-        Self { path: folder.join(CONFIG), fields: OnceLock::new() }
+        Self { path: folder.join(CONFIG), read: |path| read_json(path).map(with_model_type), fields: OnceLock::new() }
+    }
+
+    pub fn in_gguf(file: &Path) -> Self {
+        Self { path: file.into(), read: gguf::read_config, fields: OnceLock::new() }
     }
 
     pub fn fields(&self) -> Result<Map<String, Value>, LoadError> {
-        self.fields.get_or_init(|| read_json(&self.path).map(with_model_type)).clone()
+        self.fields.get_or_init(|| (self.read)(&self.path)).clone()
     }
 
     /// An adapter's folder need not have the file, and then it has no fields.

@@ -8,6 +8,7 @@ mod config_file;
 mod cost;
 mod families;
 mod formats;
+mod gguf;
 mod kind;
 pub mod manifest;
 mod memory;

@@ -12,7 +12,7 @@ use crate::config_file::ConfigFile;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve};
 use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
-use crate::{ModelKind, SavedQuantization, WeightFiles, families};
+use crate::{ModelKind, SavedQuantization, WeightFiles, families, gguf};
 
 pub struct Model {
     /// The config's `model_type`.
@@ -51,21 +51,23 @@ pub struct StackShape {
 impl Model {
     /// Reads the configs and the weight files' headers. Without a `precision`, each weight keeps its saved type.
     pub fn open(folders: &Folders, precision: Option<Precision>) -> Result<Self, LoadError> {
-        Self::open_with(folders, &ConfigFile::in_folder(&folders.config), precision)
+        let config =
+            folders.gguf.as_deref().map_or_else(|| ConfigFile::in_folder(&folders.config), ConfigFile::in_gguf);
+        Self::open_with(folders, &config, precision)
     }
 
     /// As [`Model::open`], for a caller that shares the `config` with other readers.
     pub fn open_with(folders: &Folders, config: &ConfigFile, precision: Option<Precision>) -> Result<Self, LoadError> {
         let files = LoadError::both(
-            Checkpoint::open(&folders.weights, WeightFiles::MODEL),
+            folders.gguf.as_deref().map_or_else(|| Checkpoint::open(&folders.weights, WeightFiles::MODEL), gguf::open),
             folders.adapter.as_deref().map(Adapter::open).transpose(),
         );
         let described = read_config(folders, config).and_then(|read| Ok((families::describe(&read.0)?, read)));
         let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
             LoadError::both(described, files)?;
-        if folders.config == folders.weights {
+        if folders.gguf.is_none() && folders.config == folders.weights {
             checkpoint.bundle(&config, &folders.weights)?;
-        } else {
+        } else if folders.gguf.is_none() {
             // An adapter's own config may be of a base that was saved in another way.
             let of_weights = Config::new(CONFIG, ConfigFile::in_folder(&folders.weights).fields_if_there()?);
             checkpoint.bundle(&of_weights, &folders.weights)?;
@@ -83,6 +85,8 @@ impl Model {
         if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
             let pooler;
             (pooler, pools_prompt) = modules.pooler(spec.hidden_size(), &mut checkpoint)?;
+            spec.network.head = Head::Embedding(pooler);
+        } else if let Some(pooler) = gguf::pooler(&config).filter(|_| folders.gguf.is_some()) {
             spec.network.head = Head::Embedding(pooler);
         }
         let mut resolved =

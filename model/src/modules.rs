@@ -75,6 +75,9 @@ impl Modules {
     /// Finds the adapter's modules, or else the model's. Early versions of the library kept the encoder in a subfolder,
     /// so the parent folder is tried too.
     pub(crate) fn of(folders: &Folders) -> Result<Option<Self>, LoadError> {
+        if folders.gguf.is_some() {
+            return folders.adapter.as_deref().map_or(Ok(None), Self::read);
+        }
         let mut own = folders.adapter.iter().chain([&folders.config]).map(|folder| Self::read(folder));
         own.find_map(Result::transpose).transpose().map(|own| {
             let above =

@@ -123,9 +123,11 @@ fn warnings(model: &Model, validator: &Validator, speculation: &Speculation) -> 
     let draft = speculation.model_cost.filter(|&cost| cost > COSTLY_DRAFT).map(|cost| {
         format!("a step of the draft model costs {:.0}% of the served model's, so it will seldom be used", 100.0 * cost)
     });
-    let pooling = model.output().filter(|it| !it.classifies && it.modules_folder.is_none()).map(|_| {
-        "the model has no classifier and no modules.json, so it embeds a text as the mean of its tokens".to_owned()
-    });
+    // A GGUF file that names its pooling has no modules either, and it normalizes.
+    let pooling =
+        model.output().filter(|it| !it.classifies && it.modules_folder.is_none() && !it.is_normalized).map(|_| {
+            "the model has no classifier and no modules.json, so it embeds a text as the mean of its tokens".to_owned()
+        });
     [unused, template, beams, draft, pooling].into_iter().flatten().collect()
 }
 

@@ -2,6 +2,7 @@
 
 mod files;
 mod in_file;
+mod joined;
 mod pickle;
 mod quantized;
 mod safetensors;
@@ -20,7 +21,7 @@ use penstock_protocol::LoadError;
 pub use self::files::WeightFiles;
 pub(crate) use self::in_file::InFile;
 pub(crate) use self::quantized::{Bundle, Fault as BundleFault, QUANTIZATION_FILES, is_for_activations};
-pub(crate) use self::selection::Picks;
+pub(crate) use self::selection::{Picks, Reader};
 pub(crate) use self::stored::StoredTensor;
 use self::weight_file::WeightFile;
 
@@ -49,6 +50,16 @@ impl Checkpoint {
     /// `entries` are [`WeightFiles::MODEL`] or [`WeightFiles::ADAPTER`].
     pub(crate) fn open(folder: &Path, entries: &'static [&'static str]) -> Result<Self, LoadError> {
         Self::read(folder, &WeightFiles::in_folder(folder, entries)?)
+    }
+
+    pub(crate) fn of_gguf(tensors: BTreeMap<String, StoredTensor>) -> Self {
+        Self {
+            name: "the GGUF file",
+            tensors,
+            wrappers: BTreeSet::new(),
+            method: Some("gguf"),
+            bundles: BTreeMap::new(),
+        }
     }
 
     fn read(folder: &Path, files: &WeightFiles) -> Result<Self, LoadError> {

@@ -51,7 +51,7 @@ impl Picks {
     }
 
     /// Those of its places that `picks` picks.
-    fn select(&self, picks: &Self) -> Self {
+    pub(super) fn select(&self, picks: &Self) -> Self {
         match (self, picks) {
             (Self::Run { step: own, .. }, &Self::Run { start, step, len }) => {
                 Self::Run { start: self.at(start), step: own * step, len }

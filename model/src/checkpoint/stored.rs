@@ -23,7 +23,19 @@ pub(crate) struct StoredTensor {
 enum Source {
     File(InFile),
     Quantized(Selection),
+    Joined(Joined),
     Computed(Arc<dyn Fn() -> io::Result<Tensor> + Send + Sync>),
+}
+
+/// The rows of several tensors.
+#[derive(Clone)]
+pub(super) struct Joined {
+    /// Matrices of one width, or stacks of equally many.
+    pub(super) pieces: Arc<[StoredTensor]>,
+    /// Among the rows of all the pieces, one after another.
+    pub(super) rows: Picks,
+    /// Whether those rows are seen as columns.
+    pub(super) transposed: bool,
 }
 
 impl From<InFile> for StoredTensor {
@@ -33,6 +45,15 @@ impl From<InFile> for StoredTensor {
             other => Err(other.to_string()),
         };
         Self { shape: tensor.shape.clone(), dtype, source: Source::File(tensor) }
+    }
+}
+
+impl From<Joined> for StoredTensor {
+    fn from(joined: Joined) -> Self {
+        let first = &joined.pieces[0].dtype;
+        let dtype =
+            if joined.pieces.iter().all(|piece| piece.dtype == *first) { first.clone() } else { Ok(Dtype::F32) };
+        Self { shape: joined.shape(), dtype, source: Source::Joined(joined) }
     }
 }
 
@@ -48,6 +69,12 @@ impl StoredTensor {
         compute: impl Fn() -> io::Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
         Self { shape, dtype: Ok(Dtype::F32), source: Source::Computed(Arc::new(compute)) }
+    }
+
+    /// The rows of matrices of one width, or of each matrix in stacks, piece after piece unless an `order` is given.
+    pub(crate) fn joined(pieces: Vec<Self>, order: Option<Picks>) -> Self {
+        let all = 0..pieces.iter().map(|piece| piece.shape[piece.shape.len() - 2]).sum();
+        Joined { pieces: pieces.into(), rows: order.unwrap_or(all.into()), transposed: false }.into()
     }
 
     /// `kind` says what it is.
@@ -71,7 +98,11 @@ impl StoredTensor {
 
     /// Its reader, if it was saved quantized.
     pub(crate) fn reader(&self) -> Option<&dyn Reader> {
-        if let Source::Quantized(selection) = &self.source { Some(&*selection.reader) } else { None }
+        match &self.source {
+            Source::Quantized(selection) => Some(&*selection.reader),
+            Source::Joined(joined) => joined.pieces.iter().find_map(Self::reader),
+            Source::File(_) | Source::Computed(_) => None,
+        }
     }
 
     /// Whether it is a matrix of codes whose groups run along its rows, which a back end can hold as they are.
@@ -108,6 +139,7 @@ impl StoredTensor {
         match &self.source {
             Source::File(tensor) => tensor.matrix(index).into(),
             Source::Quantized(selection) => Self::of(shape, selection.matrix(index)),
+            Source::Joined(joined) => joined.matrix(index).into(),
             Source::Computed(_) => {
                 let (rows, columns) = (shape[0], shape[1]);
                 self.rearranged(shape, move |stack| stack.select_rows(index..index + 1).tiled(rows, columns))
@@ -125,6 +157,7 @@ impl StoredTensor {
         match &self.source {
             Source::File(tensor) => Some(tensor.transposed().into()),
             Source::Quantized(selection) => Some(Self::of(shape, selection.transposed())),
+            Source::Joined(joined) => Some(Joined { transposed: !joined.transposed, ..joined.clone() }.into()),
             Source::Computed(_) => (shape.len() == 2).then(|| self.rearranged(shape, |matrix| matrix.transposed())),
         }
     }
@@ -135,6 +168,7 @@ impl StoredTensor {
         shape[dimension] = picks.len();
         match &self.source {
             Source::Quantized(selection) if shape.len() <= 2 => Self::of(shape, selection.select(dimension, &picks)),
+            Source::Joined(joined) if shape.len() == 2 => joined.select(dimension, picks),
             _ if dimension == 0 => self.rearranged(shape, move |whole| whole.select_rows(picks.iter())),
             _ => self.rearranged(shape, move |whole| whole.transposed().select_rows(picks.iter()).transposed()),
         }
@@ -144,7 +178,7 @@ impl StoredTensor {
     pub(crate) fn window(&self, [rows, columns]: [Range<usize>; 2]) -> Self {
         match &self.source {
             Source::File(tensor) => tensor.window([rows, columns]).into(),
-            Source::Quantized(_) => self.select(0, rows.into()).select(1, columns.into()),
+            Source::Quantized(_) | Source::Joined(_) => self.select(0, rows.into()).select(1, columns.into()),
             Source::Computed(_) => self.rearranged(vec![rows.len(), columns.len()], move |whole| {
                 whole.select_rows(rows.clone()).select_columns(columns.clone())
             }),
@@ -159,6 +193,7 @@ impl StoredTensor {
             (Source::Quantized(selection), _) => {
                 Ok(Tensor::new(selection.dequantize()?, self.shape.iter().skip(1).product()))
             }
+            (Source::Joined(joined), _) => joined.read(),
             (Source::Computed(compute), _) => compute(),
         }
     }

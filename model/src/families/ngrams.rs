@@ -63,12 +63,17 @@ pub(super) fn add_ngram_embeddings(config: &Config, spec: &mut ModelSpec) {
             let random = split_mix(seed.wrapping_add(10_007 * index).wrapping_add(GAMMA.wrapping_mul(place)));
             (2 * (random % (i64::MAX as u64 / vocabulary / 2)) + 1) as i64
         };
+        // A GGUF file lists them, and has no seed.
+        let multipliers = config.or("ple_layer_multipliers", Vec::from_iter((1..=longest as u64).map(multiplier)));
+        if multipliers.len() != longest {
+            config.invalid("ple_layer_multipliers", &format!("it must list {longest} numbers"));
+        }
         let (channels, norm) = (0..all, |name: &str| zero_centered_norm(&at(name), all, eps, 1.0));
         let plain = convolution(&at("conv1d"), &[channels], taps, false);
         hyper.connections[2 * (number - 1)].ngrams = Some(NgramEmbedding {
             tables: table.by_head(&at("ple_embedding.ngram_embedding"), &sizes),
             held: sizes.iter().map(|&size| 0..size).collect(),
-            hash: NgramHash { module, multipliers: (1..=longest as u64).map(multiplier).collect(), sizes, eos },
+            hash: NgramHash { module, multipliers, sizes, eos },
             key: Linear::new(&at("key_proj"), all, width, false),
             value: Linear::new(&at("value_proj"), hidden_size, width, false),
             key_norm: norm("norm_key"),

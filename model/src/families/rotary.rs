@@ -49,6 +49,13 @@ impl<'a> RopeConfig<'a> {
             Rotary { inv_freq: plain, attention_factor: 1.0, style: RopeStyle::Neox, length_scaling: None };
         let Some(section) = &self.section else { return (rotary, self.positions) };
 
+        // A GGUF file has these in place of Llama 3's scaling and of proportional RoPE.
+        if let Some(multipliers) = section.optional::<Vec<f32>>("frequency_multipliers") {
+            if multipliers.len() != rotary.inv_freq.len() {
+                section.invalid("frequency_multipliers", &format!("it must list {} numbers", rotary.inv_freq.len()));
+            }
+            rotary.inv_freq.iter_mut().zip(multipliers).for_each(|(frequency, multiplier)| *frequency *= multiplier);
+        }
         const ORIGINAL: &str = "original_max_position_embeddings";
         let original_length =
             if self.config.has(ORIGINAL) { self.config } else { section }.length(ORIGINAL, self.positions);

@@ -6,7 +6,7 @@ use penstock_files::read_json;
 use penstock_protocol::{Folders, LoadError};
 
 use crate::checkpoint::Checkpoint;
-use crate::config::{ADAPTER_CONFIG, CONFIG, Config};
+use crate::config::{ADAPTER_CONFIG, CONFIG, Config, GGUF_CONFIG};
 use crate::config_file::ConfigFile;
 use crate::families::classes::{self, CAUSAL_LM, CLASSIFIER, ENCODER, GENERATOR};
 use crate::families::{self, FamilyKind};
@@ -20,7 +20,7 @@ struct Declared {
 
 /// Reads a model's config and modules, and sets `architectures` to the class that its adapter and modules make of it.
 pub(crate) fn read_config(folders: &Folders, file: &ConfigFile) -> Result<(Config, Option<Modules>), LoadError> {
-    let mut config = Config::new(CONFIG, file.fields()?);
+    let mut config = Config::new(if folders.gguf.is_some() { GGUF_CONFIG } else { CONFIG }, file.fields()?);
     let Some(family_kind) = families::family_kind(&config) else { return Ok((config, None)) };
     let trained = folders.adapter.as_deref().and_then(|folder| Declared::by_adapter(folder, family_kind));
     // An adapter with a head was trained on its base alone, whatever modules follow that.
@@ -40,7 +40,8 @@ pub(crate) fn read_config(folders: &Folders, file: &ConfigFile) -> Result<(Confi
         config.set("architectures", [ENCODER]);
         return Ok((config, modules));
     }
-    if let Some(declared) = trained.or_else(|| Declared::by_config(&config)) {
+    // A GGUF file has a class only where it has that head or pooling.
+    if let Some(declared) = trained.or_else(|| Declared::by_config(&config).filter(|_| folders.gguf.is_none())) {
         declared.check(&config, family_kind)?;
         config.set("architectures", [declared.class]);
     }

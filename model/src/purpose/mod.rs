@@ -56,6 +56,7 @@ impl Model {
         families::describe(&config)?;
         // What is wrong with the weights is told when the model is opened.
         if families::family_kind(&config) != Some(FamilyKind::Encoder)
+            && folders.gguf.is_none()
             && let Ok(checkpoint) = Checkpoint::open(&folders.weights, WeightFiles::MODEL)
         {
             let adapter = folders.adapter.as_deref().and_then(|folder| Adapter::open(folder).ok());
