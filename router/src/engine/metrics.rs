@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use metrics::{Counter, Histogram, counter, gauge, histogram};
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use penstock_protocol::{Entry, Step, StepOutput, Want};
 use penstock_scheduler::{Event, Limits, Load, RequestId};
 
@@ -37,6 +37,7 @@ pub(super) struct EngineMetrics {
     joins: Counter,
     joining: Histogram,
     steps: [StepMetrics; 2],
+    load: LoadMetrics,
     in_flight: VecDeque<StepInFlight>,
     blocks: usize,
     slots: usize,
@@ -52,6 +53,37 @@ struct StepMetrics {
     planning: Histogram,
     forward: Histogram,
     absorbing: Histogram,
+}
+
+struct LoadMetrics {
+    waiting: [Gauge; 2],
+    running: [Gauge; 2],
+    blocks: Gauge,
+    tokens: Gauge,
+    usage: Gauge,
+    slots: Gauge,
+    snapshots: Gauge,
+    preemptions: Counter,
+    /// The drafted and the accepted tokens, from n-grams and then from the draft model.
+    drafts: [[Counter; 2]; 2],
+}
+
+impl LoadMetrics {
+    fn new() -> Self {
+        Self {
+            waiting: WAITING.map(|name| gauge!(name)),
+            running: ["tgi_batch_current_size", "vllm:num_requests_running"].map(|name| gauge!(name)),
+            blocks: gauge!("penstock_kv_blocks_in_use"),
+            tokens: gauge!("tgi_batch_current_max_tokens"),
+            usage: gauge!("vllm:kv_cache_usage_perc"),
+            slots: gauge!("penstock_state_slots_in_use"),
+            snapshots: gauge!("penstock_state_snapshots"),
+            preemptions: counter!("penstock_preemptions"),
+            drafts: ["ngrams", "model"].map(|from| {
+                ["penstock_drafted_tokens", "penstock_accepted_tokens"].map(|name| counter!(name, "from" => from))
+            }),
+        }
+    }
 }
 
 struct StepInFlight {
@@ -85,6 +117,7 @@ impl EngineMetrics {
                 forward: histogram!("tgi_batch_forward_duration", "method" => method),
                 absorbing: histogram!("tgi_batch_decode_duration", "method" => method),
             }),
+            load: LoadMetrics::new(),
             in_flight: VecDeque::new(),
             blocks: limits.blocks,
             slots: limits.slots,
@@ -94,20 +127,20 @@ impl EngineMetrics {
     }
 
     pub(super) fn set_load(&mut self, load: Load) {
-        WAITING.into_iter().for_each(|name| gauge!(name).set(load.waiting as f64));
-        gauge!("tgi_batch_current_size").set(load.running as f64);
-        gauge!("vllm:num_requests_running").set(load.running as f64);
+        let metrics = &self.load;
+        metrics.waiting.iter().for_each(|gauge| gauge.set(load.waiting as f64));
+        metrics.running.iter().for_each(|gauge| gauge.set(load.running as f64));
         let share = load.blocks_in_use as f64 / self.blocks.max(1) as f64;
-        gauge!("penstock_kv_blocks_in_use").set(load.blocks_in_use as f64);
-        gauge!("tgi_batch_current_max_tokens").set((share * self.tokens as f64).round());
+        metrics.blocks.set(load.blocks_in_use as f64);
+        metrics.tokens.set((share * self.tokens as f64).round());
         // A gateway reads this to find a replica with room, and requests wait for slots as they do for blocks.
-        gauge!("vllm:kv_cache_usage_perc").set(share.max(load.slots_in_use as f64 / self.slots.max(1) as f64));
-        gauge!("penstock_state_slots_in_use").set(load.slots_in_use as f64);
-        gauge!("penstock_state_snapshots").set(load.snapshots as f64);
-        counter!("penstock_preemptions").absolute(load.preemptions);
-        for (from, counts) in [("ngrams", load.from_ngrams), ("model", load.from_model)] {
-            counter!("penstock_drafted_tokens", "from" => from).absolute(counts.drafted);
-            counter!("penstock_accepted_tokens", "from" => from).absolute(counts.accepted);
+        metrics.usage.set(share.max(load.slots_in_use as f64 / self.slots.max(1) as f64));
+        metrics.slots.set(load.slots_in_use as f64);
+        metrics.snapshots.set(load.snapshots as f64);
+        metrics.preemptions.absolute(load.preemptions);
+        for ([drafted, accepted], counts) in metrics.drafts.iter().zip([load.from_ngrams, load.from_model]) {
+            drafted.absolute(counts.drafted);
+            accepted.absolute(counts.accepted);
         }
         self.is_running = load.running > 0;
     }
