@@ -138,6 +138,12 @@ impl Class {
         }
     }
 
+    /// Whether it puts BOS and EOS around a text only if its settings ask for them, as a decoder's class does.
+    pub(crate) fn frames_on_request(self) -> bool {
+        use Class::*;
+        matches!(self, Gpt2 | GptNeoX | Qwen2 | Qwen3_5 | Cohere | Generic | Llama | Gemma)
+    }
+
     pub(crate) fn known_names() -> String {
         CLASSES.iter().map(|(_, names, _)| names.join(", ")).collect::<Vec<_>>().join(", ")
     }

@@ -3,6 +3,8 @@
 use penstock_protocol::Token;
 use tokenizers::Encoding;
 
+use crate::model::Pipeline;
+
 /// The special tokens that the post-processor adds before and after a text, such as BOS and EOS.
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
@@ -28,7 +30,7 @@ impl Frame {
     }
 
     /// What the tokenizer's post-processor puts around a text.
-    pub(crate) fn of(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+    pub(crate) fn of(tokenizer: &Pipeline) -> tokenizers::Result<Self> {
         const TEXT: Token = Token::MAX;
         let text = Encoding::from_tokens(vec![tokenizers::Token::new(TEXT, "text".into(), (0, 4))], 0);
         let framed = tokenizer.post_process(text, None, true)?;
@@ -49,7 +51,7 @@ pub(crate) struct Pairing(pub(crate) Vec<(Token, u8)>);
 
 impl Pairing {
     /// What the tokenizer's post-processor does, if that has each text once.
-    pub(crate) fn of(tokenizer: &tokenizers::Tokenizer) -> Option<Self> {
+    pub(crate) fn of(tokenizer: &Pipeline) -> Option<Self> {
         let text =
             |id, segment| Encoding::from_tokens(vec![tokenizers::Token::new(id, "text".into(), (0, 4))], segment);
         let framed = tokenizer.post_process(text(FIRST, 0), Some(text(SECOND, 1)), true).ok()?;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use penstock_protocol::{LoadError, Token};
 
 use crate::class::Class;
+use crate::model::Pipeline;
 use crate::{Frame, TokenizerConfig};
 
 /// A language code that the model does not take. The `reason` goes on from the name of the `field` that gave it.
@@ -41,10 +42,7 @@ pub enum Target {
 
 impl Languages {
     /// Returns `None` unless the class is multilingual and the vocabulary has language tokens.
-    pub(crate) fn find(
-        settings: &TokenizerConfig,
-        vocabulary: &tokenizers::Tokenizer,
-    ) -> Result<Option<Self>, LoadError> {
+    pub(crate) fn find(settings: &TokenizerConfig, vocabulary: &Pipeline) -> Result<Option<Self>, LoadError> {
         let Some(class @ (Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian)) =
             settings.class
         else {

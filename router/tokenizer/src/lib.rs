@@ -12,6 +12,7 @@ mod frame;
 mod language_codes;
 mod languages;
 mod load;
+mod model;
 mod pair;
 mod prompt;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use clean_up::CleanUp;
 pub use detokenizer::Detokenizer;
 pub use frame::{Frame, Truncation};
 pub use languages::{LanguageError, Languages, Target};
+pub use load::gguf_generation_config;
 pub use prompt::{Prompt, Spanned};
 pub use settings::TokenizerConfig;
 pub use stops::Stops;

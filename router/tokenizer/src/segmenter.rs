@@ -5,13 +5,14 @@ use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString};
 
 use crate::Spanned;
 use crate::charsmap::Charsmap;
+use crate::model::Pipeline;
 use crate::sentencepiece::Normalizer;
 
 /// Cuts text as SentencePiece itself does, since transformers runs that library for these models.
 pub(crate) struct Segmenter {
     pub(crate) rules: Option<Charsmap>,
     pub(crate) spaces: Normalizer,
-    pub(crate) pieces: tokenizers::Tokenizer,
+    pub(crate) pieces: Pipeline,
     /// Whether a text may begin with a language, as in `>>fra<< Hello`.
     pub(crate) takes_code: bool,
 }
@@ -24,7 +25,7 @@ impl Segmenter {
     pub(crate) fn encode(
         &self,
         sections: &PreTokenizedString,
-        numbering: &tokenizers::Tokenizer,
+        numbering: &Pipeline,
     ) -> tokenizers::Result<Vec<Spanned>> {
         let mut tokens = Vec::new();
         for (mut part, (mut at, end), added) in sections.get_splits(OffsetReferential::Original, OffsetType::Byte) {

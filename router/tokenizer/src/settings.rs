@@ -74,6 +74,29 @@ impl TokenizerConfig {
         Ok(Self { class, rebuilt_as, class_origin, fields, implied, path, substituted: substitute.is_some() })
     }
 
+    /// The settings that `fields` give a `class`, which are from the file at `path`. A `substitute`'s go over them.
+    pub(crate) fn of(
+        class: Class,
+        mut fields: Object,
+        path: &Path,
+        substitute: Option<&Path>,
+    ) -> Result<Self, LoadError> {
+        let others = substitute.map(read_json::<Object>).transpose()?.unwrap_or_default();
+        fields.extend(others.into_iter().filter(|(_, value)| !value.is_null()));
+        if let Some(Value::Object(named)) = fields.get("extra_special_tokens").cloned() {
+            fields.extend(named);
+        }
+        Ok(Self {
+            class: Some(class),
+            rebuilt_as: None,
+            class_origin: path.display().to_string(),
+            fields,
+            implied: Object::new(),
+            path: substitute.unwrap_or(path).to_owned(),
+            substituted: substitute.is_some(),
+        })
+    }
+
     /// Transformers writes a huge number for a tokenizer that has no limit.
     pub fn max_length(&self) -> Option<usize> {
         let length = self.fields.get("model_max_length")?.as_f64()?;

@@ -8,11 +8,12 @@ use tokenizers::TruncationDirection;
 use tokenizers::normalizers::{Lowercase, Sequence};
 
 use crate::frame::{Frame, Pairing};
+use crate::model::Pipeline;
 use crate::segmenter::Segmenter;
 use crate::{CleanUp, Languages, files};
 
 pub struct Tokenizer {
-    pub(crate) input: tokenizers::Tokenizer,
+    pub(crate) input: Pipeline,
     /// Cuts text into pieces where `input` only numbers them.
     pub(crate) segmenter: Option<Segmenter>,
     pub frame: Frame,
@@ -23,7 +24,7 @@ pub struct Tokenizer {
     /// The value of `clean_up_tokenization_spaces`, or `None` where transformers ignores that setting.
     pub(crate) cleans_up: Option<bool>,
     /// The target vocabulary, for a model whose output uses another one than its input.
-    separate_output: Option<tokenizers::Tokenizer>,
+    separate_output: Option<Pipeline>,
     special: HashSet<Token>,
 }
 
@@ -39,10 +40,7 @@ impl Tokenizer {
         !files::vocabulary_files(&|file| folder.join(file).exists()).is_empty()
     }
 
-    pub(crate) fn new(
-        mut input: tokenizers::Tokenizer,
-        separate_output: Option<tokenizers::Tokenizer>,
-    ) -> tokenizers::Result<Self> {
+    pub(crate) fn new(mut input: Pipeline, separate_output: Option<Pipeline>) -> tokenizers::Result<Self> {
         let cuts_start = input.get_truncation().is_some_and(|it| it.direction == TruncationDirection::Left);
         // A trainer's last settings are saved with the file, and would cut or pad every prompt in silence.
         input.with_truncation(None)?.with_padding(None);
@@ -71,7 +69,7 @@ impl Tokenizer {
         })
     }
 
-    pub(crate) fn output(&self) -> &tokenizers::Tokenizer {
+    pub(crate) fn output(&self) -> &Pipeline {
         self.separate_output.as_ref().unwrap_or(&self.input)
     }
 

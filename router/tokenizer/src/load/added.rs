@@ -9,6 +9,7 @@ use tokenizers::AddedToken;
 
 use super::conversion::{Declared, Saved};
 use crate::class::Class;
+use crate::model::Pipeline;
 use crate::settings::token_text;
 use crate::{TokenizerConfig, files};
 
@@ -50,7 +51,7 @@ pub(super) fn all(Saved { class, settings, declared, .. }: &Saved, from_class: V
 /// names counts if the tokenizer `is_rebuilt` by it and has that token, since the model would have no row for a new
 /// one.
 pub(super) fn beside_saved(
-    saved: &tokenizers::Tokenizer,
+    saved: &Pipeline,
     declared: &Declared,
     settings: &TokenizerConfig,
     is_rebuilt: bool,
@@ -67,7 +68,7 @@ pub(super) fn beside_saved(
 }
 
 /// Transformers numbers added tokens in turn, whatever ids they were saved with, so a gap moves those after it.
-pub(super) fn warn_of_moves(declared: &Declared, tokenizer: &tokenizers::Tokenizer) {
+pub(super) fn warn_of_moves(declared: &Declared, tokenizer: &Pipeline) {
     let ids = |(&saved, token): (&Token, &AddedToken)| Some((saved, tokenizer.token_to_id(&token.content)?));
     if let Some((saved, id)) = declared.iter().filter_map(ids).find(|(saved, id)| saved != id) {
         let token = &declared[&saved].content;

@@ -5,21 +5,22 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::{AddedToken, Normalizer, Result, Tokenizer};
+use tokenizers::{AddedToken, Normalizer, Result};
 
 use crate::charsmap::Charsmap;
+use crate::model::Pipeline;
 use crate::sentencepiece::LONGEST_PIECE;
 
-pub(super) fn build(description: &Value) -> Result<Tokenizer> {
+pub(super) fn build(description: &Value) -> Result<Pipeline> {
     check_normalizer(&description["normalizer"])?;
     check_post_processor(&description["post_processor"])?;
     check_model(&description["model"])?;
     // The checks cover the faults that the crate is known to panic on. Any other panic is caught and becomes an error.
-    let built = catch_unwind(AssertUnwindSafe(|| Tokenizer::deserialize(description)));
+    let built = catch_unwind(AssertUnwindSafe(|| Pipeline::deserialize(description)));
     Ok(built.or(Err("its parts do not fit together"))??)
 }
 
-pub(super) fn add_tokens(tokenizer: &mut Tokenizer, tokens: &[AddedToken]) -> Result<()> {
+pub(super) fn add_tokens(tokenizer: &mut Pipeline, tokens: &[AddedToken]) -> Result<()> {
     for token in tokens.iter().filter(|token| token.normalized) {
         let mut text = token.content.as_str().into();
         tokenizer.get_normalizer().map(|normalizer| normalizer.normalize(&mut text)).transpose()?;

@@ -1,10 +1,12 @@
-//! Loads a tokenizer from tokenizer.json or from a legacy ("slow") format.
+//! Loads a tokenizer from tokenizer.json, from a legacy ("slow") format or from a GGUF file.
 //!
 //! An older form is first turned into what its tokenizer.json would say, so one set of checks guards them all.
 
 mod added;
 mod conversion;
 mod description;
+mod framing;
+mod gguf;
 mod pieces;
 mod pipeline;
 mod renumbered;
@@ -14,14 +16,16 @@ mod word_lists;
 
 use std::path::Path;
 
-use penstock_protocol::{LoadError, Token};
+use penstock_protocol::LoadError;
 use serde_json::{Map, Value};
-use tokenizers::ModelWrapper;
 
 use self::conversion::Saved;
+use self::framing::{frame, pairing};
+pub use self::gguf::gguf_generation_config;
 use crate::class::Class;
 use crate::files::{self, SAVE_AGAIN, damaged};
 use crate::frame::Pairing;
+use crate::model::Pipeline;
 use crate::{Frame, Languages, Tokenizer, TokenizerConfig};
 
 impl Tokenizer {
@@ -37,7 +41,7 @@ impl Tokenizer {
         }
         // Transformers holds that the clean-up damages the text of a BPE.
         let forced = settings.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", false)?;
-        if forced || !matches!(tokenizer.output().get_model(), ModelWrapper::BPE(_)) {
+        if forced || !tokenizer.output().get_model().is_bpe() {
             tokenizer.cleans_up = Some(settings.flag("clean_up_tokenization_spaces", false)?);
         }
         tokenizer.languages = Languages::find(&settings, &tokenizer.input)?;
@@ -52,7 +56,7 @@ fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokeni
         settings.rebuilt_as.map_or(Ok(false), |class| pipeline::rebuild(&mut description, class, settings))?;
     // People add tokens by editing the settings alone, and transformers takes them from there.
     let declared = added::declared(folder, settings)?;
-    let complete = |mut input: tokenizers::Tokenizer| {
+    let complete = |mut input: Pipeline| {
         let added = added::beside_saved(&input, &declared, settings, is_rebuilt);
         description::add_tokens(&mut input, &added)?;
         added::warn_of_moves(&declared, &input);
@@ -111,17 +115,7 @@ fn convert(folder: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadE
     let output = converted.output_description.as_ref().map(build).transpose().map_err(failed)?;
     let frame = frame(class, settings, &input)?;
     let mut tokenizer = Tokenizer::new(input, output).map_err(failed)?;
-    tokenizer.pairing = match class {
-        Class::Gpt2
-        | Class::GptNeoX
-        | Class::Qwen2
-        | Class::Qwen3_5
-        | Class::Cohere
-        | Class::Generic
-        | Class::Llama
-        | Class::Gemma => Pairing::repeating(&frame),
-        _ => Pairing::from_frame(&frame, !matches!(class, Class::Bert | Class::T5)),
-    };
+    tokenizer.pairing = pairing(class, &frame);
     (tokenizer.frame, tokenizer.segmenter) = (frame, converted.segmenter);
     Ok(tokenizer)
 }
@@ -150,32 +144,4 @@ fn convertible_class(folder: &Path, settings: &TokenizerConfig) -> Result<Class,
         format!("{shown} has no tokenizer.json, nor the {missing} to build one from for {origin}"),
         remedy,
     ))
-}
-
-/// A language, where the class has them, is added for each request.
-fn frame(class: Class, settings: &TokenizerConfig, vocabulary: &tokenizers::Tokenizer) -> Result<Frame, LoadError> {
-    let id = |name: &str| -> Result<Vec<Token>, LoadError> {
-        let id = vocabulary.token_to_id(settings.required_token(name)?);
-        Ok(vec![id.ok_or_else(|| settings.fault(name, "is not in the vocabulary"))?])
-    };
-    let if_asked = |name: &str| match settings.flag(&format!("add_{name}"), false)? {
-        true if settings.special_token(name).is_some() => id(name),
-        _ => Ok(Vec::new()),
-    };
-    let (before, after) = match class {
-        Class::Gpt2
-        | Class::GptNeoX
-        | Class::Qwen2
-        | Class::Qwen3_5
-        | Class::Cohere
-        | Class::Generic
-        | Class::Llama
-        | Class::Gemma => (if_asked("bos_token")?, if_asked("eos_token")?),
-        Class::Roberta | Class::Bert | Class::Mpnet => (id("cls_token")?, id("sep_token")?),
-        Class::XlmRoberta => (id("bos_token")?, id("eos_token")?),
-        Class::T5 | Class::Pegasus | Class::MBart | Class::MBart50 | Class::Nllb | Class::M2m100 | Class::Marian => {
-            (Vec::new(), id("eos_token")?)
-        }
-    };
-    Ok(Frame { before, after })
 }

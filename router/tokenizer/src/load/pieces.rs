@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_protocol::LoadError;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
@@ -202,6 +201,5 @@ fn with_merges(mut model: Value, vocabulary: Vec<(String, f32)>, merges: Value) 
 
 /// The file's own normalizer.
 fn rules(model: &SentencePiece) -> Option<Value> {
-    let rules = Some(&model.normalizer.charsmap).filter(|bytes| !bytes.is_empty());
-    rules.map(|bytes| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(bytes)}))
+    pipeline::precompiled(&model.normalizer.charsmap)
 }

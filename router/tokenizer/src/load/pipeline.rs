@@ -1,6 +1,7 @@
 //! The normalizer, pre-tokenizer and decoder of each of transformers' tokenizer classes. Transformers builds them from
 //! the settings, even where tokenizer.json has others.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_protocol::LoadError;
 use serde_json::{Value, json};
 
@@ -8,10 +9,10 @@ use crate::TokenizerConfig;
 use crate::class::Class;
 
 /// Unlike GPT-2's, it takes digits one by one and keeps line ends together.
-const QWEN2_WORDS: &str =
+pub(super) const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// It also keeps combining marks with their letters.
-const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(super) const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A tokenizer.json whose `model` still lacks its vocabulary. `rules` is SentencePiece's own normalizer. It is null for
 /// a class that does as its files say.
@@ -152,6 +153,12 @@ pub(super) fn piece_decoder(drops_first_space: bool) -> Value {
 /// Describes a BPE model over SentencePiece's pieces.
 pub(super) fn bpe(unknown: Option<&str>, byte_fallback: bool) -> Value {
     json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": byte_fallback})
+}
+
+/// SentencePiece's own normalization rules, if its character map has any.
+pub(super) fn precompiled(charsmap: &[u8]) -> Option<Value> {
+    let rules = Some(charsmap).filter(|bytes| !bytes.is_empty());
+    rules.map(|bytes| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(bytes)}))
 }
 
 /// Chains SentencePiece's own normalization `rules` and `more`.

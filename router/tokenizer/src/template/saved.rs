@@ -21,9 +21,17 @@ impl TokenizerConfig {
                 inline => Ok(inline),
             }
         };
+        Ok(self.template(source("default", files::TEMPLATE)?, source("tool_use", files::TOOL_TEMPLATE)?))
+    }
+
+    /// The template in the settings themselves, for a model that has no folder of its own.
+    pub fn inline_chat_template(&self) -> ChatTemplate {
+        self.template(named_template(&self.fields, "default"), named_template(&self.fields, "tool_use"))
+    }
+
+    fn template(&self, default: Option<String>, tool_use: Option<String>) -> ChatTemplate {
         let variables = self.named_tokens().filter_map(|(name, it)| Some((name.to_owned(), token_text(it)?.into())));
-        let template = ChatTemplate::new(source("default", files::TEMPLATE)?, variables.collect());
-        Ok(ChatTemplate { tool_use: source("tool_use", files::TOOL_TEMPLATE)?.map(Template::new), ..template })
+        ChatTemplate { tool_use: tool_use.map(Template::new), ..ChatTemplate::new(default, variables.collect()) }
     }
 }
 
