@@ -224,8 +224,8 @@ fn what_configs_and_headers_can_tell_is_refused_or_inspected_before_any_weight_i
     };
     refused(&["[33, 20]", "[64, 20]"], |tiny| tiny.set("config.json", json!({"d_ff": 64})));
     refused(&["tokenizer.json"], |tiny| tiny.remove("tokenizer.json"));
-    refused(&["no weights", "model.gguf"], |tiny| {
-        std::fs::rename(tiny.path("model.safetensors"), tiny.path("model.gguf")).unwrap()
+    refused(&["no weights", "model.onnx"], |tiny| {
+        std::fs::rename(tiny.path("model.safetensors"), tiny.path("model.onnx")).unwrap()
     });
     refused(&["part-1.safetensors", "404"], |tiny| {
         tiny.split();

@@ -227,7 +227,7 @@ fn reply(state: &State, seen: &Seen, fault: Option<Fault>, storage: u16) -> (u16
 }
 
 fn is_weights(file: &str) -> bool {
-    file.ends_with(".safetensors") || file.ends_with(".bin")
+    [".safetensors", ".bin", ".gguf"].iter().any(|ending| file.ends_with(ending))
 }
 
 fn etag(tags: Tags, file: &str, content: &[u8]) -> String {

@@ -1,10 +1,13 @@
 //! A model's generation defaults, from the file that transformers would take them from and from the flags.
 
+use std::path::Path;
+
 use penstock_files::read_json_if_there;
 use penstock_hub::Source;
 use penstock_model::{CONFIG, GENERATION_CONFIG};
 use penstock_protocol::{LoadError, Token};
 use penstock_router::service::Defaults;
+use penstock_tokenizer::gguf_generation_config;
 use serde_json::{Map, Value};
 
 use crate::cli::flags::{GenerationConfig, ModelFlags};
@@ -51,7 +54,13 @@ fn saved_fields(source: &Source) -> Result<(&'static str, Object), LoadError> {
     if config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("t5gemma")) {
         config.entry(BOS).or_insert(T5GEMMA_BOS.into());
     }
-    let folder = source.folder_with(|folder| folder.join(GENERATION_CONFIG).exists());
+    let has_own = |folder: &Path| folder.join(GENERATION_CONFIG).exists();
+    if let Some(metadata) = source.metadata_unless(has_own)? {
+        let mut fields = gguf_generation_config(&metadata)?;
+        fields.extend(config.remove_entry(START));
+        return Ok(("the GGUF metadata", fields));
+    }
+    let folder = source.folder_with(has_own);
     let Some(mut fields) = read_json_if_there::<Object>(&folder.join(GENERATION_CONFIG))? else {
         return Ok((CONFIG, config));
     };

@@ -19,6 +19,8 @@ struct Report {
     ok: bool,
     model_id: String,
     sha: Option<String>,
+    /// The GGUF file that was chosen.
+    file: Option<String>,
     architecture: &'static str,
     task: &'static str,
     /// How a model that classifies or embeds makes its output, and how many values that has.
@@ -92,6 +94,7 @@ impl Report {
             ok: true,
             model_id: id,
             sha: source.sha(),
+            file: source.gguf_name().map(|name| name.display().to_string()),
             architecture: model.family,
             task: task.name(),
             dimensions: if let Task::Embed(embedder) = &task { Some(embedder.dimensions) } else { None },
@@ -131,9 +134,10 @@ impl Report {
             format!("{dtype:width$}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
         let state = (self.state_bytes > 0).then_some(HumanBytes(self.state_bytes as u64));
-        let rows: [(&str, Vec<String>); 18] = [
+        let rows: [(&str, Vec<String>); 19] = [
             ("model", vec![self.model_id.clone()]),
             ("commit", self.sha.iter().cloned().collect()),
+            ("file", self.file.iter().cloned().collect()),
             ("architecture", vec![self.architecture.into()]),
             ("task", vec![self.task.into()]),
             ("readout", self.readout.iter().cloned().collect()),

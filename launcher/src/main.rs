@@ -14,6 +14,7 @@ mod shard;
 mod signals;
 mod speculation;
 mod supervisor;
+mod text;
 
 use std::process::ExitCode;
 

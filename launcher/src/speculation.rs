@@ -7,6 +7,8 @@ use penstock_protocol::{LoadError, Quantization};
 use penstock_scheduler::Speculation;
 use penstock_tokenizer::Tokenizer;
 
+use crate::text::Text;
+
 /// With the newest token that is eight rows, which every kernel's tiles divide.
 const USUAL_TOKENS: usize = 7;
 /// What a step's second to fourth row costs, and each after those, as shares of a step with one. They err on the dear
@@ -76,8 +78,7 @@ impl SpeculationFlags {
             if its_kind != kind {
                 return Err(LoadError::new(format!("it is {its_kind}, and the served model is {kind}"), SAME_FAMILY));
             }
-            let config = source.config_with(Tokenizer::is_in).fields_if_there()?;
-            let its_tokenizer = Tokenizer::load(source.folder_with(Tokenizer::is_in), &config)?;
+            let its_tokenizer = Text::read(&source, None)?.tokenizer;
             if let Some((id, [its, served])) = its_tokenizer.first_difference(tokenizer) {
                 let cause = format!("its tokenizer has {its:?} as id {id}, and the served model's has {served:?}");
                 return Err(LoadError::new(cause, SAME_FAMILY));

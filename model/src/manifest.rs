@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use penstock_gguf::split_files;
 use penstock_protocol::Folders;
 
 use crate::checkpoint::{QUANTIZATION_FILES, WeightFiles};
@@ -32,7 +33,10 @@ pub fn loaded_files(folders: &Folders) -> Vec<PathBuf> {
         let names = weights.flat_map(|WeightFiles { entry, parts }| parts.into_iter().chain([entry.to_owned()]));
         Vec::from_iter(names.map(|name| folder.join(name)).chain([config]))
     };
-    let mut files = with_weights(folders.config.join(CONFIG), &folders.weights, WeightFiles::MODEL);
+    let mut files = match &folders.gguf {
+        Some(file) => split_files(file),
+        None => with_weights(folders.config.join(CONFIG), &folders.weights, WeightFiles::MODEL),
+    };
     if let Some(adapter) = &folders.adapter {
         files.extend(with_weights(adapter.join(ADAPTER_CONFIG), adapter, WeightFiles::ADAPTER));
     }

@@ -10,13 +10,14 @@ use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::LoadError;
 use penstock_router::service::{Defaults, ModelFacts, Task, Validator};
 use penstock_scheduler::Speculation;
-use penstock_tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
+use penstock_tokenizer::Tokenizer;
 
 use self::task::task;
 use crate::cli::flags::{LimitFlags, ModelFlags};
 use crate::generation::{end_with_tokenizers, generation_defaults};
 use crate::limits::derive;
 use crate::speculation::{DraftModel, SpeculationFlags};
+use crate::text::Text;
 
 /// A draft model whose step costs more than this share gains nothing unless it is nearly always right.
 const COSTLY_DRAFT: f32 = 0.6;
@@ -42,12 +43,6 @@ pub struct Checked {
     pub warnings: Vec<String>,
 }
 
-struct Text {
-    tokenizer: Tokenizer,
-    config: TokenizerConfig,
-    template: ChatTemplate,
-}
-
 impl Checked {
     /// It blocks, and reports all the errors that it can see at once. Weights are downloaded only after that, unless
     /// they have no headers to check first.
@@ -64,7 +59,8 @@ impl Checked {
         machine: Machine,
     ) -> Result<Self, LoadError> {
         let id = flags.model_id.clone().filter(|id| !id.is_empty()).ok_or_else(|| {
-            let remedy = "Give --model-id (or MODEL_ID) a hub id such as google/flan-t5-small, a folder or an archive.";
+            let remedy = "Give --model-id (or MODEL_ID) a hub id such as google/flan-t5-small, a folder, an archive \
+                          or a GGUF file.";
             LoadError::new("no model is named", remedy)
         })?;
         let quantization = flags.quantization()?;
@@ -79,8 +75,10 @@ impl Checked {
             ModelKind::Pooling => Ok((kind, Defaults::default())),
             _ => Ok((kind, generation_defaults(&source, flags, kind == ModelKind::EncoderDecoder)?)),
         });
+        let text = Text::read(&source, flags.tokenizer_config_path.as_deref());
         let (early, ((kind, mut defaults), Text { mut tokenizer, config, template })) =
-            LoadError::both(early, LoadError::both(defaults, Text::read(&source, flags)))?;
+            LoadError::both(early, LoadError::both(defaults, text))?;
+        let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
         let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
         flags.check_quantize(model.saved_quantization())?;
@@ -129,28 +127,6 @@ fn warnings(model: &Model, validator: &Validator, speculation: &Speculation) -> 
             "the model has no classifier and no modules.json, so it embeds a text as the mean of its tokens".to_owned()
         });
     [unused, template, beams, draft, pooling].into_iter().flatten().collect()
-}
-
-impl Text {
-    fn read(source: &Source, flags: &ModelFlags) -> Result<Self, LoadError> {
-        let folder = source.folder_with(Tokenizer::is_in);
-        let model_config = source.config_with(Tokenizer::is_in).fields_if_there()?;
-        let settings = TokenizerConfig::read(folder, &model_config, flags.tokenizer_config_path.as_deref())
-            .and_then(|config| Ok((config.chat_template(folder)?, config)));
-        // A trainer often saves the tokenizer once, above its checkpoints.
-        let point_to_parent =
-            |error: LoadError| match folder.parent().filter(|it| Tokenizer::is_in(it) && !Tokenizer::is_in(folder)) {
-                Some(parent) => LoadError {
-                    remedy: format!("Copy the tokenizer's files there from {}.", parent.display()),
-                    ..error
-                },
-                None => error,
-            };
-        let (tokenizer, (template, config)) =
-            LoadError::both(Tokenizer::load(folder, &model_config).map_err(point_to_parent), settings)?;
-        let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
-        Ok(Self { tokenizer, config, template })
-    }
 }
 
 fn options(flags: &ModelFlags) -> Result<Options, LoadError> {

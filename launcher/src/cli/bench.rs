@@ -49,7 +49,7 @@ pub fn run(flags: &BenchFlags, host: Host) -> Result<(), LoadError> {
         }
         (None, None | Some("")) => Err(LoadError::new(
             "no model is named",
-            "Give --model-id a hub id, a folder or an archive, or give --shape a name such as llama-3-8b. To \
+            "Give --model-id a hub id, a folder or a file, or give --shape a name such as llama-3-8b. To \
              measure a running server, give --url.",
         )),
         (None, Some(_)) => {

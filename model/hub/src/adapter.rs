@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use penstock_files::read_json;
+use penstock_gguf::is_gguf;
 use penstock_model::{ADAPTER_CONFIG, CONFIG, WeightFiles};
 use penstock_protocol::LoadError;
 use serde::Deserialize;
@@ -23,14 +24,14 @@ struct AdapterConfig {
 pub(crate) fn find_base(id: &str, adapter: &Location, options: &Options) -> Result<Option<Location>, LoadError> {
     let folder = &adapter.folder;
     let config: AdapterConfig = read_json(&folder.join(ADAPTER_CONFIG))?;
-    let pending = adapter.pending.as_ref().map(|pending| pending.entry());
+    let pending = adapter.pending.as_ref().and_then(|pending| pending.entry);
     let beside = pending.or(first_in(folder, WeightFiles::MODEL)).filter(|_| folder.join(CONFIG).exists());
     let remedy = match beside {
         Some(file) => format!(
             "The {file} beside the adapter may be its base, or may have it merged in already. If it is the base, add \
              `--base-model-id {id}`. If it is merged, move the adapter's files away."
         ),
-        None => "--base-model-id names the adapter's base, as a hub id or a folder.".into(),
+        None => "--base-model-id names the adapter's base, as a hub id, a folder or a GGUF file.".into(),
     };
     let (base, revision) = match (&options.base, config.base_model_name_or_path.filter(|name| !name.is_empty())) {
         (Some(name), _) => (name.clone(), None),
@@ -52,11 +53,9 @@ pub(crate) fn find_base(id: &str, adapter: &Location, options: &Options) -> Resu
     if let Some(file) = beside {
         tracing::info!("the {file} beside the adapter is not read, since the adapter may be merged into it already");
     }
-    let found = Location::find(&base, revision.as_deref(), options).and_then(|place| {
-        match place.folder.join(ADAPTER_CONFIG).exists() {
-            true => Err(LoadError::new(format!("{base} is an adapter too"), "Merge that one into its own base first.")),
-            false => Ok(Some(place)),
-        }
+    let found = Location::find(&base, revision.as_deref(), options).and_then(|place| match place.is_adapter() {
+        true => Err(LoadError::new(format!("{base} is an adapter too"), "Merge that one into its own base first.")),
+        false => Ok(Some(place)),
     });
     found.map_err(|error| {
         LoadError::new(format!("the adapter's base: {}", error.cause), format!("{}\n{remedy}", error.remedy))
@@ -69,7 +68,8 @@ pub(crate) fn first_in(folder: &Path, files: &[&'static str]) -> Option<&'static
 
 /// Whether `name` is a model as seen from the adapter's `folder`, and none as seen from here.
 fn is_relative_to(folder: &Path, name: &str) -> bool {
-    !Path::new(name).join(CONFIG).exists() && folder.join(name).join(CONFIG).exists()
+    let is_model = |path: &Path| path.join(CONFIG).exists() || is_gguf(path);
+    !is_model(Path::new(name)) && is_model(&folder.join(name))
 }
 
 fn is_same(first: &Path, second: &Path) -> bool {

@@ -28,7 +28,7 @@ pub fn unpack(path: &Path, to: &Path, limit: u64) -> Result<(), LoadError> {
         let cause = format!("{shown} is a file, and no tar archive");
         return Err(LoadError::new(
             cause,
-            "Give --model-id the folder that holds config.json, or a .tar.gz of that folder.",
+            "Give --model-id the folder that holds config.json, a .tar.gz of that folder, or a GGUF file.",
         ));
     }
     let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };

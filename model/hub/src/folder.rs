@@ -2,12 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use penstock_files::dangling_link;
 use penstock_model::{ADAPTER_CONFIG, CONFIG, Modules, WeightFiles};
 use penstock_protocol::LoadError;
+
+use crate::gguf;
 
 const NAMES_SHOWN: usize = 12;
 /// Deep enough for a hub cache's `models--*/snapshots/*` and a trainer's `runs/*/checkpoint-*`.
 const SEARCH_DEPTH: usize = 4;
+/// A repository has GGUF files at its root and in a folder for each type, and an archive may have one around it all.
+const GGUF_DEPTH: usize = 3;
 const FOLDERS_SEARCHED: usize = 2000;
 
 /// A dangling link counts, so that reading it says what is wrong with it.
@@ -57,6 +62,22 @@ fn models_under(folder: &Path) -> Vec<PathBuf> {
         }
     }
     Vec::new()
+}
+
+/// The GGUF models in a folder and in those just below it, relative to it.
+pub(crate) fn gguf_models(folder: &Path) -> Vec<String> {
+    let (mut level, mut names) = (vec![folder.to_owned()], Vec::new());
+    for _ in 0..GGUF_DEPTH {
+        let files: Vec<PathBuf>;
+        (level, files) = level.iter().take(FOLDERS_SEARCHED).flat_map(|it| entries(it)).partition(|it| it.is_dir());
+        names.extend(files.iter().filter_map(|file| Some(file.strip_prefix(folder).ok()?.to_str()?.to_owned())));
+    }
+    gguf::models(&names)
+}
+
+/// Whether GGUF files are all the models that a folder has. A `config.json` beside them may be only for show.
+pub(crate) fn has_only_gguf(folder: &Path) -> bool {
+    !is_model(folder) && !gguf_models(folder).is_empty() && models_under(folder).is_empty()
 }
 
 fn checkpoint_step(folder: &Path) -> Option<u64> {
@@ -111,7 +132,7 @@ pub(crate) fn check(folder: &Path, shown: &str, needs_weights: bool) -> Result<(
 /// The model in an unpacked archive: at its root, or in one folder. One of a trainer's checkpoints is taken only if
 /// nothing else was packed, since it may not be the trained model.
 pub fn within_archive(root: &Path, shown: &str) -> Result<PathBuf, LoadError> {
-    if is_meant(root) {
+    if is_meant(root) || has_only_gguf(root) {
         return Ok(root.to_owned());
     }
     let models = models_under(root);
@@ -132,11 +153,15 @@ pub(crate) fn missing(path: &Path, error: &std::io::Error) -> LoadError {
             "Check the path, and that this user may read it.",
         );
     }
+    if let Some(error) = dangling_link(path) {
+        return error;
+    }
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let nearest = absolute.ancestors().find(|parent| parent.is_dir());
     let nearest = nearest.map_or(String::new(), |parent| format!(". {} holds {}", parent.display(), contents(parent)));
+    let what = if gguf::is_named_gguf(&shown.to_string()) { "file" } else { "folder or archive" };
     LoadError::new(
-        format!("the folder or archive {shown} does not exist{nearest}"),
+        format!("the {what} {shown} does not exist{nearest}"),
         "Check the path. In a container it must be mounted (docker run -v), and a hub id is only `owner/name`.",
     )
 }

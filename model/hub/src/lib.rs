@@ -1,4 +1,5 @@
-//! Turns `--model-id` into folders on this machine: from the hub, a folder or an archive, with an adapter's base.
+//! Turns `--model-id` into folders on this machine: from the hub, a folder, an archive or a GGUF file, with an
+//! adapter's base.
 //!
 //! It works in two stages, so that a model can be refused before its weights are downloaded. [`Source::find`] fetches
 //! the small files and the weight files' headers, and [`Source::download`] the rest. Both block.
@@ -7,6 +8,7 @@ mod adapter;
 pub mod archive;
 mod disk;
 mod folder;
+mod gguf;
 mod location;
 mod options;
 mod remote;

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use penstock_gguf::Metadata;
 use penstock_model::{ADAPTER_CONFIG, ConfigFile, WeightFiles};
 use penstock_protocol::{Folders, LoadError};
 
@@ -22,21 +23,27 @@ pub struct Source {
 impl Source {
     pub fn find(id: &str, options: &Options) -> Result<Self, LoadError> {
         let mut model = Location::find(id, options.revision.as_deref(), options)?;
-        let is_adapter = model.folder.join(ADAPTER_CONFIG).exists();
+        let is_adapter = model.is_adapter();
         if options.base.is_some() && !is_adapter {
             let cause = format!("--base-model-id is for an adapter, and {id} has no {ADAPTER_CONFIG}");
             return Err(LoadError::new(cause, "Leave it out."));
         }
-        if let Some(file) = first_in(&model.folder, WeightFiles::ADAPTER).filter(|_| !is_adapter) {
+        if let Some(file) =
+            first_in(&model.folder, WeightFiles::ADAPTER).filter(|_| !is_adapter && model.gguf.is_none())
+        {
             tracing::warn!("{id} has no {ADAPTER_CONFIG}, so its {file} is not applied");
         }
         let base = if is_adapter { find_base(id, &model, options)? } else { None };
         model.pending.take_if(|_| base.is_some()).into_iter().for_each(PendingWeights::skip);
         let source = Self { model, base, is_adapter, weights: options.weights.clone() };
         if source.is_complete() {
-            WeightFiles::check_one_save(&source.folders().weights)?;
+            source.check_one_save()?;
         }
         Ok(source)
+    }
+
+    fn check_one_save(&self) -> Result<(), LoadError> {
+        if self.whole_model().gguf.is_some() { Ok(()) } else { WeightFiles::check_one_save(&self.folders().weights) }
     }
 
     fn whole_model(&self) -> &Location {
@@ -45,14 +52,13 @@ impl Source {
 
     /// Until the download, the weights' folder has files with true headers and no values.
     pub fn folders(&self) -> Folders {
-        let whole = self.whole_model();
-        let headers = whole.pending.as_ref().and_then(PendingWeights::headers).map(Path::to_owned);
-        Folders {
-            config: whole.folder.clone(),
-            weights: self.weights.clone().or(headers).unwrap_or_else(|| whole.folder.clone()),
-            gguf: None,
-            adapter: self.is_adapter.then(|| self.model.folder.clone()),
+        let (whole, adapter) = (self.whole_model(), self.is_adapter.then(|| self.model.folder.clone()));
+        if let Some(file) = whole.gguf_file() {
+            return Folders { adapter, ..Folders::of_gguf(file) };
         }
+        let headers = whole.pending.as_ref().and_then(PendingWeights::headers).map(Path::to_owned);
+        let weights = self.weights.clone().or(headers).unwrap_or_else(|| whole.folder.clone());
+        Folders { config: whole.folder.clone(), weights, gguf: None, adapter }
     }
 
     /// Whether the weights' names and shapes can be read yet. A PyTorch file has no header to fetch ahead.
@@ -65,9 +71,22 @@ impl Source {
     }
 
     pub fn download(&mut self) -> Result<(), LoadError> {
-        let Some(pending) = self.base.as_mut().unwrap_or(&mut self.model).pending.take() else { return Ok(()) };
-        pending.download()?;
-        WeightFiles::check_one_save(&self.folders().weights)
+        if self.is_complete() {
+            return Ok(());
+        }
+        self.base.as_mut().unwrap_or(&mut self.model).download()?;
+        self.check_one_save()
+    }
+
+    /// The metadata of the whole model's GGUF file, if it is one, unless an adapter's folder passes `has`.
+    pub fn metadata_unless(&self, has: impl Fn(&Path) -> bool) -> Result<Option<Metadata>, LoadError> {
+        let file = self.whole_model().gguf_file().filter(|_| !(self.is_adapter && has(&self.model.folder)));
+        file.as_deref().map(Metadata::read).transpose()
+    }
+
+    /// The whole model's GGUF file, as its repository or its folder names it.
+    pub fn gguf_name(&self) -> Option<&Path> {
+        self.whole_model().gguf.as_deref()
     }
 
     /// The first folder, of an adapter's and then its base's, that passes `has`. If none does, the base's.

@@ -6,6 +6,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
+use penstock_gguf::split_files;
 use penstock_model::manifest::fingerprinted_files;
 use penstock_protocol::{Folders, LoadError};
 use penstock_router::service::Identity;
@@ -114,7 +115,11 @@ impl Fingerprint {
     pub fn with_model(self, model: &Identity, folders: &Folders) -> Result<Self, LoadError> {
         let mut all = vec![(COMMIT.to_owned(), json!(model.sha)), (DTYPE.to_owned(), json!(model.dtype))];
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
-        let own = [("model", Some(&folders.config)), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
+        for file in folders.gguf.iter().flat_map(|file| split_files(file)) {
+            all.push((format!("model/{}", file.file_name().unwrap_or_default().display()), json!(hash(&file)?)));
+        }
+        let model_folder = Some(&folders.config).filter(|_| folders.gguf.is_none());
+        let own = [("model", model_folder), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
         for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
             for file in fingerprinted_files(folder, &Tokenizer::files(|file| folder.join(file).exists())) {
                 let name = file.strip_prefix(folder).unwrap_or(&file).display();

@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A hub id such as `google/flan-t5-small`, a folder, or a .tar.gz. It may hold a LoRA adapter.
+    /// A hub id such as `google/flan-t5-small`, a folder, a .tar.gz or a GGUF file. It may hold a LoRA adapter.
+    /// `owner/name:Q4_K_M` chooses among GGUF files.
     #[arg(long, env)]
     pub model_id: Option<String>,
     /// A branch, a tag, a commit or `refs/pr/N` of a hub model.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use penstock_gguf::header_bytes;
 use penstock_model::WeightFiles;
 use penstock_protocol::LoadError;
 use reqwest::Url;
@@ -18,6 +19,8 @@ use super::retry::retrying;
 use crate::disk::check_room;
 
 const FILES_AT_ONCE: usize = 4;
+/// How much of a GGUF file is fetched first. The later parts of a split model have shorter headers than this.
+const FIRST_PIECE: u64 = 64 << 10;
 
 pub(super) struct Commit {
     pub(super) hub: Hub,
@@ -180,26 +183,44 @@ impl Commit {
         Ok(to.sync_all()?)
     }
 
+    fn fetch_range(&self, file: &str, start: u64, end: u64) -> Result<Vec<u8>, Failure> {
+        retrying(file, |_| {
+            let (count, mut bytes) = (end - start, Vec::new());
+            if count > 0 {
+                let from = self.hub.client.get_from(self.url(file), start, Some(end))?;
+                from.take(count).read_to_end(&mut bytes).map_err(|error| Failure::transfer(&error))?;
+            }
+            if bytes.len() as u64 == count { Ok(bytes) } else { Err(Failure::Transfer("it ended early".into())) }
+        })
+    }
+
     /// Makes `to` a file with the size and the header of the safetensors `file`, and a hole for its values.
     pub(super) fn fetch_header(&self, file: &str, to: &Path) -> Result<(), Failure> {
         let size = self.metadata(file)?.size;
-        let first = |count: u64| {
-            retrying(file, |_| {
-                let (count, mut bytes) = (count.min(size), Vec::new());
-                if count > 0 {
-                    let from = self.hub.client.get_from(self.url(file), 0, Some(count))?;
-                    from.take(count).read_to_end(&mut bytes).map_err(|error| Failure::transfer(&error))?;
-                }
-                if bytes.len() as u64 == count { Ok(bytes) } else { Err(Failure::Transfer("it ended early".into())) }
-            })
-        };
+        let first = |count: u64| self.fetch_range(file, 0, count.min(size));
         let start = first(32)?;
         let header = WeightFiles::header_end(&start).map_or(Ok(start), first)?;
-        to.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut file = File::create(to)?;
-        file.write_all(&header)?;
-        Ok(file.set_len(size)?)
+        Ok(hole(to, size)?.write_all(&header)?)
     }
+
+    /// The same for a GGUF file. Only reading its header tells how long that is, so it comes in ever larger pieces.
+    pub(super) fn fetch_gguf_header(&self, file: &str, to: &Path) -> Result<(), Failure> {
+        let size = self.metadata(file)?.size;
+        let (mut copy, mut have, mut needed) = (hole(to, size)?, 0, FIRST_PIECE);
+        while have < needed.min(size) {
+            let end = needed.max(2 * have).min(size);
+            copy.write_all(&self.fetch_range(file, have, end)?)?;
+            (have, needed) = (end, header_bytes(to).map_err(|error| std::io::Error::other(error.cause))?);
+        }
+        Ok(())
+    }
+}
+
+/// Creates a file of `size` zeros, which take no room.
+fn hole(path: &Path, size: u64) -> std::io::Result<File> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let file = File::create(path)?;
+    file.set_len(size).map(|()| file)
 }
 
 /// Makes a snapshot's file a `link` to its blob. Without links it is the blob itself, or a copy of one that other

@@ -5,28 +5,28 @@ mod download;
 mod failure;
 mod hashes;
 mod options;
+mod pending;
 mod repo;
 mod retry;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hf_hub::{Cache, Repo, RepoType};
 use penstock_model::{ADAPTER_CONFIG, CONFIG, Modules, WeightFiles, manifest};
 use penstock_protocol::LoadError;
 use reqwest::StatusCode;
-use tempfile::TempDir;
 
 use self::client::Client;
-use self::download::{Commit, in_parallel};
-use self::failure::Failure;
+use self::download::Commit;
 pub use self::options::HubOptions;
+pub(crate) use self::pending::PendingWeights;
 use self::repo::{Hub, Listing, is_in};
 use self::retry::{retrying, retrying_briefly};
-use crate::disk;
-use crate::folder::some_of;
+use crate::folder::{gguf_models, some_of};
+use crate::gguf::{self, Choice};
 use crate::options::Options;
 
 /// How long a cached commit waits for its listing if it was asked for by its hash, so that there can be no newer one.
@@ -35,21 +35,14 @@ const TIMEOUT_WHEN_PINNED: Duration = Duration::from_secs(1);
 /// One commit's folder in the cache.
 pub(crate) struct Snapshot {
     pub(crate) folder: PathBuf,
+    pub(crate) gguf: Option<Choice>,
     pub(crate) sha: String,
     pub(crate) pipeline_tag: Option<String>,
     pub(crate) pending: Option<PendingWeights>,
 }
 
-/// Weights that are still to be downloaded.
-pub(crate) struct PendingWeights {
-    commit: Commit,
-    files: WeightFiles,
-    /// Shards that lie beside a whole file, and are needed to tell whether they differ from it.
-    other_shards: Vec<String>,
-    headers: Option<TempDir>,
-}
-
-pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Snapshot, LoadError> {
+/// `wanted` chooses among GGUF files.
+pub(crate) fn fetch(id: &str, wanted: Option<&str>, revision: &str, options: &Options) -> Result<Snapshot, LoadError> {
     if revision.split('/').any(|piece| ["", ".", ".."].contains(&piece)) {
         return Err(LoadError::new(
             format!("{revision:?} is no revision"),
@@ -58,25 +51,28 @@ pub(crate) fn fetch(id: &str, revision: &str, options: &Options) -> Result<Snaps
     }
     let repo = Repo::with_revision(id.to_owned(), RepoType::Model, revision.to_owned());
     let cache = options.hub.cache_for(&repo);
-    let cached = cached(&cache, &repo, options);
+    let cached = cached(id, &cache, &repo, wanted, options);
     if options.hub.offline {
-        let cause = format!(
-            "{id} ({revision}) is no folder here and is not whole in {}, and the hub is off",
-            cache.path().display()
-        );
-        let commit = cached.as_ref().map(|snapshot| &snapshot.sha);
-        commit.inspect(|sha| tracing::info!("the hub is off, so the cached copy of {id} is served, commit {sha}"));
-        return cached.ok_or(LoadError::new(
-            cause,
-            "Unset HF_HUB_OFFLINE to download it, or point --huggingface-hub-cache at its cache.",
-        ));
+        cached
+            .iter()
+            .for_each(|it| tracing::info!("the hub is off, so the cached copy of {id} is served, commit {}", it.sha));
+        return cached.map_err(|files| {
+            let (cache, choice) = (cache.path().display(), wanted.map_or(String::new(), |it| format!(":{it}")));
+            let has = if files.is_empty() { String::new() } else { format!(". The cache has {}", gguf::list(&files)) };
+            LoadError::new(
+                format!(
+                    "{id}{choice} ({revision}) is no folder here and is not whole in {cache}, and the hub is off{has}"
+                ),
+                "Unset HF_HUB_OFFLINE to download it, or point --huggingface-hub-cache at its cache.",
+            )
+        });
     }
     let client = Client::new(&options.hub).map_err(|failure| {
         let remedy = "Check the system's certificates, and HF_HUB_USER_AGENT_ORIGIN.";
         LoadError::new(format!("cannot reach for the hub: {failure}"), remedy)
     })?;
-    let hub = Hub { client, id: id.to_owned(), repo, cache };
-    let Some(cached) = cached else {
+    let hub = Hub { client, id: id.to_owned(), wanted: wanted.map(str::to_owned), repo, cache };
+    let Ok(cached) = cached else {
         let listing =
             retrying(id, |failures| hub.listing(hub.timeout_after(*failures))).map_err(hub.explain("the model"))?;
         return fetch_all_but_weights(hub, listing, options);
@@ -95,6 +91,7 @@ fn refresh(hub: Hub, cached: Snapshot, options: &Options) -> Result<Snapshot, Lo
     let listing = listing.and_then(|listing| {
         // A gated model is listed to anyone, so a missing token shows only once a file is asked for.
         let file = if is_in(&cached.folder, CONFIG) { CONFIG } else { ADAPTER_CONFIG };
+        let file = cached.gguf.as_ref().map_or(file, |choice| &choice.file);
         let asked =
             (listing.sha != old).then(|| hub.client.metadata(hub.file_url(&listing.sha, file), hub.timeout_after(0)));
         match asked {
@@ -118,8 +115,15 @@ fn refresh(hub: Hub, cached: Snapshot, options: &Options) -> Result<Snapshot, Lo
     }
 }
 
-/// The revision's snapshot, if it has its config and all its weights.
-fn cached(cache: &Cache, repo: &Repo, options: &Options) -> Option<Snapshot> {
+/// The revision's snapshot, if it has its config and all its weights, or the GGUF model that is wanted. Otherwise, the
+/// GGUF models that it does have.
+fn cached(
+    id: &str,
+    cache: &Cache,
+    repo: &Repo,
+    wanted: Option<&str>,
+    options: &Options,
+) -> Result<Snapshot, Vec<String>> {
     let named = std::fs::read_to_string(cache.path().join(repo.folder_name()).join("refs").join(repo.revision()));
     let sha = named.as_deref().map_or(repo.revision(), str::trim).to_owned();
     let folder = cache.repo(repo.clone()).pointer_path(&sha);
@@ -128,7 +132,13 @@ fn cached(cache: &Cache, repo: &Repo, options: &Options) -> Option<Snapshot> {
     };
     let is_model = is_in(&folder, CONFIG) && (options.weights.is_some() || has_all(WeightFiles::MODEL));
     let is_whole = is_model || is_in(&folder, ADAPTER_CONFIG) && has_all(WeightFiles::ADAPTER);
-    is_whole.then(|| Snapshot { folder, sha, pipeline_tag: None, pending: None })
+    let mut gguf = None;
+    if wanted.is_some() || !is_whole {
+        let mut models = gguf_models(&folder);
+        models.retain(|model| gguf::parts(model).iter().all(|part| is_in(&folder, part)));
+        gguf = Some(gguf::choose(id, &models, wanted).map_err(|_| models)?);
+    }
+    Ok(Snapshot { folder, gguf, sha, pipeline_tag: None, pending: None })
 }
 
 fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Result<Snapshot, LoadError> {
@@ -136,6 +146,10 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
         listing.siblings.as_ref().map(|files| files.iter().map(|it| it.rfilename.clone()).collect());
     let folder = hub.cache.repo(hub.repo.clone()).pointer_path(&listing.sha);
     let commit = Commit { hub, sha: listing.sha.clone(), folder, listed: listing.siblings };
+    let gguf_models = gguf::models(listed.iter().flatten());
+    if commit.hub.wanted.is_some() {
+        return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag);
+    }
     let unanswered = RefCell::new(Vec::new());
     let has = |file: &str| match &listed {
         Some(listed) => listed.contains(file),
@@ -159,10 +173,13 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     small.extend(shard_index);
     LoadError::all(unanswered.take())?;
     if !is_adapter && (!is_model || entry == Some(None)) {
+        if !gguf_models.is_empty() {
+            return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag);
+        }
         let lacks = if is_model { format!("weights ({})", WeightFiles::MODEL.join(", ")) } else { CONFIG.to_owned() };
         let holds = listed.map_or(String::new(), |listed| format!(". It holds {}", some_of(listed)));
-        let remedy =
-            "Name a repository that `save_pretrained` wrote: GGUF, ONNX, TensorFlow and Flax files are not read.";
+        let remedy = "Name a repository that `save_pretrained` wrote, or one of GGUF files: ONNX, TensorFlow and Flax \
+                      files are not read.";
         return Err(LoadError::new(format!("{} has no {lacks}{holds}", commit.hub.id), remedy));
     }
     commit.fetch(&small)?;
@@ -173,8 +190,8 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
         commit.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>())?;
     }
 
-    let mut snapshot =
-        Snapshot { folder: commit.folder.clone(), sha: listing.sha, pipeline_tag: listing.pipeline_tag, pending: None };
+    let (folder, pipeline_tag) = (commit.folder.clone(), listing.pipeline_tag);
+    let mut snapshot = Snapshot { folder, gguf: None, sha: listing.sha, pipeline_tag, pending: None };
     let files = entry.flatten().map(|entry| WeightFiles::from_entry(&commit.folder, entry)).transpose()?;
     let other_shards = shard_index.and_then(|index| WeightFiles::from_entry(&commit.folder, index).ok());
     let is_other_shard = |part: &String| Some(part.as_str()) != entry.flatten() && has(part);
@@ -188,40 +205,22 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     Ok(snapshot)
 }
 
-impl PendingWeights {
-    fn new(commit: Commit, files: WeightFiles, other_shards: Vec<String>) -> Result<Self, LoadError> {
-        let headers_tell_all = files.entry.contains("safetensors") && other_shards.is_empty();
-        let headers = headers_tell_all.then(disk::scratch).and_then(Result::ok);
-        if let Some(folder) = headers.as_ref().map(TempDir::path) {
-            if files.entry.ends_with(".json") {
-                let copied = std::fs::copy(commit.folder.join(files.entry), folder.join(files.entry));
-                copied.map_err(Failure::Disk).map_err(commit.hub.explain(files.entry))?;
-            }
-            in_parallel(&files.parts, |part| {
-                commit.fetch_header(part, &folder.join(part)).map_err(commit.hub.explain(part))
-            })?;
+/// Chooses among the commit's GGUF `models`. Nothing else of the commit is needed.
+fn fetch_gguf_headers(
+    commit: Commit,
+    mut models: Vec<String>,
+    pipeline_tag: Option<String>,
+) -> Result<Snapshot, LoadError> {
+    let Hub { id, wanted, .. } = &commit.hub;
+    if commit.listed.is_none() {
+        models = gguf::models(wanted);
+        if models.is_empty() {
+            let cause = format!("the hub does not list the files of {id}, so none can be chosen by its type");
+            return Err(LoadError::new(cause, format!("Name the file, as in `{id}:NAME.gguf`.")));
         }
-        Ok(Self { commit, files, other_shards, headers })
     }
-
-    pub(crate) fn entry(&self) -> &'static str {
-        self.files.entry
-    }
-
-    /// Skips weights that lie beside an adapter with another base. The commit is complete without them.
-    pub(crate) fn skip(self) {
-        self.commit.hub.remember(&self.commit.sha);
-    }
-
-    pub(crate) fn headers(&self) -> Option<&Path> {
-        self.headers.as_ref().map(TempDir::path)
-    }
-
-    pub(crate) fn download(self) -> Result<(), LoadError> {
-        drop(self.headers);
-        self.commit
-            .fetch(&self.files.parts.iter().chain(&self.other_shards).map(String::as_str).collect::<Vec<_>>())?;
-        self.commit.hub.remember(&self.commit.sha);
-        Ok(())
-    }
+    let choice = gguf::choose(id, &models, wanted.as_deref())?;
+    let (folder, sha, parts) = (commit.folder.clone(), commit.sha.clone(), gguf::parts(&choice.file));
+    let pending = PendingWeights::of_gguf(commit, parts)?;
+    Ok(Snapshot { folder, gguf: Some(choice), sha, pipeline_tag, pending })
 }

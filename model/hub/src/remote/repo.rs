@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use super::client::Client;
 use super::failure::Failure;
+use crate::gguf::is_named_gguf;
 
 /// How long `huggingface_hub` waits for an answer that did not come in time before.
 const TIMEOUT_ON_RETRY: Duration = Duration::from_secs(60);
@@ -19,6 +20,8 @@ const TIMEOUT_ON_RETRY: Duration = Duration::from_secs(60);
 pub(super) struct Hub {
     pub(super) client: Client,
     pub(super) id: String,
+    /// The type or the name of the GGUF file that is asked for.
+    pub(super) wanted: Option<String>,
     pub(super) repo: Repo,
     pub(super) cache: Cache,
 }
@@ -72,7 +75,8 @@ impl Hub {
             Err(failure) if failure.status() == Some(StatusCode::NOT_FOUND) => {
                 let commit_of =
                     |file: &str| self.client.metadata(self.file_url(revision, file), limit).map(|it| it.commit);
-                let sha = commit_of(CONFIG).or_else(|failure| commit_of(ADAPTER_CONFIG).or(Err(failure)))?;
+                let file = self.wanted.as_deref().filter(|wanted| is_named_gguf(wanted)).unwrap_or(CONFIG);
+                let sha = commit_of(file).or_else(|failure| commit_of(ADAPTER_CONFIG).or(Err(failure)))?;
                 Listing { sha: sha.unwrap_or_default(), pipeline_tag: None, siblings: None }
             }
             reply => reply?.json().map_err(|error| Failure::transfer(&error))?,

@@ -70,14 +70,14 @@ impl Model {
     }
 }
 
-/// The last part of a folder's or an archive's path; of Triton's `NAME/1`, the name and the version.
+/// The last part of a folder's or a file's path; of Triton's `NAME/1`, the name and the version.
 fn named_by_path(id: &str) -> (String, Option<String>) {
     let path = std::path::absolute(id).unwrap_or_else(|_| id.into());
     let last = |path: &Path| path.file_name().map(|name| name.to_string_lossy().into_owned());
     match (path.parent().and_then(last), last(&path)) {
         (Some(name), Some(version)) if version.parse::<u64>().is_ok() => (name, Some(version)),
         (_, Some(name)) => {
-            let bare = [".tar.gz", ".tgz", ".tar"].iter().find_map(|ending| name.strip_suffix(ending));
+            let bare = [".tar.gz", ".tgz", ".tar", ".gguf"].iter().find_map(|ending| name.strip_suffix(ending));
             (bare.unwrap_or(&name).into(), None)
         }
         (_, None) => ("model".into(), None),
