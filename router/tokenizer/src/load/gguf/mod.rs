@@ -45,7 +45,12 @@ impl Tokenizer {
         input.with_model(model(metadata, class, splitting, tokens, &settings)?);
         description::add_tokens(&mut input, &added).map_err(failed)?;
 
-        let frame = frame(class, &settings, &input)?;
+        // A decoder may have a unigram vocabulary too, so for that kind the file says what goes around a text.
+        let frame = frame(
+            if matches!(class, Class::T5 | Class::XlmRoberta) { Class::Generic } else { class },
+            &settings,
+            &input,
+        )?;
         let mut tokenizer = Tokenizer::new(input, None).map_err(failed)?;
         (tokenizer.pairing, tokenizer.frame) = (pairing(class, &frame), frame);
         // DistilBERT is converted as a BERT with one token type.

@@ -34,10 +34,12 @@ impl TokenizerConfig {
             let text = keys::token_id(metadata, key)?.and_then(|id| tokens.get(id as usize));
             fields.extend(text.map(|text| (format!("{name}_token"), String::from_utf8_lossy(text).into())));
         }
-        let adds_bos = match metadata.get("tokenizer.ggml.add_bos_token")? {
-            Some(given) => given,
-            None => class != Class::Gpt2 || Splitting::of(metadata)?.adds_bos,
+        let adds_bos = match (metadata.get("tokenizer.ggml.add_bos_token")?, class) {
+            (Some(given), _) => given,
+            (None, Class::Gpt2) => Splitting::of(metadata)?.adds_bos,
+            (None, _) => class != Class::T5,
         };
+        let adds_eos = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(!is_decoder);
         let is_lowercase = match metadata.get("tokenizer.ggml.normalizer.lowercase")? {
             Some(given) => given,
             // Older files do not say, but only a cased vocabulary has capitals.
@@ -46,7 +48,7 @@ impl TokenizerConfig {
         let tool_use = metadata.get::<&str>("tokenizer.chat_template.tool_use")?;
         let settings = [
             ("add_bos_token", json!(adds_bos)),
-            ("add_eos_token", json!(metadata.get::<bool>("tokenizer.ggml.add_eos_token")?)),
+            ("add_eos_token", json!(adds_eos)),
             ("add_prefix_space", json!(metadata.get::<bool>(keys::ADD_SPACE_PREFIX)?)),
             ("legacy", json!(keys::prepend_scheme(metadata)? == Some("always"))),
             ("do_lower_case", json!(is_lowercase)),
