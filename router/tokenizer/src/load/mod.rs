@@ -3,6 +3,7 @@
 //! An older form is first turned into what its tokenizer.json would say, so one set of checks guards them all.
 
 mod added;
+mod bpe_lists;
 mod conversion;
 mod description;
 mod framing;
@@ -51,7 +52,7 @@ impl Tokenizer {
 
 /// Loads the tokenizer.json at `path`.
 fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokenizer, LoadError> {
-    let mut description: Value = files::read_json(path)?;
+    let (mut description, lists) = bpe_lists::read(path)?;
     let is_rebuilt =
         settings.rebuilt_as.map_or(Ok(false), |class| pipeline::rebuild(&mut description, class, settings))?;
     // People add tokens by editing the settings alone, and transformers takes them from there.
@@ -62,10 +63,14 @@ fn read(folder: &Path, path: &Path, settings: &TokenizerConfig) -> Result<Tokeni
         added::warn_of_moves(&declared, &input);
         Tokenizer::new(input, None)
     };
-    let mut tokenizer = description::build(&description).and_then(complete).map_err(|error| damaged(path, error))?;
+    let processor = &description["post_processor"].clone();
+    let built = match lists {
+        Some(lists) => lists.build(description),
+        None => description::build(&description),
+    };
+    let mut tokenizer = built.and_then(complete).map_err(|error| damaged(path, error))?;
 
     // A tokenizer that was trained from scratch often has no post-processor, and most classes bring their own anyway.
-    let processor = &description["post_processor"];
     let is_roberta = matches!(settings.rebuilt_as, Some(Class::Roberta | Class::XlmRoberta | Class::Mpnet));
     let own_frame = match settings.rebuilt_as {
         Some(Class::GptNeoX) if is_rebuilt => Some(Frame::default()),
