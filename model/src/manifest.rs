@@ -72,6 +72,11 @@ pub fn fingerprinted_files(folder: &Path, tokenizer_files: &[&str]) -> BTreeSet<
     found.chain(named.map(|name| folder.join(name))).filter(|file| file.is_file()).collect()
 }
 
+/// Whether a stored `OUTPUT.resume` may lack this file although the model had it, since it was not read then.
+pub fn was_not_always_fingerprinted(name: &str) -> bool {
+    QUANTIZATION_FILES.contains(&name)
+}
+
 /// Whether a file of this name is likely a model's own, for a caller that has no folder to look into yet.
 pub fn is_model_file(name: &str) -> bool {
     let starts = [CONFIG, "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use penstock_gguf::split_files;
-use penstock_model::manifest::fingerprinted_files;
+use penstock_model::manifest::{fingerprinted_files, was_not_always_fingerprinted};
 use penstock_protocol::{Folders, LoadError};
 use penstock_router::service::Identity;
 use penstock_tokenizer::Tokenizer;
@@ -144,7 +144,10 @@ fn properties(all: impl IntoIterator<Item = (String, Value)>) -> Properties {
 }
 
 fn difference(then: &Properties, now: &Properties) -> Option<String> {
-    let differing = then.keys().chain(now.keys()).filter(|&name| then.get(name) != now.get(name));
+    // A model of floats may have a quantizer's settings left over in its folder.
+    let is_new = |name: &String| name.split_once('/').is_some_and(|(_, file)| was_not_always_fingerprinted(file));
+    let differing =
+        then.keys().chain(now.keys().filter(|name| !is_new(name))).filter(|&name| then.get(name) != now.get(name));
     // Another commit explains the rest, and says how to get the first one back.
     let name = differing.min_by_key(|&name| name != COMMIT)?;
     let [then, now] = [then, now].map(|properties| properties.get(name).map_or("absent", String::as_str));
