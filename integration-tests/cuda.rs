@@ -194,7 +194,7 @@ fn quantized_models_match_the_reference_on_one_shard_and_two() {
                 assert_near(&replies(&server), &expected, FLOAT32);
                 let calls = calls().split_off(at_start);
                 let seen =
-                    [&format!("_{bits}_f32"), "graph-launch", "allocate", "synchronize"].map(|it| calls.contains(it));
+                    ["launch gather_quantized", "graph-launch", "allocate", "synchronize"].map(|it| calls.contains(it));
                 assert_eq!(seen, [true, true, false, false], "{name} {flags}");
             }
         }
@@ -212,7 +212,7 @@ fn many_rows_expand_quantized_weights_without_allocating() {
     let at_start = calls().len();
     let ask = |server: &Server| server.generate(&prompt(260), json!({"max_new_tokens": 2, "top_n_tokens": 3}));
     assert_near(&ask(&server), &ask(&tiny.launch().flags(flags).flags("--kernels reference").start()), FLOAT32);
-    assert_eq!(["launch expand_int4", "allocate"].map(|call| calls()[at_start..].contains(call)), [true, false]);
+    assert_eq!(["launch expand_f32", "allocate"].map(|call| calls()[at_start..].contains(call)), [true, false]);
 }
 
 #[test]

@@ -11,7 +11,9 @@ struct Share {
 
     DEVICE Share(const Matmul& p, unsigned rows)
         : p(p),
-          group(p.groups ? p.groups[blockIdx.x] : Group{0, blockIdx.x * rows, min(rows, p.rows - blockIdx.x * rows)}) {}
+          group(p.groups ? p.groups[blockIdx.x] : Group{0, blockIdx.x * rows, min(rows, p.rows - blockIdx.x * rows)}) {
+        if (p.groups && !p.matrices[group.matrix]) group.count = 0;
+    }
 
     DEVICE unsigned output_row(unsigned row) const { return p.order ? p.order[group.first + row] : group.first + row; }
     DEVICE const char* input(unsigned row) const { return address(p.input, output_row(row) / p.repeats, 0); }
@@ -102,8 +104,9 @@ DEVICE void multiply(const Matmul& p) {
         const unsigned to = share.output_row(row);
 #pragma unroll
         for (int j = 0; j < WARP_OUTPUTS / 8; j++) {
-            const unsigned column = first_output + warp_output + 8 * j + own_column();
-            store_pair(p.output, to, column, p.outputs, sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]);
+            const unsigned column = p.first_output + first_output + warp_output + 8 * j + own_column();
+            const float* pair = sums[i / 2][j] + i % 2 * 2;
+            store_pair(p.output, to, column, p.first_output + p.outputs, pair[0], pair[1]);
         }
     }
 }
@@ -123,5 +126,9 @@ MATMUL(f16, Type::F16)
 KERNEL(copy_heads, CopyHeads, 256) {
     const unsigned place = blockIdx.y * blockDim.x + threadIdx.x, head = place / p.width, column = place % p.width;
     if (head >= p.heads) return;
-    store(p.to, blockIdx.x, head * p.to_step + column, load(p.from, blockIdx.x, head * p.from_step + column));
+    // A step spans all of a head's rows, so the last head can lie beyond 32 bits.
+    const auto of_head = [&](const Rows& rows, unsigned step) {
+        return Rows{rows.data + (u64)head * step * bytes_of(rows.kind), rows.stride, rows.kind};
+    };
+    store(of_head(p.to, p.to_step), blockIdx.x, column, load(of_head(p.from, p.from_step), blockIdx.x, column));
 }

@@ -52,7 +52,17 @@ constexpr static const uint32_t SLAB_OUTPUTS = 16;
 
 constexpr static const uint32_t SLAB_INPUTS = 64;
 
-constexpr static const uint32_t SLAB_SCALE_BYTES = 64;
+constexpr static const uint32_t GRAIN = 16;
+
+constexpr static const uint32_t PLANE_BYTES = 128;
+
+constexpr static const uint32_t OUTER_BYTES = 64;
+
+constexpr static const uint32_t TABLE_BYTES = 64;
+
+constexpr static const uint32_t RING_AT = 128;
+
+constexpr static const uint32_t NO_INPUT = 4294967295;
 
 constexpr static const uint32_t FEW_ROWS = 8;
 
@@ -64,7 +74,7 @@ constexpr static const uint32_t MANY_ROWS = 64;
 
 constexpr static const uint32_t WIDE_WARPS = 4;
 
-constexpr static const uint32_t WIDE_STRIPS = 2;
+constexpr static const uint32_t WIDE_STRIPS = 8;
 
 constexpr static const uint32_t TILE_KEY_BYTES = 16384;
 
@@ -88,6 +98,29 @@ enum class Type : uint32_t {
     F32,
     Bf16,
     F16,
+};
+
+enum class CodeKind : uint32_t {
+    Integer,
+    Table,
+    E4m3,
+    E5m2,
+};
+
+enum class ScaleKind : uint32_t {
+    F32,
+    Bf16,
+    F16,
+    E8m0,
+    E4m3,
+    Bytes,
+    Nibbles,
+};
+
+enum class OffsetKind : uint32_t {
+    None,
+    ZeroPoints,
+    Added,
 };
 
 enum class ActivationKind : uint32_t {
@@ -114,6 +147,25 @@ struct Rows {
     Type kind;
 };
 
+struct Form {
+    uint32_t bits;
+    CodeKind codes;
+    ScaleKind scales;
+    OffsetKind offsets;
+    uint32_t zero;
+    uint32_t reciprocal;
+    uint32_t outer_reciprocal;
+    uint32_t record_bytes;
+    uint32_t offsets_at;
+    uint32_t records_at;
+    uint32_t outer_at;
+    uint32_t strip_bytes;
+    uint32_t staged_bytes;
+    uint64_t table_at;
+    uint64_t map_at;
+    bool in_pairs;
+};
+
 struct Gather {
     Rows from;
     Rows to;
@@ -123,7 +175,8 @@ struct Gather {
     uint32_t held;
     uint32_t width;
     float scale;
-    uint32_t bits;
+    bool keeps_others;
+    Form form;
 };
 
 struct NormParams {
@@ -197,12 +250,16 @@ struct Matmul {
     uint32_t rows;
     uint32_t inputs;
     uint32_t outputs;
+    uint32_t first_output;
+    uint32_t stages;
+    Form form;
 };
 
 struct Expand {
     Rows from;
     Rows to;
     uint32_t first_strip;
+    Form form;
 };
 
 struct Route {

@@ -65,6 +65,12 @@ DEVICE unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
     return result;
 }
 
+// Hides where a value came from, so that a loop keeps it in a register and does not work it out again in each round.
+DEVICE unsigned hoisted(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // Starts to fill 16 bytes: with the first `bytes` of `global`, then zeros. Both addresses are multiples of 16.
 DEVICE void copy_async(void* shared, const void* global, unsigned bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

@@ -1,8 +1,8 @@
-// Matmuls with int8 or int4 weights, which are dequantized in registers. The weights are the tensor core's left
-// operand, so a step takes as few as 8 rows.
+// Matmuls with quantized weights, which are dequantized in registers. The weights are the tensor core's left operand,
+// so a step takes as few as 8 rows.
 //
-// A lane multiplies a run of weights by the same run of a row's inputs. That is not the order in which a step numbers
-// its inputs, but it is the same on both sides.
+// A lane multiplies a grain of weights by the same grain of a row's inputs. That is not the order in which a step
+// numbers its inputs, but it is the same on both sides.
 #pragma once
 #include "matmul.cuh"
 #include "rowwise.cuh"
@@ -12,11 +12,16 @@
 // their sums are not stored.
 template <Type KIND, int ROWS, int PITCH, int THREADS>
 struct Inputs {
-    static constexpr int CHUNKS = PITCH / 16, APART = THREADS / CHUNKS, RUN_CHUNKS = RUN_WORDS<KIND> / 4;
+    static constexpr int CHUNKS = PITCH / 16, APART = THREADS / CHUNKS;
     const char* sources[ROWS / APART];
+    unsigned copies_from, copies_to, loads_from;
 
+    // The lane will multiply by the inputs of the `turn`th slab in a tile.
     template <class Source>
-    DEVICE Inputs(unsigned count, Source source) {
+    DEVICE Inputs(unsigned count, Source source, unsigned turn)
+        : copies_from(hoisted(threadIdx.x % CHUNKS * 16)),
+          copies_to(hoisted(place(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS))),
+          loads_from(hoisted(place(own_row(), (4 * turn + lane() % 4) * (GRAIN_WORDS<KIND> / 4)))) {
 #pragma unroll
         for (int i = 0; i < ROWS / APART; i++) {
             const unsigned row = threadIdx.x / CHUNKS + i * APART;
@@ -24,57 +29,43 @@ struct Inputs {
         }
     }
 
-    // Two rows are read at once, so odd ones swap their chunks into the banks that even ones leave free.
+    // A quarter of a warp reads the same chunk of four grains in two rows. The swizzle gives each its own banks.
     static DEVICE unsigned place(unsigned row, unsigned chunk) {
-        return row * PITCH + (chunk ^ row % 2 * (KIND == Type::F32 ? 1 : 4)) * 16;
+        return row * PITCH + (chunk ^ row % 2 ^ (chunk / 4 & 2)) * 16;
     }
 
     DEVICE void start(char* tile, int done, int row_bytes) const {
-        const int chunk = threadIdx.x % CHUNKS, from = done + chunk * 16, bytes = max(0, min(16, row_bytes - from));
-        char* to = tile + place(threadIdx.x / CHUNKS, chunk);
+        if (!sources[0]) return;
+        const int from = done + copies_from, bytes = max(0, min(16, row_bytes - from));
+        char* to = tile + copies_to;
 #pragma unroll
         for (int i = 0; i < ROWS / APART; i++) {
             if (sources[i]) copy_async(to + i * APART * PITCH, sources[i] + (bytes ? from : 0), bytes);
         }
     }
 
-    // The lane's run of a group of inputs, in its one of the first 8 rows of `tile`.
-    static DEVICE void load(unsigned (&to)[RUN_WORDS<KIND>], const char* tile, unsigned group) {
-#pragma unroll
-        for (int i = 0; i < RUN_CHUNKS; i++) {
-            load_words(to + 4 * i, tile + place(own_row(), (4 * group + lane() % 4) * RUN_CHUNKS + i));
-        }
+    // A chunk of the lane's grain, in its one of the 8 rows from `row` on.
+    DEVICE void load(unsigned (&to)[4], const char* tile, unsigned row, unsigned chunk) const {
+        load_words(to, tile + row * PITCH + (loads_from ^ chunk * 16));
     }
 };
 
-// Adds a slab of each of a warp's strips, times the inputs from `first_group` on in `tile`.
-template <Type KIND, int BITS, class Feed, int ROW_TILES, int STRIPS>
-DEVICE void multiply_slabs(float (&sums)[ROW_TILES][STRIPS][4], const char* slabs, const char* tile,
-                           unsigned first_group) {
-    Runs<KIND, BITS> runs[STRIPS];
+// Adds the weights of a slab of each of a warp's strips, times their inputs in `tile`.
+template <Type KIND, int ROW_TILES, int STRIPS, class Feed>
+DEVICE void multiply_slabs(float (&sums)[ROW_TILES][STRIPS][4], const unsigned (&weights)[STRIPS][2][GRAIN_WORDS<KIND>],
+                           const Feed& feed, const char* tile) {
 #pragma unroll
-    for (int j = 0; j < STRIPS; j++) runs[j].load(slabs + j * slab_bytes(BITS));
-    // Float32 has the registers for only one group at a time.
-#pragma unroll(KIND == Type::F32 ? 1 : 2)
-    for (int group = 0; group < 2; group++) {
-        unsigned weights[STRIPS][2][RUN_WORDS<KIND>], inputs[RUN_WORDS<KIND>];
+    for (int step = 0; step < GRAIN_WORDS<KIND> / 4 * ROW_TILES; step++) {
+        const int chunk = step / ROW_TILES, i = step % ROW_TILES;
+        unsigned inputs[4];
+        feed.load(inputs, tile, 8 * i, chunk);
 #pragma unroll
-        for (int j = 0; j < STRIPS; j++) {
-            runs[j].dequantize(weights[j][0], 0);
-            runs[j].dequantize(weights[j][1], 1);
-            runs[j].advance();
-        }
+        for (int k = 0; k < 4; k += 2) {
 #pragma unroll
-        for (int i = 0; i < ROW_TILES; i++) {
-            Feed::load(inputs, tile + Feed::place(8 * i, 0), first_group + group);
-#pragma unroll
-            for (int k = 0; k < RUN_WORDS<KIND>; k += 2) {
-#pragma unroll
-                for (int j = 0; j < STRIPS; j++) {
-                    const auto &even = weights[j][0], &odd = weights[j][1];
-                    const unsigned left[4] = {even[k], odd[k], even[k + 1], odd[k + 1]};
-                    multiply_add<KIND>(sums[i][j], left, inputs[k], inputs[k + 1]);
-                }
+            for (int j = 0; j < STRIPS; j++) {
+                const unsigned *even = weights[j][0] + 4 * chunk, *odd = weights[j][1] + 4 * chunk;
+                const unsigned left[4] = {even[k], odd[k], even[k + 1], odd[k + 1]};
+                multiply_add<KIND>(sums[i][j], left, inputs[k], inputs[k + 1]);
             }
         }
     }
@@ -96,52 +87,66 @@ DEVICE void add_up_warps(float (&sums)[4]) {
 }
 
 // The grid's x is the group of rows, and its y the outputs. Its z splits the inputs, and each part has output rows of
-// its own. Warps have STRIPS strips each, or else take TURNS at the slabs of one strip.
-template <Type KIND, int BITS, int ROWS, int WARPS, int STRIPS, bool TURNS>
+// its own. Warps have STRIPS strips each, or else take TURNS at the slabs of one strip. Shared memory has any table of
+// levels, and then a ring of stages.
+template <Type KIND, int ROWS, int WARPS, int STRIPS, bool TURNS>
 DEVICE void multiply_quantized(const Matmul& p) {
-    constexpr unsigned DEPTH = TURNS ? WARPS : 1, SLAB_BYTES = slab_bytes(BITS);
-    constexpr unsigned INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>, TILE_BYTES = ROWS * DEPTH * INPUT_BYTES;
-    constexpr unsigned STAGE_BYTES = TILE_BYTES + WARPS * STRIPS * SLAB_BYTES;
-    constexpr unsigned FITTING = PAIRED_SHARED_BYTES / STAGE_BYTES, HELD = FITTING < STAGES ? FITTING : STAGES;
-    static_assert(HELD >= 2, "one stage comes while another is multiplied");
+    constexpr unsigned DEPTH = TURNS ? WARPS : 1, INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>;
+    constexpr unsigned TILE_BYTES = ROWS * DEPTH * INPUT_BYTES;
     const Share share(p, ROWS);
     if (share.group.count == 0) return;
 
-    using Feed = Inputs<KIND, ROWS, DEPTH * INPUT_BYTES, 32 * WARPS>;
-    const Feed feed(share.group.count, [&](unsigned row) { return share.input(row); });
+    const Form& form = p.form;
     const unsigned turn = TURNS ? warp() : 0, first_strip = TURNS ? blockIdx.y : (blockIdx.y * WARPS + warp()) * STRIPS;
-    const unsigned slabs = p.weights.stride / SLAB_INPUTS, own_slabs = TILE_BYTES + warp() * STRIPS * SLAB_BYTES;
-    const unsigned begin = slabs * blockIdx.z / gridDim.z, end = slabs * (blockIdx.z + 1) / gridDim.z;
-    const char* weights = slab_at(share.weights(KIND), BITS, first_strip, turn) + 16 * lane();
-    const auto is_there = [&](unsigned stage, int strip) {
-        return begin + stage * DEPTH + turn < end && (first_strip + strip) * SLAB_OUTPUTS < p.outputs;
-    };
-    const auto start = [&](unsigned stage) {
-        const unsigned slab = begin + stage * DEPTH;
-        char* tile = shared_memory() + stage % HELD * STAGE_BYTES;
+    const char* weights = (const char*)share.weights(KIND).data;
+    if (form.codes == CodeKind::Table && 16 * threadIdx.x < TABLE_BYTES) {
+        copy_async(shared_memory() + 16 * threadIdx.x, weights + form.table_at + 16 * threadIdx.x, 16);
+    }
+    const auto input = [&](unsigned row) { return share.input(row); };
+    const Inputs<KIND, ROWS, DEPTH * INPUT_BYTES, 32 * WARPS> inputs(share.group.count, input, turn);
+    const SlabFeed slabs(form, weights + (u64)first_strip * form.strip_bytes, turn);
+
+    const unsigned all = p.weights.stride / SLAB_INPUTS, ahead = (p.stages - 1) * DEPTH;
+    const unsigned begin = all * blockIdx.z / gridDim.z, end = all * (blockIdx.z + 1) / gridDim.z;
+    // A stage has a slab of this warp's strip if it starts before this.
+    unsigned ends[STRIPS];
+#pragma unroll
+    for (int j = 0; j < STRIPS; j++) {
+        ends[j] = hoisted((first_strip + j) * SLAB_OUTPUTS < p.outputs ? end - min(end, turn) : 0);
+    }
+    const unsigned owner = hoisted(lane()), own_slabs = hoisted(TILE_BYTES + warp() * STRIPS * form.staged_bytes);
+    const unsigned stage_bytes = TILE_BYTES + WARPS * STRIPS * form.staged_bytes;
+    const unsigned last_at = hoisted(RING_AT + (p.stages - 1) * stage_bytes);
+
+    // The first rounds only fill the ring. `slab` and `at` are those of the stage which a round starts to copy.
+    float sums[ROWS / 8][STRIPS][4] = {};
+#pragma unroll 1
+    for (unsigned slab = begin, at = RING_AT; slab < end + ahead; slab += DEPTH) {
+        const bool multiplies = slab >= begin + ahead;
+        if (multiplies) {
+            static_assert(STAGES == 4);
+            if (p.stages == 4) wait_copies<2>();
+            else if (p.stages == 3) wait_copies<1>();
+            else wait_copies<0>();
+            // All threads have the oldest stage and are done with the previous one, which the next copies overwrite.
+            __syncthreads();
+        }
+        const auto slab_of = [&](int strip) { return shared_memory() + at + own_slabs + strip * form.staged_bytes; };
 #pragma unroll
         for (int j = 0; j < STRIPS; j++) {
-            if (!is_there(stage, j)) continue;
-            const char* from = weights + (j * slabs + slab) * SLAB_BYTES;
-            char* to = tile + own_slabs + j * SLAB_BYTES + 16 * lane();
-#pragma unroll
-            for (unsigned at = 0; at < SLAB_BYTES; at += 16 * 32) {
-                if (at + 16 * lane() < SLAB_BYTES) copy_async(to + at, from + at, 16);
-            }
+            if (slab < ends[j]) slabs.start(form, slab_of(j), slab, j * form.strip_bytes);
         }
-        if (slab < end) feed.start(tile, slab * INPUT_BYTES, p.inputs * BYTES<KIND>);
+        if (slab < end) inputs.start(shared_memory() + at, slab * INPUT_BYTES, p.inputs * BYTES<KIND>);
         commit_copies();
-    };
 
-    float sums[ROWS / 8][STRIPS][4] = {};
-    for (unsigned stage = 0; stage < HELD - 1; stage++) start(stage);
-    for (unsigned stage = 0; begin + stage * DEPTH < end; stage++) {
-        wait_copies<HELD - 2>();
-        // All threads have this stage and are done with the previous one, which the next copies overwrite.
-        __syncthreads();
-        start(stage + HELD - 1);
-        const char* tile = shared_memory() + stage % HELD * STAGE_BYTES;
-        if (is_there(stage, 0)) multiply_slabs<KIND, BITS, Feed>(sums, tile + own_slabs, tile, 2 * turn);
+        at = at == last_at ? RING_AT : at + stage_bytes;
+        if (!multiplies || slab - ahead >= ends[0]) continue;
+        unsigned dequantized[STRIPS][2][GRAIN_WORDS<KIND>];
+#pragma unroll
+        for (int j = 0; j < STRIPS; j++) {
+            dequantize<KIND>(dequantized[j], form, slabs.arrived(form, slab_of(j)), shared_memory(), owner);
+        }
+        multiply_slabs<KIND>(sums, dequantized, inputs, shared_memory() + at);
     }
     if constexpr (TURNS) {
         static_assert(ROWS == 8 && STRIPS == 1);
@@ -149,7 +154,7 @@ DEVICE void multiply_quantized(const Matmul& p) {
         if (warp() > 0) return;
     }
 
-    // Only bfloat16 sums are ever rounded, and the last pair may reach into its row's padding.
+    // Only bfloat16 sums are ever rounded.
     const bool rounds = KIND == Type::Bf16 && p.output.kind == KIND;
     const Rows output = {p.output.data, p.output.stride, rounds ? Type::Bf16 : Type::F32};
 #pragma unroll
@@ -159,51 +164,75 @@ DEVICE void multiply_quantized(const Matmul& p) {
         const unsigned to = blockIdx.z * p.rows + share.output_row(row);
 #pragma unroll
         for (int j = 0; j < STRIPS; j++) {
-            const unsigned column = (first_strip + j) * SLAB_OUTPUTS + 2 * own_row();
-            if (column < p.outputs)
-                store_whole_pair(output, to, column, sums[i / 2][j][i % 2], sums[i / 2][j][i % 2 + 2]);
+            const unsigned column = p.first_output + (first_strip + j) * SLAB_OUTPUTS + 2 * own_row();
+            const float* pair = sums[i / 2][j] + i % 2;
+            store_pair(output, to, column, p.first_output + p.outputs, pair[0], pair[2]);
         }
     }
 }
 
 // The grid's x is the strip, and a warp has one slab.
-template <Type KIND, int BITS>
+template <Type KIND>
 DEVICE void expand(const Expand& p) {
     const unsigned slab = place_in_row() / 32;
     if (slab * SLAB_INPUTS >= p.from.stride) return;
-    Runs<KIND, BITS> runs;
-    runs.load(slab_at(p.from, BITS, p.first_strip + blockIdx.x, slab));
+    unsigned weights[2][GRAIN_WORDS<KIND>];
+    dequantize_at<KIND>(weights, p.form, p.from, p.first_strip + blockIdx.x, slab, lane());
 #pragma unroll
-    for (int run = 0; run < 4; run++) {
-        unsigned weights[RUN_WORDS<KIND>];
-        if (run == 2) runs.advance();
-        runs.dequantize(weights, run % 2);
-        const unsigned output = blockIdx.x * SLAB_OUTPUTS + 2 * own_row() + run % 2;
-        uint4* to = (uint4*)address(p.to, output, slab * SLAB_INPUTS + run / 2 * 32 + lane() % 4 * RUN);
+    for (int half = 0; half < 2; half++) {
+        const unsigned output = blockIdx.x * SLAB_OUTPUTS + 2 * own_row() + half, *words = weights[half];
+        uint4* to = (uint4*)address(p.to, output, slab * SLAB_INPUTS + lane() % 4 * GRAIN);
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS<KIND>; i += 4) {
-            to[i / 4] = uint4{weights[i], weights[i + 1], weights[i + 2], weights[i + 3]};
+        for (int i = 0; i < GRAIN_WORDS<KIND>; i += 4) {
+            to[i / 4] = uint4{words[i], words[i + 1], words[i + 2], words[i + 3]};
         }
     }
 }
 
-#define QUANTIZED(name, KIND, BITS)                                                          \
-    KERNEL(matmul_few_##name, Matmul, 32 * FEW_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) {   \
-        multiply_quantized<KIND, BITS, FEW_ROWS, FEW_WARPS, 1, true>(p);                     \
-    }                                                                                        \
-    KERNEL(matmul_some_##name, Matmul, 32 * WIDE_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 4)) { \
-        multiply_quantized<KIND, BITS, SOME_ROWS, WIDE_WARPS, WIDE_STRIPS, false>(p);        \
-    }                                                                                        \
-    KERNEL(expand_##name, Expand, 256) { expand<KIND, BITS>(p); }
-// Float32 lacks the registers for many rows.
-#define QUANTIZED_HALVES(name, KIND, BITS)                                            \
-    QUANTIZED(name, KIND, BITS)                                                       \
-    KERNEL(matmul_many_##name, Matmul, 32 * WIDE_WARPS AT_ONCE(3)) {                  \
-        multiply_quantized<KIND, BITS, MANY_ROWS, WIDE_WARPS, WIDE_STRIPS, false>(p); \
+#define QUANTIZED(name, KIND)                                                              \
+    KERNEL(matmul_few_##name, Matmul, 32 * FEW_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 3)) { \
+        multiply_quantized<KIND, FEW_ROWS, FEW_WARPS, 1, true>(p);                         \
+    }                                                                                      \
+    KERNEL(expand_##name, Expand, 256) { expand<KIND>(p); }
+#define WIDE(name, KIND, ROWS, WARPS, BLOCKS)                                 \
+    KERNEL(matmul_##name, Matmul, 32 * WARPS AT_ONCE(BLOCKS)) {               \
+        multiply_quantized<KIND, ROWS, WARPS, WIDE_STRIPS / WARPS, false>(p); \
     }
-QUANTIZED(int8_f32, Type::F32, 8)
-QUANTIZED(int4_f32, Type::F32, 4)
-QUANTIZED_HALVES(int8_bf16, Type::Bf16, 8)
-QUANTIZED_HALVES(int4_bf16, Type::Bf16, 4)
-QUANTIZED_HALVES(int8_f16, Type::F16, 8)
-QUANTIZED_HALVES(int4_f16, Type::F16, 4)
+QUANTIZED(f32, Type::F32)
+QUANTIZED(bf16, Type::Bf16)
+QUANTIZED(f16, Type::F16)
+// Float32 lacks the registers for two strips in a warp, and for many rows.
+WIDE(some_f32, Type::F32, SOME_ROWS, WIDE_STRIPS, 1)
+WIDE(some_bf16, Type::Bf16, SOME_ROWS, WIDE_WARPS, 4)
+WIDE(some_f16, Type::F16, SOME_ROWS, WIDE_WARPS, 4)
+WIDE(many_bf16, Type::Bf16, MANY_ROWS, WIDE_WARPS, 2)
+WIDE(many_f16, Type::F16, MANY_ROWS, WIDE_WARPS, 2)
+
+// Puts a matmul's inputs in the order of its matrix's columns, as act-order needs. The grid's x is the group, or else
+// the row, and each output row holds the inputs for the matmul's output row of that number.
+KERNEL(map_columns, Matmul, 256) {
+    const Share share(p, 1);
+    const unsigned column = place_in_row();
+    if (share.group.count == 0 || column >= p.inputs) return;
+    const unsigned input = input_of(p.form, share.weights(p.weights.kind), column);
+    for (unsigned row = 0; row < share.group.count; row++) {
+        const unsigned to = share.output_row(row);
+        store(p.output, to, column, input == NO_INPUT ? 0.0f : load(p.input, to / p.repeats, input));
+    }
+}
+
+// A thread has one grain of a row, and `width` counts the held columns. The weights are rounded to the table's type.
+KERNEL(gather_quantized, Gather, 256) {
+    const unsigned row = blockIdx.x, first = GRAIN * place_in_row(), id = gathered_row(p);
+    if (first >= p.width || (id >= p.held && p.keeps_others)) return;
+    unsigned weights[2][GRAIN] = {};
+    const unsigned owner = id % SLAB_OUTPUTS / 2 * 4 + first / GRAIN % 4;
+    if (id < p.held) dequantize_at<Type::F32>(weights, p.form, p.from, id / SLAB_OUTPUTS, first / SLAB_INPUTS, owner);
+#pragma unroll
+    for (unsigned i = 0; i < GRAIN; i++) {
+        const unsigned input = first + i < p.width ? input_of(p.form, p.from, first + i) : NO_INPUT;
+        float weight = __uint_as_float(id % 2 ? weights[1][i] : weights[0][i]);
+        if (p.from.kind != Type::F32) weight = widen(p.from.kind, pack(p.from.kind, weight, 0));
+        if (input != NO_INPUT) store(p.to, row, input, weight * p.scale);
+    }
+}

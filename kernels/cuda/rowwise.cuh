@@ -1,17 +1,19 @@
 // Kernels that treat each row by itself. The grid's x is the row.
 #pragma once
-#include "slabs.cuh"
+#include "reduce.cuh"
 
 DEVICE unsigned place_in_row() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
+// The row of `from` that this thread block takes. It may not be held.
+DEVICE unsigned gathered_row(const Gather& p) {
+    const unsigned id = p.ids ? p.ids[blockIdx.x] : blockIdx.x;
+    return (id & SAMPLED_ID ? p.sampled[id - SAMPLED_ID] : id) - p.first;
+}
+
 KERNEL(gather, Gather, 256) {
-    const unsigned row = blockIdx.x, column = place_in_row();
-    if (column >= p.width) return;
-    unsigned id = p.ids ? p.ids[row] : row;
-    if (id & SAMPLED_ID) id = p.sampled[id - SAMPLED_ID];
-    id -= p.first;
-    const auto value = [&] { return p.bits ? load_quantized(p.from, p.bits, id, column) : load(p.from, id, column); };
-    store(p.to, row, column, id < p.held ? value() * p.scale : 0.0f);
+    const unsigned row = blockIdx.x, column = place_in_row(), id = gathered_row(p);
+    if (column >= p.width || (id >= p.held && p.keeps_others)) return;
+    store(p.to, row, column, id < p.held ? load(p.from, id, column) * p.scale : 0.0f);
 }
 
 KERNEL(sum_rows, SumRows, 256) {

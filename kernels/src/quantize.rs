@@ -4,21 +4,23 @@
 //! float16 and otherwise a bfloat16, so it has the range of the weights, and a GPU dequantizes with one multiplication.
 
 use std::array::from_fn;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 
 use half::{bf16, f16};
-use rayon::prelude::*;
 
-use crate::{Bits, Dtype, Tensor};
+use crate::{Bits, Dtype, Offsets, QuantizedRows, QuantizedTensor, RowSource, Scales, Scheme, Tensor};
 
 /// Adding this leaves the nearest integer in a float's last bits. Unlike `round`, the addition is vectorized
 /// everywhere.
 const WHOLE: f32 = (3 << 22) as f32;
 
 /// Neighbouring weights of one output.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Group {
-    pub(crate) scale: u16,
-    pub(crate) levels: [i8; Bits::GROUP],
+#[derive(Default)]
+struct Group {
+    scale: u16,
+    levels: [i8; Bits::GROUP],
 }
 
 #[derive(Clone, Copy)]
@@ -27,21 +29,42 @@ pub(crate) struct Quantizer {
     pub(crate) dtype: Dtype,
 }
 
+/// Floats that are quantized as they are read.
+struct Source {
+    quantizer: Quantizer,
+    floats: Tensor,
+}
+
+impl RowSource for Source {
+    fn read(&self, rows: Range<usize>, to: &mut QuantizedRows) -> io::Result<()> {
+        let (quantizer, columns) = (self.quantizer, self.floats.columns());
+        let (floats, zero) = (self.floats.select_rows(rows).to_dtype(quantizer.dtype).into_f32(), quantizer.zero());
+        let groups = floats.chunks(columns).flat_map(|row| row.chunks(Bits::GROUP));
+        let codes = to.codes.chunks_mut(columns).flat_map(|row| row.chunks_mut(Bits::GROUP));
+        for ((floats, codes), scale) in groups.zip(codes).zip(&mut to.scales) {
+            let mut weights = [0.0; Bits::GROUP];
+            weights[..floats.len()].copy_from_slice(floats);
+            let group = quantizer.group(&weights);
+            codes.iter_mut().zip(group.levels).for_each(|(code, level)| *code = zero.wrapping_add_signed(level));
+            *scale = quantizer.widen(group.scale);
+        }
+        Ok(())
+    }
+}
+
 impl Quantizer {
-    /// Quantizes each output of `part` into groups. The last group is padded with zeros.
-    pub(crate) fn rows(self, part: &Tensor) -> Vec<Vec<Group>> {
-        let row = |output: usize| {
-            let mut weights = part.select_rows(output..output + 1).to_dtype(self.dtype).into_f32();
-            weights.resize(weights.len().next_multiple_of(Bits::GROUP), 0.0);
-            weights.as_chunks().0.iter().map(|weights| self.group(weights)).collect::<Vec<_>>()
-        };
-        (0..part.rows()).into_par_iter().map(row).collect()
+    /// Its weights have yet to be rounded to the matmul's type.
+    pub(crate) fn tensor(self, floats: &Tensor) -> QuantizedTensor {
+        let scales = Scales::Float(if self.dtype == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 });
+        let bits = if self.bits == Bits::Eight { 8 } else { 4 };
+        let scheme = Scheme::integers(bits, self.zero(), Bits::GROUP, scales, Offsets::None);
+        let source = Arc::new(Source { quantizer: self, floats: floats.clone() });
+        QuantizedTensor::new(source, scheme, floats.rows(), floats.columns())
     }
 
-    /// The group's weights, before they are rounded to the matmul's type.
-    pub(crate) fn dequantize(self, group: &Group) -> [f32; Bits::GROUP] {
-        let scale = self.widen(group.scale);
-        group.levels.map(|level| f32::from(level) * scale)
+    /// The code of the level zero.
+    fn zero(self) -> u8 {
+        self.max_level() as u8
     }
 
     /// The magnitude of the lowest level. The highest level is one less.
@@ -138,8 +161,8 @@ mod tests {
     }
 
     fn held(quantizer: Quantizer, weights: &[f32]) -> Vec<f32> {
-        let rows = quantizer.rows(&Tensor::new(weights.to_vec(), weights.len()));
-        in_type(&Vec::from_iter(rows[0].iter().flat_map(|group| quantizer.dequantize(group))), quantizer.dtype)
+        let tensor = quantizer.tensor(&Tensor::new(weights.to_vec(), weights.len()));
+        in_type(&tensor.dequantize().unwrap().into_f32(), quantizer.dtype)
     }
 
     /// The weights after a round trip through llama.cpp's Q8_0 or Q4_0.

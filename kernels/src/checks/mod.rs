@@ -12,6 +12,7 @@ mod merged;
 mod moe;
 mod quantized;
 mod recurrent;
+mod rounded;
 mod rows;
 mod sample;
 mod saved;
@@ -23,6 +24,7 @@ use self::case::{Case, run_cases};
 pub use self::case::{Passed, Subject, Verdict};
 pub use self::generator::Plan;
 pub use self::quantized::{Quantized, check_quantized_matmuls};
+pub use self::rounded::Rounded;
 pub use self::saved::Saved;
 use crate::{Backend, MatmulShape};
 

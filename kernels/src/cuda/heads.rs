@@ -1,10 +1,12 @@
 //! A matmul for each head, as one grouped GEMM over the heads' rows.
 
+use std::ptr::null;
 use std::sync::Arc;
 
 use super::kernels::{Grid, Launch};
+use super::matmul::Grouping;
 use super::operands::word;
-use super::params::{CopyHeads, Group, Matmul, Rows, Type};
+use super::params::{CopyHeads, Group, Rows, Type};
 use super::{Buffer, Context, Matrix};
 use crate::{Fusion, Result};
 
@@ -14,7 +16,7 @@ type Heads = (Rows, usize);
 impl Context {
     pub(super) fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
         let (first, heads, rows) = (&*weights[0], weights.len(), input.rows);
-        let shape = |it: &Matrix| (it.inputs, it.outputs, it.fusion, it.bits, it.weights.kind);
+        let shape = |it: &Matrix| (it.inputs, it.outputs, it.fusion, it.kind);
         assert!(weights.iter().all(|it| shape(it) == shape(first)), "matmul_heads: the matrices differ in shape");
         let size = input.width / heads;
         let fits = first.fusion == Fusion::Stacked && size * heads == input.width && size >= first.inputs;
@@ -23,10 +25,10 @@ impl Context {
         let results = output.reshape(rows, heads * (first.outputs + rest));
 
         // These have all the rows of one head, and then those of the next.
-        let factors = self.copied.rows(&self.device, heads * rows, first.inputs, first.weights.kind)?;
+        let factors = self.copied.rows(&self.device, heads * rows, first.inputs, first.kind)?;
         let sums = self.sums.rows(&self.device, heads * rows, first.outputs, Type::F32)?;
         let by_head = |all: Rows| (all, rows * all.stride as usize);
-        let most = self.group_rows(first, rows);
+        let most = self.group_rows(weights.iter().map(Arc::as_ref), rows);
         let groups = Vec::from_iter((0..heads).flat_map(|head| {
             (0..rows).step_by(most).map(move |row| Group {
                 matrix: word(head),
@@ -34,18 +36,13 @@ impl Context {
                 count: word(most.min(rows - row)),
             })
         }));
-        let matrices = Vec::from_iter(weights.iter().map(|matrix| matrix.weights.data.cast_const()));
-        let matrices = self.queue().stage(&matrices)?;
-        let matmul = Matmul {
-            groups: self.queue().stage(&groups)?,
-            matrices,
-            ..Matmul::new(factors, heads * rows, first, sums)
-        };
+        let (count, groups) = (groups.len(), self.queue().stage(&groups)?);
+        let grouping = Grouping { groups, count, order: null(), repeats: 1, usual_rows: rows };
         let copy = |from, to, width| self.copy_heads(from, to, [rows, heads, width]);
         // SAFETY: the matrices have one shape, and all four operands were sized for these rows and heads.
         unsafe {
             self.launch(copy((given, size), by_head(factors), first.inputs));
-            self.multiply(first, most, groups.len(), matmul)?;
+            self.multiply_grouped(weights.iter().map(Arc::as_ref), grouping, factors, heads * rows, sums)?;
             let products = self.launch(copy(by_head(sums), (results, first.outputs + rest), first.outputs));
             match rest {
                 0 => output.leave_open(products),

@@ -1,6 +1,6 @@
 //! The embedded kernels, and launches of them as plain data.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
@@ -16,7 +16,7 @@ use super::params::{
     Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur, RopeStore, Route, Rows, Sample,
     SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
 };
-use crate::{Bits, Error, Result};
+use crate::{Error, Result};
 
 /// Empty in a build without nvcc.
 static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
@@ -67,7 +67,8 @@ params!(Activate AddNorm AddNormStreams ApplyGate Attend Sample Convolve CopyBlo
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
     function: CUfunction,
-    resident_blocks: Cell<Option<usize>>,
+    /// For each size of shared memory that has been asked about.
+    resident_blocks: RefCell<Vec<(u32, usize)>>,
     params: PhantomData<P>,
 }
 
@@ -117,9 +118,9 @@ impl<P: Into<Params>> Kernel<P> {
     }
 
     /// How many of its thread blocks the whole card runs at once, by the driver's count of their registers, threads and
-    /// shared memory. A kernel that is asked this always has the same `block`.
+    /// shared memory. A kernel that is asked this always has the same number of threads.
     pub(super) fn resident_blocks(&self, device: &Device, block: Grid) -> Result<usize> {
-        if let Some(known) = self.resident_blocks.get() {
+        if let Some(&(_, known)) = self.resident_blocks.borrow().iter().find(|it| it.0 == block.shared_bytes) {
             return Ok(known);
         }
         let (threads, bytes) = (block.threads as i32, block.shared_bytes as usize);
@@ -130,7 +131,7 @@ impl<P: Into<Params>> Kernel<P> {
             return Err(Error::Gpu(format!("{threads} threads with {bytes} bytes do not fit on a multiprocessor")));
         }
         let blocks = each as usize * device.multiprocessors;
-        self.resident_blocks.set(Some(blocks));
+        self.resident_blocks.borrow_mut().push((block.shared_bytes, blocks));
         Ok(blocks)
     }
 }
@@ -190,7 +191,7 @@ impl<T> Typed<T> {
     }
 }
 
-/// The kernels for quantized weights of one bit width and type.
+/// The kernels for quantized weights that are multiplied in one type.
 pub(super) struct Quantized {
     pub(super) few: Kernel<Matmul>,
     pub(super) some: Kernel<Matmul>,
@@ -203,7 +204,7 @@ impl Quantized {
     fn find(module: &Module, name: &str) -> Result<Self> {
         let multiply = |rows: &str| module.find(&format!("matmul_{rows}_{name}"));
         let expand = module.find(&format!("expand_{name}"))?;
-        let many = (!name.ends_with("f32")).then(|| multiply("many")).transpose()?;
+        let many = (name != "f32").then(|| multiply("many")).transpose()?;
         Ok(Self { few: multiply("few")?, some: multiply("some")?, many, expand })
     }
 }
@@ -229,8 +230,9 @@ pub(super) struct Kernels {
     pub(super) scan: Vec<Kernel<Recur>>,
     pub(super) exercise: Kernel<Exercise>,
     pub(super) gather: Kernel<Gather>,
-    int4: Typed<Quantized>,
-    int8: Typed<Quantized>,
+    pub(super) gather_quantized: Kernel<Gather>,
+    pub(super) map_columns: Kernel<Matmul>,
+    pub(super) quantized: Typed<Quantized>,
     pub(super) join: Kernel<Join>,
     pub(super) merge: Kernel<Merge>,
     pub(super) sum_rows: Kernel<SumRows>,
@@ -270,8 +272,9 @@ impl Kernels {
             scan: KEY_DIMS.iter().map(|keys| module.find(&format!("scan_{keys}"))).collect::<Result<_>>()?,
             exercise: module.find("exercise")?,
             gather: module.find("gather")?,
-            int4: Typed::new(|kind| Quantized::find(&module, &format!("int4_{kind}")))?,
-            int8: Typed::new(|kind| Quantized::find(&module, &format!("int8_{kind}")))?,
+            gather_quantized: module.find("gather_quantized")?,
+            map_columns: module.find("map_columns")?,
+            quantized: Typed::new(|kind| Quantized::find(&module, kind))?,
             join: module.find("join")?,
             merge: module.find("merge")?,
             sum_rows: module.find("sum_rows")?,
@@ -291,10 +294,6 @@ impl Kernels {
 
     pub(super) fn name_of(&self, function: CUfunction) -> String {
         self.module.names.borrow()[&function].clone()
-    }
-
-    pub(super) fn quantized(&self, kind: Type, bits: Bits) -> &Quantized {
-        if bits == Bits::Eight { self.int8.of(kind) } else { self.int4.of(kind) }
     }
 }
 
@@ -326,7 +325,7 @@ impl Module {
             let function = ask!(driver, cuModuleGetFunction(self.handle, symbol.as_ptr()))?;
             call!(driver, cuFuncSetAttribute(function, attribute, MOST_SHARED_BYTES as i32))?;
             self.names.borrow_mut().insert(function, name.into());
-            Ok(Kernel { function, resident_blocks: Cell::default(), params: PhantomData })
+            Ok(Kernel { function, resident_blocks: RefCell::default(), params: PhantomData })
         }
     }
 }

@@ -3,15 +3,19 @@
 use std::ptr::null;
 
 use super::kernels::{Grid, Kernel, Launch};
+use super::matrix::Segment;
 use super::operands::{stride_for, word};
 use super::operation::Operation;
 use super::params::{
-    Activate, ActivationKind, Matmul, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS, TALL_ROWS, TALL_THREADS, THIN_DEPTH,
-    THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
+    Activate, ActivationKind, Group, Matmul, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS, TALL_ROWS, TALL_THREADS,
+    THIN_DEPTH, THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
 };
 use super::quantized::MOST_UNEXPANDED_ROWS;
 use super::{Buffer, Context, Matrix, Vector};
 use crate::{Activation, Epilogue, Fusion, Result};
+
+/// cuBLASLt's plans assume that each operand starts at a multiple of this.
+const BLAS_ALIGNMENT: usize = 256;
 
 /// The launch config of our own matmul kernel. Every tiling gives the same sums.
 pub(super) struct Tiling<'a> {
@@ -32,21 +36,42 @@ impl Tiling<'_> {
     }
 }
 
+/// How the rows of a grouped GEMM are dealt out to its matrices.
+#[derive(Clone, Copy)]
+pub(super) struct Grouping {
+    pub(super) groups: *const Group,
+    pub(super) count: usize,
+    /// These two are as in [`Matmul`].
+    pub(super) order: *const u32,
+    pub(super) repeats: usize,
+    /// About how many rows a matrix has. No group has more than [`Context::group_rows`] for this.
+    pub(super) usual_rows: usize,
+}
+
 impl Matmul {
-    pub(super) fn new(input: Rows, rows: usize, matrix: &Matrix, output: Rows) -> Self {
-        let (weights, rows, inputs, outputs) = (matrix.weights, word(rows), word(matrix.inputs), word(matrix.sums()));
+    fn new(input: Rows, rows: usize, segment: &Segment, output: Rows) -> Self {
         Self {
             input,
-            weights,
+            weights: segment.weights,
             output,
             groups: null(),
             matrices: null(),
             order: null(),
             repeats: 1,
-            rows,
-            inputs,
-            outputs,
+            rows: word(rows),
+            inputs: word(segment.columns),
+            outputs: word(segment.outputs),
+            first_output: word(segment.first),
+            stages: 0,
+            form: segment.form,
         }
+    }
+
+    /// The same as cuBLASLt takes it, if the sums are aligned for that.
+    fn for_blas(self) -> Option<Self> {
+        let first = self.first_output as usize;
+        let is_aligned = (first * self.output.kind.bytes()).is_multiple_of(BLAS_ALIGNMENT);
+        is_aligned.then(|| Self { output: self.output.skip(first), first_output: 0, ..self })
     }
 }
 
@@ -87,27 +112,82 @@ impl Context {
         Tiling { kernel: kernels.of(kind), rows: rows as usize, outputs: outputs as usize, depth, threads }
     }
 
-    /// The most rows in a group of our own kernel, if `matrix` multiplies about this many `rows`. Passing the result
-    /// back as `rows` gives the same result.
-    pub(super) fn group_rows(&self, matrix: &Matrix, rows: usize) -> usize {
-        match matrix.bits {
-            Some(bits) => self.quantized_tiling(matrix.weights.kind, bits, rows).rows,
-            None => self.tiling(matrix.weights.kind, rows).rows,
+    fn tile_rows(&self, segment: &Segment, rows: usize) -> usize {
+        match segment.is_quantized() {
+            true => self.quantized_rows(segment.weights.kind, rows) as usize,
+            false => self.tiling(segment.weights.kind, rows).rows,
         }
     }
 
-    /// Launches our own kernel for a `matmul` with `matrix`, or with experts of the same shape.
+    /// The most rows in a group of our own kernels, if each of the `matrices` multiplies about this many `rows`.
+    pub(super) fn group_rows<'a>(&self, matrices: impl Iterator<Item = &'a Matrix>, rows: usize) -> usize {
+        let segments = matrices.flat_map(|matrix| &matrix.segments);
+        segments.map(|segment| self.tile_rows(segment, rows)).fold(usize::MAX, usize::min)
+    }
+
+    /// Writes the sums of a matmul, without its epilogue.
     ///
     /// # Safety
-    /// The operands are as large as `matmul` says, and its rows are in so many `groups` of at most
-    /// [`Context::group_rows`] for `rows`.
-    pub(super) unsafe fn multiply(&self, matrix: &Matrix, rows: usize, groups: usize, matmul: Matmul) -> Result<()> {
-        let kind = matrix.weights.kind;
+    /// Both operands start their allocations, and have so many `rows` for this matrix. The input has its type.
+    pub(super) unsafe fn multiply(&self, matrix: &Matrix, input: Rows, rows: usize, sums: Rows) -> Result<()> {
+        for segment in &matrix.segments {
+            // SAFETY: the caller's.
+            unsafe {
+                let matmul = self.map_columns(Matmul::new(input, rows, segment, sums), rows)?;
+                match matmul.for_blas().filter(|_| !self.options.batch_invariant && rows > 0) {
+                    Some(matmul) if !segment.is_quantized() => _ = self.queue().push(Operation::Matmul(matmul)),
+                    Some(matmul) if rows > MOST_UNEXPANDED_ROWS => self.multiply_expanded(matmul)?,
+                    _ => self.multiply_tiles(matmul, rows, rows.div_ceil(self.tile_rows(segment, rows)), true)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A grouped GEMM. It takes one launch for each kind of segment that the `matrices` have, so usually one in all.
+    ///
+    /// # Safety
+    /// The matrices have one shape and the input's type. The groups name only these, and cover the `rows` of `sums`.
+    pub(super) unsafe fn multiply_grouped<'a>(
+        &self,
+        matrices: impl ExactSizeIterator<Item = &'a Matrix>,
+        Grouping { groups, count, order, repeats, usual_rows }: Grouping,
+        input: Rows,
+        rows: usize,
+        sums: Rows,
+    ) -> Result<()> {
+        let (all, mut kinds) = (matrices.len(), Vec::<(&Segment, Vec<*const u8>)>::new());
+        for (index, matrix) in matrices.enumerate() {
+            for segment in &matrix.segments {
+                let kind = kinds.iter().position(|(other, _)| other.is_like(segment)).unwrap_or(kinds.len());
+                if kind == kinds.len() {
+                    kinds.push((segment, vec![null(); all]));
+                }
+                kinds[kind].1[index] = segment.weights.data;
+            }
+        }
+        for (segment, addresses) in kinds {
+            let (matrices, plain) = (self.queue().stage(&addresses)?, Matmul::new(input, rows, segment, sums));
+            // SAFETY: the caller's, and the segments that are named are all like this one.
+            unsafe {
+                let matmul =
+                    self.map_columns(Matmul { groups, matrices, order, repeats: word(repeats), ..plain }, count)?;
+                self.multiply_tiles(matmul, usual_rows, count, !addresses.contains(&null()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Launches our own kernel, in the tiling for about this many `rows`.
+    ///
+    /// # Safety
+    /// The operands are as large as `matmul` says, and its rows are in so many `groups` of at most the tiling's.
+    unsafe fn multiply_tiles(&self, matmul: Matmul, rows: usize, groups: usize, has_all_rows: bool) -> Result<()> {
         // SAFETY: the caller's.
         unsafe {
-            match matrix.bits {
-                Some(bits) => self.multiply_quantized(self.quantized_tiling(kind, bits, rows), groups, matmul)?,
-                None => _ = self.launch(self.tiling(kind, rows).launch(groups, matmul)),
+            match matmul.form.bits {
+                0 => _ = self.launch(self.tiling(matmul.weights.kind, rows).launch(groups, matmul)),
+                _ => self.multiply_quantized(matmul, rows, groups, has_all_rows)?,
             }
         }
         Ok(())
@@ -116,7 +196,7 @@ impl Context {
     /// The rows of `input` in the type of `matrix`. They last until the next call.
     pub(super) fn input_for(&self, matrix: &Matrix, input: &Buffer) -> Result<Rows> {
         assert_eq!(input.width, matrix.inputs, "matmul: the input does not fit the matrix");
-        let kind = matrix.weights.kind;
+        let kind = matrix.kind;
         let given = input.view_as(&mut self.queue(), kind);
         if given.kind == kind {
             return Ok(given);
@@ -130,7 +210,7 @@ impl Context {
     /// Scratch rows for a matmul's sums before the activation.
     pub(super) fn sums_for(&self, matrix: &Matrix, rows: usize) -> Result<Rows> {
         // These are a step's widest rows. Bfloat16 halves them, and unlike float16 it cannot overflow.
-        let kind = if matrix.weights.kind == Type::Bf16 { Type::Bf16 } else { Type::F32 };
+        let kind = if matrix.kind == Type::Bf16 { Type::Bf16 } else { Type::F32 };
         self.sums.rows(&self.device, rows, matrix.sums(), kind)
     }
 
@@ -151,15 +231,9 @@ impl Context {
         let in_place = matrix.fusion == Fusion::Stacked
             && matches!(epilogue.activation, Activation::Identity | Activation::SoftCap(_));
         let sums = if in_place { results } else { self.sums_for(matrix, rows)? };
-        let matmul = Matmul::new(factors, rows, matrix, sums);
-        let by_blas = !self.options.batch_invariant && rows > 0;
         // SAFETY: each operand starts its allocation, and was made for `rows` rows and this matrix.
         unsafe {
-            match matrix.bits {
-                None if by_blas => _ = self.queue().push(Operation::Matmul(matmul)),
-                Some(bits) if by_blas && rows > MOST_UNEXPANDED_ROWS => self.multiply_expanded(bits, matmul)?,
-                _ => self.multiply(matrix, rows, rows.div_ceil(self.group_rows(matrix, rows)), matmul)?,
-            }
+            self.multiply(matrix, factors, rows, sums)?;
             if !in_place {
                 output.leave_open(self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results))));
             } else if epilogue.bias.is_some() || epilogue.activation != Activation::Identity {

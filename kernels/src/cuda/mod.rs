@@ -14,6 +14,7 @@ mod heads;
 mod kernels;
 mod library;
 mod matmul;
+mod matrix;
 mod moe;
 mod nccl;
 mod operands;
@@ -50,9 +51,10 @@ use self::device::{Device, Scratch};
 pub use self::driver::Card;
 pub use self::kernels::KERNEL_PREFIX;
 use self::kernels::Kernels;
+pub use self::matrix::Matrix;
 pub use self::nccl::nccl_settings;
 use self::nccl::{Communicator, Nccl};
-pub use self::operands::{Buffer, KvCache, Matrix, Vector};
+pub use self::operands::{Buffer, KvCache, Vector};
 pub use self::presence::Presence;
 pub use self::probe::Probe;
 pub use self::profile::KernelTime;
@@ -63,7 +65,7 @@ use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, Recu
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input, Keys,
     KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
-    SparseQueries, Spread, StateCacheShape, States, WeightFormat, Weights,
+    SparseQueries, Spread, StateCacheShape, States, Weights,
 };
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
@@ -146,14 +148,7 @@ impl Backend for Cuda {
     }
 
     fn matrix(&self, weights: Weights) -> Result<Matrix> {
-        let Weights { fusion, format, .. } = weights;
-        let Some(parts) = &weights.floats() else {
-            return Err(crate::Error::Unsupported("a GPU cannot hold weights that were saved quantized".into()));
-        };
-        let WeightFormat::Quantized(bits, dtype) = format else {
-            return Matrix::new(&self.0.device, parts, fusion, format.dtype());
-        };
-        let matrix = Matrix::quantized(&self.0.device, parts, fusion, dtype, bits)?;
+        let matrix = Matrix::new(&self.0.device, weights)?;
         self.0.prepare_for(&matrix).map(|()| matrix)
     }
 

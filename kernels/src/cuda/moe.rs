@@ -4,8 +4,9 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use super::kernels::{Grid, MOST_SHARED_BYTES};
+use super::matmul::Grouping;
 use super::operands::word;
-use super::params::{Activate, Group, Matmul, MixExperts, REDUCTION_BYTES, Route, Rows, Sort, Type};
+use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort, Type};
 use super::workspace::MoeWorkspace;
 use super::{Buffer, Context, Matrix, Vector};
 use crate::{Epilogue, Error, Experts, Result, Scoring, SharedExpert};
@@ -24,7 +25,8 @@ impl Context {
         let [up, down] = check(moe.weights)?;
         let (MoeWorkspace { experts, shares, order, inner, parts, groups }, device) = (&self.moe, &self.device);
         let places = rows * top_k;
-        let group_rows = self.group_rows(up, places.div_ceil(count)).min(self.group_rows(down, places.div_ceil(count)));
+        let usual_rows = places.div_ceil(count);
+        let group_rows = self.group_rows(moe.weights.iter().flatten().map(Arc::as_ref), usual_rows);
         // Each expert that is chosen at all may leave one group unfilled.
         let most_groups = places.min(count + places / group_rows);
 
@@ -54,13 +56,9 @@ impl Context {
             group_rows: word(group_rows),
             most_groups: word(most_groups),
         };
-        let grouped = |index: usize, input: Rows, repeats: usize, output: Rows| -> Result<Matmul> {
-            let matrices: Vec<_> = moe.weights.iter().map(|expert| expert[index].weights.data.cast_const()).collect();
-            let (matrices, plain) =
-                (self.queue().stage(&matrices)?, Matmul::new(input, places, [up, down][index], output));
-            Ok(Matmul { groups: sort.groups, matrices, order: sort.order, repeats: word(repeats), ..plain })
-        };
-        let (sums, inner) = (self.sums_for(up, places)?, inner.rows(device, places, up.outputs, down.weights.kind)?);
+        let grouping = Grouping { groups: sort.groups, count: most_groups, order: sort.order, repeats: 1, usual_rows };
+        let matrices = |index: usize| moe.weights.iter().map(move |expert| &*expert[index]);
+        let (sums, inner) = (self.sums_for(up, places)?, inner.rows(device, places, up.outputs, down.kind)?);
         let parts = parts.rows(device, places, down.outputs, Type::F32)?;
         // The up projection is linear, so a weight on its input can be applied to its sums.
         let shares = route.shares.cast_const();
@@ -84,15 +82,14 @@ impl Context {
             width: word(down.outputs),
             adds,
         };
-        let (up_matmul, down_matmul) =
-            (grouped(0, self.input_for(up, input)?, top_k, sums)?, grouped(1, inner, 1, parts)?);
+        let input = self.input_for(up, input)?;
         // SAFETY: routing names only experts that exist, these all have one shape, and the rest is sized by places.
         unsafe {
             self.launch(self.kernels.route.on(Grid::new([rows, 1, 1], 32).sharing(shared_bytes(count)), route));
             self.launch(self.kernels.sort.on(Grid::within(1, places.max(count), 4).sharing(shared_bytes(count)), sort));
-            self.multiply(up, group_rows, most_groups, up_matmul)?;
+            self.multiply_grouped(matrices(0), Grouping { repeats: top_k, ..grouping }, input, places, sums)?;
             self.launch(self.activate(places, activate));
-            self.multiply(down, group_rows, most_groups, down_matmul)?;
+            self.multiply_grouped(matrices(1), grouping, inner, places, parts)?;
             self.launch(self.kernels.mix_experts.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
         }
         Ok(())
@@ -107,11 +104,10 @@ fn shared_bytes(experts: usize) -> u32 {
 /// The first expert, once the others are known to be like it.
 fn check(experts: &[[Arc<Matrix>; 2]]) -> Result<[&Matrix; 2]> {
     let first @ [up, down] = &experts[0];
-    let shapes = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| (it.inputs, it.outputs, it.fusion, it.bits));
-    let kinds = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| it.weights.kind);
+    let shapes = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| (it.inputs, it.outputs, it.fusion));
+    let kinds = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| it.kind);
     assert!(experts.iter().all(|it| shapes(it) == shapes(first)), "experts: they differ in shape");
     assert!(up.outputs == down.inputs && down.sums() == down.outputs, "experts: their matrices do not fit together");
-    assert!(up.bits.is_some() == down.bits.is_some(), "experts: only one of their matrices is quantized");
     if experts.iter().any(|expert| kinds(expert) != kinds(first)) {
         return Err(Error::Gpu("a layer's experts were saved in different types, so they need a --dtype".into()));
     }

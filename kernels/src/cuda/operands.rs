@@ -1,15 +1,13 @@
-//! The operands on the device: buffers, weights and KV caches.
+//! The operands on the device: buffers, vectors and KV caches.
 
 use std::cell::Cell;
 use std::ptr::null;
 use std::rc::Rc;
 
 use super::device::{Allocation, Device, Scratch};
-use super::params::{Gather, IndexPages, Pages, Rows, SLAB_INPUTS, Type};
+use super::params::{Form, Gather, IndexPages, Pages, Rows, Type};
 use super::queue::{Queue, Ticket};
-use super::slabs;
-use crate::quantize::Quantizer;
-use crate::{BLOCK_TOKENS, Bits, CacheSlot, Dtype, Error, Fusion, Heads, KvCacheShape, Result, SparseIndex, Tensor};
+use crate::{BLOCK_TOKENS, CacheSlot, Dtype, Error, Heads, KvCacheShape, Result, SparseIndex};
 
 /// Rows start at multiples of 16 bytes in any type, as `cp.async` and cuBLASLt's fast kernels need.
 pub(super) fn stride_for(width: usize) -> usize {
@@ -58,8 +56,8 @@ impl Rows {
 impl Gather {
     /// A plain copy of `rows` rows.
     pub(super) fn copy(from: Rows, to: Rows, rows: usize, width: usize) -> Self {
-        let (held, width) = (word(rows), word(width));
-        Self { from, to, ids: null(), sampled: null(), first: 0, held, width, scale: 1.0, bits: 0 }
+        let (held, width, form) = (word(rows), word(width), Form::default());
+        Self { from, to, ids: null(), sampled: null(), first: 0, held, width, scale: 1.0, keeps_others: false, form }
     }
 }
 
@@ -122,80 +120,6 @@ impl Buffer {
         assert!(rows.kind == Type::F32, "these rows were rounded to 16 bits for a matmul");
         rows
     }
-}
-
-pub struct Matrix {
-    /// With `bits`, these are slabs, and their type is the one that they are dequantized to.
-    pub(super) weights: Rows,
-    pub(super) bits: Option<Bits>,
-    pub(super) inputs: usize,
-    /// For a gated matrix, this counts one part.
-    pub(super) outputs: usize,
-    pub(super) fusion: Fusion,
-    _memory: Allocation,
-}
-
-impl Matrix {
-    pub(super) fn new(device: &Rc<Device>, parts: &[Tensor], fusion: Fusion, dtype: Dtype) -> Result<Self> {
-        let (outputs, inputs) = shape_of(parts, fusion);
-        let row_bytes = stride_for(inputs) * dtype.bytes();
-        let memory = device.allocate_filled(sums_for(outputs, fusion) * row_bytes, 0)?;
-        let mut row = 0;
-        for part in parts {
-            let padded = part.to_dtype(dtype).select_columns(0..stride_for(inputs));
-            let start = if row == outputs { stride_for(outputs) } else { row };
-            memory.upload(start * row_bytes, padded.bytes())?;
-            row += part.rows();
-        }
-        let weights = Rows::new(memory.pointer::<u8>(), inputs, dtype.into());
-        Ok(Self { weights, bits: None, inputs, outputs, fusion, _memory: memory })
-    }
-
-    pub(super) fn quantized(
-        device: &Rc<Device>,
-        parts: &[Tensor],
-        fusion: Fusion,
-        dtype: Dtype,
-        bits: Bits,
-    ) -> Result<Self> {
-        let ((outputs, inputs), mut rows) = (shape_of(parts, fusion), Vec::new());
-        for part in parts {
-            rows.extend(Quantizer { bits, dtype }.rows(part));
-            if fusion == Fusion::Gated {
-                rows.resize(stride_for(rows.len()), Vec::new());
-            }
-        }
-        let slabs = inputs.div_ceil(SLAB_INPUTS as usize);
-        let words = slabs::arrange(&rows, slabs, bits);
-        let memory = device.allocate(size_of_val(&*words))?;
-        memory.upload(0, bytemuck::cast_slice(&words))?;
-        let weights = Rows::new(memory.pointer::<u8>(), slabs * SLAB_INPUTS as usize, dtype.into());
-        Ok(Self { weights, bits: Some(bits), inputs, outputs, fusion, _memory: memory })
-    }
-
-    /// The length of a bias for it.
-    pub(super) fn biases(&self) -> usize {
-        self.outputs * if self.fusion == Fusion::Gated { 2 } else { 1 }
-    }
-
-    /// How many sums a matmul with it has for each row.
-    pub(super) fn sums(&self) -> usize {
-        sums_for(self.outputs, self.fusion)
-    }
-}
-
-/// The outputs and the inputs that a [`Matrix`] of these `parts` has.
-fn shape_of(parts: &[Tensor], fusion: Fusion) -> (usize, usize) {
-    let shapes = Vec::from_iter(parts.iter().map(|part| (part.rows(), part.columns())));
-    let (all, inputs) = (shapes.iter().map(|shape| shape.0).sum::<usize>(), shapes[0].1);
-    assert!(shapes.iter().all(|shape| shape.1 == inputs), "matrix: the parts differ in width");
-    assert!(fusion != Fusion::Gated || shapes == [shapes[0]; 2], "a gated matrix has two parts of one shape");
-    (if fusion == Fusion::Gated { all / 2 } else { all }, inputs)
-}
-
-/// Both parts of a gated matrix are padded with rows of zeros, so that the sums of both are aligned.
-fn sums_for(outputs: usize, fusion: Fusion) -> usize {
-    if fusion == Fusion::Gated { 2 * stride_for(outputs) } else { outputs }
 }
 
 pub struct Vector {

@@ -41,7 +41,15 @@ pub const STAGES: u32 = 4;
 /// A slab of quantized weights, which `slabs.rs` describes.
 pub const SLAB_OUTPUTS: u32 = 16;
 pub const SLAB_INPUTS: u32 = 64;
-pub const SLAB_SCALE_BYTES: u32 = 64;
+pub const GRAIN: u32 = 16;
+/// What one bit of each of a slab's codes takes.
+pub const PLANE_BYTES: u32 = 128;
+pub const OUTER_BYTES: u32 = 64;
+pub const TABLE_BYTES: u32 = 64;
+/// Where a quantized matmul's stages start in shared memory, after the table.
+pub const RING_AT: u32 = 128;
+/// In a column map, a column that multiplies nothing.
+pub const NO_INPUT: u32 = 0xffff_ffff;
 
 /// The quantized matmul's tilings. For few rows a thread block has one strip, so that there are many blocks. For some
 /// or many rows it is wide, so that it reads their inputs less often.
@@ -50,7 +58,7 @@ pub const FEW_WARPS: u32 = 8;
 pub const SOME_ROWS: u32 = 32;
 pub const MANY_ROWS: u32 = 64;
 pub const WIDE_WARPS: u32 = 4;
-pub const WIDE_STRIPS: u32 = 2;
+pub const WIDE_STRIPS: u32 = 8;
 
 /// A tile of attention has as many keys as fill this many bytes, within `BLOCK..=TILE_KEYS`.
 pub const TILE_KEY_BYTES: u32 = 16384;
@@ -73,6 +81,66 @@ pub struct Rows {
     pub kind: Type,
 }
 
+#[repr(u32)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum CodeKind {
+    #[default]
+    Integer,
+    Table,
+    E4m3,
+    E5m2,
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ScaleKind {
+    #[default]
+    F32,
+    Bf16,
+    F16,
+    E8m0,
+    E4m3,
+    Bytes,
+    Nibbles,
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum OffsetKind {
+    #[default]
+    None,
+    ZeroPoints,
+    Added,
+}
+
+/// A quantization scheme, and where `slabs.rs` puts each part of a matrix in it. Floats have the default.
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Form {
+    pub bits: u32,
+    pub codes: CodeKind,
+    pub scales: ScaleKind,
+    pub offsets: OffsetKind,
+    pub zero: u32,
+    /// 2³¹ over the grains of a group and of an outer group, rounded up, since a GPU has no instruction to divide.
+    pub reciprocal: u32,
+    pub outer_reciprocal: u32,
+    pub record_bytes: u32,
+    /// Within a record.
+    pub offsets_at: u32,
+    /// These two are within a strip. The second is zero if there are no outer scales.
+    pub records_at: u32,
+    pub outer_at: u32,
+    pub strip_bytes: u32,
+    /// What a slab takes in shared memory.
+    pub staged_bytes: u32,
+    pub table_at: u64,
+    /// Zero if there is no column map.
+    pub map_at: u64,
+    /// Whether 16-bit arithmetic gives the weights exactly, two at a time.
+    pub in_pairs: bool,
+}
+
 /// Row `i` of `to` becomes row `ids[i] - first` of `from`, or zeros if that is not among its `held` rows.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
@@ -86,8 +154,9 @@ pub struct Gather {
     pub held: u32,
     pub width: u32,
     pub scale: f32,
-    /// The bits of a weight, if `from` is quantized slabs. Otherwise it is zero.
-    pub bits: u32,
+    /// Whether the rows that are not held are left alone.
+    pub keeps_others: bool,
+    pub form: Form,
 }
 
 /// Without a weight, the norm is a copy.
@@ -201,6 +270,7 @@ pub struct Matmul {
     pub weights: Rows,
     pub output: Rows,
     pub groups: *const Group,
+    /// The groups of one that is null are left alone.
     pub matrices: *const *const u8,
     /// If it is null, the rows are in their own order.
     pub order: *const u32,
@@ -208,6 +278,11 @@ pub struct Matmul {
     pub rows: u32,
     pub inputs: u32,
     pub outputs: u32,
+    /// The column of `output` that the sums start at. It is zero for cuBLASLt.
+    pub first_output: u32,
+    /// Those of a quantized matmul's pipeline.
+    pub stages: u32,
+    pub form: Form,
 }
 
 /// Dequantizes whole strips of weights. Both sides have one stride and one type.
@@ -217,6 +292,7 @@ pub struct Expand {
     pub from: Rows,
     pub to: Rows,
     pub first_strip: u32,
+    pub form: Form,
 }
 
 /// MoE routing: fills `top_k` places of `experts` and `shares` for each row.

@@ -8,9 +8,9 @@ use super::Cuda;
 use super::attention::AttentionTiling;
 use super::kernels::{Grid, HEAD_SIZES};
 use super::library::call;
-use super::params::{Exercise, FEW_ROWS, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
+use super::params::{Exercise, FEW_ROWS, Form, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
 use super::profile::{KernelTime, Profiler};
-use crate::{Backend, Bits, Dtype, Heads, KvCacheShape, Result};
+use crate::{Backend, Dtype, Heads, KvCacheShape, Result, Scheme};
 
 const SIDE: usize = 16;
 const LANES: usize = 32;
@@ -78,9 +78,10 @@ impl Cuda {
             let tiling = context.tiling(kind, rows as usize);
             note(format!("matmul {rows}"), tiling.kernel.resident_blocks(&context.device, tiling.block())?);
         }
-        for (name, bits) in [("int8", Bits::Eight), ("int4", Bits::Four)] {
+        for (name, scheme) in [("int8", Scheme::Q8_0), ("int4", Scheme::Q4_0), ("Q4_K", Scheme::Q4_K)] {
+            let form = Form::new(scheme, kind, [1, Scheme::SUPER_BLOCK], false);
             for rows in [FEW_ROWS, SOME_ROWS, MANY_ROWS] {
-                let tiling = context.quantized_tiling(kind, bits, rows as usize);
+                let tiling = context.quantized_tiling(kind, &form, rows as usize);
                 note(format!("{name} {rows}"), tiling.kernel.resident_blocks(&context.device, tiling.block)?);
             }
         }
@@ -132,6 +133,7 @@ fn expectations(matrices: &[f32], values: &[f32]) -> Vec<(&'static str, Vec<u32>
         ("fma f16", fused(|value| f16::from_f32(value).to_bits(), |value| f16::from_f32(value).to_f32())),
         ("fma bf16", fused(|value| bf16::from_f32(value).to_bits(), |value| bf16::from_f32(value).to_f32())),
         ("lop3", lanes(|lane| (lane & 0x1c) ^ 0x2a)),
+        ("prmt", lanes(|lane| 0x1710_1410 + ((lane / 8) << 16) + lane % 8)),
         ("shfl xor", lanes(|lane| lane ^ 5)),
         ("shfl up", lanes(|lane| lane.checked_sub(3).unwrap_or(lane))),
         ("cp.async", bytemuck::pod_collect_to_vec(&copied)),

@@ -1,29 +1,29 @@
-//! Matmuls with quantized weights (W8A16 and W4A16). Few rows are bound by reading the weights, so our own kernels
-//! dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized (*expanded*) into
-//! memory for cuBLASLt.
+//! Matmuls with quantized weights (weight-only, such as W8A16 and W4A16). Few rows are bound by reading the weights, so
+//! our own kernels dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized
+//! (*expanded*) into memory for cuBLASLt.
 
 use super::kernels::{Grid, Kernel};
 use super::operands::word;
 use super::operation::Operation;
 use super::params::{
-    Expand, FEW_ROWS, FEW_WARPS, MANY_ROWS, Matmul, PAIRED_SHARED_BYTES, Rows, SLAB_INPUTS, SLAB_OUTPUTS, SOME_ROWS,
-    STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
+    Expand, FEW_ROWS, FEW_WARPS, Form, MANY_ROWS, Matmul, PAIRED_SHARED_BYTES, RING_AT, Rows, SLAB_INPUTS,
+    SLAB_OUTPUTS, SOME_ROWS, STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
 };
-use super::slabs::slab_bytes;
 use super::{Context, Matrix};
-use crate::{Bits, Result};
+use crate::Result;
 
 /// Up to so many rows, writing the expanded weights and reading them again should cost more than cuBLASLt gains.
 pub(super) const MOST_UNEXPANDED_ROWS: usize = 256;
 /// Split-K: inputs are split until the thread blocks fill the card once, while each block keeps this many slabs.
 const FEWEST_SLABS: usize = 8;
-const WIDE_OUTPUTS: usize = (WIDE_WARPS * WIDE_STRIPS * SLAB_OUTPUTS) as usize;
+const WIDE_OUTPUTS: usize = (WIDE_STRIPS * SLAB_OUTPUTS) as usize;
 
 /// The launch config of a quantized matmul kernel. The two wide ones give the same sums.
 pub(super) struct Tiling<'a> {
     pub(super) kernel: &'a Kernel<Matmul>,
     pub(super) block: Grid,
-    pub(super) rows: usize,
+    rows: usize,
+    stages: u32,
     /// A thread block's stage has so many strips, and so many slabs of each.
     strips: u32,
     slabs: u32,
@@ -33,11 +33,11 @@ impl Context {
     /// Allocates all the scratch that matmuls with `matrix` need. The warm-up would not, since only smaller steps use
     /// split-K.
     pub(super) fn prepare_for(&self, matrix: &Matrix) -> Result<()> {
-        if let Some(bits) = matrix.bits.filter(|_| !self.options.batch_invariant) {
+        for segment in matrix.segments.iter().filter(|it| it.is_quantized() && !self.options.batch_invariant) {
             for rows in [SOME_ROWS, MANY_ROWS] {
-                self.split_sums(&self.quantized_tiling(matrix.weights.kind, bits, rows as usize))?;
+                self.split_sums(&self.quantized_tiling(matrix.kind, &segment.form, rows as usize))?;
             }
-            self.expanded(matrix.weights, matrix.sums())?;
+            self.expanded(segment.weights, segment.outputs)?;
         }
         Ok(())
     }
@@ -57,27 +57,62 @@ impl Context {
         self.quantized.expanded.rows(&self.device, outputs, weights.stride as usize, weights.kind)
     }
 
-    /// The tiling for a matmul of about this many `rows`.
-    pub(super) fn quantized_tiling(&self, kind: Type, bits: Bits, rows: usize) -> Tiling<'_> {
-        let (kernels, wide) = (self.kernels.quantized(kind, bits), (WIDE_WARPS * WIDE_STRIPS, 1, WIDE_WARPS));
-        let (kernel, rows, (strips, slabs, warps)) = match (word(rows), &kernels.many) {
-            (..=FEW_ROWS, _) if !self.options.batch_invariant => (&kernels.few, FEW_ROWS, (1, FEW_WARPS, FEW_WARPS)),
-            (..=SOME_ROWS, _) | (_, None) => (&kernels.some, SOME_ROWS, wide),
-            (_, Some(many)) => (many, MANY_ROWS, wide),
+    /// The rows of the tiling for a matmul of about this many `rows`.
+    pub(super) fn quantized_rows(&self, kind: Type, rows: usize) -> u32 {
+        match (word(rows), &self.kernels.quantized.of(kind).many) {
+            (..=FEW_ROWS, _) if !self.options.batch_invariant => FEW_ROWS,
+            (..=SOME_ROWS, _) | (_, None) => SOME_ROWS,
+            _ => MANY_ROWS,
+        }
+    }
+
+    pub(super) fn quantized_tiling(&self, kind: Type, form: &Form, rows: usize) -> Tiling<'_> {
+        let (kernels, rows) = (self.kernels.quantized.of(kind), self.quantized_rows(kind, rows));
+        let wide = (WIDE_STRIPS, 1, if kind == Type::F32 { WIDE_STRIPS } else { WIDE_WARPS });
+        let (kernel, (strips, slabs, warps)) = match (rows, &kernels.many) {
+            (FEW_ROWS, _) => (&kernels.few, (1, FEW_WARPS, FEW_WARPS)),
+            (MANY_ROWS, Some(many)) => (many, wide),
+            _ => (&kernels.some, wide),
         };
-        let stage_bytes = slabs * (strips * slab_bytes(bits) + rows * word(kind.bytes()) * SLAB_INPUTS);
-        let block = Grid::new([1; 3], 32 * warps).sharing(STAGES.min(PAIRED_SHARED_BYTES / stage_bytes) * stage_bytes);
-        Tiling { kernel, block, rows: rows as usize, strips, slabs }
+        let stage_bytes = slabs * (strips * form.staged_bytes + rows * word(kind.bytes()) * SLAB_INPUTS);
+        // One stage comes while another is multiplied.
+        let stages = ((PAIRED_SHARED_BYTES - RING_AT) / stage_bytes).clamp(2, STAGES);
+        let block = Grid::new([1; 3], 32 * warps).sharing(RING_AT + stages * stage_bytes);
+        Tiling { kernel, block, rows: rows as usize, stages, strips, slabs }
+    }
+
+    /// If the matrix has a column map, puts the inputs in its order, and gives the matmul that reads them there.
+    ///
+    /// # Safety
+    /// The operands are as large as `matmul` says. It has so many `groups`, or without any so many rows.
+    pub(super) unsafe fn map_columns(&self, matmul: Matmul, groups: usize) -> Result<Matmul> {
+        if matmul.form.map_at == 0 {
+            return Ok(matmul);
+        }
+        let columns = matmul.inputs as usize;
+        let mapped = self.quantized.mapped.rows(&self.device, matmul.rows as usize, columns, matmul.weights.kind)?;
+        let params = Matmul { output: mapped, ..matmul };
+        // SAFETY: the caller's, and a map names only inputs that the matrix has.
+        unsafe { self.launch(self.kernels.map_columns.on(Grid::across(groups, columns), params)) };
+        Ok(Matmul { input: mapped, repeats: 1, ..matmul })
     }
 
     /// # Safety
-    /// The operands are as large as `matmul` says, and its rows are in so many `groups` of at most the tiling's.
-    pub(super) unsafe fn multiply_quantized(&self, tiling: Tiling, groups: usize, matmul: Matmul) -> Result<()> {
-        let Tiling { kernel, block, strips, slabs, .. } = tiling;
-        let (outputs, weights) = (matmul.outputs as usize, matmul.weights);
-        let across = outputs.div_ceil((strips * SLAB_OUTPUTS) as usize);
-        // Where warps take turns, the inputs are split already.
-        let splits = if self.options.batch_invariant || slabs > 1 {
+    /// The operands are as large as `matmul` says, and its rows are in so many `groups` of at most the tiling's for
+    /// `rows`. Any segment whose sums follow these is launched later, since split-K writes whole quads.
+    pub(super) unsafe fn multiply_quantized(
+        &self,
+        matmul: Matmul,
+        rows: usize,
+        groups: usize,
+        has_all_rows: bool,
+    ) -> Result<()> {
+        let (first, outputs, weights) = (matmul.first_output as usize, matmul.outputs as usize, matmul.weights);
+        let tiling @ Tiling { kernel, block, stages, strips, slabs, .. } =
+            self.quantized_tiling(weights.kind, &matmul.form, rows);
+        let (matmul, across) = (Matmul { stages, ..matmul }, outputs.div_ceil((strips * SLAB_OUTPUTS) as usize));
+        // Where warps take turns, the inputs are split already. The parts are added up for all rows, in aligned quads.
+        let splits = if self.options.batch_invariant || slabs > 1 || !has_all_rows || !first.is_multiple_of(4) {
             1
         } else {
             let wanted = kernel.resident_blocks(&self.device, block)? / (groups * across).max(1);
@@ -92,24 +127,24 @@ impl Context {
         let parts = Rows::new(self.split_sums(&tiling)?, outputs, Type::F32);
         // SAFETY: the caller's, and `parts` has room for the sums of as many blocks as were wanted.
         unsafe {
-            self.launch(kernel.on(grid, Matmul { output: parts, ..matmul }));
-            self.launch(self.sum_parts(parts, splits, matmul.output, matmul.rows as usize, outputs));
+            self.launch(kernel.on(grid, Matmul { output: parts, first_output: 0, ..matmul }));
+            self.launch(self.sum_parts(parts, splits, matmul.output.skip(first), matmul.rows as usize, outputs));
         }
         Ok(())
     }
 
     /// # Safety
-    /// The operands are as large as `matmul` says, and start their allocations.
-    pub(super) unsafe fn multiply_expanded(&self, bits: Bits, matmul: Matmul) -> Result<()> {
-        let (from, all) = (matmul.weights, matmul.outputs as usize);
-        let (to, kernel) = (self.expanded(from, all)?, &self.kernels.quantized(from.kind, bits).expand);
+    /// The operands are as large as `matmul` says, and aligned for cuBLASLt.
+    pub(super) unsafe fn multiply_expanded(&self, matmul: Matmul) -> Result<()> {
+        let (from, form, all) = (matmul.weights, matmul.form, matmul.outputs as usize);
+        let (to, kernel) = (self.expanded(from, all)?, &self.kernels.quantized.of(from.kind).expand);
         for first in (0..all).step_by(self.outputs_at_once()) {
             let outputs = word((all - first).min(self.outputs_at_once()));
             let grid = Grid::across(outputs.div_ceil(SLAB_OUTPUTS) as usize, 32 * (from.stride / SLAB_INPUTS) as usize);
             let piece = Matmul { weights: to, output: matmul.output.skip(first), outputs, ..matmul };
             // SAFETY: `to` has room for a piece's whole slabs, and 128 outputs keep the alignment of an allocation.
             unsafe {
-                self.launch(kernel.on(grid, Expand { from, to, first_strip: word(first) / SLAB_OUTPUTS }));
+                self.launch(kernel.on(grid, Expand { from, to, first_strip: word(first) / SLAB_OUTPUTS, form }));
                 self.queue().push(Operation::Matmul(piece));
             }
         }

@@ -7,10 +7,10 @@ use std::ptr::null;
 use super::kernels::{Grid, Launch};
 use super::operands::word;
 use super::params::{
-    ActivationKind, AddNorm, ApplyGate, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID, SumRows,
-    SumSquares,
+    ActivationKind, AddNorm, ApplyGate, GRAIN, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID,
+    SumRows, SumSquares,
 };
-use super::slabs::bit_count;
+use super::queue::Ticket;
 use super::{Buffer, Context, Matrix, Vector, sample};
 use crate::{Fusion, Gate, Groups, Input, NO_ROW, Norm, NormKind, Residual, Result};
 
@@ -25,6 +25,19 @@ impl NormParams {
             centers: norm.is_some_and(|norm| norm.kind == NormKind::Layer),
         }
     }
+}
+
+/// The ids for a lookup in `table`, which has the rows of the `held` tokens.
+fn checked_ids(table: &Matrix, tokens: impl Iterator<Item = Input>, held: &Range<u32>) -> Vec<u32> {
+    assert!(table.fusion == Fusion::Stacked, "embed: the table is gated");
+    let end = word(held.start as usize + table.outputs.min(held.len()));
+    let id = |input: Input| match input {
+        Input::Token(token) if !held.contains(&token) => end,
+        Input::Token(token) if token < end => token,
+        Input::Sampled(place) if place < sample::MOST_KEPT => SAMPLED_ID | word(place),
+        _ => panic!("embed: there is no {input:?}"),
+    };
+    tokens.map(id).collect()
 }
 
 impl Context {
@@ -57,43 +70,56 @@ impl Context {
         scale: f32,
         output: &mut Buffer,
     ) -> Result<()> {
-        let (gather, ids) = self.look_up(table, tokens, held);
-        self.gather(Gather { to: output.reshape(ids.len(), table.inputs), scale, ..gather }, &ids, output)
+        let ids = checked_ids(table, tokens, &held);
+        let to = output.reshape(ids.len(), table.inputs);
+        // SAFETY: the output has a row for each id.
+        output.leave_open(unsafe { self.look_up(table, &ids, held, scale, to) }?);
+        Ok(())
     }
 
     pub(super) fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
         let (rows, width) = (ids.len() / tables.len(), tables[0].borrow().inputs);
         let to = output.reshape(rows, tables.len() * width);
-        for (index, (table, ids)) in tables.iter().zip(ids.chunks(rows)).enumerate() {
-            let (gather, ids) = self.look_up(table.borrow(), ids.iter().map(|&id| Input::Token(id)), 0..NO_ROW);
-            assert_eq!(gather.width as usize, width, "embed_concat: the tables differ in width");
-            let gather = Gather { to: to.skip(index * width), ids: self.queue().stage(&ids)?, ..gather };
-            // SAFETY: the output has a row for each id and these columns, and the kernel reads only rows that are held.
-            unsafe { self.launch(self.kernels.gather.on(Grid::across(rows, width), gather)) };
+        for (index, (table, ids)) in tables.iter().map(Borrow::borrow).zip(ids.chunks(rows)).enumerate() {
+            assert_eq!(table.inputs, width, "embed_concat: the tables differ in width");
+            let ids = checked_ids(table, ids.iter().map(|&id| Input::Token(id)), &(0..NO_ROW));
+            // SAFETY: the output has a row for each id, and these columns.
+            unsafe { self.look_up(table, &ids, 0..NO_ROW, 1.0, to.skip(index * width)) }?;
         }
         Ok(())
     }
 
-    /// A gather from `table` that has yet to be given its output, and its checked ids.
-    fn look_up(&self, table: &Matrix, tokens: impl Iterator<Item = Input>, held: Range<u32>) -> (Gather, Vec<u32>) {
-        assert!(table.fusion == Fusion::Stacked, "embed: the table is gated");
-        let count = table.outputs.min(held.len());
-        let end = word(held.start as usize + count);
-        let id = |input: Input| match input {
-            Input::Token(token) if !held.contains(&token) => end,
-            Input::Token(token) if token < end => token,
-            Input::Sampled(place) if place < sample::MOST_KEPT => SAMPLED_ID | word(place),
-            _ => panic!("embed: there is no {input:?}"),
-        };
-        let (rows, bits) =
-            (Gather::copy(table.weights, Rows::NONE, count, table.inputs), table.bits.map_or(0, bit_count));
-        (Gather { sampled: self.kept.pointer(), first: held.start, bits, ..rows }, tokens.map(id).collect())
+    /// # Safety
+    /// The `ids` are from [`checked_ids`], and `to` has a row of the table's width for each.
+    unsafe fn look_up(&self, table: &Matrix, ids: &[u32], held: Range<u32>, scale: f32, to: Rows) -> Result<Ticket> {
+        let (rows, ids, sampled) = (ids.len(), self.queue().stage(ids)?, self.kept.pointer());
+        // Where no one launch writes every value, they all start as zeros.
+        let keeps_others = table.segments.len() > 1 || table.segments[0].form.map_at != 0;
+        let zeros = || self.kernels.gather.on(Grid::across(rows, table.inputs), Gather::copy(to, to, 0, table.inputs));
+        let gathers = table.segments.iter().map(|segment| {
+            let count = segment.outputs.min(held.len().saturating_sub(segment.first));
+            let (first, form) = (held.start + word(segment.first), segment.form);
+            let copy = Gather::copy(segment.weights, to, count, segment.columns);
+            let gather = Gather { ids, sampled, first, scale, keeps_others, form, ..copy };
+            if !segment.is_quantized() {
+                return self.kernels.gather.on(Grid::across(rows, segment.columns), gather);
+            }
+            let (from, grains) = (Rows { kind: table.lookup_kind, ..gather.from }, copy.width.div_ceil(GRAIN));
+            self.kernels.gather_quantized.on(Grid::across(rows, grains as usize), Gather { from, ..gather })
+        });
+        // SAFETY: the caller's, and the kernels read only rows that are held.
+        let tickets = keeps_others.then(zeros).into_iter().chain(gathers).map(|launch| unsafe { self.launch(launch) });
+        Ok(tickets.reduce(Ticket::and).expect("a matrix has a segment"))
     }
 
     pub(super) fn select_rows(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) -> Result<()> {
         assert!(rows.iter().all(|&row| (row as usize) < input.rows), "select_rows: there is no such row");
         let (from, to) = (input.view(&mut self.queue()), output.reshape(rows.len(), input.width));
-        self.gather(Gather::copy(from, to, input.rows, input.width), rows, output)
+        let gather = Gather { ids: self.queue().stage(rows)?, ..Gather::copy(from, to, input.rows, input.width) };
+        // SAFETY: the input has these rows, and the output has room for each.
+        output
+            .leave_open(unsafe { self.launch(self.kernels.gather.on(Grid::across(rows.len(), input.width), gather)) });
+        Ok(())
     }
 
     pub(super) fn sum_rows(&self, input: &Buffer, runs: &[Range<usize>], output: &mut Buffer) -> Result<()> {
@@ -103,15 +129,6 @@ impl Context {
         let params = SumRows { from, to, bounds: self.queue().stage(&bounds)?, width: word(input.width) };
         // SAFETY: the runs are within the input, and the output has a row for each.
         unsafe { self.launch(self.kernels.sum_rows.on(Grid::across(runs.len(), input.width), params)) };
-        Ok(())
-    }
-
-    fn gather(&self, gather: Gather, ids: &[u32], output: &mut Buffer) -> Result<()> {
-        let gather = Gather { ids: self.queue().stage(ids)?, ..gather };
-        // SAFETY: the output has a row for each id, the kernel reads only rows that are held, and both callers have
-        // checked the ids that refer to sampled tokens.
-        output
-            .leave_open(unsafe { self.launch(self.kernels.gather.on(Grid::across(ids.len(), output.width), gather)) });
         Ok(())
     }
 

@@ -67,6 +67,8 @@ pub(super) struct QuantizedWorkspace {
     /// The sums of each part of a split-K matmul.
     pub(super) parts: Scratch,
     pub(super) expanded: Scratch,
+    /// The inputs in the order of a column map.
+    pub(super) mapped: Scratch,
 }
 
 /// The state batch that was last uploaded, so that it is done once for all the layers.

@@ -23,8 +23,8 @@ use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
     Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Error, Experts, Gate,
-    GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, Residual, Result, Rope, RopeStyle, SampleError,
-    SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Tensor, WeightFormat,
+    GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, QuantizedTensor, Residual, Result, Rope, RopeStyle,
+    SampleError, SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, WeightFormat,
     WeightPart, Weights,
 };
 
@@ -101,23 +101,18 @@ impl Backend for Reference {
     fn matrix(&self, weights: Weights) -> Result<Matrix> {
         let Weights { fusion, format, .. } = weights;
         let format = if weights.floats().is_some() { format } else { WeightFormat::Float(format.dtype()) };
-        let rows_of = |part: &Tensor| -> Rows {
-            let WeightFormat::Quantized(bits, dtype) = format else {
-                return part.values().to_f32().chunks(part.columns()).map(<[f32]>::to_vec).collect();
-            };
-            let quantizer = Quantizer { bits, dtype };
-            let restored =
-                |groups: Vec<_>| groups.iter().flat_map(|it| quantizer.dequantize(it)).take(part.columns()).collect();
-            quantizer.rows(part).into_iter().map(restored).collect()
-        };
         let mut rows = Rows::new();
         for part in &weights.parts {
-            match part {
-                WeightPart::Floats(part) => {
-                    rows.extend(rows_of(part).into_iter().map(|row| rounded(row, format.dtype())))
+            let dtype = format.dtype();
+            let exact = |part: &QuantizedTensor| part.dequantize().map_err(Error::Read);
+            let floats = match (part, format) {
+                (WeightPart::Quantized(part), _) => exact(part)?,
+                (WeightPart::Floats(part), WeightFormat::Quantized(bits, _)) => {
+                    exact(&Quantizer { bits, dtype }.tensor(part))?.to_dtype(dtype)
                 }
-                WeightPart::Quantized(part) => rows.extend(rows_of(&part.dequantize().map_err(Error::Read)?)),
-            }
+                (WeightPart::Floats(part), _) => part.to_dtype(dtype),
+            };
+            rows.extend(floats.into_f32().chunks(part.columns()).map(<[f32]>::to_vec));
         }
         Ok(Matrix { rows, fusion })
     }

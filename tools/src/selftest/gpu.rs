@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::path::Path;
 
-use penstock_kernels::checks::{Operation, Plan, Quantized, Subject, check_matmuls, check_quantized_matmuls};
+use penstock_kernels::checks::{
+    Operation, Plan, Quantized, Rounded, Saved, Subject, check_matmuls, check_quantized_matmuls,
+};
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_kernels::reference::Reference;
 use penstock_kernels::{Bits, Dtype, Fusion, MatmulShape};
@@ -73,6 +75,12 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
     }
     steps.extend(quantized(suite, Quantization::Int8, Bits::Eight));
     steps.extend(quantized(suite, Quantization::Int4, Bits::Four));
+    steps.extend(Saved::ALL.map(|cases| {
+        suite.both_ways(format!("saved {}", cases.name()), move |subjects| combine(cases.check(subjects, plan), LABELS))
+    }));
+    steps.extend(Rounded::ALL.map(|cases| {
+        suite.both_ways(format!("saved {}", cases.name()), move |subjects| combine(cases.check(subjects, plan), LABELS))
+    }));
 
     let nccl = move || match Cuda::find_nccl() {
         Ok(()) => one_rank(options, plan).into(),

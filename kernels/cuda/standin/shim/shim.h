@@ -23,7 +23,7 @@ struct alignas(16) uint4 {
 
 extern "C" {
 float expf(float), exp2f(float), logf(float), tanhf(float), erff(float), sqrtf(float), fabsf(float);
-float log1pf(float), fmaxf(float, float), fminf(float, float);
+float log1pf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 
 inline int min(int a, int b) { return a < b ? a : b; }
@@ -38,6 +38,14 @@ void max(A, B) = delete;
 
 inline unsigned __float_as_uint(float value) { return standin::bits_of(value); }
 inline float __uint_as_float(unsigned bits) { return standin::float_of(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
+
+// Byte i of the result is the byte of `high:low` that the lowest three bits of the selector's nibble i name.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const unsigned long long both = static_cast<unsigned long long>(high) << 32 | low;
+    const auto byte = [&](int i) { return static_cast<unsigned>(both >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
 
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
 
@@ -92,6 +100,7 @@ inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
                      from_bf16(a >> 16) * from_bf16(b >> 16) + from_bf16(c >> 16));
 }
 inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }
+inline unsigned hoisted(unsigned value) { return value; }
 
 // The target holds NaNs until the wait, and both moments count as writes.
 inline void copy_async(void* shared, const void* global, unsigned bytes, standin::Site site = {}) {
