@@ -10,16 +10,18 @@ const QUAD: usize = 4;
 /// but initcheck cannot know that.
 pub(super) fn padding_for(kernels: &Kernels, reader: &Launch) -> Vec<Launch> {
     let rows = reader.grid.blocks[0];
-    let (inputs, rows, width) = match reader.params {
-        Params::AddNorm(it) => (vec![it.hidden, it.delta], rows, it.norm.width),
-        Params::Activate(it) => (vec![it.sums, it.sums.skip(it.gated_at as usize)], rows, it.width),
-        Params::Mix(it) => (vec![it.parts], rows * it.count as usize, it.width),
-        Params::Sample(it) => (vec![it.logits], rows, it.vocabulary),
+    let (inputs, width) = match reader.params {
+        Params::AddNorm(it) => (vec![(it.hidden, rows), (it.delta, rows)], it.norm.width),
+        Params::Activate(it) => (vec![(it.sums, rows), (it.sums.skip(it.gated_at as usize), rows)], it.width),
+        Params::Mix(it) => (vec![(it.parts, rows * it.count as usize)], it.width),
+        Params::MixExperts(it) => (vec![(it.parts, rows * it.top_k as usize), (it.output, rows)], it.width),
+        Params::Sample(it) => (vec![(it.logits, rows)], it.vocabulary),
         _ => return Vec::new(),
     };
     let (width, padding) = (width as usize, (width as usize).next_multiple_of(QUAD) - width as usize);
     // A gather gives zeros for the rows that it does not hold.
-    let zeros = |input: Rows| Gather { held: 0, ..Gather::copy(input, input.skip(width), rows, padding) };
-    let launch = |input| kernels.gather.on(Grid::across(rows, padding), zeros(input));
-    inputs.into_iter().filter(|input| !input.data.is_null()).map(launch).collect()
+    let launch = |(input, rows): (Rows, usize)| {
+        kernels.gather.on(Grid::across(rows, padding), Gather::copy(input, input.skip(width), 0, padding))
+    };
+    inputs.into_iter().filter(|(input, _)| !input.data.is_null()).map(launch).collect()
 }
