@@ -9,7 +9,7 @@ use serde_json::Value;
 pub use self::hub::{Fault, MockHub, Tags};
 pub use self::server::{Launch, Server};
 pub use self::streamer::Streamer;
-pub use self::tiny::Tiny;
+pub use self::tiny::{Tiny, weights};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

@@ -136,7 +136,7 @@ fn tensors(shapes: &Value) -> Tensors {
 }
 
 /// The same as `weights` in `record.py`.
-fn weights(name: &str, shape: &[usize]) -> Vec<f32> {
+pub fn weights(name: &str, shape: &[usize]) -> Vec<f32> {
     let middle = if shape.len() == 1 && name.ends_with("weight") { 1.0 } else { 0.0 };
     let spread = if name.ends_with("bias") { 0.125 } else { 1.0 };
     let seed = u64::from(crc32fast::hash(name.as_bytes()));
