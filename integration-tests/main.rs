@@ -29,6 +29,7 @@ mod openai;
 mod pages;
 mod parity;
 mod platforms;
+mod prequantized;
 mod quantized;
 mod qwen4;
 mod refusals;

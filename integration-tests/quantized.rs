@@ -12,7 +12,7 @@ fn numbers(tokens: &Value) -> Vec<f64> {
     column(list(tokens), "/logprob").iter().filter_map(Value::as_f64).collect()
 }
 
-fn mean_distance(got: &[f64], exact: &[f64]) -> f64 {
+pub fn mean_distance(got: &[f64], exact: &[f64]) -> f64 {
     assert!(got.len() == exact.len() && !got.is_empty());
     got.iter().zip(exact).map(|(got, exact)| (got - exact).abs()).sum::<f64>() / got.len() as f64
 }
@@ -52,7 +52,7 @@ fn a_real_encoder_decoder_still_translates() {
 }
 
 /// For each of a few prompts, the logprob of every token as the first, in the order of the ids.
-fn first_logprobs(tiny: &Tiny, flags: &str) -> Vec<Vec<f64>> {
+pub fn first_logprobs(tiny: &Tiny, flags: &str) -> Vec<Vec<f64>> {
     let server = tiny.launch().flags(flags).flags("--max-top-n-tokens 64").start();
     let of = |case: &Value| {
         let parameters =

@@ -16,7 +16,7 @@ fn counts(server: &Server, from: &str) -> [f64; 2] {
 }
 
 #[track_caller]
-fn assert_some_hit_and_some_missed(server: &Server, from: &str, case: &str) {
+pub fn assert_some_hit_and_some_missed(server: &Server, from: &str, case: &str) {
     let [drafted, accepted] = counts(server, from);
     assert!(accepted >= 20.0 && drafted > accepted, "{case}: {accepted} of {drafted} tokens from {from}");
 }
@@ -49,7 +49,7 @@ fn one_by_one(server: &Server, requests: &[(String, Value)]) -> Vec<Value> {
 }
 
 /// Alone, and then together, cached and preempted. Returns the server that drafted.
-fn assert_unchanged(plain: Launch, drafting: Launch, pool: usize, case: &str) -> Server {
+pub fn assert_unchanged(plain: Launch, drafting: Launch, pool: usize, case: &str) -> Server {
     let requests = varied_requests(60);
     let [plain, drafting] = [plain, drafting].map(|launch| launch.flags("--threads 1"));
     let plain = plain.flags(OFF).start();

@@ -5,7 +5,7 @@ use penstock_protocol::{Precision, Quantization};
 use safetensors::Dtype::{BF16, F16};
 
 use crate::model::Model;
-use crate::resolver::Form;
+use crate::resolver::packed::Form;
 use crate::spec::{MatrixSlot, Role};
 
 impl Model {

@@ -65,12 +65,8 @@ impl Model {
         let described = read_config(folders, config).and_then(|read| Ok((families::describe(&read.0)?, read)));
         let (((family, mut spec), (mut config, modules)), (mut checkpoint, adapter)) =
             LoadError::both(described, files)?;
-        if folders.gguf.is_none() && folders.config == folders.weights {
-            checkpoint.bundle(&config, &folders.weights)?;
-        } else if folders.gguf.is_none() {
-            // An adapter's own config may be of a base that was saved in another way.
-            let of_weights = Config::new(CONFIG, ConfigFile::in_folder(&folders.weights).fields_if_there()?);
-            checkpoint.bundle(&of_weights, &folders.weights)?;
+        if folders.gguf.is_none() {
+            checkpoint.bundle(&config, &folders.config)?;
         }
         let vocabulary = adapter.as_ref().and_then(|adapter| adapter.vocabulary(&spec));
         vocabulary.into_iter().for_each(|rows| config.set_vocabulary(rows));

@@ -20,7 +20,9 @@ use penstock_protocol::LoadError;
 
 pub use self::files::WeightFiles;
 pub(crate) use self::in_file::InFile;
-pub(crate) use self::quantized::{Bundle, Fault as BundleFault, QUANTIZATION_FILES, is_for_activations};
+pub(crate) use self::quantized::{
+    Bundle, Fault as BundleFault, QUANTIZATION_FILES, check_quantization, is_for_activations,
+};
 pub(crate) use self::selection::{Picks, Reader};
 pub(crate) use self::stored::StoredTensor;
 use self::weight_file::WeightFile;

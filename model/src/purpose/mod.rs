@@ -10,7 +10,7 @@ use penstock_protocol::{Folders, LoadError, Token};
 
 pub(crate) use self::declared::read_config;
 pub(crate) use self::saved::{check_unused, follow_saved_head, require_classifier};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, check_quantization};
 use crate::config_file::ConfigFile;
 use crate::families::{self, FamilyKind};
 use crate::resolver::Adapter;
@@ -54,6 +54,7 @@ impl Model {
     pub fn kind_in(folders: &Folders, config: &ConfigFile) -> Result<ModelKind, LoadError> {
         let (mut config, _) = read_config(folders, config)?;
         families::describe(&config)?;
+        check_quantization(&config)?;
         // What is wrong with the weights is told when the model is opened.
         if families::family_kind(&config) != Some(FamilyKind::Encoder)
             && folders.gguf.is_none()

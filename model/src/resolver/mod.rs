@@ -6,7 +6,7 @@ mod faults;
 mod hashes;
 mod ignored;
 mod names;
-mod packed;
+pub(crate) mod packed;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -23,7 +23,6 @@ pub(crate) use self::hashes::follow_saved_hashes;
 pub(crate) use self::ignored::is_for_drafts;
 use self::ignored::{SAVED_BUFFERS, is_in_tower, is_spare};
 use self::names::Names;
-pub(crate) use self::packed::Form;
 use crate::checkpoint::{Bundle, Checkpoint, StoredTensor, is_for_activations};
 use crate::spec::{Absent, Head, ModelSpec, Part};
 

@@ -38,6 +38,9 @@ pub(super) fn load_error(error: penstock_kernels::Error) -> LoadError {
         }
         Error::Gpu(_) => "Run `penstock selftest --device cuda`, or serve with --device cpu.",
         Error::Threads(_) => "Lower --threads, or raise the limit on the number of processes.",
+        Error::Read(ref error) if error.kind() == std::io::ErrorKind::InvalidData => {
+            "Check that config.json belongs with these weights, or else download or quantize the model again."
+        }
         Error::Read(_) => "Check that the weight files are readable, and that nothing is writing to them.",
         Error::Unsupported(_) => "Serve it on another --device, or serve a checkpoint in another format.",
     };

@@ -94,7 +94,8 @@ fn check_version(read: &Rows, scheme: Scheme, rows: usize, saved_as: ZeroPoints)
     const SAMPLE: usize = 1 << 14;
     let (columns, groups) = (read.codes.columns, scheme.groups(read.codes.columns));
     let rows = rows.min(SAMPLE.div_ceil(columns));
-    if read.codes.bits > 4 || rows * columns < SAMPLE / 4 {
+    let is_symmetric = read.zero_points.iter().all(|&zero| usize::from(zero) == 1 << (read.codes.bits - 1));
+    if is_symmetric || read.codes.bits > 4 || rows * columns < SAMPLE / 4 {
         return Ok(());
     }
     let (step, version) = if saved_as == ZeroPoints::Plain { (1.0, "gptq") } else { (-1.0, "gptq_v2") };

@@ -16,6 +16,16 @@ pub(crate) enum Fault {
     Misfit(String, String),
 }
 
+/// Whether the tensor is for quantizing activations or the KV cache. Penstock computes those more precisely.
+pub(crate) fn is_for_activations(name: &str) -> bool {
+    const ENDINGS: [&str; 6] =
+        ["input_scale", "input_global_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale"];
+    const OF_ATTENTION: [&str; 5] = ["q", "k", "v", "kv", "prob"];
+    let last = name.rsplit('.').next().unwrap_or(name);
+    let of_attention = |(of, role)| OF_ATTENTION.contains(&of) && ["scale", "zero_point", "bias"].contains(&role);
+    ENDINGS.iter().any(|ending| last.ends_with(ending)) || last.split_once('_').is_some_and(of_attention)
+}
+
 /// Where no up projection can absorb AWQ's scales, the activation's output is divided by them.
 pub(super) const ACTIVATION_SCALES: &str = "act.scales";
 const DOWN_PROJECTIONS: [&str; 4] = ["c_proj", "dense_4h_to_h", "fc_out", "down_proj"];
@@ -78,7 +88,7 @@ impl Member {
 
     /// The error for values that are wrong.
     pub(super) fn invalid(&self, fault: impl Display) -> io::Error {
-        io::Error::other(format!("`{:.200}` {fault}", self.name))
+        io::Error::new(io::ErrorKind::InvalidData, format!("`{:.200}` {fault}", self.name))
     }
 
     pub(super) fn with(&self, tensor: InFile) -> Self {
@@ -131,7 +141,7 @@ impl Member {
     pub(super) fn read_scales(&self) -> io::Result<Vec<f32>> {
         let scales = self.tensor.read()?.into_f32();
         match scales.iter().find(|scale| !scale.is_finite()) {
-            Some(scale) => Err(self.invalid(format_args!("has the scale {scale}; quantize the model again"))),
+            Some(scale) => Err(self.invalid(format_args!("has the scale {scale}"))),
             None => Ok(scales),
         }
     }

@@ -19,10 +19,10 @@ use penstock_protocol::LoadError;
 use safetensors::Dtype;
 
 pub(crate) use self::bundle::Bundle;
-pub(crate) use self::members::Fault;
 use self::members::Members;
-pub(crate) use self::settings::QUANTIZATION_FILES;
+pub(crate) use self::members::{Fault, is_for_activations};
 use self::settings::{Layout, Settings};
+pub(crate) use self::settings::{QUANTIZATION_FILES, check_quantization};
 use super::{Checkpoint, StoredTensor};
 use crate::config::Config;
 
@@ -30,20 +30,14 @@ use crate::config::Config;
 const CODES: [(&str, &str); 4] =
     [(".qweight", ".weight"), (".weight_packed", ".weight"), ("_proj_packed", "_proj"), ("_proj_blocks", "_proj")];
 
-/// Whether the tensor is for quantizing activations or the KV cache. Penstock computes those more precisely.
-pub(crate) fn is_for_activations(name: &str) -> bool {
-    const ENDINGS: [&str; 6] =
-        ["input_scale", "input_global_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale"];
-    const OF_ATTENTION: [&str; 5] = ["q", "k", "v", "kv", "prob"];
-    let last = name.rsplit('.').next().unwrap_or(name);
-    let of_attention = |(of, role)| OF_ATTENTION.contains(&of) && ["scale", "zero_point", "bias"].contains(&role);
-    ENDINGS.iter().any(|ending| last.ends_with(ending)) || last.split_once('_').is_some_and(of_attention)
-}
-
 impl Checkpoint {
     /// Gathers each quantized weight's tensors under the weight's usual name. `config` is the one in `folder`.
     pub(crate) fn bundle(&mut self, config: &Config, folder: &Path) -> Result<(), LoadError> {
-        let Some(settings) = Settings::read(config, folder)?.map(Arc::new) else { return self.require_floats() };
+        let settings = match (Settings::in_config(config)?, self.first_quantized()) {
+            (Some(settings), _) => Arc::new(settings),
+            (None, Some(name)) => Arc::new(Settings::elsewhere(config, folder)?.ok_or_else(|| self.undeclared(name))?),
+            (None, None) => return Ok(()),
+        };
         let weights = Vec::from_iter(self.tensors.iter().filter_map(|(name, it)| self.weight_of(name, it, &settings)));
         for (weight, codes) in weights {
             let stand_in = self.tensors.remove(&codes).expect("the name was just listed");
@@ -68,7 +62,7 @@ impl Checkpoint {
                  quantized it.",
             ));
         }
-        self.method = settings.has_weights.then_some(settings.method);
+        self.method = Some(settings.method);
         Ok(())
     }
 
@@ -84,18 +78,19 @@ impl Checkpoint {
         renamed.or_else(|| has_codes.then(|| name.into())).map(|weight| (weight, name.into()))
     }
 
-    fn require_floats(&self) -> Result<(), LoadError> {
+    /// The name of a tensor that only a quantized weight has.
+    fn first_quantized(&self) -> Option<&String> {
         let endings = CODES.iter().map(|it| it.0).chain([".absmax", ".SCB", ".weight_scale", ".weight_scale_inv"]);
-        let is_quantized = |name: &&String| endings.clone().any(|ending| name.ends_with(ending));
-        self.tensors.keys().find(is_quantized).map_or(Ok(()), |name| {
-            Err(LoadError::new(
-                format!(
-                    "{} has `{name:.200}`, which is part of a quantized weight, and config.json has no \
-                     `quantization_config`",
-                    self.name
-                ),
-                "Use the config.json that was saved with these weights.",
-            ))
-        })
+        self.tensors.keys().find(|name| endings.clone().any(|ending| name.ends_with(ending)))
+    }
+
+    fn undeclared(&self, name: &str) -> LoadError {
+        LoadError::new(
+            format!(
+                "{} has `{name:.200}`, which is part of a quantized weight, and config.json has no `quantization_config`",
+                self.name
+            ),
+            "Use the config.json that was saved with these weights.",
+        )
     }
 }

@@ -1,5 +1,6 @@
 //! What a `quantization_config` says, and the refusal of all in it that is not implemented.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use penstock_files::read_json_if_there;
@@ -80,23 +81,32 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// It is `None` for a checkpoint that is not quantized.
-    pub(super) fn read(config: &Config, folder: &Path) -> Result<Option<Self>, LoadError> {
-        let text = config.peek("text_config").filter(|it| it.is_object()).and_then(|_| config.section("text_config"));
-        let sections = [config]
-            .into_iter()
-            .chain(&text)
-            .flat_map(|it| ["quantization_config", "compression_config"].map(|name| it.section(name)));
-        let mut found = sections.flatten().next().map(|section| (section, ""));
+    /// Reads the `quantization_config` of a model or of its text model.
+    pub(super) fn in_config(config: &Config) -> Result<Option<Self>, LoadError> {
+        let text =
+            || config.peek("text_config").filter(|it| it.is_object()).and_then(|_| config.section("text_config"));
+        let section = config.section("quantization_config").or_else(|| text()?.section("quantization_config"));
+        LoadError::both(section.map(|it| Self::checked(&it, "")).transpose(), config.finish()).map(|both| both.0)
+    }
+
+    /// Reads the places that older tools wrote to. They may be left over beside a model that is not quantized.
+    pub(super) fn elsewhere(config: &Config, folder: &Path) -> Result<Option<Self>, LoadError> {
         for (file, method) in QUANTIZATION_FILES.into_iter().zip(["gptq", "awq", "modelopt"]) {
-            if found.is_none() {
-                let fields: Option<Map<String, Value>> = read_json_if_there(&folder.join(file))?;
-                found = fields.map(|fields| (Config::new(file, fields), method));
+            if let Some(fields) = read_json_if_there::<Map<String, Value>>(&folder.join(file))? {
+                return Self::checked(&Config::new(file, fields), method).map(Some);
             }
         }
-        let Some((section, usual)) = found else { return config.finish().map(|()| None) };
-        let settings = Self::of(&section, usual);
-        LoadError::both(section.finish(), config.finish()).map(|_| Some(settings))
+        config.section("compression_config").map(|it| Self::checked(&it, "compressed-tensors")).transpose()
+    }
+
+    fn checked(config: &Config, usual: &str) -> Result<Self, LoadError> {
+        // A config may repeat these for each of thousands of layers.
+        fn distinct<T: Copy + Ord>(values: Vec<T>) -> Vec<T> {
+            let mut seen = BTreeSet::new();
+            values.into_iter().filter(|&value| seen.insert(value)).collect()
+        }
+        let settings = Self::of(config, usual);
+        config.finish().map(|()| Self { bits: distinct(settings.bits), blocks: distinct(settings.blocks), ..settings })
     }
 
     /// `usual` is the method of the file that the settings are from.
@@ -185,7 +195,7 @@ impl Settings {
         let mut bits = vec![config.or("bits", 4)];
         // A layer of 16 bits or more is left in floats.
         bits.extend(layers.iter().filter_map(|it| it.optional::<usize>("bits")).filter(|&bits| bits < 16));
-        let is_read = |bits: &usize| matches!(bits, 2 | 4 | 8) || *bits == 3 && !is_awq;
+        let is_read = |bits: &usize| matches!(bits, 4 | 8) || matches!(bits, 2 | 3) && !is_awq;
         for section in [config].into_iter().chain(&layers) {
             if section
                 .optional("bits")
@@ -223,6 +233,9 @@ impl Settings {
             );
         }
         let weights = Vec::from_iter(groups.iter().filter_map(|group| group.section("weights")));
+        if config.peek("config_groups").and_then(Value::as_object).is_some_and(|all| all.len() > groups.len()) {
+            config.unsupported("config_groups", "Save it again, so that each group spells out its scheme.");
+        }
         weights
             .iter()
             .for_each(|it| require_among(it, "type", &["int", "float"], "Quantize it to integers or floats."));
@@ -234,7 +247,7 @@ impl Settings {
             |it: &Config| block(it, "block_structure").or_else(|| group(it, "group_size")).unwrap_or(CHANNEL);
         Self {
             has_weights: !weights.is_empty(),
-            bits: weights.iter().map(|it| it.count("num_bits", 8, 8)).chain(weights.is_empty().then_some(4)).collect(),
+            bits: weights.iter().map(|it| it.count("num_bits", 8, 8)).collect(),
             blocks: weights.iter().map(block_of).collect(),
             is_symmetric: all(&|it| it.or("symmetric", true)),
             is_asymmetric: all(&|it| !it.or("symmetric", true)),
@@ -262,6 +275,11 @@ impl Settings {
     pub(super) fn outer_scale_role(&self) -> &'static str {
         if self.method == "modelopt" { "_scale_2" } else { "_global_scale" }
     }
+}
+
+/// Refuses a `quantization_config` that no weights could make up for, so that they need not be downloaded first.
+pub(crate) fn check_quantization(config: &Config) -> Result<(), LoadError> {
+    Settings::in_config(config).map(drop)
 }
 
 fn gptq_version(config: &Config) -> ZeroPoints {
