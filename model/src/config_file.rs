@@ -30,10 +30,6 @@ impl ConfigFile {
         Self { path: file.into(), read: gguf::read_config, fields: OnceLock::new() }
     }
 
-    pub fn in_gguf(file: &Path) -> Self {
-        Self { path: file.into(), fields: OnceLock::new() }
-    }
-
     pub fn fields(&self) -> Result<Map<String, Value>, LoadError> {
         self.fields.get_or_init(|| (self.read)(&self.path)).clone()
     }
