@@ -5,6 +5,7 @@ use tempfile::NamedTempFile;
 
 use crate::batching::{assert_invariant, requests, ways};
 use crate::parity::check;
+use crate::prequantized::writer::{FP8, Format, GPTQ, Quantized};
 use crate::support::{Launch, MockHub, Server, Tiny, assert_mentions, at_once, eventually, list, with};
 
 const FLOAT32: f64 = 2e-3;
@@ -198,6 +199,24 @@ fn quantized_models_match_the_reference_on_one_shard_and_two() {
                 assert_eq!(seen, [true, true, false, false], "{name} {flags}");
             }
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn checkpoints_that_were_saved_quantized_match_their_dequantized_twins() {
+    let alone = json!({"max_new_tokens": 5, "ignore_eos": true});
+    let replies = |server: &Server| json!([varied_replies(server, 3), server.generate("t5", alone.clone())]);
+    for (name, format, shards) in [("qwen3-moe", GPTQ, 2), ("deepseek-v3", FP8, 1), ("t5-gated", Format::Nf4, 1)] {
+        let (Quantized { tiny, twin, .. }, trace) = (Quantized::new(name, format), NamedTempFile::new().unwrap());
+        let flags = format!("--dtype float32 --max-input-tokens 20 --num-shard {shards}");
+        let server = on_gpu(&tiny).flags(&flags).env("STANDIN_TRACE", trace.path()).start();
+        let calls = || std::fs::read_to_string(trace.path()).unwrap();
+        let at_start = calls().len();
+        assert_near(&replies(&server), &replies(&twin.launch().start()), FLOAT32);
+        let calls = calls().split_off(at_start);
+        let seen = ["launch matmul_few_f32", "graph-launch", "allocate", "synchronize"].map(|it| calls.contains(it));
+        assert_eq!(seen, [true, true, false, false], "{name}");
     }
 }
 
