@@ -22,7 +22,7 @@ pub(crate) struct Choice {
 }
 
 pub(crate) fn is_named_gguf(name: &str) -> bool {
-    Path::new(name).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+    name.to_ascii_lowercase().ends_with(".gguf")
 }
 
 /// All the files of the model that `name` is a file of.

@@ -174,3 +174,17 @@ fn hash(file: &Path) -> Result<String, LoadError> {
         LoadError::new(format!("cannot read {}: {error}", file.display()), "Check that file and its permissions.")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantizers_settings_count_only_if_the_stored_run_noted_them() {
+        let with = |file: &str, hash: &str| properties([(format!("model/{file}"), json!(hash))]);
+        let settings = with("quantize_config.json", "a");
+        assert_eq!(difference(&Properties::new(), &settings), None);
+        assert!(difference(&with("quantize_config.json", "b"), &settings).is_some());
+        assert!(difference(&Properties::new(), &with("generation_config.json", "a")).is_some());
+    }
+}
