@@ -15,6 +15,7 @@ mod families;
 mod fields;
 mod folders;
 mod generation_config;
+mod gguf_sources;
 mod gguf_weights;
 mod health;
 mod hub;
