@@ -262,6 +262,15 @@ struct Expand {
     Form form;
 };
 
+struct AddLora {
+    Rows sums;
+    Rows addends;
+    const float *const *scales;
+    const Group *groups;
+    const uint32_t *order;
+    uint32_t width;
+};
+
 struct Route {
     Rows logits;
     uint32_t *experts;

@@ -4,7 +4,9 @@ use std::borrow::Borrow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_ops::{Activation, Attention, CacheSlot, Heads, KvCacheShape, Norm, RopeStyle, Routing, Weights};
+use penstock_ops::{
+    Activation, Attention, CacheSlot, Heads, KvCacheShape, LoraWeights, Norm, RopeStyle, Routing, Weights,
+};
 
 use crate::{Batch, Result, SampleError, SampleOutput, SampleRequest};
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
@@ -36,6 +38,10 @@ pub trait Backend {
 
     /// Joins the parts into one matrix, in the format that is asked for.
     fn matrix(&self, weights: Weights) -> Result<Self::Matrix>;
+
+    /// A matrix that shares the weights of `base`, and adds a LoRA to them in every operation. That comes before a
+    /// matmul's epilogue. The experts of a layer, and the heads, may each have one of any rank, or none.
+    fn adapt(&self, base: &Self::Matrix, lora: &LoraWeights) -> Result<Self::Matrix>;
 
     fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
 

@@ -3,6 +3,7 @@
 //! [`cpu::Cpu`] and [`cuda::Cuda`] are the fast ones. [`reference::Reference`] states each operation in a few plain
 //! loops and is the oracle that the others are tested against.
 
+mod adapted;
 mod backend;
 mod batch;
 pub mod checks;
@@ -17,6 +18,7 @@ mod revision;
 mod sampling;
 mod state_batch;
 
+pub use adapted::Adapted;
 pub use backend::{
     Backend, Epilogue, Experts, Gate, Groups, Input, Keys, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
 };

@@ -1,6 +1,6 @@
 //! The form that each matrix is held in, and the memory that this takes.
 
-use penstock_ops::{Bits, Dtype, Scheme, WeightFormat};
+use penstock_ops::{Bits, Dtype, Fusion, Scheme, WeightFormat};
 use penstock_protocol::{Precision, Quantization};
 use safetensors::Dtype::{BF16, F16};
 
@@ -31,6 +31,10 @@ impl Model {
     pub(crate) fn forms(&self, slot: &MatrixSlot) -> Vec<Option<Form>> {
         let form = |part| match self.resolved.as_ref()?.form(part)? {
             Form::Packed(_) if slot.role.stays_floats() => Some(Form::Dequantized),
+            // Trained rows would be parts of their own, and a gated matrix has just two.
+            Form::Packed(_) if slot.fusion == Fusion::Gated && self.resolved.as_ref()?.has_trained_rows(part) => {
+                Some(Form::Dequantized)
+            }
             form => Some(form),
         };
         slot.parts.iter().map(form).collect()
@@ -41,7 +45,7 @@ impl Model {
         let allows = |dtype| {
             forms.iter().all(|form| match form {
                 Some(Form::Floats(saved)) => *saved == dtype,
-                Some(Form::Packed(_) | Form::Merged) => true,
+                Some(Form::Packed(_)) => true,
                 Some(Form::Dequantized) => self.on_gpu,
                 None => false,
             })
@@ -80,7 +84,12 @@ impl Model {
             _ if is_narrow => inputs * size_of::<u16>(),
             _ => format.row_bytes(inputs, self.on_gpu),
         };
-        slot.parts.iter().zip(&forms).map(|(part, form)| part.viewed_shape()[0] * row_bytes(form)).sum()
+        let lora_bytes = |part, form| if is_packed(form) { self.lora_values(part) * format.dtype().bytes() } else { 0 };
+        slot.parts
+            .iter()
+            .zip(&forms)
+            .map(|(part, form)| part.viewed_shape()[0] * row_bytes(form) + lora_bytes(part, form))
+            .sum()
     }
 }
 

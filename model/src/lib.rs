@@ -10,6 +10,7 @@ mod families;
 mod formats;
 mod gguf;
 mod kind;
+mod lora;
 pub mod manifest;
 mod memory;
 mod model;

@@ -13,16 +13,14 @@ impl Model {
     /// Each part of the slot, as `[outputs, inputs]`: in the codes that it was saved in, or the float type of its format.
     pub fn read_matrix(&self, slot: &MatrixSlot) -> io::Result<Vec<WeightPart>> {
         let dtype = self.format_of(slot).dtype();
-        let read = |(part, form)| match self
-            .resolved
-            .as_ref()
-            .filter(|_| is_packed(&form))
-            .and_then(|it| it.open_quantized(part))
-        {
-            Some(codes) => codes.map(WeightPart::Quantized),
-            None => self.read(part, dtype, Uniform::matrix).map(WeightPart::Floats),
-        };
-        slot.parts.iter().zip(self.forms(slot)).map(read).collect()
+        let mut parts = Vec::new();
+        for (part, form) in slot.parts.iter().zip(self.forms(slot)) {
+            match self.resolved.as_ref().filter(|_| is_packed(&form)).and_then(|it| it.open_quantized(part, dtype)) {
+                Some(codes) => parts.extend(codes?),
+                None => parts.push(self.read(part, dtype, Uniform::matrix)?.into()),
+            }
+        }
+        Ok(parts)
     }
 
     /// The slot's weights as float32, one part after another.

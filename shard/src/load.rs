@@ -21,12 +21,9 @@ struct Loader<'a, B: Backend> {
     shared: HashMap<&'a str, Matrix<B>>,
 }
 
-impl<B: Backend> Fill for Loader<'_, B> {
-    type Matrix = Matrix<B>;
-    type Vector = B::Vector;
-    type Error = Error;
-
-    fn matrix(&mut self, slot: &MatrixSlot) -> Result<Matrix<B>> {
+impl<B: Backend> Loader<'_, B> {
+    /// The slot's matrix, without a LoRA that is not merged into it.
+    fn base(&mut self, slot: &MatrixSlot) -> Result<Matrix<B>> {
         let (model, twin) = (self.model, self.model.shared_as(slot));
         if let Some(matrix) = twin.and_then(|twin| self.shared.get(twin)) {
             return Ok(matrix.clone());
@@ -40,6 +37,20 @@ impl<B: Backend> Fill for Loader<'_, B> {
         let matrix = Arc::new(self.backend.matrix(Weights { norm_weight: norm_weight.as_deref(), ..weights })?);
         self.shared.extend(twin.map(|twin| (twin, matrix.clone())));
         Ok(matrix)
+    }
+}
+
+impl<B: Backend> Fill for Loader<'_, B> {
+    type Matrix = Matrix<B>;
+    type Vector = B::Vector;
+    type Error = Error;
+
+    fn matrix(&mut self, slot: &MatrixSlot) -> Result<Matrix<B>> {
+        let base = self.base(slot)?;
+        match self.model.read_lora(slot).map_err(Error::Read)? {
+            Some(lora) => self.backend.adapt(&base, &lora).map(Arc::new),
+            None => Ok(base),
+        }
     }
 
     fn vector(&mut self, slot: &VectorSlot) -> Result<B::Vector> {

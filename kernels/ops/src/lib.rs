@@ -6,6 +6,7 @@ mod attention;
 mod block;
 mod format;
 mod layer;
+mod lora;
 mod quantized;
 mod recurrent;
 mod routing;
@@ -18,6 +19,7 @@ pub use attention::{
 pub use block::BLOCK_TOKENS;
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, WeightPart, Weights};
 pub use layer::{Activation, Norm, NormKind, RopeStyle};
+pub use lora::LoraWeights;
 pub use quantized::{Codes, Offsets, PADDING, QuantizedRows, QuantizedTensor, ReadBuffer, RowSource};
 pub use quantized::{PackedCodes, Packing, Scales, Scheme, Table};
 pub use recurrent::{Convolution, GatedNorm, MAX_HISTORY, MAX_KEY_DIM, Scan, ScanHeads, ScanRule, SplitGroup};

@@ -7,6 +7,7 @@ mod case;
 mod generator;
 mod heads;
 mod layer;
+mod lora;
 mod matmul;
 mod merged;
 mod moe;
@@ -38,6 +39,7 @@ pub enum Operation {
     MatmulHeads,
     FarActivations,
     Moe,
+    Lora,
     Attention,
     CrossAttention,
     MergedAttention,
@@ -60,7 +62,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 24] = [
+    pub const ALL: [Self; 25] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
@@ -69,6 +71,7 @@ impl Operation {
         Self::MatmulHeads,
         Self::FarActivations,
         Self::Moe,
+        Self::Lora,
         Self::Attention,
         Self::CrossAttention,
         Self::MergedAttention,
@@ -98,6 +101,7 @@ impl Operation {
             Self::MatmulHeads => "matmuls by head",
             Self::FarActivations => "far activations",
             Self::Moe => "mixtures",
+            Self::Lora => "unmerged LoRAs",
             Self::Attention => "self-attention",
             Self::CrossAttention => "cross-attention",
             Self::MergedAttention => "merged attention",
@@ -128,6 +132,7 @@ impl Operation {
             Self::MatmulHeads => run_cases(subjects, plan.cases([6, 36], heads::MatmulHeads::generate)),
             Self::FarActivations => run_cases(subjects, plan.cases([9, 9], matmul::FarActivation::generate)),
             Self::Moe => run_cases(subjects, plan.cases([9, 192], moe::Moe::generate)),
+            Self::Lora => run_cases(subjects, plan.cases([12, 96], lora::Lora::generate)),
             Self::Attention => {
                 let unusual = plan.cases([18, 18], attention::SelfAttention::with_unusual_heads);
                 run_cases(subjects, plan.cases([18, 72], attention::SelfAttention::generate).chain(unusual))

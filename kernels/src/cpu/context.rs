@@ -1,6 +1,6 @@
 //! What packing weights and multiplying by them need of the back end.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use super::memory::{Arena, Scratch};
 use super::simd::Isa;
@@ -11,4 +11,7 @@ pub(crate) struct Context {
     pub(super) pool: ThreadPool,
     pub(super) weights: RefCell<Arena>,
     pub(super) packed_activations: RefCell<Scratch>,
+    /// The rows that LoRAs have shrunk, and the largest rank of any LoRA.
+    pub(super) shrunk: RefCell<Scratch>,
+    pub(super) most_rank: Cell<usize>,
 }

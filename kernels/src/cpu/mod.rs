@@ -7,6 +7,7 @@ mod collectives;
 mod context;
 mod gate;
 mod kv_cache;
+mod lora;
 mod math;
 mod matmul;
 mod matrix;
@@ -25,7 +26,7 @@ mod sum_rows;
 mod thread_pool;
 
 use std::borrow::Borrow;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -34,6 +35,7 @@ pub use self::collectives::ShmCollectives;
 use self::context::Context;
 pub use self::kv_cache::KvCache;
 use self::kv_cache::{Store, rotate_queries, with_pages};
+pub use self::lora::{Adapted, Lora};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
 use self::memory::Shared;
@@ -43,8 +45,8 @@ use self::simd::with_simd;
 use self::thread_pool::ThreadPool;
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
-    Keys, KvCacheShape, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan, SparseQueries,
-    Spread, StateCacheShape, States, WeightFormat, Weights,
+    Keys, KvCacheShape, LoraWeights, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
+    SparseQueries, Spread, StateCacheShape, States, WeightFormat, Weights,
 };
 
 pub struct Cpu {
@@ -66,6 +68,8 @@ impl Cpu {
                 pool: ThreadPool::new(threads)?,
                 weights: RefCell::default(),
                 packed_activations: RefCell::default(),
+                shrunk: RefCell::default(),
+                most_rank: Cell::default(),
             },
             collectives: None,
             attention_runs: RefCell::default(),
@@ -82,27 +86,7 @@ impl Cpu {
         Self { collectives: Some(collectives), ..self }
     }
 
-    fn attend(&self, queries: &Buffer, keys: Keys<Vec<f32>>, cache: &KvCache, softmax: Softmax, output: &mut Buffer) {
-        let (Keys { attention, batch, slot }, runs) = (keys, &mut self.attention_runs.borrow_mut());
-        with_pages!(&cache.pages, |pages| {
-            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot), softmax: &softmax };
-            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
-        });
-    }
-}
-
-impl Backend for Cpu {
-    type Buffer = Buffer;
-    type Matrix = Matrix;
-    type Vector = Vec<f32>;
-    type KvCache = KvCache;
-    type StateCache = StateCache;
-
-    fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
-        Buffer::new(rows, width)
-    }
-
-    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+    fn pack(&self, weights: Weights) -> Result<Matrix> {
         let Weights { fusion, format, norm_weight, .. } = weights;
         let Some(parts) = &weights.floats() else {
             return Matrix::packed(&self.context, weights);
@@ -117,6 +101,42 @@ impl Backend for Cpu {
             }
             floats => Matrix::of_floats(&self.context, parts, fusion, floats.dtype()),
         }
+    }
+
+    /// Fills the columns of `output` from `first` on.
+    fn look_up(&self, table: &Adapted, ids: &[u32], scale: f32, output: &mut Buffer, first: usize) {
+        table.embed(&self.context, ids, scale, output, first);
+        if let Some(lora) = &table.lora {
+            lora.add_to_lookup(&self.context, ids, scale, output, first..first + table.shape.inputs);
+        }
+    }
+
+    fn attend(&self, queries: &Buffer, keys: Keys<Vec<f32>>, cache: &KvCache, softmax: Softmax, output: &mut Buffer) {
+        let (Keys { attention, batch, slot }, runs) = (keys, &mut self.attention_runs.borrow_mut());
+        with_pages!(&cache.pages, |pages| {
+            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot), softmax: &softmax };
+            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
+        });
+    }
+}
+
+impl Backend for Cpu {
+    type Buffer = Buffer;
+    type Matrix = Adapted;
+    type Vector = Vec<f32>;
+    type KvCache = KvCache;
+    type StateCache = StateCache;
+
+    fn buffer(&self, rows: usize, width: usize) -> Result<Buffer> {
+        Buffer::new(rows, width)
+    }
+
+    fn matrix(&self, weights: Weights) -> Result<Adapted> {
+        self.pack(weights).map(Adapted::from)
+    }
+
+    fn adapt(&self, base: &Adapted, lora: &LoraWeights) -> Result<Adapted> {
+        Ok(base.with_lora(Lora::new(&self.context, base.shape, lora)))
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {
@@ -141,15 +161,15 @@ impl Backend for Cpu {
         Ok((0..input.rows()).map(|row| input.row(row)).collect::<Vec<_>>().concat())
     }
 
-    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
+    fn embed(&self, table: &Adapted, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
         output.reshape(ids.len(), table.shape.inputs);
-        table.embed(&self.context, ids, scale, output, 0);
+        self.look_up(table, ids, scale, output, 0);
         Ok(())
     }
 
     fn embed_tokens(
         &self,
-        table: &Matrix,
+        table: &Adapted,
         tokens: &[Input],
         held: Range<u32>,
         scale: f32,
@@ -176,7 +196,7 @@ impl Backend for Cpu {
     fn matmul(
         &self,
         input: &Buffer,
-        weights: &Matrix,
+        weights: &Adapted,
         epilogue: Epilogue<Vec<f32>>,
         output: &mut Buffer,
     ) -> Result<()> {
@@ -184,7 +204,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Adapted>], output: &mut Buffer) -> Result<()> {
         matmul::multiply_heads(&self.context, input, weights, output);
         Ok(())
     }
@@ -193,7 +213,7 @@ impl Backend for Cpu {
         &self,
         input: &Buffer,
         logits: &Buffer,
-        experts: Experts<Matrix, Vec<f32>>,
+        experts: Experts<Adapted, Vec<f32>>,
         output: &mut Buffer,
     ) -> Result<()> {
         self.experts.borrow_mut().forward(&self.context, input, logits, &experts, output)
@@ -267,11 +287,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+    fn embed_concat(&self, tables: &[impl Borrow<Adapted>], ids: &[u32], output: &mut Buffer) -> Result<()> {
         let (rows, width) = (ids.len() / tables.len(), tables[0].borrow().shape.inputs);
         output.reshape(rows, tables.len() * width);
         for (index, (table, ids)) in tables.iter().zip(ids.chunks(rows)).enumerate() {
-            table.borrow().embed(&self.context, ids, 1.0, output, index * width);
+            self.look_up(table.borrow(), ids, 1.0, output, index * width);
         }
         Ok(())
     }

@@ -4,15 +4,15 @@
 use std::ops::Range;
 
 use super::context::Context;
+use super::lora::Adapted;
 use super::matmul::{Group, Grouped};
-use super::matrix::Matrix;
 use super::memory::{Buffer, Shared};
 use super::routing::{Choice, route};
 use super::simd::{Simd, vectorized, with_simd};
 use super::thread_pool::share;
 use crate::{Activation, Result, SharedExpert};
 
-type Experts<'a> = crate::Experts<'a, Matrix, Vec<f32>>;
+type Experts<'a> = crate::Experts<'a, Adapted, Vec<f32>>;
 
 /// Rows go through in chunks of at most this many places, which bounds the buffers.
 const MOST_PLACES: usize = 8192;

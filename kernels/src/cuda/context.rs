@@ -8,7 +8,7 @@ use super::kernels::{Kernels, Launch};
 use super::operation::Operation;
 use super::queue::{Queue, Ticket};
 use super::sanitized::padding_for;
-use super::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
+use super::workspace::{AttentionWorkspace, LoraWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -41,6 +41,7 @@ pub(super) struct Context {
     pub(super) copied: Scratch,
     /// A matmul's sums before the activation.
     pub(super) sums: Scratch,
+    pub(super) lora: LoraWorkspace,
     pub(super) moe: MoeWorkspace,
     pub(super) attention: AttentionWorkspace,
     pub(super) quantized: QuantizedWorkspace,

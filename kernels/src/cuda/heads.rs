@@ -7,16 +7,16 @@ use super::kernels::{Grid, Launch};
 use super::matmul::Grouping;
 use super::operands::word;
 use super::params::{CopyHeads, Group, Rows, Type};
-use super::{Buffer, Context, Matrix};
+use super::{Adapted, Buffer, Context};
 use crate::{Fusion, Result};
 
 /// Some rows, and the distance between two heads of one.
 type Heads = (Rows, usize);
 
 impl Context {
-    pub(super) fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+    pub(super) fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Adapted>], output: &mut Buffer) -> Result<()> {
         let (first, heads, rows) = (&*weights[0], weights.len(), input.rows);
-        let shape = |it: &Matrix| (it.inputs, it.outputs, it.fusion, it.kind);
+        let shape = |it: &Adapted| (it.inputs, it.outputs, it.fusion, it.kind);
         assert!(weights.iter().all(|it| shape(it) == shape(first)), "matmul_heads: the matrices differ in shape");
         let size = input.width / heads;
         let fits = first.fusion == Fusion::Stacked && size * heads == input.width && size >= first.inputs;
@@ -28,7 +28,7 @@ impl Context {
         let factors = self.copied.rows(&self.device, heads * rows, first.inputs, first.kind)?;
         let sums = self.sums.rows(&self.device, heads * rows, first.outputs, Type::F32)?;
         let by_head = |all: Rows| (all, rows * all.stride as usize);
-        let most = self.group_rows(weights.iter().map(Arc::as_ref), rows);
+        let most = self.group_rows(weights.iter().map(|it| &***it), rows);
         let groups = Vec::from_iter((0..heads).flat_map(|head| {
             (0..rows).step_by(most).map(move |row| Group {
                 matrix: word(head),
@@ -42,7 +42,7 @@ impl Context {
         // SAFETY: the matrices have one shape, and all four operands were sized for these rows and heads.
         unsafe {
             self.launch(copy((given, size), by_head(factors), first.inputs));
-            self.multiply_grouped(weights.iter().map(Arc::as_ref), grouping, factors, heads * rows, sums)?;
+            self.multiply_grouped_adapted(weights.iter().map(Arc::as_ref), grouping, factors, heads * rows, sums)?;
             let products = self.launch(copy(by_head(sums), (results, first.outputs + rest), first.outputs));
             match rest {
                 0 => output.leave_open(products),

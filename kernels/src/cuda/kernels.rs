@@ -12,9 +12,9 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddNorm, AddNormStreams, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand, Gather,
-    Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur, RopeStore, Route, Rows, Sample,
-    SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
+    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand,
+    Gather, Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur, RopeStore, Route, Rows,
+    Sample, SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
 };
 use crate::{Error, Result};
 
@@ -62,7 +62,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddNorm AddNormStreams ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
+params!(Activate AddLora AddNorm AddNormStreams ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -211,6 +211,7 @@ impl Quantized {
 
 pub(super) struct Kernels {
     pub(super) activate: Kernel<Activate>,
+    pub(super) add_lora: Kernel<AddLora>,
     pub(super) add_norm: Kernel<AddNorm>,
     /// One for each of [`HEAD_SIZES`].
     pub(super) attend: Typed<Vec<Kernel<Attend>>>,
@@ -255,6 +256,7 @@ impl Kernels {
         let attend = |kind: &str| HEAD_SIZES.iter().map(|size| module.find(&format!("attend_{kind}_{size}"))).collect();
         Ok(Self {
             activate: module.find("activate")?,
+            add_lora: module.find("add_lora")?,
             add_norm: module.find("add_norm")?,
             attend: Typed::new(attend)?,
             attend_sparse: Typed::new(|kind| module.find(&format!("attend_sparse_{kind}")))?,

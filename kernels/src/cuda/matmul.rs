@@ -11,7 +11,7 @@ use super::params::{
     THIN_DEPTH, THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
 };
 use super::quantized::MOST_UNEXPANDED_ROWS;
-use super::{Buffer, Context, Matrix, Vector};
+use super::{Adapted, Buffer, Context, Matrix, Vector};
 use crate::{Activation, Epilogue, Fusion, Result};
 
 /// cuBLASLt's plans assume that each operand starts at a multiple of this.
@@ -145,12 +145,13 @@ impl Context {
     }
 
     /// A grouped GEMM. It takes one launch for each kind of segment that the `matrices` have, so usually one in all.
+    /// The rows of a matrix that is missing are left alone.
     ///
     /// # Safety
-    /// The matrices have one shape and the input's type. The groups name only these, and cover the `rows` of `sums`.
+    /// The matrices fit both operands and have the input's type. The groups name only these, and cover the `rows`.
     pub(super) unsafe fn multiply_grouped<'a>(
         &self,
-        matrices: impl ExactSizeIterator<Item = &'a Matrix>,
+        matrices: impl ExactSizeIterator<Item = Option<&'a Matrix>>,
         Grouping { groups, count, order, repeats, usual_rows }: Grouping,
         input: Rows,
         rows: usize,
@@ -158,7 +159,7 @@ impl Context {
     ) -> Result<()> {
         let (all, mut kinds) = (matrices.len(), Vec::<(&Segment, Vec<*const u8>)>::new());
         for (index, matrix) in matrices.enumerate() {
-            for segment in &matrix.segments {
+            for segment in matrix.into_iter().flat_map(|matrix| &matrix.segments) {
                 let kind = kinds.iter().position(|(other, _)| other.is_like(segment)).unwrap_or(kinds.len());
                 if kind == kinds.len() {
                     kinds.push((segment, vec![null(); all]));
@@ -221,7 +222,7 @@ impl Context {
     pub(super) fn matmul(
         &self,
         input: &Buffer,
-        matrix: &Matrix,
+        matrix: &Adapted,
         epilogue: Epilogue<Vector>,
         output: &mut Buffer,
     ) -> Result<()> {
@@ -233,7 +234,7 @@ impl Context {
         let sums = if in_place { results } else { self.sums_for(matrix, rows)? };
         // SAFETY: each operand starts its allocation, and was made for `rows` rows and this matrix.
         unsafe {
-            self.multiply(matrix, factors, rows, sums)?;
+            self.multiply_adapted(matrix, factors, rows, sums)?;
             if !in_place {
                 output.leave_open(self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results))));
             } else if epilogue.bias.is_some() || epilogue.activation != Activation::Identity {

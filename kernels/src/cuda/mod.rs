@@ -3,6 +3,7 @@
 //! An operation checks its operands on the host and joins a queue. Its small inputs, such as ids and block tables, go
 //! to the device in one copy for each submission.
 
+mod adapted;
 mod attention;
 mod blas;
 mod collectives;
@@ -13,6 +14,7 @@ mod graph;
 mod heads;
 mod kernels;
 mod library;
+mod lora;
 mod matmul;
 mod matrix;
 mod moe;
@@ -44,6 +46,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub use self::adapted::{Adapted, Lora};
 use self::context::Context;
 pub use self::context::{Cuda, Options};
 pub use self::device::Memory;
@@ -61,11 +64,11 @@ pub use self::profile::KernelTime;
 use self::queue::Queue;
 pub use self::recurrent::StateCache;
 pub use self::survey::{Unavailable, describe_kernels, survey};
-use self::workspace::{AttentionWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
+use self::workspace::{AttentionWorkspace, LoraWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input, Keys,
-    KvCacheShape, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
-    SparseQueries, Spread, StateCacheShape, States, Weights,
+    KvCacheShape, LoraWeights, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput,
+    SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Weights,
 };
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
@@ -81,6 +84,7 @@ impl Cuda {
             kept: device.allocate_filled(sample::MOST_KEPT * size_of::<u32>(), 0)?,
             copied: Scratch::default(),
             sums: Scratch::default(),
+            lora: LoraWorkspace::default(),
             moe: MoeWorkspace::default(),
             attention: AttentionWorkspace::default(),
             quantized: QuantizedWorkspace::default(),
@@ -138,7 +142,7 @@ impl Backend for Cuda {
     const QUEUES: bool = true;
 
     type Buffer = Buffer;
-    type Matrix = Matrix;
+    type Matrix = Adapted;
     type Vector = Vector;
     type KvCache = KvCache;
     type StateCache = StateCache;
@@ -147,9 +151,13 @@ impl Backend for Cuda {
         Buffer::new(&self.0.device, rows, width)
     }
 
-    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+    fn matrix(&self, weights: Weights) -> Result<Adapted> {
         let matrix = Matrix::new(&self.0.device, weights)?;
-        self.0.prepare_for(&matrix).map(|()| matrix)
+        self.0.prepare_for(&matrix).map(|()| matrix.into())
+    }
+
+    fn adapt(&self, base: &Adapted, lora: &LoraWeights) -> Result<Adapted> {
+        Lora::new(&self.0.device, base, lora).map(|lora| base.with_lora(lora))
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vector> {
@@ -191,13 +199,13 @@ impl Backend for Cuda {
         self.0.read(input)
     }
 
-    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
+    fn embed(&self, table: &Adapted, ids: &[u32], scale: f32, output: &mut Buffer) -> Result<()> {
         self.0.embed(table, ids.iter().map(|&id| Input::Token(id)), 0..NO_ROW, scale, output)
     }
 
     fn embed_tokens(
         &self,
-        table: &Matrix,
+        table: &Adapted,
         tokens: &[Input],
         held: Range<u32>,
         scale: f32,
@@ -218,11 +226,11 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn matmul(&self, input: &Buffer, weights: &Matrix, epilogue: Epilogue<Vector>, output: &mut Buffer) -> Result<()> {
+    fn matmul(&self, input: &Buffer, weights: &Adapted, epilogue: Epilogue<Vector>, output: &mut Buffer) -> Result<()> {
         self.0.matmul(input, weights, epilogue, output)
     }
 
-    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) -> Result<()> {
+    fn matmul_heads(&self, input: &Buffer, weights: &[Arc<Adapted>], output: &mut Buffer) -> Result<()> {
         self.0.matmul_heads(input, weights, output)
     }
 
@@ -230,7 +238,7 @@ impl Backend for Cuda {
         &self,
         input: &Buffer,
         logits: &Buffer,
-        experts: Experts<Matrix, Vector>,
+        experts: Experts<Adapted, Vector>,
         output: &mut Buffer,
     ) -> Result<()> {
         self.0.experts(input, logits, experts, output)
@@ -288,7 +296,7 @@ impl Backend for Cuda {
         self.0.merged_attention(queries, parts, cache, output)
     }
 
-    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+    fn embed_concat(&self, tables: &[impl Borrow<Adapted>], ids: &[u32], output: &mut Buffer) -> Result<()> {
         self.0.embed_concat(tables, ids, output)
     }
 

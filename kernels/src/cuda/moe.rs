@@ -8,7 +8,7 @@ use super::matmul::Grouping;
 use super::operands::word;
 use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort, Type};
 use super::workspace::MoeWorkspace;
-use super::{Buffer, Context, Matrix, Vector};
+use super::{Adapted, Buffer, Context, Vector};
 use crate::{Epilogue, Error, Experts, Result, Scoring, SharedExpert};
 
 impl Context {
@@ -16,7 +16,7 @@ impl Context {
         &self,
         input: &Buffer,
         logits: &Buffer,
-        moe: Experts<Matrix, Vector>,
+        moe: Experts<Adapted, Vector>,
         output: &mut Buffer,
     ) -> Result<()> {
         let (rows, count, routing, top_k) = (input.rows, moe.weights.len(), moe.routing, moe.routing.top_k);
@@ -26,7 +26,7 @@ impl Context {
         let (MoeWorkspace { experts, shares, order, inner, parts, groups }, device) = (&self.moe, &self.device);
         let places = rows * top_k;
         let usual_rows = places.div_ceil(count);
-        let group_rows = self.group_rows(moe.weights.iter().flatten().map(Arc::as_ref), usual_rows);
+        let group_rows = self.group_rows(moe.weights.iter().flatten().map(|it| &***it), usual_rows);
         // Each expert that is chosen at all may leave one group unfilled.
         let most_groups = places.min(count + places / group_rows);
 
@@ -87,9 +87,9 @@ impl Context {
         unsafe {
             self.launch(self.kernels.route.on(Grid::new([rows, 1, 1], 32).sharing(shared_bytes(count)), route));
             self.launch(self.kernels.sort.on(Grid::within(1, places.max(count), 4).sharing(shared_bytes(count)), sort));
-            self.multiply_grouped(matrices(0), Grouping { repeats: top_k, ..grouping }, input, places, sums)?;
+            self.multiply_grouped_adapted(matrices(0), Grouping { repeats: top_k, ..grouping }, input, places, sums)?;
             self.launch(self.activate(places, activate));
-            self.multiply_grouped(matrices(1), grouping, inner, places, parts)?;
+            self.multiply_grouped_adapted(matrices(1), grouping, inner, places, parts)?;
             self.launch(self.kernels.mix_experts.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
         }
         Ok(())
@@ -102,10 +102,10 @@ fn shared_bytes(experts: usize) -> u32 {
 }
 
 /// The first expert, once the others are known to be like it.
-fn check(experts: &[[Arc<Matrix>; 2]]) -> Result<[&Matrix; 2]> {
+fn check(experts: &[[Arc<Adapted>; 2]]) -> Result<[&Adapted; 2]> {
     let first @ [up, down] = &experts[0];
-    let shapes = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| (it.inputs, it.outputs, it.fusion));
-    let kinds = |expert: &[Arc<Matrix>; 2]| expert.each_ref().map(|it| it.kind);
+    let shapes = |expert: &[Arc<Adapted>; 2]| expert.each_ref().map(|it| (it.inputs, it.outputs, it.fusion));
+    let kinds = |expert: &[Arc<Adapted>; 2]| expert.each_ref().map(|it| it.kind);
     assert!(experts.iter().all(|it| shapes(it) == shapes(first)), "experts: they differ in shape");
     assert!(up.outputs == down.inputs && down.sums() == down.outputs, "experts: their matrices do not fit together");
     if experts.iter().any(|expert| kinds(expert) != kinds(first)) {

@@ -295,6 +295,20 @@ pub struct Expand {
     pub form: Form,
 }
 
+/// Adds a LoRA's `addends` to the `sums`, and multiplies each column by its scale.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct AddLora {
+    pub sums: Rows,
+    pub addends: Rows,
+    /// Those of each matrix. The groups of one that is null are left alone.
+    pub scales: *const *const f32,
+    /// These two are as in [`Matmul`].
+    pub groups: *const Group,
+    pub order: *const u32,
+    pub width: u32,
+}
+
 /// MoE routing: fills `top_k` places of `experts` and `shares` for each row.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]

@@ -11,7 +11,7 @@ use super::params::{
     SumRows, SumSquares,
 };
 use super::queue::Ticket;
-use super::{Buffer, Context, Matrix, Vector, sample};
+use super::{Adapted, Buffer, Context, Matrix, Vector, sample};
 use crate::{Fusion, Gate, Groups, Input, NO_ROW, Norm, NormKind, Residual, Result};
 
 impl NormParams {
@@ -64,7 +64,7 @@ impl Context {
 
     pub(super) fn embed(
         &self,
-        table: &Matrix,
+        table: &Adapted,
         tokens: impl Iterator<Item = Input>,
         held: Range<u32>,
         scale: f32,
@@ -73,20 +73,45 @@ impl Context {
         let ids = checked_ids(table, tokens, &held);
         let to = output.reshape(ids.len(), table.inputs);
         // SAFETY: the output has a row for each id.
-        output.leave_open(unsafe { self.look_up(table, &ids, held, scale, to) }?);
+        if let Some(writer) = unsafe { self.look_up_adapted(table, &ids, held, scale, to) }? {
+            output.leave_open(writer);
+        }
         Ok(())
     }
 
-    pub(super) fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Buffer) -> Result<()> {
+    pub(super) fn embed_concat(&self, tables: &[impl Borrow<Adapted>], ids: &[u32], output: &mut Buffer) -> Result<()> {
         let (rows, width) = (ids.len() / tables.len(), tables[0].borrow().inputs);
         let to = output.reshape(rows, tables.len() * width);
         for (index, (table, ids)) in tables.iter().map(Borrow::borrow).zip(ids.chunks(rows)).enumerate() {
             assert_eq!(table.inputs, width, "embed_concat: the tables differ in width");
             let ids = checked_ids(table, ids.iter().map(|&id| Input::Token(id)), &(0..NO_ROW));
             // SAFETY: the output has a row for each id, and these columns.
-            unsafe { self.look_up(table, &ids, 0..NO_ROW, 1.0, to.skip(index * width)) }?;
+            unsafe { self.look_up_adapted(table, &ids, 0..NO_ROW, 1.0, to.skip(index * width)) }?;
         }
         Ok(())
+    }
+
+    /// Returns the launches that fill `to`, if they could write another type.
+    ///
+    /// # Safety
+    /// As for [`Context::look_up`].
+    unsafe fn look_up_adapted(
+        &self,
+        table: &Adapted,
+        ids: &[u32],
+        held: Range<u32>,
+        scale: f32,
+        to: Rows,
+    ) -> Result<Option<Ticket>> {
+        // SAFETY: the caller's, and the LoRA has a row for each of the table's.
+        unsafe {
+            let writer = self.look_up(table, ids, held.clone(), scale, to)?;
+            let Some(lora) = &table.lora else { return Ok(Some(writer)) };
+            assert!(lora.is_table, "embed: the LoRA is not a table's");
+            let shrunk = self.shrunk_for(lora, ids.len())?;
+            self.look_up(&lora.shrink, ids, held, scale, shrunk)?;
+            self.expand(lora, shrunk, ids.len(), to).map(|()| None)
+        }
     }
 
     /// # Safety

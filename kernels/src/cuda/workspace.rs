@@ -52,6 +52,12 @@ impl<T> Default for Staged<T> {
 }
 
 #[derive(Default)]
+pub(super) struct LoraWorkspace {
+    pub(super) shrunk: Scratch,
+    pub(super) addends: Scratch,
+}
+
+#[derive(Default)]
 pub(super) struct MoeWorkspace {
     /// These have an item or a row for each place.
     pub(super) experts: Scratch,

@@ -2,6 +2,7 @@
 //! back ends, except that it quantizes weights as the GPU's does.
 
 mod kv_cache;
+mod lora;
 mod math;
 mod moe;
 mod recurrent;
@@ -23,9 +24,9 @@ use self::rowwise::normalize;
 use crate::quantize::Quantizer;
 use crate::{
     Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Error, Experts, Gate,
-    GatedNorm, Groups, Heads, Keys, KvCacheShape, NO_ROW, Norm, QuantizedTensor, Residual, Result, Rope, RopeStyle,
-    SampleError, SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, WeightFormat,
-    WeightPart, Weights,
+    GatedNorm, Groups, Heads, Keys, KvCacheShape, LoraWeights, NO_ROW, Norm, QuantizedTensor, Residual, Result, Rope,
+    RopeStyle, SampleError, SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States,
+    WeightFormat, WeightPart, Weights,
 };
 
 pub struct Reference;
@@ -115,6 +116,10 @@ impl Backend for Reference {
             rows.extend(floats.into_f32().chunks(part.columns()).map(<[f32]>::to_vec));
         }
         Ok(Matrix { rows, fusion })
+    }
+
+    fn adapt(&self, base: &Matrix, lora: &LoraWeights) -> Result<Matrix> {
+        Ok(lora::merge(base, lora))
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {

@@ -1,7 +1,7 @@
 //! Quantized and fixed-point weights, on each instruction set. An embedding lookup gives the dequantized weights, so a
 //! matmul is compared with exact arithmetic on those, and those with the weights as they were saved.
 
-use penstock_kernels::cpu::{Cpu, Matrix};
+use penstock_kernels::cpu::{Adapted, Cpu};
 use penstock_kernels::{Activation, Backend, Bits, Dtype, Epilogue, Fusion, Tensor, WeightFormat, Weights};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -20,19 +20,19 @@ fn bell(rng: &mut StdRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| (0..6).map(|_| rng.random_range(-1.0..1.0)).sum()).collect()
 }
 
-fn quantized(cpu: &Cpu, parts: &[&[f32]], inputs: usize, fusion: Fusion, bits: Bits) -> Matrix {
+fn quantized(cpu: &Cpu, parts: &[&[f32]], inputs: usize, fusion: Fusion, bits: Bits) -> Adapted {
     let tensor = |part: &&[f32]| Tensor::new(part.to_vec(), inputs);
     let parts = Vec::from_iter(parts.iter().map(tensor));
     cpu.step(|| cpu.matrix(Weights::new(&parts, fusion, WeightFormat::Quantized(bits, Dtype::F32)))).unwrap()
 }
 
-fn held(cpu: &Cpu, matrix: &Matrix, outputs: usize, inputs: usize) -> Vec<f32> {
+fn held(cpu: &Cpu, matrix: &Adapted, outputs: usize, inputs: usize) -> Vec<f32> {
     let mut rows = cpu.buffer(outputs, inputs).unwrap();
     cpu.embed(matrix, &Vec::from_iter(0..outputs as u32), 1.0, &mut rows).unwrap();
     cpu.read(&rows).unwrap()
 }
 
-fn matmul(cpu: &Cpu, matrix: &Matrix, rows: &[f32], inputs: usize, bias: Option<&Vec<f32>>) -> Vec<f32> {
+fn matmul(cpu: &Cpu, matrix: &Adapted, rows: &[f32], inputs: usize, bias: Option<&Vec<f32>>) -> Vec<f32> {
     let count = rows.len() / inputs;
     let (mut input, mut output) = (cpu.buffer(count, inputs).unwrap(), cpu.buffer(count, 400).unwrap());
     cpu.write(rows, inputs, &mut input).unwrap();

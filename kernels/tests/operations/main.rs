@@ -64,6 +64,7 @@ tests! {
     each_head_is_multiplied_by_its_own_matrix_in_any_batch: MatmulHeads,
     activations_hold_far_from_zero: FarActivations,
     a_moe_is_the_references_and_its_rows_do_not_depend_on_their_batch: Moe,
+    a_lora_is_added_as_if_it_were_merged_in_any_batch: Lora,
     attention_is_the_references_and_the_same_in_chunks_of_any_size: Attention,
     rows_that_share_a_source_attend_as_they_would_alone: CrossAttention,
     two_sets_of_keys_share_one_softmax: MergedAttention,

@@ -15,7 +15,7 @@ use std::sync::Mutex;
 use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
 
-pub(crate) use self::adapter::Adapter;
+pub(crate) use self::adapter::{Adapter, Factors};
 use self::adapter::{Patch, Patches};
 pub(crate) use self::experts::follow_saved_experts;
 use self::faults::{Faults, Kind};
@@ -113,7 +113,8 @@ pub(crate) fn resolve(
     }
     errors.extend(faults.into_errors());
     if let Some(patches) = patches {
-        resolved.fallbacks.insert(0, patches.summary());
+        let on_codes = resolved.found.values().any(|it| it.patch.has_lora() && it.stored.reader().is_some());
+        resolved.fallbacks.insert(0, patches.summary(on_codes));
         errors.extend(patches.into_errors());
     }
     LoadError::all(errors).map(|()| resolved)
@@ -247,7 +248,8 @@ impl Resolved {
     pub(crate) fn have_same_values(&self, first: &str, second: &str) -> bool {
         let both = self.found.get(first).zip(self.found.get(second));
         both.is_some_and(|(first, second)| {
-            first.patch.keeps_tie_with(&second.patch) && first.stored.same_as(&second.stored)
+            let is_merged = !first.stored.is_packed() || !first.patch.leaves_codes(&[]);
+            first.patch.keeps_tie_with(&second.patch, is_merged) && first.stored.same_as(&second.stored)
         })
     }
 }

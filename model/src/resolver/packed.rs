@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 
-use penstock_ops::{QuantizedTensor, Scheme};
+use penstock_ops::{Dtype, Scheme, WeightPart};
 
-use super::{Found, Resolved};
+use super::{Factors, Found, Resolved};
 use crate::checkpoint::{Picks, StoredTensor};
 use crate::spec::{Part, View};
 
@@ -16,10 +16,8 @@ pub(crate) enum Form {
     Floats(safetensors::Dtype),
     /// The checkpoint's own codes.
     Packed(Scheme),
-    /// Codes with a view that only floats allow.
+    /// Codes with a view or a patch that only floats allow.
     Dequantized,
-    /// Codes that an adapter is merged into.
-    Merged,
 }
 
 impl Resolved {
@@ -28,15 +26,28 @@ impl Resolved {
         let found = self.found.get(&part.name)?;
         Some(match (found.stored.reader(), packed(found, part)) {
             (_, Some(packed)) => Form::Packed(packed.reader()?.scheme()),
-            (Some(_), None) if found.patch.is_empty() => Form::Dequantized,
-            (Some(_), None) => Form::Merged,
+            (Some(_), None) => Form::Dequantized,
             (None, None) => Form::Floats(found.stored.dtype.clone().ok()?),
         })
     }
 
-    /// It is `None` unless the part's form is [`Form::Packed`].
-    pub(crate) fn open_quantized(&self, part: &Part) -> Option<io::Result<QuantizedTensor>> {
-        packed(self.found.get(&part.name)?, part)?.open_quantized()
+    /// It is `None` unless the part's form is [`Form::Packed`]. An adapter's trained rows lie between its codes, in `dtype`.
+    pub(crate) fn open_quantized(&self, part: &Part, dtype: Dtype) -> Option<io::Result<Vec<WeightPart>>> {
+        let found = self.found.get(&part.name)?;
+        Some(packed(found, part)?.open_quantized()?.and_then(|codes| found.patch.with_rows(part, codes, dtype)))
+    }
+
+    /// The LoRA that [`Resolved::open_quantized`] leaves out.
+    pub(crate) fn factors(&self, part: &Part) -> io::Result<Option<Factors>> {
+        self.found.get(&part.name).map_or(Ok(None), |found| found.patch.factors(part, &found.stored))
+    }
+
+    pub(crate) fn has_trained_rows(&self, part: &Part) -> bool {
+        self.found.get(&part.name).is_some_and(|found| found.patch.has_rows())
+    }
+
+    pub(crate) fn lora_rank(&self, part: &Part) -> usize {
+        self.found.get(&part.name).map_or(0, |found| found.patch.rank(part))
     }
 
     /// The names of the quantized formats among the weights, the one with the most weights first.
@@ -55,7 +66,7 @@ impl Resolved {
 
 /// The part with all its views, if those leave codes that a back end can hold.
 fn packed(found: &Found, part: &Part) -> Option<StoredTensor> {
-    found.stored.reader().filter(|_| found.patch.is_empty() && found.resized.is_none())?;
+    found.stored.reader().filter(|_| found.patch.leaves_codes(&part.views) && found.resized.is_none())?;
     let matrix = part.expert.map_or_else(|| found.stored.clone(), |expert| found.stored.matrix(expert));
     let apply = |matrix: StoredTensor, view: &View| {
         let &[rows, columns] = &matrix.shape[..] else { return None };

@@ -12,7 +12,7 @@ use super::kernel::{Kernel, Place};
 use super::task::{Matmul, Task, most_panels};
 use crate::Activation;
 use crate::cpu::context::Context;
-use crate::cpu::matrix::Matrix;
+use crate::cpu::lora::{Adapted, Shrunk};
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
 use crate::cpu::thread_pool::share;
 
@@ -42,7 +42,7 @@ pub(crate) struct Grouped<'a> {
     pub(crate) sources: Option<&'a [u32]>,
     /// Each starts where the last one ends, and the first at row zero.
     pub(crate) groups: &'a [Group],
-    pub(crate) experts: &'a [[Arc<Matrix>; 2]],
+    pub(crate) experts: &'a [[Arc<Adapted>; 2]],
     /// Which of an expert's two matrices is meant.
     pub(crate) projection: usize,
     /// One expert's after another's.
@@ -51,6 +51,10 @@ pub(crate) struct Grouped<'a> {
 }
 
 impl Grouped<'_> {
+    fn input_row(&self, row: usize) -> &[f32] {
+        self.input.row(self.sources.map_or(row, |sources| sources[row] as usize))
+    }
+
     pub(crate) fn multiply(&self, context: &Context, output: &mut Buffer) {
         let (shape, isa, mut rows) = (self.experts[0][self.projection].shape, context.isa, 0);
         for group in self.groups {
@@ -68,14 +72,19 @@ impl Grouped<'_> {
         while groups * runs < PLENTY_OF_TASKS * threads && !(groups * runs).is_multiple_of(threads) {
             runs += 1;
         }
-        let output = &output.share();
+        let group = |index: usize| {
+            (&*self.experts[self.groups[index].expert][self.projection], self.groups[index].rows.clone())
+        };
+        let (shrunk, output) = (&mut context.shrunk.borrow_mut(), &output.share());
+        let shrunk = Shrunk::new(context, shrunk, groups, &group, &|row| self.input_row(row));
         context.pool.run_claims(groups * runs, |claims, scratch| {
             OWN_BLOCK.with_borrow_mut(|block| {
                 let mut packed = None;
                 for index in claims {
                     let (group, is_packed) =
                         (&self.groups[index / runs], packed.replace(index / runs) == Some(index / runs));
-                    let run = Run { of: self, group, index: index % runs, runs, is_packed, block, scratch, output };
+                    let run =
+                        Run { of: self, shrunk, group, index: index % runs, runs, is_packed, block, scratch, output };
                     with_microkernel(isa, &self.experts[group.expert][self.projection], run);
                 }
             });
@@ -86,6 +95,7 @@ impl Grouped<'_> {
 /// One task: a group's rows times one of the `runs` of its matrix's panels.
 struct Run<'a> {
     of: &'a Grouped<'a>,
+    shrunk: Shrunk<'a>,
     group: &'a Group,
     index: usize,
     runs: usize,
@@ -98,9 +108,10 @@ struct Run<'a> {
 
 impl Work for Run<'_> {
     fn run<R: Kernel>(self, kernel: R) {
-        let Self { of, group: Group { expert, rows }, index, runs, is_packed, block, scratch, output } = self;
+        let Self { of, shrunk, group: Group { expert, rows }, index, runs, is_packed, block, scratch, output } = self;
         let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
-        let matmul = Matmul::new(of.input, &of.experts[*expert][of.projection], bias, of.activation);
+        let matrix = &of.experts[*expert][of.projection];
+        let matmul = Matmul { addend: shrunk.addend(matrix, 0), ..Matmul::new(of.input, matrix, bias, of.activation) };
         matmul.check::<R>();
 
         let shape = matmul.shape;
@@ -108,7 +119,7 @@ impl Work for Run<'_> {
         if !is_packed {
             let to = &Shared::new(activations);
             for (own, row) in rows.clone().enumerate() {
-                let row = of.input.row(of.sources.map_or(row, |it| it[row] as usize));
+                let row = of.input_row(row);
                 // SAFETY: the block is borrowed exclusively.
                 unsafe { kernel.pack_row(row, scratch, Place { to, start: 0, row: own, rows: rows.len() }) };
             }

@@ -8,27 +8,35 @@ use super::dispatch::{Work, with_microkernel};
 use super::kernel::{Kernel, Place};
 use super::task::{Matmul, Task, most_panels};
 use crate::cpu::context::Context;
+use crate::cpu::lora::{Adapted, Addend, Shrunk};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
 use crate::cpu::simd::MAX_LANES;
 use crate::cpu::thread_pool::share;
 use crate::{Activation, Fusion};
 
-pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<Matrix>], output: &mut Buffer) {
+pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<Adapted>], output: &mut Buffer) {
     let (shape, heads, isa) = (weights[0].shape, weights.len(), context.isa);
     let size = input.width() / heads;
-    let is_alike = |it: &Arc<Matrix>| {
+    let is_alike = |it: &Arc<Adapted>| {
         (it.shape.inputs, it.shape.outputs, it.shape.fusion) == (shape.inputs, shape.outputs, Fusion::Stacked)
     };
     assert!(weights.iter().all(is_alike), "matmul_heads: the matrices differ in shape");
     assert!(size * heads == input.width() && size >= shape.inputs, "matmul_heads: the rows do not fit the matrices");
     output.reshape(input.rows(), heads * (shape.outputs + size - shape.inputs));
     let (blocks, output) = (input.rows().div_ceil(BLOCK_ROWS), &output.share());
+    // The shrunk rows are all those of one head, and then those of the next.
+    let (count, shrunk) = (input.rows(), &mut context.shrunk.borrow_mut());
+    let of_head = |head: usize| (&*weights[head], head * count..(head + 1) * count);
+    let shrunk = Shrunk::new(context, shrunk, heads, &of_head, &|at| {
+        &input.row(at % count)[at / count * size..][..shape.inputs]
+    });
     context.pool.run(heads * blocks, |task, scratch| {
         let (head, rows) = (task / blocks, share(input.rows(), blocks, task % blocks));
         let matrix = &weights[head];
+        let addend = shrunk.addend(matrix, head * count + rows.start);
         OWN_BLOCK.with_borrow_mut(|block| {
-            with_microkernel(isa, matrix, Head { input, matrix, head, size, rows, block, scratch, output });
+            with_microkernel(isa, matrix, Head { input, matrix, addend, head, size, rows, block, scratch, output });
         });
     });
 }
@@ -36,6 +44,7 @@ pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<M
 struct Head<'a> {
     input: &'a Buffer,
     matrix: &'a Matrix,
+    addend: Option<Addend<'a>>,
     head: usize,
     /// The size of a head of the input.
     size: usize,
@@ -47,7 +56,7 @@ struct Head<'a> {
 
 impl Work for Head<'_> {
     fn run<R: Kernel>(self, kernel: R) {
-        let Self { input, matrix, head, size, rows, block, scratch, output } = self;
+        let Self { input, matrix, addend, head, size, rows, block, scratch, output } = self;
         let (shape, count) = (matrix.shape, rows.len());
         R::check(shape);
         let parts = |row: usize| input.row(row)[head * size..][..size].split_at(shape.inputs);
@@ -62,7 +71,8 @@ impl Work for Head<'_> {
             unsafe { kernel.pack_row(parts(row).0, scratch, Place { to, start: 0, row: own, rows: count }) };
         }
 
-        let (matmul, streams) = (Matmul::new(input, matrix, None, Activation::Identity), R::streams(count));
+        let (matmul, streams) =
+            (Matmul { addend, ..Matmul::new(input, matrix, None, Activation::Identity) }, R::streams(count));
         let run = most_panels(shape, count).max(1).next_multiple_of(streams);
         for first in (0..shape.panels()).step_by(run) {
             let task = Task::new::<R::S>(0..count, first..shape.panels().min(first + run), streams, packed);

@@ -25,7 +25,7 @@ use self::kernel::Kernel;
 use self::task::{Matmul, Task, most_panels};
 use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
-use super::matrix::Matrix;
+use super::lora::{Adapted, Shrunk};
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
 use super::simd::{Simd, vectorized};
 use super::thread_pool::share;
@@ -37,11 +37,14 @@ const PASS_WORDS: usize = 96 * 1024;
 pub(super) fn multiply(
     context: &Context,
     input: &Buffer,
-    weights: &Matrix,
+    weights: &Adapted,
     epilogue: Epilogue<Vec<f32>>,
     output: &mut Buffer,
 ) {
     let matmul = Matmul::new(input, weights, epilogue.bias.map(Vec::as_slice), epilogue.activation);
+    let shrunk = &mut context.shrunk.borrow_mut();
+    let shrunk = Shrunk::new(context, shrunk, 1, &|_| (weights, 0..input.rows()), &|row| input.row(row));
+    let matmul = Matmul { addend: shrunk.addend(weights, 0), ..matmul };
     with_microkernel(context.isa, weights, Whole { matmul, context, output });
 }
 
@@ -115,6 +118,9 @@ impl Matmul<'_> {
         let widened_len = R::spare_len(task.streams);
         let (widened, sums) = scratch.take(widened_len + task.rows.len() * task.sums_stride).split_at_mut(widened_len);
         kernel.sum_task(self, task, widened, sums);
+        if let Some(addend) = &self.addend {
+            addend.add_to(kernel.vectors(), task.rows.clone(), task.panels.clone(), sums, task.sums_stride);
+        }
         // SAFETY: the caller's promise.
         unsafe { self.finish(kernel.vectors(), task, sums, output) };
     }

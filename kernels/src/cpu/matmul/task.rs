@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Activation;
+use crate::cpu::lora::Addend;
 use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{MAX_LANES, Simd};
@@ -21,13 +22,21 @@ pub(super) struct Matmul<'a> {
     pub(super) input: &'a Buffer,
     pub(super) words: &'a [f32],
     pub(super) shape: Shape,
+    pub(super) addend: Option<Addend<'a>>,
     pub(super) bias: Option<&'a [f32]>,
     pub(super) activation: Activation,
 }
 
 impl<'a> Matmul<'a> {
     pub(super) fn new(input: &'a Buffer, weights: &'a Matrix, bias: Option<&'a [f32]>, activation: Activation) -> Self {
-        Self { input, words: bytemuck::cast_slice(&weights.words), shape: weights.shape, bias, activation }
+        Self {
+            input,
+            words: bytemuck::cast_slice(&weights.words),
+            shape: weights.shape,
+            addend: None,
+            bias,
+            activation,
+        }
     }
 }
 

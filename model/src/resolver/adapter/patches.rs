@@ -1,12 +1,14 @@
 //! Matches an adapter's tensors to one spec's weights. A tensor that no weight takes is an error.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use penstock_ops::Activation;
 use penstock_protocol::LoadError;
 
 use super::Adapter;
-use super::merge::{Lora, Patch, TokenRows};
+use super::lora::{Lora, Recent};
+use super::merge::{Patch, TokenRows};
 use super::saved::Saved;
 use super::settings::{MERGE, is_within};
 use super::ties::{is_t5, tied_modules};
@@ -31,6 +33,7 @@ pub(in crate::resolver) struct Patches<'a> {
     used: HashSet<&'a str>,
     /// The weights whose `lora_B` has a bias that nothing has taken yet.
     loose_biases: BTreeSet<&'a str>,
+    recent: Arc<Recent>,
 }
 
 impl<'a> Patches<'a> {
@@ -59,6 +62,7 @@ impl<'a> Patches<'a> {
             faults: Faults::new(file, "the base model", remedy),
             conflict,
             used: HashSet::new(),
+            recent: Arc::default(),
             loose_biases: saved.iter().filter(|(_, it)| it.b_bias.is_some()).map(|(name, _)| name.as_str()).collect(),
         })
     }
@@ -185,16 +189,27 @@ impl<'a> Patches<'a> {
         }
 
         let (magnitude, scale) = (saved.magnitude.clone(), self.adapter.settings.scale(name, rank));
-        let lora = Lora { a: a.clone(), b: b.clone(), expert: 0, magnitude, scale, transposed };
+        let (module, recent) = (name.into(), self.recent.clone());
+        let lora = Lora {
+            module,
+            a: a.clone(),
+            b: b.clone(),
+            recent,
+            first_output: 0,
+            expert: 0,
+            magnitude,
+            scale,
+            transposed,
+        };
         // One patch serves all the parts of a stacked tensor, and each takes its own share as it is read.
         if part.expert.is_some() {
             return Some(lora);
         }
         let (expert, first) = (start / (rows * columns), start / columns % rows);
-        let (lora, own) = (lora.of_expert(expert, count), first..first + part.shape[0]);
+        let lora = lora.of_expert(expert, count);
         Some(match transposed {
-            true => Lora { a: lora.a.window([0..rank, own]), ..lora },
-            false => Lora { b: b.window([own, 0..count * rank]), ..lora },
+            true => Lora { a: lora.a.window([0..rank, first..first + part.shape[0]]), ..lora },
+            false => Lora { first_output: first, ..lora },
         })
     }
 
@@ -218,8 +233,9 @@ impl<'a> Patches<'a> {
         }
     }
 
-    pub(in crate::resolver) fn summary(&self) -> String {
-        format!("{} tensors ← {}: merged", self.used.len(), self.adapter.file)
+    pub(in crate::resolver) fn summary(&self, on_codes: bool) -> String {
+        let rule = if on_codes { "computed beside quantized weights, and merged into any others" } else { "merged" };
+        format!("{} tensors ← {}: {rule}", self.used.len(), self.adapter.file)
     }
 
     /// A trained tensor that nothing takes would be lost in silence, so it is a fault.

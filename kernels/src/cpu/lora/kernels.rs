@@ -1,0 +1,154 @@
+//! The loops of a LoRA. Each sum is one chain of float32 multiply-adds whatever its tile, so no row depends on its batch.
+
+#![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use crate::cpu::simd::{Simd, vectorized};
+use crate::{Tensor, Values};
+
+/// The sums and the operands of a tile that shrinks fill sixteen registers.
+pub(super) const ROW_TILE: usize = 3;
+pub(super) const RANK_TILE: usize = 4;
+/// So many rows are expanded at once, which hides the latency of their multiply-adds.
+const EXPANDED_ROWS: usize = 8;
+
+/// A type that the factors are held in.
+trait Factor: Sized {
+    /// The first `LANES` values.
+    fn read<S: Simd>(s: S, from: &[Self]) -> S::V;
+}
+
+macro_rules! factors {
+    ($($type:ty: $load:ident),*) => {$(
+        impl Factor for $type {
+            #[inline(always)]
+            fn read<S: Simd>(s: S, from: &[Self]) -> S::V {
+                // SAFETY: the slicing checks that there are `LANES` values.
+                unsafe { s.$load(from[..S::LANES].as_ptr()) }
+            }
+        }
+    )*};
+}
+factors!(f32: load, bf16: load_bf16, f16: load_f16);
+
+/// Compiles `$body` for each type that the tensor's `$values` may have.
+macro_rules! with_values {
+    ($s:expr, $tensor:expr, |$values:ident| $body:expr) => {
+        match $tensor.values() {
+            Values::F32($values) => vectorized!($s, $body),
+            Values::Bf16($values) => vectorized!($s, $body),
+            Values::F16($values) => vectorized!($s, $body),
+        }
+    };
+}
+
+/// The dot products of the first `count` of the `inputs` with a tile of the rows of `factor`, from `rank` on.
+pub(super) fn shrink<S: Simd>(
+    s: S,
+    factor: &Tensor,
+    rank: usize,
+    inputs: [&[f32]; ROW_TILE],
+    count: usize,
+) -> [[f32; RANK_TILE]; ROW_TILE] {
+    let stride = factor.columns();
+    with_values!(s, factor, |values| {
+        let rows = std::array::from_fn(|at| &values[(rank + at) * stride..][..stride]);
+        if count == 1 { [dots(s, rows, [inputs[0]])[0]; ROW_TILE] } else { dots(s, rows, inputs) }
+    })
+}
+
+#[inline(always)]
+fn dots<S: Simd, F: Factor, const ROWS: usize>(
+    s: S,
+    factor: [&[F]; RANK_TILE],
+    inputs: [&[f32]; ROWS],
+) -> [[f32; RANK_TILE]; ROWS] {
+    let (width, mut sums) = (inputs[0].len(), [[s.splat(0.0); RANK_TILE]; ROWS]);
+    let whole = width - width % S::LANES;
+    // Apart from the loop, the padding's call keeps no sum out of its register.
+    macro_rules! step {
+        ($at:expr, $read:ident) => {
+            let mut values = [s.splat(0.0); ROWS];
+            for row in 0..ROWS {
+                values[row] = s.$read(&inputs[row][..width][$at..]);
+            }
+            for rank in 0..RANK_TILE {
+                let weights = F::read(s, &factor[rank][..factor[0].len()][$at..]);
+                for row in 0..ROWS {
+                    sums[row][rank] = s.fma(values[row], weights, sums[row][rank]);
+                }
+            }
+        };
+    }
+    for at in (0..whole).step_by(S::LANES) {
+        step!(at, read);
+    }
+    if whole < width {
+        step!(whole, read_padded);
+    }
+    let mut totals = [[0.0; RANK_TILE]; ROWS];
+    for row in 0..ROWS {
+        for rank in 0..RANK_TILE {
+            totals[row][rank] = s.sum_lanes(sums[row][rank]);
+        }
+    }
+    totals
+}
+
+/// Adds each `shrunk` row times the `panels` to its `sums`, and scales those. A panel is given as its ranks and its first
+/// row of `factor`, and rows are given with their stride.
+pub(super) fn expand<S: Simd>(
+    s: S,
+    factor: &Tensor,
+    panels: impl Iterator<Item = (Range<usize>, usize)> + Clone,
+    scales: &[f32],
+    (shrunk, stride): (&[f32], usize),
+    (sums, sums_stride): (&mut [f32], usize),
+) {
+    assert_eq!(factor.columns(), S::LANES, "matmul: the LoRA was packed for another instruction set");
+    with_values!(s, factor, |values| {
+        let (rows, mut row) = (shrunk.len() / stride, 0);
+        while row < rows {
+            let count = if rows - row >= EXPANDED_ROWS { EXPANDED_ROWS } else { 1 };
+            for (index, (ranks, first)) in panels.clone().enumerate() {
+                let weights = &values[first * S::LANES..][..ranks.len() * S::LANES];
+                let from = (&shrunk[row * stride + ranks.start..], stride);
+                let to = (&mut sums[row * sums_stride + index * S::LANES..], sums_stride);
+                let scale = s.read(&scales[index * S::LANES..]);
+                match count {
+                    1 => add_panel::<S, _, 1>(s, weights, scale, from, to),
+                    _ => add_panel::<S, _, EXPANDED_ROWS>(s, weights, scale, from, to),
+                }
+            }
+            row += count;
+        }
+    })
+}
+
+#[inline(always)]
+fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
+    s: S,
+    weights: &[F],
+    scale: S::V,
+    (shrunk, stride): (&[f32], usize),
+    (to, to_stride): (&mut [f32], usize),
+) {
+    let ranks = weights.len() / S::LANES;
+    let (mut sums, mut rows) = ([s.splat(0.0); ROWS], [shrunk; ROWS]);
+    for row in 0..ROWS {
+        rows[row] = &shrunk[row * stride..][..ranks];
+    }
+    for (rank, weights) in (0..ranks).zip(weights.chunks_exact(S::LANES)) {
+        let weights = F::read(s, weights);
+        for row in 0..ROWS {
+            sums[row] = s.fma(s.splat(rows[row][rank]), weights, sums[row]);
+        }
+    }
+    for row in 0..ROWS {
+        let to = &mut to[row * to_stride..];
+        s.write(to, s.mul(s.add(s.read(to), sums[row]), scale));
+    }
+}
