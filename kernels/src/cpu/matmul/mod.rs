@@ -22,7 +22,7 @@ use self::dispatch::{Work, with_microkernel};
 pub(super) use self::grouped::{Group, Grouped};
 pub(super) use self::heads::multiply_heads;
 use self::kernel::Kernel;
-use self::task::{Matmul, Task, most_panels};
+use self::task::{Matmul, PASS_WORDS, Task, most_panels};
 use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
 use super::lora::{Adapted, Shrunk};
@@ -30,9 +30,6 @@ use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
 use super::simd::{Simd, vectorized};
 use super::thread_pool::share;
 use crate::Epilogue;
-
-/// Words of activations that a task keeps in the second-level cache at once. A deeper block takes several passes.
-const PASS_WORDS: usize = 96 * 1024;
 
 pub(super) fn multiply(
     context: &Context,

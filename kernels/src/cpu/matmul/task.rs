@@ -12,6 +12,8 @@ use crate::cpu::simd::{MAX_LANES, Simd};
 const TASK_SUMS: usize = 32 * 1024;
 /// Words of weights that a task reads at most. Smaller tasks even out the threads; longer streams read faster.
 const TASK_WORDS: usize = 256 * 1024;
+/// Words of activations that a task keeps in the second-level cache at once. A deeper block takes several passes.
+pub(super) const PASS_WORDS: usize = 96 * 1024;
 
 /// The most panels that a task of so many `rows` takes.
 pub(super) fn most_panels(shape: Shape, rows: usize) -> usize {

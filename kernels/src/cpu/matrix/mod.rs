@@ -18,7 +18,7 @@ use super::context::Context;
 use super::memory::{Buffer, Region, Scratch, Shared};
 use super::quantize;
 use super::simd::{Dots, vectorized, with_dots, with_simd};
-use crate::{Bits, Dtype, Fusion, NO_ROW, Result, Tensor, Values};
+use crate::{Bits, Dtype, Fusion, NO_ROW, Result, Tensor, Values, Weights};
 
 pub struct Matrix {
     pub(crate) words: Region<u32>,
@@ -164,6 +164,15 @@ impl Matrix {
             with_dots!(isa, |d| vectorized!(d.simd(), integers::fill_lane(d, bits, panel, lane, smoothed)))
         })?;
         Ok(Self { factors, ..matrix })
+    }
+
+    /// For weights of which at least one part was saved quantized.
+    pub(crate) fn packed(context: &Context, weights: Weights) -> Result<Self> {
+        let dims = Vec::from_iter(weights.parts.iter().map(|part| (part.rows(), part.columns())));
+        let shape = Shape::new(&dims, weights.fusion, context.isa.lanes(), Format::Packed { panel_len: 0 });
+        let (packed, words) = Packed::new(context, weights)?;
+        let panel_len = packed.parts.iter().map(|part| part.layout.panel_len()).sum::<usize>() / dims.len();
+        Ok(Self { words, shape: Shape { format: Format::Packed { panel_len }, ..shape }, factors: Vec::new(), packed })
     }
 
     /// Calls `fill` with each output's panel, its lane there, its weights, and scratch space to smooth them in.

@@ -3,7 +3,8 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use super::{Prefetch, Strip, UNPACKED_WORDS, group_stride, prefetch_turn, tile_width};
+use super::super::tile::Prefetch;
+use super::strip::{Strip, UNPACKED_WORDS, group_stride, prefetch_turn, tile_width};
 use crate::cpu::matrix::packed::STREAMS;
 use crate::cpu::matrix::packed::codes::{Levels, QUADS, STEP, with_levels};
 use crate::cpu::matrix::packed::layout::{GRAIN, SLICE};

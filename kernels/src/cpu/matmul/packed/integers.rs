@@ -2,8 +2,9 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
+use super::super::tile::Prefetch;
 use super::activations::{FIRST_OUTLIER, GROUP_SUMS, OUTLIER_WORDS, OUTLIERS, SCALES, WORDS};
-use super::{Prefetch, Strip, group_stride, prefetch_turn, tile_width};
+use super::strip::{Strip, group_stride, prefetch_turn, tile_width};
 use crate::cpu::matrix::packed::codes::{Coding, QUADS, STEP, load_quad};
 use crate::cpu::matrix::packed::layout::{GRAIN, GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Plane, Rounding, STREAMS};

@@ -7,19 +7,17 @@
 mod activations;
 mod floats;
 mod integers;
+mod strip;
 
-use super::PASS_WORDS;
+use self::strip::{Strip, UNPACKED_WORDS, group_stride};
 use super::kernel::{FOREIGN, Kernel, Place};
-use super::task::{Matmul, Task};
-use super::tile::Prefetch;
+use super::task::{Matmul, PASS_WORDS, Task};
 use crate::cpu::matrix::Shape;
-use crate::cpu::matrix::packed::layout::{GRAINS, Layout, SLICE, Slice};
+use crate::cpu::matrix::packed::layout::{GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Input, Packed, Part, STREAMS};
-use crate::cpu::memory::{CACHE_LINE, Scratch};
-use crate::cpu::simd::{Bytes, Isa, Simd, with_dots};
+use crate::cpu::memory::Scratch;
+use crate::cpu::simd::{Bytes, Isa, with_dots};
 
-/// The words of a tile's unpacked weights, which stay in the first-level cache.
-const UNPACKED_WORDS: usize = 4096;
 /// Each stream is prefetched a slice ahead, and at least this many words.
 const LEAST_AHEAD: usize = 512;
 
@@ -28,64 +26,6 @@ pub(super) struct PackedKernel<'a, S> {
     pub(super) s: S,
     pub(super) isa: Isa,
     pub(super) packed: &'a Packed,
-}
-
-/// One slice of [`STREAMS`] panels, and all of a task's rows.
-struct Strip<'a> {
-    layout: &'a Layout,
-    slice: Slice,
-    /// It starts with the first panel, and ends with the last one.
-    panels: &'a [f32],
-    /// Words between two of the panels.
-    stride: usize,
-    rows: usize,
-    activations: &'a [f32],
-    /// They start with the first panel's, and are added to.
-    sums: &'a mut [f32],
-    /// Values between the sums of two rows, and of two panels.
-    sums_strides: [usize; 2],
-    /// For each group and then each panel, a vector of scales and one of offsets.
-    scales: &'a mut [f32],
-    unpacked: &'a mut [f32],
-    /// The first panel's words to prefetch.
-    ahead: *const f32,
-}
-
-/// Values between the expanded scales of two groups.
-const fn group_stride<S: Simd>() -> usize {
-    2 * STREAMS * S::LANES
-}
-
-impl Strip<'_> {
-    fn expand_scales<S: Bytes>(&mut self, s: S, factor: f32) {
-        let Slice { header, codes, groups, .. } = self.slice;
-        for stream in 0..STREAMS {
-            let (header, to) =
-                (&self.panels[stream * self.stride..][header..codes], &mut self.scales[2 * stream * S::LANES..]);
-            self.layout.expand_header(s, header, groups, factor, to, group_stride::<S>());
-        }
-    }
-
-    /// Spreads the prefetching of a slice's worth of words over so many `turns`.
-    fn prefetch(&self, turns: usize) -> Prefetch {
-        let bytes = ((self.slice.end - self.slice.header) * size_of::<f32>()).div_ceil(turns);
-        let count = bytes.div_ceil(CACHE_LINE);
-        let stream_bytes = self.stride * size_of::<f32>();
-        Prefetch { start: self.ahead.cast(), stream_bytes, count, step_bytes: bytes.div_ceil(count) }
-    }
-}
-
-/// Takes one of the turns of [`Strip::prefetch`].
-#[inline(always)]
-fn prefetch_turn(ahead: &mut Prefetch) {
-    for _ in 0..ahead.count {
-        ahead.next::<STREAMS>();
-    }
-}
-
-/// The panels that a tile of so many rows multiplies at once. Sixteen registers hold the sums of only two.
-const fn tile_width<S: Simd>(rows: usize) -> usize {
-    if rows > 2 && S::TILE_VECTORS == 2 { STREAMS / 2 } else { STREAMS }
 }
 
 /// The words of a slice of a packed row.

@@ -11,16 +11,15 @@ use std::sync::{Arc, OnceLock};
 
 use self::codes::{Coding, Levels, QUADS, STEP, with_levels};
 use self::layout::{GRAIN, GRAINS, Grouping, Layout};
-use super::{Format, Matrix, Shape};
 use crate::cpu::context::Context;
-use crate::cpu::memory::Shared;
+use crate::cpu::memory::{Region, Shared};
 use crate::cpu::simd::{Bytes, Dots, Isa, MAX_LANES, vectorized, with_dots};
 use crate::{Codes, Dtype, Error, Fusion, PADDING, ReadBuffer, Result, Table, Values, WeightPart, Weights};
 
 /// The panels of a tile. A part's are padded to a multiple of it.
 pub(crate) const STREAMS: usize = 4;
 
-/// What a [`Format::Packed`] matrix has beside its words.
+/// What a matrix of such panels has beside its words.
 #[derive(Default)]
 pub(crate) struct Packed {
     pub(crate) parts: Vec<Part>,
@@ -131,11 +130,14 @@ fn floats_of(values: Values) -> Dtype {
     }
 }
 
-impl Matrix {
-    /// For weights of which at least one part was saved quantized.
-    pub(crate) fn packed(context: &Context, Weights { mut parts, fusion, format, .. }: Weights) -> Result<Self> {
+impl Packed {
+    /// Packs the weights, and gives the matrix's words too.
+    pub(super) fn new(
+        context: &Context,
+        Weights { mut parts, fusion, format, .. }: Weights,
+    ) -> Result<(Self, Region<u32>)> {
         let (isa, lanes, exact) = (context.isa, context.isa.lanes(), format.dtype() == Dtype::F32);
-        let (mut packed, mut len) = (Packed::default(), 0);
+        let (mut packed, mut len) = (Self::default(), 0);
 
         for (index, part) in parts.iter_mut().enumerate() {
             if let (WeightPart::Floats(tensor), false) = (&mut *part, exact) {
@@ -160,14 +162,36 @@ impl Matrix {
             len += vectors.len() * layout.panel_len();
             packed.parts.push(Part { layout, input, start, outputs, vectors, place, planes });
         }
-        let dims = Vec::from_iter(parts.iter().map(|part| (part.rows(), part.columns())));
-        let panel_len = packed.parts.iter().map(|part| part.layout.panel_len()).sum::<usize>() / parts.len();
-        let shape = Shape::new(&dims, fusion, lanes, Format::Packed { panel_len });
         let mut words = context.weights.borrow_mut().take(len)?;
         for (part, source) in packed.parts.iter().zip(&parts) {
             part.fill(context, source, &mut words[part.start..])?;
         }
-        Ok(Self { words, shape, factors: Vec::new(), packed })
+        Ok((packed, words))
+    }
+
+    /// Dequantizes the weights of one output of a stacked matrix.
+    pub(super) fn read_row<S: Bytes>(&self, s: S, words: &[u32], output: usize, to: &mut [f32]) {
+        let words: &[f32] = bytemuck::cast_slice(words);
+        let part = self.parts.iter().find(|part| part.outputs.contains(&output)).expect("each output has a part");
+        let (layout, map, lanes) = (&part.layout, self.inputs[part.input].map.as_deref(), S::LANES);
+        let panel = &words[part.start + (output / lanes - part.vectors.start) * layout.panel_len()..];
+        let (mut scales, mut weights) = ([0.0; 2 * GRAINS * MAX_LANES], [0.0; STEP * MAX_LANES]);
+        to.fill(0.0);
+        for index in 0..layout.grouping.slices() {
+            let (slice, columns) = (layout.slice(index), layout.grouping.columns_of(index));
+            layout.expand_header(s, &panel[slice.header..slice.codes], slice.groups, 1.0, &mut scales, 2 * lanes);
+            for (step, codes) in panel[slice.codes..slice.end].chunks(layout.coding.bits() * lanes).enumerate() {
+                layout.dequantize(s, codes, step, (&scales, 2 * lanes), &mut weights);
+                for (column, weights) in
+                    (columns.start + step * STEP..columns.end).zip(weights.chunks(lanes).take(STEP))
+                {
+                    match map.map_or(column as u32, |map| map[column]) {
+                        PADDING => {}
+                        input => to[input as usize] = weights[output % lanes],
+                    }
+                }
+            }
+        }
     }
 }
 
@@ -209,33 +233,6 @@ impl Part {
             }
         });
         failure.into_inner().map_or(Ok(()), |error| Err(Error::Read(error)))
-    }
-}
-
-impl Packed {
-    /// Dequantizes the weights of one output of a stacked matrix.
-    pub(super) fn read_row<S: Bytes>(&self, s: S, words: &[u32], output: usize, to: &mut [f32]) {
-        let words: &[f32] = bytemuck::cast_slice(words);
-        let part = self.parts.iter().find(|part| part.outputs.contains(&output)).expect("each output has a part");
-        let (layout, map, lanes) = (&part.layout, self.inputs[part.input].map.as_deref(), S::LANES);
-        let panel = &words[part.start + (output / lanes - part.vectors.start) * layout.panel_len()..];
-        let (mut scales, mut weights) = ([0.0; 2 * GRAINS * MAX_LANES], [0.0; STEP * MAX_LANES]);
-        to.fill(0.0);
-        for index in 0..layout.grouping.slices() {
-            let (slice, columns) = (layout.slice(index), layout.grouping.columns_of(index));
-            layout.expand_header(s, &panel[slice.header..slice.codes], slice.groups, 1.0, &mut scales, 2 * lanes);
-            for (step, codes) in panel[slice.codes..slice.end].chunks(layout.coding.bits() * lanes).enumerate() {
-                layout.dequantize(s, codes, step, (&scales, 2 * lanes), &mut weights);
-                for (column, weights) in
-                    (columns.start + step * STEP..columns.end).zip(weights.chunks(lanes).take(STEP))
-                {
-                    match map.map_or(column as u32, |map| map[column]) {
-                        PADDING => {}
-                        input => to[input as usize] = weights[output % lanes],
-                    }
-                }
-            }
-        }
     }
 }
 
