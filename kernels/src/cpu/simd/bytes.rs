@@ -1,8 +1,13 @@
 //! The primitives that unpack weights which were saved quantized.
 
-use super::{Dots, Portable, Simd, widen_f16};
+use super::isa::{Isa, with_dots};
+use super::portable::{Portable, widen_f16};
+use super::traits::{Dots, Simd};
 
 pub(crate) trait Bytes: Simd {
+    /// Whether it multiplies bytes faster than floats.
+    const MULTIPLIES_BYTES: bool = true;
+
     /// Extends a signed byte to each lane's 32 bits.
     ///
     /// # Safety
@@ -26,7 +31,33 @@ pub(crate) trait Bytes: Simd {
     fn dot_signed(self, sums: Self::V, weights: Self::V, activations: Self::V) -> Self::V;
 }
 
+impl Isa {
+    pub(crate) fn multiplies_bytes(self) -> bool {
+        fn of<D: Dots<S: Bytes>>(_: D) -> bool {
+            D::S::MULTIPLIES_BYTES
+        }
+        with_dots!(self, |d| of(d))
+    }
+
+    pub(crate) fn sums_halves(self) -> bool {
+        fn of<D: Dots>(_: D) -> bool {
+            D::SUMS_HALVES
+        }
+        with_dots!(self, |d| of(d))
+    }
+
+    /// Whether its dot product takes weights of all eight bits as unsigned.
+    pub(crate) fn takes_unsigned(self) -> bool {
+        fn of<D: Dots>(_: D) -> bool {
+            D::WEIGHT_OFFSET != 0.0 && !D::SUMS_HALVES
+        }
+        with_dots!(self, |d| of(d))
+    }
+}
+
 impl Bytes for Portable {
+    const MULTIPLIES_BYTES: bool = false;
+
     #[inline(always)]
     unsafe fn load_bytes(self, from: *const u8) -> [f32; 4] {
         // SAFETY: the caller promises four bytes.

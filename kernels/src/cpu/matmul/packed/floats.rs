@@ -3,8 +3,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use super::super::tile::Prefetch;
-use super::strip::{Strip, UNPACKED_WORDS, group_stride, prefetch_turn, tile_width};
+use super::strip::{Prefetch, Strip, UNPACKED_WORDS, group_stride, tile_heights, tile_width};
 use crate::cpu::matrix::packed::STREAMS;
 use crate::cpu::matrix::packed::codes::{Levels, QUADS, STEP, with_levels};
 use crate::cpu::matrix::packed::layout::{GRAIN, SLICE};
@@ -16,20 +15,20 @@ const TILE_ROWS: usize = 6;
 
 /// Adds the strip's products to its sums.
 pub(super) fn add<S: Bytes>(s: S, mut strip: Strip) {
-    strip.expand_scales(s, 1.0);
     let (layout, slice, rows, lanes) = (strip.layout, strip.slice, strip.rows, S::LANES);
+    let heights = tile_heights(rows, TILE_ROWS);
+    let mut ahead = strip.prefetch(1, heights.len() + usize::from(rows > 1));
+    strip.expand_scales(s, 1.0, &mut ahead);
     if rows == 1 {
-        return with_levels!(layout.coding, |levels| vectorized!(s, add_row(s, levels, &mut strip)));
+        return with_levels!(layout.coding, |levels| vectorized!(s, add_row(s, levels, &mut strip, ahead)));
     }
     // A slice of floats is too large for the first-level cache, so it goes a few steps at a time.
-    let (tiles, stream_words) = (rows.div_ceil(TILE_ROWS), UNPACKED_WORDS / STREAMS);
-    let (mut ahead, most_steps) =
-        (strip.prefetch((tiles + 1) * slice.steps * STEP / GRAIN), stream_words / (STEP * lanes));
+    let (stream_words, most_steps) = (UNPACKED_WORDS / STREAMS, UNPACKED_WORDS / (STREAMS * STEP * lanes));
     for steps in (0..slice.steps).step_by(most_steps).map(|first| first..slice.steps.min(first + most_steps)) {
         for (index, step) in steps.clone().enumerate() {
             for stream in 0..STREAMS {
                 if stream % 2 == 0 {
-                    prefetch_turn(&mut ahead);
+                    ahead.turn();
                 }
                 let codes = &strip.panels[stream * strip.stride + slice.codes + step * layout.coding.bits() * lanes..];
                 let to = &mut strip.unpacked[stream * stream_words + index * STEP * lanes..];
@@ -44,11 +43,11 @@ pub(super) fn add<S: Bytes>(s: S, mut strip: Strip) {
             sums_strides: strip.sums_strides,
             ahead,
         };
-        for index in 0..tiles {
+        for rows in heights.clone() {
             // SAFETY: the tiles add up to the strip's rows, which its slices were cut to hold, and these steps of every
             // stream were dequantized above.
             unsafe {
-                match (rows + index) / tiles {
+                match rows {
                     2 => vectorized!(s, tile.add::<S, 2>(s)),
                     3 => vectorized!(s, tile.add::<S, 3>(s)),
                     4 => vectorized!(s, tile.add::<S, 4>(s)),
@@ -63,14 +62,14 @@ pub(super) fn add<S: Bytes>(s: S, mut strip: Strip) {
 }
 
 #[inline(always)]
-fn add_row<S: Bytes>(s: S, levels: impl Levels, strip: &mut Strip) {
+fn add_row<S: Bytes>(s: S, levels: impl Levels, strip: &mut Strip, mut ahead: Prefetch) {
     let (grains, step_words) = (strip.slice.steps * STEP / GRAIN, strip.layout.coding.bits() * S::LANES);
-    let (mut ahead, mut sums, stride) = (strip.prefetch(grains), [s.splat(0.0); STREAMS], strip.stride);
+    let (mut sums, stride) = ([s.splat(0.0); STREAMS], strip.stride);
     for stream in 0..STREAMS {
         sums[stream] = s.read(&strip.sums[stream * strip.sums_strides[1]..]);
     }
     for (grain, activations) in strip.activations.chunks_exact(GRAIN).take(grains).enumerate() {
-        prefetch_turn(&mut ahead);
+        ahead.turn();
         let group = usize::from(strip.layout.grouping.group_of[grain]);
         let scales = &strip.scales[group * group_stride::<S>()..][..group_stride::<S>()];
         let codes = strip.panels[strip.slice.codes + grain / 2 * step_words..].as_ptr();
@@ -119,7 +118,9 @@ impl Tile {
                     }
                 }
                 for grain in 0..self.grains {
-                    prefetch_turn(&mut ahead);
+                    if first == 0 {
+                        ahead.turn();
+                    }
                     for row in ROWS..2 * ROWS {
                         prefetch_near(self.activations.wrapping_add(row * WORDS + grain * GRAIN).cast());
                     }
@@ -144,9 +145,8 @@ impl Tile {
                     }
                 }
             }
-            ahead.count = 0;
         }
-        self.ahead.start = ahead.start;
+        self.ahead = ahead;
         self.activations = self.activations.wrapping_add(ROWS * WORDS);
         self.sums = self.sums.wrapping_add(ROWS * row_stride);
     }

@@ -2,15 +2,21 @@
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
-use super::super::tile::Prefetch;
-use super::activations::{FIRST_OUTLIER, GROUP_SUMS, OUTLIER_WORDS, OUTLIERS, SCALES, WORDS};
-use super::strip::{Strip, group_stride, prefetch_turn, tile_width};
+use super::super::kernel::FOREIGN;
+use super::activations::{FIRST_OUTLIER, GROUP_SUMS, OUTLIER_WORDS, OUTLIERS, SCALES, STARTS, WORDS};
+use super::strip::{Prefetch, Strip, group_stride, has_few_registers, tile_heights, tile_width};
 use crate::cpu::matrix::packed::codes::{Coding, QUADS, STEP, load_quad};
 use crate::cpu::matrix::packed::layout::{GRAIN, GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Plane, Rounding, STREAMS};
-use crate::cpu::simd::{Bytes, Dots, Simd, Vector, prefetch_near, vectorized};
+use crate::cpu::simd::{Bytes, Dots, Simd, Vector, prefetch_near};
 
-pub(super) const TILE_ROWS: usize = 4;
+/// The rows of a tile that keeps the bytes which it unpacks, for the tiles after it.
+const FIRST_ROWS: usize = 2;
+
+/// The rows of any later tile. With 32 registers, its integer sums and its float sums all have one.
+pub(super) const fn tile_rows<S: Simd>() -> usize {
+    if has_few_registers::<S>() { 4 } else { 3 }
+}
 
 /// Unpacks codes to the bytes that a dot product takes.
 trait Quads: Copy {
@@ -49,12 +55,15 @@ impl Quads for [u8; 16] {
 struct Tile {
     steps: usize,
     by_grain: bool,
+    by_slice: bool,
     /// The number of groups whose offsets are added.
     offsets: usize,
     group_of: [u8; GRAINS],
     codes: *const f32,
     /// Words between the streams' codes.
     stride: usize,
+    /// Room for a slice of each stream as bytes.
+    unpacked: *mut f32,
     scales: *const f32,
     activations: *const f32,
     sums: *mut f32,
@@ -64,55 +73,53 @@ struct Tile {
 
 /// Adds the strip's products to its sums.
 pub(super) fn add<D: Dots<S: Bytes>>(d: D, rounding: Rounding, planes: &[Plane], mut strip: Strip) {
+    if const { !D::S::MULTIPLIES_BYTES } {
+        unreachable!("{FOREIGN}");
+    }
     let (coding, rows, steps) = (strip.layout.coding, strip.rows, strip.slice.steps);
-    let (tiles, unpacks) = (rows.div_ceil(TILE_ROWS), rows > 1 && coding.bits() < 8);
-    let mut ahead = strip.prefetch(planes.len() * (tiles + usize::from(unpacks)) * steps * STEP / GRAIN);
+    let first_rows = if coding.bits() < 8 { rows.min(FIRST_ROWS) } else { 0 };
+    let heights = tile_heights(rows - first_rows, tile_rows::<D::S>());
+    let mut ahead = strip.prefetch(planes.len(), first_rows.min(1) + heights.len());
     for (index, plane) in planes.iter().enumerate() {
-        strip.expand_scales(d.simd(), plane.factor);
+        strip.expand_scales(d.simd(), plane.factor, &mut ahead);
         let mut tile = Tile {
             steps,
             by_grain: rounding.by_grain,
+            by_slice: rounding.by_slice,
             offsets: if index == 0 && strip.layout.has_offsets() { strip.slice.groups } else { 0 },
             group_of: strip.layout.grouping.group_of,
             codes: strip.panels[strip.slice.codes..].as_ptr(),
             stride: strip.stride,
+            unpacked: strip.unpacked[..STREAMS * unpacked_stride::<D::S>()].as_mut_ptr(),
             scales: strip.scales.as_ptr(),
             activations: strip.activations.as_ptr(),
             sums: strip.sums.as_mut_ptr(),
             sums_strides: strip.sums_strides,
             ahead,
         };
-        macro_rules! narrow {
-            ($quads:expr) => {
-                if unpacks {
-                    tile.unpack(d.simd(), $quads, strip.unpacked)
-                } else {
-                    tile.add::<D, _, 1, false>(d, $quads)
-                }
-            };
-        }
         // SAFETY: the strip's slices were cut to hold its rows and streams, and the codes are read as they were packed.
+        // Wherever tiles follow the first, it had `FIRST_ROWS` rows and so unpacked every step.
         unsafe {
             match coding {
-                Coding::Unsigned(2) => narrow!(Plain::<2>),
-                Coding::Unsigned(3) => narrow!(Plain::<3>),
-                Coding::Unsigned(4) => narrow!(Plain::<4>),
-                Coding::Unsigned(5) => narrow!(Plain::<5>),
-                Coding::Unsigned(6) => narrow!(Plain::<6>),
-                Coding::Table(_) if const { D::SUMS_HALVES } && rounding.full && !unpacks => {
-                    tile.add::<D, _, 1, true>(d, plane.bytes)
+                Coding::Unsigned(2) => tile.add_few::<D, _, false>(d, Plain::<2>, first_rows),
+                Coding::Unsigned(3) => tile.add_few::<D, _, false>(d, Plain::<3>, first_rows),
+                Coding::Unsigned(4) => tile.add_few::<D, _, false>(d, Plain::<4>, first_rows),
+                Coding::Unsigned(5) => tile.add_few::<D, _, false>(d, Plain::<5>, first_rows),
+                Coding::Unsigned(6) => tile.add_few::<D, _, false>(d, Plain::<6>, first_rows),
+                Coding::Table(_) if const { D::SUMS_HALVES } && rounding.full => {
+                    tile.add_few::<D, _, true>(d, plane.bytes, first_rows)
                 }
-                Coding::Table(_) => narrow!(plane.bytes),
+                Coding::Table(_) => tile.add_few::<D, _, false>(d, plane.bytes, first_rows),
                 _ => {}
             }
-            if unpacks || coding.bits() == 8 {
-                for index in 0..tiles {
-                    let rows = (rows + index) / tiles;
-                    if const { D::SUMS_HALVES } && rounding.full {
-                        tile.add_bytes::<D, true>(d, rows)
-                    } else {
-                        tile.add_bytes::<D, false>(d, rows)
-                    }
+            if first_rows > 0 {
+                (tile.codes, tile.stride) = (tile.unpacked, unpacked_stride::<D::S>());
+            }
+            for rows in heights.clone() {
+                if const { D::SUMS_HALVES } && rounding.full {
+                    tile.add_bytes::<D, true>(d, rows)
+                } else {
+                    tile.add_bytes::<D, false>(d, rows)
                 }
             }
         }
@@ -120,36 +127,23 @@ pub(super) fn add<D: Dots<S: Bytes>>(d: D, rounding: Rounding, planes: &[Plane],
     }
 }
 
+/// Words between the streams' unpacked bytes.
+const fn unpacked_stride<S: Simd>() -> usize {
+    SLICE / 4 * S::LANES
+}
+
 impl Tile {
-    /// Unpacks its codes to bytes in `to`, and takes those as its codes.
-    ///
     /// # Safety
-    /// The codes are readable for its steps of each stream.
-    unsafe fn unpack<S: Bytes, Q: Quads>(&mut self, s: S, quads: Q, to: &mut [f32]) {
-        let (stride, to) = (SLICE / 4 * S::LANES, to[..STREAMS * SLICE / 4 * S::LANES].as_mut_ptr());
-        vectorized!(s, {
-            let Self { steps, codes, stride: codes_stride, mut ahead, .. } = *self;
-            for step in 0..steps {
-                for stream in 0..STREAMS {
-                    if stream % 2 == 0 {
-                        prefetch_turn(&mut ahead);
-                    }
-                    // SAFETY: the caller vouches for the codes, and `to` was cut to hold a slice of each stream.
-                    unsafe {
-                        let (from, mut bytes) =
-                            (codes.add(stream * codes_stride + step * Q::BITS * S::LANES), [s.splat(0.0); QUADS]);
-                        for quad in 0..QUADS {
-                            bytes[quad] = quads.load(s, from, quad);
-                        }
-                        for quad in 0..QUADS {
-                            s.store(to.add(stream * stride + (step * QUADS + quad) * S::LANES), bytes[quad]);
-                        }
-                    }
-                }
+    /// As [`Tile::add`], for so many `rows`.
+    unsafe fn add_few<D: Dots<S: Bytes>, Q: Quads, const SIGNED: bool>(&mut self, d: D, quads: Q, rows: usize) {
+        // SAFETY: the constant equals the number that the caller vouches for.
+        unsafe {
+            match rows {
+                1 => self.add::<D, Q, 1, SIGNED>(d, quads),
+                FIRST_ROWS => self.add::<D, Q, FIRST_ROWS, SIGNED>(d, quads),
+                rows => unreachable!("no tile has {rows} rows"),
             }
-            self.ahead = ahead;
-        });
-        (self.codes, self.stride) = (to, stride);
+        }
     }
 
     /// # Safety
@@ -158,11 +152,9 @@ impl Tile {
         // SAFETY: the constant equals the number that the caller vouches for.
         unsafe {
             match rows {
-                1 => self.add::<D, _, 1, SIGNED>(d, Plain::<8>),
-                2 => self.add::<D, _, 2, SIGNED>(d, Plain::<8>),
                 3 => self.add::<D, _, 3, SIGNED>(d, Plain::<8>),
-                TILE_ROWS => self.add::<D, _, TILE_ROWS, SIGNED>(d, Plain::<8>),
-                rows => unreachable!("no tile has {rows} rows"),
+                4 if const { tile_rows::<D::S>() == 4 } => self.add::<D, _, 4, SIGNED>(d, Plain::<8>),
+                rows => self.add_few::<D, _, SIGNED>(d, Plain::<8>, rows),
             }
         }
     }
@@ -198,49 +190,60 @@ impl Tile {
         first: usize,
     ) {
         let (s, lanes, width) = (d.simd(), D::S::LANES, tile_width::<D::S>(ROWS));
-        let Self { steps, by_grain, stride, activations, mut ahead, .. } = *self;
+        let Self { steps, by_grain, by_slice, stride, unpacked, activations, mut ahead, .. } = *self;
         let (codes, scales) = (self.codes.wrapping_add(first * stride), self.scales.wrapping_add(2 * first * lanes));
         let (zero, group_of) = (s.splat(0.0), &self.group_of);
         let scales_of =
             |grain: usize| scales.wrapping_add(usize::from(group_of[grain % GRAINS]) * group_stride::<D::S>());
         let mut sums = [[zero; STREAMS]; ROWS];
-        if first > 0 {
-            ahead.count = 0;
+        if ROWS > 1 {
+            for row in 0..ROWS {
+                for stream in first..first + width {
+                    prefetch_near(
+                        self.sums.wrapping_add(row * self.sums_strides[0] + stream * self.sums_strides[1]).cast(),
+                    );
+                }
+            }
         }
         // SAFETY: every offset stays within the rows, streams and steps that the caller vouches for. An outlier's column
         // is one of those steps'.
         unsafe {
-            for group in 0..self.offsets {
-                for row in 0..ROWS {
-                    let sum = s.splat(*activations.add(row * WORDS + GROUP_SUMS + group));
-                    for stream in 0..width {
-                        let offset = s.load(scales.add(group * group_stride::<D::S>() + (2 * stream + 1) * lanes));
-                        sums[row][stream] = s.fma(sum, offset, sums[row][stream]);
-                    }
-                }
-            }
-            // The registers are needed for the integer sums. Without `black_box`, the compiler would spill some of those.
-            let sums = if ROWS > 2 || width * ROWS > 4 { std::hint::black_box(&mut sums) } else { &mut sums };
+            // Few registers are all needed for the integer sums. Without `black_box`, the compiler would spill some of those.
+            let sums =
+                if has_few_registers::<D::S>() && ROWS > 1 { std::hint::black_box(&mut sums) } else { &mut sums };
             for step in 0..steps {
                 let (codes, mut integers) = (codes.add(step * Q::BITS * lanes), [[zero; STREAMS]; ROWS]);
+                let (mut grain, mut run) = (2 * step, if by_grain { 2 * step } else { step });
                 macro_rules! start {
-                    ($grain:expr) => {
+                    () => {
                         for row in 0..ROWS {
-                            integers[row] = [s.splat(*activations.add(row * WORDS + SCALES + 2 * $grain + 1)); STREAMS];
+                            integers[row] = [s.splat(*activations.add(row * WORDS + STARTS + run)); STREAMS];
                         }
                     };
                 }
                 macro_rules! finish {
-                    ($grain:expr) => {
+                    () => {
                         let mut own = [zero; STREAMS];
                         for stream in 0..width {
-                            own[stream] = s.load(scales_of($grain).add(2 * stream * lanes));
+                            own[stream] = s.load(scales_of(grain).add(2 * stream * lanes));
                         }
-                        for row in 0..ROWS {
-                            let scale = s.splat(*activations.add(row * WORDS + SCALES + 2 * $grain));
-                            for stream in 0..width {
-                                let total = s.mul(total::<D, SIGNED>(d, integers[row][stream]), own[stream]);
-                                sums[row][stream] = s.fma(total, scale, sums[row][stream]);
+                        if by_slice {
+                            for row in 0..ROWS {
+                                for stream in 0..width {
+                                    sums[row][stream] = s.fma_in_place(
+                                        total::<D, SIGNED>(d, integers[row][stream]),
+                                        own[stream],
+                                        sums[row][stream],
+                                    );
+                                }
+                            }
+                        } else {
+                            for row in 0..ROWS {
+                                let scale = s.splat(*activations.add(row * WORDS + SCALES + run));
+                                for stream in 0..width {
+                                    let total = s.mul(total::<D, SIGNED>(d, integers[row][stream]), own[stream]);
+                                    sums[row][stream] = s.fma_in_place(total, scale, sums[row][stream]);
+                                }
                             }
                         }
                     };
@@ -248,11 +251,15 @@ impl Tile {
                 // The loop is too long for the compiler to unroll by itself.
                 macro_rules! for_quads {
                     ($($quad:literal)*) => {
-                        prefetch_turn(&mut ahead);
+                        if first == 0 { ahead.turn(); }
                         $(
                             let mut bytes = [zero; STREAMS];
                             for stream in 0..width {
                                 bytes[stream] = quads.load(s, codes.add(stream * stride), $quad);
+                                if ROWS == FIRST_ROWS && Q::BITS < 8 {
+                                    let at = stream * unpacked_stride::<D::S>() + (step * QUADS + $quad) * lanes;
+                                    s.store(unpacked.add(at), bytes[stream]);
+                                }
                             }
                             for row in 0..ROWS {
                                 let four = s.splat(*activations.add(row * WORDS + step * QUADS + $quad));
@@ -263,29 +270,38 @@ impl Tile {
                         )*
                     };
                 }
-                if ROWS == TILE_ROWS {
-                    // The next tile's activations, and this one's sums.
+                if ROWS > 1 {
+                    // These are the next tile's activations.
                     for line in 0..ROWS {
                         prefetch_near(activations.wrapping_add(ROWS * WORDS + (step * ROWS + line) * 16).cast());
                     }
-                    for stream in 2 * (step % 2)..2 * (step % 2) + 2 {
-                        prefetch_near(
-                            self.sums
-                                .wrapping_add(step / 2 * self.sums_strides[0] + stream * self.sums_strides[1])
-                                .cast(),
-                        );
-                    }
                 }
-                let mut grain = 2 * step;
-                start!(grain);
+                start!();
                 for_quads!(0 1 2 3);
                 if by_grain {
-                    finish!(grain);
-                    grain += 1;
-                    start!(grain);
+                    finish!();
+                    (grain, run) = (grain + 1, run + 1);
+                    start!();
                 }
                 for_quads!(4 5 6 7);
-                finish!(grain);
+                finish!();
+            }
+            let mut sums = *sums;
+            if by_slice {
+                for row in 0..ROWS {
+                    for stream in 0..width {
+                        sums[row][stream] = s.mul(sums[row][stream], s.splat(*activations.add(row * WORDS + SCALES)));
+                    }
+                }
+            }
+            for group in 0..self.offsets {
+                for row in 0..ROWS {
+                    let sum = s.splat(*activations.add(row * WORDS + GROUP_SUMS + group));
+                    for stream in 0..width {
+                        let offset = s.load(scales.add(group * group_stride::<D::S>() + (2 * stream + 1) * lanes));
+                        sums[row][stream] = s.fma(sum, offset, sums[row][stream]);
+                    }
+                }
             }
             for row in 0..ROWS {
                 let mut own = sums[row];
@@ -307,7 +323,7 @@ impl Tile {
                 }
             }
         }
-        self.ahead.start = ahead.start;
+        self.ahead = ahead;
     }
 }
 

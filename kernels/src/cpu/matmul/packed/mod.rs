@@ -15,11 +15,11 @@ use super::task::{Matmul, PASS_WORDS, Task};
 use crate::cpu::matrix::Shape;
 use crate::cpu::matrix::packed::layout::{GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Input, Packed, Part, STREAMS};
-use crate::cpu::memory::Scratch;
-use crate::cpu::simd::{Bytes, Isa, with_dots};
+use crate::cpu::memory::{CACHE_LINE, Scratch};
+use crate::cpu::simd::{Bytes, Isa, prefetch_far, with_dots};
 
-/// Each stream is prefetched a slice ahead, and at least this many words.
-const LEAST_AHEAD: usize = 512;
+/// Each stream is prefetched this many words beyond the next slice, so that a slice's end has come before it is read.
+const AHEAD: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) struct PackedKernel<'a, S> {
@@ -34,12 +34,12 @@ fn slice_words(input: &Input) -> usize {
 }
 
 fn row_words(inputs: &[Input]) -> usize {
-    inputs.iter().map(|input| input.grouping.slices() * slice_words(input)).sum()
+    inputs.iter().map(|input| input.grouping.slices * slice_words(input)).sum()
 }
 
 impl<S: Bytes> Kernel for PackedKernel<'_, S> {
     type S = S;
-    const TILE_ROWS: usize = integers::TILE_ROWS;
+    const TILE_ROWS: usize = integers::tile_rows::<S>();
     const PACKING: usize = 4;
 
     fn vectors(self) -> S {
@@ -63,20 +63,20 @@ impl<S: Bytes> Kernel for PackedKernel<'_, S> {
     }
 
     unsafe fn pack_row(self, row: &[f32], _: &mut Scratch, mut place: Place) {
+        let (mut values, sums_halves) = ([0.0; SLICE], self.isa.sums_halves());
         for input in &self.packed.inputs {
             let (grouping, words) = (&input.grouping, slice_words(input));
-            for slice in 0..grouping.slices() {
+            for slice in 0..grouping.slices {
                 // SAFETY: each slice of each input has a place of its own, and the row is the caller's.
                 let (to, columns) = (unsafe { place.of(slice, words) }, grouping.columns_of(slice));
-                let Some(rounding) = input.rounding else {
+                if input.rounding.is_none() {
                     activations::gather(row, input, columns, &mut to[..SLICE]);
                     continue;
-                };
-                let mut values = [0.0; SLICE];
+                }
                 activations::gather(row, input, columns.clone(), &mut values);
-                with_dots!(self.isa, |d| activations::quantize(d, rounding, grouping, &mut values, columns.len(), to));
+                activations::quantize(self.s, input, sums_halves, &mut values, columns.len(), to);
             }
-            place.start += grouping.slices() * words * place.rows;
+            place.start += grouping.slices * words * place.rows;
         }
     }
 
@@ -96,12 +96,17 @@ impl<S: Bytes> PackedKernel<'_, S> {
             return;
         }
         // Tiles go down all the streams at once.
-        let (stream_len, slices, words) = (vectors.len() / STREAMS, layout.grouping.slices(), slice_words(input));
+        let (stream_len, slices, words) = (vectors.len() / STREAMS, layout.grouping.slices, slice_words(input));
         let weights = &matmul.words[part.start + (vectors.start - part.vectors.start) * panel_len..];
         let activations = &task.activations[rows * row_words(&self.packed.inputs[..part.input])..];
         let sums_strides = [task.sums_stride, stream_len * per_vector * S::LANES];
         let (scales, unpacked) = spare.split_at_mut(GRAINS * group_stride::<S>());
         let pass_len = slices.div_ceil((rows * slices * words).div_ceil(PASS_WORDS));
+        for line in (0..layout.slice(0).end + AHEAD).step_by(CACHE_LINE / size_of::<f32>()) {
+            for stream in 0..STREAMS {
+                prefetch_far(weights.as_ptr().wrapping_add(stream * stream_len * panel_len + line).cast());
+            }
+        }
 
         for pass in (0..slices).step_by(pass_len).map(|start| start..slices.min(start + pass_len)) {
             for panel in 0..stream_len {
@@ -111,11 +116,10 @@ impl<S: Bytes> PackedKernel<'_, S> {
                     &mut sums[first_sum..][..(rows - 1) * sums_strides[0] + (STREAMS - 1) * sums_strides[1] + S::LANES];
                 for index in pass.clone() {
                     let slice = layout.slice(index);
-                    let ahead = match index + 1 < pass.end {
-                        _ if pass.len() == slices => slice.header + layout.slice(0).end.max(LEAST_AHEAD),
-                        true => slice.end,
-                        false => panel_len + layout.slice(pass.start).header,
-                    };
+                    let mut ahead = slice.header + layout.slice(0).end + AHEAD;
+                    if pass.len() < slices && ahead >= layout.slice(pass.end - 1).end {
+                        ahead += panel_len + layout.slice(pass.start).header - layout.slice(pass.end - 1).end;
+                    }
                     let strip = Strip {
                         layout,
                         slice,

@@ -1,10 +1,10 @@
 //! The operands of the innermost loops, which those for integers and for floats share.
 
-use super::super::tile::Prefetch;
 use crate::cpu::matrix::packed::STREAMS;
-use crate::cpu::matrix::packed::layout::{Layout, Slice};
+use crate::cpu::matrix::packed::codes::STEP;
+use crate::cpu::matrix::packed::layout::{GRAIN, Layout, Slice};
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{Bytes, Simd};
+use crate::cpu::simd::{Bytes, Simd, prefetch_far, vectorized};
 
 /// The words of a tile's unpacked weights, which stay in the first-level cache.
 pub(super) const UNPACKED_WORDS: usize = 4096;
@@ -36,33 +36,68 @@ pub(super) const fn group_stride<S: Simd>() -> usize {
 }
 
 impl Strip<'_> {
-    pub(super) fn expand_scales<S: Bytes>(&mut self, s: S, factor: f32) {
+    /// Takes a turn of prefetching for each stream.
+    pub(super) fn expand_scales<S: Bytes>(&mut self, s: S, factor: f32, ahead: &mut Prefetch) {
         let Slice { header, codes, groups, .. } = self.slice;
-        for stream in 0..STREAMS {
-            let (header, to) =
-                (&self.panels[stream * self.stride..][header..codes], &mut self.scales[2 * stream * S::LANES..]);
-            self.layout.expand_header(s, header, groups, factor, to, group_stride::<S>());
-        }
+        vectorized!(s, {
+            for stream in 0..STREAMS {
+                ahead.turn();
+                let header = &self.panels[stream * self.stride..][header..codes];
+                let to = &mut self.scales[2 * stream * S::LANES..];
+                self.layout.expand_header(s, header, groups, factor, to, group_stride::<S>());
+            }
+        })
     }
 
-    /// Spreads the prefetching of a slice's worth of words over so many `turns`.
-    pub(super) fn prefetch(&self, turns: usize) -> Prefetch {
-        let bytes = ((self.slice.end - self.slice.header) * size_of::<f32>()).div_ceil(turns);
-        let count = bytes.div_ceil(CACHE_LINE);
-        let stream_bytes = self.stride * size_of::<f32>();
-        Prefetch { start: self.ahead.cast(), stream_bytes, count, step_bytes: bytes.div_ceil(count) }
+    /// Spreads the prefetching of a slice's worth of words over some `passes`. Each expands the scales, and then goes
+    /// through the grains so many `times`.
+    pub(super) fn prefetch(&self, passes: usize, times: usize) -> Prefetch {
+        let turns = passes * (STREAMS + times * self.slice.steps * STEP / GRAIN);
+        // A turn is a few bytes where rows are many, so it counts fractions of a byte.
+        let turn = ((self.slice.end - self.slice.header) * size_of::<f32>() * FRACTIONS).div_ceil(turns) as isize;
+        Prefetch { next: self.ahead.cast(), stream_bytes: self.stride * size_of::<f32>(), owed: 0, turn }
     }
 }
 
-/// Takes one of the turns of [`Strip::prefetch`].
-#[inline(always)]
-pub(super) fn prefetch_turn(ahead: &mut Prefetch) {
-    for _ in 0..ahead.count {
-        ahead.next::<STREAMS>();
+const FRACTIONS: usize = 256;
+
+/// Prefetches the weights at an even pace, since a burst would stall and a pause would leave the memory idle.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetch {
+    next: *const u8,
+    stream_bytes: usize,
+    /// What is due of each stream, and what a turn adds to that.
+    owed: isize,
+    turn: isize,
+}
+
+impl Prefetch {
+    #[inline(always)]
+    pub(super) fn turn(&mut self) {
+        self.owed += self.turn;
+        while self.owed > 0 {
+            for stream in 0..STREAMS {
+                prefetch_far(self.next.wrapping_add(stream * self.stream_bytes));
+            }
+            self.next = self.next.wrapping_add(CACHE_LINE);
+            self.owed -= (CACHE_LINE * FRACTIONS) as isize;
+        }
     }
+}
+
+/// Whether it has sixteen vector registers, and not 32.
+pub(super) const fn has_few_registers<S: Simd>() -> bool {
+    S::TILE_VECTORS == 2
+}
+
+/// Shares some rows evenly among as few tiles as can take them.
+pub(super) fn tile_heights(rows: usize, tallest: usize) -> impl ExactSizeIterator<Item = usize> + Clone {
+    let tiles = rows.div_ceil(tallest);
+    let (least, taller) = if tiles > 1 { (rows / tiles, rows % tiles) } else { (rows, 0) };
+    (0..tiles).map(move |index| least + usize::from(index < taller))
 }
 
 /// The panels that a tile of so many rows multiplies at once. Sixteen registers hold the sums of only two.
 pub(super) const fn tile_width<S: Simd>(rows: usize) -> usize {
-    if rows > 2 && S::TILE_VECTORS == 2 { STREAMS / 2 } else { STREAMS }
+    if rows > 2 && has_few_registers::<S>() { STREAMS / 2 } else { STREAMS }
 }

@@ -9,7 +9,7 @@ use half::f16;
 
 use super::codes::{Coding, STEP};
 use crate::cpu::matrix::floats::{cut_to_bf16, cut_to_f16};
-use crate::cpu::simd::{Bytes, vectorized};
+use crate::cpu::simd::Bytes;
 use crate::{Dtype, Offsets, QuantizedRows, Scales, Scheme};
 
 pub(crate) const GRAIN: usize = Scheme::GRAIN;
@@ -26,6 +26,8 @@ pub(crate) struct Layout {
     shift: f32,
     pub(crate) grouping: Grouping,
     pub(crate) lanes: usize,
+    /// A whole slice and the last one, as if each began a panel.
+    slices: [Slice; 2],
 }
 
 /// How a row is cut into slices, and those into groups.
@@ -35,6 +37,7 @@ pub(crate) struct Grouping {
     pub(crate) columns: usize,
     /// The columns of each slice but the last.
     pub(crate) slice: usize,
+    pub(crate) slices: usize,
     /// It divides the slice and the scheme's group.
     pub(crate) group: usize,
     /// The group of each of a slice's grains.
@@ -42,7 +45,7 @@ pub(crate) struct Grouping {
 }
 
 /// One slice of each of a part's panels.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Slice {
     pub(crate) steps: usize,
     pub(crate) groups: usize,
@@ -60,11 +63,8 @@ impl Grouping {
         };
         let group = (1..=GRAINS).rev().map(|grains| grains * GRAIN).find(fits).expect("a group is made of grains");
         let group_of = std::array::from_fn(|grain| (grain * GRAIN / group) as u8);
-        Self { columns, slice: SLICE - SLICE % whole_steps(group), group, group_of }
-    }
-
-    pub(crate) fn slices(&self) -> usize {
-        self.columns.div_ceil(self.slice)
+        let slice = SLICE - SLICE % whole_steps(group);
+        Self { columns, slice, slices: columns.div_ceil(slice), group, group_of }
     }
 
     pub(crate) fn columns_of(&self, slice: usize) -> Range<usize> {
@@ -78,7 +78,16 @@ impl Layout {
             Some(crate::Codes::Integer { bits, zero }) => f32::from(1_u8 << (bits - 1)) - f32::from(zero),
             _ => 0.0,
         };
-        Self { coding, scheme, shift, grouping: Grouping::new(columns, scheme.map_or(columns, |it| it.group)), lanes }
+        let grouping = Grouping::new(columns, scheme.map_or(columns, |it| it.group));
+        let layout = Self { coding, scheme, shift, grouping, lanes, slices: Default::default() };
+        let [outer, scale, offset] = layout.field_bytes();
+        let slices = [grouping.slice, grouping.columns_of(grouping.slices - 1).len()].map(|columns| {
+            let steps = columns.div_ceil(STEP);
+            let groups = usize::from(grouping.group_of[steps * STEP / GRAIN - 1]) + 1;
+            let codes = (outer + groups * (scale + offset)).div_ceil(size_of::<u32>()) * lanes;
+            Slice { steps, groups, header: 0, codes, end: codes + steps * coding.bits() * lanes }
+        });
+        Self { slices, ..layout }
     }
 
     pub(crate) fn has_offsets(&self) -> bool {
@@ -102,19 +111,14 @@ impl Layout {
         [outer, scale, offset]
     }
 
+    #[inline]
     pub(crate) fn slice(&self, index: usize) -> Slice {
-        let [outer, scale, offset] = self.field_bytes();
-        let from = |header: usize, columns: usize| {
-            let steps = columns.div_ceil(STEP);
-            let groups = usize::from(self.grouping.group_of[steps * STEP / GRAIN - 1]) + 1;
-            let codes = header + (outer + groups * (scale + offset)).div_ceil(size_of::<u32>()) * self.lanes;
-            Slice { steps, groups, header, codes, end: codes + steps * self.coding.bits() * self.lanes }
-        };
-        from(index * from(0, self.grouping.slice).end, self.grouping.columns_of(index).len())
+        let (own, header) = (self.slices[usize::from(index + 1 == self.grouping.slices)], index * self.slices[0].end);
+        Slice { header, codes: header + own.codes, end: header + own.end, ..own }
     }
 
     pub(crate) fn panel_len(&self) -> usize {
-        self.slice(self.grouping.slices() - 1).end
+        self.slice(self.grouping.slices - 1).end
     }
 
     /// Writes the scales of `row` for the slice of this `index` to its lane of the `header`.
@@ -166,6 +170,7 @@ impl Layout {
     /// Writes each group's scale and offset as float32, such that a weight is `level * scale + offset` for a level of the
     /// coding. The scales are then multiplied by `factor`. The groups lie `stride` values apart in `to`, each with its
     /// vector of scales and then that of offsets.
+    #[inline(always)]
     pub(crate) fn expand_header<S: Bytes>(
         &self,
         s: S,
@@ -177,11 +182,6 @@ impl Layout {
     ) {
         // E4M3 is unpacked as float16, whose exponent has a bias that is larger by eight.
         let factor = if self.coding == Coding::E4m3 { 256.0 * factor } else { factor };
-        vectorized!(s, self.expand(s, header, groups, factor, to, stride))
-    }
-
-    #[inline(always)]
-    fn expand<S: Bytes>(&self, s: S, header: &[f32], groups: usize, factor: f32, to: &mut [f32], stride: usize) {
         let ([outer_bytes, scale_bytes, offset_bytes], lanes) = (self.field_bytes(), S::LANES);
         assert!(size_of_val(header) >= (outer_bytes + groups * (scale_bytes + offset_bytes)) * lanes);
         assert!(to.len() >= (groups - 1) * stride + 2 * lanes);

@@ -13,8 +13,8 @@ use self::codes::{Coding, Levels, QUADS, STEP, with_levels};
 use self::layout::{GRAIN, GRAINS, Grouping, Layout};
 use crate::cpu::context::Context;
 use crate::cpu::memory::{Region, Shared};
-use crate::cpu::simd::{Bytes, Dots, Isa, MAX_LANES, vectorized, with_dots};
-use crate::{Codes, Dtype, Error, Fusion, PADDING, ReadBuffer, Result, Table, Values, WeightPart, Weights};
+use crate::cpu::simd::{Bytes, Isa, MAX_LANES, vectorized};
+use crate::{Codes, Dtype, Error, Fusion, PADDING, ReadBuffer, Result, Scheme, Table, Values, WeightPart, Weights};
 
 /// The panels of a tile. A part's are padded to a multiple of it.
 pub(crate) const STREAMS: usize = 4;
@@ -53,8 +53,11 @@ pub(crate) struct Input {
 /// How activations are quantized to int8.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Rounding {
-    /// Whether each grain has a scale and a sum of its own, and not only each step.
+    /// Whether each grain has an integer sum of its own, and not only each step.
     pub(crate) by_grain: bool,
+    /// Whether a slice has one scale, and not each of its integer sums. That saves a multiplication for each, and is how
+    /// llama.cpp multiplies a K-quant.
+    pub(crate) by_slice: bool,
     /// The byte that stands for a level of zero.
     pub(crate) zero: u8,
     /// Whether the weights' bytes take all eight bits, so that 16-bit sums cannot hold their products.
@@ -86,21 +89,13 @@ impl Plane {
     }
 }
 
-/// Whether the instruction set's dot product takes bytes of the full range as unsigned.
-fn takes_unsigned(isa: Isa) -> bool {
-    fn of<D: Dots>(_: D) -> bool {
-        D::WEIGHT_OFFSET != 0.0 && !D::SUMS_HALVES
-    }
-    with_dots!(isa, |d| of(d))
-}
-
 /// How a part is held, and what it multiplies.
 fn form_of(part: &WeightPart, isa: Isa, exact: bool) -> (Layout, Input) {
     let (coding, scheme, columns, map) = match part {
         WeightPart::Floats(tensor) => (Coding::Floats(floats_of(tensor.values())), None, tensor.columns(), None),
         WeightPart::Quantized(tensor) => {
             let coding = match tensor.scheme().codes {
-                Codes::Integer { bits: 8, .. } if !takes_unsigned(isa) => Coding::Signed,
+                Codes::Integer { bits: 8, .. } if !isa.takes_unsigned() => Coding::Signed,
                 Codes::Integer { bits, .. } => Coding::Unsigned(bits.into()),
                 Codes::Table(table) => Coding::Table(table),
                 Codes::E4m3 => Coding::E4m3,
@@ -113,12 +108,18 @@ fn form_of(part: &WeightPart, isa: Isa, exact: bool) -> (Layout, Input) {
     let zero_and_full = match coding {
         Coding::Unsigned(bits) => Some((1 << (bits - 1), bits == 8)),
         Coding::Table(Table::E2m1) => Some((12, false)),
-        Coding::Signed | Coding::Table(_) => Some((if takes_unsigned(isa) { 128 } else { 0 }, true)),
+        Coding::Signed | Coding::Table(_) => Some((if isa.takes_unsigned() { 128 } else { 0 }, true)),
         Coding::E4m3 | Coding::E5m2 | Coding::Floats(_) => None,
     };
     // A 16-bit sum holds the products of only a grain of 6-bit codes.
     let by_grain = !layout.grouping.group.is_multiple_of(STEP) || coding == Coding::Unsigned(6);
-    let rounding = zero_and_full.filter(|_| !exact).map(|(zero, full)| Rounding { by_grain, zero, full });
+    let by_slice = scheme.is_some_and(Scheme::has_super_blocks);
+    let rounding = zero_and_full.filter(|_| !exact && isa.multiplies_bytes()).map(|(zero, full)| Rounding {
+        by_grain,
+        by_slice,
+        zero,
+        full,
+    });
     (layout, Input { map, grouping: layout.grouping, rounding })
 }
 
@@ -177,9 +178,10 @@ impl Packed {
         let panel = &words[part.start + (output / lanes - part.vectors.start) * layout.panel_len()..];
         let (mut scales, mut weights) = ([0.0; 2 * GRAINS * MAX_LANES], [0.0; STEP * MAX_LANES]);
         to.fill(0.0);
-        for index in 0..layout.grouping.slices() {
+        for index in 0..layout.grouping.slices {
             let (slice, columns) = (layout.slice(index), layout.grouping.columns_of(index));
-            layout.expand_header(s, &panel[slice.header..slice.codes], slice.groups, 1.0, &mut scales, 2 * lanes);
+            let header = &panel[slice.header..slice.codes];
+            vectorized!(s, layout.expand_header(s, header, slice.groups, 1.0, &mut scales, 2 * S::LANES));
             for (step, codes) in panel[slice.codes..slice.end].chunks(layout.coding.bits() * lanes).enumerate() {
                 layout.dequantize(s, codes, step, (&scales, 2 * lanes), &mut weights);
                 for (column, weights) in
@@ -200,7 +202,6 @@ impl Part {
         let (layout, words, failure) = (&self.layout, Shared::new(words), OnceLock::new());
         let (lanes, panel_len, grouping) = (layout.lanes, layout.panel_len(), &layout.grouping);
         let (first, code_bytes) = (self.outputs.start / MAX_LANES, layout.coding.bits().div_ceil(8));
-        let slices = Vec::from_iter((0..grouping.slices()).map(|index| layout.slice(index)));
         context.pool.run_claims(self.outputs.end.div_ceil(MAX_LANES) - first, |claims, _| {
             let mut buffer = ReadBuffer::default();
             for task in claims.filter(|_| failure.get().is_none()).map(|task| first + task) {
@@ -217,8 +218,8 @@ impl Part {
                     },
                 };
                 // A slice stays in the first-level cache while each row is written into it.
-                for (index, slice) in slices.iter().enumerate() {
-                    let columns = grouping.columns_of(index);
+                for index in 0..grouping.slices {
+                    let (slice, columns) = (layout.slice(index), grouping.columns_of(index));
                     for (row, output) in outputs.clone().enumerate() {
                         // SAFETY: these outputs have panels of their own, and one task.
                         let panel = unsafe { words.part((output / lanes - self.vectors.start) * panel_len, panel_len) };
