@@ -1,4 +1,4 @@
-//! Multiplies integer codes, and a table's, by int8 activations. A step's products add up exactly.
+//! Multiplies integer codes, and a table's, by int8 activations. The products of a step, or of a grain, add up exactly.
 
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
@@ -8,9 +8,9 @@ use super::strip::{Prefetch, Strip, group_stride, has_few_registers, tile_height
 use crate::cpu::matrix::packed::codes::{Coding, QUADS, STEP, load_quad};
 use crate::cpu::matrix::packed::layout::{GRAIN, GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Plane, Rounding, STREAMS};
-use crate::cpu::simd::{Bytes, Dots, Simd, Vector, prefetch_near};
+use crate::cpu::simd::{Bytes, Dots, MAX_LANES, Simd, Vector, prefetch_near};
 
-/// The rows of a tile that keeps the bytes which it unpacks, for the tiles after it.
+/// The most rows of the first tile, which unpacks the codes. With this many, it keeps the bytes for the tiles after it.
 const FIRST_ROWS: usize = 2;
 
 /// The rows of any later tile. With 32 registers, its integer sums and its float sums all have one.
@@ -208,7 +208,7 @@ impl Tile {
         // SAFETY: every offset stays within the rows, streams and steps that the caller vouches for. An outlier's column
         // is one of those steps'.
         unsafe {
-            // Few registers are all needed for the integer sums. Without `black_box`, the compiler would spill some of those.
+            // Sixteen registers hold only the integer sums. Without `black_box`, the compiler would spill some of those.
             let sums =
                 if has_few_registers::<D::S>() && ROWS > 1 { std::hint::black_box(&mut sums) } else { &mut sums };
             for step in 0..steps {
@@ -251,7 +251,9 @@ impl Tile {
                 // The loop is too long for the compiler to unroll by itself.
                 macro_rules! for_quads {
                     ($($quad:literal)*) => {
-                        if first == 0 { ahead.turn(); }
+                        if first == 0 {
+                            ahead.turn();
+                        }
                         $(
                             let mut bytes = [zero; STREAMS];
                             for stream in 0..width {
@@ -264,7 +266,8 @@ impl Tile {
                             for row in 0..ROWS {
                                 let four = s.splat(*activations.add(row * WORDS + step * QUADS + $quad));
                                 for stream in 0..width {
-                                    integers[row][stream] = dot::<D, SIGNED>(d, integers[row][stream], bytes[stream], four);
+                                    let sum = &mut integers[row][stream];
+                                    *sum = dot::<D, SIGNED>(d, *sum, bytes[stream], four);
                                 }
                             }
                         )*
@@ -273,7 +276,7 @@ impl Tile {
                 if ROWS > 1 {
                     // These are the next tile's activations.
                     for line in 0..ROWS {
-                        prefetch_near(activations.wrapping_add(ROWS * WORDS + (step * ROWS + line) * 16).cast());
+                        prefetch_near(activations.wrapping_add(ROWS * WORDS + (step * ROWS + line) * MAX_LANES).cast());
                     }
                 }
                 start!();

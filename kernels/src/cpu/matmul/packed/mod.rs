@@ -1,7 +1,7 @@
 //! The matmul for weights that were saved quantized.
 //!
 //! The scales of a tile's slice are first expanded to float32, so the loops over codes know nothing of how those were
-//! saved. A lone row unpacks the codes as it multiplies them. Several rows unpack them once, to bytes or to floats, and
+//! saved. The first rows unpack the codes as they multiply them. The others read them unpacked, as bytes or floats, and
 //! share one loop for all forms. Both ways do the same arithmetic, so a row's result does not depend on its batch.
 
 mod activations;
@@ -102,6 +102,7 @@ impl<S: Bytes> PackedKernel<'_, S> {
         let sums_strides = [task.sums_stride, stream_len * per_vector * S::LANES];
         let (scales, unpacked) = spare.split_at_mut(GRAINS * group_stride::<S>());
         let pass_len = slices.div_ceil((rows * slices * words).div_ceil(PASS_WORDS));
+        // No earlier slice has prefetched the start of these streams.
         for line in (0..layout.slice(0).end + AHEAD).step_by(CACHE_LINE / size_of::<f32>()) {
             for stream in 0..STREAMS {
                 prefetch_far(weights.as_ptr().wrapping_add(stream * stream_len * panel_len + line).cast());
