@@ -12,8 +12,6 @@ pub enum Error {
     Gpu(String),
     #[error("cannot read the weights: {0}")]
     Read(std::io::Error),
-    #[error("{0}")]
-    Unsupported(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

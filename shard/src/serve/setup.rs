@@ -42,7 +42,6 @@ pub(super) fn load_error(error: penstock_kernels::Error) -> LoadError {
             "Check that config.json belongs with these weights, or else download or quantize the model again."
         }
         Error::Read(_) => "Check that the weight files are readable, and that nothing is writing to them.",
-        Error::Unsupported(_) => "Serve it on another --device, or serve a checkpoint in another format.",
     };
     LoadError::new(format!("the shard could not load the model: {error}"), remedy)
 }
