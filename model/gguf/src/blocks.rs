@@ -101,15 +101,21 @@ fn joined<const N: usize>(mut low: [u8; N], bits: u8, high: [u8; N]) -> [u8; N] 
 
 /// The 32 codes of Q5_0 and Q5_1: a word with the fifth bit of each, and then their nibbles.
 #[inline(always)]
-fn five_bits(packed: &[u8]) -> [u8; 32] {
-    const LOWEST: u64 = 0x0101_0101_0101_0101;
-    let mut high = [0; 32];
-    for (to, &byte) in high.as_chunks_mut().0.iter_mut().zip(&packed[..4]) {
-        // Each of eight copies keeps its own bit, and the addition carries that to the top of its byte.
-        let own = (u64::from(byte) * LOWEST) & 0x8040_2010_0804_0201;
-        *to = ((own + 0x7f * LOWEST) >> 7 & LOWEST).to_le_bytes();
+fn five_bits(packed: &[u8], codes: &mut [u8; 32]) {
+    /// Each bit of a byte as the fifth bit of a byte of its own, so that eight codes are made at once.
+    static FIFTH_BITS: [u64; 256] = {
+        let (mut table, mut at) = ([0; 256], 0);
+        while at < 256 * 8 {
+            table[at / 8] |= ((at as u64 / 8) >> (at % 8) & 1) << (at % 8 * 8 + 4);
+            at += 1;
+        }
+        table
+    };
+    let words = packed[4..20].as_chunks().0;
+    for (at, to) in codes.as_chunks_mut().0.iter_mut().enumerate() {
+        let nibbles = u64::from_le_bytes(words[at % 2]) >> (at / 2 * 4) & 0x0f0f_0f0f_0f0f_0f0f;
+        *to = (nibbles | FIFTH_BITS[usize::from(packed[at])]).to_le_bytes();
     }
-    joined(fields::<32, 4, 16>(&packed[4..]), 4, high)
 }
 
 #[inline(always)]
@@ -144,13 +150,15 @@ fn q4_1(bytes: &[u8], to: &mut QuantizedRows) {
 
 fn q5_0(bytes: &[u8], to: &mut QuantizedRows) {
     for (at, (block, codes)) in blocks::<22, 32>(bytes, &mut to.codes) {
-        (to.scales[at], *codes) = (half(block), five_bits(&block[2..]));
+        to.scales[at] = half(block);
+        five_bits(&block[2..], codes);
     }
 }
 
 fn q5_1(bytes: &[u8], to: &mut QuantizedRows) {
     for (at, (block, codes)) in blocks::<24, 32>(bytes, &mut to.codes) {
-        (to.scales[at], to.offsets[at], *codes) = (half(block), half(&block[2..]), five_bits(&block[4..]));
+        (to.scales[at], to.offsets[at]) = (half(block), half(&block[2..]));
+        five_bits(&block[4..], codes);
     }
 }
 
