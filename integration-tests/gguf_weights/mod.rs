@@ -108,6 +108,14 @@ fn a_decoder_with_a_head_for_ranking_classifies() {
     );
 }
 
+/// BLOOM has no grouped heads, so its tensors are not reordered by a key that says otherwise.
+#[test]
+fn a_key_that_the_family_does_not_read_changes_nothing() {
+    let mut tiny = TinyGguf::new("bloom", |_| false);
+    tiny.writer.set("bloom.attention.head_count_kv", 1000);
+    check(&tiny.launch().start(), &tiny.cases, FLOAT32);
+}
+
 /// `llama-quantize` drops leading dimensions of size one. Layers for drafts and scales for activations are not read.
 #[test]
 fn a_file_may_have_squeezed_shapes_and_spare_tensors() {

@@ -81,7 +81,8 @@ impl Layout<'_> {
                 reordered(&tensor, 0, |row| row - row % size + interleaving(row % size, 2, size.div_ceil(2)))
             }
             "attn_qkv" if is(SORTED_QKV) => {
-                let kv_heads = self.size("num_key_value_heads");
+                let kv_heads =
+                    self.size(if architecture == "falcon" { "num_key_value_heads" } else { "num_attention_heads" });
                 let (queries, keys) = (self.size("hidden_size") / kv_heads, (shape[0] - self.size("hidden_size")) / 2);
                 reordered(&tensor, 0, by_head(kv_heads, &[queries, keys / kv_heads, keys / kv_heads]))
             }
