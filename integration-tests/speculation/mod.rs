@@ -10,7 +10,7 @@ use crate::support::{Launch, SMOLLM2, Server, Tiny, assert_mentions, at_once, co
 
 const OFF: &str = "--speculate 0";
 
-/// The tokens drafted `from` "ngrams" or "model", and those accepted.
+/// The tokens drafted `from` "ngrams", "grammar" or "model", and those accepted.
 fn counts(server: &Server, from: &str) -> [f64; 2] {
     ["drafted", "accepted"].map(|what| server.metric(&format!("penstock_{what}_tokens{{from=\"{from}\"}}")))
 }
@@ -128,15 +128,35 @@ fn a_summary_is_drafted_from_its_source() {
 }
 
 #[test]
-fn a_stream_has_an_event_for_each_token_and_a_grammar_gets_no_drafts() {
-    let server = Launch::new("distilbert/distilgpt2").start();
+fn a_stream_has_an_event_for_each_token() {
     let body = json!({"inputs": "a b c d a b c d a b c d", "parameters": {"max_new_tokens": 24}});
-    let grammar = json!({"max_new_tokens": 24, "grammar": {"type": "regex", "value": "( a b c d)+"}});
-    let guided = server.generate(body["inputs"].as_str().unwrap(), grammar);
-    assert_eq!(counts(&server, "ngrams"), [0.0; 2]);
+    let server = Launch::new("distilbert/distilgpt2").start();
     let events: Vec<Value> = server.events("/generate_stream", &body).collect();
-    assert_eq!(column(&events, "/token/id"), column(list(&guided["details"]["tokens"]), "/id"));
+    assert_eq!(column(&events, "/token/text"), [" a", " b", " c", " d"].repeat(6));
     assert!(counts(&server, "ngrams")[1] >= 15.0);
+}
+
+#[test]
+fn a_grammar_changes_no_token_under_drafts_and_its_forced_text_is_drafted() {
+    let fields = json!({"name_of_the_largest_city": {"type": "string", "maxLength": 12},
+                        "number_of_people_who_live_there": {"type": "array", "items": {"enum": [1, 22]}, "maxItems": 9}});
+    let schema = json!({"type": "object", "properties": fields, "additionalProperties": false,
+                        "required": ["name_of_the_largest_city", "number_of_people_who_live_there"]});
+    let guided = |kind: &str, value: Value| json!({"max_new_tokens": 40, "top_n_tokens": 2, "grammar": {"type": kind, "value": value}});
+    let requests = [
+        ("The city, as JSON:", guided("json", schema.clone())),
+        ("The city, as JSON:", with(&guided("json", schema), json!({"seed": 3, "temperature": 0.9}))),
+        // The n-grams go on with tokens that the grammar forbids, and then past its end.
+        ("a b c d a b c d a b c d", guided("regex", json!("( [a-d]){9}( [e-h]){3}"))),
+        ("a", guided("regex", json!("[xy]z{999999999}"))),
+    ]
+    .map(|(inputs, parameters)| (inputs.to_owned(), parameters));
+    let [plain, server] = [OFF, ""].map(|flags| Launch::new("distilbert/distilgpt2").flags(flags).start());
+    let expected = one_by_one(&plain, &requests);
+    assert_eq!(one_by_one(&server, &requests), expected);
+    assert_eq!(at_once(&requests, |(inputs, parameters)| server.generate(inputs, parameters.clone())), expected);
+    let [from_grammar, from_ngrams] = ["grammar", "ngrams"].map(|from| counts(&server, from));
+    assert!(from_grammar[1] >= 20.0 && from_ngrams[1] > 0.0, "{from_grammar:?} {from_ngrams:?}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{OFF, assert_some_hit_and_some_missed, assert_unchanged, counts, words};
+use super::{OFF, assert_some_hit_and_some_missed, assert_unchanged, counts, one_by_one, words};
 use crate::support::{Launch, MockHub, Tiny, assert_mentions};
 
 const DEEP: usize = 16;
@@ -55,6 +55,21 @@ fn a_draft_model_changes_no_reply() {
     let cases = [("llama", ""), ("mistral", ""), ("phi3-longrope", ""), ("t5-gated", ""), ("longt5-global", "")];
     for (name, flags) in cases.into_iter().chain([("llama", "--num-shard 2"), ("t5-gated", "--num-shard 2")]) {
         check(&deepened(name), &Tiny::new(name), flags, &format!("{name} {flags}"));
+    }
+}
+
+#[test]
+fn a_draft_model_drafts_under_a_grammar() {
+    let (served, draft) = (deepened("llama"), Tiny::new("llama"));
+    // It forbids a few tokens, which the draft model may propose, and it ends within a draft.
+    let grammar = json!({"type": "regex", "value": "( ?t([4-9]|[1-3][0-79])){45}"});
+    let requests =
+        [3, 6, 9].map(|count| (words(count), json!({"max_new_tokens": 60, "grammar": grammar, "top_n_tokens": 2})));
+    for flags in ["", "--num-shard 2"] {
+        let launch = || served.launch().flags(flags);
+        let [plain, server] = [launch().flags(OFF).start(), drafted_by(launch(), &draft).start()];
+        assert_eq!(one_by_one(&server, &requests), one_by_one(&plain, &requests));
+        assert_some_hit_and_some_missed(&server, "model", flags);
     }
 }
 

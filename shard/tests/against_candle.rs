@@ -159,7 +159,7 @@ fn a_sequence_may_be_forked_and_closed_while_its_token_is_in_flight() {
 
     let (mut overlapping, mut outputs) = (worker(Reference, &model), Vec::new());
     for step in [first, second(LAST_SAMPLED)] {
-        overlapping.begin(step, |output| outputs.push(output)).unwrap();
+        overlapping.begin(step, |sent| outputs.extend(sent.into_output())).unwrap();
     }
     outputs.extend(overlapping.finish().unwrap());
     assert_eq!(outputs.into_iter().map(sample).collect::<Vec<_>>(), [one, two]);

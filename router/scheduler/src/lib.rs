@@ -30,7 +30,7 @@ mod states;
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 
-use penstock_protocol::{CacheLayout, CacheSize, Masks, PoolingInput, Step, StepOutput, Token};
+use penstock_protocol::{CacheLayout, CacheSize, Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token};
 
 use self::block_pool::BlockHash;
 pub use self::failure::Failure;
@@ -103,6 +103,7 @@ pub struct Load {
     /// How many jobs have been preempted since the server started.
     pub preemptions: u64,
     pub from_ngrams: DraftCounts,
+    pub from_grammar: DraftCounts,
     pub from_model: DraftCounts,
 }
 
@@ -294,12 +295,12 @@ impl Scheduler {
     }
 
     /// The grammar masks for the step last planned, once all steps before it are absorbed. A grammar that fails ends its
-    /// request, and adds the failure to `events`.
-    pub fn masks(&mut self, events: &mut Vec<(RequestId, Event)>) -> Masks {
+    /// request, and adds the failure to `events`. `drafts` are what the shard has reported for that step, if anything.
+    pub fn masks(&mut self, drafts: ModelDrafts, events: &mut Vec<(RequestId, Event)>) -> Masks {
         assert_eq!(self.planned, self.absorbed + 1, "a mask follows from the tokens of the step before");
         let (mut masks, mut index) = (Masks::new(), 0);
         while let Some(job) = self.running.get_mut(index) {
-            match job.add_masks(self.planned, &mut masks) {
+            match job.add_masks(self.planned, &drafts, &mut masks) {
                 Ok(()) => index += 1,
                 Err(cause) => {
                     let id = job.id;
@@ -322,6 +323,7 @@ impl Scheduler {
             snapshots: self.kv.states.snapshots(),
             preemptions: self.preemptions,
             from_ngrams: self.speculator.stats.from_ngrams,
+            from_grammar: self.speculator.stats.from_grammar,
             from_model: self.speculator.stats.from_model,
         }
     }

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use penstock_protocol::{Frame, FromShard, StepOutput, ToShard};
+use penstock_protocol::{Frame, FromShard, ModelDrafts, StepOutput, ToShard};
 use tokio::sync::oneshot;
 
 /// Resolves when the step loop is done with a set of shards. It holds an error if the loop has lost them, which is
@@ -31,12 +31,22 @@ impl Link {
 
     /// Waits for every shard to finish the oldest step in flight. Only the first one's output has outcomes.
     pub(super) fn receive(&mut self) -> io::Result<StepOutput> {
-        let mut outputs = self.sockets.iter_mut().map(|socket| match self.frame.receive(socket)? {
-            FromShard::Output(output) => Ok(output),
-            _ => Err(io::Error::new(ErrorKind::InvalidData, "it is not the output of a step")),
+        self.receive_as(FromShard::into_output)
+    }
+
+    /// Waits for the drafts of a step that reports them. Every shard has the same.
+    pub(super) fn receive_drafts(&mut self) -> io::Result<ModelDrafts> {
+        self.receive_as(|message| if let FromShard::Drafts(drafts) = message { Some(drafts) } else { None })
+    }
+
+    /// Takes a message of the `expected` kind from every shard, and returns the first one's.
+    fn receive_as<T>(&mut self, expected: fn(FromShard) -> Option<T>) -> io::Result<T> {
+        let mut messages = self.sockets.iter_mut().map(|socket| {
+            let out_of_order = || io::Error::new(ErrorKind::InvalidData, "a message came out of the protocol's order");
+            expected(self.frame.receive(socket)?).ok_or_else(out_of_order)
         });
-        let first = outputs.next().expect("there is a shard")?;
-        outputs.try_for_each(|output| output.map(drop))?;
+        let first = messages.next().expect("there is a shard")?;
+        messages.try_for_each(|message| message.map(drop))?;
         Ok(first)
     }
 

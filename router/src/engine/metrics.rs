@@ -65,7 +65,7 @@ struct LoadMetrics {
     snapshots: Gauge,
     preemptions: Counter,
     /// The drafted and the accepted tokens, from n-grams and then from the draft model.
-    drafts: [[Counter; 2]; 2],
+    drafts: [[Counter; 2]; 3],
 }
 
 impl LoadMetrics {
@@ -79,7 +79,7 @@ impl LoadMetrics {
             slots: gauge!("penstock_state_slots_in_use"),
             snapshots: gauge!("penstock_state_snapshots"),
             preemptions: counter!("penstock_preemptions"),
-            drafts: ["ngrams", "model"].map(|from| {
+            drafts: ["ngrams", "grammar", "model"].map(|from| {
                 ["penstock_drafted_tokens", "penstock_accepted_tokens"].map(|name| counter!(name, "from" => from))
             }),
         }
@@ -138,7 +138,8 @@ impl EngineMetrics {
         metrics.slots.set(load.slots_in_use as f64);
         metrics.snapshots.set(load.snapshots as f64);
         metrics.preemptions.absolute(load.preemptions);
-        for ([drafted, accepted], counts) in metrics.drafts.iter().zip([load.from_ngrams, load.from_model]) {
+        let drafts = [load.from_ngrams, load.from_grammar, load.from_model];
+        for ([drafted, accepted], counts) in metrics.drafts.iter().zip(drafts) {
             drafted.absolute(counts.drafted);
             accepted.absolute(counts.accepted);
         }

@@ -76,6 +76,7 @@ impl StepLoop {
     fn step(&mut self, link: &mut Link) -> io::Result<bool> {
         let (began, step) = (Instant::now(), self.scheduler.plan());
         let (has_work, is_masked) = (step.is_some(), step.as_ref().is_some_and(|step| step.masked));
+        let reports_drafts = step.as_ref().is_some_and(|step| step.reports_drafts);
         if let Some(step) = &step {
             self.metrics.begin_step(step, began);
         }
@@ -91,7 +92,8 @@ impl StepLoop {
             self.absorb(link)?;
         }
         if is_masked {
-            link.send(&ToShard::Masks(self.scheduler.masks(&mut self.events)))?;
+            let drafts = if reports_drafts { link.receive_drafts()? } else { Vec::new() };
+            link.send(&ToShard::Masks(self.scheduler.masks(drafts, &mut self.events)))?;
         }
         if let ToShard::Step(step) = message {
             self.scheduler.recycle(step);

@@ -75,7 +75,7 @@ impl Compiler {
                 matcher
             }
         };
-        Ok(TokenMatcher { matcher, passed: unmatched })
+        Ok(TokenMatcher::new(matcher, unmatched))
     }
 
     /// Returns a deep copy, so that a request which exhausts its limits fails alone.

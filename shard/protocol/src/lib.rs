@@ -18,7 +18,7 @@ pub use setup::{
     Compute, Device, Folders, FreeMemory, GpuSetup, LargestStep, Peers, Precision, Quantization, Setup, WorkerSize,
 };
 pub use step::{
-    Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, PoolingInput, Sampled, SequenceId, Source, SourceView,
-    StateSpan, Step, StepFailure, StepOutput, TableEdit, TokenLogprob, Want,
+    Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, ModelDrafts, Outcome, PoolingInput, Sampled, SequenceId, Source,
+    SourceView, StateSpan, Step, StepFailure, StepOutput, TableEdit, TokenLogprob, Want,
 };
 pub use wire::Frame;

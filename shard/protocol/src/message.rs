@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CacheSize, FreeMemory, LoadError, Masks, Setup, Step, StepOutput};
+use crate::{CacheSize, FreeMemory, LoadError, Masks, ModelDrafts, Setup, Step, StepOutput};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToShard {
@@ -29,5 +29,13 @@ pub enum FromShard {
     },
     /// Comes in place of `WarmedUp` or `Ready`. The shard then exits.
     LoadFailed(LoadError),
+    /// See [`Step::reports_drafts`].
+    Drafts(ModelDrafts),
     Output(StepOutput),
+}
+
+impl FromShard {
+    pub fn into_output(self) -> Option<StepOutput> {
+        if let Self::Output(output) = self { Some(output) } else { None }
+    }
 }

@@ -26,13 +26,19 @@ pub struct Step {
     pub entries: Vec<Entry>,
     /// Whether [`Masks`] follow. The router builds them while the forward pass runs.
     pub masked: bool,
+    /// Whether the router needs the [`ModelDrafts`] to build them. The shard sends those before its forward pass.
+    pub reports_drafts: bool,
 }
 
 /// The tokens that a grammar allows next: bit `id % 32` of word `id / 32`.
 pub type Mask = Arc<[u32]>;
 
-/// A mask for each sequence under a grammar that samples in this step and has not ended meanwhile.
-pub type Masks = HashMap<SequenceId, Mask>;
+/// The masks of each sequence under a grammar that samples in this step and has not ended meanwhile: one for its next
+/// token, and one after each token of its draft, as far as the grammar allows those.
+pub type Masks = HashMap<SequenceId, Vec<Mask>>;
+
+/// The tokens that the draft model has proposed in a step, for each sequence that asked.
+pub type ModelDrafts = Vec<(SequenceId, Vec<Token>)>;
 
 impl Step {
     /// Whether there is nothing to compute.

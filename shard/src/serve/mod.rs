@@ -5,6 +5,7 @@ mod gpu;
 mod setup;
 
 use std::io::{self, BufReader, ErrorKind};
+use std::mem::replace;
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
@@ -68,9 +69,8 @@ impl Link {
             match message {
                 ToShard::Step(step) => {
                     let mut sent = Ok(());
-                    worker
-                        .begin(step, |output| sent = self.send(FromShard::Output(output)))
-                        .map_err(io::Error::other)?;
+                    let send = |message| sent = replace(&mut sent, Ok(())).and_then(|()| self.send(message));
+                    worker.begin(step, send).map_err(io::Error::other)?;
                     sent?;
                 }
                 ToShard::Masks(masks) => worker.mask(&masks).map_err(io::Error::other)?,

@@ -14,8 +14,8 @@ mod warm_up;
 use penstock_kernels::{Backend, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
-    CacheSize, Change, Entry, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput, Want,
-    WorkerSize,
+    CacheSize, Change, Entry, FromShard, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput,
+    Want, WorkerSize,
 };
 
 use self::drafter::Drafter;
@@ -114,18 +114,15 @@ impl<B: Backend> Worker<B> {
         Ok(self.finish()?.expect("a step was begun"))
     }
 
-    /// Leaves `step` in flight. If the previous step still is, `deliver` gets that one's output as soon as there is
-    /// one. A step that is `masked` needs [`Worker::mask`] next.
-    pub fn begin(&mut self, mut step: Step, deliver: impl FnOnce(StepOutput)) -> Result<()> {
+    /// Leaves `step` in flight. If the previous step still is, `send` gets that one's output as soon as there is one.
+    /// It also gets the drafts of a step that reports them. A step that is `masked` needs [`Worker::mask`] next.
+    pub fn begin(&mut self, mut step: Step, mut send: impl FnMut(FromShard)) -> Result<()> {
         let Self { backend, forward, drafter, sequences, inputs, unmasked, pending, reports, .. } = self;
         let (pooled_ids, pooling_inputs) = take_pooling_inputs(&mut step.entries);
         let needs_tokens_first =
             !forward.takes_device_tokens() && step.entries.iter().any(|it| it.tokens == [LAST_SAMPLED]);
-        let mut deliver = Some(deliver);
-        let mut await_previous = |pending: &mut PendingOutput| -> Result<()> {
-            if let Some((output, deliver)) = pending.wait(*reports)?.zip(deliver.take()) {
-                deliver(output);
-            }
+        let await_previous = |pending: &mut PendingOutput, send: &mut dyn FnMut(FromShard)| -> Result<()> {
+            pending.wait(*reports)?.map(FromShard::Output).into_iter().for_each(send);
             Ok(())
         };
 
@@ -138,9 +135,12 @@ impl<B: Backend> Worker<B> {
         sequences.extend(&step.entries);
         backend.step(|| {
             drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, inputs))?;
+            if step.reports_drafts {
+                send(FromShard::Drafts(sequences.model_drafts(&step.entries)));
+            }
             sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
             if needs_tokens_first {
-                await_previous(pending)?;
+                await_previous(pending, &mut send)?;
                 inputs.rows.tokens.iter_mut().for_each(|it| *it = Input::Token(token_of(*it, &pending.sampled_tokens)));
             }
             step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
@@ -148,7 +148,7 @@ impl<B: Backend> Worker<B> {
             forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
             backend.submit()?;
 
-            await_previous(pending)?;
+            await_previous(pending, &mut send)?;
             // Pooling waits for the device, so it must come after the previous output has been delivered.
             pending.pooled.extend(pooled_ids.into_iter().zip(forward.pool(backend, &pooling_inputs)?));
             if step.masked {

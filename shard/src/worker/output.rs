@@ -38,8 +38,12 @@ pub(super) enum Next {
     Forced(Token, usize),
     Samples,
     Candidates,
-    /// A sample before each of these tokens of `drafts`, and one after the last.
-    Verify(Range<usize>),
+    /// A sample before each of the `drafted` tokens, and one after the last. Those that a grammar has not ruled out are
+    /// in `drafts`.
+    Verify {
+        acceptable: Range<usize>,
+        drafted: usize,
+    },
 }
 
 impl PendingOutput {
@@ -75,9 +79,9 @@ impl PendingEntry {
         let prompt_logprobs = scoring.iter().map(|row| row.as_ref().map(sampled).map_err(|&error| error));
         let mut outcome =
             Outcome { prompt_logprobs: prompt_logprobs.collect::<std::result::Result<_, _>>()?, ..Outcome::default() };
-        if let Next::Verify(draft) = &self.next {
-            outcome.drafted = draft.len();
-            for &drafted in &drafts[draft.clone()] {
+        if let Next::Verify { acceptable, drafted } = &self.next {
+            outcome.drafted = *drafted;
+            for &drafted in &drafts[acceptable.clone()] {
                 // A row that failed is left for the next step to find, so that the tokens before it are reported.
                 let [Ok(row), Ok(_), ..] = rows else { break };
                 if row.sampled[0].token != drafted {
@@ -93,7 +97,7 @@ impl PendingEntry {
                 let forced = TokenLogprob { token, logprob: 0.0 };
                 (outcome.next, outcome.top) = (vec![forced; count], vec![forced; self.top.min(1)]);
             }
-            Next::Samples | Next::Candidates | Next::Verify(_) => {
+            Next::Samples | Next::Candidates | Next::Verify { .. } => {
                 let SampleOutput { sampled, top } = rows[0].as_ref().map_err(|&error| error)?;
                 outcome.next = logprobs(if let Next::Candidates = self.next { top } else { sampled });
                 outcome.top = logprobs(&top[..top.len().min(self.top)]);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use penstock_kernels::Input;
-use penstock_protocol::{Change, Draft, Entry, LAST_SAMPLED, Masks, SequenceId, Token, Want};
+use penstock_protocol::{Change, Draft, Entry, LAST_SAMPLED, Masks, ModelDrafts, SequenceId, Token, Want};
 
 use super::output::{Next, PendingEntry, PendingOutput};
 use crate::forward::{BlockTables, Rows};
@@ -61,6 +61,12 @@ impl Sequences {
     /// Adds the entries, and the drafts that come with them, to their sequences.
     pub(super) fn extend(&mut self, entries: &[Entry]) {
         entries.iter().for_each(|entry| self.of(entry.sequence).extend(entry));
+    }
+
+    /// What the draft model has added to the sequences of the same entries.
+    pub(super) fn model_drafts(&self, entries: &[Entry]) -> ModelDrafts {
+        let asking = entries.iter().filter(|it| matches!(it.want, Want::Verify { draft: Draft::Model { .. }, .. }));
+        asking.map(|it| (it.sequence, self.open[&it.sequence].history.tokens()[it.position + 1..].to_vec())).collect()
     }
 
     /// Fills in the rows of the same entries, and those of them whose logits are `wanted`.
@@ -132,12 +138,13 @@ impl Sequence {
         batch: &mut SamplingBatch,
     ) -> Next {
         let (history, position) = (&mut self.history, entry.position + entry.tokens.len());
-        let allowed = || masks.get(&entry.sequence).cloned();
+        let masks = masks.get(&entry.sequence);
+        let allowed = |row: usize| masks?.get(row).cloned();
         match (&entry.want, history.forced(position)) {
             (Want::Nothing | Want::Pool { .. }, _) => Next::Nothing,
             (Want::Candidates(_), Some(token)) => Next::Forced(token, 1),
             (&Want::Candidates(count), None) => {
-                history.candidates(position, count, batch).allowed = allowed();
+                history.candidates(position, count, batch).allowed = allowed(0);
                 Next::Candidates
             }
             (Want::Sample(wanted), Some(token)) => {
@@ -146,17 +153,18 @@ impl Sequence {
             }
             (Want::Sample(wanted), None) => {
                 self.sampled = Some(Input::Sampled(batch.all().len()));
-                history.sample(position, wanted.clone(), batch).allowed = allowed();
+                history.sample(position, wanted.clone(), batch).allowed = allowed(0);
                 Next::Samples
             }
             (&Want::Verify { choice, .. }, _) => {
-                for position in position..=history.tokens().len() {
+                for (row, position) in (position..=history.tokens().len()).enumerate() {
                     assert!(history.forced(position).is_none(), "a draft stops short of a forced token");
-                    history.sample(position, choice..choice + 1, batch);
+                    history.sample(position, choice..choice + 1, batch).allowed = allowed(row);
                 }
-                let first = drafts.len();
-                drafts.extend(&history.tokens()[position..]);
-                Next::Verify(first..drafts.len())
+                let (first, draft) = (drafts.len(), &history.tokens()[position..]);
+                // A row that lacks its mask must give no token.
+                drafts.extend(draft.iter().take(masks.map_or(usize::MAX, |masks| masks.len() - 1)));
+                Next::Verify { acceptable: first..drafts.len(), drafted: draft.len() }
             }
         }
     }

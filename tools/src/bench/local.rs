@@ -204,7 +204,7 @@ impl Bench<'_> {
 fn time<B: Backend>(worker: &mut Worker<B>, steps: Vec<Step>) -> Fallible<f64> {
     let (mut outputs, start) = (Vec::<StepOutput>::new(), Instant::now());
     for step in steps {
-        worker.begin(step, |output| outputs.push(output))?;
+        worker.begin(step, |sent| outputs.extend(sent.into_output()))?;
     }
     outputs.extend(worker.finish()?);
     let seconds = start.elapsed().as_secs_f64();

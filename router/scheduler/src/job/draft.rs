@@ -6,17 +6,17 @@ use super::{Goal, Job};
 use crate::Event;
 use crate::kv_cache::KvCacheManager;
 use crate::outcomes::Outcomes;
+use crate::sequence::Sequence;
 use crate::speculation::{AcceptanceStats, DraftState, ModelEstimate, NgramProposer, Proposal, Proposer, Speculation};
 
 /// An output is expected to double in length, and to grow by at least this many tokens.
 const USUAL_OUTPUT: usize = 128;
 
 impl Job {
-    /// The job's one choice, if the job takes drafts and has computed all its tokens. A job under a grammar takes none,
-    /// since the mask for a position needs the tokens before it to be certain.
+    /// The job's one choice, if the job takes drafts and has computed all its tokens.
     fn drafted_choice(&self) -> Option<u32> {
         let (Goal::Choices(choices), sequence) = (&self.goal, &self.sequences[0]) else { return None };
-        let takes_drafts = choices.len() == 1 && sequence.grammar.is_none() && !self.drafting.has_failed;
+        let takes_drafts = choices.len() == 1 && !self.drafting.has_failed;
         (takes_drafts && sequence.uncomputed() == 0).then_some(choices.start)
     }
 
@@ -76,8 +76,14 @@ impl Job {
         });
         let request = self.request.clone();
         // Nothing is needed of the row after an end token.
-        let guesses = self.ngrams(settings).guesses().take_while(|(token, _)| !request.end_tokens.contains(token));
-        Some(Proposal::new(entry, room, guesses, estimate))
+        let goes_on = |(token, _): &(Token, f32)| !request.end_tokens.contains(token);
+        let mut proposal = Proposal::new(entry, room, self.ngrams(settings).guesses().take_while(goes_on), estimate);
+        let Sequence { grammar, tokens, .. } = &mut self.sequences[0];
+        if let Some(grammar) = grammar {
+            let forced = grammar.forced(&tokens[request.prompt.len()..], room);
+            proposal.consider_forced(stats.forced_guesses(forced).take_while(goes_on));
+        }
+        Some(proposal)
     }
 
     /// Turns its entry into one that verifies the draft of `proposal`, or as much of that as the cache has room for.
@@ -86,10 +92,16 @@ impl Job {
         let count = self.sequences[0].reserve(kv, proposal.count, entry);
         let draft = match proposal.proposer {
             _ if count == 0 => return,
-            Proposer::Ngrams => Draft::Tokens(proposal.tokens(count)),
+            Proposer::Ngrams | Proposer::Grammar => Draft::Tokens(proposal.tokens(count)),
             Proposer::Model if self.drafting.model_read > 0 => Draft::Model { most: count, source: Vec::new() },
             Proposer::Model => Draft::Model { most: count, source: self.request.source.clone() },
         };
+        if self.sequences[0].grammar.is_some() {
+            match &draft {
+                Draft::Tokens(tokens) => self.drafting.guided.clone_from(tokens),
+                Draft::Model { .. } => step.reports_drafts = true,
+            }
+        }
         (entry.want, self.drafting.in_flight) = (Want::Verify { choice, draft }, Some(proposal.proposer));
     }
 

@@ -10,7 +10,7 @@ mod state;
 use std::ops::Range;
 use std::rc::Rc;
 
-use penstock_protocol::{Block, Masks, Outcome, Sampled, Step, Want};
+use penstock_protocol::{Block, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
 
 use crate::beams::BeamSearch;
 use crate::block_pool::BlockHash;
@@ -185,12 +185,20 @@ impl Job {
         }
     }
 
-    /// Adds a grammar mask for each of its sequences that samples in `step`, the only step in flight.
-    pub(crate) fn add_masks(&mut self, step: u64, masks: &mut Masks) -> Result<(), GrammarError> {
+    /// Adds the grammar masks of each of its sequences that samples in `step`, the only step in flight.
+    pub(crate) fn add_masks(&mut self, step: u64, drafts: &ModelDrafts, masks: &mut Masks) -> Result<(), GrammarError> {
         for sequence in self.sequences.iter_mut().filter(|sequence| sequence.is_answered_by(step)) {
-            if let (Some(id), Some(grammar)) = (sequence.id, &mut sequence.grammar) {
-                masks.insert(id, grammar.allowed(&sequence.tokens[self.request.prompt.len()..])?);
+            let (Some(id), Some(grammar)) = (sequence.id, &mut sequence.grammar) else { continue };
+            let output = &sequence.tokens[self.request.prompt.len()..];
+            let mut own = vec![grammar.allowed(output)?];
+            let draft = drafts.iter().find(|(other, _)| *other == id).map_or(&self.drafting.guided, |(_, draft)| draft);
+            if !draft.is_empty() {
+                // A draft may break the grammar, or lead it where it fails. Only the masks end there.
+                let (mut ahead, drafted) = (grammar.fork(), [output, draft].concat());
+                own.extend((output.len() + 1..=drafted.len()).map_while(|len| ahead.allowed(&drafted[..len]).ok()));
             }
+            self.drafting.guided.clear();
+            masks.insert(id, own);
         }
         Ok(())
     }

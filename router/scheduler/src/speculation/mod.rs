@@ -6,6 +6,8 @@ mod settings;
 mod sizing;
 mod stats;
 
+use penstock_protocol::Token;
+
 pub(crate) use self::hit_rate::HitRate;
 pub(crate) use self::ngrams::NgramProposer;
 pub(crate) use self::settings::COMPUTE_BOUND_ROWS;
@@ -31,6 +33,8 @@ pub(crate) struct DraftState {
     pub(crate) acceptance: HitRate,
     /// Who proposed the draft that is being verified, if there is one.
     pub(crate) in_flight: Option<Proposer>,
+    /// That draft, if the scheduler made it and its grammar masks are still to be built.
+    pub(crate) guided: Vec<Token>,
     /// Whether a step with a draft has failed. The job then gets no more drafts.
     pub(crate) has_failed: bool,
 }
@@ -39,6 +43,7 @@ impl DraftState {
     /// Notes that the sequence has stopped running, so that the draft model has forgotten it.
     pub(crate) fn stop(&mut self) {
         (self.model_read, self.model_resumes_at, self.model_refusals, self.in_flight) = (0, 0, 0, None);
+        self.guided.clear();
     }
 
     /// Notes the draft model's answer for a sequence of `len` tokens.

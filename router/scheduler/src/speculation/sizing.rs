@@ -19,7 +19,8 @@ pub(crate) struct Proposal {
     pub(crate) proposer: Proposer,
     pub(crate) count: usize,
     room: usize,
-    /// The n-gram guesses, each with the chance that the draft is accepted up to it. That is zero past the last guess.
+    /// The guesses of n-grams or of a grammar, each with the chance that the draft is accepted up to it. That is zero past
+    /// the last guess.
     guesses: [(Token, f32); Speculation::MOST_TOKENS],
     estimate: Option<ModelEstimate>,
 }
@@ -47,6 +48,15 @@ impl Proposal {
         Self { entry, proposer: Proposer::Ngrams, count: 0, room, guesses, estimate }
     }
 
+    /// Takes the guesses of a grammar in place of the n-grams', if they promise more.
+    pub(crate) fn consider_forced(&mut self, forced: impl Iterator<Item = (Token, f32)>) {
+        let rival = Self::new(self.entry, self.room, forced, self.estimate);
+        let promise = |it: &Self| it.guesses.iter().map(|&(_, chance)| chance).sum::<f32>();
+        if promise(&rival) > promise(self) {
+            *self = Self { proposer: Proposer::Grammar, ..rival };
+        }
+    }
+
     pub(crate) fn tokens(&self, count: usize) -> Vec<Token> {
         self.guesses[..count].iter().map(|&(token, _)| token).collect()
     }
@@ -55,12 +65,12 @@ impl Proposal {
         self.guesses.get(self.count).map_or(0.0, |&(_, chance)| chance)
     }
 
-    /// The tokens that its n-grams are expected to add.
+    /// The tokens that its guesses are expected to add.
     fn expected(&self) -> f32 {
         self.guesses[..self.count].iter().map(|&(_, chance)| chance).sum()
     }
 
-    /// The draft model's estimate, if the draft model could beat its n-grams after reading at most `backlog` tokens.
+    /// The draft model's estimate, if the draft model could beat its guesses after reading at most `backlog` tokens.
     fn for_model(&self, backlog: usize) -> Option<ModelEstimate> {
         self.estimate.filter(|it| it.unread <= backlog && self.expected() < it.acceptance)
     }
@@ -86,13 +96,13 @@ pub(crate) fn size_drafts(
     rows: usize,
     proposals: &mut [Proposal],
 ) {
-    let by_ngrams = size_ngrams(settings, rows, proposals);
-    let Some(model_cost) = settings.model_cost else { return };
+    let by_guesses = size_guesses(settings, rows, proposals);
     stats.begin_step(rows, settings.step_cost(rows));
+    let Some(model_cost) = settings.model_cost else { return };
     let backlogs = [usize::MAX, SHORT_BACKLOG].into_iter().skip(stats.has_lost_time().into());
     for backlog in backlogs {
         let trial = ModelTrial { settings, model_cost, rows, proposals, backlog };
-        if let Some((depth, cost)) = trial.depth_that_beats(by_ngrams) {
+        if let Some((depth, cost)) = trial.depth_that_beats(by_guesses) {
             stats.charge(cost, trial.estimates().count());
             for proposal in proposals.iter_mut().filter(|proposal| proposal.for_model(backlog).is_some()) {
                 (proposal.proposer, proposal.count) = (Proposer::Model, depth.min(proposal.room));
@@ -103,7 +113,7 @@ pub(crate) fn size_drafts(
 }
 
 /// Adds the likeliest token of any proposal, for as long as that raises the step's rate.
-fn size_ngrams(settings: &Speculation, mut rows: usize, proposals: &mut [Proposal]) -> Forecast {
+fn size_guesses(settings: &Speculation, mut rows: usize, proposals: &mut [Proposal]) -> Forecast {
     let mut step = Forecast { tokens: rows as f32, time: settings.step_cost(rows) };
     while let Some(best) = proposals.iter_mut().max_by(|a, b| a.next_chance().total_cmp(&b.next_chance())) {
         let (chance, time) = (best.next_chance(), settings.step_cost(rows + 1));
@@ -115,7 +125,7 @@ fn size_ngrams(settings: &Speculation, mut rows: usize, proposals: &mut [Proposa
     step
 }
 
-/// A step in which the draft model stands in for the weaker n-grams. It drafts for all those sequences in one batch.
+/// A step in which the draft model stands in for the weaker guesses. It drafts for all those sequences in one batch.
 struct ModelTrial<'a> {
     settings: &'a Speculation,
     model_cost: f32,

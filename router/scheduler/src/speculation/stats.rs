@@ -1,10 +1,14 @@
 //! The acceptance statistics of all requests, and what the draft model has cost and saved.
 
+use penstock_protocol::Token;
+
 use super::hit_rate::HitRate;
 
 /// The acceptance rate that is assumed of an untried draft model, and how many tokens that assumption counts as.
 const PRIOR_ACCEPTANCE: f32 = 0.75;
 const PRIOR_WEIGHT: f32 = 12.0;
+/// The chance that is assumed at first for a model to spell a grammar's forced text with the longest token.
+const PRIOR_SPELLING: f32 = 0.9;
 /// The share of all time that may be lost in finding out whether the draft model has become useful.
 const TRIAL_SHARE: f32 = 0.01;
 /// Savings are counted only up to this many steps, so that early gains cannot pay for a long run of losses.
@@ -13,6 +17,8 @@ const MOST_SAVED: f32 = 32.0;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Proposer {
     Ngrams,
+    /// The text that a grammar leaves no choice of.
+    Grammar,
     Model,
 }
 
@@ -26,8 +32,10 @@ pub struct DraftCounts {
 #[derive(Default)]
 pub(crate) struct AcceptanceStats {
     pub(crate) from_ngrams: DraftCounts,
+    pub(crate) from_grammar: DraftCounts,
     pub(crate) from_model: DraftCounts,
     acceptance: HitRate,
+    spelling: HitRate,
     /// The time that the draft model has saved, in steps of one row.
     balance: f32,
     /// What a token of the step in flight would cost without drafts.
@@ -42,6 +50,12 @@ impl AcceptanceStats {
         own.chance(self.acceptance.chance(PRIOR_ACCEPTANCE, PRIOR_WEIGHT), PRIOR_WEIGHT)
     }
 
+    /// Gives each of a grammar's `forced` tokens the chance that it and all before it are accepted.
+    pub(crate) fn forced_guesses(&self, forced: Vec<Token>) -> impl Iterator<Item = (Token, f32)> {
+        let chance = self.spelling.chance(PRIOR_SPELLING, PRIOR_WEIGHT);
+        forced.into_iter().zip((1..).map(move |run| chance.powi(run)))
+    }
+
     pub(super) fn has_lost_time(&self) -> bool {
         self.balance < 0.0
     }
@@ -49,6 +63,7 @@ impl AcceptanceStats {
     /// Notes a step of `rows` that would have this `cost` without drafts.
     pub(super) fn begin_step(&mut self, rows: usize, cost: f32) {
         self.acceptance.decay();
+        self.spelling.decay();
         self.balance = (self.balance + TRIAL_SHARE * cost).min(MOST_SAVED);
         self.token_cost = cost / rows as f32;
     }
@@ -61,6 +76,10 @@ impl AcceptanceStats {
     pub(crate) fn record(&mut self, proposer: Proposer, drafted: usize, accepted: usize) {
         let counts = match proposer {
             Proposer::Ngrams => &mut self.from_ngrams,
+            Proposer::Grammar => {
+                self.spelling.add_draft(drafted, accepted);
+                &mut self.from_grammar
+            }
             Proposer::Model => {
                 self.acceptance.add_draft(drafted, accepted);
                 // It has done no work for a sequence that it had no room for.

@@ -99,7 +99,7 @@ fn a_draft_stops_short_of_a_forced_token_and_of_another_rope_length() {
 }
 
 #[test]
-fn beams_grammars_and_a_full_batch_get_no_drafts_and_choices_do() {
+fn beams_and_a_full_batch_get_no_drafts_and_choices_and_grammars_do() {
     let drafted = |submit: &dyn Fn(&mut Sim)| {
         let mut sim = Sim::new(Limits { prefill_tokens: 1000, ..eager(400) });
         submit(&mut sim);
@@ -110,8 +110,20 @@ fn beams_grammars_and_a_full_batch_get_no_drafts_and_choices_do() {
     assert!(drafted(&streams(15)) > 0);
     assert_eq!(drafted(&streams(16)), 0);
     assert_eq!(drafted(&|sim| _ = sim.submit(Request { search: beams(2), ..copying(LETTERS, 20) })), 0);
-    assert_eq!(drafted(&|sim| _ = [sim.submit(request("a", 1)), sim.submit(copying(LETTERS, 20))]), 0);
+    assert!(drafted(&|sim| _ = sim.submit_guided(copying(LETTERS, 20), "")) > 0);
     assert!(drafted(&|sim| _ = sim.submit(Request { search: Search::Choices(2), ..copying(LETTERS, 20) })) > 0);
+}
+
+#[test]
+fn forced_text_takes_few_steps_unless_the_model_spells_it_otherwise() {
+    let [spelled, misspelled] = [LETTERS.to_owned(), LETTERS.to_lowercase()].map(|forced| {
+        let mut sim =
+            Sim::new(Limits { speculation: Speculation { from_source: false, ..speculation(7) }, ..limits(32) });
+        sim.submit_guided(Request { source: tokens(LETTERS), ..request(">", 26) }, &forced);
+        (rows(&mut sim).len(), sim.scheduler.load().from_grammar)
+    });
+    assert!(spelled.0 <= 6 && spelled.1.accepted == spelled.1.drafted, "{spelled:?}");
+    assert!(misspelled.0 == 26 && misspelled.1.drafted < 50, "{misspelled:?}");
 }
 
 #[test]

@@ -16,6 +16,10 @@ impl GrammarMatcher for DeadEnd {
     fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError> {
         if output.contains(&self.0) { Err(GrammarError::NoTokenAllowed) } else { Ok(output.into()) }
     }
+
+    fn forced(&mut self, _: &[Token], _: usize) -> Vec<Token> {
+        Vec::new()
+    }
 }
 
 #[test]
@@ -31,7 +35,7 @@ fn a_grammar_that_fails_in_one_choice_ends_its_request_and_the_next_still_gets_i
     scheduler.absorb(StepOutput { number: first.number, outcomes: outcomes.collect() });
 
     let (second, mut events) = (scheduler.plan().unwrap(), Vec::new());
-    assert!(scheduler.masks(&mut events).contains_key(&second.entries[2].sequence));
+    assert!(scheduler.masks(Vec::new(), &mut events).contains_key(&second.entries[2].sequence));
     assert_eq!(events, [(0, Event::Failed(GrammarError::NoTokenAllowed.into()))]);
     assert_eq!(scheduler.load().running, 1);
 }

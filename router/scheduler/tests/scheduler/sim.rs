@@ -123,9 +123,13 @@ fn ranked(source: &[Token], rope_length: usize, tokens: &[Token]) -> Vec<TokenLo
     all
 }
 
-/// A grammar whose mask is the output that it was given, so that the shard can tell whose it is.
+/// A grammar whose mask is the output that it was given, so that the shard can tell whose it is. It knows the `text`
+/// that the output is to have, if any.
 #[derive(Clone, Default)]
-struct Echo(Vec<Token>);
+struct Echo {
+    output: Vec<Token>,
+    text: Vec<Token>,
+}
 
 impl GrammarMatcher for Echo {
     fn fork(&self) -> Box<dyn GrammarMatcher> {
@@ -133,9 +137,14 @@ impl GrammarMatcher for Echo {
     }
 
     fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError> {
-        assert!(output.starts_with(&self.0), "a grammar went to another sequence");
-        self.0 = output.to_vec();
+        assert!(output.starts_with(&self.output), "a grammar went to another sequence");
+        self.output = output.to_vec();
         Ok(output.into())
+    }
+
+    fn forced(&mut self, output: &[Token], most: usize) -> Vec<Token> {
+        self.allowed(output).unwrap();
+        self.text.iter().skip(output.len()).take(most).copied().collect()
     }
 }
 
@@ -208,21 +217,25 @@ impl Sim {
 
     /// Every second request has a grammar.
     pub fn submit(&mut self, request: Request) -> RequestId {
-        self.submit_as(request, self.requests.len() % 2 == 1)
+        self.submit_as(request, (self.requests.len() % 2 == 1).then_some("aab"))
     }
 
-    /// For a request that is to take drafts, whatever its id.
+    /// With a grammar that says that the output begins with `text`.
+    pub fn submit_guided(&mut self, request: Request, text: &str) -> RequestId {
+        self.submit_as(request, Some(text))
+    }
+
     pub fn submit_unguided(&mut self, request: Request) -> RequestId {
-        self.submit_as(request, false)
+        self.submit_as(request, None)
     }
 
-    fn submit_as(&mut self, request: Request, is_guided: bool) -> RequestId {
+    fn submit_as(&mut self, request: Request, forced: Option<&str>) -> RequestId {
         // Its own allocation is how `apply` tells whose sequence is being opened.
         let request = Request { sampling: Arc::new((*request.sampling).clone()), ..request };
         self.requests.push(request.clone());
         let id = self.requests.len() as RequestId - 1;
-        self.guided.push(is_guided);
-        self.scheduler.submit(id, request, is_guided.then(|| Echo::default().fork()));
+        self.guided.push(forced.is_some());
+        self.scheduler.submit(id, request, forced.map(|text| Echo { output: Vec::new(), text: tokens(text) }.fork()));
         id
     }
 
@@ -246,7 +259,10 @@ impl Sim {
         meanwhile(&mut self.scheduler);
         let mut events = last.map_or(Vec::new(), |last| self.scheduler.absorb(last));
         if let Some(step) = &step {
-            let masks = if step.masked { self.scheduler.masks(&mut events) } else { Masks::new() };
+            let by_model = |it: &&Entry| matches!(it.want, Want::Verify { draft: Draft::Model { .. }, .. });
+            let draft = |it: &Entry| (it.sequence, self.sequences[&it.sequence].tokens[it.position + 1..].to_vec());
+            let drafts = step.entries.iter().filter(|_| step.reports_drafts).filter(by_model).map(draft).collect();
+            let masks = if step.masked { self.scheduler.masks(drafts, &mut events) } else { Masks::new() };
             self.check_masks(step, masks);
         }
         match output {
@@ -348,7 +364,11 @@ impl Sim {
         for entry in step.entries.iter().filter(|entry| entry.want != Want::Nothing) {
             let copy = self.sequences.get_mut(&entry.sequence).unwrap();
             match masks.remove(&entry.sequence) {
-                Some(mask) => assert_eq!(*mask, copy.tokens[self.requests[copy.request as usize].prompt.len()..]),
+                Some(masks) => {
+                    let prompt = self.requests[copy.request as usize].prompt.len();
+                    let ends = entry.position + entry.tokens.len()..=copy.tokens.len();
+                    assert!(masks.iter().map(|mask| &**mask).eq(ends.map(|end| &copy.tokens[prompt..end])));
+                }
                 None => copy.missed_a_mask = self.guided[copy.request as usize],
             }
         }
@@ -391,7 +411,7 @@ impl Sim {
         assert!(!copy.tokens.contains(&LAST_SAMPLED));
         let Request { source, prompt, max_new_tokens, .. } = &self.requests[copy.request as usize];
         if let Want::Verify { choice, draft } = &entry.want {
-            assert!(self.unanswered.is_none() && entry.tokens.len() == 1 && !self.guided[copy.request as usize]);
+            assert!(self.unanswered.is_none() && entry.tokens.len() == 1);
             assert!(!matches!(draft, Draft::Model { most: 0, .. }) && *draft != Draft::Tokens(Vec::new()));
             match draft {
                 Draft::Tokens(tokens) => copy.tokens.extend(tokens),
