@@ -11,8 +11,8 @@ use crate::text::Text;
 
 /// With the newest token that is eight rows, which every kernel's tiles divide.
 const USUAL_TOKENS: usize = 7;
-/// What a step's second to fourth row costs, and each after those, as shares of a step with one. They err on the dear
-/// side, since a row that is not spent loses less than one that is wasted.
+/// What a step's second to fourth row costs, and each after those, as shares of a step with one. These are first
+/// estimates, which the scheduler corrects by the times of its steps.
 const CPU_ROW_COSTS: [f32; 2] = [0.1, 0.2];
 /// A step that reads fewer bytes is shorter, and its rows are not.
 const INT4_ROW_COSTS: [f32; 2] = [0.25, 0.33];
@@ -22,6 +22,8 @@ const OPERATIONS_A_BYTE: f32 = 4.0;
 const GPU_ROW_COSTS: [f32; 2] = [0.1, 0.03];
 /// What a step of the draft model costs beyond its share of the bytes.
 const DRAFT_OVERHEAD: f32 = 0.02;
+/// A step that reads fewer bytes is too short to time: the wake-ups of the processes take longer.
+const TIMED_BYTES: f32 = 4e6;
 
 #[derive(Args, Default)]
 pub struct SpeculationFlags {
@@ -114,7 +116,9 @@ impl SpeculationFlags {
             tokens: self.speculate.unwrap_or(usual).min(Speculation::MOST_TOKENS),
             from_source: tokenizer.has_one_vocabulary() && model.input_vocabulary() == model.output_vocabulary(),
             early_row_cost,
+            second_row_extra: 0.0,
             row_cost,
+            learns_costs: bytes(model, 1) >= TIMED_BYTES,
             model_cost: draft.map(|draft| bytes(draft, 1) / bytes(model, 1) + DRAFT_OVERHEAD),
         }
     }

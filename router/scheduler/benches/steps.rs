@@ -3,6 +3,7 @@
 //! Items are sequences. Ten times the sequences should take ten times as long, and ten times the context no longer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use divan::counter::ItemsCount;
 use divan::{AllocProfiler, Bencher};
@@ -76,7 +77,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
         assert_eq!(step.entries.len(), sequences);
         let output = answer(&step);
         scheduler.recycle(step);
-        (scheduler.absorb(output), scheduler.load())
+        (scheduler.absorb(output, Duration::ZERO), scheduler.load())
     };
     // The first reads the prompts, and the second indexes their n-grams.
     _ = [step(), step()];

@@ -29,6 +29,7 @@ mod states;
 
 use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
+use std::time::Duration;
 
 use penstock_protocol::{CacheLayout, CacheSize, Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token};
 
@@ -213,9 +214,7 @@ impl Scheduler {
             return None;
         }
         states::place(&mut self.running, &mut self.kv, &mut step);
-        if !is_ahead {
-            self.speculator.add_drafts(&mut self.running, &mut self.kv, &mut step);
-        }
+        self.speculator.add_drafts(&mut self.running, &mut self.kv, &mut step, is_ahead);
         self.kv.states.end_step();
         self.planned = step.number;
         Some(Step { changes: take(&mut self.kv.changes), ..step })
@@ -267,11 +266,14 @@ impl Scheduler {
     }
 
     /// Takes in the result of the oldest step in flight. Outcomes of sequences that have ended meanwhile are dropped.
-    pub fn absorb(&mut self, output: StepOutput) -> Vec<(RequestId, Event)> {
+    /// `took` is the time since the step began, or since the one before it ended if that was later.
+    pub fn absorb(&mut self, output: StepOutput, took: Duration) -> Vec<(RequestId, Event)> {
         let step = self.absorbed + 1;
         assert!(output.number == step && step <= self.planned, "the output belongs to another step");
         self.absorbed = step;
         self.note_answers(step);
+        let drafted = output.outcomes.iter().filter_map(|(_, outcome)| outcome.as_ref().ok()).map(|it| it.drafted);
+        self.speculator.end_step(drafted.sum(), took);
         let mut events = Vec::with_capacity(output.outcomes.len());
         let (outcomes, jobs) = (&mut Outcomes::new(output.outcomes), &mut self.spare_jobs);
         swap(jobs, &mut self.running);

@@ -20,6 +20,7 @@ impl Scheduler {
         self.kv.states.clear();
         self.kv.changes.clear();
         self.absorbed = self.planned;
+        self.speculator.lose_steps();
         self.poison.note_crash(&running).inspect(|&id| self.cancel(id, None))
     }
 

@@ -28,6 +28,8 @@ pub(super) struct StepLoop {
     is_output_pending: bool,
     /// The last step's events, which are delivered once the next step is on its way.
     events: Vec<(RequestId, Event)>,
+    /// When the oldest step in flight began to have the shards to itself.
+    busy_since: Instant,
     /// The steps answered so far towards [`STEPS_TO_RECOVER`], while they are being counted.
     healthy_steps: Option<u8>,
     metrics: EngineMetrics,
@@ -43,6 +45,7 @@ impl StepLoop {
             overlaps: options.overlaps,
             is_output_pending: false,
             events: Vec::new(),
+            busy_since: Instant::now(),
             healthy_steps: None,
         }
     }
@@ -75,6 +78,9 @@ impl StepLoop {
     /// Returns whether there was anything to do.
     fn step(&mut self, link: &mut Link) -> io::Result<bool> {
         let (began, step) = (Instant::now(), self.scheduler.plan());
+        if !self.is_output_pending {
+            self.busy_since = began;
+        }
         let (has_work, is_masked) = (step.is_some(), step.as_ref().is_some_and(|step| step.masked));
         let reports_drafts = step.as_ref().is_some_and(|step| step.reports_drafts);
         if let Some(step) = &step {
@@ -108,7 +114,7 @@ impl StepLoop {
         let output = link.receive()?;
         let answered = Instant::now();
         self.metrics.note_drafts(&output);
-        let events = self.scheduler.absorb(output);
+        let events = self.scheduler.absorb(output, answered - replace(&mut self.busy_since, answered));
         self.metrics.note_starts(&events);
         self.events.extend(events);
         self.metrics.end_step(answered);

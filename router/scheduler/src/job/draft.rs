@@ -87,11 +87,12 @@ impl Job {
     }
 
     /// Turns its entry into one that verifies the draft of `proposal`, or as much of that as the cache has room for.
-    pub(crate) fn add_draft(&mut self, proposal: &Proposal, kv: &mut KvCacheManager, step: &mut Step) {
-        let (Some(choice), entry) = (self.drafted_choice(), &mut step.entries[proposal.entry]) else { return };
+    /// Returns the draft's length.
+    pub(crate) fn add_draft(&mut self, proposal: &Proposal, kv: &mut KvCacheManager, step: &mut Step) -> usize {
+        let (Some(choice), entry) = (self.drafted_choice(), &mut step.entries[proposal.entry]) else { return 0 };
         let count = self.sequences[0].reserve(kv, proposal.count, entry);
         let draft = match proposal.proposer {
-            _ if count == 0 => return,
+            _ if count == 0 => return 0,
             Proposer::Ngrams | Proposer::Grammar => Draft::Tokens(proposal.tokens(count)),
             Proposer::Model if self.drafting.model_read > 0 => Draft::Model { most: count, source: Vec::new() },
             Proposer::Model => Draft::Model { most: count, source: self.request.source.clone() },
@@ -103,6 +104,7 @@ impl Job {
             }
         }
         (entry.want, self.drafting.in_flight) = (Want::Verify { choice, draft }, Some(proposal.proposer));
+        count
     }
 
     /// Takes the tokens of a step that verified its draft, and returns whether it goes on.
@@ -172,8 +174,10 @@ mod tests {
             let (step, chosen) = (scheduler.plan().unwrap(), TokenLogprob { token: 4, logprob: 0.0 });
             let accepted = vec![Sampled { chosen, top: Vec::new() }; accepted];
             let outcome = Outcome { drafted, accepted, next: vec![chosen], ..Outcome::default() };
-            scheduler
-                .absorb(StepOutput { number: step.number, outcomes: vec![(step.entries[0].sequence, Ok(outcome))] });
+            scheduler.absorb(
+                StepOutput { number: step.number, outcomes: vec![(step.entries[0].sequence, Ok(outcome))] },
+                Default::default(),
+            );
         }
         scheduler
     }

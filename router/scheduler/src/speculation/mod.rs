@@ -1,5 +1,6 @@
 //! The parts of speculative decoding that know nothing of jobs: proposers, acceptance statistics and the cost model.
 
+mod costs;
 mod hit_rate;
 mod ngrams;
 mod settings;
@@ -8,6 +9,7 @@ mod stats;
 
 use penstock_protocol::Token;
 
+pub(crate) use self::costs::{CostModel, StepShape};
 pub(crate) use self::hit_rate::HitRate;
 pub(crate) use self::ngrams::NgramProposer;
 pub(crate) use self::settings::COMPUTE_BOUND_ROWS;

@@ -14,12 +14,16 @@ pub struct Speculation {
     pub from_source: bool,
     /// The cost of each of a step's second to fourth rows.
     pub early_row_cost: f32,
+    /// What the second row costs beyond that, since one row may have kernels of its own.
+    pub second_row_extra: f32,
     /// The cost of each row after the fourth.
     pub row_cost: f32,
     /// What each token of context adds to a step's first row, which reads its keys, and to each further row.
     pub key_costs: [f32; 2],
     /// The cost of a step of the draft model, if there is one.
     pub model_cost: Option<f32>,
+    /// Whether the costs of rows and of the draft model are only first estimates, which the steps' times correct.
+    pub learns_costs: bool,
 }
 
 impl Speculation {
@@ -35,12 +39,18 @@ impl Speculation {
         let [first, further] = self.key_costs.map(|cost| cost * length as f32);
         let [early_row_cost, row_cost] =
             [self.early_row_cost, self.row_cost].map(|cost| (cost + further) / (1.0 + first));
-        Self { early_row_cost, row_cost, ..*self }
+        Self { early_row_cost, row_cost, second_row_extra: self.second_row_extra / (1.0 + first), ..*self }
     }
 
     pub(super) fn step_cost(&self, rows: usize) -> f32 {
         let (early, later) = (rows.clamp(1, MEMORY_BOUND_ROWS) - 1, rows.saturating_sub(MEMORY_BOUND_ROWS));
-        1.0 + early as f32 * self.early_row_cost + later as f32 * self.row_cost
+        let second = if rows > 1 { self.second_row_extra } else { 0.0 };
+        1.0 + second + early as f32 * self.early_row_cost + later as f32 * self.row_cost
+    }
+
+    /// The cost of so many `rounds` of the draft model, each of which adds a token to the drafts of so many `sequences`.
+    pub(super) fn drafting_cost(&self, rounds: usize, sequences: usize) -> f32 {
+        rounds as f32 * self.model_cost.unwrap_or(0.0) * self.step_cost(sequences)
     }
 }
 

@@ -57,6 +57,11 @@ impl Proposal {
         }
     }
 
+    /// Whether the draft model must first read more than a round has rows for.
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.proposer == Proposer::Model && self.estimate.is_some_and(|it| it.unread > 2)
+    }
+
     pub(crate) fn tokens(&self, count: usize) -> Vec<Token> {
         self.guesses[..count].iter().map(|&(token, _)| token).collect()
     }
@@ -148,7 +153,7 @@ impl ModelTrial<'_> {
                 proposal.for_model(self.backlog).map_or((proposal.expected(), proposal.count), by_model);
             (tokens, rows) = (tokens + expected, rows + count);
         }
-        let drafting = depth as f32 * self.model_cost * self.settings.step_cost(self.estimates().count());
+        let drafting = self.settings.drafting_cost(depth, self.estimates().count());
         Forecast { tokens, time: self.settings.step_cost(rows) + drafting }
     }
 

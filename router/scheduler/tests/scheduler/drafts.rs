@@ -72,13 +72,13 @@ fn a_block_is_found_by_the_tokens_that_were_accepted_and_never_by_those_that_wer
 #[test]
 fn a_draft_takes_only_free_blocks_and_gives_back_those_of_its_misses() {
     let mut sim = Sim::new(eager(6));
-    let (id, other) = (sim.submit(copying("ABxDEFG", 12)), sim.submit(request("stuvw", 4)));
+    let (id, other) = (sim.submit(copying("ABxDEFG", 12)), sim.submit_unguided(request("stuvw", 4)));
     sim.step();
     assert_eq!(sim.step(), [(id, 8..16), (other, 5..6)]);
     assert_eq!(sim.scheduler.load().blocks_in_use, 5);
 
     let mut sim = Sim::new(eager(5));
-    let (id, other) = (sim.submit(copying("ABCDEFG", 12)), sim.submit(request("stuvw", 4)));
+    let (id, other) = (sim.submit(copying("ABCDEFG", 12)), sim.submit_unguided(request("stuvw", 4)));
     sim.step();
     assert_eq!(sim.step(), [(id, 8..12), (other, 5..6)]);
     assert_eq!(sim.scheduler.load().preemptions, 0);
@@ -123,7 +123,7 @@ fn forced_text_takes_few_steps_unless_the_model_spells_it_otherwise() {
         (rows(&mut sim).len(), sim.scheduler.load().from_grammar)
     });
     assert!(spelled.0 <= 6 && spelled.1.accepted == spelled.1.drafted, "{spelled:?}");
-    assert!(misspelled.0 == 26 && misspelled.1.drafted < 50, "{misspelled:?}");
+    assert!(misspelled.0 == 26 && misspelled.1.drafted < 26 * 3, "{misspelled:?}");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Grammars that fail.
 
+use std::time::Duration;
+
 use penstock_protocol::{Mask, Outcome, StepOutput, Token, TokenLogprob};
 use penstock_scheduler::{Event, GrammarError, GrammarMatcher, Request, Search};
 
@@ -32,7 +34,7 @@ fn a_grammar_that_fails_in_one_choice_ends_its_request_and_the_next_still_gets_i
     let next = [1, 2].map(|token| TokenLogprob { token, logprob: 0.0 });
     let outcomes =
         first.entries.iter().map(|it| (it.sequence, Ok(Outcome { next: next.into(), ..Outcome::default() })));
-    scheduler.absorb(StepOutput { number: first.number, outcomes: outcomes.collect() });
+    scheduler.absorb(StepOutput { number: first.number, outcomes: outcomes.collect() }, Duration::ZERO);
 
     let (second, mut events) = (scheduler.plan().unwrap(), Vec::new());
     assert!(scheduler.masks(Vec::new(), &mut events).contains_key(&second.entries[2].sequence));

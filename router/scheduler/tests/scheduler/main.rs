@@ -1,4 +1,5 @@
 mod ahead;
+mod costs;
 mod counts;
 mod crashes;
 mod drafts;

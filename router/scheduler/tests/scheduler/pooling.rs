@@ -1,5 +1,7 @@
 //! Requests to classify or embed. Each input's vector is its length. Length 6 is not finite, and 7 crashes the shard.
 
+use std::time::Duration;
+
 use penstock_protocol::{Outcome, PoolingInput, Step, StepFailure, StepOutput};
 use penstock_scheduler::{Event, RequestId, Scheduler, Speculation};
 
@@ -32,7 +34,7 @@ fn pooled(id: RequestId, lengths: &[usize]) -> (RequestId, Event) {
 #[test]
 fn requests_take_turns_in_a_packed_step_and_each_gets_its_vectors_in_order() {
     let mut scheduler = scheduler(10, &[&[3, 4, 5, 30], &[2], &[6, 1]]);
-    let mut step = || scheduler.plan().map(|step| (lengths(&step), scheduler.absorb(answer(&step))));
+    let mut step = || scheduler.plan().map(|step| (lengths(&step), scheduler.absorb(answer(&step), Duration::ZERO)));
     assert_eq!(step(), Some((vec![3, 2], vec![pooled(1, &[2])])));
     assert_eq!(step(), Some((vec![6, 4], vec![(2, Event::Failed(StepFailure::PooledNotFinite.into()))])));
     assert_eq!(step(), Some((vec![5], Vec::new())));
@@ -48,7 +50,7 @@ fn an_input_that_crashes_each_time_fails_its_request_alone() {
         assert!(step.number < 100, "the requests never end");
         match lengths(&step).contains(&7) {
             true => blamed.push(scheduler.restart()),
-            false => served.extend(scheduler.absorb(answer(&step))),
+            false => served.extend(scheduler.absorb(answer(&step), Duration::ZERO)),
         }
     }
     assert_eq!(blamed, [None, None, Some(1)]);
@@ -60,11 +62,11 @@ fn a_list_that_gets_a_vector_between_crashes_is_never_blamed() {
     let mut scheduler = scheduler(1, &[&[1; 5]]);
     for _ in 0..4 {
         let step = scheduler.plan().unwrap();
-        scheduler.absorb(answer(&step));
+        scheduler.absorb(answer(&step), Duration::ZERO);
         assert!(scheduler.plan().is_some() && scheduler.restart().is_none());
     }
     let last = scheduler.plan().unwrap();
-    assert_eq!(scheduler.absorb(answer(&last)), [pooled(0, &[1; 5])]);
+    assert_eq!(scheduler.absorb(answer(&last), Duration::ZERO), [pooled(0, &[1; 5])]);
 }
 
 #[test]
@@ -73,10 +75,10 @@ fn with_two_steps_in_flight_a_cancelled_request_hears_nothing_and_the_others_kee
     let steps = [(); 2].map(|()| scheduler.plan().unwrap());
     assert_eq!(steps.each_ref().map(lengths), [vec![1, 4], vec![5]]);
     scheduler.cancel(2, None);
-    assert_eq!(scheduler.absorb(answer(&steps[0])), []);
+    assert_eq!(scheduler.absorb(answer(&steps[0]), Duration::ZERO), []);
     let third = scheduler.plan().unwrap();
-    assert_eq!(scheduler.absorb(answer(&steps[1])), []);
+    assert_eq!(scheduler.absorb(answer(&steps[1]), Duration::ZERO), []);
     let fourth = scheduler.plan().unwrap();
-    assert_eq!(scheduler.absorb(answer(&third)), [pooled(1, &[4, 1])]);
-    assert_eq!(scheduler.absorb(answer(&fourth)), [pooled(0, &[1, 2, 3])]);
+    assert_eq!(scheduler.absorb(answer(&third), Duration::ZERO), [pooled(1, &[4, 1])]);
+    assert_eq!(scheduler.absorb(answer(&fourth), Duration::ZERO), [pooled(0, &[1, 2, 3])]);
 }

@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::{replace, take};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use penstock_protocol::{
     AttentionType, Block, CacheLayout, Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Sampled, SequenceId,
@@ -178,9 +179,14 @@ pub struct Sim {
     pub blunder: Token,
     /// Whether the draft model has no room for any sequence, and so forgets each that it is asked about.
     pub draft_model_is_full: bool,
+    /// The seconds that a step takes, given its rows and the draft model's steps.
+    pub timer: Box<dyn FnMut(usize, usize) -> f32>,
+    /// The times of all steps so far.
+    pub times: Vec<Duration>,
     /// Whether it answers a step only when it has the next, as a GPU does.
     overlaps: bool,
     unanswered: Option<StepOutput>,
+    last_run: u64,
     limits: Limits,
     requests: Vec<Request>,
     guided: Vec<bool>,
@@ -199,8 +205,11 @@ impl Sim {
             agreement: 80,
             blunder: Token::from(b'z'),
             draft_model_is_full: false,
+            timer: Box::new(|rows, rounds| (4 + rows + rounds) as f32),
+            times: Vec::new(),
             overlaps: false,
             unanswered: None,
+            last_run: 0,
             cache: vec![[0; BLOCK_TOKENS]; limits.blocks],
             states: vec![0; limits.slots],
             limits,
@@ -257,16 +266,15 @@ impl Sim {
         let last = self.unanswered.take();
         self.ahead += usize::from(output.is_some() && last.is_some());
         meanwhile(&mut self.scheduler);
-        let mut events = last.map_or(Vec::new(), |last| self.scheduler.absorb(last));
+        let mut events = last.map_or(Vec::new(), |last| self.absorb(last));
         if let Some(step) = &step {
-            let by_model = |it: &&Entry| matches!(it.want, Want::Verify { draft: Draft::Model { .. }, .. });
             let draft = |it: &Entry| (it.sequence, self.sequences[&it.sequence].tokens[it.position + 1..].to_vec());
-            let drafts = step.entries.iter().filter(|_| step.reports_drafts).filter(by_model).map(draft).collect();
+            let drafts = step.entries.iter().filter(|it| step.reports_drafts && is_by_model(it)).map(draft).collect();
             let masks = if step.masked { self.scheduler.masks(drafts, &mut events) } else { Masks::new() };
             self.check_masks(step, masks);
         }
         match output {
-            Some(output) if !self.overlaps => events.extend(self.scheduler.absorb(output)),
+            Some(output) if !self.overlaps => events.extend(self.absorb(output)),
             output => self.unanswered = output,
         }
         for (id, event) in events {
@@ -274,6 +282,11 @@ impl Sim {
         }
         self.scheduler.audit().unwrap();
         self.scheduler.recycle(replace(&mut self.planned, step.unwrap_or_default()));
+    }
+
+    fn absorb(&mut self, output: StepOutput) -> Vec<(RequestId, Event)> {
+        let took = self.times[self.times.len() - 1 - usize::from(output.number < self.last_run)];
+        self.scheduler.absorb(output, took)
     }
 
     fn work(&self, step: &Step) -> Vec<(RequestId, Range<usize>)> {
@@ -348,6 +361,10 @@ impl Sim {
         self.recur(&step.entries);
         let rows: usize = step.entries.iter().map(|it| self.sequences[&it.sequence].tokens.len() - it.position).sum();
         assert!(rows <= (self.limits.prefill_tokens + self.limits.sequences).max(self.limits.speculation.most_rows()));
+        let rounds =
+            step.entries.iter().filter(|it| is_by_model(it)).map(|it| self.sequences[&it.sequence].doubtful - 1);
+        self.times.push(Duration::from_secs_f32((self.timer)(rows, rounds.max().unwrap_or(0))));
+        self.last_run = step.number;
         let mut output = StepOutput { number: step.number, outcomes: Vec::new() };
         for entry in &step.entries {
             let Some(outcome) = self.answer(entry) else { continue };
@@ -507,6 +524,10 @@ impl Sim {
         let outcome = Outcome { prompt_logprobs, drafted, accepted, next, ..Outcome::default() };
         Some(if copy.tokens.contains(&POISON) { Err(StepFailure::LogitsNotFinite) } else { Ok(outcome) })
     }
+}
+
+fn is_by_model(entry: &Entry) -> bool {
+    matches!(entry.want, Want::Verify { draft: Draft::Model { .. }, .. })
 }
 
 fn place<'a>(cache: &'a mut [[u64; BLOCK_TOKENS]], table: &[Block], position: usize) -> &'a mut u64 {

@@ -57,6 +57,7 @@ fn drafts_change_no_answer() {
         let (_, loads) = simulate(start, |rng| Speculation {
             early_row_cost: 0.02,
             row_cost: 0.02,
+            learns_costs: rng.random_bool(0.2),
             model_cost: rng.random_bool(0.5).then_some(0.05),
             ..speculation(rng.random_range(1..12))
         });
