@@ -1,6 +1,7 @@
 //! Drafts are accepted, and a reply is the same to the last bit as without them.
 
 mod cuda;
+mod heads;
 mod model;
 
 use serde_json::{Value, json};
@@ -138,8 +139,10 @@ fn a_stream_has_an_event_for_each_token() {
 
 #[test]
 fn a_grammar_changes_no_token_under_drafts_and_its_forced_text_is_drafted() {
-    let fields = json!({"name_of_the_largest_city": {"type": "string", "maxLength": 12},
-                        "number_of_people_who_live_there": {"type": "array", "items": {"enum": [1, 22]}, "maxItems": 9}});
+    let fields = json!({
+        "name_of_the_largest_city": {"type": "string", "maxLength": 12},
+        "number_of_people_who_live_there": {"type": "array", "items": {"enum": [1, 22]}, "maxItems": 9},
+    });
     let schema = json!({"type": "object", "properties": fields, "additionalProperties": false,
                         "required": ["name_of_the_largest_city", "number_of_people_who_live_there"]});
     let guided = |kind: &str, value: Value| json!({"max_new_tokens": 40, "top_n_tokens": 2, "grammar": {"type": kind, "value": value}});

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{OFF, assert_some_hit_and_some_missed, assert_unchanged, counts, one_by_one, words};
 use crate::support::{Launch, MockHub, Tiny, assert_mentions};
 
-const DEEP: usize = 16;
+pub(super) const DEEP: usize = 16;
 
 /// The tiny model `name` with many more decoder layers, which change little. So `name` itself drafts well for it.
 pub(super) fn deepened(name: &str) -> Tiny {
@@ -15,7 +15,12 @@ pub(super) fn deepened(name: &str) -> Tiny {
         _ => ("model.layers.", "num_hidden_layers"),
     };
     let mut tiny = Tiny::new(name);
-    add_faint_layers(&mut tiny, prefix, 2);
+    let is_hybrid = name == "qwen3-5";
+    add_faint_layers(&mut tiny, prefix, if is_hybrid { 3 } else { 2 });
+    if is_hybrid {
+        let types = (0..DEEP).map(|layer| if matches!(layer, 0 | 2) { "linear_attention" } else { "full_attention" });
+        tiny.set("config.json", json!({"layer_types": Vec::from_iter(types)}));
+    }
     tiny.set("config.json", json!({field: DEEP}));
     tiny
 }
@@ -62,7 +67,7 @@ fn a_draft_model_changes_no_reply() {
 fn a_draft_model_drafts_under_a_grammar() {
     let (served, draft) = (deepened("llama"), Tiny::new("llama"));
     // It forbids a few tokens, which the draft model may propose, and it ends within a draft.
-    let grammar = json!({"type": "regex", "value": "( ?t([4-9]|[1-3][0-79])){45}"});
+    let grammar = json!({"type": "regex", "value": "( ?t([1-9]|[1-3][0-79])){45}"});
     let requests =
         [3, 6, 9].map(|count| (words(count), json!({"max_new_tokens": 60, "grammar": grammar, "top_n_tokens": 2})));
     for flags in ["", "--num-shard 2"] {
@@ -75,11 +80,7 @@ fn a_draft_model_drafts_under_a_grammar() {
 
 #[test]
 fn a_hybrid_drafts_for_a_hybrid() {
-    // The served model has more layers of attention, which change little.
-    let (mut served, draft) = (Tiny::new("qwen3-5"), Tiny::new("qwen3-5"));
-    add_faint_layers(&mut served, "model.layers.", 3);
-    let types = (0..DEEP).map(|layer| if matches!(layer, 0 | 2) { "linear_attention" } else { "full_attention" });
-    served.set("config.json", json!({"num_hidden_layers": DEEP, "layer_types": Vec::from_iter(types)}));
+    let (served, draft) = (deepened("qwen3-5"), Tiny::new("qwen3-5"));
     for flags in ["", "--num-shard 2"] {
         let launch = || served.launch().flags(flags);
         let server = assert_unchanged(launch(), drafted_by(launch(), &draft), 1024, flags);

@@ -2,7 +2,7 @@ mod hub;
 mod scripted;
 mod server;
 mod streamer;
-mod tiny;
+pub mod tiny;
 
 use serde_json::Value;
 

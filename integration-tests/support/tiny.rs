@@ -130,7 +130,7 @@ impl Tiny {
     }
 }
 
-fn tensors(shapes: &Value) -> Tensors {
+pub fn tensors(shapes: &Value) -> Tensors {
     let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(shapes.clone()).unwrap();
     shapes.into_iter().map(|(name, shape)| (name.clone(), (shape.clone(), weights(&name, &shape)))).collect()
 }

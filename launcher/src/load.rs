@@ -120,7 +120,7 @@ fn plan(flags: EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
         device: if machine.on_gpu { "cuda" } else { "cpu" }.into(),
         validation_workers: flags.text.validation_workers,
     };
-    let draft = draft.map(|draft| draft.source);
+    let draft = draft.and_then(|draft| draft.source);
     let plan = Plan { flags, machine, hardware, validator, capacity, speculation, identity, task };
     let (setups, folders) = (plan.setups(&model, &source, draft.as_ref())?, source.folders());
     let config = source.config().fields()?.into();
@@ -193,6 +193,7 @@ impl Plan {
         let setup = |compute| Setup {
             folders: source.folders(),
             draft: draft.map(Source::folders),
+            own_head: draft.is_none() && self.speculation.model_is_head,
             precision: self.flags.model.precision(),
             quantization: model.quantization(),
             device: gpu.map_or(Device::Cpu(compute), Device::Gpu),

@@ -31,7 +31,8 @@ pub struct SpeculationFlags {
     /// [default: 7, but 0 on GPUs without a draft model].
     #[arg(long, env)]
     speculate: Option<usize>,
-    /// A small model with the same tokenizer, to draft where n-grams cannot. It is named as --model-id is.
+    /// A small model with the same tokenizer, or an EAGLE-3 head, to draft where n-grams cannot. It is named as
+    /// --model-id is [default: the served model's own MTP head, if it has one].
     #[arg(long, env)]
     draft_model_id: Option<String>,
     /// As --revision, for the draft model.
@@ -39,11 +40,22 @@ pub struct SpeculationFlags {
     draft_revision: Option<String>,
 }
 
-/// A draft model that suits the one that is served.
+/// A draft model or a draft head that suits the model that is served.
 pub struct DraftModel {
     pub id: String,
-    pub source: Source,
+    /// The served model's own head has none.
+    pub source: Option<Source>,
     pub model: Model,
+}
+
+/// What `--draft-model-id` names.
+pub enum NamedDraft {
+    Model(Box<DraftModel>),
+    /// It can be checked only against the served model's spec.
+    Head {
+        id: String,
+        source: Box<Source>,
+    },
 }
 
 impl SpeculationFlags {
@@ -69,13 +81,16 @@ impl SpeculationFlags {
         (kind, tokenizer): (ModelKind, &Tokenizer),
         options: Options,
         open: impl Fn(&Source) -> Result<Model, LoadError>,
-    ) -> Result<Option<DraftModel>, LoadError> {
+    ) -> Result<Option<NamedDraft>, LoadError> {
         let find = |id: &str| {
             if kind == ModelKind::Pooling {
                 return Err(LoadError::new("the served model generates no text to draft", "Leave the flag out."));
             }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
             let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
+            if source.config().fields().is_ok_and(|fields| Model::is_draft_head(&fields)) {
+                return Ok(NamedDraft::Head { id: id.to_owned(), source: Box::new(source) });
+            }
             let its_kind = Model::kind_in(&source.folders(), source.config())?;
             if its_kind != kind {
                 return Err(LoadError::new(format!("it is {its_kind}, and the served model is {kind}"), SAME_FAMILY));
@@ -88,9 +103,44 @@ impl SpeculationFlags {
             if !source.has_headers() {
                 source.download()?;
             }
-            Ok(DraftModel { id: id.to_owned(), model: open(&source)?, source })
+            Ok(NamedDraft::Model(Box::new(DraftModel {
+                id: id.to_owned(),
+                model: open(&source)?,
+                source: Some(source),
+            })))
         };
         self.draft_id().filter(|_| self.speculate != Some(0)).map(find).transpose().map_err(of_draft)
+    }
+
+    /// What drafts beside the n-grams: what was `named`, or else the `served` model's own head. A head only makes it
+    /// faster, so one that cannot be read, or that does not pass `fits`, is left out with a line in the log.
+    pub fn choose(
+        &self,
+        named: Option<NamedDraft>,
+        served: &mut Model,
+        machine: Machine,
+        fits: impl Fn(&Model, Option<&Model>) -> Result<(), LoadError>,
+    ) -> Option<DraftModel> {
+        let own = served.take_own_head().filter(|_| self.speculate.map_or(!machine.on_gpu, |tokens| tokens > 0));
+        // If the served model does not fit alone either, the head is not to blame.
+        let fitting = |head: Model| match fits(served, Some(&head)) {
+            Err(error) if fits(served, None).is_ok() => Err(error),
+            _ => Ok(head),
+        };
+        match named {
+            Some(NamedDraft::Model(draft)) => return Some(*draft),
+            Some(NamedDraft::Head { id, mut source }) => {
+                let fields = source.download().and_then(|()| source.config().fields());
+                match fields.and_then(|fields| served.open_head(&source.folders(), fields)).and_then(fitting) {
+                    Ok(model) => return Some(DraftModel { id, source: Some(*source), model }),
+                    Err(error) => tracing::warn!("--draft-model-id: the head {id} is not used: {}", error.cause),
+                }
+            }
+            None => {}
+        }
+        let own =
+            own?.and_then(fitting).inspect_err(|error| tracing::info!("the MTP head is not used: {}", error.cause));
+        own.ok().map(|model| DraftModel { id: "the model's own MTP head".into(), source: None, model })
     }
 
     pub fn settings(
@@ -119,14 +169,15 @@ impl SpeculationFlags {
             second_row_extra: 0.0,
             row_cost,
             learns_costs: bytes(model, 1) >= TIMED_BYTES,
-            model_cost: draft.map(|draft| bytes(draft, 1) / bytes(model, 1) + DRAFT_OVERHEAD),
+            model_cost: draft.map(|draft| draft.drafting_bytes(model) as f32 / bytes(model, 1) + DRAFT_OVERHEAD),
+            model_is_head: draft.is_some_and(|draft| draft.features().is_some()),
         }
     }
 }
 
 impl DraftModel {
     pub fn download(&mut self) -> Result<(), LoadError> {
-        self.source.download().map_err(of_draft)
+        self.source.iter_mut().try_for_each(Source::download).map_err(of_draft)
     }
 }
 

@@ -136,7 +136,9 @@ impl Capacity {
             LoadError::new(cause, format!("{remedy} {}", model.how_to_shrink()))
         })?;
         // The draft model's cache holds as many tokens as the other, so each block carries a share of it.
-        let all_groups: usize = models().map(|it| it.block_bytes(shards) * it.cache_layout().groups.len()).sum();
+        // A draft head has a block for each of the other's.
+        let groups = |it: &Model| if it.features().is_some() { model } else { it }.cache_groups.groups.len();
+        let all_groups: usize = models().map(|it| it.block_bytes(shards) * groups(it)).sum();
         let layout = model.cache_layout();
         let block_bytes = all_groups.div_ceil(layout.groups.len()) / parts;
         let draft_states = draft.map_or(0, |it| it.state_bytes(shards) * WorkerSize::DRAFT_SLOTS / parts);

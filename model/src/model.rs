@@ -1,5 +1,7 @@
 //! A checkpoint whose every weight has been found, and the sizes that follow from its spec.
 
+mod draft_head;
+
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
@@ -11,7 +13,7 @@ use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
 use crate::resolver::{Adapter, Resolved, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve};
-use crate::spec::{CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
+use crate::spec::{BORROWED, CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
 use crate::{ModelKind, SavedQuantization, WeightFiles, families, gguf};
 
 pub struct Model {
@@ -34,6 +36,7 @@ pub struct Model {
     pub(crate) has_outliers: bool,
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
+    own_head: Option<Result<Box<Model>, LoadError>>,
 }
 
 /// The size of an encoder or a decoder, with the heads of its first attention.
@@ -103,6 +106,7 @@ impl Model {
         Ok(Self {
             saved_quantization: SavedQuantization::of(&checkpoint, &resolved, &config),
             resolved: Some(resolved),
+            own_head: Self::saved_head(&spec, &config, &checkpoint),
             precision,
             modules_folder,
             pools_prompt,
@@ -129,6 +133,7 @@ impl Model {
             on_gpu: false,
             modules_folder: None,
             pools_prompt: true,
+            own_head: None,
         }
     }
 
@@ -264,7 +269,7 @@ impl Model {
         self.format_of(first.expect("every layer has a projection"))
     }
 
-    /// What the weights take in memory, counting tied ones once.
+    /// What the weights take in memory, counting tied ones once and borrowed ones not at all.
     pub fn weight_bytes(&self) -> usize {
         self.bytes_of_all(&self.spec.network.slots())
     }
@@ -275,7 +280,7 @@ impl Model {
     }
 
     fn bytes_of_all(&self, slots: &Slots) -> usize {
-        let mut counted = HashSet::new();
+        let mut counted = HashSet::from(BORROWED);
         let values = |part: &Part| part.viewed_shape().iter().product::<usize>();
         let vectors = slots.vectors.iter().flat_map(|slot| &slot.0).map(|part| values(part) * size_of::<f32>());
         let matrices =

@@ -5,13 +5,19 @@ use std::sync::Arc;
 
 use penstock_kernels::{Backend, Error, Result, Weights};
 use penstock_model::Model;
-use penstock_model::spec::{Fill, MatrixSlot, Network, Role, VectorSlot};
+use penstock_model::spec::{BORROWED, Fill, MatrixSlot, Network, Role, VectorSlot};
 
 /// Tied slots share one.
 pub(crate) type Matrix<B> = Arc<<B as Backend>::Matrix>;
 
-pub(crate) fn load<B: Backend>(backend: &B, model: &Model) -> Result<Network<Matrix<B>, B::Vector>> {
-    let mut loader = Loader { backend, model, shared: HashMap::new() };
+/// A draft head's borrowed matrices are those of `served`.
+pub(crate) fn load<B: Backend>(
+    backend: &B,
+    model: &Model,
+    served: Option<&Network<Matrix<B>, B::Vector>>,
+) -> Result<Network<Matrix<B>, B::Vector>> {
+    let lent = served.and_then(|it| Some([it.main.embedding.tokens.clone(), it.head.tokens()?.weights.clone()]));
+    let mut loader = Loader { backend, model, shared: BORROWED.into_iter().zip(lent.into_iter().flatten()).collect() };
     backend.step(|| model.spec.network.fill(&mut loader))
 }
 

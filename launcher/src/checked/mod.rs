@@ -79,13 +79,17 @@ impl Checked {
         let (early, ((kind, mut defaults), Text { mut tokenizer, config, template })) =
             LoadError::both(early, LoadError::both(defaults, text))?;
         let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
-        let mut draft = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
+        let named = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
         flags.check_quantize(model.saved_quantization())?;
 
         if let Some(eos_token) = config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)) {
             end_with_tokenizers(&mut defaults, flags, eos_token);
         }
+        let fits = |model: &Model, head: Option<&Model>| {
+            derive(limits, &Capacity::of(model, head, config.max_length(), machine)?).map(drop)
+        };
+        let mut draft = speculation.choose(named, &mut model, machine, fits);
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
         let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
@@ -118,7 +122,7 @@ fn warnings(model: &Model, validator: &Validator, speculation: &Speculation) -> 
         let origin = &validator.defaults.origin;
         format!("{origin} asks for beams that sample, so each request must set `do_sample`: false for beams")
     });
-    let draft = speculation.model_cost.filter(|&cost| cost > COSTLY_DRAFT).map(|cost| {
+    let draft = speculation.model_cost.filter(|&cost| cost > COSTLY_DRAFT && !speculation.model_is_head).map(|cost| {
         format!("a step of the draft model costs {:.0}% of the served model's, so it will seldom be used", 100.0 * cost)
     });
     // A GGUF file that names its pooling has no modules either, and it normalizes.

@@ -59,6 +59,15 @@ impl WeightFiles {
         ))
     }
 
+    /// Whether the index gives `part` nothing but a head for multi-token prediction, which the model runs without.
+    pub(super) fn is_of_mtp_head(&self, folder: &Path, part: &str) -> bool {
+        let is_of_head = |name: &str| part.contains("mtp") || name.split('.').any(|module| module == "mtp");
+        self.entry.ends_with(".json")
+            && self.parts.len() > 1
+            && read_json::<Index>(&folder.join(self.entry))
+                .is_ok_and(|index| index.weight_map.iter().all(|(name, file)| file != part || is_of_head(name)))
+    }
+
     /// Where the header of a safetensors file that begins with `start` ends, unless that is past the format's limit.
     pub fn header_end(start: &[u8]) -> Option<u64> {
         Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&len| len <= 100_000_000).map(|len| 8 + len)

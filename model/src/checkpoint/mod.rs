@@ -42,6 +42,8 @@ pub(crate) struct Checkpoint {
     pub(crate) tensors: BTreeMap<String, StoredTensor>,
     /// The trainers' wrappers that were stripped from the names.
     pub(crate) wrappers: BTreeSet<String>,
+    /// What is wrong with a file that holds only a head for multi-token prediction.
+    pub(crate) mtp_fault: Option<LoadError>,
     /// The method that it was quantized by, such as `gptq`.
     pub(crate) method: Option<&'static str>,
     /// The quantized weights that are saved as several tensors. In `tensors`, each one's codes stand in for it.
@@ -60,18 +62,23 @@ impl Checkpoint {
             tensors,
             wrappers: BTreeSet::new(),
             method: Some("gguf"),
+            mtp_fault: None,
             bundles: BTreeMap::new(),
         }
     }
 
     fn read(folder: &Path, files: &WeightFiles) -> Result<Self, LoadError> {
-        let (mut tensors, mut faults) = (BTreeMap::new(), Vec::new());
+        let (mut tensors, mut faults, mut mtp_fault) = (BTreeMap::new(), Vec::new(), None);
         for part in &files.parts {
             let header = WeightFile::open(&folder.join(part)).and_then(|file| {
                 // The first bytes decide the format, since people rename one format to the other.
                 if torch::is_torch(&file.start) { torch::read_header(&file) } else { safetensors::read_header(&file) }
             });
-            header.map_or_else(|fault| faults.push(fault), |header| tensors.extend(header));
+            match header {
+                Ok(header) => tensors.extend(header),
+                Err(fault) if files.is_of_mtp_head(folder, part) => mtp_fault = Some(fault),
+                Err(fault) => faults.push(fault),
+            }
         }
         LoadError::all(faults)?;
         if tensors.is_empty() {
@@ -81,6 +88,6 @@ impl Checkpoint {
             )));
         }
         let (tensors, wrappers) = wrappers::strip(files.entry, tensors)?;
-        Ok(Self { name: files.entry, tensors, wrappers, method: None, bundles: BTreeMap::new() })
+        Ok(Self { name: files.entry, tensors, wrappers, mtp_fault, method: None, bundles: BTreeMap::new() })
     }
 }

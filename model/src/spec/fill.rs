@@ -5,10 +5,10 @@ use std::convert::Infallible;
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    BranchNorms, Connection, CrossAttention, Dense, Embedding, FeedForward, Head, HyperConnections, Indexer, Latent,
-    Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, Part, PerLayerInputs, PerLayerPiece,
-    Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys, SideOrigin, Stack,
-    Sublayer, VectorSlot,
+    BranchNorms, Connection, CrossAttention, Dense, Embedding, Features, FeedForward, Head, HyperConnections, Indexer,
+    Latent, Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, Part, PerLayerInputs,
+    PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys,
+    SideOrigin, Stack, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -113,6 +113,20 @@ fill!(Embedding, |self, with| Embedding {
     norm: optional(&self.norm, |it| norm(it, with))?,
     projections: optional(&self.projections, |[inward, outward]| Ok([with.matrix(inward)?, with.matrix(outward)?]))?,
     per_layer: optional(&self.per_layer, |it| it.fill(with))?,
+    features: optional(&self.features, |it| it.fill(with).map(Box::new))?,
+});
+
+fill!(Features, |self, with| Features {
+    taps: self.taps.clone(),
+    tap_norms: self.tap_norms.iter().map(|it| norm(it, with)).collect::<Result<_, _>>()?,
+    norms_jointly: self.norms_jointly,
+    reductions: self.reductions.iter().map(|slot| with.matrix(slot)).collect::<Result<_, _>>()?,
+    norm: optional(&self.norm, |it| norm(it, with))?,
+    projection: optional(&self.projection, |slot| with.matrix(slot))?,
+    embedding_norm: norm(&self.embedding_norm, with)?,
+    embedding_projection: with.matrix(&self.embedding_projection)?,
+    feeds_back_normed: self.feeds_back_normed,
+    tokens: self.tokens.clone(),
 });
 
 fill!(PerLayerInputs, |self, with| {

@@ -3,6 +3,7 @@
 mod absent;
 mod attention;
 mod cache;
+mod features;
 mod feed_forward;
 mod fill;
 mod heads;
@@ -23,6 +24,7 @@ pub use penstock_ops::Heads;
 pub use self::absent::Absent;
 pub use self::attention::{CrossAttention, Latent, QueryRank, SelfAttention, SideKeys, SideOrigin};
 pub use self::cache::CacheGroups;
+pub use self::features::{BORROWED, Features};
 pub use self::feed_forward::{BranchNorms, Dense, FeedForward, Moe};
 pub(crate) use self::fill::Editor;
 pub use self::fill::{Fill, Slots};

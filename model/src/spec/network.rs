@@ -6,6 +6,7 @@ use penstock_ops::{Activation, Convolution, Heads, Norm};
 use penstock_protocol::Token;
 
 use super::attention::SelfAttention;
+use super::features::Features;
 use super::feed_forward::FeedForward;
 use super::hyper::{Connection, HyperConnections};
 use super::indexer::Indexer;
@@ -186,6 +187,8 @@ pub struct Embedding<M, V> {
     /// If the table is narrower than the residual stream, as in OPT-350m, the projections into the stream and out of it.
     pub projections: Option<[M; 2]>,
     pub per_layer: Option<PerLayerInputs<M, V>>,
+    /// Only a draft head has them.
+    pub features: Option<Box<Features<M, V>>>,
 }
 
 impl Embedding<MatrixSlot, VectorSlot> {
@@ -206,6 +209,7 @@ impl<M, V> Embedding<M, V> {
             norm: None,
             projections: None,
             per_layer: None,
+            features: None,
         }
     }
 }

@@ -9,8 +9,8 @@ pub trait GrammarMatcher: Send {
     /// Each call's `output` begins with that of the call before. An error fails the request.
     fn allowed(&mut self, output: &[Token]) -> Result<Mask, GrammarError>;
 
-    /// The likeliest tokens for the text that must follow `output`, from one up to `most` of them, or none if there is a
-    /// choice. The model may yet spell that text with other tokens. `output` counts as that of a call to `allowed`.
+    /// The likeliest tokens for the text that must follow `output`, from one up to `most` of them, or none if there is
+    /// a choice. The model may yet spell that text with other tokens. `output` counts as that of a call to `allowed`.
     fn forced(&mut self, output: &[Token], most: usize) -> Vec<Token>;
 }
 

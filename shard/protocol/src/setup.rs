@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub folders: Folders,
-    /// The draft model for speculative decoding. It is converted, quantized and sharded like the served model.
+    /// The draft model or EAGLE-3 head for speculative decoding. It is converted, quantized and sharded like the served
+    /// model.
     pub draft: Option<Folders>,
+    /// Whether the served model's own MTP head drafts instead.
+    pub own_head: bool,
     /// The dtype to convert the weights to. Without it, each keeps the dtype that it was saved in.
     pub precision: Option<Precision>,
     pub quantization: Option<Quantization>,

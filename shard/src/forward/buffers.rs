@@ -25,6 +25,11 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) recurrence: Option<Recurrence<B>>,
     pub(super) streams: Option<Streams<B>>,
     pub(super) indexing: Option<Indexing<B>>,
+    /// The hidden states that a draft head reads, each with the layer whose input it is, and how wide they are.
+    pub(super) taps: Vec<(usize, B::Buffer)>,
+    pub(super) tap_width: usize,
+    /// Only a draft head has these.
+    pub(super) features: Option<FeatureBuffers<B>>,
     /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -70,11 +75,26 @@ impl<B: Backend> Buffers<B> {
             recurrence: Recurrence::new(backend, &spec.main, rows)?,
             streams: Streams::new(backend, &spec.main, rows)?,
             indexing: Indexing::new(backend, &spec.main, rows)?,
+            taps: Vec::new(),
+            tap_width: 0,
+            features: match embedding.features {
+                Some(_) => Some(FeatureBuffers { kept: stream()?, fed: stream()?, embedded: wide()? }),
+                None => None,
+            },
             ids: Vec::new(),
             values: Vec::new(),
             tokens: Vec::new(),
         })
     }
+}
+
+pub(super) struct FeatureBuffers<B: Backend> {
+    /// The features of each row of the served model's last pass.
+    pub(super) kept: B::Buffer,
+    /// Those of the rows of the head's own pass.
+    pub(super) fed: B::Buffer,
+    /// The embeddings' part of the first QKV projection.
+    pub(super) embedded: B::Buffer,
 }
 
 pub(super) struct MoeBuffers<B: Backend> {

@@ -1,6 +1,7 @@
 //! The one forward pass, for every spec and back end. It ends in logits to sample from, or in pooled vectors.
 
 mod buffers;
+mod draft_head;
 mod kv_cache;
 mod pass;
 mod pooler;
@@ -53,7 +54,17 @@ enum Head<B: Backend> {
 impl<B: Backend> Forward<B> {
     /// `rank` is `None` for the only shard.
     pub(crate) fn new(backend: &B, model: &Model, size: WorkerSize, rank: Option<usize>) -> Result<Self> {
-        let (spec, network) = (&model.spec.network, load(backend, model)?);
+        Self::of_loaded(backend, model, load(backend, model, None)?, size, rank)
+    }
+
+    fn of_loaded(
+        backend: &B,
+        model: &Model,
+        network: Network<Matrix<B>, B::Vector>,
+        size: WorkerSize,
+        rank: Option<usize>,
+    ) -> Result<Self> {
+        let spec = &model.spec.network;
         let scratch = |stack| KvCache::scratch(backend, model, stack, size.source_tokens);
         let (cache, head, rows) = if model.kind() == ModelKind::Pooling {
             let head = PoolingHead::new(backend, model, size.source_tokens)?;

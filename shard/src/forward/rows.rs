@@ -17,6 +17,8 @@ pub(crate) struct Rows {
     pub(crate) lengths: Vec<usize>,
     /// The rows' self-attention batch in each cache group.
     pub(crate) own: Vec<Batch>,
+    /// Which of a sequence's block tables serves the first of those. Only a draft head skips any.
+    pub(crate) first_table: usize,
     /// Their cross-attention batch in each of its cache groups, which says where each row's source is.
     pub(crate) cross: Vec<Batch>,
     /// Where their recurrent states are, for a stack that has any.
@@ -94,7 +96,10 @@ impl Rows {
         let end = position + count;
         self.positions.extend(position as u32..end as u32);
         self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
-        self.own.iter_mut().zip(&at.tables).for_each(|(batch, table)| batch.push(count, position, end, table));
+        self.own
+            .iter_mut()
+            .zip(&at.tables[self.first_table..])
+            .for_each(|(batch, table)| batch.push(count, position, end, table));
         self.states.push(count, state.from, state.stores.iter().copied().take_while(|&(row, _)| row < count));
         if let Some(source) = &at.source {
             let batches = self.cross_batches(source.len, &source.table);

@@ -2,19 +2,29 @@
 
 use std::fs::File;
 
-use penstock_model::Model;
+use penstock_model::{ConfigFile, Model};
 use penstock_protocol::{Folders, LoadError, Peers, Setup};
 
 /// This shard's part of the model, and of the draft model.
 pub(super) fn open_models(setup: &Setup) -> Result<(Model, Option<Model>), LoadError> {
     let open = |folders: &Folders| -> Result<Model, LoadError> {
-        let model = Model::open(folders, setup.precision)?.quantized(setup.quantization);
-        Ok(match &setup.peers {
-            Some(peers) => model.for_shard(peers.rank, peers.ranks),
-            None => model,
-        })
+        Ok(Model::open(folders, setup.precision)?.quantized(setup.quantization))
     };
-    Ok((open(&setup.folders)?, setup.draft.as_ref().map(open).transpose()?))
+    let mut model = open(&setup.folders)?;
+    let draft = match &setup.draft {
+        Some(folders) => Some(match ConfigFile::in_folder(&folders.config).fields() {
+            Ok(fields) if folders.gguf.is_none() && Model::is_draft_head(&fields) => {
+                model.open_head(folders, fields)?
+            }
+            _ => open(folders)?,
+        }),
+        None => model.take_own_head().filter(|_| setup.own_head).transpose()?,
+    };
+    let split = |model: Model| match &setup.peers {
+        Some(peers) => model.for_shard(peers.rank, peers.ranks),
+        None => model,
+    };
+    Ok((split(model), draft.map(split)))
 }
 
 pub(super) fn shared_file(peers: &Peers) -> Result<File, LoadError> {

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use penstock_kernels::{BLOCK_TOKENS, Backend, Input, PendingSamples, Result};
+use penstock_kernels::{BLOCK_TOKENS, Backend, Input, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     Block, Draft, Entry, LargestStep, RopeLength, SequenceId, Source, SourceView, StateSlot, StateSpan, Token, Want,
@@ -15,6 +15,7 @@ use penstock_protocol::{
 };
 
 use super::draft_states::DraftStates;
+use super::drafts::{Drafts, Unfinished};
 use super::inputs::PassInputs;
 use super::sequences::Sequences;
 use super::warm_up::dummy_step;
@@ -30,9 +31,6 @@ pub(super) struct Drafter<B: Backend> {
     positions: usize,
     source_positions: usize,
     step_tokens: usize,
-    /// The number of token ids that both models have. Either may have more, as padding.
-    vocabulary: usize,
-    logits: usize,
     source_vocabulary: usize,
     sequences: HashMap<SequenceId, DraftSequence>,
     /// Freed blocks are reused first, since untouched ones cost no memory.
@@ -42,8 +40,7 @@ pub(super) struct Drafter<B: Backend> {
     free_slots: Option<Vec<StateSlot>>,
     /// It is kept for its memory.
     span: StateSpan,
-    unfinished: Vec<Unfinished>,
-    samples: Vec<PendingSamples>,
+    drafts: Drafts,
 }
 
 /// The draft model's state for one sequence.
@@ -52,13 +49,6 @@ struct DraftSequence {
     read: usize,
     blocks: BlockTables,
     states: DraftStates,
-}
-
-struct Unfinished {
-    sequence: SequenceId,
-    choice: u32,
-    /// The sequence's length with the whole draft.
-    end: usize,
 }
 
 impl<B: Backend> Drafter<B> {
@@ -81,14 +71,11 @@ impl<B: Backend> Drafter<B> {
             positions: model.positions().unwrap_or(usize::MAX),
             source_positions: model.input_positions().unwrap_or(usize::MAX),
             step_tokens: size.step_tokens,
-            vocabulary: model.decoder_vocabulary().min(served.decoder_vocabulary()),
-            logits: model.output_vocabulary(),
             source_vocabulary: model.input_vocabulary(),
             sequences: HashMap::new(),
             freed: Vec::new(),
             untouched: 0..size.blocks as Block,
-            unfinished: Vec::new(),
-            samples: Vec::new(),
+            drafts: Drafts::new(model, served),
         })
     }
 
@@ -107,8 +94,11 @@ impl<B: Backend> Drafter<B> {
         inputs.batch.clear();
         inputs.wanted.iter().for_each(|_| inputs.batch.score(0, 0));
         self.forward.encode(backend, &step.sources)?;
-        self.pass(backend, inputs)?;
-        self.samples.drain(..).try_for_each(|later| later().map(drop))
+        self.forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
+        let mut samples = Vec::new();
+        self.forward.sample(backend, inputs.batch.all(), &mut samples)?;
+        backend.submit()?;
+        samples.into_iter().try_for_each(|later| later().map(drop))
     }
 
     pub(super) fn replace_cache(&mut self, backend: &B, blocks: usize) -> Result<()> {
@@ -157,12 +147,12 @@ impl<B: Backend> Drafter<B> {
             askers -= 1;
             if has_blocks && end > len {
                 self.catch_up(backend, sequence, history.tokens(), inputs)?;
-                self.unfinished.push(Unfinished { sequence, choice: *choice, end });
+                self.drafts.unfinished.push(Unfinished { sequence, choice: *choice, end, row: 0 });
             } else {
                 self.forget(sequence);
             }
         }
-        while !self.unfinished.is_empty() {
+        while !self.drafts.unfinished.is_empty() {
             self.round(backend, all, inputs)?;
         }
         Ok(())
@@ -215,42 +205,21 @@ impl<B: Backend> Drafter<B> {
     fn read(&mut self, sequence: SequenceId, tokens: &[Token], inputs: &mut PassInputs) -> u32 {
         let DraftSequence { read, blocks, states } = self.sequences.get_mut(&sequence).expect("it was given room");
         let position = std::mem::replace(read, tokens.len());
-        let unread = tokens[position..].iter().map(|&token| Input::Token(within(token, self.vocabulary)));
+        let unread = tokens[position..].iter().map(|&token| Input::Token(within(token, self.drafts.vocabulary)));
         states.place(position, tokens.len(), &mut self.span);
         inputs.rows.push(unread, &tokens[..position], blocks, &self.span).end - 1
     }
 
-    /// Adds a token to each unfinished draft. It is sampled with the request's own logits processors and the same
-    /// random number as in the served model, so that models that nearly agree sample the same token.
     fn round(&mut self, backend: &B, all: &mut Sequences, inputs: &mut PassInputs) -> Result<()> {
         inputs.rows.reset(self.forward.groups());
         inputs.wanted.clear();
-        inputs.batch.clear();
-        for index in 0..self.unfinished.len() {
-            let Unfinished { sequence, choice, .. } = self.unfinished[index];
-            let history = all.history(sequence);
-            let last = self.read(sequence, history.tokens(), inputs);
+        for index in 0..self.drafts.unfinished.len() {
+            let sequence = self.drafts.unfinished[index].sequence;
+            let last = self.read(sequence, all.history(sequence).tokens(), inputs);
             inputs.wanted.push(last);
-            let request = history.sample(history.tokens().len(), choice..choice + 1, &mut inputs.batch);
-            request.edits.retain(|&(token, _)| (token as usize) < self.logits);
-            request.top = 0;
         }
-        self.pass(backend, inputs)?;
-        let mut rows = self.samples.pop().expect("so few rows are sampled at once")()?.into_iter();
-        self.unfinished.retain(|&Unfinished { sequence, end, .. }| {
-            let (history, token) =
-                (all.history(sequence), rows.next().and_then(|row| Some(row.ok()?.sampled[0].token)));
-            let Some(token) = token.filter(|&token| (token as usize) < self.vocabulary) else { return false };
-            history.write(history.tokens().len(), &[token]);
-            history.tokens().len() < end
-        });
-        Ok(())
-    }
-
-    fn pass(&mut self, backend: &B, inputs: &PassInputs) -> Result<()> {
         self.forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
-        self.forward.sample(backend, inputs.batch.all(), &mut self.samples)?;
-        backend.submit()
+        self.drafts.extend(backend, &mut self.forward, all, &mut inputs.batch)
     }
 }
 

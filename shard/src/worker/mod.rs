@@ -4,8 +4,10 @@
 //! needs them on the host, for penalties, bans and grammars. So the previous step's output is awaited between the two
 //! halves, while the device is busy with the forward pass.
 
+mod draft_head;
 mod draft_states;
 mod drafter;
+mod drafts;
 mod inputs;
 mod output;
 mod sequences;
@@ -18,6 +20,7 @@ use penstock_protocol::{
     Want, WorkerSize,
 };
 
+use self::draft_head::DraftHead;
 use self::drafter::Drafter;
 use self::inputs::PassInputs;
 use self::output::PendingOutput;
@@ -30,6 +33,7 @@ pub struct Worker<B: Backend> {
     kind: ModelKind,
     forward: Forward<B>,
     drafter: Option<Drafter<B>>,
+    head: Option<DraftHead<B>>,
     sequences: Sequences,
     inputs: PassInputs,
     /// The number and the entries of a step whose grammar masks have yet to come.
@@ -41,7 +45,7 @@ pub struct Worker<B: Backend> {
 
 impl<B: Backend> Worker<B> {
     /// Loads the weights and runs one step, so that the first request finds everything in place. With a `draft` model
-    /// it can answer [`Draft::Model`](penstock_protocol::Draft::Model). `rank` is `None` for the only shard.
+    /// or head it can answer [`Draft::Model`](penstock_protocol::Draft::Model). `rank` is `None` for the only shard.
     pub fn new(
         backend: B,
         model: &Model,
@@ -51,13 +55,18 @@ impl<B: Backend> Worker<B> {
     ) -> Result<Self> {
         let mut forward = Forward::new(&backend, model, size, rank)?;
         forward.replace_states(&backend, size.slots)?;
-        let drafter = draft.map(|draft| {
+        let head = draft.filter(|draft| draft.features().is_some()).map(|head| {
+            forward.attach_head(&backend, [model, head], size, rank).map(|its| DraftHead::new(its, head, model))
+        });
+        let head = head.transpose()?;
+        let drafter = draft.filter(|_| head.is_none()).map(|draft| {
             let blocks = draft_blocks(size.blocks, forward.groups(), draft.cache_layout().groups.len());
             Drafter::new(&backend, draft, model, WorkerSize { blocks, ..size }, rank)
         });
         let mut worker = Self {
             sequences: Sequences::new(forward.groups()),
             drafter: drafter.transpose()?,
+            head,
             backend,
             kind: model.kind(),
             forward,
@@ -88,7 +97,8 @@ impl<B: Backend> Worker<B> {
     /// The memory for each KV cache block, with its share of the draft model's cache. `bytes` sizes a block of a shape.
     pub(crate) fn block_bytes(&self, bytes: impl Fn(KvCacheShape) -> usize) -> usize {
         let of_draft = self.drafter.as_ref().map_or(0, |it| bytes(it.forward.cache_shape()) * it.forward.groups());
-        bytes(self.cache_shape()) + of_draft.div_ceil(self.forward.groups())
+        let of_head = self.head.as_ref().map_or(0, |head| bytes(head.forward.cache_shape()));
+        bytes(self.cache_shape()) + of_head + of_draft.div_ceil(self.forward.groups())
     }
 
     /// The memory for each slot of recurrent state.
@@ -102,6 +112,7 @@ impl<B: Backend> Worker<B> {
             drafter
                 .replace_cache(&self.backend, draft_blocks(blocks, self.forward.groups(), drafter.forward.groups()))?;
         }
+        self.head.iter_mut().try_for_each(|head| head.forward.replace_cache(&self.backend, blocks))?;
         self.forward.replace_states(&self.backend, slots)?;
         self.forward.replace_cache(&self.backend, blocks)
     }
@@ -117,7 +128,7 @@ impl<B: Backend> Worker<B> {
     /// Leaves `step` in flight. If the previous step still is, `send` gets that one's output as soon as there is one.
     /// It also gets the drafts of a step that reports them. A step that is `masked` needs [`Worker::mask`] next.
     pub fn begin(&mut self, mut step: Step, mut send: impl FnMut(FromShard)) -> Result<()> {
-        let Self { backend, forward, drafter, sequences, inputs, unmasked, pending, reports, .. } = self;
+        let Self { backend, forward, drafter, head, sequences, inputs, unmasked, pending, reports, .. } = self;
         let (pooled_ids, pooling_inputs) = take_pooling_inputs(&mut step.entries);
         let needs_tokens_first =
             !forward.takes_device_tokens() && step.entries.iter().any(|it| it.tokens == [LAST_SAMPLED]);
@@ -130,22 +141,35 @@ impl<B: Backend> Worker<B> {
             if let (&Change::Close(sequence), Some(drafter)) = (&change, &mut *drafter) {
                 drafter.forget(sequence);
             }
+            head.iter_mut().for_each(|head| head.apply(&change));
             sequences.apply(change);
         }
         sequences.extend(&step.entries);
         backend.step(|| {
+            if needs_tokens_first {
+                await_previous(pending, &mut send)?;
+            }
+            if let Some(head) = head {
+                step.copies.iter().try_for_each(|&(from, to)| head.forward.copy_block(backend, from, to))?;
+                head.draft(
+                    backend,
+                    &step.entries,
+                    sequences,
+                    needs_tokens_first.then_some(&pending.sampled_tokens[..]),
+                )?;
+            }
             drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, inputs))?;
             if step.reports_drafts {
                 send(FromShard::Drafts(sequences.model_drafts(&step.entries)));
             }
             sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
             if needs_tokens_first {
-                await_previous(pending, &mut send)?;
                 inputs.rows.tokens.iter_mut().for_each(|it| *it = Input::Token(token_of(*it, &pending.sampled_tokens)));
             }
             step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
             forward.encode(backend, &step.sources)?;
             forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
+            head.iter_mut().try_for_each(|head| head.follow(backend, forward, &step.entries, sequences))?;
             backend.submit()?;
 
             await_previous(pending, &mut send)?;

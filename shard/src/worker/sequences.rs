@@ -58,6 +58,15 @@ impl Sequences {
         &mut self.of(sequence).history
     }
 
+    pub(super) fn tokens_and_blocks(&self, sequence: SequenceId) -> (&[Token], &BlockTables) {
+        let Sequence { history, blocks, .. } = &self.open[&sequence];
+        (history.tokens(), blocks)
+    }
+
+    pub(super) fn first_input(&self, entry: &Entry) -> Input {
+        self.open[&entry.sequence].input(entry.tokens[0])
+    }
+
     /// Adds the entries, and the drafts that come with them, to their sequences.
     pub(super) fn extend(&mut self, entries: &[Entry]) {
         entries.iter().for_each(|entry| self.of(entry.sequence).extend(entry));
@@ -74,12 +83,8 @@ impl Sequences {
         rows.reset(self.groups);
         wanted.clear();
         for entry in entries {
-            let Sequence { history, blocks, sampled, .. } = self.of(entry.sequence);
-            let input = |&token: &Token| match token {
-                LAST_SAMPLED => sampled.expect("the sequence's last entry sampled"),
-                _ => Input::Token(token),
-            };
-            let tokens = history.tokens()[entry.position..].iter().map(input);
+            let sequence @ Sequence { history, blocks, .. } = &self.open[&entry.sequence];
+            let tokens = history.tokens()[entry.position..].iter().map(|&token| sequence.input(token));
             let own = rows.push(tokens, &history.tokens()[..entry.position], blocks, &entry.state);
             wanted.extend(own.clone().take(entry.score.len()));
             if entry.want != Want::Nothing && history.forced(entry.position + entry.tokens.len()).is_none() {
@@ -114,6 +119,13 @@ impl Sequences {
 }
 
 impl Sequence {
+    fn input(&self, token: Token) -> Input {
+        match token {
+            LAST_SAMPLED => self.sampled.expect("the sequence's last entry sampled"),
+            _ => Input::Token(token),
+        }
+    }
+
     fn extend(&mut self, entry: &Entry) {
         let goes_on = (self.settled..=self.history.tokens().len()).contains(&entry.position);
         assert!(goes_on, "an entry goes on where the last one ended, or within its draft");

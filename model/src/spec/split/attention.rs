@@ -34,7 +34,7 @@ pub(crate) fn shard_heads(all: Heads, index: usize, of: usize) -> Heads {
 
 pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlot>, rank: Rank) {
     let all = own.heads();
-    let [queries, kv_heads] = rank.heads(all);
+    let [queries, _] = rank.heads(all);
     let output_size = own.output.weights.inputs() / all.num_heads;
     if let Some(latent) = &mut own.latent {
         // Every shard computes and caches the whole latent.
@@ -45,14 +45,13 @@ pub(super) fn split_self_attention(own: &mut SelfAttention<MatrixSlot, VectorSlo
         }
     } else {
         // A layer that shares its keys and values has no rows for them to cut.
-        let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
-        split_outputs(&mut own.input, &[outputs(&queries, all.head_dim, 0), keys, values]);
+        split_outputs(&mut own.input, &qkv_outputs(all, rank));
     }
     split_inputs(&mut own.output, outputs(&queries, output_size, 0), rank);
     split_norms_and_gate(own, all, rank);
     if let Some(side) = &mut own.side {
         if let SideOrigin::Source(linear) = &mut side.origin {
-            split_outputs(linear, &kv_outputs(all, &kv_heads, 0));
+            split_outputs(linear, &kv_outputs(all, &rank.heads(all)[1], 0));
         }
         split_scores(&mut side.scores, rank);
     }
@@ -92,6 +91,13 @@ fn split_scores(scores: &mut Attention<VectorSlot>, rank: Rank) {
     for by_head in [table, slopes, scores.sinks.as_mut()].into_iter().flatten() {
         by_head.0 = cut(&by_head.0, std::slice::from_ref(&queries));
     }
+}
+
+/// The shard's outputs of a fused QKV projection.
+pub(super) fn qkv_outputs(all: Heads, rank: Rank) -> [Range<usize>; 3] {
+    let [queries, kv_heads] = rank.heads(all);
+    let [keys, values] = kv_outputs(all, &kv_heads, all.num_heads * all.head_dim);
+    [outputs(&queries, all.head_dim, 0), keys, values]
 }
 
 /// The outputs of some `heads` of this `size`, in a fused projection that has `before` other outputs first.

@@ -9,7 +9,7 @@ mod feed_forward;
 mod recurrent;
 
 pub(crate) use self::attention::shard_heads;
-use self::attention::{split_cross_attention, split_self_attention};
+use self::attention::{qkv_outputs, split_cross_attention, split_self_attention};
 use self::cut::{Rank, cut, split_outputs};
 use self::feed_forward::split_feed_forward;
 use self::recurrent::split_recurrent;
@@ -67,6 +67,11 @@ fn split_stack(stack: &mut Stack<MatrixSlot, VectorSlot>, rank: Rank) {
     if let Some(inputs) = &mut stack.embedding.per_layer {
         inputs.pieces.iter_mut().for_each(|it| it.table.parts = cut(&it.table.parts, std::slice::from_ref(&tokens)));
         inputs.held = stack.embedding.held.clone();
+    }
+
+    let heads = stack.heads();
+    if let Some(features) = stack.embedding.features.as_mut().filter(|features| features.projection.is_none()) {
+        features.embedding_projection.parts = cut(&features.embedding_projection.parts, &qkv_outputs(heads, rank));
     }
 
     let connections = stack.hyper.iter_mut().flat_map(|hyper| &mut hyper.connections);

@@ -69,6 +69,9 @@ impl Job {
         let may_ask_model = self.may_ask_model();
         let DraftState { model_read, acceptance, .. } = &mut self.drafting;
         acceptance.decay();
+        if settings.model_is_head {
+            *model_read = sequence.tokens.len() - 1;
+        }
         let estimate = may_ask_model.then(|| ModelEstimate {
             acceptance: stats.acceptance(acceptance),
             unread: sequence.tokens.len() - *model_read + if *model_read == 0 { self.request.source.len() } else { 0 },

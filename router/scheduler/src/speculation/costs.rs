@@ -13,8 +13,8 @@ const PRIOR_SPREAD: f32 = 0.2;
 const NOISE: f32 = 0.1;
 /// A ratio counts as at most this many standard deviations from the expected one, since any step may be interrupted.
 const MOST_DEVIATIONS: f32 = 2.5;
-/// Each step takes the costs this share of the way back to the first estimates. Otherwise a cost that noise has made too
-/// high would stop the drafts that could correct it.
+/// Each step takes the costs this share of the way back to the first estimates. Otherwise a cost that noise has made
+/// too high would stop the drafts that could correct it.
 const FORGETTING: f32 = 1e-4;
 /// After this many steps with drafts in a row, one goes without, to compare them with. At first that happens sooner.
 const LONGEST_RUN: usize = 128;

@@ -22,6 +22,8 @@ pub struct Speculation {
     pub key_costs: [f32; 2],
     /// The cost of a step of the draft model, if there is one.
     pub model_cost: Option<f32>,
+    /// Whether that is a draft head, which has always read all tokens but the newest.
+    pub model_is_head: bool,
     /// Whether the costs of rows and of the draft model are only first estimates, which the steps' times correct.
     pub learns_costs: bool,
 }
@@ -48,7 +50,8 @@ impl Speculation {
         1.0 + second + early as f32 * self.early_row_cost + later as f32 * self.row_cost
     }
 
-    /// The cost of so many `rounds` of the draft model, each of which adds a token to the drafts of so many `sequences`.
+    /// The cost of so many `rounds` of the draft model, each of which adds a token to the drafts of so many
+    /// `sequences`.
     pub(super) fn drafting_cost(&self, rounds: usize, sequences: usize) -> f32 {
         rounds as f32 * self.model_cost.unwrap_or(0.0) * self.step_cost(sequences)
     }

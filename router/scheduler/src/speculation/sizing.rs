@@ -19,8 +19,8 @@ pub(crate) struct Proposal {
     pub(crate) proposer: Proposer,
     pub(crate) count: usize,
     room: usize,
-    /// The guesses of n-grams or of a grammar, each with the chance that the draft is accepted up to it. That is zero past
-    /// the last guess.
+    /// The guesses of n-grams or of a grammar, each with the chance that the draft is accepted up to it. That is zero
+    /// past the last guess.
     guesses: [(Token, f32); Speculation::MOST_TOKENS],
     estimate: Option<ModelEstimate>,
 }

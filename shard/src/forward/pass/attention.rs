@@ -18,6 +18,7 @@ impl<B: Backend> Pass<'_, B> {
     pub(super) fn project_and_cache(&mut self, attention: &SelfAttention<B>, index: usize) -> Result<()> {
         let (slot, heads) = (self.slot(index), attention.heads());
         project(self.backend, &self.buffers.normed, &attention.input, &mut self.buffers.wide)?;
+        self.add_embedded(index)?;
         self.prepare_heads(attention)?;
         attention.indexer.iter().try_for_each(|indexer| self.index_keys(indexer, slot))?;
         let Buffers { wide, angles, .. } = &mut *self.buffers;

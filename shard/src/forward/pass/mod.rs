@@ -2,6 +2,7 @@
 
 mod attention;
 mod embedding;
+mod features;
 mod feed_forward;
 mod heads;
 mod hyper;
@@ -108,7 +109,9 @@ impl<'a, B: Backend> Pass<'a, B> {
 
     /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
     pub(super) fn run(mut self, wanted: Option<&[u32]>) -> Result<()> {
+        let (asked_for, wanted) = (wanted, wanted.filter(|_| !self.taps_every_row()));
         self.embed()?;
+        self.join_features()?;
         self.write_group_angles()?;
         let layers = &self.stack.layers;
         let last_to_store = self.stack.last_to_store();
@@ -116,6 +119,7 @@ impl<'a, B: Backend> Pass<'a, B> {
         for (index, layer) in layers.iter().enumerate() {
             // A row that is not wanted is needed only up to the last keys and values.
             let fewer = wanted.filter(|wanted| index == last_for_all && wanted.len() < self.rows.tokens.len());
+            self.tap_input(index)?;
             self.embed_per_layer(index)?;
             let is_done = fewer.is_some_and(<[u32]>::is_empty);
             match &layer.mixer.body {
@@ -152,7 +156,8 @@ impl<'a, B: Backend> Pass<'a, B> {
             Some(hyper) => self.connect(hyper)?,
             None => self.add_and_norm(self.stack.final_norm.as_ref(), Residual::Sum)?,
         }
-        self.project_out()
+        self.project_out()?;
+        self.tap_output(asked_for)
     }
 
     /// Adds a pending `delta` to the residual stream, and puts the stream's norm in `normed`.
