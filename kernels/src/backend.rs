@@ -246,6 +246,12 @@ pub trait Backend {
     /// A slot of the new cache must be stored to before it is read.
     fn state_cache(&self, shape: StateCacheShape) -> Result<Self::StateCache>;
 
+    /// For an idle moment: gets the system to back a little of the lowest slots that were never used, and returns whether
+    /// there was any left. Page faults would otherwise take a tenth of a short request's time.
+    fn prefault(&self, _cache: &mut Self::StateCache) -> bool {
+        false
+    }
+
     /// Convolves each span's rows, after the earlier inputs that its state holds.
     fn convolve(
         &self,

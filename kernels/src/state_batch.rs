@@ -43,6 +43,11 @@ pub struct States<'a, C> {
 }
 
 impl StateBatch {
+    /// The size of the smallest cache that has all its slots.
+    pub(crate) fn slots_needed(&self) -> usize {
+        self.slots_needed
+    }
+
     pub fn clear(&mut self) {
         self.spans.clear();
         self.stores.clear();

@@ -358,6 +358,10 @@ impl Backend for Cpu {
         StateCache::new(shape)
     }
 
+    fn prefault(&self, cache: &mut StateCache) -> bool {
+        cache.prefault()
+    }
+
     fn convolve(
         &self,
         input: &Buffer,

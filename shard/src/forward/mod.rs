@@ -123,6 +123,10 @@ impl<B: Backend> Forward<B> {
         self.buffers.recurrence.as_mut().map_or(Ok(()), |recurrence| recurrence.replace_cache(backend, slots))
     }
 
+    pub(crate) fn prefault(&mut self, backend: &B) -> bool {
+        self.buffers.recurrence.as_mut().is_some_and(|recurrence| backend.prefault(&mut recurrence.cache))
+    }
+
     /// Whether a row's token may be one that only the device knows yet. It may not if the model gives a padding token
     /// its own position, replaces a token's embedding or hashes n-grams, since the host works those out.
     pub(crate) fn takes_device_tokens(&self) -> bool {

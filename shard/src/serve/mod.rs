@@ -10,9 +10,13 @@ use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
 use penstock_protocol::{Device, Frame, FromShard, LoadError, ToShard};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::setup::load_error;
 use crate::Worker;
+
+/// A pause that is longer than any between the steps of a running batch.
+const IDLE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 pub fn serve(socket: UnixStream) -> io::Result<()> {
     Link { socket: BufReader::new(socket), frame: Frame::default() }.serve().or_else(|error| match error.kind() {
@@ -34,6 +38,12 @@ impl Link {
 
     fn receive(&mut self) -> io::Result<ToShard> {
         self.frame.receive(&mut self.socket)
+    }
+
+    /// Waits for the next message to begin, and returns whether the `time` ran out first.
+    fn is_quiet_for(&self, time: Timespec) -> bool {
+        let socket = &mut [PollFd::new(self.socket.get_ref(), PollFlags::IN)];
+        self.socket.buffer().is_empty() && poll(socket, Some(&time)) == Ok(0)
     }
 
     fn serve(&mut self) -> io::Result<()> {
@@ -79,6 +89,9 @@ impl Link {
             }
             if answers_now && let Some(output) = worker.finish().map_err(io::Error::other)? {
                 self.send(FromShard::Output(output))?;
+            }
+            if worker.prefaults() && self.is_quiet_for(IDLE) {
+                while worker.prefault() && self.is_quiet_for(Timespec::default()) {}
             }
         }
     }

@@ -90,6 +90,16 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
+    /// Whether it has recurrent state on the host, and so may have work for [`Worker::prefault`].
+    pub(crate) fn prefaults(&self) -> bool {
+        !B::QUEUES && self.slot_bytes() > 0
+    }
+
+    /// As [`Backend::prefault`].
+    pub(crate) fn prefault(&mut self) -> bool {
+        self.forward.prefault(&self.backend)
+    }
+
     pub fn cache_shape(&self) -> KvCacheShape {
         self.forward.cache_shape()
     }
