@@ -9,6 +9,7 @@ trial found fastest. The rounds alternate between the two, each on new prompts, 
 
 The workloads on the random checkpoints of shapes.py run only when they are named, as in '*-gemma4:16-bit'. For those
 beside llama.cpp, set LLAMA_CPP to its source tree, such as vendor/llama.cpp in llama-cpp-python's source archive.
+The workloads 'gguf-*' give both engines the same file.
 """
 
 import argparse
@@ -30,7 +31,7 @@ from statistics import median
 from typing import Any
 
 from server import Server, serve
-from shapes import LINEAR, SHAPES, locate
+from shapes import CACHE, LINEAR, SHAPES, locate
 
 # A peer's settings by name. Each runs some prompts and returns its tokens a second.
 Settings = dict[str, Callable[[list[Any]], float]]
@@ -49,6 +50,10 @@ class Decoder:
     new_tokens: int
     # Each choice of weights, with the GGUF types that llama.cpp tries for it.
     weights = {"16-bit": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+
+    def served(self, weights: str) -> list[str]:
+        """Penstock's model, and then its flags."""
+        return [locate(self.model), *FLAGS[weights].split()]
 
     def prompts(self, turn: int) -> list[Any]:
         rng = random.Random(turn)
@@ -72,6 +77,18 @@ class Decoder:
 
 
 @dataclass
+class SameFile(Decoder):
+    """Penstock serves the very GGUF file that llama.cpp runs."""
+
+    weights = {kind: [kind] for kind in ("Q8_0", "Q4_0", "Q4_K_M")}
+
+    def served(self, weights: str) -> list[str]:
+        import llama_peer
+
+        return [str(llama_peer.prepare(self.model, [weights], CACHE)[weights])]
+
+
+@dataclass
 class EncoderDecoder:
     """Runs `count` texts, `streams` at a time, each until the model ends it. Tokens written count."""
 
@@ -83,6 +100,9 @@ class EncoderDecoder:
     # CTranslate2's options. Penstock reads the same values from the model's generation_config.json.
     decoding: dict[str, float]
     weights = ("float32", "int8")
+
+    def served(self, weights: str) -> list[str]:
+        return [self.model, *FLAGS[weights].split()]
 
     def prompts(self, turn: int) -> list[Any]:
         pool, starts = english(), range(turn * self.count, (turn + 1) * self.count)
@@ -168,6 +188,9 @@ SHAPE_WORKLOADS: dict[str, Decoder | Bandwidth] = {
     **{f"bandwidth-{shape}": Bandwidth(shape, LENGTHS[shape]) for shape in SHAPES},
     **{f"decode-{shape}": Decoder(shape, streams=1, prompt_tokens=1, new_tokens=48) for shape in SHAPES},
     **{f"prefill-{shape}": Decoder(shape, streams=1, prompt_tokens=512, new_tokens=1) for shape in SHAPES},
+    "gguf-decode": SameFile("llama", streams=1, prompt_tokens=1, new_tokens=48),
+    "gguf-prefill": SameFile("llama", streams=1, prompt_tokens=512, new_tokens=1),
+    "gguf-batch": SameFile("llama", streams=16, prompt_tokens=1, new_tokens=24),
 }
 
 
@@ -187,8 +210,8 @@ def penstock_rate(server: Server, workload: Workload, prompts: list[Any]) -> flo
 
 def compare(binary: str, workload: Workload, weights: str, rounds: int) -> str:
     trial, *timed = map(workload.prompts, range(1 + rounds))
-    flags = f"--speculate 0 {FLAGS[weights]}".split()
-    with tempfile.TemporaryDirectory() as scratch, serve(binary, locate(workload.model), *flags) as server:
+    served = [*workload.served(weights), "--speculate", "0"]
+    with tempfile.TemporaryDirectory() as scratch, serve(binary, *served) as server:
         settings = workload.peer(weights, Path(scratch))
         best = max(settings, key=lambda name: settings[name](trial))
         penstock_rate(server, workload, trial)
@@ -196,15 +219,17 @@ def compare(binary: str, workload: Workload, weights: str, rounds: int) -> str:
         memory = server.memory_mib()
     ratios, (ours, theirs) = sorted(ours / theirs for ours, theirs in rates), map(median, zip(*rates))
     spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    return f"ratio {spread}; Penstock {ours:.0f} tokens/s in {memory:.0f} MiB; {best} {theirs:.0f} tokens/s"
+    own = f"Penstock {ours:.0f} tokens/s in {memory:.0f} MiB, up in {server.start_seconds:.1f} s"
+    return f"ratio {spread}; {own}; {best} {theirs:.0f} tokens/s"
 
 
-def fill_cache(workload: Workload | Bandwidth) -> None:
+def fill_cache(workload: Workload | Bandwidth, weights: str) -> None:
     locate(workload.model)
     if isinstance(workload, Decoder) and workload.model in SHAPES:
         import llama_peer
 
         llama_peer.convert_shape(workload.model)
+        workload.served(weights)
 
 
 def main() -> None:
@@ -228,7 +253,8 @@ def main() -> None:
 
     workloads = {name: replace(it, model=arguments.model or it.model) for name, it in workloads.items()}
     for row in rows:
-        fill_cache(workloads[row.split(":")[0]])
+        name, weights = row.split(":")
+        fill_cache(workloads[name], weights)
     if arguments.prepare:
         return
 

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on a checkpoint whose tokenizer it does not know, and writes an F16 GGUF without one.
+"""Runs llama.cpp's converter on a checkpoint whose tokenizer it does not know, and writes an F16 GGUF with a made-up one.
 
     python benchmarks/llama_convert.py LLAMA_CPP_SOURCE CHECKPOINT OUT
 
@@ -12,9 +12,20 @@ from pathlib import Path
 from typing import Any
 
 
-def leave_out_tokenizer(model: Any) -> None:
-    model.gguf_writer.add_tokenizer_model("no_vocab")
-    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+def make_up_tokenizer(model: Any) -> None:
+    """Byte-level BPE in which each token after the bytes merges two earlier ones, so it takes a real one's time to load."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    tokens, merges = sorted(ByteLevel.alphabet()), []
+    for index in range(model.hparams["vocab_size"] - len(tokens)):
+        first, second = tokens[index // 256], tokens[index % 256]
+        tokens.append(first + second)
+        merges.append(f"{first} {second}")
+    model.gguf_writer.add_tokenizer_model("gpt2")
+    model.gguf_writer.add_tokenizer_pre("gpt-2")
+    model.gguf_writer.add_token_list(tokens)
+    model.gguf_writer.add_token_merges(merges)
+    model.gguf_writer.add_eos_token_id(1)
 
 
 def main() -> None:
@@ -23,7 +34,7 @@ def main() -> None:
     from conversion import get_model_class
 
     family = get_model_class(json.loads(Path(checkpoint, "config.json").read_text())["architectures"][0])
-    family.set_vocab = leave_out_tokenizer
+    family.set_vocab = make_up_tokenizer
     # The checkpoints have no layers for multi-token prediction.
     family.no_mtp = True
     sys.argv[1:] = [checkpoint, "--outtype", "f16", "--outfile", out]

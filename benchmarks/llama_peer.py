@@ -68,7 +68,7 @@ def convert_shape(shape: str) -> Path:
 
 
 def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
-    """Writes a GGUF file of each kind, such as BF16 or Q8_0."""
+    """Writes a GGUF file of each kind, such as BF16 or Q8_0. A shape's quantized files stay in the cache."""
     llama_cpp._logger.set_verbose(False)
     llama_cpp.llama_backend_init()
     features = llama_cpp.llama_print_system_info()
@@ -81,11 +81,15 @@ def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
     else:
         convert(model, source := folder / "F16.gguf")
     files = {kind: source if kind == "F16" else folder / f"{kind}.gguf" for kind in kinds}
-    for kind in files.keys() - {"F16"}:
+    if model in SHAPES:
+        files |= {kind: CACHE / f"{model}-{kind}.gguf" for kind in kinds if kind.startswith("Q")}
+    for kind in [kind for kind, file in files.items() if not file.exists()]:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(files[kind]), options) != 0:
+        unfinished = files[kind].with_suffix(".unfinished")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(unfinished), options) != 0:
             raise SystemExit(f"llama.cpp cannot quantize {model} to {kind}")
+        unfinished.rename(files[kind])
     return files
 
 

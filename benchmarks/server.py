@@ -19,6 +19,7 @@ NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     pid: int
     port: int
+    start_seconds: float
 
     def post(self, route: str, body: object) -> Any:
         url, headers = f"http://127.0.0.1:{self.port}{route}", {"content-type": "application/json"}
@@ -38,6 +39,7 @@ def serve(binary: str, model: str, *flags: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [binary, "--model-id", model, "--device", "cpu", "--hostname", "127.0.0.1", "--port", str(port), *flags]
+    start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while subprocess.run([binary, "health", "--port", str(port)], capture_output=True).returncode != 0:
@@ -45,6 +47,6 @@ def serve(binary: str, model: str, *flags: str) -> Iterator[Server]:
                     log.seek(0)
                     raise SystemExit(f"Penstock did not start:\n{log.read()}")
                 time.sleep(0.1)
-            yield Server(process.pid, port)
+            yield Server(process.pid, port, time.perf_counter() - start)
         finally:
             process.terminate()

@@ -16,6 +16,12 @@ from typing import Any
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "penstock-benchmarks"
 LINEAR, SLIDING, FULL = "linear_attention", "sliding_attention", "full_attention"
 SHAPES: dict[str, dict[str, Any]] = {
+    # Llama 3.2 1B, whole.
+    "llama": dict(
+        model_type="llama", num_hidden_layers=16, vocab_size=128256, tie_word_embeddings=True, hidden_size=2048,
+        intermediate_size=8192, num_attention_heads=32, num_key_value_heads=8, rms_norm_eps=1e-5,
+        max_position_embeddings=131072, rope_theta=500000,
+    ),
     # Qwen3.5-0.8B's text model, whole.
     "qwen3.5": dict(
         model_type="qwen3_5_text", num_hidden_layers=24, layer_types=[LINEAR, LINEAR, LINEAR, FULL] * 6,
