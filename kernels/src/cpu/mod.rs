@@ -7,6 +7,7 @@ mod collectives;
 mod context;
 mod gate;
 mod kv_cache;
+mod lookahead;
 mod lora;
 mod math;
 mod matmul;

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::lookahead;
 use super::memory::Scratch;
 use crate::Result;
 
@@ -121,6 +122,7 @@ impl ThreadPool {
     pub(crate) fn run_claims(&self, tasks: usize, job: impl Fn(&mut Claims, &mut Scratch) + Sync) {
         if tasks <= 1 {
             let mut claims = Claims { first: (tasks == 1).then_some(0), ..Claims::new(&[], 0) };
+            lookahead::begin_job();
             return SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
         }
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
@@ -168,7 +170,9 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
             if done() {
                 return true;
             }
-            std::hint::spin_loop();
+            if !lookahead::prefetch_some() {
+                std::hint::spin_loop();
+            }
         }
         if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
             return false;
@@ -225,6 +229,7 @@ impl JobBoard {
         // SAFETY: the first claim acquires the poster's writes, and `ThreadPool::run_claims` keeps the job alive and posts no
         // other until `unfinished` is zero, which needs the subtraction below.
         let job = unsafe { *self.job.load(Relaxed) };
+        lookahead::begin_job();
         SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
         assert!(claims.first.is_none() && claims.emptied == self.parts.len(), "a job left tasks undone");
         std::mem::forget(abort);

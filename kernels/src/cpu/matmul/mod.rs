@@ -25,6 +25,7 @@ use self::kernel::Kernel;
 use self::task::{Matmul, PASS_WORDS, Task, most_panels};
 use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
+use super::lookahead;
 use super::lora::{Adapted, Shrunk};
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
 use super::simd::{Simd, vectorized};
@@ -128,6 +129,7 @@ impl Matmul<'_> {
         // Tiles go down all the streams at once. The last stream may be short, or missing.
         let stream_len = task.panels.len().div_ceil(task.streams);
         let (weights_stride, widened_stride) = (stream_len * panel_len, R::Wide::words(R::SLICE));
+        lookahead::note_streams(weights, weights_stride, task.streams);
         let tiles = rows.div_ceil(R::TILE_ROWS);
         let shapes = [(rows % tiles, rows / tiles + 1), (tiles - rows % tiles, rows / tiles)];
         let widen = tiles >= R::TILES_WORTH_WIDENING;

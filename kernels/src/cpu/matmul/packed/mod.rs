@@ -12,6 +12,7 @@ mod strip;
 use self::strip::{Strip, UNPACKED_WORDS, group_stride};
 use super::kernel::{FOREIGN, Kernel, Place};
 use super::task::{Matmul, PASS_WORDS, Task};
+use crate::cpu::lookahead;
 use crate::cpu::matrix::Shape;
 use crate::cpu::matrix::packed::layout::{GRAINS, SLICE};
 use crate::cpu::matrix::packed::{Input, Packed, Part, STREAMS};
@@ -102,6 +103,7 @@ impl<S: Bytes> PackedKernel<'_, S> {
         let sums_strides = [task.sums_stride, stream_len * per_vector * S::LANES];
         let (scales, unpacked) = spare.split_at_mut(GRAINS * group_stride::<S>());
         let pass_len = slices.div_ceil((rows * slices * words).div_ceil(PASS_WORDS));
+        lookahead::note_streams(weights, stream_len * panel_len, STREAMS);
         // No earlier slice has prefetched the start of these streams.
         for line in (0..layout.slice(0).end + AHEAD).step_by(CACHE_LINE / size_of::<f32>()) {
             for stream in 0..STREAMS {
