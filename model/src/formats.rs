@@ -79,9 +79,13 @@ impl Model {
             && !self.on_gpu
             && format == WeightFormat::Float(Dtype::F32)
             && [BF16, F16].iter().any(|&saved| forms.iter().all(|form| *form == Some(Form::Floats(saved))));
+        let is_float = !matches!(format, WeightFormat::Quantized(..)) && !forms.iter().any(is_packed);
         let row_bytes = |form: &Option<Form>| match *form {
             Some(Form::Packed(scheme)) => packed_row_bytes(scheme, inputs),
             _ if is_narrow => inputs * size_of::<u16>(),
+            _ if self.compact && format.dtype() == Dtype::Bf16 && is_float => {
+                inputs * 3 / 2 + inputs.div_ceil(256) * size_of::<f32>()
+            }
             _ => format.row_bytes(inputs, self.on_gpu),
         };
         let lora_bytes = |part, form| if is_packed(form) { self.lora_values(part) * format.dtype().bytes() } else { 0 };

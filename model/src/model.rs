@@ -32,6 +32,7 @@ pub struct Model {
     quantization: Option<Quantization>,
     pub(crate) saved_quantization: Option<SavedQuantization>,
     pub(crate) on_gpu: bool,
+    pub(crate) compact: bool,
     /// Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
     pub(crate) has_outliers: bool,
     pub(crate) modules_folder: Option<PathBuf>,
@@ -131,6 +132,7 @@ impl Model {
             quantization: None,
             saved_quantization: None,
             on_gpu: false,
+            compact: false,
             modules_folder: None,
             pools_prompt: true,
             own_head: None,
@@ -187,6 +189,11 @@ impl Model {
     /// The same model as a GPU holds it, where a matmul's inputs are rounded to the type of its weights.
     pub fn on_gpu(self) -> Self {
         Self { on_gpu: true, ..self }
+    }
+
+    /// The same model as a CPU holds it that has bfloat16 weights in 12 bits, with a scale for every 256, or has not.
+    pub fn compact(self, compact: bool) -> Self {
+        Self { compact, ..self }
     }
 
     /// Describes each fallback rule that was needed to find the weights.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use penstock_kernels::Backend;
+use penstock_kernels::cpu::Isa;
 use penstock_kernels::cuda::{Cuda, Options};
 use penstock_model::Model;
 use penstock_protocol::{CacheSize, LAST_SAMPLED, LoadError, SamplingMetadata, Step, StepOutput};
@@ -44,6 +45,7 @@ pub fn run(
 ) -> Result<(), LoadError> {
     let run = || match device {
         Device::Cpu { threads } => {
+            let model = model.compact(Isa::best().has_fixed_point());
             Bench { flags, json, name, model, hardware: Hardware::Cpu { threads, host } }.run(cpu(threads)?)
         }
         Device::Cuda => {
