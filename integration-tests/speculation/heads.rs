@@ -73,12 +73,14 @@ fn a_models_own_head_drafts_by_default_and_changes_no_reply() {
 
 #[test]
 fn a_restarted_shard_has_the_head_again_and_without_speculation_none_is_loaded() {
-    let (tiny, parameters) = (with_mtp("llama"), json!({"max_new_tokens": 9, "no_repeat_ngram_size": 1}));
+    let (tiny, parameters) =
+        (with_mtp("llama"), json!({"max_new_tokens": 20, "ignore_eos": true, "no_repeat_ngram_size": 1}));
+    tiny.set("config.json", json!({"num_nextn_predict_layers": 1}));
     let [plain, server] = [OFF, ""].map(|flags| tiny.launch().flags(flags).start());
     assert!(!plain.start_log.contains("MTP"), "{}", plain.start_log);
     kill_a_shard(&server);
     assert_eq!(server.generate("t5 t6", parameters.clone()), plain.generate("t5 t6", parameters));
-    assert!(counts(&server, "model")[0] > 0.0);
+    assert!(counts(&server, "model")[0] > 0.0, "{}", server.start_log);
 }
 
 #[test]
