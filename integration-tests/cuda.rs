@@ -178,6 +178,28 @@ fn quantized_alike_on_shards(name: &str) -> Tiny {
 
 #[test]
 #[ignore = "needs the stand-ins"]
+fn an_8_bit_kv_cache_matches_the_reference_by_graph_replay() {
+    let ask = |server: &Server| {
+        server
+            .generate(&prompt(19), json!({"max_new_tokens": 5, "ignore_eos": true, "num_beams": 1, "top_n_tokens": 2}))
+    };
+    for (name, flags) in [("llama", "int8"), ("t5-gated", "fp8"), ("deepseek-v3", "fp8_e5m2"), ("qwen4-moe", "int8")] {
+        let (tiny, trace) = (Tiny::new(name), NamedTempFile::new().unwrap());
+        let flags = format!("--kv-cache-dtype {flags} --max-input-tokens 20");
+        let expected = ask(&tiny.launch().flags(&flags).flags("--kernels reference").start());
+        let roomy = on_gpu(&tiny).env("STANDIN_MEMORY", (2 * CARD_BYTES).to_string());
+        let server = roomy.flags(&flags).env("STANDIN_TRACE", trace.path()).start();
+        let calls = || std::fs::read_to_string(trace.path()).unwrap();
+        let at_start = calls().len();
+        // A number that differs in its last bit may round to another code.
+        assert_near(&ask(&server), &expected, 10.0 * FLOAT32);
+        let seen = ["store_codes", "graph-launch", "allocate"].map(|it| calls()[at_start..].contains(it));
+        assert_eq!(seen, [true, true, false], "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
 fn quantized_models_match_the_reference_on_one_shard_and_two() {
     // A stream by itself is sure to be replayed.
     let alone = json!({"max_new_tokens": 5, "ignore_eos": true});

@@ -20,6 +20,7 @@ mod gguf_weights;
 mod health;
 mod hub;
 mod hybrids;
+mod kv_cache;
 mod lifecycle;
 mod limits;
 mod loading;

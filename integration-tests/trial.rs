@@ -173,7 +173,7 @@ echo '{"batch": 2, "length": 5, "prefill_tokens_per_second": 1234.5, "decode_tok
     machine.install("python", script);
     let summary = run(&mut machine.trial("speed --python python")).success();
     let words =
-        ["of bandwidth", "1234.5       67.8", "2x5 decode: ", "no module named torch", "7 passed, 0 failed, 1 skipped"];
+        ["of bandwidth", "1234.5       67.8", "2x5 decode: ", "no module named torch", "8 passed, 0 failed, 1 skipped"];
     assert_mentions(&summary, &words);
     assert_eq!(machine.files("out"), ["speed.json", "speed.log", "speed.txt"]);
 

@@ -74,6 +74,7 @@ fn another_run_assert_refused_and_changes_nothing() {
     job.write("out.jsonl", &begun);
 
     run("--max-new-tokens 5").assert_refused_at_once(&["--max-new-tokens was 4, and is now 5", "remove out.jsonl"]);
+    run("--kv-cache-dtype int8").assert_refused_at_once(&["--kv-cache-dtype was absent", "int8"]);
     run("--seed 1").assert_refused_at_once(&["--seed"]);
     run("--template t5{text}").assert_refused_at_once(&["--template"]);
     run("--model-id other").assert_refused_at_once(&["--model-id"]);
@@ -87,7 +88,7 @@ fn another_run_assert_refused_and_changes_nothing() {
     // Neither a file's time nor a trainer's other files are the model.
     tiny.write("model.safetensors", saved);
     tiny.write("trainer_state.json", "{}");
-    run("--max-concurrent-requests 1").ends_with(0);
+    run("--max-concurrent-requests 1 --kv-cache-dtype auto").ends_with(0);
     assert_eq!(job.read("out.jsonl"), begun + "\n");
 }
 

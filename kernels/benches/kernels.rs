@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use penstock_kernels::cpu::{Buffer, Cpu, Isa};
 use penstock_kernels::{
     Activation, Attention, BLOCK_TOKENS, Backend, Batch, Bits, CacheSlot, Codes, Convolution, Dtype, Epilogue, Experts,
-    Filter, Fusion, GatedNorm, Heads, KvCacheShape, LogSoftmax, Mask, QuantizedTensor, Result, Routing, SampleRequest,
-    Sampler, Scan, ScanHeads, ScanRule, Scheme, SharedExpert, StateBatch, StateCacheShape, States, Tensor,
-    WeightFormat, WeightPart, Weights,
+    Filter, Fusion, GatedNorm, Heads, KvCacheShape, KvCodes, LogSoftmax, Mask, QuantizedTensor, Result, Routing,
+    SampleRequest, Sampler, Scan, ScanHeads, ScanRule, Scheme, SharedExpert, StateBatch, StateCacheShape, States,
+    Tensor, WeightFormat, WeightPart, Weights,
 };
 
 const PASS_BYTES: usize = 128 << 20;
@@ -252,14 +252,27 @@ impl Bench<'_> {
     }
 
     /// For `sequences` that each have `keys` keys, and `rows` new ones among them.
-    fn attention(&mut self, name: &str, heads: Heads, dtype: Dtype, [sequences, rows, keys]: [usize; 3]) -> Result<()> {
+    fn attention(&mut self, name: &str, heads: Heads, dtype: Dtype, sizes: [usize; 3]) -> Result<()> {
+        let caches = [("plain", None), ("int8", Some(KvCodes::Int8)), ("fp8", Some(KvCodes::E4m3))];
+        caches
+            .into_iter()
+            .try_for_each(|(cache, codes)| self.attend(&format!("{name} {cache}"), heads, (dtype, codes), sizes))
+    }
+
+    fn attend(
+        &mut self,
+        name: &str,
+        heads: Heads,
+        (dtype, codes): (Dtype, Option<KvCodes>),
+        [sequences, rows, keys]: [usize; 3],
+    ) -> Result<()> {
         let name = format!("attention {name} {sequences}x{rows}x{keys}");
         if !self.wants(&name) {
             return Ok(());
         }
         let (cpu, blocks) = (new_cpu()?, keys / BLOCK_TOKENS);
         let layers = if rows > 100 { 8 } else { PASS_BYTES / (sequences * keys * heads.kv_width() * dtype.bytes()) };
-        let shape = KvCacheShape { blocks: sequences * blocks, groups: vec![vec![heads; layers]], dtype };
+        let shape = KvCacheShape { blocks: sequences * blocks, groups: vec![vec![heads; layers]], dtype, codes };
         let slots = || (0..layers).map(|layer| CacheSlot { group: 0, layer });
         let (mut cache, mut all, mut newest) = (cpu.kv_cache(shape.clone())?, Batch::default(), Batch::default());
         for table in (0..shape.blocks as u32).collect::<Vec<_>>().chunks(blocks) {
@@ -273,7 +286,8 @@ impl Bench<'_> {
         let attention = Attention::new(heads, Mask::Causal);
         let each_key = 2 * layers * newest.rows() * heads.num_heads * (heads.head_dim + heads.value_dim);
         let work = [each_key * (keys - rows / 2), sequences * keys * shape.bytes_per_token()];
-        self.report(&name, &cpu, work, Cpu::float_rate, || {
+        let has_pairs = !heads.latent && codes.map_or(dtype == Dtype::F16, |codes| codes == KvCodes::Int8);
+        self.report(&name, &cpu, work, if has_pairs { Cpu::sixteen_bit_rate } else { Cpu::float_rate }, || {
             slots().try_for_each(|slot| cpu.attention(&queries, &attention, &newest, &cache, slot, &mut output))
         });
         Ok(())

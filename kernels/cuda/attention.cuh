@@ -6,9 +6,12 @@
 //
 // The sums of a *wide* head would not fit a warp's registers. A thread block then has only 16 queries, and each warp
 // has a quarter of the terms of their scores and a quarter of the columns of their values.
+//
+// The codes of an 8-bit KV cache arrive where their numbers belong, and the thread that copied them expands them there.
 #pragma once
 #include "fragments.cuh"
 #include "kv_cache.cuh"
+#include "kv_codes.cuh"
 
 constexpr int ATTENTION_WARPS = TILE_QUERIES / 16, ATTENTION_THREADS = ATTENTION_WARPS * 32;
 
@@ -91,8 +94,41 @@ struct Attention {
         }
     }
 
+    // Calls `visit` for each run of codes that this thread copies, with its place in shared memory, its key and its
+    // first column.
+    template <class Visit>
+    DEVICE static void each_run_of_codes(char* staged, const Rows& rows, Visit visit) {
+        constexpr int CHUNKS = WIDE ? ATTENTION_THREADS / KEYS : SIZE / CODES, APART = ATTENTION_THREADS / CHUNKS;
+#pragma unroll 1
+        for (unsigned key = threadIdx.x / CHUNKS; key < KEYS; key += APART) {
+#pragma unroll 1
+            for (unsigned column = threadIdx.x % CHUNKS * CODES; column < rows.stride; column += CHUNKS * CODES)
+                visit(staged + Staged::at(key) + column * BYTES<KIND>, (int)key, column);
+        }
+    }
+
+    // `sparse_position` is what `in_block` was at the fetch.
+    DEVICE void expand(char* staged, const Rows& rows, unsigned sparse_position) const {
+        if (!p.pages.codes.scales) return;
+        each_run_of_codes(staged, rows, [&](char* at, int key, unsigned) {
+            expand_codes<KIND>(p.pages.codes, at, SPARSE ? sparse_position : key % BLOCK);
+        });
+    }
+
     // Keys that no query sees become zeros, since a weight of zero would not cancel a NaN.
     DEVICE void fetch(char* to, int start, const Rows& rows) const {
+        if (p.pages.codes.scales) {
+            each_run_of_codes(to, rows, [&](char* at, int key, unsigned column) {
+                const bool seen = begin <= start + key && start + key < end;
+                // An index into `blocks` that is not constant would move this whole object out of its registers.
+                const unsigned block = SPARSE ? blocks[0] : seen ? tile.table[(start + key) / BLOCK] : 0;
+                const unsigned position = SPARSE ? in_block : key % BLOCK;
+                const bool of_values = to == values() || column < p.pages.codes.key_scale_start;
+                fetch_codes(at, codes_of(p.pages, rows, block, blockIdx.y, position) + column,
+                            scales_of(p.pages, of_values, block, blockIdx.y), position, seen);
+            });
+            return commit_copies();
+        }
         // So many threads copy one key's row.
         constexpr int ROW_CHUNKS = SIZE * BYTES<KIND> / 16, CHUNKS = WIDE ? ATTENTION_THREADS / KEYS : ROW_CHUNKS;
         constexpr int APART = ATTENTION_THREADS / CHUNKS;
@@ -310,7 +346,9 @@ struct Attention {
             else stage_queries();
         }
         for (int start = from; start < to; start += KEYS) {
+            const unsigned fetched = in_block;
             wait_copies<0>();
+            expand(keys(), p.pages.keys, fetched);
             __syncthreads();  // The keys have come, and all are done with the last values.
             fetch(values(), start, p.pages.values);
             find_blocks(start + KEYS);
@@ -326,6 +364,7 @@ struct Attention {
                 weigh();
             }
             wait_copies<0>();
+            expand(values(), p.pages.values, fetched);
             __syncthreads();  // The values have come, and all are done with the keys.
             if (start + KEYS < to) fetch(keys(), start + KEYS, p.pages.keys);
             if constexpr (WIDE) {

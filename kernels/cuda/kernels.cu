@@ -2,6 +2,7 @@
 #include "attention.cuh"
 #include "exercise.cuh"
 #include "kv_cache.cuh"
+#include "kv_codes.cuh"
 #include "lora.cuh"
 #include "matmul.cuh"
 #include "moe.cuh"

@@ -318,9 +318,24 @@ struct Mix {
     uint32_t width;
 };
 
+struct PageCodes {
+    uint8_t *scales;
+    uint32_t key_scale_start;
+    uint32_t shift;
+    uint32_t mask;
+    uint32_t flip;
+    float factor;
+    float offset;
+    float largest;
+    float least_scale;
+    uint32_t mantissa;
+    float least_normal;
+};
+
 struct Pages {
     Rows keys;
     Rows values;
+    PageCodes codes;
     uint32_t block_len;
     uint32_t heads;
     uint32_t key_size;
@@ -337,6 +352,13 @@ struct RopeStore {
     uint32_t rope_start;
     uint32_t rotary_dim;
     bool adjacent;
+};
+
+struct CodeHeads {
+    Rows heads;
+    Rows rotated;
+    Pages pages;
+    const uint32_t *slots;
 };
 
 struct CopyBlocks {

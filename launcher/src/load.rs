@@ -98,6 +98,9 @@ fn plan(flags: EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     info!("{id}: {}", describe(&model));
+    if let Some(dtype) = model.kv_cache_dtype().filter(|_| task.generates()) {
+        info!("the KV cache is quantized to {dtype}");
+    }
     if let Some(output) = model.output() {
         info!("{}: {}", task.name(), output.description);
     }
@@ -196,6 +199,7 @@ impl Plan {
             own_head: draft.is_none() && self.speculation.model_is_head,
             precision: self.flags.model.precision(),
             quantization: model.quantization(),
+            kv_cache_dtype: model.kv_cache_dtype(),
             device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
             peers: None,
             size: WorkerSize {

@@ -30,13 +30,15 @@ impl Model {
         let tables = tables.chain(network.main.ngrams().flat_map(|ngrams| &ngrams.tables));
         let for_inputs = all_for_inputs(&network.main).map(bytes).sum::<f64>()
             + rows * tables.map(|table| bytes(table) / table.outputs() as f64).sum::<f64>();
+        let cache = self.cache_shape(1);
         let layer_bytes = |layer: &Slots| {
             let (dense, experts, share) = feed_forward(layer);
-            let cached = scores(layer, length, source)
-                .map(|(it, keys)| seen(it, length - 1, keys) * it.heads.kv_width() + indexed(it, length - 1));
+            let cached = scores(layer, length, source).map(|(it, keys)| {
+                seen(it, length - 1, keys) * cache.kv_bytes(it.heads) + indexed(it, length - 1) * cache.dtype.bytes()
+            });
             attention(layer).chain(dense).map(bytes).sum::<f64>()
                 + experts.iter().map(bytes).sum::<f64>() * (1.0 - (1.0 - share).powf(rows))
-                + rows * (cached.sum::<usize>() * self.cache_dtype().bytes()) as f64
+                + rows * cached.sum::<usize>() as f64
         };
         network.main.layers.iter().map(layer_bytes).sum::<f64>() + self.head().map_or(0.0, bytes) + states + for_inputs
     }

@@ -5,8 +5,8 @@ mod draft_head;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, WeightFormat};
-use penstock_protocol::{CacheLayout, Folders, LoadError, Precision, Quantization};
+use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, KvCodes, WeightFormat};
+use penstock_protocol::{CacheLayout, Folders, KvCacheDtype, LoadError, Precision, Quantization};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
@@ -33,6 +33,7 @@ pub struct Model {
     pub(crate) saved_quantization: Option<SavedQuantization>,
     pub(crate) on_gpu: bool,
     pub(crate) compact: bool,
+    kv_cache_dtype: Option<KvCacheDtype>,
     /// Decoders and T5 have outliers among their activations, and the encoders of BERT's kind do not.
     pub(crate) has_outliers: bool,
     pub(crate) modules_folder: Option<PathBuf>,
@@ -133,6 +134,7 @@ impl Model {
             saved_quantization: None,
             on_gpu: false,
             compact: false,
+            kv_cache_dtype: None,
             modules_folder: None,
             pools_prompt: true,
             own_head: None,
@@ -184,6 +186,15 @@ impl Model {
             (Some(saved), None) => saved.formats.join("+"),
             (None, _) => self.quantization.map_or_else(|| self.precision().to_string(), |it| it.to_string()),
         }
+    }
+
+    /// The same model with its KV cache in 8 bits, or not.
+    pub fn with_kv_cache(self, kv_cache_dtype: Option<KvCacheDtype>) -> Self {
+        Self { kv_cache_dtype, ..self }
+    }
+
+    pub fn kv_cache_dtype(&self) -> Option<KvCacheDtype> {
+        self.kv_cache_dtype
     }
 
     /// The same model as a GPU holds it, where a matmul's inputs are rounded to the type of its weights.
@@ -322,7 +333,17 @@ impl Model {
 
     /// The shape of the main stack's paged KV cache.
     pub fn cache_shape(&self, blocks: usize) -> KvCacheShape {
-        KvCacheShape { blocks, groups: self.cache_groups.heads(&self.spec.network.main), dtype: self.cache_dtype() }
+        let codes = self.kv_cache_dtype.map(|dtype| match dtype {
+            KvCacheDtype::Int8 => KvCodes::Int8,
+            KvCacheDtype::Fp8E4m3 => KvCodes::E4m3,
+            KvCacheDtype::Fp8E5m2 => KvCodes::E5m2,
+        });
+        KvCacheShape {
+            blocks,
+            groups: self.cache_groups.heads(&self.spec.network.main),
+            dtype: self.cache_dtype(),
+            codes,
+        }
     }
 
     pub fn cache_dtype(&self) -> Dtype {

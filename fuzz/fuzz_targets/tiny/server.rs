@@ -89,8 +89,17 @@ fn shard(folders: Folders) -> UnixStream {
     std::thread::spawn(|| penstock_shard::serve(theirs).expect("the shard takes every step"));
     let device = Device::Cpu(Compute { kernels: None, threads: 1, cores: Vec::new() });
     let size = WorkerSize { blocks: BLOCKS, slots: 0, step_tokens: 64 + SEQUENCES, source_tokens: 0 };
-    let setup =
-        Setup { folders, draft: None, own_head: false, precision: None, quantization: None, device, peers: None, size };
+    let setup = Setup {
+        folders,
+        draft: None,
+        own_head: false,
+        precision: None,
+        quantization: None,
+        kv_cache_dtype: None,
+        device,
+        peers: None,
+        size,
+    };
     let mut frame = Frame::default();
     frame.send(&mut &ours, &ToShard::Load(setup.into())).expect("the shard listens");
     assert!(matches!(frame.receive(&mut &ours), Ok(FromShard::Ready { .. })), "the model loads");

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::block::BLOCK_TOKENS;
+use crate::kv_codes::KvCodes;
 use crate::sparse::SparseIndex;
 use crate::tensor::Dtype;
 
@@ -45,6 +46,12 @@ impl Heads {
     /// Where in a query or a key the part that RoPE rotates begins.
     pub fn rope_start(self) -> usize {
         if self.latent { self.value_dim } else { 0 }
+    }
+
+    /// Where in a key the part begins that a quantized cache rotates, and gives the key's scale. A latent's RoPE key may
+    /// be far larger than its value, so what comes before has the value's scale, up to a multiple of 16.
+    pub fn key_scale_start(self) -> usize {
+        self.rope_start().next_multiple_of(16).min(self.head_dim)
     }
 
     /// Whether these heads can read the keys and values that `other` stored.
@@ -142,7 +149,9 @@ pub struct KvCacheShape {
     pub blocks: usize,
     /// For each cache group, the heads of the layers that one of its blocks holds. Any block can serve any group.
     pub groups: Vec<Vec<Heads>>,
+    /// With `codes`, this is still the type of index keys, and the one that a GPU multiplies in.
     pub dtype: Dtype,
+    pub codes: Option<KvCodes>,
 }
 
 /// A layer's place in a [`KvCacheShape`].
@@ -171,6 +180,17 @@ impl KvCacheShape {
     /// The bytes that a block has for one position, without any padding that a back end adds.
     pub fn bytes_per_token(&self) -> usize {
         let indexed = |index: SparseIndex| (index.keys_per_block() * index.dim).div_ceil(BLOCK_TOKENS);
-        self.block_size(|heads| heads.kv_width() + heads.index.map_or(0, indexed)) * self.dtype.bytes()
+        self.block_size(|heads| self.kv_bytes(heads) + heads.index.map_or(0, indexed) * self.dtype.bytes())
+    }
+
+    /// The bytes of one position's keys and values in a layer with these `heads`, with their scales.
+    pub fn kv_bytes(&self, heads: Heads) -> usize {
+        heads.kv_width() * self.element_bytes()
+            + self.codes.map_or(0, |_| 2 * heads.num_kv_heads * KvCodes::SCALE_BYTES)
+    }
+
+    /// The size of one number of a key or a value.
+    pub fn element_bytes(&self) -> usize {
+        self.codes.map_or(self.dtype.bytes(), |_| 1)
     }
 }

@@ -5,6 +5,7 @@
 mod attention;
 mod block;
 mod format;
+mod kv_codes;
 mod layer;
 mod lora;
 mod quantized;
@@ -18,6 +19,7 @@ pub use attention::{
 };
 pub use block::BLOCK_TOKENS;
 pub use format::{Bits, Fusion, MatmulShape, WeightFormat, WeightPart, Weights};
+pub use kv_codes::KvCodes;
 pub use layer::{Activation, Norm, NormKind, RopeStyle};
 pub use lora::LoraWeights;
 pub use quantized::{Codes, Offsets, PADDING, QuantizedRows, QuantizedTensor, ReadBuffer, RowSource};

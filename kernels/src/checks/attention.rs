@@ -4,11 +4,11 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::generator::Generator;
-use super::values::{Operands, Output, buffer};
+use super::values::{Operands, Output, buffer, rounded};
 use super::{Case, Plan};
 use crate::{
-    Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Heads, KvCacheShape, Mask, RelativeBias, Result,
-    Rope, RopeStyle,
+    Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Heads, KvCacheShape, KvCodes, Mask, RelativeBias,
+    Result, Rope, RopeStyle,
 };
 
 /// The layers of the cache's last group.
@@ -21,6 +21,7 @@ pub(super) struct HeadConfig {
     /// The heads of the cache's other group.
     other: Heads,
     dtype: Dtype,
+    codes: Option<KvCodes>,
     plan: Plan,
 }
 
@@ -32,7 +33,7 @@ impl HeadConfig {
         let group = generator.size(&[1..2, 2..5, 5..9], &[1..2, 2..5, 2..5, 5..9]);
         let num_kv_heads = generator.one_of(&[1, 2]);
         let shape = Heads::new(num_kv_heads * group, num_kv_heads, generator.within(size));
-        Self { shape, other: shape, dtype, plan: generator.plan }
+        Self { shape, other: shape, dtype, codes: generator.kv_codes, plan: generator.plan }
     }
 
     /// Wide heads, latents, and values of another size than their keys, in a cache that also has other heads.
@@ -50,7 +51,13 @@ impl HeadConfig {
         let (group, num_kv_heads) = (generator.size(&[1..5, 5..9], &[1..5, 5..21]), generator.one_of(&[1, 2]));
         let (head_dim, value_dim) = (generator.within(keys), generator.within(values));
         let shape = Heads { num_heads: num_kv_heads * group, num_kv_heads, head_dim, value_dim, latent, index: None };
-        Self { shape, other: Heads::new(1, 1, generator.within(2..300)), dtype, plan: generator.plan }
+        Self {
+            shape,
+            other: Heads::new(1, 1, generator.within(2..300)),
+            dtype,
+            codes: generator.kv_codes,
+            plan: generator.plan,
+        }
     }
 
     pub(super) fn group(&self) -> usize {
@@ -71,14 +78,19 @@ impl HeadConfig {
 
     pub(super) fn tolerance(&self) -> f32 {
         // A key that differs in its last bit may round to another float16.
-        let exact = if self.dtype == Dtype::F16 { 2e-3 } else { 3e-5 };
+        let exact = match self.codes {
+            // Queries and weights are rounded to fixed point.
+            Some(KvCodes::Int8) if self.plan.fixed_point => 1e-3,
+            None if self.dtype == Dtype::F16 => 2e-3,
+            _ => 3e-5,
+        };
         self.plan.tolerance(self.dtype, exact, [1e-4, 2e-2, 3e-3])
     }
 
     /// A KV cache filled with NaN, so that a read of a slot that was never written shows.
     pub(super) fn poisoned_cache<B: Backend>(&self, backend: &B, blocks: usize) -> Result<B::KvCache> {
         let groups = vec![vec![self.other; 3], vec![self.shape; SLOTS.len()]];
-        let mut cache = backend.kv_cache(KvCacheShape { blocks, groups, dtype: self.dtype })?;
+        let mut cache = backend.kv_cache(KvCacheShape { blocks, groups, dtype: self.dtype, codes: self.codes })?;
         let (mut batch, rows) = (Batch::default(), blocks * BLOCK_TOKENS);
         batch.push(rows, 0, rows, &Vec::from_iter(0..blocks as u32));
         // The other group had the blocks before, so even their padding may hold anything.
@@ -198,8 +210,10 @@ impl SelfAttention {
         let (query_width, output_width) = (self.heads.query_width(), self.heads.output_width());
         let (width, rotary_dim) =
             (query_width + shape.kv_width(), 2 * (shape.head_dim - shape.rope_start()).div_ceil(3));
-        let rows: Vec<_> = lengths.iter().map(|len| random.values(len * width, 2.0)).collect();
-        let angles: Vec<_> = lengths.iter().map(|len| random.values(len * rotary_dim, 1.0)).collect();
+        // A key that differs in its last bit may round to another code, so for codes RoPE's products are made exact.
+        let digits = if self.heads.codes.is_some() { Dtype::Bf16 } else { Dtype::F32 };
+        let rows: Vec<_> = lengths.iter().map(|len| rounded(random.values(len * width, 2.0), digits)).collect();
+        let angles: Vec<_> = lengths.iter().map(|len| rounded(random.values(len * rotary_dim, 1.0), digits)).collect();
         let bias = |max_distance| {
             random.vector(heads * (2 * max_distance + 1), 2.0).map(|table| RelativeBias {
                 table,

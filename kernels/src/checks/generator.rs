@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::{Bits, Dtype};
+use crate::{Bits, Dtype, KvCodes};
 
 pub(super) const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 
@@ -59,6 +59,8 @@ pub(super) struct Generator {
     pub(super) plan: Plan,
     /// What the case's matrices are quantized to.
     pub(super) bits: Option<Bits>,
+    /// What its KV cache is quantized to.
+    pub(super) kv_codes: Option<KvCodes>,
     pub(super) rng: StdRng,
     case: usize,
     /// How many settings this case has taken. Every case must ask for its settings in the same order.
@@ -67,7 +69,7 @@ pub(super) struct Generator {
 
 impl Generator {
     pub(super) fn new(plan: Plan, bits: Option<Bits>, case: usize) -> Self {
-        Self { plan, bits, rng: StdRng::seed_from_u64(case as u64), case, settings: 0 }
+        Self { plan, bits, kv_codes: None, rng: StdRng::seed_from_u64(case as u64), case, settings: 0 }
     }
 
     /// Successive cases go through a shuffle of all the `options` before any is repeated.

@@ -77,8 +77,12 @@ impl Case for Layer {
         let lengths = [0, 1, 2].map(|sequence| self.steps.iter().map(|step| step[sequence]).sum());
         let (tables, _) = scatter(&mut random.rng, &lengths, 0);
         let (blocks, cached_as) = (blocks_for(&lengths), if self.plan.on_gpu { dtype } else { Dtype::F32 });
-        let cache =
-            &mut backend.kv_cache(KvCacheShape { blocks, groups: vec![vec![attention.heads]], dtype: cached_as })?;
+        let cache = &mut backend.kv_cache(KvCacheShape {
+            blocks,
+            groups: vec![vec![attention.heads]],
+            dtype: cached_as,
+            codes: None,
+        })?;
         let buffer = || backend.buffer(lengths.iter().sum(), width.max(inner).max(4 * head_size));
         let (mut hidden, mut normed, mut delta, mut wide) = (buffer()?, buffer()?, buffer()?, buffer()?);
         let (mut attended, mut angles, mut logits) = (buffer()?, buffer()?, [buffer()?, buffer()?]);

@@ -6,6 +6,7 @@ mod cached;
 mod case;
 mod generator;
 mod heads;
+mod kv_codes;
 mod layer;
 mod lora;
 mod matmul;
@@ -45,6 +46,8 @@ pub enum Operation {
     MergedAttention,
     SumRows,
     SparseAttention,
+    /// Each kind of attention over an 8-bit KV cache.
+    KvCodes,
     /// The operations of hyper-connections and of n-gram embeddings.
     Streams,
     CopyBlock,
@@ -62,7 +65,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 25] = [
+    pub const ALL: [Self; 26] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
@@ -77,6 +80,7 @@ impl Operation {
         Self::MergedAttention,
         Self::SumRows,
         Self::SparseAttention,
+        Self::KvCodes,
         Self::Streams,
         Self::CopyBlock,
         Self::Convolution,
@@ -107,6 +111,7 @@ impl Operation {
             Self::MergedAttention => "merged attention",
             Self::SumRows => "row sums",
             Self::SparseAttention => "sparse attention",
+            Self::KvCodes => "8-bit KV cache",
             Self::Streams => "residual streams",
             Self::CopyBlock => "block copies",
             Self::Convolution => "convolutions",
@@ -141,6 +146,10 @@ impl Operation {
             Self::MergedAttention => run_cases(subjects, plan.cases([6, 24], merged::MergedAttention::generate)),
             Self::SumRows => run_cases(subjects, plan.cases([3, 16], merged::RowSums::generate)),
             Self::SparseAttention => run_cases(subjects, plan.cases([6, 24], sparse::SparseAttention::generate)),
+            Self::KvCodes => {
+                let kinds = kv_codes::WithKvCodes::KINDS.into_iter();
+                run_cases(subjects, kinds.flat_map(|(counts, case)| plan.cases(counts, case)))
+            }
             Self::Streams => run_cases(subjects, plan.cases([4, 24], streams::Streams::generate)),
             Self::CopyBlock => run_cases(subjects, plan.cases([3, 12], cached::Copies::generate)),
             Self::Convolution => run_cases(subjects, plan.cases([6, 36], recurrent::Convolve::generate)),

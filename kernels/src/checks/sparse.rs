@@ -6,7 +6,9 @@ use super::attention::{blocks_for, scatter};
 use super::generator::Generator;
 use super::values::{Operands, Output, buffer};
 use super::{Case, Plan};
-use crate::{BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Heads, KvCacheShape, Result, SparseIndex, SparseQueries};
+use crate::{
+    BLOCK_TOKENS, Backend, Batch, CacheSlot, Dtype, Heads, KvCacheShape, KvCodes, Result, SparseIndex, SparseQueries,
+};
 
 const SLOT: CacheSlot = CacheSlot { group: 0, layer: 1 };
 
@@ -20,6 +22,7 @@ pub(super) struct SparseAttention {
     index: SparseIndex,
     index_heads: usize,
     dtype: Dtype,
+    codes: Option<KvCodes>,
     seed: u64,
     plan: Plan,
 }
@@ -42,6 +45,7 @@ impl SparseAttention {
             index,
             index_heads: generator.size(&[1..3, 3..7], &[1..3, 3..18]),
             dtype: generator.one_of(generator.cache_dtypes()),
+            codes: generator.kv_codes,
             seed: generator.seed(),
             plan: generator.plan,
         }
@@ -49,10 +53,10 @@ impl SparseAttention {
 
     /// With a `chunk` of one, the steps are replayed.
     fn in_chunks<B: Backend>(&self, backend: &B, chunk: usize) -> Result<Output> {
-        let Self { lengths, attending, heads, index, dtype, .. } = *self;
+        let Self { lengths, attending, heads, index, dtype, codes, .. } = *self;
         let (random, blocks) = (&mut Operands::new(backend, self.seed), blocks_for(&lengths) + 1);
         let (mut tables, spare) = scatter(&mut random.rng, &lengths, 1);
-        let mut cache = backend.kv_cache(KvCacheShape { blocks, groups: vec![vec![heads; 2]], dtype })?;
+        let mut cache = backend.kv_cache(KvCacheShape { blocks, groups: vec![vec![heads; 2]], dtype, codes })?;
         let store = |[keys_and_values, index_keys]: [&[f32]; 2], batch: &Batch, cache: &mut B::KvCache| {
             backend.rope_store(&mut buffer(backend, keys_and_values, heads.kv_width())?, None, batch, cache, SLOT)?;
             backend.store_index_keys(&buffer(backend, index_keys, index.dim)?, batch, cache, SLOT)

@@ -10,6 +10,9 @@ use crate::Activation;
 const EXP_LIMIT: f32 = 64.0;
 /// Adding this rounds to a whole number and leaves it, biased as an exponent, in the lowest bits.
 const EXPONENT_ROUNDER: f32 = ROUNDER + 127.0;
+/// A minimax fit of `2^x` from -0.5 to 0.5.
+#[allow(clippy::approx_constant, reason = "the fit is closer with this than with ln 2")]
+const POWER: [f32; 6] = [0.001_326_473, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 
 /// The polynomial with these coefficients, highest power first.
 #[inline(always)]
@@ -45,6 +48,16 @@ fn exp_of_negative<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) 
     s.select_less(x, s.splat(-EXP_LIMIT), s.splat(0.0), s.mul(series, s.shift_left(rounded, 23)))
 }
 
+/// As [`exp_of_negative`], in a quarter fewer instructions. Its relative error grows with `-x`, to 1e-6 where the result
+/// is too small to count in a softmax.
+#[inline(always)]
+pub(crate) fn exp_of_negative_quickly<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N] {
+    let rounded = s.fma(x, s.splat(LOG2_E), s.splat(EXPONENT_ROUNDER));
+    let rest = s.fma(x, s.splat(LOG2_E), s.sub(s.splat(EXPONENT_ROUNDER), rounded));
+    let power = s.mul(horner(s, rest, POWER), s.shift_left(rounded, 23));
+    s.select_less(x, s.splat(-EXP_LIMIT), s.splat(0.0), power)
+}
+
 /// `x · sigmoid(by)`.
 #[inline(always)]
 fn times_sigmoid<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N], by: [S::V; N]) -> [S::V; N] {
@@ -64,16 +77,13 @@ fn gelu<S: Simd, const N: usize>(s: Interleaved<S, N>, x: [S::V; N]) -> [S::V; N
     const REACH: f32 = 6.0;
     const LOG2_OF_TAIL: [f32; 8] =
         [6.467_372_3e-6, -3.618_425e-5, -4.794_644e-4, 0.007_477_544, -0.052_752_93, -0.459_136_28, -1.151_111_6, -1.0];
-    /// `-2^x` from -0.5 to 0.5.
-    #[allow(clippy::approx_constant, reason = "the fit is closer with this than with ln 2")]
-    const MINUS_POWER: [f32; 6] = [-0.001_326_473, -0.009_671_513, -0.055_507_336, -0.240_222_42, -0.693_147, -1.0];
 
     let size = s.min(s.splat(REACH), s.abs(x));
     let logarithm = horner(s, size, LOG2_OF_TAIL);
     let rounded = s.add(logarithm, s.splat(EXPONENT_ROUNDER));
     let rest = s.sub(logarithm, s.sub(rounded, s.splat(EXPONENT_ROUNDER)));
     let scaled = s.mul(size, s.shift_left(rounded, 23));
-    s.fma(scaled, horner(s, rest, MINUS_POWER), s.max(s.splat(0.0), x))
+    s.fma(scaled, horner(s, rest, POWER.map(|coefficient| -coefficient)), s.max(s.splat(0.0), x))
 }
 
 #[inline(always)]

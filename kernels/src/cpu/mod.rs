@@ -31,11 +31,12 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::attention::{Attend, Run, Softmax};
+use self::attention::{Attend, Softmax};
 pub use self::collectives::ShmCollectives;
 use self::context::Context;
 pub use self::kv_cache::KvCache;
-use self::kv_cache::{Store, rotate_queries, with_pages};
+use self::kv_cache::element::{with_element, with_float};
+use self::kv_cache::{Store, rotate_queries};
 pub use self::lora::{Adapted, Lora};
 pub use self::matrix::Matrix;
 pub use self::memory::Buffer;
@@ -53,8 +54,8 @@ use crate::{
 pub struct Cpu {
     context: Context,
     collectives: Option<ShmCollectives>,
-    attention_runs: RefCell<Vec<Run>>,
-    softmax_states: RefCell<Vec<[f32; 2]>>,
+    attention: RefCell<attention::Workspace>,
+    softmax_states: RefCell<Vec<attention::Weights>>,
     block_owners: RefCell<Vec<(usize, usize)>>,
     embedded_ids: RefCell<Vec<u32>>,
     group_scores: RefCell<memory::Scratch>,
@@ -73,7 +74,7 @@ impl Cpu {
                 most_rank: Cell::default(),
             },
             collectives: None,
-            attention_runs: RefCell::default(),
+            attention: RefCell::default(),
             softmax_states: RefCell::default(),
             block_owners: RefCell::default(),
             embedded_ids: RefCell::default(),
@@ -113,11 +114,10 @@ impl Cpu {
     }
 
     fn attend(&self, queries: &Buffer, keys: Keys<Vec<f32>>, cache: &KvCache, softmax: Softmax, output: &mut Buffer) {
-        let (Keys { attention, batch, slot }, runs) = (keys, &mut self.attention_runs.borrow_mut());
-        with_pages!(&cache.pages, |pages| {
-            let attend = Attend { queries, attention, batch, pages, layout: cache.layout(slot), softmax: &softmax };
-            with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, runs, output));
-        });
+        let (Keys { attention, batch, slot }, workspace) = (keys, &mut self.attention.borrow_mut());
+        let attend =
+            Attend { queries, attention, batch, pages: &cache.pages, layout: cache.layout(slot), softmax: &softmax };
+        with_simd!(self.context.isa, |s| attend.run(s, &self.context.pool, workspace, output));
     }
 }
 
@@ -145,7 +145,7 @@ impl Backend for Cpu {
     }
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<KvCache> {
-        KvCache::new(shape)
+        KvCache::new(shape, self.context.isa)
     }
 
     fn step<R>(&self, work: impl FnOnce() -> R) -> R {
@@ -245,13 +245,7 @@ impl Backend for Cpu {
     ) -> Result<()> {
         let store = Store { rope, batch, layout: cache.layout(slot) };
         let owners = &mut self.block_owners.borrow_mut();
-        with_pages!(&mut cache.pages, |pages| with_simd!(self.context.isa, |s| store.run(
-            s,
-            &self.context.pool,
-            owners,
-            projected,
-            pages
-        )));
+        with_simd!(self.context.isa, |s| store.run(s, &self.context.pool, owners, projected, &mut cache.pages));
         Ok(())
     }
 
@@ -281,7 +275,7 @@ impl Backend for Cpu {
         output: &mut Buffer,
     ) -> Result<()> {
         let states = &mut *self.softmax_states.borrow_mut();
-        states.resize(queries.rows() * Keys::merged_heads(&parts).num_heads, [0.0; 2]);
+        states.resize(queries.rows() * Keys::merged_heads(&parts).num_heads, attention::Weights::NONE);
         let [first, second] = parts;
         self.attend(queries, first, cache, Softmax::Begin(Shared::new(states)), output);
         self.attend(queries, second, cache, Softmax::Finish(states), output);
@@ -320,7 +314,7 @@ impl Backend for Cpu {
 
     fn store_index_keys(&self, keys: &Buffer, batch: &Batch, cache: &mut KvCache, slot: CacheSlot) -> Result<()> {
         let (isa, layout) = (self.context.isa, cache.layout(slot));
-        with_pages!(&mut cache.pages, |pages| with_simd!(isa, |s| sparse::store_keys(s, keys, batch, layout, pages)));
+        with_simd!(isa, |s| sparse::store_keys(s, keys, batch, layout, &mut cache.pages));
         Ok(())
     }
 
@@ -333,8 +327,9 @@ impl Backend for Cpu {
         output: &mut Buffer,
     ) -> Result<()> {
         let (Context { isa, pool, .. }, scores) = (&self.context, &mut self.group_scores.borrow_mut());
-        with_pages!(&cache.pages, |pages| {
-            let layer = sparse::Layer::new(batch, pages, cache.layout(slot));
+        let layout = cache.layout(slot);
+        with_float!(layout.index_format, |element| {
+            let layer = sparse::Layer::new(element, batch, &cache.pages, layout);
             with_simd!(isa, |s| layer.select(s, pool, queries, scores, output));
         });
         Ok(())
@@ -348,8 +343,9 @@ impl Backend for Cpu {
         slot: CacheSlot,
         output: &mut Buffer,
     ) -> Result<()> {
-        with_pages!(&cache.pages, |pages| {
-            let layer = sparse::Layer::new(batch, pages, cache.layout(slot));
+        let layout = cache.layout(slot);
+        with_element!(layout.format, |element| {
+            let layer = sparse::Layer::new(element, batch, &cache.pages, layout);
             with_simd!(self.context.isa, |s| layer.attend(s, &self.context.pool, &queries, output));
         });
         Ok(())

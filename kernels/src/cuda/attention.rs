@@ -5,8 +5,8 @@ use std::ptr::{null, null_mut};
 use super::kernels::{Grid, HEAD_SIZES, Kernel};
 use super::operands::{padded_head, word};
 use super::params::{
-    Attend, BLOCK, CopyBlocks, Join, Merge, Pages, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS, TILE_PADDING,
-    TILE_QUERIES, Type, WIDE_TILE_QUERIES, WIDEST_NARROW_HEAD, WIDEST_VALUE,
+    Attend, BLOCK, CopyBlocks, Join, Merge, PageCodes, Pages, Partials, RopeStore, Rows, TILE_KEY_BYTES, TILE_KEYS,
+    TILE_PADDING, TILE_QUERIES, Type, WIDE_TILE_QUERIES, WIDEST_NARROW_HEAD, WIDEST_VALUE,
 };
 use super::queue::Ticket;
 use super::tiles::{Cuts, Tiles};
@@ -68,15 +68,25 @@ impl Context {
             let slots: Vec<u32> = batch.slots().map(|(block, offset)| word(block * BLOCK_TOKENS + offset)).collect();
             self.queue().stage(&slots)
         })?;
-        // SAFETY: each row has its heads, and a slot in a block that the cache has.
-        unsafe { self.launch_rope(projected, Heads { num_heads, ..heads }, rope, cache.pages(slot), slots) };
+        let (heads, pages) = (Heads { num_heads, ..heads }, cache.pages(slot));
+        if !pages.codes.are_used() {
+            // SAFETY: each row has its heads, and a slot in a block that the cache has.
+            unsafe { self.launch_rope(projected, heads, rope, pages, slots) };
+            return Ok(());
+        }
+        // A key's scale needs the whole key, so RoPE first rotates it in place as it does a query.
+        let with_keys = Heads { num_heads: num_heads + heads.num_kv_heads, ..heads };
+        rope.map_or(Ok(()), |rope| self.rope(projected, with_keys, rope))?;
+        // SAFETY: as above.
+        unsafe { self.store_codes(projected, heads, pages, slots) };
         Ok(())
     }
 
     pub(super) fn rope(&self, queries: &mut Buffer, heads: Heads, rope: Rope<Buffer>) -> Result<()> {
         assert!(heads.num_heads * heads.head_dim <= queries.width, "rope: the rows have fewer heads");
         let (keys, key_size) = (Rows { stride: word(padded_head(heads.head_dim)), ..Rows::NONE }, word(heads.head_dim));
-        let none = Pages { keys, values: Rows::NONE, block_len: 0, heads: 0, key_size, value_size: 0 };
+        let none =
+            Pages { keys, values: Rows::NONE, codes: PageCodes::NONE, block_len: 0, heads: 0, key_size, value_size: 0 };
         // SAFETY: each row has its query heads, and nothing is stored.
         unsafe { self.launch_rope(queries, Heads { num_kv_heads: 0, ..heads }, Some(rope), none, null()) };
         Ok(())
@@ -204,7 +214,7 @@ impl Context {
         .map(|keys| word(keys.min(i32::MAX as usize)));
         let selected = selected.map_or(Rows::NONE, |selected| selected.view_wide(&mut self.queue()));
         let params = Attend {
-            queries: queries.view_wide(&mut self.queue()),
+            queries: self.queries_for(pages, queries, heads)?,
             output: results,
             pages,
             partials,

@@ -12,9 +12,9 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUmodule};
 use super::device::Device;
 use super::library::{ask, call};
 use super::params::{
-    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, Convolve, CopyBlocks, CopyHeads, Exercise, Expand,
-    Gather, Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur, RopeStore, Route, Rows,
-    Sample, SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
+    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, CodeHeads, Convolve, CopyBlocks, CopyHeads,
+    Exercise, Expand, Gather, Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams, Recur,
+    RopeStore, Route, Rows, Sample, SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
 };
 use crate::{Error, Result};
 
@@ -62,7 +62,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddLora AddNorm AddNormStreams ApplyGate Attend Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
+params!(Activate AddLora AddNorm AddNormStreams ApplyGate Attend CodeHeads Sample Convolve CopyBlocks CopyHeads Exercise Expand Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
 
 /// A kernel that takes a `P`.
 pub(super) struct Kernel<P> {
@@ -244,6 +244,8 @@ pub(super) struct Kernels {
     pub(super) sum_squares: Kernel<SumSquares>,
     pub(super) gate: Kernel<ApplyGate>,
     pub(super) rope_store: Kernel<RopeStore>,
+    pub(super) store_codes: Kernel<CodeHeads>,
+    pub(super) rotate_queries: Kernel<CodeHeads>,
     pub(super) mix_experts: Kernel<MixExperts>,
     pub(super) route: Kernel<Route>,
     pub(super) sort: Kernel<Sort>,
@@ -287,6 +289,8 @@ impl Kernels {
             sum_squares: module.find("sum_squares")?,
             gate: module.find("gate")?,
             rope_store: module.find("rope_store")?,
+            store_codes: module.find("store_codes")?,
+            rotate_queries: module.find("rotate_queries")?,
             mix_experts: module.find("mix_experts")?,
             route: module.find("route")?,
             sort: module.find("sort")?,

@@ -13,6 +13,7 @@ mod driver;
 mod graph;
 mod heads;
 mod kernels;
+mod kv_codes;
 mod library;
 mod lora;
 mod matmul;

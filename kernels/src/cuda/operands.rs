@@ -5,7 +5,7 @@ use std::ptr::null;
 use std::rc::Rc;
 
 use super::device::{Allocation, Device, Scratch};
-use super::params::{Form, Gather, IndexPages, Pages, Rows, Type};
+use super::params::{Form, Gather, IndexPages, PageCodes, Pages, Rows, Type};
 use super::queue::{Queue, Ticket};
 use crate::{BLOCK_TOKENS, CacheSlot, Dtype, Error, Heads, KvCacheShape, Result, SparseIndex};
 
@@ -161,38 +161,43 @@ impl KvCache {
         Ok(Self { memory: device.allocate(shape.blocks * Self::block_bytes(&shape))?, shape })
     }
 
-    /// The length of a layer's part of a block.
-    fn layer_len(heads: Heads) -> usize {
-        Self::heads_len(heads) + heads.index.map_or(0, |index| index.keys_per_block() * padded_head(index.dim))
+    /// The length of a layer's part of a block, in numbers of the cache's `dtype`.
+    fn layer_len(shape: &KvCacheShape, heads: Heads) -> usize {
+        Self::heads_len(shape, heads) + heads.index.map_or(0, |index| index.keys_per_block() * padded_head(index.dim))
     }
 
-    /// The length of its keys and values, which any index keys follow.
-    fn heads_len(heads: Heads) -> usize {
-        heads.num_kv_heads * BLOCK_TOKENS * (padded_head(heads.head_dim) + padded_head(heads.stored_value_dim()))
+    /// The length of its keys, values and scales, which any index keys follow.
+    fn heads_len(shape: &KvCacheShape, heads: Heads) -> usize {
+        let [head_dim, value_dim] = [heads.head_dim, heads.value_dim].map(padded_head);
+        BLOCK_TOKENS * shape.kv_bytes(Heads { head_dim, value_dim, ..heads }) / shape.dtype.bytes()
     }
 
     pub(super) fn block_bytes(shape: &KvCacheShape) -> usize {
-        shape.block_size(Self::layer_len) * shape.dtype.bytes()
+        shape.block_size(|heads| Self::layer_len(shape, heads)) * shape.dtype.bytes()
     }
 
     pub(super) fn index_pages(&self, slot: CacheSlot) -> IndexPages {
         let (heads, Pages { keys, block_len, .. }) = (self.shape.heads(slot), self.pages(slot));
         let SparseIndex { dim, ratio, top_k } = heads.index.expect("the layer has an indexer");
-        let keys = Rows { stride: word(padded_head(dim)), ..keys.skip(Self::heads_len(heads)) };
+        let keys = Rows { stride: word(padded_head(dim)), ..keys.skip(Self::heads_len(&self.shape, heads)) };
         IndexPages { keys, block_len, dim: word(dim), ratio: word(ratio), top_k: word(top_k) }
     }
 
     pub(super) fn pages(&self, slot: CacheSlot) -> Pages {
         let (shape, heads) = (&self.shape, self.shape.heads(slot));
-        let rows = |size| Rows::new(self.memory.pointer::<u8>(), padded_head(size), shape.dtype.into());
-        let start = shape.offset(slot, Self::layer_len);
-        let keys = rows(heads.head_dim).skip(start);
-        let values =
-            rows(heads.value_dim).skip(start + heads.num_kv_heads * BLOCK_TOKENS * padded_head(heads.head_dim));
+        let layer_len = |heads| Self::layer_len(shape, heads);
+        let start = self.memory.pointer::<u8>().wrapping_add(shape.offset(slot, layer_len) * shape.dtype.bytes());
+        let after = |at: *mut u8, size| {
+            at.wrapping_add(heads.num_kv_heads * BLOCK_TOKENS * padded_head(size) * shape.element_bytes())
+        };
+        let rows = |at, size| Rows::new(at, padded_head(size), shape.dtype.into());
+        let (keys, values) = (rows(start, heads.head_dim), rows(after(start, heads.head_dim), heads.value_dim));
+        let scales = after(values.data, heads.stored_value_dim());
         Pages {
             keys,
             values: if heads.latent { keys } else { values },
-            block_len: word(shape.block_size(Self::layer_len)),
+            codes: shape.codes.map_or(PageCodes::NONE, |codes| PageCodes::new(codes, heads, scales)),
+            block_len: word(shape.block_size(layer_len)),
             heads: word(heads.num_kv_heads),
             key_size: word(heads.head_dim),
             value_size: word(heads.value_dim),

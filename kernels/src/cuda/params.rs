@@ -373,6 +373,29 @@ pub struct Mix {
     pub width: u32,
 }
 
+/// How the pages of an 8-bit KV cache are read and written. `KvCodes` describes the formats.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct PageCodes {
+    /// Those of the first block: for each head, a bfloat16 for each key and then one for each value. It is null if the
+    /// pages hold floats.
+    pub scales: *mut u8,
+    /// The columns of a key before this one have the value's scale, and are not rotated.
+    pub key_scale_start: u32,
+    /// A code in a word's highest byte is shifted right with its sign, masked and flipped. That float32, times `factor`
+    /// plus `offset`, is the code's number.
+    pub shift: u32,
+    pub mask: u32,
+    pub flip: u32,
+    pub factor: f32,
+    pub offset: f32,
+    pub largest: f32,
+    pub least_scale: f32,
+    /// Both are zero for integers.
+    pub mantissa: u32,
+    pub least_normal: f32,
+}
+
 /// One layer of the KV cache. A block has each head's keys and then each head's values, as rows padded with zeros.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
@@ -380,6 +403,9 @@ pub struct Pages {
     /// Those of the first block. The strides are multiples of 16, and a latent's values are its keys.
     pub keys: Rows,
     pub values: Rows,
+    /// With scales, a number of the rows is a byte. Their type is then the one that they are multiplied in, and that
+    /// `block_len` counts.
+    pub codes: PageCodes,
     pub block_len: u32,
     pub heads: u32,
     pub key_size: u32,
@@ -401,6 +427,17 @@ pub struct RopeStore {
     pub rope_start: u32,
     pub rotary_dim: u32,
     pub adjacent: bool,
+}
+
+/// Writes each row's keys and values to pages of codes, or its queries to `rotated`. A thread block has one head.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CodeHeads {
+    pub heads: Rows,
+    pub rotated: Rows,
+    pub pages: Pages,
+    /// As for `RopeStore`.
+    pub slots: *const u32,
 }
 
 #[repr(C)]

@@ -26,8 +26,12 @@ pub struct Probe {
 impl Cuda {
     /// Reads memory that nothing has written. An initcheck that lets this pass would let anything pass.
     pub fn read_unwritten(&self) -> Result<()> {
-        let mut cache =
-            self.kv_cache(KvCacheShape { blocks: 2, groups: vec![vec![Heads::new(1, 1, 16)]], dtype: Dtype::F32 })?;
+        let mut cache = self.kv_cache(KvCacheShape {
+            blocks: 2,
+            groups: vec![vec![Heads::new(1, 1, 16)]],
+            dtype: Dtype::F32,
+            codes: None,
+        })?;
         self.copy_block(&mut cache, 0, 1).and_then(|()| self.wait())
     }
 

@@ -15,6 +15,8 @@ pub(super) struct AttentionWorkspace {
     /// The outputs of both parts of a merged attention, and their softmaxes' states.
     pub(super) merged_values: Scratch,
     pub(super) merged_weights: Scratch,
+    /// The queries for a cache of codes.
+    pub(super) rotated: Scratch,
     pub(super) slots: Staged<*const u32>,
     pub(super) tiles: Staged<StagedTiles>,
     pub(super) sparse_rows: Staged<*const SparseRow>,

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use self::kv_cache::KvCache;
 pub use self::math::Matrix;
-use self::math::{Rows, activate, dot, rounded, softmax, weighted_sum};
+use self::math::{Rows, activate, dot, softmax, weighted_sum};
 use self::recurrent::StateCache;
 use self::rowwise::normalize;
 use crate::quantize::Quantizer;
@@ -241,7 +241,7 @@ impl Backend for Reference {
                 let rotated = &mut row[..keys + heads.num_kv_heads * heads.head_dim];
                 rotate_heads(rotated, heads, &rope.angles[index], rope.style);
             }
-            let stored = rounded(row[keys..].to_vec(), cache.shape.dtype);
+            let stored = cache.stored(heads, row[keys..].to_vec());
             cache.blocks.entry(block).or_default().insert((slot, offset), stored);
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! For an emulator, `OPERATIONS_KERNELS` names the sets, with commas between, and `OPERATIONS_QUICK=1` keeps cases small.
 
 mod activations;
+mod attention;
 mod collectives;
 mod integers;
 mod layers;
@@ -70,6 +71,7 @@ tests! {
     two_sets_of_keys_share_one_softmax: MergedAttention,
     runs_of_rows_are_summed: SumRows,
     sparse_attention_selects_and_attends_as_the_reference_does_in_chunks_of_any_size: SparseAttention,
+    every_attention_over_an_8_bit_kv_cache_is_the_references_in_any_batch: KvCodes,
     residual_streams_are_gated_mixed_and_normed_as_the_references: Streams,
     blocks_are_copied_in_order: CopyBlock,
     a_recurrent_convolution_is_the_references_however_its_sequences_are_cut: Convolution,

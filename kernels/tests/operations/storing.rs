@@ -19,7 +19,7 @@ fn a_block_that_two_distant_spans_fill_is_the_same_on_any_number_of_threads() {
                 buffer
             });
             let (heads, slot) = (Heads::new(1, 1, size), CacheSlot::default());
-            let shape = KvCacheShape { blocks: 4, groups: vec![vec![heads]], dtype: Dtype::F32 };
+            let shape = KvCacheShape { blocks: 4, groups: vec![vec![heads]], dtype: Dtype::F32, codes: None };
             let (mut cache, rope) = (cpu.kv_cache(shape).unwrap(), Rope { angles: &angles, style: RopeStyle::Neox });
             let attention = Attention::new(heads, Mask::Causal);
             cpu.step(|| {

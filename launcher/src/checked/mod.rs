@@ -64,10 +64,12 @@ impl Checked {
             LoadError::new("no model is named", remedy)
         })?;
         let quantization = flags.quantization()?;
+        let kv_cache_dtype = flags.kv_cache_dtype()?;
         let mut source = Source::find(&id, &options(flags)?)?;
         let open = |source: &Source| {
             let model =
                 Model::open_with(&source.folders(), source.config(), flags.precision())?.quantized(quantization);
+            let model = model.with_kv_cache(kv_cache_dtype);
             Ok(if machine.on_gpu { model.on_gpu() } else { model })
         };
         let early = source.has_headers().then(|| open(&source)).transpose();
@@ -130,7 +132,11 @@ fn warnings(model: &Model, validator: &Validator, speculation: &Speculation) -> 
         model.output().filter(|it| !it.classifies && it.modules_folder.is_none() && !it.is_normalized).map(|_| {
             "the model has no classifier and no modules.json, so it embeds a text as the mean of its tokens".to_owned()
         });
-    [unused, template, beams, draft, pooling].into_iter().flatten().collect()
+    let uncached = model
+        .kv_cache_dtype()
+        .filter(|_| model.kind() == ModelKind::Pooling)
+        .map(|_| "a model that embeds or classifies keeps no KV cache, so --kv-cache-dtype changes nothing".to_owned());
+    [unused, uncached, template, beams, draft, pooling].into_iter().flatten().collect()
 }
 
 fn options(flags: &ModelFlags) -> Result<Options, LoadError> {

@@ -64,6 +64,7 @@ fn prepare(job: &JobFlags, mut engine: EngineFlags) -> Result<(Job, EngineFlags)
         allow_special_tokens_in_chat: model.allow_special_tokens_in_chat,
         ignores_generation_config: model.generation_config == GenerationConfig::None,
         override_generation_config: &model.override_generation_config,
+        kv_cache_dtype: model.kv_cache_dtype()?,
         max_input_tokens: limits.max_input_tokens.or(limits.max_input_length),
         max_total_tokens: limits.max_total_tokens,
     };

@@ -45,6 +45,7 @@ pub fn run(flags: &BenchFlags, host: Host) -> Result<(), LoadError> {
             flags.model.check_quantize(None)?;
             let model =
                 shape.model_with(flags.local.layers, flags.model.precision())?.quantized(flags.model.quantization()?);
+            let model = model.with_kv_cache(flags.model.kv_cache_dtype()?);
             local::run(&flags.local, flags.json, device, host, &shape.name_with(flags.local.layers), model)
         }
         (None, None | Some("")) => Err(LoadError::new(

@@ -15,7 +15,8 @@ pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, Sta
 pub use message::{FromShard, ToShard};
 pub use sampling::{FrequencyPenalty, RandomSampling, SamplingMetadata, Token};
 pub use setup::{
-    Compute, Device, Folders, FreeMemory, GpuSetup, LargestStep, Peers, Precision, Quantization, Setup, WorkerSize,
+    Compute, Device, Folders, FreeMemory, GpuSetup, KvCacheDtype, LargestStep, Peers, Precision, Quantization, Setup,
+    WorkerSize,
 };
 pub use step::{
     Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, ModelDrafts, Outcome, PoolingInput, Sampled, SequenceId, Source,

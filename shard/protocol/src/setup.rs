@@ -16,6 +16,8 @@ pub struct Setup {
     /// The dtype to convert the weights to. Without it, each keeps the dtype that it was saved in.
     pub precision: Option<Precision>,
     pub quantization: Option<Quantization>,
+    /// Without it, the KV cache's type follows the weights'.
+    pub kv_cache_dtype: Option<KvCacheDtype>,
     pub device: Device,
     /// `None` for the only shard.
     pub peers: Option<Peers>,
@@ -105,6 +107,24 @@ impl fmt::Display for Quantization {
         f.write_str(match self {
             Quantization::Int8 => "int8",
             Quantization::Int4 => "int4",
+        })
+    }
+}
+
+/// The 8-bit type that a KV cache is quantized to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvCacheDtype {
+    Int8,
+    Fp8E4m3,
+    Fp8E5m2,
+}
+
+impl fmt::Display for KvCacheDtype {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            KvCacheDtype::Int8 => "int8",
+            KvCacheDtype::Fp8E4m3 => "fp8_e4m3",
+            KvCacheDtype::Fp8E5m2 => "fp8_e5m2",
         })
     }
 }

@@ -18,7 +18,8 @@ impl<B: Backend> KvCache<B> {
         Self::new(backend, model.cache_shape(blocks), model.cache_groups.clone())
     }
 
-    /// A cache for a step of `stack` with at most this many `tokens`, in which layers overwrite one another.
+    /// A cache for a step of `stack` with at most this many `tokens`, in which layers overwrite one another. It is
+    /// small, so it is never quantized.
     pub(super) fn scratch(
         backend: &B,
         model: &Model,
@@ -27,7 +28,11 @@ impl<B: Backend> KvCache<B> {
     ) -> Result<Self> {
         let (groups, blocks) =
             (CacheGroups::scratch(stack), tokens.div_ceil(BLOCK_TOKENS) + tokens.min(TEXTS_PER_PASS));
-        Self::new(backend, KvCacheShape { blocks, groups: groups.heads(stack), dtype: model.cache_dtype() }, groups)
+        Self::new(
+            backend,
+            KvCacheShape { blocks, groups: groups.heads(stack), dtype: model.cache_dtype(), codes: None },
+            groups,
+        )
     }
 
     fn new(backend: &B, shape: KvCacheShape, groups: CacheGroups) -> Result<Self> {

@@ -8,7 +8,7 @@ use penstock_protocol::{Folders, LoadError, Peers, Setup};
 /// This shard's part of the model, and of the draft model.
 pub(super) fn open_models(setup: &Setup) -> Result<(Model, Option<Model>), LoadError> {
     let open = |folders: &Folders| -> Result<Model, LoadError> {
-        Ok(Model::open(folders, setup.precision)?.quantized(setup.quantization))
+        Ok(Model::open(folders, setup.precision)?.quantized(setup.quantization).with_kv_cache(setup.kv_cache_dtype))
     };
     let mut model = open(&setup.folders)?;
     let draft = match &setup.draft {

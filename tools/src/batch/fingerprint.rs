@@ -8,7 +8,7 @@ use std::path::Path;
 
 use penstock_gguf::split_files;
 use penstock_model::manifest::{fingerprinted_files, was_not_always_fingerprinted};
-use penstock_protocol::{Folders, LoadError};
+use penstock_protocol::{Folders, KvCacheDtype, LoadError};
 use penstock_router::service::Identity;
 use penstock_tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,7 @@ pub struct EngineSettings<'a> {
     pub allow_special_tokens_in_chat: bool,
     pub ignores_generation_config: bool,
     pub override_generation_config: &'a Map<String, Value>,
+    pub kv_cache_dtype: Option<KvCacheDtype>,
     /// These two are as the flags give them. The limits in force can depend on how much memory happens to be free.
     pub max_input_tokens: Option<NonZeroUsize>,
     pub max_total_tokens: Option<NonZeroUsize>,
@@ -70,6 +71,7 @@ impl Fingerprint {
             ("allow_special_tokens_in_chat", json!(engine.allow_special_tokens_in_chat)),
             ("generation_config", json!(engine.ignores_generation_config.then_some("none"))),
             ("override_generation_config", json!(Some(overrides).filter(|it| !it.is_empty()))),
+            ("kv_cache_dtype", json!(engine.kv_cache_dtype.map(|dtype| dtype.to_string()))),
             ("max_input_tokens", json!(engine.max_input_tokens)),
             ("max_total_tokens", json!(engine.max_total_tokens)),
             ("input_format", json!(input.layout.format())),

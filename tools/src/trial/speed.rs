@@ -25,6 +25,7 @@ struct Run {
     layers: Option<usize>,
     dtype: &'static str,
     quantize: Option<&'static str>,
+    kv_cache_dtype: Option<&'static str>,
     /// Sequences, and the tokens of each. The summary has the profile of the first two.
     sizes: &'static [(usize, usize)],
     beside_pytorch: bool,
@@ -41,8 +42,15 @@ struct PyTorchSize {
 
 /// The most telling come first, since the time may not last for all.
 fn runs(tiny: bool) -> Vec<Run> {
-    let run =
-        |shape, sizes| Run { shape, layers: None, dtype: "bfloat16", quantize: None, sizes, beside_pytorch: true };
+    let run = |shape, sizes| Run {
+        shape,
+        layers: None,
+        dtype: "bfloat16",
+        quantize: None,
+        kv_cache_dtype: None,
+        sizes,
+        beside_pytorch: true,
+    };
     let alone = |shape, sizes| Run { beside_pytorch: false, ..run(shape, sizes) };
     let [llama, t5, mixture] = match tiny {
         true => [Shape::TinyLlama, Shape::TinyT5, Shape::TinyMixtral],
@@ -62,13 +70,15 @@ fn runs(tiny: bool) -> Vec<Run> {
         Run { layers: Some(if tiny { 1 } else { MIXTURE_LAYERS }), ..run(mixture, prompts) },
         Run { quantize: Some("int4"), ..alone(llama, short) },
         Run { dtype: "float32", ..alone(t5, &sources[..2]) },
+        Run { kv_cache_dtype: Some("int8"), ..alone(llama, &prompts[..2]) },
     ]
 }
 
 pub async fn run(mut trial: Trial, python: &Path) -> Trial {
     let (decode_steps, mut figures) = (if trial.tiny { 3 } else { 32 }, Vec::new());
     for run in runs(trial.tiny) {
-        let name = format!("{} in {}", run.shape.name_with(run.layers), run.quantize.unwrap_or(run.dtype));
+        let cache = run.kv_cache_dtype.map(|dtype| format!(" with an {dtype} KV cache")).unwrap_or_default();
+        let name = format!("{} in {}{cache}", run.shape.name_with(run.layers), run.quantize.unwrap_or(run.dtype));
         if !trial.wants(&name) {
             continue;
         }
@@ -102,6 +112,7 @@ async fn bench(trial: &mut Trial, run: &Run, decode_steps: usize) -> Fallible<(V
     bench.args(["bench", "--device", "cuda", "--profile", "--rounds", "2", "--shape", &run.shape.name()]);
     bench.args(["--dtype", run.dtype, "--sizes", &sizes.join(","), "--decode-steps", &decode_steps.to_string()]);
     bench.args(run.layers.map(|layers| format!("--layers={layers}")));
+    bench.args(run.kv_cache_dtype.map(|dtype| format!("--kv-cache-dtype={dtype}")));
     bench.args(run.quantize.map(|bits| format!("--quantize={bits}"))).arg("--report").arg(file.path());
     let ended = finish(trial, bench, BENCH_SECONDS).await?;
     let report: Option<Report> = serde_json::from_slice(&std::fs::read(file.path())?).ok();

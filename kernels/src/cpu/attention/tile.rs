@@ -2,52 +2,50 @@
 
 use std::ops::Range;
 
+use super::multiplier::{Floats, Multiplier, Vector, with_multiplier};
 use super::prefetch::Prefetcher;
-use crate::cpu::kv_cache::{KvElement, KvLayout};
-use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
+use crate::cpu::kv_cache::KvLayout;
+use crate::cpu::kv_cache::element::with_element;
+use crate::cpu::kv_cache::fixed::MOST_WEIGHTS;
+use crate::cpu::simd::{Bytes, MAX_LANES, Simd};
 use crate::{BLOCK_TOKENS, MAX_HEAD_SIZE, MAX_LATENT_SIZE};
 
 pub(super) const KEY_TILE: usize = 256;
 /// The distance between rows of queries, scores and sums. The extra line keeps them out of each other's cache sets.
 pub(super) const ROW: usize = MAX_LATENT_SIZE + MAX_LANES;
-const _: () = assert!(KEY_TILE <= ROW && MAX_HEAD_SIZE <= ROW);
+const _: () = assert!(KEY_TILE <= MOST_WEIGHTS && KEY_TILE <= ROW && MAX_HEAD_SIZE <= ROW);
 /// Queries in a tile.
 pub(super) const TILE_ROWS: usize = 6;
-/// The number of loop iterations between prefetches. Processors drop the prefetches of a longer burst. A full tile is
-/// bound by arithmetic, so it takes a longer loop instead.
-const fn prefetch_interval(rows: usize) -> usize {
-    if rows < TILE_ROWS { 4 } else { 64 }
-}
 
 /// This many keys' values are added to every column before the next ones are read, while they are in the L1 cache.
 const KEYS_AT_ONCE: usize = 4 * BLOCK_TOKENS;
 
 /// The cached keys and values of one head, from the start of a key tile on.
-pub(super) struct KeyTile<'a, T> {
-    layout: KvLayout,
-    pages: [&'a [T]; KEY_TILE / BLOCK_TOKENS],
+pub(super) struct KeyTile<'a> {
+    layout: &'a KvLayout,
+    pages: [&'a [u8]; KEY_TILE / BLOCK_TOKENS],
 }
 
-/// Calls `$function::<_, ROWS, VECTORS>` for each group of the range `$vectors`, the widest that fit first.
+/// Calls `$function::<M, ROWS, VECTORS>` for each group of the range `$vectors`, the widest that fit first.
 macro_rules! in_groups {
-    ($s:ident, $rows:expr, $vectors:ident, |$first:ident| $this:ident.$function:ident $arguments:tt) => {
-        in_groups!(@rows $s, $rows, $vectors, $first, $this.$function $arguments, 1 2 3 4 5 6)
+    ($m:ident, $rows:expr, $vectors:ident, |$first:ident| $this:ident.$function:ident $arguments:tt) => {
+        in_groups!(@rows $m, $rows, $vectors, $first, $this.$function $arguments, 1 2 3 4 5 6)
     };
-    (@rows $s:ident, $rows:expr, $vectors:ident, $first:ident, $this:ident.$function:ident $arguments:tt, $($count:literal)*) => {
+    (@rows $m:ident, $rows:expr, $vectors:ident, $first:ident, $this:ident.$function:ident $arguments:tt, $($count:literal)*) => {
         match $rows {
-            $($count => vectorized!($s, {
+            $($count => $m.enter(#[inline(always)] || {
                 let mut $first = $vectors.start;
                 // Few rows need more vectors to keep the multipliers busy.
-                while const { $count * 4 <= TILE_ROWS * S::ATTENTION_VECTORS } && $first + 4 <= $vectors.end {
-                    $this.$function::<S, $count, 4> $arguments;
+                while const { $count * 4 <= TILE_ROWS * M::S::ATTENTION_VECTORS } && $first + 4 <= $vectors.end {
+                    $this.$function::<M, $count, 4> $arguments;
                     $first += 4;
                 }
                 while $first + 2 <= $vectors.end {
-                    $this.$function::<S, $count, 2> $arguments;
+                    $this.$function::<M, $count, 2> $arguments;
                     $first += 2;
                 }
                 if $first < $vectors.end {
-                    $this.$function::<S, $count, 1> $arguments;
+                    $this.$function::<M, $count, 1> $arguments;
                 }
             }),)*
             rows => unreachable!("no tile has {rows} rows"),
@@ -55,105 +53,159 @@ macro_rules! in_groups {
     };
 }
 
-impl<'a, T: KvElement> KeyTile<'a, T> {
-    pub(super) fn new(layout: KvLayout, pages: impl Iterator<Item = &'a [T]>) -> Self {
+impl<'a> KeyTile<'a> {
+    pub(super) fn new(layout: &'a KvLayout, pages: impl Iterator<Item = &'a [u8]>) -> Self {
         let mut tile = Self { layout, pages: Default::default() };
         tile.pages.iter_mut().zip(pages).for_each(|(slot, page)| *slot = page);
         tile
     }
 
     /// Writes each query's dot products with `keys`, which start a block, and garbage up to the next whole vector.
-    pub(super) fn score<S: Simd>(
+    pub(super) fn score<S: Bytes>(
         &self,
         s: S,
         queries: &[f32],
         keys: Range<usize>,
         scores: &mut [f32],
-        ahead: &mut Prefetcher<T>,
+        ahead: &mut Prefetcher,
     ) {
-        let vectors = keys.start / S::LANES..keys.end.div_ceil(S::LANES);
-        in_groups!(s, queries.len() / ROW, vectors, |first| self.score_group(s, queries, first, scores, ahead));
+        match self.layout.heads.latent {
+            true => with_element!(self.layout.format, |element| {
+                self.score_latents(Floats(s, element), queries, keys, scores, ahead)
+            }),
+            false => with_multiplier!(s, self.layout, |m| self.score_keys(m, queries, keys, scores, ahead)),
+        }
     }
 
-    /// As [`KeyTile::score`] for latents, which are stored like values. It prefetches one of `shares` of what it reads.
-    pub(super) fn score_latents<S: Simd>(
+    fn score_keys<M: Multiplier>(
         &self,
-        s: S,
+        m: M,
         queries: &[f32],
         keys: Range<usize>,
         scores: &mut [f32],
-        ahead: &mut Prefetcher<T>,
-        shares: usize,
+        ahead: &mut Prefetcher,
     ) {
-        let fetched = self.layout.value_stride() / shares;
-        in_groups!(s, queries.len() / ROW, keys, |first| self.latent_group(s, queries, first, scores, ahead, fetched));
+        let vectors = keys.start / M::S::LANES..keys.end.div_ceil(M::S::LANES);
+        in_groups!(m, queries.len() / ROW, vectors, |first| self.score_group(m, queries, first, scores, ahead));
+    }
+
+    fn score_latents<M: Multiplier>(
+        &self,
+        m: M,
+        queries: &[f32],
+        keys: Range<usize>,
+        scores: &mut [f32],
+        ahead: &mut Prefetcher,
+    ) {
+        in_groups!(m, queries.len() / ROW, keys, |first| self.latent_group(m, queries, first, scores, ahead));
+    }
+
+    /// Writes the scales of the `keys` and of their values, as far as whole blocks go. Those of other
+    /// values become zeros, since they may be NaN.
+    #[inline(always)]
+    pub(super) fn read_scales<S: Simd>(
+        &self,
+        s: S,
+        keys: Range<usize>,
+        to: &mut [[f32; KEY_TILE]; 2],
+        ahead: &mut Prefetcher,
+    ) {
+        let factor = s.splat(self.layout.format.scale_factor());
+        for block in keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS) {
+            if block % 2 == 0 {
+                ahead.fetch_early();
+            }
+            for (from, to) in self.layout.scales(self.pages[block]).iter().zip(&mut *to) {
+                for (from, to) in from.chunks_exact(S::LANES).zip(to[block * BLOCK_TOKENS..].chunks_exact_mut(S::LANES))
+                {
+                    // SAFETY: the chunk has a vector's values.
+                    s.write(to, s.mul(unsafe { s.load_bf16(from.as_ptr()) }, factor));
+                }
+            }
+        }
+        for unseen in
+            [keys.start / BLOCK_TOKENS * BLOCK_TOKENS..keys.start, keys.end..keys.end.next_multiple_of(BLOCK_TOKENS)]
+        {
+            if !unseen.is_empty() {
+                to[1][unseen].fill(0.0);
+            }
+        }
     }
 
     /// Adds the values of `keys`, which start a block, each times a row's weight for it, to that row of `sums`.
-    pub(super) fn add_values<S: Simd>(
+    pub(super) fn add_values<S: Bytes>(
         &self,
         s: S,
         weights: &[f32],
         keys: Range<usize>,
         sums: &mut [f32],
-        ahead: &mut Prefetcher<T>,
+        ahead: &mut Prefetcher,
     ) {
-        let vectors = 0..self.layout.heads.value_dim.div_ceil(S::LANES);
+        with_multiplier!(s, self.layout, |m| self.add_values_by(m, weights, keys, sums, ahead));
+    }
+
+    fn add_values_by<M: Multiplier>(
+        &self,
+        m: M,
+        weights: &[f32],
+        keys: Range<usize>,
+        sums: &mut [f32],
+        ahead: &mut Prefetcher,
+    ) {
+        let vectors = 0..self.layout.heads.value_dim.div_ceil(M::S::LANES);
         // Many rows take long enough over a value to fetch it again for each column.
-        let at_once = if sums.len() / ROW < TILE_ROWS { KEYS_AT_ONCE } else { KEY_TILE };
+        let at_once = if ahead.is_hurried() { KEYS_AT_ONCE } else { KEY_TILE };
         for keys in keys.clone().step_by(at_once).map(|start| start..keys.end.min(start + at_once)) {
-            in_groups!(s, sums.len() / ROW, vectors, |first| self
-                .add_values_group(s, weights, &keys, first, sums, ahead));
+            in_groups!(m, sums.len() / ROW, vectors, |first| self
+                .add_values_group(m, weights, &keys, first, sums, ahead));
         }
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn score_group<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    fn score_group<M: Multiplier, const ROWS: usize, const VECTORS: usize>(
         &self,
-        s: S,
+        m: M,
         queries: &[f32],
         first: usize,
         scores: &mut [f32],
-        ahead: &mut Prefetcher<T>,
+        ahead: &mut Prefetcher,
     ) {
-        let (queries, keys_len) = (&queries[..ROWS * ROW], self.layout.keys_len());
+        let s = m.simd();
+        let (queries, keys_end) = (&queries[..ROWS * ROW], self.layout.values_start());
         let mut columns = [std::ptr::null(); VECTORS];
         for vector in 0..VECTORS {
-            let key = (first + vector) * S::LANES;
-            columns[vector] = self.pages[key / BLOCK_TOKENS][..keys_len][key % BLOCK_TOKENS..].as_ptr();
+            let key = (first + vector) * M::S::LANES;
+            columns[vector] = self.pages[key / BLOCK_TOKENS][..keys_end][key % BLOCK_TOKENS * M::LANE_BYTES..].as_ptr();
         }
         ahead.keep_up();
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-        let size = self.layout.heads.head_dim;
-        for start in (0..size).step_by(prefetch_interval(ROWS)) {
-            ahead.fetch(prefetch_interval(ROWS) * VECTORS * S::LANES);
-            for index in start..size.min(start + prefetch_interval(ROWS)) {
-                let mut at = columns;
-                for column in &mut at {
-                    *column = column.wrapping_add(index * BLOCK_TOKENS);
-                }
-                // SAFETY: each column has `head_dim` runs of `BLOCK_TOKENS`, a multiple of the lanes, and `queries`
-                // has `ROWS` rows, each as long as the widest head.
-                unsafe { accumulate(s, &mut sums, queries.as_ptr().add(index), at) };
+        for index in 0..self.layout.heads.head_dim.div_ceil(M::DEPTH) {
+            ahead.fetch(VECTORS * M::S::LANES * M::LANE_BYTES);
+            let mut at = columns;
+            for column in &mut at {
+                *column = column.wrapping_add(index * BLOCK_TOKENS * M::LANE_BYTES);
             }
+            // SAFETY: each column has so many runs of `BLOCK_TOKENS` lanes, which are whole vectors, and `queries` has
+            // `ROWS` rows, each as long as the widest head.
+            unsafe { accumulate(m, &mut sums, queries.as_ptr().add(index), at) };
         }
-        store(s, &sums, &mut scores[first * S::LANES..]);
+        store(s, &sums, &mut scores[first * M::S::LANES..]);
     }
 
     /// The lanes run along a latent, so each sum ends with an addition across them. That is little beside so long a
     /// dot product, and far less than transposing the latents would take.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn latent_group<S: Simd, const ROWS: usize, const KEYS: usize>(
+    fn latent_group<M: Multiplier, const ROWS: usize, const KEYS: usize>(
         &self,
-        s: S,
+        m: M,
         queries: &[f32],
         first: usize,
         scores: &mut [f32],
-        ahead: &mut Prefetcher<T>,
-        fetched: usize,
+        ahead: &mut Prefetcher,
     ) {
+        let s = m.simd();
         let (queries, stride) = (&queries[..ROWS * ROW], self.layout.value_stride());
         let mut latents = [std::ptr::null(); KEYS];
         for index in 0..KEYS {
@@ -161,20 +213,29 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
             latents[index] = self.pages[key / BLOCK_TOKENS][key % BLOCK_TOKENS * stride..][..stride].as_ptr();
         }
         ahead.keep_up();
-        ahead.fetch(KEYS * fetched);
         let mut sums = [[s.splat(0.0); KEYS]; ROWS];
-        for at in (0..self.layout.heads.head_dim).step_by(S::LANES) {
-            let mut loaded = [s.splat(0.0); KEYS];
-            for key in 0..KEYS {
-                // SAFETY: `stride` is `head_dim` rounded up to whole vectors.
-                loaded[key] = unsafe { T::load(s, latents[key].add(at)) };
-            }
-            for row in 0..ROWS {
-                // SAFETY: `queries` has `ROWS` rows, each as long as the widest head.
-                let query = s.in_order(unsafe { s.load(queries.as_ptr().add(row * ROW + at)) });
-                for key in 0..KEYS {
-                    sums[row][key] = s.fma(query, loaded[key], sums[row][key]);
+        let has_scales = M::LANE_BYTES == 1;
+        let (size, own) = (self.layout.heads.head_dim, self.layout.heads.key_scale_start());
+        for at in (0..if has_scales { own } else { size }).step_by(M::S::LANES) {
+            ahead.fetch(KEYS * M::S::LANES * M::LANE_BYTES);
+            // SAFETY: `stride` holds `head_dim` rounded up to whole vectors, and `queries` has `ROWS` rows, each as long
+            // as the widest head.
+            unsafe { add_products(m, &mut sums, queries.as_ptr(), latents, at) };
+        }
+        if has_scales {
+            // The sums so far have the value's scale, and all will be multiplied by the key's.
+            for index in 0..KEYS {
+                let key = first + index;
+                let scales = self.layout.scales(self.pages[key / BLOCK_TOKENS]);
+                let widen = |which: usize| f32::from_bits(u32::from(scales[which][key % BLOCK_TOKENS].to_bits()) << 16);
+                let ratio = s.splat(widen(1) / widen(0));
+                for row in 0..ROWS {
+                    sums[row][index] = s.mul(sums[row][index], ratio);
                 }
+            }
+            for at in (own..size).step_by(M::S::LANES) {
+                // SAFETY: as above, since `own` is whole vectors if it is below `size`.
+                unsafe { add_products(m, &mut sums, queries.as_ptr(), latents, at) };
             }
         }
         let scores = &mut scores[first..][..(ROWS - 1) * ROW + KEYS];
@@ -187,44 +248,69 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-    fn add_values_group<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    fn add_values_group<M: Multiplier, const ROWS: usize, const VECTORS: usize>(
         &self,
-        s: S,
+        m: M,
         weights: &[f32],
         keys: &Range<usize>,
         first: usize,
         stored: &mut [f32],
-        ahead: &mut Prefetcher<T>,
+        ahead: &mut Prefetcher,
     ) {
-        let (weights, stride) = (&weights[..ROWS * ROW], self.layout.value_stride());
-        assert!(keys.end <= KEY_TILE && (first + VECTORS) * S::LANES <= stride);
+        let s = m.simd();
+        let (weights, stride) = (&weights[..ROWS * ROW], self.layout.value_stride() * M::DEPTH);
+        assert!(keys.end <= KEY_TILE && (first + VECTORS) * M::S::LANES * M::LANE_BYTES <= stride);
         ahead.keep_up();
-        let stored = &mut stored[first * S::LANES..];
+        let stored = &mut stored[first * M::S::LANES..];
         let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                sums[row][vector] = s.read(&stored[row * ROW + vector * S::LANES..]);
+                sums[row][vector] = s.read(&stored[row * ROW + vector * M::S::LANES..]);
             }
         }
         for start in keys.clone().step_by(BLOCK_TOKENS) {
-            if prefetch_interval(ROWS) >= BLOCK_TOKENS {
-                ahead.fetch(BLOCK_TOKENS * VECTORS * S::LANES);
-            }
-            let values = self.pages[start / BLOCK_TOKENS][self.layout.keys_len()..self.layout.page_len()].as_ptr();
-            for offset in 0..BLOCK_TOKENS.min(keys.end - start) {
-                if prefetch_interval(ROWS) < BLOCK_TOKENS && offset % prefetch_interval(ROWS) == 0 {
-                    ahead.fetch(prefetch_interval(ROWS) * VECTORS * S::LANES);
-                }
+            let values =
+                self.pages[start / BLOCK_TOKENS][self.layout.values_start()..self.layout.scales_start()].as_ptr();
+            for offset in 0..BLOCK_TOKENS.min(keys.end - start).div_ceil(M::DEPTH) {
+                ahead.fetch(VECTORS * M::S::LANES * M::LANE_BYTES);
                 let mut at = [values; VECTORS];
                 for vector in 0..VECTORS {
-                    at[vector] = values.wrapping_add(offset * stride + (first + vector) * S::LANES);
+                    at[vector] = values.wrapping_add(offset * stride + (first + vector) * M::S::LANES * M::LANE_BYTES);
                 }
-                // SAFETY: a page has `BLOCK_TOKENS` values of `stride`, which holds these vectors, and each of the
+                // SAFETY: a page has a `stride` for every `DEPTH` values, which holds these vectors, and each of the
                 // `ROWS` rows of `weights` holds a key tile (both asserted above).
-                unsafe { accumulate(s, &mut sums, weights.as_ptr().add(start + offset), at) };
+                unsafe { accumulate(m, &mut sums, weights.as_ptr().add(start / M::DEPTH + offset), at) };
             }
         }
         store(s, &sums, stored);
+    }
+}
+
+/// Adds to each row's sums the products of its vector from `at` on with that of each latent.
+///
+/// # Safety
+/// `queries` has `ROWS` rows, [`ROW`] apart. They and the `latents` are readable for `LANES` values from `at` on.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+unsafe fn add_products<M: Multiplier, const ROWS: usize, const KEYS: usize>(
+    m: M,
+    sums: &mut [[Vector<M>; KEYS]; ROWS],
+    queries: *const f32,
+    latents: [*const u8; KEYS],
+    at: usize,
+) {
+    let s = m.simd();
+    let mut loaded = [s.splat(0.0); KEYS];
+    for key in 0..KEYS {
+        // SAFETY: the caller's promise.
+        loaded[key] = unsafe { m.load(latents[key].add(at * M::LANE_BYTES)) };
+    }
+    for row in 0..ROWS {
+        // SAFETY: the caller's promise.
+        let query = s.in_order(unsafe { s.load(queries.add(row * ROW + at)) });
+        for key in 0..KEYS {
+            sums[row][key] = m.multiply_add(query, loaded[key], sums[row][key]);
+        }
     }
 }
 
@@ -234,12 +320,13 @@ impl<'a, T: KvElement> KeyTile<'a, T> {
 /// `factors` has `ROWS` values, [`ROW`] apart, and each of `vectors` is readable for `LANES` values.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-unsafe fn accumulate<S: Simd, T: KvElement, const ROWS: usize, const VECTORS: usize>(
-    s: S,
-    sums: &mut [[S::V; VECTORS]; ROWS],
+unsafe fn accumulate<M: Multiplier, const ROWS: usize, const VECTORS: usize>(
+    m: M,
+    sums: &mut [[Vector<M>; VECTORS]; ROWS],
     factors: *const f32,
-    vectors: [*const T; VECTORS],
+    vectors: [*const u8; VECTORS],
 ) {
+    let s = m.simd();
     // SAFETY: the caller's promise.
     unsafe {
         // The smaller set of operands stays in registers, while the others are loaded one at a time.
@@ -249,20 +336,20 @@ unsafe fn accumulate<S: Simd, T: KvElement, const ROWS: usize, const VECTORS: us
                 splats[row] = s.splat(*factors.add(row * ROW));
             }
             for vector in 0..VECTORS {
-                let loaded = T::load(s, vectors[vector]);
+                let loaded = m.load(vectors[vector]);
                 for row in 0..ROWS {
-                    sums[row][vector] = s.in_order(s.fma(splats[row], loaded, sums[row][vector]));
+                    sums[row][vector] = s.in_order(m.multiply_add(splats[row], loaded, sums[row][vector]));
                 }
             }
         } else {
             let mut loaded = [s.splat(0.0); VECTORS];
             for vector in 0..VECTORS {
-                loaded[vector] = T::load(s, vectors[vector]);
+                loaded[vector] = m.load(vectors[vector]);
             }
             for row in 0..ROWS {
                 let factor = s.splat(*factors.add(row * ROW));
                 for vector in 0..VECTORS {
-                    sums[row][vector] = s.fma(factor, loaded[vector], sums[row][vector]);
+                    sums[row][vector] = m.multiply_add(factor, loaded[vector], sums[row][vector]);
                 }
             }
         }

@@ -11,6 +11,13 @@ impl Avx2 {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         found.then_some(Self(()))
     }
+
+    /// As [`PairDots::load_byte_pairs`](super::PairDots::load_byte_pairs).
+    #[inline(always)]
+    pub(super) unsafe fn load_byte_pairs(self, from: *const i8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe { _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()))) }
+    }
 }
 
 impl Simd for Avx2 {
@@ -56,6 +63,10 @@ impl Simd for Avx2 {
         fn to_integers(a: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_cvtps_epi32(a)) }
         fn to_floats(a: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(a)) }
         fn in_order(a: __m256) -> __m256 { in_order(a) }
+        fn swap_lanes(a: __m256, distance: usize) -> __m256 {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_permutevar8x32_ps(a, _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32)))
+        }
         fn sum_lanes(a: __m256) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -84,6 +95,18 @@ impl Simd for Avx2 {
     unsafe fn load_bf16(self, from: *const half::bf16) -> __m256 {
         // SAFETY: `self` proves the instructions, and the caller the memory.
         self.shift_left(unsafe { _mm256_castsi256_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) }, 16)
+    }
+
+    #[inline(always)]
+    unsafe fn store_i16(self, to: *mut i16, value: __m256) {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe {
+            let whole = _mm256_cvtps_epi32(value);
+            _mm_storeu_si128(
+                to.cast(),
+                _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole)),
+            )
+        }
     }
 
     #[inline(always)]

@@ -13,6 +13,13 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq");
         found.then_some(Self(()))
     }
+
+    /// As [`PairDots::load_byte_pairs`](super::PairDots::load_byte_pairs).
+    #[inline(always)]
+    pub(super) unsafe fn load_byte_pairs(self, from: *const i8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe { _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))) }
+    }
 }
 
 impl Simd for Avx512 {
@@ -61,6 +68,10 @@ impl Simd for Avx512 {
         fn fma_in_place(a: __m512, b: __m512, sum: __m512) -> __m512 { fma_in_place(a, b, sum) }
         fn sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn max_lanes(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        fn swap_lanes(a: __m512, distance: usize) -> __m512 {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), a)
+        }
     }
 
     #[inline(always)]
@@ -85,6 +96,12 @@ impl Simd for Avx512 {
     unsafe fn load_bf16(self, from: *const half::bf16) -> __m512 {
         // SAFETY: `self` proves the instructions, and the caller the memory.
         self.shift_left(unsafe { _mm512_castsi512_ps(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) }, 16)
+    }
+
+    #[inline(always)]
+    unsafe fn store_i16(self, to: *mut i16, value: __m512) {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe { _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(value))) }
     }
 
     #[inline(always)]

@@ -22,7 +22,7 @@ pub(crate) use self::isa::{Proof, Vectors, with_dots, with_pair_dots, with_simd}
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::neon::{Dotprod, Neon};
 pub(crate) use self::portable::{Portable, widen_f16};
-pub(crate) use self::prefetch::{prefetch_far, prefetch_near, prefetch_values};
+pub(crate) use self::prefetch::{paced, prefetch_far, prefetch_near, prefetch_values};
 pub(crate) use self::traits::{Dots, MAX_LANES, PairDots, ROUNDER, Simd, Vector, vectorized};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{

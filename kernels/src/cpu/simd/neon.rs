@@ -54,6 +54,7 @@ impl Simd for Neon {
         fn sqrt(a: V) -> V { vsqrtq_f32(a) }
         fn sum_lanes(a: V) -> f32 { vaddvq_f32(a) }
         fn max_lanes(a: V) -> f32 { vmaxvq_f32(a) }
+        fn swap_lanes(a: V, distance: usize) -> V { if distance == 1 { vrev64q_f32(a) } else { vextq_f32::<2>(a, a) } }
         fn to_integers(a: V) -> V { vreinterpretq_f32_s32(vcvtnq_s32_f32(a)) }
         fn to_floats(a: V) -> V { vcvtq_f32_s32(vreinterpretq_s32_f32(a)) }
         fn and(a: V, b: V) -> V { vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))) }
@@ -87,6 +88,12 @@ impl Simd for Neon {
     unsafe fn load_bf16(self, from: *const half::bf16) -> V {
         // SAFETY: `self` proves the instructions, and the caller the memory.
         unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_i16(self, to: *mut i16, value: V) {
+        // SAFETY: `self` proves the instructions, and the caller the memory.
+        unsafe { vst1_s16(to, vmovn_s32(vcvtnq_s32_f32(value))) }
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Plain Rust on four lanes, which the compiler turns into whatever the target's baseline has.
 
-use super::{Dots, Simd};
+use super::{Dots, ROUNDER, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -127,6 +127,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn swap_lanes(self, a: Lanes, distance: usize) -> Lanes {
+        lanes(|i| a[i ^ distance])
+    }
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> Lanes {
         // SAFETY: the caller promises four values.
         unsafe { from.cast::<Lanes>().read() }
@@ -144,6 +149,12 @@ impl Simd for Portable {
         // SAFETY: the caller promises four values.
         let bits = unsafe { from.cast::<[u16; 4]>().read() };
         lanes(|i| f32::from_bits(u32::from(bits[i]) << 16))
+    }
+
+    #[inline(always)]
+    unsafe fn store_i16(self, to: *mut i16, value: Lanes) {
+        // SAFETY: the caller promises room for four values.
+        unsafe { to.cast::<[i16; 4]>().write(value.map(|lane| (lane + ROUNDER).to_bits() as i16)) }
     }
 
     #[inline(always)]

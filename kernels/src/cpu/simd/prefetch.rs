@@ -40,3 +40,17 @@ pub(crate) fn prefetch_values(values: &[f32]) {
     const LINE: usize = 16;
     values.chunks(LINE).for_each(|line| prefetch_far(line.as_ptr().cast()));
 }
+
+/// Returns `offset` some 15 cycles later. Prefetches at offsets that are chained through it stay that far apart, while
+/// other work goes on.
+#[inline(always)]
+pub(crate) fn paced(offset: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    let mut offset = offset;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it multiplies a register by one.
+    unsafe {
+        std::arch::asm!(".rept 5", "imul {0}, {0}, 1", ".endr", inout(reg) offset, options(nomem, nostack));
+    }
+    offset
+}

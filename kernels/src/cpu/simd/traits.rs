@@ -38,6 +38,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn sqrt(self, a: Self::V) -> Self::V;
     fn sum_lanes(self, a: Self::V) -> f32;
     fn max_lanes(self, a: Self::V) -> f32;
+    /// Lane `i` gets lane `i ^ distance`. That is a power of two below `LANES`.
+    fn swap_lanes(self, a: Self::V, distance: usize) -> Self::V;
 
     // These work on each lane's 32 bits, whatever they stand for.
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
@@ -84,6 +86,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `to` is writable for `LANES` values.
     unsafe fn store(self, to: *mut f32, value: Self::V);
+    /// Rounds each lane, which is within the type's range, to the nearest.
+    ///
+    /// # Safety
+    /// `to` is writable for `LANES` values.
+    unsafe fn store_i16(self, to: *mut i16, value: Self::V);
 
     #[inline(always)]
     fn read(self, from: &[f32]) -> Self::V {
@@ -163,6 +170,12 @@ pub(crate) trait PairDots: Dots {
     fn look_up_bytes(self, table: &[i8; 16], indices: Vector<Self>) -> Vector<Self>;
     /// Multiplies the bytes, and adds each two neighbouring products up to 16 bits, which saturate.
     fn multiply_bytes(self, unsigned: Vector<Self>, signed: Vector<Self>) -> Vector<Self>;
+
+    /// Each lane gets two signed bytes as its halves.
+    ///
+    /// # Safety
+    /// `from` is readable for twice `LANES` values.
+    unsafe fn load_byte_pairs(self, from: *const i8) -> Vector<Self>;
 }
 
 pub(crate) type Vector<D> = <<D as Dots>::S as Simd>::V;

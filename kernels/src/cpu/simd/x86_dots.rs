@@ -103,6 +103,12 @@ macro_rules! dots {
             fn multiply_bytes(self, unsigned: Vector<Self>, signed: Vector<Self>) -> Vector<Self> {
                 on_integers!(self, $integers, [unsigned, signed], $maddubs(unsigned, signed))
             }
+
+            #[inline(always)]
+            unsafe fn load_byte_pairs(self, from: *const i8) -> Vector<Self> {
+                // SAFETY: `self` proves the instructions, and the caller the memory.
+                unsafe { self.simd().load_byte_pairs(from) }
+            }
         }
     };
 }

@@ -1,9 +1,9 @@
 //! The indexer: it scores each row's finished groups, and keeps the best.
 
 use super::{KEYS_AHEAD, Layer, TILE_HEADS, dots, index_key, pad_heads, prefetch};
-use crate::cpu::kv_cache::KvElement;
+use crate::cpu::kv_cache::element::KvElement;
 use crate::cpu::memory::{Buffer, Scratch, Shared};
-use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
+use crate::cpu::simd::{Bytes, MAX_LANES, vectorized};
 use crate::cpu::thread_pool::ThreadPool;
 
 /// The rows whose scores are held at once.
@@ -11,8 +11,8 @@ const WAVE_ROWS: usize = 64;
 /// The groups of a task. Their keys stay in the L2 cache for the next row's task.
 const TASK_GROUPS: usize = 1024;
 
-impl<T: KvElement> Layer<'_, T> {
-    pub(crate) fn select<S: Simd>(
+impl<E: KvElement> Layer<'_, E> {
+    pub(crate) fn select<S: Bytes>(
         &self,
         s: S,
         pool: &ThreadPool,
@@ -69,7 +69,7 @@ impl<T: KvElement> Layer<'_, T> {
 
     /// Fills `scores` for the groups from `start` on.
     #[inline(always)]
-    fn score_groups<S: Simd, const KEYS: usize>(
+    fn score_groups<S: Bytes, const KEYS: usize>(
         &self,
         s: S,
         heads: &[f32],
@@ -86,7 +86,7 @@ impl<T: KvElement> Layer<'_, T> {
             (first..first + KEYS).for_each(|group| prefetch(key(group + KEYS_AHEAD)));
             let (keys, mut sums) = (std::array::from_fn(|at| key(first + at)), [0.0; KEYS]);
             for tile in heads.chunks_exact(TILE_HEADS * self.index.dim.next_multiple_of(MAX_LANES)) {
-                for of_head in dots::<S, T, KEYS>(s, tile, keys) {
+                for of_head in dots::<S, E, KEYS>(s, self.element, tile, keys) {
                     sums.iter_mut().zip(of_head).for_each(|(sum, dot)| *sum += dot.max(0.0));
                 }
             }

@@ -65,6 +65,7 @@ impl EngineFlags {
     /// Refuses what cannot be honoured, and warns of what will not happen.
     pub fn check(&self) -> Result<(), LoadError> {
         self.model.quantization()?;
+        self.model.kv_cache_dtype()?;
         self.refused.check()?;
         self.speculation.warn();
         Ok(())

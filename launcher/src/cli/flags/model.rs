@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use penstock_model::SavedQuantization;
-use penstock_protocol::{LoadError, Precision, Quantization};
+use penstock_protocol::{KvCacheDtype, LoadError, Precision, Quantization};
 use serde_json::{Map, Value};
 
 #[derive(Args)]
@@ -29,6 +29,9 @@ pub struct ModelFlags {
     /// takes TGI's or vLLM's name for its kind, such as `gptq` or `fp8`.
     #[arg(long, env, alias = "quantization")]
     quantize: Option<String>,
+    /// Hold the KV cache in 8 bits: `int8`, or the less precise `fp8_e4m3` or `fp8_e5m2` [default: auto, as the weights].
+    #[arg(long, env)]
+    kv_cache_dtype: Option<String>,
     /// The hub cache [default: $HF_HUB_CACHE, $HF_HOME/hub or ~/.cache/huggingface/hub].
     #[arg(long, env)]
     pub huggingface_hub_cache: Option<String>,
@@ -82,6 +85,23 @@ impl ModelFlags {
             Dtype::Bfloat16 => Precision::Bfloat16,
             Dtype::Float16 => Precision::Float16,
         })
+    }
+
+    pub fn kv_cache_dtype(&self) -> Result<Option<KvCacheDtype>, LoadError> {
+        let name = self.kv_cache_dtype.as_deref().unwrap_or_default();
+        let remedy = match name {
+            // Compose files often set a variable to nothing.
+            "" | "auto" => return Ok(None),
+            "int8" => return Ok(Some(KvCacheDtype::Int8)),
+            "fp8" | "fp8_e4m3" | "fp8_e4m3fn" => return Ok(Some(KvCacheDtype::Fp8E4m3)),
+            "fp8_e5m2" => return Ok(Some(KvCacheDtype::Fp8E5m2)),
+            "q8_0" => "Give it int8, which has one scale for each head in place of one for every 32 numbers.",
+            "f16" | "float16" | "bf16" | "bfloat16" | "f32" | "float32" => {
+                "Give it auto. The KV cache then has 16 bits, or 32 with --dtype float32."
+            }
+            _ => "Give it auto, int8, fp8_e4m3 or fp8_e5m2. Of the 8-bit types, int8 is the most precise.",
+        };
+        Err(LoadError::new(format!("--kv-cache-dtype {name:?} is not supported"), remedy))
     }
 
     /// Sets --dtype or --quantize, whichever has the type that a model's `dtype_name` ends with.

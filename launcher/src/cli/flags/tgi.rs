@@ -20,7 +20,7 @@ macro_rules! hidden_flags {
 hidden_flags!(
     /// TGI's flags that would change the result.
     RefusedFlags {
-        values: kv_cache_dtype rope_scaling rope_factor lora_adapters;
+        values: rope_scaling rope_factor lora_adapters;
         switches: ngrok;
     }
 );
@@ -42,7 +42,6 @@ impl RefusedFlags {
     pub fn check(&self) -> Result<(), LoadError> {
         let given = |value: &Option<String>| value.as_ref().is_some_and(|value| !value.is_empty());
         let unsupported = [
-            ("--kv-cache-dtype", given(&self.kv_cache_dtype)),
             ("--rope-scaling", given(&self.rope_scaling)),
             ("--rope-factor", given(&self.rope_factor)),
             ("--lora-adapters", given(&self.lora_adapters)),

@@ -66,7 +66,8 @@ impl Model {
             let mask = Mask::Window((size - 1).max(1));
             self.spec.network.main.attentions_mut().for_each(|(_, attention)| attention.scores.mask = mask);
         }
-        Self { precision: served.precision, on_gpu: served.on_gpu, ..self }.quantized(served.quantization)
+        Self { precision: served.precision, on_gpu: served.on_gpu, kv_cache_dtype: served.kv_cache_dtype, ..self }
+            .quantized(served.quantization)
     }
 }
 
