@@ -12,8 +12,7 @@ use super::simd::prefetch_far;
 /// The entries of a thread's table. Two matrices may share one, which only spoils a guess.
 const ENTRIES: usize = 1 << 13;
 /// What is prefetched must stay in the second-level cache beside the activations.
-static MOST_BYTES: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("LA").map_or(256, |it| it.parse().unwrap()) << 10);
+const MOST_BYTES: usize = 256 << 10;
 /// The lines of each stream between two looks at whether the wait is over.
 const LINES_A_TURN: usize = 2;
 
@@ -60,7 +59,7 @@ pub(super) fn note_streams(weights: &[f32], len: usize, count: usize) {
             it.successors[it.latest] = Streams { start, bytes, count: count as u32 };
             it.latest = ((start as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - ENTRIES.ilog2())) as usize;
             it.next = it.successors[it.latest];
-            (it.done, it.wanted) = (0, (it.next.bytes as usize).min(*MOST_BYTES / it.next.count.max(1) as usize));
+            (it.done, it.wanted) = (0, (it.next.bytes as usize).min(MOST_BYTES / it.next.count.max(1) as usize));
         }
     });
 }
