@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on a checkpoint whose tokenizer it does not know, and writes an F16 GGUF with a made-up one.
+"""Runs llama.cpp's converter on a checkpoint, and writes an F16 GGUF with a made-up tokenizer.
 
     python benchmarks/llama_convert.py LLAMA_CPP_SOURCE CHECKPOINT OUT
 
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def make_up_tokenizer(model: Any) -> None:
-    """Byte-level BPE in which each token after the bytes merges two earlier ones, so it takes a real one's time to load."""
+    """A byte-level BPE with a merge for each token, so that loading it counts in the time to start."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     tokens, merges = sorted(ByteLevel.alphabet()), []
@@ -25,7 +25,6 @@ def make_up_tokenizer(model: Any) -> None:
     model.gguf_writer.add_tokenizer_pre("gpt-2")
     model.gguf_writer.add_token_list(tokens)
     model.gguf_writer.add_token_merges(merges)
-    model.gguf_writer.add_eos_token_id(1)
 
 
 def main() -> None:
