@@ -27,9 +27,9 @@ fn report(command: &mut Command) -> Value {
     report
 }
 
-/// The operations of the prefill and the bytes of the decode, for 3 sequences of 10 tokens and 2 steps in bfloat16.
+/// The operations of the prefill and the bytes of the decode, for 3 sequences of 10 tokens and 2 steps in float16.
 fn work(shape: &str) -> [usize; 2] {
-    let report = report(&mut bench(&format!("--device cpu --shape {shape} --batch-sizes 3 --lengths 10")));
+    let report = report(&mut bench(&format!("--device cpu --dtype float16 --shape {shape} --batch-sizes 3 --lengths 10")));
     ["prefill", "decode"].map(|phase| report["sizes"][0][phase]["work"].as_f64().unwrap().round() as usize)
 }
 
@@ -64,6 +64,14 @@ fn an_encoder_decoder_prefills_its_source_and_decodes_without_its_encoder() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn bfloat16_weights_count_as_12_bits_and_their_scales() {
+    let report = report(&mut bench("--device cpu --dtype bfloat16 --shape tiny-llama --layers 1 --sizes 1x4"));
+    let rows_of = |inputs: usize, rows: usize| rows * (inputs * 3 / 2 + 4);
+    assert_eq!(report["weight_bytes"], rows_of(32, 2 * 61 + 96 + 2 * 48) + rows_of(48, 32) + 4 * 3 * 32);
+}
+
+#[test]
 fn every_size_of_a_checkpoint_is_measured() {
     // Its windowed and full layers make several cache groups, and its prompts take several steps.
     let tiny = Tiny::new("gemma2");
@@ -85,7 +93,8 @@ fn the_table_has_a_line_for_each_size_and_says_why_one_is_skipped() {
 #[test]
 fn named_sizes_of_a_shallower_shape_are_also_written_to_a_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let report = report(bench("--device cpu --shape tiny-llama --layers 1 --sizes 3x4,1x20 --report").arg(file.path()));
+    let flags = "--device cpu --dtype float16 --shape tiny-llama --layers 1 --sizes 3x4,1x20 --report";
+    let report = report(bench(flags).arg(file.path()));
     assert_eq!(json!(column(list(&report["sizes"]), "/prefill/tokens")), json!([12, 20]));
     assert_eq!(report["weight_bytes"], 2 * (2 * HEAD + 96 * 32 + 3 * 48 * 32) + 4 * 3 * 32);
     assert_eq!(serde_json::from_reader::<_, Value>(file).unwrap(), report);

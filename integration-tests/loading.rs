@@ -299,7 +299,8 @@ fn hybrid_models_serve_as_they_are_published() {
         let predicts_ahead = |name: &str| name.split_once("layers.1.").map(|(_, rest)| format!("mtp.layers.0.{rest}"));
         tiny.rename(|name| predicts_ahead(name).into_iter().chain([name.into()]).collect());
     });
-    assert!(!log.contains("not used"), "{log}");
+    // The head lacks its own tensors, which is worth a line of the log, and no warning.
+    assert!(log.contains("the MTP head is not used") && !log.contains("WARN"), "{log}");
     let older = |fields: serde_json::Value| |tiny: &Tiny| tiny.set("config.json", fields);
     serves("qwen3-next", older(json!({"layer_types": null, "full_attention_interval": 2})));
     let lfm2 = json!({"layer_types": null, "full_attn_idxs": [1], "intermediate_size": 1, "block_ff_dim": 45});

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::{Tiny, assert_mentions};
 
 #[test]
-fn layers_for_multi_token_prediction_are_left_out_in_silence() {
+fn layers_for_multi_token_prediction_are_not_reported_as_stray() {
     let mut tiny = Tiny::new("glm4-moe");
     for name in ["model.layers.2.eh_proj.weight", "mtp.fc.weight", "model.layers.3.stray.weight"] {
         tiny.tensors.insert(name.into(), (vec![1, 72], vec![0.0; 72]));
@@ -14,8 +14,9 @@ fn layers_for_multi_token_prediction_are_left_out_in_silence() {
     tiny.set("config.json", json!({"num_nextn_predict_layers": 1}));
     let server = tiny.launch().start();
     tiny.assert_served_by(&server);
-    assert_mentions(&server.start_log, &["stray"]);
-    assert!(!server.start_log.contains("eh_proj") && !server.start_log.contains("mtp.fc"), "{}", server.start_log);
+    let warnings: String = server.start_log.lines().filter(|line| line.contains("WARN")).collect();
+    assert_mentions(&warnings, &["stray"]);
+    assert!(!warnings.contains("eh_proj") && !warnings.contains("mtp.fc"), "{warnings}");
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn any_value_in_any_field_of_any_family() {
     let odd = json!([null, 0, 1, 2, 7, -1, 0.5, 1e30, 4_000_000, u64::MAX, true, false, "", "yarn", [], [0], {}, {"type": "dynamic"}]);
     let mut files: Vec<PathBuf> = std::fs::read_dir(recordings()).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
-    let models = files.into_iter().filter(|file| file.extension().unwrap() == "json").map(read);
+    let models = files.into_iter().filter(|file| file.extension().is_some_and(|it| it == "json")).map(read);
     let mut families = 0;
     for recording in models.filter(|recording| recording.get("config").is_some()) {
         let folder = tempfile::tempdir().unwrap();
