@@ -29,7 +29,8 @@ fn report(command: &mut Command) -> Value {
 
 /// The operations of the prefill and the bytes of the decode, for 3 sequences of 10 tokens and 2 steps in float16.
 fn work(shape: &str) -> [usize; 2] {
-    let report = report(&mut bench(&format!("--device cpu --dtype float16 --shape {shape} --batch-sizes 3 --lengths 10")));
+    let report =
+        report(&mut bench(&format!("--device cpu --dtype float16 --shape {shape} --batch-sizes 3 --lengths 10")));
     ["prefill", "decode"].map(|phase| report["sizes"][0][phase]["work"].as_f64().unwrap().round() as usize)
 }
 

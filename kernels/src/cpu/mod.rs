@@ -1,6 +1,6 @@
 //! The CPU back end: packed weights, float32 or integer matmuls, and an instruction set chosen at run time.
 
-#![cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, dead_code, reason = "only x86 has fixed point"))]
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, dead_code, reason = "only x86 has fixed point and AMX"))]
 
 mod attention;
 mod collectives;
@@ -20,6 +20,7 @@ mod quantize;
 mod recurrent;
 mod routing;
 mod sample;
+mod self_check;
 mod simd;
 mod sparse;
 mod streams;
@@ -27,7 +28,7 @@ mod sum_rows;
 mod thread_pool;
 
 use std::borrow::Borrow;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -44,7 +45,6 @@ use self::memory::Shared;
 pub use self::recurrent::StateCache;
 pub use self::simd::Isa;
 use self::simd::with_simd;
-use self::thread_pool::ThreadPool;
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
     Keys, KvCacheShape, LoraWeights, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
@@ -65,14 +65,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
         Ok(Self {
-            context: Context {
-                isa,
-                pool: ThreadPool::new(threads)?,
-                weights: RefCell::default(),
-                packed_activations: RefCell::default(),
-                shrunk: RefCell::default(),
-                most_rank: Cell::default(),
-            },
+            context: Context::new(isa, threads)?,
             collectives: None,
             attention: RefCell::default(),
             softmax_states: RefCell::default(),

@@ -23,6 +23,10 @@ const SPIN: Duration = Duration::from_micros(300);
 /// Element-wise work on fewer values than this takes less time than handing it to another thread.
 const VALUES_PER_TASK: usize = 4096;
 
+/// A worker gives up after finding so many parts in a row empty. Otherwise each of many threads would read the lines of
+/// all others after every job.
+const MOST_VAIN_STEALS: usize = 4;
+
 type Job<'a> = &'a (dyn Fn(&mut Claims, &mut Scratch) + Sync);
 
 thread_local! {
@@ -35,6 +39,8 @@ pub(crate) struct ThreadPool {
     /// Whether the workers are standing by. Being a `Cell`, it also keeps the pool from being shared, so one thread
     /// posts jobs and no task can.
     workers_active: Cell<bool>,
+    /// The tasks of all jobs so far.
+    tasks: Cell<usize>,
 }
 
 /// Holds one job at a time. A thread that is late for it delays nobody, because the others steal its part.
@@ -45,7 +51,8 @@ struct JobBoard {
     parts: Box<[CachePadded<Part>]>,
     /// Counts the jobs.
     posted: AtomicUsize,
-    unfinished: CachePadded<AtomicUsize>,
+    /// How many tasks each thread has finished, over all jobs. One counter for all would make them queue for its line.
+    finished: Box<[CachePadded<AtomicUsize>]>,
     stopping: AtomicBool,
     sleepers: AtomicUsize,
     sleep_lock: Mutex<()>,
@@ -67,6 +74,8 @@ pub(crate) struct Claims<'a> {
     thread: usize,
     /// How many parts it has found empty.
     emptied: usize,
+    /// How many it had found empty at its last claim.
+    emptied_at_claim: usize,
     /// A task that is claimed, and not yet handed out.
     first: Option<usize>,
     /// How many it has claimed.
@@ -87,7 +96,9 @@ impl ThreadPool {
         let build = || rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("compute-{i}"));
         let workers = (threads > 1).then(|| build().build()).transpose()?;
         let parts = (0..threads.max(1)).map(|_| CachePadded::default()).collect();
-        Ok(Self { workers, board: JobBoard { parts, ..JobBoard::default() }, workers_active: Cell::new(false) })
+        let finished = (0..threads.max(1)).map(|_| CachePadded::default()).collect();
+        let board = JobBoard { parts, finished, ..JobBoard::default() };
+        Ok(Self { workers, board, workers_active: Cell::new(false), tasks: Cell::new(0) })
     }
 
     pub(crate) fn threads(&self) -> usize {
@@ -128,18 +139,17 @@ impl ThreadPool {
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
         let (board, job): (_, Job) = (&self.board, &job);
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        board.unfinished.0.store(tasks, Relaxed);
-        // Rounding up gives the poster a task, however few there are.
-        let start = |thread: usize| (tasks * thread).div_ceil(board.parts.len());
+        self.tasks.set(self.tasks.get().wrapping_add(tasks));
         for (thread, CachePadded(part)) in board.parts.iter().enumerate() {
-            if start(thread) < start(thread + 1) {
-                part.0.store(Part::bits(start(thread)..start(thread + 1)), Release);
+            let own = part_of(tasks, board.parts.len(), thread);
+            if !own.is_empty() {
+                part.0.store(Part::bits(own), Release);
             }
         }
         board.posted.fetch_add(1, SeqCst);
         board.wake();
         board.work(0);
-        while !spin_until(|| board.unfinished.0.load(Acquire) == 0) {
+        while !spin_until(|| board.finished() == self.tasks.get()) {
             std::thread::sleep(Duration::from_micros(50));
         }
     }
@@ -154,6 +164,11 @@ impl ThreadPool {
         let tasks = self.tasks_for(rows * width).min(rows);
         self.run(tasks, |index, _| task(share(rows, tasks, index)));
     }
+}
+
+/// The tasks that a thread starts with. Rounding up gives the poster one, however few there are.
+pub(crate) fn part_of(tasks: usize, threads: usize, thread: usize) -> Range<usize> {
+    (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads)
 }
 
 /// Part `index` of `0..total` cut into `parts` nearly equal ranges.
@@ -198,7 +213,12 @@ impl Part {
 
 impl<'a> Claims<'a> {
     fn new(parts: &'a [CachePadded<Part>], thread: usize) -> Self {
-        Self { parts, thread, emptied: 0, first: None, count: 0 }
+        Self { parts, thread, emptied: 0, emptied_at_claim: 0, first: None, count: 0 }
+    }
+
+    /// The poster looks at every part, so no task is left.
+    fn is_over(&self) -> bool {
+        self.emptied == self.parts.len() || self.thread > 0 && self.emptied - self.emptied_at_claim > MOST_VAIN_STEALS
     }
 }
 
@@ -206,10 +226,10 @@ impl Iterator for Claims<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        while self.first.is_none() && self.emptied < self.parts.len() {
+        while self.first.is_none() && !self.is_over() {
             self.first = self.parts[(self.thread + self.emptied) % self.parts.len()].0.claim(self.emptied == 0);
             match self.first {
-                Some(_) => self.count += 1,
+                Some(_) => (self.count, self.emptied_at_claim) = (self.count + 1, self.emptied),
                 None => self.emptied += 1,
             }
         }
@@ -227,13 +247,18 @@ impl JobBoard {
         // Unwinding would free a job that other threads are running, or leave its poster waiting for ever.
         let abort = Finally(|| std::process::abort());
         // SAFETY: the first claim acquires the poster's writes, and `ThreadPool::run_claims` keeps the job alive and posts no
-        // other until `unfinished` is zero, which needs the subtraction below.
+        // other until all its tasks are counted as finished, which needs the store below.
         let job = unsafe { *self.job.load(Relaxed) };
         lookahead::begin_job();
         SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
-        assert!(claims.first.is_none() && claims.emptied == self.parts.len(), "a job left tasks undone");
+        assert!(claims.first.is_none() && claims.is_over(), "a job left tasks undone");
         std::mem::forget(abort);
-        self.unfinished.0.fetch_sub(claims.count, Release);
+        let CachePadded(finished) = &self.finished[thread];
+        finished.store(finished.load(Relaxed).wrapping_add(claims.count), Release);
+    }
+
+    fn finished(&self) -> usize {
+        self.finished.iter().fold(0, |all, CachePadded(own)| all.wrapping_add(own.load(Acquire)))
     }
 
     fn run_worker(&self, thread: usize) {
@@ -313,5 +338,13 @@ mod tests {
         assert_eq!(Vec::from_iter(third.by_ref().take(4)), [2, 3, 4, 6]);
         assert_eq!(Vec::from_iter(first), [0, 1, 5]);
         assert_eq!((third.next(), third.count), (None, 4));
+    }
+
+    #[test]
+    fn a_worker_steals_from_its_neighbours_only_and_the_poster_from_all() {
+        let own = |thread: usize| if [4, 8, 40].contains(&thread) { thread..thread + 1 } else { 0..0 };
+        let parts = Vec::from_iter((0..64).map(|thread| CachePadded(Part(AtomicU64::new(Part::bits(own(thread)))))));
+        assert_eq!(Vec::from_iter(Claims::new(&parts, 1)), [4, 8]);
+        assert_eq!(Vec::from_iter(Claims::new(&parts, 0)), [40]);
     }
 }

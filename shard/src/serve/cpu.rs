@@ -37,13 +37,20 @@ pub(super) fn load(setup: &Setup, compute: &Compute) -> Result<(Worker<Cpu>, &'s
 
 fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
     let Some(name) = wanted else { return Ok(Isa::best()) };
-    Isa::named(name).ok_or_else(|| {
+    let isa = Isa::named(name).ok_or_else(|| {
         let names: Vec<&str> = Isa::available().into_iter().map(Isa::name).chain([REFERENCE]).collect();
         LoadError::new(
             format!("this processor has no `{name}` kernels"),
             format!("Unset PENSTOCK_KERNELS, or set it to one of: {}.", names.join(", ")),
         )
-    })
+    })?;
+    match isa.passes_self_check().map_err(load_error)? {
+        true => Ok(isa),
+        false => Err(LoadError::new(
+            format!("the `{name}` kernels give wrong results on this processor"),
+            "Leave out --kernels and PENSTOCK_KERNELS, so that others are chosen, and report this fault.",
+        )),
+    }
 }
 
 fn worker<B: Backend>(backend: B, setup: &Setup) -> Result<Worker<B>, LoadError> {

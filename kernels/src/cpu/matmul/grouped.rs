@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::blocks::{BLOCK_ROWS, OWN_BLOCK};
 use super::dispatch::{Work, with_microkernel};
 use super::kernel::{Kernel, Place};
+use super::split::Split;
 use super::task::{Matmul, Task, most_panels};
 use crate::Activation;
 use crate::cpu::context::Context;
@@ -72,6 +73,7 @@ impl Grouped<'_> {
         while groups * runs < PLENTY_OF_TASKS * threads && !(groups * runs).is_multiple_of(threads) {
             runs += 1;
         }
+        let sharers = threads.div_ceil(groups);
         let group = |index: usize| {
             (&*self.experts[self.groups[index].expert][self.projection], self.groups[index].rows.clone())
         };
@@ -83,9 +85,19 @@ impl Grouped<'_> {
                 for index in claims {
                     let (group, is_packed) =
                         (&self.groups[index / runs], packed.replace(index / runs) == Some(index / runs));
-                    let run =
-                        Run { of: self, shrunk, group, index: index % runs, runs, is_packed, block, scratch, output };
-                    with_microkernel(isa, &self.experts[group.expert][self.projection], run);
+                    let run = Run {
+                        of: self,
+                        shrunk,
+                        group,
+                        index: index % runs,
+                        runs,
+                        sharers,
+                        is_packed,
+                        block,
+                        scratch,
+                        output,
+                    };
+                    with_microkernel(isa, &self.experts[group.expert][self.projection], group.rows.len(), run);
                 }
             });
         });
@@ -99,6 +111,8 @@ struct Run<'a> {
     group: &'a Group,
     index: usize,
     runs: usize,
+    /// How many threads share the runs.
+    sharers: usize,
     /// Whether `block` still has the group's rows, from this thread's last task.
     is_packed: bool,
     block: &'a mut Scratch,
@@ -108,7 +122,8 @@ struct Run<'a> {
 
 impl Work for Run<'_> {
     fn run<R: Kernel>(self, kernel: R) {
-        let Self { of, shrunk, group: Group { expert, rows }, index, runs, is_packed, block, scratch, output } = self;
+        let Self { of, shrunk, group: Group { expert, rows }, index, runs, sharers, is_packed, block, scratch, output } =
+            self;
         let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
         let matrix = &of.experts[*expert][of.projection];
         let matmul = Matmul { addend: shrunk.addend(matrix, 0), ..Matmul::new(of.input, matrix, bias, of.activation) };
@@ -125,13 +140,9 @@ impl Work for Run<'_> {
             }
         }
 
-        // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
-        let streams = R::streams(rows.len());
-        let unit = streams * shape.panels_per_vector();
-        let units = share(shape.panels().div_ceil(unit), runs, index);
-        if !units.is_empty() {
-            let panels = units.start * unit..shape.panels().min(units.end * unit);
-            let task = Task::new::<R::S>(rows.clone(), panels, streams, activations);
+        let split = Split::into_runs::<R>(shape, rows.len(), runs, sharers);
+        if index < split.runs {
+            let task = Task::new::<R::S>(rows.clone(), split.panels_of(index), R::streams(rows.len()), activations);
             // SAFETY: no two groups have a row in common (asserted in `multiply`), and no two of a group's runs a panel.
             unsafe { matmul.run_task(kernel, &task, scratch, output) };
         }

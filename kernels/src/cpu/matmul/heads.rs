@@ -36,7 +36,12 @@ pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<A
         let matrix = &weights[head];
         let addend = shrunk.addend(matrix, head * count + rows.start);
         OWN_BLOCK.with_borrow_mut(|block| {
-            with_microkernel(isa, matrix, Head { input, matrix, addend, head, size, rows, block, scratch, output });
+            with_microkernel(
+                isa,
+                matrix,
+                rows.len(),
+                Head { input, matrix, addend, head, size, rows, block, scratch, output },
+            );
         });
     });
 }

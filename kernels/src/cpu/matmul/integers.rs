@@ -32,6 +32,18 @@ impl<'m, D: Dots, const NIBBLES: bool> Integers<'m, D, NIBBLES> {
         Self { d, factors, parts_a_sum: if quantize::sums_parts::<D>(Self::BITS) { 1 } else { PARTS } }
     }
 
+    /// Calls `take` with the number of each of a row's slices, and its groups.
+    #[inline(always)]
+    pub(super) fn quantize(self, row: &[f32], scratch: &mut Scratch, take: impl Fn(usize, Activations<D::S>)) {
+        let (s, lanes) = (self.d.simd(), D::S::LANES);
+        let (groups, spare) = scratch.take(GROUPS_LEN + quantize::smoothed_len(row.len())).split_at_mut(GROUPS_LEN);
+        let (groups, smoothed) = (quantize::groups_in::<D::S>(groups), quantize::smooth(row, self.factors, spare));
+        for slice in 0..row.len().div_ceil(GROUP * lanes) {
+            quantize::gather(s, smoothed, slice * lanes, groups);
+            take(slice, quantize::activations(self.d, Self::BITS, offset::<D>(Self::BITS), groups));
+        }
+    }
+
     /// # Safety
     /// `group` is readable up to the vector that has this quad.
     #[inline(always)]
@@ -77,21 +89,21 @@ impl<'m, D: Dots, const NIBBLES: bool> Microkernel for Integers<'m, D, NIBBLES> 
     #[inline(always)]
     fn pack<'a>(self, row: &[f32], scratch: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]) {
         let (s, lanes) = (self.d.simd(), D::S::LANES);
-        let (groups, spare) = scratch.take(GROUPS_LEN + quantize::smoothed_len(row.len())).split_at_mut(GROUPS_LEN);
-        let (groups, smoothed) = (quantize::groups_in::<D::S>(groups), quantize::smooth(row, self.factors, spare));
-        for slice in 0..row.len().div_ceil(GROUP * lanes) {
-            quantize::gather(s, smoothed, slice * lanes, groups);
-            let Activations { quads, scale, starts } =
-                quantize::activations(self.d, Self::BITS, offset::<D>(Self::BITS), groups);
-            let to = &mut place(slice)[..Self::ROW_WORDS];
-            s.write(&mut to[SCALES * lanes..], scale);
-            for part in 0..PARTS {
-                s.write(&mut to[(STARTS + part) * lanes..], starts[part]);
-            }
-            for quad in 0..QUADS {
-                s.write(&mut to[(FIRST_QUAD + quad) * lanes..], quads[quad]);
-            }
-        }
+        self.quantize(
+            row,
+            scratch,
+            #[inline(always)]
+            |slice, Activations { quads, scale, starts }| {
+                let to = &mut place(slice)[..Self::ROW_WORDS];
+                s.write(&mut to[SCALES * lanes..], scale);
+                for part in 0..PARTS {
+                    s.write(&mut to[(STARTS + part) * lanes..], starts[part]);
+                }
+                for quad in 0..QUADS {
+                    s.write(&mut to[(FIRST_QUAD + quad) * lanes..], quads[quad]);
+                }
+            },
+        );
     }
 
     #[inline(always)]

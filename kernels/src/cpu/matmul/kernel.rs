@@ -11,6 +11,8 @@ pub(super) const FOREIGN: &str = "matmul: the matrix was packed for another inst
 pub(super) trait Kernel: Copy + Sync {
     type S: Simd;
     const TILE_ROWS: usize;
+    /// The fewest panels of a task.
+    const LEAST_STREAMS: usize;
     /// What packing a row costs, as a multiple of copying it.
     const PACKING: usize;
 
@@ -56,6 +58,7 @@ impl<'a> Place<'a> {
 impl<R: Microkernel> Kernel for R {
     type S = R::S;
     const TILE_ROWS: usize = <R as Microkernel>::TILE_ROWS;
+    const LEAST_STREAMS: usize = 1;
     const PACKING: usize = <R as Microkernel>::PACKING;
 
     fn vectors(self) -> R::S {

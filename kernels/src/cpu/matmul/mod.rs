@@ -13,8 +13,10 @@ mod heads;
 mod integers;
 mod kernel;
 mod packed;
+mod split;
 mod task;
 mod tile;
+mod unit;
 mod winograd;
 
 use self::blocks::{Blocks, OWN_BLOCK};
@@ -22,14 +24,14 @@ use self::dispatch::{Work, with_microkernel};
 pub(super) use self::grouped::{Group, Grouped};
 pub(super) use self::heads::multiply_heads;
 use self::kernel::Kernel;
-use self::task::{Matmul, PASS_WORDS, Task, most_panels};
+use self::split::Split;
+use self::task::{Matmul, PASS_WORDS, Task};
 use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
 use super::lookahead;
 use super::lora::{Adapted, Shrunk};
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
 use super::simd::{Simd, vectorized};
-use super::thread_pool::share;
 use crate::Epilogue;
 
 pub(super) fn multiply(
@@ -43,7 +45,7 @@ pub(super) fn multiply(
     let shrunk = &mut context.shrunk.borrow_mut();
     let shrunk = Shrunk::new(context, shrunk, 1, &|_| (weights, 0..input.rows()), &|row| input.row(row));
     let matmul = Matmul { addend: shrunk.addend(weights, 0), ..matmul };
-    with_microkernel(context.isa, weights, Whole { matmul, context, output });
+    with_microkernel(context.isa, weights, input.rows(), Whole { matmul, context, output });
 }
 
 /// One matmul, on all the threads.
@@ -79,18 +81,12 @@ impl Matmul<'_> {
         let (blocks, shared) = (Blocks::new(kernel, self.input, shape), &mut context.packed_activations.borrow_mut());
         let shared = (blocks.count() < pool.threads()).then(|| blocks.pack_all(pool, shared));
 
-        // A run is a whole number of tiles wide, and never separates a gate's panel from the one that it multiplies.
-        let streams = R::streams(rows);
-        let unit = streams * shape.panels_per_vector();
-        let units = shape.panels().div_ceil(unit);
-        let most_panels = most_panels(shape, blocks.rows);
         // Helping with another thread's block means packing it again, which a short run does not repay.
         let sharers = if shared.is_some() { pool.threads() } else { pool.threads().min(4) };
-        let runs = shape.panels().div_ceil(most_panels.max(unit)).next_multiple_of(sharers).min(units);
-        let output = output.share();
+        let split = Split::among::<R>(shape, blocks.rows, sharers);
+        let (runs, streams, output) = (split.runs, R::streams(rows), output.share());
         let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
-            let (rows, units) = (blocks.rows_of(index / runs), share(units, runs, index % runs));
-            let panels = units.start * unit..shape.panels().min(units.end * unit);
+            let (rows, panels) = (blocks.rows_of(index / runs), split.panels_of(index % runs));
             // SAFETY: no two tasks have both a row and a panel in common.
             unsafe { self.run_task(kernel, &Task::new::<R::S>(rows, panels, streams, activations), scratch, &output) };
         };

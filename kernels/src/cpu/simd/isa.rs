@@ -3,9 +3,9 @@
 use std::fmt;
 
 #[cfg(target_arch = "x86_64")]
-use super::{Avx2, Avx512, Vnni256, Vnni512};
+use super::{Amx, Avx2, Avx512, Vnni256, Vnni512};
 #[cfg(target_arch = "aarch64")]
-use super::{Dotprod, Neon};
+use super::{Dotprod, I8mm, Neon};
 use super::{Dots, Portable, Simd};
 
 /// An instruction set that this processor has.
@@ -16,6 +16,17 @@ pub struct Isa {
     /// Whether it is AVX-512 on a processor whose adders run beside its multipliers, which Winograd's inner product
     /// needs. AVX2 has too few registers for a tile that keeps both busy.
     pub(crate) has_spare_adders: bool,
+    /// It takes the integer matmuls of many rows.
+    pub(crate) unit: Option<Unit>,
+}
+
+/// A matrix unit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Unit {
+    #[cfg(target_arch = "x86_64")]
+    Amx(Amx),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(I8mm),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -116,9 +127,12 @@ impl Isa {
     fn of_this_architecture() -> Vec<Option<Isa>> {
         let (wide, narrow) = (Avx512::detect(), Avx2::detect());
         let zen = |proof| Self { has_spare_adders: true, ..Self::new("avx512-zen", Proof::Vnni512(proof)) };
+        let vnni = wide.and_then(Vnni512::detect);
+        let plain = vnni.map(|proof| Self::new("avx512-vnni", Proof::Vnni512(proof)));
         vec![
-            wide.and_then(Vnni512::detect).filter(|_| is_amd()).map(zen),
-            wide.and_then(Vnni512::detect).map(|proof| Self::new("avx512-vnni", Proof::Vnni512(proof))),
+            plain.zip(vnni.and_then(Amx::detect)).map(|(plain, amx)| Self { unit: Some(Unit::Amx(amx)), ..plain }),
+            vnni.filter(|_| is_amd()).map(zen),
+            plain,
             wide.map(|proof| Self::new("avx512", Proof::Avx512(proof))),
             narrow.and_then(Vnni256::detect).map(|proof| Self::new("avx2-vnni", Proof::Vnni256(proof))),
             narrow.map(|proof| Self::new("avx2", Proof::Avx2(proof))),
@@ -128,8 +142,13 @@ impl Isa {
     #[cfg(target_arch = "aarch64")]
     fn of_this_architecture() -> Vec<Option<Isa>> {
         let neon = Neon::detect();
+        let dotprod = neon.and_then(Dotprod::detect);
+        let plain = dotprod.map(|proof| Self::new("neon-dotprod", Proof::Dotprod(proof)));
         vec![
-            neon.and_then(Dotprod::detect).map(|proof| Self::new("neon-dotprod", Proof::Dotprod(proof))),
+            plain
+                .zip(dotprod.and_then(I8mm::detect))
+                .map(|(plain, i8mm)| Self { unit: Some(Unit::I8mm(i8mm)), ..plain }),
+            plain,
             neon.map(|proof| Self::new("neon", Proof::Neon(proof))),
         ]
     }
@@ -140,20 +159,30 @@ impl Isa {
     }
 
     fn new(name: &'static str, proof: Proof) -> Self {
-        Self { name, proof, has_spare_adders: false }
+        Self { name, proof, has_spare_adders: false, unit: None }
     }
 
-    pub fn best() -> Isa {
-        Self::available()[0]
+    pub(crate) fn has_unit(self) -> bool {
+        self.unit.is_some()
+    }
+
+    pub(crate) fn without_unit(self) -> Self {
+        Self { unit: None, ..self }
     }
 
     /// The instruction set of this name, if this processor has it.
     pub fn named(name: &str) -> Option<Isa> {
-        Self::available().into_iter().find(|isa| isa.name == name)
+        Self::available().into_iter().find(|isa| isa.name() == name)
     }
 
     pub fn name(self) -> &'static str {
-        self.name
+        match self.unit {
+            #[cfg(target_arch = "x86_64")]
+            Some(Unit::Amx(_)) => "amx",
+            #[cfg(target_arch = "aarch64")]
+            Some(Unit::I8mm(_)) => "neon-i8mm",
+            None => self.name,
+        }
     }
 
     /// Whether 16-bit weights are multiplied in fixed point, rather than as float32.

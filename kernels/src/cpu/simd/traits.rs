@@ -166,6 +166,8 @@ pub(crate) trait Dots: Copy + Send + Sync {
 pub(crate) trait PairDots: Dots {
     /// Adds the products of each lane's two signed halves to its 32-bit sum, which wraps around.
     fn dot_pairs(self, sums: Vector<Self>, weights: Vector<Self>, activations: Vector<Self>) -> Vector<Self>;
+    /// Adds 32-bit integers, which wrap around.
+    fn add_integers(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self>;
     /// Replaces each byte, which is below 16, by that entry of the table.
     fn look_up_bytes(self, table: &[i8; 16], indices: Vector<Self>) -> Vector<Self>;
     /// Multiplies the bytes, and adds each two neighbouring products up to 16 bits, which saturate.

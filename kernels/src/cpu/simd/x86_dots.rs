@@ -51,7 +51,7 @@ macro_rules! on_integers {
 macro_rules! dots {
     ($name:ty, $simd:ty, $integers:ty, |$this:ident| $own:expr, $enter:path, |$sums:ident, $weights:ident, $activations:ident|
      bytes: $bytes:expr, halves: $halves:literal, total: $total:expr, pairs: $pairs:expr,
-     with: $shuffle:ident, $maddubs:ident) => {
+     with: $add:ident, $shuffle:ident, $maddubs:ident) => {
         impl Dots for $name {
             type S = $simd;
             const SUMS_HALVES: bool = $halves;
@@ -91,6 +91,11 @@ macro_rules! dots {
             }
 
             #[inline(always)]
+            fn add_integers(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+                on_integers!(self, $integers, [a, b], $add(a, b))
+            }
+
+            #[inline(always)]
             fn look_up_bytes(self, table: &[i8; 16], indices: Vector<Self>) -> Vector<Self> {
                 // SAFETY: `self` proves the instruction, and any bits are valid in either kind of vector.
                 unsafe {
@@ -119,7 +124,7 @@ dots!(
     halves: true,
     total: _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
     pairs: _mm256_add_epi32(sums, _mm256_madd_epi16(weights, activations)),
-    with: _mm256_shuffle_epi8, _mm256_maddubs_epi16
+    with: _mm256_add_epi32, _mm256_shuffle_epi8, _mm256_maddubs_epi16
 );
 dots!(
     Avx512, Avx512, __m512i, |this| this, Simd::enter, |sums, weights, activations|
@@ -127,7 +132,7 @@ dots!(
     halves: true,
     total: _mm512_madd_epi16(sums, _mm512_set1_epi16(1)),
     pairs: _mm512_add_epi32(sums, _mm512_madd_epi16(weights, activations)),
-    with: _mm512_shuffle_epi8, _mm512_maddubs_epi16
+    with: _mm512_add_epi32, _mm512_shuffle_epi8, _mm512_maddubs_epi16
 );
 dots!(
     Vnni256, Avx2, __m256i, |this| this.0, Vnni256::enter, |sums, weights, activations|
@@ -135,7 +140,7 @@ dots!(
     halves: false,
     total: sums,
     pairs: dpwssd_256(sums, weights, activations),
-    with: _mm256_shuffle_epi8, _mm256_maddubs_epi16
+    with: _mm256_add_epi32, _mm256_shuffle_epi8, _mm256_maddubs_epi16
 );
 dots!(
     Vnni512, Avx512, __m512i, |this| this.0, Vnni512::enter, |sums, weights, activations|
@@ -143,7 +148,7 @@ dots!(
     halves: false,
     total: sums,
     pairs: dpwssd_512(sums, weights, activations),
-    with: _mm512_shuffle_epi8, _mm512_maddubs_epi16
+    with: _mm512_add_epi32, _mm512_shuffle_epi8, _mm512_maddubs_epi16
 );
 
 /// This is assembly because the compiler would split half of the intrinsic's uses into a multiplication and an

@@ -41,6 +41,7 @@ fn row_words(inputs: &[Input]) -> usize {
 impl<S: Bytes> Kernel for PackedKernel<'_, S> {
     type S = S;
     const TILE_ROWS: usize = integers::tile_rows::<S>();
+    const LEAST_STREAMS: usize = STREAMS;
     const PACKING: usize = 4;
 
     fn vectors(self) -> S {
