@@ -16,8 +16,8 @@ pub struct ComputeFlags {
     /// Compute threads on the CPU [default: the physical cores that the process may use].
     #[arg(long, env = "PENSTOCK_THREADS")]
     pub threads: Option<NonZeroUsize>,
-    /// Force one set of kernels, and so the CPU: avx512-zen, avx512-vnni, avx512, avx2-vnni, avx2, neon-dotprod, neon,
-    /// portable or reference [default: the fastest that the processor has].
+    /// Force one set of kernels, and so the CPU: amx, avx512-zen, avx512-vnni, avx512, avx2-vnni, avx2, neon-i8mm,
+    /// neon-dotprod, neon, portable or reference [default: the fastest that the processor has].
     #[arg(long, env = "PENSTOCK_KERNELS")]
     pub kernels: Option<String>,
     /// Shard processes to split the model over, by tensor parallelism [default: 1]. Each takes a GPU, or they divide
