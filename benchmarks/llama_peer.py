@@ -68,7 +68,7 @@ def convert_shape(shape: str) -> Path:
 
 
 def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
-    """Writes a GGUF file of each kind, such as BF16 or Q8_0. A shape's quantized files stay in the cache."""
+    """Writes a GGUF file of each kind, such as BF16 or Q8_0. A shape's files stay in the cache."""
     llama_cpp._logger.set_verbose(False)
     llama_cpp.llama_backend_init()
     features = llama_cpp.llama_print_system_info()
@@ -82,7 +82,7 @@ def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
         convert(model, source := folder / "F16.gguf")
     files = {kind: source if kind == "F16" else folder / f"{kind}.gguf" for kind in kinds}
     if model in SHAPES:
-        files |= {kind: CACHE / f"{model}-{kind}.gguf" for kind in kinds if kind.startswith("Q")}
+        files |= {kind: CACHE / f"{model}-{kind}.gguf" for kind in kinds if kind != "F16"}
     for kind in [kind for kind, file in files.items() if not file.exists()]:
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
@@ -93,8 +93,10 @@ def prepare(model: str, kinds: list[str], folder: Path) -> dict[str, Path]:
     return files
 
 
-def rate(file: Path, flash_attention: bool, threads: int, new_tokens: int, prompts: list[list[int]]) -> float:
-    """Tokens read and written a second, with all the prompts decoded greedily as one batch. Loading is not timed."""
+def seconds(
+    file: Path, flash_attention: bool, threads: int, new_tokens: int, prompts: list[list[int]]
+) -> tuple[float, float]:
+    """The times of reading the prompts, and of decoding them greedily as one batch. Loading is not timed."""
     length = len(prompts[0])
     options = llama_cpp.llama_context_default_params()
     options.n_seq_max = len(prompts)
@@ -124,12 +126,13 @@ def rate(file: Path, flash_attention: bool, threads: int, new_tokens: int, promp
     # A warm-up step brings the weights into memory.
     step([[1, 2]] * len(prompts), 0)
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-    start, inputs = time.perf_counter(), prompts
-    for position in [0, *range(length, length + new_tokens - 1)]:
+    start = time.perf_counter()
+    inputs, read = step(prompts, 0), time.perf_counter()
+    for position in range(length, length + new_tokens - 1):
         inputs = step(inputs, position)
-    seconds = time.perf_counter() - start
+    end = time.perf_counter()
     llama_cpp.llama_sampler_free(sampler)
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)
     llama_cpp.llama_model_free(model)
-    return len(prompts) * (length + new_tokens) / seconds
+    return read - start, end - read

@@ -22,6 +22,12 @@ SHAPES: dict[str, dict[str, Any]] = {
         intermediate_size=8192, num_attention_heads=32, num_key_value_heads=8, rms_norm_eps=1e-5,
         max_position_embeddings=131072, rope_theta=500000,
     ),
+    # Many small experts, at the widths of Granite 3 1B-A400M, whole.
+    "mixtral": dict(
+        model_type="mixtral", num_hidden_layers=24, vocab_size=49152, tie_word_embeddings=False, hidden_size=1024,
+        intermediate_size=512, num_local_experts=32, num_experts_per_tok=8, num_attention_heads=16,
+        num_key_value_heads=8, rms_norm_eps=1e-5, max_position_embeddings=8192, rope_theta=100000,
+    ),
     # Qwen3.5-0.8B's text model, whole.
     "qwen3.5": dict(
         model_type="qwen3_5_text", num_hidden_layers=24, layer_types=[LINEAR, LINEAR, LINEAR, FULL] * 6,
