@@ -5,7 +5,7 @@
 use super::super::integers::Integers;
 use super::super::tile::Microkernel;
 use super::groups::{self, Staged, add_group};
-use super::{UnitKernel, UnitTile, staged_words};
+use super::tile::{UnitKernel, UnitTile, staged_words};
 use crate::cpu::matrix::integers::scale_vectors;
 use crate::cpu::memory::Scratch;
 use crate::cpu::quantize::QUADS;

@@ -8,11 +8,13 @@ mod groups;
 mod mmla;
 #[cfg(test)]
 mod tests;
+mod tile;
 mod tile_integers;
 mod tile_pairs;
 
 #[cfg(any(test, target_arch = "aarch64"))]
 pub(super) use self::mmla::MmlaIntegers;
+use self::tile::{UnitKernel, UnitTile, staged_words};
 pub(super) use self::tile_integers::TileIntegers;
 pub(super) use self::tile_pairs::TilePairs;
 use super::kernel::{Kernel, Place};
@@ -24,55 +26,6 @@ use crate::cpu::simd::{Simd, prefetch_values};
 
 /// With fewer rows, a matmul waits for memory on the vectors too, and staging would only add to that.
 pub(super) const LEAST_ROWS: usize = 12;
-
-/// The innermost loop of the matmul on one unit, for one weight format.
-pub(super) trait UnitKernel: Copy + Sync {
-    /// The microkernel whose panels it reads, and whose sums it gives.
-    type Base: Microkernel;
-    /// The most rows of a tile, and its panels.
-    const ROWS: usize;
-    const PANELS: usize;
-    /// The words of a slice of a packed row.
-    const ROW_WORDS: usize;
-    /// The words of [`UnitTile::spare`].
-    const SPARE_WORDS: usize;
-
-    fn base(self) -> Self::Base;
-
-    /// Calls `work` with the unit ready for tiles of so many `rows`.
-    fn with_unit(self, rows: usize, work: impl FnOnce());
-
-    /// As [`Microkernel::pack`].
-    fn pack<'a>(self, row: &[f32], scratch: &mut Scratch, place: impl Fn(usize) -> &'a mut [f32]);
-
-    /// `from` has some `steps` of a panel, from the start of a slice on, and `to` has [`staged_words`].
-    fn stage(self, from: &[f32], steps: usize, to: &mut [f32]);
-
-    /// Adds the tile's products to its sums.
-    ///
-    /// # Safety
-    /// It is called within [`UnitKernel::with_unit`], for the tile's rows.
-    unsafe fn add(self, tile: UnitTile);
-}
-
-/// Some rows times a slice of some panels.
-pub(super) struct UnitTile<'a> {
-    rows: usize,
-    /// How many of the first rows an earlier tile has added. All tiles of a task are equally tall, so the last overlaps.
-    done: usize,
-    steps: usize,
-    activations: &'a [f32],
-    staged: &'a [f32],
-    spare: &'a mut [f32],
-    /// They start with the first row's, and each row has a vector for each panel.
-    sums: &'a mut [f32],
-    sums_stride: usize,
-}
-
-/// The words of a staged slice of one panel.
-fn staged_words<U: UnitKernel>() -> usize {
-    <U::Base as Microkernel>::Wide::words(U::Base::SLICE)
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct OnUnit<U>(pub(super) U);

@@ -3,7 +3,7 @@
 use super::super::integers::Integers;
 use super::super::tile::Microkernel;
 use super::groups::{self, Staged, add_group};
-use super::{UnitKernel, UnitTile};
+use super::tile::{UnitKernel, UnitTile};
 use crate::cpu::memory::Scratch;
 use crate::cpu::quantize::QUADS;
 use crate::cpu::simd::{ACTIVATIONS, Dots, Simd, TILE_SIDE, TileConfig, Tiles, WEIGHTS, vectorized};

@@ -6,7 +6,7 @@
 
 use super::super::fixed::Fixed;
 use super::super::tile::Microkernel;
-use super::{UnitKernel, UnitTile};
+use super::tile::{UnitKernel, UnitTile};
 use crate::cpu::matrix::compact;
 use crate::cpu::matrix::fixed::SLICE;
 use crate::cpu::memory::Scratch;
