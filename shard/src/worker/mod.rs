@@ -13,7 +13,9 @@ mod output;
 mod sequences;
 mod warm_up;
 
-use penstock_kernels::{Backend, Input, KvCacheShape, Result};
+use std::io;
+
+use penstock_kernels::{Backend, Error, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     CacheSize, Change, Entry, FromShard, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput,
@@ -58,7 +60,13 @@ impl<B: Backend> Worker<B> {
         let head = draft.filter(|draft| draft.features().is_some()).map(|head| {
             forward.attach_head(&backend, [model, head], size, rank).map(|its| DraftHead::new(its, head, model))
         });
-        let head = head.transpose()?;
+        let head = head.transpose().map_err(|error| match error {
+            Error::Read(error) => Error::Read(io::Error::new(
+                error.kind(),
+                format!("{error}, in the draft head, which --speculate 0 leaves out"),
+            )),
+            error => error,
+        })?;
         let drafter = draft.filter(|_| head.is_none()).map(|draft| {
             let blocks = draft_blocks(size.blocks, forward.groups(), draft.cache_layout().groups.len());
             Drafter::new(&backend, draft, model, WorkerSize { blocks, ..size }, rank)
