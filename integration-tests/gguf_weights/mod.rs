@@ -126,6 +126,14 @@ fn a_file_may_have_squeezed_shapes_and_spare_tensors() {
 }
 
 #[test]
+fn a_layer_beyond_the_block_count_is_refused() {
+    let mut tiny = TinyGguf::new("mixtral", |_| false);
+    tiny.writer.set("llama.block_count", 1);
+    let error = Model::open(&Folders::of_gguf(tiny.save()), None).err().unwrap().to_string();
+    assert!(error.contains("has `blk.1."), "{error}");
+}
+
+#[test]
 fn nvfp4_takes_a_scale_for_each_expert_from_a_tensor_beside_it() {
     let mut tiny = TinyGguf::new("mixtral", |_| false);
     // Each block has four scales of 1, and codes whose level is 3.

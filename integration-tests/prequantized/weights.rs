@@ -124,6 +124,44 @@ fn experts_that_a_family_stacks_may_be_saved_apart() {
 }
 
 #[test]
+fn mixtrals_experts_may_have_llamas_names() {
+    for module in [".block_sparse_moe.", ".mlp."] {
+        let mut tiny = Tiny::new("mixtral");
+        let renames =
+            [(".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj."), (".block_sparse_moe.", module)];
+        let rename = |name| renames.iter().fold(name, |name: String, (from, to)| name.replace(from, to));
+        tiny.tensors = tiny.tensors.clone().into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+        assert!(tiny.tensors.keys().any(|name| name.ends_with("experts.0.gate_proj.weight")));
+        tiny.save("model.safetensors", &tiny.tensors);
+        tiny.assert_served_by(&tiny.launch().start());
+    }
+}
+
+#[test]
+fn the_experts_of_gpt_oss_may_be_saved_apart_with_their_biases() {
+    let mut tiny = Tiny::new("gpt-oss");
+    for (name, (shape, values)) in tiny.tensors.clone().into_iter().filter(|it| it.0.contains(".experts.")) {
+        tiny.tensors.remove(&name);
+        let (module, stacked) = name.rsplit_once('.').unwrap();
+        let own: &[&str] = if stacked.starts_with("down") { &["down_proj"] } else { &["gate_proj", "up_proj"] };
+        let (kind, inputs, values) = match shape[..] {
+            [_, inputs, outputs] => ("weight", Some(inputs), transposed(&values, [inputs, outputs])),
+            _ => ("bias", None, values),
+        };
+        for (expert, values) in values.chunks(values.len() / shape[0]).enumerate() {
+            for (first, projection) in own.iter().enumerate() {
+                let rows = Vec::from_iter(values.chunks(inputs.unwrap_or(1)).skip(first).step_by(own.len()));
+                let shape = [rows.len()].into_iter().chain(inputs).collect();
+                tiny.tensors.insert(format!("{module}.{expert}.{projection}.{kind}"), (shape, rows.concat()));
+            }
+        }
+    }
+    tiny.save("model.safetensors", &tiny.tensors);
+    tiny.assert_served_by(&tiny.launch().start());
+    tiny.assert_served_by(&tiny.launch().flags("--num-shard 2").start());
+}
+
+#[test]
 fn layers_may_differ_in_width_and_group_or_stay_floats() {
     let format_of = |name: &str| match name {
         _ if name.contains("k_proj") || name.contains("embed") => None,

@@ -45,7 +45,7 @@ pub(crate) fn open(file: &Path) -> Result<Checkpoint, LoadError> {
             tensors.extend(layout.tensor(&name, &part.shape).map(|tensor| (part.name.clone(), tensor)));
         }
     }
-    layout.tensors.finish(|name| is_spare(architecture, &spec, name))?;
+    layout.tensors.finish(|name| is_spare(&gguf, architecture, &spec, name))?;
     Ok(Checkpoint::of_gguf(tensors))
 }
 
@@ -70,14 +70,18 @@ fn check_spec(gguf: &Gguf, architecture: &str, spec: &ModelSpec) -> Result<(), L
 }
 
 /// Whether the model answers the same without the tensor.
-fn is_spare(architecture: &str, spec: &ModelSpec, name: &str) -> bool {
+fn is_spare(gguf: &Gguf, architecture: &str, spec: &ModelSpec, name: &str) -> bool {
     let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
-    let layer =
-        in_layer.and_then(|(index, tensor)| Some((spec.network.main.layers.get(index.parse::<usize>().ok()?), tensor)));
-    match layer {
-        // The layers for multi-token prediction only draft tokens.
-        Some((None, _)) => true,
-        Some((Some(layer), "attn_k.weight" | "attn_v.weight" | "attn_k_norm.weight")) => {
+    let in_layer = in_layer.and_then(|(index, tensor)| Some((index.parse::<usize>().ok()?, tensor)));
+    let is_for_drafts = |index: usize| {
+        let counted = gguf.metadata.get::<usize>(&format!("{architecture}.block_count")).ok().flatten();
+        counted.is_some_and(|count| index < count)
+            || gguf.tensors.contains_key(&format!("blk.{index}.nextn.enorm.weight"))
+    };
+    match in_layer.map(|(index, tensor)| (spec.network.main.layers.get(index).ok_or(index), tensor)) {
+        // The layers for multi-token prediction only draft tokens. Any other means that `block_count` is too small.
+        Some((Err(index), _)) => is_for_drafts(index),
+        Some((Ok(layer), "attn_k.weight" | "attn_v.weight" | "attn_k_norm.weight")) => {
             layer.attention().is_some_and(|attention| attention.kv_from.is_some())
         }
         // Some files have these beside the whole `attn_kv_b`.

@@ -31,8 +31,13 @@ fn split_moe(moe: &mut Moe<MatrixSlot, VectorSlot>, rank: Rank) {
         down.parts.iter_mut().for_each(|part| part.views.push(View::Columns(rank.share(intermediate_size))));
     }
     for part in moe.biases[0].iter_mut().flat_map(|biases| &mut biases.0) {
-        let own = own_rows.iter().cloned().flatten().map(|row| row as u32).collect();
-        part.views.extend([View::Transposed, View::Rows(own), View::Transposed]);
+        // A bias is one projection's, or a row for each expert.
+        if part.shape.len() == 1 {
+            part.views.push(View::Range(rank.share(intermediate_size)));
+        } else {
+            let own = own_rows.iter().cloned().flatten().map(|row| row as u32).collect();
+            part.views.extend([View::Transposed, View::Rows(own), View::Transposed]);
+        }
     }
     moe.shared.iter_mut().for_each(|shared| split_dense(shared, rank));
     // A bias must be in the sum of the shards' outputs once. Each shard projects its own part out of the latent space.
