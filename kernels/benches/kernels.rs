@@ -173,7 +173,7 @@ impl Bench<'_> {
         // The peaks are measured between the passes, since a shared machine's change by the second.
         let [passes, peak, bandwidth] = best(|| {
             let start = Instant::now();
-            cpu.step(&mut pass).expect("the CPU's operations do not fail");
+            pass().expect("the CPU's operations do not fail");
             [1.0 / start.elapsed().as_secs_f64(), peak(cpu), (self.bandwidth)()]
         });
         let (operations, bytes) = (operations as f64 * passes, bytes as f64 * passes);
@@ -193,7 +193,7 @@ impl Bench<'_> {
             if fusion == Fusion::Gated { (2, Activation::Silu) } else { (1, Activation::Identity) };
         let parts = vec![form.part(outputs / parts, inputs); parts];
         let matrix = |_| cpu.matrix(Weights::new(&parts, fusion, format));
-        let matrices = cpu.step(|| (0..PASS_BYTES.div_ceil(bytes)).map(matrix).collect::<Result<Vec<_>>>())?;
+        let matrices = (0..PASS_BYTES.div_ceil(bytes)).map(matrix).collect::<Result<Vec<_>>>()?;
         for rows in wanted {
             let (input, mut output) = (filled(&cpu, rows, inputs)?, cpu.buffer(rows, outputs)?);
             // Hundreds of rows take long, and hardly wait for memory.
@@ -224,8 +224,7 @@ impl Bench<'_> {
         let (up, down) = ([up.clone(), up], [down]);
         let matrix = |parts: &[WeightPart], fusion| cpu.matrix(Weights::new(parts, fusion, format)).map(Arc::new);
         let expert = |_| Ok([matrix(&up, Fusion::Gated)?, matrix(&down, Fusion::Stacked)?]);
-        let (weights, routing) =
-            (&cpu.step(|| (0..count).map(expert).collect::<Result<Vec<_>>>())?, &Routing::top(top_k));
+        let (weights, routing) = (&(0..count).map(expert).collect::<Result<Vec<_>>>()?, &Routing::top(top_k));
         let bytes = count * (2 * inner * form.row_bytes(width) + width * form.row_bytes(inner));
         for rows in wanted {
             let (input, mut output, turns) = (filled(&cpu, rows, width)?, cpu.buffer(rows, width)?, count / top_k);

@@ -47,9 +47,6 @@ pub trait Backend {
 
     fn kv_cache(&self, shape: KvCacheShape) -> Result<Self::KvCache>;
 
-    /// Runs `work`, which holds a whole step's operations. The CPU keeps its thread pool awake between them.
-    fn step<R>(&self, work: impl FnOnce() -> R) -> R;
-
     /// Runs `work`, which must ask for the same operations on the same buffers whenever it has this many `rows`, so
     /// that a GPU can replay them as a CUDA graph. Ids, values and batches may differ. It must not read, sample, submit
     /// or wait.

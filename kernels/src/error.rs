@@ -4,7 +4,7 @@ pub enum Error {
     #[error("cannot reserve {bytes} bytes of memory: {source}")]
     Memory { bytes: usize, source: std::io::Error },
     #[error("cannot start the compute threads: {0}")]
-    Threads(#[from] rayon::ThreadPoolBuildError),
+    Threads(#[source] std::io::Error),
     #[error("cannot reserve {bytes} bytes on the GPU, which has {free} free")]
     GpuMemory { bytes: usize, free: usize },
     /// NVIDIA's driver or one of its libraries refused a call.

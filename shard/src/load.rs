@@ -18,7 +18,7 @@ pub(crate) fn load<B: Backend>(
 ) -> Result<Network<Matrix<B>, B::Vector>> {
     let lent = served.and_then(|it| Some([it.main.embedding.tokens.clone(), it.head.tokens()?.weights.clone()]));
     let mut loader = Loader { backend, model, shared: BORROWED.into_iter().zip(lent.into_iter().flatten()).collect() };
-    backend.step(|| model.spec.network.fill(&mut loader))
+    model.spec.network.fill(&mut loader)
 }
 
 struct Loader<'a, B: Backend> {

@@ -262,15 +262,15 @@ impl SelfAttention {
                 let rotations = buffer(backend, &rotations, rotary_dim)?;
                 let rope = || self.style.map(|style| Rope { angles: &rotations, style });
                 let mut projected = buffer(backend, &inputs, width)?;
-                backend.step(|| backend.rope_store(&mut projected, rope(), &batch, &mut cache, SLOT))?;
+                backend.rope_store(&mut projected, rope(), &batch, &mut cache, SLOT)?;
                 if self.apart {
                     let queries = Vec::from_iter(inputs.chunks(width).map(|row| &row[..query_width])).concat();
                     projected = buffer(backend, &queries, query_width)?;
-                    rope().map_or(Ok(()), |rope| backend.step(|| backend.rope(&mut projected, *shape, rope)))?;
+                    rope().map_or(Ok(()), |rope| backend.rope(&mut projected, *shape, rope))?;
                 }
                 if attends {
                     let mut output = backend.buffer(batch.rows(), output_width)?;
-                    backend.step(|| backend.attention(&projected, &attention, &batch, &cache, SLOT, &mut output))?;
+                    backend.attention(&projected, &attention, &batch, &cache, SLOT, &mut output)?;
                     let output = backend.read(&output)?;
                     output.chunks(output_width).zip(owners).for_each(|(row, owner)| outputs[owner].extend(row));
                 }

@@ -39,7 +39,7 @@ impl CrossAttention {
             let (mut batch, mut output) = (Batch::default(), backend.buffer(readers.len(), width)?);
             readers.iter().for_each(|&source| batch.push_unordered(1, sources[source], &tables[source]));
             let queries = buffer(backend, queries, width)?;
-            backend.step(|| backend.attention(&queries, &heads.plain(), &batch, &cache, SLOT, &mut output))?;
+            backend.attention(&queries, &heads.plain(), &batch, &cache, SLOT, &mut output)?;
             backend.read(&output)
         };
         let queries = random.values(readers.len() * width, 2.0);
@@ -97,16 +97,14 @@ impl Case for Copies {
         let queries = random.buffer(Self::BLOCKS, width, 2.0)?;
         let mut outputs =
             SLOTS.iter().map(|_| backend.buffer(Self::BLOCKS, heads.output_width())).collect::<Result<Vec<_>>>()?;
-        backend.step(|| {
-            for slot in SLOTS {
-                let mut keys_and_values = random.buffer(stored.rows(), heads.shape.kv_width(), 2.0)?;
-                backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, slot)?;
-            }
-            Self::COPIES.iter().try_for_each(|&(from, to)| backend.copy_block(&mut cache, from, to))?;
-            let mut layers = SLOTS.into_iter().zip(&mut outputs);
-            layers
-                .try_for_each(|(slot, output)| backend.attention(&queries, &heads.plain(), &read, &cache, slot, output))
-        })?;
+        for slot in SLOTS {
+            let mut keys_and_values = random.buffer(stored.rows(), heads.shape.kv_width(), 2.0)?;
+            backend.rope_store(&mut keys_and_values, None, &stored, &mut cache, slot)?;
+        }
+        Self::COPIES.iter().try_for_each(|&(from, to)| backend.copy_block(&mut cache, from, to))?;
+        let mut layers = SLOTS.into_iter().zip(&mut outputs);
+        layers
+            .try_for_each(|(slot, output)| backend.attention(&queries, &heads.plain(), &read, &cache, slot, output))?;
         Output::read(backend, &outputs)
     }
 }

@@ -50,7 +50,7 @@ impl MatmulHeads {
                     .write(some, width, &mut input)
                     .and_then(|()| backend.matmul_heads(&input, &weights, &mut output))
             };
-            backend.step(|| backend.repeatable(some.len() / width, work))?;
+            backend.repeatable(some.len() / width, work)?;
             backend.read(&output)
         };
         Ok(all.chunks(chunk * width).map(multiply).collect::<Result<Vec<_>>>()?.concat().into())

@@ -118,7 +118,7 @@ impl Case for Layer {
                     .zip(&mut logits)
                     .try_for_each(|(head, logits)| backend.matmul(&delta, head, plain(), logits))
             };
-            backend.step(|| if self.repeatable { backend.repeatable(batch.rows(), work) } else { work() })?;
+            if self.repeatable { backend.repeatable(batch.rows(), work) } else { work() }?;
             values.extend(Output::read(backend, logits.iter().chain([&hidden, &normed]))?.values);
         }
         Ok(values.into())

@@ -61,14 +61,14 @@ impl Lora {
     ) -> Result<Arc<B::Matrix>> {
         let (dtype, is_table, size) = (self.dtype, self.reader == Reader::Lookup, (inputs as f32).sqrt().recip());
         // Only in float32 are codes multiplied so exactly that an error of the LoRA's would show.
-        let base = backend.step(|| match dtype {
+        let base = match dtype {
             Dtype::F32 => {
                 let part = |seed| QuantizedTensor::random(Scheme::Q4_0, outputs, inputs, size, seed);
                 let parts = [random.rng.random(), random.rng.random()].map(part);
                 backend.matrix(Weights::new(&parts, fusion, WeightFormat::Float(dtype)))
             }
             _ => random.matrix(&[outputs; 2], inputs, 1.0, fusion, dtype),
-        })?;
+        }?;
         if rank == 0 {
             return Ok(Arc::new(base));
         }
@@ -123,7 +123,7 @@ impl Lora {
                     }
                 }
             };
-            backend.step(|| backend.repeatable(own.len(), work))?;
+            backend.repeatable(own.len(), work)?;
             backend.read(&output)
         };
         Ok((0..rows).step_by(batch).map(run).collect::<Result<Vec<_>>>()?.concat().into())

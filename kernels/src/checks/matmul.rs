@@ -35,7 +35,7 @@ fn multiply<'a, B: Backend>(
         backend.matmul(&buffer(backend, rows, inputs)?, matrix, Epilogue { bias, activation }, &mut output)?;
         backend.read(&output)
     };
-    Ok(backend.step(|| batches.into_iter().map(matmul).collect::<Result<Vec<_>>>())?.concat().into())
+    Ok(batches.into_iter().map(matmul).collect::<Result<Vec<_>>>()?.concat().into())
 }
 
 #[derive(Debug)]
@@ -98,7 +98,7 @@ impl Matmul {
     fn in_batches<B: Backend>(&self, backend: &B, first: usize, others: usize) -> Result<Output> {
         let Self { rows, inputs, fusion, dtype, activation, .. } = *self;
         let (random, outputs) = (&mut Operands::new(backend, self.seed).quantized(self.bits), self.parts.iter().sum());
-        let matrix = backend.step(|| random.matrix(&self.parts, inputs, 4.0, fusion, dtype))?;
+        let matrix = random.matrix(&self.parts, inputs, 4.0, fusion, dtype)?;
         let bias = self.biased.then(|| random.vector(outputs, 1.0)).transpose()?;
         // Inputs that a GPU need not round keep the tolerance tight enough for one missing term to show.
         let input = rounded(random.values(rows * inputs, 1.0), if self.plan.on_gpu { dtype } else { Dtype::F32 });

@@ -67,7 +67,7 @@ impl MergedAttention {
                 backend.write(&all[step.clone()].concat(), width, &mut queries)?;
                 backend.merged_attention(&queries, [0, 1].map(keys), &cache, &mut output)
             };
-            backend.step(|| backend.repeatable(batches[0].rows(), work))?;
+            backend.repeatable(batches[0].rows(), work)?;
             values.extend(backend.read(&output)?);
         }
         Ok(values.into())
@@ -116,7 +116,7 @@ impl Case for RowSums {
         let Self { ref runs, width, seed } = *self;
         let input = Operands::new(backend, seed).buffer(runs[runs.len() - 1].end, width, 2.0)?;
         let mut sums = backend.buffer(runs.len(), width)?;
-        backend.step(|| backend.sum_rows(&input, runs, &mut sums))?;
+        backend.sum_rows(&input, runs, &mut sums)?;
         Output::read(backend, [&sums])
     }
 }

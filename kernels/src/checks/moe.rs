@@ -101,7 +101,7 @@ impl Moe {
             let (input, logits) = (buffer(backend, input, width)?, buffer(backend, logits, scored)?);
             let mut output = buffer(backend, earlier, width)?;
             let experts = Experts { weights, biases, activation, routing, shared };
-            backend.step(|| backend.experts(&input, &logits, experts, &mut output))?;
+            backend.experts(&input, &logits, experts, &mut output)?;
             backend.read(&output)
         };
         let batches = input.chunks(batch * width).zip(earlier.chunks(batch * width)).zip(logits.chunks(batch * scored));

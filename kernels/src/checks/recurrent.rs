@@ -95,7 +95,7 @@ impl Sequences {
                 let states = States { batch: &batch, cache, offset: OFFSET };
                 operation(std::array::from_fn(|index| &buffers[index]), states, &mut output)
             };
-            backend.step(|| if rows.len() == spans.len() { backend.repeatable(rows.len(), work) } else { work() })?;
+            if rows.len() == spans.len() { backend.repeatable(rows.len(), work) } else { work() }?;
             for (row, outputs) in rows.iter().zip(backend.read(&output)?.chunks(width)) {
                 values[row * width..][..width].copy_from_slice(outputs);
             }
@@ -257,10 +257,10 @@ impl NormAndGate {
             let (input, gates) = (buffer(backend, input, width)?, buffer(backend, gates, first_gate + width)?);
             let (mut squares, mut output) = (backend.buffer(batch, 3)?, backend.buffer(batch, width)?);
             if split.is_some() {
-                backend.step(|| backend.group_squares(&input, &gates, &norm, &mut squares))?;
+                backend.group_squares(&input, &gates, &norm, &mut squares)?;
                 summed.extend(backend.read(&squares)?);
             }
-            backend.step(|| backend.gated_norm(&input, &gates, &norm, split.map(|_| &squares), &mut output))?;
+            backend.gated_norm(&input, &gates, &norm, split.map(|_| &squares), &mut output)?;
             normed.extend(backend.read(&output)?);
         }
         Ok([normed, summed].concat().into())

@@ -43,7 +43,7 @@ impl Case for Embed {
             Operands::new(backend, seed).quantized(bits).matrix(&[rows], width, 30.0, Fusion::Stacked, dtype)?;
         let ids: Vec<u32> = (0..rows as u32).rev().chain([NO_ROW]).collect();
         let mut output = backend.buffer(ids.len(), width)?;
-        backend.step(|| backend.embed(&table, &ids, 0.5, &mut output))?;
+        backend.embed(&table, &ids, 0.5, &mut output)?;
         Output::read(backend, [&output])
     }
 }
@@ -92,7 +92,7 @@ impl Case for AddNorm {
         let (weight, bias) = (random.vector(width, 2.0)?, random.vector(width, 2.0)?);
         let norm = kind.map(|kind| Norm { kind, eps: 0.01, weight, bias: with_bias.then_some(bias) });
         let delta = with_delta.then_some(&delta);
-        backend.step(|| backend.add_norm(&mut hidden, delta, norm.as_ref(), residual, &mut output))?;
+        backend.add_norm(&mut hidden, delta, norm.as_ref(), residual, &mut output)?;
         backend.select_rows(&output, &(0..rows as u32).rev().collect::<Vec<_>>(), &mut reversed)?;
         Output::read(backend, [&hidden, &reversed])
     }
@@ -132,11 +132,9 @@ impl Case for NormGroups {
         let weights = if shares_weight { size } else { columns.len() };
         let (weight, bias) = (random.vector(weights, 2.0)?, random.vector(weights, 2.0)?);
         let norm = Norm { kind, eps: 0.01, weight, bias: (kind == NormKind::Layer).then_some(bias) };
-        backend.step(|| {
-            backend.sum_squares(&values, &[(0..3, 0.5), (columns.clone(), 0.3 / size as f32)], &mut sums)?;
-            let mean_square = sums_first.then_some((&sums, 1));
-            backend.norm_groups(&mut values, Groups { columns, size, mean_square }, &norm)
-        })?;
+        backend.sum_squares(&values, &[(0..3, 0.5), (columns.clone(), 0.3 / size as f32)], &mut sums)?;
+        let mean_square = sums_first.then_some((&sums, 1));
+        backend.norm_groups(&mut values, Groups { columns, size, mean_square }, &norm)?;
         Output::read(backend, [&values, &sums])
     }
 }
@@ -172,7 +170,7 @@ impl Case for Gates {
         let Self { rows, count, span, activation, seed } = *self;
         let random = &mut Operands::new(backend, seed);
         let (mut values, by) = (random.buffer(rows, count * span + 3, 3.0)?, &random.buffer(rows, count + 7, 6.0)?);
-        backend.step(|| backend.gate(&mut values, Gate { by, columns: 5..5 + count, span, activation }))?;
+        backend.gate(&mut values, Gate { by, columns: 5..5 + count, span, activation })?;
         Output::read(backend, [&values])
     }
 }

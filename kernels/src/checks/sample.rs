@@ -28,7 +28,7 @@ fn greedy() -> SampleRequest {
 }
 
 fn sample<B: Backend>(backend: &B, logits: &[f32], requests: &[SampleRequest]) -> Result<Vec<Row>> {
-    backend.step(|| backend.sample(&mut buffer(backend, logits, logits.len() / requests.len())?, requests))
+    backend.sample(&mut buffer(backend, logits, logits.len() / requests.len())?, requests)
 }
 
 fn flatten(rows: impl IntoIterator<Item = Row>) -> Output {

@@ -116,7 +116,7 @@ impl SavedCase {
             })
         };
         let parts = Vec::from_iter(outputs.iter().enumerate().map(part));
-        backend.step(|| backend.matrix(Weights::new(&parts, fusion, WeightFormat::Float(self.dtype))))
+        backend.matrix(Weights::new(&parts, fusion, WeightFormat::Float(self.dtype)))
     }
 
     /// Values that lose nothing in 16 bits, or in int8 once a row's outlier is set apart. They keep the tolerance tight
@@ -144,7 +144,7 @@ impl SavedCase {
             let (width, mut values) = (input.len() / rows, Vec::new());
             for (index, input) in input.chunks(batch * width).enumerate() {
                 let input = buffer(backend, input, width)?;
-                backend.step(|| work(&input, index * batch, &mut output))?;
+                work(&input, index * batch, &mut output)?;
                 values.extend(backend.read(&output)?);
             }
             Ok(values.into())
@@ -153,7 +153,7 @@ impl SavedCase {
             Saved::Embed => {
                 let table = self.matrix((backend, random), 0, (&stacked, inputs), Fusion::Stacked)?;
                 let ids = Vec::from_iter((0..2 * outputs as u32 + 4).rev().chain([NO_ROW]));
-                backend.step(|| backend.embed(&table, &ids, 8.0, &mut output))?;
+                backend.embed(&table, &ids, 8.0, &mut output)?;
                 Output::read(backend, [&output])
             }
             Saved::Matmul => {

@@ -112,7 +112,7 @@ impl SparseAttention {
                 let queries = SparseQueries { queries: &*queries, scale, selected: &selected };
                 backend.sparse_attention(queries, &batch, &cache, SLOT, &mut attended)
             };
-            backend.step(|| if chunk == 1 { backend.repeatable(2, work) } else { work() })?;
+            if chunk == 1 { backend.repeatable(2, work) } else { work() }?;
             let (groups, values) = (backend.read(&selected)?, backend.read(&attended)?);
             let halves = groups.chunks(groups.len() / 2).zip(values.chunks(values.len() / 2));
             for (output, (groups, values)) in outputs.iter_mut().zip(halves) {

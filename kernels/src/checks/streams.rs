@@ -40,15 +40,13 @@ impl Streams {
             let (starts, new) = (buffer(backend, starts, width)?, || backend.buffer(chunk, all));
             let mut outputs = [new()?, new()?, new()?, new()?, new()?];
             let [keys, streams, normed, gates, mixed] = &mut outputs;
-            backend.step(|| {
-                backend.embed_concat(&tables, &ids, keys)?;
-                let copies = Spread { values: &starts, gates: None, scale: 1.0, replaces: true };
-                backend.add_norm_streams(streams, copies, &norm, normed)?;
-                backend.stream_gates(normed, keys, count, gates)?;
-                backend.mix_streams(normed, keys, count, mixed)?;
-                let gated = Spread { values: &*mixed, gates: Some(&*gates), scale: 2.0, replaces: false };
-                backend.add_norm_streams(streams, gated, &norm, normed)
-            })?;
+            backend.embed_concat(&tables, &ids, keys)?;
+            let copies = Spread { values: &starts, gates: None, scale: 1.0, replaces: true };
+            backend.add_norm_streams(streams, copies, &norm, normed)?;
+            backend.stream_gates(normed, keys, count, gates)?;
+            backend.mix_streams(normed, keys, count, mixed)?;
+            let gated = Spread { values: &*mixed, gates: Some(&*gates), scale: 2.0, replaces: false };
+            backend.add_norm_streams(streams, gated, &norm, normed)?;
             for (part, output) in parts.iter_mut().zip(&outputs) {
                 part.extend(backend.read(output)?);
             }

@@ -141,10 +141,6 @@ impl Backend for Cpu {
         KvCache::new(shape, self.context.isa)
     }
 
-    fn step<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.context.pool.with_workers(work)
-    }
-
     fn write(&self, values: &[f32], width: usize, output: &mut Buffer) -> Result<()> {
         output.reshape(values.len().div_ceil(width), width);
         values.chunks(width).enumerate().for_each(|(row, values)| output.row_mut(row).copy_from_slice(values));

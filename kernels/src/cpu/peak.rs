@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Cpu;
 use super::memory::Region;
 use super::simd::{Dots, PairDots, Simd, prefetch_far, vectorized, with_dots, with_pair_dots, with_simd};
-use crate::{Backend, Result};
+use crate::Result;
 
 /// Enough independent sums for any processor's multipliers, and few enough for its registers.
 const SUMS: usize = 12;
@@ -81,7 +81,7 @@ impl Cpu {
 
     fn rate(&self, each: usize, work: impl Fn(usize) + Sync) -> f64 {
         let (threads, start) = (self.context.pool.threads(), Instant::now());
-        self.step(|| self.context.pool.run(threads, |thread, _| work(thread)));
+        self.context.pool.run(threads, |thread, _| work(thread));
         (threads * each) as f64 / start.elapsed().as_secs_f64()
     }
 }

@@ -1,5 +1,5 @@
-//! The compute thread pool. Its workers enter rayon's pool once a step, and then share each operation's tasks by work
-//! stealing.
+//! The compute thread pool, whose threads share each operation's tasks by work stealing. Nothing ever waits for a worker
+//! that has no task in hand, so one that the system has taken off its core delays nobody.
 //!
 //! Each thread starts on the same part of every operation. Operations number their tasks by rows, so in a large step a
 //! row stays in one core's caches from one operation to the next. Moving a line between cores can take as long as
@@ -9,16 +9,20 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::lookahead;
 use super::memory::Scratch;
-use crate::Result;
+use crate::{Error, Result};
 
 /// How long an idle thread spins: longer than the gaps between a step's operations, and short enough not to burn a core
 /// that others want.
 const SPIN: Duration = Duration::from_micros(300);
+
+/// After this long, a spinning thread offers its core at each turn. The thread that it waits for may be queued on it.
+const YIELD_AFTER: Duration = Duration::from_micros(20);
 
 /// Element-wise work on fewer values than this takes less time than handing it to another thread.
 const VALUES_PER_TASK: usize = 4096;
@@ -34,12 +38,10 @@ thread_local! {
 }
 
 pub(crate) struct ThreadPool {
-    workers: Option<rayon::ThreadPool>,
-    board: JobBoard,
-    /// Whether the workers are standing by. Being a `Cell`, it also keeps the pool from being shared, so one thread
-    /// posts jobs and no task can.
-    workers_active: Cell<bool>,
-    /// The tasks of all jobs so far.
+    workers: Vec<JoinHandle<()>>,
+    board: Arc<JobBoard>,
+    /// The tasks of all jobs so far. Being a `Cell`, it also keeps the pool from being shared, so one thread posts jobs
+    /// and no task can.
     tasks: Cell<usize>,
 }
 
@@ -93,34 +95,19 @@ impl<F: FnMut()> Drop for Finally<F> {
 
 impl ThreadPool {
     pub(crate) fn new(threads: usize) -> Result<Self> {
-        let build = || rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("compute-{i}"));
-        let workers = (threads > 1).then(|| build().build()).transpose()?;
         let parts = (0..threads.max(1)).map(|_| CachePadded::default()).collect();
         let finished = (0..threads.max(1)).map(|_| CachePadded::default()).collect();
-        let board = JobBoard { parts, finished, ..JobBoard::default() };
-        Ok(Self { workers, board, workers_active: Cell::new(false), tasks: Cell::new(0) })
+        let board = Arc::new(JobBoard { parts, finished, ..JobBoard::default() });
+        let mut pool = Self { workers: Vec::new(), board, tasks: Cell::new(0) };
+        for thread in 1..threads {
+            let (board, builder) = (pool.board.clone(), std::thread::Builder::new().name(format!("compute-{thread}")));
+            pool.workers.push(builder.spawn(move || board.run_worker(thread)).map_err(Error::Threads)?);
+        }
+        Ok(pool)
     }
 
     pub(crate) fn threads(&self) -> usize {
         self.board.parts.len()
-    }
-
-    /// Runs `work` on this thread, with the workers standing by for its jobs. Outside it, jobs run on one thread.
-    pub(crate) fn with_workers<R>(&self, work: impl FnOnce() -> R) -> R {
-        let Some(workers) = self.workers.as_ref().filter(|_| !self.workers_active.replace(true)) else {
-            return work();
-        };
-        let board = &self.board;
-        board.stopping.store(false, SeqCst);
-        workers.in_place_scope(|scope| {
-            scope.spawn_broadcast(|_, worker| board.run_worker(1 + worker.index()));
-            let _stop = Finally(|| {
-                self.workers_active.set(false);
-                board.stopping.store(true, SeqCst);
-                board.wake();
-            });
-            work()
-        })
     }
 
     /// Calls `task` once for each index in `0..tasks`, and returns when all have ended.
@@ -137,7 +124,7 @@ impl ThreadPool {
             return SCRATCH.with_borrow_mut(|scratch| job(&mut claims, scratch));
         }
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
-        let (board, job): (_, Job) = (&self.board, &job);
+        let (board, job): (_, Job) = (&*self.board, &job);
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         self.tasks.set(self.tasks.get().wrapping_add(tasks));
         for (thread, CachePadded(part)) in board.parts.iter().enumerate() {
@@ -166,6 +153,15 @@ impl ThreadPool {
     }
 }
 
+impl Drop for ThreadPool {
+    fn drop(&mut self) {
+        self.board.stopping.store(true, SeqCst);
+        self.board.wake();
+        // A worker that panics aborts the process, so there is no error to report.
+        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+    }
+}
+
 /// The tasks that a thread starts with. Rounding up gives the poster one, however few there are.
 pub(crate) fn part_of(tasks: usize, threads: usize, thread: usize) -> Range<usize> {
     (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads)
@@ -189,8 +185,10 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
                 std::hint::spin_loop();
             }
         }
-        if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
-            return false;
+        match started.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > SPIN => return false,
+            waited if waited > YIELD_AFTER => std::thread::yield_now(),
+            _ => {}
         }
     }
 }
@@ -294,7 +292,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_task_runs_once_whether_the_workers_are_awake_asleep_or_away() {
+    fn every_task_runs_once_whether_the_workers_are_awake_or_asleep() {
         [1, 2, 3, 4, 17].into_iter().for_each(every_task_runs_once);
     }
 
@@ -306,27 +304,22 @@ mod tests {
             assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
         };
         for _ in 0..20 {
-            pool.with_workers(|| {
-                (0..200).for_each(check);
-                std::thread::sleep(3 * SPIN);
-                pool.with_workers(|| check(9));
-            });
-            check(5);
+            (0..200).for_each(check);
+            std::thread::sleep(3 * SPIN);
+            check(9);
         }
     }
 
     #[test]
     fn workers_that_slept_join_the_next_job() {
         let (pool, arrived, start) = (ThreadPool::new(5).unwrap(), AtomicUsize::new(0), Instant::now());
-        pool.with_workers(|| {
-            std::thread::sleep(30 * SPIN);
-            pool.run(5, |_, _| {
-                arrived.fetch_add(1, SeqCst);
-                while arrived.load(SeqCst) < 5 {
-                    assert!(start.elapsed() < Duration::from_secs(60), "a worker is still asleep");
-                    std::thread::yield_now();
-                }
-            });
+        std::thread::sleep(30 * SPIN);
+        pool.run(5, |_, _| {
+            arrived.fetch_add(1, SeqCst);
+            while arrived.load(SeqCst) < 5 {
+                assert!(start.elapsed() < Duration::from_secs(60), "a worker is still asleep");
+                std::thread::yield_now();
+            }
         });
     }
 

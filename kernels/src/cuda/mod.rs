@@ -169,10 +169,6 @@ impl Backend for Cuda {
         KvCache::new(&self.0.device, shape)
     }
 
-    fn step<R>(&self, work: impl FnOnce() -> R) -> R {
-        work()
-    }
-
     fn repeatable(&self, rows: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
         if !self.0.options.graphs || rows > MOST_GRAPH_ROWS {
             return work();

@@ -130,10 +130,6 @@ impl Backend for Reference {
         Ok(KvCache { shape, blocks: HashMap::new() })
     }
 
-    fn step<R>(&self, work: impl FnOnce() -> R) -> R {
-        work()
-    }
-
     fn write(&self, values: &[f32], width: usize, output: &mut Rows) -> Result<()> {
         *output = values.chunks(width).map(<[f32]>::to_vec).collect();
         Ok(())

@@ -23,7 +23,7 @@ fn bell(rng: &mut StdRng, count: usize) -> Vec<f32> {
 fn quantized(cpu: &Cpu, parts: &[&[f32]], inputs: usize, fusion: Fusion, bits: Bits) -> Adapted {
     let tensor = |part: &&[f32]| Tensor::new(part.to_vec(), inputs);
     let parts = Vec::from_iter(parts.iter().map(tensor));
-    cpu.step(|| cpu.matrix(Weights::new(&parts, fusion, WeightFormat::Quantized(bits, Dtype::F32)))).unwrap()
+    cpu.matrix(Weights::new(&parts, fusion, WeightFormat::Quantized(bits, Dtype::F32))).unwrap()
 }
 
 fn held(cpu: &Cpu, matrix: &Adapted, outputs: usize, inputs: usize) -> Vec<f32> {
@@ -36,7 +36,7 @@ fn matmul(cpu: &Cpu, matrix: &Adapted, rows: &[f32], inputs: usize, bias: Option
     let count = rows.len() / inputs;
     let (mut input, mut output) = (cpu.buffer(count, inputs).unwrap(), cpu.buffer(count, 400).unwrap());
     cpu.write(rows, inputs, &mut input).unwrap();
-    cpu.step(|| cpu.matmul(&input, matrix, Epilogue { bias, activation: Activation::Identity }, &mut output)).unwrap();
+    cpu.matmul(&input, matrix, Epilogue { bias, activation: Activation::Identity }, &mut output).unwrap();
     cpu.read(&output).unwrap()
 }
 

@@ -47,7 +47,7 @@ fn a_layers_matmul_has_float32s_accuracy_and_its_rows_do_not_depend_on_their_bat
                 cpu.matmul(&from, &matrix, Epilogue { bias: None, activation: Activation::Identity }, &mut to).unwrap();
                 cpu.read(&to).unwrap()
             };
-            cpu.step(|| input.chunks(batch * inputs).flat_map(matmul).collect::<Vec<_>>())
+            input.chunks(batch * inputs).flat_map(matmul).collect::<Vec<_>>()
         };
         let together = multiply(3, &input, count);
         for (at, &got) in together.iter().enumerate() {

@@ -25,7 +25,7 @@ fn mixed<B: Backend>(backend: &B, logits: &[f32], routing: &Routing<Vec<f32>>) -
     let routing = &routing.try_map(|values| backend.vector(values)).unwrap();
     let experts =
         Experts { weights, biases: [None; 2], activation: Activation::Identity, routing, shared: SharedExpert::None };
-    backend.step(|| backend.experts(&input, &scored, experts, &mut output)).unwrap();
+    backend.experts(&input, &scored, experts, &mut output).unwrap();
     backend.read(&output).unwrap()
 }
 
@@ -78,7 +78,7 @@ fn a_quantized_expert_gives_the_bits_of_its_two_matmuls_in_any_batch() {
         cpu.write(&chosen, count, &mut logits).unwrap();
         let (activation, shared) = (Activation::Silu, SharedExpert::None);
         let experts = Experts { weights, biases: [None; 2], activation, routing, shared };
-        cpu.step(|| cpu.experts(&input, &logits, experts, &mut output)).unwrap();
+        cpu.experts(&input, &logits, experts, &mut output).unwrap();
         let mixed = cpu.read(&output).unwrap();
         for (expert, [up, down]) in weights.iter().enumerate() {
             cpu.matmul(&input, up, Epilogue { bias: None, activation }, &mut hidden).unwrap();

@@ -11,7 +11,7 @@ fn sample(logits: &[f32], request: SampleRequest) -> impl Iterator<Item = Sample
         let cpu = Cpu::new(isa, 1).unwrap();
         let mut row = cpu.buffer(1, logits.len()).unwrap();
         cpu.write(logits, logits.len(), &mut row).unwrap();
-        cpu.step(|| cpu.sample(&mut row, std::slice::from_ref(&request))).unwrap().remove(0).unwrap()
+        cpu.sample(&mut row, std::slice::from_ref(&request)).unwrap().remove(0).unwrap()
     })
 }
 

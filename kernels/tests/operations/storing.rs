@@ -22,10 +22,8 @@ fn a_block_that_two_distant_spans_fill_is_the_same_on_any_number_of_threads() {
             let shape = KvCacheShape { blocks: 4, groups: vec![vec![heads]], dtype: Dtype::F32, codes: None };
             let (mut cache, rope) = (cpu.kv_cache(shape).unwrap(), Rope { angles: &angles, style: RopeStyle::Neox });
             let attention = Attention::new(heads, Mask::Causal);
-            cpu.step(|| {
-                cpu.rope_store(&mut projected, Some(rope), &batch, &mut cache, slot).unwrap();
-                cpu.attention(&projected, &attention, &batch, &cache, slot, &mut output).unwrap();
-            });
+            cpu.rope_store(&mut projected, Some(rope), &batch, &mut cache, slot).unwrap();
+            cpu.attention(&projected, &attention, &batch, &cache, slot, &mut output).unwrap();
             cpu.read(&output).unwrap()
         };
         assert!(attended(3) == attended(1), "{isa}");

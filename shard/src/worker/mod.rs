@@ -91,7 +91,7 @@ impl<B: Backend> Worker<B> {
     /// real step, since it overwrites the KV cache's first block.
     pub(crate) fn warm_up(&mut self, size: LargestStep) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
-            self.backend.step(|| drafter.warm_up(&self.backend, size, &mut self.inputs))?;
+            drafter.warm_up(&self.backend, size, &mut self.inputs)?;
         }
         self.step(dummy_step(size, [self.forward.groups(), self.forward.source_groups()], self.kind))?;
         self.sequences = Sequences::new(self.forward.groups());
@@ -163,43 +163,36 @@ impl<B: Backend> Worker<B> {
             sequences.apply(change);
         }
         sequences.extend(&step.entries);
-        backend.step(|| {
-            if needs_tokens_first {
-                await_previous(pending, &mut send)?;
-            }
-            if let Some(head) = head {
-                step.copies.iter().try_for_each(|&(from, to)| head.forward.copy_block(backend, from, to))?;
-                head.draft(
-                    backend,
-                    &step.entries,
-                    sequences,
-                    needs_tokens_first.then_some(&pending.sampled_tokens[..]),
-                )?;
-            }
-            drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, inputs))?;
-            if step.reports_drafts {
-                send(FromShard::Drafts(sequences.model_drafts(&step.entries)));
-            }
-            sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
-            if needs_tokens_first {
-                inputs.rows.tokens.iter_mut().for_each(|it| *it = Input::Token(token_of(*it, &pending.sampled_tokens)));
-            }
-            step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
-            forward.encode(backend, &step.sources)?;
-            forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
-            head.iter_mut().try_for_each(|head| head.follow(backend, forward, &step.entries, sequences))?;
-            backend.submit()?;
-
+        if needs_tokens_first {
             await_previous(pending, &mut send)?;
-            // Pooling waits for the device, so it must come after the previous output has been delivered.
-            pending.pooled.extend(pooled_ids.into_iter().zip(forward.pool(backend, &pooling_inputs)?));
-            if step.masked {
-                *unmasked = Some((step.number, step.entries));
-                return Ok(());
-            }
-            sequences.plan_sampling(&step.entries, &Masks::new(), pending, &mut inputs.batch);
-            sample(backend, forward, step.number, inputs, pending)
-        })
+        }
+        if let Some(head) = head {
+            step.copies.iter().try_for_each(|&(from, to)| head.forward.copy_block(backend, from, to))?;
+            head.draft(backend, &step.entries, sequences, needs_tokens_first.then_some(&pending.sampled_tokens[..]))?;
+        }
+        drafter.iter_mut().try_for_each(|drafter| drafter.draft(backend, &step.entries, sequences, inputs))?;
+        if step.reports_drafts {
+            send(FromShard::Drafts(sequences.model_drafts(&step.entries)));
+        }
+        sequences.lay_out(&step.entries, &mut inputs.rows, &mut inputs.wanted);
+        if needs_tokens_first {
+            inputs.rows.tokens.iter_mut().for_each(|it| *it = Input::Token(token_of(*it, &pending.sampled_tokens)));
+        }
+        step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
+        forward.encode(backend, &step.sources)?;
+        forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
+        head.iter_mut().try_for_each(|head| head.follow(backend, forward, &step.entries, sequences))?;
+        backend.submit()?;
+
+        await_previous(pending, &mut send)?;
+        // Pooling waits for the device, so it must come after the previous output has been delivered.
+        pending.pooled.extend(pooled_ids.into_iter().zip(forward.pool(backend, &pooling_inputs)?));
+        if step.masked {
+            *unmasked = Some((step.number, step.entries));
+            return Ok(());
+        }
+        sequences.plan_sampling(&step.entries, &Masks::new(), pending, &mut inputs.batch);
+        sample(backend, forward, step.number, inputs, pending)
     }
 
     /// Runs the second half of the step that was begun.
@@ -207,7 +200,7 @@ impl<B: Backend> Worker<B> {
         let Self { backend, forward, sequences, inputs, pending, .. } = self;
         let (number, entries) = self.unmasked.take().expect("masks follow their step");
         sequences.plan_sampling(&entries, masks, pending, &mut inputs.batch);
-        backend.step(|| sample(backend, forward, number, inputs, pending))
+        sample(backend, forward, number, inputs, pending)
     }
 
     /// Waits for the output of the step in flight. There is none if no step is in flight, or if it awaits its masks.

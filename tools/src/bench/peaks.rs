@@ -45,7 +45,7 @@ pub fn gemm_meter<B: Backend>(backend: &B, model: &Model) -> Result<impl FnMut()
     backend.embed(&matrix, &Vec::from_iter(0..rows as u32), (inputs as f32).sqrt(), &mut input)?;
     Ok(move || {
         let (start, plain) = (Instant::now(), || Epilogue { bias: None, activation: Activation::Identity });
-        backend.step(|| (0..REPEATS).try_for_each(|_| backend.matmul(&input, &matrix, plain(), &mut output)))?;
+        (0..REPEATS).try_for_each(|_| backend.matmul(&input, &matrix, plain(), &mut output))?;
         backend.wait()?;
         Ok([(2 * rows * inputs * outputs * REPEATS) as f64 / start.elapsed().as_secs_f64()])
     })

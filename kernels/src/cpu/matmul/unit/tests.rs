@@ -32,10 +32,8 @@ fn agrees(
         let [mut input, mut expected, mut actual] = [(); 3].map(|()| Buffer::new(rows, inputs + 2 * outputs).unwrap());
         input.reshape(rows, inputs);
         (0..rows).for_each(|row| input.row_mut(row).copy_from_slice(&values(inputs)));
-        context.pool.with_workers(|| {
-            multiply(&context, &input, &matrix, Epilogue { bias: None, activation: Activation::Silu }, &mut expected);
-            run(&matrix, &Matmul::new(&input, &matrix, None, Activation::Silu), &context, &mut actual);
-        });
+        multiply(&context, &input, &matrix, Epilogue { bias: None, activation: Activation::Silu }, &mut expected);
+        run(&matrix, &Matmul::new(&input, &matrix, None, Activation::Silu), &context, &mut actual);
         for row in 0..rows {
             assert_eq!(actual.row(row), expected.row(row), "{isa}: row {row} of {rows}, {outputs} by {inputs}");
         }
