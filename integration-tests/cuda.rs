@@ -366,7 +366,8 @@ fn preemption_and_clients_that_leave_change_no_other_reply() {
 #[ignore = "needs the stand-ins"]
 fn sixteen_bits_are_near_the_cpu() {
     for (name, shards) in [("llama", 2), ("t5-gated", 1), ("mixtral", 1)] {
-        for (dtype, tolerance) in [("bfloat16", 0.1), ("float16", 0.015)] {
+        // A GPU rounds the activations, and bfloat16 has three bits fewer.
+        for (dtype, tolerance) in [("bfloat16", 8.0 * 0.015), ("float16", 0.015)] {
             let (tiny, flags) = (Tiny::new(name), format!("--dtype {dtype} --num-shard {shards}"));
             // Rounding could tip a choice, so a bias makes it. The other tokens' logprobs still show the logits.
             let body = json!({
