@@ -73,7 +73,7 @@ fn codes(model: &Model) -> usize {
 }
 
 /// Those of the first few tokens that follow `inputs`.
-fn logprobs(launch: Launch, inputs: &str) -> Vec<f64> {
+pub(super) fn logprobs(launch: Launch, inputs: &str) -> Vec<f64> {
     let reply = launch.start().generate(inputs, json!({"max_new_tokens": 6, "ignore_eos": true}));
     list(&reply["details"]["tokens"]).iter().map(|token| token["logprob"].as_f64().unwrap()).collect()
 }

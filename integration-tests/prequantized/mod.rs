@@ -1,5 +1,6 @@
 //! Checkpoints that were saved quantized: their weights are the file's own, whole and on shards.
 
+mod activation_scales;
 mod adapters;
 mod recorded;
 mod refusals;

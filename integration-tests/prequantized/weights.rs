@@ -2,7 +2,6 @@
 
 use penstock_kernels::WeightPart;
 use penstock_model::spec::Role;
-use safetensors::Dtype;
 use serde_json::{Map, json};
 
 use super::open;
@@ -224,17 +223,4 @@ fn gptq_zero_points_are_read_in_each_version_and_symmetric_ones_under_any_label(
     assert_eq!(weights(0x9807_3f05, json!({"quant_method": "auto-round", "packing_format": "auto_round"})), with_zeros);
     assert_eq!(weights(0x8888_8888, json!({"sym": true})), symmetric);
     assert_eq!(weights(0x7777_7777, with(&second, json!({"sym": true}))), symmetric);
-}
-
-#[test]
-fn the_scales_of_awqs_activation_divide_the_down_projections_inputs() {
-    let mut quantized = Quantized::new("starcoder2", AWQ);
-    let (shape, values) = quantized.twin.tensors.get_mut("model.layers.1.mlp.c_proj.weight").unwrap();
-    let scales = Vec::from_iter((0..shape[1]).map(|input| 1.0 + input as f32));
-    values.iter_mut().zip(scales.iter().cycle()).for_each(|(value, scale)| *value /= scale);
-    let raw = (Dtype::F32, vec![scales.len()], bytemuck::cast_slice(&scales).into());
-    quantized.tensors.insert("model.layers.1.mlp.act.scales".into(), raw);
-    quantized.save();
-    quantized.twin.save("model.safetensors", &quantized.twin.tensors);
-    assert_same_weights(&quantized, "starcoder2");
 }

@@ -52,7 +52,7 @@ impl Model {
         };
         let prefers_float16 = self.saved_quantization.as_ref().is_some_and(|saved| saved.prefers_float16);
         let dtype = match self.precision {
-            _ if matches!(slot.role, Role::Pooler | Role::Float32Router) => Dtype::F32,
+            _ if matches!(slot.role, Role::Pooler | Role::Float32Router | Role::Factors) => Dtype::F32,
             Some(Precision::Bfloat16) => Dtype::Bf16,
             Some(Precision::Float16) => Dtype::F16,
             None if allows(F16) && (prefers_float16 || !allows(BF16)) => Dtype::F16,

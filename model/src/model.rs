@@ -12,7 +12,9 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
 use crate::purpose::{check_unused, follow_saved_head, read_config, require_classifier};
-use crate::resolver::{Adapter, Resolved, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve};
+use crate::resolver::{
+    Adapter, Resolved, follow_activation_scales, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve,
+};
 use crate::spec::{BORROWED, CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
 use crate::{ModelKind, SavedQuantization, WeightFiles, families, gguf};
 
@@ -82,6 +84,7 @@ impl Model {
         require_classifier(&spec, &checkpoint, adapter.as_ref())?;
         follow_saved_hashes(&mut spec, &checkpoint)?;
         follow_saved_experts(&mut spec, &checkpoint);
+        follow_activation_scales(&mut spec, &checkpoint);
         let mut pools_prompt = true;
         if let Some(modules) = modules.as_ref().filter(|modules| modules.embed()) {
             let pooler;

@@ -101,6 +101,7 @@ impl Side<'_> {
             let dense = Dense {
                 up: linear("fc1", intermediate_size, hidden_size),
                 down: linear("fc2", hidden_size, intermediate_size),
+                factors: None,
             };
             let norm = |module: &str| self.norm(&format!("layers.{index}.{module}"));
             Layer {

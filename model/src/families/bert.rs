@@ -126,6 +126,7 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
         let dense = Dense {
             up: linear(up, intermediate_size, hidden_size),
             down: linear(down, hidden_size, intermediate_size),
+            factors: None,
         };
         Layer {
             mixer: Sublayer::new(norm(&at(first_norm), hidden_size, eps), Mixer::Attention(attention)),

@@ -30,7 +30,10 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         Layer {
             mixer: Sublayer::new(norm("input_layernorm"), Mixer::Attention(attention)),
             cross_attention: None,
-            feed_forward: Sublayer::new(norm("post_attention_layernorm"), FeedForward::Dense(Dense { up, down })),
+            feed_forward: Sublayer::new(
+                norm("post_attention_layernorm"),
+                FeedForward::Dense(Dense { up, down, factors: None }),
+            ),
         }
     };
     let decoder = Stack {

@@ -43,6 +43,7 @@ pub(super) fn nemotron_h(config: &Config) -> ModelSpec {
     let mlp = |module: &str, inner: usize| Dense {
         up: Linear::new(&format!("{module}.up_proj"), inner, width, bias),
         down: Linear::new(&format!("{module}.down_proj"), width, inner, bias),
+        factors: None,
     };
     let experts = |module: &str| {
         let latent_size = config.has("moe_latent_size").then(|| config.size("moe_latent_size", 1));

@@ -1,5 +1,6 @@
 //! Finds the stored tensor for each slot of a spec, by rules that can be printed, or says all that is wrong.
 
+mod activation_scales;
 mod adapter;
 mod experts;
 mod faults;
@@ -15,6 +16,7 @@ use std::sync::Mutex;
 use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
 
+pub(crate) use self::activation_scales::follow_activation_scales;
 pub(crate) use self::adapter::{Adapter, Factors};
 use self::adapter::{Patch, Patches};
 pub(crate) use self::experts::follow_saved_experts;
@@ -141,8 +143,6 @@ impl<'a> Search<'a> {
             return self.faults.check(name, stored, shape).then(|| stored.clone());
         };
         let assemble = || {
-            let note = format!("{name} ← its codes and the activation's scales: held as floats");
-            self.resolved.fallbacks.extend(bundle.is_expanded().then_some(note));
             let assembled = bundle.assemble(shape, part.is_transposed()).or_else(|fault| match *shape {
                 [count, rows, columns] if part.may_be_transposed => {
                     bundle.assemble(&[count, columns, rows], true).ok().and_then(|it| it.transposed()).ok_or(fault)

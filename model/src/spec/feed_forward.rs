@@ -15,6 +15,8 @@ pub struct Dense<M, V> {
     /// The up projection, fused with the gate projection if there is one.
     pub up: Linear<M, V>,
     pub down: Linear<M, V>,
+    /// One row that multiplies the inputs of `down`, and its width. So the weights of `down` can stay as they were quantized.
+    pub factors: Option<(M, usize)>,
 }
 
 pub struct Moe<M, V> {

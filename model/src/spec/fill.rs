@@ -226,7 +226,11 @@ fill!(FeedForward, |self, with| match self {
     FeedForward::Moe(moe) => moe.fill(with)?.into(),
 });
 
-fill!(Dense, |self, with| Dense { up: self.up.fill(with)?, down: self.down.fill(with)? });
+fill!(Dense, |self, with| Dense {
+    up: self.up.fill(with)?,
+    down: self.down.fill(with)?,
+    factors: optional(&self.factors, |(row, width)| Ok((with.matrix(row)?, *width)))?
+});
 
 fill!(Moe, |self, with| Moe {
     router: self.router.fill(with)?,

@@ -47,7 +47,7 @@ impl<M, V> PerLayerInputs<M, V> {
 
     /// The matrices that a layer multiplies by for its input.
     pub fn matrices(&self, layer: usize) -> impl Iterator<Item = &M> {
-        let Dense { up, down } = &self.sublayers[layer].body;
+        let Dense { up, down, .. } = &self.sublayers[layer].body;
         [&up.weights, &down.weights].into_iter().chain(self.piece_from(layer).map(|(piece, _)| &piece.projection))
     }
 }

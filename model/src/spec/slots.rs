@@ -51,6 +51,7 @@ pub enum View {
         times: f64,
         plus: f64,
     },
+    Reciprocal,
 }
 
 impl View {
@@ -69,9 +70,12 @@ impl View {
                 let blocks = [0..group, group..group + 1, group + 1..group + 2].into_iter().flat_map(of_all);
                 Some(blocks.flat_map(|block| block * head_dim..(block + 1) * head_dim).map(|row| row as u32).collect())
             }
-            View::Transposed | View::Range(_) | View::Columns(_) | View::AlternateColumns(_) | View::Affine { .. } => {
-                None
-            }
+            View::Transposed
+            | View::Range(_)
+            | View::Columns(_)
+            | View::AlternateColumns(_)
+            | View::Affine { .. }
+            | View::Reciprocal => None,
         }
     }
 }
@@ -127,7 +131,7 @@ impl Part {
                 View::Periodic { period, kept } => shape[0] = shape[0] / period * kept.len(),
                 View::Columns(columns) => shape = vec![shape[0], columns.len()],
                 View::AlternateColumns(_) => shape[1] /= 2,
-                View::DeinterleaveQkv(_) | View::Affine { .. } => {}
+                View::DeinterleaveQkv(_) | View::Affine { .. } | View::Reciprocal => {}
             }
         }
         shape
@@ -153,7 +157,8 @@ impl Part {
                 | View::Periodic { .. }
                 | View::AlternateColumns(_)
                 | View::DeinterleaveQkv(_)
-                | View::Affine { .. } => {
+                | View::Affine { .. }
+                | View::Reciprocal => {
                     return None;
                 }
             };
@@ -174,6 +179,9 @@ impl Part {
             &View::AlternateColumns(first) => tensor.alternate_columns(first),
             View::Rows(_) | View::Periodic { .. } | View::DeinterleaveQkv(_) => {
                 tensor.select_rows(view.listed_rows(tensor.rows()).into_iter().flatten().map(|row| row as usize))
+            }
+            View::Reciprocal => {
+                Tensor::new(tensor.values().to_f32().into_iter().map(f32::recip).collect(), tensor.columns())
             }
             &View::Affine { times, plus } => {
                 let values = tensor.values().to_f32().into_iter().map(|value| value * times as f32 + plus as f32);
@@ -214,13 +222,15 @@ pub enum Role {
     LmHead,
     /// A dense layer of a classifier's or an embedder's head.
     Pooler,
+    /// A row of factors for activations.
+    Factors,
 }
 
 impl Role {
     /// Whether the matrix is so small, and its errors matter so much, that it is held in floats in a quantized model.
     pub(crate) fn stays_floats(self) -> bool {
         use Role::*;
-        matches!(self, PositionEmbedding | MoeRouter | Float32Router | TimeSteps | Selector | Pooler)
+        matches!(self, PositionEmbedding | MoeRouter | Float32Router | TimeSteps | Selector | Pooler | Factors)
     }
 }
 

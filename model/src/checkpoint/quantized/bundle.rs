@@ -1,12 +1,8 @@
 //! Makes one weight of the tensors that it was saved as.
 
-use std::io;
 use std::sync::Arc;
 
-use penstock_ops::Tensor;
-use safetensors::Dtype;
-
-use super::members::{ACTIVATION_SCALES, Fault, Members};
+use super::members::{Fault, Members};
 use super::rows::Shape;
 use super::settings::{Layout, Settings};
 use super::{awq, bitsandbytes, gptq, scaled};
@@ -54,24 +50,6 @@ impl Bundle {
             Layout::Scaled => scaled::reader(members, settings, dimensions),
         }?;
         let weight = StoredTensor::quantized(shape, Arc::new(reader));
-        let weight = if self.is_expanded() { divided(weight, members, dimensions.columns)? } else { weight };
         Ok(weight.transposed().filter(|_| is_transposed).unwrap_or(weight))
     }
-
-    /// Whether its inputs have scales of their own, so that it is held as floats.
-    pub(crate) fn is_expanded(&self) -> bool {
-        self.members.get(ACTIVATION_SCALES).is_some()
-    }
-}
-
-fn divided(weight: StoredTensor, members: &Members, columns: usize) -> Result<StoredTensor, Fault> {
-    let divisors = members.require(ACTIVATION_SCALES)?.of_floats()?.shaped(&[columns])?;
-    let mut divided = StoredTensor::computed(weight.shape.clone(), move || -> io::Result<Tensor> {
-        let (mut values, divisors) = (weight.read()?.into_f32(), divisors.read_scales()?);
-        values.iter_mut().zip(divisors.iter().cycle()).for_each(|(value, divisor)| *value /= divisor);
-        Ok(Tensor::new(values, columns))
-    });
-    // AWQ computes in this type.
-    divided.dtype = Ok(Dtype::F16);
-    Ok(divided)
 }

@@ -26,10 +26,6 @@ pub(crate) fn is_for_activations(name: &str) -> bool {
     ENDINGS.iter().any(|ending| last.ends_with(ending)) || last.split_once('_').is_some_and(of_attention)
 }
 
-/// Where no up projection can absorb AWQ's scales, the activation's output is divided by them.
-pub(super) const ACTIVATION_SCALES: &str = "act.scales";
-const DOWN_PROJECTIONS: [&str; 4] = ["c_proj", "dense_4h_to_h", "fc_out", "down_proj"];
-
 /// A weight's tensors, by the way that their names end.
 pub(super) struct Members {
     weight: String,
@@ -45,15 +41,12 @@ impl Members {
         roles: &[&'static str],
         tensors: &mut BTreeMap<String, StoredTensor>,
     ) -> Option<Self> {
-        let mut names = Vec::from_iter(roles.iter().map(|&role| (role, name_of(weight, role))));
-        if let Some(mlp) = DOWN_PROJECTIONS.iter().find_map(|it| weight.strip_suffix(&format!(".{it}.weight"))) {
-            names.extend(["act", "gelu_impl"].map(|it| (ACTIVATION_SCALES, format!("{mlp}.{it}.scales"))));
-        }
+        let names = roles.iter().map(|&role| (role, name_of(weight, role)));
         let take = |(role, name): (_, String)| {
             Some((role, Member { tensor: tensors.remove(&name)?.in_file()?.clone(), name }))
         };
         let codes = Member { name, tensor: codes.in_file()?.clone() };
-        Some(Self { weight: weight.into(), codes, others: names.into_iter().filter_map(take).collect() })
+        Some(Self { weight: weight.into(), codes, others: names.filter_map(take).collect() })
     }
 
     pub(super) fn get(&self, role: &str) -> Option<&Member> {

@@ -16,10 +16,14 @@ pub(super) fn split_feed_forward(feed_forward: &mut FeedForward<MatrixSlot, Vect
     }
 }
 
-fn split_dense(Dense { up, down }: &mut Dense<MatrixSlot, VectorSlot>, rank: Rank) {
+fn split_dense(Dense { up, down, factors }: &mut Dense<MatrixSlot, VectorSlot>, rank: Rank) {
     let intermediate_size = down.weights.inputs();
     split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));
     split_inputs(down, rank.share(intermediate_size), rank);
+    if let Some((row, width)) = factors {
+        row.parts[0].views.push(View::Columns(rank.share(intermediate_size)));
+        *width = row.inputs();
+    }
 }
 
 /// Every shard has a part of every expert, so the load is even whichever experts are chosen.

@@ -1,13 +1,12 @@
 //! A layer's MLP or mixture of experts.
 
-use penstock_kernels::{Activation, Backend, Experts, Residual, Result, SharedExpert};
+use penstock_kernels::{Activation, Backend, Experts, Gate, Residual, Result, SharedExpert};
 use penstock_model::spec::{self, FeedForward, LayerLayout};
 
 use super::{Layer, Pass, project, project_and_activate};
 use crate::forward::buffers::{Buffers, MoeBuffers, Streams};
 use crate::load::Matrix;
 
-type Dense<B> = spec::Dense<Matrix<B>, <B as Backend>::Vector>;
 type Moe<B> = spec::Moe<Matrix<B>, <B as Backend>::Vector>;
 
 impl<B: Backend> Pass<'_, B> {
@@ -20,7 +19,7 @@ impl<B: Backend> Pass<'_, B> {
             LayerLayout::ParallelResidual => self.begin_parallel_sublayer(layer.feed_forward.norm.as_ref())?,
             _ => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
         }
-        let (body, Buffers { hidden, normed, delta, wide, ids, streams, .. }) =
+        let (body, Buffers { hidden, normed, delta, wide, attended: spare, ids, streams, .. }) =
             (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
             // They are copied back, because a pass that is replayed must find each buffer where it was.
@@ -40,7 +39,18 @@ impl<B: Backend> Pass<'_, B> {
         match body {
             FeedForward::Absent => Ok(()),
             FeedForward::Dense(dense) => {
-                mlp(self.backend, normed, dense, self.stack.activation, wide, delta)?;
+                project_and_activate(self.backend, normed, &dense.up, self.stack.activation, wide)?;
+                if let Some((factors, width)) = &dense.factors {
+                    // Each row looks up the same factors.
+                    ids.clear();
+                    ids.resize(only.map_or(self.rows.tokens.len(), <[u32]>::len), 0);
+                    self.backend.embed(factors, ids, 1.0, spare)?;
+                    self.backend.gate(
+                        wide,
+                        Gate { by: spare, columns: 0..*width, span: 1, activation: Activation::Identity },
+                    )?;
+                }
+                project(self.backend, wide, &dense.down, delta)?;
                 self.end_sublayer(&layer.feed_forward)
             }
             FeedForward::Moe(moe) => {
@@ -67,7 +77,8 @@ impl<B: Backend> Pass<'_, B> {
         }
         project(backend, if moe.norms.is_some() { input } else { normed }, &moe.router, logits)?;
         if let Some(shared) = &moe.shared {
-            mlp(backend, normed, shared, activation, wide, delta)?;
+            project_and_activate(backend, normed, &shared.up, activation, wide)?;
+            project(backend, wide, &shared.down, delta)?;
         }
 
         if let Some(norms) = &moe.norms {
@@ -96,16 +107,4 @@ impl<B: Backend> Pass<'_, B> {
         }
         backend.all_reduce(delta)
     }
-}
-
-fn mlp<B: Backend>(
-    backend: &B,
-    input: &B::Buffer,
-    spec::Dense { up, down }: &Dense<B>,
-    activation: Activation,
-    inner: &mut B::Buffer,
-    output: &mut B::Buffer,
-) -> Result<()> {
-    project_and_activate(backend, input, up, activation, inner)?;
-    project(backend, inner, down, output)
 }

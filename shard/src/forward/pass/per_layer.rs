@@ -39,7 +39,7 @@ impl<B: Backend> Pass<'_, B> {
                 backend.select_rows(wide, ids, buffer)?;
             }
         }
-        let ([_, by], Dense { up, down }) = (&*both, &sublayer.body);
+        let ([_, by], Dense { up, down, .. }) = (&*both, &sublayer.body);
         project_and_activate(backend, normed, up, activation, wide)?;
         backend.gate(wide, Gate { by, columns: spec.columns(index), span: 1, activation: Activation::Identity })?;
         project(backend, wide, down, delta)?;
