@@ -209,10 +209,8 @@ impl Context {
     }
 
     /// Scratch rows for a matmul's sums before the activation.
-    pub(super) fn sums_for(&self, matrix: &Matrix, rows: usize) -> Result<Rows> {
-        // These are a step's widest rows. Bfloat16 halves them, and unlike float16 it cannot overflow.
-        let kind = if matrix.kind == Type::Bf16 { Type::Bf16 } else { Type::F32 };
-        self.sums.rows(&self.device, rows, matrix.sums(), kind)
+    pub(super) fn sums_for(&self, matrix: &Matrix, rows: usize, is_biased: bool) -> Result<Rows> {
+        self.sums.rows(&self.device, rows, matrix.sums(), matrix.sums_kind(is_biased))
     }
 
     pub(super) fn activate(&self, rows: usize, params: Activate) -> Launch {
@@ -231,7 +229,7 @@ impl Context {
         // Projections and logits stay float32, so they are finished in place.
         let in_place = matrix.fusion == Fusion::Stacked
             && matches!(epilogue.activation, Activation::Identity | Activation::SoftCap(_));
-        let sums = if in_place { results } else { self.sums_for(matrix, rows)? };
+        let sums = if in_place { results } else { self.sums_for(matrix, rows, epilogue.bias.is_some())? };
         // SAFETY: each operand starts its allocation, and was made for `rows` rows and this matrix.
         unsafe {
             self.multiply_adapted(matrix, factors, rows, sums)?;

@@ -71,6 +71,12 @@ impl Matrix {
         self.outputs * if self.fusion == Fusion::Gated { 2 } else { 1 }
     }
 
+    /// The type in which its sums wait for their epilogue. Bfloat16 halves a step's widest rows, and unlike float16 it
+    /// cannot overflow. But a bias can cancel most of a sum, which would leave mainly its rounding error.
+    pub(super) fn sums_kind(&self, is_biased: bool) -> Type {
+        if self.kind == Type::Bf16 && !is_biased { Type::Bf16 } else { Type::F32 }
+    }
+
     /// How many sums a matmul with it has for each row.
     pub(super) fn sums(&self) -> usize {
         if self.fusion == Fusion::Gated { 2 * stride_for(self.outputs) } else { self.outputs }

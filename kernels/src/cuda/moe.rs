@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::kernels::{Grid, MOST_SHARED_BYTES};
 use super::matmul::Grouping;
 use super::operands::word;
-use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort, Type};
+use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort};
 use super::workspace::MoeWorkspace;
 use super::{Adapted, Buffer, Context, Vector};
 use crate::{Epilogue, Error, Experts, Result, Scoring, SharedExpert};
@@ -58,8 +58,9 @@ impl Context {
         };
         let grouping = Grouping { groups: sort.groups, count: most_groups, order: sort.order, repeats: 1, usual_rows };
         let matrices = |index: usize| moe.weights.iter().map(move |expert| &*expert[index]);
-        let (sums, inner) = (self.sums_for(up, places)?, inner.rows(device, places, up.outputs, down.kind)?);
-        let parts = parts.rows(device, places, down.outputs, Type::F32)?;
+        let sums = self.sums_for(up, places, moe.biases[0].is_some())?;
+        let inner = inner.rows(device, places, up.outputs, down.kind)?;
+        let parts = parts.rows(device, places, down.outputs, down.sums_kind(moe.biases[1].is_some()))?;
         // The up projection is linear, so a weight on its input can be applied to its sums.
         let shares = route.shares.cast_const();
         let (factors, shares) = if routing.weights_inputs { (shares, null()) } else { (null(), shares) };
