@@ -237,7 +237,8 @@ fn checkpoints_that_were_saved_quantized_match_their_dequantized_twins() {
         let at_start = calls().len();
         assert_near(&replies(&server), &replies(&twin.launch().start()), FLOAT32);
         let calls = calls().split_off(at_start);
-        let seen = ["launch matmul_few_f32", "graph-launch", "allocate", "synchronize"].map(|it| calls.contains(it));
+        let seen =
+            ["launch matvec_quantized_f32", "graph-launch", "allocate", "synchronize"].map(|it| calls.contains(it));
         assert_eq!(seen, [true, true, false, false], "{name}");
     }
 }

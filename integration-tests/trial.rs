@@ -181,7 +181,7 @@ echo '{"batch": 2, "length": 5, "prefill_tokens_per_second": 1234.5, "decode_tok
     let decode = list(&figures[0]["penstock"]["sizes"][1]["profile"]["decode"]);
     let launches = |name: &str| decode.iter().find(|kernel| kernel["name"] == name).map(|it| it["launches"].clone());
     // Three steps of two layers.
-    let counted = ["attend_bf16_64", "cuBLASLt 32 to 61", "sample"].map(launches);
-    assert_eq!(counted, [6, 3, 3].map(|count| Some(count.into())));
+    let counted = ["attend_few_bf16_64", "matvec_bf16", "sample"].map(launches);
+    assert_eq!(counted, [6, 27, 3].map(|count| Some(count.into())));
     assert!(column(decode, "/seconds").iter().all(|seconds| seconds.as_f64().unwrap() > 0.0));
 }

@@ -50,7 +50,9 @@ fn compile(nvcc: &Path, fatbin: &Path) -> String {
     let on_arm = std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "aarch64");
     let mut architectures = [ARCHITECTURES, if on_arm { ON_ARM } else { &[] }].concat();
     architectures.retain(|number| known.lines().any(|name| name == format!("sm_{number}")));
-    let targets = architectures.iter().map(|number| format!("-gencode=arch=compute_{number},code=sm_{number}"));
+    // Only sm_90a has Hopper's warpgroup matmuls.
+    let names = architectures.iter().map(|&number| if number == 90 { "90a".into() } else { number.to_string() });
+    let targets = names.map(|name| format!("-gencode=arch=compute_{name},code=sm_{name}"));
     let ptx = architectures.iter().max().map(|newest| format!("-gencode=arch=compute_{newest},code=compute_{newest}"));
     run(Command::new(nvcc).args(OPTIONS).args(targets).args(ptx).args(["cuda/kernels.cu", "-o"]).arg(fatbin));
     let capabilities: Vec<_> = architectures.iter().map(|number| (number / 10, number % 10)).collect();

@@ -1,4 +1,5 @@
-// Paged attention with grouped-query attention (GQA), in one FlashAttention-style kernel for prefill and decode.
+// Paged attention with grouped-query attention (GQA), in one FlashAttention-style kernel for any type, head and number
+// of queries. `attention_few.cuh` and `attention_hopper.cuh` are faster in the cases that they serve.
 //
 // A thread block has a tile of queries that share a KV head, so keys and values are read once for a whole GQA group and
 // for all the beams of a source. A warp has 16 of the queries. Keys come in tiles fixed by position, under an online
@@ -9,30 +10,11 @@
 //
 // The codes of an 8-bit KV cache arrive where their numbers belong, and the thread that copied them expands them there.
 #pragma once
-#include "fragments.cuh"
 #include "kv_cache.cuh"
 #include "kv_codes.cuh"
+#include "softmax.cuh"
 
 constexpr int ATTENTION_WARPS = TILE_QUERIES / 16, ATTENTION_THREADS = ATTENTION_WARPS * 32;
-
-DEVICE float exponential(float x) { return exp2f(x * 1.44269504f); }
-DEVICE float to_bfloat16(float x) { return widen(Type::Bf16, pack_bf16(x, 0)); }
-
-struct Query {
-    unsigned row, head;
-    int position;
-    // The keys that it sees.
-    int begin, end;
-
-    DEVICE Query(const Attend& p, const Tile& tile, unsigned index) {
-        const unsigned counted = tile.first + min(index, tile.count - 1), later = counted / p.group;
-        row = tile.row + later;
-        head = blockIdx.y * p.group + counted % p.group;
-        position = tile.position + later;
-        end = min(tile.keys, position + 1 + p.after);
-        begin = p.chunk ? position / p.chunk * p.chunk : max(0, position - (int)p.before);
-    }
-};
 
 // SIZE is the widest head that it serves. If it is SPARSE, a tile has one row, whose keys are numbered through its
 // selected groups and then its unfinished one.
@@ -235,25 +217,8 @@ struct Attention {
             }
         };
         each([&](float& score, int) { score *= p.scale; });
-        if (p.soft_cap != 0) each([&](float& score, int) { score = p.soft_cap * tanhf(score / p.soft_cap); });
-        if (p.bias) {
-            const int max_distance = p.max_distance;
-            const float* biases = p.bias + query.head * (2 * max_distance + 1) + max_distance;
-            const int origin = p.bias_block == 1 ? query.position : min(query.position / p.bias_block, tile.keys - 1);
-            each([&](float& score, int key) { score += biases[max(-max_distance, min(max_distance, key - origin))]; });
-        }
-        if (p.slopes && p.rounds_to_bfloat16) {
-            const float slope = to_bfloat16(p.slopes[query.head]);
-            each([&](float& score, int key) { score += p.slope_scale * to_bfloat16(slope * to_bfloat16(key)); });
-        } else if (p.slopes) {
-            const float slope = p.slope_scale * p.slopes[query.head];
-            each([&](float& score, int key) { score += slope * (key - query.position); });
-        }
-        if (start < query.begin || start + KEYS > query.end) {
-            each([&](float& score, int key) {
-                score = key < query.begin || key >= query.end ? minus_infinity() : score;
-            });
-        }
+        adjust_scores(p, tile, query, each);
+        mask_scores(query, start, KEYS, each);
         float highest = largest[half];
         each([&](float& score, int) { highest = fmaxf(highest, score); });
         highest = across_warp<4>(highest, Largest());
@@ -302,33 +267,16 @@ struct Attention {
     }
 
     DEVICE void finish(int half, const Query& query) const {
-        const float sum = across_warp<4>(total[half], Sum());
+        const float2 state = {largest[half], across_warp<4>(total[half], Sum())};
         if (own_query(half) >= tile.count) return;
-        const unsigned size = p.pages.value_size;
-        Rows to = p.output;
-        u64 row = query.row;
-        unsigned first = query.head * size;
-        float scale = 1 / sum;
-        if (tile.splits > 1) {
-            row = (tile.slot * QUERIES + own_query(half)) * gridDim.y + blockIdx.y;
-            if (first_column() + own_column() == 0) ((float2*)p.partials.weights)[row] = float2{largest[half], sum};
-            to = Rows{(unsigned char*)p.partials.values, COLUMNS, Type::F32};
-            first = 0;
-            scale = 1;
-        } else if (p.weights && first_column() + own_column() == 0) {
-            ((float2*)p.weights)[row * gridDim.y * p.group + query.head] = float2{largest[half], sum};
-        }
-#pragma unroll
-        for (int i = 0; i < OWN_COLUMNS / 8; i++) {
-            const unsigned column = first + first_column() + 8 * i + own_column();
-            store_pair(to, row, column, first + size, sums[i][2 * half] * scale, sums[i][2 * half + 1] * scale);
-        }
+        const Outlet outlet(p, tile, query, own_query(half), QUERIES, COLUMNS);
+        if (first_column() + own_column() == 0) outlet.store_state(state);
+        outlet.store_sums(first_column(), sums, half, state.y);
     }
 
     // The grid is tiles by KV heads.
     DEVICE void run() {
-        const int first_tile = begin / KEYS, each = ceil_div(ceil_div(end, KEYS) - first_tile, tile.splits);
-        const int from = (first_tile + tile.split * each) * KEYS, to = min(end, from + each * KEYS);
+        const auto [from, to] = own_keys(tile, begin, end, KEYS);
         const bool has_queries = first_query() < tile.count;
         const Query own[2] = {Query(p, tile, own_query(0)), Query(p, tile, own_query(1))};
         // A sink is like a key that comes before all others.
@@ -405,42 +353,3 @@ ATTEND_AT_EACH_SIZE(f16, Type::F16)
 ATTEND_SPARSE(f32, Type::F32)
 ATTEND_SPARSE(bf16, Type::Bf16)
 ATTEND_SPARSE(f16, Type::F16)
-
-// Merges the partial results of split-KV. The grid is joints by KV heads, with a thread for each of the
-// attention's COLUMNS.
-KERNEL(join, Join, WIDEST_VALUE) {
-    const Joint joint = p.joints[blockIdx.x];
-    if (joint.splits == 0 || threadIdx.x >= p.value_size) return;
-    const unsigned first = joint.place * gridDim.y + blockIdx.y, apart = p.tile_queries * gridDim.y;
-    const float2* weights = (const float2*)p.partials.weights;
-    float largest = minus_infinity(), total = 0, sum = 0;
-#pragma unroll 8
-    for (unsigned split = 0; split < joint.splits; split++) largest = fmaxf(largest, weights[first + split * apart].x);
-#pragma unroll 8
-    for (unsigned split = 0; split < joint.splits; split++) {
-        const u64 row = first + split * apart;
-        const float fading = exponential(weights[row].x - largest);
-        total += weights[row].y * fading;
-        sum += p.partials.values[row * blockDim.x + threadIdx.x] * fading;
-    }
-    const unsigned head = blockIdx.y * p.group + joint.member;
-    store(p.output, joint.row, head * p.value_size + threadIdx.x, sum / total);
-    if (p.weights && threadIdx.x == 0)
-        ((float2*)p.weights)[(u64)joint.row * gridDim.y * p.group + head] = float2{largest, total};
-}
-
-// The grid is rows, by the values of all heads. A second part without keys has left no numbers for its values.
-KERNEL(merge, Merge, 256) {
-    const unsigned column = blockIdx.y * blockDim.x + threadIdx.x, head = column / p.value_size;
-    if (head >= p.heads) return;
-    const u64 row = blockIdx.x, other = row + gridDim.x;
-    const float2* weights = (const float2*)p.weights + head;
-    const float2 first = weights[row * p.heads], second = weights[other * p.heads];
-    float value = load(p.values, row, column);
-    if (second.y != 0) {
-        const float largest = fmaxf(first.x, second.x);
-        const float own = first.y * exponential(first.x - largest), more = second.y * exponential(second.x - largest);
-        value = (value * own + load(p.values, other, column) * more) / (own + more);
-    }
-    store(p.output, row, column, value);
-}

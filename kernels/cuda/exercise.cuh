@@ -51,6 +51,9 @@ KERNEL(exercise, Exercise, 32) {
     put(fma_bf16(pack_bf16(low, high), pack_bf16(3, -5), pack_bf16(high, low)));
     put(mask_and_flip(lane(), 0x1c, 0x2a));
     put(__byte_perm(0x13121110, 0x17161514, 0x7040 + lane() / 8 * 0x100 + lane() % 8));
+    put(permute_with_signs(0x13921110, 0x17161594, 0xa2c4 + lane() % 2 * 0x11));
+    put(transposed(0x10000 + 0x20002 * lane()));
+    put(__reduce_max_sync(WHOLE_WARP, lane() * 7 % 32 << 27));
     put(__shfl_xor_sync(WHOLE_WARP, lane(), 5));
     put(__shfl_up_sync(WHOLE_WARP, lane(), 3));
 

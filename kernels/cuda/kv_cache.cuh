@@ -8,39 +8,62 @@ DEVICE Rows page_of(const Pages& pages, const Rows& rows, unsigned block, unsign
     return {rows.data + start * bytes_of(kind), rows.stride, kind};
 }
 
-// A thread has two values of one head: a pair that RoPE rotates together, or else two neighbours. The heads of a row
-// are numbered through the queries, the keys and the values.
+// Two values of one head: a pair that RoPE rotates together, or else two neighbours. The heads of a row are numbered
+// through the queries, the keys and the values.
+struct HeadPair {
+    bool is_query, is_value, rotates, is_needed;
+    // The head's first column and its size, and the places of both values in it.
+    unsigned start, size, first, second;
+
+    DEVICE HeadPair(const RopeStore& p, unsigned head, unsigned pair) {
+        const Pages& pages = p.pages;
+        const unsigned first_value = p.query_heads + pages.heads;
+        is_query = head < p.query_heads, is_value = head >= first_value;
+        rotates = !is_value && 2 * pair < p.rotary_dim;
+        const unsigned stride = is_value ? pages.values.stride : pages.keys.stride;
+        is_needed = head < first_value + p.value_heads && 2 * pair < stride && (rotates || !is_query);
+        size = is_value ? pages.value_size : pages.key_size;
+        start = is_value ? first_value * pages.key_size + (head - first_value) * size : head * size;
+        // A head's values are counted from where RoPE starts, and round to its beginning.
+        const bool apart = rotates && !p.adjacent;
+        first = p.rope_start + (apart ? pair : 2 * pair), second = first + (apart ? p.rotary_dim / 2 : 1);
+        first -= first < stride ? 0 : stride, second -= second < stride ? 0 : stride;
+    }
+};
+
+// A thread has the same pair of ROTATED_HEADS heads, which share their angle and wait for memory together.
 KERNEL(rope_store, RopeStore, 256) {
     const Pages& pages = p.pages;
     const unsigned row = blockIdx.x, pairs = max(pages.keys.stride, pages.values.stride) / 2;
-    const unsigned head = place_in_row() / pairs, pair = place_in_row() % pairs,
-                   first_value = p.query_heads + pages.heads;
-    const bool is_query = head < p.query_heads, is_value = head >= first_value;
-    const bool rotates = !is_value && 2 * pair < p.rotary_dim, apart = rotates && !p.adjacent;
-    const Rows cached = is_value ? pages.values : pages.keys;
-    if (head >= first_value + p.value_heads || 2 * pair >= cached.stride || (is_query && !rotates)) return;
-
-    // A head's values are counted from where RoPE starts, and round to its beginning.
-    const unsigned counted = p.rope_start + (apart ? pair : 2 * pair), next = counted + (apart ? p.rotary_dim / 2 : 1);
-    const unsigned first = counted % cached.stride, second = next % cached.stride;
-    const unsigned size = is_value ? pages.value_size : pages.key_size;
-    const unsigned start = is_value ? first_value * pages.key_size + (head - first_value) * size : head * size;
-    float x = first < size ? load(p.projected, row, start + first) : 0.0f;
-    float y = second < size ? load(p.projected, row, start + second) : 0.0f;
-    if (rotates) {
-        const float cosine = load(p.angles, row, pair), sine = load(p.angles, row, p.rotary_dim / 2 + pair);
-        const float rotated = x * cosine - y * sine;
-        y = x * sine + y * cosine;
-        x = rotated;
+    const unsigned first_head = place_in_row() / pairs * ROTATED_HEADS, pair = place_in_row() % pairs;
+    const Rows projected = {(unsigned char*)address(p.projected, row, 0), 0, p.projected.kind};
+    const unsigned slot = p.slots ? p.slots[row] : 0;
+    const bool has_angle = 2 * pair < p.rotary_dim;
+    const float cosine = has_angle ? load(p.angles, row, pair) : 1.0f;
+    const float sine = has_angle ? load(p.angles, row, p.rotary_dim / 2 + pair) : 0.0f;
+    float2 loaded[ROTATED_HEADS];
+#pragma unroll
+    for (unsigned i = 0; i < ROTATED_HEADS; i++) {
+        const HeadPair at(p, first_head + i, pair);
+        loaded[i].x = at.is_needed && at.first < at.size ? load(projected, 0, at.start + at.first) : 0.0f;
+        loaded[i].y = at.is_needed && at.second < at.size ? load(projected, 0, at.start + at.second) : 0.0f;
     }
-    if (is_query) {
-        store(p.projected, row, start + first, x);
-        store(p.projected, row, start + second, y);
-    } else {
-        const unsigned slot = p.slots[row], own = head - (is_value ? first_value : p.query_heads);
-        const Rows page = page_of(pages, cached, slot / BLOCK, own, cached.kind);
-        store(page, slot % BLOCK, first, x);
-        store(page, slot % BLOCK, second, y);
+#pragma unroll
+    for (unsigned i = 0; i < ROTATED_HEADS; i++) {
+        const HeadPair at(p, first_head + i, pair);
+        if (!at.is_needed) continue;
+        const auto [x, y] = loaded[i];
+        const float2 rotated = at.rotates ? float2{x * cosine - y * sine, x * sine + y * cosine} : loaded[i];
+        if (at.is_query) {
+            store(projected, 0, at.start + at.first, rotated.x);
+            store(projected, 0, at.start + at.second, rotated.y);
+        } else {
+            const unsigned own = first_head + i - p.query_heads - (at.is_value ? pages.heads : 0);
+            const Rows page =
+                page_of(pages, at.is_value ? pages.values : pages.keys, slot / BLOCK, own, pages.keys.kind);
+            store(page, slot % BLOCK, at.first, rotated.x);
+            store(page, slot % BLOCK, at.second, rotated.y);
+        }
     }
 }
 

@@ -18,19 +18,20 @@ DEVICE unsigned short* scales_of(const Pages& pages, bool of_values, unsigned bl
     return (unsigned short*)(pages.codes.scales + start_of_block(pages, block)) + (2 * head + of_values) * BLOCK;
 }
 
-// Starts to copy some codes to `to`, and after them the scales up to theirs. Later ones may never have been written.
+// Starts to copy some codes to `to`, and to the next chunk the scales up to theirs. Later ones may never have been
+// written. Two chunks are so many bytes `apart`.
 DEVICE void fetch_codes(char* to, const unsigned char* codes, const unsigned short* scales, unsigned position,
-                        bool seen) {
+                        bool seen, int apart = 16) {
     copy_async(to, codes, seen ? CODES : 0);
-    copy_async(to + CODES, scales + position / 8 * 8, seen ? (position % 8 + 1) * bytes_of_half : 0);
+    copy_async(to + apart, scales + position / 8 * 8, seen ? (position % 8 + 1) * bytes_of_half : 0);
 }
 
 // Replaces what this thread has fetched to `at` by the numbers, which take at least as much room.
 template <Type KIND>
-DEVICE void expand_codes(const PageCodes& format, char* at, unsigned position) {
-    const uint4 codes = *(const uint4*)at;
-    const unsigned words[4] = {codes.x, codes.y, codes.z, codes.w};
-    const float scale = widen(Type::Bf16, ((const unsigned short*)(at + CODES))[position % 8]);
+DEVICE void expand_codes(const PageCodes& format, char* at, unsigned position, int apart = 16) {
+    unsigned words[4];
+    load_words(words, at);
+    const float scale = widen(Type::Bf16, ((const unsigned short*)(at + apart))[position % 8]);
     const auto number = [&](int index) {
         const int code = (int)(words[index / 4] << (24 - index % 4 * 8)) >> format.shift;
         return (__uint_as_float(mask_and_flip(code, format.mask, format.flip)) * format.factor + format.offset) * scale;
@@ -41,7 +42,16 @@ DEVICE void expand_codes(const PageCodes& format, char* at, unsigned position) {
     };
 #pragma unroll
     for (int i = 0; i < BYTES<KIND>; i++)
-        ((uint4*)at)[i] = uint4{word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+        *(uint4*)(at + i * apart) = uint4{word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+}
+
+// The exact numbers of two codes, without their scales. `first` and `second` say which bytes of both words they are.
+template <Type KIND>
+DEVICE unsigned pair_of_codes(const CodePairs& format, unsigned low, unsigned high, unsigned first, unsigned second) {
+    const unsigned widened = permute_with_signs(low, high, 0x8080 + first * 0x11 + second * 0x1100);
+    const unsigned level = mask_and_flip(widened * format.raise, format.mask, format.flip);
+    const unsigned offset = mask_and_flip(widened, format.offset_mask, format.offset_flip);
+    return KIND == Type::F16 ? fma_f16(level, format.factor, offset) : fma_bf16(level, format.factor, offset);
 }
 
 // Copies `size` numbers of this thread block's row to shared memory, and gives those from `first` on the Hadamard

@@ -4,14 +4,13 @@
 #pragma once
 #include "fragments.cuh"
 
-// A thread block's share of a matmul: a group of at most so many rows, which the grid's x names, and its matrix.
+// A thread block's share of a matmul: a group of at most so many rows, and its matrix.
 struct Share {
     const Matmul& p;
     Group group;
 
-    DEVICE Share(const Matmul& p, unsigned rows)
-        : p(p),
-          group(p.groups ? p.groups[blockIdx.x] : Group{0, blockIdx.x * rows, min(rows, p.rows - blockIdx.x * rows)}) {
+    DEVICE Share(const Matmul& p, unsigned rows, unsigned index = blockIdx.x)
+        : p(p), group(p.groups ? p.groups[index] : Group{0, index * rows, min(rows, p.rows - index * rows)}) {
         if (p.groups && !p.matrices[group.matrix]) group.count = 0;
     }
 

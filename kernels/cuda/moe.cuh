@@ -1,6 +1,6 @@
 // Top-k routing for a mixture of experts (MoE). It stays on the device, so that the host need not wait for the scores.
 #pragma once
-#include "rowwise.cuh"
+#include "activation.cuh"
 
 // Lowers the keys of all groups but the best to minus infinity. `worth` has a place for each group.
 DEVICE void close_groups(const Route& p, float* keys, float* worth) {
@@ -23,50 +23,56 @@ DEVICE void close_groups(const Route& p, float* keys, float* worth) {
     }
 }
 
-// One warp for each row, with a float of shared memory for each expert and each group. Even logits that are not numbers
-// give experts that exist.
+// The best of the lanes' ranks.
+DEVICE u64 best_in_warp(u64 rank) {
+    const unsigned high = __reduce_max_sync(WHOLE_WARP, (unsigned)(rank >> 32));
+    return (u64)high << 32 | __reduce_max_sync(WHOLE_WARP, rank >> 32 == high ? (unsigned)rank : 0u);
+}
+
+// One warp for each row. Shared memory has two words for each expert, one for each place, and one for each group. Even
+// logits that are not numbers give experts that exist.
 KERNEL(route, Route, 32) {
     const unsigned row = blockIdx.x;
-    float largest = minus_infinity(), total = 0;
-    if (!p.sigmoid) {
-        for (unsigned i = lane(); i < p.count; i += 32) largest = fmaxf(largest, load(p.logits, row, i));
-        largest = across_warp(largest, Largest());
-        for (unsigned i = lane(); i < p.count; i += 32) total += expf(load(p.logits, row, i) - largest);
-        total = across_warp(total, Sum());
-    }
-    const auto score = [&](unsigned expert) {
-        const float logit = load(p.logits, row, expert);
-        return p.sigmoid ? sigmoid(logit) : expf(logit - largest) / total;
+    float *scores = (float*)shared_memory(), *keys = scores + p.count, largest = minus_infinity(), total = 0;
+    unsigned* chosen = (unsigned*)(keys + p.count);
+    const auto each = [&](auto visit) {
+#pragma unroll 4
+        for (unsigned expert = lane(); expert < p.count; expert += 32) visit(expert);
     };
-
-    float* keys = (float*)shared_memory();
-    for (unsigned i = lane(); i < p.count; i += 32) {
-        keys[i] = p.chooses_by_logits ? load(p.logits, row, i) : score(i) + (p.choice_bias ? p.choice_bias[i] : 0.0f);
+    each([&](unsigned i) { largest = fmaxf(largest, keys[i] = load(p.logits, row, i)); });
+    if (p.sigmoid) {
+        each([&](unsigned i) { scores[i] = sigmoid(keys[i]); });
+    } else {
+        largest = across_warp(largest, Largest());
+        each([&](unsigned i) { total += scores[i] = expf(keys[i] - largest); });
+        total = across_warp(total, Sum());
+        each([&](unsigned i) { scores[i] /= total; });
     }
-    if (p.groups) {
-        __syncthreads();
-        close_groups(p, keys, keys + p.count);
-    }
+    if (!p.chooses_by_logits)
+        each([&](unsigned i) { keys[i] = scores[i] + (p.choice_bias ? p.choice_bias[i] : 0.0f); });
+    __syncthreads();
+    if (p.groups) close_groups(p, keys, (float*)chosen + p.top_k);
 
-    // The lanes take turns to keep a place, so that the scores are worked out side by side.
-    unsigned* experts = p.experts + (u64)row * p.top_k;
+    // The lanes take turns to keep a place, so that the shares are worked out side by side.
     u64 limit = ~0ull;
     for (unsigned place = 0; place < p.top_k; place++) {
         u64 best = 0;
-        for (unsigned expert = lane(); expert < p.count; expert += 32) {
+        each([&](unsigned expert) {
             const u64 rank = ranked(keys[expert], expert);
             if (rank <= limit) best = Largest()(best, rank);
-        }
-        best = across_warp(best, Largest());
+        });
+        best = best_in_warp(best);
         limit = best - 1;
-        if (place % 32 == lane()) experts[place] = index_of(best);
+        if (place % 32 == lane()) chosen[place] = index_of(best);
     }
     float sum = 0;
-    for (unsigned place = lane(); place < p.top_k; place += 32) sum += score(experts[place]);
+    for (unsigned place = lane(); place < p.top_k; place += 32) sum += scores[chosen[place]];
     const float divisor = p.normalize ? across_warp(sum, Sum()) + p.epsilon : 1.0f;
     for (unsigned place = lane(); place < p.top_k; place += 32) {
-        const float own_scale = p.expert_scales ? p.expert_scales[experts[place]] : 1.0f;
-        p.shares[(u64)row * p.top_k + place] = score(experts[place]) / divisor * p.scale * own_scale;
+        const unsigned expert = chosen[place], at = row * p.top_k + place;
+        p.experts[at] = expert;
+        p.shares[at] = scores[expert] / divisor * p.scale * (p.expert_scales ? p.expert_scales[expert] : 1.0f);
+        if (p.own_groups) p.own_groups[at] = Group{expert, at, 1};
     }
 }
 
@@ -101,13 +107,24 @@ KERNEL(mix_experts, MixExperts, 256) {
     Quad sums = p.adds ? load_quad(p.output, row, column) : Quad{};
     const float gate = p.gate.data ? sigmoid(load(p.gate, row, 0)) : 1.0f;
     for (int i = 0; i < 4; i++) sums.at[i] *= gate;
-    for (u64 place = (u64)row * p.top_k; place < (u64)(row + 1) * p.top_k; place++) {
-        const Quad values = load_quad(p.parts, place, column);
-        const float share = p.shares ? p.shares[place] : 1.0f;
-        for (int i = 0; i < 4; i++) {
-            const bool has_bias = p.biases && column + i < p.width;
-            const float bias = has_bias ? p.biases[(u64)p.experts[place] * p.width + column + i] : 0.0f;
-            sums.at[i] += share * (values.at[i] + bias);
+    // The loads of several places wait for memory together.
+    constexpr unsigned TOGETHER = 8;
+    for (unsigned done = 0; done < p.top_k; done += TOGETHER) {
+        const u64 first = (u64)row * p.top_k + done;
+        Quad values[TOGETHER];
+        float shares[TOGETHER];
+#pragma unroll
+        for (unsigned j = 0; j < TOGETHER; j++) {
+            values[j] = done + j < p.top_k ? load_quad(p.parts, first + j, column) : Quad{};
+            shares[j] = done + j < p.top_k && p.shares ? p.shares[first + j] : 1.0f;
+        }
+#pragma unroll
+        for (unsigned j = 0; j < TOGETHER; j++) {
+            if (p.biases && done + j < p.top_k) {
+                const float* bias = p.biases + (u64)p.experts[first + j] * p.width + column;
+                for (int i = 0; i < 4; i++) values[j].at[i] += column + i < p.width ? bias[i] : 0.0f;
+            }
+            add_to(sums, values[j], shares[j]);
         }
     }
     store_quad(p.output, row, column, sums);

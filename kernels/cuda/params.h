@@ -68,6 +68,12 @@ constexpr static const uint32_t FEW_ROWS = 8;
 
 constexpr static const uint32_t FEW_WARPS = 8;
 
+constexpr static const uint32_t FLOAT_PIECE_BYTES = 2048;
+
+constexpr static const uint32_t FLOAT_STAGES = 3;
+
+constexpr static const uint32_t NIBBLE_STAGES = 8;
+
 constexpr static const uint32_t SOME_ROWS = 32;
 
 constexpr static const uint32_t MANY_ROWS = 64;
@@ -79,6 +85,30 @@ constexpr static const uint32_t WIDE_STRIPS = 8;
 constexpr static const uint32_t TILE_KEY_BYTES = 16384;
 
 constexpr static const uint32_t TILE_KEYS = 64;
+
+constexpr static const uint32_t FEW_QUERIES = 8;
+
+constexpr static const uint32_t FEW_QUERIES_THREADS = 128;
+
+constexpr static const uint32_t JOIN_THREADS = 128;
+
+constexpr static const uint32_t HOPPER_ROWS = 128;
+
+constexpr static const uint32_t HOPPER_THREADS = 256;
+
+constexpr static const uint32_t PANEL_BYTES = 128;
+
+constexpr static const uint32_t HOPPER_OUTPUTS = 256;
+
+constexpr static const uint32_t HOPPER_STAGES = 4;
+
+constexpr static const uint32_t HOPPER_KEYS = 128;
+
+constexpr static const uint32_t ACTIVATED_QUADS = 2;
+
+constexpr static const uint32_t ROTATED_HEADS = 4;
+
+constexpr static const uint32_t WARP_NORMED = 256;
 
 constexpr static const uint32_t SAMPLED_OK = 0;
 
@@ -201,6 +231,7 @@ struct NormGroups {
     Rows mean_squares;
     NormParams norm;
     uint32_t weight_step;
+    uint32_t groups;
 };
 
 struct SumSquares {
@@ -255,6 +286,12 @@ struct Matmul {
     Form form;
 };
 
+struct FusedMatmul {
+    Matmul matmul;
+    Activate finish;
+    uint32_t warp_bytes;
+};
+
 struct Expand {
     Rows from;
     Rows to;
@@ -275,6 +312,7 @@ struct Route {
     Rows logits;
     uint32_t *experts;
     float *shares;
+    Group *own_groups;
     const float *choice_bias;
     const float *expert_scales;
     uint32_t count;
@@ -330,6 +368,15 @@ struct PageCodes {
     float least_scale;
     uint32_t mantissa;
     float least_normal;
+};
+
+struct CodePairs {
+    uint32_t raise;
+    uint32_t mask;
+    uint32_t flip;
+    uint32_t factor;
+    uint32_t offset_mask;
+    uint32_t offset_flip;
 };
 
 struct Pages {
@@ -395,6 +442,8 @@ struct Attend {
     Rows queries;
     Rows output;
     Pages pages;
+    CodePairs key_pairs;
+    CodePairs value_pairs;
     Partials partials;
     float *weights;
     const Tile *tiles;
@@ -423,6 +472,7 @@ struct Join {
     uint32_t group;
     uint32_t value_size;
     uint32_t tile_queries;
+    uint32_t columns;
 };
 
 struct Merge {

@@ -6,14 +6,44 @@
 
 // A kernel takes one struct of `params.h`, and only dynamic shared memory. Its symbol has a prefix, by
 // which a sanitizer or a profiler can tell it from a library's.
-#define KERNEL(name, Params, most_threads) \
-    extern "C" __global__ void __launch_bounds__(most_threads) penstock_##name(const __grid_constant__ Params p)
+//
+// From sm_90 on, a kernel is launched while earlier ones still run (programmatic dependent launch). An early kernel
+// calls `await_earlier` itself. Until then it writes nothing, and reads only weights and what the host has staged. At
+// least one of its threads must wait, since the next kernel waits for this one alone.
+#define EARLY_KERNEL(name, Params, ...) \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) penstock_##name(const __grid_constant__ Params p)
+#define KERNEL(name, Params, ...)             \
+    DEVICE void name(const Params& p);        \
+    EARLY_KERNEL(name, Params, __VA_ARGS__) { \
+        let_next_start();                     \
+        await_earlier();                      \
+        name(p);                              \
+    }                                         \
+    DEVICE void name(const Params& p)
 // Follows a kernel's threads, and holds its registers down so that this many blocks fit on a multiprocessor.
 #define AT_ONCE(blocks) , blocks
 #define DEVICE __device__ __forceinline__
 
+// The next kernel is launched once each thread block has called this or has ended.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel before this one has ended, and its results can be read.
+DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch(const void* global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 DEVICE char* shared_memory() {
-    extern __shared__ __align__(128) char bytes[];
+    extern __shared__ __align__(1024) char bytes[];
     return bytes;
 }
 
@@ -63,6 +93,30 @@ DEVICE unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
     unsigned result;
     asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
     return result;
+}
+
+// As `__byte_perm`, but a selector's nibble with its highest bit set fills the byte with the sign of the one it names.
+DEVICE unsigned permute_with_signs(unsigned low, unsigned high, unsigned selector) {
+    unsigned result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
+// These two are off by up to two units in the last place, and take subnormal numbers for zero.
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Transposes a matrix of 8 by 8 halves, of which a lane has word t of row g.
+DEVICE unsigned transposed(unsigned pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 // Hides where a value came from, so that a loop keeps it in a register and does not work it out again in each round.

@@ -16,12 +16,11 @@ struct Inputs {
     const char* sources[ROWS / APART];
     unsigned copies_from, copies_to, loads_from;
 
-    // The lane will multiply by the inputs of the `turn`th slab in a tile.
     template <class Source>
-    DEVICE Inputs(unsigned count, Source source, unsigned turn)
+    DEVICE Inputs(unsigned count, Source source)
         : copies_from(hoisted(threadIdx.x % CHUNKS * 16)),
           copies_to(hoisted(place(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS))),
-          loads_from(hoisted(place(own_row(), (4 * turn + lane() % 4) * (GRAIN_WORDS<KIND> / 4)))) {
+          loads_from(hoisted(place(own_row(), lane() % 4 * (GRAIN_WORDS<KIND> / 4)))) {
 #pragma unroll
         for (int i = 0; i < ROWS / APART; i++) {
             const unsigned row = threadIdx.x / CHUNKS + i * APART;
@@ -71,48 +70,32 @@ DEVICE void multiply_slabs(float (&sums)[ROW_TILES][STRIPS][4], const unsigned (
     }
 }
 
-// Adds up all the warps' sums in order, and leaves the result in the first warp.
-template <int WARPS>
-DEVICE void add_up_warps(float (&sums)[4]) {
-    float4* of_threads = (float4*)shared_memory();
-    __syncthreads();
-    of_threads[threadIdx.x] = float4{sums[0], sums[1], sums[2], sums[3]};
-    __syncthreads();
-    if (warp() > 0) return;
-#pragma unroll
-    for (int other = 1; other < WARPS; other++) {
-        const float4 more = of_threads[32 * other + lane()];
-        sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
-    }
-}
-
 // The grid's x is the group of rows, and its y the outputs. Its z splits the inputs, and each part has output rows of
-// its own. Warps have STRIPS strips each, or else take TURNS at the slabs of one strip. Shared memory has any table of
-// levels, and then a ring of stages.
-template <Type KIND, int ROWS, int WARPS, int STRIPS, bool TURNS>
+// its own. Warps have STRIPS strips each. Shared memory has any table of levels, and then a ring of stages.
+template <Type KIND, int ROWS, int WARPS, bool NIBBLES>
 DEVICE void multiply_quantized(const Matmul& p) {
-    constexpr unsigned DEPTH = TURNS ? WARPS : 1, INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>;
-    constexpr unsigned TILE_BYTES = ROWS * DEPTH * INPUT_BYTES;
+    constexpr int STRIPS = WIDE_STRIPS / WARPS;
+    constexpr unsigned INPUT_BYTES = SLAB_INPUTS * BYTES<KIND>, TILE_BYTES = ROWS * INPUT_BYTES;
     const Share share(p, ROWS);
     if (share.group.count == 0) return;
 
-    const Form& form = p.form;
-    const unsigned turn = TURNS ? warp() : 0, first_strip = TURNS ? blockIdx.y : (blockIdx.y * WARPS + warp()) * STRIPS;
+    const Form form = NIBBLES ? as_nibbles<KIND>(p.form) : p.form;
+    const unsigned first_strip = (blockIdx.y * WARPS + warp()) * STRIPS;
     const char* weights = (const char*)share.weights(KIND).data;
     if (form.codes == CodeKind::Table && 16 * threadIdx.x < TABLE_BYTES) {
         copy_async(shared_memory() + 16 * threadIdx.x, weights + form.table_at + 16 * threadIdx.x, 16);
     }
     const auto input = [&](unsigned row) { return share.input(row); };
-    const Inputs<KIND, ROWS, DEPTH * INPUT_BYTES, 32 * WARPS> inputs(share.group.count, input, turn);
-    const SlabFeed slabs(form, weights + (u64)first_strip * form.strip_bytes, turn);
+    const Inputs<KIND, ROWS, INPUT_BYTES, 32 * WARPS> inputs(share.group.count, input);
+    const SlabFeed slabs(form, weights + (u64)first_strip * form.strip_bytes);
 
-    const unsigned all = p.weights.stride / SLAB_INPUTS, ahead = (p.stages - 1) * DEPTH;
+    const unsigned all = p.weights.stride / SLAB_INPUTS, ahead = p.stages - 1;
     const unsigned begin = all * blockIdx.z / gridDim.z, end = all * (blockIdx.z + 1) / gridDim.z;
     // A stage has a slab of this warp's strip if it starts before this.
     unsigned ends[STRIPS];
 #pragma unroll
     for (int j = 0; j < STRIPS; j++) {
-        ends[j] = hoisted((first_strip + j) * SLAB_OUTPUTS < p.outputs ? end - min(end, turn) : 0);
+        ends[j] = hoisted((first_strip + j) * SLAB_OUTPUTS < p.outputs ? end : 0);
     }
     const unsigned owner = hoisted(lane()), own_slabs = hoisted(TILE_BYTES + warp() * STRIPS * form.staged_bytes);
     const unsigned stage_bytes = TILE_BYTES + WARPS * STRIPS * form.staged_bytes;
@@ -121,7 +104,7 @@ DEVICE void multiply_quantized(const Matmul& p) {
     // The first rounds only fill the ring. `slab` and `at` are those of the stage which a round starts to copy.
     float sums[ROWS / 8][STRIPS][4] = {};
 #pragma unroll 1
-    for (unsigned slab = begin, at = RING_AT; slab < end + ahead; slab += DEPTH) {
+    for (unsigned slab = begin, at = RING_AT; slab < end + ahead; slab++) {
         const bool multiplies = slab >= begin + ahead;
         if (multiplies) {
             static_assert(STAGES == 4);
@@ -147,11 +130,6 @@ DEVICE void multiply_quantized(const Matmul& p) {
             dequantize<KIND>(dequantized[j], form, slabs.arrived(form, slab_of(j)), shared_memory(), owner);
         }
         multiply_slabs<KIND>(sums, dequantized, inputs, shared_memory() + at);
-    }
-    if constexpr (TURNS) {
-        static_assert(ROWS == 8 && STRIPS == 1);
-        add_up_warps<WARPS>(sums[0][0]);
-        if (warp() > 0) return;
     }
 
     // Only bfloat16 sums are ever rounded.
@@ -189,24 +167,21 @@ DEVICE void expand(const Expand& p) {
     }
 }
 
-#define QUANTIZED(name, KIND)                                                              \
-    KERNEL(matmul_few_##name, Matmul, 32 * FEW_WARPS AT_ONCE(KIND == Type::F32 ? 2 : 3)) { \
-        multiply_quantized<KIND, FEW_ROWS, FEW_WARPS, 1, true>(p);                         \
-    }                                                                                      \
-    KERNEL(expand_##name, Expand, 256) { expand<KIND>(p); }
-#define WIDE(name, KIND, ROWS, WARPS, BLOCKS)                                 \
-    KERNEL(matmul_##name, Matmul, 32 * WARPS AT_ONCE(BLOCKS)) {               \
-        multiply_quantized<KIND, ROWS, WARPS, WIDE_STRIPS / WARPS, false>(p); \
-    }
-QUANTIZED(f32, Type::F32)
-QUANTIZED(bf16, Type::Bf16)
-QUANTIZED(f16, Type::F16)
+KERNEL(expand_f32, Expand, 256) { expand<Type::F32>(p); }
+KERNEL(expand_bf16, Expand, 256) { expand<Type::Bf16>(p); }
+KERNEL(expand_f16, Expand, 256) { expand<Type::F16>(p); }
+
+#define WIDE(name, KIND, ROWS, WARPS, BLOCKS, NIBBLES) \
+    KERNEL(matmul_##name, Matmul, 32 * WARPS AT_ONCE(BLOCKS)) { multiply_quantized<KIND, ROWS, WARPS, NIBBLES>(p); }
+#define WIDE_IN_HALVES(name, KIND, NIBBLES)                    \
+    WIDE(some_##name, KIND, SOME_ROWS, WIDE_WARPS, 4, NIBBLES) \
+    WIDE(many_##name, KIND, MANY_ROWS, WIDE_WARPS, 2, NIBBLES)
 // Float32 lacks the registers for two strips in a warp, and for many rows.
-WIDE(some_f32, Type::F32, SOME_ROWS, WIDE_STRIPS, 1)
-WIDE(some_bf16, Type::Bf16, SOME_ROWS, WIDE_WARPS, 4)
-WIDE(some_f16, Type::F16, SOME_ROWS, WIDE_WARPS, 4)
-WIDE(many_bf16, Type::Bf16, MANY_ROWS, WIDE_WARPS, 2)
-WIDE(many_f16, Type::F16, MANY_ROWS, WIDE_WARPS, 2)
+WIDE(some_quantized_f32, Type::F32, SOME_ROWS, WIDE_STRIPS, 1, false)
+WIDE_IN_HALVES(quantized_bf16, Type::Bf16, false)
+WIDE_IN_HALVES(quantized_f16, Type::F16, false)
+WIDE_IN_HALVES(nibbles_bf16, Type::Bf16, true)
+WIDE_IN_HALVES(nibbles_f16, Type::F16, true)
 
 // Puts a matmul's inputs in the order of its matrix's columns, as act-order needs. The grid's x is the group, or else
 // the row, and each output row holds the inputs for the matmul's output row of that number.

@@ -1,7 +1,6 @@
 // The kernels of a recurrent layer. In those that keep a state, the grid's x is the span.
 #pragma once
-#include "reduce.cuh"
-#include "rowwise.cuh"
+#include "activation.cuh"
 
 DEVICE float* state_in(const StateSlots& states, unsigned slot) { return states.data + slot * states.stride; }
 

@@ -30,17 +30,37 @@ DEVICE void for_own_quads(unsigned width, Visit visit) {
     for (unsigned column = 4 * threadIdx.x; column < width; column += 4 * blockDim.x) visit(column);
 }
 
-// A thread reads back only what it has written itself, so the sums are the only barriers.
-KERNEL(add_norm, AddNorm, 1024) {
-    const unsigned row = blockIdx.x, width = p.norm.width;
-    float sum = 0, squares = 0;
-    for_own_quads(width, [&](unsigned column) {
+// A thread keeps its first quads in registers. It reads back the others, which it has written itself, so the sums are
+// the only barriers.
+EARLY_KERNEL(add_norm, AddNorm, 1024) {
+    constexpr unsigned HELD = 2;
+    const unsigned row = blockIdx.x, width = p.norm.width, first = 4 * threadIdx.x, step = 4 * blockDim.x;
+    let_next_start();
+    if (p.norm.weight && row == 0) for_own_quads(width, [&](unsigned column) { prefetch(p.norm.weight + column); });
+    await_earlier();
+
+    const auto summed = [&](unsigned column) {
         Quad values = load_quad(p.hidden, row, column);
-        if (p.delta.data || p.factor != 1) {
-            const Quad delta = p.delta.data ? load_quad(p.delta, row, column) : Quad{};
-            for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] + delta.at[i]) * p.factor;
-            store_quad(p.hidden, row, column, values);
+        const Quad delta = p.delta.data ? load_quad(p.delta, row, column) : Quad{};
+        for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] + delta.at[i]) * p.factor;
+        return values;
+    };
+    Quad held[HELD];
+#pragma unroll
+    for (unsigned i = 0; i < HELD; i++) held[i] = first + i * step < width ? summed(first + i * step) : Quad{};
+    const auto each = [&](auto fetch, auto visit) {
+#pragma unroll
+        for (unsigned i = 0; i < HELD; i++) {
+            if (first + i * step < width) visit(first + i * step, held[i]);
         }
+#pragma unroll 1
+        for (unsigned column = first + HELD * step; column < width; column += step) visit(column, fetch(column));
+    };
+    const auto stored = [&](unsigned column) { return load_quad(p.hidden, row, column); };
+
+    float sum = 0, squares = 0;
+    each(summed, [&](unsigned column, Quad values) {
+        if (p.delta.data || p.factor != 1) store_quad(p.hidden, row, column, values);
         if (!p.norm.weight) store_quad(p.output, row, column, values);
         for (int i = 0; i < 4; i++) {
             const float value = column + i < width ? values.at[i] : 0.0f;
@@ -54,8 +74,7 @@ KERNEL(add_norm, AddNorm, 1024) {
     if (p.norm.centers) {
         mean = across_block(sum, Sum()) / width;
         squares = 0;
-        for_own_quads(width, [&](unsigned column) {
-            const Quad values = load_quad(p.hidden, row, column);
+        each(stored, [&](unsigned column, Quad values) {
             for (int i = 0; i < 4; i++) {
                 const float value = column + i < width ? values.at[i] - mean : 0.0f;
                 squares += value * value;
@@ -63,8 +82,7 @@ KERNEL(add_norm, AddNorm, 1024) {
         });
     }
     const float scale = 1 / sqrtf(across_block(squares, Sum()) / width + p.norm.eps);
-    for_own_quads(width, [&](unsigned column) {
-        Quad values = load_quad(p.hidden, row, column);
+    each(stored, [&](unsigned column, Quad values) {
         const Quad weight = load_quad(p.norm.weight + column),
                    bias = p.norm.bias ? load_quad(p.norm.bias + column) : Quad{};
         for (int i = 0; i < 4; i++) values.at[i] = (values.at[i] - mean) * scale * weight.at[i] + bias.at[i];
@@ -81,7 +99,35 @@ DEVICE float sum_in_row(const Rows& rows, unsigned start, unsigned width, Term t
     return blockDim.x == 32 ? across_warp(sum, Sum()) : across_block(sum, Sum());
 }
 
-// One thread block for each row and group. A head of up to 256 values takes one warp.
+// A warp has one group of up to WARP_NORMED values, in registers.
+EARLY_KERNEL(norm_heads, NormGroups, 256) {
+    constexpr unsigned OWN = WARP_NORMED / 32;
+    const unsigned size = p.norm.width, group = place_in_row() / 32, first = group * p.weight_step;
+    let_next_start();
+    if (group >= p.groups) return;
+    const auto each = [&](auto visit) {
+#pragma unroll
+        for (unsigned i = 0; i < OWN; i++) {
+            if (32 * i + lane() < size) visit(i, 32 * i + lane());
+        }
+    };
+    float values[OWN] = {}, weights[OWN] = {}, sum = 0, squares = 0;
+    each([&](unsigned i, unsigned column) { weights[i] = p.norm.weight[first + column]; });
+    await_earlier();
+    const Rows head = {(unsigned char*)address(p.values, blockIdx.x, group * size), 0, p.values.kind};
+    each([&](unsigned i, unsigned column) { values[i] = load(head, 0, column); });
+    each([&](unsigned i, unsigned) { sum += values[i]; });
+    const float mean = p.norm.centers ? across_warp(sum, Sum()) / size : 0.0f;
+    each([&](unsigned i, unsigned) { squares += (values[i] - mean) * (values[i] - mean); });
+    squares = p.mean_squares.data ? load(p.mean_squares, blockIdx.x, 0) : across_warp(squares, Sum()) / size;
+    const float scale = 1 / sqrtf(squares + p.norm.eps);
+    each([&](unsigned i, unsigned column) {
+        const float normed = (values[i] - mean) * scale * weights[i];
+        store(head, 0, column, p.norm.bias ? normed + p.norm.bias[first + column] : normed);
+    });
+}
+
+// One thread block for each row and group.
 KERNEL(norm_groups, NormGroups, 1024) {
     const unsigned row = blockIdx.x, size = p.norm.width, start = blockIdx.y * size, first = blockIdx.y * p.weight_step;
     const auto mean_of = [&](auto term) { return sum_in_row(p.values, start, size, term) / size; };
@@ -97,55 +143,6 @@ KERNEL(norm_groups, NormGroups, 1024) {
 KERNEL(sum_squares, SumSquares, 1024) {
     const float sum = sum_in_row(p.input, 0, p.width, [](float value) { return value * value; });
     if (threadIdx.x == 0) store(p.output, blockIdx.x, 0, sum * p.factor);
-}
-
-DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-
-DEVICE float apply_activation(ActivationKind activation, float cap, float alpha, float x) {
-    switch (activation) {
-        case ActivationKind::Relu: return x < 0 ? 0.0f : x;  // Unlike fmaxf, it hands a NaN on.
-        case ActivationKind::Silu: return x / (1 + expf(-x));
-        case ActivationKind::Gelu: return 0.5f * x * (1 + erff(x * 0.70710678f));
-        case ActivationKind::GeluTanh: return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-        case ActivationKind::SoftCap: return cap * tanhf(x / cap);
-        case ActivationKind::Relu2: return x < 0 ? 0.0f : x * x;
-        case ActivationKind::Sigmoid: return sigmoid(x);
-        case ActivationKind::ClampedSwiglu: x = x > cap ? cap : x; return x * sigmoid(alpha * x);
-        default: return x;
-    }
-}
-
-// What an activated gate is multiplied by, given the other part's sum.
-DEVICE float gate_factor(ActivationKind activation, float cap, float x) {
-    return activation == ActivationKind::ClampedSwiglu ? (x > cap ? cap : x < -cap ? -cap : x) + 1 : x;
-}
-
-KERNEL(activate, Activate, 256) {
-    const unsigned row = blockIdx.x, column = 4 * place_in_row();
-    if (column >= p.width) return;
-    const float factor = p.factors ? p.factors[row] : 1.0f;
-    const u64 first_bias = p.experts ? (u64)p.experts[row] * (p.gated_at ? 2 : 1) * p.width : 0;
-    const auto biased = [&](unsigned sums_at, u64 bias_at) {
-        Quad sums = load_quad(p.sums, row, sums_at + column);
-        for (int i = 0; i < 4; i++) {
-            sums.at[i] = sums.at[i] * factor + (p.bias && column + i < p.width ? p.bias[bias_at + column + i] : 0.0f);
-        }
-        return sums;
-    };
-    Quad values = biased(0, first_bias);
-    const Quad others = p.gated_at ? biased(p.gated_at, first_bias + p.width) : Quad{};
-    for (int i = 0; i < 4; i++) {
-        values.at[i] = apply_activation(p.activation, p.cap, p.alpha, values.at[i]);
-        if (p.gated_at) values.at[i] *= gate_factor(p.activation, p.cap, others.at[i]);
-    }
-    store_quad(p.output, row, column, values);
-}
-
-KERNEL(gate, ApplyGate, 256) {
-    const unsigned row = blockIdx.x, column = place_in_row();
-    if (column >= p.width) return;
-    const float factor = apply_activation(p.activation, p.cap, p.alpha, load(p.gates, row, column / p.span));
-    store(p.values, row, column, load(p.values, row, column) * factor);
 }
 
 KERNEL(mix, Mix, 256) {

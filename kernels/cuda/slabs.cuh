@@ -11,6 +11,19 @@ struct Slab {
     const char *codes, *record, *outer;
 };
 
+// The commonest form has kernels of its own: four bits, with scales in the type that they are multiplied in. This tells
+// the compiler what the host has checked.
+template <Type KIND>
+DEVICE Form as_nibbles(Form form) {
+    form.bits = 4;
+    form.codes = CodeKind::Integer;
+    form.scales = KIND == Type::Bf16 ? ScaleKind::Bf16 : ScaleKind::F16;
+    form.offsets = form.offsets == OffsetKind::ZeroPoints ? OffsetKind::ZeroPoints : OffsetKind::None;
+    form.outer_at = 0;
+    form.in_pairs = true;
+    return form;
+}
+
 DEVICE unsigned code_bytes(const Form& form) { return form.bits * PLANE_BYTES; }
 
 // Twice the number of a lane's grain in a strip. Times a form's reciprocal, its upper word is the grain's group.
@@ -23,15 +36,14 @@ struct SlabFeed {
     const char *codes, *records;
     unsigned codes_to, record_to, record_at, grain, reciprocal, step;
 
-    // The slabs are counted from `first` on.
-    DEVICE SlabFeed(const Form& form, const char* strip, unsigned first) {
+    DEVICE SlabFeed(const Form& form, const char* strip) {
         const bool is_outer = form.outer_at && own_row() == 7;
         const unsigned chunk = 16 * (is_outer ? lane() % 4 : own_row());
         codes_to = hoisted(16 * lane());
-        codes = strip + hoisted(first * code_bytes(form) + codes_to);
+        codes = strip + codes_to;
         records = strip + hoisted((is_outer ? form.outer_at : form.records_at) + chunk);
         record_at = hoisted(code_bytes(form) + lane() % 4 * form.record_bytes);
-        grain = hoisted(twice_grain(first, lane()));
+        grain = hoisted(twice_grain(0, lane()));
         reciprocal = is_outer ? form.outer_reciprocal : form.reciprocal;
         step = is_outer ? OUTER_BYTES : form.record_bytes;
         record_to = hoisted(chunk < step ? (is_outer ? outer_at(form) : record_at) + chunk : 0);
@@ -50,11 +62,6 @@ struct SlabFeed {
 
     DEVICE Slab arrived(const Form& form, const char* at) const { return {at, at + record_at, at + outer_at(form)}; }
 };
-
-DEVICE void load_words(unsigned* to, const char* from) {
-    const uint4 four = *(const uint4*)from;
-    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-}
 
 // Gives each code WIDTH lower bits, and moves on to the next plane.
 template <int WIDTH>

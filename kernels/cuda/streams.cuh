@@ -1,6 +1,6 @@
 // The operations on the several residual streams of hyper-connections. The grid's x is the row.
 #pragma once
-#include "rowwise.cuh"
+#include "activation.cuh"
 
 // A thread block has one stream, and a thread reads back only what it has written itself.
 KERNEL(add_norm_streams, AddNormStreams, 1024) {

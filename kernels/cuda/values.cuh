@@ -6,6 +6,7 @@
 using u64 = unsigned long long;
 
 constexpr int bytes_of_f32 = 4, bytes_of_half = 2;
+constexpr float LOG2_E = 1.44269504f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE bool is_finite(float value) { return fabsf(value) < -minus_infinity(); }
@@ -74,6 +75,27 @@ DEVICE void store_quad(const Rows& rows, u64 row, unsigned column, const Quad& q
     char* at = address(rows, row, column);
     if (rows.kind == Type::F32) *(float4*)at = float4{quad.at[0], quad.at[1], quad.at[2], quad.at[3]};
     else *(uint2*)at = uint2{pack(rows.kind, quad.at[0], quad.at[1]), pack(rows.kind, quad.at[2], quad.at[3])};
+}
+
+// Stores a quad at any column, as far as it comes before the column `end`.
+DEVICE void store_within(const Rows& rows, u64 row, unsigned column, unsigned end, const Quad& quad) {
+    if (column + 4 <= end && ((u64)address(rows, row, column) & (4 * bytes_of(rows.kind) - 1)) == 0) {
+        return store_quad(rows, row, column, quad);
+    }
+#pragma unroll
+    for (unsigned i = 0; i < 4; i++) {
+        if (column + i < end) store(rows, row, column + i, quad.at[i]);
+    }
+}
+
+DEVICE void add_to(Quad& sums, const Quad& more, float factor = 1) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums.at[i] += factor * more.at[i];
+}
+
+DEVICE void load_words(unsigned* to, const char* from) {
+    const uint4 four = *(const uint4*)from;
+    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
 
 // Maps floats to unsigned integers in the same order.

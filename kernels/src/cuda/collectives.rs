@@ -1,6 +1,6 @@
 //! The tensor-parallel collectives: all-reduce and all-gather over NCCL.
 
-use super::kernels::{Grid, Launch};
+use super::launch::{Grid, Launch};
 use super::nccl::Collective;
 use super::operands::word;
 use super::operation::Operation;

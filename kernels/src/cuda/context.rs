@@ -4,7 +4,8 @@ use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 
 use super::device::{Allocation, Device, Scratch};
-use super::kernels::{Kernels, Launch};
+use super::kernels::Kernels;
+use super::launch::Launch;
 use super::operation::Operation;
 use super::queue::{Queue, Ticket};
 use super::sanitized::padding_for;

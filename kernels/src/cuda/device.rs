@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUdeviceptr, CUstream, CUstream_flags};
 
-use super::driver::{Card, Driver, OUT_OF_MEMORY};
+use super::driver::{Card, Driver, EarlyLaunches, OUT_OF_MEMORY};
 use super::library::{ask, call};
 use crate::{Error, Result};
 
@@ -16,6 +16,7 @@ pub(super) const UNWRITTEN: u8 = 0xff;
 /// The context is current on the thread that made it, so a thread drives one card.
 pub(super) struct Device {
     pub(super) driver: &'static Driver,
+    pub(super) early_launches: Option<EarlyLaunches>,
     pub(super) stream: CUstream,
     pub(super) card: Card,
     pub(super) multiprocessors: usize,
@@ -50,8 +51,18 @@ impl Device {
             call!(driver, cuCtxSetCurrent(context))?;
             ask!(driver, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
         };
-        let retired = RefCell::default();
-        Ok(Rc::new(Self { driver, stream, card, multiprocessors, handle, has_pool, is_sanitized, retired }))
+        let (early_launches, retired) = (EarlyLaunches::find(driver, &card)?, RefCell::default());
+        Ok(Rc::new(Self {
+            driver,
+            early_launches,
+            stream,
+            card,
+            multiprocessors,
+            handle,
+            has_pool,
+            is_sanitized,
+            retired,
+        }))
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {

@@ -5,12 +5,13 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUhostFn, CUmodule, CUstream, CUstreamCaptureMode,
+    CUgraphExec, CUhostFn, CUlaunchConfig, CUmodule, CUstream, CUstreamCaptureMode,
 };
 
 use super::library::{ask, call, library, string};
 use crate::{Error, Result};
 
+const FILE: &str = "libcuda.so.1";
 pub(super) const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 
 library!(Driver in sys {
@@ -59,6 +60,19 @@ library!(Driver in sys {
     cuGraphExecDestroy(CUgraphExec);
 });
 
+// This is a table of its own, so that a driver which is too old for it still loads, and can be named as the cause.
+library!(EarlyLaunches in sys {
+    cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
+});
+
+impl EarlyLaunches {
+    /// Programmatic dependent launch needs sm_90, and graphs can capture it from CUDA 12.3 on.
+    pub(super) fn find(driver: &Driver, card: &Card) -> Result<Option<Self>> {
+        let is_supported = card.capability >= (9, 0) && driver.version()? >= (12, 3);
+        is_supported.then(|| Self::open(&[FILE]).map_err(Error::Gpu)).transpose()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Card {
     pub name: String,
@@ -69,8 +83,7 @@ pub struct Card {
 impl Driver {
     /// Fails if it is not installed.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: LazyLock<std::result::Result<Driver, String>> =
-            LazyLock::new(|| Driver::open(&["libcuda.so.1"]));
+        static DRIVER: LazyLock<std::result::Result<Driver, String>> = LazyLock::new(|| Driver::open(&[FILE]));
         DRIVER.as_ref().map_err(|fault| Error::Gpu(format!("NVIDIA's driver cannot be loaded ({fault})")))
     }
 

@@ -3,7 +3,7 @@
 use std::ptr::null;
 use std::sync::Arc;
 
-use super::kernels::{Grid, Launch};
+use super::launch::{Grid, Launch};
 use super::matmul::Grouping;
 use super::operands::word;
 use super::params::{CopyHeads, Group, Rows, Type};

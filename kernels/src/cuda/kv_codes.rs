@@ -2,9 +2,11 @@
 
 use std::ptr::{null, null_mut};
 
-use super::kernels::Grid;
+use half::{bf16, f16};
+
+use super::launch::Grid;
 use super::operands::word;
-use super::params::{CodeHeads, PageCodes, Pages, Rows, Type};
+use super::params::{CodeHeads, CodePairs, PageCodes, Pages, Rows, Type};
 use super::{Buffer, Context};
 use crate::{Heads, KvCodes, MAX_LATENT_SIZE, Result};
 
@@ -45,6 +47,24 @@ impl PageCodes {
 
     pub(super) fn are_used(&self) -> bool {
         !self.scales.is_null()
+    }
+
+    /// How they become numbers of a 16-bit `kind`.
+    pub(super) fn pairs(&self, kind: Type) -> CodePairs {
+        let both = |half: u16| u32::from(half) * 0x1_0001;
+        let (mantissa, least_normal, bits): (_, f32, fn(f32) -> u16) = match kind {
+            Type::F16 => (10, f16::MIN_POSITIVE.into(), |value| f16::from_f32(value).to_bits()),
+            _ => (7, f32::MIN_POSITIVE, |value| bf16::from_f32(value).to_bits()),
+        };
+        if self.mantissa == 0 {
+            // The lower seven bits join a number whose last place is one. That is subtracted again, with the sign's 128.
+            let base = (1_u32 << mantissa) as f32;
+            let [mask, flip, factor, offset_mask, offset_flip] =
+                [0x7f, bits(base), bits(1.0), 0x80, bits(-base)].map(both);
+            return CodePairs { raise: 1, mask, flip, factor, offset_mask, offset_flip };
+        }
+        let (shift, factor) = (mantissa - self.mantissa, both(bits(self.least_normal / least_normal)));
+        CodePairs { raise: 1 << shift, mask: both(0x8000 | 0x7f << shift), factor, ..CodePairs::default() }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ptr::null;
 
-use super::kernels::Grid;
+use super::launch::Grid;
 use super::matmul::Grouping;
 use super::operands::word;
 use super::params::{AddLora, Rows, TALL_ROWS, THIN_ROWS};

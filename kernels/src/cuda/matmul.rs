@@ -2,13 +2,14 @@
 
 use std::ptr::null;
 
-use super::kernels::{Grid, Kernel, Launch};
+use super::launch::{Grid, Launch};
 use super::matrix::Segment;
+use super::module::Kernel;
 use super::operands::{stride_for, word};
 use super::operation::Operation;
 use super::params::{
-    Activate, ActivationKind, Group, Matmul, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS, TALL_ROWS, TALL_THREADS,
-    THIN_DEPTH, THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
+    ACTIVATED_QUADS, Activate, ActivationKind, FEW_ROWS, Group, Matmul, Rows, STAGES, TALL_DEPTH, TALL_OUTPUTS,
+    TALL_ROWS, TALL_THREADS, THIN_DEPTH, THIN_OUTPUTS, THIN_ROWS, THIN_THREADS, TILE_PADDING, Type,
 };
 use super::quantized::MOST_UNEXPANDED_ROWS;
 use super::{Adapted, Buffer, Context, Matrix, Vector};
@@ -16,6 +17,8 @@ use crate::{Activation, Epilogue, Fusion, Result};
 
 /// cuBLASLt's plans assume that each operand starts at a multiple of this.
 const BLAS_ALIGNMENT: usize = 256;
+/// So few rows are bound by reading the weights, which takes many thread blocks.
+pub(super) const MOST_THIN_ROWS: usize = 3 * THIN_ROWS as usize;
 
 /// The launch config of our own matmul kernel. Every tiling gives the same sums.
 pub(super) struct Tiling<'a> {
@@ -49,7 +52,7 @@ pub(super) struct Grouping {
 }
 
 impl Matmul {
-    fn new(input: Rows, rows: usize, segment: &Segment, output: Rows) -> Self {
+    pub(super) fn new(input: Rows, rows: usize, segment: &Segment, output: Rows) -> Self {
         Self {
             input,
             weights: segment.weights,
@@ -99,13 +102,19 @@ impl Activate {
         let (bias, width) = (epilogue.bias.map_or(null(), |bias| bias.values(matrix.biases())), word(matrix.outputs));
         Self { sums, output, bias, experts: null(), factors: null(), width, gated_at, activation, cap, alpha }
     }
+
+    /// The epilogue that only stores a matmul's sums.
+    fn none(&Matmul { output, first_output, outputs: width, .. }: &Matmul) -> Self {
+        let (output, activation) = (output.skip(first_output as usize), ActivationKind::Identity);
+        let (sums, bias, experts, factors) = (Rows::NONE, null(), null(), null());
+        Self { sums, output, bias, experts, factors, width, gated_at: 0, activation, cap: 0.0, alpha: 0.0 }
+    }
 }
 
 impl Context {
     /// The tiling for a matmul of about this many `rows`.
     pub(super) fn tiling(&self, kind: Type, rows: usize) -> Tiling<'_> {
-        // Few rows are bound by reading the weights, which takes many thread blocks.
-        let (kernels, rows, outputs, depth, threads) = match rows <= 3 * THIN_ROWS as usize {
+        let (kernels, rows, outputs, depth, threads) = match rows <= MOST_THIN_ROWS {
             true => (&self.kernels.matmul_thin, THIN_ROWS, THIN_OUTPUTS, THIN_DEPTH, THIN_THREADS),
             false => (&self.kernels.matmul_tall, TALL_ROWS, TALL_OUTPUTS, TALL_DEPTH, TALL_THREADS),
         };
@@ -113,9 +122,11 @@ impl Context {
     }
 
     fn tile_rows(&self, segment: &Segment, rows: usize) -> usize {
-        match segment.is_quantized() {
-            true => self.quantized_rows(segment.weights.kind, rows) as usize,
-            false => self.tiling(segment.weights.kind, rows).rows,
+        let kind = segment.weights.kind;
+        match self.fused_tiling(kind, &segment.form, rows) {
+            Some(tiling) => tiling.rows as usize,
+            None if segment.is_quantized() => self.quantized_rows(kind, rows) as usize,
+            None => self.tiling(kind, rows).rows,
         }
     }
 
@@ -134,7 +145,7 @@ impl Context {
             // SAFETY: the caller's.
             unsafe {
                 let matmul = self.map_columns(Matmul::new(input, rows, segment, sums), rows)?;
-                match matmul.for_blas().filter(|_| !self.options.batch_invariant && rows > 0) {
+                match matmul.for_blas().filter(|_| !self.options.batch_invariant && rows > FEW_ROWS as usize) {
                     Some(matmul) if !segment.is_quantized() => _ = self.queue().push(Operation::Matmul(matmul)),
                     Some(matmul) if rows > MOST_UNEXPANDED_ROWS => self.multiply_expanded(matmul)?,
                     _ => self.multiply_tiles(matmul, rows, rows.div_ceil(self.tile_rows(segment, rows)), true)?,
@@ -186,9 +197,12 @@ impl Context {
     unsafe fn multiply_tiles(&self, matmul: Matmul, rows: usize, groups: usize, has_all_rows: bool) -> Result<()> {
         // SAFETY: the caller's.
         unsafe {
-            match matmul.form.bits {
-                0 => _ = self.launch(self.tiling(matmul.weights.kind, rows).launch(groups, matmul)),
-                _ => self.multiply_quantized(matmul, rows, groups, has_all_rows)?,
+            match self.fused_tiling(matmul.weights.kind, &matmul.form, rows) {
+                Some(tiling) => _ = self.launch(tiling.launch(groups, matmul, Activate::none(&matmul))),
+                None if matmul.form.bits == 0 => {
+                    _ = self.launch(self.tiling(matmul.weights.kind, rows).launch(groups, matmul))
+                }
+                None => self.multiply_quantized(matmul, rows, groups, has_all_rows)?,
             }
         }
         Ok(())
@@ -214,7 +228,7 @@ impl Context {
     }
 
     pub(super) fn activate(&self, rows: usize, params: Activate) -> Launch {
-        self.kernels.activate.on(Grid::across(rows, params.width.div_ceil(4) as usize), params)
+        self.kernels.activate.on(Grid::across(rows, params.width.div_ceil(4 * ACTIVATED_QUADS) as usize), params)
     }
 
     pub(super) fn matmul(
@@ -230,14 +244,23 @@ impl Context {
         let in_place = matrix.fusion == Fusion::Stacked
             && matches!(epilogue.activation, Activation::Identity | Activation::SoftCap(_));
         let sums = if in_place { results } else { self.sums_for(matrix, rows, epilogue.bias.is_some())? };
+        let finish = Activate::new(sums, matrix, &epilogue, results);
+        // For more rows, cuBLASLt is faster even with an epilogue after it.
+        let fused = (rows <= FEW_ROWS as usize).then(|| self.fusion_of([matrix].into_iter(), rows)).flatten();
         // SAFETY: each operand starts its allocation, and was made for `rows` rows and this matrix.
-        unsafe {
-            self.multiply_adapted(matrix, factors, rows, sums)?;
-            if !in_place {
-                output.leave_open(self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results))));
-            } else if epilogue.bias.is_some() || epilogue.activation != Activation::Identity {
-                self.launch(self.activate(rows, Activate::new(sums, matrix, &epilogue, results)));
+        let writer = unsafe {
+            if let Some(tiling) = fused {
+                self.multiply_fused(tiling, &matrix.segments[0], factors, rows, finish)?
+            } else {
+                self.multiply_adapted(matrix, factors, rows, sums)?;
+                if in_place && epilogue.bias.is_none() && epilogue.activation == Activation::Identity {
+                    return Ok(());
+                }
+                self.launch(self.activate(rows, finish))
             }
+        };
+        if !in_place {
+            output.leave_open(writer);
         }
         Ok(())
     }

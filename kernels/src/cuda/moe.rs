@@ -1,10 +1,11 @@
 //! A mixture of experts (MoE) as two grouped GEMMs. A *place* is one of a row's top-k experts.
 
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use super::kernels::{Grid, MOST_SHARED_BYTES};
+use super::launch::Grid;
 use super::matmul::Grouping;
+use super::module::MOST_SHARED_BYTES;
 use super::operands::word;
 use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort};
 use super::workspace::MoeWorkspace;
@@ -29,11 +30,16 @@ impl Context {
         let group_rows = self.group_rows(moe.weights.iter().flatten().map(|it| &***it), usual_rows);
         // Each expert that is chosen at all may leave one group unfilled.
         let most_groups = places.min(count + places / group_rows);
+        // This reserves `places` and not `most_groups`, which can be larger in a smaller step.
+        let groups = groups.reserve::<Group>(device, places)?;
+        // One row's experts all differ.
+        let sorts = rows > 1;
 
         let route = Route {
             logits: logits.view(&mut self.queue()),
             experts: experts.reserve(device, places)?,
             shares: shares.reserve(device, places)?,
+            own_groups: if sorts { null_mut() } else { groups },
             choice_bias: for_each_expert(routing.choice_bias.as_ref(), 1),
             expert_scales: for_each_expert(routing.expert_scales.as_ref(), 1),
             count: word(count),
@@ -49,14 +55,14 @@ impl Context {
         let sort = Sort {
             experts: route.experts,
             order: order.reserve(device, places)?,
-            // This reserves `places` and not `most_groups`, which can be larger in a smaller step.
-            groups: groups.reserve::<Group>(device, places)?,
+            groups,
             places: word(places),
             count: route.count,
             group_rows: word(group_rows),
             most_groups: word(most_groups),
         };
-        let grouping = Grouping { groups: sort.groups, count: most_groups, order: sort.order, repeats: 1, usual_rows };
+        let order = if sorts { sort.order.cast_const() } else { null() };
+        let grouping = Grouping { groups, count: most_groups, order, repeats: 1, usual_rows };
         let matrices = |index: usize| moe.weights.iter().map(move |expert| &*expert[index]);
         let sums = self.sums_for(up, places, moe.biases[0].is_some())?;
         let inner = inner.rows(device, places, up.outputs, down.kind)?;
@@ -87,9 +93,17 @@ impl Context {
         // SAFETY: routing names only experts that exist, these all have one shape, and the rest is sized by places.
         unsafe {
             self.launch(self.kernels.route.on(Grid::new([rows, 1, 1], 32).sharing(shared_bytes(count)), route));
-            self.launch(self.kernels.sort.on(Grid::within(1, places.max(count), 4).sharing(shared_bytes(count)), sort));
-            self.multiply_grouped_adapted(matrices(0), Grouping { repeats: top_k, ..grouping }, input, places, sums)?;
-            self.launch(self.activate(places, activate));
+            if sorts {
+                let grid = Grid::within(1, places.max(count), 4).sharing(shared_bytes(count));
+                self.launch(self.kernels.sort.on(grid, sort));
+            }
+            let repeating = Grouping { repeats: top_k, ..grouping };
+            if let Some(tiling) = self.fusion_of(matrices(0), usual_rows) {
+                self.multiply_grouped_fused((tiling, repeating), matrices(0), input, places, activate)?;
+            } else {
+                self.multiply_grouped_adapted(matrices(0), repeating, input, places, sums)?;
+                self.launch(self.activate(places, activate));
+            }
             self.multiply_grouped_adapted(matrices(1), grouping, inner, places, parts)?;
             self.launch(self.kernels.mix_experts.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
         }
@@ -97,9 +111,10 @@ impl Context {
     }
 }
 
-/// Sorting takes a word of shared memory for each expert. Routing also takes one for each group, which has two or more.
+/// Sorting takes a word of shared memory for each expert. Routing takes up to three, and one for each group, which has
+/// two experts or more.
 fn shared_bytes(experts: usize) -> u32 {
-    REDUCTION_BYTES + word((experts + experts / 2) * size_of::<u32>())
+    REDUCTION_BYTES + word((3 * experts + experts / 2) * size_of::<u32>())
 }
 
 /// The first expert, once the others are known to be like it.

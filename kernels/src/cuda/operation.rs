@@ -1,6 +1,6 @@
 //! One entry of the queue, as plain data.
 
-use super::kernels::Launch;
+use super::launch::Launch;
 use super::nccl::Collective;
 use super::params::Matmul;
 

@@ -51,10 +51,15 @@ pub const RING_AT: u32 = 128;
 /// In a column map, a column that multiplies nothing.
 pub const NO_INPUT: u32 = 0xffff_ffff;
 
-/// The quantized matmul's tilings. For few rows a thread block has one strip, so that there are many blocks. For some
-/// or many rows it is wide, so that it reads their inputs less often.
+/// The matvec's rows and warps, and the pieces in a warp's ring: of floats, and of the four-bit form that has kernels
+/// of its own.
 pub const FEW_ROWS: u32 = 8;
 pub const FEW_WARPS: u32 = 8;
+pub const FLOAT_PIECE_BYTES: u32 = 2048;
+pub const FLOAT_STAGES: u32 = 3;
+pub const NIBBLE_STAGES: u32 = 8;
+
+/// The quantized matmul's tilings. A thread block is wide, so that it reads the inputs less often.
 pub const SOME_ROWS: u32 = 32;
 pub const MANY_ROWS: u32 = 64;
 pub const WIDE_WARPS: u32 = 4;
@@ -63,6 +68,25 @@ pub const WIDE_STRIPS: u32 = 8;
 /// A tile of attention has as many keys as fill this many bytes, within `BLOCK..=TILE_KEYS`.
 pub const TILE_KEY_BYTES: u32 = 16384;
 pub const TILE_KEYS: u32 = 64;
+/// The tiling of attention for decode.
+pub const FEW_QUERIES: u32 = 8;
+pub const FEW_QUERIES_THREADS: u32 = 128;
+pub const JOIN_THREADS: u32 = 128;
+
+/// Hopper's kernels have so many rows or queries in a thread block, and their operands come in panels of this width.
+pub const HOPPER_ROWS: u32 = 128;
+pub const HOPPER_THREADS: u32 = 256;
+pub const PANEL_BYTES: u32 = 128;
+pub const HOPPER_OUTPUTS: u32 = 256;
+pub const HOPPER_STAGES: u32 = 4;
+/// Heads wider than 128 have half as many.
+pub const HOPPER_KEYS: u32 = 128;
+
+/// A thread's share of an epilogue and of RoPE.
+pub const ACTIVATED_QUADS: u32 = 2;
+pub const ROTATED_HEADS: u32 = 4;
+/// The widest group that one warp normalizes.
+pub const WARP_NORMED: u32 = 256;
 
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -194,6 +218,7 @@ pub struct NormGroups {
     pub norm: NormParams,
     /// The distance between two groups' weights.
     pub weight_step: u32,
+    pub groups: u32,
 }
 
 /// Writes the first column of `output`.
@@ -285,6 +310,17 @@ pub struct Matmul {
     pub form: Form,
 }
 
+/// A matmul that applies an epilogue. It writes `finish.width` columns of `finish.output`, and neither its own output
+/// nor `finish.sums`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct FusedMatmul {
+    pub matmul: Matmul,
+    pub finish: Activate,
+    /// A warp's shared memory in a matvec.
+    pub warp_bytes: u32,
+}
+
 /// Dequantizes whole strips of weights. Both sides have one stride and one type.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
@@ -316,6 +352,8 @@ pub struct Route {
     pub logits: Rows,
     pub experts: *mut u32,
     pub shares: *mut f32,
+    /// Unless it is null, it takes a group for each place, which spares a sort.
+    pub own_groups: *mut Group,
     /// Either may be null.
     pub choice_bias: *const f32,
     pub expert_scales: *const f32,
@@ -394,6 +432,19 @@ pub struct PageCodes {
     /// Both are zero for integers.
     pub mantissa: u32,
     pub least_normal: f32,
+}
+
+/// Turns two codes, each widened with its sign to half a word, into 16-bit numbers. The word is multiplied by `raise`,
+/// masked and flipped. A fused multiply-add by `factor` follows, whose addend is the word with another mask and flip.
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct CodePairs {
+    pub raise: u32,
+    pub mask: u32,
+    pub flip: u32,
+    pub factor: u32,
+    pub offset_mask: u32,
+    pub offset_flip: u32,
 }
 
 /// One layer of the KV cache. A block has each head's keys and then each head's values, as rows padded with zeros.
@@ -493,6 +544,9 @@ pub struct Attend {
     pub queries: Rows,
     pub output: Rows,
     pub pages: Pages,
+    /// For pages of codes. The keys become numbers of the pages' type, and the values bfloat16.
+    pub key_pairs: CodePairs,
+    pub value_pairs: CodePairs,
     pub partials: Partials,
     /// Unless it is null, it takes the largest score and the sum of the weights, for each head of each row.
     pub weights: *mut f32,
@@ -529,7 +583,9 @@ pub struct Join {
     pub joints: *const Joint,
     pub group: u32,
     pub value_size: u32,
+    /// The shape of a slot of the partials.
     pub tile_queries: u32,
+    pub columns: u32,
 }
 
 /// Merges two attentions into one softmax. `values` and `weights` have all rows of the first, then those of the second.

@@ -5,8 +5,9 @@ use std::time::Instant;
 use half::{bf16, f16};
 
 use super::Cuda;
-use super::attention::AttentionTiling;
-use super::kernels::{Grid, HEAD_SIZES};
+use super::attention_tiling::AttentionTiling;
+use super::kernels::HEAD_SIZES;
+use super::launch::Grid;
 use super::library::call;
 use super::params::{Exercise, FEW_ROWS, Form, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
 use super::profile::{KernelTime, Profiler};
@@ -75,7 +76,7 @@ impl Cuda {
         let (context, kind, mut all) = (&self.0, Type::Bf16, Vec::new());
         let mut note = |name: String, blocks: usize| all.push((name, blocks / context.device.multiprocessors));
         for size in HEAD_SIZES {
-            let AttentionTiling { kernel, block, .. } = context.attention_tiling(kind, size);
+            let AttentionTiling { kernel, block, .. } = context.general_attention(kind, size);
             note(format!("attention {size}"), kernel.resident_blocks(&context.device, block)?);
         }
         for rows in [THIN_ROWS, TALL_ROWS] {
@@ -84,7 +85,10 @@ impl Cuda {
         }
         for (name, scheme) in [("int8", Scheme::Q8_0), ("int4", Scheme::Q4_0), ("Q4_K", Scheme::Q4_K)] {
             let form = Form::new(scheme, kind, [1, Scheme::SUPER_BLOCK], false);
-            for rows in [FEW_ROWS, SOME_ROWS, MANY_ROWS] {
+            if let Some(tiling) = context.fused_tiling(kind, &form, FEW_ROWS as usize) {
+                note(format!("{name} {FEW_ROWS}"), tiling.kernel.resident_blocks(&context.device, tiling.block)?);
+            }
+            for rows in [SOME_ROWS, MANY_ROWS] {
                 let tiling = context.quantized_tiling(kind, &form, rows as usize);
                 note(format!("{name} {rows}"), tiling.kernel.resident_blocks(&context.device, tiling.block)?);
             }
@@ -138,6 +142,9 @@ fn expectations(matrices: &[f32], values: &[f32]) -> Vec<(&'static str, Vec<u32>
         ("fma bf16", fused(|value| bf16::from_f32(value).to_bits(), |value| bf16::from_f32(value).to_f32())),
         ("lop3", lanes(|lane| (lane & 0x1c) ^ 0x2a)),
         ("prmt", lanes(|lane| 0x1710_1410 + ((lane / 8) << 16) + lane % 8)),
+        ("prmt with signs", lanes(|lane| if lane % 2 == 0 { 0xff92_ff94 } else { 0xff92_0015 })),
+        ("movmatrix", lanes(|lane| 0x8_0000 + 0x1_0001 * (lane % 4 * 16 + lane / 4))),
+        ("redux", lanes(|_| 31 << 27)),
         ("shfl xor", lanes(|lane| lane ^ 5)),
         ("shfl up", lanes(|lane| lane.checked_sub(3).unwrap_or(lane))),
         ("cp.async", bytemuck::pod_collect_to_vec(&copied)),

@@ -2,12 +2,14 @@
 //! our own kernels dequantize them in registers. Many rows are bound by arithmetic, so the weights are dequantized
 //! (*expanded*) into memory for cuBLASLt.
 
-use super::kernels::{Grid, Kernel};
+use super::kernels::Quantized;
+use super::launch::Grid;
+use super::module::Kernel;
 use super::operands::word;
 use super::operation::Operation;
 use super::params::{
-    Expand, FEW_ROWS, FEW_WARPS, Form, MANY_ROWS, Matmul, PAIRED_SHARED_BYTES, RING_AT, Rows, SLAB_INPUTS,
-    SLAB_OUTPUTS, SOME_ROWS, STAGES, Type, WIDE_STRIPS, WIDE_WARPS,
+    Expand, Form, MANY_ROWS, Matmul, PAIRED_SHARED_BYTES, RING_AT, Rows, SLAB_INPUTS, SLAB_OUTPUTS, SOME_ROWS, STAGES,
+    Type, WIDE_STRIPS, WIDE_WARPS,
 };
 use super::{Context, Matrix};
 use crate::Result;
@@ -18,15 +20,12 @@ pub(super) const MOST_UNEXPANDED_ROWS: usize = 256;
 const FEWEST_SLABS: usize = 8;
 const WIDE_OUTPUTS: usize = (WIDE_STRIPS * SLAB_OUTPUTS) as usize;
 
-/// The launch config of a quantized matmul kernel. The two wide ones give the same sums.
+/// The launch config of a quantized matmul kernel. Both give the same sums.
 pub(super) struct Tiling<'a> {
     pub(super) kernel: &'a Kernel<Matmul>,
     pub(super) block: Grid,
     rows: usize,
     stages: u32,
-    /// A thread block's stage has so many strips, and so many slabs of each.
-    strips: u32,
-    slabs: u32,
 }
 
 impl Context {
@@ -60,25 +59,27 @@ impl Context {
     /// The rows of the tiling for a matmul of about this many `rows`.
     pub(super) fn quantized_rows(&self, kind: Type, rows: usize) -> u32 {
         match (word(rows), &self.kernels.quantized.of(kind).many) {
-            (..=FEW_ROWS, _) if !self.options.batch_invariant => FEW_ROWS,
             (..=SOME_ROWS, _) | (_, None) => SOME_ROWS,
             _ => MANY_ROWS,
         }
     }
 
+    pub(super) fn quantized_kernels(&self, kind: Type, form: &Form) -> &Quantized {
+        match self.kernels.halves.of(kind) {
+            Some(halves) if form.is_nibbles() => &halves.nibbles,
+            _ => self.kernels.quantized.of(kind),
+        }
+    }
+
     pub(super) fn quantized_tiling(&self, kind: Type, form: &Form, rows: usize) -> Tiling<'_> {
-        let (kernels, rows) = (self.kernels.quantized.of(kind), self.quantized_rows(kind, rows));
-        let wide = (WIDE_STRIPS, 1, if kind == Type::F32 { WIDE_STRIPS } else { WIDE_WARPS });
-        let (kernel, (strips, slabs, warps)) = match (rows, &kernels.many) {
-            (FEW_ROWS, _) => (&kernels.few, (1, FEW_WARPS, FEW_WARPS)),
-            (MANY_ROWS, Some(many)) => (many, wide),
-            _ => (&kernels.some, wide),
-        };
-        let stage_bytes = slabs * (strips * form.staged_bytes + rows * word(kind.bytes()) * SLAB_INPUTS);
+        let (kernels, rows) = (self.quantized_kernels(kind, form), self.quantized_rows(kind, rows));
+        let kernel = kernels.many.as_ref().filter(|_| rows == MANY_ROWS).unwrap_or(&kernels.some);
+        let warps = if kind == Type::F32 { WIDE_STRIPS } else { WIDE_WARPS };
+        let stage_bytes = WIDE_STRIPS * form.staged_bytes + rows * word(kind.bytes()) * SLAB_INPUTS;
         // One stage comes while another is multiplied.
         let stages = ((PAIRED_SHARED_BYTES - RING_AT) / stage_bytes).clamp(2, STAGES);
         let block = Grid::new([1; 3], 32 * warps).sharing(RING_AT + stages * stage_bytes);
-        Tiling { kernel, block, rows: rows as usize, stages, strips, slabs }
+        Tiling { kernel, block, rows: rows as usize, stages }
     }
 
     /// If the matrix has a column map, puts the inputs in its order, and gives the matmul that reads them there.
@@ -108,11 +109,10 @@ impl Context {
         has_all_rows: bool,
     ) -> Result<()> {
         let (first, outputs, weights) = (matmul.first_output as usize, matmul.outputs as usize, matmul.weights);
-        let tiling @ Tiling { kernel, block, stages, strips, slabs, .. } =
-            self.quantized_tiling(weights.kind, &matmul.form, rows);
-        let (matmul, across) = (Matmul { stages, ..matmul }, outputs.div_ceil((strips * SLAB_OUTPUTS) as usize));
-        // Where warps take turns, the inputs are split already. The parts are added up for all rows, in aligned quads.
-        let splits = if self.options.batch_invariant || slabs > 1 || !has_all_rows || !first.is_multiple_of(4) {
+        let tiling @ Tiling { kernel, block, stages, .. } = self.quantized_tiling(weights.kind, &matmul.form, rows);
+        let (matmul, across) = (Matmul { stages, ..matmul }, outputs.div_ceil(WIDE_OUTPUTS));
+        // The parts are added up for all rows, in aligned quads.
+        let splits = if self.options.batch_invariant || !has_all_rows || !first.is_multiple_of(4) {
             1
         } else {
             let wanted = kernel.resident_blocks(&self.device, block)? / (groups * across).max(1);
@@ -137,7 +137,7 @@ impl Context {
     /// The operands are as large as `matmul` says, and aligned for cuBLASLt.
     pub(super) unsafe fn multiply_expanded(&self, matmul: Matmul) -> Result<()> {
         let (from, form, all) = (matmul.weights, matmul.form, matmul.outputs as usize);
-        let (to, kernel) = (self.expanded(from, all)?, &self.kernels.quantized.of(from.kind).expand);
+        let (to, kernel) = (self.expanded(from, all)?, self.kernels.expand.of(from.kind));
         for first in (0..all).step_by(self.outputs_at_once()) {
             let outputs = word((all - first).min(self.outputs_at_once()));
             let grid = Grid::across(outputs.div_ceil(SLAB_OUTPUTS) as usize, 32 * (from.stride / SLAB_INPUTS) as usize);

@@ -77,10 +77,12 @@ impl Runner {
     /// # Safety
     /// As for [`Queue::push`].
     unsafe fn run(&mut self, operations: &[Operation]) -> Result<()> {
+        // NCCL may leave other work than a kernel on the stream, which a graph cannot overlap with.
+        let follows_nccl = |index: usize| matches!(operations[..index].last(), Some(Operation::Collective(_)));
         // SAFETY: the caller's.
-        operations.iter().try_for_each(|operation| unsafe {
+        operations.iter().enumerate().try_for_each(|(index, operation)| unsafe {
             match operation {
-                Operation::Launch(launch) => launch.run(&self.device),
+                Operation::Launch(launch) => launch.run(&self.device, index > 0 && !follows_nccl(index)),
                 Operation::Matmul(matmul) => self.blas.multiply(matmul),
                 Operation::Collective(it) => self.peers.as_ref().expect("a collective has peers").run(*it),
             }

@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use super::context::Context;
 use super::device::{Allocation, Device};
-use super::kernels::{Grid, KEY_DIMS};
+use super::kernels::KEY_DIMS;
+use super::launch::Grid;
 use super::operands::{Buffer, Vector, word};
 use super::params::{
     ActivationKind, CONVOLVED_ROWS, Convolve, NO_SLOT, NormGate, REDUCTION_BYTES, Recur, Rows, SCAN_COLUMNS,

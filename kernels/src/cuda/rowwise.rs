@@ -4,11 +4,11 @@ use std::borrow::Borrow;
 use std::ops::Range;
 use std::ptr::null;
 
-use super::kernels::{Grid, Launch};
+use super::launch::{Grid, Launch};
 use super::operands::word;
 use super::params::{
     ActivationKind, AddNorm, ApplyGate, GRAIN, Gather, NormGroups, NormParams, REDUCTION_BYTES, Rows, SAMPLED_ID,
-    SumRows, SumSquares,
+    SumRows, SumSquares, WARP_NORMED,
 };
 use super::queue::Ticket;
 use super::{Adapted, Buffer, Context, Matrix, Vector, sample};
@@ -187,16 +187,22 @@ impl Context {
             assert!(all.rows == values.rows && column < all.width, "norm_groups: the mean squares do not fit");
             all.view(&mut self.queue()).skip(column)
         });
+        let count = groups.columns.len() / groups.size;
         let params = NormGroups {
             values: values.view(&mut self.queue()).skip(groups.columns.start),
             mean_squares,
             norm: NormParams { width: word(groups.size), ..NormParams::of(Some(norm), norm.weight.len) },
             weight_step,
+            groups: word(count),
         };
-        let grid = Grid::within(values.rows, groups.size, 8).sharing(REDUCTION_BYTES);
-        let grid = grid.times([values.rows, groups.columns.len() / groups.size, 1]);
+        let launch = if params.norm.width <= WARP_NORMED {
+            self.kernels.norm_heads.on(Grid::across(values.rows, 32 * count), params)
+        } else {
+            let grid = Grid::within(values.rows, groups.size, 8).sharing(REDUCTION_BYTES);
+            self.kernels.norm_groups.on(grid.times([values.rows, count, 1]), params)
+        };
         // SAFETY: `weight_step` has found the groups within the rows, and a weight for each value.
-        unsafe { self.launch(self.kernels.norm_groups.on(grid, params)) };
+        unsafe { self.launch(launch) };
     }
 
     pub(super) fn sum_squares(&self, input: &Buffer, parts: &[(Range<usize>, f32)], output: &mut Buffer) {

@@ -4,7 +4,7 @@ use std::iter::repeat;
 use std::ptr::null;
 use std::rc::Rc;
 
-use super::kernels::Grid;
+use super::launch::Grid;
 use super::operands::word;
 use super::params::{
     BINS, NOT_FINITE, NOTHING_LEFT, REDUCTION_BYTES, SAMPLED_OK, Sample, SampleRow, SamplerKind, SamplerParams,

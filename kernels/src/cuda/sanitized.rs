@@ -1,6 +1,7 @@
 //! What running under compute-sanitizer needs. Memory is then left unwritten, so that initcheck can see a read of it.
 
-use super::kernels::{Grid, Kernels, Launch, Params};
+use super::kernels::Kernels;
+use super::launch::{Grid, Launch, Params};
 use super::params::{Gather, Rows};
 
 /// The values that a thread reads at once.

@@ -88,6 +88,11 @@ impl Form {
             in_pairs: codes == CodeKind::Integer && offsets != OffsetKind::Added && is_own_type,
         }
     }
+
+    /// Whether it is the form that has kernels of its own: GPTQ, AWQ and `--quantize int4` in their own 16-bit type.
+    pub(super) fn is_nibbles(&self) -> bool {
+        self.bits == 4 && self.in_pairs && self.outer_at == 0
+    }
 }
 
 /// The `parts` are alike, and each comes with its first row. All padding is zeros, which give finite weights.

@@ -1,6 +1,7 @@
 //! Sparse attention and its indexer.
 
-use super::kernels::{Grid, MOST_SHARED_BYTES};
+use super::launch::Grid;
+use super::module::MOST_SHARED_BYTES;
 use super::operands::{stride_for, word};
 use super::params::{
     GROUP_BINS, INDEX_HEADS, INDEX_THREADS, REDUCTION_BYTES, Rows, SelectGroups, SparseRow, StoreIndexKeys, Type,

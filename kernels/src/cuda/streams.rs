@@ -1,6 +1,6 @@
 //! The operations on the several residual streams of hyper-connections.
 
-use super::kernels::Grid;
+use super::launch::Grid;
 use super::operands::word;
 use super::params::{AddNormStreams, PairStreams, REDUCTION_BYTES, Rows};
 use super::{Buffer, Context, Vector};

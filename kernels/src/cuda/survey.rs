@@ -2,7 +2,7 @@
 
 use super::blas::CublasLt;
 use super::driver::{Card, Driver};
-use super::kernels::{TOOLKIT, Toolkit};
+use super::module::{TOOLKIT, Toolkit};
 use super::nccl::Nccl;
 use super::presence::Presence;
 use crate::Error;

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::ptr::null;
 
 use super::operands::word;
-use super::params::{Joint, TILE_KEYS, Tile};
-use crate::{Batch, Mask, SparseIndex};
+use super::params::{Joint, Tile};
+use crate::{Batch, Mask, Span, SparseIndex};
 
-/// The splits are limited because one thread merges all of a value's splits in turn.
+/// The splits are limited because one thread block merges all of a query's.
 const MOST_SPLITS: usize = 128;
 
 /// How the work is cut.
@@ -17,6 +17,8 @@ pub(super) struct Cuts {
     pub(super) group: usize,
     /// The most in a tile.
     pub(super) queries: usize,
+    /// The unit in which work is counted.
+    pub(super) keys: usize,
     pub(super) shares: usize,
 }
 
@@ -31,15 +33,15 @@ pub(super) struct Tiles {
 impl Tiles {
     /// Keys are split until no tile has more than one of `shares` equal parts of all the work, so that a long context
     /// does not hold up short ones. That takes under `shares` more tiles, and under twice as many slots of partials.
-    /// `tables` has each span's.
-    pub(super) fn new(batch: &Batch, tables: &[*const u32], mask: Mask, Cuts { group, queries, shares }: Cuts) -> Self {
-        let mut whole = Vec::new();
-        for (span, &table) in batch.spans().iter().zip(tables) {
+    /// Each span comes with its table.
+    pub(super) fn new<'a>(spans: impl Iterator<Item = (&'a Span, *const u32)>, mask: Mask, cuts: Cuts) -> Self {
+        let (Cuts { group, queries, shares, .. }, mut whole) = (cuts, Vec::new());
+        for (span, table) in spans {
             let (row, position, keys) = (word(span.rows.start), word(span.position), word(span.keys));
             let visible = |query: usize| mask.visible(span.position + query / group, span.keys);
             for first in (0..span.rows.len() * group).step_by(queries) {
                 let count = queries.min(span.rows.len() * group - first);
-                let work = (visible(first + count - 1).end - visible(first).start).div_ceil(TILE_KEYS as usize);
+                let work = (visible(first + count - 1).end - visible(first).start).div_ceil(cuts.keys);
                 whole.push((
                     work,
                     Tile { table, row, position, keys, first: word(first), count: word(count), ..Tile::EMPTY },
@@ -73,12 +75,12 @@ impl Tiles {
                 tables_of_rows.push(table);
             }
         }
-        Self::new(&rows, &tables_of_rows, Mask::Causal, cuts)
+        Self::new(rows.spans().iter().zip(tables_of_rows), Mask::Causal, cuts)
     }
 
     /// Adds empty tiles, up to the most that this many `rows` can have, since a CUDA graph's grids must suit every
     /// step.
-    pub(super) fn pad(&mut self, rows: usize, Cuts { group, queries, shares }: Cuts) {
+    pub(super) fn pad(&mut self, rows: usize, Cuts { group, queries, shares, .. }: Cuts) {
         let (tiles, joints) = (rows * group.div_ceil(queries) + shares - 1, (rows * group).min((shares - 1) * queries));
         assert!(self.tiles.len() <= tiles && self.joints.len() <= joints, "an attention has too many tiles");
         self.tiles.resize(tiles, Tile::EMPTY);
@@ -105,7 +107,7 @@ mod tests {
         spans
             .iter()
             .for_each(|&(rows, keys)| batch.push(rows, keys - rows, keys, &vec![0; keys.div_ceil(BLOCK_TOKENS)]));
-        Tiles::new(&batch, &vec![null(); spans.len()], mask, Cuts { group, queries: 64, shares })
+        Tiles::new(batch.spans().iter().map(|span| (span, null())), mask, Cuts { group, queries: 64, keys: 64, shares })
     }
 
     #[test]
@@ -125,7 +127,7 @@ mod tests {
             let (group, shares) = (rng.random_range(1..80), rng.random_range(1..600));
             let mut all = tiles(&spans, Mask::Causal, group, shares);
             assert!(all.tiles.iter().all(|tile| tile.splits == 1 || (tile.slot as usize) < 2 * shares));
-            all.pad(spans.iter().map(|span| span.0).sum(), Cuts { group, queries: 64, shares });
+            all.pad(spans.iter().map(|span| span.0).sum(), Cuts { group, queries: 64, keys: 64, shares });
         }
     }
 }

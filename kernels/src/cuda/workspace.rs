@@ -18,7 +18,8 @@ pub(super) struct AttentionWorkspace {
     /// The queries for a cache of codes.
     pub(super) rotated: Scratch,
     pub(super) slots: Staged<*const u32>,
-    pub(super) tiles: Staged<StagedTiles>,
+    /// For few queries, and for many.
+    pub(super) tiles: Staged<[StagedTiles; 2]>,
     pub(super) sparse_rows: Staged<*const SparseRow>,
     pub(super) group_scores: Scratch,
     /// The newest launch that copies blocks: its ticket, its cache's address, and its pairs of source and target

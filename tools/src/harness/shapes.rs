@@ -14,6 +14,8 @@ pub enum Shape {
     FlanT5Xl,
     #[value(name = "qwen3-30b-a3b")]
     Qwen3Moe,
+    #[value(name = "qwen3.5-9b")]
+    QwenHybrid,
     TinyLlama,
     TinyT5,
     TinyMixtral,
@@ -77,6 +79,13 @@ impl Shape {
                 "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
                 "max_position_embeddings": 40_960, "rope_theta": 1e6,
             }),
+            Self::QwenHybrid => json!({
+                "model_type": "qwen3_5_text", "vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288,
+                "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
+                "full_attention_interval": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+                "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+                "max_position_embeddings": 262_144, "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+            }),
             Self::TinyLlama => json!({
                 "model_type": "llama", "vocab_size": 61, "hidden_size": 32, "intermediate_size": 48,
                 "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -102,7 +111,13 @@ mod tests {
 
     #[test]
     fn the_named_shapes_have_as_many_weights_as_the_models() {
-        let sizes = [(Shape::Llama3, 8030), (Shape::GptJ, 6051), (Shape::FlanT5Xl, 2850), (Shape::Qwen3Moe, 30_532)];
+        let sizes = [
+            (Shape::Llama3, 8030),
+            (Shape::GptJ, 6051),
+            (Shape::FlanT5Xl, 2850),
+            (Shape::Qwen3Moe, 30_532),
+            (Shape::QwenHybrid, 8954),
+        ];
         for (shape, millions) in sizes {
             let weights = shape.model(Some(Precision::Float32)).unwrap().weight_bytes() / 4;
             assert!(weights.abs_diff(millions * 1_000_000) < 1_000_000, "{} has {weights}", shape.name());

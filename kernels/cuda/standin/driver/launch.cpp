@@ -12,7 +12,7 @@ namespace {
 constexpr uint32_t FATBIN_MAGIC = 0xBA55ED50;
 constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10;
 // The least of any card from sm_80 on, which is that of sm_86 and sm_89.
-constexpr int MOST_SHARED_BYTES = 99 << 10;
+constexpr int MOST_SHARED_BYTES = 99 << 10, HOPPER_SHARED_BYTES = 227 << 10;
 constexpr std::string_view PREFIX = "penstock_";
 
 struct Module {
@@ -29,6 +29,8 @@ struct Function {
 
 using Modules = Handles<CUmodule, Module, CUDA_ERROR_INVALID_HANDLE>;
 using Functions = Handles<CUfunction, Function, CUDA_ERROR_INVALID_HANDLE>;
+
+bool is_for_hopper(const Kernel* kernel) { return strstr(kernel->name, "hopper"); }
 
 void check_limits(const Function& function, Dim3 grid, Dim3 block, unsigned shared_bytes) {
     auto check = [&](bool holds, const char* why) {
@@ -73,7 +75,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
         check_current(module->context);
         const bool has_prefix = std::string_view(name).substr(0, PREFIX.size()) == PREFIX;
         const Kernel* kernel = has_prefix ? find_kernel(name + PREFIX.size()) : nullptr;
-        if (!kernel) throw Refusal<CUresult>{CUDA_ERROR_NOT_FOUND, std::string("there is no kernel ") + name};
+        if (!kernel || (is_for_hopper(kernel) && settings().capability != 90))
+            throw Refusal<CUresult>{CUDA_ERROR_NOT_FOUND, std::string("there is no kernel ") + name};
         CUfunction& known = module->functions[kernel];
         if (!known) known = Functions::add(Function{module, kernel});
         *function = known;
@@ -95,7 +98,8 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
         check_current(function->module->context);
         require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE,
                 "the stand-in lacks this attribute");
-        require(0 <= value && value <= MOST_SHARED_BYTES, CUDA_ERROR_INVALID_VALUE, "sm_86 has less shared memory");
+        const int most = is_for_hopper(function->kernel) ? HOPPER_SHARED_BYTES : MOST_SHARED_BYTES;
+        require(0 <= value && value <= most, CUDA_ERROR_INVALID_VALUE, "sm_86 has less shared memory");
         function->most_shared_bytes = value;
     });
 }
@@ -133,4 +137,18 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
         };
         stream_of(stream)->add_traced({std::string("launch ") + kernel->name, pointed_at(*kernel, params), run});
     });
+}
+
+// The kernel still runs after the one before it has ended, which is one of the orders that the attribute allows.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments, void** extra) {
+    const CUresult status = driver_call(__func__, [&] {
+        require(config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                CUDA_ERROR_INVALID_VALUE, "the stand-in lacks these attributes");
+        require(settings().capability >= 90, CUDA_ERROR_NOT_SUPPORTED, "a dependent launch needs sm_90");
+        require(settings().driver >= 12030, CUDA_ERROR_NOT_SUPPORTED, "a graph's dependent launches need CUDA 12.3");
+    });
+    if (status != CUDA_SUCCESS) return status;
+    return cuLaunchKernel(handle, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+                          config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, arguments,
+                          extra);
 }

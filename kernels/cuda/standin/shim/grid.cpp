@@ -20,14 +20,33 @@ constexpr unsigned MOST_THREADS = 1024;
 
 [[noreturn]] void thread_main();
 
-struct Thread {
+// What a thread has started in the background, in groups.
+template <class Work>
+class Pending {
+  public:
+    void start(Work work) { started.push_back({work, closed_groups}); }
+    void close_group() { closed_groups++; }
+
+    Work take(unsigned pending) {
+        if (started.empty() || closed_groups - started.front().group <= pending) return {};
+        Work work = started.front().work;
+        started.pop_front();
+        return work;
+    }
+
+  private:
     struct Started {
-        Copy copy;
+        Work work;
         unsigned group;
     };
-    Fiber fiber{thread_main};
-    std::deque<Started> copies;
+    std::deque<Started> started;
     unsigned closed_groups = 0;
+};
+
+struct Thread {
+    Fiber fiber{thread_main};
+    Pending<Copy> copies;
+    Pending<Product> products;
 };
 
 // A crew is the threads that run a block. ThreadSanitizer takes the blocks of one crew to be ordered by their barriers.
@@ -35,7 +54,7 @@ struct Thread {
 struct Crew {
     Thread* threads[MOST_THREADS];
     // A warp may reach the next barrier before another has left the last, so barriers alternate.
-    Ordering barriers[2];
+    Ordering barriers[2], warp_barriers[MOST_THREADS / LANES][2];
 };
 
 // The lanes of the running warp that wait for the rest.
@@ -56,6 +75,8 @@ struct Running {
     unsigned barriers_passed;
     Meeting meeting;
     bool warp_returned;
+    unsigned warp_barriers_passed;
+    bool has_waited;
 };
 
 Crew crews[2];
@@ -153,6 +174,7 @@ void run_grid(const Launch& launch, const void* params) {
     now.params = params;
     now.reverse = settings().reverse;
     now.scheduler = &scheduler;
+    now.has_waited = false;
     gridDim = launch.grid;
     blockDim = {launch.threads, 1, 1};
 
@@ -166,6 +188,7 @@ void run_grid(const Launch& launch, const void* params) {
         }
     }
     launch_ended.acquire();
+    if (!now.has_waited) die("no thread of %s waited for the kernel before it", launch.kernel->name);
 }
 
 void fault(Site site, const char* what) {
@@ -199,6 +222,15 @@ void meet_block(Site site) {
     barrier.acquire();
 }
 
+void order_warp(Site site) {
+    Ordering& barrier = now.crew->warp_barriers[threadIdx.x / LANES][now.warp_barriers_passed % 2];
+    barrier.release();
+    meet_warp(site, [](void* const*) { now.warp_barriers_passed++; }, nullptr);
+    barrier.acquire();
+}
+
+void note_wait() { now.has_waited = true; }
+
 char* block_memory() { return now.shared; }
 
 void check_shared(Site site, const void* piece) {
@@ -207,16 +239,12 @@ void check_shared(Site site, const void* piece) {
     if (offset / 16 >= now.launch.shared_bytes / 16) fault(site, "an address is outside the block's shared memory");
 }
 
-void start_copy(Copy copy) { this_thread().copies.push_back({copy, this_thread().closed_groups}); }
+void start_copy(Copy copy) { this_thread().copies.start(copy); }
+void close_copy_group() { this_thread().copies.close_group(); }
+Copy take_copy(unsigned pending) { return this_thread().copies.take(pending); }
 
-void close_copy_group() { this_thread().closed_groups++; }
-
-Copy take_copy(unsigned pending) {
-    Thread& thread = this_thread();
-    if (thread.copies.empty() || thread.closed_groups - thread.copies.front().group <= pending) return {};
-    Copy copy = thread.copies.front().copy;
-    thread.copies.pop_front();
-    return copy;
-}
+void start_product(Product product) { this_thread().products.start(product); }
+void close_product_group() { this_thread().products.close_group(); }
+Product take_product(unsigned pending) { return this_thread().products.take(pending); }
 
 }  // namespace standin

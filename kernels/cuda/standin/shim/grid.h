@@ -52,6 +52,12 @@ void meet_warp(Site site, Combine combine, void* operands);
 // Waits for every warp of the block that has not returned.
 void meet_block(Site site);
 
+// Waits for the whole warp, and orders its memory.
+void order_warp(Site site);
+
+// A launch must call this at least once, or the next kernel could run before the previous one has ended.
+void note_wait();
+
 char* block_memory();
 // Checks that `piece` is 16 aligned bytes of the block's shared memory.
 void check_shared(Site site, const void* piece);
@@ -66,6 +72,19 @@ void start_copy(Copy copy);
 void close_copy_group();
 // Takes the thread's oldest copy, unless it is in the newest `pending` groups or in none. `to` is then null.
 Copy take_copy(unsigned pending);
+
+// A `wgmma` that has not run. These three work as those for copies do.
+struct Product {
+    float* sums;
+    unsigned columns;
+    // If the left operand is in registers, the right one is upright.
+    const unsigned* left_registers;
+    unsigned long long left, right;
+    bool is_bf16, adds;
+};
+void start_product(Product product);
+void close_product_group();
+Product take_product(unsigned pending);
 
 }  // namespace standin
 

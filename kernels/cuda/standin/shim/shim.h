@@ -50,6 +50,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
 
 inline void __syncthreads(standin::Site site = {}) { standin::meet_block(site); }
+inline void __syncwarp(standin::Site site = {}) { standin::order_warp(site); }
 
 // The operands of a warp's instruction are registers, which no sanitizer needs to watch.
 #define STANDIN_REGISTERS __attribute__((no_sanitize("address", "thread", "undefined"))) inline
@@ -76,9 +77,19 @@ STANDIN_REGISTERS T __shfl_xor_sync(unsigned mask, T value, int flip, standin::S
     return __shfl_sync(mask, value, threadIdx.x ^ flip, site);
 }
 
+STANDIN_REGISTERS unsigned __reduce_max_sync(unsigned mask, unsigned value, standin::Site site = {}) {
+    if (mask != 0xFFFFFFFF) standin::fault(site, "a reduction's mask is not the whole warp");
+    standin::meet_warp(site, standin::keep_largest, &value);
+    return value;
+}
+
 // ptx.cuh.
 
 #define DEVICE inline
+
+inline void let_next_start() {}
+inline void await_earlier() { standin::note_wait(); }
+inline void prefetch(const void*) {}
 
 inline char* shared_memory() { return standin::block_memory(); }
 
@@ -101,6 +112,22 @@ inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
 }
 inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }
 inline unsigned hoisted(unsigned value) { return value; }
+inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+
+inline unsigned permute_with_signs(unsigned low, unsigned high, unsigned selector) {
+    const unsigned bytes = __byte_perm(low, high, selector);
+    const auto byte = [&](int i) {
+        const unsigned named = bytes >> 8 * i & 0xFF;
+        return (selector >> 4 * i & 8 ? named / 0x80 * 0xFF : named) << 8 * i;
+    };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
+STANDIN_REGISTERS unsigned transposed(unsigned pair, standin::Site site = {}) {
+    standin::meet_warp(site, standin::transpose, &pair);
+    return pair;
+}
 
 // The target holds NaNs until the wait, and both moments count as writes.
 inline void copy_async(void* shared, const void* global, unsigned bytes, standin::Site site = {}) {
@@ -169,7 +196,16 @@ inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigne
     standin::mma<standin::multiply_tf32>(c, a, b0, b1, site);
 }
 
-#define KERNEL(name, Params, most_threads)                                                        \
+#include "warpgroup.h"
+
+#define EARLY_KERNEL(name, Params, most_threads)                                                  \
     static void name(const Params& p);                                                            \
     static const bool name##_registered = standin::add_kernel<Params, name>(#name, most_threads); \
     static void name(const Params& p)
+#define KERNEL(name, Params, most_threads)     \
+    inline void name##_body(const Params& p);  \
+    EARLY_KERNEL(name, Params, most_threads) { \
+        await_earlier();                       \
+        name##_body(p);                        \
+    }                                          \
+    inline void name##_body(const Params& p)

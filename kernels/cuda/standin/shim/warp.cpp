@@ -2,8 +2,9 @@
 // `group` and `member` are its `groupID` and `threadID_in_group`.
 #include "warp.h"
 
+#include <algorithm>
+
 #include "../floats.h"
-#include "grid.h"
 
 namespace standin {
 namespace {
@@ -47,7 +48,55 @@ void multiply_halves(void* const* lanes) {
     accumulate(lanes, a, b);
 }
 
+template <float widen(unsigned short)>
+void multiply_panels_of(void* const* lanes) {
+    const Product& product = of<ProductPart>(lanes, 0).product;
+    float a[16][16], b[16][MOST_PRODUCT_COLUMNS], sums[16][MOST_PRODUCT_COLUMNS] = {};
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        const ProductPart& held = of<ProductPart>(lanes, lane);
+        const unsigned* registers = held.product.left_registers;
+        for (unsigned i = 0; i < 8; i++) {
+            const unsigned row = lane / 2, column = lane % 2 * 8 + i;
+            if (registers) a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = widen(element(registers, i));
+            else a[row][column] = widen(element(held.left, i));
+            for (unsigned first = 0; first < product.columns; first += 16)
+                (registers ? b[row][first + column] : b[column][first + row]) =
+                    widen(element(held.right + first / 4, i));
+        }
+    }
+    for (unsigned row = 0; row < 16; row++) {
+        for (unsigned k = 0; k < 16; k++) {
+            for (unsigned column = 0; column < product.columns; column++) sums[row][column] += a[row][k] * b[k][column];
+        }
+    }
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        float* c = of<ProductPart>(lanes, lane).product.sums;
+        for (unsigned i = 0; i < product.columns / 2; i++)
+            c[i] = (product.adds ? c[i] : 0) + sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+    }
+}
+
 }  // namespace
+
+void keep_largest(void* const* lanes) {
+    unsigned largest = 0;
+    for (unsigned lane = 0; lane < LANES; lane++) largest = std::max(largest, of<unsigned>(lanes, lane));
+    for (unsigned lane = 0; lane < LANES; lane++) of<unsigned>(lanes, lane) = largest;
+}
+
+void transpose(void* const* lanes) {
+    unsigned words[LANES];
+    for (unsigned lane = 0; lane < LANES; lane++) words[lane] = of<unsigned>(lanes, lane);
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        const unsigned first = lane % 4 * 16 + lane / 4;
+        of<unsigned>(lanes, lane) = element(words, first) | unsigned{element(words, first + 8)} << 16;
+    }
+}
+
+void multiply_panels(void* const* lanes) {
+    if (of<ProductPart>(lanes, 0).product.is_bf16) multiply_panels_of<from_bf16>(lanes);
+    else multiply_panels_of<from_f16>(lanes);
+}
 
 void shuffle(void* const* lanes) {
     for (unsigned lane = 0; lane < LANES; lane++) {

@@ -1,0 +1,165 @@
+// Matmuls of up to 8 rows, which are bound by reading the weights, with their epilogue.
+//
+// A thread block has a strip of 16 outputs. Its warps take turns at the strip's *pieces*, each through a ring of its
+// own in shared memory. The rings fill before the kernel waits for its inputs, so that the memory is kept busy during
+// the small kernels between two matmuls. As in `quantized.cuh`, the weights are the tensor core's left operand.
+#pragma once
+#include "activation.cuh"
+#include "matmul.cuh"
+#include "slabs.cuh"
+
+// A piece of floats is 128 bytes of each output.
+template <Type KIND>
+struct FloatPieces {
+    static constexpr int WORDS = 8, DEPTH = FLOAT_STAGES, ROW_BYTES = 16 * WORDS;
+    static constexpr unsigned RING = 0, bytes = FLOAT_PIECE_BYTES;
+    const char* strip;
+    unsigned offsets[4];
+    int left;
+
+    // Outputs from `end` on repeat the last one. Their sums are not stored.
+    DEVICE FloatPieces(const Matmul& p, const Rows& weights, unsigned first, unsigned end, char*)
+        : strip(address(weights, first, 0)), left(p.inputs * BYTES<KIND> - lane() % 8 * 16) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            offsets[i] =
+                hoisted(min(4 * i + lane() / 8, end - first - 1) * weights.stride * BYTES<KIND> + lane() % 8 * 16);
+    }
+
+    // A quarter of a warp reads every other chunk of two rows. The swizzle gives each row its own banks.
+    static DEVICE unsigned place(unsigned row, unsigned chunk) { return row * ROW_BYTES + (chunk ^ row / 2 % 2) * 16; }
+
+    DEVICE void start(char* to, unsigned piece) const {
+        const int from = piece * ROW_BYTES, size = max(0, min(16, left - from));
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            copy_async(to + place(lane() / 8, lane() % 8) + 4 * i * ROW_BYTES, strip + (offsets[i] + from), size);
+    }
+
+    DEVICE void take(unsigned (&to)[2][WORDS], const char* at) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            load_words(to[i / 2] + i % 2 * 4, at + place(2 * own_row(), own_column() + i % 2) + i / 2 * ROW_BYTES);
+    }
+};
+
+// A piece of quantized weights is a slab. Any table of levels comes before the ring.
+template <Type KIND, bool NIBBLES>
+struct SlabPieces {
+    static constexpr int WORDS = GRAIN_WORDS<KIND>, DEPTH = NIBBLES ? NIBBLE_STAGES : STAGES;
+    static constexpr unsigned RING = RING_AT;
+    const Form form;
+    const SlabFeed slabs;
+    const unsigned bytes, owner;
+    const char* const table;
+
+    DEVICE SlabPieces(const Matmul& p, const Rows& weights, unsigned first, unsigned, char* own)
+        : form(NIBBLES ? as_nibbles<KIND>(p.form) : p.form),
+          slabs(form, (const char*)weights.data + (u64)(first / SLAB_OUTPUTS) * form.strip_bytes),
+          bytes(form.staged_bytes),
+          owner(hoisted(lane())),
+          table(own) {
+        if (form.codes == CodeKind::Table && 16 * owner < TABLE_BYTES)
+            copy_async(own + 16 * owner, weights.data + form.table_at + 16 * owner, 16);
+    }
+
+    DEVICE void start(char* to, unsigned piece) const { slabs.start(form, to, piece, 0); }
+
+    DEVICE void take(unsigned (&to)[2][WORDS], const char* at) const {
+        dequantize<KIND>(to, form, slabs.arrived(form, at), table, owner);
+    }
+};
+
+// Loads the words at `from`, with zeros after the first `bytes`, since a row's padding may hold anything.
+template <int WORDS>
+DEVICE void load_inputs(unsigned (&to)[WORDS], const char* from, int bytes) {
+    if (bytes >= 4 * WORDS) {
+#pragma unroll
+        for (int i = 0; i < WORDS; i += 4) load_words(to + i, from + 4 * i);
+    } else {
+        const auto half = [&](int at) -> unsigned { return at < bytes ? *(const unsigned short*)(from + at) : 0; };
+#pragma unroll
+        for (int i = 0; i < WORDS; i++) to[i] = half(4 * i) | half(4 * i + 2) << 16;
+    }
+}
+
+// The grid's x is the group of rows, and its y the strip. With a gate, half of the warps have the other part's strip.
+template <Type KIND, class Pieces>
+DEVICE void matvec(const FusedMatmul& fused) {
+    constexpr int WORDS = Pieces::WORDS, DEPTH = Pieces::DEPTH, INPUT_BYTES = 16 * WORDS;
+    const Matmul& p = fused.matmul;
+    const Activate& finish = fused.finish;
+    if (p.groups) await_earlier();
+    const Share share(p, FEW_ROWS);
+    if (share.group.count == 0) return;
+
+    const unsigned turns = finish.gated_at ? FEW_WARPS / 2 : FEW_WARPS, turn = warp() & (turns - 1);
+    const unsigned part = warp() < turns ? 0 : finish.gated_at, first = blockIdx.y * SLAB_OUTPUTS;
+    const unsigned row_bytes = p.inputs * BYTES<KIND>, count = ceil_div(row_bytes, INPUT_BYTES);
+    const unsigned warp_bytes = fused.warp_bytes, ring = hoisted(warp() * warp_bytes + Pieces::RING);
+    char* const own = shared_memory() + warp() * warp_bytes;
+    const Pieces pieces(p, share.weights(KIND), part + first, part + finish.width, own);
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        if (turn + i * turns < count) pieces.start(shared_memory() + ring + i * pieces.bytes, turn + i * turns);
+        commit_copies();
+    }
+    // The next matmul's weights should be on their way when these have all come, and not compete with them before.
+        if (count <= DEPTH * turns) let_next_start();
+    if (!p.groups) await_earlier();
+
+    // Lanes without a row repeat the last one.
+    const unsigned in_piece = lane() % 4 * 4 * WORDS, last_at = ring + (DEPTH - 1) * pieces.bytes;
+    const char* const input = share.input(min(own_row(), share.group.count - 1)) + in_piece;
+    const auto fetch = [&](unsigned (&to)[WORDS], unsigned piece) {
+        load_inputs(to, input + piece * INPUT_BYTES, (int)(row_bytes - in_piece - piece * INPUT_BYTES));
+    };
+    float sums[4] = {};
+    unsigned inputs[WORDS] = {};
+    if (turn < count) fetch(inputs, turn);
+#pragma unroll 1
+    for (unsigned piece = turn, at = ring; piece < count; piece += turns) {
+        unsigned weights[2][WORDS];
+        wait_copies<DEPTH - 1>();
+        __syncwarp();
+        pieces.take(weights, shared_memory() + at);
+        __syncwarp();
+        if (piece + DEPTH * turns < count) pieces.start(shared_memory() + at, piece + DEPTH * turns);
+        else let_next_start();
+        commit_copies();
+        at = at == last_at ? ring : at + pieces.bytes;
+#pragma unroll
+        for (int k = 0; k < WORDS; k += 2) {
+            const unsigned left[4] = {weights[0][k], weights[1][k], weights[0][k + 1], weights[1][k + 1]};
+            multiply_add<KIND>(sums, left, inputs[k], inputs[k + 1]);
+        }
+        if (piece + turns < count) fetch(inputs, piece + turns);
+    }
+
+    // Each warp leaves 16 sums for each row, and a lane of the first adds up a quad of them.
+    wait_copies<0>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; i++) ((float2*)own)[(own_column() + i) * 8 + own_row()] = float2{sums[i], sums[i + 2]};
+    __syncthreads();
+    const unsigned column = first + lane() % 4 * 4;
+    if (warp() > 0 || own_row() >= share.group.count || column >= finish.width) return;
+    Quad halves[2] = {};
+#pragma unroll
+    for (unsigned i = 0; i < FEW_WARPS; i++)
+        add_to(halves[2 * i / FEW_WARPS], load_quad((const float*)(own + i * warp_bytes) + 4 * lane()));
+    if (!finish.gated_at) add_to(halves[0], halves[1]);
+    const unsigned row = share.output_row(own_row());
+    store_within(finish.output, row, column, finish.width, finished(finish, row, column, halves[0], halves[1]));
+}
+
+#define MATVEC(name, blocks, ...) \
+    EARLY_KERNEL(matvec_##name, FusedMatmul, 32 * FEW_WARPS AT_ONCE(blocks)) { matvec<__VA_ARGS__>(p); }
+MATVEC(f32, 3, Type::F32, FloatPieces<Type::F32>)
+MATVEC(bf16, 4, Type::Bf16, FloatPieces<Type::Bf16>)
+MATVEC(f16, 4, Type::F16, FloatPieces<Type::F16>)
+MATVEC(quantized_f32, 2, Type::F32, SlabPieces<Type::F32, false>)
+MATVEC(quantized_bf16, 3, Type::Bf16, SlabPieces<Type::Bf16, false>)
+MATVEC(quantized_f16, 3, Type::F16, SlabPieces<Type::F16, false>)
+MATVEC(nibbles_bf16, 4, Type::Bf16, SlabPieces<Type::Bf16, true>)
+MATVEC(nibbles_f16, 4, Type::F16, SlabPieces<Type::F16, true>)

@@ -1,0 +1,110 @@
+//! The matmul kernels that apply their own epilogue: the matvec for few rows, and Hopper's for many.
+
+use super::launch::{Grid, Launch};
+use super::matmul::{Grouping, MOST_THIN_ROWS};
+use super::matrix::Segment;
+use super::module::Kernel;
+use super::operands::word;
+use super::params::{
+    Activate, FEW_ROWS, FEW_WARPS, FLOAT_PIECE_BYTES, FLOAT_STAGES, Form, FusedMatmul, HOPPER_OUTPUTS, HOPPER_ROWS,
+    HOPPER_STAGES, HOPPER_THREADS, Matmul, NIBBLE_STAGES, PANEL_BYTES, RING_AT, Rows, SLAB_OUTPUTS, STAGES, Type,
+};
+use super::queue::Ticket;
+use super::{Adapted, Context};
+use crate::{Fusion, Result};
+
+/// The launch config of such a kernel.
+#[derive(Clone, Copy)]
+pub(super) struct FusedTiling<'a> {
+    pub(super) kernel: &'a Kernel<FusedMatmul>,
+    pub(super) block: Grid,
+    pub(super) rows: u32,
+}
+
+impl FusedTiling<'_> {
+    pub(super) fn launch(&self, groups: usize, matmul: Matmul, finish: Activate) -> Launch {
+        let blocks = match self.rows {
+            FEW_ROWS => [groups, finish.width.div_ceil(SLAB_OUTPUTS) as usize, 1],
+            _ => [finish.width.div_ceil(HOPPER_OUTPUTS / if finish.gated_at > 0 { 2 } else { 1 }) as usize, groups, 1],
+        };
+        let params = FusedMatmul { matmul, finish, warp_bytes: self.block.shared_bytes / FEW_WARPS };
+        self.kernel.on(self.block.times(blocks), params)
+    }
+}
+
+impl Context {
+    /// The tiling for a matmul of about this many `rows`, if there is one. The order of its sums depends on it.
+    pub(super) fn fused_tiling(&self, kind: Type, form: &Form, rows: usize) -> Option<FusedTiling<'_>> {
+        if self.options.batch_invariant {
+            return None;
+        }
+        if rows <= FEW_ROWS as usize {
+            let stages = if form.is_nibbles() { NIBBLE_STAGES } else { STAGES };
+            let (kernel, warp_bytes) = match form.bits {
+                0 => (self.kernels.matvec.of(kind), FLOAT_STAGES * FLOAT_PIECE_BYTES),
+                _ => (&self.quantized_kernels(kind, form).matvec, RING_AT + stages * form.staged_bytes),
+            };
+            let block = Grid::new([1; 3], 32 * FEW_WARPS).sharing(FEW_WARPS * warp_bytes);
+            return Some(FusedTiling { kernel, block, rows: FEW_ROWS });
+        }
+        let kernel = &self.kernels.halves.of(kind).as_ref()?.hopper.as_ref()?.matmul;
+        let shared_bytes = HOPPER_STAGES * (HOPPER_ROWS + HOPPER_OUTPUTS) * PANEL_BYTES;
+        let block = Grid::new([1; 3], HOPPER_THREADS).sharing(shared_bytes);
+        (form.bits == 0 && rows > MOST_THIN_ROWS).then_some(FusedTiling { kernel, block, rows: HOPPER_ROWS })
+    }
+
+    /// The tiling, if one launch can multiply each of the `matrices` by about this many `rows` and finish their sums.
+    pub(super) fn fusion_of<'a>(
+        &self,
+        mut matrices: impl Iterator<Item = &'a Adapted> + Clone,
+        rows: usize,
+    ) -> Option<FusedTiling<'_>> {
+        let first = matrices.clone().next()?;
+        let segment = &first.segments[0];
+        let is_plain = |it: &Adapted| it.lora.is_none() && matches!(&it.segments[..], [only] if only.is_like(segment));
+        // Quantized weights can be read only from the start of a strip.
+        let splits_a_strip = first.fusion == Fusion::Gated && !(first.sums() / 2).is_multiple_of(SLAB_OUTPUTS as usize);
+        let tiling = self.fused_tiling(first.kind, &segment.form, rows)?;
+        (!(splits_a_strip && segment.is_quantized()) && matrices.all(is_plain)).then_some(tiling)
+    }
+
+    /// # Safety
+    /// The `tiling` is from [`Context::fusion_of`] for the segment's matrix. Both operands have the `rows` and fit it.
+    pub(super) unsafe fn multiply_fused(
+        &self,
+        tiling: FusedTiling,
+        segment: &Segment,
+        input: Rows,
+        rows: usize,
+        finish: Activate,
+    ) -> Result<Ticket> {
+        // SAFETY: the caller's.
+        unsafe {
+            let matmul = self.map_columns(Matmul::new(input, rows, segment, Rows::NONE), rows)?;
+            Ok(self.launch(tiling.launch(rows.div_ceil(tiling.rows as usize), matmul, finish)))
+        }
+    }
+
+    /// # Safety
+    /// As for [`Context::multiply_grouped`], and the `tiling` is from [`Context::fusion_of`] for these `matrices`.
+    pub(super) unsafe fn multiply_grouped_fused<'a>(
+        &self,
+        (tiling, grouping): (FusedTiling, Grouping),
+        matrices: impl Iterator<Item = &'a Adapted>,
+        input: Rows,
+        rows: usize,
+        finish: Activate,
+    ) -> Result<()> {
+        let segments = Vec::from_iter(matrices.map(|matrix| &matrix.segments[0]));
+        let addresses = Vec::from_iter(segments.iter().map(|segment| segment.weights.data.cast_const()));
+        let (Grouping { groups, count, order, repeats, .. }, matrices) = (grouping, self.queue().stage(&addresses)?);
+        let plain = Matmul::new(input, rows, segments[0], Rows::NONE);
+        // SAFETY: the caller's.
+        unsafe {
+            let matmul =
+                self.map_columns(Matmul { groups, matrices, order, repeats: word(repeats), ..plain }, count)?;
+            self.launch(tiling.launch(count, matmul, finish));
+        }
+        Ok(())
+    }
+}
