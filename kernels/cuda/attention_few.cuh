@@ -179,6 +179,7 @@ struct FewQueries {
     // The grid is tiles by KV heads. The next block's keys are loaded as soon as these are scored, and so are its
     // values.
     DEVICE void run() {
+        let_next_start();
         begin = Query(p, tile, 0).begin;
         const auto [from, to] = own_keys(tile, begin, Query(p, tile, tile.count - 1).end, KEYS);
         end = to;
@@ -196,8 +197,11 @@ struct FewQueries {
         await_earlier();
         load_keys(block, start);
         load_values(block, start);
-        for (unsigned j = warp(); j < KEY_RUNS; j += WARPS)
-            queries()[32 * j + lane()] = load_query<KIND>(p, Query(p, tile, own_row()), 32 * j + lane() % 4 * 8);
+        for (unsigned j = warp(); j < KEY_RUNS; j += WARPS) {
+            const auto query = [&](int) { return Query(p, tile, own_row()); };
+            load_queries<KIND, 1>(p, 32 * j + lane() % 4 * 8, query,
+                                  [&](int, uint4 run) { queries()[32 * j + lane()] = run; });
+        }
         __syncthreads();
 #pragma unroll 1
         for (; start < end; start += KEYS) {
@@ -212,7 +216,6 @@ struct FewQueries {
             add_values(scores);
             load_values(block, start + KEYS);
         }
-        let_next_start();
         finish();
     }
 };

@@ -1,7 +1,8 @@
 // Attention for many queries on Hopper, as in prefill, where the matmuls take most of the time.
 //
-// Each of two warpgroups has 64 queries. A round starts two matmuls: the scores of a tile of keys, and the sums of the
-// tile before. The softmax of the first then runs while the tensor cores work on the second, as in FlashAttention-3.
+// Each of two warpgroups has 64 queries. In a round it multiplies them by a tile of keys, adds the values of the tile
+// before, and then runs the softmax. The second warpgroup is half a round late, so that each has the tensor cores
+// during the other's softmax, like the ping-pong schedule of FlashAttention-3.
 #pragma once
 #include "kv_cache.cuh"
 #include "kv_codes.cuh"
@@ -10,7 +11,7 @@
 
 #ifdef HAS_WARPGROUPS
 
-template <Type KIND, int SIZE>
+template <Type KIND, int SIZE, bool CODED>
 struct HopperAttention {
     static constexpr int KEYS = SIZE > 128 ? HOPPER_KEYS / 2 : HOPPER_KEYS, ROW_BYTES = SIZE * BYTES<KIND>;
     static constexpr int CHUNKS = ROW_BYTES / 16, WARP_KEYS = KEYS / (HOPPER_THREADS / 32);
@@ -40,40 +41,44 @@ struct HopperAttention {
         return first < end && first + WARP_KEYS > begin ? tile.table[first / BLOCK] : 0;
     }
 
-    // Visits the key and the first chunk of each of this thread's copies, which fill so many chunks.
-    template <int FILLED, class Visit>
-    DEVICE static void each_copy(Visit visit) {
-        constexpr int IN_ROW = CHUNKS / FILLED, APART = 32 / IN_ROW;
-#pragma unroll
-        for (int i = 0; i < WARP_KEYS; i += APART)
-            visit(warp() * WARP_KEYS + i + lane() / IN_ROW, lane() % IN_ROW * FILLED);
+    // Visits the key and the first chunk of each run of codes that this thread copies. A run fills two chunks.
+    template <class Visit>
+    DEVICE static void each_run_of_codes(Visit visit) {
+        constexpr int IN_ROW = CHUNKS / 2;
+#pragma unroll 1
+        for (unsigned key = lane() / IN_ROW; key < WARP_KEYS; key += 32 / IN_ROW)
+            visit(warp() * WARP_KEYS + key, lane() % IN_ROW * 2);
     }
 
     // Keys that no query sees become zeros, since a weight of zero would not cancel a NaN. So do unused columns.
     DEVICE void fetch(char* to, int start, unsigned block, bool of_values) const {
         const Rows& rows = of_values ? p.pages.values : p.pages.keys;
-        const auto is_there = [&](int key, unsigned chunk) {
-            return begin <= start + key && start + key < end && 8 * chunk < rows.stride;
-        };
-        if (p.pages.codes.scales) {
-            each_copy<2>([&](unsigned key, unsigned chunk) {
+        if constexpr (CODED) {
+            each_run_of_codes([&](int key, unsigned chunk) {
                 const bool as_values = of_values || 8 * chunk < p.pages.codes.key_scale_start;
-                fetch_codes(to + Keys::at(key, chunk),
-                            codes_of(p.pages, rows, block, blockIdx.y, key % BLOCK) + 8 * chunk,
-                            scales_of(p.pages, as_values, block, blockIdx.y), key % BLOCK, is_there(key, chunk),
-                            key % 2 ? -16 : 16);
+                const bool is_there = begin <= start + key && start + key < end && 8 * chunk < rows.stride;
+                fetch_codes(
+                    to + Keys::at(key, chunk), codes_of(p.pages, rows, block, blockIdx.y, key % BLOCK) + 8 * chunk,
+                    scales_of(p.pages, as_values, block, blockIdx.y), key % BLOCK, is_there, key % 2 ? -16 : 16);
             });
         } else {
-            const unsigned char* page = page_of(p.pages, rows, block, blockIdx.y, KIND).data;
-            each_copy<1>([&](unsigned key, unsigned chunk) {
-                const unsigned offset = key % BLOCK * rows.stride * BYTES<KIND> + 16 * chunk;
-                copy_async(to + Keys::at(key, chunk), page + offset, is_there(key, chunk) ? 16 : 0);
-            });
+            constexpr int APART = 32 / CHUNKS;
+            const unsigned key = warp() * WARP_KEYS + lane() / CHUNKS, chunk = lane() % CHUNKS;
+            const unsigned row_bytes = rows.stride * BYTES<KIND>, place = Keys::at(key, chunk);
+            const unsigned seen = 16 * chunk < row_bytes ? end - begin : 0, counted = start + key - begin;
+            const char* from =
+                (const char*)rows.data + (u64)block * (p.pages.block_len * BYTES<KIND>)+(
+                                                          (blockIdx.y * BLOCK + key % BLOCK) * row_bytes + 16 * chunk);
+            // The key's lowest bits and i have none in common, so each has its own part of the swizzle.
+#pragma unroll
+            for (int i = 0; i < WARP_KEYS; i += APART)
+                copy_async(to + (place ^ i % 8 * 16) + i * PANEL_BYTES, from + i * row_bytes,
+                           counted + i < seen ? 16 : 0);
         }
     }
 
     DEVICE void expand(char* at) const {
-        each_copy<2>([&](unsigned key, unsigned chunk) {
+        each_run_of_codes([&](unsigned key, unsigned chunk) {
             expand_codes<KIND>(p.pages.codes, at + Keys::at(key, chunk), key % BLOCK, key % 2 ? -16 : 16);
         });
     }
@@ -82,26 +87,22 @@ struct HopperAttention {
     DEVICE void await_tiles(int round, bool has_keys) const {
         commit_copies();
         wait_copies<0>();
-        if (p.pages.codes.scales) {
+        if constexpr (CODED) {
 #pragma unroll 1
             for (int of_values = !has_keys; of_values <= (round > 0); of_values++)
                 expand(staged(round - of_values, of_values));
         }
         publish_shared();
-        __syncthreads();
+        meet_warpgroups();
     }
 
-    // All of a thread's loads come before its first store, so that they wait for memory together.
     DEVICE void stage_queries() const {
         constexpr int APART = HOPPER_THREADS / CHUNKS;
         const unsigned first = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
-        uint4 loaded[HOPPER_ROWS / APART];
-#pragma unroll
-        for (unsigned i = 0; i < HOPPER_ROWS / APART; i++)
-            loaded[i] = load_query<KIND>(p, Query(p, tile, first + i * APART), 8 * chunk);
-#pragma unroll
-        for (unsigned i = 0; i < HOPPER_ROWS / APART; i++)
-            *(uint4*)(shared_memory() + Queries::at(first + i * APART, chunk)) = loaded[i];
+        const auto query = [&](int i) { return Query(p, tile, first + i * APART); };
+        load_queries<KIND, HOPPER_ROWS / APART>(p, 8 * chunk, query, [&](int i, uint4 run) {
+            *(uint4*)(shared_memory() + Queries::at(first + i * APART, chunk)) = run;
+        });
     }
 
     DEVICE void start_scores(float (&scores)[KEYS / 8][4], int round) const {
@@ -110,7 +111,6 @@ struct HopperAttention {
 #pragma unroll
         for (int step = 0; step < ROW_BYTES / STEP_BYTES; step++)
             start_product<KIND>(scores, left + Queries::along(step), right + Keys::along(step), step > 0);
-        commit_products();
     }
 
     // Adds the values of the round before. The first round has none, and multiplies what it finds, since a branch
@@ -123,32 +123,56 @@ struct HopperAttention {
         commit_products();
     }
 
-    // Turns one query's scores into weights. It returns the factor that scales the sums so far to the same largest
-    // score.
-    DEVICE float online_softmax(float (&scores)[KEYS / 8][4], int half, const Query& query, int start) {
-        const auto each = [&](auto visit) {
+    // Turns the scores into weights, and scales the sums so far to the same largest score.
+    DEVICE void online_softmax(float (&scores)[KEYS / 8][4], unsigned (&weights)[KEYS / 16][4], const Query (&own)[2],
+                               int start) {
+        const auto of_query = [&](int half) {
+            return [&, half](auto visit) {
 #pragma unroll
-            for (int i = 0; i < KEYS / 4; i++)
-                visit(scores[i / 2][2 * half + i % 2], start + i / 2 * 8 + (int)own_column() + i % 2);
+                for (int i = 0; i < KEYS / 4; i++)
+                    visit(scores[i / 2][2 * half + i % 2], start + i / 2 * 8 + (int)own_column() + i % 2);
+            };
         };
         // Plain scores are scaled in the exponent, which costs nothing.
-        float scale = p.scale, highest = minus_infinity();
+        float scale = p.scale;
         if (adjusts_scores(p) || scale <= 0) {
-            each([&](float& score, int) { score *= scale; });
-            adjust_scores(p, tile, query, each);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                of_query(half)([&](float& score, int) { score *= scale; });
+                adjust_scores(p, tile, own[half], of_query(half));
+            }
             scale = 1;
         }
-        mask_scores(query, start, KEYS, each);
-        each([&](float& score, int) { highest = fmaxf(highest, score); });
-        highest = fmaxf(largest[half], scale * across_warp<4>(highest, Largest()));
+        mask_scores(own[0], start, KEYS, of_query(0));
+        mask_scores(own[1], start, KEYS, of_query(1));
 
-        const float shift = highest == minus_infinity() ? 0.0f : highest;
-        const float fading = quick_exp2((largest[half] - shift) * LOG2_E), factor = scale * LOG2_E,
-                    offset = -shift * LOG2_E;
-        largest[half] = highest;
-        total[half] *= fading;
-        each([&](float& score, int) { total[half] += score = quick_exp2(fmaf(score, factor, offset)); });
-        return fading;
+        // Each of a fragment's four places has a maximum and a sum of its own, so that their instructions overlap.
+        float highest[4], parts[4] = {}, offsets[2], fading[2];
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++)
+            highest[i % 4] = i < 4 ? scores[0][i % 4] : fmaxf(highest[i % 4], scores[i / 4][i % 4]);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float of_tile = across_warp<4>(fmaxf(highest[2 * half], highest[2 * half + 1]), Largest());
+            const float of_all = fmaxf(largest[half], scale * of_tile),
+                        shift = of_all == minus_infinity() ? 0.0f : of_all;
+            fading[half] = quick_exp2((largest[half] - shift) * LOG2_E);
+            offsets[half] = -shift * LOG2_E;
+            largest[half] = of_all;
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+            float& score = scores[i / 4][i % 4];
+            parts[i % 4] += score = quick_exp2(fmaf(score, scale * LOG2_E, offsets[i / 2 % 2]));
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            total[half] = total[half] * fading[half] + (parts[2 * half] + parts[2 * half + 1]);
+#pragma unroll
+        for (int i = 0; i < SIZE / 2; i++) sums[i / 4][i % 4] *= fading[i / 2 % 2];
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++)
+            weights[i / 4][i % 4] = pack(KIND, scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
     }
 
     DEVICE void attend(const Query (&own)[2], int from, int to) {
@@ -156,31 +180,30 @@ struct HopperAttention {
         float scores[KEYS / 8][4] = {};
         fetch(staged(0, false), from, block, false);
         stage_queries();
+        // Once both warpgroups have come to a round, each fetches its part of what the next one needs.
+        const auto fetch_after = [&](int round) {
+            const int start = from + round * KEYS;
+            if (start + KEYS < to) fetch(staged(round + 1, false), start + KEYS, next, false);
+            if (start < to) fetch(staged(round, true), start, block, true);
+            block = next, next = block_at(start + 2 * KEYS);
+        };
+        bool is_late = __shfl_sync(WHOLE_WARP, warpgroup_row(), 0) > 0;
+        if (is_late) await_tiles(0, true), fetch_after(0);
         int round = 0;
 #pragma unroll 1
         for (int start = from; start < to; start += KEYS, round++) {
-            await_tiles(round, true);
+            if (!is_late) await_tiles(round, true);
             pin_all(sums), pin_all(weights), pin_all(scores);
             begin_products();
             start_scores(scores, round);
             start_sums(weights, round);
-            if (start + KEYS < to) fetch(staged(round + 1, false), start + KEYS, next, false);
-            fetch(staged(round, true), start, block, true);
-            block = next, next = block_at(start + 2 * KEYS);
-            wait_products<1>();
-            pin_all(scores);
-            const float fading[2] = {online_softmax(scores, 0, own[0], start),
-                                     online_softmax(scores, 1, own[1], start)};
-            pin_all(scores);
+            if (!is_late) fetch_after(round);
             wait_products<0>();
-            pin_all(sums), pin_all(weights);
-#pragma unroll
-            for (int i = 0; i < SIZE / 2; i++) sums[i / 4][i % 4] *= fading[i / 2 % 2];
-#pragma unroll
-            for (int i = 0; i < KEYS / 4; i++)
-                weights[i / 4][i % 4] = pack(KIND, scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+            pin_all(sums), pin_all(weights), pin_all(scores);
+            if (is_late) await_tiles(round + 1, start + KEYS < to), fetch_after(round + 1);
+            online_softmax(scores, weights, own, start);
         }
-        await_tiles(round, false);
+        if (!is_late) await_tiles(round, false);
         pin_all(sums), pin_all(weights);
         begin_products();
         start_sums(weights, round);
@@ -212,14 +235,17 @@ struct HopperAttention {
     }
 };
 
-#define ATTEND_ON_HOPPER(name, KIND, SIZE)                                     \
+#define ATTEND_ON_HOPPER(name, KIND, SIZE, CODED)                              \
     KERNEL(attend_hopper_##name##_##SIZE, Attend, HOPPER_THREADS AT_ONCE(1)) { \
         const Tile tile = p.tiles[blockIdx.x];                                 \
-        if (tile.count > 0) HopperAttention<KIND, SIZE>(p, tile).run();        \
+        if (tile.count > 0) HopperAttention<KIND, SIZE, CODED>(p, tile).run(); \
     }
-#define ATTEND_ON_HOPPER_AT_EACH_SIZE(name, KIND) \
-    ATTEND_ON_HOPPER(name, KIND, 64) ATTEND_ON_HOPPER(name, KIND, 128) ATTEND_ON_HOPPER(name, KIND, 256)
-ATTEND_ON_HOPPER_AT_EACH_SIZE(bf16, Type::Bf16)
-ATTEND_ON_HOPPER_AT_EACH_SIZE(f16, Type::F16)
+#define ATTEND_ON_HOPPER_AT_EACH_SIZE(name, KIND, CODED) \
+    ATTEND_ON_HOPPER(name, KIND, 64, CODED)              \
+    ATTEND_ON_HOPPER(name, KIND, 128, CODED) ATTEND_ON_HOPPER(name, KIND, 256, CODED)
+ATTEND_ON_HOPPER_AT_EACH_SIZE(bf16, Type::Bf16, false)
+ATTEND_ON_HOPPER_AT_EACH_SIZE(f16, Type::F16, false)
+ATTEND_ON_HOPPER_AT_EACH_SIZE(codes_bf16, Type::Bf16, true)
+ATTEND_ON_HOPPER_AT_EACH_SIZE(codes_f16, Type::F16, true)
 
 #endif

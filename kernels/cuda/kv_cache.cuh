@@ -8,6 +8,15 @@ DEVICE Rows page_of(const Pages& pages, const Rows& rows, unsigned block, unsign
     return {rows.data + start * bytes_of(kind), rows.stride, kind};
 }
 
+KERNEL(cos_sin, CosSin, 256) {
+    const unsigned row = blockIdx.x, pair = place_in_row();
+    if (pair >= p.pairs) return;
+    float sine, cosine;
+    sincosf(p.angles[(u64)row * p.pairs + pair], &sine, &cosine);
+    store(p.output, row, pair, cosine * p.factor);
+    store(p.output, row, p.pairs + pair, sine * p.factor);
+}
+
 // Two values of one head: a pair that RoPE rotates together, or else two neighbours. The heads of a row are numbered
 // through the queries, the keys and the values.
 struct HeadPair {

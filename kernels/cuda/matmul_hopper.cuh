@@ -1,4 +1,5 @@
-// The grouped GEMM of many rows on Hopper, with its epilogue. Each of two warpgroups has 64 rows.
+// The grouped GEMM of many rows on Hopper, with its epilogue. Each of two warpgroups has 64 rows. Two thread
+// blocks share a multiprocessor, so that one multiplies while the other starts, waits or stores.
 #pragma once
 #include "activation.cuh"
 #include "matmul.cuh"
@@ -8,9 +9,10 @@
 
 // The grid's x is the outputs and its y the group of rows, so that the blocks which run together share their inputs and
 // their matrix. With a gate, the second half of a block's outputs are the other part's.
-template <Type KIND, int OUTPUTS, int DEPTH, int IN_FLIGHT>
+template <Type KIND>
 DEVICE void multiply_on_hopper(const FusedMatmul& fused) {
-    constexpr int ROWS = HOPPER_ROWS, APART = HOPPER_THREADS / PANEL_CHUNKS, AHEAD = DEPTH - 1 - IN_FLIGHT;
+    constexpr int ROWS = HOPPER_ROWS, OUTPUTS = HOPPER_OUTPUTS, DEPTH = HOPPER_STAGES, AHEAD = DEPTH - 1;
+    constexpr int APART = HOPPER_THREADS / PANEL_CHUNKS;
     using Stage = Panels<ROWS + OUTPUTS>;
     const auto& p = fused.matmul;
     const auto& finish = fused.finish;
@@ -59,10 +61,9 @@ DEVICE void multiply_on_hopper(const FusedMatmul& fused) {
             start_product<KIND>(sums, left + Stage::along(step), right + Stage::along(step), true);
         commit_products();
         start(stage + AHEAD);
-        wait_products<IN_FLIGHT>();
+        wait_products<0>();
+        pin_all(sums);
     }
-    wait_products<0>();
-    pin_all(sums);
 
     // The sums go through shared memory, so that a warp stores whole rows, and the epilogue's code is there only once.
     constexpr int PITCH = OUTPUTS + 8;
@@ -87,11 +88,7 @@ DEVICE void multiply_on_hopper(const FusedMatmul& fused) {
     }
 }
 
-#define MATMUL_ON_HOPPER(name, KIND)                                       \
-    KERNEL(matmul_hopper_##name, FusedMatmul, HOPPER_THREADS AT_ONCE(1)) { \
-        multiply_on_hopper<KIND, HOPPER_OUTPUTS, HOPPER_STAGES, 1>(p);     \
-    }
-MATMUL_ON_HOPPER(bf16, Type::Bf16)
-MATMUL_ON_HOPPER(f16, Type::F16)
+KERNEL(matmul_hopper_bf16, FusedMatmul, HOPPER_THREADS AT_ONCE(2)) { multiply_on_hopper<Type::Bf16>(p); }
+KERNEL(matmul_hopper_f16, FusedMatmul, HOPPER_THREADS AT_ONCE(2)) { multiply_on_hopper<Type::F16>(p); }
 
 #endif

@@ -8,10 +8,10 @@
 #include "matmul.cuh"
 #include "slabs.cuh"
 
-// A piece of floats is 128 bytes of each output.
+// A piece of floats is 128 bytes of each output. Any piece has PARTS parts, for which a lane has WORDS of two outputs.
 template <Type KIND>
 struct FloatPieces {
-    static constexpr int WORDS = 8, DEPTH = FLOAT_STAGES, ROW_BYTES = 16 * WORDS;
+    static constexpr int WORDS = 8, PARTS = 1, DEPTH = FLOAT_STAGES, ROW_BYTES = 16 * WORDS;
     static constexpr unsigned RING = 0, bytes = FLOAT_PIECE_BYTES;
     const char* strip;
     unsigned offsets[4];
@@ -33,10 +33,10 @@ struct FloatPieces {
         const int from = piece * ROW_BYTES, size = max(0, min(16, left - from));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            copy_async(to + place(lane() / 8, lane() % 8) + 4 * i * ROW_BYTES, strip + (offsets[i] + from), size);
+            stream_async(to + place(lane() / 8, lane() % 8) + 4 * i * ROW_BYTES, strip + (offsets[i] + from), size);
     }
 
-    DEVICE void take(unsigned (&to)[2][WORDS], const char* at) const {
+    DEVICE void take(unsigned (&to)[2][WORDS], const char* at, int) const {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             load_words(to[i / 2] + i % 2 * 4, at + place(2 * own_row(), own_column() + i % 2) + i / 2 * ROW_BYTES);
@@ -44,17 +44,17 @@ struct FloatPieces {
 };
 
 // A piece of quantized weights is a slab. Any table of levels comes before the ring.
-template <Type KIND, bool NIBBLES>
+template <Type KIND>
 struct SlabPieces {
-    static constexpr int WORDS = GRAIN_WORDS<KIND>, DEPTH = NIBBLES ? NIBBLE_STAGES : STAGES;
+    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 1, DEPTH = STAGES;
     static constexpr unsigned RING = RING_AT;
-    const Form form;
+    const Form& form;
     const SlabFeed slabs;
     const unsigned bytes, owner;
     const char* const table;
 
     DEVICE SlabPieces(const Matmul& p, const Rows& weights, unsigned first, unsigned, char* own)
-        : form(NIBBLES ? as_nibbles<KIND>(p.form) : p.form),
+        : form(p.form),
           slabs(form, (const char*)weights.data + (u64)(first / SLAB_OUTPUTS) * form.strip_bytes),
           bytes(form.staged_bytes),
           owner(hoisted(lane())),
@@ -65,35 +65,65 @@ struct SlabPieces {
 
     DEVICE void start(char* to, unsigned piece) const { slabs.start(form, to, piece, 0); }
 
-    DEVICE void take(unsigned (&to)[2][WORDS], const char* at) const {
+    DEVICE void take(unsigned (&to)[2][WORDS], const char* at, int) const {
         dequantize<KIND>(to, form, slabs.arrived(form, at), table, owner);
+    }
+};
+
+// Four bits leave few instructions for each weight, so a piece is two slabs. After their codes comes a record for each
+// of their eight grains, which four lanes bring.
+template <Type KIND>
+struct NibblePieces {
+    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 2, DEPTH = STAGES, CODE_BYTES = 4 * PLANE_BYTES;
+    static constexpr unsigned RING = 0, bytes = NIBBLE_PIECE_BYTES, RECORD_BYTES = (bytes - PARTS * CODE_BYTES) / 8;
+    const Form form;
+    const char *codes, *records;
+    const unsigned owner = hoisted(lane());
+    unsigned record_to;
+
+    DEVICE NibblePieces(const Matmul& p, const Rows& weights, unsigned first, unsigned, char*)
+        : form(as_nibbles<KIND>(p.form)) {
+        const char* strip = (const char*)weights.data + (u64)(first / SLAB_OUTPUTS) * form.strip_bytes;
+        const unsigned chunk = lane() % 4 * 16;
+        codes = hoisted(strip + 16 * lane());
+        records = hoisted(strip + form.records_at + chunk);
+        record_to = hoisted(chunk < form.record_bytes ? PARTS * CODE_BYTES + own_row() * RECORD_BYTES + chunk : 0);
+    }
+
+    DEVICE void start(char* to, unsigned piece) const {
+        const char* from = codes + (u64)piece * (PARTS * CODE_BYTES);
+#pragma unroll
+        for (int i = 0; i < PARTS; i++) stream_async(to + 16 * owner + i * CODE_BYTES, from + i * CODE_BYTES, 16);
+        const unsigned group = __umulhi(2 * (8 * piece + owner / 4), form.reciprocal);
+        if (record_to) stream_async(to + record_to, records + (u64)group * form.record_bytes, 16);
+    }
+
+    DEVICE void take(unsigned (&to)[2][WORDS], const char* at, int part) const {
+        const char* record = at + PARTS * CODE_BYTES + (4 * part + owner % 4) * RECORD_BYTES;
+        dequantize<KIND>(to, form, Slab{at + part * CODE_BYTES, record, nullptr}, nullptr, owner);
     }
 };
 
 // Loads the words at `from`, with zeros after the first `bytes`, since a row's padding may hold anything.
 template <int WORDS>
-DEVICE void load_inputs(unsigned (&to)[WORDS], const char* from, int bytes) {
-    if (bytes >= 4 * WORDS) {
+DEVICE void load_last_words(unsigned (&to)[WORDS], const char* from, int bytes) {
+    const auto half = [&](int at) -> unsigned { return at < bytes ? *(const unsigned short*)(from + at) : 0; };
 #pragma unroll
-        for (int i = 0; i < WORDS; i += 4) load_words(to + i, from + 4 * i);
-    } else {
-        const auto half = [&](int at) -> unsigned { return at < bytes ? *(const unsigned short*)(from + at) : 0; };
-#pragma unroll
-        for (int i = 0; i < WORDS; i++) to[i] = half(4 * i) | half(4 * i + 2) << 16;
-    }
+    for (int i = 0; i < WORDS; i++) to[i] = half(4 * i) | half(4 * i + 2) << 16;
 }
 
 // The grid's x is the group of rows, and its y the strip. With a gate, half of the warps have the other part's strip.
 template <Type KIND, class Pieces>
 DEVICE void matvec(const FusedMatmul& fused) {
-    constexpr int WORDS = Pieces::WORDS, DEPTH = Pieces::DEPTH, INPUT_BYTES = 16 * WORDS;
+    constexpr int WORDS = Pieces::WORDS, PARTS = Pieces::PARTS, DEPTH = Pieces::DEPTH;
+    constexpr int PART_BYTES = 16 * WORDS, INPUT_BYTES = PARTS * PART_BYTES;
     const Matmul& p = fused.matmul;
     const Activate& finish = fused.finish;
     if (p.groups) await_earlier();
     const Share share(p, FEW_ROWS);
     if (share.group.count == 0) return;
 
-    const unsigned turns = finish.gated_at ? FEW_WARPS / 2 : FEW_WARPS, turn = warp() & (turns - 1);
+    const unsigned turns = hoisted(finish.gated_at ? FEW_WARPS / 2 : FEW_WARPS), turn = warp() & (turns - 1);
     const unsigned part = warp() < turns ? 0 : finish.gated_at, first = blockIdx.y * SLAB_OUTPUTS;
     const unsigned row_bytes = p.inputs * BYTES<KIND>, count = ceil_div(row_bytes, INPUT_BYTES);
     const unsigned warp_bytes = fused.warp_bytes, ring = hoisted(warp() * warp_bytes + Pieces::RING);
@@ -104,37 +134,49 @@ DEVICE void matvec(const FusedMatmul& fused) {
         if (turn + i * turns < count) pieces.start(shared_memory() + ring + i * pieces.bytes, turn + i * turns);
         commit_copies();
     }
-    // The next matmul's weights should be on their way when these have all come, and not compete with them before.
-        if (count <= DEPTH * turns) let_next_start();
     if (!p.groups) await_earlier();
 
     // Lanes without a row repeat the last one.
-    const unsigned in_piece = lane() % 4 * 4 * WORDS, last_at = ring + (DEPTH - 1) * pieces.bytes;
-    const char* const input = share.input(min(own_row(), share.group.count - 1)) + in_piece;
-    const auto fetch = [&](unsigned (&to)[WORDS], unsigned piece) {
-        load_inputs(to, input + piece * INPUT_BYTES, (int)(row_bytes - in_piece - piece * INPUT_BYTES));
+    const unsigned in_part = lane() % 4 * 4 * WORDS, last_at = ring + (DEPTH - 1) * pieces.bytes;
+    const char* const input = hoisted(share.input(min(own_row(), share.group.count - 1)) + in_part);
+    unsigned inputs[PARTS][WORDS] = {};
+    const auto fetch = [&](unsigned piece) {
+        const char* from = input + (u64)piece * INPUT_BYTES;
+        if (piece < row_bytes / INPUT_BYTES) {
+#pragma unroll
+            for (int i = 0; i < PARTS * WORDS; i += 4)
+                load_words(inputs[i / WORDS] + i % WORDS, from + i / WORDS * PART_BYTES + i % WORDS * 4);
+        } else if (piece < count) {
+#pragma unroll
+            for (int i = 0; i < PARTS; i++)
+                load_last_words(inputs[i], from + i * PART_BYTES,
+                                (int)(row_bytes % INPUT_BYTES - in_part) - i * PART_BYTES);
+        }
     };
     float sums[4] = {};
-    unsigned inputs[WORDS] = {};
-    if (turn < count) fetch(inputs, turn);
+    fetch(turn);
 #pragma unroll 1
     for (unsigned piece = turn, at = ring; piece < count; piece += turns) {
-        unsigned weights[2][WORDS];
         wait_copies<DEPTH - 1>();
         __syncwarp();
-        pieces.take(weights, shared_memory() + at);
+#pragma unroll
+        for (int i = 0; i < PARTS; i++) {
+            unsigned weights[2][WORDS];
+            pieces.take(weights, shared_memory() + at, i);
+#pragma unroll
+            for (int k = 0; k < WORDS; k += 2) {
+                const unsigned left[4] = {weights[0][k], weights[1][k], weights[0][k + 1], weights[1][k + 1]};
+                multiply_add<KIND>(sums, left, inputs[i][k], inputs[i][k + 1]);
+            }
+        }
+        fetch(piece + turns);
         __syncwarp();
         if (piece + DEPTH * turns < count) pieces.start(shared_memory() + at, piece + DEPTH * turns);
-        else let_next_start();
         commit_copies();
         at = at == last_at ? ring : at + pieces.bytes;
-#pragma unroll
-        for (int k = 0; k < WORDS; k += 2) {
-            const unsigned left[4] = {weights[0][k], weights[1][k], weights[0][k + 1], weights[1][k + 1]};
-            multiply_add<KIND>(sums, left, inputs[k], inputs[k + 1]);
-        }
-        if (piece + turns < count) fetch(inputs, piece + turns);
     }
+    // The next matmul's weights would only have competed with these until now.
+    let_next_start();
 
     // Each warp leaves 16 sums for each row, and a lane of the first adds up a quad of them.
     wait_copies<0>();
@@ -158,8 +200,8 @@ DEVICE void matvec(const FusedMatmul& fused) {
 MATVEC(f32, 3, Type::F32, FloatPieces<Type::F32>)
 MATVEC(bf16, 4, Type::Bf16, FloatPieces<Type::Bf16>)
 MATVEC(f16, 4, Type::F16, FloatPieces<Type::F16>)
-MATVEC(quantized_f32, 2, Type::F32, SlabPieces<Type::F32, false>)
-MATVEC(quantized_bf16, 3, Type::Bf16, SlabPieces<Type::Bf16, false>)
-MATVEC(quantized_f16, 3, Type::F16, SlabPieces<Type::F16, false>)
-MATVEC(nibbles_bf16, 4, Type::Bf16, SlabPieces<Type::Bf16, true>)
-MATVEC(nibbles_f16, 4, Type::F16, SlabPieces<Type::F16, true>)
+MATVEC(quantized_f32, 2, Type::F32, SlabPieces<Type::F32>)
+MATVEC(quantized_bf16, 3, Type::Bf16, SlabPieces<Type::Bf16>)
+MATVEC(quantized_f16, 3, Type::F16, SlabPieces<Type::F16>)
+MATVEC(nibbles_bf16, 4, Type::Bf16, NibblePieces<Type::Bf16>)
+MATVEC(nibbles_f16, 4, Type::F16, NibblePieces<Type::F16>)

@@ -72,7 +72,7 @@ constexpr static const uint32_t FLOAT_PIECE_BYTES = 2048;
 
 constexpr static const uint32_t FLOAT_STAGES = 3;
 
-constexpr static const uint32_t NIBBLE_STAGES = 8;
+constexpr static const uint32_t NIBBLE_PIECE_BYTES = 1408;
 
 constexpr static const uint32_t SOME_ROWS = 32;
 
@@ -98,9 +98,9 @@ constexpr static const uint32_t HOPPER_THREADS = 256;
 
 constexpr static const uint32_t PANEL_BYTES = 128;
 
-constexpr static const uint32_t HOPPER_OUTPUTS = 256;
+constexpr static const uint32_t HOPPER_OUTPUTS = 128;
 
-constexpr static const uint32_t HOPPER_STAGES = 4;
+constexpr static const uint32_t HOPPER_STAGES = 3;
 
 constexpr static const uint32_t HOPPER_KEYS = 128;
 
@@ -387,6 +387,13 @@ struct Pages {
     uint32_t heads;
     uint32_t key_size;
     uint32_t value_size;
+};
+
+struct CosSin {
+    const float *angles;
+    Rows output;
+    uint32_t pairs;
+    float factor;
 };
 
 struct RopeStore {

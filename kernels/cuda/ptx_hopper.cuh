@@ -18,6 +18,9 @@ DEVICE unsigned long long describe(const char* panel, unsigned bytes_to_next_pan
     return SWIZZLED | EIGHT_ROWS_APART | bytes_to_next_panel / 16 << 16 | (shared_address(panel) & 0x3ffff) / 16;
 }
 
+// As `__syncthreads`, but each warpgroup may come to it at another place in the code.
+DEVICE void meet_warpgroups() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+
 // Lets the matmuls that follow a barrier see what this thread has written to shared memory.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -21,10 +21,26 @@ struct Logits {
     const unsigned vocabulary;
     float* const scores = (float*)address(rows, blockIdx.x, 0);
 
+    // Several quads are loaded before the first is visited, since one thread block has few loads in flight otherwise.
+    template <class Visit>
+    DEVICE void each_quad(Visit visit) const {
+        constexpr unsigned TOGETHER = 4;
+        const unsigned step = 4 * blockDim.x;
+        for (unsigned first = 4 * threadIdx.x; first < vocabulary; first += TOGETHER * step) {
+            Quad quads[TOGETHER];
+#pragma unroll
+            for (unsigned i = 0; i < TOGETHER; i++)
+                quads[i] = first + i * step < vocabulary ? load_quad(scores + first + i * step) : Quad{};
+#pragma unroll
+            for (unsigned i = 0; i < TOGETHER; i++) {
+                if (first + i * step < vocabulary) visit(quads[i], first + i * step);
+            }
+        }
+    }
+
     template <class Visit>
     DEVICE void each(Visit visit) const {
-        for_own_quads(vocabulary, [&](unsigned first) {
-            const Quad quad = load_quad(scores + first);
+        each_quad([&](const Quad& quad, unsigned first) {
             for (unsigned i = 0; i < 4; i++) {
                 if (first + i < vocabulary) visit(quad.at[i], first + i);
             }
@@ -33,10 +49,9 @@ struct Logits {
 
     template <class Change>
     DEVICE void map(Change change) const {
-        for_own_quads(vocabulary, [&](unsigned first) {
-            Quad quad = load_quad(scores + first);
-            for (int i = 0; i < 4; i++) quad.at[i] = change(quad.at[i]);
-            store_quad(rows, blockIdx.x, first, quad);
+        each_quad([&](const Quad& quad, unsigned first) {
+            *(float4*)(scores + first) =
+                float4{change(quad.at[0]), change(quad.at[1]), change(quad.at[2]), change(quad.at[3])};
         });
     }
 

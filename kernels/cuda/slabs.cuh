@@ -54,10 +54,10 @@ struct SlabFeed {
     // The slab is in the strip that lies `further` bytes on.
     DEVICE void start(const Form& form, char* to, unsigned slab, unsigned further) const {
         const char* from = codes + (further + slab * code_bytes(form));
-        if (codes_to < code_bytes(form)) copy_async(to + codes_to, from, 16);
-        if (form.bits > 4 && codes_to + 512 < code_bytes(form)) copy_async(to + codes_to + 512, from + 512, 16);
+        if (codes_to < code_bytes(form)) stream_async(to + codes_to, from, 16);
+        if (form.bits > 4 && codes_to + 512 < code_bytes(form)) stream_async(to + codes_to + 512, from + 512, 16);
         const unsigned group = __umulhi(grain + twice_grain(slab, 0), reciprocal);
-        if (record_to) copy_async(to + record_to, records + (further + group * step), 16);
+        if (record_to) stream_async(to + record_to, records + (further + group * step), 16);
     }
 
     DEVICE Slab arrived(const Form& form, const char* at) const { return {at, at + record_at, at + outer_at(form)}; }
@@ -157,8 +157,7 @@ DEVICE void dequantize(unsigned (&to)[2][GRAIN_WORDS<KIND>], const Form& form, c
         zeros[0] += points & 0xff, zeros[1] += points >> 8;
     }
     if constexpr (KIND != Type::F32) {
-        // Bfloat16 counts in ones only from 128 to 256.
-        if (form.in_pairs && (KIND == Type::F16 || max(zeros[0], zeros[1]) <= 128)) {
+        if (form.in_pairs) {
             const unsigned scales = ((const unsigned*)slab.record)[g];
             dequantize_pairs<KIND>(to[0], codes, zeros[0], scales & 0xffff);
             dequantize_pairs<KIND>(to[1], codes + 4, zeros[1], scales >> 16);

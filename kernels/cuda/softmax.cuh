@@ -32,23 +32,34 @@ DEVICE KeyRange own_keys(const Tile& tile, int begin, int end, int step) {
     return {from, min(end, from + each * step)};
 }
 
-// Eight of a query's values from `column` on, rounded to 16 bits, with zeros past the head's end.
-template <Type KIND>
-DEVICE uint4 load_query(const Attend& p, const Query& query, unsigned column) {
+// Gives `take` eight values of each of COUNT queries, from `column` on, rounded to 16 bits, with zeros past a head's
+// end. All loads come first, so that they wait for memory together.
+template <Type KIND, int COUNT, class QueryAt, class Take>
+DEVICE void load_queries(const Attend& p, unsigned column, QueryAt query_at, Take take) {
     const unsigned size = p.pages.key_size;
-    const float* at = (const float*)address(p.queries, query.row, query.head * size + column);
-    Quad low = {}, high = {};
-    if (size % 8 != 0) {
+    const auto source = [&](int index) {
+        const Query query = query_at(index);
+        return (const float*)p.queries.data + ((u64)query.row * p.queries.stride + query.head * size + column);
+    };
+    const auto give = [&](int index, const Quad& low, const Quad& high) {
+        take(index, uint4{pack(KIND, low.at[0], low.at[1]), pack(KIND, low.at[2], low.at[3]),
+                          pack(KIND, high.at[0], high.at[1]), pack(KIND, high.at[2], high.at[3])});
+    };
+    if (size % 4 == 0 && column + 8 <= size) {
+        Quad loaded[COUNT][2];
 #pragma unroll
-        for (unsigned i = 0; i < 4; i++) {
-            if (column + i < size) low.at[i] = at[i];
-            if (column + i + 4 < size) high.at[i] = at[i + 4];
-        }
-    } else if (column < size) {
-        low = load_quad(at), high = load_quad(at + 4);
+        for (int i = 0; i < COUNT; i++) loaded[i][0] = load_quad(source(i)), loaded[i][1] = load_quad(source(i) + 4);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) give(i, loaded[i][0], loaded[i][1]);
+        return;
     }
-    return {pack(KIND, low.at[0], low.at[1]), pack(KIND, low.at[2], low.at[3]), pack(KIND, high.at[0], high.at[1]),
-            pack(KIND, high.at[2], high.at[3])};
+#pragma unroll 1
+    for (int i = 0; i < COUNT; i++) {
+        Quad halves[2];
+#pragma unroll
+        for (unsigned j = 0; j < 8; j++) halves[j / 4].at[j % 4] = column + j < size ? source(i)[j] : 0.0f;
+        give(i, halves[0], halves[1]);
+    }
 }
 
 DEVICE bool adjusts_scores(const Attend& p) { return p.soft_cap != 0 || p.bias || p.slopes; }
@@ -116,10 +127,23 @@ struct Outlet {
     template <int TILES>
     DEVICE void store_sums(unsigned column, const float (&sums)[TILES][4], int half, float total) const {
         const float factor = scale(total);
+        const unsigned start = first + column + own_column();
+        const auto each = [&](auto store_at) {
 #pragma unroll
-        for (int i = 0; i < TILES; i++) {
-            const float* pair = sums[i] + 2 * half;
-            store_pair(rows, row, first + column + 8 * i + own_column(), end, pair[0] * factor, pair[1] * factor);
+            for (int i = 0; i < TILES; i++) store_at(8 * i, sums[i][2 * half] * factor, sums[i][2 * half + 1] * factor);
+        };
+        if (first % 2 != 0 || end % 2 != 0) {
+            return each([&](unsigned at, float a, float b) { store_pair(rows, row, start + at, end, a, b); });
         }
+        // With the type known, each store is a few instructions.
+        char* const to = address(rows, row, start);
+        const auto as = [&](Type kind) {
+            each([&](unsigned at, float a, float b) {
+                if (start + at < end) store_whole_pair(Rows{(unsigned char*)to, 0, kind}, 0, at, a, b);
+            });
+        };
+        if (rows.kind == Type::F32) as(Type::F32);
+        else if (rows.kind == Type::Bf16) as(Type::Bf16);
+        else as(Type::F16);
     }
 };

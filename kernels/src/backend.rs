@@ -67,6 +67,20 @@ pub trait Backend {
     /// Fills `output` with rows of `width` values from the host.
     fn write(&self, values: &[f32], width: usize, output: &mut Self::Buffer) -> Result<()>;
 
+    /// Fills `output` for [`Rope`]. Each row has the cosines of the next so many `pairs` of `angles` and then their
+    /// sines, each times `factor`. The list may grow, as scratch.
+    fn write_cos_sin(&self, angles: &mut Vec<f32>, pairs: usize, factor: f32, output: &mut Self::Buffer) -> Result<()> {
+        let count = angles.len();
+        angles.resize(3 * count, 0.0);
+        let (angles, values) = angles.split_at_mut(count);
+        for (row, values) in angles.chunks(pairs).zip(values.chunks_mut(2 * pairs)) {
+            for (pair, angle) in row.iter().enumerate() {
+                (values[pair], values[pairs + pair]) = (angle.cos() * factor, angle.sin() * factor);
+            }
+        }
+        self.write(values, 2 * pairs, output)
+    }
+
     /// Copies a buffer's rows to the host, one after another.
     fn read(&self, input: &Self::Buffer) -> Result<Vec<f32>>;
 

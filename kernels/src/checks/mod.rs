@@ -36,6 +36,7 @@ pub enum Operation {
     AddNorm,
     NormGroups,
     Gate,
+    Angles,
     Matmul,
     MatmulHeads,
     FarActivations,
@@ -65,11 +66,12 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 26] = [
+    pub const ALL: [Self; 27] = [
         Self::Embed,
         Self::AddNorm,
         Self::NormGroups,
         Self::Gate,
+        Self::Angles,
         Self::Matmul,
         Self::MatmulHeads,
         Self::FarActivations,
@@ -101,6 +103,7 @@ impl Operation {
             Self::AddNorm => "add and norm",
             Self::NormGroups => "norm heads",
             Self::Gate => "gates",
+            Self::Angles => "cosines and sines",
             Self::Matmul => "products",
             Self::MatmulHeads => "matmuls by head",
             Self::FarActivations => "far activations",
@@ -133,6 +136,7 @@ impl Operation {
             Self::AddNorm => run_cases(subjects, plan.cases([12, 64], rows::AddNorm::generate)),
             Self::NormGroups => run_cases(subjects, plan.cases([6, 64], rows::NormGroups::generate)),
             Self::Gate => run_cases(subjects, plan.cases([4, 48], rows::Gates::generate)),
+            Self::Angles => run_cases(subjects, plan.cases([3, 12], rows::Angles::generate)),
             Self::Matmul => run_cases(subjects, plan.cases([24, 96], matmul::Matmul::generate)),
             Self::MatmulHeads => run_cases(subjects, plan.cases([6, 36], heads::MatmulHeads::generate)),
             Self::FarActivations => run_cases(subjects, plan.cases([9, 9], matmul::FarActivation::generate)),

@@ -3,6 +3,7 @@
 use super::generator::{DTYPES, Generator};
 use super::values::{Operands, Output};
 use super::{Case, Plan};
+use crate::reference::Reference;
 use crate::{Activation, Backend, Bits, Dtype, Fusion, Gate, Groups, NO_ROW, Norm, NormKind, Residual, Result};
 
 const NORM_TOLERANCE: f32 = 2e-5;
@@ -172,6 +173,47 @@ impl Case for Gates {
         let (mut values, by) = (random.buffer(rows, count * span + 3, 3.0)?, &random.buffer(rows, count + 7, 6.0)?);
         backend.gate(&mut values, Gate { by, columns: 5..5 + count, span, activation })?;
         Output::read(backend, [&values])
+    }
+}
+
+/// Angles up to those of a million positions, where a quick sine would be far off.
+#[derive(Debug)]
+pub(super) struct Angles {
+    rows: usize,
+    pairs: usize,
+    largest: f32,
+    seed: u64,
+}
+
+impl Angles {
+    pub(super) fn generate(generator: &mut Generator) -> Self {
+        let (rows, pairs) = (generator.within(1..9), generator.size(&[1..33, 257..290], &[1..33, 33..290]));
+        Self { rows, pairs, largest: generator.one_of(&[4.0, 1e4, 1e6]), seed: generator.seed() }
+    }
+
+    fn angles<B: Backend>(&self, backend: &B) -> Vec<f32> {
+        Operands::new(backend, self.seed).values(self.rows * self.pairs, self.largest)
+    }
+}
+
+impl Case for Angles {
+    fn tolerance(&self) -> f32 {
+        3e-7
+    }
+
+    fn run<B: Backend>(&self, backend: &B) -> Result<Output> {
+        let mut output = backend.buffer(self.rows, 2 * self.pairs)?;
+        backend.write_cos_sin(&mut self.angles(backend), self.pairs, 1.25, &mut output)?;
+        Output::read(backend, [&output])
+    }
+
+    fn expected(&self) -> Result<Output> {
+        let angles = self.angles(&Reference);
+        let of = |row: &[f32], wave: fn(f64) -> f64| {
+            Vec::from_iter(row.iter().map(|&angle| 1.25 * wave(angle.into()) as f32))
+        };
+        let rows = angles.chunks(self.pairs).flat_map(|row| [of(row, f64::cos), of(row, f64::sin)]);
+        Ok(Vec::from_iter(rows.flatten()).into())
     }
 }
 

@@ -49,13 +49,13 @@ impl Context {
             let kernel = self.kernels.attend_sparse.of(kind);
             return (None, AttentionTiling { kernel, ..self.general_attention(kind, MAX_LATENT_SIZE) });
         }
-        let general = self.general_attention(kind, size);
+        let (general, has_codes) = (self.general_attention(kind, size), pages.codes.are_used());
         if self.options.batch_invariant {
             return (None, general);
         }
         // The kernel for few queries applies a key's scale to its score, so a key must have only one.
-        let few = self.few_attention(kind, size, pages.codes.are_used()).filter(|_| pages.codes.key_scale_start == 0);
-        (few, self.hopper_attention(kind, size).unwrap_or(general))
+        let few = self.few_attention(kind, size, has_codes).filter(|_| pages.codes.key_scale_start == 0);
+        (few, self.hopper_attention(kind, size, has_codes).unwrap_or(general))
     }
 
     /// The tiling that serves keys and values of any `size`.
@@ -73,15 +73,15 @@ impl Context {
 
     fn few_attention(&self, kind: Type, size: usize, has_codes: bool) -> Option<AttentionTiling<'_>> {
         let ((variant, widest), halves) = (variant_for(size), self.kernels.halves.of(kind).as_ref()?);
-        let kernel = if has_codes { &halves.attend_few_codes } else { &halves.attend_few }.get(variant)?;
+        let kernel = halves.attend_few.of(has_codes, variant)?;
         // The queries, and for each warp their float32 sums with the states of their softmaxes.
         let shared_bytes = FEW_QUERIES * (2 * widest + FEW_QUERIES_THREADS / 32 * (widest + 4) * 4);
         Some(AttentionTiling::new(kernel, [FEW_QUERIES_THREADS, shared_bytes], [FEW_QUERIES, widest, TILE_KEYS]))
     }
 
-    fn hopper_attention(&self, kind: Type, size: usize) -> Option<AttentionTiling<'_>> {
+    fn hopper_attention(&self, kind: Type, size: usize, has_codes: bool) -> Option<AttentionTiling<'_>> {
         let (variant, widest) = variant_for(size);
-        let kernel = self.kernels.halves.of(kind).as_ref()?.hopper.as_ref()?.attend.get(variant)?;
+        let kernel = self.kernels.halves.of(kind).as_ref()?.hopper.as_ref()?.attend.of(has_codes, variant)?;
         // The queries, and two stages of keys and values.
         let shared_bytes = (HOPPER_ROWS + 4 * if widest > 128 { HOPPER_KEYS / 2 } else { HOPPER_KEYS }) * 2 * widest;
         Some(AttentionTiling::new(kernel, [HOPPER_THREADS, shared_bytes], [HOPPER_ROWS, widest, 2 * HOPPER_KEYS]))

@@ -7,7 +7,7 @@ use super::module::Kernel;
 use super::operands::word;
 use super::params::{
     Activate, FEW_ROWS, FEW_WARPS, FLOAT_PIECE_BYTES, FLOAT_STAGES, Form, FusedMatmul, HOPPER_OUTPUTS, HOPPER_ROWS,
-    HOPPER_STAGES, HOPPER_THREADS, Matmul, NIBBLE_STAGES, PANEL_BYTES, RING_AT, Rows, SLAB_OUTPUTS, STAGES, Type,
+    HOPPER_STAGES, HOPPER_THREADS, Matmul, NIBBLE_PIECE_BYTES, PANEL_BYTES, RING_AT, Rows, SLAB_OUTPUTS, STAGES, Type,
 };
 use super::queue::Ticket;
 use super::{Adapted, Context};
@@ -39,10 +39,11 @@ impl Context {
             return None;
         }
         if rows <= FEW_ROWS as usize {
-            let stages = if form.is_nibbles() { NIBBLE_STAGES } else { STAGES };
+            let ring_bytes =
+                if form.is_nibbles() { STAGES * NIBBLE_PIECE_BYTES } else { RING_AT + STAGES * form.staged_bytes };
             let (kernel, warp_bytes) = match form.bits {
                 0 => (self.kernels.matvec.of(kind), FLOAT_STAGES * FLOAT_PIECE_BYTES),
-                _ => (&self.quantized_kernels(kind, form).matvec, RING_AT + stages * form.staged_bytes),
+                _ => (&self.quantized_kernels(kind, form).matvec, ring_bytes),
             };
             let block = Grid::new([1; 3], 32 * FEW_WARPS).sharing(FEW_WARPS * warp_bytes);
             return Some(FusedTiling { kernel, block, rows: FEW_ROWS });

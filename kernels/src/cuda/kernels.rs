@@ -5,9 +5,9 @@ use std::rc::Rc;
 use cudarc::driver::sys::CUfunction;
 
 use super::device::Device;
-use super::module::{Kernel, Module};
+use super::module::{Kernel, MOST_SHARED_BYTES, Module};
 use super::params::{
-    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, CodeHeads, Convolve, CopyBlocks, CopyHeads,
+    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, CodeHeads, Convolve, CopyBlocks, CopyHeads, CosSin,
     Exercise, Expand, FusedMatmul, Gather, Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams,
     Recur, RopeStore, Route, Sample, SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares, Type,
 };
@@ -55,30 +55,41 @@ impl Quantized {
 pub(super) struct Halves {
     /// For the weights that [`Form::is_nibbles`](super::params::Form::is_nibbles).
     pub(super) nibbles: Quantized,
-    pub(super) attend_few: Vec<Kernel<Attend>>,
-    pub(super) attend_few_codes: Vec<Kernel<Attend>>,
+    pub(super) attend_few: NarrowAttention,
     pub(super) hopper: Option<Hopper>,
 }
 
 pub(super) struct Hopper {
     pub(super) matmul: Kernel<FusedMatmul>,
-    pub(super) attend: Vec<Kernel<Attend>>,
+    pub(super) attend: NarrowAttention,
+}
+
+/// A kernel for each of the narrow [`HEAD_SIZES`]: for a cache of floats, and then for one of codes.
+pub(super) struct NarrowAttention([Vec<Kernel<Attend>>; 2]);
+
+impl NarrowAttention {
+    fn find(module: &Module, stem: &str, kind: &str, shared_bytes: u32) -> Result<Self> {
+        let sizes = |cache: &str| {
+            let find = |size| module.find_sharing(&format!("attend_{stem}_{cache}{kind}_{size}"), shared_bytes);
+            HEAD_SIZES[..NARROW_SIZES].iter().map(find).collect::<Result<_>>()
+        };
+        Ok(Self([sizes("")?, sizes("codes_")?]))
+    }
+
+    pub(super) fn of(&self, has_codes: bool, variant: usize) -> Option<&Kernel<Attend>> {
+        self.0[usize::from(has_codes)].get(variant)
+    }
 }
 
 impl Halves {
     fn find(module: &Module, device: &Device, kind: &str) -> Result<Self> {
-        let names =
-            |stem: &'static str| HEAD_SIZES[..NARROW_SIZES].iter().map(move |size| format!("{stem}_{kind}_{size}"));
-        let few = |stem| names(stem).map(|name| module.find(&name)).collect::<Result<_>>();
         let hopper = || -> Result<_> {
-            let attend = names("attend_hopper").map(|name| module.find_sharing(&name, HOPPER_SHARED_BYTES));
-            let matmul = module.find_sharing(&format!("matmul_hopper_{kind}"), HOPPER_SHARED_BYTES)?;
-            Ok(Hopper { matmul, attend: attend.collect::<Result<_>>()? })
+            let matmul = module.find(&format!("matmul_hopper_{kind}"))?;
+            Ok(Hopper { matmul, attend: NarrowAttention::find(module, "hopper", kind, HOPPER_SHARED_BYTES)? })
         };
         Ok(Self {
             nibbles: Quantized::find(module, "nibbles", kind)?,
-            attend_few: few("attend_few")?,
-            attend_few_codes: few("attend_few_codes")?,
+            attend_few: NarrowAttention::find(module, "few", kind, MOST_SHARED_BYTES)?,
             hopper: (device.card.capability == (9, 0)).then(hopper).transpose()?,
         })
     }
@@ -122,6 +133,7 @@ pub(super) struct Kernels {
     pub(super) norm_groups: Kernel<NormGroups>,
     pub(super) sum_squares: Kernel<SumSquares>,
     pub(super) gate: Kernel<ApplyGate>,
+    pub(super) cos_sin: Kernel<CosSin>,
     pub(super) rope_store: Kernel<RopeStore>,
     pub(super) store_codes: Kernel<CodeHeads>,
     pub(super) rotate_queries: Kernel<CodeHeads>,
@@ -171,6 +183,7 @@ impl Kernels {
             norm_groups: module.find("norm_groups")?,
             sum_squares: module.find("sum_squares")?,
             gate: module.find("gate")?,
+            cos_sin: module.find("cos_sin")?,
             rope_store: module.find("rope_store")?,
             store_codes: module.find("store_codes")?,
             rotate_queries: module.find("rotate_queries")?,

@@ -4,13 +4,21 @@ use std::ptr::null;
 
 use super::launch::Grid;
 use super::operands::{padded_head, word};
-use super::params::{CopyBlocks, PageCodes, Pages, ROTATED_HEADS, RopeStore, Rows};
+use super::params::{CopyBlocks, CosSin, PageCodes, Pages, ROTATED_HEADS, RopeStore, Rows};
 use super::{Buffer, Context, KvCache};
 use crate::{BLOCK_TOKENS, Batch, CacheSlot, Heads, Result, Rope, RopeStyle};
 
 const COPIES_IN_A_LAUNCH: usize = 64;
 
 impl Context {
+    pub(super) fn write_cos_sin(&self, angles: &[f32], pairs: usize, factor: f32, output: &mut Buffer) -> Result<()> {
+        let (rows, angles) = (angles.len() / pairs, self.queue().stage(angles)?);
+        let params = CosSin { angles, output: output.reshape(rows, 2 * pairs), pairs: word(pairs), factor };
+        // SAFETY: so many rows were staged, and `reshape` has found room for their results.
+        unsafe { self.launch(self.kernels.cos_sin.on(Grid::across(rows, pairs), params)) };
+        Ok(())
+    }
+
     pub(super) fn rope_store(
         &self,
         projected: &mut Buffer,

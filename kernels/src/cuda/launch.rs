@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchAttributeID, CU
 use super::device::Device;
 use super::library::call;
 use super::params::{
-    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, CodeHeads, Convolve, CopyBlocks, CopyHeads,
+    Activate, AddLora, AddNorm, AddNormStreams, ApplyGate, Attend, CodeHeads, Convolve, CopyBlocks, CopyHeads, CosSin,
     Exercise, Expand, FusedMatmul, Gather, Join, Matmul, Merge, Mix, MixExperts, NormGate, NormGroups, PairStreams,
     Recur, RopeStore, Route, Rows, Sample, SelectGroups, Sort, StoreIndexKeys, SumRows, SumSquares,
 };
@@ -37,7 +37,7 @@ macro_rules! params {
     };
 }
 
-params!(Activate AddLora AddNorm AddNormStreams ApplyGate Attend CodeHeads Sample Convolve CopyBlocks CopyHeads Exercise Expand FusedMatmul Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
+params!(Activate AddLora AddNorm AddNormStreams ApplyGate Attend CodeHeads Sample Convolve CopyBlocks CopyHeads CosSin Exercise Expand FusedMatmul Gather Join Merge Mix MixExperts Matmul NormGate NormGroups PairStreams Recur RopeStore Route SelectGroups Sort StoreIndexKeys SumRows SumSquares);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Grid {

@@ -110,7 +110,7 @@ impl Segment {
         }
         let form = Form::new(tensor.scheme(), dtype.into(), [outputs, columns], tensor.column_map().is_some());
         let words = slabs::arrange(parts, &form).map_err(Error::Read)?;
-        let memory = device.allocate(size_of_val(&*words))?;
+        let (form, memory) = (form.fitting(&words), device.allocate(size_of_val(&*words))?);
         memory.upload(0, bytemuck::cast_slice(&words))?;
         let weights = Rows::new(memory.pointer::<u8>(), columns.next_multiple_of(SLAB_INPUTS as usize), dtype.into());
         Ok(Self { weights, form, first: 0, outputs, columns, _memory: memory })

@@ -197,6 +197,10 @@ impl Backend for Cuda {
         self.0.write(values, width, output)
     }
 
+    fn write_cos_sin(&self, angles: &mut Vec<f32>, pairs: usize, factor: f32, output: &mut Buffer) -> Result<()> {
+        self.0.write_cos_sin(angles, pairs, factor, output)
+    }
+
     fn read(&self, input: &Buffer) -> Result<Vec<f32>> {
         self.0.read(input)
     }

@@ -51,13 +51,13 @@ pub const RING_AT: u32 = 128;
 /// In a column map, a column that multiplies nothing.
 pub const NO_INPUT: u32 = 0xffff_ffff;
 
-/// The matvec's rows and warps, and the pieces in a warp's ring: of floats, and of the four-bit form that has kernels
-/// of its own.
+/// The matvec's rows and warps, and the pieces in a warp's ring.
 pub const FEW_ROWS: u32 = 8;
 pub const FEW_WARPS: u32 = 8;
 pub const FLOAT_PIECE_BYTES: u32 = 2048;
 pub const FLOAT_STAGES: u32 = 3;
-pub const NIBBLE_STAGES: u32 = 8;
+/// Two slabs of four bits, and eight records of 16-bit scales and zero points.
+pub const NIBBLE_PIECE_BYTES: u32 = 1408;
 
 /// The quantized matmul's tilings. A thread block is wide, so that it reads the inputs less often.
 pub const SOME_ROWS: u32 = 32;
@@ -77,8 +77,8 @@ pub const JOIN_THREADS: u32 = 128;
 pub const HOPPER_ROWS: u32 = 128;
 pub const HOPPER_THREADS: u32 = 256;
 pub const PANEL_BYTES: u32 = 128;
-pub const HOPPER_OUTPUTS: u32 = 256;
-pub const HOPPER_STAGES: u32 = 4;
+pub const HOPPER_OUTPUTS: u32 = 128;
+pub const HOPPER_STAGES: u32 = 3;
 /// Heads wider than 128 have half as many.
 pub const HOPPER_KEYS: u32 = 128;
 
@@ -461,6 +461,16 @@ pub struct Pages {
     pub heads: u32,
     pub key_size: u32,
     pub value_size: u32,
+}
+
+/// A row of the output has the cosines of so many `pairs` of angles and then their sines, each times `factor`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CosSin {
+    pub angles: *const f32,
+    pub output: Rows,
+    pub pairs: u32,
+    pub factor: f32,
 }
 
 #[repr(C)]

@@ -89,9 +89,24 @@ impl Form {
         }
     }
 
-    /// Whether it is the form that has kernels of its own: GPTQ, AWQ and `--quantize int4` in their own 16-bit type.
+    /// The form for these arranged `words`. Bfloat16 counts in ones only from 128 to 256, so a larger zero point than
+    /// 128 needs float32.
+    pub(super) fn fitting(self, words: &[u32]) -> Self {
+        if !self.in_pairs || self.scales != ScaleKind::Bf16 {
+            return self;
+        }
+        let strips = bytemuck::cast_slice::<_, u8>(words)[..self.table_at as usize].chunks(self.strip_bytes as usize);
+        let records =
+            strips.flat_map(|strip| strip[self.records_at as usize..].chunks_exact(self.record_bytes as usize));
+        let points = records.flat_map(|record| &record[self.offsets_at as usize..]);
+        let highest = if self.offsets == OffsetKind::ZeroPoints { points.copied().max() } else { None };
+        Self { in_pairs: self.zero + u32::from(highest.unwrap_or(0)) <= 128, ..self }
+    }
+
+    /// Whether it is the form that has kernels of its own: GPTQ, AWQ and `--quantize int4` in their own 16-bit type,
+    /// with whole pairs of slabs.
     pub(super) fn is_nibbles(&self) -> bool {
-        self.bits == 4 && self.in_pairs && self.outer_at == 0
+        self.bits == 4 && self.in_pairs && self.outer_at == 0 && self.records_at.is_multiple_of(2 * 4 * PLANE_BYTES)
     }
 }
 

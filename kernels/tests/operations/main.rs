@@ -61,6 +61,7 @@ tests! {
     adding_and_norming_is_the_references: AddNorm,
     norming_some_groups_is_the_references: NormGroups,
     gating_is_the_references: Gate,
+    cosines_and_sines_hold_at_far_positions: Angles,
     a_matmul_is_the_references_and_its_rows_do_not_depend_on_their_batch: Matmul,
     each_head_is_multiplied_by_its_own_matrix_in_any_batch: MatmulHeads,
     activations_hold_far_from_zero: FarActivations,

@@ -1,4 +1,4 @@
-//! Rotary position embeddings (RoPE), as the cosines and sines that a back end rotates heads by.
+//! Rotary position embeddings (RoPE), as the angles that a back end rotates heads by.
 
 use penstock_ops::RopeStyle;
 use penstock_protocol::RopeLength;
@@ -46,7 +46,7 @@ impl Rotary {
         })
     }
 
-    /// Appends the cosines, then the sines, of a position in a sequence of `length`.
+    /// Appends each pair's angle at a position in a sequence of `length`.
     pub fn append_angles(&self, position: u32, length: usize, to: &mut Vec<f32>) {
         let grown;
         let inv_freq = match self.length_scaling.as_ref().filter(|length_scaling| length > length_scaling.past) {
@@ -60,7 +60,6 @@ impl Rotary {
             }
         };
         // The angle is rounded to float32 first, as in transformers.
-        let angles = inv_freq.iter().map(|frequency| position as f32 * frequency);
-        to.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.attention_factor));
+        to.extend(inv_freq.iter().map(|frequency| position as f32 * frequency));
     }
 }

@@ -23,6 +23,7 @@ struct alignas(16) uint4 {
 
 extern "C" {
 float expf(float), exp2f(float), logf(float), tanhf(float), erff(float), sqrtf(float), fabsf(float);
+void sincosf(float, float*, float*);
 float log1pf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 
@@ -112,6 +113,7 @@ inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
 }
 inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }
 inline unsigned hoisted(unsigned value) { return value; }
+inline const char* hoisted(const char* global) { return global; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 
@@ -136,6 +138,10 @@ inline void copy_async(void* shared, const void* global, unsigned bytes, standin
     if (bytes > 16) standin::fault(site, "a copy takes more than 16 bytes");
     *static_cast<uint4*>(shared) = {~0u, ~0u, ~0u, ~0u};
     standin::start_copy({shared, global, bytes});
+}
+
+inline void stream_async(void* shared, const void* global, unsigned bytes, standin::Site site = {}) {
+    copy_async(shared, global, bytes, site);
 }
 
 inline void commit_copies() { standin::close_copy_group(); }

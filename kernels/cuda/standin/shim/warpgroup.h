@@ -8,6 +8,7 @@ inline unsigned long long describe(const char* panel, unsigned bytes_to_next_pan
     return 1ull << 62 | 64ull << 32 | bytes_to_next_panel / 16 << 16 | offset / 16;
 }
 
+inline void meet_warpgroups() { standin::meet_block({"any barrier of the warpgroups", 0}); }
 inline void publish_shared() {}
 inline void begin_products() {}
 inline void commit_products() { standin::close_product_group(); }

@@ -61,7 +61,7 @@ impl<B: Backend> Pass<'_, B> {
             for (&position, &length) in rows.positions.iter().zip(&rows.lengths) {
                 rotary.append_angles(position, length, values);
             }
-            backend.write(values, rotary.rotary_dim(), buffer)?;
+            backend.write_cos_sin(values, rotary.inv_freq.len(), rotary.attention_factor, buffer)?;
         }
         Ok(())
     }

@@ -23,10 +23,10 @@ impl<B: Backend> Pass<'_, B> {
         for (&position, rope_length) in self.rows.positions.iter().zip(self.rows.rope_lengths()) {
             match index.ending_at(position as usize).map(|group| group * index.ratio) {
                 Some(first) => rotary.append_angles(first as u32, rope_length.max(first + 1), values),
-                None => values.resize(values.len() + rotary.rotary_dim(), 0.0),
+                None => values.resize(values.len() + rotary.inv_freq.len(), 0.0),
             }
         }
-        self.backend.write(values, rotary.rotary_dim(), &mut indexing.group_angles)
+        self.backend.write_cos_sin(values, rotary.inv_freq.len(), rotary.attention_factor, &mut indexing.group_angles)
     }
 
     /// Stores the index key of each group that the rows finish.
