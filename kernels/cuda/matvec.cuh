@@ -33,7 +33,7 @@ struct FloatPieces {
         const int from = piece * ROW_BYTES, size = max(0, min(16, left - from));
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            stream_async(to + place(lane() / 8, lane() % 8) + 4 * i * ROW_BYTES, strip + (offsets[i] + from), size);
+            copy_async(to + place(lane() / 8, lane() % 8) + 4 * i * ROW_BYTES, strip + (offsets[i] + from), size);
     }
 
     DEVICE void take(unsigned (&to)[2][WORDS], const char* at, int) const {
@@ -93,9 +93,9 @@ struct NibblePieces {
     DEVICE void start(char* to, unsigned piece) const {
         const char* from = codes + (u64)piece * (PARTS * CODE_BYTES);
 #pragma unroll
-        for (int i = 0; i < PARTS; i++) stream_async(to + 16 * owner + i * CODE_BYTES, from + i * CODE_BYTES, 16);
+        for (int i = 0; i < PARTS; i++) copy_async(to + 16 * owner + i * CODE_BYTES, from + i * CODE_BYTES, 16);
         const unsigned group = __umulhi(2 * (8 * piece + owner / 4), form.reciprocal);
-        if (record_to) stream_async(to + record_to, records + (u64)group * form.record_bytes, 16);
+        if (record_to) copy_async(to + record_to, records + (u64)group * form.record_bytes, 16);
     }
 
     DEVICE void take(unsigned (&to)[2][WORDS], const char* at, int part) const {

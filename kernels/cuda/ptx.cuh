@@ -133,18 +133,10 @@ DEVICE const char* hoisted(const char* global) {
 }
 
 // Starts to fill 16 bytes: with the first `bytes` of `global`, then zeros. Both addresses are multiples of 16.
+// It has no hint for the L2 cache, because ptxas 13.2 can turn one into an illegal instruction.
 DEVICE void copy_async(void* shared, const void* global, unsigned bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                  "l"(__cvta_generic_to_global(global)), "r"(bytes)
-                 : "memory");
-}
-
-// Copies bytes that are read only once. The L2 cache gives them up first, and so keeps the code and the activations.
-DEVICE void stream_async(void* shared, const void* global, unsigned bytes) {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
-                 "l"(__cvta_generic_to_global(global)), "r"(bytes), "l"(policy)
                  : "memory");
 }
 

@@ -54,10 +54,10 @@ struct SlabFeed {
     // The slab is in the strip that lies `further` bytes on.
     DEVICE void start(const Form& form, char* to, unsigned slab, unsigned further) const {
         const char* from = codes + (further + slab * code_bytes(form));
-        if (codes_to < code_bytes(form)) stream_async(to + codes_to, from, 16);
-        if (form.bits > 4 && codes_to + 512 < code_bytes(form)) stream_async(to + codes_to + 512, from + 512, 16);
+        if (codes_to < code_bytes(form)) copy_async(to + codes_to, from, 16);
+        if (form.bits > 4 && codes_to + 512 < code_bytes(form)) copy_async(to + codes_to + 512, from + 512, 16);
         const unsigned group = __umulhi(grain + twice_grain(slab, 0), reciprocal);
-        if (record_to) stream_async(to + record_to, records + (further + group * step), 16);
+        if (record_to) copy_async(to + record_to, records + (further + group * step), 16);
     }
 
     DEVICE Slab arrived(const Form& form, const char* at) const { return {at, at + record_at, at + outer_at(form)}; }

@@ -140,10 +140,6 @@ inline void copy_async(void* shared, const void* global, unsigned bytes, standin
     standin::start_copy({shared, global, bytes});
 }
 
-inline void stream_async(void* shared, const void* global, unsigned bytes, standin::Site site = {}) {
-    copy_async(shared, global, bytes, site);
-}
-
 inline void commit_copies() { standin::close_copy_group(); }
 
 template <int PENDING>
