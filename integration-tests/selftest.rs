@@ -74,7 +74,7 @@ fn cuda_kernels_fit_twice_on_a_multiprocessor_of_100_kib() {
     let mut kernels = penstock("selftest --device cuda --step kernels");
     let report = run(kernels.env("LD_LIBRARY_PATH", standins()).env("STANDIN_CAPABILITY", "89")).success();
     let pairs =
-        ["attention 128", "matmul 16", "int8 8", "int8 32", "int8 64", "int4 8", "int4 32", "int4 64", "Q4_K 8"];
+        ["attention 128", "matmul 16", "int8 1", "int8 32", "int8 64", "int4 1", "int4 32", "int4 64", "Q4_K 1"];
     pairs.iter().for_each(|kernel| assert_mentions(&report, &[&format!("{kernel} (2)")]));
 }
 

@@ -70,10 +70,15 @@ struct HopperAttention {
                 (const char*)rows.data + (u64)block * (p.pages.block_len * BYTES<KIND>)+(
                                                           (blockIdx.y * BLOCK + key % BLOCK) * row_bytes + 16 * chunk);
             // The key's lowest bits and i have none in common, so each has its own part of the swizzle.
+            const auto copy_all = [&](unsigned pitch, auto is_seen) {
 #pragma unroll
-            for (int i = 0; i < WARP_KEYS; i += APART)
-                copy_async(to + (place ^ i % 8 * 16) + i * PANEL_BYTES, from + i * row_bytes,
-                           counted + i < seen ? 16 : 0);
+                for (int i = 0; i < WARP_KEYS; i += APART)
+                    copy_async(to + (place ^ i % 8 * 16) + i * PANEL_BYTES, from + i * pitch, is_seen(i) ? 16 : 0);
+            };
+            // Nearly all tiles are whole, and then need neither tests nor multiplications.
+            if (row_bytes == ROW_BYTES && begin <= start && start + KEYS <= end)
+                copy_all(ROW_BYTES, [](int) { return true; });
+            else copy_all(row_bytes, [&](int i) { return counted + i < seen; });
         }
     }
 
@@ -187,7 +192,7 @@ struct HopperAttention {
             if (start < to) fetch(staged(round, true), start, block, true);
             block = next, next = block_at(start + 2 * KEYS);
         };
-        bool is_late = __shfl_sync(WHOLE_WARP, warpgroup_row(), 0) > 0;
+        const bool is_late = __shfl_sync(WHOLE_WARP, warpgroup_row(), 0) > 0;
         if (is_late) await_tiles(0, true), fetch_after(0);
         int round = 0;
 #pragma unroll 1

@@ -11,8 +11,8 @@
 // A piece of floats is 128 bytes of each output. Any piece has PARTS parts, for which a lane has WORDS of two outputs.
 template <Type KIND>
 struct FloatPieces {
-    static constexpr int WORDS = 8, PARTS = 1, DEPTH = FLOAT_STAGES, ROW_BYTES = 16 * WORDS;
-    static constexpr unsigned RING = 0, bytes = FLOAT_PIECE_BYTES;
+    static constexpr int WORDS = 8, PARTS = 1, ROW_BYTES = 16 * WORDS;
+    static constexpr unsigned bytes = FLOAT_PIECE_BYTES;
     const char* strip;
     unsigned offsets[4];
     int left;
@@ -46,8 +46,7 @@ struct FloatPieces {
 // A piece of quantized weights is a slab. Any table of levels comes before the ring.
 template <Type KIND>
 struct SlabPieces {
-    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 1, DEPTH = STAGES;
-    static constexpr unsigned RING = RING_AT;
+    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 1;
     const Form& form;
     const SlabFeed slabs;
     const unsigned bytes, owner;
@@ -74,8 +73,8 @@ struct SlabPieces {
 // of their eight grains, which four lanes bring.
 template <Type KIND>
 struct NibblePieces {
-    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 2, DEPTH = STAGES, CODE_BYTES = 4 * PLANE_BYTES;
-    static constexpr unsigned RING = 0, bytes = NIBBLE_PIECE_BYTES, RECORD_BYTES = (bytes - PARTS * CODE_BYTES) / 8;
+    static constexpr int WORDS = GRAIN_WORDS<KIND>, PARTS = 2, CODE_BYTES = 4 * PLANE_BYTES;
+    static constexpr unsigned bytes = NIBBLE_PIECE_BYTES, RECORD_BYTES = (bytes - PARTS * CODE_BYTES) / 8;
     const Form form;
     const char *codes, *records;
     const unsigned owner = hoisted(lane());
@@ -104,19 +103,52 @@ struct NibblePieces {
     }
 };
 
-// Loads the words at `from`, with zeros after the first `bytes`, since a row's padding may hold anything.
-template <int WORDS>
-DEVICE void load_last_words(unsigned (&to)[WORDS], const char* from, int bytes) {
-    const auto half = [&](int at) -> unsigned { return at < bytes ? *(const unsigned short*)(from + at) : 0; };
+// A piece's inputs follow its weights in the ring. A load from global memory would be slower, since it comes back only
+// after all the copies that were started before it.
+template <Type KIND, int WORDS, int PARTS>
+struct PieceInputs {
+    static constexpr int PITCH = 16 * WORDS * PARTS, CHUNKS = PITCH / 16, APART = 32 / CHUNKS;
+    const char* sources[FEW_ROWS / APART];
+    unsigned copies_to, loads_from;
+    const unsigned count;
+    int left;
+
+    // Lanes without a row multiply the last one again.
+    DEVICE PieceInputs(const Share& share, unsigned at) : count(share.group.count) {
+        const unsigned row = lane() / CHUNKS, chunk = lane() % CHUNKS;
 #pragma unroll
-    for (int i = 0; i < WORDS; i++) to[i] = half(4 * i) | half(4 * i + 2) << 16;
-}
+        for (int i = 0; i < (int)FEW_ROWS / APART; i++)
+            sources[i] = row + i * APART < count ? share.input(row + i * APART) + 16 * chunk : nullptr;
+        copies_to = hoisted(at + place(row, chunk));
+        loads_from = hoisted(place(min(own_row(), count - 1), lane() % 4 * WORDS / 4));
+        left = share.p.inputs * BYTES<KIND> - 16 * chunk;
+    }
+
+    // A quarter of a warp reads the same chunk of four grains in two rows. The swizzle gives each its own banks.
+    static DEVICE unsigned place(unsigned row, unsigned chunk) {
+        return row * PITCH + (chunk ^ row % 2 ^ (WORDS > 8 ? chunk / 4 & 2 : 0)) * 16;
+    }
+
+    DEVICE void start(char* to, unsigned piece) const {
+        const int from = piece * PITCH, bytes = max(0, min(16, left - from));
+#pragma unroll
+        for (int i = 0; i < (int)FEW_ROWS / APART; i++) {
+            if (i > 0 && (unsigned)i * APART >= count) break;
+            if (sources[i]) copy_async(to + copies_to + i * APART * PITCH, sources[i] + from, bytes);
+        }
+    }
+
+    DEVICE void take(unsigned (&to)[WORDS], const char* at, int part) const {
+#pragma unroll
+        for (int i = 0; i < WORDS; i += 4) load_words(to + i, at + (loads_from ^ 4 * i) + part * 16 * WORDS);
+    }
+};
 
 // The grid's x is the group of rows, and its y the strip. With a gate, half of the warps have the other part's strip.
 template <Type KIND, class Pieces>
 DEVICE void matvec(const FusedMatmul& fused) {
-    constexpr int WORDS = Pieces::WORDS, PARTS = Pieces::PARTS, DEPTH = Pieces::DEPTH;
-    constexpr int PART_BYTES = 16 * WORDS, INPUT_BYTES = PARTS * PART_BYTES;
+    constexpr int WORDS = Pieces::WORDS, PARTS = Pieces::PARTS, DEPTH = FEW_STAGES;
+    using Inputs = PieceInputs<KIND, WORDS, PARTS>;
     const Matmul& p = fused.matmul;
     const Activate& finish = fused.finish;
     if (p.groups) await_earlier();
@@ -125,55 +157,48 @@ DEVICE void matvec(const FusedMatmul& fused) {
 
     const unsigned turns = hoisted(finish.gated_at ? FEW_WARPS / 2 : FEW_WARPS), turn = warp() & (turns - 1);
     const unsigned part = warp() < turns ? 0 : finish.gated_at, first = blockIdx.y * SLAB_OUTPUTS;
-    const unsigned row_bytes = p.inputs * BYTES<KIND>, count = ceil_div(row_bytes, INPUT_BYTES);
-    const unsigned warp_bytes = fused.warp_bytes, ring = hoisted(warp() * warp_bytes + Pieces::RING);
+    const unsigned count = ceil_div(p.inputs * BYTES<KIND>, Inputs::PITCH), stage_bytes = fused.stage_bytes;
+    const unsigned warp_bytes = RING_AT + DEPTH * stage_bytes, ring = hoisted(warp() * warp_bytes + RING_AT);
     char* const own = shared_memory() + warp() * warp_bytes;
     const Pieces pieces(p, share.weights(KIND), part + first, part + finish.width, own);
+    const Inputs inputs(share, pieces.bytes);
+    // The first group of copies has all the weights that fill the ring, and the inputs of one piece.
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
-        if (turn + i * turns < count) pieces.start(shared_memory() + ring + i * pieces.bytes, turn + i * turns);
-        commit_copies();
+        if (turn + i * turns < count) pieces.start(shared_memory() + ring + i * stage_bytes, turn + i * turns);
     }
     if (!p.groups) await_earlier();
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        if (turn + i * turns < count) inputs.start(shared_memory() + ring + i * stage_bytes, turn + i * turns);
+        commit_copies();
+    }
 
-    // Lanes without a row repeat the last one.
-    const unsigned in_part = lane() % 4 * 4 * WORDS, last_at = ring + (DEPTH - 1) * pieces.bytes;
-    const char* const input = hoisted(share.input(min(own_row(), share.group.count - 1)) + in_part);
-    unsigned inputs[PARTS][WORDS] = {};
-    const auto fetch = [&](unsigned piece) {
-        const char* from = input + (u64)piece * INPUT_BYTES;
-        if (piece < row_bytes / INPUT_BYTES) {
-#pragma unroll
-            for (int i = 0; i < PARTS * WORDS; i += 4)
-                load_words(inputs[i / WORDS] + i % WORDS, from + i / WORDS * PART_BYTES + i % WORDS * 4);
-        } else if (piece < count) {
-#pragma unroll
-            for (int i = 0; i < PARTS; i++)
-                load_last_words(inputs[i], from + i * PART_BYTES,
-                                (int)(row_bytes % INPUT_BYTES - in_part) - i * PART_BYTES);
-        }
-    };
+    const unsigned last_at = ring + (DEPTH - 1) * stage_bytes;
     float sums[4] = {};
-    fetch(turn);
 #pragma unroll 1
     for (unsigned piece = turn, at = ring; piece < count; piece += turns) {
+        char* const stage = shared_memory() + at;
         wait_copies<DEPTH - 1>();
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < PARTS; i++) {
-            unsigned weights[2][WORDS];
-            pieces.take(weights, shared_memory() + at, i);
+            unsigned weights[2][WORDS], right[WORDS];
+            inputs.take(right, stage + pieces.bytes, i);
+            pieces.take(weights, stage, i);
 #pragma unroll
             for (int k = 0; k < WORDS; k += 2) {
                 const unsigned left[4] = {weights[0][k], weights[1][k], weights[0][k + 1], weights[1][k + 1]};
-                multiply_add<KIND>(sums, left, inputs[i][k], inputs[i][k + 1]);
+                multiply_add<KIND>(sums, left, right[k], right[k + 1]);
             }
         }
-        fetch(piece + turns);
         __syncwarp();
-        if (piece + DEPTH * turns < count) pieces.start(shared_memory() + at, piece + DEPTH * turns);
+        if (const unsigned later = piece + DEPTH * turns; later < count) {
+            inputs.start(stage, later);
+            pieces.start(stage, later);
+        }
         commit_copies();
-        at = at == last_at ? ring : at + pieces.bytes;
+        at = at == last_at ? ring : at + stage_bytes;
     }
     // The next matmul's weights would only have competed with these until now.
     let_next_start();

@@ -68,9 +68,9 @@ constexpr static const uint32_t FEW_ROWS = 8;
 
 constexpr static const uint32_t FEW_WARPS = 8;
 
-constexpr static const uint32_t FLOAT_PIECE_BYTES = 2048;
+constexpr static const uint32_t FEW_STAGES = 3;
 
-constexpr static const uint32_t FLOAT_STAGES = 3;
+constexpr static const uint32_t FLOAT_PIECE_BYTES = 2048;
 
 constexpr static const uint32_t NIBBLE_PIECE_BYTES = 1408;
 
@@ -279,6 +279,7 @@ struct Matmul {
     const uint32_t *order;
     uint32_t repeats;
     uint32_t rows;
+    uint32_t most_rows;
     uint32_t inputs;
     uint32_t outputs;
     uint32_t first_output;
@@ -289,7 +290,7 @@ struct Matmul {
 struct FusedMatmul {
     Matmul matmul;
     Activate finish;
-    uint32_t warp_bytes;
+    uint32_t stage_bytes;
 };
 
 struct Expand {

@@ -6,8 +6,9 @@ use super::matrix::Segment;
 use super::module::Kernel;
 use super::operands::word;
 use super::params::{
-    Activate, FEW_ROWS, FEW_WARPS, FLOAT_PIECE_BYTES, FLOAT_STAGES, Form, FusedMatmul, HOPPER_OUTPUTS, HOPPER_ROWS,
-    HOPPER_STAGES, HOPPER_THREADS, Matmul, NIBBLE_PIECE_BYTES, PANEL_BYTES, RING_AT, Rows, SLAB_OUTPUTS, STAGES, Type,
+    Activate, FEW_ROWS, FEW_STAGES, FEW_WARPS, FLOAT_PIECE_BYTES, Form, FusedMatmul, HOPPER_OUTPUTS, HOPPER_ROWS,
+    HOPPER_STAGES, HOPPER_THREADS, Matmul, NIBBLE_PIECE_BYTES, PANEL_BYTES, RING_AT, Rows, SLAB_INPUTS, SLAB_OUTPUTS,
+    Type,
 };
 use super::queue::Ticket;
 use super::{Adapted, Context};
@@ -17,18 +18,34 @@ use crate::{Fusion, Result};
 #[derive(Clone, Copy)]
 pub(super) struct FusedTiling<'a> {
     pub(super) kernel: &'a Kernel<FusedMatmul>,
-    pub(super) block: Grid,
     pub(super) rows: u32,
+    /// In a matvec, the bytes of a piece's weights and of each row's inputs for it.
+    piece: Option<[u32; 2]>,
 }
 
 impl FusedTiling<'_> {
+    fn stage_bytes(&self, most_rows: u32) -> Option<u32> {
+        self.piece.map(|[weights, inputs]| weights + most_rows.min(self.rows) * inputs)
+    }
+
+    pub(super) fn block(&self, most_rows: u32) -> Grid {
+        match self.stage_bytes(most_rows) {
+            Some(bytes) => Grid::new([1; 3], 32 * FEW_WARPS).sharing(FEW_WARPS * (RING_AT + FEW_STAGES * bytes)),
+            None => {
+                Grid::new([1; 3], HOPPER_THREADS).sharing(HOPPER_STAGES * (HOPPER_ROWS + HOPPER_OUTPUTS) * PANEL_BYTES)
+            }
+        }
+    }
+
     pub(super) fn launch(&self, groups: usize, matmul: Matmul, finish: Activate) -> Launch {
-        let blocks = match self.rows {
-            FEW_ROWS => [groups, finish.width.div_ceil(SLAB_OUTPUTS) as usize, 1],
-            _ => [finish.width.div_ceil(HOPPER_OUTPUTS / if finish.gated_at > 0 { 2 } else { 1 }) as usize, groups, 1],
+        let blocks = match self.piece {
+            Some(_) => [groups, finish.width.div_ceil(SLAB_OUTPUTS) as usize, 1],
+            None => {
+                [finish.width.div_ceil(HOPPER_OUTPUTS / if finish.gated_at > 0 { 2 } else { 1 }) as usize, groups, 1]
+            }
         };
-        let params = FusedMatmul { matmul, finish, warp_bytes: self.block.shared_bytes / FEW_WARPS };
-        self.kernel.on(self.block.times(blocks), params)
+        let params = FusedMatmul { matmul, finish, stage_bytes: self.stage_bytes(matmul.most_rows).unwrap_or(0) };
+        self.kernel.on(self.block(matmul.most_rows).times(blocks), params)
     }
 }
 
@@ -39,19 +56,17 @@ impl Context {
             return None;
         }
         if rows <= FEW_ROWS as usize {
-            let ring_bytes =
-                if form.is_nibbles() { STAGES * NIBBLE_PIECE_BYTES } else { RING_AT + STAGES * form.staged_bytes };
-            let (kernel, warp_bytes) = match form.bits {
-                0 => (self.kernels.matvec.of(kind), FLOAT_STAGES * FLOAT_PIECE_BYTES),
-                _ => (&self.quantized_kernels(kind, form).matvec, ring_bytes),
+            let (quantized, slab_inputs) =
+                (&self.quantized_kernels(kind, form).matvec, SLAB_INPUTS * word(kind.bytes()));
+            let (kernel, piece) = match form.bits {
+                0 => (self.kernels.matvec.of(kind), [FLOAT_PIECE_BYTES, FLOAT_PIECE_BYTES / SLAB_OUTPUTS]),
+                _ if form.is_nibbles() => (quantized, [NIBBLE_PIECE_BYTES, 2 * slab_inputs]),
+                _ => (quantized, [form.staged_bytes, slab_inputs]),
             };
-            let block = Grid::new([1; 3], 32 * FEW_WARPS).sharing(FEW_WARPS * warp_bytes);
-            return Some(FusedTiling { kernel, block, rows: FEW_ROWS });
+            return Some(FusedTiling { kernel, rows: FEW_ROWS, piece: Some(piece) });
         }
         let kernel = &self.kernels.halves.of(kind).as_ref()?.hopper.as_ref()?.matmul;
-        let shared_bytes = HOPPER_STAGES * (HOPPER_ROWS + HOPPER_OUTPUTS) * PANEL_BYTES;
-        let block = Grid::new([1; 3], HOPPER_THREADS).sharing(shared_bytes);
-        (form.bits == 0 && rows > MOST_THIN_ROWS).then_some(FusedTiling { kernel, block, rows: HOPPER_ROWS })
+        (form.bits == 0 && rows > MOST_THIN_ROWS).then_some(FusedTiling { kernel, rows: HOPPER_ROWS, piece: None })
     }
 
     /// The tiling, if one launch can multiply each of the `matrices` by about this many `rows` and finish their sums.
@@ -98,14 +113,10 @@ impl Context {
     ) -> Result<()> {
         let segments = Vec::from_iter(matrices.map(|matrix| &matrix.segments[0]));
         let addresses = Vec::from_iter(segments.iter().map(|segment| segment.weights.data.cast_const()));
-        let (Grouping { groups, count, order, repeats, .. }, matrices) = (grouping, self.queue().stage(&addresses)?);
-        let plain = Matmul::new(input, rows, segments[0], Rows::NONE);
+        let matmul =
+            Matmul::new(input, rows, segments[0], Rows::NONE).grouped(grouping, self.queue().stage(&addresses)?);
         // SAFETY: the caller's.
-        unsafe {
-            let matmul =
-                self.map_columns(Matmul { groups, matrices, order, repeats: word(repeats), ..plain }, count)?;
-            self.launch(tiling.launch(count, matmul, finish));
-        }
+        unsafe { self.launch(tiling.launch(grouping.count, self.map_columns(matmul, grouping.count)?, finish)) };
         Ok(())
     }
 }

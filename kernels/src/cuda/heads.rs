@@ -37,7 +37,7 @@ impl Context {
             })
         }));
         let (count, groups) = (groups.len(), self.queue().stage(&groups)?);
-        let grouping = Grouping { groups, count, order: null(), repeats: 1, usual_rows: rows };
+        let grouping = Grouping { groups, count, order: null(), repeats: 1, usual_rows: rows, most_rows: rows };
         let copy = |from, to, width| self.copy_heads(from, to, [rows, heads, width]);
         // SAFETY: the matrices have one shape, and all four operands were sized for these rows and heads.
         unsafe {

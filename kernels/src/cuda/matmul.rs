@@ -49,6 +49,8 @@ pub(super) struct Grouping {
     pub(super) repeats: usize,
     /// About how many rows a matrix has. No group has more than [`Context::group_rows`] for this.
     pub(super) usual_rows: usize,
+    /// No matrix has more.
+    pub(super) most_rows: usize,
 }
 
 impl Matmul {
@@ -62,12 +64,18 @@ impl Matmul {
             order: null(),
             repeats: 1,
             rows: word(rows),
+            most_rows: word(rows),
             inputs: word(segment.columns),
             outputs: word(segment.outputs),
             first_output: word(segment.first),
             stages: 0,
             form: segment.form,
         }
+    }
+
+    pub(super) fn grouped(self, grouping: Grouping, matrices: *const *const u8) -> Self {
+        let Grouping { groups, order, repeats, most_rows, .. } = grouping;
+        Self { groups, matrices, order, repeats: word(repeats), most_rows: word(most_rows), ..self }
     }
 
     /// The same as cuBLASLt takes it, if the sums are aligned for that.
@@ -163,7 +171,7 @@ impl Context {
     pub(super) unsafe fn multiply_grouped<'a>(
         &self,
         matrices: impl ExactSizeIterator<Item = Option<&'a Matrix>>,
-        Grouping { groups, count, order, repeats, usual_rows }: Grouping,
+        grouping @ Grouping { count, usual_rows, .. }: Grouping,
         input: Rows,
         rows: usize,
         sums: Rows,
@@ -182,8 +190,7 @@ impl Context {
             let (matrices, plain) = (self.queue().stage(&addresses)?, Matmul::new(input, rows, segment, sums));
             // SAFETY: the caller's, and the segments that are named are all like this one.
             unsafe {
-                let matmul =
-                    self.map_columns(Matmul { groups, matrices, order, repeats: word(repeats), ..plain }, count)?;
+                let matmul = self.map_columns(plain.grouped(grouping, matrices), count)?;
                 self.multiply_tiles(matmul, usual_rows, count, !addresses.contains(&null()))?;
             }
         }

@@ -62,7 +62,7 @@ impl Context {
             most_groups: word(most_groups),
         };
         let order = if sorts { sort.order.cast_const() } else { null() };
-        let grouping = Grouping { groups, count: most_groups, order, repeats: 1, usual_rows };
+        let grouping = Grouping { groups, count: most_groups, order, repeats: 1, usual_rows, most_rows: rows };
         let matrices = |index: usize| moe.weights.iter().map(move |expert| &*expert[index]);
         let sums = self.sums_for(up, places, moe.biases[0].is_some())?;
         let inner = inner.rows(device, places, up.outputs, down.kind)?;

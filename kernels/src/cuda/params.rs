@@ -54,8 +54,8 @@ pub const NO_INPUT: u32 = 0xffff_ffff;
 /// The matvec's rows and warps, and the pieces in a warp's ring.
 pub const FEW_ROWS: u32 = 8;
 pub const FEW_WARPS: u32 = 8;
+pub const FEW_STAGES: u32 = 3;
 pub const FLOAT_PIECE_BYTES: u32 = 2048;
-pub const FLOAT_STAGES: u32 = 3;
 /// Two slabs of four bits, and eight records of 16-bit scales and zero points.
 pub const NIBBLE_PIECE_BYTES: u32 = 1408;
 
@@ -301,6 +301,8 @@ pub struct Matmul {
     pub order: *const u32,
     pub repeats: u32,
     pub rows: u32,
+    /// No matrix multiplies more of them.
+    pub most_rows: u32,
     pub inputs: u32,
     pub outputs: u32,
     /// The column of `output` that the sums start at. It is zero for cuBLASLt.
@@ -317,8 +319,8 @@ pub struct Matmul {
 pub struct FusedMatmul {
     pub matmul: Matmul,
     pub finish: Activate,
-    /// A warp's shared memory in a matvec.
-    pub warp_bytes: u32,
+    /// What a piece takes in a matvec's ring, with its inputs.
+    pub stage_bytes: u32,
 }
 
 /// Dequantizes whole strips of weights. Both sides have one stride and one type.

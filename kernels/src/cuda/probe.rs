@@ -9,7 +9,7 @@ use super::attention_tiling::AttentionTiling;
 use super::kernels::HEAD_SIZES;
 use super::launch::Grid;
 use super::library::call;
-use super::params::{Exercise, FEW_ROWS, Form, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
+use super::params::{Exercise, Form, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
 use super::profile::{KernelTime, Profiler};
 use crate::{Backend, Dtype, Heads, KvCacheShape, Result, Scheme};
 
@@ -85,8 +85,8 @@ impl Cuda {
         }
         for (name, scheme) in [("int8", Scheme::Q8_0), ("int4", Scheme::Q4_0), ("Q4_K", Scheme::Q4_K)] {
             let form = Form::new(scheme, kind, [1, Scheme::SUPER_BLOCK], false);
-            if let Some(tiling) = context.fused_tiling(kind, &form, FEW_ROWS as usize) {
-                note(format!("{name} {FEW_ROWS}"), tiling.kernel.resident_blocks(&context.device, tiling.block)?);
+            if let Some(tiling) = context.fused_tiling(kind, &form, 1) {
+                note(format!("{name} 1"), tiling.kernel.resident_blocks(&context.device, tiling.block(1))?);
             }
             for rows in [SOME_ROWS, MANY_ROWS] {
                 let tiling = context.quantized_tiling(kind, &form, rows as usize);
