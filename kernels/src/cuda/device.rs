@@ -1,6 +1,6 @@
 //! One card's context, its one stream, and its memory.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
@@ -27,12 +27,16 @@ pub(super) struct Device {
     is_sanitized: bool,
     /// Allocations that were dropped, but that an operation which has not been submitted may still use.
     retired: RefCell<Vec<CUdeviceptr>>,
+    /// The bytes of all live allocations.
+    held: Cell<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     pub free: usize,
     pub total: usize,
+    /// What this back end has allocated. Other processes change what is free, but not this.
+    pub held: usize,
     /// Whether the host lives in the same memory, as on a Jetson or a DGX Spark.
     pub is_integrated: bool,
 }
@@ -62,6 +66,7 @@ impl Device {
             has_pool,
             is_sanitized,
             retired,
+            held: Cell::new(0),
         }))
     }
 
@@ -81,7 +86,7 @@ impl Device {
             host.refresh_memory();
             free = total.min(host.available_memory() as usize);
         }
-        Ok(Memory { free, total, is_integrated })
+        Ok(Memory { free, total, held: self.held.get(), is_integrated })
     }
 
     pub(super) fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
@@ -105,7 +110,10 @@ impl Device {
             }
         };
         match status {
-            0 => Ok(Allocation { device: self.clone(), address, bytes }),
+            0 => {
+                self.held.set(self.held.get() + bytes);
+                Ok(Allocation { device: self.clone(), address, bytes })
+            }
             OUT_OF_MEMORY => Err(Error::GpuMemory { bytes, free: self.memory()?.free }),
             _ => Err(Error::Gpu(format!("cannot allocate on the GPU: {}", driver.explain(status)))),
         }
@@ -172,6 +180,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        self.device.held.set(self.device.held.get() - self.bytes);
         self.device.retired.borrow_mut().push(self.address);
     }
 }

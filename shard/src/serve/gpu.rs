@@ -19,14 +19,13 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, Fr
     let card = rank.unwrap_or(0);
     let options = Options { card, batch_invariant: gpu.batch_invariant, graphs: gpu.graphs, sanitized: false };
     let mut cuda = Cuda::new(options).map_err(load_error)?;
-    let at_first = cuda.memory().map_err(load_error)?;
+    let workspace = cuda.memory().map_err(load_error)?.held;
     if let Some(peers) = &setup.peers {
         cuda = cuda.with_nccl(&shared_file(peers)?, peers.rank, peers.ranks).map_err(load_error)?;
         // Leaving NCCL waits for the other ranks, and they may be waiting for this one. It must be able to fail alone.
         std::mem::forget(cuda.clone());
     }
-    let allowance = allowance(&at_first, gpu.memory_fraction);
-    let spare = || cuda.memory().map(|now| allowance.saturating_sub(at_first.free.saturating_sub(now.free)));
+    let spare = || cuda.memory().map(|now| spare(&Memory { held: now.held - workspace, ..now }, gpu.memory_fraction));
 
     let ((model, draft), free) = (open_models(setup)?, spare().map_err(load_error)?);
     let (model, draft) = (model.on_gpu(), draft.map(Model::on_gpu));
@@ -47,23 +46,31 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Worker<Cuda>, Fr
     Ok((worker, FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes, slot_bytes }))
 }
 
-/// The memory that a shard may take in all, given the GPU's state before the shard allocated anything.
-fn allowance(&Memory { free, total, is_integrated }: &Memory, fraction: f64) -> usize {
+/// The memory that a shard may still take. Only what it holds itself counts against its fraction, since another server
+/// may be loading on the same GPU.
+fn spare(&Memory { free, total, held, is_integrated }: &Memory, fraction: f64) -> usize {
     let reserve = RESERVE_BYTES.min(total / 16) + if is_integrated { total / HOST_PART } else { 0 };
-    free.saturating_sub(reserve).min((total as f64 * fraction) as usize)
+    free.saturating_sub(reserve).min(((total as f64 * fraction) as usize).saturating_sub(held))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn gibibytes(free: usize, total: usize, held: usize, fraction: f64) -> usize {
+        spare(&Memory { free: free << 30, total: total << 30, held: held << 30, is_integrated: false }, fraction) >> 30
+    }
+
     #[test]
     fn a_shard_keeps_to_its_fraction_and_always_leaves_a_reserve() {
-        let gibibytes = |free: usize, total: usize, fraction| {
-            allowance(&Memory { free: free << 30, total: total << 30, is_integrated: false }, fraction) >> 30
-        };
-        assert_eq!([gibibytes(80, 80, 0.5), gibibytes(80, 80, 1.0), gibibytes(16, 16, 1.0)], [40, 78, 15]);
-        assert_eq!([gibibytes(50, 80, 0.5), gibibytes(30, 80, 0.5), gibibytes(1, 80, 0.5)], [40, 28, 0]);
-        assert_eq!(allowance(&Memory { free: 120 << 30, total: 128 << 30, is_integrated: true }, 0.9) >> 30, 102);
+        assert_eq!([gibibytes(80, 80, 0, 0.5), gibibytes(80, 80, 0, 1.0), gibibytes(16, 16, 0, 1.0)], [40, 78, 15]);
+        assert_eq!([gibibytes(50, 80, 0, 0.5), gibibytes(30, 80, 0, 0.5), gibibytes(1, 80, 0, 0.5)], [40, 28, 0]);
+        assert_eq!(spare(&Memory { free: 120 << 30, total: 128 << 30, held: 0, is_integrated: true }, 0.9) >> 30, 102);
+    }
+
+    #[test]
+    fn what_another_process_allocates_meanwhile_is_not_taken_from_the_fraction() {
+        assert_eq!([gibibytes(64, 80, 16, 0.5), gibibytes(34, 80, 16, 0.5), gibibytes(20, 80, 16, 0.5)], [24, 24, 18]);
+        assert_eq!(gibibytes(30, 80, 50, 0.5), 0);
     }
 }
