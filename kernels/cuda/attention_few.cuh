@@ -13,6 +13,8 @@ struct FewQueries {
     static constexpr int WARPS = FEW_QUERIES_THREADS / 32, KEYS = WARPS * BLOCK, RUN_BYTES = CODED ? 8 : 16;
     static_assert(KEYS == TILE_KEYS, "the host splits the keys in such runs");
     static constexpr int KEY_RUNS = SIZE / 32, VALUE_RUNS = SIZE / 64, PITCH = SIZE + 4;
+    // The widest heads lack the registers for a block's keys and its values at once.
+    static constexpr bool HOLDS_BOTH = SIZE <= 128;
     // A value's scale goes into its weight, for which float16 lacks the range.
     static constexpr Type VALUE_KIND = CODED ? Type::Bf16 : KIND;
     using Run = unsigned[RUN_BYTES / 4];
@@ -176,8 +178,7 @@ struct FewQueries {
         }
     }
 
-    // The grid is tiles by KV heads. The next block's keys are loaded as soon as these are scored, and so are its
-    // values.
+    // The grid is tiles by KV heads. Registers are loaded again as soon as they are free.
     DEVICE void run() {
         let_next_start();
         begin = Query(p, tile, 0).begin;
@@ -196,7 +197,7 @@ struct FewQueries {
         unsigned block = block_at(start), next = block_at(start + KEYS);
         await_earlier();
         load_keys(block, start);
-        load_values(block, start);
+        if constexpr (HOLDS_BOTH) load_values(block, start);
         for (unsigned j = warp(); j < KEY_RUNS; j += WARPS) {
             const auto query = [&](int) { return Query(p, tile, own_row()); };
             load_queries<KIND, 1>(p, 32 * j + lane() % 4 * 8, query,
@@ -207,14 +208,14 @@ struct FewQueries {
         for (; start < end; start += KEYS) {
             float scores[4] = {};
             score(scores);
+            if constexpr (HOLDS_BOTH) load_keys(next, start + KEYS);
+            else load_values(block, start);
             block = next, next = block_at(start + 2 * KEYS);
-            // The widest heads lack the registers to hold both during the softmax.
-            if constexpr (SIZE <= 128) load_keys(block, start + KEYS);
             online_softmax(scores, 0, own[0], start);
             online_softmax(scores, 1, own[1], start);
-            if constexpr (SIZE > 128) load_keys(block, start + KEYS);
             add_values(scores);
-            load_values(block, start + KEYS);
+            if constexpr (HOLDS_BOTH) load_values(block, start + KEYS);
+            else load_keys(block, start + KEYS);
         }
         finish();
     }

@@ -56,7 +56,8 @@ DEVICE void scan(const Recur& p) {
     const unsigned keys = p.key_heads * p.key_dim, first_key = head / (p.value_heads / p.key_heads) * p.key_dim;
     const u64 in_slot = ((u64)head * p.value_dim + column) * p.key_dim + part;
     const bool is_delta = !p.skip;
-    const float skip = is_delta ? 0.0f : p.skip[head];
+    const float skip = is_delta ? 0.0f : p.skip[head], dt_bias = p.dt_bias[head], rate = expf(p.a_log[head]);
+    const unsigned first_value = 2 * keys + head * p.value_dim + first_column;
     // How many of the state's values this lane has.
     const unsigned held = column < p.value_dim ? ceil_div(p.key_dim - min(part, p.key_dim), SCAN_LANES) : 0;
     const auto quad_at = [&](unsigned i) { return i * SCAN_LANES + 4 * part; };
@@ -71,6 +72,23 @@ DEVICE void scan(const Recur& p) {
         const unsigned count = min(TOKENS, run.rows - done), first = run.first + done;
         const bool prepares = team < count;
         const float* const inputs = (const float*)address(p.input, first + (prepares ? team : 0), 0);
+        // These are loaded before the sums below, so that all loads wait for memory together.
+        float values[SCAN_COLUMNS / SCAN_LANES];
+#pragma unroll
+        for (unsigned i = 0; i < SCAN_COLUMNS / SCAN_LANES; i++) {
+            const unsigned at = i * SCAN_LANES + part;
+            values[i] = prepares && first_column + at < p.value_dim ? inputs[first_value + at] : 0.0f;
+        }
+        const float raw = prepares ? load(p.steps, first + team, head) + dt_bias : 0.0f;
+        const float gate = prepares && is_delta ? load(p.steps, first + team, p.value_heads + head) : 0.0f;
+        const unsigned own_slot = lane() < count ? p.states.stores[first + lane()] : NO_SLOT;
+        // The next tokens come to the L2 cache while these are worked on.
+        if (done + TOKENS + team < run.rows) {
+            const float* const next = (const float*)address(p.input, first + TOKENS + team, 0);
+            for (unsigned at = part / 2 * 32; at < p.key_dim; at += SCAN_LANES / 2 * 32)
+                prefetch(next + part % 2 * keys + first_key + at);
+            prefetch(part == 0 ? (const char*)(next + first_value) : address(p.steps, first + TOKENS + team, head));
+        }
         // It returns the factor that normalizes what it copies.
         const auto copy = [&](unsigned start, float divisor, float* to) {
             float squares = 0;
@@ -90,17 +108,14 @@ DEVICE void scan(const Recur& p) {
         };
         const float query_scale = copy(first_key, p.key_dim, tokens[team].query);
         const float key_scale = copy(keys + first_key, 1, tokens[team].key);
-        for (unsigned at = part; prepares && at < SCAN_COLUMNS; at += SCAN_LANES) {
-            const unsigned from = 2 * keys + head * p.value_dim + first_column + at;
-            tokens[team].values[at] = first_column + at < p.value_dim ? inputs[from] : 0.0f;
-        }
+#pragma unroll
+        for (unsigned i = 0; i < SCAN_COLUMNS / SCAN_LANES; i++) tokens[team].values[i * SCAN_LANES + part] = values[i];
         if (prepares && part == 0) {
-            const float raw = load(p.steps, first + team, head) + p.dt_bias[head];
             const float dt = fminf(fmaxf(raw > 20 ? raw : log1pf(expf(raw)), p.least_dt), p.most_dt);
             tokens[team].query_scale = query_scale;
             tokens[team].key_scale = key_scale;
-            tokens[team].decay = expf(-dt * expf(p.a_log[head]));
-            tokens[team].strength = is_delta ? sigmoid(load(p.steps, first + team, p.value_heads + head)) : dt;
+            tokens[team].decay = expf(-dt * rate);
+            tokens[team].strength = is_delta ? sigmoid(gate) : dt;
         }
         __syncthreads();
 
@@ -118,7 +133,7 @@ DEVICE void scan(const Recur& p) {
                 }
                 return across_warp<SCAN_LANES>((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]), Sum());
             };
-            const unsigned slot = p.states.stores[first + index];
+            const unsigned slot = __shfl_sync(WHOLE_WARP, own_slot, index);
             const float value = token.values[team], decay = token.decay;
             const float recalled = is_delta ? decay * token.key_scale * read_by(token.key) : 0.0f;
             const float written = token.strength * token.key_scale * (value - recalled);
