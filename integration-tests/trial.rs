@@ -12,12 +12,11 @@ use crate::support::{assert_mentions, column, list};
 
 const TRIAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda/trial");
 
-/// compute-sanitizer cannot attach to the stand-ins. This one reports the planted read, and otherwise starts by finding
-/// the step's `$name`, and leaves `$@` as the step's command.
+/// compute-sanitizer cannot attach to the stand-ins. This one starts by finding the step's `$name`, and leaves `$@` as the
+/// step's command.
 const SANITIZER: &str = r#"tool=$2
 while [ "$2" != selftest ]; do shift; done
 name=$4
-case $name in "a planted"*) "$@" && exit 86 ;; esac
 "#;
 
 struct Machine(TempDir);
@@ -95,18 +94,18 @@ fn cuda_check_runs_from_its_bundle_with_every_step_under_every_sanitizer() {
     let machine = Machine::new();
     run(machine.run(TRIAL, "--pack bundle").env("PENSTOCK_BINARY", PENSTOCK)).success();
     run(&mut machine.run("tar", "-xf bundle")).success();
-    // Only initcheck's steps really run, which shows that they pass on memory that is not filled.
-    let script = r#"[ $tool = initcheck ] && exec "$@"; echo "ok      $name: under $tool""#;
+    // Only memcheck's steps really run, which shows that they pass without a memory pool.
+    let script = r#"[ $tool = memcheck ] && exec "$@"; echo "ok      $name: under $tool""#;
     machine.install("compute-sanitizer", &format!("{SANITIZER}{script}"));
     let mut check = machine.run(machine.folder().join("trial"), "check --tiny --limit 86400");
     let printed = run(check.env("LD_LIBRARY_PATH", standins())).success();
 
     let summary = machine.read("check.txt");
     assert!(printed.ends_with(&summary), "{printed}");
-    assert_mentions(&summary, &["at commit", "sm_100, sm_120", "cuBLASLt", "6 passed, 0 failed, 0 skipped in"]);
+    assert_mentions(&summary, &["at commit", "sm_100, sm_120", "cuBLASLt", "4 passed, 0 failed, 0 skipped in"]);
     let log = machine.read("check.log");
     assert_mentions(&log, &["by graph replay", "ok      NCCL: a graph replays", "kns=penstock_"]);
-    assert_eq!(log.matches("ok      int4 products").count(), 5);
+    assert_eq!(log.matches("ok      int4 products").count(), 4);
     let golden: Value = serde_json::from_str(&machine.read("golden.json")).unwrap();
     assert!(!golden["outputs"].as_object().unwrap().is_empty());
     assert_eq!(machine.files("out"), ["check.log", "check.txt", "golden.json"]);
@@ -114,7 +113,7 @@ fn cuda_check_runs_from_its_bundle_with_every_step_under_every_sanitizer() {
 
 #[test]
 #[ignore = "needs the stand-ins: kernels/cuda/test runs it"]
-fn cuda_check_goes_on_after_a_failure_and_fails_a_sanitizer_that_is_blind_or_cut_short() {
+fn cuda_check_goes_on_after_a_failure_and_fails_a_sanitizer_that_is_cut_short() {
     let machine = Machine::new();
     let script = r#"tool=$2
 while [ "$2" != selftest ]; do shift; done
@@ -126,7 +125,6 @@ echo "ok      $4: fine"
         "FAILED  selftest: 0 passed",
         "FAILED  memcheck: ",
         "FAILED  products: it ended with exit status: 86",
-        "FAILED  initcheck can fire",
         "ok      racecheck: ",
     ]);
     assert_mentions(&machine.read("check.log"), &["Invalid read at matmul.cuh:7"]);

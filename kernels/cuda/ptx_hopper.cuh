@@ -19,7 +19,7 @@ DEVICE unsigned long long describe(const char* panel, unsigned bytes_to_next_pan
 }
 
 // As `__syncthreads`, but each warpgroup may come to it at another place in the code.
-DEVICE void meet_warpgroups() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+DEVICE void meet_warpgroups() { asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
 
 // Lets the matmuls that follow a barrier see what this thread has written to shared memory.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

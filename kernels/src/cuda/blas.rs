@@ -13,7 +13,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayout_t as Layout, cublasLtReductionScheme_t, cudaDataType, cudaStream_t,
 };
 
-use super::device::{Allocation, Device, UNWRITTEN};
+use super::device::{Allocation, Device};
 use super::driver::Driver;
 use super::library::{ask, call, library, string};
 use super::params::{Matmul, Rows, Type};
@@ -93,8 +93,7 @@ pub(super) struct Blas {
 
 impl Blas {
     pub(super) fn new(device: Rc<Device>) -> Result<Self> {
-        // The workspace is always filled, so that a sanitizer does not report cuBLASLt's reads of it.
-        let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate_filled(WORKSPACE_BYTES, UNWRITTEN)?);
+        let (library, workspace) = (CublasLt::get(device.driver)?, device.allocate(WORKSPACE_BYTES)?);
         let (compute, most_bytes) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, WORKSPACE_BYTES as u64);
         // A split-K matmul must add up its parts in float32 too.
         let reductions = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;

@@ -8,7 +8,6 @@ use super::kernels::Kernels;
 use super::launch::Launch;
 use super::operation::Operation;
 use super::queue::{Queue, Ticket};
-use super::sanitized::padding_for;
 use super::workspace::{AttentionWorkspace, LoraWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +16,7 @@ pub struct Options {
     /// Whether a row must come out the same to the last bit in any batch, which is slower.
     pub batch_invariant: bool,
     pub graphs: bool,
-    /// For compute-sanitizer: each allocation stands alone, and is not filled.
+    /// For compute-sanitizer: each allocation stands alone, and no kernel starts before the last has ended.
     pub sanitized: bool,
 }
 
@@ -57,12 +56,6 @@ impl Context {
     /// # Safety
     /// As for [`Queue::push`].
     pub(super) unsafe fn launch(&self, launch: Launch) -> Ticket {
-        if self.options.sanitized {
-            for padding in padding_for(&self.kernels, &launch) {
-                // SAFETY: it writes only what `launch` is about to read.
-                unsafe { self.queue().push(Operation::Launch(padding)) };
-            }
-        }
         // SAFETY: the caller's.
         unsafe { self.queue().push(Operation::Launch(launch)) }
     }

@@ -11,7 +11,7 @@ use super::library::{ask, call};
 use crate::{Error, Result};
 
 /// This fill byte is NaN in every float type, so a read of unwritten memory cannot pass for a result.
-pub(super) const UNWRITTEN: u8 = 0xff;
+const UNWRITTEN: u8 = 0xff;
 
 /// The context is current on the thread that made it, so a thread drives one card.
 pub(super) struct Device {
@@ -23,8 +23,6 @@ pub(super) struct Device {
     handle: CUdevice,
     /// Whether the driver has a memory pool. Without one, each of an MoE's many matrices is rounded up to 2 MiB.
     has_pool: bool,
-    /// Under a sanitizer nothing is pooled or filled, since that would hide overruns and reads of unwritten memory.
-    is_sanitized: bool,
     /// Allocations that were dropped, but that an operation which has not been submitted may still use.
     retired: RefCell<Vec<CUdeviceptr>>,
     /// The bytes of all live allocations.
@@ -47,6 +45,7 @@ impl Device {
         driver.start()?;
         let (handle, card) = (driver.handle(index)?, driver.card(index)?);
         let multiprocessors = driver.attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        // A pool would hide overruns from a sanitizer.
         let has_pool =
             driver.attribute(handle, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0 && !is_sanitized;
         // SAFETY: each call takes a handle that the one before gave.
@@ -55,7 +54,8 @@ impl Device {
             call!(driver, cuCtxSetCurrent(context))?;
             ask!(driver, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
         };
-        let (early_launches, retired) = (EarlyLaunches::find(driver, &card)?, RefCell::default());
+        let (early_launches, retired) =
+            (EarlyLaunches::find(driver, &card)?.filter(|_| !is_sanitized), RefCell::default());
         Ok(Rc::new(Self {
             driver,
             early_launches,
@@ -64,7 +64,6 @@ impl Device {
             multiprocessors,
             handle,
             has_pool,
-            is_sanitized,
             retired,
             held: Cell::new(0),
         }))
@@ -90,7 +89,7 @@ impl Device {
     }
 
     pub(super) fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
-        if self.is_sanitized { self.allocate_unwritten(bytes) } else { self.allocate_filled(bytes, UNWRITTEN) }
+        self.allocate_filled(bytes, UNWRITTEN)
     }
 
     pub(super) fn allocate_filled(self: &Rc<Self>, bytes: usize, fill: u8) -> Result<Allocation> {

@@ -36,7 +36,6 @@ mod queue;
 mod recurrent;
 mod rowwise;
 mod sample;
-mod sanitized;
 mod slabs;
 mod sparse;
 mod staging;

@@ -11,7 +11,7 @@ use super::launch::Grid;
 use super::library::call;
 use super::params::{Exercise, Form, MANY_ROWS, SOME_ROWS, TALL_ROWS, THIN_ROWS, TILE_PADDING, Type};
 use super::profile::{KernelTime, Profiler};
-use crate::{Backend, Dtype, Heads, KvCacheShape, Result, Scheme};
+use crate::{Backend, Result, Scheme};
 
 const SIDE: usize = 16;
 const LANES: usize = 32;
@@ -25,17 +25,6 @@ pub struct Probe {
 }
 
 impl Cuda {
-    /// Reads memory that nothing has written. An initcheck that lets this pass would let anything pass.
-    pub fn read_unwritten(&self) -> Result<()> {
-        let mut cache = self.kv_cache(KvCacheShape {
-            blocks: 2,
-            groups: vec![vec![Heads::new(1, 1, 16)]],
-            dtype: Dtype::F32,
-            codes: None,
-        })?;
-        self.copy_block(&mut cache, 0, 1).and_then(|()| self.wait())
-    }
-
     /// Runs `work` without graphs, and gives the time of each kernel that it launched, the longest first.
     pub fn profile<R>(&self, work: impl FnOnce() -> R) -> Result<(R, Vec<KernelTime>)> {
         let profiler = Profiler::new(&self.0.device)?;

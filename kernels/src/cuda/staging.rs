@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::device::{Allocation, Device, Pinned, UNWRITTEN};
+use super::device::{Allocation, Device, Pinned};
 use super::library::call;
 use crate::Result;
 
@@ -31,8 +31,7 @@ pub(super) struct Place<T> {
 impl Chunk {
     fn new(device: &Rc<Device>, bytes: usize) -> Result<Self> {
         let slots = (0..SLOTS).map(|_| Pinned::new(device, bytes)).collect::<Result<_>>()?;
-        // It is filled even for a sanitizer, since a copy takes the gaps between the values along.
-        Ok(Self { memory: device.allocate_filled(bytes, UNWRITTEN)?, slots, used: 0 })
+        Ok(Self { memory: device.allocate(bytes)?, slots, used: 0 })
     }
 }
 

@@ -17,8 +17,6 @@ use super::logits::{DECODE_STEPS, compare, logprobs};
 use super::suite::{Step, Suite, combine, tiny_models};
 use crate::harness::{Shape, StepResult, Verdict, cpu};
 
-/// A step that is in no suite, and that initcheck must report.
-pub const UNWRITTEN_READ: &str = "a planted read of unwritten memory";
 pub const NCCL: &str = "NCCL";
 const LABELS: &[&str] = &["with cuBLASLt, ", "with --batch-invariant, "];
 
@@ -89,11 +87,6 @@ pub fn steps(suite: &Suite) -> Vec<Step> {
     };
     steps.push(Step { name: NCCL.into(), run: Box::new(nccl) });
     steps
-}
-
-pub fn unwritten_read(suite: &Suite) -> Step {
-    let options = suite.options();
-    Step::new(UNWRITTEN_READ, move || Ok(Cuda::new(options)?.read_unwritten().map(|()| "it ran".into())?))
 }
 
 fn quantized(suite: &Suite, quantization: Quantization, bits: Bits) -> Vec<Step> {

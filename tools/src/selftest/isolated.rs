@@ -12,7 +12,6 @@ pub struct Outcome {
     pub name: String,
     pub verdict: Verdict,
     /// It is None if the process was killed or never started.
-    pub exit_code: Option<i32>,
     /// What the process wrote besides its verdict.
     pub remarks: String,
 }
@@ -29,7 +28,7 @@ impl Suite {
             Ok(ended) => Outcome::of(name, &ended),
             Err(error) => {
                 let verdict = Verdict::Failed(format!("it did not run: {error}"));
-                Outcome { name: name.into(), verdict, exit_code: None, remarks: String::new() }
+                Outcome { name: name.into(), verdict, remarks: String::new() }
             }
         }
     }
@@ -61,8 +60,7 @@ impl Outcome {
             (Some(verdict), None) => verdict,
             (None, None) => Verdict::Failed("it ended without a verdict".into()),
         };
-        let exit_code = ended.status.and_then(|status| status.code());
-        Self { name: name.into(), verdict, exit_code, remarks: remarks.join("\n") }
+        Self { name: name.into(), verdict, remarks: remarks.join("\n") }
     }
 
     /// The verdict's line, and after a failure the remarks.

@@ -19,7 +19,6 @@ use futures::{StreamExt, stream};
 use penstock_kernels::cuda::{describe_kernels, nccl_settings};
 use penstock_protocol::LoadError;
 
-pub(crate) use self::gpu::UNWRITTEN_READ;
 pub(crate) use self::isolated::Outcome;
 use self::suite::Step;
 pub(crate) use self::suite::Suite;
@@ -124,8 +123,7 @@ impl Suite {
     }
 
     fn run_here(&self, name: &str) -> Result<Verdict, LoadError> {
-        let planted = self.sanitized.then(|| gpu::unwritten_read(self));
-        let step = self.steps().into_iter().chain(planted).find(|step| step.name == name).ok_or_else(|| {
+        let step = self.steps().into_iter().find(|step| step.name == name).ok_or_else(|| {
             LoadError::new(format!("no step is called {name:?}"), "Run without --step to see the names.")
         })?;
         let verdict = (step.run)();

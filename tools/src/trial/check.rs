@@ -1,4 +1,4 @@
-//! Is it right? The whole self-test, and then its small cases under each of compute-sanitizer's tools.
+//! Is it right? The whole self-test, and then its small cases under compute-sanitizer's tools.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,13 +9,14 @@ use tokio::time::Instant;
 
 use super::context::Trial;
 use crate::harness::{Device, Totals, Verdict};
-use crate::selftest::{Outcome, Suite, UNWRITTEN_READ, jobs_within};
+use crate::selftest::{Outcome, Suite, jobs_within};
 
 const SELFTEST_SECONDS: u32 = 240;
 /// compute-sanitizer has ten ports to reach its processes by.
 const MAX_JOBS: usize = 8;
-/// The slowest is last, so that it has all the time that the others leave.
-const TOOLS: [&str; 4] = ["memcheck", "initcheck", "synccheck", "racecheck"];
+/// The slowest is last, so that it has all the time that the others leave. Initcheck is of no use: it misses what
+/// cuBLASLt writes on Hopper, and takes a short `cp.async` for a read of 16 bytes. Unwritten memory holds NaN instead.
+const TOOLS: [&str; 3] = ["memcheck", "synccheck", "racecheck"];
 /// The sanitizer's exit code when it has found a fault. No step ends so by itself.
 const SANITIZER_ERROR: i32 = 86;
 /// How many of each suite's failures the summary quotes.
@@ -37,15 +38,6 @@ pub async fn run(mut trial: Trial) -> Trial {
             continue;
         };
         let (wrapper, deadline) = (wrapper(sanitizer, tool), trial.clock.share(tools.len() - index));
-        if tool == "initcheck" {
-            let planted = suite.run_isolated(UNWRITTEN_READ, &wrapper, Some(deadline)).await;
-            trial.record.log(&format!("== initcheck must report this\n{}", planted.report()));
-            let verdict = match planted.exit_code {
-                Some(SANITIZER_ERROR) => Verdict::Passed("it reports a planted read of unwritten memory".into()),
-                _ => Verdict::Failed("it did not report a planted read of unwritten memory".into()),
-            };
-            trial.record.conclude("initcheck can fire", &verdict);
-        }
         run_suite(&mut trial, tool, &suite, &wrapper, deadline).await;
     }
     trial
@@ -60,8 +52,6 @@ fn wrapper(sanitizer: &Path, tool: &str) -> Vec<OsString> {
     let own_flags = match tool {
         // cuBLASLt and NCCL make calls that they expect to fail. The padding parts one allocation from the next.
         "memcheck" => "--report-api-errors no --padding 256".into(),
-        // It must see the libraries' kernels too, or it would take what they write for unwritten.
-        "initcheck" => String::new(),
         _ => format!("--kernel-name kns={KERNEL_PREFIX}"),
     };
     let flags =

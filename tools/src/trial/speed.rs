@@ -64,14 +64,16 @@ fn runs(tiny: bool) -> Vec<Run> {
             &[(1, 128), (64, 128), (16, 128)],
         ],
     };
-    vec![
+    let mut runs = vec![
         run(llama, prompts),
         run(t5, sources),
         Run { layers: Some(if tiny { 1 } else { MIXTURE_LAYERS }), ..run(mixture, prompts) },
         Run { quantize: Some("int4"), ..alone(llama, short) },
         Run { dtype: "float32", ..alone(t5, &sources[..2]) },
         Run { kv_cache_dtype: Some("int8"), ..alone(llama, &prompts[..2]) },
-    ]
+    ];
+    runs.extend((!tiny).then(|| alone(Shape::QwenHybrid, &prompts[..3])));
+    runs
 }
 
 pub async fn run(mut trial: Trial, python: &Path) -> Trial {
