@@ -7,8 +7,8 @@
 
 #ifdef HAS_WARPGROUPS
 
-// The grid's x is the outputs and its y the group of rows, so that the blocks which run together share their inputs and
-// their matrix. With a gate, the second half of a block's outputs are the other part's.
+// The grid goes through a group's outputs before the next group of rows, so that the blocks which run together share
+// their inputs and their matrix. With a gate, the second half of a block's outputs are the other part's.
 template <Type KIND>
 DEVICE void multiply_on_hopper(const FusedMatmul& fused) {
     constexpr int ROWS = HOPPER_ROWS, OUTPUTS = HOPPER_OUTPUTS, DEPTH = HOPPER_STAGES, AHEAD = DEPTH - 1;
@@ -16,12 +16,13 @@ DEVICE void multiply_on_hopper(const FusedMatmul& fused) {
     using Stage = Panels<ROWS + OUTPUTS>;
     const auto& p = fused.matmul;
     const auto& finish = fused.finish;
-    const Share share(p, ROWS, blockIdx.y);
-    const unsigned count = share.group.count, width = finish.gated_at ? OUTPUTS / 2 : OUTPUTS;
+    const unsigned width = finish.gated_at ? OUTPUTS / 2 : OUTPUTS, across = ceil_div(finish.width, width);
+    const Share share(p, ROWS, blockIdx.x / across);
+    const unsigned count = share.group.count, first = blockIdx.x % across * width;
     if (count == 0) return;
 
     // Rows and outputs past the end are not brought, since their sums are not stored.
-    const unsigned own = threadIdx.x / PANEL_CHUNKS, chunk = threadIdx.x % PANEL_CHUNKS, first = blockIdx.x * width;
+    const unsigned own = threadIdx.x / PANEL_CHUNKS, chunk = threadIdx.x % PANEL_CHUNKS;
     const char* sources[(ROWS + OUTPUTS) / APART];
     const Rows weights = share.weights(KIND);
 #pragma unroll

@@ -12,6 +12,7 @@ use crate::{Error, Result};
 
 /// This fill byte is NaN in every float type, so a read of unwritten memory cannot pass for a result.
 const UNWRITTEN: u8 = 0xff;
+const PAGE_BYTES: usize = 2 << 20;
 
 /// The context is current on the thread that made it, so a thread drives one card.
 pub(super) struct Device {
@@ -99,6 +100,11 @@ impl Device {
         Ok(allocation)
     }
 
+    /// The memory that an allocation of so many `bytes` uses up. Without a pool, only small ones share a page.
+    fn taken_by(&self, bytes: usize) -> usize {
+        if self.has_pool || bytes <= PAGE_BYTES / 2 { bytes } else { bytes.next_multiple_of(PAGE_BYTES) }
+    }
+
     fn allocate_unwritten(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
         let (driver, bytes, mut address) = (self.driver, bytes.max(1), 0);
         // SAFETY: either writes one address.
@@ -110,7 +116,7 @@ impl Device {
         };
         match status {
             0 => {
-                self.held.set(self.held.get() + bytes);
+                self.held.set(self.held.get() + self.taken_by(bytes));
                 Ok(Allocation { device: self.clone(), address, bytes })
             }
             OUT_OF_MEMORY => Err(Error::GpuMemory { bytes, free: self.memory()?.free }),
@@ -179,7 +185,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.device.held.set(self.device.held.get() - self.bytes);
+        self.device.held.set(self.device.held.get() - self.device.taken_by(self.bytes));
         self.device.retired.borrow_mut().push(self.address);
     }
 }

@@ -41,7 +41,8 @@ impl FusedTiling<'_> {
         let blocks = match self.piece {
             Some(_) => [groups, finish.width.div_ceil(SLAB_OUTPUTS) as usize, 1],
             None => {
-                [finish.width.div_ceil(HOPPER_OUTPUTS / if finish.gated_at > 0 { 2 } else { 1 }) as usize, groups, 1]
+                let across = finish.width.div_ceil(HOPPER_OUTPUTS / if finish.gated_at > 0 { 2 } else { 1 });
+                [groups * across as usize, 1, 1]
             }
         };
         let params = FusedMatmul { matmul, finish, stage_bytes: self.stage_bytes(matmul.most_rows).unwrap_or(0) };

@@ -106,13 +106,10 @@ impl Launch {
     /// If it `may_overlap`, it can start before the kernel ahead of it has ended, as `ptx.cuh` describes.
     ///
     /// # Safety
-    /// The kernel stays within live memory.
+    /// The grid is not empty, and the kernel stays within live memory.
     pub(super) unsafe fn run(&self, device: &Device, may_overlap: bool) -> Result<()> {
         let (Self { function, grid: Grid { blocks, threads, shared_bytes }, .. }, stream) = (*self, device.stream);
         let ([x, y, z], mut params) = (blocks.map(|count| count as u32), [self.params.address().cast_mut()]);
-        if self.is_empty() {
-            return Ok(());
-        }
         let params = params.as_mut_ptr();
         let Some(early) = device.early_launches.as_ref().filter(|_| may_overlap) else {
             // SAFETY: the kernel's one parameter has the type that `Kernel` was declared with, and is copied at once.

@@ -77,16 +77,21 @@ impl Runner {
     /// # Safety
     /// As for [`Queue::push`].
     unsafe fn run(&mut self, operations: &[Operation]) -> Result<()> {
-        // NCCL may leave other work than a kernel on the stream, which a graph cannot overlap with.
-        let follows_nccl = |index: usize| matches!(operations[..index].last(), Some(Operation::Collective(_)));
-        // SAFETY: the caller's.
-        operations.iter().enumerate().try_for_each(|(index, operation)| unsafe {
-            match operation {
-                Operation::Launch(launch) => launch.run(&self.device, index > 0 && !follows_nccl(index)),
-                Operation::Matmul(matmul) => self.blas.multiply(matmul),
-                Operation::Collective(it) => self.peers.as_ref().expect("a collective has peers").run(*it),
+        // A graph can overlap a kernel only with another, and NCCL may leave other work on the stream.
+        let mut follows_kernel = false;
+        for operation in operations {
+            // SAFETY: the caller's.
+            unsafe {
+                match operation {
+                    Operation::Launch(launch) if launch.is_empty() => continue,
+                    Operation::Launch(launch) => launch.run(&self.device, follows_kernel)?,
+                    Operation::Matmul(matmul) => self.blas.multiply(matmul)?,
+                    Operation::Collective(it) => self.peers.as_ref().expect("a collective has peers").run(*it)?,
+                }
             }
-        })
+            follows_kernel = !matches!(operation, Operation::Collective(_));
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,6 @@ use crate::harness::{Device, Exit, Process, Verdict};
 pub struct Outcome {
     pub name: String,
     pub verdict: Verdict,
-    /// It is None if the process was killed or never started.
     /// What the process wrote besides its verdict.
     pub remarks: String,
 }

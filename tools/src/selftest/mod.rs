@@ -44,7 +44,7 @@ pub struct SelftestFlags {
     /// Run the step of exactly this name, in this process, as a debugger or a sanitizer needs.
     #[arg(long, value_name = "NAME", conflicts_with_all = ["only", "jobs"])]
     step: Option<String>,
-    /// Leave a GPU's memory unpooled and unfilled, so that compute-sanitizer sees every bad access.
+    /// Allocate each buffer separately and run one kernel at a time, so that compute-sanitizer sees every bad access.
     #[arg(long)]
     sanitized: bool,
 }

@@ -52,6 +52,8 @@ fn wrapper(sanitizer: &Path, tool: &str) -> Vec<OsString> {
     let own_flags = match tool {
         // cuBLASLt and NCCL make calls that they expect to fail. The padding parts one allocation from the next.
         "memcheck" => "--report-api-errors no --padding 256".into(),
+        // It fails with an illegal address after a cuBLASLt kernel that it was told to pass over.
+        "racecheck" => String::new(),
         _ => format!("--kernel-name kns={KERNEL_PREFIX}"),
     };
     let flags =
