@@ -16,9 +16,10 @@ use crate::spec::Part;
 /// A tensor repeats after this many values, so that it is made at the speed of a copy. It is prime, so no two of a
 /// matrix's rows are alike.
 const PERIOD: usize = 262_139;
-/// A matmul's outputs are this large, relative to its inputs. T5 does not scale its attention scores, so it needs a
-/// value under one.
+/// A matmul's outputs are this large, relative to its inputs.
 const OUTPUT_SCALE: f32 = 0.7;
+/// T5 does not scale its attention scores. With larger queries, 24 layers magnify rounding errors a hundred times more.
+const T5_QUERY_SCALE: f32 = 0.35;
 /// A checkpoint is saved as so many files, which are written side by side.
 const FILES: usize = 8;
 
@@ -65,7 +66,8 @@ impl Model {
 
 impl Uniform {
     pub(crate) fn matrix(part: &Part, dtype: Dtype) -> Self {
-        let half_range = OUTPUT_SCALE * (3.0 / part.viewed_shape()[1] as f32).sqrt();
+        let scale = if part.name.ends_with("Attention.q.weight") { T5_QUERY_SCALE } else { OUTPUT_SCALE };
+        let half_range = scale * (3.0 / part.viewed_shape()[1] as f32).sqrt();
         Self { name: part.name.clone(), shape: part.shape.clone(), middle: 0.0, half_range, dtype }
     }
 
