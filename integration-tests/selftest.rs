@@ -56,7 +56,7 @@ fn the_cpu_passes_every_step_that_applies_to_it() {
         &report,
         &["Penstock 0.", "ok      self-attention: 36 cases", "ok      logits of tiny-t5 in float16"],
     );
-    assert!(report.ends_with("29 passed, 0 failed, 0 skipped\n"), "{report}");
+    assert!(report.ends_with("30 passed, 0 failed, 0 skipped\n"), "{report}");
 }
 
 #[test]

@@ -1,5 +1,5 @@
-// Matmuls with quantized weights, which are dequantized in registers. The weights are the tensor core's left operand,
-// so a step takes as few as 8 rows.
+// Matmuls of more rows than a matvec's with quantized weights, which are dequantized in registers. The weights are the
+// tensor core's left operand, so a step takes as few as 8 rows.
 //
 // A lane multiplies a grain of weights by the same grain of a row's inputs. That is not the order in which a step
 // numbers its inputs, but it is the same on both sides.
