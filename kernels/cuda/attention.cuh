@@ -210,12 +210,7 @@ struct Attention {
 
     // Turns one query's scores into weights, and scales its sums so far to the same largest score.
     DEVICE void online_softmax(float (&scores)[KEYS / 8][4], int half, const Query& query, int start) {
-        const auto each = [&](auto visit) {
-#pragma unroll
-            for (int i = 0; i < KEYS / 4; i++) {
-                visit(scores[i / 2][2 * half + i % 2], start + i / 2 * 8 + (int)own_column() + i % 2);
-            }
-        };
+        const auto each = [&](auto visit) { each_in_row(scores, half, start, visit); };
         each([&](float& score, int) { score *= p.scale; });
         adjust_scores(p, tile, query, each);
         mask_scores(query, start, KEYS, each);
@@ -223,7 +218,7 @@ struct Attention {
         each([&](float& score, int) { highest = fmaxf(highest, score); });
         highest = across_warp<4>(highest, Largest());
 
-        const float shift = highest == minus_infinity() ? 0.0f : highest, fading = exponential(largest[half] - shift);
+        const float shift = shift_for(highest), fading = exponential(largest[half] - shift);
         largest[half] = highest;
         total[half] *= fading;
         each([&](float& score, int) { total[half] += score = exponential(score - shift); });
@@ -279,14 +274,7 @@ struct Attention {
         const auto [from, to] = own_keys(tile, begin, end, KEYS);
         const bool has_queries = first_query() < tile.count;
         const Query own[2] = {Query(p, tile, own_query(0)), Query(p, tile, own_query(1))};
-        // A sink is like a key that comes before all others.
-        if (p.sinks && tile.split == 0) {
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                largest[half] = p.sinks[own[half].head];
-                total[half] = own_column() == 0;
-            }
-        }
+        if (p.sinks && tile.split == 0) start_at_sinks(p, own, own_column() == 0, largest, total);
         if (from < to) {
             find_blocks(from);
             fetch(keys(), from, p.pages.keys);

@@ -117,8 +117,9 @@ struct FewQueries {
         };
         adjust_scores(p, tile, query, each);
         mask_scores(query, start, BLOCK, each);
-        const float highest = across_rows(fmaxf(largest[half], fmaxf(scores[half], scores[2 + half])), Largest());
-        const float shift = highest == minus_infinity() ? 0.0f : highest;
+        const float highest =
+            across_warp<32, 4>(fmaxf(largest[half], fmaxf(scores[half], scores[2 + half])), Largest());
+        const float shift = shift_for(highest);
         const float fading = quick_exp2((largest[half] - shift) * LOG2_E);
         largest[half] = highest;
         total[half] *= fading;
@@ -149,7 +150,7 @@ struct FewQueries {
     DEVICE void finish() const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const float2 state = {largest[half], across_rows(total[half], Sum())};
+            const float2 state = {largest[half], across_warp<32, 4>(total[half], Sum())};
             if (own_column() + half >= tile.count) continue;
             float* own = part(warp(), own_column() + half);
             if (own_row() == 0) *(float2*)(own + SIZE) = state;

@@ -132,11 +132,7 @@ struct HopperAttention {
     DEVICE void online_softmax(float (&scores)[KEYS / 8][4], unsigned (&weights)[KEYS / 16][4], const Query (&own)[2],
                                int start) {
         const auto of_query = [&](int half) {
-            return [&, half](auto visit) {
-#pragma unroll
-                for (int i = 0; i < KEYS / 4; i++)
-                    visit(scores[i / 2][2 * half + i % 2], start + i / 2 * 8 + (int)own_column() + i % 2);
-            };
+            return [&, half](auto visit) { each_in_row(scores, half, start, visit); };
         };
         // Plain scores are scaled in the exponent, which costs nothing.
         float scale = p.scale;
@@ -159,8 +155,7 @@ struct HopperAttention {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float of_tile = across_warp<4>(fmaxf(highest[2 * half], highest[2 * half + 1]), Largest());
-            const float of_all = fmaxf(largest[half], scale * of_tile),
-                        shift = of_all == minus_infinity() ? 0.0f : of_all;
+            const float of_all = fmaxf(largest[half], scale * of_tile), shift = shift_for(of_all);
             fading[half] = quick_exp2((largest[half] - shift) * LOG2_E);
             offsets[half] = -shift * LOG2_E;
             largest[half] = of_all;
@@ -220,14 +215,7 @@ struct HopperAttention {
     DEVICE void run() {
         const auto [from, to] = own_keys(tile, begin, end, KEYS);
         const Query own[2] = {Query(p, tile, own_query(0)), Query(p, tile, own_query(1))};
-        // A sink is like a key that comes before all others.
-        if (p.sinks && tile.split == 0) {
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                largest[half] = p.sinks[own[half].head];
-                total[half] = own_column() == 0;
-            }
-        }
+        if (p.sinks && tile.split == 0) start_at_sinks(p, own, own_column() == 0, largest, total);
         if (from < to) attend(own, from, to);
 #pragma unroll
         for (int half = 0; half < 2; half++) {

@@ -11,15 +11,6 @@ constexpr int BYTES = KIND == Type::F32 ? bytes_of_f32 : bytes_of_half;
 DEVICE unsigned own_row() { return lane() / 4; }
 DEVICE unsigned own_column() { return lane() % 4 * 2; }
 
-// Across the eight lanes that have the same columns.
-template <class Fold>
-DEVICE float across_rows(float value, Fold fold) {
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2)
-        value = fold(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
-    return value;
-}
-
 // Where ROWS rows lie in shared memory. `ldmatrix` reads eight neighbours at once, which must be in different banks. So
 // the rows are dealt out over eight lines, and it is enough to pad each line. An address is still a sum of one part for
 // the lane and one that is constant, which a swizzle would not give.

@@ -14,7 +14,7 @@ EARLY_KERNEL(join, Join, JOIN_THREADS) {
     float largest = minus_infinity(), total = 0;
     Quad sums = {};
     const auto add = [&](float2 state, const Quad& values) {
-        const float highest = fmaxf(largest, state.x), shift = highest == minus_infinity() ? 0.0f : highest;
+        const float highest = fmaxf(largest, state.x), shift = shift_for(highest);
         const float fading = exponential(largest - shift), share = exponential(state.x - shift);
         largest = highest;
         total = total * fading + state.y * share;

@@ -21,11 +21,11 @@ struct Largest {
     DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
 };
 
-// Across each run of LANES lanes.
-template <int LANES = 32, class T, class Fold>
+// Across each run of LANES lanes, or across those of its lanes that are a multiple of APART from each other.
+template <int LANES = 32, int APART = 1, class T, class Fold>
 DEVICE T across_warp(T value, Fold fold) {
 #pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) {
+    for (int distance = APART; distance < LANES; distance *= 2) {
         value = fold(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
     }
     return value;

@@ -3,6 +3,8 @@
 #include "fragments.cuh"
 
 DEVICE float exponential(float x) { return exp2f(x * LOG2_E); }
+// What scores are lowered by before the exponential. Until a key is seen it is zero, since two infinities give NaN.
+DEVICE float shift_for(float largest) { return largest == minus_infinity() ? 0.0f : largest; }
 DEVICE float to_bfloat16(float x) { return widen(Type::Bf16, pack_bf16(x, 0)); }
 
 struct Query {
@@ -30,6 +32,16 @@ DEVICE KeyRange own_keys(const Tile& tile, int begin, int end, int step) {
     const int first = begin / step, each = ceil_div(ceil_div(end, step) - first, tile.splits);
     const int from = (first + tile.split * each) * step;
     return {from, min(end, from + each * step)};
+}
+
+// A sink is like a key that comes before all others. Of the lanes that share a query's sum, one `counts` it.
+DEVICE void start_at_sinks(const Attend& p, const Query (&own)[2], bool counts, float (&largest)[2],
+                           float (&total)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        largest[half] = p.sinks[own[half].head];
+        total[half] = counts;
+    }
 }
 
 // Gives `take` eight values of each of COUNT queries, from `column` on, rounded to 16 bits, with zeros past a head's
@@ -60,6 +72,14 @@ DEVICE void load_queries(const Attend& p, unsigned column, QueryAt query_at, Tak
         for (unsigned j = 0; j < 8; j++) halves[j / 4].at[j % 4] = column + j < size ? source(i)[j] : 0.0f;
         give(i, halves[0], halves[1]);
     }
+}
+
+// Visits the scores in the first or second row of a lane's fragments, with their keys from `start` on.
+template <int TILES, class Visit>
+DEVICE void each_in_row(float (&scores)[TILES][4], int half, int start, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; i++)
+        visit(scores[i / 2][2 * half + i % 2], start + i / 2 * 8 + (int)own_column() + i % 2);
 }
 
 DEVICE bool adjusts_scores(const Attend& p) { return p.soft_cap != 0 || p.bias || p.slopes; }
