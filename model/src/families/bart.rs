@@ -98,11 +98,10 @@ impl Side<'_> {
                 scores: Attention::new(heads, Mask::Full),
                 output: square("encoder_attn.out_proj"),
             });
-            let dense = Dense {
-                up: linear("fc1", intermediate_size, hidden_size),
-                down: linear("fc2", hidden_size, intermediate_size),
-                factors: None,
-            };
+            let dense = Dense::new(
+                linear("fc1", intermediate_size, hidden_size),
+                linear("fc2", hidden_size, intermediate_size),
+            );
             let norm = |module: &str| self.norm(&format!("layers.{index}.{module}"));
             Layer {
                 mixer: Sublayer::new(norm("self_attn_layer_norm"), Mixer::Attention(attention)),

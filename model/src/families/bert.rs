@@ -123,11 +123,8 @@ fn encoder(config: &Config, naming: &Naming, pad: Option<u16>) -> ModelSpec {
             [queries, keys, values, output].map(|it| linear(it, hidden_size, hidden_size));
         let attention =
             SelfAttention::new(queries.fused_with(keys).fused_with(values), Attention::new(heads, Mask::Full), output);
-        let dense = Dense {
-            up: linear(up, intermediate_size, hidden_size),
-            down: linear(down, hidden_size, intermediate_size),
-            factors: None,
-        };
+        let dense =
+            Dense::new(linear(up, intermediate_size, hidden_size), linear(down, hidden_size, intermediate_size));
         Layer {
             mixer: Sublayer::new(norm(&at(first_norm), hidden_size, eps), Mixer::Attention(attention)),
             cross_attention: None,

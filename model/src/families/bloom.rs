@@ -62,7 +62,7 @@ impl Sizes {
             let output = linear("self_attention.dense", hidden_size, hidden_size);
             let attention = SelfAttention::new(input.deinterleaved(heads), Attention::new(heads, Mask::Causal), output);
             let up = linear("mlp.dense_h_to_4h", intermediate_size, hidden_size);
-            let dense = Dense { up, down: linear("mlp.dense_4h_to_h", hidden_size, intermediate_size), factors: None };
+            let dense = Dense::new(up, linear("mlp.dense_4h_to_h", hidden_size, intermediate_size));
             Layer {
                 mixer: Sublayer::new(self.norm(config, &at(norms[0])), Mixer::Attention(attention)),
                 cross_attention: None,

@@ -175,8 +175,7 @@ fn per_layer_inputs(config: &Config, spec: &ModelSpec) -> PerLayerInputs<MatrixS
     let sublayer = |index: usize| {
         let at = |module: &str| format!("model.layers.{index}.{module}");
         let up = Linear::new(&at("per_layer_input_gate"), width, hidden_size, false);
-        let body =
-            Dense { up, down: Linear::new(&at("per_layer_projection"), hidden_size, width, false), factors: None };
+        let body = Dense::new(up, Linear::new(&at("per_layer_projection"), hidden_size, width, false));
         let output_norm = Some(VectorSlot::rms_norm(&at("post_per_layer_input_norm"), hidden_size, eps));
         Sublayer { norm: None, body, output_norm, stream_scale: None }
     };

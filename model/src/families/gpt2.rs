@@ -38,7 +38,7 @@ pub(super) fn gpt2(config: &Config) -> ModelSpec {
         Layer {
             mixer: Sublayer::new(norm("ln_1"), Mixer::Attention(SelfAttention::new(input, scores, output))),
             cross_attention: None,
-            feed_forward: Sublayer::new(norm("ln_2"), FeedForward::Dense(Dense { up, down, factors: None })),
+            feed_forward: Sublayer::new(norm("ln_2"), FeedForward::Dense(Dense::new(up, down))),
         }
     };
     let table = MatrixSlot::table("transformer.wpe", positions, hidden_size);

@@ -30,10 +30,7 @@ pub(super) fn gpt_neox(config: &Config) -> ModelSpec {
         Layer {
             mixer: Sublayer::new(norm("input_layernorm"), Mixer::Attention(attention)),
             cross_attention: None,
-            feed_forward: Sublayer::new(
-                norm("post_attention_layernorm"),
-                FeedForward::Dense(Dense { up, down, factors: None }),
-            ),
+            feed_forward: Sublayer::new(norm("post_attention_layernorm"), FeedForward::Dense(Dense::new(up, down))),
         }
     };
     let decoder = Stack {

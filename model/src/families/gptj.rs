@@ -29,7 +29,7 @@ pub(super) fn gptj(config: &Config) -> ModelSpec {
         Layer {
             mixer: Sublayer::new(norm(), Mixer::Attention(SelfAttention { rotary: Some(0), ..attention })),
             cross_attention: None,
-            feed_forward: Sublayer::new(norm(), FeedForward::Dense(Dense { up, down, factors: None })),
+            feed_forward: Sublayer::new(norm(), FeedForward::Dense(Dense::new(up, down))),
         }
     };
     let decoder = Stack {

@@ -24,5 +24,5 @@ pub(super) fn shared_mlp(layer: usize, hidden_size: usize, inner: usize) -> Dens
         both.weights.parts[0].views.push(View::Range(half));
         both
     });
-    Dense { up: gate.gating(up), down: Linear::new(&at("output_linear"), hidden_size, inner, false), factors: None }
+    Dense::new(gate.gating(up), Linear::new(&at("output_linear"), hidden_size, inner, false))
 }

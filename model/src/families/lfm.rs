@@ -129,7 +129,7 @@ fn with_convolutions(config: &Config, mut spec: ModelSpec, types: &[&str]) -> Mo
         layer.feed_forward.norm = Some(VectorSlot::rms_norm(&at("ffn_norm"), width, eps));
         let [gate, up] = ["feed_forward.w1", "feed_forward.w3"].map(|name| Linear::new(&at(name), inner, width, false));
         let down = Linear::new(&at("feed_forward.w2"), width, inner, false);
-        layer.feed_forward.body = FeedForward::Dense(Dense { up: gate.gating(up), down, factors: None });
+        layer.feed_forward.body = FeedForward::Dense(Dense::new(gate.gating(up), down));
         if types[index] == "conv" {
             // It is saved as the input's gates, the output's gates and the channels.
             let (saved, all) = (Linear::new(&at("conv.in_proj"), 3 * width, width, bias), 0..width);

@@ -96,7 +96,7 @@ pub(super) fn without_rope(config: &Config, biases: Biases) -> ModelSpec {
             SelfAttention { rotary: Some(0), ..SelfAttention::new(input, Attention::new(heads, Mask::Causal), output) };
         let up_proj = |module: &str| Linear::new(&at(module), intermediate_size, hidden_size, biases.feed_forward);
         let down = Linear::new(&at("mlp.down_proj"), hidden_size, intermediate_size, biases.feed_forward);
-        let dense = Dense { up: up_proj("mlp.gate_proj").gating(up_proj("mlp.up_proj")), down, factors: None };
+        let dense = Dense::new(up_proj("mlp.gate_proj").gating(up_proj("mlp.up_proj")), down);
         let norm = |module: &str| VectorSlot::rms_norm(&at(module), hidden_size, eps);
         Layer {
             mixer: Sublayer::new(norm("input_layernorm"), Mixer::Attention(attention)),

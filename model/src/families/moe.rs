@@ -183,7 +183,7 @@ fn slot(parts: Vec<Part>) -> MatrixSlot {
 pub(super) fn gated_mlp(module: &str, hidden_size: usize, intermediate_size: usize) -> Dense {
     let up = |name: &str| Linear::new(&format!("{module}.{name}"), intermediate_size, hidden_size, false);
     let down = Linear::new(&format!("{module}.down_proj"), hidden_size, intermediate_size, false);
-    Dense { up: up("gate_proj").gating(up("up_proj")), down, factors: None }
+    Dense::new(up("gate_proj").gating(up("up_proj")), down)
 }
 
 /// Builds the MoE of Qwen2-MoE for a layer's index. A sigmoid gates its shared expert.

@@ -40,10 +40,11 @@ pub(super) fn nemotron_h(config: &Config) -> ModelSpec {
         convolution_bias: config.or("use_conv_bias", true),
         dt_limits: Mamba2::dt_limits(config),
     };
-    let mlp = |module: &str, inner: usize| Dense {
-        up: Linear::new(&format!("{module}.up_proj"), inner, width, bias),
-        down: Linear::new(&format!("{module}.down_proj"), width, inner, bias),
-        factors: None,
+    let mlp = |module: &str, inner: usize| {
+        Dense::new(
+            Linear::new(&format!("{module}.up_proj"), inner, width, bias),
+            Linear::new(&format!("{module}.down_proj"), width, inner, bias),
+        )
     };
     let experts = |module: &str| {
         let latent_size = config.has("moe_latent_size").then(|| config.size("moe_latent_size", 1));

@@ -27,10 +27,7 @@ pub(super) fn opt(config: &Config) -> ModelSpec {
         Layer {
             mixer: Sublayer::new(norm(&at("self_attn_layer_norm")), Mixer::Attention(attention)),
             cross_attention: None,
-            feed_forward: Sublayer::new(
-                norm(&at("final_layer_norm")),
-                FeedForward::Dense(Dense { up, down, factors: None }),
-            ),
+            feed_forward: Sublayer::new(norm(&at("final_layer_norm")), FeedForward::Dense(Dense::new(up, down))),
         }
     };
     let table = |module: &str, rows, width| MatrixSlot::table(&format!("model.decoder.{module}"), rows, width);

@@ -26,7 +26,7 @@ pub(super) fn phi(config: &Config) -> ModelSpec {
         [layer.mixer.norm, layer.feed_forward.norm] = [(); 2].map(|()| Some(norm(&at("input_layernorm"), hidden_size)));
         let up = Linear::new(&at("mlp.fc1"), size, hidden_size, true);
         let down = Linear::new(&at("mlp.fc2"), hidden_size, size, true);
-        layer.feed_forward.body = FeedForward::Dense(Dense { up, down, factors: None });
+        layer.feed_forward.body = FeedForward::Dense(Dense::new(up, down));
     }
     for (index, attention) in stack.attentions_mut() {
         let (at, heads) = (|module: &str| format!("model.layers.{index}.self_attn.{module}"), attention.heads());

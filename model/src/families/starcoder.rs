@@ -24,7 +24,7 @@ pub(super) fn gpt_bigcode(config: &Config) -> ModelSpec {
         let output = linear("attn.c_proj", hidden_size, hidden_size);
         layer.mixer.body = Mixer::Attention(SelfAttention::new(input, scores, output));
         let (up, down) = (linear("mlp.c_fc", size, hidden_size), linear("mlp.c_proj", hidden_size, size));
-        layer.feed_forward.body = FeedForward::Dense(Dense { up, down, factors: None });
+        layer.feed_forward.body = FeedForward::Dense(Dense::new(up, down));
     }
     spec
 }
@@ -48,7 +48,7 @@ pub(super) fn starcoder2(config: &Config) -> ModelSpec {
         layer.feed_forward.norm = norm(&at("post_attention_layernorm"));
         let up = Linear::new(&at("mlp.c_fc"), size, hidden_size, bias);
         let down = Linear::new(&at("mlp.c_proj"), hidden_size, size, bias);
-        layer.feed_forward.body = FeedForward::Dense(Dense { up, down, factors: None });
+        layer.feed_forward.body = FeedForward::Dense(Dense::new(up, down));
     }
     spec
 }

@@ -204,7 +204,7 @@ impl T5 {
         Layer {
             mixer: Sublayer::new(norm(0), Mixer::Attention(attention)),
             cross_attention: cross_attention.map(|body| Sublayer::new(norm(1), body)),
-            feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense { up, down, factors: None })),
+            feed_forward: Sublayer::new(norm(last), FeedForward::Dense(Dense::new(up, down))),
         }
     }
 }

@@ -19,6 +19,12 @@ pub struct Dense<M, V> {
     pub factors: Option<(M, usize)>,
 }
 
+impl<M, V> Dense<M, V> {
+    pub fn new(up: Linear<M, V>, down: Linear<M, V>) -> Self {
+        Self { up, down, factors: None }
+    }
+}
+
 pub struct Moe<M, V> {
     /// It gives each expert a logit for a token, and then one for the shared expert's gate if there is one.
     pub router: Linear<M, V>,
