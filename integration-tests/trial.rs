@@ -115,11 +115,9 @@ fn cuda_check_runs_from_its_bundle_with_every_step_under_every_sanitizer() {
 #[ignore = "needs the stand-ins: kernels/cuda/test runs it"]
 fn cuda_check_goes_on_after_a_failure_and_fails_a_sanitizer_that_is_cut_short() {
     let machine = Machine::new();
-    let script = r#"tool=$2
-while [ "$2" != selftest ]; do shift; done
-echo "ok      $4: fine"
-[ "$tool $4" != "memcheck products" ] || { echo "Invalid read at matmul.cuh:7"; exit 86; }"#;
-    machine.install("compute-sanitizer", script);
+    let script = r#"echo "ok      $name: fine"
+[ "$tool $name" != "memcheck products" ] || { echo "Invalid read at matmul.cuh:7"; exit 86; }"#;
+    machine.install("compute-sanitizer", &format!("{SANITIZER}{script}"));
     // No step finds room for its workspace.
     run(machine.trial("check").env("STANDIN_MEMORY", "1000")).assert_fails_with(&[
         "FAILED  selftest: 0 passed",
