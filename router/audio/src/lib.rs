@@ -1,0 +1,1 @@
+//! Decodes recordings and makes Whisper's log-mel features.

@@ -1,0 +1,1 @@
+//! Decodes images and resizes them as a model's processor does.
