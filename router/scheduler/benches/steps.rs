@@ -68,6 +68,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
                 search,
                 score_prompt: false,
                 cache_salt: None,
+                images: Vec::new(),
             },
             None,
         );

@@ -139,6 +139,7 @@ mod tests {
             search: Search::Beams(settings),
             score_prompt: false,
             cache_salt: None,
+            images: Vec::new(),
         }
     }
 

@@ -41,7 +41,7 @@ use self::kv_cache::KvCacheManager;
 use self::outcomes::Outcomes;
 use self::poison::PoisonDetector;
 use self::pooling::PoolingJob;
-pub use self::request::{Beams, EarlyStopping, Event, Finish, Request, RequestId, Search};
+pub use self::request::{Beams, EarlyStopping, Event, Finish, PromptImage, Request, RequestId, Search};
 pub use self::speculation::{DraftCounts, Speculation};
 use self::speculator::Speculator;
 use self::state_pool::beam_slots;

@@ -1,8 +1,9 @@
 //! What the scheduler is asked for, and what it reports.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_protocol::{Sampled, SamplingMetadata, Token};
+use penstock_protocol::{Image, Sampled, SamplingMetadata, Token};
 
 use crate::failure::Failure;
 
@@ -14,6 +15,8 @@ pub struct Request {
     pub source: Vec<Token>,
     /// What the decoder starts from.
     pub prompt: Vec<Token>,
+    /// The images in the prompt, in the order of their positions.
+    pub images: Vec<PromptImage>,
     pub max_new_tokens: usize,
     pub end_tokens: Vec<Token>,
     pub sampling: Arc<SamplingMetadata>,
@@ -22,6 +25,15 @@ pub struct Request {
     pub score_prompt: bool,
     /// Only requests with the same salt, or with none, share blocks of the prefix cache.
     pub cache_salt: Option<String>,
+}
+
+/// One tile or crop of an image, and its place in a prompt.
+#[derive(Clone, Debug)]
+pub struct PromptImage {
+    pub image: Arc<Image>,
+    /// The positions that take the vision tower's output rows in place of their tokens' embeddings, in order. There are
+    /// several ranges if tokens stand between the rows, as Pixtral's line breaks do.
+    pub rows: Vec<Range<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

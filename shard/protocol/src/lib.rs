@@ -1,8 +1,9 @@
-//! The messages between the router and a shard. They carry token ids and block numbers: no text, and no tensors.
+//! The messages between the router and a shard. They carry token ids, block numbers and pixels, but no text.
 //!
 //! Every message is a [`ToShard`] or a [`FromShard`], sent in a [`Frame`].
 
 mod error;
+mod image;
 mod kv_cache;
 mod message;
 mod sampling;
@@ -11,6 +12,7 @@ mod step;
 mod wire;
 
 pub use error::LoadError;
+pub use image::Image;
 pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, StateSlot};
 pub use message::{FromShard, ToShard};
 pub use sampling::{FrequencyPenalty, Mask, RandomSampling, SamplingMetadata, Token};

@@ -171,6 +171,7 @@ mod tests {
             search: Search::Choices(1),
             score_prompt: false,
             cache_salt: None,
+            images: Vec::new(),
         };
         scheduler.submit(0, request, None);
         for (drafted, accepted) in [(0, 0), (3, accepted)] {

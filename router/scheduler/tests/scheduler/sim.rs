@@ -91,6 +91,7 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         search: Search::Choices(1),
         score_prompt: false,
         cache_salt: None,
+        images: Vec::new(),
     }
 }
 

@@ -80,8 +80,17 @@ impl Validator {
         let (search, max_new_tokens) = (plan.search, wanted.unwrap_or(longest).clamp(1, longest));
         let sampling = Arc::new(self.decoding(plan, settings, &all_ends, prompt.len(), max_new_tokens)?);
         let (score_prompt, cache_salt) = (settings.score_prompt, params.cache_salt.clone());
-        let request =
-            Request { source, prompt, max_new_tokens, end_tokens, sampling, search, score_prompt, cache_salt };
+        let request = Request {
+            source,
+            prompt,
+            images: Vec::new(),
+            max_new_tokens,
+            end_tokens,
+            sampling,
+            search,
+            score_prompt,
+            cache_salt,
+        };
         let is_prefill_only = settings.max_new_tokens == Some(0);
         Ok(Validated { request, processor, context, constraint: directed.constraint, is_prefill_only })
     }
