@@ -51,6 +51,7 @@ pub enum Rejection {
     Unauthorized,
     Forbidden,
     NotFound,
+    UnknownModel,
     MethodNotAllowed,
     NotAcceptable,
     TooSlow,

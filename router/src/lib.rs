@@ -13,5 +13,6 @@ pub mod http;
 mod id;
 #[doc(hidden)]
 pub mod probes;
+pub mod registry;
 pub mod service;
 pub mod telemetry;

@@ -10,9 +10,10 @@ use axum::Router;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use penstock_model::Model;
 use penstock_protocol::{Compute, Device, Folders, Frame, FromShard, Setup, ToShard, WorkerSize};
-use penstock_router::api::routes;
+use penstock_router::api::{Platforms, routes};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::http::Access;
+use penstock_router::registry::{Registry, ServedModel};
 use penstock_router::service::{
     Defaults, GenerationConfig, GrammarLimits, Identity, ModelFacts, RequestLimits, Service, Task, Validator,
 };
@@ -81,9 +82,10 @@ pub fn start() -> Router {
     let grammars = GrammarLimits { bytes: 256 << 10, time: Duration::from_secs(5) };
     let mut service = Service::new(identity, validator, Task::Generate, engine, Some(grammars));
     service.input_key = Some("Description".into());
-    service.response_store_bytes = 1 << 16;
+    let platforms = Platforms { response_store_bytes: 1 << 16, ..Platforms::default() };
     let access = Access { api_keys: Vec::new(), browsers: Default::default(), payload_limit: 1 << 16 };
-    routes(service, access, Default::default(), PrometheusBuilder::new().build_recorder().handle())
+    let registry = Registry::new([ServedModel::new(service)]);
+    routes(registry, access, platforms, PrometheusBuilder::new().build_recorder().handle())
 }
 
 fn shard(folders: Folders) -> UnixStream {

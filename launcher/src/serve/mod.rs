@@ -16,6 +16,7 @@ use penstock_router::api::routes;
 use penstock_router::engine::Engine;
 use penstock_router::http::Access;
 use penstock_router::http::listener::{self, Stage};
+use penstock_router::registry::{Registry, ServedModel};
 use penstock_router::service::RequestLimits;
 use penstock_router::telemetry::{install_recorder, observed};
 use tokio::net::TcpSocket;
@@ -60,8 +61,7 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
         service.compute_type = named.into();
     }
     service.input_key = server.input_key.filter(|key| !key.is_empty());
-    service.response_store_bytes = server.response_store_bytes;
-    let platforms = deployment.serving(&service, &files.config)?;
+    let platforms = deployment.serving(&service, &files.config, server.response_store_bytes)?;
     drop(files);
     platforms.sagemaker.check(&service).await?;
 
@@ -69,7 +69,8 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, !server.api_key.is_empty(), service.example_request(), started.elapsed());
     let access = Access { api_keys: server.api_key, browsers, payload_limit: connections.payload_limit };
-    let routes = observed(routes(service, access, platforms, metrics)).layer(Extension(connections.body_limits()));
+    let routes = observed(routes(Registry::new([ServedModel::new(service)]), access, platforms, metrics))
+        .layer(Extension(connections.body_limits()));
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
     tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 

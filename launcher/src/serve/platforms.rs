@@ -47,12 +47,17 @@ impl Deployment {
     }
 
     /// `config` is the model's `config.json`.
-    pub fn serving(mut self, service: &Service, config: &Value) -> Result<Platforms, LoadError> {
+    pub fn serving(
+        mut self,
+        service: &Service,
+        config: &Value,
+        response_store_bytes: usize,
+    ) -> Result<Platforms, LoadError> {
         if let Some(task) = &self.task {
             let config = if service.has_encoder() { config } else { &Value::Null };
             self.sagemaker.pipeline = Pipeline::new(task, service, config)?;
         }
-        Ok(Platforms { sagemaker: Arc::new(self.sagemaker), repository: self.repository })
+        Ok(Platforms { sagemaker: Arc::new(self.sagemaker), repository: self.repository, response_store_bytes })
     }
 }
 

@@ -6,10 +6,10 @@ use utoipa::ToSchema;
 
 use super::errors::Api;
 use super::openai::tokenize::{self as vllm, CountedTokens, PromptToTokenize};
+use super::routing::{Models, Purpose};
 use super::tokenize::{self as tgi, PlacedToken, TokenizeBody};
 use crate::error::Error;
 use crate::http::Body;
-use crate::service::Service;
 
 #[derive(ToSchema)]
 #[serde(untagged)]
@@ -32,7 +32,11 @@ pub(super) enum EitherTokens {
 #[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = EitherTokenizeBody, responses(
     (status = 200, description = "The tokens, special ones included", body = EitherTokens),
 ))]
-pub(super) async fn tokenize(service: Service, body: Body) -> (Extension<Api>, Result<Json<EitherTokens>, Error>) {
+pub(super) async fn tokenize(models: Models, body: Body) -> (Extension<Api>, Result<Json<EitherTokens>, Error>) {
+    let service = match models.route_body(&body, Purpose::Any).await {
+        Ok(service) => service,
+        Err(error) => return (Extension(if body.has("inputs") { Api::Tgi } else { Api::OpenAi }), Err(error)),
+    };
     let has_tgis = body.has("inputs") || service.input_key.as_deref().is_some_and(|key| body.has(key));
     match !has_tgis && (body.has("prompt") || body.has("messages")) {
         true => (Extension(Api::OpenAi), vllm::tokenize(&service, body).await.map(EitherTokens::Vllm).map(Json)),

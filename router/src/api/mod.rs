@@ -10,6 +10,7 @@ pub mod openai;
 mod openapi;
 mod pooling;
 mod routes;
+mod routing;
 pub mod sagemaker;
 mod server;
 mod signature;

@@ -1,10 +1,7 @@
 //! Every route, and the layers around them. A route's method and path stand once, on its handler.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::extract::FromRequestParts;
-use axum::http::request::Parts;
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::get;
@@ -14,33 +11,26 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::errors::shape_errors;
-use super::kserve::{self, Model, Repository};
+use super::kserve::{self, Catalog, Repository};
 use super::sagemaker::{self, SageMaker};
 use super::server::{pages, status};
 use super::{anthropic, either_tokenize, openai, openapi, tgi};
 use crate::error::Rejection;
 use crate::http::{Access, no_route, require_key, screen_browsers};
-use crate::service::Service;
+use crate::registry::Registry;
 
-/// What SageMaker's and KServe's routes know of the deployment, beside the model.
+/// What the routes know of the deployment, beside the models.
 #[derive(Default)]
 pub struct Platforms {
     pub sagemaker: Arc<SageMaker>,
     pub repository: Repository,
+    /// The memory that the Responses API may keep responses in.
+    pub response_store_bytes: usize,
 }
 
-/// A handler takes the service as an argument of its own.
-impl FromRequestParts<Service> for Service {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(_: &mut Parts, service: &Service) -> Result<Self, Infallible> {
-        Ok(service.clone())
-    }
-}
-
-pub fn routes(service: Service, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
+pub fn routes(registry: Registry, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
     let (has_key, access) = (!access.api_keys.is_empty(), Arc::new(access));
-    let guarded = guarded_routes(&service).route_layer(from_fn_with_state(access.clone(), require_key));
+    let guarded = guarded_routes().route_layer(from_fn_with_state(access.clone(), require_key));
     let (routes, paths) = guarded.merge(open_routes()).split_for_parts();
     let unrouted = |kind| move |method: Method, uri: Uri| async move { no_route(&method, uri.path(), kind) };
     routes
@@ -51,15 +41,15 @@ pub fn routes(service: Service, access: Access, platforms: Platforms, metrics: P
         .layer(from_fn(shape_errors))
         .layer(Extension(openapi::document(paths, has_key)))
         .layer(Extension(platforms.sagemaker))
-        .layer(Extension(Model::new(&service.identity, platforms.repository)))
-        .layer(Extension(openai::responses::Store::new(service.response_store_bytes)))
+        .layer(Extension(Catalog::new(&registry, platforms.repository)))
+        .layer(Extension(openai::responses::Store::new(platforms.response_store_bytes)))
         .layer(Extension(metrics))
         .layer(Extension(access))
-        .with_state(service)
+        .with_state(registry)
 }
 
 /// The routes that need the API key, if the server has one.
-fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
+fn guarded_routes() -> OpenApiRouter<Registry> {
     OpenApiRouter::default()
         .routes(routes!(tgi::generate))
         .routes(routes!(tgi::generate_stream))
@@ -82,11 +72,11 @@ fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
         .routes(routes!(openai::rerank::rerank_v2))
         .routes(routes!(openai::score::score))
         .routes(routes!(openai::score::score_v1))
-        .merge(sagemaker::guarded_routes(service))
+        .merge(sagemaker::guarded_routes())
         .merge(kserve::guarded_routes())
 }
 
-fn open_routes() -> OpenApiRouter<Service> {
+fn open_routes() -> OpenApiRouter<Registry> {
     OpenApiRouter::default()
         .routes(routes!(status::health))
         .routes(routes!(status::live))

@@ -15,7 +15,7 @@ impl Error {
                 Rejection::Malformed => StatusCode::BAD_REQUEST,
                 Rejection::Unauthorized => StatusCode::UNAUTHORIZED,
                 Rejection::Forbidden => StatusCode::FORBIDDEN,
-                Rejection::NotFound => StatusCode::NOT_FOUND,
+                Rejection::NotFound | Rejection::UnknownModel => StatusCode::NOT_FOUND,
                 Rejection::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
                 Rejection::NotAcceptable => StatusCode::NOT_ACCEPTABLE,
                 Rejection::TooSlow => StatusCode::REQUEST_TIMEOUT,

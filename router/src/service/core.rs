@@ -45,8 +45,6 @@ pub struct Service {
     pub input_key: Option<String>,
     /// Whether a request that finds the server full waits for a slot, rather than being refused.
     pub waits_for_room: bool,
-    /// The memory that the Responses API may keep responses in.
-    pub response_store_bytes: usize,
     /// This is `None` if grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
@@ -73,7 +71,6 @@ impl Service {
             follows_vllm: false,
             input_key: None,
             waits_for_room: false,
-            response_store_bytes: 0,
             grammars: grammars.map(compiler).map(Arc::new),
             engine,
             slots: Arc::new(Semaphore::new(limits.concurrent_requests.min(Semaphore::MAX_PERMITS))),

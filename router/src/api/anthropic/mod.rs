@@ -14,9 +14,10 @@ use utoipa::ToSchema;
 pub(crate) use self::error::ErrorBody;
 use self::reply::{Reply, StreamEvent, Writer};
 use self::request::{MessagesBody, Prompt};
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Answered, Body, Timing, encode_reply};
-use crate::service::{Input, Service};
+use crate::service::Input;
 
 /// Write the assistant's next message.
 #[utoipa::path(post, path = "/v1/messages", tag = "Anthropic", request_body = MessagesBody, responses(
@@ -25,7 +26,8 @@ use crate::service::{Input, Service};
         (StreamEvent = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn messages(service: Service, body: Body) -> Result<Answered<Reply>, Error> {
+pub(crate) async fn messages(models: Models, body: Body) -> Result<Answered<Reply>, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     let MessagesBody { prompt, options, params } = MessagesBody::read(&body)?;
     drop(body);
     let writer = Writer::new(service.name_for(options.model.as_deref()), prompt.hides_thinking());
@@ -47,7 +49,8 @@ pub(crate) struct TokenCount {
 #[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic", request_body = Prompt, responses(
     (status = 200, description = "The count, with the system prompt and the tools", body = TokenCount),
 ))]
-pub(crate) async fn count_tokens(service: Service, body: Body) -> Result<Json<TokenCount>, Error> {
+pub(crate) async fn count_tokens(models: Models, body: Body) -> Result<Json<TokenCount>, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     let chat = Prompt::read(&body)?.into_chat()?;
     drop(body);
     let tokenized = service.tokenize(Input::Chat(chat), "messages", None).await?;

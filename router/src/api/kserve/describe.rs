@@ -11,6 +11,7 @@ use super::ErrorBody;
 use super::repository::Model;
 use super::signature::{Signature, TEXT, TensorSpec};
 use super::tensor::Datatype;
+use crate::api::routing::Models;
 use crate::service::{Service, Task};
 
 const PLATFORM: &str = "penstock";
@@ -44,8 +45,7 @@ struct ModelMetadata {
 }
 
 impl Readiness {
-    fn of(service: &Service, name: Option<String>) -> Self {
-        let error = service.engine.unready_reason();
+    fn of(error: Option<&'static str>, name: Option<String>) -> Self {
         Self { name, live: true, ready: error.is_none(), error }
     }
 }
@@ -79,8 +79,8 @@ pub(super) async fn live() -> Json<Value> {
     (status = 200, description = "Ready", body = Readiness),
     (status = 400, description = "Restarting or stopping", body = Readiness),
 ))]
-pub(super) async fn ready(service: Service) -> Readiness {
-    Readiness::of(&service, None)
+pub(super) async fn ready(models: Models) -> Readiness {
+    Readiness::of(models.registry().unready_reason(), None)
 }
 
 /// Whether the model is ready.
@@ -89,8 +89,8 @@ pub(super) async fn ready(service: Service) -> Readiness {
     (status = 400, description = "Restarting or stopping", body = Readiness),
     (status = 404, description = "The server has another model", body = ErrorBody),
 ))]
-pub(super) fn model_ready(service: &Service, model: Model) -> Response {
-    Readiness::of(service, Some(model.name)).into_response()
+pub(super) fn model_ready(model: Model) -> Response {
+    Readiness::of(model.served.unready_reason(), Some(model.name)).into_response()
 }
 
 /// The model's tensors.

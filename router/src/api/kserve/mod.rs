@@ -13,6 +13,6 @@ mod signature;
 mod tensor;
 
 pub(crate) use self::error::ErrorBody;
-pub(crate) use self::repository::Model;
+pub(crate) use self::repository::Catalog;
 pub use self::repository::Repository;
 pub(crate) use self::routes::{guarded_routes, open_routes};

@@ -1,14 +1,17 @@
 //! The model's name and version, and the repository that it is in.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::api::routing::{Models, Purpose};
 use crate::error::{Error, Rejection};
 use crate::http::{Body, Bytes};
-use crate::service::{Identity, Service};
+use crate::registry::{Registry, ServedModel};
+use crate::service::Service;
 
 /// The names that the example clients of TensorRT-LLM's and vLLM's back ends have written into them.
 const STOCK_NAMES: [&str; 2] = ["ensemble", "vllm_model"];
@@ -27,47 +30,92 @@ pub struct Repository {
 pub(crate) struct Model {
     pub(super) name: String,
     pub(super) version: String,
-    id: String,
+    pub(super) served: Arc<ServedModel>,
+}
+
+/// The served models, as the /v2 routes name them.
+pub(crate) struct Catalog {
+    models: Vec<Model>,
     others: Vec<String>,
 }
 
 impl Model {
-    pub(crate) fn new(Identity { model_id: id, sha, .. }: &Identity, repository: Repository) -> Self {
-        let (name, version) = if sha.is_some() { (id.clone(), None) } else { named_by_path(id) };
-        let version = repository.version.or(version).unwrap_or_else(|| "1".into());
-        Self { name: repository.name.unwrap_or(name), version, id: id.clone(), others: repository.others }
+    fn new(served: &Arc<ServedModel>) -> Self {
+        let id = &served.id;
+        let (name, version) = if Path::new(id).exists() { named_by_path(id) } else { (id.clone(), None) };
+        Self { name, version: version.unwrap_or_else(|| "1".into()), served: served.clone() }
     }
 
-    /// Refuses a `NAME` or `NAME/versions/N` that is not this model.
-    pub(super) fn check(&self, asked: &str) -> Result<(), Error> {
-        let (name, version) = asked.rsplit_once("/versions/").unwrap_or((asked, &self.version));
-        let last = self.name.rsplit('/').next().unwrap_or_default();
-        let is_stock = STOCK_NAMES.contains(&name) && !self.others.iter().any(|other| other == name);
-        let reason = if !is_stock && ![&*self.name, &self.id, last].contains(&name) {
-            format!("this server has the model `{}`, not `{name:.200}`; --model-name renames it", self.name)
-        } else if version != self.version {
-            format!("this server has version {} of `{}`, not version {version:.40}", self.version, self.name)
+    pub(super) async fn service(&self, models: &Models) -> Result<Service, Error> {
+        models.route(Some(self.served.name()), Purpose::Any).await
+    }
+}
+
+impl Catalog {
+    pub(crate) fn new(registry: &Registry, Repository { name, version, others }: Repository) -> Arc<Self> {
+        let mut models: Vec<Model> = registry.models().iter().map(Model::new).collect();
+        if let [only] = &mut models[..] {
+            only.name = name.unwrap_or(only.name.clone());
+            only.version = version.unwrap_or(only.version.clone());
         } else {
-            return Ok(());
-        };
-        Err(Rejection::NotFound.because(reason))
-    }
-
-    /// Like OpenAI's `model`, the name in a text route is often a guess that the client cannot check. One that the
-    /// server knows is no guess.
-    pub(super) fn guessed(self, asked: &str) -> Result<Self, Error> {
-        let name = asked.rsplit_once("/versions/").map_or(asked, |(name, _)| name);
-        if self.others.iter().any(|other| other == name) || self.check(name).is_ok() {
-            self.check(asked)?;
+            // Two folders may end alike, and the names that the models were given are distinct.
+            let short: Vec<String> = models.iter().map(|model| model.name.clone()).collect();
+            for model in &mut models {
+                let is_shared = short.iter().filter(|name| **name == model.name).count() > 1;
+                if is_shared || model.served.name() != model.served.id {
+                    model.name = model.served.name().into();
+                }
+            }
         }
-        Ok(self.called(asked))
+        Arc::new(Self { models, others })
     }
 
-    /// Describes the model under the name that a request gave, if that is one of its own.
-    pub(super) fn called(self, asked: &str) -> Self {
-        let name = asked.rsplit_once("/versions/").map_or(asked, |(name, _)| name);
-        if self.check(asked).is_ok() { Self { name: name.into(), ..self } } else { self }
+    /// The model that has this name, or else the only one that it may stand for.
+    fn named(&self, name: &str) -> Option<&Model> {
+        let is_stock = STOCK_NAMES.contains(&name) && !self.others.iter().any(|other| other == name);
+        let is_alias = |it: &&Model| is_stock || it.served.id == name || it.name.rsplit('/').next() == Some(name);
+        let mut by_alias = self.models.iter().filter(is_alias);
+        let by_name = self.models.iter().find(|it| it.name == name || it.served.names.iter().any(|own| own == name));
+        by_name.or_else(|| by_alias.next().filter(|_| by_alias.next().is_none()))
     }
+
+    /// The model of a `NAME` or `NAME/versions/N`.
+    pub(super) fn find(&self, models: &Models, asked: &str) -> Result<Model, Error> {
+        let (name, version) = without_version(asked);
+        let reason = match (self.named(name), &self.models[..], version) {
+            (Some(model), _, Some(version)) if version != model.version => {
+                format!("this server has version {} of `{}`, not version {version:.40}", model.version, model.name)
+            }
+            (Some(model), ..) => return Ok(model.clone()),
+            (None, [only], _) => {
+                format!("this server has the model `{}`, not `{name:.200}`; --model-name renames it", only.name)
+            }
+            (None, ..) => return Err(models.unknown(name)),
+        };
+        Err(Rejection::UnknownModel.because(reason))
+    }
+
+    /// The same, under the name that the request gave, and with its service.
+    pub(super) async fn called(&self, models: &Models, asked: &str) -> Result<(Service, Model), Error> {
+        let model = Model { name: without_version(asked).0.into(), ..self.find(models, asked)? };
+        Ok((model.service(models).await?, model))
+    }
+
+    /// Like OpenAI's `model`, the name in a text route is often a guess that the client cannot check, and is routed in
+    /// the same way. One that the server knows is no guess.
+    pub(super) async fn guessed(&self, models: &Models, asked: &str) -> Result<(Service, Model), Error> {
+        let (name, _) = without_version(asked);
+        if self.named(name).is_some() || self.others.iter().any(|other| other == name) {
+            return self.called(models, asked).await;
+        }
+        let service = models.route(Some(name), Purpose::Generate).await?;
+        let model = self.find(models, &service.names[0])?;
+        Ok((service, model))
+    }
+}
+
+fn without_version(asked: &str) -> (&str, Option<&str>) {
+    asked.rsplit_once("/versions/").map_or((asked, None), |(name, version)| (name, Some(version)))
 }
 
 /// The last part of a folder's or a file's path; of Triton's `NAME/1`, the name and the version.
@@ -112,8 +160,7 @@ fn or_empty(Bytes { bytes, limits }: &Bytes) -> Result<Body, Error> {
     (status = 200, description = "The served model, then the others of --model-repository", body = [Entry]),
 ))]
 pub(super) async fn index(
-    service: Service,
-    Extension(model): Extension<Model>,
+    Extension(catalog): Extension<Arc<Catalog>>,
     bytes: Bytes,
 ) -> Result<Json<Vec<Entry>>, Error> {
     let IndexBody { ready } = or_empty(&bytes)?.parse()?;
@@ -121,19 +168,21 @@ pub(super) async fn index(
         let state = if hindrance.is_some() { "UNAVAILABLE" } else { "READY" };
         Entry { name, version, state, reason: hindrance.unwrap_or_default() }
     };
-    let own = entry(model.name, Some(model.version), service.engine.unready_reason().map(Into::into));
+    let own = catalog.models.iter().cloned();
+    let own = own.map(|it| entry(it.name, Some(it.version), it.served.unready_reason().map(Into::into)));
     let elsewhere = |name| format!("{ONE_MODEL}; start another with --model-name {name}");
-    let others = model.others.iter().map(|name| entry(name.clone(), None, Some(elsewhere(name))));
-    Ok(Json([own].into_iter().chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))
+    let others = catalog.others.iter().map(|name| entry(name.clone(), None, Some(elsewhere(name))));
+    Ok(Json(own.chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))
 }
 
 /// Succeeds for the model that is loaded. No other can be.
 #[utoipa::path(post, path = "/v2/repository/models/{name}/load", tag = "KServe", params(("name" = String, Path)), responses(
     (status = 200, description = "It is loaded already"),
 ))]
-pub(super) fn load(model: &Model, name: &str, bytes: &Bytes) -> Result<(), Error> {
-    if model.check(name).is_err() {
-        let reason = format!("`{name:.200}` cannot be loaded: {ONE_MODEL}, and this one has `{}`", model.name);
+pub(super) fn load(catalog: &Catalog, models: &Models, name: &str, bytes: &Bytes) -> Result<(), Error> {
+    if catalog.find(models, name).is_err() {
+        let reason =
+            format!("`{name:.200}` cannot be loaded: {ONE_MODEL}, and this one has `{}`", catalog.models[0].name);
         return Err(Error::malformed(format!("{reason}; start another server for it")));
     }
     match or_empty(bytes)?.section("parameters")?.is_some_and(|it| !it.into_fields().is_empty()) {
@@ -145,7 +194,6 @@ pub(super) fn load(model: &Model, name: &str, bytes: &Bytes) -> Result<(), Error
 /// Always refused: a server has one model for as long as it runs.
 #[utoipa::path(post, path = "/v2/repository/models/{name}/unload", tag = "KServe", params(("name" = String, Path)), responses(
 ))]
-pub(super) fn unload(model: &Model, name: &str) -> Result<(), Error> {
-    model.check(name)?;
+pub(super) fn unload(model: &Model) -> Result<(), Error> {
     Err(Error::malformed(format!("`{}` cannot be unloaded: {ONE_MODEL}; stop the server instead", model.name)))
 }

@@ -11,6 +11,7 @@ use super::extras::{ChoiceExtras, ExtrasWriter, PromptExtras};
 use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
 use super::options::{OWN_FIELDS, Options};
 use super::reply::{ChunkHeader, OpenAiFinishReason, Reply, Usage, stream_reply};
+use crate::api::routing::{Models, Purpose};
 use crate::error::{Error, refuse, require};
 use crate::http::{Answered, Body, Timing};
 use crate::service::{Delta, Generation, Input, SamplingParams, Service};
@@ -90,7 +91,11 @@ struct Logprobs {
         (Reply<CompletionChoice> = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn completions(service: Service, body: Body) -> Result<Answered<Reply<CompletionChoice>>, Error> {
+pub(crate) async fn completions(models: Models, body: Body) -> Result<Answered<Reply<CompletionChoice>>, Error> {
+    answer(models.route_body(&body, Purpose::Generate).await?, body).await
+}
+
+pub(crate) async fn answer(service: Service, body: Body) -> Result<Answered<Reply<CompletionChoice>>, Error> {
     let CompletionBody { own, options, params } = CompletionBody {
         own: body.parse()?,
         options: body.parse()?,

@@ -9,6 +9,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::api::pooling::InputOptions;
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
 use crate::service::{Pooled, PoolingText, Service};
@@ -73,7 +74,8 @@ impl InputUsage {
 #[utoipa::path(post, path = "/v1/embeddings", tag = "Encoders", request_body = EmbeddingsBody, responses(
     (status = 200, description = "A vector for each input", body = Embeddings),
 ))]
-pub(crate) async fn embeddings(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn embeddings(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Embed).await?;
     let (pooled, reply) = whole(&service, body).await?;
     let headers = pooling_headers(&pooled);
     // A long list is millions of numbers to write.

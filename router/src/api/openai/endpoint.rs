@@ -20,9 +20,9 @@ pub enum Endpoint {
 /// The whole reply to a request that asks for no stream, and how many of its inputs were truncated for pooling.
 pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<(Value, usize), Error> {
     match endpoint {
-        Endpoint::Chat => whole(chat::chat(service.clone(), body).await?),
-        Endpoint::Completions => whole(completions::completions(service.clone(), body).await?),
-        Endpoint::Responses => whole(responses::respond(service.clone(), Default::default(), body).await?),
+        Endpoint::Chat => whole(chat::answer(service.clone(), body).await?),
+        Endpoint::Completions => whole(completions::answer(service.clone(), body).await?),
+        Endpoint::Responses => whole(responses::answer(service.clone(), Default::default(), body).await?),
         Endpoint::Embeddings => pooled(embeddings::whole(service, body).await?),
         Endpoint::Rerank => pooled(rerank::whole(service, body).await?),
     }

@@ -24,6 +24,7 @@ impl ErrorBody {
         const INVALID: &str = "invalid_request_error";
         let (r#type, param, code) = match error {
             Error::Rejected { kind: Rejection::Unauthorized, .. } => (INVALID, None, Some("invalid_api_key")),
+            Error::Rejected { kind: Rejection::UnknownModel, .. } => (INVALID, Some("model"), Some("model_not_found")),
             Error::Rejected { .. } | Error::DeadEnd(_) => (INVALID, None, None),
             Error::Invalid { field, .. } if field == "previous_response_id" => {
                 (INVALID, Some(field.as_str()), Some("previous_response_not_found"))

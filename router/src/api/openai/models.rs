@@ -9,11 +9,13 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 
 use super::ErrorBody;
-use crate::error::{Error, Rejection};
-use crate::service::Service;
+use crate::api::routing::Models;
+use crate::error::Error;
+use crate::registry::{Registry, ServedModel};
 
 #[derive(Serialize, ToSchema)]
-pub(crate) struct Models {
+#[schema(as = Models)]
+pub(crate) struct ModelList {
     object: &'static str,
     data: Vec<Model>,
     has_more: bool,
@@ -31,18 +33,22 @@ pub(crate) struct Model {
     display_name: String,
     created_at: &'static str,
     lifecycle: &'static str,
-    max_input_tokens: usize,
+    /// This and the next two are null for a model that has failed.
+    max_input_tokens: Option<usize>,
     /// The longest output, after the shortest prompt.
-    max_tokens: usize,
+    max_tokens: Option<usize>,
     /// vLLM's name for the longest prompt and output together.
-    max_model_len: usize,
+    max_model_len: Option<usize>,
     /// What the model was loaded from.
     root: String,
+    /// As in /info. It is null if the model's files could not be read.
+    task: Option<&'static str>,
 }
 
 impl Model {
-    fn of(service: &Service, id: &str) -> Self {
-        let (id, limits) = (id.to_owned(), &service.validator.limits);
+    fn of(served: &ServedModel, id: &str) -> Self {
+        let (id, service) = (id.to_owned(), served.service().ok());
+        let limits = service.as_ref().map(|service| &service.validator.limits);
         Self {
             id: id.clone(),
             object: "model",
@@ -52,33 +58,38 @@ impl Model {
             display_name: id.clone(),
             created_at: "1970-01-01T00:00:00Z",
             lifecycle: "active",
-            max_input_tokens: limits.input_tokens,
-            max_tokens: limits.total_tokens.saturating_sub(1),
-            max_model_len: limits.total_tokens,
-            root: service.identity.model_id.clone(),
+            max_input_tokens: limits.map(|limits| limits.input_tokens),
+            max_tokens: limits.map(|limits| limits.total_tokens.saturating_sub(1)),
+            max_model_len: limits.map(|limits| limits.total_tokens),
+            root: served.id.clone(),
+            task: service.as_ref().map(|service| service.task().name()),
         }
     }
 }
 
-/// The model, under each of its names.
+/// Each model, under each of its names.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
-    (status = 200, description = "The list", body = Models),
+    (status = 200, description = "The list", body = ModelList),
 ))]
-pub(crate) async fn models(service: Service) -> Json<Models> {
-    let data: Vec<Model> = service.names.iter().map(|name| Model::of(&service, name)).collect();
+pub(crate) async fn models(models: Models) -> Json<ModelList> {
+    let data: Vec<Model> = listed(&models).collect();
     let (first_id, last_id) = (data[0].id.clone(), data[data.len() - 1].id.clone());
-    Json(Models { object: "list", data, has_more: false, first_id, last_id })
+    Json(ModelList { object: "list", data, has_more: false, first_id, last_id })
+}
+
+fn listed(models: &Models) -> impl Iterator<Item = Model> {
+    models.all().flat_map(|served| served.names.iter().map(|name| Model::of(served, name)))
 }
 
 /// An id may have slashes, which the router spells in another way than OpenAPI does.
-pub(crate) fn model_route() -> OpenApiRouter<Service> {
+pub(crate) fn model_route() -> OpenApiRouter<Registry> {
     #[derive(OpenApi)]
     #[openapi(paths(model))]
     struct Paths;
     OpenApiRouter::with_openapi(Paths::openapi()).route("/v1/models/{*id}", get(model))
 }
 
-/// The model, by its id.
+/// A model, by its id.
 #[utoipa::path(
     get,
     path = "/v1/models/{id}",
@@ -86,12 +97,10 @@ pub(crate) fn model_route() -> OpenApiRouter<Service> {
     params(("id" = String, Path, description = "Its slashes may be escaped or not")),
     responses(
         (status = 200, description = "The model", body = Model),
-        (status = 404, description = "The server has another model", body = ErrorBody),
+        (status = 404, description = "The server has no such model", body = ErrorBody),
     ),
 )]
-pub(crate) async fn model(service: Service, id: Result<Path<String>, PathRejection>) -> Result<Json<Model>, Error> {
-    if let Some(Path(id)) = id.ok().filter(|Path(id)| service.names.contains(id)) {
-        return Ok(Json(Model::of(&service, &id)));
-    }
-    Err(Rejection::NotFound.because(format!("there is no such model: this server has only `{}`", service.names[0])))
+pub(crate) async fn model(models: Models, id: Result<Path<String>, PathRejection>) -> Result<Json<Model>, Error> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    listed(&models).find(|model| model.id == id).map(Json).ok_or_else(|| models.unknown(&id))
 }

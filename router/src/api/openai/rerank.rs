@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::embeddings::InputUsage;
 use crate::api::pooling::{InputOptions, activation};
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Body, TextOr, pooling_headers};
 use crate::id::fresh_id;
@@ -58,7 +59,8 @@ struct Ranked {
 #[utoipa::path(post, path = "/v1/rerank", tag = "Encoders", request_body = RerankBody, responses(
     (status = 200, description = "The documents' scores", body = Ranking),
 ))]
-pub(crate) async fn rerank(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn rerank(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Rerank).await?;
     whole(&service, body).await.map(|(pooled, reply)| (pooling_headers(&pooled), Json(reply)).into_response())
 }
 
@@ -66,16 +68,16 @@ pub(crate) async fn rerank(service: Service, body: Body) -> Result<Response, Err
 #[utoipa::path(post, path = "/rerank", tag = "Encoders", request_body = RerankBody, responses(
     (status = 200, description = "The documents' scores", body = Ranking),
 ))]
-pub(crate) async fn rerank_unversioned(service: Service, body: Body) -> Result<Response, Error> {
-    rerank(service, body).await
+pub(crate) async fn rerank_unversioned(models: Models, body: Body) -> Result<Response, Error> {
+    rerank(models, body).await
 }
 
 /// The same as `/v1/rerank`, where Cohere's newer clients call it.
 #[utoipa::path(post, path = "/v2/rerank", tag = "Encoders", request_body = RerankBody, responses(
     (status = 200, description = "The documents' scores", body = Ranking),
 ))]
-pub(crate) async fn rerank_v2(service: Service, body: Body) -> Result<Response, Error> {
-    rerank(service, body).await
+pub(crate) async fn rerank_v2(models: Models, body: Body) -> Result<Response, Error> {
+    rerank(models, body).await
 }
 
 pub(super) async fn whole(service: &Service, body: Body) -> Result<(Pooled, Ranking), Error> {

@@ -7,10 +7,11 @@ use utoipa::ToSchema;
 
 use super::embeddings::InputUsage;
 use crate::api::pooling::{InputOptions, activation};
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
 use crate::id::fresh_id;
-use crate::service::{OneOrMany, Service};
+use crate::service::OneOrMany;
 
 #[derive(Deserialize, ToSchema)]
 struct ScoreBody {
@@ -49,7 +50,8 @@ struct PairScore {
 #[utoipa::path(post, path = "/score", tag = "Encoders", request_body = ScoreBody, responses(
     (status = 200, description = "A score for each pair", body = Scores),
 ))]
-pub(crate) async fn score(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn score(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Rerank).await?;
     let own_activation = service.rerank_activation()?;
     let ScoreBody { queries, documents, options, use_activation } =
         ScoreBody { options: InputOptions::read(&body)?, ..body.parse()? };
@@ -74,6 +76,6 @@ pub(crate) async fn score(service: Service, body: Body) -> Result<Response, Erro
 #[utoipa::path(post, path = "/v1/score", tag = "Encoders", request_body = ScoreBody, responses(
     (status = 200, description = "A score for each pair", body = Scores),
 ))]
-pub(crate) async fn score_v1(service: Service, body: Body) -> Result<Response, Error> {
-    score(service, body).await
+pub(crate) async fn score_v1(models: Models, body: Body) -> Result<Response, Error> {
+    score(models, body).await
 }

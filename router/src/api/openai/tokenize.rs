@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::chat::read_chat;
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::Body;
 use crate::service::{Input, Service};
@@ -60,7 +61,8 @@ pub(crate) struct Detokenized {
 #[utoipa::path(post, path = "/detokenize", tag = "OpenAI", request_body = DetokenizeBody, responses(
     (status = 200, description = "The text, with its special tokens", body = Detokenized),
 ))]
-pub(crate) async fn detokenize(service: Service, body: Body) -> Result<Json<Detokenized>, Error> {
+pub(crate) async fn detokenize(models: Models, body: Body) -> Result<Json<Detokenized>, Error> {
+    let service = models.route_body(&body, Purpose::Any).await?;
     let DetokenizeBody { tokens } = body.parse()?;
     drop(body);
     Ok(Json(Detokenized { prompt: service.detokenize(tokens, "tokens").await? }))

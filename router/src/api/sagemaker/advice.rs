@@ -8,8 +8,9 @@ use utoipa::ToSchema;
 
 use super::SageMaker;
 use super::job::{MEGABYTE, MOST_MEGABYTES, Strategy, USUAL_MEGABYTES};
+use crate::api::routing::{Models, Purpose};
+use crate::error::Error;
 use crate::http::Access;
-use crate::service::Service;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "PascalCase")]
@@ -25,11 +26,11 @@ pub(crate) struct ExecutionParameters {
     (status = 200, description = "The job's own values, and advice for the rest", body = ExecutionParameters),
 ))]
 pub(crate) async fn execution_parameters(
-    service: Service,
+    models: Models,
     Extension(sagemaker): Extension<Arc<SageMaker>>,
     Extension(access): Extension<Arc<Access>>,
-) -> Json<ExecutionParameters> {
-    let job = sagemaker.job;
+) -> Result<Json<ExecutionParameters>, Error> {
+    let (service, job) = (models.route(None, Purpose::Any).await?, sagemaker.job);
     // A call has ten minutes, and megabytes of prompts take longer. Calls of one prompt each are batched all the same.
     let advised = if service.task().generates() { Strategy::SingleRecord } else { Strategy::MultiRecord };
     let batch_strategy = job.strategy.unwrap_or(advised);
@@ -42,5 +43,5 @@ pub(crate) async fn execution_parameters(
     };
     let allowed = MOST_MEGABYTES.checked_div(max_payload_in_mb).unwrap_or(1).max(1);
     let max_concurrent_transforms = job.concurrent_calls.unwrap_or(useful.min(allowed));
-    Json(ExecutionParameters { max_concurrent_transforms, batch_strategy, max_payload_in_mb })
+    Ok(Json(ExecutionParameters { max_concurrent_transforms, batch_strategy, max_payload_in_mb }))
 }

@@ -99,10 +99,8 @@ impl Invocation {
         let body = match request {
             Request::OpenAi { body, is_chat } => {
                 let reply = match is_chat {
-                    true => openai::chat::chat(self.service, body).await.map(IntoResponse::into_response),
-                    false => {
-                        openai::completions::completions(self.service, body).await.map(IntoResponse::into_response)
-                    }
+                    true => openai::chat::answer(self.service, body).await.map(IntoResponse::into_response),
+                    false => openai::completions::answer(self.service, body).await.map(IntoResponse::into_response),
                 };
                 return Ok(reply.unwrap_or_else(|error| error_response(error.status(), openai::ErrorBody::of(&error))));
             }

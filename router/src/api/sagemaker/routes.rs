@@ -17,18 +17,22 @@ use super::records::{self, Contents, Record};
 use super::reply::Reply;
 use super::request::Request;
 use super::table::Table;
-use super::window::SharedSlots;
+use super::window::{SharedSlots, SlotsByModel};
 use super::writer::{self, Layout};
 use super::{Parameters, SageMaker};
+use crate::api::routing::{Models, Purpose};
 use crate::api::tgi::StreamEvent;
 use crate::error::Error;
 use crate::http::Bytes;
-use crate::service::Service;
+use crate::registry::Registry;
 
-pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
+/// A multi-model endpoint passes on the name that its caller gave.
+const TARGET_MODEL: &str = "x-amzn-sagemaker-target-model";
+
+pub(crate) fn guarded_routes() -> OpenApiRouter<Registry> {
     OpenApiRouter::default()
         .routes(routes!(invocations))
-        .layer(Extension((SharedSlots::of(service), JobHeader::default())))
+        .layer(Extension((SlotsByModel::default(), JobHeader::default())))
 }
 
 /// Answer one record, or many.
@@ -60,19 +64,26 @@ pub(crate) fn guarded_routes(service: &Service) -> OpenApiRouter<Service> {
     ),
 )]
 async fn invocations(
-    service: Service,
+    models: Models,
     Extension(sagemaker): Extension<Arc<SageMaker>>,
-    Extension((share, of_job)): Extension<(SharedSlots, JobHeader)>,
+    Extension((slots, of_job)): Extension<(SlotsByModel, JobHeader)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Error> {
     let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
     let format = Format::accepted(&headers, &sent)?;
-    let mut invocation = Invocation::new(service.clone(), sagemaker, &Parameters::of_call(&headers)?);
+    let target = headers.get(TARGET_MODEL).map(|name| String::from_utf8_lossy(name.as_bytes()));
+    let (mut service, own) = (models.route(target.as_deref(), Purpose::Any).await?, Parameters::of_call(&headers)?);
     // An endpoint's calls have nothing to do with each other.
     let of_job = in_job.then_some(of_job);
-    let reading = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &service, of_job.as_ref()));
-    let contents = reading.await?;
+    let reader = service.clone();
+    let contents = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &reader, of_job.as_ref())).await?;
+    if let (None, Contents::One(Ok(record))) = (&target, &contents)
+        && let Some(name) = record["model"].as_str()
+    {
+        service = models.route(Some(name), Purpose::Any).await?;
+    }
+    let (share, mut invocation) = (slots.of(&service), Invocation::new(service, sagemaker, &own));
 
     // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
     if in_job || !matches!(contents, Contents::One(_)) {

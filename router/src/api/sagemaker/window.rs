@@ -1,9 +1,11 @@
 //! Limits how many records are in the engine at once.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::reply::{Replies, Reply};
@@ -27,8 +29,18 @@ pub(super) struct Window {
     own: Semaphore,
 }
 
+/// Each model's shared slots, by its name.
+#[derive(Clone, Default)]
+pub(super) struct SlotsByModel(Arc<Mutex<HashMap<String, SharedSlots>>>);
+
+impl SlotsByModel {
+    pub(super) fn of(&self, service: &Service) -> SharedSlots {
+        self.0.lock().entry(service.names[0].clone()).or_insert_with(|| SharedSlots::of(service)).clone()
+    }
+}
+
 impl SharedSlots {
-    pub(super) fn of(service: &Service) -> Self {
+    fn of(service: &Service) -> Self {
         let size = (service.validator.limits.concurrent_requests / 2).clamp(1, Semaphore::MAX_PERMITS / ROUND);
         Self { slots: Arc::new(Semaphore::new(size)), size }
     }

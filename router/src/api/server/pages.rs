@@ -4,9 +4,9 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, V
 use axum::http::{HeaderMap, Uri};
 use axum::response::{IntoResponse, Response};
 
+use crate::api::routing::Models;
 use crate::error::{Error, Rejection};
 use crate::http::accepted;
-use crate::service::Service;
 
 /// The content security policy allows nothing from another origin and nothing inline, and no string is ever parsed as
 /// HTML.
@@ -48,13 +48,13 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
     (status = 200, description = "The page, or no text", content((String = "text/html"), (String = "text/plain"))),
     (status = 503, description = "Restarting or stopping", body = super::status::Unready),
 ))]
-pub(crate) async fn home(service: Service, headers: HeaderMap) -> Response {
+pub(crate) async fn home(models: Models, headers: HeaderMap) -> Response {
     // `*/*` does not count, since probes send it.
     let asks_for_html = accepted(&headers).any(|(range, _)| range.essence_str() == "text/html");
-    let reply = match (asks_for_html, service.engine.unready_reason()) {
+    let reply = match (asks_for_html, models.registry().unready_reason()) {
         (true, _) => file(HTML, include_str!("../../../pages/index.html")),
         (false, None) => "".into_response(),
-        (false, Some(_)) => super::status::health(service).await,
+        (false, Some(_)) => super::status::health(models).await,
     };
     ([(VARY, "accept")], reply).into_response()
 }

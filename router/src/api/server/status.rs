@@ -8,8 +8,10 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::api::routing::{ModelQuery, Models, Purpose};
+use crate::error::Error;
 use crate::http::error_response;
-use crate::service::{Service, Task};
+use crate::service::Task;
 
 /// Whether the server is ready.
 ///
@@ -18,8 +20,8 @@ use crate::service::{Service, Task};
     (status = 200, description = "Ready to generate"),
     (status = 503, description = "Restarting or stopping", body = Unready),
 ))]
-pub(crate) async fn health(service: Service) -> Response {
-    let Some(reason) = service.engine.unready_reason() else { return ().into_response() };
+pub(crate) async fn health(models: Models) -> Response {
+    let Some(reason) = models.registry().unready_reason() else { return ().into_response() };
     error_response(StatusCode::SERVICE_UNAVAILABLE, Unready { error: "unhealthy", error_type: "healthcheck", reason })
 }
 
@@ -35,8 +37,8 @@ pub(crate) struct Unready {
     (status = 200, description = "Ready to generate"),
     (status = 503, description = "Restarting or stopping", body = Unready),
 ))]
-pub(crate) async fn ping(service: Service) -> Response {
-    health(service).await
+pub(crate) async fn ping(models: Models) -> Response {
+    health(models).await
 }
 
 /// Whether the server is alive, as it also is during a restart of its shards.
@@ -94,15 +96,16 @@ pub(crate) struct Info {
     docker_label: Option<String>,
 }
 
-/// The model, and the limits in force.
-#[utoipa::path(get, path = "/info", tag = "Server", responses(
+/// A model, and the limits in force. It does not load the model.
+#[utoipa::path(get, path = "/info", tag = "Server", params(ModelQuery), responses(
     (status = 200, description = "TGI's fields, old and new", body = Info),
 ))]
-pub(crate) async fn info(service: Service) -> Json<Info> {
+pub(crate) async fn info(models: Models, query: ModelQuery) -> Result<Json<Info>, Error> {
+    let service = models.route(query.model.as_deref(), Purpose::Any).await?;
     let (identity, limits, batch) = (service.identity.clone(), &service.validator.limits, &service.validator.batch);
     let defaults = &service.validator.defaults;
     let end_tokens = service.task().generates().then(|| ("eos_token_id".into(), defaults.end_tokens.clone().into()));
-    Json(Info {
+    Ok(Json(Info {
         model_id: identity.model_id,
         model_sha: identity.sha,
         model_pipeline_tag: identity.pipeline_tag,
@@ -131,5 +134,5 @@ pub(crate) async fn info(service: Service) -> Json<Info> {
         version: env!("CARGO_PKG_VERSION"),
         sha: None,
         docker_label: None,
-    })
+    }))
 }

@@ -13,15 +13,16 @@ pub(crate) use self::call::Call;
 use self::parameters::GenerateBody;
 pub(crate) use self::predict::{Answer, Label, gather_parameters, pass_over_columns, pipeline};
 pub(crate) use self::reply::{ErrorBody, Generated, StreamEvent, status};
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::Body;
-use crate::service::Service;
 
 /// Generate a text.
 #[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateBody, responses(
     (status = 200, description = "The whole output", body = Generated),
 ))]
-pub(crate) async fn generate(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn generate(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     let (headers, generated) = Call::read(&service, body)?.whole().await?;
     Ok((headers, Json(generated)).into_response())
 }
@@ -30,7 +31,8 @@ pub(crate) async fn generate(service: Service, body: Body) -> Result<Response, E
 #[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateBody, responses(
     (status = 200, description = "An event for each token", body = StreamEvent, content_type = "text/event-stream"),
 ))]
-pub(crate) async fn generate_stream(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn generate_stream(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     Call::read(&service, body)?.stream().await
 }
 
@@ -43,7 +45,8 @@ pub(crate) async fn generate_stream(service: Service, body: Body) -> Result<Resp
         (StreamEvent = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn generate_either(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn generate_either(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     if !service.task().generates() {
         return Ok(Json(predict::answer_root(&service, body).await?).into_response());
     }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::api::pooling::{PipelineParameters, check_supported};
+use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Body, pooling_headers};
 use crate::service::{Pooled, PoolingText, Service, Task};
@@ -47,7 +48,8 @@ pub(crate) enum Answer {
 #[utoipa::path(post, path = "/predict", tag = "Encoders", request_body = PredictBody, responses(
     (status = 200, description = "Labels or embeddings", body = Answer),
 ))]
-pub(crate) async fn predict(service: Service, body: Body) -> Result<Response, Error> {
+pub(crate) async fn predict(models: Models, body: Body) -> Result<Response, Error> {
+    let service = models.route_body(&body, Purpose::Classify).await?;
     let is_keyed = body.first_on(&["inputs"]).is_none();
     let mut fields = body.into_fields();
     if !is_keyed {

@@ -15,6 +15,7 @@ use self::tools::ToolOptions;
 use super::options::{self, Options};
 use super::reply::{ChunkHeader, Reply, Usage, stream_reply};
 use crate::api::billing;
+use crate::api::routing::{Models, Purpose};
 use crate::api::tokenize::{ChatTokens, placed};
 use crate::chat::Chat;
 use crate::error::{Error, require};
@@ -95,7 +96,11 @@ impl ChatOptions {
         (Reply<ChatChoice> = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn chat(service: Service, body: Body) -> Result<Answered<Reply<ChatChoice>>, Error> {
+pub(crate) async fn chat(models: Models, body: Body) -> Result<Answered<Reply<ChatChoice>>, Error> {
+    answer(models.route_body(&body, Purpose::Generate).await?, body).await
+}
+
+pub(crate) async fn answer(service: Service, body: Body) -> Result<Answered<Reply<ChatChoice>>, Error> {
     let ChatBody { own, tools, options, params } = ChatBody::read(&body)?;
     drop(body);
     let top = own.top_logprobs.unwrap_or(0);
@@ -132,7 +137,8 @@ pub(super) fn read_chat(service: &Service, body: &Body) -> Result<Chat, Error> {
 #[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatBody, responses(
     (status = 200, description = "The prompt and its tokens", body = ChatTokens),
 ))]
-pub(crate) async fn chat_tokenize(service: Service, body: Body) -> Result<Json<ChatTokens>, Error> {
+pub(crate) async fn chat_tokenize(models: Models, body: Body) -> Result<Json<ChatTokens>, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     let ChatBody { own, tools, params, .. } = ChatBody::read(&body)?;
     drop(body);
     let tokenized =

@@ -25,6 +25,7 @@ pub(crate) use self::store::{OwnStore, Store};
 use self::writer::{Plan, Writer};
 use super::ErrorBody;
 use super::logprobs::LogprobWriter;
+use crate::api::routing::{Models, Purpose};
 use crate::error::{Error, Rejection};
 use crate::http::{Answered, Body, Timing, encode_reply, no_route};
 use crate::service::{Input, Service};
@@ -36,7 +37,11 @@ use crate::service::{Input, Service};
         (Numbered = "text/event-stream"),
     )),
 ))]
-pub(crate) async fn respond(service: Service, store: OwnStore, body: Body) -> Result<Answered<Reply>, Error> {
+pub(crate) async fn respond(models: Models, store: OwnStore, body: Body) -> Result<Answered<Reply>, Error> {
+    answer(models.route_body(&body, Purpose::Generate).await?, store, body).await
+}
+
+pub(crate) async fn answer(service: Service, store: OwnStore, body: Body) -> Result<Answered<Reply>, Error> {
     let ResponsesBody { prompt, options, params } = ResponsesBody::read(&body)?;
     let Translated { chat, toolbox, record, compacts } = prompt.translate(&body, &store)?;
     let (stores, streams) = (options.stores(&store)?, options.stream == Some(true));
@@ -71,7 +76,8 @@ pub(crate) struct TokenCount {
 #[utoipa::path(post, path = "/v1/responses/input_tokens", tag = "OpenAI", request_body = Prompt, responses(
     (status = 200, description = "The count, with the instructions and the tools", body = TokenCount),
 ))]
-pub(crate) async fn input_tokens(service: Service, store: OwnStore, body: Body) -> Result<Json<TokenCount>, Error> {
+pub(crate) async fn input_tokens(models: Models, store: OwnStore, body: Body) -> Result<Json<TokenCount>, Error> {
+    let service = models.route_body(&body, Purpose::Generate).await?;
     let Translated { chat, .. } = Prompt::read(&body)?.translate(&body, &store)?;
     drop(body);
     let tokenized = service.tokenize(Input::Chat(chat), "input", None).await;

@@ -1,0 +1,131 @@
+//! The one place where the name in a request becomes the `Service` that answers it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Query};
+use axum::http::request::Parts;
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::IntoParams;
+
+use crate::error::{Error, Rejection};
+use crate::http::Body;
+use crate::registry::{Registry, ServedModel};
+use crate::service::{Service, Task};
+
+/// An error lists this many names at most.
+const NAMES_SHOWN: usize = 64;
+
+/// What a route does, which decides the model of a request that names none.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Any,
+    Generate,
+    Embed,
+    Classify,
+    Rerank,
+}
+
+impl Purpose {
+    /// How far down the route's preferences `task` comes. The route cannot use one that has no place.
+    fn preference(self, task: &Task) -> Option<u8> {
+        match (self, task) {
+            (Self::Any, _) | (Self::Generate, Task::Generate) | (Self::Embed, Task::Embed(_)) => Some(0),
+            (Self::Rerank, Task::Classify(classifier)) => Some(if classifier.labels.len() == 1 { 0 } else { 2 }),
+            (Self::Classify, Task::Classify(classifier)) => Some(if classifier.labels.len() > 1 { 0 } else { 1 }),
+            (Self::Rerank, Task::Embed(_)) => Some(1),
+            (Self::Classify, Task::Embed(_)) => Some(2),
+            _ => None,
+        }
+    }
+}
+
+/// The server's models, as one request may see them. A handler takes it as an argument.
+#[derive(Clone)]
+pub(crate) struct Models {
+    registry: Registry,
+}
+
+impl FromRequestParts<Registry> for Models {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(_: &mut Parts, registry: &Registry) -> Result<Self, Infallible> {
+        Ok(Self { registry: registry.clone() })
+    }
+}
+
+/// The `?model=NAME` of a route that has no body.
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct ModelQuery {
+    /// One of the names that /v1/models lists.
+    pub(crate) model: Option<String>,
+}
+
+impl<S: Sync> FromRequestParts<S> for ModelQuery {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Error> {
+        Query::try_from_uri(&parts.uri).map(|Query(query)| query).map_err(|error| Error::malformed(error.body_text()))
+    }
+}
+
+impl Models {
+    /// The service for a request that gives this `name`, or none. Each request gets a clone of its own.
+    pub(crate) async fn route(&self, name: Option<&str>, purpose: Purpose) -> Result<Service, Error> {
+        self.find(name, purpose)?.service()
+    }
+
+    /// Routes by the `model` of a JSON body.
+    pub(crate) async fn route_body(&self, body: &Body, purpose: Purpose) -> Result<Service, Error> {
+        match body.get("model") {
+            Value::String(name) => self.route(Some(name), purpose).await,
+            other if other.is_null() || self.answers_any_name() => self.route(None, purpose).await,
+            _ => Err(Error::invalid("model", "must be a string")),
+        }
+    }
+
+    /// The models that the request may use, in the order in which they were given.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<ServedModel>> {
+        self.registry.models().iter()
+    }
+
+    pub(crate) fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    /// The model that [`Models::route`] would choose, whether or not it can serve.
+    pub(crate) fn find(&self, name: Option<&str>, purpose: Purpose) -> Result<&Arc<ServedModel>, Error> {
+        if let Some(model) = name.and_then(|name| self.registry.find(name)) {
+            return Ok(model);
+        }
+        match name {
+            // TGI's and Hugging Face's clients send these where their caller has named no model.
+            None | Some("" | "tgi" | "dummy") => Ok(self.default_for(purpose)),
+            Some(_) if self.answers_any_name() => Ok(self.default_for(purpose)),
+            Some(name) => Err(self.unknown(name)),
+        }
+    }
+
+    /// Makes the 404 for a `name` that nothing has.
+    pub(crate) fn unknown(&self, name: &str) -> Error {
+        let names: Vec<_> = self.all().flat_map(|model| model.names.iter()).map(|name| format!("`{name}`")).collect();
+        let more = if names.len() > NAMES_SHOWN { ", and more that /v1/models lists" } else { "" };
+        let shown = names[..names.len().min(NAMES_SHOWN)].join(", ");
+        Rejection::UnknownModel.because(format!("there is no model `{name:.200}`: this server has {shown}{more}"))
+    }
+
+    /// Clients that were written for another server send its models' names, and with one model there is no doubt.
+    fn answers_any_name(&self) -> bool {
+        self.registry.models().len() == 1
+    }
+
+    /// The first of the models that suit the route best, or else the first of all, whose error says what it is for.
+    fn default_for(&self, purpose: Purpose) -> &Arc<ServedModel> {
+        // Another model must not answer in the place of one that has failed, so an unknown task suits every route.
+        let preference = |model: &ServedModel| model.service().map_or(Some(0), |it| purpose.preference(it.task()));
+        let best = self.all().min_by_key(|model| preference(model).unwrap_or(u8::MAX));
+        best.unwrap_or(&self.registry.models()[0])
+    }
+}
