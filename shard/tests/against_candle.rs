@@ -49,8 +49,8 @@ fn worker<B: Backend>(backend: B, model: &Model) -> Worker<B> {
 fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[Token]) -> Vec<f32> {
     let mut worker = worker(backend, model);
     // So many other sources come first that the encoder takes two passes.
-    let mut sources = vec![Source { tokens: vec![1], table: vec![4] }; 200];
-    sources.push(Source { tokens: source.to_vec(), table: vec![7, 0, 3] });
+    let mut sources = vec![Source::of_tokens(vec![1], vec![4]); 200];
+    sources.push(Source::of_tokens(source.to_vec(), vec![7, 0, 3]));
     sources.retain(|_| model.kind() == ModelKind::EncoderDecoder);
     let open = Change::Open {
         sequence: 1,

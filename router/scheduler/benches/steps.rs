@@ -69,6 +69,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
                 score_prompt: false,
                 cache_salt: None,
                 images: Vec::new(),
+                audio: None,
             },
             None,
         );

@@ -140,6 +140,7 @@ mod tests {
             score_prompt: false,
             cache_salt: None,
             images: Vec::new(),
+            audio: None,
         }
     }
 

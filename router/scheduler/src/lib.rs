@@ -159,7 +159,7 @@ impl Scheduler {
 
     /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
     pub fn submit(&mut self, id: RequestId, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) {
-        let longest = self.limits.longest_output(request.source.len(), request.prompt.len(), request.search.beams());
+        let longest = self.limits.longest_output(request.source_len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
         let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_protocol::{Image, Sampled, SamplingMetadata, Token};
+use penstock_protocol::{Audio, Image, Sampled, SamplingMetadata, Token};
 
 use crate::failure::Failure;
 
@@ -13,6 +13,8 @@ pub type RequestId = u64;
 pub struct Request {
     /// What the encoder reads. It is empty for a model without one.
     pub source: Vec<Token>,
+    /// What the encoder of a speech model reads in place of a `source`.
+    pub audio: Option<Arc<Audio>>,
     /// What the decoder starts from.
     pub prompt: Vec<Token>,
     /// The images in the prompt, in the order of their positions.
@@ -86,6 +88,8 @@ pub enum Event {
         cached_tokens: usize,
     },
     PromptLogprobs(Vec<Sampled>),
+    /// The answer to an [`Alignment`](penstock_protocol::Alignment), which comes before the first token.
+    Aligned(Vec<u32>),
     Token {
         choice: u32,
         sampled: Sampled,
@@ -105,6 +109,11 @@ pub enum Finish {
 }
 
 impl Request {
+    /// How many positions the encoder computes for it.
+    pub fn source_len(&self) -> usize {
+        self.audio.as_ref().map_or(self.source.len(), |audio| audio.positions())
+    }
+
     /// Why the output ends if `token` is its `count`th.
     pub(crate) fn finish(&self, token: Token, count: usize) -> Option<Finish> {
         if count == self.max_new_tokens {

@@ -152,7 +152,7 @@ impl Generation {
                 }
                 return Ok(Some(delta));
             }
-            Event::Pooled(_) => unreachable!("only a pooling request gets vectors"),
+            Event::Pooled(_) | Event::Aligned(_) => unreachable!("a generation asks for no vectors or alignment"),
             Event::Failed(failure) => return Err(failure.into()),
         }
         Ok(None)

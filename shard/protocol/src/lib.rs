@@ -2,6 +2,7 @@
 //!
 //! Every message is a [`ToShard`] or a [`FromShard`], sent in a [`Frame`].
 
+mod audio;
 mod error;
 mod image;
 mod kv_cache;
@@ -11,6 +12,7 @@ mod setup;
 mod step;
 mod wire;
 
+pub use audio::{Alignment, Audio, TimestampRules};
 pub use error::LoadError;
 pub use image::Image;
 pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, StateSlot};

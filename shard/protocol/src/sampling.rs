@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Alignment, TimestampRules};
+
 pub type Token = u32;
 
 /// The tokens that may be sampled: bit `id % 32` of word `id / 32` is set for each.
@@ -28,6 +30,7 @@ pub struct SamplingMetadata {
     pub bad_words: Vec<Vec<Token>>,
     /// No other token may be sampled.
     pub allowed: Option<Mask>,
+    pub timestamps: Option<TimestampRules>,
     /// Tokens that must stand at these indexes of the output. Of two for one index, the later wins.
     pub forced: Vec<(usize, Token)>,
     /// Whether a beam's logprobs are normalized again after the logits processors.
@@ -37,6 +40,7 @@ pub struct SamplingMetadata {
     /// How many top logprobs to report at each position of the output, and of a prompt that is scored.
     pub top: usize,
     pub prompt_top: usize,
+    pub alignment: Option<Alignment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Block, Mask, SamplingMetadata, StateSlot, Token};
+use crate::{Audio, Block, Mask, SamplingMetadata, StateSlot, Token};
 
 pub type SequenceId = u64;
 
@@ -69,7 +69,20 @@ pub enum Change {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source {
     pub tokens: Vec<Token>,
+    /// What a speech model reads in place of tokens.
+    pub audio: Option<Arc<Audio>>,
     pub table: Vec<Block>,
+}
+
+impl Source {
+    pub fn of_tokens(tokens: Vec<Token>, table: Vec<Block>) -> Self {
+        Self { tokens, audio: None, table }
+    }
+
+    /// How many rows the encoder has for it.
+    pub fn positions(&self) -> usize {
+        self.audio.as_ref().map_or(self.tokens.len(), |audio| audio.positions())
+    }
 }
 
 /// Where an encoded source's keys and values are in the KV cache.
@@ -191,6 +204,8 @@ pub struct Outcome {
     pub top: Vec<TokenLogprob>,
     /// The embedding, or a classifier's logits.
     pub pooled: Vec<f32>,
+    /// For an [`Alignment`](crate::Alignment), the encoder's position at which each token is reached.
+    pub aligned: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

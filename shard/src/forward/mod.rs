@@ -152,7 +152,7 @@ impl<B: Backend> Forward<B> {
             let together;
             (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
             let mut rows = Rows::of_whole_texts(stack, together.iter().map(|source| &source.tokens[..]));
-            for Source { tokens, table } in together {
+            for Source { tokens, table, .. } in together {
                 let len = tokens.len();
                 rows.cross_batches(len, table).for_each(|(batch, table)| batch.push(len, 0, len, table));
             }

@@ -185,7 +185,7 @@ impl<B: Backend> Drafter<B> {
             let table: Vec<Block> = free.take(source_blocks).collect();
             *view = Some(SourceView { len: source.len(), table: table.clone() });
             let tokens = source.iter().map(|&token| within(token, self.source_vocabulary)).collect();
-            self.forward.encode(backend, &[Source { tokens, table }])?;
+            self.forward.encode(backend, &[Source::of_tokens(tokens, table)])?;
         }
         Ok(true)
     }

@@ -20,9 +20,11 @@ pub(super) fn dummy_step(size: LargestStep, [groups, source_groups]: [usize; 2],
     let texts = || pieces(size.source_tokens, size.source_length).map(|len| vec![0; len]);
     match kind {
         ModelKind::Decoder => {}
-        ModelKind::EncoderDecoder => step
-            .sources
-            .extend(texts().map(|tokens| Source { table: table(tokens.len()).repeat(source_groups), tokens })),
+        ModelKind::EncoderDecoder => step.sources.extend(texts().map(|tokens| Source {
+            table: table(tokens.len()).repeat(source_groups),
+            audio: None,
+            tokens,
+        })),
         ModelKind::Pooling => {
             step.entries
                 .extend(texts().map(|tokens| Entry::pooling(0, PoolingInput { tokens, ..PoolingInput::default() })));

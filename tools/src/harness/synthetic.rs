@@ -84,7 +84,7 @@ impl SyntheticBatch<'_> {
             let tables = (0..groups).map(|_| TableEdit { keep: 0, append: table(self.table_len()) }).collect();
             let (sequence, len) = (index as SequenceId, self.source_len());
             let source = (len > 0).then(|| SourceView { len, table: table(self.source_blocks()) });
-            step.sources.extend(source.iter().map(|view| Source { tokens: tokens(len), table: view.table.clone() }));
+            step.sources.extend(source.iter().map(|view| Source::of_tokens(tokens(len), view.table.clone())));
             let sampling = sampling.clone();
             step.changes.push(Change::Open {
                 sequence,

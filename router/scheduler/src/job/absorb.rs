@@ -56,6 +56,9 @@ impl Job {
     fn advance(&mut self, kv: &mut KvCacheManager, running: &mut Vec<Job>, emit: &mut dyn FnMut(Event)) -> bool {
         if let Some(scores) = self.prompt_logprobs.take() {
             emit(Event::PromptLogprobs(scores));
+            if self.request.sampling.alignment.is_some() {
+                emit(Event::Aligned(take(&mut self.arrived[0].aligned)));
+            }
         }
         let search = match &mut self.goal {
             Goal::Beams(search) => search,

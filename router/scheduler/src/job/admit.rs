@@ -10,7 +10,7 @@ use crate::sequence::Prefix;
 impl Job {
     /// Allocates the blocks for the source and for the known tokens, or allocates nothing and returns false.
     pub(crate) fn admit(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> bool {
-        let (size, source_len) = (kv.layout.block_tokens, self.request.source.len());
+        let (size, source_len) = (kv.layout.block_tokens, self.request.source_len());
         let source_keys =
             (0..kv.layout.source_blocks(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
         let source_keys: Vec<BlockKey> = source_keys.collect();
@@ -88,21 +88,25 @@ impl Job {
     fn encode(&self, kv: &mut KvCacheManager, keys: &[BlockKey], step: &mut Step) -> Vec<Block> {
         let table: Vec<Block> = keys.iter().map(|_| kv.pool.allocate()).collect();
         table.iter().zip(keys).for_each(|(&block, &key)| kv.pool.cache(block, key));
-        step.sources.push(Source { tokens: self.request.source.clone(), table: table.clone() });
+        step.sources.push(Source {
+            tokens: self.request.source.clone(),
+            audio: self.request.audio.clone(),
+            table: table.clone(),
+        });
         table
     }
 
     fn open(&mut self, kv: &mut KvCacheManager, index: usize, id: SequenceId, step: &mut Step) {
         let (ahead, request, sequence) = (self.tokens_ahead(kv), &self.request, &mut self.sequences[index]);
         sequence.grow(kv, ahead, step);
-        let view = || SourceView { len: request.source.len(), table: self.source_table.clone() };
+        let view = || SourceView { len: request.source_len(), table: self.source_table.clone() };
         kv.changes.push(Change::Open {
             sequence: id,
             sampling: request.sampling.clone(),
             prompt_len: request.prompt.len(),
             rope_length: self.rope_length,
             tokens: sequence.tokens[..sequence.computed].to_vec(),
-            source: (!request.source.is_empty()).then(view),
+            source: (request.source_len() > 0).then(view),
         });
     }
 }

@@ -172,6 +172,7 @@ mod tests {
             score_prompt: false,
             cache_salt: None,
             images: Vec::new(),
+            audio: None,
         };
         scheduler.submit(0, request, None);
         for (drafted, accepted) in [(0, 0), (3, accepted)] {

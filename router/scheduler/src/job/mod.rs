@@ -60,7 +60,10 @@ impl Job {
         grammar: Option<Box<dyn GrammarMatcher>>,
         start: BlockHash,
     ) -> Self {
-        let hash = start.then(&request.source);
+        let hash = match &request.audio {
+            Some(audio) => start.then(&audio.hash.map(u32::from)),
+            None => start.then(&request.source),
+        };
         Self {
             id,
             hash,

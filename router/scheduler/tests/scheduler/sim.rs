@@ -92,6 +92,7 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         score_prompt: false,
         cache_salt: None,
         images: Vec::new(),
+        audio: None,
     }
 }
 

@@ -139,6 +139,7 @@ impl Validator {
             banned_until: ends.chain(beginnings).chain(always).filter(|&(_, until)| until > 0).collect(),
             bad_words: self.bad_words(params.bad_words.as_deref().unwrap_or_default())?,
             allowed: self.allowed_tokens(params.allowed_token_ids.as_deref().unwrap_or_default())?,
+            timestamps: None,
             forced: first.into_iter().chain(last).collect(),
             renormalize: bounds.renormalize_logits,
             random: sample.then(|| RandomSampling {
@@ -153,6 +154,7 @@ impl Validator {
             }),
             top: settings.top,
             prompt_top: if settings.ranks_prompt { self.limits.top_tokens } else { settings.top },
+            alignment: None,
         })
     }
 

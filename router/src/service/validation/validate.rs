@@ -84,6 +84,7 @@ impl Validator {
             source,
             prompt,
             images: Vec::new(),
+            audio: None,
             max_new_tokens,
             end_tokens,
             sampling,
