@@ -13,10 +13,13 @@ use crate::config::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
 use crate::modules::Modules;
 
 /// The settings at a model's root, which tell what else is needed.
-pub const CONFIGS: [&str; 7] = {
-    let [gptq, awq, modelopt] = QUANTIZATION_FILES;
-    [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, Modules::FILE, gptq, awq, modelopt]
+pub const CONFIGS: [&str; 9] = {
+    let ([gptq, awq, modelopt], [preprocessor, processor]) = (QUANTIZATION_FILES, PROCESSOR_FILES);
+    [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, Modules::FILE, gptq, awq, modelopt, preprocessor, processor]
 };
+
+/// They say how images or audio are prepared for the model.
+const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 
 /// The files that sentence-transformers saved beside the encoder's, relative to the folder of `modules.json`.
 pub fn module_files(modules: &Modules, has: impl Fn(&str) -> bool) -> Vec<String> {
@@ -74,13 +77,13 @@ pub fn fingerprinted_files(folder: &Path, tokenizer_files: &[&str]) -> BTreeSet<
 
 /// Whether a stored `OUTPUT.resume` may lack this file although the model had it, since it was not read then.
 pub fn was_not_always_fingerprinted(name: &str) -> bool {
-    QUANTIZATION_FILES.contains(&name)
+    QUANTIZATION_FILES.contains(&name) || PROCESSOR_FILES.contains(&name)
 }
 
 /// Whether a file of this name is likely a model's own, for a caller that has no folder to look into yet.
 pub fn is_model_file(name: &str) -> bool {
     let starts = [CONFIG, "generation_config", "model", "pytorch_model", "adapter_", "tokenizer", "chat_template"];
-    starts.iter().chain(&QUANTIZATION_FILES).any(|start| name.starts_with(start))
+    starts.iter().chain(&QUANTIZATION_FILES).chain(&PROCESSOR_FILES).any(|start| name.starts_with(start))
 }
 
 #[cfg(test)]
