@@ -20,6 +20,7 @@ mod random;
 mod resolver;
 mod saved_quantization;
 pub mod spec;
+mod speech;
 mod step_defaults;
 mod weights;
 
@@ -33,3 +34,4 @@ pub use modules::Modules;
 pub use purpose::PoolerOutput;
 pub use random::random_matrix;
 pub use saved_quantization::SavedQuantization;
+pub use speech::SpeechShape;

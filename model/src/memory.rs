@@ -74,6 +74,8 @@ impl SourceCapacity {
         let is_local = encoder.attentions().all(|attention| attention.scores.mask != Mask::Full);
         let usual = if is_local { LOCAL_ENCODER_LENGTH } else { DEFAULT_LENGTH };
         let positions = model.input_positions();
+        // A window of audio always fills the encoder.
+        let tokenizer_length = tokenizer_length.filter(|_| encoder.embedding.stem.is_none());
         let native = positions.into_iter().chain(tokenizer_length).min().unwrap_or(usual).min(MAX_TOKENS);
         let slots = model.spec.network.slots().matrices;
         let projections = slots.iter().filter(|slot| slot.role.is_in_layers());

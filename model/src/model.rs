@@ -121,7 +121,8 @@ impl Model {
         let tied_name_of = |slot: &MatrixSlot| tied_to.get(&slot.parts[0].name);
         let head = spec.network.head.tokens().and_then(|head| tied_name_of(&head.weights));
         spec.network.assign_roles(|embedding| head.is_some() && tied_name_of(embedding) == head);
-        let input_vocabulary = spec.network.stacks().next().map_or(0, |stack| stack.embedding.tokens.outputs());
+        let reader = spec.network.stacks().find(|stack| stack.embedding.stem.is_none());
+        let input_vocabulary = reader.map_or(0, |stack| stack.embedding.tokens.outputs());
         Self {
             family,
             cache_groups: CacheGroups::of(&spec.network.main),

@@ -46,6 +46,7 @@ mod smollm;
 mod starcoder;
 mod t5;
 mod t5gemma;
+mod whisper;
 mod wrappers;
 
 use std::collections::BTreeMap;
@@ -128,6 +129,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("t5gemma", t5gemma::t5gemma),
     ("t5gemma2", t5gemma::t5gemma2),
     ("umt5", t5::umt5),
+    ("whisper", whisper::whisper),
 ];
 
 const ENCODERS: &[(&str, Family)] = &[
@@ -167,7 +169,7 @@ pub(crate) fn family_kind(config: &Config) -> Option<FamilyKind> {
     let is_among = |families: &[(&str, Family)]| families.iter().any(|(name, _)| *name == model_type);
     match model_type {
         "t5" | "mt5" | "umt5" => Some(FamilyKind::Either),
-        "bart" | "led" | "longt5" | "m2m_100" | "marian" | "mbart" | "pegasus" | "t5gemma" | "t5gemma2" => {
+        "bart" | "led" | "longt5" | "m2m_100" | "marian" | "mbart" | "pegasus" | "t5gemma" | "t5gemma2" | "whisper" => {
             Some(FamilyKind::EncoderDecoder)
         }
         _ if is_among(ENCODERS) => Some(FamilyKind::Encoder),

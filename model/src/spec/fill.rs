@@ -8,7 +8,7 @@ use super::{
     BranchNorms, Connection, CrossAttention, Dense, Embedding, Features, FeedForward, Head, HyperConnections, Indexer,
     Latent, Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, Part, PerLayerInputs,
     PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys,
-    SideOrigin, Stack, Sublayer, VectorSlot,
+    SideOrigin, Stack, Stem, Sublayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -113,7 +113,14 @@ fill!(Embedding, |self, with| Embedding {
     norm: optional(&self.norm, |it| norm(it, with))?,
     projections: optional(&self.projections, |[inward, outward]| Ok([with.matrix(inward)?, with.matrix(outward)?]))?,
     per_layer: optional(&self.per_layer, |it| it.fill(with))?,
+    stem: optional(&self.stem, |it| it.fill(with))?,
     features: optional(&self.features, |it| it.fill(with).map(Box::new))?,
+});
+
+fill!(Stem, |self, with| Stem {
+    mel_bins: self.mel_bins,
+    first: self.first.fill(with)?,
+    second: self.second.fill(with)?,
 });
 
 fill!(Features, |self, with| Features {

@@ -18,6 +18,7 @@ mod recurrent;
 mod rotary;
 mod slots;
 mod split;
+mod stem;
 
 pub use penstock_ops::Heads;
 
@@ -40,3 +41,4 @@ pub use self::recurrent::{Recurrent, Scanner};
 pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, inv_freq};
 pub use self::slots::{Alias, Linear, MatrixSlot, Part, Role, Scalar, VectorSlot, View};
 pub(crate) use self::split::shard_heads;
+pub use self::stem::{STEM_KERNEL, Stem};

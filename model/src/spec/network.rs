@@ -17,6 +17,7 @@ use super::pooler::{DecoderStart, Pooler, PoolerStage, Pooling};
 use super::recurrent::Recurrent;
 use super::rotary::Rotary;
 use super::slots::{Linear, MatrixSlot, Role, VectorSlot};
+use super::stem::Stem;
 
 pub struct ModelSpec {
     pub network: Network<MatrixSlot, VectorSlot>,
@@ -187,6 +188,8 @@ pub struct Embedding<M, V> {
     /// If the table is narrower than the residual stream, as in OPT-350m, the projections into the stream and out of it.
     pub projections: Option<[M; 2]>,
     pub per_layer: Option<PerLayerInputs<M, V>>,
+    /// Only an encoder that reads audio has one.
+    pub stem: Option<Stem<M, V>>,
     /// Only a draft head has them.
     pub features: Option<Box<Features<M, V>>>,
 }
@@ -209,6 +212,7 @@ impl<M, V> Embedding<M, V> {
             norm: None,
             projections: None,
             per_layer: None,
+            stem: None,
             features: None,
         }
     }
@@ -233,6 +237,10 @@ impl Network<MatrixSlot, VectorSlot> {
     pub(crate) fn assign_roles(&mut self, shares_head: impl Fn(&MatrixSlot) -> bool) {
         for Stack { embedding, layers, hyper, .. } in self.encoder.iter_mut().chain([&mut self.main]) {
             embedding.tokens.role = if shares_head(&embedding.tokens) { Role::LmHead } else { Role::TokenEmbedding };
+            if let Some(Stem { first, second, .. }) = &mut embedding.stem {
+                (first.weights.role, second.weights.role) = (Role::Stem, Role::Stem);
+                embedding.tokens.role = Role::PositionEmbedding;
+            }
             let tables = embedding.positions.iter_mut().map(|it| &mut it.table).chain(&mut embedding.segments);
             let tables = tables.chain(embedding.replaced.iter_mut().map(|(_, row)| row));
             tables.for_each(|table| table.role = Role::PositionEmbedding);

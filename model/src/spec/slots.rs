@@ -224,6 +224,8 @@ pub enum Role {
     LmHead,
     /// A dense layer of a classifier's or an embedder's head.
     Pooler,
+    /// A convolution over a spectrogram.
+    Stem,
     /// A row of factors for activations.
     Factors,
 }
@@ -237,7 +239,7 @@ impl Role {
     /// Whether the matrix is so small, and its errors matter so much, that it is held in floats in a quantized model.
     pub(crate) fn stays_floats(self) -> bool {
         use Role::*;
-        matches!(self, PositionEmbedding | MoeRouter | Float32Router | TimeSteps | Selector | Pooler | Factors)
+        matches!(self, PositionEmbedding | MoeRouter | Float32Router | TimeSteps | Selector | Pooler | Stem | Factors)
     }
 }
 
@@ -263,7 +265,7 @@ impl MatrixSlot {
     }
 
     pub fn inputs(&self) -> usize {
-        self.parts[0].viewed_shape()[1]
+        self.parts[0].viewed_shape()[1..].iter().product()
     }
 }
 

@@ -28,7 +28,11 @@ pub(crate) enum Class {
 
 /// Each class, its names without `Fast`, and the model types that have it when none is named.
 const CLASSES: &[(Class, &[&str], &[&str])] = &[
-    (Class::Gpt2, &["GPT2Tokenizer", "CodeGenTokenizer"], &["gpt2", "gptj", "opt", "phi", "starcoder2"]),
+    (
+        Class::Gpt2,
+        &["GPT2Tokenizer", "CodeGenTokenizer", "WhisperTokenizer"],
+        &["gpt2", "gptj", "opt", "phi", "starcoder2", "whisper"],
+    ),
     (Class::GptNeoX, &["GPTNeoXTokenizer"], &["gpt_neox", "olmoe"]),
     (
         Class::Qwen2,

@@ -3,6 +3,7 @@
 use penstock_kernels::{Backend, Input, Result};
 use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotary, Stack, VectorSlot};
 
+use super::alignment_heads::AlignmentHeads;
 use super::recurrence::Recurrence;
 
 pub(super) struct Buffers<B: Backend> {
@@ -30,6 +31,7 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) tap_width: usize,
     /// Only a draft head has these.
     pub(super) features: Option<FeatureBuffers<B>>,
+    pub(super) alignment_heads: AlignmentHeads,
     /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -59,6 +61,8 @@ impl<B: Backend> Buffers<B> {
         let cross =
             layers().flat_map(|layer| &layer.cross_attention).flat_map(|it| [&it.body.queries, &it.body.source]);
         let widest = projected.chain(inner).chain(cross.map(|it| it.weights.outputs())).fold(width, usize::max);
+        let stems = spec.stacks().flat_map(|stack| &stack.embedding.stem).flat_map(|it| [&it.first, &it.second]);
+        let widest = stems.map(|convolution| convolution.weights.inputs()).fold(widest, usize::max);
         let (stream, wide) = (|| backend.buffer(rows, width), || backend.buffer(rows, widest));
         let rotary_dim = |index| spec.stacks().filter_map(|it| it.rotaries.get(index)).map(Rotary::rotary_dim).max();
         let angles = (0..).map_while(rotary_dim).map(|width| backend.buffer(rows, width));
@@ -81,6 +85,7 @@ impl<B: Backend> Buffers<B> {
                 Some(_) => Some(FeatureBuffers { kept: stream()?, fed: stream()?, embedded: wide()? }),
                 None => None,
             },
+            alignment_heads: AlignmentHeads::default(),
             ids: Vec::new(),
             values: Vec::new(),
             tokens: Vec::new(),

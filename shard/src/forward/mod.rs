@@ -1,5 +1,6 @@
 //! The one forward pass, for every spec and back end. It ends in logits to sample from, or in pooled vectors.
 
+mod alignment_heads;
 mod buffers;
 mod draft_head;
 mod kv_cache;
@@ -7,18 +8,21 @@ mod pass;
 mod pooler;
 mod recurrence;
 mod rows;
+mod stem;
 
-use penstock_kernels::{Activation, Backend, Groups, Input, KvCacheShape, PendingSamples, Result, SampleRequest};
+use penstock_kernels::{Activation, Backend, Groups, Input, KvCacheShape, PendingSamples, Result};
 use penstock_model::spec::{Embedding, Network, SelfAttention};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{Block, PoolingInput, Source, SourceView, StateSpan, WorkerSize};
 
+use self::alignment_heads::AlignmentHeads;
 use self::buffers::Buffers;
 use self::kv_cache::KvCache;
 use self::pass::{Pass, project, project_and_activate};
 use self::pooler::PoolingHead;
 pub(crate) use self::rows::{BlockTables, Rows};
 use crate::load::{Matrix, load};
+use crate::sampling::SamplingBatch;
 
 /// How many rows of logits are held at once, since a long prompt's logprobs would otherwise take gigabytes. The head is
 /// read once for each lot, so a GPU with large steps holds more.
@@ -37,6 +41,8 @@ pub(crate) struct Forward<B: Backend> {
     tail: Option<Rows>,
     head: Head<B>,
     size: WorkerSize,
+    /// The width of the embeddings.
+    width: usize,
     /// Whether this shard samples. On the CPU only rank 0 does. On GPUs all do, and all alike, so that each has the
     /// next step's tokens on its own device.
     samples: bool,
@@ -79,15 +85,18 @@ impl<B: Backend> Forward<B> {
             let head = Head::Logits { all: backend.buffer(logit_rows::<B>(size), model.output_vocabulary())?, own };
             (KvCache::paged(backend, model, size.blocks)?, head, size.step_tokens.max(size.source_tokens))
         };
+        let mut buffers = Buffers::new(backend, spec, rows)?;
+        buffers.alignment_heads.first_head = model.first_cross_head();
         let is_first_rank = rank.is_none_or(|rank| rank == 0);
         Ok(Self {
             network,
             cache,
             encoder_cache: spec.encoder.as_ref().map(scratch).transpose()?,
             tail: (spec.main.last_to_store() + 1 < spec.main.layers.len()).then(Rows::default),
-            buffers: Buffers::new(backend, spec, rows)?,
+            buffers,
             head,
             size,
+            width: model.spec.hidden_size(),
             samples: B::QUEUES || is_first_rank,
             is_first_rank,
             replays: true,
@@ -150,17 +159,25 @@ impl<B: Backend> Forward<B> {
         let (Some(stack), Some(scratch)) = (&self.network.encoder, &mut self.encoder_cache) else { return Ok(()) };
         while !sources.is_empty() {
             let together;
-            (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(|it| it.tokens.len())));
-            let mut rows = Rows::of_whole_texts(stack, together.iter().map(|source| &source.tokens[..]));
-            for Source { tokens, table, .. } in together {
-                let len = tokens.len();
-                rows.cross_batches(len, table).for_each(|(batch, table)| batch.push(len, 0, len, table));
+            (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(Source::positions)));
+            let longest_audio = together.iter().flat_map(|it| &it.audio).map(|audio| audio.positions()).max();
+            let positions = Vec::from_iter(0..longest_audio.unwrap_or(0) as u32);
+            let ids =
+                together.iter().map(|it| it.audio.as_ref().map_or(&it.tokens[..], |_| &positions[..it.positions()]));
+            let mut rows = Rows::of_whole_texts(stack, ids);
+            for source in together {
+                let len = source.positions();
+                rows.cross_batches(len, &source.table).for_each(|(batch, table)| batch.push(len, 0, len, table));
+            }
+            if let Some(stem) = &stack.embedding.stem {
+                self.buffers.alignment_heads.admit(together);
+                stem::convolve(backend, stem, together, &mut self.buffers)?;
             }
             Pass::new(backend, stack, &rows, scratch, &mut self.buffers).run(None)?;
 
-            let Buffers { normed: encoded, wide, .. } = &mut self.buffers;
+            let Buffers { normed: encoded, wide, alignment_heads, .. } = &mut self.buffers;
             let KvCache { data, groups, .. } = &mut self.cache;
-            for (layer, &slot) in self.network.main.layers.iter().zip(&groups.cross) {
+            for (index, (layer, &slot)) in self.network.main.layers.iter().zip(&groups.cross).enumerate() {
                 let Some((projection, slot)) = layer.source_projection().zip(slot) else { continue };
                 project(backend, encoded, projection, wide)?;
                 if let Some(SelfAttention { head_norms: Some([_, norm]), side: Some(side), .. }) = layer.attention() {
@@ -172,7 +189,27 @@ impl<B: Backend> Forward<B> {
                     )?;
                 }
                 backend.rope_store(wide, None, &rows.cross[slot.group - groups.groups.len()], data, slot)?;
+                if let Some(heads) = layer.cross_attention.as_ref().map(|cross| cross.body.scores.heads) {
+                    alignment_heads.keep_keys(backend, together, index, [heads.num_kv_heads, heads.head_dim], wide)?;
+                }
             }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn alignment_heads(&mut self) -> &mut AlignmentHeads {
+        &mut self.buffers.alignment_heads
+    }
+
+    /// Makes `values` the sum of every shard's. It leaves the decoder's output as it is.
+    pub(crate) fn sum_over_shards(&mut self, backend: &B, values: &mut [f32]) -> Result<()> {
+        let (rows, width, delta) = (self.size.source_tokens, self.width, &mut self.buffers.delta);
+        for part in values.chunks_mut(rows * width).filter(|_| self.network.logit_widths.len() > 1) {
+            let mut padded = part.to_vec();
+            padded.resize(part.len().next_multiple_of(width), 0.0);
+            backend.write(&padded, width, delta)?;
+            backend.all_reduce(delta)?;
+            part.copy_from_slice(&backend.read(delta)?[..part.len()]);
         }
         Ok(())
     }
@@ -200,36 +237,38 @@ impl<B: Backend> Forward<B> {
     /// Runs the decoder, and keeps the hidden states of the rows `wanted` for [`Forward::sample`].
     pub(crate) fn run_decoder(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
+        let replays = self.replays && self.buffers.alignment_heads.queries.is_empty();
         let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
         let mut tail = self.tail.as_mut().filter(|_| wanted.len() < count);
         tail.iter_mut().for_each(|tail| tail.select(rows, wanted));
         let run = || pass.with_tail(tail.as_deref()).run(Some(wanted));
         match count {
             0 => Ok(()),
-            _ if rows.is_pure_decode(wanted) && self.replays => backend.repeatable(count, run),
+            _ if rows.is_pure_decode(wanted) && replays => backend.repeatable(count, run),
             _ => run(),
         }
     }
 
-    /// Computes the logits of each row that was wanted. If this shard samples, it applies one of the `requests` to each
+    /// Computes the logits of each row that was wanted. If this shard samples, it applies one request of the `batch` to each
     /// row and adds the results to `samples`. [`Input::Sampled`](penstock_kernels::Input) counts rows in the same order.
     pub(crate) fn sample(
         &mut self,
         backend: &B,
-        requests: &[SampleRequest],
+        batch: &mut SamplingBatch,
         samples: &mut Vec<PendingSamples>,
     ) -> Result<()> {
         let Buffers { normed, delta: some, .. } = &mut self.buffers;
         let activation = self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap);
         // A queue has already sent the pass, so it needs one copy anyway, to give the rows the head's type.
         let at_once = logit_rows::<B>(self.size);
-        let all_at_once = requests.len() <= at_once && !B::QUEUES;
-        for (first, requests) in (0..).step_by(at_once).zip(requests.chunks(at_once)) {
+        let all_at_once = batch.all().len() <= at_once && !B::QUEUES;
+        for first in (0..batch.all().len()).step_by(at_once) {
+            let rows = first..batch.all().len().min(first + at_once);
             let (Some(head), Head::Logits { all, own }) = (self.network.head.tokens(), &mut self.head) else {
                 panic!("a model that pools is never asked for a token");
             };
             if !all_at_once {
-                backend.select_rows(normed, &(first as u32..).take(requests.len()).collect::<Vec<_>>(), some)?;
+                backend.select_rows(normed, &(first as u32..).take(rows.len()).collect::<Vec<_>>(), some)?;
             }
             let input = if all_at_once { &*normed } else { &*some };
             project_and_activate(backend, input, head, activation, own.as_mut().unwrap_or(all))?;
@@ -237,7 +276,15 @@ impl<B: Backend> Forward<B> {
                 backend.all_gather(own, &self.network.logit_widths, all)?;
             }
             if self.samples {
-                samples.push(backend.sample_async(all, requests, first)?);
+                if batch.follows_timestamps(rows.clone()) {
+                    // Reading submits the queue, which earlier samples would not outlast.
+                    for later in &mut *samples {
+                        let outputs = std::mem::replace(later, Box::new(|| Ok(Vec::new())))()?;
+                        *later = Box::new(|| Ok(outputs));
+                    }
+                    batch.apply_timestamp_rules(rows.clone(), &mut backend.read(all)?);
+                }
+                samples.push(backend.sample_async(all, &batch.all()[rows], first)?);
             }
         }
         Ok(())

@@ -2,15 +2,17 @@
 //! The logits processors (biases, penalties and bans) become a list of edits, which the kernels apply.
 
 mod counts;
+mod timestamps;
 
 use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_kernels::{Filter, LogSoftmax, LogitEdit, SampleRequest, Sampler};
-use penstock_protocol::{FrequencyPenalty, Mask, RandomSampling, SamplingMetadata, Token};
+use penstock_protocol::{Alignment, FrequencyPenalty, Mask, RandomSampling, SamplingMetadata, Token};
 
 use self::counts::{NgramIndex, TokenCounts};
+use self::timestamps::Allowed;
 
 const BAN: LogitEdit = LogitEdit::Add(f32::NEG_INFINITY);
 
@@ -19,15 +21,31 @@ const BAN: LogitEdit = LogitEdit::Add(f32::NEG_INFINITY);
 pub(crate) struct SamplingBatch {
     kept: Vec<SampleRequest>,
     len: usize,
+    /// The rows under timestamp rules, which are not settled until their logits are known.
+    timed: Vec<(usize, Allowed)>,
 }
 
 impl SamplingBatch {
     pub(crate) fn clear(&mut self) {
         self.len = 0;
+        self.timed.clear();
     }
 
     pub(crate) fn all(&self) -> &[SampleRequest] {
         &self.kept[..self.len]
+    }
+
+    pub(crate) fn follows_timestamps(&self, rows: Range<usize>) -> bool {
+        self.timed.iter().any(|(row, _)| rows.contains(row))
+    }
+
+    /// `logits` are those of these `rows`.
+    pub(crate) fn apply_timestamp_rules(&mut self, rows: Range<usize>, logits: &mut [f32]) {
+        let vocabulary = logits.len() / rows.len();
+        for (row, allowed) in self.timed.iter().filter(|(row, _)| rows.contains(row)) {
+            let mask = allowed.mask(&self.kept[*row], &mut logits[(row - rows.start) * vocabulary..][..vocabulary]);
+            constrain(&mut self.kept[*row], Some(&mask));
+        }
     }
 
     /// Adds a request that leaves the logits as they are and samples nothing.
@@ -89,6 +107,10 @@ impl TokenHistory {
 
     pub(crate) fn top(&self) -> usize {
         self.sampling.top
+    }
+
+    pub(crate) fn alignment(&self) -> Option<Alignment> {
+        self.sampling.alignment
     }
 
     pub(crate) fn prompt_top(&self) -> usize {
@@ -156,6 +178,9 @@ impl TokenHistory {
 
     fn with_logits_processors<'a>(&mut self, position: usize, batch: &'a mut SamplingBatch) -> &'a mut SampleRequest {
         self.seek(position);
+        if let Some(rules) = self.sampling.timestamps {
+            batch.timed.push((batch.len, Allowed::after(&self.tokens[self.prompt_len..position], rules)));
+        }
         let (sampling, tokens, request) = (&*self.sampling, &self.tokens[..position], batch.add(self.sampling.top));
         let (edits, counts) = (&mut request.edits, || self.counts.iter().flat_map(TokenCounts::iter));
         edits.extend(sampling.logit_bias.iter().map(|&(token, bias)| (token, LogitEdit::Add(bias))));

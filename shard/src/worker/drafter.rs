@@ -96,7 +96,7 @@ impl<B: Backend> Drafter<B> {
         self.forward.encode(backend, &step.sources)?;
         self.forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
         let mut samples = Vec::new();
-        self.forward.sample(backend, inputs.batch.all(), &mut samples)?;
+        self.forward.sample(backend, &mut inputs.batch, &mut samples)?;
         backend.submit()?;
         samples.into_iter().try_for_each(|later| later().map(drop))
     }

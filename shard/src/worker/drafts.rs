@@ -68,7 +68,7 @@ impl Drafts {
             }
             (request.top, draft.row) = (0, row);
         }
-        forward.sample(backend, batch.all(), samples)?;
+        forward.sample(backend, batch, samples)?;
         backend.submit()?;
         let mut rows = samples.pop().expect("so few rows are sampled at once")()?.into_iter();
         unfinished.retain(|&Unfinished { sequence, end, .. }| {

@@ -4,6 +4,7 @@
 //! needs them on the host, for penalties, bans and grammars. So the previous step's output is awaited between the two
 //! halves, while the device is busy with the forward pass.
 
+mod alignment;
 mod draft_head;
 mod draft_states;
 mod drafter;
@@ -22,6 +23,7 @@ use penstock_protocol::{
     Want, WorkerSize,
 };
 
+use self::alignment::Aligner;
 use self::draft_head::DraftHead;
 use self::drafter::Drafter;
 use self::inputs::PassInputs;
@@ -37,6 +39,8 @@ pub struct Worker<B: Backend> {
     drafter: Option<Drafter<B>>,
     head: Option<DraftHead<B>>,
     sequences: Sequences,
+    /// Only a model that reads audio has one.
+    aligner: Option<Aligner>,
     inputs: PassInputs,
     /// The number and the entries of a step whose grammar masks have yet to come.
     unmasked: Option<(u64, Vec<Entry>)>,
@@ -73,6 +77,7 @@ impl<B: Backend> Worker<B> {
         });
         let mut worker = Self {
             sequences: Sequences::new(forward.groups()),
+            aligner: model.speech().map(|_| Aligner::default()),
             drafter: drafter.transpose()?,
             head,
             backend,
@@ -160,7 +165,7 @@ impl<B: Backend> Worker<B> {
     /// Leaves `step` in flight. If the previous step still is, `send` gets that one's output as soon as there is one.
     /// It also gets the drafts of a step that reports them. A step that is `masked` needs [`Worker::mask`] next.
     pub fn begin(&mut self, mut step: Step, mut send: impl FnMut(FromShard)) -> Result<()> {
-        let Self { backend, forward, drafter, head, sequences, inputs, unmasked, pending, reports, .. } = self;
+        let Self { backend, forward, drafter, head, sequences, aligner, inputs, unmasked, pending, reports, .. } = self;
         let (pooled_ids, pooling_inputs) = take_pooling_inputs(&mut step.entries);
         let needs_tokens_first =
             !forward.takes_device_tokens() && step.entries.iter().any(|it| it.tokens == [LAST_SAMPLED]);
@@ -173,11 +178,16 @@ impl<B: Backend> Worker<B> {
             if let (&Change::Close(sequence), Some(drafter)) = (&change, &mut *drafter) {
                 drafter.forget(sequence);
             }
+            if let (&Change::Close(sequence), Some(aligner)) = (&change, &mut *aligner) {
+                aligner.forget(sequence);
+            }
             head.iter_mut().for_each(|head| head.apply(&change));
             sequences.apply(change);
         }
         sequences.extend(&step.entries);
-        if needs_tokens_first {
+        let aligns = aligner.is_some() && step.entries.iter().any(|it| sequences.alignment(it.sequence).is_some());
+        // A stem and an alignment wait for the device, so the previous output must be delivered before them.
+        if needs_tokens_first || aligns || aligner.is_some() && !step.sources.is_empty() {
             await_previous(pending, &mut send)?;
         }
         if let Some(head) = head {
@@ -195,7 +205,13 @@ impl<B: Backend> Worker<B> {
         step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
         forward.encode(backend, &step.sources)?;
         forward.pad(backend, &mut inputs.rows, &mut inputs.wanted);
+        if aligns {
+            Aligner::ask(forward, &step.entries, sequences);
+        }
         forward.run_decoder(backend, &inputs.rows, &inputs.wanted)?;
+        if let Some(aligner) = aligner.as_mut().filter(|_| aligns) {
+            pending.aligned = aligner.follow(backend, forward, &step.entries, sequences, inputs.rows.tokens.len())?;
+        }
         head.iter_mut().try_for_each(|head| head.follow(backend, forward, &step.entries, sequences))?;
         backend.submit()?;
 
@@ -238,10 +254,10 @@ fn sample<B: Backend>(
     backend: &B,
     forward: &mut Forward<B>,
     number: u64,
-    inputs: &PassInputs,
+    inputs: &mut PassInputs,
     pending: &mut PendingOutput,
 ) -> Result<()> {
-    forward.sample(backend, inputs.batch.all(), &mut pending.samples)?;
+    forward.sample(backend, &mut inputs.batch, &mut pending.samples)?;
     pending.number = Some(number);
     backend.submit()
 }

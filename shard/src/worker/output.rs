@@ -17,6 +17,7 @@ pub(super) struct PendingOutput {
     pub(super) drafts: Vec<Token>,
     pub(super) samples: Vec<PendingSamples>,
     pub(super) pooled: Vec<(SequenceId, Vec<f32>)>,
+    pub(super) aligned: Vec<(SequenceId, Vec<u32>)>,
     rows: Vec<Row>,
     /// The token that each row of logits sampled in the last step to finish.
     pub(super) sampled_tokens: Vec<Token>,
@@ -59,7 +60,9 @@ impl PendingOutput {
 
         let answer = |entry: &PendingEntry| {
             let outcome = entry.answer(&self.rows[entry.rows.clone()], &self.drafts);
-            (entry.sequence, outcome.map_err(failure))
+            let aligned = self.aligned.iter().find(|(sequence, _)| *sequence == entry.sequence);
+            let aligned = aligned.map(|(_, positions)| positions.clone()).unwrap_or_default();
+            (entry.sequence, outcome.map(|outcome| Outcome { aligned, ..outcome }).map_err(failure))
         };
         let pooled = self.pooled.drain(..).map(|(sequence, pooled)| match pooled.iter().all(|it| it.is_finite()) {
             true => (sequence, Ok(Outcome { pooled, ..Outcome::default() })),
@@ -68,6 +71,7 @@ impl PendingOutput {
         let outcomes = pooled.chain(self.entries.iter().filter(|_| with_outcomes).map(answer)).collect();
         self.entries.clear();
         self.drafts.clear();
+        self.aligned.clear();
         self.rows.clear();
         Ok(Some(StepOutput { number, outcomes }))
     }

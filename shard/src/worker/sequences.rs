@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use penstock_kernels::Input;
-use penstock_protocol::{Change, Draft, Entry, LAST_SAMPLED, Masks, ModelDrafts, SequenceId, Token, Want};
+use penstock_protocol::{
+    Alignment, Block, Change, Draft, Entry, LAST_SAMPLED, Masks, ModelDrafts, SequenceId, Token, Want,
+};
 
 use super::output::{Next, PendingEntry, PendingOutput};
 use crate::forward::{BlockTables, Rows};
@@ -61,6 +63,12 @@ impl Sequences {
     pub(super) fn tokens_and_blocks(&self, sequence: SequenceId) -> (&[Token], &BlockTables) {
         let Sequence { history, blocks, .. } = &self.open[&sequence];
         (history.tokens(), blocks)
+    }
+
+    /// If the sequence is to be aligned with its source, how, and the source's blocks.
+    pub(super) fn alignment(&self, sequence: SequenceId) -> Option<(Alignment, &[Block])> {
+        let Sequence { history, blocks, .. } = &self.open[&sequence];
+        Some((history.alignment()?, &blocks.source.as_ref()?.table))
     }
 
     pub(super) fn first_input(&self, entry: &Entry) -> Input {

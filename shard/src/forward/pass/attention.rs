@@ -50,7 +50,7 @@ impl<B: Backend> Pass<'_, B> {
             return Ok(());
         };
         self.begin_sublayer(cross.norm.as_ref())?;
-        let Buffers { normed, delta, wide, attended, .. } = &mut *self.buffers;
+        let Buffers { normed, delta, wide, attended, alignment_heads, .. } = &mut *self.buffers;
         let batch = match self.source {
             None => &self.rows.cross[slot.group - self.rows.own.len()],
             Some(source) => {
@@ -60,6 +60,11 @@ impl<B: Backend> Pass<'_, B> {
             }
         };
         project(self.backend, normed, &cross.body.queries, wide)?;
+        if let Some(queries) = alignment_heads.queries.get_mut(&index) {
+            // Reading `wide` itself would change the type that a GPU gives it, and so the other sequences' results.
+            project(self.backend, normed, &cross.body.queries, attended)?;
+            *queries = self.backend.read(attended)?;
+        }
         self.backend.attention(wide, &cross.body.scores, batch, &self.cache.data, slot, attended)?;
         project(self.backend, attended, &cross.body.output, delta)?;
         self.end_sublayer(cross)

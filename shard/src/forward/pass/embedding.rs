@@ -18,6 +18,8 @@ impl<B: Backend> Pass<'_, B> {
             backend.embed_tokens(row, &rows.tokens, *token..token.saturating_add(1), 1.0, delta)?;
             self.pending = true;
         }
+        // The output of a stem is in `delta` already.
+        self.pending |= embedding.stem.is_some();
         let tokens = if embedding.replaced.is_some() { &*kept } else { &rows.tokens };
         let looked_up = if embedding.projections.is_some() { &mut *normed } else { &mut *hidden };
         backend.embed_tokens(&embedding.tokens, tokens, embedding.held.clone(), embedding.scale, looked_up)?;
