@@ -23,6 +23,9 @@ pub enum Error {
     Template(String),
     #[error("Model is overloaded")]
     Overloaded,
+    /// A limit that the text names has no room for the request now. Asking again later may help.
+    #[error("{0}")]
+    Busy(String),
     #[error("Request failed during generation: {0}")]
     Generation(String),
     /// The request's own grammar or bans left no token to go on with. Asking again would not help.
@@ -130,7 +133,7 @@ impl Error {
         match self {
             Self::Rejected { .. } | Self::Invalid { .. } | Self::TooLong { .. } => "validation",
             Self::Template(_) => "template",
-            Self::Overloaded => "overloaded",
+            Self::Overloaded | Self::Busy(_) => "overloaded",
             Self::Generation(_) | Self::DeadEnd(_) => "generation",
             Self::Incomplete | Self::Unavailable(_) => "incomplete",
         }

@@ -4,6 +4,7 @@
 //! `engine` batches it onto the shards, and `service` detokenizes the tokens into the deltas that `api` sends.
 
 pub mod api;
+pub mod budget;
 mod chat;
 pub mod engine;
 mod error;

@@ -13,6 +13,7 @@ use axum::Extension;
 use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
 use penstock_router::api::routes;
+use penstock_router::budget::Budget;
 use penstock_router::engine::Engine;
 use penstock_router::http::Access;
 use penstock_router::http::listener::{self, Stage};
@@ -29,6 +30,7 @@ use self::traces::Traces;
 use crate::cli::flags::Flags;
 use crate::error::system_error;
 use crate::load::{Loaded, load};
+use crate::machine::device::available_memory;
 use crate::signals::StopSignals;
 
 const BACKLOG: u32 = 1024;
@@ -50,6 +52,7 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
     let socket = bind(address).map_err(port_error(address))?;
     let names = Vec::from_iter(server.served_model_name.into_iter().filter(|name| !name.is_empty()));
     let name = names.first().or(engine.model.model_id.as_ref()).cloned().unwrap_or_default();
+    let workers = engine.text.validation_workers;
     let (Loaded { mut service, mut supervisor, files }, metrics) = tokio::select! {
         loaded = load(engine, |limits| start_metrics(&name, limits)) => loaded?,
         () = signals.recv() => return Ok(()),
@@ -68,9 +71,11 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, !server.api_key.is_empty(), service.example_request(), started.elapsed());
+    let budget = Budget::new(connections.router_memory(available_memory()), workers);
     let access = Access { api_keys: server.api_key, browsers, payload_limit: connections.payload_limit };
     let routes = observed(routes(Registry::new([ServedModel::new(service)]), access, platforms, metrics))
-        .layer(Extension(connections.body_limits()));
+        .layer(Extension(connections.body_limits()))
+        .layer(Extension(budget));
     let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
     tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 

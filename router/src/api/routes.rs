@@ -16,7 +16,7 @@ use super::sagemaker::{self, SageMaker};
 use super::server::{pages, status};
 use super::{anthropic, either_tokenize, openai, openapi, tgi};
 use crate::error::Rejection;
-use crate::http::{Access, no_route, require_key, screen_browsers};
+use crate::http::{Access, metered, no_route, require_key, screen_browsers};
 use crate::registry::Registry;
 
 /// What the routes know of the deployment, beside the models.
@@ -30,7 +30,8 @@ pub struct Platforms {
 
 pub fn routes(registry: Registry, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
     let (has_key, access) = (!access.api_keys.is_empty(), Arc::new(access));
-    let guarded = guarded_routes().route_layer(from_fn_with_state(access.clone(), require_key));
+    let guarded =
+        guarded_routes().route_layer(from_fn(metered)).route_layer(from_fn_with_state(access.clone(), require_key));
     let (routes, paths) = guarded.merge(open_routes()).split_for_parts();
     let unrouted = |kind| move |method: Method, uri: Uri| async move { no_route(&method, uri.path(), kind) };
     routes

@@ -5,6 +5,7 @@
 
 mod constraint;
 mod format;
+mod length;
 mod message;
 mod parser;
 mod part;

@@ -80,6 +80,10 @@ impl Tool {
         self.1.as_deref()
     }
 
+    pub(super) fn fields(&self) -> &Map<String, Value> {
+        &self.0
+    }
+
     pub(crate) fn name(&self) -> &str {
         self.0.get("name").and_then(Value::as_str).unwrap_or_default()
     }

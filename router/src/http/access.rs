@@ -29,6 +29,10 @@ impl Caller {
     pub(crate) fn of(key: &[u8]) -> Self {
         Self(blake3::hash(key).into())
     }
+
+    pub(super) fn id(self) -> [u8; 32] {
+        self.0
+    }
 }
 
 impl Access {

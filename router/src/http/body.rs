@@ -5,67 +5,53 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::shape::measure;
 use super::{BodyLimits, Bytes};
+use crate::budget::{Account, Held};
 use crate::error::{Error, require};
 use crate::service::SamplingParams;
 use crate::service::unsupported::{self, Off};
 
+const BODY: &str = "the request's body";
 const MOST_SHARED_BYTES: usize = 1 << 16;
+/// Measuring a body takes time and no memory. It waits its turn as work of this many bytes for each of its own.
+const SCAN_COST: usize = 4;
+/// A typed request takes at most this fraction of the nodes of the JSON that it was read from.
+const TYPED_SHARE: usize = 4;
 
 /// A JSON object. Several types may each read their own fields from it.
 ///
 /// It may take dozens of times the memory of its text, so drop it before waiting for the model.
-pub struct Body(Value);
+pub struct Body(Value, Option<Held>);
 
 impl<S: Sync> FromRequest<S> for Body {
     type Rejection = Error;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        let Bytes { bytes, limits } = Bytes::from_request(request, state).await?;
-        Self::from_bytes(&bytes, limits)
+    async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
+        let (Bytes { bytes, limits }, held) = Bytes::read(request).await?;
+        let Some((account, mut held)) = Account::current().zip(held) else { return Self::from_bytes(&bytes, limits) };
+        account.step_aside(SCAN_COST * bytes.len()).await;
+        let nodes = measure(&bytes, limits)?;
+        account.step_aside(bytes.len() + nodes).await;
+        let body = Self::of(parse(&bytes, nodes, BODY)?)?;
+        // In place of the bytes, this stands for the typed request that the handler makes of the body.
+        held.resize(bytes.len() + nodes / TYPED_SHARE)?;
+        held.keep();
+        Ok(body)
     }
 }
 
-/// Checks the depth and the lengths of what may be JSON, before any memory is spent on it.
-fn check_shape(bytes: &[u8], BodyLimits { depth, items: most, .. }: BodyLimits) -> Result<(), Error> {
-    // For each list or object that is open, its items so far, and whether the next value begins one.
-    let (mut open, mut begins_item, mut bytes) = (Vec::<usize>::new(), false, bytes.iter());
-    while let Some(&byte) = bytes.next() {
-        if let Some(items) = open.last_mut().filter(|_| begins_item && !byte.is_ascii_whitespace()) {
-            begins_item = false;
-            *items += usize::from(!matches!(byte, b'0'..=b'9' | b'-' | b']' | b'}'));
-            if *items > most {
-                return Err(Error::malformed(format!(
-                    "a list or an object in the request's body must have at most {most} items (--max-list-length)"
-                )));
-            }
-        }
-        match byte {
-            b'"' => {
-                while let Some(byte) = bytes.find(|&&byte| byte == b'"' || byte == b'\\') {
-                    if *byte == b'"' || bytes.next().is_none() {
-                        break;
-                    }
-                }
-            }
-            b'[' | b'{' if open.len() == depth => {
-                let reason = format!("the request's body must be nested at most {depth} deep (--max-json-depth)");
-                return Err(Error::malformed(reason));
-            }
-            b'[' | b'{' => open.push(0),
-            b']' | b'}' => _ = open.pop(),
-            _ => {}
-        }
-        begins_item |= matches!(byte, b'[' | b'{' | b',');
-    }
-    Ok(())
+/// Any JSON value within the limits, and its memory in the current request's account. An error calls it `what`.
+pub(crate) fn read_json(bytes: &[u8], limits: BodyLimits, what: &str) -> Result<(Value, Option<Held>), Error> {
+    parse(bytes, measure(bytes, limits)?, what)
 }
 
-/// Any JSON value within the limits. An error calls it `what`.
-pub(crate) fn read_json(bytes: &[u8], limits: BodyLimits, what: &str) -> Result<Value, Error> {
-    check_shape(bytes, limits)?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-        .map_err(|error| Error::malformed(format!("{what} is not valid JSON: {error}")))
+fn parse(bytes: &[u8], nodes: usize, what: &str) -> Result<(Value, Option<Held>), Error> {
+    let held = Account::current().map(|account| account.hold(bytes.len() + nodes)).transpose()?;
+    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
+        Ok(value) => Ok((value, held)),
+        Err(error) => Err(Error::malformed(format!("{what} is not valid JSON: {error}"))),
+    }
 }
 
 /// Bounds the `settings` that several texts share, since they are read again for each.
@@ -77,28 +63,34 @@ pub(crate) fn check_shared(field: &str, settings: &impl Serialize) -> Result<(),
 
 impl From<Map<String, Value>> for Body {
     fn from(fields: Map<String, Value>) -> Self {
-        Self(fields.into())
+        Self(fields.into(), None)
     }
 }
 
 impl Body {
     pub(crate) fn from_bytes(bytes: &[u8], limits: BodyLimits) -> Result<Self, Error> {
-        match read_json(bytes, limits, "the request's body")? {
-            Value::Object(fields) => Ok(fields.into()),
+        Self::of(read_json(bytes, limits, BODY)?)
+    }
+
+    fn of((value, held): (Value, Option<Held>)) -> Result<Self, Error> {
+        match value {
+            Value::Object(_) => Ok(Self(value, held)),
             _ => Err(Error::malformed("the request's body must be a JSON object")),
         }
     }
 
+    /// Their memory stays in the request's account until it ends.
     pub(crate) fn into_fields(self) -> Map<String, Value> {
+        self.1.into_iter().for_each(Held::keep);
         if let Value::Object(fields) = self.0 { fields } else { Map::new() }
     }
 
     /// Keeps it as text while it waits for `event`.
     pub(crate) async fn after<T>(self, event: impl Future<Output = T>) -> Result<(Self, T), Error> {
         let text = self.0.to_string();
-        drop(self);
+        drop(self.0);
         let outcome = event.await;
-        Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?), outcome))
+        Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?, self.1), outcome))
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
@@ -139,14 +131,17 @@ impl Body {
     pub(crate) fn section(&self, field: &str) -> Result<Option<Body>, Error> {
         match &self.0[field] {
             Value::Null => Ok(None),
-            object @ Value::Object(_) => Ok(Some(Body(object.clone()))),
+            object @ Value::Object(_) => Ok(Some(Body(object.clone(), None))),
             _ => Err(Error::invalid(field, "must be an object")),
         }
     }
 
     /// Serde would also take a list for one of these `fields`, and fill its struct in order.
     pub(crate) fn require_objects(&self, fields: &[&str]) -> Result<(), Error> {
-        fields.iter().try_for_each(|field| self.section(field).map(drop))
+        match fields.iter().find(|&&field| !matches!(self.0[field], Value::Null | Value::Object(_))) {
+            Some(field) => Err(Error::invalid(*field, "must be an object")),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn has(&self, field: &str) -> bool {

@@ -14,7 +14,13 @@ use futures::StreamExt;
 use tokio::time::timeout;
 
 use super::Access;
+use crate::budget::{Account, Held};
 use crate::error::{Error, Rejection};
+
+/// The memory that parsing takes for each byte of a body of unknown shape.
+const PARSING_COST: usize = 64;
+/// No data inflates to more than this many times its size.
+const MOST_COMPRESSION: usize = 1032;
 
 /// What holds for a body beside its size. The routes take it as an `Extension`, and without one use the defaults.
 #[derive(Clone, Copy, Debug)]
@@ -62,18 +68,67 @@ pub(crate) struct Bytes {
 impl<S: Sync> FromRequest<S> for Bytes {
     type Rejection = Error;
 
+    /// The handler begins off the runtime, so it may parse them at once.
     async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
+        let (body, held) = Self::read(request).await?;
+        held.into_iter().for_each(Held::keep);
+        if let Some(account) = Account::current() {
+            account.step_aside(PARSING_COST * body.bytes.len()).await;
+        }
+        Ok(body)
+    }
+}
+
+impl Bytes {
+    /// Also returns their memory in the request's account.
+    pub(super) async fn read(request: Request) -> Result<(Self, Option<Held>), Error> {
         let (head, body) = request.into_parts();
         let most = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
         let limits = head.extensions.get::<BodyLimits>().copied().unwrap_or_default();
         let (compression, time) = (compression(&head.headers)?, limits.time);
-        let too_slow = format!("the request's body must arrive within {time:?} (--read-timeout)");
-        let mut bytes = timeout(time, gather(body, most)).await.map_err(|_| Rejection::TooSlow.because(too_slow))??;
+        let too_slow =
+            |_| Rejection::TooSlow.because(format!("the request's body must arrive within {time:?} (--read-timeout)"));
+        let mut buffer = timeout(time, gather(body, most)).await.map_err(too_slow)??;
         head.extensions.get::<Unread>().inspect(|unread| unread.set(false));
         if let Some(compression) = compression {
-            bytes = tokio::task::spawn_blocking(move || inflate(&bytes, compression, most)).await??;
+            let (account, inflated) = (Account::current(), Buffer::new(most, " once it is inflated")?);
+            let size = buffer.bytes.len().saturating_mul(MOST_COMPRESSION).min(most);
+            let job = move || inflate(&buffer, compression, inflated);
+            buffer = if let Some(account) = account { account.run(size, job).await?? } else { job()? };
         }
-        Ok(Self { bytes, limits })
+        Ok((Self { bytes: buffer.bytes, limits }, buffer.held))
+    }
+}
+
+/// Bytes that are counted as they come, so that a client which only announces a large body takes nothing.
+struct Buffer {
+    bytes: Vec<u8>,
+    held: Option<Held>,
+    most: usize,
+    /// What the refusal of more than `most` adds.
+    when: &'static str,
+}
+
+impl Buffer {
+    fn new(most: usize, when: &'static str) -> Result<Self, Error> {
+        let held = Account::current().map(|account| account.hold(0)).transpose()?;
+        Ok(Self { bytes: Vec::new(), held, most, when })
+    }
+
+    fn check_length(&self, length: usize) -> Result<(), Error> {
+        let Self { most, when, .. } = self;
+        if length <= *most {
+            return Ok(());
+        }
+        let reason = format!("the request's body must be at most {most} bytes{when} (--payload-limit)");
+        Err(Rejection::TooLarge.because(reason))
+    }
+
+    fn push(&mut self, chunk: &[u8]) -> Result<(), Error> {
+        self.check_length(self.bytes.len() + chunk.len())?;
+        self.held.iter_mut().try_for_each(|held| held.grow(chunk.len()))?;
+        self.bytes.extend_from_slice(chunk);
+        Ok(())
     }
 }
 
@@ -96,36 +151,34 @@ fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
     }
 }
 
-async fn gather(body: axum::body::Body, most: usize) -> Result<Vec<u8>, Error> {
-    if body.size_hint().lower() > most as u64 {
-        return Err(too_large(most, ""));
-    }
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+async fn gather(body: axum::body::Body, most: usize) -> Result<Buffer, Error> {
+    let (mut buffer, announced) = (Buffer::new(most, "")?, body.size_hint().lower().try_into().unwrap_or(usize::MAX));
+    buffer.check_length(announced)?;
+    Account::current().map_or(Ok(()), |account| account.check_size(announced))?;
+    let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| Error::malformed(format!("the request's body broke off: {error}")))?;
-        if bytes.len() + chunk.len() > most {
-            return Err(too_large(most, ""));
-        }
-        bytes.extend_from_slice(&chunk);
+        buffer.push(&chunk.map_err(|error| Error::malformed(format!("the request's body broke off: {error}")))?)?;
     }
-    Ok(bytes)
+    Ok(buffer)
 }
 
-fn inflate(bytes: &[u8], compression: Compression, most: usize) -> Result<Vec<u8>, Error> {
+fn inflate(packed: &Buffer, compression: Compression, mut inflated: Buffer) -> Result<Buffer, Error> {
+    let bytes = &packed.bytes[..];
     let has_zlib_header = matches!(*bytes, [a, b, ..] if a & 15 == 8 && u16::from_be_bytes([a, b]).is_multiple_of(31));
-    let decoder: Box<dyn Read> = match compression {
+    let mut decoder: Box<dyn Read> = match compression {
         Compression::Gzip => Box::new(MultiGzDecoder::new(bytes)),
         Compression::Deflate if has_zlib_header => Box::new(ZlibDecoder::new(bytes)),
         // HTTP's deflate is zlib's format, but not every client knows that.
         Compression::Deflate => Box::new(DeflateDecoder::new(bytes)),
     };
-    let mut inflated = Vec::new();
-    decoder.take((most as u64).saturating_add(1)).read_to_end(&mut inflated).map_err(|error| {
+    let broken = |error| {
         Error::malformed(format!("the request's body is not compressed as its `Content-Encoding` says: {error}"))
-    })?;
-    if inflated.len() > most { Err(too_large(most, " once it is inflated")) } else { Ok(inflated) }
-}
-
-fn too_large(most: usize, when: &str) -> Error {
-    Rejection::TooLarge.because(format!("the request's body must be at most {most} bytes{when} (--payload-limit)"))
+    };
+    let mut chunk = vec![0; 32 << 10];
+    loop {
+        match decoder.read(&mut chunk).map_err(broken)? {
+            0 => return Ok(inflated),
+            length => inflated.push(&chunk[..length])?,
+        }
+    }
 }

@@ -26,7 +26,7 @@ impl Error {
             Self::Invalid { .. } | Self::TooLong { .. } | Self::Template(_) | Self::DeadEnd(_) => {
                 StatusCode::BAD_REQUEST
             }
-            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            Self::Overloaded | Self::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::Generation(_) | Self::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
             Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         }

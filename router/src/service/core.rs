@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use penstock_protocol::Token;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::spawn_blocking;
 
+use crate::budget::costs::tokenizing;
+use crate::budget::{Account, Budget};
 use crate::engine::Engine;
 use crate::error::{Error, require};
 use crate::grammar::{Compiler, GrammarLimits};
@@ -15,7 +16,8 @@ use crate::service::request::{Input, Settings};
 use crate::service::validation::{Tokenized, Validator, within};
 use crate::telemetry::counted;
 
-const BULKY_TEXT: usize = 128 << 10;
+/// The memory that writing a token's text takes, and that a reply takes which lists the token with its text and place.
+const TOKEN_COST: usize = 200;
 
 /// What the server reports about its model.
 #[derive(Clone, Debug)]
@@ -49,8 +51,8 @@ pub struct Service {
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
     slots: Arc<Semaphore>,
-    /// Tokenizing takes hundreds of times a text's size in memory, so bulky texts, and those of any length, take turns.
-    tokenizing_turns: Arc<Semaphore>,
+    /// What callers inside the process draw on. A request over HTTP has an account with the server's budget.
+    own_budget: Budget,
 }
 
 impl Service {
@@ -74,7 +76,7 @@ impl Service {
             grammars: grammars.map(compiler).map(Arc::new),
             engine,
             slots: Arc::new(Semaphore::new(limits.concurrent_requests.min(Semaphore::MAX_PERMITS))),
-            tokenizing_turns: Arc::new(Semaphore::new(identity.validation_workers.clamp(1, Semaphore::MAX_PERMITS))),
+            own_budget: Budget::unlimited(identity.validation_workers),
             validator: Arc::new(validator),
             identity,
         }
@@ -121,8 +123,15 @@ impl Service {
         field: &'static str,
         add_special_tokens: Option<bool>,
     ) -> Result<Tokenized, Error> {
-        let (validator, slot, turn) = (self.validator.clone(), self.take_slots(1).await?, self.take_turn().await?);
-        spawn_blocking(move || (validator.tokenize(input, field, add_special_tokens), slot, turn).0).await?
+        let (validator, account, slot) = (self.validator.clone(), self.account(), self.take_slots(1).await?);
+        let (memory, owner) = (tokenizing([length(&input)]), account.clone());
+        let job = move || {
+            let (tokenized, _slot) = (validator.tokenize(input, field, add_special_tokens)?, slot);
+            owner.hold(tokenized.text.len() + size_of_val(&tokenized.tokens[..])).map(|held| (tokenized, held))
+        };
+        let (tokenized, held) = account.run(memory, job).await??;
+        account.step_aside(held.bytes() + TOKEN_COST * tokenized.tokens.len()).await;
+        Ok(tokenized)
     }
 
     /// The text of `tokens`, with the special ones. It takes a slot among the concurrent requests.
@@ -131,12 +140,12 @@ impl Service {
         require(field, Some(tokens.len()), ..=most, format_args!("at most {most} tokens"))?;
         within(field, &tokens, self.validator.model.input_vocabulary.max(self.validator.model.output_vocabulary))?;
         let (tokenizer, slot) = (self.validator.tokenizer.clone(), self.take_slots(1).await?);
-        let turn = self.take_turn().await?;
-        spawn_blocking(move || {
-            let _held = (slot, turn);
-            Ok(tokenizer.clean_up(None).push(tokenizer.decode(&tokens)?, true))
-        })
-        .await?
+        let (account, memory) = (self.account(), TOKEN_COST * tokens.len());
+        let job = move || (tokenizer.decode(&tokens).map(|text| tokenizer.clean_up(None).push(text, true)), slot).0;
+        let text = account.run(memory, job).await??;
+        let _held = account.hold(text.len())?;
+        account.step_aside(2 * text.len()).await;
+        Ok(text)
     }
 
     /// Takes `count` slots among the concurrent requests, all or none. `count` must be no more than there are.
@@ -148,8 +157,9 @@ impl Service {
         }
     }
 
-    async fn take_turn(&self) -> Result<OwnedSemaphorePermit, Error> {
-        self.tokenizing_turns.clone().acquire_owned().await.or(Err(Error::Incomplete))
+    /// The account that the calling request draws its memory from.
+    pub(crate) fn account(&self) -> Account {
+        Account::current().unwrap_or_else(|| self.own_budget.open(Default::default()))
     }
 
     async fn start(&self, inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
@@ -165,12 +175,10 @@ impl Service {
         let mut slots = self.take_slots(inputs.len() * choices as usize).await?;
         let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
-        let is_bulky = inputs.iter().any(|input| input.text_bytes() > BULKY_TEXT);
-        let turn = if is_bulky { Some(self.take_turn().await?) } else { None };
+        let (account, memory) = (self.account(), tokenizing(inputs.iter().map(length)));
         let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
-        let validation = spawn_blocking(move || {
-            let _turn = turn;
+        let validation = account.run(memory, move || {
             let validate = |(input, slots)| {
                 let validated = validator.validate(input, &settings)?;
                 Ok((validator.matcher(grammars.as_deref(), &settings, &validated)?, validated, slots))
@@ -196,5 +204,15 @@ impl Service {
             Task::Classify(_) => ("/predict", r#"{"inputs": "What a fine morning."}"#),
             Task::Embed(_) => ("/v1/embeddings", r#"{"input": "What a fine morning."}"#),
         }
+    }
+}
+
+/// About how many bytes of text an input comes to.
+fn length(input: &Input) -> usize {
+    match input {
+        Input::Text(text) => text.len(),
+        // Ids are only copied and checked.
+        Input::Tokens(tokens) => tokens.len() / 8,
+        Input::Chat(chat) => chat.length(),
     }
 }

@@ -50,7 +50,7 @@ impl Client {
 /// Returns an `error` that is the record's own, and fails the run for one that is the server's.
 pub fn record_error(error: Error) -> Result<Error, LoadError> {
     match error {
-        Error::Overloaded | Error::Incomplete | Error::Unavailable(_) => Err(engine_failure(error)),
+        Error::Overloaded | Error::Busy(_) | Error::Incomplete | Error::Unavailable(_) => Err(engine_failure(error)),
         Error::Rejected { .. } | Error::Invalid { .. } | Error::TooLong { .. } | Error::Template(_) => Ok(error),
         // These would come again with the same record, as logits that are not finite do.
         Error::Generation(_) | Error::DeadEnd(_) => Ok(error),

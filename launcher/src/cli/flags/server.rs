@@ -14,6 +14,9 @@ use penstock_router::service::Task;
 
 use super::seconds::Seconds;
 
+/// A smaller number was surely not meant as bytes.
+const LEAST_ROUTER_MEMORY: u64 = 1 << 20;
+
 #[derive(Args)]
 pub struct ServerFlags {
     /// The address or the name to listen on; 0.0.0.0 is every interface. HOSTNAME also sets it, unless that holds the
@@ -102,6 +105,10 @@ pub struct ConnectionFlags {
     /// The largest request body, also once it is inflated.
     #[arg(long, env, value_name = "BYTES", default_value = "2000000")]
     pub payload_limit: usize,
+    /// The memory for all requests' bodies, tokenizing, grammars and replies. Past it, requests wait or get 429 [default:
+    /// an eighth of the free memory, from 512 MiB to 4 GiB, and at least six times --payload-limit].
+    #[arg(long, env, value_name = "BYTES", value_parser = value_parser!(u64).range(LEAST_ROUTER_MEMORY..))]
+    max_router_memory: Option<u64>,
     /// How deeply a body's lists and objects may be nested.
     #[arg(long, env, default_value = "127", value_parser = value_parser!(u8).range(1..=BodyLimits::DEEPEST as i64))]
     max_json_depth: u8,
@@ -130,6 +137,13 @@ impl ConnectionFlags {
             write_timeout: self.write_timeout.duration(),
             idle_timeout: self.idle_timeout.duration(),
         }
+    }
+
+    /// The router's memory budget on a machine that has `available` bytes free.
+    pub fn router_memory(&self, available: usize) -> usize {
+        // One request may hold 9/16 of the budget, and has its body up to three times over.
+        let usual = (available / 8).clamp(512 << 20, 4 << 30).max(self.payload_limit.saturating_mul(6));
+        self.max_router_memory.map_or(usual, |bytes| bytes as usize).min(usize::MAX / 4)
     }
 
     pub fn body_limits(&self) -> BodyLimits {

@@ -32,7 +32,7 @@ impl ErrorBody {
             Error::Invalid { field, .. } => (INVALID, Some(field.as_str()), None),
             Error::TooLong { field, .. } => (INVALID, Some(*field), Some("context_length_exceeded")),
             Error::Template(_) => (INVALID, Some("messages"), None),
-            Error::Overloaded => ("rate_limit_error", None, Some("rate_limit_exceeded")),
+            Error::Overloaded | Error::Busy(_) => ("rate_limit_error", None, Some("rate_limit_exceeded")),
             Error::Generation(_) | Error::Incomplete | Error::Unavailable(_) => ("server_error", None, None),
         };
         let message = match error {

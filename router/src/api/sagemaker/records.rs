@@ -71,7 +71,9 @@ impl Contents {
             true => Err(undecodable()),
             false => Ok(()),
         };
-        let parse = move |text: &str, what| check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what));
+        let parse = move |text: &str, what| {
+            check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what)).map(|(value, _)| value)
+        };
         let record = move |text: &str| parse(text, "the record");
         let plain = move |text: &str| check_decoded(text).map(|()| Value::from(text));
         let text = || {

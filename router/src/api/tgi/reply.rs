@@ -159,7 +159,7 @@ impl ErrorBody {
             Error::Rejected { .. } => ("validation", ""),
             Error::Invalid { .. } | Error::TooLong { .. } => ("validation", "Input validation error: "),
             Error::Template(_) => ("template_error", ""),
-            Error::Overloaded => ("overloaded", ""),
+            Error::Overloaded | Error::Busy(_) => ("overloaded", ""),
             Error::Generation(_) | Error::DeadEnd(_) => ("generation", ""),
             Error::Incomplete | Error::Unavailable(_) => ("incomplete_generation", ""),
         };

@@ -7,8 +7,14 @@ use std::sync::Arc;
 pub use self::inputs::{PoolingOptions, PoolingText, Truncation};
 use super::core::Service;
 use super::task::{Embedder, ScoreActivation, Task};
+use crate::budget::costs::tokenizing;
 use crate::error::{Error, require};
 use crate::telemetry::{RequestMetrics, counted};
+
+/// An input's token and its type, in the queue and in the step that computes it.
+const TOKEN_BYTES: usize = 16;
+/// What a vector's number takes while it is written into a reply, at worst by way of a JSON value.
+const NUMBER_BYTES: usize = 100;
 
 pub struct Pooled {
     /// For each item, a score for each label or its embedding.
@@ -112,6 +118,7 @@ impl Service {
     }
 
     async fn encode(&self, items: Vec<PoolingText>, reading: PoolingOptions) -> Result<Pooled, Error> {
+        let account = self.account();
         let admitted = async {
             let most = self.validator.limits.prompts;
             let rule = format!("1 to {most} texts (--max-client-batch-size)");
@@ -119,16 +126,40 @@ impl Service {
             // A list takes one place: its inputs hold no cache, and take turns with those of other requests.
             let slot = self.take_slots(1).await?;
             let (validator, task) = (self.validator.clone(), self.task.clone());
-            tokio::task::spawn_blocking(move || Ok((reading.encode(&validator, &task, items)?, slot))).await?
+            let memory = tokenizing(items.iter().flat_map(lengths));
+            let job = move || reading.encode(&validator, &task, items).map(|encoded| (encoded, slot));
+            let ((inputs, truncated), slot) = account.run(memory, job).await??;
+            let tokens: usize = inputs.iter().map(|input| input.tokens.len()).sum();
+            let held = account.hold(TOKEN_BYTES * tokens + inputs.len() * self.vector_length() * size_of::<f32>())?;
+            Ok((inputs, truncated, tokens, (slot, held)))
         };
-        let ((inputs, truncated), _slot) = counted(1, admitted).await?;
+        let (inputs, truncated, tokens, (slot, _held)) = counted(1, admitted).await?;
 
-        let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
+        let numbers = inputs.len() * self.vector_length();
         let mut metrics = RequestMetrics::open(tokens, 1, None);
         metrics.start(0);
         let vectors = self.engine.pool(inputs).await;
         metrics.close(vectors.as_ref().map(drop));
-        Ok(Pooled { vectors: vectors?, tokens, truncated })
+        drop(slot);
+        let vectors = vectors?;
+        account.step_aside(NUMBER_BYTES * numbers).await;
+        Ok(Pooled { vectors, tokens, truncated })
+    }
+
+    fn vector_length(&self) -> usize {
+        match self.task() {
+            Task::Embed(embedder) => embedder.dimensions,
+            Task::Classify(classifier) => classifier.labels.len(),
+            _ => 0,
+        }
+    }
+}
+
+fn lengths(item: &PoolingText) -> [usize; 2] {
+    match item {
+        PoolingText::Text(text) => [text.len(), 0],
+        PoolingText::Pair(first, second) => [first.len(), second.len()],
+        PoolingText::Tokens(tokens) => [tokens.len() / 8, 0],
     }
 }
 

@@ -1,0 +1,205 @@
+//! The queue for the memory and the processor time of work that a request needs done.
+//!
+//! Small and large pieces have a lane each, so that a small one never waits for a large one. Within a lane the keys take
+//! turns, and a key's smaller pieces go first, though never past one that has waited for as much work as it is itself.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use metrics::Gauge;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::KeyId;
+
+/// The largest piece that counts as small. It is about what tokenizing 128 KiB takes.
+const SMALL_WORK: usize = 32 << 20;
+
+pub(super) struct WorkQueue {
+    /// The small lane, then the large one.
+    lanes: Mutex<[Lane; 2]>,
+    bytes: Gauge,
+    waiting: Gauge,
+}
+
+#[derive(Default)]
+struct Lane {
+    capacity: usize,
+    most_running: usize,
+    used: usize,
+    running: usize,
+    /// The bytes of all the work that it has started, which is its clock.
+    served: u64,
+    /// The clock after the last turn of each key that is waiting.
+    last_turns: HashMap<KeyId, u64>,
+    waiters: Vec<Waiter>,
+}
+
+struct Waiter {
+    key: KeyId,
+    bytes: usize,
+    /// The clock when it came, plus its own bytes.
+    due: u64,
+    wake: oneshot::Sender<Work>,
+}
+
+/// The right to compute with some memory. Whoever has it must wait for nothing that a client or the model decides.
+pub(crate) struct Work {
+    queue: Arc<WorkQueue>,
+    lane: usize,
+    bytes: usize,
+}
+
+impl Lane {
+    /// A piece that is larger than the lane runs alone. Its size is only an upper bound, so it is not refused.
+    fn has_room(&self, bytes: usize) -> bool {
+        self.running == 0 || self.running < self.most_running && self.used + bytes <= self.capacity
+    }
+
+    fn start(&mut self, bytes: usize) {
+        self.used += bytes;
+        self.running += 1;
+        self.served += bytes as u64;
+    }
+
+    fn end(&mut self, bytes: usize) {
+        self.used -= bytes;
+        self.running -= 1;
+    }
+
+    /// Starts the work whose turn it is, if there is room for it.
+    fn start_next(&mut self) -> Option<Waiter> {
+        self.waiters.retain(|waiter| !waiter.wake.is_closed());
+        let rank = |waiter: &Waiter| (self.last_turns.get(&waiter.key).copied(), waiter.due);
+        let Some((index, next)) = self.waiters.iter().enumerate().min_by_key(|(_, waiter)| rank(waiter)) else {
+            self.last_turns.clear();
+            return None;
+        };
+        let next = self.has_room(next.bytes).then(|| self.waiters.remove(index))?;
+        self.start(next.bytes);
+        match self.waiters.iter().any(|other| other.key == next.key) {
+            true => self.last_turns.insert(next.key, self.served),
+            false => self.last_turns.remove(&next.key),
+        };
+        Some(next)
+    }
+}
+
+impl WorkQueue {
+    pub(super) fn new(capacity: usize, workers: usize, bytes: Gauge, waiting: Gauge) -> Self {
+        let small = (capacity / 4).min(4 * SMALL_WORK);
+        let lane = |capacity, most_running| Lane { capacity, most_running, ..Lane::default() };
+        let queue =
+            Self { lanes: Mutex::new([lane(small, usize::MAX), lane(capacity - small, workers)]), bytes, waiting };
+        queue.dispatch_all(|_| {});
+        queue
+    }
+
+    /// The lane for `bytes`, and how many of them it counts.
+    fn place(lanes: &[Lane; 2], bytes: usize) -> (usize, usize) {
+        let lane = usize::from(bytes > SMALL_WORK.min(lanes[0].capacity / 2));
+        (lane, bytes.min(lanes[lane].capacity))
+    }
+
+    pub(super) async fn enter(self: &Arc<Self>, key: KeyId, bytes: usize) -> Work {
+        let (wake, woken) = oneshot::channel();
+        self.dispatch(|lanes| {
+            let (lane, bytes) = Self::place(lanes, bytes);
+            let due = lanes[lane].served + bytes as u64;
+            lanes[lane].waiters.push(Waiter { key, bytes, due, wake });
+        });
+        woken.await.expect("the queue keeps a waiter until its turn")
+    }
+
+    /// Makes a `change`, and wakes those who then have room.
+    fn dispatch(self: &Arc<Self>, change: impl FnOnce(&mut [Lane; 2])) {
+        for (lane, Waiter { bytes, wake, .. }) in self.dispatch_all(change) {
+            // If the waiter has just left, this drops its work, which takes the lock again.
+            _ = wake.send(Work { queue: self.clone(), lane, bytes });
+        }
+    }
+
+    fn dispatch_all(&self, change: impl FnOnce(&mut [Lane; 2])) -> Vec<(usize, Waiter)> {
+        let (mut lanes, mut started) = (self.lanes.lock(), Vec::new());
+        change(&mut lanes);
+        for (index, lane) in lanes.iter_mut().enumerate() {
+            started.extend(std::iter::from_fn(|| lane.start_next()).map(|waiter| (index, waiter)));
+        }
+        self.bytes.set(lanes.iter().map(|lane| lane.used as f64).sum::<f64>());
+        self.waiting.set(lanes.iter().map(|lane| lane.waiters.len() as f64).sum::<f64>());
+        started
+    }
+}
+
+impl Work {
+    /// Changes its size if that needs no waiting. It keeps its turn within its lane, and passes nobody in the other.
+    pub(crate) fn try_resize(&mut self, bytes: usize) -> bool {
+        let mut fits = false;
+        self.queue.clone().dispatch(|lanes| {
+            let (lane, bytes) = WorkQueue::place(lanes, bytes);
+            lanes[self.lane].end(self.bytes);
+            fits = lanes[lane].has_room(bytes) && (lane == self.lane || lanes[lane].waiters.is_empty());
+            if fits {
+                (self.lane, self.bytes) = (lane, bytes);
+            }
+            lanes[self.lane].start(self.bytes);
+        });
+        fits
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        self.queue.dispatch(|lanes| lanes[self.lane].end(self.bytes));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use futures::future::LocalBoxFuture;
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn queue(workers: usize) -> Arc<WorkQueue> {
+        Arc::new(WorkQueue::new(512 * MIB, workers, Gauge::noop(), Gauge::noop()))
+    }
+
+    fn waiter(queue: &Arc<WorkQueue>, key: u8, mib: usize) -> LocalBoxFuture<'_, Work> {
+        let mut entering = queue.enter([key; 32], mib * MIB).boxed_local();
+        assert!((&mut entering).now_or_never().is_none(), "it did not have to wait");
+        entering
+    }
+
+    #[test]
+    fn small_work_passes_large_work_and_work_beyond_the_budget_runs_alone() {
+        let queue = queue(2);
+        let huge = queue.enter([0; 32], 9000 * MIB).now_or_never().unwrap();
+        let (left, mut large) = (waiter(&queue, 0, 40), waiter(&queue, 0, 50));
+        let mut small = queue.enter([0; 32], MIB).now_or_never().unwrap();
+        assert!(small.try_resize(30 * MIB) && !small.try_resize(40 * MIB));
+        drop((left, huge, small));
+        assert!((&mut large).now_or_never().is_some());
+        assert!(queue.lanes.lock().iter().all(|lane| lane.used == 0 && lane.running == 0 && lane.waiters.is_empty()));
+    }
+
+    #[test]
+    fn keys_take_turns_and_a_keys_smaller_work_goes_first() {
+        let queue = queue(1);
+        let mut running = queue.enter([0; 32], 100 * MIB).now_or_never();
+        let sent = [(1, 300), (1, 100), (1, 100), (1, 100), (2, 200), (2, 200)];
+        let mut waiting: Vec<_> = sent.iter().map(|&(key, mib)| ((key, mib), waiter(&queue, key, mib))).collect();
+        let mut order = Vec::new();
+        while running.take().is_some() {
+            waiting.retain_mut(|(name, entering)| {
+                let Some(work) = entering.now_or_never() else { return true };
+                order.push(*name);
+                running = Some(work);
+                false
+            });
+        }
+        assert_eq!(order, [(1, 100), (2, 200), (1, 100), (2, 200), (1, 100), (1, 300)]);
+    }
+}
