@@ -1,1 +1,17 @@
-//! Decodes recordings and makes Whisper's log-mel features.
+//! Decodes recordings and makes Whisper's log-mel features, in memory that does not grow with their length.
+//!
+//! A [`Recording`] is read twice. A [`Survey`] finds its length, its loudest value and any damage, and [`Windows`] then
+//! gives the model its features, a window at a time.
+
+mod decode;
+mod error;
+mod mel;
+mod opus;
+mod recording;
+mod resample;
+mod windows;
+
+pub use self::error::AudioError;
+pub use self::mel::{FRAMES_PER_SECOND, SAMPLE_RATE};
+pub use self::recording::Recording;
+pub use self::windows::{Survey, WindowShape, Windows};
