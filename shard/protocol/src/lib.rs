@@ -14,7 +14,7 @@ mod wire;
 
 pub use audio::{Alignment, Audio, TimestampRules};
 pub use error::LoadError;
-pub use image::Image;
+pub use image::{Encode, Image, ImageKey, ImageLimits, Normalization, PatchGrid, PlacedImage, Sides, VisionSetup};
 pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, StateSlot};
 pub use message::{FromShard, ToShard};
 pub use sampling::{FrequencyPenalty, Mask, RandomSampling, SamplingMetadata, Token};
