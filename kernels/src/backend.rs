@@ -8,7 +8,7 @@ use penstock_ops::{
     Activation, Attention, CacheSlot, Heads, KvCacheShape, LoraWeights, Norm, RopeStyle, Routing, Weights,
 };
 
-use crate::{Batch, Result, SampleError, SampleOutput, SampleRequest};
+use crate::{Batch, Result, RowAdapters, SampleError, SampleOutput, SampleRequest};
 use crate::{Convolution, GatedNorm, Scan, StateCacheShape, States};
 
 /// The row id of a token whose embedding is on another tensor-parallel shard.
@@ -26,6 +26,8 @@ pub trait Backend {
     type Buffer;
     /// A weight matrix of shape `[outputs, inputs]`, packed for the device's matmul.
     type Matrix;
+    /// The factors of a LoRA for one matrix, packed likewise.
+    type Lora;
     /// A small float32 weight: a bias, a norm's weight or a table of position biases.
     type Vector;
     /// The paged KV cache, in blocks of [`BLOCK_TOKENS`](crate::BLOCK_TOKENS) positions.
@@ -42,6 +44,13 @@ pub trait Backend {
     /// A matrix that shares the weights of `base`, and adds a LoRA to them in every operation. That comes before a
     /// matmul's epilogue. The experts of a layer, and the heads, may each have one of any rank, or none.
     fn adapt(&self, base: &Self::Matrix, lora: &LoraWeights) -> Result<Self::Matrix>;
+
+    /// As [`Backend::adapt`], with the LoRA that each row's [`Adapter`](crate::Adapter) has for `site`. The result of a
+    /// row without one is that of `base`, which must have no LoRA of its own.
+    fn adaptable(&self, base: &Self::Matrix, rows: &RowAdapters<Self::Lora>, site: usize) -> Self::Matrix;
+
+    /// Packs a LoRA for an [`Adapter`](crate::Adapter). On a GPU, that of an expert or a head may not be scaled.
+    fn lora(&self, base: &Self::Matrix, lora: &LoraWeights) -> Result<Self::Lora>;
 
     fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
 

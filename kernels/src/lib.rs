@@ -18,7 +18,7 @@ mod revision;
 mod sampling;
 mod state_batch;
 
-pub use adapted::Adapted;
+pub use adapted::{Adapted, Adapter, RowAdapters};
 pub use backend::{
     Backend, Epilogue, Experts, Gate, Groups, Input, Keys, NO_ROW, PendingSamples, Residual, Rope, SharedExpert,
 };

@@ -50,7 +50,14 @@ impl Model {
                 scales[if is_table { 0 } else { first }..][..own.len()].copy_from_slice(&own);
             }
         }
-        Ok(Some(LoraWeights { a, b: Tensor::new(b, rank), scales, is_table, dtype: self.format_of(slot).dtype() }))
+        Ok(Some(LoraWeights {
+            a,
+            b: Tensor::new(b, rank),
+            scales,
+            shifts: None,
+            is_table,
+            dtype: self.format_of(slot).dtype(),
+        }))
     }
 
     /// Whether the slot is looked up. An embedding that is tied to the head has the head's role.

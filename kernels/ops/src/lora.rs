@@ -1,4 +1,5 @@
-//! A LoRA that is not merged, because its base was saved quantized and would have to be rounded again.
+//! A LoRA that is not merged: because requests choose among several, or because its base was saved quantized and would
+//! have to be rounded again.
 
 use crate::tensor::{Dtype, Tensor};
 
@@ -12,6 +13,8 @@ pub struct LoraWeights {
     pub b: Tensor,
     /// DoRA's factor for each result, which is otherwise one. The results are a matmul's sums, or a table's columns.
     pub scales: Vec<f32>,
+    /// What is then added to each result, where the adapter has trained a bias. Only a plain matmul takes these.
+    pub shifts: Option<Vec<f32>>,
     /// A table is only looked up, and any other matrix is only multiplied.
     pub is_table: bool,
     /// The type that its base is multiplied in, which both factors are rounded to.
@@ -33,9 +36,15 @@ impl LoraWeights {
         if self.is_table { self.a.transposed() } else { self.b.clone() }.to_dtype(self.dtype)
     }
 
+    /// Whether any of its scales is not one.
+    pub fn is_scaled(&self) -> bool {
+        self.scales.iter().any(|&scale| scale != 1.0)
+    }
+
     /// Whether it is for a matrix of this shape.
     pub fn fits(&self, outputs: usize, inputs: usize) -> bool {
         (self.b.rows(), self.b.columns(), self.a.columns()) == (outputs, self.rank(), inputs)
             && self.scales.len() == if self.is_table { inputs } else { outputs }
+            && self.shifts.as_ref().is_none_or(|shifts| shifts.len() == outputs && !self.is_table)
     }
 }

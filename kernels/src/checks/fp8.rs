@@ -81,7 +81,8 @@ impl Fp8Matmul {
             let (all, rank) = (sizes[0] + sizes[1], 4);
             let a = Tensor::new(rounded(random.values(rank * inputs, (inputs as f32).sqrt().recip()), dtype), inputs);
             let b = Tensor::new(rounded(random.values(all * rank, 0.5), dtype), rank);
-            matrix = backend.adapt(&matrix, &LoraWeights { a, b, scales: vec![1.0; all], is_table: false, dtype })?;
+            matrix = backend
+                .adapt(&matrix, &LoraWeights { a, b, scales: vec![1.0; all], shifts: None, is_table: false, dtype })?;
         }
         let (bias, mut output) = (random.vector(sizes[0] + sizes[1], 1.0)?, backend.buffer(rows, outputs)?);
         let mut values = Vec::new();

@@ -48,8 +48,8 @@ pub use self::simd::Isa;
 use self::simd::with_simd;
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Dtype, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input,
-    Keys, KvCacheShape, LoraWeights, Norm, Residual, Result, Rope, SampleError, SampleOutput, SampleRequest, Scan,
-    SparseQueries, Spread, StateCacheShape, States, WeightFormat, Weights,
+    Keys, KvCacheShape, LoraWeights, Norm, Residual, Result, Rope, RowAdapters, SampleError, SampleOutput,
+    SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, WeightFormat, Weights,
 };
 
 pub struct Cpu {
@@ -102,9 +102,11 @@ impl Cpu {
     /// Fills the columns of `output` from `first` on.
     fn look_up(&self, table: &Adapted, ids: &[u32], scale: f32, output: &mut Buffer, first: usize) {
         table.embed(&self.context, ids, scale, output, first);
-        if let Some(lora) = &table.lora {
-            lora.add_to_lookup(&self.context, ids, scale, output, first..first + table.shape.inputs);
-        }
+        table.check_rows(ids.len());
+        let add = |rows, lora: &Arc<Lora>| {
+            lora.add_to_lookup(&self.context, (ids, rows), scale, output, first..first + table.shape.inputs);
+        };
+        table.for_each_run(0..ids.len(), |row| row, add);
     }
 
     fn attend(&self, queries: &Buffer, keys: Keys<Vec<f32>>, cache: &KvCache, softmax: Softmax, output: &mut Buffer) {
@@ -118,6 +120,7 @@ impl Cpu {
 impl Backend for Cpu {
     type Buffer = Buffer;
     type Matrix = Adapted;
+    type Lora = Lora;
     type Vector = Vec<f32>;
     type KvCache = KvCache;
     type StateCache = StateCache;
@@ -131,7 +134,15 @@ impl Backend for Cpu {
     }
 
     fn adapt(&self, base: &Adapted, lora: &LoraWeights) -> Result<Adapted> {
-        Ok(base.with_lora(Lora::new(&self.context, base.shape, lora)))
+        Ok(base.with_lora(self.lora(base, lora)?))
+    }
+
+    fn adaptable(&self, base: &Adapted, rows: &RowAdapters<Lora>, site: usize) -> Adapted {
+        base.with_row_adapters(rows, site)
+    }
+
+    fn lora(&self, base: &Adapted, lora: &LoraWeights) -> Result<Lora> {
+        Ok(Lora::new(&self.context, base.shape, lora))
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {

@@ -52,6 +52,7 @@ impl Workspace {
         let ([up, down], routing, rows) = (&experts.weights[0], experts.routing, input.rows());
         assert!(logits.rows() == rows && experts.fit(logits.width()), "experts: the logits do not fit");
         assert_eq!(down.shape.outputs, input.width(), "experts: their outputs are not as wide as their inputs");
+        up.check_rows(rows);
         match experts.shared {
             SharedExpert::None => output.reshape(rows, input.width()),
             _ => assert_eq!((output.rows(), output.width()), (rows, input.width()), "experts: no shared output"),
@@ -75,7 +76,8 @@ impl Workspace {
                 (&order.groups[..], experts.biases.map(|it| it.map(Vec::as_slice)));
             let up = Grouped {
                 input: if routing.weights_inputs { parts } else { input },
-                sources: (!routing.weights_inputs).then_some(&order.sources),
+                sources: &order.sources,
+                gathers: !routing.weights_inputs,
                 groups,
                 experts: experts.weights,
                 projection: 0,
@@ -85,7 +87,8 @@ impl Workspace {
             up.multiply(context, inner);
             let down = Grouped {
                 input: inner,
-                sources: None,
+                sources: &order.sources,
+                gathers: false,
                 groups,
                 experts: experts.weights,
                 projection: 1,

@@ -87,7 +87,7 @@ impl Context {
         let first = matrices.clone().next()?;
         let segment = &first.segments[0];
         let is_plain = |it: &Adapted| {
-            it.lora.is_none() && it.fp8_scales.is_none() && matches!(&it.segments[..], [only] if only.is_like(segment))
+            !it.has_lora() && it.fp8_scales.is_none() && matches!(&it.segments[..], [only] if only.is_like(segment))
         };
         // Quantized weights can be read only from the start of a strip.
         let splits_a_strip = first.fusion == Fusion::Gated && !(first.sums() / 2).is_multiple_of(SLAB_OUTPUTS as usize);

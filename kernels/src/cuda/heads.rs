@@ -7,6 +7,7 @@ use super::launch::{Grid, Launch};
 use super::matmul::Grouping;
 use super::operands::word;
 use super::params::{CopyHeads, Group, Rows, Type};
+use super::row_adapters::Places;
 use super::{Adapted, Buffer, Context};
 use crate::{Fusion, Result};
 
@@ -44,6 +45,8 @@ impl Context {
         unsafe {
             self.launch(copy((given, size), by_head(factors), first.inputs));
             self.multiply_grouped_adapted(weights.iter().map(Arc::as_ref), grouping, factors, heads * rows, sums)?;
+            let places = Places { count: heads * rows, rows, row_of: &|place| place % rows };
+            self.add_by_row_grouped(weights.iter().map(Arc::as_ref), grouping, factors, places, sums)?;
             let products = self.launch(copy(by_head(sums), (results, first.outputs + rest), first.outputs));
             match rest {
                 0 => output.leave_open(products),

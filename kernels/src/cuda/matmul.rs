@@ -266,7 +266,7 @@ impl Context {
             (rows <= self.tuning.get().matvec_rows).then(|| self.fusion_of([matrix].into_iter(), rows)).flatten();
         // SAFETY: each operand starts its allocation, and was made for `rows` rows and this matrix.
         let writer = unsafe {
-            if matrix.fp8_scales.is_some() && matrix.lora.is_none() {
+            if matrix.fp8_scales.is_some() && !matrix.has_lora() {
                 self.multiply_fp8(matrix, factors, rows, finish)?
             } else if let Some(tiling) = fused {
                 self.multiply_fused(tiling, &matrix.segments[0], factors, rows, finish)?

@@ -36,6 +36,7 @@ mod profile;
 mod quantized;
 mod queue;
 mod recurrent;
+mod row_adapters;
 mod rowwise;
 mod sample;
 mod slabs;
@@ -77,8 +78,8 @@ pub use self::tuning::Tuning;
 use self::workspace::{AttentionWorkspace, LoraWorkspace, MoeWorkspace, QuantizedWorkspace, RecurrentWorkspace};
 use crate::{
     Attention, Backend, Batch, CacheSlot, Convolution, Epilogue, Experts, Gate, GatedNorm, Groups, Heads, Input, Keys,
-    KvCacheShape, LoraWeights, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, SampleError, SampleOutput,
-    SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Weights,
+    KvCacheShape, LoraWeights, NO_ROW, Norm, PendingSamples, Residual, Result, Rope, RowAdapters, SampleError,
+    SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States, Weights,
 };
 
 /// Larger steps use no CUDA graph: each graph takes memory after the KV cache is sized, and a large step hides its
@@ -177,6 +178,7 @@ impl Backend for Cuda {
 
     type Buffer = Buffer;
     type Matrix = Adapted;
+    type Lora = Lora;
     type Vector = Vector;
     type KvCache = KvCache;
     type StateCache = StateCache;
@@ -192,7 +194,15 @@ impl Backend for Cuda {
     }
 
     fn adapt(&self, base: &Adapted, lora: &LoraWeights) -> Result<Adapted> {
-        Lora::new(&self.0.device, base, lora).map(|lora| base.with_lora(lora))
+        Ok(base.with_lora(self.lora(base, lora)?))
+    }
+
+    fn adaptable(&self, base: &Adapted, rows: &RowAdapters<Lora>, site: usize) -> Adapted {
+        base.with_row_adapters(rows, site)
+    }
+
+    fn lora(&self, base: &Adapted, lora: &LoraWeights) -> Result<Lora> {
+        Lora::new(&self.0.device, base, lora)
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vector> {

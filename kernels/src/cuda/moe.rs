@@ -8,6 +8,7 @@ use super::matmul::Grouping;
 use super::module::MOST_SHARED_BYTES;
 use super::operands::word;
 use super::params::{Activate, Group, MixExperts, REDUCTION_BYTES, Route, Rows, Sort};
+use super::row_adapters::Places;
 use super::workspace::MoeWorkspace;
 use super::{Adapted, Buffer, Context, Vector};
 use crate::{Epilogue, Error, Experts, Result, Scoring, SharedExpert};
@@ -96,6 +97,7 @@ impl Context {
         };
         output.note_product(down.kind);
         let input = self.input_for(up, input)?;
+        let by_row = Places { count: places, rows, row_of: &|place| place / top_k };
         // SAFETY: routing names only experts that exist, these all have one shape, and the rest is sized by places.
         unsafe {
             self.launch(self.kernels.route.on(self.routing_grid(rows, top_k, count), route));
@@ -104,9 +106,11 @@ impl Context {
                 self.multiply_grouped_fused((tiling, repeating), matrices(0), input, places, activate)?;
             } else {
                 self.multiply_grouped_adapted(matrices(0), repeating, input, places, sums)?;
+                self.add_by_row_grouped(matrices(0), repeating, input, by_row, sums)?;
                 self.launch(self.activate(places, activate));
             }
             self.multiply_grouped_adapted(matrices(1), grouping, inner, places, parts)?;
+            self.add_by_row_grouped(matrices(1), grouping, inner, by_row, parts)?;
             self.launch(self.kernels.mix_experts.on(Grid::across(rows, down.outputs.div_ceil(4)), mix));
         }
         Ok(())

@@ -38,7 +38,8 @@ impl Ticket {
 
 /// The operations of a [`Backend::repeatable`](crate::Backend::repeatable).
 struct Section {
-    rows: usize,
+    /// Its rows, and whether any has an adapter.
+    key: (usize, bool),
     operations: Range<usize>,
 }
 
@@ -52,8 +53,8 @@ pub(super) struct Queue {
     /// NCCL needs all ranks to capture and replay together. They do, since a warm rank's operations differ from one step
     /// to the next only as the steps do.
     ///
-    /// The key is the number of rows. This field comes first, because NCCL must outlive the graphs that call it.
-    seen: HashMap<usize, Seen>,
+    /// The key is a section's. This field comes first, because NCCL must outlive the graphs that call it.
+    seen: HashMap<(usize, bool), Seen>,
     pub(super) runner: Runner,
     pub(super) graph_launches: u64,
     pub(super) captures_at_once: bool,
@@ -63,6 +64,8 @@ pub(super) struct Queue {
     section: Option<Section>,
     /// Where the section starts, while it is being recorded.
     section_start: Option<usize>,
+    /// Whether any row of that section has an adapter.
+    pub(super) has_adapters: bool,
     /// A section's values, whose addresses follow from its rows alone.
     steady: Staging,
     loose: Staging,
@@ -113,6 +116,7 @@ impl Queue {
             operations: Vec::new(),
             section: None,
             section_start: None,
+            has_adapters: false,
             steady: Staging::new(device, 2 << 20)?,
             loose: Staging::new(device, 8 << 20)?,
             reports: Staging::new(device, 1 << 20)?,
@@ -196,13 +200,13 @@ impl Queue {
         if self.section.is_some() || self.is_in_section() {
             self.submit()?;
         }
-        self.section_start = Some(self.operations.len());
+        (self.section_start, self.has_adapters) = (Some(self.operations.len()), false);
         Ok(())
     }
 
     pub(super) fn end_section(&mut self, rows: usize) {
-        self.section =
-            self.section_start.take().map(|start| Section { rows, operations: start..self.operations.len() });
+        let key = (rows, self.has_adapters);
+        self.section = self.section_start.take().map(|start| Section { key, operations: start..self.operations.len() });
     }
 
     pub(super) fn submit(&mut self) -> Result<()> {
@@ -226,7 +230,9 @@ impl Queue {
         let range = section.as_ref().map_or(0..0, |section| section.operations.clone());
         let (before, repeatable, after) =
             (&operations[..range.start], &operations[range.clone()], &operations[range.end..]);
-        let mut seen = section.map(|section| self.seen.entry(section.rows).or_default());
+        // An adapter may change one rank's operations alone, and the ranks would then not capture together.
+        let section = section.filter(|Section { key: (_, has_adapters), .. }| !has_adapters || runner.peers.is_none());
+        let mut seen = section.map(|section| self.seen.entry(section.key).or_default());
         let new = seen.as_mut().filter(|seen| seen.operations != repeatable);
         let is_new = new.map(|seen| **seen = Seen { operations: repeatable.to_vec(), graph: None }).is_some();
         let again = seen.filter(|_| !is_new || self.captures_at_once);

@@ -106,11 +106,17 @@ impl Context {
         // SAFETY: the caller's, and the LoRA has a row for each of the table's.
         unsafe {
             let writer = self.look_up(table, ids, held.clone(), scale, to)?;
-            let Some(lora) = &table.lora else { return Ok(Some(writer)) };
-            assert!(lora.is_table, "embed: the LoRA is not a table's");
-            let shrunk = self.shrunk_for(lora, ids.len())?;
-            self.look_up(&lora.shrink, ids, held, scale, shrunk)?;
-            self.expand(lora, shrunk, ids.len(), to).map(|()| None)
+            let chosen = self.chosen(table, ids.len());
+            let by_row = chosen.iter().flat_map(|chosen| {
+                chosen.loras().enumerate().filter_map(|(adapter, lora)| Some((lora?, Some(chosen.rows_of(adapter)))))
+            });
+            for (lora, rows) in table.fixed().map(|lora| (lora, None)).into_iter().chain(by_row) {
+                assert!(lora.is_table, "embed: the LoRA is not a table's");
+                let shrunk = self.shrunk_for(lora, ids.len())?;
+                self.look_up(&lora.shrink, ids, held.clone(), scale, shrunk)?;
+                self.expand(lora, shrunk, ids.len(), to, rows.as_deref())?;
+            }
+            Ok((!table.has_lora()).then_some(writer))
         }
     }
 

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use super::device::Scratch;
-use super::params::{Joint, SparseRow, StateRun, Tile};
+use super::params::{Group, Joint, SparseRow, StateRun, Tile};
 use super::queue::Ticket;
 use crate::revision::Revision;
 use crate::{Heads, Mask};
@@ -60,6 +60,16 @@ impl<T> Default for Staged<T> {
 pub(super) struct LoraWorkspace {
     pub(super) shrunk: Scratch,
     pub(super) addends: Scratch,
+    /// The rows' groups by adapter that were last uploaded, so that it is done once for all the layers.
+    pub(super) groups: Cell<Option<StagedGroups>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct StagedGroups {
+    /// The submission, whether it is in a section, the revision of the rows' adapters, and the most rows in a group.
+    pub(super) key: (usize, bool, Revision, usize),
+    pub(super) groups: (usize, *const Group),
+    pub(super) order: *const u32,
 }
 
 #[derive(Default)]

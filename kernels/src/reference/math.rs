@@ -11,6 +11,8 @@ pub(super) type Rows = Vec<Vec<f32>>;
 pub struct Matrix {
     pub(super) rows: Rows,
     pub(super) fusion: Fusion,
+    /// What an adapter adds to each bias.
+    pub(super) shifts: Option<Vec<f32>>,
 }
 
 pub(super) fn rounded(values: Vec<f32>, dtype: Dtype) -> Vec<f32> {
@@ -62,7 +64,8 @@ fn gate_factor(x: f64, activation: Activation) -> f64 {
 
 impl Matrix {
     pub(super) fn times(&self, input: &[f32], bias: Option<&[f32]>, activation: Activation) -> Vec<f32> {
-        let sum = |output: usize| dot(input, &self.rows[output]) + bias.map_or(0.0, |bias| f64::from(bias[output]));
+        let added = |output: usize| bias.into_iter().chain(self.shifts.as_deref()).map(move |it| f64::from(it[output]));
+        let sum = |output: usize| dot(input, &self.rows[output]) + added(output).sum::<f64>();
         let outputs = self.rows.len() / if self.fusion == Fusion::Gated { 2 } else { 1 };
         let gated = |output: usize| {
             if self.fusion == Fusion::Gated { gate_factor(sum(outputs + output), activation) } else { 1.0 }

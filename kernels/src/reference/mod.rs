@@ -17,6 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use self::kv_cache::KvCache;
+pub use self::lora::Adapted;
 pub use self::math::Matrix;
 use self::math::{Rows, activate, dot, softmax, weighted_sum};
 use self::recurrent::StateCache;
@@ -25,8 +26,8 @@ use crate::quantize::Quantizer;
 use crate::{
     Activation, Alibi, Attention, BLOCK_TOKENS, Backend, Batch, CacheSlot, Convolution, Epilogue, Error, Experts, Gate,
     GatedNorm, Groups, Heads, Keys, KvCacheShape, LoraWeights, NO_ROW, Norm, QuantizedTensor, Residual, Result, Rope,
-    RopeStyle, SampleError, SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape, States,
-    WeightFormat, WeightPart, Weights,
+    RopeStyle, RowAdapters, SampleError, SampleOutput, SampleRequest, Scan, SparseQueries, Spread, StateCacheShape,
+    States, WeightFormat, WeightPart, Weights,
 };
 
 pub struct Reference;
@@ -90,7 +91,8 @@ impl KvCache {
 
 impl Backend for Reference {
     type Buffer = Rows;
-    type Matrix = Matrix;
+    type Matrix = Adapted;
+    type Lora = Matrix;
     type Vector = Vec<f32>;
     type KvCache = KvCache;
     type StateCache = StateCache;
@@ -99,7 +101,7 @@ impl Backend for Reference {
         Ok(Rows::new())
     }
 
-    fn matrix(&self, weights: Weights) -> Result<Matrix> {
+    fn matrix(&self, weights: Weights) -> Result<Adapted> {
         let Weights { fusion, format, .. } = weights;
         let format = if weights.floats().is_some() { format } else { WeightFormat::Float(format.dtype()) };
         let mut rows = Rows::new();
@@ -115,10 +117,18 @@ impl Backend for Reference {
             };
             rows.extend(floats.into_f32().chunks(part.columns()).map(<[f32]>::to_vec));
         }
-        Ok(Matrix { rows, fusion })
+        Ok(Matrix { rows, fusion, shifts: None }.into())
     }
 
-    fn adapt(&self, base: &Matrix, lora: &LoraWeights) -> Result<Matrix> {
+    fn adapt(&self, base: &Adapted, lora: &LoraWeights) -> Result<Adapted> {
+        Ok(base.with_lora(self.lora(base, lora)?))
+    }
+
+    fn adaptable(&self, base: &Adapted, rows: &RowAdapters<Matrix>, site: usize) -> Adapted {
+        base.with_row_adapters(rows, site)
+    }
+
+    fn lora(&self, base: &Adapted, lora: &LoraWeights) -> Result<Matrix> {
         Ok(lora::merge(base, lora))
     }
 
@@ -139,12 +149,13 @@ impl Backend for Reference {
         Ok(input.concat())
     }
 
-    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, output: &mut Rows) -> Result<()> {
-        let row = |&id: &u32| match id {
+    fn embed(&self, table: &Adapted, ids: &[u32], scale: f32, output: &mut Rows) -> Result<()> {
+        table.check_rows(ids.len());
+        let row = |(row, &id): (usize, &u32)| match id {
             NO_ROW => vec![0.0; table.rows[0].len()],
-            _ => table.rows[id as usize].iter().map(|value| value * scale).collect(),
+            _ => table.for_row(row, |table| table.rows[id as usize].iter().map(|value| value * scale).collect()),
         };
-        *output = ids.iter().map(row).collect();
+        *output = ids.iter().enumerate().map(row).collect();
         Ok(())
     }
 
@@ -173,19 +184,22 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn matmul(&self, input: &Rows, weights: &Matrix, epilogue: Epilogue<Vec<f32>>, output: &mut Rows) -> Result<()> {
-        *output =
-            input.iter().map(|row| weights.times(row, epilogue.bias.map(Vec::as_slice), epilogue.activation)).collect();
+    fn matmul(&self, input: &Rows, weights: &Adapted, epilogue: Epilogue<Vec<f32>>, output: &mut Rows) -> Result<()> {
+        let (bias, activation) = (epilogue.bias.map(Vec::as_slice), epilogue.activation);
+        weights.check_rows(input.len());
+        *output = (0..).zip(input).map(|(at, row)| weights.for_row(at, |it| it.times(row, bias, activation))).collect();
         Ok(())
     }
 
-    fn matmul_heads(&self, input: &Rows, weights: &[Arc<Matrix>], output: &mut Rows) -> Result<()> {
-        let of_head = |(head, matrix): (&[f32], &Arc<Matrix>)| {
-            let (start, rest) = head.split_at(matrix.rows[0].len());
-            [&matrix.times(start, None, Activation::Identity), rest].concat()
+    fn matmul_heads(&self, input: &Rows, weights: &[Arc<Adapted>], output: &mut Rows) -> Result<()> {
+        let of_row = |(at, row): (usize, &Vec<f32>)| {
+            let of_head = |(head, matrix): (&[f32], &Arc<Adapted>)| {
+                let (start, rest) = head.split_at(matrix.rows[0].len());
+                [&matrix.for_row(at, |it| it.times(start, None, Activation::Identity)), rest].concat()
+            };
+            row.chunks(row.len() / weights.len()).zip(weights).flat_map(of_head).collect()
         };
-        let of_row = |row: &Vec<f32>| row.chunks(row.len() / weights.len()).zip(weights).flat_map(of_head).collect();
-        *output = input.iter().map(of_row).collect();
+        *output = input.iter().enumerate().map(of_row).collect();
         Ok(())
     }
 
@@ -193,7 +207,7 @@ impl Backend for Reference {
         &self,
         input: &Rows,
         logits: &Rows,
-        experts: Experts<Matrix, Vec<f32>>,
+        experts: Experts<Adapted, Vec<f32>>,
         output: &mut Rows,
     ) -> Result<()> {
         moe::forward(input, logits, &experts, output);
@@ -275,7 +289,7 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn embed_concat(&self, tables: &[impl Borrow<Matrix>], ids: &[u32], output: &mut Rows) -> Result<()> {
+    fn embed_concat(&self, tables: &[impl Borrow<Adapted>], ids: &[u32], output: &mut Rows) -> Result<()> {
         *output = vec![Vec::new(); ids.len() / tables.len()];
         for (table, ids) in tables.iter().zip(ids.chunks(output.len())) {
             let mut part = Rows::new();

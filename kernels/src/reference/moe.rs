@@ -1,9 +1,10 @@
 //! A mixture of experts (MoE), one row at a time.
 
-use super::math::{Matrix, Rows, activate, softmax, weighted_sum};
+use super::lora::Adapted;
+use super::math::{Rows, activate, softmax, weighted_sum};
 use crate::{Activation, ExpertGroups, Experts, Routing, Scoring, SharedExpert};
 
-pub(super) fn forward(input: &Rows, logits: &Rows, experts: &Experts<Matrix, Vec<f32>>, output: &mut Rows) {
+pub(super) fn forward(input: &Rows, logits: &Rows, experts: &Experts<Adapted, Vec<f32>>, output: &mut Rows) {
     let (count, routing) = (experts.weights.len(), experts.routing);
     let mix = |(index, (row, logits)): (usize, (&Vec<f32>, &Vec<f32>))| {
         assert!(experts.fit(logits.len()), "experts: the logits do not fit");
@@ -13,8 +14,8 @@ pub(super) fn forward(input: &Rows, logits: &Rows, experts: &Experts<Matrix, Vec
             let [up_bias, down_bias] =
                 experts.biases.map(|all| all.and_then(|it| it.chunks(it.len() / count).nth(expert)));
             let (before, after) = if routing.weights_inputs { (weight, 1.0) } else { (1.0, weight) };
-            let inner = up.times(&weighted_sum(&[before], &[row]), up_bias, experts.activation);
-            (after, down.times(&inner, down_bias, Activation::Identity))
+            let inner = up.for_row(index, |up| up.times(&weighted_sum(&[before], &[row]), up_bias, experts.activation));
+            (after, down.for_row(index, |down| down.times(&inner, down_bias, Activation::Identity)))
         };
         let shared = match experts.shared {
             SharedExpert::None => None,

@@ -1,7 +1,7 @@
 //! A spec's leaves: which tensors fill a weight, and how.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use penstock_ops::{Fusion, Heads, Norm, NormKind, Tensor};
 
@@ -35,7 +35,7 @@ pub struct Alias {
 #[derive(Clone, Debug, PartialEq)]
 pub enum View {
     Transposed,
-    Rows(Rc<[u32]>),
+    Rows(Arc<[u32]>),
     Range(Range<usize>),
     /// The rows `kept` of every run of `period` rows.
     Periodic {

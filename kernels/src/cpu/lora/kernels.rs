@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::cpu::simd::{Simd, vectorized};
+use crate::cpu::memory::CACHE_LINE;
+use crate::cpu::simd::{Simd, prefetch_near, vectorized};
 use crate::{Tensor, Values};
 
 /// The sums and the operands of a tile that shrinks fill sixteen registers.
@@ -14,6 +15,24 @@ pub(super) const ROW_TILE: usize = 3;
 pub(super) const RANK_TILE: usize = 4;
 /// So many rows are expanded at once, which hides the latency of their multiply-adds.
 const EXPANDED_ROWS: usize = 8;
+
+/// How many bytes ahead of its reading a row that is expanded alone prefetches its factor.
+const EXPAND_AHEAD: usize = 2048;
+
+/// Where the weights for one vector of results are. They are zeros for any other rank, since those belong to other parts.
+#[derive(Clone, Copy)]
+pub(super) struct Panel {
+    first_rank: u32,
+    ranks: u32,
+    first_row: u32,
+}
+
+impl Panel {
+    pub(super) fn new(ranks: Range<usize>, first_row: usize) -> Self {
+        let narrow = |value: usize| u32::try_from(value).expect("a LoRA is smaller than its base");
+        Self { first_rank: narrow(ranks.start), ranks: narrow(ranks.len()), first_row: narrow(first_row) }
+    }
+}
 
 /// A type that the factors are held in.
 trait Factor: Sized {
@@ -83,7 +102,12 @@ fn dots<S: Simd, F: Factor, const ROWS: usize>(
             }
         };
     }
+    // With an adapter for each row, every factor comes from memory. The next tile follows this one, and is as large.
+    let next = factor[RANK_TILE - 1].as_ptr_range().end;
     for at in (0..whole).step_by(S::LANES) {
+        for line in (0..RANK_TILE * S::LANES).step_by(CACHE_LINE / size_of::<F>()).filter(|_| ROWS == 1) {
+            prefetch_near(next.wrapping_add(RANK_TILE * at + line).cast());
+        }
         step!(at, read);
     }
     if whole < width {
@@ -98,13 +122,13 @@ fn dots<S: Simd, F: Factor, const ROWS: usize>(
     totals
 }
 
-/// Adds each `shrunk` row times the `panels` to its `sums`, and scales those. A panel is given as its ranks and its first
-/// row of `factor`, and rows are given with their stride.
+/// Adds each `shrunk` row times the `panels` of `factor` to its `sums`, and then applies any scales and shifts, of which
+/// `affine` has a vector each for every panel. Rows are given with their stride.
 pub(super) fn expand<S: Simd>(
     s: S,
     factor: &Tensor,
-    panels: impl Iterator<Item = (Range<usize>, usize)> + Clone,
-    scales: &[f32],
+    panels: &[Panel],
+    affine: Option<&[f32]>,
     (shrunk, stride): (&[f32], usize),
     (sums, sums_stride): (&mut [f32], usize),
 ) {
@@ -113,26 +137,32 @@ pub(super) fn expand<S: Simd>(
         let (rows, mut row) = (shrunk.len() / stride, 0);
         while row < rows {
             let count = if rows - row >= EXPANDED_ROWS { EXPANDED_ROWS } else { 1 };
-            for (index, (ranks, first)) in panels.clone().enumerate() {
-                let weights = &values[first * S::LANES..][..ranks.len() * S::LANES];
-                let from = (&shrunk[row * stride + ranks.start..], stride);
+            for (index, panel) in panels.iter().enumerate().filter(|(_, panel)| panel.ranks > 0) {
+                let weights = &values[panel.first_row as usize * S::LANES..][..panel.ranks as usize * S::LANES];
+                let from = (&shrunk[row * stride + panel.first_rank as usize..], stride);
                 let to = (&mut sums[row * sums_stride + index * S::LANES..], sums_stride);
-                let scale = s.read(&scales[index * S::LANES..]);
                 match count {
-                    1 => add_panel::<S, _, 1>(s, weights, scale, from, to),
-                    _ => add_panel::<S, _, EXPANDED_ROWS>(s, weights, scale, from, to),
+                    1 => add_panel::<S, _, 1>(s, weights, from, to),
+                    _ => add_panel::<S, _, EXPANDED_ROWS>(s, weights, from, to),
                 }
             }
             row += count;
         }
-    })
+    });
+    let Some(affine) = affine else { return };
+    vectorized!(s, {
+        for row in 0..shrunk.len() / stride {
+            for (to, both) in sums[row * sums_stride..].chunks_mut(S::LANES).zip(affine.chunks(2 * S::LANES)) {
+                s.write(to, s.fma(s.read(to), s.read(both), s.read(&both[S::LANES..])));
+            }
+        }
+    });
 }
 
 #[inline(always)]
 fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
     s: S,
     weights: &[F],
-    scale: S::V,
     (shrunk, stride): (&[f32], usize),
     (to, to_stride): (&mut [f32], usize),
 ) {
@@ -142,6 +172,9 @@ fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
         rows[row] = &shrunk[row * stride..][..ranks];
     }
     for (rank, weights) in (0..ranks).zip(weights.chunks_exact(S::LANES)) {
+        if ROWS == 1 {
+            prefetch_near(weights.as_ptr().wrapping_byte_add(EXPAND_AHEAD).cast());
+        }
         let weights = F::read(s, weights);
         for row in 0..ROWS {
             sums[row] = s.fma(s.splat(rows[row][rank]), weights, sums[row]);
@@ -149,6 +182,6 @@ fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
     }
     for row in 0..ROWS {
         let to = &mut to[row * to_stride..];
-        s.write(to, s.mul(s.add(s.read(to), sums[row]), scale));
+        s.write(to, s.add(s.read(to), sums[row]));
     }
 }

@@ -13,7 +13,7 @@ use super::split::Split;
 use super::task::{Matmul, Task, most_panels};
 use crate::Activation;
 use crate::cpu::context::Context;
-use crate::cpu::lora::{Adapted, Shrunk};
+use crate::cpu::lora::{Adapted, Runs, Shrunk};
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
 use crate::cpu::thread_pool::share;
 
@@ -39,8 +39,10 @@ impl Group {
 
 pub(crate) struct Grouped<'a> {
     pub(crate) input: &'a Buffer,
-    /// For each row of the output, its row of the input. Without them, it is the row of the same number.
-    pub(crate) sources: Option<&'a [u32]>,
+    /// For each row of the output, the row of the step that it belongs to.
+    pub(crate) sources: &'a [u32],
+    /// Whether the input has the step's rows. Otherwise it has one for each row of the output.
+    pub(crate) gathers: bool,
     /// Each starts where the last one ends, and the first at row zero.
     pub(crate) groups: &'a [Group],
     pub(crate) experts: &'a [[Arc<Adapted>; 2]],
@@ -53,7 +55,7 @@ pub(crate) struct Grouped<'a> {
 
 impl Grouped<'_> {
     fn input_row(&self, row: usize) -> &[f32] {
-        self.input.row(self.sources.map_or(row, |sources| sources[row] as usize))
+        self.input.row(if self.gathers { self.sources[row] as usize } else { row })
     }
 
     pub(crate) fn multiply(&self, context: &Context, output: &mut Buffer) {
@@ -74,11 +76,13 @@ impl Grouped<'_> {
             runs += 1;
         }
         let sharers = threads.div_ceil(groups);
-        let group = |index: usize| {
-            (&*self.experts[self.groups[index].expert][self.projection], self.groups[index].rows.clone())
-        };
+        let mut adapted = Runs::new();
+        for Group { expert, rows } in self.groups {
+            let (matrix, source) = (&self.experts[*expert][self.projection], |row: usize| self.sources[row] as usize);
+            matrix.for_each_run(rows.clone(), source, |rows, lora| adapted.push(rows, lora));
+        }
         let (shrunk, output) = (&mut context.shrunk.borrow_mut(), &output.share());
-        let shrunk = Shrunk::new(context, shrunk, groups, &group, &|row| self.input_row(row));
+        let shrunk = adapted.shrink(context, shrunk, rows, &|row| self.input_row(row));
         context.pool.run_claims(groups * runs, |claims, scratch| {
             OWN_BLOCK.with_borrow_mut(|block| {
                 let mut packed = None;
@@ -126,7 +130,7 @@ impl Work for Run<'_> {
             self;
         let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
         let matrix = &of.experts[*expert][of.projection];
-        let matmul = Matmul { addend: shrunk.addend(matrix, 0), ..Matmul::new(of.input, matrix, bias, of.activation) };
+        let matmul = Matmul { addend: shrunk.addend(0), ..Matmul::new(of.input, matrix, bias, of.activation) };
         matmul.check::<R>();
 
         let shape = matmul.shape;

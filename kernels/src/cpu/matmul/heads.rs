@@ -8,7 +8,7 @@ use super::dispatch::{Work, with_microkernel};
 use super::kernel::{Kernel, Place};
 use super::task::{Matmul, Task, most_panels};
 use crate::cpu::context::Context;
-use crate::cpu::lora::{Adapted, Addend, Shrunk};
+use crate::cpu::lora::{Adapted, Addend, Runs};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
 use crate::cpu::simd::MAX_LANES;
@@ -27,14 +27,17 @@ pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<A
     let (blocks, output) = (input.rows().div_ceil(BLOCK_ROWS), &output.share());
     // The shrunk rows are all those of one head, and then those of the next.
     let (count, shrunk) = (input.rows(), &mut context.shrunk.borrow_mut());
-    let of_head = |head: usize| (&*weights[head], head * count..(head + 1) * count);
-    let shrunk = Shrunk::new(context, shrunk, heads, &of_head, &|at| {
-        &input.row(at % count)[at / count * size..][..shape.inputs]
-    });
+    let mut runs = Runs::new();
+    weights[0].check_rows(count);
+    for (head, matrix) in weights.iter().enumerate() {
+        matrix.for_each_run(head * count..(head + 1) * count, |at| at % count, |rows, lora| runs.push(rows, lora));
+    }
+    let shrunk =
+        runs.shrink(context, shrunk, heads * count, &|at| &input.row(at % count)[at / count * size..][..shape.inputs]);
     context.pool.run(heads * blocks, |task, scratch| {
         let (head, rows) = (task / blocks, share(input.rows(), blocks, task % blocks));
         let matrix = &weights[head];
-        let addend = shrunk.addend(matrix, head * count + rows.start);
+        let addend = shrunk.addend(head * count + rows.start);
         OWN_BLOCK.with_borrow_mut(|block| {
             with_microkernel(
                 isa,

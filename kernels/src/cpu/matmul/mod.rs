@@ -29,7 +29,7 @@ use self::task::{Matmul, PASS_WORDS, Task};
 use self::tile::{Microkernel, Prefetch, Tile};
 use super::context::Context;
 use super::lookahead;
-use super::lora::{Adapted, Shrunk};
+use super::lora::{Adapted, Runs};
 use super::memory::{Buffer, CACHE_LINE, Scratch, SharedRows};
 use super::simd::{Simd, vectorized};
 use crate::Epilogue;
@@ -42,9 +42,11 @@ pub(super) fn multiply(
     output: &mut Buffer,
 ) {
     let matmul = Matmul::new(input, weights, epilogue.bias.map(Vec::as_slice), epilogue.activation);
-    let shrunk = &mut context.shrunk.borrow_mut();
-    let shrunk = Shrunk::new(context, shrunk, 1, &|_| (weights, 0..input.rows()), &|row| input.row(row));
-    let matmul = Matmul { addend: shrunk.addend(weights, 0), ..matmul };
+    let (mut runs, shrunk) = (Runs::new(), &mut context.shrunk.borrow_mut());
+    weights.check_rows(input.rows());
+    weights.for_each_run(0..input.rows(), |row| row, |rows, lora| runs.push(rows, lora));
+    let shrunk = runs.shrink(context, shrunk, input.rows(), &|row| input.row(row));
+    let matmul = Matmul { addend: shrunk.addend(0), ..matmul };
     with_microkernel(context.isa, weights, input.rows(), Whole { matmul, context, output });
 }
 
