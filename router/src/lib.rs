@@ -12,6 +12,7 @@ mod finish_reason;
 mod grammar;
 pub mod http;
 mod id;
+pub mod images;
 #[doc(hidden)]
 pub mod probes;
 pub mod registry;

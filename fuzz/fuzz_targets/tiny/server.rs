@@ -63,6 +63,7 @@ pub fn start() -> Router {
         tokenizer: Arc::new(Tokenizer::load(scratch.path(), &Default::default()).expect("the tokenizer loads")),
         template: ChatTemplate::new(Some(TEMPLATE.into()), Map::new()),
         traits: Default::default(),
+        images: Err("it has no vision tower".into()),
         defaults: Defaults::read(generation).expect("the defaults are valid"),
         model: ModelFacts { input_vocabulary: VOCABULARY, output_vocabulary: VOCABULARY },
         limits: RequestLimits {

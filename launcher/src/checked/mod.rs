@@ -1,5 +1,6 @@
 //! Everything about a model that can be known without loading its weights. Serving and `inspect` both start here.
 
+mod images;
 mod task;
 
 use std::path::PathBuf;
@@ -99,17 +100,23 @@ impl Checked {
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
         let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
         let capacity = Capacity::of(&model, draft_model, length, machine)?;
+        let mut image_warnings = Vec::new();
+        let images = images::read(&source, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
+        let template = match images.as_ref().map(|reader| &reader.processor.tokens) {
+            Ok(tokens) => template.with_image_tokens(&tokens.placeholder, &tokens.row),
+            Err(_) => template,
+        };
         let (limits, batch) = derive(limits, &capacity)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let (tokenizer, traits) = (Arc::new(tokenizer), TemplateTraits::default());
-        let validator = Validator { tokenizer, template, traits, defaults, model: facts, limits, batch };
+        let validator = Validator { tokenizer, template, traits, images, defaults, model: facts, limits, batch };
         validator.check_defaults()?;
         if need == Need::Values && !source.is_complete() {
             model = source.download().and_then(|()| open(&source))?;
         }
         draft.iter_mut().filter(|_| need == Need::Values).try_for_each(DraftModel::download)?;
-        let warnings = warnings(&model, &validator, &speculation);
+        let warnings = [warnings(&model, &validator, &speculation), image_warnings].concat();
         Ok(Self { id, source, model, task, draft, validator, capacity, speculation, warnings })
     }
 }

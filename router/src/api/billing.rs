@@ -9,7 +9,9 @@ const HEADER: &str = "x-anthropic-billing-header:";
 
 /// Takes the line out of a first system message, and drops a message that held nothing else.
 pub(super) fn drop_line(messages: &mut Vec<Message>) {
-    let Some(first) = messages.first_mut().filter(|first| first.role == "system") else { return };
+    let Some(first) = messages.first_mut().filter(|first| first.role == "system" && first.images.is_empty()) else {
+        return;
+    };
     let line = first.content.len() - after_line(&first.content).len();
     first.content.drain(..line);
     if line > 0 && first.content.is_empty() && messages.len() > 1 {

@@ -5,7 +5,6 @@ mod billing;
 mod either_tokenize;
 mod errors;
 pub mod kserve;
-mod media;
 pub mod openai;
 mod openapi;
 mod pooling;

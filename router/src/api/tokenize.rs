@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use crate::error::Error;
 use crate::http::Body;
-use crate::service::{Input, Service, Tokenized};
+use crate::service::{Service, Tokenized};
 
 /// A body for `/generate` will do: its `parameters` are ignored.
 #[derive(Deserialize, ToSchema)]
@@ -43,5 +43,5 @@ pub(super) fn placed(Tokenized { text, tokens }: &Tokenized) -> Vec<PlacedToken>
 pub(super) async fn tokenize(service: &Service, body: Body) -> Result<Vec<PlacedToken>, Error> {
     let TokenizeBody { inputs, add_special_tokens } =
         body.or_text_under("inputs", service.input_key.as_deref())?.parse()?;
-    Ok(placed(&service.tokenize(Input::Text(inputs), "inputs", add_special_tokens).await?))
+    Ok(placed(&service.tokenize(service.with_markdown_images(&inputs, "inputs"), "inputs", add_special_tokens).await?))
 }

@@ -16,8 +16,8 @@ mod tool;
 mod value_type;
 mod whole_pattern;
 
-pub(crate) use self::message::BETWEEN_RESULTS;
 pub use self::message::Message;
+pub(crate) use self::message::{BETWEEN_RESULTS, ContentPart, UNREAD_FILE};
 pub(crate) use self::parser::ReplyParser;
 pub use self::parser::read_reply;
 pub use self::part::Part;

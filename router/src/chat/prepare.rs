@@ -1,5 +1,8 @@
 //! Turns a chat into a prompt, a grammar constraint and a parser for the reply.
 
+use std::cmp::Ordering;
+use std::ops::Range;
+
 use penstock_tokenizer::{ChatTemplate, Prompt, Tokenizer};
 
 use super::constraint::constrain;
@@ -10,10 +13,13 @@ use super::tool::ToolSchema;
 use super::{Chat, Message, Tool};
 use crate::error::Error;
 use crate::grammar::Constraint;
+use crate::images::ImageSource;
 
 /// A chat as one model takes it.
 pub(crate) struct Prepared {
     pub(crate) prompt: Prompt,
+    /// Each image, with the bytes of its placeholder in the prompt.
+    pub(crate) images: Vec<(Range<usize>, ImageSource)>,
     /// Whether the output goes on from the last message's text.
     pub(crate) continues: bool,
     /// The request's own constraint, combined with what its tool calls and its reasoning need.
@@ -38,11 +44,21 @@ impl Chat {
         let render = |traits: &Traits| {
             template.prompt(tokenizer, &self.conversation(traits, template.source(offers), offers), has_encoder)
         };
-        let prompt = render(traits).or_else(|error| {
-            // A template that walks through a schema fails on the forms that its author did not think of.
-            let mut described = *traits;
-            described.shows_tools = false;
-            if offers && traits.shows_tools { render(&described).map_err(|_| error) } else { Err(error) }
+        let write = |traits: &Traits| {
+            let prompt = render(traits).or_else(|error| {
+                // A template that walks through a schema fails on the forms that its author did not think of.
+                let mut described = *traits;
+                described.shows_tools = false;
+                if offers && traits.shows_tools { render(&described).map_err(|_| error) } else { Err(error) }
+            })?;
+            Ok((self.placed_images(template, traits, &prompt)?, prompt))
+        };
+        let (images, prompt) = write(traits).or_else(|error: Error| {
+            // Few templates have a place for an image in a result.
+            let mut moved = *traits;
+            moved.result_images = false;
+            let has_any = self.messages.iter().any(|message| message.role == "tool" && !message.images.is_empty());
+            if has_any { write(&moved) } else { Err(error) }
         })?;
 
         let open = self.open_message().filter(|_| !template.is_absent());
@@ -74,6 +90,27 @@ impl Chat {
         if let Some(Message { content, .. }) = open.filter(|_| constraint.is_none()) {
             parser.resume(if prompt.text.ends_with(content) { content } else { content.trim_end() });
         }
-        Ok(Prepared { prompt, continues: open.is_some(), constraint, parser })
+        Ok(Prepared { prompt, images, continues: open.is_some(), constraint, parser })
+    }
+
+    fn placed_images(
+        &self,
+        template: &ChatTemplate,
+        traits: &Traits,
+        prompt: &Prompt,
+    ) -> Result<Vec<(Range<usize>, ImageSource)>, Error> {
+        if self.images().next().is_none() {
+            return Ok(Vec::new());
+        }
+        let (places, images) = (template.image_places(prompt), self.arranged_images(traits));
+        let cause = match places.len().cmp(&images.len()) {
+            Ordering::Equal => return Ok(places.into_iter().zip(images).collect()),
+            Ordering::Less => "many templates show an image only in a message of the user",
+            Ordering::Greater => "with --allow-special-tokens-in-chat, a text that spells the token counts too",
+        };
+        let (written, count) = (places.len(), images.len());
+        Err(Error::Template(format!(
+            "the chat template wrote {written} image tokens for the {count} images in `messages`; {cause}"
+        )))
     }
 }

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
-use super::message::Message;
+use super::message::{Message, UNREAD_IMAGE};
 use super::tool::{Tool, ToolChoice};
 use crate::error::Error;
+use crate::images::ImageSource;
 
 #[derive(Default)]
 pub struct Chat {
@@ -25,6 +26,17 @@ impl Chat {
     /// Counts the characters in its messages' contents.
     pub(crate) fn characters(&self) -> usize {
         self.messages.iter().map(|message| message.content.chars().count()).sum()
+    }
+
+    pub(crate) fn images(&self) -> impl Iterator<Item = &ImageSource> {
+        self.messages.iter().flat_map(|message| &message.images).map(|image| &image.source)
+    }
+
+    /// Tells a model that reads only text of each image in a tool's result.
+    pub(crate) fn leave_out_result_images(&mut self) {
+        for result in self.messages.iter_mut().filter(|message| message.role == "tool" && !message.images.is_empty()) {
+            result.replace_images(UNREAD_IMAGE);
+        }
     }
 
     /// Sets the template variables `reasoning_effort` and `enable_thinking`, unless the request has set them itself.

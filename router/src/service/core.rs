@@ -119,11 +119,12 @@ impl Service {
     /// requests.
     pub(crate) async fn tokenize(
         &self,
-        input: Input,
+        mut input: Input,
         field: &'static str,
         add_special_tokens: Option<bool>,
     ) -> Result<Tokenized, Error> {
         let (validator, account, slot) = (self.validator.clone(), self.account(), self.take_slots(1).await?);
+        let _fetched = self.fetch_images(std::slice::from_mut(&mut input), field).await?;
         let (memory, owner) = (tokenizing([length(&input)]), account.clone());
         let job = move || {
             let (tokenized, _slot) = (validator.tokenize(input, field, add_special_tokens)?, slot);
@@ -162,7 +163,7 @@ impl Service {
         Account::current().unwrap_or_else(|| self.own_budget.open(Default::default()))
     }
 
-    async fn start(&self, inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
+    async fn start(&self, mut inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
         if !self.task.generates() {
             return Err(self.task.mismatch("generate any"));
         }
@@ -175,6 +176,7 @@ impl Service {
         let mut slots = self.take_slots(inputs.len() * choices as usize).await?;
         let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
+        let _fetched = self.fetch_images(&mut inputs, rules.input_field).await?;
         let (account, memory) = (self.account(), tokenizing(inputs.iter().map(length)));
         let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
@@ -185,8 +187,12 @@ impl Service {
             };
             inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
         });
+        let mut all = validation.await??;
+        for (_, validated, _) in &mut all {
+            self.decode_images(validated).await?;
+        }
         let start = |(matcher, validated, slots)| Generation::start(&self.engine, validated, matcher, slots);
-        Ok(validation.await??.into_iter().map(start).collect())
+        Ok(all.into_iter().map(start).collect())
     }
 
     /// A route, and a JSON body for it, that show what the model does.
@@ -210,7 +216,7 @@ impl Service {
 /// About how many bytes of text an input comes to.
 fn length(input: &Input) -> usize {
     match input {
-        Input::Text(text) => text.len(),
+        Input::Text(text) | Input::Illustrated { text, .. } => text.len(),
         // Ids are only copied and checked.
         Input::Tokens(tokens) => tokens.len() / 8,
         Input::Chat(chat) => chat.length(),

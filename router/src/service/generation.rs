@@ -6,6 +6,7 @@ use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::{Event, GrammarMatcher};
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::budget::Held;
 use crate::engine::{Engine, RequestHandle};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
@@ -45,13 +46,14 @@ struct Running {
     handle: RequestHandle,
     /// Fields are dropped in order, so the slots are free by the time that the metrics show the request as ended.
     _slots: OwnedSemaphorePermit,
+    _pixels: Option<Held>,
     metrics: RequestMetrics,
 }
 
 impl Generation {
     pub(crate) fn start(
         engine: &Engine,
-        Validated { request, processor, is_prefill_only, .. }: Validated,
+        Validated { request, pixels, processor, is_prefill_only, .. }: Validated,
         matcher: Option<Box<dyn GrammarMatcher>>,
         slots: OwnedSemaphorePermit,
     ) -> Self {
@@ -74,7 +76,7 @@ impl Generation {
             first_token: request.prompt[0],
             is_prefill_only,
             processors: vec![Some(processor); choices],
-            running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots }),
+            running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots, _pixels: pixels }),
         }
     }
 

@@ -4,6 +4,7 @@
 mod core;
 mod defaults;
 mod generation;
+mod images;
 mod output;
 mod params;
 mod pooling;

@@ -5,20 +5,27 @@ use penstock_protocol::{FrequencyPenalty, Token};
 use super::params::SamplingParams;
 use crate::chat::Chat;
 use crate::grammar::Constraint;
+use crate::images::{ImagePart, ImageSource};
 
 pub enum Input {
     Text(String),
+    /// A text with images in it, and no chat template around it.
+    Illustrated {
+        text: String,
+        images: Vec<ImagePart>,
+    },
     Tokens(Vec<Token>),
     Chat(Chat),
 }
 
 impl Input {
-    pub fn text_bytes(&self) -> usize {
-        match self {
-            Self::Text(text) => text.len(),
-            Self::Tokens(_) => 0,
-            Self::Chat(chat) => chat.messages.iter().map(|message| message.content.len()).sum(),
-        }
+    pub(super) fn images_mut(&mut self) -> Vec<&mut ImageSource> {
+        let lists = match self {
+            Self::Illustrated { images, .. } => vec![images],
+            Self::Chat(chat) => chat.messages.iter_mut().map(|message| &mut message.images).collect(),
+            _ => Vec::new(),
+        };
+        lists.into_iter().flatten().map(|image| &mut image.source).collect()
     }
 }
 

@@ -1,5 +1,7 @@
 //! The special tokens that a tokenizer puts around a text, or around a pair of texts.
 
+use std::ops::Range;
+
 use penstock_protocol::Token;
 use tokenizers::Encoding;
 
@@ -22,11 +24,14 @@ pub struct Truncation {
 impl Frame {
     /// Truncation keeps the added special tokens, and they count towards its limit.
     pub fn around(&self, tokens: &[Token], cut: Option<Truncation>) -> Vec<Token> {
+        [&self.before, &tokens[self.kept(tokens.len(), cut)], &self.after].concat()
+    }
+
+    /// Which of an input's `count` tokens are kept.
+    pub fn kept(&self, count: usize, cut: Option<Truncation>) -> Range<usize> {
         let room = cut.map_or(usize::MAX, |cut| cut.count.saturating_sub(self.before.len() + self.after.len()));
-        let lost = tokens.len().saturating_sub(room);
-        let kept =
-            if cut.is_some_and(|cut| cut.keeps_start) { &tokens[..tokens.len() - lost] } else { &tokens[lost..] };
-        [&self.before, kept, &self.after].concat()
+        let lost = count.saturating_sub(room);
+        if cut.is_some_and(|cut| cut.keeps_start) { 0..count - lost } else { lost..count }
     }
 
     /// What the tokenizer's post-processor puts around a text.

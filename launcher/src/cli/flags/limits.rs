@@ -5,6 +5,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
+use super::images::ImageFlags;
 use super::seconds::Seconds;
 
 #[derive(Args)]
@@ -49,6 +50,8 @@ pub struct LimitFlags {
     /// The most prompts or texts in one request [default: 128, or 2048 to classify, embed or rerank].
     #[arg(long, env)]
     pub max_client_batch_size: Option<NonZeroUsize>,
+    #[command(flatten, next_help_heading = "Images")]
+    pub images: ImageFlags,
 }
 
 #[derive(Args)]
@@ -68,7 +71,7 @@ pub struct TextFlags {
     /// How far output may get ahead of a client that reads slowly, before its request fails.
     #[arg(long, env, default_value = "65536")]
     pub max_unread_tokens: NonZeroUsize,
-    /// Texts that are tokenized at once, of those over 128 KiB or sent to be counted.
+    /// Texts that are tokenized at once, of those over 128 KiB or sent to be counted, and images that are decoded.
     #[arg(long, env, default_value = "2")]
     pub validation_workers: usize,
 }

@@ -2,6 +2,7 @@
 //! name.
 
 mod compute;
+mod images;
 mod limits;
 mod model;
 mod seconds;
@@ -14,6 +15,7 @@ use penstock_protocol::LoadError;
 
 use self::compute::FailureFlags;
 pub use self::compute::{ComputeFlags, Device, DeviceFlags};
+pub use self::images::ImageFlags;
 pub use self::limits::LimitFlags;
 use self::limits::TextFlags;
 pub use self::model::{GenerationConfig, ModelFlags};

@@ -5,11 +5,11 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::tools::{Change, Changed};
-use crate::api::media::UNREAD_MEDIA;
 use crate::api::{billing, signature};
-use crate::chat::{BETWEEN_RESULTS, Message, ToolCall};
+use crate::chat::{BETWEEN_RESULTS, ContentPart, Message, ToolCall, UNREAD_FILE};
 use crate::error::Error;
 use crate::http::TextOr;
+use crate::images::ImageSource;
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = AnthropicTurn)]
@@ -52,6 +52,9 @@ enum Role {
 enum Block {
     Text {
         text: String,
+    },
+    Image {
+        source: Source,
     },
     Thinking {
         thinking: String,
@@ -111,18 +114,42 @@ enum ResultBlock {
     ToolReference {
         tool_name: String,
     },
+    Image {
+        source: Source,
+    },
     /// The model is told that it cannot read this.
-    #[serde(alias = "document")]
-    Image {},
+    Document {},
 }
 
-fn result_of(content: Option<TextOr<Vec<ResultBlock>>>) -> String {
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[schema(as = AnthropicImageSource)]
+enum Source {
+    /// The format is told from the bytes, and not from `media_type`.
+    Base64 { data: String },
+    /// It must be at one of the --allowed-media-domains.
+    Url { url: String },
+    /// It is refused, since this server has no uploads.
+    File {},
+}
+
+impl Source {
+    fn under(self, field: String) -> ImageSource {
+        match self {
+            Self::Base64 { data } => ImageSource::base64(field, data),
+            Self::Url { url } => ImageSource::url(field, url),
+            Self::File {} => ImageSource::upload(field),
+        }
+    }
+}
+
+fn result_parts(content: Option<TextOr<Vec<ResultBlock>>>, field: &str) -> impl Iterator<Item = ContentPart> {
     let blocks = content.into_iter().flat_map(|content| content.into_list(|text| ResultBlock::Text { text }));
-    let texts = blocks.map(|block| match block {
-        ResultBlock::Text { text } | ResultBlock::ToolReference { tool_name: text } => text,
-        ResultBlock::Image {} => UNREAD_MEDIA.into(),
-    });
-    texts.collect::<Vec<_>>().join(BETWEEN_RESULTS)
+    blocks.enumerate().map(move |(place, block)| match block {
+        ResultBlock::Text { text } | ResultBlock::ToolReference { tool_name: text } => ContentPart::Text(text),
+        ResultBlock::Image { source } => ContentPart::Image(source.under(format!("{field}.content[{place}]"))),
+        ResultBlock::Document {} => ContentPart::Text(UNREAD_FILE.into()),
+    })
 }
 
 fn texts_of(content: Option<TextOr<Vec<TextBlock>>>) -> Vec<String> {
@@ -142,7 +169,7 @@ pub(super) fn translate(system: Option<TextOr<Vec<TextBlock>>>, turns: Vec<Turn>
         all.effort = turn.output_config.take().and_then(|config| config.effort).or(all.effort);
         let messages = turn.into_messages(index, &mut all.changes)?.into_iter();
         // A system turn may have only settings. As at Anthropic, turns of one role that follow each other are one turn.
-        let is_read = |message: &Message| message.role != "system" || !is_cleared && !message.content.is_empty();
+        let is_read = |message: &Message| message.role != "system" || !is_cleared && !message.is_blank();
         messages.filter(is_read).for_each(|message| message.join(&mut all.messages));
     }
     if all.messages.is_empty() {
@@ -161,8 +188,10 @@ impl Turn {
         };
         let (mut messages, mut own) = (Vec::new(), Message::new(role, ""));
         for (place, block) in self.content.into_list(|text| Block::Text { text }).into_iter().enumerate() {
+            let field = || format!("messages[{index}].content[{place}]");
             match (block, self.role) {
                 (Block::Text { text }, _) => own.content += &text,
+                (Block::Image { source }, _) => own.push_image(source.under(field())),
                 (Block::Thinking { thinking, signature }, Role::Assistant) => {
                     let sealed = signature.filter(|_| thinking.is_empty()).and_then(|it| signature::unseal(&it));
                     *own.reasoning.get_or_insert_default() += &sealed.unwrap_or(thinking);
@@ -175,16 +204,14 @@ impl Turn {
                 }
                 (Block::ToolResult { tool_use_id, content, is_error }, Role::User) => {
                     let preface = if is_error == Some(true) { "Error: " } else { "" };
-                    let result = Message::new("tool", format!("{preface}{}", result_of(content)));
+                    let result =
+                        Message::new("tool", preface).with_parts(result_parts(content, &field()), BETWEEN_RESULTS);
                     messages.push(Message { tool_call_id: Some(tool_use_id), ..result });
                 }
-                _ => {
-                    let field = format!("messages[{index}].content[{place}]");
-                    return Err(Error::invalid(field, format!("has a type that the role `{role}` cannot have")));
-                }
+                _ => return Err(Error::invalid(field(), format!("has a type that the role `{role}` cannot have"))),
             }
         }
-        if messages.is_empty() || !own.content.is_empty() {
+        if messages.is_empty() || !own.is_blank() {
             messages.push(own);
         }
         Ok(messages)

@@ -72,6 +72,8 @@ pub(crate) struct Info {
     dimensions: Option<usize>,
     is_encoder_decoder: bool,
     has_chat_template: bool,
+    /// Whether a prompt may have images.
+    images: bool,
     /// The sampling defaults for what a request leaves out, with the model's end tokens as `eos_token_id`.
     generation_config: Map<String, Value>,
     max_top_n_tokens: usize,
@@ -116,6 +118,7 @@ pub(crate) async fn info(models: Models, query: ModelQuery) -> Result<Json<Info>
         dimensions: service.embedder().ok().map(|embedder| embedder.dimensions),
         is_encoder_decoder: service.has_encoder(),
         has_chat_template: !service.validator.template.is_absent(),
+        images: service.reads_images(),
         generation_config: defaults.settings.clone().into_iter().chain(end_tokens).collect(),
         max_top_n_tokens: limits.top_tokens,
         max_concurrent_requests: limits.concurrent_requests,

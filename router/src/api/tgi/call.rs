@@ -32,6 +32,10 @@ impl<'a> Call<'a> {
         Self { echoes_by_default: tag.is_none_or(|tag| tag == "text-generation"), ..self }
     }
 
+    fn input(&self) -> Input {
+        self.service.with_markdown_images(&self.body.inputs, "inputs")
+    }
+
     /// What `generated_text` starts with, and whether `details` are wanted.
     fn extras(&self) -> (String, bool) {
         let options = self.body.parameters.as_ref();
@@ -43,14 +47,14 @@ impl<'a> Call<'a> {
     /// Validates it, and generates nothing.
     pub(crate) fn check(self) -> Result<(), Error> {
         let (settings, _) = self.body.settings(self.service, false)?;
-        self.service.validator.validate(Input::Text(self.body.inputs), &settings).map(drop)
+        self.service.validator.validate(self.input(), &settings).map(drop)
     }
 
     pub(crate) async fn whole(self) -> Result<(HeaderMap, Generated), Error> {
         let ((echo, details), (settings, count)) = (self.extras(), self.body.settings(self.service, false)?);
         // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
         let run = |settings| async {
-            let mut generation = self.service.generate_one(Input::Text(self.body.inputs.clone()), settings).await?;
+            let mut generation = self.service.generate_one(self.input(), settings).await?;
             let (Output(deltas), mut held) = (generation.output().await?, HeldDeltas::default());
             Ok::<_, Error>((generation, Output(deltas.into_iter().flat_map(|delta| held.settle(delta)).collect())))
         };
@@ -71,7 +75,7 @@ impl<'a> Call<'a> {
 
     pub(crate) async fn stream(self) -> Result<Response, Error> {
         let ((mut text, details), (settings, _)) = (self.extras(), self.body.settings(self.service, true)?);
-        let generation = self.service.generate_one(Input::Text(self.body.inputs), settings).await?;
+        let generation = self.service.generate_one(self.input(), settings).await?;
         let (mut held, mut sent) = (HeldDeltas::default(), 0);
         Ok(generation_stream(&self.timing, generation, move |generation, next| {
             let encode = |delta: Delta| {

@@ -8,7 +8,8 @@ use serde_json::{Map, Value, json};
 use super::traits::{PastThought, Traits};
 use super::turns::arrange;
 use crate::chat::format::{Arguments, Ids, ToolCallFormat};
-use crate::chat::{Chat, Message, ToolCall};
+use crate::chat::{Chat, ContentPart, Message, ToolCall};
+use crate::images::ImageSource;
 
 impl Chat {
     /// Builds the input of the template with these traits and this source.
@@ -39,6 +40,12 @@ impl Chat {
         }
     }
 
+    /// Its images, in the order in which the template with these traits meets them.
+    pub(in crate::chat) fn arranged_images(&self, traits: &Traits) -> Vec<ImageSource> {
+        let messages = arrange(self.messages.clone(), traits, None);
+        messages.into_iter().flat_map(|message| message.images).map(|image| image.source).collect()
+    }
+
     /// Lists the texts whose special tokens an assistant's message may hold, since the model or this server put them
     /// there. None of them begins or ends a turn.
     fn markers(&self, traits: &Traits) -> Vec<&'static str> {
@@ -57,6 +64,7 @@ impl Message {
         let has_calls = !self.tool_calls.is_empty();
         if let Some(thought) = self.reasoning.as_mut().filter(|_| has_calls && !traits.thought_beside_text)
             && !self.content.is_empty()
+            && self.images.is_empty()
         {
             thought.extend(["\n\n", &std::mem::take(&mut self.content)]);
         }
@@ -66,7 +74,12 @@ impl Message {
             let arguments = if as_string { python_json(&arguments).into() } else { arguments };
             json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}})
         };
+        let part = |part| match part {
+            ContentPart::Text(text) => json!({"type": "text", "text": text}),
+            ContentPart::Image(_) => json!({"type": "image"}),
+        };
         let content = match &self.reasoning {
+            _ if !self.images.is_empty() => self.parts().into_iter().map(part).collect(),
             _ if has_calls && traits.calls.is_some_and(|way| way.without_content) => Value::Null,
             Some(thought) if traits.thought == PastThought::Part => {
                 json!([{"type": "thinking", "thinking": thought}, {"type": "text", "text": self.content}])

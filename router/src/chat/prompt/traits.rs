@@ -29,6 +29,8 @@ pub(in crate::chat) struct Traits {
     pub(super) parallel_calls: bool,
     /// The role under which it shows a call's result. Without one, results are the user's text.
     pub(super) result_role: Option<&'static str>,
+    /// Whether it shows an image in a result. Otherwise a turn of the user brings it. Only a chat that has one tells.
+    pub(in crate::chat) result_images: bool,
     pub(super) thought: PastThought,
     /// Whether it takes both a thought and text beside a call.
     pub(super) thought_beside_text: bool,
@@ -70,6 +72,7 @@ impl Traits {
         calls: Some(PastCalls { as_string: false, without_content: false }),
         parallel_calls: true,
         result_role: Some("tool"),
+        result_images: true,
         thought: PastThought::Field("reasoning_content"),
         thought_beside_text: true,
         keeps_thoughts: true,

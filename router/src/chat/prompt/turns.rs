@@ -7,6 +7,9 @@ use crate::chat::Message;
 use crate::chat::format::ToolCallFormat;
 
 const PARAGRAPH: &str = "\n\n";
+const IMAGE_FOLLOWS: &str = "[The image follows in the next message.]";
+/// The assistant's turn between a result and an image of the user's, where a template needs one.
+const AWAITS_IMAGE: &str = "I am ready for the image.";
 
 /// Returns the messages as the template can take them. `description` is of tools that it does not list itself.
 pub(super) fn arrange(mut messages: Vec<Message>, traits: &Traits, description: Option<String>) -> Vec<Message> {
@@ -28,6 +31,9 @@ pub(super) fn arrange(mut messages: Vec<Message>, traits: &Traits, description: 
     if traits.calls.is_none() {
         turns.iter_mut().for_each(|turn| write_calls(turn, &traits.format));
     }
+    if !traits.result_images && traits.result_role.is_some() {
+        turns = images_after_results(&turns);
+    }
     turns = as_users_text(turns, traits);
     let ends_in_result = turns.last().is_some_and(|last| last.role == "tool");
     let is_shown = traits.system && (traits.system_before_result || !ends_in_result);
@@ -43,6 +49,22 @@ fn write_calls(turn: &mut Message, format: &ToolCallFormat) {
     }
 }
 
+/// Moves the images of each run of results to a turn of the user that follows it.
+fn images_after_results(messages: &[Message]) -> Vec<Message> {
+    let mut turns = Vec::new();
+    for run in messages.chunk_by(|_, next| next.role == "tool" || next.role == "system") {
+        let mut bringer = Message::new("user", "");
+        for mut message in run.iter().cloned() {
+            if message.role == "tool" && !message.images.is_empty() {
+                message.replace_images(IMAGE_FOLLOWS).into_iter().for_each(|image| bringer.push_image(image));
+            }
+            turns.push(message);
+        }
+        turns.extend(Some(bringer).filter(|bringer| !bringer.is_blank()));
+    }
+    turns
+}
+
 /// Makes the user's text of the system messages and the results that the template has no place for. They stay where
 /// they are, so that the prompt before them is still in the prefix cache. Each shares a turn with the user's text
 /// beside it, since many templates want turns to alternate.
@@ -56,19 +78,24 @@ fn as_users_text(messages: Vec<Message>, traits: &Traits) -> Vec<Message> {
         let gap = match message.role.as_str() {
             "system" if !traits.late_system || !traits.system => Some(PARAGRAPH),
             "tool" if traits.result_role.is_none() => {
-                message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+                let result = std::mem::replace(&mut message, Message::new("tool", "<tool_response>"));
+                message.extend("\n", &result);
+                message.append("\n", "</tool_response>");
                 Some("\n")
             }
             _ => None,
         };
         if gap.is_some() {
-            message = Message::new("user", message.content);
+            message = Message { images: message.images, ..Message::new("user", message.content) };
         }
         let shared = gap.max(gap_after).or((!traits.repeated_user).then_some(PARAGRAPH));
         match (turns.last_mut().filter(|_| message.role == "user"), shared) {
-            (Some(last), Some(gap)) if last.role == "user" => last.append(gap, &message.content),
-            (Some(last), _) if last.role == "tool" && joins_result => {
+            (Some(last), Some(gap)) if last.role == "user" => last.extend(gap, &message),
+            (Some(last), _) if last.role == "tool" && joins_result && message.images.is_empty() => {
                 last.append(PARAGRAPH, &message.content);
+            }
+            (Some(last), _) if last.role == "tool" && !traits.user_after_result => {
+                turns.extend([Message::new("assistant", AWAITS_IMAGE), message]);
             }
             _ => turns.push(message),
         }

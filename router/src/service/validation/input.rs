@@ -3,10 +3,12 @@
 use penstock_protocol::Token;
 use penstock_tokenizer::{Frame, Prompt, Spanned, Truncation};
 
+use super::images::{Written, expand, place, with_placeholders};
 use super::{Validator, within};
 use crate::chat::{Prepared, ReplyParser};
 use crate::error::{Error, Overflow};
 use crate::grammar::Constraint;
+use crate::images::PlacedImage;
 use crate::service::params::SamplingParams;
 use crate::service::request::{Input, Settings};
 
@@ -31,6 +33,7 @@ pub(super) enum Rendered {
     /// It `is_framed` if the tokenizer is to put its special tokens around it. A template writes its own BOS.
     Text {
         prompt: Prompt,
+        images: Vec<Written>,
         is_framed: bool,
         context: Context,
     },
@@ -59,25 +62,42 @@ impl Validator {
     pub(super) fn rendered(
         &self,
         input: Input,
+        field: &str,
         constraint: Option<&Constraint>,
         add_special_tokens: Option<bool>,
     ) -> Result<(Rendered, Option<ReplyParser>, Option<Constraint>), Error> {
+        let plain = |prompt, images| {
+            let is_framed = add_special_tokens != Some(false);
+            (Rendered::Text { prompt, images, is_framed, context: Context::Text }, None, constraint.cloned())
+        };
         Ok(match input {
-            Input::Text(text) => {
-                let is_framed = add_special_tokens != Some(false);
-                (Rendered::Text { prompt: text.into(), is_framed, context: Context::Text }, None, constraint.cloned())
-            }
+            Input::Text(text) => plain(text.into(), Vec::new()),
+            Input::Illustrated { text, images } => match self.reader_for(field, images.iter().map(|it| &it.source))? {
+                Some(reader) => {
+                    let (mut prompt, places) = with_placeholders(reader, &text, images);
+                    let images = expand(reader, &mut prompt, &places)?;
+                    plain(prompt, images)
+                }
+                None => plain(text.into(), Vec::new()),
+            },
             Input::Tokens(tokens) => (Rendered::Tokens(tokens), None, constraint.cloned()),
             Input::Chat(mut chat) => {
                 for (name, value) in &self.defaults.template_variables {
                     chat.variables.entry(name).or_insert_with(|| value.clone());
                 }
                 let has_encoder = self.defaults.start_token.is_some();
-                let Prepared { prompt, continues, constraint, parser } =
+                if self.images.is_err() {
+                    chat.leave_out_result_images();
+                }
+                let reader = self.reader_for(field, chat.images())?;
+                let Prepared { mut prompt, images, continues, constraint, parser } =
                     chat.prepare(&self.template, &self.traits, &self.tokenizer, has_encoder, constraint)?;
-                let is_framed = add_special_tokens.unwrap_or(self.template.is_absent());
+                let images = reader.map_or(Ok(Vec::new()), |reader| expand(reader, &mut prompt, &images))?;
+                // Unlike a tokenizer, transformers' processor frames a chat unless its template has begun to.
+                let is_bare = self.template.is_absent() || reader.is_some() && !self.template.begins_with_bos(&prompt);
+                let is_framed = add_special_tokens.unwrap_or(is_bare);
                 let context = if continues { Context::Text } else { Context::Nothing };
-                (Rendered::Text { prompt, is_framed, context }, Some(parser), constraint)
+                (Rendered::Text { prompt, images, is_framed, context }, Some(parser), constraint)
             }
         })
     }
@@ -95,7 +115,7 @@ impl Validator {
         field: &str,
         add_special_tokens: Option<bool>,
     ) -> Result<Tokenized, Error> {
-        let (input, ..) = self.rendered(input, None, add_special_tokens)?;
+        let (input, ..) = self.rendered(input, field, None, add_special_tokens)?;
         let frame = self.direction(&SamplingParams::default(), input.framed_text())?.frame;
         let Rendered::Text { prompt, .. } = input else { return Err(Error::invalid(field, "must be text")) };
         let most = self.most_tokenized();
@@ -108,13 +128,14 @@ impl Validator {
         Ok(Tokenized { tokens: tokens.map_err(|error| untokenizable(field, &error))?, text: prompt.text })
     }
 
+    /// Returns the tokens, and the images that have their places among them.
     pub(super) fn tokens(
         &self,
         input: Rendered,
         frame: &Frame,
         cut: Option<Truncation>,
         settings: &Settings,
-    ) -> Result<Vec<Token>, Error> {
+    ) -> Result<(Vec<Token>, Vec<PlacedImage>), Error> {
         let (field, limit) = (settings.rules.input_field, self.limits.input_tokens);
         let too_long = |tokens: usize, is_exact: bool| {
             let more = if is_exact { "" } else { "more than " };
@@ -132,9 +153,15 @@ impl Validator {
                 return Err(too_long(count, false));
             }
         }
-        let tokens = match input {
-            Rendered::Text { prompt, .. } => self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?,
-            Rendered::Tokens(tokens) => frame.around(&tokens, cut),
+        let (tokens, images) = match (input, &self.images) {
+            (Rendered::Text { prompt, images, .. }, Ok(reader)) if !images.is_empty() => {
+                let tokens = self.tokenizer.encode_spanned(&prompt, &Frame::default()).map_err(failed)?;
+                place(&tokens, images, reader.row_token, frame, cut)?
+            }
+            (Rendered::Text { prompt, .. }, _) => {
+                (self.tokenizer.encode(&prompt, frame, cut).map_err(failed)?, Vec::new())
+            }
+            (Rendered::Tokens(tokens), _) => (frame.around(&tokens, cut), Vec::new()),
         };
         if tokens.is_empty() {
             return Err(Error::invalid(field, "cannot be empty"));
@@ -146,7 +173,7 @@ impl Validator {
         if settings.score_prompt && self.defaults.start_token.is_none() {
             within(field, &tokens, self.model.output_vocabulary)?;
         }
-        Ok(tokens)
+        Ok((tokens, images))
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod bans;
 mod grammar;
+mod images;
 mod input;
 mod languages;
 mod sampling;

@@ -8,8 +8,10 @@ use penstock_tokenizer::{CleanUp, Detokenizer, Stops};
 
 use super::Validator;
 use super::input::Context;
+use crate::budget::Held;
 use crate::error::{Error, require};
 use crate::grammar::Constraint;
+use crate::images::PlacedImage;
 use crate::service::defaults;
 use crate::service::output::OutputProcessor;
 use crate::service::params::SamplingParams;
@@ -21,6 +23,10 @@ const LONGEST_SALT: usize = 1024;
 /// A request that has passed validation.
 pub(crate) struct Validated {
     pub(crate) request: Request,
+    /// The request has none of them until they are decoded.
+    pub(crate) images: Vec<PlacedImage>,
+    /// Their memory, from then on.
+    pub(crate) pixels: Option<Held>,
     /// Each choice gets a clone of it.
     pub(crate) processor: OutputProcessor,
     pub(super) context: Context,
@@ -57,7 +63,7 @@ impl Validator {
         require("cache_salt", salt_length, 1..=LONGEST_SALT, format_args!("1 to {LONGEST_SALT} characters"))?;
 
         let (input, parser, constraint) =
-            self.rendered(input, settings.constraint.as_ref(), params.add_special_tokens)?;
+            self.rendered(input, rules.input_field, settings.constraint.as_ref(), params.add_special_tokens)?;
         let context = if self.defaults.start_token.is_some() { Context::Nothing } else { input.context() };
         let direction = self.direction(params, input.framed_text())?;
         let mut directed = Settings { constraint, ..settings.clone() };
@@ -67,7 +73,7 @@ impl Validator {
         let mut end_tokens = all_ends.clone();
         end_tokens.retain(|&token| params.ignore_eos != Some(true) || params.stops_at(token));
         let mut processor = OutputProcessor { parser, ..self.processor(&directed, &end_tokens)? };
-        let tokens = self.tokens(input, &direction.frame, truncation, settings)?;
+        let (tokens, images) = self.tokens(input, &direction.frame, truncation, settings)?;
         let (source, prompt) = match direction.start_token {
             Some(start) => (tokens, vec![start]),
             None => (Vec::new(), tokens),
@@ -93,7 +99,15 @@ impl Validator {
             cache_salt,
         };
         let is_prefill_only = settings.max_new_tokens == Some(0);
-        Ok(Validated { request, processor, context, constraint: directed.constraint, is_prefill_only })
+        Ok(Validated {
+            request,
+            images,
+            pixels: None,
+            processor,
+            context,
+            constraint: directed.constraint,
+            is_prefill_only,
+        })
     }
 
     fn processor(&self, settings: &Settings, end_tokens: &[Token]) -> Result<OutputProcessor, Error> {

@@ -8,6 +8,7 @@ use penstock_tokenizer::{ChatTemplate, Tokenizer};
 
 use crate::chat::TemplateTraits;
 use crate::error::Error;
+use crate::images::ImageReader;
 use crate::service::defaults::Defaults;
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,8 @@ pub struct Validator {
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub traits: TemplateTraits,
+    /// What reads images for the model, or why it reads none.
+    pub images: Result<ImageReader, String>,
     pub defaults: Defaults,
     pub model: ModelFacts,
     pub limits: RequestLimits,

@@ -30,14 +30,18 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(tokenizer: &Tokenizer, templates: &[&str]) -> Result<Self, String> {
+    /// The `image_tokens` are guarded even if the tokenizer does not call them special.
+    pub(super) fn new(tokenizer: &Tokenizer, templates: &[&str], image_tokens: &[String]) -> Result<Self, String> {
         // DeepSeek's turns begin with tokens that its tokenizer does not call special.
         let marks_turns = |text: &str| {
             (text.starts_with("<|") || text.starts_with("<｜")) && templates.iter().any(|source| source.contains(text))
         };
         let mut tokens = Vec::from_iter(tokenizer.input.get_added_tokens_decoder());
         tokens.retain(|(_, token)| !token.content.trim().is_empty());
-        let is_guarded: Vec<bool> = tokens.iter().map(|(_, it)| it.special || marks_turns(&it.content)).collect();
+        let is_guarded: Vec<bool> = tokens
+            .iter()
+            .map(|(_, it)| it.special || marks_turns(&it.content) || image_tokens.contains(&it.content))
+            .collect();
         let guarded = || tokens.iter().zip(&is_guarded).filter(|(_, guarded)| **guarded).map(|(token, _)| token);
         let ends = guarded().flat_map(|(_, it)| [it.content.trim().chars().next(), it.content.trim().chars().last()]);
         let texts = tokens.iter().map(|(_, token)| token.content.trim());

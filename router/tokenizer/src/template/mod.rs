@@ -10,6 +10,7 @@ mod saved;
 mod source;
 
 use std::fmt::Write;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
@@ -34,6 +35,8 @@ pub struct ChatTemplate {
     /// The template for a chat with tools, if the model has a separate one.
     tool_use: Option<Template>,
     special_tokens: Map<String, Value>,
+    /// For a model that reads images, the token that the template writes for one, and then that of an image's rows.
+    image_tokens: Vec<String>,
     /// The guard against special tokens in messages, built at the first chat. It is `None` if they are allowed.
     guard: Option<OnceLock<Result<Guard, String>>>,
 }
@@ -64,10 +67,33 @@ fn text_part(text: &str) -> Value {
     json!([{"type": "text", "text": text}])
 }
 
+/// A message's content, or the text of its last part.
+fn last_text(message: &mut Value) -> Option<&mut Value> {
+    match message.get_mut("content")? {
+        Value::Array(parts) => parts.last_mut()?.get_mut("text"),
+        content => Some(content),
+    }
+}
+
 impl ChatTemplate {
     /// `special_tokens` has each token's text under a name such as `bos_token`.
     pub fn new(source: Option<String>, special_tokens: Map<String, Value>) -> Self {
-        Self { default: source.map(Template::new), tool_use: None, special_tokens, guard: Some(OnceLock::new()) }
+        let (default, guard) = (source.map(Template::new), Some(OnceLock::new()));
+        Self { default, tool_use: None, special_tokens, image_tokens: Vec::new(), guard }
+    }
+
+    /// Tells it the `placeholder` that it writes for an image, and the token of an image's rows.
+    pub fn with_image_tokens(self, placeholder: &str, row: &str) -> Self {
+        Self { image_tokens: vec![placeholder.into(), row.into()], ..self }
+    }
+
+    /// Where it has written an image's placeholder into `prompt`.
+    pub fn image_places(&self, prompt: &Prompt) -> Vec<Range<usize>> {
+        self.image_tokens.first().map_or_else(Vec::new, |placeholder| prompt.places_of(placeholder))
+    }
+
+    pub fn begins_with_bos(&self, prompt: &Prompt) -> bool {
+        self.special_tokens.get("bos_token").and_then(Value::as_str).is_some_and(|bos| prompt.text.starts_with(bos))
     }
 
     /// Makes a special token's text in a message that token, as it is in transformers.
@@ -109,7 +135,8 @@ impl ChatTemplate {
             if has_encoder && self.is_absent() { Ok(chat.as_source()) } else { self.render(chat) }
         };
         let Some(guard) = &self.guard else { return render(chat).map(Prompt::from) };
-        let guard = guard.get_or_init(|| Guard::new(tokenizer, &[self.source(false), self.source(true)]));
+        let guard =
+            guard.get_or_init(|| Guard::new(tokenizer, &[self.source(false), self.source(true)], &self.image_tokens));
         guard.as_ref().map_err(|cause| failed(cause))?.prompt(chat, render)
     }
 
@@ -120,7 +147,7 @@ impl ChatTemplate {
         let template = self.chosen(chat.offers_tools).ok_or(TemplateError(absent.into()))?;
         let environment = template.compiled.as_ref().map_err(|cause| failed(cause))?;
         let mut messages = chat.messages.clone();
-        if let Some(Value::String(open)) = messages.last_mut().filter(|_| chat.is_open).map(|it| &mut it["content"]) {
+        if let Some(Value::String(open)) = messages.last_mut().filter(|_| chat.is_open).and_then(last_text) {
             *open += OPEN_END;
         }
         for content in messages.iter_mut().filter(|_| template.needs_parts).filter_map(|it| it.get_mut("content")) {

@@ -7,11 +7,11 @@ use utoipa::ToSchema;
 use super::custom;
 use super::tools::{SEARCH, Tool, Toolbox, found};
 use crate::api::billing;
-use crate::api::media::UNREAD_MEDIA;
 use crate::api::signature::unseal;
-use crate::chat::{BETWEEN_RESULTS, Message, ToolCall};
+use crate::chat::{BETWEEN_RESULTS, ContentPart, Message, ToolCall, UNREAD_FILE};
 use crate::error::Error;
 use crate::http::TextOr;
+use crate::images::ImageSource;
 
 const ASK_FOR_SUMMARY: &str = "This conversation is about to be replaced by your summary of it. Write that summary now, \
     and call no tool. Give the task, what has been done and found, the files and names that matter, and what is left to do.";
@@ -102,6 +102,7 @@ enum Content {
     InputText {
         text: String,
     },
+    InputImage(Image),
     OutputText {
         text: String,
     },
@@ -129,31 +130,58 @@ enum Content {
 #[schema(as = ResponseResultContent)]
 enum ResultContent {
     #[serde(alias = "output_text", alias = "text")]
-    InputText { text: String },
+    InputText {
+        text: String,
+    },
+    InputImage(Image),
     /// The model is told that it cannot read this.
-    #[serde(alias = "input_file", alias = "input_audio")]
-    InputImage {},
+    #[serde(alias = "input_audio")]
+    InputFile {},
 }
 
-fn text_of(content: TextOr<Vec<Content>>) -> String {
-    let text = |part| match part {
+/// Its `detail` is not read, since the model's own processor decides an image's resolution.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = ResponseInputImage)]
+struct Image {
+    /// A `data:` URL with base64, or a URL at one of the --allowed-media-domains.
+    image_url: Option<String>,
+    /// It is refused, since this server has no uploads.
+    file_id: Option<String>,
+}
+
+impl Image {
+    fn under(self, field: String) -> Result<ContentPart, Error> {
+        match (self.image_url, self.file_id) {
+            (Some(url), _) => Ok(ContentPart::Image(ImageSource::url(field, url))),
+            (None, Some(_)) => Ok(ContentPart::Image(ImageSource::upload(field))),
+            (None, None) => Err(Error::invalid(field + ".image_url", "is required")),
+        }
+    }
+}
+
+/// `item` is where the request has the content's item.
+fn message_of(role: &str, content: TextOr<Vec<Content>>, item: &str) -> Result<Message, Error> {
+    let part = |(place, part)| match part {
         Content::InputText { text }
         | Content::OutputText { text }
         | Content::ReasoningText { text }
         | Content::SummaryText { text }
         | Content::Text { text }
         | Content::Refusal { refusal: text }
-        | Content::Relayed { encrypted_content: text } => text,
+        | Content::Relayed { encrypted_content: text } => Ok(ContentPart::Text(text)),
+        Content::InputImage(image) => image.under(format!("{item}.content[{place}]")),
     };
-    content.into_list(|text| Content::Text { text }).into_iter().map(text).collect()
+    let parts = content.into_list(|text| Content::Text { text }).into_iter().enumerate().map(part);
+    Ok(Message::new(role, "").with_parts(parts.collect::<Result<Vec<_>, _>>()?, ""))
 }
 
-fn result_of(output: TextOr<Vec<ResultContent>>) -> String {
-    let texts = output.into_list(|text| ResultContent::InputText { text }).into_iter().map(|part| match part {
-        ResultContent::InputText { text } => text,
-        ResultContent::InputImage {} => UNREAD_MEDIA.into(),
-    });
-    texts.collect::<Vec<_>>().join(BETWEEN_RESULTS)
+fn result_parts(output: TextOr<Vec<ResultContent>>, item: &str) -> Result<Vec<ContentPart>, Error> {
+    let part = |(place, part)| match part {
+        ResultContent::InputText { text } => Ok(ContentPart::Text(text)),
+        ResultContent::InputImage(image) => image.under(format!("{item}.output[{place}]")),
+        ResultContent::InputFile {} => Ok(ContentPart::Text(UNREAD_FILE.into())),
+    };
+    output.into_list(|text| ResultContent::InputText { text }).into_iter().enumerate().map(part).collect()
 }
 
 /// The `earlier` items come from the store, and were checked when they were sent.
@@ -165,8 +193,9 @@ pub(super) fn translate(
 ) -> Result<Vec<Message>, Error> {
     let instructions = instructions.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new("system", text)));
-    for (index, item) in earlier.into_iter().enumerate().chain(input.into_iter().enumerate()) {
-        match item.into_message(index, toolbox)? {
+    let earlier = earlier.into_iter().map(|item| ("previous_response_id".to_owned(), item));
+    for (field, item) in earlier.chain(input.into_iter().enumerate().map(|(at, item)| (format!("input[{at}]"), item))) {
+        match item.into_message(&field, toolbox)? {
             None => {}
             Some(message) if message.role == "user" => messages.push(message),
             // The reasoning, the text and the calls of one turn are items of their own.
@@ -201,8 +230,9 @@ impl Item {
         tools.map_err(|error| Error::invalid("input", format!("has an item whose `tools` are not valid: {error}")))
     }
 
-    fn into_message(self, index: usize, toolbox: &Toolbox) -> Result<Option<Message>, Error> {
-        let lacks = |field: &str| Error::invalid(format!("input[{index}].{field}"), "is required");
+    /// `item` is where the request has it.
+    fn into_message(self, item: &str, toolbox: &Toolbox) -> Result<Option<Message>, Error> {
+        let lacks = |field: &str| Error::invalid(format!("{item}.{field}"), "is required");
         let assistant = Message::new("assistant", "");
         let id = || self.call_id.clone().ok_or_else(|| lacks("call_id"));
         let name = || match &self.name {
@@ -219,17 +249,24 @@ impl Item {
                     Role::Assistant => "assistant",
                     Role::System | Role::Developer => "system",
                 };
-                Message::new(role, text_of(self.content.ok_or_else(|| lacks("content"))?))
+                message_of(role, self.content.ok_or_else(|| lacks("content"))?, item)?
             }
-            Kind::AgentMessage => Message::new("user", text_of(self.content.ok_or_else(|| lacks("content"))?)),
+            Kind::AgentMessage => message_of("user", self.content.ok_or_else(|| lacks("content"))?, item)?,
             Kind::Reasoning => {
                 let sealed = self.encrypted_content.as_deref().and_then(unseal).map(TextOr::Text);
                 let texts = [self.content, sealed, self.summary.map(TextOr::Other)].into_iter().flatten();
-                Message { reasoning: texts.map(text_of).find(|text| !text.is_empty()), ..assistant }
+                let thoughts = texts.map(|text| message_of("assistant", text, item)).collect::<Result<Vec<_>, _>>()?;
+                if thoughts.iter().any(|thought| !thought.images.is_empty()) {
+                    return Err(Error::invalid(item, "is reasoning, which cannot have an image"));
+                }
+                Message { reasoning: thoughts.into_iter().map(|it| it.content).find(|it| !it.is_empty()), ..assistant }
             }
             Kind::FunctionCall => call(id()?, name()?, self.arguments.ok_or_else(|| lacks("arguments"))?),
             Kind::CustomToolCall => call(id()?, name()?, custom::arguments(self.input.ok_or_else(|| lacks("input"))?)),
-            Kind::FunctionCallOutput => result(result_of(self.output.ok_or_else(|| lacks("output"))?)),
+            Kind::FunctionCallOutput => {
+                let parts = result_parts(self.output.ok_or_else(|| lacks("output"))?, item)?;
+                result(String::new()).with_parts(parts, BETWEEN_RESULTS)
+            }
             // A search that OpenAI ran has no id.
             Kind::ToolSearchCall | Kind::ToolSearchOutput if self.call_id.is_none() => return Ok(None),
             Kind::ToolSearchCall => call(id()?, SEARCH.into(), self.arguments.unwrap_or_default()),
@@ -238,8 +275,7 @@ impl Item {
             Kind::ItemReference => return Err(lacks("id")),
             Kind::CompactionTrigger => Message::new("user", ASK_FOR_SUMMARY),
             Kind::Compaction => {
-                let foreign =
-                    || Error::invalid(format!("input[{index}]"), "is a compaction that only its maker can read");
+                let foreign = || Error::invalid(item, "is a compaction that only its maker can read");
                 let summary = self.encrypted_content.as_deref().and_then(unseal).ok_or_else(foreign)?;
                 Message::new("user", format!("{BEFORE_SUMMARY}{summary}"))
             }
