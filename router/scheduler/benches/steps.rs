@@ -8,7 +8,7 @@ use std::time::Duration;
 use divan::counter::ItemsCount;
 use divan::{AllocProfiler, Bencher};
 use penstock_protocol::{AttentionType, CacheLayout, Outcome, Step, StepOutput, Token, TokenLogprob, Want};
-use penstock_scheduler::{Limits, Request, Scheduler, Search, Speculation};
+use penstock_scheduler::{Limits, Owner, Request, Scheduler, Search, Speculation};
 
 #[global_allocator]
 static ALLOCATOR: AllocProfiler = AllocProfiler::system();
@@ -59,6 +59,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
         let end_tokens = vec![Token::MAX - 1];
         scheduler.submit(
             id,
+            Owner::anonymous(id),
             Request {
                 source,
                 prompt,

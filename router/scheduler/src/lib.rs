@@ -1,14 +1,16 @@
 //! Decides what each step computes. It has no I/O and no clock: plan a step, then absorb its output.
 //!
-//! A step mixes decode tokens and prefill chunks under one token budget, oldest job first, and requests join and leave
-//! between any two steps (continuous batching with chunked prefill). When the KV cache is full, the newest job is
-//! preempted: it frees its blocks and waits, and finds them again in the prefix cache unless they were evicted.
+//! A step mixes decode tokens and prefill chunks under one token budget, and requests join and leave between any two steps
+//! (continuous batching with chunked prefill). The budget and the batch are shared by weight among API keys, and equally
+//! among the calls of a key. When the KV cache is full, a job of whoever holds the most is preempted: it frees its blocks
+//! and waits, and finds them again in the prefix cache unless they were evicted.
 //!
 //! A model with recurrent layers also has a pool of state slots. A sequence holds one, and resumes only from a snapshot.
 //!
 //! A step may be planned while the one before is still running. Steps run in order, so a block that one step uses can
 //! be given to the next at any time.
 
+mod admission;
 mod beams;
 mod block_pool;
 mod failure;
@@ -18,10 +20,12 @@ mod kv_cache;
 mod outcomes;
 mod poison;
 mod pooling;
+mod preemption;
 mod recovery;
 mod recurrent_state;
 mod request;
 mod sequence;
+mod shares;
 mod speculation;
 mod speculator;
 mod state_pool;
@@ -42,6 +46,8 @@ use self::outcomes::Outcomes;
 use self::poison::PoisonDetector;
 use self::pooling::PoolingJob;
 pub use self::request::{Beams, EarlyStopping, Event, Finish, PromptImage, Request, RequestId, Search};
+pub use self::shares::Owner;
+use self::shares::Shares;
 pub use self::speculation::{DraftCounts, Speculation};
 use self::speculator::Speculator;
 use self::state_pool::beam_slots;
@@ -114,8 +120,11 @@ pub struct Scheduler {
     /// The jobs that generate, oldest first in both lists.
     waiting: VecDeque<Job>,
     running: Vec<Job>,
-    /// The jobs that classify or embed, in the order of their turns.
-    pooling: VecDeque<PoolingJob>,
+    /// The jobs that classify or embed.
+    pooling: Vec<PoolingJob>,
+    shares: Shares,
+    /// Whether a waiting job would have had others preempted, if no step had been in flight.
+    wants_preemption: bool,
     /// The numbers of the step last planned, and of the one last absorbed.
     planned: u64,
     absorbed: u64,
@@ -138,7 +147,9 @@ impl Scheduler {
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
-            pooling: VecDeque::new(),
+            pooling: Vec::new(),
+            shares: Shares::default(),
+            wants_preemption: false,
             planned: 0,
             absorbed: 0,
             preemptions: 0,
@@ -158,21 +169,21 @@ impl Scheduler {
     }
 
     /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
-    pub fn submit(&mut self, id: RequestId, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) {
+    pub fn submit(&mut self, id: RequestId, owner: Owner, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) {
         let longest = self.limits.longest_output(request.source_len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
         let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
         let start = BlockHash::start(request.cache_salt.as_deref()).then(own);
-        let mut job = Job::new(id, request, grammar, start);
+        let mut job = Job::new(id, owner, request, grammar, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         job.queue_behind(&mut self.kv, self.waiting.len());
         self.waiting.push_back(job);
     }
 
     /// Queues a request to classify or embed at least one input.
-    pub fn submit_pooling(&mut self, id: RequestId, inputs: Vec<PoolingInput>) {
-        self.pooling.push_back(PoolingJob::new(id, inputs));
+    pub fn submit_pooling(&mut self, id: RequestId, owner: Owner, inputs: Vec<PoolingInput>) {
+        self.pooling.push(PoolingJob::new(id, owner, inputs));
     }
 
     /// Ends one choice of a request, or all of them. It may be called while a step runs.
@@ -188,32 +199,27 @@ impl Scheduler {
         assert!(self.planned - self.absorbed < 2, "two steps are in flight already");
         let is_ahead = self.planned > self.absorbed;
         // While a request is suspected of crashing the shards, a crash must point to one step.
-        if is_ahead && (self.poison.suspects_any() || !self.look_ahead()) {
+        if is_ahead && (self.poison.suspects_any() || self.wants_preemption || !self.look_ahead()) {
             return None;
         }
         let isolated = self.isolate();
-        let (mut step, mut budget) = (Step { number: self.planned + 1, ..Step::default() }, self.limits.prefill_tokens);
-        step.entries.reserve(self.running.len());
+        let mut step = Step { number: self.planned + 1, ..Step::default() };
         self.requeue(Job::is_stale);
-        let (mut index, preemptions) = (0, self.preemptions);
-        while index < self.running.len() {
-            if is_ahead && self.running[index].sits_out {
-                index += 1;
-            } else if self.running[index].blocks_needed(&self.kv) <= self.kv.pool.free_blocks()
-                && self.kv.states.has_room(0)
-            {
-                self.running[index].schedule(&mut self.kv, &mut budget, &mut step);
-                index += 1;
-            } else if let Some(mut newest) = self.running.pop() {
-                newest.release(&mut self.kv);
-                self.waiting.push_front(newest);
-                self.preemptions += 1;
+        self.grow(&mut step, is_ahead);
+        let pooled = self.spend_budget(&mut step, isolated, is_ahead);
+        self.requeue(|job, _| !job.is_running());
+        // Decode tokens come after all admissions, so that no job reads a block whose newest keys a draft could spoil.
+        step.entries.reserve(self.running.len());
+        for job in &mut self.running {
+            if let Some(chunk) = job.chunk.take() {
+                step.entries.extend(chunk);
+            } else if !(is_ahead && job.sits_out) {
+                let before = step.entries.len();
+                job.schedule(&mut self.kv, &mut 0, &mut step);
+                self.shares.charge(job.owner, step.entries.len() - before);
             }
         }
-        if self.preemptions == preemptions {
-            self.admit(isolated, &mut budget, &mut step);
-        }
-        pooling::schedule(&mut self.pooling, isolated, &mut self.kv, &mut budget, &mut step);
+        step.entries.extend(pooled);
         if step.is_empty() {
             return None;
         }
@@ -257,27 +263,25 @@ impl Scheduler {
         all_go_on
     }
 
-    /// Starts waiting jobs in order, until one does not fit. If a request is `isolated`, only that one may start.
-    fn admit(&mut self, isolated: Option<RequestId>, budget: &mut usize, step: &mut Step) {
-        if self.waiting.is_empty() {
-            return;
-        }
-        let mut sequences: usize = self.running.iter().map(Job::width).sum();
-        let mut slots: usize = self.running.iter().map(Job::peak_slots).sum();
-        let mut requests: HashSet<RequestId> = self.running.iter().map(|job| job.id).collect();
-        while let Some(mut job) = self.waiting.pop_front() {
-            sequences += job.width();
-            slots += job.peak_slots();
-            requests.insert(job.id);
-            // A job waits for the slots that its forks will need. Choices that outnumber all slots take turns.
-            let has_slots = self.limits.slots == 0 || slots <= self.kv.states.batch_slots() || self.running.is_empty();
-            let fits = has_slots && sequences <= self.limits.sequences && requests.len() <= self.limits.requests;
-            let may_start = fits && isolated.is_none_or(|id| id == job.id);
-            if *budget == 0 || !may_start || !job.admit(&mut self.kv, budget, step) {
-                return self.waiting.push_front(job);
+    /// Gives the running jobs their blocks for this step, and preempts as many as it must.
+    fn grow(&mut self, step: &mut Step, is_ahead: bool) {
+        let (mut index, mut victims) = (0, None);
+        while let Some(job) = self.running.get_mut(index) {
+            if !job.is_running() || is_ahead && job.sits_out {
+                index += 1;
+            } else if job.blocks_needed(&self.kv) <= self.kv.pool.free_blocks() && self.kv.states.has_room(0) {
+                job.grow(&mut self.kv, step);
+                index += 1;
+            } else {
+                let victims =
+                    victims.get_or_insert_with(|| preemption::victims(&self.running, &self.limits).into_iter());
+                let victim = victims.next().expect("the job itself is among them");
+                self.running[victim.index].preempt(&mut self.kv, step);
+                self.preemptions += 1;
             }
-            job.schedule(&mut self.kv, budget, step);
-            self.running.push(job);
+        }
+        if victims.is_some() {
+            self.requeue(|job, _| !job.is_running());
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use crate::job::Job;
 use crate::kv_cache::KvCacheManager;
+use crate::shares::Shares;
 use crate::{RequestId, Scheduler};
 
 impl Scheduler {
@@ -14,8 +15,7 @@ impl Scheduler {
         let running = distinct(self.running.iter().map(|job| job.id).chain(pooling));
         self.requeue(|_, _| true);
         self.pooling.iter_mut().for_each(|job| job.in_flight.clear());
-        // The requests that were running go first, so that a poison request is found in as few crashes as can be.
-        self.pooling.make_contiguous().sort_by_key(|job| running.binary_search(&job.id).unwrap_or(usize::MAX));
+        self.shares = Shares::default();
         self.kv.pool.clear();
         self.kv.states.clear();
         self.kv.changes.clear();
@@ -29,7 +29,7 @@ impl Scheduler {
         self.poison.suspects(id)
     }
 
-    /// If a request must run alone, puts it first, stops all others and returns it.
+    /// If a request must run alone, stops all others and returns it.
     pub(crate) fn isolate(&mut self) -> Option<RequestId> {
         if !self.poison.suspects_any() {
             return None;
@@ -38,7 +38,6 @@ impl Scheduler {
         let unfinished: HashSet<RequestId> = generating.chain(self.pooling.iter().map(|job| job.id)).collect();
         let isolated = self.poison.isolated(|id| unfinished.contains(&id))?;
         self.requeue(|job, _| job.id != isolated);
-        self.waiting.make_contiguous().sort_by_key(|job| (job.id != isolated, job.id));
         Some(isolated)
     }
 

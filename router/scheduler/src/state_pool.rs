@@ -106,7 +106,12 @@ impl StatePool {
     /// Whether every running sequence, and so many `more`, could store its state in one step. No sequence can store
     /// to a shared slot, since the others read it.
     pub(crate) fn has_room(&self, more: usize) -> bool {
-        !self.is_used() || self.sequences + self.shared + more <= self.capacity
+        self.missing(more) == 0
+    }
+
+    /// How many slots it lacks to have room for so many `more`.
+    pub(crate) fn missing(&self, more: usize) -> usize {
+        if self.is_used() { (self.sequences + self.shared + more).saturating_sub(self.capacity) } else { 0 }
     }
 
     pub(crate) fn slots_in_use(&self) -> usize {

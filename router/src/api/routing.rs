@@ -2,9 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
+use penstock_scheduler::Owner;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
@@ -45,13 +47,16 @@ impl Purpose {
 #[derive(Clone)]
 pub(crate) struct Models {
     registry: Registry,
+    /// All that the request generates or embeds gets one request's share.
+    owner: Owner,
 }
 
 impl FromRequestParts<Registry> for Models {
     type Rejection = Infallible;
 
     async fn from_request_parts(_: &mut Parts, registry: &Registry) -> Result<Self, Infallible> {
-        Ok(Self { registry: registry.clone() })
+        static CALLS: AtomicU64 = AtomicU64::new(0);
+        Ok(Self { registry: registry.clone(), owner: Owner::anonymous(CALLS.fetch_add(1, Ordering::Relaxed)) })
     }
 }
 
@@ -74,7 +79,9 @@ impl<S: Sync> FromRequestParts<S> for ModelQuery {
 impl Models {
     /// The service for a request that gives this `name`, or none. Each request gets a clone of its own.
     pub(crate) async fn route(&self, name: Option<&str>, purpose: Purpose) -> Result<Service, Error> {
-        self.find(name, purpose)?.service()
+        let mut service = self.find(name, purpose)?.service()?;
+        service.engine.owner = self.owner;
+        Ok(service)
     }
 
     /// Routes by the `model` of a JSON body.

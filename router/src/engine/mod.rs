@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use penstock_protocol::PoolingInput;
-use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId};
+use penstock_scheduler::{Event, GrammarMatcher, Limits, Owner, Request, RequestId};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, channel};
 
@@ -30,6 +30,8 @@ pub struct Engine {
     options: EngineOptions,
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
+    /// Whose share the requests that are submitted through this handle draw on.
+    pub(crate) owner: Owner,
 }
 
 /// A submitted request's stream of events. Dropping it cancels whatever is left of the request.
@@ -43,7 +45,7 @@ impl Engine {
     /// Starts a step loop that waits for shards to be [attached](Engine::attach), at first and whenever it loses them.
     pub fn spawn(limits: Limits, options: EngineOptions) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let engine = Self { options, commands, shared: Arc::default() };
+        let engine = Self { options, commands, shared: Arc::default(), owner: Owner::anonymous(0) };
         let shared = engine.shared.clone();
         std::thread::Builder::new()
             .name("engine".into())
@@ -99,7 +101,7 @@ impl Engine {
     pub(crate) fn submit(&self, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
         // One step may bring a token for each choice, or all of a beam search's tokens.
         let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
-        self.enqueue(burst, |id| Command::Generate(id, request, grammar))
+        self.enqueue(burst, |id| Command::Generate(id, self.owner, request, grammar))
     }
 
     /// A vector for each input, from a model that classifies or embeds.
@@ -107,7 +109,7 @@ impl Engine {
         if inputs.is_empty() {
             return Ok(Vec::new());
         }
-        match self.enqueue(1, |id| Command::Pool(id, inputs)).next().await? {
+        match self.enqueue(1, |id| Command::Pool(id, self.owner, inputs)).next().await? {
             Event::Pooled(vectors) => Ok(vectors),
             Event::Failed(failure) => Err(failure.into()),
             event => unreachable!("a pooling request got {event:?}"),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use penstock_protocol::PoolingInput;
-use penstock_scheduler::{GrammarMatcher, Request, RequestId, Speculation};
+use penstock_scheduler::{GrammarMatcher, Owner, Request, RequestId, Speculation};
 
 use super::clients::Clients;
 use super::link::Link;
@@ -22,8 +22,8 @@ pub struct EngineOptions {
 
 /// The step loop takes these between steps.
 pub(super) enum Command {
-    Generate(RequestId, Request, Option<Box<dyn GrammarMatcher>>),
-    Pool(RequestId, Vec<PoolingInput>),
+    Generate(RequestId, Owner, Request, Option<Box<dyn GrammarMatcher>>),
+    Pool(RequestId, Owner, Vec<PoolingInput>),
     StopChoice(RequestId, u32),
     Cancel(RequestId),
     LimitPrefixCache(usize),

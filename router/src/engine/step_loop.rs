@@ -148,8 +148,8 @@ impl StepLoop {
 
     fn handle(&mut self, command: Command) {
         match command {
-            Command::Generate(id, request, grammar) => self.scheduler.submit(id, request, grammar),
-            Command::Pool(id, inputs) => self.scheduler.submit_pooling(id, inputs),
+            Command::Generate(id, owner, request, grammar) => self.scheduler.submit(id, owner, request, grammar),
+            Command::Pool(id, owner, inputs) => self.scheduler.submit_pooling(id, owner, inputs),
             Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
             Command::Cancel(id) => {
                 // A poison request whose client times out and retries never stays long enough to be identified, so a

@@ -132,6 +132,7 @@ impl Job {
                 arrived: Vec::new(),
                 prompt_logprobs: None,
                 drafting: DraftState::default(),
+                chunk: None,
                 ..*self
             });
         }

@@ -3,22 +3,40 @@
 use penstock_protocol::{Block, Change, SequenceId, Source, SourceView, Step, Token};
 
 use super::{Job, Start};
-use crate::block_pool::BlockKey;
+use crate::block_pool::{BlockHash, BlockKey};
 use crate::kv_cache::KvCacheManager;
 use crate::sequence::Prefix;
 
+/// What a waiting job would take if it were admitted now. It is good until either pool changes.
+pub(crate) struct Needs {
+    /// Free blocks, for the source and for the known tokens.
+    pub(crate) blocks: usize,
+    pub(crate) slots: usize,
+    /// The length of the source, unless that is cached.
+    pub(crate) source_tokens: usize,
+    /// The hash of the first whole block that the prefix cache lacks, unless the job could not use it.
+    pub(crate) first_missing: Option<BlockHash>,
+    source_keys: Vec<BlockKey>,
+    encoded: Option<Vec<Block>>,
+    prefix: Prefix,
+    /// The block that each sequence starts from.
+    starts: Vec<usize>,
+}
+
+impl Needs {
+    /// The blocks that it finds in the prefix cache.
+    pub(crate) fn hits(&self) -> impl Iterator<Item = Block> {
+        self.prefix.blocks().chain(self.encoded.iter().flatten().copied())
+    }
+}
+
 impl Job {
-    /// Allocates the blocks for the source and for the known tokens, or allocates nothing and returns false.
-    pub(crate) fn admit(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> bool {
+    pub(crate) fn needs(&mut self, kv: &KvCacheManager) -> Needs {
         let (size, source_len) = (kv.layout.block_tokens, self.request.source_len());
         let source_keys =
             (0..kv.layout.source_blocks(source_len)).map(|index| BlockKey::Source { index, hash: self.hash });
         let source_keys: Vec<BlockKey> = source_keys.collect();
         let encoded: Option<Vec<Block>> = source_keys.iter().map(|&key| kv.pool.find(key)).collect();
-        // A source cannot be split, so a step's first may overrun the budget.
-        if encoded.is_none() && source_len > *budget && !step.sources.is_empty() {
-            return false;
-        }
 
         self.seed_hashes(kv);
         // The other beams start from the first one's blocks, which it fills ahead of them.
@@ -45,20 +63,28 @@ impl Job {
             self.prompt_logprobs.as_ref().map(|_| kv.layout.peak_blocks(self.sequences[0].tokens.len(), kv.chunk));
         let fresh = own.sum::<usize>().max(peak.unwrap_or(0)) + encoded.as_ref().map_or(source_keys.len(), |_| 0);
         let shares_state = self.fork_at.is_some() || prefix.state.is_some_and(|slot| kv.states.ref_count(slot) == 1);
-        if revived + fresh > kv.pool.free_blocks() || !kv.states.has_room(starts.len() + usize::from(shares_state)) {
-            return false;
+        Needs {
+            blocks: revived + fresh,
+            slots: starts.len() + usize::from(shares_state),
+            source_tokens: encoded.as_ref().map_or(source_len, |_| 0),
+            first_missing: self.sequences[0].block_hash(prefix.junction).filter(|_| prefix.junction < reusable / size),
+            source_keys,
+            encoded,
+            prefix,
+            starts,
         }
+    }
 
-        if let Start::Queued = self.start {
-            let cached_source = encoded.as_ref().map_or(0, |_| source_len);
-            self.start = Start::Admitted { cached_tokens: cached_source + prefix.len * size };
-        }
+    /// Takes what it `needs`, which must be free.
+    pub(crate) fn admit(&mut self, needs: Needs, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) {
+        let Needs { source_tokens, source_keys, encoded, prefix, starts, .. } = needs;
+        let cached_tokens = self.request.source_len() - source_tokens + prefix.len * kv.layout.block_tokens;
         kv.states.note_admission();
         // Every cache hit is retained before any block is allocated, since allocating may evict.
         encoded.iter().flatten().for_each(|&block| kv.pool.retain(block));
         let first = self.sequences[0].start(kv, prefix);
         self.source_table = encoded.unwrap_or_else(|| {
-            *budget = budget.saturating_sub(source_len);
+            *budget = budget.saturating_sub(source_tokens);
             self.encode(kv, &source_keys, step)
         });
         self.open(kv, 0, first, step);
@@ -68,7 +94,11 @@ impl Job {
             self.open(kv, index, id, step);
         }
         self.fork_state_if_due(kv);
-        true
+        self.grow(kv, step);
+        self.begin_time_slice(source_tokens + self.prefill_left());
+        if let Start::Queued { .. } = self.start {
+            self.start = Start::Admitted { cached_tokens };
+        }
     }
 
     fn seed_hashes(&mut self, kv: &KvCacheManager) {
@@ -79,8 +109,10 @@ impl Job {
 
     /// Notes that it has joined the queue behind so many jobs, which would otherwise evict its recurrent state.
     pub(crate) fn queue_behind(&mut self, kv: &mut KvCacheManager, jobs: usize) {
+        let Needs { source_tokens, prefix, .. } = self.needs(kv);
+        let tokens = source_tokens + self.request.prompt.len() - prefix.len * kv.layout.block_tokens;
+        self.start = Start::Queued { tokens };
         if kv.states.snapshots() > 0 && self.prompt_logprobs.is_none() {
-            self.seed_hashes(kv);
             self.sequences[0].hold_snapshot(kv, jobs);
         }
     }

@@ -61,8 +61,7 @@ impl Job {
         step: &Step,
     ) -> Option<Proposal> {
         let (sequence, output) = (&self.sequences[0], self.output_len());
-        let is_decoding = |_: &u32| output > 0 && sequence.owns_newest_block(kv);
-        self.drafted_choice().filter(is_decoding)?;
+        self.drafted_choice().filter(|_| output > 0)?;
         let entry = step.entries.iter().position(|it| Some(it.sequence) == sequence.id && it.tokens.len() == 1)?;
         let room = Some(self.draft_room(settings.tokens, kv)).filter(|&room| room > 0)?;
 
@@ -146,7 +145,7 @@ mod tests {
     use penstock_protocol::{AttentionType, CacheLayout, Outcome, Sampled, StepOutput, TokenLogprob};
 
     use super::*;
-    use crate::{Limits, Request, Scheduler, Search};
+    use crate::{Limits, Owner, Request, Scheduler, Search};
 
     /// A scheduler whose one job has had `accepted` of the draft model's three tokens accepted.
     fn after_a_draft(accepted: usize) -> Scheduler {
@@ -174,7 +173,7 @@ mod tests {
             images: Vec::new(),
             audio: None,
         };
-        scheduler.submit(0, request, None);
+        scheduler.submit(0, Owner::anonymous(0), request, None);
         for (drafted, accepted) in [(0, 0), (3, accepted)] {
             let (step, chosen) = (scheduler.plan().unwrap(), TokenLogprob { token: 4, logprob: 0.0 });
             let accepted = vec![Sampled { chosen, top: Vec::new() }; accepted];

@@ -5,22 +5,26 @@
 mod absorb;
 mod admit;
 mod draft;
+mod share;
 mod state;
 
 use std::ops::Range;
 use std::rc::Rc;
 
-use penstock_protocol::{Block, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
+use penstock_protocol::{Block, Entry, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
 
+pub(crate) use self::admit::Needs;
+pub(crate) use self::share::WHOLE;
 use crate::beams::BeamSearch;
 use crate::block_pool::BlockHash;
 use crate::kv_cache::KvCacheManager;
 use crate::sequence::Sequence;
 use crate::speculation::DraftState;
-use crate::{GrammarError, GrammarMatcher, Request, RequestId, Search};
+use crate::{GrammarError, GrammarMatcher, Owner, Request, RequestId, Search};
 
 pub(crate) struct Job {
     pub(crate) id: RequestId,
+    pub(crate) owner: Owner,
     request: Rc<Request>,
     /// The hash of the cache salt and the source, from which the hashes of all the job's blocks follow.
     hash: BlockHash,
@@ -39,6 +43,10 @@ pub(crate) struct Job {
     drafting: DraftState,
     /// Whether it has no part in the step that is being planned ahead.
     pub(crate) sits_out: bool,
+    /// The entries that its turn at the token budget has given it, while a step is being planned.
+    pub(crate) chunk: Option<Vec<Entry>>,
+    /// The length of its output from which it may have to give way to a job that holds nothing.
+    time_slice_end: usize,
 }
 
 enum Goal {
@@ -48,14 +56,20 @@ enum Goal {
 
 #[derive(Clone, Copy)]
 enum Start {
-    Queued,
-    Admitted { cached_tokens: usize },
+    /// It is expected to prefill so many tokens.
+    Queued {
+        tokens: usize,
+    },
+    Admitted {
+        cached_tokens: usize,
+    },
     Reported,
 }
 
 impl Job {
     pub(crate) fn new(
         id: RequestId,
+        owner: Owner,
         request: Request,
         grammar: Option<Box<dyn GrammarMatcher>>,
         start: BlockHash,
@@ -66,6 +80,7 @@ impl Job {
         };
         Self {
             id,
+            owner,
             hash,
             rope_length: 0,
             source_table: Vec::new(),
@@ -77,9 +92,11 @@ impl Job {
             },
             arrived: Vec::new(),
             prompt_logprobs: request.score_prompt.then(Vec::new),
-            start: Start::Queued,
+            start: Start::Queued { tokens: 0 },
             drafting: DraftState::default(),
             sits_out: false,
+            chunk: None,
+            time_slice_end: 0,
             request: Rc::new(request),
         }
     }
@@ -147,7 +164,7 @@ impl Job {
         self.sequences[0].known().len() - self.request.prompt.len()
     }
 
-    /// How many free blocks [`Job::schedule`] needs.
+    /// How many free blocks [`Job::grow`] needs.
     pub(crate) fn blocks_needed(&self, kv: &KvCacheManager) -> usize {
         let open = self.sequences.iter().flat_map(|sequence| sequence.open_blocks(kv.layout.block_tokens));
         let mut open: Vec<Block> = open.filter(|&block| kv.pool.ref_count(block) > 1).collect();
@@ -164,6 +181,12 @@ impl Job {
         if self.request.search.beams() > 1 { usize::MAX } else { kv.chunk }
     }
 
+    /// Allocates the blocks that its next entries write to.
+    pub(crate) fn grow(&mut self, kv: &mut KvCacheManager, step: &mut Step) {
+        let ahead = self.tokens_ahead(kv);
+        self.sequences.iter_mut().for_each(|sequence| sequence.grow(kv, ahead, step));
+    }
+
     /// Adds an entry for each sequence in turn. A decode token is free, while a prompt is cut to the `budget` and goes on
     /// in the next step (chunked prefill).
     pub(crate) fn schedule(&mut self, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) {
@@ -171,8 +194,6 @@ impl Job {
             Goal::Choices(choices) => Want::Sample(choices.clone()),
             Goal::Beams(search) => Want::Candidates(search.candidates(&self.request)),
         };
-        let ahead = self.tokens_ahead(kv);
-        self.sequences.iter_mut().for_each(|sequence| sequence.grow(kv, ahead, step));
         for sequence in &mut self.sequences[self.arrived.len()..] {
             let mut count = sequence.uncomputed();
             if count > 1 {
@@ -216,6 +237,13 @@ impl Job {
             masks.insert(id, own);
         }
         Ok(())
+    }
+
+    /// Releases a job that may have grown for the `step` that is being planned, but has no entry in it.
+    pub(crate) fn preempt(&mut self, kv: &mut KvCacheManager, step: &mut Step) {
+        self.release(kv);
+        // Its copies would overwrite blocks that others may get in the same step.
+        step.copies.retain(|&(_, own)| kv.pool.ref_count(own) > 0);
     }
 
     /// Frees every block and slot. The job can be admitted again, and goes on as if nothing had happened.

@@ -11,11 +11,6 @@ impl Sequence {
         self.tables.iter().map(move |table| table.blocks[index])
     }
 
-    /// Whether no other sequence reads its newest token's keys, which a draft that is not finite could spoil.
-    pub(crate) fn owns_newest_block(&self, kv: &KvCacheManager) -> bool {
-        self.newest_blocks(kv).all(|block| kv.pool.ref_count(block) == 1)
-    }
-
     /// Allocates free blocks and slots for up to `count` tokens past its last, and adds them to its `entry`. Returns how
     /// many tokens fit.
     pub(crate) fn reserve(&mut self, kv: &mut KvCacheManager, count: usize, entry: &mut Entry) -> usize {

@@ -33,7 +33,7 @@ pub(crate) struct Prefix {
     /// The snapshot of the recurrent state after the same blocks.
     pub(crate) state: Option<StateSlot>,
     /// How long the hit would have been with a snapshot at every block.
-    junction: usize,
+    pub(crate) junction: usize,
 }
 
 impl Prefix {
@@ -136,6 +136,11 @@ impl Sequence {
         for tokens in self.tokens[..self.known().len()].chunks_exact(size).skip(self.hashes.len() - 1) {
             self.hashes.push(self.hashes[self.hashes.len() - 1].then(tokens));
         }
+    }
+
+    /// The hash of the tokens up to the end of a block, if a lookup or a step has needed it.
+    pub(crate) fn block_hash(&self, index: usize) -> Option<BlockHash> {
+        self.hashes.get(index + 1).copied()
     }
 
     fn key(&self, group: usize, index: usize) -> BlockKey {

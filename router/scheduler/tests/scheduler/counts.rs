@@ -1,7 +1,7 @@
 //! The numbers that the scheduler reports: its limits, its load, and the tokens that the prefix cache has spared.
 
 use penstock_protocol::{AttentionType, PoolingInput};
-use penstock_scheduler::{Event, Request, Scheduler, Search, Speculation};
+use penstock_scheduler::{Event, Owner, Request, Scheduler, Search, Speculation};
 
 use crate::sim::{Limits, Sim, beams, limits, request, tokens};
 
@@ -34,7 +34,7 @@ fn a_request_counts_once_in_the_load_however_many_choices_it_has() {
 fn a_list_to_pool_waits_until_its_first_input_is_scheduled() {
     let mut scheduler = Scheduler::new(Limits { prefill_tokens: 2, ..limits(0) }.of_batches(), Speculation::default());
     let input = PoolingInput { tokens: vec![0], ..PoolingInput::default() };
-    (0..5).for_each(|id| scheduler.submit_pooling(id, vec![input.clone(); 2]));
+    (0..5).for_each(|id| scheduler.submit_pooling(id, Owner::anonymous(id), vec![input.clone(); 2]));
     assert_eq!(waiting_and_running(&scheduler), (5, 0));
     scheduler.plan();
     assert_eq!(waiting_and_running(&scheduler), (3, 2));

@@ -198,13 +198,12 @@ fn a_block_that_a_failed_draft_may_have_spoiled_leaves_the_prefix_cache() {
 }
 
 #[test]
-fn a_sequence_gets_no_draft_while_another_reads_its_newest_block() {
+fn nobody_reads_a_block_in_the_step_in_which_a_draft_could_spoil_it() {
     let mut sim = with_model(0.01);
     let id = sim.submit(copying("AB", 9));
     sim.step();
     let reader = sim.submit(request("AB>A?", 1));
-    assert_eq!(sim.step(), [(id, 3..4), (reader, 4..5)]);
-    assert!(sim.step()[0].1.len() > 1);
+    assert_eq!(sim.step(), [(id, 3..5), (reader, 0..5)]);
 }
 
 #[test]

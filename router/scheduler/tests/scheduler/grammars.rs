@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use penstock_protocol::{Mask, Outcome, StepOutput, Token, TokenLogprob};
-use penstock_scheduler::{Event, GrammarError, GrammarMatcher, Request, Search};
+use penstock_scheduler::{Event, GrammarError, GrammarMatcher, Owner, Request, Search};
 
 use crate::sim::{Sim, limits, request};
 
@@ -27,8 +27,13 @@ impl GrammarMatcher for DeadEnd {
 #[test]
 fn a_grammar_that_fails_in_one_choice_ends_its_request_and_the_next_still_gets_its_mask() {
     let mut scheduler = Sim::new(limits(16)).scheduler;
-    scheduler.submit(0, Request { search: Search::Choices(2), ..request("ab", 9) }, Some(Box::new(DeadEnd(2))));
-    scheduler.submit(1, request("cd", 9), Some(Box::new(DeadEnd(2))));
+    scheduler.submit(
+        0,
+        Owner::anonymous(0),
+        Request { search: Search::Choices(2), ..request("ab", 9) },
+        Some(Box::new(DeadEnd(2))),
+    );
+    scheduler.submit(1, Owner::anonymous(1), request("cd", 9), Some(Box::new(DeadEnd(2))));
     let first = scheduler.plan().unwrap();
     // Each first choice samples token 1, and a second samples token 2.
     let next = [1, 2].map(|token| TokenLogprob { token, logprob: 0.0 });

@@ -5,6 +5,7 @@ mod crashes;
 mod drafts;
 mod grammars;
 mod pooling;
+mod shares;
 mod sim;
 mod simulation;
 mod states;

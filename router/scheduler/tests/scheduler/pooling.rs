@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use penstock_protocol::{Outcome, PoolingInput, Step, StepFailure, StepOutput};
-use penstock_scheduler::{Event, RequestId, Scheduler, Speculation};
+use penstock_scheduler::{Event, Owner, RequestId, Scheduler, Speculation};
 
 use crate::sim::{Limits, limits};
 
@@ -11,7 +11,9 @@ use crate::sim::{Limits, limits};
 fn scheduler(prefill_tokens: usize, requests: &[&[usize]]) -> Scheduler {
     let mut scheduler = Scheduler::new(Limits { prefill_tokens, ..limits(0) }.of_batches(), Speculation::default());
     let input = |&length: &usize| PoolingInput { tokens: vec![0; length], ..PoolingInput::default() };
-    (0..).zip(requests).for_each(|(id, lengths)| scheduler.submit_pooling(id, lengths.iter().map(input).collect()));
+    (0..).zip(requests).for_each(|(id, lengths)| {
+        scheduler.submit_pooling(id, Owner::anonymous(id), lengths.iter().map(input).collect())
+    });
     scheduler
 }
 
@@ -79,6 +81,6 @@ fn with_two_steps_in_flight_a_cancelled_request_hears_nothing_and_the_others_kee
     let third = scheduler.plan().unwrap();
     assert_eq!(scheduler.absorb(answer(&steps[1]), Duration::ZERO), []);
     let fourth = scheduler.plan().unwrap();
-    assert_eq!(scheduler.absorb(answer(&third), Duration::ZERO), [pooled(1, &[4, 1])]);
-    assert_eq!(scheduler.absorb(answer(&fourth), Duration::ZERO), [pooled(0, &[1, 2, 3])]);
+    assert_eq!(scheduler.absorb(answer(&third), Duration::ZERO), [pooled(0, &[1, 2, 3])]);
+    assert_eq!(scheduler.absorb(answer(&fourth), Duration::ZERO), [pooled(1, &[4, 1])]);
 }

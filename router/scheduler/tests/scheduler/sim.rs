@@ -13,7 +13,8 @@ use penstock_protocol::{
     SourceView, Step, StepFailure, StepOutput, Token, TokenLogprob, Want,
 };
 use penstock_scheduler::{
-    Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Request, RequestId, Scheduler, Search, Speculation,
+    Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Owner, Request, RequestId, Scheduler, Search,
+    Speculation,
 };
 
 pub const BLOCK_TOKENS: usize = 4;
@@ -192,6 +193,8 @@ pub struct Sim {
     limits: Limits,
     requests: Vec<Request>,
     guided: Vec<bool>,
+    /// The owner of the request that is being submitted.
+    owner: Option<Owner>,
     sequences: HashMap<SequenceId, Copy>,
     cache: Vec<[u64; BLOCK_TOKENS]>,
     states: Vec<u64>,
@@ -217,6 +220,7 @@ impl Sim {
             limits,
             requests: Vec::new(),
             guided: Vec::new(),
+            owner: None,
             sequences: HashMap::new(),
         }
     }
@@ -240,13 +244,25 @@ impl Sim {
         self.submit_as(request, None)
     }
 
+    /// Without an owner, each request is a call of its own.
+    pub fn submit_for(&mut self, owner: Owner, request: Request) -> RequestId {
+        self.owner = Some(owner);
+        self.submit(request)
+    }
+
     fn submit_as(&mut self, request: Request, forced: Option<&str>) -> RequestId {
         // Its own allocation is how `apply` tells whose sequence is being opened.
         let request = Request { sampling: Arc::new((*request.sampling).clone()), ..request };
         self.requests.push(request.clone());
         let id = self.requests.len() as RequestId - 1;
         self.guided.push(forced.is_some());
-        self.scheduler.submit(id, request, forced.map(|text| Echo { output: Vec::new(), text: tokens(text) }.fork()));
+        let owner = self.owner.take().unwrap_or(Owner::anonymous(id));
+        self.scheduler.submit(
+            id,
+            owner,
+            request,
+            forced.map(|text| Echo { output: Vec::new(), text: tokens(text) }.fork()),
+        );
         id
     }
 

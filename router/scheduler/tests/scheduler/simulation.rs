@@ -1,7 +1,9 @@
 //! Random traffic on small pools. `Sim` audits the pool and every cache read at each step.
 
+use std::num::NonZeroU16;
+
 use penstock_protocol::{AttentionType, RopeLength};
-use penstock_scheduler::{Event, Load, Request, Search, Speculation};
+use penstock_scheduler::{Event, Load, Owner, Request, Search, Speculation};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -118,7 +120,13 @@ fn simulate_with_crashes(
         }
         for _ in 0..60 {
             if let Some(request) = random_request(rng, &tight, has_encoder).filter(|_| rng.random_bool(0.3)) {
-                kept.push((sim.submit(request.clone()), request));
+                // Every third seed has one key and a call for each request. The others have few keys and calls.
+                let key = rng.random_range(0..3);
+                let owner =
+                    Owner { key, weight: NonZeroU16::MIN.saturating_add(key as u16), call: kept.len() as u64 / 3 };
+                let id =
+                    if seed % 3 == 0 { sim.submit(request.clone()) } else { sim.submit_for(owner, request.clone()) };
+                kept.push((id, request));
             }
             if crash_rate > 0.0 && rng.random_bool(crash_rate) {
                 let poison_request = sim.crash();

@@ -1,5 +1,5 @@
 use penstock_protocol::{AttentionType, CacheLayout, Change, RopeLength, StepFailure};
-use penstock_scheduler::{Event, Finish, Request, Search};
+use penstock_scheduler::{Event, Finish, Owner, Request, Search};
 
 use crate::sim::{BLOCK_TOKENS, END, Limits, Sim, beams, limits, request, tokens};
 
@@ -288,6 +288,8 @@ fn without_a_prefix_cache_requests_share_nothing_even_within_one_step() {
 fn without_a_prefix_cache_ids_that_differ_only_in_their_high_bits_share_nothing() {
     let mut scheduler = Sim::new(limits(64)).scheduler;
     scheduler.limit_prefix_cache(0);
-    [1, 1 + (1 << 32)].into_iter().for_each(|id| scheduler.submit(id, request("abcdefghi", 2), None));
+    [1, 1 + (1 << 32)]
+        .into_iter()
+        .for_each(|id| scheduler.submit(id, Owner::anonymous(id), request("abcdefghi", 2), None));
     assert_eq!(Vec::from_iter(scheduler.plan().unwrap().entries.iter().map(|entry| entry.position)), [0, 0]);
 }
