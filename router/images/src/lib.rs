@@ -11,4 +11,4 @@ mod processor;
 pub use self::file::{FileLimits, ImageError, ImageFile};
 pub use self::layout::Layout;
 pub use self::pixels::Size;
-pub use self::processor::{ImageTokens, Normalization, Processor, SavedProcessor};
+pub use self::processor::{ImageTokens, Processor, SavedProcessor};

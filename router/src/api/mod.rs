@@ -4,6 +4,7 @@ mod anthropic;
 mod billing;
 mod either_tokenize;
 mod errors;
+mod images;
 pub mod kserve;
 pub mod openai;
 mod openapi;

@@ -11,12 +11,13 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::errors::shape_errors;
+use super::images::image_bytes;
 use super::kserve::{self, Catalog, Repository};
 use super::sagemaker::{self, SageMaker};
 use super::server::{pages, status};
 use super::{anthropic, either_tokenize, openai, openapi, tgi};
 use crate::error::Rejection;
-use crate::http::{Access, metered, no_route, require_key, screen_browsers};
+use crate::http::{Access, TakesImages, metered, no_route, require_key, screen_browsers};
 use crate::registry::Registry;
 
 /// What the routes know of the deployment, beside the models.
@@ -30,8 +31,9 @@ pub struct Platforms {
 
 pub fn routes(registry: Registry, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
     let (has_key, access) = (!access.api_keys.is_empty(), Arc::new(access));
-    let guarded =
-        guarded_routes().route_layer(from_fn(metered)).route_layer(from_fn_with_state(access.clone(), require_key));
+    let guarded = guarded_routes(&registry)
+        .route_layer(from_fn(metered))
+        .route_layer(from_fn_with_state(access.clone(), require_key));
     let (routes, paths) = guarded.merge(open_routes()).split_for_parts();
     let unrouted = |kind| move |method: Method, uri: Uri| async move { no_route(&method, uri.path(), kind) };
     routes
@@ -50,22 +52,12 @@ pub fn routes(registry: Registry, access: Access, platforms: Platforms, metrics:
 }
 
 /// The routes that need the API key, if the server has one.
-fn guarded_routes() -> OpenApiRouter<Registry> {
-    OpenApiRouter::default()
-        .routes(routes!(tgi::generate))
-        .routes(routes!(tgi::generate_stream))
-        .routes(routes!(tgi::generate_either))
-        .routes(routes!(either_tokenize::tokenize))
+fn guarded_routes(registry: &Registry) -> OpenApiRouter<Registry> {
+    prompt_routes(registry)
         .routes(routes!(openai::tokenize::detokenize))
-        .routes(routes!(openai::chat::chat_tokenize))
         .routes(routes!(openai::completions::completions))
-        .routes(routes!(openai::chat::chat))
-        .routes(routes!(openai::responses::respond))
-        .routes(routes!(openai::responses::input_tokens))
         .route("/v1/responses", get(openai::responses::decline_upgrade))
         .routes(routes!(openai::responses::stored_response, openai::responses::delete_response))
-        .routes(routes!(anthropic::messages))
-        .routes(routes!(anthropic::count_tokens))
         .routes(routes!(tgi::predict::predict))
         .routes(routes!(openai::embeddings::embeddings))
         .routes(routes!(openai::rerank::rerank))
@@ -75,6 +67,23 @@ fn guarded_routes() -> OpenApiRouter<Registry> {
         .routes(routes!(openai::score::score_v1))
         .merge(sagemaker::guarded_routes())
         .merge(kserve::guarded_routes())
+}
+
+/// The routes whose prompts may have images.
+fn prompt_routes(registry: &Registry) -> OpenApiRouter<Registry> {
+    let routes = OpenApiRouter::default()
+        .routes(routes!(tgi::generate))
+        .routes(routes!(tgi::generate_stream))
+        .routes(routes!(tgi::generate_either))
+        .routes(routes!(either_tokenize::tokenize))
+        .routes(routes!(openai::chat::chat_tokenize))
+        .routes(routes!(openai::chat::chat))
+        .routes(routes!(openai::responses::respond))
+        .routes(routes!(openai::responses::input_tokens))
+        .routes(routes!(anthropic::messages))
+        .routes(routes!(anthropic::count_tokens));
+    let any_reads_images = registry.models().iter().any(|model| model.service().is_ok_and(|it| it.reads_images()));
+    if any_reads_images { routes.layer(Extension(TakesImages(image_bytes))) } else { routes }
 }
 
 fn open_routes() -> OpenApiRouter<Registry> {

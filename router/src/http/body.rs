@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::bytes::Sizes;
 use super::shape::measure;
 use super::{BodyLimits, Bytes};
 use crate::budget::{Account, Held};
@@ -28,12 +29,16 @@ impl<S: Sync> FromRequest<S> for Body {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
+        let sizes = Sizes::of(request.extensions());
         let (Bytes { bytes, limits }, held) = Bytes::read(request).await?;
-        let Some((account, mut held)) = Account::current().zip(held) else { return Self::from_bytes(&bytes, limits) };
+        let checked = |body: Self| sizes.check_text(&body.0, bytes.len()).map(|()| body);
+        let Some((account, mut held)) = Account::current().zip(held) else {
+            return Self::from_bytes(&bytes, limits).and_then(checked);
+        };
         account.step_aside(SCAN_COST * bytes.len()).await;
         let nodes = measure(&bytes, limits)?;
         account.step_aside(bytes.len() + nodes).await;
-        let body = Self::of(parse(&bytes, nodes, BODY)?)?;
+        let body = Self::of(parse(&bytes, nodes, BODY)?).and_then(checked)?;
         // In place of the bytes, this stands for the typed request that the handler makes of the body.
         held.resize(bytes.len() + nodes / TYPED_SHARE)?;
         held.keep();

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::{FromRequest, Request};
-use axum::http::HeaderMap;
 use axum::http::header::CONTENT_ENCODING;
+use axum::http::{Extensions, HeaderMap};
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use futures::StreamExt;
+use serde_json::Value;
 use tokio::time::timeout;
 
 use super::Access;
@@ -31,6 +32,49 @@ pub struct BodyLimits {
     pub depth: usize,
     /// How many items a list or an object may have. Numbers are not counted, since token ids have a limit of their own.
     pub items: usize,
+    /// The largest body that has images or audio.
+    pub media_bytes: usize,
+}
+
+/// A route with this `Extension` takes a body past --payload-limit, if only its images make it so. The function counts
+/// their bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct TakesImages(pub(crate) fn(&Value) -> usize);
+
+/// The limits on a body's size.
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    text: usize,
+    /// The most bytes with images, on a route that takes them.
+    with_images: Option<(usize, TakesImages)>,
+}
+
+impl Sizes {
+    pub(super) fn of(extensions: &Extensions) -> Self {
+        let text = extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
+        let media = extensions.get::<BodyLimits>().map(|limits| limits.media_bytes).filter(|&media| media > text);
+        Self { text, with_images: media.zip(extensions.get().copied()) }
+    }
+
+    fn most(self) -> usize {
+        self.with_images.map_or(self.text, |(most, _)| most)
+    }
+
+    /// Refuses a `body` of this `length` in which more than the limit is not images.
+    pub(super) fn check_text(self, body: &Value, length: usize) -> Result<(), Error> {
+        match self.with_images.filter(|_| length > self.text) {
+            Some((_, TakesImages(count))) if length.saturating_sub(count(body)) > self.text => {
+                Err(self.too_much_text())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn too_much_text(self) -> Error {
+        let most = self.text;
+        Rejection::TooLarge
+            .because(format!("the request's body must be at most {most} bytes beside its images (--payload-limit)"))
+    }
 }
 
 impl BodyLimits {
@@ -40,7 +84,7 @@ impl BodyLimits {
 
 impl Default for BodyLimits {
     fn default() -> Self {
-        Self { time: Duration::MAX, depth: Self::DEEPEST, items: usize::MAX }
+        Self { time: Duration::MAX, depth: Self::DEEPEST, items: usize::MAX, media_bytes: 0 }
     }
 }
 
@@ -83,16 +127,17 @@ impl Bytes {
     /// Also returns their memory in the request's account.
     pub(super) async fn read(request: Request) -> Result<(Self, Option<Held>), Error> {
         let (head, body) = request.into_parts();
-        let most = head.extensions.get::<Arc<Access>>().map_or(0, |access| access.payload_limit);
+        let sizes = Sizes::of(&head.extensions);
         let limits = head.extensions.get::<BodyLimits>().copied().unwrap_or_default();
         let (compression, time) = (compression(&head.headers)?, limits.time);
         let too_slow =
             |_| Rejection::TooSlow.because(format!("the request's body must arrive within {time:?} (--read-timeout)"));
-        let mut buffer = timeout(time, gather(body, most)).await.map_err(too_slow)??;
+        let empty = Buffer { is_packed: compression.is_some(), ..Buffer::new(sizes, "")? };
+        let mut buffer = timeout(time, gather(body, empty)).await.map_err(too_slow)??;
         head.extensions.get::<Unread>().inspect(|unread| unread.set(false));
         if let Some(compression) = compression {
-            let (account, inflated) = (Account::current(), Buffer::new(most, " once it is inflated")?);
-            let size = buffer.bytes.len().saturating_mul(MOST_COMPRESSION).min(most);
+            let (account, inflated) = (Account::current(), Buffer::new(sizes, " once it is inflated")?);
+            let size = buffer.bytes.len().saturating_mul(MOST_COMPRESSION).min(sizes.most());
             let job = move || inflate(&buffer, compression, inflated);
             buffer = if let Some(account) = account { account.run(size, job).await?? } else { job()? };
         }
@@ -104,30 +149,39 @@ impl Bytes {
 struct Buffer {
     bytes: Vec<u8>,
     held: Option<Held>,
-    most: usize,
-    /// What the refusal of more than `most` adds.
+    sizes: Sizes,
+    /// What the refusal of too many adds.
     when: &'static str,
+    /// Whether the bytes are still compressed.
+    is_packed: bool,
 }
 
 impl Buffer {
-    fn new(most: usize, when: &'static str) -> Result<Self, Error> {
+    fn new(sizes: Sizes, when: &'static str) -> Result<Self, Error> {
         let held = Account::current().map(|account| account.hold(0)).transpose()?;
-        Ok(Self { bytes: Vec::new(), held, most, when })
+        Ok(Self { bytes: Vec::new(), held, sizes, when, is_packed: false })
     }
 
     fn check_length(&self, length: usize) -> Result<(), Error> {
-        let Self { most, when, .. } = self;
-        if length <= *most {
+        let (most, when) = (self.sizes.most(), self.when);
+        if length <= most {
             return Ok(());
         }
-        let reason = format!("the request's body must be at most {most} bytes{when} (--payload-limit)");
+        let flag = if self.sizes.with_images.is_some() { "--media-payload-limit" } else { "--payload-limit" };
+        let reason = format!("the request's body must be at most {most} bytes{when} ({flag})");
         Err(Rejection::TooLarge.because(reason))
     }
 
     fn push(&mut self, chunk: &[u8]) -> Result<(), Error> {
         self.check_length(self.bytes.len() + chunk.len())?;
         self.held.iter_mut().try_for_each(|held| held.grow(chunk.len()))?;
+        let was_text = self.bytes.len() <= self.sizes.text;
         self.bytes.extend_from_slice(chunk);
+        // An image must have begun by now, so the rest of a body that is all text need not be read.
+        let has = |sign: &[u8]| self.bytes.windows(sign.len()).any(|window| window.eq_ignore_ascii_case(sign));
+        if was_text && self.bytes.len() > self.sizes.text && !self.is_packed && !has(b"base64") && !has(b"\"data\"") {
+            return Err(self.sizes.too_much_text());
+        }
         Ok(())
     }
 }
@@ -151,8 +205,8 @@ fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Error> {
     }
 }
 
-async fn gather(body: axum::body::Body, most: usize) -> Result<Buffer, Error> {
-    let (mut buffer, announced) = (Buffer::new(most, "")?, body.size_hint().lower().try_into().unwrap_or(usize::MAX));
+async fn gather(body: axum::body::Body, mut buffer: Buffer) -> Result<Buffer, Error> {
+    let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
     buffer.check_length(announced)?;
     Account::current().map_or(Ok(()), |account| account.check_size(announced))?;
     let mut chunks = body.into_data_stream();

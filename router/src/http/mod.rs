@@ -21,6 +21,7 @@ pub use self::body::Body;
 pub(crate) use self::body::{check_shared, read_json};
 pub use self::bytes::BodyLimits;
 pub(crate) use self::bytes::Bytes;
+pub(crate) use self::bytes::TakesImages;
 pub(crate) use self::errors::{error_response, no_route};
 pub(crate) use self::metered::metered;
 pub(crate) use self::named_events::{EventEncoder, Events, encode_reply};

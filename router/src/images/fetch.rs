@@ -12,7 +12,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, Response, Url};
 use tokio::time::timeout;
 
-use super::source::{ImageSource, Location};
+use super::source::{ImageSource, Location, is_remote};
 use crate::budget::Held;
 use crate::error::Error;
 
@@ -73,7 +73,7 @@ impl Fetcher {
         let (held, began, mut fetches) = (Mutex::new(held), Instant::now(), Vec::new());
         for source in sources {
             let Location::Url(url) = &source.location else { continue };
-            if ImageSource::is_remote(url) {
+            if is_remote(url) {
                 let url = Url::parse(url).map_err(|error| source.refused(format!("is not a valid URL: {error}")))?;
                 self.check(&url).map_err(|host| source.refused(format!("is at {host}")))?;
                 fetches.push(self.replace(source, url, &held, began));

@@ -11,4 +11,5 @@ mod source;
 pub use self::fetch::{FetchLimits, MediaHost};
 pub use self::reader::{ImageLimits, ImageReader};
 pub(crate) use self::reader::{LaidOut, PlacedImage};
+pub(crate) use self::source::markdown_images;
 pub use self::source::{ImagePart, ImageSource};

@@ -1,5 +1,6 @@
 //! An image as a client names it, and its place in a text.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -46,6 +47,23 @@ fn after<'a>(url: &'a str, scheme: &str) -> Option<&'a str> {
     start.eq_ignore_ascii_case(scheme).then_some(rest)
 }
 
+pub(super) fn is_remote(url: &str) -> bool {
+    after(url, "http://").or(after(url, "https://")).is_some()
+}
+
+/// Finds each image in TGI's form, `![](URL)`, and gives its bytes in the text and its URL. A link that is neither data
+/// nor remote is text like any other.
+pub(crate) fn markdown_images(text: &str) -> impl Iterator<Item = (Range<usize>, &str)> {
+    let mut end = 0;
+    let links = std::iter::from_fn(move || {
+        let (before, link) = text[end..].split_once("![](")?;
+        let ((url, rest), start) = (link.split_once(')')?, end + before.len());
+        end = text.len() - rest.len();
+        Some((start..end, url))
+    });
+    links.filter(|(_, url)| after(url, "data:").is_some() || is_remote(url))
+}
+
 impl ImageSource {
     pub fn url(field: impl Into<String>, url: String) -> Self {
         Self { field: field.into(), location: Location::Url(url.into()) }
@@ -57,15 +75,6 @@ impl ImageSource {
 
     pub(crate) fn upload(field: String) -> Self {
         Self { field, location: Location::Upload }
-    }
-
-    /// Whether `url` holds its own data.
-    pub(crate) fn is_data(url: &str) -> bool {
-        after(url, "data:").is_some()
-    }
-
-    pub(crate) fn is_remote(url: &str) -> bool {
-        after(url, "http://").or(after(url, "https://")).is_some()
     }
 
     pub(crate) fn refused(&self, reason: impl ToString) -> Error {
@@ -88,7 +97,7 @@ fn data_of(url: &str) -> Result<&str, String> {
     match after(url, "data:").map(|rest| rest.split_once(',')) {
         Some(Some((kind, data))) if kind.trim_end().to_ascii_lowercase().ends_with(";base64") => Ok(data),
         Some(_) => Err(format!("is a `data:` URL without `;base64,`; {AS_DATA}")),
-        None if ImageSource::is_remote(url) => {
+        None if is_remote(url) => {
             Err(format!("is a URL, and this server fetches none without --allowed-media-domains; {AS_DATA}"))
         }
         None => Err(format!("is not a `data:` URL, and this server opens no file for a client; {AS_DATA}")),

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use crate::budget::Held;
 use crate::error::Error;
-use crate::images::{ImagePart, ImageSource};
+use crate::images::{ImagePart, ImageSource, markdown_images};
 use crate::service::validation::Validated;
 use crate::service::{Input, Service};
 
@@ -13,25 +13,15 @@ impl Service {
         self.validator.images.is_ok()
     }
 
-    /// The input for a `text` that may have images in TGI's form, `![](URL)`. To a model that reads no images, or with
-    /// another kind of link, that is text like any other.
+    /// The input for a `text` that may have images in TGI's form. To a model that reads none, they are text.
     pub fn with_markdown_images(&self, text: &str, field: &str) -> Input {
-        if !self.reads_images() {
-            return Input::Text(text.into());
+        let (mut plain, mut images, mut copied) = (String::new(), Vec::new(), 0);
+        for (link, url) in self.reads_images().then(|| markdown_images(text)).into_iter().flatten() {
+            plain += &text[copied..link.start];
+            images.push(ImagePart { at: plain.len(), source: ImageSource::url(field, url.into()) });
+            copied = link.end;
         }
-        let (mut plain, mut images, mut rest) = (String::new(), Vec::new(), text);
-        while let Some((before, (url, after))) =
-            rest.split_once("![](").and_then(|(before, link)| Some((before, link.split_once(')')?)))
-        {
-            plain += before;
-            if ImageSource::is_data(url) || ImageSource::is_remote(url) {
-                images.push(ImagePart { at: plain.len(), source: ImageSource::url(field, url.into()) });
-            } else {
-                plain.extend(["![](", url, ")"]);
-            }
-            rest = after;
-        }
-        let text = plain + rest;
+        let text = plain + &text[copied..];
         if images.is_empty() { Input::Text(text) } else { Input::Illustrated { text, images } }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use penstock_protocol::LoadError;
 use penstock_router::api::openai::{self, Endpoint};
 use penstock_router::service::{
-    Error, Generation, Input, Pooled, PoolingOptions, PoolingText, Service, Settings, Task, Truncation,
+    Error, Generation, Pooled, PoolingOptions, PoolingText, Service, Settings, Task, Truncation,
 };
 use serde_json::{Map, Value};
 
@@ -18,7 +18,7 @@ pub struct Client {
 impl Client {
     /// Validates the request and queues it. Dropping the generation cancels it.
     pub async fn start(&self, text: String, settings: Settings) -> Result<Generation, Error> {
-        self.service.generate_one(Input::Text(text), settings).await
+        self.service.generate_one(self.service.with_markdown_images(&text, "inputs"), settings).await
     }
 
     /// A classifier's score for each label, or an embedding model's vector.

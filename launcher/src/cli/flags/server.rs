@@ -105,6 +105,9 @@ pub struct ConnectionFlags {
     /// The largest request body, also once it is inflated.
     #[arg(long, env, value_name = "BYTES", default_value = "2000000")]
     pub payload_limit: usize,
+    /// The largest body that has images or audio. All else in it still counts against --payload-limit.
+    #[arg(long, env, value_name = "BYTES", default_value = "1073741824")]
+    media_payload_limit: usize,
     /// The memory for all requests' bodies, tokenizing, grammars and replies. Past it, requests wait or get 429 [default:
     /// an eighth of the free memory, from 512 MiB to 4 GiB, and at least six times --payload-limit].
     #[arg(long, env, value_name = "BYTES", value_parser = value_parser!(u64).range(LEAST_ROUTER_MEMORY..))]
@@ -151,6 +154,7 @@ impl ConnectionFlags {
             time: self.read_timeout.duration(),
             depth: self.max_json_depth.into(),
             items: self.max_list_length,
+            media_bytes: self.media_payload_limit,
         }
     }
 }

@@ -3,8 +3,8 @@
 use fast_image_resize::FilterType;
 use penstock_protocol::LoadError;
 
-use super::settings::HALVES;
-use super::{ImageTokens, Processor, Rules, Settings, Tiling};
+use super::rules::{ImageTokens, Processor, Rules, Tiling};
+use super::settings::{HALVES, Settings};
 use crate::layout::Tile;
 use crate::pixels::{Crop, Size};
 

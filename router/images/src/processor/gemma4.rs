@@ -3,7 +3,8 @@
 use fast_image_resize::FilterType;
 use penstock_protocol::LoadError;
 
-use super::{ImageTokens, Processor, Rules, Settings, Tiling};
+use super::rules::{ImageTokens, Processor, Rules, Tiling};
+use super::settings::Settings;
 use crate::pixels::Size;
 
 struct Gemma4 {

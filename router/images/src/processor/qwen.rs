@@ -3,8 +3,8 @@
 use fast_image_resize::FilterType;
 use penstock_protocol::LoadError;
 
-use super::settings::CLIP;
-use super::{ImageTokens, Processor, Rules, Settings, Tiling};
+use super::rules::{ImageTokens, Processor, Rules, Tiling};
+use super::settings::{CLIP, Settings};
 use crate::pixels::Size;
 
 /// Transformers refuses a thinner image. Here its shorter side is stretched to this ratio.

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use fast_image_resize::FilterType;
 use penstock_files::read_json_if_there;
-use penstock_protocol::LoadError;
+use penstock_protocol::{LoadError, Normalization};
 use serde_json::{Map, Value};
 
 type Object = Map<String, Value>;
@@ -27,14 +27,6 @@ pub(super) const HALVES: Moments = [[0.5; 3]; 2];
 pub(super) const CLIP: Moments = [[0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.2613026, 0.2757771]];
 const UNCHANGED: Moments = [[0.0; 3], [1.0; 3]];
 
-/// A tower reads each byte of a pixel as `(byte * rescale - mean) / std`, with the mean and std of its channel.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Normalization {
-    pub rescale: f32,
-    pub mean: [f32; 3],
-    pub std: [f32; 3],
-}
-
 /// The settings of a processor, and of the image processor within it.
 pub struct SavedProcessor {
     outer: Object,
@@ -43,6 +35,12 @@ pub struct SavedProcessor {
 }
 
 impl SavedProcessor {
+    /// Settings that were not read from a processor's files, such as those that a GGUF file implies. One object has both
+    /// the processor's and the image processor's.
+    pub fn implied(settings: Object, origin: &'static str) -> Self {
+        Self { outer: settings.clone(), image: settings, image_file: origin }
+    }
+
     pub fn is_in(folder: &Path) -> bool {
         [IMAGE_FILE, PROCESSOR_FILE].iter().any(|file| folder.join(file).exists())
     }

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::input::Item;
 use super::reply::{Reply, place_of};
 use super::store::{LONGEST_HISTORY, OwnStore, Stored, bytes_of};
+use crate::api::images;
 use crate::error::{Error, require};
 use crate::http::{Body, TextOr};
 
@@ -23,6 +24,7 @@ pub(super) struct History {
 pub(super) struct Record {
     store: OwnStore,
     items: Vec<Arc<str>>,
+    image_bytes: usize,
 }
 
 pub(super) fn not_stored(store: &OwnStore, id: &str) -> String {
@@ -42,7 +44,8 @@ impl History {
         store: &OwnStore,
     ) -> Result<Self, Error> {
         let find = |id| store.get(id).ok_or_else(|| Error::invalid("previous_response_id", not_stored(store, id)));
-        let mut items = previous.map(find).transpose()?.map_or_else(Vec::new, |stored| stored.items.clone());
+        let previous = previous.map(find).transpose()?;
+        let (mut items, earlier_images) = previous.map(|it| (it.items.clone(), it.image_bytes)).unwrap_or_default();
         let parse = |json: &str| serde_json::from_str::<Item>(json).or(Err(Error::Incomplete));
         let earlier = items.iter().map(|json| parse(json)).collect::<Result<Vec<_>, _>>()?;
         let mut input = input.map_or_else(Vec::new, |input| input.into_list(Item::said));
@@ -63,7 +66,8 @@ impl History {
                 items.push(sent.get(index).map_or_else(said, ToString::to_string).into());
             }
         }
-        Ok(Self { earlier, input, record: Record { store: store.clone(), items } })
+        let image_bytes = earlier_images + images::in_messages(sent);
+        Ok(Self { earlier, input, record: Record { store: store.clone(), items, image_bytes } })
     }
 }
 
@@ -76,15 +80,15 @@ fn output_item(store: &OwnStore, id: &str) -> Option<Arc<str>> {
 impl Record {
     /// Has only the output stored, since a summary takes the place of all that came before it.
     pub(super) fn forget_history(&mut self) {
-        self.items = Vec::new();
+        (self.items, self.image_bytes) = (Vec::new(), 0);
     }
 
     /// Returns whether the store took it.
     pub(super) fn keep(self, reply: &Reply) -> bool {
-        let Self { store, mut items } = self;
+        let Self { store, mut items, image_bytes } = self;
         let first_output = items.len();
         items.extend(reply.output.iter().map(|item| json!(item).to_string().into()));
         let json = serde_json::to_string(reply).expect("replies are plain data with string keys");
-        store.insert(&reply.id, Stored { reply: json.into_boxed_str().into(), items, first_output })
+        store.insert(&reply.id, Stored { reply: json.into_boxed_str().into(), items, first_output, image_bytes })
     }
 }

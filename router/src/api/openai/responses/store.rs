@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use crate::http::Caller;
 
-/// A request can name a history of this many bytes in a few, and each request reads all of its history.
+/// A request can name a history of this many bytes in a few, and each request reads all of its history. Images
+/// are not tokenized, so only the store's size bounds them.
 pub(super) const LONGEST_HISTORY: usize = 16 << 20;
 /// An upper estimate of what the maps take for a response and its owner, and what the allocator takes for an item.
 const RESPONSE_OVERHEAD: usize = 2048;
@@ -24,6 +25,8 @@ pub(super) struct Stored {
     pub(super) items: Vec<Arc<str>>,
     /// Where its own output begins among the `items`.
     pub(super) first_output: usize,
+    /// How many of their bytes are images.
+    pub(super) image_bytes: usize,
 }
 
 pub(super) fn bytes_of(item: &str) -> usize {
@@ -116,7 +119,7 @@ impl OwnStore {
         let Some((store, owner)) = &self.0 else { return false };
         let history: usize = stored.items.iter().map(|item| bytes_of(item)).sum();
         let bytes = RESPONSE_OVERHEAD + stored.reply.capacity() + history;
-        if bytes > store.capacity || history > LONGEST_HISTORY {
+        if bytes > store.capacity || history.saturating_sub(stored.image_bytes) > LONGEST_HISTORY {
             return false;
         }
         let mut contents = store.contents.lock();
@@ -144,7 +147,8 @@ mod tests {
     fn the_key_that_holds_the_most_loses_its_oldest_response_and_no_key_sees_anothers() {
         let store = Store::new(4 * RESPONSE_OVERHEAD);
         let [quiet, busy] = ["quiet", "busy"].map(|key| OwnStore(Some((store.clone(), Caller::of(key.as_bytes())))));
-        let sized = |bytes: usize| Stored { reply: "x".repeat(bytes), items: Vec::new(), first_output: 0 };
+        let sized =
+            |bytes: usize| Stored { reply: "x".repeat(bytes), items: Vec::new(), first_output: 0, image_bytes: 0 };
         assert!(quiet.insert("first", sized(0)));
         assert!(["a", "b", "c", "d", "e"].iter().all(|id| busy.insert(id, sized(0))));
         let held = |own: &OwnStore| {
