@@ -203,6 +203,9 @@ pub trait Backend {
     /// Multiplies the first columns of `values` in place by the activated `gate`.
     fn gate(&self, values: &mut Self::Buffer, gate: Gate<Self::Buffer>) -> Result<()>;
 
+    /// Keeps these `columns` of `values` between the least and the greatest value of `bounds`, in place.
+    fn clamp(&self, values: &mut Self::Buffer, columns: Range<usize>, bounds: [f32; 2]) -> Result<()>;
+
     /// Each row of `projected` holds any number of query heads, then the slot's key heads, then any value heads of its own.
     /// Applies RoPE to the queries in place, and writes the rotated keys and the values to the KV cache.
     fn rope_store(

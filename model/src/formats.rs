@@ -15,6 +15,8 @@ impl Model {
             role if role.stays_floats() || quantization == Quantization::Fp8 => None,
             // Nothing averages out the errors of the head, nor those of the embedding in a model without one.
             Role::LmHead => Some(Bits::Eight),
+            // A tower is small beside its decoder, and is bound by arithmetic, which four bits do not speed up.
+            Role::Tower => Some(Bits::Eight),
             Role::TokenEmbedding if self.head().is_none() => Some(Bits::Eight),
             _ => Some(if quantization == Quantization::Int8 { Bits::Eight } else { Bits::Four }),
         });

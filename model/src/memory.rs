@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use penstock_ops::Mask;
-use penstock_protocol::{CacheLayout, LoadError, WorkerSize};
+use penstock_protocol::{CacheLayout, ImageLimits, LoadError, WorkerSize};
 
 use crate::kind::ModelKind;
 use crate::model::Model;
@@ -39,6 +39,7 @@ pub struct MemoryPlan {
     pub prefill_tokens: usize,
     pub blocks: usize,
     pub slots: usize,
+    pub images: Option<ImageLimits>,
 }
 
 /// What the plan depends on, besides the flags. With GPUs, the bytes are those on one of them.
@@ -48,6 +49,8 @@ pub struct Capacity {
     pub tokenizer_length: Option<usize>,
     /// Without it, an input has the same limits as an output.
     pub source: Option<SourceCapacity>,
+    /// It is `None` unless a vision tower is to be loaded.
+    pub images: Option<ImageLimits>,
     pub layout: CacheLayout,
     pub block_bytes: usize,
     /// One sequence's recurrent state. It is zero for a model without recurrent layers.
@@ -117,7 +120,9 @@ impl Capacity {
             _ if on_gpu => model.shard_weight_bytes(shards).into_iter().max().unwrap_or(0),
             _ => model.shard_weight_bytes(shards).into_iter().sum(),
         });
-        let weights: usize = weights.sum();
+        let towers = model.planned_tower_bytes(shards).into_iter();
+        let tower = if on_gpu { towers.max().unwrap_or(0) } else { towers.sum() };
+        let weights = weights.sum::<usize>() + tower;
         let spare_bytes = memory.checked_sub(weights).ok_or_else(|| {
             let [weights, memory] = [weights, memory].map(|bytes| HumanBytes(bytes as u64));
             let precision = model.dtype_name();
@@ -133,8 +138,15 @@ impl Capacity {
                     "Give the server more memory.",
                 ),
             };
-            LoadError::new(cause, format!("{remedy} {}", model.how_to_shrink()))
+            let without_tower = if tower > 0 { " --language-model-only leaves out the vision tower." } else { "" };
+            LoadError::new(cause, format!("{remedy} {}{without_tower}", model.how_to_shrink()))
         })?;
+        // On the CPU, the tower's buffers are in the quarter that the KV cache leaves, and are touched only as needed.
+        let images = match on_gpu {
+            true => model.image_limits(spare_bytes / 3, usize::MAX),
+            false => model.image_limits(spare_bytes / 5 / shards, spare_bytes / 20 / shards),
+        };
+        let tower_buffers = images.filter(|_| on_gpu).map_or(0, |(_, bytes)| bytes);
         // The draft model's cache holds as many tokens as the other, so each block carries a share of it.
         // A draft head has a block for each of the other's.
         let groups = |it: &Model| if it.features().is_some() { model } else { it }.cache_groups.groups.len();
@@ -147,10 +159,11 @@ impl Capacity {
             positions: model.positions(),
             tokenizer_length,
             source: SourceCapacity::of(model, tokenizer_length, spare_bytes),
+            images: images.map(|(limits, _)| limits),
             layout,
             block_bytes,
             slot_bytes: model.state_bytes(shards) / parts,
-            spare_bytes: spare_bytes.saturating_sub(draft_states),
+            spare_bytes: spare_bytes.saturating_sub(draft_states + tower_buffers),
             on_gpu,
             defaults: if on_gpu { StepDefaults::on_gpu(spare_bytes) } else { StepDefaults::CPU },
         })
@@ -170,7 +183,9 @@ impl Capacity {
         let RequestedLimits { input_tokens, total_tokens, cache_tokens, prefill_tokens } = requested;
         let [input, total, cache_tokens, prefill_tokens] =
             [input_tokens, total_tokens, cache_tokens, prefill_tokens].map(|flag| flag.map(|it| it.min(MAX_TOKENS)));
-        let prefill_tokens = prefill_tokens.unwrap_or(self.defaults.prefill_tokens);
+        // An image whose rows attend to each other must fit in one chunk.
+        let whole_image = self.images.filter(|images| images.is_bidirectional).map_or(0, |images| images.most_rows());
+        let prefill_tokens = prefill_tokens.unwrap_or(self.defaults.prefill_tokens).max(whole_image);
         let (layout, block_tokens) = (&self.layout, self.layout.block_tokens);
         let is_decoder = self.kind == ModelKind::Decoder;
         // A decoder's prompt shares its limit with at least one new token. A source has a limit of its own.
@@ -183,7 +198,14 @@ impl Capacity {
             check_positions("--max-input-tokens", length, self.positions)?;
             // A pooling model keeps no KV cache, so its blocks only stand for the most that a step holds.
             let blocks = prefill_tokens.max(length).div_ceil(block_tokens);
-            return Ok(MemoryPlan { input_tokens: length, total_tokens: length, prefill_tokens, blocks, slots: 0 });
+            return Ok(MemoryPlan {
+                input_tokens: length,
+                total_tokens: length,
+                prefill_tokens,
+                blocks,
+                slots: 0,
+                images: None,
+            });
         }
 
         let native_input = self.source.map_or(native, |source| source.native.min(source.encodable));
@@ -246,7 +268,11 @@ impl Capacity {
                 format!("--max-total-tokens ({total}) leaves no room for output after --max-input-tokens ({input})");
             return Err(LoadError::new(cause, "Raise the first, or lower the second."));
         }
-        Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks, slots })
+        let images = self.images.map(|images| {
+            let in_prompt = input.saturating_mul(images.grid.merge.pow(2));
+            ImageLimits { most_patches: images.most_patches.min(in_prompt), ..images }
+        });
+        Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks, slots, images })
     }
 
     /// The most that blocks and slots take by default.
@@ -320,6 +346,7 @@ mod tests {
             positions: Some(8192),
             tokenizer_length: None,
             source: None,
+            images: None,
             layout,
             block_bytes: 1 << 20,
             slot_bytes: 0,

@@ -1,6 +1,7 @@
 //! A checkpoint whose every weight has been found, and the sizes that follow from its spec.
 
 mod draft_head;
+mod vision;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, KvCodes, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, KvCacheDtype, LoadError, Precision, Quantization};
 
+use self::vision::{TowerSpec, saved_tower};
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
@@ -41,6 +43,9 @@ pub struct Model {
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
     own_head: Option<Result<Box<Model>, LoadError>>,
+    tower: Option<Result<Box<TowerSpec>, LoadError>>,
+    /// The most pixels of an image, once the tower is to be loaded.
+    image_pixels: Option<usize>,
 }
 
 /// The size of an encoder or a decoder, with the heads of its first attention.
@@ -108,6 +113,7 @@ impl Model {
         let modules_folder = modules.map(|modules| modules.folder().into());
         Ok(Self {
             saved_quantization: SavedQuantization::of(&checkpoint, &resolved, &config),
+            tower: saved_tower(&spec, &config, &checkpoint, &mut resolved),
             resolved: Some(resolved),
             own_head: Self::saved_head(&spec, &config, &checkpoint),
             precision,
@@ -140,6 +146,8 @@ impl Model {
             modules_folder: None,
             pools_prompt: true,
             own_head: None,
+            tower: None,
+            image_pixels: None,
         }
     }
 
@@ -159,6 +167,7 @@ impl Model {
     /// Keeps the part that tensor-parallel shard `rank` holds. `ranks` is at most [`Model::max_shards`].
     pub fn for_shard(mut self, rank: usize, ranks: usize) -> Self {
         self.spec.split(rank, ranks);
+        self.tower.iter_mut().flatten().for_each(|tower| tower.split(rank, ranks));
         self
     }
 

@@ -172,7 +172,9 @@ impl Case for Gates {
         let random = &mut Operands::new(backend, seed);
         let (mut values, by) = (random.buffer(rows, count * span + 3, 3.0)?, &random.buffer(rows, count + 7, 6.0)?);
         backend.gate(&mut values, Gate { by, columns: 5..5 + count, span, activation })?;
-        Output::read(backend, [&values])
+        let mut clamped = random.buffer(rows, count + 7, 6.0)?;
+        backend.clamp(&mut clamped, 3..3 + count, [-1.25, 2.5])?;
+        Output::read(backend, [&values, &clamped])
     }
 }
 

@@ -1,4 +1,6 @@
-//! Multiplies activations by a gate that was computed apart from them.
+//! Multiplies activations by a gate that was computed apart from them, or clamps them.
+
+use std::ops::Range;
 
 use super::math::activate;
 use super::memory::Buffer;
@@ -28,6 +30,19 @@ pub(crate) fn gate<S: Simd>(s: S, pool: &ThreadPool, values: &mut Buffer, gate: 
                         values.iter_mut().for_each(|value| *value *= factor);
                     }
                 }
+            }
+        })
+    });
+}
+
+pub(crate) fn clamp<S: Simd>(s: S, pool: &ThreadPool, values: &mut Buffer, columns: Range<usize>, bounds: [f32; 2]) {
+    assert!(columns.end <= values.width(), "clamp: the rows lack these columns");
+    let (rows, values, [least, most]) = (values.rows(), values.share(), bounds);
+    pool.run_rows(rows, columns.len(), |rows| {
+        vectorized!(s, {
+            for row in rows {
+                // SAFETY: `run_rows` gives each row to one task.
+                unsafe { values.part(row, columns.clone()) }.iter_mut().for_each(|it| *it = it.min(most).max(least));
             }
         })
     });

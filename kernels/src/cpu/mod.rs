@@ -236,6 +236,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn clamp(&self, values: &mut Buffer, columns: Range<usize>, bounds: [f32; 2]) -> Result<()> {
+        with_simd!(self.context.isa, |s| gate::clamp(s, &self.context.pool, values, columns, bounds));
+        Ok(())
+    }
+
     fn rope_store(
         &self,
         projected: &mut Buffer,

@@ -314,6 +314,10 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn clamp(&self, values: &mut Buffer, columns: Range<usize>, bounds: [f32; 2]) -> Result<()> {
+        self.0.clamp(values, columns, bounds)
+    }
+
     fn rope_store(
         &self,
         projected: &mut Buffer,

@@ -251,4 +251,24 @@ impl Context {
         // SAFETY: both have the rows and the columns, as asserted above.
         unsafe { self.launch(self.kernels.gate.on(Grid::across(values.rows, width), params)) };
     }
+
+    /// With an `alpha` of zero, gpt-oss's activation is half of `min(x, cap)`. So gating rows of -2 gives `-min(x, most)`,
+    /// and doing that again with a cap of `-least` gives the clamped value. Few models need it, and no more kernels.
+    pub(super) fn clamp(&self, values: &mut Buffer, columns: Range<usize>, [least, most]: [f32; 2]) -> Result<()> {
+        assert!(columns.end <= values.width, "clamp: the rows lack these columns");
+        let (rows, width) = (values.rows, columns.len());
+        let own = values.view(&mut self.queue()).skip(columns.start);
+        let negated = self.copied.rows(&self.device, rows, width, Type::F32)?;
+        let factors = Rows { stride: 0, ..Rows::dense(self.queue().stage(&vec![-2.0_f32; width])?, width) };
+        for (gates, values, cap) in [(own, negated, most), (negated, own, -least)] {
+            let activation = ActivationKind::ClampedSwiglu;
+            let params = ApplyGate { values, gates, width: word(width), span: 1, activation, cap, alpha: 0.0 };
+            // SAFETY: both have the rows and the columns, and every row of `factors` is the one that was staged.
+            unsafe {
+                self.launch(self.copy(factors, values, rows, width));
+                self.launch(self.kernels.gate.on(Grid::across(rows, width), params));
+            }
+        }
+        Ok(())
+    }
 }

@@ -235,6 +235,12 @@ impl Backend for Reference {
         Ok(())
     }
 
+    fn clamp(&self, values: &mut Rows, columns: Range<usize>, [least, most]: [f32; 2]) -> Result<()> {
+        let clamped = values.iter_mut().flat_map(|row| &mut row[columns.clone()]);
+        clamped.for_each(|value| *value = value.min(most).max(least));
+        Ok(())
+    }
+
     fn rope_store(
         &self,
         projected: &mut Rows,

@@ -46,6 +46,7 @@ mod smollm;
 mod starcoder;
 mod t5;
 mod t5gemma;
+pub(crate) mod vision;
 mod whisper;
 mod wrappers;
 

@@ -73,3 +73,10 @@ const TOWERS: &[&str] = &[
 pub(super) fn is_in_tower(name: &str) -> bool {
     name.split('.').any(|module| TOWERS.contains(&module))
 }
+
+/// A tower's tensor by the name that a spec gives it, which begins with the tower's outermost module. Transformers 4 has
+/// one more module within SigLIP's.
+pub(super) fn name_in_tower(name: &str) -> Option<String> {
+    let modules = Vec::from_iter(name.split('.').skip_while(|module| !TOWERS.contains(module)));
+    (!modules.is_empty()).then(|| modules.join(".").replacen("vision_tower.vision_model.", "vision_tower.", 1))
+}

@@ -8,6 +8,7 @@ mod hashes;
 mod ignored;
 mod names;
 pub(crate) mod packed;
+mod tower;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -57,19 +58,7 @@ pub(crate) fn resolve(
     let (slots, mut seen) = (spec.network.slots(), HashSet::new());
     let parts: Vec<&Part> = slots.parts().filter(|part| !part.name.is_empty() && seen.insert(&part.name)).collect();
     let names = Names::find(spec, &parts, checkpoint.name, &checkpoint.tensors)?;
-    let remedy = "Check that config.json and the weights were saved from the same model.";
-    let faults = Faults::new(checkpoint.name, "config.json", remedy);
-    let mut search = Search {
-        spec,
-        names,
-        bundles: &checkpoint.bundles,
-        assembled: HashMap::new(),
-        faults,
-        resolved: Resolved::default(),
-        used: HashSet::new(),
-        errors: Vec::new(),
-        missing_head: Vec::new(),
-    };
+    let mut search = Search::new(spec, names, checkpoint);
     let stripped = checkpoint.wrappers.iter().map(|wrapper| format!("* ← *{wrapper}.*: wrapper"));
     search.resolved.fallbacks.extend(stripped);
     if search.names.prefix != spec.base_prefix {
@@ -137,6 +126,21 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
+    fn new(spec: &'a ModelSpec, names: Names<'a, StoredTensor>, checkpoint: &'a Checkpoint) -> Self {
+        let remedy = "Check that config.json and the weights were saved from the same model.";
+        Self {
+            spec,
+            names,
+            bundles: &checkpoint.bundles,
+            assembled: HashMap::new(),
+            faults: Faults::new(checkpoint.name, "config.json", remedy),
+            resolved: Resolved::default(),
+            used: HashSet::new(),
+            errors: Vec::new(),
+            missing_head: Vec::new(),
+        }
+    }
+
     /// The tensor called `name`, if it can fill `part` in `shape`. A quantized one is assembled from its bundle.
     fn take(&mut self, name: &'a str, stored: &StoredTensor, part: &Part, shape: &[usize]) -> Option<StoredTensor> {
         let Some(bundle) = self.bundles.get(name) else {

@@ -5,10 +5,10 @@ use std::convert::Infallible;
 use penstock_ops::{Alibi, Attention, Convolution, GatedNorm, Norm, RelativeBias, Scan, ScanRule};
 
 use super::{
-    BranchNorms, Connection, CrossAttention, Dense, Embedding, Features, FeedForward, Head, HyperConnections, Indexer,
-    Latent, Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate, Part, PerLayerInputs,
-    PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner, SelfAttention, SideKeys,
-    SideOrigin, Stack, Stem, Sublayer, VectorSlot,
+    Bounds, BranchNorms, Clipping, Connection, CrossAttention, Dense, Embedding, Features, FeedForward, Head,
+    HyperConnections, Indexer, Latent, Layer, Linear, MatrixSlot, Mixer, Moe, Network, NgramEmbedding, OutputGate,
+    Part, PerLayerInputs, PerLayerPiece, Pooler, PoolerStage, Positions, QueryRank, Recurrent, Scalar, Scanner,
+    SelfAttention, SideKeys, SideOrigin, Stack, Stage, Stem, Sublayer, Tower, TowerLayer, VectorSlot,
 };
 
 pub trait Fill: Sized {
@@ -262,6 +262,55 @@ fill!(Moe, |self, with| Moe {
     })?,
 });
 
+fill!(Tower, |self, with| {
+    let stages = |stages: &[Stage<MatrixSlot, VectorSlot>], with: &mut F| {
+        stages.iter().map(|stage| stage.fill(with)).collect::<Result<Vec<_>, _>>()
+    };
+    Tower {
+        grid: self.grid,
+        pixels: self.pixels,
+        patches: self.patches.fill(with)?,
+        positions: optional(&self.positions, |(table, positions)| Ok((with.matrix(table)?, *positions)))?,
+        norm: optional(&self.norm, |it| norm(it, with))?,
+        inv_freq: self.inv_freq.clone(),
+        window: self.window,
+        activation: self.activation,
+        layers: self.layers.iter().map(|layer| layer.fill(with)).collect::<Result<_, _>>()?,
+        is_split: self.is_split,
+        projector: stages(&self.projector, with)?,
+        deepstack: self
+            .deepstack
+            .iter()
+            .map(|(layer, it)| Ok((*layer, stages(it, with)?)))
+            .collect::<Result<_, _>>()?,
+        in_decoder: self.in_decoder.clone(),
+    }
+});
+
+fill!(TowerLayer, |self, with| TowerLayer {
+    attention: sublayer(&self.attention, with, SelfAttention::fill)?,
+    is_windowed: self.is_windowed,
+    mlp: sublayer(&self.mlp, with, Dense::fill)?,
+    clipping: optional(&self.clipping, |it| it.fill(with).map(Box::new))?,
+});
+
+fill!(Clipping, |self, with| {
+    let mut bounds = self.bounds.clone();
+    for bound in bounds.iter_mut().flat_map(|Bounds { input, output }| input.iter_mut().chain(output)) {
+        bound.value = with.scalar(&bound.slot)?;
+    }
+    Clipping { gate: self.gate.fill(with)?, inner: self.inner, bounds }
+});
+
+fill!(Stage, |self, with| match self {
+    Stage::Norm(it) => Stage::Norm(norm(it, with)?),
+    Stage::Linear(linear, activation) => Stage::Linear(linear.fill(with)?, *activation),
+    Stage::Concatenate => Stage::Concatenate,
+    Stage::Interleave => Stage::Interleave,
+    Stage::Pool(factor) => Stage::Pool(*factor),
+    Stage::Standardize([bias, scale]) => Stage::Standardize([with.matrix(bias)?, with.matrix(scale)?]),
+});
+
 fill!(Linear, |self, with| Linear {
     weights: with.matrix(&self.weights)?,
     bias: optional(&self.bias, |bias| with.vector(bias))?,
@@ -362,6 +411,14 @@ impl Fill for Slots {
 }
 
 impl Network<MatrixSlot, VectorSlot> {
+    pub fn slots(&self) -> Slots {
+        let mut slots = Slots::default();
+        let Ok(_) = self.fill(&mut slots);
+        slots
+    }
+}
+
+impl Tower<MatrixSlot, VectorSlot> {
     pub fn slots(&self) -> Slots {
         let mut slots = Slots::default();
         let Ok(_) = self.fill(&mut slots);

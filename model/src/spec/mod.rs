@@ -19,6 +19,7 @@ mod rotary;
 mod slots;
 mod split;
 mod stem;
+mod tower;
 
 pub use penstock_ops::Heads;
 
@@ -42,3 +43,6 @@ pub use self::rotary::{LengthScaling, LengthScalingKind, Rotary, inv_freq};
 pub use self::slots::{Alias, Linear, MatrixSlot, Part, Role, Scalar, VectorSlot, View};
 pub(crate) use self::split::shard_heads;
 pub use self::stem::{STEM_KERNEL, Stem};
+pub use self::tower::{
+    Axis, Bounds, Clipping, ImageAttention, ImageTokens, PatchPositions, PixelOrder, Stage, Tower, TowerLayer,
+};

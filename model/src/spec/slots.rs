@@ -224,8 +224,10 @@ pub enum Role {
     LmHead,
     /// A dense layer of a classifier's or an embedder's head.
     Pooler,
-    /// A convolution over a spectrogram.
+    /// A convolution over a spectrogram, or a projection into a vision tower or out of it.
     Stem,
+    /// A projection in a layer of a vision tower.
+    Tower,
     /// A row of factors for activations.
     Factors,
 }
@@ -248,6 +250,7 @@ impl Role {
 pub struct VectorSlot(pub Vec<Part>);
 
 /// A saved number that the host keeps. Its `value` is read when the spec is filled.
+#[derive(Clone)]
 pub struct Scalar {
     pub slot: VectorSlot,
     pub value: f32,

@@ -16,7 +16,7 @@ pub(super) fn split_feed_forward(feed_forward: &mut FeedForward<MatrixSlot, Vect
     }
 }
 
-fn split_dense(Dense { up, down, factors }: &mut Dense<MatrixSlot, VectorSlot>, rank: Rank) {
+pub(super) fn split_dense(Dense { up, down, factors }: &mut Dense<MatrixSlot, VectorSlot>, rank: Rank) {
     let intermediate_size = down.weights.inputs();
     split_outputs(up, &up_rows(&up.weights, intermediate_size, rank));
     split_inputs(down, rank.share(intermediate_size), rank);

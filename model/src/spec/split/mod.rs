@@ -7,6 +7,7 @@ mod attention;
 mod cut;
 mod feed_forward;
 mod recurrent;
+mod tower;
 
 pub(crate) use self::attention::shard_heads;
 use self::attention::{qkv_outputs, split_cross_attention, split_self_attention};

@@ -1,0 +1,94 @@
+//! A model's vision tower, and what that costs. A model whose tower cannot be used still serves text.
+
+use penstock_ops::{Dtype, Heads};
+use penstock_protocol::{ImageLimits, LoadError};
+
+use super::Model;
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
+use crate::resolver::Resolved;
+use crate::spec::{Editor, ImageAttention, MatrixSlot, ModelSpec, Part, Tower, VectorSlot};
+use crate::{ModelKind, families};
+
+pub(super) type TowerSpec = Tower<MatrixSlot, VectorSlot>;
+
+/// However little memory is spare, the tower gets buffers for this many patches, which is enough for any tile.
+const FEWEST_PATCHES: usize = 10_240;
+/// The most that a shard's encoder cache holds of images that no request is waiting for.
+const ENCODER_CACHE_BYTES: usize = 512 << 20;
+
+/// The tower that the checkpoint has, with its tensors added to `resolved`. It is `None` if the config describes none.
+pub(super) fn saved_tower(
+    spec: &ModelSpec,
+    config: &Config,
+    checkpoint: &Checkpoint,
+    resolved: &mut Resolved,
+) -> Option<Result<Box<TowerSpec>, LoadError>> {
+    let tower = families::vision::describe(config, spec).filter(|_| ModelKind::of(spec) == ModelKind::Decoder)?;
+    Some(tower.and_then(|tower| resolved.add_tower(spec, &tower.slots(), checkpoint).map(|()| Box::new(tower))))
+}
+
+impl Model {
+    /// Its vision tower, or the reason why that cannot be used. It is `None` for a model that never had one.
+    pub fn tower(&self) -> Option<Result<&TowerSpec, &LoadError>> {
+        self.tower.as_ref().map(Result::as_deref)
+    }
+
+    /// Gives up its vision tower, if it has one, for this `reason`.
+    pub fn drop_tower(&mut self, reason: LoadError) {
+        self.tower.iter_mut().for_each(|tower| *tower = Err(reason.clone()));
+    }
+
+    /// Makes the memory plan count the tower, for a processor whose images have up to so many `pixels`.
+    pub fn plan_for_images(&mut self, pixels: usize) {
+        self.image_pixels = Some(pixels);
+    }
+
+    /// As [`Model::tower_bytes`], if the tower is to be loaded.
+    pub(crate) fn planned_tower_bytes(&self, shards: usize) -> Vec<usize> {
+        self.image_pixels.map_or(vec![0; shards], |_| self.tower_bytes(shards))
+    }
+
+    /// What the tower's weights take on each of so many `shards`. They are no part of [`Model::weight_bytes`].
+    pub fn tower_bytes(&self, shards: usize) -> Vec<usize> {
+        let of_shard = |tower: &TowerSpec, rank| {
+            let Ok(mut own) = tower.fill(&mut Editor(|_: &mut Part| {}));
+            own.split(rank, shards);
+            self.bytes_of_all(&own.slots())
+        };
+        (0..shards).map(|rank| self.tower().and_then(Result::ok).map_or(0, |tower| of_shard(tower, rank))).collect()
+    }
+
+    /// The type of the tower's keys and values, by the rules of [`Model::cache_dtype`].
+    pub fn tower_cache_dtype(&self, tower: &TowerSpec) -> Dtype {
+        match self.format_of(&tower.layers[0].attention.body.input.weights).dtype() {
+            dtype if self.on_gpu => dtype,
+            Dtype::F32 if self.cache_dtype() == Dtype::F32 => Dtype::F32,
+            _ => Dtype::F16,
+        }
+    }
+
+    /// The limits on images, if the tower is to be loaded, and the bytes of a shard's buffers for the largest. Those may
+    /// take `buffer_bytes` of its device, and the encoder cache `cache_bytes` of the host.
+    pub(crate) fn image_limits(&self, buffer_bytes: usize, cache_bytes: usize) -> Option<(ImageLimits, usize)> {
+        let (tower, pixels) = self.tower()?.ok().zip(self.image_pixels)?;
+        let (heads @ Heads { num_heads, head_dim, .. }, [narrow, wide]) = (tower.heads(), tower.widths());
+        let wide_buffers = if tower.layers[0].clipping.is_some() { 3 } else { 1 };
+        let patch_bytes = (3 * narrow + wide_buffers * wide + heads.kv_width()) * size_of::<f32>();
+        let row_bytes = (1 + tower.deepstack.len()) * self.spec.hidden_size() * size_of::<f32>();
+
+        let token = (self.prefill_operations(2) - self.prefill_operations(1)) / 2.0;
+        let weights: usize = tower.layers[0].matrices().map(|slot| slot.outputs() * slot.inputs()).sum();
+        let whole = tower.layers.iter().filter(|layer| !layer.is_windowed).count() as f64 / tower.layers.len() as f64;
+        let limits = ImageLimits {
+            grid: tower.grid,
+            most_patches: (pixels / tower.grid.patch.pow(2)).min((buffer_bytes / patch_bytes).max(FEWEST_PATCHES)),
+            layers: tower.layers.len(),
+            patch_cost: weights as f64 / token,
+            key_cost: whole * (2 * num_heads * head_dim) as f64 / token,
+            is_bidirectional: tower.in_decoder.attention != ImageAttention::Causal,
+            cached_rows: cache_bytes.min(ENCODER_CACHE_BYTES) / row_bytes,
+        };
+        Some((limits, limits.most_patches * patch_bytes))
+    }
+}
