@@ -2,6 +2,7 @@
 //!
 //! [`serve()`] is the whole life of a shard process.
 
+mod adapters;
 mod forward;
 mod load;
 mod sampling;

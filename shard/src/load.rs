@@ -7,24 +7,32 @@ use penstock_kernels::{Backend, Error, Result, Weights};
 use penstock_model::Model;
 use penstock_model::spec::{BORROWED, Fill, MatrixSlot, Network, Role, VectorSlot};
 
+use crate::adapters::Adapters;
+
 /// Tied slots share one.
 pub(crate) type Matrix<B> = Arc<<B as Backend>::Matrix>;
+
+/// The weights, and what lets adapters change them.
+pub(crate) type Loaded<B> = (Network<Matrix<B>, <B as Backend>::Vector>, Adapters<B>);
 
 /// A draft head's borrowed matrices are those of `served`.
 pub(crate) fn load<B: Backend>(
     backend: &B,
     model: &Model,
     served: Option<&Network<Matrix<B>, B::Vector>>,
-) -> Result<Network<Matrix<B>, B::Vector>> {
+) -> Result<Loaded<B>> {
     let lent = served.and_then(|it| Some([it.main.embedding.tokens.clone(), it.head.tokens()?.weights.clone()]));
-    let mut loader = Loader { backend, model, shared: BORROWED.into_iter().zip(lent.into_iter().flatten()).collect() };
-    model.spec.network.fill(&mut loader)
+    let shared = BORROWED.into_iter().zip(lent.into_iter().flatten()).collect();
+    let mut loader = Loader { backend, model, shared, adapters: served.is_none().then(Adapters::default) };
+    Ok((model.spec.network.fill(&mut loader)?, loader.adapters.unwrap_or_default()))
 }
 
 struct Loader<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
     shared: HashMap<&'a str, Matrix<B>>,
+    /// A draft head takes none.
+    adapters: Option<Adapters<B>>,
 }
 
 impl<B: Backend> Loader<'_, B> {
@@ -54,9 +62,11 @@ impl<B: Backend> Fill for Loader<'_, B> {
 
     fn matrix(&mut self, slot: &MatrixSlot) -> Result<Matrix<B>> {
         let base = self.base(slot)?;
-        match self.model.read_lora(slot).map_err(Error::Read)? {
-            Some(lora) => self.backend.adapt(&base, &lora).map(Arc::new),
-            None => Ok(base),
+        match (self.model.read_lora(slot).map_err(Error::Read)?, &mut self.adapters) {
+            // A model that is itself an adapter is never served with others.
+            (Some(lora), _) => self.backend.adapt(&base, &lora).map(Arc::new),
+            (None, Some(adapters)) => Ok(adapters.add_site(self.backend, base)),
+            (None, None) => Ok(base),
         }
     }
 

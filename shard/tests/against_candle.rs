@@ -53,6 +53,7 @@ fn logprobs<B: Backend>(backend: B, model: &Model, source: &[Token], tokens: &[T
     sources.push(Source::of_tokens(source.to_vec(), vec![7, 0, 3]));
     sources.retain(|_| model.kind() == ModelKind::EncoderDecoder);
     let open = Change::Open {
+        adapter: None,
         sequence: 1,
         sampling: Arc::new(SamplingMetadata { top: VOCABULARY, ..SamplingMetadata::default() }),
         prompt_len: tokens.len(),
@@ -148,7 +149,15 @@ fn a_sequence_may_be_forked_and_closed_while_its_token_is_in_flight() {
         Step { changes, entries: vec![entry], ..Step::default() }
     };
     let sampling = Arc::new(SamplingMetadata { presence_penalty: Some(0.5), ..SamplingMetadata::default() });
-    let open = Change::Open { sequence: 1, sampling, prompt_len: 5, rope_length: 0, tokens: Vec::new(), source: None };
+    let open = Change::Open {
+        adapter: None,
+        sequence: 1,
+        sampling,
+        prompt_len: 5,
+        rope_length: 0,
+        tokens: Vec::new(),
+        source: None,
+    };
     let first = step(vec![open], 1, 0, tokens(5, 7));
     let second = |token| step(vec![Change::Fork { from: 1, to: 2 }, Change::Close(1)], 2, 5, vec![token]);
     let sample = |mut output: StepOutput| output.outcomes.remove(0).1.unwrap().next[0];

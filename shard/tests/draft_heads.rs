@@ -260,8 +260,15 @@ struct Client<'a> {
 impl<'a> Client<'a> {
     fn open(worker: &'a mut Worker<Reference>, table: [Block; 3], prompt: &[Token], cached: usize) -> Self {
         let (sequence, prompt_len, tokens) = (table[2].into(), prompt.len(), prompt[..cached].to_vec());
-        let open =
-            Change::Open { sequence, sampling: Arc::default(), prompt_len, rope_length: 0, tokens, source: None };
+        let open = Change::Open {
+            adapter: None,
+            sequence,
+            sampling: Arc::default(),
+            prompt_len,
+            rope_length: 0,
+            tokens,
+            source: None,
+        };
         Self { worker, sequence, table, changes: vec![open], tokens: prompt.to_vec(), computed: cached }
     }
 

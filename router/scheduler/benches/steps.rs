@@ -71,6 +71,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
                 cache_salt: None,
                 images: Vec::new(),
                 audio: None,
+                adapter: None,
             },
             None,
         );

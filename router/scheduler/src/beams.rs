@@ -141,6 +141,7 @@ mod tests {
             cache_salt: None,
             images: Vec::new(),
             audio: None,
+            adapter: None,
         }
     }
 

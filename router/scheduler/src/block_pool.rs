@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use penstock_protocol::{Block, Token};
+use penstock_protocol::{AdapterId, Block, Token};
 
 /// A BLAKE3 hash of some tokens and all that came before them. A client cannot make two of them collide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +13,11 @@ impl BlockHash {
     /// The hash before any token. Requests with different salts share no blocks.
     pub(crate) fn start(cache_salt: Option<&str>) -> BlockHash {
         BlockHash(cache_salt.map_or([0; 32], |salt| blake3::derive_key("penstock: cache salt", salt.as_bytes())))
+    }
+
+    /// Keys and values differ by adapter. No list of tokens has an odd number of bytes, so none can pass for one.
+    pub(crate) fn under(self, adapter: Option<AdapterId>) -> BlockHash {
+        adapter.map_or(self, |AdapterId(id)| BlockHash(blake3::keyed_hash(&self.0, &[&id[..], &[0]].concat()).into()))
     }
 
     pub(crate) fn then(self, tokens: &[Token]) -> BlockHash {

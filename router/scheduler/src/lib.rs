@@ -174,7 +174,7 @@ impl Scheduler {
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
         let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
-        let start = BlockHash::start(request.cache_salt.as_deref()).then(own);
+        let start = BlockHash::start(request.cache_salt.as_deref()).under(request.adapter).then(own);
         let mut job = Job::new(id, owner, request, grammar, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         job.queue_behind(&mut self.kv, self.waiting.len());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_protocol::{Audio, Image, Sampled, SamplingMetadata, Token};
+use penstock_protocol::{AdapterId, Audio, Image, Sampled, SamplingMetadata, Token};
 
 use crate::failure::Failure;
 
@@ -27,6 +27,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// Only requests with the same salt, or with none, share blocks of the prefix cache.
     pub cache_salt: Option<String>,
+    /// The shards must have it loaded for as long as the request lasts.
+    pub adapter: Option<AdapterId>,
 }
 
 /// One tile or crop of an image, and its place in a prompt.

@@ -2,6 +2,7 @@
 //!
 //! Every message is a [`ToShard`] or a [`FromShard`], sent in a [`Frame`].
 
+mod adapter;
 mod audio;
 mod error;
 mod image;
@@ -12,6 +13,7 @@ mod setup;
 mod step;
 mod wire;
 
+pub use adapter::{AdapterFailure, AdapterId, AdapterLoads, AdapterOrders};
 pub use audio::{Alignment, Audio, TimestampRules};
 pub use error::LoadError;
 pub use image::{Encode, Image, ImageKey, ImageLimits, Normalization, PatchGrid, PlacedImage, Sides, VisionSetup};

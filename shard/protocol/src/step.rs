@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Audio, Block, Mask, SamplingMetadata, StateSlot, Token};
+use crate::{AdapterId, Audio, Block, Mask, SamplingMetadata, StateSlot, Token};
 
 pub type SequenceId = u64;
 
@@ -57,6 +57,7 @@ pub enum Change {
         /// The tokens before the first entry's, whose keys are cached.
         tokens: Vec<Token>,
         source: Option<SourceView>,
+        adapter: Option<AdapterId>,
     },
     Fork {
         from: SequenceId,
@@ -72,11 +73,12 @@ pub struct Source {
     /// What a speech model reads in place of tokens.
     pub audio: Option<Arc<Audio>>,
     pub table: Vec<Block>,
+    pub adapter: Option<AdapterId>,
 }
 
 impl Source {
     pub fn of_tokens(tokens: Vec<Token>, table: Vec<Block>) -> Self {
-        Self { tokens, audio: None, table }
+        Self { tokens, audio: None, table, adapter: None }
     }
 
     /// How many rows the encoder has for it.
@@ -141,7 +143,7 @@ pub enum Want {
     /// these positions, and no other step may be in flight. The sequence's next entry starts after the last accepted token.
     Verify { choice: u32, draft: Draft },
     /// The pooled vector of all the entry's tokens. The fields are those of a [`PoolingInput`].
-    Pool { types: Vec<u8>, unpooled: usize },
+    Pool { types: Vec<u8>, unpooled: usize, adapter: Option<AdapterId> },
 }
 
 /// A text, or a pair of texts, to classify or embed, with its special tokens.
@@ -152,12 +154,13 @@ pub struct PoolingInput {
     pub types: Vec<u8>,
     /// How many of the first tokens are a prompt that the pooling leaves out.
     pub unpooled: usize,
+    pub adapter: Option<AdapterId>,
 }
 
 impl Entry {
     /// The entry that pools `input`. `sequence` only names the outcome: it is never opened, and has no KV cache blocks.
-    pub fn pooling(sequence: SequenceId, PoolingInput { tokens, types, unpooled }: PoolingInput) -> Self {
-        let want = Want::Pool { types, unpooled };
+    pub fn pooling(sequence: SequenceId, PoolingInput { tokens, types, unpooled, adapter }: PoolingInput) -> Self {
+        let want = Want::Pool { types, unpooled, adapter };
         Self { sequence, position: 0, tokens, tables: Vec::new(), state: StateSpan::default(), score: Vec::new(), want }
     }
 }

@@ -5,6 +5,7 @@ use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotar
 
 use super::alignment_heads::AlignmentHeads;
 use super::recurrence::Recurrence;
+use crate::adapters::Adapters;
 
 pub(super) struct Buffers<B: Backend> {
     /// The residual stream.
@@ -32,6 +33,7 @@ pub(super) struct Buffers<B: Backend> {
     /// Only a draft head has these.
     pub(super) features: Option<FeatureBuffers<B>>,
     pub(super) alignment_heads: AlignmentHeads,
+    pub(super) adapters: Adapters<B>,
     /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -86,6 +88,7 @@ impl<B: Backend> Buffers<B> {
                 None => None,
             },
             alignment_heads: AlignmentHeads::default(),
+            adapters: Adapters::default(),
             ids: Vec::new(),
             values: Vec::new(),
             tokens: Vec::new(),

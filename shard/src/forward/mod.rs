@@ -13,7 +13,7 @@ mod stem;
 use penstock_kernels::{Activation, Backend, Groups, Input, KvCacheShape, PendingSamples, Result};
 use penstock_model::spec::{Embedding, Network, SelfAttention};
 use penstock_model::{Model, ModelKind};
-use penstock_protocol::{Block, PoolingInput, Source, SourceView, StateSpan, WorkerSize};
+use penstock_protocol::{AdapterId, Block, PoolingInput, Source, SourceView, StateSpan, WorkerSize};
 
 use self::alignment_heads::AlignmentHeads;
 use self::buffers::Buffers;
@@ -21,7 +21,8 @@ use self::kv_cache::KvCache;
 use self::pass::{Pass, project, project_and_activate};
 use self::pooler::PoolingHead;
 pub(crate) use self::rows::{BlockTables, Rows};
-use crate::load::{Matrix, load};
+use crate::adapters::Adapters;
+use crate::load::{Loaded, Matrix, load};
 use crate::sampling::SamplingBatch;
 
 /// How many rows of logits are held at once, since a long prompt's logprobs would otherwise take gigabytes. The head is
@@ -39,6 +40,8 @@ pub(crate) struct Forward<B: Backend> {
     buffers: Buffers<B>,
     /// Room for the wanted rows of a step, if the last layers share their keys and values.
     tail: Option<Rows>,
+    /// The adapters of the rows that the decoder's last pass wanted.
+    wanted_adapters: Vec<Option<AdapterId>>,
     head: Head<B>,
     size: WorkerSize,
     /// The width of the embeddings.
@@ -70,7 +73,7 @@ impl<B: Backend> Forward<B> {
     fn of_loaded(
         backend: &B,
         model: &Model,
-        network: Network<Matrix<B>, B::Vector>,
+        (network, adapters): Loaded<B>,
         size: WorkerSize,
         rank: Option<usize>,
     ) -> Result<Self> {
@@ -85,7 +88,7 @@ impl<B: Backend> Forward<B> {
             let head = Head::Logits { all: backend.buffer(logit_rows::<B>(size), model.output_vocabulary())?, own };
             (KvCache::paged(backend, model, size.blocks)?, head, size.step_tokens.max(size.source_tokens))
         };
-        let mut buffers = Buffers::new(backend, spec, rows)?;
+        let mut buffers = Buffers { adapters, ..Buffers::new(backend, spec, rows)? };
         buffers.alignment_heads.first_head = model.first_cross_head();
         let is_first_rank = rank.is_none_or(|rank| rank == 0);
         Ok(Self {
@@ -94,6 +97,7 @@ impl<B: Backend> Forward<B> {
             encoder_cache: spec.encoder.as_ref().map(scratch).transpose()?,
             tail: (spec.main.last_to_store() + 1 < spec.main.layers.len()).then(Rows::default),
             buffers,
+            wanted_adapters: Vec::new(),
             head,
             size,
             width: model.spec.hidden_size(),
@@ -106,6 +110,10 @@ impl<B: Backend> Forward<B> {
     /// Makes it a draft model's pass. Every shard needs the draft tokens for its next rows, so every shard samples.
     pub(crate) fn for_drafts(self) -> Self {
         Self { samples: true, replays: false, ..self }
+    }
+
+    pub(crate) fn adapters(&mut self) -> &mut Adapters<B> {
+        &mut self.buffers.adapters
     }
 
     pub(crate) fn source_groups(&self) -> usize {
@@ -164,7 +172,7 @@ impl<B: Backend> Forward<B> {
             let positions = Vec::from_iter(0..longest_audio.unwrap_or(0) as u32);
             let ids =
                 together.iter().map(|it| it.audio.as_ref().map_or(&it.tokens[..], |_| &positions[..it.positions()]));
-            let mut rows = Rows::of_whole_texts(stack, ids);
+            let mut rows = Rows::of_whole_texts(stack, ids).with_adapters(together.iter().map(|it| it.adapter));
             for source in together {
                 let len = source.positions();
                 rows.cross_batches(len, &source.table).for_each(|(batch, table)| batch.push(len, 0, len, table));
@@ -193,6 +201,7 @@ impl<B: Backend> Forward<B> {
                     alignment_heads.keep_keys(backend, together, index, [heads.num_kv_heads, heads.head_dim], wide)?;
                 }
             }
+            self.buffers.adapters.clear();
         }
         Ok(())
     }
@@ -228,7 +237,7 @@ impl<B: Backend> Forward<B> {
         let spare = self.cache.shape.blocks as Block - 1;
         let source =
             self.network.encoder.as_ref().map(|_| SourceView { len: 1, table: vec![spare; self.source_groups()] });
-        let blocks = BlockTables { rope_length: 0, tables: vec![vec![spare]; self.groups()], source };
+        let blocks = BlockTables { rope_length: 0, adapter: None, tables: vec![vec![spare]; self.groups()], source };
         for _ in count..padded {
             wanted.extend(rows.push([Input::Token(0)].into_iter(), &[], &blocks, &StateSpan::default()));
         }
@@ -242,11 +251,15 @@ impl<B: Backend> Forward<B> {
         let mut tail = self.tail.as_mut().filter(|_| wanted.len() < count);
         tail.iter_mut().for_each(|tail| tail.select(rows, wanted));
         let run = || pass.with_tail(tail.as_deref()).run(Some(wanted));
-        match count {
+        let ran = match count {
             0 => Ok(()),
             _ if rows.is_pure_decode(wanted) && replays => backend.repeatable(count, run),
             _ => run(),
-        }
+        };
+        self.buffers.adapters.clear();
+        self.wanted_adapters.clear();
+        self.wanted_adapters.extend(wanted.iter().map(|&row| rows.adapters[row as usize]));
+        ran
     }
 
     /// Computes the logits of each row that was wanted. If this shard samples, it applies one request of the `batch` to each
@@ -257,7 +270,7 @@ impl<B: Backend> Forward<B> {
         batch: &mut SamplingBatch,
         samples: &mut Vec<PendingSamples>,
     ) -> Result<()> {
-        let Buffers { normed, delta: some, .. } = &mut self.buffers;
+        let Buffers { normed, delta: some, adapters, .. } = &mut self.buffers;
         let activation = self.network.logit_cap.map_or(Activation::Identity, Activation::SoftCap);
         // A queue has already sent the pass, so it needs one copy anyway, to give the rows the head's type.
         let at_once = logit_rows::<B>(self.size);
@@ -271,7 +284,9 @@ impl<B: Backend> Forward<B> {
                 backend.select_rows(normed, &(first as u32..).take(rows.len()).collect::<Vec<_>>(), some)?;
             }
             let input = if all_at_once { &*normed } else { &*some };
+            adapters.assign(&self.wanted_adapters[rows.clone()]);
             project_and_activate(backend, input, head, activation, own.as_mut().unwrap_or(all))?;
+            adapters.clear();
             if let Some(own) = own {
                 backend.all_gather(own, &self.network.logit_widths, all)?;
             }
@@ -304,19 +319,22 @@ impl<B: Backend> Forward<B> {
                 (&network.encoder, &mut *encoder_cache, &mut head.encoder)
             {
                 let rows = Rows::of_whole_texts(stack, together.iter().map(|input| &input.tokens[..]));
+                let rows = rows.with_adapters(together.iter().map(|input| input.adapter));
                 Pass::new(backend, stack, &rows, scratch, buffers).run(None)?;
                 backend.select_rows(&buffers.normed, &(0..rows.tokens.len() as u32).collect::<Vec<_>>(), encoded)?;
             }
             let (rows, only_rows) = (head.rows(&network.main, together), PoolingHead::<B>::only_rows(pooler, together));
             let pass = Pass::new(backend, &network.main, &rows, cache, buffers);
             pass.with_source(head.encoder.as_ref().map(|(_, encoded)| encoded)).run(only_rows.as_deref())?;
+            buffers.adapters.clear();
             if !*is_first_rank {
                 backend.wait()?;
                 continue;
             }
             let hidden = backend.read(&buffers.normed)?;
             let pooled = if only_rows.is_some() { hidden } else { head.pool(pooler, together, &hidden) };
-            head.run_stages(backend, pooler, &pooled, &mut vectors)?;
+            head.run_stages(backend, pooler, (&pooled, together), &buffers.adapters, &mut vectors)?;
+            buffers.adapters.clear();
         }
         Ok(vectors)
     }

@@ -8,6 +8,7 @@ use penstock_protocol::PoolingInput;
 
 use super::pass::project_and_activate;
 use super::rows::Rows;
+use crate::adapters::Adapters;
 use crate::load::Matrix;
 
 type Pooler<B> = spec::Pooler<Matrix<B>, <B as Backend>::Vector>;
@@ -57,7 +58,7 @@ impl<B: Backend> PoolingHead<B> {
             rows.segments.extend(types.iter().map(|&id| u32::from(id).min(last_type)));
             rows.segments.resize(end, 0);
         }
-        rows
+        rows.with_adapters(inputs.iter().map(|input| input.adapter))
     }
 
     /// Each input's one row, if the pooling reads only one, such as its first or its last. The last layer then skips
@@ -81,16 +82,18 @@ impl<B: Backend> PoolingHead<B> {
         pooled
     }
 
-    /// Takes `pooled` vectors through the pooler's stages, and adds the results to `vectors`.
+    /// Takes the `pooled` vectors of `inputs` through the pooler's stages, and adds the results to `vectors`.
     pub(super) fn run_stages(
         &mut self,
         backend: &B,
         pooler: &Pooler<B>,
-        pooled: &[f32],
+        (pooled, inputs): (&[f32], &[PoolingInput]),
+        adapters: &Adapters<B>,
         vectors: &mut Vec<Vec<f32>>,
     ) -> Result<()> {
         let ([input, output], pooled_width) = (&mut self.stage_buffers, pooler.poolings.len() * self.hidden_size);
-        for chunk in pooled.chunks(STAGE_ROWS * pooled_width) {
+        for (chunk, inputs) in pooled.chunks(STAGE_ROWS * pooled_width).zip(inputs.chunks(STAGE_ROWS)) {
+            adapters.assign(inputs.iter().map(|input| &input.adapter));
             let (mut values, rows) = (chunk.to_vec(), chunk.len() / pooled_width);
             for stage in pooler.unnormalized() {
                 let width = values.len() / rows;

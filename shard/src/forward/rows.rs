@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use penstock_kernels::{BLOCK_TOKENS, Batch, Input, StateBatch};
 use penstock_model::spec::{MAX_NGRAM, Stack};
-use penstock_protocol::{Block, SourceView, StateSpan, Token};
+use penstock_protocol::{AdapterId, Block, SourceView, StateSpan, Token};
 
 /// The rows of one pass through a stack.
 #[derive(Default)]
@@ -15,6 +15,8 @@ pub(crate) struct Rows {
     pub(crate) segments: Vec<u32>,
     /// The sequence length that each row's RoPE angles assume.
     pub(crate) lengths: Vec<usize>,
+    /// Each row's adapter.
+    pub(super) adapters: Vec<Option<AdapterId>>,
     /// The rows' self-attention batch in each cache group.
     pub(crate) own: Vec<Batch>,
     /// Which of a sequence's block tables serves the first of those. Only a draft head skips any.
@@ -59,10 +61,11 @@ impl Globals {
     }
 }
 
-/// Where a sequence's keys and values are in the KV cache.
+/// Where a sequence's keys and values are in the KV cache, and what they depend on besides its tokens.
 #[derive(Clone)]
 pub(crate) struct BlockTables {
     pub(crate) rope_length: usize,
+    pub(crate) adapter: Option<AdapterId>,
     /// Its block table in each cache group.
     pub(crate) tables: Vec<Vec<Block>>,
     pub(crate) source: Option<SourceView>,
@@ -74,6 +77,7 @@ impl Rows {
         self.tokens.clear();
         self.positions.clear();
         self.lengths.clear();
+        self.adapters.clear();
         self.states.clear();
         self.pasts.clear();
         self.own.resize_with(groups, Batch::default);
@@ -94,6 +98,7 @@ impl Rows {
         self.tokens.extend(tokens);
         let count = self.tokens.len() - first;
         let end = position + count;
+        self.adapters.resize(first + count, at.adapter);
         self.positions.extend(position as u32..end as u32);
         self.lengths.extend((position + 1..=end).map(|length| length.max(at.rope_length)));
         self.own
@@ -159,6 +164,16 @@ impl Rows {
     pub(super) fn rope_lengths(&self) -> impl Iterator<Item = usize> {
         let spans = self.states.spans().iter().zip(&self.pasts);
         spans.flat_map(|(span, past)| std::iter::repeat_n(past.rope_length, span.rows.len()))
+    }
+
+    /// Gives each of its whole texts one of the `adapters`.
+    pub(super) fn with_adapters(mut self, adapters: impl Iterator<Item = Option<AdapterId>>) -> Self {
+        self.own[0]
+            .spans()
+            .iter()
+            .zip(adapters)
+            .for_each(|(text, adapter)| self.adapters.resize(text.rows.end, adapter));
+        self
     }
 
     /// The rows of `texts` that are computed whole and attend only to themselves, in a scratch KV cache.

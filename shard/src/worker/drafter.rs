@@ -168,7 +168,7 @@ impl<B: Backend> Drafter<B> {
         rope_length: usize,
     ) -> Result<bool> {
         let (groups, needed) = (self.forward.groups(), len.div_ceil(BLOCK_TOKENS));
-        let no_blocks = || BlockTables { rope_length, tables: vec![Vec::new(); groups], source: None };
+        let no_blocks = || BlockTables { rope_length, adapter: None, tables: vec![Vec::new(); groups], source: None };
         let unread = || DraftSequence { read: 0, blocks: no_blocks(), states: DraftStates::default() };
         let own = self.sequences.entry(id).or_insert_with(unread);
         let BlockTables { tables, source: view, .. } = &mut own.blocks;

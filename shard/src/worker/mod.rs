@@ -30,6 +30,7 @@ use self::inputs::PassInputs;
 use self::output::PendingOutput;
 use self::sequences::{Sequences, token_of};
 use self::warm_up::{SMALLEST_STEP, dummy_step};
+use crate::adapters::Adapters;
 use crate::forward::Forward;
 
 pub struct Worker<B: Backend> {
@@ -125,6 +126,10 @@ impl<B: Backend> Worker<B> {
     /// As [`Backend::prefault`].
     pub(crate) fn prefault(&mut self) -> bool {
         self.forward.prefault(&self.backend)
+    }
+
+    pub(crate) fn adapters(&mut self) -> (&B, &mut Adapters<B>) {
+        (&self.backend, self.forward.adapters())
     }
 
     pub fn cache_shape(&self) -> KvCacheShape {
@@ -244,7 +249,7 @@ impl<B: Backend> Worker<B> {
 fn take_pooling_inputs(entries: &mut Vec<Entry>) -> (Vec<SequenceId>, Vec<PoolingInput>) {
     let pooling = entries.extract_if(.., |entry| matches!(entry.want, Want::Pool { .. }));
     let input = |Entry { sequence, tokens, want, .. }| match want {
-        Want::Pool { types, unpooled } => Some((sequence, PoolingInput { tokens, types, unpooled })),
+        Want::Pool { types, unpooled, adapter } => Some((sequence, PoolingInput { tokens, types, unpooled, adapter })),
         _ => None,
     };
     pooling.filter_map(input).unzip()

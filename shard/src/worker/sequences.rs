@@ -42,8 +42,8 @@ impl Sequences {
 
     pub(super) fn apply(&mut self, change: Change) {
         match change {
-            Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source } => {
-                let blocks = BlockTables { rope_length, tables: vec![Vec::new(); self.groups], source };
+            Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source, adapter } => {
+                let blocks = BlockTables { rope_length, adapter, tables: vec![Vec::new(); self.groups], source };
                 let (settled, history) = (tokens.len(), TokenHistory::new(sampling, prompt_len, tokens));
                 self.open.insert(sequence, Sequence { history, settled, blocks, sampled: None })
             }

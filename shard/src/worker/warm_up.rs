@@ -23,6 +23,7 @@ pub(super) fn dummy_step(size: LargestStep, [groups, source_groups]: [usize; 2],
         ModelKind::EncoderDecoder => step.sources.extend(texts().map(|tokens| Source {
             table: table(tokens.len()).repeat(source_groups),
             audio: None,
+            adapter: None,
             tokens,
         })),
         ModelKind::Pooling => {
@@ -43,6 +44,7 @@ pub(super) fn dummy_step(size: LargestStep, [groups, source_groups]: [usize; 2],
             rope_length: 0,
             tokens: Vec::new(),
             source,
+            adapter: None,
         });
         step.entries.push(Entry {
             sequence,

@@ -87,6 +87,7 @@ impl SyntheticBatch<'_> {
             step.sources.extend(source.iter().map(|view| Source::of_tokens(tokens(len), view.table.clone())));
             let sampling = sampling.clone();
             step.changes.push(Change::Open {
+                adapter: None,
                 sequence,
                 sampling,
                 prompt_len,

@@ -124,6 +124,7 @@ impl Job {
             tokens: self.request.source.clone(),
             audio: self.request.audio.clone(),
             table: table.clone(),
+            adapter: self.request.adapter,
         });
         table
     }
@@ -139,6 +140,7 @@ impl Job {
             rope_length: self.rope_length,
             tokens: sequence.tokens[..sequence.computed].to_vec(),
             source: (request.source_len() > 0).then(view),
+            adapter: request.adapter,
         });
     }
 }

@@ -172,6 +172,7 @@ mod tests {
             cache_salt: None,
             images: Vec::new(),
             audio: None,
+            adapter: None,
         };
         scheduler.submit(0, Owner::anonymous(0), request, None);
         for (drafted, accepted) in [(0, 0), (3, accepted)] {

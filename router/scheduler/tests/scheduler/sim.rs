@@ -94,6 +94,7 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         cache_salt: None,
         images: Vec::new(),
         audio: None,
+        adapter: None,
     }
 }
 

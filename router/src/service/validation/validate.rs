@@ -91,6 +91,7 @@ impl Validator {
             prompt,
             images: Vec::new(),
             audio: None,
+            adapter: None,
             max_new_tokens,
             end_tokens,
             sampling,

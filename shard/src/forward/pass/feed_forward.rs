@@ -19,9 +19,10 @@ impl<B: Backend> Pass<'_, B> {
             LayerLayout::ParallelResidual => self.begin_parallel_sublayer(layer.feed_forward.norm.as_ref())?,
             _ => self.begin_sublayer(layer.feed_forward.norm.as_ref())?,
         }
-        let (body, Buffers { hidden, normed, delta, wide, attended: spare, ids, streams, .. }) =
+        let (body, Buffers { hidden, normed, delta, wide, attended: spare, ids, streams, adapters, .. }) =
             (&layer.feed_forward.body, &mut *self.buffers);
         if let Some(rows) = only {
+            adapters.assign(rows.iter().map(|&row| &self.rows.adapters[row as usize]));
             // They are copied back, because a pass that is replayed must find each buffer where it was.
             ids.clear();
             ids.extend(0..rows.len() as u32);

@@ -108,8 +108,10 @@ impl<'a, B: Backend> Pass<'a, B> {
     }
 
     /// Stores every row's keys and values in the KV cache, and leaves the output of the rows `wanted` (by default, all) in `normed`.
+    /// The adapters stay assigned to the rows that went through the last layer.
     pub(super) fn run(mut self, wanted: Option<&[u32]>) -> Result<()> {
         let (asked_for, wanted) = (wanted, wanted.filter(|_| !self.taps_every_row()));
+        self.buffers.adapters.assign(&self.rows.adapters);
         self.embed()?;
         self.join_features()?;
         self.write_group_angles()?;

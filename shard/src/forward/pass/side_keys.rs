@@ -16,7 +16,7 @@ impl<B: Backend> Pass<'_, B> {
         index: usize,
     ) -> Result<()> {
         let (own, slot) = (self.slot(index), self.cache.groups.cross[index].expect("side keys have a slot"));
-        let (backend, rows, Buffers { normed, delta, wide, attended, .. }) =
+        let (backend, rows, Buffers { normed, delta, wide, attended, adapters, .. }) =
             (self.backend, self.rows, &mut *self.buffers);
         let batch = match &side.origin {
             SideOrigin::Source(_) => &rows.cross[slot.group - rows.own.len()],
@@ -24,7 +24,9 @@ impl<B: Backend> Pass<'_, B> {
             SideOrigin::Globals { norm, .. } => {
                 backend.sum_rows(normed, &rows.globals.runs, attended)?;
                 backend.add_norm(attended, None, Some(norm), Residual::Sum, delta)?;
+                adapters.assign(rows.globals.runs.iter().map(|run| &rows.adapters[run.start]));
                 project(backend, delta, &attention.input, attended)?;
+                adapters.assign(&rows.adapters);
                 backend.rope_store(attended, None, &rows.globals.stored, &mut self.cache.data, slot)?;
                 &rows.globals.read
             }
