@@ -2,6 +2,7 @@
 //!
 //! [`Model::open`] reads only configs and headers, so a checkpoint can be inspected or refused before any shard starts.
 
+mod adapter_files;
 mod checkpoint;
 mod config;
 mod config_file;
@@ -15,6 +16,7 @@ pub mod manifest;
 mod memory;
 mod model;
 mod modules;
+mod overlay;
 mod purpose;
 mod random;
 mod resolver;
@@ -24,6 +26,7 @@ mod speech;
 mod step_defaults;
 mod weights;
 
+pub use adapter_files::AdapterFiles;
 pub use checkpoint::WeightFiles;
 pub use config::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
 pub use config_file::ConfigFile;
@@ -31,6 +34,7 @@ pub use kind::ModelKind;
 pub use memory::{Capacity, Machine, MemoryPlan, RequestedLimits};
 pub use model::{Model, StackShape};
 pub use modules::Modules;
+pub use overlay::Overlay;
 pub use purpose::PoolerOutput;
 pub use random::random_matrix;
 pub use saved_quantization::SavedQuantization;

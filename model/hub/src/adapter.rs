@@ -1,9 +1,9 @@
-//! Finds an adapter's base.
+//! Finds an adapter for a base, and an adapter's base.
 //!
 //! Whole weights in the adapter's own folder may be its base, or the result of merging it, and nothing in them tells
 //! which. So they are taken only if they are named as the base: applied to a merge, the adapter would count twice.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use penstock_files::read_json;
 use penstock_gguf::is_gguf;
@@ -13,11 +13,25 @@ use serde::Deserialize;
 
 use crate::location::Location;
 use crate::options::Options;
+use crate::remote::PendingWeights;
+use crate::unpacked::Unpacked;
 
 #[derive(Deserialize)]
 struct AdapterConfig {
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
+}
+
+/// The folder of the adapter that `id` names, whatever base it was trained on. An archive's lasts as long as the
+/// [`Unpacked`] does.
+pub fn find_adapter(id: &str, options: &Options) -> Result<(PathBuf, Option<Unpacked>), LoadError> {
+    let found = Location::find(id, options.revision.as_deref(), options)?;
+    if !found.is_adapter() {
+        let remedy = "Name what PEFT's `save_pretrained` wrote. A whole model is served with another --model-id.";
+        return Err(LoadError::new(format!("{id} has no {ADAPTER_CONFIG}"), remedy));
+    }
+    found.pending.into_iter().for_each(PendingWeights::skip);
+    Ok((found.folder, found.unpacked))
 }
 
 /// The base of the `adapter` that `id` names, unless that is in the same place.

@@ -15,6 +15,7 @@ mod remote;
 mod source;
 mod unpacked;
 
+pub use self::adapter::find_adapter;
 pub use self::disk::discard_scratch;
 pub use self::folder::within_archive;
 pub use self::options::Options;

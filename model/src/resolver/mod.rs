@@ -18,7 +18,7 @@ use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
 
 pub(crate) use self::activation_scales::follow_activation_scales;
-pub(crate) use self::adapter::{Adapter, Factors};
+pub(crate) use self::adapter::{Adapter, Differences, Factors};
 use self::adapter::{Patch, Patches};
 pub(crate) use self::experts::follow_saved_experts;
 use self::faults::{Faults, Kind};

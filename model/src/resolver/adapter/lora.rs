@@ -81,7 +81,12 @@ impl Lora {
         let Some(magnitudes) = &self.magnitude else { return Ok(vec![1.0; outputs.len()]) };
         let (magnitudes, a) = (magnitudes.read()?.into_f32(), self.read_a()?);
         let (b, picks) = (self.read_b(outputs.iter().map(|&it| it as usize))?, Picks::List(outputs.into()));
-        let own = stored.select(usize::from(self.transposed), picks);
+        let mut own = stored.select(usize::from(self.transposed), picks);
+        if own.reader().is_none() {
+            // Each pick among floats would read all of them again.
+            let floats = own.read()?;
+            own = StoredTensor::computed(own.shape, move || Ok(floats.clone()));
+        }
         let (left, right) = if self.transposed { (a.t(), b.t()) } else { (b.view(), a.view()) };
         let (rows, columns) = (own.shape[0], own.shape[1]);
         let of_rows = |first: usize| {

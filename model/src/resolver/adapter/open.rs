@@ -9,20 +9,24 @@ use super::saved::{Saved, by_target};
 use super::settings::Settings;
 use crate::WeightFiles;
 use crate::checkpoint::{Checkpoint, StoredTensor};
+use crate::resolver::ignored::is_in_tower;
 use crate::spec::ModelSpec;
 
 pub(crate) struct Adapter {
-    pub(super) file: &'static str,
+    pub(crate) file: &'static str,
     /// It is keyed by the name of the model's tensor.
     pub(super) saved: BTreeMap<String, Saved>,
     pub(super) settings: Settings,
+    /// Whether it has tensors for a vision tower, which `saved` leaves out.
+    pub(crate) adapts_tower: bool,
 }
 
 impl Adapter {
     pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
         let (settings, checkpoint) =
             LoadError::both(Settings::read(folder), Checkpoint::open(folder, WeightFiles::ADAPTER))?;
-        Ok(Self { file: checkpoint.name, saved: by_target(checkpoint, &settings)?, settings })
+        let adapts_tower = checkpoint.tensors.keys().any(|name| is_in_tower(name));
+        Ok(Self { file: checkpoint.name, saved: by_target(checkpoint, &settings)?, settings, adapts_tower })
     }
 
     /// The rows of the embedding, if the adapter has its own: fine-tuning often adds tokens.

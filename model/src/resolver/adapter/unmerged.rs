@@ -6,6 +6,7 @@ use std::io;
 use ndarray::Axis;
 use penstock_ops::{Dtype, QuantizedTensor, Tensor, WeightPart};
 
+use super::lora::Lora;
 use super::merge::{Patch, TokenRows};
 use crate::checkpoint::StoredTensor;
 use crate::spec::{Part, View};
@@ -37,8 +38,10 @@ fn picks(part: &Part) -> ([Vec<u32>; 2], bool) {
             &View::AlternateColumns(first) => {
                 picks[columns] = picks[columns][first..].iter().step_by(2).copied().collect()
             }
+            View::Affine { .. } => {}
             other => {
-                let listed = other.listed_rows(picks[rows].len()).expect("codes take only views that pick");
+                let listed =
+                    other.listed_rows(picks[rows].len()).expect("an unmerged LoRA takes only views that pick or scale");
                 picks[rows] = listed.into_iter().map(|row| picks[rows][row as usize]).collect();
             }
         }
@@ -73,7 +76,7 @@ impl Patch {
 
     /// The rank of its LoRA for `part`.
     pub(in crate::resolver) fn rank(&self, part: &Part) -> usize {
-        self.lora.as_ref().map_or(0, |lora| lora.a.shape[0] / part.expert.map_or(1, |_| part.shape[0]))
+        self.lora.as_ref().map_or(0, |lora| lora.rank(part))
     }
 
     /// Cuts the `codes` of `part` around its trained rows, and puts those in their places.
@@ -100,17 +103,30 @@ impl Patch {
 
     /// Its LoRA for `part`, which is found in `stored`.
     pub(in crate::resolver) fn factors(&self, part: &Part, stored: &StoredTensor) -> io::Result<Option<Factors>> {
-        let Some(lora) = self.lora.clone() else { return Ok(None) };
-        let lora = part.expert.into_iter().fold(lora, |lora, expert| lora.of_expert(expert, part.shape[0]));
+        self.lora.as_ref().map(|lora| lora.factors(part, stored)).transpose()
+    }
+}
+
+impl Lora {
+    pub(super) fn rank(&self, part: &Part) -> usize {
+        self.a.shape[0] / part.expert.map_or(1, |_| part.shape[0])
+    }
+
+    /// Its factors for `part`, whose base is found in `stored`.
+    pub(super) fn factors(&self, part: &Part, stored: &StoredTensor) -> io::Result<Factors> {
+        let mut lora = part.expert.into_iter().fold(self.clone(), |lora, expert| lora.of_expert(expert, part.shape[0]));
         let (picks, swapped) = picks(part);
         let [outputs, inputs] = [lora.transposed, !lora.transposed].map(|of_columns| &picks[usize::from(of_columns)]);
+        let scales = lora.magnitude.as_ref().map(|_| lora.dora_scales(stored, outputs)).transpose()?;
+        for view in &part.views {
+            lora.scale *= if let View::Affine { times, .. } = view { *times } else { 1.0 };
+        }
         let by_output = lora.read_b(outputs.iter().map(|&it| it as usize))?;
         let by_input = lora.read_a()?.t().select(Axis(0), &Vec::from_iter(inputs.iter().map(|&it| it as usize)));
         let [by_output, by_input] =
             [by_output, by_input].map(|it| Tensor::new(it.iter().copied().collect(), it.ncols()));
         let scales_columns = swapped != lora.transposed;
         let (b, a) = if scales_columns { (by_input, by_output) } else { (by_output, by_input) };
-        let scales = lora.magnitude.as_ref().map(|_| lora.dora_scales(stored, outputs)).transpose()?;
-        Ok(Some(Factors { a: a.transposed(), b, scales, scales_columns }))
+        Ok(Factors { a: a.transposed(), b, scales, scales_columns })
     }
 }
