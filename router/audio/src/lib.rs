@@ -12,6 +12,6 @@ mod resample;
 mod windows;
 
 pub use self::error::AudioError;
-pub use self::mel::{FRAMES_PER_SECOND, SAMPLE_RATE};
+pub use self::mel::{FRAME_SAMPLES, FRAMES_PER_SECOND, SAMPLE_RATE};
 pub use self::recording::Recording;
 pub use self::windows::{Survey, WindowShape, Windows};

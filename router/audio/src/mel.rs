@@ -11,7 +11,7 @@ pub const FRAMES_PER_SECOND: usize = SAMPLE_RATE as usize / HOP;
 /// The samples from one frame to the next.
 pub(crate) const HOP: usize = 160;
 /// The samples that a frame covers.
-const SPAN: usize = 400;
+pub const FRAME_SAMPLES: usize = 400;
 
 pub(crate) struct LogMel {
     fft: Arc<dyn RealToComplex<f32>>,
@@ -27,8 +27,10 @@ pub(crate) struct LogMel {
 impl LogMel {
     pub(crate) fn new(bins: usize) -> Self {
         Self {
-            fft: RealFftPlanner::new().plan_fft_forward(SPAN),
-            hann: (0..SPAN).map(|at| (0.5 - 0.5 * (TAU * at as f64 / SPAN as f64).cos()) as f32).collect(),
+            fft: RealFftPlanner::new().plan_fft_forward(FRAME_SAMPLES),
+            hann: (0..FRAME_SAMPLES)
+                .map(|at| (0.5 - 0.5 * (TAU * at as f64 / FRAME_SAMPLES as f64).cos()) as f32)
+                .collect(),
             filters: slaney_filters(bins),
             waiting: Vec::new(),
             samples: 0,
@@ -38,11 +40,11 @@ impl LogMel {
 
     /// Appends to `frames` those that the next `samples` complete.
     pub(crate) fn push(&mut self, samples: &[f32], frames: &mut Vec<f32>) {
-        let had_begun = self.samples > SPAN / 2;
+        let had_begun = self.samples > FRAME_SAMPLES / 2;
         self.samples += samples.len();
         self.waiting.extend(samples);
-        if !had_begun && self.samples > SPAN / 2 {
-            let reflection = Vec::from_iter(self.waiting[1..=SPAN / 2].iter().rev().copied());
+        if !had_begun && self.samples > FRAME_SAMPLES / 2 {
+            let reflection = Vec::from_iter(self.waiting[1..=FRAME_SAMPLES / 2].iter().rev().copied());
             self.waiting.splice(..0, reflection);
         }
         self.transform(frames);
@@ -50,18 +52,19 @@ impl LogMel {
 
     /// Appends the last frames, after silence that brings a shorter recording to `least` frames.
     pub(crate) fn finish(&mut self, least: usize, frames: &mut Vec<f32>) {
-        self.push(&vec![0.0; (least * HOP).max(SPAN).saturating_sub(self.samples)], frames);
-        let reflection = Vec::from_iter(self.waiting.iter().rev().skip(1).take(SPAN / 2).copied());
+        self.push(&vec![0.0; (least * HOP).max(FRAME_SAMPLES).saturating_sub(self.samples)], frames);
+        let reflection = Vec::from_iter(self.waiting.iter().rev().skip(1).take(FRAME_SAMPLES / 2).copied());
         self.waiting.extend(reflection);
         self.transform(frames);
     }
 
     fn transform(&mut self, frames: &mut Vec<f32>) {
         // Transformers drops the frame that is centred on the end.
-        let count = ((self.waiting.len() + HOP).saturating_sub(SPAN) / HOP).min(self.samples / HOP - self.frames);
-        let (mut spectrum, mut scratch) = ([Complex32::default(); SPAN / 2 + 1], self.fft.make_scratch_vec());
-        for samples in self.waiting.windows(SPAN).step_by(HOP).take(count) {
-            let mut windowed: [f32; SPAN] = std::array::from_fn(|at| samples[at] * self.hann[at]);
+        let count =
+            ((self.waiting.len() + HOP).saturating_sub(FRAME_SAMPLES) / HOP).min(self.samples / HOP - self.frames);
+        let (mut spectrum, mut scratch) = ([Complex32::default(); FRAME_SAMPLES / 2 + 1], self.fft.make_scratch_vec());
+        for samples in self.waiting.windows(FRAME_SAMPLES).step_by(HOP).take(count) {
+            let mut windowed: [f32; FRAME_SAMPLES] = std::array::from_fn(|at| samples[at] * self.hann[at]);
             self.fft.process_with_scratch(&mut windowed, &mut spectrum, &mut scratch).expect("the sizes are its own");
             let power = spectrum.map(|bin| bin.norm_sqr());
             frames.extend(self.filters.iter().map(|(first, weights)| {
@@ -84,11 +87,11 @@ fn slaney_filters(count: usize) -> Vec<(usize, Vec<f32>)> {
     let filter = |index: usize| {
         let [low, peak, high] = [index, index + 1, index + 2].map(hertz);
         let height = |bin: usize| {
-            let frequency = bin as f64 * f64::from(SAMPLE_RATE) / SPAN as f64;
+            let frequency = bin as f64 * f64::from(SAMPLE_RATE) / FRAME_SAMPLES as f64;
             ((frequency - low) / (peak - low)).min((high - frequency) / (high - peak)) * 2.0 / (high - low)
         };
-        let first = (0..=SPAN / 2).find(|&bin| height(bin) > 0.0).unwrap_or(0);
-        (first, (first..=SPAN / 2).map(height).take_while(|&it| it > 0.0).map(|it| it as f32).collect())
+        let first = (0..=FRAME_SAMPLES / 2).find(|&bin| height(bin) > 0.0).unwrap_or(0);
+        (first, (first..=FRAME_SAMPLES / 2).map(height).take_while(|&it| it > 0.0).map(|it| it as f32).collect())
     };
     (0..count).map(filter).collect()
 }

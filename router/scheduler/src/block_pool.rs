@@ -20,6 +20,10 @@ impl BlockHash {
         adapter.map_or(self, |AdapterId(id)| BlockHash(blake3::keyed_hash(&self.0, &[&id[..], &[0]].concat()).into()))
     }
 
+    pub(crate) fn then_audio(self, hash: [u8; 32]) -> BlockHash {
+        BlockHash(blake3::keyed_hash(&self.0, &hash).into())
+    }
+
     pub(crate) fn then(self, tokens: &[Token]) -> BlockHash {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         BlockHash(blake3::keyed_hash(&self.0, &bytes).into())
@@ -48,6 +52,8 @@ pub(crate) struct BlockPool {
     capacity: usize,
     /// With more free blocks than this in the prefix cache, the oldest is evicted before an untouched one is used.
     pub(crate) max_cached: usize,
+    /// Whether the decoder's blocks stay out of the prefix cache. A transcript's would only pile up there.
+    pub(crate) caches_only_sources: bool,
     /// The blocks handed out so far. The others have never been touched, so they cost no memory.
     states: Vec<BlockState>,
     /// The free blocks that are not in the prefix cache.
@@ -64,7 +70,11 @@ impl BlockPool {
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = Self { max_cached: self.max_cached, ..Self::new(self.capacity) };
+        *self = Self {
+            max_cached: self.max_cached,
+            caches_only_sources: self.caches_only_sources,
+            ..Self::new(self.capacity)
+        };
     }
 
     pub(crate) fn free_blocks(&self) -> usize {
@@ -120,15 +130,32 @@ impl BlockPool {
     /// Enters a block that is in use into the prefix cache. It displaces an older copy, so that the blocks of one prefix
     /// age together.
     pub(crate) fn cache(&mut self, block: Block, key: BlockKey) {
+        if self.caches_only_sources && matches!(key, BlockKey::Decoder { .. }) {
+            return;
+        }
         if let Some(older) = self.index.insert(key, block).filter(|&older| older != block) {
-            let state = &mut self.states[older as usize];
-            state.key = None;
-            if state.ref_count == 0 {
-                self.cached.remove(&state.released);
-                self.blank.push(older);
-            }
+            self.drop_key(older);
         }
         self.states[block as usize].key = Some(key);
+    }
+
+    /// Takes a source of so many `blocks` out of the prefix cache, unless a request is reading it.
+    pub(crate) fn forget_source(&mut self, hash: BlockHash, blocks: usize) {
+        for key in (0..blocks).map(|index| BlockKey::Source { index, hash }) {
+            if let Some(block) = self.find(key).filter(|&block| self.ref_count(block) == 0) {
+                self.index.remove(&key);
+                self.drop_key(block);
+            }
+        }
+    }
+
+    fn drop_key(&mut self, block: Block) {
+        let state = &mut self.states[block as usize];
+        state.key = None;
+        if state.ref_count == 0 {
+            self.cached.remove(&state.released);
+            self.blank.push(block);
+        }
     }
 
     /// Removes a block that is in use from the prefix cache.

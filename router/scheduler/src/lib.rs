@@ -175,6 +175,12 @@ impl Scheduler {
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
         let own: &[Token] = if self.kv.pool.max_cached == 0 { &[id as Token, (id >> 32) as Token] } else { &[] };
         let start = BlockHash::start(request.cache_salt.as_deref()).under(request.adapter).then(own);
+        if let Some(audio) = &request.audio {
+            let blocks = self.limits.layout.source_blocks(audio.positions());
+            let earlier = audio.follows.filter(|&earlier| earlier != audio.hash);
+            earlier.into_iter().for_each(|earlier| self.kv.pool.forget_source(start.then_audio(earlier), blocks));
+            self.kv.pool.caches_only_sources = true;
+        }
         let mut job = Job::new(id, owner, request, grammar, start);
         assert!((1..=self.limits.sequences).contains(&job.width()), "it has too many sequences, or none");
         job.queue_behind(&mut self.kv, self.waiting.len());

@@ -5,13 +5,16 @@ use serde::{Deserialize, Serialize};
 /// One window of a recording, as the source of an encoder-decoder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Audio {
-    /// A hash of the other fields, under which the prefix cache keeps the encoder's output.
+    /// A hash of the features and the heads, under which the prefix cache keeps the encoder's output.
     pub hash: [u8; 32],
     pub mel_bins: usize,
     /// The log-mel spectrogram, one frame after another.
     pub features: Vec<f32>,
     /// The cross-attention heads that an [`Alignment`] with it reads, each as a layer and a head.
     pub alignment_heads: Vec<[usize; 2]>,
+    /// In a long recording, the hash of the window before it. The prefix cache drops that one, or it would grow with
+    /// the recording.
+    pub follows: Option<[u8; 32]>,
 }
 
 impl Audio {

@@ -75,7 +75,7 @@ impl Job {
         start: BlockHash,
     ) -> Self {
         let hash = match &request.audio {
-            Some(audio) => start.then(&audio.hash.map(u32::from)),
+            Some(audio) => start.then_audio(audio.hash),
             None => start.then(&request.source),
         };
         Self {
