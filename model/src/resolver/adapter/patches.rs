@@ -42,7 +42,7 @@ impl<'a> Patches<'a> {
         spec: &'a ModelSpec,
         parts: &[&Part],
     ) -> Result<Self, LoadError> {
-        let Adapter { file, saved, settings } = adapter;
+        let Adapter { file, saved, settings, .. } = adapter;
         let is_lost = |module: &&String| {
             let mut needed = parts.iter().filter(|part| part.absent.is_none() && is_within(&part.name, module));
             needed.any(|part| !(settings.keeps_ties && spec.tied.contains(&part.name)))
