@@ -1,5 +1,6 @@
 //! From flags to warm shards, with a service in front of them.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanBytes;
@@ -7,10 +8,11 @@ use penstock_hub::{Source, Unpacked};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::{CacheSize, Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Setup, WorkerSize};
 use penstock_router::engine::{Engine, EngineOptions};
-use penstock_router::service::{Defaults, GrammarLimits, Identity, RequestLimits, Service, Task, Validator};
+use penstock_router::service::{Defaults, GrammarLimits, Identity, Service, Task, Validator};
+use penstock_router::telemetry::ModelLabel;
 use penstock_scheduler::Speculation;
 use serde_json::{Value, json};
-use tracing::{info, warn};
+use tracing::{Span, info, warn};
 
 use crate::checked::{Checked, Need};
 use crate::cli::flags::EngineFlags;
@@ -32,65 +34,81 @@ pub struct Loaded {
 /// The served model's. Dropping it removes those that were unpacked, which the shards no longer need.
 pub struct Files {
     pub folders: Folders,
-    /// The fields of its `config.json`.
-    pub config: Value,
     _unpacked: Vec<Unpacked>,
 }
 
-/// What the router needs of the model.
-struct Plan {
-    flags: EngineFlags,
-    machine: Machine,
+/// A model that has been checked, with the limits that it will have.
+pub struct Plan {
+    flags: Arc<EngineFlags>,
+    model: Model,
+    source: Source,
+    draft: Option<Source>,
+    /// The part of each GPU's memory that it may take.
+    memory_fraction: f64,
+    pub machine: Machine,
     hardware: String,
-    validator: Validator,
-    capacity: Capacity,
+    pub validator: Validator,
+    pub capacity: Capacity,
     speculation: Speculation,
     identity: Identity,
     task: Task,
 }
 
-/// `before_engine` is called once the limits are known, and its value is returned. The engine looks its metrics up
-/// once, so a recorder for them must be installed there.
-pub async fn load<T>(
-    flags: EngineFlags,
-    before_engine: impl FnOnce(&RequestLimits) -> Result<T, LoadError>,
-) -> Result<(Loaded, T), LoadError> {
-    let planned = tokio::task::spawn_blocking(|| plan(flags)).await.map_err(std::io::Error::other);
-    let (mut plan, mut launch, files) = planned.map_err(system_error("read the model"))??;
-    let (began, mut shards, on_gpu) = (Instant::now(), launch.spawn()?, plan.machine.on_gpu);
-    let compute = match on_gpu {
-        true => plan.start_on_gpus(&mut launch, &mut shards).await?,
-        false => {
-            let threads: usize =
-                cores::divide(&plan.flags.compute, plan.machine.shards).iter().map(|it| it.threads).sum();
-            format!("{} kernels on {threads} threads", launch.load(&mut shards).await?)
-        }
-    };
-
-    plan.log_limits();
-    let Plan { flags, hardware, mut validator, speculation, identity, task, .. } = plan;
-    let Validator { limits, batch, .. } = &validator;
-    info!("{compute}; shard processes: {}", shards.process_ids().join(" "));
-
-    let prepared = before_engine(limits)?;
-    let (text, step_timeout) = (&flags.text, flags.failure.step_timeout(on_gpu));
-    let options = EngineOptions { speculation, overlaps: on_gpu, step_timeout, unread_tokens: text.max_unread_tokens };
-    let engine = Engine::spawn(batch.clone(), options).map_err(system_error("start the engine"))?;
-    if !flags.compute.caches_prefixes() {
-        engine.limit_prefix_cache(0);
+impl Plan {
+    /// Checks a model, and downloads it if need be. On the CPU it is planned for this `memory`, or else for what is
+    /// free.
+    pub async fn read(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Self, LoadError> {
+        let span = Span::current();
+        let planned = tokio::task::spawn_blocking(move || span.in_scope(|| plan(flags, memory))).await;
+        planned.map_err(std::io::Error::other).map_err(system_error("read the model"))?
     }
-    let policy = RestartPolicy { step_timeout, restarts: flags.failure.max_restarts, start_time: began.elapsed() };
-    let supervisor = Supervisor::new(engine.clone(), shards, launch, policy)?;
-    validator.template.limit_steps(text.max_template_steps);
-    let limits = GrammarLimits { bytes: text.max_schema_bytes, time: text.grammar_timeout.duration() };
-    let grammars = (!text.disable_grammar_support).then_some(limits);
-    let mut service = Service::new(identity, validator, task, engine, grammars);
-    service.compute_type = hardware;
-    Ok((Loaded { service, supervisor, files }, prepared))
+
+    /// Makes the service. Unless it `starts` the shards too, requests wait until the supervisor does, which it can
+    /// only on the CPU.
+    pub async fn load(self, label: ModelLabel, starts: bool) -> Result<Loaded, LoadError> {
+        let (mut plan, began) = (self, Instant::now());
+        let (mut launch, on_gpu) = (plan.launch(), plan.machine.on_gpu);
+        let mut shards = starts.then(|| launch.spawn()).transpose()?;
+        let compute = match &mut shards {
+            None => "it is loaded when a request needs it".into(),
+            Some(shards) => format!(
+                "{}; shard processes: {}",
+                plan.start(&mut launch, shards).await?,
+                shards.process_ids().join(" ")
+            ),
+        };
+        plan.log_limits();
+        info!("{compute}");
+
+        let Plan { flags, hardware, mut validator, speculation, identity, task, source, draft, .. } = plan;
+        let files = Files {
+            folders: source.folders(),
+            _unpacked: [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect(),
+        };
+        let (text, step_timeout) = (&flags.text, flags.failure.step_timeout(on_gpu));
+        let options =
+            EngineOptions { speculation, overlaps: on_gpu, step_timeout, unread_tokens: text.max_unread_tokens };
+        let engine =
+            Engine::spawn(validator.batch.clone(), options, label).map_err(system_error("start the engine"))?;
+        if !flags.compute.caches_prefixes() {
+            engine.limit_prefix_cache(0);
+        }
+        let policy = RestartPolicy { step_timeout, restarts: flags.failure.max_restarts };
+        let mut supervisor = Supervisor::new(engine.clone(), launch, policy);
+        shards.map_or(Ok(()), |shards| supervisor.adopt(shards, began.elapsed()))?;
+        validator.template.limit_steps(text.max_template_steps);
+        let limits = GrammarLimits { bytes: text.max_schema_bytes, time: text.grammar_timeout.duration() };
+        let grammars = (!text.disable_grammar_support).then_some(limits);
+        let mut service = Service::new(identity, validator, task, engine, grammars);
+        service.compute_type = hardware;
+        Ok(Loaded { service, supervisor, files })
+    }
 }
 
-fn plan(flags: EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
-    let (machine, hardware) = device::choose(&flags.compute)?;
+fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadError> {
+    let (mut machine, hardware) = device::choose(&flags.compute)?;
+    machine.memory = memory.filter(|_| !machine.on_gpu).unwrap_or(machine.memory);
+    let memory_fraction = if machine.on_gpu { device::memory_fraction(&flags.compute)? } else { 1.0 };
     let Checked { id, source, model, task, draft, validator, capacity, speculation, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
@@ -119,15 +137,60 @@ fn plan(flags: EngineFlags) -> Result<(Plan, LaunchConfig, Files), LoadError> {
         validation_workers: flags.text.validation_workers,
     };
     let draft = draft.and_then(|draft| draft.source);
-    let plan = Plan { flags, machine, hardware, validator, capacity, speculation, identity, task };
-    let (setups, folders) = (plan.setups(&model, &source, draft.as_ref())?, source.folders());
-    let config = source.config().fields()?.into();
-    let unpacked: Vec<Unpacked> = [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect();
-    let launch = LaunchConfig::new(machine, plan.flags.json_output, setups, &unpacked);
-    Ok((plan, launch, Files { folders, config, _unpacked: unpacked }))
+    Ok(Plan {
+        flags,
+        model,
+        source,
+        draft,
+        memory_fraction,
+        machine,
+        hardware,
+        validator,
+        capacity,
+        speculation,
+        identity,
+        task,
+    })
 }
 
 impl Plan {
+    pub fn on_gpu(&self) -> bool {
+        self.machine.on_gpu
+    }
+
+    /// All the memory of its smallest GPU.
+    pub fn gpu_bytes(&self) -> usize {
+        (self.machine.memory as f64 / self.memory_fraction) as usize
+    }
+
+    /// The fields of its `config.json`.
+    pub fn config(&self) -> Result<Value, LoadError> {
+        Ok(self.source.config().fields()?.into())
+    }
+
+    /// Shrinks the limits to this `share` of the memory, which comes on top of the weights.
+    pub fn keep_to(&mut self, share: usize) -> Result<(), LoadError> {
+        let memory = self.machine.memory - self.capacity.spare_bytes + share;
+        (self.memory_fraction, self.machine.memory) = (memory as f64 / self.gpu_bytes() as f64, memory);
+        self.capacity.keep_to(share);
+        (self.validator.limits, self.validator.batch) = derive(&self.flags.limits, &self.capacity)?;
+        Ok(())
+    }
+
+    fn launch(&self) -> LaunchConfig {
+        let archives = [&self.source].into_iter().chain(&self.draft).flat_map(Source::archives).collect();
+        LaunchConfig::new(self.machine, self.flags.json_output, self.setups(), archives)
+    }
+
+    /// Loads the model into new `shards`, and says what they compute with.
+    async fn start(&mut self, launch: &mut LaunchConfig, shards: &mut Shards) -> Result<String, LoadError> {
+        if self.machine.on_gpu {
+            return self.start_on_gpus(launch, shards).await;
+        }
+        let threads: usize = cores::divide(&self.flags.compute, self.machine.shards).iter().map(|it| it.threads).sum();
+        Ok(format!("{} kernels on {threads} threads", launch.load(shards).await?))
+    }
+
     fn log_limits(&self) {
         let Self { validator: Validator { limits, batch, .. }, capacity, flags, .. } = self;
         if !self.task.generates() {
@@ -175,18 +238,19 @@ impl Plan {
         }
     }
 
-    fn gpu_setup(&self) -> Result<GpuSetup, LoadError> {
+    fn gpu_setup(&self) -> GpuSetup {
         let compute = &self.flags.compute;
-        Ok(GpuSetup {
+        GpuSetup {
             batch_invariant: compute.batch_invariant,
             graphs: compute.cuda_graphs.as_deref() != Some("0"),
-            memory_fraction: device::memory_fraction(compute)?,
+            memory_fraction: self.memory_fraction,
             largest_step: self.largest_step(),
-        })
+        }
     }
 
-    fn setups(&self, model: &Model, source: &Source, draft: Option<&Source>) -> Result<Vec<Setup>, LoadError> {
-        let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup()).transpose()?);
+    fn setups(&self) -> Vec<Setup> {
+        let (Self { model, source, .. }, draft) = (self, self.draft.as_ref());
+        let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup()));
         let CacheSize { blocks, slots } = gpu.map_or(self.validator.batch.cache_size(), |_| CacheSize::SMALLEST);
         let setup = |compute| Setup {
             folders: source.folders(),
@@ -204,12 +268,12 @@ impl Plan {
                 source_tokens: largest.source_tokens,
             },
         };
-        Ok(cores::divide(&self.flags.compute, self.machine.shards).into_iter().map(setup).collect())
+        cores::divide(&self.flags.compute, self.machine.shards).into_iter().map(setup).collect()
     }
 
     /// The shards warm up for the limits that could be hoped for. Those then shrink to the least room that any has.
     async fn start_on_gpus(&mut self, launch: &mut LaunchConfig, shards: &mut Shards) -> Result<String, LoadError> {
-        let gpu = self.gpu_setup()?;
+        let gpu = self.gpu_setup();
         let size = |rooms: &[FreeMemory]| {
             rooms.iter().enumerate().for_each(|(rank, room)| info!("GPU {rank}: {}", room.card));
             // Heads may be split unevenly, so the slots of one shard and the blocks of another may be the largest.

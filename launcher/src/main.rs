@@ -9,6 +9,7 @@ mod limits;
 mod load;
 mod logging;
 mod machine;
+mod models;
 mod serve;
 mod shard;
 mod signals;
@@ -58,11 +59,11 @@ fn run_to_the_end() -> ExitCode {
 
 async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
     match cli.command {
-        None => serve::run(cli.flags, None).await.map(|()| ExitCode::SUCCESS),
+        None => serve::run(cli.flags, &cli.given, None).await.map(|()| ExitCode::SUCCESS),
         Some(Command::Serve(mut flags)) => {
             cli.from_vllm.iter().for_each(Translation::log);
             let task = if cli.from_vllm.is_some() { None } else { serve::sagemaker::prepare(&mut flags)? };
-            serve::run(*flags, task).await.map(|()| ExitCode::SUCCESS)
+            serve::run(*flags, &cli.given, task).await.map(|()| ExitCode::SUCCESS)
         }
         Some(Command::Batch(flags)) => batch::run(*flags).await,
         Some(Command::Inspect(flags)) => until_stopped(move || Ok(inspect::run(&flags))).await,

@@ -169,6 +169,18 @@ impl Capacity {
         })
     }
 
+    /// Takes no more than `spare_bytes` beside the weights, since other models have the rest.
+    pub fn keep_to(&mut self, spare_bytes: usize) {
+        let part = (spare_bytes as f64 / self.spare_bytes.max(1) as f64).min(1.0);
+        if let Some(source) = &mut self.source {
+            source.encodable = ((source.encodable as f64 * part) as usize).max(DEFAULT_LENGTH);
+        }
+        self.spare_bytes = spare_bytes;
+        if self.on_gpu {
+            self.defaults = StepDefaults::on_gpu(spare_bytes);
+        }
+    }
+
     /// The longest source that the model and its tokenizer allow, whatever the memory.
     pub fn native_source_length(&self) -> Option<usize> {
         self.source.map(|source| source.native)

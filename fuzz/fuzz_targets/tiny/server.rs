@@ -53,7 +53,7 @@ pub fn start() -> Router {
         step_timeout: None,
         unread_tokens: NonZeroUsize::MAX,
     };
-    let engine = Engine::spawn(batch.clone(), options).expect("the engine starts");
+    let engine = Engine::spawn(batch.clone(), options, Default::default()).expect("the engine starts");
     drop(engine.attach(vec![shard(folders)]).expect("the engine takes the shard"));
 
     // Half the tokens end an output, so that most are short.

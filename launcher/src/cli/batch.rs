@@ -9,7 +9,7 @@ use penstock_tools::batch::{EngineSettings, Job, JobFlags};
 use crate::checked::{Checked, Need};
 use crate::cli::flags::{EngineFlags, GenerationConfig};
 use crate::error::system_error;
-use crate::load::{Loaded, load};
+use crate::load::{Loaded, Plan};
 use crate::machine::device;
 use crate::signals::StopSignals;
 use crate::supervisor::Supervisor;
@@ -37,9 +37,10 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
     let whole = async {
         let prepared = tokio::task::spawn_blocking(move || prepare(&job, engine)).await;
         let (job, engine) = prepared.map_err(std::io::Error::other).map_err(system_error("run the batch"))??;
-        let (Loaded { service, supervisor: started, files }, ()) = load(engine, |_| Ok(())).await?;
+        let plan = Plan::read(engine.into(), None).await?;
+        let Loaded { service, supervisor: started, files } = plan.load(Default::default(), true).await?;
         let supervisor = supervisor.insert(started);
-        supervisor.engine().limit_prefix_cache(PREFIX_CACHE_TOKENS);
+        service.engine().limit_prefix_cache(PREFIX_CACHE_TOKENS);
         tokio::select! {
             status = job.run(service, files.folders.clone(), files) => status,
             error = supervisor.run() => Err(unfinished(error)),
@@ -49,7 +50,7 @@ pub async fn run(BatchFlags { job, engine }: BatchFlags) -> Result<ExitCode, Loa
         result = whole => result,
         () = signals.recv() => Err(unfinished(LoadError::new("a signal has stopped the run", "Not every record is done."))),
     };
-    if let Some(supervisor) = supervisor {
+    if let Some(mut supervisor) = supervisor {
         supervisor.stop().await;
     }
     result

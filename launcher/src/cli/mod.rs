@@ -4,6 +4,7 @@ pub mod batch;
 pub mod bench;
 pub mod flags;
 pub mod health;
+pub mod models;
 pub mod vllm;
 
 use std::ffi::OsString;
@@ -11,7 +12,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 use penstock_tools::selftest::SelftestFlags;
 use penstock_tools::trial::TrialFlags;
@@ -30,7 +31,7 @@ const SERVE_USAGE: &str = "penstock serve MODEL [FLAGS OF VLLM] [OPTIONS]\n     
 const SERVE_HELP: &str = "The flags of `vllm serve`, such as --host, --max-model-len and --tensor-parallel-size, are \
     taken beside these. With any of them, or with a MODEL, the port is 8000. docs/from-vllm.md lists them.";
 
-/// Serves a model over TGI's, OpenAI's, Anthropic's, SageMaker's and Triton's HTTP APIs.
+/// Serves models over TGI's, OpenAI's, Anthropic's, SageMaker's and Triton's HTTP APIs.
 #[derive(Parser)]
 #[command(name = "penstock", version, args_override_self = true, args_conflicts_with_subcommands = true)]
 #[command(help_template = "{about}\n\n{usage-heading} {usage}{after-help}\n\n{all-args}", after_help = EXAMPLES)]
@@ -42,6 +43,9 @@ pub struct Cli {
     /// What `serve` made of a command line that was written for vLLM.
     #[arg(skip)]
     pub from_vllm: Option<Translation>,
+    /// What was said of the server's flags, from which each model's are made.
+    #[arg(skip)]
+    pub given: ArgMatches,
 }
 
 impl Cli {
@@ -52,12 +56,14 @@ impl Cli {
             words.splice(2.., translation.flags.iter().map(OsString::from));
         }
         let conventions = if from_vllm.is_some() { vllm::conventions } else { sagemaker::conventions };
-        let command = Self::command().mut_subcommand(sagemaker::COMMAND, conventions);
+        let serve = |serve| models::repeatable(conventions(serve));
+        let command = models::repeatable(Self::command()).mut_subcommand(sagemaker::COMMAND, serve);
         let matches = bench::without_unused_variables(command).get_matches_from(words);
         if let Some(reason) = bench::misplaced_flag(&matches) {
             clap::Error::raw(ErrorKind::ArgumentConflict, reason + "\n").exit();
         }
-        Self { from_vllm, ..Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) }
+        let given = matches.subcommand_matches(sagemaker::COMMAND).unwrap_or(&matches).clone();
+        Self { from_vllm, given, ..Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) }
     }
 
     /// Translates the command line if it is `serve` with vLLM's arguments, or ends the process with what is refused.

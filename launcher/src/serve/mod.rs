@@ -10,16 +10,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use axum::Extension;
+use clap::ArgMatches;
 use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
 use penstock_router::api::routes;
 use penstock_router::budget::Budget;
-use penstock_router::engine::Engine;
 use penstock_router::http::Access;
 use penstock_router::http::listener::{self, Stage};
-use penstock_router::registry::{Registry, ServedModel};
+use penstock_router::registry::Registry;
 use penstock_router::service::RequestLimits;
-use penstock_router::telemetry::{install_recorder, observed};
+use penstock_router::telemetry::{ModelLabel, install_recorder, observed};
+use serde_json::json;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -28,9 +29,11 @@ use tracing::{info, warn};
 use self::platforms::Deployment;
 use self::traces::Traces;
 use crate::cli::flags::Flags;
+use crate::cli::models;
 use crate::error::system_error;
-use crate::load::{Loaded, load};
+use crate::load::Plan;
 use crate::machine::device::available_memory;
+use crate::models::{CheckedModels, ServiceFlags};
 use crate::signals::StopSignals;
 
 const BACKLOG: u32 = 1024;
@@ -39,59 +42,76 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 /// A histogram keeps every value until upkeep runs, whether or not anyone reads the metrics.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-/// `task` is SageMaker's `HF_TASK`.
-pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError> {
+/// `flags` were made of what was `given`. `task` is SageMaker's `HF_TASK`.
+pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
     let deployment = Deployment::prepare(&mut flags, task)?;
-    let (Flags { engine, server, connections, traces, .. }, mut signals) = (flags, StopSignals::listen()?);
+    let (Flags { engine, served, several, server, connections, traces, .. }, mut signals) =
+        (flags, StopSignals::listen()?);
+    let workers = engine.text.validation_workers;
+    let all = models::list((engine, served), several.models_file.as_deref(), given)?;
+    deployment.check_count(all.len())?;
     let traces = Traces::start(&traces)?;
     // Binding finds a taken port before a long download does. Until `listen`, connections are still refused.
     let host = address::choose(server.hostname.as_deref(), server.default_address).await?;
     let (address, browsers) = (SocketAddr::new(host, server.port), server.browsers(host));
     let socket = bind(address).map_err(port_error(address))?;
-    let names = Vec::from_iter(server.served_model_name.into_iter().filter(|name| !name.is_empty()));
-    let name = names.first().or(engine.model.model_id.as_ref()).cloned().unwrap_or_default();
-    let workers = engine.text.validation_workers;
-    let (Loaded { mut service, mut supervisor, files }, metrics) = tokio::select! {
-        loaded = load(engine, |limits| start_metrics(&name, limits)) => loaded?,
+    let labels = Vec::from_iter(all.iter().map(|model| ModelLabel::new(&model.names()[0])));
+    let service_flags = ServiceFlags {
+        runner: server.runner,
+        follows_vllm: server.vllm_defaults,
+        compute_type: server
+            .compute_type
+            .as_ref()
+            .and_then(|it| it.to_str().ok())
+            .filter(|it| !it.is_empty())
+            .map(Into::into),
+        input_key: server.input_key.clone().filter(|key| !key.is_empty()),
+    };
+    let starting = async {
+        let checked = CheckedModels::read(all, several.models_memory.map(usize::from)).await?;
+        let (metrics, config) =
+            (start_metrics(&labels, &checked)?, checked.plans().next().map(Plan::config).transpose()?);
+        Ok::<_, LoadError>((checked.start(service_flags).await?, metrics, config.unwrap_or_default()))
+    };
+    let (mut models, metrics, config) = tokio::select! {
+        started = starting => started?,
         () = signals.recv() => return Ok(()),
     };
-    server.runner.map_or(Ok(()), |runner| runner.check(service.task()))?;
-    service.rename(&names);
-    service.follows_vllm = server.vllm_defaults;
-    if let Some(named) = server.compute_type.as_ref().and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty()) {
-        service.compute_type = named.into();
-    }
-    service.input_key = server.input_key.filter(|key| !key.is_empty());
-    let platforms = deployment.serving(&service, &files.config, server.response_store_bytes)?;
-    drop(files);
+    let registry = models.registry.clone();
+    let first = registry.models().iter().find_map(|model| Some((model.name(), model.service().ok()?)));
+    let (name, service) = first.ok_or_else(|| LoadError::new("no model can serve", "The reasons are above."))?;
+    let platforms = deployment.serving(&service, &config, server.response_store_bytes)?;
     platforms.sagemaker.check(&service).await?;
+    let (route, body) = service.example_request();
+    let body = if labels.len() > 1 { format!("{{\"model\": {}, {}", json!(name), &body[1..]) } else { body.into() };
+    drop(service);
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
-    announce(address, !server.api_key.is_empty(), service.example_request(), started.elapsed());
+    announce(address, !server.api_key.is_empty(), (route, &body), started.elapsed());
     let budget = Budget::new(connections.router_memory(available_memory()), workers);
     let access = Access { api_keys: server.api_key, browsers, payload_limit: connections.payload_limit };
-    let routes = observed(routes(Registry::new([ServedModel::new(service)]), access, platforms, metrics))
+    let routes = observed(routes(registry.clone(), access, platforms, metrics))
         .layer(Extension(connections.body_limits()))
         .layer(Extension(budget));
-    let (stage, engine) = (watch::Sender::new(Stage::Serving), supervisor.engine());
+    let stage = watch::Sender::new(Stage::Serving);
     tokio::spawn(listener::serve(listener, routes, connections.limits(), stage.subscribe()));
 
     let grace_period = Duration::from_secs(server.graceful_termination_timeout);
     let result = tokio::select! {
-        error = supervisor.run() => Err(error),
-        () = drain(&mut signals, &engine, &stage, server.drain_delay.0, grace_period) => Ok(()),
+        error = models.failure() => Err(error),
+        () = drain(&mut signals, &registry, &stage, server.drain_delay.0, grace_period) => Ok(()),
     };
     let reason =
         if result.is_ok() { "the server is stopping" } else { "the server's model keeps failing, so it is stopping" };
-    let left = engine.abort_all(&format!("{reason}; send the request again"));
+    let left = registry.abort_all(&format!("{reason}; send the request again"));
     if left > 0 {
         warn!("{left} requests are cut short, and told so");
     }
     stage.send_replace(Stage::Closing);
-    _ = tokio::join!(timeout(SHUTDOWN_GRACE, stage.closed()), supervisor.stop());
+    _ = tokio::join!(timeout(SHUTDOWN_GRACE, stage.closed()), models.stop());
     traces.finish().await;
     result
 }
@@ -99,14 +119,14 @@ pub async fn run(mut flags: Flags, task: Option<String>) -> Result<(), LoadError
 /// Waits for a signal, and then for the connections to end, for `grace_period` or until a second signal.
 async fn drain(
     signals: &mut StopSignals,
-    engine: &Engine,
+    registry: &Registry,
     stage: &watch::Sender<Stage>,
     delay: Duration,
     grace_period: Duration,
 ) {
     signals.recv().await;
     info!("stopping: running requests have {grace_period:?} to end, or until a second signal");
-    engine.drain();
+    registry.drain();
     stage.send_replace(Stage::Draining);
     let drained = async {
         sleep(delay).await;
@@ -119,8 +139,10 @@ async fn drain(
     }
 }
 
-fn start_metrics(model_name: &str, limits: &RequestLimits) -> Result<PrometheusHandle, LoadError> {
-    let metrics = install_recorder(model_name, limits.input_tokens, limits.total_tokens);
+fn start_metrics(labels: &[ModelLabel], checked: &CheckedModels) -> Result<PrometheusHandle, LoadError> {
+    let most =
+        |limit: fn(&RequestLimits) -> usize| checked.plans().map(|it| limit(&it.validator.limits)).max().unwrap_or(1);
+    let metrics = install_recorder(labels, most(|limits| limits.input_tokens), most(|limits| limits.total_tokens));
     let metrics = metrics.map_err(system_error("start the metrics"))?;
     let handle = metrics.clone();
     tokio::spawn(async move {

@@ -46,6 +46,18 @@ impl Deployment {
         Ok(Self { sagemaker: SageMaker { job, parameters, ..SageMaker::default() }, repository, task })
     }
 
+    /// Refuses what describes a server's only model, if it has several `models`.
+    pub fn check_count(&self, models: usize) -> Result<(), LoadError> {
+        let (what, remedy) = match (&self.task, &self.repository.name) {
+            (Some(_), _) if models > 1 => ("HF_TASK", "Unset it."),
+            (_, Some(_)) if models > 1 => {
+                ("--model-name or --model-repository", "Leave it out, and name each model in the --models-file.")
+            }
+            _ => return Ok(()),
+        };
+        Err(LoadError::new(format!("{what} is for a server of one model, and this one has {models}"), remedy))
+    }
+
     /// `config` is the model's `config.json`.
     pub fn serving(
         mut self,
@@ -65,7 +77,7 @@ impl Deployment {
 fn refuse_toolkit_variables() -> Result<(), LoadError> {
     const ALL: [(&str, &[&str], &str); 3] = [
         ("SAGEMAKER_PROGRAM", &[], "Penstock runs no script; INPUT_KEY and INVOCATION_PARAMETERS do what most do"),
-        ("SAGEMAKER_MULTI_MODEL", &["false"], "Penstock serves one model"),
+        ("SAGEMAKER_MULTI_MODEL", &["false"], "Penstock loads no model that a call names; list them in MODELS_FILE"),
         ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", &["application/json", "*/*"], "each call's `Accept` names its type"),
     ];
     for (name, harmless, why) in ALL {

@@ -66,6 +66,7 @@ pub fn prepare(flags: &mut Flags) -> Result<Option<String>, LoadError> {
     *id = match named {
         Some(id) if !Path::new(&id).is_dir() => Some(id),
         None if flags.platforms.model_repository.as_ref().is_some_and(|folder| !folder.is_empty()) => None,
+        None if flags.several.models_file.as_ref().is_some_and(|file| !file.is_empty()) => None,
         None if !Path::new(MODEL_FOLDER).is_dir() => {
             let remedy =
                 "Give the SageMaker model an artifact (ModelDataUrl), or set HF_MODEL_ID to a hub id or a folder.";

@@ -1,6 +1,7 @@
 //! What it takes to start the same shards again.
 
 use std::iter::repeat;
+use std::path::PathBuf;
 
 use penstock_hub::{Archive, Unpacked};
 use penstock_model::Machine;
@@ -22,8 +23,8 @@ pub struct LaunchConfig {
 }
 
 impl LaunchConfig {
-    pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, unpacked: &[Unpacked]) -> Self {
-        let stamps = Stamps::of(&setups[0], unpacked.iter().map(|files| files.archive.clone()).collect());
+    pub fn new(machine: Machine, json_logs: bool, setups: Vec<Setup>, archives: Vec<Archive>) -> Self {
+        let stamps = Stamps::of(&setups[0], archives);
         Self { machine, json_logs, setups, gpu_cache: None, stamps }
     }
 
@@ -69,9 +70,13 @@ impl LaunchConfig {
         allocate_cache(shards, size).await
     }
 
+    pub(super) fn changed_file(&self) -> Option<PathBuf> {
+        self.stamps.first_change()
+    }
+
     /// Open streams must not go on with other weights.
     pub(super) fn check_files(&self) -> Result<(), LoadError> {
-        self.stamps.first_change().map_or(Ok(()), |file| {
+        self.changed_file().map_or(Ok(()), |file| {
             Err(LoadError::new(
                 format!("the shards cannot be restarted, since {} has changed since they loaded it", file.display()),
                 "Start the server again. Save a new checkpoint in a folder of its own.",

@@ -10,7 +10,7 @@ use crate::adapter::{find_base, first_in};
 use crate::location::Location;
 use crate::options::Options;
 use crate::remote::PendingWeights;
-use crate::unpacked::Unpacked;
+use crate::unpacked::{Archive, Unpacked};
 
 /// Dropping it removes what was unpacked.
 pub struct Source {
@@ -107,6 +107,12 @@ impl Source {
     /// The `config.json` of the folder that [`Source::folder_with`] gives.
     pub fn config_with(&self, has: impl Fn(&Path) -> bool) -> &ConfigFile {
         if has(&self.model.folder) { &self.model.config } else { self.config() }
+    }
+
+    /// The archives that its folders were unpacked from.
+    pub fn archives(&self) -> impl Iterator<Item = Archive> {
+        let unpacked = self.model.unpacked.iter().chain(self.base.iter().flat_map(|base| &base.unpacked));
+        unpacked.map(|files| files.archive.clone())
     }
 
     /// The unpacked archives, which must be kept for as long as their folders are needed.

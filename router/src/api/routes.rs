@@ -14,7 +14,7 @@ use super::errors::shape_errors;
 use super::images::image_bytes;
 use super::kserve::{self, Catalog, Repository};
 use super::sagemaker::{self, SageMaker};
-use super::server::{pages, status};
+use super::server::{health, pages, status};
 use super::{anthropic, either_tokenize, openai, openapi, tgi};
 use crate::error::Rejection;
 use crate::http::{Access, TakesImages, metered, no_route, require_key, screen_browsers};
@@ -88,9 +88,9 @@ fn prompt_routes(registry: &Registry) -> OpenApiRouter<Registry> {
 
 fn open_routes() -> OpenApiRouter<Registry> {
     OpenApiRouter::default()
-        .routes(routes!(status::health))
-        .routes(routes!(status::live))
-        .routes(routes!(status::ping))
+        .routes(routes!(health::health))
+        .routes(routes!(health::live))
+        .routes(routes!(health::ping))
         .routes(routes!(status::info))
         .routes(routes!(status::metrics))
         .routes(routes!(pages::home))

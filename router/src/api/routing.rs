@@ -15,6 +15,7 @@ use crate::error::{Error, Rejection};
 use crate::http::Body;
 use crate::registry::{Registry, ServedModel};
 use crate::service::{Service, Task};
+use crate::telemetry::note_model;
 
 /// An error lists this many names at most.
 const NAMES_SHOWN: usize = 64;
@@ -79,7 +80,9 @@ impl<S: Sync> FromRequestParts<S> for ModelQuery {
 impl Models {
     /// The service for a request that gives this `name`, or none. Each request gets a clone of its own.
     pub(crate) async fn route(&self, name: Option<&str>, purpose: Purpose) -> Result<Service, Error> {
-        let mut service = self.find(name, purpose)?.service()?;
+        let model = self.find(name, purpose)?;
+        note_model(model.label());
+        let mut service = model.service()?;
         service.engine.owner = self.owner;
         Ok(service)
     }
@@ -131,7 +134,7 @@ impl Models {
     /// The first of the models that suit the route best, or else the first of all, whose error says what it is for.
     fn default_for(&self, purpose: Purpose) -> &Arc<ServedModel> {
         // Another model must not answer in the place of one that has failed, so an unknown task suits every route.
-        let preference = |model: &ServedModel| model.service().map_or(Some(0), |it| purpose.preference(it.task()));
+        let preference = |model: &ServedModel| model.task().map_or(Some(0), |task| purpose.preference(&task));
         let best = self.all().min_by_key(|model| preference(model).unwrap_or(u8::MAX));
         best.unwrap_or(&self.registry.models()[0])
     }

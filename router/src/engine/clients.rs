@@ -46,13 +46,18 @@ impl Clients {
         }
     }
 
-    /// Fails every request, and all that come later. Returns how many there were.
-    pub(super) fn abort_all(&self, error: Error) -> usize {
+    /// Returns how many requests there were.
+    pub(super) fn fail_all(&self, error: &Error) -> usize {
         let mut state = self.0.lock();
         let count = state.clients.len();
         state.clients.drain().for_each(|(_, client)| _ = client.events.try_send(Err(error.clone())));
-        state.aborted.get_or_insert(error);
         count
+    }
+
+    /// Fails every request, and all that come later. Returns how many there were.
+    pub(super) fn abort_all(&self, error: Error) -> usize {
+        self.0.lock().aborted.get_or_insert(error.clone());
+        self.fail_all(&error)
     }
 
     /// Sends each event to its client, and reports each request's inter-token latency, which is that of its first

@@ -1,6 +1,7 @@
 //! The engine drives the shards with the scheduler's steps. Its step loop has its own thread, and never waits on a
 //! client or the tokenizer. It outlives its shards: requests wait while it has none, and go on with the next ones.
 
+mod activity;
 mod clients;
 mod link;
 mod metrics;
@@ -17,16 +18,21 @@ use penstock_scheduler::{Event, GrammarMatcher, Limits, Owner, Request, RequestI
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, channel};
 
+pub use self::activity::Activity;
+use self::activity::Open;
 pub use self::link::Disconnect;
 use self::link::Link;
 pub use self::shared::EngineOptions;
 use self::shared::{Command, Shared};
 use self::step_loop::StepLoop;
 use crate::error::Error;
+use crate::telemetry::ModelLabel;
 
 /// A handle on the step loop, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Engine {
+    pub model: ModelLabel,
+    pub activity: Activity,
     options: EngineOptions,
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
@@ -39,17 +45,26 @@ pub(crate) struct RequestHandle {
     id: RequestId,
     commands: mpsc::Sender<Command>,
     events: Receiver<Result<Event, Error>>,
+    _open: Open,
 }
 
 impl Engine {
     /// Starts a step loop that waits for shards to be [attached](Engine::attach), at first and whenever it loses them.
-    pub fn spawn(limits: Limits, options: EngineOptions) -> io::Result<Self> {
+    pub fn spawn(limits: Limits, options: EngineOptions, model: ModelLabel) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let engine = Self { options, commands, shared: Arc::default(), owner: Owner::anonymous(0) };
+        let engine = Self {
+            model: model.clone(),
+            activity: Activity::default(),
+            options,
+            commands,
+            shared: Arc::default(),
+            owner: Owner::anonymous(0),
+        };
         let shared = engine.shared.clone();
-        std::thread::Builder::new()
-            .name("engine".into())
-            .spawn(move || StepLoop::new(limits, options, shared).run(&inbox))?;
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            let _model = model.enter();
+            StepLoop::new(limits, options, shared).run(&inbox);
+        })?;
         Ok(engine)
     }
 
@@ -77,25 +92,19 @@ impl Engine {
         self.shared.recoveries.load(Ordering::Relaxed)
     }
 
-    /// Makes the engine report that it is not ready. It still serves what it is given.
-    pub fn drain(&self) {
-        self.shared.is_draining.store(true, Ordering::Relaxed);
+    /// Fails the requests that it has now with this `reason`.
+    pub fn fail_open(&self, reason: &str) {
+        self.shared.clients.fail_all(&Error::Unavailable(reason.into()));
     }
 
     /// Fails every request with this `reason`, and all that come later, whatever the loop is waiting for. Returns how
     /// many there were.
     pub fn abort_all(&self, reason: &str) -> usize {
-        self.drain();
         self.shared.clients.abort_all(Error::Unavailable(reason.into()))
     }
 
-    /// Why a new request had better go to another server.
-    pub(crate) fn unready_reason(&self) -> Option<&'static str> {
-        match (self.shared.is_draining.load(Ordering::Relaxed), self.shared.has_shards.load(Ordering::Relaxed)) {
-            (true, _) => Some("the server is stopping"),
-            (false, false) => Some("the model's processes are restarting"),
-            (false, true) => None,
-        }
+    pub(crate) fn has_shards(&self) -> bool {
+        self.shared.has_shards.load(Ordering::Relaxed)
     }
 
     pub(crate) fn submit(&self, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
@@ -123,10 +132,11 @@ impl Engine {
         let (sender, events) = channel(capacity);
         let id = self.shared.next_id.fetch_add(1, Ordering::Relaxed);
         if self.shared.clients.add(id, sender) {
+            let _model = self.model.enter();
             self::metrics::note_arrival();
             _ = self.commands.send(command(id));
         }
-        RequestHandle { id, commands: self.commands.clone(), events }
+        RequestHandle { id, commands: self.commands.clone(), _open: self.activity.open(), events }
     }
 }
 

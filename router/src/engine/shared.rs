@@ -38,5 +38,4 @@ pub(super) struct Shared {
     pub(super) next_id: AtomicU64,
     pub(super) recoveries: AtomicU64,
     pub(super) has_shards: AtomicBool,
-    pub(super) is_draining: AtomicBool,
 }

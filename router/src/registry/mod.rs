@@ -4,7 +4,7 @@ mod served;
 
 use std::sync::Arc;
 
-pub use self::served::ServedModel;
+pub use self::served::{ServedModel, Status};
 
 /// Its clones share the models.
 #[derive(Clone)]
@@ -32,8 +32,19 @@ impl Registry {
         by_name.or_else(|| by_id.next().filter(|_| by_id.next().is_none()))
     }
 
+    /// Makes every model report that it is not ready. They still serve what they are given.
+    pub fn drain(&self) {
+        self.models.iter().for_each(|model| model.drain());
+    }
+
+    /// Fails every request with this `reason`, and all that come later. Returns how many there were.
+    pub fn abort_all(&self, reason: &str) -> usize {
+        self.drain();
+        self.models.iter().filter_map(|model| model.service().ok()).map(|it| it.engine.abort_all(reason)).sum()
+    }
+
     /// Why a new request had better go to another server. One model that serves is enough to be ready.
-    pub(crate) fn unready_reason(&self) -> Option<&'static str> {
+    pub(crate) fn unready_reason(&self) -> Option<String> {
         self.models.iter().map(|model| model.unready_reason()).reduce(|first, next| next.and(first)).flatten()
     }
 }

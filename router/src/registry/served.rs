@@ -1,24 +1,57 @@
-//! One model of the registry.
+//! One model of the registry, and what state it is in. The launcher says when that changes.
 
 use std::sync::Arc;
 
+use metrics::{counter, gauge};
 use parking_lot::RwLock;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::error::Error;
-use crate::service::Service;
+use crate::service::{Service, Task};
+use crate::telemetry::ModelLabel;
+
+/// Only a model that has failed refuses requests. They wait for one that is not loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = ModelStatus)]
+pub enum Status {
+    Loaded,
+    Restarting,
+    Loading,
+    Unloaded,
+    Failed,
+}
 
 pub struct ServedModel {
     /// What it is loaded from.
     pub id: String,
     /// What requests call it. There is at least one.
     pub names: Arc<[String]>,
-    service: RwLock<Result<Service, Error>>,
+    state: RwLock<State>,
+}
+
+struct State {
+    /// The latest that it has had.
+    service: Option<Service>,
+    status: Status,
+    /// Why requests are refused.
+    refusal: Option<String>,
+    is_draining: bool,
 }
 
 impl ServedModel {
+    /// A model that is loaded.
     pub fn new(service: Service) -> Arc<Self> {
-        let (id, names) = (service.identity.model_id.clone(), service.names.clone());
-        Arc::new(Self { id, names, service: RwLock::new(Ok(service)) })
+        let model = Self::named(&service.identity.model_id, service.names.to_vec());
+        model.publish(service, Status::Loaded);
+        model
+    }
+
+    /// A model that has no service yet.
+    pub fn named(id: &str, names: Vec<String>) -> Arc<Self> {
+        let state = State { service: None, status: Status::Loading, refusal: None, is_draining: false };
+        Arc::new(Self { id: id.into(), names: names.into(), state: RwLock::new(state) })
     }
 
     /// The name that stands for it in messages and metrics.
@@ -26,12 +59,69 @@ impl ServedModel {
         &self.names[0]
     }
 
-    /// A clone of its service, or the reason that it has none. This loads nothing.
-    pub fn service(&self) -> Result<Service, Error> {
-        self.service.read().clone()
+    pub fn label(&self) -> ModelLabel {
+        ModelLabel::new(self.name())
     }
 
-    pub(crate) fn unready_reason(&self) -> Option<&'static str> {
-        self.service.read().as_ref().map_or(Some("the model has failed"), |service| service.engine.unready_reason())
+    /// A clone of its service, or the reason that it has none. This loads nothing.
+    pub fn service(&self) -> Result<Service, Error> {
+        let state = self.state.read();
+        let unavailable = || self.unavailable(state.refusal.as_deref().unwrap_or("is starting"));
+        state.service.as_ref().filter(|_| state.refusal.is_none()).cloned().ok_or_else(unavailable)
+    }
+
+    fn unavailable(&self, refusal: &str) -> Error {
+        Error::Unavailable(format!("the model `{}` {refusal}", self.name()))
+    }
+
+    /// It is unknown until the model's files have been read.
+    pub(crate) fn task(&self) -> Option<Arc<Task>> {
+        self.state.read().service.as_ref().map(|service| service.task.clone())
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let State { service, status, .. } = &*self.state.read();
+        let has_shards = service.as_ref().is_some_and(|service| service.engine.has_shards());
+        if *status == Status::Loaded && !has_shards { Status::Restarting } else { *status }
+    }
+
+    /// Why a new request had better go to another server.
+    pub(crate) fn unready_reason(&self) -> Option<String> {
+        if self.state.read().is_draining {
+            return Some("the server is stopping".into());
+        }
+        let restarts = (self.status() == Status::Restarting).then(|| "the model's processes are restarting".into());
+        self.service().err().map(|error| error.to_string()).or(restarts)
+    }
+
+    /// Sends new requests to this `service`.
+    pub fn publish(&self, service: Service, status: Status) {
+        let mut state = self.state.write();
+        (state.service, state.refusal) = (Some(service), None);
+        self.set(&mut state, status);
+    }
+
+    pub fn note(&self, status: Status) {
+        self.set(&mut self.state.write(), status);
+    }
+
+    /// Fails the model's requests, open and new, until another service is published. `refusal` goes on from its name.
+    pub fn withdraw(&self, status: Status, refusal: &str) {
+        let mut state = self.state.write();
+        state.refusal = Some(refusal.into());
+        state.service.iter().for_each(|it| _ = it.engine.abort_all(&self.unavailable(refusal).to_string()));
+        self.set(&mut state, status);
+    }
+
+    pub(super) fn drain(&self) {
+        self.state.write().is_draining = true;
+    }
+
+    fn set(&self, state: &mut State, status: Status) {
+        state.status = status;
+        let _model = self.label().enter();
+        gauge!("penstock_model_loaded").set(u8::from(status == Status::Loaded));
+        gauge!("penstock_model_failed").set(u8::from(status == Status::Failed));
+        counter!("penstock_model_loads").increment((status == Status::Loaded).into());
     }
 }

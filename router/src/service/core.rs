@@ -82,6 +82,10 @@ impl Service {
         }
     }
 
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
     pub fn task(&self) -> &Task {
         &self.task
     }
@@ -108,7 +112,7 @@ impl Service {
 
     /// Starts a generation for each input, all with the same settings, or none at all.
     pub async fn generate(&self, inputs: Vec<Input>, settings: Settings) -> Result<Vec<Generation>, Error> {
-        counted(inputs.len().max(1), self.start(inputs, settings)).await
+        counted(&self.engine.model, inputs.len().max(1), self.start(inputs, settings)).await
     }
 
     pub async fn generate_one(&self, input: Input, settings: Settings) -> Result<Generation, Error> {

@@ -59,7 +59,7 @@ impl Generation {
     ) -> Self {
         let input = if request.source.is_empty() { request.prompt.clone() } else { request.source.clone() };
         let (input_tokens, choices) = (input.len(), request.search.choices() as usize);
-        let metrics = RequestMetrics::open(input_tokens, choices, Some(request.max_new_tokens));
+        let metrics = RequestMetrics::open(&engine.model, input_tokens, choices, Some(request.max_new_tokens));
         Self {
             input,
             input_tokens,

@@ -1,5 +1,6 @@
 //! What an operator sees of requests: metrics, a log line and a trace. None of them holds a prompt, an output or a key.
 
+mod labels;
 mod request_log;
 mod request_metrics;
 mod vllm;
@@ -7,12 +8,15 @@ mod vllm;
 use metrics::histogram;
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
+use self::labels::Labelled;
+pub use self::labels::ModelLabel;
+pub(crate) use self::request_log::note_model;
 pub use self::request_log::observed;
 pub(crate) use self::request_metrics::{RequestMetrics, counted};
 
-/// Installs the process's recorder. vLLM's metrics are labelled with `model_name`.
+/// Installs the process's recorder, for these `models`. The limits are the highest that any of them has.
 pub fn install_recorder(
-    model_name: &str,
+    models: &[ModelLabel],
     max_input_tokens: usize,
     max_total_tokens: usize,
 ) -> std::io::Result<PrometheusHandle> {
@@ -20,11 +24,15 @@ pub fn install_recorder(
     let builder = builder.and_then(|builder| vllm::with_buckets(builder, max_total_tokens));
     let recorder = builder.map_err(std::io::Error::other)?.build_recorder();
     let handle = recorder.handle();
-    metrics::set_global_recorder(vllm::Labelled::new(recorder, model_name))
+    let only = if let [only] = models { Some(only.clone()) } else { None };
+    metrics::set_global_recorder(Labelled { recorder, only })
         .map_err(|error| std::io::Error::other(error.to_string()))?;
     // A series that first appears with a count has no rate, so each is listed before the first request.
-    vllm::histograms(max_total_tokens).into_iter().for_each(|(name, _)| _ = histogram!(name));
-    request_metrics::list_counters();
+    for model in models {
+        let _model = model.enter();
+        vllm::histograms(max_total_tokens).into_iter().for_each(|(name, _)| _ = histogram!(name));
+        request_metrics::list_counters();
+    }
     Ok(handle)
 }
 

@@ -14,6 +14,7 @@ use opentelemetry::trace::{Span, SpanKind, Status, TraceContextExt, Tracer};
 use opentelemetry::{Context, KeyValue, global};
 use parking_lot::Mutex;
 
+use super::labels::ModelLabel;
 use crate::id::fresh_id;
 
 const ID_HEADER: &str = "x-request-id";
@@ -40,6 +41,8 @@ pub(super) struct RequestLog {
 pub(super) struct RequestStats {
     /// There is none if the client left first.
     status: Option<StatusCode>,
+    /// There is none unless it has been routed to a model.
+    model: Option<ModelLabel>,
     /// Whether it has come as far as the service.
     pub(super) is_counted: bool,
     pub(super) input_tokens: usize,
@@ -59,6 +62,11 @@ pub(super) struct Failure {
 /// Gives each request of `routes` an id, a line in the log and, if a tracer is installed, a trace.
 pub fn observed(routes: Router) -> Router {
     routes.layer(from_fn(observe))
+}
+
+/// Files the request whose handler is running under this `model`.
+pub(crate) fn note_model(model: ModelLabel) {
+    RequestLog::current().into_iter().for_each(|log| log.stats.lock().model = Some(model.clone()));
 }
 
 async fn observe(request: Request, next: Next) -> Response {
@@ -113,6 +121,7 @@ impl RequestLog {
             count("gen_ai.usage.output_tokens", stats.output_tokens),
             count("penstock.cached_tokens", stats.cached_tokens),
         ]);
+        span.set_attributes(stats.model.as_ref().map(|it| KeyValue::new("gen_ai.request.model", it.name().to_owned())));
         span.set_attributes(stats.status.map(|status| count("http.response.status_code", status.as_u16().into())));
         span.set_attributes(stats.failure.as_ref().map(|failure| KeyValue::new("error.type", failure.label)));
         if let Some(cause) = stats.failure.as_ref().and_then(|failure| failure.cause.clone()) {
@@ -125,6 +134,7 @@ impl RequestLog {
 impl Drop for RequestLog {
     fn drop(&mut self) {
         let stats = self.stats.lock();
+        let _model = stats.model.as_ref().map(ModelLabel::enter);
         // nginx's number for a client that has left.
         let status = stats.status.map_or(499, |status| status.as_u16());
         counter!("penstock_http_requests", "route" => self.route.clone(), "status" => status.to_string()).increment(1);
@@ -144,6 +154,7 @@ impl Drop for RequestLog {
                     request_id = self.id,
                     trace_id = span.map(|span| span.trace_id().to_string()),
                     status,
+                    model = stats.model.as_ref().map(ModelLabel::name),
                     input_tokens = counted(stats.input_tokens),
                     cached_tokens = counted(stats.cached_tokens),
                     output_tokens = counted(stats.output_tokens),

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use metrics::{Counter, counter, histogram};
 
+use super::labels::ModelLabel;
 use super::request_log::{Failure, RequestLog};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
@@ -33,14 +34,23 @@ pub(super) fn list_counters() {
 }
 
 /// Counts `requests` as they ask to be admitted, and their refusal.
-pub(crate) async fn counted<T>(requests: usize, admission: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    counter!("tgi_request_count").increment(requests as u64);
+pub(crate) async fn counted<T>(
+    model: &ModelLabel,
+    requests: usize,
+    admission: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let count = |counter: &dyn Fn() -> Counter, by: usize| {
+        let _model = model.enter();
+        counter().increment(by as u64);
+    };
+    count(&|| counter!("tgi_request_count"), requests);
     RequestLog::current().iter().for_each(|log| log.stats.lock().is_counted = true);
-    admission.await.inspect_err(|error| counter!("tgi_request_failure", "err" => error.label()).increment(1))
+    admission.await.inspect_err(|error| count(&|| counter!("tgi_request_failure", "err" => error.label()), 1))
 }
 
 /// One that is dropped before it has succeeded or failed counts as a client that left.
 pub(crate) struct RequestMetrics {
+    model: ModelLabel,
     log: Option<Arc<RequestLog>>,
     arrived: Instant,
     queued: Instant,
@@ -60,9 +70,11 @@ pub(crate) struct RequestMetrics {
 
 impl RequestMetrics {
     /// Starts the metrics of a request that is valid and is being queued.
-    pub(crate) fn open(input_tokens: usize, choices: usize, max_new_tokens: Option<usize>) -> Self {
+    pub(crate) fn open(model: &ModelLabel, input_tokens: usize, choices: usize, max_new_tokens: Option<usize>) -> Self {
+        let _model = model.enter();
         let (log, queued) = (RequestLog::current(), Instant::now());
         Self {
+            model: model.clone(),
             arrived: log.as_ref().map_or(queued, |log| log.arrived),
             log,
             queued,
@@ -80,6 +92,7 @@ impl RequestMetrics {
     }
 
     pub(crate) fn start(&mut self, cached_tokens: usize) {
+        let _model = self.model.enter();
         (self.started, self.cached_tokens) = (Some(Instant::now()), cached_tokens);
         PROMPT_TOKENS.into_iter().for_each(|name| counter!(name).increment(self.input_tokens as u64));
         CACHED_TOKENS.into_iter().for_each(|name| counter!(name).increment(cached_tokens as u64));
@@ -89,6 +102,7 @@ impl RequestMetrics {
     }
 
     pub(crate) fn add_token(&mut self, choice: u32, finish_reason: Option<FinishReason>) {
+        let _model = self.model.enter();
         self.output_tokens += 1;
         self.lengths[choice as usize] += 1;
         self.generated.increment(1);
@@ -163,6 +177,7 @@ impl RequestMetrics {
 
 impl Drop for RequestMetrics {
     fn drop(&mut self) {
+        let _model = self.model.enter();
         let (now, failure) = (Instant::now(), self.failure.take());
         counter!("penstock_generated_tokens").increment(self.output_tokens as u64);
         match &failure {

@@ -1,9 +1,8 @@
-//! The labels and the buckets of the metrics that have vLLM's names, as its dashboards and llm-d expect them.
+//! The buckets of the metrics that have vLLM's names, as its dashboards and llm-d expect them.
 
-use metrics::{Counter, Gauge, Histogram, Key, KeyName, Label, Metadata, Recorder, SharedString, Unit};
-use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusRecorder};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder};
 
-const PREFIX: &str = "vllm:";
+pub(super) const PREFIX: &str = "vllm:";
 
 const REQUEST_SECONDS: &[f64] = &[
     0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0,
@@ -47,49 +46,4 @@ pub(super) fn with_buckets(builder: PrometheusBuilder, context: usize) -> Result
     let mut histograms = histograms(context).into_iter();
     histograms
         .try_fold(builder, |builder, (name, buckets)| builder.set_buckets_for_metric(Matcher::Full(name), &buckets))
-}
-
-/// Adds the labels that dashboards select by to vLLM's metrics, and leaves the others as they are.
-pub(super) struct Labelled {
-    recorder: PrometheusRecorder,
-    labels: Vec<Label>,
-}
-
-impl Labelled {
-    pub(super) fn new(recorder: PrometheusRecorder, model_name: &str) -> Self {
-        Self { recorder, labels: vec![Label::new("engine", "0"), Label::new("model_name", model_name.to_owned())] }
-    }
-
-    fn register<T>(&self, key: &Key, register: impl FnOnce(&Key) -> T) -> T {
-        match key.name().starts_with(PREFIX) {
-            true => register(&key.with_extra_labels(self.labels.clone())),
-            false => register(key),
-        }
-    }
-}
-
-impl Recorder for Labelled {
-    fn describe_counter(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
-        self.recorder.describe_counter(name, unit, description);
-    }
-
-    fn describe_gauge(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
-        self.recorder.describe_gauge(name, unit, description);
-    }
-
-    fn describe_histogram(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
-        self.recorder.describe_histogram(name, unit, description);
-    }
-
-    fn register_counter(&self, key: &Key, metadata: &Metadata) -> Counter {
-        self.register(key, |key| self.recorder.register_counter(key, metadata))
-    }
-
-    fn register_gauge(&self, key: &Key, metadata: &Metadata) -> Gauge {
-        self.register(key, |key| self.recorder.register_gauge(key, metadata))
-    }
-
-    fn register_histogram(&self, key: &Key, metadata: &Metadata) -> Histogram {
-        self.register(key, |key| self.recorder.register_histogram(key, metadata))
-    }
 }

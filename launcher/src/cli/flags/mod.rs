@@ -7,6 +7,7 @@ mod limits;
 mod model;
 mod seconds;
 mod server;
+mod several;
 mod tgi;
 
 use clap::Args;
@@ -20,8 +21,10 @@ pub use self::limits::LimitFlags;
 use self::limits::TextFlags;
 pub use self::model::{GenerationConfig, ModelFlags};
 pub use self::seconds::Seconds;
-pub use self::server::TraceFlags;
 use self::server::{ConnectionFlags, PlatformFlags, ServerFlags};
+pub use self::server::{Runner, TraceFlags};
+pub use self::several::ServedFlags;
+use self::several::SeveralFlags;
 use self::tgi::{HarmlessFlags, RefusedFlags};
 use crate::speculation::SpeculationFlags;
 
@@ -29,6 +32,10 @@ use crate::speculation::SpeculationFlags;
 pub struct Flags {
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten, next_help_heading = "Several models")]
+    pub several: SeveralFlags,
+    #[command(flatten)]
+    pub served: ServedFlags,
     #[command(flatten, next_help_heading = "Server")]
     pub server: ServerFlags,
     #[command(flatten, next_help_heading = "Limits on bodies and connections")]

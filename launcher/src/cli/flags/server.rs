@@ -48,9 +48,6 @@ pub struct ServerFlags {
     /// notice.
     #[arg(long, env, value_name = "SECONDS", default_value = "0")]
     pub drain_delay: Seconds,
-    /// The model's names on OpenAI's and Anthropic's routes. The first labels vLLM's metrics [default: --model-id].
-    #[arg(long, env, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
-    pub served_model_name: Vec<String>,
     /// Follow vLLM on OpenAI's routes: a final assistant message is not continued, a decoder's completion has 16 tokens
     /// unless it says otherwise, and a thought is also given as `reasoning`. `penstock serve MODEL` implies it.
     #[arg(long, env = "PENSTOCK_VLLM_DEFAULTS", value_parser = BoolishValueParser::new())]

@@ -32,7 +32,7 @@ pub(super) struct Readiness {
     ready: bool,
     /// Why it is not ready.
     #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<&'static str>,
+    error: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -45,7 +45,7 @@ struct ModelMetadata {
 }
 
 impl Readiness {
-    fn of(error: Option<&'static str>, name: Option<String>) -> Self {
+    fn of(error: Option<String>, name: Option<String>) -> Self {
         Self { name, live: true, ready: error.is_none(), error }
     }
 }

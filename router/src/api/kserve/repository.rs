@@ -169,7 +169,7 @@ pub(super) async fn index(
         Entry { name, version, state, reason: hindrance.unwrap_or_default() }
     };
     let own = catalog.models.iter().cloned();
-    let own = own.map(|it| entry(it.name, Some(it.version), it.served.unready_reason().map(Into::into)));
+    let own = own.map(|it| entry(it.name, Some(it.version), it.served.unready_reason()));
     let elsewhere = |name| format!("{ONE_MODEL}; start another with --model-name {name}");
     let others = catalog.others.iter().map(|name| entry(name.clone(), None, Some(elsewhere(name))));
     Ok(Json(own.chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))

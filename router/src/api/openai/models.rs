@@ -11,7 +11,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::ErrorBody;
 use crate::api::routing::Models;
 use crate::error::Error;
-use crate::registry::{Registry, ServedModel};
+use crate::registry::{Registry, ServedModel, Status};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Models)]
@@ -43,11 +43,14 @@ pub(crate) struct Model {
     root: String,
     /// As in /info. It is null if the model's files could not be read.
     task: Option<&'static str>,
+    status: Status,
+    /// Whether its status is `loaded`.
+    loaded: bool,
 }
 
 impl Model {
     fn of(served: &ServedModel, id: &str) -> Self {
-        let (id, service) = (id.to_owned(), served.service().ok());
+        let (id, service, status) = (id.to_owned(), served.service().ok(), served.status());
         let limits = service.as_ref().map(|service| &service.validator.limits);
         Self {
             id: id.clone(),
@@ -62,7 +65,9 @@ impl Model {
             max_tokens: limits.map(|limits| limits.total_tokens.saturating_sub(1)),
             max_model_len: limits.map(|limits| limits.total_tokens),
             root: served.id.clone(),
-            task: service.as_ref().map(|service| service.task().name()),
+            task: served.task().map(|task| task.name()),
+            status,
+            loaded: status == Status::Loaded,
         }
     }
 }

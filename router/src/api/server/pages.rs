@@ -4,7 +4,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, V
 use axum::http::{HeaderMap, Uri};
 use axum::response::{IntoResponse, Response};
 
-use crate::api::routing::Models;
+use crate::api::routing::{ModelQuery, Models};
 use crate::error::{Error, Rejection};
 use crate::http::accepted;
 
@@ -46,7 +46,7 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
 /// The page for trying the model. To a client that does not ask for `text/html`, it is `/health`.
 #[utoipa::path(get, path = "/", responses(
     (status = 200, description = "The page, or no text", content((String = "text/html"), (String = "text/plain"))),
-    (status = 503, description = "Restarting or stopping", body = super::status::Unready),
+    (status = 503, description = "Restarting or stopping", body = super::health::Unready),
 ))]
 pub(crate) async fn home(models: Models, headers: HeaderMap) -> Response {
     // `*/*` does not count, since probes send it.
@@ -54,7 +54,7 @@ pub(crate) async fn home(models: Models, headers: HeaderMap) -> Response {
     let reply = match (asks_for_html, models.registry().unready_reason()) {
         (true, _) => file(HTML, include_str!("../../../pages/index.html")),
         (false, None) => "".into_response(),
-        (false, Some(_)) => super::status::health(models).await,
+        (false, Some(_)) => super::health::health(models, ModelQuery { model: None }).await.into_response(),
     };
     ([(VARY, "accept")], reply).into_response()
 }

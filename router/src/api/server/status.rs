@@ -1,7 +1,5 @@
-//! The routes that describe the server itself.
+//! The routes that describe the server and its models.
 
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
@@ -10,42 +8,7 @@ use utoipa::ToSchema;
 
 use crate::api::routing::{ModelQuery, Models, Purpose};
 use crate::error::Error;
-use crate::http::error_response;
 use crate::service::Task;
-
-/// Whether the server is ready.
-///
-/// It is not while its shards restart, or once it has been told to stop. Requests sent during a restart wait for it.
-#[utoipa::path(get, path = "/health", tag = "Server", responses(
-    (status = 200, description = "Ready to generate"),
-    (status = 503, description = "Restarting or stopping", body = Unready),
-))]
-pub(crate) async fn health(models: Models) -> Response {
-    let Some(reason) = models.registry().unready_reason() else { return ().into_response() };
-    error_response(StatusCode::SERVICE_UNAVAILABLE, Unready { error: "unhealthy", error_type: "healthcheck", reason })
-}
-
-#[derive(Serialize, ToSchema)]
-pub(crate) struct Unready {
-    error: &'static str,
-    error_type: &'static str,
-    reason: &'static str,
-}
-
-/// The same as `/health`.
-#[utoipa::path(get, path = "/ping", tag = "Server", responses(
-    (status = 200, description = "Ready to generate"),
-    (status = 503, description = "Restarting or stopping", body = Unready),
-))]
-pub(crate) async fn ping(models: Models) -> Response {
-    health(models).await
-}
-
-/// Whether the server is alive, as it also is during a restart of its shards.
-///
-/// If they cannot be restarted, the process ends.
-#[utoipa::path(get, path = "/health/live", tag = "Server", responses((status = 200, description = "Alive")))]
-pub(crate) async fn live() {}
 
 /// Counters, gauges and histograms.
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses(

@@ -133,10 +133,10 @@ impl Service {
             let held = account.hold(TOKEN_BYTES * tokens + inputs.len() * self.vector_length() * size_of::<f32>())?;
             Ok((inputs, truncated, tokens, (slot, held)))
         };
-        let (inputs, truncated, tokens, (slot, _held)) = counted(1, admitted).await?;
+        let (inputs, truncated, tokens, (slot, _held)) = counted(&self.engine.model, 1, admitted).await?;
 
         let numbers = inputs.len() * self.vector_length();
-        let mut metrics = RequestMetrics::open(tokens, 1, None);
+        let mut metrics = RequestMetrics::open(&self.engine.model, tokens, 1, None);
         metrics.start(0);
         let vectors = self.engine.pool(inputs).await;
         metrics.close(vectors.as_ref().map(drop));
