@@ -78,7 +78,11 @@ fn openai_routes_name_the_param_before_any_stream() {
         (text(json!({"suffix": "t6"})), "suffix", &["not supported"]),
         (chat(json!([])), "messages", &["at least 1"]),
         (chat(json!([{"content": "t5"}])), "messages[0].role", &["required"]),
-        (chat(json!([{"role": "user", "content": [{"type": "image_url"}]}])), "messages[0].content", &["image_url"]),
+        (
+            chat(json!([{"role": "user", "content": [{"type": "image_url"}]}])),
+            "messages[0].content[0].image_url",
+            &["required"],
+        ),
         ((hello.0, with(&hello.1, json!({"max_tokens": 0}))), "max_tokens", &["at least 1"]),
         (respond(json!({"previous_response_id": "resp_1"})), "previous_response_id", &["resp_1", "not found"]),
         (respond(json!({"conversation": {"id": "conv_1"}})), "conversation", &["not supported"]),
@@ -87,7 +91,7 @@ fn openai_routes_name_the_param_before_any_stream() {
         (respond(json!({"input": [{"id": "msg_1"}]})), "input[0].id", &["msg_1", "not found"]),
         (respond(json!({"input": [{"type": "computer_call"}]})), "input[0].type", &["computer_call", "not supported"]),
         (respond(json!({"input": [{"type": "function_call"}]})), "input[0].call_id", &["required"]),
-        (says(json!({"type": "input_image"})), "input[0].content[0].type", &["input_image", "not supported"]),
+        (says(json!({"type": "input_image"})), "input[0].content[0].image_url", &["required"]),
         (says(json!({"type": "input_file"})), "input[0].content[0].type", &["input_file"]),
         (respond(json!({"tools": [{"type": "function"}]})), "tools[0].name", &["required"]),
         (respond(json!({"tools": [{"type": "func", "name": "f", "parameters": {}}]})), "tools[0].type", &["func"]),
@@ -113,7 +117,7 @@ fn anthropics_route_names_the_field_in_its_own_shape() {
     for (fields, words) in [
         (json!({"messages": []}), &["`messages`", "at least 1"][..]),
         (json!({"stop_sequences": ["a", "b", "c"]}), &["`stop_sequences`", "at most 2"]),
-        (says(json!({"type": "image"})), &["`messages[0].content[0].type`", "image", "not supported"]),
+        (says(json!({"type": "document"})), &["`messages[0].content[0].type`", "document", "not supported"]),
         (says(json!({"type": "thinking", "thinking": ""})), &["`messages[0].content[0]`", "`user`"]),
         (says(json!({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "film"}]})), &["film"]),
         (

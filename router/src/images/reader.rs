@@ -27,7 +27,7 @@ pub struct ImageReader {
     /// The id of the processor's row token.
     pub(crate) row_token: Token,
     most_images: usize,
-    file_limits: FileLimits,
+    pub file_limits: FileLimits,
     fetcher: Option<Fetcher>,
     cache: TileCache,
 }

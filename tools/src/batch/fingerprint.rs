@@ -89,6 +89,7 @@ impl Fingerprint {
             ("template", json!(job.prompt.template)),
             ("chat", json!(job.prompt.chat)),
             ("system", json!(job.prompt.system)),
+            ("image_key", json!(job.prompt.image_key)),
             ("output_format", json!(format)),
             ("seed", json!(generation.seed)),
         ];

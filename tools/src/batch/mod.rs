@@ -7,6 +7,7 @@ mod client;
 mod fingerprint;
 mod flags;
 mod generation;
+mod images;
 mod input;
 mod openai;
 mod output;
@@ -56,7 +57,8 @@ impl JobFlags {
 impl Job {
     /// It reads the whole input, so it blocks.
     pub fn prepare(flags: &JobFlags, engine: &EngineSettings) -> Result<Self, LoadError> {
-        let (generation, mut prompts) = (flags.generation.read()?, PromptBuilder::new(&flags.prompt)?);
+        let (generation, mut prompts) =
+            (flags.generation.read()?, PromptBuilder::new(&flags.prompt, &flags.input.input)?);
         let destination = Destination::new(flags)?;
         let begun = destination.begun();
         let input = Input::read(&flags.input, &mut prompts, begun.as_ref().is_some_and(Fingerprint::is_format_1))?;

@@ -48,6 +48,9 @@ impl Processor {
     pub async fn check_flags(&self) -> Result<(), LoadError> {
         let (service, fields) = (&self.client.service, &self.generation.fields);
         let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
+        if let (Some(_), Err(cause)) = (&self.prompts.images, &service.validator.images) {
+            return unfit("--image-key", &format!("is for a model that reads images, and this one does not: {cause}"));
+        }
         if !service.task().generates() {
             let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
             let flag = flags.chain(self.prompts.chats.then(|| "--chat".into())).next();
@@ -87,7 +90,7 @@ impl Processor {
         let prompt = match (&record.error, self.client.service.task()) {
             (Some(error), _) => Err(error.clone()),
             (None, Task::Classify(_)) => self.prompts.prompt_or_pair(&record),
-            (None, _) => self.prompts.prompt(&record),
+            (None, _) => self.prompt_with_images(&record).await,
         };
         let why = match prompt {
             Ok(prompt) => match self.run(prompt, index).await {
@@ -101,6 +104,16 @@ impl Processor {
         };
         let results = vec![field("error", &format!("line {}: {why}", record.line))];
         Ok(Answer { own: record.fields, results, failed: true })
+    }
+
+    async fn prompt_with_images(&self, record: &Record) -> Result<Prompt, String> {
+        let mut prompt = self.prompts.prompt(record)?;
+        if let (Prompt::Chat(messages), Some(field), Ok(reader)) =
+            (&mut prompt, &self.prompts.images, &self.client.service.validator.images)
+        {
+            field.attach(record, messages, reader.file_limits.bytes).await?;
+        }
+        Ok(prompt)
     }
 
     async fn run(&self, prompt: Prompt, index: u64) -> Result<Vec<Field>, Error> {

@@ -1,10 +1,14 @@
 //! Builds a prompt from a record's fields.
 
+use std::path::Path;
+
 use clap::Args;
 use penstock_protocol::LoadError;
 use penstock_records::{Record, quoted_list, same_name};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+
+use super::images::ImageField;
 
 const DEFAULT_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
 
@@ -22,6 +26,10 @@ pub struct PromptFlags {
     /// A system message for each chat that has none. It implies --chat.
     #[arg(long, value_name = "TEXT")]
     pub system: Option<String>,
+    /// The field that holds an image's path or URL, or a list of them. A path starts from the input's folder. It implies
+    /// --chat, and lets --template be one question for every record.
+    #[arg(long, value_name = "KEY")]
+    pub image_key: Option<String>,
 }
 
 pub enum Prompt {
@@ -33,9 +41,11 @@ pub enum Prompt {
 pub struct PromptBuilder {
     /// The keys that the flags name. If there are none, a record's text is under one of the default keys.
     pub named_keys: Vec<String>,
-    /// A template's own text before, between and after those keys.
+    /// A template's own text before, between and after those keys. One that names no field is a single text, and its
+    /// key is the images'.
     template: Option<Vec<String>>,
     system: Option<String>,
+    pub images: Option<ImageField>,
     /// Whether a text becomes a user's message.
     pub chats: bool,
     /// Whether the records are OpenAI's batch requests, which bring their own prompts.
@@ -45,23 +55,39 @@ pub struct PromptBuilder {
 }
 
 impl PromptBuilder {
-    pub fn new(flags: &PromptFlags) -> Result<Self, LoadError> {
+    pub fn new(flags: &PromptFlags, input: &Path) -> Result<Self, LoadError> {
         let unfit = |why| {
             let remedy = "Put each field's name in braces, as in \"summarize: {article}\". {{ and }} are braces.";
             LoadError::new(format!("--template {why}"), remedy)
         };
         let (keys, template) = flags.template.as_deref().map(parse_template).transpose().map_err(unfit)?.unzip();
+        let keys = match keys {
+            Some(keys) if keys.is_empty() => {
+                Some(vec![flags.image_key.clone().ok_or("names no field").map_err(unfit)?])
+            }
+            keys => keys,
+        };
         // Compose files often set a variable to nothing.
         let named_keys = keys.unwrap_or_else(|| Vec::from_iter(flags.input_key.clone().filter(|key| !key.is_empty())));
-        let chats = flags.chat || flags.system.is_some();
-        Ok(Self { named_keys, template, system: flags.system.clone(), chats, is_openai_batch: false, trims: false })
+        let chats = flags.chat || flags.system.is_some() || flags.image_key.is_some();
+        let images = flags.image_key.as_deref().map(|key| ImageField::new(key, input));
+        Ok(Self {
+            named_keys,
+            template,
+            system: flags.system.clone(),
+            images,
+            chats,
+            is_openai_batch: false,
+            trims: false,
+        })
     }
 
     /// Refuses flags that do not suit the records, once the input has been scanned. `truncation` is the flag that
     /// cuts texts, if one is given.
     pub fn check(&self, truncation: Option<&str>) -> Result<(), LoadError> {
         if self.chats && self.is_openai_batch {
-            let cause = "--chat and --system do not apply to OpenAI's requests, which bring their own messages";
+            let cause =
+                "--chat, --system and --image-key do not apply to OpenAI's requests, which bring their own messages";
             return Err(LoadError::new(cause, "Leave them out, and put a system message in each `body`."));
         }
         if let Some(flag) = truncation.filter(|_| self.chats || self.is_openai_batch) {
@@ -189,5 +215,5 @@ fn parse_template(mut template: &str) -> Result<(Vec<String>, Vec<String>), &'st
         template = rest;
     }
     words[keys.len()] += template;
-    if keys.is_empty() { Err("names no field") } else { Ok((keys, words)) }
+    Ok((keys, words))
 }

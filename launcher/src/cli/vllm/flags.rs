@@ -69,12 +69,18 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
     (One, As("--graceful-termination-timeout"), "--shutdown-timeout"),
     (One, As("--speculate"), "--spec-tokens"),
     (One, As("--draft-model-id"), "--spec-model"),
+    (Several, As("--allowed-media-domains"), "--allowed-media-domains"),
+    (One, As("--mm-processor-kwargs"), "--mm-processor-kwargs"),
     (One, Count("--num-shard"), "--tensor-parallel-size|-tp"),
     (One, Count("--max-batch-size"), "--max-num-seqs --max-num-active-seqs"),
     (One, Count("--max-batch-prefill-tokens"), "--max-num-batched-tokens"),
     (One, Count("--max-concurrent-requests"), "--max-num-queued-reqs"),
     (Nothing, When(false, "--disable-prefix-cache"), "--enable-prefix-caching"),
     (Nothing, When(true, "--cuda-graphs=0"), "--enforce-eager"),
+    (Nothing, When(true, "--max-images=0"), "--language-model-only"),
+    (Nothing, When(true, "--image-cache-bytes=0"), "--disable-mm-preprocessor-cache"),
+    (One, Converted(values::limit_mm_per_prompt), "--limit-mm-per-prompt"),
+    (One, Converted(values::mm_processor_cache_gb), "--mm-processor-cache-gb"),
     (One, Converted(values::max_model_len), "--max-model-len"),
     (One, Converted(values::max_logprobs), "--max-logprobs"),
     (One, Converted(values::gpu_memory_utilization), "--gpu-memory-utilization|--device-memory-utilization"),
@@ -235,23 +241,22 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
          --watchdog-config --api-server-count|-asc --renderer-num-workers",
     ),
     (Several, Harmless, "--numa-bind-nodes --numa-bind-cpus"),
-    // These are about images, audio and video, for which a request is refused.
+    // These tune how vLLM handles media, or allow what a request is refused for here: video, embeddings and local files.
     (
         Nothing,
         Harmless,
-        "--language-model-only --enable-mm-embeds --interleave-mm-strings --skip-mm-profiling --mm-device-do-normalize
-         --disable-chunked-mm-input --disable-mm-preprocessor-cache --trust-request-mm-kwargs",
+        "--enable-mm-embeds --interleave-mm-strings --skip-mm-profiling --mm-device-do-normalize
+         --disable-chunked-mm-input --trust-request-mm-kwargs",
     ),
     (
         One,
         Harmless,
-        "--limit-mm-per-prompt --allowed-local-media-path --media-io-kwargs --mm-processor-kwargs --mm-processor-device
-         --mm-processor-cache-gb --mm-processor-cache-type --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb
+        "--allowed-local-media-path --media-io-kwargs --mm-processor-device
+         --mm-processor-cache-type --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb
          --mm-encoder-tp-mode --mm-encoder-attn-backend --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path
          --mm-encoder-fp8-scale-save-path --mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-ipc-gpu-memory-gb
          --video-pruning-rate --video-pruning-method --ec-manager-config --default-mm-loras",
     ),
-    (Several, Harmless, "--allowed-media-domains"),
     // These have no effect without --lora-modules.
     (
         Nothing,

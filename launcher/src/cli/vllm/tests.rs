@@ -27,6 +27,13 @@ fn each_spelling_of_vllms_parser_becomes_penstocks_flags() {
         ("m --tensor-parallel 4 -pp 1 -O3 -cc.mode=3 --cudagraph-capture-sizes 1 2", "--num-shard=4"),
         ("m --no-enable-prefix-caching --enforce-eager", "--disable-prefix-cache --cuda-graphs=0"),
         ("m --no-enable-prefix-caching --enable-prefix-caching --no-enforce-eager", ""),
+        (
+            "m --limit-mm-per-prompt.image 4 --allowed-media-domains a.b c",
+            "--max-images=4 --allowed-media-domains a.b c",
+        ),
+        (r#"m --limit-mm-per-prompt {"image":{"count":2},"video":0}"#, "--max-images=2"),
+        ("m --limit-mm-per-prompt video=0,image=3 --mm-processor-cache-gb 0", "--max-images=3 --image-cache-bytes=0"),
+        (r#"m --limit-mm-per-prompt {"video":0} --language-model-only"#, "--max-images=0"),
         ("m --served-model-name a b --api-key k", "--served-model-name a b --api-key=k"),
         (r#"m --allowed-origins ["*"] --kv-cache-dtype bfloat16"#, "--cors-allow-origin=* --kv-cache-dtype=auto"),
         ("m --speculative-config.method qwen3_next_mtp --speculative_config.num_speculative_tokens 2", "--speculate=2"),

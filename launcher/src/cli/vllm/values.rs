@@ -73,6 +73,24 @@ pub fn allowed_origins(value: &str) -> Converted {
     Ok(origins.iter().map(|origin| format!("--cors-allow-origin={origin}")).collect())
 }
 
+/// Only the limit on images applies. Older versions took `image=4,video=1` in place of JSON.
+pub fn limit_mm_per_prompt(value: &str) -> Converted {
+    let pairs = || -> Option<Map<String, Value>> {
+        let pair = |(kind, count): (&str, &str)| Some((kind.trim().into(), count.trim().parse().ok()?));
+        value.split(',').map(|item| item.split_once('=').and_then(pair)).collect()
+    };
+    let limits = serde_json::from_str(value).ok().or_else(pairs).ok_or(r#"give it JSON such as {"image": 4}"#)?;
+    match limits.get("image").and_then(|limit| if limit.is_object() { limit.get("count") } else { Some(limit) }) {
+        Some(count) => flag("--max-images", count.as_u64().ok_or("give `image` a count")?),
+        None => Ok(Vec::new()),
+    }
+}
+
+pub fn mm_processor_cache_gb(value: &str) -> Converted {
+    let gibibytes = value.parse::<f64>().ok().filter(|&size| size >= 0.0).ok_or("give it a number of GiB")?;
+    flag("--image-cache-bytes", (gibibytes * f64::from(1 << 30)) as usize)
+}
+
 pub fn spec_method(method: &str) -> Converted {
     has_draft_model(method).map(|_| Vec::new())
 }

@@ -10,8 +10,12 @@ const HONOURED: &[(&str, &str)] = &[
     ("VLLM_MAX_N_SEQUENCES", "--max-best-of"),
     ("VLLM_MAX_COMPLETION_PROMPTS", "--max-client-batch-size"),
     ("VLLM_MAX_STOP_STRINGS", "--max-stop-sequences"),
+    ("VLLM_IMAGE_FETCH_TIMEOUT", "--media-fetch-timeout"),
+    ("VLLM_MAX_IMAGE_PIXELS", "--max-image-pixels"),
 ];
 const SWITCHES: &[(&str, &str)] = &[("VLLM_BATCH_INVARIANT", "--batch-invariant")];
+/// Each with the flag that stands for turning it off.
+const ON_BY_DEFAULT: &[(&str, &str)] = &[("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "--max-media-redirects=0")];
 /// The log reads this one itself, also in the shards.
 const LOG_LEVEL: &str = "VLLM_LOGGING_LEVEL";
 
@@ -34,6 +38,9 @@ impl Translation {
             return;
         }
         let is_on = !["0", "false"].contains(&value.to_lowercase().as_str());
+        if let Some(flag) = find(ON_BY_DEFAULT) {
+            return self.flags.extend((!is_on).then(|| flag.into()));
+        }
         match (find(HONOURED), find(SWITCHES), find(REFUSED)) {
             (Some(flag), ..) => self.flags.push(format!("{flag}={value}")),
             (_, Some(flag), _) => self.flags.extend(is_on.then(|| flag.into())),

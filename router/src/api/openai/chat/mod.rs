@@ -55,6 +55,8 @@ struct ChatOptions {
     reasoning_effort: Option<String>,
     /// Only `text`.
     modalities: Option<Vec<String>>,
+    #[schema(ignore)]
+    mm_processor_kwargs: Option<Map<String, Value>>,
 }
 
 impl ChatBody {
@@ -82,6 +84,12 @@ impl ChatOptions {
         let mut chat = Chat { messages: messages.collect::<Result<_, _>>()?, continues, variables, ..Chat::default() };
         if continues == Some(true) && chat.messages.last().is_some_and(|last| !last.tool_calls.is_empty()) {
             return Err(Error::invalid("continue_final_message", "cannot continue a message that has `tool_calls`"));
+        }
+        if self.mm_processor_kwargs.is_some_and(|it| !it.is_empty()) && chat.images().next().is_some() {
+            return Err(Error::invalid(
+                "mm_processor_kwargs",
+                "is set for the whole server, with --mm-processor-kwargs",
+            ));
         }
         billing::drop_line(&mut chat.messages);
         chat.set_effort(self.reasoning_effort.as_deref());
