@@ -23,7 +23,7 @@ use penstock_protocol::LoadError;
 use penstock_tools::{Host, selftest, trial};
 
 use self::cli::vllm::Translation;
-use self::cli::{Cli, Command, batch, bench, health};
+use self::cli::{Cli, Command, batch, bench, health, key};
 use self::error::system_error;
 use self::machine::device;
 use self::signals::StopSignals;
@@ -74,6 +74,7 @@ async fn run(cli: Cli) -> Result<ExitCode, LoadError> {
         Some(Command::Bench(flags)) => {
             until_stopped(move || bench::run(&flags, HOST).map(|()| ExitCode::SUCCESS)).await
         }
+        Some(Command::Key(flags)) => until_stopped(move || key::run(flags)).await,
         Some(Command::Health(flags)) => until_stopped(move || health::run(&flags)).await,
         Some(Command::Completions { shell }) => Ok(Cli::print_completions(shell)),
     }

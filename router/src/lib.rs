@@ -13,6 +13,7 @@ mod grammar;
 pub mod http;
 mod id;
 pub mod images;
+pub mod keys;
 #[doc(hidden)]
 pub mod probes;
 pub mod registry;

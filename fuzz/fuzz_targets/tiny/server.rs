@@ -84,7 +84,7 @@ pub fn start() -> Router {
     let mut service = Service::new(identity, validator, Task::Generate, engine, Some(grammars));
     service.input_key = Some("Description".into());
     let platforms = Platforms { response_store_bytes: 1 << 16, ..Platforms::default() };
-    let access = Access { api_keys: Vec::new(), browsers: Default::default(), payload_limit: 1 << 16 };
+    let access = Access { keys: Default::default(), browsers: Default::default(), payload_limit: 1 << 16 };
     let registry = Registry::new([ServedModel::new(service)]);
     routes(registry, access, platforms, PrometheusBuilder::new().build_recorder().handle())
 }

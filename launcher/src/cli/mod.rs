@@ -4,6 +4,7 @@ pub mod batch;
 pub mod bench;
 pub mod flags;
 pub mod health;
+pub mod key;
 pub mod models;
 pub mod vllm;
 
@@ -21,6 +22,7 @@ use self::batch::BatchFlags;
 use self::bench::BenchFlags;
 use self::flags::{DeviceFlags, Flags, LimitFlags, ModelFlags};
 use self::health::HealthFlags;
+use self::key::KeyFlags;
 use self::vllm::Translation;
 use crate::serve::sagemaker;
 
@@ -125,6 +127,8 @@ pub enum Command {
     Bench(Box<BenchFlags>),
     /// Try a GPU in three commands of under ten minutes: is it right, does it serve, and how fast.
     Trial(TrialFlags),
+    /// Make an API key, print it, and add its entry to the file of keys.
+    Key(KeyFlags),
     /// Ask the server on this machine whether it is ready, as a container's health check does.
     Health(HealthFlags),
     /// Print the completions for a shell, as in `source <(penstock completions bash)`.

@@ -17,6 +17,7 @@ use penstock_router::api::routes;
 use penstock_router::budget::Budget;
 use penstock_router::http::Access;
 use penstock_router::http::listener::{self, Stage};
+use penstock_router::keys::Keys;
 use penstock_router::registry::Registry;
 use penstock_router::service::RequestLimits;
 use penstock_router::telemetry::{ModelLabel, install_recorder, observed};
@@ -46,6 +47,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> Result<(), LoadError> {
     let started = Instant::now();
     flags.check()?;
+    let keys = Keys::new(&flags.server.api_key, flags.server.api_keys_file.clone())?;
     let deployment = Deployment::prepare(&mut flags, task)?;
     let (Flags { engine, served, several, server, connections, traces, .. }, mut signals) =
         (flags, StopSignals::listen()?);
@@ -90,9 +92,9 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
-    announce(address, !server.api_key.is_empty(), (route, &body), started.elapsed());
+    announce(address, keys.are_required(), (route, &body), started.elapsed());
     let budget = Budget::new(connections.router_memory(available_memory()), workers);
-    let access = Access { api_keys: server.api_key, browsers, payload_limit: connections.payload_limit };
+    let access = Access { keys, browsers, payload_limit: connections.payload_limit };
     let routes = observed(routes(registry.clone(), access, platforms, metrics))
         .layer(Extension(connections.body_limits()))
         .layer(Extension(budget));

@@ -74,7 +74,7 @@ pub fn prepare(flags: &mut Flags) -> Result<Option<String>, LoadError> {
         }
         folder => Some(model_in(Path::new(folder.as_deref().unwrap_or(MODEL_FOLDER)))?.to_string_lossy().into()),
     };
-    if !flags.server.api_key.is_empty() {
+    if !flags.server.api_key.is_empty() || flags.server.api_keys_file.is_some() {
         warn!("SageMaker passes on no header that could hold the API key, so its calls to /invocations will get 401");
     }
     Ok(task)

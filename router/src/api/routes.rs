@@ -30,7 +30,7 @@ pub struct Platforms {
 }
 
 pub fn routes(registry: Registry, access: Access, platforms: Platforms, metrics: PrometheusHandle) -> Router {
-    let (has_key, access) = (!access.api_keys.is_empty(), Arc::new(access));
+    let (has_key, access) = (access.keys.are_required(), Arc::new(access));
     let guarded = guarded_routes(&registry)
         .route_layer(from_fn(metered))
         .route_layer(from_fn_with_state(access.clone(), require_key));

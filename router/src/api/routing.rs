@@ -2,17 +2,16 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
-use penstock_scheduler::Owner;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
 
 use crate::error::{Error, Rejection};
-use crate::http::Body;
+use crate::http::{Access, Body};
+use crate::keys::{Call, Rights};
 use crate::registry::{Registry, ServedModel};
 use crate::service::{Service, Task};
 use crate::telemetry::note_model;
@@ -49,15 +48,19 @@ impl Purpose {
 pub(crate) struct Models {
     registry: Registry,
     /// All that the request generates or embeds gets one request's share.
-    owner: Owner,
+    call: Call,
+    rights: Rights,
 }
 
 impl FromRequestParts<Registry> for Models {
     type Rejection = Infallible;
 
-    async fn from_request_parts(_: &mut Parts, registry: &Registry) -> Result<Self, Infallible> {
-        static CALLS: AtomicU64 = AtomicU64::new(0);
-        Ok(Self { registry: registry.clone(), owner: Owner::anonymous(CALLS.fetch_add(1, Ordering::Relaxed)) })
+    async fn from_request_parts(parts: &mut Parts, registry: &Registry) -> Result<Self, Infallible> {
+        let access = parts.extensions.get::<Arc<Access>>().expect("every route has the access rules");
+        // A route that needs no key has no call yet.
+        let call = parts.extensions.get().cloned().unwrap_or_else(|| Call::new(access.key(&parts.headers)));
+        let rights = call.key().map_or_else(|| access.keys.common_rights(), |key| Rights::of_all([key]));
+        Ok(Self { registry: registry.clone(), call, rights })
     }
 }
 
@@ -83,7 +86,7 @@ impl Models {
         let model = self.find(name, purpose)?;
         note_model(model.label());
         let mut service = model.service()?;
-        service.engine.owner = self.owner;
+        service.engine.call = self.call.clone();
         Ok(service)
     }
 
@@ -98,7 +101,21 @@ impl Models {
 
     /// The models that the request may use, in the order in which they were given.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<ServedModel>> {
-        self.registry.models().iter()
+        self.registry.models().iter().filter(|model| self.may_use(model))
+    }
+
+    pub(crate) fn may_use(&self, model: &ServedModel) -> bool {
+        self.rights.allow(model.names.iter().map(String::as_str))
+    }
+
+    /// Whether the request may use an adapter of this name, or know of a model that is not served.
+    pub(crate) fn may_use_name(&self, name: &str) -> bool {
+        self.rights.allow([name])
+    }
+
+    /// Whether it may see nothing for want of a key.
+    pub(crate) fn needs_key(&self) -> bool {
+        self.call.key().is_none() && self.all().next().is_none()
     }
 
     pub(crate) fn registry(&self) -> &Registry {
@@ -107,20 +124,27 @@ impl Models {
 
     /// The model that [`Models::route`] would choose, whether or not it can serve.
     pub(crate) fn find(&self, name: Option<&str>, purpose: Purpose) -> Result<&Arc<ServedModel>, Error> {
-        if let Some(model) = name.and_then(|name| self.registry.find(name)) {
+        if let Some(model) = name.and_then(|name| self.registry.find(name)).filter(|model| self.may_use(model)) {
             return Ok(model);
         }
         match name {
             // TGI's and Hugging Face's clients send these where their caller has named no model.
-            None | Some("" | "tgi" | "dummy") => Ok(self.default_for(purpose)),
-            Some(_) if self.answers_any_name() => Ok(self.default_for(purpose)),
-            Some(name) => Err(self.unknown(name)),
+            None | Some("" | "tgi" | "dummy") => self.default_for(purpose),
+            Some(_) if self.answers_any_name() => self.default_for(purpose),
+            Some(_) => None,
         }
+        .ok_or_else(|| self.unknown(name.unwrap_or_default()))
     }
 
-    /// Makes the 404 for a `name` that nothing has.
+    /// Makes the 404 for a `name` that nothing has. What the request may not use is not there for it.
     pub(crate) fn unknown(&self, name: &str) -> Error {
+        if self.needs_key() {
+            return Access::missing_key();
+        }
         let names: Vec<_> = self.all().flat_map(|model| model.names.iter()).map(|name| format!("`{name}`")).collect();
+        if names.is_empty() {
+            return Rejection::UnknownModel.because("the API key may use none of this server's models");
+        }
         let more = if names.len() > NAMES_SHOWN { ", and more that /v1/models lists" } else { "" };
         let shown = names[..names.len().min(NAMES_SHOWN)].join(", ");
         Rejection::UnknownModel.because(format!("there is no model `{name:.200}`: this server has {shown}{more}"))
@@ -132,10 +156,9 @@ impl Models {
     }
 
     /// The first of the models that suit the route best, or else the first of all, whose error says what it is for.
-    fn default_for(&self, purpose: Purpose) -> &Arc<ServedModel> {
+    fn default_for(&self, purpose: Purpose) -> Option<&Arc<ServedModel>> {
         // Another model must not answer in the place of one that has failed, so an unknown task suits every route.
         let preference = |model: &ServedModel| model.task().map_or(Some(0), |task| purpose.preference(&task));
-        let best = self.all().min_by_key(|model| preference(model).unwrap_or(u8::MAX));
-        best.unwrap_or(&self.registry.models()[0])
+        self.all().min_by_key(|model| preference(model).unwrap_or(u8::MAX))
     }
 }

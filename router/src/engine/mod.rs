@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use penstock_protocol::PoolingInput;
-use penstock_scheduler::{Event, GrammarMatcher, Limits, Owner, Request, RequestId};
+use penstock_scheduler::{Event, GrammarMatcher, Limits, Request, RequestId};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, channel};
 
@@ -26,6 +26,7 @@ pub use self::shared::EngineOptions;
 use self::shared::{Command, Shared};
 use self::step_loop::StepLoop;
 use crate::error::Error;
+use crate::keys::{Call, TokenCounter};
 use crate::telemetry::ModelLabel;
 
 /// A handle on the step loop, which ends when the last handle is dropped.
@@ -36,8 +37,8 @@ pub struct Engine {
     options: EngineOptions,
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
-    /// Whose share the requests that are submitted through this handle draw on.
-    pub(crate) owner: Owner,
+    /// Whose share and prefix cache the requests that are submitted through this handle draw on.
+    pub(crate) call: Call,
 }
 
 /// A submitted request's stream of events. Dropping it cancels whatever is left of the request.
@@ -58,7 +59,7 @@ impl Engine {
             options,
             commands,
             shared: Arc::default(),
-            owner: Owner::anonymous(0),
+            call: Call::default(),
         };
         let shared = engine.shared.clone();
         std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -107,10 +108,17 @@ impl Engine {
         self.shared.has_shards.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn submit(&self, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
+    /// Counts an input of so many `tokens` for the call's key, and returns what counts the rest.
+    pub(crate) fn count_input(&self, tokens: usize) -> TokenCounter {
+        let _model = self.model.enter();
+        self.call.count_input(tokens)
+    }
+
+    pub(crate) fn submit(&self, mut request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
+        request.cache_salt = self.call.cache_salt(request.cache_salt.take());
         // One step may bring a token for each choice, or all of a beam search's tokens.
         let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
-        self.enqueue(burst, |id| Command::Generate(id, self.owner, request, grammar))
+        self.enqueue(burst, |id| Command::Generate(id, self.call.owner(), request, grammar))
     }
 
     /// A vector for each input, from a model that classifies or embeds.
@@ -118,7 +126,7 @@ impl Engine {
         if inputs.is_empty() {
             return Ok(Vec::new());
         }
-        match self.enqueue(1, |id| Command::Pool(id, self.owner, inputs)).next().await? {
+        match self.enqueue(1, |id| Command::Pool(id, self.call.owner(), inputs)).next().await? {
             Event::Pooled(vectors) => Ok(vectors),
             Event::Failed(failure) => Err(failure.into()),
             event => unreachable!("a pooling request got {event:?}"),

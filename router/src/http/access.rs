@@ -3,25 +3,26 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
+use axum::http::{HeaderMap, HeaderValue, Method};
 use axum::middleware::Next;
-use axum::response::Response;
-use subtle::ConstantTimeEq;
+use axum::response::{IntoResponse, Response};
 
 use super::Browsers;
 use crate::error::{Error, Rejection};
+use crate::keys::{Call, Key, Keys};
+use crate::telemetry::note_key;
 
 pub(crate) const KEY_HEADER: &str = "x-api-key";
 
 pub struct Access {
-    /// Any of them admits a request. Without one, every request is admitted.
-    pub api_keys: Vec<String>,
+    pub keys: Keys,
     pub browsers: Browsers,
     pub payload_limit: usize,
 }
 
-/// A hash of the key that a request was admitted with. What is stored for one caller is hidden from the others.
+/// A hash of the name of a request's key, or of what it sent to a server without keys.
+/// What is stored for one caller is hidden from the others.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Caller([u8; 32]);
 
@@ -36,16 +37,21 @@ impl Caller {
 }
 
 impl Access {
-    /// Either header may hold the key: a proxy or an SDK often fills the other with something of its own. A server
-    /// without a key admits any, and still tells them apart.
-    fn admit(&self, headers: &HeaderMap) -> Option<Caller> {
-        let given = headers.get(AUTHORIZATION).and_then(bearer_token).into_iter();
-        let mut given = given.chain(headers.get(KEY_HEADER).map(HeaderValue::as_bytes));
-        if self.api_keys.is_empty() {
-            return Some(Caller::of(given.next().unwrap_or_default()));
-        }
-        given.find(|given| self.api_keys.iter().any(|key| given.ct_eq(key.as_bytes()).into())).map(Caller::of)
+    /// The first of a request's keys that the server knows.
+    pub(crate) fn key(&self, headers: &HeaderMap) -> Option<Arc<Key>> {
+        given_keys(headers).find_map(|given| self.keys.find(given))
     }
+
+    pub(crate) fn missing_key() -> Error {
+        let reason = "this server needs its API key, in the header `Authorization: Bearer KEY` or `x-api-key: KEY`";
+        Rejection::Unauthorized.because(reason)
+    }
+}
+
+/// Either header may hold the key: a proxy or an SDK often fills the other with something of its own.
+fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(AUTHORIZATION).and_then(bearer_token);
+    bearer.into_iter().chain(headers.get(KEY_HEADER).map(HeaderValue::as_bytes))
 }
 
 fn bearer_token(header: &HeaderValue) -> Option<&[u8]> {
@@ -53,17 +59,24 @@ fn bearer_token(header: &HeaderValue) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token)
 }
 
-pub(crate) async fn require_key(
-    State(access): State<Arc<Access>>,
-    mut request: Request,
-    next: Next,
-) -> Result<Response, Error> {
-    if let Some(caller) = access.admit(request.headers()) {
-        request.extensions_mut().insert(caller);
-        return Ok(next.run(request).await);
-    }
-    let reason = "this server needs its API key, in the header `Authorization: Bearer KEY` or `x-api-key: KEY`";
-    Err(Rejection::Unauthorized.because(reason))
+/// Admits a request that has a key and is within the key's limits, and gives it its [`Caller`] and its [`Call`].
+pub(crate) async fn require_key(State(access): State<Arc<Access>>, mut request: Request, next: Next) -> Response {
+    let key = access.key(request.headers());
+    let caller = match &key {
+        Some(key) => Caller::of(key.name.as_bytes()),
+        None if access.keys.are_required() => return Access::missing_key().into_response(),
+        // A server without keys admits any, and still tells them apart.
+        None => Caller::of(given_keys(request.headers()).next().unwrap_or_default()),
+    };
+    key.iter().for_each(|key| note_key(&key.name));
+    let call = Call::new(key);
+    let _open = match (request.method() == Method::POST).then(|| call.begin()).transpose() {
+        Ok(open) => open,
+        Err((error, wait)) => return ([(RETRY_AFTER, wait.as_secs())], error).into_response(),
+    };
+    request.extensions_mut().insert(caller);
+    request.extensions_mut().insert(call);
+    next.run(request).await
 }
 
 pub(crate) async fn screen_browsers(
@@ -71,7 +84,7 @@ pub(crate) async fn screen_browsers(
     request: Request,
     next: Next,
 ) -> Result<Response, Error> {
-    let objection = access.browsers.objection(!access.api_keys.is_empty(), request.method(), request.headers());
+    let objection = access.browsers.objection(access.keys.are_required(), request.method(), request.headers());
     let Some(reason) = objection else { return Ok(next.run(request).await) };
     // The browser keeps the reply from the page, so the log may be the only place where its user finds the remedy.
     tracing::warn!("{reason}");

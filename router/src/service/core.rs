@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use penstock_protocol::Token;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::budget::costs::tokenizing;
 use crate::budget::{Account, Budget};
 use crate::engine::Engine;
 use crate::error::{Error, require};
 use crate::grammar::{Compiler, GrammarLimits};
+use crate::keys::{SlotPool, Slots};
 use crate::service::Task;
 use crate::service::generation::Generation;
 use crate::service::request::{Input, Settings};
@@ -50,7 +50,7 @@ pub struct Service {
     /// This is `None` if grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
-    slots: Arc<Semaphore>,
+    slots: Arc<SlotPool>,
     /// What callers inside the process draw on. A request over HTTP has an account with the server's budget.
     own_budget: Budget,
 }
@@ -75,7 +75,7 @@ impl Service {
             waits_for_room: false,
             grammars: grammars.map(compiler).map(Arc::new),
             engine,
-            slots: Arc::new(Semaphore::new(limits.concurrent_requests.min(Semaphore::MAX_PERMITS))),
+            slots: SlotPool::new(limits.concurrent_requests),
             own_budget: Budget::unlimited(identity.validation_workers),
             validator: Arc::new(validator),
             identity,
@@ -154,12 +154,13 @@ impl Service {
     }
 
     /// Takes `count` slots among the concurrent requests, all or none. `count` must be no more than there are.
-    pub(crate) async fn take_slots(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let (slots, count) = (self.slots.clone(), u32::try_from(count).or(Err(Error::Overloaded))?);
-        match self.waits_for_room {
-            true => slots.acquire_many_owned(count).await.or(Err(Error::Incomplete)),
-            false => slots.try_acquire_many_owned(count).or(Err(Error::Overloaded)),
+    pub(crate) async fn take_slots(&self, count: usize) -> Result<Slots, Error> {
+        let call = &self.engine.call;
+        if !self.waits_for_room {
+            return self.slots.try_take(call, count);
         }
+        call.wait_for_tokens().await;
+        self.slots.take(call, count).await
     }
 
     /// The account that the calling request draws its memory from.

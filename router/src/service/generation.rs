@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::{Event, GrammarMatcher};
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::budget::Held;
 use crate::engine::{Engine, RequestHandle};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
+use crate::keys::{Slots, TokenCounter};
 use crate::service::output::{Delta, Output, OutputProcessor};
 use crate::service::validation::Validated;
 use crate::telemetry::RequestMetrics;
@@ -40,12 +40,13 @@ pub struct Generation {
     processors: Vec<Option<OutputProcessor>>,
     /// The request's handle in the engine and its slot among the concurrent requests, until it has ended.
     running: Option<Running>,
+    usage: TokenCounter,
 }
 
 struct Running {
     handle: RequestHandle,
     /// Fields are dropped in order, so the slots are free by the time that the metrics show the request as ended.
-    _slots: OwnedSemaphorePermit,
+    _slots: Slots,
     _pixels: Option<Held>,
     metrics: RequestMetrics,
 }
@@ -55,7 +56,7 @@ impl Generation {
         engine: &Engine,
         Validated { request, pixels, processor, is_prefill_only, .. }: Validated,
         matcher: Option<Box<dyn GrammarMatcher>>,
-        slots: OwnedSemaphorePermit,
+        slots: Slots,
     ) -> Self {
         let input = if request.source.is_empty() { request.prompt.clone() } else { request.source.clone() };
         let (input_tokens, choices) = (input.len(), request.search.choices() as usize);
@@ -76,6 +77,7 @@ impl Generation {
             first_token: request.prompt[0],
             is_prefill_only,
             processors: vec![Some(processor); choices],
+            usage: engine.count_input(input_tokens),
             running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots, _pixels: pixels }),
         }
     }
@@ -118,6 +120,7 @@ impl Generation {
             Event::Started { cached_tokens } => {
                 (self.cached_tokens, self.started) = (cached_tokens.min(self.input_tokens), Instant::now());
                 self.running.iter_mut().for_each(|running| running.metrics.start(self.cached_tokens));
+                self.usage.count_cached(self.cached_tokens);
             }
             Event::PromptLogprobs(scores) => {
                 let first =
@@ -139,6 +142,7 @@ impl Generation {
                     delta = Delta { text: String::new(), parts: Vec::new(), finish_reason, stop: None, ..delta };
                 } else {
                     self.output_tokens += 1;
+                    self.usage.count_output();
                     self.running.iter_mut().for_each(|running| running.metrics.add_token(choice, delta.finish_reason));
                     self.reasoning_tokens += usize::from(was_thinking || processor.is_thinking());
                 }

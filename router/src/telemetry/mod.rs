@@ -10,8 +10,8 @@ use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, Promet
 
 use self::labels::Labelled;
 pub use self::labels::ModelLabel;
-pub(crate) use self::request_log::note_model;
 pub use self::request_log::observed;
+pub(crate) use self::request_log::{note_key, note_model};
 pub(crate) use self::request_metrics::{RequestMetrics, counted};
 
 /// Installs the process's recorder, for these `models`. The limits are the highest that any of them has.

@@ -43,6 +43,8 @@ pub(super) struct RequestStats {
     status: Option<StatusCode>,
     /// There is none unless it has been routed to a model.
     model: Option<ModelLabel>,
+    /// The name of its API key.
+    key: Option<String>,
     /// Whether it has come as far as the service.
     pub(super) is_counted: bool,
     pub(super) input_tokens: usize,
@@ -67,6 +69,11 @@ pub fn observed(routes: Router) -> Router {
 /// Files the request whose handler is running under this `model`.
 pub(crate) fn note_model(model: ModelLabel) {
     RequestLog::current().into_iter().for_each(|log| log.stats.lock().model = Some(model.clone()));
+}
+
+/// Files the request whose handler is running under the API key with this `name`.
+pub(crate) fn note_key(name: &str) {
+    RequestLog::current().into_iter().for_each(|log| log.stats.lock().key = Some(name.into()));
 }
 
 async fn observe(request: Request, next: Next) -> Response {
@@ -138,6 +145,9 @@ impl Drop for RequestLog {
         // nginx's number for a client that has left.
         let status = stats.status.map_or(499, |status| status.as_u16());
         counter!("penstock_http_requests", "route" => self.route.clone(), "status" => status.to_string()).increment(1);
+        if let Some(key) = &stats.key {
+            counter!("penstock_key_requests", "key" => key.clone(), "status" => status.to_string()).increment(1);
+        }
         if !stats.is_counted && self.trace.is_some() && matches!(status, 400 | 413 | 415 | 422) {
             counter!("tgi_request_count").increment(1);
             counter!("tgi_request_failure", "err" => "validation").increment(1);
@@ -155,6 +165,7 @@ impl Drop for RequestLog {
                     trace_id = span.map(|span| span.trace_id().to_string()),
                     status,
                     model = stats.model.as_ref().map(ModelLabel::name),
+                    key = stats.key.as_deref(),
                     input_tokens = counted(stats.input_tokens),
                     cached_tokens = counted(stats.cached_tokens),
                     output_tokens = counted(stats.output_tokens),

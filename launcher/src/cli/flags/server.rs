@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use axum::http::HeaderValue;
 use clap::builder::BoolishValueParser;
@@ -33,6 +34,10 @@ pub struct ServerFlags {
     /// keys, any will do.
     #[arg(long, env, hide_env_values = true, num_args = 1.., action = ArgAction::Set)]
     pub api_key: Vec<String>,
+    /// A file of API keys, each with a name, a weight, limits and the models that it may use. `penstock key` adds to it, and
+    /// changes hold without a restart.
+    #[arg(long, env, value_name = "FILE")]
+    pub api_keys_file: Option<PathBuf>,
     /// An origin that browsers may call from, `SCHEME://*` or `*`; repeat it for more. Without --api-key, pages on
     /// localhost and desktop apps always may [default with --api-key: any].
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]

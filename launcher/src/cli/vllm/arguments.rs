@@ -130,7 +130,9 @@ pub fn words_in_file(path: &str) -> Result<Vec<String>, String> {
         let takes = flags::named(&flag).map(|(flag, _)| flag.takes);
         match value {
             // A key that a template left blank is refused later, and must not open the server.
-            _ if flag == "--api-key" && (value.is_null() || value == json!([])) => words.push(format!("{flag}=")),
+            _ if flag.starts_with("--api-key") && (value.is_null() || value == json!([])) => {
+                words.push(format!("{flag}="))
+            }
             Value::Bool(false) if takes == Some(Takes::Nothing) => words.push(flags::opposite(&flag)),
             Value::Null | Value::Bool(false) => {}
             Value::Bool(true) => words.push(flag),

@@ -82,12 +82,12 @@ impl Catalog {
     /// The model of a `NAME` or `NAME/versions/N`.
     pub(super) fn find(&self, models: &Models, asked: &str) -> Result<Model, Error> {
         let (name, version) = without_version(asked);
-        let reason = match (self.named(name), &self.models[..], version) {
+        let reason = match (self.named(name).filter(|model| models.may_use(&model.served)), &self.models[..], version) {
             (Some(model), _, Some(version)) if version != model.version => {
                 format!("this server has version {} of `{}`, not version {version:.40}", model.version, model.name)
             }
             (Some(model), ..) => return Ok(model.clone()),
-            (None, [only], _) => {
+            (None, [only], _) if models.may_use(&only.served) => {
                 format!("this server has the model `{}`, not `{name:.200}`; --model-name renames it", only.name)
             }
             (None, ..) => return Err(models.unknown(name)),
@@ -160,6 +160,7 @@ fn or_empty(Bytes { bytes, limits }: &Bytes) -> Result<Body, Error> {
     (status = 200, description = "The served model, then the others of --model-repository", body = [Entry]),
 ))]
 pub(super) async fn index(
+    models: Models,
     Extension(catalog): Extension<Arc<Catalog>>,
     bytes: Bytes,
 ) -> Result<Json<Vec<Entry>>, Error> {
@@ -168,10 +169,11 @@ pub(super) async fn index(
         let state = if hindrance.is_some() { "UNAVAILABLE" } else { "READY" };
         Entry { name, version, state, reason: hindrance.unwrap_or_default() }
     };
-    let own = catalog.models.iter().cloned();
+    let own = catalog.models.iter().filter(|model| models.may_use(&model.served)).cloned();
     let own = own.map(|it| entry(it.name, Some(it.version), it.served.unready_reason()));
     let elsewhere = |name| format!("{ONE_MODEL}; start another with --model-name {name}");
-    let others = catalog.others.iter().map(|name| entry(name.clone(), None, Some(elsewhere(name))));
+    let others = catalog.others.iter().filter(|name| models.may_use_name(name));
+    let others = others.map(|name| entry(name.clone(), None, Some(elsewhere(name))));
     Ok(Json(own.chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))
 }
 
@@ -180,9 +182,9 @@ pub(super) async fn index(
     (status = 200, description = "It is loaded already"),
 ))]
 pub(super) fn load(catalog: &Catalog, models: &Models, name: &str, bytes: &Bytes) -> Result<(), Error> {
-    if catalog.find(models, name).is_err() {
-        let reason =
-            format!("`{name:.200}` cannot be loaded: {ONE_MODEL}, and this one has `{}`", catalog.models[0].name);
+    if let Err(unknown) = catalog.find(models, name) {
+        let Some(own) = catalog.models.iter().find(|model| models.may_use(&model.served)) else { return Err(unknown) };
+        let reason = format!("`{name:.200}` cannot be loaded: {ONE_MODEL}, and this one has `{}`", own.name);
         return Err(Error::malformed(format!("{reason}; start another server for it")));
     }
     match or_empty(bytes)?.section("parameters")?.is_some_and(|it| !it.into_fields().is_empty()) {

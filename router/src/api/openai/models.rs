@@ -11,6 +11,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::ErrorBody;
 use crate::api::routing::Models;
 use crate::error::Error;
+use crate::http::Access;
 use crate::registry::{Registry, ServedModel, Status};
 
 #[derive(Serialize, ToSchema)]
@@ -19,8 +20,9 @@ pub(crate) struct ModelList {
     object: &'static str,
     data: Vec<Model>,
     has_more: bool,
-    first_id: String,
-    last_id: String,
+    /// This and the next are null if the API key may use no model.
+    first_id: Option<String>,
+    last_id: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -72,14 +74,17 @@ impl Model {
     }
 }
 
-/// Each model, under each of its names.
+/// Each model that the API key may use, under each of its names.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = 200, description = "The list", body = ModelList),
 ))]
-pub(crate) async fn models(models: Models) -> Json<ModelList> {
+pub(crate) async fn models(models: Models) -> Result<Json<ModelList>, Error> {
+    if models.needs_key() {
+        return Err(Access::missing_key());
+    }
     let data: Vec<Model> = listed(&models).collect();
-    let (first_id, last_id) = (data[0].id.clone(), data[data.len() - 1].id.clone());
-    Json(ModelList { object: "list", data, has_more: false, first_id, last_id })
+    let [first_id, last_id] = [data.first(), data.last()].map(|model| model.map(|model| model.id.clone()));
+    Ok(Json(ModelList { object: "list", data, has_more: false, first_id, last_id }))
 }
 
 fn listed(models: &Models) -> impl Iterator<Item = Model> {

@@ -138,6 +138,7 @@ impl Service {
         let numbers = inputs.len() * self.vector_length();
         let mut metrics = RequestMetrics::open(&self.engine.model, tokens, 1, None);
         metrics.start(0);
+        self.engine.count_input(tokens);
         let vectors = self.engine.pool(inputs).await;
         metrics.close(vectors.as_ref().map(drop));
         drop(slot);
