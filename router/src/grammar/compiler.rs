@@ -1,175 +1,242 @@
-//! Compiles grammars for one model's vocabulary, within a time limit, and keeps the latest.
+//! Compiles grammars for one model's vocabulary, within limits on time and memory, and keeps the latest.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Arc, OnceLock, Weak};
+use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
+use llguidance::earley::SlicedBiasComputer;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{CancellationHandle, ParserFactory};
 use parking_lot::Mutex;
 use penstock_protocol::Token;
 use penstock_tokenizer::Tokenizer;
+use tokio::sync::{OnceCell, oneshot};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use super::embedded::expand;
-use super::{Constraint, TokenMatcher};
+use super::Constraint;
+use super::build::{self, Compiled, STACK_BYTES};
+use super::embedded::Expanded;
+use super::trial::{Outline, Trial};
+use crate::budget::{Account, Work};
 use crate::error::{Error, require};
 
-/// A compilation cannot be stopped, so no new one starts while this many run past the limit.
-const MOST_OVERDUE: usize = 2;
-/// The compiler recurses as deep as a schema's references go.
-const STACK_BYTES: usize = 256 << 20;
+/// A grammar is first given what nearly all need, as small work. So those never wait for the few that need more.
+const QUICK_TIME: Duration = Duration::from_millis(300);
+const QUICK_MEMORY: usize = 16 << 20;
+const MOST_MEMORY: usize = 256 << 20;
+/// About the memory of a compiled grammar, apart from its lexer, for each byte of its rules.
+const RULE_COST: usize = 32;
 const KEPT: usize = 64;
+const KEPT_BYTES: usize = 64 << 20;
 
 /// How long a schema or a pattern may be, and how long it may take to compile.
 #[derive(Clone, Copy)]
 pub struct GrammarLimits {
     pub bytes: usize,
     pub time: Duration,
+    /// Makes the command for a process that calls [`serve_trial`](super::serve_trial). Without it, a compilation that is
+    /// past its limits runs on to its end.
+    pub trial: Option<fn() -> Command>,
 }
 
-/// Every call may block.
+/// Requests that come with the same grammar at once wait for one compilation. An error goes on from the field's name.
+type Verdict = Arc<OnceCell<Result<Arc<Compiled>, String>>>;
+
 pub(crate) struct Compiler {
     tokenizer: Arc<Tokenizer>,
-    vocabulary: usize,
+    size: usize,
     end_tokens: Vec<Token>,
     limits: GrammarLimits,
     /// It is built for the first grammar, since most servers never get one.
-    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
-    /// The compiled grammars by their rules, the most recently used first.
-    kept: Mutex<VecDeque<(String, Matcher)>>,
-    /// Each is alive while its compilation runs.
-    overdue: Mutex<Vec<Weak<()>>>,
+    vocabulary: OnceCell<Result<Vocabulary, String>>,
+    /// The grammars by their rules, the most recently used first.
+    kept: Mutex<VecDeque<(Arc<str>, Verdict)>>,
+}
+
+#[derive(Clone)]
+struct Vocabulary {
+    factory: Arc<ParserFactory>,
+    outline: Arc<Outline>,
+}
+
+enum Attempt {
+    Ended(Result<Compiled, String>),
+    OutOfTime,
+    OutOfMemory,
 }
 
 impl Compiler {
-    pub(crate) fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, ends: &[Token], limits: GrammarLimits) -> Self {
-        let end_tokens = ends.iter().copied().filter(|&token| (token as usize) < vocabulary).collect();
-        let (kept, overdue) = (Mutex::default(), Mutex::default());
-        Self { tokenizer, vocabulary, end_tokens, limits, factory: OnceLock::new(), kept, overdue }
+    pub(crate) fn new(tokenizer: Arc<Tokenizer>, size: usize, ends: &[Token], limits: GrammarLimits) -> Self {
+        let end_tokens = ends.iter().copied().filter(|&token| (token as usize) < size).collect();
+        Self { tokenizer, size, end_tokens, limits, vocabulary: OnceCell::new(), kept: Mutex::default() }
     }
 
-    /// Returns a matcher for an output whose first `unmatched` tokens are forced. `opens` says whether the output
-    /// begins a text.
-    pub(crate) fn matcher(
+    /// Compiles `constraint`, or else the first of its fallbacks that can be. `opens` says whether the output begins a
+    /// text.
+    pub(crate) async fn compile(
         &self,
         constraint: &Constraint,
         opens: bool,
-        unmatched: usize,
-    ) -> Result<TokenMatcher, Error> {
-        let refuse = |reason: String| Error::invalid(constraint.field, reason);
+        account: &Account,
+    ) -> Result<Arc<Compiled>, Error> {
+        let mut constraint = constraint.clone();
+        loop {
+            match (self.compile_exactly(&constraint, opens, account).await, constraint.fallback) {
+                (Err(Error::Invalid { .. }), Some(fallback)) => {
+                    let tokenizer = self.tokenizer.clone();
+                    constraint = account.run(QUICK_MEMORY, move || fallback(&tokenizer)).await?;
+                }
+                (result, _) => return result,
+            }
+        }
+    }
+
+    async fn compile_exactly(&self, constraint: &Constraint, opens: bool, account: &Account) -> Result<Arc<Compiled>, Error> {
         let (most, given) = (self.limits.bytes, constraint.rules.len());
         require(constraint.field, Some(given), ..=most, format_args!("at most {most} bytes (--max-schema-bytes)"))?;
         // Such a tokenizer writes a text's first word with a space before it, and drops that when it decodes.
         let space = if constraint.may_begin_with_marker { "\" \"? " } else { "\" \" " };
         let space = if opens && self.tokenizer.drops_first_space() { space } else { "" };
-        let rules = format!("start: {space}answer\n{}", constraint.rules);
-        let matcher = match self.recall(&rules) {
-            Some(matcher) => matcher,
-            None => {
-                let factory = self.factory.get_or_init(|| self.make_factory().map(Arc::new)).clone().map_err(refuse)?;
-                let matcher = self.compile_in_time(factory, rules.clone())?.map_err(refuse)?;
-                let mut kept = self.kept.lock();
-                kept.truncate(KEPT - 1);
-                kept.push_front((rules, matcher.deep_clone()));
-                matcher
-            }
-        };
-        Ok(TokenMatcher::new(matcher, unmatched))
+        let rules: Arc<str> = format!("start: {space}answer\n{}", constraint.rules).into();
+        let verdict = self.verdict_on(&rules);
+        let compiled = verdict.get_or_try_init(|| self.compile_within_limits(&rules, account)).await.cloned();
+        self.trim();
+        compiled?.map_err(|reason| Error::invalid(constraint.field, reason))
     }
 
-    /// Returns a deep copy, so that a request which exhausts its limits fails alone.
-    fn recall(&self, rules: &str) -> Option<Matcher> {
+    fn verdict_on(&self, rules: &Arc<str>) -> Verdict {
         let mut kept = self.kept.lock();
-        let index = kept.iter().position(|(known, _)| known == rules)?;
-        kept.make_contiguous()[..=index].rotate_right(1);
-        Some(kept[0].1.deep_clone())
+        let known = kept.iter().position(|(known, _)| known == rules).and_then(|index| kept.remove(index));
+        kept.push_front(known.unwrap_or_else(|| (rules.clone(), Verdict::default())));
+        kept.truncate(KEPT);
+        kept[0].1.clone()
     }
 
-    fn make_factory(&self) -> Result<ParserFactory, String> {
-        let &first_end =
-            self.end_tokens.first().ok_or("needs a model that has an end token, and this one names none")?;
-        let bytes_of = |token: Token| {
-            let is_special = self.tokenizer.is_special(token) || self.end_tokens.contains(&token);
-            let marker = is_special.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            Ok(marker.into_iter().chain(self.tokenizer.bytes_of(token)?).collect())
+    /// A refusal is not kept, since a grammar that ran out of time on a busy machine may compile later.
+    fn trim(&self) {
+        let mut room = KEPT_BYTES;
+        self.kept.lock().retain(|(rules, verdict)| match verdict.get() {
+            Some(Ok(compiled)) => room.checked_sub(compiled.bytes + RULE_COST * rules.len()).map(|left| room = left).is_some(),
+            Some(Err(_)) => false,
+            None => Arc::strong_count(verdict) > 1,
+        });
+    }
+
+    async fn compile_within_limits(&self, rules: &Arc<str>, account: &Account) -> Result<Result<Arc<Compiled>, String>, Error> {
+        let (tokenizer, size, ends) = (self.tokenizer.clone(), self.size, self.end_tokens.clone());
+        let reading = || spawn_blocking(move || Vocabulary::read(&tokenizer, size, &ends));
+        let vocabulary = match self.vocabulary.get_or_try_init(reading).await? {
+            Ok(vocabulary) => vocabulary,
+            Err(reason) => return Ok(Err(reason.clone())),
         };
-        let words: tokenizers::Result<Vec<Vec<u8>>> = (0..self.vocabulary as Token).map(bytes_of).collect();
-        let unusable = |error: &dyn std::fmt::Display| format!("cannot be used with this model's tokenizer: {error}");
-        let trie =
-            TokTrie::from(&TokRxInfo::new(self.vocabulary as u32, first_end), &words.map_err(|it| unusable(&it))?);
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.end_tokens)));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(|it| unusable(&it))?;
-        let limits = factory.quiet().limits_mut();
-        limits.verbose_errors = false;
-        // An object with many optional properties, in each option of a union, needs more than the default.
-        limits.max_items_in_row = 20_000;
-        Ok(factory)
-    }
-
-    /// The inner error goes on from the field's name.
-    fn compile_in_time(&self, factory: Arc<ParserFactory>, rules: String) -> Result<Result<Matcher, String>, Error> {
-        let mut overdue = self.overdue.lock();
-        overdue.retain(|running| running.strong_count() > 0);
-        if overdue.len() >= MOST_OVERDUE {
-            return Err(Error::Overloaded);
+        let time = self.limits.time;
+        let work = account.work(QUICK_MEMORY).await;
+        let mut attempt = self.attempt(vocabulary, rules, work, QUICK_MEMORY, time.min(QUICK_TIME)).await?;
+        if !matches!(attempt, Attempt::Ended(_)) {
+            let busy = |_| Error::Busy("other requests' large grammars and texts are being read; ask again later".into());
+            let work = timeout(time, account.work(MOST_MEMORY)).await.map_err(busy)?;
+            attempt = self.attempt(vocabulary, rules, work, MOST_MEMORY, time).await?;
         }
-        drop(overdue);
-        let ((sender, result), running) = (channel(), Arc::new(()));
-        let watch = Arc::downgrade(&running);
-        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-        thread.spawn(move || (sender.send(compile(&factory, rules)), running).1).or(Err(Error::Overloaded))?;
-        Ok(result.recv_timeout(self.limits.time).unwrap_or_else(|error| match error {
-            RecvTimeoutError::Timeout => {
-                self.overdue.lock().push(watch);
-                Err(format!("takes over {:?} to compile (--grammar-timeout); make it simpler", self.limits.time))
+        Ok(match attempt {
+            Attempt::Ended(result) => result.map(Arc::new),
+            Attempt::OutOfTime => Err(format!("takes over {time:?} to compile (--grammar-timeout); make it simpler")),
+            Attempt::OutOfMemory => Err(format!("takes over {} MiB to compile; make it simpler", MOST_MEMORY >> 20)),
+        })
+    }
+
+    /// The trial gets this much `time`, and then so does the router's own compilation.
+    async fn attempt(
+        &self,
+        Vocabulary { factory, outline }: &Vocabulary,
+        rules: &Arc<str>,
+        work: Work,
+        memory: usize,
+        time: Duration,
+    ) -> Result<Attempt, Error> {
+        let cannot_start = |error| Error::Busy(format!("the server cannot start to compile a grammar: {error}"));
+        let mut passed = None;
+        if let Some(command) = self.limits.trial {
+            // A list that grows asks for up to twice the memory that it touches.
+            let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory: 2 * memory };
+            let Ok(verdict) = timeout(time, trial.run(command())).await else { return Ok(Attempt::OutOfTime) };
+            match verdict.map_err(cannot_start)? {
+                Some(Ok(expanded)) => passed = Some(expanded),
+                Some(Err(reason)) => return Ok(Attempt::Ended(Err(reason))),
+                None => return Ok(Attempt::OutOfMemory),
             }
-            RecvTimeoutError::Disconnected => Err("cannot be compiled".into()),
-        }))
+        }
+        let ((sender, result), stop) = (oneshot::channel(), StopOnDrop::default());
+        let (factory, rules, signal) = (factory.clone(), rules.clone(), stop.0.clone());
+        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
+        let job = move || {
+            let compiled = compile(&factory, &rules, passed, |handle| signal.lock().watch(handle));
+            drop(work);
+            _ = sender.send(compiled);
+        };
+        thread.spawn(job).map_err(cannot_start)?;
+        Ok(match timeout(time, result).await {
+            Ok(result) => Attempt::Ended(result.unwrap_or_else(|_| Err("cannot be compiled".into()))),
+            Err(_) => Attempt::OutOfTime,
+        })
     }
 }
 
-pub(super) fn compile(factory: &ParserFactory, rules: String) -> Result<Matcher, String> {
-    let (grammar, has_lark) =
-        expand(&rules).map_err(|cause| format!("cannot be compiled: {}", own_words(&cause, false)))?;
-    let mut matcher = Matcher::new(factory.create_parser(grammar));
-    let trie = factory.tok_env().tok_trie();
-    let is_writable = |byte: u8| {
-        (0..trie.vocab_size() as Token).any(|it| !trie.is_special_token(it) && trie.token(it).contains(&byte))
+/// Compiles `rules`, or what a trial that they have `passed` has made of them.
+pub(super) fn compile(
+    factory: &ParserFactory,
+    rules: &str,
+    passed: Option<Expanded>,
+    watch: impl FnOnce(CancellationHandle),
+) -> Result<Compiled, String> {
+    let (parser, Expanded { has_lark, notes, .. }) = match passed {
+        Some(expanded) => (build::parser(factory, expanded.grammar.clone(), expanded.has_lark)?, expanded),
+        None => build::translate(factory, rules).map(|(expanded, parser)| (parser, expanded))?,
     };
-    // T5's vocabulary has no braces, for one.
-    let beginning = matcher.deep_clone().compute_ff_bytes();
-    let mut text = beginning.into_iter().take_while(|&byte| byte != TokTrie::SPECIAL_TOKEN_MARKER).take(64);
-    if let Some(byte) = text.find(|&byte| !is_writable(byte)) {
-        return Err(format!("needs `{}`, which no token of this model can write", byte.escape_ascii()));
-    }
-    // The first mask is the dearest, and is computed here so that the engine finds its parts ready.
-    match matcher.compute_mask_or_eos() {
-        Ok(_) => Ok(matcher),
-        Err(error) => Err(format!("cannot be compiled: {}", own_words(&error.to_string(), has_lark))),
+    notes.iter().for_each(|note| tracing::info!("{note}"));
+    build::start(parser, has_lark, watch)
+}
+
+/// Stops a compilation's first mask, whether or not that has begun.
+#[derive(Default)]
+struct StopOnDrop(Arc<Mutex<Signal>>);
+
+#[derive(Default)]
+struct Signal {
+    is_stopped: bool,
+    handle: Option<CancellationHandle>,
+}
+
+impl Signal {
+    fn watch(&mut self, handle: CancellationHandle) {
+        if self.is_stopped { handle.cancel() } else { self.handle = Some(handle) }
     }
 }
 
-/// Removes from an error the text of the rules. Its position in them goes too, unless the user wrote them.
-fn own_words(error: &str, keeps_position: bool) -> String {
-    // Its account of a panic is a backtrace.
-    if error.starts_with("panic") {
-        return "some part of it is not valid".into();
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        let mut signal = self.0.lock();
+        signal.is_stopped = true;
+        signal.handle.iter().for_each(CancellationHandle::cancel);
     }
-    // It would advise an option that a request cannot set.
-    if error.contains("coerce_one_of") {
-        return "the options of a `oneOf` may overlap; use `anyOf`".into();
-    }
-    if error.starts_with("NoExtensionBias") {
-        return "it allows no output".into();
-    }
-    let quotes_rules = |line: &&str| line.split_once(" | ").is_some_and(|(number, _)| number.parse::<u32>().is_ok());
-    let error = error.lines().map(str::trim).take_while(|line| !quotes_rules(line)).collect::<Vec<_>>().join(" ");
-    let error = error.replace(" <non-verbose/>", "");
-    let located = error.strip_prefix("at ").unwrap_or(&error).split_once("): ");
-    match located.and_then(|(position, cause)| Some((position.split_once('(')?.0.parse::<u32>().ok()?, cause))) {
-        Some((line, cause)) if keeps_position => format!("line {line}: {cause}"),
-        Some((_, cause)) => cause.to_owned(),
-        None => error,
+}
+
+impl Vocabulary {
+    fn read(tokenizer: &Tokenizer, size: usize, end_tokens: &[Token]) -> Result<Self, String> {
+        let &end_token = end_tokens.first().ok_or("needs a model that has an end token, and this one names none")?;
+        let is_special = |token: Token| tokenizer.is_special(token) || end_tokens.contains(&token);
+        let bytes_of = |token: Token| {
+            let marker = is_special(token).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            Ok(marker.into_iter().chain(tokenizer.bytes_of(token)?).collect())
+        };
+        let words: tokenizers::Result<Vec<Vec<u8>>> = (0..size as Token).map(bytes_of).collect();
+        let unusable = |error: &dyn std::fmt::Display| format!("cannot be used with this model's tokenizer: {error}");
+        let words = words.map_err(|error| unusable(&error))?;
+        let trie = TokTrie::from(&TokRxInfo::new(size as u32, end_token), &words);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
+        let factory = build::factory(&tokens, &SlicedBiasComputer::general_slices()).map_err(|it| unusable(&it))?;
+        let special = (0..).zip(words).filter(|&(token, _)| is_special(token)).collect();
+        Ok(Self { factory: Arc::new(factory), outline: Arc::new(Outline { size, end_token, special }) })
     }
 }

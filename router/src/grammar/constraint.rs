@@ -1,24 +1,29 @@
 //! What an output must match, written as rules of llguidance's Lark grammar.
 
+use std::sync::Arc;
+
+use penstock_tokenizer::Tokenizer;
 use serde_json::{Value, json};
 
 use super::embedded::{Embedded, FENCE};
 
 /// What a whole output must be, and the field that asks for it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Constraint {
     pub(crate) field: &'static str,
     /// The rules in llguidance's Lark syntax. They begin with a rule `answer` for the whole output.
-    pub(super) rules: String,
+    pub(super) rules: Arc<str>,
     /// Whether the output may begin with a marker, such as `[TOOL_CALLS]`, which has no space before it as a word has.
     pub(crate) may_begin_with_marker: bool,
-    /// Looser constraints, to be tried in turn if this one cannot be compiled.
-    pub(crate) fallbacks: Vec<Constraint>,
+    /// Writes a looser constraint, to be tried if this one cannot be compiled.
+    pub(crate) fallback: Option<Fallback>,
 }
+
+type Fallback = Arc<dyn Fn(&Tokenizer) -> Constraint + Send + Sync>;
 
 impl Constraint {
     pub(crate) fn new(field: &'static str, rules: String) -> Self {
-        Self { field, rules, may_begin_with_marker: false, fallbacks: Vec::new() }
+        Self { field, rules: rules.into(), may_begin_with_marker: false, fallback: None }
     }
 
     /// Returns its rules with `answer` renamed to `root`, so that they can be a part of a larger grammar.

@@ -25,10 +25,23 @@ impl Embedded {
     }
 }
 
-/// Translates `rules` and their embedded parts to llguidance's grammars. Also returns whether a user wrote any of the
-/// Lark, whose line numbers are then worth reporting.
-pub(super) fn expand(rules: &str) -> Result<(TopLevelGrammar, bool), String> {
+/// Our rules and their embedded parts, as llguidance's grammars.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Expanded {
+    pub(super) grammar: TopLevelGrammar,
+    /// Whether a user wrote any of the Lark, whose line numbers are then worth reporting.
+    pub(super) has_lark: bool,
+    /// Whether it has a schema that would be lowered if it were checked and refused.
+    pub(super) has_unchecked: bool,
+    /// Lines for the log.
+    pub(super) notes: Vec<String>,
+}
+
+/// Unless it `checks_schemas`, it trusts that llguidance takes them as they are.
+pub(super) fn expand(rules: &str, checks_schemas: bool) -> Result<Expanded, String> {
     let mut has_lark = false;
+    let mut has_unchecked = false;
+    let mut notes = Vec::new();
     let mut own = String::new();
     let mut grammars = Vec::new();
     let named = |name, lark| GrammarWithLexer { name, ..GrammarWithLexer::from_lark(lark) };
@@ -38,7 +51,10 @@ pub(super) fn expand(rules: &str) -> Result<(TopLevelGrammar, bool), String> {
             continue;
         }
         match serde_json::from_str(part).map_err(|error| error.to_string())? {
-            Embedded::Schema { schema, lenient } => own += &format!("%json {}", schema::translate(schema, lenient)?),
+            Embedded::Schema { schema, lenient } => {
+                has_unchecked |= !lenient && !checks_schemas;
+                own += &format!("%json {}", schema::translate(schema, lenient, checks_schemas, &mut notes)?);
+            }
             // A grammar of its own keeps its names, its `%ignore` and its line numbers apart from ours.
             Embedded::Grammar(text) => {
                 let is_gbnf = gbnf::is_gbnf(&text);
@@ -50,5 +66,5 @@ pub(super) fn expand(rules: &str) -> Result<(TopLevelGrammar, bool), String> {
         }
     }
     grammars.insert(0, named(None, own));
-    Ok((TopLevelGrammar { grammars, max_tokens: None }, has_lark))
+    Ok(Expanded { grammar: TopLevelGrammar { grammars, max_tokens: None }, has_lark, has_unchecked, notes })
 }

@@ -1,8 +1,19 @@
 //! Tracks one sequence's position in a grammar, and gives the token mask for its next step.
 
+use std::sync::Arc;
+
 use llguidance::Matcher;
+use llguidance::earley::Parser;
+use parking_lot::Mutex;
 use penstock_protocol::{Mask, Token};
 use penstock_scheduler::{GrammarError, GrammarMatcher};
+
+use super::build::{Compiled, memory_of};
+use crate::budget::{Account, Held};
+use crate::error::Error;
+
+/// The parser keeps its items for each lexeme of the output, and a token may have several.
+const ITEM_BYTES: usize = 32;
 
 #[derive(Clone)]
 pub(crate) struct TokenMatcher {
@@ -11,11 +22,25 @@ pub(crate) struct TokenMatcher {
     passed: usize,
     /// The mask after those tokens, once it has been computed.
     mask: Option<Mask>,
+    memory: Arc<Mutex<Memory>>,
+}
+
+/// What a matcher and its forks take from the budget.
+struct Memory {
+    /// It shares their lexer, and only serves to measure that.
+    parser: Parser,
+    items: usize,
+    held: Held,
 }
 
 impl TokenMatcher {
-    pub(super) fn new(matcher: Matcher, passed: usize) -> Self {
-        Self { matcher, passed, mask: None }
+    /// Makes one for an output whose first `unmatched` tokens are forced. It has a lexer of its own, so that an output
+    /// which exhausts the lexer's limits fails alone.
+    pub(crate) fn new(compiled: &Compiled, unmatched: usize, account: &Account) -> Result<Self, Error> {
+        let (held, parser) = (account.hold(compiled.bytes)?, compiled.parser.deep_clone());
+        let memory = Arc::new(Mutex::new(Memory { parser: parser.parser.clone(), items: 0, held }));
+        let mask = Some(compiled.first_mask.clone());
+        Ok(Self { matcher: Matcher::new(Ok(parser)), passed: unmatched, mask, memory })
     }
 
     /// Passes the `new` tokens, and returns the mask after them.
@@ -27,9 +52,17 @@ impl TokenMatcher {
         }
         let mask = match self.mask.take() {
             Some(mask) => mask,
-            None => self.matcher.compute_mask_or_eos().map_err(|error| cause(&error))?.as_slice().into(),
+            None => self.compute_mask()?,
         };
         Ok(self.mask.insert(mask).clone())
+    }
+
+    fn compute_mask(&mut self) -> Result<Mask, GrammarError> {
+        let mask = self.matcher.compute_mask_or_eos().map_err(|error| cause(&error))?;
+        let Memory { parser, items, held } = &mut *self.memory.lock();
+        *items += self.matcher.last_step_stats().map_or(0, |stats| stats.all_items / stats.rows.max(1));
+        held.resize(memory_of(parser) + ITEM_BYTES * *items).or(Err(GrammarError::OutOfMemory))?;
+        Ok(mask.as_slice().into())
     }
 
     /// The longest token of `mask`, if all the others are beginnings of it, so that they leave no choice of text.

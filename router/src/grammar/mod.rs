@@ -1,6 +1,7 @@
 //! Structured output (guided decoding): a JSON Schema, a regex, a choice or a context-free grammar is compiled to a
 //! matcher, which masks the tokens that may not come next.
 
+mod build;
 mod compiler;
 mod constraint;
 mod embedded;
@@ -10,6 +11,7 @@ mod matcher;
 mod schema;
 #[cfg(test)]
 mod testing;
+mod trial;
 
 pub(crate) use self::compiler::Compiler;
 pub use self::compiler::GrammarLimits;
@@ -18,3 +20,4 @@ pub(crate) use self::constraint::{json_rule, literal, regex_rule};
 pub use self::fields::Format;
 pub(crate) use self::fields::StructuredOutputs;
 pub(crate) use self::matcher::TokenMatcher;
+pub use self::trial::serve_trial;

@@ -5,7 +5,8 @@ use llguidance::{Matcher, ParserFactory};
 
 pub(super) fn compile(rule: &str) -> Result<Matcher, String> {
     let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
-    super::compiler::compile(&factory, format!("start: {rule}"))
+    let compiled = super::compiler::compile(&factory, &format!("start: {rule}"), None, drop)?;
+    Ok(Matcher::new(Ok(compiled.parser)))
 }
 
 /// Asserts that an output can be each of `allowed`, and none of `forbidden`.

@@ -7,6 +7,8 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use penstock_tokenizer::Tokenizer;
 
 use self::arguments::Rigour;
@@ -36,34 +38,62 @@ pub(super) fn constrain(
     let wants_thought = is_free || has_channels || ["enable_thinking", "thinking"].iter().any(is_enabled);
     let thinking = if thinking == Thinking::Maybe && !wants_thought { Thinking::Never } else { thinking };
     let field = format.filter(|_| !must_call).map_or("tools", |format| format.field);
-    let constraint = |rigour: Rigour| {
+    let plan = Plan {
+        field,
+        tools: tools.iter().copied().cloned().collect(),
+        traits: *traits,
+        thinking,
+        format: format.cloned(),
+        must_call,
+        is_single: chat.is_single(),
+        is_continued: chat.open_message().is_some(),
+    };
+    // Tools often come from others, and one schema that cannot be compiled should not forbid every forced call.
+    let (rigour, looser): (_, &[_]) = match must_call {
+        false => (Rigour::Nothing, &[]),
+        true if tools.iter().all(|tool| tool.is_strict()) => (Rigour::Whole, &[]),
+        true => (Rigour::Whole, &[Rigour::NoPatterns, Rigour::Outline, Rigour::Nothing]),
+    };
+    (Some(Arc::new(plan).constraint(rigour, looser, tokenizer)), thinking)
+}
+
+/// All that a reply's grammar is written from.
+struct Plan {
+    field: &'static str,
+    tools: Vec<Tool>,
+    traits: Traits,
+    thinking: Thinking,
+    format: Option<Constraint>,
+    must_call: bool,
+    is_single: bool,
+    is_continued: bool,
+}
+
+impl Plan {
+    /// The `looser` ones are its fallbacks, each written only once the one before has been refused.
+    fn constraint(self: Arc<Self>, rigour: Rigour, looser: &'static [Rigour], tokenizer: &Tokenizer) -> Constraint {
+        let (Self { traits, thinking, .. }, tools) = (&*self, &Vec::from_iter(&self.tools));
         let mut rules = Rules::new(tokenizer);
         if !tools.is_empty() {
-            rules.calls(&traits.format, tools, rigour, chat.is_single());
+            rules.calls(&traits.format, tools, rigour, self.is_single);
         }
         // A continued message has its header already.
-        let marks = traits.reasoning.filter(|_| chat.open_message().is_none());
-        let header = marks.filter(|_| has_channels).map_or(String::new(), |format| rules.text(format.answer[0]));
+        let marks = traits.reasoning.filter(|format| !self.is_continued && format.channels.is_some());
+        let header = marks.map_or(String::new(), |format| rules.text(format.answer[0]));
         let or_calls = if tools.is_empty() { "" } else { " | calls" };
-        let reply = match format {
-            _ if must_call => "calls".into(),
+        let reply = match &self.format {
+            _ if self.must_call => "calls".into(),
             Some(format) => format!("{header} formatted{or_calls}\n{}", format.rules_for("formatted")),
             None => rules.text_or_calls(&traits.format, tools, traits.reasoning, &header),
         };
-        let answer = traits.reasoning.map_or(String::new(), |format| thought(&mut rules, format, thinking));
-        let mut constraint = Constraint::new(field, format!("answer: {answer} reply\nreply: {reply}\n{rules}"));
-        constraint.may_begin_with_marker = !tools.is_empty() || thinking != Thinking::Never;
+        let answer = traits.reasoning.map_or(String::new(), |format| thought(&mut rules, format, *thinking));
+        let mut constraint = Constraint::new(self.field, format!("answer: {answer} reply\nreply: {reply}\n{rules}"));
+        constraint.may_begin_with_marker = !tools.is_empty() || *thinking != Thinking::Never;
+        if let [next, rest @ ..] = looser {
+            constraint.fallback = Some(Arc::new(move |tokenizer| self.clone().constraint(*next, rest, tokenizer)));
+        }
         constraint
-    };
-    if !must_call {
-        return (Some(constraint(Rigour::Nothing)), thinking);
     }
-    // Tools often come from others, and one schema that cannot be compiled should not forbid every forced call.
-    let mut whole = constraint(Rigour::Whole);
-    if !tools.iter().all(|tool| tool.is_strict()) {
-        whole.fallbacks = [Rigour::NoPatterns, Rigour::Outline, Rigour::Nothing].map(constraint).into();
-    }
-    (Some(whole), thinking)
 }
 
 /// Returns what comes before the reply proper.

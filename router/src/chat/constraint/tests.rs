@@ -8,6 +8,7 @@ use rand::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::constrain;
+use crate::budget::Budget;
 use crate::chat::format::{FORMATS, REASONING_FORMATS, Thinking, ToolCallFormat, is_marker, markers};
 use crate::chat::parser::{ReplyParser, ToolCallParser, Until, whole_parts};
 use crate::chat::prompt::Traits;
@@ -58,11 +59,12 @@ impl Model {
         let tool = Tool::new("f".into(), None, Some(schema.clone()), is_strict);
         let chat = Chat { tool_choice, ..Chat::default() };
         let whole = constrain(&chat, &[&tool], &self.traits, Thinking::Maybe, None, &self.tokenizer).0.unwrap();
-        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600) };
+        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600), trial: None };
         let compiler = Compiler::new(self.tokenizer.clone(), self.size, &[END], limits);
-        let compile = |constraint| compiler.matcher(constraint, false, 0);
-        let compiled = whole.fallbacks.iter().fold(compile(&whole), |tried, looser| tried.or_else(|_| compile(looser)));
-        compiled.unwrap_or_else(|error| panic!("{error:?} in {whole:?}"))
+        let (account, mut runtime) = (Budget::unlimited(1).open([0; 32]), tokio::runtime::Builder::new_current_thread());
+        let compiled = runtime.enable_time().build().unwrap().block_on(compiler.compile(&whole, false, &account));
+        let compiled = compiled.unwrap_or_else(|error| panic!("{error:?} in {}", whole.rules_for("answer")));
+        TokenMatcher::new(&compiled, 0, &account).unwrap()
     }
 
     fn accepts(&self, matcher: &TokenMatcher, text: &str) -> bool {

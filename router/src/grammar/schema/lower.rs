@@ -13,8 +13,8 @@ use super::shapes::{Solver, conjunction};
 const ANYTHING: usize = 0;
 const NOTHING: usize = 1;
 
-/// Returns `None` if the schema contradicts itself.
-pub(super) fn lower(schema: Value) -> Result<Option<Value>, String> {
+/// Returns `None` if the schema contradicts itself. It `notes` what it has left out.
+pub(super) fn lower(schema: Value, notes: &mut Vec<String>) -> Result<Option<Value>, String> {
     let (rules, root) = read(schema)?;
     let mut solver = Solver::new(rules);
     let mut conjunctions: Vec<Vec<Id>> = vec![Vec::new(), vec![NEVER]];
@@ -54,7 +54,7 @@ pub(super) fn lower(schema: Value) -> Result<Option<Value>, String> {
         return if keywords.is_empty() { Ok(None) } else { Err(refusal) };
     }
     if !keywords.is_empty() {
-        tracing::info!("A schema's grammar leaves out some valid outputs, because of its {keywords}");
+        notes.push(format!("A schema's grammar leaves out some valid outputs, because of its {keywords}"));
     }
     let mut schema = writer.schema(&nodes, root);
     // llguidance intersects a property's schema with that of a pattern that it matches, and cannot if they recurse.

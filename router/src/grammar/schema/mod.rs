@@ -21,13 +21,16 @@ use serde_json::{Value, json};
 
 use self::check::{check, may_be_misread};
 
-/// Returns the argument of llguidance's `%json`. A `lenient` one passes over what llguidance cannot enforce.
-pub(super) fn translate(schema: Value, lenient: bool) -> Result<Value, String> {
+/// Returns the argument of llguidance's `%json`. A `lenient` one passes over what llguidance cannot enforce. Checking
+/// costs as much as compiling, so unless it `checks`, only a schema that would be misread is lowered.
+pub(super) fn translate(schema: Value, lenient: bool, checks: bool, notes: &mut Vec<String>) -> Result<Value, String> {
     let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
     adapt::adapt(&mut schema);
-    if !lenient && let Some(refusal) = check(schema.clone()).err().or_else(|| may_be_misread(&schema).then(String::new))
+    let is_doubtful = !lenient && may_be_misread(&schema);
+    if (is_doubtful || checks && !lenient)
+        && let Some(refusal) = check(schema.clone()).err().or_else(|| is_doubtful.then(String::new))
     {
-        schema = lower::lower(schema)?.ok_or_else(|| match refusal {
+        schema = lower::lower(schema, notes)?.ok_or_else(|| match refusal {
             _ if refusal.contains("Unsatisfiable") => refusal,
             _ if refusal.contains("oneOf") => {
                 "no value was found that fits just one option of a `oneOf`; use `anyOf`".into()

@@ -5,24 +5,25 @@ use penstock_tokenizer::{Frame, Stops};
 
 use super::input::Context;
 use super::{Validated, Validator, untokenizable, within};
+use crate::budget::Account;
 use crate::error::{Error, require};
-use crate::grammar::Compiler;
+use crate::grammar::{Compiler, TokenMatcher};
 use crate::service::output::OutputProcessor;
 use crate::service::request::Settings;
 use crate::service::thinking_budget::ThinkingBudget;
 
 impl Validator {
-    /// It compiles, so it belongs on a thread that may block.
-    pub(crate) fn matcher(
+    pub(crate) async fn matcher(
         &self,
         grammars: Option<&Compiler>,
         settings: &Settings,
         validated: &Validated,
+        account: &Account,
     ) -> Result<Option<Box<dyn GrammarMatcher>>, Error> {
         const FIELD: &str = "thinking_token_budget";
         let (asked, Validated { request, processor, .. }) = (settings.params.thinking_token_budget, validated);
         require(FIELD, asked, -1.., "at least 0, or -1")?;
-        let grammar = self.grammar(grammars, settings, validated)?;
+        let grammar = self.grammar(grammars, settings, validated, account).await?;
         let Some(budget) = asked.and_then(|asked| usize::try_from(asked).ok()) else { return Ok(grammar) };
         let parser = processor.parser.as_ref().ok_or_else(|| Error::unsupported(FIELD))?;
         let Some(end) = parser.thought_end().filter(|_| budget < request.max_new_tokens) else { return Ok(grammar) };
@@ -37,11 +38,12 @@ impl Validator {
         Ok(Some(Box::new(ThinkingBudget::new(budget, closing, reader, self.model.output_vocabulary, grammar))))
     }
 
-    fn grammar(
+    async fn grammar(
         &self,
         grammars: Option<&Compiler>,
         Settings { params, .. }: &Settings,
         Validated { request, context, constraint, .. }: &Validated,
+        account: &Account,
     ) -> Result<Option<Box<dyn GrammarMatcher>>, Error> {
         let Some(constraint) = constraint else { return Ok(None) };
         let turned_off =
@@ -66,11 +68,9 @@ impl Validator {
                 format!("cannot be combined with `{}`, which decides how the output begins and ends", constraint.field);
             return Err(Error::invalid(*field, reason));
         }
-        let compile = |constraint| grammars.matcher(constraint, *context == Context::Nothing, first.iter().count());
-        let loosen = |compiled, looser| match compiled {
-            Ok(_) | Err(Error::Overloaded) => compiled,
-            Err(_) => compile(looser),
-        };
-        Ok(Some(Box::new(constraint.fallbacks.iter().fold(compile(constraint), loosen)?)))
+        let compiled = grammars.compile(constraint, *context == Context::Nothing, account).await?;
+        // Each of a request's prompts gets a copy, so all that it has so far counts.
+        account.step_aside(account.held() + compiled.bytes).await;
+        Ok(Some(Box::new(TokenMatcher::new(&compiled, first.iter().count(), account)?)))
     }
 }

@@ -1,0 +1,90 @@
+//! Tries a grammar in a process of its own first.
+//!
+//! Nothing can stop llguidance while it builds a parser, and some short grammars take it minutes. A process can be
+//! killed, and its memory limited. A parser cannot be sent back, so the router builds one again from a grammar that has
+//! passed.
+
+use std::io::{self, BufRead, Write};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use penstock_protocol::Token;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::build::{self, STACK_BYTES};
+use super::embedded::Expanded;
+
+/// All that a grammar can name of a vocabulary.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Outline {
+    pub(super) size: usize,
+    pub(super) end_token: Token,
+    /// Their bytes begin with llguidance's marker.
+    pub(super) special: Vec<(Token, Vec<u8>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Trial {
+    pub(super) rules: Arc<str>,
+    pub(super) vocabulary: Arc<Outline>,
+    /// The bytes that it may allocate.
+    pub(super) memory: usize,
+}
+
+impl Trial {
+    /// `command` starts a process that calls [`serve_trial`], and dropping the future kills it. The verdict is `None` if
+    /// the process has died, as it does past its memory.
+    pub(super) async fn run(&self, command: Command) -> io::Result<Option<Result<Expanded, String>>> {
+        let mut command = tokio::process::Command::from(command);
+        // In a group of its own it gets no Ctrl-C, after which the server still answers what it has begun.
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0).kill_on_drop(true);
+        let mut child = command.spawn()?;
+        let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let (mut line, mut answer) = (serde_json::to_vec(self)?, Vec::new());
+        line.push(b'\n');
+        input.write_all(&line).await?;
+        output.read_to_end(&mut answer).await?;
+        child.wait().await?;
+        Ok(serde_json::from_slice(&answer).ok())
+    }
+
+    fn judge(&self) -> io::Result<Result<Expanded, String>> {
+        let Outline { size, end_token, special } = &*self.vocabulary;
+        let mut words = vec![Vec::new(); *size];
+        special.iter().for_each(|(token, bytes)| words[*token as usize].clone_from(bytes));
+        words.extend((0..=u8::MAX).map(|byte| vec![byte]));
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, *end_token), &words);
+        let factory = build::factory(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv), &[]);
+        limit_memory(self.memory)?;
+        Ok(factory.and_then(|factory| build::translate(&factory, &self.rules)).map(|(expanded, _)| expanded))
+    }
+}
+
+/// The `main` of a trial's process: it reads one grammar, writes its verdict and exits. It also exits when its input
+/// closes, so it never outlives the router.
+pub fn serve_trial() -> io::Result<()> {
+    let mut lines = io::stdin().lock().lines();
+    let trial: Trial = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
+    let answer = move || -> io::Result<()> {
+        io::stdout().write_all(&serde_json::to_vec(&trial.judge()?)?)?;
+        io::stdout().flush()
+    };
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+    thread.spawn(|| std::process::exit(i32::from(!matches!(std::panic::catch_unwind(answer), Ok(Ok(()))))))?;
+    lines.next().transpose().map(drop)
+}
+
+/// Makes the process abort, with no core file, once it has allocated `bytes` more.
+fn limit_memory(bytes: usize) -> io::Result<()> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let data = status.lines().find_map(|line| line.strip_prefix("VmData:")?.trim().strip_suffix(" kB")?.parse().ok());
+    let most = 1024 * data.unwrap_or(STACK_BYTES as u64 / 1024) + bytes as u64;
+    let lower = |resource, most: u64| {
+        let Rlimit { current, maximum } = getrlimit(resource);
+        setrlimit(resource, Rlimit { current: Some(current.map_or(most, |current| current.min(most))), maximum })
+    };
+    Ok(lower(Resource::Core, 0).and_then(|()| lower(Resource::Data, most))?)
+}
