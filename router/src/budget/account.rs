@@ -15,6 +15,7 @@ use crate::error::Error;
 const PAGE: usize = 4 << 10;
 /// Work with no more memory than this takes well under a millisecond, and stays on the runtime.
 const TRIFLE: usize = 512 << 10;
+const MOST_ECHO_WORK: usize = 4 << 20;
 
 tokio::task_local! {
     static CURRENT: Account;
@@ -125,9 +126,11 @@ impl Account {
         if bytes <= TRIFLE {
             return;
         }
-        while let Some((place, is_streaming)) = self.with_running(|running| (running.place, running.is_streaming)) {
+        let has_enough =
+            |it: &Running| it.place == Place::AsideNext || it.work.as_ref().is_some_and(|work| work.covers(bytes));
+        while let Some((has_enough, is_streaming)) = self.with_running(|it| (has_enough(it), it.is_streaming)) {
             // A stream takes no turn, since a client that stopped reading would keep it.
-            let work = if is_streaming || place == Place::AsideNext { None } else { Some(self.work(bytes).await) };
+            let work = if is_streaming || has_enough { None } else { Some(self.work(bytes).await) };
             let is_aside = self.with_running(|running| {
                 running.work = work.or(running.work.take());
                 running.place = if running.place == Place::Aside { Place::Aside } else { Place::AsideNext };
@@ -138,6 +141,13 @@ impl Account {
             }
             tokio::task::yield_now().await;
         }
+    }
+
+    /// Steps aside to write a reply from all that it holds, which takes `bytes` more.
+    pub(crate) async fn step_aside_to_reply(&self, bytes: usize) {
+        let kept = self.with_running(|running| running.kept.iter().map(Held::bytes).sum()).unwrap_or(0);
+        // What is kept is the request, and a reply at most copies that. It may be a file, whose every record replies.
+        self.step_aside(bytes + self.held().saturating_sub(kept) + kept.min(MOST_ECHO_WORK)).await;
     }
 
     /// Refuses a large reply while the key's earlier ones are unread.

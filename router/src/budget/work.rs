@@ -132,6 +132,10 @@ impl WorkQueue {
 }
 
 impl Work {
+    pub(super) fn covers(&self, bytes: usize) -> bool {
+        bytes <= self.bytes
+    }
+
     /// Changes its size if that needs no waiting. It keeps its turn within its lane, and passes nobody in the other.
     pub(crate) fn try_resize(&mut self, bytes: usize) -> bool {
         let mut fits = false;

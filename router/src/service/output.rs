@@ -20,13 +20,21 @@ pub struct OutputToken {
     pub special: bool,
 }
 
+/// One of the likeliest tokens at a position. A reply may have millions, so it has no text until that is written.
+#[derive(Clone, Copy, Debug)]
+pub struct Alternative {
+    pub id: Token,
+    pub logprob: f32,
+    pub special: bool,
+}
+
 /// One token of one choice.
 #[derive(Clone, Debug)]
 pub struct Delta {
     pub choice: u32,
     pub token: OutputToken,
     /// The top logprobs at its position, best first.
-    pub top: Vec<OutputToken>,
+    pub top: Vec<Alternative>,
     /// Whether no text comes before it, not even a prompt's.
     pub is_at_start: bool,
     /// What the output's text gains. It lags behind the tokens while a stop string may be under way.
@@ -140,10 +148,11 @@ impl OutputProcessor {
         let (parts, finish_reason) =
             self.parser.as_mut().map_or((Vec::new(), finish_reason), |parser| parser.read(&text, finish_reason));
         let holds_text = self.detokenizer.holds_text() || self.clean_up.holds_text() || self.stops.holds_text();
+        let alternative = |&TokenLogprob { token, logprob }: &_| Alternative { id: token, logprob, special: self.is_left_out(token) };
         Ok(Delta {
             choice,
             token: special.unwrap_or(OutputToken { id: token, text: gained, logprob, special: false }),
-            top: sampled.top.into_iter().map(|scored| self.output_token(scored)).collect::<Result<_, _>>()?,
+            top: sampled.top.iter().map(alternative).collect(),
             is_at_start,
             text,
             holds_text: holds_text && finish_reason.is_none(),

@@ -121,9 +121,7 @@ pub(super) async fn infer(
     let outputs = outputs.into_iter().map(tensor).collect();
     let (reply, coding) =
         (Inferred { id, model_name: model.name, model_version: model.version, outputs }, coding(headers));
-    // Embeddings may be millions of numbers to write and to compress.
-    let writing = tokio::task::spawn_blocking(move || write(&reply, binary, coding));
-    writing.await?.or(Err(Error::Incomplete))
+    write(&reply, binary, coding).or(Err(Error::Incomplete))
 }
 
 /// The JSON, and the bytes after it.

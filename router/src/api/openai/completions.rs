@@ -4,14 +4,16 @@ use std::collections::HashMap;
 
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Map;
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::extras::{ChoiceExtras, ExtrasWriter, PromptExtras};
-use super::logprobs::{LogprobWriter, TokenLogprob, by_id};
+use super::logprobs::{LogprobWriter, by_id, written};
 use super::options::{OWN_FIELDS, Options};
 use super::reply::{ChunkHeader, OpenAiFinishReason, Reply, Usage, stream_reply};
 use crate::api::routing::{Models, Purpose};
+use crate::budget::costs::detokenizing;
 use crate::error::{Error, refuse, require};
 use crate::http::{Answered, Body, Timing};
 use crate::service::{Delta, Generation, Input, SamplingParams, Service};
@@ -79,7 +81,7 @@ struct Logprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
-    top_logprobs: Vec<Option<Map<String, Value>>>,
+    top_logprobs: Vec<Option<Box<RawValue>>>,
     /// In characters, from the start of the choice's text.
     text_offset: Vec<usize>,
 }
@@ -128,11 +130,14 @@ pub(crate) async fn answer(service: Service, body: Body) -> Result<Answered<Repl
         require("n", listed, ..=MOST_ECHOED, rule)?;
     }
     let echo = |input: &Input| match input {
-        Input::Text(text) if echoes => Ok(text.clone()),
-        Input::Tokens(tokens) if echoes => service.validator.tokenizer.decode(tokens).map_err(Error::from),
-        _ => Ok(String::new()),
+        Input::Text(text) if echoes => Echo::Text(text.clone()),
+        Input::Tokens(tokens) if echoes => Echo::Tokens(tokens.clone()),
+        _ => Echo::Text(String::new()),
     };
-    let echoes = inputs.iter().map(echo).collect::<Result<_, _>>()?;
+    let echoes = inputs.iter().map(echo).collect();
+    let mut generations = service.generate(inputs, settings).await?;
+    let echoes = Echo::texts(echoes, &service).await?;
+    generations.iter_mut().zip(&echoes).try_for_each(|(generation, echo)| generation.repeat(echo, kept as usize))?;
     let logprobs = own.logprobs.map(|top| options.logprob_writer(&service, top));
     let mut writer = Writer {
         echoes,
@@ -143,7 +148,6 @@ pub(crate) async fn answer(service: Service, body: Body) -> Result<Answered<Repl
         offsets: HashMap::new(),
     };
 
-    let mut generations = service.generate(inputs, settings).await?;
     let header = ChunkHeader::new("cmpl", "text_completion", &service.names[0]);
     if options.streams() {
         return Ok(stream_reply(
@@ -161,11 +165,30 @@ pub(crate) async fn answer(service: Service, body: Body) -> Result<Answered<Repl
         if outputs.len() > writer.choices {
             outputs.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
         }
-        let kept = outputs.iter().take(writer.choices).enumerate();
+        let kept = outputs.into_iter().take(writer.choices).enumerate();
         choices.extend(kept.map(|(choice, output)| writer.write(input, choice, &generations[input], &output.0)));
     }
     let reply = Reply { header, choices, usage: Some(Usage::of(&generations)), prompt: PromptExtras::default() };
     Ok(Answered::Whole(timing.headers(&generations), reply))
+}
+
+/// What an input's choices start with.
+enum Echo {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+impl Echo {
+    /// Call it once the inputs have passed validation, so that none is detokenized only to be refused.
+    async fn texts(echoes: Vec<Self>, service: &Service) -> Result<Vec<String>, Error> {
+        let count: usize = echoes.iter().map(|echo| if let Self::Tokens(ids) = echo { ids.len() } else { 0 }).sum();
+        service.account().step_aside(detokenizing(count)).await;
+        let text = |echo| match echo {
+            Self::Text(text) => Ok(text),
+            Self::Tokens(tokens) => Ok(service.validator.tokenizer.decode(&tokens)?),
+        };
+        echoes.into_iter().map(text).collect()
+    }
 }
 
 struct Writer {
@@ -210,18 +233,18 @@ impl Logprobs {
     /// A special token takes up room only where `echo` has it typed out.
     fn extend(&mut self, writer: &LogprobWriter, deltas: &[Delta], offset: &mut usize, mut echo: &str) {
         for delta @ Delta { token: chosen, .. } in deltas {
-            let TokenLogprob { token, top_logprobs, .. } = writer.entry(delta);
+            let token = writer.chosen(delta).token;
             let logprob = Some(chosen.logprob).filter(|logprob| !logprob.is_nan());
             // The chosen token is always listed, under its own text. Another with a text that is taken goes by its id.
             let mut listed = Map::new();
-            for other in top_logprobs.into_iter().flatten() {
+            for other in writer.alternatives(delta) {
                 let is_taken = other.id != chosen.id && other.token == token || listed.contains_key(&other.token);
                 listed.insert(if is_taken { by_id(other.id) } else { other.token }, other.logprob.into());
             }
             listed.insert(token.clone(), chosen.logprob.into());
             self.tokens.push(token);
             self.token_logprobs.push(logprob);
-            self.top_logprobs.push(logprob.map(|_| listed));
+            self.top_logprobs.push(logprob.map(|_| written(&listed)));
             self.text_offset.push(*offset);
             let rest = echo.strip_prefix(&chosen.text);
             *offset += if chosen.special && rest.is_none() { 0 } else { chosen.text.chars().count() };

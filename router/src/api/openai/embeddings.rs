@@ -77,9 +77,7 @@ impl InputUsage {
 pub(crate) async fn embeddings(models: Models, body: Body) -> Result<Response, Error> {
     let service = models.route_body(&body, Purpose::Embed).await?;
     let (pooled, reply) = whole(&service, body).await?;
-    let headers = pooling_headers(&pooled);
-    // A long list is millions of numbers to write.
-    Ok(tokio::task::spawn_blocking(move || (headers, Json(reply)).into_response()).await?)
+    Ok((pooling_headers(&pooled), Json(reply)).into_response())
 }
 
 pub(super) async fn whole(service: &Service, body: Body) -> Result<(Pooled, Embeddings), Error> {

@@ -2,6 +2,7 @@
 
 use penstock_protocol::Token;
 use serde::Serialize;
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::service::{Delta, Service, Validator};
@@ -19,8 +20,8 @@ pub(crate) struct TokenLogprob {
     /// They may be a part of a character. A special token has none.
     pub(super) bytes: Vec<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(no_recursion)]
-    pub(super) top_logprobs: Option<Vec<TokenLogprob>>,
+    #[schema(no_recursion, value_type = Option<Vec<TokenLogprob>>)]
+    top_logprobs: Option<Box<RawValue>>,
 }
 
 pub(super) struct LogprobWriter {
@@ -32,19 +33,28 @@ pub(super) struct LogprobWriter {
 }
 
 impl LogprobWriter {
-    pub(super) fn entry(&self, Delta { token, top, is_at_start, .. }: &Delta) -> TokenLogprob {
+    pub(super) fn entry(&self, delta: &Delta) -> TokenLogprob {
+        TokenLogprob { top_logprobs: Some(written(&Vec::from_iter(self.alternatives(delta)))), ..self.chosen(delta) }
+    }
+
+    /// The delta's own token, without its alternatives.
+    pub(super) fn chosen(&self, Delta { token, is_at_start, .. }: &Delta) -> TokenLogprob {
+        self.spelled(token.id, token.logprob, token.special, *is_at_start)
+    }
+
+    pub(super) fn alternatives(&self, Delta { token, top, is_at_start, .. }: &Delta) -> impl Iterator<Item = TokenLogprob> {
         let Validator { tokenizer, model, .. } = &*self.service.validator;
-        let spell = |id: Token, logprob: f32, special: bool| {
-            let (token, bytes) = self.spell(id, *is_at_start);
-            TokenLogprob { id, token, logprob, bytes: if special { Vec::new() } else { bytes }, top_logprobs: None }
-        };
-        let possible = top.iter().map(|other| spell(other.id, other.logprob, other.special));
+        let possible = top.iter().map(|other| self.spelled(other.id, other.logprob, other.special, *is_at_start));
         // A grammar, a ban or a forced token can leave fewer than were asked for.
         let is_other = |&id: &Token| id != token.id && top.iter().all(|it| it.id != id);
         let others = (0..model.output_vocabulary as Token).filter(is_other);
-        let impossible = others.map(|id| spell(id, IMPOSSIBLE, tokenizer.is_special(id)));
-        let top_logprobs = Some(possible.chain(impossible).take(self.top).collect());
-        TokenLogprob { top_logprobs, ..spell(token.id, token.logprob, token.special) }
+        let impossible = others.map(|id| self.spelled(id, IMPOSSIBLE, tokenizer.is_special(id), *is_at_start));
+        possible.chain(impossible).take(self.top)
+    }
+
+    fn spelled(&self, id: Token, logprob: f32, special: bool, is_at_start: bool) -> TokenLogprob {
+        let (token, bytes) = self.spell(id, is_at_start);
+        TokenLogprob { id, token, logprob, bytes: if special { Vec::new() } else { bytes }, top_logprobs: None }
     }
 
     fn spell(&self, id: Token, is_at_start: bool) -> (String, Vec<u8>) {
@@ -63,6 +73,13 @@ impl LogprobWriter {
         };
         (token, bytes)
     }
+}
+
+/// A position's alternatives are kept as their JSON, which takes a fraction of the memory of any other form.
+pub(super) fn written(alternatives: &impl Serialize) -> Box<RawValue> {
+    let json = serde_json::value::to_raw_value(alternatives).expect("logprobs are plain data with string keys");
+    // A copy has its exact size, where shrinking in place would leave a gap that little else fits.
+    (*json).to_owned()
 }
 
 /// The spelling of a token that no text tells from the others.

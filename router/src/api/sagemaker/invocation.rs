@@ -49,23 +49,27 @@ impl Invocation {
     }
 
     pub(super) fn records(self: Arc<Self>, records: Records) -> Replies {
-        let round = self.round();
-        let answer = move |Record { line, value }| {
+        let (round, account) = (self.round(), self.service.account());
+        let answer = move |Record { line, value, held }| {
             let (request, invocation) = (value.and_then(|record| self.request(record)), self.clone());
             let texts = request.as_ref().map_or(1, Request::texts);
-            (texts, async move { Reply::or_failure(async { invocation.whole(request?).await }.await, line) })
+            let reply = async move {
+                let _held = held;
+                Reply::or_failure(async { invocation.whole(request?).await }.await, line)
+            };
+            (texts, reply)
         };
-        in_rounds(records.map(answer), round)
+        in_rounds(records.map(answer), round, account)
     }
 
     /// The replies to a list in `inputs`.
     pub(super) fn items(self: Arc<Self>, list: Vec<Value>, parameters: Option<Parameters>) -> Replies {
-        let (round, shared) = (self.round(), Arc::new((self, parameters)));
+        let (round, account, shared) = (self.round(), self.service.account(), Arc::new((self, parameters)));
         let answer = move |input| {
             let shared = shared.clone();
             (1, async move { Reply::or_failure(shared.0.item(input, shared.1.as_ref()).await, None) })
         };
-        in_rounds(list.into_iter().map(answer), round)
+        in_rounds(list.into_iter().map(answer), round, account)
     }
 
     pub(super) async fn whole(self: Arc<Self>, request: Request) -> Result<Reply, Error> {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::header::{Columns, JobHeader, Schema, schema_of};
 use super::keys::text_among;
 use super::media::{Format, Kind, Sent};
+use crate::budget::Held;
 use crate::error::Error;
 use crate::http::{Bytes, read_json};
 use crate::service::Service;
@@ -23,6 +24,8 @@ pub(super) struct Record {
     /// Its line in the call's body, counted from 1.
     pub(super) line: Option<u64>,
     pub(super) value: Result<Value, Error>,
+    /// The value's memory, unless that is counted with the body's.
+    pub(super) held: Option<Held>,
 }
 
 pub(super) enum Contents {
@@ -41,12 +44,12 @@ pub(super) enum Contents {
 
 impl Record {
     pub(super) fn unnumbered(value: Value) -> Self {
-        Self { line: None, value: Ok(value) }
+        Self { line: None, value: Ok(value), held: None }
     }
 }
 
 impl Contents {
-    /// It reads all of the body, so it belongs on a thread that may block.
+    /// It reads all of the body, so its caller must have stepped aside.
     pub(super) fn read(body: Bytes, sent: &Sent, service: &Service, job: Option<&JobHeader>) -> Self {
         Self::split(body, sent, service, job)
             .unwrap_or_else(|error| Self::One(Err(Error::malformed(error.to_string()))))
@@ -72,16 +75,17 @@ impl Contents {
             false => Ok(()),
         };
         let parse = move |text: &str, what| {
-            check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what)).map(|(value, _)| value)
+            check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what))
         };
         let record = move |text: &str| parse(text, "the record");
-        let plain = move |text: &str| check_decoded(text).map(|()| Value::from(text));
+        let plain = move |text: &str| check_decoded(text).map(|()| (Value::from(text), None));
+        let keep = |(value, held): (Value, Option<Held>)| (value, held.map(Held::keep)).0;
         let text = || {
             let shared = axum::body::Bytes::from(body.to_string());
             Text::new(move || Ok(Cursor::new(shared.clone())), OPTIONS)
         };
         Ok(match sent.kind {
-            Kind::Text => plain(&body).map_or_else(|error| Self::One(Err(error)), |text| Self::List(vec![text])),
+            Kind::Text => plain(&body).map_or_else(|error| Self::One(Err(error)), |(text, _)| Self::List(vec![text])),
             Kind::Plain => Self::Texts { records: records(Lines::new(&text())?, plain), has_header: false },
             Kind::Records(Format::Csv) => csv(&text(), service, job, check_decoded)?,
             Kind::Records(Format::Lines) => match text() {
@@ -90,9 +94,10 @@ impl Contents {
                 }
                 text => Self::Lines(records(Lines::new(&text)?, record)),
             },
-            Kind::Records(Format::Json) => match parse(&body, "the request's body") {
+            Kind::Records(Format::Json) => match parse(&body, "the request's body").map(keep) {
                 Ok(Value::Array(list)) => Self::List(list),
                 Ok(one) => Self::One(Ok(one)),
+                Err(error @ Error::Busy(_)) => Self::One(Err(error)),
                 Err(error) => match text() {
                     text if Values::has_multiline_object(&text, true)? && Values::strict(&text)?.nth(1).is_some() => {
                         Self::Lines(records(Values::strict(&text)?, record))
@@ -119,12 +124,14 @@ fn is_json_lines(body: &str) -> bool {
 
 fn records(
     items: impl Iterator<Item = io::Result<Item>> + Send + 'static,
-    parse: impl Fn(&str) -> Result<Value, Error> + Send + 'static,
+    parse: impl Fn(&str) -> Result<(Value, Option<Held>), Error> + Send + 'static,
 ) -> Records {
     // Reading from memory cannot fail.
-    Box::new(items.map_while(Result::ok).map(move |Item { line, text }| Record {
-        line: Some(line),
-        value: text.map_err(|error| Error::malformed(error.to_string())).and_then(|text| parse(&text)),
+    Box::new(items.map_while(Result::ok).map(move |Item { line, text }| {
+        match text.map_err(|error| Error::malformed(error.to_string())).and_then(|text| parse(&text)) {
+            Ok((value, held)) => Record { line: Some(line), value: Ok(value), held },
+            Err(error) => Record { line: Some(line), value: Err(error), held: None },
+        }
     }))
 }
 
@@ -145,7 +152,7 @@ fn csv(
             cells.iter().try_for_each(|cell| check_decoded(cell))?;
             input_of(&cells, &schema)
         });
-        Record { line: Some(row.line), value }
+        Record { line: Some(row.line), value, held: None }
     });
     Ok(Contents::Texts { records: Box::new(records), has_header: header_line.is_some() })
 }

@@ -22,6 +22,7 @@ use super::writer::{self, Layout};
 use super::{Parameters, SageMaker};
 use crate::api::routing::{Models, Purpose};
 use crate::api::tgi::StreamEvent;
+use crate::budget::costs::parsing;
 use crate::error::Error;
 use crate::http::Bytes;
 use crate::registry::Registry;
@@ -76,8 +77,12 @@ async fn invocations(
     let (mut service, own) = (models.route(target.as_deref(), Purpose::Any).await?, Parameters::of_call(&headers)?);
     // An endpoint's calls have nothing to do with each other.
     let of_job = in_job.then_some(of_job);
-    let reader = service.clone();
-    let contents = tokio::task::spawn_blocking(move || Contents::read(body, &sent, &reader, of_job.as_ref())).await?;
+    let (account, length) = (service.account(), body.bytes.len());
+    // While it is split, the body is also there once decoded and once more for the records' reader.
+    let copies = account.hold(2 * length)?;
+    account.step_aside(parsing(length)).await;
+    let contents = Contents::read(body, &sent, &service, of_job.as_ref());
+    drop(copies);
     if let (None, Contents::One(Ok(record))) = (&target, &contents)
         && let Some(name) = record["model"].as_str()
     {

@@ -9,11 +9,14 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::reply::{Replies, Reply};
+use crate::budget::{Account, Held};
 use crate::error::Error;
 use crate::service::Service;
 
 /// A round has this many texts for each slot, so that the slots are seldom idle at its end.
 const ROUND: usize = 32;
+/// Reading a round's records waits its turn as work of this many bytes for each that the call holds.
+const READING_COST: usize = 4;
 
 /// The slots that the records of all calls share. They are half of the concurrent requests, so that other clients are
 /// not refused.
@@ -62,24 +65,30 @@ impl Window {
 
 /// Runs `answers`, each with its count of texts, in rounds of about `size` texts. That bounds memory, and since replies
 /// leave only between rounds, a caller that reads slowly holds no slot.
-pub(super) fn in_rounds<F>(mut answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize) -> Replies
+pub(super) fn in_rounds<F>(answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize, account: Account) -> Replies
 where
     F: Future<Output = Result<Reply, Error>> + Send + 'static,
 {
-    let rounds = std::iter::from_fn(move || {
+    let rounds = stream::try_unfold((answers, account), move |(mut answers, account)| async move {
+        // Rounds of bad records would otherwise never let another task have the thread.
+        tokio::task::yield_now().await;
+        account.step_aside(READING_COST * account.held()).await;
         let (mut round, mut texts) = (Vec::new(), 0);
         while texts < size
             && let Some((count, answer)) = answers.next()
         {
             texts += count;
-            round.push(answer);
+            round.push(held(answer, &account));
         }
-        (!round.is_empty()).then_some(round)
+        let replies = try_join_all(round).await?;
+        account.step_aside_to_reply(0).await;
+        Ok::<_, Error>((!replies.is_empty()).then_some((replies, (answers, account))))
     });
-    let run = |round| async {
-        // Rounds of bad records would otherwise never let another task have the thread.
-        tokio::task::yield_now().await;
-        try_join_all(round).await
-    };
-    stream::iter(rounds).then(run).map_ok(|replies| stream::iter(replies).map(Ok)).try_flatten().boxed()
+    rounds.map_ok(|replies| stream::iter(replies).map(|(reply, _)| Ok(reply))).try_flatten().boxed()
+}
+
+/// A reply waits for the rest of its round, and meanwhile counts against the budget.
+async fn held(answer: impl Future<Output = Result<Reply, Error>>, account: &Account) -> Result<(Reply, Held), Error> {
+    let reply = answer.await?;
+    account.hold(reply.memory()).map(|held| (reply, held))
 }

@@ -10,7 +10,7 @@ use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::http::{Body, Timing, event, generation_stream};
-use crate::service::{Delta, Input, Output, Service};
+use crate::service::{Delta, Gathered, Input, Output, Service};
 
 pub(crate) struct Call<'a> {
     service: &'a Service,
@@ -54,11 +54,15 @@ impl<'a> Call<'a> {
         let ((echo, details), (settings, count)) = (self.extras(), self.body.settings(self.service, false)?);
         // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
         let run = |settings| async {
+            // Each of them has a copy of the input.
+            let copy = self.service.account().hold(if count > 1 { self.body.inputs.len() } else { 0 })?;
             let mut generation = self.service.generate_one(self.input(), settings).await?;
+            drop(copy);
+            generation.repeat(&echo, 1)?;
             let (Output(deltas), mut held) = (generation.output().await?, HeldDeltas::default());
             Ok::<_, Error>((generation, Output(deltas.into_iter().flat_map(|delta| held.settle(delta)).collect())))
         };
-        let mut ranked = try_join_all(vec![settings; count].into_iter().map(run)).await?;
+        let mut ranked = try_join_all(std::iter::repeat_n(settings, count).map(run)).await?;
         ranked.sort_by(|(_, a), (_, b)| b.mean_logprob().total_cmp(&a.mean_logprob()));
         let mut all = ranked.iter().map(|(generation, output)| {
             (echo.clone() + &output.text(), details.then(|| Details::new(generation, output)))
@@ -75,13 +79,14 @@ impl<'a> Call<'a> {
 
     pub(crate) async fn stream(self) -> Result<Response, Error> {
         let ((mut text, details), (settings, _)) = (self.extras(), self.body.settings(self.service, true)?);
-        let generation = self.service.generate_one(self.input(), settings).await?;
+        let mut generation = self.service.generate_one(self.input(), settings).await?;
+        generation.gather(Gathered::Text);
         let (mut held, mut sent) = (HeldDeltas::default(), 0);
         Ok(generation_stream(&self.timing, generation, move |generation, next| {
             let encode = |delta: Delta| {
                 text += &delta.text;
                 sent += 1;
-                let mut reply = StreamEvent::new(sent, &delta);
+                let mut reply = StreamEvent::new(sent, generation, &delta);
                 reply.generated_text = delta.finish_reason.map(|_| std::mem::take(&mut text));
                 reply.details = delta.finish_reason.filter(|_| details).map(|it| StreamDetails::new(generation, it));
                 event(&reply)

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
-use crate::service::{Delta, Generation, Output, OutputToken};
+use crate::service::{Alternative, Delta, Generation, Output, OutputToken};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Generated {
@@ -51,7 +51,7 @@ impl Details {
             prefill: generation.scored_prompt.iter().map(prefill).collect(),
             tokens: output.0.iter().map(Token::chosen).collect(),
             best_of_sequences: Vec::new(),
-            top_tokens: output.0.iter().filter(|delta| !delta.top.is_empty()).map(Token::top).collect(),
+            top_tokens: output.0.iter().filter(|delta| !delta.top.is_empty()).map(|it| Token::top(generation, it)).collect(),
         }
     }
 
@@ -87,8 +87,9 @@ impl Token {
         Self { text: text.clone(), ..Self::of(&delta.token) }
     }
 
-    fn top(delta: &Delta) -> Vec<Self> {
-        delta.top.iter().map(Self::of).collect()
+    fn top(generation: &Generation, delta: &Delta) -> Vec<Self> {
+        let token = |&Alternative { id, logprob, special }: &_| Self { id, text: generation.text_of(id), logprob, special };
+        delta.top.iter().map(token).collect()
     }
 }
 
@@ -125,8 +126,8 @@ pub(crate) struct StreamEvent {
 }
 
 impl StreamEvent {
-    pub(super) fn new(index: usize, delta: &Delta) -> Self {
-        Self { index, token: Token::chosen(delta), top_tokens: Token::top(delta), generated_text: None, details: None }
+    pub(super) fn new(index: usize, generation: &Generation, delta: &Delta) -> Self {
+        Self { index, token: Token::chosen(delta), top_tokens: Token::top(generation, delta), generated_text: None, details: None }
     }
 }
 
