@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::bytes::Sizes;
 use super::shape::measure;
 use super::{BodyLimits, Bytes};
+use crate::budget::costs::parsing;
 use crate::budget::{Account, Held};
 use crate::error::{Error, require};
 use crate::service::SamplingParams;
@@ -95,6 +96,9 @@ impl Body {
         let text = self.0.to_string();
         drop(self.0);
         let outcome = event.await;
+        if let Some(account) = Account::current() {
+            account.step_aside(parsing(text.len())).await;
+        }
         Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?, self.1), outcome))
     }
 

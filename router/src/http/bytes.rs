@@ -15,11 +15,10 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::Access;
+use crate::budget::costs::parsing;
 use crate::budget::{Account, Held};
 use crate::error::{Error, Rejection};
 
-/// The memory that parsing takes for each byte of a body of unknown shape.
-const PARSING_COST: usize = 64;
 /// No data inflates to more than this many times its size.
 const MOST_COMPRESSION: usize = 1032;
 
@@ -117,7 +116,7 @@ impl<S: Sync> FromRequest<S> for Bytes {
         let (body, held) = Self::read(request).await?;
         held.into_iter().for_each(Held::keep);
         if let Some(account) = Account::current() {
-            account.step_aside(PARSING_COST * body.bytes.len()).await;
+            account.step_aside(parsing(body.bytes.len())).await;
         }
         Ok(body)
     }

@@ -1,10 +1,9 @@
 //! What can be told of JSON without parsing it: whether it keeps to the limits, and the memory that it would take.
 
 use super::BodyLimits;
+use crate::budget::costs::VALUE_BYTES;
 use crate::error::Error;
 
-/// A parsed value takes 72 bytes, and a key 32, in a list that has room to grow.
-const VALUE_BYTES: usize = 100;
 /// The least that the allocator gives a string.
 const STRING_BYTES: usize = 32;
 /// A list or an object begins with room for four items.

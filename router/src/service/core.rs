@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use penstock_protocol::Token;
 
-use crate::budget::costs::tokenizing;
+use crate::budget::costs::{detokenizing, tokenizing};
 use crate::budget::{Account, Budget};
 use crate::engine::Engine;
 use crate::error::{Error, require};
@@ -12,12 +12,10 @@ use crate::grammar::{Compiler, GrammarLimits};
 use crate::keys::{SlotPool, Slots};
 use crate::service::Task;
 use crate::service::generation::Generation;
+use crate::service::reply_memory::ReplyMemory;
 use crate::service::request::{Input, Settings};
 use crate::service::validation::{Tokenized, Validator, within};
 use crate::telemetry::counted;
-
-/// The memory that writing a token's text takes, and that a reply takes which lists the token with its text and place.
-const TOKEN_COST: usize = 200;
 
 /// What the server reports about its model.
 #[derive(Clone, Debug)]
@@ -135,7 +133,7 @@ impl Service {
             owner.hold(tokenized.text.len() + size_of_val(&tokenized.tokens[..])).map(|held| (tokenized, held))
         };
         let (tokenized, held) = account.run(memory, job).await??;
-        account.step_aside(held.bytes() + TOKEN_COST * tokenized.tokens.len()).await;
+        account.step_aside(held.bytes() + detokenizing(tokenized.tokens.len())).await;
         Ok(tokenized)
     }
 
@@ -145,7 +143,7 @@ impl Service {
         require(field, Some(tokens.len()), ..=most, format_args!("at most {most} tokens"))?;
         within(field, &tokens, self.validator.model.input_vocabulary.max(self.validator.model.output_vocabulary))?;
         let (tokenizer, slot) = (self.validator.tokenizer.clone(), self.take_slots(1).await?);
-        let (account, memory) = (self.account(), TOKEN_COST * tokens.len());
+        let (account, memory) = (self.account(), detokenizing(tokens.len()));
         let job = move || (tokenizer.decode(&tokens).map(|text| tokenizer.clean_up(None).push(text, true)), slot).0;
         let text = account.run(memory, job).await??;
         let _held = account.hold(text.len())?;
@@ -183,21 +181,19 @@ impl Service {
 
         let _fetched = self.fetch_images(&mut inputs, rules.input_field).await?;
         let (account, memory) = (self.account(), tokenizing(inputs.iter().map(length)));
-        let (validator, grammars) = (self.validator.clone(), self.grammars.clone());
+        let validator = self.validator.clone();
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
-        let validation = account.run(memory, move || {
-            let validate = |(input, slots)| {
-                let validated = validator.validate(input, &settings)?;
-                Ok((validator.matcher(grammars.as_deref(), &settings, &validated)?, validated, slots))
-            };
-            inputs.into_iter().zip(slots).map(validate).collect::<Result<Vec<_>, Error>>()
-        });
-        let mut all = validation.await??;
-        for (_, validated, _) in &mut all {
-            self.decode_images(validated).await?;
+        let job = move || validator.validate_all(inputs, &settings).map(|all| (all, settings, slots));
+        let (all, settings, slots) = account.run(memory, job).await??;
+        let mut prepared = Vec::new();
+        for mut validated in all {
+            let memory = ReplyMemory::new(&validated.request, &settings, &account)?;
+            let matcher = self.validator.matcher(self.grammars.as_deref(), &settings, &validated, &account).await?;
+            self.decode_images(&mut validated).await?;
+            prepared.push((validated, matcher, memory));
         }
-        let start = |(matcher, validated, slots)| Generation::start(&self.engine, validated, matcher, slots);
-        Ok(all.into_iter().map(start).collect())
+        let start = |((validated, matcher, memory), slots)| Generation::start(&self.engine, validated, matcher, slots, memory);
+        Ok(prepared.into_iter().zip(slots).map(start).collect())
     }
 
     /// A route, and a JSON body for it, that show what the model does.

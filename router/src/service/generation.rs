@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::keys::{Slots, TokenCounter};
 use crate::service::output::{Delta, Output, OutputProcessor};
+use crate::service::reply_memory::{Gathered, ReplyMemory};
 use crate::service::validation::Validated;
 use crate::telemetry::RequestMetrics;
 
@@ -41,6 +42,13 @@ pub struct Generation {
     /// The request's handle in the engine and its slot among the concurrent requests, until it has ended.
     running: Option<Running>,
     usage: TokenCounter,
+    memory: ReplyMemory,
+    /// The next delta while its reader steps aside, so that `next` loses nothing if it is dropped meanwhile.
+    ready: Option<Delta>,
+    /// For each choice, whether a delta of it has been returned.
+    has_begun: Vec<bool>,
+    /// Whether `prompt_scores` have come, and `scored_prompt` is still to be made of them.
+    has_new_scores: bool,
 }
 
 struct Running {
@@ -57,6 +65,7 @@ impl Generation {
         Validated { request, pixels, processor, is_prefill_only, .. }: Validated,
         matcher: Option<Box<dyn GrammarMatcher>>,
         slots: Slots,
+        memory: ReplyMemory,
     ) -> Self {
         let input = if request.source.is_empty() { request.prompt.clone() } else { request.source.clone() };
         let (input_tokens, choices) = (input.len(), request.search.choices() as usize);
@@ -77,6 +86,10 @@ impl Generation {
             first_token: request.prompt[0],
             is_prefill_only,
             processors: vec![Some(processor); choices],
+            memory,
+            ready: None,
+            has_begun: vec![false; choices],
+            has_new_scores: false,
             usage: engine.count_input(input_tokens),
             running: Some(Running { handle: engine.submit(request, matcher), metrics, _slots: slots, _pixels: pixels }),
         }
@@ -84,17 +97,52 @@ impl Generation {
 
     /// Returns the next delta of any choice, until all have ended or one error has been returned.
     pub async fn next(&mut self) -> Result<Option<Delta>, Error> {
-        while let Some(running) = &mut self.running {
-            match running.handle.next().await.and_then(|event| self.absorb(event)) {
-                Ok(None) => {}
-                Ok(delta) => return Ok(delta),
-                Err(error) => {
-                    self.end(Err(&error));
-                    return Err(error);
-                }
-            }
+        self.advance().await.inspect_err(|error| self.end(Err(error)))
+    }
+
+    async fn advance(&mut self) -> Result<Option<Delta>, Error> {
+        while self.ready.is_none()
+            && let Some(running) = &mut self.running
+        {
+            let event = running.handle.next().await?;
+            self.ready = self.absorb(event)?;
         }
-        Ok(None)
+        let Some(choice) = self.ready.as_ref().map(|delta| delta.choice as usize) else { return Ok(None) };
+        if !self.has_begun[choice] {
+            self.memory.before_opening().await;
+        }
+        if self.running.is_none() {
+            self.memory.before_closing().await;
+        }
+        self.has_begun[choice] = true;
+        let delta = self.ready.take();
+        if std::mem::take(&mut self.has_new_scores) {
+            self.scored_prompt = self.write_prompt()?;
+        }
+        Ok(delta)
+    }
+
+    /// Has what its reader keeps of the output counted against the router's budget, from the next delta on.
+    pub(crate) fn gather(&mut self, what: Gathered) {
+        self.memory.gathered = what;
+    }
+
+    /// Reserves the memory for a reply that begins so many choices with this `text`.
+    pub(crate) fn repeat(&mut self, text: &str, choices: usize) -> Result<(), Error> {
+        // Each is there once as a string, and once as JSON.
+        self.memory.add_to_opening(2 * text.len() * choices)
+    }
+
+    /// The text of a token by itself.
+    pub(crate) fn text_of(&self, token: Token) -> String {
+        self.prompt_processor.tokenizer.text_of(token).unwrap_or_default()
+    }
+
+    fn write_prompt(&mut self) -> Result<Vec<Delta>, Error> {
+        let first = Sampled { chosen: TokenLogprob { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
+        let cut = |it: &Sampled| Sampled { chosen: it.chosen, top: it.top[..it.top.len().min(self.top)].into() };
+        let all = [first].into_iter().chain(self.prompt_scores.iter().map(cut));
+        all.map(|it| self.prompt_processor.write(0, it, None)).collect()
     }
 
     fn end(&mut self, result: Result<(), &Error>) {
@@ -103,6 +151,7 @@ impl Generation {
 
     /// Waits for the whole output of every choice, in order.
     pub async fn outputs(&mut self) -> Result<Vec<Output>, Error> {
+        self.gather(Gathered::Deltas);
         let mut outputs: Vec<Output> = self.processors.iter().map(|_| Output::default()).collect();
         while let Some(delta) = self.next().await? {
             outputs[delta.choice as usize].0.push(delta);
@@ -122,16 +171,7 @@ impl Generation {
                 self.running.iter_mut().for_each(|running| running.metrics.start(self.cached_tokens));
                 self.usage.count_cached(self.cached_tokens);
             }
-            Event::PromptLogprobs(scores) => {
-                let first =
-                    Sampled { chosen: TokenLogprob { token: self.first_token, logprob: f32::NAN }, top: Vec::new() };
-                let processor = &mut self.prompt_processor;
-                let cut =
-                    |it: &Sampled| Sampled { chosen: it.chosen, top: it.top[..it.top.len().min(self.top)].into() };
-                let deltas = [first].into_iter().chain(scores.iter().map(cut)).map(|it| processor.write(0, it, None));
-                self.scored_prompt = deltas.collect::<Result<_, _>>()?;
-                self.prompt_scores = scores;
-            }
+            Event::PromptLogprobs(scores) => (self.prompt_scores, self.has_new_scores) = (scores, true),
             Event::Token { choice, sampled, finish } => {
                 // The engine may be some tokens past a stop string before it hears of it.
                 let Some(mut processor) = self.processors[choice as usize].take() else { return Ok(None) };
@@ -146,6 +186,7 @@ impl Generation {
                     self.running.iter_mut().for_each(|running| running.metrics.add_token(choice, delta.finish_reason));
                     self.reasoning_tokens += usize::from(was_thinking || processor.is_thinking());
                 }
+                self.memory.add(&delta)?;
                 match (delta.finish_reason, &self.running) {
                     (None, _) => self.processors[choice as usize] = Some(processor),
                     (Some(FinishReason::StopString | FinishReason::ToolCalls), Some(running)) => {
@@ -153,7 +194,7 @@ impl Generation {
                     }
                     (Some(_), _) => {}
                 }
-                if self.processors.iter().all(Option::is_none) {
+                if delta.finish_reason.is_some() && self.processors.iter().all(Option::is_none) {
                     self.end(Ok(()));
                 }
                 return Ok(Some(delta));

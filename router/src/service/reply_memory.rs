@@ -47,11 +47,6 @@ impl ReplyMemory {
         Ok(Self { held: account.hold(prompt + opening)?, account: account.clone(), gathered: Gathered::Nothing, opening })
     }
 
-    /// Makes an empty reservation for the tokens that its client falls behind by.
-    pub(super) fn for_unread(&self) -> Held {
-        self.account.hold_anyway(0)
-    }
-
     pub(super) fn add_to_opening(&mut self, bytes: usize) -> Result<(), Error> {
         self.held.grow(bytes).map(|()| self.opening += bytes)
     }

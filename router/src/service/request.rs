@@ -48,8 +48,9 @@ pub struct Settings {
     /// Whether logprobs are taken before top-k, top-p and the like, as on OpenAI's routes, or after them, as on TGI's.
     pub logprobs_before_cuts: bool,
     pub score_prompt: bool,
-    /// Whether a scored prompt gets as many of the likeliest tokens as the server allows, to tell its tokens' ranks.
-    pub ranks_prompt: bool,
+    /// vLLM's `prompt_logprobs`. With it a scored prompt gets as many of the likeliest tokens as the server allows, to
+    /// tell its tokens' ranks.
+    pub prompt_top: Option<usize>,
     pub constraint: Option<Constraint>,
     pub rules: ApiRules,
 }
@@ -72,7 +73,7 @@ impl Settings {
             top: 0,
             logprobs_before_cuts: false,
             score_prompt: false,
-            ranks_prompt: false,
+            prompt_top: None,
             constraint: None,
             rules: ApiRules {
                 frequency_penalty: FrequencyPenalty::PerUse,

@@ -111,7 +111,7 @@ impl Options {
             top: top.unwrap_or(0),
             logprobs_before_cuts: top.is_some(),
             score_prompt: self.prompt_logprobs.is_some(),
-            ranks_prompt: self.prompt_logprobs.is_some(),
+            prompt_top: self.prompt_logprobs.and_then(|top| top.try_into().ok()),
             constraint: self.constraint()?,
             rules: ApiRules { top_field, ..usual.rules },
             ..usual

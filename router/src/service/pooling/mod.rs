@@ -143,7 +143,7 @@ impl Service {
         metrics.close(vectors.as_ref().map(drop));
         drop(slot);
         let vectors = vectors?;
-        account.step_aside(NUMBER_BYTES * numbers).await;
+        account.step_aside_to_reply(NUMBER_BYTES * numbers).await;
         Ok(Pooled { vectors, tokens, truncated })
     }
 

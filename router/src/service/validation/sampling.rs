@@ -153,7 +153,7 @@ impl Validator {
                 logprobs_before_cuts: settings.logprobs_before_cuts,
             }),
             top: settings.top,
-            prompt_top: if settings.ranks_prompt { self.limits.top_tokens } else { settings.top },
+            prompt_top: if settings.prompt_top.is_some() { self.limits.top_tokens } else { settings.top },
             alignment: None,
         })
     }

@@ -14,7 +14,7 @@ use crate::grammar::Constraint;
 use crate::images::PlacedImage;
 use crate::service::defaults;
 use crate::service::output::OutputProcessor;
-use crate::service::params::SamplingParams;
+use crate::service::params::{OneOrMany, SamplingParams};
 use crate::service::request::{Input, Settings};
 
 /// The limit is in characters, as in vLLM.
@@ -51,6 +51,32 @@ impl Validator {
             return Ok(());
         }
         self.direction(&SamplingParams { src_lang, tgt_lang, ..SamplingParams::default() }, Some("")).map(drop)
+    }
+
+    /// Validates inputs that have the same `settings`. The settings' lists may be long, so they are read only once.
+    pub(crate) fn validate_all(&self, inputs: Vec<Input>, settings: &Settings) -> Result<Vec<Validated>, Error> {
+        let mut inputs = inputs.into_iter();
+        let mut all = Vec::from_iter(inputs.next().map(|input| self.validate(input, settings)).transpose()?);
+        if inputs.len() == 0 {
+            return Ok(all);
+        }
+        let mut brief = settings.clone();
+        let params = &mut brief.params;
+        (params.logit_bias, params.allowed_token_ids, params.bad_words) = Default::default();
+        (params.stop, params.stop_sequences, params.stop_strings, params.stop_sequence) = Default::default();
+        if let Some(OneOrMany::Many(tokens)) = &mut params.forced_eos_token_id {
+            *tokens = Vec::from_iter(tokens.iter().copied().min());
+        }
+        for input in inputs {
+            let (mut validated, first) = (self.validate(input, &brief)?, &all[0]);
+            let (own, shared) = (Arc::make_mut(&mut validated.request.sampling), &first.request.sampling);
+            own.logit_bias.clone_from(&shared.logit_bias);
+            own.allowed.clone_from(&shared.allowed);
+            own.bad_words.clone_from(&shared.bad_words);
+            validated.processor.stops = first.processor.stops.clone();
+            all.push(validated);
+        }
+        Ok(all)
     }
 
     /// It tokenizes, so it belongs on a thread that may block.
