@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::sse::LONGEST_SILENCE;
 use super::{Answered, Timing, event_stream};
 use crate::error::Error;
-use crate::service::{Delta, Gathered, Generation};
+use crate::service::{Delta, Generation};
 
 /// Encodes a generation with one choice as server-sent events.
 pub(crate) trait EventEncoder: Send + 'static {
@@ -56,7 +56,7 @@ pub(crate) async fn encode_reply<E: EventEncoder>(
     timing: Timing,
     streams: bool,
 ) -> Result<Answered<E::Reply>, Error> {
-    generation.gather(Gathered::Text);
+    generation.count_text();
     let mut events = Events { waiting: streams.then(Vec::new), sent: 0 };
     if !streams {
         while let Some(delta) = generation.next().await? {

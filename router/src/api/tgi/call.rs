@@ -10,7 +10,7 @@ use super::reply::{Details, ErrorBody, Generated, StreamDetails, StreamEvent};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::http::{Body, Timing, event, generation_stream};
-use crate::service::{Delta, Gathered, Input, Output, Service};
+use crate::service::{Delta, Input, Output, Service};
 
 pub(crate) struct Call<'a> {
     service: &'a Service,
@@ -80,7 +80,7 @@ impl<'a> Call<'a> {
     pub(crate) async fn stream(self) -> Result<Response, Error> {
         let ((mut text, details), (settings, _)) = (self.extras(), self.body.settings(self.service, true)?);
         let mut generation = self.service.generate_one(self.input(), settings).await?;
-        generation.gather(Gathered::Text);
+        generation.count_text();
         let (mut held, mut sent) = (HeldDeltas::default(), 0);
         Ok(generation_stream(&self.timing, generation, move |generation, next| {
             let encode = |delta: Delta| {

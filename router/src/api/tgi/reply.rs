@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
-use crate::service::{Alternative, Delta, Generation, Output, OutputToken};
+use crate::service::{Delta, Generation, Output, OutputToken};
 
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Generated {
@@ -88,8 +88,8 @@ impl Token {
     }
 
     fn top(generation: &Generation, delta: &Delta) -> Vec<Self> {
-        let token = |&Alternative { id, logprob, special }: &_| Self { id, text: generation.text_of(id), logprob, special };
-        delta.top.iter().map(token).collect()
+        let top = delta.top.iter();
+        top.map(|it| Self { id: it.id, text: generation.text_of(it.id), logprob: it.logprob, special: it.special }).collect()
     }
 }
 

@@ -1,17 +1,20 @@
 //! One input's answer as it is generated. The engine's events go to an output processor for each choice.
 
+mod memory;
+
 use std::time::Instant;
 
 use penstock_protocol::{Sampled, Token, TokenLogprob};
 use penstock_scheduler::{Event, GrammarMatcher};
 
+use self::memory::Gathered;
+pub(super) use self::memory::ReplyMemory;
 use crate::budget::Held;
 use crate::engine::{Engine, RequestHandle};
 use crate::error::Error;
 use crate::finish_reason::FinishReason;
 use crate::keys::{Slots, TokenCounter};
 use crate::service::output::{Delta, Output, OutputProcessor};
-use crate::service::reply_memory::{Gathered, ReplyMemory};
 use crate::service::validation::Validated;
 use crate::telemetry::RequestMetrics;
 
@@ -122,9 +125,9 @@ impl Generation {
         Ok(delta)
     }
 
-    /// Has what its reader keeps of the output counted against the router's budget, from the next delta on.
-    pub(crate) fn gather(&mut self, what: Gathered) {
-        self.memory.gathered = what;
+    /// Counts the output's text and logprobs against the router's budget, for a reader that keeps them to the end.
+    pub(crate) fn count_text(&mut self) {
+        self.memory.gathered = Gathered::Text;
     }
 
     /// Reserves the memory for a reply that begins so many choices with this `text`.
@@ -151,7 +154,7 @@ impl Generation {
 
     /// Waits for the whole output of every choice, in order.
     pub async fn outputs(&mut self) -> Result<Vec<Output>, Error> {
-        self.gather(Gathered::Deltas);
+        self.memory.gathered = Gathered::Deltas;
         let mut outputs: Vec<Output> = self.processors.iter().map(|_| Output::default()).collect();
         while let Some(delta) = self.next().await? {
             outputs[delta.choice as usize].0.push(delta);

@@ -2,10 +2,10 @@
 
 use penstock_scheduler::Request;
 
-use super::output::Delta;
-use super::request::Settings;
 use crate::budget::{Account, Held};
 use crate::error::Error;
+use crate::service::output::Delta;
+use crate::service::request::Settings;
 
 /// A prompt's token has a few copies in the router, and one more in each sequence.
 const PROMPT_TOKEN_BYTES: usize = 16;
@@ -19,7 +19,7 @@ const ALTERNATIVE_BYTES: usize = 200;
 
 /// What the reader of a generation keeps of its output until that has ended.
 #[derive(Clone, Copy)]
-pub(crate) enum Gathered {
+pub(super) enum Gathered {
     Nothing,
     /// The text, and any logprobs.
     Text,
@@ -36,7 +36,7 @@ pub(crate) struct ReplyMemory {
 
 impl ReplyMemory {
     /// A prompt's logprobs are reserved now, so that a request that has no room for them is not prefilled.
-    pub(super) fn new(request: &Request, settings: &Settings, account: &Account) -> Result<Self, Error> {
+    pub(crate) fn new(request: &Request, settings: &Settings, account: &Account) -> Result<Self, Error> {
         let (tokens, choices) = (request.prompt.len(), request.search.choices() as usize);
         let listed = settings.top.max(settings.prompt_top.unwrap_or(0)) + 1;
         let scores = size_of::<[u32; 2]>() * request.sampling.prompt_top;
