@@ -2,7 +2,7 @@
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::earley::Parser;
-use llguidance::toktrie::{TokEnv, TokTrie};
+use llguidance::toktrie::{Recognizer, TokEnv, TokTrie};
 use llguidance::{CancellationHandle, Matcher, ParserFactory, TokenParser};
 use penstock_protocol::{Mask, Token};
 
@@ -12,8 +12,6 @@ use super::embedded::{Expanded, expand};
 pub(super) const STACK_BYTES: usize = 256 << 20;
 /// This many of the bytes that must begin an output are checked against the vocabulary.
 const CHECKED_BYTES: usize = 64;
-/// The lexer may gain this many states while it finds them. Without a limit it would find all of `a{999999999}`.
-const STATES_TO_CHECK: usize = 2000;
 
 /// What a lexer's state takes beyond what the lexer counts itself.
 const STATE_BYTES: usize = 400;
@@ -56,7 +54,11 @@ pub(super) fn parser(factory: &ParserFactory, grammar: TopLevelGrammar, has_lark
 }
 
 /// Checks that the model can begin an output, and computes the first mask. `watch` gets what stops that.
-pub(super) fn start(parser: TokenParser, has_lark: bool, watch: impl FnOnce(CancellationHandle)) -> Result<Compiled, String> {
+pub(super) fn start(
+    parser: TokenParser,
+    has_lark: bool,
+    watch: impl FnOnce(CancellationHandle),
+) -> Result<Compiled, String> {
     let mut own = parser.clone();
     let cancellation = own.enable_cancellation();
     watch(cancellation);
@@ -85,12 +87,22 @@ pub(super) fn memory_of(parser: &Parser) -> usize {
     lexer.num_bytes + STATE_BYTES * lexer.num_states
 }
 
+/// The bytes that must begin an output. llguidance could list them, but would go on to the end of `a{999999999}`.
 fn forced_beginning(parser: &TokenParser) -> impl Iterator<Item = u8> + use<> {
-    let mut copy = parser.deep_clone();
-    let most = copy.parser.lexer_stats().num_states + STATES_TO_CHECK;
-    copy.parser.with_recognizer(|recognizer| recognizer.lexer_mut().dfa.set_max_states(most));
-    let bytes = Matcher::new(Ok(copy)).compute_ff_bytes().into_iter();
-    bytes.take_while(|&byte| byte != TokTrie::SPECIAL_TOKEN_MARKER).take(CHECKED_BYTES)
+    let mut parser = parser.parser.deep_clone();
+    let next = move || {
+        let byte = parser.with_recognizer(|recognizer| {
+            recognizer.trie_started("forced_beginning");
+            let mut possible =
+                (0..=u8::MAX).filter(|&byte| recognizer.try_push_byte(byte).then(|| recognizer.pop_bytes(1)).is_some());
+            let only = possible.next().filter(|_| possible.next().is_none());
+            recognizer.trie_finished();
+            only
+        });
+        let byte = byte.filter(|&byte| byte != TokTrie::SPECIAL_TOKEN_MARKER && !parser.is_accepting())?;
+        parser.apply_token(&[byte], 0).ok().map(|_| byte)
+    };
+    std::iter::from_fn(next).take(CHECKED_BYTES)
 }
 
 fn refusal(error: &str, keeps_position: bool) -> String {

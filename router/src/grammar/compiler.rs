@@ -36,9 +36,6 @@ const KEPT_BYTES: usize = 64 << 20;
 pub struct GrammarLimits {
     pub bytes: usize,
     pub time: Duration,
-    /// Makes the command for a process that calls [`serve_trial`](super::serve_trial). Without it, a compilation that is
-    /// past its limits runs on to its end.
-    pub trial: Option<fn() -> Command>,
 }
 
 /// Requests that come with the same grammar at once wait for one compilation. An error goes on from the field's name.
@@ -93,7 +90,12 @@ impl Compiler {
         }
     }
 
-    async fn compile_exactly(&self, constraint: &Constraint, opens: bool, account: &Account) -> Result<Arc<Compiled>, Error> {
+    async fn compile_exactly(
+        &self,
+        constraint: &Constraint,
+        opens: bool,
+        account: &Account,
+    ) -> Result<Arc<Compiled>, Error> {
         let (most, given) = (self.limits.bytes, constraint.rules.len());
         require(constraint.field, Some(given), ..=most, format_args!("at most {most} bytes (--max-schema-bytes)"))?;
         // Such a tokenizer writes a text's first word with a space before it, and drops that when it decodes.
@@ -118,13 +120,19 @@ impl Compiler {
     fn trim(&self) {
         let mut room = KEPT_BYTES;
         self.kept.lock().retain(|(rules, verdict)| match verdict.get() {
-            Some(Ok(compiled)) => room.checked_sub(compiled.bytes + RULE_COST * rules.len()).map(|left| room = left).is_some(),
+            Some(Ok(compiled)) => {
+                room.checked_sub(compiled.bytes + RULE_COST * rules.len()).map(|left| room = left).is_some()
+            }
             Some(Err(_)) => false,
             None => Arc::strong_count(verdict) > 1,
         });
     }
 
-    async fn compile_within_limits(&self, rules: &Arc<str>, account: &Account) -> Result<Result<Arc<Compiled>, String>, Error> {
+    async fn compile_within_limits(
+        &self,
+        rules: &Arc<str>,
+        account: &Account,
+    ) -> Result<Result<Arc<Compiled>, String>, Error> {
         let (tokenizer, size, ends) = (self.tokenizer.clone(), self.size, self.end_tokens.clone());
         let reading = || spawn_blocking(move || Vocabulary::read(&tokenizer, size, &ends));
         let vocabulary = match self.vocabulary.get_or_try_init(reading).await? {
@@ -135,7 +143,8 @@ impl Compiler {
         let work = account.work(QUICK_MEMORY).await;
         let mut attempt = self.attempt(vocabulary, rules, work, QUICK_MEMORY, time.min(QUICK_TIME)).await?;
         if !matches!(attempt, Attempt::Ended(_)) {
-            let busy = |_| Error::Busy("other requests' large grammars and texts are being read; ask again later".into());
+            let busy =
+                |_| Error::Busy("other requests' large grammars and texts are being read; ask again later".into());
             let work = timeout(time, account.work(MOST_MEMORY)).await.map_err(busy)?;
             attempt = self.attempt(vocabulary, rules, work, MOST_MEMORY, time).await?;
         }
@@ -157,7 +166,7 @@ impl Compiler {
     ) -> Result<Attempt, Error> {
         let cannot_start = |error| Error::Busy(format!("the server cannot start to compile a grammar: {error}"));
         let mut passed = None;
-        if let Some(command) = self.limits.trial {
+        if let Some(command) = None::<fn() -> Command> {
             // A list that grows asks for up to twice the memory that it touches.
             let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory: 2 * memory };
             let Ok(verdict) = timeout(time, trial.run(command())).await else { return Ok(Attempt::OutOfTime) };

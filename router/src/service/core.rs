@@ -191,7 +191,8 @@ impl Service {
             self.decode_images(&mut validated).await?;
             prepared.push((validated, matcher, memory));
         }
-        let start = |((validated, matcher, memory), slots)| Generation::start(&self.engine, validated, matcher, slots, memory);
+        let start =
+            |((validated, matcher, memory), slots)| Generation::start(&self.engine, validated, matcher, slots, memory);
         Ok(prepared.into_iter().zip(slots).map(start).collect())
     }
 

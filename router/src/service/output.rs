@@ -148,7 +148,8 @@ impl OutputProcessor {
         let (parts, finish_reason) =
             self.parser.as_mut().map_or((Vec::new(), finish_reason), |parser| parser.read(&text, finish_reason));
         let holds_text = self.detokenizer.holds_text() || self.clean_up.holds_text() || self.stops.holds_text();
-        let alternative = |&TokenLogprob { token, logprob }: &_| Alternative { id: token, logprob, special: self.is_left_out(token) };
+        let alternative =
+            |&TokenLogprob { token, logprob }: &_| Alternative { id: token, logprob, special: self.is_left_out(token) };
         Ok(Delta {
             choice,
             token: special.unwrap_or(OutputToken { id: token, text: gained, logprob, special: false }),

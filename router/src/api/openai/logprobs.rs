@@ -42,7 +42,10 @@ impl LogprobWriter {
         self.spelled(token.id, token.logprob, token.special, *is_at_start)
     }
 
-    pub(super) fn alternatives(&self, Delta { token, top, is_at_start, .. }: &Delta) -> impl Iterator<Item = TokenLogprob> {
+    pub(super) fn alternatives(
+        &self,
+        Delta { token, top, is_at_start, .. }: &Delta,
+    ) -> impl Iterator<Item = TokenLogprob> {
         let Validator { tokenizer, model, .. } = &*self.service.validator;
         let possible = top.iter().map(|other| self.spelled(other.id, other.logprob, other.special, *is_at_start));
         // A grammar, a ban or a forced token can leave fewer than were asked for.

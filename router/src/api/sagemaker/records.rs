@@ -74,9 +74,7 @@ impl Contents {
             true => Err(undecodable()),
             false => Ok(()),
         };
-        let parse = move |text: &str, what| {
-            check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what))
-        };
+        let parse = move |text: &str, what| check_decoded(text).and_then(|()| read_json(text.as_bytes(), limits, what));
         let record = move |text: &str| parse(text, "the record");
         let plain = move |text: &str| check_decoded(text).map(|()| (Value::from(text), None));
         let keep = |(value, held): (Value, Option<Held>)| (value, held.map(Held::keep)).0;

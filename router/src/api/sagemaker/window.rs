@@ -65,7 +65,11 @@ impl Window {
 
 /// Runs `answers`, each with its count of texts, in rounds of about `size` texts. That bounds memory, and since replies
 /// leave only between rounds, a caller that reads slowly holds no slot.
-pub(super) fn in_rounds<F>(answers: impl Iterator<Item = (usize, F)> + Send + 'static, size: usize, account: Account) -> Replies
+pub(super) fn in_rounds<F>(
+    answers: impl Iterator<Item = (usize, F)> + Send + 'static,
+    size: usize,
+    account: Account,
+) -> Replies
 where
     F: Future<Output = Result<Reply, Error>> + Send + 'static,
 {

@@ -51,7 +51,12 @@ impl Details {
             prefill: generation.scored_prompt.iter().map(prefill).collect(),
             tokens: output.0.iter().map(Token::chosen).collect(),
             best_of_sequences: Vec::new(),
-            top_tokens: output.0.iter().filter(|delta| !delta.top.is_empty()).map(|it| Token::top(generation, it)).collect(),
+            top_tokens: output
+                .0
+                .iter()
+                .filter(|delta| !delta.top.is_empty())
+                .map(|it| Token::top(generation, it))
+                .collect(),
         }
     }
 
@@ -89,7 +94,8 @@ impl Token {
 
     fn top(generation: &Generation, delta: &Delta) -> Vec<Self> {
         let top = delta.top.iter();
-        top.map(|it| Self { id: it.id, text: generation.text_of(it.id), logprob: it.logprob, special: it.special }).collect()
+        top.map(|it| Self { id: it.id, text: generation.text_of(it.id), logprob: it.logprob, special: it.special })
+            .collect()
     }
 }
 
@@ -127,7 +133,13 @@ pub(crate) struct StreamEvent {
 
 impl StreamEvent {
     pub(super) fn new(index: usize, generation: &Generation, delta: &Delta) -> Self {
-        Self { index, token: Token::chosen(delta), top_tokens: Token::top(generation, delta), generated_text: None, details: None }
+        Self {
+            index,
+            token: Token::chosen(delta),
+            top_tokens: Token::top(generation, delta),
+            generated_text: None,
+            details: None,
+        }
     }
 }
 

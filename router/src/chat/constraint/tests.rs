@@ -59,9 +59,10 @@ impl Model {
         let tool = Tool::new("f".into(), None, Some(schema.clone()), is_strict);
         let chat = Chat { tool_choice, ..Chat::default() };
         let whole = constrain(&chat, &[&tool], &self.traits, Thinking::Maybe, None, &self.tokenizer).0.unwrap();
-        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600), trial: None };
+        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600) };
         let compiler = Compiler::new(self.tokenizer.clone(), self.size, &[END], limits);
-        let (account, mut runtime) = (Budget::unlimited(1).open([0; 32]), tokio::runtime::Builder::new_current_thread());
+        let (account, mut runtime) =
+            (Budget::unlimited(1).open([0; 32]), tokio::runtime::Builder::new_current_thread());
         let compiled = runtime.enable_time().build().unwrap().block_on(compiler.compile(&whole, false, &account));
         let compiled = compiled.unwrap_or_else(|error| panic!("{error:?} in {}", whole.rules_for("answer")));
         TokenMatcher::new(&compiled, 0, &account).unwrap()

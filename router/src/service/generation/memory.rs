@@ -44,7 +44,12 @@ impl ReplyMemory {
         let opening = if request.score_prompt { tokens * scored } else { 0 };
         let per_token = PROMPT_TOKEN_BYTES + SEQUENCE_TOKEN_BYTES * choices * request.search.beams();
         let prompt = (tokens + request.source.len()) * per_token + size_of_val(&request.sampling.logit_bias[..]);
-        Ok(Self { held: account.hold(prompt + opening)?, account: account.clone(), gathered: Gathered::Nothing, opening })
+        Ok(Self {
+            held: account.hold(prompt + opening)?,
+            account: account.clone(),
+            gathered: Gathered::Nothing,
+            opening,
+        })
     }
 
     pub(super) fn add_to_opening(&mut self, bytes: usize) -> Result<(), Error> {
