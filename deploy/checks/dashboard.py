@@ -16,7 +16,7 @@ from urllib.parse import urlencode
 
 from servers import DEPLOY, Program, Replica, fetch, free_port
 
-GRAFANA = {"$__rate_interval": "1m", "$__range": "1h", "$job": "penstock", "$instance": ".+"}
+GRAFANA = {"$__rate_interval": "1m", "$__range": "1h", "$job": "penstock", "$instance": ".+", "$model": ".*"}
 PICKER = [
     "vllm:num_requests_waiting",
     "vllm:num_requests_running",
