@@ -113,7 +113,7 @@ impl Model {
         let modules_folder = modules.map(|modules| modules.folder().into());
         Ok(Self {
             saved_quantization: SavedQuantization::of(&checkpoint, &resolved, &config),
-            tower: saved_tower(&spec, &config, &checkpoint, &mut resolved),
+            tower: saved_tower(&spec, &config, &checkpoint, adapter.as_ref(), &mut resolved),
             resolved: Some(resolved),
             own_head: Self::saved_head(&spec, &config, &checkpoint),
             precision,

@@ -32,7 +32,7 @@ impl Model {
     pub fn overlay(&self, folder: &Path) -> Result<Overlay<'_>, LoadError> {
         let (adapter, resolved) = (Adapter::open(folder)?, self.resolved.as_ref().expect("the base has been saved"));
         let differences = Differences::of(&self.spec, resolved, &adapter)?;
-        let overlay = Overlay { base: self, differences, adapts_tower: adapter.adapts_tower };
+        let overlay = Overlay { base: self, differences, adapts_tower: adapter.of_tower.is_some() };
         let refusal = |(name, fault): (String, &str)| Differences::refusal(adapter.file, &name, fault);
         LoadError::all(overlay.faults().into_iter().map(refusal)).map(|()| overlay)
     }

@@ -6,7 +6,7 @@ use penstock_protocol::{ImageLimits, LoadError};
 use super::Model;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::resolver::Resolved;
+use crate::resolver::{Adapter, Resolved};
 use crate::spec::{Editor, ImageAttention, MatrixSlot, ModelSpec, Part, Tower, VectorSlot};
 use crate::{ModelKind, families};
 
@@ -22,10 +22,11 @@ pub(super) fn saved_tower(
     spec: &ModelSpec,
     config: &Config,
     checkpoint: &Checkpoint,
+    adapter: Option<&Adapter>,
     resolved: &mut Resolved,
 ) -> Option<Result<Box<TowerSpec>, LoadError>> {
     let tower = families::vision::describe(config, spec).filter(|_| ModelKind::of(spec) == ModelKind::Decoder)?;
-    Some(tower.and_then(|tower| resolved.add_tower(spec, &tower.slots(), checkpoint).map(|()| Box::new(tower))))
+    Some(tower.and_then(|tower| resolved.add_tower(spec, &tower.slots(), checkpoint, adapter).map(|()| Box::new(tower))))
 }
 
 impl Model {

@@ -7,9 +7,9 @@ use penstock_protocol::LoadError;
 use super::faults::Kind;
 use super::ignored::name_in_tower;
 use super::names::Names;
-use super::{Found, Patch, Resolved, Search};
+use super::{Adapter, Found, Patches, Resolved, Search};
 use crate::checkpoint::Checkpoint;
-use crate::spec::{ModelSpec, Slots};
+use crate::spec::{ModelSpec, Part, Slots};
 
 impl Resolved {
     /// Adds the tensors for the `slots` of a tower that feeds the model of this `spec`, or adds none.
@@ -18,6 +18,7 @@ impl Resolved {
         spec: &ModelSpec,
         slots: &Slots,
         checkpoint: &Checkpoint,
+        adapter: Option<&Adapter>,
     ) -> Result<(), LoadError> {
         let saved = checkpoint.tensors.iter().filter_map(|(name, stored)| Some((name_in_tower(name)?, (name, stored))));
         let saved: HashMap<String, _> = saved.collect();
@@ -27,22 +28,27 @@ impl Resolved {
                 "Save the whole model (AutoModelForImageTextToText, not AutoModelForCausalLM).",
             ));
         }
-        let mut search = Search::new(spec, Names::find(spec, &[], checkpoint.name, &checkpoint.tensors)?, checkpoint);
         let (mut seen, mut found) = (HashSet::new(), Vec::new());
-        for part in slots.parts().filter(|part| !part.name.is_empty() && seen.insert(&part.name)) {
+        let parts = Vec::from_iter(slots.parts().filter(|part| !part.name.is_empty() && seen.insert(&part.name)));
+        let mut search = Search::new(spec, Names::find(spec, &[], checkpoint.name, &checkpoint.tensors)?, checkpoint);
+        let adapter = adapter.and_then(|adapter| adapter.of_tower.as_deref());
+        let mut patches = adapter.map(|adapter| Patches::new(adapter, spec, &parts)).transpose()?;
+        for part in parts {
             let Some(&(name, stored)) = saved.get(&part.name) else {
                 search.faults.add(Kind::Missing, &part.name, "is missing");
                 continue;
             };
-            let shape = part.alias.as_ref().map_or(&part.shape, |alias| &alias.shape);
-            let Some(stored) = search.take(name, stored, part, shape) else { continue };
-            match stored.subtensor(0, &part.shape) {
-                Some(stored) => {
-                    found.push((part.name.clone(), Found { stored, patch: Patch::default(), resized: None }))
-                }
-                None => search.faults.add(Kind::Mistyped, name, "is saved as a transposed view"),
+            let whole = part.alias.as_ref().map_or(part.clone(), |alias| Part::new(&part.name, alias.shape.clone()));
+            let replacement = patches.as_mut().and_then(|patches| patches.replacement(&whole));
+            let patch = patches.as_mut().map(|patches| patches.patch(part)).unwrap_or_default();
+            let stored = replacement.or_else(|| search.take(name, stored, part, &whole.shape));
+            match stored.filter(|stored| stored.shape == whole.shape).map(|stored| stored.subtensor(0, &part.shape)) {
+                Some(Some(stored)) => found.push((part.name.clone(), Found { stored, patch, resized: None })),
+                Some(None) => search.faults.add(Kind::Mistyped, name, "is saved as a transposed view"),
+                None => {}
             }
         }
-        LoadError::all(search.faults.into_errors()).map(|()| self.found.extend(found))
+        let faults = search.faults.into_errors().into_iter().chain(patches.into_iter().flat_map(Patches::into_errors));
+        LoadError::all(faults).map(|()| self.found.extend(found))
     }
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use penstock_protocol::LoadError;
 
-use super::saved::{Saved, by_target};
+use super::saved::{Saved, by_target, check_saved};
 use super::settings::Settings;
 use crate::WeightFiles;
 use crate::checkpoint::{Checkpoint, StoredTensor};
-use crate::resolver::ignored::is_in_tower;
+use crate::resolver::ignored::{is_in_tower, name_in_tower};
 use crate::spec::ModelSpec;
 
 pub(crate) struct Adapter {
@@ -17,16 +17,22 @@ pub(crate) struct Adapter {
     /// It is keyed by the name of the model's tensor.
     pub(super) saved: BTreeMap<String, Saved>,
     pub(super) settings: Settings,
-    /// Whether it has tensors for a vision tower, which `saved` leaves out.
-    pub(crate) adapts_tower: bool,
+    /// Its tensors for a vision tower, if it has any. `saved` leaves those out.
+    pub(crate) of_tower: Option<Box<Adapter>>,
 }
 
 impl Adapter {
     pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
         let (settings, checkpoint) =
             LoadError::both(Settings::read(folder), Checkpoint::open(folder, WeightFiles::ADAPTER))?;
-        let adapts_tower = checkpoint.tensors.keys().any(|name| is_in_tower(name));
-        Ok(Self { file: checkpoint.name, saved: by_target(checkpoint, &settings)?, settings, adapts_tower })
+        let Checkpoint { name: file, tensors, .. } = checkpoint;
+        let in_tower = tensors.iter().filter_map(|(name, stored)| Some((name_in_tower(name)?, stored.clone())));
+        let of_tower = by_target(file, in_tower, &settings)?;
+        let saved = by_target(file, tensors.into_iter().filter(|(name, _)| !is_in_tower(name)), &settings)?;
+        check_saved(file, &saved, &of_tower, &settings)?;
+        let of_tower = (!of_tower.is_empty())
+            .then(|| Box::new(Self { file, saved: of_tower, settings: settings.clone(), of_tower: None }));
+        Ok(Self { file, saved, settings, of_tower })
     }
 
     /// The rows of the embedding, if the adapter has its own: fine-tuning often adds tokens.

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use penstock_protocol::LoadError;
 
 use super::settings::{MERGE, Settings};
-use crate::checkpoint::{Checkpoint, StoredTensor, saved_empty};
-use crate::resolver::ignored::is_in_tower;
+use crate::checkpoint::{StoredTensor, saved_empty};
 
 /// Where PEFT's layers keep the module that they wrap.
 const LAYERS: &[&str] = &["base_layer", "token_adapter", "modules_to_save", "original_module"];
@@ -37,10 +36,13 @@ impl Saved {
     }
 }
 
-pub(super) fn by_target(checkpoint: Checkpoint, settings: &Settings) -> Result<BTreeMap<String, Saved>, LoadError> {
-    let file = checkpoint.name;
+pub(super) fn by_target(
+    file: &str,
+    tensors: impl Iterator<Item = (String, StoredTensor)>,
+    settings: &Settings,
+) -> Result<BTreeMap<String, Saved>, LoadError> {
     let mut all: BTreeMap<String, Saved> = BTreeMap::new();
-    for (name, stored) in checkpoint.tensors.into_iter().filter(|(name, _)| !is_in_tower(name)) {
+    for (name, stored) in tensors {
         if stored.shape.contains(&0) {
             return Err(saved_empty(format!("in {file}, `{name:.200}` was saved empty, with no values")));
         }
@@ -80,12 +82,21 @@ pub(super) fn by_target(checkpoint: Checkpoint, settings: &Settings) -> Result<B
             ));
         }
     }
+    Ok(all)
+}
 
-    if settings.is_lora && !all.values().any(Saved::has_lora) {
-        return Err(saved_empty(format!("{file} was saved empty: it has no `lora_A` or `lora_B` for a text model")));
+/// Refuses an adapter that lacks what its settings promise. `of_tower` is what it has for a vision tower.
+pub(super) fn check_saved(
+    file: &str,
+    all: &BTreeMap<String, Saved>,
+    of_tower: &BTreeMap<String, Saved>,
+    settings: &Settings,
+) -> Result<(), LoadError> {
+    if settings.is_lora && !all.values().chain(of_tower.values()).any(Saved::has_lora) {
+        return Err(saved_empty(format!("{file} was saved empty: it has no `lora_A` or `lora_B`")));
     }
     if (settings.trains_tokens() || !settings.is_lora) && all.values().all(|saved| saved.rows.is_none()) {
         return Err(saved_empty(format!("{file} was saved without its trained token rows (`trainable_tokens_delta`)")));
     }
-    Ok(all)
+    Ok(())
 }

@@ -35,13 +35,14 @@ const KNOWN_VARIANTS: &[&str] = &[
 /// The named initializations that leave the base's weights as they are.
 const PLAIN_INITIALIZATIONS: &[&str] = &["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "a list of token ids, or one for each module")]
 enum TokenIndices {
     OfTheEmbedding(Vec<usize>),
     ByModule(BTreeMap<String, Vec<usize>>),
 }
 
+#[derive(Clone)]
 pub(super) struct Settings {
     /// An adapter that is not a LoRA has only trained token rows.
     pub(super) is_lora: bool,
