@@ -49,6 +49,7 @@ pub fn derive(flags: &LimitFlags, capacity: &Capacity) -> Result<(RequestLimits,
             requests.concurrent_requests.saturating_mul(requests.beams).min(MAX_SEQUENCES)
         },
         requests: flags.max_batch_size.filter(|_| !pools).map_or(usize::MAX, NonZeroUsize::get),
+        images: plan.images,
     };
     Ok((requests, batch))
 }

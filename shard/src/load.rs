@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_kernels::{Backend, Error, Result, Weights};
 use penstock_model::Model;
-use penstock_model::spec::{BORROWED, Fill, MatrixSlot, Network, Role, VectorSlot};
+use penstock_model::spec::{BORROWED, Fill, MatrixSlot, Network, Role, Tower, VectorSlot};
 
 use crate::adapters::Adapters;
 
@@ -27,11 +27,19 @@ pub(crate) fn load<B: Backend>(
     Ok((model.spec.network.fill(&mut loader)?, loader.adapters.unwrap_or_default()))
 }
 
+pub(crate) fn load_tower<B: Backend>(
+    backend: &B,
+    model: &Model,
+    tower: &Tower<MatrixSlot, VectorSlot>,
+) -> Result<Tower<Matrix<B>, B::Vector>> {
+    tower.fill(&mut Loader { backend, model, shared: HashMap::new(), adapters: None })
+}
+
 struct Loader<'a, B: Backend> {
     backend: &'a B,
     model: &'a Model,
     shared: HashMap<&'a str, Matrix<B>>,
-    /// A draft head takes none.
+    /// A draft head and a vision tower take none.
     adapters: Option<Adapters<B>>,
 }
 

@@ -46,6 +46,7 @@ pub fn start() -> Router {
         prefill_tokens: 64,
         sequences: SEQUENCES,
         requests: usize::MAX,
+        images: None,
     };
     let options = EngineOptions {
         speculation: Default::default(),

@@ -26,18 +26,15 @@ pub(super) fn saved_tower(
     resolved: &mut Resolved,
 ) -> Option<Result<Box<TowerSpec>, LoadError>> {
     let tower = families::vision::describe(config, spec).filter(|_| ModelKind::of(spec) == ModelKind::Decoder)?;
-    Some(tower.and_then(|tower| resolved.add_tower(spec, &tower.slots(), checkpoint, adapter).map(|()| Box::new(tower))))
+    Some(
+        tower.and_then(|tower| resolved.add_tower(spec, &tower.slots(), checkpoint, adapter).map(|()| Box::new(tower))),
+    )
 }
 
 impl Model {
     /// Its vision tower, or the reason why that cannot be used. It is `None` for a model that never had one.
     pub fn tower(&self) -> Option<Result<&TowerSpec, &LoadError>> {
         self.tower.as_ref().map(Result::as_deref)
-    }
-
-    /// Gives up its vision tower, if it has one, for this `reason`.
-    pub fn drop_tower(&mut self, reason: LoadError) {
-        self.tower.iter_mut().for_each(|tower| *tower = Err(reason.clone()));
     }
 
     /// Makes the memory plan count the tower, for a processor whose images have up to so many `pixels`.

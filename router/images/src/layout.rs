@@ -37,6 +37,11 @@ impl Layout {
         self.tiles.iter().map(|tile| tile.rows)
     }
 
+    /// Each tile's size, with its rows.
+    pub fn tile_sizes(&self) -> impl Iterator<Item = (Size, usize)> {
+        self.tiles.iter().map(|tile| (tile.size, tile.rows))
+    }
+
     /// The memory that the tiles take.
     pub fn tile_bytes(&self) -> usize {
         self.tiles.iter().map(|tile| tile.size.rgb_bytes()).sum()

@@ -49,6 +49,7 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
         prefill_tokens: 1 << 30,
         sequences,
         requests: sequences,
+        images: None,
     };
     let speculation =
         Speculation { tokens: 7, from_source: true, early_row_cost: 0.1, row_cost: 0.2, ..Speculation::default() };

@@ -230,10 +230,12 @@ impl Turns<'_> {
     }
 }
 
-/// Schedules a job's prefill chunk, and returns its length.
+/// Schedules a job's prefill chunk, and returns its length, with the tokens that encoding its images counts for.
 fn chunk(job: &mut Job, kv: &mut KvCacheManager, budget: &mut usize, step: &mut Step) -> usize {
+    let before = *budget;
     job.schedule(kv, budget, step);
-    job.chunk.insert(take(&mut step.entries)).iter().map(|entry| entry.tokens.len()).sum()
+    let tokens: usize = job.chunk.insert(take(&mut step.entries)).iter().map(|entry| entry.tokens.len()).sum();
+    tokens.max(before - *budget)
 }
 
 /// Whether a job may start although one whose turn came first is `blocked`. Room that is freed is otherwise kept for that

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use penstock_protocol::{AdapterId, Block, Token};
+use penstock_protocol::{AdapterId, Block, Image, ImageKey, PlacedImage, Token};
 
 /// A BLAKE3 hash of some tokens and all that came before them. A client cannot make two of them collide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +27,18 @@ impl BlockHash {
     pub(crate) fn then(self, tokens: &[Token]) -> BlockHash {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         BlockHash(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+
+    /// The key of an image in the encoder cache. Its input has an odd length, so it is the hash of no tokens.
+    pub(crate) fn image_key(self, image: &Image) -> ImageKey {
+        blake3::Hasher::new_keyed(&self.0).update(&image.hash).update(&[2]).finalize().into()
+    }
+
+    /// Makes it cover an image's pixels, and the positions that they fill.
+    pub(crate) fn then_image(self, image: &PlacedImage) -> BlockHash {
+        let ends = image.rows.iter().flat_map(|rows| [rows.start as Token, rows.end as Token]);
+        let mut hasher = blake3::Hasher::new_keyed(&self.then(&Vec::from_iter(ends)).0);
+        BlockHash(hasher.update(&image.key).update(&[1]).finalize().into())
     }
 }
 

@@ -1,8 +1,9 @@
 //! The state of the KV cache that all sequences share. Each sequence keeps its own block tables.
 
-use penstock_protocol::{AttentionType, CacheLayout, CacheSize, Change, Entry, SequenceId};
+use penstock_protocol::{AttentionType, CacheLayout, CacheSize, Change, Entry, ImageLimits, SequenceId};
 
 use crate::block_pool::BlockPool;
+use crate::encoder_cache::EncoderCache;
 use crate::state_pool::StatePool;
 
 pub(crate) struct KvCacheManager {
@@ -11,6 +12,8 @@ pub(crate) struct KvCacheManager {
     pub(crate) chunk: usize,
     pub(crate) pool: BlockPool,
     pub(crate) states: StatePool,
+    /// Only a model that reads images has one.
+    pub(crate) images: Option<EncoderCache>,
     /// The sequences opened, forked and closed since the last step. The next step tells the shards of them.
     pub(crate) changes: Vec<Change>,
     /// The entries of a step that has been sent, kept so that the next step reuses their allocations.
@@ -19,9 +22,16 @@ pub(crate) struct KvCacheManager {
 }
 
 impl KvCacheManager {
-    pub(crate) fn new(layout: CacheLayout, size: CacheSize, slot_bytes: usize, chunk: usize) -> Self {
+    pub(crate) fn new(
+        layout: CacheLayout,
+        size: CacheSize,
+        slot_bytes: usize,
+        chunk: usize,
+        images: Option<ImageLimits>,
+    ) -> Self {
         let (pool, states) = (BlockPool::new(size.blocks), StatePool::new(size.slots, slot_bytes));
-        Self { layout, chunk, pool, states, changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
+        let images = images.map(EncoderCache::new);
+        Self { layout, chunk, pool, states, images, changes: Vec::new(), spare_entries: Vec::new(), last_id: 0 }
     }
 
     pub(crate) fn new_id(&mut self) -> SequenceId {

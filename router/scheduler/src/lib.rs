@@ -13,6 +13,7 @@
 mod admission;
 mod beams;
 mod block_pool;
+mod encoder_cache;
 mod failure;
 mod grammar;
 mod job;
@@ -35,9 +36,12 @@ use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 use std::time::Duration;
 
-use penstock_protocol::{CacheLayout, CacheSize, Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token};
+use penstock_protocol::{
+    CacheLayout, CacheSize, ImageLimits, Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token,
+};
 
 use self::block_pool::BlockHash;
+use self::encoder_cache::EncoderCache;
 pub use self::failure::Failure;
 pub use self::grammar::{GrammarError, GrammarMatcher};
 use self::job::Job;
@@ -62,12 +66,14 @@ pub struct Limits {
     /// The slots for recurrent state. A model has none unless it has recurrent layers.
     pub slots: usize,
     pub slot_bytes: usize,
-    /// The token budget of a step, for prompts, sources and pooling inputs. Decode tokens come on top of it.
+    /// The token budget of a step, for prompts, images, sources and pooling inputs. Decode tokens come on top of it.
     pub prefill_tokens: usize,
     /// Sequences running at once, counting every beam and choice.
     pub sequences: usize,
     /// Requests running at once.
     pub requests: usize,
+    /// It is `None` for a model that reads no images.
+    pub images: Option<ImageLimits>,
 }
 
 impl Limits {
@@ -143,6 +149,7 @@ impl Scheduler {
                 limits.cache_size(),
                 limits.slot_bytes,
                 limits.prefill_tokens,
+                limits.images,
             ),
             limits,
             waiting: VecDeque::new(),
@@ -166,6 +173,7 @@ impl Scheduler {
         let blocks = tokens.div_ceil(layout.block_tokens).saturating_mul(layout.groups.len());
         self.kv.pool.max_cached = self.kv.pool.max_cached.min(blocks);
         self.kv.states.max_snapshots = self.kv.states.max_snapshots.min(tokens.div_ceil(TOKENS_PER_SNAPSHOT));
+        self.kv.images.iter_mut().for_each(|cache| cache.limits.cached_rows = cache.limits.cached_rows.min(tokens));
     }
 
     /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
@@ -211,6 +219,7 @@ impl Scheduler {
         let isolated = self.isolate();
         let mut step = Step { number: self.planned + 1, ..Step::default() };
         self.requeue(Job::is_stale);
+        self.kv.images.iter_mut().for_each(EncoderCache::evict);
         self.grow(&mut step, is_ahead);
         let pooled = self.spend_budget(&mut step, isolated, is_ahead);
         self.requeue(|job, _| !job.is_running());
@@ -233,7 +242,8 @@ impl Scheduler {
         self.speculator.add_drafts(&mut self.running, &mut self.kv, &mut step, is_ahead);
         self.kv.states.end_step();
         self.planned = step.number;
-        Some(Step { changes: take(&mut self.kv.changes), ..step })
+        let evicted_images = self.kv.images.as_mut().map_or(Vec::new(), |cache| take(&mut cache.evicted));
+        Some(Step { changes: take(&mut self.kv.changes), evicted_images, ..step })
     }
 
     /// Takes back a step that has been sent, so that the next step reuses its allocations.

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::encoder_cache::EncoderCache;
 use crate::job::Job;
 use crate::kv_cache::KvCacheManager;
 use crate::shares::Shares;
@@ -18,6 +19,7 @@ impl Scheduler {
         self.shares = Shares::default();
         self.kv.pool.clear();
         self.kv.states.clear();
+        self.kv.images.iter_mut().for_each(EncoderCache::clear);
         self.kv.changes.clear();
         self.absorbed = self.planned;
         self.speculator.lose_steps();

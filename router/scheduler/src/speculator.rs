@@ -45,7 +45,7 @@ impl Speculator {
     pub(crate) fn add_drafts(&mut self, running: &mut [Job], kv: &mut KvCacheManager, step: &mut Step, is_ahead: bool) {
         let (settings, entries) = (self.costs.settings, step.entries.iter().map(|entry| entry.tokens.len()));
         let rows: usize = entries.chain(step.sources.iter().map(|source| source.tokens.len())).sum();
-        if settings.tokens == 0 || rows >= COMPUTE_BOUND_ROWS {
+        if settings.tokens == 0 || rows >= COMPUTE_BOUND_ROWS || !step.encodes.is_empty() {
             return self.in_flight.push_back(None);
         }
         let length = step.entries.iter().map(|entry| entry.position).max().unwrap_or(0);

@@ -28,7 +28,8 @@ enum Method {
 impl Method {
     fn of(step: &Step) -> Self {
         let is_prefill = |entry: &Entry| entry.tokens.len() > 1 || matches!(entry.want, Want::Pool { .. });
-        if !step.sources.is_empty() || step.entries.iter().any(is_prefill) { Self::Prefill } else { Self::Decode }
+        let encodes = !step.sources.is_empty() || !step.encodes.is_empty();
+        if encodes || step.entries.iter().any(is_prefill) { Self::Prefill } else { Self::Decode }
     }
 }
 
@@ -40,6 +41,7 @@ pub(super) struct EngineMetrics {
     /// The accepted tokens at each position of a draft. Only positions that a draft has reached are listed.
     accepted_at: Vec<Counter>,
     pub(super) poison_requests: Counter,
+    encoded_images: Counter,
     skipped: Histogram,
     admitted: Histogram,
     joins: Counter,
@@ -117,6 +119,7 @@ impl EngineMetrics {
                 .map(|name| counter!(format!("vllm:spec_decode_num_{name}_total"))),
             accepted_at: Vec::new(),
             poison_requests: counter!("penstock_fatal_requests"),
+            encoded_images: counter!("penstock_encoded_images"),
             skipped: histogram!("tgi_request_skipped_tokens"),
             admitted: histogram!("tgi_batch_next_size"),
             joins: counter!("tgi_batch_concat", "reason" => "chunking"),
@@ -164,6 +167,7 @@ impl EngineMetrics {
         let method = Method::of(step);
         self.steps[method as usize].count.increment(1);
         self.step_tokens.record(step.entries.iter().map(|entry| entry.tokens.len()).sum::<usize>() as f64);
+        self.encoded_images.increment(step.encodes.iter().filter(|encode| encode.image.is_some()).count() as u64);
         self.in_flight.push_back(StepInFlight {
             method,
             began,

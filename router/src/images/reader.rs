@@ -117,6 +117,14 @@ impl ImageReader {
     }
 }
 
+impl PlacedImage {
+    pub(crate) fn check(&self, tower: &penstock_protocol::ImageLimits) -> Result<(), Error> {
+        let LaidOut { field, layout, .. } = &self.image;
+        let fits = layout.tile_sizes().try_for_each(|(size, rows)| tower.check(size.width, size.height, rows));
+        fits.map_err(|reason| Error::invalid(field.clone(), reason))
+    }
+}
+
 impl LaidOut {
     /// Places it at the positions `rows`, of which its tiles must have as many.
     pub(crate) fn at(self, rows: Vec<usize>) -> Result<PlacedImage, Error> {

@@ -40,6 +40,7 @@ impl Service {
     pub(super) async fn decode_images(&self, validated: &mut Validated) -> Result<(), Error> {
         let Validated { request, images, pixels, .. } = validated;
         if let Some(reader) = self.validator.images.as_ref().ok().filter(|_| !images.is_empty()) {
+            self.validator.check_tiles(images)?;
             let (tiles, held) = reader.decode(take(images), request.cache_salt.as_deref(), &self.account()).await?;
             (request.images, *pixels) = (tiles, Some(held));
         }

@@ -152,18 +152,18 @@ impl ImageLimits {
         patches * (self.patch_cost + patches * self.key_cost)
     }
 
-    /// Says why the tower cannot give so many `rows` for the `image`, if it cannot.
-    pub fn check(&self, &Image { width, height, .. }: &Image, rows: usize) -> Result<(), String> {
+    /// Says what is wrong with a tile of this size, unless the tower gives so many `rows` for it.
+    pub fn check(&self, width: usize, height: usize, rows: usize) -> Result<(), String> {
         if self.grid.rows(width, height) != Some(rows) {
             return Err(format!(
-                "the model's image processor gives {rows} tokens for {width}x{height} pixels, which does not fit its \
-                 vision tower; check that preprocessor_config.json and config.json belong to one model"
+                "becomes {rows} tokens at {width}x{height} pixels, which does not fit the model's vision tower; check \
+                 that its processor's settings belong to its config.json"
             ));
         }
         if rows > self.most_rows() {
             return Err(format!(
-                "an image takes {rows} tokens at {width}x{height} pixels, and this server has memory to encode {}; send \
-                 a smaller one",
+                "becomes {rows} tokens at {width}x{height} pixels, and the server has memory to encode {}; send a \
+                 smaller image, or have the server shrink images by `max_pixels` in --mm-processor-kwargs",
                 self.most_rows()
             ));
         }

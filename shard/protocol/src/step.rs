@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AdapterId, Audio, Block, Mask, SamplingMetadata, StateSlot, Token};
+use crate::{AdapterId, Audio, Block, Encode, ImageKey, Mask, PlacedImage, SamplingMetadata, StateSlot, Token};
 
 pub type SequenceId = u64;
 
@@ -23,6 +23,9 @@ pub struct Step {
     /// KV cache blocks to copy on write, as (from, to).
     pub copies: Vec<(Block, Block)>,
     pub sources: Vec<Source>,
+    /// The images that leave the encoder cache.
+    pub evicted_images: Vec<ImageKey>,
+    pub encodes: Vec<Encode>,
     pub entries: Vec<Entry>,
     /// Whether [`Masks`] follow. The router builds them while the forward pass runs.
     pub masked: bool,
@@ -40,7 +43,7 @@ pub type ModelDrafts = Vec<(SequenceId, Vec<Token>)>;
 impl Step {
     /// Whether there is nothing to compute.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.sources.is_empty()
+        self.entries.is_empty() && self.sources.is_empty() && self.encodes.is_empty()
     }
 }
 
@@ -58,6 +61,11 @@ pub enum Change {
         tokens: Vec<Token>,
         source: Option<SourceView>,
         adapter: Option<AdapterId>,
+    },
+    /// Follows the opening of a sequence whose prompt has images, which are in the order of their positions.
+    Images {
+        sequence: SequenceId,
+        images: Arc<[PlacedImage]>,
     },
     Fork {
         from: SequenceId,

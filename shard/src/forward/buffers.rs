@@ -4,6 +4,7 @@ use penstock_kernels::{Backend, Input, Result};
 use penstock_model::spec::{FeedForward, Heads, MatrixSlot, Mixer, Network, Rotary, Stack, VectorSlot};
 
 use super::alignment_heads::AlignmentHeads;
+use super::images::Images;
 use super::recurrence::Recurrence;
 use crate::adapters::Adapters;
 
@@ -34,6 +35,8 @@ pub(super) struct Buffers<B: Backend> {
     pub(super) features: Option<FeatureBuffers<B>>,
     pub(super) alignment_heads: AlignmentHeads,
     pub(super) adapters: Adapters<B>,
+    /// Only a decoder whose vision tower is loaded has these.
+    pub(super) images: Option<Box<Images<B>>>,
     /// These are on the host, and are kept so that a pass allocates nothing.
     pub(super) ids: Vec<u32>,
     pub(super) values: Vec<f32>,
@@ -89,6 +92,7 @@ impl<B: Backend> Buffers<B> {
             },
             alignment_heads: AlignmentHeads::default(),
             adapters: Adapters::default(),
+            images: None,
             ids: Vec::new(),
             values: Vec::new(),
             tokens: Vec::new(),

@@ -3,12 +3,15 @@
 mod alignment_heads;
 mod buffers;
 mod draft_head;
+mod images;
 mod kv_cache;
 mod pass;
 mod pooler;
 mod recurrence;
 mod rows;
 mod stem;
+mod tower;
+mod vision;
 
 use penstock_kernels::{Activation, Backend, Groups, Input, KvCacheShape, PendingSamples, Result};
 use penstock_model::spec::{Embedding, Network, SelfAttention};
@@ -246,9 +249,12 @@ impl<B: Backend> Forward<B> {
     /// Runs the decoder, and keeps the hidden states of the rows `wanted` for [`Forward::sample`].
     pub(crate) fn run_decoder(&mut self, backend: &B, rows: &Rows, wanted: &[u32]) -> Result<()> {
         let count = rows.tokens.len();
-        let replays = self.replays && self.buffers.alignment_heads.queries.is_empty();
+        let images = self.buffers.images.as_ref().filter(|images| !images.runs.is_empty());
+        let replays = self.replays && self.buffers.alignment_heads.queries.is_empty() && images.is_none();
+        // Bidirectional attention finds the rows of images by their places among all rows.
+        let goes_alone = wanted.len() < count && images.is_none_or(|images| images.bidirectional.is_none());
         let pass = Pass::new(backend, &self.network.main, rows, &mut self.cache, &mut self.buffers);
-        let mut tail = self.tail.as_mut().filter(|_| wanted.len() < count);
+        let mut tail = self.tail.as_mut().filter(|_| goes_alone);
         tail.iter_mut().for_each(|tail| tail.select(rows, wanted));
         let run = || pass.with_tail(tail.as_deref()).run(Some(wanted));
         let ran = match count {

@@ -15,12 +15,13 @@ mod sequences;
 mod warm_up;
 
 use std::io;
+use std::mem::take;
 
 use penstock_kernels::{Backend, Error, Input, KvCacheShape, Result};
 use penstock_model::{Model, ModelKind};
 use penstock_protocol::{
     CacheSize, Change, Entry, FromShard, LAST_SAMPLED, LargestStep, Masks, PoolingInput, SequenceId, Step, StepOutput,
-    Want, WorkerSize,
+    VisionSetup, Want, WorkerSize,
 };
 
 use self::alignment::Aligner;
@@ -93,6 +94,11 @@ impl<B: Backend> Worker<B> {
         Ok(worker)
     }
 
+    /// Loads the `model`'s vision tower, so that sequences may have images.
+    pub(crate) fn load_tower(&mut self, model: &Model, setup: VisionSetup) -> Result<()> {
+        self.forward.load_tower(&self.backend, model, setup)
+    }
+
     /// Runs a dummy step of this size, so that the back end takes all the memory that one needs. Call it before any
     /// real step, since it overwrites the KV cache's first block.
     pub(crate) fn warm_up(&mut self, size: LargestStep) -> Result<()> {
@@ -100,6 +106,11 @@ impl<B: Backend> Worker<B> {
             drafter.warm_up(&self.backend, size, &mut self.inputs)?;
         }
         self.run_dummy_step(size)
+    }
+
+    /// As [`Worker::warm_up`], for the largest image.
+    pub(crate) fn warm_up_tower(&mut self) -> Result<()> {
+        self.forward.warm_up_tower(&self.backend)
     }
 
     /// Runs a decode step of each size that the back end replays, up to so many `sequences`. As for
@@ -179,7 +190,7 @@ impl<B: Backend> Worker<B> {
             Ok(())
         };
 
-        for change in step.changes {
+        for change in take(&mut step.changes) {
             if let (&Change::Close(sequence), Some(drafter)) = (&change, &mut *drafter) {
                 drafter.forget(sequence);
             }
@@ -191,8 +202,8 @@ impl<B: Backend> Worker<B> {
         }
         sequences.extend(&step.entries);
         let aligns = aligner.is_some() && step.entries.iter().any(|it| sequences.alignment(it.sequence).is_some());
-        // A stem and an alignment wait for the device, so the previous output must be delivered before them.
-        if needs_tokens_first || aligns || aligner.is_some() && !step.sources.is_empty() {
+        // A stem, a vision tower and an alignment wait for the device, so the previous output must be delivered before them.
+        if needs_tokens_first || aligns || aligner.is_some() && !step.sources.is_empty() || !step.encodes.is_empty() {
             await_previous(pending, &mut send)?;
         }
         if let Some(head) = head {
@@ -209,6 +220,8 @@ impl<B: Backend> Worker<B> {
         }
         step.copies.iter().try_for_each(|&(from, to)| forward.copy_block(backend, from, to))?;
         forward.encode(backend, &step.sources)?;
+        let images = step.entries.iter().map(|entry| sequences.images(entry.sequence));
+        forward.prepare_images(backend, &step, &mut inputs.rows, images)?;
         forward.pad(backend, &mut inputs.rows, &mut inputs.wanted);
         if aligns {
             Aligner::ask(forward, &step.entries, sequences);

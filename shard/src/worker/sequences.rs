@@ -1,10 +1,11 @@
 //! The shard's copy of each sequence, and what a step's entries ask of the forward pass.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use penstock_kernels::Input;
 use penstock_protocol::{
-    Alignment, Block, Change, Draft, Entry, LAST_SAMPLED, Masks, ModelDrafts, SequenceId, Token, Want,
+    Alignment, Block, Change, Draft, Entry, LAST_SAMPLED, Masks, ModelDrafts, PlacedImage, SequenceId, Token, Want,
 };
 
 use super::output::{Next, PendingEntry, PendingOutput};
@@ -24,6 +25,7 @@ struct Sequence {
     /// How many of the tokens are certain, whether or not the draft is accepted.
     settled: usize,
     blocks: BlockTables,
+    images: Arc<[PlacedImage]>,
     /// What [`LAST_SAMPLED`] stands for, if its last entry sampled.
     sampled: Option<Input>,
 }
@@ -45,8 +47,9 @@ impl Sequences {
             Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source, adapter } => {
                 let blocks = BlockTables { rope_length, adapter, tables: vec![Vec::new(); self.groups], source };
                 let (settled, history) = (tokens.len(), TokenHistory::new(sampling, prompt_len, tokens));
-                self.open.insert(sequence, Sequence { history, settled, blocks, sampled: None })
+                self.open.insert(sequence, Sequence { history, settled, blocks, images: Arc::default(), sampled: None })
             }
+            Change::Images { sequence, images } => return self.of(sequence).images = images,
             Change::Fork { from, to } => self.open.insert(to, self.open[&from].clone()),
             Change::Close(sequence) => self.open.remove(&sequence),
         };
@@ -69,6 +72,10 @@ impl Sequences {
     pub(super) fn alignment(&self, sequence: SequenceId) -> Option<(Alignment, &[Block])> {
         let Sequence { history, blocks, .. } = &self.open[&sequence];
         Some((history.alignment()?, &blocks.source.as_ref()?.table))
+    }
+
+    pub(super) fn images(&self, sequence: SequenceId) -> &[PlacedImage] {
+        &self.open[&sequence].images
     }
 
     pub(super) fn first_input(&self, entry: &Entry) -> Input {

@@ -127,6 +127,7 @@ impl Job {
             running.push(Job {
                 request: self.request.clone(),
                 source_table: self.source_table.clone(),
+                images: self.images.clone(),
                 sequences: vec![sequence],
                 goal: Goal::Choices(choice..choice + 1),
                 arrived: Vec::new(),

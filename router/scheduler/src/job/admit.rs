@@ -142,5 +142,8 @@ impl Job {
             source: (request.source_len() > 0).then(view),
             adapter: request.adapter,
         });
+        if !self.images.placed.is_empty() {
+            kv.changes.push(Change::Images { sequence: id, images: self.images.placed.clone() });
+        }
     }
 }

@@ -151,8 +151,16 @@ mod tests {
     fn after_a_draft(accepted: usize) -> Scheduler {
         let layout =
             CacheLayout { block_tokens: 4, groups: vec![AttentionType::Full], source_groups: 0, rope_length: None };
-        let limits =
-            Limits { layout, blocks: 9, slots: 0, slot_bytes: 0, prefill_tokens: 9, sequences: 1, requests: 1 };
+        let limits = Limits {
+            layout,
+            blocks: 9,
+            slots: 0,
+            slot_bytes: 0,
+            prefill_tokens: 9,
+            sequences: 1,
+            requests: 1,
+            images: None,
+        };
         let speculation = Speculation {
             tokens: 3,
             early_row_cost: 0.01,

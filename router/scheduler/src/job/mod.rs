@@ -5,6 +5,7 @@
 mod absorb;
 mod admit;
 mod draft;
+mod images;
 mod share;
 mod state;
 
@@ -14,6 +15,7 @@ use std::rc::Rc;
 use penstock_protocol::{Block, Entry, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
 
 pub(crate) use self::admit::Needs;
+use self::images::JobImages;
 pub(crate) use self::share::WHOLE;
 use crate::beams::BeamSearch;
 use crate::block_pool::BlockHash;
@@ -31,6 +33,7 @@ pub(crate) struct Job {
     /// The RoPE length that its blocks were computed for.
     rope_length: usize,
     source_table: Vec<Block>,
+    images: JobImages,
     sequences: Vec<Sequence>,
     /// While resumed beams wait for the first one's recurrent state, the position at which they take it.
     fork_at: Option<usize>,
@@ -78,13 +81,17 @@ impl Job {
             Some(audio) => start.then_audio(audio.hash),
             None => start.then(&request.source),
         };
+        let images = JobImages::new(&request.images, hash);
+        let sequence =
+            Sequence::new(request.prompt.clone(), images.placed.clone(), grammar, request.search.beams() > 1);
         Self {
             id,
             owner,
             hash,
             rope_length: 0,
             source_table: Vec::new(),
-            sequences: vec![Sequence::new(request.prompt.clone(), grammar, request.search.beams() > 1)],
+            images,
+            sequences: vec![sequence],
             fork_at: None,
             goal: match request.search {
                 Search::Choices(count) => Goal::Choices(0..count),
@@ -196,8 +203,12 @@ impl Job {
         };
         for sequence in &mut self.sequences[self.arrived.len()..] {
             let mut count = sequence.uncomputed();
-            if count > 1 {
+            if count > 0 && !self.images.only_decodes(sequence) {
                 count = count.min(*budget).min(self.fork_at.map_or(count, |position| position - sequence.computed));
+                if let Some(cache) = kv.images.as_mut().filter(|_| count > 0) {
+                    let chunk = sequence.computed..sequence.computed + count;
+                    count = self.images.prepare(&self.request.images, chunk, cache, budget, step);
+                }
                 *budget -= count;
             }
             if count > 0 {
@@ -254,6 +265,7 @@ impl Job {
         }
         self.sequences.iter_mut().for_each(|sequence| sequence.stop(kv));
         self.source_table.drain(..).for_each(|block| kv.pool.release(block));
+        self.images.unpin();
         self.arrived.clear();
         self.drafting.stop();
         self.prompt_logprobs.iter_mut().for_each(Vec::clear);

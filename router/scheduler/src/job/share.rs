@@ -4,6 +4,7 @@ use super::{Goal, Job, Start};
 use crate::Limits;
 use crate::block_pool::BlockHash;
 use crate::kv_cache::KvCacheManager;
+use crate::sequence::Sequence;
 
 /// The size of a job that fills the batch or the KV cache.
 pub(crate) const WHOLE: u64 = 1 << 30;
@@ -33,7 +34,7 @@ impl Job {
 
     /// The tokens that a running job still needs from the token budget. A decode token needs none.
     pub(crate) fn prefill_left(&self) -> usize {
-        self.sequences.iter().map(|sequence| sequence.uncomputed()).filter(|&count| count > 1).sum()
+        self.sequences.iter().filter(|sequence| !self.images.only_decodes(sequence)).map(Sequence::uncomputed).sum()
     }
 
     /// The tokens that a waiting job claims. One that was preempted claims none, so that it resumes before others start.

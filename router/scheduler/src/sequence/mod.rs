@@ -3,7 +3,11 @@
 mod draft;
 mod state;
 
-use penstock_protocol::{Block, Change, Entry, LAST_SAMPLED, SequenceId, StateSlot, Step, TableEdit, Token, Want};
+use std::sync::Arc;
+
+use penstock_protocol::{
+    Block, Change, Entry, LAST_SAMPLED, PlacedImage, SequenceId, StateSlot, Step, TableEdit, Token, Want,
+};
 
 use crate::GrammarMatcher;
 use crate::block_pool::{BlockHash, BlockKey};
@@ -63,6 +67,8 @@ pub(crate) struct Sequence {
     pub(crate) grammar: Option<Box<dyn GrammarMatcher>>,
     /// The last step that it has an entry in.
     pub(crate) last_step: u64,
+    /// The images in its prompt.
+    images: Arc<[PlacedImage]>,
     /// The hash before each block, and after the last whole one.
     hashes: Vec<BlockHash>,
     tables: Vec<BlockTable>,
@@ -70,9 +76,24 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(tokens: Vec<Token>, grammar: Option<Box<dyn GrammarMatcher>>, is_beam: bool) -> Self {
+    pub(crate) fn new(
+        tokens: Vec<Token>,
+        images: Arc<[PlacedImage]>,
+        grammar: Option<Box<dyn GrammarMatcher>>,
+        is_beam: bool,
+    ) -> Self {
         let state = RecurrentState::new(tokens.len(), is_beam);
-        Self { id: None, tokens, computed: 0, grammar, last_step: 0, hashes: Vec::new(), tables: Vec::new(), state }
+        Self {
+            id: None,
+            tokens,
+            images,
+            computed: 0,
+            grammar,
+            last_step: 0,
+            hashes: Vec::new(),
+            tables: Vec::new(),
+            state,
+        }
     }
 
     /// Sets the hash of all that its blocks depend on besides its tokens. Call it before the sequence starts.
@@ -134,7 +155,11 @@ impl Sequence {
 
     fn extend_hashes(&mut self, size: usize) {
         for tokens in self.tokens[..self.known().len()].chunks_exact(size).skip(self.hashes.len() - 1) {
-            self.hashes.push(self.hashes[self.hashes.len() - 1].then(tokens));
+            let index = self.hashes.len() - 1;
+            let images = &self.images[PlacedImage::within(&self.images, index * size..(index + 1) * size)];
+            // The chain carries an image on from the block in which it starts.
+            let new = images.iter().filter(|image| image.span().start >= index * size);
+            self.hashes.push(new.fold(self.hashes[index].then(tokens), BlockHash::then_image));
         }
     }
 

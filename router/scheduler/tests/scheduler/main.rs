@@ -4,6 +4,7 @@ mod counts;
 mod crashes;
 mod drafts;
 mod grammars;
+mod images;
 mod pooling;
 mod shares;
 mod sim;

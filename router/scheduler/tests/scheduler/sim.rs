@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use penstock_protocol::{
-    AttentionType, Block, CacheLayout, Change, Draft, Entry, LAST_SAMPLED, Mask, Masks, Outcome, Sampled, SequenceId,
-    SourceView, Step, StepFailure, StepOutput, Token, TokenLogprob, Want,
+    AttentionType, Block, CacheLayout, Change, Draft, Encode, Entry, Image, ImageKey, ImageLimits, LAST_SAMPLED, Mask,
+    Masks, Outcome, PatchGrid, PlacedImage, Sampled, SequenceId, Sides, SourceView, Step, StepFailure, StepOutput,
+    Token, TokenLogprob, Want,
 };
 use penstock_scheduler::{
-    Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Owner, Request, RequestId, Scheduler, Search,
-    Speculation,
+    Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Owner, PromptImage, Request, RequestId, Scheduler,
+    Search, Speculation,
 };
 
 pub const BLOCK_TOKENS: usize = 4;
@@ -24,6 +25,19 @@ pub const POISON: Token = b'!' as Token;
 pub const DRAFT_POSITIONS: usize = 300;
 const COPY: Token = b'>' as Token;
 const EDITED: Token = b'x' as Token;
+
+/// Each of its three layers costs a token for each row of an image.
+pub const TOWER: ImageLimits = ImageLimits {
+    grid: PatchGrid { patch: 1, merge: 1, sides: Sides::Any },
+    most_patches: 100,
+    layers: 3,
+    patch_cost: 1.0,
+    key_cost: 0.0,
+    is_bidirectional: false,
+    cached_rows: 100,
+};
+/// The token at the rows of every image.
+const IMAGE: Token = b'#' as Token;
 
 /// All that a scheduler starts from.
 #[derive(Clone, Debug)]
@@ -35,12 +49,13 @@ pub struct Limits {
     pub prefill_tokens: usize,
     pub sequences: usize,
     pub requests: usize,
+    pub images: Option<ImageLimits>,
     pub speculation: Speculation,
 }
 
 impl Limits {
     pub fn of_batches(&self) -> penstock_scheduler::Limits {
-        let Self { ref layout, blocks, slots, slot_bytes, prefill_tokens, sequences, requests, .. } = *self;
+        let Self { ref layout, blocks, slots, slot_bytes, prefill_tokens, sequences, requests, images, .. } = *self;
         penstock_scheduler::Limits {
             layout: layout.clone(),
             blocks,
@@ -49,6 +64,7 @@ impl Limits {
             prefill_tokens,
             sequences,
             requests,
+            images,
         }
     }
 }
@@ -68,6 +84,7 @@ pub fn limits(blocks: usize) -> Limits {
         prefill_tokens: 100,
         sequences: 100,
         requests: 100,
+        images: Some(TOWER),
         speculation: Speculation::default(),
     }
 }
@@ -96,6 +113,23 @@ pub fn request(prompt: &str, max_new_tokens: usize) -> Request {
         audio: None,
         adapter: None,
     }
+}
+
+/// As [`request`], but each run of one digit in the `prompt` is an image, whose pixels are that digit.
+pub fn with_images(prompt: &str, max_new_tokens: usize) -> Request {
+    let (mut request, mut start) = (request(prompt, max_new_tokens), 0);
+    for run in prompt.as_bytes().chunk_by(|a, b| a == b) {
+        let rows = start..start + run.len();
+        start = rows.end;
+        if run[0].is_ascii_digit() {
+            let mut hash = [run[0]; 32];
+            hash[0] = run.len() as u8;
+            let image = Arc::new(Image { hash, width: run.len(), height: 1, rgb: run.repeat(3) });
+            request.prompt[rows.clone()].fill(IMAGE);
+            request.images.push(PromptImage { image, rows: vec![rows] });
+        }
+    }
+    request
 }
 
 pub fn beams(width: usize) -> Search {
@@ -164,6 +198,7 @@ struct Copy {
     was_drafted: bool,
     tables: Vec<Vec<Block>>,
     source: Option<SourceView>,
+    images: Arc<[PlacedImage]>,
     /// The step that last sampled for it, and the token. A row that fails leaves token 0.
     sampled: Option<(u64, Token)>,
     /// Only a sequence that has ended may go without its mask.
@@ -199,6 +234,11 @@ pub struct Sim {
     sequences: HashMap<SequenceId, Copy>,
     cache: Vec<[u64; BLOCK_TOKENS]>,
     states: Vec<u64>,
+    /// The encoder cache, and the image that the tower has taken up to some layer.
+    pub encoded: HashMap<ImageKey, Arc<Image>>,
+    in_tower: Option<(ImageKey, Arc<Image>, usize)>,
+    /// How many images the tower has begun.
+    pub encodings: usize,
 }
 
 impl Sim {
@@ -223,6 +263,9 @@ impl Sim {
             guided: Vec::new(),
             owner: None,
             sequences: HashMap::new(),
+            encoded: HashMap::new(),
+            in_tower: None,
+            encodings: 0,
         }
     }
 
@@ -334,7 +377,7 @@ impl Sim {
     }
 
     fn replace_shard(&mut self) -> Option<RequestId> {
-        (self.unanswered, self.sequences) = Default::default();
+        (self.unanswered, self.sequences, self.encoded, self.in_tower) = Default::default();
         self.cache.fill([0; BLOCK_TOKENS]);
         self.states.fill(0);
         let poison_request = self.scheduler.restart();
@@ -376,6 +419,8 @@ impl Sim {
         let encoded: usize = step.sources.iter().map(|source| source.tokens.len()).sum();
         assert!(step.sources.len() == 1 || encoded <= self.limits.prefill_tokens);
 
+        step.evicted_images.iter().for_each(|key| assert!(self.encoded.remove(key).is_some()));
+        step.encodes.iter().for_each(|encode| self.encode(encode));
         step.entries.iter().for_each(|entry| self.store(entry, step.number));
         self.recur(&step.entries);
         let rows: usize = step.entries.iter().map(|it| self.sequences[&it.sequence].tokens.len() - it.position).sum();
@@ -394,6 +439,15 @@ impl Sim {
             output.outcomes.push((entry.sequence, outcome));
         }
         output
+    }
+
+    fn encode(&mut self, Encode { key, image, layers }: &Encode) {
+        self.encodings += usize::from(image.is_some());
+        let begun = image.clone().map(|image| (*key, image, 0));
+        let (own_key, image, next_layer) = begun.or(self.in_tower.take()).unwrap();
+        assert!((own_key, next_layer) == (*key, layers.start) && !layers.is_empty() && layers.end <= TOWER.layers);
+        self.in_tower = (layers.end < TOWER.layers).then(|| (*key, image.clone(), layers.end));
+        assert!(self.in_tower.is_some() || self.encoded.insert(*key, image).is_none());
     }
 
     fn check_masks(&mut self, step: &Step, mut masks: Masks) {
@@ -425,10 +479,19 @@ impl Sim {
                     was_drafted,
                     tables,
                     source,
+                    images: Arc::default(),
                     sampled,
                     missed_a_mask,
                 };
                 assert!(self.sequences.insert(sequence, copy).is_none());
+            }
+            Change::Images { sequence, images } => {
+                let copy = self.sequences.get_mut(&sequence).unwrap();
+                for PromptImage { image, rows } in &self.requests[copy.request as usize].images {
+                    let cached = copy.tokens.iter_mut().take(rows[0].end).skip(rows[0].start);
+                    cached.for_each(|token| *token = row_of(image));
+                }
+                copy.images = images;
             }
             Change::Fork { from, to } => assert!(self.sequences.insert(to, self.sequences[&from].clone()).is_none()),
             Change::Close(sequence) => assert!(self.sequences.remove(&sequence).is_some()),
@@ -445,6 +508,11 @@ impl Sim {
             _ => copy.tokens.extend(&entry.tokens),
         }
         assert!(!copy.tokens.contains(&LAST_SAMPLED));
+        for image in &copy.images[PlacedImage::within(&copy.images, entry.position..copy.tokens.len())] {
+            assert!(!self.limits.images.unwrap().is_bidirectional || image.span().end <= copy.tokens.len());
+            let rows = image.span().start.max(entry.position)..image.span().end.min(copy.tokens.len());
+            copy.tokens[rows].fill(row_of(&self.encoded[&image.key]));
+        }
         let Request { source, prompt, max_new_tokens, .. } = &self.requests[copy.request as usize];
         if let Want::Verify { choice, draft } = &entry.want {
             assert!(self.unanswered.is_none() && entry.tokens.len() == 1);
@@ -543,6 +611,11 @@ impl Sim {
         let outcome = Outcome { prompt_logprobs, drafted, accepted, next, ..Outcome::default() };
         Some(if copy.tokens.contains(&POISON) { Err(StepFailure::LogitsNotFinite) } else { Ok(outcome) })
     }
+}
+
+/// What stands for an image's row among a sequence's tokens, so that all hashes cover its pixels.
+fn row_of(image: &Image) -> Token {
+    1000 + hash(image.hash) as Token % 1000
 }
 
 fn is_by_model(entry: &Entry) -> bool {

@@ -2,17 +2,28 @@
 
 use std::num::NonZeroU16;
 
-use penstock_protocol::{AttentionType, RopeLength};
+use penstock_protocol::{AttentionType, ImageLimits, RopeLength};
 use penstock_scheduler::{Event, Load, Owner, Request, Search, Speculation};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::sim::{END, Limits, POISON, Sim, beams, limits, request, speculation, tokens};
+use crate::sim::{END, Limits, POISON, Sim, TOWER, beams, limits, request, speculation, tokens, with_images};
 
 /// Two letters make shared prefixes common.
 fn text(rng: &mut StdRng, longest: usize) -> String {
     (0..rng.random_range(1..=longest)).map(|_| if rng.random_bool(0.9) { 'a' } else { 'b' }).collect()
+}
+
+/// A prompt with up to three images out of a few, none of which is longer than `longest`.
+fn with_random_images(rng: &mut StdRng, request: Request, longest: usize) -> Request {
+    let mut prompt = String::new();
+    for _ in 0..rng.random_range(1..4) {
+        prompt +=
+            &(text(rng, 3) + &["1", "2"].choose(rng).unwrap().repeat(longest.min(*[1, 3, 9].choose(rng).unwrap())));
+    }
+    let Request { prompt, images, .. } = with_images(&(prompt + ["", "a", "b>"].choose(rng).unwrap()), 1);
+    Request { prompt, images, ..request }
 }
 
 fn random_request(rng: &mut StdRng, limits: &Limits, has_encoder: bool) -> Option<Request> {
@@ -25,6 +36,9 @@ fn random_request(rng: &mut StdRng, limits: &Limits, has_encoder: bool) -> Optio
         cache_salt: None,
         ..request(&text(rng, if has_encoder { 2 } else { 22 }), rng.random_range(1..30))
     };
+    if limits.images.is_some() && !has_encoder && rng.random_bool(0.7) {
+        request = with_random_images(rng, request, limits.prefill_tokens);
+    }
     if limits.speculation.tokens > 0 && rng.random_bool(0.6) {
         // It copies, so that n-grams are often right.
         request.prompt.extend(tokens(">"));
@@ -113,6 +127,13 @@ fn simulate_with_crashes(
             tight.slots = *[1, 2, 3, 4, 6, 9, 16, 60].choose(rng).unwrap();
             tight.slot_bytes = if seed % 2 == 0 { 1 << 30 } else { 1 };
         }
+        // Every fifth seed has images. No hybrid attends to them both ways.
+        tight.images = (seed % 5 == 1).then(|| ImageLimits {
+            patch_cost: *[0.1, 1.0].choose(rng).unwrap(),
+            is_bidirectional: tight.slots == 0 && rng.random_bool(0.5),
+            cached_rows: rng.random_range(0..12),
+            ..TOWER
+        });
 
         let (mut sim, mut kept) = (start(tight.clone()), Vec::new());
         if seed % 8 == 0 {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use penstock_protocol::Token;
+use penstock_protocol::{Token, VisionSetup};
 use penstock_tokenizer::{Frame, Prompt, Spanned, Truncation};
 
 use super::Validator;
@@ -16,6 +16,17 @@ pub(super) struct Written {
 }
 
 impl Validator {
+    /// It is `None` unless the shards are to load a vision tower.
+    pub fn vision_setup(&self) -> Option<VisionSetup> {
+        let (reader, limits) = self.images.as_ref().ok().zip(self.batch.images)?;
+        Some(VisionSetup { normalization: reader.processor.normalization, most_patches: limits.most_patches })
+    }
+
+    /// Refuses an image whose tiles the vision tower cannot take.
+    pub(in crate::service) fn check_tiles(&self, images: &[PlacedImage]) -> Result<(), Error> {
+        self.batch.images.iter().try_for_each(|limits| images.iter().try_for_each(|image| image.check(limits)))
+    }
+
     /// Returns the reader for the `sources` under `field`, unless there are none.
     pub(super) fn reader_for<'a>(
         &self,

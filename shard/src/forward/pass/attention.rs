@@ -40,6 +40,7 @@ impl<B: Backend> Pass<'_, B> {
         } else {
             let (batch, Buffers { wide, attended, .. }) = (&self.rows.own[slot.group], &mut *self.buffers);
             self.backend.attention(wide, &attention.scores, batch, &self.cache.data, slot, attended)?;
+            self.attend_within_images(&attention.scores, slot)?;
         }
         self.gate_output(attention)?;
         project(self.backend, &self.buffers.attended, &attention.output, &mut self.buffers.delta)

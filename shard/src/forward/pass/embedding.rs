@@ -9,24 +9,28 @@ use crate::forward::buffers::Buffers;
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn embed(&mut self) -> Result<()> {
         let (backend, embedding, rows) = (self.backend, &self.stack.embedding, self.rows);
-        let Buffers { hidden, normed, delta, tokens: kept, .. } = &mut *self.buffers;
+        let Buffers { hidden, normed, delta, tokens: kept, images, .. } = &mut *self.buffers;
+        // No shard holds the last id, so the table gives it zeros.
+        let unheld = Input::Token(u32::MAX);
+        kept.clear();
         if let Some((token, row)) = &embedding.replaced {
-            // No shard holds the last id, so the table gives it zeros.
-            let [replaced, unheld] = [*token, u32::MAX].map(Input::Token);
-            kept.clear();
-            kept.extend(rows.tokens.iter().map(|&it| if it == replaced { unheld } else { it }));
+            kept.extend(rows.tokens.iter().map(|&it| if it == Input::Token(*token) { unheld } else { it }));
             backend.embed_tokens(row, &rows.tokens, *token..token.saturating_add(1), 1.0, delta)?;
             self.pending = true;
+        } else if let Some(images) = images.as_ref().filter(|images| !images.runs.is_empty()) {
+            kept.extend(&rows.tokens);
+            images.runs.iter().for_each(|run| kept[run.rows.clone()].fill(unheld));
         }
         // The output of a stem is in `delta` already.
         self.pending |= embedding.stem.is_some();
-        let tokens = if embedding.replaced.is_some() { &*kept } else { &rows.tokens };
+        let tokens = if kept.is_empty() { &rows.tokens } else { &*kept };
         let looked_up = if embedding.projections.is_some() { &mut *normed } else { &mut *hidden };
         backend.embed_tokens(&embedding.tokens, tokens, embedding.held.clone(), embedding.scale, looked_up)?;
         backend.all_reduce(looked_up)?;
         if let Some([inward, _]) = &embedding.projections {
             backend.matmul(normed, inward, Epilogue { bias: None, activation: Activation::Identity }, hidden)?;
         }
+        self.add_image_rows(0, None)?;
         if let Some(table) = &embedding.segments {
             backend.embed(table, &rows.segments, 1.0, &mut self.buffers.delta)?;
             self.pending = true;
@@ -57,12 +61,13 @@ impl<B: Backend> Pass<'_, B> {
     }
 
     pub(super) fn write_angles(&mut self) -> Result<()> {
-        let (backend, rows, Buffers { angles, values, .. }) = (self.backend, self.rows, &mut *self.buffers);
+        let (backend, rows, Buffers { angles, values, images, .. }) = (self.backend, self.rows, &mut *self.buffers);
         for (rotary, buffer) in self.stack.rotaries.iter().zip(angles) {
             values.clear();
             for (&position, &length) in rows.positions.iter().zip(&rows.lengths) {
                 rotary.append_angles(position, length, values);
             }
+            images.iter().for_each(|images| images.turn_by_offsets(rotary, rows, values));
             backend.write_cos_sin(values, rotary.inv_freq.len(), rotary.attention_factor, buffer)?;
         }
         Ok(())

@@ -6,6 +6,7 @@ mod features;
 mod feed_forward;
 mod heads;
 mod hyper;
+mod images;
 mod latent;
 mod per_layer;
 mod recurrent;
@@ -149,6 +150,7 @@ impl<'a, B: Backend> Pass<'a, B> {
             self.cross_attention(layer, index)?;
             self.feed_forward(layer, fewer)?;
             self.take_per_layer_input(index, fewer)?;
+            self.add_image_rows(index + 1, fewer)?;
             if let Some(tail) = fewer.and(self.tail) {
                 self.rows = tail;
                 self.write_angles()?;
