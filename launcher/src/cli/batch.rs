@@ -69,6 +69,7 @@ fn prepare(job: &JobFlags, mut engine: EngineFlags) -> Result<(Job, EngineFlags)
         ignores_generation_config: model.generation_config == GenerationConfig::None,
         override_generation_config: &model.override_generation_config,
         kv_cache_dtype: model.kv_cache_dtype()?,
+        mm_processor_kwargs: &limits.images.mm_processor_kwargs,
         max_input_tokens: limits.max_input_tokens.or(limits.max_input_length),
         max_total_tokens: limits.max_total_tokens,
     };

@@ -39,6 +39,7 @@ pub struct EngineSettings<'a> {
     pub ignores_generation_config: bool,
     pub override_generation_config: &'a Map<String, Value>,
     pub kv_cache_dtype: Option<KvCacheDtype>,
+    pub mm_processor_kwargs: &'a Map<String, Value>,
     /// These two are as the flags give them. The limits in force can depend on how much memory happens to be free.
     pub max_input_tokens: Option<NonZeroUsize>,
     pub max_total_tokens: Option<NonZeroUsize>,
@@ -69,6 +70,7 @@ impl Fingerprint {
         let tokenizer_config = engine.tokenizer_config_path.map(hash).transpose()?;
         let overrides = BTreeMap::from_iter(engine.override_generation_config);
         let variables = BTreeMap::from_iter(engine.default_chat_template_kwargs);
+        let processor = BTreeMap::from_iter(engine.mm_processor_kwargs);
         let settings = [
             ("model_id", json!(engine.model_id)),
             ("tokenizer_config_path", json!(tokenizer_config)),
@@ -79,6 +81,7 @@ impl Fingerprint {
             ("generation_config", json!(engine.ignores_generation_config.then_some("none"))),
             ("override_generation_config", json!(Some(overrides).filter(|it| !it.is_empty()))),
             ("kv_cache_dtype", json!(engine.kv_cache_dtype.map(|dtype| dtype.to_string()))),
+            ("mm_processor_kwargs", json!(Some(processor).filter(|it| !it.is_empty()))),
             ("max_input_tokens", json!(engine.max_input_tokens)),
             ("max_total_tokens", json!(engine.max_total_tokens)),
             ("input_format", json!(input.layout.format())),
