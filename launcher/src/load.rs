@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::{CacheSize, Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Setup, WorkerSize};
+use penstock_router::adapters::{AdapterStore, Adapters};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::service::{Defaults, GrammarLimits, Identity, Service, Task, Validator};
 use penstock_router::telemetry::ModelLabel;
@@ -14,6 +15,7 @@ use penstock_scheduler::Speculation;
 use serde_json::{Value, json};
 use tracing::{Span, info, warn};
 
+use crate::adapters::Store;
 use crate::checked::{Checked, Need};
 use crate::cli::flags::EngineFlags;
 use crate::error::system_error;
@@ -43,6 +45,7 @@ pub struct Plan {
     model: Model,
     source: Source,
     draft: Option<Source>,
+    adapters: Option<Store>,
     /// The part of each GPU's memory that it may take.
     memory_fraction: f64,
     pub machine: Machine,
@@ -80,7 +83,7 @@ impl Plan {
         plan.log_limits();
         info!("{compute}");
 
-        let Plan { flags, hardware, mut validator, speculation, identity, task, source, draft, .. } = plan;
+        let Plan { flags, hardware, mut validator, speculation, identity, task, source, draft, adapters, .. } = plan;
         let files = Files {
             folders: source.folders(),
             _unpacked: [source].into_iter().chain(draft).flat_map(Source::into_unpacked).collect(),
@@ -99,8 +102,9 @@ impl Plan {
         validator.template.limit_steps(text.max_template_steps);
         let limits = GrammarLimits { bytes: text.max_schema_bytes, time: text.grammar_timeout.duration() };
         let grammars = (!text.disable_grammar_support).then_some(limits);
+        let adapters = adapters.map(|store| Adapters::new(Arc::new(store), &engine));
         let mut service = Service::new(identity, validator, task, engine, grammars);
-        service.compute_type = hardware;
+        (service.compute_type, service.adapters) = (hardware, adapters);
         Ok(Loaded { service, supervisor, files })
     }
 }
@@ -109,7 +113,7 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
     let (mut machine, hardware) = device::choose(&flags.compute)?;
     machine.memory = memory.filter(|_| !machine.on_gpu).unwrap_or(machine.memory);
     let memory_fraction = if machine.on_gpu { device::memory_fraction(&flags.compute)? } else { 1.0 };
-    let Checked { id, source, model, task, draft, validator, capacity, speculation, warnings } =
+    let Checked { id, source, model, task, draft, adapters, validator, capacity, speculation, warnings } =
         Checked::read_with(&flags.model, &flags.speculation, &flags.limits, Need::Values, machine)?;
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
@@ -128,6 +132,7 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
     if let Some(DraftModel { id, model, .. }) = &draft {
         info!("drafts from {id}: {}", describe(model));
     }
+    adapters.iter().for_each(|store| info!("{}", store.describe()));
     let identity = Identity {
         model_id: id,
         sha: source.sha(),
@@ -142,6 +147,7 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
         model,
         source,
         draft,
+        adapters,
         memory_fraction,
         machine,
         hardware,
@@ -256,6 +262,7 @@ impl Plan {
             folders: source.folders(),
             draft: draft.map(Source::folders),
             own_head: draft.is_none() && self.speculation.model_is_head,
+            serves_adapters: self.adapters.is_some(),
             precision: self.flags.model.precision(),
             quantization: model.quantization(),
             kv_cache_dtype: model.kv_cache_dtype(),
@@ -279,7 +286,8 @@ impl Plan {
             // Heads may be split unevenly, so the slots of one shard and the blocks of another may be the largest.
             let least = rooms.iter().min_by_key(|room| room.bytes / room.block_bytes).expect("there is a shard");
             let slot_bytes = |room: &FreeMemory| (room.slot_bytes * least.block_bytes).div_ceil(room.block_bytes);
-            (self.capacity.spare_bytes, self.capacity.block_bytes) = (least.bytes, least.block_bytes);
+            let spare = least.bytes.saturating_sub(self.adapters.as_ref().map_or(0, Store::budget));
+            (self.capacity.spare_bytes, self.capacity.block_bytes) = (spare, least.block_bytes);
             self.capacity.slot_bytes = rooms.iter().map(slot_bytes).max().unwrap_or(0);
             (self.validator.limits, self.validator.batch) = derive(&self.flags.limits, &self.capacity)?;
             Ok(self.validator.batch.cache_size())

@@ -1,5 +1,6 @@
 //! The `penstock` binary: it finds a model, starts shards as child processes, and runs the router in front of them.
 
+mod adapters;
 mod checked;
 mod cli;
 mod error;

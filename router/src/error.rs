@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeBounds;
 
+use penstock_protocol::LoadError;
 use penstock_scheduler::Failure;
 use penstock_tokenizer::{LanguageError, TemplateError};
 
@@ -117,6 +118,11 @@ impl Error {
     /// Makes the error for an option that is not implemented and would change the result.
     pub(crate) fn unsupported(field: &str) -> Self {
         Self::invalid(field, "is not supported on this route; leave it out")
+    }
+
+    /// Makes the error for an adapter that cannot be served as it is on the disk.
+    pub(crate) fn of_adapter(LoadError { cause, remedy }: &LoadError) -> Self {
+        Self::Invalid { field: "model".into(), reason: format!("names an adapter that is refused: {cause}\n{remedy}") }
     }
 
     /// Renames the field at fault, for an API that has its own name for it.

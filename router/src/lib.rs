@@ -3,6 +3,7 @@
 //! A request goes down and comes back once: `api` parses it into a typed request, `service` validates and tokenizes it,
 //! `engine` batches it onto the shards, and `service` detokenizes the tokens into the deltas that `api` sends.
 
+pub mod adapters;
 pub mod api;
 pub mod budget;
 mod chat;

@@ -99,6 +99,7 @@ fn shard(folders: Folders) -> UnixStream {
         folders,
         draft: None,
         own_head: false,
+        serves_adapters: false,
         precision: None,
         quantization: None,
         kv_cache_dtype: None,

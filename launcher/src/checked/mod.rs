@@ -9,11 +9,13 @@ use std::sync::Arc;
 use penstock_hub::{HubOptions, Options, Source};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::LoadError;
+use penstock_router::adapters::AdapterStore;
 use penstock_router::service::{Defaults, ModelFacts, Task, TemplateTraits, Validator};
 use penstock_scheduler::Speculation;
 use penstock_tokenizer::Tokenizer;
 
 use self::task::task;
+use crate::adapters::Store;
 use crate::cli::flags::{LimitFlags, ModelFlags};
 use crate::generation::{end_with_tokenizers, generation_defaults};
 use crate::limits::derive;
@@ -36,6 +38,8 @@ pub struct Checked {
     pub model: Model,
     pub task: Task,
     pub draft: Option<DraftModel>,
+    /// Its budget has been taken from the capacity.
+    pub adapters: Option<Store>,
     pub validator: Validator,
     /// What the validator's limits were derived from.
     pub capacity: Capacity,
@@ -99,13 +103,31 @@ impl Checked {
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
         let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
-        let capacity = Capacity::of(&model, draft_model, length, machine)?;
+        let mut capacity = Capacity::of(&model, draft_model, length, machine)?;
         let mut image_warnings = Vec::new();
         let images = images::read(&source, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
         let template = match images.as_ref().map(|reader| &reader.processor.tokens) {
             Ok(tokens) => template.with_image_tokens(&tokens.placeholder, &tokens.row),
             Err(_) => template,
         };
+        let mut adapters = None;
+        if flags.adapters.names_any() {
+            if source.folders().adapter.is_some() {
+                let cause = format!("{id} is itself an adapter, and requests cannot choose others on top of it");
+                return Err(LoadError::new(cause, "Give --model-id the base, and name all its adapters beside it."));
+            }
+            // An adapter's copies of the base's tensors are compared with their values.
+            if need == Need::Values {
+                source.download()?;
+                model = open(&source)?;
+            }
+            let labels = if let Task::Classify(classifier) = &task { &classifier.labels[..] } else { &[] };
+            let read = || {
+                Store::read(&flags.adapters, options(flags)?, (open(&source)?, labels), (machine, capacity.spare_bytes))
+            };
+            adapters = source.is_complete().then(read).transpose()?;
+            capacity.spare_bytes -= adapters.as_ref().map_or(0, Store::budget);
+        }
         let (limits, batch) = derive(limits, &capacity)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
@@ -117,7 +139,7 @@ impl Checked {
         }
         draft.iter_mut().filter(|_| need == Need::Values).try_for_each(DraftModel::download)?;
         let warnings = [warnings(&model, &validator, &speculation), image_warnings].concat();
-        Ok(Self { id, source, model, task, draft, validator, capacity, speculation, warnings })
+        Ok(Self { id, source, model, task, draft, adapters, validator, capacity, speculation, warnings })
     }
 }
 

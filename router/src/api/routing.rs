@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
 
+use crate::adapters::{Adapters, STAND_INS};
 use crate::error::{Error, Rejection};
 use crate::http::{Access, Body};
 use crate::keys::{Call, Rights};
@@ -83,25 +84,53 @@ impl<S: Sync> FromRequestParts<S> for ModelQuery {
 impl Models {
     /// The service for a request that gives this `name`, or none. Each request gets a clone of its own.
     pub(crate) async fn route(&self, name: Option<&str>, purpose: Purpose) -> Result<Service, Error> {
-        let model = self.find(name, purpose)?;
+        let base = self.base_of(name).await?;
+        let model = base.map_or_else(|| self.find(name, purpose), Ok)?;
         note_model(model.label());
         let mut service = model.service()?;
         service.engine.call = self.call.clone();
+        service.adapter = base.and(name).map(String::from);
         Ok(service)
     }
 
-    /// Routes by the `model` of a JSON body.
+    /// Routes by the `model` of a JSON body, or else by its `adapter_id`.
     pub(crate) async fn route_body(&self, body: &Body, purpose: Purpose) -> Result<Service, Error> {
-        match body.get("model") {
-            Value::String(name) => self.route(Some(name), purpose).await,
-            other if other.is_null() || self.answers_any_name() => self.route(None, purpose).await,
-            _ => Err(Error::invalid("model", "must be a string")),
-        }
+        let adapter_id = body.get("adapter_id").as_str().or(body.get("parameters")["adapter_id"].as_str());
+        let name = match body.get("model") {
+            Value::String(name) => Some(name.as_str()),
+            other if other.is_null() || self.answers_any_name() => None,
+            _ => return Err(Error::invalid("model", "must be a string")),
+        };
+        // A key may be allowed an adapter and not its base.
+        let is_meant = |base: &Arc<ServedModel>| {
+            name.is_none_or(|name| STAND_INS.contains(&name) || base.names.iter().any(|it| it == name))
+        };
+        let name = if self.base_of(adapter_id).await?.is_some_and(is_meant) { adapter_id } else { name };
+        let mut service = self.route(name, purpose).await?;
+        service.adapter = service.chosen_adapter(adapter_id)?.map(|choice| choice.name.into());
+        Ok(service)
     }
 
     /// The models that the request may use, in the order in which they were given.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Arc<ServedModel>> {
         self.registry.models().iter().filter(|model| self.may_use(model))
+    }
+
+    /// The models that have adapters, whether or not the request may use either.
+    pub(crate) fn with_adapters(&self) -> impl Iterator<Item = (&Arc<ServedModel>, Adapters)> {
+        self.registry.models().iter().filter_map(|model| Some((model, model.adapters()?)))
+    }
+
+    /// The first model that has an adapter of this `name`, if the request may use that. A model's own name comes first.
+    pub(crate) async fn base_of(&self, name: Option<&str>) -> Result<Option<&Arc<ServedModel>>, Error> {
+        let is_free = |name: &&str| !STAND_INS.contains(name) && self.registry.find(name).is_none();
+        let Some(name) = name.filter(is_free).filter(|name| self.may_use_name(name)) else { return Ok(None) };
+        for (model, adapters) in self.with_adapters() {
+            if adapters.has(name).await? {
+                return Ok(Some(model));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn may_use(&self, model: &ServedModel) -> bool {
@@ -128,10 +157,8 @@ impl Models {
             return Ok(model);
         }
         match name {
-            // TGI's and Hugging Face's clients send these where their caller has named no model.
-            None | Some("" | "tgi" | "dummy") => self.default_for(purpose),
-            Some(_) if self.answers_any_name() => self.default_for(purpose),
-            Some(_) => None,
+            Some(name) if !STAND_INS.contains(&name) && !self.answers_any_name() => None,
+            _ => self.default_for(purpose),
         }
         .ok_or_else(|| self.unknown(name.unwrap_or_default()))
     }
@@ -141,18 +168,25 @@ impl Models {
         if self.needs_key() {
             return Access::missing_key();
         }
-        let names: Vec<_> = self.all().flat_map(|model| model.names.iter()).map(|name| format!("`{name}`")).collect();
+        let (adapters, folders): (Vec<_>, Vec<_>) = self.with_adapters().map(|(_, it)| it.store.named()).unzip();
+        let adapters = adapters.iter().flatten().filter(|name| self.may_use_name(name));
+        let names = self.all().flat_map(|model| model.names.iter()).chain(adapters);
+        let (names, has_folder) = (Vec::from_iter(names.map(|name| format!("`{name}`"))), folders.contains(&true));
+        if names.is_empty() && has_folder {
+            return Rejection::UnknownModel.because(format!("there is no model `{name:.200}`: see /v1/models"));
+        }
         if names.is_empty() {
             return Rejection::UnknownModel.because("the API key may use none of this server's models");
         }
-        let more = if names.len() > NAMES_SHOWN { ", and more that /v1/models lists" } else { "" };
+        let more = if names.len() > NAMES_SHOWN || has_folder { ", and more that /v1/models lists" } else { "" };
         let shown = names[..names.len().min(NAMES_SHOWN)].join(", ");
         Rejection::UnknownModel.because(format!("there is no model `{name:.200}`: this server has {shown}{more}"))
     }
 
-    /// Clients that were written for another server send its models' names, and with one model there is no doubt.
+    /// Clients that were written for another server send its models' names, and with one model and no adapter there is
+    /// no doubt.
     fn answers_any_name(&self) -> bool {
-        self.registry.models().len() == 1
+        self.registry.models().len() == 1 && self.with_adapters().next().is_none()
     }
 
     /// The first of the models that suit the route best, or else the first of all, whose error says what it is for.

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use penstock_protocol::{Frame, FromShard, ModelDrafts, StepOutput, ToShard};
+use penstock_protocol::{AdapterLoads, Frame, FromShard, ModelDrafts, StepOutput, ToShard};
 use tokio::sync::oneshot;
 
 /// Resolves when the step loop is done with a set of shards. It holds an error if the loop has lost them, which is
@@ -39,12 +39,19 @@ impl Link {
         self.receive_as(|message| if let FromShard::Drafts(drafts) = message { Some(drafts) } else { None })
     }
 
+    /// Waits for every shard's answer to some orders about adapters.
+    pub(super) fn receive_adapter_loads(&mut self) -> io::Result<Vec<AdapterLoads>> {
+        let loads = |socket| match self.frame.receive(socket)? {
+            FromShard::Adapters(loads) => Ok(loads),
+            _ => Err(out_of_order()),
+        };
+        self.sockets.iter_mut().map(loads).collect()
+    }
+
     /// Takes a message of the `expected` kind from every shard, and returns the first one's.
     fn receive_as<T>(&mut self, expected: fn(FromShard) -> Option<T>) -> io::Result<T> {
-        let mut messages = self.sockets.iter_mut().map(|socket| {
-            let out_of_order = || io::Error::new(ErrorKind::InvalidData, "a message came out of the protocol's order");
-            expected(self.frame.receive(socket)?).ok_or_else(out_of_order)
-        });
+        let mut messages =
+            self.sockets.iter_mut().map(|socket| expected(self.frame.receive(socket)?).ok_or_else(out_of_order));
         let first = messages.next().expect("there is a shard")?;
         messages.try_for_each(|message| message.map(drop))?;
         Ok(first)
@@ -56,4 +63,8 @@ impl Link {
             |error: io::Error| if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { error };
         _ = self.ended.send(result.map_err(named));
     }
+}
+
+fn out_of_order() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "a message came out of the protocol's order")
 }

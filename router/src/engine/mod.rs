@@ -2,6 +2,7 @@
 //! client or the tokenizer. It outlives its shards: requests wait while it has none, and go on with the next ones.
 
 mod activity;
+mod adapter_cache;
 mod clients;
 mod link;
 mod metrics;
@@ -20,6 +21,7 @@ use tokio::sync::mpsc::{Receiver, channel};
 
 pub use self::activity::Activity;
 use self::activity::Open;
+pub use self::adapter_cache::AdapterVersion;
 pub use self::link::Disconnect;
 use self::link::Link;
 pub use self::shared::EngineOptions;
@@ -39,6 +41,15 @@ pub struct Engine {
     shared: Arc<Shared>,
     /// Whose share and prefix cache the requests that are submitted through this handle draw on.
     pub(crate) call: Call,
+    /// The adapter that those requests run with.
+    adapter: Option<Arc<Hold>>,
+}
+
+/// It keeps an adapter loaded.
+struct Hold {
+    version: AdapterVersion,
+    _handle: RequestHandle,
+    _guard: Box<dyn Send + Sync>,
 }
 
 /// A submitted request's stream of events. Dropping it cancels whatever is left of the request.
@@ -47,6 +58,7 @@ pub(crate) struct RequestHandle {
     commands: mpsc::Sender<Command>,
     events: Receiver<Result<Event, Error>>,
     _open: Open,
+    _adapter: Option<Arc<Hold>>,
 }
 
 impl Engine {
@@ -60,6 +72,7 @@ impl Engine {
             commands,
             shared: Arc::default(),
             call: Call::default(),
+            adapter: None,
         };
         let shared = engine.shared.clone();
         std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -86,6 +99,34 @@ impl Engine {
     /// Limits the prefix cache to about this many tokens, where it would otherwise fill the whole KV cache.
     pub fn limit_prefix_cache(&self, tokens: usize) {
         _ = self.commands.send(Command::LimitPrefixCache(tokens));
+    }
+
+    /// Sets the memory that loaded adapters may take.
+    pub(crate) fn limit_adapters(&self, bytes: usize) {
+        self.shared.adapters.lock().budget = bytes;
+    }
+
+    /// Waits until the shards have this adapter, and returns a handle whose requests run with it. What `guard` then
+    /// makes lasts as long as they and the handle do.
+    pub(crate) async fn with_adapter<G: Send + Sync + 'static>(
+        &self,
+        version: AdapterVersion,
+        guard: impl FnOnce() -> G,
+    ) -> Result<Self, Error> {
+        let mut is_held = false;
+        let mut handle = self.enqueue(0, |id| {
+            is_held = self.shared.adapters.lock().hold(id, &version);
+            Command::TendAdapters
+        });
+        if !is_held {
+            handle.next().await?;
+        }
+        let hold = Hold { version, _handle: handle, _guard: Box::new(guard()) };
+        Ok(Self { adapter: Some(Arc::new(hold)), ..self.clone() })
+    }
+
+    pub(crate) fn adapter(&self) -> Option<&AdapterVersion> {
+        self.adapter.as_ref().map(|hold| &hold.version)
     }
 
     /// How often the shards have gone on serving once a request that may have crashed them was gone.
@@ -116,13 +157,15 @@ impl Engine {
 
     pub(crate) fn submit(&self, mut request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
         request.cache_salt = self.call.cache_salt(request.cache_salt.take());
+        request.adapter = self.adapter().map(|version| version.id);
         // One step may bring a token for each choice, or all of a beam search's tokens.
         let burst = if request.search.beams() > 1 { request.max_new_tokens } else { request.search.choices() as usize };
         self.enqueue(burst, |id| Command::Generate(id, self.call.owner(), request, grammar))
     }
 
     /// A vector for each input, from a model that classifies or embeds.
-    pub(crate) async fn pool(&self, inputs: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, Error> {
+    pub(crate) async fn pool(&self, mut inputs: Vec<PoolingInput>) -> Result<Vec<Vec<f32>>, Error> {
+        inputs.iter_mut().for_each(|input| input.adapter = self.adapter().map(|version| version.id));
         if inputs.is_empty() {
             return Ok(Vec::new());
         }
@@ -144,7 +187,13 @@ impl Engine {
             self::metrics::note_arrival();
             _ = self.commands.send(command(id));
         }
-        RequestHandle { id, commands: self.commands.clone(), _open: self.activity.open(), events }
+        RequestHandle {
+            id,
+            commands: self.commands.clone(),
+            _open: self.activity.open(),
+            _adapter: self.adapter.clone(),
+            events,
+        }
     }
 }
 

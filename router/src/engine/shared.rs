@@ -4,9 +4,11 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use penstock_protocol::PoolingInput;
 use penstock_scheduler::{GrammarMatcher, Owner, Request, RequestId, Speculation};
 
+use super::adapter_cache::AdapterCache;
 use super::clients::Clients;
 use super::link::Link;
 
@@ -27,6 +29,8 @@ pub(super) enum Command {
     StopChoice(RequestId, u32),
     Cancel(RequestId),
     LimitPrefixCache(usize),
+    /// A request waits for an adapter.
+    TendAdapters,
     Attach(Link),
     Detach,
 }
@@ -35,6 +39,8 @@ pub(super) enum Command {
 #[derive(Default)]
 pub(super) struct Shared {
     pub(super) clients: Clients,
+    /// A request finds its adapter loaded without waiting for a step to end.
+    pub(super) adapters: Mutex<AdapterCache>,
     pub(super) next_id: AtomicU64,
     pub(super) recoveries: AtomicU64,
     pub(super) has_shards: AtomicBool,

@@ -1,11 +1,13 @@
 //! The continuous batching loop: take commands, plan a step, send it, deliver the last step's events, and wait for the
 //! shards.
 
+mod adapters;
+
 use std::io;
 use std::mem::{replace, take};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use penstock_protocol::ToShard;
 use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
@@ -32,6 +34,9 @@ pub(super) struct StepLoop {
     busy_since: Instant,
     /// The steps answered so far towards [`STEPS_TO_RECOVER`], while they are being counted.
     healthy_steps: Option<u8>,
+    /// Whether the shards are loading an adapter, and how long the step since they last did took.
+    loads_adapters: bool,
+    last_step: Option<Duration>,
     metrics: EngineMetrics,
 }
 
@@ -47,6 +52,8 @@ impl StepLoop {
             events: Vec::new(),
             busy_since: Instant::now(),
             healthy_steps: None,
+            loads_adapters: false,
+            last_step: None,
         }
     }
 
@@ -68,8 +75,9 @@ impl StepLoop {
                 }
             }
             self.metrics.set_load(self.scheduler.load());
-            match inbox.recv() {
+            match inbox.recv_timeout(if self.loads_adapters { adapters::POLL } else { Duration::MAX }) {
                 Ok(command) => self.handle(command),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(_) => return self.link.take().into_iter().for_each(|link| link.end(Ok(()))),
             }
         }
@@ -77,7 +85,8 @@ impl StepLoop {
 
     /// Returns whether there was anything to do.
     fn step(&mut self, link: &mut Link) -> io::Result<bool> {
-        let (began, step) = (Instant::now(), self.scheduler.plan());
+        let may_step = self.tend_adapters(link)?;
+        let (began, step) = (Instant::now(), may_step.then(|| self.scheduler.plan()).flatten());
         if !self.is_output_pending {
             self.busy_since = began;
         }
@@ -114,7 +123,8 @@ impl StepLoop {
         let output = link.receive()?;
         let answered = Instant::now();
         self.metrics.note_drafts(&output);
-        let events = self.scheduler.absorb(output, answered - replace(&mut self.busy_since, answered));
+        let took = *self.last_step.insert(answered - replace(&mut self.busy_since, answered));
+        let events = self.scheduler.absorb(output, took);
         self.metrics.note_starts(&events);
         self.events.extend(events);
         self.metrics.end_step(answered);
@@ -138,6 +148,7 @@ impl StepLoop {
         self.deliver();
         self.is_output_pending = false;
         self.metrics.fail_steps();
+        self.lose_adapters();
         self.healthy_steps = self.healthy_steps.and(Some(0));
         if let Some(id) = self.scheduler.restart() {
             self.healthy_steps = Some(0);
@@ -148,6 +159,9 @@ impl StepLoop {
 
     fn handle(&mut self, command: Command) {
         match command {
+            Command::Generate(id, _, ref request, _) if !self.join_adapter(id, request.adapter) => {}
+            Command::Pool(id, _, ref inputs) if !self.join_adapter(id, inputs[0].adapter) => {}
+            Command::TendAdapters => {}
             Command::Generate(id, owner, request, grammar) => self.scheduler.submit(id, owner, request, grammar),
             Command::Pool(id, owner, inputs) => self.scheduler.submit_pooling(id, owner, inputs),
             Command::StopChoice(id, choice) => self.scheduler.cancel(id, Some(choice)),
@@ -158,6 +172,7 @@ impl StepLoop {
                     self.healthy_steps.get_or_insert(0);
                 }
                 self.shared.clients.remove(id);
+                self.shared.adapters.lock().leave(id);
                 self.scheduler.cancel(id, None);
             }
             Command::LimitPrefixCache(tokens) => self.scheduler.limit_prefix_cache(tokens),

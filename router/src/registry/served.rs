@@ -7,6 +7,7 @@ use parking_lot::RwLock;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::adapters::Adapters;
 use crate::error::Error;
 use crate::service::{Service, Task};
 use crate::telemetry::ModelLabel;
@@ -77,6 +78,11 @@ impl ServedModel {
     /// It is unknown until the model's files have been read.
     pub(crate) fn task(&self) -> Option<Arc<Task>> {
         self.state.read().service.as_ref().map(|service| service.task.clone())
+    }
+
+    /// They too are unknown until then.
+    pub(crate) fn adapters(&self) -> Option<Adapters> {
+        self.state.read().service.as_ref()?.adapters.clone()
     }
 
     pub(crate) fn status(&self) -> Status {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use penstock_protocol::Token;
 
+use crate::adapters::{Adapters, Choice, STAND_INS};
 use crate::budget::costs::{detokenizing, tokenizing};
 use crate::budget::{Account, Budget};
 use crate::engine::Engine;
@@ -44,6 +45,9 @@ pub struct Service {
     pub input_key: Option<String>,
     /// Whether a request that finds the server full waits for a slot, rather than being refused.
     pub waits_for_room: bool,
+    /// The adapters that requests may choose, and the one that this request's `model` has.
+    pub adapters: Option<Adapters>,
+    pub(crate) adapter: Option<String>,
     /// This is `None` if grammars are turned off.
     grammars: Option<Arc<Compiler>>,
     pub(crate) engine: Engine,
@@ -70,6 +74,8 @@ impl Service {
             follows_vllm: false,
             input_key: None,
             waits_for_room: false,
+            adapters: None,
+            adapter: None,
             grammars: grammars.map(compiler).map(Arc::new),
             engine,
             slots: SlotPool::new(limits.concurrent_requests),
@@ -100,7 +106,29 @@ impl Service {
 
     /// The model's name in a reply: the one that the request gave, unless that is TGI's stand-in.
     pub(crate) fn name_for(&self, asked: Option<&str>) -> String {
-        format!("{:.256}", asked.filter(|&name| name != "tgi").unwrap_or(&self.names[0]))
+        format!("{:.256}", asked.filter(|&name| name != "tgi").or(self.adapter.as_deref()).unwrap_or(&self.names[0]))
+    }
+
+    /// The engine for a request with this `adapter_id`, once the adapter that it or `model` names is loaded.
+    pub(crate) async fn engine_for(&self, adapter_id: Option<&str>) -> Result<Engine, Error> {
+        match (self.chosen_adapter(adapter_id)?, &self.adapters) {
+            (None, _) => Ok(self.engine.clone()),
+            (Some(choice), Some(adapters)) => adapters.load(&self.engine, choice).await,
+            (Some(choice), None) => Err(choice.unknown()),
+        }
+    }
+
+    pub(crate) fn chosen_adapter<'a>(&'a self, adapter_id: Option<&'a str>) -> Result<Option<Choice<'a>>, Error> {
+        Choice::of(self.adapter.as_deref(), adapter_id, &self.names)
+    }
+
+    /// The same service for a record whose `model` has not been routed. Only adapters give that name a meaning.
+    pub(crate) fn for_record(&self, model: Option<&str>) -> Self {
+        let is_base = |name: &str| {
+            STAND_INS.contains(&name) || name == self.identity.model_id || self.names.iter().any(|it| it == name)
+        };
+        let adapter = model.filter(|name| self.adapters.is_some() && !is_base(name)).map(String::from);
+        Self { adapter: adapter.or(self.adapter.clone()), ..self.clone() }
     }
 
     pub(crate) fn most_choices(&self) -> usize {
@@ -191,8 +219,16 @@ impl Service {
             self.decode_images(&mut validated).await?;
             prepared.push((validated, matcher, memory));
         }
+        let engine = self.engine_for(settings.params.adapter_id.as_deref()).await?;
+        if engine.adapter().is_some_and(|it| it.adapts_tower)
+            && prepared.iter().any(|it| !it.0.request.images.is_empty())
+        {
+            let reason = "has images, and the adapter changes the vision tower, which all adapters share. Serve it as \
+                          a model of its own";
+            return Err(Error::invalid(rules.input_field, reason));
+        }
         let start =
-            |((validated, matcher, memory), slots)| Generation::start(&self.engine, validated, matcher, slots, memory);
+            |((validated, matcher, memory), slots)| Generation::start(&engine, validated, matcher, slots, memory);
         Ok(prepared.into_iter().zip(slots).map(start).collect())
     }
 

@@ -94,6 +94,8 @@ pub struct SamplingParams {
     /// Only requests with the same salt share the prefix cache.
     #[schema(min_length = 1, max_length = 1024)]
     pub cache_salt: Option<String>,
+    /// The LoRA adapter to generate with, which `model` may name instead.
+    pub adapter_id: Option<String>,
 }
 
 /// The end of a text that truncation removes.

@@ -62,7 +62,6 @@ pub(crate) const IN_A_REQUEST: &[(&str, Off)] = &[
     ("suppress_tokens", Empty),
     ("tokenizer_encode_kwargs", Empty),
     // These are TGI's.
-    ("adapter_id", Empty),
     ("best_of", Number(1.0)),
     ("decoder_input_details", Empty),
     ("grammar", Empty),

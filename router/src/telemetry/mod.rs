@@ -1,6 +1,7 @@
 //! What an operator sees of requests: metrics, a log line and a trace. None of them holds a prompt, an output or a key.
 
 mod labels;
+mod lora_info;
 mod request_log;
 mod request_metrics;
 mod vllm;
@@ -10,6 +11,7 @@ use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, Promet
 
 use self::labels::Labelled;
 pub use self::labels::ModelLabel;
+pub(crate) use self::lora_info::LoraInfo;
 pub use self::request_log::observed;
 pub(crate) use self::request_log::{note_key, note_model};
 pub(crate) use self::request_metrics::{RequestMetrics, counted};

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CacheSize, FreeMemory, LoadError, Masks, ModelDrafts, Setup, Step, StepOutput};
+use crate::{
+    AdapterLoads, AdapterOrders, CacheSize, FreeMemory, LoadError, Masks, ModelDrafts, Setup, Step, StepOutput,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToShard {
@@ -17,6 +19,8 @@ pub enum ToShard {
     Masks(Masks),
     /// Asks for the output of the step in flight, when there is no next step to send.
     Flush,
+    /// May come between any two steps, if the setup says so. The answer is `Adapters`.
+    Adapters(AdapterOrders),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +36,7 @@ pub enum FromShard {
     /// See [`Step::reports_drafts`].
     Drafts(ModelDrafts),
     Output(StepOutput),
+    Adapters(AdapterLoads),
 }
 
 impl FromShard {

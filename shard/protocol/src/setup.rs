@@ -13,6 +13,8 @@ pub struct Setup {
     pub draft: Option<Folders>,
     /// Whether the served model's own MTP head drafts instead.
     pub own_head: bool,
+    /// Whether requests may choose adapters.
+    pub serves_adapters: bool,
     /// The dtype to convert the weights to. Without it, each keeps the dtype that it was saved in, but for float32
     /// on a GPU.
     pub precision: Option<Precision>,

@@ -1,5 +1,6 @@
 //! The life of a shard process: load the model, answer steps, and end when the socket closes.
 
+mod adapter_loader;
 mod cpu;
 mod gpu;
 mod setup;
@@ -9,9 +10,10 @@ use std::mem::replace;
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
-use penstock_protocol::{Device, Frame, FromShard, LoadError, ToShard};
+use penstock_protocol::{Device, Frame, FromShard, LoadError, Setup, ToShard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use self::adapter_loader::AdapterLoader;
 use crate::Worker;
 
 /// A pause that is longer than any between the steps of a running batch.
@@ -49,9 +51,9 @@ impl Link {
         let ToShard::Load(setup) = self.receive()? else { return Err(out_of_order()) };
         match &setup.device {
             Device::Cpu(compute) if compute.kernels.as_deref() == Some(cpu::REFERENCE) => {
-                self.answer_steps(cpu::load_reference(&setup))
+                self.answer_steps(&setup, cpu::load_reference(&setup))
             }
-            Device::Cpu(compute) => self.answer_steps(cpu::load(&setup, compute)),
+            Device::Cpu(compute) => self.answer_steps(&setup, cpu::load(&setup, compute)),
             Device::Gpu(gpu) => {
                 let (warm, free) = match gpu::warm_up(&setup, gpu) {
                     Ok(warm) => warm,
@@ -59,14 +61,20 @@ impl Link {
                 };
                 self.send(FromShard::WarmedUp(free))?;
                 let ToShard::AllocateCache(size) = self.receive()? else { return Err(out_of_order()) };
-                self.answer_steps(warm.with_cache(size).map(|worker| (worker, "cuda")))
+                self.answer_steps(&setup, warm.with_cache(size).map(|worker| (worker, "cuda")))
             }
         }
     }
 
     /// Reports how the load went, and then serves steps. `loaded` has the worker and the name of its kernels.
-    fn answer_steps<B: Backend>(&mut self, loaded: Result<(Worker<B>, &str), LoadError>) -> io::Result<()> {
-        let (mut worker, kernels) = match loaded {
+    fn answer_steps<B: Backend>(
+        &mut self,
+        setup: &Setup,
+        loaded: Result<(Worker<B>, &str), LoadError>,
+    ) -> io::Result<()> {
+        let with_loader =
+            |loaded| Ok((loaded, setup.serves_adapters.then(|| AdapterLoader::start(setup)).transpose()?));
+        let ((mut worker, kernels), mut loader) = match loaded.and_then(with_loader) {
             Ok(loaded) => loaded,
             Err(error) => return self.send(FromShard::LoadFailed(error)),
         };
@@ -84,6 +92,10 @@ impl Link {
                 }
                 ToShard::Masks(masks) => worker.mask(&masks).map_err(io::Error::other)?,
                 ToShard::Flush => {}
+                ToShard::Adapters(orders) => {
+                    let ended = loader.as_mut().ok_or_else(out_of_order)?.follow(orders, &mut worker);
+                    self.send(FromShard::Adapters(ended))?;
+                }
                 ToShard::Load(_) | ToShard::AllocateCache(_) => return Err(out_of_order()),
             }
             if answers_now && let Some(output) = worker.finish().map_err(io::Error::other)? {

@@ -5,18 +5,20 @@ use std::fs::File;
 use penstock_model::{ConfigFile, Model};
 use penstock_protocol::{Folders, LoadError, Peers, Setup};
 
+/// The whole model in `folders`, in the setup's types.
+pub(super) fn open_model(setup: &Setup, folders: &Folders) -> Result<Model, LoadError> {
+    Ok(Model::open(folders, setup.precision)?.quantized(setup.quantization).with_kv_cache(setup.kv_cache_dtype))
+}
+
 /// This shard's part of the model, and of the draft model.
 pub(super) fn open_models(setup: &Setup) -> Result<(Model, Option<Model>), LoadError> {
-    let open = |folders: &Folders| -> Result<Model, LoadError> {
-        Ok(Model::open(folders, setup.precision)?.quantized(setup.quantization).with_kv_cache(setup.kv_cache_dtype))
-    };
-    let mut model = open(&setup.folders)?;
+    let mut model = open_model(setup, &setup.folders)?;
     let draft = match &setup.draft {
         Some(folders) => Some(match ConfigFile::in_folder(&folders.config).fields() {
             Ok(fields) if folders.gguf.is_none() && Model::is_draft_head(&fields) => {
                 model.open_head(folders, fields)?
             }
-            _ => open(folders)?,
+            _ => open_model(setup, folders)?,
         }),
         None => model.take_own_head().filter(|_| setup.own_head).transpose()?,
     };

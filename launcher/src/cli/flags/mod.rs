@@ -1,6 +1,7 @@
 //! The flags of serving. They take in every flag and variable of TGI's launcher: honoured, harmless, or refused by
 //! name.
 
+mod adapters;
 mod compute;
 mod images;
 mod limits;
@@ -14,6 +15,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use penstock_protocol::LoadError;
 
+pub use self::adapters::{AdapterFlags, AdapterPlace};
 use self::compute::FailureFlags;
 pub use self::compute::{ComputeFlags, Device, DeviceFlags};
 pub use self::images::ImageFlags;

@@ -7,6 +7,8 @@ use penstock_model::SavedQuantization;
 use penstock_protocol::{KvCacheDtype, LoadError, Precision, Quantization};
 use serde_json::{Map, Value};
 
+use super::adapters::AdapterFlags;
+
 #[derive(Args)]
 pub struct ModelFlags {
     /// A hub id such as `google/flan-t5-small`, a folder, a .tar.gz or a GGUF file. It may hold a LoRA adapter.
@@ -59,6 +61,8 @@ pub struct ModelFlags {
     /// Overrides for those defaults, as in '{"temperature": 0.2, "top_k": null}'.
     #[arg(long, env, value_name = "JSON", default_value = "", hide_default_value = true, value_parser = object)]
     pub override_generation_config: Map<String, Value>,
+    #[command(flatten, next_help_heading = "Adapters that requests choose")]
+    pub adapters: AdapterFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -20,7 +20,7 @@ macro_rules! hidden_flags {
 hidden_flags!(
     /// TGI's flags that would change the result.
     RefusedFlags {
-        values: rope_scaling rope_factor lora_adapters;
+        values: rope_scaling rope_factor;
         switches: ngrok;
     }
 );
@@ -44,7 +44,6 @@ impl RefusedFlags {
         let unsupported = [
             ("--rope-scaling", given(&self.rope_scaling)),
             ("--rope-factor", given(&self.rope_factor)),
-            ("--lora-adapters", given(&self.lora_adapters)),
             ("--ngrok", self.ngrok),
         ];
         unsupported.iter().find(|(_, given)| *given).map_or(Ok(()), |(flag, _)| {

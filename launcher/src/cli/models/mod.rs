@@ -24,7 +24,7 @@ const OF_ONE_MODEL: [&str; 8] = [
     "draft_revision",
 ];
 /// The flags that belong to the first `--model-id`, however many there are.
-const OF_THE_FIRST: [&str; 0] = [];
+const OF_THE_FIRST: [&str; 3] = ["lora_adapters", "lora_modules", "lora_dir"];
 
 pub struct ModelSettings {
     pub engine: Arc<EngineFlags>,
@@ -119,6 +119,21 @@ fn check_names(models: &[ModelSettings]) -> Result<(), LoadError> {
                 format!("models {} and {} are both called {name:?}", other + 1, place + 1),
                 "Give each a `served-model-name` of its own in the --models-file.",
             ));
+        }
+    }
+    for (place, model) in models.iter().enumerate() {
+        for name in model.engine.model.adapters.named()?.into_keys() {
+            let others = if models.iter().any(|it| it.names().contains(&name)) {
+                "a model and an adapter"
+            } else {
+                "two adapters"
+            };
+            if owners.insert(name.clone(), place).is_some() {
+                return Err(LoadError::new(
+                    format!("{others} are both called `{name}`"),
+                    "Give the adapter another name.",
+                ));
+            }
         }
     }
     Ok(())

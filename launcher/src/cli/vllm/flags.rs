@@ -123,7 +123,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
         "--load-format",
     ),
     (Optional, RefusedUnless(&["true", "True"], "set the variable HF_TOKEN"), "--hf-token"),
-    (Several, RefusedUnless(NEVER, "a server has one model. To serve one adapter, name it as the model"), "--lora-modules"),
+    (Several, As("--lora-modules"), "--lora-modules"),
     (One, RefusedUnless(NEVER, CACHE_SIZE), "--kv-cache-memory-bytes --num-gpu-blocks-override"),
     (One, RefusedUnless(&["0"], OFFLOADING), "--cpu-offload-gb --offload-group-size --kv-offloading-size"),
     (
@@ -257,7 +257,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
          --mm-encoder-fp8-scale-save-path --mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-ipc-gpu-memory-gb
          --video-pruning-rate --video-pruning-method --ec-manager-config --default-mm-loras",
     ),
-    // These have no effect without --lora-modules.
+    // Adapters need no switch and may have any rank, and --lora-memory-bytes says how many are loaded.
     (
         Nothing,
         Harmless,
@@ -265,7 +265,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
          --enable-mixed-moe-lora-format --enable-moe-shared-loras",
     ),
     (One, Harmless, "--max-loras --max-lora-rank --lora-dtype --max-cpu-loras --max-lora-cls-labels"),
-    (Several, Harmless, "--lora-target-modules"),
+    (Several, RefusedUnless(NEVER, "every module that an adapter was trained on is adapted"), "--lora-target-modules"),
     // These are about logs, metrics and profiles.
     (
         Nothing,

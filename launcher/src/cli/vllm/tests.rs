@@ -67,7 +67,7 @@ fn a_flag_overrides_its_variable_and_an_empty_variable_is_unset() {
 fn a_refusal_names_the_flag_and_never_a_secret() {
     for (line, word) in [
         ("m -dp 8", "--data-parallel-size"),
-        ("m --lora-modules a=b c=d", "--lora-modules"),
+        ("m --lora-target-modules q_proj", "--lora-target-modules"),
         ("m --rope-scaling.factor 4", "--hf-overrides"),
         ("m --tokenizer other", "--tokenizer"),
         ("m --load-format dummy", "--load-format"),

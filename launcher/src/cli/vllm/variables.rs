@@ -7,6 +7,7 @@ const API_KEY: &str = "VLLM_API_KEY";
 const HONOURED: &[(&str, &str)] = &[
     (API_KEY, "--api-key"),
     ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "--idle-timeout"),
+    ("VLLM_LORA_RESOLVER_CACHE_DIR", "--lora-dir"),
     ("VLLM_MAX_N_SEQUENCES", "--max-best-of"),
     ("VLLM_MAX_COMPLETION_PROMPTS", "--max-client-batch-size"),
     ("VLLM_MAX_STOP_STRINGS", "--max-stop-sequences"),
@@ -19,14 +20,11 @@ const ON_BY_DEFAULT: &[(&str, &str)] = &[("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "--m
 /// The log reads this one itself, also in the shards.
 const LOG_LEVEL: &str = "VLLM_LOGGING_LEVEL";
 
-const ONE_MODEL: &str = "a server has one model, which may be a LoRA adapter";
 /// Each is refused unless it is off.
 const REFUSED: &[(&str, &str)] = &[
     ("VLLM_USE_MODELSCOPE", "models come from the Hugging Face hub, or from a folder"),
     ("VLLM_MODEL_REDIRECT_PATH", "name the model's folder itself, and its name with --served-model-name"),
-    ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", ONE_MODEL),
-    ("VLLM_LORA_RESOLVER_CACHE_DIR", ONE_MODEL),
-    ("VLLM_LORA_RESOLVER_HF_REPO_LIST", ONE_MODEL),
+    ("VLLM_LORA_RESOLVER_HF_REPO_LIST", "name the adapters with --lora-modules, or put them in a --lora-dir"),
     ("VLLM_SYSTEM_START_DATE", "a chat template reads today's date"),
 ];
 

@@ -13,12 +13,13 @@ use crate::service::unsupported::{Off, first_on};
 use crate::service::{Generation, Input, OneOrMany, SamplingParams, Service, Settings, TruncationStrategy};
 
 /// A back end's own name for a setting, and the usual one.
-const SPELLINGS: [(&str, &str); 5] = [
+const SPELLINGS: [(&str, &str); 6] = [
     ("stop_words", "stop"),
     ("beam_width", "num_beams"),
     ("random_seed", "seed"),
     ("min_length", "min_new_tokens"),
     ("max_new_tokens", "max_tokens"),
+    ("lora_name", "adapter_id"),
 ];
 
 /// Clients send them turned off, which is all that they may be.
@@ -30,7 +31,6 @@ const UNSUPPORTED: &[(&str, Off)] = &[
     ("num_return_sequences", Off::Number(1.0)),
     ("use_beam_search", Off::Empty),
     ("guided_decoding", Off::Empty),
-    ("lora_name", Off::Empty),
     ("image", Off::Empty),
     ("embedding_bias_words", Off::Empty),
     ("embedding_bias_weights", Off::Empty),

@@ -97,7 +97,13 @@ impl Catalog {
 
     /// The same, under the name that the request gave, and with its service.
     pub(super) async fn called(&self, models: &Models, asked: &str) -> Result<(Service, Model), Error> {
-        let model = Model { name: without_version(asked).0.into(), ..self.find(models, asked)? };
+        let (name, version) = without_version(asked);
+        let base = models.base_of(Some(name).filter(|_| version.is_none_or(|it| it == "1"))).await?;
+        if let Some(base) = base.filter(|_| self.models.iter().all(|model| model.name != name)) {
+            let adapter = Model { name: name.into(), version: "1".into(), served: base.clone() };
+            return Ok((models.route(Some(name), Purpose::Any).await?, adapter));
+        }
+        let model = Model { name: name.into(), ..self.find(models, asked)? };
         Ok((model.service(models).await?, model))
     }
 
@@ -105,7 +111,8 @@ impl Catalog {
     /// the same way. One that the server knows is no guess.
     pub(super) async fn guessed(&self, models: &Models, asked: &str) -> Result<(Service, Model), Error> {
         let (name, _) = without_version(asked);
-        if self.named(name).is_some() || self.others.iter().any(|other| other == name) {
+        let is_known = self.named(name).is_some() || self.others.iter().any(|other| other == name);
+        if is_known || models.base_of(Some(name)).await?.is_some() {
             return self.called(models, asked).await;
         }
         let service = models.route(Some(name), Purpose::Generate).await?;

@@ -1,5 +1,7 @@
 //! `/v1/models`. OpenAI and Anthropic share its path, so a reply has the fields of both.
 
+use std::collections::HashSet;
+
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
@@ -25,7 +27,7 @@ pub(crate) struct ModelList {
     last_id: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub(crate) struct Model {
     id: String,
     object: &'static str,
@@ -43,6 +45,8 @@ pub(crate) struct Model {
     max_model_len: Option<usize>,
     /// What the model was loaded from.
     root: String,
+    /// For an adapter, the name of its base, which the fields about limits and status describe.
+    parent: Option<String>,
     /// As in /info. It is null if the model's files could not be read.
     task: Option<&'static str>,
     status: Status,
@@ -67,6 +71,7 @@ impl Model {
             max_tokens: limits.map(|limits| limits.total_tokens.saturating_sub(1)),
             max_model_len: limits.map(|limits| limits.total_tokens),
             root: served.id.clone(),
+            parent: None,
             task: served.task().map(|task| task.name()),
             status,
             loaded: status == Status::Loaded,
@@ -74,7 +79,7 @@ impl Model {
     }
 }
 
-/// Each model that the API key may use, under each of its names.
+/// Each model that the API key may use, under each of its names, and then each such adapter.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = 200, description = "The list", body = ModelList),
 ))]
@@ -82,13 +87,24 @@ pub(crate) async fn models(models: Models) -> Result<Json<ModelList>, Error> {
     if models.needs_key() {
         return Err(Access::missing_key());
     }
-    let data: Vec<Model> = listed(&models).collect();
+    let data = listed(&models).await?;
     let [first_id, last_id] = [data.first(), data.last()].map(|model| model.map(|model| model.id.clone()));
     Ok(Json(ModelList { object: "list", data, has_more: false, first_id, last_id }))
 }
 
-fn listed(models: &Models) -> impl Iterator<Item = Model> {
-    models.all().flat_map(|served| served.names.iter().map(|name| Model::of(served, name)))
+async fn listed(models: &Models) -> Result<Vec<Model>, Error> {
+    let own = models.all().flat_map(|served| served.names.iter().map(|name| Model::of(served, name)));
+    let (mut all, mut seen) = (Vec::from_iter(own), HashSet::new());
+    for (served, adapters) in models.with_adapters() {
+        let base = Model { parent: Some(served.name().into()), ..Model::of(served, "") };
+        let is_reached = |name: &String| models.registry().find(name).is_none() && models.may_use_name(name);
+        let names = adapters.names().await?.into_iter().filter(is_reached).filter(|name| seen.insert(name.clone()));
+        all.extend(names.map(|id| {
+            let [owned_by, display_name, root] = [(); 3].map(|()| id.clone());
+            Model { id, owned_by, display_name, root, ..base.clone() }
+        }));
+    }
+    Ok(all)
 }
 
 /// An id may have slashes, which the router spells in another way than OpenAPI does.
@@ -112,5 +128,5 @@ pub(crate) fn model_route() -> OpenApiRouter<Registry> {
 )]
 pub(crate) async fn model(models: Models, id: Result<Path<String>, PathRejection>) -> Result<Json<Model>, Error> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    listed(&models).find(|model| model.id == id).map(Json).ok_or_else(|| models.unknown(&id))
+    listed(&models).await?.into_iter().find(|model| model.id == id).map(Json).ok_or_else(|| models.unknown(&id))
 }

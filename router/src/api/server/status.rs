@@ -9,13 +9,21 @@ use utoipa::ToSchema;
 use crate::api::routing::{ModelQuery, Models, Purpose};
 use crate::error::Error;
 use crate::service::Task;
+use crate::telemetry::LoraInfo;
 
 /// Counters, gauges and histograms.
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses(
     (status = 200, description = "Prometheus text", body = String),
 ))]
-pub(crate) async fn metrics(Extension(metrics): Extension<PrometheusHandle>) -> String {
-    metrics.render()
+pub(crate) async fn metrics(models: Models, Extension(metrics): Extension<PrometheusHandle>) -> String {
+    let mut of_adapters = None::<LoraInfo>;
+    for (_, adapters) in models.with_adapters() {
+        let (info, usage) = (of_adapters.get_or_insert_default(), adapters.usage());
+        info.most += adapters.capacity();
+        info.running.extend(usage.running.into_keys());
+        info.waiting.extend(usage.waiting.into_keys());
+    }
+    metrics.render() + &of_adapters.map(|info| info.render()).unwrap_or_default()
 }
 
 #[derive(Serialize, ToSchema)]

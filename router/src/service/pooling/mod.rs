@@ -131,17 +131,17 @@ impl Service {
             let ((inputs, truncated), slot) = account.run(memory, job).await??;
             let tokens: usize = inputs.iter().map(|input| input.tokens.len()).sum();
             let held = account.hold(TOKEN_BYTES * tokens + inputs.len() * self.vector_length() * size_of::<f32>())?;
-            Ok((inputs, truncated, tokens, (slot, held)))
+            Ok((inputs, truncated, tokens, (slot, held), self.engine_for(None).await?))
         };
-        let (inputs, truncated, tokens, (slot, _held)) = counted(&self.engine.model, 1, admitted).await?;
+        let (inputs, truncated, tokens, (slot, _held), engine) = counted(&self.engine.model, 1, admitted).await?;
 
         let numbers = inputs.len() * self.vector_length();
         let mut metrics = RequestMetrics::open(&self.engine.model, tokens, 1, None);
         metrics.start(0);
         self.engine.count_input(tokens);
-        let vectors = self.engine.pool(inputs).await;
+        let vectors = engine.pool(inputs).await;
         metrics.close(vectors.as_ref().map(drop));
-        drop(slot);
+        drop((slot, engine));
         let vectors = vectors?;
         account.step_aside_to_reply(NUMBER_BYTES * numbers).await;
         Ok(Pooled { vectors, tokens, truncated })
