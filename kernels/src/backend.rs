@@ -275,6 +275,11 @@ pub trait Backend {
     /// A slot of the new cache must be stored to before it is read.
     fn state_cache(&self, shape: StateCacheShape) -> Result<Self::StateCache>;
 
+    /// Computes with this `part` of the host's threads that it was made with, and at least one. No result changes.
+    fn use_threads(&mut self, _part: f32) -> Result<()> {
+        Ok(())
+    }
+
     /// For an idle moment: gets the system to back a little of the lowest blocks and slots that were never used, and
     /// returns whether there was any left. Page faults would otherwise take a tenth of a short request's time.
     fn prefault(&self, _cache: &mut Self::KvCache, _states: Option<&mut Self::StateCache>) -> bool {

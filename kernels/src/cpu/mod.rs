@@ -363,6 +363,10 @@ impl Backend for Cpu {
         StateCache::new(shape)
     }
 
+    fn use_threads(&mut self, part: f32) -> Result<()> {
+        self.context.use_threads(part)
+    }
+
     fn prefault(&self, cache: &mut KvCache, states: Option<&mut StateCache>) -> bool {
         states.is_some_and(StateCache::prefault) || cache.prefault()
     }

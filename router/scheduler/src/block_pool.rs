@@ -61,7 +61,7 @@ struct BlockState {
 
 #[derive(Default)]
 pub(crate) struct BlockPool {
-    capacity: usize,
+    pub(crate) capacity: usize,
     /// With more free blocks than this in the prefix cache, the oldest is evicted before an untouched one is used.
     pub(crate) max_cached: usize,
     /// Whether the decoder's blocks stay out of the prefix cache. A transcript's would only pile up there.
@@ -87,6 +87,10 @@ impl BlockPool {
             caches_only_sources: self.caches_only_sources,
             ..Self::new(self.capacity)
         };
+    }
+
+    pub(crate) fn touched_blocks(&self) -> usize {
+        self.states.len()
     }
 
     pub(crate) fn free_blocks(&self) -> usize {

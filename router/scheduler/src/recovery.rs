@@ -1,4 +1,4 @@
-//! How the scheduler goes on with new shards. It treats a crash as a preemption of everything.
+//! How the scheduler goes on with new shards or another KV cache. It treats either as a preemption of everything.
 
 use std::collections::HashSet;
 
@@ -24,6 +24,25 @@ impl Scheduler {
         self.absorbed = self.planned;
         self.speculator.lose_steps();
         self.poison.note_crash(&running).inspect(|&id| self.cancel(id, None))
+    }
+
+    /// How many blocks have been used since the KV cache was last empty, and how many there are.
+    pub fn cache_blocks(&self) -> (usize, usize) {
+        (self.kv.pool.touched_blocks(), self.limits.blocks)
+    }
+
+    /// Changes the number of `blocks`, to no fewer than it was made with. No step may be in flight. If more have been
+    /// used, or if it `empties` the KV cache anyway, it preempts everything and returns true.
+    pub fn resize_cache(&mut self, blocks: usize, empties: bool) -> bool {
+        let empties = empties || self.kv.pool.touched_blocks() > blocks;
+        if empties {
+            self.preemptions += self.running.len() as u64;
+            self.requeue(|_, _| true);
+            self.kv.pool.clear();
+            self.kv.states.clear();
+        }
+        (self.limits.blocks, self.kv.pool.capacity) = (blocks, blocks);
+        empties
     }
 
     /// Whether the request was running at a crash, and has made little progress since.

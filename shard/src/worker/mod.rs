@@ -134,6 +134,11 @@ impl<B: Backend> Worker<B> {
         !B::QUEUES && self.kind != ModelKind::Pooling
     }
 
+    /// As [`Backend::use_threads`].
+    pub(crate) fn use_threads(&mut self, part: f32) -> Result<()> {
+        self.backend.use_threads(part)
+    }
+
     /// As [`Backend::prefault`].
     pub(crate) fn prefault(&mut self) -> bool {
         self.forward.prefault(&self.backend)
