@@ -42,6 +42,7 @@ mod selftest;
 mod shards;
 mod special_text;
 mod speculation;
+mod speech;
 mod structured;
 mod supervision;
 mod support;

@@ -8,6 +8,7 @@ mod generation_config;
 mod openai;
 mod reading;
 mod resuming;
+mod speech;
 mod stopping;
 
 use std::io::Write;

@@ -6,7 +6,7 @@ use penstock_files::read_json_if_there;
 use penstock_hub::Source;
 use penstock_model::{CONFIG, GENERATION_CONFIG};
 use penstock_protocol::{LoadError, Token};
-use penstock_router::service::Defaults;
+use penstock_router::service::{Defaults, Transcriber};
 use penstock_tokenizer::gguf_generation_config;
 use serde_json::{Map, Value};
 
@@ -20,7 +20,15 @@ const BOS: &str = "bos_token_id";
 const T5GEMMA_BOS: Token = 2;
 
 pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: bool) -> Result<Defaults, LoadError> {
-    let (file, fields) = saved_fields(source)?;
+    let (file, mut fields) = saved_fields(source)?;
+    let (mut overrides, mut speech) = (flags.override_generation_config.clone(), Object::new());
+    if source.config().fields()?.get("model_type").is_some_and(|it| it == "whisper") {
+        let take = |name: &str| {
+            let saved = fields.shift_remove_entry(name);
+            overrides.shift_remove_entry(name).or(saved)
+        };
+        speech.extend(Transcriber::FIELDS.into_iter().filter_map(take));
+    }
     let mut config = penstock_router::service::GenerationConfig { origin: file.into(), fields, has_encoder };
     match flags.generation_config {
         GenerationConfig::Auto => {}
@@ -30,8 +38,8 @@ pub fn generation_defaults(source: &Source, flags: &ModelFlags, has_encoder: boo
             config.fields.insert("clean_up_tokenization_spaces".into(), false.into());
         }
     }
-    let mut defaults =
-        Defaults::read(config.overridden("--override-generation-config", &flags.override_generation_config)?)?;
+    let mut defaults = Defaults::read(config.overridden("--override-generation-config", &overrides)?)?;
+    defaults.speech = speech;
     defaults.truncates_tightly = flags.generation_config == GenerationConfig::AsInBatchFormat1;
     Ok(defaults)
 }

@@ -82,7 +82,7 @@ impl Report {
         for (precision, quantization) in plain.into_iter().chain(narrow) {
             model = model.in_precision(precision).quantized(quantization);
             let layout = model.cache_layout();
-            let block_bytes = if task.generates() { model.block_bytes(1) } else { 0 };
+            let block_bytes = if task.pools() { 0 } else { model.block_bytes(1) };
             let cache_bytes_per_token = block_bytes * layout.groups.len() / layout.block_tokens;
             memory.push(Memory {
                 dtype: model.dtype_name(),

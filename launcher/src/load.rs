@@ -118,7 +118,7 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     info!("{id}: {}", describe(&model));
-    if let Some(dtype) = model.kv_cache_dtype().filter(|_| task.generates()) {
+    if let Some(dtype) = model.kv_cache_dtype().filter(|_| !task.pools()) {
         info!("the KV cache is quantized to {dtype}");
     }
     if let Some(output) = model.output() {
@@ -199,7 +199,7 @@ impl Plan {
 
     fn log_limits(&self) {
         let Self { validator: Validator { limits, batch, .. }, capacity, flags, .. } = self;
-        if !self.task.generates() {
+        if self.task.pools() {
             return info!("--max-input-tokens is {}", limits.input_tokens);
         }
         let bytes = |count: usize, each: usize| HumanBytes(count.saturating_mul(each) as u64);

@@ -1,6 +1,7 @@
 //! Everything about a model that can be known without loading its weights. Serving and `inspect` both start here.
 
 mod images;
+mod speech;
 mod task;
 
 use std::path::PathBuf;
@@ -91,6 +92,7 @@ impl Checked {
         let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
         let named = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
+        speech::check_draft(&model, named.is_some())?;
         flags.check_quantize(model.saved_quantization())?;
 
         if let Some(eos_token) = config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)) {
@@ -102,7 +104,10 @@ impl Checked {
         let mut draft = speculation.choose(named, &mut model, fits);
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
-        let (task, length) = task(&source, &model, &mut tokenizer, config.max_length())?;
+        let (task, length) = match speech::transcriber(&source, &model, &defaults, &tokenizer)? {
+            Some(transcriber) => (Task::Transcribe(Arc::new(transcriber)), None),
+            None => task(&source, &model, &mut tokenizer, config.max_length())?,
+        };
         let mut capacity = Capacity::of(&model, draft_model, length, machine)?;
         let mut image_warnings = Vec::new();
         let images = images::read(&source, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
@@ -129,6 +134,7 @@ impl Checked {
             capacity.spare_bytes -= adapters.as_ref().map_or(0, Store::budget);
         }
         let (limits, batch) = derive(limits, &capacity)?;
+        speech::check_room(&model, &limits)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let (tokenizer, traits) = (Arc::new(tokenizer), TemplateTraits::default());

@@ -179,5 +179,5 @@ fn announce(address: SocketAddr, needs_key: bool, (route, body): (&str, &str), t
         warn!("VLLM_API_KEY is read only by `penstock serve MODEL`, so this server needs no key; set API_KEY");
     }
     info!("listening on http://{address}, {:.1} s after the start", took.as_secs_f64());
-    info!("try: curl {local}{route}{key} --json '{body}'");
+    info!("try: curl {local}{route}{key} {} '{body}'", if body.starts_with('{') { "--json" } else { "-F" });
 }

@@ -60,6 +60,8 @@ fn guarded_routes(registry: &Registry) -> OpenApiRouter<Registry> {
         .routes(routes!(openai::responses::stored_response, openai::responses::delete_response))
         .routes(routes!(tgi::predict::predict))
         .routes(routes!(openai::embeddings::embeddings))
+        .routes(routes!(openai::audio::transcriptions))
+        .routes(routes!(openai::audio::translations))
         .routes(routes!(openai::rerank::rerank))
         .routes(routes!(openai::rerank::rerank_unversioned))
         .routes(routes!(openai::rerank::rerank_v2))

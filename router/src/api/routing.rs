@@ -28,6 +28,7 @@ pub(crate) enum Purpose {
     Embed,
     Classify,
     Rerank,
+    Transcribe,
 }
 
 impl Purpose {
@@ -37,6 +38,7 @@ impl Purpose {
             (Self::Any, _) | (Self::Generate, Task::Generate) | (Self::Embed, Task::Embed(_)) => Some(0),
             (Self::Rerank, Task::Classify(classifier)) => Some(if classifier.labels.len() == 1 { 0 } else { 2 }),
             (Self::Classify, Task::Classify(classifier)) => Some(if classifier.labels.len() > 1 { 0 } else { 1 }),
+            (Self::Transcribe, Task::Transcribe(_)) => Some(0),
             (Self::Rerank, Task::Embed(_)) => Some(1),
             (Self::Classify, Task::Embed(_)) => Some(2),
             _ => None,

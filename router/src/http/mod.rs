@@ -13,6 +13,7 @@ mod shape;
 mod sse;
 mod text_or;
 mod timing;
+mod upload;
 
 pub(crate) use self::accept::accepted;
 pub use self::access::Access;
@@ -29,3 +30,4 @@ pub use self::origins::{AllowedHost, AllowedOrigin, Browsers};
 pub(crate) use self::sse::{Answered, event, event_stream, generation_stream};
 pub(crate) use self::text_or::TextOr;
 pub(crate) use self::timing::{Timing, pooling_headers};
+pub(crate) use self::upload::{Room, Upload};

@@ -232,7 +232,7 @@ impl Service {
         Ok(prepared.into_iter().zip(slots).map(start).collect())
     }
 
-    /// A route, and a JSON body for it, that show what the model does.
+    /// A route, and a JSON body or a form's field for it, that show what the model does.
     pub fn example_request(&self) -> (&'static str, &'static str) {
         match self.task() {
             Task::Generate if self.has_encoder() => (
@@ -245,6 +245,7 @@ impl Service {
                 r#"{"query": "What is a penstock?", "documents": ["A pen for sheep.", "A pipe that feeds a turbine."]}"#,
             ),
             Task::Classify(_) => ("/predict", r#"{"inputs": "What a fine morning."}"#),
+            Task::Transcribe(_) => ("/v1/audio/transcriptions", "file=@speech.wav"),
             Task::Embed(_) => ("/v1/embeddings", r#"{"input": "What a fine morning."}"#),
         }
     }

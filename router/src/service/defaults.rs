@@ -97,6 +97,8 @@ pub struct Defaults {
     pub truncates_tightly: bool,
     /// The chat template's variables, where a request does not set them.
     pub template_variables: Map<String, Value>,
+    /// The fields that only a speech model has.
+    pub speech: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -156,6 +158,7 @@ impl Defaults {
             bounds,
             truncates_tightly: false,
             template_variables: Map::new(),
+            speech: Map::new(),
             end_tokens,
             origin: config.origin,
         })
@@ -202,7 +205,7 @@ fn start_token(origin: &str, fields: &Value) -> Result<Token, LoadError> {
     })
 }
 
-fn parse<T: DeserializeOwned>(origin: &str, fields: &Value) -> Result<T, LoadError> {
+pub(crate) fn parse<T: DeserializeOwned>(origin: &str, fields: &Value) -> Result<T, LoadError> {
     serde_path_to_error::deserialize(fields)
         .map_err(|error| invalid(origin, format_args!("`{}` is not valid: {}", error.path(), error.inner())))
 }

@@ -11,6 +11,8 @@ mod pooling;
 mod request;
 mod task;
 mod thinking_budget;
+mod transcriber;
+mod transcription;
 pub(crate) mod unsupported;
 mod validation;
 
@@ -22,6 +24,8 @@ pub use self::params::{OneOrMany, SamplingParams, Seed, Side, TruncationStrategy
 pub use self::pooling::{Pooled, PoolingOptions, PoolingText, Truncation};
 pub use self::request::{ApiRules, Input, Settings};
 pub use self::task::{Classifier, Embedder, Prompts, ScoreActivation, Task};
+pub use self::transcriber::{Language, LongFormRules, SpeechModel, Transcriber};
+pub use self::transcription::{Segment, SpeechOptions, Timestamps, Transcript, Transcription, Word};
 pub(crate) use self::validation::Tokenized;
 pub use self::validation::{ModelFacts, RequestLimits, Validator};
 pub use crate::chat::{Chat, Message, Part, TemplateTraits};

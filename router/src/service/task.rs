@@ -1,12 +1,14 @@
 //! What a model is for, and what the router must know of it for that.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use penstock_protocol::Token;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::error::Error;
+use crate::service::transcriber::Transcriber;
 
 #[derive(Clone, Debug, Default)]
 pub enum Task {
@@ -14,6 +16,7 @@ pub enum Task {
     Generate,
     Classify(Classifier),
     Embed(Embedder),
+    Transcribe(Arc<Transcriber>),
 }
 
 #[derive(Clone, Debug)]
@@ -85,6 +88,7 @@ impl Task {
             Self::Generate => "text-generation",
             Self::Classify(_) => "text-classification",
             Self::Embed(_) => "feature-extraction",
+            Self::Transcribe(_) => "automatic-speech-recognition",
         }
     }
 
@@ -92,9 +96,14 @@ impl Task {
         matches!(self, Self::Generate)
     }
 
+    /// Whether it classifies or embeds, and so has no decoder and no KV cache.
+    pub fn pools(&self) -> bool {
+        matches!(self, Self::Classify(_) | Self::Embed(_))
+    }
+
     pub(super) fn prompts(&self) -> Option<&Prompts> {
         match self {
-            Self::Generate => None,
+            Self::Generate | Self::Transcribe(_) => None,
             Self::Classify(Classifier { prompts, .. }) | Self::Embed(Embedder { prompts, .. }) => Some(prompts),
         }
     }
@@ -106,6 +115,11 @@ impl Task {
             Self::Classify(Classifier { labels, .. }) if labels.len() == 1 => ("scores text", "/v1/rerank or /predict"),
             Self::Classify(_) => ("classifies text", "/predict"),
             Self::Embed(_) => ("embeds text", "/v1/embeddings or /predict"),
+            Self::Transcribe(_) => {
+                let reason =
+                    "this model transcribes speech, and reads no text; send a recording to /v1/audio/transcriptions";
+                return Error::malformed(reason);
+            }
         };
         Error::malformed(format!("this model {does}, and does not {wanted}; send the request to {routes}"))
     }

@@ -106,15 +106,26 @@ impl RequestMetrics {
         self.output_tokens += 1;
         self.lengths[choice as usize] += 1;
         self.generated.increment(1);
-        if let Some(reason) = finish_reason {
-            self.unfinished_choices -= 1;
-            finished(if reason == FinishReason::Length { "length" } else { "stop" }).increment(1);
-        }
+        finish_reason.into_iter().for_each(|reason| self.finish_choice(reason));
         if self.first_token.is_none() {
             let now = *self.first_token.insert(Instant::now());
             histogram!("penstock_first_token_duration").record(now - self.arrived);
             histogram!("vllm:time_to_first_token_seconds").record(now - self.arrived);
         }
+    }
+
+    pub(crate) fn finish_choice(&mut self, reason: FinishReason) {
+        let _model = self.model.enter();
+        self.unfinished_choices -= 1;
+        finished(if reason == FinishReason::Length { "length" } else { "stop" }).increment(1);
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.started.is_some()
+    }
+
+    pub(crate) fn output_tokens(&self) -> usize {
+        self.output_tokens
     }
 
     pub(crate) fn close(mut self, result: Result<(), &Error>) {

@@ -10,6 +10,8 @@ use penstock_router::service::{Error, Format, SamplingParams, Settings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::speech::SpeechFlags;
+
 /// The fields of a request. One that a flag sets has that flag's name.
 pub type Fields = Map<String, Value>;
 
@@ -98,6 +100,9 @@ pub struct GenerationFlags {
     #[arg(long, value_name = "TEXT", group = "form")]
     #[serde(skip)]
     choice: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    speech: SpeechFlags,
 }
 
 pub struct Generation {

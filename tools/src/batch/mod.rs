@@ -15,6 +15,7 @@ mod pipeline;
 mod processor;
 mod progress;
 mod prompt;
+mod speech;
 
 use std::process::ExitCode;
 

@@ -6,7 +6,7 @@ use penstock_protocol::LoadError;
 use penstock_records::{Field, Record, field};
 use penstock_router::api::openai::Endpoint;
 use penstock_router::service::{
-    Error, FinishReason, PoolingText, Rejection, SamplingParams, Seed, Service, Settings, Task,
+    Error, FinishReason, PoolingText, Rejection, SamplingParams, Seed, Service, Settings, SpeechOptions, Task,
 };
 use serde_json::Value;
 use tracing::warn;
@@ -16,12 +16,14 @@ use super::generation::{Fields, Generation, flag_of, text_settings};
 use super::openai;
 use super::output::Answer;
 use super::prompt::{Prompt, PromptBuilder};
+use super::speech::{self, SPEECH_FIELDS, TEXT_FIELDS};
 
 pub struct Processor {
     client: Client,
     pub prompts: PromptBuilder,
     generation: Generation,
     text_settings: Settings,
+    speech: SpeechOptions,
     /// The names of the fields that it adds to a record, besides `error`.
     pub results: &'static [&'static str],
 }
@@ -29,19 +31,30 @@ pub struct Processor {
 impl Processor {
     pub fn new(
         mut service: Service,
-        prompts: PromptBuilder,
+        mut prompts: PromptBuilder,
         generation: Generation,
         has_finish_reason: bool,
     ) -> Result<Self, LoadError> {
+        prompts.names_files = matches!(service.task(), Task::Transcribe(_));
+        prompts.lacks_text.take().filter(|_| !prompts.names_files).map_or(Ok(()), Err)?;
+        let text_settings = generation.settings().map_err(|error| flag_error(&generation.fields, &error))?;
+        let speech = speech::options(&generation.fields, text_settings.params.clone());
         let results: &[&str] = match service.task() {
             Task::Generate if has_finish_reason => &["generated_text", "finish_reason"],
             Task::Generate => &["generated_text"],
             Task::Classify(_) => &["label", "score"],
             Task::Embed(_) => &["embedding"],
+            Task::Transcribe(_) => speech::results(speech.timestamps),
         };
-        let text_settings = generation.settings().map_err(|error| flag_error(&generation.fields, &error))?;
         service.waits_for_room = true;
-        Ok(Self { client: Client { service, truncated_inputs: 0.into() }, prompts, generation, text_settings, results })
+        Ok(Self {
+            client: Client { service, truncated_inputs: 0.into() },
+            prompts,
+            generation,
+            text_settings,
+            speech,
+            results,
+        })
     }
 
     /// Refuses the flags that this model would refuse for every record.
@@ -50,6 +63,16 @@ impl Processor {
         let unfit = |flag: &str, why: &str| Err(LoadError::new(format!("{flag} {why}"), "Leave it out."));
         if let (Some(_), Err(cause)) = (&self.prompts.images, &service.validator.images) {
             return unfit("--image-key", &format!("is for a model that reads images, and this one does not: {cause}"));
+        }
+        let first_of = |names: &[&str]| names.iter().find(|&&name| fields.contains_key(name)).map(|name| flag_of(name));
+        if self.prompts.names_files {
+            return match first_of(&TEXT_FIELDS).or(self.prompts.chats.then(|| "--chat".into())) {
+                Some(flag) => unfit(&flag, "is for a model that reads text, and this one transcribes speech"),
+                None => service.check_speech(&self.speech).map_err(|error| flag_error(fields, &error)),
+            };
+        }
+        if let Some(flag) = first_of(&SPEECH_FIELDS) {
+            return unfit(&flag, "is for a model that transcribes speech, and this one reads text");
         }
         if !service.task().generates() {
             let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
@@ -124,6 +147,12 @@ impl Processor {
                 settings.params.seed = Some(Seed::Unsigned(self.generation.seed_for(index)));
                 let output = self.client.start(text, settings).await?.output().await?;
                 return Ok(self.generated(&output.text(), output.finish_reason() == Some(FinishReason::Length)));
+            }
+            (Prompt::Text(path), Task::Transcribe(_)) => {
+                let mut options = self.speech.clone();
+                let samples = options.params.do_sample == Some(true);
+                options.params.seed = samples.then(|| Seed::Unsigned(self.generation.seed_for(index)));
+                return speech::transcribe(&self.client.service, self.prompts.folder.join(path.trim()), options).await;
             }
             (Prompt::Chat(messages), Task::Generate) => return self.chat(messages, index).await,
             (Prompt::Chat(_), _) => return Err(rejected("this model reads texts, and the record has a chat".into())),

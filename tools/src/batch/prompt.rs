@@ -1,6 +1,6 @@
 //! Builds a prompt from a record's fields.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use penstock_protocol::LoadError;
@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use super::images::ImageField;
 
 const DEFAULT_KEYS: [&str; 5] = ["messages", "inputs", "prompt", "text", "input"];
+/// Where a record names its recording. For a speech model they come before the other keys.
+const FILE_KEYS: [&str; 4] = ["file", "file_name", "audio", "path"];
 
 #[derive(Args)]
 pub struct PromptFlags {
@@ -52,6 +54,12 @@ pub struct PromptBuilder {
     pub is_openai_batch: bool,
     /// Whether to trim a text, since spaces around a table's cell are only padding.
     pub trims: bool,
+    /// Whether the records name recordings.
+    pub names_files: bool,
+    /// What their relative paths start from.
+    pub folder: PathBuf,
+    /// Why no model that reads text could answer any record, if that is so.
+    pub lacks_text: Option<LoadError>,
 }
 
 impl PromptBuilder {
@@ -79,6 +87,9 @@ impl PromptBuilder {
             chats,
             is_openai_batch: false,
             trims: false,
+            names_files: false,
+            folder: input.parent().unwrap_or(Path::new("")).into(),
+            lacks_text: None,
         })
     }
 
@@ -102,13 +113,19 @@ impl PromptBuilder {
     /// The keys to read from a record, given which it `has`. The error describes what the record lacks.
     pub fn keys_in(&self, has: impl Fn(&str) -> bool) -> Result<Vec<&str>, String> {
         if self.named_keys.is_empty() {
-            let usual = DEFAULT_KEYS.into_iter().find(|key| has(key));
-            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", quoted_list(DEFAULT_KEYS)));
+            let keys = || FILE_KEYS.into_iter().filter(|_| self.names_files).chain(DEFAULT_KEYS);
+            let usual = keys().find(|key| has(key));
+            return usual.map(|key| vec![key]).ok_or_else(|| format!("any of the keys {}", quoted_list(keys())));
         }
         match self.named_keys.iter().find(|key| !has(key)) {
             Some(key) => Err(format!("the key {}", quoted_list([key]))),
             None => Ok(self.named_keys.iter().map(String::as_str).collect()),
         }
+    }
+
+    /// Whether a record that `has` these keys would suit a speech model, although it has no text.
+    pub fn may_name_file(&self, has: impl Fn(&str) -> bool) -> bool {
+        self.named_keys.is_empty() && FILE_KEYS.into_iter().any(has)
     }
 
     /// A default key that is null gives way to one that is not.

@@ -80,7 +80,7 @@ pub enum Runner {
 impl Runner {
     /// vLLM would convert a model to another task. Here its files decide, so a model of the other kind is refused.
     pub fn check(self, task: &Task) -> Result<(), LoadError> {
-        if task.generates() == (self == Self::Generate) {
+        if task.pools() == (self == Self::Pooling) {
             return Ok(());
         }
         Err(LoadError::new(

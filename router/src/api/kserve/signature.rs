@@ -67,6 +67,8 @@ impl Signature {
                 vec![list(&("label", Bytes)), list(&("score", Fp32)), table("scores", classifier.labels.len())],
             ),
             Task::Embed(embedder) => (&[], vec![table("embedding", embedder.dimensions)]),
+            // These routes take no audio.
+            Task::Transcribe(_) => return Self { inputs: Vec::new(), outputs: Vec::new() },
         };
         Self { inputs: [(TEXT, Bytes)].iter().chain(more).map(list).collect(), outputs }
     }

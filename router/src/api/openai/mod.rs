@@ -1,5 +1,6 @@
 //! OpenAI's API, with the routes that vLLM adds to it, among them the reranking route of Cohere and Jina.
 
+pub(super) mod audio;
 pub(super) mod chat;
 pub(super) mod completions;
 pub(super) mod embeddings;

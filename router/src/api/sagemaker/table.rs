@@ -24,7 +24,7 @@ impl Table {
         let has_finish_reason = sagemaker.job.is_running;
         let columns = match service.task() {
             Task::Generate if has_finish_reason => vec![sagemaker.pipeline.field.into(), "finish_reason".into()],
-            Task::Generate => vec![sagemaker.pipeline.field.into()],
+            Task::Generate | Task::Transcribe(_) => vec![sagemaker.pipeline.field.into()],
             Task::Embed(embedder) => {
                 let asked = parameters.get("dimensions").and_then(Value::as_u64).unwrap_or(u64::MAX);
                 (0..asked.min(embedder.dimensions as u64)).map(|index| format!("embedding_{index}")).collect()

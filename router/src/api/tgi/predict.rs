@@ -62,7 +62,7 @@ pub(crate) async fn predict(models: Models, body: Body) -> Result<Response, Erro
 /// Answers one `{"inputs": ..., "parameters": {...}}`. The service's input key may stand in for `inputs`.
 /// The vectors move from the `Pooled` to the answer.
 pub(crate) async fn pipeline(service: &Service, body: Body) -> Result<(Answer, Pooled), Error> {
-    if service.task().generates() {
+    if !service.task().pools() {
         return Err(service.task().mismatch("classify or embed it"));
     }
     body.require_objects(&["parameters"])?;

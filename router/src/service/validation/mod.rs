@@ -7,6 +7,7 @@ mod images;
 mod input;
 mod languages;
 mod sampling;
+mod speech;
 mod truncation;
 mod validate;
 mod validator;

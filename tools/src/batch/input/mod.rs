@@ -69,6 +69,9 @@ impl Input {
             ));
         }
         let keys = prompts.keys_in(|key| header.iter().any(|name| same_name(name, key)));
+        if keys.is_err() && prompts.may_name_file(|key| header.iter().any(|name| same_name(name, key))) {
+            return Ok(());
+        }
         let is_ambiguous = |key: &str| match header.iter().filter(|&name| name == key).count() {
             0 => header.iter().filter(|name| same_name(name, key)).count() > 1,
             exact => exact > 1,
@@ -111,6 +114,11 @@ impl Input {
         prompts.is_openai_batch = requests > with_prompt;
         match (first_lacking, first_error) {
             _ if with_prompt + requests > 0 => Ok(()),
+            // Only the model can tell whether that is a fault.
+            (Some(lacking), _) if prompts.may_name_file(|key| self.names.iter().any(|name| same_name(name, key))) => {
+                prompts.lacks_text = Some(self.without(&lacking, &self.names));
+                Ok(())
+            }
             (Some(lacking), _) => Err(self.without(&lacking, &self.names)),
             (None, Some(error)) => Err(LoadError::new(
                 format!("no record of {name} can be read; {error}"),

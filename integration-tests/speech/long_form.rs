@@ -1,0 +1,78 @@
+//! Fallback, silence, and recordings of many windows.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::{TRANSCRIPTIONS, sound, text, tiny, transcribe, without_rules};
+use crate::support::{Server, column, eventually, joined, list, with};
+
+fn verbose(server: &Server, samples: usize, fields: Value) -> Value {
+    transcribe(server, &sound(samples), with(&json!({"response_format": "verbose_json"}), fields))
+}
+
+#[test]
+fn a_window_in_doubt_is_sampled_until_it_passes_and_silence_is_skipped() {
+    let tiny = tiny("whisper-english");
+    let server = tiny.launch().start();
+    let greedy = verbose(&server, 9000, json!({}));
+    let first = &greedy["segments"][0];
+    assert_eq!(first["temperature"], 0.0, "a short recording has no fallback unless it asks");
+
+    let repeats = json!({"compression_ratio_threshold": 0.9});
+    let sampled = verbose(&server, 9000, repeats.clone());
+    assert!(sampled["segments"][0]["temperature"].as_f64() > Some(0.0), "{sampled}");
+    assert_eq!(verbose(&server, 9000, repeats), sampled, "a fallback is not random");
+
+    // If no attempt passes, the likeliest one is kept.
+    let hopeless = verbose(&server, 9000, json!({"logprob_threshold": 0}));
+    assert!(hopeless["segments"][0]["avg_logprob"].as_f64() >= first["avg_logprob"].as_f64());
+
+    let chance = first["no_speech_prob"].as_f64().unwrap();
+    let heard = |logprob: f64, no_speech: f64| {
+        verbose(&server, 9000, json!({"logprob_threshold": logprob, "no_speech_threshold": no_speech}))["text"] != ""
+    };
+    assert_eq!([heard(0.0, chance * 0.99), heard(0.0, chance * 1.01), heard(-1e9, 0.0)], [false, true, true]);
+
+    let long = verbose(&server, 53_333, json!({"no_speech_threshold": 0}));
+    assert_eq!(long["text"], "", "a long recording has a threshold for logprobs by default");
+}
+
+#[test]
+fn a_long_upload_goes_on_over_a_restart_and_streams_the_same_text() {
+    let tiny = tiny("whisper");
+    let server = tiny.launch().flags("--payload-limit 100000").start();
+    let (samples, file) = (16_000 * 100, sound(16_000 * 100));
+    let whole = verbose(&server, samples, without_rules());
+    let segments = list(&whole["segments"]);
+    assert!(column(segments, "/start").is_sorted_by_key(Value::as_f64) && whole["duration"] == 100.0);
+    assert!(segments[segments.len() - 1]["seek"].as_u64() >= Some(9800));
+    assert_eq!(whole["text"], joined(segments, "/text").trim());
+
+    let events = std::thread::scope(|scope| {
+        let (before, fields) =
+            (server.metric("vllm:generation_tokens_total"), with(&without_rules(), json!({"stream": true})));
+        let (server, file) = (&server, &file);
+        let stream = scope.spawn(move || text(server, TRANSCRIPTIONS, file, &fields));
+        eventually("it has begun", || server.metric("vllm:generation_tokens_total") > before);
+        Server::signal(server.shard_pids()[0], Signal::KILL);
+        stream.join().unwrap()
+    });
+    let events = events.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok());
+    let events: Vec<Value> = events.collect();
+    assert!(events.len() > 50);
+    assert_eq!(
+        (&events[events.len() - 1]["text"], &whole["text"]),
+        (&whole["text"], &joined(&events, "/delta").into())
+    );
+}
+
+#[test]
+fn the_prefix_cache_keeps_a_short_recording_and_only_the_end_of_a_long_one() {
+    let tiny = tiny("whisper");
+    let server = tiny.launch().start();
+    let hits = |samples: usize| {
+        transcribe(&server, &sound(samples), without_rules());
+        server.metric("penstock_prefix_hit_tokens")
+    };
+    assert_eq!([9000, 9001, 9000, 53_333, 53_333].map(hits), [0.0, 0.0, 50.0, 50.0, 50.0]);
+}
