@@ -44,7 +44,7 @@ fn a_hub_model_is_known_by_its_id_with_or_without_its_owner() {
         ("config/unload", json!({})),
         ("config/load", json!({"parameters": {"config": "{}"}})),
     ] {
-        assert_mentions(&manage(route, body).text().unwrap(), &["error", "one model"]);
+        assert_mentions(&manage(route, body).text().unwrap(), &["error", "when it starts"]);
     }
 }
 

@@ -93,7 +93,7 @@ pub fn start() -> Router {
 fn shard(folders: Folders) -> UnixStream {
     let (ours, theirs) = UnixStream::pair().expect("a pair of sockets");
     std::thread::spawn(|| penstock_shard::serve(theirs).expect("the shard takes every step"));
-    let device = Device::Cpu(Compute { kernels: None, threads: 1, cores: Vec::new() });
+    let device = Device::Cpu(Compute { prefaults: true, kernels: None, threads: 1, cores: Vec::new() });
     let size = WorkerSize { blocks: BLOCKS, slots: 0, step_tokens: 64 + SEQUENCES, source_tokens: 0 };
     let setup = Setup {
         folders,

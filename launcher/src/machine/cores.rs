@@ -7,13 +7,19 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::cli::flags::ComputeFlags;
 
+/// The threads of all a model's shards, or on the command line of all the models.
+pub fn threads(flags: &ComputeFlags) -> usize {
+    flags.threads.map_or_else(usable_cores, usize::from)
+}
+
 /// The threads and cores of each shard.
 pub fn divide(flags: &ComputeFlags, shards: usize) -> Vec<Compute> {
-    let threads = flags.threads.map_or_else(usable_cores, usize::from);
+    let threads = threads(flags);
     // On a machine of several NUMA nodes, a shard that keeps to one reads its weights from its own memory. That is
     // done only if the shards fill the nodes evenly.
     let nodes = Some(numa_nodes()).filter(|nodes| nodes.len() > 1 && shards.is_multiple_of(nodes.len()));
     let compute = |rank: usize| Compute {
+        prefaults: true,
         kernels: flags.kernels.clone(),
         threads: (threads * (rank + 1) / shards - threads * rank / shards).max(1),
         cores: nodes.as_ref().map_or(Vec::new(), |nodes| nodes[rank % nodes.len()].clone()),

@@ -49,6 +49,8 @@ pub(super) struct EngineMetrics {
     steps: [StepMetrics; 2],
     load: LoadMetrics,
     in_flight: VecDeque<StepInFlight>,
+    groups: usize,
+    block_tokens: usize,
     blocks: usize,
     slots: usize,
     tokens: usize,
@@ -135,11 +137,19 @@ impl EngineMetrics {
             }),
             load: LoadMetrics::new(),
             in_flight: VecDeque::new(),
+            groups: limits.layout.groups.len().max(1),
+            block_tokens: size,
             blocks: limits.blocks,
             slots: limits.slots,
             tokens: blocks * size,
             is_running: false,
         }
+    }
+
+    pub(super) fn set_blocks(&mut self, blocks: usize) {
+        (self.blocks, self.tokens) = (blocks, blocks / self.groups * self.block_tokens);
+        gauge!("tgi_batch_max_total_tokens").set(self.tokens as f64);
+        gauge!("penstock_kv_blocks").set(blocks as f64);
     }
 
     pub(super) fn set_load(&mut self, load: Load) {

@@ -4,6 +4,7 @@
 mod activity;
 mod adapter_cache;
 mod clients;
+mod cores;
 mod link;
 mod metrics;
 mod shared;
@@ -22,6 +23,8 @@ use tokio::sync::mpsc::{Receiver, channel};
 pub use self::activity::Activity;
 use self::activity::Open;
 pub use self::adapter_cache::AdapterVersion;
+use self::cores::CoreClaim;
+pub use self::cores::Cores;
 pub use self::link::Disconnect;
 use self::link::Link;
 pub use self::shared::EngineOptions;
@@ -127,6 +130,22 @@ impl Engine {
 
     pub(crate) fn adapter(&self) -> Option<&AdapterVersion> {
         self.adapter.as_ref().map(|hold| &hold.version)
+    }
+
+    /// Has its shards use only a part of their `threads` while other engines step on these `cores`.
+    pub fn share_cores(&self, cores: Cores, threads: usize) {
+        _ = self.commands.send(Command::ShareCores(CoreClaim::new(cores, threads)));
+    }
+
+    /// How many blocks of the KV cache hold memory, and how many it may use.
+    pub fn cache_blocks(&self) -> (usize, usize) {
+        *self.shared.cache_blocks.lock()
+    }
+
+    /// Lets a KV cache on the CPU use this many `blocks`: no fewer than at first, and no more than its shards have. Its
+    /// memory is given back if it `empties`, or holds more than that.
+    pub fn resize_cache(&self, blocks: usize, empties: bool) {
+        _ = self.commands.send(Command::ResizeCache { blocks, empties });
     }
 
     /// How often the shards have gone on serving once a request that may have crashed them was gone.

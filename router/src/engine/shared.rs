@@ -10,6 +10,7 @@ use penstock_scheduler::{GrammarMatcher, Owner, Request, RequestId, Speculation}
 
 use super::adapter_cache::AdapterCache;
 use super::clients::Clients;
+use super::cores::CoreClaim;
 use super::link::Link;
 
 #[derive(Clone, Copy)]
@@ -31,6 +32,11 @@ pub(super) enum Command {
     LimitPrefixCache(usize),
     /// A request waits for an adapter.
     TendAdapters,
+    ResizeCache {
+        blocks: usize,
+        empties: bool,
+    },
+    ShareCores(CoreClaim),
     Attach(Link),
     Detach,
 }
@@ -43,5 +49,6 @@ pub(super) struct Shared {
     pub(super) adapters: Mutex<AdapterCache>,
     pub(super) next_id: AtomicU64,
     pub(super) recoveries: AtomicU64,
+    pub(super) cache_blocks: Mutex<(usize, usize)>,
     pub(super) has_shards: AtomicBool,
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use penstock_protocol::ToShard;
 use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
 
+use super::cores::CoreClaim;
 use super::link::Link;
 use super::metrics::EngineMetrics;
 use super::shared::{Command, EngineOptions, Shared};
@@ -37,6 +38,10 @@ pub(super) struct StepLoop {
     /// Whether the shards are loading an adapter, and how long the step since they last did took.
     loads_adapters: bool,
     last_step: Option<Duration>,
+    /// There is none unless other models compute on the same cores.
+    cores: Option<CoreClaim>,
+    /// Whether the scheduler has emptied the KV cache, and the shards have yet to.
+    is_cache_stale: bool,
     metrics: EngineMetrics,
 }
 
@@ -52,6 +57,8 @@ impl StepLoop {
             events: Vec::new(),
             busy_since: Instant::now(),
             healthy_steps: None,
+            cores: None,
+            is_cache_stale: false,
             loads_adapters: false,
             last_step: None,
         }
@@ -74,7 +81,8 @@ impl StepLoop {
                     }
                 }
             }
-            self.metrics.set_load(self.scheduler.load());
+            self.cores.iter_mut().for_each(CoreClaim::rest);
+            self.report_load();
             match inbox.recv_timeout(if self.loads_adapters { adapters::POLL } else { Duration::MAX }) {
                 Ok(command) => self.handle(command),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
@@ -85,6 +93,9 @@ impl StepLoop {
 
     /// Returns whether there was anything to do.
     fn step(&mut self, link: &mut Link) -> io::Result<bool> {
+        if take(&mut self.is_cache_stale) {
+            link.send(&ToShard::EmptyCache)?;
+        }
         let may_step = self.tend_adapters(link)?;
         let (began, step) = (Instant::now(), may_step.then(|| self.scheduler.plan()).flatten());
         if !self.is_output_pending {
@@ -94,13 +105,16 @@ impl StepLoop {
         let reports_drafts = step.as_ref().is_some_and(|step| step.reports_drafts);
         if let Some(step) = &step {
             self.metrics.begin_step(step, began);
+            if let Some(part) = self.cores.as_mut().and_then(CoreClaim::begin_step) {
+                link.send(&ToShard::UseThreads(part))?;
+            }
         }
         // The next step is on its way before the last one's events wake any client.
         let message = step.map_or(ToShard::Flush, ToShard::Step);
         if has_work || self.is_output_pending {
             link.send(&message)?;
         }
-        self.metrics.set_load(self.scheduler.load());
+        self.report_load();
         self.deliver();
         let was_pending = replace(&mut self.is_output_pending, has_work && self.overlaps);
         if was_pending {
@@ -135,6 +149,11 @@ impl StepLoop {
         Ok(())
     }
 
+    fn report_load(&mut self) {
+        self.metrics.set_load(self.scheduler.load());
+        *self.shared.cache_blocks.lock() = self.scheduler.cache_blocks();
+    }
+
     fn deliver(&mut self) {
         let record = |latency| self.metrics.inter_token_latency.iter().for_each(|it| it.record(latency));
         for id in self.shared.clients.deliver(take(&mut self.events), record) {
@@ -147,6 +166,7 @@ impl StepLoop {
         self.shared.has_shards.store(false, Ordering::Relaxed);
         self.deliver();
         self.is_output_pending = false;
+        self.cores.iter_mut().for_each(CoreClaim::forget_shards);
         self.metrics.fail_steps();
         self.lose_adapters();
         self.healthy_steps = self.healthy_steps.and(Some(0));
@@ -176,6 +196,11 @@ impl StepLoop {
                 self.scheduler.cancel(id, None);
             }
             Command::LimitPrefixCache(tokens) => self.scheduler.limit_prefix_cache(tokens),
+            Command::ResizeCache { blocks, empties } => {
+                self.is_cache_stale |= self.scheduler.resize_cache(blocks, empties);
+                self.metrics.set_blocks(blocks);
+            }
+            Command::ShareCores(claim) => self.cores = Some(claim),
             Command::Attach(link) => {
                 self.handle(Command::Detach);
                 self.link = Some(link);

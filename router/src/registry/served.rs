@@ -1,6 +1,7 @@
 //! One model of the registry, and what state it is in. The launcher says when that changes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use metrics::{counter, gauge};
 use parking_lot::RwLock;
@@ -98,6 +99,15 @@ impl ServedModel {
         }
         let restarts = (self.status() == Status::Restarting).then(|| "the model's processes are restarting".into());
         self.service().err().map(|error| error.to_string()).or(restarts)
+    }
+
+    /// Waits until the model is loaded, as a request to it would.
+    pub(crate) async fn load(&self) -> Result<(), Error> {
+        let _wanted = self.service()?.engine.activity.open();
+        while self.service().map(|_| self.status())? != Status::Loaded {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
     }
 
     /// Sends new requests to this `service`.

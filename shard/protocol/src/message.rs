@@ -19,6 +19,10 @@ pub enum ToShard {
     Masks(Masks),
     /// Asks for the output of the step in flight, when there is no next step to send.
     Flush,
+    /// Has the next steps on the CPU use this part of the threads, since other models need the rest. It has no answer.
+    UseThreads(f32),
+    /// Gives the memory of a KV cache on the CPU back to the system, with all that it held. It has no answer.
+    EmptyCache,
     /// May come between any two steps, if the setup says so. The answer is `Adapters`.
     Adapters(AdapterOrders),
 }

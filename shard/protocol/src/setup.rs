@@ -139,6 +139,8 @@ impl fmt::Display for KvCacheDtype {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compute {
+    /// Whether an idle shard may touch the KV cache ahead of its use. It may not if part of that is another model's.
+    pub prefaults: bool,
     /// The name of an instruction set, or `reference`. Without it, the shard takes the fastest that the CPU has.
     pub kernels: Option<String>,
     pub threads: usize,

@@ -10,7 +10,7 @@ use std::mem::replace;
 use std::os::unix::net::UnixStream;
 
 use penstock_kernels::Backend;
-use penstock_protocol::{Device, Frame, FromShard, LoadError, Setup, ToShard};
+use penstock_protocol::{CacheSize, Device, Frame, FromShard, LoadError, Setup, ToShard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::adapter_loader::AdapterLoader;
@@ -79,6 +79,7 @@ impl Link {
             Err(error) => return self.send(FromShard::LoadFailed(error)),
         };
         self.send(FromShard::Ready { kernels: kernels.into() })?;
+        let prefaults = matches!(&setup.device, Device::Cpu(compute) if compute.prefaults);
         loop {
             let message = self.receive()?;
             // A back end that queues its work keeps a step in flight until the next one comes, so the GPU never idles.
@@ -92,6 +93,15 @@ impl Link {
                 }
                 ToShard::Masks(masks) => worker.mask(&masks).map_err(io::Error::other)?,
                 ToShard::Flush => {}
+                ToShard::UseThreads(part) => {
+                    worker.use_threads(part).map_err(io::Error::other)?;
+                    continue;
+                }
+                ToShard::EmptyCache => {
+                    let size = CacheSize { blocks: setup.size.blocks, slots: setup.size.slots };
+                    worker.replace_cache(size).map_err(io::Error::other)?;
+                    continue;
+                }
                 ToShard::Adapters(orders) => {
                     let ended = loader.as_mut().ok_or_else(out_of_order)?.follow(orders, &mut worker);
                     self.send(FromShard::Adapters(ended))?;
@@ -101,7 +111,7 @@ impl Link {
             if answers_now && let Some(output) = worker.finish().map_err(io::Error::other)? {
                 self.send(FromShard::Output(output))?;
             }
-            if worker.prefaults() && self.is_quiet_for(IDLE) {
+            if prefaults && worker.prefaults() && self.is_quiet_for(IDLE) {
                 while worker.prefault() && self.is_quiet_for(Timespec::default()) {}
             }
         }

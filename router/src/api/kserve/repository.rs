@@ -15,7 +15,7 @@ use crate::service::Service;
 
 /// The names that the example clients of TensorRT-LLM's and vLLM's back ends have written into them.
 const STOCK_NAMES: [&str; 2] = ["ensemble", "vllm_model"];
-const ONE_MODEL: &str = "a server has one model for as long as it runs";
+const FIXED: &str = "a server is given its models when it starts";
 
 /// What is not said here follows from the model's id.
 #[derive(Default)]
@@ -164,7 +164,7 @@ fn or_empty(Bytes { bytes, limits }: &Bytes) -> Result<Body, Error> {
 
 /// The models, each with its state.
 #[utoipa::path(post, path = "/v2/repository/index", tag = "KServe", request_body = Option<IndexBody>, responses(
-    (status = 200, description = "The served model, then the others of --model-repository", body = [Entry]),
+    (status = 200, description = "The served models, then the others of --model-repository", body = [Entry]),
 ))]
 pub(super) async fn index(
     models: Models,
@@ -178,31 +178,29 @@ pub(super) async fn index(
     };
     let own = catalog.models.iter().filter(|model| models.may_use(&model.served)).cloned();
     let own = own.map(|it| entry(it.name, Some(it.version), it.served.unready_reason()));
-    let elsewhere = |name| format!("{ONE_MODEL}; start another with --model-name {name}");
+    let elsewhere = |name| format!("{FIXED}; start another with --model-name {name}");
     let others = catalog.others.iter().filter(|name| models.may_use_name(name));
     let others = others.map(|name| entry(name.clone(), None, Some(elsewhere(name))));
     Ok(Json(own.chain(others).filter(|it| ready != Some(true) || it.reason.is_empty()).collect()))
 }
 
-/// Succeeds for the model that is loaded. No other can be.
+/// Loads one of the server's models, if it is not loaded.
 #[utoipa::path(post, path = "/v2/repository/models/{name}/load", tag = "KServe", params(("name" = String, Path)), responses(
-    (status = 200, description = "It is loaded already"),
+    (status = 200, description = "It is loaded"),
 ))]
-pub(super) fn load(catalog: &Catalog, models: &Models, name: &str, bytes: &Bytes) -> Result<(), Error> {
-    if let Err(unknown) = catalog.find(models, name) {
-        let Some(own) = catalog.models.iter().find(|model| models.may_use(&model.served)) else { return Err(unknown) };
-        let reason = format!("`{name:.200}` cannot be loaded: {ONE_MODEL}, and this one has `{}`", own.name);
-        return Err(Error::malformed(format!("{reason}; start another server for it")));
+pub(super) async fn load(catalog: &Catalog, models: &Models, name: &str, bytes: Bytes) -> Result<(), Error> {
+    let unknown = |error| Error::malformed(format!("`{name:.200}` cannot be loaded, since {FIXED}: {error}"));
+    let model = catalog.find(models, name).map_err(unknown)?;
+    if or_empty(&bytes)?.section("parameters")?.is_some_and(|it| !it.into_fields().is_empty()) {
+        return Err(Error::invalid("parameters", format!("cannot replace the model's config or files: {FIXED}")));
     }
-    match or_empty(bytes)?.section("parameters")?.is_some_and(|it| !it.into_fields().is_empty()) {
-        true => Err(Error::invalid("parameters", format!("cannot replace the model's config or files: {ONE_MODEL}"))),
-        false => Ok(()),
-    }
+    drop(bytes);
+    model.served.load().await
 }
 
-/// Always refused: a server has one model for as long as it runs.
+/// Always refused: the server unloads a model by itself, as `--unload-after` says.
 #[utoipa::path(post, path = "/v2/repository/models/{name}/unload", tag = "KServe", params(("name" = String, Path)), responses(
 ))]
 pub(super) fn unload(model: &Model) -> Result<(), Error> {
-    Err(Error::malformed(format!("`{}` cannot be unloaded: {ONE_MODEL}; stop the server instead", model.name)))
+    Err(Error::malformed(format!("`{}` cannot be unloaded by a client: {FIXED}; see --unload-after", model.name)))
 }

@@ -108,7 +108,7 @@ async fn manage(
     bytes: Bytes,
 ) -> Result<(), Error> {
     match split(&tail) {
-        (name, "load") => repository::load(&catalog, &models, name, &bytes),
+        (name, "load") => repository::load(&catalog, &models, name, bytes).await,
         (name, "unload") => repository::unload(&catalog.find(&models, name)?),
         _ => Err(no_route(&Method::POST, uri.path(), Rejection::NotFound)),
     }

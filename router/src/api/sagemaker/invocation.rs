@@ -12,6 +12,7 @@ use super::request::Request;
 use super::window::{Window, in_rounds};
 use super::{Parameters, SageMaker};
 use crate::api::openai::{self, Endpoint};
+use crate::api::routing::{Models, Purpose};
 use crate::api::tgi::{Answer, Call, pipeline};
 use crate::error::{Error, refuse, require};
 use crate::http::{Body, error_response};
@@ -25,19 +26,39 @@ pub(super) struct Invocation {
     /// The same parameters without the task's, for records in OpenAI's shapes.
     pub(super) given: Parameters,
     /// With a window, records wait for a slot rather than being refused.
-    window: Option<Window>,
+    window: Option<Arc<Window>>,
+    /// What it takes to answer a record that names its own model. There is none if the call has named one.
+    pub(super) routing: Option<(Models, Parameters)>,
+}
+
+enum Read {
+    Now(Request),
+    Later(Value),
 }
 
 impl Invocation {
     pub(super) fn new(service: Service, sagemaker: Arc<SageMaker>, own: &Parameters) -> Self {
         let given = sagemaker.layered(&Parameters::default(), own, &service);
         let parameters = sagemaker.layered(&sagemaker.pipeline.parameters, own, &service);
-        Self { service, sagemaker, parameters, given, window: None }
+        Self { service, sagemaker, parameters, given, window: None, routing: None }
     }
 
-    pub(super) fn queued(mut self, window: Window) -> Self {
+    pub(super) fn queued(mut self, window: impl Into<Arc<Window>>) -> Self {
         self.service.waits_for_room = true;
-        Self { window: Some(window), ..self }
+        Self { window: Some(window.into()), ..self }
+    }
+
+    /// The `model` of a record in TGI's or OpenAI's shape. In any other record, that is a column like the rest.
+    fn model_of<'a>(&self, record: &'a Value) -> Option<&'a str> {
+        let is_request = ["inputs", "messages", "prompt"].iter().any(|field| !record[field].is_null());
+        record["model"].as_str().filter(|_| is_request && self.routing.is_some())
+    }
+
+    /// The same call to the model that `record` names, if it names one.
+    pub(super) async fn rerouted(&self, record: &Value) -> Result<Option<Self>, Error> {
+        let Some((name, (models, own))) = self.model_of(record).zip(self.routing.as_ref()) else { return Ok(None) };
+        let rerouted = Self::new(models.route(Some(name), Purpose::Any).await?, self.sagemaker.clone(), own);
+        Ok(Some(self.window.clone().into_iter().fold(rerouted, Self::queued)))
     }
 
     pub(super) fn is_queued(&self) -> bool {
@@ -51,15 +72,35 @@ impl Invocation {
     pub(super) fn records(self: Arc<Self>, records: Records) -> Replies {
         let (round, account) = (self.round(), self.service.account());
         let answer = move |Record { line, value, held }| {
-            let (request, invocation) = (value.and_then(|record| self.request(record)), self.clone());
-            let texts = request.as_ref().map_or(1, Request::texts);
+            // A record for another model is read once that has been found.
+            let (invocation, named) = (self.clone(), |record: &Value| self.model_of(record).is_some());
+            let read = value.and_then(|record| match named(&record) {
+                true => Ok(Read::Later(record)),
+                false => self.request(record).map(Read::Now),
+            });
+            let texts = match &read {
+                Ok(Read::Now(request)) => request.texts(),
+                Ok(Read::Later(record)) => record["inputs"].as_array().map_or(1, Vec::len),
+                Err(_) => 1,
+            };
             let reply = async move {
                 let _held = held;
-                Reply::or_failure(async { invocation.whole(request?).await }.await, line)
+                Reply::or_failure(async { invocation.answer(read?).await }.await, line)
             };
             (texts, reply)
         };
         in_rounds(records.map(answer), round, account)
+    }
+
+    async fn answer(self: Arc<Self>, read: Read) -> Result<Reply, Error> {
+        let (invocation, request) = match read {
+            Read::Now(request) => (self, request),
+            Read::Later(record) => {
+                let own = Box::pin(self.rerouted(&record)).await?.map_or(self, Arc::new);
+                (own.clone(), own.request(record)?)
+            }
+        };
+        invocation.whole(request).await
     }
 
     /// The replies to a list in `inputs`.
@@ -149,6 +190,6 @@ impl Invocation {
     }
 
     fn round(&self) -> usize {
-        self.window.as_ref().map_or(1, Window::round)
+        self.window.as_ref().map_or(1, |window| window.round())
     }
 }

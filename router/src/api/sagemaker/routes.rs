@@ -74,7 +74,12 @@ async fn invocations(
     let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
     let format = Format::accepted(&headers, &sent)?;
     let target = headers.get(TARGET_MODEL).map(|name| String::from_utf8_lossy(name.as_bytes()));
-    let (mut service, own) = (models.route(target.as_deref(), Purpose::Any).await?, Parameters::of_call(&headers)?);
+    let (usual, own) = (models.route(target.as_deref(), Purpose::Any).await, Parameters::of_call(&headers)?);
+    // The first model may have failed, and a single record may name another.
+    let service = match models.all().find(|model| usual.is_err() && target.is_none() && model.service().is_ok()) {
+        Some(other) => models.route(Some(other.name()), Purpose::Any).await?,
+        None => usual.clone()?,
+    };
     // An endpoint's calls have nothing to do with each other.
     let of_job = in_job.then_some(of_job);
     let (account, length) = (service.account(), body.bytes.len());
@@ -83,12 +88,11 @@ async fn invocations(
     account.step_aside(parsing(length)).await;
     let contents = Contents::read(body, &sent, &service, of_job.as_ref());
     drop(copies);
-    if let (None, Contents::One(Ok(record))) = (&target, &contents)
-        && let Some(name) = record["model"].as_str()
-    {
-        service = models.route(Some(name), Purpose::Any).await?;
-    }
-    let (share, mut invocation) = (slots.of(&service), Invocation::new(service, sagemaker, &own));
+    let mut invocation = Invocation::new(service, sagemaker, &own);
+    invocation.routing = target.is_none().then_some((models, own));
+    let rerouted = if let Contents::One(Ok(record)) = &contents { invocation.rerouted(record).await? } else { None };
+    invocation = rerouted.map_or_else(|| usual.map(|_| invocation), Ok)?;
+    let share = slots.of(&invocation.service);
 
     // Only an endpoint's single request is refused when the server is full. Its caller can ask again; a job's cannot.
     if in_job || !matches!(contents, Contents::One(_)) {
