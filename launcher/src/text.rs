@@ -22,8 +22,12 @@ impl Text {
         }
         let folder = source.folder_with(Tokenizer::is_in);
         let model_config = source.config_with(Tokenizer::is_in).fields_if_there()?;
+        let template = match source.config().fields_if_there()?.contains_key("vision_config") {
+            true => TokenizerConfig::processor_chat_template,
+            false => TokenizerConfig::chat_template,
+        };
         let settings = TokenizerConfig::read(folder, &model_config, substitute)
-            .and_then(|config| Ok((config.chat_template(folder)?, config)));
+            .and_then(|config| Ok((template(&config, folder)?, config)));
         // A trainer often saves the tokenizer once, above its checkpoints.
         let point_to_parent =
             |error: LoadError| match folder.parent().filter(|it| Tokenizer::is_in(it) && !Tokenizer::is_in(folder)) {

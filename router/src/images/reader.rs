@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use penstock_images::{FileLimits, ImageFile, Layout, Processor};
+use penstock_images::{FileLimits, ImageFile, Layout, Processor, Size};
 use penstock_protocol::{LoadError, Token};
 use penstock_scheduler::PromptImage;
 use penstock_tokenizer::Tokenizer;
@@ -12,6 +12,9 @@ use super::fetch::{FetchLimits, Fetcher};
 use super::source::ImageSource;
 use crate::budget::{Account, Held};
 use crate::error::Error;
+
+/// A square of this side is as large as any processor makes use of.
+const LARGE_SIDE: usize = 1 << 14;
 
 #[derive(Clone, Debug)]
 pub struct ImageLimits {
@@ -26,6 +29,8 @@ pub struct ImageReader {
     pub processor: Processor,
     /// The id of the processor's row token.
     pub(crate) row_token: Token,
+    /// About the most tokens that one image takes.
+    pub(crate) most_tokens: usize,
     most_images: usize,
     pub file_limits: FileLimits,
     fetcher: Option<Fetcher>,
@@ -60,8 +65,9 @@ impl ImageReader {
             (!fetch.hosts.is_empty()).then(|| Fetcher::new(fetch, file.bytes)).transpose().map_err(|error| {
                 LoadError::new(format!("cannot set up fetching: {error}"), "Leave out --allowed-media-domains.")
             })?;
-        let cache = TileCache::new(cache_bytes);
-        Ok(Self { processor, row_token, most_images: count, file_limits: file, fetcher, cache })
+        let (cache, side) = (TileCache::new(cache_bytes), file.pixels.isqrt().min(LARGE_SIDE));
+        let most_tokens = processor.layout(Size::new(side, side)).tile_rows().sum();
+        Ok(Self { processor, row_token, most_tokens, most_images: count, file_limits: file, fetcher, cache })
     }
 
     pub(crate) fn check_count(&self, field: &str, count: usize) -> Result<(), Error> {

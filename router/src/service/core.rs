@@ -154,7 +154,8 @@ impl Service {
     ) -> Result<Tokenized, Error> {
         let (validator, account, slot) = (self.validator.clone(), self.account(), self.take_slots(1).await?);
         let _fetched = self.fetch_images(std::slice::from_mut(&mut input), field).await?;
-        let (memory, owner) = (tokenizing([length(&input)]), account.clone());
+        let images = self.image_tokenizing(std::slice::from_mut(&mut input));
+        let (memory, owner) = (tokenizing([length(&input)]) + images, account.clone());
         let job = move || {
             let (tokenized, _slot) = (validator.tokenize(input, field, add_special_tokens)?, slot);
             owner.hold(tokenized.text.len() + size_of_val(&tokenized.tokens[..])).map(|held| (tokenized, held))
@@ -207,7 +208,8 @@ impl Service {
         let slots: Vec<_> = inputs.iter().filter_map(|_| slots.split(choices as usize)).collect();
 
         let _fetched = self.fetch_images(&mut inputs, rules.input_field).await?;
-        let (account, memory) = (self.account(), tokenizing(inputs.iter().map(length)));
+        let (account, memory) =
+            (self.account(), tokenizing(inputs.iter().map(length)) + self.image_tokenizing(&mut inputs));
         let validator = self.validator.clone();
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
         let job = move || validator.validate_all(inputs, &settings).map(|all| (all, settings, slots));

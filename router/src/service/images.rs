@@ -8,6 +8,9 @@ use crate::images::{ImagePart, ImageSource, markdown_images};
 use crate::service::validation::Validated;
 use crate::service::{Input, Service};
 
+/// The memory that the tokenizer takes for each of an image's tokens.
+const IMAGE_TOKEN_COST: usize = 512;
+
 impl Service {
     pub fn reads_images(&self) -> bool {
         self.validator.images.is_ok()
@@ -23,6 +26,12 @@ impl Service {
         }
         let text = plain + &text[copied..];
         if images.is_empty() { Input::Text(text) } else { Input::Illustrated { text, images } }
+    }
+
+    /// The most memory that tokenizing the images of these `inputs` takes.
+    pub(super) fn image_tokenizing(&self, inputs: &mut [Input]) -> usize {
+        let count: usize = inputs.iter_mut().map(|input| input.images_mut().len()).sum();
+        self.validator.images.as_ref().map_or(0, |reader| count * reader.most_tokens * IMAGE_TOKEN_COST)
     }
 
     /// Returns the memory of what was fetched.
@@ -41,7 +50,8 @@ impl Service {
         let Validated { request, images, pixels, .. } = validated;
         if let Some(reader) = self.validator.images.as_ref().ok().filter(|_| !images.is_empty()) {
             self.validator.check_tiles(images)?;
-            let (tiles, held) = reader.decode(take(images), request.cache_salt.as_deref(), &self.account()).await?;
+            let salt = self.engine.call.cache_salt(request.cache_salt.clone());
+            let (tiles, held) = reader.decode(take(images), salt.as_deref(), &self.account()).await?;
             (request.images, *pixels) = (tiles, Some(held));
         }
         Ok(())

@@ -24,6 +24,18 @@ impl TokenizerConfig {
         Ok(self.template(source("default", files::TEMPLATE)?, source("tool_use", files::TOOL_TEMPLATE)?))
     }
 
+    /// As [`TokenizerConfig::chat_template`], for a model that has a processor. Transformers 4 saved that one's template
+    /// apart, and the tokenizer's own may be its base model's, which knows no images.
+    pub fn processor_chat_template(&self, folder: &Path) -> Result<ChatTemplate, LoadError> {
+        if self.substituted || folder.join(files::TEMPLATE).exists() {
+            return self.chat_template(folder);
+        }
+        match named_template(&read_json_or_default(&folder.join(files::PROCESSOR_TEMPLATE))?, "default") {
+            Some(source) => Ok(self.template(Some(source), None)),
+            None => self.chat_template(folder),
+        }
+    }
+
     /// The template in the settings themselves, for a model that has no folder of its own.
     pub fn inline_chat_template(&self) -> ChatTemplate {
         self.template(named_template(&self.fields, "default"), named_template(&self.fields, "tool_use"))

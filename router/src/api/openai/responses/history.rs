@@ -8,6 +8,7 @@ use super::input::Item;
 use super::reply::{Reply, place_of};
 use super::store::{LONGEST_HISTORY, OwnStore, Stored, bytes_of};
 use crate::api::images;
+use crate::budget::Account;
 use crate::error::{Error, require};
 use crate::http::{Body, TextOr};
 
@@ -33,6 +34,16 @@ pub(super) fn not_stored(store: &OwnStore, id: &str) -> String {
         false => "no responses are stored here",
     };
     format!("names {:?}, which was not found: {why}", format!("{id:.100}"))
+}
+
+/// A few bytes can name a history with many images, so the request is charged for them before they are read.
+pub(super) async fn make_room(body: &Body, store: &OwnStore) -> Result<(), Error> {
+    let previous = body.get("previous_response_id").as_str().and_then(|id| store.get(id));
+    if let Some((account, previous)) = Account::current().zip(previous) {
+        account.hold(previous.image_bytes)?.keep();
+        account.step_aside(previous.image_bytes).await;
+    }
+    Ok(())
 }
 
 impl History {

@@ -18,7 +18,7 @@ use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use self::history::not_stored;
+use self::history::{make_room, not_stored};
 use self::reply::{Numbered, Reply};
 use self::request::{Prompt, ResponsesBody, Translated};
 pub(crate) use self::store::{OwnStore, Store};
@@ -42,6 +42,7 @@ pub(crate) async fn respond(models: Models, store: OwnStore, body: Body) -> Resu
 }
 
 pub(crate) async fn answer(service: Service, store: OwnStore, body: Body) -> Result<Answered<Reply>, Error> {
+    make_room(&body, &store).await?;
     let ResponsesBody { prompt, options, params } = ResponsesBody::read(&body)?;
     let Translated { chat, toolbox, record, compacts } = prompt.translate(&body, &store)?;
     let (stores, streams) = (options.stores(&store)?, options.stream == Some(true));
@@ -78,6 +79,7 @@ pub(crate) struct TokenCount {
 ))]
 pub(crate) async fn input_tokens(models: Models, store: OwnStore, body: Body) -> Result<Json<TokenCount>, Error> {
     let service = models.route_body(&body, Purpose::Generate).await?;
+    make_room(&body, &store).await?;
     let Translated { chat, .. } = Prompt::read(&body)?.translate(&body, &store)?;
     drop(body);
     let tokenized = service.tokenize(Input::Chat(chat), "input", None).await;
