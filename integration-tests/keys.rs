@@ -219,8 +219,9 @@ fn keys_get_the_slots_by_weight_though_one_has_taken_them_all() {
     let (tiny, file) = (Tiny::new("llama"), KeyFile::new());
     let keys = ["first", "triple --weight 3", "light"].map(|arguments| file.add(arguments));
     let server = file.launch(&tiny).flags("--max-concurrent-requests 8").start();
+    // Beside the first key, the second's share is three quarters. The third's is then a fifth.
     let streams = while_stopped(&server, || [0, 1, 2, 0].map(|key| flood(&server, &keys[key])));
-    assert_eq!(streams.each_ref().map(Vec::len), [8, 6, 2, 0]);
+    assert_eq!(streams.each_ref().map(Vec::len), [8, 6, 1, 0]);
     finish(streams.into_iter().flatten());
 }
 
@@ -233,6 +234,43 @@ fn a_request_that_has_every_slot_does_not_keep_a_newcomer_out() {
         assert_eq!(small.len(), 3);
         finish(small.into_iter().chain([large]));
     }
+}
+
+#[test]
+fn a_list_of_records_waits_for_its_keys_tokens_and_holds_up_no_other_keys() {
+    let (tiny, file) = (Tiny::new("llama"), KeyFile::new());
+    let [slow, free] = ["slow --tokens-per-minute 1", "free"].map(|arguments| file.add(arguments));
+    let server = file.launch(&tiny).flags("--max-concurrent-requests 2").start();
+    let invoke = |key: &str| {
+        let body = json!({"inputs": vec!["t5 t6"; 3], "parameters": {"max_new_tokens": 20, "ignore_eos": true}});
+        list(&server.request("/invocations").bearer_auth(key).json(&body).send().unwrap().json().unwrap()).len()
+    };
+    let generated = || total(&server, "penstock_key_generated_tokens", "key=\"slow\"");
+    std::thread::scope(|scope| {
+        let paced = scope.spawn(|| invoke(&slow));
+        eventually("its first record is answered", || generated() >= 20.0);
+        assert_eq!((invoke(&free), generated()), (3, 20.0));
+        file.write(file.text().replace("  tokens_per_minute: 1\n", ""));
+        assert_eq!((paced.join().unwrap(), generated()), (3, 60.0));
+    });
+}
+
+#[test]
+fn a_keys_limits_and_usage_span_its_models_and_a_request_without_a_name_gets_one_of_them() {
+    let (tiny, hidden, encoder, file) = (Tiny::new("llama"), Tiny::new("llama"), Tiny::encoder("bert"), KeyFile::new());
+    let [own, other, embedder] = [&tiny, &hidden, &encoder].map(|it| it.folder().to_str().unwrap().to_owned());
+    let key = file.add(&format!("ada --tokens-per-minute 4 --models {own},{embedder}"));
+    let server = file.launch(&hidden).flags(&format!("--model-id {own} --model-id {embedder}")).start();
+    let refusal = complete(&server, &key, json!({"model": other}));
+    assert_eq!(refusal.status(), 404);
+    let unknown = complete(&server, &key, json!({"model": "none"})).text().unwrap();
+    assert!(unknown.contains(&own) && !unknown.contains(&other), "{unknown}");
+    assert_eq!(complete(&server, &key, json!({})).json::<Value>().unwrap()["model"], own);
+
+    let body = json!({"model": embedder, "inputs": "t5 ".repeat(20)});
+    assert_eq!(server.request("/predict").bearer_auth(&key).json(&body).send().unwrap().status(), 200);
+    assert_eq!(total(&server, "penstock_key_prompt_tokens", &format!("model=\"{embedder}\"")), 22.0);
+    assert_eq!(status(&server, &key), 429);
 }
 
 #[test]

@@ -25,17 +25,28 @@ fn main() {
 /// `(sequences, tokens in each prompt)`
 #[divan::bench(args = SIZES, sample_size = BLOCK_TOKENS as u32, sample_count = 20)]
 fn decoder(bencher: Bencher, (sequences, context): (usize, usize)) {
-    steps(bencher, sequences, |text| (Vec::new(), text(context)));
+    steps(bencher, sequences, 0, |text| (Vec::new(), text(context)));
 }
 
 /// `(sequences, tokens in each source)`
 #[divan::bench(args = SIZES, sample_size = BLOCK_TOKENS as u32, sample_count = 20)]
 fn encoder_decoder(bencher: Bencher, (sequences, context): (usize, usize)) {
-    steps(bencher, sequences, |text| (text(context), text(1)));
+    steps(bencher, sequences, 0, |text| (text(context), text(1)));
+}
+
+/// As many requests wait as run, and all are of eight keys, so that each step works out the shares.
+#[divan::bench(args = [16, 160, 1600], sample_size = BLOCK_TOKENS as u32, sample_count = 20)]
+fn queued(bencher: Bencher, sequences: usize) {
+    steps(bencher, sequences, sequences, |text| (Vec::new(), text(200)));
 }
 
 /// `input` makes a source and a prompt, from texts of the lengths that it asks for.
-fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Vec<Token>) -> (Vec<Token>, Vec<Token>)) {
+fn steps(
+    bencher: Bencher,
+    sequences: usize,
+    waiting: usize,
+    input: impl Fn(&dyn Fn(usize) -> Vec<Token>) -> (Vec<Token>, Vec<Token>),
+) {
     let limits = Limits {
         layout: CacheLayout {
             block_tokens: BLOCK_TOKENS,
@@ -54,13 +65,13 @@ fn steps(bencher: Bencher, sequences: usize, input: impl Fn(&dyn Fn(usize) -> Ve
     let speculation =
         Speculation { tokens: 7, from_source: true, early_row_cost: 0.1, row_cost: 0.2, ..Speculation::default() };
     let mut scheduler = Scheduler::new(limits, speculation);
-    for id in 0..sequences as u64 {
+    for id in 0..(sequences + waiting) as u64 {
         let (source, prompt) = input(&|len| (0..len).map(|position| token(id, position)).collect());
         let (sampling, search) = (Arc::default(), Search::Choices(1));
         let end_tokens = vec![Token::MAX - 1];
         scheduler.submit(
             id,
-            Owner::anonymous(id),
+            Owner { key: id % 8, ..Owner::anonymous(id) },
             Request {
                 source,
                 prompt,

@@ -140,7 +140,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
         RefusedUnless(NEVER, PYTHON),
         "--middleware --io-processor-plugin --worker-extension-cls --scheduler-cls --model-class-overrides",
     ),
-    (One, RefusedUnless(&["fcfs"], "requests are served in the order in which they come"), "--scheduling-policy"),
+    (One, RefusedUnless(&["fcfs"], "a request has no priority; give its key a weight in --api-keys-file"), "--scheduling-policy"),
     (One, RefusedUnless(NEVER, "logprobs are taken after penalties and temperature"), "--logprobs-mode"),
     (One, RefusedUnless(&["assistant"], LEAVE_OUT), "--response-role"),
     (One, RefusedUnless(&["auto"], "set `strict` on a request's tools"), "--tool-strict-level"),

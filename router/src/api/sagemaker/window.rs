@@ -18,7 +18,7 @@ const ROUND: usize = 32;
 /// Reading a round's records waits its turn as work of this many bytes for each that the call holds.
 const READING_COST: usize = 4;
 
-/// The slots that the records of all calls share. They are half of the concurrent requests, so that other clients are
+/// The slots that the records of all of a key's calls share. They are half of the concurrent requests, so that other clients are
 /// not refused.
 #[derive(Clone)]
 pub(super) struct SharedSlots {
@@ -32,13 +32,14 @@ pub(super) struct Window {
     own: Semaphore,
 }
 
-/// Each model's shared slots, by its name.
+/// The shared slots, by a model's name and an API key. Records that wait for their key's limit hold up no other key's.
 #[derive(Clone, Default)]
-pub(super) struct SlotsByModel(Arc<Mutex<HashMap<String, SharedSlots>>>);
+pub(super) struct SlotsByModel(Arc<Mutex<HashMap<(String, u64), SharedSlots>>>);
 
 impl SlotsByModel {
     pub(super) fn of(&self, service: &Service) -> SharedSlots {
-        self.0.lock().entry(service.names[0].clone()).or_insert_with(|| SharedSlots::of(service)).clone()
+        let holder = (service.names[0].clone(), service.engine.call.owner().key);
+        self.0.lock().entry(holder).or_insert_with(|| SharedSlots::of(service)).clone()
     }
 }
 
