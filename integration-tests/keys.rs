@@ -293,3 +293,35 @@ fn a_key_sees_and_uses_only_its_models() {
     }
     assert_eq!(["/info", "/v1/models", "/health"].map(|route| get(route, "").status().as_u16()), [401, 401, 200]);
 }
+
+#[test]
+fn a_base_brings_no_adapter_with_it_nor_an_adapter_its_base_on_any_route() {
+    let ((adapter, base), file) = (Tiny::adapter("lora-llama"), KeyFile::new());
+    let keys = ["plain --models base", "tuned --models team-*"].map(|arguments| file.add(arguments));
+    let adapters = format!("--lora-adapters team-a={0},other={0}", adapter.folder().display());
+    let server = file.launch(&base).flags("--served-model-name base").flags(&adapters).start();
+    for (key, own) in keys.iter().zip(["base", "team-a"]) {
+        let listed = server.method("GET", "/v1/models").bearer_auth(key).send().unwrap().json::<Value>().unwrap();
+        assert_eq!(column(list(&listed["data"]), "/id"), [own]);
+        for name in ["base", "team-a", "other"] {
+            let tgi = json!({"inputs": "t5", "parameters": {"max_new_tokens": 1, "adapter_id": name}});
+            let openai = json!({"prompt": "t5", "max_tokens": 1});
+            for (route, body) in [
+                ("/generate", tgi.clone()),
+                ("/v1/completions", with(&openai, json!({"model": name}))),
+                ("/v1/completions", with(&openai, json!({"model": "base", "adapter_id": name}))),
+            ] {
+                let status = server.request(route).bearer_auth(key).json(&body).send().unwrap().status();
+                assert_eq!(status, if name == own { 200 } else { 404 }, "{own}: {route} {body}");
+            }
+            // These choose the adapter after the request has been routed.
+            let triton = json!({"text_input": "t5", "max_tokens": 1, "lora_name": name});
+            let records = json!([tgi, with(&openai, json!({"model": name}))]);
+            for (route, body) in [("/v2/models/base/generate", triton), ("/invocations", records)] {
+                let reply = server.request(route).bearer_auth(key).json(&body).send().unwrap().text().unwrap();
+                let is_answered = ["text_output", "generated_text", "choices"].iter().any(|it| reply.contains(it));
+                assert!(is_answered == (name == own) || own == "team-a" && !is_answered, "{own}: {body} got {reply}");
+            }
+        }
+    }
+}
