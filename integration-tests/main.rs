@@ -51,4 +51,5 @@ mod tgi;
 mod tokenizers;
 mod tools;
 mod trial;
+mod vision;
 mod vllm;

@@ -20,27 +20,8 @@ pub struct TinyGguf {
 impl TinyGguf {
     /// The matrices whose names `is_quantized` picks are Q8_0 if their rows are whole blocks, with the same values.
     pub fn new(name: &str, is_quantized: impl Fn(&str) -> bool) -> Self {
-        let (recording, mut writer) = (recorded(&format!("gguf/{name}")), with_words());
-        let entries = |field: &str| recording[field].as_object().unwrap();
-        entries("metadata").iter().for_each(|(name, value)| _ = writer.set(name, key(value)));
-        for (name, factors) in entries("factors") {
-            let factors: Vec<f32> = serde_json::from_value(factors.clone()).unwrap();
-            writer.floats(name, &[factors.len()], &factors);
-        }
-        for (name, shape) in entries("shapes") {
-            let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
-            let values = weights(name, &shape);
-            let steps = values.iter().map(|value| (value * 256.0).floor());
-            if name.ends_with("ssm_a") {
-                writer.floats(name, &shape, &Vec::from_iter(values.iter().map(|value| -value.exp())));
-            } else if matches!(shape[..], [_, .., columns] if columns % 32 == 0) && is_quantized(name) {
-                let codes = Vec::from_iter(steps.map(|step| step as i8 as u8));
-                let blocks = codes.chunks(32).flat_map(|codes| [&SCALE, codes].concat());
-                writer.tensor(name, &shape, TensorType::Q8_0, blocks.collect());
-            } else {
-                writer.floats(name, &shape, &Vec::from_iter(steps.map(|step| step / 256.0)));
-            }
-        }
+        let recording = recorded(&format!("gguf/{name}"));
+        let writer = with_recorded(with_words(), &recording, is_quantized);
         Self::of(writer, list(&recording["cases"]).to_vec())
     }
 
@@ -57,6 +38,31 @@ impl TinyGguf {
     pub fn launch(&self) -> Launch {
         Launch::new(self.save())
     }
+}
+
+/// Adds the metadata and the tensors of a `recording`, as [`TinyGguf::new`] says.
+pub fn with_recorded(mut writer: Writer, recording: &Value, is_quantized: impl Fn(&str) -> bool) -> Writer {
+    let entries = |field: &str| recording[field].as_object().unwrap();
+    entries("metadata").iter().for_each(|(name, value)| _ = writer.set(name, key(value)));
+    for (name, factors) in entries("factors") {
+        let factors: Vec<f32> = serde_json::from_value(factors.clone()).unwrap();
+        writer.floats(name, &[factors.len()], &factors);
+    }
+    for (name, shape) in entries("shapes") {
+        let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+        let values = weights(name, &shape);
+        let steps = values.iter().map(|value| (value * 256.0).floor());
+        if name.ends_with("ssm_a") {
+            writer.floats(name, &shape, &Vec::from_iter(values.iter().map(|value| -value.exp())));
+        } else if matches!(shape[..], [_, .., columns] if columns % 32 == 0) && is_quantized(name) {
+            let codes = Vec::from_iter(steps.map(|step| step as i8 as u8));
+            let blocks = codes.chunks(32).flat_map(|codes| [&SCALE, codes].concat());
+            writer.tensor(name, &shape, TensorType::Q8_0, blocks.collect());
+        } else {
+            writer.floats(name, &shape, &Vec::from_iter(steps.map(|step| step / 256.0)));
+        }
+    }
+    writer
 }
 
 /// A file with a tokenizer whose words are `t0`, `t1` and so on, and that adds nothing to a text.
@@ -83,6 +89,7 @@ fn key(value: &Value) -> Key {
         Value::Array(items) => match items[0] {
             Value::Bool(_) => Key::Bools(items.iter().filter_map(Value::as_bool).collect()),
             Value::String(_) => Key::Strings(items.iter().filter_map(Value::as_str).collect()),
+            _ if items[0].is_f64() => Key::Floats(items.iter().filter_map(Value::as_f64).map(|it| it as f32).collect()),
             _ => Key::Integers(items.iter().filter_map(Value::as_i64).collect()),
         },
         number => number.as_i64().map_or_else(|| Key::Float(number.as_f64().unwrap()), Key::Integer),

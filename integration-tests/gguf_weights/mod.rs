@@ -10,8 +10,7 @@ use penstock_model::spec::Role;
 use penstock_protocol::Folders;
 use serde_json::json;
 
-pub use self::files::TinyGguf;
-use self::files::with_words;
+pub use self::files::{TinyGguf, with_recorded, with_words};
 use crate::cuda::assert_near;
 use crate::parity::check;
 use crate::support::{Launch, Tiny, column, list};

@@ -30,6 +30,8 @@ struct Report {
     max_input_tokens: usize,
     encoder: Option<StackShape>,
     decoder: Option<StackShape>,
+    /// It is there only if the model would read images.
+    vision: Option<Vision>,
     vocabulary: usize,
     positions: Option<usize>,
     /// The type that the weights would be served in.
@@ -42,6 +44,18 @@ struct Report {
     fallbacks: Vec<String>,
     unused_tensors: Vec<String>,
     warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Vision {
+    layers: usize,
+    width: usize,
+    heads: usize,
+    patch_size: usize,
+    /// The most prompt tokens that one tile gives.
+    max_tile_tokens: usize,
+    /// In the type that it would be served in, and besides the model's weights.
+    weight_bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -72,6 +86,14 @@ impl Report {
     fn of(checked: Checked) -> Self {
         let Checked { id, source, mut model, task, validator, warnings, .. } = checked;
         let output = model.output();
+        let vision = model.tower().and_then(Result::ok).zip(validator.batch.images).map(|(tower, limits)| Vision {
+            layers: tower.layers.len(),
+            width: tower.width(),
+            heads: tower.heads().num_heads,
+            patch_size: tower.grid.patch,
+            max_tile_tokens: limits.most_rows(),
+            weight_bytes: model.tower_bytes(1)[0],
+        });
         let (dtype, mut shapes, mut memory) = (model.dtype_name(), model.shapes(), Vec::new());
         let plain = [Precision::Float32, Precision::Bfloat16, Precision::Float16].map(|it| (Some(it), None));
         let quantization = model.saved_quantization().map(|saved| saved.method);
@@ -102,6 +124,7 @@ impl Report {
             max_input_tokens: validator.limits.input_tokens,
             decoder: shapes.pop_if(|_| model.spec.is_causal()),
             encoder: shapes.pop(),
+            vision,
             vocabulary: if task.generates() { model.output_vocabulary() } else { model.input_vocabulary() },
             readout: output.map(|output| output.description),
             positions: model.positions(),
@@ -134,7 +157,11 @@ impl Report {
             format!("{dtype:width$}  {weights}{cache}{}", if *dtype == self.dtype { " (served)" } else { "" })
         });
         let state = (self.state_bytes > 0).then_some(HumanBytes(self.state_bytes as u64));
-        let rows: [(&str, Vec<String>); 19] = [
+        let vision = self.vision.iter().map(|&Vision { layers, width, heads, max_tile_tokens, weight_bytes, .. }| {
+            let weights = HumanBytes(weight_bytes as u64);
+            format!("{layers} layers of {width}, with {heads} heads; {weights}, and up to {max_tile_tokens} tokens a tile")
+        });
+        let rows: [(&str, Vec<String>); 20] = [
             ("model", vec![self.model_id.clone()]),
             ("commit", self.sha.iter().cloned().collect()),
             ("file", self.file.iter().cloned().collect()),
@@ -145,6 +172,7 @@ impl Report {
             ("labels", self.labels.first().map(|_| format!("{:.400}", self.labels.join(", "))).into_iter().collect()),
             ("encoder", stack(self.encoder).into_iter().collect()),
             ("decoder", stack(self.decoder).into_iter().collect()),
+            ("vision", vision.collect()),
             ("vocabulary", vec![self.vocabulary.to_string()]),
             ("positions", vec![self.positions.map_or("no limit".into(), |positions| positions.to_string())]),
             ("input limit", self.readout.iter().map(|_| format!("{} tokens", self.max_input_tokens)).collect()),

@@ -118,6 +118,10 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
     log_fallbacks(&model);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     info!("{id}: {}", describe(&model));
+    if let Some(images) = validator.batch.images {
+        let bytes = HumanBytes(model.tower_bytes(1)[0] as u64);
+        info!("a vision tower of {bytes}, for images of up to {} tokens a tile", images.most_rows());
+    }
     if let Some(dtype) = model.kv_cache_dtype().filter(|_| !task.pools()) {
         info!("the KV cache is quantized to {dtype}");
     }
@@ -266,6 +270,7 @@ impl Plan {
             precision: self.flags.model.precision(),
             quantization: model.quantization(),
             kv_cache_dtype: model.kv_cache_dtype(),
+            vision: self.validator.vision_setup(),
             device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
             peers: None,
             size: WorkerSize {

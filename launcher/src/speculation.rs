@@ -1,7 +1,7 @@
 //! From the flags of speculation to a checked draft model, and to what drafts cost.
 
 use clap::Args;
-use penstock_hub::{Options, Source};
+use penstock_hub::{Mmproj, Options, Source};
 use penstock_model::{Machine, Model, ModelKind};
 use penstock_protocol::{LoadError, Quantization};
 use penstock_scheduler::Speculation;
@@ -87,7 +87,8 @@ impl SpeculationFlags {
                 return Err(LoadError::new("the served model generates no text to draft", "Leave the flag out."));
             }
             let revision = self.draft_revision.clone().filter(|revision| !revision.is_empty());
-            let mut source = Source::find(id, &Options { revision, base: None, weights: None, ..options })?;
+            let mut source =
+                Source::find(id, &Options { revision, base: None, weights: None, mmproj: Mmproj::None, ..options })?;
             if source.config().fields().is_ok_and(|fields| Model::is_draft_head(&fields)) {
                 return Ok(NamedDraft::Head { id: id.to_owned(), source: Box::new(source) });
             }

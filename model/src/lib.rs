@@ -30,6 +30,7 @@ pub use adapter_files::AdapterFiles;
 pub use checkpoint::WeightFiles;
 pub use config::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG};
 pub use config_file::ConfigFile;
+pub use gguf::ImageSettings;
 pub use kind::ModelKind;
 pub use memory::{Capacity, Machine, MemoryPlan, RequestedLimits};
 pub use model::{Model, StackShape};

@@ -40,6 +40,7 @@ pub fn loaded_files(folders: &Folders) -> Vec<PathBuf> {
         Some(file) => split_files(file),
         None => with_weights(folders.config.join(CONFIG), &folders.weights, WeightFiles::MODEL),
     };
+    files.extend(folders.mmproj.clone());
     if let Some(adapter) = &folders.adapter {
         files.extend(with_weights(adapter.join(ADAPTER_CONFIG), adapter, WeightFiles::ADAPTER));
     }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, KvCodes, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, KvCacheDtype, LoadError, Precision, Quantization};
 
-use self::vision::{TowerSpec, saved_tower};
+use self::vision::Vision;
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
@@ -43,7 +43,7 @@ pub struct Model {
     pub(crate) modules_folder: Option<PathBuf>,
     pub(crate) pools_prompt: bool,
     own_head: Option<Result<Box<Model>, LoadError>>,
-    tower: Option<Result<Box<TowerSpec>, LoadError>>,
+    vision: Option<Result<Box<Vision>, LoadError>>,
     /// The most pixels of an image, once the tower is to be loaded.
     image_pixels: Option<usize>,
 }
@@ -113,7 +113,7 @@ impl Model {
         let modules_folder = modules.map(|modules| modules.folder().into());
         Ok(Self {
             saved_quantization: SavedQuantization::of(&checkpoint, &resolved, &config),
-            tower: saved_tower(&spec, &config, &checkpoint, adapter.as_ref(), &mut resolved),
+            vision: Vision::find(folders, (&config, &spec), (&checkpoint, adapter.as_ref()), &mut resolved),
             resolved: Some(resolved),
             own_head: Self::saved_head(&spec, &config, &checkpoint),
             precision,
@@ -146,7 +146,7 @@ impl Model {
             modules_folder: None,
             pools_prompt: true,
             own_head: None,
-            tower: None,
+            vision: None,
             image_pixels: None,
         }
     }
@@ -167,7 +167,7 @@ impl Model {
     /// Keeps the part that tensor-parallel shard `rank` holds. `ranks` is at most [`Model::max_shards`].
     pub fn for_shard(mut self, rank: usize, ranks: usize) -> Self {
         self.spec.split(rank, ranks);
-        self.tower.iter_mut().flatten().for_each(|tower| tower.split(rank, ranks));
+        self.vision.iter_mut().flatten().for_each(|vision| vision.tower.split(rank, ranks));
         self
     }
 

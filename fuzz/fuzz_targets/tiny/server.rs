@@ -103,6 +103,7 @@ fn shard(folders: Folders) -> UnixStream {
         precision: None,
         quantization: None,
         kv_cache_dtype: None,
+        vision: None,
         device,
         peers: None,
         size,

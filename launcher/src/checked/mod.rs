@@ -7,7 +7,7 @@ mod task;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use penstock_hub::{HubOptions, Options, Source};
+use penstock_hub::{HubOptions, Mmproj, Options, Source};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
 use penstock_protocol::LoadError;
 use penstock_router::adapters::AdapterStore;
@@ -71,7 +71,8 @@ impl Checked {
         })?;
         let quantization = flags.quantization()?;
         let kv_cache_dtype = flags.kv_cache_dtype()?;
-        let mut source = Source::find(&id, &options(flags)?)?;
+        let mut source =
+            Source::find(&id, &Options { mmproj: images::mmproj(flags, &limits.images)?, ..options(flags)? })?;
         source.config_mut().overrides.clone_from(&flags.hf_overrides);
         let open = |source: &Source| {
             let model =
@@ -98,6 +99,8 @@ impl Checked {
         if let Some(eos_token) = config.special_token("eos_token").and_then(|token| tokenizer.id_of(token)) {
             end_with_tokenizers(&mut defaults, flags, eos_token);
         }
+        let mut image_warnings = Vec::new();
+        let images = images::read(&source, &mut model, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
         let fits = |model: &Model, head: Option<&Model>| {
             derive(limits, &Capacity::of(model, head, config.max_length(), machine)?).map(drop)
         };
@@ -109,8 +112,6 @@ impl Checked {
             None => task(&source, &model, &mut tokenizer, config.max_length())?,
         };
         let mut capacity = Capacity::of(&model, draft_model, length, machine)?;
-        let mut image_warnings = Vec::new();
-        let images = images::read(&source, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
         let template = match images.as_ref().map(|reader| &reader.processor.tokens) {
             Ok(tokens) => template.with_image_tokens(&tokens.placeholder, &tokens.row),
             Err(_) => template,
@@ -185,6 +186,7 @@ fn options(flags: &ModelFlags) -> Result<Options, LoadError> {
         revision: given(&flags.revision),
         base: given(&flags.base_model_id),
         weights: given(&flags.weights_cache_override).map(PathBuf::from),
+        mmproj: Mmproj::None,
         largest_archive: flags.max_archive_bytes,
         hub: HubOptions::from_env(given(&flags.huggingface_hub_cache).map(PathBuf::from))?,
         text_files: |has| Tokenizer::files(has),

@@ -66,13 +66,18 @@ fn models_under(folder: &Path) -> Vec<PathBuf> {
 
 /// The GGUF models in a folder and in those just below it, relative to it.
 pub(crate) fn gguf_models(folder: &Path) -> Vec<String> {
+    gguf::models(&files_under(folder))
+}
+
+/// The names of the files in a folder and in those just below it, relative to it.
+pub(crate) fn files_under(folder: &Path) -> Vec<String> {
     let (mut level, mut names) = (vec![folder.to_owned()], Vec::new());
     for _ in 0..GGUF_DEPTH {
         let files: Vec<PathBuf>;
         (level, files) = level.iter().take(FOLDERS_SEARCHED).flat_map(|it| entries(it)).partition(|it| it.is_dir());
         names.extend(files.iter().filter_map(|file| Some(file.strip_prefix(folder).ok()?.to_str()?.to_owned())));
     }
-    gguf::models(&names)
+    names
 }
 
 /// Whether GGUF files are all the models that a folder has. A `config.json` beside them may be only for show.

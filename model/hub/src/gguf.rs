@@ -40,7 +40,7 @@ pub(crate) fn models<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<Str
     models
 }
 
-fn file_name(name: &str) -> &str {
+pub(crate) fn file_name(name: &str) -> &str {
     name.rsplit('/').next().unwrap_or(name)
 }
 
@@ -52,16 +52,16 @@ fn is_side_file(name: &str) -> bool {
 }
 
 /// The name in lower case, without its extension and its number as a part.
-fn stem(name: &str) -> String {
+pub(crate) fn stem(name: &str) -> String {
     let cut = if split_files(Path::new(name)).len() > 1 { "-00001-of-00002.gguf" } else { ".gguf" };
     name[..name.len() - cut.len()].to_lowercase()
 }
 
-fn words(stem: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn words(stem: &str) -> impl Iterator<Item = &str> {
     stem.split(['-', '.', '/'])
 }
 
-fn is_type(word: &str) -> bool {
+pub(crate) fn is_type(word: &str) -> bool {
     let number = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"].into_iter().filter_map(|it| word.strip_prefix(it));
     number.into_iter().any(|rest| rest.starts_with(|digit: char| digit.is_ascii_digit()))
 }

@@ -8,6 +8,7 @@ use penstock_protocol::LoadError;
 
 use crate::folder::{self, within_archive};
 use crate::gguf::{self, Choice, is_named_gguf};
+use crate::mmproj::{self, Mmproj};
 use crate::options::Options;
 use crate::remote::{self, PendingWeights, Snapshot};
 use crate::unpacked::Unpacked;
@@ -16,6 +17,8 @@ pub(crate) struct Location {
     pub(crate) folder: PathBuf,
     /// The model, if it is a GGUF file: its first part, relative to the folder. Nothing else there counts then.
     pub(crate) gguf: Option<PathBuf>,
+    /// The file with its vision tower, relative to the folder unless a flag named it.
+    mmproj: Option<PathBuf>,
     pub(crate) config: ConfigFile,
     pub(crate) sha: Option<String>,
     pub(crate) pipeline_tag: Option<String>,
@@ -26,7 +29,7 @@ pub(crate) struct Location {
 impl Location {
     fn at(folder: PathBuf) -> Self {
         let config = ConfigFile::in_folder(&folder);
-        Self { folder, gguf: None, config, sha: None, pipeline_tag: None, pending: None, unpacked: None }
+        Self { folder, gguf: None, mmproj: None, config, sha: None, pipeline_tag: None, pending: None, unpacked: None }
     }
 
     pub(crate) fn find(id: &str, revision: Option<&str>, options: &Options) -> Result<Self, LoadError> {
@@ -98,13 +101,30 @@ impl Location {
             return Err(LoadError::new(cause, "Put all its parts in one folder, under the names that they came with."));
         }
         self.config = ConfigFile::in_gguf(&file);
+        self.mmproj = match (&options.mmproj, self.gguf.as_deref().and_then(Path::to_str)) {
+            (Mmproj::Beside, Some(model)) => {
+                // A file's folder may be empty, which stands for the current one.
+                let names = folder::files_under(&Path::new(".").join(self.headers()));
+                mmproj::choose(&names, model).map(PathBuf::from)
+            }
+            (Mmproj::File(file), _) => Some(std::path::absolute(file).unwrap_or_else(|_| file.clone())),
+            (Mmproj::None | Mmproj::Beside, _) => None,
+        };
         Ok(())
     }
 
     /// Until the download, it has a true header and no values.
     pub(crate) fn gguf_file(&self) -> Option<PathBuf> {
-        let headers = self.pending.as_ref().and_then(PendingWeights::headers);
-        Some(headers.unwrap_or(&self.folder).join(self.gguf.as_ref()?))
+        Some(self.headers().join(self.gguf.as_ref()?))
+    }
+
+    /// As [`Location::gguf_file`].
+    pub(crate) fn mmproj_file(&self) -> Option<PathBuf> {
+        Some(self.headers().join(self.mmproj.as_ref()?))
+    }
+
+    fn headers(&self) -> &Path {
+        self.pending.as_ref().and_then(PendingWeights::headers).unwrap_or(&self.folder)
     }
 
     pub(crate) fn is_adapter(&self) -> bool {

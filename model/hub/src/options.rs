@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::mmproj::Mmproj;
 use crate::remote::HubOptions;
 
 /// Given a test of whether a file exists, it lists the tokenizer's files.
@@ -13,6 +14,7 @@ pub struct Options {
     pub base: Option<String>,
     /// A folder to take the weight files from.
     pub weights: Option<PathBuf>,
+    pub mmproj: Mmproj,
     pub largest_archive: u64,
     pub hub: HubOptions,
     pub text_files: TextFiles,

@@ -8,6 +8,7 @@ use penstock_protocol::{Folders, LoadError};
 
 use crate::adapter::{find_base, first_in};
 use crate::location::Location;
+use crate::mmproj::Mmproj;
 use crate::options::Options;
 use crate::remote::PendingWeights;
 use crate::unpacked::{Archive, Unpacked};
@@ -36,6 +37,10 @@ impl Source {
         let base = if is_adapter { find_base(id, &model, options)? } else { None };
         model.pending.take_if(|_| base.is_some()).into_iter().for_each(PendingWeights::skip);
         let source = Self { model, base, is_adapter, weights: options.weights.clone() };
+        if matches!(options.mmproj, Mmproj::File(_)) && source.whole_model().gguf.is_none() {
+            let cause = format!("--mmproj is for a GGUF model, and {id} is none");
+            return Err(LoadError::new(cause, "Leave it out: the model's own vision tower is read."));
+        }
         if source.is_complete() {
             source.check_one_save()?;
         }
@@ -55,11 +60,11 @@ impl Source {
         let (whole, adapter) = (self.whole_model(), self.is_adapter.then(|| self.model.folder.clone()));
         let config_overrides = whole.config.overrides_as_json();
         if let Some(file) = whole.gguf_file() {
-            return Folders { adapter, config_overrides, ..Folders::of_gguf(file) };
+            return Folders { mmproj: whole.mmproj_file(), adapter, config_overrides, ..Folders::of_gguf(file) };
         }
         let headers = whole.pending.as_ref().and_then(PendingWeights::headers).map(Path::to_owned);
         let weights = self.weights.clone().or(headers).unwrap_or_else(|| whole.folder.clone());
-        Folders { config: whole.folder.clone(), weights, gguf: None, adapter, config_overrides }
+        Folders { config: whole.folder.clone(), weights, gguf: None, mmproj: None, adapter, config_overrides }
     }
 
     /// Whether the weights' names and shapes can be read yet. A PyTorch file has no header to fetch ahead.

@@ -40,8 +40,8 @@ impl Unpacked {
     }
 
     /// Points those of `folders` that were in the archive's first folder to this one.
-    pub fn redirect(&self, Folders { config, weights, gguf, adapter, .. }: &mut Folders) {
-        for folder in [config, weights].into_iter().chain(gguf).chain(adapter) {
+    pub fn redirect(&self, Folders { config, weights, gguf, mmproj, adapter, .. }: &mut Folders) {
+        for folder in [config, weights].into_iter().chain(gguf).chain(mmproj).chain(adapter) {
             if let Ok(within) = folder.strip_prefix(&self.archive.first_folder) {
                 *folder = self.path().join(within);
             }

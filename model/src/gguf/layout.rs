@@ -231,7 +231,7 @@ impl Layout<'_> {
 }
 
 /// Where the item `at` goes when `runs` runs of `len` items each are dealt out in turn.
-fn interleaving(at: usize, runs: usize, len: usize) -> usize {
+pub(super) fn interleaving(at: usize, runs: usize, len: usize) -> usize {
     at % len * runs + at / len
 }
 
@@ -251,11 +251,11 @@ fn by_head(heads: usize, sizes: &[usize]) -> impl Fn(usize) -> usize {
 }
 
 /// `saved` gives the place in the file of each row, or with a `dimension` of one of each column.
-fn reordered(tensor: &StoredTensor, dimension: usize, saved: impl Fn(usize) -> usize) -> StoredTensor {
+pub(super) fn reordered(tensor: &StoredTensor, dimension: usize, saved: impl Fn(usize) -> usize) -> StoredTensor {
     tensor.select(dimension, Picks::List((0..tensor.shape[dimension]).map(|at| saved(at) as u32).collect()))
 }
 
-fn mapped(vector: StoredTensor, change: fn(f32) -> f32) -> StoredTensor {
+pub(super) fn mapped(vector: StoredTensor, change: fn(f32) -> f32) -> StoredTensor {
     let shape = vector.shape.clone();
     StoredTensor::computed(shape, move || {
         Ok(Tensor::new(vector.read()?.into_f32().into_iter().map(change).collect(), 1))

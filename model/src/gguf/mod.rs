@@ -3,6 +3,7 @@
 
 mod config;
 mod layout;
+mod mmproj;
 mod names;
 mod tensors;
 
@@ -15,6 +16,8 @@ use serde_json::{Map, Value};
 
 use self::config::POOLING;
 use self::layout::{Layout, NGRAM_TABLE};
+pub use self::mmproj::ImageSettings;
+pub(crate) use self::mmproj::Mmproj;
 use self::names::Name;
 use self::tensors::{Tensors, check_types};
 use crate::checkpoint::Checkpoint;

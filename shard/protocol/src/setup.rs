@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::VisionSetup;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub folders: Folders,
@@ -21,6 +23,8 @@ pub struct Setup {
     pub quantization: Option<Quantization>,
     /// Without it, the KV cache's type follows the weights'.
     pub kv_cache_dtype: Option<KvCacheDtype>,
+    /// Without it, a vision tower is not loaded.
+    pub vision: Option<VisionSetup>,
     pub device: Device,
     /// `None` for the only shard.
     pub peers: Option<Peers>,
@@ -61,6 +65,8 @@ pub struct Folders {
     /// A GGUF file that is the whole model, or the first file of a split one. `config` and `weights` are then its
     /// folder, in which nothing else is read.
     pub gguf: Option<PathBuf>,
+    /// The GGUF file with that model's vision tower.
+    pub mmproj: Option<PathBuf>,
     /// A LoRA adapter to merge into the weights.
     pub adapter: Option<PathBuf>,
     /// A JSON object of fields that take the place of those in the model's config.
@@ -70,7 +76,14 @@ pub struct Folders {
 impl Folders {
     pub fn one(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
-        Self { config: folder.clone(), weights: folder, gguf: None, adapter: None, config_overrides: None }
+        Self {
+            config: folder.clone(),
+            weights: folder,
+            gguf: None,
+            mmproj: None,
+            adapter: None,
+            config_overrides: None,
+        }
     }
 
     pub fn of_gguf(file: impl Into<PathBuf>) -> Self {

@@ -55,5 +55,7 @@ fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
 
 fn worker<B: Backend>(backend: B, setup: &Setup) -> Result<Worker<B>, LoadError> {
     let ((model, draft), rank) = (open_models(setup)?, setup.peers.as_ref().map(|peers| peers.rank));
-    Worker::new(backend, &model, draft.as_ref(), setup.size, rank).map_err(load_error)
+    let mut worker = Worker::new(backend, &model, draft.as_ref(), setup.size, rank).map_err(load_error)?;
+    setup.vision.map_or(Ok(()), |vision| worker.load_tower(&model, vision)).map_err(load_error)?;
+    Ok(worker)
 }

@@ -57,6 +57,9 @@ pub(super) fn warm_up(setup: &Setup, gpu: &GpuSetup) -> Result<(Warm, FreeMemory
         ));
     }
     let mut worker = Worker::new(cuda.clone(), &model, draft.as_ref(), setup.size, rank).map_err(load_error)?;
+    if let Some(vision) = setup.vision {
+        worker.load_tower(&model, vision).and_then(|()| worker.warm_up_tower()).map_err(load_error)?;
+    }
     worker.warm_up(gpu.largest_step).map_err(load_error)?;
     let (block_bytes, slot_bytes) = (worker.block_bytes(Cuda::block_bytes), worker.slot_bytes());
     let free = FreeMemory { card: cuda.describe(), bytes: spare().map_err(load_error)?, block_bytes, slot_bytes };

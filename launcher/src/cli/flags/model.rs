@@ -21,6 +21,9 @@ pub struct ModelFlags {
     /// The base of an adapter, in place of the one that it names.
     #[arg(long, env)]
     pub base_model_id: Option<String>,
+    /// The file with a GGUF model's vision tower [default: the `mmproj` file beside the model].
+    #[arg(long, env, value_name = "FILE")]
+    pub mmproj: Option<String>,
     /// The most that an archive may unpack to, in bytes.
     #[arg(long, env, default_value = "256000000000")]
     pub max_archive_bytes: u64,

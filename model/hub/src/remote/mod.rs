@@ -27,6 +27,7 @@ use self::repo::{Hub, Listing, is_in};
 use self::retry::{retrying, retrying_briefly};
 use crate::folder::{gguf_models, some_of};
 use crate::gguf::{self, Choice};
+use crate::mmproj::{self, Mmproj};
 use crate::options::Options;
 
 /// How long a cached commit waits for its listing if it was asked for by its hash, so that there can be no newer one.
@@ -148,7 +149,7 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     let commit = Commit { hub, sha: listing.sha.clone(), folder, listed: listing.siblings };
     let gguf_models = gguf::models(listed.iter().flatten());
     if commit.hub.wanted.is_some() {
-        return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag);
+        return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag, options);
     }
     let unanswered = RefCell::new(Vec::new());
     let has = |file: &str| match &listed {
@@ -174,7 +175,7 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     LoadError::all(unanswered.take())?;
     if !is_adapter && (!is_model || entry == Some(None)) {
         if !gguf_models.is_empty() {
-            return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag);
+            return fetch_gguf_headers(commit, gguf_models, listing.pipeline_tag, options);
         }
         let lacks = if is_model { format!("weights ({})", WeightFiles::MODEL.join(", ")) } else { CONFIG.to_owned() };
         let holds = listed.map_or(String::new(), |listed| format!(". It holds {}", some_of(listed)));
@@ -205,11 +206,12 @@ fn fetch_all_but_weights(hub: Hub, listing: Listing, options: &Options) -> Resul
     Ok(snapshot)
 }
 
-/// Chooses among the commit's GGUF `models`. Nothing else of the commit is needed.
+/// Chooses among the commit's GGUF `models`. Nothing else of the commit is needed, but for its vision tower.
 fn fetch_gguf_headers(
     commit: Commit,
     mut models: Vec<String>,
     pipeline_tag: Option<String>,
+    options: &Options,
 ) -> Result<Snapshot, LoadError> {
     let Hub { id, wanted, .. } = &commit.hub;
     if commit.listed.is_none() {
@@ -220,7 +222,11 @@ fn fetch_gguf_headers(
         }
     }
     let choice = gguf::choose(id, &models, wanted.as_deref())?;
-    let (folder, sha, parts) = (commit.folder.clone(), commit.sha.clone(), gguf::parts(&choice.file));
+    let (folder, sha, mut parts) = (commit.folder.clone(), commit.sha.clone(), gguf::parts(&choice.file));
+    if let Mmproj::Beside = options.mmproj {
+        let listed = Vec::from_iter(commit.listed.iter().flatten().map(|file| file.rfilename.clone()));
+        parts.extend(mmproj::choose(&listed, &choice.file).cloned());
+    }
     let pending = PendingWeights::of_gguf(commit, parts)?;
     Ok(Snapshot { folder, gguf: Some(choice), sha, pipeline_tag, pending })
 }

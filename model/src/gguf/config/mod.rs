@@ -106,7 +106,7 @@ fn architecture(gguf: &Gguf) -> Result<(&'static str, Architecture), LoadError> 
     let (cause, remedy) = match (metadata.get("general.type")?, metadata.get(KEY)?) {
         (Some("mmproj" | "clip-vision"), _) | (_, Some("clip")) => (
             format!("{file} is an `mmproj` file: the image or audio encoder of a model, without its language model"),
-            "Serve the model's other GGUF file, whose name has no `mmproj`.".into(),
+            "Serve the model's other GGUF file, whose name has no `mmproj`. This one is found beside it.".into(),
         ),
         (Some("adapter"), _) => (
             format!("{file} is a LoRA adapter in llama.cpp's format, and not a model"),
