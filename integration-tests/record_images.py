@@ -110,7 +110,9 @@ def processor_case(name: str, model_type: str, processor: Any, arguments: dict[s
     with tempfile.TemporaryDirectory() as folder:
         processor.save_pretrained(folder)
         saved = json.loads((Path(folder) / "processor_config.json").read_text())
-    colour = processor(text=processor.image_token, images=[Image.new("RGB", (9, 9), (10, 99, 250))], return_tensors="pt")
+    colour = processor(
+        text=processor.image_token, images=[Image.new("RGB", (9, 9), (10, 99, 250))], return_tensors="pt"
+    )
     return {
         "name": name,
         "model_type": model_type,
