@@ -21,6 +21,7 @@ mod gguf_weights;
 mod health;
 mod hub;
 mod hybrids;
+mod images;
 mod keys;
 mod kv_cache;
 mod lifecycle;

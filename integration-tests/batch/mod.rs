@@ -5,6 +5,7 @@ mod answers;
 mod earlier;
 mod encoders;
 mod generation_config;
+mod images;
 mod openai;
 mod reading;
 mod resuming;
