@@ -6,7 +6,9 @@ use std::time::Instant;
 use indicatif::HumanBytes;
 use penstock_hub::{Source, Unpacked};
 use penstock_model::{Capacity, Machine, Model, ModelKind};
-use penstock_protocol::{CacheSize, Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Setup, WorkerSize};
+use penstock_protocol::{
+    CacheSize, Compute, Device, Folders, FreeMemory, GpuSetup, LargestStep, LoadError, Setup, WorkerSize,
+};
 use penstock_router::adapters::{AdapterStore, Adapters};
 use penstock_router::engine::{Engine, EngineOptions};
 use penstock_router::service::{Defaults, GrammarLimits, Identity, Service, Task, Validator};
@@ -48,6 +50,8 @@ pub struct Plan {
     adapters: Option<Store>,
     /// The part of each GPU's memory that it may take.
     memory_fraction: f64,
+    /// The blocks that its KV cache would have if it had the host's memory to itself.
+    wanted_blocks: usize,
     pub machine: Machine,
     hardware: String,
     pub validator: Validator,
@@ -146,7 +150,9 @@ fn plan(flags: Arc<EngineFlags>, memory: Option<usize>) -> Result<Plan, LoadErro
         validation_workers: flags.text.validation_workers,
     };
     let draft = draft.and_then(|draft| draft.source);
+    let wanted_blocks = validator.batch.blocks;
     Ok(Plan {
+        wanted_blocks,
         flags,
         model,
         source,
@@ -185,6 +191,11 @@ impl Plan {
         self.capacity.keep_to(share);
         (self.validator.limits, self.validator.batch) = derive(&self.flags.limits, &self.capacity)?;
         Ok(())
+    }
+
+    /// The most blocks that a KV cache on the CPU may have, with those that it borrows from other models.
+    pub fn most_blocks(&self) -> usize {
+        self.wanted_blocks.max(self.validator.batch.blocks)
     }
 
     fn launch(&self) -> LaunchConfig {
@@ -262,6 +273,8 @@ impl Plan {
         let (Self { model, source, .. }, draft) = (self, self.draft.as_ref());
         let (largest, gpu) = (self.largest_step(), self.machine.on_gpu.then(|| self.gpu_setup()));
         let CacheSize { blocks, slots } = gpu.map_or(self.validator.batch.cache_size(), |_| CacheSize::SMALLEST);
+        let (prefaults, blocks) =
+            (self.most_blocks() == blocks, if gpu.is_some() { blocks } else { self.most_blocks() });
         let setup = |compute| Setup {
             folders: source.folders(),
             draft: draft.map(Source::folders),
@@ -271,7 +284,7 @@ impl Plan {
             quantization: model.quantization(),
             kv_cache_dtype: model.kv_cache_dtype(),
             vision: self.validator.vision_setup(),
-            device: gpu.map_or(Device::Cpu(compute), Device::Gpu),
+            device: gpu.map_or(Device::Cpu(Compute { prefaults, ..compute }), Device::Gpu),
             peers: None,
             size: WorkerSize {
                 blocks,

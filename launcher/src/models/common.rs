@@ -1,9 +1,11 @@
 //! What a server's models have in common: the memory, the cores, and the flags of the whole server.
 
 use penstock_protocol::LoadError;
+use penstock_router::engine::Cores;
 use penstock_router::service::Service;
 use tokio::sync::Mutex;
 
+use super::lending;
 use super::needs::needs;
 use super::owner::Owner;
 use crate::cli::flags::Runner;
@@ -24,6 +26,7 @@ pub struct Common {
     pub memory: usize,
     /// The only model of a server has the device to itself, and takes what it wants.
     pub is_shared: bool,
+    pub cores: Cores,
     pub cpu: Owner,
     pub gpus: Owner,
     pub gpu_turn: Mutex<()>,
@@ -48,6 +51,13 @@ impl Common {
             }
         }
         Ok(plan)
+    }
+
+    /// Makes room to load the model at this `place`. Returns false if the others are too busy to give way.
+    pub async fn admit(&self, place: usize, on_gpu: bool) -> bool {
+        let has_room = self.owner(on_gpu).admit(place).await;
+        lending::recall(self.owner(on_gpu)).await;
+        has_room
     }
 
     pub fn configure(&self, service: &mut Service) -> Result<(), LoadError> {

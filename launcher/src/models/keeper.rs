@@ -12,9 +12,10 @@ use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::common::Common;
-use super::owner::Owner;
+use super::needs::lendable;
 use crate::cli::models::ModelSettings;
 use crate::load::{Loaded, Plan};
+use crate::machine::cores;
 use crate::supervisor::Supervisor;
 
 /// A model that has failed is checked again after a pause, which doubles with each failure in a row.
@@ -76,12 +77,16 @@ impl Keeper {
     /// Serves the model until it fails, or until its files are found to have changed while it was not loaded.
     async fn serve(&mut self, plan: Plan) -> Result<(), LoadError> {
         let (common, flags) = (self.common.clone(), &self.settings.served);
-        let owner = common.owner(plan.on_gpu());
+        let (on_gpu, lendable) = (plan.on_gpu(), lendable(&plan));
+        let owner = common.owner(on_gpu);
         let (mut is_wanted, unload_after) = (!flags.load_on_demand, flags.unload_after.limit());
         // The limits of a model on GPUs are known only once its shards have measured their memory.
-        let mut is_loaded = is_wanted || plan.on_gpu();
-        let service = self.start(plan, owner, is_loaded).await?;
+        let mut is_loaded = is_wanted || on_gpu;
+        let service = self.start(plan, is_loaded).await?;
         let engine = service.engine().clone();
+        if common.is_shared && !on_gpu {
+            engine.share_cores(common.cores.clone(), cores::threads(&self.settings.engine.compute));
+        }
         self.served.publish(service, if is_loaded { Status::Loaded } else { Status::Unloaded });
         self.outcomes.send_modify(|outcomes| outcomes[self.place] = Outcome::Available);
         loop {
@@ -95,7 +100,7 @@ impl Keeper {
                     return Ok(());
                 }
                 self.served.note(Status::Loading);
-                if !owner.admit(self.place).await {
+                if !common.admit(self.place, on_gpu).await {
                     warn!("{NO_ROOM}");
                     engine.fail_open(&format!("{NO_ROOM}; send the request again"));
                     self.served.note(Status::Unloaded);
@@ -107,7 +112,7 @@ impl Keeper {
                 self.served.note(Status::Loaded);
                 is_wanted = true;
             }
-            owner.note_loaded(self.place, engine.clone());
+            owner.note_loaded(self.place, engine.clone(), lendable);
             let expiry = async {
                 match unload_after {
                     Some(time) => (sleep(time).await, engine.activity.idle_for(time).await).1,
@@ -127,10 +132,10 @@ impl Keeper {
         }
     }
 
-    async fn start(&mut self, plan: Plan, owner: &Owner, loads: bool) -> Result<Service, LoadError> {
+    async fn start(&mut self, plan: Plan, loads: bool) -> Result<Service, LoadError> {
         // A shard on a GPU measures what is free, so no other may be loading meanwhile.
         let _turn = if plan.on_gpu() { Some(self.common.gpu_turn.lock().await) } else { None };
-        if loads && !owner.admit(self.place).await {
+        if loads && !self.common.admit(self.place, plan.on_gpu()).await {
             return Err(LoadError::new(NO_ROOM, "Give the server more memory."));
         }
         let Loaded { mut service, supervisor, .. } = plan.load(self.served.label(), loads).await?;

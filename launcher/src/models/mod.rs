@@ -3,6 +3,7 @@
 mod common;
 mod division;
 mod keeper;
+mod lending;
 mod needs;
 mod owner;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use penstock_protocol::LoadError;
+use penstock_router::engine::Cores;
 use penstock_router::registry::{Registry, ServedModel};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -65,12 +67,22 @@ impl CheckedModels {
         self.models.iter().filter_map(|(_, plan, _)| plan.as_ref().ok())
     }
 
-    /// Returns once each model is loaded, waits for its first request, or has failed.
-    pub async fn start(mut self, flags: ServiceFlags) -> Result<Models, LoadError> {
+    /// Returns once each model is loaded, waits for its first request, or has failed. The models divide so
+    /// many `threads`.
+    pub async fn start(mut self, flags: ServiceFlags, threads: usize) -> Result<Models, LoadError> {
         let (cpu, gpus, count) = (self.owner(false), self.owner(true), self.models.len());
-        let common =
-            Common { flags, memory: self.memory, is_shared: count > 1, cpu, gpus, gpu_turn: Default::default() };
+        let common = Common {
+            cores: Cores::new(threads),
+            flags,
+            memory: self.memory,
+            is_shared: count > 1,
+            cpu,
+            gpus,
+            gpu_turn: Default::default(),
+        };
         let (common, stops) = (Arc::new(common), watch::Sender::new(false));
+        let lender = common.clone();
+        tokio::spawn(async move { lending::run(&lender.cpu).await });
         let (reports, mut outcomes) = watch::channel(vec![Outcome::Starting; count]);
         let (mut all, mut keepers) = (Vec::new(), JoinSet::new());
         for (place, (settings, plan, span)) in self.models.into_iter().enumerate() {

@@ -3,6 +3,7 @@
 use penstock_model::ModelKind;
 
 use super::division::{Needs, highest};
+use super::owner::Lendable;
 use crate::cli::models::ModelSettings;
 use crate::limits::derive;
 use crate::load::Plan;
@@ -39,4 +40,11 @@ pub fn needs(plan: &mut Plan, settings: &ModelSettings) -> Needs {
         (overhead, least, if is_sized && capacity.slot_bytes == 0 { least } else { spare.max(least) })
     };
     Needs { fixed: weights + overhead, least_share, wanted_share, stays_loaded }
+}
+
+/// The KV cache of a model that generates on the CPU.
+pub fn lendable(plan: &Plan) -> Option<Lendable> {
+    let (block_bytes, share) = (plan.capacity.block_bytes, plan.validator.batch.blocks);
+    let is_lendable = !plan.on_gpu() && plan.capacity.kind != ModelKind::Pooling;
+    is_lendable.then_some(Lendable { block_bytes, share, most: plan.most_blocks() })
 }

@@ -33,7 +33,17 @@ struct Account {
     has_room: bool,
     /// It is here while the model is loaded.
     engine: Option<Engine>,
+    cache: Option<Lendable>,
     must_leave: bool,
+}
+
+/// A KV cache that may borrow and lend.
+#[derive(Clone, Copy)]
+pub struct Lendable {
+    pub block_bytes: usize,
+    /// The blocks that it can always have, and the most that it would use.
+    pub share: usize,
+    pub most: usize,
 }
 
 impl Owner {
@@ -103,8 +113,21 @@ impl Owner {
     }
 
     /// Notes that the model has been loaded into its room.
-    pub fn note_loaded(&self, place: usize, engine: Engine) {
-        self.accounts.send_modify(|accounts| accounts[place].engine = Some(engine));
+    pub fn note_loaded(&self, place: usize, engine: Engine, cache: Option<Lendable>) {
+        self.accounts.send_modify(|accounts| (accounts[place].engine, accounts[place].cache) = (Some(engine), cache));
+    }
+
+    /// Waits until a loaded model has less of a KV cache than it would use.
+    pub async fn borrower(&self) {
+        let borrows = |account: &Account| account.cache.is_some_and(|cache| cache.most > cache.share);
+        _ = self.accounts.subscribe().wait_for(|accounts| accounts.iter().any(borrows)).await;
+    }
+
+    /// The memory that no model has room in, and the loaded models' KV caches.
+    pub fn caches(&self) -> (usize, Vec<(Engine, Lendable)>) {
+        let accounts = self.accounts.borrow();
+        let taken = accounts.iter().filter(|it| it.has_room || it.stays_loaded).map(|it| it.size).sum();
+        (self.total.saturating_sub(taken), accounts.iter().filter_map(|it| it.engine.clone().zip(it.cache)).collect())
     }
 
     /// Waits until another model needs this one's room.

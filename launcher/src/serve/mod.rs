@@ -33,6 +33,7 @@ use crate::cli::flags::Flags;
 use crate::cli::models;
 use crate::error::system_error;
 use crate::load::Plan;
+use crate::machine::cores;
 use crate::machine::device::available_memory;
 use crate::models::{CheckedModels, ServiceFlags};
 use crate::signals::StopSignals;
@@ -52,6 +53,7 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
     let (Flags { engine, served, several, server, connections, traces, .. }, mut signals) =
         (flags, StopSignals::listen()?);
     let workers = engine.text.validation_workers;
+    let threads = cores::threads(&engine.compute);
     let all = models::list((engine, served), several.models_file.as_deref(), given)?;
     deployment.check_count(all.len())?;
     let traces = Traces::start(&traces)?;
@@ -75,7 +77,7 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
         let checked = CheckedModels::read(all, several.models_memory.map(usize::from)).await?;
         let (metrics, config) =
             (start_metrics(&labels, &checked)?, checked.plans().next().map(Plan::config).transpose()?);
-        Ok::<_, LoadError>((checked.start(service_flags).await?, metrics, config.unwrap_or_default()))
+        Ok::<_, LoadError>((checked.start(service_flags, threads).await?, metrics, config.unwrap_or_default()))
     };
     let (mut models, metrics, config) = tokio::select! {
         started = starting => started?,

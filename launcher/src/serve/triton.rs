@@ -24,7 +24,7 @@ pub fn find(root: &Path, name: Option<&str>) -> Result<(PathBuf, Repository), Lo
         ),
         _ => LoadError::new(
             format!("the model repository {shown} has {}", others.join(", ")),
-            "A server has one model: give one of these to --model-name.",
+            "Give one of these to --model-name, or list the folders of several in a --models-file.",
         ),
     })?;
     let version = newest_version(&root.join(&name)).unwrap_or_default();
