@@ -40,6 +40,7 @@ mod qwen4;
 mod refusals;
 mod responses;
 mod selftest;
+mod several_models;
 mod shards;
 mod special_text;
 mod speculation;
