@@ -3,7 +3,10 @@
 import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
 import { EventEmitter, once } from "node:events";
+import { mkdtemp, rm, writeFile } from "node:fs/promises";
 import http from "node:http";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { after, test } from "node:test";
 import { promisify } from "node:util";
@@ -18,7 +21,7 @@ export const FOREIGN = "foreign.test";
 
 export const browser = await chromium.launch({
   executablePath: process.env.CHROMIUM,
-  args: [`--host-resolver-rules=MAP ${FOREIGN} 127.0.0.1`, "--no-proxy-server"],
+  args: [`--host-resolver-rules=MAP ${FOREIGN} 127.0.0.1`, "--no-proxy-server", "--use-fake-device-for-media-stream"],
 });
 after(() => browser.close());
 
@@ -37,6 +40,14 @@ export async function serve(model, ...flags) {
     return `http://${found[1]}/`;
   }
   throw new Error(`it did not start:\n${log}`);
+}
+
+/** Writes a file, and returns its path. @param {string} name @param {string | Buffer} contents */
+export async function scratchFile(name, contents) {
+  const folder = await mkdtemp(join(tmpdir(), "penstock-"));
+  after(() => rm(folder, { recursive: true }));
+  await writeFile(join(folder, name), contents);
+  return join(folder, name);
 }
 
 /** Serves another origin, and returns it. @param {http.RequestListener} answer */
@@ -99,9 +110,10 @@ export function onPage(name, url, check, options) {
     page.on("pageerror", (error) => faults.push(error));
     page.on("dialog", (dialog) => faults.push(dialog.message()) && dialog.dismiss());
     page.on("console", (line) => /Content.Security.Policy/i.test(line.text()) && faults.push(line.text()));
-    page.on("request", (sent) => sent.url().startsWith(new URL(".", url).href) || faults.push(sent.url()));
+    const isOwn = (/** @type {string} */ to) => to.startsWith(new URL(".", url).href) || to.startsWith("data:");
+    page.on("request", (sent) => isOwn(sent.url()) || faults.push(sent.url()));
     await page.goto(url);
-    await page.locator(".subject:not(:empty)").waitFor();
+    await page.locator(".subject:not(:empty), #access:not([hidden])").first().waitFor({ state: "attached" });
     await check(page);
     assert.deepEqual(faults, []);
   });
@@ -116,7 +128,7 @@ export async function set(page, settings) {
 export async function sent(page, act) {
   const [request] = await Promise.all([page.waitForRequest((it) => it.method() === "POST"), act()]);
   await page.locator("#stop").waitFor({ state: "hidden" });
-  return request.postDataJSON();
+  return request.headers()["content-type"] === "application/json" ? request.postDataJSON() : null;
 }
 
 /** @param {Page} page @param {string} text */

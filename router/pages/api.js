@@ -1,5 +1,6 @@
 // The page is an ordinary client of OpenAI's routes. URLs are relative, so it works behind a path prefix.
 
+/** @import { Attachment } from "./attachments.js" */
 /**
  * @typedef {object} Info What the page reads from `/info`.
  * @property {string} model_id
@@ -9,12 +10,14 @@
  * @property {string[]} [labels]
  * @property {boolean} is_encoder_decoder
  * @property {boolean} has_chat_template
+ * @property {boolean} [images]
  * @property {string} version
  * @property {number} max_input_tokens
  * @property {number} max_total_tokens
  * @property {number} max_top_n_tokens
  */
-/** @typedef {{ route: string, body: Record<string, unknown>, key: string }} Call */
+/** @typedef {Record<string, unknown> & { file?: Attachment }} Body One with a `file` is sent as a form. */
+/** @typedef {{ route: string, body: Body, key: string }} Call */
 /** @typedef {{ token: string, logprob: number | null }} Scored */
 /** @typedef {Scored & { top_logprobs: Scored[] }} Token */
 /** @typedef {{ text: string, reasoning: string, tokens: Token[], finish: string | null, cut?: number }} Delta */
@@ -26,6 +29,9 @@
  * @property {Columns | { content: Token[] | null } | null} [logprobs]
  * @property {string | null} finish_reason
  */
+
+/** Linux takes no argument of more than 128 KiB. */
+const LONGEST_ARGUMENT = 100_000;
 
 export class KeyNeeded extends Error {}
 
@@ -41,29 +47,36 @@ export class ApiError extends Error {
   }
 }
 
-/** @param {string} route @param {RequestInit} [options] */
-export async function request(route, options) {
-  const response = await fetch(route, options).catch(() => {
+/** @param {string} route @param {string} [key] @param {RequestInit} [options] */
+export async function request(route, key = "", options = {}) {
+  if (/[^ -~]/.test(key)) throw new KeyNeeded("An API key has only ASCII characters.");
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+  const response = await fetch(route, { ...options, headers }).catch(() => {
     throw new Error("The server cannot be reached. Is it still running?");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new KeyNeeded("This server needs its API key.");
+  if (response.status === 401) {
+    throw new KeyNeeded(key ? "The server refused that API key." : "This server needs its API key.");
+  }
   // A proxy's error may not be JSON.
   const body = await response.json().catch(() => null);
   throw new ApiError(body?.error ?? `The server answered ${response.status} ${response.statusText}`, response.status);
 }
 
 /** @param {Call} call @param {AbortSignal} signal */
-async function post({ route, body, key }, signal) {
-  if (/[^ -~]/.test(key)) throw new KeyNeeded("An API key has only ASCII characters.");
-  return request(route, {
-    method: "POST",
-    headers: { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) },
-    body: JSON.stringify(body),
-    signal,
-  }).catch((error) => {
-    throw error instanceof KeyNeeded && key ? new KeyNeeded("The server refused that API key.") : error;
-  });
+function post({ route, body, key }, signal) {
+  const content = body.file
+    ? { body: formOf(body) }
+    : { body: JSON.stringify(body), headers: { "content-type": "application/json" } };
+  return request(route, key, { method: "POST", ...content, signal });
+}
+
+/** @param {Body} body */
+function formOf({ file, ...fields }) {
+  const form = new FormData();
+  for (const [name, value] of Object.entries(fields)) form.append(name, String(value));
+  form.append("file", file?.file ?? "");
+  return form;
 }
 
 /**
@@ -93,11 +106,24 @@ export async function* generate({ route, body, key }, alternatives, signal) {
   const scores = "messages" in body ? { logprobs: true, top_logprobs: alternatives } : { logprobs: alternatives };
   const response = await post({ route, body: { ...body, ...scores, stream: true }, key }, signal);
   yield opening(response);
+  for await (const chunk of chunks(response, (data) => data === "[DONE]")) yield* chunk.choices.map(deltaOf);
+}
+
+/** As `generate`, for a recording. @param {Call} call @param {AbortSignal} signal @returns {AsyncGenerator<Delta>} */
+export async function* transcribe({ route, body, key }, signal) {
+  const response = await post({ route, body: { ...body, stream: true }, key }, signal);
+  for await (const { delta } of chunks(response, (data) => JSON.parse(data).type === "transcript.text.done")) {
+    yield { text: delta ?? "", reasoning: "", tokens: [], finish: null };
+  }
+}
+
+/** A stream's objects, up to the event that ends it. @param {Response} response @param {(data: string) => boolean} isLast */
+async function* chunks(response, isLast) {
   for await (const data of events(response)) {
-    if (data === "[DONE]") return;
+    if (isLast(data)) return;
     const chunk = JSON.parse(data);
     if (chunk.error) throw new ApiError(chunk.error, response.status);
-    yield* chunk.choices.map(deltaOf);
+    yield chunk;
   }
   throw new Error("The connection closed before the reply was complete.");
 }
@@ -137,15 +163,29 @@ function tokensOf({ tokens, token_logprobs, top_logprobs }) {
 /**
  * A request as a command for a POSIX shell. It names a variable in place of the key.
  * @param {string} route
- * @param {Record<string, unknown>} body
+ * @param {Body} body
  * @param {boolean} hasKey
  */
 export function curl(route, body, hasKey) {
-  const quoted = (/** @type {string} */ text) => `'${text.replaceAll("'", "'\\''")}'`;
   return [
     `curl ${quoted(new URL(route, location.href).href)}`,
-    "-H 'Content-Type: application/json'",
+    ...(body.file ? [] : ["-H 'Content-Type: application/json'"]),
     ...(hasKey ? ['-H "Authorization: Bearer $API_KEY"'] : []),
-    `-d ${quoted(JSON.stringify(body))}`,
+    ...contentFlags(body),
   ].join(" \\\n  ");
+}
+
+/** @param {Body} body */
+function contentFlags({ file, ...fields }) {
+  if (file) {
+    const texts = Object.entries(fields).map(([name, value]) => `--form-string ${quoted(`${name}=${value}`)}`);
+    return [...texts, `-F ${quoted(`file=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`];
+  }
+  const json = JSON.stringify(fields);
+  return [new Blob([json]).size > LONGEST_ARGUMENT ? `-d @- <<'JSON'\n${json}\nJSON` : `-d ${quoted(json)}`];
+}
+
+/** @param {string} text */
+function quoted(text) {
+  return `'${text.replaceAll("'", "'\\''")}'`;
 }

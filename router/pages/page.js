@@ -1,19 +1,23 @@
 // The page for trying the model: its controls, and one request at a time.
 
-import { answer, generate, KeyNeeded, request } from "./api.js";
+import { answer, generate, KeyNeeded, transcribe } from "./api.js";
+import * as attachments from "./attachments.js";
 import { announce, clearError, find, showError } from "./dom.js";
 import { explain, isTooLong } from "./errors.js";
+import * as microphone from "./microphone.js";
+import * as picker from "./picker.js";
 import * as settings from "./settings.js";
 import { load, store } from "./storage.js";
 import { hideAlternatives } from "./tokens.js";
 import { Turns } from "./turns.js";
 import { viewFor } from "./views.js";
 
-/** @import { Info } from "./api.js" */
+/** @import { Call } from "./api.js" */
+/** @import { Model } from "./picker.js" */
 /** @import { Reply } from "./reply.js" */
 /** @import { Question } from "./turns.js" */
 /** @import { View } from "./views.js" */
-/** @typedef {{ info: Info, view: View, turns: Turns }} Session */
+/** @typedef {Model & { view: View, turns: Turns }} Session */
 
 const ALTERNATIVES = 5;
 const [ask, access] = ["ask", "access"].map((id) => find(id, HTMLFormElement));
@@ -24,6 +28,10 @@ const transcript = find("transcript", HTMLElement);
 
 /** @type {AbortController | null} */
 let running = null;
+/** The last request, until it has ended. */
+let submitted = Promise.resolve();
+/** It is one object for as long as the page is open, whose fields follow the picker. @type {Session | null} */
+let current = null;
 
 /**
  * Stop stands beside Send, and never in its place, so that the second click of a double click cannot hit the other.
@@ -53,15 +61,30 @@ function draw(reply) {
 
 /** A message that got no reply goes back to where it can be sent again. @param {Turns} turns */
 function draft(turns) {
-  return [turns.unanswered, input.value].filter(Boolean).join("\n");
+  const { text = "", files = [] } = turns.unanswered ?? {};
+  return { text: [text, input.value].filter(Boolean).join("\n"), files: [...files, ...attachments.current()] };
+}
+
+/** @param {Session} session @param {Call} call @param {AbortSignal} signal */
+function deltas({ info, view }, call, signal) {
+  if (view.read) return answer(call, view.read, signal);
+  if (view.mode === "speech") return transcribe(call, signal);
+  return generate(call, Math.min(ALTERNATIVES, info.max_top_n_tokens), signal);
+}
+
+/** @param {{ text: string, files: Question["files"] }} message */
+function compose({ text, files }) {
+  input.value = text;
+  attachments.set(files);
 }
 
 /** Makes one request, and returns its error, if any. @param {Session} session @param {Question} question */
-async function run({ info, view, turns }, question) {
+async function run(session, question) {
+  const { view, turns } = session;
   const { reply, body } = turns.begin(question);
   const call = { route: view.route, body: body(), key: key.value.trim() };
   if (view.mode === "chat") {
-    input.value = "";
+    compose({ text: "", files: [] });
     transcript.scrollTop = transcript.scrollHeight;
   }
   const controller = new AbortController();
@@ -70,10 +93,7 @@ async function run({ info, view, turns }, question) {
   let frame = 0;
   let failure = null;
   try {
-    const deltas = view.read
-      ? answer(call, view.read, controller.signal)
-      : generate(call, Math.min(ALTERNATIVES, info.max_top_n_tokens), controller.signal);
-    for await (const delta of deltas) {
+    for await (const delta of deltas(session, call, controller.signal)) {
       reply.add(delta);
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(() => draw(reply));
@@ -87,7 +107,7 @@ async function run({ info, view, turns }, question) {
   }
   draw(reply);
   // Even the same value would move the caret of someone who is typing.
-  if (turns.unanswered) input.value = draft(turns);
+  if (turns.unanswered) compose(draft(turns));
   turns.end(failure !== null);
   setRunning(null);
   return failure;
@@ -102,37 +122,36 @@ async function run({ info, view, turns }, question) {
 async function submit(session, drops) {
   const { info, view, turns } = session;
   dismissError();
+  await attachments.settled();
+  if (view.mode === "speech" && attachments.current().length === 0) return showError("Choose a file, or record one.");
   for (let dropped = turns.dropped; ; ) {
     if (drops) dropped += Math.ceil((turns.count - dropped) / 2);
     const system = settings.system.value.trim() ? settings.system.value : "";
-    const question = { text: input.value, system, settings: settings.chosen(), dropped, hasKey: !!key.value.trim() };
+    const message = { text: input.value, files: attachments.current() };
+    const question = { ...message, system, settings: settings.chosen(), dropped, hasKey: !!key.value.trim() };
     const failure = await run(session, question);
     if (!failure) return;
     const hasHistory = dropped < turns.count;
     const isFull = hasHistory && isTooLong(failure, question);
     if (isFull && drops) continue;
-    showError(explain(failure, question, view, info, hasHistory));
+    report(explain(failure, question, view, info, hasHistory));
     drop.hidden = !isFull;
-    if (failure instanceof KeyNeeded) {
-      access.hidden = false;
-      key.focus();
-      key.select();
-    }
     return;
   }
 }
 
 /** @param {Session} session */
-function arrange({ info, view: { mode, words } }) {
-  document.title = `${info.model_id} · Penstock`;
+function arrange({ info, name, view: { mode, words } }) {
+  document.title = `${name} · Penstock`;
   document.body.dataset.mode = mode;
-  for (const part of document.querySelectorAll(`[data-modes]:not([data-modes~="${mode}"])`)) {
-    part.toggleAttribute("hidden", true);
+  for (const part of document.querySelectorAll("[data-modes]")) {
+    part.toggleAttribute("hidden", !part.matches(`[data-modes~="${mode}"]`));
   }
+  attachments.accept(mode === "speech" ? "audio" : mode === "chat" && info.images ? "image" : null);
   const context = `${info.max_total_tokens.toLocaleString("en")} tokens of context`;
   const texts = {
-    model: info.model_id,
-    name: info.model_id.split("/").findLast(Boolean) ?? "",
+    model: name,
+    name: name.split("/").findLast(Boolean) ?? "",
     facts: [info.model_dtype, info.model_device_type, context].join(" · "),
     "input-label": words.label,
     send: words.action,
@@ -141,13 +160,15 @@ function arrange({ info, view: { mode, words } }) {
   for (const [id, text] of Object.entries(texts)) find(id, HTMLElement).textContent = text;
   find("input-label", HTMLElement).classList.toggle("unseen", mode === "chat");
   input.placeholder = words.placeholder;
-  input.focus();
 }
 
 /** @param {Session} session */
-function save({ info, turns }) {
-  store(info, {
-    draft: draft(turns),
+function save(session) {
+  const { turns } = session;
+  const { text, files } = draft(turns);
+  store(session, {
+    draft: text,
+    images: files.filter(({ file }) => !file),
     settings: settings.save(),
     showsSettings: settings.isShown(),
     showsProbabilities: shade.checked,
@@ -156,9 +177,10 @@ function save({ info, turns }) {
 }
 
 /** @param {Session} session */
-function restore({ info, view, turns }) {
-  const saved = load(info);
-  input.value = saved?.draft ?? "";
+function restore(session) {
+  const { view, turns } = session;
+  const saved = load(session);
+  compose({ text: saved?.draft ?? "", files: saved?.images ?? [] });
   settings.restore(saved?.settings ?? {});
   settings.show(view.mode !== "encoding" && (saved?.showsSettings ?? matchMedia("(width >= 64rem)").matches));
   shade.checked = saved?.showsProbabilities ?? false;
@@ -166,12 +188,61 @@ function restore({ info, view, turns }) {
   transcript.scrollTop = transcript.scrollHeight;
 }
 
+/** @param {Model} model @returns {Session} */
+function open(model) {
+  const view = viewFor(model.info);
+  const session = { ...model, view, turns: new Turns(view, model.named) };
+  arrange(session);
+  restore(session);
+  return session;
+}
+
+/** Shows the picker's model. Each has its own chat, draft and settings, which wait while another is shown. */
+async function openChosen() {
+  const model = await picker.chosen(key.value.trim());
+  if (!model) return;
+  dismissError();
+  if (!current) {
+    current = open(model);
+    return listen(current);
+  }
+  if (model.name === current.name && model.named.model === current.named.model) return;
+  running?.abort();
+  microphone.discard();
+  await submitted;
+  save(current);
+  current.turns.clear();
+  Object.assign(current, open(model));
+}
+
+/** A key may have the right to other models than the server lists without one. */
+async function openListed() {
+  await picker.list(key.value.trim());
+  await openChosen();
+  input.focus();
+}
+
+/** @param {unknown} error */
+function report(error) {
+  showError(error);
+  if (current) picker.show(current.name);
+  if (!(error instanceof KeyNeeded)) return;
+  access.hidden = false;
+  key.focus();
+  key.select();
+}
+
 /** @param {Session} session */
 function listen(session) {
+  microphone.onRecording((recording) => {
+    attachments.add([recording]);
+    ask.requestSubmit();
+  });
   ask.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (running || !settings.validate()) return;
-    await submit(session, event.submitter === drop);
+    submitted = submit(session, event.submitter === drop);
+    await submitted;
     // A browser may discard a tab in the background without another event.
     if (document.hidden) save(session);
   });
@@ -182,12 +253,6 @@ function listen(session) {
       input.focus();
     });
   }
-  access.addEventListener("submit", (event) => {
-    event.preventDefault();
-    access.hidden = true;
-    input.focus();
-    ask.requestSubmit();
-  });
   input.addEventListener("keydown", (event) => {
     // A phone's keyboard has no Shift+Enter, so there Enter starts a line.
     const enterSends = session.view.mode === "chat" && !matchMedia("(pointer: coarse)").matches;
@@ -215,14 +280,17 @@ function listen(session) {
   });
 }
 
-try {
-  /** @type {Info} */
-  const info = await (await request("info")).json();
-  const view = viewFor(info);
-  const session = { info, view, turns: new Turns(view) };
-  arrange(session);
-  restore(session);
-  listen(session);
-} catch (error) {
-  showError(error);
-}
+picker.onChange(() => openChosen().catch(report));
+access.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  access.hidden = true;
+  const asked = current?.name;
+  try {
+    await openListed();
+    // The request that wanted the key is sent again, but never to another model.
+    if (asked && asked === current?.name) ask.requestSubmit();
+  } catch (error) {
+    report(error);
+  }
+});
+await openListed().catch(report);

@@ -1,20 +1,24 @@
 // What has been asked and answered: a chat's turns, or the last result of another view.
 
 import { curl } from "./api.js";
+import { preview } from "./attachments.js";
 import { element, find } from "./dom.js";
 import { Reply } from "./reply.js";
 
+/** @import { Body } from "./api.js" */
+/** @import { Attachment } from "./attachments.js" */
 /** @import { SavedReply } from "./reply.js" */
 /** @import { View } from "./views.js" */
 /**
  * @typedef {object} Question With the turns before it, this is all that a request is made from.
  * @property {string} text
+ * @property {Attachment[]} files
  * @property {string} system
  * @property {Record<string, string | number>} settings
  * @property {number} dropped How many of the oldest turns are not sent.
  * @property {boolean} hasKey
  */
-/** @typedef {{ question: Question, reply: Reply, body: () => Record<string, unknown>, parts: HTMLElement[] }} Turn */
+/** @typedef {{ question: Question, reply: Reply, body: () => Body, parts: HTMLElement[] }} Turn */
 /** @typedef {{ question: Question, reply: SavedReply }} SavedTurn */
 
 export class Turns {
@@ -24,12 +28,14 @@ export class Turns {
   #open = null;
   #divider = element("p", { class: "divider muted", role: "note" }, "The model no longer sees the turns above.");
   #view;
+  #named;
   #isChat;
   #pane;
 
-  /** @param {View} view */
-  constructor(view) {
+  /** @param {View} view @param {{ model?: string }} named */
+  constructor(view, named) {
     this.#view = view;
+    this.#named = named;
     this.#isChat = view.mode === "chat";
     this.#pane = find(this.#isChat ? "turns" : "result", HTMLElement);
   }
@@ -45,17 +51,17 @@ export class Turns {
 
   /** A chat's message that has been sent and has no reply yet. */
   get unanswered() {
-    return this.#isChat && this.#open?.reply.isEmpty ? this.#open.question.text : "";
+    return this.#isChat && this.#open?.reply.isEmpty ? this.#open.question : null;
   }
 
   /** Shows a question, with room for its reply. @param {Question} question @returns {Turn} */
   begin(question) {
     const view = this.#view;
     const earlier = this.#ended.slice(question.dropped);
-    const body = () => ({ ...view.body(question, earlier), ...question.settings });
+    const body = () => ({ ...this.#named, ...view.body(question, earlier), ...question.settings });
     const reply = new Reply(view.render, () => curl(view.route, body(), question.hasKey));
     if (view.mode === "completion") reply.answer.element.prepend(element("span", { class: "prompt" }, question.text));
-    const asked = this.#isChat ? [element("p", { class: "question", dir: "auto" }, question.text)] : [];
+    const asked = this.#isChat ? [bubble(question)] : [];
     this.#open = { question, reply, body, parts: [...asked, reply.element] };
     if (this.#isChat) this.#pane.append(...this.#open.parts);
     else this.#showResult(this.#open, "Result");
@@ -77,6 +83,7 @@ export class Turns {
     this.#ended = [];
     this.#open = null;
     this.#pane.replaceChildren();
+    find("result-label", HTMLElement).textContent = "Result";
   }
 
   /** @returns {SavedTurn[]} */
@@ -88,7 +95,7 @@ export class Turns {
   /** @param {SavedTurn[]} saved */
   restore(saved) {
     for (const { question, reply } of saved) {
-      this.begin(question).reply.restore(reply);
+      this.begin({ ...question, files: question.files ?? [] }).reply.restore(reply);
       this.end(false);
     }
   }
@@ -106,4 +113,9 @@ export class Turns {
     this.#pane.replaceChildren(...parts);
     find("result-label", HTMLElement).textContent = label;
   }
+}
+
+/** @param {Question} question */
+function bubble({ files, text }) {
+  return element("p", { class: "question", dir: "auto" }, ...files.map(preview), text);
 }

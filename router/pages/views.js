@@ -2,16 +2,16 @@
 
 import { markdown } from "./markdown.js";
 
-/** @import { Info } from "./api.js" */
+/** @import { Body, Info } from "./api.js" */
 /** @import { Render } from "./reply.js" */
 /** @import { Question, Turn } from "./turns.js" */
 /**
  * @typedef {object} View
- * @property {"chat" | "completion" | "translation" | "encoding"} mode As in the page's `data-modes`.
+ * @property {"chat" | "completion" | "translation" | "encoding" | "speech"} mode As in the page's `data-modes`.
  * @property {{ label: string, placeholder: string, action: string, hint: string }} words
  * @property {string} route
  * @property {Render} render
- * @property {(question: Question, earlier: Turn[]) => Record<string, unknown>} body
+ * @property {(question: Question, earlier: Turn[]) => Body} body
  * @property {(reply: any) => string} [read] For a route that answers with one object, and not a stream.
  */
 
@@ -21,15 +21,21 @@ const chat = {
   words: { label: "Message", placeholder: "Send a message", action: "Send", hint: "" },
   route: "v1/chat/completions",
   render: markdown,
-  body({ text, system }, earlier) {
+  body(asked, earlier) {
     const history = earlier.flatMap(({ question, reply }) => [
-      { role: "user", content: question.text },
+      { role: "user", content: contentOf(question) },
       { role: "assistant", content: reply.answer.text },
     ]);
-    const first = system ? [{ role: "system", content: system }] : [];
-    return { messages: [...first, ...history, { role: "user", content: text }] };
+    const first = asked.system ? [{ role: "system", content: asked.system }] : [];
+    return { messages: [...first, ...history, { role: "user", content: contentOf(asked) }] };
   },
 };
+
+/** @param {Question} question */
+function contentOf({ text, files }) {
+  const images = files.flatMap(({ url }) => (url ? [{ type: "image_url", image_url: { url } }] : []));
+  return images.length === 0 ? text : [...images, ...(text ? [{ type: "text", text }] : [])];
+}
 
 /** @type {View} */
 const translation = {
@@ -80,8 +86,23 @@ const ranking = {
   read: ({ results }) => results.map((it) => `${it.relevance_score.toFixed(4)}  ${it.document.text}`).join("\n"),
 };
 
+/** @type {View} */
+const transcription = {
+  ...translation,
+  mode: "speech",
+  words: {
+    label: "Prompt",
+    placeholder: "Drop a recording here. Names or earlier words that you type guide the spelling.",
+    action: "Transcribe",
+    hint: "",
+  },
+  route: "v1/audio/transcriptions",
+  body: ({ text, files }) => ({ ...(text && { prompt: text }), file: files[0] }),
+};
+
 /** @param {Info} info */
 export function viewFor(info) {
+  if (info.task === "automatic-speech-recognition") return transcription;
   if (info.task === "feature-extraction") return embedding;
   if (info.labels) return info.labels.length === 1 ? ranking : classification;
   if (info.is_encoder_decoder) return translation;

@@ -8,10 +8,11 @@ use crate::api::routing::{ModelQuery, Models};
 use crate::error::{Error, Rejection};
 use crate::http::accepted;
 
-/// The content security policy allows nothing from another origin and nothing inline, and no string is ever parsed as
-/// HTML.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'self'; require-trusted-types-for 'script'";
+/// The content security policy allows nothing from another origin and nothing inline but the images that the user
+/// attaches, and no string is ever parsed as HTML.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+                      connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'; \
+                      require-trusted-types-for 'script'";
 const HTML: &str = "text/html; charset=utf-8";
 
 macro_rules! embed {
@@ -27,11 +28,14 @@ const ASSETS: &[(&str, &[(&str, &str)])] = &[
         embed![
             "api.js",
             "arithmetic.js",
+            "attachments.js",
             "docs.js",
             "dom.js",
             "errors.js",
             "markdown.js",
+            "microphone.js",
             "page.js",
+            "picker.js",
             "reply.js",
             "settings.js",
             "storage.js",
