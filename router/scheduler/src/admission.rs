@@ -7,10 +7,11 @@ use std::mem::take;
 use penstock_protocol::{Entry, Step};
 
 use crate::block_pool::BlockHash;
-use crate::job::{Job, Needs, WHOLE};
+use crate::job::Job;
 use crate::kv_cache::KvCacheManager;
+use crate::needs::Needs;
 use crate::preemption::{Shortage, Victim, victims};
-use crate::shares::{Claim, Owner, Place, Shares};
+use crate::shares::{Claim, Owner, Place, Shares, WHOLE};
 use crate::{RequestId, Scheduler};
 
 /// In one step, room is sought for at most this many jobs that do not fit as it is. Each search reads the whole batch.

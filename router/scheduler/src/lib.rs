@@ -18,6 +18,8 @@ mod failure;
 mod grammar;
 mod job;
 mod kv_cache;
+mod limits;
+mod needs;
 mod outcomes;
 mod poison;
 mod pooling;
@@ -36,9 +38,7 @@ use std::collections::{HashSet, VecDeque};
 use std::mem::{swap, take};
 use std::time::Duration;
 
-use penstock_protocol::{
-    CacheLayout, CacheSize, ImageLimits, Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token,
-};
+use penstock_protocol::{Masks, ModelDrafts, PoolingInput, Step, StepOutput, Token};
 
 use self::block_pool::BlockHash;
 use self::encoder_cache::EncoderCache;
@@ -46,6 +46,7 @@ pub use self::failure::Failure;
 pub use self::grammar::{GrammarError, GrammarMatcher};
 use self::job::Job;
 use self::kv_cache::KvCacheManager;
+pub use self::limits::Limits;
 use self::outcomes::Outcomes;
 use self::poison::PoisonDetector;
 use self::pooling::PoolingJob;
@@ -54,56 +55,9 @@ pub use self::shares::Owner;
 use self::shares::Shares;
 pub use self::speculation::{DraftCounts, Speculation};
 use self::speculator::Speculator;
-use self::state_pool::beam_slots;
 
 /// A prefix cache that is limited to some tokens keeps a snapshot of recurrent state for every so many of them.
 const TOKENS_PER_SNAPSHOT: usize = 1024;
-
-#[derive(Clone, Debug)]
-pub struct Limits {
-    pub layout: CacheLayout,
-    pub blocks: usize,
-    /// The slots for recurrent state. A model has none unless it has recurrent layers.
-    pub slots: usize,
-    pub slot_bytes: usize,
-    /// The token budget of a step, for prompts, images, sources and pooling inputs. Decode tokens come on top of it.
-    pub prefill_tokens: usize,
-    /// Sequences running at once, counting every beam and choice.
-    pub sequences: usize,
-    /// Requests running at once.
-    pub requests: usize,
-    /// It is `None` for a model that reads no images.
-    pub images: Option<ImageLimits>,
-}
-
-impl Limits {
-    pub fn cache_size(&self) -> CacheSize {
-        CacheSize { blocks: self.blocks, slots: self.slots }
-    }
-
-    /// Whether there are enough state slots for a search with this many beams.
-    pub fn has_slots_for(&self, beams: usize) -> bool {
-        self.slots == 0 || beam_slots(beams) <= self.slots
-    }
-
-    /// The longest output that the pool can hold for a request running alone. A longer one could never end.
-    pub fn longest_output(&self, source: usize, prompt: usize, beams: usize) -> usize {
-        let size = self.layout.block_tokens;
-        let blocks = self.blocks.saturating_sub(self.layout.source_blocks(source));
-        if !self.has_slots_for(beams) {
-            return 0;
-        }
-        // The last token is never computed, so it needs no place.
-        if beams == 1 {
-            return (self.layout.longest_sequence(blocks, self.prefill_tokens) + 1).saturating_sub(prompt);
-        }
-        // Beams that resume after a preemption take all their blocks at once, even in a sliding window's group.
-        let per_group = blocks / self.layout.groups.len();
-        let shared = prompt.saturating_sub(1) / size;
-        let per_beam = per_group.saturating_sub(shared) / beams;
-        if per_beam == 0 { 0 } else { (shared + per_beam) * size + 1 - prompt }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {

@@ -13,6 +13,8 @@ use std::num::NonZeroU16;
 
 use crate::RequestId;
 
+/// The size of a job that fills the batch or the KV cache.
+pub(crate) const WHOLE: u64 = 1 << 30;
 /// The virtual time that one token takes at a weight of 1.
 const TOKEN: u64 = 1 << 20;
 /// A shorter prompt counts as this long, so that a few tokens do not change the order of a queue.

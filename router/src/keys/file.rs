@@ -11,7 +11,7 @@ use penstock_protocol::LoadError;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::key::{KeySettings, MOST_WEIGHT};
+use super::settings::{KeySettings, MOST_WEIGHT};
 
 /// How the names of the keys of `--api-key` begin.
 pub(super) const GIVEN_PREFIX: &str = "api-key-";
@@ -101,6 +101,11 @@ fn entry(number: usize, name: String, fields: Value) -> Result<Entry, String> {
     if hashes.iter().any(|&hash| hash == KeyHash::of(b"") || hash == KeyHash::of(b"\n")) {
         return Err(format!("the `hash` of `{name}` is that of an empty key"));
     }
+    check_settings(&name, &settings)?;
+    Ok(Entry { name, hashes, settings })
+}
+
+fn check_settings(name: &str, settings: &KeySettings) -> Result<(), String> {
     if settings.weight.is_some_and(|weight| weight.get() > MOST_WEIGHT) {
         return Err(format!("the `weight` of `{name}` must be from 1 to {MOST_WEIGHT}"));
     }
@@ -108,17 +113,16 @@ fn entry(number: usize, name: String, fields: Value) -> Result<Entry, String> {
     if !settings.models.iter().flatten().all(is_pattern) {
         return Err(format!("each of the `models` of `{name}` must be a name, which may have a `*` only at its end"));
     }
-    settings.cache.as_deref().map_or(Ok(()), check_name).map_err(|rule| format!("the `cache` of `{name}` {rule}"))?;
-    Ok(Entry { name, hashes, settings })
+    settings.cache.as_deref().map_or(Ok(()), check_name).map_err(|rule| format!("the `cache` of `{name}` {rule}"))
 }
 
 /// Makes a key, adds its entry to the end of the file, and returns the key. The file is made if it is not there, and is
 /// left as it was on any error.
 pub fn add_key(path: &Path, name: &str, settings: &KeySettings) -> Result<String, LoadError> {
     check_name(name).map_err(|rule| LoadError::new(format!("a key's name {rule}"), "Choose another."))?;
+    check_settings(name, settings).map_err(|cause| LoadError::new(cause, "Nothing was written. Check the flags."))?;
     let key = format!("{KEY_PREFIX}{}", URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
     let entry = yaml(name, KeyHash::of(key.as_bytes()), settings);
-    parse(path, &entry).map_err(|error| LoadError::new(error.cause, "Nothing was written. Check the flags."))?;
 
     let failed = |error| LoadError::new(format!("cannot add to {}: {error}", path.display()), "Check --api-keys-file.");
     let mut file = File::options().read(true).append(true).create(true).open(path).map_err(failed)?;

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
-use super::key::KeySettings;
+use super::settings::KeySettings;
 
 #[derive(Default)]
 pub(super) struct Usage {

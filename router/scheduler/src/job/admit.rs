@@ -3,32 +3,10 @@
 use penstock_protocol::{Block, Change, SequenceId, Source, SourceView, Step, Token};
 
 use super::{Job, Start};
-use crate::block_pool::{BlockHash, BlockKey};
+use crate::block_pool::BlockKey;
 use crate::kv_cache::KvCacheManager;
+use crate::needs::Needs;
 use crate::sequence::Prefix;
-
-/// What a waiting job would take if it were admitted now. It is good until either pool changes.
-pub(crate) struct Needs {
-    /// Free blocks, for the source and for the known tokens.
-    pub(crate) blocks: usize,
-    pub(crate) slots: usize,
-    /// The length of the source, unless that is cached.
-    pub(crate) source_tokens: usize,
-    /// The hash of the first whole block that the prefix cache lacks, unless the job could not use it.
-    pub(crate) first_missing: Option<BlockHash>,
-    source_keys: Vec<BlockKey>,
-    encoded: Option<Vec<Block>>,
-    prefix: Prefix,
-    /// The block that each sequence starts from.
-    starts: Vec<usize>,
-}
-
-impl Needs {
-    /// The blocks that it finds in the prefix cache.
-    pub(crate) fn hits(&self) -> impl Iterator<Item = Block> {
-        self.prefix.blocks().chain(self.encoded.iter().flatten().copied())
-    }
-}
 
 impl Job {
     pub(crate) fn needs(&mut self, kv: &KvCacheManager) -> Needs {

@@ -14,9 +14,7 @@ use std::rc::Rc;
 
 use penstock_protocol::{Block, Entry, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
 
-pub(crate) use self::admit::Needs;
 use self::images::JobImages;
-pub(crate) use self::share::WHOLE;
 use crate::beams::BeamSearch;
 use crate::block_pool::BlockHash;
 use crate::kv_cache::KvCacheManager;

@@ -5,9 +5,8 @@ use crate::Limits;
 use crate::block_pool::BlockHash;
 use crate::kv_cache::KvCacheManager;
 use crate::sequence::Sequence;
+use crate::shares::WHOLE;
 
-/// The size of a job that fills the batch or the KV cache.
-pub(crate) const WHOLE: u64 = 1 << 30;
 /// The shortest time slice, in output tokens.
 const TIME_SLICE: usize = 16;
 /// A job that has resumed generates this many tokens for each that it had to compute again, before its time slice ends.
