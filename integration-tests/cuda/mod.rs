@@ -22,12 +22,12 @@ fn small(launch: Launch, kind: &str) -> Launch {
     launch.flags(&sequences).flags("--max-batch-prefill-tokens 32 --max-input-tokens 150")
 }
 
-fn on_gpu(tiny: &Tiny) -> Launch {
+pub fn on_gpu(tiny: &Tiny) -> Launch {
     small(tiny.launch(), "plain")
 }
 
 /// Starts the server, and gives a reader of the driver's calls since it became ready.
-fn traced(launch: Launch) -> (impl Fn() -> String, Server) {
+pub fn traced(launch: Launch) -> (impl Fn() -> String, Server) {
     let trace = NamedTempFile::new().unwrap();
     let server = launch.env("STANDIN_TRACE", trace.path()).start();
     let calls = move || std::fs::read_to_string(trace.path()).unwrap();

@@ -1,5 +1,7 @@
 //! A LoRA adapter, merged, answers as PEFT does with it unmerged.
 
+mod by_request;
+
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
