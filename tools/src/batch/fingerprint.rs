@@ -9,6 +9,7 @@ use std::path::Path;
 use penstock_gguf::split_files;
 use penstock_model::manifest::{fingerprinted_files, was_not_always_fingerprinted};
 use penstock_protocol::{Folders, KvCacheDtype, LoadError};
+use penstock_router::adapters::Adapters;
 use penstock_router::service::Identity;
 use penstock_tokenizer::Tokenizer;
 use serde::{Deserialize, Serialize};
@@ -125,7 +126,12 @@ impl Fingerprint {
     }
 
     /// It reads the model's files, unless they are in a hub cache.
-    pub fn with_model(self, model: &Identity, folders: &Folders) -> Result<Self, LoadError> {
+    pub fn with_model(
+        self,
+        model: &Identity,
+        folders: &Folders,
+        adapters: Option<&Adapters>,
+    ) -> Result<Self, LoadError> {
         let mut all = vec![(COMMIT.to_owned(), json!(model.sha)), (DTYPE.to_owned(), json!(model.dtype))];
         let other_weights = Some(&folders.weights).filter(|&it| *it != folders.config);
         for file in folders.gguf.iter().flat_map(|file| split_files(file)) {
@@ -138,6 +144,10 @@ impl Fingerprint {
                 let name = file.strip_prefix(folder).unwrap_or(&file).display();
                 all.push((format!("{whose}/{name}"), json!(hash(&file)?)));
             }
+        }
+        for store in adapters.iter().map(|adapters| &adapters.store) {
+            let hash = |name: &str| Some(blake3::Hash::from(store.open(name)?.ok()?.id.0).to_string());
+            all.extend(store.names().iter().map(|name| (format!("the adapter {name}"), json!(hash(name)))));
         }
         Ok(Self { model: Some(properties(all)), ..self })
     }

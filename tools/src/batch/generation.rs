@@ -82,6 +82,9 @@ pub struct GenerationFlags {
     /// No n-gram of this many tokens may occur twice.
     #[arg(long)]
     no_repeat_ngram_size: Option<usize>,
+    /// The adapter to generate with, among those that the flags name. A line of an OpenAI batch file has its `model`.
+    #[arg(long, value_name = "NAME")]
+    adapter_id: Option<String>,
     /// The language of the input, in a multilingual model's own code.
     #[arg(long)]
     src_lang: Option<String>,

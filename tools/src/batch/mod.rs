@@ -90,11 +90,16 @@ impl Job {
     ) -> Result<ExitCode, LoadError> {
         let Self { input, prompts, generation, destination, fingerprint, .. } = self;
         let (model, max_concurrent) = (service.identity.clone(), service.validator.limits.concurrent_requests);
+        let adapters = service.adapters.clone();
         let processor = Processor::new(service, prompts, generation, !fingerprint.is_format_1())?;
         processor.check_flags().await?;
         let work = move || {
             let row_format = RowFormat::new(destination.format, &input.names, processor.results);
-            let mut output = destination.open(|| fingerprint.with_model(&model, &folders), &input, &row_format)?;
+            let mut output = destination.open(
+                || fingerprint.with_model(&model, &folders, adapters.as_ref()),
+                &input,
+                &row_format,
+            )?;
             drop(files);
             pipeline::run(&input, &mut output, processor, row_format, max_concurrent)?;
             Ok(report(&output))
