@@ -9,7 +9,7 @@ use penstock_ops::{Dtype, LoraWeights, WeightFormat};
 use penstock_protocol::LoadError;
 
 use crate::model::Model;
-use crate::resolver::{Adapter, Differences};
+use crate::resolver::adapter::{Adapter, Differences};
 use crate::spec::{Fill, MatrixSlot, Part, Role, VectorSlot, View};
 
 pub struct Overlay<'a> {

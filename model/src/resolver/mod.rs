@@ -1,7 +1,7 @@
 //! Finds the stored tensor for each slot of a spec, by rules that can be printed, or says all that is wrong.
 
 mod activation_scales;
-mod adapter;
+pub(crate) mod adapter;
 mod experts;
 mod faults;
 mod hashes;
@@ -18,7 +18,7 @@ use penstock_ops::{Dtype, Tensor};
 use penstock_protocol::LoadError;
 
 pub(crate) use self::activation_scales::follow_activation_scales;
-pub(crate) use self::adapter::{Adapter, Differences, Factors};
+pub(crate) use self::adapter::{Adapter, Factors};
 use self::adapter::{Patch, Patches};
 pub(crate) use self::experts::follow_saved_experts;
 use self::faults::{Faults, Kind};

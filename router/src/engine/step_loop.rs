@@ -20,6 +20,8 @@ use crate::error::Error;
 
 /// After a request that may have crashed the shards is gone, this many answered steps count as a recovery.
 const STEPS_TO_RECOVER: u8 = 4;
+/// An idle loop asks the shards this often about the adapters that they are loading.
+const LOAD_POLL: Duration = Duration::from_millis(1);
 
 pub(super) struct StepLoop {
     scheduler: Scheduler,
@@ -83,7 +85,7 @@ impl StepLoop {
             }
             self.cores.iter_mut().for_each(CoreClaim::rest);
             self.report_load();
-            match inbox.recv_timeout(if self.loads_adapters { adapters::POLL } else { Duration::MAX }) {
+            match inbox.recv_timeout(if self.loads_adapters { LOAD_POLL } else { Duration::MAX }) {
                 Ok(command) => self.handle(command),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(_) => return self.link.take().into_iter().for_each(|link| link.end(Ok(()))),

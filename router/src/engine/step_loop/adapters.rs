@@ -16,9 +16,6 @@ use crate::error::Error;
 const LOADING_PART: u32 = 4;
 const LOADING_TIME: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(20)];
 
-/// An idle loop asks the shards about their loads this often.
-pub(super) const POLL: Duration = Duration::from_millis(1);
-
 impl StepLoop {
     /// Returns whether a step may run.
     pub(super) fn tend_adapters(&mut self, link: &mut Link) -> io::Result<bool> {
