@@ -45,7 +45,7 @@ fn a_bad_image_is_refused_with_its_field_and_its_cause() {
 #[test]
 fn images_have_a_size_limit_of_their_own_and_text_keeps_its_own() {
     let (tiny, large, words) = (seeing(), padded(30_000), "t8 ".repeat(4000));
-    let server = tiny.launch().flags("--payload-limit 10000 --media-payload-limit 50000").start();
+    let server = tiny.launch().flags("--payload-limit 10000 --media-payload-limit 60000").start();
     let (chat, inputs) = (asking(&[image(&large)]), format!("![]({large})"));
     let wanted = answer(&server, &asking(&[image(&padded(1000))]));
     assert_eq!(answer(&server, &chat), wanted);
@@ -56,7 +56,7 @@ fn images_have_a_size_limit_of_their_own_and_text_keeps_its_own() {
     let reply = server.request(CHAT).header("content-encoding", "gzip").body(packed.finish().unwrap()).send().unwrap();
     assert_eq!(reply.status(), 200);
 
-    assert_refused(&server, CHAT, &asking(&[image(&large), image(&large)]), 413, &["50000", "--media-payload-limit"]);
+    assert_refused(&server, CHAT, &asking(&[image(&large), image(&large)]), 413, &["60000", "--media-payload-limit"]);
     for body in [
         asking(&[text(&words)]),
         asking(&[image(&large), text(&words)]),

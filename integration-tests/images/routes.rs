@@ -105,7 +105,7 @@ fn a_tools_image_reaches_the_model_whatever_its_template_leaves_out() {
         (only_users.clone(), format!("{moved} t5 {pixels} t6")),
         ([check, &only_users].concat(), format!("{moved} t6 I am ready for the image. t5 {pixels} t6")),
         (
-            only_users.replace("in messages", "in messages if m.role != 'tool'"),
+            only_users.replace("in messages", "in messages if m.role in ['system', 'user', 'assistant']"),
             format!("t5 <tool_response>\nt9{pixels}\n</tool_response> t6"),
         ),
     ] {
