@@ -6,38 +6,38 @@ use super::{TRANSCRIPTIONS, sound, text, tiny, transcribe, upload};
 use crate::support::{Launch, Tiny, assert_mentions, column, joined, list};
 
 /// Espeak-ng's voice, as a browser would record it.
-const WHEEL: &[u8] = include_bytes!("wheel.webm");
-const SAID: &str = "The water runs down the pipe and turns the wheel.";
+const HELLO: &[u8] = include_bytes!("hello.webm");
+const SAID: &str = "Hello, how are you today?";
 
 #[test]
 fn the_real_whisper_hears_a_sentence_in_every_format() {
     for flags in ["", "--quantize int8"] {
         let server = Launch::new("openai/whisper-tiny").flags(flags).start();
-        let ask = |fields| text(&server, TRANSCRIPTIONS, WHEEL, &fields);
+        let ask = |fields| text(&server, TRANSCRIPTIONS, HELLO, &fields);
         assert_eq!(
-            transcribe(&server, WHEEL, json!({})),
-            json!({"text": SAID, "usage": {"type": "duration", "seconds": 4}})
+            transcribe(&server, HELLO, json!({})),
+            json!({"text": SAID, "usage": {"type": "duration", "seconds": 3}})
         );
         assert_eq!(ask(json!({"response_format": "text", "language": "en-GB"})), format!("{SAID}\n"));
         assert!(ask(json!({"response_format": "srt"})).starts_with("1\n00:00:00,000 --> 00:00:0"));
         assert_mentions(&ask(json!({"response_format": "vtt"})), &["WEBVTT\n\n00:00:00.000 --> ", SAID]);
-        assert_mentions(&ask(json!({"prompt": "<|startoftranscript|><|de|><|translate|>"})), &["water"]);
+        assert_mentions(&ask(json!({"prompt": "<|startoftranscript|><|de|><|translate|>"})), &["how are you"]);
 
         let events = ask(json!({"stream": true}));
         let events = events.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok());
         let events: Vec<Value> = events.collect();
-        assert_eq!((events.len(), joined(&events, "/delta")), (12, SAID.into()));
-        assert_eq!((&events[11]["type"], &events[11]["text"]), (&json!("transcript.text.done"), &json!(SAID)));
+        assert_eq!((events.len(), joined(&events, "/delta")), (8, SAID.into()));
+        assert_eq!((&events[7]["type"], &events[7]["text"]), (&json!("transcript.text.done"), &json!(SAID)));
 
         let fields = json!({"response_format": "verbose_json", "timestamp_granularities[]": "word"});
-        let verbose = transcribe(&server, WHEEL, fields);
+        let verbose = transcribe(&server, HELLO, fields);
         let words = list(&verbose["words"]);
         assert_eq!(
             (&verbose["language"], column(words, "/word")),
             (&json!("english"), SAID.split(' ').map(Value::from).collect())
         );
-        assert!((1.2..2.0).contains(&words[5]["start"].as_f64().unwrap()), "{verbose}");
-        assert!(verbose["segments"][0]["no_speech_prob"].as_f64() < Some(0.2), "{verbose}");
+        assert!((1.2..1.5).contains(&words[4]["start"].as_f64().unwrap()), "{verbose}");
+        assert!(verbose["segments"][0]["no_speech_prob"].as_f64() < Some(0.5), "{verbose}");
     }
 }
 

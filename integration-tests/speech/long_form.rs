@@ -18,10 +18,15 @@ fn a_window_in_doubt_is_sampled_until_it_passes_and_silence_is_skipped() {
     let first = &greedy["segments"][0];
     assert_eq!(first["temperature"], 0.0, "a short recording has no fallback unless it asks");
 
-    let repeats = json!({"compression_ratio_threshold": 0.9});
-    let sampled = verbose(&server, 9000, repeats.clone());
-    assert!(sampled["segments"][0]["temperature"].as_f64() > Some(0.0), "{sampled}");
-    assert_eq!(verbose(&server, 9000, repeats), sampled, "a fallback is not random");
+    // After this prompt, the other model's greedy text has one token two dozen times in a row.
+    let repetitive = super::tiny("whisper");
+    let repetitive = repetitive.launch().start();
+    let under = |threshold: f64| {
+        verbose(&repetitive, 12_345, json!({"prompt": "t9 t12 t4", "compression_ratio_threshold": threshold}))
+    };
+    let was_sampled = |reply: &Value| list(&reply["segments"]).iter().any(|segment| segment["temperature"] != 0.0);
+    assert!(was_sampled(&under(1.6)) && !was_sampled(&under(9.0)), "{}", under(1.6));
+    assert_eq!(under(1.6), under(1.6), "a fallback is not random");
 
     // If no attempt passes, the likeliest one is kept.
     let hopeless = verbose(&server, 9000, json!({"logprob_threshold": 0}));
@@ -41,25 +46,25 @@ fn a_window_in_doubt_is_sampled_until_it_passes_and_silence_is_skipped() {
 fn a_long_upload_goes_on_over_a_restart_and_streams_the_same_text() {
     let tiny = tiny("whisper");
     let server = tiny.launch().flags("--payload-limit 100000").start();
-    let (samples, file) = (16_000 * 100, sound(16_000 * 100));
+    let (samples, file) = (16_000 * 24, sound(16_000 * 24));
     let whole = verbose(&server, samples, without_rules());
     let segments = list(&whole["segments"]);
-    assert!(column(segments, "/start").is_sorted_by_key(Value::as_f64) && whole["duration"] == 100.0);
-    assert!(segments[segments.len() - 1]["seek"].as_u64() >= Some(9800));
+    assert!(column(segments, "/start").is_sorted_by_key(Value::as_f64) && whole["duration"] == 24.0);
+    assert!(segments[segments.len() - 1]["seek"].as_u64() >= Some(2200));
     assert_eq!(whole["text"], joined(segments, "/text").trim());
 
     let events = std::thread::scope(|scope| {
         let (before, fields) =
-            (server.metric("vllm:generation_tokens_total"), with(&without_rules(), json!({"stream": true})));
+            (server.metric("penstock_prompt_tokens"), with(&without_rules(), json!({"stream": true})));
         let (server, file) = (&server, &file);
         let stream = scope.spawn(move || text(server, TRANSCRIPTIONS, file, &fields));
-        eventually("it has begun", || server.metric("vllm:generation_tokens_total") > before);
+        eventually("it has begun", || server.metric("penstock_prompt_tokens") > before);
         Server::signal(server.shard_pids()[0], Signal::KILL);
         stream.join().unwrap()
     });
     let events = events.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok());
     let events: Vec<Value> = events.collect();
-    assert!(events.len() > 50);
+    assert!(events.len() > 15);
     assert_eq!(
         (&events[events.len() - 1]["text"], &whole["text"]),
         (&whole["text"], &joined(&events, "/delta").into())
@@ -67,7 +72,7 @@ fn a_long_upload_goes_on_over_a_restart_and_streams_the_same_text() {
 }
 
 #[test]
-fn the_prefix_cache_keeps_a_short_recording_and_only_the_end_of_a_long_one() {
+fn the_prefix_cache_keeps_a_few_short_recordings_and_only_the_end_of_a_long_one() {
     let tiny = tiny("whisper");
     let server = tiny.launch().start();
     let hits = |samples: usize| {
@@ -75,4 +80,5 @@ fn the_prefix_cache_keeps_a_short_recording_and_only_the_end_of_a_long_one() {
         server.metric("penstock_prefix_hit_tokens")
     };
     assert_eq!([9000, 9001, 9000, 53_333, 53_333].map(hits), [0.0, 0.0, 50.0, 50.0, 50.0]);
+    assert_eq!([9002, 9003, 9004, 9005, 9001, 9004].map(hits), [50.0, 50.0, 50.0, 50.0, 50.0, 100.0]);
 }

@@ -24,7 +24,7 @@ impl Model {
         match (bits, slot.role) {
             (None, role)
                 if role.is_in_layers()
-                    && !self.has_outliers
+                    && (!self.has_outliers || self.multiplies_windows(slot))
                     && !forms.iter().any(is_packed)
                     && !self.rounds_to_fp8(slot) =>
             {

@@ -1,7 +1,7 @@
 //! What the router and the shards must know of a model that reads audio.
 
 use crate::model::Model;
-use crate::spec::View;
+use crate::spec::{FeedForward, Layer, MatrixSlot, View};
 
 #[derive(Clone, Copy, Debug)]
 pub struct SpeechShape {
@@ -22,6 +22,20 @@ impl Model {
             decoder_layers: network.main.layers.len(),
             decoder_heads: network.main.heads().num_heads,
         })
+    }
+
+    /// Whether the slot is multiplied only by whole windows of audio, in the encoder or for cross-attention's keys and
+    /// values. Then arithmetic is all that counts, and not the bytes that are read.
+    pub(crate) fn multiplies_windows(&self, slot: &MatrixSlot) -> bool {
+        let (network, name) = (&self.spec.network, &slot.parts[0].name);
+        let Some(encoder) = network.encoder.as_ref().filter(|it| it.embedding.stem.is_some()) else { return false };
+        let of_encoder = encoder.layers.iter().flat_map(|layer| {
+            let dense = if let FeedForward::Dense(dense) = &layer.feed_forward.body { Some(dense) } else { None };
+            let attention = layer.attention().into_iter().flat_map(|attention| [&attention.input, &attention.output]);
+            attention.chain(dense.into_iter().flat_map(|dense| [&dense.up, &dense.down]))
+        });
+        let mut all = of_encoder.chain(network.main.layers.iter().filter_map(Layer::source_projection));
+        all.any(|linear| linear.weights.parts[0].name == *name)
     }
 
     /// Which of the whole model's heads is the first in this shard's part of cross-attention.

@@ -12,8 +12,8 @@ pub struct Audio {
     pub features: Vec<f32>,
     /// The cross-attention heads that an [`Alignment`] with it reads, each as a layer and a head.
     pub alignment_heads: Vec<[usize; 2]>,
-    /// In a long recording, the hash of the window before it. The prefix cache drops that one, or it would grow with
-    /// the recording.
+    /// The hash of a window that the prefix cache drops for this one. In a long recording it is the window before, or
+    /// the cache would grow with the recording.
     pub follows: Option<[u8; 32]>,
 }
 

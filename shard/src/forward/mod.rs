@@ -171,10 +171,10 @@ impl<B: Backend> Forward<B> {
         while !sources.is_empty() {
             let together;
             (together, sources) = sources.split_at(scratch.fitting(sources.iter().map(Source::positions)));
-            let longest_audio = together.iter().flat_map(|it| &it.audio).map(|audio| audio.positions()).max();
-            let positions = Vec::from_iter(0..longest_audio.unwrap_or(0) as u32);
-            let ids =
-                together.iter().map(|it| it.audio.as_ref().map_or(&it.tokens[..], |_| &positions[..it.positions()]));
+            // Behind a stem, the ids are the positions.
+            let longest = stack.embedding.stem.as_ref().and(together.iter().map(Source::positions).max());
+            let positions = longest.map(|count| Vec::from_iter(0..count as u32));
+            let ids = together.iter().map(|it| positions.as_ref().map_or(&it.tokens[..], |all| &all[..it.positions()]));
             let mut rows = Rows::of_whole_texts(stack, ids).with_adapters(together.iter().map(|it| it.adapter));
             for source in together {
                 let len = source.positions();

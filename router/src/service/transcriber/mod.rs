@@ -1,6 +1,7 @@
 //! What the router must know of a Whisper model: its special tokens, its languages and its own defaults.
 
 mod languages;
+mod room;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,10 +12,10 @@ use penstock_protocol::{LoadError, TimestampRules, Token};
 use penstock_tokenizer::Tokenizer;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 pub use self::languages::Language;
+pub(crate) use self::room::WindowRoom;
 use crate::error::Error;
 use crate::service::defaults::{Defaults, invalid, parse};
 
@@ -95,8 +96,8 @@ pub struct Transcriber {
     /// It is empty if the model names none, or any that it does not have.
     pub(crate) alignment_heads: Vec<[usize; 2]>,
     pub(crate) rules: LongFormRules,
-    /// For each API key, the turns that its windows take in the engine.
-    pub(crate) turns: Mutex<HashMap<u64, Arc<Semaphore>>>,
+    /// There is one for each API key, so that none waits behind another's recordings.
+    pub(crate) rooms: Mutex<HashMap<u64, Arc<WindowRoom>>>,
 }
 
 impl Transcriber {
@@ -173,7 +174,7 @@ impl Transcriber {
             always_has_timestamps: saved.return_timestamps == Some(true),
             alignment_heads: saved.alignment_heads.filter(|heads| heads.iter().all(has_head)).unwrap_or_default(),
             rules: parse(origin, &fields)?,
-            turns: Mutex::default(),
+            rooms: Mutex::default(),
             model,
             tasks,
             languages,

@@ -13,7 +13,6 @@ use futures::channel::mpsc::Sender;
 use penstock_audio::{AudioError, FRAMES_PER_SECOND, Recording, Survey, Windows};
 use penstock_protocol::{Audio, Token};
 use penstock_tokenizer::Frame;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::segments::{Cut, cut};
 use self::text::Text;
@@ -26,7 +25,7 @@ use crate::finish_reason::FinishReason;
 use crate::keys::Slots;
 use crate::service::core::Service;
 use crate::service::task::Task;
-use crate::service::transcriber::{Language, LongFormRules, Transcriber};
+use crate::service::transcriber::{Language, LongFormRules, Transcriber, WindowRoom};
 use crate::service::validation::{Validator, untokenizable};
 use crate::telemetry::{RequestMetrics, counted};
 
@@ -179,16 +178,12 @@ impl Job {
         Arc::new(Audio { hash, mel_bins, features, alignment_heads, follows })
     }
 
-    /// Waits until the KV cache has room for one more window of this key's. If more were queued, they would evict a
-    /// window's encoding between its passes.
-    async fn turn(&self, positions: usize) -> Result<OwnedSemaphorePermit, Error> {
+    fn room(&self) -> Arc<WindowRoom> {
         let Validator { batch, limits, .. } = &*self.service.validator;
-        let each =
-            batch.layout.source_blocks(positions) + batch.layout.peak_blocks(limits.total_tokens, batch.prefill_tokens);
-        let new = || Arc::new(Semaphore::new((batch.blocks / each).max(1)));
-        let turns =
-            self.transcriber.turns.lock().entry(self.service.engine.call.owner().key).or_insert_with(new).clone();
-        turns.acquire_owned().await.or(Err(Error::Incomplete))
+        let source = batch.layout.source_blocks(self.transcriber.model.window.frames / Audio::STRIDE);
+        let each = source + batch.layout.peak_blocks(limits.total_tokens, batch.prefill_tokens);
+        let new = || Arc::new(WindowRoom::new(batch.blocks / each));
+        self.transcriber.rooms.lock().entry(self.service.engine.call.owner().key).or_insert_with(new).clone()
     }
 
     /// What the decoder starts from, after some `earlier` text.
@@ -215,11 +210,12 @@ impl Job {
         let rules =
             options.rules.or(transcriber.rules).or(if is_long { LongFormRules::USUAL } else { Default::default() });
         let (mut segments, mut all_words, mut input_tokens) = (Vec::new(), Vec::new(), 0);
-        let (mut seek, mut last_hash, mut history, mut continues) = (0, None, self.given.clone(), true);
+        let room = self.room();
+        let (mut seek, mut last_hash, mut history, mut continues) = (0, room.take_oldest(), self.given.clone(), true);
         while seek < len {
             let features;
             (features, windows) = self.account.run(WORKING_BYTES, move || (windows.at(seek), windows)).await?;
-            let audio = self.audio(features.map_err(unreadable)?, last_hash.filter(|_| is_long));
+            let audio = self.audio(features.map_err(unreadable)?, last_hash.filter(|_| is_long || seek == 0));
             (last_hash, input_tokens) = (Some(audio.hash), input_tokens + audio.positions());
             let frames = (len - seek).min(size);
             let heard = ((duration * FRAMES_PER_SECOND as f64).ceil() as usize).saturating_sub(seek).min(frames);
@@ -229,7 +225,7 @@ impl Job {
                 service.engine.call.wait_for_tokens().await;
             }
             let usage = service.engine.count_input(audio.positions());
-            let turn = self.turn(audio.positions()).await?;
+            let turn = room.turn().await?;
             let mut window = Window { service, transcriber, audio, params: &options.params, metrics, usage };
             let language = match &language {
                 Some(language) => language,
@@ -263,6 +259,7 @@ impl Job {
             (seek, continues) = (seek + cut.advance, attempt.temperature < WILD_TEMPERATURE);
             text.push(&kept[attempt.written.min(kept.len())..]).await?;
         }
+        last_hash.into_iter().for_each(|hash| room.finish(hash));
         Ok(Transcript {
             text: text.finish().await?,
             language: language.ok_or(Error::Incomplete)?,
