@@ -12,6 +12,7 @@ use symphonia::core::formats::{FormatOptions, FormatReader, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::meta::MetadataOptions;
 use symphonia::core::packet::Packet;
+use symphonia::core::units::Duration;
 
 use crate::error::AudioError;
 use crate::mel::SAMPLE_RATE;
@@ -54,7 +55,7 @@ impl Decoder {
             let format = symphonia::default::get_probe().probe(&Hint::new(), stream, FormatOptions::default(), tags);
             let format = format.map_err(|error| match error {
                 Error::Unsupported(cause) if cause.contains("probe") => AudioError::UnknownFormat,
-                error => AudioError::Header(error.to_string()),
+                error => refusal(error),
             })?;
             let (track, codec) = codec_of(&*format)?;
             let declared_seconds = declared_seconds(&*format);
@@ -80,8 +81,19 @@ impl Decoder {
     }
 
     fn read_packet(&mut self, samples: &mut Vec<f32>) -> Result<bool, AudioError> {
-        let Some(packet) = self.next_packet()? else { return Ok(false) };
-        let (rate, channels) = match self.decode(&packet) {
+        let Some(mut packet) = self.next_packet()? else { return Ok(false) };
+        // MP3 files are often joined end to end. All after the length in the first one's header would count as padding,
+        // and another rate needs another decoder.
+        let is_mp3 = self.format.format_info().short_name == "mp3";
+        if is_mp3 {
+            packet.trim_end = Duration::ZERO;
+        }
+        let mut decoded = self.decode(&packet);
+        if is_mp3 && decoded.as_ref().is_err_and(|cause| cause.contains("signal spec")) {
+            self.codec = codec_of(&*self.format)?.1;
+            decoded = self.decode(&packet);
+        }
+        let (rate, channels) = match decoded {
             Ok(shape) => shape,
             // A recorder that was stopped may leave half a packet at the end.
             Err(_) if self.seconds > 0.0 && self.next_packet()?.is_none() => return Ok(false),
@@ -147,12 +159,16 @@ fn codec_of(format: &dyn FormatReader) -> Result<(u32, Codec), AudioError> {
         Codec::Opus(Box::new(opus.ok_or_else(|| AudioError::Header("its `OpusHead` is not valid".into()))?))
     } else {
         let decoder = symphonia::default::get_codecs().make_audio_decoder(params, &AudioDecoderOptions::default());
-        Codec::Other(decoder.map_err(|error| match error {
-            Error::Unsupported(cause) => AudioError::Unsupported(cause.into()),
-            error => AudioError::Header(error.to_string()),
-        })?)
+        Codec::Other(decoder.map_err(refusal)?)
     };
     Ok((track.id, codec))
+}
+
+fn refusal(error: Error) -> AudioError {
+    match error {
+        Error::Unsupported(cause) => AudioError::Unsupported(cause.into()),
+        error => AudioError::Header(error.to_string()),
+    }
 }
 
 fn declared_seconds(format: &dyn FormatReader) -> Option<f64> {

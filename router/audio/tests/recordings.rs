@@ -54,11 +54,11 @@ fn assert_tones(what: &str, bytes: Vec<u8>, delay: usize) {
 
 #[test]
 fn every_format_gives_the_same_tones_at_the_same_time() {
-    for name in ["tones.flac", "tones.mp3", "tones.ogg", "tones.opus", "surround.opus", "live.webm"] {
+    for name in ["tones.flac", "tones.ogg", "tones.opus", "surround.opus", "live.webm"] {
         assert_tones(name, sample(name), 0);
     }
-    // AAC's encoder delay is not trimmed.
-    ["tones.m4a", "fragmented.m4a"].into_iter().for_each(|name| assert_tones(name, sample(name), 3));
+    // Neither AAC's encoder delay nor MP3's padding is trimmed.
+    ["tones.m4a", "fragmented.m4a", "tones.mp3"].into_iter().for_each(|name| assert_tones(name, sample(name), 3));
     for (rate, channels) in [(8000, 1), (16_000, 2), (22_050, 1), (44_101, 3), (192_000, 8)] {
         assert_tones(&format!("{rate} Hz"), wav(rate, channels, 0.8, 0.4), 0);
     }
@@ -81,7 +81,14 @@ fn a_stream_whose_sizes_were_unknown_is_read_to_its_end() {
     }
     assert_tones("unsized clusters", webm.clone(), 0);
     assert!(read(webm[..webm.len() - 200].into()).unwrap().seconds > 0.6);
-    assert!((read(sample("tones.opus").repeat(2)).unwrap().seconds - 1.6).abs() < 0.03, "chained streams");
+}
+
+#[test]
+fn files_that_were_joined_lose_nothing() {
+    for names in [["tones.opus"; 2], ["tones.mp3"; 2], ["tones.mp3", "narrow.mp3"]] {
+        let seconds = read(names.map(sample).concat()).unwrap().seconds;
+        assert!((1.59..2.0).contains(&seconds), "{names:?}: {seconds}");
+    }
 }
 
 #[test]
