@@ -88,7 +88,9 @@ def fastest_peer(folder: str, dtype: str, processor: Any, files: list[bytes]) ->
         )
         size = -(-len(files) // workers)
         by_peer(model, processor, 1, files[:workers])
-        settings[f"{workers} × {CORES // workers} threads, batches of {size}"] = partial(by_peer, model, processor, size)
+        settings[f"{workers} × {CORES // workers} threads, batches of {size}"] = partial(
+            by_peer, model, processor, size
+        )
     if len(settings) == 1:
         return settings.popitem()
     return min(settings.items(), key=lambda setting: timed(setting[1], files)[0])
@@ -109,7 +111,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(arguments.model).convert(folder, force=True)
         for dtype in arguments.dtypes:
-            with serve(arguments.binary, arguments.model, "--quantize" if dtype == "int8" else "--dtype", dtype) as server:
+            with serve(
+                arguments.binary, arguments.model, "--quantize" if dtype == "int8" else "--dtype", dtype
+            ) as server:
                 direct = DefaultHttpxClient(trust_env=False)
                 client = OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", http_client=direct)
                 ours = partial(by_penstock, client)

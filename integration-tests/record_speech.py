@@ -81,11 +81,15 @@ def sound(count: int) -> torch.Tensor:
 def hear(network: Any, count: int, asked: Json) -> Json:
     extractor = transformers.WhisperFeatureExtractor(feature_size=network.config.num_mel_bins, chunk_length=1)
     whole = dict(truncation=False, padding="longest") if count > RATE else {}
-    inputs = extractor(sound(count).numpy(), sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
+    inputs = extractor(
+        sound(count).numpy(), sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole
+    )
     options = {name: value for name, value in asked.items() if name != "prompt"}
     if "prompt" in asked:
         options["prompt_ids"] = torch.tensor([47, *(int(word[1:]) for word in asked["prompt"].split())])
-    timed = network.generate(**inputs, return_timestamps=True, return_token_timestamps=True, return_segments=True, **options)
+    timed = network.generate(
+        **inputs, return_timestamps=True, return_token_timestamps=True, return_segments=True, **options
+    )
     segments, words = [], []
     for segment in timed["segments"][0]:
         tokens, ends = segment["tokens"].tolist(), [round(it, 2) for it in segment["token_timestamps"].tolist()]
@@ -95,7 +99,13 @@ def hear(network: Any, count: int, asked: Json) -> Json:
     # Without their rules, a random model writes timestamps at which transformers would start over for ever.
     banned = {} if count > RATE else {"suppress_tokens": [*GENERATION["suppress_tokens"], *range(NO_TIMESTAMPS, 101)]}
     plain = network.generate(**inputs, **options, **banned)[0].tolist()
-    return {"samples": count, "asked": asked, "tokens": [it for it in plain if it < END], "segments": segments, "ends": words}
+    return {
+        "samples": count,
+        "asked": asked,
+        "tokens": [it for it in plain if it < END],
+        "segments": segments,
+        "ends": words,
+    }
 
 
 def record(name: str, folder: Path) -> Json:
