@@ -31,7 +31,7 @@ MODELS: dict[str, Json] = {
     "idefics3": wrapped("idefics3", TEXT | dict(architectures=["VLlama3ForCausalLM"]), TOWER | dict(image_size=24), **SHUFFLED),
     "gemma3": wrapped(
         "gemma3",
-        GEMMA | dict(query_pre_attn_scalar=8),
+        TEXT | dict(sliding_window=24, query_pre_attn_scalar=8),
         TOWER | dict(image_size=48, vision_use_head=False),
         mm_tokens_per_image=36,
         image_token_index=IMAGE,

@@ -41,7 +41,7 @@ MODELS: dict[str, Json] = {
     "idefics3": wrapped("idefics3", GROUPED, VIT | dict(image_size=24), **SHUFFLED),
     "gemma3": wrapped(
         "gemma3",
-        GEMMA | dict(num_hidden_layers=3, sliding_window_pattern=2),
+        GEMMA | dict(num_hidden_layers=3, sliding_window_pattern=2, final_logit_softcapping=None),
         VIT | dict(image_size=48, vision_use_head=False),
         mm_tokens_per_image=36,
         image_token_index=30,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use penstock_gguf::{Strings, Writer};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{FLOAT32, assert_recorded};
@@ -109,6 +109,6 @@ fn a_flag_names_a_file_that_lies_elsewhere_and_a_wrong_one_leaves_the_text_model
     pair.tower.set("clip.projector_type", "llama4");
     pair.save_tower();
     assert_mentions(&pair.warnings(""), &["the projector llama4"]);
-    std::fs::write(pair.path(TOWER), json!({}).to_string()).unwrap();
-    assert_mentions(&pair.warnings(""), &["is not a GGUF file"]);
+    std::fs::write(pair.path(TOWER), "GG").unwrap();
+    assert_mentions(&pair.warnings(""), &["is cut short"]);
 }

@@ -22,7 +22,7 @@ fn replies(server: &Server) -> Vec<Value> {
 #[test]
 fn no_bit_of_a_reply_depends_on_chunks_caches_preemption_or_drafts() {
     for tiny in KINDS.map(tiny) {
-        let expected = replies(&tiny.launch().flags("--no-enable-prefix-caching --speculate 0").start());
+        let expected = replies(&tiny.launch().flags("--disable-prefix-cache --speculate 0").start());
         for flags in ["--max-batch-prefill-tokens 1", "--max-batch-prefill-tokens 45 --speculate 4"] {
             let server = tiny.launch().flags(flags).flags("--max-batch-total-tokens 320").start();
             assert_eq!(replies(&server), expected, "{flags}");
