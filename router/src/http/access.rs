@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
-use axum::http::{HeaderMap, HeaderValue, Method};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
@@ -70,13 +70,17 @@ pub(crate) async fn require_key(State(access): State<Arc<Access>>, mut request: 
     };
     key.iter().for_each(|key| note_key(&key.name));
     let call = Call::new(key);
-    let _open = match (request.method() == Method::POST).then(|| call.begin()).transpose() {
-        Ok(open) => open,
-        Err((error, wait)) => return ([(RETRY_AFTER, wait.as_secs())], error).into_response(),
-    };
     request.extensions_mut().insert(caller);
-    request.extensions_mut().insert(call);
-    next.run(request).await
+    request.extensions_mut().insert(call.clone());
+    let response = match (request.method() == Method::POST).then(|| call.begin()).transpose() {
+        Ok(_open) => next.run(request).await,
+        Err((error, wait)) => ([(RETRY_AFTER, wait.as_secs())], error).into_response(),
+    };
+    // A server's only key has nobody to take from, and a proxy that uses it should soon try another replica.
+    if response.status() == StatusCode::TOO_MANY_REQUESTS && access.keys.are_several() {
+        call.pace_refusal().await;
+    }
+    response
 }
 
 pub(crate) async fn screen_browsers(

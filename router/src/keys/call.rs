@@ -89,6 +89,14 @@ impl Call {
         }
     }
 
+    /// Call it before a 429 is sent. A client that asks again at once, over and over, would take the processor from other
+    /// keys' requests, so it is made to wait the second that `Retry-After` asks for.
+    pub(crate) async fn pace_refusal(&self) {
+        if let Some(_delayed) = self.key.as_ref().and_then(|key| key.usage.lock().note_refusal(Instant::now())) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     /// The salt that keeps the request within its key's prefix cache, whatever salt the client has `asked` for.
     pub(crate) fn cache_salt(&self, asked: Option<String>) -> Option<String> {
         let Some(key) = &self.key else { return asked };

@@ -1,9 +1,15 @@
 //! A key's limits on concurrent requests, and on requests and tokens a minute.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::settings::KeySettings;
+
+/// A key's 429s are sent at once up to this rate.
+const REFUSALS_PER_MINUTE: u64 = 600;
+/// The most 429s of one key that are held back at a time. Each keeps a connection.
+const MOST_DELAYED: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Usage {
@@ -12,6 +18,9 @@ pub(super) struct Usage {
     most_open: Option<NonZeroU64>,
     requests: Bucket,
     tokens: Bucket,
+    refusals: Bucket,
+    /// Each 429 that is being held back has a clone.
+    delayed: Arc<()>,
 }
 
 /// A limit that a key has reached.
@@ -52,6 +61,7 @@ impl Bucket {
 impl Usage {
     pub(super) fn set_limits(&mut self, settings: &KeySettings) {
         self.most_open = settings.max_concurrent_requests;
+        self.refusals.per_minute = NonZeroU64::new(REFUSALS_PER_MINUTE);
         let rates =
             [(&mut self.requests, settings.requests_per_minute), (&mut self.tokens, settings.tokens_per_minute)];
         for (bucket, per_minute) in rates {
@@ -72,6 +82,15 @@ impl Usage {
         self.requests.take(1, now);
         self.open += 1;
         Ok(())
+    }
+
+    /// Counts a 429. If it should be held back, the result must be kept until it is sent.
+    pub(super) fn note_refusal(&mut self, now: Instant) -> Option<Arc<()>> {
+        if self.refusals.check("", now).is_none() {
+            self.refusals.take(1, now);
+            return None;
+        }
+        (Arc::strong_count(&self.delayed) <= MOST_DELAYED).then(|| self.delayed.clone())
     }
 
     pub(super) fn check_tokens(&self, now: Instant) -> Option<Reached> {
@@ -100,6 +119,17 @@ mod tests {
             assert_eq!([(); 5].map(|()| wait(&mut usage, now)), [None, None, None, refused, refused]);
             assert_eq!([(); 2].map(|()| wait(&mut usage, now + Duration::from_secs(20))), [None, refused]);
         }
+    }
+
+    #[test]
+    fn only_a_storm_of_refusals_is_held_back_and_only_so_many_at_a_time() {
+        let (mut usage, now) = (Usage::default(), Instant::now());
+        usage.set_limits(&KeySettings::default());
+        assert!((0..REFUSALS_PER_MINUTE).all(|_| usage.note_refusal(now).is_none()));
+        let mut delayed = Vec::from_iter((0..1000).filter_map(|_| usage.note_refusal(now)));
+        assert_eq!(delayed.len(), MOST_DELAYED);
+        delayed.pop();
+        assert!(usage.note_refusal(now).is_some() && usage.note_refusal(now + Duration::from_secs(1)).is_none());
     }
 
     #[test]

@@ -45,6 +45,10 @@ impl Keys {
         self.0.is_some()
     }
 
+    pub(crate) fn are_several(&self) -> bool {
+        self.0.as_ref().is_some_and(|table| table.count() > 1)
+    }
+
     pub(crate) fn find(&self, secret: &[u8]) -> Option<Arc<Key>> {
         self.0.as_ref()?.find(secret)
     }

@@ -45,9 +45,9 @@ fn apply(table: &KeyTable, path: &Path, text: &str) -> Result<(), LoadError> {
     let entries = file::parse(path, text)?;
     let count = entries.len();
     table.replace(entries)?;
-    match table.is_empty() {
-        true => warn!("{} has no API keys, so every request is refused until it has one", path.display()),
-        false => info!("API keys in {}: {count}", path.display()),
+    match table.count() {
+        0 => warn!("{} has no API keys, so every request is refused until it has one", path.display()),
+        _ => info!("API keys in {}: {count}", path.display()),
     }
     Ok(())
 }

@@ -35,8 +35,8 @@ impl KeyTable {
         Self { given, current: RwLock::default() }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.current.read().by_name.is_empty()
+    pub(super) fn count(&self) -> usize {
+        self.current.read().by_name.len()
     }
 
     /// Only hashes are compared, so the time that it takes tells nothing about a key.
