@@ -90,7 +90,8 @@ fn kserve_goes_by_the_path_and_sagemaker_by_the_header_or_each_record() {
     for name in ["llama", "qwen"] {
         let reply =
             server.json(&format!("/v2/models/{name}/generate"), &json!({"text_input": "t5 t6 t7", "max_tokens": 6}));
-        assert_eq!([&reply["model_name"], &reply["text_output"]], [&name.into(), &text(name)]);
+        assert_eq!(reply["model_name"], name);
+        assert_eq!(reply["text_output"], format!("t5 t6 t7{}", text(name).as_str().unwrap()));
     }
     assert_eq!(column(list(&server.json("/v2/repository/index", &json!({}))), "/name"), listed(&server, "id"));
 

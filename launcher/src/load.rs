@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tracing::{Span, info, warn};
 
 use crate::adapters::Store;
-use crate::checked::{Checked, Need};
+use crate::checked::{Checked, Need, check_room};
 use crate::cli::flags::EngineFlags;
 use crate::error::system_error;
 use crate::limits::derive;
@@ -190,7 +190,7 @@ impl Plan {
         (self.memory_fraction, self.machine.memory) = (memory as f64 / self.gpu_bytes() as f64, memory);
         self.capacity.keep_to(share);
         (self.validator.limits, self.validator.batch) = derive(&self.flags.limits, &self.capacity)?;
-        Ok(())
+        check_room(&self.model, &self.validator.limits)
     }
 
     /// The most blocks that a KV cache on the CPU may have, with those that it borrows from other models.

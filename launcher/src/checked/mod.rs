@@ -15,6 +15,7 @@ use penstock_router::service::{Defaults, ModelFacts, Task, TemplateTraits, Valid
 use penstock_scheduler::Speculation;
 use penstock_tokenizer::Tokenizer;
 
+pub use self::speech::check_room;
 use self::task::task;
 use crate::adapters::Store;
 use crate::cli::flags::{LimitFlags, ModelFlags};
@@ -135,7 +136,7 @@ impl Checked {
             capacity.spare_bytes -= adapters.as_ref().map_or(0, Store::budget);
         }
         let (limits, batch) = derive(limits, &capacity)?;
-        speech::check_room(&model, &limits)?;
+        check_room(&model, &limits)?;
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let (tokenizer, traits) = (Arc::new(tokenizer), TemplateTraits::default());

@@ -60,11 +60,11 @@ impl Translation {
             [] => flagged,
             [model] => Some(model.clone()),
             [first, ..] => {
-                return Err(format!("a server has one model, {first:?}, and another word belongs to no flag"));
+                return Err(format!("`serve` takes one model, {first:?}, and another word belongs to no flag"));
             }
         };
         if model.is_some() && arguments.own.iter().any(|word| word.split('=').next() == Some("--model-id")) {
-            return Err("a server has one model, so leave out --model-id".into());
+            return Err("`serve` takes one model, so leave out --model-id; --models-file can add others".into());
         }
         // Naming the model's own tokenizer changes nothing.
         let revision = arguments.given.iter().find(|it| it.flag.name == "--revision").map(|it| it.values.concat());
