@@ -104,7 +104,11 @@ impl Plan {
         let mut supervisor = Supervisor::new(engine.clone(), launch, policy);
         shards.map_or(Ok(()), |shards| supervisor.adopt(shards, began.elapsed()))?;
         validator.template.limit_steps(text.max_template_steps);
-        let limits = GrammarLimits { bytes: text.max_schema_bytes, time: text.grammar_timeout.duration() };
+        let limits = GrammarLimits {
+            bytes: text.max_schema_bytes,
+            time: text.grammar_timeout.duration(),
+            trial: Some(crate::grammar_trial::command),
+        };
         let grammars = (!text.disable_grammar_support).then_some(limits);
         let adapters = adapters.map(|store| Adapters::new(Arc::new(store), &engine));
         let mut service = Service::new(identity, validator, task, engine, grammars);

@@ -5,6 +5,7 @@ mod checked;
 mod cli;
 mod error;
 mod generation;
+mod grammar_trial;
 mod inspect;
 mod limits;
 mod load;
@@ -44,6 +45,9 @@ fn run_to_the_end() -> ExitCode {
     // A shard inherits the variables but not the flags that overrode them, so it must not read them as flags.
     if std::env::args_os().nth(1).is_some_and(|first| first == shard::COMMAND) {
         return shard::run().map_or_else(|error| logging::fatal(&error), |()| ExitCode::SUCCESS);
+    }
+    if std::env::args_os().nth(1).is_some_and(|first| first == grammar_trial::COMMAND) {
+        return grammar_trial::run();
     }
     let cli = Cli::read();
     logging::start(cli.logs_json(), false);

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeBounds;
 
 use penstock_protocol::LoadError;
-use penstock_scheduler::Failure;
+use penstock_scheduler::{Failure, GrammarError};
 use penstock_tokenizer::{LanguageError, TemplateError};
 
 /// A parser quotes what it refuses, which may be megabytes.
@@ -74,7 +74,11 @@ impl Rejection {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let cause = failure.to_string();
-        if failure.is_caused_by_request() { Self::DeadEnd(cause) } else { Self::Generation(cause) }
+        match failure {
+            Failure::Grammar(GrammarError::OutOfMemory) => Self::Busy(cause),
+            _ if failure.is_caused_by_request() => Self::DeadEnd(cause),
+            _ => Self::Generation(cause),
+        }
     }
 }
 

@@ -81,7 +81,7 @@ pub fn start() -> Router {
     };
     let (model_id, dtype, device) = ("tiny".into(), "float32".into(), "cpu".into());
     let identity = Identity { model_id, sha: None, pipeline_tag: None, dtype, device, validation_workers: 1 };
-    let grammars = GrammarLimits { bytes: 256 << 10, time: Duration::from_secs(5) };
+    let grammars = GrammarLimits { bytes: 256 << 10, time: Duration::from_secs(5), trial: None };
     let mut service = Service::new(identity, validator, Task::Generate, engine, Some(grammars));
     service.input_key = Some("Description".into());
     let platforms = Platforms { response_store_bytes: 1 << 16, ..Platforms::default() };

@@ -118,9 +118,10 @@ impl Turns<'_> {
                 self.filling.extend(job.next_block(kv).filter(|_| claim.tokens > 0).map(|hash| (hash, index)));
             }
         }
-        for (index, job) in waiting.iter().enumerate() {
+        for (index, job) in waiting.iter_mut().enumerate() {
+            let is_ready = !job.awaits_masks();
             let claim = Claim { place: Place::Waiting(index), id: job.id, tokens: job.queued_tokens() };
-            shares.note(job.owner, 0, may_start(job.id).then_some(claim));
+            shares.note(job.owner, 0, (is_ready && may_start(job.id)).then_some(claim));
         }
         for (index, job) in pooling.iter().enumerate() {
             // A request that was running at a crash goes first, so that a poison request is found in few crashes.

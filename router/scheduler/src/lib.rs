@@ -43,7 +43,7 @@ use penstock_protocol::{Masks, ModelDrafts, PoolingInput, Step, StepOutput, Toke
 use self::block_pool::BlockHash;
 use self::encoder_cache::EncoderCache;
 pub use self::failure::Failure;
-pub use self::grammar::{GrammarError, GrammarMatcher};
+pub use self::grammar::{GrammarError, GrammarMatcher, MaskSource};
 use self::job::Job;
 use self::kv_cache::KvCacheManager;
 pub use self::limits::Limits;
@@ -131,7 +131,7 @@ impl Scheduler {
     }
 
     /// Queues a request to generate, which must keep to [`Limits::longest_output`] and [`Limits::sequences`].
-    pub fn submit(&mut self, id: RequestId, owner: Owner, request: Request, grammar: Option<Box<dyn GrammarMatcher>>) {
+    pub fn submit(&mut self, id: RequestId, owner: Owner, request: Request, grammar: Option<Box<dyn MaskSource>>) {
         let longest = self.limits.longest_output(request.source_len(), request.prompt.len(), request.search.beams());
         assert!(!request.prompt.is_empty() && (1..=longest).contains(&request.max_new_tokens), "it cannot fit");
         // Without prefix caching the request's id salts its hashes, so that it still finds its own blocks if preempted.
@@ -174,7 +174,8 @@ impl Scheduler {
         let mut step = Step { number: self.planned + 1, ..Step::default() };
         self.requeue(Job::is_stale);
         self.kv.images.iter_mut().for_each(EncoderCache::evict);
-        self.grow(&mut step, is_ahead);
+        self.running.iter_mut().for_each(|job| job.sits_out = is_ahead && job.sits_out || job.awaits_masks());
+        self.grow(&mut step);
         let pooled = self.spend_budget(&mut step, isolated, is_ahead);
         self.requeue(|job, _| !job.is_running());
         // Decode tokens come after all admissions, so that no job reads a block whose newest keys a draft could spoil.
@@ -182,7 +183,7 @@ impl Scheduler {
         for job in &mut self.running {
             if let Some(chunk) = job.chunk.take() {
                 step.entries.extend(chunk);
-            } else if !(is_ahead && job.sits_out) {
+            } else if !job.sits_out {
                 let before = step.entries.len();
                 job.schedule(&mut self.kv, &mut 0, &mut step);
                 self.shares.charge(job.owner, step.entries.len() - before);
@@ -208,10 +209,10 @@ impl Scheduler {
     /// Lets every sequence go on from the token that is being sampled for it, or lets none and returns false. A
     /// preempted job resumes from its tokens, so no job may be preempted while one of them is unknown.
     ///
-    /// A job that is about to fork, as beams are in every step, cannot go on. It sits the step out, unless more sequences
-    /// would then lose a step than there are plain streams to gain.
+    /// A job that is about to fork, as beams are in every step, cannot go on, nor can one with a slow grammar. It sits
+    /// the step out, unless more sequences would then lose a step than there are plain streams to gain.
     fn look_ahead(&mut self) -> bool {
-        self.running.iter_mut().for_each(|job| job.sits_out = job.may_fork());
+        self.running.iter_mut().for_each(|job| job.sits_out = job.may_fork() || job.has_slow_mask_ahead());
         let sitting_out = || self.running.iter().filter(|job| job.sits_out);
         let streams = self.running.iter().filter(|job| job.width() == 1).count();
         // Resumed beams may need several steps for a round, and would never get the rest of them.
@@ -234,10 +235,10 @@ impl Scheduler {
     }
 
     /// Gives the running jobs their blocks for this step, and preempts as many as it must.
-    fn grow(&mut self, step: &mut Step, is_ahead: bool) {
+    fn grow(&mut self, step: &mut Step) {
         let (mut index, mut victims) = (0, None);
         while let Some(job) = self.running.get_mut(index) {
-            if !job.is_running() || is_ahead && job.sits_out {
+            if !job.is_running() || job.sits_out {
                 index += 1;
             } else if job.blocks_needed(&self.kv) <= self.kv.pool.free_blocks() && self.kv.states.has_room(0) {
                 job.grow(&mut self.kv, step);
@@ -288,12 +289,20 @@ impl Scheduler {
 
     /// The grammar masks for the step last planned, once all steps before it are absorbed. A grammar that fails ends its
     /// request, and adds the failure to `events`. `drafts` are what the shard has reported for that step, if anything.
+    ///
+    /// A job whose mask is late is preempted, so what the step samples for it is dropped.
     pub fn masks(&mut self, drafts: ModelDrafts, events: &mut Vec<(RequestId, Event)>) -> Masks {
         assert_eq!(self.planned, self.absorbed + 1, "a mask follows from the tokens of the step before");
+        self.running.iter_mut().for_each(|job| job.begin_masks(self.planned, &drafts));
         let (mut masks, mut index) = (Masks::new(), 0);
         while let Some(job) = self.running.get_mut(index) {
             match job.add_masks(self.planned, &drafts, &mut masks) {
-                Ok(()) => index += 1,
+                Ok(true) => index += 1,
+                Ok(false) => {
+                    job.release(&mut self.kv);
+                    self.requeue(|job, _| !job.is_running());
+                    self.preemptions += 1;
+                }
                 Err(cause) => {
                     let id = job.id;
                     events.push((id, Event::Failed(cause.into())));

@@ -7,7 +7,11 @@ use parking_lot::Mutex;
 use penstock_scheduler::{Event, RequestId};
 use tokio::sync::mpsc::Sender;
 
+use crate::budget::Held;
 use crate::error::Error;
+
+/// A client that keeps up may be a step's tokens behind, so only whole multiples of this many are counted.
+const COUNTED_EVENTS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Clients(Mutex<State>);
@@ -22,16 +26,18 @@ struct State {
 struct Client {
     /// The channel's last slot is kept for an error.
     events: Sender<Result<Event, Error>>,
+    /// The memory of the events in the channel.
+    unread: Option<Held>,
     last_token: Option<Instant>,
 }
 
 impl Clients {
     /// After [`Clients::abort_all`] it fails the request instead, and returns false.
-    pub(super) fn add(&self, id: RequestId, events: Sender<Result<Event, Error>>) -> bool {
+    pub(super) fn add(&self, id: RequestId, events: Sender<Result<Event, Error>>, unread: Option<Held>) -> bool {
         let mut state = self.0.lock();
         match &state.aborted {
             Some(error) => _ = events.try_send(Err(error.clone())),
-            None => _ = state.clients.insert(id, Client { events, last_token: None }),
+            None => _ = state.clients.insert(id, Client { events, unread, last_token: None }),
         }
         state.aborted.is_none()
     }
@@ -69,10 +75,9 @@ impl Clients {
     ) -> Vec<RequestId> {
         let (mut state, now, mut behind) = (self.0.lock(), Instant::now(), Vec::new());
         for (id, event) in events {
-            let Some(Client { events, last_token }) = state.clients.get_mut(&id) else { continue };
-            if events.capacity() <= 1 {
-                let cause = "the request's output was left unread for more than --max-unread-tokens";
-                _ = events.try_send(Err(Error::DeadEnd(cause.into())));
+            let Some(Client { events, unread, last_token }) = state.clients.get_mut(&id) else { continue };
+            if let Err(error) = make_room(events, unread, &event) {
+                _ = events.try_send(Err(error));
                 state.clients.remove(&id);
                 behind.push(id);
                 continue;
@@ -84,4 +89,14 @@ impl Clients {
         }
         behind
     }
+}
+
+/// Fails if a client that has so many `events` to read, in `unread` memory, can get no further `event`.
+fn make_room(events: &Sender<Result<Event, Error>>, unread: &mut Option<Held>, event: &Event) -> Result<(), Error> {
+    if events.capacity() <= 1 {
+        return Err(Error::DeadEnd("the request's output was left unread for more than --max-unread-tokens".into()));
+    }
+    let (Some(unread), Event::Token { sampled, .. }) = (unread, event) else { return Ok(()) };
+    let count = (events.max_capacity() - events.capacity()) / COUNTED_EVENTS * COUNTED_EVENTS;
+    unread.resize(count * (size_of::<Result<Event, Error>>() + size_of_val(&sampled.top[..])))
 }

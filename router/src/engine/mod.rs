@@ -6,6 +6,7 @@ mod adapter_cache;
 mod clients;
 mod cores;
 mod link;
+mod masks;
 mod metrics;
 mod shared;
 mod step_loop;
@@ -27,9 +28,11 @@ use self::cores::CoreClaim;
 pub use self::cores::Cores;
 pub use self::link::Disconnect;
 use self::link::Link;
+use self::masks::MaskPool;
 pub use self::shared::EngineOptions;
 use self::shared::{Command, Shared};
 use self::step_loop::StepLoop;
+use crate::budget::Account;
 use crate::error::Error;
 use crate::keys::{Call, TokenCounter};
 use crate::telemetry::ModelLabel;
@@ -42,6 +45,7 @@ pub struct Engine {
     options: EngineOptions,
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
+    masks: Arc<MaskPool>,
     /// Whose share and prefix cache the requests that are submitted through this handle draw on.
     pub(crate) call: Call,
     /// The adapter that those requests run with.
@@ -74,13 +78,14 @@ impl Engine {
             options,
             commands,
             shared: Arc::default(),
+            masks: Arc::new(MaskPool::spawn()?),
             call: Call::default(),
             adapter: None,
         };
-        let shared = engine.shared.clone();
+        let (shared, masks) = (engine.shared.clone(), engine.masks.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             let _model = model.enter();
-            StepLoop::new(limits, options, shared).run(&inbox);
+            StepLoop::new(limits, options, shared, masks).run(&inbox);
         })?;
         Ok(engine)
     }
@@ -175,6 +180,9 @@ impl Engine {
     }
 
     pub(crate) fn submit(&self, mut request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
+        let commands = self.commands.clone();
+        let wake = move || _ = commands.send(Command::MaskReady);
+        let grammar = grammar.map(|matcher| self.masks.offload(matcher, self.options.speculation.tokens, wake));
         request.cache_salt = self.call.cache_salt(request.cache_salt.take());
         request.adapter = self.adapter().map(|version| version.id);
         // One step may bring a token for each choice, or all of a beam search's tokens.
@@ -201,7 +209,7 @@ impl Engine {
         let capacity = self.options.unread_tokens.get().saturating_add(burst + 3).min(Semaphore::MAX_PERMITS);
         let (sender, events) = channel(capacity);
         let id = self.shared.next_id.fetch_add(1, Ordering::Relaxed);
-        if self.shared.clients.add(id, sender) {
+        if self.shared.clients.add(id, sender, Account::current().map(|account| account.hold_anyway(0))) {
             let _model = self.model.enter();
             self::metrics::note_arrival();
             _ = self.commands.send(command(id));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use penstock_protocol::PoolingInput;
-use penstock_scheduler::{GrammarMatcher, Owner, Request, RequestId, Speculation};
+use penstock_scheduler::{MaskSource, Owner, Request, RequestId, Speculation};
 
 use super::adapter_cache::AdapterCache;
 use super::clients::Clients;
@@ -25,10 +25,12 @@ pub struct EngineOptions {
 
 /// The step loop takes these between steps.
 pub(super) enum Command {
-    Generate(RequestId, Owner, Request, Option<Box<dyn GrammarMatcher>>),
+    Generate(RequestId, Owner, Request, Option<Box<dyn MaskSource>>),
     Pool(RequestId, Owner, Vec<PoolingInput>),
     StopChoice(RequestId, u32),
     Cancel(RequestId),
+    /// A sequence that has sat out for its mask can go on.
+    MaskReady,
     LimitPrefixCache(usize),
     /// A request waits for an adapter.
     TendAdapters,

@@ -14,6 +14,7 @@ use penstock_scheduler::{Event, Failure, Limits, RequestId, Scheduler};
 
 use super::cores::CoreClaim;
 use super::link::Link;
+use super::masks::MaskPool;
 use super::metrics::EngineMetrics;
 use super::shared::{Command, EngineOptions, Shared};
 use crate::error::Error;
@@ -26,6 +27,10 @@ const LOAD_POLL: Duration = Duration::from_millis(1);
 pub(super) struct StepLoop {
     scheduler: Scheduler,
     shared: Arc<Shared>,
+    masks: Arc<MaskPool>,
+    /// How long the last step took without its wait for masks, and how long the one in flight has waited.
+    step_time: Duration,
+    mask_wait: Duration,
     link: Option<Link>,
     /// See [`EngineOptions::overlaps`].
     overlaps: bool,
@@ -48,11 +53,14 @@ pub(super) struct StepLoop {
 }
 
 impl StepLoop {
-    pub(super) fn new(limits: Limits, options: EngineOptions, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(limits: Limits, options: EngineOptions, shared: Arc<Shared>, masks: Arc<MaskPool>) -> Self {
         Self {
             metrics: EngineMetrics::new(&limits),
             scheduler: Scheduler::new(limits, options.speculation),
             shared,
+            masks,
+            step_time: Duration::ZERO,
+            mask_wait: Duration::ZERO,
             link: None,
             overlaps: options.overlaps,
             is_output_pending: false,
@@ -99,6 +107,7 @@ impl StepLoop {
             link.send(&ToShard::EmptyCache)?;
         }
         let may_step = self.tend_adapters(link)?;
+        self.masks.begin_asking(self.step_time);
         let (began, step) = (Instant::now(), may_step.then(|| self.scheduler.plan()).flatten());
         if !self.is_output_pending {
             self.busy_since = began;
@@ -124,7 +133,10 @@ impl StepLoop {
         }
         if is_masked {
             let drafts = if reports_drafts { link.receive_drafts()? } else { Vec::new() };
-            link.send(&ToShard::Masks(self.scheduler.masks(drafts, &mut self.events)))?;
+            self.masks.begin_asking(self.step_time);
+            let (asked, masks) = (Instant::now(), self.scheduler.masks(drafts, &mut self.events));
+            self.mask_wait = asked.elapsed();
+            link.send(&ToShard::Masks(masks))?;
         }
         if let ToShard::Step(step) = message {
             self.scheduler.recycle(step);
@@ -140,6 +152,7 @@ impl StepLoop {
         let answered = Instant::now();
         self.metrics.note_drafts(&output);
         let took = *self.last_step.insert(answered - replace(&mut self.busy_since, answered));
+        self.step_time = took.saturating_sub(take(&mut self.mask_wait));
         let events = self.scheduler.absorb(output, took);
         self.metrics.note_starts(&events);
         self.events.extend(events);
@@ -197,6 +210,7 @@ impl StepLoop {
                 self.shared.adapters.lock().leave(id);
                 self.scheduler.cancel(id, None);
             }
+            Command::MaskReady => {}
             Command::LimitPrefixCache(tokens) => self.scheduler.limit_prefix_cache(tokens),
             Command::ResizeCache { blocks, empties } => {
                 self.is_cache_stale |= self.scheduler.resize_cache(blocks, empties);

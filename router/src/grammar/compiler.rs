@@ -36,6 +36,9 @@ const KEPT_BYTES: usize = 64 << 20;
 pub struct GrammarLimits {
     pub bytes: usize,
     pub time: Duration,
+    /// Makes the command for a process that calls [`serve_trial`](super::serve_trial). Without it, a compilation that is
+    /// past its limits runs on to its end.
+    pub trial: Option<fn() -> Command>,
 }
 
 /// Requests that come with the same grammar at once wait for one compilation. An error goes on from the field's name.
@@ -166,7 +169,7 @@ impl Compiler {
     ) -> Result<Attempt, Error> {
         let cannot_start = |error| Error::Busy(format!("the server cannot start to compile a grammar: {error}"));
         let mut passed = None;
-        if let Some(command) = None::<fn() -> Command> {
+        if let Some(command) = self.limits.trial {
             // A list that grows asks for up to twice the memory that it touches.
             let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory: 2 * memory };
             let Ok(verdict) = timeout(time, trial.run(command())).await else { return Ok(Attempt::OutOfTime) };

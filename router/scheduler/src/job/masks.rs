@@ -17,7 +17,8 @@ impl Job {
         }
         // Every sequence is asked, since that is what begins its mask.
         let prompt = self.request.prompt.len();
-        let ready = self.sequences.iter_mut().filter_map(|it| Some(it.grammar.as_mut()?.is_ready(&it.tokens[prompt..])));
+        let ready =
+            self.sequences.iter_mut().filter_map(|it| Some(it.grammar.as_mut()?.is_ready(&it.tokens[prompt..])));
         ready.filter(|is_ready| !is_ready).count() > 0
     }
 
@@ -33,7 +34,12 @@ impl Job {
     }
 
     /// Adds those masks, and returns whether they came in time.
-    pub(crate) fn add_masks(&mut self, step: u64, drafts: &ModelDrafts, masks: &mut Masks) -> Result<bool, GrammarError> {
+    pub(crate) fn add_masks(
+        &mut self,
+        step: u64,
+        drafts: &ModelDrafts,
+        masks: &mut Masks,
+    ) -> Result<bool, GrammarError> {
         for (id, grammar, output, draft) in self.sampling(step, drafts) {
             let Some(own) = grammar.take_masks(output, draft).transpose()? else { return Ok(false) };
             if !own.is_empty() {

@@ -6,13 +6,14 @@ mod absorb;
 mod admit;
 mod draft;
 mod images;
+mod masks;
 mod share;
 mod state;
 
 use std::ops::Range;
 use std::rc::Rc;
 
-use penstock_protocol::{Block, Entry, Masks, ModelDrafts, Outcome, Sampled, Step, Want};
+use penstock_protocol::{Block, Entry, Outcome, Sampled, Step, Want};
 
 use self::images::JobImages;
 use crate::beams::BeamSearch;
@@ -20,7 +21,7 @@ use crate::block_pool::BlockHash;
 use crate::kv_cache::KvCacheManager;
 use crate::sequence::Sequence;
 use crate::speculation::DraftState;
-use crate::{GrammarError, GrammarMatcher, Owner, Request, RequestId, Search};
+use crate::{MaskSource, Owner, Request, RequestId, Search};
 
 pub(crate) struct Job {
     pub(crate) id: RequestId,
@@ -42,7 +43,7 @@ pub(crate) struct Job {
     prompt_logprobs: Option<Vec<Sampled>>,
     start: Start,
     drafting: DraftState,
-    /// Whether it has no part in the step that is being planned ahead.
+    /// Whether it has no part in the step that is being planned.
     pub(crate) sits_out: bool,
     /// The entries that its turn at the token budget has given it, while a step is being planned.
     pub(crate) chunk: Option<Vec<Entry>>,
@@ -72,7 +73,7 @@ impl Job {
         id: RequestId,
         owner: Owner,
         request: Request,
-        grammar: Option<Box<dyn GrammarMatcher>>,
+        grammar: Option<Box<dyn MaskSource>>,
         start: BlockHash,
     ) -> Self {
         let hash = match &request.audio {
@@ -224,28 +225,6 @@ impl Job {
                 break;
             }
         }
-    }
-
-    /// Adds the grammar masks of each of its sequences that samples in `step`, the only step in flight.
-    pub(crate) fn add_masks(&mut self, step: u64, drafts: &ModelDrafts, masks: &mut Masks) -> Result<(), GrammarError> {
-        for sequence in self.sequences.iter_mut().filter(|sequence| sequence.is_answered_by(step)) {
-            let (Some(id), Some(grammar)) = (sequence.id, &mut sequence.grammar) else { continue };
-            let output = &sequence.tokens[self.request.prompt.len()..];
-            let draft = drafts.iter().find(|(other, _)| *other == id).map_or(&self.drafting.guided, |(_, draft)| draft);
-            if !grammar.may_forbid(output, draft.len()) {
-                self.drafting.guided.clear();
-                continue;
-            }
-            let mut own = vec![grammar.allowed(output)?];
-            if !draft.is_empty() {
-                // A draft may break the grammar, or lead it where it fails. Only the masks end there.
-                let (mut ahead, drafted) = (grammar.fork(), [output, draft].concat());
-                own.extend((output.len() + 1..=drafted.len()).map_while(|len| ahead.allowed(&drafted[..len]).ok()));
-            }
-            self.drafting.guided.clear();
-            masks.insert(id, own);
-        }
-        Ok(())
     }
 
     /// Releases a job that may have grown for the `step` that is being planned, but has no entry in it.

@@ -9,7 +9,7 @@ use penstock_protocol::{
     Block, Change, Entry, LAST_SAMPLED, PlacedImage, SequenceId, StateSlot, Step, TableEdit, Token, Want,
 };
 
-use crate::GrammarMatcher;
+use crate::MaskSource;
 use crate::block_pool::{BlockHash, BlockKey};
 use crate::kv_cache::KvCacheManager;
 use crate::recurrent_state::RecurrentState;
@@ -64,7 +64,7 @@ pub(crate) struct Sequence {
     pub(crate) tokens: Vec<Token>,
     /// The tokens before this one are in the KV cache, or will be when the planned steps have run.
     pub(crate) computed: usize,
-    pub(crate) grammar: Option<Box<dyn GrammarMatcher>>,
+    pub(crate) grammar: Option<Box<dyn MaskSource>>,
     /// The last step that it has an entry in.
     pub(crate) last_step: u64,
     /// The images in its prompt.
@@ -79,7 +79,7 @@ impl Sequence {
     pub(crate) fn new(
         tokens: Vec<Token>,
         images: Arc<[PlacedImage]>,
-        grammar: Option<Box<dyn GrammarMatcher>>,
+        grammar: Option<Box<dyn MaskSource>>,
         is_beam: bool,
     ) -> Self {
         let state = RecurrentState::new(tokens.len(), is_beam);

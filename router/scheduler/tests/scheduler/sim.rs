@@ -18,6 +18,8 @@ use penstock_scheduler::{
     Search, Speculation,
 };
 
+use crate::grammars::delayed;
+
 pub const BLOCK_TOKENS: usize = 4;
 pub const END: Token = b'.' as Token;
 /// A sequence that holds this token has logits that are not finite.
@@ -136,7 +138,7 @@ pub fn beams(width: usize) -> Search {
     Search::Beams(Beams { width, length_penalty: 1.0, early_stopping: EarlyStopping::WhenUnlikely })
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
@@ -218,6 +220,8 @@ pub struct Sim {
     pub blunder: Token,
     /// Whether the draft model has no room for any sequence, and so forgets each that it is asked about.
     pub draft_model_is_full: bool,
+    /// Of a hundred masks of the requests to come, how many are late.
+    pub mask_delays: u64,
     /// The seconds that a step takes, given its rows and the draft model's steps.
     pub timer: Box<dyn FnMut(usize, usize) -> f32>,
     /// The times of all steps so far.
@@ -251,6 +255,7 @@ impl Sim {
             agreement: 80,
             blunder: Token::from(b'z'),
             draft_model_is_full: false,
+            mask_delays: 0,
             timer: Box::new(|rows, rounds| (4 + rows + rounds) as f32),
             times: Vec::new(),
             overlaps: false,
@@ -305,7 +310,7 @@ impl Sim {
             id,
             owner,
             request,
-            forced.map(|text| Echo { output: Vec::new(), text: tokens(text) }.fork()),
+            forced.map(|text| delayed(Echo { output: Vec::new(), text: tokens(text) }, self.mask_delays)),
         );
         id
     }

@@ -86,6 +86,17 @@ fn drafts_change_no_answer() {
 }
 
 #[test]
+fn late_masks_change_no_answer() {
+    fn late(mut sim: Sim) -> Sim {
+        sim.mask_delays = 30;
+        sim
+    }
+    for start in [|limits| late(Sim::new(limits)), |limits| late(Sim::overlapping(limits))] {
+        simulate(start, |rng| speculation(rng.random_range(0..8)));
+    }
+}
+
+#[test]
 fn crashing_shards_change_no_answer() {
     for start in [Sim::new, Sim::overlapping] {
         simulate_with_crashes(start, |rng| speculation(rng.random_range(0..8)), 0.1);

@@ -59,7 +59,7 @@ impl Model {
         let tool = Tool::new("f".into(), None, Some(schema.clone()), is_strict);
         let chat = Chat { tool_choice, ..Chat::default() };
         let whole = constrain(&chat, &[&tool], &self.traits, Thinking::Maybe, None, &self.tokenizer).0.unwrap();
-        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600) };
+        let limits = GrammarLimits { bytes: 1 << 20, time: Duration::from_secs(600), trial: None };
         let compiler = Compiler::new(self.tokenizer.clone(), self.size, &[END], limits);
         let (account, mut runtime) =
             (Budget::unlimited(1).open([0; 32]), tokio::runtime::Builder::new_current_thread());

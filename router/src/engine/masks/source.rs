@@ -146,7 +146,8 @@ impl MaskSource for Offloaded {
         self.begin_next(output);
         let draft = draft.to_vec();
         self.drafted = (!draft.is_empty()).then(|| {
-            let compute = move |State { matcher, output }: &mut State| matcher.masks(output, &draft).unwrap_or_default();
+            let compute =
+                move |State { matcher, output }: &mut State| matcher.masks(output, &draft).unwrap_or_default();
             self.ask(Vec::new(), None, compute)
         });
     }
