@@ -10,6 +10,7 @@ use serde_json::Value;
 use utoipa::IntoParams;
 
 use crate::adapters::{Adapters, STAND_INS};
+use crate::budget::Account;
 use crate::error::{Error, Rejection};
 use crate::http::{Access, Body};
 use crate::keys::{Call, Rights};
@@ -92,6 +93,10 @@ impl Models {
         let mut service = model.service()?;
         service.engine.call = self.call.clone();
         service.adapter = base.and(name).map(String::from);
+        // Looking for an adapter may have waited, and the handler has yet to read its body.
+        if let Some(account) = Account::current() {
+            account.step_aside(account.held()).await;
+        }
         Ok(service)
     }
 

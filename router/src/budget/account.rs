@@ -98,14 +98,10 @@ impl Account {
         self.0.held.load(Ordering::Relaxed)
     }
 
-    /// Waits for the memory for a piece of work. Code that has stepped aside passes its own turn on, so that a request is
-    /// not left half done while others begin.
+    /// Waits for the memory for a piece of work. Code that has stepped aside passes its own turn on.
     pub(crate) async fn work(&self, bytes: usize) -> Work {
         let own = self.with_running(|running| running.work.take_if(|_| running.place == Place::Aside)).flatten();
-        match own.and_then(|mut work| work.try_resize(bytes).then_some(work)) {
-            Some(work) => work,
-            None => self.0.budget.0.work.enter(self.0.key, bytes).await,
-        }
+        self.0.budget.0.work.enter(self.0.key, bytes, own).await
     }
 
     /// Runs a `job` that needs up to `bytes` meanwhile, in its turn and on a thread that may block. What it returns must

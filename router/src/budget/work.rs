@@ -101,13 +101,20 @@ impl WorkQueue {
         (lane, bytes.min(lanes[lane].capacity))
     }
 
-    pub(super) async fn enter(self: &Arc<Self>, key: KeyId, bytes: usize) -> Work {
+    /// Waits for a turn. A request that goes on from `earlier` work keeps that one's turn if it can, and is otherwise its
+    /// key's next in that lane. So requests are not all begun, each with its memory, before one is finished.
+    pub(super) async fn enter(self: &Arc<Self>, key: KeyId, bytes: usize, mut earlier: Option<Work>) -> Work {
+        if let Some(work) = earlier.take_if(|work| work.try_resize(bytes)) {
+            return work;
+        }
         let (wake, woken) = oneshot::channel();
         self.dispatch(|lanes| {
             let (lane, bytes) = Self::place(lanes, bytes);
-            let due = lanes[lane].served + bytes as u64;
+            let goes_on = earlier.as_ref().is_some_and(|work| work.lane == lane);
+            let due = if goes_on { 0 } else { lanes[lane].served + bytes as u64 };
             lanes[lane].waiters.push(Waiter { key, bytes, due, wake });
         });
+        drop(earlier);
         woken.await.expect("the queue keeps a waiter until its turn")
     }
 
@@ -137,7 +144,7 @@ impl Work {
     }
 
     /// Changes its size if that needs no waiting. It keeps its turn within its lane, and passes nobody in the other.
-    pub(crate) fn try_resize(&mut self, bytes: usize) -> bool {
+    fn try_resize(&mut self, bytes: usize) -> bool {
         let mut fits = false;
         self.queue.clone().dispatch(|lanes| {
             let (lane, bytes) = WorkQueue::place(lanes, bytes);
@@ -172,7 +179,7 @@ mod tests {
     }
 
     fn waiter(queue: &Arc<WorkQueue>, key: u8, mib: usize) -> LocalBoxFuture<'_, Work> {
-        let mut entering = queue.enter([key; 32], mib * MIB).boxed_local();
+        let mut entering = queue.enter([key; 32], mib * MIB, None).boxed_local();
         assert!((&mut entering).now_or_never().is_none(), "it did not have to wait");
         entering
     }
@@ -180,9 +187,9 @@ mod tests {
     #[test]
     fn small_work_passes_large_work_and_work_beyond_the_budget_runs_alone() {
         let queue = queue(2);
-        let huge = queue.enter([0; 32], 9000 * MIB).now_or_never().unwrap();
+        let huge = queue.enter([0; 32], 9000 * MIB, None).now_or_never().unwrap();
         let (left, mut large) = (waiter(&queue, 0, 40), waiter(&queue, 0, 50));
-        let mut small = queue.enter([0; 32], MIB).now_or_never().unwrap();
+        let mut small = queue.enter([0; 32], MIB, None).now_or_never().unwrap();
         assert!(small.try_resize(30 * MIB) && !small.try_resize(40 * MIB));
         drop((left, huge, small));
         assert!((&mut large).now_or_never().is_some());
@@ -190,9 +197,20 @@ mod tests {
     }
 
     #[test]
+    fn a_request_that_has_begun_goes_on_before_another_begins() {
+        let queue = queue(2);
+        let [first, second] = [0, 1].map(|_| queue.enter([0; 32], 100 * MIB, None).now_or_never());
+        let (mut third, mut going_on) = (waiter(&queue, 0, 100), queue.enter([0; 32], 300 * MIB, second).boxed_local());
+        assert!((&mut going_on).now_or_never().is_none() && (&mut third).now_or_never().is_none());
+        drop(first);
+        let running = going_on.now_or_never();
+        assert!(running.is_some() && third.now_or_never().is_none());
+    }
+
+    #[test]
     fn keys_take_turns_and_a_keys_smaller_work_goes_first() {
         let queue = queue(1);
-        let mut running = queue.enter([0; 32], 100 * MIB).now_or_never();
+        let mut running = queue.enter([0; 32], 100 * MIB, None).now_or_never();
         let sent = [(1, 300), (1, 100), (1, 100), (1, 100), (2, 200), (2, 200)];
         let mut waiting: Vec<_> = sent.iter().map(|&(key, mib)| ((key, mib), waiter(&queue, key, mib))).collect();
         let mut order = Vec::new();

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::bytes::Sizes;
 use super::shape::measure;
 use super::{BodyLimits, Bytes};
-use crate::budget::costs::parsing;
+use crate::budget::costs::{json, parsing};
 use crate::budget::{Account, Held};
 use crate::error::{Error, require};
 use crate::service::SamplingParams;
@@ -151,6 +151,10 @@ impl Body {
             Some(field) => Err(Error::invalid(*field, "must be an object")),
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn memory(&self) -> usize {
+        json(&self.0)
     }
 
     pub(crate) fn has(&self, field: &str) -> bool {

@@ -15,15 +15,17 @@ use crate::service::{Delta, Input, Output, Service};
 pub(crate) struct Call<'a> {
     service: &'a Service,
     pub(super) body: GenerateBody,
+    /// The memory of the JSON that it was read from.
+    memory: usize,
     timing: Timing,
     echoes_by_default: bool,
 }
 
 impl<'a> Call<'a> {
     pub(crate) fn read(service: &'a Service, body: Body) -> Result<Self, Error> {
-        let body = GenerateBody::read(body, service)?;
+        let (memory, body) = (body.memory(), GenerateBody::read(body, service)?);
         let timing = Timing::start(service, body.inputs.chars().count());
-        Ok(Self { service, body, timing, echoes_by_default: false })
+        Ok(Self { service, body, memory, timing, echoes_by_default: false })
     }
 
     /// Makes a decoder echo its prompt unless it is told not to, as transformers' pipeline does.
@@ -52,12 +54,10 @@ impl<'a> Call<'a> {
 
     pub(crate) async fn whole(self) -> Result<(HeaderMap, Generated), Error> {
         let ((echo, details), (settings, count)) = (self.extras(), self.body.settings(self.service, false)?);
+        let _copies = self.service.account().hold(count.saturating_sub(1) * self.memory)?;
         // No sequence of a `best_of` waits for another to start, or two calls could each hold what the other needs.
         let run = |settings| async {
-            // Each of them has a copy of the input.
-            let copy = self.service.account().hold(if count > 1 { self.body.inputs.len() } else { 0 })?;
             let mut generation = self.service.generate_one(self.input(), settings).await?;
-            drop(copy);
             generation.repeat(&echo, 1)?;
             let (Output(deltas), mut held) = (generation.output().await?, HeldDeltas::default());
             Ok::<_, Error>((generation, Output(deltas.into_iter().flat_map(|delta| held.settle(delta)).collect())))
