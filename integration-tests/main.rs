@@ -8,6 +8,7 @@ mod batch;
 mod batching;
 mod bench;
 mod bench_url;
+mod budget;
 mod chaos;
 mod cuda;
 mod encoder_decoders;

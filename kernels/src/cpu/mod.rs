@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused_imports, dead_code, reason = "only x86 has fixed point and AMX"))]
 
+pub mod allocator;
 mod attention;
 mod collectives;
 mod context;

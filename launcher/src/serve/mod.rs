@@ -1,6 +1,7 @@
 //! Starts the server, and shuts it down gracefully.
 
 mod address;
+mod budget;
 mod platforms;
 pub mod sagemaker;
 mod traces;
@@ -14,7 +15,6 @@ use clap::ArgMatches;
 use metrics_exporter_prometheus::PrometheusHandle;
 use penstock_protocol::LoadError;
 use penstock_router::api::routes;
-use penstock_router::budget::Budget;
 use penstock_router::http::Access;
 use penstock_router::http::listener::{self, Stage};
 use penstock_router::keys::Keys;
@@ -95,7 +95,7 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, keys.are_required(), (route, &body), started.elapsed());
-    let budget = Budget::new(connections.router_memory(available_memory()), workers);
+    let budget = budget::start(connections.router_memory(available_memory()), workers);
     let access = Access { keys, browsers, payload_limit: connections.payload_limit };
     let routes = observed(routes(registry.clone(), access, platforms, metrics))
         .layer(Extension(connections.body_limits()))

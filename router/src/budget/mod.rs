@@ -47,6 +47,11 @@ impl Budget {
         Self::of(bytes, workers, [gauge("held"), gauge("work"), waiting])
     }
 
+    /// Resolves once work that needed much memory has ended since it last did, so that the allocator can be trimmed.
+    pub async fn much_is_freed(&self) {
+        self.0.work.much_is_freed.notified().await;
+    }
+
     /// Makes one that only limits the large pieces of work that run at once, for callers inside the process.
     pub(crate) fn unlimited(workers: usize) -> Self {
         Self::of(usize::MAX / 2, workers, std::array::from_fn(|_| metrics::Gauge::noop()))

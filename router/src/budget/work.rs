@@ -5,21 +5,29 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use metrics::Gauge;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::KeyId;
 
 /// The largest piece that counts as small. It is about what tokenizing 128 KiB takes.
 const SMALL_WORK: usize = 32 << 20;
+/// The allocator is trimmed after so much work. A piece below the second size does not count, since the next reuses its
+/// memory.
+const TRIM_EVERY: usize = 64 << 20;
+const WORTH_TRIMMING: usize = 4 << 20;
 
 pub(super) struct WorkQueue {
     /// The small lane, then the large one.
     lanes: Mutex<[Lane; 2]>,
     bytes: Gauge,
     waiting: Gauge,
+    /// The bytes of all the work that has ended and is worth trimming. It wraps around.
+    freed: AtomicUsize,
+    pub(super) much_is_freed: Notify,
 }
 
 #[derive(Default)]
@@ -89,8 +97,13 @@ impl WorkQueue {
     pub(super) fn new(capacity: usize, workers: usize, bytes: Gauge, waiting: Gauge) -> Self {
         let small = (capacity / 4).min(4 * SMALL_WORK);
         let lane = |capacity, most_running| Lane { capacity, most_running, ..Lane::default() };
-        let queue =
-            Self { lanes: Mutex::new([lane(small, usize::MAX), lane(capacity - small, workers)]), bytes, waiting };
+        let queue = Self {
+            lanes: Mutex::new([lane(small, usize::MAX), lane(capacity - small, workers)]),
+            bytes,
+            waiting,
+            freed: 0.into(),
+            much_is_freed: Notify::new(),
+        };
         queue.dispatch_all(|_| {});
         queue
     }
@@ -162,6 +175,11 @@ impl Work {
 impl Drop for Work {
     fn drop(&mut self) {
         self.queue.dispatch(|lanes| lanes[self.lane].end(self.bytes));
+        if self.bytes >= WORTH_TRIMMING
+            && self.queue.freed.fetch_add(self.bytes, Ordering::Relaxed) % TRIM_EVERY + self.bytes >= TRIM_EVERY
+        {
+            self.queue.much_is_freed.notify_one();
+        }
     }
 }
 
