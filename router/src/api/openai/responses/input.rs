@@ -135,8 +135,8 @@ enum ResultContent {
     },
     InputImage(Image),
     /// The model is told that it cannot read this.
-    #[serde(alias = "input_audio")]
-    InputFile {},
+    #[serde(rename = "input_file", alias = "input_audio")]
+    File {},
 }
 
 /// Its `detail` is not read, since the model's own processor decides an image's resolution.
@@ -179,7 +179,7 @@ fn result_parts(output: TextOr<Vec<ResultContent>>, item: &str) -> Result<Vec<Co
     let part = |(place, part)| match part {
         ResultContent::InputText { text } => Ok(ContentPart::Text(text)),
         ResultContent::InputImage(image) => image.under(format!("{item}.output[{place}]")),
-        ResultContent::InputFile {} => Ok(ContentPart::Text(UNREAD_FILE.into())),
+        ResultContent::File {} => Ok(ContentPart::Text(UNREAD_FILE.into())),
     };
     output.into_list(|text| ResultContent::InputText { text }).into_iter().enumerate().map(part).collect()
 }
