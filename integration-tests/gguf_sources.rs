@@ -68,7 +68,8 @@ fn a_file_any_of_its_parts_a_link_or_a_folder_names_the_model() {
     let ((tiny, folder), elsewhere) = (many_types(), tempfile::tempdir().unwrap());
     let server = assert_serves(Launch::new(folder.path()), &tiny);
     assert_mentions(&server.start_log, &["\"m-Q4_K_M.gguf\" is taken", "m-F16.gguf", PARTS[0]]);
-    assert!(!server.start_log.contains("mmproj") && !server.start_log.contains(PARTS[1]), "{}", server.start_log);
+    assert_mentions(&server.start_log, &["images are refused", "mmproj-Q4_K_M.gguf is not a GGUF file"]);
+    assert!(!server.start_log.contains(PARTS[1]), "{}", server.start_log);
 
     let link = elsewhere.path().join("linked.gguf");
     symlink(folder.path().join(PARTS[1]), &link).unwrap();
@@ -101,6 +102,7 @@ fn safetensors_beside_a_gguf_file_are_served_unless_that_is_chosen() {
 #[test]
 fn only_the_chosen_file_is_downloaded_and_it_serves_offline() {
     let ((tiny, folder), hub) = (many_types(), MockHub::start());
+    fs::remove_file(folder.path().join("mmproj-Q4_K_M.gguf")).unwrap();
     let sha = hub.push(ID, "main", folder.path());
     let launch = |choice: &str| hub.launch(&format!("{ID}{choice}"));
     assert_mentions(&inspected(hub.with(Launch::inspect(ID))), &["m-Q4_K_M.gguf", "llama", &sha]);

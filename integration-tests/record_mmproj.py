@@ -28,7 +28,9 @@ TOWER: Json = VIT | dict(hidden_size=32, num_attention_heads=4)
 QWEN: Json = dict(depth=3, hidden_size=32, intermediate_size=29, num_heads=4, patch_size=4, out_hidden_size=32)
 
 MODELS: dict[str, Json] = {
-    "idefics3": wrapped("idefics3", TEXT | dict(architectures=["VLlama3ForCausalLM"]), TOWER | dict(image_size=24), **SHUFFLED),
+    "idefics3": wrapped(
+        "idefics3", TEXT | dict(architectures=["VLlama3ForCausalLM"]), TOWER | dict(image_size=24), **SHUFFLED
+    ),
     "gemma3": wrapped(
         "gemma3",
         TEXT | dict(sliding_window=24, query_pre_attn_scalar=8),

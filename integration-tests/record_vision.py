@@ -151,7 +151,9 @@ def answer(network: Any, prepare: Any, mark: str, prompt: str, parameters: Json)
 
 def tiny_cases(network: Any, folder: Path) -> list[Json]:
     prepare, mark = processor(hf.AutoConfig.from_pretrained(folder))
-    return [answer(network, prepare, mark, text, dict(max_new_tokens=12, min_new_tokens=12) | it) for text, it in PROMPTS]
+    return [
+        answer(network, prepare, mark, text, dict(max_new_tokens=12, min_new_tokens=12) | it) for text, it in PROMPTS
+    ]
 
 
 def set_bounds(file: Path) -> dict[str, float]:

@@ -24,6 +24,7 @@ mod saved_quantization;
 pub mod spec;
 mod speech;
 mod step_defaults;
+mod vision;
 mod weights;
 
 pub use adapter_files::AdapterFiles;

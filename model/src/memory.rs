@@ -138,7 +138,7 @@ impl Capacity {
                     "Give the server more memory.",
                 ),
             };
-            let without_tower = if tower > 0 { " --language-model-only leaves out the vision tower." } else { "" };
+            let without_tower = if tower > 0 { " --max-images 0 leaves out the vision tower." } else { "" };
             LoadError::new(cause, format!("{remedy} {}{without_tower}", model.how_to_shrink()))
         })?;
         // On the CPU, the tower's buffers are in the quarter that the KV cache leaves, and are touched only as needed.

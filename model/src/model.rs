@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use penstock_ops::{BLOCK_TOKENS, Dtype, Heads, KvCacheShape, KvCodes, WeightFormat};
 use penstock_protocol::{CacheLayout, Folders, KvCacheDtype, LoadError, Precision, Quantization};
 
-use self::vision::Vision;
 use crate::checkpoint::Checkpoint;
 use crate::config::{CONFIG, Config};
 use crate::config_file::ConfigFile;
@@ -18,6 +17,7 @@ use crate::resolver::{
     Adapter, Resolved, follow_activation_scales, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve,
 };
 use crate::spec::{BORROWED, CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
+use crate::vision::Vision;
 use crate::{ModelKind, SavedQuantization, WeightFiles, families, gguf};
 
 pub struct Model {

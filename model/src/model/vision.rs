@@ -1,50 +1,17 @@
-//! A model's vision tower, and what that costs. A model whose tower cannot be used still serves text.
+//! What a model's vision tower costs.
 
 use penstock_ops::{Dtype, Heads};
-use penstock_protocol::{Folders, ImageLimits, LoadError};
+use penstock_protocol::{ImageLimits, LoadError};
 
 use super::Model;
-use crate::checkpoint::Checkpoint;
-use crate::config::Config;
-use crate::gguf::{ImageSettings, Mmproj};
-use crate::resolver::{Adapter, Resolved};
-use crate::spec::{Editor, ImageAttention, MatrixSlot, ModelSpec, Part, Tower, VectorSlot};
-use crate::{ModelKind, families};
-
-type TowerSpec = Tower<MatrixSlot, VectorSlot>;
+use crate::gguf::ImageSettings;
+use crate::spec::{Editor, ImageAttention, Part};
+use crate::vision::TowerSpec;
 
 /// However little memory is spare, the tower gets buffers for this many patches, which is enough for any tile.
 const FEWEST_PATCHES: usize = 10_240;
 /// The most that a shard's encoder cache holds of images that no request is waiting for.
 const ENCODER_CACHE_BYTES: usize = 512 << 20;
-
-pub(super) struct Vision {
-    pub(super) tower: TowerSpec,
-    /// What an `mmproj` file has in place of transformers' settings.
-    converted: Option<ImageSettings>,
-}
-
-impl Vision {
-    /// Finds the tower that feeds the model of this `spec`, and adds its tensors to `resolved`. It is `None` if neither
-    /// the config nor an `mmproj` file describes one.
-    pub(super) fn find(
-        folders: &Folders,
-        (config, spec): (&Config, &ModelSpec),
-        (checkpoint, adapter): (&Checkpoint, Option<&Adapter>),
-        resolved: &mut Resolved,
-    ) -> Option<Result<Box<Self>, LoadError>> {
-        let mut add = |tower: TowerSpec, checkpoint: &Checkpoint, converted| {
-            resolved.add_tower(spec, &tower.slots(), checkpoint, adapter).map(|()| Box::new(Self { tower, converted }))
-        };
-        match folders.mmproj.as_ref().zip(folders.gguf.as_ref()) {
-            _ if ModelKind::of(spec) != ModelKind::Decoder => None,
-            Some((file, model)) => {
-                Some(Mmproj::open(file, model, spec).and_then(|it| add(it.tower, &it.checkpoint, Some(it.settings))))
-            }
-            None => Some(families::vision::describe(config, spec)?.and_then(|tower| add(tower, checkpoint, None))),
-        }
-    }
-}
 
 impl Model {
     /// Its vision tower, or the reason why that cannot be used. It is `None` for a model that never had one.

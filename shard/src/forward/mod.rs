@@ -5,6 +5,7 @@ mod buffers;
 mod draft_head;
 mod images;
 mod kv_cache;
+mod linear;
 mod pass;
 mod pooler;
 mod recurrence;
@@ -21,7 +22,8 @@ use penstock_protocol::{AdapterId, Block, PoolingInput, Source, SourceView, Stat
 use self::alignment_heads::AlignmentHeads;
 use self::buffers::Buffers;
 use self::kv_cache::KvCache;
-use self::pass::{Pass, project, project_and_activate};
+use self::linear::{project, project_and_activate};
+use self::pass::Pass;
 use self::pooler::PoolingHead;
 pub(crate) use self::rows::{BlockTables, Rows};
 use crate::adapters::Adapters;

@@ -6,7 +6,7 @@ use penstock_model::Model;
 use penstock_model::spec::{self, DecoderStart, PoolerStage, Stack};
 use penstock_protocol::PoolingInput;
 
-use super::pass::project_and_activate;
+use super::linear::project_and_activate;
 use super::rows::Rows;
 use crate::adapters::Adapters;
 use crate::load::Matrix;

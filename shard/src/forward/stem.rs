@@ -5,7 +5,7 @@ use penstock_model::spec::{STEM_KERNEL, Stem};
 use penstock_protocol::{Audio, Source};
 
 use super::buffers::Buffers;
-use super::pass::project_and_activate;
+use super::linear::project_and_activate;
 use crate::load::Matrix;
 
 /// Leaves a row in `delta` for each position of the `sources`. One without audio, as in a warm-up, is all zeros.

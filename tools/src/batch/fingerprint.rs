@@ -25,6 +25,7 @@ pub const VERSION: u64 = 2;
 
 const COMMIT: &str = "commit";
 const DTYPE: &str = "dtype";
+const MMPROJ: &str = "the mmproj file";
 
 /// Each value is JSON, as a text, so that a number reads back to the last digit.
 type Properties = BTreeMap<String, String>;
@@ -137,6 +138,9 @@ impl Fingerprint {
         for file in folders.gguf.iter().flat_map(|file| split_files(file)) {
             all.push((format!("model/{}", file.file_name().unwrap_or_default().display()), json!(hash(&file)?)));
         }
+        if let Some(file) = &folders.mmproj {
+            all.push((MMPROJ.to_owned(), json!(hash(file)?)));
+        }
         let model_folder = Some(&folders.config).filter(|_| folders.gguf.is_none());
         let own = [("model", model_folder), ("weights", other_weights), ("adapter", folders.adapter.as_ref())];
         for (whose, folder) in own.into_iter().filter_map(|(whose, folder)| Some((whose, folder?))) {
@@ -168,7 +172,9 @@ fn properties(all: impl IntoIterator<Item = (String, Value)>) -> Properties {
 
 fn difference(then: &Properties, now: &Properties) -> Option<String> {
     // A model of floats may have a quantizer's settings left over in its folder.
-    let is_new = |name: &String| name.split_once('/').is_some_and(|(_, file)| was_not_always_fingerprinted(file));
+    let is_new = |name: &String| {
+        name == MMPROJ || name.split_once('/').is_some_and(|(_, file)| was_not_always_fingerprinted(file))
+    };
     let differing =
         then.keys().chain(now.keys().filter(|name| !is_new(name))).filter(|&name| then.get(name) != now.get(name));
     // Another commit explains the rest, and says how to get the first one back.

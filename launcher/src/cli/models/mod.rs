@@ -13,10 +13,11 @@ use super::flags::{EngineFlags, ServedFlags};
 
 const MODEL_ID: &str = "model_id";
 /// The flags that name something of one model's, and so cannot hold for several.
-const OF_ONE_MODEL: [&str; 8] = [
+const OF_ONE_MODEL: [&str; 9] = [
     "revision",
     "served_model_name",
     "base_model_id",
+    "mmproj",
     "weights_cache_override",
     "tokenizer_config_path",
     "chat_template",

@@ -15,36 +15,17 @@ mod sparse;
 
 use std::mem::take;
 
-use penstock_kernels::{Activation, Backend, Epilogue, Norm, Residual, Result, Rope};
+use penstock_kernels::{Backend, Norm, Residual, Result, Rope};
 use penstock_model::spec::{self, LayerLayout, Mixer, Sublayer};
 
 use super::buffers::Buffers;
 use super::kv_cache::KvCache;
+use super::linear::{project, project_and_activate};
 use super::rows::Rows;
 use crate::load::Matrix;
 
 type Stack<B> = spec::Stack<Matrix<B>, <B as Backend>::Vector>;
 type Layer<B> = spec::Layer<Matrix<B>, <B as Backend>::Vector>;
-type Linear<B> = spec::Linear<Matrix<B>, <B as Backend>::Vector>;
-
-pub(super) fn project<B: Backend>(
-    backend: &B,
-    input: &B::Buffer,
-    by: &Linear<B>,
-    output: &mut B::Buffer,
-) -> Result<()> {
-    project_and_activate(backend, input, by, Activation::Identity, output)
-}
-
-pub(super) fn project_and_activate<B: Backend>(
-    backend: &B,
-    input: &B::Buffer,
-    by: &Linear<B>,
-    activation: Activation,
-    output: &mut B::Buffer,
-) -> Result<()> {
-    backend.matmul(input, &by.weights, Epilogue { bias: by.bias.as_ref(), activation }, output)
-}
 
 /// The rows' angles under one of the stack's rotary embeddings.
 fn rope<'a, B: Backend>(

@@ -6,7 +6,7 @@ use penstock_kernels::{Activation, Backend, Gate, Residual, Result};
 use penstock_model::spec::{self, Bounds};
 
 use super::Buffers;
-use crate::forward::pass::project;
+use crate::forward::linear::project;
 use crate::load::Matrix;
 
 type Linear<B> = spec::Linear<Matrix<B>, <B as Backend>::Vector>;

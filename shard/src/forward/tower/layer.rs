@@ -8,7 +8,7 @@ use penstock_model::spec::Bounds;
 
 use super::patches::Patches;
 use super::{Buffers, Tower};
-use crate::forward::pass::{project, project_and_activate};
+use crate::forward::linear::{project, project_and_activate};
 
 impl<B: Backend> Tower<B> {
     pub(super) fn run_layer(&mut self, backend: &B, index: usize, patches: &Patches) -> Result<()> {

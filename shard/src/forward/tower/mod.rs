@@ -14,7 +14,7 @@ use penstock_model::spec::{self, MatrixSlot, VectorSlot};
 use penstock_protocol::{Encode, Image, ImageKey, Normalization, Sides, VisionSetup};
 
 use self::patches::Patches;
-use super::pass::project;
+use super::linear::project;
 use crate::load::{Matrix, load_tower};
 
 /// The tower's output for an image, on the host: its rows' embeddings, and then what each level of DeepStack adds.

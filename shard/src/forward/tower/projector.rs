@@ -7,7 +7,7 @@ use penstock_model::spec::Stage;
 
 use super::Buffers;
 use super::patches::Patches;
-use crate::forward::pass::project_and_activate;
+use crate::forward::linear::project_and_activate;
 use crate::load::Matrix;
 
 impl<B: Backend> Buffers<B> {
