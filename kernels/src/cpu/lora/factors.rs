@@ -67,16 +67,23 @@ impl Lora {
         Self { shrink, expand: Tensor::new(expand, lanes).to_dtype(weights.dtype), panels, affine, rank, is_table }
     }
 
-    /// Expands the `shrunk` rows into their `sums` for these `panels`. Both come with their strides.
+    /// Where the expansion of a `panel` starts to read. The first panel follows the last.
+    pub(super) fn address_of(&self, panel: usize) -> usize {
+        self.panels[panel % self.panels.len()].address(&self.expand)
+    }
+
+    /// Expands the `shrunk` rows into their `sums` for these `panels`. Both come with their strides. The `next` address
+    /// is where the expansion after this one starts to read.
     pub(super) fn expand<S: Simd>(
         &self,
         s: S,
         panels: Range<usize>,
         shrunk: (&[f32], usize),
         sums: (&mut [f32], usize),
+        next: usize,
     ) {
         let affine = self.affine.get(2 * panels.start * S::LANES..2 * panels.end * S::LANES);
-        kernels::expand(s, &self.expand, &self.panels[panels], affine, shrunk, sums);
+        kernels::expand(s, &self.expand, &self.panels[panels], affine, shrunk, sums, next);
     }
 
     /// Updates the `columns` of these `rows`, which the lookup of all the `ids` in its base has filled.
@@ -99,7 +106,8 @@ impl Lora {
                 // SAFETY: each row has one task.
                 let to = unsafe { output.part(row, columns.clone()) };
                 sums[..to.len()].copy_from_slice(to);
-                with_simd!(isa, |s| self.expand(s, 0..self.panels.len(), (shrunk, self.rank), (sums, width)));
+                let (panels, next) = (0..self.panels.len(), self.address_of(0));
+                with_simd!(isa, |s| self.expand(s, panels, (shrunk, self.rank), (sums, width), next));
                 to.copy_from_slice(&sums[..to.len()]);
             }
         });

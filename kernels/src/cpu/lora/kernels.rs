@@ -3,6 +3,7 @@
 #![allow(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use std::ops::Range;
+use std::ptr::without_provenance;
 
 use half::{bf16, f16};
 
@@ -16,9 +17,6 @@ pub(super) const RANK_TILE: usize = 4;
 /// So many rows are expanded at once, which hides the latency of their multiply-adds.
 const EXPANDED_ROWS: usize = 8;
 
-/// How many bytes ahead of its reading a row that is expanded alone prefetches its factor.
-const EXPAND_AHEAD: usize = 2048;
-
 /// Where the weights for one vector of results are. They are zeros for any other rank, since those belong to other parts.
 #[derive(Clone, Copy)]
 pub(super) struct Panel {
@@ -31,6 +29,20 @@ impl Panel {
     pub(super) fn new(ranks: Range<usize>, first_row: usize) -> Self {
         let narrow = |value: usize| u32::try_from(value).expect("a LoRA is smaller than its base");
         Self { first_rank: narrow(ranks.start), ranks: narrow(ranks.len()), first_row: narrow(first_row) }
+    }
+
+    pub(super) fn address(self, factor: &Tensor) -> usize {
+        address(factor, self.first_row as usize)
+    }
+}
+
+/// Where a `row` of a `factor` is, for prefetching it.
+pub(super) fn address(factor: &Tensor, row: usize) -> usize {
+    let at = row * factor.columns();
+    match factor.values() {
+        Values::F32(values) => values[at..].as_ptr().addr(),
+        Values::Bf16(values) => values[at..].as_ptr().addr(),
+        Values::F16(values) => values[at..].as_ptr().addr(),
     }
 }
 
@@ -64,18 +76,20 @@ macro_rules! with_values {
     };
 }
 
-/// The dot products of the first `count` of the `inputs` with a tile of the rows of `factor`, from `rank` on.
+/// The dot products of the first `count` of the `inputs` with a tile of the rows of `factor`, from `rank` on. With an
+/// adapter for each row every factor comes from memory, so a row that is alone prefetches the tile at the `next` address.
 pub(super) fn shrink<S: Simd>(
     s: S,
     factor: &Tensor,
     rank: usize,
     inputs: [&[f32]; ROW_TILE],
     count: usize,
+    next: usize,
 ) -> [[f32; RANK_TILE]; ROW_TILE] {
     let stride = factor.columns();
     with_values!(s, factor, |values| {
         let rows = std::array::from_fn(|at| &values[(rank + at) * stride..][..stride]);
-        if count == 1 { [dots(s, rows, [inputs[0]])[0]; ROW_TILE] } else { dots(s, rows, inputs) }
+        if count == 1 { [dots(s, rows, [inputs[0]], next)[0]; ROW_TILE] } else { dots(s, rows, inputs, next) }
     })
 }
 
@@ -84,6 +98,7 @@ fn dots<S: Simd, F: Factor, const ROWS: usize>(
     s: S,
     factor: [&[F]; RANK_TILE],
     inputs: [&[f32]; ROWS],
+    next: usize,
 ) -> [[f32; RANK_TILE]; ROWS] {
     let (width, mut sums) = (inputs[0].len(), [[s.splat(0.0); RANK_TILE]; ROWS]);
     let whole = width - width % S::LANES;
@@ -102,11 +117,9 @@ fn dots<S: Simd, F: Factor, const ROWS: usize>(
             }
         };
     }
-    // With an adapter for each row, every factor comes from memory. The next tile follows this one, and is as large.
-    let next = factor[RANK_TILE - 1].as_ptr_range().end;
     for at in (0..whole).step_by(S::LANES) {
         for line in (0..RANK_TILE * S::LANES).step_by(CACHE_LINE / size_of::<F>()).filter(|_| ROWS == 1) {
-            prefetch_near(next.wrapping_add(RANK_TILE * at + line).cast());
+            prefetch_near(without_provenance(next + (RANK_TILE * at + line) * size_of::<F>()));
         }
         step!(at, read);
     }
@@ -123,7 +136,8 @@ fn dots<S: Simd, F: Factor, const ROWS: usize>(
 }
 
 /// Adds each `shrunk` row times the `panels` of `factor` to its `sums`, and then applies any scales and shifts, of which
-/// `affine` has a vector each for every panel. Rows are given with their stride.
+/// `affine` has a vector each for every panel. Rows are given with their stride. A row that is expanded alone
+/// prefetches as much as it reads, from the `next` address on.
 pub(super) fn expand<S: Simd>(
     s: S,
     factor: &Tensor,
@@ -131,8 +145,10 @@ pub(super) fn expand<S: Simd>(
     affine: Option<&[f32]>,
     (shrunk, stride): (&[f32], usize),
     (sums, sums_stride): (&mut [f32], usize),
+    next: usize,
 ) {
     assert_eq!(factor.columns(), S::LANES, "matmul: the LoRA was packed for another instruction set");
+    let ahead = panels.first().map_or(0, |first| next.wrapping_sub(first.address(factor)));
     with_values!(s, factor, |values| {
         let (rows, mut row) = (shrunk.len() / stride, 0);
         while row < rows {
@@ -142,8 +158,8 @@ pub(super) fn expand<S: Simd>(
                 let from = (&shrunk[row * stride + panel.first_rank as usize..], stride);
                 let to = (&mut sums[row * sums_stride + index * S::LANES..], sums_stride);
                 match count {
-                    1 => add_panel::<S, _, 1>(s, weights, from, to),
-                    _ => add_panel::<S, _, EXPANDED_ROWS>(s, weights, from, to),
+                    1 => add_panel::<S, _, 1>(s, weights, from, to, ahead),
+                    _ => add_panel::<S, _, EXPANDED_ROWS>(s, weights, from, to, ahead),
                 }
             }
             row += count;
@@ -165,6 +181,7 @@ fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
     weights: &[F],
     (shrunk, stride): (&[f32], usize),
     (to, to_stride): (&mut [f32], usize),
+    ahead: usize,
 ) {
     let ranks = weights.len() / S::LANES;
     let (mut sums, mut rows) = ([s.splat(0.0); ROWS], [shrunk; ROWS]);
@@ -173,7 +190,7 @@ fn add_panel<S: Simd, F: Factor, const ROWS: usize>(
     }
     for (rank, weights) in (0..ranks).zip(weights.chunks_exact(S::LANES)) {
         if ROWS == 1 {
-            prefetch_near(weights.as_ptr().wrapping_byte_add(EXPAND_AHEAD).cast());
+            prefetch_near(weights.as_ptr().wrapping_byte_add(ahead).cast());
         }
         let weights = F::read(s, weights);
         for row in 0..ROWS {

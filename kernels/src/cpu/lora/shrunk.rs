@@ -56,14 +56,18 @@ impl Runs {
         let (shared, tasks) = (Shared::new(values), context.pool.tasks_for(work / MAX_LANES));
         context.pool.run(tasks, |task, _| {
             let own = share(tiles, tasks, task);
-            let overlapping = runs[runs.partition_point(|run| run.tiles.end <= own.start)..].iter();
-            for Run { rows, lora, tiles } in overlapping.take_while(|run| run.tiles.start < own.end) {
+            let overlapping = runs.iter().enumerate().skip(runs.partition_point(|run| run.tiles.end <= own.start));
+            for (index, Run { rows, lora, tiles }) in overlapping.take_while(|(_, run)| run.tiles.start < own.end) {
                 let across = lora.rank / RANK_TILE;
                 for tile in own.start.max(tiles.start) - tiles.start..own.end.min(tiles.end) - tiles.start {
                     let (first, rank) = (rows.start + tile / across * ROW_TILE, tile % across * RANK_TILE);
                     let count = ROW_TILE.min(rows.end - first);
                     let inputs = std::array::from_fn(|row| input(first + row.min(count - 1)));
-                    let sums = with_simd!(isa, |s| kernels::shrink(s, &lora.shrink, rank, inputs, count));
+                    let next = match runs.get(index + 1) {
+                        Some(run) if tile + 1 == tiles.len() => kernels::address(&run.lora.shrink, 0),
+                        _ => kernels::address(&lora.shrink, rank + RANK_TILE),
+                    };
+                    let sums = with_simd!(isa, |s| kernels::shrink(s, &lora.shrink, rank, inputs, count, next));
                     for (row, sums) in (first..).zip(&sums[..count]) {
                         // SAFETY: no two runs have a row in common (asserted in `push`), each tile has one task, and no
                         // rank exceeds the stride.
@@ -116,8 +120,11 @@ impl Addend<'_> {
         sums_stride: usize,
     ) {
         let (Shrunk { runs, values, stride }, rows) = (self.shrunk, self.first + rows.start..self.first + rows.end);
-        let overlapping = runs[runs.partition_point(|run| run.rows.end <= rows.start)..].iter();
-        for run in overlapping.take_while(|run| run.rows.start < rows.end) {
+        let runs = &runs[runs.partition_point(|run| run.rows.end <= rows.start)..];
+        let runs = &runs[..runs.partition_point(|run| run.rows.start < rows.end)];
+        for (index, run) in runs.iter().enumerate() {
+            // A task reads too little of each factor for the processor to find the stream, so each run fetches the next's.
+            let (next, panel) = runs.get(index + 1).map_or((&runs[0], panels.end), |next| (next, panels.start));
             let own = rows.start.max(run.rows.start)..rows.end.min(run.rows.end);
             let sums = &mut sums[(own.start - rows.start) * sums_stride..];
             run.lora.expand(
@@ -125,6 +132,7 @@ impl Addend<'_> {
                 panels.clone(),
                 (&values[own.start * stride..own.end * stride], stride),
                 (sums, sums_stride),
+                next.lora.address_of(panel),
             );
         }
     }
