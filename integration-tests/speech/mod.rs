@@ -99,7 +99,7 @@ fn text_segments_and_words_are_those_of_transformers() {
     for (name, flags) in [
         ("whisper", ""),
         ("whisper", "--num-shard 2 --max-batch-prefill-tokens 7"),
-        ("whisper", "--max-batch-total-tokens 192 --speculate 0"),
+        ("whisper", "--max-batch-total-tokens 256 --speculate 0"),
         ("whisper-english", "--num-shard 3"),
         ("whisper-english", "--disable-prefix-cache"),
     ] {

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod folder;
+mod other_models;
 mod recorded;
 mod routes;
 
