@@ -18,10 +18,10 @@ use tracing::{info, warn};
 
 use crate::cli::flags::{AdapterFlags, AdapterPlace};
 
-/// The default budget has this much for a folder of adapters.
+/// Beyond the named adapters, the default budget has this much for a folder.
 const FOLDER_BYTES: usize = 2 << 30;
-/// It is never less, so that a small adapter can be replaced by a larger one.
-const LEAST_BYTES: usize = 128 << 20;
+/// Without a folder it has this much, so that a small adapter can be replaced by a larger one.
+const MARGIN_BYTES: usize = 128 << 20;
 /// A folder that changes each time that it is read is given up after so many.
 const READS: usize = 3;
 
@@ -77,7 +77,8 @@ impl Store {
         LoadError::all(errors)?;
 
         let (all, largest) = (sizes.iter().sum::<usize>(), sizes.iter().copied().max().unwrap_or(0));
-        let wanted = (2 * all + store.folder.as_ref().map_or(0, |_| FOLDER_BYTES)).max(LEAST_BYTES);
+        // The activations and the KV cache come from the same memory, so what may never be needed gets little of it.
+        let wanted = 2 * all + store.folder.as_ref().map_or(MARGIN_BYTES, |_| FOLDER_BYTES).min(spare / 8);
         store.budget = flags.lora_memory_bytes.unwrap_or(wanted.min(spare / 2).max(largest));
         store.check_fits(largest)?;
         if store.budget > spare {

@@ -18,8 +18,8 @@ pub struct AdapterFlags {
     /// A folder whose subfolders are adapters. Each is served under its name, and loaded when a request needs it.
     #[arg(long, env, value_name = "FOLDER")]
     lora_dir: Option<String>,
-    /// The memory for loaded adapters, on the host or on each GPU [default: twice the named ones, and 2 GiB for a
-    /// --lora-dir, as far as half of the free memory allows].
+    /// The memory for loaded adapters, on the host or on each GPU [default: twice the named ones, and up to 2 GiB
+    /// for a --lora-dir, within half of the free memory].
     #[arg(long, env, value_name = "BYTES")]
     pub lora_memory_bytes: Option<usize>,
 }
