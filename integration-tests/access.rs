@@ -32,7 +32,8 @@ fn a_key_in_either_header_opens_every_documented_route_that_takes_a_body() {
         assert_eq!(server.post(route, body).status(), 401, "{route}");
         let tries = [("SESAME", "sesam"), ("", "sesame0"), ("sesame", "other"), ("other", "sesame")];
         // Those are for another kind of model, or for none.
-        let opened = if methods["post"]["tags"][0] == "Encoders" || route.ends_with("/unload") { 400 } else { 200 };
+        let is_for_others = matches!(methods["post"]["tags"][0].as_str(), Some("Encoders" | "Speech"));
+        let opened = if is_for_others || route.ends_with("/unload") { 400 } else { 200 };
         assert_eq!(tries.map(status), [401, 401, opened, opened], "{route}");
     }
     for (route, _) in document["paths"].as_object().unwrap().iter().filter(|(_, it)| it["get"].is_object()) {
