@@ -47,12 +47,13 @@ impl Sequences {
             Change::Open { sequence, sampling, prompt_len, rope_length, tokens, source, adapter } => {
                 let blocks = BlockTables { rope_length, adapter, tables: vec![Vec::new(); self.groups], source };
                 let (settled, history) = (tokens.len(), TokenHistory::new(sampling, prompt_len, tokens));
-                self.open.insert(sequence, Sequence { history, settled, blocks, images: Arc::default(), sampled: None })
+                self.open
+                    .insert(sequence, Sequence { history, settled, blocks, images: Arc::default(), sampled: None });
             }
-            Change::Images { sequence, images } => return self.of(sequence).images = images,
-            Change::Fork { from, to } => self.open.insert(to, self.open[&from].clone()),
-            Change::Close(sequence) => self.open.remove(&sequence),
-        };
+            Change::Images { sequence, images } => self.of(sequence).images = images,
+            Change::Fork { from, to } => _ = self.open.insert(to, self.open[&from].clone()),
+            Change::Close(sequence) => _ = self.open.remove(&sequence),
+        }
     }
 
     fn of(&mut self, sequence: SequenceId) -> &mut Sequence {
