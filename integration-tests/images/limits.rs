@@ -1,7 +1,8 @@
-use std::io::Write;
+use std::io::{Cursor, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use image::{GrayImage, ImageFormat};
 use serde_json::json;
 
 use super::{CHAT, answer, asking, assert_refused, data, image, png, seeing, text};
@@ -66,4 +67,13 @@ fn images_have_a_size_limit_of_their_own_and_text_keeps_its_own() {
         assert_refused(&server, CHAT, &body, 413, &["10000", "(--payload-limit)"]);
     }
     assert_refused(&server, "/v1/completions", &json!({"prompt": inputs}), 413, &["(--payload-limit)"]);
+}
+
+#[test]
+fn a_small_file_whose_pixels_would_pass_the_memory_budget_is_refused() {
+    let (tiny, mut file) = (seeing(), Vec::new());
+    GrayImage::new(2000, 2000).write_to(&mut Cursor::new(&mut file), ImageFormat::Png).unwrap();
+    let server = tiny.launch().flags("--max-router-memory 16777216").start();
+    assert_refused(&server, CHAT, &asking(&[image(&data(&file))]), 413, &["--max-router-memory"]);
+    assert_eq!(answer(&server, &asking(&[image(&padded(file.len()))])).0, 8);
 }

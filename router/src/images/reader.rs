@@ -108,7 +108,10 @@ impl ImageReader {
             let tiles = match self.cache.get(key) {
                 Some(tiles) => tiles,
                 None => {
-                    let tiles = account.run(image.layout.working_bytes(&image.file), move || image.tiles()).await??;
+                    // The queue would let it run alone however large it is, and a small file can have many pixels.
+                    let working_bytes = image.layout.working_bytes(&image.file);
+                    account.check_size(working_bytes)?;
+                    let tiles = account.run(working_bytes, move || image.tiles()).await??;
                     self.cache.insert(key, &tiles);
                     tiles
                 }

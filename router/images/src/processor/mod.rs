@@ -20,10 +20,10 @@ type Read = fn(&Settings) -> Result<Processor, LoadError>;
 /// The reader of each family's processor, by the `model_type` of its models.
 const FAMILIES: &[(&[&str], Read)] = &[
     (&["gemma3"], gemma3::read),
-    (&["gemma4", "gemma4_unified"], gemma4::read),
+    (&["gemma4"], gemma4::read),
     (&["idefics3", "smolvlm"], idefics3::read),
     (&["mistral3"], pixtral::read),
-    (&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], qwen::read),
+    (&["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], qwen::read),
 ];
 
 impl Processor {
