@@ -164,8 +164,10 @@ export async function runCurl(page, variables = {}) {
   const command = await page.locator("#input").inputValue();
   // This curl prints the body that it was given before it sends it.
   const script = `curl() { for last; do :; done; printf '%s\\n' "$last"; command curl "$@"; }\n${command}`;
-  const { stdout } = await promisify(execFile)("sh", ["-c", script], { env: { PATH: process.env.PATH, ...variables } });
-  const [body, reply] = stdout.split("\n").map((line) => JSON.parse(line));
+  const { stdout } = await promisify(execFile)("sh", [await scratchFile("curl.sh", script)], {
+    env: { PATH: process.env.PATH, ...variables },
+  });
+  const [body, reply] = stdout.split("\n").map((line) => (line === "@-" ? null : JSON.parse(line)));
   return { command, body, reply };
 }
 

@@ -122,7 +122,6 @@ async function run(session, question) {
 async function submit(session, drops) {
   const { info, view, turns } = session;
   dismissError();
-  await attachments.settled();
   if (view.mode === "speech" && attachments.current().length === 0) return showError("Choose a file, or record one.");
   for (let dropped = turns.dropped; ; ) {
     if (drops) dropped += Math.ceil((turns.count - dropped) / 2);
@@ -180,7 +179,7 @@ function save(session) {
 function restore(session) {
   const { view, turns } = session;
   const saved = load(session);
-  compose({ text: saved?.draft ?? "", files: saved?.images ?? [] });
+  compose({ text: saved?.draft ?? "", files: saved?.images?.filter(({ url }) => url) ?? [] });
   settings.restore(saved?.settings ?? {});
   settings.show(view.mode !== "encoding" && (saved?.showsSettings ?? matchMedia("(width >= 64rem)").matches));
   shade.checked = saved?.showsProbabilities ?? false;
@@ -240,6 +239,7 @@ function listen(session) {
   });
   ask.addEventListener("submit", async (event) => {
     event.preventDefault();
+    await attachments.settled();
     if (running || !settings.validate()) return;
     submitted = submit(session, event.submitter === drop);
     await submitted;

@@ -1,5 +1,6 @@
 //! A `multipart/form-data` body with one file. A large file goes to an unnamed temporary file as it arrives.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::take;
@@ -10,12 +11,13 @@ use axum::body::{Body, HttpBody};
 use axum::extract::multipart::{Field, MultipartError};
 use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 use penstock_audio::Recording;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
-use super::BodyLimits;
 use super::bytes::Unread;
+use super::{BodyLimits, Caller};
 use crate::budget::{Account, Held};
 use crate::error::{Error, Rejection};
 
@@ -30,7 +32,8 @@ const BYTES_A_TIMEOUT: usize = 2_000_000;
 /// All temporary files together may be as large as this many of the largest uploads.
 const LARGEST_AT_ONCE: usize = 4;
 
-static SPOOLED: AtomicUsize = AtomicUsize::new(0);
+/// The bytes that each key has in temporary files.
+static SPOOLED: Mutex<BTreeMap<Option<Caller>, usize>> = Mutex::new(BTreeMap::new());
 
 pub(crate) struct Upload {
     /// The other fields in order, each with its name.
@@ -42,13 +45,32 @@ pub(crate) struct Upload {
 
 /// What an upload takes of the disk and of the memory.
 pub(crate) struct Room {
+    caller: Option<Caller>,
     spooled: Arc<AtomicUsize>,
     _held: Option<Held>,
 }
 
+impl Room {
+    fn new(caller: Option<Caller>) -> Self {
+        Self { caller, spooled: Arc::default(), _held: None }
+    }
+
+    /// Counts more `bytes` on the disk. No key may take it all: it leaves room for another's `largest` upload.
+    fn grow(&self, bytes: usize, largest: usize) -> Result<(), Error> {
+        let mut spooled = SPOOLED.lock();
+        self.spooled.fetch_add(bytes, Relaxed);
+        let own = *spooled.entry(self.caller).and_modify(|own| *own += bytes).or_insert(bytes);
+        let fits = own <= largest.saturating_mul(LARGEST_AT_ONCE - 1)
+            && spooled.values().sum::<usize>() <= largest.saturating_mul(LARGEST_AT_ONCE);
+        if fits { Ok(()) } else { Err(Error::Overloaded) }
+    }
+}
+
 impl Drop for Room {
     fn drop(&mut self) {
-        SPOOLED.fetch_sub(self.spooled.load(Relaxed), Relaxed);
+        let mut spooled = SPOOLED.lock();
+        spooled.entry(self.caller).and_modify(|own| *own -= self.spooled.load(Relaxed));
+        spooled.retain(|_, own| *own > 0);
     }
 }
 
@@ -59,7 +81,7 @@ impl<S: Send + Sync> FromRequest<S> for Upload {
         let limits = request.extensions().get::<BodyLimits>().copied().unwrap_or_default();
         let unread = request.extensions().get::<Unread>().cloned();
         check_length(request.body().size_hint().lower().try_into().unwrap_or(usize::MAX), limits)?;
-        let mut room = Room { spooled: Arc::default(), _held: None };
+        let mut room = Room::new(request.extensions().get::<Caller>().copied());
         let mut request = request.map(|body| limited(body, limits, room.spooled.clone()));
         DefaultBodyLimit::disable().apply(&mut request);
         let mut form = Multipart::from_request(request, state).await.map_err(|_| {
@@ -101,25 +123,26 @@ fn check_length(length: usize, BodyLimits { media_bytes, .. }: BodyLimits) -> Re
 /// The same body, which fails once it is too large or too slow. The parser keeps all that it has not made sense of, so
 /// whatever has not been `spooled` counts as memory.
 fn limited(body: Body, limits: BodyLimits, spooled: Arc<AtomicUsize>) -> Body {
-    let (began, held) = (Instant::now(), Account::current().map(|account| account.hold_anyway(0)));
-    let start = (body.into_data_stream(), 0_usize, held, spooled);
-    Body::from_stream(stream::try_unfold(start, move |(mut chunks, mut length, mut held, spooled)| async move {
-        let (time, rounds) = (limits.time, (1 + length / BYTES_A_TIMEOUT).try_into().unwrap_or(u32::MAX));
-        let left = time.saturating_mul(rounds).saturating_sub(began.elapsed()).min(time);
+    let held = Account::current().map(|account| account.hold_anyway(0));
+    let start = (body.into_data_stream(), 0_usize, Instant::now(), held, spooled);
+    Body::from_stream(stream::try_unfold(start, move |(mut chunks, before, began, mut held, spooled)| async move {
+        let (time, left) = (limits.time, limits.time.saturating_sub(began.elapsed()));
         let too_slow = |_| {
             let rule = format!("each {BYTES_A_TIMEOUT} bytes of the request's body must arrive within {time:?}");
             Rejection::TooSlow.because(format!("{rule} (--read-timeout)"))
         };
         let Some(chunk) = timeout(left, chunks.next()).await.map_err(too_slow)? else { return Ok(None) };
         let chunk = chunk.map_err(|error| Error::malformed(format!("the request's body broke off: {error}")))?;
-        length += chunk.len();
+        let length = before + chunk.len();
+        // A quick start saves up no time, in which a client could then keep its room and send next to nothing.
+        let began = if length / BYTES_A_TIMEOUT > before / BYTES_A_TIMEOUT { Instant::now() } else { began };
         check_length(length, limits)?;
         let in_memory = length - spooled.load(Relaxed);
         if in_memory > MOST_IN_MEMORY {
             return Err(Rejection::TooLarge.because(format!("only the form's `{FILE}` may be over 2 MB")));
         }
         held.iter_mut().try_for_each(|held| held.resize(in_memory))?;
-        Ok(Some((chunk, (chunks, length, held, spooled))))
+        Ok(Some((chunk, (chunks, length, began, held, spooled))))
     }))
 }
 
@@ -137,10 +160,7 @@ async fn spool(mut field: Field<'_>, limits: BodyLimits, room: &Room) -> Result<
         let chunk = field.chunk().await.map_err(broken)?;
         piece.extend_from_slice(chunk.as_deref().unwrap_or_default());
         if piece.len() >= PIECE || chunk.is_none() && file.is_some() {
-            room.spooled.fetch_add(piece.len(), Relaxed);
-            if SPOOLED.fetch_add(piece.len(), Relaxed) > limits.media_bytes.saturating_mul(LARGEST_AT_ONCE) {
-                return Err(Error::Overloaded);
-            }
+            room.grow(piece.len(), limits.media_bytes)?;
             let (open, piece) = (file.take(), take(&mut piece));
             let write = move || -> io::Result<File> {
                 let mut file = open.map_or_else(tempfile::tempfile, Ok)?;
@@ -152,5 +172,22 @@ async fn spool(mut field: Field<'_>, limits: BodyLimits, room: &Room) -> Result<
             let in_memory = piece.len();
             return Ok((file.map_or_else(|| Ok(piece.into()), Recording::of_file).map_err(unwritable)?, in_memory));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_key_leaves_room_on_the_disk_for_another() {
+        let room = |key: &str| Room::new(Some(Caller::of(key.as_bytes())));
+        let (greedy, light) = ([room("greedy"), room("greedy"), room("greedy")], room("light"));
+        assert!(greedy.iter().all(|room| room.grow(100, 100).is_ok()));
+        assert!(room("greedy").grow(1, 100).is_err());
+        assert!(light.grow(100, 100).is_ok());
+        assert!(room("third").grow(1, 100).is_err());
+        drop((greedy, light));
+        assert!(SPOOLED.lock().is_empty());
     }
 }

@@ -4,6 +4,7 @@ mod request;
 mod subtitles;
 
 use axum::Json;
+use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures::channel::mpsc::channel;
@@ -16,7 +17,7 @@ use super::ErrorBody;
 use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
 use crate::http::{Room, Timing, Upload, event, event_stream};
-use crate::service::{Segment, Timestamps, Transcript, Transcription, Word};
+use crate::service::{Segment, Task, Timestamps, Transcript, Transcription, Word};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Transcription)]
@@ -64,8 +65,8 @@ enum TranscriptEvent {
         (Reply = "application/json"), (String = "text/plain"), (TranscriptEvent = "text/event-stream"),
     ))),
 )]
-pub(crate) async fn transcriptions(models: Models, upload: Upload) -> Result<Response, Error> {
-    answer(models, upload, false).await
+pub(crate) async fn transcriptions(models: Models, request: Request) -> Result<Response, Error> {
+    answer(models, request, false).await
 }
 
 /// Write down in English what is said in a recording.
@@ -75,11 +76,20 @@ pub(crate) async fn transcriptions(models: Models, upload: Upload) -> Result<Res
         (Reply = "application/json"), (String = "text/plain"), (TranscriptEvent = "text/event-stream"),
     ))),
 )]
-pub(crate) async fn translations(models: Models, upload: Upload) -> Result<Response, Error> {
-    answer(models, upload, true).await
+pub(crate) async fn translations(models: Models, request: Request) -> Result<Response, Error> {
+    answer(models, request, true).await
 }
 
-async fn answer(models: Models, Upload { fields, file, room }: Upload, translates: bool) -> Result<Response, Error> {
+/// An upload may be large, so a server that has no use for it says so before it takes any.
+fn check_any_transcribes(models: &Models) -> Result<(), Error> {
+    let tasks: Option<Vec<_>> = models.registry().models().iter().map(|model| model.task()).collect();
+    let unsuited = tasks.filter(|tasks| !tasks.iter().any(|task| matches!(**task, Task::Transcribe(_))));
+    unsuited.map_or(Ok(()), |tasks| Err(tasks[0].mismatch("transcribe speech")))
+}
+
+async fn answer(models: Models, request: Request, translates: bool) -> Result<Response, Error> {
+    check_any_transcribes(&models)?;
+    let Upload { fields, file, room } = Upload::from_request(request, &()).await?;
     let form = AudioForm::read(fields)?;
     let service = models.route(form.model.as_deref(), Purpose::Transcribe).await?;
     let (format, streams, timing) = (form.response_format, form.stream, Timing::start(&service, 0));
