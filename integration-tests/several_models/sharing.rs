@@ -55,6 +55,7 @@ fn models_that_do_not_fit_together_take_turns_if_they_may_and_otherwise_the_last
 
     let server = serve(&models, &flags);
     assert_eq!(listed(&server, "status"), ["loaded", "loaded", "failed"]);
+    assert_eq!(listed(&server, "task"), ["text-generation"; 3]);
     assert_mentions(&server.post("/generate", &request("c")).text().unwrap(), &["the other models leave"]);
 
     let server = serve(&models, &format!("{flags} --load-on-demand"));
@@ -90,4 +91,14 @@ fn models_that_are_busy_at_once_divide_their_threads_and_answer_as_they_do_alone
         Server::signal(other, rustix::process::Signal::CONT);
         assert_eq!(stepping.join().unwrap(), expected);
     });
+}
+
+#[test]
+fn a_checkpoint_that_is_mended_after_the_others_took_the_memory_asks_for_a_restart() {
+    let (bad, good) = (Tiny::new("llama"), Tiny::new("llama"));
+    bad.write("model.safetensors", "not weights");
+    let server = serve(&[entry("bad", &bad, json!({})), entry("good", &good, json!({}))], &memory(2, 1 << 20));
+    bad.save("model.safetensors", &bad.tensors);
+    let refusal = || server.post("/generate", &request("bad")).text().unwrap();
+    eventually("it is tried again", || refusal().contains("the server must be restarted"));
 }

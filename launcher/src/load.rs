@@ -58,7 +58,7 @@ pub struct Plan {
     pub capacity: Capacity,
     speculation: Speculation,
     identity: Identity,
-    task: Task,
+    pub task: Task,
 }
 
 impl Plan {

@@ -36,6 +36,8 @@ pub struct Keeper {
     /// Its place among the server's models.
     pub place: usize,
     pub settings: ModelSettings,
+    /// Whether its size was known when the memory was divided.
+    pub was_counted: bool,
     pub served: Arc<ServedModel>,
     pub common: Arc<Common>,
     pub outcomes: watch::Sender<Vec<Outcome>>,
@@ -66,12 +68,20 @@ impl Keeper {
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(2 * pause);
             }
-            plan = self
-                .common
-                .check(&self.settings)
-                .await
-                .and_then(|plan| self.common.fit(self.place, &self.settings, plan));
+            plan = self.check_again().await;
         }
+    }
+
+    async fn check_again(&self) -> Result<Plan, LoadError> {
+        let plan = self.common.check(&self.settings).await?;
+        self.served.note_task(plan.task.clone());
+        self.common.fit(self.place, &self.settings, plan).map_err(|error| match self.was_counted {
+            true => error,
+            false => LoadError::new(
+                format!("the memory was divided without it, so the server must be restarted: {}", error.cause),
+                "Start the server again, now that the model's files can be read.",
+            ),
+        })
     }
 
     /// Serves the model until it fails, or until its files are found to have changed while it was not loaded.
@@ -102,8 +112,7 @@ impl Keeper {
                 self.served.note(Status::Loading);
                 if !common.admit(self.place, on_gpu).await {
                     warn!("{NO_ROOM}");
-                    engine.fail_open(&format!("{NO_ROOM}; send the request again"));
-                    self.served.note(Status::Unloaded);
+                    self.served.turn_away(&format!("{NO_ROOM}; send the request again"));
                     // Their clients need a moment to let go of the engine.
                     sleep(Duration::from_millis(100)).await;
                     continue;

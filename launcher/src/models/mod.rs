@@ -86,11 +86,19 @@ impl CheckedModels {
         let (reports, mut outcomes) = watch::channel(vec![Outcome::Starting; count]);
         let (mut all, mut keepers) = (Vec::new(), JoinSet::new());
         for (place, (settings, plan, span)) in self.models.into_iter().enumerate() {
-            let plan = plan.and_then(|plan| span.in_scope(|| common.fit(place, &settings, plan)));
             let (served, mut stops) = (ServedModel::named(settings.id(), settings.names()), stops.subscribe());
             all.push(served.clone());
-            let keeper =
-                Keeper { place, settings, served, common: common.clone(), outcomes: reports.clone(), supervisor: None };
+            let was_counted = plan.as_ref().inspect(|plan| served.note_task(plan.task.clone())).is_ok();
+            let plan = plan.and_then(|plan| span.in_scope(|| common.fit(place, &settings, plan)));
+            let keeper = Keeper {
+                place,
+                settings,
+                was_counted,
+                served,
+                common: common.clone(),
+                outcomes: reports.clone(),
+                supervisor: None,
+            };
             keepers
                 .spawn(keeper.run(plan, async move { stops.wait_for(|&stops| stops).await.is_ok() }).instrument(span));
         }

@@ -46,5 +46,5 @@ pub fn needs(plan: &mut Plan, settings: &ModelSettings) -> Needs {
 pub fn lendable(plan: &Plan) -> Option<Lendable> {
     let (block_bytes, share) = (plan.capacity.block_bytes, plan.validator.batch.blocks);
     let is_lendable = !plan.on_gpu() && plan.capacity.kind != ModelKind::Pooling;
-    is_lendable.then_some(Lendable { block_bytes, share, most: plan.most_blocks() })
+    is_lendable.then_some(Lendable { block_bytes, share, most: plan.most_blocks(), recalled: None })
 }

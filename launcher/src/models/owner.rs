@@ -1,7 +1,7 @@
 //! The one owner of a device's memory. A model is loaded only once the owner has room for its weights and its share, so
 //! all of them together stay within the total.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::select_all;
 use indicatif::HumanBytes;
@@ -44,6 +44,8 @@ pub struct Lendable {
     /// The blocks that it can always have, and the most that it would use.
     pub share: usize,
     pub most: usize,
+    /// When it last lost what it held because a loan was called in.
+    pub recalled: Option<Instant>,
 }
 
 impl Owner {
@@ -123,11 +125,22 @@ impl Owner {
         _ = self.accounts.subscribe().wait_for(|accounts| accounts.iter().any(borrows)).await;
     }
 
-    /// The memory that no model has room in, and the loaded models' KV caches.
-    pub fn caches(&self) -> (usize, Vec<(Engine, Lendable)>) {
+    /// The memory that no model has room in, and the loaded models' KV caches, each with its place.
+    pub fn caches(&self) -> (usize, Vec<(usize, Engine, Lendable)>) {
         let accounts = self.accounts.borrow();
         let taken = accounts.iter().filter(|it| it.has_room || it.stays_loaded).map(|it| it.size).sum();
-        (self.total.saturating_sub(taken), accounts.iter().filter_map(|it| it.engine.clone().zip(it.cache)).collect())
+        (
+            self.total.saturating_sub(taken),
+            accounts
+                .iter()
+                .enumerate()
+                .filter_map(|(place, it)| Some((place, it.engine.clone()?, it.cache?)))
+                .collect(),
+        )
+    }
+
+    pub fn note_recall(&self, place: usize) {
+        self.accounts.send_modify(|all| all[place].cache.iter_mut().for_each(|it| it.recalled = Some(Instant::now())));
     }
 
     /// Waits until another model needs this one's room.

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use axum::extract::{Request, State};
 use axum::http::{Method, Uri};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Router};
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -84,8 +86,15 @@ fn prompt_routes(registry: &Registry) -> OpenApiRouter<Registry> {
         .routes(routes!(openai::responses::input_tokens))
         .routes(routes!(anthropic::messages))
         .routes(routes!(anthropic::count_tokens));
-    let any_reads_images = registry.models().iter().any(|model| model.service().is_ok_and(|it| it.reads_images()));
-    if any_reads_images { routes.layer(Extension(TakesImages(image_bytes))) } else { routes }
+    routes.layer(from_fn_with_state(registry.clone(), allow_images))
+}
+
+/// It asks for each request, since a model that reads images may have failed at the start and come back.
+async fn allow_images(State(registry): State<Registry>, mut request: Request, next: Next) -> Response {
+    if registry.models().iter().any(|model| model.service().is_ok_and(|it| it.reads_images())) {
+        request.extensions_mut().insert(TakesImages(image_bytes));
+    }
+    next.run(request).await
 }
 
 fn open_routes() -> OpenApiRouter<Registry> {

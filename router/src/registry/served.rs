@@ -36,7 +36,10 @@ pub struct ServedModel {
 struct State {
     /// The latest that it has had.
     service: Option<Service>,
+    task: Option<Arc<Task>>,
     status: Status,
+    /// How often its waiting requests have been turned away, and the last reason.
+    turned_away: (u64, String),
     /// Why requests are refused.
     refusal: Option<String>,
     is_draining: bool,
@@ -52,7 +55,14 @@ impl ServedModel {
 
     /// A model that has no service yet.
     pub fn named(id: &str, names: Vec<String>) -> Arc<Self> {
-        let state = State { service: None, status: Status::Loading, refusal: None, is_draining: false };
+        let state = State {
+            service: None,
+            task: None,
+            turned_away: Default::default(),
+            status: Status::Loading,
+            refusal: None,
+            is_draining: false,
+        };
         Arc::new(Self { id: id.into(), names: names.into(), state: RwLock::new(state) })
     }
 
@@ -78,7 +88,12 @@ impl ServedModel {
 
     /// It is unknown until the model's files have been read.
     pub(crate) fn task(&self) -> Option<Arc<Task>> {
-        self.state.read().service.as_ref().map(|service| service.task.clone())
+        self.state.read().task.clone()
+    }
+
+    /// Notes what its files say that it is for, so that it takes no other route's requests even if it never loads.
+    pub fn note_task(&self, task: Task) {
+        self.state.write().task = Some(Arc::new(task));
     }
 
     /// They too are unknown until then.
@@ -103,8 +118,13 @@ impl ServedModel {
 
     /// Waits until the model is loaded, as a request to it would.
     pub(crate) async fn load(&self) -> Result<(), Error> {
+        let before = self.state.read().turned_away.0;
         let _wanted = self.service()?.engine.activity.open();
         while self.service().map(|_| self.status())? != Status::Loaded {
+            let (times, reason) = self.state.read().turned_away.clone();
+            if times > before {
+                return Err(Error::Unavailable(reason));
+            }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         Ok(())
@@ -113,12 +133,20 @@ impl ServedModel {
     /// Sends new requests to this `service`.
     pub fn publish(&self, service: Service, status: Status) {
         let mut state = self.state.write();
-        (state.service, state.refusal) = (Some(service), None);
+        (state.task, state.service, state.refusal) = (Some(service.task.clone()), Some(service), None);
         self.set(&mut state, status);
     }
 
     pub fn note(&self, status: Status) {
         self.set(&mut self.state.write(), status);
+    }
+
+    /// Fails the requests that wait for it to load. The next one may try again.
+    pub fn turn_away(&self, reason: &str) {
+        let mut state = self.state.write();
+        state.turned_away = (state.turned_away.0 + 1, reason.into());
+        state.service.iter().for_each(|service| service.engine.fail_open(reason));
+        self.set(&mut state, Status::Unloaded);
     }
 
     /// Fails the model's requests, open and new, until another service is published. `refusal` goes on from its name.

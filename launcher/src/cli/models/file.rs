@@ -13,7 +13,7 @@ use crate::cli::flags::{EngineFlags, Flags, ServedFlags};
 
 const SHAPE: &str = "It has the key `models`, with a list of mappings such as `- model-id: t5-small`.";
 /// The flags that `penstock batch` shares with the server, but that are the whole process's.
-const OF_THE_PROCESS: [&str; 1] = ["json-output"];
+const OF_THE_PROCESS: [&str; 2] = ["json-output", "validation-workers"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
