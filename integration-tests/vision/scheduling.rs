@@ -13,7 +13,8 @@ const KINDS: [&str; 3] = ["gemma3", "qwen3-vl", "qwen3-5"];
 
 fn replies(server: &Server) -> Vec<Value> {
     let base = json!({"max_new_tokens": 30, "ignore_eos": true});
-    let searches = [json!({"decoder_input_details": true}), json!({"num_beams": 3}), json!({"seed": 3, "best_of": 2})];
+    let searches =
+        [json!({"decoder_input_details": true}), json!({"num_beams": 3}), json!({"seed": 3, "do_sample": true})];
     let prompts = [LONG, "t7 [2 40x24] t5", "t7 [5 24x24]"];
     let requests = Vec::from_iter(prompts.iter().flat_map(|prompt| searches.iter().map(move |it| (prompt, it))));
     at_once(&requests, |(prompt, search)| server.generate(&illustrated(prompt), with(&base, (*search).clone())))

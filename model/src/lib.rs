@@ -41,3 +41,4 @@ pub use purpose::PoolerOutput;
 pub use random::random_matrix;
 pub use saved_quantization::SavedQuantization;
 pub use speech::SpeechShape;
+pub use vision::TileBound;

@@ -22,6 +22,7 @@ const FEWEST_SLOTS: usize = 8;
 const USUAL_SLOTS: usize = 48;
 /// Block numbers and positions are 32-bit.
 const MAX_TOKENS: usize = 1 << 30;
+const WITHOUT_TOWER: &str = " --max-images 0 leaves out the vision tower.";
 
 /// The token limits that the flags give. The plan chooses those that are left out.
 #[derive(Clone, Copy, Default)]
@@ -138,7 +139,7 @@ impl Capacity {
                     "Give the server more memory.",
                 ),
             };
-            let without_tower = if tower > 0 { " --max-images 0 leaves out the vision tower." } else { "" };
+            let without_tower = if tower > 0 { WITHOUT_TOWER } else { "" };
             LoadError::new(cause, format!("{remedy} {}{without_tower}", model.how_to_shrink()))
         })?;
         // On the CPU, the tower's buffers are in the quarter that the KV cache leaves, and are touched only as needed.
@@ -174,6 +175,9 @@ impl Capacity {
         let part = (spare_bytes as f64 / self.spare_bytes.max(1) as f64).min(1.0);
         if let Some(source) = &mut self.source {
             source.encodable = ((source.encodable as f64 * part) as usize).max(DEFAULT_LENGTH);
+        }
+        if let Some(images) = self.images.as_mut().filter(|_| !self.on_gpu) {
+            images.cached_rows = (images.cached_rows as f64 * part) as usize;
         }
         self.spare_bytes = spare_bytes;
         if self.on_gpu {
@@ -328,11 +332,12 @@ impl Capacity {
             return Ok(());
         }
         let [needed, free] = [needed, room].map(|bytes| HumanBytes(bytes as u64));
+        let without_tower = if self.images.is_some() { WITHOUT_TOWER } else { "" };
         Err(LoadError::new(
             format!("a KV cache for {tokens} tokens takes {needed} of a GPU, and {free} is free for it"),
             format!(
                 "To make it fit, {need_less}raise --num-shard or --cuda-memory-fraction, lower \
-                 --max-batch-prefill-tokens, or choose a 16-bit --dtype."
+                 --max-batch-prefill-tokens, or choose a 16-bit --dtype.{without_tower}"
             ),
         ))
     }

@@ -17,7 +17,7 @@ use crate::resolver::{
     Adapter, Resolved, follow_activation_scales, follow_saved_experts, follow_saved_hashes, is_for_drafts, resolve,
 };
 use crate::spec::{BORROWED, CacheGroups, Head, MatrixSlot, ModelSpec, Part, Role, Rotary, Slots, shard_heads};
-use crate::vision::Vision;
+use crate::vision::{TileBound, Vision};
 use crate::{ModelKind, SavedQuantization, WeightFiles, families, gguf};
 
 pub struct Model {
@@ -44,8 +44,8 @@ pub struct Model {
     pub(crate) pools_prompt: bool,
     own_head: Option<Result<Box<Model>, LoadError>>,
     vision: Option<Result<Box<Vision>, LoadError>>,
-    /// The most pixels of an image, once the tower is to be loaded.
-    image_pixels: Option<usize>,
+    /// It is `None` unless the tower is to be loaded.
+    tile_bound: Option<TileBound>,
 }
 
 /// The size of an encoder or a decoder, with the heads of its first attention.
@@ -147,7 +147,7 @@ impl Model {
             pools_prompt: true,
             own_head: None,
             vision: None,
-            image_pixels: None,
+            tile_bound: None,
         }
     }
 

@@ -11,6 +11,14 @@ use crate::{ModelKind, families};
 
 pub(crate) type TowerSpec = Tower<MatrixSlot, VectorSlot>;
 
+/// The largest tile that a model's processor makes.
+#[derive(Clone, Copy)]
+pub struct TileBound {
+    pub pixels: usize,
+    /// Whether a flag has set it. Otherwise the plan may lower it to save memory and time.
+    pub is_asked: bool,
+}
+
 pub(crate) struct Vision {
     pub(crate) tower: TowerSpec,
     /// What an `mmproj` file has in place of transformers' settings.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use penstock_hub::{Mmproj, Source};
 use penstock_images::{Processor, SavedProcessor};
-use penstock_model::Model;
+use penstock_model::{Model, TileBound};
 use penstock_protocol::LoadError;
 use penstock_router::images::ImageReader;
 use penstock_tokenizer::{Tokenizer, TokenizerConfig};
@@ -61,9 +61,24 @@ pub fn read(
         warnings.extend(unused);
         ImageReader::new(processor, tokenizer, flags.limits())
     });
-    reader.iter().for_each(|reader| model.plan_for_images(reader.processor.most_pixels()));
+    let bound = reader.as_ref().ok().map(|reader| reader.processor.most_pixels()).map(|pixels| {
+        let saved = build(&no_overrides).ok().map(|(processor, _)| processor.most_pixels());
+        TileBound { pixels, is_asked: saved != Some(pixels) || flags.mm_processor_kwargs.contains_key("max_pixels") }
+    });
+    model.plan_for_images(bound);
     Ok(reader.map_err(|LoadError { cause, remedy }| {
         warnings.push(format!("images are refused: {cause}. {remedy}"));
         cause
     }))
+}
+
+/// Leaves the tower out of the `model`'s plan if the model `fits` only without it, and returns the reason.
+pub fn leave_out_unless_it_fits(model: &mut Model, fits: impl Fn(&Model) -> Result<(), LoadError>) -> Option<String> {
+    let cause = fits(model).err()?.cause;
+    let bound = model.plan_for_images(None);
+    if fits(model).is_ok() {
+        return Some(format!("there is no room for its vision tower, with which {cause}"));
+    }
+    model.plan_for_images(bound);
+    None
 }

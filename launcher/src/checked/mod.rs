@@ -87,11 +87,9 @@ impl Checked {
             _ => Ok((kind, generation_defaults(&source, flags, kind == ModelKind::EncoderDecoder)?)),
         });
         let text = Text::read(&source, flags.tokenizer_config_path.as_deref());
-        let (early, ((kind, mut defaults), Text { mut tokenizer, config, template })) =
+        let (early, ((kind, mut defaults), Text { mut tokenizer, config, template, processor_template })) =
             LoadError::both(early, LoadError::both(defaults, text))?;
-        let template = flags.chat_template().map_or(template, |source| config.substitute_chat_template(source.into()));
         defaults.template_variables.clone_from(&flags.default_chat_template_kwargs);
-        let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
         let named = speculation.draft_model((kind, &tokenizer), options(flags)?, open)?;
         let mut model = early.map_or_else(|| source.download().and_then(|()| open(&source)), Ok)?;
         speech::check_draft(&model, named.is_some())?;
@@ -101,10 +99,16 @@ impl Checked {
             end_with_tokenizers(&mut defaults, flags, eos_token);
         }
         let mut image_warnings = Vec::new();
-        let images = images::read(&source, &mut model, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
+        let mut images = images::read(&source, &mut model, &limits.images, (&tokenizer, &config), &mut image_warnings)?;
         let fits = |model: &Model, head: Option<&Model>| {
             derive(limits, &Capacity::of(model, head, config.max_length(), machine)?).map(drop)
         };
+        if images.is_ok()
+            && let Some(cause) = images::leave_out_unless_it_fits(&mut model, |model| fits(model, None))
+        {
+            image_warnings.push(format!("images are refused: {cause}"));
+            images = Err(cause);
+        }
         let mut draft = speculation.choose(named, &mut model, fits);
         let draft_model = draft.as_ref().map(|draft| &draft.model);
         let speculation = speculation.settings(&model, draft_model, &tokenizer, machine);
@@ -113,6 +117,9 @@ impl Checked {
             None => task(&source, &model, &mut tokenizer, config.max_length())?,
         };
         let mut capacity = Capacity::of(&model, draft_model, length, machine)?;
+        let template = processor_template.filter(|_| images.is_ok()).unwrap_or(template);
+        let template = flags.chat_template().map_or(template, |source| config.substitute_chat_template(source.into()));
+        let template = if flags.allow_special_tokens_in_chat { template.allowing_special_tokens() } else { template };
         let template = match images.as_ref().map(|reader| &reader.processor.tokens) {
             Ok(tokens) => template.with_image_tokens(&tokens.placeholder, &tokens.row),
             Err(_) => template,
@@ -140,7 +147,8 @@ impl Checked {
         let facts =
             ModelFacts { input_vocabulary: model.input_vocabulary(), output_vocabulary: model.output_vocabulary() };
         let (tokenizer, traits) = (Arc::new(tokenizer), TemplateTraits::default());
-        let validator = Validator { tokenizer, template, traits, images, defaults, model: facts, limits, batch };
+        let mut validator = Validator { tokenizer, template, traits, images, defaults, model: facts, limits, batch };
+        validator.fit_images();
         validator.check_defaults()?;
         if need == Need::Values && !source.is_complete() {
             model = source.download().and_then(|()| open(&source))?;

@@ -6,10 +6,13 @@ use penstock_protocol::{ImageLimits, LoadError};
 use super::Model;
 use crate::gguf::ImageSettings;
 use crate::spec::{Editor, ImageAttention, Part};
-use crate::vision::TowerSpec;
+use crate::vision::{TileBound, TowerSpec};
 
-/// However little memory is spare, the tower gets buffers for this many patches, which is enough for any tile.
-const FEWEST_PATCHES: usize = 10_240;
+/// A processor's bound of up to this many patches is kept, however little memory is spare. Only Qwen's is larger.
+const FIXED_PATCHES: usize = 12_288;
+/// The range that a larger bound is lowered into, unless a flag has set it. A step runs at least one layer of the tower,
+/// and a layer's time grows with the square of the patches.
+const USUAL_PATCHES: [usize; 2] = [4096, 16_384];
 /// The most that a shard's encoder cache holds of images that no request is waiting for.
 const ENCODER_CACHE_BYTES: usize = 512 << 20;
 
@@ -24,14 +27,14 @@ impl Model {
         self.vision.as_ref()?.as_ref().ok()?.converted.as_ref()
     }
 
-    /// Makes the memory plan count the tower, for a processor whose images have up to so many `pixels`.
-    pub fn plan_for_images(&mut self, pixels: usize) {
-        self.image_pixels = Some(pixels);
+    /// Makes the memory plan count the tower, if there is a `bound`, and returns the bound before.
+    pub fn plan_for_images(&mut self, bound: Option<TileBound>) -> Option<TileBound> {
+        std::mem::replace(&mut self.tile_bound, bound)
     }
 
     /// As [`Model::tower_bytes`], if the tower is to be loaded.
     pub(crate) fn planned_tower_bytes(&self, shards: usize) -> Vec<usize> {
-        self.image_pixels.map_or(vec![0; shards], |_| self.tower_bytes(shards))
+        self.tile_bound.map_or(vec![0; shards], |_| self.tower_bytes(shards))
     }
 
     /// What the tower's weights take on each of so many `shards`. They are no part of [`Model::weight_bytes`].
@@ -56,18 +59,25 @@ impl Model {
     /// The limits on images, if the tower is to be loaded, and the bytes of a shard's buffers for the largest. Those may
     /// take `buffer_bytes` of its device, and the encoder cache `cache_bytes` of the host.
     pub(crate) fn image_limits(&self, buffer_bytes: usize, cache_bytes: usize) -> Option<(ImageLimits, usize)> {
-        let (tower, pixels) = self.tower()?.ok().zip(self.image_pixels)?;
+        let (tower, bound) = self.tower()?.ok().zip(self.tile_bound)?;
         let (heads @ Heads { num_heads, head_dim, .. }, [narrow, wide]) = (tower.heads(), tower.widths());
         let wide_buffers = if tower.layers[0].clipping.is_some() { 3 } else { 1 };
         let patch_bytes = (3 * narrow + wide_buffers * wide + heads.kv_width()) * size_of::<f32>();
         let row_bytes = (1 + tower.deepstack.len()) * self.spec.hidden_size() * size_of::<f32>();
+
+        let (wanted, fitting) = (bound.pixels / tower.grid.patch.pow(2), buffer_bytes / patch_bytes);
+        let most_patches = wanted.min(match bound.is_asked || wanted <= FIXED_PATCHES {
+            true => fitting.max(FIXED_PATCHES),
+            // On a GPU the buffers come out of the KV cache, even if no image is ever sent.
+            false => (if self.on_gpu { fitting / 3 } else { fitting }).clamp(USUAL_PATCHES[0], USUAL_PATCHES[1]),
+        });
 
         let token = (self.prefill_operations(2) - self.prefill_operations(1)) / 2.0;
         let weights: usize = tower.layers[0].matrices().map(|slot| slot.outputs() * slot.inputs()).sum();
         let whole = tower.layers.iter().filter(|layer| !layer.is_windowed).count() as f64 / tower.layers.len() as f64;
         let limits = ImageLimits {
             grid: tower.grid,
-            most_patches: (pixels / tower.grid.patch.pow(2)).min((buffer_bytes / patch_bytes).max(FEWEST_PATCHES)),
+            most_patches,
             layers: tower.layers.len(),
             patch_cost: weights as f64 / token,
             key_cost: whole * (2 * num_heads * head_dim) as f64 / token,

@@ -171,6 +171,15 @@ fn an_image_of_any_aspect_has_a_token_for_each_row_and_tiles_within_the_bound() 
 }
 
 #[test]
+fn qwen_shrinks_a_photo_to_the_rows_that_the_server_can_encode() {
+    for case in recorded("processors").into_iter().filter(|case| case["name"].as_str().unwrap().contains("qwen")) {
+        let mut processor = processor(&case);
+        processor.keep_to(256);
+        assert!(processor.layout(Size::new(4032, 3024)).tile_rows().sum::<usize>() <= 256, "{}", case["name"]);
+    }
+}
+
+#[test]
 fn the_two_files_of_transformers_4_read_as_the_one_of_5() {
     for case in recorded("processors") {
         let mut outer = case["saved"].clone();

@@ -56,6 +56,10 @@ impl Rules for Qwen {
         Tiling::whole(image, size, grid.pixels(), row_token.repeat(grid.pixels()))
     }
 
+    fn keep_to(&mut self, rows: usize) {
+        self.most_pixels = self.most_pixels.min(rows * self.cell * self.cell);
+    }
+
     fn most_pixels(&self) -> usize {
         // The shorter side of a thin image is rounded up to a cell, and so are both sides of a small one.
         let longest_side = |pixels: usize| (WIDEST_RATIO * pixels).isqrt() + 1;

@@ -41,6 +41,9 @@ pub(super) trait Rules: Send + Sync {
 
     /// No tile of any image has more pixels.
     fn most_pixels(&self) -> usize;
+
+    /// As [`Processor::keep_to`].
+    fn keep_to(&mut self, _rows: usize) {}
 }
 
 pub struct Processor {
@@ -55,6 +58,11 @@ impl Processor {
     /// No tile of any image has more pixels.
     pub fn most_pixels(&self) -> usize {
         self.rules.most_pixels()
+    }
+
+    /// Shrinks every tile to at most so many `rows`, if the family bounds its tiles by their area.
+    pub fn keep_to(&mut self, rows: usize) {
+        self.rules.keep_to(rows);
     }
 
     pub fn layout(&self, image: Size) -> Layout {

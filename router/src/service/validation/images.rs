@@ -22,6 +22,16 @@ impl Validator {
         Some(VisionSetup { normalization: reader.processor.normalization, most_patches: limits.most_patches })
     }
 
+    /// Makes the processor shrink an image that the vision tower has no memory for. Where the prompt's limit is the
+    /// tighter one, an image that filled it would leave no room for a question, so it is refused instead.
+    pub fn fit_images(&mut self) {
+        if let (Ok(reader), Some(limits)) = (&mut self.images, self.batch.images)
+            && limits.most_rows() < self.limits.input_tokens
+        {
+            reader.processor.keep_to(limits.most_rows());
+        }
+    }
+
     /// Refuses an image whose tiles the vision tower cannot take.
     pub(in crate::service) fn check_tiles(&self, images: &[PlacedImage]) -> Result<(), Error> {
         self.batch.images.iter().try_for_each(|limits| images.iter().try_for_each(|image| image.check(limits)))
