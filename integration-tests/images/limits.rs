@@ -73,7 +73,8 @@ fn images_have_a_size_limit_of_their_own_and_text_keeps_its_own() {
 fn a_small_file_whose_pixels_would_pass_the_memory_budget_is_refused() {
     let (tiny, mut file) = (seeing(), Vec::new());
     GrayImage::new(2000, 2000).write_to(&mut Cursor::new(&mut file), ImageFormat::Png).unwrap();
-    let server = tiny.launch().flags("--max-router-memory 16777216").start();
+    let server =
+        tiny.launch().flags(r#"--max-router-memory 16777216 --mm-processor-kwargs {"max_pixels":4096}"#).start();
     assert_refused(&server, CHAT, &asking(&[image(&data(&file))]), 413, &["--max-router-memory"]);
     assert_eq!(answer(&server, &asking(&[image(&padded(file.len()))])).0, 8);
 }
