@@ -316,12 +316,35 @@ fn a_base_brings_no_adapter_with_it_nor_an_adapter_its_base_on_any_route() {
             }
             // These choose the adapter after the request has been routed.
             let triton = json!({"text_input": "t5", "max_tokens": 1, "lora_name": name});
-            let records = json!([tgi, with(&openai, json!({"model": name}))]);
-            for (route, body) in [("/v2/models/base/generate", triton), ("/invocations", records)] {
+            let records = [tgi, with(&openai, json!({"model": name}))].map(|it| [json!([it]), it]);
+            let records = records.into_iter().flatten().map(|body| ("/invocations", body));
+            for (route, body) in records.chain([("/v2/models/base/generate", triton)]) {
                 let reply = server.request(route).bearer_auth(key).json(&body).send().unwrap().text().unwrap();
                 let is_answered = ["text_output", "generated_text", "choices"].iter().any(|it| reply.contains(it));
-                assert!(is_answered == (name == own) || own == "team-a" && !is_answered, "{own}: {body} got {reply}");
+                assert!(is_answered == (name == own), "{own}: {body} got {reply}");
             }
+        }
+    }
+
+    let answers = |target: Option<&str>, fields: Value| {
+        let record = with(&json!({"prompt": "t5", "max_tokens": 1}), fields);
+        [json!([record]), record].map(|body| {
+            let request = server.request("/invocations").bearer_auth(&keys[1]).json(&body);
+            let request = target.iter().fold(request, |it, name| it.header("X-Amzn-SageMaker-Target-Model", *name));
+            request.send().unwrap().text().unwrap().contains("choices")
+        })
+    };
+    assert_eq!(answers(Some("team-a"), json!({"model": "base"})), [true; 2]);
+    assert_eq!(answers(None, json!({})), [false; 2]);
+    for target in [Some("team-a"), None] {
+        assert_eq!(answers(target, json!({"model": "__base_model__", "adapter_id": "__base_model__"})), [false; 2]);
+        assert_eq!(answers(target, json!({"model": "other"})), [false; 2]);
+    }
+
+    // No model is common to these keys, and a probe has none.
+    for name in ["base", "team-a", "absent"] {
+        for reply in [format!("/health?model={name}"), format!("/v2/models/{name}/ready")].map(|it| server.get(&it)) {
+            assert_eq!(reply.status(), if name == "absent" { 401 } else { 200 }, "{}", reply.url());
         }
     }
 }

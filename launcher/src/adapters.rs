@@ -4,13 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
 use penstock_files::read_json_if_there;
 use penstock_hub::{Options, Unpacked, find_adapter};
 use penstock_model::{ADAPTER_CONFIG, AdapterFiles, CONFIG, Machine, Model, Overlay};
 use penstock_protocol::LoadError;
-use penstock_router::adapters::AdapterStore;
+use penstock_router::adapters::{AdapterStore, is_reserved};
 use penstock_router::engine::AdapterVersion;
 
 use serde_json::Value;
@@ -24,6 +25,8 @@ const FOLDER_BYTES: usize = 2 << 30;
 const MARGIN_BYTES: usize = 128 << 20;
 /// A folder that changes each time that it is read is given up after so many.
 const READS: usize = 3;
+/// A refused folder is read again after so long even if its files look the same, since the cause may have passed.
+const REFUSAL_LASTS: Duration = Duration::from_secs(2);
 
 type Opened = Result<AdapterVersion, LoadError>;
 
@@ -34,8 +37,8 @@ pub struct Store {
     named: BTreeMap<String, PathBuf>,
     folder: Option<PathBuf>,
     budget: usize,
-    /// What each folder held when it was last read.
-    known: Mutex<HashMap<PathBuf, (AdapterFiles, Opened)>>,
+    /// What each folder held when it was last read, and when that was.
+    known: Mutex<HashMap<PathBuf, (AdapterFiles, Opened, Instant)>>,
     /// Folders are read one at a time, so that many first requests leave the cores to the streams.
     reading: Mutex<()>,
     _unpacked: Vec<Unpacked>,
@@ -65,6 +68,10 @@ impl Store {
         };
         let (mut options, mut sizes, mut errors) = (options, Vec::new(), Vec::new());
         for (name, AdapterPlace { id, revision }) in places {
+            if is_reserved(&name) {
+                let cause = format!("an adapter is called `{name}`, which clients send when they mean the base");
+                return Err(LoadError::new(cause, "Give the adapter another name."));
+            }
             options.revision = revision;
             let found = find_adapter(&id, &options).and_then(|(folder, unpacked)| {
                 store._unpacked.extend(unpacked);
@@ -128,14 +135,18 @@ impl Store {
 
     /// A name is one folder right below `--lora-dir`, and never a path. Hidden folders are those still being written.
     fn folder_of(&self, name: &str) -> Option<PathBuf> {
-        let is_plain = !name.is_empty() && !name.starts_with('.') && !name.contains(['/', '\\', ',']);
+        let is_plain = !is_reserved(name) && !name.starts_with('.') && !name.contains(['/', '\\', ',']);
         let in_folder = || Some(self.folder.as_ref().filter(|_| is_plain)?.join(name));
         self.named.get(name).cloned().or_else(|| in_folder().filter(|folder| folder.join(ADAPTER_CONFIG).exists()))
     }
 
     fn current(&self, name: &str, folder: &Path) -> Opened {
         let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        let if_known = |files: &AdapterFiles| known().get(folder).filter(|it| it.0 == *files).map(|it| it.1.clone());
+        let if_known = |files: &AdapterFiles| {
+            let known = known();
+            let (read, opened, when) = known.get(folder)?;
+            (read == files && (opened.is_ok() || when.elapsed() < REFUSAL_LASTS)).then(|| opened.clone())
+        };
         for _ in 0..READS {
             let files = AdapterFiles::find(folder)?;
             if let Some(opened) = if_known(&files) {
@@ -155,7 +166,7 @@ impl Store {
                     Ok(version) => info!("the adapter {name:?} takes {}", HumanBytes(version.bytes as u64)),
                     Err(error) => warn!("the adapter {name:?} is refused: {}", error.cause),
                 }
-                known().insert(folder.into(), (files, opened.clone()));
+                known().insert(folder.into(), (files, opened.clone(), Instant::now()));
                 return opened;
             }
         }

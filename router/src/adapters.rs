@@ -1,11 +1,12 @@
 //! The LoRA adapters that requests may choose by name, and which of them are in use.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use penstock_protocol::LoadError;
+use penstock_protocol::{AdapterId, LoadError};
 use tokio::task::spawn_blocking;
 
 use crate::engine::{AdapterVersion, Engine};
@@ -14,11 +15,18 @@ use crate::keys::Rights;
 
 /// An adapter that is replaced while it loads is looked up again, so many times at most.
 const ATTEMPTS: usize = 3;
+/// What the shards have refused is not loaded again for so long, since each try evicts others. The cause may pass.
+const REFUSAL_LASTS: Duration = Duration::from_secs(60);
 
 /// TGI's and Hugging Face's clients send these names where their caller has named no model.
 pub(crate) const STAND_INS: [&str; 3] = ["", "tgi", "dummy"];
 /// TGI's name for no adapter.
 const TGI_BASE: &str = "__base_model__";
+
+/// Whether clients send this `name` when they mean the base, so that no adapter can have it.
+pub fn is_reserved(name: &str) -> bool {
+    name == TGI_BASE || STAND_INS.contains(&name)
+}
 
 /// Finds adapters on the disk. Only the first two methods never block.
 pub trait AdapterStore: Send + Sync {
@@ -42,6 +50,7 @@ pub struct Adapters {
     usage: Arc<Mutex<AdapterUsage>>,
     /// The most memory that any adapter so far has taken.
     largest: Arc<AtomicUsize>,
+    refused: Arc<Mutex<HashMap<AdapterId, (Instant, Error)>>>,
 }
 
 #[derive(Clone, Default)]
@@ -70,7 +79,7 @@ impl Drop for Counted {
 impl Adapters {
     pub fn new(store: Arc<dyn AdapterStore>, engine: &Engine) -> Self {
         engine.limit_adapters(store.budget());
-        Self { store, usage: Arc::default(), largest: Arc::default() }
+        Self { store, usage: Arc::default(), largest: Arc::default(), refused: Arc::default() }
     }
 
     pub(crate) async fn has(&self, name: &str) -> Result<bool, Error> {
@@ -105,11 +114,22 @@ impl Adapters {
             let version = spawn_blocking(move || store.open(&own)).await?.ok_or_else(|| choice.unknown())?;
             let version = version.map_err(|error| Error::of_adapter(&error).renaming("model", field))?;
             self.largest.fetch_max(version.bytes, Ordering::Relaxed);
-            match engine.with_adapter(version, || self.count(name, |usage| &mut usage.running)).await {
+            match self.hold(engine, version, name).await {
                 Err(Error::Unavailable(_)) if attempts.next().is_some() => {}
                 other => return other.map_err(|error| error.renaming("model", field)),
             }
         }
+    }
+
+    async fn hold(&self, engine: &Engine, version: AdapterVersion, name: &str) -> Result<Engine, Error> {
+        let id = version.id;
+        self.refused.lock().retain(|_, (since, _)| since.elapsed() < REFUSAL_LASTS);
+        self.refused.lock().get(&id).map_or(Ok(()), |(_, error)| Err(error.clone()))?;
+        let held = engine.with_adapter(version, || self.count(name, |usage| &mut usage.running)).await;
+        if let Err(error @ Error::Invalid { .. }) = &held {
+            self.refused.lock().insert(id, (Instant::now(), error.clone()));
+        }
+        held
     }
 
     fn count(&self, name: &str, list: fn(&mut AdapterUsage) -> &mut BTreeMap<String, usize>) -> Counted {

@@ -83,7 +83,9 @@ fn a_bad_adapter_fails_only_its_own_requests_and_no_name_is_a_path() {
     copy(&scaled("lora-llama", f32::NAN), &path("diverged"));
     copy(&scaled("lora-llama", 1e37), &path("huge"));
     copy(&scaled("lora-gpt2", 1.0), &path("foreign"));
-    ["cut", "empty", ".hidden", "a/inner"].into_iter().for_each(|name| copy(&served.adapters[0], &path(name)));
+    ["cut", "empty", "500", "dummy", ".hidden", "a/inner"]
+        .into_iter()
+        .for_each(|name| copy(&served.adapters[0], &path(name)));
     std::fs::File::options().write(true).open(path("cut").join(WEIGHTS)).unwrap().set_len(9000).unwrap();
     std::fs::remove_file(path("empty").join(WEIGHTS)).unwrap();
 
@@ -99,13 +101,18 @@ fn a_bad_adapter_fails_only_its_own_requests_and_no_name_is_a_path() {
     assert_mentions(&ask("huge").1, &["not finite"]);
     let outside = served.adapters[0].folder();
     let relative = format!("../{}", outside.file_name().unwrap().display());
-    for name in [outside.to_str().unwrap(), &relative, "a/inner", "a/", "./a", ".hidden", "..", "a\0"] {
+    for name in [outside.to_str().unwrap(), &relative, "a/inner", "a/", "./a", "dummy", ".hidden", "..", "a\0"] {
         assert_eq!(ask(name).0, 404, "{name}");
     }
     assert_eq!(tokens(&server, Some("b")), served.expected[1]);
     copy(&served.adapters[2], &path("cut"));
     assert_eq!(tokens(&server, Some("cut")), served.expected[2]);
     assert_eq!(server.metric("penstock_shard_restarts"), 0.0);
+
+    let loads = server.metric("penstock_adapter_loads");
+    assert_eq!((ask("diverged").0, ask("b").0, ask("cut").0), (422, 200, 200));
+    assert_eq!(server.metric("penstock_adapter_loads"), loads, "what was refused has evicted a good adapter");
+    server.json("/v2/models/tgi/generate", &json!({"text_input": "t5", "max_tokens": 1, "lora_name": "500"}));
 }
 
 /// Sends these requests to frozen shards, and kills those once the requests are in the engine and `meanwhile` has run.

@@ -36,6 +36,15 @@ fn an_embedder_does() {
     assert_as_merged(&base, &trained(&base, ["encoder.layer", "dense.weight"]), |server, chosen| {
         server.json("/v1/embeddings", &with(&chosen, json!({"input": ["t5 t9 t4", "t7"]})))["data"].take()
     });
+
+    let adapter = trained(&base, ["encoder.layer", "dense.weight"]);
+    let server = beside(base.launch(), &[("500", &adapter)]).flags("--served-model-name base").start();
+    let expected = server.json("/predict", &json!({"inputs": "t5 t9", "model": "500"}));
+    for chosen in [json!({"adapter_id": "500"}), json!({"parameters": {"adapter_id": "500"}})] {
+        assert_eq!(server.json("/invocations", &with(&chosen, json!({"inputs": "t5 t9"}))), expected);
+    }
+    let of_triton = server.json("/v2/models/base/generate", &json!({"text_input": "t5 t9", "lora_name": "500"}));
+    assert_near(&of_triton["embedding"], &expected, 1e-6);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::batching::{assert_invariant, requests, ways};
 use crate::cuda::assert_near;
 use crate::parity::check;
 use crate::prequantized::writer::{FP8, Format, GPTQ, Quantized};
-use crate::support::{Tiny, assert_mentions, at_once, list, with};
+use crate::support::{Tiny, assert_mentions, at_once, eventually, list, with};
 
 const FLOAT32: f64 = 2e-3;
 
@@ -129,4 +129,13 @@ fn a_classifier_takes_each_adapters_own_head() {
 
     adapter.write("config.json", json!({"id2label": {"0": "no", "1": "yes", "2": "maybe"}}).to_string());
     assert_mentions(&beside(base.launch(), &[("tuned", &adapter)]).refusal(), &["`id2label`", "--model-id"]);
+
+    // A refusal ends with its cause, although the adapter's own files have not changed.
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(adapter.folder(), folder.path().join("tuned")).unwrap();
+    let server = base.launch().env("LORA_DIR", folder.path()).start();
+    let status = || server.post("/predict", &json!({"inputs": "t5", "model": "tuned"})).status();
+    assert_eq!(status(), 422);
+    adapter.remove("config.json");
+    eventually("the adapter is read again", || status() == 200);
 }

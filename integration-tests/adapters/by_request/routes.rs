@@ -44,6 +44,15 @@ fn every_route_that_generates_takes_an_adapter() {
     assert_eq!(tokens(&server, Some("base")), tokens(&server, None));
     assert_eq!(refusal(&merged, "/generate", by_id).0, 404);
 
+    for route in ["", "/ready", "/config"].map(|end| format!("/v2/models/org/tuned{end}")) {
+        assert_eq!(server.get(&route).status(), 200, "{route}");
+    }
+    let targeted = server.request("/invocations").header("X-Amzn-SageMaker-Target-Model", "base");
+    let reply = targeted.json(&with(&of_tgi, json!({"model": "org/tuned"}))).send().unwrap();
+    assert_mentions(&reply.text().unwrap(), &["`model`", "Target-Model"]);
+    let beside_inputs = server.json("/invocations", &with(&of_tgi, json!({"adapter_id": "org/tuned"})));
+    assert_eq!(beside_inputs[0]["generated_text"], format!("{PROMPT}{}", expected.as_str().unwrap()));
+
     let listed: Value = server.get("/v1/models").json().unwrap();
     let parents = Vec::from_iter(list(&listed["data"]).iter().map(|it| json!([it["id"], it["parent"]])));
     assert_eq!(parents, [json!(["base", null]), json!(["org/tuned", "base"])]);
@@ -64,6 +73,7 @@ fn vllms_command_line_names_them_too_and_two_names_must_agree() {
     assert!(status == 400 && text.contains("adapter_id"), "{status} {text}");
     let same = beside(base.launch(), &[("a", &first)]).flags("--served-model-name a");
     assert_mentions(&same.refusal(), &["`a`", "a model and an adapter"]);
+    assert_mentions(&beside(base.launch(), &[("tgi", &first)]).refusal(), &["`tgi`", "another name"]);
 }
 
 #[test]

@@ -74,7 +74,7 @@ pub(super) fn check_supported(fields: &Body) -> Result<(), Error> {
 /// How the texts to embed or to rerank are read.
 #[derive(Deserialize, ToSchema)]
 pub(super) struct InputOptions {
-    /// Any name is answered by the one model that the server has.
+    /// A model or an adapter of /v1/models. A server of one model without adapters answers any name.
     pub(super) model: Option<String>,
     /// Whether an input that is too long is cut or refused. Without it, reranking cuts the longer of a query and a
     /// document, and embedding cuts only for a sentence-transformers model.
@@ -164,6 +164,9 @@ pub(crate) struct PipelineParameters {
     use_activation: Option<bool>,
     /// Cut to this many tokens, or with -1 to what fits.
     truncate_prompt_tokens: Option<i64>,
+    /// The LoRA adapter to answer with, which `model` may name instead.
+    #[serde(alias = "lora_name")]
+    adapter_id: Option<String>,
 }
 
 impl PipelineParameters {
@@ -173,7 +176,7 @@ impl PipelineParameters {
 
     /// The scores of each item's labels, or its embedding.
     pub(super) async fn run(&self, service: &Service, items: Vec<PoolingText>) -> Result<Pooled, Error> {
-        let reading = self.reading()?;
+        let (reading, service) = (self.reading()?, service.choosing(self.adapter_id.as_deref())?);
         let Task::Classify(classifier) = service.task() else {
             let unit_length = self.normalize.or(self.use_activation).or(self.normalize_embeddings.filter(|&it| it));
             return service.embed(items, reading, self.dimensions, unit_length).await;

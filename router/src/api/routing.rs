@@ -89,10 +89,24 @@ impl Models {
     pub(crate) async fn route(&self, name: Option<&str>, purpose: Purpose) -> Result<Service, Error> {
         let base = self.base_of(name).await?;
         let model = base.map_or_else(|| self.find(name, purpose), Ok)?;
+        self.serve(model, base.and(name)).await
+    }
+
+    /// For a request that chooses its adapter only after it has been routed, the service of a `base` that it may not
+    /// use, if it may use one of its adapters. That service computes nothing without one.
+    pub(crate) async fn route_to_adapters(&self, base: &ServedModel) -> Result<Option<Service>, Error> {
+        let Some(adapters) = base.adapters().filter(|_| !self.may_use(base)) else { return Ok(None) };
+        match adapters.names().await?.iter().any(|name| self.may_use_name(name)) {
+            true => self.serve(base, None).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    async fn serve(&self, model: &ServedModel, adapter: Option<&str>) -> Result<Service, Error> {
         note_model(model.label());
         let mut service = model.service()?;
         service.engine.call = self.call.clone();
-        service.adapter = base.and(name).map(String::from);
+        service.adapter = adapter.map(String::from);
         // Looking for an adapter may have waited, and the handler has yet to read its body.
         if let Some(account) = Account::current() {
             account.step_aside(account.held()).await;
@@ -113,9 +127,13 @@ impl Models {
             name.is_none_or(|name| STAND_INS.contains(&name) || base.names.iter().any(|it| it == name))
         };
         let name = if self.base_of(adapter_id).await?.is_some_and(is_meant) { adapter_id } else { name };
-        let mut service = self.route(name, purpose).await?;
-        service.adapter = service.chosen_adapter(adapter_id)?.map(|choice| choice.name.into());
-        Ok(service)
+        self.route(name, purpose).await?.choosing(adapter_id)
+    }
+
+    /// What a readiness probe may ask about. An orchestrator has no key, and must not be shut out by a key's rights.
+    /// Errors list names, so they have to come from `self`.
+    pub(crate) fn for_probe(&self) -> Self {
+        Self { rights: Rights::of_all(self.call.key()), ..self.clone() }
     }
 
     /// The models that the request may use, in the order in which they were given.

@@ -1,13 +1,13 @@
 //! Decides which adapters the shards hold, within a budget of memory. It has no I/O: plan orders, then absorb answers.
 //!
 //! A request *holds* its adapter from before it is submitted until it ends, and a held adapter is never evicted.
-//! Requests for adapters that are not loaded wait in order.
+//! Requests for adapters that are not loaded wait in order, but behind those of an API key that holds less for its weight.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 use penstock_protocol::{AdapterFailure, AdapterId, AdapterLoads, AdapterOrders, LoadError};
-use penstock_scheduler::RequestId;
+use penstock_scheduler::{Owner, RequestId};
 
 /// An adapter that the shards were loading at so many crashes in a row is taken to cause them.
 const MOST_CRASHES: u8 = 3;
@@ -27,7 +27,7 @@ pub struct AdapterVersion {
 pub(super) struct AdapterCache {
     pub(super) budget: usize,
     entries: HashMap<AdapterId, Entry>,
-    waiting: VecDeque<(RequestId, AdapterVersion)>,
+    waiting: Vec<Waiter>,
     /// Those that the shards have yet to be told to drop.
     unload: Vec<AdapterId>,
     /// It counts the holds, as a clock.
@@ -35,10 +35,17 @@ pub(super) struct AdapterCache {
     pub(super) loads: u64,
 }
 
+struct Waiter {
+    request: RequestId,
+    owner: Owner,
+    version: AdapterVersion,
+}
+
 struct Entry {
     version: AdapterVersion,
     state: State,
-    holders: HashSet<RequestId>,
+    /// Each has its API key, unless it was submitted under another's hold.
+    holders: HashMap<RequestId, Option<u64>>,
     last_use: u64,
     crashes: u8,
 }
@@ -56,29 +63,45 @@ pub(super) type Verdicts = Vec<(RequestId, Result<(), AdapterFailure>)>;
 
 impl AdapterCache {
     /// Returns whether the request holds it at once. Otherwise it waits for a verdict. It must fit the budget.
-    pub(super) fn hold(&mut self, request: RequestId, version: &AdapterVersion) -> bool {
-        let is_held = self.waiting.is_empty() && self.grant(request, version.id);
-        self.waiting.extend((!is_held).then(|| (request, version.clone())));
+    pub(super) fn hold(&mut self, request: RequestId, owner: Owner, version: &AdapterVersion) -> bool {
+        let waiter = Waiter { request, owner, version: version.clone() };
+        let is_held = self.waiting.is_empty() && self.grant(&waiter);
+        self.waiting.extend((!is_held).then_some(waiter));
         is_held
     }
 
     /// Adds a request that is submitted under another's hold. That fails if the adapter has been lost since.
     pub(super) fn join(&mut self, request: RequestId, adapter: AdapterId) -> bool {
         let entry = self.entries.get_mut(&adapter).filter(|entry| !entry.holders.is_empty());
-        entry.map(|entry| entry.holders.insert(request)).is_some()
+        entry.map(|entry| entry.holders.insert(request, None)).is_some()
     }
 
     pub(super) fn leave(&mut self, request: RequestId) {
-        if !self.entries.values_mut().any(|entry| entry.holders.remove(&request)) {
-            self.waiting.retain(|(waiter, _)| *waiter != request);
+        if !self.entries.values_mut().any(|entry| entry.holders.remove(&request).is_some()) {
+            self.waiting.retain(|waiter| waiter.request != request);
         }
     }
 
-    fn grant(&mut self, request: RequestId, adapter: AdapterId) -> bool {
-        let Some(entry @ Entry { state: State::Loaded, .. }) = self.entries.get_mut(&adapter) else { return false };
+    fn grant(&mut self, Waiter { request, owner, version }: &Waiter) -> bool {
+        let Some(entry @ Entry { state: State::Loaded, .. }) = self.entries.get_mut(&version.id) else { return false };
         self.uses += 1;
         entry.last_use = self.uses;
-        entry.holders.insert(request)
+        // New shards read it from there, and the folder that first had these files may have been renamed.
+        entry.version.folder.clone_from(&version.folder);
+        entry.holders.insert(*request, Some(owner.key));
+        true
+    }
+
+    /// The sort is stable, so a key's requests keep their order, and one that has moved ahead stays there on a tie.
+    fn order_waiters(&mut self) {
+        let mut held = HashMap::<u64, usize>::new();
+        for entry in self.entries.values().filter(|_| self.waiting.len() > 1) {
+            for key in HashSet::<&u64>::from_iter(entry.holders.values().flatten()) {
+                *held.entry(*key).or_default() += entry.version.bytes;
+            }
+        }
+        let share = |owner: Owner| held.get(&owner.key).map_or(0, |bytes| bytes.div_ceil(owner.weight.get().into()));
+        self.waiting.sort_by_key(|waiter| share(waiter.owner));
     }
 
     /// How many adapters are loaded or on their way, and their bytes.
@@ -95,13 +118,15 @@ impl AdapterCache {
     pub(super) fn plan(&mut self, verdicts: &mut Verdicts) -> Option<AdapterOrders> {
         // Once a request finds no room, those behind it may not prolong the holds on what it needs evicted.
         let mut retiring: Option<HashSet<AdapterId>> = None;
-        for (request, version) in std::mem::take(&mut self.waiting) {
+        self.order_waiters();
+        for waiter in std::mem::take(&mut self.waiting) {
+            let version = &waiter.version;
             if retiring.is_none() && !self.entries.contains_key(&version.id) {
-                retiring = self.make_room(&version).err();
+                retiring = self.make_room(version).err();
             }
-            match retiring.as_ref().is_none_or(|it| !it.contains(&version.id)) && self.grant(request, version.id) {
-                true => verdicts.push((request, Ok(()))),
-                false => self.waiting.push_back((request, version)),
+            match retiring.as_ref().is_none_or(|it| !it.contains(&version.id)) && self.grant(&waiter) {
+                true => verdicts.push((waiter.request, Ok(()))),
+                false => self.waiting.push(waiter),
             }
         }
         let mut orders = AdapterOrders { unload: std::mem::take(&mut self.unload), ..AdapterOrders::default() };
@@ -134,7 +159,7 @@ impl AdapterCache {
         let entry = Entry {
             version: version.clone(),
             state: State::Wanted,
-            holders: HashSet::new(),
+            holders: HashMap::new(),
             last_use: self.uses,
             crashes: 0,
         };
@@ -161,16 +186,16 @@ impl AdapterCache {
     }
 
     fn give_up(&mut self, id: AdapterId, failure: &AdapterFailure, verdicts: &mut Verdicts) {
-        let holders = self.entries.remove(&id).into_iter().flat_map(|entry| entry.holders);
-        let waiters = self.waiting.iter().filter(|(_, version)| version.id == id).map(|(request, _)| *request);
+        let holders = self.entries.remove(&id).into_iter().flat_map(|entry| entry.holders.into_keys());
+        let waiters = self.waiting.iter().filter(|waiter| waiter.version.id == id).map(|waiter| waiter.request);
         verdicts.extend(holders.chain(waiters).map(|request| (request, Err(failure.clone()))));
-        self.waiting.retain(|(_, version)| version.id != id);
+        self.waiting.retain(|waiter| waiter.version.id != id);
     }
 
     /// The next shards start with no adapter, and are given those that requests hold or were about to.
     pub(super) fn lose_shards(&mut self, verdicts: &mut Verdicts) {
         self.unload.clear();
-        let is_awaited = |id: &AdapterId| self.waiting.iter().any(|(_, version)| version.id == *id);
+        let is_awaited = |id: &AdapterId| self.waiting.iter().any(|waiter| waiter.version.id == *id);
         self.entries.retain(|id, entry| !entry.holders.is_empty() || is_awaited(id));
         let mut fatal = Vec::new();
         for (id, entry) in &mut self.entries {
@@ -196,9 +221,17 @@ mod tests {
         }
 
         fn ask(&mut self, name: char) -> RequestId {
+            self.ask_as(0, name, "")
+        }
+
+        fn ask_as(&mut self, key: u64, name: char, folder: &str) -> RequestId {
             self.1 += 1;
-            let (id, folder) = (AdapterId([name as u8; 32]), PathBuf::new());
-            self.0.hold(self.1, &AdapterVersion { id, folder, bytes: 1, adapts_tower: false });
+            let (id, folder) = (AdapterId([name as u8; 32]), folder.into());
+            self.0.hold(
+                self.1,
+                Owner { key, ..Owner::anonymous(self.1) },
+                &AdapterVersion { id, folder, bytes: 1, adapts_tower: false },
+            );
             self.1
         }
 
@@ -237,6 +270,27 @@ mod tests {
         assert_eq!(story.settle(), ("-a+c".into(), vec![outsider]));
         story.0.leave(outsider);
         assert_eq!(story.settle(), ("-c+a".into(), vec![again]));
+    }
+
+    #[test]
+    fn a_key_that_holds_nothing_passes_the_queue_of_one_that_fills_the_memory() {
+        let mut story = Story::new(1);
+        let [first, second, ..] = ['a', 'b', 'c', 'd'].map(|name| story.ask_as(1, name, ""));
+        let light = story.ask_as(2, 'z', "");
+        assert_eq!(story.settle().1, [first]);
+        assert_eq!(story.settle().1.len(), 0);
+        story.0.leave(first);
+        assert_eq!(story.settle().1, [light]);
+        story.0.leave(light);
+        assert_eq!(story.settle().1, [second]);
+    }
+
+    #[test]
+    fn new_shards_read_an_adapter_from_where_it_was_last_found() {
+        let (mut story, mut verdicts) = (Story::new(1), Verdicts::new());
+        ["candidate", "prod"].into_iter().for_each(|folder| _ = (story.ask_as(0, 'a', folder), story.settle()));
+        story.0.lose_shards(&mut verdicts);
+        assert_eq!(story.0.plan(&mut verdicts).unwrap().load[0].1, PathBuf::from("prod"));
     }
 
     #[test]

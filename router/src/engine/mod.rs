@@ -123,7 +123,7 @@ impl Engine {
     ) -> Result<Self, Error> {
         let mut is_held = false;
         let mut handle = self.enqueue(0, |id| {
-            is_held = self.shared.adapters.lock().hold(id, &version);
+            is_held = self.shared.adapters.lock().hold(id, self.call.owner(), &version);
             Command::TendAdapters
         });
         if !is_held {

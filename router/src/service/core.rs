@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use penstock_protocol::Token;
 
-use crate::adapters::{Adapters, Choice, STAND_INS};
+use crate::adapters::{Adapters, Choice, is_reserved};
 use crate::budget::costs::{detokenizing, tokenizing};
 use crate::budget::{Account, Budget};
 use crate::engine::Engine;
-use crate::error::{Error, require};
+use crate::error::{Error, Rejection, require};
 use crate::grammar::{Compiler, GrammarLimits};
-use crate::keys::{SlotPool, Slots};
+use crate::keys::{Rights, SlotPool, Slots};
 use crate::service::Task;
 use crate::service::generation::{Generation, ReplyMemory};
 use crate::service::request::{Input, Settings};
@@ -112,23 +112,36 @@ impl Service {
     /// The engine for a request with this `adapter_id`, once the adapter that it or `model` names is loaded.
     pub(crate) async fn engine_for(&self, adapter_id: Option<&str>) -> Result<Engine, Error> {
         match (self.chosen_adapter(adapter_id)?, &self.adapters) {
+            // A key that has only adapters may have been routed to their base, in order to choose one later.
+            (None, Some(_)) if !Rights::of_all(self.engine.call.key()).allow(self.names.iter().map(String::as_str)) => {
+                Err(Rejection::UnknownModel
+                    .because("the request names no model that its API key may use: see /v1/models"))
+            }
             (None, _) => Ok(self.engine.clone()),
             (Some(choice), Some(adapters)) => adapters.load(&self.engine, choice).await,
             (Some(choice), None) => Err(choice.unknown()),
         }
     }
 
-    pub(crate) fn chosen_adapter<'a>(&'a self, adapter_id: Option<&'a str>) -> Result<Option<Choice<'a>>, Error> {
+    fn chosen_adapter<'a>(&'a self, adapter_id: Option<&'a str>) -> Result<Option<Choice<'a>>, Error> {
         Choice::of(self.adapter.as_deref(), adapter_id, &self.names)
     }
 
-    /// The same service for a record whose `model` has not been routed. Only adapters give that name a meaning.
-    pub(crate) fn for_record(&self, model: Option<&str>) -> Self {
-        let is_base = |name: &str| {
-            STAND_INS.contains(&name) || name == self.identity.model_id || self.names.iter().any(|it| it == name)
-        };
-        let adapter = model.filter(|name| self.adapters.is_some() && !is_base(name)).map(String::from);
+    /// The same service, with the adapter of this `adapter_id`.
+    pub fn choosing(&self, adapter_id: Option<&str>) -> Result<Self, Error> {
+        Ok(Self { adapter: self.chosen_adapter(adapter_id)?.map(|choice| choice.name.into()), ..self.clone() })
+    }
+
+    /// The same service for a record whose `model` is never routed. Only adapters give that name a meaning.
+    pub fn for_record(&self, model: Option<&str>) -> Self {
+        let adapter = model.filter(|name| self.may_be_adapter(name)).map(String::from);
         Self { adapter: adapter.or(self.adapter.clone()), ..self.clone() }
+    }
+
+    /// Whether this `model` can only be taken for the name of an adapter.
+    pub(crate) fn may_be_adapter(&self, model: &str) -> bool {
+        let is_base = is_reserved(model) || model == self.identity.model_id || self.names.iter().any(|it| it == model);
+        self.adapters.is_some() && !is_base
     }
 
     pub(crate) fn most_choices(&self) -> usize {

@@ -35,7 +35,8 @@ impl Client {
 
     /// Answers a `body` that is already in OpenAI's JSON: a line of its batch files, or a chat's messages.
     pub async fn openai(&self, endpoint: Endpoint, body: Map<String, Value>) -> Result<Value, Error> {
-        let (reply, truncated) = openai::answer(&self.service, endpoint, body.into()).await?;
+        let service = self.service.for_record(body.get("model").and_then(Value::as_str));
+        let (reply, truncated) = openai::answer(&service, endpoint, body.into()).await?;
         self.truncated_inputs.fetch_add(truncated, Ordering::Relaxed);
         Ok(reply)
     }

@@ -46,6 +46,11 @@ impl Processor {
             Task::Embed(_) => &["embedding"],
             Task::Transcribe(_) => speech::results(speech.timestamps),
         };
+        // Only generation reads the adapter from each record's settings.
+        if !matches!(service.task(), Task::Generate) {
+            let chosen = service.choosing(text_settings.params.adapter_id.as_deref());
+            service = chosen.map_err(|error| flag_error(&generation.fields, &error))?;
+        }
         service.waits_for_room = true;
         Ok(Self {
             client: Client { service, truncated_inputs: 0.into() },
@@ -75,7 +80,8 @@ impl Processor {
             return unfit(&flag, "is for a model that transcribes speech, and this one reads text");
         }
         if !service.task().generates() {
-            let flags = fields.keys().filter(|&name| name != "truncation").map(|name| flag_of(name));
+            let flags =
+                fields.keys().filter(|&name| name != "truncation" && name != "adapter_id").map(|name| flag_of(name));
             let flag = flags.chain(self.prompts.chats.then(|| "--chat".into())).next();
             let why = "is for a model that generates, and this one has only an encoder or a pooler";
             return flag.map_or(Ok(()), |flag| unfit(&flag, why));

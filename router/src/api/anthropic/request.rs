@@ -45,7 +45,7 @@ pub(crate) struct Prompt {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = AnthropicOptions)]
 pub(super) struct Options {
-    /// Any name is answered by the one model that the server has.
+    /// A model or an adapter of /v1/models. A server of one model without adapters answers any name.
     pub(super) model: Option<String>,
     pub(super) stream: Option<bool>,
     /// The older place of `output_config.format`.

@@ -87,7 +87,7 @@ async fn whole(service: &Service, reply: TextReply, mut fields: Map<String, Valu
     path = "/v2/models/{name}/generate",
     operation_id = "kserve_generate",
     tag = "KServe",
-    params(("name" = String, Path, description = "Any name is answered, but for another of the repository's models")),
+    params(("name" = String, Path, description = "A model or an adapter. A lone model also answers unknown names")),
     request_body = TextBody,
     responses((status = 200, description = "The whole output", body = TextReply)),
 )]
@@ -102,7 +102,7 @@ pub(super) async fn generate(service: &Service, model: Model, body: Body) -> Res
     path = "/v2/models/{name}/generate_stream",
     operation_id = "kserve_generate_stream",
     tag = "KServe",
-    params(("name" = String, Path, description = "Any name is answered, but for another of the repository's models")),
+    params(("name" = String, Path, description = "A model or an adapter. A lone model also answers unknown names")),
     request_body = TextBody,
     responses((status = 200, description = "The events", body = TextReply, content_type = "text/event-stream")),
 )]

@@ -45,7 +45,7 @@ const UNSUPPORTED: &[(&str, Off)] = &[
 ];
 
 /// The settings whose strings are meant as strings.
-const TEXTS: [&str; 6] = [TEXT, "cache_salt", "stop", "stop_words", "src_lang", "tgt_lang"];
+const TEXTS: [&str; 8] = [TEXT, "adapter_id", "lora_name", "cache_salt", "stop", "stop_words", "src_lang", "tgt_lang"];
 
 #[derive(Deserialize)]
 struct Options {

@@ -31,6 +31,8 @@ pub(crate) struct Model {
     pub(super) name: String,
     pub(super) version: String,
     pub(super) served: Arc<ServedModel>,
+    /// If so, `served` is its base.
+    is_adapter: bool,
 }
 
 /// The served models, as the /v2 routes name them.
@@ -43,11 +45,12 @@ impl Model {
     fn new(served: &Arc<ServedModel>) -> Self {
         let id = &served.id;
         let (name, version) = if Path::new(id).exists() { named_by_path(id) } else { (id.clone(), None) };
-        Self { name, version: version.unwrap_or_else(|| "1".into()), served: served.clone() }
+        Self { name, version: version.unwrap_or_else(|| "1".into()), served: served.clone(), is_adapter: false }
     }
 
     pub(super) async fn service(&self, models: &Models) -> Result<Service, Error> {
-        models.route(Some(self.served.name()), Purpose::Any).await
+        let name = if self.is_adapter { &self.name } else { self.served.name() };
+        models.route(Some(name), Purpose::Any).await
     }
 }
 
@@ -95,15 +98,26 @@ impl Catalog {
         Err(Rejection::UnknownModel.because(reason))
     }
 
+    /// The same, or the adapter of that name.
+    pub(super) async fn find_any(&self, models: &Models, asked: &str) -> Result<Model, Error> {
+        let (name, version) = without_version(asked);
+        let base = models.base_of(Some(name).filter(|_| version.is_none_or(|it| it == "1"))).await?;
+        match base.filter(|_| self.models.iter().all(|model| model.name != name)) {
+            Some(base) => Ok(Model { name: name.into(), version: "1".into(), served: base.clone(), is_adapter: true }),
+            None => self.find(models, asked),
+        }
+    }
+
     /// The same, under the name that the request gave, and with its service.
     pub(super) async fn called(&self, models: &Models, asked: &str) -> Result<(Service, Model), Error> {
         let (name, version) = without_version(asked);
-        let base = models.base_of(Some(name).filter(|_| version.is_none_or(|it| it == "1"))).await?;
-        if let Some(base) = base.filter(|_| self.models.iter().all(|model| model.name != name)) {
-            let adapter = Model { name: name.into(), version: "1".into(), served: base.clone() };
-            return Ok((models.route(Some(name), Purpose::Any).await?, adapter));
+        // The body may have a `lora_name`.
+        if let Some(base) = self.named(name).filter(|base| version.is_none_or(|it| it == base.version))
+            && let Some(service) = models.route_to_adapters(&base.served).await?
+        {
+            return Ok((service, Model { name: name.into(), ..base.clone() }));
         }
-        let model = Model { name: name.into(), ..self.find(models, asked)? };
+        let model = Model { name: name.into(), ..self.find_any(models, asked).await? };
         Ok((model.service(models).await?, model))
     }
 

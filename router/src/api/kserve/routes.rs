@@ -62,17 +62,23 @@ async fn tell(
     tail: Tail,
 ) -> Result<Response, Error> {
     let whole = tail.as_ref().map_or("", |Path(tail)| tail);
-    let (find, unrouted) = (|name| catalog.find(&models, name), |kind| Err(no_route(&Method::GET, uri.path(), kind)));
-    Ok(match (find(whole), split(&tail)) {
+    let (find, unrouted) =
+        (|name| catalog.find_any(&models, name), |kind| Err(no_route(&Method::GET, uri.path(), kind)));
+    Ok(match (find(whole).await, split(&tail)) {
         (Ok(model), _) => describe::metadata(&model.service(&models).await?, model),
-        (_, (name, "ready")) => describe::model_ready(find(name)?),
+        (_, (name, "ready")) => match catalog.find_any(&models.for_probe(), name).await {
+            Ok(model) => describe::model_ready(model),
+            Err(_) => describe::model_ready(find(name).await?),
+        },
         (_, (name, "config")) => {
-            let model = find(name)?;
+            let model = find(name).await?;
             describe::config(&model.service(&models).await?, model)
         }
         (_, (_, "infer" | "generate" | "generate_stream")) => return unrouted(Rejection::MethodNotAllowed),
-        (_, (name, _)) if find(name).is_ok() || whole == "stats" => return unrouted(Rejection::NotFound),
-        (Err(unknown), _) => return Err(unknown),
+        (Err(unknown), (name, _)) => {
+            let is_known = whole == "stats" || find(name).await.is_ok();
+            return if is_known { unrouted(Rejection::NotFound) } else { Err(unknown) };
+        }
     })
 }
 

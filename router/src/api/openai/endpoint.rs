@@ -19,7 +19,7 @@ pub enum Endpoint {
 
 /// The whole reply to a request that asks for no stream, and how many of its inputs were truncated for pooling.
 pub async fn answer(service: &Service, endpoint: Endpoint, body: Body) -> Result<(Value, usize), Error> {
-    let service = &service.for_record(body.get("model").as_str());
+    let service = &service.choosing(body.get("adapter_id").as_str())?;
     match endpoint {
         Endpoint::Chat => whole(chat::answer(service.clone(), body).await?),
         Endpoint::Completions => whole(completions::answer(service.clone(), body).await?),

@@ -28,7 +28,7 @@ pub(super) const OWN_FIELDS: &[&str] = &[
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct Options {
-    /// Any name is answered by the one model that the server has.
+    /// A model or an adapter of /v1/models. A server of one model without adapters answers any name.
     pub(super) model: Option<String>,
     n: Option<u32>,
     stream: Option<bool>,

@@ -49,14 +49,14 @@ impl Invocation {
     }
 
     /// The `model` of a record in TGI's or OpenAI's shape. In any other record, that is a column like the rest.
-    fn model_of<'a>(&self, record: &'a Value) -> Option<&'a str> {
+    fn model_of(record: &Value) -> Option<&str> {
         let is_request = ["inputs", "messages", "prompt"].iter().any(|field| !record[field].is_null());
-        record["model"].as_str().filter(|_| is_request && self.routing.is_some())
+        record["model"].as_str().filter(|_| is_request)
     }
 
     /// The same call to the model that `record` names, if it names one.
     pub(super) async fn rerouted(&self, record: &Value) -> Result<Option<Self>, Error> {
-        let Some((name, (models, own))) = self.model_of(record).zip(self.routing.as_ref()) else { return Ok(None) };
+        let Some((name, (models, own))) = Self::model_of(record).zip(self.routing.as_ref()) else { return Ok(None) };
         let rerouted = Self::new(models.route(Some(name), Purpose::Any).await?, self.sagemaker.clone(), own);
         Ok(Some(self.window.clone().into_iter().fold(rerouted, Self::queued)))
     }
@@ -66,6 +66,13 @@ impl Invocation {
     }
 
     pub(super) fn request(&self, record: Value) -> Result<Request, Error> {
+        // The header decides, and a record that asks for another adapter must not be answered by the wrong one.
+        let adapter =
+            Self::model_of(&record).filter(|name| self.routing.is_none() && self.service.may_be_adapter(name));
+        if let Some(name) = adapter.filter(|&name| self.service.adapter.as_deref() != Some(name)) {
+            let reason = format!("is `{name:.200}`, and X-Amzn-SageMaker-Target-Model names another; give one");
+            return Err(Error::invalid("model", reason));
+        }
         Request::read(record, &self.service, &self.parameters, &self.given)
     }
 
@@ -73,7 +80,8 @@ impl Invocation {
         let (round, account) = (self.round(), self.service.account());
         let answer = move |Record { line, value, held }| {
             // A record for another model is read once that has been found.
-            let (invocation, named) = (self.clone(), |record: &Value| self.model_of(record).is_some());
+            let (invocation, named) =
+                (self.clone(), |record: &Value| Self::model_of(record).is_some() && self.routing.is_some());
             let read = value.and_then(|record| match named(&record) {
                 true => Ok(Read::Later(record)),
                 false => self.request(record).map(Read::Now),

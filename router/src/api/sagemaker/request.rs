@@ -56,14 +56,16 @@ impl Request {
         } else if !service.task().generates() {
             gather_parameters(&mut fields);
         }
-        let cache_salt = fields.remove_entry("cache_salt").filter(|(_, salt)| !salt.is_null());
+        // These count beside the text as they do in `parameters`.
+        let beside = ["cache_salt", "adapter_id"].into_iter().filter_map(|name| fields.remove_entry(name));
+        let beside = Vec::from_iter(beside.filter(|(_, value)| !value.is_null()));
         let body = Body::from(fields);
         let (own, mut parameters) = (body.section("parameters")?.map(Body::into_fields), parameters.clone());
         // Only a record in TGI's own shape is sampled when it has no `parameters`.
         let has_any = own.is_some() || !parameters.0.is_empty() || field != "inputs";
         parameters.overlay(own.unwrap_or_default(), service.has_encoder());
-        let has_any = has_any || cache_salt.is_some();
-        parameters.0.extend(cache_salt);
+        let has_any = has_any || !beside.is_empty();
+        parameters.0.extend(beside);
         if inputs.get(1).is_some() {
             check_shared("parameters", &parameters.0)?;
         }

@@ -74,7 +74,16 @@ async fn invocations(
     let (sent, in_job) = (Sent::read(&headers)?, sagemaker.job.is_running);
     let format = Format::accepted(&headers, &sent)?;
     let target = headers.get(TARGET_MODEL).map(|name| String::from_utf8_lossy(name.as_bytes()));
-    let (usual, own) = (models.route(target.as_deref(), Purpose::Any).await, Parameters::of_call(&headers)?);
+    let (mut usual, own) = (models.route(target.as_deref(), Purpose::Any).await, Parameters::of_call(&headers)?);
+    // The records of a key that has only adapters name them.
+    if target.is_none() && models.all().next().is_none() {
+        for base in models.registry().models() {
+            if let Some(service) = models.route_to_adapters(base).await? {
+                usual = Ok(service);
+                break;
+            }
+        }
+    }
     // The first model may have failed, and a single record may name another.
     let service = match models.all().find(|model| usual.is_err() && target.is_none() && model.service().is_ok()) {
         Some(other) => models.route(Some(other.name()), Purpose::Any).await?,

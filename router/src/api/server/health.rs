@@ -50,7 +50,10 @@ impl ModelHealth {
     (status = 503, description = "Restarting, failed or stopping", body = Unready),
 ))]
 pub(crate) async fn health(models: Models, query: ModelQuery) -> Result<Response, Error> {
-    let named = query.model.map(|name| models.find(Some(&name), Purpose::Any)).transpose()?;
+    let probe = models.for_probe();
+    let base = probe.base_of(query.model.as_deref()).await?;
+    let find = |name: String| base.or(probe.find(Some(&name), Purpose::Any).ok()).ok_or_else(|| models.unknown(&name));
+    let named = query.model.map(find).transpose()?;
     let reason = named.map_or_else(|| models.registry().unready_reason(), |model| model.unready_reason());
     let is_one_of_several = models.registry().models().len() > 1;
     let shown = models.all().filter(|it| is_one_of_several && named.is_none_or(|named| named.name() == it.name()));

@@ -52,7 +52,7 @@ pub(crate) struct Prompt {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = ResponseOptions)]
 pub(super) struct Options {
-    /// Any name is answered by the one model that the server has.
+    /// A model or an adapter of /v1/models. A server of one model without adapters answers any name.
     pub(super) model: Option<String>,
     pub(super) stream: Option<bool>,
     /// Whether the response is kept in memory, to be read again or gone on from. By default it is.
