@@ -27,7 +27,8 @@ fn model_words(name: &str) -> Vec<String> {
 /// The one among the files of these `names` that goes with `model`. It lies in the model's folder or in one above, and
 /// has the model's name, unless there is no other model that it could belong to.
 pub(crate) fn choose<'a>(names: impl IntoIterator<Item = &'a String> + Clone, model: &str) -> Option<&'a String> {
-    let own = model_words(model);
+    // The name of a blob says nothing of what goes with it.
+    let own = is_named_gguf(model).then(|| model_words(model))?;
     let is_alone = models(names.clone()).iter().all(|other| model_words(other) == own);
     let folder = |name: &'a str| Path::new(name).parent().filter(|folder| Path::new(model).starts_with(folder));
     let rank = |name: &'a String| {
