@@ -15,7 +15,7 @@ pub(crate) type TowerSpec = Tower<MatrixSlot, VectorSlot>;
 #[derive(Clone, Copy)]
 pub struct TileBound {
     pub pixels: usize,
-    /// Whether a flag has set it. Otherwise the plan may lower it to save memory and time.
+    /// Whether a flag has set it. Otherwise the plan may lower it to save memory.
     pub is_asked: bool,
 }
 

@@ -10,9 +10,8 @@ use crate::vision::{TileBound, TowerSpec};
 
 /// A processor's bound of up to this many patches is kept, however little memory is spare. Only Qwen's is larger.
 const FIXED_PATCHES: usize = 12_288;
-/// The range that a larger bound is lowered into, unless a flag has set it. A step runs at least one layer of the tower,
-/// and a layer's time grows with the square of the patches.
-const USUAL_PATCHES: [usize; 2] = [4096, 16_384];
+/// A larger bound is lowered to what the memory allows, but not below this.
+const FEWEST_PATCHES: usize = 4096;
 /// The most that a shard's encoder cache holds of images that no request is waiting for.
 const ENCODER_CACHE_BYTES: usize = 512 << 20;
 
@@ -69,7 +68,7 @@ impl Model {
         let most_patches = wanted.min(match bound.is_asked || wanted <= FIXED_PATCHES {
             true => fitting.max(FIXED_PATCHES),
             // On a GPU the buffers come out of the KV cache, even if no image is ever sent.
-            false => (if self.on_gpu { fitting / 3 } else { fitting }).clamp(USUAL_PATCHES[0], USUAL_PATCHES[1]),
+            false => (if self.on_gpu { fitting / 3 } else { fitting }).max(FEWEST_PATCHES),
         });
 
         let token = (self.prefill_operations(2) - self.prefill_operations(1)) / 2.0;
