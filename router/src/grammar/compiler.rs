@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use super::Constraint;
 use super::build::{self, Compiled, STACK_BYTES};
 use super::embedded::Expanded;
-use super::trial::{Outline, Trial};
+use super::trial::{Outline, Trial, is_plain};
 use crate::budget::{Account, Work};
 use crate::error::{Error, require};
 
@@ -158,7 +158,8 @@ impl Compiler {
         })
     }
 
-    /// The trial gets this much `time`, and then so does the router's own compilation.
+    /// The trial gets this much `time`, and then so does the router's own compilation. A plain grammar's first attempt has
+    /// no trial.
     async fn attempt(
         &self,
         Vocabulary { factory, outline }: &Vocabulary,
@@ -169,7 +170,7 @@ impl Compiler {
     ) -> Result<Attempt, Error> {
         let cannot_start = |error| Error::Busy(format!("the server cannot start to compile a grammar: {error}"));
         let mut passed = None;
-        if let Some(command) = self.limits.trial {
+        if let Some(command) = self.limits.trial.filter(|_| memory > QUICK_MEMORY || !is_plain(rules)) {
             // A list that grows asks for up to twice the memory that it touches.
             let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory: 2 * memory };
             let Ok(verdict) = timeout(time, trial.run(command())).await else { return Ok(Attempt::OutOfTime) };

@@ -17,6 +17,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::build::{self, STACK_BYTES};
 use super::embedded::Expanded;
 
+/// Rules up to this size need no trial, unless they have one of these: a user's own grammar, or a keyword that makes
+/// llguidance or the lowering compare or combine schemas.
+const PLAIN_BYTES: usize = 4 << 10;
+const COSTLY: &[&str] = &[r#"{"Grammar":"#, "pattern", "allOf", "oneOf", "multipleOf", r#""not""#, r#""if""#];
+
+/// Whether llguidance's own limits end the compilation of these `rules` within moments, as they do for most requests.
+/// Starting a process would then cost more than compiling.
+pub(super) fn is_plain(rules: &str) -> bool {
+    // A regex that ignores case has its classes folded one character at a time.
+    let has_flags = || rules.split("(?").skip(1).any(|group| !group.starts_with(':') && !group.starts_with("s:"));
+    rules.len() <= PLAIN_BYTES && !COSTLY.iter().any(|word| rules.contains(word)) && !has_flags()
+}
+
 /// All that a grammar can name of a vocabulary.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Outline {
@@ -87,4 +100,22 @@ fn limit_memory(bytes: usize) -> io::Result<()> {
         setrlimit(resource, Rlimit { current: Some(current.map_or(most, |current| current.min(most))), maximum })
     };
     Ok(lower(Resource::Core, 0).and_then(|()| lower(Resource::Data, most))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::grammar::constraint::{grammar_rule, json_rule, regex_rule};
+
+    #[test]
+    fn only_short_rules_without_costly_parts_go_untried() {
+        let object = json!({"properties": {"city": {"anyOf": [{"type": "string"}, {"$ref": "#"}]}}});
+        assert!([json_rule(&object, false), regex_rule("(?:yes|no){2}")].iter().all(|rules| is_plain(rules)));
+        let patterned = json_rule(&json!({"patternProperties": {"^a": {}}}), false);
+        for rules in [patterned, regex_rule("(?si)a"), regex_rule(&"a".repeat(5000)), grammar_rule("start: /a/i")] {
+            assert!(!is_plain(&rules), "{rules:.40}");
+        }
+    }
 }
