@@ -154,9 +154,8 @@ fn a_grammar_that_times_out_is_killed_and_keeps_no_other_out() {
     // Each class has its case folded one character at a time, and nothing can interrupt that.
     at_once(&[9000, 9001], |&count| {
         let reply = server.post(TEXT, &ask(&format!("(?i){}", r"[\x01-\x{10ffff}]".repeat(count))));
-        // The second finds the memory for large grammars free, or else is told to ask again.
-        assert!([400, 429].contains(&reply.status().as_u16()));
-        assert_mentions(&reply.text().unwrap(), &["grammar"]);
+        assert_eq!(reply.status(), 400);
+        assert_mentions(&reply.text().unwrap(), &["--grammar-timeout"]);
     });
     eventually("the trials have ended", || children(&server) == idle);
     until_all_is_free(&server);

@@ -52,7 +52,7 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
     let deployment = Deployment::prepare(&mut flags, task)?;
     let (Flags { engine, served, several, server, connections, traces, .. }, mut signals) =
         (flags, StopSignals::listen()?);
-    let workers = engine.text.validation_workers;
+    let (router_memory, workers) = (connections.router_memory(available_memory()), engine.text.validation_workers);
     let threads = cores::threads(&engine.compute);
     let all = models::list((engine, served), several.models_file.as_deref(), given)?;
     deployment.check_count(all.len())?;
@@ -95,7 +95,7 @@ pub async fn run(mut flags: Flags, given: &ArgMatches, task: Option<String>) -> 
     let listener = socket.listen(BACKLOG).map_err(port_error(address))?;
     let address = listener.local_addr().map_err(port_error(address))?;
     announce(address, keys.are_required(), (route, &body), started.elapsed());
-    let budget = budget::start(connections.router_memory(available_memory()), workers);
+    let budget = budget::start(router_memory, workers);
     let access = Access { keys, browsers, payload_limit: connections.payload_limit };
     let routes = observed(routes(registry.clone(), access, platforms, metrics))
         .layer(Extension(connections.body_limits()))

@@ -8,12 +8,13 @@ use std::task::Poll;
 use parking_lot::Mutex;
 use tokio::task::{block_in_place, spawn_blocking};
 
-use super::{Budget, KeyId, Sending, Work};
+use super::held::KeyId;
+use super::{Budget, Kind, Sending, Work};
 use crate::error::Error;
 
 /// Memory is taken in these steps, so that a reply's every token does not take the budget's lock.
 const PAGE: usize = 4 << 10;
-/// Work with no more memory than this takes well under a millisecond, and stays on the runtime.
+/// Work with no more memory than this takes well under a millisecond. It waits for no turn, and needs no stepping aside.
 const TRIFLE: usize = 512 << 10;
 const MOST_ECHO_WORK: usize = 4 << 20;
 
@@ -99,9 +100,9 @@ impl Account {
     }
 
     /// Waits for the memory for a piece of work. Code that has stepped aside passes its own turn on.
-    pub(crate) async fn work(&self, bytes: usize) -> Work {
+    pub(crate) async fn work(&self, kind: Kind, bytes: usize) -> Work {
         let own = self.with_running(|running| running.work.take_if(|_| running.place == Place::Aside)).flatten();
-        self.0.budget.0.work.enter(self.0.key, bytes, own).await
+        self.0.budget.0.work.enter(self.0.key, kind, bytes, own).await
     }
 
     /// Runs a `job` that needs up to `bytes` meanwhile, in its turn and on a thread that may block. What it returns must
@@ -111,7 +112,7 @@ impl Account {
         bytes: usize,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
-        let work = self.work(bytes).await;
+        let work = if bytes > TRIFLE { Some(self.work(Kind::Text, bytes).await) } else { None };
         // The work goes along, so that clients who leave cannot pile up jobs without bound.
         Ok(spawn_blocking(move || (job(), work).0).await?)
     }
@@ -126,7 +127,7 @@ impl Account {
             |it: &Running| it.place == Place::AsideNext || it.work.as_ref().is_some_and(|work| work.covers(bytes));
         while let Some((has_enough, is_streaming)) = self.with_running(|it| (has_enough(it), it.is_streaming)) {
             // A stream takes no turn, since a client that stopped reading would keep it.
-            let work = if is_streaming || has_enough { None } else { Some(self.work(bytes).await) };
+            let work = if is_streaming || has_enough { None } else { Some(self.work(Kind::Text, bytes).await) };
             let is_aside = self.with_running(|running| {
                 running.work = work.or(running.work.take());
                 running.place = if running.place == Place::Aside { Place::Aside } else { Place::AsideNext };

@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use metrics::{Gauge, counter};
 use parking_lot::Mutex;
 
-use super::KeyId;
 use crate::error::{Error, Rejection};
+
+/// Tells apart the API keys that share the budget.
+pub(crate) type KeyId = [u8; 32];
 
 pub(super) const REFUSALS: &str = "penstock_router_memory_refusals";
 /// A request is small while it holds no more than this.

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::KeyId;
-use super::held::refusal;
+use super::held::{KeyId, refusal};
 use crate::error::Error;
 
 /// A reply is unread once its client has taken none of it for this long.

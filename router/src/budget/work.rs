@@ -1,6 +1,7 @@
 //! The queue for the memory and the processor time of work that a request needs done.
 //!
-//! Small and large pieces have a lane each, so that a small one never waits for a large one. Within a lane the keys take
+//! Small and large pieces have a lane each, so that a small one never waits for a large one, and
+//! grammars have two more. Within a lane the keys take
 //! turns, and a key's smaller pieces go first, though never past one that has waited for as much work as it is itself.
 
 use std::collections::HashMap;
@@ -11,7 +12,7 @@ use metrics::Gauge;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::KeyId;
+use super::held::KeyId;
 
 /// The largest piece that counts as small. It is about what tokenizing 128 KiB takes.
 const SMALL_WORK: usize = 32 << 20;
@@ -20,9 +21,19 @@ const SMALL_WORK: usize = 32 << 20;
 const TRIM_EVERY: usize = 64 << 20;
 const WORTH_TRIMMING: usize = 4 << 20;
 
+/// What a piece of work is, which decides its lane.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    /// Work on texts, media or replies, whose time follows from its size.
+    Text,
+    /// A grammar's first attempt. Nothing tells how long a grammar takes, so it must not be in the way of other work.
+    QuickGrammar,
+    SlowGrammar,
+}
+
 pub(super) struct WorkQueue {
-    /// The small lane, then the large one.
-    lanes: Mutex<[Lane; 2]>,
+    /// The lanes for small and large work, and for quick and slow grammars.
+    lanes: Mutex<[Lane; 4]>,
     bytes: Gauge,
     waiting: Gauge,
     /// The bytes of all the work that has ended and is worth trimming. It wraps around.
@@ -95,10 +106,16 @@ impl Lane {
 
 impl WorkQueue {
     pub(super) fn new(capacity: usize, workers: usize, bytes: Gauge, waiting: Gauge) -> Self {
-        let small = (capacity / 4).min(4 * SMALL_WORK);
+        let (small, quick, slow) =
+            ((capacity / 4).min(4 * SMALL_WORK), (capacity / 4).min(2 * SMALL_WORK), capacity / 8);
         let lane = |capacity, most_running| Lane { capacity, most_running, ..Lane::default() };
         let queue = Self {
-            lanes: Mutex::new([lane(small, usize::MAX), lane(capacity - small, workers)]),
+            lanes: Mutex::new([
+                lane(small, usize::MAX),
+                lane(capacity - small - quick - slow, workers),
+                lane(quick, usize::MAX),
+                lane(slow, workers),
+            ]),
             bytes,
             waiting,
             freed: 0.into(),
@@ -109,20 +126,30 @@ impl WorkQueue {
     }
 
     /// The lane for `bytes`, and how many of them it counts.
-    fn place(lanes: &[Lane; 2], bytes: usize) -> (usize, usize) {
-        let lane = usize::from(bytes > SMALL_WORK.min(lanes[0].capacity / 2));
+    fn place(lanes: &[Lane; 4], kind: Kind, bytes: usize) -> (usize, usize) {
+        let lane = match kind {
+            Kind::Text => usize::from(bytes > SMALL_WORK.min(lanes[0].capacity / 2)),
+            Kind::QuickGrammar => 2,
+            Kind::SlowGrammar => 3,
+        };
         (lane, bytes.min(lanes[lane].capacity))
     }
 
     /// Waits for a turn. A request that goes on from `earlier` work keeps that one's turn if it can, and is otherwise its
     /// key's next in that lane. So requests are not all begun, each with its memory, before one is finished.
-    pub(super) async fn enter(self: &Arc<Self>, key: KeyId, bytes: usize, mut earlier: Option<Work>) -> Work {
-        if let Some(work) = earlier.take_if(|work| work.try_resize(bytes)) {
+    pub(super) async fn enter(
+        self: &Arc<Self>,
+        key: KeyId,
+        kind: Kind,
+        bytes: usize,
+        mut earlier: Option<Work>,
+    ) -> Work {
+        if let Some(work) = earlier.take_if(|work| work.try_resize(kind, bytes)) {
             return work;
         }
         let (wake, woken) = oneshot::channel();
         self.dispatch(|lanes| {
-            let (lane, bytes) = Self::place(lanes, bytes);
+            let (lane, bytes) = Self::place(lanes, kind, bytes);
             let goes_on = earlier.as_ref().is_some_and(|work| work.lane == lane);
             let due = if goes_on { 0 } else { lanes[lane].served + bytes as u64 };
             lanes[lane].waiters.push(Waiter { key, bytes, due, wake });
@@ -132,14 +159,14 @@ impl WorkQueue {
     }
 
     /// Makes a `change`, and wakes those who then have room.
-    fn dispatch(self: &Arc<Self>, change: impl FnOnce(&mut [Lane; 2])) {
+    fn dispatch(self: &Arc<Self>, change: impl FnOnce(&mut [Lane; 4])) {
         for (lane, Waiter { bytes, wake, .. }) in self.dispatch_all(change) {
             // If the waiter has just left, this drops its work, which takes the lock again.
             _ = wake.send(Work { queue: self.clone(), lane, bytes });
         }
     }
 
-    fn dispatch_all(&self, change: impl FnOnce(&mut [Lane; 2])) -> Vec<(usize, Waiter)> {
+    fn dispatch_all(&self, change: impl FnOnce(&mut [Lane; 4])) -> Vec<(usize, Waiter)> {
         let (mut lanes, mut started) = (self.lanes.lock(), Vec::new());
         change(&mut lanes);
         for (index, lane) in lanes.iter_mut().enumerate() {
@@ -157,10 +184,10 @@ impl Work {
     }
 
     /// Changes its size if that needs no waiting. It keeps its turn within its lane, and passes nobody in the other.
-    fn try_resize(&mut self, bytes: usize) -> bool {
+    fn try_resize(&mut self, kind: Kind, bytes: usize) -> bool {
         let mut fits = false;
         self.queue.clone().dispatch(|lanes| {
-            let (lane, bytes) = WorkQueue::place(lanes, bytes);
+            let (lane, bytes) = WorkQueue::place(lanes, kind, bytes);
             lanes[self.lane].end(self.bytes);
             fits = lanes[lane].has_room(bytes) && (lane == self.lane || lanes[lane].waiters.is_empty());
             if fits {
@@ -193,11 +220,11 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     fn queue(workers: usize) -> Arc<WorkQueue> {
-        Arc::new(WorkQueue::new(512 * MIB, workers, Gauge::noop(), Gauge::noop()))
+        Arc::new(WorkQueue::new(660 * MIB, workers, Gauge::noop(), Gauge::noop()))
     }
 
     fn waiter(queue: &Arc<WorkQueue>, key: u8, mib: usize) -> LocalBoxFuture<'_, Work> {
-        let mut entering = queue.enter([key; 32], mib * MIB, None).boxed_local();
+        let mut entering = queue.enter([key; 32], Kind::Text, mib * MIB, None).boxed_local();
         assert!((&mut entering).now_or_never().is_none(), "it did not have to wait");
         entering
     }
@@ -205,10 +232,10 @@ mod tests {
     #[test]
     fn small_work_passes_large_work_and_work_beyond_the_budget_runs_alone() {
         let queue = queue(2);
-        let huge = queue.enter([0; 32], 9000 * MIB, None).now_or_never().unwrap();
+        let huge = queue.enter([0; 32], Kind::Text, 9000 * MIB, None).now_or_never().unwrap();
         let (left, mut large) = (waiter(&queue, 0, 40), waiter(&queue, 0, 50));
-        let mut small = queue.enter([0; 32], MIB, None).now_or_never().unwrap();
-        assert!(small.try_resize(30 * MIB) && !small.try_resize(40 * MIB));
+        let mut small = queue.enter([0; 32], Kind::Text, MIB, None).now_or_never().unwrap();
+        assert!(small.try_resize(Kind::Text, 30 * MIB) && !small.try_resize(Kind::Text, 40 * MIB));
         drop((left, huge, small));
         assert!((&mut large).now_or_never().is_some());
         assert!(queue.lanes.lock().iter().all(|lane| lane.used == 0 && lane.running == 0 && lane.waiters.is_empty()));
@@ -217,8 +244,9 @@ mod tests {
     #[test]
     fn a_request_that_has_begun_goes_on_before_another_begins() {
         let queue = queue(2);
-        let [first, second] = [0, 1].map(|_| queue.enter([0; 32], 100 * MIB, None).now_or_never());
-        let (mut third, mut going_on) = (waiter(&queue, 0, 100), queue.enter([0; 32], 300 * MIB, second).boxed_local());
+        let [first, second] = [0, 1].map(|_| queue.enter([0; 32], Kind::Text, 100 * MIB, None).now_or_never());
+        let (mut third, mut going_on) =
+            (waiter(&queue, 0, 100), queue.enter([0; 32], Kind::Text, 300 * MIB, second).boxed_local());
         assert!((&mut going_on).now_or_never().is_none() && (&mut third).now_or_never().is_none());
         drop(first);
         let running = going_on.now_or_never();
@@ -226,9 +254,19 @@ mod tests {
     }
 
     #[test]
+    fn grammars_are_in_the_way_of_no_text() {
+        let queue = queue(2);
+        let enter = |kind, mib: usize| queue.enter([0; 32], kind, mib * MIB, None).now_or_never();
+        let quick = Vec::from_iter(std::iter::from_fn(|| enter(Kind::QuickGrammar, 16)));
+        let slow = Vec::from_iter(std::iter::from_fn(|| enter(Kind::SlowGrammar, 256)));
+        assert_eq!((quick.len(), slow.len()), (4, 1));
+        assert!(enter(Kind::Text, 32).is_some() && enter(Kind::Text, 300).is_some());
+    }
+
+    #[test]
     fn keys_take_turns_and_a_keys_smaller_work_goes_first() {
         let queue = queue(1);
-        let mut running = queue.enter([0; 32], 100 * MIB, None).now_or_never();
+        let mut running = queue.enter([0; 32], Kind::Text, 100 * MIB, None).now_or_never();
         let sent = [(1, 300), (1, 100), (1, 100), (1, 100), (2, 200), (2, 200)];
         let mut waiting: Vec<_> = sent.iter().map(|&(key, mib)| ((key, mib), waiter(&queue, key, mib))).collect();
         let mut order = Vec::new();

@@ -182,7 +182,8 @@ impl Engine {
     pub(crate) fn submit(&self, mut request: Request, grammar: Option<Box<dyn GrammarMatcher>>) -> RequestHandle {
         let commands = self.commands.clone();
         let wake = move || _ = commands.send(Command::MaskReady);
-        let grammar = grammar.map(|matcher| self.masks.offload(matcher, self.options.speculation.tokens, wake));
+        let grammar = grammar
+            .map(|matcher| self.masks.offload(self.call.owner().call, matcher, self.options.speculation.tokens, wake));
         request.cache_salt = self.call.cache_salt(request.cache_salt.take());
         request.adapter = self.adapter().map(|version| version.id);
         // One step may bring a token for each choice, or all of a beam search's tokens.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use llguidance::earley::SlicedBiasComputer;
@@ -13,19 +13,22 @@ use penstock_protocol::Token;
 use penstock_tokenizer::Tokenizer;
 use tokio::sync::{OnceCell, oneshot};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Constraint;
 use super::build::{self, Compiled, STACK_BYTES};
 use super::embedded::Expanded;
-use super::trial::{Outline, Trial, is_plain};
-use crate::budget::{Account, Work};
+use super::trial::{Ending, Outline, Trial, is_plain};
+use crate::budget::{Account, Kind, Work};
 use crate::error::{Error, require};
 
-/// A grammar is first given what nearly all need, as small work. So those never wait for the few that need more.
+/// A grammar is first given what nearly all need, in a lane of its own. So those never wait for the few that need more.
+/// The time is the processor's, since a busy machine does not make a grammar slow.
 const QUICK_TIME: Duration = Duration::from_millis(300);
 const QUICK_MEMORY: usize = 16 << 20;
 const MOST_MEMORY: usize = 256 << 20;
+/// A slow grammar waits for its turn this many times as long as it may then take.
+const TURNS_WAITED: u32 = 4;
 /// About the memory of a compiled grammar, apart from its lexer, for each byte of its rules.
 const RULE_COST: usize = 32;
 const KEPT: usize = 64;
@@ -50,9 +53,17 @@ pub(crate) struct Compiler {
     end_tokens: Vec<Token>,
     limits: GrammarLimits,
     /// It is built for the first grammar, since most servers never get one.
-    vocabulary: OnceCell<Result<Vocabulary, String>>,
+    vocabulary: Arc<OnceLock<Result<Vocabulary, String>>>,
     /// The grammars by their rules, the most recently used first.
     kept: Mutex<VecDeque<(Arc<str>, Verdict)>>,
+}
+
+/// Who asks for a grammar.
+#[derive(Clone, Copy)]
+pub(crate) struct Asker<'a> {
+    pub(crate) account: &'a Account,
+    /// Whether it waits for as long as its turn takes, rather than being refused.
+    pub(crate) waits: bool,
 }
 
 #[derive(Clone)]
@@ -62,7 +73,7 @@ struct Vocabulary {
 }
 
 enum Attempt {
-    Ended(Result<Compiled, String>),
+    Ended(Result<Arc<Compiled>, String>),
     OutOfTime,
     OutOfMemory,
 }
@@ -70,7 +81,7 @@ enum Attempt {
 impl Compiler {
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, size: usize, ends: &[Token], limits: GrammarLimits) -> Self {
         let end_tokens = ends.iter().copied().filter(|&token| (token as usize) < size).collect();
-        Self { tokenizer, size, end_tokens, limits, vocabulary: OnceCell::new(), kept: Mutex::default() }
+        Self { tokenizer, size, end_tokens, limits, vocabulary: Arc::default(), kept: Mutex::default() }
     }
 
     /// Compiles `constraint`, or else the first of its fallbacks that can be. `opens` says whether the output begins a
@@ -79,14 +90,14 @@ impl Compiler {
         &self,
         constraint: &Constraint,
         opens: bool,
-        account: &Account,
+        asker: Asker<'_>,
     ) -> Result<Arc<Compiled>, Error> {
         let mut constraint = constraint.clone();
         loop {
-            match (self.compile_exactly(&constraint, opens, account).await, constraint.fallback) {
+            match (self.compile_exactly(&constraint, opens, asker).await, constraint.fallback) {
                 (Err(Error::Invalid { .. }), Some(fallback)) => {
                     let tokenizer = self.tokenizer.clone();
-                    constraint = account.run(QUICK_MEMORY, move || fallback(&tokenizer)).await?;
+                    constraint = asker.account.run(QUICK_MEMORY, move || fallback(&tokenizer)).await?;
                 }
                 (result, _) => return result,
             }
@@ -97,7 +108,7 @@ impl Compiler {
         &self,
         constraint: &Constraint,
         opens: bool,
-        account: &Account,
+        asker: Asker<'_>,
     ) -> Result<Arc<Compiled>, Error> {
         let (most, given) = (self.limits.bytes, constraint.rules.len());
         require(constraint.field, Some(given), ..=most, format_args!("at most {most} bytes (--max-schema-bytes)"))?;
@@ -106,7 +117,7 @@ impl Compiler {
         let space = if opens && self.tokenizer.drops_first_space() { space } else { "" };
         let rules: Arc<str> = format!("start: {space}answer\n{}", constraint.rules).into();
         let verdict = self.verdict_on(&rules);
-        let compiled = verdict.get_or_try_init(|| self.compile_within_limits(&rules, account)).await.cloned();
+        let compiled = verdict.get_or_try_init(|| self.compile_within_limits(&rules, asker)).await.cloned();
         self.trim();
         compiled?.map_err(|reason| Error::invalid(constraint.field, reason))
     }
@@ -134,66 +145,105 @@ impl Compiler {
     async fn compile_within_limits(
         &self,
         rules: &Arc<str>,
-        account: &Account,
+        asker: Asker<'_>,
     ) -> Result<Result<Arc<Compiled>, String>, Error> {
-        let (tokenizer, size, ends) = (self.tokenizer.clone(), self.size, self.end_tokens.clone());
-        let reading = || spawn_blocking(move || Vocabulary::read(&tokenizer, size, &ends));
-        let vocabulary = match self.vocabulary.get_or_try_init(reading).await? {
+        let vocabulary = match self.vocabulary().await? {
             Ok(vocabulary) => vocabulary,
-            Err(reason) => return Ok(Err(reason.clone())),
+            Err(reason) => return Ok(Err(reason)),
         };
-        let time = self.limits.time;
-        let work = account.work(QUICK_MEMORY).await;
-        let mut attempt = self.attempt(vocabulary, rules, work, QUICK_MEMORY, time.min(QUICK_TIME)).await?;
+        let (time, work) = (self.limits.time, asker.account.work(Kind::QuickGrammar, QUICK_MEMORY).await);
+        let mut attempt = self.attempt(&vocabulary, rules, work, true).await?;
         if !matches!(attempt, Attempt::Ended(_)) {
-            let busy =
-                |_| Error::Busy("other requests' large grammars and texts are being read; ask again later".into());
-            let work = timeout(time, account.work(MOST_MEMORY)).await.map_err(busy)?;
-            attempt = self.attempt(vocabulary, rules, work, MOST_MEMORY, time).await?;
+            let busy = |_| Error::Busy("other requests' slow grammars are being compiled; ask again later".into());
+            let patience = if asker.waits { Duration::MAX } else { time.saturating_mul(TURNS_WAITED) };
+            let work = timeout(patience, asker.account.work(Kind::SlowGrammar, MOST_MEMORY)).await.map_err(busy)?;
+            attempt = self.attempt(&vocabulary, rules, work, false).await?;
         }
         Ok(match attempt {
-            Attempt::Ended(result) => result.map(Arc::new),
+            Attempt::Ended(result) => result,
             Attempt::OutOfTime => Err(format!("takes over {time:?} to compile (--grammar-timeout); make it simpler")),
             Attempt::OutOfMemory => Err(format!("takes over {} MiB to compile; make it simpler", MOST_MEMORY >> 20)),
         })
     }
 
-    /// The trial gets this much `time`, and then so does the router's own compilation. A plain grammar's first attempt has
-    /// no trial.
+    async fn vocabulary(&self) -> Result<Result<Vocabulary, String>, Error> {
+        if let Some(known) = self.vocabulary.get() {
+            return Ok(known.clone());
+        }
+        // The thread fills the cell, so that its work is not done again if its client leaves.
+        let (cell, tokenizer, size, ends) =
+            (self.vocabulary.clone(), self.tokenizer.clone(), self.size, self.end_tokens.clone());
+        Ok(spawn_blocking(move || cell.get_or_init(|| Vocabulary::read(&tokenizer, size, &ends)).clone()).await?)
+    }
+
+    /// The trial gets the attempt's time, and then so does the router's own compilation. A plain grammar's first attempt
+    /// has no trial.
     async fn attempt(
         &self,
         Vocabulary { factory, outline }: &Vocabulary,
         rules: &Arc<str>,
         work: Work,
-        memory: usize,
-        time: Duration,
+        is_quick: bool,
     ) -> Result<Attempt, Error> {
-        let cannot_start = |error| Error::Busy(format!("the server cannot start to compile a grammar: {error}"));
+        let interrupted = |error| Error::Busy(format!("the server could not compile the grammar: {error}; ask again"));
         let mut passed = None;
-        if let Some(command) = self.limits.trial.filter(|_| memory > QUICK_MEMORY || !is_plain(rules)) {
+        if let Some(command) = self.limits.trial.filter(|_| !is_quick || !is_plain(rules)) {
             // A list that grows asks for up to twice the memory that it touches.
-            let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory: 2 * memory };
-            let Ok(verdict) = timeout(time, trial.run(command())).await else { return Ok(Attempt::OutOfTime) };
-            match verdict.map_err(cannot_start)? {
-                Some(Ok(expanded)) => passed = Some(expanded),
-                Some(Err(reason)) => return Ok(Attempt::Ended(Err(reason))),
-                None => return Ok(Attempt::OutOfMemory),
+            let memory = 2 * if is_quick { QUICK_MEMORY } else { MOST_MEMORY };
+            let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory };
+            let child = Trial::spawn(command()).map_err(interrupted)?;
+            let process = child.id().map(|id| format!("/proc/{id}/stat"));
+            let ending = self.in_time(trial.run(child), is_quick, || process.clone()).await;
+            match ending.transpose().map_err(interrupted)? {
+                Some(Ending::Verdict(Ok(expanded))) => passed = Some(expanded),
+                Some(Ending::Verdict(Err(reason))) => return Ok(Attempt::Ended(Err(reason))),
+                Some(Ending::OutOfMemory) => return Ok(Attempt::OutOfMemory),
+                None => return Ok(Attempt::OutOfTime),
             }
         }
         let ((sender, result), stop) = (oneshot::channel(), StopOnDrop::default());
         let (factory, rules, signal) = (factory.clone(), rules.clone(), stop.0.clone());
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         let job = move || {
+            signal.lock().thread = Some(rustix::thread::gettid().as_raw_pid());
             let compiled = compile(&factory, &rules, passed, |handle| signal.lock().watch(handle));
             drop(work);
-            _ = sender.send(compiled);
+            _ = sender.send(compiled.map(Arc::new));
         };
-        thread.spawn(job).map_err(cannot_start)?;
-        Ok(match timeout(time, result).await {
-            Ok(result) => Attempt::Ended(result.unwrap_or_else(|_| Err("cannot be compiled".into()))),
-            Err(_) => Attempt::OutOfTime,
+        thread.spawn(job).map_err(interrupted)?;
+        let thread = || stop.0.lock().thread.map(|id| format!("/proc/self/task/{id}/stat"));
+        Ok(match self.in_time(result, is_quick, thread).await {
+            Some(result) => Attempt::Ended(result.unwrap_or_else(|_| Err("cannot be compiled".into()))),
+            None => Attempt::OutOfTime,
         })
     }
+
+    /// Waits for `work` until --grammar-timeout, or if it `is_quick` until the `stat` file of its process or thread shows
+    /// that it has had its time.
+    async fn in_time<T>(
+        &self,
+        work: impl Future<Output = T>,
+        is_quick: bool,
+        stat: impl Fn() -> Option<String>,
+    ) -> Option<T> {
+        let spent = async {
+            while stat().and_then(|path| processor_time(&path)).is_none_or(|time| time < QUICK_TIME) {
+                sleep(QUICK_TIME / 4).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = timeout(self.limits.time, work) => ended.ok(),
+            () = spent, if is_quick => None,
+        }
+    }
+}
+
+fn processor_time(stat: &str) -> Option<Duration> {
+    let stat = std::fs::read_to_string(stat).ok()?;
+    // After the name, the twelfth and thirteenth fields are the user's and the kernel's time, in hundredths of a second.
+    let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).map(|field| field.parse::<u64>().ok());
+    Some(Duration::from_millis(10 * ticks.sum::<Option<u64>>()?))
 }
 
 /// Compiles `rules`, or what a trial that they have `passed` has made of them.
@@ -219,6 +269,8 @@ struct StopOnDrop(Arc<Mutex<Signal>>);
 struct Signal {
     is_stopped: bool,
     handle: Option<CancellationHandle>,
+    /// The id of the thread that compiles.
+    thread: Option<i32>,
 }
 
 impl Signal {

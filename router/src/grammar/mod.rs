@@ -13,8 +13,8 @@ mod schema;
 mod testing;
 mod trial;
 
-pub(crate) use self::compiler::Compiler;
 pub use self::compiler::GrammarLimits;
+pub(crate) use self::compiler::{Asker, Compiler};
 pub use self::constraint::Constraint;
 pub(crate) use self::constraint::{json_rule, literal, regex_rule};
 pub use self::fields::Format;

@@ -5,14 +5,16 @@
 //! passed.
 
 use std::io::{self, BufRead, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use penstock_protocol::Token;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::Child;
 
 use super::build::{self, STACK_BYTES};
 use super::embedded::Expanded;
@@ -47,21 +49,33 @@ pub(super) struct Trial {
     pub(super) memory: usize,
 }
 
+pub(super) enum Ending {
+    Verdict(Result<Expanded, String>),
+    OutOfMemory,
+}
+
 impl Trial {
-    /// `command` starts a process that calls [`serve_trial`], and dropping the future kills it. The verdict is `None` if
-    /// the process has died, as it does past its memory.
-    pub(super) async fn run(&self, command: Command) -> io::Result<Option<Result<Expanded, String>>> {
+    /// `command` starts a process that calls [`serve_trial`]. Dropping the child kills it.
+    pub(super) fn spawn(command: Command) -> io::Result<Child> {
         let mut command = tokio::process::Command::from(command);
         // In a group of its own it gets no Ctrl-C, after which the server still answers what it has begun.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0).kill_on_drop(true);
-        let mut child = command.spawn()?;
+        command.spawn()
+    }
+
+    /// An error is no fault of the grammar's, as when something else has killed the process.
+    pub(super) async fn run(&self, mut child: Child) -> io::Result<Ending> {
         let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let (mut line, mut answer) = (serde_json::to_vec(self)?, Vec::new());
         line.push(b'\n');
         input.write_all(&line).await?;
         output.read_to_end(&mut answer).await?;
-        child.wait().await?;
-        Ok(serde_json::from_slice(&answer).ok())
+        match child.wait().await? {
+            status if status.success() => Ok(Ending::Verdict(serde_json::from_slice(&answer)?)),
+            // A failed allocation aborts it, and so does a stack that overflows.
+            status if status.signal() == Some(Signal::ABORT.as_raw()) => Ok(Ending::OutOfMemory),
+            status => Err(io::Error::other(format!("its process ended with {status}"))),
+        }
     }
 
     fn judge(&self) -> io::Result<Result<Expanded, String>> {
@@ -82,11 +96,13 @@ pub fn serve_trial() -> io::Result<()> {
     let mut lines = io::stdin().lock().lines();
     let trial: Trial = serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
     let answer = move || -> io::Result<()> {
-        io::stdout().write_all(&serde_json::to_vec(&trial.judge()?)?)?;
+        let invalid = |_| Ok(Err("cannot be compiled: some part of it is not valid".into()));
+        let verdict = std::panic::catch_unwind(|| trial.judge()).unwrap_or_else(invalid)?;
+        io::stdout().write_all(&serde_json::to_vec(&verdict)?)?;
         io::stdout().flush()
     };
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
-    thread.spawn(|| std::process::exit(i32::from(!matches!(std::panic::catch_unwind(answer), Ok(Ok(()))))))?;
+    thread.spawn(move || std::process::exit(i32::from(answer().is_err())))?;
     lines.next().transpose().map(drop)
 }
 

@@ -9,7 +9,7 @@ use crate::budget::costs::{detokenizing, tokenizing};
 use crate::budget::{Account, Budget};
 use crate::engine::Engine;
 use crate::error::{Error, Rejection, require};
-use crate::grammar::{Compiler, GrammarLimits};
+use crate::grammar::{Asker, Compiler, GrammarLimits};
 use crate::keys::{Rights, SlotPool, Slots};
 use crate::service::Task;
 use crate::service::generation::{Generation, ReplyMemory};
@@ -227,10 +227,10 @@ impl Service {
         // The slots go along, so that clients who leave cannot pile up tokenizing without bound.
         let job = move || validator.validate_all(inputs, &settings).map(|all| (all, settings, slots));
         let (all, settings, slots) = account.run(memory, job).await??;
-        let mut prepared = Vec::new();
+        let (mut prepared, asker) = (Vec::new(), Asker { account: &account, waits: self.waits_for_room });
         for mut validated in all {
             let memory = ReplyMemory::new(&validated.request, &settings, &account)?;
-            let matcher = self.validator.matcher(self.grammars.as_deref(), &settings, &validated, &account).await?;
+            let matcher = self.validator.matcher(self.grammars.as_deref(), &settings, &validated, asker).await?;
             self.decode_images(&mut validated).await?;
             prepared.push((validated, matcher, memory));
         }

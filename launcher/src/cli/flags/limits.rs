@@ -71,7 +71,7 @@ pub struct TextFlags {
     /// How far output may get ahead of a client that reads slowly, before its request fails.
     #[arg(long, env, default_value = "65536")]
     pub max_unread_tokens: NonZeroUsize,
-    /// Large pieces of work that run at once, such as tokenizing over 128 KiB, decoding images or writing a long reply.
+    /// Large pieces of work that run at once, such as tokenizing a long text, decoding images or writing a long reply.
     #[arg(long, env, default_value = "2")]
     pub validation_workers: usize,
 }

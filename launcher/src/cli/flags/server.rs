@@ -111,7 +111,7 @@ pub struct ConnectionFlags {
     #[arg(long, env, value_name = "BYTES", default_value = "1073741824")]
     media_payload_limit: usize,
     /// The memory for all requests' bodies, tokenizing, grammars and replies. Past it, requests wait or get 429 [default:
-    /// an eighth of the free memory, from 512 MiB to 4 GiB, and at least six times --payload-limit].
+    /// an eighth of the free memory, from 512 MiB to 4 GiB, and at least eight times --payload-limit].
     #[arg(long, env, value_name = "BYTES", value_parser = value_parser!(u64).range(LEAST_ROUTER_MEMORY..))]
     max_router_memory: Option<u64>,
     /// How deeply a body's lists and objects may be nested.
@@ -146,8 +146,8 @@ impl ConnectionFlags {
 
     /// The router's memory budget on a machine that has `available` bytes free.
     pub fn router_memory(&self, available: usize) -> usize {
-        // One request may hold 9/16 of the budget, and has its body up to three times over.
-        let usual = (available / 8).clamp(512 << 20, 4 << 30).max(self.payload_limit.saturating_mul(6));
+        // One request may hold 9/16 of the budget, and has its body twice over while it is parsed, with its nodes.
+        let usual = (available / 8).clamp(512 << 20, 4 << 30).max(self.payload_limit.saturating_mul(8));
         self.max_router_memory.map_or(usual, |bytes| bytes as usize).min(usize::MAX / 4)
     }
 

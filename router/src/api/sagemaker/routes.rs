@@ -92,11 +92,8 @@ async fn invocations(
     // An endpoint's calls have nothing to do with each other.
     let of_job = in_job.then_some(of_job);
     let (account, length) = (service.account(), body.bytes.len());
-    // While it is split, the body is also there once decoded and once more for the records' reader.
-    let copies = account.hold(2 * length)?;
     account.step_aside(parsing(length)).await;
     let contents = Contents::read(body, &sent, &service, of_job.as_ref());
-    drop(copies);
     let mut invocation = Invocation::new(service, sagemaker, &own);
     invocation.routing = target.is_none().then_some((models, own));
     let rerouted = if let Contents::One(Ok(record)) = &contents { invocation.rerouted(record).await? } else { None };

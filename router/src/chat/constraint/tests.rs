@@ -15,7 +15,7 @@ use crate::chat::prompt::Traits;
 use crate::chat::tool::ToolSchema;
 use crate::chat::{Chat, Part, Tool, ToolChoice};
 use crate::finish_reason::FinishReason;
-use crate::grammar::{Compiler, GrammarLimits, TokenMatcher};
+use crate::grammar::{Asker, Compiler, GrammarLimits, TokenMatcher};
 
 const END: Token = 0;
 
@@ -63,7 +63,11 @@ impl Model {
         let compiler = Compiler::new(self.tokenizer.clone(), self.size, &[END], limits);
         let (account, mut runtime) =
             (Budget::unlimited(1).open([0; 32]), tokio::runtime::Builder::new_current_thread());
-        let compiled = runtime.enable_time().build().unwrap().block_on(compiler.compile(&whole, false, &account));
+        let compiled = runtime.enable_time().build().unwrap().block_on(compiler.compile(
+            &whole,
+            false,
+            Asker { account: &account, waits: true },
+        ));
         let compiled = compiled.unwrap_or_else(|error| panic!("{error:?} in {}", whole.rules_for("answer")));
         TokenMatcher::new(&compiled, 0, &account).unwrap()
     }

@@ -1,9 +1,9 @@
 //! The threads, and each request's queue of tasks for them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -21,10 +21,12 @@ const QUICK: Duration = Duration::from_millis(4);
 const STEPS_AVERAGED: u32 = 4;
 
 /// Its threads end when it is dropped.
-pub(in crate::engine) struct MaskPool(pub(super) Arc<Threads>);
+pub(in crate::engine) struct MaskPool(Arc<Threads>);
 
 #[derive(Default)]
-pub(super) struct Threads {
+struct Threads {
+    /// Each call's queue, by its number.
+    queues: Mutex<HashMap<u64, Weak<Queue>>>,
     state: Mutex<State>,
     has_work: Condvar,
 }
@@ -41,10 +43,12 @@ struct State {
     asking: Option<(Instant, u32)>,
 }
 
-/// One request's tasks, which run one at a time and in order.
+/// The tasks of one call, with all its prompts. They run one at a time and in order.
 pub(super) struct Queue {
     threads: Arc<Threads>,
     tasks: Mutex<Tasks>,
+    /// Each of the call's sequences has a clone, so its count is one more than theirs.
+    pub(super) sequences: Arc<()>,
     is_slow: AtomicBool,
     /// Whether the step loop may be asleep until a mask of this request is ready.
     is_awaited: AtomicBool,
@@ -58,6 +62,7 @@ struct Tasks {
     is_active: bool,
     /// The time that its latest masks took, for [`STEPS_AVERAGED`] steps.
     load: Duration,
+    running_since: Option<Instant>,
 }
 
 pub(super) struct Task {
@@ -74,6 +79,19 @@ impl MaskPool {
             std::thread::Builder::new().name("masks".into()).spawn(move || threads.serve())?;
         }
         Ok(pool)
+    }
+
+    /// The queue of a `call`. `wake` is called when a mask is ready that a sequence has sat out for.
+    pub(super) fn queue(&self, call: u64, wake: Box<dyn Fn() + Send + Sync>) -> Arc<Queue> {
+        let mut queues = self.0.queues.lock();
+        queues.get(&call).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (threads, tasks, sequences) = (self.0.clone(), Mutex::default(), Arc::default());
+            let queue =
+                Arc::new(Queue { threads, tasks, sequences, is_slow: false.into(), is_awaited: false.into(), wake });
+            queues.retain(|_, queue| queue.strong_count() > 0);
+            queues.insert(call, Arc::downgrade(&queue));
+            queue
+        })
     }
 
     /// Starts the time for which a step waits for masks.
@@ -118,11 +136,6 @@ impl Threads {
 }
 
 impl Queue {
-    /// `wake` is called when a mask is ready that a sequence has sat out for.
-    pub(super) fn new(threads: Arc<Threads>, wake: Box<dyn Fn() + Send + Sync>) -> Self {
-        Self { threads, tasks: Mutex::default(), is_slow: false.into(), is_awaited: false.into(), wake }
-    }
-
     pub(super) fn is_slow(&self) -> bool {
         self.is_slow.load(Ordering::Relaxed)
     }
@@ -132,12 +145,14 @@ impl Queue {
         self.is_awaited.store(true, Ordering::SeqCst);
     }
 
-    /// Notes that a step has given up on one of its masks.
+    /// Notes that a step has given up on one of its masks. That makes it slow only if its own task is the cause.
     pub(super) fn note_late(&self) {
         let limit = self.threads.state.lock().step_time.max(QUICK);
         let mut tasks = self.tasks.lock();
-        tasks.load = tasks.load.max(2 * STEPS_AVERAGED * limit);
-        self.is_slow.store(true, Ordering::Relaxed);
+        if tasks.running_since.is_some_and(|began| began.elapsed() > limit) {
+            tasks.load = tasks.load.max(2 * STEPS_AVERAGED * limit);
+            self.is_slow.store(true, Ordering::Relaxed);
+        }
     }
 
     /// How much longer the step may wait for a mask that it needs, or for one that only serves a draft.
@@ -163,11 +178,15 @@ impl Queue {
 
     /// Returns whether it has another task. It is slow while a step's masks take longer than `limit`.
     fn run_next(&self, limit: Duration) -> bool {
-        let (next, began) = (self.tasks.lock().waiting.pop_front(), Instant::now());
+        let (mut tasks, began) = (self.tasks.lock(), Instant::now());
+        tasks.running_since = Some(began);
+        let next = tasks.waiting.pop_front();
+        drop(tasks);
         let Task { run, one_of } = next.expect("a queue has a turn only while it has a task");
         // A task that panics drops its answer's sender, which fails its request.
         _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
         let mut tasks = self.tasks.lock();
+        tasks.running_since = None;
         if let Some(sequences) = one_of {
             tasks.load = tasks.load - tasks.load / (STEPS_AVERAGED * sequences) + began.elapsed();
             self.is_slow.store(tasks.load > STEPS_AVERAGED * limit, Ordering::Relaxed);

@@ -12,7 +12,7 @@ use super::pool::{MaskPool, Queue, Task};
 
 struct Offloaded {
     queue: Arc<Queue>,
-    /// Each of the request's sequences has a clone, so its count is theirs.
+    /// This counts it among the [call's sequences](Queue::sequences).
     siblings: Arc<()>,
     /// Only tasks lock it. A fork's is empty until its first task has run.
     state: Arc<Mutex<Option<State>>>,
@@ -49,13 +49,15 @@ impl MaskPool {
     /// Drafts have up to `draft_tokens`. `wake` is called when a mask is ready that a sequence has sat out for.
     pub(in crate::engine) fn offload(
         &self,
+        call: u64,
         matcher: Box<dyn GrammarMatcher>,
         draft_tokens: usize,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> Box<dyn MaskSource> {
+        let queue = self.queue(call, Box::new(wake));
         Box::new(Offloaded {
-            queue: Arc::new(Queue::new(self.0.clone(), Box::new(wake))),
-            siblings: Arc::default(),
+            siblings: queue.sequences.clone(),
+            queue,
             state: Arc::new(Mutex::new(Some(State { matcher, output: Vec::new() }))),
             alive: Arc::default(),
             told: 0,
@@ -110,7 +112,7 @@ impl Offloaded {
             let (forbids, mask) = (matcher.may_forbid(output, 0), matcher.allowed(output)?);
             Ok(Next { mask, forbids, forced: if most > 0 { matcher.forced(output, most) } else { Vec::new() } })
         };
-        let sequences = Arc::strong_count(&self.siblings) as u32;
+        let sequences = Arc::strong_count(&self.siblings) as u32 - 1;
         self.next = Some(self.ask(output[self.told..].to_vec(), Some(sequences), compute));
         (self.told, self.drafted) = (output.len(), None);
     }

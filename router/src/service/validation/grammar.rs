@@ -5,9 +5,8 @@ use penstock_tokenizer::{Frame, Stops};
 
 use super::input::Context;
 use super::{Validated, Validator, untokenizable, within};
-use crate::budget::Account;
 use crate::error::{Error, require};
-use crate::grammar::{Compiler, TokenMatcher};
+use crate::grammar::{Asker, Compiler, TokenMatcher};
 use crate::service::output::OutputProcessor;
 use crate::service::request::Settings;
 use crate::service::thinking_budget::ThinkingBudget;
@@ -18,12 +17,12 @@ impl Validator {
         grammars: Option<&Compiler>,
         settings: &Settings,
         validated: &Validated,
-        account: &Account,
+        asker: Asker<'_>,
     ) -> Result<Option<Box<dyn GrammarMatcher>>, Error> {
         const FIELD: &str = "thinking_token_budget";
         let (asked, Validated { request, processor, .. }) = (settings.params.thinking_token_budget, validated);
         require(FIELD, asked, -1.., "at least 0, or -1")?;
-        let grammar = self.grammar(grammars, settings, validated, account).await?;
+        let grammar = self.grammar(grammars, settings, validated, asker).await?;
         let Some(budget) = asked.and_then(|asked| usize::try_from(asked).ok()) else { return Ok(grammar) };
         let parser = processor.parser.as_ref().ok_or_else(|| Error::unsupported(FIELD))?;
         let Some(end) = parser.thought_end().filter(|_| budget < request.max_new_tokens) else { return Ok(grammar) };
@@ -43,7 +42,7 @@ impl Validator {
         grammars: Option<&Compiler>,
         Settings { params, .. }: &Settings,
         Validated { request, context, constraint, .. }: &Validated,
-        account: &Account,
+        asker: Asker<'_>,
     ) -> Result<Option<Box<dyn GrammarMatcher>>, Error> {
         let Some(constraint) = constraint else { return Ok(None) };
         let turned_off =
@@ -68,7 +67,8 @@ impl Validator {
                 format!("cannot be combined with `{}`, which decides how the output begins and ends", constraint.field);
             return Err(Error::invalid(*field, reason));
         }
-        let compiled = grammars.compile(constraint, *context == Context::Nothing, account).await?;
+        let compiled = grammars.compile(constraint, *context == Context::Nothing, asker).await?;
+        let account = asker.account;
         // Each of a request's prompts gets a copy, so all that it has so far counts.
         account.step_aside(account.held() + compiled.bytes).await;
         Ok(Some(Box::new(TokenMatcher::new(&compiled, first.iter().count(), account)?)))
