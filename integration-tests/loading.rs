@@ -299,8 +299,9 @@ fn hybrid_models_serve_as_they_are_published() {
         let predicts_ahead = |name: &str| name.split_once("layers.1.").map(|(_, rest)| format!("mtp.layers.0.{rest}"));
         tiny.rename(|name| predicts_ahead(name).into_iter().chain([name.into()]).collect());
     });
-    // The head lacks its own tensors, which is worth a line of the log, and no warning.
-    assert!(log.contains("the MTP head is not used") && !log.contains("WARN"), "{log}");
+    // The head lacks its own tensors, which is worth a line of the log. Only the missing image processor is a warning.
+    let warns_of_more = log.lines().any(|line| line.contains("WARN") && !line.contains("images are refused"));
+    assert!(log.contains("the MTP head is not used") && !warns_of_more, "{log}");
     let older = |fields: serde_json::Value| |tiny: &Tiny| tiny.set("config.json", fields);
     serves("qwen3-next", older(json!({"layer_types": null, "full_attention_interval": 2})));
     let lfm2 = json!({"layer_types": null, "full_attn_idxs": [1], "intermediate_size": 1, "block_ff_dim": 45});

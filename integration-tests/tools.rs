@@ -317,7 +317,7 @@ fn the_template_for_tools_is_used_with_them_and_what_cannot_be_honoured_is_refus
         (json!({"function_call": {"name": "f"}}), "function_call"),
         (json!({"modalities": ["text", "audio"]}), "modalities"),
         (json!({"web_search_options": {}}), "web_search_options"),
-        (said(json!({"role": "user", "content": [{"type": "input_audio"}]})), "messages[0].content"),
+        (said(json!({"role": "user", "content": [{"type": "input_audio"}]})), "messages[0].content[0]"),
         (said(json!({"role": "assistant", "audio": {"id": "a"}})), "messages[0].audio"),
     ];
     for (asked, field) in refusals {

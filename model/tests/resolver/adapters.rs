@@ -140,6 +140,8 @@ fn every_family_takes_an_adapter_on_all_its_linear_layers() {
         let is_linear = |role| !matches!(role, Role::TokenEmbedding | Role::PositionEmbedding);
         let slots = spec.network.slots().matrices.into_iter().filter(|slot| is_linear(slot.role));
         let parts = slots.flat_map(|slot| slot.parts).filter(|part| !spec.tied.contains(&part.name));
+        // Whisper's convolutions run as matmuls, and are no linear layers to PEFT.
+        let parts = parts.filter(|part| !part.name.contains("encoder.conv"));
         for part in BTreeMap::from_iter(parts.map(|part| (part.name.clone(), part))).into_values() {
             let (module, roles) = (part.name.trim_end_matches(".weight"), ["lora_A.weight", "lora_B.weight"]);
             case = match part.shape[..] {
@@ -292,7 +294,7 @@ fn trained_rows_reach_the_tables_that_peft_takes_to_be_tied() {
 #[test]
 fn what_only_training_or_images_use_is_left_out() {
     let case = Case::llama("llama", json!({"trainable_token_indices": []}));
-    let case = case.with(&format!("{UP}.lora_velora_embed"), &[3]).with("vision_tower.fc.lora_A.weight", &[0]);
+    let case = case.with(&format!("{UP}.lora_velora_embed"), &[3]).with("vision_tower.fc.lora_A.weight", &[RANK, 3]);
     let case = case.change(|it| it.with_copy(&format!("{UP}.lora_A.default.weight"), &format!("{UP}.lora_A.weight")));
     case.check();
     let case = Case::new("bert-classifier", json!({"trainable_token_indices": {"word_embeddings": []}}));

@@ -166,6 +166,8 @@ fn codec_of(format: &dyn FormatReader) -> Result<(u32, Codec), AudioError> {
 
 fn refusal(error: Error) -> AudioError {
     match error {
+        // An MP4 file has its index at its end, so one that is cut short lacks that atom.
+        Error::Unsupported(cause) if cause.contains("missing") => AudioError::Header(cause.into()),
         Error::Unsupported(cause) => AudioError::Unsupported(cause.into()),
         error => AudioError::Header(error.to_string()),
     }
