@@ -38,8 +38,8 @@ pub struct ServerFlags {
     /// changes hold without a restart.
     #[arg(long, env, value_name = "FILE")]
     pub api_keys_file: Option<PathBuf>,
-    /// An origin that browsers may call from, `SCHEME://*` or `*`; repeat it for more. Without --api-key, pages on
-    /// localhost and desktop apps always may [default with --api-key: any].
+    /// An origin that browsers may call from, `SCHEME://*` or `*`; repeat it for more. Without API keys, pages on
+    /// localhost and desktop apps always may [default with API keys: any].
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',')]
     cors_allow_origin: Vec<AllowedOrigin>,
     /// A name that browsers may call this server by, such as its proxy's, or `*`; repeat it for more. Localhost and IP

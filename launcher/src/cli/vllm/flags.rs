@@ -255,7 +255,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
          --mm-processor-cache-type --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb
          --mm-encoder-tp-mode --mm-encoder-attn-backend --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path
          --mm-encoder-fp8-scale-save-path --mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-ipc-gpu-memory-gb
-         --video-pruning-rate --video-pruning-method --ec-manager-config --default-mm-loras",
+         --video-pruning-rate --video-pruning-method --ec-manager-config",
     ),
     // Adapters need no switch and may have any rank, and --lora-memory-bytes says how many are loaded.
     (
@@ -266,6 +266,7 @@ const TABLE: &[(Takes, Treatment, &str)] = &[
     ),
     (One, Harmless, "--max-loras --max-lora-rank --lora-dtype --max-cpu-loras --max-lora-cls-labels"),
     (Several, RefusedUnless(NEVER, "every module that an adapter was trained on is adapted"), "--lora-target-modules"),
+    (One, RefusedUnless(NEVER, "a request gets only the adapter that it names"), "--default-mm-loras"),
     // These are about logs, metrics and profiles.
     (
         Nothing,

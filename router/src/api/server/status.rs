@@ -33,7 +33,7 @@ pub(crate) struct Info {
     model_pipeline_tag: Option<String>,
     model_dtype: String,
     model_device_type: String,
-    /// `text-generation`, `text-classification` or `feature-extraction`.
+    /// `text-generation`, `text-classification`, `feature-extraction` or `automatic-speech-recognition`.
     task: &'static str,
     /// A classifier's labels, in the order of its logits.
     #[serde(skip_serializing_if = "Option::is_none")]
