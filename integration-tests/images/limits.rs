@@ -6,7 +6,8 @@ use image::{GrayImage, ImageFormat};
 use serde_json::json;
 
 use super::{CHAT, answer, asking, assert_refused, data, image, png, seeing, text};
-use crate::support::with;
+use crate::several_models::{entry, serve};
+use crate::support::{Tiny, with};
 
 /// A PNG file of this many bytes.
 fn padded(bytes: usize) -> String {
@@ -67,6 +68,20 @@ fn images_have_a_size_limit_of_their_own_and_text_keeps_its_own() {
         assert_refused(&server, CHAT, &body, 413, &["10000", "(--payload-limit)"]);
     }
     assert_refused(&server, "/v1/completions", &json!({"prompt": inputs}), 413, &["(--payload-limit)"]);
+}
+
+#[test]
+fn markdown_images_count_as_text_for_a_text_model_beside_one_that_reads_images() {
+    let (sees, reads, large) = (seeing(), Tiny::parrot(), padded(30_000));
+    let server = serve(&[entry("sees", &sees, json!({})), entry("reads", &reads, json!({}))], "--payload-limit 10000");
+    let body =
+        |model: &str| json!({"model": model, "inputs": format!("![]({large})"), "parameters": {"max_new_tokens": 1}});
+    for route in ["/generate", "/generate_stream", "/", "/tokenize"] {
+        assert_eq!(server.post(route, &body("sees")).status(), 200);
+        assert_refused(&server, route, &body("reads"), 413, &["10000", "(--payload-limit)"]);
+    }
+    let chat = with(&asking(&[image(&large)]), json!({"model": "reads"}));
+    assert_refused(&server, CHAT, &chat, 400, &["reads only text"]);
 }
 
 #[test]

@@ -8,7 +8,12 @@ use crate::images::markdown_images;
 
 pub(super) fn image_bytes(body: &Value) -> usize {
     let in_text = markdown_images(body["inputs"].as_str().unwrap_or_default()).map(|(_, url)| url.len());
-    in_text.sum::<usize>() + in_messages(&body["messages"]) + in_messages(&body["input"])
+    in_text.sum::<usize>() + in_parts(body)
+}
+
+/// The images that no model tokenizes. One that reads only text would tokenize those in Markdown.
+pub(super) fn in_parts(body: &Value) -> usize {
+    in_messages(&body["messages"]) + in_messages(&body["input"])
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

@@ -9,10 +9,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
 
+use super::images;
 use crate::adapters::{Adapters, STAND_INS};
 use crate::budget::Account;
 use crate::error::{Error, Rejection};
-use crate::http::{Access, Body};
+use crate::http::{Access, Body, TakesImages};
 use crate::keys::{Call, Rights};
 use crate::registry::{Registry, ServedModel};
 use crate::service::{Service, Task};
@@ -127,7 +128,11 @@ impl Models {
             name.is_none_or(|name| STAND_INS.contains(&name) || base.names.iter().any(|it| it == name))
         };
         let name = if self.base_of(adapter_id).await?.is_some_and(is_meant) { adapter_id } else { name };
-        self.route(name, purpose).await?.choosing(adapter_id)
+        let service = self.route(name, purpose).await?;
+        if !service.reads_images() {
+            body.check_text_beside(TakesImages(images::in_parts))?;
+        }
+        service.choosing(adapter_id)
     }
 
     /// What a readiness probe may ask about. An orchestrator has no key, and must not be shut out by a key's rights.

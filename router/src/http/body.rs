@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::bytes::Sizes;
 use super::shape::measure;
-use super::{BodyLimits, Bytes};
+use super::{BodyLimits, Bytes, TakesImages};
 use crate::budget::costs::{json, parsing};
 use crate::budget::{Account, Held};
 use crate::error::{Error, require};
@@ -24,7 +24,14 @@ const TYPED_SHARE: usize = 4;
 /// A JSON object. Several types may each read their own fields from it.
 ///
 /// It may take dozens of times the memory of its text, so drop it before waiting for the model.
-pub struct Body(Value, Option<Held>);
+pub struct Body(Value, Option<Held>, Option<Sent>);
+
+/// A body's length as its client sent it, and the limits on that.
+#[derive(Clone, Copy)]
+struct Sent {
+    length: usize,
+    sizes: Sizes,
+}
 
 impl<S: Sync> FromRequest<S> for Body {
     type Rejection = Error;
@@ -32,7 +39,10 @@ impl<S: Sync> FromRequest<S> for Body {
     async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
         let sizes = Sizes::of(request.extensions());
         let (Bytes { bytes, limits }, held) = Bytes::read(request).await?;
-        let checked = |body: Self| sizes.check_text(&body.0, bytes.len()).map(|()| body);
+        let checked = |Self(value, held, _)| {
+            sizes.check_text(&value, bytes.len())?;
+            Ok(Self(value, held, Some(Sent { length: bytes.len(), sizes })))
+        };
         let Some((account, mut held)) = Account::current().zip(held) else {
             return Self::from_bytes(&bytes, limits).and_then(checked);
         };
@@ -69,7 +79,7 @@ pub(crate) fn check_shared(field: &str, settings: &impl Serialize) -> Result<(),
 
 impl From<Map<String, Value>> for Body {
     fn from(fields: Map<String, Value>) -> Self {
-        Self(fields.into(), None)
+        Self(fields.into(), None, None)
     }
 }
 
@@ -80,9 +90,14 @@ impl Body {
 
     fn of((value, held): (Value, Option<Held>)) -> Result<Self, Error> {
         match value {
-            Value::Object(_) => Ok(Self(value, held)),
+            Value::Object(_) => Ok(Self(value, held, None)),
             _ => Err(Error::malformed("the request's body must be a JSON object")),
         }
+    }
+
+    /// Checks the limit on text again, now that only these `images` are known to be exempt from it.
+    pub(crate) fn check_text_beside(&self, images: TakesImages) -> Result<(), Error> {
+        self.2.map_or(Ok(()), |Sent { length, sizes }| sizes.counting(images).check_text(&self.0, length))
     }
 
     /// Their memory stays in the request's account until it ends.
@@ -99,7 +114,7 @@ impl Body {
         if let Some(account) = Account::current() {
             account.step_aside(parsing(text.len())).await;
         }
-        Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?, self.1), outcome))
+        Ok((Self(serde_json::from_str(&text).or(Err(Error::Incomplete))?, self.1, self.2), outcome))
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
@@ -140,7 +155,7 @@ impl Body {
     pub(crate) fn section(&self, field: &str) -> Result<Option<Body>, Error> {
         match &self.0[field] {
             Value::Null => Ok(None),
-            object @ Value::Object(_) => Ok(Some(Body(object.clone(), None))),
+            object @ Value::Object(_) => Ok(Some(Body(object.clone(), None, None))),
             _ => Err(Error::invalid(field, "must be an object")),
         }
     }

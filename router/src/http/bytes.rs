@@ -55,6 +55,10 @@ impl Sizes {
         Self { text, with_images: media.zip(extensions.get().copied()) }
     }
 
+    pub(super) fn counting(self, images: TakesImages) -> Self {
+        Self { with_images: self.with_images.map(|(most, _)| (most, images)), ..self }
+    }
+
     fn most(self) -> usize {
         self.with_images.map_or(self.text, |(most, _)| most)
     }
