@@ -6,7 +6,7 @@ use super::{WEIGHTS, beside, refusal};
 use crate::cuda::assert_near;
 use crate::support::tiny::tensors;
 use crate::support::{Server, Tiny, with};
-use crate::vision;
+use crate::{images, vision};
 
 /// An adapter of rank 2 on the matrices whose names have both of the `words`.
 fn trained(base: &Tiny, words: [&str; 2]) -> Tiny {
@@ -57,7 +57,10 @@ fn a_model_with_a_tower_does_unless_the_adapter_changes_the_tower() {
 
     let of_both = trained(&base, ["layers", "v_proj.weight"]);
     let (server, body) = (beside(base.launch(), &[("both", &of_both)]).start(), with(&body, json!({"model": "both"})));
-    let (status, text) = refusal(&server, "/generate", body.clone());
+    // The image's pixels are cut short, which only decoding would show.
+    let file = images::png(1, 40, 24);
+    let cut = format!("![]({})", images::data(&file[..file.len() / 2]));
+    let (status, text) = refusal(&server, "/generate", with(&body, json!({"inputs": cut})));
     assert!(status == 422 && text.contains("vision tower"), "{status} {text}");
     assert_eq!(refusal(&server, "/generate", with(&body, json!({"inputs": "t5 t6"}))).0, 200);
 }

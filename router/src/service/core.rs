@@ -228,19 +228,19 @@ impl Service {
         let job = move || validator.validate_all(inputs, &settings).map(|all| (all, settings, slots));
         let (all, settings, slots) = account.run(memory, job).await??;
         let (mut prepared, asker) = (Vec::new(), Asker { account: &account, waits: self.waits_for_room });
-        for mut validated in all {
+        for validated in all {
             let memory = ReplyMemory::new(&validated.request, &settings, &account)?;
             let matcher = self.validator.matcher(self.grammars.as_deref(), &settings, &validated, asker).await?;
-            self.decode_images(&mut validated).await?;
             prepared.push((validated, matcher, memory));
         }
         let engine = self.engine_for(settings.params.adapter_id.as_deref()).await?;
-        if engine.adapter().is_some_and(|it| it.adapts_tower)
-            && prepared.iter().any(|it| !it.0.request.images.is_empty())
-        {
+        if engine.adapter().is_some_and(|it| it.adapts_tower) && prepared.iter().any(|it| !it.0.images.is_empty()) {
             let reason = "has images, and the adapter changes the vision tower, which all adapters share. Serve it as \
                           a model of its own";
             return Err(Error::invalid(rules.input_field, reason));
+        }
+        for (validated, ..) in &mut prepared {
+            self.decode_images(validated).await?;
         }
         let start =
             |((validated, matcher, memory), slots)| Generation::start(&engine, validated, matcher, slots, memory);
