@@ -54,7 +54,8 @@ pub fn read(
     };
     let build = |overrides| Processor::new(&config, saved.as_ref().map_err(LoadError::clone)?, overrides, &named_token);
     let (no_overrides, built) = (Map::new(), build(&flags.mm_processor_kwargs));
-    if let (Err(fault_of_flag), Ok(_)) = (&built, build(&no_overrides)) {
+    let saved_pixels = build(&no_overrides).ok().map(|(processor, _)| processor.most_pixels());
+    if let (Err(fault_of_flag), Some(_)) = (&built, saved_pixels) {
         return Err(fault_of_flag.clone());
     }
     let reader = tower.and(built).and_then(|(processor, unused)| {
@@ -62,8 +63,8 @@ pub fn read(
         ImageReader::new(processor, tokenizer, flags.limits())
     });
     let bound = reader.as_ref().ok().map(|reader| reader.processor.most_pixels()).map(|pixels| {
-        let saved = build(&no_overrides).ok().map(|(processor, _)| processor.most_pixels());
-        TileBound { pixels, is_asked: saved != Some(pixels) || flags.mm_processor_kwargs.contains_key("max_pixels") }
+        let is_asked = saved_pixels != Some(pixels) || flags.mm_processor_kwargs.contains_key("max_pixels");
+        TileBound { pixels, is_asked }
     });
     model.plan_for_images(bound);
     Ok(reader.map_err(|LoadError { cause, remedy }| {
