@@ -45,7 +45,7 @@ fn the_real_whisper_hears_a_sentence_in_every_format() {
 fn a_wrong_request_is_told_its_fault() {
     let tiny = tiny("whisper-english");
     tiny.set("generation_config.json", json!({"alignment_heads": [[3, 0]]}));
-    let server = tiny.launch().flags("--media-payload-limit 3000000").start();
+    let server = tiny.launch().flags("--media-payload-limit 3000000 --max-audio-seconds 30").start();
     let refusal = |route, file: &[u8], fields| {
         let reply = upload(&server, route, file, &fields);
         format!("{} {}", reply.status().as_u16(), reply.json::<Value>().unwrap()["error"]["message"])
@@ -69,6 +69,8 @@ fn a_wrong_request_is_told_its_fault() {
     assert_mentions(&refusal("/v1/audio/translations", &sound(99), json!({})), &["400", "only English"]);
     assert_mentions(&refusal(TRANSCRIPTIONS, b"no audio", json!({"stream": true})), &["400", "`file` is not audio"]);
     assert_mentions(&refusal(TRANSCRIPTIONS, &sound(800_000), json!({})), &["413", "--media-payload-limit"]);
+    let too_long = refusal(TRANSCRIPTIONS, &sound(500_000), json!({"stream": true}));
+    assert_mentions(&too_long, &["400", "at most 30 seconds", "--max-audio-seconds"]);
     assert_mentions(&server.post(TRANSCRIPTIONS, &json!({})).text().unwrap(), &["multipart/form-data"]);
 
     assert_eq!(server.get("/info").json::<Value>().unwrap()["task"], "automatic-speech-recognition");

@@ -1,9 +1,12 @@
 //! Fallback, silence, and recordings of many windows.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{TRANSCRIPTIONS, sound, text, tiny, transcribe, without_rules};
+use super::{FORM_TYPE, TRANSCRIPTIONS, form, sound, text, tiny, transcribe, upload, without_rules};
 use crate::support::{Server, column, eventually, joined, list, with};
 
 fn verbose(server: &Server, samples: usize, fields: Value) -> Value {
@@ -69,6 +72,32 @@ fn a_long_upload_goes_on_over_a_restart_and_streams_the_same_text() {
         (&events[events.len() - 1]["text"], &whole["text"]),
         (&whole["text"], &joined(&events, "/delta").into())
     );
+}
+
+#[test]
+fn a_client_that_leaves_stops_its_check_and_its_transcription() {
+    let tiny = tiny("whisper");
+    let server = tiny.launch().flags("--max-concurrent-requests 1").start();
+    // Its header gives so many `seconds` of bytes at 1 kHz, of which it has those that are `sent`.
+    let leave = |seconds: u32, sent: usize, begun: &str| {
+        let format = [16, 1 | 1 << 16, 1000, 1000, 1 | 8 << 16].map(u32::to_le_bytes);
+        let size = (1000 * seconds).to_le_bytes();
+        let file = [b"RIFF\0\0\0\0WAVEfmt ", format.as_flattened(), b"data", &size, &vec![128; 1000 * sent]].concat();
+        let (body, before) = (form(&file, &json!({})), server.metric(begun));
+        let headers = format!("Host: localhost\r\nContent-Type: {FORM_TYPE}\r\nContent-Length: {}", body.len());
+        let mut client = TcpStream::connect(("127.0.0.1", server.port.unwrap())).unwrap();
+        client
+            .write_all(&[format!("POST {TRANSCRIPTIONS} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes(), &body].concat())
+            .unwrap();
+        eventually("it has begun", || server.metric(begun) > before);
+        drop(client);
+        eventually("its slot is free", || upload(&server, TRANSCRIPTIONS, &sound(99), &json!({})).status() == 200);
+    };
+    leave(20_000, 10_000, "tgi_request_count");
+    let refused = server.metric("tgi_request_failure{err=\"validation\"}");
+    assert_eq!(refused, 0.0, "the check went on until it found the file cut short");
+    leave(300, 300, "penstock_prompt_tokens");
+    assert_eq!(server.metric("tgi_request_success"), 2.0, "only the two short recordings came to their end");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::support::{Server, Tiny, at_once, column, list, weights, with};
 
 const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
+const FORM_TYPE: &str = "multipart/form-data; boundary=cut";
 /// The first token that is not text.
 const END: u64 = 40;
 
@@ -25,7 +26,7 @@ pub fn sound(count: usize) -> Vec<u8> {
     [b"RIFF", &whole[..], b"WAVEfmt ", format.as_flattened(), b"data", size, bytemuck::cast_slice(&data)].concat()
 }
 
-fn upload(server: &Server, route: &str, file: &[u8], fields: &Value) -> Response {
+fn form(file: &[u8], fields: &Value) -> Vec<u8> {
     let part = |name: &str| format!("--cut\r\nContent-Disposition: form-data; name=\"{name}\"");
     let mut body = [(part("file") + "; filename=\"a\"\r\n\r\n").as_bytes(), file, b"\r\n"].concat();
     for (name, value) in fields.as_object().unwrap() {
@@ -33,7 +34,11 @@ fn upload(server: &Server, route: &str, file: &[u8], fields: &Value) -> Response
         body.extend(format!("{}\r\n\r\n{text}\r\n", part(name)).bytes());
     }
     body.extend(b"--cut--\r\n");
-    server.request(route).header("content-type", "multipart/form-data; boundary=cut").body(body).send().unwrap()
+    body
+}
+
+fn upload(server: &Server, route: &str, file: &[u8], fields: &Value) -> Response {
+    server.request(route).header("content-type", FORM_TYPE).body(form(file, fields)).send().unwrap()
 }
 
 #[track_caller]

@@ -20,8 +20,8 @@ pub(crate) struct Opus {
 }
 
 impl Opus {
-    /// `head` is the identification header of RFC 7845.
-    pub(crate) fn new(head: &[u8]) -> Option<Self> {
+    /// `head` is the identification header of RFC 7845. Its delay is dropped, unless that `is_trimmed` later.
+    pub(crate) fn new(head: &[u8], is_trimmed: bool) -> Option<Self> {
         let (&[version, channels, delay @ .., _, _, _, _, gain_first, gain_second, family], table) =
             head.strip_prefix(b"OpusHead")?.split_first_chunk::<11>()?;
         // MP4 has the same header in the other byte order, under version 0.
@@ -38,7 +38,7 @@ impl Opus {
                 .ok()?,
             channels: channels.into(),
             scale: 10_f32.powf(decibels / 20.0) / 32_768.0,
-            delay: usize::from(number(delay)) / DECIMATION,
+            delay: if is_trimmed { 0 } else { usize::from(number(delay)) / DECIMATION },
             decoded: vec![0; MOST_SAMPLES * usize::from(channels)],
         })
     }

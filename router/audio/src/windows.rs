@@ -2,6 +2,7 @@
 
 use crate::decode::Decoder;
 use crate::error::AudioError;
+use crate::limit::{LengthCheck, LengthLimit};
 use crate::mel::{LogMel, SAMPLE_RATE};
 use crate::recording::Recording;
 
@@ -31,8 +32,8 @@ struct Frames {
 }
 
 impl Frames {
-    fn open(recording: &Recording, shape: WindowShape) -> Result<Self, AudioError> {
-        let (decoder, mel) = (Some(Decoder::open(recording)?), LogMel::new(shape.mel_bins));
+    fn open(recording: &Recording, shape: WindowShape, limit: LengthLimit) -> Result<Self, AudioError> {
+        let (decoder, mel) = (Some(Decoder::open(recording, limit)?), LogMel::new(shape.mel_bins));
         Ok(Self { shape, decoder, mel, samples: 0, dropped: 0, held: Vec::new() })
     }
 
@@ -63,32 +64,43 @@ impl Frames {
 /// The first pass over a recording. Every feature is floored at 80 dB below the loudest of all, so that comes first.
 pub struct Survey {
     recording: Recording,
+    limit: LengthLimit,
+    /// It runs between the first window and the second.
+    length_check: Option<LengthCheck>,
     frames: Frames,
     loudest: f32,
 }
 
 impl Survey {
-    pub fn new(recording: Recording, shape: WindowShape) -> Result<Self, AudioError> {
-        Ok(Self { frames: Frames::open(&recording, shape)?, recording, loudest: f32::MIN })
+    pub fn new(recording: Recording, shape: WindowShape, most_seconds: Option<f64>) -> Result<Self, AudioError> {
+        let limit = LengthLimit(most_seconds);
+        let frames = Frames::open(&recording, shape, limit)?;
+        Ok(Self { recording, limit, length_check: None, frames, loudest: f32::MIN })
     }
 
     /// Reads about one more window, and returns whether any is left. So a caller can give up on a long recording.
     pub fn advance(&mut self) -> Result<bool, AudioError> {
+        if self.length_check.as_mut().map_or(Ok(false), LengthCheck::advance)? {
+            return Ok(true);
+        }
+        let is_first = self.frames.samples == 0;
         self.frames.drop_until(usize::MAX);
         self.frames.fill(self.frames.shape.values() + 1)?;
         self.loudest = self.frames.held.iter().copied().fold(self.loudest, f32::max);
-        Ok(self.frames.decoder.is_some())
+        let goes_on = self.frames.decoder.is_some();
+        self.length_check = if is_first && goes_on { LengthCheck::new(&self.recording, self.limit)? } else { None };
+        Ok(goes_on)
     }
 
     /// Call it once nothing is left.
     pub fn finish(self) -> Result<Windows, AudioError> {
-        let Self { recording, frames, loudest } = self;
+        let Self { recording, limit, frames, loudest, .. } = self;
         Ok(Windows {
             seconds: frames.samples as f64 / f64::from(SAMPLE_RATE),
             len: frames.dropped + frames.held.len() / frames.shape.mel_bins,
             floor: loudest - 8.0,
             // A short recording is all there still.
-            frames: if frames.dropped == 0 { frames } else { Frames::open(&recording, frames.shape)? },
+            frames: if frames.dropped == 0 { frames } else { Frames::open(&recording, frames.shape, limit)? },
         })
     }
 }

@@ -193,6 +193,13 @@ impl Models {
         .ok_or_else(|| self.unknown(name.unwrap_or_default()))
     }
 
+    /// Fails if none of the models could ever serve the route, which is to do what is `wanted`.
+    pub(crate) fn check_any_suits(&self, purpose: Purpose, wanted: &str) -> Result<(), Error> {
+        let tasks: Option<Vec<_>> = self.registry.models().iter().map(|model| model.task()).collect();
+        let unsuited = tasks.filter(|tasks| tasks.iter().all(|task| purpose.preference(task).is_none()));
+        unsuited.map_or(Ok(()), |tasks| Err(tasks[0].mismatch(wanted)))
+    }
+
     /// Makes the 404 for a `name` that nothing has. What the request may not use is not there for it.
     pub(crate) fn unknown(&self, name: &str) -> Error {
         if self.needs_key() {

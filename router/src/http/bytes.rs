@@ -33,6 +33,8 @@ pub struct BodyLimits {
     pub items: usize,
     /// The largest body that has images or audio.
     pub media_bytes: usize,
+    /// The longest recording, if there is a limit.
+    pub audio_seconds: Option<f64>,
 }
 
 /// A route with this `Extension` takes a body past --payload-limit, if only its images make it so. The function counts
@@ -87,7 +89,7 @@ impl BodyLimits {
 
 impl Default for BodyLimits {
     fn default() -> Self {
-        Self { time: Duration::MAX, depth: Self::DEEPEST, items: usize::MAX, media_bytes: 0 }
+        Self { time: Duration::MAX, depth: Self::DEEPEST, items: usize::MAX, media_bytes: 0, audio_seconds: None }
     }
 }
 

@@ -110,6 +110,9 @@ pub struct ConnectionFlags {
     /// The largest body that has images or audio. All else in it still counts against --payload-limit.
     #[arg(long, env, value_name = "BYTES", default_value = "1073741824")]
     media_payload_limit: usize,
+    /// The longest recording that may be uploaded. 0 is no limit.
+    #[arg(long, env, value_name = "SECONDS", default_value = "86400")]
+    max_audio_seconds: Seconds,
     /// The memory for all requests' bodies, tokenizing, grammars and replies. Past it, requests wait or get 429 [default:
     /// an eighth of the free memory, from 512 MiB to 4 GiB, and at least eight times --payload-limit].
     #[arg(long, env, value_name = "BYTES", value_parser = value_parser!(u64).range(LEAST_ROUTER_MEMORY..))]
@@ -157,6 +160,7 @@ impl ConnectionFlags {
             depth: self.max_json_depth.into(),
             items: self.max_list_length,
             media_bytes: self.media_payload_limit,
+            audio_seconds: self.max_audio_seconds.limit().map(|time| time.as_secs_f64()),
         }
     }
 }

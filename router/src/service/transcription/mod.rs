@@ -95,7 +95,8 @@ impl Transcription {
 }
 
 fn unreadable(error: AudioError) -> Error {
-    Error::invalid("file", error.to_string())
+    let flag = if matches!(error, AudioError::TooLong(_)) { " (--max-audio-seconds)" } else { "" };
+    Error::invalid("file", format!("{error}{flag}"))
 }
 
 fn seconds(frames: usize) -> f64 {
@@ -157,9 +158,9 @@ impl Job {
     }
 
     async fn survey(&self, recording: Recording) -> Result<Windows, Error> {
-        let (account, shape) = (&self.account, self.transcriber.model.window);
+        let (account, shape, most) = (&self.account, self.transcriber.model.window, self.options.most_seconds);
         let mut survey =
-            account.run(WORKING_BYTES, move || Survey::new(recording, shape)).await?.map_err(unreadable)?;
+            account.run(WORKING_BYTES, move || Survey::new(recording, shape, most)).await?.map_err(unreadable)?;
         loop {
             let goes_on;
             (goes_on, survey) = account.run(WORKING_BYTES, move || (survey.advance(), survey)).await?;

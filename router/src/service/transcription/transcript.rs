@@ -17,6 +17,8 @@ pub struct SpeechOptions {
     pub prompt: Option<String>,
     pub timestamps: Timestamps,
     pub rules: LongFormRules,
+    /// A longer recording is refused.
+    pub most_seconds: Option<f64>,
     /// A length is that of each window's output.
     pub params: SamplingParams,
 }

@@ -16,8 +16,8 @@ use self::request::{AudioForm, ResponseFormat};
 use super::ErrorBody;
 use crate::api::routing::{Models, Purpose};
 use crate::error::Error;
-use crate::http::{Room, Timing, Upload, event, event_stream};
-use crate::service::{Segment, Task, Timestamps, Transcript, Transcription, Word};
+use crate::http::{BodyLimits, Room, Timing, Upload, event, event_stream};
+use crate::service::{Segment, Timestamps, Transcript, Transcription, Word};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Transcription)]
@@ -80,20 +80,15 @@ pub(crate) async fn translations(models: Models, request: Request) -> Result<Res
     answer(models, request, true).await
 }
 
-/// An upload may be large, so a server that has no use for it says so before it takes any.
-fn check_any_transcribes(models: &Models) -> Result<(), Error> {
-    let tasks: Option<Vec<_>> = models.registry().models().iter().map(|model| model.task()).collect();
-    let unsuited = tasks.filter(|tasks| !tasks.iter().any(|task| matches!(**task, Task::Transcribe(_))));
-    unsuited.map_or(Ok(()), |tasks| Err(tasks[0].mismatch("transcribe speech")))
-}
-
 async fn answer(models: Models, request: Request, translates: bool) -> Result<Response, Error> {
-    check_any_transcribes(&models)?;
+    // An upload may be large, so a server that has no use for it says so before it takes any.
+    models.check_any_suits(Purpose::Transcribe, "transcribe speech")?;
+    let most_seconds = request.extensions().get::<BodyLimits>().and_then(|limits| limits.audio_seconds);
     let Upload { fields, file, room } = Upload::from_request(request, &()).await?;
     let form = AudioForm::read(fields)?;
     let service = models.route(form.model.as_deref(), Purpose::Transcribe).await?;
     let (format, streams, timing) = (form.response_format, form.stream, Timing::start(&service, 0));
-    let options = form.options(translates)?;
+    let options = form.options(translates, most_seconds)?;
     let has_words = options.timestamps == Timestamps::Words;
     let transcription = service.transcribe(file, options).await?;
     if streams {

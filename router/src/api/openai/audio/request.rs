@@ -111,7 +111,7 @@ impl AudioForm {
         Ok(Self { params, rules, ..body.parse()? })
     }
 
-    pub(super) fn options(self, translates: bool) -> Result<SpeechOptions, Error> {
+    pub(super) fn options(self, translates: bool, most_seconds: Option<f64>) -> Result<SpeechOptions, Error> {
         let Self { language, prompt, response_format, timestamp_granularities, stream, rules, params, .. } = self;
         let timestamps = match response_format {
             ResponseFormat::VerboseJson if timestamp_granularities.contains(&Granularity::Word) => Timestamps::Words,
@@ -127,6 +127,6 @@ impl AudioForm {
                 "needs `response_format` to be json or text, as its events have no times",
             ));
         }
-        Ok(SpeechOptions { translates, language, prompt, timestamps, rules, params })
+        Ok(SpeechOptions { translates, language, prompt, timestamps, rules, most_seconds, params })
     }
 }
