@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{TRANSCRIPTIONS, sound, text, tiny, transcribe, upload};
-use crate::support::{Launch, Tiny, assert_mentions, column, joined, list};
+use crate::support::{Launch, Tiny, assert_mentions, column, joined, list, with};
 
 /// Espeak-ng's voice, as a browser would record it.
 const HELLO: &[u8] = include_bytes!("hello.webm");
@@ -38,6 +38,11 @@ fn the_real_whisper_hears_a_sentence_in_every_format() {
         );
         assert!((1.2..1.5).contains(&words[4]["start"].as_f64().unwrap()), "{verbose}");
         assert!(verbose["segments"][0]["no_speech_prob"].as_f64() < Some(0.5), "{verbose}");
+
+        // No attempt passes these rules, and those that are sampled and less likely look like silence.
+        let least = verbose["segments"][0]["avg_logprob"].as_f64().unwrap() - 1e-3;
+        let rules = json!({"compression_ratio_threshold": 0, "logprob_threshold": least, "no_speech_threshold": 0});
+        assert_mentions(&ask(with(&rules, json!({"response_format": "srt"}))), &[SAID]);
     }
 }
 

@@ -87,13 +87,17 @@ impl Window<'_> {
         let mut text =
             compression_ratio_threshold.or(logprob_threshold).or(no_speech_threshold).is_none().then_some(text);
         let asked = self.params.temperature.unwrap_or(0.0);
-        let mut failed = Vec::new();
+        let (mut failed, mut has_speech) = (Vec::new(), false);
         for temperature in [asked].into_iter().chain(FALLBACK_TEMPERATURES.into_iter().filter(|_| asked == 0.0)) {
             let mut attempt = self.decode(prompt, has_timestamps, temperature, text.take()).await?;
             let is_below = |threshold: Option<f32>| threshold.is_some_and(|least| attempt.avg_logprob < least);
             let is_unlikely = is_below(logprob_threshold);
+            let may_be_silence = is_below(logprob_threshold.or(LongFormRules::USUAL.logprob_threshold));
+            // Transformers forgets the earlier attempts, so one unlucky sample drops a window that was clearly heard.
+            has_speech |= attempt.has_ended && !may_be_silence;
             if let Some(most) = no_speech_threshold
-                && is_below(logprob_threshold.or(LongFormRules::USUAL.logprob_threshold))
+                && may_be_silence
+                && !has_speech
                 && *attempt.no_speech_prob.insert(self.no_speech_prob(prompt).await?) > most
             {
                 return Ok(None);
