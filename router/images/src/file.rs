@@ -4,9 +4,9 @@ use std::io::Cursor;
 use std::sync::Arc;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 
-use crate::format::{is_cut_jpeg, recognize};
+use crate::format::{is_cut_jpeg, is_single_scan_jpeg, recognize};
 use crate::pixels::{Pixels, Size};
 
 /// The most that JPEG allows. Resizing takes memory for each row and column, however thin an image is.
@@ -44,8 +44,8 @@ pub struct ImageFile {
     format: ImageFormat,
     orientation: Orientation,
     size: Size,
-    /// The bytes of its pixels, with the channels and the depth that they were saved with.
-    raw_bytes: usize,
+    /// About the most memory that decoding takes.
+    pub(crate) decoding_bytes: usize,
 }
 
 impl ImageFile {
@@ -71,10 +71,14 @@ impl ImageFile {
         }
         // Viewers show an image whose EXIF data is damaged, too.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        let is_turned = orientation.to_exif() >= 5;
-        let (size, raw_bytes) = (if is_turned { saved.transposed() } else { saved }, decoder.total_bytes() as usize);
+        let size = if flip_and_transposition(orientation).1 { saved.transposed() } else { saved };
+        let goes_straight_to_rgb = decoder.color_type() == ColorType::Rgb8
+            && (format == ImageFormat::Png || format == ImageFormat::Jpeg && is_single_scan_jpeg(&bytes));
+        // Two more copies cover a conversion, a canvas, or a JPEG's coefficients. A decoder may also copy the file.
+        let copies = if goes_straight_to_rgb { 0 } else { 2 * size.rgb_bytes() };
+        let decoding_bytes = bytes.len() + decoder.total_bytes() as usize + copies;
         drop(decoder);
-        Ok(Self { bytes, format, orientation, size, raw_bytes })
+        Ok(Self { bytes, format, orientation, size, decoding_bytes })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -86,19 +90,25 @@ impl ImageFile {
         self.size
     }
 
-    /// About the most memory that decoding takes: the pixels as they were saved, and twice as RGB. That also covers the
-    /// coefficients of a progressive JPEG, whose decoder has a copy of the file too.
-    pub(crate) fn decoding_bytes(&self) -> usize {
-        self.bytes.len() + self.raw_bytes + 2 * self.size.rgb_bytes()
-    }
-
     /// An animation gives its first frame.
     pub(crate) fn decode(&self) -> Result<Pixels, ImageError> {
-        let decoder = decoder(&self.bytes, self.format, self.decoding_bytes())?;
+        let decoder = decoder(&self.bytes, self.format, self.decoding_bytes)?;
         let saved = DynamicImage::from_decoder(decoder).map_err(|error| damaged(self.format, error))?;
-        let mut image = DynamicImage::from(on_white(saved));
-        image.apply_orientation(self.orientation);
-        Ok(Pixels { size: self.size, rgb: image.into_bytes() })
+        let (mut image, (flip, is_transposed)) =
+            (DynamicImage::from(on_white(saved)), flip_and_transposition(self.orientation));
+        image.apply_orientation(flip);
+        Ok(Pixels { size: self.size, rgb: image.into_bytes(), is_transposed })
+    }
+}
+
+/// Parts an orientation into a flip, which takes no memory, and whether rows and columns then change places.
+fn flip_and_transposition(orientation: Orientation) -> (Orientation, bool) {
+    match orientation {
+        Orientation::Rotate90FlipH => (Orientation::NoTransforms, true),
+        Orientation::Rotate90 => (Orientation::FlipVertical, true),
+        Orientation::Rotate270FlipH => (Orientation::Rotate180, true),
+        Orientation::Rotate270 => (Orientation::FlipHorizontal, true),
+        flip => (flip, false),
     }
 }
 

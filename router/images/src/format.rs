@@ -2,6 +2,8 @@
 
 use image::ImageFormat;
 
+const START_OF_SCAN: u8 = 0xda;
+
 /// Returns the format if it is one that is read, and otherwise its name, if it has a known one.
 pub(crate) fn recognize(bytes: &[u8]) -> Result<ImageFormat, Option<&'static str>> {
     use ImageFormat::{Avif, Bmp, Gif, Ico, Jpeg, Png, Tiff, WebP};
@@ -32,15 +34,32 @@ fn other_name(bytes: &[u8]) -> Option<&'static str> {
     })
 }
 
+/// What is left of a JPEG file at each of its segments, up to the first scan.
+fn jpeg_segments(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::successors(Some(&bytes[2..]), |&rest| match *rest {
+        [0xff, marker @ (0xc0..=0xfe), high, low, ..] if marker != START_OF_SCAN => {
+            Some(rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default())
+        }
+        _ => None,
+    })
+}
+
 /// Whether a JPEG file lacks the marker that ends its picture. The decoder would fill the rest with grey.
 pub(crate) fn is_cut_jpeg(bytes: &[u8]) -> bool {
-    const START_OF_SCAN: u8 = 0xda;
     // The segments before the first scan are skipped, since a thumbnail in one has an end of its own.
-    let mut rest = &bytes[2..];
-    while let [0xff, marker @ (0xc0..=0xfe), high, low, ..] = *rest
-        && marker != START_OF_SCAN
-    {
-        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
-    }
-    !rest.windows(2).rev().any(|pair| pair == b"\xff\xd9")
+    !jpeg_segments(bytes).last().unwrap_or_default().windows(2).rev().any(|pair| pair == b"\xff\xd9")
+}
+
+/// Whether a JPEG file has all of its picture in one scan, as a camera's has. The decoder keeps the coefficients of any
+/// other until the last scan.
+pub(crate) fn is_single_scan_jpeg(bytes: &[u8]) -> bool {
+    let mut sequential_components = None;
+    jpeg_segments(bytes).any(|rest| match *rest {
+        [0xff, 0xc0 | 0xc1, _, _, _, _, _, _, _, components, ..] => {
+            sequential_components = Some(components);
+            false
+        }
+        [0xff, START_OF_SCAN, _, _, components, ..] => sequential_components == Some(components),
+        _ => false,
+    })
 }

@@ -49,10 +49,15 @@ impl Layout {
 
     /// About the most memory that [`Layout::cut`] takes meanwhile, beside the tiles.
     pub fn working_bytes(&self, file: &ImageFile) -> usize {
-        let steps = [file.size()].into_iter().chain(self.steps.iter().copied()).zip(self.steps.iter().copied());
-        let resizes = steps.chain(self.tiles.iter().map(|tile| (tile.crop.size, tile.size)));
-        let bytes = |(from, to): (Size, Size)| from.rgb_bytes() + from.halfway_to(to).rgb_bytes() + to.rgb_bytes();
-        resizes.map(bytes).fold(file.decoding_bytes(), usize::max)
+        let (mut image, mut most) = (file.size(), file.decoding_bytes);
+        for &to in &self.steps {
+            most = most.max(image.rgb_bytes() + image.resizing_bytes(to) + to.rgb_bytes());
+            image = to;
+        }
+        let for_tile = |&Tile { crop: Crop { size: crop, .. }, size, .. }| {
+            image.rgb_bytes() + if crop == image { 0 } else { crop.rgb_bytes() } + crop.resizing_bytes(size)
+        };
+        self.tiles.iter().map(for_tile).fold(most, usize::max)
     }
 
     /// Decodes the file that it was laid out for, and cuts it into its tiles.

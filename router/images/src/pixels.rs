@@ -10,6 +10,8 @@ use penstock_protocol::Image;
 
 /// A first pass that is wide may make this many pixels, even if the image has fewer both before and after.
 const SPARE_PIXELS: usize = 1 << 24;
+/// A transposed image is turned upright so many rows at a time.
+const STRIP_ROWS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size {
@@ -50,6 +52,14 @@ impl Size {
         let is_modest = wide.pixels() <= self.pixels().max(to.pixels()).max(SPARE_PIXELS);
         if is_modest { wide } else { Self::new(self.width, to.height) }
     }
+
+    /// About the most memory that a resize to `to` takes, beside the image and the result.
+    pub(crate) fn resizing_bytes(self, to: Self) -> usize {
+        let halfway = self.halfway_to(to);
+        // A transposed image goes through a strip, and a sliver is turned whole.
+        let turned = if halfway.height == self.height { self.height.min(STRIP_ROWS) } else { self.height };
+        halfway.rgb_bytes() + Self::new(self.width + halfway.width, turned).rgb_bytes()
+    }
 }
 
 impl fmt::Display for Size {
@@ -69,22 +79,52 @@ pub(crate) struct Crop {
 pub(crate) struct Pixels {
     pub(crate) size: Size,
     pub(crate) rgb: Vec<u8>,
+    /// Whether `rgb` has it column by column, as a phone saves a portrait. Turning it whole would double its memory.
+    pub(crate) is_transposed: bool,
 }
 
 impl Pixels {
-    pub(crate) fn cropped(&self, Crop { left, top, size }: Crop) -> Cow<'_, Self> {
-        if size == self.size {
-            return Cow::Borrowed(self);
-        }
-        let mut rgb = Vec::with_capacity(size.rgb_bytes());
-        for row in self.rgb.chunks_exact(3 * self.size.width).skip(top).take(size.height) {
-            rgb.extend_from_slice(&row[3 * left..3 * (left + size.width)]);
-        }
-        Cow::Owned(Self { size, rgb })
+    fn upright(size: Size, rgb: Vec<u8>) -> Self {
+        Self { size, rgb, is_transposed: false }
     }
 
+    pub(crate) fn cropped(&self, crop: Crop) -> Cow<'_, Self> {
+        if crop.size == self.size { Cow::Borrowed(self) } else { Cow::Owned(self.upright_copy(crop)) }
+    }
+
+    fn upright_copy(&self, Crop { left, top, size }: Crop) -> Self {
+        let (pixels, mut copy) = (self.rgb.as_chunks::<3>().0, vec![[0; 3]; size.pixels()]);
+        if self.is_transposed {
+            for (x, column) in pixels.chunks_exact(self.size.height).skip(left).take(size.width).enumerate() {
+                copy[x..].iter_mut().step_by(size.width).zip(&column[top..]).for_each(|(to, from)| *to = *from);
+            }
+        } else {
+            for (to, row) in copy.chunks_exact_mut(size.width).zip(pixels.chunks_exact(self.size.width).skip(top)) {
+                to.copy_from_slice(&row[left..left + size.width]);
+            }
+        }
+        Self::upright(size, copy.into_flattened())
+    }
+
+    /// An upright copy whose rows are resized to this `width`.
+    fn upright_at(&self, width: usize, filter: FilterType) -> Self {
+        let size = Size::new(width, self.size.height);
+        let mut rgb = Vec::with_capacity(size.rgb_bytes());
+        for top in (0..size.height).step_by(STRIP_ROWS) {
+            let rows = STRIP_ROWS.min(size.height - top);
+            let strip = self.upright_copy(Crop { left: 0, top, size: Size::new(self.size.width, rows) });
+            rgb.extend(strip.pass(Size::new(width, rows), filter).rgb);
+        }
+        Self::upright(size, rgb)
+    }
+
+    /// The result is upright.
     pub(crate) fn resized(mut image: Cow<Self>, to: Size, filter: FilterType) -> Self {
-        for size in [image.size.halfway_to(to), to] {
+        let halfway = image.size.halfway_to(to);
+        if image.is_transposed {
+            image = Cow::Owned(image.upright_at(halfway.width, filter));
+        }
+        for size in [halfway, to] {
             if image.size != size {
                 image = Cow::Owned(image.pass(size, filter));
             }
@@ -99,11 +139,11 @@ impl Pixels {
         let mut to = TypedImage::<U8x3>::from_buffer(size.width as u32, size.height as u32, &mut rgb).expect(FITS);
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         Resizer::new().resize_typed(&from.expect(FITS), &mut to, &options).expect("the whole image is resized");
-        Self { size, rgb }
+        Self::upright(size, rgb)
     }
 
     pub(crate) fn into_image(self) -> Image {
-        let Self { size: Size { width, height }, rgb } = self;
+        let Self { size: Size { width, height }, rgb, .. } = self;
         let mut hasher = blake3::Hasher::new();
         hasher.update(&(width as u64).to_le_bytes()).update(&(height as u64).to_le_bytes()).update(&rgb);
         Image { hash: hasher.finalize().into(), width, height, rgb }

@@ -4,7 +4,9 @@ use std::io::Cursor;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use image::{ImageFormat, RgbImage};
+use image::codecs::png::PngEncoder;
+use image::metadata::Orientation;
+use image::{ImageEncoder, ImageFormat, RgbImage};
 use penstock_images::{FileLimits, ImageError, ImageFile, Processor, SavedProcessor, Size};
 use penstock_protocol::{Image, LoadError, Normalization};
 use rand::rngs::StdRng;
@@ -147,6 +149,54 @@ fn every_processor_gives_the_text_and_the_pixels_of_transformers() {
             });
             assert_eq!(got, *wanted, "{name}");
         }
+    }
+}
+
+/// The `file`'s pixels with an EXIF orientation.
+fn oriented(file: &[u8], orientation: u8) -> Vec<u8> {
+    let (image, mut saved) = (image::load_from_memory(file).unwrap(), Vec::new());
+    let mut encoder = PngEncoder::new(&mut saved);
+    let exif = [&b"MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0"[..], &[orientation], &[0; 6]].concat();
+    encoder.set_exif_metadata(exif).unwrap();
+    image.write_with_encoder(encoder).unwrap();
+    saved
+}
+
+#[test]
+fn a_photo_that_exif_turns_has_the_tiles_of_one_that_was_saved_upright() {
+    for (index, case) in recorded("processors").iter().enumerate() {
+        let (processor, saved, orientation) = (processor(case), pattern(301, 70), 5 + index as u8 % 4);
+        let (mut image, mut upright) = (image::load_from_memory(&saved).unwrap(), Vec::new());
+        image.apply_orientation(Orientation::from_exif(orientation).unwrap());
+        image.write_to(&mut Cursor::new(&mut upright), ImageFormat::Png).unwrap();
+        let files = [oriented(&saved, orientation), upright].map(|file| open(file).unwrap());
+        let [got, wanted] = files.map(|file| processor.layout(file.size()).cut(&file).unwrap());
+        assert!(got == wanted, "{}", case["name"]);
+    }
+}
+
+#[test]
+fn a_phones_photo_of_50_million_pixels_is_decoded_within_the_least_default_budget() {
+    const OF_ONE_REQUEST: usize = (512 << 20) / 16 * 9;
+    let announced = |name: &str| {
+        let mut file = bytes(&recorded("files").into_iter().find(|case| case["name"] == name).unwrap()["file"]);
+        let frame = file.windows(4).position(|it| matches!(it, [0xff, 0xc0 | 0xc2, 0, 17])).unwrap();
+        file[frame + 5..frame + 9].copy_from_slice(&[6144_u16, 8160].map(u16::to_be_bytes).concat());
+        file.resize(25 << 20, 0);
+        ImageFile::open(Arc::new(file), FileLimits { bytes: usize::MAX, pixels: usize::MAX }).unwrap()
+    };
+    let [wide, tall, progressive] = ["JPEG", "JPEG, turned", "JPEG, progressive"].map(announced);
+    for (model_type, settings) in [
+        ("qwen3_vl", json!({"patch_size": 16, "max_pixels": 1 << 24})),
+        ("smolvlm", json!({"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}})),
+        ("gemma3", json!({"size": {"width": 896, "height": 896}})),
+        ("gemma4", json!({})),
+        ("mistral3", json!({"size": {"longest_edge": 1540}})),
+    ] {
+        let (processor, _) =
+            read(&json!({"model_type": model_type}), &[("preprocessor_config.json", &settings)]).unwrap();
+        let fits = |file: &ImageFile| processor.layout(file.size()).working_bytes(file) <= OF_ONE_REQUEST;
+        assert_eq!([&wide, &tall, &progressive].map(fits), [true, true, false], "{model_type}");
     }
 }
 
