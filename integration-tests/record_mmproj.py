@@ -52,6 +52,12 @@ MODELS: dict[str, Json] = {
         TOWER | dict(model_type="pixtral", image_size=64, hidden_act="silu"),
         image_token_index=IMAGE,
     ),
+    "qwen2-vl": wrapped(
+        "qwen2_vl",
+        TEXT | ROPE,
+        dict(depth=3, embed_dim=32, mlp_ratio=2, num_heads=4, patch_size=4, hidden_size=32),
+        **QWEN_IDS,
+    ),
     "qwen2-5-vl": wrapped("qwen2_5_vl", TEXT | ROPE, QWEN | dict(fullatt_block_indexes=[1]), **QWEN_IDS),
     "qwen3-vl": wrapped(
         "qwen3_vl", TEXT | ROPE, QWEN | dict(num_position_embeddings=25, deepstack_visual_indexes=[1]), **QWEN_IDS
@@ -59,7 +65,7 @@ MODELS: dict[str, Json] = {
 }
 # What --mm-processor-kwargs sets, in place of the published processor's limits.
 LIMITS: dict[str, Json] = {"gemma4": dict(max_soft_tokens=70)} | {
-    name: dict(min_pixels=64, max_pixels=128 * 128) for name in ("qwen2-5-vl", "qwen3-vl")
+    name: dict(min_pixels=64, max_pixels=128 * 128) for name in ("qwen2-vl", "qwen2-5-vl", "qwen3-vl")
 }
 
 

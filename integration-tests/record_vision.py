@@ -32,6 +32,7 @@ VIT: Json = dict(hidden_size=24, intermediate_size=29, num_hidden_layers=3, num_
 QWEN_VIT: Json = dict(depth=3, hidden_size=24, intermediate_size=29, num_heads=3, patch_size=4, out_hidden_size=36)
 QWEN3_VIT: Json = QWEN_VIT | dict(num_position_embeddings=25)
 QWEN_IDS: Json = dict(image_token_id=30, video_token_id=31, vision_start_token_id=32, vision_end_token_id=33)
+GEMMA3_IMAGE: Json = dict(mm_tokens_per_image=36, image_token_index=30, boi_token_index=31, eoi_token_index=32)
 GEMMA4_VIT: Json = VIT | dict(head_dim=8, num_key_value_heads=3, pooling_kernel_size=2, position_embedding_size=80)
 GEMMA4_IDS: Json = dict(image_token_id=30, boi_token_id=31, eoi_token_id=32, video_token_id=33, audio_token_id=34)
 SHUFFLED: Json = dict(image_token_id=IMAGE, pad_token_id=0)
@@ -43,10 +44,7 @@ MODELS: dict[str, Json] = {
         "gemma3",
         GEMMA | dict(num_hidden_layers=3, sliding_window_pattern=2, final_logit_softcapping=None),
         VIT | dict(image_size=48, vision_use_head=False),
-        mm_tokens_per_image=36,
-        image_token_index=30,
-        boi_token_index=31,
-        eoi_token_index=32,
+        **GEMMA3_IMAGE,
     ),
     "qwen3-vl": wrapped(
         "qwen3_vl",
@@ -64,6 +62,12 @@ MODELS: dict[str, Json] = {
         QWEN_VIT | dict(window_size=24, fullatt_block_indexes=[1]),
         **QWEN_IDS,
     ),
+    "qwen2-vl": wrapped(
+        "qwen2_vl",
+        GROUPED | dict(rope_parameters=dict(mrope_section=[1, 1, 1], rope_theta=100.0)),
+        dict(depth=3, embed_dim=24, mlp_ratio=3, num_heads=3, patch_size=4, hidden_size=36),
+        **QWEN_IDS,
+    ),
     "mistral3": wrapped("mistral3", MINISTRAL, VIT | dict(model_type="pixtral", image_size=64), image_token_index=30),
     "gemma4-clipped": wrapped("gemma4", GEMMA4_E, GEMMA4_VIT | dict(use_clipped_linears=True), **GEMMA4_IDS),
     "gemma4": wrapped(
@@ -73,6 +77,22 @@ MODELS: dict[str, Json] = {
         **GEMMA4_IDS,
     ),
 }
+# The published towers have heads of 72 or 80, patches of 14, and MLPs whose width is no multiple of 32.
+MODELS["heads-of-72"] = wrapped(
+    "gemma3",
+    MODELS["gemma3"]["text_config"],
+    dict(hidden_size=144, num_attention_heads=2, intermediate_size=4304, num_hidden_layers=1, patch_size=14)
+    | dict(image_size=84, vision_use_head=False),
+    **GEMMA3_IMAGE,
+)
+MODELS["heads-of-80"] = wrapped(
+    "qwen2_5_vl",
+    MODELS["qwen2-5-vl"]["text_config"],
+    QWEN_VIT
+    | dict(hidden_size=160, num_heads=2, intermediate_size=3420, depth=2, patch_size=14)
+    | dict(window_size=28, fullatt_block_indexes=[1]),
+    **QWEN_IDS,
+)
 # name: (base, LoraConfig's fields)
 ADAPTERS: dict[str, tuple[str, Json]] = {
     "lora-qwen3-vl": ("qwen3-vl", dict(target_modules=["q_proj", "qkv", "linear_fc2"])),
@@ -110,12 +130,14 @@ def processor(config: Any) -> tuple[Any, str]:
     if config.model_type.startswith("qwen"):
         names = dict(image_token="<|image_pad|>", video_token="<|video_pad|>")
         words = tokenizer(**names, vision_start_token="<|vision_start|>", vision_end_token="<|vision_end|>")
-        images = hf.Qwen2VLImageProcessor(patch_size=4, size=dict(shortest_edge=64, longest_edge=128 * 128))
-        kind = hf.Qwen2_5_VLProcessor if config.model_type == "qwen2_5_vl" else hf.Qwen3VLProcessor
+        size = dict(shortest_edge=64, longest_edge=128 * 128)
+        images = hf.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size, size=size)
+        older = {"qwen2_vl": hf.Qwen2VLProcessor, "qwen2_5_vl": hf.Qwen2_5_VLProcessor}
+        kind = older.get(config.model_type, hf.Qwen3VLProcessor)
         return kind(images, words, hf.Qwen3VLVideoProcessor()), "<|vision_start|><|image_pad|><|vision_end|>"
     if config.model_type == "gemma3":
         words = tokenizer(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>")
-        images = hf.Gemma3ImageProcessor(size=dict(height=48, width=48))
+        images = hf.Gemma3ImageProcessor(size=dict.fromkeys(("height", "width"), config.vision_config.image_size))
         return hf.Gemma3Processor(images, words, image_seq_length=36), "<start_of_image>"
     if config.model_type == "gemma4":
         names = dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>", video_token="<|video|>")

@@ -5,13 +5,17 @@ use serde_json::{Value, json};
 use super::{FLOAT32, assert_recorded, cases, illustrated, pixels, tiny};
 use crate::cuda::assert_near;
 use crate::prequantized::writer::{Format, Quantized};
+use crate::several_models::{entry, serve};
 use crate::support::{Launch, Server, Tiny, assert_mentions, column, list, with};
 
 const TEMPLATE: &str = "{%for(m)in(messages)%}{%for(p)in(m.content)%}{{p.text}}{%endfor%}{%endfor%}";
 
-/// Asserts that the model serves text, and returns why it refuses an image.
 fn refusal(launch: Launch) -> String {
-    let server = launch.env("CHAT_TEMPLATE", TEMPLATE).start();
+    refusal_by(&launch.env("CHAT_TEMPLATE", TEMPLATE).start())
+}
+
+/// Asserts that the model serves text, and returns why it refuses an image.
+fn refusal_by(server: &Server) -> String {
     assert!(server.generate("t5 t6", json!({"max_new_tokens": 2}))["generated_text"].is_string());
     let content = json!([{"type": "image_url", "image_url": {"url": pixels(1, 8, 8)}}]);
     let reply = server.post("/v1/chat/completions", &json!({"messages": [{"role": "user", "content": content}]}));
@@ -40,6 +44,35 @@ fn a_model_whose_tower_cannot_be_used_serves_text_and_says_why() {
     assert_mentions(&refusal(model.launch()), &["saved without the vision tower"]);
     let report = inspected(Launch::inspect(model.folder()));
     assert!(report["vision"].is_null() && report["warnings"].to_string().contains("images are refused"), "{report}");
+}
+
+#[test]
+fn a_model_that_fits_only_without_its_tower_serves_text() {
+    let (mut model, positions) = (tiny("qwen3-vl"), 900 * 900);
+    let table = model.tensors.iter_mut().find(|(name, _)| name.ends_with("pos_embed.weight")).unwrap().1;
+    *table = (vec![positions, 24], vec![0.0; positions * 24]);
+    model.save("model.safetensors", &model.tensors);
+    let vision = &model.recording["files"]["config.json"]["vision_config"];
+    model.set("config.json", json!({"vision_config": with(vision, json!({"num_position_embeddings": positions}))}));
+    model.write("chat_template.jinja", TEMPLATE);
+
+    let with_memory = |mib: usize| serve(&[entry("m", &model, json!({}))], &format!("--models-memory {}", mib << 20));
+    assert_eq!(with_memory(256).get("/info").json::<Value>().unwrap()["images"], true);
+    assert_mentions(&refusal_by(&with_memory(72)), &["no room for its vision tower"]);
+}
+
+#[test]
+fn the_processors_template_is_used_only_while_images_are_on() {
+    let model = tiny("qwen2-5-vl");
+    model.set("tokenizer_config.json", json!({"chat_template": "t4 {{ messages[0].content }}"}));
+    model.write("chat_template.json", json!({"chat_template": format!("t5 {TEMPLATE}")}).to_string());
+    let chat = json!({"messages": [{"role": "user", "content": "t7"}]});
+    for (flags, prompt) in [("", "t5 t7"), ("--max-images 0", "t4 t7")] {
+        assert_eq!(model.launch().flags(flags).start().json("/chat_tokenize", &chat)["templated_text"], prompt);
+    }
+    // A model whose tokenizer has no template of its own still chats.
+    model.set("tokenizer_config.json", json!({"chat_template": null}));
+    assert_eq!(model.launch().flags("--max-images 0").start().json("/chat_tokenize", &chat)["templated_text"], "t5 t7");
 }
 
 #[test]

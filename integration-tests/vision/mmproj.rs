@@ -64,7 +64,7 @@ impl Pair {
 
 #[test]
 fn every_projector_answers_as_the_model_that_it_was_converted_from() {
-    for name in ["idefics3", "gemma3", "gemma4", "mistral3", "qwen2-5-vl", "qwen3-vl"] {
+    for name in ["idefics3", "gemma3", "gemma4", "mistral3", "qwen2-vl", "qwen2-5-vl", "qwen3-vl"] {
         let pair = Pair::new(name);
         pair.assert_served_by(Launch::new(pair.path(MODEL)).flags("--num-shard 2"));
     }

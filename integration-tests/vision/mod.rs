@@ -11,6 +11,7 @@ use base64::Engine as _;
 use image::{ImageFormat, Rgb, RgbImage};
 use serde_json::{Value, json};
 
+use crate::cuda::assert_near;
 use crate::parity::check;
 use crate::support::{Launch, Server, Tiny, list, recorded, with};
 
@@ -79,7 +80,32 @@ macro_rules! families {
     )*};
 }
 
-families! { smolvlm idefics3 gemma3 gemma4 gemma4_clipped mistral3 qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 }
+families! { smolvlm idefics3 gemma3 gemma4 gemma4_clipped mistral3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 }
+
+/// Towers with the odd sizes of the published ones.
+const ODD_SIZES: [&str; 2] = ["heads-of-72", "heads-of-80"];
+/// Flags and their tolerances. A decoder this narrow is moved by up to 0.05 in bfloat16 and 0.1 in int8 on text alone.
+const ROUNDED: [(&str, f64); 2] = [("--dtype bfloat16", 0.1), ("--quantize int8 --num-shard 2", 0.25)];
+
+/// Compares only each prompt's first logprob, since rounding may change which tokens follow.
+#[track_caller]
+fn assert_first_logprobs(server: &Server, recording: &Value, tolerance: f64) {
+    for case in cases(recording).iter().filter(|case| case["logprobs"].is_array()) {
+        let reply =
+            server.generate(case["inputs"].as_str().unwrap(), json!({"max_new_tokens": 1, "min_new_tokens": 1}));
+        assert_near(&reply["details"]["tokens"][0]["logprob"], &case["logprobs"][0], tolerance);
+    }
+}
+
+#[test]
+fn the_odd_sizes_of_published_towers_work_in_every_precision() {
+    for tiny in ODD_SIZES.map(tiny) {
+        assert_recorded(&tiny.launch().start(), &tiny.recording, FLOAT32);
+        for (flags, tolerance) in ROUNDED {
+            assert_first_logprobs(&tiny.launch().flags(flags).start(), &tiny.recording, tolerance);
+        }
+    }
+}
 
 #[test]
 fn smolvlm_256m_as_saved_in_bfloat16() {

@@ -25,6 +25,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("idefics3", siglip::idefics3),
     ("mistral3", pixtral::mistral3),
     ("qwen2_5_vl", qwen::qwen2_5_vl),
+    ("qwen2_vl", qwen::qwen2_vl),
     ("qwen3_5", qwen::qwen3_5),
     ("qwen3_5_moe", qwen::qwen3_5),
     ("qwen3_vl", qwen::qwen3_vl),

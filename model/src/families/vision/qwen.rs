@@ -11,14 +11,32 @@ use crate::families::rotary::RopeConfig;
 use crate::spec::{Axis, MatrixSlot, PatchPositions, PixelOrder, VectorSlot, inv_freq};
 
 const EPS: f32 = 1e-6;
+/// `x · sigmoid(1.702 x)`, which is gpt-oss's activation without its limit, as long as it gates nothing.
+const QUICK_GELU: Activation = Activation::ClampedSwiglu { alpha: 1.702, limit: f32::MAX };
+
+/// Qwen2-VL's layers are CLIP's, and all attend to the whole image. Its `hidden_size` is the decoder's.
+pub(super) fn qwen2_vl(_: &Config, vision: &Config, text: &Text) -> Tower {
+    let vision = &vision.with_defaults(json!({"depth": 32, "patch_size": 14}));
+    let width = vision.size("embed_dim", 1280);
+    let inner = width * vision.count("mlp_ratio", 4, 64);
+    let activation = match vision.text("hidden_act", "quick_gelu").as_str() {
+        "quick_gelu" => QUICK_GELU,
+        other => activation(vision, "hidden_act", other),
+    };
+    let norm = |module: &str| VectorSlot::layer_norm(module, width, EPS);
+    let tower = qwen(vision, width, activation, false, norm, |module| {
+        let up = Linear::new(&format!("{module}.fc1"), inner, width, true);
+        Dense::new(up, Linear::new(&format!("{module}.fc2"), width, inner, true))
+    });
+    joined_as_qwen2(tower, vision, norm, text)
+}
 
 /// Qwen2.5-VL has RMSNorm and SwiGLU, and most of its layers attend within windows.
 pub(super) fn qwen2_5_vl(_: &Config, vision: &Config, text: &Text) -> Tower {
-    let vision =
-        &vision.with_defaults(json!({"depth": 32, "hidden_size": 3584, "hidden_act": "silu", "patch_size": 14}));
+    let vision = &vision.with_defaults(json!({"depth": 32, "hidden_size": 3584, "patch_size": 14}));
     let (width, inner) = (vision.size("hidden_size", 1), vision.size("intermediate_size", 3420));
     let norm = |module: &str| VectorSlot::rms_norm(module, width, EPS);
-    let mut tower = qwen(vision, false, norm, |module| {
+    let mut tower = qwen(vision, width, activation(vision, "hidden_act", "silu"), false, norm, |module| {
         let linear = |name: &str, outputs, inputs| Linear::new(&format!("{module}.{name}_proj"), outputs, inputs, true);
         Dense::new(linear("gate", inner, width).gating(linear("up", inner, width)), linear("down", width, inner))
     });
@@ -29,6 +47,11 @@ pub(super) fn qwen2_5_vl(_: &Config, vision: &Config, text: &Text) -> Tower {
         vision.invalid("window_size", &format!("it must be at least {row_side}"));
     }
     tower.window = Some(vision.size("window_size", 112) / row_side);
+    joined_as_qwen2(tower, vision, norm, text)
+}
+
+/// Adds the projector and the M-RoPE that Qwen2-VL and Qwen2.5-VL share.
+fn joined_as_qwen2(mut tower: Tower, vision: &Config, norm: impl Fn(&str) -> Norm<VectorSlot>, text: &Text) -> Tower {
     tower.projector = vec![Stage::Norm(norm("visual.merger.ln_q")), Stage::Concatenate];
     tower.projector.extend(merger(&tower, ["visual.merger.mlp.0", "visual.merger.mlp.2"], text));
 
@@ -65,7 +88,7 @@ pub(super) fn qwen3_5(_: &Config, vision: &Config, text: &Text) -> Tower {
 fn with_positions(vision: &Config, text: &Text, usual_sections: [usize; 3]) -> Tower {
     let (width, inner) = (vision.size("hidden_size", 1152), vision.size("intermediate_size", 4304));
     let norm = |module: &str| VectorSlot::layer_norm(module, width, EPS);
-    let mut tower = qwen(vision, true, norm, |module| {
+    let mut tower = qwen(vision, width, activation(vision, "hidden_act", "gelu_pytorch_tanh"), true, norm, |module| {
         let up = Linear::new(&format!("{module}.linear_fc1"), inner, width, true);
         Dense::new(up, Linear::new(&format!("{module}.linear_fc2"), width, inner, true))
     });
@@ -89,11 +112,12 @@ fn with_positions(vision: &Config, text: &Text, usual_sections: [usize; 3]) -> T
 /// All but the projector. `norm` and `mlp` are given their module's name.
 fn qwen(
     vision: &Config,
+    width: usize,
+    activation: Activation,
     has_patch_bias: bool,
     norm: impl Fn(&str) -> Norm<VectorSlot>,
     mlp: impl Fn(&str) -> Dense,
 ) -> Tower {
-    let width = vision.size("hidden_size", 1152);
     let heads @ Heads { head_dim, .. } = even_heads(vision, "num_heads", 16, width);
     let block = |index: usize| -> TowerLayer {
         let at = |name: &str| format!("visual.blocks.{index}.{name}");
@@ -104,11 +128,10 @@ fn qwen(
     let (patch, frames) = (side(vision, "patch_size", 16), side(vision, "temporal_patch_size", 2));
     let grid = PatchGrid { patch, merge: side(vision, "spatial_merge_size", 2), sides: Sides::Any };
     let patches = convolution("visual.patch_embed.proj", width, &[frames, patch, patch], has_patch_bias);
-    let (activation, layers) = (activation(vision, "hidden_act", "gelu_pytorch_tanh"), vision.layers("depth", 27));
     Tower {
         pixels: PixelOrder::Planar { frames },
         inv_freq: inv_freq(rope_base(vision, heads, 1e4), head_dim / 4).repeat(2),
-        ..plain(grid, patches, activation, (0..layers).map(block).collect(), Vec::new())
+        ..plain(grid, patches, activation, (0..vision.layers("depth", 27)).map(block).collect(), Vec::new())
     }
 }
 

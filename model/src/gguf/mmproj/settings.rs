@@ -35,6 +35,7 @@ const PROJECTORS: &[(&str, &[&str], Projector)] = &[
     ("gemma4v", &["gemma4"], gemma4),
     ("idefics3", &["llama"], idefics3),
     ("pixtral", &["llama", "mistral3"], mistral3),
+    ("qwen2vl_merger", &["qwen2vl"], qwen2_vl),
     ("qwen2.5vl_merger", &["qwen2vl"], qwen2_5_vl),
     ("qwen3vl_merger", &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"], qwen3_vl),
 ];
@@ -168,6 +169,12 @@ fn mistral3(file: &File) -> Result<[Value; 2], LoadError> {
     });
     let longest = file.size_or("preproc_image_size", Some(file.size("image_size")?))?;
     Ok([config, json!({"size": {"longest_edge": longest}, "spatial_merge_size": merge})])
+}
+
+fn qwen2_vl(file: &File) -> Result<[Value; 2], LoadError> {
+    let (width, up) = (file.size("embedding_length")?, file.shape("v.blk.0.ffn_up.weight")?);
+    let vision = json!({"embed_dim": width, "mlp_ratio": up.iter().max().map(|inner| inner / width)});
+    qwen(file, "qwen2_vl", vision, [56 * 56, 3584 * 3584])
 }
 
 fn qwen2_5_vl(file: &File) -> Result<[Value; 2], LoadError> {

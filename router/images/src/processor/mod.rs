@@ -23,7 +23,7 @@ const FAMILIES: &[(&[&str], Read)] = &[
     (&["gemma4"], gemma4::read),
     (&["idefics3", "smolvlm"], idefics3::read),
     (&["mistral3"], pixtral::read),
-    (&["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], qwen::read),
+    (&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], qwen::read),
 ];
 
 impl Processor {
