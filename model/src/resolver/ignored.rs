@@ -13,6 +13,8 @@ pub(super) const SAVED_BUFFERS: &[&str] = &[
     "coder.version",
     "embeddings.position_ids",
     "embeddings.token_type_ids",
+    // Google's first T5 checkpoints have this weight, though cross-attention has no position bias.
+    "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",
     // These fill no slot, and `hashes` reads them.
     "ple_embedding.layer_multipliers",
     "ple_embedding.ngram_heads_vocab_sizes",

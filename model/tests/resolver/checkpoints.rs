@@ -87,6 +87,8 @@ fn a_tensor_that_is_left_out_is_named_unless_no_text_passes_through_it() {
     let with = |names: &'static [&str]| |files: Files| names.iter().fold(files, |files, name| files.with(name, &[5]));
     let silent = &["model.rotary_emb.inv_freq", "vision_tower.norm.weight", "multi_modal_projector.bias"];
     check("llama-biased", with(silent), &[], &[]);
+    let old_t5 = with(&["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"]);
+    assert_eq!(old_t5(Files::recorded("t5")).open(None).unwrap().unused_tensors(), [""; 0]);
     // Only a model that pools has no use for a pretraining head.
     check("llama-biased", with(&["cls.bias"]), &[], &["cls.bias"]);
     check("bert-classifier", with(&["cls.bias", "decoder.bias", "other.bias"]), &[], &["other.bias"]);
