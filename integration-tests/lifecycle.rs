@@ -43,12 +43,12 @@ fn flags_that_cannot_be_honoured_are_refused_by_name() {
     let tiny = Tiny::new("llama");
     for (flags, words) in [
         ("--quantize awq", ["--quantize", "Leave out"]),
-        ("--rope-factor 2", ["--rope-factor", "Leave out"]),
+        ("--rope-factor 2", ["--rope-factor", "--hf-overrides"]),
         ("--cors-allow-origin app.example", ["--cors-allow-origin", "scheme"]),
         ("--cors-allow-origin https://app.example/chat", ["--cors-allow-origin", "no path"]),
         ("--allow-host https://llm.example", ["--allow-host", "no scheme"]),
         ("--kernels sse1", ["sse1", "portable"]),
-        ("--max-total-tokens 9999", ["9999", "256"]),
+        ("--max-total-tokens 9999", ["--max-total-tokens needs 9999", "256"]),
         ("--dtype int3", ["int3", "bfloat16"]),
     ] {
         assert_mentions(&tiny.launch().flags(flags).refusal(), &words);

@@ -86,7 +86,7 @@ fn openai_routes_name_the_param_before_any_stream() {
         ((hello.0, with(&hello.1, json!({"max_tokens": 0}))), "max_tokens", &["at least 1"]),
         (respond(json!({"previous_response_id": "resp_1"})), "previous_response_id", &["resp_1", "not found"]),
         (respond(json!({"conversation": {"id": "conv_1"}})), "conversation", &["not supported"]),
-        (respond(json!({"background": true})), "background", &["not supported"]),
+        (respond(json!({"background": true})), "background", &["not supported", "stream it"]),
         (respond(json!({"input": []})), "input", &["at least 1"]),
         (respond(json!({"input": [{"id": "msg_1"}]})), "input[0].id", &["msg_1", "not found"]),
         (respond(json!({"input": [{"type": "computer_call"}]})), "input[0].type", &["computer_call", "not supported"]),

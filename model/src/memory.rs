@@ -270,9 +270,15 @@ impl Capacity {
         let input = input.unwrap_or(if is_decoder { total - 1 } else { native_input.min(longest) });
 
         let input_positions = self.source.map_or(self.positions, |source| source.positions);
-        for (flag, tokens, positions) in
-            [("--max-input-tokens", input + new_tokens, input_positions), ("--max-total-tokens", total, self.positions)]
-        {
+        let mut limits = [
+            ("--max-input-tokens", input + new_tokens, input_positions),
+            ("--max-total-tokens", total, self.positions),
+        ];
+        // A decoder's default input follows from the total, so an error has to name the flag that was given.
+        if input_tokens.is_none() {
+            limits.reverse();
+        }
+        for (flag, tokens, positions) in limits {
             check_positions(flag, tokens, positions)?;
             if tokens > longest {
                 let cause = format!("{flag} needs room for {tokens} tokens, and the KV cache has room for {longest}");
@@ -482,8 +488,9 @@ mod tests {
     #[test]
     fn limits_that_contradict_each_other_are_refused_with_both_numbers() {
         for (flags, words) in [
-            ("--max-total-tokens 9000", ["9000", "8192"]),
-            ("--max-total-tokens 512 --max-batch-total-tokens 256", ["512", "256"]),
+            ("--max-total-tokens 9000", ["--max-total-tokens needs 9000", "8192"]),
+            ("--max-input-tokens 9000", ["--max-input-tokens needs 9001", "8192"]),
+            ("--max-total-tokens 512 --max-batch-total-tokens 256", ["--max-total-tokens needs room for 512", "256"]),
             ("--max-input-tokens 600 --max-total-tokens 512", ["600", "512"]),
         ] {
             let cause = limits(decoder(), flags).unwrap_err();

@@ -41,7 +41,7 @@ fn instruction_set(wanted: Option<&str>) -> Result<Isa, LoadError> {
         let names: Vec<&str> = Isa::available().into_iter().map(Isa::name).chain([REFERENCE]).collect();
         LoadError::new(
             format!("this processor has no `{name}` kernels"),
-            format!("Unset PENSTOCK_KERNELS, or set it to one of: {}.", names.join(", ")),
+            format!("Leave out --kernels and PENSTOCK_KERNELS, or name one of: {}.", names.join(", ")),
         )
     })?;
     match isa.passes_self_check().map_err(load_error)? {

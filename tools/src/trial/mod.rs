@@ -41,7 +41,7 @@ pub struct TrialFlags {
 
 #[derive(Subcommand)]
 enum Kind {
-    /// Is it right? The self-test, and its small cases under compute-sanitizer's four tools.
+    /// Is it right? The self-test, and its small cases under three of compute-sanitizer's tools.
     Check,
     /// Does it serve? Random checkpoints of real size over HTTP, held against the CPU.
     Serve,

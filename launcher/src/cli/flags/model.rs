@@ -155,7 +155,7 @@ impl ModelFlags {
             own_quantization(name).ok_or_else(|| {
                 let remedy = "Leave out the flag and unset its variable, or give it int8, int4 or fp8, which take any \
                               unquantized checkpoint.";
-                LoadError::new(format!("this build does not support --quantize {name:?}"), remedy)
+                LoadError::new(format!("--quantize {name:?} is not supported"), remedy)
             })
         };
         self.quantize().filter(|name| !is_only_saved(name)).map(known).transpose()

@@ -41,15 +41,17 @@ hidden_flags!(
 impl RefusedFlags {
     pub fn check(&self) -> Result<(), LoadError> {
         let given = |value: &Option<String>| value.as_ref().is_some_and(|value| !value.is_empty());
+        let scale_rope =
+            r#"To scale RoPE, give --hf-overrides '{"rope_parameters": {"rope_type": "linear", "factor": 2}}'."#;
         let unsupported = [
-            ("--rope-scaling", given(&self.rope_scaling)),
-            ("--rope-factor", given(&self.rope_factor)),
-            ("--ngrok", self.ngrok),
+            ("--rope-scaling", given(&self.rope_scaling), scale_rope),
+            ("--rope-factor", given(&self.rope_factor), scale_rope),
+            ("--ngrok", self.ngrok, "Run the tunnel as a program of its own."),
         ];
-        unsupported.iter().find(|(_, given)| *given).map_or(Ok(()), |(flag, _)| {
+        unsupported.iter().find(|(_, given, _)| *given).map_or(Ok(()), |(flag, _, instead)| {
             Err(LoadError::new(
-                format!("this build does not support {flag}"),
-                "Leave out the flag, and unset its variable.",
+                format!("{flag} is not supported"),
+                format!("Leave out the flag, and unset its variable. {instead}"),
             ))
         })
     }

@@ -103,8 +103,13 @@ impl ResponsesBody {
 impl Prompt {
     pub(super) fn read(body: &Body) -> Result<Self, Error> {
         body.require_objects(&["reasoning", "text"])?;
-        let reason = "is not supported; use `previous_response_id`, or send the whole conversation as `input`";
-        body.first_on(HOSTED).map_or_else(|| body.parse(), |field| Err(Error::invalid(field, reason)))
+        let Some(field) = body.first_on(HOSTED) else { return body.parse() };
+        let instead = match field {
+            "background" => "wait for the response, or stream it",
+            "prompt" => "send the prompt's text as `instructions` or `input`",
+            _ => "use `previous_response_id`, or send the whole conversation as `input`",
+        };
+        Err(Error::invalid(field, format!("is not supported; {instead}")))
     }
 
     /// `body` is what it was read from.
