@@ -23,6 +23,11 @@ pub(crate) enum Codec {
 impl Codec {
     /// `is_trimmed` says that the container drops the encoder's delay.
     pub(crate) fn new(params: &AudioCodecParameters, is_trimmed: bool) -> Result<Self, AudioError> {
+        let made = catch_unwind(AssertUnwindSafe(|| Self::make(params, is_trimmed)));
+        made.or(Err(AudioError::Header(UNREADABLE.into())))?
+    }
+
+    fn make(params: &AudioCodecParameters, is_trimmed: bool) -> Result<Self, AudioError> {
         if params.codec == CODEC_ID_OPUS {
             let opus = params.extra_data.as_deref().and_then(|head| Opus::new(head, is_trimmed));
             return Ok(Self::Opus(Box::new(opus.ok_or(AudioError::Header("its `OpusHead` is not valid".into()))?)));
@@ -34,8 +39,7 @@ impl Codec {
             }
             params.extra_data = params.extra_data.map(|config| core_of(&config).unwrap_or(config));
         }
-        let make = || symphonia::default::get_codecs().make_audio_decoder(&params, &AudioDecoderOptions::default());
-        match catch_unwind(AssertUnwindSafe(make)).or(Err(AudioError::Header(UNREADABLE.into())))? {
+        match symphonia::default::get_codecs().make_audio_decoder(&params, &AudioDecoderOptions::default()) {
             Err(Error::Unsupported(_)) if params.codec == CODEC_ID_AAC => {
                 Err(AudioError::Unsupported("a rare form of AAC, such as xHE-AAC or AAC-ELD".into()))
             }

@@ -57,7 +57,7 @@ fn every_format_gives_the_same_tones_at_the_same_time() {
     }
     // These do not say what their encoder's delay is.
     ["tones.aac", "fragmented.m4a"].into_iter().for_each(|name| assert_tones(name, sample(name), 3));
-    for (rate, channels) in [(8000, 1), (16_000, 2), (22_050, 1), (44_101, 3), (192_000, 8)] {
+    for (rate, channels) in [(8000, 1), (8000, 26), (16_000, 2), (22_050, 1), (44_101, 3), (192_000, 8)] {
         assert_tones(&format!("{rate} Hz"), wav(rate, channels, 0.8, 0.4), 0);
     }
 }
@@ -151,6 +151,7 @@ fn append(bytes: &mut Vec<u8>, boxes: &[&[u8; 4]], more: &[u8]) {
 #[test]
 fn an_mp4_file_is_heard_as_it_is_played() {
     assert_tones("trimmed.mov", sample("trimmed.mov"), 0);
+    assert!(["tones.m4a", "tones.mp3"].iter().all(|name| read(sample(name)).unwrap().seconds == 0.8));
 
     // Each edit has its length in milliseconds, and its first sample after the encoder's delay.
     let edited = |edits: [(u32, u32); 2]| {
