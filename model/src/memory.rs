@@ -290,10 +290,8 @@ impl Capacity {
                 format!("--max-total-tokens ({total}) leaves no room for output after --max-input-tokens ({input})");
             return Err(LoadError::new(cause, "Raise the first, or lower the second."));
         }
-        let images = self.images.map(|images| {
-            let in_prompt = input.saturating_mul(images.grid.merge.pow(2));
-            ImageLimits { most_patches: images.most_patches.min(in_prompt), ..images }
-        });
+        let images =
+            self.images.map(|images| images.lowered(input.saturating_mul(images.grid.merge.pow(2)), prefill_tokens));
         Ok(MemoryPlan { input_tokens: input, total_tokens: total, prefill_tokens, blocks, slots, images })
     }
 

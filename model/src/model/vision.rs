@@ -1,7 +1,7 @@
 //! What a model's vision tower costs.
 
 use penstock_ops::{Dtype, Heads};
-use penstock_protocol::{ImageLimits, LoadError};
+use penstock_protocol::{ImageLimits, LoadError, Sides, TowerSize};
 
 use super::Model;
 use crate::gguf::ImageSettings;
@@ -12,6 +12,8 @@ use crate::vision::{TileBound, TowerSpec};
 const FIXED_PATCHES: usize = 12_288;
 /// A larger bound is lowered to what the memory allows, but not below this.
 const FEWEST_PATCHES: usize = 4096;
+/// The most patches that go through a layer together, on the CPU and on a GPU. More would be no faster.
+const SLICE_PATCHES: [usize; 2] = [1024, 8192];
 /// The most that a shard's encoder cache holds of images that no request is waiting for.
 const ENCODER_CACHE_BYTES: usize = 512 << 20;
 
@@ -61,10 +63,17 @@ impl Model {
         let (tower, bound) = self.tower()?.ok().zip(self.tile_bound)?;
         let (heads @ Heads { num_heads, head_dim, .. }, [narrow, wide]) = (tower.heads(), tower.widths());
         let wide_buffers = if tower.layers[0].clipping.is_some() { 3 } else { 1 };
-        let patch_bytes = (3 * narrow + wide_buffers * wide + heads.kv_width()) * size_of::<f32>();
+        let slice_bytes = (2 * narrow + wide_buffers * wide) * size_of::<f32>();
+        // Between layers a patch keeps its residual stream, its projections and its angles, and is in the KV cache.
+        let projected = tower.layers[0].attention.body.input.weights.outputs();
+        let kept_bytes = (tower.width() + projected + 2 * tower.inv_freq.len() + heads.kv_width()) * size_of::<f32>();
+        // Small images get a lane that is a quarter as large, unless all tiles have one size.
+        let quarters = usize::from(matches!(tower.grid.sides, Sides::Any | Sides::AtMost(_)));
+        let (patch_bytes, slice_patches) = (kept_bytes * (4 + quarters) / 4, SLICE_PATCHES[usize::from(self.on_gpu)]);
         let row_bytes = (1 + tower.deepstack.len()) * self.spec.hidden_size() * size_of::<f32>();
 
-        let (wanted, fitting) = (bound.pixels / tower.grid.patch.pow(2), buffer_bytes / patch_bytes);
+        let wanted = bound.pixels / tower.grid.patch.pow(2);
+        let fitting = buffer_bytes.saturating_sub(slice_patches * slice_bytes) / patch_bytes;
         let most_patches = wanted.min(match bound.is_asked || wanted <= FIXED_PATCHES {
             true => fitting.max(FIXED_PATCHES),
             // On a GPU the buffers come out of the KV cache, even if no image is ever sent.
@@ -73,16 +82,17 @@ impl Model {
 
         let token = (self.prefill_operations(2) - self.prefill_operations(1)) / 2.0;
         let weights: usize = tower.layers[0].matrices().map(|slot| slot.outputs() * slot.inputs()).sum();
-        let whole = tower.layers.iter().filter(|layer| !layer.is_windowed).count() as f64 / tower.layers.len() as f64;
+        let windowed = tower.layers.iter().rev().fold(0, |bits, layer| bits << 1 | u128::from(layer.is_windowed));
         let limits = ImageLimits {
             grid: tower.grid,
-            most_patches,
+            size: TowerSize { most_patches, small_patches: most_patches * quarters / 4, slice_patches },
             layers: tower.layers.len(),
+            windowed,
             patch_cost: weights as f64 / token,
-            key_cost: whole * (2 * num_heads * head_dim) as f64 / token,
+            key_cost: (2 * num_heads * head_dim) as f64 / token,
             is_bidirectional: tower.in_decoder.attention != ImageAttention::Causal,
             cached_rows: cache_bytes.min(ENCODER_CACHE_BYTES) / row_bytes,
         };
-        Some((limits, limits.most_patches * patch_bytes))
+        Some((limits, most_patches * patch_bytes + most_patches.min(slice_patches) * slice_bytes))
     }
 }

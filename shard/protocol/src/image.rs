@@ -59,14 +59,51 @@ impl PlacedImage {
     }
 }
 
-/// Takes an image through some layers of the vision tower. The tower holds one image at a time, and after the last
-/// layer that image's rows enter the encoder cache.
+/// Takes an image some way through the vision tower. After its last part, the image's rows enter the encoder cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Encode {
     pub key: ImageKey,
-    /// It comes with the first layer, and takes the place of an image that the tower has not finished.
+    /// It comes with the first part, and takes the place of an unfinished image in its [lane](TowerSize::lane).
     pub image: Option<Arc<Image>>,
-    pub layers: Range<usize>,
+    /// A part is one [slice](TowerSize::slices) in one pass, and they are counted slice by slice within each pass. The
+    /// first pass embeds the patches, and each later one is a layer.
+    pub parts: Range<usize>,
+}
+
+/// What a vision tower's buffers are allocated for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TowerSize {
+    /// The patches of the largest image.
+    pub most_patches: usize,
+    /// An image of up to this many has a lane of its own, so that it need not wait for a large one.
+    pub small_patches: usize,
+    /// The patches that go through a layer together. They are whole squares.
+    pub slice_patches: usize,
+}
+
+impl TowerSize {
+    /// The most patches in each lane. A lane holds one image at a time.
+    pub fn lanes(self) -> [usize; 2] {
+        [self.small_patches, self.most_patches]
+    }
+
+    pub fn lane(self, patches: usize) -> usize {
+        usize::from(patches > self.small_patches)
+    }
+
+    pub fn slices(self, patches: usize) -> usize {
+        patches.div_ceil(self.slice_patches)
+    }
+
+    /// The pass that an image's `part` is in, and its slice.
+    pub fn locate(self, patches: usize, part: usize) -> (usize, usize) {
+        (part / self.slices(patches), part % self.slices(patches))
+    }
+
+    /// Which of an image's `patches` are in the slice with this `index`.
+    pub fn slice(self, patches: usize, index: usize) -> Range<usize> {
+        index * self.slice_patches..patches.min((index + 1) * self.slice_patches)
+    }
 }
 
 /// The byte of a channel becomes `(byte · rescale - mean) / std`.
@@ -81,8 +118,7 @@ pub struct Normalization {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct VisionSetup {
     pub normalization: Normalization,
-    /// The most patches of one image, which the tower's buffers are allocated for.
-    pub most_patches: usize,
+    pub size: TowerSize,
 }
 
 /// Which images a vision tower takes, and how many rows it gives for one.
@@ -128,8 +164,10 @@ impl PatchGrid {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ImageLimits {
     pub grid: PatchGrid,
-    pub most_patches: usize,
+    pub size: TowerSize,
     pub layers: usize,
+    /// A bit for each layer that attends only within windows, which costs next to nothing.
+    pub windowed: u128,
     /// One patch in one layer costs as much as this many prompt tokens in the whole decoder, besides its attention.
     pub patch_cost: f64,
     /// What each patch that it attends to adds to that.
@@ -143,13 +181,33 @@ pub struct ImageLimits {
 impl ImageLimits {
     /// The rows of the largest image.
     pub fn most_rows(&self) -> usize {
-        self.most_patches / self.grid.merge.pow(2)
+        self.size.most_patches / self.grid.merge.pow(2)
     }
 
-    /// How much of a step's token budget one layer takes for an image of so many `rows`.
-    pub fn layer_cost(&self, rows: usize) -> f64 {
-        let patches = (rows * self.grid.merge.pow(2)) as f64;
-        patches * (self.patch_cost + patches * self.key_cost)
+    /// How many [parts](Encode::parts) an image of so many `patches` has.
+    pub fn parts(&self, patches: usize) -> usize {
+        (1 + self.layers) * self.size.slices(patches)
+    }
+
+    /// How much of a step's token budget that `part` of it takes.
+    pub fn cost(&self, patches: usize, part: usize) -> f64 {
+        let (pass, slice) = self.size.locate(patches, part);
+        let is_windowed = |layer: usize| self.windowed.checked_shr(layer as u32).is_some_and(|bits| bits & 1 == 1);
+        let keys = if pass.checked_sub(1).is_none_or(is_windowed) { 0 } else { patches };
+        self.size.slice(patches, slice).len() as f64 * (self.patch_cost + keys as f64 * self.key_cost)
+    }
+
+    /// Lowers the limits to images of `most_patches`, and to slices that suit a budget of `prefill_tokens`.
+    pub fn lowered(self, most_patches: usize, prefill_tokens: usize) -> Self {
+        let most_patches = self.size.most_patches.min(most_patches);
+        // Each slice has buffers of its own, so there must not be very many.
+        let slice = self.size.slice_patches.min((2 * prefill_tokens).max(most_patches / 64)).min(most_patches);
+        let size = TowerSize {
+            most_patches,
+            small_patches: self.size.small_patches.min(most_patches / 4),
+            slice_patches: slice.max(1).next_multiple_of(self.grid.merge.pow(2)),
+        };
+        Self { size, ..self }
     }
 
     /// Says what is wrong with a tile of this size, unless the tower gives so many `rows` for it.

@@ -16,7 +16,9 @@ mod wire;
 pub use adapter::{AdapterFailure, AdapterId, AdapterLoads, AdapterOrders};
 pub use audio::{Alignment, Audio, TimestampRules};
 pub use error::LoadError;
-pub use image::{Encode, Image, ImageKey, ImageLimits, Normalization, PatchGrid, PlacedImage, Sides, VisionSetup};
+pub use image::{
+    Encode, Image, ImageKey, ImageLimits, Normalization, PatchGrid, PlacedImage, Sides, TowerSize, VisionSetup,
+};
 pub use kv_cache::{AttentionType, Block, CacheLayout, CacheSize, RopeLength, StateSlot};
 pub use message::{FromShard, ToShard};
 pub use sampling::{FrequencyPenalty, Mask, RandomSampling, SamplingMetadata, Token};

@@ -1,13 +1,13 @@
-//! Images in prompts. A run of one digit is an image, and each of the tower's three layers costs a token for each row.
+//! Images in prompts. A run of one digit is an image, and each of the tower's three passes costs a token for each row.
 
-use penstock_protocol::ImageLimits;
+use penstock_protocol::{ImageLimits, TowerSize};
 use penstock_scheduler::Request;
 
 use crate::sim::{Limits, Sim, TOWER, limits, request, with_images};
 
-/// The first and the end layer of each run of the tower in the step last planned.
-fn layers(sim: &Sim) -> Vec<[usize; 2]> {
-    sim.planned.encodes.iter().map(|encode| [encode.layers.start, encode.layers.end]).collect()
+/// The first and the end part of each run of the tower in the step last planned.
+fn parts(sim: &Sim) -> Vec<[usize; 2]> {
+    sim.planned.encodes.iter().map(|encode| [encode.parts.start, encode.parts.end]).collect()
 }
 
 fn answer(sim: &mut Sim, request: Request) {
@@ -21,11 +21,39 @@ fn an_image_is_encoded_over_several_steps_while_a_stream_goes_on() {
     let stream = sim.submit(request("a", 20));
     sim.step();
     let photo = sim.submit(with_images("ab111111c", 1));
-    for layer in 0..3 {
-        assert_eq!((sim.step(), layers(&sim)), (vec![(stream, layer + 1..layer + 2)], vec![[layer, layer + 1]]));
+    for pass in 0..3 {
+        assert_eq!((sim.step(), parts(&sim)), (vec![(stream, pass + 1..pass + 2)], vec![[pass, pass + 1]]));
     }
     assert_eq!(sim.step(), [(stream, 4..5), (photo, 0..6)]); // the chunk ends within the image
-    assert_eq!((sim.step(), layers(&sim)), (vec![(stream, 5..6), (photo, 6..9)], vec![]));
+    assert_eq!((sim.step(), parts(&sim)), (vec![(stream, 5..6), (photo, 6..9)], vec![]));
+}
+
+#[test]
+fn a_layer_that_costs_more_than_a_step_is_run_in_slices() {
+    let size = TowerSize { slice_patches: 4, ..TOWER.size };
+    // Only the second layer attends to the whole image, which makes each of its patches cost twice as much.
+    let images = Some(ImageLimits { size, windowed: 0b01, key_cost: 1.0 / 16.0, ..TOWER });
+    let mut sim = Sim::new(Limits { images, prefill_tokens: 8, ..limits(32) });
+    let stream = sim.submit(request("a", 20));
+    sim.step();
+    sim.submit(with_images(&"1".repeat(16), 1));
+    for (step, run) in [[0, 2], [2, 4], [4, 6], [6, 8], [8, 9], [9, 10], [10, 11], [11, 12]].into_iter().enumerate() {
+        assert_eq!((sim.step(), parts(&sim)), (vec![(stream, step + 1..step + 2)], vec![run]));
+    }
+}
+
+#[test]
+fn a_small_image_does_not_wait_for_a_large_one() {
+    let images = Some(ImageLimits { size: TowerSize { small_patches: 3, slice_patches: 4, ..TOWER.size }, ..TOWER });
+    let mut sim = Sim::new(Limits { images, prefill_tokens: 4, ..limits(32) });
+    let (large, _) = (sim.submit(with_images(&"1".repeat(60), 1)), sim.step());
+    let small = sim.submit(with_images("a22b", 1));
+    for _ in 0..8 {
+        sim.step();
+    }
+    assert_eq!((sim.output(small, 0).len(), sim.encoded.len()), (1, 1));
+    sim.finish();
+    assert_eq!((sim.output(large, 0).len(), sim.encodings), (1, 2));
 }
 
 #[test]
@@ -74,8 +102,8 @@ fn the_tower_drops_an_image_whose_request_has_left_and_starts_over_after_a_crash
     let (leaver, _) = (sim.submit(with_images("a1111", 1)), sim.step());
     sim.scheduler.cancel(leaver, None);
     let id = sim.submit(with_images("a2222", 1));
-    assert_eq!((sim.step(), layers(&sim)), (vec![], vec![[0, 1]]));
-    assert_eq!((sim.crash(), sim.step(), layers(&sim)), (None, vec![], vec![[0, 1]]));
+    assert_eq!((sim.step(), parts(&sim)), (vec![], vec![[0, 1]]));
+    assert_eq!((sim.crash(), sim.step(), parts(&sim)), (None, vec![], vec![[0, 1]]));
     sim.finish();
     assert_eq!((sim.output(id, 0).len(), sim.encoded.len()), (1, 1));
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use penstock_protocol::{
     AttentionType, Block, CacheLayout, Change, Draft, Encode, Entry, Image, ImageKey, ImageLimits, LAST_SAMPLED, Mask,
     Masks, Outcome, PatchGrid, PlacedImage, Sampled, SequenceId, Sides, SourceView, Step, StepFailure, StepOutput,
-    Token, TokenLogprob, Want,
+    Token, TokenLogprob, TowerSize, Want,
 };
 use penstock_scheduler::{
     Beams, EarlyStopping, Event, GrammarError, GrammarMatcher, Owner, PromptImage, Request, RequestId, Scheduler,
@@ -31,8 +31,9 @@ const EDITED: Token = b'x' as Token;
 /// Each of its three layers costs a token for each row of an image.
 pub const TOWER: ImageLimits = ImageLimits {
     grid: PatchGrid { patch: 1, merge: 1, sides: Sides::Any },
-    most_patches: 100,
-    layers: 3,
+    size: TowerSize { most_patches: 100, small_patches: 0, slice_patches: 100 },
+    layers: 2,
+    windowed: 0,
     patch_cost: 1.0,
     key_cost: 0.0,
     is_bidirectional: false,
@@ -238,9 +239,9 @@ pub struct Sim {
     sequences: HashMap<SequenceId, Copy>,
     cache: Vec<[u64; BLOCK_TOKENS]>,
     states: Vec<u64>,
-    /// The encoder cache, and the image that the tower has taken up to some layer.
+    /// The encoder cache, and the image that each of the tower's lanes has taken up to some part.
     pub encoded: HashMap<ImageKey, Arc<Image>>,
-    in_tower: Option<(ImageKey, Arc<Image>, usize)>,
+    in_tower: [Option<(ImageKey, Arc<Image>, usize)>; 2],
     /// How many images the tower has begun.
     pub encodings: usize,
 }
@@ -269,7 +270,7 @@ impl Sim {
             owner: None,
             sequences: HashMap::new(),
             encoded: HashMap::new(),
-            in_tower: None,
+            in_tower: [None, None],
             encodings: 0,
         }
     }
@@ -446,13 +447,18 @@ impl Sim {
         output
     }
 
-    fn encode(&mut self, Encode { key, image, layers }: &Encode) {
-        self.encodings += usize::from(image.is_some());
-        let begun = image.clone().map(|image| (*key, image, 0));
-        let (own_key, image, next_layer) = begun.or(self.in_tower.take()).unwrap();
-        assert!((own_key, next_layer) == (*key, layers.start) && !layers.is_empty() && layers.end <= TOWER.layers);
-        self.in_tower = (layers.end < TOWER.layers).then(|| (*key, image.clone(), layers.end));
-        assert!(self.in_tower.is_some() || self.encoded.insert(*key, image).is_none());
+    fn encode(&mut self, Encode { key, image, parts }: &Encode) {
+        let limits = self.limits.images.unwrap();
+        if let Some(image) = image {
+            self.encodings += 1;
+            self.in_tower[limits.size.lane(image.width * image.height)] = Some((*key, image.clone(), 0));
+        }
+        let lane = self.in_tower.iter_mut().find(|lane| lane.as_ref().is_some_and(|it| it.0 == *key)).unwrap();
+        let (_, image, next_part) = lane.take().unwrap();
+        let all = limits.parts(image.width * image.height);
+        assert!(next_part == parts.start && !parts.is_empty() && parts.end <= all);
+        *lane = (parts.end < all).then(|| (*key, image.clone(), parts.end));
+        assert!(lane.is_some() || self.encoded.insert(*key, image).is_none());
     }
 
     fn check_masks(&mut self, step: &Step, mut masks: Masks) {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use penstock_protocol::{AttentionType, ImageLimits, RopeLength};
+use penstock_protocol::{AttentionType, ImageLimits, RopeLength, TowerSize};
 use penstock_scheduler::{Event, Load, Owner, Request, Search, Speculation};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -143,6 +143,7 @@ fn simulate_with_crashes(
             patch_cost: *[0.1, 1.0].choose(rng).unwrap(),
             is_bidirectional: tight.slots == 0 && rng.random_bool(0.5),
             cached_rows: rng.random_range(0..12),
+            size: TowerSize { small_patches: seed as usize % 4, slice_patches: 1 + seed as usize % 7, ..TOWER.size },
             ..TOWER
         });
 

@@ -19,7 +19,7 @@ impl Validator {
     /// It is `None` unless the shards are to load a vision tower.
     pub fn vision_setup(&self) -> Option<VisionSetup> {
         let (reader, limits) = self.images.as_ref().ok().zip(self.batch.images)?;
-        Some(VisionSetup { normalization: reader.processor.normalization, most_patches: limits.most_patches })
+        Some(VisionSetup { normalization: reader.processor.normalization, size: limits.size })
     }
 
     /// Makes the processor shrink an image that the vision tower has no memory for. Where the prompt's limit is the

@@ -5,14 +5,14 @@ use std::ops::Range;
 use penstock_kernels::{Activation, Backend, Gate, Residual, Result};
 use penstock_model::spec::{self, Bounds};
 
-use super::Buffers;
+use super::buffers::Buffers;
 use crate::forward::linear::project;
 use crate::load::Matrix;
 
 type Linear<B> = spec::Linear<Matrix<B>, <B as Backend>::Vector>;
 
 impl<B: Backend> Buffers<B> {
-    /// Projects `normed`, which has this `width`, to `wide`. Each of the `parts` of the output has its own `bounds`.
+    /// Projects `normed`, which has this `width`, to `projected`. Each of the `parts` of the output has its own `bounds`.
     pub(super) fn clipped_qkv(
         &mut self,
         backend: &B,
@@ -20,8 +20,9 @@ impl<B: Backend> Buffers<B> {
         bounds: &[Bounds],
         parts: &[Range<usize>],
         width: usize,
+        projected: &mut B::Buffer,
     ) -> Result<()> {
-        let Self { normed, delta, wide, spare, .. } = self;
+        let Self { normed, delta, spare, .. } = self;
         let [other, unread] = spare.as_mut().expect("a tower that clips has their buffers");
         // The three read one input, so they usually clamp it alike. Otherwise the matmul runs once for each way, and
         // keeps only the parts that clamp in that way.
@@ -29,14 +30,14 @@ impl<B: Backend> Buffers<B> {
             if bounds[..index].iter().any(|earlier| earlier.input() == input) {
                 continue;
             }
-            let output = if index == 0 { &mut *wide } else { &mut *other };
+            let output = if index == 0 { &mut *projected } else { &mut *other };
             copy_clamped(backend, normed, width, input, delta)?;
             project(backend, delta, linear, output)?;
             for (own, columns) in bounds.iter().zip(parts) {
                 backend.clamp(output, columns.clone(), if own.input() == input { own.output() } else { [0.0; 2] })?;
             }
             if index > 0 {
-                backend.add_norm(wide, Some(other), None, Residual::Sum, unread)?;
+                backend.add_norm(projected, Some(other), None, Residual::Sum, unread)?;
             }
         }
         Ok(())

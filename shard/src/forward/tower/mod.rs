@@ -1,56 +1,37 @@
-//! The pass of one image through a vision tower. It can stop after any layer and go on in a later step, so that a large
-//! image does not hold up the running streams.
+//! The pass of an image through a vision tower. Its patches go through each layer in slices. The pass can stop after any
+//! slice and go on in a later step, so that a large image does not hold up the running streams.
 
+mod buffers;
 mod clipping;
+mod lane;
 mod layer;
 mod patches;
 mod projector;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use penstock_kernels::{Activation, BLOCK_TOKENS, Backend, Gate, KvCacheShape, Residual, Result};
+use penstock_kernels::{Activation, Backend, Gate, Residual, Result};
 use penstock_model::Model;
 use penstock_model::spec::{self, MatrixSlot, VectorSlot};
-use penstock_protocol::{Encode, Image, ImageKey, Normalization, Sides, VisionSetup};
+use penstock_protocol::{Encode, Image, ImageKey, Normalization, Sides, TowerSize, VisionSetup};
 
+use self::buffers::Buffers;
+pub(super) use self::lane::Encoded;
+use self::lane::{Lane, Slice, Unfinished};
+use self::layer::Layer;
 use self::patches::Patches;
 use super::linear::project;
 use crate::load::{Matrix, load_tower};
 
-/// The tower's output for an image, on the host: its rows' embeddings, and then what each level of DeepStack adds.
-pub(super) type Encoded = Vec<Vec<f32>>;
-
 pub(super) struct Tower<B: Backend> {
     weights: spec::Tower<Matrix<B>, B::Vector>,
     normalization: Normalization,
-    most_patches: usize,
+    size: TowerSize,
     /// The width of the residual stream.
     width: usize,
-    /// The scratch KV cache, in which layers overwrite one another.
-    cache: B::KvCache,
     buffers: Buffers<B>,
-    unfinished: Option<Unfinished>,
-}
-
-struct Buffers<B: Backend> {
-    /// The residual stream.
-    hidden: B::Buffer,
-    /// Whether `delta` has yet to be added to it. The next norm does that in the same kernel.
-    pending: bool,
-    normed: B::Buffer,
-    delta: B::Buffer,
-    wide: B::Buffer,
-    angles: B::Buffer,
-    /// A tower that clips its projections has two more as wide as `wide`.
-    spare: Option<[B::Buffer; 2]>,
-}
-
-/// The image whose residual stream is in the buffers.
-struct Unfinished {
-    key: ImageKey,
-    patches: Patches,
-    next_layer: usize,
-    deepstack: Encoded,
+    lanes: [Lane<B>; 2],
 }
 
 impl<B: Backend> Tower<B> {
@@ -58,66 +39,82 @@ impl<B: Backend> Tower<B> {
         backend: &B,
         model: &Model,
         spec: &spec::Tower<MatrixSlot, VectorSlot>,
-        setup: VisionSetup,
+        VisionSetup { normalization, size }: VisionSetup,
     ) -> Result<Self> {
-        let (rows, [narrow, wide]) = (setup.most_patches, spec.widths());
-        // Each window starts a block of its own. An image one row high has the most windows.
-        let windows = spec.window.map_or(0, |side| rows / spec.grid.merge.pow(2) / side + 2);
-        let (blocks, dtype) = (rows.div_ceil(BLOCK_TOKENS) + windows, model.tower_cache_dtype(spec));
-        let buffer = |width: usize| backend.buffer(rows, width);
-        let buffers = Buffers {
-            hidden: buffer(narrow)?,
-            pending: false,
-            normed: buffer(narrow)?,
-            delta: buffer(narrow)?,
-            wide: buffer(wide)?,
-            angles: buffer((2 * spec.inv_freq.len()).max(1))?,
-            spare: if spec.layers[0].clipping.is_some() { Some([buffer(wide)?, buffer(wide)?]) } else { None },
-        };
+        let [small, large] = size.lanes().map(|patches| Lane::new(backend, model, spec, size, patches));
         Ok(Self {
             weights: load_tower(backend, model, spec)?,
-            normalization: setup.normalization,
-            most_patches: rows,
+            normalization,
+            size,
             width: spec.width(),
-            cache: backend.kv_cache(KvCacheShape { blocks, groups: vec![vec![spec.heads()]], dtype, codes: None })?,
-            buffers,
-            unfinished: None,
+            buffers: Buffers::new(backend, spec, size.slice_patches)?,
+            lanes: [small?, large?],
         })
     }
 
-    /// Runs some layers, and returns the image's rows if the last was among them.
-    pub(super) fn run(&mut self, backend: &B, Encode { key, image, layers }: &Encode) -> Result<Option<Encoded>> {
+    /// Runs some parts, and returns the image's rows if the last was among them.
+    pub(super) fn run(&mut self, backend: &B, Encode { key, image, parts }: &Encode) -> Result<Option<Encoded>> {
         if let Some(image) = image {
-            let patches = self.embed(backend, image)?;
-            self.unfinished = Some(Unfinished { key: *key, patches, next_layer: 0, deepstack: Vec::new() });
+            let image = self.begin(*key, image.clone());
+            let lane = self.size.lane(image.patches.count());
+            self.lanes[lane].unfinished = Some(image);
         }
-        let mut image = self.unfinished.take().filter(|it| it.key == *key && it.next_layer == layers.start);
-        let Unfinished { patches, next_layer, deepstack, .. } = image.as_mut().expect("an image goes on where it was");
-        self.run_layers(backend, layers.clone(), patches, deepstack)?;
-        *next_layer = layers.end;
-        if layers.end < self.weights.layers.len() {
-            self.unfinished = image;
-            return Ok(None);
+        let is_next = |image: &mut Unfinished| image.key == *key && image.next_part == parts.start;
+        let image = self.lanes.iter_mut().find_map(|lane| lane.unfinished.take_if(is_next));
+        let mut image = image.expect("an image goes on where it was");
+        let patches = image.patches.count();
+        for part in parts.clone() {
+            let (pass, slice) = self.size.locate(patches, part);
+            self.run_part(backend, &mut image, pass, slice)?;
         }
-        let embeddings = self.buffers.run_projector(backend, &self.weights.projector, patches, self.width)?;
-        Ok(Some([embeddings].into_iter().chain(deepstack.drain(..)).collect()))
+        if self.size.locate(patches, parts.end).0 > self.weights.layers.len() {
+            return Ok(Some(image.encoded));
+        }
+        self.lanes[self.size.lane(patches)].unfinished = Some(Unfinished { next_part: parts.end, ..image });
+        Ok(None)
     }
 
-    fn run_layers(&mut self, backend: &B, layers: Range<usize>, patches: &Patches, taken: &mut Encoded) -> Result<()> {
-        for index in layers {
-            self.run_layer(backend, index, patches)?;
-            for (_, stages) in self.weights.deepstack.iter().filter(|(layer, _)| *layer == index) {
-                taken.push(self.buffers.run_projector(backend, stages, patches, self.width)?);
+    fn begin(&self, key: ImageKey, image: Arc<Image>) -> Unfinished {
+        let patches = Patches::new(self.weights.grid, self.weights.window, &image);
+        Unfinished { key, image, patches, next_part: 0, encoded: vec![Vec::new(); 1 + self.weights.deepstack.len()] }
+    }
+
+    /// A slice can attend only once all slices have their keys. So each pass ends with the next layer's projections, and
+    /// the next pass begins by caching those of all slices.
+    fn run_part(&mut self, backend: &B, image: &mut Unfinished, pass: usize, index: usize) -> Result<()> {
+        let (count, Unfinished { image, patches, encoded, .. }) = (image.patches.count(), image);
+        let (lane, own) = (self.size.lane(count), self.size.slice(count, index));
+        if pass == 0 {
+            self.embed(backend, image, patches, own.clone(), [lane, index])?;
+        }
+        let Self { weights: tower, size, width, buffers, lanes, .. } = self;
+        let (Lane { slices, cache, .. }, layer) = (&mut lanes[lane], |index| Layer { tower, index, width: *width });
+        if let Some(done) = pass.checked_sub(1) {
+            if index == 0 {
+                for (index, slice) in slices[..size.slices(count)].iter_mut().enumerate() {
+                    layer(done).cache_keys(backend, slice, patches, size.slice(count, index), cache)?;
+                }
+            }
+            layer(done).finish(backend, buffers, &mut slices[index], patches, own.clone(), cache)?;
+            let levels = tower.deepstack.iter().zip(1..).filter(|((after, _), _)| *after == done);
+            let last = (pass == tower.layers.len()).then_some((&tower.projector, 0));
+            for (stages, level) in levels.map(|((_, stages), level)| (stages, level)).chain(last) {
+                buffers.add_and_norm(backend, &mut slices[index].hidden, None)?;
+                let rows = buffers.run_projector(backend, stages, own.len(), tower.grid.merge.pow(2), *width)?;
+                patches.place_rows(own.clone(), &rows, &mut encoded[level]);
             }
         }
-        Ok(())
+        match pass < tower.layers.len() {
+            true => layer(pass).begin(backend, buffers, &mut slices[index]),
+            false => Ok(()),
+        }
     }
 
-    /// Takes the largest square image through one layer and the projector, so that the back end takes the scratch memory
-    /// that those need.
+    /// Takes a slice of the largest square image through a layer and the projector, so that the back end takes the
+    /// scratch memory that those need.
     pub(super) fn warm_up(&mut self, backend: &B) -> Result<()> {
         let grid = self.weights.grid;
-        let side = match (grid.sides, self.most_patches.isqrt()) {
+        let side = match (grid.sides, self.size.most_patches.isqrt()) {
             (Sides::Exactly(most) | Sides::AtMost(most), side) => side.min(most),
             (Sides::Any | Sides::Equal, side) => side,
         };
@@ -126,21 +123,32 @@ impl<B: Backend> Tower<B> {
             return Ok(());
         }
         let image = Image { hash: [0; 32], width: pixels, height: pixels, rgb: vec![0; 3 * pixels * pixels] };
-        let patches = self.embed(backend, &image)?;
-        self.run_layer(backend, self.weights.layers.iter().position(|it| !it.is_windowed).unwrap_or(0), &patches)?;
-        self.buffers.run_projector(backend, &self.weights.projector, &patches, self.width).map(drop)
+        let mut image = self.begin([0; 32], Arc::new(image));
+        for slice in 0..self.size.slices(image.patches.count()) {
+            self.run_part(backend, &mut image, 0, slice)?;
+        }
+        let whole = self.weights.layers.iter().position(|it| !it.is_windowed).unwrap_or(0);
+        [whole + 1, self.weights.layers.len()]
+            .into_iter()
+            .try_for_each(|pass| self.run_part(backend, &mut image, pass, 0))
     }
 
-    /// Starts the residual stream with the embeddings of the patches and of their positions.
-    fn embed(&mut self, backend: &B, image: &Image) -> Result<Patches> {
-        let (tower, Buffers { hidden, pending, normed, delta, wide, angles, .. }) = (&self.weights, &mut self.buffers);
-        *pending = false;
-        let patches = Patches::new(tower.grid, tower.window, image);
-        let pixels = patches.pixels(image, tower.pixels, self.normalization);
-        backend.write(&pixels, pixels.len() / patches.count(), wide)?;
+    /// Starts the residual stream of a slice, which has the `own` patches, with their embeddings and their positions'.
+    fn embed(
+        &mut self,
+        backend: &B,
+        image: &Image,
+        patches: &Patches,
+        own: Range<usize>,
+        [lane, index]: [usize; 2],
+    ) -> Result<()> {
+        let (tower, Buffers { normed, delta, wide, .. }) = (&self.weights, &mut self.buffers);
+        let Slice { hidden, angles, .. } = &mut self.lanes[lane].slices[index];
+        let pixels = patches.pixels(own.clone(), image, tower.pixels, self.normalization);
+        backend.write(&pixels, pixels.len() / own.len(), wide)?;
         project(backend, wide, &tower.patches, hidden)?;
         if let Some((table, positions)) = &tower.positions {
-            for (ids, weights) in patches.lookups(*positions) {
+            for (ids, weights) in patches.lookups(own.clone(), *positions) {
                 backend.embed(table, &ids, 1.0, delta)?;
                 if let Some(weights) = weights {
                     backend.write(&weights, 1, normed)?;
@@ -154,8 +162,8 @@ impl<B: Backend> Tower<B> {
             backend.add_norm(hidden, None, Some(norm), Residual::Normed, normed)?;
         }
         if !tower.inv_freq.is_empty() {
-            backend.write_cos_sin(&mut patches.angles(&tower.inv_freq), tower.inv_freq.len(), 1.0, angles)?;
+            backend.write_cos_sin(&mut patches.angles(own, &tower.inv_freq), tower.inv_freq.len(), 1.0, angles)?;
         }
-        Ok(patches)
+        Ok(())
     }
 }

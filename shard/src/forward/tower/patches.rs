@@ -1,5 +1,7 @@
 //! An image's patches, in the order in which the tower has them: window by window, and square by square within each.
 
+use std::ops::Range;
+
 use penstock_kernels::{BLOCK_TOKENS, Batch};
 use penstock_model::spec::{PatchPositions, PixelOrder};
 use penstock_protocol::{Image, Normalization, PatchGrid};
@@ -10,9 +12,16 @@ pub(super) struct Patches {
     sides: [usize; 2],
     /// The row and the column of each.
     places: Vec<[usize; 2]>,
-    /// The batches for attention over the whole image, and within each window.
-    pub(super) whole: Batch,
-    pub(super) windows: Batch,
+    windows: Vec<Window>,
+    whole: [Window; 1],
+    /// The blocks of the KV cache, in order.
+    table: Vec<u32>,
+}
+
+/// Patches that attend to each other, and the first of their blocks.
+struct Window {
+    patches: Range<usize>,
+    block: usize,
 }
 
 /// A row of a table for each patch, and what those rows are multiplied by.
@@ -28,34 +37,68 @@ impl Patches {
             let columns = (left..across.min(left + side)).step_by(step);
             (top..down.min(top + side)).step_by(step).flat_map(move |row| columns.clone().map(move |at| [row, at]))
         };
-        let (mut places, mut windows, mut whole, mut blocks) = (Vec::new(), Batch::default(), Batch::default(), 0..);
+        let (mut places, mut windows, mut block) = (Vec::new(), Vec::new(), 0);
         for corner in corners([0, 0], down.max(across), window) {
+            let first = places.len();
             places.extend(corners(corner, window, merge).flat_map(|square| corners(square, merge, 1)));
-            let count = places.len() - windows.rows();
-            windows.push(count, 0, count, &Vec::from_iter(blocks.by_ref().take(count.div_ceil(BLOCK_TOKENS))));
+            windows.push(Window { patches: first..places.len(), block });
+            block += (places.len() - first).div_ceil(BLOCK_TOKENS);
         }
-        whole.push(places.len(), 0, places.len(), &Vec::from_iter(0..places.len().div_ceil(BLOCK_TOKENS) as u32));
-        Self { grid, sides, places, whole, windows }
+        let whole = [Window { patches: 0..places.len(), block: 0 }];
+        Self { grid, sides, places, windows, whole, table: Vec::from_iter(0..block as u32) }
     }
 
     pub(super) fn count(&self) -> usize {
         self.places.len()
     }
 
-    /// How many rows the tower gives for them: one for each square.
-    pub(super) fn rows(&self) -> usize {
-        self.count() / self.grid.merge.pow(2)
+    /// The batch that writes the keys of the `own` patches, after those of the patches before them.
+    pub(super) fn storing(&self, own: Range<usize>, is_windowed: bool) -> Batch {
+        let mut batch = Batch::default();
+        for (window, within) in self.windows_of(own, is_windowed) {
+            batch.push(within.len(), within.start, within.end, &self.table[window.block..]);
+        }
+        batch
     }
 
-    /// The indices of the squares, from the image's top left.
-    pub(super) fn reading_order(&self) -> Vec<u32> {
-        let mut order = Vec::from_iter(0..self.rows() as u32);
-        order.sort_by_key(|&square| self.places[square as usize * self.grid.merge.pow(2)]);
-        order
+    /// The batch in which they attend to the whole image, or to their windows.
+    pub(super) fn attending(&self, own: Range<usize>, is_windowed: bool) -> Batch {
+        let mut batch = Batch::default();
+        for (window, within) in self.windows_of(own, is_windowed) {
+            batch.push(within.len(), 0, window.patches.len(), &self.table[window.block..]);
+        }
+        batch
     }
 
-    /// A row of normalized values for each patch.
-    pub(super) fn pixels(&self, image: &Image, order: PixelOrder, normalization: Normalization) -> Vec<f32> {
+    /// Each window that the `own` patches reach into, with their positions in it.
+    fn windows_of(&self, own: Range<usize>, is_windowed: bool) -> impl Iterator<Item = (&Window, Range<usize>)> {
+        let windows = if is_windowed { &self.windows[..] } else { &self.whole };
+        let reached = windows[windows.partition_point(|window| window.patches.end <= own.start)..].iter();
+        reached.take_while(move |window| window.patches.start < own.end).map(move |window| {
+            let Range { start, end } = window.patches;
+            (window, own.start.max(start) - start..own.end.min(end) - start)
+        })
+    }
+
+    /// Copies the `rows` that the squares of the `own` patches give to their places among the `image`'s rows, which go
+    /// from its top left.
+    pub(super) fn place_rows(&self, own: Range<usize>, rows: &[f32], image: &mut Vec<f32>) {
+        let (merge, square) = (self.grid.merge, self.grid.merge.pow(2));
+        let width = rows.len() / (own.len() / square);
+        image.resize(self.count() / square * width, 0.0);
+        for (&[row, column], values) in self.places[own].iter().step_by(square).zip(rows.chunks(width)) {
+            image[(row / merge * (self.sides[1] / merge) + column / merge) * width..][..width].copy_from_slice(values);
+        }
+    }
+
+    /// A row of normalized values for each of the `own` patches.
+    pub(super) fn pixels(
+        &self,
+        own: Range<usize>,
+        image: &Image,
+        order: PixelOrder,
+        normalization: Normalization,
+    ) -> Vec<f32> {
         let Normalization { rescale, mean, std } = normalization;
         let levels: [[f32; 256]; 3] = std::array::from_fn(|channel| {
             std::array::from_fn(|byte| {
@@ -63,8 +106,8 @@ impl Patches {
                 if order == PixelOrder::Interleaved { 2.0 * (value - 0.5) } else { value }
             })
         });
-        let (side, mut values) = (self.grid.patch, Vec::with_capacity(image.rgb.len()));
-        for &[row, column] in &self.places {
+        let (side, mut values) = (self.grid.patch, Vec::with_capacity(3 * own.len() * self.grid.patch.pow(2)));
+        for &[row, column] in &self.places[own] {
             let starts = (row * side..(row + 1) * side).map(|line| 3 * (line * image.width + column * side));
             let lines = starts.map(|start| image.rgb[start..][..3 * side].as_chunks::<3>().0);
             let level = |channel: usize, pixel: &[u8; 3]| levels[channel][usize::from(pixel[channel])];
@@ -82,16 +125,17 @@ impl Patches {
         values
     }
 
-    /// Each patch's angles under axial RoPE.
-    pub(super) fn angles(&self, inv_freq: &[f32]) -> Vec<f32> {
+    /// Their angles under axial RoPE.
+    pub(super) fn angles(&self, own: Range<usize>, inv_freq: &[f32]) -> Vec<f32> {
         let by_axis = |place: &[usize; 2]| inv_freq.chunks(inv_freq.len() / 2).zip(*place);
-        let turned = self.places.iter().flat_map(by_axis);
+        let turned = self.places[own].iter().flat_map(by_axis);
         turned.flat_map(|(frequencies, at)| frequencies.iter().map(move |frequency| at as f32 * frequency)).collect()
     }
 
-    /// The lookups that add up to the patches' position embeddings.
-    pub(super) fn lookups(&self, positions: PatchPositions) -> Vec<Lookup> {
-        let ids = |id: &dyn Fn([usize; 2]) -> usize| Vec::from_iter(self.places.iter().map(|&at| id(at) as u32));
+    /// The lookups that add up to their position embeddings.
+    pub(super) fn lookups(&self, own: Range<usize>, positions: PatchPositions) -> Vec<Lookup> {
+        let places = &self.places[own];
+        let ids = |id: &dyn Fn([usize; 2]) -> usize| Vec::from_iter(places.iter().map(|&at| id(at) as u32));
         match positions {
             PatchPositions::ByAxis(count) => {
                 vec![(ids(&|[_, column]| column), None), (ids(&|[row, _]| count + row), None)]
@@ -107,8 +151,7 @@ impl Patches {
                     ((exact as usize + after).min(side - 1), 1.0 - (exact.fract() - after as f32).abs())
                 };
                 let corner = |[down, right]: [usize; 2]| {
-                    let weights =
-                        self.places.iter().map(|&[row, column]| tap(0, row, down).1 * tap(1, column, right).1);
+                    let weights = places.iter().map(|&[row, column]| tap(0, row, down).1 * tap(1, column, right).1);
                     (
                         ids(&|[row, column]| tap(0, row, down).0 * side + tap(1, column, right).0),
                         Some(weights.collect()),
