@@ -52,6 +52,8 @@ pub struct Capacity {
     pub source: Option<SourceCapacity>,
     /// It is `None` unless a vision tower is to be loaded.
     pub images: Option<ImageLimits>,
+    /// What the tower's buffers take for the largest tiles. On a GPU they are no part of the spare bytes.
+    pub tower_bytes: usize,
     pub layout: CacheLayout,
     pub block_bytes: usize,
     /// One sequence's recurrent state. It is zero for a model without recurrent layers.
@@ -147,7 +149,7 @@ impl Capacity {
             true => model.image_limits(spare_bytes / 3, usize::MAX),
             false => model.image_limits(spare_bytes / 5 / shards, spare_bytes / 20 / shards),
         };
-        let tower_buffers = images.filter(|_| on_gpu).map_or(0, |(_, bytes)| bytes);
+        let tower_bytes = images.map_or(0, |(_, bytes)| bytes * shards / parts);
         // The draft model's cache holds as many tokens as the other, so each block carries a share of it.
         // A draft head has a block for each of the other's.
         let groups = |it: &Model| if it.features().is_some() { model } else { it }.cache_groups.groups.len();
@@ -161,10 +163,11 @@ impl Capacity {
             tokenizer_length,
             source: SourceCapacity::of(model, tokenizer_length, spare_bytes),
             images: images.map(|(limits, _)| limits),
+            tower_bytes,
             layout,
             block_bytes,
             slot_bytes: model.state_bytes(shards) / parts,
-            spare_bytes: spare_bytes.saturating_sub(draft_states + tower_buffers),
+            spare_bytes: spare_bytes.saturating_sub(draft_states + if on_gpu { tower_bytes } else { 0 }),
             on_gpu,
             defaults: if on_gpu { StepDefaults::on_gpu(spare_bytes) } else { StepDefaults::CPU },
         })
@@ -367,6 +370,7 @@ mod tests {
             positions: Some(8192),
             tokenizer_length: None,
             source: None,
+            tower_bytes: 0,
             images: None,
             layout,
             block_bytes: 1 << 20,

@@ -31,7 +31,7 @@ pub fn needs(plan: &mut Plan, settings: &ModelSettings) -> Needs {
         let cache = batch.blocks.saturating_mul(capacity.block_bytes) + batch.slots * capacity.slot_bytes;
         // The memory plan leaves a quarter of the spare memory to a step's activations.
         let wanted = cache + cache.div_ceil(3);
-        (HOST_OVERHEAD, if is_sized { wanted } else { least.min(wanted) }, wanted)
+        (HOST_OVERHEAD + capacity.tower_bytes, if is_sized { wanted } else { least.min(wanted) }, wanted)
     } else if settings.has_own_fraction {
         (0, spare, spare)
     } else {
