@@ -72,6 +72,22 @@ struct Vocabulary {
     outline: Arc<Outline>,
 }
 
+/// What an attempt to compile a grammar is given.
+#[derive(Clone, Copy, PartialEq)]
+enum Effort {
+    Quick,
+    Full,
+}
+
+impl Effort {
+    fn memory(self) -> usize {
+        match self {
+            Self::Quick => QUICK_MEMORY,
+            Self::Full => MOST_MEMORY,
+        }
+    }
+}
+
 enum Attempt {
     Ended(Result<Arc<Compiled>, String>),
     OutOfTime,
@@ -152,12 +168,12 @@ impl Compiler {
             Err(reason) => return Ok(Err(reason)),
         };
         let (time, work) = (self.limits.time, asker.account.work(Kind::QuickGrammar, QUICK_MEMORY).await);
-        let mut attempt = self.attempt(&vocabulary, rules, work, true).await?;
+        let mut attempt = self.attempt(&vocabulary, rules, work, Effort::Quick).await?;
         if !matches!(attempt, Attempt::Ended(_)) {
             let busy = |_| Error::Busy("other requests' slow grammars are being compiled; ask again later".into());
             let patience = if asker.waits { Duration::MAX } else { time.saturating_mul(TURNS_WAITED) };
             let work = timeout(patience, asker.account.work(Kind::SlowGrammar, MOST_MEMORY)).await.map_err(busy)?;
-            attempt = self.attempt(&vocabulary, rules, work, false).await?;
+            attempt = self.attempt(&vocabulary, rules, work, Effort::Full).await?;
         }
         Ok(match attempt {
             Attempt::Ended(result) => result,
@@ -183,17 +199,17 @@ impl Compiler {
         Vocabulary { factory, outline }: &Vocabulary,
         rules: &Arc<str>,
         work: Work,
-        is_quick: bool,
+        effort: Effort,
     ) -> Result<Attempt, Error> {
         let interrupted = |error| Error::Busy(format!("the server could not compile the grammar: {error}; ask again"));
         let mut passed = None;
-        if let Some(command) = self.limits.trial.filter(|_| !is_quick || !is_plain(rules)) {
+        if let Some(command) = self.limits.trial.filter(|_| effort == Effort::Full || !is_plain(rules)) {
             // A list that grows asks for up to twice the memory that it touches.
-            let memory = 2 * if is_quick { QUICK_MEMORY } else { MOST_MEMORY };
+            let memory = 2 * effort.memory();
             let trial = Trial { rules: rules.clone(), vocabulary: outline.clone(), memory };
             let child = Trial::spawn(command()).map_err(interrupted)?;
             let process = child.id().map(|id| format!("/proc/{id}/stat"));
-            let ending = self.in_time(trial.run(child), is_quick, || process.clone()).await;
+            let ending = self.in_time(trial.run(child), effort, || process.clone()).await;
             match ending.transpose().map_err(interrupted)? {
                 Some(Ending::Verdict(Ok(expanded))) => passed = Some(expanded),
                 Some(Ending::Verdict(Err(reason))) => return Ok(Attempt::Ended(Err(reason))),
@@ -212,18 +228,18 @@ impl Compiler {
         };
         thread.spawn(job).map_err(interrupted)?;
         let thread = || stop.0.lock().thread.map(|id| format!("/proc/self/task/{id}/stat"));
-        Ok(match self.in_time(result, is_quick, thread).await {
+        Ok(match self.in_time(result, effort, thread).await {
             Some(result) => Attempt::Ended(result.unwrap_or_else(|_| Err("cannot be compiled".into()))),
             None => Attempt::OutOfTime,
         })
     }
 
-    /// Waits for `work` until --grammar-timeout, or if it `is_quick` until the `stat` file of its process or thread shows
+    /// Waits for `work` until --grammar-timeout, or in a quick attempt until the `stat` file of its process or thread shows
     /// that it has had its time.
     async fn in_time<T>(
         &self,
         work: impl Future<Output = T>,
-        is_quick: bool,
+        effort: Effort,
         stat: impl Fn() -> Option<String>,
     ) -> Option<T> {
         let spent = async {
@@ -234,7 +250,7 @@ impl Compiler {
         tokio::select! {
             biased;
             ended = timeout(self.limits.time, work) => ended.ok(),
-            () = spent, if is_quick => None,
+            () = spent, if effort == Effort::Quick => None,
         }
     }
 }

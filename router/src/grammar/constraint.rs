@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use penstock_tokenizer::Tokenizer;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::embedded::{Embedded, FENCE};
 
@@ -62,9 +62,4 @@ pub(crate) fn regex_rule(pattern: &str) -> String {
     // `\d` and `\w` are ASCII, as in a JSON Schema.
     let regex = llguidance::regex_to_lark(pattern, "dw").replace(FENCE, r"\x00");
     format!("/{regex}{}/", "\\".repeat(dangles))
-}
-
-/// The body of a rule for exactly this text.
-pub(crate) fn literal(text: &str) -> String {
-    json!(text).to_string()
 }

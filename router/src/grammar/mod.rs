@@ -7,6 +7,7 @@ mod constraint;
 mod embedded;
 mod fields;
 mod gbnf;
+mod literal;
 mod matcher;
 mod schema;
 #[cfg(test)]
@@ -16,8 +17,9 @@ mod trial;
 pub use self::compiler::GrammarLimits;
 pub(crate) use self::compiler::{Asker, Compiler};
 pub use self::constraint::Constraint;
-pub(crate) use self::constraint::{json_rule, literal, regex_rule};
+pub(crate) use self::constraint::{json_rule, regex_rule};
 pub use self::fields::Format;
 pub(crate) use self::fields::StructuredOutputs;
+pub(crate) use self::literal::literal;
 pub(crate) use self::matcher::TokenMatcher;
 pub use self::trial::serve_trial;

@@ -10,6 +10,7 @@ mod parse;
 use self::edges::{Analysis, Edges, Letters};
 pub(super) use self::parse::is_gbnf;
 use self::parse::{Expr, parse};
+use super::literal::literal;
 
 pub(super) fn to_lark(text: &str) -> Result<String, String> {
     let rules = parse(text)?;
@@ -81,8 +82,7 @@ fn is_lexeme(edges: Edges, follow: Letters) -> bool {
 /// Writes `expr` for the lexer.
 fn terminal(expr: &Expr) -> String {
     match expr {
-        // Lark's strings are JSON's, except that they cannot hold DEL.
-        Expr::Text(text) => serde_json::Value::from(text.as_str()).to_string().replace('\x7f', r"\u007f"),
+        Expr::Text(text) => literal(text),
         Expr::Class { ranges, is_negated } if ranges.is_empty() => {
             if *is_negated { "/(?s:.)/" } else { r"/[^\s\S]/" }.into()
         }
