@@ -145,8 +145,11 @@ impl OutputProcessor {
         if finish_reason.is_some() {
             text += &self.stops.flush();
         }
-        let (parts, finish_reason) =
-            self.parser.as_mut().map_or((Vec::new(), finish_reason), |parser| parser.read(&text, finish_reason));
+        let (parts, finish_reason) = match (&mut self.parser, &stopped) {
+            (None, _) => (Vec::new(), finish_reason),
+            (Some(parser), None) => parser.read(&text, finish_reason),
+            (Some(parser), Some(stop)) => parser.read_to_stop(&text, stop),
+        };
         let holds_text = self.detokenizer.holds_text() || self.clean_up.holds_text() || self.stops.holds_text();
         let alternative =
             |&TokenLogprob { token, logprob }: &_| Alternative { id: token, logprob, special: self.is_left_out(token) };

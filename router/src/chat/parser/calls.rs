@@ -94,6 +94,11 @@ impl ToolCallParser {
         }
     }
 
+    /// Whether `text` is one of the tags that close a call.
+    pub(super) fn is_closer(&self, text: &str) -> bool {
+        is_marker(text.trim()) && self.syntax.closers.contains(&text.trim())
+    }
+
     /// Whether `input` has the head of a call that would count at this `place`.
     pub(super) fn has_head(&self, input: Input, place: Place) -> Scan<bool> {
         Ok(self.syntax.head(input, place)?.is_some())

@@ -108,6 +108,22 @@ impl ReplyParser {
         (parts, self.calls.finish_reason(finish_reason))
     }
 
+    /// As [`ReplyParser::read`], for the last `text` of an output that ends at this `stop` string. That may be the very
+    /// tag that closes a call, which is then whole.
+    pub(crate) fn read_to_stop(&mut self, text: &str, stop: &str) -> (Vec<Part>, Option<FinishReason>) {
+        let (mut parts, _) = self.read(text, None);
+        if self.calls.is_in_arguments() && self.calls.is_closer(stop) {
+            let mut closed = self.clone();
+            let (last, _) = closed.read(stop, None);
+            if !closed.calls.is_in_arguments() {
+                *self = closed;
+                last.into_iter().for_each(|part| part.join(&mut parts));
+            }
+        }
+        self.finish(FinishReason::StopString, &mut parts);
+        (parts, self.calls.finish_reason(Some(FinishReason::StopString)))
+    }
+
     fn advance(&mut self, is_last: bool, parts: &mut Vec<Part>) {
         let (mut pending, mut start) = (take(&mut self.pending), 0);
         while let Some(ch) = pending[start..].chars().next()
@@ -129,7 +145,11 @@ impl ReplyParser {
         match &mut self.stage {
             Stage::Opening { follows_thought: true, .. } if ch == '\n' => {}
             &mut Stage::Opening { may_think, follows_thought } => {
-                return self.open(format, may_think, follows_thought, input);
+                let taken = self.open(format, may_think, follows_thought, input)?;
+                // A call of a tool that was not offered comes out as text, which would be a riddle without its name.
+                let recipient = input.text[..taken].split([' ', '<', '>']).find(|word| word.starts_with("to="));
+                recipient.into_iter().for_each(|recipient| Part::emit(Part::Text, format!("{recipient} "), parts));
+                return Ok(taken);
             }
             Stage::ThoughtOpens if ch.is_whitespace() => {}
             Stage::ThoughtOpens => {

@@ -148,7 +148,7 @@ fn harmonys_channels_are_reasoning_text_and_calls() {
         let preamble = format!("{thought}{next}<|channel|>commentary<|message|>Wait.{next}");
         check(HARMONY, &format!("{preamble}{header}<|message|>{{\"a\":1}}<|call|>more"), r#"~Hm.~|Wait.|f({"a":1})"#);
     }
-    check(HARMONY, "<|channel|>commentary to=functions.other <|constrain|>json<|message|>{}", "{}");
+    check(HARMONY, "<|channel|>commentary to=functions.other <|constrain|>json<|message|>{}", "to=functions.other {}");
 }
 
 #[test]
@@ -365,6 +365,20 @@ fn a_call_in_a_thought_counts_only_if_the_thought_is_never_closed() {
     assert_eq!(from(Thinking::Begun, "\nHm.</think>Hi", Length).0, "~Hm.~|Hi");
     assert_eq!(from(Thinking::Continued, " so </thi", Length).0, "~ so </thi~");
     assert_eq!(from(Thinking::Never, "<think>a</think>", Length).0, "<think>a</think>");
+}
+
+#[test]
+fn a_call_is_whole_if_the_stop_string_is_the_tag_that_closes_it() {
+    let stopped = |output, stop| {
+        let (parts, reason) = parser("<think>", Thinking::Never, format(GLM)).read_to_stop(output, stop);
+        let json = |part| if let Part::Arguments(json) = part { json } else { String::new() };
+        (parts.into_iter().map(json).collect::<String>(), reason.unwrap())
+    };
+    let (open, closed) = ("<tool_call>f<arg_key>text</arg_key><arg_value>a", r#"{"text": "a"}"#);
+    let whole = format!("{open}</arg_value>");
+    assert_eq!(stopped(&whole, "</tool_call>"), (closed.into(), ToolCalls));
+    assert_eq!(stopped(&whole, "<arg_key>"), (r#"{"text": "a"#.into(), StopString));
+    assert_eq!(stopped(open, "</tool_call>"), (r#"{"text": "a"#.into(), StopString));
 }
 
 #[test]
