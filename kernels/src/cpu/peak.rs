@@ -16,30 +16,31 @@ impl Cpu {
     /// Returns a function that reads `bytes` of memory with all threads and gives the bytes a second. It is boxed so
     /// that its loop is compiled here, and not at the caller's level of optimisation.
     pub fn bandwidth_meter(&self, bytes: usize) -> Result<Box<dyn FnMut() -> f64 + '_>> {
-        // Several streams at once keep more reads in flight, as a matmul's panels do.
-        const STREAMS: usize = 4;
         const LINE: usize = 16;
-        const AHEAD: usize = 32 * LINE;
-        let threads = self.context.pool.threads();
-        let stream = (bytes / size_of::<f32>()).div_ceil(threads * STREAMS).next_multiple_of(LINE);
-        let mut values = Region::<f32>::new(threads * STREAMS * stream)?;
+        let (isa, threads) = (self.context.isa, self.context.pool.threads());
+        let part = (bytes / size_of::<f32>()).div_ceil(threads).next_multiple_of(4 * LINE);
+        let mut values = Region::<f32>::new(threads * part)?;
         values.fill(1.0);
         #[inline(always)]
-        fn read<S: Simd>(s: S, values: &[f32], stream: usize) {
-            let mut seen = [s.splat(0.0); STREAMS];
+        fn read<S: Simd, const STREAMS: usize>(s: S, values: &[f32]) {
+            let (mut seen, stream) = ([s.splat(0.0); STREAMS], values.len() / STREAMS);
             for start in (0..stream).step_by(LINE) {
                 for (index, seen) in seen.iter_mut().enumerate() {
                     let line = &values[index * stream + start..];
-                    prefetch_far(line.as_ptr().wrapping_add(AHEAD).cast());
+                    prefetch_far(line.as_ptr().wrapping_add(128 * LINE / STREAMS).cast());
                     *seen = s.or(*seen, s.read(line));
                 }
             }
             black_box(seen);
         }
         Ok(Box::new(move || {
-            let (isa, part) = (self.context.isa, |thread: usize| &values[thread * STREAMS * stream..]);
-            self.rate(STREAMS * stream * size_of::<f32>(), |thread| {
-                with_simd!(isa, |s| vectorized!(s, read(s, part(thread), stream)))
+            self.rate(part * size_of::<f32>(), |thread| {
+                let values = &values[thread * part..][..part];
+                // It reads as a matmul does.
+                with_simd!(isa, |s| match isa.prefers_one_stream {
+                    true => vectorized!(s, read::<_, 1>(s, values)),
+                    false => vectorized!(s, read::<_, 4>(s, values)),
+                })
             })
         }))
     }

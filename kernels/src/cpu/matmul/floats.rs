@@ -25,6 +25,7 @@ impl<S: Simd, W: Weight> Microkernel for Floats<S, W> {
     const SLICE: usize = S::SLICE / 2;
     const ROW_WORDS: usize = S::SLICE;
     const PACKING: usize = 1;
+    const FEWEST_STREAMS: usize = 2;
     const TILES_WORTH_WIDENING: usize = if size_of::<W>() < size_of::<f32>() { 8 } else { usize::MAX };
 
     #[inline(always)]

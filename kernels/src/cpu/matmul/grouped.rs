@@ -15,6 +15,7 @@ use crate::Activation;
 use crate::cpu::context::Context;
 use crate::cpu::lora::{Adapted, Runs, Shrunk};
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
+use crate::cpu::simd::Isa;
 use crate::cpu::thread_pool::share;
 
 /// With this many tasks for each thread, one more or less makes little difference.
@@ -91,6 +92,7 @@ impl Grouped<'_> {
                         (&self.groups[index / runs], packed.replace(index / runs) == Some(index / runs));
                     let run = Run {
                         of: self,
+                        isa,
                         shrunk,
                         group,
                         index: index % runs,
@@ -111,6 +113,7 @@ impl Grouped<'_> {
 /// One task: a group's rows times one of the `runs` of its matrix's panels.
 struct Run<'a> {
     of: &'a Grouped<'a>,
+    isa: Isa,
     shrunk: Shrunk<'a>,
     group: &'a Group,
     index: usize,
@@ -126,8 +129,19 @@ struct Run<'a> {
 
 impl Work for Run<'_> {
     fn run<R: Kernel>(self, kernel: R) {
-        let Self { of, shrunk, group: Group { expert, rows }, index, runs, sharers, is_packed, block, scratch, output } =
-            self;
+        let Self {
+            of,
+            isa,
+            shrunk,
+            group: Group { expert, rows },
+            index,
+            runs,
+            sharers,
+            is_packed,
+            block,
+            scratch,
+            output,
+        } = self;
         let bias = of.biases.map(|all| &all[share(all.len(), of.experts.len(), *expert)]);
         let matrix = &of.experts[*expert][of.projection];
         let matmul = Matmul { addend: shrunk.addend(0), ..Matmul::new(of.input, matrix, bias, of.activation) };
@@ -144,9 +158,10 @@ impl Work for Run<'_> {
             }
         }
 
-        let split = Split::into_runs::<R>(shape, rows.len(), runs, sharers);
+        let reading = R::reading(isa, rows.len());
+        let split = Split::into_runs::<R>(shape, reading.streams, runs, sharers);
         if index < split.runs {
-            let task = Task::new::<R::S>(rows.clone(), split.panels_of(index), R::streams(rows.len()), activations);
+            let task = Task::new::<R::S>(rows.clone(), split.panels_of(index), reading, activations);
             // SAFETY: no two groups have a row in common (asserted in `multiply`), and no two of a group's runs a panel.
             unsafe { matmul.run_task(kernel, &task, scratch, output) };
         }

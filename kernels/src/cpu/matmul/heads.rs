@@ -11,7 +11,7 @@ use crate::cpu::context::Context;
 use crate::cpu::lora::{Adapted, Addend, Runs};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::memory::{Buffer, Scratch, Shared, SharedRows};
-use crate::cpu::simd::MAX_LANES;
+use crate::cpu::simd::{Isa, MAX_LANES};
 use crate::cpu::thread_pool::share;
 use crate::{Activation, Fusion};
 
@@ -43,13 +43,14 @@ pub(crate) fn multiply_heads(context: &Context, input: &Buffer, weights: &[Arc<A
                 isa,
                 matrix,
                 rows.len(),
-                Head { input, matrix, addend, head, size, rows, block, scratch, output },
+                Head { isa, input, matrix, addend, head, size, rows, block, scratch, output },
             );
         });
     });
 }
 
 struct Head<'a> {
+    isa: Isa,
     input: &'a Buffer,
     matrix: &'a Matrix,
     addend: Option<Addend<'a>>,
@@ -64,7 +65,7 @@ struct Head<'a> {
 
 impl Work for Head<'_> {
     fn run<R: Kernel>(self, kernel: R) {
-        let Self { input, matrix, addend, head, size, rows, block, scratch, output } = self;
+        let Self { isa, input, matrix, addend, head, size, rows, block, scratch, output } = self;
         let (shape, count) = (matrix.shape, rows.len());
         R::check(shape);
         let parts = |row: usize| input.row(row)[head * size..][..size].split_at(shape.inputs);
@@ -79,11 +80,11 @@ impl Work for Head<'_> {
             unsafe { kernel.pack_row(parts(row).0, scratch, Place { to, start: 0, row: own, rows: count }) };
         }
 
-        let (matmul, streams) =
-            (Matmul { addend, ..Matmul::new(input, matrix, None, Activation::Identity) }, R::streams(count));
-        let run = most_panels(shape, count).max(1).next_multiple_of(streams);
+        let (matmul, reading) =
+            (Matmul { addend, ..Matmul::new(input, matrix, None, Activation::Identity) }, R::reading(isa, count));
+        let run = most_panels(shape, count).max(1).next_multiple_of(reading.streams);
         for first in (0..shape.panels()).step_by(run) {
-            let task = Task::new::<R::S>(0..count, first..shape.panels().min(first + run), streams, packed);
+            let task = Task::new::<R::S>(0..count, first..shape.panels().min(first + run), reading, packed);
             // SAFETY: the products are this task's alone.
             unsafe { matmul.run_task(kernel, &task, scratch, &SharedRows::new(products, stride)) };
         }

@@ -1,10 +1,11 @@
 //! What a matmul's tasks ask of a weight format: to pack rows of activations, and to sum a task's products.
 
+use super::reading::{Reading, streams_for};
 use super::task::{Matmul, Task};
-use super::tile::{Microkernel, streams_for};
+use super::tile::Microkernel;
 use crate::cpu::matrix::Shape;
 use crate::cpu::memory::{Scratch, Shared};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{Isa, Simd};
 
 pub(super) const FOREIGN: &str = "matmul: the matrix was packed for another instruction set";
 
@@ -19,8 +20,8 @@ pub(super) trait Kernel: Copy + Sync {
     fn vectors(self) -> Self::S;
     /// Panics unless the matrix was packed for it.
     fn check(shape: Shape);
-    /// The number of panels in a tile, for a matmul of `rows` rows.
-    fn streams(rows: usize) -> usize;
+    /// How a matmul of so many `rows` reads its weights.
+    fn reading(isa: Isa, rows: usize) -> Reading;
     /// The words of a packed row.
     fn row_len(self, shape: Shape) -> usize;
     /// The words of scratch space that [`Kernel::sum_task`] needs.
@@ -69,8 +70,9 @@ impl<R: Microkernel> Kernel for R {
         assert!(shape.lanes == R::S::LANES && shape.panel_len() == R::words(shape.steps()), "{FOREIGN}");
     }
 
-    fn streams(rows: usize) -> usize {
-        streams_for::<R::S>(rows)
+    fn reading(isa: Isa, rows: usize) -> Reading {
+        let streams = streams_for(isa, rows, [R::FEWEST_STREAMS, R::S::TILE_VECTORS]);
+        Reading::new(isa, streams, rows > <R as Microkernel>::TILE_ROWS)
     }
 
     fn row_len(self, shape: Shape) -> usize {

@@ -13,6 +13,7 @@ mod heads;
 mod integers;
 mod kernel;
 mod packed;
+mod reading;
 mod split;
 mod task;
 mod tile;
@@ -24,6 +25,7 @@ use self::dispatch::{Work, with_microkernel};
 pub(super) use self::grouped::{Group, Grouped};
 pub(super) use self::heads::multiply_heads;
 use self::kernel::Kernel;
+use self::reading::Reading;
 use self::split::Split;
 use self::task::{Matmul, PASS_WORDS, Task};
 use self::tile::{Microkernel, Prefetch, Tile};
@@ -85,12 +87,13 @@ impl Matmul<'_> {
 
         // Helping with another thread's block means packing it again, which a short run does not repay.
         let sharers = if shared.is_some() { pool.threads() } else { pool.threads().min(4) };
-        let split = Split::among::<R>(shape, blocks.rows, sharers);
-        let (runs, streams, output) = (split.runs, R::streams(rows), output.share());
+        let reading = R::reading(context.isa, rows);
+        let split = Split::among::<R>(shape, blocks.rows, reading.streams, sharers);
+        let (runs, output) = (split.runs, output.share());
         let run_task = |index: usize, activations: &[f32], scratch: &mut Scratch| {
             let (rows, panels) = (blocks.rows_of(index / runs), split.panels_of(index % runs));
             // SAFETY: no two tasks have both a row and a panel in common.
-            unsafe { self.run_task(kernel, &Task::new::<R::S>(rows, panels, streams, activations), scratch, &output) };
+            unsafe { self.run_task(kernel, &Task::new::<R::S>(rows, panels, reading, activations), scratch, &output) };
         };
         pool.run_claims(blocks.count() * runs, |claims, scratch| {
             OWN_BLOCK.with_borrow_mut(|own| {
@@ -111,7 +114,7 @@ impl Matmul<'_> {
     /// # Safety
     /// No other task has these rows and panels.
     unsafe fn run_task<R: Kernel>(&self, kernel: R, task: &Task, scratch: &mut Scratch, output: &SharedRows) {
-        let widened_len = R::spare_len(task.streams);
+        let widened_len = R::spare_len(task.reading.streams);
         let (widened, sums) = scratch.take(widened_len + task.rows.len() * task.sums_stride).split_at_mut(widened_len);
         kernel.sum_task(self, task, widened, sums);
         if let Some(addend) = &self.addend {
@@ -125,9 +128,10 @@ impl Matmul<'_> {
         let (depth, panel_len, rows) = (self.shape.steps(), self.shape.panel_len(), task.rows.len());
         let weights = &self.words[task.panels.start * panel_len..task.panels.end * panel_len];
         // Tiles go down all the streams at once. The last stream may be short, or missing.
-        let stream_len = task.panels.len().div_ceil(task.streams);
+        let Reading { streams, lead } = task.reading;
+        let stream_len = task.panels.len().div_ceil(streams);
         let (weights_stride, widened_stride) = (stream_len * panel_len, R::Wide::words(R::SLICE));
-        lookahead::note_streams(weights, weights_stride, task.streams);
+        lookahead::note_streams(weights, weights_stride, streams);
         let tiles = rows.div_ceil(R::TILE_ROWS);
         let shapes = [(rows % tiles, rows / tiles + 1), (tiles - rows % tiles, rows / tiles)];
         let widen = tiles >= R::TILES_WORTH_WIDENING;
@@ -145,10 +149,13 @@ impl Matmul<'_> {
                     let steps = (pass.end - start).min(R::SLICE);
                     let slice = &weights[panel * panel_len + R::words(start)..];
                     let slice = &slice[..(streams - 1) * weights_stride + R::words(steps)];
-                    // Prefetching runs one slice ahead. A short slice prefetches less, so together they miss nothing.
-                    let next = match start + R::SLICE < pass.end || pass.len() == depth {
-                        true => panel * panel_len + R::words(start + R::SLICE),
-                        false => (panel + 1) * panel_len + R::words(pass.start),
+                    // Prefetching keeps its distance. A short slice prefetches less, so together they miss nothing.
+                    let next = match lead {
+                        Some(lead) => panel * panel_len + R::words(start) + lead,
+                        None if start + R::SLICE < pass.end || pass.len() == depth => {
+                            panel * panel_len + R::words(start + R::SLICE)
+                        }
+                        None => (panel + 1) * panel_len + R::words(pass.start),
                     };
                     let mut tile = Tile {
                         steps,
@@ -166,6 +173,7 @@ impl Matmul<'_> {
                             stream_bytes: weights_stride * size_of::<f32>(),
                             count,
                             step_bytes,
+                            is_near: lead.is_some(),
                         },
                     };
                     let mut shapes = shapes;

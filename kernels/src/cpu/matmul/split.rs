@@ -19,17 +19,17 @@ pub(super) struct Split {
 }
 
 impl Split {
-    /// For blocks of so many `rows`, each of which so many threads share.
-    pub(super) fn among<R: Kernel>(shape: Shape, rows: usize, sharers: usize) -> Self {
-        let tile = R::streams(rows) * shape.panels_per_vector();
+    /// For blocks of so many `rows`, read as so many `streams`, each of which so many threads share.
+    pub(super) fn among<R: Kernel>(shape: Shape, rows: usize, streams: usize, sharers: usize) -> Self {
+        let tile = streams * shape.panels_per_vector();
         let runs = shape.panels().div_ceil(most_panels(shape, rows).max(tile)).next_multiple_of(sharers);
-        Self::into_runs::<R>(shape, rows, runs, sharers)
+        Self::into_runs::<R>(shape, streams, runs, sharers)
     }
 
     /// Into at most so many `runs`, which so many threads share.
-    pub(super) fn into_runs<R: Kernel>(shape: Shape, rows: usize, runs: usize, sharers: usize) -> Self {
+    pub(super) fn into_runs<R: Kernel>(shape: Shape, streams: usize, runs: usize, sharers: usize) -> Self {
         // A run never separates a gate's panel from the one that it multiplies.
-        let [tile, least] = [R::streams(rows), R::LEAST_STREAMS].map(|streams| streams * shape.panels_per_vector());
+        let [tile, least] = [streams, R::LEAST_STREAMS].map(|streams| streams * shape.panels_per_vector());
         let (panels, tiles) = (shape.panels(), shape.panels().div_ceil(tile));
         // Whole tiles are the fastest, unless they are too few to share evenly.
         let unit = if tiles.is_multiple_of(sharers) || tiles >= PLENTY_OF_TILES * sharers { tile } else { least };
@@ -45,6 +45,7 @@ impl Split {
 #[cfg(test)]
 mod tests {
     use super::super::floats::Floats;
+    use super::super::reading::WIDE;
     use super::*;
     use crate::Fusion;
     use crate::cpu::matrix::Format;
@@ -54,7 +55,7 @@ mod tests {
     /// The panels that each thread starts with in one stream's decode, with AVX-512's sixteen outputs to a panel.
     fn panels_of_threads(outputs: usize, inputs: usize, fusion: Fusion, threads: usize) -> Vec<usize> {
         let shape = Shape { outputs, inputs, fusion, lanes: 16, format: Format::Compact };
-        let split = Split::among::<Floats<Portable, f32>>(shape, 1, threads);
+        let split = Split::among::<Floats<Portable, f32>>(shape, 1, WIDE, threads);
         let runs = Vec::from_iter((0..split.runs).map(|run| split.panels_of(run)));
         assert!(runs.iter().flat_map(Range::clone).eq(0..shape.panels()));
         Vec::from_iter(

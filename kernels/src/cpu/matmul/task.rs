@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::reading::Reading;
 use crate::Activation;
 use crate::cpu::lora::Addend;
 use crate::cpu::matrix::{Matrix, Shape};
@@ -45,7 +46,7 @@ impl<'a> Matmul<'a> {
 pub(super) struct Task<'a> {
     pub(super) rows: Range<usize>,
     pub(super) panels: Range<usize>,
-    pub(super) streams: usize,
+    pub(super) reading: Reading,
     /// The packed block of input rows.
     pub(super) activations: &'a [f32],
     /// Values between two rows' sums.
@@ -56,12 +57,13 @@ impl<'a> Task<'a> {
     pub(super) fn new<S: Simd>(
         rows: Range<usize>,
         panels: Range<usize>,
-        streams: usize,
+        reading: Reading,
         activations: &'a [f32],
     ) -> Self {
         // There is room for whole tiles of both parts of a gated matrix. An odd number of cache lines keeps the rows out
         // of each other's cache sets.
-        let sums_stride = ((panels.len().next_multiple_of(2 * streams) * S::LANES).div_ceil(MAX_LANES) | 1) * MAX_LANES;
-        Self { rows, panels, streams, activations, sums_stride }
+        let sums_stride =
+            ((panels.len().next_multiple_of(2 * reading.streams) * S::LANES).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        Self { rows, panels, reading, activations, sums_stride }
     }
 }

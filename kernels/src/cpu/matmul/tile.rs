@@ -1,15 +1,8 @@
 //! The matmul's microkernel interface. A *tile* is a few rows times a few panels, summed in registers.
 
+use super::reading::WIDE;
 use crate::cpu::memory::Scratch;
-use crate::cpu::simd::{Simd, prefetch_far};
-
-/// Panels in a tile of one or two rows, which needs more of them to keep the multipliers and the memory busy.
-const WIDE: usize = 4;
-
-/// The number of panels in a tile, for a matmul of `rows` rows. Each is read as a stream of its own.
-pub(super) fn streams_for<S: Simd>(rows: usize) -> usize {
-    if rows <= 2 { WIDE } else { S::TILE_VECTORS }
-}
+use crate::cpu::simd::{Simd, prefetch_far, prefetch_near};
 
 /// The innermost loop of the matmul, for one weight format.
 pub(crate) trait Microkernel: Copy + Sync {
@@ -28,6 +21,8 @@ pub(crate) trait Microkernel: Copy + Sync {
     /// multiplications then hide the time of reading and widening.
     const WIDENS_AS_IT_SUMS: bool = false;
     const TILE_ROWS: usize = Self::S::TILE_ROWS;
+    /// The fewest panels with which one row's chain of sums keeps up with the memory.
+    const FEWEST_STREAMS: usize = 1;
     /// Whether [`Microkernel::sum`] gives a slice's own sums, which are then added to those of earlier slices.
     const STARTS_AFRESH: bool = false;
 
@@ -92,13 +87,18 @@ pub(super) struct Prefetch {
     pub(super) count: usize,
     /// The bytes from one prefetch to the next.
     pub(super) step_bytes: usize,
+    /// Whether they go to the first-level cache.
+    pub(super) is_near: bool,
 }
 
 impl Prefetch {
     #[inline(always)]
     pub(super) fn next<const PANELS: usize>(&mut self) {
-        for panel in 0..PANELS {
-            prefetch_far(self.start.wrapping_add(panel * self.stream_bytes));
+        let lines = (0..PANELS).map(|panel| self.start.wrapping_add(panel * self.stream_bytes));
+        if self.is_near {
+            lines.for_each(prefetch_near)
+        } else {
+            lines.for_each(prefetch_far)
         }
         self.start = self.start.wrapping_add(self.step_bytes);
     }

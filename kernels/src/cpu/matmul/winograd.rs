@@ -18,6 +18,7 @@ impl<S: Simd> Microkernel for Winograd<S> {
     /// The values, then a cache line for the header.
     const ROW_WORDS: usize = STEP * SLICE + MAX_LANES;
     const PACKING: usize = 2;
+    const FEWEST_STREAMS: usize = 2;
     const TILES_WORTH_WIDENING: usize = usize::MAX;
     /// Two weights of each panel stay in registers, and the factors need some too.
     const TILE_ROWS: usize = 6;

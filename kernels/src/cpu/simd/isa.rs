@@ -16,6 +16,9 @@ pub struct Isa {
     /// Whether it is AVX-512 on a processor whose adders run beside its multipliers, which Winograd's inner product
     /// needs. AVX2 has too few registers for a tile that keeps both busy.
     pub(crate) has_spare_adders: bool,
+    /// Whether a core reads memory fastest as one long stream, as Zen 5 does. Others need several streams to keep enough
+    /// reads in flight. It changes no result.
+    pub(crate) prefers_one_stream: bool,
     /// It takes the integer matmuls of many rows.
     pub(crate) unit: Option<Unit>,
 }
@@ -126,7 +129,11 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     fn of_this_architecture() -> Vec<Option<Isa>> {
         let (wide, narrow) = (Avx512::detect(), Avx2::detect());
-        let zen = |proof| Self { has_spare_adders: true, ..Self::new("avx512-zen", Proof::Vnni512(proof)) };
+        let zen = |proof| Self {
+            has_spare_adders: true,
+            prefers_one_stream: family() >= ZEN_5,
+            ..Self::new("avx512-zen", Proof::Vnni512(proof))
+        };
         let vnni = wide.and_then(Vnni512::detect);
         let plain = vnni.map(|proof| Self::new("avx512-vnni", Proof::Vnni512(proof)));
         vec![
@@ -159,7 +166,7 @@ impl Isa {
     }
 
     fn new(name: &'static str, proof: Proof) -> Self {
-        Self { name, proof, has_spare_adders: false, unit: None }
+        Self { name, proof, has_spare_adders: false, prefers_one_stream: false, unit: None }
     }
 
     pub(crate) fn has_unit(self) -> bool {
@@ -223,6 +230,18 @@ fn is_amd() -> bool {
     // SAFETY: every x86-64 processor has the instruction, and this leaf.
     let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
     [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+}
+
+#[cfg(target_arch = "x86_64")]
+const ZEN_5: u32 = 0x1a;
+
+/// The processor's family, which is the sum of its base and its extended number.
+#[cfg(target_arch = "x86_64")]
+fn family() -> u32 {
+    #[allow(unused_unsafe, reason = "it is safe only in newer versions of Rust")]
+    // SAFETY: every x86-64 processor has the instruction, and this leaf.
+    let version = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
+    (version >> 8 & 0xf) + (version >> 20 & 0xff)
 }
 
 impl fmt::Display for Isa {

@@ -11,7 +11,7 @@ use crate::cpu::matrix::packed::{Plane, Rounding, STREAMS};
 use crate::cpu::simd::{Bytes, Dots, MAX_LANES, Simd, Vector, prefetch_near};
 
 /// The most rows of the first tile, which unpacks the codes. With this many, it keeps the bytes for the tiles after it.
-const FIRST_ROWS: usize = 2;
+pub(super) const FIRST_ROWS: usize = 2;
 
 /// The rows of any later tile. With 32 registers, its integer sums and its float sums all have one.
 pub(super) const fn tile_rows<S: Simd>() -> usize {

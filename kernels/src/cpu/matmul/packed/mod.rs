@@ -11,6 +11,7 @@ mod strip;
 
 use self::strip::{Strip, UNPACKED_WORDS, group_stride};
 use super::kernel::{FOREIGN, Kernel, Place};
+use super::reading::Reading;
 use super::task::{Matmul, PASS_WORDS, Task};
 use crate::cpu::lookahead;
 use crate::cpu::matrix::Shape;
@@ -52,8 +53,8 @@ impl<S: Bytes> Kernel for PackedKernel<'_, S> {
         assert_eq!(shape.lanes, S::LANES, "{FOREIGN}");
     }
 
-    fn streams(_: usize) -> usize {
-        STREAMS
+    fn reading(isa: Isa, rows: usize) -> Reading {
+        Reading::new(isa, STREAMS, rows > integers::FIRST_ROWS)
     }
 
     fn row_len(self, _: Shape) -> usize {
@@ -105,8 +106,9 @@ impl<S: Bytes> PackedKernel<'_, S> {
         let (scales, unpacked) = spare.split_at_mut(GRAINS * group_stride::<S>());
         let pass_len = slices.div_ceil((rows * slices * words).div_ceil(PASS_WORDS));
         lookahead::note_streams(weights, stream_len * panel_len, STREAMS);
+        let lead = task.reading.lead.unwrap_or(layout.slice(0).end + AHEAD);
         // No earlier slice has prefetched the start of these streams.
-        for line in (0..layout.slice(0).end + AHEAD).step_by(CACHE_LINE / size_of::<f32>()) {
+        for line in (0..lead).step_by(CACHE_LINE / size_of::<f32>()) {
             for stream in 0..STREAMS {
                 prefetch_far(weights.as_ptr().wrapping_add(stream * stream_len * panel_len + line).cast());
             }
@@ -120,7 +122,7 @@ impl<S: Bytes> PackedKernel<'_, S> {
                     &mut sums[first_sum..][..(rows - 1) * sums_strides[0] + (STREAMS - 1) * sums_strides[1] + S::LANES];
                 for index in pass.clone() {
                     let slice = layout.slice(index);
-                    let mut ahead = slice.header + layout.slice(0).end + AHEAD;
+                    let mut ahead = slice.header + lead;
                     if pass.len() < slices && ahead >= layout.slice(pass.end - 1).end {
                         ahead += panel_len + layout.slice(pass.start).header - layout.slice(pass.end - 1).end;
                     }
@@ -136,6 +138,7 @@ impl<S: Bytes> PackedKernel<'_, S> {
                         scales,
                         unpacked: &mut unpacked[..UNPACKED_WORDS],
                         ahead: panels.as_ptr().wrapping_add(ahead),
+                        is_near: task.reading.lead.is_some(),
                     };
                     match input.rounding {
                         Some(rounding) => with_dots!(self.isa, |d| integers::add(d, rounding, &part.planes, strip)),

@@ -4,7 +4,7 @@ use crate::cpu::matrix::packed::STREAMS;
 use crate::cpu::matrix::packed::codes::STEP;
 use crate::cpu::matrix::packed::layout::{GRAIN, Layout, Slice};
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::simd::{Bytes, Simd, prefetch_far, vectorized};
+use crate::cpu::simd::{Bytes, Simd, prefetch_far, prefetch_near, vectorized};
 
 /// The words of a tile's unpacked weights, which stay in the first-level cache.
 pub(super) const UNPACKED_WORDS: usize = 4096;
@@ -28,6 +28,8 @@ pub(super) struct Strip<'a> {
     pub(super) unpacked: &'a mut [f32],
     /// The first panel's words to prefetch.
     pub(super) ahead: *const f32,
+    /// Whether they go to the first-level cache.
+    pub(super) is_near: bool,
 }
 
 /// Values between the expanded scales of two groups.
@@ -55,7 +57,13 @@ impl Strip<'_> {
         let turns = passes * (STREAMS + times * self.slice.steps * STEP / GRAIN);
         // A turn is a few bytes where rows are many, so it counts fractions of a byte.
         let turn = ((self.slice.end - self.slice.header) * size_of::<f32>() * FRACTIONS).div_ceil(turns) as isize;
-        Prefetch { next: self.ahead.cast(), stream_bytes: self.stride * size_of::<f32>(), owed: 0, turn }
+        Prefetch {
+            next: self.ahead.cast(),
+            stream_bytes: self.stride * size_of::<f32>(),
+            owed: 0,
+            turn,
+            is_near: self.is_near,
+        }
     }
 }
 
@@ -69,6 +77,7 @@ pub(super) struct Prefetch {
     /// What is due of each stream, and what a turn adds to that.
     owed: isize,
     turn: isize,
+    is_near: bool,
 }
 
 impl Prefetch {
@@ -76,8 +85,11 @@ impl Prefetch {
     pub(super) fn turn(&mut self) {
         self.owed += self.turn;
         while self.owed > 0 {
-            for stream in 0..STREAMS {
-                prefetch_far(self.next.wrapping_add(stream * self.stream_bytes));
+            let lines = (0..STREAMS).map(|stream| self.next.wrapping_add(stream * self.stream_bytes));
+            if self.is_near {
+                lines.for_each(prefetch_near)
+            } else {
+                lines.for_each(prefetch_far)
             }
             self.next = self.next.wrapping_add(CACHE_LINE);
             self.owed -= (CACHE_LINE * FRACTIONS) as isize;

@@ -18,11 +18,12 @@ use self::tile::{UnitKernel, UnitTile, staged_words};
 pub(super) use self::tile_integers::TileIntegers;
 pub(super) use self::tile_pairs::TilePairs;
 use super::kernel::{Kernel, Place};
+use super::reading::Reading;
 use super::task::{Matmul, PASS_WORDS, Task};
 use super::tile::Microkernel;
 use crate::cpu::matrix::Shape;
 use crate::cpu::memory::Scratch;
-use crate::cpu::simd::{Simd, prefetch_values};
+use crate::cpu::simd::{Isa, Simd, prefetch_values};
 
 /// With fewer rows, a matmul waits for memory on the vectors too, and staging would only add to that.
 pub(super) const LEAST_ROWS: usize = 12;
@@ -44,8 +45,8 @@ impl<U: UnitKernel> Kernel for OnUnit<U> {
         U::Base::check(shape);
     }
 
-    fn streams(_: usize) -> usize {
-        U::PANELS
+    fn reading(_: Isa, _: usize) -> Reading {
+        Reading { streams: U::PANELS, lead: None }
     }
 
     fn row_len(self, shape: Shape) -> usize {
