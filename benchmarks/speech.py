@@ -5,7 +5,8 @@
 
 Each goes from a WAV file of about 25 seconds of speech to its text, greedily, in a given language and without
 timestamps. Penstock does so over HTTP, and its client shares the cores. CTranslate2 runs in this process on
-transformers' features, with the threads and the batch size that a trial found fastest. No recording is heard twice.
+transformers' features, with the threads and the batch size that a trial found fastest. Both warm up on the trial's
+recordings, and no recording is heard twice.
 """
 
 import argparse
@@ -117,10 +118,10 @@ def main() -> None:
                 direct = DefaultHttpxClient(trust_env=False)
                 client = OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", http_client=direct)
                 ours = partial(by_penstock, client)
-                ours([recording(rng)])
                 for count in arguments.at_once:
                     trial, *rounds = [[recording(rng) for _ in range(count)] for _ in range(arguments.rounds + 1)]
                     setting, peer = fastest_peer(folder, dtype, processor, trial)
+                    ours(trial)
                     report(f"{dtype}, {count} at once", setting, [(timed(ours, it), timed(peer, it)) for it in rounds])
 
 
