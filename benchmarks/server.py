@@ -48,5 +48,9 @@ def serve(binary: str, model: str, *flags: str) -> Iterator[Server]:
                     raise SystemExit(f"Penstock did not start:\n{log.read()}")
                 time.sleep(0.1)
             yield Server(process.pid, port, time.perf_counter() - start)
+            # A restart changes no reply, and would pass for slowness.
+            log.seek(0)
+            if errors := [line for line in log if " ERROR " in line]:
+                raise SystemExit(f"Penstock logged errors, so its times mean nothing:\n{''.join(errors)}")
         finally:
             process.terminate()

@@ -41,6 +41,18 @@ fn has_ended(pid: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
 }
 
+/// The kernel kills a shard when the thread that started it ends, and the runtime ends threads that large requests had.
+#[test]
+fn no_shard_is_the_child_of_a_thread_of_the_runtime() {
+    let server = Launch::new("t5-small").start();
+    kill_a_shard(&server);
+    let shard = server.shard_pids()[0].to_string();
+    let threads = std::fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().map(|it| it.unwrap().path());
+    let read = |thread: &std::path::Path, file| std::fs::read_to_string(thread.join(file)).unwrap_or_default();
+    let parents = threads.filter(|thread| read(thread, "children").split(' ').any(|child| child == shard));
+    assert_eq!(Vec::from_iter(parents.map(|thread| read(&thread, "comm"))), ["shard-parent\n"]);
+}
+
 #[test]
 fn every_kind_of_stream_goes_on_after_a_shard_is_killed() {
     let server = Launch::new("t5-small").flags("--num-shard 2").start();

@@ -2,6 +2,7 @@
 
 mod files;
 mod launch;
+mod parent_thread;
 mod shards;
 
 use std::io::{self, ErrorKind};

@@ -17,6 +17,7 @@ use rustix::process::Signal;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
+use super::parent_thread;
 use crate::error::system_error;
 use crate::machine::cgroup::Cgroup;
 use crate::shard::{COMMAND, JSON_LOGS, ON_GPU};
@@ -48,7 +49,8 @@ impl Shards {
             command.arg(COMMAND).args(json_logs.then_some(JSON_LOGS)).args(on_gpu.then_some(ON_GPU));
             command.envs(nccl_settings());
             // NCCL logs to standard output.
-            let process = command.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).kill_on_drop(true).spawn()?;
+            command.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).kill_on_drop(true);
+            let process = parent_thread::spawn(command)?;
             let peers =
                 memory.as_ref().map(|it| Peers { rank, ranks, memory: format!("/dev/fd/{}", it.as_raw_fd()).into() });
             Ok((process, Arc::new(ours), peers))
