@@ -27,6 +27,8 @@ const EXACT_LENGTHS: [&str; 5] = ["wave", "aiff", "flac", "isomp4", "ogg"];
 pub(crate) struct Container {
     format: Box<dyn FormatReader>,
     track: Track,
+    /// Every real packet has a byte, while a damaged index can list billions of empty ones.
+    packets_left: u64,
     /// Whether a new stream has begun, which needs a new decoder.
     pub(crate) has_changed: bool,
 }
@@ -42,7 +44,7 @@ impl Container {
                 Some(name) => AudioError::Unsupported(format!("the codec `{}`", name.escape_ascii())),
                 None => AudioError::NoTrack,
             })?;
-        Ok(Self { format, track, has_changed: false })
+        Ok(Self { format, track, packets_left: recording.len(), has_changed: false })
     }
 
     fn name(&self) -> &str {
@@ -69,7 +71,15 @@ impl Container {
     /// Where the container puts a packet. WebM may give it no length.
     pub(crate) fn span(&self, packet: &Packet) -> Range<f64> {
         let start = packet.pts.get() as f64;
-        self.seconds(start)..self.seconds(start + packet.dur.get() as f64)
+        let (start, ticks) = (self.seconds(start), packet.dur.get() as f64);
+        start..start + self.mp3_rate(packet).map_or(self.seconds(ticks), |rate| ticks / f64::from(rate))
+    }
+
+    /// The rate of a bare MP3 frame, by its own header. MP3 files that were joined may each have another.
+    pub(crate) fn mp3_rate(&self, packet: &Packet) -> Option<u32> {
+        let &[_, version, rate, ..] = &packet.data[..] else { return None };
+        let halvings = [2, 0, 1, 0][usize::from(version >> 3 & 3)];
+        [44_100, 48_000, 32_000].get(usize::from(rate >> 2 & 3)).filter(|_| self.is_mp3()).map(|rate| rate >> halvings)
     }
 
     /// It is `None` if all that is decoded is played.
@@ -77,7 +87,7 @@ impl Container {
         // Other codecs' own headers give their delay.
         let is_mpeg = [CODEC_ID_AAC, CODEC_ID_MP3].contains(&self.params()?.codec);
         match self.name() {
-            "isomp4" => match mp4::edits(recording, self.track.id) {
+            "isomp4" => match mp4::edits(recording, self.track.id).transpose()? {
                 Some(spans) => Edits::new(spans).map(Some),
                 None => Ok(self.itunes_delay().filter(|_| is_mpeg).map(Edits::starting_at)),
             },
@@ -98,6 +108,7 @@ impl Container {
     /// It fails with the cause of the damage.
     pub(crate) fn next_packet(&mut self) -> Result<Option<Packet>, String> {
         loop {
+            self.packets_left = self.packets_left.checked_sub(1).ok_or("it lists more packets than it has bytes")?;
             match catch_unwind(AssertUnwindSafe(|| self.format.next_packet())).or(Err(UNREADABLE))? {
                 Ok(Some(packet)) if packet.track_id != self.track.id => {}
                 Ok(packet) => return Ok(packet.map(|packet| self.untrimmed(packet))),

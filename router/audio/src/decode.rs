@@ -115,7 +115,7 @@ impl Decoder {
             Err(cause) => cause,
         };
         // MP3 files that were spliced or taken from a broadcast have a few bad frames, which players pass over.
-        if let Some(Resampler { rate, .. }) = self.resampler
+        if let Some(rate) = self.resampler.as_ref().map(|it| it.rate).or(self.container.mp3_rate(packet))
             && is_mp3
             && self.bad_frames < MOST_BAD_FRAMES
         {

@@ -31,6 +31,9 @@ impl LengthCheck {
     /// It is `None` without a limit.
     pub(crate) fn new(recording: &Recording, limit: LengthLimit) -> Result<Option<Self>, AudioError> {
         let container = limit.0.map(|_| Container::open(recording)).transpose()?;
+        let declared = container.as_ref().and_then(Container::declared_seconds).filter(|&seconds| seconds > 0.0);
+        // A header that passes is not enough, since that of a chained or fragmented file gives only the first part.
+        declared.map_or(Ok(()), |seconds| limit.check(seconds))?;
         Ok(container.map(|container| Self { container, limit, seconds: 0.0, last_start: None }))
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::error::AudioError;
 use crate::recording::Recording;
 
 /// Real files have a handful of boxes side by side.
@@ -43,12 +44,15 @@ fn after_dates(parent: &Recording, path: &[&[u8; 4]]) -> Option<u32> {
 
 /// The seconds of a track that its edit list plays. It leaves out the encoder's delay, and all that was cut from a video
 /// without encoding it again. As in ffmpeg, pauses are dropped.
-pub(crate) fn edits(file: &Recording, id: u32) -> Option<Vec<Range<f64>>> {
+pub(crate) fn edits(file: &Recording, id: u32) -> Option<Result<Vec<Range<f64>>, AudioError>> {
     let movie = find(file, &[b"moov"])?;
     let track = tracks(&movie).find(|track| after_dates(track, &[b"tkhd"]) == Some(id))?;
     let (movie_scale, scale) = (after_dates(&movie, &[b"mvhd"])?, after_dates(&track, &[b"mdia", b"mdhd"])?);
     let list = find(&track, &[b"edts", b"elst"])?;
     let (is_wide, count) = (list.array(0)? == [1], u32::from_be_bytes(list.array(4)?));
+    if count as usize > MOST_EDITS {
+        return Some(Err(AudioError::Unsupported(format!("an edit list of over {MOST_EDITS} entries"))));
+    }
     let entry = |index: u64| match is_wide {
         true => {
             Some((u64::from_be_bytes(list.array(8 + 20 * index)?), i64::from_be_bytes(list.array(16 + 20 * index)?)))
@@ -58,7 +62,7 @@ pub(crate) fn edits(file: &Recording, id: u32) -> Option<Vec<Range<f64>>> {
             Some((u32::from_be_bytes(length).into(), i32::from_be_bytes(start).into()))
         }
     };
-    let entries = (0..count.into()).map_while(entry).take(MOST_EDITS).filter(|&(_, start)| start >= 0);
+    let entries = (0..count.into()).map_while(entry).filter(|&(_, start)| start >= 0);
     let spans = entries.map(|(length, start)| {
         let start = start as f64 / f64::from(scale);
         start..if length == 0 { f64::INFINITY } else { start + length as f64 / f64::from(movie_scale) }
@@ -68,7 +72,7 @@ pub(crate) fn edits(file: &Recording, id: u32) -> Option<Vec<Range<f64>>> {
         Some(_) => Vec::from_iter(spans.take(1).filter(|it| it.start < MOST_DELAY).map(|it| it.start..f64::INFINITY)),
         None => Vec::from_iter(spans),
     };
-    (!spans.is_empty() && count as usize <= MOST_EDITS).then_some(spans)
+    (!spans.is_empty()).then_some(Ok(spans))
 }
 
 /// The four letters that name the codec of the first audio track.

@@ -28,6 +28,8 @@ impl Source {
             b"RIFF" | b"RF64" | b"BW64" => wav::rewritten(&file).map(|(header, body)| (header, body, None))?,
             b"fLaC" => (Vec::new(), tags::without_id3v1(file), None),
             [0xff, ..] => (Vec::new(), tags::without_id3v1(file), Some(0..0)),
+            // Some programs pad a tag with zeros that its size leaves out.
+            [0, 0, 0, 0] if file.len() < recording.len() => (Vec::new(), tags::without_id3v1(file), Some(0..0)),
             _ => (Vec::new(), file, None),
         };
         Ok(Self { header, body, position: 0, tag })

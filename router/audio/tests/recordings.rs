@@ -56,7 +56,9 @@ fn every_format_gives_the_same_tones_at_the_same_time() {
         assert_tones(name, sample(name), 0);
     }
     // These do not say what their encoder's delay is.
-    ["tones.aac", "fragmented.m4a"].into_iter().for_each(|name| assert_tones(name, sample(name), 3));
+    ["tones.aac", "fragmented.m4a", "fragmented-opus.mp4"]
+        .into_iter()
+        .for_each(|name| assert_tones(name, sample(name), 3));
     for (rate, channels) in [(8000, 1), (8000, 26), (16_000, 2), (22_050, 1), (44_101, 3), (192_000, 8)] {
         assert_tones(&format!("{rate} Hz"), wav(rate, channels, 0.8, 0.4), 0);
     }
@@ -128,6 +130,7 @@ fn tags_are_not_heard_wherever_they_stand() {
     let seconds = |parts: &[&[u8]]| read(parts.concat()).unwrap().seconds;
     for file in ["tones.mp3", "tones.aac"].map(sample) {
         assert_eq!(seconds(&[&id3v2, &id3v2, &file, &ape, &id3v1]), seconds(&[&file]));
+        assert_eq!(seconds(&[&id3v2, &[0; 64], &file, &id3v2, &file]), seconds(&[&file, &file]));
         assert_eq!(seconds(&[&file, &id3v1, &id3v2, &file, &id3v2]), seconds(&[&file, &file]));
     }
     assert_eq!(seconds(&[&id3v2, &sample("tones.flac"), &id3v1]), 0.8);
@@ -203,6 +206,9 @@ fn a_few_bad_frames_of_mp3_are_silence() {
     };
     assert_eq!(spoilt(20).unwrap(), read(sample("narrow.mp3").repeat(20)).unwrap().seconds);
     assert!(matches!(spoilt(21), Err(AudioError::Damaged { .. })));
+    let mut late_start = sample("narrow.mp3").split_off(sample("narrow.mp3").len() - 8 * 72);
+    late_start[6..9].fill(0xff);
+    assert_eq!(read(late_start).unwrap().seconds, 0.288);
 }
 
 #[test]
@@ -215,8 +221,19 @@ fn a_recording_past_the_limit_is_refused_after_one_window() {
         assert!(two_steps(bytes.clone(), 8.0).is_ok());
         assert!(matches!(two_steps(bytes, 7.0), Err(AudioError::TooLong(7.0))));
     }
+    assert!(two_steps([sample("narrow.mp3"), sample("tones.mp3").repeat(7)].concat(), 8.0).is_ok());
     // Its packets have times, and no lengths.
     assert!(matches!(two_steps(sample("live.webm"), 0.1), Err(AudioError::TooLong(_))));
+}
+
+#[test]
+fn an_index_of_endless_empty_packets_is_damage() {
+    // The run's flags leave out every packet's own size and length, and the fragment's defaults for them become zero.
+    let mut bytes = sample("fragmented-opus.mp4");
+    let (defaults, run) = (place(&bytes, b"tfhd"), place(&bytes, b"trun"));
+    bytes[defaults + 12..defaults + 20].fill(0);
+    bytes[run + 4..run + 12].copy_from_slice(b"\0\0\0\x01\xff\xff\xff\xff");
+    assert!(read(bytes).is_err_and(|error| error.to_string().contains("more packets than it has bytes")));
 }
 
 #[test]
