@@ -31,7 +31,11 @@ pub fn needs(plan: &mut Plan, settings: &ModelSettings) -> Needs {
         let cache = batch.blocks.saturating_mul(capacity.block_bytes) + batch.slots * capacity.slot_bytes;
         // The memory plan leaves a quarter of the spare memory to a step's activations.
         let wanted = cache + cache.div_ceil(3);
-        (HOST_OVERHEAD + capacity.tower_bytes, if is_sized { wanted } else { least.min(wanted) }, wanted)
+        // The limit on a prompt may have made the largest tile smaller.
+        let tiles =
+            batch.images.zip(capacity.images).map(|(own, most)| own.most_rows() as f64 / most.most_rows() as f64);
+        let tower = (capacity.tower_bytes as f64 * tiles.unwrap_or(0.0)) as usize;
+        (HOST_OVERHEAD + tower, if is_sized { wanted } else { least.min(wanted) }, wanted)
     } else if settings.has_own_fraction {
         (0, spare, spare)
     } else {
