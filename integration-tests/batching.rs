@@ -19,10 +19,12 @@ pub fn assert_invariant(launch: impl Fn() -> Launch, pool: usize, requests: &[(S
     let alone: Vec<Value> = requests.iter().map(|request| ask(&server, request)).collect();
     let server =
         launch().flags(&format!("--threads 3 --max-batch-prefill-tokens 23 --max-batch-total-tokens {pool}")).start();
-    for _ in 0..2 {
+    // On a busy machine a tiny model may answer the first requests before the last have come, so a round can miss.
+    let is_preempted = (0..30).any(|round| {
         assert_eq!(at_once(requests, |request| ask(&server, request)), alone);
-    }
-    assert!(server.metric("penstock_preemptions") > 0.0, "the pool was too roomy to test preemption");
+        round > 0 && server.metric("penstock_preemptions") > 0.0
+    });
+    assert!(is_preempted, "the pool was too roomy to test preemption");
 }
 
 pub fn ways() -> [Value; 3] {
